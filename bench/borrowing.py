@@ -1,0 +1,82 @@
+"""Run someone's module and hand it back as it was."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from framecost.errors import InputError
+
+
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    """Parameters, buffers and tensors kept as plain attributes, each once."""
+    attributes = (v for layer in module.modules() for v in vars(layer).values() if isinstance(v, Tensor))
+    return list({id(t): t for t in (*module.parameters(), *module.buffers(), *attributes)}.values())
+
+
+@contextmanager
+def borrowed(module: nn.Module, *, restore_values: bool) -> Iterator[None]:
+    """Put the module in eval mode, and on exit undo what happened to it and to the random state.
+
+    `restore_values` also undoes in-place writes, at the price of a copy of every tensor.
+    """
+    if not isinstance(module, nn.Module):
+        raise InputError(f"Expected a torch.nn.Module, not {type(module).__name__}. Wrap it in one.")
+    if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(module)):
+        raise InputError("The module has lazy layers whose shapes are not known yet. Call it once first.")
+    with ExitStack() as undo:
+        undo.enter_context(_same_random_state())
+        for layer in module.modules():
+            _protect_attributes(layer, undo)
+        for tensor in tensors_of(module):
+            undo.callback(setattr, tensor, "data", tensor.data)
+            if restore_values and not tensor.is_meta:
+                undo.callback(_restore_values, tensor.data, tensor.data.clone())
+        module.eval()
+        yield
+
+
+def _protect_attributes(layer: nn.Module, undo: ExitStack) -> None:
+    # A scripted module keeps its mode outside __dict__.
+    undo.callback(setattr, layer, "training", layer.training)
+    for container in (vars(layer), *vars(layer).values()):
+        if isinstance(container, dict | list | set):
+            undo.callback(_refill, container, container.copy())
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def _restore_values(tensor: Tensor, saved: Tensor) -> None:
+    if tensor.layout == torch.strided and not torch.equal(tensor, saved):
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.copy_(saved)
+
+
+@contextmanager
+def _same_random_state() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run compiled modules eagerly: their fused kernels never reach the dispatcher."""
+    with ExitStack() as stack:
+        # Nothing can be compiled before dynamo is imported, and importing it takes seconds.
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield

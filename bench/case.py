@@ -1,0 +1,37 @@
+"""A case: one model at one value of every axis."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+PATCH_SIDE = 16
+
+
+class Case(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    model: str
+    frames: int
+    size: int
+    batch: int = 1
+    classes: int = 400
+    backbone: str | None = None
+    options: dict[str, Any] = {}
+    device: str = "cpu"
+    threads: int = 1
+    dtype: str = "float32"
+    optimize: str = "none"
+    mode: str = "inference"
+
+    def __hash__(self) -> int:
+        return hash((self.model, self.frames, self.size, self.batch, self.backbone, self.threads, self.dtype))
+
+    def but(self, **changes: Any) -> "Case":
+        return self.model_copy(update=changes)
+
+    def clip_shape(self) -> tuple[int, ...]:
+        return (self.batch, 3, self.frames, self.size, self.size)
+
+
+def patches_in(size: int) -> int | None:
+    return None if size % PATCH_SIDE else (size // PATCH_SIDE) ** 2

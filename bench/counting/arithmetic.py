@@ -1,0 +1,114 @@
+"""Multiply-accumulates of each operator, from shapes."""
+
+import re
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+from torch import Tensor
+
+# A formula gets the operator's arguments by their schema names, and its result.
+Formula = Callable[[dict[str, Any], Any], int]
+
+
+def _product(left: str) -> Formula:
+    """Each element of the result is a dot product along the left factor's last axis."""
+    return lambda given, result: int(result.numel() * given[left].shape[-1])
+
+
+def _convolution(*, transposed: bool | None = False) -> Formula:
+    def formula(given: dict[str, Any], result: Tensor) -> int:
+        backwards = given["transposed"] if transposed is None else transposed
+        positions = next(iter(given.values())) if backwards else result
+        return int(positions.numel() * prod(given["weight"].shape[1:]))
+
+    return formula
+
+
+def _attention(given: dict[str, Any], result: Any) -> int:
+    """Scores and weighted sums, for inputs shaped (..., tokens, width)."""
+    query, key, value = given["query"], given["key"], given["value"]
+    return int(prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]))
+
+
+def _multi_head_products(given: dict[str, Any], result: Any) -> int:
+    query, key = (given["src"],) * 2 if "src" in given else (given["query"], given["key"])
+    return int(2 * query.numel() * key.shape[-2])
+
+
+def _multi_head_attention(given: dict[str, Any], result: Any) -> int:
+    projected = 2 * given["query"].numel() + given["key"].numel() + given["value"].numel()
+    return int(projected * given["embed_dim"] + _multi_head_products(given, result))
+
+
+def _encoder_layer(given: dict[str, Any], result: Any) -> int:
+    weights = [given[name] for name in ("qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2")]
+    return _once_per_row(given["src"], weights) + _multi_head_products(given, result)
+
+
+def _once_per_row(rows: Tensor, weights: Sequence[Tensor]) -> int:
+    """Every weight matrix is applied once to every step or token; vectors are biases."""
+    return prod(rows.shape[:-1]) * sum(weight.numel() for weight in weights if weight.dim() == 2)
+
+
+def _trilinear(given: dict[str, Any], result: Tensor) -> int:
+    """nn.Bilinear as torch runs it: x1 times each matrix, then a dot product with x2."""
+    if (given["expand1"], given["expand2"], given["expand3"]) != ([1, 3], [0], [1, 2]):
+        raise NotImplementedError
+    _, left, right = given["i2"].shape
+    return int(result.numel() * (left + 1) * right)
+
+
+def _each(names: str, formula: Formula) -> dict[str, Formula]:
+    return {f"aten::{name}": formula for name in names.split()}
+
+
+_FUSED_ATTENTION = _each(
+    """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps""",
+    _attention,
+)
+# The query-key and weight-value products alone, without projections.
+ATTENTION_FORMULAS = _FUSED_ATTENTION | _each(
+    "_native_multi_head_attention _transformer_encoder_layer_fwd", _multi_head_products
+)
+FORMULAS: dict[str, Formula] = {
+    **_each("mm bmm mv dot vdot _int_mm _scaled_mm mkldnn_linear", _product("self")),
+    **_each("addmm addmm_ _addmm_activation", _product("mat1")),
+    **_each("addmv addmv_", _product("mat")),
+    **_each("baddbmm baddbmm_", _product("batch1")),
+    **_each("addbmm addbmm_", lambda given, _: given["batch1"].numel() * given["batch2"].shape[-1]),
+    **_each("addr addr_", lambda given, result: result.numel()),
+    **_each("linear", _product("input")),
+    **_each("_trilinear", _trilinear),
+    **_each("convolution _convolution convolution_overrideable", _convolution(transposed=None)),
+    **_each(
+        """mkldnn_convolution cudnn_convolution cudnn_convolution_relu cudnn_convolution_add_relu
+        miopen_convolution _mps_convolution _slow_conv2d_forward slow_conv3d_forward""",
+        _convolution(),
+    ),
+    **_each("cudnn_convolution_transpose miopen_convolution_transpose", _convolution(transposed=True)),
+    **_each("conv_tbc", lambda given, result: result.numel() * prod(given["weight"].shape[:2])),
+    **_each("mkldnn_rnn_layer", lambda g, _: _once_per_row(g["input"], [g["weight0"], g["weight1"]])),
+    **_each("_cudnn_rnn miopen_rnn", lambda given, _: _once_per_row(given["input"], given["weight"])),
+    **_each("_lstm_mps", lambda given, _: _once_per_row(given["input"], given["params"])),
+    **_each("_native_multi_head_attention", _multi_head_attention),
+    **_each("_transformer_encoder_layer_fwd", _encoder_layer),
+    **_FUSED_ATTENTION,
+}
+
+_MAY_MULTIPLY = re.compile(
+    r"conv(?!ert)|mm(_|$)|matmul|(?<![a-z])(tri)?linear(?!\dd)|attention|rnn|lstm|gru|fft_[cr]2|dot|mv_?$"
+    r"|[cp]dist|euclidean|linalg_(?!vector_norm|cross|check|_powsum)|solve|cholesky|qr|affine_grid"
+)
+_SOUNDS_LIKE_IT = re.compile(r"_thnn_fused_|flatten_weight|mkldnn_reorder")
+_BOOKKEEPING_NAMESPACES = ("prim", "profiler", "c10d", "_c10d_functional")
+
+
+def may_multiply(operator: str) -> bool:
+    """Whether an operator without a formula could hide a convolution or a matrix product."""
+    namespace, _, name = operator.partition("::")
+    if namespace == "aten":
+        return bool(_MAY_MULTIPLY.search(name)) and not _SOUNDS_LIKE_IT.search(name)
+    return namespace not in _BOOKKEEPING_NAMESPACES

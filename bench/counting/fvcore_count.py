@@ -1,0 +1,119 @@
+"""A second, independent count: fvcore's trace, completed with handles for what it misses."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framecost.bench.borrowing import borrowed, uncompiled
+from framecost.bench.call import Call
+from framecost.bench.structures import map_tensors, tensors_in
+
+# fvcore scripts its loss functions on import, which torch now warns about.
+with warnings.catch_warnings(action="ignore"):
+    from fvcore.nn import FlopCountAnalysis
+    from fvcore.nn.flop_count import _DEFAULT_SUPPORTED_OPS
+    from fvcore.nn.jit_handles import get_shape
+
+Handle = Callable[[list[Any], list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class FvcoreCount:
+    fvcore_macs: int
+    fvcore_total: int
+    stock_fvcore_macs: int
+    stock_fvcore_misses: list[str]
+
+
+def _product(left: int) -> Handle:
+    return lambda inputs, outputs: prod(get_shape(outputs[0])) * get_shape(inputs[left])[-1]
+
+
+def _same_convolution(inputs: list[Any], outputs: list[Any]) -> Any:
+    return prod(get_shape(outputs[0])) * prod(get_shape(inputs[1])[1:])
+
+
+def _attention(inputs: list[Any], outputs: list[Any]) -> Any:
+    query, key, result = get_shape(inputs[0]), get_shape(inputs[1]), get_shape(outputs[0])
+    return prod(result[:-1]) * key[-2] * (query[-1] + result[-1])
+
+
+def _recurrent(inputs: list[Any], outputs: list[Any]) -> Any:
+    *_, weights = (value for value in inputs if value.node().kind() == "prim::ListConstruct")
+    shapes = [get_shape(weight) for weight in weights.node().inputs()]
+    return prod(get_shape(inputs[0])[:-1]) * sum(prod(shape) for shape in shapes if len(shape) == 2)
+
+
+def _cell(inputs: list[Any], outputs: list[Any]) -> Any:
+    return get_shape(inputs[0])[0] * (prod(get_shape(inputs[2])) + prod(get_shape(inputs[3])))
+
+
+_STOCK_ARITHMETIC = [f"aten::{op}" for op in ("addmm", "bmm", "_convolution", "einsum", "matmul", "mm", "linear")]
+_COMPLETIONS: dict[str, Handle] = {
+    **dict.fromkeys(["aten::matmul", "aten::mv", "aten::dot"], _product(0)),
+    **dict.fromkeys(["aten::baddbmm", "aten::addmv"], _product(1)),
+    **dict.fromkeys(["aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"], _recurrent),
+    **dict.fromkeys(["aten::lstm_cell", "aten::gru_cell", "aten::rnn_tanh_cell", "aten::rnn_relu_cell"], _cell),
+    "aten::_convolution_mode": _same_convolution,
+    "aten::scaled_dot_product_attention": _attention,
+}
+
+
+def _both_ways(operator: str) -> Handle:
+    """Counts as stock and as completed fvcore at once, since a second trace would double the time."""
+
+    def run(handle: Handle | None, inputs: list[Any], outputs: list[Any]) -> int:
+        counted = handle(inputs, outputs) if handle else 0
+        return int(counted.total() if isinstance(counted, Counter) else counted)
+
+    def handle(inputs: list[Any], outputs: list[Any]) -> Counter[str]:
+        stock = _DEFAULT_SUPPORTED_OPS.get(operator)
+        completed = run(_COMPLETIONS.get(operator, stock), inputs, outputs)
+        try:
+            uncompleted = run(stock, inputs, outputs)
+        except (AssertionError, IndexError):  # stock matmul rejects vectors
+            uncompleted = 0
+        return Counter({f"completed {operator}": completed, f"stock {operator}": uncompleted})
+
+    return handle
+
+
+class _Traceable(nn.Module):
+    """The tracer takes and returns only flat tensors."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self.module, self.inputs = call.module, (call.args, call.kwargs)
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        traced = dict(zip(map(id, tensors_in(self.inputs)), tensors, strict=True))
+        args, kwargs = map_tensors(lambda tensor: traced[id(tensor)], self.inputs)
+        return tuple(tensors_in(self.module(*args, **kwargs)))
+
+
+def count_with_fvcore(call: Call) -> FvcoreCount:
+    arithmetic = sorted({*_STOCK_ARITHMETIC, *_COMPLETIONS})
+    analysis = FlopCountAnalysis(_Traceable(call), tuple(tensors_in((call.args, call.kwargs))))
+    analysis.set_op_handle(**{operator: _both_ways(operator) for operator in arithmetic})
+    analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
+    # fvcore traces with gradients on, which keeps attention layers off their fused path.
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with borrowed(call.module, restore_values=False), uncompiled(), torch.no_grad():
+            counts = analysis.by_operator()
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
+    stock = sum(counts[f"stock {operator}"] for operator in arithmetic)
+    return FvcoreCount(
+        fvcore_macs=sum(counts[f"completed {operator}"] for operator in arithmetic),
+        fvcore_total=int(counts.total()) - stock,
+        stock_fvcore_macs=stock,
+        stock_fvcore_misses=[op for op in arithmetic if counts[f"stock {op}"] != counts[f"completed {op}"]],
+    )

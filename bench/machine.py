@@ -1,0 +1,62 @@
+"""What this machine has, described without anything that identifies it."""
+
+import os
+import platform
+from functools import cache
+from importlib.metadata import version
+
+import cpuinfo
+import psutil
+import torch
+
+from framecost.bench.records import Machine
+from framecost.errors import InputError, suggest
+
+
+def _present() -> dict[str, bool]:
+    return {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+
+
+def resolve_device(name: str | None) -> str:
+    """The device asked for, or the best one present."""
+    devices = _present()
+    usable = [device for device, present in devices.items() if present]
+    if name is None:
+        return usable[0]
+    if name not in devices:
+        raise InputError(f"No device is named {name!r}. {suggest(name, devices)}")
+    if name not in usable:
+        raise InputError(f"torch finds no {name} device on this machine. Use --device {usable[0]}.")
+    return name
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_threads() -> int:
+    return min(torch.get_num_threads(), usable_cores())
+
+
+@cache
+def _cpu_name() -> str:
+    return str(cpuinfo.get_cpu_info().get("brand_raw", platform.machine()))
+
+
+def describe_machine(device: str) -> Machine:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    versions |= {name: version(name) for name in ("framecost", "fvcore", "opencv-python-headless")}
+    accelerator = None
+    if device == "cuda":
+        accelerator = torch.cuda.get_device_name()
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+    elif device == "mps":
+        accelerator = f"{_cpu_name()} GPU"
+    return Machine(
+        cpu=_cpu_name(),
+        cores=usable_cores(),
+        memory_gb=round(psutil.virtual_memory().total / 1e9),
+        system=f"{platform.system()} {platform.machine()}",
+        accelerator=accelerator,
+        versions=versions,
+    )

@@ -1,0 +1,98 @@
+"""From a request to cases, refusing what is wrong before any work starts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from framecost.bench.case import PATCH_SIDE, Case
+from framecost.bench.machine import default_threads, resolve_device
+from framecost.errors import InputError, suggest
+from framecost.models.backbones.catalog import family
+from framecost.models.entry import Entry
+from framecost.models.registry import lookup
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings that were asked for. None leaves each model its default."""
+
+    frames: int | None = None
+    size: int | None = None
+    patches: int | None = None
+    batch: int = 1
+    classes: int | None = None
+    backbones: Sequence[str] = ()
+    default_backbones: Sequence[str] = ()
+    device: str | None = None
+    threads: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def size_for(patches: int) -> int:
+    side = math.isqrt(patches)
+    if side * side != patches:
+        raise InputError(f"--patches must be a square number. Use {side**2} or {(side + 1) ** 2}.")
+    return PATCH_SIDE * side
+
+
+def vary(case: Case, settings: Mapping[str, Any]) -> Case:
+    """The case with other axes or model options. Options at their default are left out."""
+    axes = {key: value for key, value in settings.items() if key in Case.model_fields}
+    options = case.options | {k: v for k, v in settings.items() if k not in axes and k != "patches"}
+    if "patches" in settings:
+        axes["size"] = size_for(settings["patches"])
+    entry = lookup(case.model)
+    options = {k: v for k, v in entry.check_options(options).items() if v != entry.options[k]}
+    return case.but(**axes, options=options)
+
+
+def baseline_of(case: Case) -> Case | None:
+    name = lookup(case.model).baseline
+    if name is None:
+        return None
+    default = lookup(name).backbone
+    return case.but(model=name, options={}, backbone=default and (case.backbone or default))
+
+
+def plan(entries: Sequence[Entry], request: Request) -> list[Case]:
+    """A case for each entry. An option or a backbone goes to the entries that it suits."""
+    if request.size and request.patches:
+        raise InputError("--size and --patches both set the frame's side. Give one of them.")
+    known_options = sorted({key for entry in entries for key in entry.options})
+    for key in request.options:
+        if key not in known_options:
+            raise InputError(f"--set {key} is no option of {_names(entries)}. {suggest(key, known_options)}")
+    size = size_for(request.patches) if request.patches else request.size
+    device = resolve_device(request.device)
+    backbones: dict[str, str] = {family(name): name for name in request.default_backbones}
+    backbones |= _backbones(entries, request.backbones)
+    cases = []
+    for entry in entries:
+        case = Case(
+            model=entry.name,
+            frames=request.frames or entry.frames,
+            size=size or entry.size,
+            batch=request.batch,
+            classes=request.classes or entry.classes,
+            backbone=entry.backbone and backbones.get(family(entry.backbone), entry.backbone),
+            device=device,
+            threads=request.threads or default_threads(),
+        )
+        cases.append(vary(case, {k: v for k, v in request.options.items() if k in entry.options}))
+    return cases
+
+
+def _backbones(entries: Sequence[Entry], names: Sequence[str]) -> dict[str, str]:
+    """The backbone to use in place of each family's default."""
+    chosen: dict[str, str] = {family(name): name for name in names}
+    if len(chosen) < len(set(names)):
+        raise InputError("A table takes one backbone of each family, as in --backbone resnet50,vit-b16.")
+    present = {family(entry.backbone) for entry in entries if entry.backbone}
+    if names and not present:
+        raise InputError(f"There is no choice of backbone in {_names(entries)}. Leave out --backbone.")
+    return chosen if present & set(chosen) or not names else dict.fromkeys(present, names[0])
+
+
+def _names(entries: Sequence[Entry]) -> str:
+    return entries[0].name if len(entries) == 1 else "these models"

@@ -1,0 +1,1 @@
+"""Order, causality and receptive field, found by running a network."""

@@ -1,0 +1,114 @@
+"""Probe a module on one clip by changing frames and watching what else changes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framecost.bench.probing.dependence import Dependence
+from framecost.bench.probing.observer import flattened, observe, rerandomised, widened
+from framecost.bench.probing.order import find_order
+from framecost.errors import InputError
+
+# Large, so that a changed frame wins a maximum and survives a deep network's attenuation.
+_DISTURBANCE = 100.0
+# A shorter span would have to lose a factor of 100 a frame to fade below float64's precision.
+_FADING_FRAMES = 8
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """`receptive_field` and `causal` describe the probed layer, or the output if none was named."""
+
+    order: str | None
+    receptive_field: int | str
+    causal: bool | None
+    output_receptive_field: int | str
+
+
+class Prober:
+    """Runs a re-randomised module on variations of one clip."""
+
+    def __init__(
+        self, module: nn.Module, run: Callable[[Tensor], Any], clip: Tensor, time_axis: int, layer: str | None
+    ) -> None:
+        self.module, self.run, self.time_axis, self.layer = module, run, time_axis, layer
+        self.frames = clip.shape[time_axis]
+        self.generator = torch.Generator().manual_seed(0)
+        # Only the clip's shape is used: a blank or still clip would make every model look invariant.
+        self.clip = torch.randn(clip.shape, dtype=torch.float64, generator=self.generator)
+        for frame in self.clip.unbind(time_axis):
+            frame += torch.randn((), generator=self.generator)
+        seen = self._observe(self.clip)
+        self.shapes = [tensors[0].shape for tensors in seen]
+        self.plain = [flattened(tensors) for tensors in seen]
+        if not all(values.isfinite().all() for values in self.plain):
+            raise InputError("The model gives NaN or infinity with random weights, so it cannot be probed.")
+
+    def _observe(self, clip: Tensor, *, gradients: bool = False) -> list[list[Tensor]]:
+        with torch.set_grad_enabled(gradients):
+            return observe(self.module, lambda: self.run(clip.clone()), self.layer)
+
+    def require_repeatable(self) -> None:
+        again = map(flattened, self._observe(self.clip))
+        if not all(map(torch.equal, again, self.plain)):
+            raise InputError(
+                "The model gives two results for one clip, so it cannot be probed. "
+                "Remove the state or randomness that it keeps in eval mode."
+            )
+
+    def order(self) -> str | None:
+        return find_order(lambda clip: flattened(self._observe(clip)[0]), self.clip, self.time_axis)
+
+    def dependence(self, *, every_frame: bool) -> list[Dependence]:
+        """For the output and then the layer. Frames are tried from both ends inwards, since that
+        settles the widest span early; causality needs `every_frame`."""
+        found = [Dependence(self.frames, len(v), s) for v, s in zip(self.plain, self.shapes, strict=True)]
+        for depth in range((self.frames + 1) // 2):
+            for frame in {depth, self.frames - 1 - depth}:
+                clip = self.clip.clone()
+                changed = clip.select(self.time_axis, frame)
+                changed.normal_(std=_DISTURBANCE, generator=self.generator)
+                for each, plain, tensors in zip(found, self.plain, self._observe(clip), strict=True):
+                    each.note(frame, flattened(tensors) != plain)
+            widest_unseen = self.frames - depth - 1
+            if not every_frame and all(each.widest() > widest_unseen for each in found):
+                break
+        self._extend_by_gradient(found)
+        return found
+
+    def _extend_by_gradient(self, found: list[Dependence]) -> None:
+        """Add dependence that fades below float64's precision, as over a long recurrence."""
+        for index, each in enumerate(found):
+            if each.widest() < _FADING_FRAMES or each.widest() == self.frames:
+                continue
+            clip = self.clip.clone().requires_grad_()
+            values = flattened(self._observe(clip, gradients=True)[index])
+            spans = each.spans()
+            at_an_end = (each.last == each.last.max(), each.first == each.first.min())
+            for element in {int((spans * chosen).argmax()) for chosen in at_an_end}:
+                try:
+                    (gradient,) = torch.autograd.grad(values[element], clip, retain_graph=True)
+                except RuntimeError:  # not differentiable: the perturbations stand alone
+                    break
+                for frame, part in enumerate(gradient.unbind(self.time_axis)):
+                    if part.nan_to_num().any():
+                        each.note(frame, element)
+
+
+def probe(module: nn.Module, clip: Tensor, time_axis: int = 2, at: str | None = None) -> Behaviour:
+    """Order sensitivity, temporal receptive field and causality, for clips shaped like `clip`.
+
+    `at` names a layer to probe instead of the output. A field is only as wide as the clip allows.
+    """
+    if not isinstance(clip, Tensor) or not -clip.dim() <= time_axis < clip.dim():
+        raise InputError(f"The clip must be a tensor that has the axis time_axis={time_axis}.")
+    time_axis %= clip.dim()
+    with rerandomised(module):
+        prober = Prober(module, module, widened(clip), time_axis, at)
+        prober.require_repeatable()
+        found = prober.dependence(every_frame=True)
+        causal = found[-1].causal(None, batch=clip.shape[0] if time_axis else 1)
+        return Behaviour(prober.order(), found[-1].field(), causal, found[0].field())

@@ -1,0 +1,110 @@
+"""The results format: one record for each case. docs/results-format.md describes the fields."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, computed_field
+
+from framecost.bench.case import Case, patches_in
+
+FORMAT = 1
+WHOLE_CLIP = "whole clip"
+APPROXIMATE_WITHIN = 0.05
+
+Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
+Interval = tuple[float, float]
+Value = bool | int | float | str | None
+
+
+class Machine(BaseModel):
+    cpu: str
+    cores: int
+    memory_gb: float
+    system: str
+    accelerator: str | None = None
+    versions: dict[str, str]
+
+
+class Run(BaseModel):
+    kind: str
+    command: str
+    date: str
+    effort: str
+
+
+class ClaimPoint(BaseModel):
+    at: dict[str, Any]
+    measured: Value
+    expected: Value
+    holds: bool
+    deviation: float | None = None
+
+
+class ClaimCheck(BaseModel):
+    says: str
+    relation: str = "="
+    verdict: Literal["exact", "approximate", "differs", "unchecked"]
+    reason: str = ""
+    points: list[ClaimPoint]
+
+
+class Record(Case):
+    format: int = FORMAT
+    status: Status = "ok"
+    error: str | None = None
+    summary: str = ""
+    article_row: tuple[int, str] | None = None
+    default_options: dict[str, Any] = {}
+
+    params: int | None = None
+    macs: int | None = None
+    attention_macs: int | None = None
+    bytes_moved: int | None = None
+    uncounted: list[str] = []
+    counted_by: str | None = None
+
+    fvcore_macs: int | None = None
+    fvcore_total: int | None = None
+    stock_fvcore_macs: int | None = None
+    stock_fvcore_misses: list[str] = []
+
+    latency_ms: float | None = None
+    interval_ms: Interval | None = None
+    samples_ms: list[float] = []
+    samples_per_process: list[int] = []
+    noisy: bool | None = None
+    flow_ms: float | None = None
+    movement_ms: float | None = None
+    peak_memory_mb: float | None = None
+    page_faults: float | None = None
+    backend: dict[str, Any] = {}
+
+    baseline: str | None = None
+    extra_params: int | None = None
+    extra_macs: int | None = None
+    extra_bytes_moved: int | None = None
+    extra_movement_ms: float | None = None
+    latency_ratio: float | None = None
+    ratio_interval: Interval | None = None
+
+    order: str | None = None
+    causal: bool | None = None
+    receptive_field: int | str | None = None
+    output_receptive_field: int | str | None = None
+    probe_layer: str | None = None
+    probe_frames: int | None = None
+    probe_size: int | None = None
+
+    claims: list[ClaimCheck] = []
+    notes: list[str] = []
+    machine: Machine
+    run: Run
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def patches(self) -> int | None:
+        return patches_in(self.size)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def flops(self) -> int | None:
+        return None if self.macs is None else 2 * self.macs

@@ -1,0 +1,90 @@
+"""The worker's side of a timing round. A worker holds one case."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from framecost.bench.case import Case
+from framecost.bench.subject import build
+from framecost.bench.timing.memory import MemoryMeter, page_faults
+from framecost.bench.timing.movement_time import movement_ms
+from framecost.bench.timing.sampler import Sampler, synchroniser
+
+TURN_S = 0.03
+_LONGEST_SPIN_MS = 300
+
+
+@dataclass(frozen=True)
+class Turn:
+    samples_ms: list[float]
+    page_faults: float
+    flow_ms: float | None
+
+
+class _Contestant:
+    def __init__(self, case: Case) -> None:
+        torch.set_grad_enabled(False)
+        self.case = case
+        self.memory = MemoryMeter(case.device)
+        subject = build(case)
+        synchronise = synchroniser([torch.device(case.device)])
+        self.network = Sampler(subject.call(), synchronise)
+        estimate_flow = subject.flow_call()
+        self.flow = estimate_flow and Sampler(estimate_flow, synchronise)
+        self.memory.reset()
+        self.network.warm_up()
+
+
+_contestant: _Contestant
+
+
+def enter(case: Case) -> None:
+    global _contestant
+    _contestant = _Contestant(case)
+    _wait_for_threads_to_sleep()
+
+
+def take_turn() -> Turn:
+    network, flow = _contestant.network, _contestant.flow
+    # The other workers have emptied the caches, which matters only to a short call.
+    if network.typical_s < TURN_S:
+        network.samples_ms(0)
+    calls, faults = network.calls, page_faults()
+    samples = network.samples_ms(TURN_S)
+    faults_per_call = (page_faults() - faults) / (network.calls - calls)
+    flow_ms = flow.samples_ms(0)[0] if flow else None
+    _wait_for_threads_to_sleep()
+    return Turn(samples, faults_per_call, flow_ms)
+
+
+def peak_memory_mb() -> float:
+    return _contestant.memory.peak_mb()
+
+
+def time_movement() -> float:
+    elapsed = movement_ms(_contestant.network.call, _contestant.network.synchronise)
+    _wait_for_threads_to_sleep()
+    return elapsed
+
+
+def backend() -> dict[str, Any]:
+    """The settings outside the case that bear on its speed."""
+    if _contestant.case.device != "cuda":
+        return {"allocator": "default"}
+    return {
+        "matmul_tf32": torch.backends.cuda.matmul.allow_tf32,
+        "cudnn_tf32": torch.backends.cudnn.allow_tf32,
+        "cudnn_benchmark": torch.backends.cudnn.benchmark,
+        "cudnn_deterministic": torch.backends.cudnn.deterministic,
+    }
+
+
+def _wait_for_threads_to_sleep() -> None:
+    """OpenMP threads spin after their work, and would take a core from the next worker."""
+    for _ in range(_LONGEST_SPIN_MS // 5):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return

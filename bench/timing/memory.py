@@ -1,0 +1,56 @@
+"""Peak memory of a worker: weights, input and activations."""
+
+import ctypes
+import re
+import resource
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+
+def status_bytes(key: str) -> int:
+    match = re.search(rf"{key}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    return 1024 * int(match[1]) if match else 0
+
+
+def page_faults() -> int:
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt + usage.ru_majflt
+
+
+def _return_freed_memory() -> None:
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+class MemoryMeter:
+    """Create it before the model is built, and `reset` it afterwards."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        # The libraries' thread pools and scratch space are no part of a model.
+        image = torch.ones(2, 8, 32, 32)
+        torch.nn.functional.conv2d(image, torch.ones(8, 8, 3, 3)).relu().matmul(image[..., :30, :])
+        _return_freed_memory()
+        self.idle = status_bytes("RssAnon") if sys.platform == "linux" else psutil.Process().memory_info().rss
+
+    def reset(self) -> None:
+        """Forget what building took."""
+        if self.device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        elif sys.platform == "linux":
+            _return_freed_memory()
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def peak_mb(self) -> float:
+        if self.device == "cuda":
+            return torch.cuda.max_memory_allocated() / 1e6
+        if self.device == "mps":
+            return torch.mps.driver_allocated_memory() / 1e6
+        if sys.platform == "linux":
+            # Library code is paged in as a forked worker first runs it, and is no part of a model either.
+            return max(0, status_bytes("VmHWM") - status_bytes("RssFile") - self.idle) / 1e6
+        return float(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - self.idle) / 1e6

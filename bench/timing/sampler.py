@@ -1,0 +1,67 @@
+"""Time calls in this process."""
+
+import gc
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+_SHORTEST_SAMPLE_S = 0.5e-3
+_WARM_UP_S = 0.1
+_SLOW_CALL_S = 1.0
+
+
+def synchroniser(devices: Iterable[torch.device]) -> Callable[[], None]:
+    """A function that waits for the work queued on `devices`."""
+    queues = {device for device in devices if device.type not in ("cpu", "meta")}
+
+    def synchronise() -> None:
+        for device in queues:
+            torch.accelerator.synchronize(device)
+
+    return synchronise
+
+
+class Sampler:
+    """A sample is one call, or the mean of a block of calls too short to time singly."""
+
+    def __init__(
+        self, call: Callable[[], Any], synchronise: Callable[[], None], clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.call, self.synchronise, self.clock = call, synchronise, clock
+        self.block = 1
+        self.calls = 0
+        self.typical_s = 0.0
+
+    def warm_up(self) -> None:
+        """The first calls choose kernels and grow the heap."""
+        times = [self._sample_s()]
+        while sum(times) < _SLOW_CALL_S and (len(times) < 2 or sum(times) < _WARM_UP_S):
+            times.append(self._sample_s())
+        self.typical_s = min(times)
+        self.block = math.ceil(_SHORTEST_SAMPLE_S / self.typical_s)
+
+    def samples_ms(self, seconds: float) -> list[float]:
+        """At least one sample, and more until `seconds` have passed."""
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            deadline = self.clock() + seconds
+            samples = [self._sample_s()]
+            while self.clock() < deadline:
+                samples.append(self._sample_s())
+        finally:
+            if collecting:
+                gc.enable()
+        return [1000 * sample for sample in samples]
+
+    def _sample_s(self) -> float:
+        self.synchronise()
+        start = self.clock()
+        for _ in range(self.block):
+            self.call()
+            self.synchronise()
+        self.calls += self.block
+        return (self.clock() - start) / self.block

@@ -1,0 +1,36 @@
+"""Estimates with 95% intervals. A group is one process's samples: calls within it are not independent."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import stdtrit
+
+from framecost.bench.records import Interval
+
+Groups = Sequence[Sequence[float]]
+
+
+def _margin(logs: Sequence[float]) -> float:
+    """The factor by which the mean of `logs` may be off, from Student's t."""
+    count = len(logs)
+    return float(np.exp(stdtrit(count - 1, 0.975) * np.std(logs, ddof=1) / np.sqrt(count)))
+
+
+def latency(groups: Groups) -> tuple[float, Interval]:
+    """The median of all samples, with an interval from the spread of the groups' medians."""
+    median = float(np.median(np.concatenate(groups)))
+    margin = _margin([np.log(np.median(group)) for group in groups])
+    return median, (median / margin, median * margin)
+
+
+def ratio(groups: Groups, baseline: Groups) -> tuple[float, Interval]:
+    """From times taken in the same turns: each pair of processes gives its median ratio."""
+    logs = [float(np.median(np.log(np.divide(a, b)))) for a, b in zip(groups, baseline, strict=True)]
+    estimate, margin = float(np.exp(np.mean(logs))), _margin(logs)
+    return estimate, (estimate / margin, estimate * margin)
+
+
+def half_width(interval: Interval) -> float:
+    """As a share of the estimate."""
+    low, high = interval
+    return float(np.sqrt(high / low)) - 1

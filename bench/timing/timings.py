@@ -1,0 +1,52 @@
+"""What a round collects about one case, and the record fields that follow from it."""
+
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from framecost.bench.timing import statistics
+from framecost.bench.timing.contestant import Turn
+
+
+@dataclass
+class Timings:
+    processes: list[list[Turn]] = field(default_factory=list)
+    peak_memory_mb: list[float] = field(default_factory=list)
+    movement_ms: list[float] = field(default_factory=list)
+    backend: dict[str, Any] = field(default_factory=dict)
+
+    def turn_times(self) -> list[list[float]]:
+        return [[median(turn.samples_ms) for turn in turns] for turns in self.processes]
+
+    def samples(self) -> list[list[float]]:
+        return [[sample for turn in turns for sample in turn.samples_ms] for turns in self.processes]
+
+    def within(self, precision: float, baseline: "Timings | None") -> bool:
+        intervals = [statistics.latency(self.samples())[1]]
+        if baseline:
+            intervals.append(statistics.ratio(self.turn_times(), baseline.turn_times())[1])
+        return all(statistics.half_width(interval) <= precision for interval in intervals)
+
+    def fields(self, precision: float, baseline: "Timings | None") -> dict[str, Any]:
+        groups = self.samples()
+        turns = [turn for process in self.processes for turn in process]
+        flow = [turn.flow_ms for turn in turns if turn.flow_ms is not None]
+        latency, interval = statistics.latency(groups)
+        fields = {
+            "latency_ms": latency,
+            "interval_ms": interval,
+            "samples_ms": [float(f"{sample:.6g}") for group in groups for sample in group],
+            "samples_per_process": [len(group) for group in groups],
+            "noisy": not self.within(precision, baseline),
+            "flow_ms": median(flow) if flow else None,
+            "movement_ms": median(self.movement_ms),
+            "peak_memory_mb": median(self.peak_memory_mb),
+            "page_faults": median(turn.page_faults for turn in turns),
+            "backend": self.backend,
+        }
+        if baseline:
+            ratio, ratio_interval = statistics.ratio(self.turn_times(), baseline.turn_times())
+            extra_movement = median(self.movement_ms) - median(baseline.movement_ms)
+            fields |= {"latency_ratio": ratio, "ratio_interval": ratio_interval}
+            fields |= {"extra_movement_ms": extra_movement}
+        return fields

@@ -1,0 +1,99 @@
+"""The measurements that a claim's formulas can ask for."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from framecost.bench.case import Case, patches_in
+from framecost.bench.counting.cases import count_case
+from framecost.bench.counting.counter import Cost
+from framecost.bench.planning import baseline_of, vary
+from framecost.bench.probing.search import probe_case, probing
+from framecost.bench.structures import full_layer_name
+from framecost.bench.subject import build_shapes
+from framecost.errors import UnsupportedError
+from framecost.models.registry import lookup
+
+
+class CaseTrial:
+    """Implements `framecost.models.claims.Trial`. Trials that share `known` measure a case once."""
+
+    def __init__(self, case: Case, known: dict[Case, "CaseTrial"]) -> None:
+        self.case, self._known = case, known
+        self.model, self.frames = case.model, case.frames
+        self.options: Mapping[str, Any] = lookup(case.model).options | case.options
+
+    def at(self, case: Case) -> "CaseTrial":
+        return self._known.setdefault(case, CaseTrial(case, self._known))
+
+    def other(self, model: str, **settings: Any) -> "CaseTrial":
+        return self.at(vary(self.case.but(model=model, options={}), settings))
+
+    @property
+    def baseline(self) -> "CaseTrial":
+        baseline = baseline_of(self.case)
+        if baseline is None:
+            raise UnsupportedError(f"{self.model} has no baseline. Register it with baseline=NAME.")
+        return self.at(baseline)
+
+    @property
+    def patches(self) -> int:
+        return patches_in(self.case.size) or 0
+
+    @cached_property
+    def module(self) -> nn.Module:
+        return build_shapes(self.case).module
+
+    @cached_property
+    def _cost(self) -> Cost:
+        return count_case(self.case)
+
+    @property
+    def macs(self) -> int:
+        return self._cost.macs
+
+    @property
+    def attention_macs(self) -> int:
+        return self._cost.attention_macs
+
+    @property
+    def extra_params(self) -> int:
+        return self.params_in("") - self.baseline.params_in("")
+
+    @property
+    def extra_macs(self) -> int:
+        return self.macs - self.baseline.macs
+
+    @property
+    def extra_bytes_moved(self) -> int:
+        return self._cost.bytes_moved - self.baseline._cost.bytes_moved
+
+    def _full_name(self, layer: str) -> str:
+        return full_layer_name(layer, dict(self.module.named_modules()))
+
+    def params_in(self, layer: str) -> int:
+        return sum(p.numel() for p in self.module.get_submodule(self._full_name(layer)).parameters())
+
+    def macs_in(self, layer: str) -> int:
+        return self._cost.by_module[self._full_name(layer)]["macs"]
+
+    @cached_property
+    def order(self) -> str | None:
+        with probing(probe_case(self.case)) as probe:
+            return probe.order()
+
+    @cached_property
+    def causal(self) -> bool | None:
+        with probing(probe_case(self.case)) as probe:
+            return probe.causal()
+
+    @cached_property
+    def receptive_field(self) -> int | str:
+        with probing(probe_case(self.case)) as probe:
+            return probe.field()
+
+    def receptive_field_at(self, layer: str | None) -> int | str:
+        with probing(probe_case(self.case)) as probe:
+            return probe.field_at(layer)

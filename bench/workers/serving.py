@@ -1,0 +1,60 @@
+"""The life of a worker process."""
+
+import fcntl
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+
+import cv2
+import torch
+
+from framecost.bench.workers.worker import CaseFailure
+from framecost.errors import InputError, UnsupportedError
+
+
+def serve(connection: Connection, threads: int) -> None:
+    os.setsid()
+    _die_with_parent()
+    # Standard output is for results, whatever a model prints.
+    os.dup2(2, 1)
+    torch.set_num_threads(threads)
+    cv2.setNumThreads(threads)
+    while True:
+        try:
+            job, args, kwargs = connection.recv()
+        except EOFError:
+            return
+        try:
+            reply = job(*args, **kwargs)
+        except Exception as error:
+            reply = _failure(error)
+        sys.stdout.flush()
+        connection.send(reply)
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    if sys.platform == "linux":
+        # The kernel kills the group when the parent's pipe closes, even if a hung model holds the GIL.
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+        return
+
+    def watch() -> None:
+        parent.join()
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _failure(error: Exception) -> CaseFailure:
+    if isinstance(error, InputError):
+        return CaseFailure("unsupported" if isinstance(error, UnsupportedError) else "error", str(error), True)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        return CaseFailure("out-of-memory", "Out of memory. Lower --batch, --frames or --size.")
+    return CaseFailure("error", f"{type(error).__name__}: {error}")

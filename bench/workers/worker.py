@@ -1,0 +1,95 @@
+"""A worker process, as its parent sees it."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable
+from multiprocessing import forkserver
+from multiprocessing.connection import wait
+from typing import Any, ParamSpec, Self, TypeVar, cast
+
+from framecost.bench.records import Status
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class CaseFailure(Exception):
+    """`bad_input` tells a request that the user must change from a run that went wrong."""
+
+    def __init__(self, status: Status, cause: str, bad_input: bool = False) -> None:
+        super().__init__(status, cause, bad_input)
+        self.status, self.cause, self.bad_input = status, cause, bad_input
+
+    def fields(self) -> dict[str, Any]:
+        return {"status": self.status, "error": self.cause}
+
+
+def start_server() -> None:
+    """Start the process that workers are forked from. It imports torch once and never computes."""
+    multiprocessing.set_forkserver_preload(["framecost.bench.workers.preload"])
+    forkserver.ensure_running()
+
+
+def _serve(*args: Any) -> None:
+    # Imported here so that a parent can start the server before it spends seconds on torch itself.
+    from framecost.bench.workers.serving import serve
+
+    serve(*args)
+
+
+class Worker:
+    """Runs functions in a process of its own. After a crash or a timeout it is closed."""
+
+    def __init__(self, *, threads: int, timeout_s: float) -> None:
+        start_server()
+        self.timeout_s = timeout_s
+        self.closed = False
+        context = multiprocessing.get_context("forkserver")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, threads))
+        self._process.start()
+        theirs.close()
+
+    def call(self, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            self._connection.send((job, args, kwargs))
+            ready = wait([self._connection, self._process.sentinel], self.timeout_s)
+            if not ready:
+                self.close()
+                raise CaseFailure("timeout", f"No answer within {self.timeout_s:g} s. Raise --timeout.")
+            if self._connection not in ready:
+                raise EOFError
+            reply: Result | CaseFailure = self._connection.recv()
+        except (EOFError, OSError):
+            raise self._death() from None
+        if isinstance(reply, CaseFailure):
+            raise reply
+        return reply
+
+    def _death(self) -> CaseFailure:
+        self._process.join(5)
+        code = self._process.exitcode or 0
+        self.close()
+        if code == -signal.SIGKILL:
+            return CaseFailure("out-of-memory", "The worker was killed, as the system does when memory runs out.")
+        ending = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        return CaseFailure("error", f"The worker {ending}.")
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        # The worker leads a process group, which holds whatever the model started.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(cast(int, self._process.pid), signal.SIGKILL)
+        self._process.kill()
+        self._process.join()
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Ways of modelling time. Every module here is imported and registers itself."""

@@ -1,0 +1,106 @@
+"""Space-time attention, as in TimeSformer (Bertasius et al., 2021)."""
+
+from framecost.models.backbones.catalog import vit_config
+from framecost.models.claims import SEVERAL_LENGTHS, Claim, Trial, order_is
+from framecost.models.parts.timesformer import TimeSformer
+from framecost.models.registry import register
+
+BASELINE = "attention-space"
+TOKENS = ("patch_tokens", 1)
+SHAPES = {"frames": (4, 8, 32), "patches": (49, 196)}
+
+
+def _width(trial: Trial) -> int:
+    return trial.module.get_parameter("cls_token").shape[-1]
+
+
+def _pair_macs(trial: Trial) -> int:
+    """Macs for one query and one key through all layers: a score and a weighted sum in each."""
+    return 2 * _width(trial) * len(list(trial.module.get_submodule("blocks").children()))
+
+
+def _tokens(trial: Trial) -> int:
+    return trial.patches * trial.frames
+
+
+ONLY_THE_EMBEDDING_GROWS = Claim(
+    "parameters grow with T only by the T × D time embedding",
+    lambda trial: trial.params_in("") - trial.other(trial.model, frames=1).params_in(""),
+    lambda trial: (trial.frames - 1) * _width(trial),
+    at=SEVERAL_LENGTHS,
+)
+WHOLE_CLIP_IN_ONE_LAYER = Claim(
+    "field is the whole clip in one layer",
+    lambda trial: trial.receptive_field_at("blocks.0"),
+    "whole clip",
+    at={"frames": (4, 8)},
+)
+JOINT_CLAIMS = [
+    ONLY_THE_EMBEDDING_GROWS,
+    Claim(
+        "attention products cost 2(NT)²D per layer",
+        "attention_macs",
+        lambda trial: _tokens(trial) ** 2 * _pair_macs(trial),
+        at=SHAPES,
+        reason="The class token makes the sequence NT + 1 long.",
+        gap=lambda trial: (2 * _tokens(trial) + 1) * _pair_macs(trial),
+    ),
+    WHOLE_CLIP_IN_ONE_LAYER,
+    order_is("sensitive"),
+]
+DIVIDED_CLAIMS = [
+    ONLY_THE_EMBEDDING_GROWS,
+    Claim(
+        "attention products cost 2NT(N + T)D per layer",
+        "attention_macs",
+        lambda trial: _tokens(trial) * (trial.patches + trial.frames) * _pair_macs(trial),
+        at=SHAPES,
+        reason="Each frame's copy of the class token makes its sequence N + 1 long.",
+        gap=lambda trial: trial.frames * (2 * trial.patches + 1) * _pair_macs(trial),
+    ),
+    Claim(
+        "costs fewer macs than joint attention, as the orders of growth suggest",
+        "macs",
+        lambda trial: trial.other("attention-joint").macs,
+        at=SHAPES,
+        relation="<",
+        reason="Its second attention layer and extra linear layer add 5D² macs per patch and block, "
+        "which outweighs the smaller products until NT is large.",
+    ),
+    WHOLE_CLIP_IN_ONE_LAYER,
+    order_is("sensitive"),
+]
+SPACE_CLAIMS = [
+    Claim("field is one frame before the pooling", "receptive_field", 1, at={"frames": (4, 8)}),
+    order_is("invariant"),
+]
+
+
+@register("attention-space", baseline=BASELINE, claims=SPACE_CLAIMS, time_layer=TOKENS)
+def attention_space(*, frames: int, size: int, classes: int, backbone: str = "vit-s16") -> TimeSformer:
+    """Attend within each frame, and average the frames' class tokens."""
+    return TimeSformer(vit_config(backbone), "space", frames=frames, size=size, classes=classes)
+
+
+@register("attention-joint", baseline=BASELINE, claims=JOINT_CLAIMS, time_layer=TOKENS)
+def attention_joint(*, frames: int, size: int, classes: int, backbone: str = "vit-s16") -> TimeSformer:
+    """Attend over the patches of all frames at once."""
+    return TimeSformer(vit_config(backbone), "joint", frames=frames, size=size, classes=classes)
+
+
+@register("attention-divided", baseline=BASELINE, claims=DIVIDED_CLAIMS, time_layer=TOKENS)
+def attention_divided(*, frames: int, size: int, classes: int, backbone: str = "vit-s16") -> TimeSformer:
+    """Attend across frames at each position, then within each frame."""
+    return TimeSformer(vit_config(backbone), "divided", frames=frames, size=size, classes=classes)
+
+
+@register(
+    "attention-no-position",
+    baseline=BASELINE,
+    claims=[WHOLE_CLIP_IN_ONE_LAYER, order_is("invariant")],
+    time_layer=TOKENS,
+)
+def attention_no_position(*, frames: int, size: int, classes: int, backbone: str = "vit-s16") -> TimeSformer:
+    """Joint attention with no embedding of a frame's position in time."""
+    config = vit_config(backbone)
+    return TimeSformer(config, "joint", frames=frames, size=size, classes=classes, time_embedding=False)

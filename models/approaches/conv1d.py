@@ -1,0 +1,94 @@
+"""Convolution along time over per-frame features."""
+
+import torch
+from torch import Tensor, nn
+
+from framecost.models.backbones.catalog import image_network
+from framecost.models.claims import Claim, Trial, body_macs, feature_width, frame_macs, order_is
+from framecost.models.parts.framewise import Framewise
+from framecost.models.parts.options import Count, OddKernel
+from framecost.models.registry import register
+
+
+class SymmetricConv1d(nn.Module):
+    """Stores the centre tap and one side, so the kernel stays symmetric in training."""
+
+    def __init__(self, width: int, kernel: int) -> None:
+        super().__init__()
+        bound = (width * kernel) ** -0.5
+        self.taps = nn.Parameter(torch.empty(width, width, kernel // 2 + 1).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = torch.cat([self.taps[..., 1:].flip(2), self.taps], 2)
+        return nn.functional.conv1d(x, weight, padding=weight.shape[2] // 2)
+
+
+class TemporalConvolutions(nn.ModuleList):
+    def forward(self, features: Tensor) -> Tensor:
+        x = features.transpose(1, 2).contiguous()
+        for conv in self:
+            x = conv(x).relu_()
+        return x.transpose(1, 2)
+
+
+def _square_width(trial: Trial) -> int:
+    return feature_width(trial) ** 2
+
+
+def _weights(trial: Trial) -> int:
+    """L k d d', with d' = d."""
+    return int(trial.options["layers"] * trial.options["kernel"] * _square_width(trial))
+
+
+SHAPES = {"kernel": (3, 5), "layers": (1, 2)}
+SHARED_CLAIMS = [
+    Claim(
+        "computation is Tc + T k d d' per layer",
+        body_macs,
+        lambda trial: trial.frames * (frame_macs(trial) + _weights(trial)),
+        at={"frames": (4, 16), **SHAPES},
+    ),
+    Claim(
+        "field is 1 + L(k − 1) frames",
+        "receptive_field",
+        lambda trial: 1 + trial.options["layers"] * (trial.options["kernel"] - 1),
+        at=SHAPES,
+    ),
+]
+CLAIMS = [
+    Claim("k d d' extra parameters per layer", "extra_params", _weights, at=SHAPES),
+    *SHARED_CLAIMS,
+    order_is("sensitive"),
+]
+SYMMETRIC_CLAIMS = [
+    Claim(
+        "k d d' extra parameters per layer",
+        "extra_params",
+        _weights,
+        at=SHAPES,
+        reason="Mirrored taps share their weights, so (k + 1)/2 of the k are stored.",
+        gap=lambda trial: -trial.options["layers"] * (trial.options["kernel"] // 2) * _square_width(trial),
+    ),
+    *SHARED_CLAIMS,
+    order_is("reversal-blind"),
+]
+
+
+@register("conv1d", baseline="pool-avg", claims=CLAIMS, time_layer=("temporal", 1))
+def conv1d(
+    *, size: int, classes: int, backbone: str = "resnet18", kernel: OddKernel = 3, layers: Count = 1
+) -> Framewise:
+    """Convolve per-frame features along time, then average."""
+    network, width = image_network(backbone, size)
+    convs = (nn.Conv1d(width, width, kernel, padding=kernel // 2, bias=False) for _ in range(layers))
+    return Framewise(network, width, classes, temporal=TemporalConvolutions(convs))
+
+
+@register("conv1d-symmetric", baseline="pool-avg", claims=SYMMETRIC_CLAIMS, time_layer=("temporal", 1))
+def conv1d_symmetric(
+    *, size: int, classes: int, backbone: str = "resnet18", kernel: OddKernel = 3, layers: Count = 1
+) -> Framewise:
+    """The same with a kernel that is symmetric in time."""
+    network, width = image_network(backbone, size)
+    convs = (SymmetricConv1d(width, kernel) for _ in range(layers))
+    return Framewise(network, width, classes, temporal=TemporalConvolutions(convs))

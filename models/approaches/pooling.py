@@ -1,0 +1,35 @@
+"""Frame pooling: the frame-wise baseline of the convolutional approaches."""
+
+from typing import Literal
+
+from framecost.models.backbones.catalog import image_network
+from framecost.models.claims import COSTS_T_FRAMES, SEVERAL_LENGTHS, Claim, one_frame, order_is, output_sees_whole_clip
+from framecost.models.parts.framewise import Framewise
+from framecost.models.registry import register
+
+Over = Literal["features", "predictions"]
+
+CLAIMS = [
+    Claim(
+        "no parameters beyond a single-frame classifier's",
+        lambda trial: trial.params_in(""),
+        lambda trial: one_frame(trial).params_in(""),
+        at=SEVERAL_LENGTHS,
+    ),
+    COSTS_T_FRAMES,
+    Claim("field is one frame before the pooling", "receptive_field", 1, at={"frames": (4, 8)}),
+    output_sees_whole_clip("field is the whole clip at the end"),
+    order_is("invariant"),
+]
+
+
+@register("pool-avg", baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
+def pool_avg(*, size: int, classes: int, backbone: str = "resnet18", over: Over = "features") -> Framewise:
+    """Average per-frame features or predictions over time."""
+    return Framewise(*image_network(backbone, size), classes, pool="avg", over=over)
+
+
+@register("pool-max", baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
+def pool_max(*, size: int, classes: int, backbone: str = "resnet18", over: Over = "features") -> Framewise:
+    """Take the maximum of per-frame features or predictions over time."""
+    return Framewise(*image_network(backbone, size), classes, pool="max", over=over)

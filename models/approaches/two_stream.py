@@ -1,0 +1,50 @@
+"""A second network on stacked optical flow (Simonyan and Zisserman, 2014)."""
+
+from framecost.models.approaches.fusion import Stacked
+from framecost.models.approaches.pooling import pool_avg
+from framecost.models.backbones.catalog import resnet
+from framecost.models.claims import SEVERAL_LENGTHS, Claim, Trial, one_frame, order_is
+from framecost.models.parts.flow import TwoStream
+from framecost.models.registry import register
+
+
+def _wider_stem(trial: Trial, rgb_stem: int) -> int:
+    return rgb_stem // 3 * (2 * (trial.frames - 1) - 3)
+
+
+WIDER_STEM = "The second network's first layer reads 2(T − 1) channels instead of 3."
+CLAIMS = [
+    Claim(
+        "the extra parameters are a second network's",
+        "extra_params",
+        lambda trial: one_frame(trial).params_in(""),
+        at=SEVERAL_LENGTHS,
+        reason=WIDER_STEM,
+        gap=lambda trial: _wider_stem(trial, one_frame(trial).params_in("conv1")),
+    ),
+    Claim(
+        "the extra computation, flow estimation aside, is one pass of a second network",
+        "extra_macs",
+        lambda trial: one_frame(trial).macs,
+        at=SEVERAL_LENGTHS,
+        reason=WIDER_STEM,
+        gap=lambda trial: _wider_stem(trial, one_frame(trial).macs_in("conv1")),
+    ),
+    Claim("a flow field is local: it spans two frames", "receptive_field", 2, at={"frames": (4, 8)}),
+    Claim(
+        "the second network's first layer sees all L = T − 1 fields",
+        lambda trial: trial.receptive_field_at("motion.backbone.conv1"),
+        "whole clip",
+        at={"frames": (4, 8)},
+    ),
+    order_is("sensitive"),
+]
+
+
+@register("two-stream", baseline="pool-avg", claims=CLAIMS, time_layer=("estimate_flow", 2), min_frames=2)
+def two_stream(*, frames: int, size: int, classes: int, backbone: str = "resnet18") -> TwoStream:
+    """The frame-wise baseline, plus a second network on the T − 1 flow fields."""
+    fields = frames - 1
+    motion = resnet(backbone, channels=2 * fields)
+    appearance = pool_avg(size=size, classes=classes, backbone=backbone)
+    return TwoStream(appearance, Stacked(motion, motion.num_features, classes, fields))

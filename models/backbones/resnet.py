@@ -1,0 +1,103 @@
+"""ResNet (He et al., 2016) with torchvision's parameter names, so that its checkpoints load."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class ResNetConfig:
+    depths: tuple[int, int, int, int]
+    bottleneck: bool
+    width: int = 64
+
+
+RESNETS = {
+    "resnet18": ResNetConfig((2, 2, 2, 2), bottleneck=False),
+    "resnet50": ResNetConfig((3, 4, 6, 3), bottleneck=True),
+}
+
+
+def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
+    return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+
+
+class Block(nn.Module):
+    """A residual block. `temporal(x, frames)`, if set, acts on the branch and never on the shortcut."""
+
+    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        self.in_channels = inputs
+        self.out_channels = 4 * width if bottleneck else width
+        self.bottleneck = bottleneck
+        self.temporal: nn.Module | None = None
+        self.conv1 = _conv(inputs, width, 1) if bottleneck else _conv(inputs, width, 3, stride)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.conv2 = _conv(width, width, 3, stride if bottleneck else 1)
+        self.bn2 = nn.BatchNorm2d(width)
+        if bottleneck:
+            self.conv3 = _conv(width, self.out_channels, 1)
+            self.bn3 = nn.BatchNorm2d(self.out_channels)
+        self.downsample: nn.Module | None = None
+        if stride > 1 or inputs != self.out_channels:
+            projection = _conv(inputs, self.out_channels, 1, stride)
+            self.downsample = nn.Sequential(projection, nn.BatchNorm2d(self.out_channels))
+
+    def forward(self, x: Tensor, frames: int = 1) -> Tensor:
+        branch = x if self.temporal is None else self.temporal(x, frames)
+        branch = self.bn1(self.conv1(branch)).relu_()
+        branch = self.bn2(self.conv2(branch))
+        if self.bottleneck:
+            branch = self.bn3(self.conv3(branch.relu_()))
+        branch += x if self.downsample is None else self.downsample(x)
+        return branch.relu_()
+
+
+class Stage(nn.ModuleList):
+    def forward(self, x: Tensor, frames: int = 1) -> Tensor:
+        for block in self:
+            x = block(x, frames)
+        return x
+
+
+class ResNet(nn.Module):
+    """Images to pooled features, or to logits if `classes` is given."""
+
+    def __init__(self, config: ResNetConfig, *, channels: int = 3, classes: int | None = None) -> None:
+        super().__init__()
+        self.conv1 = _conv(channels, config.width, 7, 2)
+        self.bn1 = nn.BatchNorm2d(config.width)
+        self.maxpool = nn.MaxPool2d(3, 2, 1)
+        self.num_features = config.width
+        for index, depth in enumerate(config.depths):
+            stage = Stage()
+            for position in range(depth):
+                stride = 2 if index > 0 and position == 0 else 1
+                block = Block(self.num_features, config.width << index, stride, config.bottleneck)
+                stage.append(block)
+                self.num_features = block.out_channels
+            self.add_module(f"layer{index + 1}", stage)
+        self.avgpool = nn.AdaptiveAvgPool2d(1)
+        self.fc = nn.Linear(self.num_features, classes) if classes else nn.Identity()
+
+    def stages(self) -> list[Stage]:
+        return [child for child in self.children() if isinstance(child, Stage)]
+
+    def blocks(self) -> Iterator[Block]:
+        return (module for module in self.modules() if isinstance(module, Block))
+
+    def stem(self, x: Tensor) -> Tensor:
+        x = self.maxpool(self.bn1(self.conv1(x)).relu_())
+        return x
+
+    def pool(self, x: Tensor) -> Tensor:
+        x = self.fc(self.avgpool(x).flatten(1))
+        return x
+
+    def forward(self, x: Tensor, frames: int = 1) -> Tensor:
+        """`frames` says how many consecutive images form a clip."""
+        x = self.stem(x)
+        for stage in self.stages():
+            x = stage(x, frames)
+        return self.pool(x)

@@ -1,0 +1,88 @@
+"""The Vision Transformer (Dosovitskiy et al., 2021) with timm's parameter names."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from framecost.errors import UnsupportedError
+
+PATCH = 16
+
+
+@dataclass(frozen=True)
+class ViTConfig:
+    width: int
+    heads: int
+    depth: int = 12
+
+
+VITS = {"vit-s16": ViTConfig(384, 6), "vit-b16": ViTConfig(768, 12)}
+
+
+def embedding(rows: int, width: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(1, rows, width).normal_(std=0.02))
+
+
+def layer_norm(width: int) -> nn.LayerNorm:
+    return nn.LayerNorm(width, eps=1e-6)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        self.heads = config.heads
+        self.qkv = nn.Linear(config.width, 3 * config.width)
+        self.proj = nn.Linear(config.width, config.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        x = nn.functional.scaled_dot_product_attention(query, key, value)
+        x = self.proj(x.transpose(1, 2).flatten(2))
+        return x
+
+
+class Block(nn.Module):
+    def __init__(self, config: ViTConfig) -> None:
+        super().__init__()
+        width = config.width
+        self.norm1 = layer_norm(width)
+        self.attn = Attention(config)
+        self.norm2 = layer_norm(width)
+        self.mlp = nn.Sequential(
+            OrderedDict(fc1=nn.Linear(width, 4 * width), act=nn.GELU(), fc2=nn.Linear(4 * width, width))
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attn(self.norm1(x))
+        x = x + self.mlp(self.norm2(x))
+        return x
+
+
+class ViT(nn.Module):
+    """Images to the class token's features, or to logits if `classes` is given."""
+
+    def __init__(self, config: ViTConfig, *, size: int, classes: int | None = None, block: type[Block] = Block) -> None:
+        super().__init__()
+        if size % PATCH:
+            raise UnsupportedError(
+                f"A ViT cuts frames into patches of {PATCH} pixels, and {size} is not a multiple of that. "
+                f"Use --size {max(1, round(size / PATCH)) * PATCH}, or --patches."
+            )
+        self.num_features = config.width
+        self.patches = (size // PATCH) ** 2
+        self.cls_token = embedding(1, config.width)
+        self.pos_embed = embedding(self.patches + 1, config.width)
+        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, config.width, PATCH, PATCH)))
+        self.blocks = nn.Sequential(*(block(config) for _ in range(config.depth)))
+        self.norm = layer_norm(config.width)
+        self.head = nn.Linear(config.width, classes) if classes else nn.Identity()
+
+    def embed(self, images: Tensor) -> Tensor:
+        patches = self.patch_embed(images).flatten(2).transpose(1, 2)
+        return torch.cat([self.cls_token.expand(images.shape[0], -1, -1), patches], 1) + self.pos_embed
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.head(self.norm(self.blocks(self.embed(x)))[:, 0])
+        return x

@@ -1,0 +1,72 @@
+"""A registry entry: how to build a model, and what to compare it with."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from framecost.errors import InputError, UnsupportedError, suggest
+from framecost.models.claims import Claim
+
+SHARED_SETTINGS = ("frames", "size", "classes", "backbone")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    builder: Callable[..., Any]
+    summary: str = ""
+    baseline: str | None = None
+    claims: Sequence[Claim] = ()
+    time_layer: tuple[str, int] | None = None
+    frames: int = 8
+    size: int = 112
+    classes: int = 400
+    min_frames: int = 1
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        named = inspect.signature(self.builder).parameters.items()
+        return {name: p for name, p in named if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """The model's own options, with their defaults."""
+        return {name: p.default for name, p in self.parameters.items() if name not in SHARED_SETTINGS}
+
+    @property
+    def backbone(self) -> str | None:
+        """The default backbone, if the model has a choice of them."""
+        parameter = self.parameters.get("backbone")
+        return parameter.default if parameter and isinstance(parameter.default, str) else None
+
+    def check_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options, converted to the types that the builder declares."""
+        checked = {}
+        for key, value in options.items():
+            if key not in self.options:
+                raise InputError(f"{self.name} has no option {key!r}. {suggest(key, self.options)}")
+            annotation = self.parameters[key].annotation
+            if annotation is inspect.Parameter.empty or isinstance(annotation, str):
+                checked[key] = value
+                continue
+            try:
+                checked[key] = TypeAdapter(annotation).validate_python(value)
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"]
+                raise InputError(f"{self.name} cannot take {key}={value}. {problem}.") from None
+        return checked
+
+    def build(self, **settings: Any) -> Any:
+        """Call the builder with its options and those shared settings that it names."""
+        shared: dict[str, Any] = {"frames": self.frames, "size": self.size, "classes": self.classes}
+        shared |= {key: settings[key] for key in SHARED_SETTINGS if settings.get(key) is not None}
+        if shared["frames"] < self.min_frames:
+            raise UnsupportedError(
+                f"{self.name} needs at least {self.min_frames} frames, not {shared['frames']}. Raise --frames."
+            )
+        options = self.check_options({k: v for k, v in settings.items() if k not in SHARED_SETTINGS})
+        return self.builder(**{k: v for k, v in shared.items() if k in self.parameters}, **options)

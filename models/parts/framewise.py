@@ -1,0 +1,66 @@
+"""The common frame: an image network on every frame, then something over time, then a classifier."""
+
+from typing import Literal
+
+from torch import Tensor, nn
+
+from framecost.models.backbones.resnet import ResNet
+from framecost.models.parts.clips import fold_frames
+
+
+class FrameFeatures(nn.Module):
+    """(B, C, T, H, W) clips to (B, T, d) features."""
+
+    def __init__(self, backbone: nn.Module) -> None:
+        super().__init__()
+        self.backbone = backbone
+
+    def forward(self, clip: Tensor) -> Tensor:
+        images, frames = fold_frames(clip), clip.shape[2]
+        # Only our ResNet has blocks that can look across frames.
+        sees_time = isinstance(self.backbone, ResNet)
+        features: Tensor = self.backbone(images, frames) if sees_time else self.backbone(images)
+        return features.unflatten(0, (-1, frames))
+
+
+class Framewise(nn.Module):
+    """`temporal` maps (B, T, d) to (B, T, width); the result is pooled over time."""
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        width: int,
+        classes: int,
+        *,
+        temporal: nn.Module | None = None,
+        pool: Literal["avg", "max"] = "avg",
+        over: Literal["features", "predictions"] = "features",
+    ) -> None:
+        super().__init__()
+        self.features = FrameFeatures(backbone)
+        self.temporal = nn.Identity() if temporal is None else temporal
+        self.head = nn.Linear(width, classes)
+        self.pool, self.over = pool, over
+
+    def pooled(self, steps: Tensor) -> Tensor:
+        return steps.mean(1) if self.pool == "avg" else steps.amax(1)
+
+    def forward(self, clip: Tensor) -> Tensor:
+        steps = self.temporal(self.features(clip))
+        if self.over == "predictions":
+            return self.pooled(self.head(steps))
+        logits: Tensor = self.head(self.pooled(steps))
+        return logits
+
+
+class Classifier(nn.Module):
+    """A backbone that takes the whole clip, and a linear classifier."""
+
+    def __init__(self, backbone: nn.Module, width: int, classes: int) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.head = nn.Linear(width, classes)
+
+    def forward(self, clip: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.backbone(clip))
+        return logits

@@ -1,0 +1,1 @@
+"""Records in, Markdown and plots out. Nothing here imports torch."""

@@ -1,0 +1,86 @@
+"""Numbers and findings as short text."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from framecost.bench.records import Interval, Record
+
+MISSING = "–"
+
+
+def number(value: float | None, unit: float = 1, *, signed: bool = False, digits: int = 3) -> str:
+    """`digits` significant digits of value / unit. Only a true zero reads 0."""
+    if value is None:
+        return MISSING
+    if value == 0:
+        return "0"
+    scaled = value / unit
+    decimals = max(0, digits - 1 - math.floor(math.log10(abs(scaled))))
+    return f"{scaled:{'+' if signed else ''}.{decimals}f}"
+
+
+def exact(value: Any) -> str:
+    if value is None:
+        return MISSING
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return f"{value:,}" if isinstance(value, int | float) else str(value)
+
+
+def span(interval: Interval | None, *, digits: int = 3) -> str:
+    return MISSING if interval is None else "–".join(number(end, digits=digits) for end in interval)
+
+
+def percent(share: float) -> str:
+    return f"{number(100 * share, signed=True, digits=2)}%"
+
+
+def settings(values: Mapping[str, Any]) -> str:
+    symbols = {"frames": "T", "patches": "N"}
+    return ", ".join(f"{symbols.get(key, key)}={value}" for key, value in values.items())
+
+
+def label(record: Record) -> str:
+    return f"{record.model} ({settings(record.options)})" if record.options else record.model
+
+
+def gmacs(record: Record) -> str:
+    """A lower bound is marked as one."""
+    return ("≥" if record.uncounted else "") + number(record.macs, 1e9, digits=4)
+
+
+def latency(record: Record) -> str:
+    if record.status != "ok":
+        return record.status
+    flow = f" + {number(record.flow_ms)} flow" if record.flow_ms else ""
+    return number(record.latency_ms) + flow
+
+
+def ratio(record: Record) -> str:
+    if record.latency_ratio is None or record.ratio_interval is None:
+        return MISSING
+    low, high = record.ratio_interval
+    if low == high == 1:
+        return "1"
+    decimals = 2 if low >= 0.1 else 3
+    return f"{record.latency_ratio:.{decimals}f} ({low:.{decimals}f}–{high:.{decimals}f})"
+
+
+def movement(record: Record) -> str:
+    time = "" if record.movement_ms is None else f" ({number(record.movement_ms, digits=2)})"
+    return number(record.bytes_moved, 1e6) + time
+
+
+def field(record: Record) -> str:
+    """At the last layer with a time axis, then at the output where that differs."""
+    inner, outer = record.receptive_field, record.output_receptive_field
+    return exact(inner) if inner == outer else f"{inner} / {outer}"
+
+
+def order(record: Record) -> str:
+    """Causality is added for a state that reaches back through the whole clip."""
+    causal = record.causal and record.order == "sensitive" and isinstance(record.receptive_field, str)
+    return exact(record.order) + (", causal" if causal else "")

@@ -1,0 +1,151 @@
+"""The article's comparison table, measured."""
+
+from collections.abc import Callable, Sequence
+
+from framecost.bench.records import Record
+from framecost.reports import cells, claims, provenance
+from framecost.reports.cells import exact, label, number
+from framecost.reports.document import Block, Heading, Table, table_of
+from framecost.reports.plots import latency_against_macs
+
+COLUMNS: dict[str, Callable[[Record], str]] = {
+    "Extra params (M)": lambda r: number(r.extra_params, 1e6, signed=True),
+    "GMACs": cells.gmacs,
+    "Latency (ms)": cells.latency,
+    "× baseline": cells.ratio,
+    "Moved, MB (ms)": cells.movement,
+    "Field (frames)": cells.field,
+    "Order": cells.order,
+    "Claims": claims.tally,
+}
+
+
+def _baselines(records: Sequence[Record]) -> str:
+    pairs = dict.fromkeys(f"{r.baseline} on {r.backbone}" if r.backbone else r.baseline for r in records if r.baseline)
+    return f" Baselines: {', '.join(pairs)}; each row has the one on its own backbone." if pairs else ""
+
+
+def overview(records: Sequence[Record]) -> list[Table]:
+    """The article's rows, then every other model."""
+    titled = sorted(((r.article_row, r) for r in records if r.article_row), key=lambda pair: pair[0])
+    titles = {id(record): title for (_, title), record in titled}
+    variants = [record for record in records if not record.article_row]
+    caption = (
+        f"All measured: {provenance.conditions(records)}.{_baselines(records)} "
+        "Ratios carry their 95% interval, and leave out flow estimation. "
+        "The field is given at the last layer with a time axis, then at the output."
+    )
+    rows = [record for _, record in titled]
+    tables = [
+        table_of("comparison", rows, {"Approach": lambda r: f"{titles[id(r)]}: {label(r)}", **COLUMNS}, caption),
+        table_of("variants", variants, {"Model": label, **COLUMNS}, "" if rows else caption),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def _counts(records: Sequence[Record]) -> list[Block]:
+    columns: dict[str, Callable[[Record], str]] = {
+        "Model": label,
+        "Parameters": lambda r: exact(r.params),
+        "Extra": lambda r: exact(r.extra_params),
+        "Macs": lambda r: ("≥" if r.uncounted else "") + exact(r.macs),
+        "Extra macs": lambda r: exact(r.extra_macs),
+        "Bytes moved": lambda r: exact(r.bytes_moved),
+        "Extra bytes": lambda r: exact(r.extra_bytes_moved),
+    }
+    return [Heading("Exact counts"), table_of("counts", records, columns, "Extra is over the row's baseline.")]
+
+
+def _agreement(record: Record) -> str:
+    if record.fvcore_macs is None or record.macs is None:
+        return "not traced"
+    return "equal" if record.fvcore_macs == record.macs else f"differs: {exact(record.fvcore_macs)}"
+
+
+def _stock_shortfall(record: Record) -> str:
+    if record.fvcore_macs is None or record.stock_fvcore_macs is None:
+        return cells.MISSING
+    missed = record.fvcore_macs - record.stock_fvcore_macs
+    operators = ", ".join(name.removeprefix("aten::") for name in record.stock_fvcore_misses)
+    return f"{number(missed, 1e9)} G in {operators}" if missed else "nothing"
+
+
+def second_count(records: Sequence[Record]) -> list[Block]:
+    columns: dict[str, Callable[[Record], str]] = {
+        "Model": label,
+        "GMACs": cells.gmacs,
+        "fvcore's macs": _agreement,
+        "fvcore total (G)": lambda r: number(r.fvcore_total, 1e9, digits=4),
+        "Stock fvcore misses": _stock_shortfall,
+    }
+    caption = (
+        "fvcore traces a real run, with handles added for the operators that it lacks or miscounts. Its total "
+        "adds normalisation and pooling to the macs, and is what model zoos print as FLOPs."
+    )
+    return [Heading("The count, checked by fvcore"), table_of("fvcore", records, columns, caption)]
+
+
+def timing(records: Sequence[Record]) -> list[Block]:
+    columns: dict[str, Callable[[Record], str]] = {
+        "Model": label,
+        "Latency (ms)": cells.latency,
+        "95% interval": lambda r: cells.span(r.interval_ms) + (" (noisy)" if r.noisy else ""),
+        "Processes × calls": lambda r: f"{len(r.samples_per_process)} × {min(r.samples_per_process, default=0)}",
+        "Moving (ms)": lambda r: number(r.movement_ms, digits=2),
+        "Extra moving (ms)": lambda r: number(r.extra_movement_ms, signed=True, digits=2),
+        "Peak memory (MB)": lambda r: number(r.peak_memory_mb),
+        "Page faults": lambda r: number(r.page_faults and round(r.page_faults), digits=1),
+    }
+    caption = "Noisy: an interval stayed wider than the effort asks for. --effort careful samples for longer."
+    return [Heading("Time and memory"), table_of("timing", records, columns, caption)]
+
+
+def _behaviour(records: Sequence[Record]) -> list[Block]:
+    columns: dict[str, Callable[[Record], str]] = {
+        "Model": label,
+        "Order": lambda r: exact(r.order),
+        "Probed layer": lambda r: r.probe_layer or "output",
+        "Field there": lambda r: exact(r.receptive_field),
+        "Causal there": lambda r: exact(r.causal),
+        "Field at output": lambda r: exact(r.output_receptive_field),
+        "Probe clip": lambda r: f"{r.probe_frames} × {r.probe_size}²" if r.probe_frames else cells.MISSING,
+    }
+    caption = (
+        "The probed layer is the last one with a time axis. A field wider than the timed clip is what the "
+        "network would see of a longer one."
+    )
+    return [Heading("Order and receptive field"), table_of("behaviour", records, columns, caption)]
+
+
+def _models(records: Sequence[Record]) -> list[Block]:
+    columns: dict[str, Callable[[Record], str]] = {
+        "Model": lambda r: r.model,
+        "Backbone": lambda r: exact(r.backbone),
+        "Options": lambda r: cells.settings(
+            {k: v for k, v in (r.default_options | r.options).items() if v is not None} | {"classes": r.classes}
+        ),
+        "What it does": lambda r: r.summary,
+    }
+    return [Heading("Models"), table_of("models", records, columns)]
+
+
+def details(records: Sequence[Record]) -> list[Block]:
+    method = [provenance.COUNTING, provenance.TIMING, provenance.MOVEMENT, provenance.MEMORY, provenance.PROBING]
+    if any(record.flow_ms for record in records):
+        method.append("Optical flow is OpenCV's Farneback estimator on the CPU. It is timed apart and has no macs.")
+    return [
+        *claims.claim_section(records),
+        *_counts(records),
+        *second_count(records),
+        *timing(records),
+        *_behaviour(records),
+        *_models(records),
+        *provenance.closing(records, method),
+    ]
+
+
+def comparison(records: Sequence[Record]) -> list[Block]:
+    first, *others = overview(records)
+    variants: list[Block] = [Heading("Variants"), *others] if others else []
+    title = Heading("What each way of modelling time costs", 1)
+    return [title, first, *latency_against_macs(records), *variants, *details(records)]

@@ -1,0 +1,54 @@
+"""A report, apart from the format that it is written in. All strings are plain text."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    level: int = 2
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Command:
+    text: str
+
+
+@dataclass(frozen=True)
+class Table:
+    """`name` is the stem of the file that it exports to."""
+
+    name: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    caption: str = ""
+
+    def is_numeric(self, column: int) -> bool:
+        cells = [row[column].lstrip("+-≥") for row in self.rows if row[column] not in ("", "–")]
+        return bool(cells) and all(cell[:1].isdigit() for cell in cells)
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    description: str
+    draw: Callable[["Figure"], None]
+
+
+Block = str | Heading | Bullets | Command | Table | Plot
+
+
+def table_of(name: str, rows: Sequence[Row], columns: Mapping[str, Callable[[Row], str]], caption: str = "") -> Table:
+    return Table(name, list(columns), [[cell(row) for cell in columns.values()] for row in rows], caption)

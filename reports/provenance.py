@@ -1,0 +1,84 @@
+"""What every report ends with: problems, the machine, the method and the command."""
+
+from collections.abc import Sequence
+
+from framecost.bench.records import Machine, Record
+from framecost.reports import cells
+from framecost.reports.document import Block, Bullets, Command, Heading
+
+COUNTING = (
+    "Macs are the multiply-accumulates of convolutions and matrix products, recurrent and attention ones "
+    "included, for the whole batch and one view. They are counted at torch's dispatcher. FLOPs are twice that. "
+    "Weights are random."
+)
+MOVEMENT = (
+    "Bytes moved are those read and written by operators that only move data, such as copies, concatenation "
+    "and fills. They are counted at operators, not read from hardware counters, so a copy inside a convolution "
+    "is not among them. Their time comes from separate passes with a clock around each such operator."
+)
+TIMING = (
+    "Latency is the median call after warm-up, on a synthetic clip with motion, with the device synchronised. "
+    "Every case has its own worker process, the workers take turns, and all are restarted several times. "
+    "Intervals are 95% Student's t over the processes. A ratio compares calls of the same turn, so it can "
+    "differ a little from the quotient of two medians. Ratios repeat from run to run; milliseconds drift with "
+    "the machine by more than their intervals."
+)
+MEMORY = (
+    "Peak memory covers weights, input and activations: on the CPU the worker's resident peak above its idle "
+    "level, and on a GPU what torch allocated. MB are 10⁶ bytes."
+)
+PROBING = (
+    "Order, causality and receptive field come from running the network in float64 with re-randomised weights "
+    "on small frames. Order compares outputs over several permutations, to a relative tolerance of 1e-10. The "
+    "field is the widest span of frames whose change alters one element, on a clip lengthened until the field "
+    "fits, where the model allows it."
+)
+
+
+def hardware(machine: Machine) -> str:
+    return machine.accelerator or machine.cpu
+
+
+def problems(records: Sequence[Record]) -> list[str]:
+    found = []
+    for record in records:
+        notes = list(record.notes)
+        if record.error:
+            notes.append(f"{record.status}. {record.error}")
+        if record.uncounted:
+            notes.append(f"Its macs are a lower bound: there is no formula for {', '.join(record.uncounted)}.")
+        found += [f"{cells.label(record)}: {note}" for note in notes]
+    return list(dict.fromkeys(found))
+
+
+def _describe(record: Record) -> str:
+    machine = record.machine
+    parts = [machine.accelerator, machine.cpu, f"{machine.cores} cores", f"{machine.memory_gb:g} GB", machine.system]
+    versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
+    return f"{', '.join(filter(None, parts))}. Versions: {versions}."
+
+
+def closing(records: Sequence[Record], method: Sequence[str]) -> list[Block]:
+    trouble = problems(records)
+    backends = (f"Settings on {r.device}: {cells.settings(r.backend)}." for r in records if r.backend)
+    runs = (f"Measured on {record.run.date}, at {record.run.effort} effort." for record in records)
+    return [
+        *([Heading("Problems"), Bullets(trouble)] if trouble else []),
+        Heading("Machine"),
+        Bullets(list(dict.fromkeys([*map(_describe, records), *backends, *runs]))),
+        Heading("Method"),
+        Bullets(method),
+        Heading("Repeat it"),
+        *map(Command, dict.fromkeys(record.run.command for record in records)),
+    ]
+
+
+def conditions(records: Sequence[Record]) -> str:
+    """The input and the hardware, for a caption."""
+
+    def each(template: str) -> str:
+        return " or ".join(dict.fromkeys(template.format(r=record) for record in records))
+
+    shapes = each("{r.frames} frames of {r.size} × {r.size}")
+    machines = " or ".join(dict.fromkeys(hardware(record.machine) for record in records))
+    return f"{shapes}, batch {each('{r.batch}')}, {each('{r.dtype}')}, {each('{r.threads}')} threads, {machines}"

@@ -1,0 +1,37 @@
+"""Measure what each way of modelling time costs in a video network."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from framecost.errors import InputError
+
+if TYPE_CHECKING:
+    from framecost.bench.counting.counter import count
+    from framecost.bench.probing.probe import probe
+    from framecost.bench.timing.measure import measure
+    from framecost.models.claims import Claim
+    from framecost.models.registry import create, register
+    from framecost.reports.dataframe import load
+
+__all__ = ["Claim", "InputError", "count", "create", "load", "measure", "probe", "register"]
+
+# Imported on first use: torch takes seconds, and neither --help nor reports need it.
+_HOMES = {
+    "Claim": "models.claims",
+    "count": "bench.counting.counter",
+    "create": "models.registry",
+    "load": "reports.dataframe",
+    "measure": "bench.timing.measure",
+    "probe": "bench.probing.probe",
+    "register": "models.registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'framecost' has no attribute {name!r}")
+    return getattr(import_module(f"framecost.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,4 @@
+from framecost.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""The command line. Commands import their machinery when they run, so that --help is instant."""
+
+import sys
+
+import typer
+
+from framecost.cli import count, listing, probe, report, table
+from framecost.errors import InputError
+
+app = typer.Typer(
+    help="Measure what each way of modelling time costs in a video network.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("table")(table.table)
+app.command("list")(listing.list_models)
+app.command("count")(count.count)
+app.command("probe")(probe.probe)
+app.command("report")(report.report)
+
+
+def main() -> None:
+    try:
+        app(prog_name="framecost")
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,25 @@
+"""framecost list"""
+
+from typing import Annotated
+
+import typer
+
+from framecost.cli import options
+
+
+def list_models(
+    pattern: Annotated[str, typer.Argument(help="A glob, or part of a name.")] = "*", as_json: options.Json = False
+) -> None:
+    """Show the registered models."""
+    from framecost.cli.output import print_json, print_table
+    from framecost.models.registry import entries, select
+    from framecost.reports.cells import exact, settings
+    from framecost.reports.document import Table
+
+    found = select([name for name in entries() if pattern in name] or [pattern])
+    if as_json:
+        shown = ("summary", "baseline", "backbone", "frames", "size", "classes", "options")
+        print_json([{"model": e.name, **{name: getattr(e, name) for name in shown}} for e in found])
+        return
+    rows = [[e.name, exact(e.baseline), exact(e.backbone), settings(e.options), e.summary] for e in found]
+    print_table(Table("models", ["Model", "Baseline", "Backbone", "Options", "What it does"], rows))

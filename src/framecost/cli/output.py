@@ -1,0 +1,76 @@
+"""Results to stdout; progress and warnings to stderr."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table as RichTable
+
+from framecost.reports.document import Table
+
+_UNLIMITED_COLUMNS = 10_000
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def print_facts(facts: Mapping[str, str]) -> None:
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        print(f"{name:{width}}  {value}")
+
+
+def print_table(table: Table) -> None:
+    """A table too wide for the terminal is printed in parts, each with the first column."""
+    console = Console(
+        markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNLIMITED_COLUMNS
+    )
+    widths = [
+        max(map(len, [*header.split(), *column])) + 2
+        for header, *column in zip(table.headers, *table.rows, strict=True)
+    ]
+    parts = [[0]]
+    for column in range(1, len(widths)):
+        if len(parts[-1]) > 1 and sum(widths[c] for c in parts[-1]) + widths[column] > console.width:
+            parts.append([0])
+        parts[-1].append(column)
+    for part in parts:
+        grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+        for column in part:
+            justify: Any = "right" if table.is_numeric(column) else "left"
+            grid.add_column(table.headers[column], justify=justify, overflow="fold", max_width=widths[column] - 2)
+        for row in table.rows:
+            grid.add_row(*(row[column] for column in part))
+        console.print(grid, "")
+    if table.caption:
+        console.print(table.caption, "\n", sep="")
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """Where stderr is not a terminal, each stage prints one line."""
+    console = Console(stderr=True)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console, refresh_per_second=1, disable=not console.is_terminal) as bar:
+        tasks = {}
+
+        def show(stage: str, share: float) -> None:
+            if stage not in tasks:
+                for earlier in tasks.values():
+                    bar.update(earlier, completed=1)
+                tasks[stage] = bar.add_task(stage, total=1)
+                if not console.is_terminal:
+                    print(f"{stage}...", file=sys.stderr)
+            bar.update(tasks[stage], completed=min(share, 0.99))
+
+        yield show

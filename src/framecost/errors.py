@@ -1,0 +1,22 @@
+"""Errors that the user can fix. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The request is wrong. The message names the cause and the fix."""
+
+
+class UnsupportedError(InputError):
+    """The request is well formed, but this model or device cannot take it."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence offering the known names nearest to a mistyped one."""
+    names = list(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=3, cutoff=0.5)
+    if nearest:
+        return f"Did you mean {' or '.join(nearest)}?"
+    more = ", ..." if len(names) > 12 else "."
+    return f"Choose from {', '.join(names[:12])}{more}" if names else "There are none to choose from."
