@@ -72,6 +72,7 @@ class Record(Case):
     samples_ms: list[float] = []
     samples_per_process: list[int] = []
     noisy: bool | None = None
+    busy: bool | None = None
     flow_ms: float | None = None
     movement_ms: float | None = None
     peak_memory_mb: float | None = None

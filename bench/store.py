@@ -1,6 +1,7 @@
 """Reading and writing results.jsonl."""
 
 import json
+import os
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,16 +14,18 @@ from framecost.errors import InputError
 RESULTS = "results.jsonl"
 
 
-def prepare_folder(folder: Path) -> None:
+def require_writable(folder: Path) -> None:
+    """Checks without creating, so that a refused command leaves nothing behind."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
 
 
 def write_records(folder: Path, records: Iterable[Record]) -> None:
     """Earlier results stay whole until the new ones are."""
+    folder.mkdir(parents=True, exist_ok=True)
     draft = folder / f"{RESULTS}.part"
     draft.write_text("".join(f"{record.model_dump_json()}\n" for record in records), encoding="utf-8")
     draft.replace(folder / RESULTS)

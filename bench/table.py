@@ -31,7 +31,7 @@ def behaviour_fields(case: Case) -> Fields:
 def measure_table(cases: Sequence[Case], run: Run, timeout_s: float, progress: Progress) -> list[Record]:
     """A record for each case and each baseline. Raises InputError if one cannot even be counted."""
     baselines = {case: baseline_of(case) for case in cases}
-    baselines = {base: baseline_of(base) for base in baselines.values() if base} | baselines
+    baselines |= {base: baseline_of(base) for base in baselines.values() if base}
     rows: dict[Case, Fields] = {case: {"notes": []} for case in baselines}
 
     def healthy() -> list[Case]:

@@ -59,6 +59,11 @@ def latency(record: Record) -> str:
     return number(record.latency_ms) + flow
 
 
+def marks(record: Record) -> str:
+    flagged = [name for name in ("noisy", "busy") if getattr(record, name)]
+    return f" ({', '.join(flagged)})" if flagged else ""
+
+
 def ratio(record: Record) -> str:
     if record.latency_ratio is None or record.ratio_interval is None:
         return MISSING

@@ -11,7 +11,7 @@ _WORDS = {"exact": "exact", "approximate": "approx.", "differs": "differs", "unc
 
 
 def tally(record: Record) -> str:
-    counts = Counter(claim.verdict for claim in record.claims)
+    counts: Counter[str] = Counter(claim.verdict for claim in record.claims)
     parts = [f"{counts[verdict]} {word}" for verdict, word in _WORDS.items() if counts[verdict]]
     return ", ".join(parts) or cells.MISSING
 
@@ -35,7 +35,7 @@ def verdict(claim: ClaimCheck) -> str:
 
 def _grid(claim: ClaimCheck) -> str:
     keys = claim.points[0].at if claim.points else {}
-    values = {key: " ".join(dict.fromkeys(str(point.at[key]) for point in claim.points)) for key in keys}
+    values = {key: "/".join(dict.fromkeys(str(point.at[key]) for point in claim.points)) for key in keys}
     return cells.settings(values) or "the table's settings"
 
 

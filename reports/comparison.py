@@ -30,8 +30,9 @@ def overview(records: Sequence[Record]) -> list[Table]:
     titled = sorted(((r.article_row, r) for r in records if r.article_row), key=lambda pair: pair[0])
     titles = {id(record): title for (_, title), record in titled}
     variants = [record for record in records if not record.article_row]
+    busy = " The machine was busy, so latencies are too high." if any(r.busy for r in records) else ""
     caption = (
-        f"All measured: {provenance.conditions(records)}.{_baselines(records)} "
+        f"All measured: {provenance.conditions(records)}.{busy}{_baselines(records)} "
         "Ratios carry their 95% interval, and leave out flow estimation. "
         "The field is given at the last layer with a time axis, then at the output."
     )
@@ -89,14 +90,14 @@ def timing(records: Sequence[Record]) -> list[Block]:
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
         "Latency (ms)": cells.latency,
-        "95% interval": lambda r: cells.span(r.interval_ms) + (" (noisy)" if r.noisy else ""),
+        "95% interval": lambda r: cells.span(r.interval_ms) + cells.marks(r),
         "Processes × calls": lambda r: f"{len(r.samples_per_process)} × {min(r.samples_per_process, default=0)}",
         "Moving (ms)": lambda r: number(r.movement_ms, digits=2),
         "Extra moving (ms)": lambda r: number(r.extra_movement_ms, signed=True, digits=2),
         "Peak memory (MB)": lambda r: number(r.peak_memory_mb),
         "Page faults": lambda r: number(r.page_faults and round(r.page_faults), digits=1),
     }
-    caption = "Noisy: an interval stayed wider than the effort asks for. --effort careful samples for longer."
+    caption = "Moving is the time in operators that only move data. Page faults are for one call."
     return [Heading("Time and memory"), table_of("timing", records, columns, caption)]
 
 

@@ -1,5 +1,6 @@
 """A report, apart from the format that it is written in. All strings are plain text."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
@@ -8,6 +9,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Row = TypeVar("Row")
+_STARTS_WITH_A_FIGURE = re.compile(r"[\d,.%–]+( [^a-z]|$)")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Table:
 
     def is_numeric(self, column: int) -> bool:
         cells = [row[column].lstrip("+-≥") for row in self.rows if row[column] not in ("", "–")]
-        return bool(cells) and all(cell[:1].isdigit() for cell in cells)
+        return bool(cells) and all(_STARTS_WITH_A_FIGURE.match(cell) for cell in cells)
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ def render(document: Sequence[Block]) -> str:
 
 
 def write_report(document: Sequence[Block], folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
     for plot in document:
         if isinstance(plot, Plot):
             figure = Figure(figsize=(8.5, 5), dpi=110, layout="constrained")

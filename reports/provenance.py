@@ -20,8 +20,8 @@ TIMING = (
     "Latency is the median call after warm-up, on a synthetic clip with motion, with the device synchronised. "
     "Every case has its own worker process, the workers take turns, and all are restarted several times. "
     "Intervals are 95% Student's t over the processes. A ratio compares calls of the same turn, so it can "
-    "differ a little from the quotient of two medians. Ratios repeat from run to run; milliseconds drift with "
-    "the machine by more than their intervals."
+    "differ a little from the quotient of two medians. Between runs, milliseconds drift with "
+    "the machine by more than their intervals, so compare ratios."
 )
 MEMORY = (
     "Peak memory covers weights, input and activations: on the CPU the worker's resident peak above its idle "
@@ -48,6 +48,16 @@ def problems(records: Sequence[Record]) -> list[str]:
         if record.uncounted:
             notes.append(f"Its macs are a lower bound: there is no formula for {', '.join(record.uncounted)}.")
         found += [f"{cells.label(record)}: {note}" for note in notes]
+    if busy := sum(bool(record.busy) for record in records):
+        found.append(
+            f"The machine was busy with other work while {busy} of {len(records)} cases were timed, so their "
+            "latencies are too high. Repeat the run when it is quiet."
+        )
+    if noisy := sum(bool(record.noisy) for record in records):
+        found.append(
+            f"{noisy} of {len(records)} cases stayed noisy: an interval is wider than the effort asks for. "
+            "--effort careful samples for longer."
+        )
     return list(dict.fromkeys(found))
 
 
@@ -62,8 +72,9 @@ def closing(records: Sequence[Record], method: Sequence[str]) -> list[Block]:
     trouble = problems(records)
     backends = (f"Settings on {r.device}: {cells.settings(r.backend)}." for r in records if r.backend)
     runs = (f"Measured on {record.run.date}, at {record.run.effort} effort." for record in records)
+    warnings: list[Block] = [Heading("Problems"), Bullets(trouble)] if trouble else []
     return [
-        *([Heading("Problems"), Bullets(trouble)] if trouble else []),
+        *warnings,
         Heading("Machine"),
         Bullets(list(dict.fromkeys([*map(_describe, records), *backends, *runs]))),
         Heading("Method"),

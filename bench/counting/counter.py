@@ -138,7 +138,9 @@ def count_shapes(call: Call, device: str = "cpu") -> Cost:
 
         def fake(tensor: Tensor) -> Tensor:
             if tensor.is_meta:
-                return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+                empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+                # Even without gradients, matmul looks at this flag to choose between a copy and a batch.
+                return empty.requires_grad_(tensor.requires_grad)
             return mode.from_tensor(tensor)
 
         for layer in call.module.modules():

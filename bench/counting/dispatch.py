@@ -21,6 +21,9 @@ def _is_composite(name: str) -> bool:
 class OperatorWatcher(TorchDispatchMode):
     """Calls `watch` for every operator that is not built from others."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     def watch(self, name: str, given: dict[str, Any], run: Callable[[], Any]) -> Any:
         raise NotImplementedError
 

@@ -73,7 +73,7 @@ def observe(module: nn.Module, run: Callable[[], Any], layer: str | None) -> lis
 
     # A model that draws random numbers in eval mode gets the same ones each time.
     torch.default_generator.manual_seed(0)
-    with borrowed(module, restore_values=False), _StayInFloat64():
+    with borrowed(module, restore_values=False), _StayInFloat64():  # type: ignore[no-untyped-call]
         if layer is not None:
             layers = dict(module.named_modules())
             layers[full_layer_name(layer, layers)].register_forward_hook(tap)

@@ -29,7 +29,10 @@ class CaseProbe:
     def __init__(self, case: Case, subject: Subject, layer: str | None) -> None:
         self.case, self.subject = case, subject
         declared = lookup(case.model).time_layer
-        self.layer, self.axis = (layer, None) if layer or not declared else declared
+        self.layer: str | None = layer
+        self.axis: int | None = None
+        if declared and layer is None:
+            self.layer, self.axis = declared
 
     def _prober(self, frames: int, layer: str | None) -> Prober:
         clip = torch.empty(self.case.but(frames=frames).clip_shape())

@@ -8,6 +8,7 @@ import torch
 
 from framecost.bench.case import Case
 from framecost.bench.subject import build
+from framecost.bench.timing.load import CpuReading
 from framecost.bench.timing.memory import MemoryMeter, page_faults
 from framecost.bench.timing.movement_time import movement_ms
 from framecost.bench.timing.sampler import Sampler, synchroniser
@@ -21,6 +22,7 @@ class Turn:
     samples_ms: list[float]
     page_faults: float
     flow_ms: float | None
+    lost_share: float = 0.0
 
 
 class _Contestant:
@@ -52,11 +54,13 @@ def take_turn() -> Turn:
     if network.typical_s < TURN_S:
         network.samples_ms(0)
     calls, faults = network.calls, page_faults()
+    reading = CpuReading.now()
     samples = network.samples_ms(TURN_S)
+    lost_share = reading.lost_share(_contestant.case.threads)
     faults_per_call = (page_faults() - faults) / (network.calls - calls)
     flow_ms = flow.samples_ms(0)[0] if flow else None
     _wait_for_threads_to_sleep()
-    return Turn(samples, faults_per_call, flow_ms)
+    return Turn(samples, faults_per_call, flow_ms, lost_share)
 
 
 def peak_memory_mb() -> float:

@@ -28,6 +28,7 @@ class _MovementClock(OperatorWatcher):
 
 
 def movement_ms(call: Callable[[], Any], synchronise: Callable[[], None]) -> float:
-    with torch.no_grad(), _MovementClock(synchronise) as clock:
+    clock = _MovementClock(synchronise)
+    with torch.no_grad(), clock:
         call()
     return 1000 * clock.seconds

@@ -10,7 +10,7 @@ import torch
 
 _SHORTEST_SAMPLE_S = 0.5e-3
 _WARM_UP_S = 0.1
-_SLOW_CALL_S = 1.0
+_SLOW_CALL_S = 0.25
 
 
 def synchroniser(devices: Iterable[torch.device]) -> Callable[[], None]:

@@ -7,6 +7,9 @@ from typing import Any
 from framecost.bench.timing import statistics
 from framecost.bench.timing.contestant import Turn
 
+# The system counts CPU time in ticks of 10 ms, so a smaller share cannot be told from none.
+_BUSY_SHARE = 0.15
+
 
 @dataclass
 class Timings:
@@ -42,6 +45,7 @@ class Timings:
             "movement_ms": median(self.movement_ms),
             "peak_memory_mb": median(self.peak_memory_mb),
             "page_faults": median(turn.page_faults for turn in turns),
+            "busy": median(turn.lost_share for turn in turns) > _BUSY_SHARE,
             "backend": self.backend,
         }
         if baseline:

@@ -74,7 +74,7 @@ FACTORED_CLAIMS = [
         at={"kernel": (3, 5)},
         reason="The middle width is rounded down, and each pair has a batch norm between its halves.",
     ),
-    Claim(FIELD_FORMULA, "receptive_field", _field, at={"kernel": (3, 5), "depth": (2, 3)}),
+    Claim(FIELD_FORMULA, "receptive_field", _field, at={"kernel": (3, 5), "depth": (2, 3), "stride": (1, 2)}),
     order_is("sensitive"),
 ]
 

@@ -51,7 +51,8 @@ class Block(nn.Module):
         if self.bottleneck:
             branch = self.bn3(self.conv3(branch.relu_()))
         branch += x if self.downsample is None else self.downsample(x)
-        return branch.relu_()
+        result: Tensor = branch.relu_()
+        return result
 
 
 class Stage(nn.ModuleList):
@@ -88,12 +89,12 @@ class ResNet(nn.Module):
         return (module for module in self.modules() if isinstance(module, Block))
 
     def stem(self, x: Tensor) -> Tensor:
-        x = self.maxpool(self.bn1(self.conv1(x)).relu_())
-        return x
+        result: Tensor = self.maxpool(self.bn1(self.conv1(x)).relu_())
+        return result
 
     def pool(self, x: Tensor) -> Tensor:
-        x = self.fc(self.avgpool(x).flatten(1))
-        return x
+        result: Tensor = self.fc(self.avgpool(x).flatten(1))
+        return result
 
     def forward(self, x: Tensor, frames: int = 1) -> Tensor:
         """`frames` says how many consecutive images form a clip."""

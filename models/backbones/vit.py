@@ -39,8 +39,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         x = nn.functional.scaled_dot_product_attention(query, key, value)
-        x = self.proj(x.transpose(1, 2).flatten(2))
-        return x
+        result: Tensor = self.proj(x.transpose(1, 2).flatten(2))
+        return result
 
 
 class Block(nn.Module):
@@ -56,8 +56,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(self.norm1(x))
-        x = x + self.mlp(self.norm2(x))
-        return x
+        result: Tensor = x + self.mlp(self.norm2(x))
+        return result
 
 
 class ViT(nn.Module):
@@ -84,5 +84,5 @@ class ViT(nn.Module):
         return torch.cat([self.cls_token.expand(images.shape[0], -1, -1), patches], 1) + self.pos_embed
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.head(self.norm(self.blocks(self.embed(x)))[:, 0])
-        return x
+        result: Tensor = self.head(self.norm(self.blocks(self.embed(x)))[:, 0])
+        return result

@@ -20,7 +20,7 @@ class FrameFeatures(nn.Module):
         # Only our ResNet has blocks that can look across frames.
         sees_time = isinstance(self.backbone, ResNet)
         features: Tensor = self.backbone(images, frames) if sees_time else self.backbone(images)
-        return features.unflatten(0, (-1, frames))
+        return features.reshape(-1, frames, features.shape[1])
 
 
 class Framewise(nn.Module):

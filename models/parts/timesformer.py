@@ -31,8 +31,8 @@ class DividedBlock(Block):
         patches = patches + over_space[:, :, 1:].transpose(1, 2)
 
         x = torch.cat([token, patches.flatten(1, 2)], 1)
-        x = x + self.mlp(self.norm2(x))
-        return x
+        result: Tensor = x + self.mlp(self.norm2(x))
+        return result
 
 
 class TimeSformer(ViT):
@@ -58,13 +58,13 @@ class TimeSformer(ViT):
         frames = x.shape[2]
         tokens = self.embed(fold_frames(x))
         token = self._within_frames(tokens, frames) if self.attention == "space" else self._across(tokens, frames)
-        x = self.head(self.norm(token))
-        return x
+        result: Tensor = self.head(self.norm(token))
+        return result
 
     def _within_frames(self, tokens: Tensor, frames: int) -> Tensor:
-        tokens = self.blocks(tokens).unflatten(0, (-1, frames))
-        self.patch_tokens(tokens[:, :, 1:])
-        return tokens[:, :, 0].mean(1)
+        by_frame: Tensor = self.blocks(tokens).unflatten(0, (-1, frames))
+        self.patch_tokens(by_frame[:, :, 1:])
+        return by_frame[:, :, 0].mean(1)
 
     def _across(self, tokens: Tensor, frames: int) -> Tensor:
         tokens = tokens.unflatten(0, (-1, frames))

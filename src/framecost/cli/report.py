@@ -15,7 +15,7 @@ def report(
     out: options.Out = None,
 ) -> None:
     """Render stored results again. Needs no torch."""
-    from framecost.bench.store import prepare_folder, read_records
+    from framecost.bench.store import read_records, require_writable
     from framecost.cli.output import print_table, warn
     from framecost.reports.comparison import comparison, overview
     from framecost.reports.markdown import write_report
@@ -24,7 +24,7 @@ def report(
     if not records:
         raise InputError(f"{folder} holds no readable record. Measure again with --out.")
     target = out or (folder if folder.is_dir() else folder.parent)
-    prepare_folder(target)
+    require_writable(target)
     for table in overview(records):
         print_table(table)
     print(f"Report: {write_report(comparison(records), target)}", file=sys.stderr)

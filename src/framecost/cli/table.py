@@ -31,13 +31,12 @@ def table(
     as_json: options.Json = False,
 ) -> None:
     """Measure the comparison table and check its claims."""
-    from framecost.bench.store import RESULTS, prepare_folder, write_records
+    from framecost.bench.store import RESULTS, require_writable, write_records
     from framecost.bench.workers.worker import start_server
     from framecost.cli.running import describe_run, new_folder
 
     folder = out or new_folder("table")
-    if out:
-        prepare_folder(folder)
+    require_writable(folder)
     if not overwrite and any((folder / name).exists() for name in (RESULTS, "report.md")):
         raise InputError(f"{folder} already holds results. Choose another --out, or add --overwrite.")
     start_server()
@@ -45,6 +44,7 @@ def table(
     from framecost.bench.planning import Request, plan
     from framecost.bench.table import measure_table
     from framecost.cli.output import print_json, print_table, progress_bar, warn
+    from framecost.models.article import ARTICLE_ROWS
     from framecost.models.registry import select
     from framecost.reports.comparison import comparison, overview
     from framecost.reports.markdown import write_report
@@ -63,8 +63,7 @@ def table(
         threads=threads,
         options=options.model_options(settings),
     )
-    cases = plan(select(models or ["*"]), request)
-    prepare_folder(folder)
+    cases = plan(select(models or [*ARTICLE_ROWS, "*"]), request)
     with progress_bar() as progress:
         records = measure_table(cases, describe_run("comparison", effort), timeout, progress)
     write_records(folder, records)

@@ -1,0 +1,44 @@
+import sys
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import settings
+
+from framecost.cli import main
+from framecost.models import registry
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def scratch_registry(monkeypatch):
+    """Entries registered in a test vanish after it."""
+    monkeypatch.setattr(registry, "_entries", registry.entries())
+
+
+@dataclass
+class Finished:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs the command line in this process, in an empty folder. Workers are real."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["framecost", *map(str, words)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return Finished(stopped.value.code or 0, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,22 @@
+from torch import nn
+
+from framecost.bench.records import Machine, Record, Run
+
+
+class Apply(nn.Module):
+    """A function as a module. Extra modules are passed to it after the inputs."""
+
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, *self.parts, **kwargs)
+
+
+MACHINE = Machine(cpu="Test CPU", cores=2, memory_gb=8, system="Linux x86_64", versions={"torch": "2.9.0"})
+
+
+def record(model="pool-avg", kind="comparison", **fields):
+    run = Run(kind=kind, command="framecost table", date="2026-01-01", effort="quick")
+    return Record(**{"model": model, "frames": 8, "size": 112, "machine": MACHINE, "run": run} | fields)

@@ -1,0 +1,40 @@
+import pytest
+from helpers import record
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from framecost.reports import cells
+from framecost.reports.comparison import comparison, overview
+from framecost.reports.document import Table
+from framecost.reports.markdown import markdown_table, write_report
+
+
+@given(st.text("ab_*|`[]()<>\\$&~#;! ", min_size=1).filter(str.strip))
+def test_users_text_stays_text_in_markdown(text):
+    tokens = MarkdownIt("commonmark").enable("table").parse(markdown_table(Table("t", ["A", "B"], [[text, "x"]])))
+    *_, cell, neighbour = (token for token in tokens if token.type == "inline")
+    assert {child.type for child in cell.children} == {"text"}
+    assert "".join(child.content for child in cell.children) == " ".join(text.split())
+    assert neighbour.content == "x"
+
+
+@pytest.mark.parametrize(("value", "text"), [(0, "0"), (1024, "0.00102"), (-786_432, "-0.786"), (123.4e6, "123")])
+def test_only_zero_reads_as_zero(value, text):
+    assert cells.number(value, 1e6) == text
+
+
+def test_the_articles_rows_come_first_and_in_its_order():
+    records = [record("pool-max"), record("shift", article_row=(7, "Shift")), record(article_row=(0, "Pooling"))]
+    main, variants = overview(records)
+    assert [row[0] for row in main.rows] == ["Pooling: pool-avg", "Shift: shift"]
+    assert [row[0] for row in variants.rows] == ["pool-max"]
+
+
+def test_failures_and_lower_bounds_are_visible(tmp_path):
+    timed = {"latency_ms": 2, "interval_ms": (1, 3)}
+    records = [record("_$x^$", macs=10**9, uncounted=["my::scan"], **timed), record(status="timeout", error="Slow.")]
+    report = write_report(comparison(records), tmp_path).read_text()
+    assert "≥1.000" in report
+    assert "no formula for my::scan" in report
+    assert "pool-avg: timeout. Slow." in report

@@ -1,0 +1,102 @@
+"""The commands, end to end, with real workers."""
+
+import getpass
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import framecost
+
+SMALL = ["--frames", "4", "--size", "32", "--effort", "quick"]
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from framecost.cli import main; main()"
+
+
+def test_table_measures_every_cell_and_renders_again_without_torch(cli, tmp_path):
+    done = cli("table", "two-stream", *SMALL, "--out", tmp_path / "out")
+    assert done.status == 0, done.err
+    assert "Optical flow" in done.out
+
+    rows = framecost.load(tmp_path / "out").set_index("model")
+    flow, baseline = rows.loc["two-stream"], rows.loc["pool-avg"]
+    resnet18_trunk, head, stem_channel = 11_176_512, 513 * 400, 64 * 7 * 7
+    assert baseline.params == resnet18_trunk + head
+    assert flow.extra_params == resnet18_trunk + head + 3 * stem_channel
+    assert flow.macs == flow.fvcore_macs
+    assert flow.flow_ms > 0
+    assert flow.movement_ms > 0
+    assert flow.interval_ms[0] <= flow.latency_ms <= flow.interval_ms[1]
+    assert flow.ratio_interval[0] <= flow.latency_ratio <= flow.ratio_interval[1]
+    assert len(flow.samples_per_process) >= 3
+    for row in (flow, baseline):
+        weights_mb = 4 * row.params / 1e6
+        assert weights_mb < row.peak_memory_mb < weights_mb + 60
+    assert (baseline.order, baseline.receptive_field, flow.receptive_field) == ("invariant", 1, 2)
+    assert {claim["verdict"] for claim in baseline.claims} == {"exact"}
+
+    stored = (tmp_path / "out/results.jsonl").read_text()
+    for private in (str(tmp_path), f'"{socket.gethostname()}"', f"/{getpass.getuser()}"):
+        assert private not in stored
+
+    report = tmp_path / "out/report.md"
+    written = report.read_text()
+    assert "framecost table two-stream --frames 4 --size 32 --effort quick\n" in written
+    report.unlink()
+    subprocess.run([sys.executable, "-c", WITHOUT_TORCH, "report", tmp_path / "out"], check=True)
+    assert report.read_text() == written
+    assert (tmp_path / "out/latency-against-macs.png").stat().st_size > 10_000
+
+    again = cli("table", "pool-avg", "--out", tmp_path / "out")
+    assert (again.status, "--overwrite" in again.err) == (2, True)
+    assert (tmp_path / "out/results.jsonl").read_text() == stored
+
+
+def test_count(cli):
+    counted = json.loads(cli("count", "conv1d", "--set", "kernel=5", "--frames", "6", "--fvcore", "--json").out)
+    assert (counted["extra_params"], counted["extra_macs"]) == (5 * 512**2, 6 * 5 * 512**2)
+    assert counted["flops"] == 2 * counted["macs"] == 2 * counted["fvcore_macs"]
+
+
+def test_probe(cli):
+    seen = json.loads(cli("probe", "conv1d-symmetric", "--json").out)
+    assert (seen["order"], seen["receptive_field"], seen["causal"]) == ("reversal-blind", 3, False)
+
+
+def test_list(cli):
+    listed = json.loads(cli("list", "fusion-*", "--json").out)
+    assert [entry["model"] for entry in listed] == ["fusion-early", "fusion-late", "fusion-slow"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("table lsmt", "Did you mean lstm"),
+        ("table attention-joint --size 100", "--size 96"),
+        ("table --patches 50", "49 or 64"),
+        ("table --patches 49 --size 112", "one of them"),
+        ("table --device gpu", "cpu"),
+        ("table --set kernal=3", "Did you mean kernel"),
+        ("table --set kernel", "NAME=VALUE"),
+        ("table --out a-file/below", "Choose another --out"),
+        ("count two-stream --frames 1", "Raise --frames"),
+        ("report nowhere", "--out wrote"),
+        pytest.param(
+            "table --device cuda", "no cuda device", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="GPU")
+        ),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(cli, tmp_path, words, message):
+    (tmp_path / "a-file").touch()
+    done = cli(*words.split())
+    assert (done.status, done.out) == (2, "")
+    assert message in done.err.splitlines()[-1]
+    assert "Timing" not in done.err
+    assert not (tmp_path / "results").exists()
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, framecost.cli; print(*{'torch', 'numpy', 'pandas', 'pydantic'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout == b"\n"
