@@ -29,24 +29,26 @@ def borrowed(module: nn.Module, *, restore_values: bool) -> Iterator[None]:
         raise InputError(f"Expected a torch.nn.Module, not {type(module).__name__}. Wrap it in one.")
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(module)):
         raise InputError("The module has lazy layers whose shapes are not known yet. Call it once first.")
-    with ExitStack() as undo:
-        undo.enter_context(_same_random_state())
-        for layer in module.modules():
-            _protect_attributes(layer, undo)
-        for tensor in tensors_of(module):
-            undo.callback(setattr, tensor, "data", tensor.data)
-            if restore_values and not tensor.is_meta:
-                undo.callback(_restore_values, tensor.data, tensor.data.clone())
-        module.eval()
-        yield
-
-
-def _protect_attributes(layer: nn.Module, undo: ExitStack) -> None:
-    # A scripted module keeps its mode outside __dict__.
-    undo.callback(setattr, layer, "training", layer.training)
-    for container in (vars(layer), *vars(layer).values()):
-        if isinstance(container, dict | list | set):
-            undo.callback(_refill, container, container.copy())
+    modes = [(layer, layer.training) for layer in module.modules()]
+    attributes = (value for layer, _ in modes for value in (vars(layer), *vars(layer).values()))
+    containers = [(value, value.copy()) for value in attributes if isinstance(value, dict | list | set)]
+    storage = [(tensor, tensor.data) for tensor in tensors_of(module)]
+    values = [(data, data.clone()) for _, data in storage if restore_values and not data.is_meta]
+    try:
+        with _same_random_state():
+            module.eval()
+            yield
+    finally:
+        for container, contents in containers:
+            _refill(container, contents)
+        for tensor, data in storage:
+            tensor.data = data
+        for data, saved in values:
+            _restore_values(data, saved)
+        # A scripted module keeps its mode outside __dict__.
+        for layer, training in modes:
+            if layer.training != training:
+                layer.training = training
 
 
 def _refill(container: Any, contents: Any) -> None:

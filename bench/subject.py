@@ -48,3 +48,8 @@ def build_shapes(case: Case) -> Subject:
     dtype = getattr(torch, case.dtype)
     with torch.device("meta"):
         return Subject(_create(case).eval().to(dtype), torch.empty(case.clip_shape(), dtype=dtype))
+
+
+def build_blank(case: Case) -> Subject:
+    """Skips initialisation, for a caller that overwrites every weight."""
+    return Subject(build_shapes(case).module.to_empty(device="cpu"), torch.empty(case.clip_shape()))

@@ -1,9 +1,10 @@
 """A module made ready for probing: float64, random weights, and a tap on one layer."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,7 +24,20 @@ class _StayInFloat64(TorchDispatchMode):
     ) -> Any:
         if kwargs and kwargs.get("dtype") in _NARROW_FLOATS:
             kwargs = kwargs | {"dtype": torch.float64}
+        if func is torch.ops.aten.convolution.default:
+            args = _without_idle_taps(*args)
         return func(*args, **(kwargs or {}))
+
+
+def _without_idle_taps(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """Along an axis of length 1, all taps but the centre meet zeros. At small sizes that is most of the work."""
+    bias, stride, padding, dilation, transposed, *others = rest
+    padding = list(padding)
+    if not transposed and len(padding) == x.dim() - 2 and set(dilation) == {1}:
+        for axis, pad in enumerate(padding):
+            if x.shape[axis + 2] == 1 and weight.shape[axis + 2] == 2 * pad + 1:
+                weight, padding[axis] = weight.narrow(axis + 2, pad, 1), 0
+    return (x, weight, bias, stride, padding, dilation, transposed, *others)
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -34,13 +48,14 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
-def _random_like(name: str, parameter: Tensor) -> Tensor:
+def _random_like(name: str, parameter: Tensor, generator: np.random.Generator) -> Tensor:
     """Values that hide nothing: no zeros, no accidental symmetry, and a signal that keeps its scale."""
-    values = torch.empty(parameter.shape, dtype=torch.float64)
     if parameter.dim() > 1 and parameter.numel():
-        bound = (3 / parameter[0].numel()) ** 0.5
-        return values.uniform_(-bound, bound)
-    return values.uniform_(-0.1, 0.1) if "bias" in name.rpartition(".")[2] else values.uniform_(0.5, 1.5)
+        centre, spread = 0, (3 * parameter.shape[0] / parameter.numel()) ** 0.5
+    else:
+        centre, spread = (0, 0.1) if "bias" in name.rpartition(".")[2] else (1, 0.5)
+    # NumPy draws several times faster than torch.
+    return torch.from_numpy(generator.uniform(centre - spread, centre + spread, tuple(parameter.shape)))
 
 
 @contextmanager
@@ -48,11 +63,11 @@ def rerandomised(module: nn.Module) -> Iterator[None]:
     """The module's own tensors are set aside untouched, and return on exit."""
     default_dtype = torch.get_default_dtype()
     with borrowed(module, restore_values=False), uncompiled():
-        torch.default_generator.manual_seed(0)
+        generator = np.random.default_rng(0)
         names = {id(p): name for name, p in module.named_parameters() if p.is_floating_point()}
         for tensor in tensors_of(module):
             name = names.get(id(tensor))
-            tensor.data = widened(tensor).clone() if name is None else _random_like(name, tensor)
+            tensor.data = widened(tensor).clone() if name is None else _random_like(name, tensor, generator)
         for layer in module.modules():
             # Trained statistics do not fit random weights.
             if isinstance(layer, nn.modules.batchnorm._NormBase):
@@ -73,10 +88,10 @@ def observe(module: nn.Module, run: Callable[[], Any], layer: str | None) -> lis
 
     # A model that draws random numbers in eval mode gets the same ones each time.
     torch.default_generator.manual_seed(0)
-    with borrowed(module, restore_values=False), _StayInFloat64():  # type: ignore[no-untyped-call]
+    with ExitStack() as hooks, _StayInFloat64():  # type: ignore[no-untyped-call]
         if layer is not None:
             layers = dict(module.named_modules())
-            layers[full_layer_name(layer, layers)].register_forward_hook(tap)
+            hooks.enter_context(layers[full_layer_name(layer, layers)].register_forward_hook(tap))
         seen = [tensors_in(run())]
     if layer is not None:
         if not calls:

@@ -11,11 +11,11 @@ from framecost.bench.case import Case
 from framecost.bench.probing.dependence import Dependence
 from framecost.bench.probing.observer import rerandomised
 from framecost.bench.probing.probe import Prober
-from framecost.bench.subject import Subject, build, build_shapes
+from framecost.bench.subject import Subject, build_blank, build_shapes
 from framecost.models.registry import lookup
 
 # Time's structure does not depend on the frame's size, and float64 convolutions are slow.
-PROBE_SIZE = 32
+PROBE_SIZE = 16
 _LONGER_CLIPS = (12, 20, 28, 40, 72, 128)
 
 
@@ -88,7 +88,7 @@ class CaseProbe:
 
 @contextmanager
 def probing(case: Case, layer: str | None = None) -> Iterator[CaseProbe]:
-    subject = build(case)
+    subject = build_blank(case)
     with rerandomised(subject.module):
         yield CaseProbe(case, subject, layer)
 
