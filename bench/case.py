@@ -17,6 +17,7 @@ class Case(BaseModel):
     classes: int = 400
     backbone: str | None = None
     options: dict[str, Any] = {}
+    layout: str | None = None
     device: str = "cpu"
     threads: int = 1
     dtype: str = "float32"

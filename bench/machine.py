@@ -38,6 +38,10 @@ def default_threads() -> int:
     return min(torch.get_num_threads(), usable_cores())
 
 
+def free_memory_mb(device: str) -> float:
+    return float(torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available) / 1e6
+
+
 @cache
 def _cpu_name() -> str:
     return str(cpuinfo.get_cpu_info().get("brand_raw", platform.machine()))

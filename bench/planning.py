@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from framecost.bench.case import PATCH_SIDE, Case
@@ -10,6 +10,7 @@ from framecost.bench.machine import default_threads, resolve_device
 from framecost.errors import InputError, suggest
 from framecost.models.backbones.catalog import family
 from framecost.models.entry import Entry
+from framecost.models.layouts import layout_named
 from framecost.models.registry import lookup
 
 
@@ -20,13 +21,23 @@ class Request:
     frames: int | None = None
     size: int | None = None
     patches: int | None = None
-    batch: int = 1
+    batch: int | None = None
     classes: int | None = None
     backbones: Sequence[str] = ()
     default_backbones: Sequence[str] = ()
     device: str | None = None
     threads: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
+    layout: str | None = None
+
+    def suiting(self, entry: Entry) -> "Request":
+        """Without what this entry has no use for."""
+        return replace(
+            self,
+            options={key: value for key, value in self.options.items() if key in entry.options},
+            backbones=self.backbones if "backbone" in entry.parameters else (),
+            layout=self.layout if entry.origin == "user" else None,
+        )
 
 
 def size_for(patches: int) -> int:
@@ -47,12 +58,27 @@ def vary(case: Case, settings: Mapping[str, Any]) -> Case:
     return case.but(**axes, options=options)
 
 
-def baseline_of(case: Case) -> Case | None:
-    name = lookup(case.model).baseline
+def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
+    """The chosen baseline, or else the model's own, on the same input."""
+    name = chosen or lookup(case.model).baseline
     if name is None:
         return None
-    default = lookup(name).backbone
-    return case.but(model=name, options={}, backbone=default and (case.backbone or default))
+    if name == case.model:
+        return case if chosen else case.but(options={})
+    entry = lookup(name)
+    shares_backbone = family(case.backbone) != "other" and entry.takes_backbone(case.backbone or "")
+    return case.but(
+        model=name,
+        options={},
+        backbone=case.backbone if shares_backbone else entry.backbone,
+        layout=case.layout if entry.origin == "user" else None,
+    )
+
+
+def with_baselines(cases: Sequence[Case], chosen: str | None) -> dict[Case, Case | None]:
+    """Each case with its baseline. A baseline that is not among the cases joins them."""
+    baselines = {case: baseline_of(case, chosen) for case in cases}
+    return baselines | {base: base for base in baselines.values() if base and base not in baselines}
 
 
 def plan(entries: Sequence[Entry], request: Request) -> list[Case]:
@@ -63,6 +89,8 @@ def plan(entries: Sequence[Entry], request: Request) -> list[Case]:
     for key in request.options:
         if key not in known_options:
             raise InputError(f"--set {key} is no option of {_names(entries)}. {suggest(key, known_options)}")
+    if request.layout and not any(entry.origin == "user" for entry in entries):
+        raise InputError("--layout is for your own factories and blocks; other models know theirs. Leave it out.")
     size = size_for(request.patches) if request.patches else request.size
     device = resolve_device(request.device)
     backbones: dict[str, str] = {family(name): name for name in request.default_backbones}
@@ -73,9 +101,10 @@ def plan(entries: Sequence[Entry], request: Request) -> list[Case]:
             model=entry.name,
             frames=request.frames or entry.frames,
             size=size or entry.size,
-            batch=request.batch,
+            batch=request.batch or entry.batch,
             classes=request.classes or entry.classes,
-            backbone=entry.backbone and backbones.get(family(entry.backbone), entry.backbone),
+            backbone=backbones.get(family(entry.backbone), entry.backbone) if "backbone" in entry.parameters else None,
+            layout=layout_named(request.layout) if request.layout and entry.origin == "user" else None,
             device=device,
             threads=request.threads or default_threads(),
         )
@@ -88,10 +117,13 @@ def _backbones(entries: Sequence[Entry], names: Sequence[str]) -> dict[str, str]
     chosen: dict[str, str] = {family(name): name for name in names}
     if len(chosen) < len(set(names)):
         raise InputError("A table takes one backbone of each family, as in --backbone resnet50,vit-b16.")
-    present = {family(entry.backbone) for entry in entries if entry.backbone}
+    present = {family(entry.backbone) for entry in entries if "backbone" in entry.parameters}
     if names and not present:
         raise InputError(f"There is no choice of backbone in {_names(entries)}. Leave out --backbone.")
-    return chosen if present & set(chosen) or not names else dict.fromkeys(present, names[0])
+    if not names:
+        return {}
+    # A factory's own kind of backbone takes whatever was asked for, as does a table with no row of that family.
+    return {"other": names[0]} | (chosen if present & set(chosen) else dict.fromkeys(present, names[0]))
 
 
 def _names(entries: Sequence[Entry]) -> str:

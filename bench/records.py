@@ -47,6 +47,19 @@ class ClaimCheck(BaseModel):
     points: list[ClaimPoint]
 
 
+class Published(BaseModel):
+    """Printed elsewhere, and never measured here. The figures are for `input`: frames, size and classes."""
+
+    source: str
+    input: tuple[int, int, int]
+    params_m: str | None
+    gmacs: str | None
+    views: tuple[int, int] | None
+    checked_against: str | None
+    note: str
+    accuracies: dict[str, float]
+
+
 class Record(Case):
     format: int = FORMAT
     status: Status = "ok"
@@ -61,6 +74,8 @@ class Record(Case):
     bytes_moved: int | None = None
     uncounted: list[str] = []
     counted_by: str | None = None
+    estimated_memory_mb: float | None = None
+    own_inputs: list[list[int]] | None = None
 
     fvcore_macs: int | None = None
     fvcore_total: int | None = None
@@ -71,6 +86,7 @@ class Record(Case):
     interval_ms: Interval | None = None
     samples_ms: list[float] = []
     samples_per_process: list[int] = []
+    round: int | None = None
     noisy: bool | None = None
     busy: bool | None = None
     flow_ms: float | None = None
@@ -94,6 +110,10 @@ class Record(Case):
     probe_layer: str | None = None
     probe_frames: int | None = None
     probe_size: int | None = None
+
+    views: tuple[int, int] | None = None
+    accuracy: float | None = None
+    published: Published | None = None
 
     claims: list[ClaimCheck] = []
     notes: list[str] = []

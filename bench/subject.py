@@ -9,47 +9,106 @@ from torch import Tensor, nn
 from framecost.bench.call import Call
 from framecost.bench.case import Case
 from framecost.bench.clips import drifting_texture
+from framecost.bench.examples import Examples, unpack
+from framecost.bench.structures import map_tensors
+from framecost.errors import UnsupportedError
+from framecost.models.layouts import to_layout
+from framecost.models.outside.blocks import Inserted
 from framecost.models.parts.flow import TwoStream
-from framecost.models.registry import lookup
+from framecost.models.registry import is_outside, lookup
 
 
 @dataclass(frozen=True)
 class Subject:
-    module: nn.Module
-    clip: Tensor
+    """`plain` is the model on the synthetic clip, or on the inputs that its factory gave."""
+
+    plain: Call
+    layout: str
+    examples: Examples | None
+
+    @property
+    def module(self) -> nn.Module:
+        return self.plain.module
 
     def feed(self, clip: Tensor) -> Call:
-        """The call on a (B, C, T, H, W) clip."""
-        return Call(self.module, (clip,), {})
+        """The call on another (B, C, T, H, W) clip."""
+        if self.examples:
+            return self.examples.showing(clip)
+        return Call(self.module, (to_layout(clip, self.layout).contiguous(),), {})
 
     def flow_call(self) -> Call | None:
-        return Call(self.module.estimate_flow, (self.clip,), {}) if isinstance(self.module, TwoStream) else None
+        if isinstance(self.module, TwoStream) and not self.examples:
+            return Call(self.module.estimate_flow, self.plain.args, {})
+        return None
 
     def call(self) -> Call:
         """The networks alone: optical flow is estimated here, ahead of the call."""
-        call, estimate = self.feed(self.clip), self.flow_call()
-        return Call(call.module, call.args, {"flow": estimate()}) if estimate else call
+        estimate = self.flow_call()
+        return Call(self.module, self.plain.args, {"flow": estimate()}) if estimate else self.plain
 
 
-def _create(case: Case) -> Any:
+def create(case: Case) -> tuple[nn.Module, Examples | None]:
     shared = case.model_dump(include={"frames", "size", "classes", "backbone"})
-    return lookup(case.model).build(**shared, **case.options)
+    module, own_call = unpack(case.model, lookup(case.model).build(**shared, **case.options))
+    return module.eval(), Examples(own_call, case.layout, case.frames) if own_call else None
+
+
+def _matching(examples: Examples, case: Case) -> Examples:
+    """A record must never show a shape other than the one that was fed."""
+    shape = examples.clip_shape()
+    if shape is None and case.batch > 1:
+        raise UnsupportedError(f"{case.model} brings inputs with no clip to repeat. Leave out --batch.")
+    if shape and (shape[2], shape[3]) != (case.frames, case.size):
+        raise UnsupportedError(
+            f"{case.model} brings inputs with {shape[2]} frames of size {shape[3]}, not {case.frames} of {case.size}. "
+            "Give the factory `frames` and `size` arguments and use them, or correct --layout."
+        )
+    return examples.with_batch(case.batch)
+
+
+def _assemble(case: Case, device: str, *, pixels: bool) -> Subject:
+    dtype = getattr(torch, case.dtype)
+    module, examples = create(case)
+    layout = case.layout or lookup(case.model).layout or "BCTHW"
+    for layer in module.modules():
+        if isinstance(layer, Inserted):
+            # --layout then describes the block's input, and the network around it is ours.
+            layer.layout, layout = case.layout or layer.layout, "BCTHW"
+    lazy = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+    input_device = device
+    if examples:
+        examples = _matching(examples, case)
+        inputs: Any = (examples.call.args, examples.call.kwargs)
+    elif pixels or lazy:
+        inputs = ((to_layout(drifting_texture(case.batch, case.frames, case.size), layout).contiguous(),), {})
+    else:
+        input_device = "meta"
+        inputs = ((to_layout(torch.empty(case.clip_shape(), device="meta"), layout).contiguous(),), {})
+    placed = map_tensors(lambda t: t.to(input_device, dtype if t.is_floating_point() else None), inputs)
+    plain = Call(module.to(device, dtype), *placed)
+    if lazy:
+        with torch.no_grad():
+            plain()
+    return Subject(plain, layout, examples)
 
 
 def build(case: Case) -> Subject:
     torch.manual_seed(0)
-    place: dict[str, Any] = {"device": case.device, "dtype": getattr(torch, case.dtype)}
-    clip = drifting_texture(case.batch, case.frames, case.size)
-    return Subject(_create(case).eval().to(**place), clip.to(**place))
+    return _assemble(case, case.device, pixels=True)
 
 
 def build_shapes(case: Case) -> Subject:
-    """The same on the meta device: no weights and no pixels."""
-    dtype = getattr(torch, case.dtype)
+    """On the meta device. The user's code may read values or fill caches as it builds, so it gets real weights."""
+    if lookup(case.model).origin == "user":
+        return _assemble(case, case.device, pixels=False)
     with torch.device("meta"):
-        return Subject(_create(case).eval().to(dtype), torch.empty(case.clip_shape(), dtype=dtype))
+        return _assemble(case, "meta", pixels=False)
 
 
 def build_blank(case: Case) -> Subject:
-    """Skips initialisation, for a caller that overwrites every weight."""
-    return Subject(build_shapes(case).module.to_empty(device="cpu"), torch.empty(case.clip_shape()))
+    """For a caller that overwrites every weight. Our own networks keep nothing else that needs initialising."""
+    if lookup(case.model).origin != "ours" or is_outside(case.backbone or ""):
+        return build(case)
+    subject = build_shapes(case)
+    subject.module.to_empty(device=case.device)
+    return subject

@@ -1,37 +1,34 @@
 """Measure everything about each model of a table."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from framecost.bench.case import Case
 from framecost.bench.counting.cases import count_fields, extra_fields, fvcore_fields
-from framecost.bench.machine import describe_machine, usable_cores
-from framecost.bench.planning import baseline_of
-from framecost.bench.probing.search import find_behaviour, probe_case
-from framecost.bench.records import Record, Run
-from framecost.bench.timing.effort import EFFORTS
+from framecost.bench.machine import free_memory_mb
+from framecost.bench.probing.search import find_behaviour
+from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round
+from framecost.bench.timing.schedule import rounds_of
 from framecost.bench.verdicts import check_claims
 from framecost.bench.workers.pool import Fields, Pool
 from framecost.bench.workers.worker import CaseFailure, Worker
 from framecost.errors import InputError
-from framecost.models.article import ARTICLE_ROWS
-from framecost.models.registry import lookup
 
 # Told the stage, and the share of it that is done.
 Progress = Callable[[str, float], None]
-_MOST_UNTIMED_WORKERS = 4
+_LARGEST_ROUND = 32
 
 
 def behaviour_fields(case: Case) -> Fields:
-    probed = find_behaviour(probe_case(case))
+    probed = find_behaviour(case)
     return probed | {"claims": check_claims(case, probed)}
 
 
-def measure_table(cases: Sequence[Case], run: Run, timeout_s: float, progress: Progress) -> list[Record]:
-    """A record for each case and each baseline. Raises InputError if one cannot even be counted."""
-    baselines = {case: baseline_of(case) for case in cases}
-    baselines |= {base: baseline_of(base) for base in baselines.values() if base}
+def measure_table(
+    baselines: Mapping[Case, Case | None], effort: Effort, timeout_s: float, progress: Progress, *, probe: bool
+) -> dict[Case, Fields]:
+    """Record fields for each case. Raises InputError, before any long work, if one cannot even be counted."""
     rows: dict[Case, Fields] = {case: {"notes": []} for case in baselines}
 
     def healthy() -> list[Case]:
@@ -47,37 +44,41 @@ def measure_table(cases: Sequence[Case], run: Run, timeout_s: float, progress: P
             else:
                 rows[case] |= outcome
 
-    size = min(usable_cores(), _MOST_UNTIMED_WORKERS)
-    with Pool(size, partial(Worker, threads=usable_cores() // size, timeout_s=timeout_s)) as pool:
+    with Pool(timeout_s) as pool:
         for case, failure in stage("Counting", count_fields):
             if failure.bad_input:
                 raise InputError(failure.cause if case.model in failure.cause else f"{case.model}: {failure.cause}")
             rows[case] |= failure.fields()
+        estimates = {case: rows[case]["estimated_memory_mb"] for case in healthy()}
+        _require_room(estimates)
         for case, failure in stage("Tracing with fvcore", fvcore_fields):
             rows[case]["notes"].append(f"fvcore could not trace it. {failure.cause}")
-        for case, failure in stage("Probing and checking claims", behaviour_fields):
+        for case, failure in stage("Probing and checking claims", behaviour_fields) if probe else ():
             rows[case]["notes"].append(f"It could not be probed. {failure.cause}")
 
-    progress("Timing", 0)
-    timed = Round(
-        {case: baselines[case] for case in healthy()},
-        EFFORTS[run.effort],
-        lambda case: Worker(threads=case.threads, timeout_s=timeout_s),
-    ).run(partial(progress, "Timing"))
-    for case, fields in timed.items():
-        rows[case] |= fields
+    timeable = {case: baselines[case] if baselines[case] in estimates else None for case in estimates}
+    free = min((free_memory_mb(case.device) for case in timeable), default=0)
+    rounds = rounds_of(timeable, estimates, 0.8 * free, _LARGEST_ROUND)
+    for number, cases in enumerate(rounds, 1):
+        title = "Timing" if len(rounds) == 1 else f"Timing, round {number} of {len(rounds)}"
+        progress(title, 0)
+        timed = Round(
+            {case: timeable[case] for case in cases},
+            effort,
+            lambda case: Worker(threads=case.threads, timeout_s=timeout_s),
+        ).run(partial(progress, title))
+        for case in cases:
+            rows[case] |= timed[case] | {"round": number}
     for case, baseline in baselines.items():
         if baseline in rows:
             rows[case] |= extra_fields(rows[case], baseline, rows[baseline])
-    return [Record(**dict(case), **_about(case), **row, run=run) for case, row in rows.items()]
+    return rows
 
 
-def _about(case: Case) -> Fields:
-    entry = lookup(case.model)
-    place = list(ARTICLE_ROWS).index(case.model) if case.model in ARTICLE_ROWS else None
-    return {
-        "summary": entry.summary,
-        "article_row": None if place is None else (place, ARTICLE_ROWS[case.model]),
-        "default_options": {key: value for key, value in entry.options.items() if key not in case.options},
-        "machine": describe_machine(case.device),
-    }
+def _require_room(estimates: Mapping[Case, float]) -> None:
+    for case, need in estimates.items():
+        if need > (free := free_memory_mb(case.device)):
+            raise InputError(
+                f"{case.model} needs at least {need / 1000:.1f} GB, and {free / 1000:.1f} GB are free. "
+                "Lower --frames, --size or --batch, or use `framecost count`, which needs no memory."
+            )

@@ -4,12 +4,15 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 
 from framecost.errors import InputError, UnsupportedError, suggest
 from framecost.models.claims import Claim
+
+if TYPE_CHECKING:
+    from framecost.models.publication import Publication
 
 SHARED_SETTINGS = ("frames", "size", "classes", "backbone")
 
@@ -26,6 +29,10 @@ class Entry:
     size: int = 112
     classes: int = 400
     min_frames: int = 1
+    batch: int = 1
+    origin: Literal["ours", "zoo", "user"] = "ours"
+    layout: str | None = None
+    publication: "Publication | None" = None
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -43,6 +50,15 @@ class Entry:
         parameter = self.parameters.get("backbone")
         return parameter.default if parameter and isinstance(parameter.default, str) else None
 
+    @property
+    def reconstructed(self) -> bool:
+        return self.publication is not None and not self.publication.checked_against
+
+    def takes_backbone(self, name: str) -> bool:
+        parameter = self.parameters.get("backbone")
+        choices = [c for c in get_args(parameter.annotation) if isinstance(c, str)] if parameter else []
+        return parameter is not None and (not choices or name in choices)
+
     def check_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The options, converted to the types that the builder declares."""
         checked = {}
@@ -55,6 +71,8 @@ class Entry:
                 continue
             try:
                 checked[key] = TypeAdapter(annotation).validate_python(value)
+            except PydanticSchemaGenerationError:  # a type of the user's own
+                checked[key] = value
             except ValidationError as error:
                 problem = error.errors()[0]["msg"]
                 raise InputError(f"{self.name} cannot take {key}={value}. {problem}.") from None
@@ -69,4 +87,9 @@ class Entry:
                 f"{self.name} needs at least {self.min_frames} frames, not {shared['frames']}. Raise --frames."
             )
         options = self.check_options({k: v for k, v in settings.items() if k not in SHARED_SETTINGS})
-        return self.builder(**{k: v for k, v in shared.items() if k in self.parameters}, **options)
+        arguments = {k: v for k, v in shared.items() if k in self.parameters} | options
+        for name, parameter in self.parameters.items():
+            if parameter.default is parameter.empty and name not in arguments:
+                flag = "--backbone NAME" if name == "backbone" else f"--set {name}=VALUE"
+                raise InputError(f"{self.name} needs a value for {name}. Add {flag}, or give it a default.")
+        return self.builder(**arguments)

@@ -3,9 +3,13 @@
 import fnmatch
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from importlib import import_module
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
@@ -13,11 +17,13 @@ from torch import nn
 from framecost.errors import InputError, suggest
 from framecost.models.claims import Claim
 from framecost.models.entry import Entry
+from framecost.models.outside.references import outside_entry
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 
-APPROACHES = "framecost.models.approaches"
+ENTRY_POINTS = "framecost.models"
 _entries: dict[str, Entry] = {}
+_outside: dict[tuple[Path, str], Entry] = {}
 
 
 def register(
@@ -37,18 +43,24 @@ def register(
     layer that has a time axis, and that axis. `frames`, `size` and `classes` are its defaults.
     """
 
-    def add(builder: Builder) -> Builder:
-        taken = entries().get(name)
+    def decorate(builder: Builder) -> Builder:
+        if is_outside(name):
+            raise InputError(f"{name!r} holds a colon, which marks a model outside the registry. Choose another name.")
+        ours = builder.__module__.startswith("framecost.")
+        taken = (_entries if ours else entries()).get(name)
         # The same builder may come again, as when a notebook cell is run twice.
         if taken and _origin(taken.builder) != _origin(builder):
             raise InputError(f"{name!r} is registered by {_origin(taken.builder)}. Choose another name.")
         summary = (inspect.getdoc(builder) or "").partition("\n")[0]
-        _entries[name] = Entry(
-            name, builder, summary, baseline, tuple(claims), time_layer, frames, size, classes, min_frames
-        )
+        entry = Entry(name, builder, summary, baseline, tuple(claims), time_layer, frames, size, classes, min_frames)
+        _entries[name] = entry if ours else replace(entry, origin="user", layout="BCTHW")
         return builder
 
-    return add
+    return decorate
+
+
+def amend(name: str, **changes: Any) -> None:
+    _entries[name] = replace(_entries[name], **changes)
 
 
 def _origin(builder: Callable[..., Any]) -> str:
@@ -56,22 +68,49 @@ def _origin(builder: Callable[..., Any]) -> str:
 
 
 @cache
-def _modules_to_import() -> list[str]:
-    found = pkgutil.iter_modules(import_module(APPROACHES).__path__, f"{APPROACHES}.")
-    return [module.name for module in found]
+def _loaders() -> list[Callable[[], Any]]:
+    packages = [import_module(f"framecost.models.{name}") for name in ("approaches", "published")]
+    names = [
+        found.name for package in packages for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    ]
+    return [
+        *(partial(import_module, name) for name in names),
+        *(partial(_load_plugin, p) for p in entry_points(group=ENTRY_POINTS)),
+    ]
+
+
+def _load_plugin(plugin: EntryPoint) -> None:
+    try:
+        plugin.load()
+    except Exception as error:  # one broken package must not take every command down
+        print(f"warning: the models of {plugin.value} are missing: {type(error).__name__}: {error}", file=sys.stderr)
 
 
 def entries() -> dict[str, Entry]:
     # Popping first makes this safe to re-enter from the modules being imported.
-    while pending := _modules_to_import():
-        import_module(pending.pop())
+    while pending := _loaders():
+        pending.pop(0)()
     return dict(sorted(_entries.items()))
 
 
+def is_outside(name: str) -> bool:
+    return ":" in name
+
+
+def remember(entry: Entry) -> None:
+    """Keep an outside entry. Its name may be a relative path."""
+    _outside[Path.cwd(), entry.name] = entry
+
+
 def lookup(name: str) -> Entry:
+    if is_outside(name):
+        if (Path.cwd(), name) not in _outside:
+            remember(outside_entry(name))
+        return _outside[Path.cwd(), name]
     known = entries()
     if name not in known:
-        raise InputError(f"No model is named {name!r}. {suggest(name, known)} `framecost list` shows all.")
+        advice = f"Name its factory, as in {name}:build." if name.endswith(".py") else suggest(name, known)
+        raise InputError(f"No model is named {name!r}. {advice} `framecost list` shows all.")
     return known[name]
 
 
@@ -83,5 +122,6 @@ def select(patterns: Sequence[str]) -> list[Entry]:
 
 def create(name: str, **settings: Any) -> nn.Module:
     """Build a model with random weights. Settings are frames, size, classes, backbone and its options."""
-    module: nn.Module = lookup(name).build(**settings)
+    built = lookup(name).build(**settings)
+    module: nn.Module = built[0] if isinstance(built, tuple) else built
     return module

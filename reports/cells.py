@@ -89,3 +89,24 @@ def order(record: Record) -> str:
     """Causality is added for a state that reaches back through the whole clip."""
     causal = record.causal and record.order == "sensitive" and isinstance(record.receptive_field, str)
     return exact(record.order) + (", causal" if causal else "")
+
+
+def has_clip(record: Record) -> bool:
+    return record.own_inputs is None or any(len(dims) >= 4 for dims in record.own_inputs)
+
+
+def shape(record: Record) -> str:
+    """Frames × side², or the shapes of a factory's own inputs."""
+    if record.own_inputs is None:
+        return f"{record.frames} × {record.size}²"
+    return ", ".join("×".join(map(str, dims)) for dims in record.own_inputs)
+
+
+def views(clips_and_crops: tuple[int, int] | None) -> str:
+    return "{} × {}".format(*clips_and_crops) if clips_and_crops else MISSING
+
+
+def per_video(record: Record, clips_and_crops: tuple[int, int]) -> str:
+    """GMACs for all the views of one video."""
+    macs = record.macs and record.macs * math.prod(clips_and_crops) / record.batch
+    return ("≥" if record.uncounted else "") + number(macs, 1e9, digits=4)

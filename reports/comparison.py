@@ -1,6 +1,7 @@
 """The article's comparison table, measured."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from framecost.bench.records import Record
 from framecost.reports import cells, claims, provenance
@@ -20,26 +21,40 @@ COLUMNS: dict[str, Callable[[Record], str]] = {
 }
 
 
-def _baselines(records: Sequence[Record]) -> str:
-    pairs = dict.fromkeys(f"{r.baseline} on {r.backbone}" if r.backbone else r.baseline for r in records if r.baseline)
-    return f" Baselines: {', '.join(pairs)}; each row has the one on its own backbone." if pairs else ""
+def _caption(records: Sequence[Record]) -> str:
+    named = {(r.model, r.backbone) for r in records}
+    pairs = (
+        f"{r.baseline} on {r.backbone}" if r.backbone and (r.baseline, r.backbone) in named else r.baseline
+        for r in records
+    )
+    baselines = ", ".join(dict.fromkeys(filter(None, pairs))) or "none; add --baseline MODEL"
+    return (
+        f"All measured: {provenance.conditions(records)}. Baselines, each on its row's input: {baselines}. "
+        "Ratios carry their 95% interval, and leave out flow estimation. "
+        "The field is given at the last layer with a time axis, then at the output."
+    )
+
+
+def differences(name: str, records: Sequence[Record]) -> Table:
+    columns = {"Model": label, **COLUMNS}
+    columns["GMACs"] = lambda r: cells.gmacs(r) + (f" ({number(r.extra_macs, 1e9, signed=True)})" if r.baseline else "")
+    columns = {"GMACs (extra)" if header == "GMACs" else header: cell for header, cell in columns.items()}
+    if not any(record.claims for record in records):
+        del columns["Claims"]
+    return table_of(name, records, columns, _caption(records))
 
 
 def overview(records: Sequence[Record]) -> list[Table]:
     """The article's rows, then every other model."""
-    titled = sorted(((r.article_row, r) for r in records if r.article_row), key=lambda pair: pair[0])
-    titles = {id(record): title for (_, title), record in titled}
+    rows = sorted((record for record in records if record.article_row), key=lambda r: r.article_row or ())
     variants = [record for record in records if not record.article_row]
-    busy = " The machine was busy, so latencies are too high." if any(r.busy for r in records) else ""
-    caption = (
-        f"All measured: {provenance.conditions(records)}.{busy}{_baselines(records)} "
-        "Ratios carry their 95% interval, and leave out flow estimation. "
-        "The field is given at the last layer with a time axis, then at the output."
-    )
-    rows = [record for _, record in titled]
+
+    def approach(record: Record) -> str:
+        return f"{record.article_row[1]}: {label(record)}" if record.article_row else ""
+
     tables = [
-        table_of("comparison", rows, {"Approach": lambda r: f"{titles[id(r)]}: {label(r)}", **COLUMNS}, caption),
-        table_of("variants", variants, {"Model": label, **COLUMNS}, "" if rows else caption),
+        table_of("comparison", rows, {"Approach": approach, **COLUMNS}, _caption(records)),
+        replace(differences("variants", variants), caption="" if rows else _caption(records)),
     ]
     return [table for table in tables if table.rows]
 
@@ -48,13 +63,16 @@ def _counts(records: Sequence[Record]) -> list[Block]:
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
         "Parameters": lambda r: exact(r.params),
-        "Extra": lambda r: exact(r.extra_params),
+        "Extra params": lambda r: exact(r.extra_params),
         "Macs": lambda r: ("≥" if r.uncounted else "") + exact(r.macs),
         "Extra macs": lambda r: exact(r.extra_macs),
         "Bytes moved": lambda r: exact(r.bytes_moved),
         "Extra bytes": lambda r: exact(r.extra_bytes_moved),
     }
-    return [Heading("Exact counts"), table_of("counts", records, columns, "Extra is over the row's baseline.")]
+    return [
+        Heading("Exact counts"),
+        table_of("counts", records, columns, "Extra is over the row's baseline, on the same input."),
+    ]
 
 
 def _agreement(record: Record) -> str:
@@ -102,6 +120,8 @@ def timing(records: Sequence[Record]) -> list[Block]:
 
 
 def _behaviour(records: Sequence[Record]) -> list[Block]:
+    if not any(record.probe_frames for record in records):
+        return []
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
         "Order": lambda r: exact(r.order),
@@ -121,6 +141,7 @@ def _behaviour(records: Sequence[Record]) -> list[Block]:
 def _models(records: Sequence[Record]) -> list[Block]:
     columns: dict[str, Callable[[Record], str]] = {
         "Model": lambda r: r.model,
+        "Input": cells.shape,
         "Backbone": lambda r: exact(r.backbone),
         "Options": lambda r: cells.settings(
             {k: v for k, v in (r.default_options | r.options).items() if v is not None} | {"classes": r.classes}
@@ -131,7 +152,9 @@ def _models(records: Sequence[Record]) -> list[Block]:
 
 
 def details(records: Sequence[Record]) -> list[Block]:
-    method = [provenance.COUNTING, provenance.TIMING, provenance.MOVEMENT, provenance.MEMORY, provenance.PROBING]
+    method = [provenance.COUNTING, provenance.TIMING, provenance.MOVEMENT, provenance.MEMORY]
+    if any(record.probe_frames for record in records):
+        method.append(provenance.PROBING)
     if any(record.flow_ms for record in records):
         method.append("Optical flow is OpenCV's Farneback estimator on the CPU. It is timed apart and has no macs.")
     return [

@@ -43,11 +43,12 @@ def latency_against_macs(records: Sequence[Record]) -> list[Plot]:
         axes = figure.subplots()
         for index, (record, gmacs, time, (low, high)) in enumerate(points):
             look = style(index) | {"linestyle": "none", "markersize": 7, "alpha": 0.85}
-            name = plain(cells.label(record))
+            rebuilt = record.published and not record.published.checked_against
+            name = plain(cells.label(record)) + (" †" if rebuilt else "")
             axes.errorbar(gmacs, time, [[time - low], [high - time]], label=name, capsize=2, **look)  # type: ignore[arg-type]
             if record.flow_ms:
                 axes.errorbar(gmacs, time + record.flow_ms, label=f"{name} + flow", fillstyle="none", **look)  # type: ignore[arg-type]
         log_log(axes, "GMACs (counted)", "Latency, ms (measured, with 95% interval)")
-        figure.legend(loc="outside right upper", frameon=False, fontsize=9)
+        figure.legend(loc="outside right upper", frameon=False, fontsize=9 if len(points) < 20 else 7.5)
 
     return [Plot("latency-against-macs", "Latency against macs", draw)] if points else []

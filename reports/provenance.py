@@ -48,6 +48,11 @@ def problems(records: Sequence[Record]) -> list[str]:
         if record.uncounted:
             notes.append(f"Its macs are a lower bound: there is no formula for {', '.join(record.uncounted)}.")
         found += [f"{cells.label(record)}: {note}" for note in notes]
+    if len({record.round for record in records if record.round}) > 1 and records[0].run.kind != "sweep":
+        found.append(
+            "The models did not fit in memory together, and were timed in several rounds. Ratios are within a "
+            "round; milliseconds from different rounds also differ by the machine's drift."
+        )
     if busy := sum(bool(record.busy) for record in records):
         found.append(
             f"The machine was busy with other work while {busy} of {len(records)} cases were timed, so their "
@@ -90,6 +95,9 @@ def conditions(records: Sequence[Record]) -> str:
     def each(template: str) -> str:
         return " or ".join(dict.fromkeys(template.format(r=record) for record in records))
 
-    shapes = each("{r.frames} frames of {r.size} × {r.size}")
+    shapes = {(record.frames, record.size) for record in records}
+    one_shape = len(shapes) == 1 and not any(record.own_inputs for record in records)
+    clip = each("{r.frames} frames of {r.size} × {r.size}, ") if one_shape else ""
     machines = " or ".join(dict.fromkeys(hardware(record.machine) for record in records))
-    return f"{shapes}, batch {each('{r.batch}')}, {each('{r.dtype}')}, {each('{r.threads}')} threads, {machines}"
+    text = f"{clip}batch {each('{r.batch}')}, {each('{r.dtype}')}, {each('{r.threads}')} threads, {machines}"
+    return text + (", which was busy, so latencies are too high" if any(r.busy for r in records) else "")

@@ -15,15 +15,18 @@ from framecost.models.article import ARTICLE_ROWS
 from framecost.models.registry import entries, select
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+SMALL = {"frames": 5, "size": 32, "batch": 2, "classes": 7}
+# Networks whose pooling leaves nothing of the small clip.
+LEAST = {"c3d": {"frames": 8}, "c3d-bn": {"frames": 16}, "lrcn": {"size": 67}, "cnn-m-two-stream": {"size": 67}}
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", entries())
 def test_contract(name, device):
     entry = entries()[name]
-    (case,) = plan([entry], Request(frames=5, size=32, batch=2, classes=7, device=device))
+    (case,) = plan([entry], Request(**SMALL | LEAST.get(name, {}), device=device))
     subject = build(case)
-    call, module = subject.call(), subject.module
+    call, module, (clip,) = subject.call(), subject.module, subject.plain.args
 
     from_shapes, from_running = count_case(case), count_running(call)
     assert from_shapes.counted_by == "shapes"
@@ -33,17 +36,18 @@ def test_contract(name, device):
     assert from_shapes.params == sum(p.numel() for p in module.parameters())
 
     with torch.no_grad():
-        together, alone = module(subject.clip), module(subject.clip[1:])
+        together, alone = module(clip), module(clip[1:])
     assert together.shape == (2, 7)
     torch.testing.assert_close(together[1:], alone, rtol=1e-3, atol=1e-4)
 
     module.train()
-    torch.nn.functional.cross_entropy(module(subject.clip), torch.tensor([0, 3], device=device)).backward()
+    torch.nn.functional.cross_entropy(module(clip), torch.tensor([0, 3], device=device)).backward()
     assert [name for name, p in module.named_parameters() if p.grad is None or not p.grad.any()] == []
 
     assert entry.summary
-    assert entry.claims
-    assert baseline_of(case).backbone == case.backbone
+    if not entry.publication:
+        assert entry.claims
+        assert baseline_of(case).backbone == case.backbone
     if entry.time_layer:
         assert full_layer_name(entry.time_layer[0], dict(module.named_modules()))
 

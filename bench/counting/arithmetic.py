@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-# A formula gets the operator's arguments by their schema names, and its result.
-Formula = Callable[[dict[str, Any], Any], int]
+# A formula gets the operator's arguments by their schema names, and its result. None means that it cannot tell.
+Formula = Callable[[dict[str, Any], Any], int | None]
 
 
 def _product(left: str) -> Formula:
@@ -51,10 +51,10 @@ def _once_per_row(rows: Tensor, weights: Sequence[Tensor]) -> int:
     return prod(rows.shape[:-1]) * sum(weight.numel() for weight in weights if weight.dim() == 2)
 
 
-def _trilinear(given: dict[str, Any], result: Tensor) -> int:
+def _trilinear(given: dict[str, Any], result: Tensor) -> int | None:
     """nn.Bilinear as torch runs it: x1 times each matrix, then a dot product with x2."""
     if (given["expand1"], given["expand2"], given["expand3"]) != ([1, 3], [0], [1, 2]):
-        raise NotImplementedError
+        return None
     _, left, right = given["i2"].shape
     return int(result.numel() * (left + 1) * right)
 
@@ -68,7 +68,7 @@ _FUSED_ATTENTION = _each(
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
     _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps""",
     _attention,
-)
+) | {"higher_order::flex_attention": _attention}
 # The query-key and weight-value products alone, without projections.
 ATTENTION_FORMULAS = _FUSED_ATTENTION | _each(
     "_native_multi_head_attention _transformer_encoder_layer_fwd", _multi_head_products

@@ -3,20 +3,60 @@
 from dataclasses import asdict
 from typing import Any
 
+from framecost.bench.blame import blaming
+from framecost.bench.call import Call
 from framecost.bench.case import Case
-from framecost.bench.counting.counter import Cost, count_shapes
+from framecost.bench.counting.counter import Cost, count_running, count_shapes
 from framecost.bench.counting.fvcore_count import count_with_fvcore
-from framecost.bench.subject import build, build_shapes
+from framecost.bench.structures import tensors_in
+from framecost.bench.subject import Subject, build, build_shapes
+from framecost.errors import InputError
+from framecost.models.registry import lookup
+
+
+def _shapes(call: Call) -> list[list[int]]:
+    return [list(tensor.shape) for tensor in tensors_in((call.args, call.kwargs))]
+
+
+def _count(case: Case) -> tuple[Cost, Subject]:
+    users_code = lookup(case.model).origin == "user"
+    try:
+        subject = build_shapes(case)
+        return count_shapes(subject.call(), case.device), subject
+    except InputError:
+        raise
+    except (Exception, SystemExit):
+        # The model needs values. If it is simply broken, the real run gives the clearer error.
+        pass
+    with blaming(f"{case.model} could not be built", as_unsupported=not users_code):
+        subject = build(case)
+    fed = " and ".join(" x ".join(map(str, shape)) for shape in _shapes(subject.plain))
+    if subject.examples:
+        what, advice = f"its own inputs, {fed}", "Change them in the factory."
+    else:
+        what = f"a {fed} clip ({subject.layout})"
+        advice = f"Change the clip with --frames, --size{' or --layout' if users_code else ' or --batch'}."
+    with blaming(f"{case.model} rejected {what}", advice, as_unsupported=not users_code):
+        return count_running(subject.call()), subject
 
 
 def count_case(case: Case) -> Cost:
-    return count_shapes(build_shapes(case).call(), case.device)
+    return _count(case)[0]
 
 
 def count_fields(case: Case) -> dict[str, Any]:
-    cost = count_case(case)
+    cost, subject = _count(case)
     names = ("params", "macs", "attention_macs", "bytes_moved", "uncounted", "counted_by")
-    return {name: getattr(cost, name) for name in names}
+    held = sum(t.numel() * t.element_size() for t in (*subject.module.parameters(), *tensors_in(subject.plain.args)))
+    fields = {name: getattr(cost, name) for name in names}
+    fields["estimated_memory_mb"] = (held + cost._activation_bytes) / 1e6
+    if subject.examples:
+        fields["own_inputs"] = _shapes(subject.plain)
+    return fields
+
+
+def breakdown(case: Case, by: str) -> dict[str, Any]:
+    return {f"by_{by}": getattr(count_case(case), f"by_{by}")}
 
 
 def fvcore_fields(case: Case) -> dict[str, Any]:

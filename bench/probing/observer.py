@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from framecost.bench.borrowing import borrowed, tensors_of, uncompiled
+from framecost.bench.counting.dispatch import Mode
 from framecost.bench.structures import full_layer_name, tensors_in
 from framecost.errors import InputError
 
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class _StayInFloat64(TorchDispatchMode):
+class _StayInFloat64(Mode):
     """A cast inside the model would add rounding that passes for sensitivity to order."""
 
     def __torch_dispatch__(
@@ -88,7 +88,7 @@ def observe(module: nn.Module, run: Callable[[], Any], layer: str | None) -> lis
 
     # A model that draws random numbers in eval mode gets the same ones each time.
     torch.default_generator.manual_seed(0)
-    with ExitStack() as hooks, _StayInFloat64():  # type: ignore[no-untyped-call]
+    with ExitStack() as hooks, _StayInFloat64():
         if layer is not None:
             layers = dict(module.named_modules())
             hooks.enter_context(layers[full_layer_name(layer, layers)].register_forward_hook(tap))

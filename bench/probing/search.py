@@ -1,42 +1,70 @@
 """Probe a case, lengthening the clip until the receptive field fits inside it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from framecost.bench.case import Case
+from framecost.bench.counting.cases import count_case
 from framecost.bench.probing.dependence import Dependence
 from framecost.bench.probing.observer import rerandomised
 from framecost.bench.probing.probe import Prober
 from framecost.bench.subject import Subject, build_blank, build_shapes
-from framecost.models.registry import lookup
+from framecost.errors import InputError, UnsupportedError
+from framecost.models.layouts import FOLDED
+from framecost.models.registry import is_outside, lookup
 
 # Time's structure does not depend on the frame's size, and float64 convolutions are slow.
-PROBE_SIZE = 16
+_SMALL_SIZES = (16, 32, 64, 96)
 _LONGER_CLIPS = (12, 20, 28, 40, 72, 128)
 
 
-def probe_case(case: Case) -> Case:
-    return case.but(size=min(case.size, PROBE_SIZE), batch=1, device="cpu", dtype="float32")
+def probe_case(case: Case, *, shrink: bool = True) -> Case:
+    """The case on the CPU, at the smallest size that it takes."""
+    case = case.but(batch=1, device="cpu", dtype="float32", optimize="none", mode="inference")
+    for size in _SMALL_SIZES if shrink else ():
+        if size < case.size and _runs(case.but(size=size)):
+            return case.but(size=size)
+    return case
+
+
+def _runs(case: Case) -> bool:
+    # Every approach takes the smallest size, and asking would add a count to each probe.
+    entry = lookup(case.model)
+    if entry.origin == "ours" and not entry.publication and not is_outside(case.backbone or ""):
+        return True
+    try:
+        count_case(case)
+    except InputError:
+        return False
+    return True
 
 
 class CaseProbe:
     """Keeps one re-randomised network for all the questions about a case."""
 
-    def __init__(self, case: Case, subject: Subject, layer: str | None) -> None:
-        self.case, self.subject = case, subject
-        declared = lookup(case.model).time_layer
+    def __init__(self, case: Case, layer: str | None, stack: ExitStack) -> None:
+        self.case, self.stack, self.entry = case, stack, lookup(case.model)
+        self.subject = self._build(case)
         self.layer: str | None = layer
         self.axis: int | None = None
-        if declared and layer is None:
-            self.layer, self.axis = declared
+        if self.entry.time_layer and layer is None:
+            self.layer, self.axis = self.entry.time_layer
 
-    def _prober(self, frames: int, layer: str | None) -> Prober:
+    def _build(self, case: Case) -> Subject:
+        subject = build_blank(case)
+        self.stack.enter_context(rerandomised(subject.module))
+        return subject
+
+    def _prober(self, frames: int, layer: str | None, subject: Subject | None = None) -> Prober:
+        fed = subject or self.subject
+        if fed.examples and not fed.examples.clip_shape():
+            raise UnsupportedError("The factory's inputs hold no clip. Use framecost.probe with their time axis.")
         clip = torch.empty(self.case.but(frames=frames).clip_shape())
-        return Prober(self.subject.module, lambda clip: self.subject.feed(clip)(), clip, 2, layer)
+        return Prober(fed.module, lambda clip: fed.feed(clip)(), clip, 2, layer)
 
     def order(self) -> str | None:
         return self._prober(self.case.frames, None).order()
@@ -54,17 +82,32 @@ class CaseProbe:
     def causal(self) -> bool | None:
         return self._on_own_clip[-1].causal(self.axis, batch=1)
 
-    def _takes(self, frames: int) -> bool:
-        """T is free if the model for a longer clip has the very same parameters."""
-        longer = build_shapes(self.case.but(frames=frames)).module
-        return [p.shape for p in longer.parameters()] == [p.shape for p in self.subject.module.parameters()]
+    def _longer(self, frames: int, output_shape: torch.Size) -> Prober | None:
+        """T is free if the model takes a longer clip, as one clip, with the very same parameters."""
+        case, subject = self.case.but(frames=frames), self.subject
+        told = "frames" in self.entry.parameters
+        if not told and (subject.examples or subject.layout == FOLDED):
+            return None
+        try:
+            shapes = [[p.shape for p in each.module.parameters()] for each in (subject, build_shapes(case))]
+            if shapes[0] != shapes[1]:
+                return None
+            # Our networks read T from the clip; others may rely on what they were told.
+            if told and self.entry.origin != "ours":
+                subject = self._build(case)
+            prober = self._prober(frames, self.layer, subject)
+        except Exception:
+            return None
+        splits_the_clip = not told and prober.shapes[0][:1] not in ((1,), (frames,), output_shape[:1])
+        return None if splits_the_clip else prober
 
     def _fitting(self, found: list[Dependence]) -> list[Dependence]:
         """The dependence on the shortest clip whose ends do not cut the field."""
         for frames in (length for length in _LONGER_CLIPS if length > self.case.frames):
-            if found[-1].clear_of_the_ends() or not self._takes(frames):
+            prober = None if found[-1].clear_of_the_ends() else self._longer(frames, found[0].shape)
+            if prober is None:
                 break
-            shorter, found = found, self._prober(frames, self.layer).dependence(every_frame=False)
+            shorter, found = found, prober.dependence(every_frame=False)
             if found[-1].widest() == shorter[-1].widest():
                 break
         return found
@@ -88,11 +131,10 @@ class CaseProbe:
 
 @contextmanager
 def probing(case: Case, layer: str | None = None) -> Iterator[CaseProbe]:
-    subject = build_blank(case)
-    with rerandomised(subject.module):
-        yield CaseProbe(case, subject, layer)
+    with ExitStack() as stack:
+        yield CaseProbe(case, layer, stack)
 
 
-def find_behaviour(case: Case, layer: str | None = None) -> dict[str, Any]:
-    with probing(case, layer) as probe:
+def find_behaviour(case: Case, layer: str | None = None, shrink: bool = True) -> dict[str, Any]:
+    with probing(probe_case(case, shrink=shrink), layer) as probe:
         return {"order": probe.order(), **probe.fields()}

@@ -9,7 +9,7 @@ import torch
 from framecost.bench.case import Case
 from framecost.bench.subject import build
 from framecost.bench.timing.load import CpuReading
-from framecost.bench.timing.memory import MemoryMeter, page_faults
+from framecost.bench.timing.memory import MemoryMeter, page_faults, settle_allocator
 from framecost.bench.timing.movement_time import movement_ms
 from framecost.bench.timing.sampler import Sampler, synchroniser
 
@@ -29,6 +29,7 @@ class _Contestant:
     def __init__(self, case: Case) -> None:
         torch.set_grad_enabled(False)
         self.case = case
+        self.allocator = settle_allocator()
         self.memory = MemoryMeter(case.device)
         subject = build(case)
         synchronise = synchroniser([torch.device(case.device)])
@@ -36,7 +37,6 @@ class _Contestant:
         estimate_flow = subject.flow_call()
         self.flow = estimate_flow and Sampler(estimate_flow, synchronise)
         self.memory.reset()
-        self.network.warm_up()
 
 
 _contestant: _Contestant
@@ -45,6 +45,10 @@ _contestant: _Contestant
 def enter(case: Case) -> None:
     global _contestant
     _contestant = _Contestant(case)
+
+
+def warm_up() -> None:
+    _contestant.network.warm_up()
     _wait_for_threads_to_sleep()
 
 
@@ -76,7 +80,7 @@ def time_movement() -> float:
 def backend() -> dict[str, Any]:
     """The settings outside the case that bear on its speed."""
     if _contestant.case.device != "cuda":
-        return {"allocator": "default"}
+        return {"allocator": _contestant.allocator}
     return {
         "matmul_tf32": torch.backends.cuda.matmul.allow_tf32,
         "cudnn_tf32": torch.backends.cudnn.allow_tf32,

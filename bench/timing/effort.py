@@ -15,6 +15,6 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(min_processes=3, turns=3, precision=0.10, seconds_per_case=1.5),
-    "normal": Effort(min_processes=5, turns=5, precision=0.05, seconds_per_case=5),
-    "careful": Effort(min_processes=10, turns=8, precision=0.02, seconds_per_case=30),
+    "normal": Effort(min_processes=5, turns=8, precision=0.05, seconds_per_case=6.5),
+    "careful": Effort(min_processes=10, turns=12, precision=0.02, seconds_per_case=30),
 }

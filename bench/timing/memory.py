@@ -1,6 +1,7 @@
 """Peak memory of a worker: weights, input and activations."""
 
 import ctypes
+import os
 import re
 import resource
 import sys
@@ -8,6 +9,9 @@ from pathlib import Path
 
 import psutil
 import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MMAP_CEILING = 32 << 20
 
 
 def status_bytes(key: str) -> int:
@@ -18,6 +22,18 @@ def status_bytes(key: str) -> int:
 def page_faults() -> int:
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return usage.ru_minflt + usage.ru_majflt
+
+
+def settle_allocator() -> str:
+    """glibc raises two thresholds as a process frees large blocks. Start at their ceiling, as a long-lived
+    process ends up, or else page faults would depend on what building happened to free."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "gnu_get_libc_version") or any(name.startswith("MALLOC_") for name in os.environ):
+        return "the system's"
+    libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_CEILING)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2 * _MMAP_CEILING)
+    preloaded = re.search(r"(tc|je|mi)malloc", os.environ.get("LD_PRELOAD", ""))
+    return preloaded[0] if preloaded else "glibc, settled"
 
 
 def _return_freed_memory() -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ class _MovementClock(OperatorWatcher):
         self.synchronise = synchronise
         self.seconds = 0.0
 
-    def watch(self, name: str, given: dict[str, Any], run: Callable[[], Any]) -> Any:
+    def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         if name not in MOVERS:
             return run()
         self.synchronise()

@@ -1,9 +1,13 @@
 """Time cases in alternation, so that drift in the machine's speed falls on all of them alike."""
 
+import math
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from framecost.bench.case import Case
@@ -14,12 +18,15 @@ from framecost.bench.workers.worker import CaseFailure, Worker
 
 _MOVEMENT_PASSES = 3
 _MIN_TURNS = 2
+_BUILDERS = 2
+
+Step = Callable[[Case, Worker, Timings], None]
 
 
 class Round:
     """Each generation starts a fresh process for every case, and the processes take turns.
 
-    `baselines` maps each case of the round to the one that it is compared with, if any.
+    `baselines` maps each case of the round to the one that it is compared with, if any, which is timed too.
     """
 
     def __init__(
@@ -29,10 +36,12 @@ class Round:
         start_worker: Callable[[Case], Worker],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.baselines, self.effort, self.start_worker, self.clock = baselines, effort, start_worker, clock
-        self.timings = {case: Timings() for case in baselines}
+        self.effort, self.start_worker, self.clock = effort, start_worker, clock
+        self.baselines = dict.fromkeys(filter(None, baselines.values())) | dict(baselines)
+        self.timings = {case: Timings() for case in self.baselines}
         self.failures: dict[Case, CaseFailure] = {}
-        self.budget_s = effort.seconds_per_case * len(baselines)
+        self.workers: dict[Case, Worker] = {}
+        self.budget_s = effort.seconds_per_case * len(self.baselines)
         self.shuffler = random.Random(0)
 
     def run(self, progress: Callable[[float], None] = lambda share: None) -> dict[Case, dict[str, Any]]:
@@ -57,26 +66,43 @@ class Round:
         return all(t.within(self.effort.precision, self._baseline(c)) for c, t in self.timings.items())
 
     def _generation(self) -> None:
+        start = self.clock()
         with ExitStack() as stack:
-            workers = {case: stack.enter_context(self.start_worker(case)) for case in self.timings}
-
-            def each(step: Callable[[Case, Worker, Timings], None]) -> None:
-                # Shuffled, so that no case always follows the same neighbour.
-                for case in self.shuffler.sample(list(self.timings), len(self.timings)):
-                    try:
-                        step(case, workers[case], self.timings[case])
-                    except CaseFailure as failure:
-                        self.failures[case] = failure
-                        del self.timings[case]
-                        workers[case].close()
-
-            each(_enter)
-            start = self.clock()
-            for turn in range(1, self.effort.turns + 1):
-                each(_take_turn)
-                if turn >= _MIN_TURNS and self.clock() - start > self.budget_s / self.effort.min_processes:
+            self.workers = {case: stack.enter_context(self.start_worker(case)) for case in self.timings}
+            # Building is mostly one thread's work, and nothing is being timed yet.
+            builders = ThreadPoolExecutor(_BUILDERS)
+            stack.callback(builders.shutdown, wait=False, cancel_futures=True)
+            list(builders.map(partial(self._attempt, _enter), self.workers))
+            self._each(_warm_up, self.timings)
+            for number in range(1, self.effort.turns + 1):
+                pass_start = self.clock()
+                self._pass()
+                end_of_another = 2 * self.clock() - pass_start
+                if number >= _MIN_TURNS and end_of_another - start > self.budget_s / self.effort.min_processes:
                     break
-            each(_finish)
+            self._each(_finish, self.timings)
+
+    def _pass(self) -> None:
+        """A baseline's noise enters all its ratios, so it gets the square root of their number in turns."""
+        uses = Counter(baseline for case, baseline in self.baselines.items() if baseline != case)
+        for timings in self.timings.values():
+            timings.processes[-1].append([])
+        self._each(_take_turn, [case for case in self.timings for _ in range(math.isqrt(uses[case]) or 1)])
+
+    def _each(self, step: Step, cases: Collection[Case]) -> None:
+        # Shuffled, so that no case always follows the same neighbour.
+        for case in self.shuffler.sample(list(cases), len(cases)):
+            self._attempt(step, case)
+
+    def _attempt(self, step: Step, case: Case) -> None:
+        if case in self.failures:
+            return
+        try:
+            step(case, self.workers[case], self.timings[case])
+        except CaseFailure as failure:
+            self.failures[case] = failure
+            del self.timings[case]
+            self.workers[case].close()
 
 
 def _enter(case: Case, worker: Worker, timings: Timings) -> None:
@@ -84,12 +110,16 @@ def _enter(case: Case, worker: Worker, timings: Timings) -> None:
     timings.processes.append([])
 
 
+def _warm_up(case: Case, worker: Worker, timings: Timings) -> None:
+    worker.call(contestant.warm_up)
+    if len(timings.movement_ms) < _MOVEMENT_PASSES:
+        timings.movement_ms.append(worker.call(contestant.time_movement))
+
+
 def _take_turn(case: Case, worker: Worker, timings: Timings) -> None:
-    timings.processes[-1].append(worker.call(contestant.take_turn))
+    timings.processes[-1][-1].append(worker.call(contestant.take_turn))
 
 
 def _finish(case: Case, worker: Worker, timings: Timings) -> None:
     timings.peak_memory_mb.append(worker.call(contestant.peak_memory_mb))
     timings.backend = worker.call(contestant.backend)
-    if len(timings.movement_ms) < _MOVEMENT_PASSES:
-        timings.movement_ms.append(worker.call(contestant.time_movement))

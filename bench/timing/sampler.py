@@ -10,7 +10,6 @@ import torch
 
 _SHORTEST_SAMPLE_S = 0.5e-3
 _WARM_UP_S = 0.1
-_SLOW_CALL_S = 0.25
 
 
 def synchroniser(devices: Iterable[torch.device]) -> Callable[[], None]:
@@ -38,7 +37,7 @@ class Sampler:
     def warm_up(self) -> None:
         """The first calls choose kernels and grow the heap."""
         times = [self._sample_s()]
-        while sum(times) < _SLOW_CALL_S and (len(times) < 2 or sum(times) < _WARM_UP_S):
+        while sum(times) < _WARM_UP_S:
             times.append(self._sample_s())
         self.typical_s = min(times)
         self.block = math.ceil(_SHORTEST_SAMPLE_S / self.typical_s)

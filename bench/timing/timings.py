@@ -1,7 +1,7 @@
 """What a round collects about one case, and the record fields that follow from it."""
 
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any
 
 from framecost.bench.timing import statistics
@@ -13,16 +13,17 @@ _BUSY_SHARE = 0.15
 
 @dataclass
 class Timings:
-    processes: list[list[Turn]] = field(default_factory=list)
+    # By process, then by pass over the round. A baseline takes several turns in a pass.
+    processes: list[list[list[Turn]]] = field(default_factory=list)
     peak_memory_mb: list[float] = field(default_factory=list)
     movement_ms: list[float] = field(default_factory=list)
     backend: dict[str, Any] = field(default_factory=dict)
 
     def turn_times(self) -> list[list[float]]:
-        return [[median(turn.samples_ms) for turn in turns] for turns in self.processes]
+        return [[geometric_mean(median(t.samples_ms) for t in turns) for turns in passes] for passes in self.processes]
 
     def samples(self) -> list[list[float]]:
-        return [[sample for turn in turns for sample in turn.samples_ms] for turns in self.processes]
+        return [[s for turns in passes for turn in turns for s in turn.samples_ms] for passes in self.processes]
 
     def within(self, precision: float, baseline: "Timings | None") -> bool:
         intervals = [statistics.latency(self.samples())[1]]
@@ -32,7 +33,7 @@ class Timings:
 
     def fields(self, precision: float, baseline: "Timings | None") -> dict[str, Any]:
         groups = self.samples()
-        turns = [turn for process in self.processes for turn in process]
+        turns = [turn for passes in self.processes for each in passes for turn in each]
         flow = [turn.flow_ms for turn in turns if turn.flow_ms is not None]
         latency, interval = statistics.latency(groups)
         fields = {

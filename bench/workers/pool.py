@@ -2,21 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
 from framecost.bench.case import Case
+from framecost.bench.machine import usable_cores
 from framecost.bench.workers.worker import CaseFailure, Worker
+from framecost.models.registry import lookup
 
 Fields = dict[str, Any]
+_MOST_WORKERS = 4
 
 
 class Pool:
     """Workers are kept from job to job, since torch's shape caches make later counts much faster."""
 
-    def __init__(self, size: int, start_worker: Callable[[], Worker]) -> None:
-        self._start_worker = start_worker
+    def __init__(self, timeout_s: float) -> None:
+        size = min(usable_cores(), _MOST_WORKERS)
+        self._start_worker = partial(Worker, threads=usable_cores() // size, timeout_s=timeout_s)
         self._started: list[Worker] = []
+        self._imported: dict[Worker, str] = {}
         self._idle: SimpleQueue[Worker | None] = SimpleQueue()
         for _ in range(size):
             self._idle.put(None)
@@ -30,10 +36,16 @@ class Pool:
 
     def _run(self, job: Callable[[Case], Fields], case: Case) -> Fields | CaseFailure:
         worker = self._idle.get()
+        # Two repositories may each have a package called `models`.
+        code = case.model if lookup(case.model).origin == "user" else None
         try:
+            if worker and code and self._imported.get(worker, code) != code:
+                worker.close()
             if worker is None or worker.closed:
                 worker = self._start_worker()
                 self._started.append(worker)
+            if code:
+                self._imported[worker] = code
             return worker.call(job, case)
         except CaseFailure as failure:
             return failure

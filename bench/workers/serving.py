@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 import cv2
 import torch
 
+from framecost.bench.blame import describe, is_out_of_memory
 from framecost.bench.workers.worker import CaseFailure
 from framecost.errors import InputError, UnsupportedError
 
@@ -29,7 +30,7 @@ def serve(connection: Connection, threads: int) -> None:
             return
         try:
             reply = job(*args, **kwargs)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             reply = _failure(error)
         sys.stdout.flush()
         connection.send(reply)
@@ -52,9 +53,9 @@ def _die_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _failure(error: Exception) -> CaseFailure:
+def _failure(error: BaseException) -> CaseFailure:
     if isinstance(error, InputError):
         return CaseFailure("unsupported" if isinstance(error, UnsupportedError) else "error", str(error), True)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+    if is_out_of_memory(error):
         return CaseFailure("out-of-memory", "Out of memory. Lower --batch, --frames or --size.")
-    return CaseFailure("error", f"{type(error).__name__}: {error}")
+    return CaseFailure("unsupported" if isinstance(error, NotImplementedError) else "error", describe(error))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 from framecost.errors import UnsupportedError
-from framecost.models.backbones.catalog import resnet
+from framecost.models.backbones.catalog import ResNetName, resnet
 from framecost.models.claims import Claim, Trial, order_is
 from framecost.models.parts.framewise import Classifier
 from framecost.models.parts.inflation import Extent, inflate, spatial_convolutions
@@ -81,7 +81,12 @@ FACTORED_CLAIMS = [
 
 @register("conv3d", baseline="pool-avg", claims=CLAIMS, time_layer=("layer4", 2))
 def conv3d(
-    *, classes: int, backbone: str = "resnet18", kernel: OddKernel = 3, stride: Count = 1, depth: Count | None = None
+    *,
+    classes: int,
+    backbone: ResNetName = "resnet18",
+    kernel: OddKernel = 3,
+    stride: Count = 1,
+    depth: Count | None = None,
 ) -> Classifier:
     """Inflate the 2D network's spatial convolutions along time."""
     # The stem alone carries the stride, so every later layer sees the same steps.
@@ -95,7 +100,12 @@ def conv3d(
 
 @register("conv2plus1d", baseline="pool-avg", claims=FACTORED_CLAIMS, time_layer=("layer4", 2))
 def conv2plus1d(
-    *, classes: int, backbone: str = "resnet18", kernel: OddKernel = 3, stride: Count = 1, depth: Count | None = None
+    *,
+    classes: int,
+    backbone: ResNetName = "resnet18",
+    kernel: OddKernel = 3,
+    stride: Count = 1,
+    depth: Count | None = None,
 ) -> Classifier:
     """Split each 3D convolution into a spatial and a temporal one of the same total size."""
     network = conv3d(classes=classes, backbone=backbone, kernel=kernel, stride=stride, depth=depth)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from framecost.models.backbones.catalog import image_network, resnet
+from framecost.models.backbones.catalog import ResNetName, image_network, resnet
 from framecost.models.backbones.resnet import ResNet
 from framecost.models.claims import (
     SEVERAL_LENGTHS,
@@ -17,21 +17,9 @@ from framecost.models.claims import (
     output_sees_whole_clip,
 )
 from framecost.models.parts.clips import require_frames
-from framecost.models.parts.framewise import Classifier, FrameFeatures
+from framecost.models.parts.framewise import FrameFeatures, Stacked
 from framecost.models.parts.inflation import Extent, inflate
 from framecost.models.registry import register
-
-
-class Stacked(Classifier):
-    """An image network that reads all the frames as its input channels."""
-
-    def __init__(self, backbone: nn.Module, width: int, classes: int, frames: int) -> None:
-        super().__init__(backbone, width, classes)
-        self.frames = frames
-
-    def forward(self, clip: Tensor) -> Tensor:
-        require_frames(clip, self.frames)
-        return super().forward(clip.flatten(1, 2))
 
 
 class LateFusion(nn.Module):
@@ -121,7 +109,7 @@ SLOW_CLAIMS = [output_sees_whole_clip("field reaches the whole clip"), order_is(
 
 
 @register("fusion-early", baseline="pool-avg", claims=EARLY_CLAIMS)
-def fusion_early(*, frames: int, classes: int, backbone: str = "resnet18") -> Stacked:
+def fusion_early(*, frames: int, classes: int, backbone: ResNetName = "resnet18") -> Stacked:
     """Stack the frames as input channels of one 2D network."""
     network = resnet(backbone, channels=3 * frames)
     return Stacked(network, network.num_features, classes, frames)
@@ -135,6 +123,6 @@ def fusion_late(*, size: int, classes: int, backbone: str = "resnet18") -> LateF
 
 
 @register("fusion-slow", baseline="pool-avg", claims=SLOW_CLAIMS, time_layer=("layer1.0", 2))
-def fusion_slow(*, frames: int, classes: int, backbone: str = "resnet18") -> SlowFusion:
+def fusion_slow(*, frames: int, classes: int, backbone: ResNetName = "resnet18") -> SlowFusion:
     """Merge the frames in three steps, with kernels that adapt to their number."""
     return SlowFusion(resnet(backbone), classes, frames)

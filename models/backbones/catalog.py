@@ -7,17 +7,25 @@ from torch import nn
 from framecost.errors import InputError, UnsupportedError, suggest
 from framecost.models.backbones.resnet import RESNETS, ResNet
 from framecost.models.backbones.vit import VITS, ViT, ViTConfig
+from framecost.models.outside.zoos import timm_network
+
+ResNetName = Literal["resnet18", "resnet50"]
+ViTName = Literal["vit-s16", "vit-b16"]
 
 
-def family(name: str) -> Literal["convolutional", "attention"]:
-    if name not in RESNETS | VITS:
-        raise InputError(f"No backbone is named {name!r}. {suggest(name, [*RESNETS, *VITS])}")
-    return "attention" if name in VITS else "convolutional"
+def family(name: str | None) -> Literal["convolutional", "attention", "other"]:
+    """Which of our defaults a backbone stands in for. A timm network takes ResNet's place."""
+    if name in VITS:
+        return "attention"
+    return "convolutional" if name in RESNETS or (name or "").startswith("timm:") else "other"
 
 
 def image_network(name: str, size: int) -> tuple[nn.Module, int]:
     """A network from images to feature vectors, and the length of those."""
-    network = ViT(VITS[name], size=size) if family(name) == "attention" else resnet(name)
+    if name.startswith("timm:"):
+        outside = timm_network(name.removeprefix("timm:"), size, classes=0)
+        return outside, getattr(outside, "head_hidden_size", None) or outside.num_features
+    network = ViT(VITS[name], size=size) if name in VITS else resnet(name)
     return network, network.num_features
 
 
@@ -32,7 +40,8 @@ def vit_config(name: str) -> ViTConfig:
 
 
 def _require(name: str, allowed: list[str]) -> None:
-    family(name)
+    if family(name) == "other":
+        raise InputError(f"No backbone is named {name!r}. {suggest(name, [*RESNETS, *VITS, 'timm:NAME'])}")
     if name not in allowed:
         raise UnsupportedError(
             f"This approach alters its backbone's layers and cannot take {name}. Use --backbone {' or '.join(allowed)}."

@@ -11,6 +11,8 @@ class ResNetConfig:
     depths: tuple[int, int, int, int]
     bottleneck: bool
     width: int = 64
+    # Channels that something else joins to each stage's input.
+    extra_inputs: tuple[int, ...] = (0, 0, 0, 0)
 
 
 RESNETS = {
@@ -73,6 +75,7 @@ class ResNet(nn.Module):
         self.num_features = config.width
         for index, depth in enumerate(config.depths):
             stage = Stage()
+            self.num_features += config.extra_inputs[index]
             for position in range(depth):
                 stride = 2 if index > 0 and position == 0 else 1
                 block = Block(self.num_features, config.width << index, stride, config.bottleneck)

@@ -5,7 +5,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from framecost.models.backbones.resnet import ResNet
-from framecost.models.parts.clips import fold_frames
+from framecost.models.parts.clips import fold_frames, require_frames
 
 
 class FrameFeatures(nn.Module):
@@ -63,4 +63,33 @@ class Classifier(nn.Module):
 
     def forward(self, clip: Tensor) -> Tensor:
         logits: Tensor = self.head(self.backbone(clip))
+        return logits
+
+
+class Stacked(Classifier):
+    """An image network that reads all the frames as its input channels."""
+
+    def __init__(self, backbone: nn.Module, width: int, classes: int, frames: int) -> None:
+        super().__init__(backbone, width, classes)
+        self.frames = frames
+
+    def forward(self, clip: Tensor) -> Tensor:
+        require_frames(clip, self.frames)
+        return super().forward(clip.flatten(1, 2))
+
+
+class MiddleFrame(Classifier):
+    def forward(self, clip: Tensor) -> Tensor:
+        return super().forward(clip[:, :, clip.shape[2] // 2].contiguous())
+
+
+class EachFrame(nn.Module):
+    """An image classifier, unchanged, with its logits averaged over the frames."""
+
+    def __init__(self, classifier: nn.Module) -> None:
+        super().__init__()
+        self.features = FrameFeatures(classifier)
+
+    def forward(self, clip: Tensor) -> Tensor:
+        logits: Tensor = self.features(clip).mean(1)
         return logits

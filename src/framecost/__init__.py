@@ -7,13 +7,14 @@ from framecost.errors import InputError
 
 if TYPE_CHECKING:
     from framecost.bench.counting.counter import count
+    from framecost.bench.counting.custom import register_formula
     from framecost.bench.probing.probe import probe
     from framecost.bench.timing.measure import measure
     from framecost.models.claims import Claim
     from framecost.models.registry import create, register
     from framecost.reports.dataframe import load
 
-__all__ = ["Claim", "InputError", "count", "create", "load", "measure", "probe", "register"]
+__all__ = ["Claim", "InputError", "count", "create", "load", "measure", "probe", "register", "register_formula"]
 
 # Imported on first use: torch takes seconds, and neither --help nor reports need it.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "measure": "bench.timing.measure",
     "probe": "bench.probing.probe",
     "register": "models.registry",
+    "register_formula": "bench.counting.custom",
 }
 
 

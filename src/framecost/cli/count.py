@@ -1,6 +1,6 @@
 """framecost count"""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -8,15 +8,21 @@ from framecost.cli import options
 
 
 def count(
-    model: options.Model,
+    model: options.Model = None,
     frames: options.Frames = None,
     size: options.Size = None,
     patches: options.Patches = None,
-    batch: options.Batch = 1,
+    batch: options.Batch = None,
     classes: options.Classes = None,
     backbone: options.Backbone = None,
     device: options.Device = None,
     settings: options.Settings = None,
+    layout: options.Layout = None,
+    temporal: options.Temporal = None,
+    insert: options.Insert = None,
+    baseline: options.Baseline = None,
+    by: Annotated[Literal["module", "operator"] | None, typer.Option(help="Break the total down.")] = None,
+    depth: Annotated[int, typer.Option(min=1, help="Levels of modules that --by module prints.")] = 3,
     fvcore: Annotated[bool, typer.Option("--fvcore", help="Also run the model under fvcore's trace.")] = False,
     timeout: options.Timeout = options.DEFAULT_TIMEOUT_S,
     as_json: options.Json = False,
@@ -24,13 +30,15 @@ def count(
     """Count parameters, operations and bytes, without timing."""
     from framecost.bench.workers.worker import start_server
 
+    names = options.required([*filter(None, [model]), *options.inserted(temporal, insert)])
     start_server()
 
-    from framecost.bench.counting.cases import count_fields, extra_fields, fvcore_fields
+    from framecost.bench.counting.cases import breakdown, count_fields, extra_fields, fvcore_fields
+    from framecost.bench.describing import resolve
     from framecost.bench.planning import Request, baseline_of, plan
-    from framecost.cli.output import print_facts, print_json
-    from framecost.cli.running import describe_case, in_worker
-    from framecost.models.registry import select
+    from framecost.cli.output import print_facts, print_json, print_table
+    from framecost.cli.running import chosen_baseline, describe_case, in_worker
+    from framecost.reports.breakdown import breakdown_table
 
     request = Request(
         frames=frames,
@@ -41,18 +49,24 @@ def count(
         backbones=options.split(backbone),
         device=device,
         options=options.model_options(settings),
+        layout=layout,
     )
-    results = []
-    for case in plan(select([model]), request):
+    results, chosen = [], chosen_baseline(baseline, request, timeout)
+    for case in plan(resolve(names, request, timeout), request):
         found = in_worker(count_fields, case, timeout)
         found["flops"] = 2 * found["macs"]
-        if baseline := baseline_of(case):
-            found |= extra_fields(found, baseline, in_worker(count_fields, baseline, timeout))
+        if other := baseline_of(case, chosen):
+            found |= extra_fields(found, other, found if other == case else in_worker(count_fields, other, timeout))
+        if by:
+            found |= in_worker(breakdown, case, timeout, by)
         if fvcore:
             found |= in_worker(fvcore_fields, case, timeout)
         results.append(case.model_dump() | found)
         if not as_json:
-            print_facts(describe_case(case) | _facts(found))
+            print_facts(describe_case(case, found.get("own_inputs")) | _facts(found))
+            if by:
+                print()
+                print_table(breakdown_table(found[f"by_{by}"], by, found["macs"], depth))
     if as_json:
         print_json(results[0] if len(results) == 1 else results)
 

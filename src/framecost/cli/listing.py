@@ -21,5 +21,14 @@ def list_models(
         shown = ("summary", "baseline", "backbone", "frames", "size", "classes", "options")
         print_json([{"model": e.name, **{name: getattr(e, name) for name in shown}} for e in found])
         return
-    rows = [[e.name, exact(e.baseline), exact(e.backbone), settings(e.options), e.summary] for e in found]
-    print_table(Table("models", ["Model", "Baseline", "Backbone", "Options", "What it does"], rows))
+    rows = [
+        [
+            entry.name,
+            f"{entry.frames} × {entry.size}²",
+            exact(entry.baseline),
+            settings(({"backbone": entry.backbone} if entry.backbone else {}) | entry.options),
+            entry.summary + (" Reconstructed from the paper." if entry.reconstructed else ""),
+        ]
+        for entry in found
+    ]
+    print_table(Table("models", ["Model", "Input", "Baseline", "Options", "What it does"], rows))

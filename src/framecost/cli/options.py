@@ -1,31 +1,41 @@
 """Options that mean the same in every command."""
 
 import json
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
 
-from framecost.errors import InputError
+from framecost.errors import InputError, suggest
 
 MOST_FRAMES = 4096
 LARGEST_SIZE = 16384
 DEFAULT_TIMEOUT_S = 600.0
 
-Model = Annotated[str, typer.Argument(help="A name that `framecost list` shows.", show_default=False)]
+_FORMS = "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or package.module:factory."
+Model = Annotated[str | None, typer.Argument(help=_FORMS, show_default=False)]
+Models = Annotated[list[str] | None, typer.Argument(help=_FORMS, show_default=False)]
 Frames = Annotated[int | None, Option(min=1, max=MOST_FRAMES, help="Frames in a clip, T.")]
 Size = Annotated[int | None, Option(min=1, max=LARGEST_SIZE, help="A frame's side in pixels.")]
 Patches = Annotated[
     int | None,
     Option(min=1, max=(LARGEST_SIZE // 16) ** 2, help="Patches per frame, N. Sets the side to 16 x sqrt(N)."),
 ]
-Batch = Annotated[int, Option(min=1, max=65536, help="Clips in a batch.")]
+Batch = Annotated[int | None, Option(min=1, max=65536, help="Clips in a batch. [default: 1]")]
 Classes = Annotated[int | None, Option(min=1, max=10**7, help="Outputs of the classifier.")]
-Backbone = Annotated[str | None, Option(help="resnet18, resnet50, vit-s16 or vit-b16.")]
+Backbone = Annotated[str | None, Option(help="resnet18, resnet50, vit-s16, vit-b16 or timm:NAME.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. [default: the best present]")]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="CPU threads. [default: one for each core]")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A model's own option.")]
+Layout = Annotated[str | None, Option(help="Your model's input: BCTHW, BTCHW, BTHWC or folded. [default: BCTHW]")]
+Temporal = Annotated[
+    list[str] | None, Option(metavar="FILE.py:BLOCK", help="Your own temporal block, to put into our backbone.")
+]
+Insert = Annotated[Literal["residual", "features"] | None, Option(help="Where --temporal goes. [default: residual]")]
+Baseline = Annotated[str | None, Option(metavar="MODEL", help="Compare with this model. [default: each model's own]")]
 Effort = Annotated[Literal["quick", "normal", "careful"], Option(help="How long to keep sampling.")]
 Timeout = Annotated[
     float, Option(min=0.001, max=10**6, metavar="SECONDS", help="The longest that one step of a case may take.")
@@ -41,7 +51,7 @@ def split(values: str | None) -> list[str]:
 def assignments(option: str, pairs: list[str] | None) -> dict[str, str]:
     found: dict[str, str] = {}
     for pair in pairs or []:
-        key, equals, value = (part.strip() for part in pair.rpartition("="))
+        key, equals, value = (part.strip() for part in pair.partition("="))
         if not (key and equals and value):
             raise InputError(f"{option} {pair} lacks a name or a value. Write {option} NAME=VALUE.")
         if key in found:
@@ -61,3 +71,39 @@ def literal(text: str) -> Any:
 
 def model_options(pairs: list[str] | None) -> dict[str, Any]:
     return {key: literal(value) for key, value in assignments("--set", pairs).items()}
+
+
+def inserted(temporal: list[str] | None, insert: str | None) -> list[str]:
+    """--temporal blocks as MODEL references."""
+    if insert and not temporal:
+        raise InputError("--insert says where a block goes. Add --temporal FILE.py:BLOCK.")
+    for block in temporal or []:
+        if ":" not in block:
+            raise InputError(f"--temporal {block} names no class. Write --temporal {block}:NAME.")
+    return [f"{insert or 'residual'}:{block}" for block in temporal or []]
+
+
+def required(models: list[str]) -> list[str]:
+    if not models:
+        raise InputError("Name a MODEL, or give --temporal. `framecost list` shows the registered models.")
+    return models
+
+
+def views(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"\s*([1-9]\d{0,5})\s*(?:[x×*]\s*([1-9]\d{0,5}))?\s*", text, re.IGNORECASE)
+    if not match:
+        raise InputError(f"--views {text} is not CLIPSxCROPS. Write, for example, --views 10x3.")
+    return int(match[1]), int(match[2] or 1)
+
+
+def accuracies(pairs: list[str] | None, models: Sequence[str]) -> dict[str, float]:
+    found = {}
+    for name, text in assignments("--accuracy", pairs).items():
+        if name not in models:
+            raise InputError(f"--accuracy names {name!r}, which is not in the table. {suggest(name, models)}")
+        if not re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%?", text):
+            raise InputError(f"--accuracy {name}={text} is not a number. Write, for example, {name}=74.1.")
+        found[name] = float(text.rstrip("% "))
+    return found

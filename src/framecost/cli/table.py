@@ -1,6 +1,6 @@
 """framecost table"""
 
-import sys
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import typer
@@ -13,24 +13,35 @@ PAPER_BACKBONES = ["resnet50", "vit-b16"]
 
 
 def table(
-    models: Annotated[list[str] | None, typer.Argument(help="Names or globs. [default: every approach]")] = None,
-    preset: Annotated[Literal["small", "paper"], typer.Option(help="paper: ResNet-50 and ViT-B at 8 x 224.")] = "small",
+    models: options.Models = None,
+    preset: Annotated[
+        Literal["small", "paper", "published"],
+        typer.Option(help="paper: ResNet-50 and ViT-B at 8 x 224. published: the architectures of the papers."),
+    ] = "small",
     frames: options.Frames = None,
     size: options.Size = None,
     patches: options.Patches = None,
-    batch: options.Batch = 1,
+    batch: options.Batch = None,
     classes: options.Classes = None,
     backbone: options.Backbone = None,
     device: options.Device = None,
     threads: options.Threads = None,
     settings: options.Settings = None,
+    layout: options.Layout = None,
+    temporal: options.Temporal = None,
+    insert: options.Insert = None,
+    baseline: options.Baseline = None,
+    views: Annotated[str | None, typer.Option(metavar="CLIPSxCROPS", help="Views of a video at test time.")] = None,
+    accuracy: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="A model's accuracy, shown as supplied.")
+    ] = None,
     effort: options.Effort = "normal",
     timeout: options.Timeout = options.DEFAULT_TIMEOUT_S,
     out: options.Out = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the results in --out.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Measure the comparison table and check its claims."""
+    """Measure the comparison table, or with MODELs the efficiency table of a paper."""
     from framecost.bench.store import RESULTS, require_writable, write_records
     from framecost.bench.workers.worker import start_server
     from framecost.cli.running import describe_run, new_folder
@@ -39,18 +50,18 @@ def table(
     require_writable(folder)
     if not overwrite and any((folder / name).exists() for name in (RESULTS, "report.md")):
         raise InputError(f"{folder} already holds results. Choose another --out, or add --overwrite.")
+    blocks, clips_and_crops = options.inserted(temporal, insert), options.views(views)
     start_server()
 
-    from framecost.bench.planning import Request, plan
+    from framecost.bench.describing import resolve
+    from framecost.bench.planning import Request, plan, with_baselines
+    from framecost.bench.recording import make_record
     from framecost.bench.table import measure_table
-    from framecost.cli.output import print_json, print_table, progress_bar, warn
-    from framecost.models.article import ARTICLE_ROWS
-    from framecost.models.registry import select
-    from framecost.reports.comparison import comparison, overview
-    from framecost.reports.markdown import write_report
-    from framecost.reports.provenance import problems
+    from framecost.bench.timing.effort import EFFORTS
+    from framecost.cli.output import progress_bar
+    from framecost.cli.running import chosen_baseline, present
 
-    paper = preset == "paper"
+    paper, published = preset == "paper", preset == "published"
     request = Request(
         frames=frames,
         size=size or (PAPER_SIZE if paper and not patches else None),
@@ -62,19 +73,39 @@ def table(
         device=device,
         threads=threads,
         options=options.model_options(settings),
+        layout=layout,
     )
-    cases = plan(select(models or [*ARTICLE_ROWS, "*"]), request)
+    names = models or _preset_models(published, request.backbones)
+    cases = plan(resolve([*names, *blocks], request, timeout), request)
+    baselines = with_baselines(cases, chosen_baseline(baseline, request, timeout))
+    supplied = options.accuracies(accuracy, [case.model for case in baselines])
     with progress_bar() as progress:
-        records = measure_table(cases, describe_run("comparison", effort), timeout, progress)
+        rows = measure_table(baselines, EFFORTS[effort], timeout, progress, probe=not published)
+    kind = "published" if published else "efficiency" if models or views or accuracy else "comparison"
+    run = describe_run(kind, effort)
+    for case, row in rows.items():
+        # A baseline that was added at another input is not the model that the accuracy belongs to.
+        named = case in cases or all(case.model != other.model for other in cases)
+        row |= {"views": clips_and_crops, "accuracy": supplied.get(case.model) if named else None}
+    records = [make_record(case, row, run) for case, row in rows.items()]
     write_records(folder, records)
-    report = write_report(comparison(records), folder)
-    if as_json:
-        print_json([record.model_dump() for record in records])
-    else:
-        for each in overview(records):
-            print_table(each)
-    for problem in problems(records):
-        warn(problem)
-    print(f"Report: {report}", file=sys.stderr)
+    present(records, folder, as_json=as_json)
     if any(record.status not in ("ok", "unsupported") for record in records):
         raise typer.Exit(1)
+
+
+def _preset_models(published: bool, backbones: Sequence[str]) -> list[str]:
+    from framecost.cli.output import warn
+    from framecost.models.article import ARTICLE_ROWS
+    from framecost.models.backbones.catalog import family
+    from framecost.models.registry import select
+
+    found = [entry for entry in select([*ARTICLE_ROWS, "*"]) if bool(entry.publication) == published]
+    for backbone in backbones:
+        unfit = [
+            e for e in found if family(e.backbone) == family(backbone) != "other" and not e.takes_backbone(backbone)
+        ]
+        if unfit:
+            warn(f"Left out, as they cannot take {backbone}: {', '.join(entry.name for entry in unfit)}.")
+            found = [entry for entry in found if entry not in unfit]
+    return [entry.name for entry in found]

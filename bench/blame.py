@@ -1,0 +1,54 @@
+"""Turn an exception inside a model into a message that shows the user's own line."""
+
+import inspect
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from framecost.errors import InputError, UnsupportedError
+
+_LONGEST_CAUSE = 400
+
+
+def _is_users(filename: str) -> bool:
+    ours = Path(inspect.getfile(InputError)).parent
+    homes = [
+        Path(sysconfig.get_path("stdlib")),
+        ours,
+        *(path.resolve() for path in ours.iterdir() if path.is_symlink()),
+    ]
+    path = Path(filename)
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return path.is_absolute() and not installed and not any(path.is_relative_to(home) for home in homes)
+
+
+def describe(error: BaseException) -> str:
+    """The cause on one line, after the last line of the user's code that led to it."""
+    cause = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_CAUSE].rstrip(".: ")
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    if not own:
+        return f"{cause}."
+    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}, `{own[-1].line}`: {cause}."
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("can't allocate memory", "std::bad_alloc", "out of memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+@contextmanager
+def blaming(what: str, advice: str = "", *, as_unsupported: bool = False) -> Iterator[None]:
+    """NotImplementedError is how torch, and a user's model, say that a setting is not supported."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            raise
+        kind = UnsupportedError if as_unsupported or isinstance(error, NotImplementedError) else InputError
+        raise kind(f"{what}. {describe(error)} {advice}".strip()) from error

@@ -1,0 +1,87 @@
+"""Run a model on shapes alone."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._functorch import config as functorch_config
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from framecost.bench.borrowing import tensors_of
+from framecost.bench.counting.dispatch import Mode, by_name
+from framecost.bench.structures import map_tensors, tensors_in
+
+_LARGEST_CONSTANT_BYTES = 256e6
+_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class ShapesOnly(Mode):
+    """Whatever comes from the inputs or the weights is a fake tensor: shape, strides and device, but no values.
+
+    Torch then picks the kernels and memory formats of a real run. Constants such as masks stay real, because
+    models cache them globally, where a fake one would break every later call.
+    """
+
+    def __init__(self, module: nn.Module, device: str) -> None:
+        super().__init__()
+        self.device = device
+        self.mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        # Real tensors whose values must be neither read nor written, by storage. Holding them keeps ids unique.
+        self.opaque = {id(s): s for s in (tensor.untyped_storage() for tensor in tensors_of(module))}
+
+    def fake(self, tensor: Tensor) -> Tensor:
+        """A tensor on the meta device is taken to be on `device`."""
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if not tensor.is_meta:
+            return self.mode.from_tensor(tensor)
+        with self.mode:
+            empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self.device)
+        # Even without gradients, matmul looks at this flag to choose between a copy and a batch.
+        return empty.requires_grad_(tensor.requires_grad)
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        return not isinstance(tensor, FakeTensor) and id(tensor.untyped_storage()) not in self.opaque
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        constant = all(map(self._is_constant, tensors_in((args, kwargs))))
+        if constant and (func._schema.is_mutable or not _NEEDS_VALUES.isdisjoint(func.tags)):
+            return func(*args, **kwargs)
+        # Left to itself, the fake mode would really run an operator that has no fake argument.
+        fake_args, fake_kwargs = map_tensors(self.fake, (args, kwargs))
+        with self.mode:
+            result = func(*fake_args, **fake_kwargs)
+        if constant and sum(t.numel() * t.element_size() for t in tensors_in(result)) < _LARGEST_CONSTANT_BYTES:
+            return func(*args, **kwargs)
+        given = by_name(func, args, kwargs)
+        written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        self.opaque |= {id(s): s for s in (tensor.untyped_storage() for tensor in tensors_in(written))}
+        return result
+
+
+@contextmanager
+def shapes_only(module: nn.Module, device: str) -> Iterator[ShapesOnly]:
+    """Swaps the module's meta tensors for fake ones, so it must be borrowed."""
+    # Fake tensors log a traceback for every shape error before raising it.
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        # A kernel that bypasses the dispatcher must get an error, and not a null pointer.
+        with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+            mode = ShapesOnly(module, device)
+            for layer in module.modules():
+                for store in (layer._parameters, layer._buffers, vars(layer)):
+                    for name, tensor in list(store.items()):
+                        if isinstance(tensor, Tensor) and tensor.is_meta:
+                            store[name] = mode.fake(tensor)  # type: ignore[assignment]
+            yield mode
+    finally:
+        logger.disabled = was_disabled

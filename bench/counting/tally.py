@@ -1,0 +1,98 @@
+"""Add up macs and bytes, by layer and by operator, while a model runs."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from framecost.bench.borrowing import uncompiled
+from framecost.bench.counting import custom
+from framecost.bench.counting.arithmetic import ATTENTION_FORMULAS, FORMULAS, may_multiply
+from framecost.bench.counting.dispatch import OperatorWatcher
+from framecost.bench.counting.live_memory import LiveMemory
+from framecost.bench.counting.movement import MOVERS, is_dense
+from framecost.bench.counting.spelled_products import SpelledProducts
+from framecost.bench.structures import tensors_in
+
+# These leave their fused path if they notice a function mode, and would then move other bytes.
+_FUSED_FORWARDS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward)
+
+
+@dataclass
+class _Running:
+    name: str
+    has_formula: bool = False
+    on_leaving: ExitStack = field(default_factory=ExitStack)
+
+
+class Tally(OperatorWatcher):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.names = {id(layer): name for name, layer in module.named_modules()}
+        self.running = [_Running("")]
+        self.by_layer: dict[str, Counter[str]] = defaultdict(Counter)
+        self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
+        self.macs = self.attention_macs = 0
+        self.uncounted: set[str] = set()
+        self.memory = LiveMemory()
+
+    def enter_layer(self, layer: nn.Module, args: Any) -> None:
+        outer = self.running[-1]
+        has_formula = outer.has_formula or custom.module_formula(layer) is not None
+        self.running.append(_Running(self.names.get(id(layer), outer.name), has_formula))
+        if getattr(type(layer), "forward", None) in _FUSED_FORWARDS:
+            self.running[-1].on_leaving.enter_context(torch._C.DisableTorchFunction())
+
+    def leave_layer(self, layer: nn.Module, args: Any, result: Any) -> None:
+        self.running.pop().on_leaving.close()
+
+    def apply_formula(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        formula, name = custom.module_formula(layer), type(layer).__name__
+        if formula and not self.running[-2].has_formula:
+            self._record(name, macs=custom.apply(formula, name, layer, *args, **kwargs))
+
+    def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
+        result = run()
+        self.memory.note(result, given)
+        dense = (name in FORMULAS or name in MOVERS) and all(map(is_dense, tensors_in(given)))
+        if dense and name in MOVERS:
+            self._record(name, bytes_moved=MOVERS[name](given, result))
+        elif self.running[-1].has_formula:
+            pass
+        elif name in custom.OPERATOR_FORMULAS:
+            self.add(name, macs=custom.apply(custom.OPERATOR_FORMULAS[name], name, *run.args, **run.keywords))
+        elif dense and (macs := FORMULAS[name](given, result)) is not None:
+            self.add(name, macs=macs)
+            if name in ATTENTION_FORMULAS:
+                self.attention_macs += ATTENTION_FORMULAS[name](given, result) or 0
+        elif may_multiply(name):
+            self.uncounted.add(name)
+        return result
+
+    def add(self, operator: str, *, macs: int) -> None:
+        if macs and not self.running[-1].has_formula:
+            self._record(operator, macs=macs)
+
+    def _record(self, operator: str, **amounts: int) -> None:
+        self.macs += amounts.get("macs", 0)
+        self.by_layer[self.running[-1].name].update(amounts)
+        self.by_operator[operator].update(amounts, calls=1)
+
+
+@contextmanager
+def tallying(module: nn.Module) -> Iterator[Tally]:
+    tally = Tally(module)
+    with ExitStack() as stack:
+        # Global hooks, as hooks on the layers would switch off nn.TransformerEncoderLayer's fused path.
+        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(tally.enter_layer))
+        stack.enter_context(nn.modules.module.register_module_forward_hook(tally.leave_layer, always_call=True))
+        for layer in filter(custom.module_formula, module.modules()):
+            stack.enter_context(layer.register_forward_pre_hook(tally.apply_formula, with_kwargs=True))
+        with uncompiled(), warnings.catch_warnings(action="ignore"), SpelledProducts(tally), tally:
+            yield tally

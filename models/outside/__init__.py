@@ -1,0 +1,1 @@
+"""Models that are not in the registry: other libraries' and the user's own."""

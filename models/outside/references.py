@@ -1,0 +1,25 @@
+"""The forms of MODEL that lie outside the registry."""
+
+from collections.abc import Callable
+from functools import partial
+
+from framecost.models.entry import Entry
+from framecost.models.outside import zoos
+from framecost.models.outside.blocks import block_entry
+from framecost.models.outside.factories import factory_entry
+
+_PREFIXES: dict[str, Callable[[str], Entry]] = {
+    "torchvision": zoos.torchvision_entry,
+    "timm": zoos.timm_entry,
+    "hf": zoos.transformers_entry,
+    "residual": partial(block_entry, "residual"),
+    "features": partial(block_entry, "features"),
+}
+
+
+def outside_entry(reference: str) -> Entry:
+    """Imports the code that the reference names."""
+    prefix, _, rest = reference.partition(":")
+    # A user's module may be called `features`: a block's reference has a second colon.
+    is_own_module = prefix in ("residual", "features") and ":" not in rest
+    return _PREFIXES[prefix](rest) if prefix in _PREFIXES and not is_own_module else factory_entry(reference)

@@ -1,0 +1,1 @@
+"""Published architectures. Every module here is imported and registers itself."""

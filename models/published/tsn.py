@@ -1,0 +1,37 @@
+"""Temporal segment networks (Wang et al., 2016) and TSM (Lin et al., 2019), on ResNet-50."""
+
+from framecost.models.approaches.pooling import pool_avg
+from framecost.models.approaches.shift import shift
+from framecost.models.parts.framewise import Framewise
+from framecost.models.publication import Publication, published
+
+CODE = "mit-han-lab/temporal-shift-module"
+TSN = Publication(
+    "Wang et al., 2016; accuracies from Lin et al., 2019, Table 1",
+    params_m="24.33",
+    views=(10, 1),
+    checked_against=CODE,
+    accuracies={"Kinetics-400": 70.6, "Something-Something V1": 20.5},
+)
+TSM = Publication(
+    "Lin et al., 2019; accuracies from its Table 1",
+    params_m="24.3",
+    gmacs="33",
+    views=(10, 1),
+    checked_against=CODE,
+    accuracies={"Kinetics-400": 74.1, "Something-Something V1": 47.3},
+)
+
+
+@published("tsn-r50", TSN, size=224, baseline="tsn-r50", time_layer=("features", 1))
+def tsn_r50(*, size: int, classes: int) -> Framewise:
+    """ResNet-50 on each frame, with the scores averaged."""
+    return pool_avg(size=size, classes=classes, backbone="resnet50", over="predictions")
+
+
+@published("tsm-r50", TSM, size=224, baseline="tsn-r50", time_layer=("features", 1))
+def tsm_r50(*, classes: int) -> Framewise:
+    """TSN with a temporal shift in all 16 residual branches."""
+    network = shift(classes=classes, backbone="resnet50")
+    network.over = "predictions"
+    return network

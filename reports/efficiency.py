@@ -1,0 +1,56 @@
+"""The efficiency table of a paper."""
+
+from collections.abc import Callable, Sequence
+
+from framecost.bench.records import Record
+from framecost.reports import cells, comparison, provenance
+from framecost.reports.cells import label, number
+from framecost.reports.document import Block, Heading, Table, table_of
+from framecost.reports.plots import latency_against_macs
+
+
+def _caption(records: Sequence[Record]) -> str:
+    caption = (
+        "GMACs are 10⁹ multiply-accumulates of convolutions and matrix products for one view, counted by framecost; "
+        "views are clips × crops. Latency is the median forward pass for one view, in worker processes timed in "
+        f"alternation, and memory is its peak with the weights: {provenance.conditions(records)}."
+    )
+    if any(record.batch > 1 for record in records):
+        caption += " GMACs, latency and memory are for the whole batch."
+    if any(record.accuracy is not None for record in records):
+        caption += " Accuracies were supplied by the author and not measured."
+    if any(record.uncounted for record in records):
+        caption += " ≥ marks a count that leaves out an operator."
+    if any(record.flow_ms for record in records):
+        caption += " GMACs leave out optical flow."
+    if reconstructed := [r.model for r in records if r.published and not r.published.checked_against]:
+        caption += f" Reconstructed from the paper: {', '.join(dict.fromkeys(reconstructed))}."
+    return caption
+
+
+def overview(records: Sequence[Record]) -> list[Table]:
+    columns: dict[str, Callable[[Record], str]] = {
+        "Model": label,
+        "Frames": lambda r: str(r.frames) if cells.has_clip(r) else cells.MISSING,
+        "Size": lambda r: str(r.size) if r.own_inputs is None else cells.shape(r),
+        "Params (M)": lambda r: number(r.params, 1e6, digits=4),
+        "GMACs × views": lambda r: f"{cells.gmacs(r)} × {cells.views(r.views) if r.views else 1}",
+        "GMACs per video": lambda r: cells.per_video(r, r.views or (1, 1)),
+        "Latency (ms)": cells.latency,
+        "Memory (MB)": lambda r: number(r.peak_memory_mb),
+    }
+    if any(record.accuracy is not None for record in records):
+        columns["Accuracy (supplied)"] = lambda r: cells.MISSING if r.accuracy is None else str(r.accuracy)
+    return [table_of("efficiency", records, columns, _caption(records)), comparison.differences("differences", records)]
+
+
+def efficiency(records: Sequence[Record]) -> list[Block]:
+    paper, differences = overview(records)
+    return [
+        Heading("Efficiency", 1),
+        paper,
+        *latency_against_macs(records),
+        Heading("Beside the baseline"),
+        differences,
+        *comparison.details(records),
+    ]
