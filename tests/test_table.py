@@ -18,7 +18,7 @@ WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from framecost.cli imp
 def test_table_measures_every_cell_and_renders_again_without_torch(cli, tmp_path):
     done = cli("table", "two-stream", *SMALL, "--out", tmp_path / "out")
     assert done.status == 0, done.err
-    assert "Optical flow" in done.out
+    assert "two-stream" in done.out
 
     rows = framecost.load(tmp_path / "out").set_index("model")
     flow, baseline = rows.loc["two-stream"], rows.loc["pool-avg"]
