@@ -14,7 +14,7 @@ from framecost.errors import InputError, UnsupportedError
 _LONGEST_CAUSE = 400
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     ours = Path(inspect.getfile(InputError)).parent
     homes = [
         Path(sysconfig.get_path("stdlib")),
@@ -29,14 +29,20 @@ def _is_users(filename: str) -> bool:
 def describe(error: BaseException) -> str:
     """The cause on one line, after the last line of the user's code that led to it."""
     cause = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_CAUSE].rstrip(".: ")
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     if not own:
         return f"{cause}."
     return f"{Path(own[-1].filename).name}, line {own[-1].lineno}, `{own[-1].line}`: {cause}."
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("can't allocate memory", "std::bad_alloc", "out of memory")
+    signs = (
+        "can't allocate memory",
+        "std::bad_alloc",
+        "out of memory",
+        "Insufficient memory",
+        "Cannot allocate memory",
+    )
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 

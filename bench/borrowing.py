@@ -1,8 +1,9 @@
 """Run someone's module and hand it back as it was."""
 
+import mmap
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -20,10 +21,10 @@ def tensors_of(module: nn.Module) -> list[Tensor]:
 
 
 @contextmanager
-def borrowed(module: nn.Module, *, restore_values: bool) -> Iterator[None]:
+def borrowed(module: nn.Module, *, restore_values: bool, inputs: Sequence[Tensor] = ()) -> Iterator[None]:
     """Put the module in eval mode, and on exit undo what happened to it and to the random state.
 
-    `restore_values` also undoes in-place writes, at the price of a copy of every tensor.
+    `restore_values` also undoes in-place writes, to `inputs` too, at the price of a copy of every tensor.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"Expected a torch.nn.Module, not {type(module).__name__}. Wrap it in one.")
@@ -33,7 +34,10 @@ def borrowed(module: nn.Module, *, restore_values: bool) -> Iterator[None]:
     attributes = (value for layer, _ in modes for value in (vars(layer), *vars(layer).values()))
     containers = [(value, value.copy()) for value in attributes if isinstance(value, dict | list | set)]
     storage = [(tensor, tensor.data) for tensor in tensors_of(module)]
-    values = [(data, data.clone()) for _, data in storage if restore_values and not data.is_meta]
+    writable = [tensor.data for tensor in (*tensors_of(module), *inputs)] if restore_values else []
+    values = [
+        (data, _saved(data)) for data in writable if data.layout == torch.strided and data.numel() and not data.is_meta
+    ]
     try:
         with _same_random_state():
             module.eval()
@@ -56,8 +60,16 @@ def _refill(container: Any, contents: Any) -> None:
     (container.extend if isinstance(container, list) else container.update)(contents)
 
 
+def _saved(tensor: Tensor) -> Tensor:
+    """Outside the heap. Copies inside it change when freed memory goes back to the system, and so a call's time."""
+    if tensor.is_quantized:
+        return tensor.clone()
+    pages = mmap.mmap(-1, tensor.numel() * tensor.element_size())
+    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
 def _restore_values(tensor: Tensor, saved: Tensor) -> None:
-    if tensor.layout == torch.strided and not torch.equal(tensor, saved):
+    if not torch.equal(tensor.cpu(), saved.cpu()):
         with torch.inference_mode(tensor.is_inference()):
             tensor.copy_(saved)
 

@@ -25,7 +25,7 @@ class Case(BaseModel):
     mode: str = "inference"
 
     def __hash__(self) -> int:
-        return hash((self.model, self.frames, self.size, self.batch, self.backbone, self.threads, self.dtype))
+        return hash(tuple(str(sorted(v.items())) if isinstance(v, dict) else v for v in vars(self).values()))
 
     def but(self, **changes: Any) -> "Case":
         return self.model_copy(update=changes)

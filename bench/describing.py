@@ -8,14 +8,18 @@ from typing import Any
 
 from framecost.bench.blame import blaming
 from framecost.bench.case import Case
+from framecost.bench.fingerprint import digest_of_files, files_used
 from framecost.bench.planning import Request, plan
 from framecost.bench.subject import create
-from framecost.bench.workers.worker import CaseFailure, Worker
+from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.errors import InputError
 from framecost.models.backbones.catalog import ResNetName
 from framecost.models.entry import Entry
 from framecost.models.outside.references import outside_entry
 from framecost.models.registry import is_outside, lookup, remember, select
+
+# Importing a zoo can take longer than a --timeout that suits the cases.
+_IMPORT_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
@@ -39,31 +43,35 @@ def _portable(parameter: inspect.Parameter) -> inspect.Parameter:
 
 
 def _load(reference: str) -> Entry:
-    with blaming(f"{reference} could not be imported"):
+    with files_used() as files, blaming(f"{reference} could not be imported"):
         entry = lookup(reference)
     signature = inspect.Signature([_portable(parameter) for parameter in entry.parameters.values()])
-    return replace(entry, builder=_Deferred(reference, signature))
+    return replace(entry, builder=_Deferred(reference, signature), code=digest_of_files(files))
 
 
-def _shape_of_examples(case: Case) -> dict[str, int]:
-    examples = create(case)[1]
+def _build_once(case: Case) -> tuple[dict[str, int], str]:
+    """The shape of the factory's own inputs, if it brings any, and the code that building draws in."""
+    examples = None
+    # A factory that fails here fails again when it is counted, where that is reported.
+    with files_used() as files, contextlib.suppress(Exception, SystemExit):
+        examples = create(case)[1]
     shape = examples.clip_shape() if examples else None
-    return {"batch": shape[0], "frames": shape[2], "size": shape[3]} if shape else {}
+    return {"batch": shape[0], "frames": shape[2], "size": shape[3]} if shape else {}, digest_of_files(files)
 
 
-def resolve(patterns: Sequence[str], request: Request, timeout_s: float) -> list[Entry]:
+def resolve(patterns: Sequence[str], request: Request, limits: Limits) -> list[Entry]:
     """The entries for a command's MODEL arguments."""
     for reference in filter(is_outside, patterns):
-        with Worker(threads=1, timeout_s=timeout_s) as worker:
+        with Worker(1, Limits(max(limits.timeout_s, _IMPORT_TIMEOUT_S))) as worker:
             try:
                 entry = worker.call(_load, reference)
             except CaseFailure as failure:
                 raise InputError(failure.cause if failure.bad_input else f"{reference}: {failure.cause}") from None
             remember(entry)
-            if entry.origin == "user" and entry.baseline is None:
-                # A factory that fails here fails again when it is counted, where that is reported.
+            if entry.origin == "user":
+                worker.timeout_s = limits.timeout_s
                 with contextlib.suppress(CaseFailure):
-                    (case,) = plan([entry], request.suiting(entry))
-                    shape: dict[str, Any] = worker.call(_shape_of_examples, case)
-                    remember(replace(entry, **{k: v for k, v in shape.items() if k not in entry.parameters}))
+                    shape, code = worker.call(_build_once, *plan([entry], request.suiting(entry)))
+                    fixed: dict[str, Any] = {k: v for k, v in shape.items() if k not in entry.parameters}
+                    remember(replace(entry, code=f"{entry.code} {code}", **fixed))
     return select(patterns)

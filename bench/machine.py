@@ -1,9 +1,11 @@
 """What this machine has, described without anything that identifies it."""
 
+import math
 import os
 import platform
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import distributions
+from pathlib import Path
 
 import cpuinfo
 import psutil
@@ -11,6 +13,10 @@ import torch
 
 from framecost.bench.records import Machine
 from framecost.errors import InputError, suggest
+
+_SHARE_OF_FREE_MEMORY = 0.8
+_LIBRARIES = ("framecost", "fvcore", "opencv-python-headless", "torchvision", "timm", "transformers")
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def _present() -> dict[str, bool]:
@@ -38,8 +44,22 @@ def default_threads() -> int:
     return min(torch.get_num_threads(), usable_cores())
 
 
-def free_memory_mb(device: str) -> float:
-    return float(torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available) / 1e6
+def _free_in_container() -> float:
+    try:
+        limit = int((_CGROUP / "memory.max").read_text())
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+    except (OSError, ValueError):  # no container, or no limit
+        return math.inf
+    return limit - int(usage["anon"])
+
+
+def memory_limit_mb(asked_mb: float | None, device: str) -> float:
+    """What was asked for, or else most of what is free."""
+    if asked_mb:
+        return asked_mb
+    if device == "cuda":
+        return _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info()[0] / 1e6
+    return _SHARE_OF_FREE_MEMORY * float(min(psutil.virtual_memory().available, _free_in_container())) / 1e6
 
 
 @cache
@@ -47,9 +67,10 @@ def _cpu_name() -> str:
     return str(cpuinfo.get_cpu_info().get("brand_raw", platform.machine()))
 
 
+@cache
 def describe_machine(device: str) -> Machine:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    versions |= {name: version(name) for name in ("framecost", "fvcore", "opencv-python-headless")}
+    versions |= {name: found.version for name in _LIBRARIES for found in list(distributions(name=name))[:1]}
     accelerator = None
     if device == "cuda":
         accelerator = torch.cuda.get_device_name()

@@ -13,6 +13,8 @@ from framecost.models.entry import Entry
 from framecost.models.layouts import layout_named
 from framecost.models.registry import lookup
 
+_AXES = {*Case.model_fields, "patches"}
+
 
 @dataclass(frozen=True)
 class Request:
@@ -48,14 +50,22 @@ def size_for(patches: int) -> int:
 
 
 def vary(case: Case, settings: Mapping[str, Any]) -> Case:
-    """The case with other axes or model options. Options at their default are left out."""
-    axes = {key: value for key, value in settings.items() if key in Case.model_fields}
-    options = case.options | {k: v for k, v in settings.items() if k not in axes and k != "patches"}
-    if "patches" in settings:
-        axes["size"] = size_for(settings["patches"])
+    """The case with other axes or options. A model's own option comes before an axis of the same name."""
     entry = lookup(case.model)
-    options = {k: v for k, v in entry.check_options(options).items() if v != entry.options[k]}
-    return case.but(**axes, options=options)
+    options = {key: value for key, value in settings.items() if key in entry.options or key not in _AXES}
+    return with_options(with_axes(case, {k: v for k, v in settings.items() if k not in options}), options)
+
+
+def with_axes(case: Case, axes: Mapping[str, Any]) -> Case:
+    changes = {key: value for key, value in axes.items() if key != "patches"}
+    return case.but(**changes, **({"size": size_for(axes["patches"])} if "patches" in axes else {}))
+
+
+def with_options(case: Case, options: Mapping[str, Any]) -> Case:
+    """Options at their default are left out, so that equal cases compare equal."""
+    entry = lookup(case.model)
+    checked = case.options | entry.check_options(options)
+    return case.but(options={key: value for key, value in checked.items() if value != entry.options[key]})
 
 
 def baseline_of(case: Case, chosen: str | None = None) -> Case | None:

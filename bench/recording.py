@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from framecost.bench.case import Case
+from framecost.bench.case import PATCH_SIDE, Case
 from framecost.bench.machine import describe_machine
 from framecost.bench.privacy import without_paths
 from framecost.bench.records import Record, Run
@@ -25,6 +25,9 @@ def make_record(case: Case, measured: dict[str, Any], run: Run) -> Record:
     }
     if case.model in ARTICLE_ROWS:
         about["article_row"] = (list(ARTICLE_ROWS).index(case.model), ARTICLE_ROWS[case.model])
+    if entry.growth:
+        amount = entry.growth.amount(case.frames, (case.size / PATCH_SIDE) ** 2)
+        about["growth"] = {"says": entry.growth.says, "amount": amount}
     if entry.publication:
         about["published"] = asdict(entry.publication) | {"input": (entry.frames, entry.size, entry.classes)}
     return Record.model_validate(without_paths(dict(case) | about | measured))

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, Field, computed_field
 
 from framecost.bench.case import Case, patches_in
 
@@ -29,6 +29,8 @@ class Run(BaseModel):
     command: str
     date: str
     effort: str
+    budget_ms: float | None = None
+    budget_mb: float | None = None
 
 
 class ClaimPoint(BaseModel):
@@ -45,6 +47,13 @@ class ClaimCheck(BaseModel):
     verdict: Literal["exact", "approximate", "differs", "unchecked"]
     reason: str = ""
     points: list[ClaimPoint]
+
+
+class Growth(BaseModel):
+    """The article's formula, and its value for this case up to a constant factor. Derived, not measured."""
+
+    says: str
+    amount: float
 
 
 class Published(BaseModel):
@@ -70,6 +79,7 @@ class Record(Case):
 
     params: int | None = None
     macs: int | None = None
+    backward_macs: int | None = None
     attention_macs: int | None = None
     bytes_moved: int | None = None
     uncounted: list[str] = []
@@ -84,9 +94,14 @@ class Record(Case):
 
     latency_ms: float | None = None
     interval_ms: Interval | None = None
+    p90_ms: float | None = None
     samples_ms: list[float] = []
     samples_per_process: list[int] = []
     round: int | None = None
+    reference_ms: float | None = None
+    reference_ratio: float | None = None
+    reference_interval: Interval | None = None
+    compile_s: float | None = None
     noisy: bool | None = None
     busy: bool | None = None
     flow_ms: float | None = None
@@ -115,10 +130,20 @@ class Record(Case):
     accuracy: float | None = None
     published: Published | None = None
 
+    growth: Growth | None = None
     claims: list[ClaimCheck] = []
     notes: list[str] = []
     machine: Machine
     run: Run
+    code: str | None = None
+    key: str | None = None
+
+    # Set when folders are joined for a report, and never stored.
+    column: str = Field("", exclude=True)
+    folder: str = Field("", exclude=True)
+
+    def case(self) -> Case:
+        return Case(**{name: getattr(self, name) for name in Case.model_fields})
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -129,3 +154,18 @@ class Record(Case):
     @property
     def flops(self) -> int | None:
         return None if self.macs is None else 2 * self.macs
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def clips_per_s(self) -> float | None:
+        return 1000 * self.batch / self.latency_ms if self.latency_ms else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def frames_per_s(self) -> float | None:
+        return self.clips_per_s and self.clips_per_s * self.frames
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def gmacs_per_s(self) -> float | None:
+        return self.macs / self.latency_ms / 1e6 if self.latency_ms and self.macs is not None else None

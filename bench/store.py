@@ -23,38 +23,46 @@ def require_writable(folder: Path) -> None:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
 
 
+def replace_file(path: Path, data: bytes) -> None:
+    """The earlier contents stay whole until the new ones are."""
+    draft = path.with_name(f"{path.name}.part")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def write_records(folder: Path, records: Iterable[Record]) -> None:
-    """Earlier results stay whole until the new ones are."""
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / f"{RESULTS}.part"
-    draft.write_text("".join(f"{record.model_dump_json()}\n" for record in records), encoding="utf-8")
-    draft.replace(folder / RESULTS)
+    replace_file(folder / RESULTS, "".join(f"{record.model_dump_json()}\n" for record in records).encode())
 
 
 def read_records(source: Path, warn: Callable[[str], None]) -> list[Record]:
     """The records in a results folder or file. A damaged line is reported and skipped."""
-    path = source / RESULTS if source.is_dir() else source
+    return [record for _, record in read_lines(source / RESULTS if source.is_dir() else source, warn) if record]
+
+
+def read_lines(path: Path, warn: Callable[[str], None]) -> list[tuple[bytes, Record | None]]:
+    """Each line as it is stored, with its record unless it is damaged."""
     try:
         lines = path.read_bytes().splitlines()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name a folder that --out wrote.") from None
-    records = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            fields = json.loads(line)
-            newer = fields["format"] > FORMAT
-            if not newer:
-                records.append(Record.model_validate(fields))
-        except (ValueError, TypeError, KeyError) as error:
-            warn(f"Line {number} of {path} is damaged and was skipped: {_problem(error)}.")
-            continue
-        if newer:
-            raise InputError(
-                f"{path} has format {fields['format']}, and this framecost reads up to {FORMAT}. Upgrade framecost."
-            )
-    return records
+    return [(line, _parse(line, f"Line {n} of {path}", warn)) for n, line in enumerate(lines, 1) if line.strip()]
+
+
+def _parse(line: bytes, where: str, warn: Callable[[str], None]) -> Record | None:
+    try:
+        fields = json.loads(line)
+        if fields["format"] <= FORMAT:
+            return Record.model_validate(fields)
+    except (ValueError, TypeError, KeyError) as error:
+        warn(f"{where} is damaged and was skipped: {_problem(error)}.")
+        return None
+    raise InputError(f"{where} has format {fields['format']}, and this framecost reads up to {FORMAT}. Upgrade it.")
 
 
 def _problem(error: Exception) -> str:

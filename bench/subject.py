@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from framecost.bench.borrowing import tensors_of
 from framecost.bench.call import Call
 from framecost.bench.case import Case
 from framecost.bench.clips import drifting_texture
 from framecost.bench.examples import Examples, unpack
-from framecost.bench.structures import map_tensors
+from framecost.bench.structures import map_tensors, tensors_in
 from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
 from framecost.models.outside.blocks import Inserted
@@ -35,6 +36,11 @@ class Subject:
         if self.examples:
             return self.examples.showing(clip)
         return Call(self.module, (to_layout(clip, self.layout).contiguous(),), {})
+
+    def held_bytes(self) -> int:
+        """Weights and inputs."""
+        tensors = [*tensors_of(self.module), *tensors_in((self.plain.args, self.plain.kwargs))]
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
     def flow_call(self) -> Call | None:
         if isinstance(self.module, TwoStream) and not self.examples:

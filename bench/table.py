@@ -5,14 +5,14 @@ from functools import partial
 
 from framecost.bench.case import Case
 from framecost.bench.counting.cases import count_fields, extra_fields, fvcore_fields
-from framecost.bench.machine import free_memory_mb
+from framecost.bench.machine import memory_limit_mb
 from framecost.bench.probing.search import find_behaviour
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round
 from framecost.bench.timing.schedule import rounds_of
 from framecost.bench.verdicts import check_claims
 from framecost.bench.workers.pool import Fields, Pool
-from framecost.bench.workers.worker import CaseFailure, Worker
+from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.errors import InputError
 
 # Told the stage, and the share of it that is done.
@@ -26,7 +26,7 @@ def behaviour_fields(case: Case) -> Fields:
 
 
 def measure_table(
-    baselines: Mapping[Case, Case | None], effort: Effort, timeout_s: float, progress: Progress, *, probe: bool
+    baselines: Mapping[Case, Case | None], effort: Effort, limits: Limits, progress: Progress, *, probe: bool
 ) -> dict[Case, Fields]:
     """Record fields for each case. Raises InputError, before any long work, if one cannot even be counted."""
     rows: dict[Case, Fields] = {case: {"notes": []} for case in baselines}
@@ -44,7 +44,7 @@ def measure_table(
             else:
                 rows[case] |= outcome
 
-    with Pool(timeout_s) as pool:
+    with Pool(limits) as pool:
         for case, failure in stage("Counting", count_fields):
             if failure.bad_input:
                 raise InputError(failure.cause if case.model in failure.cause else f"{case.model}: {failure.cause}")
@@ -57,15 +57,14 @@ def measure_table(
             rows[case]["notes"].append(f"It could not be probed. {failure.cause}")
 
     timeable = {case: baselines[case] if baselines[case] in estimates else None for case in estimates}
-    free = min((free_memory_mb(case.device) for case in timeable), default=0)
-    rounds = rounds_of(timeable, estimates, 0.8 * free, _LARGEST_ROUND)
+    rounds = rounds_of(timeable, estimates, _LARGEST_ROUND)
     for number, cases in enumerate(rounds, 1):
         title = "Timing" if len(rounds) == 1 else f"Timing, round {number} of {len(rounds)}"
         progress(title, 0)
         timed = Round(
             {case: timeable[case] for case in cases},
             effort,
-            lambda case: Worker(threads=case.threads, timeout_s=timeout_s),
+            lambda case: Worker(case.threads, limits, case.device),
         ).run(partial(progress, title))
         for case in cases:
             rows[case] |= timed[case] | {"round": number}
@@ -77,8 +76,8 @@ def measure_table(
 
 def _require_room(estimates: Mapping[Case, float]) -> None:
     for case, need in estimates.items():
-        if need > (free := free_memory_mb(case.device)):
+        if need > (free := memory_limit_mb(None, case.device)):
             raise InputError(
-                f"{case.model} needs at least {need / 1000:.1f} GB, and {free / 1000:.1f} GB are free. "
+                f"{case.model} needs at least {need / 1000:.1f} GB, and {free / 1000:.1f} GB can be spared. "
                 "Lower --frames, --size or --batch, or use `framecost count`, which needs no memory."
             )

@@ -73,6 +73,15 @@ class Claim:
     gap: Formula | None = None
 
 
+@dataclass(frozen=True)
+class Growth:
+    """How the article says that cost grows. `amount(T, N)` is right up to a constant factor."""
+
+    says: str
+    amount: Callable[[float, float], float]
+
+
+LINEAR = Growth("Tc", lambda frames, patches: frames * patches)
 SEVERAL_LENGTHS = {"frames": (4, 8, 16)}
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 
 from framecost.errors import InputError, UnsupportedError, suggest
-from framecost.models.claims import Claim
+from framecost.models.claims import Claim, Growth
 
 if TYPE_CHECKING:
     from framecost.models.publication import Publication
@@ -32,6 +32,9 @@ class Entry:
     batch: int = 1
     origin: Literal["ours", "zoo", "user"] = "ours"
     layout: str | None = None
+    growth: Growth | None = None
+    # For an outside model: a digest of the files that it is made from.
+    code: str | None = None
     publication: "Publication | None" = None
 
     @cached_property

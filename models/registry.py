@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from framecost.errors import InputError, suggest
-from framecost.models.claims import Claim
+from framecost.models.claims import Claim, Growth
 from framecost.models.entry import Entry
 from framecost.models.outside.references import outside_entry
 
@@ -31,6 +31,7 @@ def register(
     *,
     baseline: str | None = None,
     claims: Sequence[Claim] = (),
+    growth: Growth | None = None,
     time_layer: tuple[str, int] | None = None,
     frames: int = 8,
     size: int = 112,
@@ -39,8 +40,9 @@ def register(
 ) -> Callable[[Builder], Builder]:
     """Register the decorated builder. The first line of its docstring is the model's summary.
 
-    `baseline` names the frame-wise model that it is compared with. `time_layer` is the last
-    layer that has a time axis, and that axis. `frames`, `size` and `classes` are its defaults.
+    `baseline` names the frame-wise model that it is compared with. `growth` is how its cost should
+    scale. `time_layer` is the last layer that has a time axis, and that axis.
+    `frames`, `size` and `classes` are its defaults.
     """
 
     def decorate(builder: Builder) -> Builder:
@@ -52,7 +54,19 @@ def register(
         if taken and _origin(taken.builder) != _origin(builder):
             raise InputError(f"{name!r} is registered by {_origin(taken.builder)}. Choose another name.")
         summary = (inspect.getdoc(builder) or "").partition("\n")[0]
-        entry = Entry(name, builder, summary, baseline, tuple(claims), time_layer, frames, size, classes, min_frames)
+        entry = Entry(
+            name,
+            builder,
+            summary,
+            baseline,
+            tuple(claims),
+            time_layer,
+            frames,
+            size,
+            classes,
+            min_frames,
+            growth=growth,
+        )
         _entries[name] = entry if ours else replace(entry, origin="user", layout="BCTHW")
         return builder
 

@@ -55,8 +55,17 @@ def gmacs(record: Record) -> str:
 def latency(record: Record) -> str:
     if record.status != "ok":
         return record.status
-    flow = f" + {number(record.flow_ms)} flow" if record.flow_ms else ""
-    return number(record.latency_ms) + flow
+    return number(record.latency_ms) + flow(record)
+
+
+def flow(record: Record) -> str:
+    return f" + {number(record.flow_ms)} flow" if record.flow_ms else ""
+
+
+def margin(record: Record) -> str:
+    if not (record.interval_ms and record.latency_ms):
+        return ""
+    return f"±{math.ceil(100 * (record.interval_ms[1] / record.latency_ms - 1))}%"
 
 
 def marks(record: Record) -> str:

@@ -36,10 +36,12 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
+    # Bare figures for CSV, where the rows carry intervals and marks.
+    plain_rows: Sequence[Sequence[str]] | None = None
 
     def is_numeric(self, column: int) -> bool:
         cells = [row[column].lstrip("+-≥") for row in self.rows if row[column] not in ("", "–")]
-        return bool(cells) and all(_STARTS_WITH_A_FIGURE.match(cell) for cell in cells)
+        return 2 * sum(bool(_STARTS_WITH_A_FIGURE.match(cell)) for cell in cells) > len(cells)
 
 
 @dataclass(frozen=True)

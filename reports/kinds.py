@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from framecost.bench.records import Record
 from framecost.reports import comparison, efficiency, published
 from framecost.reports.document import Block, Table
+from framecost.reports.sweep import View, sweep_report
 
 _KINDS = {
     "comparison": (comparison.overview, comparison.comparison),
@@ -28,8 +29,11 @@ def _told_apart(records: Sequence[Record]) -> list[Record]:
     return [shown(record) for record in records]
 
 
-def report_of(records: Sequence[Record]) -> tuple[list[Table], list[Block]]:
-    """The tables for the terminal, and the whole report."""
+def report_of(records: Sequence[Record], view: View) -> tuple[list[Table], list[Block]]:
+    """The main tables, and the whole report. Joined folders and chosen views are shown as a sweep is."""
+    as_measured = len({record.folder for record in records}) == 1 and view.is_default()
+    if not as_measured or records[0].run.kind not in _KINDS:
+        return sweep_report(records, view)
     overview, document = _KINDS[records[0].run.kind]
     records = _told_apart(records)
     return overview(records), document(records)

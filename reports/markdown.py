@@ -7,6 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
+from framecost.bench.store import replace_file
 from framecost.reports.document import Block, Bullets, Command, Heading, Plot, Table
 
 REPORT = "report.md"
@@ -56,5 +57,5 @@ def write_report(document: Sequence[Block], folder: Path) -> Path:
             figure = Figure(figsize=(8.5, 5), dpi=110, layout="constrained")
             plot.draw(figure)
             figure.savefig(folder / f"{plot.name}.png")
-    (folder / REPORT).write_text(render(document), encoding="utf-8")
+    replace_file(folder / REPORT, render(document).encode())
     return folder / REPORT

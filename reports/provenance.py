@@ -1,6 +1,6 @@
 """What every report ends with: problems, the machine, the method and the command."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from framecost.bench.records import Machine, Record
 from framecost.reports import cells
@@ -39,7 +39,7 @@ def hardware(machine: Machine) -> str:
     return machine.accelerator or machine.cpu
 
 
-def problems(records: Sequence[Record]) -> list[str]:
+def problems(records: Sequence[Record], name: Callable[[Record], str] = cells.label) -> list[str]:
     found = []
     for record in records:
         notes = list(record.notes)
@@ -47,12 +47,16 @@ def problems(records: Sequence[Record]) -> list[str]:
             notes.append(f"{record.status}. {record.error}")
         if record.uncounted:
             notes.append(f"Its macs are a lower bound: there is no formula for {', '.join(record.uncounted)}.")
-        found += [f"{cells.label(record)}: {note}" for note in notes]
+        found += [f"{name(record)}: {note}" for note in notes]
     if len({record.round for record in records if record.round}) > 1 and records[0].run.kind != "sweep":
         found.append(
             "The models did not fit in memory together, and were timed in several rounds. Ratios are within a "
             "round; milliseconds from different rounds also differ by the machine's drift."
         )
+    if len({(record.column, record.model, record.code) for record in records}) > len(
+        {(r.column, r.model) for r in records}
+    ):
+        found.append("Some models' records were made by different versions of the code. Measure again to mend that.")
     if busy := sum(bool(record.busy) for record in records):
         found.append(
             f"The machine was busy with other work while {busy} of {len(records)} cases were timed, so their "
@@ -73,8 +77,10 @@ def _describe(record: Record) -> str:
     return f"{', '.join(filter(None, parts))}. Versions: {versions}."
 
 
-def closing(records: Sequence[Record], method: Sequence[str]) -> list[Block]:
-    trouble = problems(records)
+def closing(
+    records: Sequence[Record], method: Sequence[str], name: Callable[[Record], str] = cells.label
+) -> list[Block]:
+    trouble = problems(records, name)
     backends = (f"Settings on {r.device}: {cells.settings(r.backend)}." for r in records if r.backend)
     runs = (f"Measured on {record.run.date}, at {record.run.effort} effort." for record in records)
     warnings: list[Block] = [Heading("Problems"), Bullets(trouble)] if trouble else []

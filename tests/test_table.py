@@ -12,7 +12,18 @@ import torch
 import framecost
 
 SMALL = ["--frames", "4", "--size", "32", "--effort", "quick"]
-WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from framecost.cli import main; main()"
+WITHOUT_TORCH = """
+import sys
+
+class NoTorch:
+    def find_spec(self, name, *rest):
+        if name == "torch":
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, NoTorch())
+from framecost.cli import main
+main()
+"""
 
 
 def test_table_measures_every_cell_and_renders_again_without_torch(cli, tmp_path):

@@ -25,7 +25,7 @@ def _convolution(*, transposed: bool | None = False) -> Formula:
     return formula
 
 
-def _attention(given: dict[str, Any], result: Any) -> int:
+def attention(given: dict[str, Any], result: Any) -> int:
     """Scores and weighted sums, for inputs shaped (..., tokens, width)."""
     query, key, value = given["query"], given["key"], given["value"]
     return int(prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]))
@@ -43,10 +43,10 @@ def _multi_head_attention(given: dict[str, Any], result: Any) -> int:
 
 def _encoder_layer(given: dict[str, Any], result: Any) -> int:
     weights = [given[name] for name in ("qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2")]
-    return _once_per_row(given["src"], weights) + _multi_head_products(given, result)
+    return once_per_row(given["src"], weights) + _multi_head_products(given, result)
 
 
-def _once_per_row(rows: Tensor, weights: Sequence[Tensor]) -> int:
+def once_per_row(rows: Tensor, weights: Sequence[Tensor]) -> int:
     """Every weight matrix is applied once to every step or token; vectors are biases."""
     return prod(rows.shape[:-1]) * sum(weight.numel() for weight in weights if weight.dim() == 2)
 
@@ -59,42 +59,42 @@ def _trilinear(given: dict[str, Any], result: Tensor) -> int | None:
     return int(result.numel() * (left + 1) * right)
 
 
-def _each(names: str, formula: Formula) -> dict[str, Formula]:
+def each(names: str, formula: Formula) -> dict[str, Formula]:
     return {f"aten::{name}": formula for name in names.split()}
 
 
-_FUSED_ATTENTION = _each(
+_FUSED_ATTENTION = each(
     """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
     _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps""",
-    _attention,
-) | {"higher_order::flex_attention": _attention}
+    attention,
+) | {"higher_order::flex_attention": attention}
 # The query-key and weight-value products alone, without projections.
-ATTENTION_FORMULAS = _FUSED_ATTENTION | _each(
+ATTENTION_FORMULAS = _FUSED_ATTENTION | each(
     "_native_multi_head_attention _transformer_encoder_layer_fwd", _multi_head_products
 )
-FORMULAS: dict[str, Formula] = {
-    **_each("mm bmm mv dot vdot _int_mm _scaled_mm mkldnn_linear", _product("self")),
-    **_each("addmm addmm_ _addmm_activation", _product("mat1")),
-    **_each("addmv addmv_", _product("mat")),
-    **_each("baddbmm baddbmm_", _product("batch1")),
-    **_each("addbmm addbmm_", lambda given, _: given["batch1"].numel() * given["batch2"].shape[-1]),
-    **_each("addr addr_", lambda given, result: result.numel()),
-    **_each("linear", _product("input")),
-    **_each("_trilinear", _trilinear),
-    **_each("convolution _convolution convolution_overrideable", _convolution(transposed=None)),
-    **_each(
+FORWARD_FORMULAS: dict[str, Formula] = {
+    **each("mm bmm mv dot vdot _int_mm _scaled_mm mkldnn_linear", _product("self")),
+    **each("addmm addmm_ _addmm_activation", _product("mat1")),
+    **each("addmv addmv_", _product("mat")),
+    **each("baddbmm baddbmm_", _product("batch1")),
+    **each("addbmm addbmm_", lambda given, _: given["batch1"].numel() * given["batch2"].shape[-1]),
+    **each("addr addr_", lambda given, result: result.numel()),
+    **each("linear", _product("input")),
+    **each("_trilinear", _trilinear),
+    **each("convolution _convolution convolution_overrideable", _convolution(transposed=None)),
+    **each(
         """mkldnn_convolution cudnn_convolution cudnn_convolution_relu cudnn_convolution_add_relu
         miopen_convolution _mps_convolution _slow_conv2d_forward slow_conv3d_forward""",
         _convolution(),
     ),
-    **_each("cudnn_convolution_transpose miopen_convolution_transpose", _convolution(transposed=True)),
-    **_each("conv_tbc", lambda given, result: result.numel() * prod(given["weight"].shape[:2])),
-    **_each("mkldnn_rnn_layer", lambda g, _: _once_per_row(g["input"], [g["weight0"], g["weight1"]])),
-    **_each("_cudnn_rnn miopen_rnn", lambda given, _: _once_per_row(given["input"], given["weight"])),
-    **_each("_lstm_mps", lambda given, _: _once_per_row(given["input"], given["params"])),
-    **_each("_native_multi_head_attention", _multi_head_attention),
-    **_each("_transformer_encoder_layer_fwd", _encoder_layer),
+    **each("cudnn_convolution_transpose miopen_convolution_transpose", _convolution(transposed=True)),
+    **each("conv_tbc", lambda given, result: result.numel() * prod(given["weight"].shape[:2])),
+    **each("mkldnn_rnn_layer", lambda g, _: once_per_row(g["input"], [g["weight0"], g["weight1"]])),
+    **each("_cudnn_rnn miopen_rnn", lambda given, _: once_per_row(given["input"], given["weight"])),
+    **each("_lstm_mps", lambda given, _: once_per_row(given["input"], given["params"])),
+    **each("_native_multi_head_attention", _multi_head_attention),
+    **each("_transformer_encoder_layer_fwd", _encoder_layer),
     **_FUSED_ATTENTION,
 }
 

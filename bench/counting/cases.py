@@ -10,6 +10,7 @@ from framecost.bench.counting.counter import Cost, count_running, count_shapes
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.structures import tensors_in
 from framecost.bench.subject import Subject, build, build_shapes
+from framecost.bench.variants import to_channels_last
 from framecost.errors import InputError
 from framecost.models.registry import lookup
 
@@ -20,9 +21,16 @@ def _shapes(call: Call) -> list[list[int]]:
 
 def _count(case: Case) -> tuple[Cost, Subject]:
     users_code = lookup(case.model).origin == "user"
+    train = case.mode == "train"
+
+    def call_of(subject: Subject) -> Call:
+        if case.optimize == "channels-last":
+            to_channels_last(subject.module)
+        return subject.call()
+
     try:
         subject = build_shapes(case)
-        return count_shapes(subject.call(), case.device), subject
+        return count_shapes(call_of(subject), case.device, train=train), subject
     except InputError:
         raise
     except (Exception, SystemExit):
@@ -37,7 +45,7 @@ def _count(case: Case) -> tuple[Cost, Subject]:
         what = f"a {fed} clip ({subject.layout})"
         advice = f"Change the clip with --frames, --size{' or --layout' if users_code else ' or --batch'}."
     with blaming(f"{case.model} rejected {what}", advice, as_unsupported=not users_code):
-        return count_running(subject.call()), subject
+        return count_running(call_of(subject), train=train), subject
 
 
 def count_case(case: Case) -> Cost:
@@ -47,9 +55,13 @@ def count_case(case: Case) -> Cost:
 def count_fields(case: Case) -> dict[str, Any]:
     cost, subject = _count(case)
     names = ("params", "macs", "attention_macs", "bytes_moved", "uncounted", "counted_by")
-    held = sum(t.numel() * t.element_size() for t in (*subject.module.parameters(), *tensors_in(subject.plain.args)))
     fields = {name: getattr(cost, name) for name in names}
-    fields["estimated_memory_mb"] = (held + cost._activation_bytes) / 1e6
+    fields["estimated_memory_mb"] = (subject.held_bytes() + cost._activation_bytes) / 1e6
+    if case.mode == "train":
+        fields["backward_macs"] = cost._backward_macs
+    if case.optimize == "compile":
+        # Fused kernels never reach the dispatcher.
+        fields["bytes_moved"] = None
     if subject.examples:
         fields["own_inputs"] = _shapes(subject.plain)
     return fields
@@ -64,5 +76,5 @@ def fvcore_fields(case: Case) -> dict[str, Any]:
 
 
 def extra_fields(own: dict[str, Any], baseline: Case, theirs: dict[str, Any]) -> dict[str, Any]:
-    shared = [name for name in ("params", "macs", "bytes_moved") if name in own and name in theirs]
+    shared = [name for name in ("params", "macs", "bytes_moved") if None not in (own.get(name), theirs.get(name))]
     return {"baseline": baseline.model} | {f"extra_{name}": own[name] - theirs[name] for name in shared}

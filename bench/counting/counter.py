@@ -10,7 +10,8 @@ from framecost.bench.borrowing import borrowed
 from framecost.bench.call import Call
 from framecost.bench.counting.shapes import shapes_only
 from framecost.bench.counting.tally import Tally, tallying
-from framecost.bench.structures import map_tensors
+from framecost.bench.structures import map_tensors, tensors_in
+from framecost.bench.variants import loss_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Cost:
     counted_by: Literal["shapes", "running"] = field(repr=False)
     by_module: dict[str, dict[str, int]] = field(repr=False)
     by_operator: dict[str, dict[str, int]] = field(repr=False)
+    _backward_macs: int = field(repr=False)
     _activation_bytes: int = field(repr=False, compare=False)
 
     @property
@@ -51,6 +53,7 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
         attention_macs=tally.attention_macs,
         counted_by=counted_by,
         by_module=by_module,
+        _backward_macs=tally.backward_macs,
         _activation_bytes=tally.memory.peak_bytes,
         by_operator={
             name: {quantity: amounts[quantity] for quantity in ("calls", "macs", "bytes_moved")}
@@ -59,19 +62,27 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
     )
 
 
-def count_shapes(call: Call, device: str = "cpu") -> Cost:
+def _run(call: Call, train: bool) -> Tally:
+    call.module.train(train)
+    with torch.set_grad_enabled(train), tallying(call.module) as tally:
+        output = call()
+        if train:
+            tally.backward(loss_of(output), call.module)
+    return tally
+
+
+def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cost:
     """Count without computing. Tensors on the meta device are taken to be on `device`."""
     with borrowed(call.module, restore_values=False), shapes_only(call.module, device) as mode:
-        args, kwargs = map_tensors(mode.fake, (call.args, call.kwargs))
-        with torch.no_grad(), mode, tallying(call.module) as tally:
-            call.module(*args, **kwargs)
+        faked = Call(call.module, *map_tensors(mode.fake, (call.args, call.kwargs)))
+        with mode:
+            tally = _run(faked, train)
     return _cost(call.module, tally, "shapes")
 
 
-def count_running(call: Call) -> Cost:
-    args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (call.args, call.kwargs))
-    with borrowed(call.module, restore_values=True), torch.no_grad(), tallying(call.module) as tally:
-        call.module(*args, **kwargs)
+def count_running(call: Call, *, train: bool = False) -> Cost:
+    with borrowed(call.module, restore_values=True, inputs=tensors_in((call.args, call.kwargs))):
+        tally = _run(call, train)
     return _cost(call.module, tally, "running")
 
 

@@ -13,13 +13,15 @@ from torch import nn
 
 from framecost.bench.borrowing import uncompiled
 from framecost.bench.counting import custom
-from framecost.bench.counting.arithmetic import ATTENTION_FORMULAS, FORMULAS, may_multiply
+from framecost.bench.counting.arithmetic import ATTENTION_FORMULAS, FORWARD_FORMULAS, may_multiply
+from framecost.bench.counting.backward import BACKWARD_FORMULAS
 from framecost.bench.counting.dispatch import OperatorWatcher
 from framecost.bench.counting.live_memory import LiveMemory
 from framecost.bench.counting.movement import MOVERS, is_dense
 from framecost.bench.counting.spelled_products import SpelledProducts
 from framecost.bench.structures import tensors_in
 
+FORMULAS = FORWARD_FORMULAS | BACKWARD_FORMULAS
 # These leave their fused path if they notice a function mode, and would then move other bytes.
 _FUSED_FORWARDS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward)
 
@@ -38,7 +40,7 @@ class Tally(OperatorWatcher):
         self.running = [_Running("")]
         self.by_layer: dict[str, Counter[str]] = defaultdict(Counter)
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
-        self.macs = self.attention_macs = 0
+        self.macs = self.attention_macs = self.backward_macs = 0
         self.uncounted: set[str] = set()
         self.memory = LiveMemory()
 
@@ -74,6 +76,13 @@ class Tally(OperatorWatcher):
         elif may_multiply(name):
             self.uncounted.add(name)
         return result
+
+    def backward(self, loss: torch.Tensor, module: nn.Module) -> None:
+        forward = self.macs
+        # Products that only a special formula could count have gradients that nothing counts.
+        self.uncounted |= {f"backward of {name}" for name in self.by_operator if name not in FORMULAS | MOVERS}
+        torch.autograd.grad(loss, [p for p in module.parameters() if p.requires_grad], allow_unused=True)
+        self.backward_macs = self.macs - forward
 
     def add(self, operator: str, *, macs: int) -> None:
         if macs and not self.running[-1].has_formula:

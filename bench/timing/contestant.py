@@ -1,17 +1,22 @@
 """The worker's side of a timing round. A worker holds one case."""
 
+import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import nn
 
+from framecost.bench.call import Call
 from framecost.bench.case import Case
 from framecost.bench.subject import build
 from framecost.bench.timing.load import CpuReading
 from framecost.bench.timing.memory import MemoryMeter, page_faults, settle_allocator
 from framecost.bench.timing.movement_time import movement_ms
 from framecost.bench.timing.sampler import Sampler, synchroniser
+from framecost.bench.variants import require_same_output, to_channels_last, training_step
 
 TURN_S = 0.03
 _LONGEST_SPIN_MS = 300
@@ -30,26 +35,53 @@ class _Contestant:
         torch.set_grad_enabled(False)
         self.case = case
         self.allocator = settle_allocator()
-        self.memory = MemoryMeter(case.device)
-        subject = build(case)
-        synchronise = synchroniser([torch.device(case.device)])
-        self.network = Sampler(subject.call(), synchronise)
-        estimate_flow = subject.flow_call()
-        self.flow = estimate_flow and Sampler(estimate_flow, synchronise)
-        self.memory.reset()
+        self.subject = build(case)
+        self.synchronise = synchroniser([torch.device(case.device)])
+        self.compile_s: float | None = None
+
+    def get_ready(self) -> None:
+        call = self._optimised(self.subject.call())
+        self.network = Sampler(self._step(call), self.synchronise)
+        estimate_flow = self.subject.flow_call()
+        self.flow = Sampler(estimate_flow, self.synchronise) if estimate_flow else None
+        self.memory = MemoryMeter(self.case.device, self.subject.held_bytes())
+        self.network.warm_up()
+
+    def _step(self, call: Call) -> Callable[[], Any]:
+        return training_step(call) if self.case.mode == "train" else call
+
+    def _optimised(self, call: Call) -> Call:
+        if self.case.optimize == "none":
+            return call
+        plain = call()
+        if self.case.optimize == "channels-last":
+            to_channels_last(call.module)
+            require_same_output(plain, call(), self.case.optimize)
+            return call
+        compiled = Call(cast(nn.Module, torch.compile(call.module)), call.args, call.kwargs)
+        start = time.perf_counter()
+        output = self._step(compiled)()
+        self.synchronise()
+        self.compile_s = time.perf_counter() - start
+        if self.case.mode == "inference":
+            require_same_output(plain, output, self.case.optimize)
+        return compiled
 
 
 _contestant: _Contestant
 
 
-def enter(case: Case) -> None:
+def enter(case: Case, compiler_cache: str) -> None:
     global _contestant
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = compiler_cache
     _contestant = _Contestant(case)
 
 
-def warm_up() -> None:
-    _contestant.network.warm_up()
+def warm_up() -> float | None:
+    """Returns the seconds spent compiling, if any."""
+    _contestant.get_ready()
     _wait_for_threads_to_sleep()
+    return _contestant.compile_s
 
 
 def take_turn() -> Turn:

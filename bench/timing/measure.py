@@ -9,7 +9,7 @@ from torch import nn
 from framecost.bench.borrowing import borrowed, tensors_of
 from framecost.bench.call import Call
 from framecost.bench.records import Interval
-from framecost.bench.structures import map_tensors, tensors_in
+from framecost.bench.structures import tensors_in
 from framecost.bench.timing.sampler import Sampler, synchroniser
 from framecost.bench.timing.statistics import latency
 from framecost.errors import InputError
@@ -29,11 +29,12 @@ class Latency:
 
 def measure(module: nn.Module, /, *args: Any, **kwargs: Any) -> Latency:
     """Time `module(*args, **kwargs)` in eval mode, without gradients, on torch's current threads."""
-    with borrowed(module, restore_values=True), torch.no_grad():
-        devices = {tensor.device for tensor in (*tensors_of(module), *tensors_in((args, kwargs)))}
+    inputs = tensors_in((args, kwargs))
+    with borrowed(module, restore_values=True, inputs=inputs), torch.no_grad():
+        devices = {tensor.device for tensor in (*tensors_of(module), *inputs)}
         if any(device.type == "meta" for device in devices):
             raise InputError("Meta tensors compute nothing, so there is nothing to time. Use a real device.")
-        sampler = Sampler(Call(module, *map_tensors(torch.clone, (args, kwargs))), synchroniser(devices))
+        sampler = Sampler(Call(module, args, kwargs), synchroniser(devices))
         sampler.warm_up()
         stretches = [sampler.samples_ms(_STRETCH_S) for _ in range(_STRETCHES)]
     return Latency(*latency(stretches), [sample for stretch in stretches for sample in stretch])

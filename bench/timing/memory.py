@@ -1,6 +1,7 @@
 """Peak memory of a worker: weights, input and activations."""
 
 import ctypes
+import gc
 import os
 import re
 import resource
@@ -42,24 +43,26 @@ def _return_freed_memory() -> None:
         libc.malloc_trim(0)
 
 
+def warm_libraries() -> None:
+    """Start the thread pools and take the scratch space that are no part of any model."""
+    image = torch.ones(2, 8, 64, 64)
+    torch.nn.functional.conv2d(image, torch.ones(8, 8, 3, 3)).relu().matmul(image[..., :62, :])
+
+
 class MemoryMeter:
-    """Create it before the model is built, and `reset` it afterwards."""
+    """Starts when the model is built. The idle level is the process's size less `held_bytes`, the model's own
+    tensors, so that the libraries that it imported do not count."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, held_bytes: int) -> None:
         self.device = device
-        # The libraries' thread pools and scratch space are no part of a model.
-        image = torch.ones(2, 8, 32, 32)
-        torch.nn.functional.conv2d(image, torch.ones(8, 8, 3, 3)).relu().matmul(image[..., :30, :])
+        gc.collect()
         _return_freed_memory()
-        self.idle = status_bytes("RssAnon") if sys.platform == "linux" else psutil.Process().memory_info().rss
-
-    def reset(self) -> None:
-        """Forget what building took."""
-        if self.device == "cuda":
+        if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        elif sys.platform == "linux":
-            _return_freed_memory()
+        if sys.platform == "linux":
             Path("/proc/self/clear_refs").write_text("5")
+        resident = status_bytes("RssAnon") if sys.platform == "linux" else psutil.Process().memory_info().rss
+        self.idle: int = resident - held_bytes
 
     def peak_mb(self) -> float:
         if self.device == "cuda":

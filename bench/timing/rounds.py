@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from framecost.bench.case import Case
@@ -27,6 +27,7 @@ class Round:
     """Each generation starts a fresh process for every case, and the processes take turns.
 
     `baselines` maps each case of the round to the one that it is compared with, if any, which is timed too.
+    `reference` is a case that other rounds time as well.
     """
 
     def __init__(
@@ -35,27 +36,36 @@ class Round:
         effort: Effort,
         start_worker: Callable[[Case], Worker],
         clock: Callable[[], float] = time.monotonic,
+        reference: Case | None = None,
     ) -> None:
         self.effort, self.start_worker, self.clock = effort, start_worker, clock
-        self.baselines = dict.fromkeys(filter(None, baselines.values())) | dict(baselines)
+        self.reference = reference
+        self.baselines = dict.fromkeys(filter(None, [reference, *baselines.values()])) | dict(baselines)
         self.timings = {case: Timings() for case in self.baselines}
         self.failures: dict[Case, CaseFailure] = {}
         self.workers: dict[Case, Worker] = {}
-        self.budget_s = effort.seconds_per_case * len(self.baselines)
+        self.budget_s = effort.seconds_per_case * len(self.baselines.keys() - {reference})
         self.shuffler = random.Random(0)
 
-    def run(self, progress: Callable[[float], None] = lambda share: None) -> dict[Case, dict[str, Any]]:
+    def run(
+        self,
+        progress: Callable[[float], None] = lambda share: None,
+        on_failure: Callable[[Case, CaseFailure], None] = lambda case, failure: None,
+    ) -> dict[Case, dict[str, Any]]:
         """Record fields for every case: its timing, or its failure."""
+        self.on_failure = on_failure
         start, generations = self.clock(), 0
-        while self.timings:
-            self._generation()
-            generations += 1
-            elapsed = self.clock() - start
-            progress(min(generations / self.effort.min_processes, elapsed / self.budget_s))
-            no_time_for_another = elapsed * (generations + 1) / generations > self.budget_s
-            if generations >= self.effort.min_processes and (no_time_for_another or self._precise()):
-                break
-        timed = {c: t.fields(self.effort.precision, self._baseline(c)) for c, t in self.timings.items()}
+        with TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as self.compiler_caches:
+            while self.timings.keys() - {self.reference}:
+                self._generation()
+                generations += 1
+                elapsed = self.clock() - start
+                progress(min(generations / self.effort.min_processes, elapsed / self.budget_s))
+                no_time_for_another = elapsed * (generations + 1) / generations > self.budget_s
+                if generations >= self.effort.min_processes and (no_time_for_another or self._precise()):
+                    break
+        reference = self.timings.pop(self.reference, None) if self.reference else None
+        timed = {c: t.fields(self.effort.precision, self._baseline(c), reference) for c, t in self.timings.items()}
         return timed | {case: failure.fields() for case, failure in self.failures.items()}
 
     def _baseline(self, case: Case) -> Timings | None:
@@ -63,7 +73,8 @@ class Round:
         return self.timings.get(baseline) if baseline else None
 
     def _precise(self) -> bool:
-        return all(t.within(self.effort.precision, self._baseline(c)) for c, t in self.timings.items())
+        cases = self.timings.keys() - {self.reference}
+        return all(self.timings[case].within(self.effort.precision, self._baseline(case)) for case in cases)
 
     def _generation(self) -> None:
         start = self.clock()
@@ -72,7 +83,9 @@ class Round:
             # Building is mostly one thread's work, and nothing is being timed yet.
             builders = ThreadPoolExecutor(_BUILDERS)
             stack.callback(builders.shutdown, wait=False, cancel_futures=True)
-            list(builders.map(partial(self._attempt, _enter), self.workers))
+            built = {case: builders.submit(self._enter, case) for case in self.workers}
+            for case, future in built.items():
+                self._attempt(lambda *_, future=future: future.result(), case)
             self._each(_warm_up, self.timings)
             for number in range(1, self.effort.turns + 1):
                 pass_start = self.clock()
@@ -82,9 +95,16 @@ class Round:
                     break
             self._each(_finish, self.timings)
 
+    def _enter(self, case: Case) -> None:
+        # Empty at first, so that the first compile is a whole one; later processes reuse it.
+        cache = f"{self.compiler_caches}/{list(self.baselines).index(case)}"
+        self.workers[case].call(contestant.enter, case, cache)
+
     def _pass(self) -> None:
         """A baseline's noise enters all its ratios, so it gets the square root of their number in turns."""
         uses = Counter(baseline for case, baseline in self.baselines.items() if baseline != case)
+        if self.reference:
+            uses[self.reference] = len(self.timings) - 1
         for timings in self.timings.values():
             timings.processes[-1].append([])
         self._each(_take_turn, [case for case in self.timings for _ in range(math.isqrt(uses[case]) or 1)])
@@ -103,16 +123,15 @@ class Round:
             self.failures[case] = failure
             del self.timings[case]
             self.workers[case].close()
-
-
-def _enter(case: Case, worker: Worker, timings: Timings) -> None:
-    worker.call(contestant.enter, case)
-    timings.processes.append([])
+            self.on_failure(case, failure)
 
 
 def _warm_up(case: Case, worker: Worker, timings: Timings) -> None:
-    worker.call(contestant.warm_up)
-    if len(timings.movement_ms) < _MOVEMENT_PASSES:
+    compile_s = worker.call(contestant.warm_up)
+    timings.compile_s = timings.compile_s or compile_s
+    timings.processes.append([])
+    # A compiled model's operators are fused, and cannot be timed apart.
+    if len(timings.movement_ms) < _MOVEMENT_PASSES and case.optimize != "compile":
         timings.movement_ms.append(worker.call(contestant.time_movement))
 
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean, median
 from typing import Any
 
+import numpy as np
+
+from framecost.bench.records import Interval
 from framecost.bench.timing import statistics
 from framecost.bench.timing.contestant import Turn
 
@@ -17,6 +20,7 @@ class Timings:
     processes: list[list[list[Turn]]] = field(default_factory=list)
     peak_memory_mb: list[float] = field(default_factory=list)
     movement_ms: list[float] = field(default_factory=list)
+    compile_s: float | None = None
     backend: dict[str, Any] = field(default_factory=dict)
 
     def turn_times(self) -> list[list[float]]:
@@ -28,10 +32,10 @@ class Timings:
     def within(self, precision: float, baseline: "Timings | None") -> bool:
         intervals = [statistics.latency(self.samples())[1]]
         if baseline:
-            intervals.append(statistics.ratio(self.turn_times(), baseline.turn_times())[1])
+            intervals.append(self._ratio_to(baseline)[1])
         return all(statistics.half_width(interval) <= precision for interval in intervals)
 
-    def fields(self, precision: float, baseline: "Timings | None") -> dict[str, Any]:
+    def fields(self, precision: float, baseline: "Timings | None", reference: "Timings | None") -> dict[str, Any]:
         groups = self.samples()
         turns = [turn for passes in self.processes for each in passes for turn in each]
         flow = [turn.flow_ms for turn in turns if turn.flow_ms is not None]
@@ -39,19 +43,26 @@ class Timings:
         fields = {
             "latency_ms": latency,
             "interval_ms": interval,
+            "p90_ms": float(np.percentile(np.concatenate(groups), 90)),
             "samples_ms": [float(f"{sample:.6g}") for group in groups for sample in group],
             "samples_per_process": [len(group) for group in groups],
             "noisy": not self.within(precision, baseline),
             "flow_ms": median(flow) if flow else None,
-            "movement_ms": median(self.movement_ms),
+            "movement_ms": median(self.movement_ms) if self.movement_ms else None,
+            "compile_s": self.compile_s,
             "peak_memory_mb": median(self.peak_memory_mb),
             "page_faults": median(turn.page_faults for turn in turns),
             "busy": median(turn.lost_share for turn in turns) > _BUSY_SHARE,
             "backend": self.backend,
         }
         if baseline:
-            ratio, ratio_interval = statistics.ratio(self.turn_times(), baseline.turn_times())
-            extra_movement = median(self.movement_ms) - median(baseline.movement_ms)
-            fields |= {"latency_ratio": ratio, "ratio_interval": ratio_interval}
-            fields |= {"extra_movement_ms": extra_movement}
+            fields["latency_ratio"], fields["ratio_interval"] = self._ratio_to(baseline)
+        if baseline and self.movement_ms and baseline.movement_ms:
+            fields["extra_movement_ms"] = median(self.movement_ms) - median(baseline.movement_ms)
+        if reference:
+            fields["reference_ms"] = statistics.latency(reference.samples())[0]
+            fields["reference_ratio"], fields["reference_interval"] = self._ratio_to(reference)
         return fields
+
+    def _ratio_to(self, other: "Timings") -> tuple[float, Interval]:
+        return statistics.ratio(self.turn_times(), other.turn_times())

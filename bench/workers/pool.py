@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from framecost.bench.case import Case
 from framecost.bench.machine import usable_cores
-from framecost.bench.workers.worker import CaseFailure, Worker
+from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.models.registry import lookup
 
 Fields = dict[str, Any]
@@ -18,10 +18,11 @@ _MOST_WORKERS = 4
 class Pool:
     """Workers are kept from job to job, since torch's shape caches make later counts much faster."""
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, limits: Limits) -> None:
         size = min(usable_cores(), _MOST_WORKERS)
-        self._start_worker = partial(Worker, threads=usable_cores() // size, timeout_s=timeout_s)
+        self._start_worker = partial(Worker, usable_cores() // size, limits)
         self._started: list[Worker] = []
+        self._closing = False
         self._imported: dict[Worker, str] = {}
         self._idle: SimpleQueue[Worker | None] = SimpleQueue()
         for _ in range(size):
@@ -44,6 +45,8 @@ class Pool:
             if worker is None or worker.closed:
                 worker = self._start_worker()
                 self._started.append(worker)
+                if self._closing:
+                    worker.close()
             if code:
                 self._imported[worker] = code
             return worker.call(job, case)
@@ -56,9 +59,8 @@ class Pool:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._closing = True
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._started:
             worker.close()
         self._threads.shutdown()
-        for worker in self._started:
-            worker.close()

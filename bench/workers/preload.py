@@ -5,6 +5,7 @@ import gc
 import torch._dynamo  # noqa: F401  (torch imports it at the first dispatch mode)
 
 import framecost.bench.describing
+import framecost.bench.estimates
 import framecost.bench.timing.contestant
 import framecost.bench.verdicts
 import framecost.bench.workers.serving  # noqa: F401

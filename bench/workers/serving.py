@@ -12,17 +12,21 @@ import cv2
 import torch
 
 from framecost.bench.blame import describe, is_out_of_memory
-from framecost.bench.workers.worker import CaseFailure
+from framecost.bench.machine import memory_limit_mb
+from framecost.bench.workers.limits import limit_memory, volunteer_for_the_oom_killer
+from framecost.bench.workers.worker import CaseFailure, Limits
 from framecost.errors import InputError, UnsupportedError
 
 
-def serve(connection: Connection, threads: int) -> None:
+def serve(connection: Connection, threads: int, limits: Limits, device: str) -> None:
     os.setsid()
     _die_with_parent()
     # Standard output is for results, whatever a model prints.
     os.dup2(2, 1)
     torch.set_num_threads(threads)
     cv2.setNumThreads(threads)
+    volunteer_for_the_oom_killer()
+    limit_memory(memory_limit_mb(limits.memory_mb, device), device)
     while True:
         try:
             job, args, kwargs = connection.recv()
@@ -57,5 +61,7 @@ def _failure(error: BaseException) -> CaseFailure:
     if isinstance(error, InputError):
         return CaseFailure("unsupported" if isinstance(error, UnsupportedError) else "error", str(error), True)
     if is_out_of_memory(error):
-        return CaseFailure("out-of-memory", "Out of memory. Lower --batch, --frames or --size.")
+        return CaseFailure(
+            "out-of-memory", "Out of memory. Lower --batch, --frames or --size, or in a sweep raise --max-memory."
+        )
     return CaseFailure("unsupported" if isinstance(error, NotImplementedError) else "error", describe(error))

@@ -4,15 +4,18 @@ import contextlib
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable
-from multiprocessing import forkserver
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import wait
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
 from framecost.bench.records import Status
+from framecost.limits import DEFAULT_TIMEOUT_S
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_ZOOS = {"torchvision:": "torchvision", "timm:": "timm", "hf:": "transformers.modeling_utils"}
 
 
 class CaseFailure(Exception):
@@ -26,10 +29,25 @@ class CaseFailure(Exception):
         return {"status": self.status, "error": self.cause}
 
 
-def start_server() -> None:
-    """Start the process that workers are forked from. It imports torch once and never computes."""
-    multiprocessing.set_forkserver_preload(["framecost.bench.workers.preload"])
-    forkserver.ensure_running()
+@dataclass(frozen=True)
+class Limits:
+    """`timeout_s` is for each step of a case. Without `memory_mb`, a case gets most of what is free."""
+
+    timeout_s: float = DEFAULT_TIMEOUT_S
+    memory_mb: float | None = None
+
+
+def start_server(names: Sequence[str] = ()) -> None:
+    """Start the process that workers are forked from. It imports torch, and the zoos in `names`, once."""
+    zoos = [module for prefix, module in _ZOOS.items() if any(name.startswith(prefix) for name in names)]
+    multiprocessing.set_forkserver_preload([*zoos, "framecost.bench.workers.preload"])
+    resource_tracker.ensure_running()
+    # The server inherits the mask, so Ctrl-C during its imports cannot make it print a traceback.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _serve(*args: Any) -> None:
@@ -42,13 +60,13 @@ def _serve(*args: Any) -> None:
 class Worker:
     """Runs functions in a process of its own. After a crash or a timeout it is closed."""
 
-    def __init__(self, *, threads: int, timeout_s: float) -> None:
+    def __init__(self, threads: int, limits: Limits, device: str = "cpu") -> None:
         start_server()
-        self.timeout_s = timeout_s
+        self.timeout_s = limits.timeout_s
         self.closed = False
         context = multiprocessing.get_context("forkserver")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, threads))
+        self._process = context.Process(target=_serve, args=(theirs, threads, limits, device))
         self._process.start()
         theirs.close()
 
@@ -65,6 +83,8 @@ class Worker:
         except (EOFError, OSError):
             raise self._death() from None
         if isinstance(reply, CaseFailure):
+            if reply.status == "out-of-memory":
+                self.close()
             raise reply
         return reply
 

@@ -1,12 +1,15 @@
 """Space-time attention, as in TimeSformer (Bertasius et al., 2021)."""
 
 from framecost.models.backbones.catalog import ViTName, vit_config
-from framecost.models.claims import SEVERAL_LENGTHS, Claim, Trial, order_is
+from framecost.models.claims import SEVERAL_LENGTHS, Claim, Growth, Trial, order_is
 from framecost.models.parts.timesformer import TimeSformer
 from framecost.models.registry import register
 
 BASELINE = "attention-space"
 TOKENS = ("patch_tokens", 1)
+SPACE_GROWTH = Growth("products: TN²", lambda frames, patches: frames * patches**2)
+JOINT_GROWTH = Growth("products: (NT)²", lambda frames, patches: (frames * patches) ** 2)
+DIVIDED_GROWTH = Growth("products: NT(N + T)", lambda frames, patches: frames * patches * (frames + patches))
 SHAPES = {"frames": (4, 8, 32), "patches": (49, 196)}
 
 
@@ -76,19 +79,19 @@ SPACE_CLAIMS = [
 ]
 
 
-@register("attention-space", baseline=BASELINE, claims=SPACE_CLAIMS, time_layer=TOKENS)
+@register("attention-space", growth=SPACE_GROWTH, baseline=BASELINE, claims=SPACE_CLAIMS, time_layer=TOKENS)
 def attention_space(*, frames: int, size: int, classes: int, backbone: ViTName = "vit-s16") -> TimeSformer:
     """Attend within each frame, and average the frames' class tokens."""
     return TimeSformer(vit_config(backbone), "space", frames=frames, size=size, classes=classes)
 
 
-@register("attention-joint", baseline=BASELINE, claims=JOINT_CLAIMS, time_layer=TOKENS)
+@register("attention-joint", growth=JOINT_GROWTH, baseline=BASELINE, claims=JOINT_CLAIMS, time_layer=TOKENS)
 def attention_joint(*, frames: int, size: int, classes: int, backbone: ViTName = "vit-s16") -> TimeSformer:
     """Attend over the patches of all frames at once."""
     return TimeSformer(vit_config(backbone), "joint", frames=frames, size=size, classes=classes)
 
 
-@register("attention-divided", baseline=BASELINE, claims=DIVIDED_CLAIMS, time_layer=TOKENS)
+@register("attention-divided", growth=DIVIDED_GROWTH, baseline=BASELINE, claims=DIVIDED_CLAIMS, time_layer=TOKENS)
 def attention_divided(*, frames: int, size: int, classes: int, backbone: ViTName = "vit-s16") -> TimeSformer:
     """Attend across frames at each position, then within each frame."""
     return TimeSformer(vit_config(backbone), "divided", frames=frames, size=size, classes=classes)
@@ -96,6 +99,7 @@ def attention_divided(*, frames: int, size: int, classes: int, backbone: ViTName
 
 @register(
     "attention-no-position",
+    growth=JOINT_GROWTH,
     baseline=BASELINE,
     claims=[WHOLE_CLIP_IN_ONE_LAYER, order_is("invariant")],
     time_layer=TOKENS,

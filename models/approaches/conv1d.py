@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.models.backbones.catalog import image_network
-from framecost.models.claims import Claim, Trial, body_macs, feature_width, frame_macs, order_is
+from framecost.models.claims import LINEAR, Claim, Trial, body_macs, feature_width, frame_macs, order_is
 from framecost.models.parts.framewise import Framewise
 from framecost.models.parts.options import Count, OddKernel
 from framecost.models.registry import register
@@ -74,7 +74,7 @@ SYMMETRIC_CLAIMS = [
 ]
 
 
-@register("conv1d", baseline="pool-avg", claims=CLAIMS, time_layer=("temporal", 1))
+@register("conv1d", growth=LINEAR, baseline="pool-avg", claims=CLAIMS, time_layer=("temporal", 1))
 def conv1d(
     *, size: int, classes: int, backbone: str = "resnet18", kernel: OddKernel = 3, layers: Count = 1
 ) -> Framewise:
@@ -84,7 +84,7 @@ def conv1d(
     return Framewise(network, width, classes, temporal=TemporalConvolutions(convs))
 
 
-@register("conv1d-symmetric", baseline="pool-avg", claims=SYMMETRIC_CLAIMS, time_layer=("temporal", 1))
+@register("conv1d-symmetric", growth=LINEAR, baseline="pool-avg", claims=SYMMETRIC_CLAIMS, time_layer=("temporal", 1))
 def conv1d_symmetric(
     *, size: int, classes: int, backbone: str = "resnet18", kernel: OddKernel = 3, layers: Count = 1
 ) -> Framewise:

@@ -6,7 +6,7 @@ from torch import nn
 
 from framecost.errors import UnsupportedError
 from framecost.models.backbones.catalog import ResNetName, resnet
-from framecost.models.claims import Claim, Trial, order_is
+from framecost.models.claims import LINEAR, Claim, Growth, Trial, order_is
 from framecost.models.parts.framewise import Classifier
 from framecost.models.parts.inflation import Extent, inflate, spatial_convolutions
 from framecost.models.parts.options import Count, OddKernel
@@ -49,6 +49,7 @@ def _same_3d(trial: Trial) -> Trial:
     return trial.other("conv3d", **trial.options)
 
 
+GROWTH = Growth("tTc", LINEAR.amount)
 FIELD_FORMULA = "field grows with depth L and stride s, as 1 + (t − 1)(1 + s(L − 1))"
 CLAIMS = [
     Claim(
@@ -79,7 +80,7 @@ FACTORED_CLAIMS = [
 ]
 
 
-@register("conv3d", baseline="pool-avg", claims=CLAIMS, time_layer=("layer4", 2))
+@register("conv3d", growth=GROWTH, baseline="pool-avg", claims=CLAIMS, time_layer=("layer4", 2))
 def conv3d(
     *,
     classes: int,
@@ -98,7 +99,7 @@ def conv3d(
     return Classifier(network, network.num_features, classes)
 
 
-@register("conv2plus1d", baseline="pool-avg", claims=FACTORED_CLAIMS, time_layer=("layer4", 2))
+@register("conv2plus1d", growth=GROWTH, baseline="pool-avg", claims=FACTORED_CLAIMS, time_layer=("layer4", 2))
 def conv2plus1d(
     *,
     classes: int,

@@ -10,6 +10,7 @@ from framecost.models.backbones.resnet import ResNet
 from framecost.models.claims import (
     SEVERAL_LENGTHS,
     Claim,
+    Growth,
     body_macs,
     frame_macs,
     one_frame,
@@ -108,7 +109,9 @@ LATE_CLAIMS = [
 SLOW_CLAIMS = [output_sees_whole_clip("field reaches the whole clip"), order_is("sensitive")]
 
 
-@register("fusion-early", baseline="pool-avg", claims=EARLY_CLAIMS)
+@register(
+    "fusion-early", growth=Growth("about c", lambda frames, patches: patches), baseline="pool-avg", claims=EARLY_CLAIMS
+)
 def fusion_early(*, frames: int, classes: int, backbone: ResNetName = "resnet18") -> Stacked:
     """Stack the frames as input channels of one 2D network."""
     network = resnet(backbone, channels=3 * frames)

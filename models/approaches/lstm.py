@@ -3,7 +3,16 @@
 from torch import Tensor, nn
 
 from framecost.models.backbones.catalog import image_network
-from framecost.models.claims import SEVERAL_LENGTHS, Claim, Trial, body_macs, feature_width, frame_macs, order_is
+from framecost.models.claims import (
+    LINEAR,
+    SEVERAL_LENGTHS,
+    Claim,
+    Trial,
+    body_macs,
+    feature_width,
+    frame_macs,
+    order_is,
+)
 from framecost.models.parts.framewise import Framewise
 from framecost.models.parts.options import Count
 from framecost.models.registry import register
@@ -51,7 +60,7 @@ CLAIMS = [
 ]
 
 
-@register("lstm", baseline="pool-avg", claims=CLAIMS, time_layer=("temporal", 1))
+@register("lstm", growth=LINEAR, baseline="pool-avg", claims=CLAIMS, time_layer=("temporal", 1))
 def lstm(*, size: int, classes: int, backbone: str = "resnet18", hidden: Count = 256) -> Framewise:
     """One LSTM layer over per-frame features; the steps' predictions are averaged."""
     return recurrent_network(*image_network(backbone, size), hidden, classes)

@@ -3,7 +3,15 @@
 from typing import Literal
 
 from framecost.models.backbones.catalog import image_network
-from framecost.models.claims import COSTS_T_FRAMES, SEVERAL_LENGTHS, Claim, one_frame, order_is, output_sees_whole_clip
+from framecost.models.claims import (
+    COSTS_T_FRAMES,
+    LINEAR,
+    SEVERAL_LENGTHS,
+    Claim,
+    one_frame,
+    order_is,
+    output_sees_whole_clip,
+)
 from framecost.models.parts.framewise import Framewise
 from framecost.models.registry import register
 
@@ -23,13 +31,13 @@ CLAIMS = [
 ]
 
 
-@register("pool-avg", baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
+@register("pool-avg", growth=LINEAR, baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
 def pool_avg(*, size: int, classes: int, backbone: str = "resnet18", over: Over = "features") -> Framewise:
     """Average per-frame features or predictions over time."""
     return Framewise(*image_network(backbone, size), classes, pool="avg", over=over)
 
 
-@register("pool-max", baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
+@register("pool-max", growth=LINEAR, baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
 def pool_max(*, size: int, classes: int, backbone: str = "resnet18", over: Over = "features") -> Framewise:
     """Take the maximum of per-frame features or predictions over time."""
     return Framewise(*image_network(backbone, size), classes, pool="max", over=over)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from framecost.errors import UnsupportedError
 from framecost.models.backbones.catalog import ResNetName, resnet
-from framecost.models.claims import COSTS_T_FRAMES, NO_EXTRA_PARAMETERS, SEVERAL_LENGTHS, Claim, order_is
+from framecost.models.claims import COSTS_T_FRAMES, LINEAR, NO_EXTRA_PARAMETERS, SEVERAL_LENGTHS, Claim, order_is
 from framecost.models.parts.framewise import Framewise
 from framecost.models.parts.options import Count
 from framecost.models.registry import register
@@ -40,7 +40,7 @@ CLAIMS = [
 ]
 
 
-@register("shift", baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
+@register("shift", growth=LINEAR, baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
 def shift(*, classes: int, backbone: ResNetName = "resnet18", blocks: Count | None = None) -> Framewise:
     """Move an eighth of the channels each way in time inside the residual branches."""
     network = resnet(backbone)

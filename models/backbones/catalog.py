@@ -39,9 +39,13 @@ def vit_config(name: str) -> ViTConfig:
     return VITS[name]
 
 
-def _require(name: str, allowed: list[str]) -> None:
+def require_known(name: str) -> None:
     if family(name) == "other":
         raise InputError(f"No backbone is named {name!r}. {suggest(name, [*RESNETS, *VITS, 'timm:NAME'])}")
+
+
+def _require(name: str, allowed: list[str]) -> None:
+    require_known(name)
     if name not in allowed:
         raise UnsupportedError(
             f"This approach alters its backbone's layers and cannot take {name}. Use --backbone {' or '.join(allowed)}."

@@ -2,7 +2,15 @@
 
 from dataclasses import replace
 
-from framecost.models.approaches.attention import TOKENS, attention_divided, attention_joint, attention_space
+from framecost.models.approaches.attention import (
+    DIVIDED_GROWTH,
+    JOINT_GROWTH,
+    SPACE_GROWTH,
+    TOKENS,
+    attention_divided,
+    attention_joint,
+    attention_space,
+)
 from framecost.models.parts.timesformer import TimeSformer
 from framecost.models.publication import Publication, published
 
@@ -15,19 +23,19 @@ DIVIDED = replace(PAPER, params_m="122", gmacs="196", accuracies={"Kinetics-400"
 SHARED = {"size": 224, "baseline": "timesformer-space", "time_layer": TOKENS}
 
 
-@published("timesformer-space", SPACE, **SHARED)
+@published("timesformer-space", SPACE, growth=SPACE_GROWTH, **SHARED)
 def timesformer_space(*, frames: int, size: int, classes: int) -> TimeSformer:
     """ViT-B/16 with attention within each frame."""
     return attention_space(frames=frames, size=size, classes=classes, backbone="vit-b16")
 
 
-@published("timesformer-joint", JOINT, **SHARED)
+@published("timesformer-joint", JOINT, growth=JOINT_GROWTH, **SHARED)
 def timesformer_joint(*, frames: int, size: int, classes: int) -> TimeSformer:
     """ViT-B/16 with attention over all patches of the clip."""
     return attention_joint(frames=frames, size=size, classes=classes, backbone="vit-b16")
 
 
-@published("timesformer-divided", DIVIDED, **SHARED)
+@published("timesformer-divided", DIVIDED, growth=DIVIDED_GROWTH, **SHARED)
 def timesformer_divided(*, frames: int, size: int, classes: int) -> TimeSformer:
     """ViT-B/16 with attention over time and then over space."""
     return attention_divided(frames=frames, size=size, classes=classes, backbone="vit-b16")

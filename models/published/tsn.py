@@ -2,6 +2,7 @@
 
 from framecost.models.approaches.pooling import pool_avg
 from framecost.models.approaches.shift import shift
+from framecost.models.claims import LINEAR
 from framecost.models.parts.framewise import Framewise
 from framecost.models.publication import Publication, published
 
@@ -23,13 +24,13 @@ TSM = Publication(
 )
 
 
-@published("tsn-r50", TSN, size=224, baseline="tsn-r50", time_layer=("features", 1))
+@published("tsn-r50", TSN, growth=LINEAR, size=224, baseline="tsn-r50", time_layer=("features", 1))
 def tsn_r50(*, size: int, classes: int) -> Framewise:
     """ResNet-50 on each frame, with the scores averaged."""
     return pool_avg(size=size, classes=classes, backbone="resnet50", over="predictions")
 
 
-@published("tsm-r50", TSM, size=224, baseline="tsn-r50", time_layer=("features", 1))
+@published("tsm-r50", TSM, growth=LINEAR, size=224, baseline="tsn-r50", time_layer=("features", 1))
 def tsm_r50(*, classes: int) -> Framewise:
     """TSN with a temporal shift in all 16 residual branches."""
     network = shift(classes=classes, backbone="resnet50")

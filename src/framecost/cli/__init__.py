@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from framecost.cli import count, listing, probe, report, table
+from framecost.cli import count, listing, probe, report, run, table
 from framecost.errors import InputError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app.command("table")(table.table)
 app.command("list")(listing.list_models)
 app.command("count")(count.count)
 app.command("probe")(probe.probe)
+app.command("run")(run.run)
 app.command("report")(report.report)
 
 
@@ -26,4 +27,7 @@ def main() -> None:
         app(prog_name="framecost")
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        print(f"error: {error}. Check the folder and the free space, then run the command again.", file=sys.stderr)
         sys.exit(2)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from framecost.cli import options
+from framecost.limits import DEFAULT_TIMEOUT_S
 
 
 def count(
@@ -24,14 +25,15 @@ def count(
     by: Annotated[Literal["module", "operator"] | None, typer.Option(help="Break the total down.")] = None,
     depth: Annotated[int, typer.Option(min=1, help="Levels of modules that --by module prints.")] = 3,
     fvcore: Annotated[bool, typer.Option("--fvcore", help="Also run the model under fvcore's trace.")] = False,
-    timeout: options.Timeout = options.DEFAULT_TIMEOUT_S,
+    timeout: options.Timeout = DEFAULT_TIMEOUT_S,
     as_json: options.Json = False,
 ) -> None:
     """Count parameters, operations and bytes, without timing."""
-    from framecost.bench.workers.worker import start_server
+    from framecost.bench.workers.worker import Limits, start_server
 
     names = options.required([*filter(None, [model]), *options.inserted(temporal, insert)])
-    start_server()
+    start_server([*names, *options.split(backbone)])
+    limits = Limits(timeout)
 
     from framecost.bench.counting.cases import breakdown, count_fields, extra_fields, fvcore_fields
     from framecost.bench.describing import resolve
@@ -51,16 +53,16 @@ def count(
         options=options.model_options(settings),
         layout=layout,
     )
-    results, chosen = [], chosen_baseline(baseline, request, timeout)
-    for case in plan(resolve(names, request, timeout), request):
-        found = in_worker(count_fields, case, timeout)
+    results, chosen = [], chosen_baseline(baseline, request, limits)
+    for case in plan(resolve(names, request, limits), request):
+        found = in_worker(count_fields, case, limits)
         found["flops"] = 2 * found["macs"]
         if other := baseline_of(case, chosen):
-            found |= extra_fields(found, other, found if other == case else in_worker(count_fields, other, timeout))
+            found |= extra_fields(found, other, found if other == case else in_worker(count_fields, other, limits))
         if by:
-            found |= in_worker(breakdown, case, timeout, by)
+            found |= in_worker(breakdown, case, limits, by)
         if fvcore:
-            found |= in_worker(fvcore_fields, case, timeout)
+            found |= in_worker(fvcore_fields, case, limits)
         results.append(case.model_dump() | found)
         if not as_json:
             print_facts(describe_case(case, found.get("own_inputs")) | _facts(found))

@@ -10,10 +10,7 @@ import typer
 from typer import Option
 
 from framecost.errors import InputError, suggest
-
-MOST_FRAMES = 4096
-LARGEST_SIZE = 16384
-DEFAULT_TIMEOUT_S = 600.0
+from framecost.limits import LARGEST_BATCH, LARGEST_SIZE, MOST_CLASSES, MOST_FRAMES, MOST_THREADS
 
 _FORMS = "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or package.module:factory."
 Model = Annotated[str | None, typer.Argument(help=_FORMS, show_default=False)]
@@ -24,11 +21,11 @@ Patches = Annotated[
     int | None,
     Option(min=1, max=(LARGEST_SIZE // 16) ** 2, help="Patches per frame, N. Sets the side to 16 x sqrt(N)."),
 ]
-Batch = Annotated[int | None, Option(min=1, max=65536, help="Clips in a batch. [default: 1]")]
-Classes = Annotated[int | None, Option(min=1, max=10**7, help="Outputs of the classifier.")]
+Batch = Annotated[int | None, Option(min=1, max=LARGEST_BATCH, help="Clips in a batch. [default: 1]")]
+Classes = Annotated[int | None, Option(min=1, max=MOST_CLASSES, help="Outputs of the classifier.")]
 Backbone = Annotated[str | None, Option(help="resnet18, resnet50, vit-s16, vit-b16 or timm:NAME.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. [default: the best present]")]
-Threads = Annotated[int | None, Option(min=1, max=1024, help="CPU threads. [default: one for each core]")]
+Threads = Annotated[int | None, Option(min=1, max=MOST_THREADS, help="CPU threads. [default: one for each core]")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A model's own option.")]
 Layout = Annotated[str | None, Option(help="Your model's input: BCTHW, BTCHW, BTHWC or folded. [default: BCTHW]")]
 Temporal = Annotated[
@@ -37,8 +34,13 @@ Temporal = Annotated[
 Insert = Annotated[Literal["residual", "features"] | None, Option(help="Where --temporal goes. [default: residual]")]
 Baseline = Annotated[str | None, Option(metavar="MODEL", help="Compare with this model. [default: each model's own]")]
 Effort = Annotated[Literal["quick", "normal", "careful"], Option(help="How long to keep sampling.")]
-Timeout = Annotated[
-    float, Option(min=0.001, max=10**6, metavar="SECONDS", help="The longest that one step of a case may take.")
+TIMEOUT = Option(min=0.001, max=10**6, metavar="SECONDS", help="The longest that one step of a case may take.")
+Timeout = Annotated[float, TIMEOUT]
+BudgetMs = Annotated[float | None, Option(min=0.001, help="Show the largest T within this latency.")]
+BudgetMb = Annotated[float | None, Option(min=0.001, help="Show the largest T within this peak memory.")]
+Format = Annotated[
+    Literal["markdown", "csv", "latex"] | None,
+    Option("--format", help="Print the main table in this format, and write every table to tables/."),
 ]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The folder for results.jsonl and report.md.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
@@ -71,6 +73,13 @@ def literal(text: str) -> Any:
 
 def model_options(pairs: list[str] | None) -> dict[str, Any]:
     return {key: literal(value) for key, value in assignments("--set", pairs).items()}
+
+
+def option_axes(pairs: list[str] | None) -> dict[str, list[Any]]:
+    """Commas separate values, except inside brackets."""
+    commas = re.compile(r",(?![^\[]*\])")
+    texts = assignments("--set", pairs).items()
+    return {key: [literal(part.strip()) for part in commas.split(text) if part.strip()] for key, text in texts}
 
 
 def inserted(temporal: list[str] | None, insert: str | None) -> list[str]:

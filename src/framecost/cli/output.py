@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from rich import box
@@ -30,8 +31,11 @@ def print_facts(facts: Mapping[str, str]) -> None:
         print(f"{name:{width}}  {value}")
 
 
-def print_table(table: Table) -> None:
+def print_table(table: Table, most_rows: int | None = None) -> None:
     """A table too wide for the terminal is printed in parts, each with the first column."""
+    if most_rows and len(table.rows) > most_rows:
+        note = f"The first {most_rows} of {len(table.rows):,} rows; the report has all. {table.caption}"
+        table = replace(table, rows=table.rows[:most_rows], caption=note)
     console = Console(
         markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNLIMITED_COLUMNS
     )

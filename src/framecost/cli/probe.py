@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from framecost.cli import options
+from framecost.limits import DEFAULT_TIMEOUT_S
 
 
 def probe(
@@ -21,14 +22,15 @@ def probe(
     at: Annotated[
         str | None, typer.Option(metavar="LAYER", help="The layer to probe. [default: the last with a time axis]")
     ] = None,
-    timeout: options.Timeout = options.DEFAULT_TIMEOUT_S,
+    timeout: options.Timeout = DEFAULT_TIMEOUT_S,
     as_json: options.Json = False,
 ) -> None:
     """Find order sensitivity, causality and the temporal receptive field."""
-    from framecost.bench.workers.worker import start_server
+    from framecost.bench.workers.worker import Limits, start_server
 
     names = options.required([*filter(None, [model]), *options.inserted(temporal, insert)])
-    start_server()
+    start_server([*names, *options.split(backbone)])
+    limits = Limits(timeout)
 
     from framecost.bench.counting.cases import count_fields
     from framecost.bench.describing import resolve
@@ -49,10 +51,10 @@ def probe(
         layout=layout,
     )
     results = []
-    for case in plan(resolve(names, request, timeout), request):
+    for case in plan(resolve(names, request, limits), request):
         # Counting first gives a model that rejects the clip its clear error.
-        own_inputs = in_worker(count_fields, case, timeout).get("own_inputs")
-        found = in_worker(find_behaviour, case, timeout, at, not (size or patches))
+        own_inputs = in_worker(count_fields, case, limits).get("own_inputs")
+        found = in_worker(find_behaviour, case, limits, at, not (size or patches))
         results.append(case.model_dump() | found)
         if not as_json:
             print_facts(describe_case(case, own_inputs) | {name: exact(value) for name, value in found.items()})

@@ -10,17 +10,35 @@ from framecost.errors import InputError
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that holds results.jsonl.")],
-    out: options.Out = None,
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders that hold results.jsonl.")],
+    rows: Annotated[str | None, typer.Option(metavar="AXES", help="Axes down the side. [default: model]")] = None,
+    columns: Annotated[str | None, typer.Option(metavar="AXES", help="Axes across the top. [default: machine]")] = None,
+    metric: Annotated[str | None, typer.Option(help="The field in the cells. [default: latency_ms]")] = None,
+    budget_ms: options.BudgetMs = None,
+    budget_mb: options.BudgetMb = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where report.md goes.")] = None,
+    format_name: options.Format = None,
+    as_json: options.Json = False,
 ) -> None:
-    """Render stored results again. Needs no torch."""
-    from framecost.bench.store import read_records, require_writable
+    """Render stored results again, or several machines' together. Needs no torch."""
+    from framecost.bench.store import RESULTS, read_records, require_writable
     from framecost.cli.output import warn
-    from framecost.cli.running import present
+    from framecost.cli.running import new_folder, present
+    from framecost.reports.sweep import View
 
-    records = read_records(folder, warn)
-    if not records:
-        raise InputError(f"{folder} holds no readable record. Measure again with --out.")
-    target = out or (folder if folder.is_dir() else folder.parent)
+    homes = [(folder if folder.is_dir() else folder.parent).resolve() for folder in folders]
+    names = [home.name for home in homes]
+    found = {}
+    for number, (folder, name) in enumerate(zip(folders, names, strict=True), 1):
+        records = read_records(folder, warn)
+        if not records:
+            raise InputError(f"{folder} holds no readable record. Measure again with --out.")
+        found[name if names.count(name) == 1 else f"{name} {number}"] = records
+    view = View(options.split(rows), options.split(columns), metric, budget_ms, budget_mb)
+    # A folder's own report is replaced only by the same report.
+    in_place = len(folders) == 1 and view.is_default()
+    target = out or ((folders[0] if folders[0].is_dir() else folders[0].parent) if in_place else new_folder("report"))
+    if (target / RESULTS).exists() and [target.resolve()] != homes:
+        raise InputError(f"{target} holds other results, whose report would be lost. Choose another --out.")
     require_writable(target)
-    present(records, target)
+    present(found, target, view, format_name, as_json=as_json)

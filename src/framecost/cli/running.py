@@ -3,7 +3,7 @@
 import datetime
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,16 +11,20 @@ import typer
 
 from framecost.bench.case import Case
 from framecost.bench.records import Record, Run
-from framecost.bench.workers.worker import CaseFailure, Worker
+from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
     from framecost.bench.planning import Request
+    from framecost.reports.sweep import View
+
+_MOST_ROWS = 100
+_MOST_WARNINGS = 12
 
 
-def in_worker(job: Callable[..., dict[str, Any]], case: Case, timeout_s: float, *args: Any) -> dict[str, Any]:
+def in_worker(job: Callable[..., dict[str, Any]], case: Case, limits: Limits, *args: Any) -> dict[str, Any]:
     try:
-        with Worker(threads=case.threads, timeout_s=timeout_s) as worker:
+        with Worker(case.threads, limits) as worker:
             return worker.call(job, case, *args)
     except CaseFailure as failure:
         if failure.bad_input:
@@ -44,12 +48,12 @@ def new_folder(command: str) -> Path:
     return Path("results", f"{command}-{datetime.datetime.now():%Y%m%d-%H%M%S}")
 
 
-def chosen_baseline(name: str | None, request: "Request", timeout_s: float) -> str | None:
+def chosen_baseline(name: str | None, request: "Request", limits: Limits) -> str | None:
     from framecost.bench.describing import resolve
 
     if name is None:
         return None
-    found = resolve([name], request, timeout_s)
+    found = resolve([name], request, limits)
     if len(found) > 1:
         raise InputError(f"--baseline {name} matches {len(found)} models. Name one.")
     return found[0].name
@@ -65,20 +69,38 @@ def describe_case(case: Case, own_inputs: list[list[int]] | None = None) -> dict
     }
 
 
-def present(records: Sequence[Record], folder: Path, *, as_json: bool = False) -> None:
+def present(
+    folders: Mapping[str, Sequence[Record]], target: Path, view: "View", format_name: str | None, *, as_json: bool
+) -> None:
     """Write the report, and print its main tables and its problems."""
     from framecost.cli.output import print_json, print_table, warn
+    from framecost.reports.axes import Axes
+    from framecost.reports.exports import FORMATS, write_tables
+    from framecost.reports.joining import join
     from framecost.reports.kinds import report_of
     from framecost.reports.markdown import write_report
     from framecost.reports.provenance import problems
 
-    tables, document = report_of(records)
-    report = write_report(document, folder)
+    records = join(folders)
+    tables, document = report_of(records, view)
+    report = write_report(document, target)
     if as_json:
         print_json([record.model_dump() for record in records])
+    elif format_name:
+        print(FORMATS[format_name][1](tables[0]))
     else:
         for table in tables:
-            print_table(table)
-    for problem in problems(records):
+            print_table(table, most_rows=_MOST_ROWS)
+    trouble = problems(records, Axes(records).name)
+    for problem in trouble[-_MOST_WARNINGS:]:
         warn(problem)
+    if len(trouble) > _MOST_WARNINGS:
+        warn(f"The report lists {len(trouble) - _MOST_WARNINGS:,} more problems.")
     print(f"Report: {report}", file=sys.stderr)
+    if format_name:
+        print(f"Every table: {write_tables(document, target, format_name)}", file=sys.stderr)
+
+
+def exit_if_failed(records: Sequence[Record]) -> None:
+    if any(record.status not in ("ok", "unsupported") for record in records):
+        raise typer.Exit(1)

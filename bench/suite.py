@@ -1,0 +1,133 @@
+"""What a sweep asks for, from options or from a TOML suite file. Needs no torch, so mistakes are refused at once."""
+
+import math
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from framecost.errors import InputError, suggest
+from framecost.limits import LARGEST_BATCH, LARGEST_SIZE, MOST_CASES, MOST_CLASSES, MOST_FRAMES, MOST_THREADS
+
+Item = TypeVar("Item")
+_MEGABYTES = {"": 1, "mb": 1, "m": 1, "gb": 1000, "g": 1000, "mib": 1.048576, "gib": 1073.741824}
+_LARGEST_FILE_BYTES = 1_000_000
+
+
+def _as_list(value: Any) -> Any:
+    values = [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+    return values if isinstance(values, list) else [values]
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Write a number")
+    return value
+
+
+def _megabytes(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _not_a_flag(value)
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", value.lower())
+    if not match or match[2] not in _MEGABYTES:
+        raise ValueError("Write an amount such as 500MB or 4GB")
+    return float(match[1]) * _MEGABYTES[match[2]]
+
+
+Axis = Annotated[list[Item], BeforeValidator(_as_list), Field(min_length=1)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
+Amount = Annotated[float, Field(gt=0, le=10**9), BeforeValidator(_not_a_flag)]
+Megabytes = Annotated[Amount, BeforeValidator(_megabytes)]
+
+
+class Suite(BaseModel):
+    """An axis that is None leaves each model its default."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    models: Axis[str] | None = None
+    frames: Axis[Annotated[Count, Field(le=MOST_FRAMES)]] | None = None
+    size: Axis[Annotated[Count, Field(le=LARGEST_SIZE)]] | None = None
+    patches: Axis[Annotated[Count, Field(le=(LARGEST_SIZE // 16) ** 2)]] | None = None
+    batch: Axis[Annotated[Count, Field(le=LARGEST_BATCH)]] | None = None
+    classes: Axis[Annotated[Count, Field(le=MOST_CLASSES)]] | None = None
+    backbone: Axis[str] | None = None
+    device: Axis[Literal["cpu", "cuda", "mps"]] | None = None
+    threads: Axis[Annotated[Count, Field(le=MOST_THREADS)]] | None = None
+    dtype: Axis[Literal["float32", "bfloat16", "float16"]] | None = None
+    optimize: Axis[Literal["none", "channels-last", "compile"]] | None = None
+    mode: Axis[Literal["inference", "train"]] | None = None
+    set: dict[str, Axis[Any]] = {}
+
+    layout: str | None = None
+    temporal: Axis[str] | None = None
+    insert: Literal["residual", "features"] | None = None
+    baseline: str | None = None
+    counts_only: bool = False
+    effort: Literal["quick", "normal", "careful"] = "normal"
+    timeout: Annotated[Amount, Field(le=10**6)] | None = None
+    max_memory: Megabytes | None = None
+    budget_ms: Amount | None = None
+    budget_mb: Megabytes | None = None
+
+    def shared_axes(self) -> dict[str, list[Any]]:
+        """The axes that every model takes, the slowest-changing first."""
+        names = ("device", "threads", "dtype", "optimize", "mode", "classes", "batch", "size", "patches", "frames")
+        return {name: list(dict.fromkeys(values)) for name in names if (values := getattr(self, name))}
+
+    def cases_per_model(self) -> int:
+        return math.prod(map(len, self.shared_axes().values()))
+
+
+def refuse_if_huge(cases: int, *, exact: bool) -> None:
+    if cases > MOST_CASES:
+        raise InputError(
+            f"This sweep has {'' if exact else 'at least '}{cases:,} cases, and the limit is {MOST_CASES:,}. "
+            "Shorten an axis, or split it into several sweeps."
+        )
+
+
+def make_suite(path: Path | None, given: Mapping[str, Any]) -> Suite:
+    """Options that were given take the place of the file's."""
+    from_file = _validated(_read(path), f"{path}: {{}}") if path else Suite()
+    options = _validated({key: value for key, value in given.items() if value not in (None, [], {})}, "--{}")
+    changes = {name: getattr(options, name) for name in options.model_fields_set}
+    if options.size or options.patches:
+        changes |= {"size": options.size, "patches": options.patches}
+    return from_file.model_copy(update=changes | {"set": from_file.set | options.set})
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _LARGEST_FILE_BYTES:
+            raise InputError(f"{path} is over 1 MB, which is too large for a suite file. Name a TOML file.")
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the suite {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f'{path} is not valid TOML: {error}. Lines read like: models = ["shift", "lstm"]') from None
+    keys = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(keys) < len(table):
+        raise InputError(f"{path} gives a key twice, once with - and once with _. Keep one.")
+    return keys
+
+
+def _validated(values: dict[str, Any], where: str) -> Suite:
+    try:
+        return Suite.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+    key = str(first["loc"][0])
+    place = where.replace("{}", key.replace("_", "-") if where.startswith("--") else key)
+    if first["type"] == "extra_forbidden":
+        raise InputError(f"{place} is not a key of a suite. {suggest(key, Suite.model_fields)}")
+    if first["type"] == "literal_error":
+        advice = suggest(str(first["input"]), re.findall("'(.*?)'", first["ctx"]["expected"]))
+    else:
+        advice = f"{first['msg'].removeprefix('Value error, ')}."
+    raise InputError(f"{place} cannot be {first['input']!r}. {advice}")

@@ -1,0 +1,41 @@
+"""The largest measured T that each model affords."""
+
+from collections.abc import Sequence
+
+from framecost.bench.records import Record
+from framecost.reports import cells
+from framecost.reports.axes import Axes
+from framecost.reports.document import Table
+
+
+def budget_table(records: Sequence[Record], axes: Axes, most_ms: float | None, most_mb: float | None) -> Table:
+    def total_ms(record: Record) -> float:
+        return (record.latency_ms or 0) + (record.flow_ms or 0)
+
+    def obstacle(record: Record) -> str | None:
+        if record.latency_ms is None:
+            return "not timed" if record.status == "ok" else record.status
+        if most_ms and total_ms(record) > most_ms:
+            return f"{cells.number(total_ms(record))} ms"
+        if most_mb and (record.peak_memory_mb or 0) > most_mb:
+            return f"{cells.number(record.peak_memory_mb)} MB"
+        return None
+
+    def row(name: str, members: Sequence[Record]) -> list[str]:
+        best = next((record for record in reversed(members) if not obstacle(record)), None)
+        beyond = next((record for record in members if not best or record.frames > best.frames), None)
+        limit = f"T={beyond.frames}: {obstacle(beyond)}" if beyond else "no larger T was measured"
+        if best is None:
+            return [name, "none", cells.MISSING, cells.MISSING, limit]
+        close = most_ms and best.interval_ms and best.interval_ms[1] + (best.flow_ms or 0) > most_ms
+        time = cells.number(total_ms(best)) + (" (close)" if close else "")
+        return [name, str(best.frames), time, cells.number(best.peak_memory_mb), limit]
+
+    limits = [f"{amount:g} {unit}" for amount, unit in ((most_ms, "ms"), (most_mb, "MB")) if amount]
+    return Table(
+        "budget",
+        ["Model", "Largest T", "Latency (ms)", "Peak memory (MB)", "Next"],
+        [row(name, members) for name, members in axes.series(records, "frames").items()],
+        f"The largest measured T within {' and '.join(limits)}, by the median latency with any optical flow. "
+        "Close: the interval reaches past the budget.",
+    )

@@ -1,0 +1,82 @@
+"""A table as Markdown, CSV or LaTeX."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from framecost.reports.cells import MISSING
+from framecost.reports.document import Block, Table
+from framecost.reports.markdown import markdown_table
+
+_NUMBER = re.compile(r"[+-]?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?(e[+-]?\d+)?%?")
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After a line break these would be read as its arguments.
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "`": r"\`{}",
+    "×": r"$\times$",
+    "±": r"$\pm$",
+    "≥": r"$\geq$",
+    "−": "$-$",
+    "–": "--",
+    "†": r"\dag{}",
+    "²": r"\textsuperscript{2}",
+    "⁶": r"\textsuperscript{6}",
+    "⁹": r"\textsuperscript{9}",
+}
+
+
+def _csv_cell(text: str) -> str:
+    if _NUMBER.fullmatch(text):
+        return text.replace(",", "").removeprefix("+")
+    # A spreadsheet would run such a cell as a formula.
+    return "" if text == MISSING else f"'{text}" if text.startswith(tuple("=+-@\t\r")) else text
+
+
+def csv_table(table: Table) -> str:
+    text = io.StringIO()
+    rows = [table.headers, *(table.plain_rows or table.rows)]
+    csv.writer(text, lineterminator="\n").writerows(map(_csv_cell, row) for row in rows)
+    return text.getvalue().removesuffix("\n")
+
+
+def _latex(text: str) -> str:
+    unligated = re.sub("-(?=-)", "-\0", " ".join(text.split()))
+    return unligated.translate(str.maketrans(_LATEX | {"\0": "{}"}))
+
+
+def latex_table(table: Table) -> str:
+    """Needs the booktabs package."""
+    header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in [table.headers, *table.rows])
+    alignment = "".join("r" if table.is_numeric(column) else "l" for column in range(len(table.headers)))
+    lines = [r"% \usepackage{booktabs}", r"\begin{table}", r"\centering"]
+    lines += [rf"\caption{{{_latex(table.caption)}}}"] if table.caption else []
+    lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([*lines, r"\end{tabular}", r"\end{table}"])
+
+
+FORMATS: dict[str, tuple[str, Callable[[Table], str]]] = {
+    "markdown": ("md", markdown_table),
+    "csv": ("csv", csv_table),
+    "latex": ("tex", latex_table),
+}
+
+
+def write_tables(document: Sequence[Block], folder: Path, format_name: str) -> Path:
+    suffix, write = FORMATS[format_name]
+    target = folder / "tables"
+    target.mkdir(exist_ok=True)
+    for table in document:
+        if isinstance(table, Table) and table.rows:
+            (target / f"{table.name}.{suffix}").write_text(f"{write(table)}\n", encoding="utf-8")
+    return target

@@ -1,0 +1,95 @@
+"""Latency, macs and memory against T and against N."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from matplotlib.figure import Figure
+
+from framecost.bench.records import Record
+from framecost.reports.axes import Axes, group
+from framecost.reports.document import Block, Heading, Plot
+from framecost.reports.drift import comparable, crosses_rounds
+from framecost.reports.metrics import METRICS, Metric
+from framecost.reports.pivot import pivot
+from framecost.reports.plots import log_log, plain, style
+
+SYMBOLS = {"frames": "T", "size": "N"}
+_LABELS = {"frames": "Frames, T", "size": "Patches per frame, N"}
+_SHOWN = [METRICS[name] for name in ("latency_ms", "macs", "peak_memory_mb")]
+_LINES_IN_A_PLOT, _MOST_PLOTS = 16, 4
+
+Series = Mapping[str, Sequence[Record]]
+
+
+def position(record: Record, along: str) -> float:
+    """T, or N. A side that is no multiple of 16 has a fractional N."""
+    return record.frames if along == "frames" else (record.size / 16) ** 2
+
+
+def _draw(series: Series, along: str, metrics: Sequence[Metric], figure: Figure) -> None:
+    figure.set_size_inches(max(7, 3.6 * len(metrics)), 3.8 + 0.22 * ((len(series) + 1) // 2))
+    everything = [record for members in series.values() for record in members]
+    timed = [record for record in everything if record.latency_ms]
+    times = {
+        id(record): time
+        for members in group(timed, lambda record: (record.column, record.device)).values()
+        for record, time in zip(members, comparable(members), strict=True)
+    }
+    handles = {}
+    for panel, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
+        for index, (name, members) in enumerate(series.items()):
+            known = [record for record in members if metric.of(record)]
+            xs, ys, errors = [position(record, along) for record in known], [metric.of(r) for r in known], None
+            if metric.field == "latency_ms":
+                spans = [times[id(record)] for record in known]
+                ys, errors = (
+                    [t.middle for t in spans],
+                    [[t.middle - t.low for t in spans], [t.high - t.middle for t in spans]],
+                )
+            bound = " (macs are a lower bound)" if any(record.uncounted for record in members) else ""
+            flow = " (without flow)" if any(record.flow_ms for record in members) else ""
+            handles[plain(name + bound + flow)] = panel.errorbar(
+                xs, ys, errors, capsize=2, markersize=5, **style(index)
+            )
+        corrected = metric.timed and crosses_rounds(timed)
+        log_log(panel, _LABELS[along], metric.title + (", corrected for drift" if corrected else ""))
+        ticks = sorted({position(record, along) for record in everything})
+        if len(ticks) <= 8:
+            panel.set_xticks(ticks)
+            panel.set_xticks([], minor=True)
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+
+
+def _plots(series: Series, along: str, axes: Axes, metrics: Sequence[Metric]) -> list[Block]:
+    lines = [(name, members) for name, members in series.items() if sum(r.macs is not None for r in members) > 1]
+    facets: dict[str, list[tuple[str, Sequence[Record]]]] = {}
+    for name, members in lines:
+        context = axes.context(members[0], along) if len(lines) > _LINES_IN_A_PLOT / 2 else ""
+        facets.setdefault(context, []).append((name, members))
+    parts = [
+        dict(facet[start : start + _LINES_IN_A_PLOT])
+        for facet in facets.values()
+        for start in range(0, len(facet), _LINES_IN_A_PLOT)
+    ]
+    symbol = SYMBOLS[along]
+    blocks: list[Block] = [
+        Plot(f"against-{symbol}-{number}", f"Scaling in {symbol}", partial(_draw, part, along, metrics))
+        for number, part in enumerate(parts[:_MOST_PLOTS], 1)
+    ]
+    if len(parts) > _MOST_PLOTS:
+        blocks.append(
+            f"The plots show {sum(map(len, parts[:_MOST_PLOTS]))} of {len(lines)} series; the tables hold all."
+        )
+    return blocks
+
+
+def scaling_section(records: Sequence[Record], axes: Axes, along: str) -> list[Block]:
+    metrics = [metric for metric in _SHOWN if any(metric.of(record) for record in records)]
+    if not metrics:
+        return []
+    symbol = SYMBOLS[along]
+    return [
+        Heading(f"Against {symbol}"),
+        *_plots(axes.series(records, along), along, axes, metrics),
+        *(pivot(f"{metric.field}-against-{symbol}", records, axes, metric, ["model"], [along]) for metric in metrics),
+    ]

@@ -1,0 +1,194 @@
+"""Reports on records whose figures follow known laws."""
+
+import csv
+import io
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import MACHINE, record
+
+import framecost
+from framecost.bench.records import Record
+from framecost.bench.store import write_records
+from framecost.reports.document import Table
+from framecost.reports.exports import csv_table, latex_table
+from framecost.reports.joining import join
+from framecost.reports.sweep import View, sweep_report
+
+SAMPLE = Path(__file__).parent / "data/format-1"
+
+
+def timed(model, frames, macs, ms, *, round=1, drift=1, **fields):
+    reference = {"reference_ms": 10 * drift, "reference_ratio": ms / 10, "reference_interval": (ms / 10.2, ms / 9.8)}
+    time = {"latency_ms": ms * drift, "interval_ms": (0.98 * ms * drift, 1.02 * ms * drift), "round": round}
+    return record(model, "sweep", frames=frames, macs=macs, **time, **reference, **fields)
+
+
+def tables(records, **view):
+    return {b.name: b for b in sweep_report(join({"": records}), View(**view))[1] if isinstance(b, Table)}
+
+
+def test_exponents_see_through_drift():
+    growth = [{"says": "T²", "amount": t**2} for t in (2, 4, 8)]
+    records = [
+        timed("m", t, 5 * t**2, t**1.5, round=t, drift=t, growth=g) for t, g in zip((2, 4, 8), growth, strict=True)
+    ]
+    found = tables(records)
+    assert found["exponents"].rows == [["m", "T = 2–8", "T²", "2.00", "–", "2.00", "1.50 †", "–"]]
+    assert found["latency_ms-against-T"].rows[0][2].startswith("32.0 ±")
+    assert found["latency_ms-against-T"].rows[0][2].endswith(" r4")
+
+
+def test_the_crossover_by_macs_and_by_the_clock():
+    lengths = (4, 8, 16, 32)
+    joint = [timed("attention-joint", t, 10 * t * t, t * t) for t in lengths]
+    divided = [timed("attention-divided", t, 105 * t, 16 * t) for t in lengths]
+    (row,) = tables(joint + divided)["crossovers"].rows
+    assert row[:2] == ["attention-divided", "attention-joint"]
+    # At T=16 the clock cannot tell them apart.
+    assert row[3:] == ["between T=8 and 16; from 11 by interpolation", "between T=8 and 32"]
+
+
+def test_divided_overtakes_joint_where_the_formulas_say(cli):
+    cli("run", "attention-joint", "attention-divided", "--frames", "4,8,32", "--counts-only", "--out", "out")
+    n, d = 49, 384
+
+    def excess(t):
+        """Divided's macs minus joint's in one block."""
+        linear = 5 * d * d * n * t + 4 * d * d * (t - 1)
+        return linear + 2 * d * (n * t * t + t * (n + 1) ** 2 - (n * t + 1) ** 2)
+
+    first = next(t for t in range(8, 33) if excess(t) < 0)
+    assert f"between T=8 and 32; from {first} by interpolation" in Path("out/report.md").read_text()
+
+
+def test_wrongly_ranked_pairs_are_beyond_noise_and_drift():
+    records = [
+        timed("lean", 8, 100, 30),
+        timed("heavy", 8, 300, 10),
+        timed("close", 8, 299, 10.1),
+        timed("drifted", 8, 50, 5, round=2, drift=10),
+        timed("far", 8, 60, 20, round=2, drift=10),
+    ]
+    rows = tables(records)["ranked-wrongly"].rows
+    assert rows == [
+        ["lean", "heavy", "0.333", "3.00"],
+        ["lean", "close", "0.334", "2.97"],
+        ["far", "heavy", "0.200", "2.00 †"],
+    ]
+
+
+def test_budgets():
+    records = [timed("a", t, t, 10 * t, peak_memory_mb=t) for t in (2, 4, 8)]
+    records += [timed("b", t, t, t, peak_memory_mb=30 * t) for t in (2, 4, 8)]
+    records += [timed("flow", 2, 2, 30, flow_ms=30, peak_memory_mb=1)]
+    assert tables(records, budget_ms=40.5, budget_mb=100)["budget"].rows == [
+        ["a", "4", "40.0 (close)", "4.00", "T=8: 80.0 ms"],
+        ["b", "2", "2.00", "60.0", "T=4: 120 MB"],
+        ["flow", "none", "–", "–", "T=2: 60.0 ms"],
+    ]
+
+
+@pytest.fixture
+def machines(tmp_path):
+    for name, speed, machine in [
+        ("a", 1, MACHINE),
+        ("twin", 2, MACHINE),
+        ("b", 4, MACHINE.model_copy(update={"accelerator": "GPU"})),
+    ]:
+        (tmp_path / name).mkdir()
+        write_records(tmp_path / name, [timed("m", t, t * 10**9, t / speed, machine=machine) for t in (4, 8)])
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("a b", [["model", "frames", "Test CPU, 2 cores", "GPU"], ["m", "4", "4", "1"], ["m", "8", "8", "2"]]),
+        (
+            "a twin",
+            [
+                ["model", "frames", "Test CPU, 2 cores [a]", "Test CPU, 2 cores [twin]"],
+                ["m", "4", "4", "2"],
+                ["m", "8", "8", "4"],
+            ],
+        ),
+        (
+            "b --rows machine --columns frames --metric macs",
+            [["machine", "model", "T=4", "T=8"], ["GPU", "m", "4", "8"]],
+        ),
+    ],
+)
+def test_joining_machines(cli, machines, words, expected):
+    done = cli("report", *words.split(), "--format", "csv", "--out", "joined")
+    assert list(csv.reader(io.StringIO(done.out))) == expected
+    assert Path("joined/tables/pivot.csv").read_text() == done.out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("a --metric latency", "latency_ms"), ("a --rows frame", "Did you mean frames"), ("a b --out a", "other results")],
+)
+def test_a_bad_report_request(cli, machines, words, message):
+    done = cli("report", *words.split())
+    assert (done.status, message in done.err) == (2, True)
+
+
+AWKWARD = ["=SUM(A1)", "[x] *y*", r"a_b & 100% #1 $ {\input} ~^<>|`", "é × ± ≥ − – † 8² 10⁹ --flag"]
+
+
+def test_csv_keeps_text_as_text_and_numbers_as_numbers():
+    table = Table("t", ["A", "B"], [["=SUM(A1)", "-1,024"], ['a,"b"', "–"], ["@x", "+0.5"]])
+    assert list(csv.reader(io.StringIO(csv_table(table))))[1:] == [
+        ["'=SUM(A1)", "-1024"],
+        ['a,"b"', ""],
+        ["'@x", "0.5"],
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_every_table_compiles_as_latex(cli, tmp_path):
+    exported = [latex_table(Table("t", ["A"], [[text] for text in AWKWARD], " ".join(AWKWARD)))]
+    for sample in SAMPLE.iterdir():
+        assert cli("report", sample, "--format", "latex", "--out", sample.name).status == 0
+        exported += [path.read_text() for path in Path(sample.name, "tables").iterdir()]
+    body = "\n\\clearpage\n".join(exported)
+    Path("paper.tex").write_text(
+        f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}\n{body}\\end{{document}}"
+    )
+    compiled = subprocess.run(
+        ["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True, text=True, errors="replace"
+    )
+    assert compiled.returncode == 0, compiled.stdout[-2000:]
+    assert len(exported) > 20
+
+
+@pytest.mark.parametrize("kind", ["comparison", "efficiency", "published", "sweep"])
+def test_stored_results_of_format_1_open_whole(cli, kind):
+    stored = [json.loads(line) for line in (SAMPLE / kind / "results.jsonl").read_text().splitlines()]
+    loaded = json.loads(cli("report", SAMPLE / kind, "--out", "out", "--json").out)
+    assert [{key: row[key] for key in line} for row, line in zip(loaded, stored, strict=True)] == stored
+    assert len(framecost.load(SAMPLE / kind)) == len(stored)
+
+
+def test_every_field_is_documented():
+    page = (Path(__file__).parent.parent / "docs/results-format.md").read_text()
+    assert [name for name in Record.model_validate(record()).model_dump() if f"`{name}`" not in page] == []
+
+
+def test_a_damaged_line_is_reported_and_the_rest_is_read(tmp_path):
+    good = record().model_dump_json()
+    (tmp_path / "results.jsonl").write_bytes(
+        f'{good}\r\n{good[:50]}\n\n[1]\n{{"format": 1}}\n'.encode() + b"\xff\n" + good.encode()
+    )
+    with pytest.warns(UserWarning, match="damaged") as caught:
+        assert len(framecost.load(tmp_path)) == 2
+    assert [str(warning.message).split()[1] for warning in caught] == ["2", "4", "5", "6"]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "results.jsonl").write_text('{"format": 2}\n')
+    with pytest.raises(framecost.InputError, match="Upgrade"):
+        framecost.load(tmp_path)
