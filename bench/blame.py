@@ -29,6 +29,7 @@ def is_users(filename: str) -> bool:
 def describe(error: BaseException) -> str:
     """The cause on one line, after the last line of the user's code that led to it."""
     cause = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_CAUSE].rstrip(".: ")
+    cause = ". ".join([cause, *(note.rstrip(".") for note in getattr(error, "__notes__", []))])
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     if not own:
         return f"{cause}."

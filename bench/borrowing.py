@@ -3,8 +3,10 @@
 import mmap
 import random
 import sys
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from framecost.errors import InputError
+
+_STATE_DEPTH = 4
+_LARGEST_SEARCHED = 1000
 
 
 def tensors_of(module: nn.Module) -> list[Tensor]:
@@ -30,9 +35,9 @@ def borrowed(module: nn.Module, *, restore_values: bool, inputs: Sequence[Tensor
         raise InputError(f"Expected a torch.nn.Module, not {type(module).__name__}. Wrap it in one.")
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(module)):
         raise InputError("The module has lazy layers whose shapes are not known yet. Call it once first.")
-    modes = [(layer, layer.training) for layer in module.modules()]
-    attributes = (value for layer, _ in modes for value in (vars(layer), *vars(layer).values()))
-    containers = [(value, value.copy()) for value in attributes if isinstance(value, dict | list | set)]
+    # A frozen TorchScript module has no mode.
+    modes = [(layer, layer.training) for layer in module.modules() if hasattr(layer, "training")]
+    containers = [(container, container.copy()) for container in _containers(module)]
     storage = [(tensor, tensor.data) for tensor in tensors_of(module)]
     writable = [tensor.data for tensor in (*tensors_of(module), *inputs)] if restore_values else []
     values = [
@@ -40,7 +45,8 @@ def borrowed(module: nn.Module, *, restore_values: bool, inputs: Sequence[Tensor
     ]
     try:
         with _same_random_state():
-            module.eval()
+            if modes:
+                module.eval()
             yield
     finally:
         for container, contents in containers:
@@ -55,9 +61,36 @@ def borrowed(module: nn.Module, *, restore_values: bool, inputs: Sequence[Tensor
                 layer.training = training
 
 
+def _containers(module: nn.Module) -> Iterator[Any]:
+    """Where a forward pass may keep state: the layers' attributes, and containers and helper objects within them."""
+    seen = {id(layer) for layer in module.modules()}
+    level = [vars(layer) for layer in module.modules()]
+    for _ in range(_STATE_DEPTH):
+        yield from level
+        inside = (v for c in level if len(c) <= _LARGEST_SEARCHED for v in (c.values() if isinstance(c, dict) else c))
+        level = []
+        for value in inside:
+            if id(value) not in seen and (container := _as_container(value)) is not None:
+                seen.add(id(value))
+                level.append(container)
+
+
+def _as_container(value: Any) -> Any:
+    if type(value) in (dict, OrderedDict, defaultdict, list, set, deque):
+        return value
+    # Loggers, threads, queues and the like are shared with the rest of the program, and are not rolled back.
+    home = type(value).__module__.partition(".")[0]
+    is_helper = (
+        isinstance(value, SimpleNamespace)
+        or (home not in sys.stdlib_module_names and home != "torch")
+        or home == "__main__"
+    )
+    return getattr(value, "__dict__", None) if is_helper and not isinstance(value, type) else None
+
+
 def _refill(container: Any, contents: Any) -> None:
     container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+    (container.extend if isinstance(container, list | deque) else container.update)(contents)
 
 
 def _saved(tensor: Tensor) -> Tensor:

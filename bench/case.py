@@ -14,7 +14,7 @@ class Case(BaseModel):
     frames: int
     size: int
     batch: int = 1
-    classes: int = 400
+    classes: int | None = None
     backbone: str | None = None
     options: dict[str, Any] = {}
     layout: str | None = None

@@ -2,14 +2,14 @@
 
 import contextlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from framecost.bench.blame import blaming
 from framecost.bench.case import Case
 from framecost.bench.fingerprint import digest_of_files, files_used
-from framecost.bench.planning import Request, plan
+from framecost.bench.planning import Request, plan, vary
 from framecost.bench.subject import create
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.errors import InputError
@@ -38,7 +38,9 @@ def _portable(parameter: inspect.Parameter) -> inspect.Parameter:
     plain = parameter.default is parameter.empty or type(parameter.default) in (bool, int, float, str, type(None))
     return parameter.replace(
         default=parameter.default if plain else repr(parameter.default).partition(" at 0x")[0],
-        annotation=ResNetName if parameter.annotation is ResNetName else parameter.empty,
+        annotation=parameter.annotation
+        if parameter.annotation in (bool, int, float, str, ResNetName)
+        else parameter.empty,
     )
 
 
@@ -49,18 +51,27 @@ def _load(reference: str) -> Entry:
     return replace(entry, builder=_Deferred(reference, signature), code=digest_of_files(files))
 
 
-def _build_once(case: Case) -> tuple[dict[str, int], str]:
-    """The shape of the factory's own inputs, if it brings any, and the code that building draws in."""
-    examples = None
+def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], str]:
+    """The shape of the factory's own inputs, if it brings any, and the files that building draws in."""
+    found: dict[str, Any] = {}
     # A factory that fails here fails again when it is counted, where that is reported.
-    with files_used() as files, contextlib.suppress(Exception, SystemExit):
-        examples = create(case)[1]
-    shape = examples.clip_shape() if examples else None
-    return {"batch": shape[0], "frames": shape[2], "size": shape[3]} if shape else {}, digest_of_files(files)
+    with files_used() as files:
+        with contextlib.suppress(Exception, SystemExit):
+            examples = create(case)[1]
+            if examples:
+                shape = examples.clip_shape()
+                found = {"batch": shape[0], "frames": shape[2], "size": shape[3]} if shape else {}
+                found["takes_square_clip"] = shape is not None and shape[3] == shape[4]
+        for variant in variants:
+            with contextlib.suppress(Exception, SystemExit):
+                create(vary(case, variant))
+    return found, digest_of_files(files)
 
 
-def resolve(patterns: Sequence[str], request: Request, limits: Limits) -> list[Entry]:
-    """The entries for a command's MODEL arguments."""
+def resolve(
+    patterns: Sequence[str], request: Request, limits: Limits, variants: Sequence[Mapping[str, Any]] = ()
+) -> list[Entry]:
+    """The entries for a command's MODEL arguments. `variants` are further settings that may name other files."""
     for reference in filter(is_outside, patterns):
         with Worker(1, Limits(max(limits.timeout_s, _IMPORT_TIMEOUT_S))) as worker:
             try:
@@ -71,7 +82,8 @@ def resolve(patterns: Sequence[str], request: Request, limits: Limits) -> list[E
             if entry.origin == "user":
                 worker.timeout_s = limits.timeout_s
                 with contextlib.suppress(CaseFailure):
-                    shape, code = worker.call(_build_once, *plan([entry], request.suiting(entry)))
+                    (case,) = plan([entry], request.suiting(entry))
+                    shape, code = worker.call(_build_once, case, variants)
                     fixed: dict[str, Any] = {k: v for k, v in shape.items() if k not in entry.parameters}
                     remember(replace(entry, code=f"{entry.code} {code}", **fixed))
     return select(patterns)

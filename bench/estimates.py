@@ -32,7 +32,7 @@ def estimate(
 ) -> list[dict[str, Any]]:
     """Times assume the rate of a small ResNet on this machine. `effort` is None for counts only."""
     counts = {}
-    with Pool(limits) as pool:
+    with Pool(limits, cases) as pool:
         for case, outcome in pool.map(count_fields, cases):
             counts[case] = outcome
             progress(len(counts) / len(cases))

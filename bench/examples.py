@@ -13,6 +13,8 @@ from framecost.bench.structures import map_tensors, tensors_in
 from framecost.errors import InputError
 from framecost.models.layouts import FOLDED, from_layout, to_layout
 
+_FIVE_AXES = ("BCTHW", "BTCHW", "BTHWC")
+
 
 def unpack(name: str, built: Any) -> tuple[nn.Module, Call | None]:
     """The module that a factory returned, and its own call if it gave inputs."""
@@ -49,12 +51,12 @@ class Examples:
     frames: int
 
     def _layout_of(self, tensor: Tensor) -> str | None:
-        if self.layout == FOLDED:
-            return FOLDED if tensor.dim() == 4 and len(tensor) % self.frames == 0 else None
+        if self.layout == FOLDED and tensor.dim() == 4 and len(tensor) % self.frames == 0:
+            return FOLDED
         if tensor.dim() != 5:
             return None
-        has_colours = (layout for layout in ("BCTHW", "BTCHW", "BTHWC") if tensor.shape[layout.index("C")] == 3)
-        return self.layout or next(has_colours, "BCTHW")
+        has_colours = (layout for layout in _FIVE_AXES if tensor.shape[layout.index("C")] == 3)
+        return self.layout if self.layout in _FIVE_AXES else next(has_colours, "BCTHW")
 
     def clip_shape(self) -> torch.Size | None:
         """(B, C, T, H, W) of the longest clip, as of the fast pathway among several."""

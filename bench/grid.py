@@ -20,6 +20,12 @@ def first_request(suite: Suite) -> Request:
     return Request(**first, backbones=(suite.backbone or [])[:1], options=options, layout=suite.layout)
 
 
+def named_variants(suite: Suite) -> list[dict[str, str]]:
+    """The later values that are text, and so may lead a factory to another file."""
+    axes = suite.set | {"backbone": suite.backbone or []}
+    return [{key: value} for key, values in axes.items() for value in values[1:] if isinstance(value, str)]
+
+
 def _own_axes(entry: Entry, suite: Suite) -> dict[str, list[Any]]:
     axes = {key: values for key, values in suite.set.items() if key in entry.options}
     return axes | ({"backbone": suite.backbone} if suite.backbone and "backbone" in entry.parameters else {})

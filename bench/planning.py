@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from inspect import Parameter
 from typing import Any
 
 from framecost.bench.case import PATCH_SIDE, Case
@@ -38,6 +39,7 @@ class Request:
             self,
             options={key: value for key, value in self.options.items() if key in entry.options},
             backbones=self.backbones if "backbone" in entry.parameters else (),
+            classes=self.classes if "classes" in entry.parameters else None,
             layout=self.layout if entry.origin == "user" else None,
         )
 
@@ -58,6 +60,8 @@ def vary(case: Case, settings: Mapping[str, Any]) -> Case:
 
 def with_axes(case: Case, axes: Mapping[str, Any]) -> Case:
     changes = {key: value for key, value in axes.items() if key != "patches"}
+    if "classes" in changes:
+        changes["classes"] = _classes(lookup(case.model), changes["classes"])
     return case.but(**changes, **({"size": size_for(axes["patches"])} if "patches" in axes else {}))
 
 
@@ -68,18 +72,31 @@ def with_options(case: Case, options: Mapping[str, Any]) -> Case:
     return case.but(options={key: value for key, value in checked.items() if value != entry.options[key]})
 
 
+def _classes(entry: Entry, asked: int | None) -> int | None:
+    """None for a model that is not told: its number of classes is unknown."""
+    return (asked or entry.classes) if "classes" in entry.parameters else None
+
+
 def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
     """The chosen baseline, or else the model's own, on the same input."""
     name = chosen or lookup(case.model).baseline
     if name is None:
         return None
-    if name == case.model:
-        return case if chosen else case.but(options={})
     entry = lookup(name)
+    # A baseline stands at its defaults, and shares only the options that have none.
+    options = {key: value for key, value in case.options.items() if entry.options.get(key) is Parameter.empty}
+    if name == case.model:
+        return case.but(options=options)
+    if not lookup(case.model).takes_square_clip:
+        raise InputError(
+            f"{case.model} brings inputs that are no square clip, so {name} cannot be fed the same. "
+            "Make them square, or leave out --baseline and name both models."
+        )
     shares_backbone = family(case.backbone) != "other" and entry.takes_backbone(case.backbone or "")
     return case.but(
         model=name,
-        options={},
+        options=options,
+        classes=_classes(entry, case.classes),
         backbone=case.backbone if shares_backbone else entry.backbone,
         layout=case.layout if entry.origin == "user" else None,
     )
@@ -101,6 +118,8 @@ def plan(entries: Sequence[Entry], request: Request) -> list[Case]:
             raise InputError(f"--set {key} is no option of {_names(entries)}. {suggest(key, known_options)}")
     if request.layout and not any(entry.origin == "user" for entry in entries):
         raise InputError("--layout is for your own factories and blocks; other models know theirs. Leave it out.")
+    if request.classes and not any("classes" in entry.parameters for entry in entries):
+        raise InputError(f"--classes has no effect on {_names(entries)}. Give the factory a `classes` argument.")
     size = size_for(request.patches) if request.patches else request.size
     device = resolve_device(request.device)
     backbones: dict[str, str] = {family(name): name for name in request.default_backbones}
@@ -112,7 +131,7 @@ def plan(entries: Sequence[Entry], request: Request) -> list[Case]:
             frames=request.frames or entry.frames,
             size=size or entry.size,
             batch=request.batch or entry.batch,
-            classes=request.classes or entry.classes,
+            classes=_classes(entry, request.classes),
             backbone=backbones.get(family(entry.backbone), entry.backbone) if "backbone" in entry.parameters else None,
             layout=layout_named(request.layout) if request.layout and entry.origin == "user" else None,
             device=device,

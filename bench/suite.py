@@ -124,6 +124,8 @@ def _validated(values: dict[str, Any], where: str) -> Suite:
         first = error.errors()[0]
     key = str(first["loc"][0])
     place = where.replace("{}", key.replace("_", "-") if where.startswith("--") else key)
+    if key in ("out", "format", "json", "dry_run"):
+        raise InputError(f"{place} is not a key of a suite. Give --{key.replace('_', '-')} on the command line.")
     if first["type"] == "extra_forbidden":
         raise InputError(f"{place} is not a key of a suite. {suggest(key, Suite.model_fields)}")
     if first["type"] == "literal_error":

@@ -7,7 +7,7 @@ from framecost.bench.case import Case
 from framecost.bench.counting.cases import count_fields, extra_fields, fvcore_fields
 from framecost.bench.fingerprint import code_of, key_of
 from framecost.bench.journal import REPLACED, Journal
-from framecost.bench.machine import default_threads, describe_machine, memory_limit_mb
+from framecost.bench.machine import describe_machine, memory_limit_mb, usable_cores
 from framecost.bench.privacy import without_paths
 from framecost.bench.recording import make_record
 from framecost.bench.records import Record, Run
@@ -19,13 +19,13 @@ from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 
 # Small rounds lose little to an interruption; a group of models on one input may make one larger.
 _USUAL_ROUND, _LARGEST_ROUND = 8, 16
+_REFERENCE_THREADS = 4
 
 
 def reference_case(device: str) -> Case:
     """Timed in every round, to show the machine's drift. `classes` keeps it apart from anyone's own case."""
-    return Case(
-        model="pool-avg", backbone="resnet18", frames=2, size=112, classes=11, device=device, threads=default_threads()
-    )
+    threads = min(usable_cores(), _REFERENCE_THREADS)
+    return Case(model="pool-avg", backbone="resnet18", frames=2, size=112, classes=11, device=device, threads=threads)
 
 
 def batches(groups: Sequence[Sequence[Case]]) -> Iterator[list[Case]]:
@@ -48,10 +48,22 @@ class Sweep:
     ) -> None:
         self.baselines, self.journal, self.run, self.limits = baselines, journal, run, limits
         self.counts_only = counts_only
-        manner = "counts" if counts_only else run.effort
-        self.keys = {case: key_of(case, baseline, manner) for case, baseline in baselines.items()}
-        finished = {record.key for record in journal.records if record.status in ("ok", "unsupported")}
+        # A record from a more thorough run is as good as done.
+        manners = ["counts", *EFFORTS]
+        manners = manners[manners.index("counts" if counts_only else run.effort) :]
+        finished = {record.key: record for record in journal.records if record.status in ("ok", "unsupported")}
+        self.keys: dict[Case, str] = {}
+        for case, baseline in baselines.items():
+            keys = [key_of(case, baseline, manner) for manner in (manners if finished else manners[:1])]
+            self.keys[case] = next((key for key in keys if key in finished), keys[0])
         self.todo = {case for case, key in self.keys.items() if key not in finished}
+        for case, baseline in baselines.items():
+            # Its baseline failed last time, so the comparison is still owed.
+            if case not in self.todo and baseline in self.todo:
+                done = finished[self.keys[case]]
+                if done.status == "ok" and (done.baseline is None or (done.latency_ms and not done.latency_ratio)):
+                    self.todo.add(case)
+                    self.keys[case] = key_of(case, baseline, manners[0])
         self.rounds = max((record.round or 0 for record in journal.records), default=0)
         self.progress: Callable[[float], None] = lambda share: None
 
@@ -65,18 +77,19 @@ class Sweep:
         moved = self.journal.set_aside(lambda r: r.case() in again and r.machine == describe_machine(r.device))
         if moved:
             warn(
-                f"{moved} earlier records failed, or were made by other code, on another machine or at another "
+                f"{moved} earlier records failed, or were made by other code, on another machine or at a lower "
                 f"effort. They are measured again, and kept in {REPLACED}."
             )
 
     def measure(self, groups: Sequence[Sequence[Case]], progress: Callable[[float], None]) -> None:
         self.progress = progress
         remaining = [[case for case in group if case in self.todo] for group in groups]
-        with Pool(self.limits) as pool:
+        with Pool(self.limits, self.baselines) as pool:
             for batch in batches(remaining) if not self.counts_only else [[c for g in remaining for c in g]]:
                 rows = self._count(pool, batch)
                 if not self.counts_only:
                     self._trace(pool, rows)
+                    pool.free_accelerators()
                     self._time(rows)
 
     def _save(self, case: Case, fields: Fields) -> None:

@@ -44,7 +44,7 @@ def measure_table(
             else:
                 rows[case] |= outcome
 
-    with Pool(limits) as pool:
+    with Pool(limits, baselines) as pool:
         for case, failure in stage("Counting", count_fields):
             if failure.bad_input:
                 raise InputError(failure.cause if case.model in failure.cause else f"{case.model}: {failure.cause}")

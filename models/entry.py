@@ -30,6 +30,7 @@ class Entry:
     classes: int = 400
     min_frames: int = 1
     batch: int = 1
+    takes_square_clip: bool = True
     origin: Literal["ours", "zoo", "user"] = "ours"
     layout: str | None = None
     growth: Growth | None = None
@@ -39,7 +40,10 @@ class Entry:
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        named = inspect.signature(self.builder).parameters.items()
+        try:
+            named = inspect.signature(self.builder, eval_str=True).parameters.items()
+        except NameError:  # an annotation that only type checkers can resolve
+            named = inspect.signature(self.builder).parameters.items()
         return {name: p for name, p in named if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
     @cached_property
@@ -68,17 +72,23 @@ class Entry:
         for key, value in options.items():
             if key not in self.options:
                 raise InputError(f"{self.name} has no option {key!r}. {suggest(key, self.options)}")
-            annotation = self.parameters[key].annotation
+            annotation, default = self.parameters[key].annotation, self.options[key]
+            if annotation is inspect.Parameter.empty and isinstance(value, str):
+                # The default shows the type, and "no" must not count as true.
+                annotation = type(default) if isinstance(default, int | float | tuple | list) else annotation
             if annotation is inspect.Parameter.empty or isinstance(annotation, str):
                 checked[key] = value
                 continue
+            if annotation is str and isinstance(value, int | float):
+                value = str(value)
             try:
                 checked[key] = TypeAdapter(annotation).validate_python(value)
             except PydanticSchemaGenerationError:  # a type of the user's own
                 checked[key] = value
             except ValidationError as error:
                 problem = error.errors()[0]["msg"]
-                raise InputError(f"{self.name} cannot take {key}={value}. {problem}.") from None
+                hint = f" Write a list in brackets, as in {key}=[1,2]." if isinstance(default, tuple | list) else ""
+                raise InputError(f"{self.name} cannot take {key}={value}. {problem}.{hint}") from None
         return checked
 
     def build(self, **settings: Any) -> Any:

@@ -13,6 +13,12 @@ Key = TypeVar("Key", bound=Hashable)
 INPUT = ("frames", "size", "batch", "classes")
 CONDITIONS = ("machine", "device", "threads", "dtype", "optimize", "mode")
 _FIXED = ("model", "backbone", "layout", *INPUT, *CONDITIONS)
+_OPTION = "set."
+
+
+def _option_axis(key: str) -> str:
+    """A model's option may share its name with one of our axes."""
+    return _OPTION + key if key in (*_FIXED, "patches") else key
 
 
 def value(record: Record, axis: str) -> Any:
@@ -20,6 +26,7 @@ def value(record: Record, axis: str) -> Any:
         return record.column
     if axis in _FIXED or axis == "patches":
         return getattr(record, axis)
+    axis = axis.removeprefix(_OPTION)
     option = record.options.get(axis, record.default_options.get(axis))
     return option if isinstance(option, Hashable) else str(option)
 
@@ -31,11 +38,18 @@ def group(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, 
     return dict(groups)
 
 
+def caveats(records: Sequence[Record]) -> str:
+    """What a figure drawn from these records leaves out."""
+    notes = ["macs are a lower bound"] if any(record.uncounted for record in records) else []
+    notes += ["without flow"] if any(record.flow_ms for record in records) else []
+    return f" ({'; '.join(notes)})" if notes else ""
+
+
 class Axes:
     """The axes on which a set of records differ. A backbone or an option that follows from the model is not one."""
 
     def __init__(self, records: Sequence[Record]) -> None:
-        self.options = list(dict.fromkeys(key for record in records for key in record.options))
+        self.options = list(dict.fromkeys(_option_axis(key) for record in records for key in record.options))
         by_model = group(records, lambda record: record.model).values()
 
         def differs(axis: str, among: Iterable[Record]) -> bool:
@@ -51,7 +65,7 @@ class Axes:
         for name in names:
             if name not in known:
                 raise InputError(f"The results have no axis {name!r}. {suggest(name, known)}")
-        return list(names)
+        return [name if self._as_patches or name != "patches" else "size" for name in names]
 
     def describe(self, record: Record, axes: Iterable[str]) -> str:
         shown = ("patches" if axis == "size" and self._as_patches else axis for axis in axes)

@@ -52,6 +52,10 @@ def gmacs(record: Record) -> str:
     return ("≥" if record.uncounted else "") + number(record.macs, 1e9, digits=4)
 
 
+def latency_with_margin(record: Record) -> str:
+    return f"{number(record.latency_ms)} {margin(record)}{flow(record)}" if record.latency_ms else record.status
+
+
 def latency(record: Record) -> str:
     if record.status != "ok":
         return record.status

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from numpy.polynomial import Polynomial
 
 from framecost.bench.records import Record
-from framecost.reports.axes import Axes, group
+from framecost.reports.axes import Axes, caveats, group
 from framecost.reports.cells import MISSING
 from framecost.reports.document import Block, Heading, Table
 from framecost.reports.drift import CROSSING_NOTE, mark, slower
@@ -86,10 +86,8 @@ def crossover_section(records: Sequence[Record], axes: Axes) -> list[Block]:
             a, b = pairs[0]
             expected = _is_divided_and_joint(a, b) and a.backbone == b.backbone
             if expected or _overtaking(_mac_gaps(pairs)) or _overtaking(_clock_signs(pairs)):
-                bound = " (lower bounds)" if a.uncounted or b.uncounted else ""
-                rows.append(
-                    [axes.variant(a), axes.variant(b), context or MISSING, by_macs(pairs) + bound, by_clock(pairs)]
-                )
+                names = [axes.variant(record) + caveats([record]) for record in (a, b)]
+                rows.append([*names, context or MISSING, by_macs(pairs), by_clock(pairs)])
     caption = (
         "Where the first model becomes the cheaper one as T grows. By the clock, a model is cheaper only where the two "
         f"intervals do not overlap. {CROSSING_NOTE if any(row[-1].endswith(CROSSING_NOTE[0]) for row in rows) else ''}"

@@ -12,11 +12,11 @@ from framecost.reports.plots import latency_against_macs
 def _caption(records: Sequence[Record]) -> str:
     caption = (
         "GMACs are 10⁹ multiply-accumulates of convolutions and matrix products for one view, counted by framecost; "
-        "views are clips × crops. Latency is the median forward pass for one view, in worker processes timed in "
-        f"alternation, and memory is its peak with the weights: {provenance.conditions(records)}."
+        "views are clips × crops. Latency is the median forward pass for one view, with its 95% interval, "
+        f"timed in alternation, and memory is its peak with the weights: {provenance.conditions(records)}."
     )
     if any(record.batch > 1 for record in records):
-        caption += " GMACs, latency and memory are for the whole batch."
+        caption += " Where the batch is larger than 1, latency and memory are for all of it."
     if any(record.accuracy is not None for record in records):
         caption += " Accuracies were supplied by the author and not measured."
     if any(record.uncounted for record in records):
@@ -34,11 +34,13 @@ def overview(records: Sequence[Record]) -> list[Table]:
         "Frames": lambda r: str(r.frames) if cells.has_clip(r) else cells.MISSING,
         "Size": lambda r: str(r.size) if r.own_inputs is None else cells.shape(r),
         "Params (M)": lambda r: number(r.params, 1e6, digits=4),
-        "GMACs × views": lambda r: f"{cells.gmacs(r)} × {cells.views(r.views) if r.views else 1}",
+        "GMACs × views": lambda r: f"{cells.per_video(r, (1, 1))} × {cells.views(r.views) if r.views else 1}",
         "GMACs per video": lambda r: cells.per_video(r, r.views or (1, 1)),
-        "Latency (ms)": cells.latency,
+        "Latency (ms)": cells.latency_with_margin,
         "Memory (MB)": lambda r: number(r.peak_memory_mb),
     }
+    if any(record.batch > 1 for record in records):
+        columns["Batch"] = lambda r: str(r.batch)
     if any(record.accuracy is not None for record in records):
         columns["Accuracy (supplied)"] = lambda r: cells.MISSING if r.accuracy is None else str(r.accuracy)
     return [table_of("efficiency", records, columns, _caption(records)), comparison.differences("differences", records)]

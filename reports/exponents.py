@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import linear_regression
 
 from framecost.bench.records import Record
-from framecost.reports.axes import Axes
+from framecost.reports.axes import Axes, caveats
 from framecost.reports.cells import MISSING
 from framecost.reports.document import Block, Heading, Table
 from framecost.reports.drift import CROSSING_NOTE, comparable, crosses_rounds, mark
@@ -28,7 +28,7 @@ def _row(name: str, members: Sequence[Record], along: str) -> list[str]:
     latency = exponent([position(record, along) for record in timed], [time.middle for time in comparable(timed)])
     growth = members[0].growth
     return [
-        name,
+        name + caveats(members),
         f"{SYMBOLS[along]} = {xs[0]:g}–{xs[-1]:g}",
         growth.says if growth else MISSING,
         _text(exponent(xs, [record.growth.amount if record.growth else None for record in members])),

@@ -33,6 +33,8 @@ def pivot(
         found = {heading(record): record for record in members}
         side = [cells.MISSING if part is None else str(part) for part in key]
         shown.append([*side, *(cell(found[h]) if h in found else cells.MISSING for h in headings)])
+        if metric.timed and any(record.flow_ms for record in members):
+            side[0] += " (without flow)"
         plain.append([*side, *(metric.figure(found[h]) if h in found else "" for h in headings)])
     caption = f"{metric.title}. {legend(records) if metric.timed else ''}".strip()
     return Table(name, [*rows, *headings], shown, caption, plain)

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import stats
 
 from framecost.bench.records import Record
-from framecost.reports.axes import CONDITIONS, Axes, group, value
+from framecost.reports.axes import CONDITIONS, Axes, caveats, group, value
 from framecost.reports.cells import MISSING, number
 from framecost.reports.document import Block, Heading, Table
 from framecost.reports.drift import CROSSING_NOTE, comparable, crosses_rounds, mark, round_of, slower
@@ -61,11 +61,16 @@ def prediction_section(records: Sequence[Record], axes: Axes) -> list[Block]:
     )
     wrong = sorted((pair for members in groups for pair in wrongly_ranked(members)), key=_slowdown, reverse=True)
     rows = [
-        [axes.name(a), axes.name(b), f"{(a.macs or 0) / (b.macs or 1):.3f}", f"{_slowdown((a, b)):.2f}{mark(a, b)}"]
+        [
+            axes.name(a) + caveats([a]),
+            axes.name(b) + caveats([b]),
+            f"{(a.macs or 0) / (b.macs or 1):.3f}",
+            f"{_slowdown((a, b)):.2f}{mark(a, b)}",
+        ]
         for a, b in wrong[:_PAIRS_SHOWN]
     ]
     caption = (
-        f"The {len(rows)} worst of {len(wrong)} pairs that macs rank wrongly, with intervals that do not overlap. "
+        f"Ranked wrongly by macs, with intervals that do not overlap: {len(wrong)} found, the worst first. "
         "Every pair within a round is tried, and beyond it each case against the fastest with more macs."
     )
     pairs = Table("ranked-wrongly", ["Fewer macs, but slower", "Than", "× macs", "× latency"], rows, caption)

@@ -101,9 +101,11 @@ def conditions(records: Sequence[Record]) -> str:
     def each(template: str) -> str:
         return " or ".join(dict.fromkeys(template.format(r=record) for record in records))
 
-    shapes = {(record.frames, record.size) for record in records}
-    one_shape = len(shapes) == 1 and not any(record.own_inputs for record in records)
-    clip = each("{r.frames} frames of {r.size} × {r.size}, ") if one_shape else ""
+    parts = []
+    if not any(record.own_inputs for record in records):
+        parts += [each("{r.frames} frames")] if len({record.frames for record in records}) == 1 else []
+        parts += [each("{r.size} × {r.size} pixels")] if len({record.size for record in records}) == 1 else []
+    clip = " of ".join(parts) + ", " if parts else ""
     machines = " or ".join(dict.fromkeys(hardware(record.machine) for record in records))
     text = f"{clip}batch {each('{r.batch}')}, {each('{r.dtype}')}, {each('{r.threads}')} threads, {machines}"
     return text + (", which was busy, so latencies are too high" if any(r.busy for r in records) else "")

@@ -53,7 +53,7 @@ def overview(records: Sequence[Record]) -> list[Table]:
     counts: dict[str, Callable[[Record], str]] = {
         "Model": name,
         "Input": cells.shape,
-        "Classes": lambda r: str(r.classes),
+        "Classes": lambda r: exact(r.classes),
         "Params (M), printed": lambda r: exact(_printed(r).params_m),
         "Params (M), measured": lambda r: number(r.params, 1e6, digits=4),
         "GMACs, printed": lambda r: exact(_printed(r).gmacs),
@@ -64,16 +64,16 @@ def overview(records: Sequence[Record]) -> list[Table]:
         "Model": name,
         "Views": lambda r: cells.views(_views(r)),
         "GMACs per video": lambda r: cells.per_video(r, _views(r) or (1, 1)),
-        "Latency per view (ms)": cells.latency,
+        "Latency per view (ms)": cells.latency_with_margin,
         "Peak memory (MB)": lambda r: number(r.peak_memory_mb),
-        "Source": lambda r: _printed(r).source,
+        "Paper": lambda r: _printed(r).source,
     }
     return [
         table_of(
             "published",
             records,
             counts,
-            "Printed figures are from papers and model zoos; measured ones are counted here, for one view. "
+            "Printed figures are from the paper or from model zoos; measured ones are counted here, for one view. "
             "† is a reconstruction from the paper, with no independent implementation behind it.",
         ),
         table_of(
@@ -82,7 +82,7 @@ def overview(records: Sequence[Record]) -> list[Table]:
             costs,
             "Views are clips × crops, as published or given with --views. Cost per video is derived: measured "
             "GMACs times views, or one view where none is known. "
-            f"Latency is measured: {provenance.conditions(records)}.",
+            f"Latency is measured, with its 95% interval: {provenance.conditions(records)}.",
         ),
     ]
 

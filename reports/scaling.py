@@ -6,7 +6,7 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from framecost.bench.records import Record
-from framecost.reports.axes import Axes, group
+from framecost.reports.axes import Axes, caveats, group
 from framecost.reports.document import Block, Heading, Plot
 from framecost.reports.drift import comparable, crosses_rounds
 from framecost.reports.metrics import METRICS, Metric
@@ -27,6 +27,7 @@ def position(record: Record, along: str) -> float:
 
 
 def _draw(series: Series, along: str, metrics: Sequence[Metric], figure: Figure) -> None:
+    metrics = [m for m in metrics if any(m.of(record) for members in series.values() for record in members)]
     figure.set_size_inches(max(7, 3.6 * len(metrics)), 3.8 + 0.22 * ((len(series) + 1) // 2))
     everything = [record for members in series.values() for record in members]
     timed = [record for record in everything if record.latency_ms]
@@ -46,9 +47,7 @@ def _draw(series: Series, along: str, metrics: Sequence[Metric], figure: Figure)
                     [t.middle for t in spans],
                     [[t.middle - t.low for t in spans], [t.high - t.middle for t in spans]],
                 )
-            bound = " (macs are a lower bound)" if any(record.uncounted for record in members) else ""
-            flow = " (without flow)" if any(record.flow_ms for record in members) else ""
-            handles[plain(name + bound + flow)] = panel.errorbar(
+            handles[plain(name + caveats(members))] = panel.errorbar(
                 xs, ys, errors, capsize=2, markersize=5, **style(index)
             )
         corrected = metric.timed and crosses_rounds(timed)
@@ -61,7 +60,9 @@ def _draw(series: Series, along: str, metrics: Sequence[Metric], figure: Figure)
 
 
 def _plots(series: Series, along: str, axes: Axes, metrics: Sequence[Metric]) -> list[Block]:
-    lines = [(name, members) for name, members in series.items() if sum(r.macs is not None for r in members) > 1]
+    lines = [
+        (name, members) for name, members in series.items() if sum(bool(r.macs or r.latency_ms) for r in members) > 1
+    ]
     facets: dict[str, list[tuple[str, Sequence[Record]]]] = {}
     for name, members in lines:
         context = axes.context(members[0], along) if len(lines) > _LINES_IN_A_PLOT / 2 else ""

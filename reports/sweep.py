@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from framecost.bench.records import Record
+from framecost.errors import InputError
 from framecost.reports import cells, provenance
 from framecost.reports.axes import Axes, group, value
 from framecost.reports.budget import budget_table
@@ -21,7 +22,7 @@ TRAINING = (
     "Its macs are those of both passes; the optimiser has none."
 )
 COMPILING = "Compile time is the first call, with an empty compiler cache. It is no part of the latency."
-_CASE_METRICS = ("params", "macs", "latency_ms", "p90_ms", "clips_per_s", "frames_per_s", "gmacs_per_s")
+_CASE_METRICS = ("params", "macs", "latency_ms", "p90_ms", "flow_ms", "clips_per_s", "frames_per_s", "gmacs_per_s")
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,14 @@ class View:
         return not (self.is_pivot() or self.budget_ms or self.budget_mb)
 
 
+def _conditions(records: Sequence[Record]) -> str:
+    backbones = " or ".join(dict.fromkeys(record.backbone for record in records if record.backbone))
+    return f"Conditions: {provenance.conditions(records)}." + (f" Backbones: {backbones}." if backbones else "")
+
+
 def _cases(records: Sequence[Record], axes: Axes) -> Table:
     columns: dict[str, Callable[[Record], str]] = {"Model": axes.variant}
-    columns |= {axis: lambda r, axis=axis: str(value(r, axis)) for axis in axes.shared}
+    columns |= {axis: lambda r, axis=axis: cells.exact(value(r, axis)) for axis in axes.shared}
     side = list(columns.values())
     names = (*_CASE_METRICS, "latency_ratio", "peak_memory_mb", "compile_s")
     metrics = [METRICS[name] for name in names if any(getattr(record, name) is not None for record in records)]
@@ -57,7 +63,7 @@ def _cases(records: Sequence[Record], axes: Axes) -> Table:
     if any(record.status != "ok" for record in records):
         columns["Status"] = lambda record: record.status
     timed = any(record.latency_ms for record in records)
-    table = table_of("cases", records, columns, f"{provenance.conditions(records)}. {legend(records) if timed else ''}")
+    table = table_of("cases", records, columns, f"{_conditions(records)} {legend(records) if timed else ''}")
     status = [columns["Status"]] if "Status" in columns else []
     plain = [
         [*(c(r) for c in side), *(m.figure(r, status=False) for m in metrics), *(c(r) for c in status)] for r in records
@@ -89,6 +95,8 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
         columns = view.columns or (["machine"] if "machine" not in view.rows else [])
         rows = view.rows or (["model"] if "model" not in columns else [])
         main.append(pivot("pivot", records, axes, metric, axes.named(rows), axes.named(columns)))
+    if (view.budget_ms or view.budget_mb) and not timed and any(record.status == "ok" for record in records):
+        raise InputError("A budget needs timings, and these results hold only counts. Leave out the budget.")
     cases = _cases(records, axes)
     most_ms, most_mb = view.budget_ms or records[-1].run.budget_ms, view.budget_mb or records[-1].run.budget_mb
     budget = [budget_table(records, axes, most_ms, most_mb)] if most_ms or most_mb else []
@@ -97,7 +105,7 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     method += [provenance.TIMING, provenance.MEMORY] if timed else []
     method += [TRAINING] if any(record.mode == "train" for record in records) else []
     method += [COMPILING] if any(record.compile_s for record in records) else []
-    document: list[Block] = [Heading("Sweep", 1), f"{len(records):,} cases: {provenance.conditions(records)}.", *main]
+    document: list[Block] = [Heading("Sweep", 1), f"{len(records):,} cases. {_conditions(records)}", *main]
     document += [Heading("What fits the budget"), *budget] if budget else []
     for along in swept:
         document += scaling_section(records, axes, along)

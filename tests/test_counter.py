@@ -1,8 +1,11 @@
 """Every spelling of a product, against macs derived on paper."""
 
+import collections
 import functools
 import random
 import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -166,6 +169,30 @@ def test_a_branch_on_values_is_counted_by_running(through, sign, macs):
     assert (cost.macs, cost.counted_by) == (macs, "running")
 
 
+def test_state_in_helper_objects_is_restored():
+    def remember(x):
+        module.recent.append(x + 1)
+        module.helper.cache["weight"] = x * 2
+        return x
+
+    module = Apply(remember)
+    module.recent, module.helper = collections.deque(maxlen=2), types.SimpleNamespace(cache={})
+    framecost.count(module, R(2))
+    assert (list(module.recent), module.helper.cache) == ([], {})
+
+
+def test_a_kept_fake_tensor_gets_a_warning():
+    kept = []
+    with pytest.warns(UserWarning, match="no values"):
+        framecost.count(Apply(lambda x: kept.append(x + 1)), R(2))
+
+
+def test_work_in_another_thread_is_named():
+    with ThreadPoolExecutor(1) as threads:
+        module = Apply(lambda x, layer: threads.submit(layer, x).result(), nn.Linear(6, 4))
+        assert framecost.count(module, R(2, 6)).uncounted == ("layers run in other threads",)
+
+
 def test_a_globally_cached_mask_still_works_after_counting():
     mask = functools.cache(lambda length: torch.ones(length, length).tril())
     module = Apply(lambda x: x @ mask(x.shape[1]))
@@ -178,6 +205,8 @@ def test_a_globally_cached_mask_still_works_after_counting():
     [
         (torch.fft.rfft, "aten::_fft_r2c"),
         (torch.linalg.inv, "aten::linalg_inv_ex"),
+        (lambda x: torch.einsum("i,j,j->ij", *x[:3]), "aten::einsum"),
+        (lambda x: torch.vmap(torch.outer)(x, x), "aten::outer"),
         (lambda x: torch.cdist(x, x), "aten::_cdist_forward"),
         (lambda x: torch.mm(x.to_sparse(), x), "aten::mm"),
     ],
@@ -198,7 +227,7 @@ class Scan(nn.Linear):
 
 def test_formulas_for_an_operator_and_a_module(monkeypatch):
     monkeypatch.setattr(custom, "OPERATOR_FORMULAS", {})
-    monkeypatch.setattr(custom, "_MODULE_FORMULAS", {})
+    monkeypatch.setattr(custom, "MODULE_FORMULAS", {})
     module = Apply(lambda x, a, b: b(a(x, state=5)), Scan(6, 6), nn.Linear(6, 1))
 
     def counted():
@@ -210,6 +239,7 @@ def test_formulas_for_an_operator_and_a_module(monkeypatch):
     assert counted() == (72 + 60 + 12, (), 132)
     framecost.register_formula(Scan, lambda layer, x, state: layer.in_features * state)
     assert counted() == (30 + 12, (), 30)
+    assert framecost.count(Apply(lambda x: module.parts[0].forward(x, 2)), R(2, 6)).macs == 12
 
 
 class Stateful(nn.Module):

@@ -173,3 +173,31 @@ def test_only_records_of_this_code_and_machine_count_as_done(cli, tmp_path, monk
     monkeypatch.setattr("framecost.bench.fingerprint._this_machine", lambda: "a twin of this machine")
     assert sweep() == (False, 28)
     assert len(lines("replaced.jsonl")) == 3
+
+
+def test_a_file_named_by_a_later_option_value_is_part_of_the_code(cli, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import torch\ndef build(mode): return torch.nn.Conv3d(3, int(open(mode).read()), 1)"
+    )
+    (tmp_path / "small").write_text("1")
+    for width in (2, 5):
+        (tmp_path / "large").write_text(str(width))
+        done = cli("run", "own.py:build", "--set", "mode=small,large", "--counts-only", *TINY)
+        assert sorted(row["params"] for row in saved()) == [4, 4 * width]
+    assert "set.mode=large" in done.out
+
+
+def test_resuming_completes_a_comparison_and_keeps_better_records(cli, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import os, torch\ndef mine(): return torch.nn.Conv3d(3, 5, 1)\n"
+        "def base(): return torch.nn.Conv3d(3, 1 // os.path.exists('mended'), 1)"
+    )
+    words = ["run", "own.py:mine", "--baseline", "own.py:base", "--effort", "quick", *TINY]
+    assert cli(*words, "--counts-only").status == 1
+    (tmp_path / "mended").touch()
+    assert cli(*words, "--counts-only").status == 0
+    assert {row["model"]: row["extra_params"] for row in saved()} == {"own.py:mine": 16, "own.py:base": 0}
+    cli(*words)
+    timed = lines()
+    assert ("2 already" in cli(*words, "--counts-only").err, lines()) == (True, timed)
+    assert all(row["latency_ratio"] for row in saved())

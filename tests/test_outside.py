@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -72,6 +73,9 @@ class Picky(Net):
         return x.view(7, 11)
 
 def nothing(): pass
+def wide(): return Net(), (torch.ones(1, 3, 2, 4, 6),)
+def flag(bias=True, dims=(1, 1)): return nn.Conv3d(3, 2, 1, bias=bias)
+def headed(classes=10): return nn.Conv3d(3, classes, 1)
 def needy(width): return Net()
 """,
 }
@@ -105,6 +109,15 @@ def test_factories_and_layouts(cli, repository, words, macs):
     assert answer(cli("count", *words.split(), *SMALL, "--json"))["macs"] == macs
 
 
+def test_a_baseline_keeps_its_own_defaults(cli, repository):
+    counted = answer(
+        cli("count", "tools/zoo.py:flag", "--set", "bias=no", "--baseline", "tools/zoo.py:headed", "--json")
+    )
+    assert (counted["classes"], counted["params"], counted["extra_params"]) == (None, 6, 6 - 40)
+    counted = answer(cli("count", "conv1d", "--set", "kernel=5", "--baseline", "conv1d", "--json"))
+    assert counted["extra_params"] == 2 * 512**2
+
+
 def test_a_factorys_own_inputs_set_the_recorded_shape(cli, repository):
     counted = answer(cli("count", "tools/zoo.py:fixed", "--json"))
     assert (counted["batch"], counted["frames"], counted["size"], counted["macs"]) == (2, 6, 10, 2 * 600 * 18)
@@ -133,6 +146,10 @@ def test_probing_factories(cli, repository, words, order, field):
         ("tools/zoo.py:broken", ["zoo.py, line 33, `return 1 / 0`", "ZeroDivisionError"]),
         ("tools/zoo.py:Picky", ["`return x.view(7, 11)`", "1 x 3 x 8 x 112 x 112", "--frames, --size or --layout"]),
         ("tools/zoo.py:nothing", ["returned NoneType"]),
+        ("tools/zoo.py:wide --baseline pool-avg", ["no square clip"]),
+        ("tools/zoo.py:flag --set dims=4,4", ["dims=[1,2]"]),
+        ("tools/zoo.py:flag --classes 5", ["`classes` argument"]),
+        ("--temporal torch.nn:BatchNorm1d --insert features", ["fed (1, 512, 8, 1, 1)", "BTC"]),
         ("tools/zoo.py:needy", ["--set width=VALUE"]),
         ("tools/zoo.py:fixed --frames 4", ["6 frames of size 10, not 4"]),
         ("models.net:Net --set kernal=3", ["Did you mean kernel"]),
@@ -169,7 +186,9 @@ def test_paths_are_kept_out_of_records(monkeypatch, tmp_path):
         "cannot open '/data/ann/w.pt'",
         "a/b/c, 1/8 https://x.org/a/b",
     ]
-    assert without_paths(texts) == ["hf:config", "~/a.py:f", "cannot open 'w.pt'", texts[-1]]
+    short = [re.sub(r"\w{4}\.\.\.", "HASH", text) for text in without_paths(texts)]
+    assert short == ["hf:config", "~/a.py:f", "cannot open 'HASH/w.pt'", texts[-1]]
+    assert without_paths("/data/run1/w.pt") != without_paths("/data/run2/w.pt")
 
 
 def test_the_example_block_in_the_residual_branches(cli):

@@ -53,6 +53,9 @@ def test_order(function, order):
         (Apply(lambda x: x - x.mean(2, keepdim=True)), "whole clip", False),
         (Apply(lambda x: x.amax(2)), "whole clip", None),
         (Apply(lambda x, head: head(x.mean(2)), nn.Linear(4, 12)), "whole clip", None),
+        (Apply(lambda x: x.mean(1).amax(1)), "whole clip", None),
+        (Apply(lambda x: x.transpose(1, 2).reshape(1, 48, 1).expand(-1, -1, 12)), 1, True),
+        (Apply(lambda x: x.mean(2)[:, None].expand(-1, 12, -1)), "whole clip", None),
         (Apply(lambda x: {"a": x[..., 2] * x[..., 6]}), 5, None),
     ],
 )
@@ -121,3 +124,8 @@ def test_the_clip_is_lengthened_until_the_field_fits():
 def test_order_of_approaches(name, order):
     with probing(case_of(name, frames=4)) as probe:
         assert probe.order() == order
+
+
+def test_a_saturated_output_is_not_taken_for_reversal_blind():
+    classifier = Apply(lambda x, head: head(255 * x.flatten(1)).softmax(1), nn.Linear(384, 5))
+    assert framecost.probe(classifier, torch.zeros(1, 3, 8, 4, 4)).order == "sensitive"

@@ -13,9 +13,11 @@ from helpers import MACHINE, record
 import framecost
 from framecost.bench.records import Record
 from framecost.bench.store import write_records
+from framecost.reports import efficiency
 from framecost.reports.document import Table
 from framecost.reports.exports import csv_table, latex_table
 from framecost.reports.joining import join
+from framecost.reports.markdown import write_report
 from framecost.reports.sweep import View, sweep_report
 
 SAMPLE = Path(__file__).parent / "data/format-1"
@@ -79,6 +81,17 @@ def test_wrongly_ranked_pairs_are_beyond_noise_and_drift():
         ["lean", "close", "0.334", "2.97"],
         ["far", "heavy", "0.200", "2.00 †"],
     ]
+
+
+def test_timed_and_untimed_series_plot_together(tmp_path):
+    counted = [record(f"m{n}", "sweep", frames=t, macs=t, batch=2) for n in range(9) for t in (2, 4)]
+    write_report(sweep_report(join({"": [*counted, timed("a", 2, 2, 1), timed("a", 4, 4, 2)]}), View())[1], tmp_path)
+    assert len(list(tmp_path.glob("against-T-*.png"))) == 2
+
+
+def test_a_batch_does_not_multiply_the_cost_of_a_view():
+    row = efficiency.overview([record(batch=2, macs=4 * 10**9, views=(10, 3))])[0].rows[0]
+    assert row[4:6] == ["2.000 × 10 × 3", "60.00"]
 
 
 def test_budgets():

@@ -1,5 +1,6 @@
 """Count a forward pass at the dispatcher, from shapes alone where the model allows it."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from framecost.bench.counting.shapes import shapes_only
 from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.structures import map_tensors, tensors_in
 from framecost.bench.variants import loss_of
+from framecost.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,12 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
         faked = Call(call.module, *map_tensors(mode.fake, (call.args, call.kwargs)))
         with mode:
             tally = _run(faked, train)
+    if not train and mode.outlived():
+        warnings.warn(
+            "The model or one of its hooks kept a tensor from the count, outside the module. That tensor has "
+            "no values: clear the cache that holds it before you run the model.",
+            stacklevel=3,
+        )
     return _cost(call.module, tally, "shapes")
 
 
@@ -88,6 +96,8 @@ def count_running(call: Call, *, train: bool = False) -> Cost:
 
 def count(module: nn.Module, /, *args: Any, **kwargs: Any) -> Cost:
     """Parameters, macs and bytes moved of `module(*args, **kwargs)` in eval mode."""
+    if isinstance(module, nn.Module) and not hasattr(module, "training"):
+        raise InputError("Freezing turns a module's parameters into constants. Count it before torch.jit.freeze.")
     call = Call(module, args, kwargs)
     try:
         return count_shapes(call)

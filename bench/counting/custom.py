@@ -8,7 +8,7 @@ from torch import nn
 from framecost.errors import InputError
 
 OPERATOR_FORMULAS: dict[str, Callable[..., int]] = {}
-_MODULE_FORMULAS: dict[type, Callable[..., int]] = {}
+MODULE_FORMULAS: dict[type[nn.Module], Callable[..., int]] = {}
 
 
 def register_formula(target: str | type[nn.Module], macs: Callable[..., int]) -> None:
@@ -20,17 +20,9 @@ def register_formula(target: str | type[nn.Module], macs: Callable[..., int]) ->
     if isinstance(target, str) and "::" in target:
         OPERATOR_FORMULAS[target] = macs
     elif isinstance(target, type) and issubclass(target, nn.Module):
-        _MODULE_FORMULAS[target] = macs
+        MODULE_FORMULAS[target] = macs
     else:
         raise InputError(f'Cannot give {target!r} a formula. Name an operator as "namespace::name", or a module class.')
-
-
-def module_formula(layer: nn.Module) -> Callable[..., int] | None:
-    """A subclass that has its own forward() does other work, and inherits no formula."""
-    for kind in type(layer).__mro__:
-        if kind in _MODULE_FORMULAS or "forward" in vars(kind):
-            return _MODULE_FORMULAS.get(kind)
-    return None
 
 
 def apply(formula: Callable[..., int], name: str, *args: Any, **kwargs: Any) -> int:

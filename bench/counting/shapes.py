@@ -1,9 +1,11 @@
 """Run a model on shapes alone."""
 
+import gc
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,7 @@ from framecost.bench.counting.dispatch import Mode, by_name
 from framecost.bench.structures import map_tensors, tensors_in
 
 _LARGEST_CONSTANT_BYTES = 256e6
+_BORROWS_ONLY_A_TYPE = ("aten::new_zeros", "aten::new_ones", "aten::new_full")
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -28,6 +31,7 @@ class ShapesOnly(Mode):
     def __init__(self, module: nn.Module, device: str) -> None:
         super().__init__()
         self.device = device
+        self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self.mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         # Real tensors whose values must be neither read nor written, by storage. Holding them keeps ids unique.
         self.opaque = {id(s): s for s in (tensor.untyped_storage() for tensor in tensors_of(module))}
@@ -43,6 +47,12 @@ class ShapesOnly(Mode):
         # Even without gradients, matmul looks at this flag to choose between a copy and a batch.
         return empty.requires_grad_(tensor.requires_grad)
 
+    def outlived(self) -> bool:
+        """Whether something still holds a fake result."""
+        if self.made:
+            gc.collect()
+        return bool(self.made)
+
     def _is_constant(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, FakeTensor) and id(tensor.untyped_storage()) not in self.opaque
 
@@ -52,6 +62,8 @@ class ShapesOnly(Mode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
+        if func._schema.name in _BORROWS_ONLY_A_TYPE:
+            args = (torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:])
         constant = all(map(self._is_constant, tensors_in((args, kwargs))))
         if constant and (func._schema.is_mutable or not _NEEDS_VALUES.isdisjoint(func.tags)):
             return func(*args, **kwargs)
@@ -61,6 +73,8 @@ class ShapesOnly(Mode):
             result = func(*fake_args, **fake_kwargs)
         if constant and sum(t.numel() * t.element_size() for t in tensors_in(result)) < _LARGEST_CONSTANT_BYTES:
             return func(*args, **kwargs)
+        if not func._schema.is_mutable:
+            self.made.update((id(tensor), tensor) for tensor in tensors_in(result))
         given = by_name(func, args, kwargs)
         written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
         self.opaque |= {id(s): s for s in (tensor.untyped_storage() for tensor in tensors_in(written))}
@@ -78,6 +92,9 @@ def shapes_only(module: nn.Module, device: str) -> Iterator[ShapesOnly]:
         with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             mode = ShapesOnly(module, device)
             for layer in module.modules():
+                if isinstance(layer, nn.RNNBase):
+                    # On CUDA it reads the weights' addresses.
+                    vars(layer)["flatten_parameters"] = lambda: None
                 for store in (layer._parameters, layer._buffers, vars(layer)):
                     for name, tensor in list(store.items()):
                         if isinstance(tensor, Tensor) and tensor.is_meta:

@@ -46,7 +46,9 @@ class SpelledProducts(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func in _FORMULAS and self.tally.macs == before:
             factors = tensors_in((args, {k: v for k, v in (kwargs or {}).items() if k != "out"}))
-            if len(factors) == 2:
-                name = func.__name__.removeprefix("linalg_")
-                self.tally.add(f"aten::{name}", macs=_FORMULAS[func](args, factors, result))
+            name = f"aten::{func.__name__.removeprefix('linalg_')}"
+            if len(factors) == 2 and not torch._C._functorch.is_batchedtensor(result):
+                self.tally.add(name, macs=_FORMULAS[func](args, factors, result))
+            elif len(factors) > 1 and not self.tally.in_formula:
+                self.tally.uncounted.add(name)
         return result

@@ -1,12 +1,13 @@
 """Add up macs and bytes, by layer and by operator, while a model runs."""
 
+import threading
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -26,18 +27,13 @@ FORMULAS = FORWARD_FORMULAS | BACKWARD_FORMULAS
 _FUSED_FORWARDS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward)
 
 
-@dataclass
-class _Running:
-    name: str
-    has_formula: bool = False
-    on_leaving: ExitStack = field(default_factory=ExitStack)
-
-
 class Tally(OperatorWatcher):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.names = {id(layer): name for name, layer in module.named_modules()}
-        self.running = [_Running("")]
+        self.running = [("", ExitStack())]
+        self.in_formula = False
+        self.thread = threading.get_ident()
         self.by_layer: dict[str, Counter[str]] = defaultdict(Counter)
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
         self.macs = self.attention_macs = self.backward_macs = 0
@@ -45,19 +41,34 @@ class Tally(OperatorWatcher):
         self.memory = LiveMemory()
 
     def enter_layer(self, layer: nn.Module, args: Any) -> None:
-        outer = self.running[-1]
-        has_formula = outer.has_formula or custom.module_formula(layer) is not None
-        self.running.append(_Running(self.names.get(id(layer), outer.name), has_formula))
+        if threading.get_ident() != self.thread:
+            # Dispatch modes belong to one thread.
+            self.uncounted |= {"layers run in other threads"} if id(layer) in self.names else set()
+            return
+        on_leaving = ExitStack()
+        self.running.append((self.names.get(id(layer), self.running[-1][0]), on_leaving))
         if getattr(type(layer), "forward", None) in _FUSED_FORWARDS:
-            self.running[-1].on_leaving.enter_context(torch._C.DisableTorchFunction())
+            on_leaving.enter_context(torch._C.DisableTorchFunction())
 
     def leave_layer(self, layer: nn.Module, args: Any, result: Any) -> None:
-        self.running.pop().on_leaving.close()
+        if threading.get_ident() == self.thread:
+            self.running.pop()[1].close()
 
-    def apply_formula(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
-        formula, name = custom.module_formula(layer), type(layer).__name__
-        if formula and not self.running[-2].has_formula:
-            self._record(name, macs=custom.apply(formula, name, layer, *args, **kwargs))
+    def by_formula(self, kind: type[nn.Module], formula: Callable[..., int]) -> Callable[..., Any]:
+        """A forward() for `kind` that counts its formula, and no macs inside it."""
+        original = kind.forward
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if self.in_formula or threading.get_ident() != self.thread:
+                return original(*args, **kwargs)
+            self.add(kind.__name__, macs=custom.apply(formula, kind.__name__, *args, **kwargs))
+            self.in_formula = True
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self.in_formula = False
+
+        return forward
 
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         result = run()
@@ -65,7 +76,7 @@ class Tally(OperatorWatcher):
         dense = (name in FORMULAS or name in MOVERS) and all(map(is_dense, tensors_in(given)))
         if dense and name in MOVERS:
             self._record(name, bytes_moved=MOVERS[name](given, result))
-        elif self.running[-1].has_formula:
+        elif self.in_formula:
             pass
         elif name in custom.OPERATOR_FORMULAS:
             self.add(name, macs=custom.apply(custom.OPERATOR_FORMULAS[name], name, *run.args, **run.keywords))
@@ -85,12 +96,12 @@ class Tally(OperatorWatcher):
         self.backward_macs = self.macs - forward
 
     def add(self, operator: str, *, macs: int) -> None:
-        if macs and not self.running[-1].has_formula:
+        if macs and not self.in_formula:
             self._record(operator, macs=macs)
 
     def _record(self, operator: str, **amounts: int) -> None:
         self.macs += amounts.get("macs", 0)
-        self.by_layer[self.running[-1].name].update(amounts)
+        self.by_layer[self.running[-1][0]].update(amounts)
         self.by_operator[operator].update(amounts, calls=1)
 
 
@@ -101,7 +112,8 @@ def tallying(module: nn.Module) -> Iterator[Tally]:
         # Global hooks, as hooks on the layers would switch off nn.TransformerEncoderLayer's fused path.
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(tally.enter_layer))
         stack.enter_context(nn.modules.module.register_module_forward_hook(tally.leave_layer, always_call=True))
-        for layer in filter(custom.module_formula, module.modules()):
-            stack.enter_context(layer.register_forward_pre_hook(tally.apply_formula, with_kwargs=True))
+        # On the class, so that a layer in a plain list or a direct call to forward() is caught too.
+        for kind, formula in custom.MODULE_FORMULAS.items():
+            stack.enter_context(patch.object(kind, "forward", tally.by_formula(kind, formula)))
         with uncompiled(), warnings.catch_warnings(action="ignore"), SpelledProducts(tally), tally:
             yield tally

@@ -32,10 +32,10 @@ class Dependence:
         inside = (self.first > self.first.min()) & (self.last < self.last.max())
         return bool((inside & (self.spans() == self.widest())).any())
 
-    def causal(self, axis: int | None, batch: int) -> bool | None:
+    def causal(self, axis: int | None, batch: int, input_axis: int = 2) -> bool | None:
         """Whether no step depends on a frame after its own share of the clip."""
         if axis is None:
-            axis = self._time_axis(batch)
+            axis = self._time_axis(batch, input_axis)
         if axis is None or self.shape[axis] < 2:
             return None
         latest = self._latest_along(axis, batch)
@@ -49,16 +49,18 @@ class Dependence:
         folded_into_batch = axis == 0 and len(latest) == batch * self.frames
         return latest.view(batch, -1).amax(0) if folded_into_batch else latest
 
-    def _time_axis(self, batch: int) -> int | None:
-        """The axis along which dependence moves forward, or else a lone one of the clip's length."""
+    def _time_axis(self, batch: int, input_axis: int) -> int | None:
+        """The axis along which dependence moves forward: steps, or the tokens of one frame after another's."""
         profiles = {axis: self._latest_along(axis, batch) for axis in range(len(self.shape))}
         advancing = [
             axis
             for axis, latest in profiles.items()
-            if len(latest) <= self.frames and 0 <= latest[0] < latest[-1] and (latest.diff() >= 0).all()
+            if (len(latest) < self.frames or len(latest) % self.frames == 0)
+            and 0 <= latest[0] < latest[-1]
+            and (latest.diff() >= 0).all()
         ]
-        full_length = [axis for axis, latest in profiles.items() if len(latest) == self.frames]
         if advancing:
-            return max(advancing, key=lambda axis: len(profiles[axis]))
-        # A (batch, classes) output has no time axis even if there are as many classes as frames.
-        return full_length[0] if full_length and len(self.shape) > 2 else None
+            return min(advancing, key=lambda axis: abs(len(profiles[axis]) - self.frames))
+        # Every step sees the last frame. Other axes can match the clip's length by chance, so only the input's counts.
+        kept = len(self.shape) > max(2, input_axis) and self.shape[input_axis] == self.frames
+        return input_axis if kept else None

@@ -1,6 +1,6 @@
 """Probe a module on one clip by changing frames and watching what else changes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from framecost.errors import InputError
 _DISTURBANCE = 100.0
 # A shorter span would have to lose a factor of 100 a frame to fade below float64's precision.
 _FADING_FRAMES = 8
+_FEW_OUTPUTS = 64
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Prober:
         for frame in self.clip.unbind(time_axis):
             frame += torch.randn((), generator=self.generator)
         seen = self._observe(self.clip)
+        if not all(any(t.is_floating_point() or t.is_complex() for t in tensors) for tensors in seen):
+            raise InputError("Whole-number outputs hide small changes. Probe the scores that come before them.")
         self.shapes = [tensors[0].shape for tensors in seen]
         self.plain = [flattened(tensors) for tensors in seen]
         if not all(values.isfinite().all() for values in self.plain):
@@ -68,16 +71,25 @@ class Prober:
         found = [Dependence(self.frames, len(v), s) for v, s in zip(self.plain, self.shapes, strict=True)]
         for depth in range((self.frames + 1) // 2):
             for frame in {depth, self.frames - 1 - depth}:
-                clip = self.clip.clone()
-                changed = clip.select(self.time_axis, frame)
-                changed.normal_(std=_DISTURBANCE, generator=self.generator)
-                for each, plain, tensors in zip(found, self.plain, self._observe(clip), strict=True):
-                    each.note(frame, flattened(tensors) != plain)
+                for clip in self._disturbed(frame):
+                    for each, plain, tensors in zip(found, self.plain, self._observe(clip), strict=True):
+                        each.note(frame, flattened(tensors) != plain)
             widest_unseen = self.frames - depth - 1
             if not every_frame and all(each.widest() > widest_unseen for each in found):
                 break
         self._extend_by_gradient(found)
         return found
+
+    def _disturbed(self, frame: int) -> Iterator[Tensor]:
+        """Among many outputs some always respond. One of a few may hide behind a maximum, so it gets more tries."""
+        few = min(map(len, self.plain)) < _FEW_OUTPUTS
+        for _ in range(2 if few else 1):
+            clip = self.clip.clone()
+            changed = clip.select(self.time_axis, frame).normal_(_DISTURBANCE, _DISTURBANCE, generator=self.generator)
+            yield clip
+            if few:
+                changed.neg_()
+                yield clip
 
     def _extend_by_gradient(self, found: list[Dependence]) -> None:
         """Add dependence that fades below float64's precision, as over a long recurrence."""
@@ -110,5 +122,5 @@ def probe(module: nn.Module, clip: Tensor, time_axis: int = 2, at: str | None = 
         prober = Prober(module, module, widened(clip), time_axis, at)
         prober.require_repeatable()
         found = prober.dependence(every_frame=True)
-        causal = found[-1].causal(None, batch=clip.shape[0] if time_axis else 1)
+        causal = found[-1].causal(None, batch=clip.shape[0] if time_axis else 1, input_axis=time_axis)
         return Behaviour(prober.order(), found[-1].field(), causal, found[0].field())

@@ -6,7 +6,7 @@ from framecost.bench.case import Case
 from framecost.bench.machine import memory_limit_mb
 
 # A worker's own pages, and scratch space that the estimate from shapes does not see.
-_WORKER_MB = 100
+_WORKER_MB = {"cpu": 100, "mps": 300, "cuda": 700}
 _SCRATCH_FACTOR = 1.5
 
 
@@ -17,7 +17,7 @@ def rounds_of(
 
     def fits(cases: list[Case]) -> bool:
         members = {*cases, *filter(None, map(baselines.get, cases))}
-        need = sum(_WORKER_MB + _SCRATCH_FACTOR * estimates_mb.get(case, 0) for case in members)
+        need = sum(_WORKER_MB[case.device] + _SCRATCH_FACTOR * estimates_mb.get(case, 0) for case in members)
         return (
             len(cases) <= most_cases
             and need <= memory_limit_mb(None, cases[0].device)

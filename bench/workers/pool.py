@@ -1,6 +1,6 @@
 """Untimed jobs, spread over worker processes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from queue import SimpleQueue
@@ -18,9 +18,11 @@ _MOST_WORKERS = 4
 class Pool:
     """Workers are kept from job to job, since torch's shape caches make later counts much faster."""
 
-    def __init__(self, limits: Limits) -> None:
-        size = min(usable_cores(), _MOST_WORKERS)
-        self._start_worker = partial(Worker, usable_cores() // size, limits)
+    def __init__(self, limits: Limits, cases: Iterable[Case]) -> None:
+        self._device = next((case.device for case in cases if case.device != "cpu"), "cpu")
+        # Workers on one accelerator would compete for its memory.
+        size = min(usable_cores(), _MOST_WORKERS) if self._device == "cpu" else 1
+        self._start_worker = partial(Worker, usable_cores() // size, limits, self._device)
         self._started: list[Worker] = []
         self._closing = False
         self._imported: dict[Worker, str] = {}
@@ -54,6 +56,12 @@ class Pool:
             return failure
         finally:
             self._idle.put(worker)
+
+    def free_accelerators(self) -> None:
+        """Between jobs, end the workers that hold an accelerator's memory."""
+        if self._device != "cpu":
+            for worker in self._started:
+                worker.close()
 
     def __enter__(self) -> Self:
         return self

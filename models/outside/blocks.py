@@ -27,7 +27,11 @@ class Inserted(nn.Module):
         """On (B*T, C, H, W) maps with `frames`, or on (B, T, C) features without."""
         clip = (x[..., None, None] if frames is None else x.reshape(-1, frames, *x.shape[1:])).transpose(1, 2)
         given = to_layout(clip, self.layout).contiguous()
-        result = self.block(given)
+        try:
+            result = self.block(given)
+        except Exception as error:
+            error.add_note(f"The block was fed {tuple(given.shape)} ({self.layout}); features also take BTC or BCT.")
+            raise
         if not isinstance(result, Tensor) or result.shape != given.shape:
             got = tuple(result.shape) if isinstance(result, Tensor) else f"a {type(result).__name__}"
             raise InputError(f"The block was fed {tuple(given.shape)} and returned {got}. Return the same shape.")

@@ -95,12 +95,12 @@ def _plan(
     names: list[str], suite: "Suite", limits: "Limits", suite_file: Path | None
 ) -> tuple[list[list["Case"]], dict["Case", "Case | None"]]:
     from framecost.bench.describing import resolve
-    from framecost.bench.grid import expand, first_request, with_sweep_baselines
+    from framecost.bench.grid import expand, first_request, named_variants, with_sweep_baselines
     from framecost.cli.running import chosen_baseline
 
     try:
         request = first_request(suite)
-        groups = expand(resolve(names, request, limits), suite)
+        groups = expand(resolve(names, request, limits, named_variants(suite)), suite)
         return with_sweep_baselines(groups, chosen_baseline(suite.baseline, request, limits))
     except InputError as error:
         raise InputError(f"{suite_file}: {error}" if suite_file else str(error)) from None

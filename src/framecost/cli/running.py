@@ -24,7 +24,7 @@ _MOST_WARNINGS = 12
 
 def in_worker(job: Callable[..., dict[str, Any]], case: Case, limits: Limits, *args: Any) -> dict[str, Any]:
     try:
-        with Worker(case.threads, limits) as worker:
+        with Worker(case.threads, limits, case.device) as worker:
             return worker.call(job, case, *args)
     except CaseFailure as failure:
         if failure.bad_input:
