@@ -69,7 +69,8 @@ def flow(record: Record) -> str:
 def margin(record: Record) -> str:
     if not (record.interval_ms and record.latency_ms):
         return ""
-    return f"±{math.ceil(100 * (record.interval_ms[1] / record.latency_ms - 1))}%"
+    share = math.ceil(100 * (record.interval_ms[1] / record.latency_ms - 1))
+    return f"±{share}%" if share <= 100 else "±>100%"
 
 
 def marks(record: Record) -> str:

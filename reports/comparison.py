@@ -22,12 +22,9 @@ COLUMNS: dict[str, Callable[[Record], str]] = {
 
 
 def _caption(records: Sequence[Record]) -> str:
-    named = {(r.model, r.backbone) for r in records}
-    pairs = (
-        f"{r.baseline} on {r.backbone}" if r.backbone and (r.baseline, r.backbone) in named else r.baseline
-        for r in records
-    )
-    baselines = ", ".join(dict.fromkeys(filter(None, pairs))) or "none; add --baseline MODEL"
+    own = [record for record in records if record.baseline == record.model]
+    names = (f"{record.model} on {record.backbone}" if record.backbone else record.model for record in own)
+    baselines = ", ".join(dict.fromkeys(names)) or "none; add --baseline MODEL"
     return (
         f"All measured: {provenance.conditions(records)}. Baselines, each on its row's input: {baselines}. "
         "Ratios carry their 95% interval, and leave out flow estimation. "

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import wait
 from typing import Any, ParamSpec, Self, TypeVar, cast
+from unittest.mock import patch
 
 from framecost.bench.records import Status
 from framecost.limits import DEFAULT_TIMEOUT_S
@@ -41,7 +42,9 @@ def start_server(names: Sequence[str] = ()) -> None:
     """Start the process that workers are forked from. It imports torch, and the zoos in `names`, once."""
     zoos = [module for prefix, module in _ZOOS.items() if any(name.startswith(prefix) for name in names)]
     multiprocessing.set_forkserver_preload([*zoos, "framecost.bench.workers.preload"])
-    resource_tracker.ensure_running()
+    # Workers end by being killed. The tracker frees the locks that torch.compile made, and need not say so.
+    with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
+        resource_tracker.ensure_running()
     # The server inherits the mask, so Ctrl-C during its imports cannot make it print a traceback.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
