@@ -1,5 +1,6 @@
 """Does framecost.measure agree with torch.utils.benchmark? Runs the two in alternation."""
 
+import math
 import statistics
 
 import torch
@@ -7,7 +8,7 @@ from torch.utils.benchmark import Timer
 
 import framecost
 
-PAIRS = 10
+ROUNDS = 10
 
 
 def torch_ms(module: torch.nn.Module, clip: torch.Tensor) -> float:
@@ -21,8 +22,13 @@ def main() -> None:
     modules = {name: framecost.create(name) for name in ("fusion-early", "shift", "attention-joint")}
     for name, module in (modules | {"one pooling layer": torch.nn.AvgPool3d(2)}).items():
         module.eval()
-        ratios = [framecost.measure(module, clip).latency_ms / torch_ms(module, clip) for _ in range(PAIRS)]
-        print(f"{name}: {statistics.median(ratios) - 1:+.1%} (pairs from {min(ratios):.3f} to {max(ratios):.3f})")
+        logs = []
+        for _ in range(ROUNDS):
+            first = framecost.measure(module, clip).latency_ms
+            theirs = torch_ms(module, clip) * torch_ms(module, clip)
+            logs.append(math.log(first * framecost.measure(module, clip).latency_ms / theirs) / 2)
+        margin = 2 * statistics.stdev(logs) / math.sqrt(ROUNDS)
+        print(f"{name}: {math.expm1(statistics.mean(logs)):+.1%} ± {margin:.1%}")
 
 
 if __name__ == "__main__":

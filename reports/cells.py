@@ -7,6 +7,7 @@ from typing import Any
 from framecost.bench.records import Interval, Record
 
 MISSING = "–"
+_SYMBOLS = {"frames": "T", "patches": "N"}
 
 
 def number(value: float | None, unit: float = 1, *, signed: bool = False, digits: int = 3) -> str:
@@ -39,8 +40,7 @@ def percent(share: float) -> str:
 
 
 def settings(values: Mapping[str, Any]) -> str:
-    symbols = {"frames": "T", "patches": "N"}
-    return ", ".join(f"{symbols.get(key, key)}={value}" for key, value in values.items())
+    return ", ".join(f"{_SYMBOLS.get(key, key)}={value}" for key, value in values.items())
 
 
 def label(record: Record) -> str:

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from tabulate import tabulate
 
 from framecost.bench.store import replace_file
 from framecost.reports.document import Block, Bullets, Command, Heading, Plot, Table
@@ -15,18 +15,20 @@ REPORT = "report.md"
 _MARKUP = re.compile(r"[\\`*\[\]<>|$~&@]|(?<![^\W_])_|_(?![^\W_])|^#")
 
 
+@lru_cache(maxsize=4096)
 def escape(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
 
 
 def markdown_table(table: Table) -> str:
-    body = tabulate(
-        [[escape(cell) for cell in row] for row in table.rows],
-        [escape(header) for header in table.headers],
-        tablefmt="pipe",
-        disable_numparse=True,
-        colalign=["right" if table.is_numeric(column) else "left" for column in range(len(table.headers))],
-    )
+    # Not tabulate, whose type detection alone took a fifth of a large report's time.
+    columns = []
+    for index, column in enumerate(zip(table.headers, *table.rows, strict=True)):
+        header, *texts = map(escape, column)
+        width = max(3, len(header), *map(len, texts))
+        pad, rule = (str.rjust, ":".rjust(width, "-")) if table.is_numeric(index) else (str.ljust, "-" * width)
+        columns.append([pad(header, width), rule, *(pad(text, width) for text in texts)])
+    body = "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))
     return f"{body}\n\n{escape(table.caption)}".strip()
 
 

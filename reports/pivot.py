@@ -25,8 +25,8 @@ def pivot(
     def numeric_order(record: Record) -> list[float]:
         return [v if isinstance(v := value(record, axis), int | float) else 0 for axis in columns]
 
-    firsts = [members[0] for members in group(records, heading).values()]
-    headings = [heading(record) for record in sorted(firsts, key=numeric_order)]
+    firsts = [members[0] for members in group(records, lambda r: tuple(value(r, a) for a in columns)).values()]
+    headings = list(dict.fromkeys(map(heading, sorted(firsts, key=numeric_order))))
     cell = metric.cell(rounds=crosses_rounds(records))
     shown, plain = [], []
     for key, members in group(records, lambda record: tuple(value(record, axis) for axis in rows)).items():

@@ -1,5 +1,6 @@
 """framecost report"""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +27,8 @@ def report(
     from framecost.cli.running import new_folder, present
     from framecost.reports.sweep import View
 
+    # Records make no cycles, and scanning them again and again would slow a large report.
+    gc.set_threshold(100_000)
     homes = [(folder if folder.is_dir() else folder.parent).resolve() for folder in folders]
     names = [home.name for home in homes]
     found = {}
