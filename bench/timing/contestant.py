@@ -80,7 +80,6 @@ def enter(case: Case, compiler_cache: str) -> None:
 def warm_up() -> float | None:
     """Returns the seconds spent compiling, if any."""
     _contestant.get_ready()
-    _wait_for_threads_to_sleep()
     return _contestant.compile_s
 
 
@@ -95,7 +94,7 @@ def take_turn() -> Turn:
     lost_share = reading.lost_share(_contestant.case.threads)
     faults_per_call = (page_faults() - faults) / (network.calls - calls)
     flow_ms = flow.samples_ms(0)[0] if flow else None
-    _wait_for_threads_to_sleep()
+    wait_for_threads_to_sleep()
     return Turn(samples, faults_per_call, flow_ms, lost_share)
 
 
@@ -105,7 +104,7 @@ def peak_memory_mb() -> float:
 
 def time_movement() -> float:
     elapsed = movement_ms(_contestant.network.call, _contestant.network.synchronise)
-    _wait_for_threads_to_sleep()
+    wait_for_threads_to_sleep()
     return elapsed
 
 
@@ -121,7 +120,7 @@ def backend() -> dict[str, Any]:
     }
 
 
-def _wait_for_threads_to_sleep() -> None:
+def wait_for_threads_to_sleep() -> None:
     """OpenMP threads spin after their work, and would take a core from the next worker."""
     for _ in range(_LONGEST_SPIN_MS // 5):
         before = time.process_time()

@@ -87,6 +87,7 @@ class Round:
             for case, future in built.items():
                 self._attempt(lambda *_, future=future: future.result(), case)
             self._each(_warm_up, self.timings)
+            self._each(_settle, self.timings)
             self._each(_time_movement, [case for case in self.timings if case != self.reference])
             for number in range(1, self.effort.turns + 1):
                 pass_start = self.clock()
@@ -131,6 +132,10 @@ def _warm_up(case: Case, worker: Worker, timings: Timings) -> None:
     compile_s = worker.call(contestant.warm_up)
     timings.compile_s = timings.compile_s or compile_s
     timings.processes.append([])
+
+
+def _settle(case: Case, worker: Worker, timings: Timings) -> None:
+    worker.call(contestant.wait_for_threads_to_sleep)
 
 
 def _time_movement(case: Case, worker: Worker, timings: Timings) -> None:
