@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -78,12 +78,23 @@ def resolve(
                 entry = worker.call(_load, reference)
             except CaseFailure as failure:
                 raise InputError(failure.cause if failure.bad_input else f"{reference}: {failure.cause}") from None
-            remember(entry)
-            if entry.origin == "user":
-                worker.timeout_s = limits.timeout_s
-                with contextlib.suppress(CaseFailure):
-                    (case,) = plan([entry], request.suiting(entry))
-                    shape, code = worker.call(_build_once, case, variants)
-                    fixed: dict[str, Any] = {k: v for k, v in shape.items() if k not in entry.parameters}
-                    remember(replace(entry, code=f"{entry.code} {code}", **fixed))
+            worker.timeout_s = limits.timeout_s
+            with contextlib.suppress(CaseFailure):
+                _remember(entry, request, lambda case: worker.call(_build_once, case, variants))
     return select(patterns)
+
+
+def resolve_here(pattern: str, request: Request, variants: Sequence[Mapping[str, Any]]) -> list[Entry]:
+    """For a caller that is a worker itself."""
+    if is_outside(pattern):
+        _remember(_load(pattern), request, lambda case: _build_once(case, variants))
+    return select([pattern])
+
+
+def _remember(entry: Entry, request: Request, build_once: Callable[[Case], tuple[dict[str, Any], str]]) -> None:
+    remember(entry)
+    if entry.origin == "user":
+        (case,) = plan([entry], request.suiting(entry))
+        shape, code = build_once(case)
+        fixed: dict[str, Any] = {k: v for k, v in shape.items() if k not in entry.parameters}
+        remember(replace(entry, code=f"{entry.code} {code}", **fixed))

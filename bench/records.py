@@ -9,6 +9,7 @@ from framecost.bench.case import Case, patches_in
 FORMAT = 1
 WHOLE_CLIP = "whole clip"
 APPROXIMATE_WITHIN = 0.05
+EXACT_METRICS = ("params", "macs", "bytes_moved")
 
 Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
 Interval = tuple[float, float]
@@ -69,6 +70,45 @@ class Published(BaseModel):
     accuracies: dict[str, float]
 
 
+class Finding(BaseModel):
+    """The working tree's time or memory over the base's. `log_ratios` holds one for each pair, batch by batch."""
+
+    verdict: Literal["up", "down", "unchanged", "inconclusive"]
+    ratio: float
+    interval: Interval
+    threshold: float
+    log_ratios: list[list[float]]
+
+
+class Grown(BaseModel):
+    part: str
+    quantity: str
+    base: float
+    now: float
+
+
+class Gate(BaseModel):
+    name: str
+    verdict: Literal[
+        "slower", "larger", "faster", "unchanged", "inconclusive", "new", "vanished", "broke", "unsupported"
+    ]
+    increases: list[str]
+    accepted: bool
+    revision: str
+    commit: str
+    base: dict[str, int | float | None]
+    base_versions: dict[str, str]
+    time: Finding | None = None
+    memory: Finding | None = None
+    grown: list[Grown] = []
+
+    def fails(self) -> bool:
+        return self.verdict in ("slower", "larger", "vanished", "broke") and not self.accepted
+
+    def compared(self) -> bool:
+        return self.verdict not in ("new", "vanished", "broke", "unsupported")
+
+
 class Record(Case):
     format: int = FORMAT
     status: Status = "ok"
@@ -94,6 +134,7 @@ class Record(Case):
 
     latency_ms: float | None = None
     interval_ms: Interval | None = None
+    quartiles_ms: Interval | None = None
     p90_ms: float | None = None
     samples_ms: list[float] = []
     samples_per_process: list[int] = []
@@ -130,6 +171,7 @@ class Record(Case):
     accuracy: float | None = None
     published: Published | None = None
 
+    gate: Gate | None = None
     growth: Growth | None = None
     claims: list[ClaimCheck] = []
     notes: list[str] = []
@@ -139,8 +181,8 @@ class Record(Case):
     key: str | None = None
 
     # Set when folders are joined for a report, and never stored.
-    column: str = Field("", exclude=True)
-    folder: str = Field("", exclude=True)
+    column: str = Field(default="", exclude=True)
+    folder: str = Field(default="", exclude=True)
 
     def case(self) -> Case:
         return Case(**{name: getattr(self, name) for name in Case.model_fields})

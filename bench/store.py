@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from framecost.bench.benchmark_json import read_benchmark_json
 from framecost.bench.records import FORMAT, Record
 from framecost.errors import InputError
 
@@ -21,6 +22,15 @@ def require_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+
+
+def require_free(folder: Path, kind: str) -> None:
+    """For runs that CI repeats into one folder: only results of the same kind are replaced."""
+    require_writable(folder)
+    earlier = read_records(folder, lambda message: None) if (folder / RESULTS).exists() else []
+    occupied = any((folder / name).exists() for name in (RESULTS, "report.md"))
+    if occupied and {record.run.kind for record in earlier} != {kind}:
+        raise InputError(f"{folder} holds other results. Choose another --out.")
 
 
 def replace_file(path: Path, data: bytes) -> None:
@@ -42,6 +52,8 @@ def write_records(folder: Path, records: Iterable[Record]) -> None:
 
 def read_records(source: Path, warn: Callable[[str], None]) -> list[Record]:
     """The records in a results folder or file. A damaged line is reported and skipped."""
+    if source.suffix == ".json" and not source.is_dir():
+        return read_benchmark_json(source, warn)
     return [record for _, record in read_lines(source / RESULTS if source.is_dir() else source, warn) if record]
 
 

@@ -4,13 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from framecost.bench.records import Record
-from framecost.reports import comparison, efficiency, published
+from framecost.reports import comparison, efficiency, gate, published, pytest_run
 from framecost.reports.document import Block, Table
 from framecost.reports.sweep import View, sweep_report
 
 _KINDS = {
     "comparison": (comparison.overview, comparison.comparison),
     "efficiency": (efficiency.overview, efficiency.efficiency),
+    "gate": (gate.overview, gate.summary),
+    "pytest": (pytest_run.overview, pytest_run.pytest_report),
     "published": (published.overview, published.published),
 }
 _TELLING_AXES = ("backbone", "frames", "size", "classes", "batch")
@@ -35,5 +37,6 @@ def report_of(records: Sequence[Record], view: View) -> tuple[list[Table], list[
     if not as_measured or records[0].run.kind not in _KINDS:
         return sweep_report(records, view)
     overview, document = _KINDS[records[0].run.kind]
-    records = _told_apart(records)
+    if records[0].run.kind != "pytest":
+        records = _told_apart(records)
     return overview(records), document(records)

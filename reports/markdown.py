@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from framecost.bench.store import replace_file
 from framecost.reports.document import Block, Bullets, Command, Heading, Plot, Table
 
@@ -53,6 +51,9 @@ def render(document: Sequence[Block]) -> str:
 
 
 def write_report(document: Sequence[Block], folder: Path) -> Path:
+    # Slow to import, and a gate's summary has no plot.
+    from matplotlib.figure import Figure
+
     folder.mkdir(parents=True, exist_ok=True)
     for plot in document:
         if isinstance(plot, Plot):

@@ -82,7 +82,8 @@ def closing(
 ) -> list[Block]:
     trouble = problems(records, name)
     backends = (f"Settings on {r.device}: {cells.settings(r.backend)}." for r in records if r.backend)
-    runs = (f"Measured on {record.run.date}, at {record.run.effort} effort." for record in records)
+    efforts = (f", at {r.run.effort} effort" if r.run.effort else "" for r in records)
+    runs = (f"Measured on {record.run.date}{effort}." for record, effort in zip(records, efforts, strict=True))
     warnings: list[Block] = [Heading("Problems"), Bullets(trouble)] if trouble else []
     return [
         *warnings,

@@ -11,10 +11,11 @@ from torch import nn
 
 from framecost.bench.call import Call
 from framecost.bench.case import Case
+from framecost.bench.counting.movement import MOVERS
+from framecost.bench.profiling.stopwatch import operator_times_ms
 from framecost.bench.subject import build
 from framecost.bench.timing.load import CpuReading
 from framecost.bench.timing.memory import MemoryMeter, page_faults, settle_allocator
-from framecost.bench.timing.movement_time import movement_ms
 from framecost.bench.timing.sampler import Sampler, synchroniser
 from framecost.bench.variants import require_same_output, to_channels_last, training_step
 
@@ -83,8 +84,23 @@ def warm_up() -> float | None:
     return _contestant.compile_s
 
 
+def sampler() -> Sampler:
+    return _contestant.network
+
+
+def module() -> nn.Module:
+    return _contestant.subject.module
+
+
+def time_flow() -> float | None:
+    if _contestant.flow is None:
+        return None
+    _contestant.flow.clock = _contestant.network.clock
+    return _contestant.flow.samples_ms(0)[0]
+
+
 def take_turn() -> Turn:
-    network, flow = _contestant.network, _contestant.flow
+    network = _contestant.network
     # The other workers have emptied the caches, which matters only to a short call.
     if network.typical_s < TURN_S:
         network.samples_ms(0)
@@ -93,7 +109,7 @@ def take_turn() -> Turn:
     samples = network.samples_ms(TURN_S)
     lost_share = reading.lost_share(_contestant.case.threads)
     faults_per_call = (page_faults() - faults) / (network.calls - calls)
-    flow_ms = flow.samples_ms(0)[0] if flow else None
+    flow_ms = time_flow()
     wait_for_threads_to_sleep()
     return Turn(samples, faults_per_call, flow_ms, lost_share)
 
@@ -103,7 +119,7 @@ def peak_memory_mb() -> float:
 
 
 def time_movement() -> float:
-    elapsed = movement_ms(_contestant.network.call, _contestant.network.synchronise)
+    elapsed = sum(operator_times_ms(_contestant.network.call, _contestant.network.now, MOVERS).values())
     wait_for_threads_to_sleep()
     return elapsed
 

@@ -28,11 +28,15 @@ class Latency:
     samples_ms: list[float] = field(repr=False)
 
 
+def settle_in_place() -> None:
+    """Freeing one large block settles glibc's thresholds as in a worker. Until then, chance decides whether
+    each call faults its pages in anew, which is a tenth of a small ResNet's time."""
+    torch.empty(_LARGE_BLOCK_BYTES, dtype=torch.uint8)
+
+
 def measure(module: nn.Module, /, *args: Any, **kwargs: Any) -> Latency:
     """Time `module(*args, **kwargs)` in eval mode, without gradients, on torch's current threads."""
-    # Freeing one large block settles glibc's thresholds as in a worker. Until then, chance decides whether
-    # each call faults its pages in anew, which is a tenth of a small ResNet's time.
-    torch.empty(_LARGE_BLOCK_BYTES, dtype=torch.uint8)
+    settle_in_place()
     inputs = tensors_in((args, kwargs))
     with borrowed(module, restore_values=True, inputs=inputs), torch.no_grad():
         devices = {tensor.device for tensor in (*tensors_of(module), *inputs)}

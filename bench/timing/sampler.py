@@ -56,9 +56,12 @@ class Sampler:
                 gc.enable()
         return [1000 * sample for sample in samples]
 
-    def _sample_s(self) -> float:
+    def now(self) -> float:
         self.synchronise()
-        start = self.clock()
+        return self.clock()
+
+    def _sample_s(self) -> float:
+        start = self.now()
         for _ in range(self.block):
             self.call()
             self.synchronise()

@@ -17,7 +17,7 @@ def _margin(logs: Sequence[float]) -> float:
     return float(np.exp(stdtrit(count - 1, 0.975) * np.std(logs, ddof=1) / np.sqrt(count)))
 
 
-def _trimmed_mean(values: NDArray[np.float64]) -> float:
+def trimmed_mean(values: NDArray[np.float64]) -> float:
     """With few turns, a median would waste a third of what they say."""
     cut = (len(values) + 1) // 5
     return float(np.sort(values)[cut : len(values) - cut].mean())
@@ -32,7 +32,7 @@ def latency(groups: Groups) -> tuple[float, Interval]:
 
 def ratio(groups: Groups, baseline: Groups) -> tuple[float, Interval]:
     """From times taken in the same turns. Each pair of processes gives a mean ratio without its outliers."""
-    logs = [_trimmed_mean(np.log(np.divide(a, b))) for a, b in zip(groups, baseline, strict=True)]
+    logs = [trimmed_mean(np.log(np.divide(a, b))) for a, b in zip(groups, baseline, strict=True)]
     estimate, margin = float(np.exp(np.mean(logs))), _margin(logs)
     return estimate, (estimate / margin, estimate * margin)
 

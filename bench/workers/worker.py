@@ -16,7 +16,7 @@ from framecost.limits import DEFAULT_TIMEOUT_S
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-_ZOOS = {"torchvision:": "torchvision", "timm:": "timm", "hf:": "transformers.modeling_utils"}
+ZOOS = {"torchvision:": "torchvision", "timm:": "timm", "hf:": "transformers.modeling_utils"}
 
 
 class CaseFailure(Exception):
@@ -38,10 +38,10 @@ class Limits:
     memory_mb: float | None = None
 
 
-def start_server(names: Sequence[str] = ()) -> None:
+def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.workers.preload") -> None:
     """Start the process that workers are forked from. It imports torch, and the zoos in `names`, once."""
-    zoos = [module for prefix, module in _ZOOS.items() if any(name.startswith(prefix) for name in names)]
-    multiprocessing.set_forkserver_preload([*zoos, "framecost.bench.workers.preload"])
+    zoos = [module for prefix, module in ZOOS.items() if any(name.startswith(prefix) for name in names)]
+    multiprocessing.set_forkserver_preload([*zoos, preload])
     # Workers end by being killed. The tracker frees the locks that torch.compile made, and need not say so.
     with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
         resource_tracker.ensure_running()

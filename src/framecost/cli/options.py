@@ -83,13 +83,9 @@ def option_axes(pairs: list[str] | None) -> dict[str, list[Any]]:
 
 
 def inserted(temporal: list[str] | None, insert: str | None) -> list[str]:
-    """--temporal blocks as MODEL references."""
-    if insert and not temporal:
-        raise InputError("--insert says where a block goes. Add --temporal FILE.py:BLOCK.")
-    for block in temporal or []:
-        if ":" not in block:
-            raise InputError(f"--temporal {block} names no class. Write --temporal {block}:NAME.")
-    return [f"{insert or 'residual'}:{block}" for block in temporal or []]
+    from framecost.bench.suite import block_references
+
+    return block_references(temporal, insert)
 
 
 def required(models: list[str]) -> list[str]:

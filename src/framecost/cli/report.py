@@ -11,7 +11,7 @@ from framecost.errors import InputError
 
 
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Folders that hold results.jsonl.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Results folders, or pytest-benchmark JSON.")],
     rows: Annotated[str | None, typer.Option(metavar="AXES", help="Axes down the side. [default: model]")] = None,
     columns: Annotated[str | None, typer.Option(metavar="AXES", help="Axes across the top. [default: machine]")] = None,
     metric: Annotated[str | None, typer.Option(help="The field in the cells. [default: latency_ms]")] = None,
@@ -30,7 +30,7 @@ def report(
     # Records make no cycles, and scanning them again and again would slow a large report.
     gc.set_threshold(100_000)
     homes = [(folder if folder.is_dir() else folder.parent).resolve() for folder in folders]
-    names = [home.name for home in homes]
+    names = [f.stem if f.suffix == ".json" else home.name for f, home in zip(folders, homes, strict=True)]
     found = {}
     for number, (folder, name) in enumerate(zip(folders, names, strict=True), 1):
         records = read_records(folder, warn)
@@ -39,9 +39,9 @@ def report(
         found[name if names.count(name) == 1 else f"{name} {number}"] = records
     view = View(options.split(rows), options.split(columns), metric, budget_ms, budget_mb)
     # A folder's own report is replaced only by the same report.
-    in_place = len(folders) == 1 and view.is_default()
+    in_place = len(folders) == 1 and view.is_default() and folders[0].suffix != ".json"
     target = out or ((folders[0] if folders[0].is_dir() else folders[0].parent) if in_place else new_folder("report"))
-    if (target / RESULTS).exists() and [target.resolve()] != homes:
+    if (target / RESULTS).exists() and ([target.resolve()] != homes or folders[0].suffix == ".json"):
         raise InputError(f"{target} holds other results, whose report would be lost. Choose another --out.")
     require_writable(target)
     present(found, target, view, format_name, as_json=as_json)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from framecost.cli import options
+from framecost.cli import axes, options
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,27 +16,21 @@ if TYPE_CHECKING:
     from framecost.bench.workers.worker import Limits
 
 
-def _axis(text: str) -> Any:
-    return typer.Option(metavar="A,B,...", help=text)
-
-
 def run(
     models: options.Models = None,
-    suite_file: Annotated[Path | None, typer.Option("--suite", help="A TOML file with these settings.")] = None,
-    frames: Annotated[str | None, _axis("Frames in a clip, T.")] = None,
-    size: Annotated[str | None, _axis("A frame's side in pixels.")] = None,
-    patches: Annotated[str | None, _axis("Patches per frame, N. Sets the side to 16 x sqrt(N).")] = None,
-    batch: Annotated[str | None, _axis("Clips in a batch.")] = None,
-    classes: Annotated[str | None, _axis("Outputs of the classifier.")] = None,
-    backbone: Annotated[str | None, _axis("resnet18, resnet50, vit-s16, vit-b16 or timm:NAME.")] = None,
-    device: Annotated[str | None, _axis("cpu, cuda or mps.")] = None,
-    threads: Annotated[str | None, _axis("CPU threads.")] = None,
-    dtype: Annotated[str | None, _axis("float32, bfloat16 or float16.")] = None,
-    optimize: Annotated[str | None, _axis("none, channels-last or compile.")] = None,
-    mode: Annotated[str | None, _axis("inference or train.")] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=A,B,...", help="A model's option.")
-    ] = None,
+    suite_file: axes.SuiteFile = None,
+    frames: axes.Frames = None,
+    size: axes.Size = None,
+    patches: axes.Patches = None,
+    batch: axes.Batch = None,
+    classes: axes.Classes = None,
+    backbone: axes.Backbone = None,
+    device: axes.Device = None,
+    threads: axes.Threads = None,
+    dtype: axes.Dtype = None,
+    optimize: axes.Optimize = None,
+    mode: axes.Mode = None,
+    settings: axes.Settings = None,
     layout: options.Layout = None,
     temporal: options.Temporal = None,
     insert: options.Insert = None,
@@ -58,17 +52,17 @@ def run(
 ) -> None:
     """Sweep models over frames, sizes and hardware. The same command carries on after an interruption."""
     from framecost.bench.store import require_writable
-    from framecost.bench.suite import make_suite, refuse_if_huge
+    from framecost.bench.suite import block_references, make_suite, refuse_if_huge
     from framecost.bench.workers.worker import Limits, start_server
 
-    axes = {"frames": frames, "size": size, "patches": patches, "batch": batch, "classes": classes}
-    axes |= {"backbone": backbone, "device": device, "threads": threads, "dtype": dtype}
-    axes |= {"optimize": optimize, "mode": mode}
+    grid = {"frames": frames, "size": size, "patches": patches, "batch": batch, "classes": classes}
+    grid |= {"backbone": backbone, "device": device, "threads": threads, "dtype": dtype}
+    grid |= {"optimize": optimize, "mode": mode}
     given: dict[str, Any] = {"models": models, "set": options.option_axes(settings), "counts_only": counts_only or None}
     given |= {"layout": layout, "temporal": temporal, "insert": insert, "baseline": baseline, "effort": effort}
     given |= {"timeout": timeout, "max_memory": max_memory, "budget_ms": budget_ms, "budget_mb": budget_mb}
-    suite = make_suite(suite_file, axes | given)
-    names = options.required([*(suite.models or []), *options.inserted(suite.temporal, suite.insert)])
+    suite = make_suite(suite_file, grid | given)
+    names = options.required([*(suite.models or []), *block_references(suite.temporal, suite.insert)])
     refuse_if_huge(len(set(names)) * suite.cases_per_model(), exact=False)
     if suite.counts_only and (suite.budget_ms or suite.budget_mb):
         raise InputError("A budget needs timings. Leave out --counts-only, or the budget.")

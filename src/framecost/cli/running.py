@@ -33,13 +33,13 @@ def in_worker(job: Callable[..., dict[str, Any]], case: Case, limits: Limits, *a
         raise typer.Exit(1) from None
 
 
-def describe_run(kind: str, effort: str) -> Run:
+def describe_run(kind: str, effort: str, command: Sequence[str] = ()) -> Run:
     """The command is stored without --out, which may name a private folder and would not be free again."""
-    words, arguments = ["framecost"], iter(sys.argv[1:])
+    words, arguments = [], iter(command or ["framecost", *sys.argv[1:]])
     for word in arguments:
-        if word == "--out":
-            next(arguments)
-        elif not word.startswith("--out=") and word not in ("--overwrite", "--json"):
+        if word in ("--out", "--framecost-out"):
+            next(arguments, None)
+        elif not word.startswith(("--out=", "--framecost-out=")) and word not in ("--overwrite", "--json"):
             words.append(word)
     return Run(kind=kind, command=shlex.join(words), date=datetime.date.today().isoformat(), effort=effort)
 

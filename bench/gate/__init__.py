@@ -1,0 +1,1 @@
+"""Compare the working tree with a git revision."""

@@ -1,0 +1,135 @@
+"""A gate's run, from its settings to its records."""
+
+import contextlib
+import os
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from framecost.bench.gate import growth, matching
+from framecost.bench.gate.outcome import exact_increases, fields_of
+from framecost.bench.gate.pairs import Timed, time_until_decided
+from framecost.bench.gate.repository import Repository
+from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, Sources
+from framecost.bench.gate.side import Side, on_both
+from framecost.bench.privacy import without_paths
+from framecost.bench.records import Grown, Record, Run
+from framecost.bench.suite import block_references
+from framecost.bench.workers.worker import CaseFailure, Limits
+from framecost.errors import InputError
+
+
+class Comparison:
+    """`scratch` is an empty folder. Call `stop` when done."""
+
+    def __init__(self, repository: Repository, sources: Sources, scratch: Path) -> None:
+        self.sources, self.root = sources, repository.root
+        self.settings, self.folder = sources.read()
+        self.commit = repository.commit(self.settings.base or "")
+        repository.export(self.commit, scratch / "tree")
+        python = self.settings.base_python
+        if python and (python / "bin/python").exists():
+            python /= "bin/python"
+        # Not resolved: a virtual environment's Python is a link out of it.
+        python = python.absolute() if python and len(python.parts) > 1 else python
+        self.base = Side(self.root, scratch / "tree", self.folder, scratch / "base", python)
+        self.now = Side(self.root, self.root, self.folder, scratch / "now")
+        self.sides = (self.base, self.now)
+        self.zoos = [*(self.settings.models or []), *(self.settings.backbone or [])]
+
+    def stop(self) -> None:
+        for side in self.sides:
+            side.stop()
+
+    def _restart(self) -> None:
+        limits = Limits(self.settings.timeout or Limits.timeout_s, self.settings.max_memory)
+        # The same seed on both sides, as it moves the speed of Python's dictionaries.
+        seed = random.randrange(1, 2**32)
+        on_both(self.sides, lambda side: side.start(limits, self.zoos, seed))
+
+    def _portable(self, value: Any) -> Any:
+        """A path into the working tree becomes relative, so that the base reads its own file. Any other is fixed."""
+        if isinstance(value, dict):
+            return {key: self._portable(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._portable(item) for item in value]
+        if not isinstance(value, str) or not value.startswith(("/", "~/", "../")):
+            return value
+        file, colon, name = value.partition(":")
+        path = (self.folder / Path(file).expanduser()).resolve()
+        if path.is_relative_to(self.root):
+            path = Path(os.path.relpath(path, self.folder))
+        return f"{path}{colon}{name}"
+
+    def _plan(self, side: Side) -> matching.Plan:
+        settings: Settings = self.settings
+        if side is self.base:
+            with contextlib.suppress(InputError):  # the files that name the cases may be new
+                settings = self.sources.read(side.tree)[0]
+        # One thread can be timed by its CPU time, which other work hardly disturbs.
+        asked = self._portable(settings.cases_asked() | {"threads": settings.threads or [1]})
+        patterns = [*(asked["models"] or []), *block_references(asked["temporal"], asked["insert"])]
+        return matching.plan_of(side, asked, patterns)
+
+    def run(self, run: Run, progress: Callable[[str, float], None]) -> list[Record]:
+        progress("Counting", 0)
+        self._restart()
+        plans = on_both(self.sides, self._plan)
+        matching.require_usable(*plans)
+        matches = matching.match(self.sides, *plans)
+        accepted = matching.accepted_names(matches, self._portable(self.settings.accept or []))
+        about = self._describe({match.case.device for match in matches})
+        timings = {} if self.settings.exact_only else self._time(matches, progress)
+        records = []
+        for match in matches:
+            timed = timings.get(match.name)
+            fields = fields_of(match, timed, accepted=match.name in accepted, same_python=not self.settings.base_python)
+            base_machine, machine = about[match.case.device]
+            fields["gate"] |= {
+                "revision": self.settings.base,
+                "commit": self.commit,
+                "base_versions": base_machine["versions"] if base_machine else {},
+                "grown": self._growth(match, timed),
+            }
+            known = dict(match.case) | fields | {"machine": machine or base_machine, "run": run.model_dump()}
+            records.append(Record.model_validate(without_paths(known)))
+        return records
+
+    def _describe(self, devices: set[str]) -> dict[str, list[Any]]:
+        def describe(side: Side, device: str) -> Any:
+            side.fresh(1, device)
+            with contextlib.suppress(CaseFailure):  # its cases have failed for the same cause
+                return side.call("machine", device)
+
+        return {device: on_both(self.sides, lambda side: describe(side, device)) for device in devices}  # noqa: B023
+
+    def _time(self, matches: Sequence[matching.Match], progress: Callable[[str, float], None]) -> dict[str, Timed]:
+        comparable = [m for m in matches if not isinstance(m.base, CaseFailure) and not isinstance(m.now, CaseFailure)]
+        timings = {match.name: Timed(match.case) for match in comparable}
+        self.zoos += [zoo for match in comparable for zoo in match.imports["zoos"]]
+        thresholds = (self.settings.threshold / 100, self.settings.memory_threshold / 100)
+        seconds = self.settings.max_time or SECONDS_PER_CASE * len(timings)
+        time_until_decided(
+            self.sides, list(timings.values()), thresholds, seconds, self._restart, lambda s: progress("Timing", s)
+        )
+        for match in comparable:
+            failures = timings[match.name].failures
+            match.base, match.now = failures.get(self.base, match.base), failures.get(self.now, match.now)
+        return timings
+
+    def _growth(self, match: matching.Match, timed: Timed | None) -> list[Grown]:
+        def count_layers(side: Side) -> Any:
+            side.fresh(1, match.case.device)
+            with contextlib.suppress(CaseFailure):
+                return side.call("count_layers", match.case.model_dump())
+
+        grown = []
+        # The verdict stands even if its explanation cannot be had.
+        if timed and timed.time and timed.time.verdict == "up" and not timed.failures:
+            with contextlib.suppress(CaseFailure):
+                grown += growth.timed_growth(self.sides, timed)
+        if increases := exact_increases(match):
+            base, now = on_both(self.sides, count_layers)
+            grown += [part for name in increases if base and now for part in growth.counted_growth(base, now, name)]
+        return grown

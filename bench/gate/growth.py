@@ -1,0 +1,59 @@
+"""The layers and operators that grew."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from framecost.bench.gate.pairs import Pair, Timed
+from framecost.bench.gate.side import Side
+from framecost.bench.records import Grown
+
+_PASSES, _FEWEST_PASSES, _PASSES_MS = 11, 3, 3000
+_SHOWN = 4
+_LEAST_SHARE = 0.05
+_Parts = Mapping[str, float]
+
+
+def _largest(grown: Sequence[Grown]) -> list[Grown]:
+    return sorted(grown, key=lambda part: part.base - part.now)[:_SHOWN]
+
+
+def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[Grown]:
+    """Those that took longer in nearly every pass, and that explain a fair share of `extra_ms`."""
+    grown = []
+    for part in passes[0][1]:
+        base, now = (np.array([each[side].get(part, 0.0) for each in passes]) for side in (0, 1))
+        least, usual = np.percentile(now - base, [15, 50])
+        if least > 0 and usual > _LEAST_SHARE * extra_ms:
+            before = float(np.median(base))
+            grown.append(Grown(part=part, quantity="ms", base=before, now=before + usual))
+    return [part for kind in ("layer", "operator") for part in _largest([g for g in grown if g.part.startswith(kind)])]
+
+
+def timed_growth(sides: Sequence[Side], timed: Timed) -> list[Grown]:
+    # A compiled model's layers and operators are fused.
+    if timed.time is None or timed.case.optimize == "compile":
+        return []
+    base_ms = float(np.median(np.concatenate(timed.samples_ms[0])))
+    pair = Pair(sides, Timed(timed.case))
+    pair.enter(0)
+    count = max(_FEWEST_PASSES, min(_PASSES, int(_PASSES_MS / base_ms)))
+    passes = list(itertools.islice(pair.alternate(0, "time_parts"), 1, 1 + count))
+    return slower_parts(passes, base_ms * (timed.time.ratio - 1))
+
+
+def counted_growth(base: Mapping[str, _Parts], now: Mapping[str, _Parts], quantity: str) -> list[Grown]:
+    """From totals that include the children: the layers whose growth is not all in their children."""
+    growth = {name: amounts[quantity] - base.get(name, {}).get(quantity, 0) for name, amounts in now.items()}
+    own = dict(growth)
+    for name in filter(None, growth):
+        own[name.rpartition(".")[0]] -= growth[name]
+    return _largest(
+        [
+            Grown(part=f"layer {name or '(top level)'}", quantity=quantity, base=total - growth[name], now=total)
+            for name in now
+            if own[name] > 0 and growth[name] > 0
+            for total in [now[name][quantity]]
+        ]
+    )

@@ -1,0 +1,97 @@
+"""What a side's workers do. Arguments and results are plain data."""
+
+import os
+import sys
+from typing import Any
+
+from framecost.bench.case import Case
+from framecost.bench.counting.cases import count_case, count_fields
+from framecost.bench.describing import resolve_here
+from framecost.bench.gate.imports import OwnImports
+from framecost.bench.grid import expand, first_request, named_variants
+from framecost.bench.machine import describe_machine
+from framecost.bench.profiling.stopwatch import layer_times_ms, operator_times_ms
+from framecost.bench.suite import Suite
+from framecost.bench.timing import contestant
+from framecost.bench.timing.own_time import OwnTime
+from framecost.bench.workers.worker import ZOOS
+from framecost.errors import InputError
+from framecost.models.entry import Entry
+
+_TURN_S = 0.01
+
+
+def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
+    """The cases, and for each pattern that gave none its cause and whether its code raised."""
+    suite = Suite.model_validate(asked)
+    entries: dict[str, Entry] = {}
+    missing = {}
+    for pattern in patterns:
+        try:
+            entries |= {e.name: e for e in resolve_here(pattern, first_request(suite), named_variants(suite))}
+        except InputError as error:
+            missing[pattern] = (str(error), error.__cause__ is not None)
+    if missing:
+        # Some settings may be meant for the missing models alone.
+        known = {key for entry in entries.values() for key in entry.options}
+        suite = suite.model_copy(update={"set": {key: values for key, values in suite.set.items() if key in known}})
+    groups = expand(list(entries.values()), suite) if entries else []
+    return {"cases": [case.model_dump() for group in groups for case in group], "missing": missing}
+
+
+def machine(device: str) -> dict[str, Any]:
+    return describe_machine(device).model_dump()
+
+
+def count(fields: dict[str, Any]) -> dict[str, Any]:
+    return count_fields(Case(**fields))
+
+
+def count_layers(fields: dict[str, Any]) -> dict[str, dict[str, int]]:
+    return count_case(Case(**fields)).by_module
+
+
+def audit() -> dict[str, Any]:
+    zoos = [prefix for prefix, module in ZOOS.items() if module in sys.modules]
+    return OwnImports.of_this_side().audit() | {"zoos": zoos}
+
+
+def enter(fields: dict[str, Any], compiler_cache: str, pair: int) -> str:
+    """Build and warm up. Returns the clock that will time it."""
+    case = Case(**fields)
+    contestant.enter(case, compiler_cache)
+    contestant.warm_up()
+    contestant.wait_for_threads_to_sleep()
+    if case.threads > 1 or case.device != "cpu" or not OwnTime.available:
+        return "wall"
+    # The cores of a shared machine run at different speeds, so both workers of a pair use the same one.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[pair % len(cores)]})
+    contestant.sampler().clock = OwnTime()
+    return "cpu"
+
+
+def take_turn(threads: int) -> list[float]:
+    sampler = contestant.sampler()
+    # The other worker has emptied the caches, which matters only to a short call.
+    if sampler.typical_s < _TURN_S:
+        sampler.samples_ms(0)
+    samples = sampler.samples_ms(_TURN_S)
+    flow_ms = contestant.time_flow()
+    if threads > 1:
+        contestant.wait_for_threads_to_sleep()
+    return [sample + (flow_ms or 0) for sample in samples]
+
+
+def peak_memory_mb() -> float:
+    return contestant.peak_memory_mb()
+
+
+def time_parts() -> dict[str, float]:
+    sampler = contestant.sampler()
+    layers = layer_times_ms(contestant.module(), sampler.call, sampler.now)
+    operators = operator_times_ms(sampler.call, sampler.now)
+    contestant.wait_for_threads_to_sleep()
+    return {f"layer {name or '(top level)'}": ms for name, ms in layers.items()} | {
+        f"operator {name.removeprefix('aten::')}": ms for name, ms in operators.items()
+    }

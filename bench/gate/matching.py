@@ -1,0 +1,118 @@
+"""The cases of both sides, counted on both, with a name for each."""
+
+import fnmatch
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from framecost.bench.case import Case
+from framecost.bench.gate.side import Side, on_both
+from framecost.bench.workers.worker import CaseFailure
+from framecost.errors import InputError, suggest
+
+Counted = dict[str, Any] | CaseFailure
+_GONE = CaseFailure("unsupported", "The base has this case, and the working tree does not.")
+
+
+@dataclass
+class Plan:
+    cases: list[Case] = field(default_factory=list)
+    # Patterns that gave no case. Their code raised if the status is "error".
+    missing: dict[str, CaseFailure] = field(default_factory=dict)
+    refusal: CaseFailure | None = None
+
+
+@dataclass
+class Match:
+    """`imports` is the audit of the working tree's side, with what the base shared."""
+
+    case: Case
+    base: Counted
+    now: Counted
+    imports: dict[str, Any] = field(default_factory=dict)
+    name: str = ""
+
+
+def plan_of(side: Side, asked: Mapping[str, Any], patterns: Sequence[str]) -> Plan:
+    side.fresh()
+    try:
+        found = side.call("plan", dict(asked), list(patterns))
+    except CaseFailure as failure:
+        return Plan(refusal=failure)
+    missing = {
+        pattern: CaseFailure("error" if raised else "unsupported", cause.replace(f"{side.tree}/", ""))
+        for pattern, (cause, raised) in found["missing"].items()
+    }
+    return Plan([Case(**fields) for fields in found["cases"]], missing)
+
+
+def require_usable(base: Plan, now: Plan) -> None:
+    """A request that the base cannot take either is a mistake, and no regression."""
+    if now.refusal and (not base.cases or now.refusal.bad_input):
+        raise InputError(now.refusal.cause)
+    for pattern, failure in now.missing.items():
+        if not any(_names(pattern, case) for case in base.cases):
+            raise InputError(failure.cause)
+
+
+def _names(pattern: str, case: Case) -> bool:
+    return case.model == pattern or fnmatch.fnmatchcase(case.model, pattern)
+
+
+def _count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[Counted, dict[str, Any]]]:
+    counted: dict[Case, tuple[Counted, dict[str, Any]]] = {}
+    loaded = None
+    for case in cases:
+        # Two models of the user's may each have a package of the same name.
+        wanted = (case.device, case.model if ":" in case.model else None)
+        if wanted != loaded:
+            side.fresh(1, case.device)
+        loaded = wanted
+        try:
+            fields = side.call("count", case.model_dump())
+        except CaseFailure as failure:
+            counted[case], loaded = (failure, {}), None
+            continue
+        try:
+            counted[case] = fields, side.call("audit")
+        except CaseFailure as failure:
+            raise InputError(failure.cause) from None
+    return counted
+
+
+def match(sides: Sequence[Side], base: Plan, now: Plan) -> list[Match]:
+    """A case that only the working tree asks for is still compared, if the base can build it."""
+    cases = list(dict.fromkeys([*now.cases, *base.cases]))
+    wanted = dict(zip(sides, (cases, now.cases), strict=True))
+    before, after = on_both(sides, lambda side: _count_all(side, wanted[side]))
+    matches = []
+    for case in cases:
+        if case in after:
+            imports = after[case][1] | {"shared": before[case][1].get("shared", [])}
+            matches.append(Match(case, before[case][0], after[case][0], imports))
+        elif not isinstance(before[case][0], CaseFailure):
+            causes = (failure for pattern, failure in now.missing.items() if _names(pattern, case))
+            matches.append(Match(case, before[case][0], now.refusal or next(causes, _GONE)))
+    _name(matches)
+    return matches
+
+
+def _name(matches: Sequence[Match]) -> None:
+    """The model, with the settings that tell it from the same model's other cases."""
+    settings = {m.case: m.case.model_dump(exclude={"model", "options"}) | m.case.options for m in matches}
+    for each in matches:
+        own = settings[each.case]
+        namesakes = [values for case, values in settings.items() if case.model == each.case.model]
+        telling = [key for key in own if any(other.get(key) != own[key] for other in namesakes)]
+        each.name = " ".join([each.case.model, *(f"{key}={own[key]}" for key in telling)])
+
+
+def accepted_names(matches: Sequence[Match], patterns: Sequence[str]) -> set[str]:
+    accepted = set()
+    for pattern in patterns:
+        found = [m.name for m in matches if m.name == pattern or fnmatch.fnmatchcase(m.name, pattern)]
+        found += [m.name for m in matches if _names(pattern, m.case)]
+        if matches and not found:
+            raise InputError(f"--accept {pattern} names no case. {suggest(pattern, [m.name for m in matches])}")
+        accepted.update(found)
+    return accepted

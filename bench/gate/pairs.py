@@ -1,0 +1,131 @@
+"""Time a case in pairs of fresh processes, one of each side, that take turns."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from framecost.bench.case import Case
+from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, judge, pairs_in
+from framecost.bench.gate.side import Side, on_both
+from framecost.bench.records import Finding
+from framecost.bench.timing.statistics import trimmed_mean
+from framecost.bench.workers.worker import CaseFailure
+
+_PAIR_S = 0.7
+_FEWEST_TURNS = 2
+_FEWEST_PAIRS = 2
+# A process's size moves by a few MB whatever it runs, which must not read as a tiny model doubling.
+_MEMORY_FLOOR_MB = 20.0
+
+
+@dataclass
+class Timed:
+    """Lists of two are the base's, then the working tree's."""
+
+    case: Case
+    time_logs: list[list[float]] = field(default_factory=list)
+    memory_logs: list[list[float]] = field(default_factory=list)
+    samples_ms: tuple[list[list[float]], ...] = field(default_factory=lambda: ([], []))
+    memory_mb: tuple[list[float], ...] = field(default_factory=lambda: ([], []))
+    clock: str = "wall"
+    time: Finding | None = None
+    memory: Finding | None = None
+    failures: dict[Side, CaseFailure] = field(default_factory=dict)
+
+    def memory_is_in_doubt(self) -> bool:
+        memory = self.memory
+        return memory is not None and memory.verdict == "inconclusive" and memory.ratio > 1 + memory.threshold
+
+    def is_open(self) -> bool:
+        undecided = self.time is None or self.time.verdict == "inconclusive" or self.memory_is_in_doubt()
+        return undecided and not self.failures
+
+
+class Pair:
+    def __init__(self, sides: Sequence[Side], timed: Timed) -> None:
+        self.sides, self.timed = sides, timed
+
+    def _call(self, side: Side, job: str, *args: Any) -> Any:
+        try:
+            return side.call(job, *args)
+        except CaseFailure as failure:
+            self.timed.failures[side] = failure
+            raise
+
+    def enter(self, number: int) -> None:
+        case = self.timed.case
+
+        def build(side: Side) -> Any:
+            side.fresh(case.threads, case.device)
+            try:
+                return self._call(side, "enter", case.model_dump(), str(side.scratch / "compiled"), number)
+            except CaseFailure as failure:  # raised once the other side has answered too
+                return failure
+
+        for outcome in on_both(self.sides, build):
+            if isinstance(outcome, CaseFailure):
+                raise outcome
+            self.timed.clock = outcome
+
+    def alternate(self, number: int, job: str, *args: Any) -> Iterator[list[Any]]:
+        """Each side's answer, turn after turn. They go first by turns."""
+        while True:
+            number += 1
+            answers = {side: self._call(side, job, *args) for side in self.sides[:: 1 if number % 2 else -1]}
+            yield [answers[side] for side in self.sides]
+
+    def measure(self) -> None:
+        timed, number = self.timed, len(self.timed.memory_mb[0])
+        self.enter(number)
+        turns, start = [], time.monotonic()
+        for answers in self.alternate(number, "take_turn", timed.case.threads):
+            turns.append(answers)
+            if len(turns) >= _FEWEST_TURNS and len(turns) % 2 == 0 and time.monotonic() - start > _PAIR_S:
+                break
+        peaks = [self._call(side, "peak_memory_mb") for side in self.sides]
+        timed.time_logs[-1].append(trimmed_mean(np.log([median(head) / median(base) for base, head in turns])))
+        timed.memory_logs[-1].append(math.log(max(peaks[1], _MEMORY_FLOOR_MB) / max(peaks[0], _MEMORY_FLOOR_MB)))
+        for index, peak in enumerate(peaks):
+            timed.samples_ms[index].append([sample for answers in turns for sample in answers[index]])
+            timed.memory_mb[index].append(peak)
+
+
+def time_until_decided(
+    sides: Sequence[Side],
+    cases: Sequence[Timed],
+    thresholds: tuple[float, float],
+    seconds: float,
+    restart: Callable[[], None],
+    progress: Callable[[float], None],
+) -> None:
+    """`thresholds` are for time and memory. The first look gets its fewest pairs even past `seconds`."""
+    start, batch = time.monotonic(), 0
+
+    def spent() -> float:
+        return (time.monotonic() - start) / seconds
+
+    while (undecided := [t for t in cases if t.is_open()]) and (batch < FIRST_LOOK_BATCHES or spent() < 1):
+        batch += 1
+        if batch > 1:
+            restart()
+        for timed in undecided:
+            timed.time_logs.append([])
+            timed.memory_logs.append([])
+        for pair in range(pairs_in(batch)):
+            if pair >= _FEWEST_PAIRS and spent() >= min(1, batch / FIRST_LOOK_BATCHES):
+                break
+            for timed in undecided:
+                if not timed.failures:
+                    with suppress(CaseFailure):  # noted in `timed`
+                        Pair(sides, timed).measure()
+                progress(spent())
+        for timed in undecided:
+            if batch >= FIRST_LOOK_BATCHES and not timed.failures:
+                timed.time = judge(timed.time_logs, thresholds[0], len(cases))
+                timed.memory = judge(timed.memory_logs, thresholds[1], len(cases))

@@ -1,0 +1,91 @@
+"""What a gate asks for: options first, then a suite file, then [tool.framecost.gate] in pyproject.toml."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from framecost.bench.suite import Amount, Axis, Suite, overlaid, read_toml, snake_keys, validated
+from framecost.errors import InputError
+
+SECONDS_PER_CASE = 120
+
+
+def _percent(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return value.strip().removesuffix("%").strip()
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        raise ValueError("Write a percentage, such as 3%") from None
+    if 0 < number < 1:
+        raise ValueError(f"That could mean {100 * number:g}% or {number:g}%. Write it with the sign")
+    return value
+
+
+Percent = Annotated[Amount, Field(le=10_000), BeforeValidator(_percent)]
+
+
+class Settings(Suite):
+    suite: Path | None = None
+    base: str | None = None
+    base_python: Path | None = None
+    threshold: Percent = 3
+    memory_threshold: Percent = 10
+    max_time: Amount | None = None
+    exact_only: bool = False
+    on_inconclusive: Literal["warn", "fail"] = "warn"
+    accept: Axis[str] | None = None
+
+    def cases_asked(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Suite.model_fields))
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where settings come from. The base has files of its own, which show the cases that have gone since."""
+
+    given: Mapping[str, Any]
+    root: Path
+    folder: Path
+
+    def project_file(self) -> Path | None:
+        files = (folder / "pyproject.toml" for folder in (self.folder, *self.folder.parents))
+        return next((file for file in files if file.is_relative_to(self.root) and file.is_file()), None)
+
+    def read(self, tree: Path | None = None) -> tuple[Settings, Path]:
+        """The settings, and the working tree's folder that their paths start from. `tree` stands in for the root."""
+
+        def within(path: Path) -> Path:
+            return tree / path.relative_to(self.root) if tree and path.is_relative_to(self.root) else path
+
+        options = validated(Settings, {k: v for k, v in self.given.items() if v not in (None, [], {})}, "--{}")
+        project, file = Settings(), self.project_file()
+        if file and within(file).is_file():
+            table = read_toml(within(file)).get("tool", {}).get("framecost", {}).get("gate", {})
+            project = validated(Settings, snake_keys(table, file), f"{file.name}, [tool.framecost.gate]: {{}}")
+        home = file.parent if file else self.folder
+        names_its_own = bool(options.models or options.temporal or options.suite)
+        if names_its_own:
+            # The project's cases are for the project's models.
+            own = project.model_fields_set - {*Suite.model_fields, "suite"} | {"timeout", "max_memory"}
+            project = Settings.model_construct(**{name: getattr(project, name) for name in own})
+        folder = self.folder if names_its_own else home
+        settings = project
+        if path := options.suite or project.suite:
+            values = snake_keys(read_toml(within(Path(os.path.abspath(folder / path)))), path)  # noqa: PTH100
+            settings = overlaid(settings, validated(Suite, values, f"{path}: {{}}"))
+        settings = overlaid(settings, options)
+        python = options.base_python or (project.base_python and home / project.base_python.expanduser())
+        changes = {"base_python": python, "exact_only": settings.exact_only or settings.counts_only}
+        return settings.model_copy(update=changes), folder
+
+
+def require_complete(settings: Settings) -> None:
+    if not (settings.models or settings.temporal):
+        raise InputError("Name a MODEL, give --suite, or list models under [tool.framecost.gate] in pyproject.toml.")
+    if not settings.base:
+        raise InputError("Name the revision to compare with, as in --base main, or --base HEAD for uncommitted work.")

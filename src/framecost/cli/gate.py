@@ -1,0 +1,109 @@
+"""framecost gate"""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+from typer import Option
+
+from framecost.cli import axes, options
+
+if TYPE_CHECKING:
+    from framecost.bench.records import Record
+
+
+def gate(
+    models: options.Models = None,
+    base: Annotated[str | None, Option(metavar="REF", help="The commit, branch or tag to compare with.")] = None,
+    base_python: Annotated[Path | None, Option(help="Another environment's Python, for the base.")] = None,
+    threshold: Annotated[str | None, Option(metavar="PERCENT", help="For time. [default: 3%]")] = None,
+    memory_threshold: Annotated[str | None, Option(metavar="PERCENT", help="For peak memory. [default: 10%]")] = None,
+    max_time: Annotated[
+        float | None, Option(metavar="SECONDS", help="For all the timing. [default: 120 for each case]")
+    ] = None,
+    exact_only: Annotated[bool, Option("--exact-only", help="Compare parameters, macs and bytes alone.")] = False,
+    on_inconclusive: Annotated[Literal["warn", "fail"] | None, Option(help="[default: warn]")] = None,
+    accept: Annotated[
+        list[str] | None, Option(metavar="CASE", help="An intended change: a case, a model or a glob.")
+    ] = None,
+    suite_file: axes.SuiteFile = None,
+    frames: axes.Frames = None,
+    size: axes.Size = None,
+    patches: axes.Patches = None,
+    batch: axes.Batch = None,
+    classes: axes.Classes = None,
+    backbone: axes.Backbone = None,
+    device: axes.Device = None,
+    threads: Annotated[str | None, Option(metavar="A,B,...", help="CPU threads. [default: 1]")] = None,
+    dtype: axes.Dtype = None,
+    optimize: axes.Optimize = None,
+    mode: axes.Mode = None,
+    settings: axes.Settings = None,
+    layout: options.Layout = None,
+    temporal: options.Temporal = None,
+    insert: options.Insert = None,
+    timeout: Annotated[float | None, options.TIMEOUT] = None,
+    out: options.Out = None,
+    as_json: options.Json = False,
+) -> None:
+    """Is the working tree slower or larger than a git revision?"""
+    from framecost.bench.gate.comparison import Comparison
+    from framecost.bench.gate.outcome import exit_status
+    from framecost.bench.gate.repository import Repository
+    from framecost.bench.gate.settings import Sources, require_complete
+    from framecost.bench.store import require_free
+    from framecost.cli.output import progress_bar
+    from framecost.cli.running import describe_run
+
+    given: dict[str, Any] = {"models": models, "suite": suite_file, "set": options.option_axes(settings)}
+    given |= {"frames": frames, "size": size, "patches": patches, "batch": batch, "classes": classes}
+    given |= {"backbone": backbone, "device": device, "threads": threads, "dtype": dtype, "optimize": optimize}
+    given |= {"mode": mode, "layout": layout, "temporal": temporal, "insert": insert, "timeout": timeout}
+    given |= {"base": base, "base_python": base_python, "threshold": threshold, "memory_threshold": memory_threshold}
+    given |= {"max_time": max_time, "exact_only": exact_only or None, "on_inconclusive": on_inconclusive}
+    repository = Repository.around(Path.cwd())
+    sources = Sources(given | {"accept": accept}, repository.root, Path.cwd().resolve())
+    chosen = sources.read()[0]
+    require_complete(chosen)
+    if out:
+        require_free(out, "gate")
+    # CI cancels a job this way, and the base's files should still be removed.
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    with TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as scratch, progress_bar() as progress:
+        comparison = Comparison(repository, sources, Path(scratch).resolve())
+        try:
+            records = comparison.run(describe_run("gate", ""), progress)
+        finally:
+            comparison.stop()
+            signal.signal(signal.SIGTERM, before)
+    if records:
+        _present(records, out, as_json)
+    if not any(record.gate and record.gate.compared() for record in records):
+        print("error: No case ran on both sides, so nothing was compared. Check --base.", file=sys.stderr)
+    raise typer.Exit(exit_status(records, fail_if_inconclusive=chosen.on_inconclusive == "fail"))
+
+
+def _present(records: Sequence["Record"], out: Path | None, as_json: bool) -> None:
+    from framecost.bench.store import write_records
+    from framecost.cli.output import print_json, warn
+    from framecost.reports.gate import remarks, summary
+    from framecost.reports.markdown import render, write_report
+
+    document = summary(records)
+    if as_json:
+        print_json([record.model_dump() for record in records])
+    else:
+        print(render(document), end="")
+    for remark in remarks([record for record in records if record.gate and record.gate.verdict == "inconclusive"]):
+        warn(remark)
+    if out:
+        print(f"Report: {write_report(document, out)}", file=sys.stderr)
+        write_records(out, records)
+    if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with Path(step_summary).open("a", encoding="utf-8") as file:
+            file.write(f"\n{render(document)}")

@@ -1,0 +1,95 @@
+"""`pytest --benchmark` and the `benchmark_module` fixture.
+
+Turn it on with `pytest_plugins = ["framecost.pytest_plugin"]` in the top conftest.py. It has no entry point, so
+installing framecost changes no one's pytest, and it imports torch only when a benchmark runs.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from framecost.errors import InputError
+
+_FINISHED = pytest.StashKey[list[dict[str, Any]]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("framecost")
+    group.addoption("--framecost-out", metavar="DIR", type=Path, help="The folder for the benchmarks' report.")
+    # A project that has the option already keeps it, and it then switches these benchmarks on too.
+    taken = [option for each in (parser._anonymous, *parser._groups) for option in each.options]
+    if not any("--benchmark" in option.names() for option in taken):
+        group.addoption("--benchmark", action="store_true", dest="framecost_alone", help="Run the benchmarks alone.")
+
+
+def _is_on(config: pytest.Config) -> bool:
+    return bool(config.getoption("--benchmark") or config.getoption("benchmark_only", False))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> None:
+    if config.getoption("framecost_alone", False) and hasattr(config.option, "numprocesses"):
+        # Under xdist, pytest-benchmark would time nothing.
+        config.option.numprocesses, config.option.dist, config.option.tx = 0, "no", []
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_FINISHED] = []
+    if _is_on(config) and not hasattr(config.option, "benchmark_only"):
+        raise pytest.UsageError('--benchmark needs pytest-benchmark. Run: pip install "framecost[pytest]"')
+    if _is_on(config) and (folder := config.getoption("framecost_out")):
+        from framecost.bench.store import require_free
+
+        try:
+            require_free(folder, "pytest")
+        except InputError as error:
+            raise pytest.UsageError(str(error).replace("--out", "--framecost-out")) from None
+
+
+def _uses(item: pytest.Item, fixture: str) -> bool:
+    return fixture in getattr(item, "fixturenames", ())
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.getoption("framecost_alone", False):
+        config.hook.pytest_deselected(items=[item for item in items if not _uses(item, "benchmark")])
+        items[:] = [item for item in items if _uses(item, "benchmark")]
+    elif not _is_on(config):
+        for item in items:
+            if _uses(item, "benchmark_module"):
+                item.add_marker(pytest.mark.skip(reason="a benchmark: add --benchmark"))
+
+
+@pytest.fixture
+def benchmark_module(benchmark: Any, request: pytest.FixtureRequest) -> Iterator[Callable[..., Any]]:
+    """Call it as `benchmark_module(module, *args, **kwargs)`. It counts and times that call, and returns its output."""
+    from framecost.bench.timing.under_pytest import benchmark_call
+    from framecost.cli.running import describe_run
+
+    run = describe_run("pytest", "", ["pytest", *request.config.invocation_params.args])
+    name = request.node.name.removeprefix("test_")
+    yield lambda module, /, *args, **kwargs: benchmark_call(benchmark, name, run, module, args, kwargs)
+    if benchmark.stats and not benchmark.has_error:
+        request.config.stash[_FINISHED].append(benchmark.stats.as_dict())
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if not config.stash.get(_FINISHED, None):
+        return
+    from framecost.bench.benchmark_json import records_of
+    from framecost.bench.store import write_records
+    from framecost.cli.running import new_folder
+    from framecost.reports.markdown import write_report
+    from framecost.reports.pytest_run import pytest_report
+
+    records = records_of(config.stash[_FINISHED])
+    folder = config.invocation_params.dir / (config.getoption("framecost_out") or new_folder("pytest"))
+    try:
+        report = write_report(pytest_report(records), folder)
+        write_records(folder, records)
+    except OSError as error:
+        terminalreporter.write_line(f"framecost could not write to {folder}: {error.strerror}.", red=True)
+    else:
+        terminalreporter.write_line(f"framecost report: {report}")
