@@ -25,7 +25,7 @@ from torch import nn
 
 def build():
     blocks = [nn.Sequential(nn.Conv2d(128, 128, 3, padding=1), nn.BatchNorm2d(128), nn.ReLU()) for _ in range({blocks})]
-    return nn.Sequential(*blocks), torch.randn(8, 128, 7, 7)
+    return nn.Sequential(*blocks), torch.randn(8, 128, 8, 8)
 """
 TEST = """
 import torch

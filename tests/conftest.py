@@ -1,3 +1,4 @@
+import os
 import sys
 from dataclasses import dataclass
 
@@ -7,6 +8,11 @@ from hypothesis import settings
 
 from framecost.cli import main
 from framecost.models import registry
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Spinning threads would take the other test process's core.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

@@ -1,3 +1,6 @@
+import subprocess
+from pathlib import Path
+
 from torch import nn
 
 from framecost.bench.records import Machine, Record, Run
@@ -20,3 +23,22 @@ MACHINE = Machine(cpu="Test CPU", cores=2, memory_gb=8, system="Linux x86_64", v
 def record(model="pool-avg", kind="comparison", **fields):
     run = Run(kind=kind, command="framecost table", date="2026-01-01", effort="quick")
     return Record(**{"model": model, "frames": 8, "size": 112, "machine": MACHINE, "run": run} | fields)
+
+
+def git(*words):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "protocol.file.allow=always"]
+    return subprocess.run(["git", *identity, *map(str, words)], check=True, capture_output=True, text=True).stdout
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def commit(files):
+    """In the current folder, which becomes a repository."""
+    write(files)
+    git("init", "-b", "main")
+    git("add", "--all")
+    git("commit", "-m", "base")

@@ -23,4 +23,5 @@ def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
 
 
 def test_ci_runs_the_readmes_test_command():
-    assert (ROOT / ".ci/run").read_text().splitlines()[-1] in (ROOT / "README.md").read_text().splitlines()
+    (command,) = [line for line in (ROOT / "README.md").read_text().splitlines() if line.endswith("/tox")]
+    assert command in (ROOT / ".ci/run").read_text().splitlines()

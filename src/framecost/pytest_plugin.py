@@ -30,7 +30,8 @@ def _is_on(config: pytest.Config) -> bool:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> None:
-    if config.getoption("framecost_alone", False) and hasattr(config.option, "numprocesses"):
+    alone = config.getoption("framecost_alone", False) or config.getoption("benchmark_only", False)
+    if alone and hasattr(config.option, "numprocesses"):
         # Under xdist, pytest-benchmark would time nothing.
         config.option.numprocesses, config.option.dist, config.option.tx = 0, "no", []
 
