@@ -20,13 +20,14 @@ def same(): return nn.Conv3d(3, 4, 1)
 def wider(): return nn.Sequential(nn.ReLU(), nn.Conv3d(3, {wider}, 1))
 def narrower(): return nn.Conv3d(3, {narrower}, 1)
 def intended(): return nn.Conv3d(3, {wider}, 1)
+def pinned(width={wider}): return nn.Conv3d(3, width, 1)
 def breaks(): return nn.Conv3d({channels}, 4, 1)
 def {renamed}(): return same()
 """
 
 
 def suite(*names):
-    return f"models = {[f'nets.py:{name}' for name in names]}\nframes = 2\nsize = 4"
+    return f"models = {[f'nets.py:{name}' for name in names]}\nframes = 2\nsize = 4\nset.width = 5"
 
 
 def snapshot():
@@ -34,7 +35,7 @@ def snapshot():
 
 
 def test_exact_metrics_and_missing_cases(cli, tmp_path_factory, monkeypatch):
-    kept = ("same", "wider", "narrower", "intended", "breaks")
+    kept = ("same", "wider", "narrower", "intended", "pinned", "breaks")
     commit({"nets.py": NETS.format(wider=4, narrower=4, channels=3, renamed="old"), "gate.toml": suite(*kept, "old")})
     write({"nets.py": NETS.format(wider=5, narrower=3, channels=9, renamed="new"), "gate.toml": suite(*kept, "new")})
     git("add", "nets.py")
@@ -50,6 +51,7 @@ def test_exact_metrics_and_missing_cases(cli, tmp_path_factory, monkeypatch):
         "wider": ("larger", False),
         "narrower": ("unchanged", False),
         "intended": ("larger", True),
+        "pinned": ("unchanged", False),
         "breaks": ("broke", False),
         "new": ("new", False),
         "old": ("vanished", False),

@@ -84,6 +84,20 @@ def test_a_folder_without_init_does_not_lend_the_base_a_new_module(root):
     assert "No module named" in on_side(root, export(root), INSTALLS["path file"], "import nets.old, nets.added")
 
 
+def test_data_in_a_folder_without_init_is_the_bases_own(root):
+    commit({"src/configs/width.txt": "8"})
+    write({"src/configs/width.txt": "16"})
+    code = "from importlib.resources import files; print((files('configs') / 'width.txt').read_text())"
+    assert on_side(root, export(root), INSTALLS["path file"], code) == "8"
+
+
+def test_a_package_installed_from_another_checkout_is_refused(root):
+    commit({"src/pkg/__init__.py": ""})
+    git("clone", ".", "../other")
+    install = "sys.path.append(str(root.parent / 'other/src'))"
+    assert "another checkout of this repository" in on_side(root, root, install, "import pkg; imports.audit()")
+
+
 def test_a_working_tree_file_that_slips_into_the_base_is_noticed(root):
     commit({"net.py": ""})
     code = """
@@ -95,7 +109,13 @@ imports.audit()"""
 
 def test_options_come_before_the_suite_and_the_suite_before_the_project(root):
     project = '[tool.framecost.gate]\nsuite = "gate.toml"\nbase = "main"\nthreshold = "5 %"\nframes = 2\nsize = 32'
-    write({"pyproject.toml": project, "gate.toml": 'models = ["shift"]\nframes = [4]\nbatch = 2', "sub/x": ""})
+    write(
+        {
+            "pyproject.toml": project,
+            "gate.toml": 'models = ["shift"]\nframes = [4]\nbatch = 2',
+            "sub/pyproject.toml": "",
+        }
+    )
     settings, folder = Sources({"batch": "3"}, root, root / "sub").read()
     assert (settings.models, settings.frames, settings.size, settings.batch) == (["shift"], [4], [32], [3])
     assert (settings.threshold, folder) == (5, root)

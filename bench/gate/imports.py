@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from framecost.bench.gate.repository import Repository
 from framecost.errors import InputError
 
 TREES = "FRAMECOST_GATE_TREES"
@@ -28,6 +29,13 @@ def _is_harness(module: str) -> bool:
 def _in_an_environment(path: Path) -> bool:
     installed = {"site-packages", "dist-packages"} & set(path.parts)
     return bool(installed) or path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+class NamespacePath(list[str]):
+    """importlib.resources knows a namespace package's folders by this name in their repr."""
+
+    def __repr__(self) -> str:
+        return f"NamespacePath({list(self)})"
 
 
 @dataclass(frozen=True)
@@ -90,14 +98,30 @@ class OwnImports:
                 return own
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         if not usual.has_location and usual.submodule_search_locations:
-            usual.submodule_search_locations = [str(self._own(place)) for place in usual.submodule_search_locations]
+            usual.submodule_search_locations = NamespacePath(map(str, map(self._own, usual.submodule_search_locations)))
         return usual
+
+    def _refuse_other_checkouts(self, files: Sequence[Path]) -> None:
+        """As when the package was installed from one worktree, and the gate runs in another."""
+        for file in files:
+            home = next((folder for folder in file.parents if (folder / ".git").exists()), self.root)
+            ours = file.is_relative_to(self.tree) or home == self.root or home.is_relative_to(self.root)
+            twin = not ours and (self.root / file.relative_to(home)).exists()
+            if twin and Repository(self.root).is_same_project(Repository(home)):
+                raise InputError(
+                    f"{file.relative_to(home)} was imported from another checkout of this repository, {home}, so "
+                    "both sides would run the same code. Run `pip install -e .` here, or set PYTHONPATH."
+                )
 
     def audit(self) -> dict[str, Any]:
         """How many imported files are this side's, and which come from the working tree on both sides."""
         named = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in list(sys.modules.items()))
-        files = [Path(file) for name, file in named if isinstance(file, str) and not _is_harness(name)]
-        files = [file.resolve() for file in files if file.is_absolute() and not _in_an_environment(file)]
+        found = {name: Path(file) for name, file in named if isinstance(file, str) and not _is_harness(name)}
+        found = {
+            name: file.resolve() for name, file in found.items() if file.is_absolute() and not _in_an_environment(file)
+        }
+        files = list(found.values())
+        self._refuse_other_checkouts([file for name, file in found.items() if not name.startswith("framecost.")])
         shared = [file for file in files if self.tree != self.root and self._in_working_tree(file)]
         for file in shared:
             if self._own(file).resolve() != file:

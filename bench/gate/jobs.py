@@ -36,7 +36,13 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
         known = {key for entry in entries.values() for key in entry.options}
         suite = suite.model_copy(update={"set": {key: values for key, values in suite.set.items() if key in known}})
     groups = expand(list(entries.values()), suite) if entries else []
-    return {"cases": [case.model_dump() for group in groups for case in group], "missing": missing}
+
+    def as_asked(case: Case) -> dict[str, Any]:
+        """A default may differ on the other side. What was asked for is spelled out, and the rest is left to each."""
+        pinned = {key: value for key, value in entries[case.model].options.items() if key in suite.set}
+        return case.but(options=pinned | case.options, classes=case.classes if suite.classes else None).model_dump()
+
+    return {"cases": [as_asked(case) for group in groups for case in group], "missing": missing}
 
 
 def machine(device: str) -> dict[str, Any]:

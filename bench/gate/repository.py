@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from framecost.errors import InputError
 
-_SUBMODULE_MODE = "160000"
+_SUBMODULE_MODE, _LINK_MODE = "160000", "120000"
 
 
 def _git(folder: Path, *words: str, index: Path | None = None) -> str:
@@ -55,6 +55,13 @@ class Repository:
         advice = f"Use --base {remote[0]}." if remote else "Name one that `git log --all` shows, or `git fetch` it."
         raise InputError(f"This repository has no commit, branch or tag {revision!r}. {advice}")
 
+    def is_same_project(self, other: "Repository") -> bool:
+        try:
+            ours, theirs = (_git(each.root, "rev-list", "--max-parents=0", "HEAD").split() for each in (self, other))
+        except subprocess.CalledProcessError:
+            return False
+        return not set(ours).isdisjoint(theirs)
+
     def export(self, commit: str, target: Path) -> None:
         """With its submodules, and with links to what git ignores here, such as checkpoints."""
         target.mkdir(parents=True, exist_ok=True)
@@ -69,11 +76,15 @@ class Repository:
                 raise InputError(
                     f"git cannot read commit {commit[:10]} of {self.root.name}: {_complaint(error)}. Fetch it there."
                 ) from None
-        for line in filter(None, _git(self.root, "ls-tree", "-r", "-d", "-z", commit).split("\0")):
+        for line in filter(None, _git(self.root, "ls-tree", "-r", "-z", commit).split("\0")):
             details, _, path = line.partition("\t")
             mode, _, pinned = details.split()
             if mode == _SUBMODULE_MODE and (self.root / path / ".git").exists():
                 Repository(self.root / path).export(pinned, target / path)
+            elif mode == _LINK_MODE and (link := target / path).is_symlink():
+                if (aim := link.readlink()).is_relative_to(self.root):
+                    link.unlink()
+                    link.symlink_to(target / aim.relative_to(self.root))
         self._link_ignored(target)
 
     def _link_ignored(self, target: Path) -> None:

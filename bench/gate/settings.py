@@ -44,6 +44,15 @@ class Settings(Suite):
         return self.model_dump(include=set(Suite.model_fields))
 
 
+def _gate_table(file: Path) -> dict[str, Any]:
+    table = read_toml(file)
+    for key in ("tool", "framecost", "gate"):
+        table = table.get(key, {})
+        if not isinstance(table, dict):
+            raise InputError(f"{file.name}: {key} is not a table. Put the settings under [tool.framecost.gate].")
+    return table
+
+
 @dataclass(frozen=True)
 class Sources:
     """Where settings come from. The base has files of its own, which show the cases that have gone since."""
@@ -53,8 +62,9 @@ class Sources:
     folder: Path
 
     def project_file(self) -> Path | None:
+        """The nearest that has settings for the gate."""
         files = (folder / "pyproject.toml" for folder in (self.folder, *self.folder.parents))
-        return next((file for file in files if file.is_relative_to(self.root) and file.is_file()), None)
+        return next((f for f in files if f.is_relative_to(self.root) and f.is_file() and _gate_table(f)), None)
 
     def read(self, tree: Path | None = None) -> tuple[Settings, Path]:
         """The settings, and the working tree's folder that their paths start from. `tree` stands in for the root."""
@@ -65,7 +75,7 @@ class Sources:
         options = validated(Settings, {k: v for k, v in self.given.items() if v not in (None, [], {})}, "--{}")
         project, file = Settings(), self.project_file()
         if file and within(file).is_file():
-            table = read_toml(within(file)).get("tool", {}).get("framecost", {}).get("gate", {})
+            table = _gate_table(within(file))
             project = validated(Settings, snake_keys(table, file), f"{file.name}, [tool.framecost.gate]: {{}}")
         home = file.parent if file else self.folder
         names_its_own = bool(options.models or options.temporal or options.suite)

@@ -99,11 +99,16 @@ def _present(records: Sequence["Record"], out: Path | None, as_json: bool) -> No
         print_json([record.model_dump() for record in records])
     else:
         print(render(document), end="")
-    for remark in remarks([record for record in records if record.gate and record.gate.verdict == "inconclusive"]):
+    for remark in remarks(
+        [record for record in records if record.gate and record.gate.verdict in ("inconclusive", "new")]
+    ):
         warn(remark)
     if out:
         print(f"Report: {write_report(document, out)}", file=sys.stderr)
         write_records(out, records)
     if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        with Path(step_summary).open("a", encoding="utf-8") as file:
-            file.write(f"\n{render(document)}")
+        try:
+            with Path(step_summary).open("a", encoding="utf-8") as file:
+                file.write(f"\n{render(document)}")
+        except OSError as error:  # the verdict matters more
+            warn(f"The summary could not be added to GITHUB_STEP_SUMMARY: {error.strerror}.")
