@@ -23,6 +23,7 @@ class Case(BaseModel):
     dtype: str = "float32"
     optimize: str = "none"
     mode: str = "inference"
+    fps: float | None = None
 
     def __hash__(self) -> int:
         return hash(tuple(str(sorted(v.items())) if isinstance(v, dict) else v for v in vars(self).values()))

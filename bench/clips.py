@@ -1,10 +1,15 @@
 """The synthetic clip that models are timed on."""
 
+import cv2
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 DRIFT_PIXELS = (1, 2)
 _GRAIN_PIXELS = 8
+CAMERA = (720, 1280)
+_CAMERA_ZOOM, _CAMERA_FRAMES = 4, 4
 
 
 def drifting_texture(batch: int, frames: int, size: int) -> Tensor:
@@ -14,3 +19,12 @@ def drifting_texture(batch: int, frames: int, size: int) -> Tensor:
     texture = nn.functional.interpolate(coarse, size, mode="bicubic")
     down, right = DRIFT_PIXELS
     return torch.stack([texture.roll((down * t, right * t), (2, 3)) for t in range(frames)], 2)
+
+
+def camera_frames() -> list[NDArray[np.uint8]]:
+    """The same texture as a camera would deliver it: (H, W, 3) bytes."""
+    height, width = CAMERA
+    texture = drifting_texture(1, 1, height // _CAMERA_ZOOM)[0, :, 0].permute(1, 2, 0)
+    picture = cv2.resize((50 * texture + 128).clamp(0, 255).byte().contiguous().numpy(), (width, height))
+    steps = (_CAMERA_ZOOM * t * np.array(DRIFT_PIXELS) for t in range(_CAMERA_FRAMES))
+    return [np.roll(picture, tuple(step), (0, 1)).astype(np.uint8) for step in steps]

@@ -9,6 +9,7 @@ from framecost.bench.case import Case
 from framecost.bench.machine import resolve_device
 from framecost.bench.planning import Request, plan, vary, with_axes, with_baselines
 from framecost.bench.suite import Suite, refuse_if_huge
+from framecost.errors import InputError
 from framecost.models.backbones.catalog import require_known
 from framecost.models.entry import Entry
 
@@ -39,6 +40,8 @@ def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
     """Cases in groups that share an input and conditions, since those are compared most."""
     variants = sum(math.prod(map(len, _own_axes(entry, suite).values())) for entry in entries)
     refuse_if_huge(variants * suite.cases_per_model(), exact=True)
+    if suite.fps and set(suite.mode or ()) != {"stream"}:
+        raise InputError("--fps is the rate of live video. Use it with --mode stream alone.")
     for device in suite.device or []:
         resolve_device(device)
     if all(entry.origin != "user" for entry in entries):

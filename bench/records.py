@@ -109,6 +109,42 @@ class Gate(BaseModel):
         return self.verdict not in ("new", "vanished", "broke", "unsupported")
 
 
+class Part(BaseModel):
+    """One operator's calls in one layer. Time that is found inside or between operators has no calls and no bytes."""
+
+    layer: str
+    operator: str
+    kind: Literal["arithmetic", "elementwise", "movement", "python"]
+    ms: float
+    calls: int = 0
+    macs: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0
+    bound_ms: float = 0
+
+
+class Ceilings(BaseModel):
+    gmacs_per_s: dict[str, float]
+    cached_gb_per_s: float
+    memory_gb_per_s: float
+    cache_bytes: int
+
+
+class Transfer(BaseModel):
+    dtype: str
+    pinned: bool
+    bytes: int
+    ms: float
+
+
+class Profile(BaseModel):
+    parts: list[Part]
+    remainder_ms: float
+    lower_bound_ms: float
+    ceilings: Ceilings
+    transfers: list[Transfer]
+
+
 class Record(Case):
     format: int = FORMAT
     status: Status = "ok"
@@ -147,9 +183,20 @@ class Record(Case):
     busy: bool | None = None
     flow_ms: float | None = None
     movement_ms: float | None = None
+    conversion_ms: float | None = None
+    ceiling_gmacs_per_s: float | None = None
     peak_memory_mb: float | None = None
     page_faults: float | None = None
     backend: dict[str, Any] = {}
+    optimizations: list[str] = []
+
+    stream_method: str | None = None
+    state_bytes: int | None = None
+    look_ahead_frames: float | None = None
+    p99_ms: float | None = None
+    sustainable_fps: float | None = None
+    frames_arrived: int | None = None
+    frames_missed: int | None = None
 
     baseline: str | None = None
     extra_params: int | None = None
@@ -171,6 +218,7 @@ class Record(Case):
     accuracy: float | None = None
     published: Published | None = None
 
+    profile: Profile | None = None
     gate: Gate | None = None
     growth: Growth | None = None
     claims: list[ClaimCheck] = []
@@ -200,14 +248,29 @@ class Record(Case):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def clips_per_s(self) -> float | None:
-        return 1000 * self.batch / self.latency_ms if self.latency_ms else None
+        return 1000 * self.batch / self.latency_ms if self.latency_ms and self.mode != "stream" else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def frames_per_s(self) -> float | None:
+        if self.mode == "stream":
+            return self.sustainable_fps and self.sustainable_fps * self.batch
         return self.clips_per_s and self.clips_per_s * self.frames
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def gmacs_per_s(self) -> float | None:
         return self.macs / self.latency_ms / 1e6 if self.latency_ms and self.macs is not None else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def movement_share(self) -> float | None:
+        if self.movement_ms is None or not self.latency_ms:
+            return None
+        return (self.movement_ms + (self.conversion_ms or 0)) / self.latency_ms
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ceiling_share(self) -> float | None:
+        rate, ceiling = self.gmacs_per_s, self.ceiling_gmacs_per_s
+        return rate / ceiling if rate is not None and ceiling else None

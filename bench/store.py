@@ -24,6 +24,12 @@ def require_writable(folder: Path) -> None:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
 
 
+def require_empty(folder: Path, overwrite: bool) -> None:
+    require_writable(folder)
+    if not overwrite and any((folder / name).exists() for name in (RESULTS, "report.md")):
+        raise InputError(f"{folder} already holds results. Choose another --out, or add --overwrite.")
+
+
 def require_free(folder: Path, kind: str) -> None:
     """For runs that CI repeats into one folder: only results of the same kind are replaced."""
     require_writable(folder)

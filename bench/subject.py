@@ -17,6 +17,8 @@ from framecost.models.layouts import to_layout
 from framecost.models.outside.blocks import Inserted
 from framecost.models.parts.flow import TwoStream
 from framecost.models.registry import is_outside, lookup
+from framecost.models.streaming import stream
+from framecost.models.tuning.packed import packed_bytes
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Subject:
     def held_bytes(self) -> int:
         """Weights and inputs."""
         tensors = [*tensors_of(self.module), *tensors_in((self.plain.args, self.plain.kwargs))]
-        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors) + packed_bytes(self.module)
 
     def flow_call(self) -> Call | None:
         if isinstance(self.module, TwoStream) and not self.examples:
@@ -95,7 +97,25 @@ def _assemble(case: Case, device: str, *, pixels: bool) -> Subject:
     if lazy:
         with torch.no_grad():
             plain()
-    return Subject(plain, layout, examples)
+    return _streaming(case, plain, layout, examples) if case.mode == "stream" else Subject(plain, layout, examples)
+
+
+def _streaming(case: Case, whole: Call, layout: str, examples: Examples | None) -> Subject:
+    """One step, on a frame and the state that two earlier ones left."""
+    live = stream(whole.module, frames=case.frames, layout=layout)
+    if examples and live.method == "window":
+        raise UnsupportedError(
+            f"{case.model} brings its own inputs. To stream it, give it a step(frame, state) method."
+        )
+    like = tensors_in((whole.args, whole.kwargs))[0]
+    shape = (case.batch, 3, 3, case.size, case.size)
+    clip = torch.empty(shape, device="meta") if like.is_meta else drifting_texture(case.batch, 3, case.size)
+    *earlier, frame = (each.contiguous() for each in clip.to(like.device, getattr(torch, case.dtype)).unbind(2))
+    state = None
+    with torch.no_grad():
+        for each in earlier:
+            _, state = live(each, state)
+    return Subject(Call(live, (frame, state), {}), layout, None)
 
 
 def build(case: Case) -> Subject:
@@ -106,7 +126,7 @@ def build(case: Case) -> Subject:
 def build_shapes(case: Case) -> Subject:
     """On the meta device. The user's code may read values or fill caches as it builds, so it gets real weights."""
     if lookup(case.model).origin == "user":
-        return _assemble(case, case.device, pixels=False)
+        return _assemble(case, case.device, pixels=case.mode == "stream")
     with torch.device("meta"):
         return _assemble(case, "meta", pixels=False)
 

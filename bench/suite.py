@@ -59,8 +59,9 @@ class Suite(BaseModel):
     device: Axis[Literal["cpu", "cuda", "mps"]] | None = None
     threads: Axis[Annotated[Count, Field(le=MOST_THREADS)]] | None = None
     dtype: Axis[Literal["float32", "bfloat16", "float16"]] | None = None
-    optimize: Axis[Literal["none", "channels-last", "compile"]] | None = None
-    mode: Axis[Literal["inference", "train"]] | None = None
+    optimize: Axis[Literal["none", "channels-last", "tuned", "compile"]] | None = None
+    mode: Axis[Literal["inference", "train", "stream"]] | None = None
+    fps: Axis[Annotated[Amount, Field(ge=1, le=1000)]] | None = None
     set: dict[str, Axis[Any]] = {}
 
     layout: str | None = None
@@ -76,7 +77,19 @@ class Suite(BaseModel):
 
     def shared_axes(self) -> dict[str, list[Any]]:
         """The axes that every model takes, the slowest-changing first."""
-        names = ("device", "threads", "dtype", "optimize", "mode", "classes", "batch", "size", "patches", "frames")
+        names = (
+            "device",
+            "threads",
+            "dtype",
+            "optimize",
+            "mode",
+            "fps",
+            "classes",
+            "batch",
+            "size",
+            "patches",
+            "frames",
+        )
         return {name: list(dict.fromkeys(values)) for name in names if (values := getattr(self, name))}
 
     def cases_per_model(self) -> int:

@@ -9,6 +9,7 @@ from framecost.bench.fingerprint import code_of, key_of
 from framecost.bench.journal import REPLACED, Journal
 from framecost.bench.machine import describe_machine, memory_limit_mb, usable_cores
 from framecost.bench.privacy import without_paths
+from framecost.bench.probing.search import find_order
 from framecost.bench.recording import make_record
 from framecost.bench.records import Record, Run
 from framecost.bench.timing.effort import EFFORTS
@@ -89,6 +90,7 @@ class Sweep:
                 rows = self._count(pool, batch)
                 if not self.counts_only:
                     self._trace(pool, rows)
+                    self._probe(pool, rows)
                     pool.free_accelerators()
                     self._time(rows)
 
@@ -145,6 +147,13 @@ class Sweep:
             if isinstance(outcome, CaseFailure):
                 outcome = {"notes": [f"fvcore could not trace it. {outcome.cause}"]}
             rows[case] |= outcome
+
+    def _probe(self, pool: Pool, rows: dict[Case, Fields]) -> None:
+        """A stream that keeps up is of little use if it cannot see order."""
+        for case, outcome in pool.map(find_order, [c for c in rows if c.mode == "stream" and c in self.todo]):
+            rows[case] |= (
+                {"notes": [f"It could not be probed. {outcome.cause}"]} if isinstance(outcome, CaseFailure) else outcome
+            )
 
     def _time(self, rows: dict[Case, Fields]) -> None:
         timeable = {c: self.baselines[c] if self.baselines[c] in rows else None for c in rows if c in self.todo}

@@ -1,11 +1,13 @@
 """Measure everything about each model of a table."""
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 
 from framecost.bench.case import Case
 from framecost.bench.counting.cases import count_fields, extra_fields, fvcore_fields
 from framecost.bench.machine import memory_limit_mb
+from framecost.bench.planning import with_options
 from framecost.bench.probing.search import find_behaviour
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round
@@ -14,15 +16,23 @@ from framecost.bench.verdicts import check_claims
 from framecost.bench.workers.pool import Fields, Pool
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.errors import InputError
+from framecost.models.registry import lookup
 
 # Told the stage, and the share of it that is done.
 Progress = Callable[[str, float], None]
 _LARGEST_ROUND = 32
+_SHIFTS: dict[str, tuple[object, ...]] = {"shift": ("copy", "inplace", "fused"), "fraction": (0.125, 0.25, 0.5, 1.0)}
 
 
 def behaviour_fields(case: Case) -> Fields:
     probed = find_behaviour(case)
     return probed | {"claims": check_claims(case, probed)}
+
+
+def shift_variants(case: Case, fixed: Collection[str]) -> list[Case]:
+    """A model with a shift in every implementation and at several fractions, but for the options in `fixed`."""
+    axes = {key: values for key, values in _SHIFTS.items() if key in lookup(case.model).options and key not in fixed}
+    return [with_options(case, dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
 
 
 def measure_table(
@@ -46,7 +56,8 @@ def measure_table(
 
     with Pool(limits, baselines) as pool:
         for case, failure in stage("Counting", count_fields):
-            if failure.bad_input:
+            # In the study of shifts, the other implementations are still worth timing.
+            if failure.bad_input and not (failure.status == "unsupported" and _has_other_shifts(case, baselines)):
                 raise InputError(failure.cause if case.model in failure.cause else f"{case.model}: {failure.cause}")
             rows[case] |= failure.fields()
         estimates = {case: rows[case]["estimated_memory_mb"] for case in healthy()}
@@ -72,6 +83,10 @@ def measure_table(
         if baseline in rows:
             rows[case] |= extra_fields(rows[case], baseline, rows[baseline])
     return rows
+
+
+def _has_other_shifts(case: Case, cases: Collection[Case]) -> bool:
+    return case.options.get("shift") == "fused" and sum(other.model == case.model for other in cases) > 1
 
 
 def _require_room(estimates: Mapping[Case, float]) -> None:

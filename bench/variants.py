@@ -1,7 +1,8 @@
 """What `--optimize` and `--mode` make of a plain call."""
 
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,30 +10,65 @@ from torch import Tensor, nn
 from framecost.bench.call import Call
 from framecost.bench.structures import tensors_in
 from framecost.errors import InputError, UnsupportedError
+from framecost.models.tuning.tune import to_channels_last
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # The largest difference from the plain output, as a share of its largest value.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 _TF32_TOLERANCE = 1e-2
+_FLIPPED_SHARE = 0.01
 # Small enough that many steps leave the weights, and so the timing, much as they were.
 _LEARNING_RATE = 1e-6
 
 
-def to_channels_last(module: nn.Module) -> None:
-    """A convolution with such weights keeps its output, and so the layers after it, in that format."""
-    for layer in module.modules():
-        if isinstance(layer, nn.modules.conv._ConvNd) and layer.weight.dim() in _CHANNELS_LAST:
-            layer.weight.data = layer.weight.data.to(memory_format=_CHANNELS_LAST[layer.weight.dim()])
-
-
-def require_same_output(plain: Any, optimised: Any, name: str) -> None:
-    for expected, got in zip(tensors_in(plain), tensors_in(optimised), strict=True):
+def _same_output(plain: Any, optimised: Any) -> bool:
+    expected_tensors, got_tensors = tensors_in(plain), tensors_in(optimised)
+    if [tensor.shape for tensor in expected_tensors] != [tensor.shape for tensor in got_tensors]:
+        return False
+    for expected, got in zip(expected_tensors, got_tensors, strict=True):
         if not expected.is_floating_point() or not expected.numel():
+            # Classes and indices may flip on a near tie, but not many of them.
+            if expected.numel() and (expected != got).float().mean() > _FLIPPED_SHARE:
+                return False
             continue
         tolerance = max(_TOLERANCES.get(expected.dtype, 1e-3), _TF32_TOLERANCE if expected.is_cuda else 0)
         scale = expected.nan_to_num(0, 0, 0).abs().max().item()
-        if got.shape != expected.shape or not torch.allclose(got, expected, 0, tolerance * scale, equal_nan=True):
-            raise InputError(f"With --optimize {name} the output differs from the plain model's, so it was not timed.")
+        if not torch.allclose(got, expected, 0, tolerance * scale, equal_nan=True):
+            return False
+    return True
+
+
+def require_same_output(plain: Any, optimised: Any, name: str) -> None:
+    if not tensors_in(plain):
+        raise InputError(f"The model returns no tensor, so --optimize {name} cannot be checked. Return its output.")
+    if not _same_output(plain, optimised):
+        raise InputError(
+            f"With --optimize {name} the output differs from the plain model's, so it was not timed. "
+            "If the model draws random numbers in eval mode, give it a fixed seed; otherwise use --optimize none."
+        )
+
+
+def channels_last(call: Call) -> None:
+    plain = call.on_copies()()
+    to_channels_last(call.module)
+    require_same_output(plain, call.on_copies()(), "channels-last")
+
+
+def compiled(call: Call, synchronise: Callable[[], None], *, train: bool) -> tuple[Call, float]:
+    """With the seconds that its first call took."""
+    fast = Call(cast(nn.Module, torch.compile(call.module)), call.args, call.kwargs)
+    first = training_step(fast) if train else fast.on_copies()
+    start = time.perf_counter()
+    first()
+    synchronise()
+    seconds = time.perf_counter() - start
+    with torch.set_grad_enabled(train):
+        plain = call.on_copies()()
+        # Dropout draws other numbers once compiled, so such a model is checked without it.
+        if train and not _same_output(plain, call.on_copies()()):
+            call.module.eval()
+            plain = call.on_copies()()
+        require_same_output(plain, fast.on_copies()(), "compile")
+    return fast, seconds
 
 
 def loss_of(output: Any) -> Tensor:

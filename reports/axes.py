@@ -11,7 +11,7 @@ from framecost.reports import cells
 Key = TypeVar("Key", bound=Hashable)
 
 INPUT = ("frames", "size", "batch", "classes")
-CONDITIONS = ("machine", "device", "threads", "dtype", "optimize", "mode")
+CONDITIONS = ("machine", "device", "threads", "dtype", "optimize", "mode", "fps")
 _FIXED = ("model", "backbone", "layout", *INPUT, *CONDITIONS)
 _OPTION = "set."
 

@@ -39,6 +39,10 @@ def percent(share: float) -> str:
     return f"{number(100 * share, signed=True, digits=2)}%"
 
 
+def share(part: float | None) -> str:
+    return MISSING if part is None else f"{100 * part:.{1 if abs(part) < 0.1 else 0}f}%"
+
+
 def settings(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{_SYMBOLS.get(key, key)}={value}" for key, value in values.items())
 

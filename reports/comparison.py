@@ -15,6 +15,8 @@ COLUMNS: dict[str, Callable[[Record], str]] = {
     "Latency (ms)": cells.latency,
     "× baseline": cells.ratio,
     "Moved, MB (ms)": cells.movement,
+    "In movement": lambda r: cells.share(r.movement_share),
+    "Of ceiling": lambda r: cells.share(r.ceiling_share),
     "Field (frames)": cells.field,
     "Order": cells.order,
     "Claims": claims.tally,
@@ -28,6 +30,7 @@ def _caption(records: Sequence[Record]) -> str:
     return (
         f"All measured: {provenance.conditions(records)}. Baselines, each on its row's input: {baselines}. "
         "Ratios carry their 95% interval, and leave out flow estimation. "
+        "The shares are of the time, with conversions inside convolutions, and of the matrix-product ceiling. "
         "The field is given at the last layer with a time axis, then at the output."
     )
 
@@ -109,10 +112,14 @@ def timing(records: Sequence[Record]) -> list[Block]:
         "Processes × calls": lambda r: f"{len(r.samples_per_process)} × {min(r.samples_per_process, default=0)}",
         "Moving (ms)": lambda r: number(r.movement_ms, digits=2),
         "Extra moving (ms)": lambda r: number(r.extra_movement_ms, signed=True, digits=2),
+        "Converting (ms)": lambda r: number(r.conversion_ms, digits=2),
         "Peak memory (MB)": lambda r: number(r.peak_memory_mb),
         "Page faults": lambda r: number(r.page_faults and round(r.page_faults), digits=1),
     }
-    caption = "Moving is the time in operators that only move data. Page faults are for one call."
+    caption = (
+        "Moving is the time in operators that only move data, and converting is between layouts inside convolutions. "
+        "Page faults are for one call."
+    )
     return [Heading("Time and memory"), table_of("timing", records, columns, caption)]
 
 
@@ -149,7 +156,7 @@ def _models(records: Sequence[Record]) -> list[Block]:
 
 
 def details(records: Sequence[Record]) -> list[Block]:
-    method = [provenance.COUNTING, provenance.TIMING, provenance.MOVEMENT, provenance.MEMORY]
+    method = [provenance.COUNTING, provenance.TIMING, provenance.MOVEMENT, provenance.SHARES, provenance.MEMORY]
     if any(record.probe_frames for record in records):
         method.append(provenance.PROBING)
     if any(record.flow_ms for record in records):

@@ -4,13 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from framecost.bench.records import Record
-from framecost.reports import comparison, efficiency, gate, published, pytest_run
+from framecost.reports import comparison, efficiency, gate, movement, profile, published, pytest_run
 from framecost.reports.document import Block, Table
 from framecost.reports.sweep import View, sweep_report
 
 _KINDS = {
     "comparison": (comparison.overview, comparison.comparison),
     "efficiency": (efficiency.overview, efficiency.efficiency),
+    "movement": (movement.overview, movement.movement),
+    "profile": (profile.overview, profile.profile_report),
     "gate": (gate.overview, gate.summary),
     "pytest": (pytest_run.overview, pytest_run.pytest_report),
     "published": (published.overview, published.published),

@@ -21,7 +21,7 @@ class Metric:
         return None if amount is None else amount / self.unit
 
     def bound(self, record: Record) -> str:
-        return "≥" if record.uncounted and self.field in ("macs", "flops", "gmacs_per_s") else ""
+        return "≥" if record.uncounted and self.field in ("macs", "flops", "gmacs_per_s", "ceiling_share") else ""
 
     def figure(self, record: Record, *, status: bool = True) -> str:
         """The bare number, in full."""
@@ -58,6 +58,10 @@ METRICS = {
         Metric("params", "Params (M)", 1e6, digits=4),
         Metric("bytes_moved", "Moved (MB)", 1e6),
         Metric("movement_ms", "Moving (ms)", digits=2, timed=True),
+        Metric("movement_share", "In movement (%)", 0.01, digits=2),
+        Metric("ceiling_share", "Of ceiling (%)", 0.01, digits=2),
+        Metric("p99_ms", "p99 (ms)", timed=True),
+        Metric("state_bytes", "State (MB)", 1e6),
         Metric("peak_memory_mb", "Peak memory (MB)"),
         Metric("clips_per_s", "Clips/s", timed=True),
         Metric("frames_per_s", "Frames/s", timed=True),

@@ -16,6 +16,10 @@ MOVEMENT = (
     "and fills. They are counted at operators, not read from hardware counters, so a copy inside a convolution "
     "is not among them. Their time comes from separate passes with a clock around each such operator."
 )
+SHARES = (
+    "The share in movement adds the layout conversions that oneDNN logs inside its convolutions. The share of the "
+    "ceiling is the model's macs a second over those of the fastest square matrix product, timed in the same round."
+)
 TIMING = (
     "Latency is the median call after warm-up, on a synthetic clip with motion, with the device synchronised. "
     "Every case has its own worker process, the workers take turns, and all are restarted several times. "
@@ -84,13 +88,14 @@ def closing(
     backends = (f"Settings on {r.device}: {cells.settings(r.backend)}." for r in records if r.backend)
     efforts = (f", at {r.run.effort} effort" if r.run.effort else "" for r in records)
     runs = (f"Measured on {record.run.date}{effort}." for record, effort in zip(records, efforts, strict=True))
+    tuned = (f"Tuning of {r.model}: {'; '.join(r.optimizations)}." for r in records if r.optimizations)
     warnings: list[Block] = [Heading("Problems"), Bullets(trouble)] if trouble else []
     return [
         *warnings,
         Heading("Machine"),
         Bullets(list(dict.fromkeys([*map(_describe, records), *backends, *runs]))),
         Heading("Method"),
-        Bullets(method),
+        Bullets([*method, *dict.fromkeys(tuned)]),
         Heading("Repeat it"),
         *map(Command, dict.fromkeys(record.run.command for record in records)),
     ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from framecost.bench.records import Record
 from framecost.errors import InputError
-from framecost.reports import cells, provenance
+from framecost.reports import cells, live, provenance
 from framecost.reports.axes import Axes, group, value
 from framecost.reports.budget import budget_table
 from framecost.reports.crossovers import crossover_section
@@ -51,7 +51,7 @@ def _cases(records: Sequence[Record], axes: Axes) -> Table:
     columns: dict[str, Callable[[Record], str]] = {"Model": axes.variant}
     columns |= {axis: lambda r, axis=axis: cells.exact(value(r, axis)) for axis in axes.shared}
     side = list(columns.values())
-    names = (*_CASE_METRICS, "latency_ratio", "peak_memory_mb", "compile_s")
+    names = (*_CASE_METRICS, "movement_share", "ceiling_share", "latency_ratio", "peak_memory_mb", "compile_s")
     metrics = [METRICS[name] for name in names if any(getattr(record, name) is not None for record in records)]
     several = crosses_rounds(records)
     for metric in metrics:
@@ -95,6 +95,8 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
         columns = view.columns or (["machine"] if "machine" not in view.rows else [])
         rows = view.rows or (["model"] if "model" not in columns else [])
         main.append(pivot("pivot", records, axes, metric, axes.named(rows), axes.named(columns)))
+    streams = live.live_table(records, axes)
+    main += streams
     if (view.budget_ms or view.budget_mb) and not timed and any(record.status == "ok" for record in records):
         raise InputError("A budget needs timings, and these results hold only counts. Leave out the budget.")
     cases = _cases(records, axes)
@@ -102,7 +104,8 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     budget = [budget_table(records, axes, most_ms, most_mb)] if most_ms or most_mb else []
     swept = [axis for axis in SYMBOLS if axis in axes.swept]
     method = [provenance.COUNTING, _second_count(records, axes)]
-    method += [provenance.TIMING, provenance.MEMORY] if timed else []
+    method += [provenance.TIMING, provenance.SHARES, provenance.MEMORY] if timed else []
+    method += [live.METHOD] if streams else []
     method += [TRAINING] if any(record.mode == "train" for record in records) else []
     method += [COMPILING] if any(record.compile_s for record in records) else []
     document: list[Block] = [Heading("Sweep", 1), f"{len(records):,} cases. {_conditions(records)}", *main]

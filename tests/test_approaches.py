@@ -7,8 +7,8 @@ import framecost
 from framecost.bench.clips import DRIFT_PIXELS, drifting_texture
 from framecost.models.approaches.conv1d import SymmetricConv1d
 from framecost.models.approaches.fusion import slow_fusion_extents
-from framecost.models.approaches.shift import TemporalShift
 from framecost.models.parts.flow import optical_flow
+from framecost.models.parts.shifts import TemporalShift
 
 
 @given(batch=st.integers(1, 3), frames=st.integers(1, 5), channels=st.integers(1, 20))
@@ -20,7 +20,7 @@ def test_shift_moves_an_eighth_each_way(batch, frames, channels):
             source = t + 1 if c < fold else t - 1 if c < 2 * fold else t
             if 0 <= source < frames:
                 expected[:, t, c] = x[:, source, c]
-    assert torch.equal(TemporalShift()(x.flatten(0, 1), frames), expected.flatten(0, 1))
+    assert torch.equal(TemporalShift()(x.flatten(0, 1), frames, torch.nn.Identity()), expected.flatten(0, 1))
 
 
 def test_shift_leaves_the_shortcut_alone():

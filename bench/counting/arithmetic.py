@@ -96,6 +96,10 @@ FORWARD_FORMULAS: dict[str, Formula] = {
     **each("_native_multi_head_attention", _multi_head_attention),
     **each("_transformer_encoder_layer_fwd", _encoder_layer),
     **_FUSED_ATTENTION,
+    **dict.fromkeys(
+        ["mkldnn::_convolution_pointwise", "mkldnn::_convolution_pointwise_", "mkldnn::_linear_pointwise"],
+        lambda given, result: result.numel() * prod(given["W"].shape[1:]),
+    ),
 }
 
 _MAY_MULTIPLY = re.compile(
@@ -111,4 +115,4 @@ def may_multiply(operator: str) -> bool:
     namespace, _, name = operator.partition("::")
     if namespace == "aten":
         return bool(_MAY_MULTIPLY.search(name)) and not _SOUNDS_LIKE_IT.search(name)
-    return namespace not in _BOOKKEEPING_NAMESPACES
+    return not operator.startswith("mkldnn::_reorder") and namespace not in _BOOKKEEPING_NAMESPACES

@@ -10,9 +10,9 @@ from framecost.bench.counting.counter import Cost, count_running, count_shapes
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.structures import tensors_in
 from framecost.bench.subject import Subject, build, build_shapes
-from framecost.bench.variants import to_channels_last
-from framecost.errors import InputError
+from framecost.errors import InputError, UnsupportedError
 from framecost.models.registry import lookup
+from framecost.models.tuning.tune import to_channels_last
 
 
 def _shapes(call: Call) -> list[list[int]]:
@@ -22,6 +22,9 @@ def _shapes(call: Call) -> list[list[int]]:
 def _count(case: Case) -> tuple[Cost, Subject]:
     users_code = lookup(case.model).origin == "user"
     train = case.mode == "train"
+
+    if train and case.optimize == "tuned":
+        raise UnsupportedError("The tuned path is for inference. Use another --optimize with --mode train.")
 
     def call_of(subject: Subject) -> Call:
         if case.optimize == "channels-last":
@@ -59,10 +62,10 @@ def count_fields(case: Case) -> dict[str, Any]:
     fields["estimated_memory_mb"] = (subject.held_bytes() + cost._activation_bytes) / 1e6
     if case.mode == "train":
         fields["backward_macs"] = cost._backward_macs
-    if case.optimize == "compile":
-        # Fused kernels never reach the dispatcher.
+    if case.optimize in ("compile", "tuned"):
+        # These exist only once they have run, and shapes would give the plain model's bytes.
         fields["bytes_moved"] = None
-    if subject.examples:
+    if subject.examples and case.mode != "stream":
         fields["own_inputs"] = _shapes(subject.plain)
     return fields
 

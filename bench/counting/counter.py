@@ -66,7 +66,7 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
 
 def _run(call: Call, train: bool) -> Tally:
     call.module.train(train)
-    with torch.set_grad_enabled(train), tallying(call.module) as tally:
+    with torch.set_grad_enabled(train), tallying(call.module, Tally) as tally:
         output = call()
         if train:
             tally.backward(loss_of(output), call.module)

@@ -9,38 +9,40 @@ from torch import Tensor
 from framecost.bench.structures import tensors_in
 
 
-def _written(value: Any) -> int:
+def bytes_written(value: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
 
 
-def _read(value: Any) -> int:
+def bytes_read(value: Any) -> int:
     """A broadcast tensor is read once, however often it is repeated."""
-    return sum(
-        prod(size for size, stride in zip(t.shape, t.stride(), strict=True) if stride or not size) * t.element_size()
-        for t in tensors_in(value)
-    )
+
+    def elements(tensor: Tensor) -> int:
+        strides = (1,) * tensor.dim() if tensor.is_mkldnn else tensor.stride()
+        return prod(size for size, stride in zip(tensor.shape, strides, strict=True) if stride or not size)
+
+    return sum(elements(tensor) * tensor.element_size() for tensor in tensors_in(value))
 
 
 def _fills(given: dict[str, Any], result: Any) -> int:
-    return _written(result)
+    return bytes_written(result)
 
 
 def _reads_everything(given: dict[str, Any], result: Any) -> int:
-    return _read([value for name, value in given.items() if name != "out"]) + _written(result)
+    return bytes_read([value for name, value in given.items() if name != "out"]) + bytes_written(result)
 
 
 def _overwrites(given: dict[str, Any], result: Any) -> int:
-    return _read(given["src"]) + _written(result)
+    return bytes_read(given["src"]) + bytes_written(result)
 
 
 def _gathers(given: dict[str, Any], result: Any) -> int:
     """Only the chosen elements are read, beside their indices."""
-    return _read([given.get("index"), given.get("indices")]) + 2 * _written(result)
+    return bytes_read([given.get("index"), given.get("indices")]) + 2 * bytes_written(result)
 
 
 def _scatters(given: dict[str, Any], result: Any) -> int:
     values = [given.get(name) for name in ("source", "src", "values")]
-    return _read([given.get("index"), given.get("indices"), values]) + _written(values)
+    return bytes_read([given.get("index"), given.get("indices"), values]) + bytes_written(values)
 
 
 _OPERATORS: dict[Callable[[dict[str, Any], Any], int], str] = {

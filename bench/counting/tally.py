@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -22,12 +22,16 @@ from framecost.bench.counting.movement import MOVERS, is_dense
 from framecost.bench.counting.spelled_products import SpelledProducts
 from framecost.bench.structures import tensors_in
 
+Kind = TypeVar("Kind", bound="Tally")
 FORMULAS = FORWARD_FORMULAS | BACKWARD_FORMULAS
 # These leave their fused path if they notice a function mode, and would then move other bytes.
 _FUSED_FORWARDS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward)
 
 
 class Tally(OperatorWatcher):
+    # Whether a layer with a `plain_macs` method is counted by that, like the layer that it stands for.
+    counts_as_plain = True
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.names = {id(layer): name for name, layer in module.named_modules()}
@@ -106,14 +110,16 @@ class Tally(OperatorWatcher):
 
 
 @contextmanager
-def tallying(module: nn.Module) -> Iterator[Tally]:
-    tally = Tally(module)
+def tallying(module: nn.Module, make: Callable[[nn.Module], Kind]) -> Iterator[Kind]:
+    tally = make(module)
+    kinds: set[Any] = {type(layer) for layer in module.modules()} if tally.counts_as_plain else set()
+    formulas = {kind: kind.plain_macs for kind in kinds if hasattr(kind, "plain_macs")} | custom.MODULE_FORMULAS
     with ExitStack() as stack:
         # Global hooks, as hooks on the layers would switch off nn.TransformerEncoderLayer's fused path.
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(tally.enter_layer))
         stack.enter_context(nn.modules.module.register_module_forward_hook(tally.leave_layer, always_call=True))
         # On the class, so that a layer in a plain list or a direct call to forward() is caught too.
-        for kind, formula in custom.MODULE_FORMULAS.items():
+        for kind, formula in formulas.items():
             stack.enter_context(patch.object(kind, "forward", tally.by_formula(kind, formula)))
         with uncompiled(), warnings.catch_warnings(action="ignore"), SpelledProducts(tally), tally:
             yield tally

@@ -95,7 +95,7 @@ def peak_memory_mb() -> float:
 
 def time_parts() -> dict[str, float]:
     sampler = contestant.sampler()
-    layers = layer_times_ms(contestant.module(), sampler.call, sampler.now)
+    layers = layer_times_ms(contestant.call().module, sampler.call, sampler.now)
     operators = operator_times_ms(sampler.call, sampler.now)
     contestant.wait_for_threads_to_sleep()
     return {f"layer {name or '(top level)'}": ms for name, ms in layers.items()} | {

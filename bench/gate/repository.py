@@ -79,12 +79,12 @@ class Repository:
         for line in filter(None, _git(self.root, "ls-tree", "-r", "-z", commit).split("\0")):
             details, _, path = line.partition("\t")
             mode, _, pinned = details.split()
+            link = target / path
             if mode == _SUBMODULE_MODE and (self.root / path / ".git").exists():
                 Repository(self.root / path).export(pinned, target / path)
-            elif mode == _LINK_MODE and (link := target / path).is_symlink():
-                if (aim := link.readlink()).is_relative_to(self.root):
-                    link.unlink()
-                    link.symlink_to(target / aim.relative_to(self.root))
+            elif mode == _LINK_MODE and link.is_symlink() and (aim := link.readlink()).is_relative_to(self.root):
+                link.unlink()
+                link.symlink_to(target / aim.relative_to(self.root))
         self._link_ignored(target)
 
     def _link_ignored(self, target: Path) -> None:

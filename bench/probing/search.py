@@ -12,7 +12,7 @@ from framecost.bench.counting.cases import count_case
 from framecost.bench.probing.dependence import Dependence
 from framecost.bench.probing.observer import rerandomised
 from framecost.bench.probing.probe import Prober
-from framecost.bench.subject import Subject, build_blank, build_shapes
+from framecost.bench.subject import Subject, build, build_blank, build_shapes
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.layouts import FOLDED
 from framecost.models.registry import is_outside, lookup
@@ -24,7 +24,7 @@ _LONGER_CLIPS = (12, 20, 28, 40, 72, 128)
 
 def probe_case(case: Case, *, shrink: bool = True) -> Case:
     """The case on the CPU, at the smallest size that it takes."""
-    case = case.but(batch=1, device="cpu", dtype="float32", optimize="none", mode="inference")
+    case = case.but(batch=1, device="cpu", dtype="float32", optimize="none", mode="inference", fps=None)
     for size in _SMALL_SIZES if shrink else ():
         if size < case.size and _runs(case.but(size=size)):
             return case.but(size=size)
@@ -138,3 +138,21 @@ def probing(case: Case, layer: str | None = None) -> Iterator[CaseProbe]:
 def find_behaviour(case: Case, layer: str | None = None, shrink: bool = True) -> dict[str, Any]:
     with probing(probe_case(case, shrink=shrink), layer) as probe:
         return {"order": probe.order(), **probe.fields()}
+
+
+def find_order(case: Case) -> dict[str, Any]:
+    """For a stream. A model of the user's is probed through its steps, as it may have no whole-clip form."""
+    if lookup(case.model).origin != "user":
+        with probing(probe_case(case)) as probe:
+            return {"order": probe.order()}
+    live = build(case.but(batch=1, device="cpu", dtype="float32")).module
+
+    def replay(clip: torch.Tensor) -> Any:
+        output = state = None
+        for frame in clip.unbind(2):
+            output, state = live(frame.contiguous(), state)
+        return output
+
+    with rerandomised(live):
+        clip = torch.empty(case.but(batch=1).clip_shape())
+        return {"order": Prober(live, replay, clip, 2, None).order()}

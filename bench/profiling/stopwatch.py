@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from framecost.bench.counting.dispatch import OperatorWatcher
+from framecost.bench.profiling.scopes import following_layers
 
 
 class _OperatorClock(OperatorWatcher):
@@ -36,7 +37,6 @@ def operator_times_ms(
 
 def layer_times_ms(module: nn.Module, call: Callable[[], Any], now: Callable[[], float]) -> dict[str, float]:
     """Each layer's own time, without its children's. Unlike the operators' times, it includes Python's."""
-    names = {id(layer): name for name, layer in module.named_modules()}
     times_ms: dict[str, float] = defaultdict(float)
     running, last = [""], now()
 
@@ -45,18 +45,15 @@ def layer_times_ms(module: nn.Module, call: Callable[[], Any], now: Callable[[],
         since, last = last, now()
         times_ms[running[-1]] += 1000 * (last - since)
 
-    def enter(layer: nn.Module, args: Any) -> None:
+    def enter(name: str) -> None:
         charge()
-        running.append(names.get(id(layer), running[-1]))
+        running.append(name)
 
-    def leave(layer: nn.Module, args: Any, result: Any) -> None:
+    def leave() -> None:
         charge()
         running.pop()
 
-    with (
-        nn.modules.module.register_module_forward_pre_hook(enter),
-        nn.modules.module.register_module_forward_hook(leave, always_call=True),
-    ):
+    with following_layers(module, enter, leave):
         call()
     charge()
     return dict(times_ms)

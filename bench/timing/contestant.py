@@ -3,23 +3,28 @@
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from torch import nn
 
 from framecost.bench.call import Call
 from framecost.bench.case import Case
 from framecost.bench.counting.movement import MOVERS
+from framecost.bench.profiling.ceilings import product_gmacs_per_s
+from framecost.bench.profiling.conversions import conversions_ms
 from framecost.bench.profiling.stopwatch import operator_times_ms
 from framecost.bench.subject import build
+from framecost.bench.timing.live import Arrivals, LiveFeed, on_the_clock
 from framecost.bench.timing.load import CpuReading
 from framecost.bench.timing.memory import MemoryMeter, page_faults, settle_allocator
 from framecost.bench.timing.sampler import Sampler, synchroniser
-from framecost.bench.variants import require_same_output, to_channels_last, training_step
+from framecost.bench.tuned import tuned
+from framecost.bench.variants import channels_last, compiled, training_step
 
 TURN_S = 0.03
+# Enough frames for a 99th percentile, even at quick effort.
+_STREAM_TURN_S = 0.6
 _LONGEST_SPIN_MS = 300
 
 
@@ -29,6 +34,7 @@ class Turn:
     page_faults: float
     flow_ms: float | None
     lost_share: float = 0.0
+    arrivals: Arrivals | None = None
 
 
 class _Contestant:
@@ -39,34 +45,33 @@ class _Contestant:
         self.subject = build(case)
         self.synchronise = synchroniser([torch.device(case.device)])
         self.compile_s: float | None = None
+        self.optimizations: list[str] = []
 
-    def get_ready(self) -> None:
-        call = self._optimised(self.subject.call())
-        self.network = Sampler(self._step(call), self.synchronise)
+    def get_ready(self, *, graphs: bool) -> None:
+        self.call = self._optimised(self.subject.call(), graphs=graphs)
+        self.network = Sampler(self._step(self.call), self.synchronise)
         estimate_flow = self.subject.flow_call()
         self.flow = Sampler(estimate_flow, self.synchronise) if estimate_flow else None
+        # The plain model is no longer needed, and must not count as the variant's memory.
+        self.subject = replace(self.subject, plain=self.call, examples=None)
         self.memory = MemoryMeter(self.case.device, self.subject.held_bytes())
         self.network.warm_up()
+        if self.case.mode == "stream":
+            self.network.block = 1
 
     def _step(self, call: Call) -> Callable[[], Any]:
+        if self.case.mode == "stream":
+            return LiveFeed(call.module, self.case)
         return training_step(call) if self.case.mode == "train" else call
 
-    def _optimised(self, call: Call) -> Call:
-        if self.case.optimize == "none":
-            return call
-        plain = call()
+    def _optimised(self, call: Call, *, graphs: bool) -> Call:
         if self.case.optimize == "channels-last":
-            to_channels_last(call.module)
-            require_same_output(plain, call(), self.case.optimize)
-            return call
-        compiled = Call(cast(nn.Module, torch.compile(call.module)), call.args, call.kwargs)
-        start = time.perf_counter()
-        output = self._step(compiled)()
-        self.synchronise()
-        self.compile_s = time.perf_counter() - start
-        if self.case.mode == "inference":
-            require_same_output(plain, output, self.case.optimize)
-        return compiled
+            channels_last(call)
+        elif self.case.optimize == "tuned":
+            call, self.optimizations = tuned(call, graphs=graphs)
+        elif self.case.optimize == "compile":
+            call, self.compile_s = compiled(call, self.synchronise, train=self.case.mode == "train")
+        return call
 
 
 _contestant: _Contestant
@@ -78,9 +83,9 @@ def enter(case: Case, compiler_cache: str) -> None:
     _contestant = _Contestant(case)
 
 
-def warm_up() -> float | None:
+def warm_up(*, graphs: bool = True) -> float | None:
     """Returns the seconds spent compiling, if any."""
-    _contestant.get_ready()
+    _contestant.get_ready(graphs=graphs)
     return _contestant.compile_s
 
 
@@ -88,8 +93,8 @@ def sampler() -> Sampler:
     return _contestant.network
 
 
-def module() -> nn.Module:
-    return _contestant.subject.module
+def call() -> Call:
+    return _contestant.call
 
 
 def time_flow() -> float | None:
@@ -100,34 +105,58 @@ def time_flow() -> float | None:
 
 
 def take_turn() -> Turn:
-    network = _contestant.network
+    network, case = _contestant.network, _contestant.case
     # The other workers have emptied the caches, which matters only to a short call.
     if network.typical_s < TURN_S:
         network.samples_ms(0)
     calls, faults = network.calls, page_faults()
-    reading = CpuReading.now()
-    samples = network.samples_ms(TURN_S)
-    lost_share = reading.lost_share(_contestant.case.threads)
+    reading, arrivals = CpuReading.now(), None
+    if case.fps:
+        samples, arrivals = on_the_clock(network, case.fps, _STREAM_TURN_S)
+    else:
+        samples = network.samples_ms(_STREAM_TURN_S if case.mode == "stream" else TURN_S)
+    lost_share = reading.lost_share(case.threads)
     faults_per_call = (page_faults() - faults) / (network.calls - calls)
     flow_ms = time_flow()
     wait_for_threads_to_sleep()
-    return Turn(samples, faults_per_call, flow_ms, lost_share)
+    return Turn(samples, faults_per_call, flow_ms, lost_share, arrivals)
 
 
 def peak_memory_mb() -> float:
     return _contestant.memory.peak_mb()
 
 
-def time_movement() -> float:
-    elapsed = sum(operator_times_ms(_contestant.network.call, _contestant.network.now, MOVERS).values())
+def time_movement() -> tuple[float, float | None] | None:
+    """In operators that move data, and in conversions inside convolutions. None if they cannot be timed apart."""
+    network, case = _contestant.network, _contestant.case
+    if case.optimize == "compile" or "CUDA graph" in _contestant.optimizations:
+        return None
+    moving = sum(operator_times_ms(network.call, network.now, MOVERS).values())
+    converting = sum(conversions_ms(_contestant.call.module, network.call).values()) if case.device == "cpu" else None
     wait_for_threads_to_sleep()
-    return elapsed
+    return moving, converting
 
 
-def backend() -> dict[str, Any]:
+def ceiling() -> float:
+    rate = product_gmacs_per_s(_contestant.case.dtype, _contestant.case.device)
+    wait_for_threads_to_sleep()
+    return rate
+
+
+def facts() -> dict[str, Any]:
+    """Record fields that need no clock."""
+    found: dict[str, Any] = {"backend": _backend(), "optimizations": _contestant.optimizations}
+    if isinstance(feed := _contestant.network.call, LiveFeed):
+        found |= {"stream_method": feed.stream.method, "look_ahead_frames": feed.stream.look_ahead}
+        found["state_bytes"] = feed.state_bytes()
+    return found
+
+
+def _backend() -> dict[str, Any]:
     """The settings outside the case that bear on its speed."""
     if _contestant.case.device != "cuda":
-        return {"allocator": _contestant.allocator}
+        keeps = any("keeps freed pages" in change for change in _contestant.optimizations)
+        return {"allocator": "glibc, keeping its pages" if keeps else _contestant.allocator}
     return {
         "matmul_tf32": torch.backends.cuda.matmul.allow_tf32,
         "cudnn_tf32": torch.backends.cudnn.allow_tf32,

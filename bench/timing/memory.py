@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MMAP_CEILING = 32 << 20
 
 
@@ -35,6 +35,14 @@ def settle_allocator() -> str:
     libc.mallopt(_M_TRIM_THRESHOLD, 2 * _MMAP_CEILING)
     preloaded = re.search(r"(tc|je|mi)malloc", os.environ.get("LD_PRELOAD", ""))
     return preloaded[0] if preloaded else "glibc, settled"
+
+
+def keep_pages() -> bool:
+    """Have glibc reuse freed memory, however large, and never fault it in again. Returns whether it could."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "gnu_get_libc_version") or "malloc" in os.environ.get("LD_PRELOAD", ""):
+        return False
+    return bool(libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
 
 
 def _return_freed_memory() -> None:

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -96,6 +96,17 @@ class Round:
                 if number >= _MIN_TURNS and end_of_another - start > self.budget_s / self.effort.min_processes:
                     break
             self._each(_finish, self.timings)
+            self._measure_ceilings()
+
+    def _measure_ceilings(self) -> None:
+        """Once in a generation for each way of running, by a worker whose peak memory has been read."""
+        rates: dict[tuple[str, int, str], float] = {}
+        for case in [case for case in self.timings if case != self.reference]:
+            way = (case.device, case.threads, case.dtype)
+            # A tight --max-memory may leave no room for the matrices, and the case is none the worse.
+            with suppress(CaseFailure):
+                rates[way] = rates.get(way) or self.workers[case].call(contestant.ceiling)
+                self.timings[case].ceilings.append(rates[way])
 
     def _enter(self, case: Case) -> None:
         # Empty at first, so that the first compile is a whole one; later processes reuse it.
@@ -139,9 +150,9 @@ def _settle(case: Case, worker: Worker, timings: Timings) -> None:
 
 
 def _time_movement(case: Case, worker: Worker, timings: Timings) -> None:
-    # A compiled model's operators are fused, and cannot be timed apart.
-    if len(timings.movement_ms) < _MOVEMENT_PASSES and case.optimize != "compile":
-        timings.movement_ms.append(worker.call(contestant.time_movement))
+    if len(timings.movement_ms) < _MOVEMENT_PASSES and (times := worker.call(contestant.time_movement)):
+        timings.movement_ms.append(times[0])
+        timings.conversion_ms += [] if times[1] is None else [times[1]]
 
 
 def _take_turn(case: Case, worker: Worker, timings: Timings) -> None:
@@ -150,4 +161,4 @@ def _take_turn(case: Case, worker: Worker, timings: Timings) -> None:
 
 def _finish(case: Case, worker: Worker, timings: Timings) -> None:
     timings.peak_memory_mb.append(worker.call(contestant.peak_memory_mb))
-    timings.backend = worker.call(contestant.backend)
+    timings.facts = worker.call(contestant.facts)

@@ -14,6 +14,16 @@ from framecost.bench.timing.contestant import Turn
 _BUSY_SHARE = 0.15
 
 
+def _live(turns: list[Turn]) -> dict[str, Any]:
+    samples = [sample for turn in turns for sample in turn.samples_ms]
+    paced = [turn.arrivals for turn in turns if turn.arrivals]
+    delays = [delay for arrivals in paced for delay in arrivals.delays_ms] or samples
+    fields = {"p99_ms": float(np.percentile(delays, 99)), "sustainable_fps": 1000 / float(np.mean(samples))}
+    if paced:
+        fields |= {"frames_arrived": sum(a.arrived for a in paced), "frames_missed": sum(a.missed for a in paced)}
+    return fields
+
+
 @dataclass
 class Timings:
     # By process, then by pass over the round. A baseline takes several turns in a pass.
@@ -21,7 +31,9 @@ class Timings:
     peak_memory_mb: list[float] = field(default_factory=list)
     movement_ms: list[float] = field(default_factory=list)
     compile_s: float | None = None
-    backend: dict[str, Any] = field(default_factory=dict)
+    conversion_ms: list[float] = field(default_factory=list)
+    ceilings: list[float] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
 
     def turn_times(self) -> list[list[float]]:
         return [[geometric_mean(median(t.samples_ms) for t in turns) for turns in passes] for passes in self.processes]
@@ -53,8 +65,12 @@ class Timings:
             "peak_memory_mb": median(self.peak_memory_mb),
             "page_faults": median(turn.page_faults for turn in turns),
             "busy": median(turn.lost_share for turn in turns) > _BUSY_SHARE,
-            "backend": self.backend,
+            "conversion_ms": median(self.conversion_ms) if self.conversion_ms else None,
+            "ceiling_gmacs_per_s": median(self.ceilings) if self.ceilings else None,
+            **self.facts,
         }
+        if "stream_method" in self.facts:
+            fields |= _live(turns)
         if baseline:
             fields["latency_ratio"], fields["ratio_interval"] = self._ratio_to(baseline)
         if baseline and self.movement_ms and baseline.movement_ms:

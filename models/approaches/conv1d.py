@@ -31,6 +31,29 @@ class TemporalConvolutions(nn.ModuleList):
         return x.transpose(1, 2)
 
 
+class CausalConvolutions(nn.ModuleList):
+    """Unpadded convolutions, with all the zeros before the clip."""
+
+    @property
+    def kernel(self) -> int:
+        return next(self.parameters()).shape[2]
+
+    def forward(self, features: Tensor) -> Tensor:
+        x = features.transpose(1, 2)
+        for conv in self:
+            x = conv(nn.functional.pad(x, (self.kernel - 1, 0))).relu_()
+        return x.transpose(1, 2)
+
+    def step(self, features: Tensor, state: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
+        """The state is each layer's latest inputs."""
+        x, windows = features.unsqueeze(2), []
+        for layer, conv in enumerate(self):
+            earlier = x.new_zeros(*x.shape[:2], self.kernel) if state is None else state[layer]
+            windows.append(torch.cat([earlier[..., 1:], x], 2))
+            x = conv(windows[-1]).relu_()
+        return x.squeeze(2), windows
+
+
 def _square_width(trial: Trial) -> int:
     return feature_width(trial) ** 2
 
@@ -76,12 +99,18 @@ SYMMETRIC_CLAIMS = [
 
 @register("conv1d", growth=LINEAR, baseline="pool-avg", claims=CLAIMS, time_layer=("temporal", 1))
 def conv1d(
-    *, size: int, classes: int, backbone: str = "resnet18", kernel: OddKernel = 3, layers: Count = 1
+    *,
+    size: int,
+    classes: int,
+    backbone: str = "resnet18",
+    kernel: OddKernel = 3,
+    layers: Count = 1,
+    causal: bool = False,
 ) -> Framewise:
     """Convolve per-frame features along time, then average."""
     network, width = image_network(backbone, size)
-    convs = (nn.Conv1d(width, width, kernel, padding=kernel // 2, bias=False) for _ in range(layers))
-    return Framewise(network, width, classes, temporal=TemporalConvolutions(convs))
+    convs = (nn.Conv1d(width, width, kernel, padding=0 if causal else kernel // 2, bias=False) for _ in range(layers))
+    return Framewise(network, width, classes, temporal=(CausalConvolutions if causal else TemporalConvolutions)(convs))
 
 
 @register("conv1d-symmetric", growth=LINEAR, baseline="pool-avg", claims=SYMMETRIC_CLAIMS, time_layer=("temporal", 1))

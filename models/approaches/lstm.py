@@ -27,6 +27,10 @@ class Recurrence(nn.Module):
         states: Tensor = self.lstm(features)[0]
         return states
 
+    def step(self, features: Tensor, state: tuple[Tensor, Tensor] | None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        output, after = self.lstm(features.unsqueeze(1), state)
+        return output.squeeze(1), after
+
 
 def recurrent_network(backbone: nn.Module, width: int, hidden: int, classes: int) -> Framewise:
     return Framewise(backbone, hidden, classes, temporal=Recurrence(width, hidden), over="predictions")

@@ -1,31 +1,18 @@
 """The temporal shift module (Lin et al., 2019)."""
 
-import torch
-from torch import Tensor, nn
+from typing import Literal
 
 from framecost.errors import UnsupportedError
 from framecost.models.backbones.catalog import ResNetName, resnet
 from framecost.models.claims import COSTS_T_FRAMES, LINEAR, NO_EXTRA_PARAMETERS, SEVERAL_LENGTHS, Claim, order_is
 from framecost.models.parts.framewise import Framewise
-from framecost.models.parts.options import Count
+from framecost.models.parts.fused_shift import FusedShift
+from framecost.models.parts.options import Count, Share
+from framecost.models.parts.shifts import InPlaceShift, TemporalShift
 from framecost.models.registry import register
 
-
-class TemporalShift(nn.Module):
-    """The first eighth of the channels comes from the next frame, the second from the previous one."""
-
-    def forward(self, x: Tensor, frames: int) -> Tensor:
-        clips = x.unflatten(0, (-1, frames))
-        fold = x.shape[1] // 8
-        shifted = torch.empty_like(clips)
-        shifted[:, :-1, :fold] = clips[:, 1:, :fold]
-        shifted[:, -1, :fold].zero_()
-        shifted[:, 1:, fold : 2 * fold] = clips[:, :-1, fold : 2 * fold]
-        shifted[:, 0, fold : 2 * fold].zero_()
-        shifted[:, :, 2 * fold :] = clips[:, :, 2 * fold :]
-        return shifted.flatten(0, 1)
-
-
+Implementation = Literal["copy", "inplace", "fused"]
+_IMPLEMENTATIONS = {"copy": TemporalShift, "inplace": InPlaceShift, "fused": FusedShift}
 CLAIMS = [
     NO_EXTRA_PARAMETERS,
     COSTS_T_FRAMES,
@@ -41,12 +28,24 @@ CLAIMS = [
 
 
 @register("shift", growth=LINEAR, baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
-def shift(*, classes: int, backbone: ResNetName = "resnet18", blocks: Count | None = None) -> Framewise:
+def shift(
+    *,
+    classes: int,
+    backbone: ResNetName = "resnet18",
+    blocks: Count | None = None,
+    shift: Implementation = "copy",
+    fraction: Share = 0.25,
+    causal: bool = False,
+) -> Framewise:
     """Move an eighth of the channels each way in time inside the residual branches."""
     network = resnet(backbone)
     available = list(network.blocks())
     if blocks is not None and blocks > len(available):
         raise UnsupportedError(f"{backbone} has {len(available)} blocks to shift. Lower blocks={blocks}.")
+    if shift == "fused" and not available[0].bottleneck:
+        raise UnsupportedError(f"No 1 x 1 convolution follows the shift in {backbone}. Use --backbone resnet50.")
+    if fraction * available[0].in_channels < 2:
+        raise UnsupportedError(f"fraction={fraction:g} would move no channel of the first block. Use at least 1/32.")
     for block in available[:blocks]:
-        block.temporal = TemporalShift()
+        block.temporal = _IMPLEMENTATIONS[shift](fraction, causal)
     return Framewise(network, network.num_features, classes)

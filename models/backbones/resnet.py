@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -23,6 +25,10 @@ RESNETS = {
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Module:
     return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+
+
+class AroundConvolution(nn.Module):
+    """A temporal layer that runs the block's first convolution itself: `forward(x, frames, conv)`."""
 
 
 class Block(nn.Module):
@@ -47,8 +53,19 @@ class Block(nn.Module):
             self.downsample = nn.Sequential(projection, nn.BatchNorm2d(self.out_channels))
 
     def forward(self, x: Tensor, frames: int = 1) -> Tensor:
-        branch = x if self.temporal is None else self.temporal(x, frames)
-        branch = self.bn1(self.conv1(branch)).relu_()
+        if isinstance(self.temporal, AroundConvolution):
+            return self.finish(self.temporal(x, frames, self.conv1), x)
+        return self.finish(self.conv1(x if self.temporal is None else self.temporal(x, frames)), x)
+
+    def step(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+        if self.temporal is None:
+            return self(x), None
+        branch, state = self.temporal.step(x, state, self.conv1)  # type: ignore[operator]
+        return self.finish(branch, x), state
+
+    def finish(self, branch: Tensor, x: Tensor) -> Tensor:
+        """From the first convolution's output on."""
+        branch = self.bn1(branch).relu_()
         branch = self.bn2(self.conv2(branch))
         if self.bottleneck:
             branch = self.bn3(self.conv3(branch.relu_()))
@@ -89,7 +106,7 @@ class ResNet(nn.Module):
         return [child for child in self.children() if isinstance(child, Stage)]
 
     def blocks(self) -> Iterator[Block]:
-        return (module for module in self.modules() if isinstance(module, Block))
+        return (block for stage in self.stages() for block in stage if isinstance(block, Block))
 
     def stem(self, x: Tensor) -> Tensor:
         result: Tensor = self.maxpool(self.bn1(self.conv1(x)).relu_())
@@ -105,3 +122,11 @@ class ResNet(nn.Module):
         for stage in self.stages():
             x = stage(x, frames)
         return self.pool(x)
+
+    def step(self, x: Tensor, states: list[Any] | None) -> tuple[Tensor, list[Any]]:
+        """For one frame, with a state for each block."""
+        x, kept = self.stem(x), []
+        for block, earlier in zip(self.blocks(), states or repeat(None), strict=False):
+            x, state = block.step(x, earlier)
+            kept.append(state)
+        return self.pool(x), kept

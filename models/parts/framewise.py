@@ -1,11 +1,13 @@
 """The common frame: an image network on every frame, then something over time, then a classifier."""
 
-from typing import Literal
+from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from framecost.models.backbones.resnet import ResNet
 from framecost.models.parts.clips import fold_frames, require_frames
+from framecost.models.streaming import carries_state
 
 
 class FrameFeatures(nn.Module):
@@ -21,6 +23,23 @@ class FrameFeatures(nn.Module):
         sees_time = isinstance(self.backbone, ResNet)
         features: Tensor = self.backbone(images, frames) if sees_time else self.backbone(images)
         return features.reshape(-1, frames, features.shape[1])
+
+    @property
+    def carries_state(self) -> bool:
+        blocks = self.backbone.blocks() if isinstance(self.backbone, ResNet) else ()
+        ours = (block.temporal for block in blocks if block.temporal is not None)
+        return all(map(carries_state, ours))
+
+    def step(self, frame: Tensor, state: Any) -> tuple[Tensor, Any]:
+        return self.backbone.step(frame, state) if isinstance(self.backbone, ResNet) else (self.backbone(frame), None)
+
+
+def pool_step(value: Tensor, state: tuple[Tensor, Tensor] | None, pool: str) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """The mean or maximum of all values so far. Their total is kept in float32 or better, or it would stop growing."""
+    total, count = value.to(torch.promote_types(value.dtype, torch.float32)), torch.ones((), dtype=torch.int64)
+    if state is not None:
+        total, count = total + state[0] if pool == "avg" else total.maximum(state[0]), state[1] + 1
+    return (total / count if pool == "avg" else total).to(value.dtype), (total, count)
 
 
 class Framewise(nn.Module):
@@ -51,6 +70,19 @@ class Framewise(nn.Module):
             return self.pooled(self.head(steps))
         logits: Tensor = self.head(self.pooled(steps))
         return logits
+
+    @property
+    def carries_state(self) -> bool:
+        return self.features.carries_state and (isinstance(self.temporal, nn.Identity) or carries_state(self.temporal))
+
+    def step(self, frame: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """What `forward` gives for all the frames so far."""
+        in_backbone, in_temporal, in_pool = state or (None, None, None)
+        x, in_backbone = self.features.step(frame, in_backbone)
+        if not isinstance(self.temporal, nn.Identity):
+            x, in_temporal = self.temporal.step(x, in_temporal)  # type: ignore[operator]
+        x, in_pool = pool_step(self.head(x) if self.over == "predictions" else x, in_pool, self.pool)
+        return x if self.over == "predictions" else self.head(x), (in_backbone, in_temporal, in_pool)
 
 
 class Classifier(nn.Module):
@@ -93,3 +125,6 @@ class EachFrame(nn.Module):
     def forward(self, clip: Tensor) -> Tensor:
         logits: Tensor = self.features(clip).mean(1)
         return logits
+
+    def step(self, frame: Tensor, state: Any) -> tuple[Tensor, Any]:
+        return pool_step(self.features.backbone(frame), state, "avg")

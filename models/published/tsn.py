@@ -1,9 +1,11 @@
 """Temporal segment networks (Wang et al., 2016) and TSM (Lin et al., 2019), on ResNet-50."""
 
 from framecost.models.approaches.pooling import pool_avg
-from framecost.models.approaches.shift import shift
+from framecost.models.approaches.shift import Implementation
+from framecost.models.approaches.shift import shift as shifted
 from framecost.models.claims import LINEAR
 from framecost.models.parts.framewise import Framewise
+from framecost.models.parts.options import Share
 from framecost.models.publication import Publication, published
 
 CODE = "mit-han-lab/temporal-shift-module"
@@ -31,8 +33,8 @@ def tsn_r50(*, size: int, classes: int) -> Framewise:
 
 
 @published("tsm-r50", TSM, growth=LINEAR, size=224, baseline="tsn-r50", time_layer=("features", 1))
-def tsm_r50(*, classes: int) -> Framewise:
+def tsm_r50(*, classes: int, shift: Implementation = "copy", fraction: Share = 0.25, causal: bool = False) -> Framewise:
     """TSN with a temporal shift in all 16 residual branches."""
-    network = shift(classes=classes, backbone="resnet50")
+    network = shifted(classes=classes, backbone="resnet50", shift=shift, fraction=fraction, causal=causal)
     network.over = "predictions"
     return network

@@ -10,11 +10,25 @@ if TYPE_CHECKING:
     from framecost.bench.counting.custom import register_formula
     from framecost.bench.probing.probe import probe
     from framecost.bench.timing.measure import measure
+    from framecost.bench.tuned import optimize
     from framecost.models.claims import Claim
     from framecost.models.registry import create, register
+    from framecost.models.streaming import stream
     from framecost.reports.dataframe import load
 
-__all__ = ["Claim", "InputError", "count", "create", "load", "measure", "probe", "register", "register_formula"]
+__all__ = [
+    "Claim",
+    "InputError",
+    "count",
+    "create",
+    "load",
+    "measure",
+    "optimize",
+    "probe",
+    "register",
+    "register_formula",
+    "stream",
+]
 
 # Imported on first use: torch takes seconds, and neither --help nor reports need it.
 _HOMES = {
@@ -23,9 +37,11 @@ _HOMES = {
     "create": "models.registry",
     "load": "reports.dataframe",
     "measure": "bench.timing.measure",
+    "optimize": "bench.tuned",
     "probe": "bench.probing.probe",
     "register": "models.registry",
     "register_formula": "bench.counting.custom",
+    "stream": "models.streaming",
 }
 
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from framecost.cli import count, gate, listing, probe, report, run, table
+from framecost.cli import count, gate, listing, probe, profile, report, run, table
 from framecost.errors import InputError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.command("list")(listing.list_models)
 app.command("count")(count.count)
 app.command("probe")(probe.probe)
 app.command("run")(run.run)
+app.command("profile")(profile.profile)
 app.command("gate")(gate.gate)
 app.command("report")(report.report)
 

@@ -26,6 +26,9 @@ Classes = Annotated[int | None, Option(min=1, max=MOST_CLASSES, help="Outputs of
 Backbone = Annotated[str | None, Option(help="resnet18, resnet50, vit-s16, vit-b16 or timm:NAME.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or mps. [default: the best present]")]
 Threads = Annotated[int | None, Option(min=1, max=MOST_THREADS, help="CPU threads. [default: one for each core]")]
+Dtype = Annotated[Literal["float32", "bfloat16", "float16"], Option(help="Of the weights and the input.")]
+Optimize = Annotated[Literal["none", "channels-last", "tuned", "compile"], Option(help="How the model is run.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results in --out.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A model's own option.")]
 Layout = Annotated[str | None, Option(help="Your model's input: BCTHW, BTCHW, BTHWC or folded. [default: BCTHW]")]
 Temporal = Annotated[

@@ -30,6 +30,7 @@ def run(
     dtype: axes.Dtype = None,
     optimize: axes.Optimize = None,
     mode: axes.Mode = None,
+    fps: axes.Fps = None,
     settings: axes.Settings = None,
     layout: options.Layout = None,
     temporal: options.Temporal = None,
@@ -57,7 +58,7 @@ def run(
 
     grid = {"frames": frames, "size": size, "patches": patches, "batch": batch, "classes": classes}
     grid |= {"backbone": backbone, "device": device, "threads": threads, "dtype": dtype}
-    grid |= {"optimize": optimize, "mode": mode}
+    grid |= {"optimize": optimize, "mode": mode, "fps": fps}
     given: dict[str, Any] = {"models": models, "set": options.option_axes(settings), "counts_only": counts_only or None}
     given |= {"layout": layout, "temporal": temporal, "insert": insert, "baseline": baseline, "effort": effort}
     given |= {"timeout": timeout, "max_memory": max_memory, "budget_ms": budget_ms, "budget_mb": budget_mb}

@@ -59,6 +59,16 @@ def chosen_baseline(name: str | None, request: "Request", limits: Limits) -> str
     return found[0].name
 
 
+def only_case(names: Sequence[str], request: "Request", limits: Limits) -> Case:
+    from framecost.bench.describing import resolve
+    from framecost.bench.planning import plan
+
+    cases = plan(resolve(names, request, limits), request)
+    if len(cases) > 1:
+        raise InputError(f"This command takes one model, and {' '.join(names)} names {len(cases)}. Name one.")
+    return cases[0]
+
+
 def describe_case(case: Case, own_inputs: list[list[int]] | None = None) -> dict[str, str]:
     details = {"backbone": case.backbone, "classes": case.classes, **case.options}
     shapes = " and ".join(" x ".join(map(str, shape)) for shape in own_inputs or [list(case.clip_shape())])

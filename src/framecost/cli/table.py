@@ -1,24 +1,26 @@
 """framecost table"""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from framecost.cli import options
-from framecost.errors import InputError
 from framecost.limits import DEFAULT_TIMEOUT_S
 
 PAPER_SIZE = 224
 PAPER_BACKBONES = ["resnet50", "vit-b16"]
+MOVEMENT_MODELS = ["shift", "attention-divided", "conv3d", "fusion-early"]
 
 
 def table(
     models: options.Models = None,
     preset: Annotated[
-        Literal["small", "paper", "published"],
-        typer.Option(help="paper: ResNet-50 and ViT-B at 8 x 224. published: the architectures of the papers."),
+        Literal["small", "paper", "published", "movement"],
+        typer.Option(
+            help="paper: ResNet-50 and ViT-B at 8 x 224. published: the architectures of the papers. "
+            "movement: what the shift and other data movement cost."
+        ),
     ] = "small",
     frames: options.Frames = None,
     size: options.Size = None,
@@ -40,18 +42,17 @@ def table(
     effort: options.Effort = "normal",
     timeout: options.Timeout = DEFAULT_TIMEOUT_S,
     out: options.Out = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the results in --out.")] = False,
+    overwrite: options.Overwrite = False,
     format_name: options.Format = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure the comparison table, or with MODELs the efficiency table of a paper."""
-    from framecost.bench.store import require_writable, write_records
+    from framecost.bench.store import require_empty, write_records
     from framecost.bench.workers.worker import Limits, start_server
     from framecost.cli.running import describe_run, new_folder
 
     folder = out or new_folder("table")
-    require_writable(folder)
-    _refuse_to_overwrite(folder, overwrite)
+    require_empty(folder, overwrite)
     blocks, clips_and_crops = options.inserted(temporal, insert), options.views(views)
     start_server([*(models or []), *options.split(backbone)])
     limits = Limits(timeout)
@@ -60,13 +61,13 @@ def table(
     from framecost.bench.journal import locked
     from framecost.bench.planning import Request, plan, with_baselines
     from framecost.bench.recording import make_record
-    from framecost.bench.table import measure_table
+    from framecost.bench.table import measure_table, shift_variants
     from framecost.bench.timing.effort import EFFORTS
     from framecost.cli.output import progress_bar
     from framecost.cli.running import chosen_baseline, exit_if_failed, present
     from framecost.reports.sweep import View
 
-    paper, published = preset == "paper", preset == "published"
+    paper, published, movement = (preset == name for name in ("paper", "published", "movement"))
     request = Request(
         frames=frames,
         size=size or (PAPER_SIZE if paper and not patches else None),
@@ -74,23 +75,25 @@ def table(
         batch=batch,
         classes=classes,
         backbones=options.split(backbone),
-        default_backbones=PAPER_BACKBONES if paper else [],
+        default_backbones=PAPER_BACKBONES if paper else PAPER_BACKBONES[:1] if movement else [],
         device=device,
         threads=threads,
         options=options.model_options(settings),
         layout=layout,
     )
-    names = models or _preset_models(published, request.backbones)
+    names = models or (MOVEMENT_MODELS if movement else _preset_models(published, request.backbones))
     cases = plan(resolve([*names, *blocks], request, limits), request)
+    if movement:
+        cases = [variant for case in cases for variant in shift_variants(case, request.options)]
     baselines = with_baselines(cases, chosen_baseline(baseline, request, limits))
     supplied = options.accuracies(accuracy, [case.model for case in baselines])
-    kind = "published" if published else "efficiency" if models or views or accuracy else "comparison"
+    kind = preset if published or movement else "efficiency" if models or views or accuracy else "comparison"
     run = describe_run(kind, effort)
     with locked(folder):
         # Another run may have finished there since the first look.
-        _refuse_to_overwrite(folder, overwrite)
+        require_empty(folder, overwrite)
         with progress_bar() as progress:
-            rows = measure_table(baselines, EFFORTS[effort], limits, progress, probe=not published)
+            rows = measure_table(baselines, EFFORTS[effort], limits, progress, probe=not (published or movement))
         for case, row in rows.items():
             # A baseline that was added at another input is not the model that the accuracy belongs to.
             named = case in cases or all(case.model != other.model for other in cases)
@@ -99,13 +102,6 @@ def table(
         write_records(folder, records)
         present({"": records}, folder, View(), format_name, as_json=as_json)
     exit_if_failed(records)
-
-
-def _refuse_to_overwrite(folder: Path, overwrite: bool) -> None:
-    from framecost.bench.store import RESULTS
-
-    if not overwrite and any((folder / name).exists() for name in (RESULTS, "report.md")):
-        raise InputError(f"{folder} already holds results. Choose another --out, or add --overwrite.")
 
 
 def _preset_models(published: bool, backbones: Sequence[str]) -> list[str]:

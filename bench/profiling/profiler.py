@@ -1,0 +1,112 @@
+"""Profile a case in a worker. Plain calls, profiled calls and the ceiling take turns, so that drift falls on all."""
+
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any, Literal
+
+from framecost.bench.case import Case
+from framecost.bench.profiling import ceilings, timeline
+from framecost.bench.profiling.conversions import conversions_ms
+from framecost.bench.profiling.traffic import Place, Traffic, kind_of, traffic_of
+from framecost.bench.records import Ceilings, Part, Profile
+from framecost.bench.timing import contestant
+from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.statistics import latency
+
+_MOST_PASSES = 200
+
+
+def _typical(passes: Sequence[Mapping[Any, float]]) -> dict[Any, float]:
+    """Means over the passes whose totals are not extreme. Medians of the parts would not add up to a total."""
+    ordered = sorted(passes, key=lambda times: sum(times.values()))
+    cut = len(ordered) // 4
+    kept = ordered[cut : len(ordered) - cut]
+    return {key: sum(times.get(key, 0) for times in kept) / len(kept) for key in {key for t in kept for key in t}}
+
+
+def _split_conversions(times: dict[Place, float], conversions: Mapping[str, float]) -> None:
+    for layer, converting in conversions.items():
+        hosts = [place for place in times if place[0] == layer and "::" in place[1] and " " not in place[1]]
+        hosts = [place for place in hosts if kind_of(place[1]) == "arithmetic"]
+        if hosts:
+            host = max(hosts, key=times.__getitem__)
+            moved, hidden = min(converting, times[host]), (layer, timeline.hidden_in(host[1]))
+            times[host] -= moved
+            times[hidden] = times.get(hidden, 0) + moved
+
+
+def _parts(traffic: Traffic, times: Mapping[Place, float], limits: Ceilings, dtype: str) -> list[Part]:
+    order = {name: position for position, name in enumerate(traffic.names.values())}
+    parts = []
+    for layer, operator in sorted({*traffic.places, *times}, key=lambda place: (order[place[0]], place[1])):
+        counted = traffic.places.get((layer, operator))
+        if counted is None:
+            kind: Literal["python", "movement"] = "python" if operator == timeline.PYTHON else "movement"
+            parts.append(Part(layer=layer, operator=operator, kind=kind, ms=times[layer, operator]))
+            continue
+        touched = counted["bytes_read"] + counted["bytes_written"]
+        fits = touched <= limits.cache_bytes * counted["calls"]
+        bandwidth = limits.cached_gb_per_s if fits else limits.memory_gb_per_s
+        bound = max(counted["macs"] / limits.gmacs_per_s[dtype], touched / bandwidth) / 1e6
+        about = {"layer": layer, "operator": operator, "kind": kind_of(operator, counted["macs"]), "bound_ms": bound}
+        parts.append(Part.model_validate(about | {"ms": times.get((layer, operator), 0)} | dict(counted)))
+    return parts
+
+
+def profile_fields(case: Case, effort: Effort, trace: Path | None) -> dict[str, Any]:
+    contestant.enter(case, "")
+    contestant.warm_up(graphs=False)
+    call, sampler, cuda = contestant.call(), contestant.sampler(), case.device == "cuda"
+    facts = contestant.facts()
+    # Not the sampler's own call, which for live video also prepares the frame.
+    sampler.call = call
+    traffic = traffic_of(call)
+    plain: list[list[float]] = []
+    profiled, converting, rates = [], [], []
+    start = time.monotonic()
+    while len(plain) < 2 * effort.min_processes or (
+        time.monotonic() - start < 2 * effort.seconds_per_case and len(plain) < _MOST_PASSES
+    ):
+        # Reading the last profile has emptied the caches.
+        sampler.samples_ms(0)
+        plain.append(sampler.samples_ms(contestant.TURN_S))
+        recording = timeline.record(call, sampler.synchronise, cuda=cuda)
+        converting.append({} if cuda else conversions_ms(call.module, call))
+        rates.append(ceilings.product_gmacs_per_s(case.dtype, case.device))
+        profiled.append(timeline.times_ms(recording, traffic.places, cuda=cuda))
+    if trace:
+        timeline.write_trace(recording, trace)
+    times = _typical(profiled)
+    _split_conversions(times, _typical(converting))
+    limits = _ceilings(case, median(rates))
+    parts = _parts(traffic, times, limits, case.dtype)
+    latency_ms, interval_ms = latency(plain)
+    return facts | {
+        "latency_ms": latency_ms,
+        "interval_ms": interval_ms,
+        "samples_ms": [float(f"{sample:.6g}") for samples in plain for sample in samples],
+        "samples_per_process": [sum(map(len, plain))],
+        "flow_ms": contestant.time_flow(),
+        "movement_ms": sum(part.ms for part in parts if part.kind == "movement" and part.calls),
+        "conversion_ms": sum(part.ms for part in parts if part.kind == "movement" and not part.calls),
+        "ceiling_gmacs_per_s": limits.gmacs_per_s[case.dtype],
+        "profile": Profile(
+            parts=parts,
+            remainder_ms=latency_ms - sum(part.ms for part in parts),
+            lower_bound_ms=sum(part.bound_ms for part in parts),
+            ceilings=limits,
+            transfers=ceilings.transfers(case.clip_shape(), case.device),
+        ),
+    }
+
+
+def _ceilings(case: Case, own_rate: float) -> Ceilings:
+    cache = ceilings.cache_bytes(case.device)
+    cached, memory = ceilings.copy_rates(cache, case.device)
+    rates = {
+        dtype: own_rate if dtype == case.dtype else ceilings.product_gmacs_per_s(dtype, case.device)
+        for dtype in ceilings.DTYPES
+    }
+    return Ceilings(gmacs_per_s=rates, cached_gb_per_s=cached, memory_gb_per_s=memory, cache_bytes=cache)

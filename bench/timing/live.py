@@ -1,0 +1,61 @@
+"""Live video: frames from a synthetic camera, one at a time, as fast as they are taken or on the clock."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from framecost.bench.case import Case
+from framecost.bench.clips import camera_frames
+from framecost.bench.structures import tensors_in
+from framecost.bench.timing.sampler import Sampler
+from framecost.bench.video.preparing import centre_square, to_input
+
+
+class LiveFeed:
+    """A call takes the camera's next frame all the way to an answer: resize, transfer, and the model's step."""
+
+    def __init__(self, stream: nn.Module, case: Case) -> None:
+        self.stream, self.case = stream, case
+        self.camera = itertools.cycle(camera_frames())
+        self.state: Any = None
+
+    def __call__(self) -> None:
+        pictures = np.stack([centre_square(next(self.camera), self.case.size) for _ in range(self.case.batch)])
+        _, self.state = self.stream(to_input(pictures, self.case.device, self.case.dtype), self.state)
+
+    def state_bytes(self) -> int:
+        """A view keeps all of its storage alive."""
+        storages = (tensor.untyped_storage() for tensor in tensors_in(self.state))
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """`delays_ms` run from a frame's arrival to its answer. A frame misses if it is dropped, or the next beats it."""
+
+    delays_ms: list[float]
+    arrived: int
+    missed: int
+
+
+def on_the_clock(
+    sampler: Sampler, fps: float, seconds: float, sleep: Callable[[float], None] = time.sleep
+) -> tuple[list[float], Arrivals]:
+    """Each answered frame's own time, and how the frames fared. A model that falls behind skips to the newest."""
+    count = max(2, math.ceil(seconds * fps))
+    samples, delays, start, frame = [], [], sampler.clock(), 0
+    while frame < count:
+        arrival = start + frame / fps
+        sleep(max(0.0, arrival - sampler.clock()))
+        samples += sampler.samples_ms(0)
+        now = sampler.clock()
+        delays.append(1000 * (now - arrival))
+        frame = max(frame + 1, int((now - start) * fps))
+    in_time = sum(delay <= 1000 / fps for delay in delays)
+    return samples, Arrivals(delays, count, count - in_time)

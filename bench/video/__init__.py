@@ -1,0 +1,1 @@
+"""Real video files: decoding, sampling and preparing their frames."""

@@ -1,0 +1,57 @@
+"""The tuned path and the fused shift, timed in alternation with what they replace.
+
+python benchmarks/tuned_speed.py tsm          # tsm-r50: plain, tuned and compiled
+python benchmarks/tuned_speed.py shifts       # each shift against the network without one
+python benchmarks/tuned_speed.py entries      # every entry, or those that globs after it name
+"""
+
+import sys
+from statistics import geometric_mean
+
+from framecost.bench.counting.cases import count_case
+from framecost.bench.planning import Request, plan, vary
+from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.rounds import Round
+from framecost.bench.workers.worker import Limits, Worker
+from framecost.models.registry import select
+
+
+def race(baseline, variants, effort):
+    """Yields each variant's ratio to the baseline."""
+    timed = Round(dict.fromkeys(variants, baseline), effort, lambda case: Worker(case.threads, Limits())).run()
+    macs = count_case(baseline).macs
+    for case in variants:
+        row = timed[case]
+        if "error" in row:
+            sys.exit(f"{case.model}: {row['error']}")
+        low, high = row["ratio_interval"]
+        ceiling = macs / row["latency_ms"] / 1e6 / row["ceiling_gmacs_per_s"]
+        name = " ".join([case.model, case.optimize, *map(str, case.options.values())])
+        print(
+            f"{name:30} {timed[baseline]['latency_ms']:7.1f} -> {row['latency_ms']:7.1f} ms   "
+            f"{row['latency_ratio']:.3f} ({low:.3f}-{high:.3f})   "
+            f"{ceiling:.0%} of {row['ceiling_gmacs_per_s']:.0f} GMAC/s",
+            flush=True,
+        )
+        yield row["latency_ratio"]
+
+
+def cases(*patterns):
+    return plan(select(patterns), Request(device="cpu"))
+
+
+if __name__ == "__main__":
+    tsm, tsn = cases("tsm-r50", "tsn-r50")
+    if sys.argv[1] == "tsm":
+        list(race(tsm, [tsm.but(optimize=way) for way in ("tuned", "compile")], Effort(5, 8, 0.01, 75)))
+    elif sys.argv[1] == "shifts":
+        shifts = [vary(tsm, {"shift": way}) for way in sys.argv[2:] or ("copy", "inplace", "fused")]
+        list(race(tsn, shifts, Effort(8, 12, 0.005, 50)))
+    else:
+        ratios = {}
+        for case in cases(*sys.argv[2:] or "*"):
+            (ratios[case.model],) = race(case, [case.but(optimize="tuned")], Effort(3, 4, 0.05, 3))
+        convolutional = [ratio for name, ratio in ratios.items() if not name.startswith(("attention", "timesformer"))]
+        print(
+            f"Slowest: {max(ratios.values()):.3f}. Geometric mean, convolutional: {geometric_mean(convolutional):.3f}"
+        )

@@ -1,0 +1,135 @@
+"""Three implementations of a temporal shift and the convolution after it, on (B*T, C, H, W) maps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framecost.models.backbones.resnet import AroundConvolution
+
+# Some channels, and the frame that they are read from: 1 is the next, and -1 the previous.
+Move = tuple[slice, int]
+
+
+def frames_of(offset: int) -> tuple[slice, slice, int]:
+    """The frames that are written, those that they are read from, and the one that gets zeros."""
+    return (slice(None, -1), slice(1, None), -1) if offset > 0 else (slice(1, None), slice(None, -1), 0)
+
+
+def _move(target: Tensor, source: Tensor, offset: int) -> None:
+    written, read, empty = frames_of(offset)
+    target[:, written] = source[:, read]
+    target[:, empty].zero_()
+
+
+class TemporalShift(AroundConvolution):
+    """Copies the whole tensor. Of the shifted channels, the first half comes from the next frame and the second from
+    the previous one; if `causal`, all come from the previous one."""
+
+    def __init__(self, fraction: float = 0.25, causal: bool = False) -> None:
+        super().__init__()
+        self.fraction, self.causal = fraction, causal
+        self.carries_state = causal
+
+    def moves(self, channels: int) -> tuple[list[Move], int]:
+        """With the number of channels that move, which are the first."""
+        half = int(channels * self.fraction / 2)
+        both_ways = [(slice(0, half), 1), (slice(half, 2 * half), -1)]
+        return [(slice(0, 2 * half), -1)] if self.causal else both_ways, 2 * half
+
+    def forward(self, x: Tensor, frames: int, conv: nn.Module) -> Tensor:
+        clips = x.unflatten(0, (-1, frames))
+        moves, moved = self.moves(x.shape[1])
+        shifted = torch.empty_like(x)
+        for channels, offset in moves:
+            _move(shifted.view(clips.shape)[:, :, channels], clips[:, :, channels], offset)
+        shifted[:, moved:] = x[:, moved:]
+        result: Tensor = conv(shifted)
+        return result
+
+    def step(self, x: Tensor, earlier: Tensor | None, conv: nn.Module) -> tuple[Tensor, Tensor]:
+        """For one frame. The state is its channels that move."""
+        kept = x[:, : self.moves(x.shape[1])[1]].clone()
+        return self._convolve_with(torch.zeros_like(kept) if earlier is None else earlier, x, kept, conv), kept
+
+    def _convolve_with(self, earlier: Tensor, x: Tensor, kept: Tensor, conv: Any) -> Tensor:
+        result: Tensor = conv(torch.cat([earlier, x[:, kept.shape[1] :]], 1))
+        return result
+
+
+def _needs_gradients(x: Tensor, conv: nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *conv.parameters()))
+
+
+def is_being_recorded() -> bool:
+    """Tracers and compilers have lost writes through views, so they get the copy, which is theirs to optimise."""
+    return bool(torch.jit.is_tracing()) or torch.compiler.is_compiling()  # type: ignore[attr-defined,no-untyped-call]
+
+
+@contextmanager
+def _shifted_for_now(x: Tensor, frames: int, moves: list[Move], moved: int) -> Iterator[None]:
+    """The shortcut reads `x` too, so it is put back. Source and target overlap, so the source is the saved copy."""
+    # Through .data, since autograd would refuse a tensor that was written to, even with its own values.
+    part = x.data[:, :moved]
+    saved = part.clone()
+    try:
+        for channels, offset in moves:
+            _move(
+                part.unflatten(0, (-1, frames))[:, :, channels],
+                saved.unflatten(0, (-1, frames))[:, :, channels],
+                offset,
+            )
+        yield
+    finally:
+        part.copy_(saved)
+
+
+class _ConvolveShifted(torch.autograd.Function):
+    """The weight's gradient needs the shifted input, so the backward pass shifts it again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, conv: nn.Conv2d, frames: int, moves: list[Move], moved: int
+    ) -> Any:
+        ctx.save_for_backward(x, weight)
+        ctx.settings = conv, frames, moves, moved
+        with _shifted_for_now(x, frames, moves, moved):
+            return conv(x)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (conv, frames, moves, moved) = ctx.saved_tensors, ctx.settings
+        with _shifted_for_now(x, frames, moves, moved):
+            for_x, for_weight, _ = torch.ops.aten.convolution_backward(
+                gradient, x.to(gradient.dtype), weight.to(gradient.dtype), None, conv.stride, conv.padding,
+                conv.dilation, False, [0, 0], conv.groups, [True, True, False],
+            )  # fmt: skip
+        clips = for_x.unflatten(0, (-1, frames))
+        for channels, offset in moves:
+            _move(clips[:, :, channels], clips[:, :, channels].clone(), -offset)
+        return for_x, for_weight, None, None, None, None
+
+
+class InPlaceShift(TemporalShift):
+    """Moves only the shifted channels: out to a copy, in again shifted, and back after the convolution."""
+
+    def forward(self, x: Tensor, frames: int, conv: nn.Module) -> Tensor:
+        if is_being_recorded() or (_needs_gradients(x, conv) and conv.bias is not None):
+            return super().forward(x, frames, conv)
+        if _needs_gradients(x, conv):
+            result: Tensor = _ConvolveShifted.apply(x, conv.weight, conv, frames, *self.moves(x.shape[1]))
+        else:
+            with _shifted_for_now(x, frames, *self.moves(x.shape[1])):
+                result = conv(x)
+        return result
+
+    def _convolve_with(self, earlier: Tensor, x: Tensor, kept: Tensor, conv: Any) -> Tensor:
+        if is_being_recorded() or _needs_gradients(x, conv):
+            return super()._convolve_with(earlier, x, kept, conv)
+        part = x[:, : kept.shape[1]].copy_(earlier)
+        result: Tensor = conv(x)
+        part.copy_(kept)
+        return result

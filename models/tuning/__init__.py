@@ -1,0 +1,1 @@
+"""Rewrite a network for fast inference, with the same outputs."""

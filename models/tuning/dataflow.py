@@ -1,0 +1,61 @@
+"""Which layer's output goes to one other layer and nowhere else, found by watching a call."""
+
+import gc
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_GETTERS = (getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device"))
+_READS_NO_VALUES = {Tensor.dim, Tensor.size, *_GETTERS}
+
+
+class Dataflow(TorchFunctionMode):
+    def __init__(self, module: nn.Module, call: Callable[[], Any]) -> None:
+        super().__init__()
+        self.called: set[nn.Module] = set()
+        self._running: list[nn.Module | None] = [None]
+        self._maker = WeakTensorKeyDictionary()
+        self._readers: dict[nn.Module, set[nn.Module | None]] = defaultdict(set)
+        self._sources: dict[nn.Module, set[nn.Module | None]] = defaultdict(set)
+        with ExitStack() as hooks:
+            for layer in module.modules():
+                # A layer with hooks of its own may show or change its output, and is left alone.
+                if not (any(layer.children()) or layer._forward_hooks or layer._forward_pre_hooks):
+                    hooks.enter_context(layer.register_forward_pre_hook(self._enter))
+                    hooks.enter_context(layer.register_forward_hook(self._leave))
+            with self:
+                output = call()
+        gc.collect()
+        # What is still alive was returned or stored.
+        for maker in self._maker.values():
+            self._readers[maker].add(None)
+        del output
+
+    def _enter(self, layer: nn.Module, args: Sequence[Any]) -> None:
+        self.called.add(layer)
+        self._running.append(layer)
+        self._sources[layer].add(self._maker.get(args[0]) if args and isinstance(args[0], Tensor) else None)
+
+    def _leave(self, layer: nn.Module, args: Sequence[Any], output: Any) -> None:
+        self._running.pop()
+        # An Identity hands on another layer's tensor, which may still have other readers.
+        if isinstance(output, Tensor) and (output not in self._maker or type(layer) is nn.ReLU):
+            self._maker[output] = layer
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func not in _READS_NO_VALUES:
+            for tensor in tree_leaves((args, kwargs)):
+                if isinstance(tensor, Tensor) and tensor in self._maker:
+                    self._readers[self._maker[tensor]].add(self._running[-1])
+        return func(*args, **(kwargs or {}))
+
+    def only_reader(self, layer: nn.Module) -> nn.Module | None:
+        """The layer that reads all of this one's outputs, if it reads nothing else and nothing else reads them."""
+        reader, *others = self._readers[layer] or [None]
+        return reader if reader is not None and not others and self._sources[reader] == {layer} else None

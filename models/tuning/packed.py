@@ -1,0 +1,116 @@
+"""Layers that call oneDNN directly: weights stay in its layout, and an activation or a sum rides on the kernel.
+
+The operators are those that torch's own compiler emits.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+
+from framecost.models.parts.shifts import is_being_recorded
+
+Activation = Literal["none", "relu", "gelu"]
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": torch.relu,
+    "gelu": nn.functional.gelu,
+}
+
+
+def can_pack(weight: Tensor) -> bool:
+    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available() or not weight.numel():
+        return False
+    bfloat16 = weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32 or bool(bfloat16)
+
+
+class Packed(nn.Module):
+    """Keeps the plain weight too, so that the layer can be saved, moved or traced like any other."""
+
+    weight: Tensor
+    activation: Activation = "none"
+    _packed: tuple[tuple[int, int], Any] | None = None
+
+    def _takes(self, x: Tensor) -> bool:
+        plain = is_being_recorded() or isinstance(x, FakeTensor) or x.is_nested or torch.is_autocast_enabled("cpu")
+        wants_gradients = torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad)
+        return not plain and not wants_gradients and x.dtype == self.weight.dtype and can_pack(self.weight)
+
+    def _packed_for(self, x: Tensor) -> Tensor:
+        state = (self.weight.data_ptr(), self.weight._version)
+        if self._packed is None or self._packed[0] != state:
+            self._packed = state, self._pack(x)
+        packed: Tensor = self._packed[1]
+        return packed
+
+    def _pack(self, x: Tensor) -> Any:
+        raise NotImplementedError
+
+    def _finishing(self) -> tuple[str, list[float], str]:
+        return self.activation, [], "none" if self.activation == "gelu" else ""
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_packed": None}
+
+
+class PackedConv(Packed, nn.modules.conv._ConvNd):
+    def _geometry(self) -> tuple[Any, ...]:
+        return self.padding, self.stride, self.dilation, self.groups
+
+    def _pack(self, x: Tensor) -> Any:
+        return torch.ops.mkldnn._reorder_convolution_weight(self.weight.detach(), *self._geometry(), x.shape)
+
+    def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        """The result is added to `onto` before the activation, and may overwrite it."""
+        if not self._takes(x) or x.dim() != self.weight.dim():
+            result: Tensor = self._conv_forward(x, self.weight, self.bias)
+            return _ACTIVATIONS[self.activation](result if onto is None else result + onto)
+        operands = x, self._packed_for(x), self.bias, *self._geometry()
+        if onto is None:
+            result = torch.ops.mkldnn._convolution_pointwise.default(*operands, *self._finishing())
+        else:
+            result = torch.ops.mkldnn._convolution_pointwise_.binary(onto, *operands, "add", None, *self._finishing())
+        return result
+
+
+class PackedConv2d(PackedConv, nn.Conv2d):
+    pass
+
+
+class PackedConv3d(PackedConv, nn.Conv3d):
+    pass
+
+
+class PackedLinear(Packed, nn.Linear):
+    def _pack(self, x: Tensor) -> Any:
+        return torch.ops.mkldnn._reorder_linear_weight(self.weight.detach(), x.numel() // x.shape[-1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._takes(x) or x.dim() < 2 or not x.numel():
+            return _ACTIVATIONS[self.activation](nn.functional.linear(x, self.weight, self.bias))
+        result: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+            x, self._packed_for(x), self.bias, *self._finishing()
+        )
+        return result
+
+
+def pack(layer: nn.Module, *, convolutions: bool) -> bool:
+    """In place, and only torch's own classes: a subclass may compute anything. Convolutions go channels-last."""
+    kinds: dict[type, type] = {nn.Conv2d: PackedConv2d, nn.Conv3d: PackedConv3d} if convolutions else {}
+    kind = (kinds | {nn.Linear: PackedLinear}).get(type(layer))
+    usual_padding = getattr(layer, "padding_mode", "zeros") == "zeros" and not isinstance(
+        getattr(layer, "padding", 0), str
+    )
+    if kind is None or not usual_padding or not isinstance(layer.weight, Tensor) or not can_pack(layer.weight):
+        return False
+    layer.__class__ = kind
+    return True
+
+
+def packed_bytes(module: nn.Module) -> int:
+    """The second copy of the weights."""
+    return sum(layer.weight.nbytes for layer in module.modules() if isinstance(layer, Packed) and layer._packed)

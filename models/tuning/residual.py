@@ -1,0 +1,57 @@
+"""Our own residual blocks, whose structure is known without watching them."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from framecost.models.backbones.resnet import Block
+from framecost.models.parts.fused_shift import FusedShift
+from framecost.models.parts.shifts import InPlaceShift, TemporalShift
+from framecost.models.tuning.folding import fold
+from framecost.models.tuning.packed import PackedConv
+
+
+class FusedBlock(Block):
+    """Every activation rides on its convolution, and the last convolution adds itself to the shortcut in place."""
+
+    def finish(self, branch: Tensor, x: Tensor) -> Tensor:
+        shortcut = x if self.downsample is None else self.downsample(x)
+        result: Tensor = self.conv3(self.conv2(branch), shortcut) if self.bottleneck else self.conv2(branch, shortcut)
+        return result
+
+
+def _numbers(block: Block) -> str:
+    return "123" if block.bottleneck else "12"
+
+
+def convolutions_of(block: Block) -> list[Any]:
+    return [getattr(block, f"conv{number}") for number in _numbers(block)]
+
+
+def fold_block(block: Block) -> int:
+    """Returns the number of batch norms folded."""
+    folded = [n for n in _numbers(block) if fold(getattr(block, f"conv{n}"), getattr(block, f"bn{n}"))]
+    for number in folded:
+        setattr(block, f"bn{number}", nn.Identity())
+    return len(folded)
+
+
+def fuse_block(block: Block) -> bool:
+    folded = all(type(getattr(block, f"bn{number}")) is nn.Identity for number in _numbers(block))
+    if not folded or not all(isinstance(conv, PackedConv) for conv in convolutions_of(block)):
+        return False
+    for conv in convolutions_of(block):
+        conv.activation = "relu"
+    block.__class__ = FusedBlock
+    return True
+
+
+def choose_shift(block: Block) -> str | None:
+    """The fused shift needs strided matrix products, which oneDNN's kernels do not take. Beside those it is faster
+    to move the shifted channels and keep the kernel."""
+    shift = block.temporal
+    if not isinstance(shift, TemporalShift):
+        return None
+    fused = block.bottleneck and not isinstance(block.conv1, PackedConv)
+    shift.__class__ = FusedShift if fused else InPlaceShift
+    return "fused" if fused else "in-place"

@@ -1,0 +1,76 @@
+import json
+from pathlib import Path
+
+import pytest
+from helpers import record, write
+
+from framecost.bench.case import Case
+from framecost.bench.profiling.conversions import reorders_in
+from framecost.bench.table import shift_variants
+from framecost.reports.markdown import render
+from framecost.reports.movement import movement
+
+NET = """
+import time, torch
+from torch import nn
+
+class Wait(nn.Module):
+    def forward(self, x):
+        time.sleep(0.03)
+        return x.flip(2)
+
+def build():
+    return nn.Sequential(nn.Conv3d(3, 16, 3, padding=1, bias=False), nn.ReLU(), Wait())
+"""
+
+
+def test_a_profile_counts_each_part_and_finds_the_slow_layer(cli):
+    write({"net.py": NET})
+    options = ["--frames", 4, "--size", 16, "--batch", 2, "--effort", "quick", "--trace", "--out", "out", "--json"]
+    (row,) = json.loads(cli("profile", "net.py:build", *options).out)
+    parts = {(part["layer"], part["operator"]): part for part in row["profile"]["parts"]}
+    positions = 2 * 4 * 16 * 16
+    maps, clip, weights = 4 * 16 * positions, 4 * 3 * positions, 4 * 16 * 3 * 27
+    for place, expected in {
+        ("0", "aten::convolution"): ("arithmetic", positions * 16 * 3 * 27, clip + weights, maps),
+        ("1", "aten::relu"): ("elementwise", 0, maps, maps),
+        ("2", "aten::flip"): ("movement", 0, maps, maps),
+    }.items():
+        assert tuple(parts[place][key] for key in ("kind", "macs", "bytes_read", "bytes_written")) == expected
+        assert parts[place]["ms"] > 0
+    assert parts["0", "conversion inside aten::convolution"]["kind"] == "movement"
+    assert parts["2", "Python and other libraries"]["ms"] > 29
+    assert row["profile"]["lower_bound_ms"] < row["latency_ms"]
+    assert set(row["profile"]["ceilings"]["gmacs_per_s"]) == {"float32", "bfloat16", "float16"}
+    report = Path("out/report.md").read_text()
+    assert "holds it back most: Python" in report and "hardware counters" in report
+    assert Path("out/roofline.png").stat().st_size > 10_000
+    trace = json.loads(Path("out/trace.json").read_text())
+    assert "layer 2" in {event.get("name") for event in trace["traceEvents"]} and "host_name" not in trace
+    assert cli("profile", "net.py:build", "--out", "out").status == 2
+
+
+def test_reorders_are_charged_to_the_running_layer():
+    log = """framecost enters a
+onednn_verbose,v1,primitive,exec,cpu,reorder,jit:blk,undef,src:f32,,8x64,1.5
+framecost enters a.b
+onednn_verbose,v1,primitive,exec,cpu,convolution,jit,forward,src:f32,,mb8,9
+onednn_verbose,primitive,exec,cpu,reorder,jit:uni,undef,src:f32,,64x64,0.25
+framecost leaves
+onednn_verbose,v1,primitive,exec,cpu,reorder,jit:blk,undef,src:f32,,8x64,2"""
+    assert reorders_in(log) == {"a": 3.5, "a.b": 0.25}
+
+
+def test_the_shares_follow_from_the_times():
+    row = record(macs=4 * 10**9, latency_ms=100, movement_ms=5, conversion_ms=15, ceiling_gmacs_per_s=80)
+    assert (row.movement_share, row.ceiling_share) == pytest.approx((0.2, 0.5))
+
+
+def test_the_movement_study_varies_what_was_not_set():
+    shift = Case(model="shift", frames=8, size=112)
+    assert len(set(shift_variants(shift, []))) == 12
+    assert [case.options.get("shift") for case in shift_variants(shift, ["fraction"])] == [None, "inplace", "fused"]
+    assert len(shift_variants(shift.but(model="conv3d"), [])) == 1
+    timed = {"latency_ratio": 1.06, "ratio_interval": (1.04, 1.08), "default_options": {"fraction": 0.25}}
+    report = render(movement([record("shift", "movement", options={"shift": "inplace"}, **timed)]))
+    assert "+6.0% (+4.0 to +8.0)" in report
