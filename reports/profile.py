@@ -18,7 +18,8 @@ KINDS = {
 _MOST_MODULES, _MOST_LAYERS, _LEAST_SHARE = 24, 10, 0.002
 METHOD = (
     "Times by operator come from torch's profiler, in calls that take turns with the unprofiled ones in one process. "
-    "The remainder is the unprofiled latency less their sum, and is negative where profiling slows the call. "
+    "Time between operators is net of the profiler's own. The remainder is the unprofiled latency less "
+    "the sum of the parts, and is negative where profiling slows the operators. "
     "Elementwise covers normalisation, pooling and reductions. Conversions inside an operator are the copies that "
     "torch's profiler shows there and the reorders that oneDNN logs; other movement inside a kernel is not seen.",
     "Bytes are counted at operators, as the sizes of their inputs and outputs. They are not read from hardware "
@@ -64,7 +65,7 @@ def _table(name: str, title: str, rows: Sequence[Total], record: Record, caption
     if name == "operators":
         columns["Class"] = lambda row: "/".join(dict.fromkeys(part.kind for part in row.parts))
     columns |= {
-        "Time (ms)": lambda row: number(row.ms),
+        "Time (ms)": lambda row: number(round(row.ms, 6)),
         "Share": lambda row: share(row.ms / (record.latency_ms or 1)),
         "GMACs": counted("macs", 1e9),
         "Read (MB)": counted("bytes_read", 1e6),
@@ -97,7 +98,8 @@ def _by_module(record: Record, profile: Profile) -> Table:
         return totals(profile.parts, lambda part: ".".join(part.layer.split(".")[:depth]) or "(top level)")
 
     depth = max(depth for depth in range(1, 12) if depth == 1 or len(at(depth)) <= _MOST_MODULES)
-    return _table("modules", "Module", at(depth), record, "A row leaves out the modules that have a row of their own.")
+    rows = [row for row in at(depth) if row.of("calls") or row.ms > _LEAST_SHARE * (record.latency_ms or 0)]
+    return _table("modules", "Module", rows, record, "A row leaves out the modules that have a row of their own.")
 
 
 def _layers(profile: Profile) -> list[Total]:
@@ -108,7 +110,7 @@ def findings(record: Record, profile: Profile) -> list[str]:
     latency, ceiling = record.latency_ms or 1, record.ceiling_gmacs_per_s or 1
     kinds = {kind: Total(kind, [part for part in profile.parts if part.kind == kind]) for kind in KINDS}
     arithmetic = kinds["arithmetic"]
-    found = [f"A call takes {cells.latency_with_margin(record)} ms."]
+    found = [f"A call takes {number(latency)} ms {cells.margin(record)}{cells.flow(record)}."]
     if profile.lower_bound_ms:
         found[0] += (
             f" The lower bound on this machine is {number(profile.lower_bound_ms)} ms, so it takes "
@@ -116,7 +118,9 @@ def findings(record: Record, profile: Profile) -> list[str]:
         )
         found[0] += f" It reaches {share(record.ceiling_share)} of the matrix-product ceiling." if record.macs else ""
     rate = arithmetic.of("macs") / arithmetic.ms / 1e6 if arithmetic.ms else 0
-    hidden = f", {number(record.conversion_ms)} ms of it inside other operators" if record.conversion_ms else ""
+    hidden = (
+        f", {number(record.conversion_ms)} ms of that inside convolutions and products" if record.conversion_ms else ""
+    )
     causes = [
         (
             arithmetic.ms - arithmetic.of("macs") / ceiling / 1e6,

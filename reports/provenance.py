@@ -18,7 +18,8 @@ MOVEMENT = (
 )
 SHARES = (
     "The share in movement adds the layout conversions that oneDNN logs inside its convolutions. The share of the "
-    "ceiling is the model's macs a second over those of the fastest square matrix product, timed in the same round."
+    "ceiling is the model's macs a second over those of the fastest square matrix product, timed in the same round. "
+    "It can pass 100%, as macs count the taps on padding that some kernels skip."
 )
 TIMING = (
     "Latency is the median call after warm-up, on a synthetic clip with motion, with the device synchronised. "

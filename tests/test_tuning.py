@@ -77,6 +77,16 @@ def test_a_tuned_tsm_keeps_its_macs_and_can_be_saved(dtype, shift):
     torch.testing.assert_close(module.state_dict(), weights)
 
 
+@pytest.mark.parametrize("shape", [(8, 128, 28, 28), (1, 128, 1, 1), (3, 128, 5, 14)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_winograd_equals_the_direct_convolution_at_any_size(shape, bias):
+    module, example = nn.Sequential(nn.Conv2d(128, 160, 3, padding=1, bias=bias), nn.ReLU()), torch.ones(8, 128, 28, 28)
+    fast = framecost.optimize(module, example)
+    assert "Winograd convolutions: 1" in fast.optimizations
+    assert_same(module, fast, torch.randn(shape))
+    assert framecost.count(fast, example).macs == 8 * 28 * 28 * 128 * 160 * 9
+
+
 class Keeps(nn.Sequential):
     def forward(self, x):
         self.kept = self[0](x)

@@ -16,6 +16,7 @@ from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.statistics import latency
 
 _MOST_PASSES = 200
+_SHORT_GAP_MS = 1.0
 
 
 def _typical(passes: Sequence[Mapping[Any, float]]) -> dict[Any, float]:
@@ -24,6 +25,15 @@ def _typical(passes: Sequence[Mapping[Any, float]]) -> dict[Any, float]:
     cut = len(ordered) // 4
     kept = ordered[cut : len(ordered) - cut]
     return {key: sum(times.get(key, 0) for times in kept) / len(kept) for key in {key for t in kept for key in t}}
+
+
+def _discount_the_profiler(times: dict[Place, float], latency_ms: float) -> None:
+    """The profiler's own cost falls between the operators, thinly spread. So a layer's short gaps count only as far
+    as the unprofiled call has room for them, and its long ones count in full."""
+    short = {place: min(ms, _SHORT_GAP_MS) for place, ms in times.items() if place[1] == timeline.PYTHON}
+    excess, total = sum(times.values()) - latency_ms, sum(short.values())
+    for place, ms in short.items() if total and excess > 0 else ():
+        times[place] -= ms * min(1, excess / total)
 
 
 def _split_conversions(times: dict[Place, float], conversions: Mapping[str, float]) -> None:
@@ -78,11 +88,12 @@ def profile_fields(case: Case, effort: Effort, trace: Path | None) -> dict[str, 
         profiled.append(timeline.times_ms(recording, traffic.places, cuda=cuda))
     if trace:
         timeline.write_trace(recording, trace)
+    latency_ms, interval_ms = latency(plain)
     times = _typical(profiled)
+    _discount_the_profiler(times, latency_ms)
     _split_conversions(times, _typical(converting))
     limits = _ceilings(case, median(rates))
     parts = _parts(traffic, times, limits, case.dtype)
-    latency_ms, interval_ms = latency(plain)
     return facts | {
         "latency_ms": latency_ms,
         "interval_ms": interval_ms,

@@ -1,16 +1,13 @@
 """One call under torch's profiler, as times by layer and operator."""
 
 import json
-import time
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Container
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from framecost.bench.call import Call
@@ -20,7 +17,6 @@ from framecost.bench.profiling.traffic import Place, kind_of
 
 PYTHON = "Python and other libraries"
 _LAYER = "layer "
-_CALIBRATION_LAYERS = 100
 
 
 def hidden_in(operator: str) -> str:
@@ -34,6 +30,8 @@ def record(call: Call, synchronise: Callable[[], None], *, cuda: bool = False) -
         scopes.append(record_function(_LAYER + name))
         scopes[-1].__enter__()
 
+    # Or the profiler logs its every start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if cuda else [])]
     recording = profile(activities=activities)
     with (
@@ -44,20 +42,6 @@ def record(call: Call, synchronise: Callable[[], None], *, cuda: bool = False) -
         call()
         synchronise()
     return recording
-
-
-@cache
-def _scope_overhead_us() -> float:
-    """What following a layer adds to its time."""
-    chain = Call(nn.Sequential(*(nn.Identity() for _ in range(_CALIBRATION_LAYERS))), (torch.empty(0),), {})
-
-    def overhead_us() -> float:
-        start = time.perf_counter()
-        chain()
-        plain_us = 1e6 * (time.perf_counter() - start)
-        return float(max(event.cpu_time_total for event in record(chain, lambda: None).events()) - plain_us)
-
-    return min(overhead_us() for _ in range(3)) / _CALIBRATION_LAYERS
 
 
 def times_ms(recording: profile, known: Container[Place], *, cuda: bool = False) -> dict[Place, float]:
@@ -77,14 +61,10 @@ def times_ms(recording: profile, known: Container[Place], *, cuda: bool = False)
             if hidden:
                 times[layer, hidden_in(event.name)] += hidden
             return
-        own = total(event) - sum(map(total, event.cpu_children))
         if event.name.startswith(_LAYER):
             layer = event.name.removeprefix(_LAYER)
-            inner = sum(child.name.startswith(_LAYER) for child in event.cpu_children)
-            # A scope's cost falls half inside it and half in its parent.
-            own -= 0 if cuda else _scope_overhead_us() * (1 + inner) / 2
         # Mere views and allocations are bookkeeping too.
-        times[layer, PYTHON] += max(0, own)
+        times[layer, PYTHON] += max(0, total(event) - sum(map(total, event.cpu_children)))
         for child in event.cpu_children:
             visit(child, layer)
 

@@ -6,19 +6,20 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
-_GETTERS = (getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device"))
+_GETTERS = (getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_nested"))
 _READS_NO_VALUES = {Tensor.dim, Tensor.size, *_GETTERS}
 
 
 class Dataflow(TorchFunctionMode):
     def __init__(self, module: nn.Module, call: Callable[[], Any]) -> None:
         super().__init__()
-        self.called: set[nn.Module] = set()
+        # The layers that were called, with the shape of the input.
+        self.called: dict[nn.Module, Size | None] = {}
         self._running: list[nn.Module | None] = [None]
         self._maker = WeakTensorKeyDictionary()
         self._readers: dict[nn.Module, set[nn.Module | None]] = defaultdict(set)
@@ -38,9 +39,10 @@ class Dataflow(TorchFunctionMode):
         del output
 
     def _enter(self, layer: nn.Module, args: Sequence[Any]) -> None:
-        self.called.add(layer)
+        first = args[0] if args and isinstance(args[0], Tensor) else None
+        self.called[layer] = None if first is None or first.is_nested else first.shape
         self._running.append(layer)
-        self._sources[layer].add(self._maker.get(args[0]) if args and isinstance(args[0], Tensor) else None)
+        self._sources[layer].add(None if first is None else self._maker.get(first))
 
     def _leave(self, layer: nn.Module, args: Sequence[Any], output: Any) -> None:
         self._running.pop()

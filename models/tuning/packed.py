@@ -4,7 +4,7 @@ The operators are those that torch's own compiler emits.
 """
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from framecost.models.parts.shifts import is_being_recorded
 Activation = Literal["none", "relu", "gelu"]
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
-    "relu": torch.relu,
+    "relu": torch.relu_,
     "gelu": nn.functional.gelu,
 }
 
@@ -49,6 +49,13 @@ class Packed(nn.Module):
     def _pack(self, x: Tensor) -> Any:
         raise NotImplementedError
 
+    def packed_bytes(self) -> int:
+        """The second copy of the weight."""
+        return self.weight.nbytes if self._packed else 0
+
+    def activated(self, result: Tensor) -> Tensor:
+        return _ACTIVATIONS[self.activation](result)
+
     def _finishing(self) -> tuple[str, list[float], str]:
         return self.activation, [], "none" if self.activation == "gelu" else ""
 
@@ -67,14 +74,17 @@ class PackedConv(Packed, nn.modules.conv._ConvNd):
     def forward(self, x: Tensor, onto: Tensor | None = None) -> Tensor:
         """The result is added to `onto` before the activation, and may overwrite it."""
         if not self._takes(x) or x.dim() != self.weight.dim():
-            result: Tensor = self._conv_forward(x, self.weight, self.bias)
-            return _ACTIVATIONS[self.activation](result if onto is None else result + onto)
+            result = self._conv_forward(x, self.weight, self.bias)
+            return self.activated(result if onto is None else result + onto)
+        return self._run(x, onto)
+
+    def _run(self, x: Tensor, onto: Tensor | None) -> Tensor:
         operands = x, self._packed_for(x), self.bias, *self._geometry()
         if onto is None:
             result = torch.ops.mkldnn._convolution_pointwise.default(*operands, *self._finishing())
         else:
             result = torch.ops.mkldnn._convolution_pointwise_.binary(onto, *operands, "add", None, *self._finishing())
-        return result
+        return cast(Tensor, result)
 
 
 class PackedConv2d(PackedConv, nn.Conv2d):
@@ -91,7 +101,7 @@ class PackedLinear(Packed, nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self._takes(x) or x.dim() < 2 or not x.numel():
-            return _ACTIVATIONS[self.activation](nn.functional.linear(x, self.weight, self.bias))
+            return self.activated(nn.functional.linear(x, self.weight, self.bias))
         result: Tensor = torch.ops.mkldnn._linear_pointwise.default(
             x, self._packed_for(x), self.bias, *self._finishing()
         )
@@ -112,5 +122,4 @@ def pack(layer: nn.Module, *, convolutions: bool) -> bool:
 
 
 def packed_bytes(module: nn.Module) -> int:
-    """The second copy of the weights."""
-    return sum(layer.weight.nbytes for layer in module.modules() if isinstance(layer, Packed) and layer._packed)
+    return sum(layer.packed_bytes() for layer in module.modules() if isinstance(layer, Packed))

@@ -12,6 +12,7 @@ from framecost.models.tuning import residual
 from framecost.models.tuning.dataflow import Dataflow
 from framecost.models.tuning.folding import fold
 from framecost.models.tuning.packed import Packed, pack
+from framecost.models.tuning.winograd import use_winograd
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -69,6 +70,7 @@ def tune(module: nn.Module, call: Callable[[], Any], *, channels_last: bool = Tr
 
     packed = [layer for layer in {*layers, *in_blocks} if pack(layer, convolutions=channels_last)]
     done["weights packed for oneDNN"] = len(packed)
+    done["Winograd convolutions"] = sum(use_winograd(layer, flow.called.get(layer)) for layer in packed)
     for layer in set(packed) - in_blocks:
         follower = flow.only_reader(folded.get(layer, layer))
         if isinstance(layer, Packed) and follower is not None and (activation := _activation_of(follower)):
