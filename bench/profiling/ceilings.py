@@ -21,9 +21,14 @@ _LARGEST_COPY_BYTES = 1 << 30
 
 def _seconds(call: Callable[[], Any], device: str, *, for_s: float = 0.03) -> float:
     sampler = Sampler(call, synchroniser([torch.device(device)]))
-    first_ms = min(sampler.samples_ms(0) + sampler.samples_ms(0))
-    sampler.block = max(1, int(0.5 / first_ms))
+    sampler.block = max(1, int(0.0005 / _best_seconds(call, device)))
     return median(sampler.samples_ms(for_s)) / 1000
+
+
+def _best_seconds(call: Callable[[], Any], device: str) -> float:
+    """Of a few calls, so that one stall cannot choose the wrong product."""
+    sampler = Sampler(call, synchroniser([torch.device(device)]))
+    return min(sample for _ in range(3) for sample in sampler.samples_ms(0)) / 1000
 
 
 def _products(side: int, dtype: torch.dtype, device: str) -> list[Callable[[], Any]]:
@@ -40,7 +45,7 @@ def _products(side: int, dtype: torch.dtype, device: str) -> list[Callable[[], A
 def _fastest_product(dtype: str, device: str) -> tuple[int, Callable[[], Any]]:
     trials = []
     for side in _SIDES[device]:
-        timed = [(_seconds(way, device, for_s=0), way) for way in _products(side, getattr(torch, dtype), device)]
+        timed = [(_best_seconds(way, device), way) for way in _products(side, getattr(torch, dtype), device)]
         trials += [(side**3 / seconds, side**3, way) for seconds, way in timed]
         if min(seconds for seconds, _ in timed) > _SLOW_PRODUCT_S:
             break

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import median
 from typing import Any, Literal
 
 from framecost.bench.case import Case
@@ -92,7 +91,7 @@ def profile_fields(case: Case, effort: Effort, trace: Path | None) -> dict[str, 
     times = _typical(profiled)
     _discount_the_profiler(times, latency_ms)
     _split_conversions(times, _typical(converting))
-    limits = _ceilings(case, median(rates))
+    limits = _ceilings(case, max(rates))
     parts = _parts(traffic, times, limits, case.dtype)
     return facts | {
         "latency_ms": latency_ms,

@@ -66,7 +66,8 @@ class Timings:
             "page_faults": median(turn.page_faults for turn in turns),
             "busy": median(turn.lost_share for turn in turns) > _BUSY_SHARE,
             "conversion_ms": median(self.conversion_ms) if self.conversion_ms else None,
-            "ceiling_gmacs_per_s": median(self.ceilings) if self.ceilings else None,
+            # The best, as a reading taken during a stall would flatter the model.
+            "ceiling_gmacs_per_s": max(self.ceilings, default=None),
             **self.facts,
         }
         if "stream_method" in self.facts:
