@@ -24,6 +24,8 @@ class Case(BaseModel):
     optimize: str = "none"
     mode: str = "inference"
     fps: float | None = None
+    video: str | None = None
+    flow: str | None = None
 
     def __hash__(self) -> int:
         return hash(tuple(str(sorted(v.items())) if isinstance(v, dict) else v for v in vars(self).values()))

@@ -1,10 +1,17 @@
-"""The synthetic clip that models are timed on."""
+"""The clips that models are timed on: synthetic, or from the middle of a case's video."""
+
+from functools import partial
+from pathlib import Path
 
 import cv2
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
+
+from framecost.bench.case import Case
+from framecost.bench.video.pictures import Picture
+from framecost.bench.video.preparing import centre_square, to_input
+from framecost.bench.video.reading import Sampler, sample
 
 DRIFT_PIXELS = (1, 2)
 _GRAIN_PIXELS = 8
@@ -21,8 +28,18 @@ def drifting_texture(batch: int, frames: int, size: int) -> Tensor:
     return torch.stack([texture.roll((down * t, right * t), (2, 3)) for t in range(frames)], 2)
 
 
-def camera_frames() -> list[NDArray[np.uint8]]:
-    """The same texture as a camera would deliver it: (H, W, 3) bytes."""
+def clip_of(case: Case) -> Tensor:
+    if case.video is None:
+        return drifting_texture(case.batch, case.frames, case.size)
+    sampled = sample(Path(case.video), Sampler(case.frames), partial(centre_square, size=case.size), case.threads)
+    pictures = np.stack([sampled.pictures[index] for index in sampled.indices[0]])
+    return to_input(pictures[None], "cpu", "float32").repeat(case.batch, 1, 1, 1, 1)
+
+
+def camera_frames(case: Case) -> list[Picture]:
+    """A few frames as a camera would deliver them."""
+    if case.video:
+        return list(sample(Path(case.video), Sampler(_CAMERA_FRAMES), lambda picture: picture).pictures.values())
     height, width = CAMERA
     texture = drifting_texture(1, 1, height // _CAMERA_ZOOM)[0, :, 0].permute(1, 2, 0)
     picture = cv2.resize((50 * texture + 128).clamp(0, 255).byte().contiguous().numpy(), (width, height))

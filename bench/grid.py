@@ -18,7 +18,14 @@ def first_request(suite: Suite) -> Request:
     """The first value of every axis."""
     first = {name: values[0] for name, values in suite.shared_axes().items() if name in Request.__dataclass_fields__}
     options = {key: values[0] for key, values in suite.set.items()}
-    return Request(**first, backbones=(suite.backbone or [])[:1], options=options, layout=suite.layout)
+    return Request(
+        **first,
+        backbones=(suite.backbone or [])[:1],
+        options=options,
+        layout=suite.layout,
+        video=suite.video,
+        flow=suite.flow,
+    )
 
 
 def named_variants(suite: Suite) -> list[dict[str, str]]:

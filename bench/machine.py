@@ -15,7 +15,7 @@ from framecost.bench.records import Machine
 from framecost.errors import InputError, suggest
 
 _SHARE_OF_FREE_MEMORY = 0.8
-_LIBRARIES = ("framecost", "fvcore", "opencv-python-headless", "torchvision", "timm", "transformers")
+_LIBRARIES = ("framecost", "av", "fvcore", "opencv-python-headless", "torchvision", "timm", "transformers")
 _CGROUP = Path("/sys/fs/cgroup")
 
 

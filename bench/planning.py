@@ -32,6 +32,8 @@ class Request:
     threads: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     layout: str | None = None
+    video: str | None = None
+    flow: str | None = None
 
     def suiting(self, entry: Entry) -> "Request":
         """Without what this entry has no use for."""
@@ -136,6 +138,8 @@ def plan(entries: Sequence[Entry], request: Request) -> list[Case]:
             layout=layout_named(request.layout) if request.layout and entry.origin == "user" else None,
             device=device,
             threads=request.threads or default_threads(),
+            video=request.video,
+            flow=request.flow,
         )
         cases.append(vary(case, {k: v for k, v in request.options.items() if k in entry.options}))
     return cases

@@ -145,6 +145,21 @@ class Profile(BaseModel):
     transfers: list[Transfer]
 
 
+class Score(BaseModel):
+    """An experiment's result. What is `printed` is the article's."""
+
+    name: str
+    accuracy: float
+    seeds: list[int]
+    printed_accuracy: float | None = None
+    accuracy_range: Interval | None = None
+    frames_read: int | None = None
+    reversal_gap: float | None = None
+    loss: float | None = None
+    printed_loss: float | None = None
+    losses: list[float] = []
+
+
 class Record(Case):
     format: int = FORMAT
     status: Status = "ok"
@@ -157,6 +172,7 @@ class Record(Case):
     macs: int | None = None
     backward_macs: int | None = None
     attention_macs: int | None = None
+    flow_macs: int | None = None
     bytes_moved: int | None = None
     uncounted: list[str] = []
     counted_by: str | None = None
@@ -198,6 +214,19 @@ class Record(Case):
     frames_arrived: int | None = None
     frames_missed: int | None = None
 
+    frame_count: int | None = None
+    width: int | None = None
+    height: int | None = None
+    duration_s: float | None = None
+    codec: str | None = None
+    decoded_by: str | None = None
+    sampler: str | None = None
+    stride: int | None = None
+    indices: list[list[int]] = []
+    stages_ms: dict[str, float] = {}
+    passes_ms: list[float] = []
+    contact_sheet: str | None = None
+
     baseline: str | None = None
     extra_params: int | None = None
     extra_macs: int | None = None
@@ -218,6 +247,7 @@ class Record(Case):
     accuracy: float | None = None
     published: Published | None = None
 
+    score: Score | None = None
     profile: Profile | None = None
     gate: Gate | None = None
     growth: Growth | None = None
@@ -274,3 +304,23 @@ class Record(Case):
     def ceiling_share(self) -> float | None:
         rate, ceiling = self.gmacs_per_s, self.ceiling_gmacs_per_s
         return rate / ceiling if rate is not None and ceiling else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def video_ms(self) -> float | None:
+        return sum(self.stages_ms.values()) or None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def videos_per_s(self) -> float | None:
+        return self.video_ms and 1000 / self.video_ms
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def real_time_factor(self) -> float | None:
+        return self.duration_s and self.video_ms and 1000 * self.duration_s / self.video_ms
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def dominant_stage(self) -> str | None:
+        return max(self.stages_ms, key=self.stages_ms.__getitem__, default=None)

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from framecost.bench.borrowing import tensors_of
 from framecost.bench.call import Call
 from framecost.bench.case import Case
-from framecost.bench.clips import drifting_texture
+from framecost.bench.clips import clip_of, drifting_texture
 from framecost.bench.examples import Examples, unpack
 from framecost.bench.structures import map_tensors, tensors_in
 from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
 from framecost.models.outside.blocks import Inserted
-from framecost.models.parts.flow import TwoStream
+from framecost.models.parts.flow import FlowEstimator, TwoStream
 from framecost.models.registry import is_outside, lookup
 from framecost.models.streaming import stream
 from framecost.models.tuning.packed import packed_bytes
@@ -28,6 +28,8 @@ class Subject:
     plain: Call
     layout: str
     examples: Examples | None
+    # Apart from the model, so that RAFT's weights are not counted as the model's.
+    estimator: nn.Module | None = None
 
     @property
     def module(self) -> nn.Module:
@@ -45,9 +47,7 @@ class Subject:
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors) + packed_bytes(self.module)
 
     def flow_call(self) -> Call | None:
-        if isinstance(self.module, TwoStream) and not self.examples:
-            return Call(self.module.estimate_flow, self.plain.args, {})
-        return None
+        return Call(self.estimator, self.plain.args, {}) if self.estimator else None
 
     def call(self) -> Call:
         """The networks alone: optical flow is estimated here, ahead of the call."""
@@ -66,6 +66,8 @@ def _matching(examples: Examples, case: Case) -> Examples:
     shape = examples.clip_shape()
     if shape is None and case.batch > 1:
         raise UnsupportedError(f"{case.model} brings inputs with no clip to repeat. Leave out --batch.")
+    if shape is None and case.video:
+        raise UnsupportedError(f"{case.model} brings inputs with no clip to replace. Leave out --video.")
     if shape and (shape[2], shape[3]) != (case.frames, case.size):
         raise UnsupportedError(
             f"{case.model} brings inputs with {shape[2]} frames of size {shape[3]}, not {case.frames} of {case.size}. "
@@ -86,9 +88,10 @@ def _assemble(case: Case, device: str, *, pixels: bool) -> Subject:
     input_device = device
     if examples:
         examples = _matching(examples, case)
-        inputs: Any = (examples.call.args, examples.call.kwargs)
+        own = examples.showing(clip_of(case)) if case.video and pixels else examples.call
+        inputs: Any = (own.args, own.kwargs)
     elif pixels or lazy:
-        inputs = ((to_layout(drifting_texture(case.batch, case.frames, case.size), layout).contiguous(),), {})
+        inputs = ((to_layout(clip_of(case), layout).contiguous(),), {})
     else:
         input_device = "meta"
         inputs = ((to_layout(torch.empty(case.clip_shape(), device="meta"), layout).contiguous(),), {})
@@ -97,7 +100,14 @@ def _assemble(case: Case, device: str, *, pixels: bool) -> Subject:
     if lazy:
         with torch.no_grad():
             plain()
-    return _streaming(case, plain, layout, examples) if case.mode == "stream" else Subject(plain, layout, examples)
+    estimator = None
+    if isinstance(module, TwoStream) and not examples:
+        estimator = FlowEstimator(case.flow or "farneback").eval().to(device, dtype)
+        if case.mode == "stream":
+            module.estimate_flow = estimator
+    if case.mode == "stream":
+        return _streaming(case, plain, layout, examples)
+    return Subject(plain, layout, examples, estimator)
 
 
 def _streaming(case: Case, whole: Call, layout: str, examples: Examples | None) -> Subject:

@@ -65,6 +65,8 @@ class Suite(BaseModel):
     set: dict[str, Axis[Any]] = {}
 
     layout: str | None = None
+    video: str | None = None
+    flow: Literal["farneback", "dis", "raft"] | None = None
     temporal: Axis[str] | None = None
     insert: Literal["residual", "features"] | None = None
     baseline: str | None = None

@@ -1,6 +1,7 @@
 """`--optimize tuned` and `framecost.optimize`."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +11,11 @@ from torch import nn
 from framecost.bench.blame import describe, is_out_of_memory
 from framecost.bench.borrowing import borrowed
 from framecost.bench.call import Call
+from framecost.bench.case import Case
 from framecost.bench.cuda_graph import Graphed
 from framecost.bench.structures import tensors_in
 from framecost.bench.timing.memory import keep_pages
-from framecost.bench.variants import require_same_output
+from framecost.bench.variants import channels_last, compiled, require_same_output
 from framecost.errors import InputError
 from framecost.models.streaming import Stream
 from framecost.models.tuning.tune import tune
@@ -57,6 +59,20 @@ def tuned(call: Call, *, graphs: bool = True) -> tuple[Call, list[str]]:
     if all(tensor.is_cpu for tensor in inputs) and keep_pages():
         applied.append("glibc keeps freed pages")
     return twin, applied
+
+
+def optimised(
+    call: Call, case: Case, synchronise: Callable[[], None], *, graphs: bool = True
+) -> tuple[Call, list[str], float | None]:
+    """The call as the case's --optimize has it, what tuning did, and the seconds spent compiling."""
+    if case.optimize == "tuned":
+        return *tuned(call, graphs=graphs), None
+    if case.optimize == "compile":
+        call, seconds = compiled(call, synchronise, train=case.mode == "train")
+        return call, [], seconds
+    if case.optimize == "channels-last":
+        channels_last(call)
+    return call, [], None
 
 
 def optimize(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:

@@ -11,7 +11,7 @@ from framecost.reports import cells
 Key = TypeVar("Key", bound=Hashable)
 
 INPUT = ("frames", "size", "batch", "classes")
-CONDITIONS = ("machine", "device", "threads", "dtype", "optimize", "mode", "fps")
+CONDITIONS = ("machine", "device", "threads", "dtype", "optimize", "mode", "fps", "video", "flow")
 _FIXED = ("model", "backbone", "layout", *INPUT, *CONDITIONS)
 _OPTION = "set."
 

@@ -53,7 +53,8 @@ def label(record: Record) -> str:
 
 def gmacs(record: Record) -> str:
     """A lower bound is marked as one."""
-    return ("≥" if record.uncounted else "") + number(record.macs, 1e9, digits=4)
+    raft = f" + {number(record.flow_macs, 1e9, digits=4)} flow" if record.flow_macs else ""
+    return ("≥" if record.uncounted else "") + number(record.macs, 1e9, digits=4) + raft
 
 
 def latency_with_margin(record: Record) -> str:

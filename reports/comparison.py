@@ -159,8 +159,7 @@ def details(records: Sequence[Record]) -> list[Block]:
     method = [provenance.COUNTING, provenance.TIMING, provenance.MOVEMENT, provenance.SHARES, provenance.MEMORY]
     if any(record.probe_frames for record in records):
         method.append(provenance.PROBING)
-    if any(record.flow_ms for record in records):
-        method.append("Optical flow is OpenCV's Farneback estimator on the CPU. It is timed apart and has no macs.")
+    method += provenance.flow_method(records)
     return [
         *claims.claim_section(records),
         *_counts(records),

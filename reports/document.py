@@ -51,7 +51,15 @@ class Plot:
     draw: Callable[["Figure"], None]
 
 
-Block = str | Heading | Bullets | Command | Table | Plot
+@dataclass(frozen=True)
+class Image:
+    """A picture that a measurement left beside its results."""
+
+    file: str
+    description: str
+
+
+Block = str | Heading | Bullets | Command | Table | Plot | Image
 
 
 def table_of(name: str, rows: Sequence[Row], columns: Mapping[str, Callable[[Row], str]], caption: str = "") -> Table:

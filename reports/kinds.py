@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from framecost.bench.records import Record
-from framecost.reports import comparison, efficiency, gate, movement, profile, published, pytest_run
+from framecost.errors import InputError
+from framecost.reports import comparison, efficiency, experiments, gate, movement, profile, published, pytest_run, video
 from framecost.reports.document import Block, Table
 from framecost.reports.sweep import View, sweep_report
 
@@ -13,6 +14,8 @@ _KINDS = {
     "efficiency": (efficiency.overview, efficiency.efficiency),
     "movement": (movement.overview, movement.movement),
     "profile": (profile.overview, profile.profile_report),
+    "video": (video.overview, video.video_report),
+    "experiment": (experiments.overview, experiments.experiment_report),
     "gate": (gate.overview, gate.summary),
     "pytest": (pytest_run.overview, pytest_run.pytest_report),
     "published": (published.overview, published.published),
@@ -36,9 +39,12 @@ def _told_apart(records: Sequence[Record]) -> list[Record]:
 def report_of(records: Sequence[Record], view: View) -> tuple[list[Table], list[Block]]:
     """The main tables, and the whole report. Joined folders and chosen views are shown as a sweep is."""
     as_measured = len({record.folder for record in records}) == 1 and view.is_default()
-    if not as_measured or records[0].run.kind not in _KINDS:
+    kind = records[0].run.kind.partition(" ")[0]
+    if not as_measured and kind in ("video", "experiment"):
+        raise InputError(f"The results of `framecost {kind}` cannot be joined or pivoted. Name that folder alone.")
+    if not as_measured or kind not in _KINDS:
         return sweep_report(records, view)
-    overview, document = _KINDS[records[0].run.kind]
-    if records[0].run.kind != "pytest":
+    overview, document = _KINDS[kind]
+    if kind != "pytest":
         records = _told_apart(records)
     return overview(records), document(records)

@@ -10,7 +10,8 @@ from framecost.reports.document import Table, table_of
 
 _FRAMES_FOR_P99 = 100
 METHOD = (
-    "In a stream, a call takes one 1280 × 720 frame to an answer: resizing, transfer, any optical flow, and the model. "
+    "In a stream, a call takes one frame, 1280 × 720 or from --video, to an answer: "
+    "resizing, transfer, any optical flow, and the model. "
     "Macs are for that one step. With --fps, frames arrive on the clock, a model that falls behind skips to the "
     "newest, and p99 runs from a frame's arrival. A frame misses if it is skipped or is answered after the next "
     "arrives, and a model keeps up if at most 1% miss. Look-ahead is derived: a window's answer is about its middle."

@@ -1,12 +1,14 @@
 """A document as GitHub-flavoured Markdown, with its plots."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from urllib.parse import quote
 
 from framecost.bench.store import replace_file
-from framecost.reports.document import Block, Bullets, Command, Heading, Plot, Table
+from framecost.reports.document import Block, Bullets, Command, Heading, Image, Plot, Table
 
 REPORT = "report.md"
 # An underscore inside a word is not markup, and names are full of them.
@@ -43,6 +45,8 @@ def _block(block: Block) -> str:
             return markdown_table(block) if block.rows else ""
         case Plot(name, description):
             return f"![{escape(description)}]({name}.png)"
+        case Image(file, description):
+            return f"![{escape(description)}]({quote(file)})\n\n{escape(description)}."
     return escape(block)
 
 
@@ -59,6 +63,10 @@ def write_report(document: Sequence[Block], folder: Path) -> Path:
         if isinstance(plot, Plot):
             figure = Figure(figsize=(8.5, 5), dpi=110, layout="constrained")
             plot.draw(figure)
-            figure.savefig(folder / f"{plot.name}.png")
-    replace_file(folder / REPORT, render(document).encode())
+            # A name in a script that the font lacks is drawn as boxes, and the tables have it whole.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Glyph .* missing")
+                figure.savefig(folder / f"{plot.name}.png")
+    shown = [block for block in document if not isinstance(block, Image) or (folder / block.file).exists()]
+    replace_file(folder / REPORT, render(shown).encode())
     return folder / REPORT

@@ -53,6 +53,7 @@ METRICS = {
         Metric("latency_ms", "Latency (ms)", timed=True),
         Metric("p90_ms", "p90 (ms)", timed=True),
         Metric("flow_ms", "Flow (ms)"),
+        Metric("flow_macs", "Flow GMACs", 1e9, digits=4),
         Metric("macs", "GMACs", 1e9, digits=4),
         Metric("flops", "GFLOPs (2 × macs)", 1e9, digits=4),
         Metric("params", "Params (M)", 1e6, digits=4),

@@ -22,7 +22,8 @@ SHARES = (
     "It can pass 100%, as macs count the taps on padding that some kernels skip."
 )
 TIMING = (
-    "Latency is the median call after warm-up, on a synthetic clip with motion, with the device synchronised. "
+    "Latency is the median call after warm-up, on a synthetic clip with motion or on the --video, "
+    "with the device synchronised. "
     "Every case has its own worker process, the workers take turns, and all are restarted several times. "
     "Intervals are 95% Student's t over the processes. A ratio compares calls of the same turn, so it can "
     "differ a little from the quotient of two medians. Between runs, milliseconds drift with "
@@ -42,6 +43,20 @@ PROBING = (
 
 def hardware(machine: Machine) -> str:
     return machine.accelerator or machine.cpu
+
+
+def flow_method(records: Sequence[Record]) -> list[str]:
+    estimators = {
+        "farneback": "OpenCV's Farneback estimator on the CPU, which has no macs",
+        "dis": "OpenCV's DIS estimator at its medium preset on the CPU, which has no macs",
+        "raft": "torchvision's large RAFT with 12 updates and random weights, whose macs are counted apart",
+    }
+    used = dict.fromkeys(r.flow or "farneback" for r in records if r.flow_ms or "flow" in r.stages_ms)
+    return [
+        f"Optical flow between the sampled frames is timed apart. It is {estimators[name]}. The papers used other "
+        "estimators, such as TV-L1 and Brox's, at other costs."
+        for name in used
+    ]
 
 
 def problems(records: Sequence[Record], name: Callable[[Record], str] = cells.label) -> list[str]:
@@ -112,6 +127,7 @@ def conditions(records: Sequence[Record]) -> str:
     if not any(record.own_inputs for record in records):
         parts += [each("{r.frames} frames")] if len({record.frames for record in records}) == 1 else []
         parts += [each("{r.size} × {r.size} pixels")] if len({record.size for record in records}) == 1 else []
+    parts += [each("{r.video}")] if records[0].video and records[0].run.kind != "video" else []
     clip = " of ".join(parts) + ", " if parts else ""
     machines = " or ".join(dict.fromkeys(hardware(record.machine) for record in records))
     text = f"{clip}batch {each('{r.batch}')}, {each('{r.dtype}')}, {each('{r.threads}')} threads, {machines}"

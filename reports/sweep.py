@@ -22,7 +22,17 @@ TRAINING = (
     "Its macs are those of both passes; the optimiser has none."
 )
 COMPILING = "Compile time is the first call, with an empty compiler cache. It is no part of the latency."
-_CASE_METRICS = ("params", "macs", "latency_ms", "p90_ms", "flow_ms", "clips_per_s", "frames_per_s", "gmacs_per_s")
+_CASE_METRICS = (
+    "params",
+    "macs",
+    "latency_ms",
+    "p90_ms",
+    "flow_ms",
+    "flow_macs",
+    "clips_per_s",
+    "frames_per_s",
+    "gmacs_per_s",
+)
 
 
 @dataclass(frozen=True)
@@ -106,6 +116,7 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     method = [provenance.COUNTING, _second_count(records, axes)]
     method += [provenance.TIMING, provenance.SHARES, provenance.MEMORY] if timed else []
     method += [live.METHOD] if streams else []
+    method += provenance.flow_method(records)
     method += [TRAINING] if any(record.mode == "train" for record in records) else []
     method += [COMPILING] if any(record.compile_s for record in records) else []
     document: list[Block] = [Heading("Sweep", 1), f"{len(records):,} cases. {_conditions(records)}", *main]

@@ -60,6 +60,8 @@ def count_fields(case: Case) -> dict[str, Any]:
     names = ("params", "macs", "attention_macs", "bytes_moved", "uncounted", "counted_by")
     fields = {name: getattr(cost, name) for name in names}
     fields["estimated_memory_mb"] = (subject.held_bytes() + cost._activation_bytes) / 1e6
+    if case.flow == "raft" and (estimate := subject.flow_call()):
+        fields["flow_macs"] = count_shapes(estimate, case.device).macs
     if case.mode == "train":
         fields["backward_macs"] = cost._backward_macs
     if case.optimize in ("compile", "tuned"):
@@ -75,7 +77,7 @@ def breakdown(case: Case, by: str) -> dict[str, Any]:
 
 
 def fvcore_fields(case: Case) -> dict[str, Any]:
-    return asdict(count_with_fvcore(build(case).call()))
+    return asdict(count_with_fvcore(build(case.but(flow=None, video=None)).call()))
 
 
 def extra_fields(own: dict[str, Any], baseline: Case, theirs: dict[str, Any]) -> dict[str, Any]:

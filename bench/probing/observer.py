@@ -59,11 +59,11 @@ def _random_like(name: str, parameter: Tensor, generator: np.random.Generator) -
 
 
 @contextmanager
-def rerandomised(module: nn.Module) -> Iterator[None]:
+def rerandomised(module: nn.Module, seed: int = 0) -> Iterator[None]:
     """The module's own tensors are set aside untouched, and return on exit."""
     default_dtype = torch.get_default_dtype()
     with borrowed(module, restore_values=False), uncompiled():
-        generator = np.random.default_rng(0)
+        generator = np.random.default_rng(seed)
         names = {id(p): name for name, p in module.named_parameters() if p.is_floating_point()}
         for tensor in tensors_of(module):
             name = names.get(id(tensor))

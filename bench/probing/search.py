@@ -24,7 +24,9 @@ _LONGER_CLIPS = (12, 20, 28, 40, 72, 128)
 
 def probe_case(case: Case, *, shrink: bool = True) -> Case:
     """The case on the CPU, at the smallest size that it takes."""
-    case = case.but(batch=1, device="cpu", dtype="float32", optimize="none", mode="inference", fps=None)
+    case = case.but(
+        batch=1, device="cpu", dtype="float32", optimize="none", mode="inference", fps=None, video=None, flow=None
+    )
     for size in _SMALL_SIZES if shrink else ():
         if size < case.size and _runs(case.but(size=size)):
             return case.but(size=size)

@@ -19,8 +19,8 @@ from framecost.bench.timing.live import Arrivals, LiveFeed, on_the_clock
 from framecost.bench.timing.load import CpuReading
 from framecost.bench.timing.memory import MemoryMeter, page_faults, settle_allocator
 from framecost.bench.timing.sampler import Sampler, synchroniser
-from framecost.bench.tuned import tuned
-from framecost.bench.variants import channels_last, compiled, training_step
+from framecost.bench.tuned import optimised
+from framecost.bench.variants import training_step
 
 TURN_S = 0.03
 # Enough frames for a 99th percentile, even at quick effort.
@@ -48,7 +48,9 @@ class _Contestant:
         self.optimizations: list[str] = []
 
     def get_ready(self, *, graphs: bool) -> None:
-        self.call = self._optimised(self.subject.call(), graphs=graphs)
+        self.call, self.optimizations, self.compile_s = optimised(
+            self.subject.call(), self.case, self.synchronise, graphs=graphs
+        )
         self.network = Sampler(self._step(self.call), self.synchronise)
         estimate_flow = self.subject.flow_call()
         self.flow = Sampler(estimate_flow, self.synchronise) if estimate_flow else None
@@ -63,15 +65,6 @@ class _Contestant:
         if self.case.mode == "stream":
             return LiveFeed(call.module, self.case)
         return training_step(call) if self.case.mode == "train" else call
-
-    def _optimised(self, call: Call, *, graphs: bool) -> Call:
-        if self.case.optimize == "channels-last":
-            channels_last(call)
-        elif self.case.optimize == "tuned":
-            call, self.optimizations = tuned(call, graphs=graphs)
-        elif self.case.optimize == "compile":
-            call, self.compile_s = compiled(call, self.synchronise, train=self.case.mode == "train")
-        return call
 
 
 _contestant: _Contestant

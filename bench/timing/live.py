@@ -22,7 +22,7 @@ class LiveFeed:
 
     def __init__(self, stream: nn.Module, case: Case) -> None:
         self.stream, self.case = stream, case
-        self.camera = itertools.cycle(camera_frames())
+        self.camera = itertools.cycle(camera_frames(case))
         self.state: Any = None
 
     def __call__(self) -> None:

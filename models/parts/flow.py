@@ -5,18 +5,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from framecost.errors import UnsupportedError
+from framecost.models.parts.raft import Raft
+
 # Clips are normalised to about unit variance, so this range covers black to white.
 _WHITE = 2.5
 _LARGE_MOTION_PIXELS = 20.0
+_SMALLEST_FOR_DIS = 16
 
 
 @torch.library.custom_op("framecost::optical_flow", mutates_args=())
-def optical_flow(clip: Tensor) -> Tensor:
-    """Farneback flow between neighbouring frames, in pixels: (B, 2, T-1, H, W), x before y."""
+def optical_flow(clip: Tensor, method: str = "farneback") -> Tensor:
+    """Farneback or DIS flow between neighbouring frames, in pixels: (B, 2, T-1, H, W), x before y."""
     grey = ((clip.mean(1) / _WHITE + 1) * 127.5).clamp(0, 255).to(torch.uint8).cpu().numpy()
     batch, frames, height, width = grey.shape
     fields = np.zeros((batch, frames - 1, height, width, 2), np.float32)
+    dis = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM) if method == "dis" else None
     for sample, step in np.ndindex(batch, frames - 1):
+        if dis:
+            fields[sample, step] = dis.calc(grey[sample, step], grey[sample, step + 1], None)  # type: ignore[call-overload]
+            continue
         cv2.calcOpticalFlowFarneback(
             grey[sample, step], grey[sample, step + 1], fields[sample, step],
             pyr_scale=0.5, levels=3, winsize=15, iterations=3, poly_n=5, poly_sigma=1.2, flags=0,
@@ -25,14 +33,20 @@ def optical_flow(clip: Tensor) -> Tensor:
 
 
 @optical_flow.register_fake
-def _flow_shape(clip: Tensor) -> Tensor:
+def _flow_shape(clip: Tensor, method: str = "farneback") -> Tensor:
     batch, _, frames, height, width = clip.shape
     return clip.new_empty(batch, 2, frames - 1, height, width)
 
 
 class FlowEstimator(nn.Module):
+    def __init__(self, method: str = "farneback") -> None:
+        super().__init__()
+        self.method, self.raft = method, Raft() if method == "raft" else None
+
     def forward(self, clip: Tensor) -> Tensor:
-        flow: Tensor = optical_flow(clip.detach())
+        if self.method == "dis" and min(clip.shape[3:]) < _SMALLEST_FOR_DIS:
+            raise UnsupportedError(f"DIS needs frames of at least {_SMALLEST_FOR_DIS} pixels. Raise --size.")
+        flow: Tensor = self.raft(clip) if self.raft else optical_flow(clip.detach(), self.method)
         return flow / _LARGE_MOTION_PIXELS
 
 

@@ -46,6 +46,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "sampling":
+        return import_module("framecost.sampling")
     if name not in _HOMES:
         raise AttributeError(f"module 'framecost' has no attribute {name!r}")
     return getattr(import_module(f"framecost.{_HOMES[name]}"), name)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from framecost.cli import count, gate, listing, probe, profile, report, run, table
+from framecost.cli import count, experiment, gate, listing, probe, profile, report, run, table, video
 from framecost.errors import InputError
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ app.command("probe")(probe.probe)
 app.command("run")(run.run)
 app.command("profile")(profile.profile)
 app.command("gate")(gate.gate)
+app.command("video")(video.video)
+app.command("experiment")(experiment.experiment)
 app.command("report")(report.report)
 
 

@@ -12,9 +12,9 @@ from typer import Option
 from framecost.errors import InputError, suggest
 from framecost.limits import LARGEST_BATCH, LARGEST_SIZE, MOST_CLASSES, MOST_FRAMES, MOST_THREADS
 
-_FORMS = "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or package.module:factory."
-Model = Annotated[str | None, typer.Argument(help=_FORMS, show_default=False)]
-Models = Annotated[list[str] | None, typer.Argument(help=_FORMS, show_default=False)]
+FORMS = "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or package.module:factory."
+Model = Annotated[str | None, typer.Argument(help=FORMS, show_default=False)]
+Models = Annotated[list[str] | None, typer.Argument(help=FORMS, show_default=False)]
 Frames = Annotated[int | None, Option(min=1, max=MOST_FRAMES, help="Frames in a clip, T.")]
 Size = Annotated[int | None, Option(min=1, max=LARGEST_SIZE, help="A frame's side in pixels.")]
 Patches = Annotated[
@@ -28,6 +28,11 @@ Device = Annotated[str | None, Option(help="cpu, cuda or mps. [default: the best
 Threads = Annotated[int | None, Option(min=1, max=MOST_THREADS, help="CPU threads. [default: one for each core]")]
 Dtype = Annotated[Literal["float32", "bfloat16", "float16"], Option(help="Of the weights and the input.")]
 Optimize = Annotated[Literal["none", "channels-last", "tuned", "compile"], Option(help="How the model is run.")]
+Views = Annotated[str | None, Option(metavar="CLIPSxCROPS", help="Views of a video at test time.")]
+Video = Annotated[str | None, Option(metavar="FILE", help="Time on the middle of this video, not on a synthetic clip.")]
+Flow = Annotated[
+    Literal["farneback", "dis", "raft"] | None, Option(help="For models that read optical flow. [default: farneback]")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results in --out.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A model's own option.")]
 Layout = Annotated[str | None, Option(help="Your model's input: BCTHW, BTCHW, BTHWC or folded. [default: BCTHW]")]

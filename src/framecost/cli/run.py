@@ -32,6 +32,8 @@ def run(
     mode: axes.Mode = None,
     fps: axes.Fps = None,
     settings: axes.Settings = None,
+    video: options.Video = None,
+    flow: options.Flow = None,
     layout: options.Layout = None,
     temporal: options.Temporal = None,
     insert: options.Insert = None,
@@ -61,6 +63,7 @@ def run(
     grid |= {"optimize": optimize, "mode": mode, "fps": fps}
     given: dict[str, Any] = {"models": models, "set": options.option_axes(settings), "counts_only": counts_only or None}
     given |= {"layout": layout, "temporal": temporal, "insert": insert, "baseline": baseline, "effort": effort}
+    given |= {"video": video, "flow": flow}
     given |= {"timeout": timeout, "max_memory": max_memory, "budget_ms": budget_ms, "budget_mb": budget_mb}
     suite = make_suite(suite_file, grid | given)
     names = options.required([*(suite.models or []), *block_references(suite.temporal, suite.insert)])
@@ -91,11 +94,12 @@ def _plan(
 ) -> tuple[list[list["Case"]], dict["Case", "Case | None"]]:
     from framecost.bench.describing import resolve
     from framecost.bench.grid import expand, first_request, named_variants, with_sweep_baselines
-    from framecost.cli.running import chosen_baseline
+    from framecost.cli.running import check_video, chosen_baseline
 
     try:
         request = first_request(suite)
         groups = expand(resolve(names, request, limits, named_variants(suite)), suite)
+        check_video([case for group in groups for case in group])
         return with_sweep_baselines(groups, chosen_baseline(suite.baseline, request, limits))
     except InputError as error:
         raise InputError(f"{suite_file}: {error}" if suite_file else str(error)) from None

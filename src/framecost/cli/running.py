@@ -69,6 +69,17 @@ def only_case(names: Sequence[str], request: "Request", limits: Limits) -> Case:
     return cases[0]
 
 
+def check_video(cases: Sequence[Case]) -> None:
+    """Read --video once before any work, so that its errors and warnings come once too."""
+    if cases[0].video is not None:
+        from framecost.bench.video.reading import Sampler, sample
+        from framecost.cli.output import warn
+
+        longest = Sampler(max(case.frames for case in cases))
+        for warning in sample(Path(cases[0].video), longest, lambda picture: picture[:1, :1].copy()).warnings:
+            warn(f"{cases[0].video}: {warning}")
+
+
 def describe_case(case: Case, own_inputs: list[list[int]] | None = None) -> dict[str, str]:
     details = {"backbone": case.backbone, "classes": case.classes, **case.options}
     shapes = " and ".join(" x ".join(map(str, shape)) for shape in own_inputs or [list(case.clip_shape())])
@@ -80,9 +91,15 @@ def describe_case(case: Case, own_inputs: list[list[int]] | None = None) -> dict
 
 
 def present(
-    folders: Mapping[str, Sequence[Record]], target: Path, view: "View", format_name: str | None, *, as_json: bool
+    folders: Mapping[str, Sequence[Record]],
+    target: Path,
+    view: "View",
+    format_name: str | None,
+    *,
+    as_json: bool,
+    quiet: bool = False,
 ) -> None:
-    """Write the report, and print its main tables and its problems."""
+    """Write the report, and print its main tables and its problems. With `quiet`, only its problems."""
     from framecost.cli.output import print_json, print_table, warn
     from framecost.reports.axes import Axes
     from framecost.reports.exports import FORMATS, write_tables
@@ -94,14 +111,16 @@ def present(
     records = join(folders)
     tables, document = report_of(records, view)
     report = write_report(document, target)
-    if as_json:
+    if quiet:
+        pass
+    elif as_json:
         print_json([record.model_dump() for record in records])
     elif format_name:
         print(FORMATS[format_name][1](tables[0]))
     else:
         for table in tables:
             print_table(table, most_rows=_MOST_ROWS)
-    trouble = problems(records, Axes(records).name)
+    trouble = problems(records, (lambda r: r.video or "") if records[0].run.kind == "video" else Axes(records).name)
     for problem in trouble[-_MOST_WARNINGS:]:
         warn(problem)
     if len(trouble) > _MOST_WARNINGS:

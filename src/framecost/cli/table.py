@@ -35,7 +35,9 @@ def table(
     temporal: options.Temporal = None,
     insert: options.Insert = None,
     baseline: options.Baseline = None,
-    views: Annotated[str | None, typer.Option(metavar="CLIPSxCROPS", help="Views of a video at test time.")] = None,
+    video: options.Video = None,
+    flow: options.Flow = None,
+    views: options.Views = None,
     accuracy: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="A model's accuracy, shown as supplied.")
     ] = None,
@@ -64,7 +66,7 @@ def table(
     from framecost.bench.table import measure_table, shift_variants
     from framecost.bench.timing.effort import EFFORTS
     from framecost.cli.output import progress_bar
-    from framecost.cli.running import chosen_baseline, exit_if_failed, present
+    from framecost.cli.running import check_video, chosen_baseline, exit_if_failed, present
     from framecost.reports.sweep import View
 
     paper, published, movement = (preset == name for name in ("paper", "published", "movement"))
@@ -80,11 +82,14 @@ def table(
         threads=threads,
         options=options.model_options(settings),
         layout=layout,
+        video=video,
+        flow=flow,
     )
     names = models or (MOVEMENT_MODELS if movement else _preset_models(published, request.backbones))
     cases = plan(resolve([*names, *blocks], request, limits), request)
     if movement:
         cases = [variant for case in cases for variant in shift_variants(case, request.options)]
+    check_video(cases)
     baselines = with_baselines(cases, chosen_baseline(baseline, request, limits))
     supplied = options.accuracies(accuracy, [case.model for case in baselines])
     kind = preset if published or movement else "efficiency" if models or views or accuracy else "comparison"

@@ -1,0 +1,51 @@
+"""The reversal task on a whole network: frozen, with random weights, under a fitted linear readout."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from framecost.bench.case import Case
+from framecost.bench.experiments.readout import readout_accuracy, reversal_gap
+from framecost.bench.experiments.squares import reversed_pairs
+from framecost.bench.probing.observer import rerandomised
+from framecost.bench.records import Score
+from framecost.bench.structures import tensors_in
+from framecost.bench.subject import Subject, build
+from framecost.errors import InputError, UnsupportedError
+
+PAIRS = 100
+_AT_ONCE, _MOST_FEATURES = 20, 128
+# Black to white is about -2 to 2 in a normalised clip.
+_CONTRAST = 3.0
+
+
+def _outputs(subject: Subject, clips: Tensor) -> Tensor:
+    """Clips and their reversals go through in batches of the same size, and so through the same kernels."""
+    rows = []
+    for part in clips.split(1 if subject.examples else _AT_ONCE):
+        outputs = tensors_in(subject.feed(_CONTRAST * (part.expand(-1, 3, -1, -1, -1) - 0.5))())
+        if not outputs or outputs[0].numel() % len(part):
+            raise InputError("The model returns no tensor with a row for each clip, so nothing can be read out.")
+        flat = outputs[0].reshape(len(part), -1)
+        # With more features than clips, a readout would fit noise.
+        rows.append(flat[:, :: -(-flat.shape[1] // _MOST_FEATURES)].cpu())
+    return torch.cat(rows)
+
+
+@torch.no_grad()
+def score_network(case: Case, seed: int) -> dict[str, Any]:
+    subject = build(case.but(device="cpu"))
+    if subject.examples and not subject.examples.clip_shape():
+        raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be shown the task.")
+    # Zeroed embeddings and inflated kernels are blind to order only until they are trained.
+    with rerandomised(subject.module, seed):
+        subject.module.float()
+        torch.set_default_dtype(torch.float32)
+        torch.manual_seed(seed)
+        (train, labels), (test, _) = (reversed_pairs(PAIRS, case.frames, case.size) for _ in range(2))
+        seen, unseen = _outputs(subject, train), _outputs(subject, test)
+    if not (seen.isfinite().all() and unseen.isfinite().all()):
+        raise UnsupportedError(f"With random weights, the outputs of {case.model} are not finite.")
+    accuracy = readout_accuracy(seen, labels, unseen, labels)
+    return {"score": Score(name=case.model, accuracy=accuracy, reversal_gap=reversal_gap(unseen), seeds=[seed])}

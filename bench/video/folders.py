@@ -1,0 +1,64 @@
+"""Folders: one of numbered frames is a video, and any other holds several."""
+
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from framecost.bench.video.pictures import Picture
+from framecost.errors import InputError
+
+_VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".flv", ".wmv", ".ogv"}
+_IMAGES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp"}
+_LAST_NUMBER = re.compile(r"(.*?)(\d+)(\D*)")
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def _numbered(folder: Path) -> list[tuple[re.Match[str], Path]]:
+    images = (path for path in _visible(folder) if path.suffix.lower() in _IMAGES)
+    return [(match, path) for path in images if (match := _LAST_NUMBER.fullmatch(path.stem))]
+
+
+def videos_in(path: Path) -> list[Path]:
+    """The file or the folder of frames itself, or else every video below the folder."""
+    if not path.is_dir():
+        return [path]
+    inside = _visible(path)
+    files = [each for each in inside if each.suffix.lower() in _VIDEOS and each.is_file()]
+    if not files and len(_numbered(path)) > 0:
+        return [path]
+    return files + [video for each in inside if each.is_dir() and not each.is_symlink() for video in videos_in(each)]
+
+
+class FrameFolder:
+    decoded_by, duration_s, damaged = "files", None, False
+
+    def __init__(self, path: Path) -> None:
+        numbered = _numbered(path)
+        if not numbered:
+            raise InputError(f"{path} holds no numbered images, such as 0001.jpg. Name a video or a folder of frames.")
+        series = sorted({f"{match[1]}N{match[3]}" for match, _ in numbered})
+        if len(series) > 1:
+            raise InputError(f"{path} holds several series of frames: {', '.join(series[:4])}. Keep one in a folder.")
+        self.files = [file for _, file in sorted(numbered, key=lambda pair: int(pair[0][2]))]
+        if len({int(match[2]) for match, _ in numbered}) < len(numbered):
+            raise InputError(f"{path} holds two images with the same number. Keep one of each.")
+        self.frame_count, self.codec = len(self.files), self.files[0].suffix.lower().lstrip(".")
+
+    def read(self, wanted: Collection[int], take: Callable[[int, Picture], None]) -> bool:
+        shapes = set()
+        for index in sorted(set(wanted)):
+            data = np.fromfile(self.files[index], np.uint8)
+            picture = cv2.imdecode(data, cv2.IMREAD_COLOR) if data.size else None
+            if picture is None:
+                raise InputError(f"{self.files[index]} is not a readable image. Replace it or remove it.")
+            shapes.add(picture.shape)
+            if len(shapes) > 1:
+                raise InputError(f"{self.files[index]} has another size than the frames before it. Resize it.")
+            take(index, np.asarray(cv2.cvtColor(picture, cv2.COLOR_BGR2RGB), np.uint8))
+        return True

@@ -1,0 +1,78 @@
+"""Sample clips from a file or a folder of frames."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from framecost import sampling
+from framecost.bench.video.decoding import VideoFile
+from framecost.bench.video.folders import FrameFolder
+from framecost.bench.video.pictures import Picture
+from framecost.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sampler:
+    frames: int
+    kind: Literal["dense", "segments"] = "dense"
+    stride: int = 1
+    clips: int = 1
+
+    def indices(self, length: int) -> list[list[int]]:
+        if self.kind == "segments":
+            return sampling.segments(length, self.frames, clips=self.clips)
+        return sampling.dense(length, self.frames, self.stride, clips=self.clips)
+
+    @property
+    def span(self) -> int:
+        return (self.frames - 1) * self.stride + 1
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """`width` and `height` are as displayed, before the pictures were shrunk."""
+
+    source: VideoFile | FrameFolder
+    indices: list[list[int]]
+    pictures: dict[int, Picture]
+    width: int
+    height: int
+    warnings: list[str]
+
+
+def require_local(path: Path) -> None:
+    if not (path.is_file() or path.is_dir()):
+        raise InputError(
+            f"There is no file or folder {path}. Only local files are opened, so download it first if need be."
+        )
+
+
+def sample(path: Path, sampler: Sampler, shrink: Callable[[Picture], Picture], threads: int = 1) -> Sampled:
+    """Each frame is shrunk as it arrives, so that no more than one is ever held at full size."""
+    pictures: dict[int, Picture] = {}
+    shapes = set()
+
+    def take(index: int, picture: Picture) -> None:
+        shapes.add(picture.shape[:2])
+        pictures[index] = shrink(picture)
+
+    require_local(path)
+    try:
+        source = FrameFolder(path) if path.is_dir() else VideoFile(path, threads)
+        while source.frame_count:
+            indices = sampler.indices(source.frame_count)
+            pictures.clear()
+            if source.read({index for clip in indices for index in clip}, take):
+                break
+        else:
+            raise InputError(f"No frame of {path} could be decoded. It may be cut off or damaged; copy it again.")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    count, warnings = source.frame_count, []
+    if source.damaged:
+        warnings.append(f"It is damaged, or shorter than its header says. {count} frames could be read.")
+    if count < sampler.span:
+        warnings.append(f"It has {count} frames and a clip spans {sampler.span}, so its last frame is repeated.")
+    height, width = shapes.pop()
+    return Sampled(source, indices, pictures, width, height, warnings)
