@@ -15,7 +15,7 @@ from framecost.bench.subject import Subject, build
 from framecost.errors import InputError, UnsupportedError
 
 PAIRS = 100
-_AT_ONCE, _MOST_FEATURES = 20, 128
+_AT_ONCE, _MOST_FEATURES, _NARROWEST_EMBEDDING = 20, 128, 16
 # Black to white is about -2 to 2 in a normalised clip.
 _CONTRAST = 3.0
 
@@ -43,6 +43,10 @@ def score_network(case: Case, seed: int) -> dict[str, Any]:
         subject.module.float()
         torch.set_default_dtype(torch.float32)
         torch.manual_seed(seed)
+        for parameter in subject.module.parameters():
+            # A (1, tokens, width) embedding is added to the tokens, and is drowned unless it has their scale.
+            if parameter.dim() == 3 and parameter.shape[0] == 1 and parameter.shape[2] >= _NARROWEST_EMBEDDING:
+                parameter.normal_()
         (train, labels), (test, _) = (reversed_pairs(PAIRS, case.frames, case.size) for _ in range(2))
         seen, unseen = _outputs(subject, train), _outputs(subject, test)
     if not (seen.isfinite().all() and unseen.isfinite().all()):

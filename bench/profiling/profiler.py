@@ -104,7 +104,7 @@ def profile_fields(case: Case, effort: Effort, trace: Path | None) -> dict[str, 
         "ceiling_gmacs_per_s": limits.gmacs_per_s[case.dtype],
         "profile": Profile(
             parts=parts,
-            remainder_ms=latency_ms - sum(part.ms for part in parts),
+            remainder_ms=round(latency_ms - sum(part.ms for part in parts), 9) + 0.0,
             lower_bound_ms=sum(part.bound_ms for part in parts),
             ceilings=limits,
             transfers=ceilings.transfers(case.clip_shape(), case.device),
