@@ -89,9 +89,9 @@ def _video_digest(video: str) -> str:
     return digest_of_files(Path(video).iterdir() if Path(video).is_dir() else [Path(video)])
 
 
-def key_of(case: Case, baseline: Case | None, manner: str) -> str:
-    """`manner` is the effort, or that only counts were asked for."""
+def key_of(case: Case, baseline: Case | None, manner: str, place: str | None = None) -> str:
+    """`manner` is the effort, or that only counts were asked for. `place` stands in for this machine."""
     parts = [(each.model_dump(), code_of(each)) for each in (case, baseline) if each]
     parts += [({}, _video_digest(case.video))] if case.video else []
-    described = [parts, manner, describe_machine(case.device).model_dump(), _this_machine()]
+    described = [parts, manner, place or [describe_machine(case.device).model_dump(), _this_machine()]]
     return _digest([json.dumps(described, sort_keys=True, default=str).encode()])

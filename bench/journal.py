@@ -57,8 +57,9 @@ class Journal:
         self.path = folder / RESULTS
         self._lines = read_lines(self.path, warn) if self.path.exists() else []
         self.records = [record for _, record in self._lines if record]
+        self.last_round = max((record.round or 0 for record in self.records), default=0)
         if any(record.run.kind != "sweep" for record in self.records):
-            raise InputError(f"{folder} holds a table's results. Choose another --out.")
+            raise InputError(f"{folder} holds another command's results. Choose another --out.")
 
     def set_aside(self, outdated: Callable[[Record], bool]) -> int:
         """Move outdated records and damaged lines to replaced.jsonl, and say how many records went."""
@@ -75,11 +76,14 @@ class Journal:
         return before - len(self.records)
 
     def add(self, record: Record) -> None:
+        line = record.model_dump_json().encode()
         try:
-            _append(self.path, f"{record.model_dump_json()}\n".encode())
+            _append(self.path, line + b"\n")
         except OSError as error:
             raise InputError(
                 f"Cannot write to {self.path}: {error.strerror}. Its {len(self.records)} records are safe. "
                 "Free some space, and the same command carries on."
             ) from None
         self.records.append(record)
+        self._lines.append((line, record))
+        self.last_round = max(self.last_round, record.round or 0)

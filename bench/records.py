@@ -255,6 +255,7 @@ class Record(Case):
     notes: list[str] = []
     machine: Machine
     run: Run
+    node: str | None = None
     code: str | None = None
     key: str | None = None
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from framecost.bench.workers.worker import Limits
 from framecost.errors import InputError, suggest
 from framecost.limits import LARGEST_BATCH, LARGEST_SIZE, MOST_CASES, MOST_CLASSES, MOST_FRAMES, MOST_THREADS
 
@@ -44,10 +45,44 @@ Amount = Annotated[float, Field(gt=0, le=10**9), BeforeValidator(_not_a_flag)]
 Megabytes = Annotated[Amount, BeforeValidator(_megabytes)]
 
 
-class Suite(BaseModel):
-    """An axis that is None leaves each model its default."""
+def _time_limit(value: Any) -> str:
+    text = str(_not_a_flag(value)).strip()
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
+        raise ValueError("Write minutes, as in 90, or hours:minutes:seconds, as in 1:30:00")
+    return text
 
-    model_config = ConfigDict(extra="forbid")
+
+Word = Annotated[str, Field(pattern=r"^\S+$")]
+
+
+class Node(BaseModel):
+    """What a Slurm job asks for, and what it runs on."""
+
+    model_config = ConfigDict(
+        extra="forbid", alias_generator=lambda name: name.replace("_", "-"), populate_by_name=True
+    )
+
+    device: Axis[Literal["cpu", "cuda", "mps"]] | None = None
+    threads: Axis[Annotated[Count, Field(le=MOST_THREADS)]] | None = None
+    partition: Word | None = None
+    constraint: Word | None = None
+    account: Word | None = None
+    gpus: Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)] | None = None
+    cpus: Annotated[Count, Field(le=MOST_THREADS)] | None = None
+    memory: Megabytes | None = None
+    time_limit: Annotated[str, BeforeValidator(_time_limit)] | None = None
+    exclusive: bool = False
+
+    def settled(self) -> "Node":
+        cpus = self.cpus or max(self.threads or [1])
+        if max(self.threads or [1]) > cpus:
+            raise InputError(f"A job with {cpus} CPUs cannot time more threads than that. Raise cpus.")
+        device = self.device or ["cuda" if self.gpus else "cpu"]
+        return self.model_copy(update={"cpus": cpus, "threads": self.threads or [cpus], "device": device})
+
+
+class Suite(Node):
+    """An axis that is None leaves each model its default. Its own settings for a node are every kind's defaults."""
 
     models: Axis[str] | None = None
     frames: Axis[Annotated[Count, Field(le=MOST_FRAMES)]] | None = None
@@ -56,8 +91,6 @@ class Suite(BaseModel):
     batch: Axis[Annotated[Count, Field(le=LARGEST_BATCH)]] | None = None
     classes: Axis[Annotated[Count, Field(le=MOST_CLASSES)]] | None = None
     backbone: Axis[str] | None = None
-    device: Axis[Literal["cpu", "cuda", "mps"]] | None = None
-    threads: Axis[Annotated[Count, Field(le=MOST_THREADS)]] | None = None
     dtype: Axis[Literal["float32", "bfloat16", "float16"]] | None = None
     optimize: Axis[Literal["none", "channels-last", "tuned", "compile"]] | None = None
     mode: Axis[Literal["inference", "train", "stream"]] | None = None
@@ -76,6 +109,21 @@ class Suite(BaseModel):
     max_memory: Megabytes | None = None
     budget_ms: Amount | None = None
     budget_mb: Megabytes | None = None
+    executor: Literal["local", "slurm"] = "local"
+    nodes: dict[str, Node] = {}
+
+    def manner(self) -> str:
+        return "counts" if self.counts_only else self.effort
+
+    def limits(self) -> Limits:
+        return Limits(self.timeout or Limits.timeout_s, self.max_memory)
+
+    def kinds_of_node(self) -> dict[str, Node]:
+        shared = Node(**{name: getattr(self, name) for name in Node.model_fields})
+        kinds = {
+            name: shared.model_copy(update=node.model_dump(exclude_unset=True)) for name, node in self.nodes.items()
+        }
+        return {name: node.settled() for name, node in (kinds or {self.partition or "slurm": shared}).items()}
 
     def shared_axes(self) -> dict[str, list[Any]]:
         """The axes that every model takes, the slowest-changing first."""
@@ -155,12 +203,16 @@ def validated(kind: type[Kind], values: dict[str, Any], where: str) -> Kind:
         return kind.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
-    key = str(first["loc"][0])
+    key = str(first["loc"][0]).replace("-", "_")
+    if key == "nodes" and len(first["loc"]) > 2:
+        key, known = ".".join(map(str, first["loc"][:3])), Node.model_fields
+    else:
+        known = kind.model_fields
     place = where.replace("{}", key.replace("_", "-") if where.startswith("--") else key)
     if key in ("out", "format", "json", "dry_run"):
         raise InputError(f"{place} is not a key of a suite. Give --{key.replace('_', '-')} on the command line.")
     if first["type"] == "extra_forbidden":
-        raise InputError(f"{place} is not a key of a suite. {suggest(key, kind.model_fields)}")
+        raise InputError(f"{place} is not a key of a suite. {suggest(key.rpartition('.')[2], known)}")
     if first["type"] == "literal_error":
         advice = suggest(str(first["input"]), re.findall("'(.*?)'", first["ctx"]["expected"]))
     else:

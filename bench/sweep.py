@@ -1,17 +1,17 @@
 """Measure a sweep's cases, saving each record as it completes."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from framecost.bench.case import Case
 from framecost.bench.counting.cases import count_fields, extra_fields, fvcore_fields
-from framecost.bench.fingerprint import code_of, key_of
-from framecost.bench.journal import REPLACED, Journal
-from framecost.bench.machine import describe_machine, memory_limit_mb, usable_cores
-from framecost.bench.privacy import without_paths
+from framecost.bench.fingerprint import code_of
+from framecost.bench.journal import Journal
+from framecost.bench.machine import memory_limit_mb, usable_cores
 from framecost.bench.probing.search import find_order
 from framecost.bench.recording import make_record
-from framecost.bench.records import Record, Run
+from framecost.bench.records import Run
+from framecost.bench.resuming import Worklist
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.rounds import Round
 from framecost.bench.timing.schedule import rounds_of
@@ -44,43 +44,11 @@ def batches(groups: Sequence[Sequence[Case]]) -> Iterator[list[Case]]:
 
 
 class Sweep:
-    def __init__(
-        self, baselines: Mapping[Case, Case | None], journal: Journal, run: Run, limits: Limits, *, counts_only: bool
-    ) -> None:
-        self.baselines, self.journal, self.run, self.limits = baselines, journal, run, limits
-        self.counts_only = counts_only
-        # A record from a more thorough run is as good as done.
-        manners = ["counts", *EFFORTS]
-        manners = manners[manners.index("counts" if counts_only else run.effort) :]
-        finished = {record.key: record for record in journal.records if record.status in ("ok", "unsupported")}
-        self.keys: dict[Case, str] = {}
-        for case, baseline in baselines.items():
-            keys = [key_of(case, baseline, manner) for manner in (manners if finished else manners[:1])]
-            self.keys[case] = next((key for key in keys if key in finished), keys[0])
-        self.todo = {case for case, key in self.keys.items() if key not in finished}
-        for case, baseline in baselines.items():
-            # Its baseline failed last time, so the comparison is still owed.
-            if case not in self.todo and baseline in self.todo:
-                done = finished[self.keys[case]]
-                if done.status == "ok" and (done.baseline is None or (done.latency_ms and not done.latency_ratio)):
-                    self.todo.add(case)
-                    self.keys[case] = key_of(case, baseline, manners[0])
-        self.rounds = max((record.round or 0 for record in journal.records), default=0)
+    def __init__(self, work: Worklist, journal: Journal, run: Run, limits: Limits) -> None:
+        self.work, self.journal, self.run, self.limits = work, journal, run, limits
+        self.baselines, self.todo, self.counts_only = work.baselines, work.todo, work.manner == "counts"
+        self.rounds = journal.last_round
         self.progress: Callable[[float], None] = lambda share: None
-
-    def records(self) -> list[Record]:
-        """Those of this sweep that are saved, in its order."""
-        saved = {record.key: record for record in self.journal.records}
-        return [saved[key] for key in self.keys.values() if key in saved]
-
-    def set_aside_outdated(self, warn: Callable[[str], None]) -> None:
-        again = {Case.model_validate(without_paths(dict(case))) for case in self.todo} if self.journal.records else ()
-        moved = self.journal.set_aside(lambda r: r.case() in again and r.machine == describe_machine(r.device))
-        if moved:
-            warn(
-                f"{moved} earlier records failed, or were made by other code, on another machine or at a lower "
-                f"effort. They are measured again, and kept in {REPLACED}."
-            )
 
     def measure(self, groups: Sequence[Sequence[Case]], progress: Callable[[float], None]) -> None:
         self.progress = progress
@@ -96,9 +64,14 @@ class Sweep:
 
     def _save(self, case: Case, fields: Fields) -> None:
         if case in self.todo:
-            self.journal.add(make_record(case, fields | {"key": self.keys[case], "code": code_of(case)}, self.run))
+            origin = {
+                "key": self.work.keys[case],
+                "code": code_of(case),
+                "node": self.work.place and self.work.place.name,
+            }
+            self.journal.add(make_record(case, fields | origin, self.run))
             self.todo.remove(case)
-            self.progress(1 - len(self.todo) / len(self.keys))
+            self.progress(1 - len(self.todo) / len(self.baselines))
 
     def _count(self, pool: Pool, cases: list[Case]) -> dict[Case, Fields]:
         """The cases and baselines that could be counted. What needs no timing is saved."""

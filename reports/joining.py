@@ -14,7 +14,7 @@ def _names(machine: Machine) -> list[str]:
 
 
 def join(folders: Mapping[str, Sequence[Record]]) -> list[Record]:
-    """Folders share a column only if they describe the same machine and hold different cases."""
+    """Folders, or kinds of node, share a column only if they describe the same machine and hold different cases."""
     tagged = [(folder, record) for folder, records in folders.items() for record in records]
     machines = {record.machine.model_dump_json(): record.machine for _, record in tagged}
     level = max(range(3), key=lambda level: len({_names(machine)[level] for machine in machines.values()}))
@@ -22,13 +22,16 @@ def join(folders: Mapping[str, Sequence[Record]]) -> list[Record]:
     def name(record: Record) -> str:
         return _names(record.machine)[level]
 
+    def source(folder: str, record: Record) -> str:
+        return " ".join(filter(None, [folder if len(folders) > 1 else "", record.node]))
+
     holders: dict[object, set[str]] = {}
     for folder, record in tagged:
-        holders.setdefault((name(record), record.case()), set()).add(folder)
+        holders.setdefault((name(record), record.case()), set()).add(source(folder, record))
     repeated = {key[0] for key, found in holders.items() if len(found) > 1}  # type: ignore[index]
     joined = []
     for folder, record in tagged:
-        label = f"{name(record)} [{folder}]" if name(record) in repeated else name(record)
+        label = f"{name(record)} [{source(folder, record)}]" if name(record) in repeated else name(record)
         joined.append(record.model_copy(update={"column": label, "folder": folder}))
     # Within a folder the latest record of a case stands.
     return [members[-1] for members in group(joined, lambda record: (record.column, record.case())).values()]

@@ -16,7 +16,7 @@ from framecost.bench.gate.side import Side, on_both
 from framecost.bench.privacy import without_paths
 from framecost.bench.records import Grown, Record, Run
 from framecost.bench.suite import block_references
-from framecost.bench.workers.worker import CaseFailure, Limits
+from framecost.bench.workers.worker import CaseFailure
 from framecost.errors import InputError
 
 
@@ -43,7 +43,7 @@ class Comparison:
             side.stop()
 
     def _restart(self) -> None:
-        limits = Limits(self.settings.timeout or Limits.timeout_s, self.settings.max_memory)
+        limits = self.settings.limits()
         # The same seed on both sides, as it moves the speed of Python's dictionaries.
         seed = random.randrange(1, 2**32)
         on_both(self.sides, lambda side: side.start(limits, self.zoos, seed))

@@ -2,18 +2,22 @@
 
 import hashlib
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from framecost.cli import axes, options
+from framecost.cli import axes, cluster, options
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
     from framecost.bench.case import Case
+    from framecost.bench.cluster.sweep import Plan
+    from framecost.bench.journal import Journal
+    from framecost.bench.records import Record, Run
     from framecost.bench.suite import Suite
-    from framecost.bench.workers.worker import Limits
 
 
 def run(
@@ -49,14 +53,24 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cases, with estimates.")] = False,
     budget_ms: options.BudgetMs = None,
     budget_mb: options.BudgetMb = None,
+    executor: cluster.Executor = None,
+    partition: cluster.Partition = None,
+    gpus: cluster.Gpus = None,
+    cpus: cluster.Cpus = None,
+    memory: cluster.Memory = None,
+    constraint: cluster.Constraint = None,
+    account: cluster.Account = None,
+    time_limit: cluster.TimeLimit = None,
+    exclusive: cluster.Exclusive = False,
     out: options.Out = None,
     format_name: options.Format = None,
     as_json: options.Json = False,
 ) -> None:
     """Sweep models over frames, sizes and hardware. The same command carries on after an interruption."""
+    from framecost.bench.cluster.slurm import require_slurm
     from framecost.bench.store import require_writable
     from framecost.bench.suite import block_references, make_suite, refuse_if_huge
-    from framecost.bench.workers.worker import Limits, start_server
+    from framecost.bench.workers.worker import start_server
 
     grid = {"frames": frames, "size": size, "patches": patches, "batch": batch, "classes": classes}
     grid |= {"backbone": backbone, "device": device, "threads": threads, "dtype": dtype}
@@ -65,7 +79,11 @@ def run(
     given |= {"layout": layout, "temporal": temporal, "insert": insert, "baseline": baseline, "effort": effort}
     given |= {"video": video, "flow": flow}
     given |= {"timeout": timeout, "max_memory": max_memory, "budget_ms": budget_ms, "budget_mb": budget_mb}
-    suite = make_suite(suite_file, grid | given)
+    node = {"partition": partition, "gpus": gpus, "cpus": cpus, "memory": memory, "constraint": constraint}
+    node |= {"account": account, "time_limit": time_limit, "exclusive": exclusive or None}
+    suite = make_suite(suite_file, grid | given | node | {"executor": executor})
+    if suite.executor == "local" and (asked := [name for name, value in node.items() if value is not None]):
+        raise InputError(f"--{asked[0].replace('_', '-')} is for a cluster. Add --executor slurm.")
     names = options.required([*(suite.models or []), *block_references(suite.temporal, suite.insert)])
     refuse_if_huge(len(set(names)) * suite.cases_per_model(), exact=False)
     if suite.counts_only and (suite.budget_ms or suite.budget_mb):
@@ -73,31 +91,32 @@ def run(
     folder = out or _default_folder(suite)
     if not dry_run:
         require_writable(folder)
+    if suite.executor == "slurm" and not dry_run:
+        require_slurm()
     start_server([*names, *(suite.backbone or [])])
 
-    limits = Limits(suite.timeout or Limits.timeout_s, suite.max_memory)
-    groups, baselines = _plan(names, suite, limits, suite_file)
+    plan = partial(_plan, names, suite_file)
     if dry_run:
-        _list_cases([case for group in groups for case in group], suite, limits, as_json)
+        _list_cases([case for group in plan(suite)[0] for case in group], suite, as_json)
     else:
-        _sweep(groups, baselines, suite, limits, folder, format_name, as_json)
+        _sweep(suite, plan, folder, format_name, as_json)
 
 
 def _default_folder(suite: "Suite") -> Path:
     """Named after what is measured, so that the same command finds it again."""
-    measured = suite.model_dump_json(exclude={"timeout", "max_memory", "budget_ms", "budget_mb"})
+    allowances = dict.fromkeys(("time_limit", "memory", "account"), True)
+    ignored: Any = allowances | dict.fromkeys(("timeout", "max_memory", "budget_ms", "budget_mb"), True)
+    measured = suite.model_dump_json(exclude=ignored | {"nodes": {"__all__": allowances}}, exclude_defaults=True)
     return Path("results", f"run-{hashlib.sha256(measured.encode()).hexdigest()[:8]}")
 
 
-def _plan(
-    names: list[str], suite: "Suite", limits: "Limits", suite_file: Path | None
-) -> tuple[list[list["Case"]], dict["Case", "Case | None"]]:
+def _plan(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan":
     from framecost.bench.describing import resolve
     from framecost.bench.grid import expand, first_request, named_variants, with_sweep_baselines
     from framecost.cli.running import check_video, chosen_baseline
 
     try:
-        request = first_request(suite)
+        request, limits = first_request(suite), suite.limits()
         groups = expand(resolve(names, request, limits, named_variants(suite)), suite)
         check_video([case for group in groups for case in group])
         return with_sweep_baselines(groups, chosen_baseline(suite.baseline, request, limits))
@@ -105,7 +124,7 @@ def _plan(
         raise InputError(f"{suite_file}: {error}" if suite_file else str(error)) from None
 
 
-def _list_cases(cases: list["Case"], suite: "Suite", limits: "Limits", as_json: bool) -> None:
+def _list_cases(cases: list["Case"], suite: "Suite", as_json: bool) -> None:
     from framecost.bench.estimates import estimate
     from framecost.bench.timing.effort import EFFORTS
     from framecost.cli.output import print_json, print_table, progress_bar
@@ -113,7 +132,7 @@ def _list_cases(cases: list["Case"], suite: "Suite", limits: "Limits", as_json: 
 
     with progress_bar() as progress:
         effort = None if suite.counts_only else EFFORTS[suite.effort]
-        rows = estimate(cases, effort, limits, lambda share: progress("Counting", share))
+        rows = estimate(cases, effort, suite.limits(), lambda share: progress("Counting", share))
     if as_json:
         print_json(rows)
     else:
@@ -121,35 +140,43 @@ def _list_cases(cases: list["Case"], suite: "Suite", limits: "Limits", as_json: 
 
 
 def _sweep(
-    groups: list[list["Case"]],
-    baselines: dict["Case", "Case | None"],
-    suite: "Suite",
-    limits: "Limits",
-    folder: Path,
-    format_name: str | None,
-    as_json: bool,
+    suite: "Suite", plan: Callable[["Suite"], "Plan"], folder: Path, format_name: str | None, as_json: bool
 ) -> None:
     from framecost.bench.journal import Journal, locked
-    from framecost.bench.sweep import Sweep
-    from framecost.cli.output import progress_bar, warn
+    from framecost.cli.output import warn
     from framecost.cli.running import describe_run, exit_if_failed, present
     from framecost.reports.sweep import View
 
     budgets = {"budget_ms": suite.budget_ms, "budget_mb": suite.budget_mb}
     run = describe_run("sweep", suite.effort).model_copy(update=budgets)
+    measure = cluster.sweep_on_cluster if suite.executor == "slurm" else _sweep_here
     with locked(folder):
-        sweep = Sweep(baselines, Journal(folder, warn), run, limits, counts_only=suite.counts_only)
-        sweep.set_aside_outdated(warn)
-        total = len(baselines)
-        print(f"{total:,} cases, {total - len(sweep.todo):,} already in {folder}.", file=sys.stderr)
-        try:
-            with progress_bar() as progress:
-                progress("Measuring", 0)
-                sweep.measure(groups, lambda share: progress("Measuring", share))
-        except KeyboardInterrupt:
-            saved = total - len(sweep.todo)
-            print(f"Interrupted with {saved:,} of {total:,} cases saved. The same command carries on.", file=sys.stderr)
-            raise
-        view = View(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
-        present({"": sweep.records()}, folder, view, format_name, as_json=as_json)
-    exit_if_failed(sweep.records())
+        records, complete = measure(suite, plan, run, folder, Journal(folder, warn))
+        if records:
+            view = View(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
+            present({"": records}, folder, view, format_name, as_json=as_json)
+    if not complete:
+        raise typer.Exit(1)
+    exit_if_failed(records)
+
+
+def _sweep_here(
+    suite: "Suite", plan: Callable[["Suite"], "Plan"], run: "Run", folder: Path, journal: "Journal"
+) -> tuple[list["Record"], bool]:
+    from framecost.bench.resuming import Worklist
+    from framecost.bench.sweep import Sweep
+    from framecost.cli.output import progress_bar, warn
+
+    groups, baselines = plan(suite)
+    work, total = Worklist(baselines, journal.records, suite.manner()), len(baselines)
+    work.set_aside_outdated(journal, warn)
+    print(f"{total:,} cases, {total - len(work.todo):,} already in {folder}.", file=sys.stderr)
+    try:
+        with progress_bar() as progress:
+            progress("Measuring", 0)
+            Sweep(work, journal, run, suite.limits()).measure(groups, lambda share: progress("Measuring", share))
+    except KeyboardInterrupt:
+        saved = total - len(work.todo)
+        print(f"Interrupted with {saved:,} of {total:,} cases saved. The same command carries on.", file=sys.stderr)
+        raise
+    return work.saved(journal), True

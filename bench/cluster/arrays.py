@@ -1,0 +1,84 @@
+"""The job arrays of a results folder. Each has a folder, named as its jobs are, which outlives the submitting shell."""
+
+import json
+import secrets
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from framecost.bench.cluster import slurm
+from framecost.bench.journal import Journal
+from framecost.bench.store import RESULTS, read_records, replace_file
+
+_TASKS = "tasks.json"
+_KEEP_LOGS = "incomplete"
+_LAST_WORDS = 300
+
+
+class Arrays:
+    """Jobs never write to results.jsonl: appends from several machines are not safe on a network file system."""
+
+    def __init__(self, results: Path, journal: Journal) -> None:
+        self.home, self.journal = results.absolute() / "slurm", journal
+        self.running: dict[Path, list[str]] = {}
+        self.stopped: list[str] = []
+        self._rounds: dict[tuple[Path, int], int] = {}
+
+    def new(self, keys: Sequence[Sequence[str]]) -> Path:
+        """Note each task's keys before submitting, so that no job is ever unknown."""
+        folder = self.home / f"framecost-{secrets.token_hex(4)}"
+        folder.mkdir(parents=True)
+        # Logs name hosts and paths.
+        (self.home / ".gitignore").write_text("*\n")
+        replace_file(folder / _TASKS, json.dumps(keys).encode())
+        return folder
+
+    def collect(self) -> None:
+        """Copy new records into the journal, and forget the tasks that have left the queue."""
+        arrays = [file.parent for file in sorted(self.home.glob(f"*/{_TASKS}"))]
+        # Asked first: a task that is gone by now has written all that it will.
+        queued = slurm.in_queue([array.name for array in arrays])
+        saved, self.running = {record.key for record in self.journal.records}, {}
+        for array in arrays:
+            self._collect_array(array, {index for name, index in queued if name == array.name}, saved)
+
+    def _collect_array(self, array: Path, queued: set[int], saved: set[str | None]) -> None:
+        tasks: list[list[str]] = json.loads((array / _TASKS).read_bytes())
+        for index, keys in enumerate(tasks):
+            if keys:
+                self._copy(array / str(index), saved)
+            if index in queued:
+                self.running[array / str(index)] = keys
+            elif missing := len(set(keys) - saved):
+                self.stopped.append(f"A job ended with {missing} cases left. {_last_words(array, index)}")
+                (array / _KEEP_LOGS).touch()
+        left = [keys if index in queued else [] for index, keys in enumerate(tasks)]
+        if queued:
+            replace_file(array / _TASKS, json.dumps(left).encode())
+        elif (array / _KEEP_LOGS).exists():
+            (array / _TASKS).unlink()
+        else:
+            shutil.rmtree(array, ignore_errors=True)
+
+    def _copy(self, task: Path, saved: set[str | None]) -> None:
+        # A last line that is still being written reads as damaged, and is whole the next time.
+        for record in read_records(task, lambda message: None) if (task / RESULTS).exists() else ():
+            if record.key not in saved:
+                # Every job counts its rounds from 1.
+                number = record.round and self._rounds.setdefault((task, record.round), self.journal.last_round + 1)
+                self.journal.add(record.model_copy(update={"round": number}))
+                saved.add(record.key)
+
+
+def _last_words(array: Path, index: int) -> str:
+    # The log of an array of one has no index in its name.
+    logs = list(array.glob(f"logs/*_{index}_0_log.out")) or [
+        log for log in array.glob("logs/*_0_log.out") if log.name.count("_") == 2
+    ]
+    lines = [line for log in logs for line in log.read_text(errors="replace").splitlines() if line.strip()]
+    causes = [line for line in lines if "***" in line or "Error: " in line] or lines
+    return (
+        f"{causes[-1][:_LAST_WORDS]} Its log is {logs[0]}."
+        if causes
+        else "It left no log: it was cancelled while it waited, or its node cannot write to the results folder."
+    )

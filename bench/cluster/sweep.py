@@ -1,0 +1,124 @@
+"""A sweep on a cluster, from the login node's side."""
+
+import json
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from framecost.bench.case import Case
+from framecost.bench.cluster import slurm
+from framecost.bench.cluster.arrays import Arrays
+from framecost.bench.cluster.job import Task, run_task
+from framecost.bench.journal import Journal
+from framecost.bench.machine import describe_machine
+from framecost.bench.records import Record, Run
+from framecost.bench.resuming import Place, Worklist
+from framecost.bench.suite import Node, Suite, refuse_if_huge
+from framecost.errors import InputError
+
+Plan = tuple[list[list[Case]], dict[Case, Case | None]]
+_USUAL_JOB, _COUNTS_JOB = 8, 256
+# Slurm's default limit on an array is 1001.
+_MOST_TASKS = 500
+_FIRST_POLL_S, _LAST_POLL_S, _FAILED_POLLS = 1.0, 30.0, 5
+
+
+def plan_on(node: Node, suite: Suite, plan: Callable[[Suite], Plan]) -> tuple[Suite, Plan]:
+    """The login node may have no GPU and has its own cores, so both come from the kind of node."""
+    here = suite.model_copy(update={"device": ["cpu"], "threads": node.threads})
+    groups, baselines = plan(here)
+    devices = list(dict.fromkeys(node.device or ()))
+    return here, (
+        [[case.but(device=device) for case in group] for device in devices for group in groups],
+        {c.but(device=d): base and base.but(device=d) for d in devices for c, base in baselines.items()},
+    )
+
+
+def jobs_of(groups: Sequence[list[Case]], size: int) -> list[list[list[Case]]]:
+    """Groups, packed into jobs of at least `size` cases. A group is never split, since its cases are compared."""
+    size = max(size, -(-sum(map(len, groups)) // _MOST_TASKS))
+    jobs: list[list[list[Case]]] = []
+    for group in filter(None, groups):
+        if not jobs or sum(map(len, jobs[-1])) >= size:
+            jobs.append([])
+        jobs[-1].append(group)
+    return jobs
+
+
+def _place(name: str, node: Node) -> Place:
+    hardware = node.model_dump(include={"partition", "constraint", "gpus", "cpus", "exclusive"})
+    return Place(name, json.dumps([name, hardware, describe_machine("cpu").versions], sort_keys=True))
+
+
+class ClusterSweep:
+    def __init__(self, suite: Suite, plan: Callable[[Suite], Plan], run: Run) -> None:
+        self.run, self.nodes = run, suite.kinds_of_node()
+        self.plans = {name: plan_on(node, suite, plan) for name, node in self.nodes.items()}
+        self.total = sum(len(baselines) for _, (_, baselines) in self.plans.values())
+        refuse_if_huge(self.total, exact=True)
+
+    def start(self, folder: Path, journal: Journal, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        """Pick up the jobs that are still in the queue, and submit what neither they nor the results cover."""
+        self.journal, self.arrays = journal, Arrays(folder, journal)
+        journal.set_aside(lambda record: False)
+        self.arrays.collect()
+        self.arrays.stopped.clear()
+        queued = {key for keys in self.arrays.running.values() for key in keys}
+        self.work: dict[str, Worklist] = {}
+        for name, (suite, (groups, baselines)) in self.plans.items():
+            self.work[name] = work = Worklist(
+                baselines, journal.records, suite.manner(), _place(name, self.nodes[name])
+            )
+            done, waiting = len(baselines) - len(work.todo), {case for case in work.todo if work.keys[case] in queued}
+            work.todo -= waiting
+            work.set_aside_outdated(journal, warn)
+            ids = self._submit(suite, groups, work, self.nodes[name])
+            submitted = f"{len(work.todo):,} submitted" + (f" as job {ids[0].partition('_')[0]}" if ids else "")
+            say(
+                f"{name}: {len(baselines):,} cases, {done:,} already in {folder}, {len(waiting):,} queued, {submitted}."
+            )
+
+    def _submit(self, suite: Suite, groups: Sequence[list[Case]], work: Worklist, node: Node) -> list[str]:
+        remaining = [[case for case in group if case in work.todo] for group in groups]
+        jobs = jobs_of(remaining, _COUNTS_JOB if suite.counts_only else _USUAL_JOB)
+        if not jobs or work.place is None:
+            return []
+        array = self.arrays.new([[work.keys[case] for group in job for case in group] for job in jobs])
+        tasks = [
+            Task(job, _with_baselines(job, work.baselines), suite, self.run, work.place, array / str(index))
+            for index, job in enumerate(jobs)
+        ]
+        try:
+            return slurm.submit(array.name, node, array / "logs", run_task, tasks)
+        except InputError:
+            shutil.rmtree(array)
+            raise
+
+    def wait(self, progress: Callable[[float], None]) -> list[str]:
+        """Returns what is known of each job that ended early."""
+        pause, failures = _FIRST_POLL_S, 0
+        while True:
+            try:
+                self.arrays.collect()
+            except InputError:
+                # A busy controller times out now and then.
+                if (failures := failures + 1) >= _FAILED_POLLS:
+                    raise
+            else:
+                failures = 0
+                if not self.arrays.running:
+                    return self.arrays.stopped
+            progress(len(self.records()) / self.total)
+            time.sleep(pause)
+            pause = min(_LAST_POLL_S, 1.1 * pause)
+
+    def records(self) -> list[Record]:
+        return [record for work in self.work.values() for record in work.saved(self.journal)]
+
+    def job_names(self) -> list[str]:
+        return sorted({task.parent.name for task in self.arrays.running})
+
+
+def _with_baselines(groups: Sequence[list[Case]], baselines: Mapping[Case, Case | None]) -> dict[Case, Case | None]:
+    return {each: baselines[each] for group in groups for case in group for each in (baselines[case], case) if each}
