@@ -3,48 +3,58 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from framecost.bench.blame import describe, is_out_of_memory
+from framecost.bench.blame import blaming, is_out_of_memory
 from framecost.bench.borrowing import borrowed
 from framecost.bench.call import Call
 from framecost.bench.case import Case
 from framecost.bench.cuda_graph import Graphed
-from framecost.bench.structures import tensors_in
+from framecost.bench.structures import map_tensors, tensors_in
 from framecost.bench.timing.memory import keep_pages
 from framecost.bench.variants import channels_last, compiled, require_same_output
 from framecost.errors import InputError
 from framecost.models.streaming import Stream
 from framecost.models.tuning.tune import tune
 
+_STREAM_STEPS = 3
 
-def _tuned_copy(call: Call, *, channels_last: bool) -> tuple[Call, list[str]]:
-    try:
-        twin = replace(call, module=copy.deepcopy(call.module))
-    except (TypeError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise InputError(f"Tuning works on a copy, and this model cannot be copied. {describe(error)}") from None
-    return twin, tune(twin.module, twin.on_copies(), channels_last=channels_last)
+
+def _exercise(call: Call) -> Any:
+    """A step takes another path once it has a state, so a stream is run from its start for several frames."""
+    if not (isinstance(call.module, Stream) and call.module.method == "state"):
+        return call.on_copies()()
+    frame, outputs, state = tensors_in((call.args, call.kwargs))[0], [], None
+    for _ in range(_STREAM_STEPS):
+        output, state = call.module(frame.clone(), state)
+        outputs.append(map_tensors(Tensor.clone, output))
+    return outputs, state
+
+
+def _tuned_copy(call: Call, *, channels_last: bool) -> tuple[Call, list[str], Any]:
+    """With what was done, and its output."""
+    twin = replace(call, module=copy.deepcopy(call.module))
+    applied = tune(twin.module, partial(_exercise, twin), channels_last=channels_last)
+    return twin, applied, _exercise(twin)
 
 
 def tuned(call: Call, *, graphs: bool = True) -> tuple[Call, list[str]]:
     """A call on a tuned copy of the module, and what was done. Its output has been checked."""
     with torch.inference_mode(False), torch.no_grad():
-        plain = call.on_copies()()
-        twin, applied = _tuned_copy(call, channels_last=True)
-        try:
-            output = twin.on_copies()()
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise
-            # Typically a .view() that assumes the usual strides.
-            twin, applied = _tuned_copy(call, channels_last=False)
-            applied.append("channels-last left out, as the model fails with it")
-            output = twin.on_copies()()
+        plain = _exercise(call)
+        with blaming("This model cannot be tuned", "Use it as it is, or compile it.", as_unsupported=True):
+            try:
+                twin, applied, output = _tuned_copy(call, channels_last=True)
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
+                # Typically a .view() that assumes the usual strides.
+                twin, applied, output = _tuned_copy(call, channels_last=False)
+                applied.append("channels-last left out, as the model fails with it")
         require_same_output(plain, output, "tuned")
         inputs = tensors_in((call.args, call.kwargs))
         on_cuda = bool(inputs) and all(tensor.is_cuda for tensor in inputs)

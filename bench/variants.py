@@ -42,8 +42,8 @@ def require_same_output(plain: Any, optimised: Any, name: str) -> None:
         raise InputError(f"The model returns no tensor, so --optimize {name} cannot be checked. Return its output.")
     if not _same_output(plain, optimised):
         raise InputError(
-            f"With --optimize {name} the output differs from the plain model's, so it was not timed. "
-            "If the model draws random numbers in eval mode, give it a fixed seed; otherwise use --optimize none."
+            f"The {name} model's output differs from the plain model's, so it cannot be used. The model may draw "
+            "random numbers in eval mode, or depend on strides or on a layer's own weights. Run it unoptimised."
         )
 
 

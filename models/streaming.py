@@ -52,6 +52,6 @@ def stream(module: nn.Module, /, *, frames: int = 8, layout: str = "BCTHW") -> S
 
     `frames` and `layout` matter only to a model that has no step of its own.
     """
-    if not isinstance(module, nn.Module) or frames < 1:
-        raise InputError("framecost.stream takes an nn.Module, and a window of at least one frame.")
+    if not isinstance(module, nn.Module) or not isinstance(frames, int) or frames < 1:
+        raise InputError("framecost.stream takes an nn.Module, and a whole number of frames.")
     return Stream(module, frames, layout_named(layout)).eval()

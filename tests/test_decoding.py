@@ -21,7 +21,7 @@ FILES = {
     "hevc.mp4": ("seeking", {"codec": "libx265"}),
     "vp9.webm": ("seeking", {"codec": "libvpx-vp9", "size": (97, 65)}),
     "av1.mp4": ("seeking", {"codec": "libsvtav1"}),
-    "mpeg4.avi": ("sequence", {"codec": "mpeg4"}),
+    "mpeg4.avi": ("sequence", {"codec": "mpeg4", "audio": True}),
     "mpeg4.mp4": ("sequence", {"codec": "mpeg4"}),
     "variable rate.mp4": ("seeking", {"times": UNEVEN}),
     "variable rate.mkv": ("seeking", {"times": UNEVEN}),
@@ -130,6 +130,8 @@ def test_a_folder_of_frames_is_read_in_numeric_order(tmp_path):
         (folder / litter).touch()
     assert_same_frames(read(folder), frames)
     assert videos_in(folder.parent) == [folder.parent / "b.MP4", folder]
+    (tmp_path / "figure1.png").touch()
+    assert videos_in(tmp_path) == videos_in(folder.parent)
     (folder / "flow_x_1.png").touch()
     with pytest.raises(InputError, match="several series"):
         read(folder)

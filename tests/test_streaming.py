@@ -103,3 +103,19 @@ def test_live_video_from_the_command_line(cli):
     report = Path("out/report.md").read_text()
     assert report.index("carrying state") < report.index("recomputing 4 frames")
     assert cli("run", "lstm", "--fps", 30).status == 2
+
+
+class Recurrent(torch.nn.Sequential):
+    def step(self, frame, state):
+        conv, relu = self
+        hidden = relu(conv(frame))
+        hidden = hidden if state is None else relu(hidden - 2 * state)
+        return hidden, hidden
+
+
+@torch.no_grad()
+def test_tuning_sees_the_path_that_a_step_takes_with_a_state(monkeypatch):
+    monkeypatch.setattr(tuned, "keep_pages", lambda: False)
+    live, clip = framecost.stream(Recurrent(torch.nn.Conv2d(3, 4, 1), torch.nn.ReLU())), torch.randn(1, 3, 3, 4, 4)
+    fast = framecost.optimize(live, clip[:, :, 0])
+    torch.testing.assert_close(list(outputs(fast, clip)), list(outputs(live, clip)))

@@ -70,7 +70,9 @@ def run_round(latency_ms, effort):
 
         def call(self, job, *args):
             if job is not contestant.take_turn:
-                return {contestant.backend: {}, contestant.warm_up: None}.get(job, 1.0)
+                return {contestant.facts: {}, contestant.warm_up: None, contestant.time_movement: (1.0, 1.0)}.get(
+                    job, 1.0
+                )
             elapsed = latency_ms(self.case, clock.now, started.count(self.case))
             clock.now += elapsed / 1000
             return contestant.Turn([elapsed], 0, None)

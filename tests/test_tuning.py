@@ -73,7 +73,8 @@ def test_a_tuned_tsm_keeps_its_macs_and_can_be_saved(dtype, shift):
     fast = framecost.optimize(module, clip)
     assert f"shifts made {shift}: 16" in fast.optimizations
     assert framecost.count(fast, clip).macs == framecost.count(module, clip).macs
-    assert_same(module, pickle.loads(pickle.dumps(fast)), clip)
+    with torch.inference_mode():
+        assert_same(module, pickle.loads(pickle.dumps(fast)), clip)
     torch.testing.assert_close(module.state_dict(), weights)
 
 
@@ -127,6 +128,12 @@ def test_a_model_that_needs_the_usual_strides_keeps_them():
     fast = framecost.optimize(module, x)
     assert "channels-last left out, as the model fails with it" in fast.optimizations
     assert_same(module, fast, x)
+
+
+def test_a_model_that_tuning_breaks_is_refused():
+    module = Apply(lambda x, conv, norm: norm(conv(x)) * norm.num_features, nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))
+    with pytest.raises(framecost.InputError, match=r"cannot be tuned.*num_features"):
+        framecost.optimize(module, torch.ones(1, 3, 2, 2))
 
 
 def test_a_mismatch_is_an_error():

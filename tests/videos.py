@@ -1,5 +1,6 @@
 """Make small videos, and decode them the plain way."""
 
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -20,7 +21,13 @@ def picture(index, width, height):
     return np.stack([4 * columns + 5 * index, 3 * rows + 2 * index, rows * columns // 9], 2).astype(np.uint8)
 
 
-def make_video(path, codec="libx264", frames=50, size=(96, 64), pixels="yuv420p", times=None, audio=False, **more):
+def make_video(*args, **kwargs):
+    """In a thread of its own: as root, the AV1 encoder gives its caller real-time priority and leaves it so."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_encode, *args, **kwargs).result()
+
+
+def _encode(path, codec="libx264", frames=50, size=(96, 64), pixels="yuv420p", times=None, audio=False, **more):
     """`times` are in milliseconds."""
     with av.open(str(path), "w", options=more.get("muxer", {})) as file:
         if codec:

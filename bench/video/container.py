@@ -29,7 +29,8 @@ def opened(path: Path, threads: int = 1) -> Iterator[tuple[InputContainer, Video
         container = av.open(f"file:{path.absolute()}", container_options=_LOCAL_ONLY, metadata_errors="replace")
     except av.FFmpegError:
         raise InputError(
-            f"{path} is not a video, or is cut off before its index. Name a whole mp4, mov, mkv, webm or avi file."
+            f"{path} is not a video in a known container, or is cut off before its index. Name a whole mp4, mov, mkv, "
+            "webm or avi file."
         ) from None
     with container:
         streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
@@ -94,7 +95,9 @@ def index_of(path: Path) -> Index:
         rate = float(stream.average_rate or 0)
         cut_short = damaged or end_s < (container.duration or 0) / av.time_base - _MISSING_S
         # An avi's duration is guessed from what is left of it.
-        cut_short |= container.format.name == "avi" and stream.frames > max(count, duration_s * rate) + 2
+        cut_short |= (
+            container.format.name == "avi" and stream.frames > max(count, ends.get(stream.index, 0) * tick * rate) + 2
+        )
         codec = stream.codec_context.codec.canonical_name
         regular &= container.format.name.split(",")[0] in _KEEP_DISPLAY_TIMES and codec in _ONE_FRAME_A_PACKET
         # Frames shown before the first key frame cannot be decoded.

@@ -30,9 +30,10 @@ def videos_in(path: Path) -> list[Path]:
         return [path]
     inside = _visible(path)
     files = [each for each in inside if each.suffix.lower() in _VIDEOS and each.is_file()]
-    if not files and len(_numbered(path)) > 0:
-        return [path]
-    return files + [video for each in inside if each.is_dir() and not each.is_symlink() for video in videos_in(each)]
+    below = [video for each in inside if each.is_dir() and not each.is_symlink() for video in videos_in(each)]
+    # One image beside folders of videos is a figure, and no video.
+    is_frames = not files and len(_numbered(path)) > (1 if below else 0)
+    return ([path] if is_frames else files) + below
 
 
 class FrameFolder:

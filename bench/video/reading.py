@@ -73,6 +73,6 @@ def sample(path: Path, sampler: Sampler, shrink: Callable[[Picture], Picture], t
     if source.damaged:
         warnings.append(f"It is damaged, or shorter than its header says. {count} frames could be read.")
     if count < sampler.span:
-        warnings.append(f"It has {count} frames and a clip spans {sampler.span}, so its last frame is repeated.")
+        warnings.append(f"A clip spans {sampler.span} frames and it has {count}, so its last frame is repeated.")
     height, width = shapes.pop()
     return Sampled(source, indices, pictures, width, height, warnings)

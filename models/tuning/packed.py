@@ -37,10 +37,16 @@ class Packed(nn.Module):
     def _takes(self, x: Tensor) -> bool:
         plain = is_being_recorded() or isinstance(x, FakeTensor) or x.is_nested or torch.is_autocast_enabled("cpu")
         wants_gradients = torch.is_grad_enabled() and (x.requires_grad or self.weight.requires_grad)
-        return not plain and not wants_gradients and x.dtype == self.weight.dtype and can_pack(self.weight)
+        return (
+            not plain
+            and not wants_gradients
+            and x.numel() > 0
+            and x.dtype == self.weight.dtype
+            and can_pack(self.weight)
+        )
 
     def _packed_for(self, x: Tensor) -> Tensor:
-        state = (self.weight.data_ptr(), self.weight._version)
+        state = (self.weight.data_ptr(), 0 if self.weight.is_inference() else self.weight._version)
         if self._packed is None or self._packed[0] != state:
             self._packed = state, self._pack(x)
         packed: Tensor = self._packed[1]
@@ -100,7 +106,7 @@ class PackedLinear(Packed, nn.Linear):
         return torch.ops.mkldnn._reorder_linear_weight(self.weight.detach(), x.numel() // x.shape[-1])
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self._takes(x) or x.dim() < 2 or not x.numel():
+        if not self._takes(x) or x.dim() < 2 or x.shape[-1] != self.in_features:
             return self.activated(nn.functional.linear(x, self.weight, self.bias))
         result: Tensor = torch.ops.mkldnn._linear_pointwise.default(
             x, self._packed_for(x), self.bias, *self._finishing()
