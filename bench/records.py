@@ -5,6 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, computed_field
 
 from framecost.bench.case import Case, patches_in
+from framecost.bench.experiments.results import Score
+from framecost.bench.gate.results import Gate
+from framecost.bench.profiling.results import Profile
 
 FORMAT = 1
 WHOLE_CLIP = "whole clip"
@@ -68,96 +71,6 @@ class Published(BaseModel):
     checked_against: str | None
     note: str
     accuracies: dict[str, float]
-
-
-class Finding(BaseModel):
-    """The working tree's time or memory over the base's. `log_ratios` holds one for each pair, batch by batch."""
-
-    verdict: Literal["up", "down", "unchanged", "inconclusive"]
-    ratio: float
-    interval: Interval
-    threshold: float
-    log_ratios: list[list[float]]
-
-
-class Grown(BaseModel):
-    part: str
-    quantity: str
-    base: float
-    now: float
-
-
-class Gate(BaseModel):
-    name: str
-    verdict: Literal[
-        "slower", "larger", "faster", "unchanged", "inconclusive", "new", "vanished", "broke", "unsupported"
-    ]
-    increases: list[str]
-    accepted: bool
-    revision: str
-    commit: str
-    base: dict[str, int | float | None]
-    base_versions: dict[str, str]
-    time: Finding | None = None
-    memory: Finding | None = None
-    grown: list[Grown] = []
-
-    def fails(self) -> bool:
-        return self.verdict in ("slower", "larger", "vanished", "broke") and not self.accepted
-
-    def compared(self) -> bool:
-        return self.verdict not in ("new", "vanished", "broke", "unsupported")
-
-
-class Part(BaseModel):
-    """One operator's calls in one layer. Time that is found inside or between operators has no calls and no bytes."""
-
-    layer: str
-    operator: str
-    kind: Literal["arithmetic", "elementwise", "movement", "python"]
-    ms: float
-    calls: int = 0
-    macs: int = 0
-    bytes_read: int = 0
-    bytes_written: int = 0
-    bound_ms: float = 0
-
-
-class Ceilings(BaseModel):
-    gmacs_per_s: dict[str, float]
-    cached_gb_per_s: float
-    memory_gb_per_s: float
-    cache_bytes: int
-
-
-class Transfer(BaseModel):
-    dtype: str
-    pinned: bool
-    bytes: int
-    ms: float
-
-
-class Profile(BaseModel):
-    parts: list[Part]
-    remainder_ms: float
-    lower_bound_ms: float
-    ceilings: Ceilings
-    transfers: list[Transfer]
-
-
-class Score(BaseModel):
-    """An experiment's result. What is `printed` is the article's."""
-
-    name: str
-    accuracy: float
-    seeds: list[int]
-    printed_accuracy: float | None = None
-    accuracy_range: Interval | None = None
-    frames_read: int | None = None
-    reversal_gap: float | None = None
-    loss: float | None = None
-    printed_loss: float | None = None
-    losses: list[float] = []
 
 
 class Record(Case):

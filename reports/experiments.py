@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from framecost.bench.records import Record, Score
+from framecost.bench.experiments.results import Score
+from framecost.bench.records import Record
 from framecost.reports import cells, provenance
 from framecost.reports.cells import exact, number
 from framecost.reports.document import Block, Heading, Plot, Table, table_of

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from framecost.bench.records import EXACT_METRICS, Finding, Gate, Grown, Record
+from framecost.bench.gate.results import Finding, Gate, Grown
+from framecost.bench.records import EXACT_METRICS, Record
 from framecost.reports import cells, provenance
 from framecost.reports.cells import exact, number
 from framecost.reports.document import Block, Bullets, Heading, Table, table_of

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from framecost.bench.records import Part, Profile, Record
+from framecost.bench.profiling.results import Part, Profile
+from framecost.bench.records import Record
 from framecost.reports import cells, provenance
 from framecost.reports.cells import number, share
 from framecost.reports.document import Block, Bullets, Heading, Table, table_of

@@ -14,7 +14,7 @@ COUNTING = (
 MOVEMENT = (
     "Bytes moved are those read and written by operators that only move data, such as copies, concatenation "
     "and fills. They are counted at operators, not read from hardware counters, so a copy inside a convolution "
-    "is not among them. Their time comes from separate passes with a clock around each such operator."
+    "is not among them. Their time is the best of three passes with a clock around each such operator."
 )
 SHARES = (
     "The share in movement adds the layout conversions that oneDNN logs inside its convolutions. The share of the "

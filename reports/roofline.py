@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from framecost.bench.records import Ceilings, Record
+from framecost.bench.profiling.results import Ceilings
+from framecost.bench.records import Record
 from framecost.reports.document import Plot
 from framecost.reports.plots import log_log, plain, style
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import commit, git, record, write
 
 from framecost.bench.gate.outcome import exit_status
-from framecost.bench.records import Gate
+from framecost.bench.gate.results import Gate
 from framecost.reports.gate import summary
 from framecost.reports.markdown import render
 

@@ -14,7 +14,8 @@ from framecost.bench.counting.cases import count_case
 from framecost.bench.counting.counter import count_running, count_shapes
 from framecost.bench.grid import expand
 from framecost.bench.subject import build
-from framecost.bench.suite import Suite, make_suite
+from framecost.bench.suite import Suite
+from framecost.bench.suite_files import make_suite
 from framecost.bench.sweep import batches
 from framecost.bench.variants import require_same_output, training_step
 from framecost.models.registry import select

@@ -178,7 +178,7 @@ def test_every_table_compiles_as_latex(cli, tmp_path):
     assert len(exported) > 20
 
 
-@pytest.mark.parametrize("kind", ["comparison", "efficiency", "published", "sweep"])
+@pytest.mark.parametrize("kind", sorted(path.name for path in SAMPLE.iterdir()))
 def test_stored_results_of_format_1_open_whole(cli, kind):
     stored = [json.loads(line) for line in (SAMPLE / kind / "results.jsonl").read_text().splitlines()]
     loaded = json.loads(cli("report", SAMPLE / kind, "--out", "out", "--json").out)

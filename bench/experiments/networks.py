@@ -7,9 +7,9 @@ from torch import Tensor
 
 from framecost.bench.case import Case
 from framecost.bench.experiments.readout import readout_accuracy, reversal_gap
+from framecost.bench.experiments.results import Score
 from framecost.bench.experiments.squares import reversed_pairs
 from framecost.bench.probing.observer import rerandomised
-from framecost.bench.records import Score
 from framecost.bench.structures import tensors_in
 from framecost.bench.subject import Subject, build
 from framecost.errors import InputError, UnsupportedError

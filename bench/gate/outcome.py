@@ -6,7 +6,8 @@ from typing import Any
 
 from framecost.bench.gate.matching import Match
 from framecost.bench.gate.pairs import Timed
-from framecost.bench.records import EXACT_METRICS, Gate, Record
+from framecost.bench.gate.results import Gate
+from framecost.bench.records import EXACT_METRICS, Record
 from framecost.bench.timing.statistics import latency
 from framecost.bench.workers.worker import CaseFailure
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from framecost.bench.case import Case
 from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, judge, pairs_in
+from framecost.bench.gate.results import Finding
 from framecost.bench.gate.side import Side, on_both
-from framecost.bench.records import Finding
 from framecost.bench.timing.statistics import trimmed_mean
 from framecost.bench.workers.worker import CaseFailure
 

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from framecost.bench.suite import Amount, Axis, Suite, overlaid, read_toml, snake_keys, validated
+from framecost.bench.suite import Amount, Axis, Suite
+from framecost.bench.suite_files import overlaid, read_toml, snake_keys, validated
 from framecost.errors import InputError
 
 SECONDS_PER_CASE = 120

@@ -8,7 +8,7 @@ from typing import Any
 import cpuinfo
 import torch
 
-from framecost.bench.records import Transfer
+from framecost.bench.profiling.results import Transfer
 from framecost.bench.timing.sampler import Sampler, synchroniser
 
 DTYPES = ("float32", "bfloat16", "float16")

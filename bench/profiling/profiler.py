@@ -8,8 +8,8 @@ from typing import Any, Literal
 from framecost.bench.case import Case
 from framecost.bench.profiling import ceilings, timeline
 from framecost.bench.profiling.conversions import conversions_ms
+from framecost.bench.profiling.results import Ceilings, Part, Profile
 from framecost.bench.profiling.traffic import Place, Traffic, kind_of, traffic_of
-from framecost.bench.records import Ceilings, Part, Profile
 from framecost.bench.timing import contestant
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.statistics import latency

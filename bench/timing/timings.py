@@ -60,12 +60,13 @@ class Timings:
             "samples_per_process": [len(group) for group in groups],
             "noisy": not self.within(precision, baseline),
             "flow_ms": median(flow) if flow else None,
-            "movement_ms": median(self.movement_ms) if self.movement_ms else None,
+            # These are short, so one stall would be most of a pass.
+            "movement_ms": min(self.movement_ms, default=None),
             "compile_s": self.compile_s,
             "peak_memory_mb": median(self.peak_memory_mb),
             "page_faults": median(turn.page_faults for turn in turns),
             "busy": median(turn.lost_share for turn in turns) > _BUSY_SHARE,
-            "conversion_ms": median(self.conversion_ms) if self.conversion_ms else None,
+            "conversion_ms": min(self.conversion_ms, default=None),
             # The best, as a reading taken during a stall would flatter the model.
             "ceiling_gmacs_per_s": max(self.ceilings, default=None),
             **self.facts,
@@ -75,7 +76,7 @@ class Timings:
         if baseline:
             fields["latency_ratio"], fields["ratio_interval"] = self._ratio_to(baseline)
         if baseline and self.movement_ms and baseline.movement_ms:
-            fields["extra_movement_ms"] = median(self.movement_ms) - median(baseline.movement_ms)
+            fields["extra_movement_ms"] = min(self.movement_ms) - min(baseline.movement_ms)
         if reference:
             fields["reference_ms"] = statistics.latency(reference.samples())[0]
             fields["reference_ratio"], fields["reference_interval"] = self._ratio_to(reference)

@@ -69,7 +69,8 @@ def run(
     """Sweep models over frames, sizes and hardware. The same command carries on after an interruption."""
     from framecost.bench.cluster.slurm import require_slurm
     from framecost.bench.store import require_writable
-    from framecost.bench.suite import block_references, make_suite, refuse_if_huge
+    from framecost.bench.suite import block_references, refuse_if_huge
+    from framecost.bench.suite_files import make_suite
     from framecost.bench.workers.worker import start_server
 
     grid = {"frames": frames, "size": size, "patches": patches, "batch": batch, "classes": classes}

@@ -1,0 +1,44 @@
+"""What a gate adds to a record."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+
+class Finding(BaseModel):
+    """The working tree's time or memory over the base's. `log_ratios` holds one for each pair, batch by batch."""
+
+    verdict: Literal["up", "down", "unchanged", "inconclusive"]
+    ratio: float
+    interval: tuple[float, float]
+    threshold: float
+    log_ratios: list[list[float]]
+
+
+class Grown(BaseModel):
+    part: str
+    quantity: str
+    base: float
+    now: float
+
+
+class Gate(BaseModel):
+    name: str
+    verdict: Literal[
+        "slower", "larger", "faster", "unchanged", "inconclusive", "new", "vanished", "broke", "unsupported"
+    ]
+    increases: list[str]
+    accepted: bool
+    revision: str
+    commit: str
+    base: dict[str, int | float | None]
+    base_versions: dict[str, str]
+    time: Finding | None = None
+    memory: Finding | None = None
+    grown: list[Grown] = []
+
+    def fails(self) -> bool:
+        return self.verdict in ("slower", "larger", "vanished", "broke") and not self.accepted
+
+    def compared(self) -> bool:
+        return self.verdict not in ("new", "vanished", "broke", "unsupported")
