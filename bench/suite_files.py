@@ -66,6 +66,8 @@ def validated(kind: type[Kind], values: dict[str, Any], where: str) -> Kind:
         raise InputError(f"{place} is not a key of a suite. {suggest(key.rpartition('.')[2], known)}")
     if first["type"] == "literal_error":
         advice = suggest(str(first["input"]), re.findall("'(.*?)'", first["ctx"]["expected"]))
+    elif first["type"] == "string_pattern_mismatch":
+        advice = "Write it as one word, without spaces."
     else:
         advice = f"{first['msg'].removeprefix('Value error, ')}."
     raise InputError(f"{place} cannot be {first['input']!r}. {advice}")

@@ -1,6 +1,7 @@
 """What moving data costs: the shift's implementations, beside other approaches."""
 
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 
 from matplotlib.figure import Figure
 
@@ -47,8 +48,13 @@ def overview(records: Sequence[Record]) -> list[Table]:
         f"Overhead is the time over {backbones} without a shift, with its 95% interval. Fraction is the share of "
         f"channels that move, half each way. All measured: {provenance.conditions(records)}."
     )
+    if blurred := sum(r.ratio_interval[0] < 1 < r.ratio_interval[1] for r in shifts if r.ratio_interval):
+        caption += f" {blurred} of these overheads cannot be told from none; --effort careful narrows the intervals."
     others = [record for record in records if record not in shifts or "fraction" not in record.options]
-    explained = "Moving is in operators that only move data. Converting is between layouts, inside convolutions."
+    explained = (
+        "Moving is in operators that only move data. Converting is between layouts, inside oneDNN's convolutions. "
+        "The unfolding inside torch's own kernel, which runs small 3D convolutions, cannot be seen."
+    )
     return [table_of("shifts", shifts, by_shift, caption), table_of("movement", others, by_model, explained)]
 
 
@@ -56,18 +62,23 @@ def _plot(shifts: Sequence[Record]) -> list[Plot]:
     timed = [record for record in shifts if record.latency_ratio and record.ratio_interval]
 
     def draw(figure: Figure) -> None:
-        axes = figure.subplots()
+        axes, moved = figure.subplots(1, 2, sharex=True)
         for index, (name, members) in enumerate(group(timed, lambda record: value(record, "shift")).items()):
             # Nudged apart, so that the intervals do not hide each other.
             x = [value(record, "fraction") + 0.006 * (index - 1) for record in members]
             ratios = [(r.latency_ratio or 1, *(r.ratio_interval or ())) for r in members]
             errors = [[100 * (m - low) for m, low, _ in ratios], [100 * (high - m) for m, _, high in ratios]]
-            axes.errorbar(x, [100 * (m - 1) for m, *_ in ratios], errors, capsize=3, label=name, **style(index))  # type: ignore[arg-type]
+            axes.errorbar(x, [100 * (m - 1) for m, *_ in ratios], errors, capsize=3, label=name, **style(index))
+            moved.plot(x, [(record.extra_bytes_moved or 0) / 1e6 for record in members], **style(index))
         axes.axhline(0, color="black", lw=0.8)
-        axes.set(xlabel="Fraction of channels shifted", ylabel="Time over no shift, % (measured, with 95% interval)")
-        axes.set_xticks(sorted({value(record, "fraction") for record in timed}))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25)
+        axes.set_ylabel("Time over no shift, % (measured, with 95% interval)")
+        moved.set_ylabel("Extra MB moved (counted)")
+        fractions = sorted({value(record, "fraction") for record in timed})
+        for panel in (axes, moved):
+            panel.set_xticks(fractions, [str(Fraction(each).limit_denominator(64)) for each in fractions])
+            panel.set_xlabel("Fraction of channels shifted")
+            panel.spines[["top", "right"]].set_visible(False)
+            panel.grid(alpha=0.25)
         axes.legend(frameon=False)
 
     return [Plot("shift-overhead", "The shift's overhead against its fraction", draw)] if timed else []
