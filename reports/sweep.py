@@ -127,4 +127,5 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     document += crossover_section(records, axes) if "frames" in swept else []
     document += [*prediction_section(records, axes), Heading("All cases"), cases, *rounds_section(records)]
     document += provenance.closing(records, list(filter(None, method)), axes.name)
-    return [*(main or [cases]), *budget], document
+    only_some_stream = bool(streams) and main == streams and any(record.p99_ms is None for record in records)
+    return [*main, *([cases] if not main or only_some_stream else []), *budget], document
