@@ -1,6 +1,6 @@
 """Which of a sweep's cases are still to be measured."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from framecost.bench.case import Case
@@ -46,6 +46,13 @@ class Worklist:
 
     def _key(self, case: Case, manner: str) -> str:
         return key_of(case, self.baselines[case], manner, self.place.identity if self.place else None)
+
+    def remaining(self, groups: Sequence[Sequence[Case]]) -> list[list[Case]]:
+        return [[case for case in group if case in self.todo] for group in groups]
+
+    def with_baselines(self, cases: Iterable[Case]) -> dict[Case, Case | None]:
+        """Each case after its baseline, and each once."""
+        return {each: self.baselines[each] for case in cases for each in (self.baselines[case], case) if each}
 
     def saved(self, journal: Journal) -> list[Record]:
         """In the sweep's order."""

@@ -24,9 +24,13 @@ def require_writable(folder: Path) -> None:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
 
 
+def _holds_results(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (RESULTS, "report.md"))
+
+
 def require_empty(folder: Path, overwrite: bool) -> None:
     require_writable(folder)
-    if not overwrite and any((folder / name).exists() for name in (RESULTS, "report.md")):
+    if not overwrite and _holds_results(folder):
         raise InputError(f"{folder} already holds results. Choose another --out, or add --overwrite.")
 
 
@@ -34,8 +38,7 @@ def require_free(folder: Path, kind: str) -> None:
     """For runs that CI repeats into one folder: only results of the same kind are replaced."""
     require_writable(folder)
     earlier = read_records(folder, lambda message: None) if (folder / RESULTS).exists() else []
-    occupied = any((folder / name).exists() for name in (RESULTS, "report.md"))
-    if occupied and {record.run.kind for record in earlier} != {kind}:
+    if _holds_results(folder) and {record.run.kind for record in earlier} != {kind}:
         raise InputError(f"{folder} holds other results. Choose another --out.")
 
 
@@ -53,6 +56,7 @@ def replace_file(path: Path, data: bytes) -> None:
 
 
 def write_records(folder: Path, records: Iterable[Record]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     replace_file(folder / RESULTS, "".join(f"{record.model_dump_json()}\n" for record in records).encode())
 
 

@@ -16,9 +16,15 @@ _LARGEST_FILE_BYTES = 1_000_000
 
 
 def make_suite(path: Path | None, given: Mapping[str, Any]) -> Suite:
-    from_file = validated(Suite, snake_keys(read_toml(path), path), f"{path}: {{}}") if path else Suite()
-    options = validated(Suite, {key: value for key, value in given.items() if value not in (None, [], {})}, "--{}")
-    return overlaid(from_file, options)
+    return overlaid(from_file(path, path) if path else Suite(), from_options(Suite, given))
+
+
+def from_file(path: Path, shown_as: Path) -> Suite:
+    return validated(Suite, snake_keys(read_toml(path), shown_as), f"{shown_as}: {{}}")
+
+
+def from_options(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
+    return validated(kind, {key: value for key, value in given.items() if value not in (None, [], {})}, "--{}")
 
 
 def overlaid(under: Kind, over: Suite) -> Kind:

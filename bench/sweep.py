@@ -52,7 +52,7 @@ class Sweep:
 
     def measure(self, groups: Sequence[Sequence[Case]], progress: Callable[[float], None]) -> None:
         self.progress = progress
-        remaining = [[case for case in group if case in self.todo] for group in groups]
+        remaining = self.work.remaining(groups)
         with Pool(self.limits, self.baselines) as pool:
             for batch in batches(remaining) if not self.counts_only else [[c for g in remaining for c in g]]:
                 rows = self._count(pool, batch)
@@ -78,7 +78,7 @@ class Sweep:
         rows: dict[Case, Fields] = {}
         waiting: dict[Case | None, list[Case]] = {}
         settled: set[Case | None] = {None}
-        for case, outcome in pool.map(count_fields, list(dict.fromkeys(self._with_baselines(cases)))):
+        for case, outcome in pool.map(count_fields, list(self.work.with_baselines(cases))):
             settled.add(case)
             if isinstance(outcome, CaseFailure):
                 self._save(case, outcome.fields())
@@ -92,11 +92,10 @@ class Sweep:
                     if self.counts_only:
                         self._save(ready, rows[ready])
         return {
-            case: rows[case] for case in self._with_baselines(cases) if case in rows and self._fits(case, rows[case])
+            case: rows[case]
+            for case in self.work.with_baselines(cases)
+            if case in rows and self._fits(case, rows[case])
         }
-
-    def _with_baselines(self, cases: list[Case]) -> list[Case]:
-        return [each for case in cases for each in (self.baselines[case], case) if each]
 
     def _fits(self, case: Case, row: Fields) -> bool:
         if self.counts_only:

@@ -9,6 +9,7 @@ from framecost.errors import InputError, suggest
 from framecost.reports import cells
 
 Key = TypeVar("Key", bound=Hashable)
+Member = TypeVar("Member")
 
 INPUT = ("frames", "size", "batch", "classes")
 CONDITIONS = ("machine", "device", "threads", "dtype", "optimize", "mode", "fps", "video", "flow")
@@ -31,7 +32,7 @@ def value(record: Record, axis: str) -> Any:
     return option if isinstance(option, Hashable) else str(option)
 
 
-def group(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
+def group(records: Iterable[Member], key: Callable[[Member], Key]) -> dict[Key, list[Member]]:
     groups = defaultdict(list)
     for record in records:
         groups[key(record)].append(record)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from framecost.bench.gate.results import Finding, Gate, Grown
+from framecost.bench.gate.results import Finding, Gate, Grown, overall
 from framecost.bench.records import EXACT_METRICS, Record
 from framecost.reports import cells, provenance
 from framecost.reports.cells import exact, number
@@ -95,14 +95,6 @@ def remarks(records: Sequence[Record]) -> list[str]:
     return found
 
 
-def _title(gates: Sequence[Gate]) -> str:
-    if any(gate.fails() for gate in gates):
-        return "failed"
-    if not any(gate.compared() for gate in gates):
-        return "nothing was compared"
-    return "inconclusive" if any(g.verdict == "inconclusive" and not g.accepted for g in gates) else "passed"
-
-
 def _method(rows: Sequence[_Row]) -> str:
     record, gate = next((row for row in rows if row[1].time), rows[0])
     versions = record.machine.versions
@@ -132,7 +124,7 @@ def summary(records: Sequence[Record]) -> list[Block]:
     if any(gate.fails() and gate.verdict != "broke" for gate in gates):
         notes.append("If a change is intended, run the gate with --accept CASE.")
     return [
-        Heading(f"Speed gate: {_title(gates)}"),
+        Heading(f"Speed gate: {overall(gates)}"),
         f"The working tree against {base}: {tally}.",
         *overview(records),
         Bullets(notes),

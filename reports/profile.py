@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from framecost.bench.profiling.results import Part, Profile
 from framecost.bench.records import Record
 from framecost.reports import cells, provenance
+from framecost.reports.axes import group
 from framecost.reports.cells import number, share
 from framecost.reports.document import Block, Bullets, Heading, Table, table_of
 from framecost.reports.roofline import roofline
@@ -48,10 +49,7 @@ class Total:
 
 
 def totals(parts: Iterable[Part], name: Callable[[Part], str]) -> list[Total]:
-    groups: dict[str, list[Part]] = {}
-    for part in parts:
-        groups.setdefault(name(part), []).append(part)
-    return [Total(key, members) for key, members in groups.items()]
+    return [Total(key, members) for key, members in group(parts, name).items()]
 
 
 def _longest(rows: Iterable[Total]) -> list[Total]:

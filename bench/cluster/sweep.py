@@ -3,7 +3,8 @@
 import json
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 
 from framecost.bench.case import Case
@@ -80,13 +81,12 @@ class ClusterSweep:
             )
 
     def _submit(self, suite: Suite, groups: Sequence[list[Case]], work: Worklist, node: Node) -> list[str]:
-        remaining = [[case for case in group if case in work.todo] for group in groups]
-        jobs = jobs_of(remaining, _COUNTS_JOB if suite.counts_only else _USUAL_JOB)
+        jobs = jobs_of(work.remaining(groups), _COUNTS_JOB if suite.counts_only else _USUAL_JOB)
         if not jobs or work.place is None:
             return []
         array = self.arrays.new([[work.keys[case] for group in job for case in group] for job in jobs])
         tasks = [
-            Task(job, _with_baselines(job, work.baselines), suite, self.run, work.place, array / str(index))
+            Task(job, work.with_baselines(chain(*job)), suite, self.run, work.place, array / str(index))
             for index, job in enumerate(jobs)
         ]
         try:
@@ -118,7 +118,3 @@ class ClusterSweep:
 
     def job_names(self) -> list[str]:
         return sorted({task.parent.name for task in self.arrays.running})
-
-
-def _with_baselines(groups: Sequence[list[Case]], baselines: Mapping[Case, Case | None]) -> dict[Case, Case | None]:
-    return {each: baselines[each] for group in groups for case in group for each in (baselines[case], case) if each}

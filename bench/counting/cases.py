@@ -67,7 +67,7 @@ def count_fields(case: Case) -> dict[str, Any]:
     if case.optimize in ("compile", "tuned"):
         # These exist only once they have run, and shapes would give the plain model's bytes.
         fields["bytes_moved"] = None
-    if subject.examples and case.mode != "stream":
+    if subject.examples:
         fields["own_inputs"] = _shapes(subject.plain)
     return fields
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from framecost.bench.gate.matching import Match
 from framecost.bench.gate.pairs import Timed
-from framecost.bench.gate.results import Gate
+from framecost.bench.gate.results import overall
 from framecost.bench.records import EXACT_METRICS, Record
-from framecost.bench.timing.statistics import latency
+from framecost.bench.timing.statistics import latency, sample_fields
 from framecost.bench.workers.worker import CaseFailure
 
 _NO_OWN_CODE = "It imports no file of this repository, so both sides ran the same code."
@@ -57,8 +57,7 @@ def fields_of(match: Match, timed: Timed | None, *, accepted: bool, same_python:
     increases, gate = exact_increases(match), dict[str, Any]()
     if timed and timed.time and timed.memory and not timed.failures:
         fields |= _timing(timed, 1) | {"backend": {"clock": timed.clock}}
-        fields["samples_ms"] = [float(f"{sample:.6g}") for group in timed.samples_ms[1] for sample in group]
-        fields["samples_per_process"] = [len(group) for group in timed.samples_ms[1]]
+        fields |= sample_fields(timed.samples_ms[1])
         base |= {name: value for name, value in _timing(timed, 0).items() if name != "interval_ms"}
         gate = {"time": timed.time, "memory": timed.memory}
         increases += [name for name, finding in gate.items() if finding.verdict == "up"]
@@ -74,8 +73,5 @@ def fields_of(match: Match, timed: Timed | None, *, accepted: bool, same_python:
 
 
 def exit_status(records: Sequence[Record], *, fail_if_inconclusive: bool) -> int:
-    gates: list[Gate] = [record.gate for record in records if record.gate]
-    if any(gate.fails() for gate in gates):
-        return 1
-    undecided = any(gate.verdict == "inconclusive" and not gate.accepted for gate in gates)
-    return 3 if not any(gate.compared() for gate in gates) or (fail_if_inconclusive and undecided) else 0
+    statuses = {"failed": 1, "nothing was compared": 3, "inconclusive": 3 if fail_if_inconclusive else 0, "passed": 0}
+    return statuses[overall([record.gate for record in records if record.gate])]

@@ -18,7 +18,6 @@ from framecost.bench.timing.statistics import trimmed_mean
 from framecost.bench.workers.worker import CaseFailure
 
 _PAIR_S = 0.7
-_FEWEST_TURNS = 2
 _FEWEST_PAIRS = 2
 # A process's size moves by a few MB whatever it runs, which must not read as a tiny model doubling.
 _MEMORY_FLOOR_MB = 20.0
@@ -86,7 +85,8 @@ class Pair:
         turns, start = [], time.monotonic()
         for answers in self.alternate(number, "take_turn", timed.case.threads):
             turns.append(answers)
-            if len(turns) >= _FEWEST_TURNS and len(turns) % 2 == 0 and time.monotonic() - start > _PAIR_S:
+            # An even number, so that each side has gone first as often.
+            if len(turns) % 2 == 0 and time.monotonic() - start > _PAIR_S:
                 break
         peaks = [self._call(side, "peak_memory_mb") for side in self.sides]
         timed.time_logs[-1].append(trimmed_mean(np.log([median(head) / median(base) for base, head in turns])))

@@ -1,5 +1,6 @@
 """What a gate adds to a record."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel
@@ -42,3 +43,11 @@ class Gate(BaseModel):
 
     def compared(self) -> bool:
         return self.verdict not in ("new", "vanished", "broke", "unsupported")
+
+
+def overall(gates: Sequence[Gate]) -> Literal["failed", "nothing was compared", "inconclusive", "passed"]:
+    if any(gate.fails() for gate in gates):
+        return "failed"
+    if not any(gate.compared() for gate in gates):
+        return "nothing was compared"
+    return "inconclusive" if any(g.verdict == "inconclusive" and not g.accepted for g in gates) else "passed"

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from framecost.bench.suite import Amount, Axis, Suite
-from framecost.bench.suite_files import overlaid, read_toml, snake_keys, validated
+from framecost.bench.suite_files import from_file, from_options, overlaid, read_toml, snake_keys, validated
 from framecost.errors import InputError
 
 SECONDS_PER_CASE = 120
@@ -73,7 +73,7 @@ class Sources:
         def within(path: Path) -> Path:
             return tree / path.relative_to(self.root) if tree and path.is_relative_to(self.root) else path
 
-        options = validated(Settings, {k: v for k, v in self.given.items() if v not in (None, [], {})}, "--{}")
+        options = from_options(Settings, self.given)
         project, file = Settings(), self.project_file()
         if file and within(file).is_file():
             table = _gate_table(within(file))
@@ -87,8 +87,8 @@ class Sources:
         folder = self.folder if names_its_own else home
         settings = project
         if path := options.suite or project.suite:
-            values = snake_keys(read_toml(within(Path(os.path.abspath(folder / path)))), path)  # noqa: PTH100
-            settings = overlaid(settings, validated(Suite, values, f"{path}: {{}}"))
+            suite = from_file(within(Path(os.path.abspath(folder / path))), path)  # noqa: PTH100
+            settings = overlaid(settings, suite)
         settings = overlaid(settings, options)
         python = options.base_python or (project.base_python and home / project.base_python.expanduser())
         changes = {"base_python": python, "exact_only": settings.exact_only or settings.counts_only}

@@ -12,7 +12,7 @@ from framecost.bench.profiling.results import Ceilings, Part, Profile
 from framecost.bench.profiling.traffic import Place, Traffic, kind_of, traffic_of
 from framecost.bench.timing import contestant
 from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.statistics import latency
+from framecost.bench.timing.statistics import latency, sample_fields
 
 _MOST_PASSES = 200
 _SHORT_GAP_MS = 1.0
@@ -96,8 +96,7 @@ def profile_fields(case: Case, effort: Effort, trace: Path | None) -> dict[str, 
     return facts | {
         "latency_ms": latency_ms,
         "interval_ms": interval_ms,
-        "samples_ms": [float(f"{sample:.6g}") for samples in plain for sample in samples],
-        "samples_per_process": [sum(map(len, plain))],
+        **sample_fields([[sample for samples in plain for sample in samples]]),
         "flow_ms": contestant.time_flow(),
         "movement_ms": sum(part.ms for part in parts if part.kind == "movement" and part.calls),
         "conversion_ms": sum(part.ms for part in parts if part.kind == "movement" and not part.calls),

@@ -1,5 +1,7 @@
 """Time a module in the caller's process."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,21 +30,25 @@ class Latency:
     samples_ms: list[float] = field(repr=False)
 
 
-def settle_in_place() -> None:
-    """Freeing one large block settles glibc's thresholds as in a worker. Until then, chance decides whether
-    each call faults its pages in anew, which is a tenth of a small ResNet's time."""
+@contextmanager
+def ready_to_time(call: Call) -> Iterator[Callable[[], None]]:
+    """The caller's module in eval mode and without gradients. Yields a function that waits for its devices."""
+    # Freeing one large block settles glibc's thresholds as in a worker. Until then, chance decides whether
+    # each call faults its pages in anew, which is a tenth of a small ResNet's time.
     torch.empty(_LARGE_BLOCK_BYTES, dtype=torch.uint8)
+    inputs = tensors_in((call.args, call.kwargs))
+    with borrowed(call.module, restore_values=True, inputs=inputs), torch.no_grad():
+        devices = {tensor.device for tensor in (*tensors_of(call.module), *inputs)}
+        if any(device.type == "meta" for device in devices):
+            raise InputError("Meta tensors compute nothing, so there is nothing to time. Use a real device.")
+        yield synchroniser(devices)
 
 
 def measure(module: nn.Module, /, *args: Any, **kwargs: Any) -> Latency:
     """Time `module(*args, **kwargs)` in eval mode, without gradients, on torch's current threads."""
-    settle_in_place()
-    inputs = tensors_in((args, kwargs))
-    with borrowed(module, restore_values=True, inputs=inputs), torch.no_grad():
-        devices = {tensor.device for tensor in (*tensors_of(module), *inputs)}
-        if any(device.type == "meta" for device in devices):
-            raise InputError("Meta tensors compute nothing, so there is nothing to time. Use a real device.")
-        sampler = Sampler(Call(module, args, kwargs), synchroniser(devices))
+    call = Call(module, args, kwargs)
+    with ready_to_time(call) as synchronise:
+        sampler = Sampler(call, synchronise)
         sampler.warm_up()
         stretches = [sampler.samples_ms(_STRETCH_S) for _ in range(_STRETCHES)]
     return Latency(*latency(stretches), [sample for stretch in stretches for sample in stretch])

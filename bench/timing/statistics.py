@@ -1,6 +1,7 @@
 """Estimates with 95% intervals. A group is one process's samples: calls within it are not independent."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,12 @@ def latency(groups: Groups) -> tuple[float, Interval]:
     median = float(np.median(np.concatenate(groups)))
     margin = _margin([np.log(np.median(group)) for group in groups])
     return median, (median / margin, median * margin)
+
+
+def sample_fields(groups: Groups) -> dict[str, Any]:
+    """The raw samples as a record stores them."""
+    samples = [float(f"{sample:.6g}") for group in groups for sample in group]
+    return {"samples_ms": samples, "samples_per_process": [len(group) for group in groups]}
 
 
 def ratio(groups: Groups, baseline: Groups) -> tuple[float, Interval]:

@@ -56,8 +56,7 @@ class Timings:
             "latency_ms": latency,
             "interval_ms": interval,
             "p90_ms": float(np.percentile(np.concatenate(groups), 90)),
-            "samples_ms": [float(f"{sample:.6g}") for group in groups for sample in group],
-            "samples_per_process": [len(group) for group in groups],
+            **statistics.sample_fields(groups),
             "noisy": not self.within(precision, baseline),
             "flow_ms": median(flow) if flow else None,
             # These are short, so one stall would be most of a pass.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from framecost.bench.borrowing import borrowed, tensors_of
+from framecost.bench.borrowing import tensors_of
 from framecost.bench.call import Call
 from framecost.bench.counting.counter import count
 from framecost.bench.examples import Examples
@@ -13,8 +13,7 @@ from framecost.bench.machine import describe_machine
 from framecost.bench.privacy import without_paths
 from framecost.bench.records import Record, Run
 from framecost.bench.structures import tensors_in
-from framecost.bench.timing.measure import settle_in_place
-from framecost.bench.timing.sampler import synchroniser
+from framecost.bench.timing.measure import ready_to_time
 from framecost.errors import InputError
 
 
@@ -23,32 +22,29 @@ def benchmark_call(
 ) -> Any:
     if not isinstance(module, nn.Module):
         raise InputError(f"benchmark_module takes an nn.Module and its inputs, not {type(module).__name__}.")
-    call, inputs = Call(module, args, kwargs), tensors_in((args, kwargs))
-    tensors = [*inputs, *tensors_of(module)]
-    if any(tensor.is_meta for tensor in tensors):
-        raise InputError("Meta tensors compute nothing, so there is nothing to time. Use a real device.")
-    record = _counted(name, run, call, tensors)
-    shapes = record.own_inputs or [[]]
-    benchmark.extra_info.update(
-        record.model_dump(include={"params", "macs", "bytes_moved"}),
-        shape=shapes[0] if len(shapes) == 1 else shapes,
-        framecost=without_paths(record.model_dump(mode="json", exclude_none=True)),
-    )
-    synchronise = synchroniser(tensor.device for tensor in tensors)
+    call = Call(module, args, kwargs)
+    with ready_to_time(call) as synchronise:
+        record = _counted(name, run, call)
+        shapes = record.own_inputs or [[]]
+        benchmark.extra_info.update(
+            record.model_dump(include={"params", "macs", "bytes_moved"}),
+            shape=shapes[0] if len(shapes) == 1 else shapes,
+            framecost=without_paths(record.model_dump(mode="json", exclude_none=True)),
+        )
 
-    def finished_call() -> Any:
-        output = call()
-        synchronise()
-        return output
+        def finished_call() -> Any:
+            output = call()
+            synchronise()
+            return output
 
-    settle_in_place()
-    with borrowed(module, restore_values=True, inputs=inputs), torch.no_grad():
         # pytest-benchmark would take the first, slow call for a typical one.
         finished_call()
         return benchmark(finished_call)
 
 
-def _counted(name: str, run: Run, call: Call, tensors: list[torch.Tensor]) -> Record:
+def _counted(name: str, run: Run, call: Call) -> Record:
+    inputs = tensors_in((call.args, call.kwargs))
+    tensors = [*inputs, *tensors_of(call.module)]
     cost = count(call.module, *call.args, **call.kwargs)
     batch, _, frames, size, _ = Examples(call, None, 1).clip_shape() or (1, 0, 1, 1, 0)
     device = next((tensor.device.type for tensor in tensors if tensor.device.type != "cpu"), "cpu")
@@ -61,7 +57,7 @@ def _counted(name: str, run: Run, call: Call, tensors: list[torch.Tensor]) -> Re
         device=device,
         threads=torch.get_num_threads(),
         dtype=str(dtype).removeprefix("torch."),
-        own_inputs=[list(tensor.shape) for tensor in tensors_in((call.args, call.kwargs))],
+        own_inputs=[list(tensor.shape) for tensor in inputs],
         params=cost.params,
         macs=cost.macs,
         bytes_moved=cost.bytes_moved,

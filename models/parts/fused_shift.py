@@ -8,11 +8,6 @@ from torch import Tensor, nn
 from framecost.models.parts.shifts import TemporalShift, frames_of, is_being_recorded
 
 
-def _matrices(x: Tensor) -> Tensor:
-    """(N, C, H, W) as N matrices of (C, H*W), in either memory format, without a copy."""
-    return x.flatten(2)
-
-
 def _is_channels_last(x: Tensor) -> bool:
     return x.stride(1) == 1 and x.is_contiguous(memory_format=torch.channels_last)
 
@@ -24,7 +19,7 @@ def _product(weight: Tensor, x: Tensor, bias: Tensor | None, *, channels_last: b
         rows = x.permute(0, 2, 3, 1).flatten(0, 2)
         product = rows @ weight.T if bias is None else torch.addmm(bias, rows, weight.T)
         return product.view(frames, height, width, -1).permute(0, 3, 1, 2)
-    factors = weight.expand(frames, -1, -1), _matrices(x)
+    factors = weight.expand(frames, -1, -1), x.flatten(2)
     product = torch.bmm(*factors) if bias is None else torch.baddbmm(bias[:, None], *factors)
     return product.view(frames, -1, height, width)
 
@@ -36,7 +31,7 @@ def _add_product(total: Tensor, weight: Tensor, x: Tensor, *, channels_last: boo
     if channels_last:
         total.permute(0, 2, 3, 1).view(-1, total.shape[1]).addmm_(x.permute(0, 2, 3, 1).flatten(0, 2), weight.T)
     else:
-        total.view(*total.shape[:2], -1).baddbmm_(weight.expand(len(x), -1, -1), _matrices(x))
+        total.view(*total.shape[:2], -1).baddbmm_(weight.expand(len(x), -1, -1), x.flatten(2))
 
 
 class FusedShift(TemporalShift):

@@ -74,6 +74,5 @@ def use_winograd(layer: nn.Module, shape: torch.Size | None) -> bool:
     wide = min(layer.in_channels, layer.out_channels) >= _FEWEST_CHANNELS
     if geometry != ((3, 3), (1, 1), (1, 1), (1, 1), 1) or not wide or work < _LEAST_WORK:
         return False
-    vars(layer)["_packed"] = None
     layer.__class__ = WinogradConv
     return True

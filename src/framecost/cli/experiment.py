@@ -74,7 +74,6 @@ def experiment(
         else:
             progress("Running", 0)
             records = article_records(name, seed, describe_run(f"experiment {name}", ""))
-    folder.mkdir(parents=True, exist_ok=True)
     write_records(folder, records)
     if as_json:
         print_json([_row(record) for record in records])

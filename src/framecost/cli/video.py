@@ -94,7 +94,6 @@ def video(
                 progress("Timing", len(records) / len(files))
     finally:
         if records:
-            folder.mkdir(parents=True, exist_ok=True)
             write_records(folder, records)
     if as_json and files == [file]:
         print_json(records[0].model_dump())
