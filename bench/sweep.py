@@ -123,9 +123,9 @@ class Sweep:
     def _probe(self, pool: Pool, rows: dict[Case, Fields]) -> None:
         """A stream that keeps up is of little use if it cannot see order."""
         for case, outcome in pool.map(find_order, [c for c in rows if c.mode == "stream" and c in self.todo]):
-            rows[case] |= (
-                {"notes": [f"It could not be probed. {outcome.cause}"]} if isinstance(outcome, CaseFailure) else outcome
-            )
+            if isinstance(outcome, CaseFailure):
+                outcome = {"notes": [*rows[case].get("notes", []), f"It could not be probed. {outcome.cause}"]}
+            rows[case] |= outcome
 
     def _time(self, rows: dict[Case, Fields]) -> None:
         timeable = {c: self.baselines[c] if self.baselines[c] in rows else None for c in rows if c in self.todo}

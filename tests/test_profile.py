@@ -2,10 +2,17 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import record, write
+from torch import nn
 
+from framecost.bench.call import Call
 from framecost.bench.case import Case
+from framecost.bench.profiling import ceilings, profiler
 from framecost.bench.profiling.conversions import reorders_in
+from framecost.bench.profiling.results import Ceilings
+from framecost.bench.profiling.timeline import PYTHON
+from framecost.bench.profiling.traffic import traffic_of
 from framecost.bench.table import shift_variants
 from framecost.reports.markdown import render
 from framecost.reports.movement import movement
@@ -74,3 +81,30 @@ def test_the_movement_study_varies_what_was_not_set():
     timed = {"latency_ratio": 1.06, "ratio_interval": (1.04, 1.08), "default_options": {"fraction": 0.25}}
     report = render(movement([record("shift", "movement", options={"shift": "inplace"}, **timed)]))
     assert "+6.0% (+4.0 to +8.0)" in report
+
+
+def test_the_lower_bound_is_the_slower_of_arithmetic_and_copying():
+    traffic = traffic_of(Call(nn.Sequential(nn.Linear(100, 100, bias=False), nn.ReLU()), (torch.ones(50, 100),), {}))
+    limits = Ceilings(gmacs_per_s={"float32": 1}, cached_gb_per_s=10, memory_gb_per_s=2, cache_bytes=50_000)
+    small_cache = limits.model_copy(update={"cache_bytes": 1})
+    # 500,000 macs at 1 G a second, then 20,000 bytes in and 20,000 out at 10 or at 2 GB a second.
+    for machine, expected_ms in ((limits, [0.5, 0.004]), (small_cache, [0.5, 0.02])):
+        assert [part.bound_ms for part in profiler._parts(traffic, {}, machine, "float32")] == pytest.approx(
+            expected_ms
+        )
+
+
+def test_the_profilers_cost_comes_out_of_short_gaps_and_never_out_of_operators():
+    times = {("a", "aten::convolution"): 10.0, ("a", PYTHON): 0.5, ("b", PYTHON): 31.0}
+    profiler._discount_the_profiler(times, latency_ms=35)
+    assert list(times.values()) == [10, 0, 30]
+    profiler._split_conversions(times, {"a": 4})
+    assert (times["a", "aten::convolution"], times["a", "conversion inside aten::convolution"]) == (6, 4)
+
+
+def test_ceilings_on_a_fake_clock(monkeypatch):
+    monkeypatch.setattr(ceilings, "_seconds", lambda *args, **kwargs: 0.001)
+    monkeypatch.setattr(ceilings, "_fastest_product", lambda dtype, device: (100**3, None))
+    assert ceilings.product_gmacs_per_s("float32", "cpu") == pytest.approx(1)
+    # Out of a 1 MB cache: 4 MB read and 4 MB written in a millisecond.
+    assert ceilings.copy_rates(10**6, "cpu")[1] == pytest.approx(8)

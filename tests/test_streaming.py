@@ -7,8 +7,10 @@ from helpers import write
 
 import framecost
 from framecost.bench import tuned
-from framecost.bench.timing.live import on_the_clock
+from framecost.bench.timing.contestant import Turn
+from framecost.bench.timing.live import Arrivals, on_the_clock
 from framecost.bench.timing.sampler import Sampler
+from framecost.bench.timing.timings import Timings
 
 CAUSAL = {"causal": True, "backbone": "resnet50"}
 STATEFUL = [
@@ -72,6 +74,18 @@ def test_frames_on_a_fake_clock(costs_ms, delays_ms, missed):
     sampler = Sampler(lambda: wait(next(costs) / 1000), lambda: None, lambda: now[0])
     _, arrivals = on_the_clock(sampler, 10, 0.5, wait)
     assert (arrivals.delays_ms, arrivals.arrived, arrivals.missed) == (pytest.approx(delays_ms), 5, missed)
+
+
+def test_p99_runs_from_arrival_and_the_frame_rate_from_the_mean_time():
+    # Of the delays 0 to 100, the 99th percentile is 99. Frames that take 10 and 30 ms come 50 to a second.
+    turn = Turn([10.0, 30.0], 0, None, arrivals=Arrivals(list(range(101)), arrived=110, missed=9))
+    fields = Timings([[[turn]], [[turn]]], [1.0], facts={"stream_method": "state"}).fields(0.05, None, None)
+    assert [fields[key] for key in ("p99_ms", "sustainable_fps", "frames_arrived", "frames_missed")] == [
+        99,
+        50,
+        220,
+        18,
+    ]
 
 
 NETS = """
