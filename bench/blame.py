@@ -1,7 +1,5 @@
 """Turn an exception inside a model into a message that shows the user's own line."""
 
-import inspect
-import sysconfig
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,28 +7,17 @@ from pathlib import Path
 
 import torch
 
+from framecost.bench.ownership import is_users
 from framecost.errors import InputError, UnsupportedError
 
 _LONGEST_CAUSE = 400
-
-
-def is_users(filename: str) -> bool:
-    ours = Path(inspect.getfile(InputError)).parent
-    homes = [
-        Path(sysconfig.get_path("stdlib")),
-        ours,
-        *(path.resolve() for path in ours.iterdir() if path.is_symlink()),
-    ]
-    path = Path(filename)
-    installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return path.is_absolute() and not installed and not any(path.is_relative_to(home) for home in homes)
 
 
 def describe(error: BaseException) -> str:
     """The cause on one line, after the last line of the user's code that led to it."""
     cause = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_CAUSE].rstrip(".: ")
     cause = ". ".join([cause, *(note.rstrip(".") for note in getattr(error, "__notes__", []))])
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(Path(frame.filename))]
     if not own:
         return f"{cause}."
     return f"{Path(own[-1].filename).name}, line {own[-1].lineno}, `{own[-1].line}`: {cause}."

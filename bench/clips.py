@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from framecost.bench.case import Case
 from framecost.bench.video.pictures import Picture
 from framecost.bench.video.preparing import centre_square, to_input
-from framecost.bench.video.reading import Sampler, sample
+from framecost.bench.video.reading import FrameSampler, sample
 
 DRIFT_PIXELS = (1, 2)
 _GRAIN_PIXELS = 8
@@ -31,7 +31,7 @@ def drifting_texture(batch: int, frames: int, size: int) -> Tensor:
 def clip_of(case: Case) -> Tensor:
     if case.video is None:
         return drifting_texture(case.batch, case.frames, case.size)
-    sampled = sample(Path(case.video), Sampler(case.frames), partial(centre_square, size=case.size), case.threads)
+    sampled = sample(Path(case.video), FrameSampler(case.frames), partial(centre_square, size=case.size), case.threads)
     pictures = np.stack([sampled.pictures[index] for index in sampled.indices[0]])
     return to_input(pictures[None], "cpu", "float32").repeat(case.batch, 1, 1, 1, 1)
 
@@ -39,7 +39,7 @@ def clip_of(case: Case) -> Tensor:
 def camera_frames(case: Case) -> list[Picture]:
     """A few frames as a camera would deliver them."""
     if case.video:
-        return list(sample(Path(case.video), Sampler(_CAMERA_FRAMES), lambda picture: picture).pictures.values())
+        return list(sample(Path(case.video), FrameSampler(_CAMERA_FRAMES), lambda picture: picture).pictures.values())
     height, width = CAMERA
     texture = drifting_texture(1, 1, height // _CAMERA_ZOOM)[0, :, 0].permute(1, 2, 0)
     picture = cv2.resize((50 * texture + 128).clamp(0, 255).byte().contiguous().numpy(), (width, height))

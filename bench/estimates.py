@@ -1,6 +1,6 @@
 """What a sweep would take, without running it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -8,11 +8,11 @@ from framecost.bench.case import Case
 from framecost.bench.counting.cases import count_case, count_fields
 from framecost.bench.machine import memory_limit_mb
 from framecost.bench.privacy import without_paths
+from framecost.bench.stages import reference_case
 from framecost.bench.subject import build
-from framecost.bench.sweep import reference_case
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.measure import measure
-from framecost.bench.workers.pool import Pool
+from framecost.bench.workers.pool import Pool, Progress
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 
 # A warm-up, two turns, and a share of the movement passes and of fvcore's trace.
@@ -27,15 +27,10 @@ def _macs_per_second(case: Case) -> float:
     return count_case(case).macs / measure(call.module, *call.args).latency_ms * 1000
 
 
-def estimate(
-    cases: Sequence[Case], effort: Effort | None, limits: Limits, progress: Callable[[float], None]
-) -> list[dict[str, Any]]:
+def estimate(cases: Sequence[Case], effort: Effort | None, limits: Limits, progress: Progress) -> list[dict[str, Any]]:
     """Times assume the rate of a small ResNet on this machine. `effort` is None for counts only."""
-    counts = {}
     with Pool(limits, cases) as pool:
-        for case, outcome in pool.map(count_fields, cases):
-            counts[case] = outcome
-            progress(len(counts) / len(cases))
+        counts = dict(pool.map(count_fields, cases, progress))
 
     @cache
     def rate(device: str, threads: int) -> float:

@@ -12,9 +12,9 @@ from pathlib import Path
 from socket import gethostname
 from typing import Any
 
-from framecost.bench.blame import is_users
 from framecost.bench.case import Case
 from framecost.bench.machine import describe_machine
+from framecost.bench.ownership import is_users
 from framecost.models.registry import lookup
 
 _LARGEST_HASHED_BYTES = 10_000_000
@@ -49,7 +49,7 @@ def files_used() -> Iterator[set[Path]]:
         yield used
     finally:
         read = (Path(name).absolute() for name in list(opened) if not name.startswith(("/proc/", "/sys/", "/dev/")))
-        used.update(path for path in read if is_users(str(path)) and path.suffix != ".pyc")
+        used.update(path for path in read if is_users(path) and path.suffix != ".pyc")
         used.update(_files_of(set(sys.modules) - known))
 
 

@@ -179,6 +179,13 @@ class Record(Case):
     def case(self) -> Case:
         return Case(**{name: getattr(self, name) for name in Case.model_fields})
 
+    def with_flow(self, ms: float) -> float:
+        """A time of the network's, with that of any optical flow."""
+        return ms + (self.flow_ms or 0)
+
+    def is_reconstruction(self) -> bool:
+        return self.published is not None and not self.published.checked_against
+
     @computed_field  # type: ignore[prop-decorator]
     @property
     def patches(self) -> int | None:

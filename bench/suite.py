@@ -8,7 +8,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from framecost.bench.workers.worker import Limits
 from framecost.errors import InputError
-from framecost.limits import LARGEST_BATCH, LARGEST_SIZE, MOST_CASES, MOST_CLASSES, MOST_FRAMES, MOST_THREADS
+from framecost.limits import (
+    LARGEST_BATCH,
+    LARGEST_SIZE,
+    MOST_CASES,
+    MOST_CLASSES,
+    MOST_FRAMES,
+    MOST_PATCHES,
+    MOST_THREADS,
+)
 
 Item = TypeVar("Item")
 _MEGABYTES = {"": 1, "mb": 1, "m": 1, "gb": 1000, "g": 1000, "mib": 1.048576, "gib": 1073.741824}
@@ -82,7 +90,7 @@ class Suite(Node):
     models: Axis[str] | None = None
     frames: Axis[Annotated[Count, Field(le=MOST_FRAMES)]] | None = None
     size: Axis[Annotated[Count, Field(le=LARGEST_SIZE)]] | None = None
-    patches: Axis[Annotated[Count, Field(le=(LARGEST_SIZE // 16) ** 2)]] | None = None
+    patches: Axis[Annotated[Count, Field(le=MOST_PATCHES)]] | None = None
     batch: Axis[Annotated[Count, Field(le=LARGEST_BATCH)]] | None = None
     classes: Axis[Annotated[Count, Field(le=MOST_CLASSES)]] | None = None
     backbone: Axis[str] | None = None

@@ -1,38 +1,31 @@
 """Measure a sweep's cases, saving each record as it completes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from framecost.bench.case import Case
-from framecost.bench.counting.cases import count_fields, extra_fields, fvcore_fields
+from framecost.bench.counting.cases import count_fields, extra_fields
 from framecost.bench.fingerprint import code_of
 from framecost.bench.journal import Journal
-from framecost.bench.machine import memory_limit_mb, usable_cores
-from framecost.bench.probing.search import find_order
+from framecost.bench.machine import memory_limit_mb
+from framecost.bench.probing.search import order_fields
 from framecost.bench.recording import make_record
 from framecost.bench.records import Run
 from framecost.bench.resuming import Worklist
+from framecost.bench.stages import Rows, plan_rounds, probe_cases, trace_cases
 from framecost.bench.timing.effort import EFFORTS
-from framecost.bench.timing.rounds import Round
-from framecost.bench.timing.schedule import rounds_of
-from framecost.bench.workers.pool import Fields, Pool
-from framecost.bench.workers.worker import CaseFailure, Limits, Worker
+from framecost.bench.workers.pool import Fields, Pool, Progress, silent
+from framecost.bench.workers.worker import CaseFailure, Limits
 
 # Small rounds lose little to an interruption; a group of models on one input may make one larger.
 _USUAL_ROUND, _LARGEST_ROUND = 8, 16
-_REFERENCE_THREADS = 4
-
-
-def reference_case(device: str) -> Case:
-    """Timed in every round, to show the machine's drift. `classes` keeps it apart from anyone's own case."""
-    threads = min(usable_cores(), _REFERENCE_THREADS)
-    return Case(model="pool-avg", backbone="resnet18", frames=2, size=112, classes=11, device=device, threads=threads)
 
 
 def batches(groups: Sequence[Sequence[Case]]) -> Iterator[list[Case]]:
     """Cases to time together. A group is split only if it is too large for a round."""
     batch: list[Case] = []
-    for group in groups:
+    # A sweep that fits in one round needs no correction for drift.
+    for group in groups if sum(map(len, groups)) > _LARGEST_ROUND else [list(chain(*groups))]:
         for start in range(0, len(group), _LARGEST_ROUND):
             part = group[start : start + _LARGEST_ROUND]
             if batch and len(batch) + len(part) > _USUAL_ROUND:
@@ -48,19 +41,20 @@ class Sweep:
         self.work, self.journal, self.run, self.limits = work, journal, run, limits
         self.baselines, self.todo, self.counts_only = work.baselines, work.todo, work.manner == "counts"
         self.rounds = journal.last_round
-        self.progress: Callable[[float], None] = lambda share: None
+        self.progress: Progress = silent
 
-    def measure(self, groups: Sequence[Sequence[Case]], progress: Callable[[float], None]) -> None:
+    def measure(self, groups: Sequence[Sequence[Case]], progress: Progress = silent) -> None:
         self.progress = progress
         remaining = self.work.remaining(groups)
         with Pool(self.limits, self.baselines) as pool:
-            for batch in batches(remaining) if not self.counts_only else [[c for g in remaining for c in g]]:
+            for batch in batches(remaining) if not self.counts_only else [list(chain(*remaining))]:
                 rows = self._count(pool, batch)
                 if not self.counts_only:
-                    self._trace(pool, rows)
-                    self._probe(pool, rows)
+                    due = [case for case in rows if case in self.todo]
+                    trace_cases(pool, rows, due)
+                    probe_cases(pool, rows, list(filter(self._needs_order, due)), order_fields)
                     pool.free_accelerators()
-                    self._time(rows)
+                    self._time(rows, due)
 
     def _save(self, case: Case, fields: Fields) -> None:
         if case in self.todo:
@@ -73,9 +67,9 @@ class Sweep:
             self.todo.remove(case)
             self.progress(1 - len(self.todo) / len(self.baselines))
 
-    def _count(self, pool: Pool, cases: list[Case]) -> dict[Case, Fields]:
+    def _count(self, pool: Pool, cases: list[Case]) -> Rows:
         """The cases and baselines that could be counted. What needs no timing is saved."""
-        rows: dict[Case, Fields] = {}
+        rows: Rows = {}
         waiting: dict[Case | None, list[Case]] = {}
         settled: set[Case | None] = {None}
         for case, outcome in pool.map(count_fields, list(self.work.with_baselines(cases))):
@@ -106,43 +100,19 @@ class Sweep:
             self._save(case, row | CaseFailure("out-of-memory", cause).fields())
         return bool(need <= limit)
 
-    def _trace(self, pool: Pool, rows: dict[Case, Fields]) -> None:
-        """fvcore counts the plain forward pass, so one trace serves all the ways of running it."""
-        plain = {
-            case: case.but(optimize="none", dtype="float32", threads=1)
-            for case in rows
-            if case.mode == "inference" and case in self.todo
-        }
-        traced = dict(pool.map(fvcore_fields, list(dict.fromkeys(plain.values()))))
-        for case, twin in plain.items():
-            outcome = traced[twin]
-            if isinstance(outcome, CaseFailure):
-                outcome = {"notes": [f"fvcore could not trace it. {outcome.cause}"]}
-            rows[case] |= outcome
+    def _needs_order(self, case: Case) -> bool:
+        """A model that keeps up, or that fits a budget, is of little use if it cannot see order."""
+        return case.mode == "stream" or bool(self.run.budget_ms or self.run.budget_mb)
 
-    def _probe(self, pool: Pool, rows: dict[Case, Fields]) -> None:
-        """A stream that keeps up is of little use if it cannot see order."""
-        for case, outcome in pool.map(find_order, [c for c in rows if c.mode == "stream" and c in self.todo]):
-            if isinstance(outcome, CaseFailure):
-                outcome = {"notes": [*rows[case].get("notes", []), f"It could not be probed. {outcome.cause}"]}
-            rows[case] |= outcome
+    def _time(self, rows: Rows, due: Sequence[Case]) -> None:
+        def save(case: Case, fields: Fields) -> None:
+            if case in rows:
+                self._save(case, rows[case] | fields | {"round": self.rounds})
 
-    def _time(self, rows: dict[Case, Fields]) -> None:
-        timeable = {c: self.baselines[c] if self.baselines[c] in rows else None for c in rows if c in self.todo}
-        estimates = {case: row["estimated_memory_mb"] for case, row in rows.items()}
-        for cases in rounds_of(timeable, estimates, _LARGEST_ROUND + 1):
+        baselines, effort = {case: self.baselines[case] for case in due}, EFFORTS[self.run.effort]
+        rounds = plan_rounds(rows, baselines, effort, self.limits, most_cases=_LARGEST_ROUND + 1, with_reference=True)
+        for cases, timing in rounds:
             self.rounds += 1
-            reference = reference_case(cases[0].device)
-
-            def save(case: Case, fields: Fields) -> None:
-                if case in rows:
-                    self._save(case, rows[case] | fields | {"round": self.rounds})
-
-            start = partial(self._start_worker, reference)
-            timed = Round({c: timeable[c] for c in cases}, EFFORTS[self.run.effort], start, reference=reference)
-            for case, fields in timed.run(on_failure=lambda case, failure: save(case, failure.fields())).items():
-                if case in cases:
-                    save(case, fields)
-
-    def _start_worker(self, reference: Case, case: Case) -> Worker:
-        return Worker(case.threads, Limits() if case == reference else self.limits, case.device)
+            timed = timing.run(on_failure=lambda case, failure: save(case, failure.fields()))
+            for case in cases:
+                save(case, timed[case])

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import av
 import numpy as np
 
-from framecost.bench.video.reading import Sampler, sample
+from framecost.bench.video.reading import FrameSampler, sample
 
 RATE, GROUP = 30, 250
 
@@ -38,7 +38,7 @@ def make(folder):
 
 
 def some(path):
-    return sample(path, Sampler(8, "segments"), lambda picture: picture, threads=2)
+    return sample(path, FrameSampler(8, "segments"), lambda picture: picture, threads=2)
 
 
 def everything(path):

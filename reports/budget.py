@@ -9,8 +9,10 @@ from framecost.reports.document import Table
 
 
 def budget_table(records: Sequence[Record], axes: Axes, most_ms: float | None, most_mb: float | None) -> Table:
+    probed = any(record.order for record in records)
+
     def total_ms(record: Record) -> float:
-        return (record.latency_ms or 0) + (record.flow_ms or 0)
+        return record.with_flow(record.latency_ms or 0)
 
     def obstacle(record: Record) -> str | None:
         if record.latency_ms is None:
@@ -25,16 +27,17 @@ def budget_table(records: Sequence[Record], axes: Axes, most_ms: float | None, m
         best = next((record for record in reversed(members) if not obstacle(record)), None)
         beyond = next((record for record in members if not best or record.frames > best.frames), None)
         limit = f"T={beyond.frames}: {obstacle(beyond)}" if beyond else "no larger T was measured"
+        order = [cells.exact((best or members[0]).order)] if probed else []
         if best is None:
-            return [name, "none", cells.MISSING, cells.MISSING, limit]
-        close = most_ms and best.interval_ms and best.interval_ms[1] + (best.flow_ms or 0) > most_ms
+            return [name, "none", cells.MISSING, cells.MISSING, *order, limit]
+        close = most_ms and best.interval_ms and best.with_flow(best.interval_ms[1]) > most_ms
         time = cells.number(total_ms(best)) + (" (close)" if close else "")
-        return [name, str(best.frames), time, cells.number(best.peak_memory_mb), limit]
+        return [name, str(best.frames), time, cells.number(best.peak_memory_mb), *order, limit]
 
     limits = [f"{amount:g} {unit}" for amount, unit in ((most_ms, "ms"), (most_mb, "MB")) if amount]
     return Table(
         "budget",
-        ["Model", "Largest T", "Latency (ms)", "Peak memory (MB)", "Next"],
+        ["Model", "Largest T", "Latency (ms)", "Peak memory (MB)", *(["Order"] if probed else []), "Next"],
         [row(name, members) for name, members in axes.series(records, "frames").items()],
         f"The largest measured T within {' and '.join(limits)}, by the median latency with any optical flow. "
         "Close: the interval reaches past the budget.",

@@ -51,10 +51,18 @@ def label(record: Record) -> str:
     return f"{record.model} ({settings(record.options)})" if record.options else record.model
 
 
+def at_least(record: Record) -> str:
+    """The mark of macs that are a lower bound."""
+    return "≥" if record.uncounted else ""
+
+
+def published_label(record: Record) -> str:
+    return label(record) + (" †" if record.is_reconstruction() else "")
+
+
 def gmacs(record: Record) -> str:
-    """A lower bound is marked as one."""
     raft = f" + {number(record.flow_macs, 1e9, digits=4)} flow" if record.flow_macs else ""
-    return ("≥" if record.uncounted else "") + number(record.macs, 1e9, digits=4) + raft
+    return at_least(record) + number(record.macs, 1e9, digits=4) + raft
 
 
 def latency_with_margin(record: Record) -> str:
@@ -86,11 +94,13 @@ def marks(record: Record) -> str:
 def ratio(record: Record) -> str:
     if record.latency_ratio is None or record.ratio_interval is None:
         return MISSING
-    low, high = record.ratio_interval
-    if low == high == 1:
-        return "1"
+    return "1" if record.ratio_interval == (1, 1) else with_interval(record.latency_ratio, record.ratio_interval)
+
+
+def with_interval(quotient: float, interval: Interval) -> str:
+    low, high = interval
     decimals = 2 if low >= 0.1 else 3
-    return f"{record.latency_ratio:.{decimals}f} ({low:.{decimals}f}–{high:.{decimals}f})"
+    return f"{quotient:.{decimals}f} ({low:.{decimals}f}–{high:.{decimals}f})"
 
 
 def movement(record: Record) -> str:
@@ -128,4 +138,4 @@ def views(clips_and_crops: tuple[int, int] | None) -> str:
 def per_video(record: Record, clips_and_crops: tuple[int, int]) -> str:
     """GMACs for all the views of one video."""
     macs = record.macs and record.macs * math.prod(clips_and_crops) / record.batch
-    return ("≥" if record.uncounted else "") + number(macs, 1e9, digits=4)
+    return at_least(record) + number(macs, 1e9, digits=4)

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from framecost.bench.records import Record
 from framecost.reports import cells, claims, provenance
-from framecost.reports.cells import exact, label, number
+from framecost.reports.cells import label, number
+from framecost.reports.details import details
 from framecost.reports.document import Block, Heading, Table, table_of
 from framecost.reports.plots import latency_against_macs
 
-COLUMNS: dict[str, Callable[[Record], str]] = {
+_COLUMNS: dict[str, Callable[[Record], str]] = {
     "Extra params (M)": lambda r: number(r.extra_params, 1e6, signed=True),
     "GMACs": cells.gmacs,
     "Latency (ms)": cells.latency,
@@ -36,7 +37,7 @@ def _caption(records: Sequence[Record]) -> str:
 
 
 def differences(name: str, records: Sequence[Record]) -> Table:
-    columns = {"Model": label, **COLUMNS}
+    columns = {"Model": label, **_COLUMNS}
     columns["GMACs"] = lambda r: cells.gmacs(r) + (f" ({number(r.extra_macs, 1e9, signed=True)})" if r.baseline else "")
     columns = {"GMACs (extra)" if header == "GMACs" else header: cell for header, cell in columns.items()}
     if not any(record.claims for record in records):
@@ -53,122 +54,10 @@ def overview(records: Sequence[Record]) -> list[Table]:
         return f"{record.article_row[1]}: {label(record)}" if record.article_row else ""
 
     tables = [
-        table_of("comparison", rows, {"Approach": approach, **COLUMNS}, _caption(records)),
+        table_of("comparison", rows, {"Approach": approach, **_COLUMNS}, _caption(records)),
         replace(differences("variants", variants), caption="" if rows else _caption(records)),
     ]
     return [table for table in tables if table.rows]
-
-
-def _counts(records: Sequence[Record]) -> list[Block]:
-    columns: dict[str, Callable[[Record], str]] = {
-        "Model": label,
-        "Parameters": lambda r: exact(r.params),
-        "Extra params": lambda r: exact(r.extra_params),
-        "Macs": lambda r: ("≥" if r.uncounted else "") + exact(r.macs),
-        "Extra macs": lambda r: exact(r.extra_macs),
-        "Bytes moved": lambda r: exact(r.bytes_moved),
-        "Extra bytes": lambda r: exact(r.extra_bytes_moved),
-    }
-    return [
-        Heading("Exact counts"),
-        table_of("counts", records, columns, "Extra is over the row's baseline, on the same input."),
-    ]
-
-
-def _agreement(record: Record) -> str:
-    if record.fvcore_macs is None or record.macs is None:
-        return "not traced"
-    return "equal" if record.fvcore_macs == record.macs else f"differs: {exact(record.fvcore_macs)}"
-
-
-def _stock_shortfall(record: Record) -> str:
-    if record.fvcore_macs is None or record.stock_fvcore_macs is None:
-        return cells.MISSING
-    missed = record.fvcore_macs - record.stock_fvcore_macs
-    operators = ", ".join(name.removeprefix("aten::") for name in record.stock_fvcore_misses)
-    return f"{number(missed, 1e9)} G in {operators}" if missed else "nothing"
-
-
-def second_count(records: Sequence[Record]) -> list[Block]:
-    columns: dict[str, Callable[[Record], str]] = {
-        "Model": label,
-        "GMACs": cells.gmacs,
-        "fvcore's macs": _agreement,
-        "fvcore total (G)": lambda r: number(r.fvcore_total, 1e9, digits=4),
-        "Stock fvcore misses": _stock_shortfall,
-    }
-    caption = (
-        "fvcore traces a real run, with handles added for the operators that it lacks or miscounts. Its total "
-        "adds normalisation and pooling to the macs, and is what model zoos print as FLOPs."
-    )
-    return [Heading("The count, checked by fvcore"), table_of("fvcore", records, columns, caption)]
-
-
-def timing(records: Sequence[Record]) -> list[Block]:
-    columns: dict[str, Callable[[Record], str]] = {
-        "Model": label,
-        "Latency (ms)": cells.latency,
-        "95% interval": lambda r: cells.span(r.interval_ms) + cells.marks(r),
-        "Processes × calls": lambda r: f"{len(r.samples_per_process)} × {min(r.samples_per_process, default=0)}",
-        "Moving (ms)": lambda r: number(r.movement_ms, digits=2),
-        "Extra moving (ms)": lambda r: number(r.extra_movement_ms, signed=True, digits=2),
-        "Converting (ms)": lambda r: number(r.conversion_ms, digits=2),
-        "Peak memory (MB)": lambda r: number(r.peak_memory_mb),
-        "Page faults": lambda r: number(r.page_faults and round(r.page_faults), digits=1),
-    }
-    caption = (
-        "Moving is the time in operators that only move data, and converting is between layouts inside convolutions. "
-        "Page faults are for one call."
-    )
-    return [Heading("Time and memory"), table_of("timing", records, columns, caption)]
-
-
-def _behaviour(records: Sequence[Record]) -> list[Block]:
-    if not any(record.probe_frames for record in records):
-        return []
-    columns: dict[str, Callable[[Record], str]] = {
-        "Model": label,
-        "Order": lambda r: exact(r.order),
-        "Probed layer": lambda r: r.probe_layer or "output",
-        "Field there": lambda r: exact(r.receptive_field),
-        "Causal there": lambda r: exact(r.causal),
-        "Field at output": lambda r: exact(r.output_receptive_field),
-        "Probe clip": lambda r: f"{r.probe_frames} × {r.probe_size}²" if r.probe_frames else cells.MISSING,
-    }
-    caption = (
-        "The probed layer is the last one with a time axis. A field wider than the timed clip is what the "
-        "network would see of a longer one."
-    )
-    return [Heading("Order and receptive field"), table_of("behaviour", records, columns, caption)]
-
-
-def _models(records: Sequence[Record]) -> list[Block]:
-    columns: dict[str, Callable[[Record], str]] = {
-        "Model": lambda r: r.model,
-        "Input": cells.shape,
-        "Backbone": lambda r: exact(r.backbone),
-        "Options": lambda r: cells.settings(
-            {k: v for k, v in (r.default_options | {"classes": r.classes} | r.options).items() if v is not None}
-        ),
-        "What it does": lambda r: r.summary,
-    }
-    return [Heading("Models"), table_of("models", records, columns)]
-
-
-def details(records: Sequence[Record]) -> list[Block]:
-    method = [provenance.COUNTING, provenance.TIMING, provenance.MOVEMENT, provenance.SHARES, provenance.MEMORY]
-    if any(record.probe_frames for record in records):
-        method.append(provenance.PROBING)
-    method += provenance.flow_method(records)
-    return [
-        *claims.claim_section(records),
-        *_counts(records),
-        *second_count(records),
-        *timing(records),
-        *_behaviour(records),
-        *_models(records),
-        *provenance.closing(records, method),
-    ]
 
 
 def comparison(records: Sequence[Record]) -> list[Block]:

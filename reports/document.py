@@ -23,6 +23,10 @@ class Bullets:
     items: Sequence[str]
 
 
+class Problems(Bullets):
+    """The command line repeats these as warnings."""
+
+
 @dataclass(frozen=True)
 class Command:
     text: str

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from framecost.bench.records import Record
 from framecost.reports import cells, comparison, provenance
 from framecost.reports.cells import label, number
+from framecost.reports.details import details
 from framecost.reports.document import Block, Heading, Table, table_of
 from framecost.reports.plots import latency_against_macs
 
@@ -23,7 +24,7 @@ def _caption(records: Sequence[Record]) -> str:
         caption += " ≥ marks a count that leaves out an operator."
     if any(record.flow_ms for record in records):
         caption += " GMACs leave out optical flow."
-    if reconstructed := [r.model for r in records if r.published and not r.published.checked_against]:
+    if reconstructed := [r.model for r in records if r.is_reconstruction()]:
         caption += f" Reconstructed from the paper: {', '.join(dict.fromkeys(reconstructed))}."
     return caption
 
@@ -54,5 +55,5 @@ def efficiency(records: Sequence[Record]) -> list[Block]:
         *latency_against_macs(records),
         Heading("Beside the baseline"),
         differences,
-        *comparison.details(records),
+        *details(records),
     ]

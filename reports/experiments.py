@@ -79,7 +79,7 @@ def _article_table(scores: Sequence[Score]) -> Table:
 
 
 def _total_ms(record: Record) -> float:
-    return record.latency_ms + (record.flow_ms or 0) if record.latency_ms else math.inf
+    return record.with_flow(record.latency_ms) if record.latency_ms else math.inf
 
 
 def _network_table(records: Sequence[Record]) -> Table:
@@ -101,14 +101,14 @@ def _network_table(records: Sequence[Record]) -> Table:
             for r in rest
             if r.interval_ms
             and best.interval_ms
-            and r.interval_ms[0] + (r.flow_ms or 0) < best.interval_ms[1] + (best.flow_ms or 0)
+            and r.with_flow(r.interval_ms[0]) < best.with_flow(best.interval_ms[1])
         ]
         caption += f" Within the noise of that: {', '.join(map(cells.label, close))}." if close else ""
     return table_of("scores", rows, columns, f"{caption} All measured: {provenance.conditions(records)}.")
 
 
-def overview(records: Sequence[Record]) -> list[Table]:
-    return [_network_table(records) if _task(records) == "networks" else _article_table(_scores(records))]
+def overview(records: Sequence[Record]) -> list[str | Table]:
+    return [SYNTHETIC, _network_table(records) if _task(records) == "networks" else _article_table(_scores(records))]
 
 
 def _bars(axes: Axes, records: Sequence[Record]) -> None:
@@ -164,4 +164,4 @@ def experiment_report(records: Sequence[Record]) -> list[Block]:
 
     timing = [provenance.TIMING, *provenance.flow_method(records)] if task == "networks" else []
     closing = provenance.closing(records, [method, *timing])
-    return [Heading(title, 1), SYNTHETIC, *overview(records), Plot(task, title, draw), *closing]
+    return [Heading(title, 1), *overview(records), Plot(task, title, draw), *closing]

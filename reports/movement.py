@@ -6,9 +6,10 @@ from fractions import Fraction
 from matplotlib.figure import Figure
 
 from framecost.bench.records import Record
-from framecost.reports import cells, comparison, provenance
+from framecost.reports import cells, provenance
 from framecost.reports.axes import group, value
 from framecost.reports.cells import label, number, share
+from framecost.reports.details import details
 from framecost.reports.document import Block, Heading, Plot, Table, table_of
 from framecost.reports.plots import style
 
@@ -49,7 +50,7 @@ def overview(records: Sequence[Record]) -> list[Table]:
         f"channels that move, half each way. All measured: {provenance.conditions(records)}."
     )
     if blurred := sum(r.ratio_interval[0] < 1 < r.ratio_interval[1] for r in shifts if r.ratio_interval):
-        caption += f" {blurred} of these overheads cannot be told from none; --effort careful narrows the intervals."
+        caption += f" {blurred} of these overheads cannot be told from none. {provenance.against_noise(records)}"
     others = [record for record in records if record not in shifts or "fraction" not in record.options]
     explained = (
         "Moving is in operators that only move data. Converting is between layouts, inside oneDNN's convolutions. "
@@ -92,5 +93,5 @@ def movement(records: Sequence[Record]) -> list[Block]:
         *_plot(_shifts(records)),
         Heading("Beside other approaches"),
         others,
-        *comparison.details(records),
+        *details(records),
     ]

@@ -48,8 +48,7 @@ def latency_against_macs(records: Sequence[Record]) -> list[Plot]:
         axes = figure.subplots()
         for index, (record, gmacs, time, (low, high)) in enumerate(points):
             look = style(index) | {"linestyle": "none", "markersize": 7, "alpha": 0.85}
-            rebuilt = record.published and not record.published.checked_against
-            name = plain(cells.label(record)) + (" †" if rebuilt else "")
+            name = plain(cells.published_label(record))
             axes.errorbar(gmacs, time, [[time - low], [high - time]], label=name, capsize=2, **look)  # type: ignore[arg-type]
             if record.flow_ms:
                 axes.errorbar(gmacs, time + record.flow_ms, label=f"{name} + flow", fillstyle="none", **look)  # type: ignore[arg-type]

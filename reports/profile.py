@@ -107,7 +107,7 @@ def _layers(profile: Profile) -> list[Total]:
     return _longest(totals(profile.parts, lambda part: part.layer or "(top level)"))
 
 
-def findings(record: Record, profile: Profile) -> list[str]:
+def _findings(record: Record, profile: Profile) -> list[str]:
     latency, ceiling = record.latency_ms or 1, record.ceiling_gmacs_per_s or 1
     kinds = {kind: Total(kind, [part for part in profile.parts if part.kind == kind]) for kind in KINDS}
     arithmetic = kinds["arithmetic"]
@@ -166,8 +166,10 @@ def _ceilings(profile: Profile) -> list[Block]:
     return blocks + ([Heading("Host to device"), transfers] if sent else [])
 
 
-def overview(records: Sequence[Record]) -> list[Table]:
-    return [table(r, r.profile) for r in records if r.profile for table in (_by_kind, _by_operator, _by_module)]
+def overview(records: Sequence[Record]) -> list[str | Table]:
+    record, profile = records[-1], records[-1].profile
+    assert profile is not None
+    return [*_findings(record, profile), *(table(record, profile) for table in (_by_kind, _by_operator, _by_module))]
 
 
 def profile_report(records: Sequence[Record]) -> list[Block]:
@@ -178,7 +180,7 @@ def profile_report(records: Sequence[Record]) -> list[Block]:
     points = [(row.name, row.intensity() or 0, row.of("macs"), row.ms) for row in layers if row.of("macs") and row.ms]
     return [
         Heading(f"Where the time of {cells.label(record)} goes", 1),
-        Bullets(findings(record, profile)),
+        Bullets(_findings(record, profile)),
         _by_kind(record, profile),
         *roofline(record, profile.ceilings, [point for point in points if point[1]]),
         Heading("By operator"),

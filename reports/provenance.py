@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from framecost.bench.records import Machine, Record
 from framecost.reports import cells
-from framecost.reports.document import Block, Bullets, Command, Heading
+from framecost.reports.document import Block, Bullets, Command, Heading, Problems
 
 COUNTING = (
     "Macs are the multiply-accumulates of convolutions and matrix products, recurrent and attention ones "
@@ -39,6 +39,10 @@ PROBING = (
     "field is the widest span of frames whose change alters one element, on a clip lengthened until the field "
     "fits, where the model allows it."
 )
+ORDER = (
+    "Order is found by permuting the frames, in float64 with re-randomised weights. An invariant model cannot tell a "
+    "clip from its shuffle, and a reversal-blind one cannot tell it from its reversal."
+)
 
 
 def hardware(machine: Machine) -> str:
@@ -59,7 +63,13 @@ def flow_method(records: Sequence[Record]) -> list[str]:
     ]
 
 
-def problems(records: Sequence[Record], name: Callable[[Record], str] = cells.label) -> list[str]:
+def against_noise(records: Sequence[Record]) -> str:
+    if all(record.run.effort == "careful" for record in records):
+        return "A quieter machine would narrow the intervals."
+    return "--effort careful samples for longer."
+
+
+def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[str]:
     found = []
     for record in records:
         notes = list(record.notes)
@@ -77,6 +87,9 @@ def problems(records: Sequence[Record], name: Callable[[Record], str] = cells.la
         {(r.column, r.model) for r in records}
     ):
         found.append("Some models' records were made by different versions of the code. Measure again to mend that.")
+    timed = [record for record in records if record.mode != "stream" and (record.latency_ms or record.stages_ms)]
+    if any(record.flow for record in timed) and not flow_method(timed):
+        found.append("None of the timed models reads optical flow, so --flow had no effect.")
     if busy := sum(bool(record.busy) for record in records):
         found.append(
             f"The machine was busy with other work while {busy} of {len(records)} cases were timed, so their "
@@ -85,7 +98,7 @@ def problems(records: Sequence[Record], name: Callable[[Record], str] = cells.la
     if noisy := sum(bool(record.noisy) for record in records):
         found.append(
             f"{noisy} of {len(records)} cases stayed noisy: an interval is wider than the effort asks for. "
-            "--effort careful samples for longer."
+            + against_noise(records)
         )
     return list(dict.fromkeys(found))
 
@@ -100,12 +113,12 @@ def _describe(record: Record) -> str:
 def closing(
     records: Sequence[Record], method: Sequence[str], name: Callable[[Record], str] = cells.label
 ) -> list[Block]:
-    trouble = problems(records, name)
+    trouble = _problems(records, name)
     backends = (f"Settings on {r.device}: {cells.settings(r.backend)}." for r in records if r.backend)
     efforts = (f", at {r.run.effort} effort" if r.run.effort else "" for r in records)
     runs = (f"Measured on {record.run.date}{effort}." for record, effort in zip(records, efforts, strict=True))
     tuned = (f"Tuning of {r.model}: {'; '.join(r.optimizations)}." for r in records if r.optimizations)
-    warnings: list[Block] = [Heading("Problems"), Bullets(trouble)] if trouble else []
+    warnings: list[Block] = [Heading("Problems"), Problems(trouble)] if trouble else []
     return [
         *warnings,
         Heading("Machine"),
@@ -117,7 +130,7 @@ def closing(
     ]
 
 
-def conditions(records: Sequence[Record]) -> str:
+def conditions(records: Sequence[Record], *, name_videos: bool = True) -> str:
     """The input and the hardware, for a caption."""
 
     def each(template: str) -> str:
@@ -127,8 +140,12 @@ def conditions(records: Sequence[Record]) -> str:
     if not any(record.own_inputs for record in records):
         parts += [each("{r.frames} frames")] if len({record.frames for record in records}) == 1 else []
         parts += [each("{r.size} × {r.size} pixels")] if len({record.size for record in records}) == 1 else []
-    parts += [each("{r.video}")] if records[0].video and records[0].run.kind != "video" else []
+    parts += [each("{r.video}")] if records[0].video and name_videos else []
     clip = " of ".join(parts) + ", " if parts else ""
     machines = " or ".join(dict.fromkeys(hardware(record.machine) for record in records))
-    text = f"{clip}batch {each('{r.batch}')}, {each('{r.dtype}')}, {each('{r.threads}')} threads, {machines}"
+    ways = [f"batch {each('{r.batch}')}", each("{r.dtype}")]
+    ways += [f"mode {each('{r.mode}')}"] if any(record.mode != "inference" for record in records) else []
+    ways += [f"optimize {each('{r.optimize}')}"] if any(record.optimize != "none" for record in records) else []
+    threads = each("{r.threads}")
+    text = f"{clip}{', '.join(ways)}, {threads} thread{'' if threads == '1' else 's'}, {machines}"
     return text + (", which was busy, so latencies are too high" if any(r.busy for r in records) else "")

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 
 from framecost.bench.records import Published, Record
-from framecost.reports import cells, comparison, provenance
+from framecost.reports import cells, provenance
 from framecost.reports.cells import MISSING, exact, label, number
+from framecost.reports.details import details
 from framecost.reports.document import Block, Bullets, Heading, Table, table_of
 from framecost.reports.plots import latency_against_macs
 
@@ -25,7 +26,7 @@ def rounds_to(count: int | None, unit: int, printed: str) -> bool:
     return count is not None and (Decimal(count) / unit).quantize(Decimal(printed)) == Decimal(printed)
 
 
-def _gaps(record: Record) -> list[str]:
+def gaps(record: Record) -> list[str]:
     printed = _printed(record)
     pairs = [("parameters", record.params, 10**6, printed.params_m), ("macs", record.macs, 10**9, printed.gmacs)]
     return [
@@ -39,7 +40,7 @@ def _agreement(record: Record) -> str:
     printed = _printed(record)
     if not (printed.params_m or printed.gmacs) or record.macs is None:
         return MISSING
-    return ", ".join(_gaps(record)) or "agree"
+    return ", ".join(gaps(record)) or "agree"
 
 
 def _views(record: Record) -> tuple[int, int] | None:
@@ -47,11 +48,8 @@ def _views(record: Record) -> tuple[int, int] | None:
 
 
 def overview(records: Sequence[Record]) -> list[Table]:
-    def name(record: Record) -> str:
-        return label(record) + (" †" if record.published and not record.published.checked_against else "")
-
     counts: dict[str, Callable[[Record], str]] = {
-        "Model": name,
+        "Model": cells.published_label,
         "Input": cells.shape,
         "Classes": lambda r: exact(r.classes),
         "Params (M), printed": lambda r: exact(_printed(r).params_m),
@@ -61,7 +59,7 @@ def overview(records: Sequence[Record]) -> list[Table]:
         "To the printed digits": _agreement,
     }
     costs: dict[str, Callable[[Record], str]] = {
-        "Model": name,
+        "Model": cells.published_label,
         "Views": lambda r: cells.views(_views(r)),
         "GMACs per video": lambda r: cells.per_video(r, _views(r) or (1, 1)),
         "Latency per view (ms)": cells.latency_with_margin,
@@ -89,12 +87,12 @@ def overview(records: Sequence[Record]) -> list[Table]:
 
 def _reasons(records: Sequence[Record]) -> list[Block]:
     def line(record: Record) -> str:
-        gaps = ", ".join(_gaps(record))
+        apart = ", ".join(gaps(record))
         note = _printed(record).note or "The cause is unknown."
-        return f"{label(record)} ({gaps}): {note}" if gaps else f"{label(record)}: {note}"
+        return f"{label(record)} ({apart}): {note}" if apart else f"{label(record)}: {note}"
 
-    differing = [line(record) for record in records if _gaps(record)]
-    remarks = [line(record) for record in records if _printed(record).note and not _gaps(record)]
+    differing = [line(record) for record in records if gaps(record)]
+    remarks = [line(record) for record in records if _printed(record).note and not gaps(record)]
     blocks: list[Block] = [Heading("Why figures differ"), Bullets(differing)] if differing else []
     return [*blocks, Heading("Remarks"), Bullets(remarks)] if remarks else blocks
 
@@ -126,5 +124,5 @@ def published(records: Sequence[Record]) -> list[Block]:
         *_accuracies(records),
         Heading("Independent implementations"),
         table_of("implementations", [record for record in records if record.published], checked),
-        *comparison.details(records),
+        *details(records),
     ]

@@ -16,6 +16,7 @@ from framecost.reports.metrics import METRICS, metric_named
 from framecost.reports.pivot import pivot
 from framecost.reports.prediction import prediction_section
 from framecost.reports.scaling import SYMBOLS, scaling_section
+from framecost.reports.speedups import speedup_section, speedup_tables
 
 TRAINING = (
     "A training step is the forward pass, the backward pass of the outputs' mean square, and SGD with momentum. "
@@ -116,11 +117,14 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     method = [provenance.COUNTING, _second_count(records, axes)]
     method += [provenance.TIMING, provenance.SHARES, provenance.MEMORY] if timed else []
     method += [live.METHOD] if streams else []
+    method += [provenance.ORDER] if any(record.order for record in records) else []
     method += provenance.flow_method(records)
     method += [TRAINING] if any(record.mode == "train" for record in records) else []
     method += [COMPILING] if any(record.compile_s for record in records) else []
     document: list[Block] = [Heading("Sweep", 1), f"{len(records):,} cases. {_conditions(records)}", *main]
     document += [Heading("What fits the budget"), *budget] if budget else []
+    speedups = speedup_tables(records, axes)
+    document += speedup_section(speedups)
     for along in swept:
         document += scaling_section(records, axes, along)
     document += exponents_section(records, axes, swept)
@@ -128,4 +132,4 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     document += [*prediction_section(records, axes), Heading("All cases"), cases, *rounds_section(records)]
     document += provenance.closing(records, list(filter(None, method)), axes.name)
     only_some_stream = bool(streams) and main == streams and any(record.p99_ms is None for record in records)
-    return [*main, *([cases] if not main or only_some_stream else []), *budget], document
+    return [*main, *([cases] if not main or only_some_stream else []), *speedups.values(), *budget], document

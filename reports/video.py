@@ -47,7 +47,7 @@ def _stages(done: Sequence[Record]) -> Table:
     macs = {"forward": first.macs, "flow": first.flow_macs}
     rows = [(STAGES[stage], ms, macs.get(stage)) for stage, ms in means.items()]
     rows.append(("Total", total, (first.macs or 0) + (first.flow_macs or 0)))
-    bound = "≥" if first.uncounted else ""
+    bound = cells.at_least(first)
     texts = [
         [
             name,
@@ -61,7 +61,8 @@ def _stages(done: Sequence[Record]) -> Table:
     sampler = f"dense clips at stride {first.stride}" if first.sampler == "dense" else "segments"
     caption = (
         f"{cells.label(first)} on {cells.views(first.views)} views (clips × crops), from {sampler}. "
-        f"{'Means over the videos, measured' if len(done) > 1 else 'Measured'}: {provenance.conditions(done)}."
+        f"{'Means over the videos, measured' if len(done) > 1 else 'Measured'}: "
+        f"{provenance.conditions(done, name_videos=False)}."
     )
     return Table("stages", ["Stage", "Per video (ms)", "Share", "Per view (ms)", "GMACs per video"], texts, caption)
 
@@ -84,12 +85,12 @@ def _files(records: Sequence[Record]) -> Table:
     return table_of("videos", records, columns)
 
 
-def overview(records: Sequence[Record]) -> list[Table]:
+def _tables(records: Sequence[Record]) -> list[Table]:
     done = _done(records)
     return [*([_stages(done)] if done else []), _files(records)]
 
 
-def findings(records: Sequence[Record]) -> list[str]:
+def _findings(records: Sequence[Record]) -> list[str]:
     done = _done(records)
     if not done:
         return ["No video could be read."]
@@ -101,6 +102,10 @@ def findings(records: Sequence[Record]) -> list[str]:
         found[0] += f" That is {number(playing_ms / total)} times real time."
     found.append(f"The stage that dominates is {STAGES[dominant].lower()}, with {share(means[dominant] / total)}.")
     return found + ([f"{len(done)} of {len(records)} videos could be read."] if len(records) > 1 else [])
+
+
+def overview(records: Sequence[Record]) -> list[str | Table]:
+    return [*_findings(records), *_tables(records)]
 
 
 def _plot(done: Sequence[Record]) -> list[Plot]:
@@ -124,7 +129,7 @@ def _plot(done: Sequence[Record]) -> list[Plot]:
 
 
 def video_report(records: Sequence[Record]) -> list[Block]:
-    *stages, files = overview(records)
+    *stages, files = _tables(records)
     sheets: list[Block] = [
         Image(record.contact_sheet, f"The frames sampled from {record.video}, with their indices")
         for record in records
@@ -133,7 +138,7 @@ def video_report(records: Sequence[Record]) -> list[Block]:
     method = [METHOD, provenance.COUNTING, *provenance.flow_method(records)]
     return [
         Heading("What a video costs", 1),
-        Bullets(findings(records)),
+        Bullets(_findings(records)),
         *stages,
         *_plot(_done(records)),
         files,

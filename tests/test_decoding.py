@@ -10,7 +10,7 @@ from videos import every_frame, make_video, picture
 
 from framecost import InputError
 from framecost.bench.video.folders import videos_in
-from framecost.bench.video.reading import Sampler, sample
+from framecost.bench.video.reading import FrameSampler, sample
 
 UNEVEN = np.cumsum(np.random.default_rng(0).integers(10, 120, 50)).tolist()
 FILES = {
@@ -90,7 +90,7 @@ def test_pixels_that_are_not_square_widen_the_picture(tmp_path):
 
 
 def test_a_short_video_repeats_its_last_frame(tmp_path):
-    sampled = read(make_video(tmp_path / "a.mp4", frames=4), Sampler(4, stride=2))
+    sampled = read(make_video(tmp_path / "a.mp4", frames=4), FrameSampler(4, stride=2))
     assert sampled.indices == [[0, 2, 3, 3]]
     assert "last frame is repeated" in sampled.warnings[0]
 

@@ -229,7 +229,7 @@ def test_transformers_from_a_local_config(tmp_path, kind, tokens):
 
 def test_a_missing_extra_gets_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(framecost.InputError, match=r'pip install "\.\[zoo\]"'):
+    with pytest.raises(framecost.InputError, match=r'pip install "framecost\[zoo\]"'):
         framecost.create("timm:resnet34")
 
 

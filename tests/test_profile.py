@@ -13,7 +13,7 @@ from framecost.bench.profiling.conversions import reorders_in
 from framecost.bench.profiling.results import Ceilings
 from framecost.bench.profiling.timeline import PYTHON
 from framecost.bench.profiling.traffic import traffic_of
-from framecost.bench.table import shift_variants
+from framecost.bench.shift_study import shift_study
 from framecost.reports.markdown import render
 from framecost.reports.movement import movement
 
@@ -75,9 +75,10 @@ def test_the_shares_follow_from_the_times():
 
 def test_the_movement_study_varies_what_was_not_set():
     shift = Case(model="shift", frames=8, size=112)
-    assert len(set(shift_variants(shift, []))) == 12
-    assert [case.options.get("shift") for case in shift_variants(shift, ["fraction"])] == [None, "inplace", "fused"]
-    assert len(shift_variants(shift.but(model="conv3d"), [])) == 1
+    cases, optional = shift_study([shift, shift.but(model="conv3d")], [])
+    assert (len(set(cases)), [case.options["shift"] for case in optional]) == (12 + 1, 4 * ["fused"])
+    assert [case.options.get("shift") for case in shift_study([shift], ["fraction"])[0]] == [None, "inplace", "fused"]
+    assert shift_study([shift.but(options={"shift": "fused"})], ["shift"])[1] == []
     timed = {"latency_ratio": 1.06, "ratio_interval": (1.04, 1.08), "default_options": {"fraction": 0.25}}
     report = render(movement([record("shift", "movement", options={"shift": "inplace"}, **timed)]))
     assert "+6.0% (+4.0 to +8.0)" in report

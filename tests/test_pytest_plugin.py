@@ -64,3 +64,12 @@ def test_other_json_is_refused(cli, text):
     write({"b.json": text})
     done = cli("report", "b.json")
     assert done.status == 2 and "b.json" in done.err
+
+
+def test_the_report_marks_a_benchmark_whose_test_then_failed():
+    write({"conftest.py": ON, "test_a.py": BENCHMARKS + "    assert frames == 2\n"})
+    assert "1 failed, 1 passed" in run_pytest(
+        "--benchmark", "-k", "not 8", "--benchmark-max-time=0.01", "--framecost-out=out"
+    )
+    rows = map(json.loads, Path("out/results.jsonl").read_text().splitlines())
+    assert [row["notes"] for row in rows] == [[], ["Its test did not pass."]]

@@ -34,8 +34,9 @@ def test_an_option_or_a_backbone_multiplies_only_the_models_that_take_it():
 
 
 def test_models_on_one_input_share_a_round():
-    groups = expand(select(["fusion-*"]), Suite(frames=[2, 4, 8], patches=[4]))
-    assert [[case.frames for case in batch] for batch in batches(groups)] == [[2, 2, 2, 4, 4, 4], [8, 8, 8]]
+    groups = expand(select(["fusion-*"]), Suite(frames=[2, 3, 4, 5, 6, 7], patches=[4]))
+    assert [[case.frames for case in batch] for batch in batches(groups)] == [3 * [t] + 3 * [t + 1] for t in (2, 4, 6)]
+    assert [len(batch) for batch in batches(groups[:5])] == [15]
     assert groups[0][0].size == 32
 
 
@@ -91,9 +92,22 @@ def test_every_way_of_running_is_timed(cli, tmp_path):
     axes = ["--dtype", "float32,bfloat16", "--optimize", "none,channels-last", "--mode", "inference,train"]
     done = cli("run", "net.py:build", "--frames", "4", "--size", "8", *axes, "--effort", "quick", "--out", "out")
     rows = framecost.load("out")
+    assert "Speed-up" in done.out
     assert (done.status, len(rows), rows.latency_ms.min() > 0) == (0, 8, True)
     forward = 4 * 2 * 6 * 6 * 81
     assert set(zip(rows["mode"], rows.macs, strict=True)) == {("inference", forward), ("train", 2 * forward)}
+
+
+def test_a_budget_says_which_models_see_order(cli, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n"
+        "def local(): return nn.Sequential(nn.Conv3d(3, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool3d(1))\n"
+        "def pooled(): return nn.AdaptiveAvgPool3d(1)\n"
+    )
+    small = ["--frames", "4", "--size", "8", "--effort", "quick"]
+    done = cli("run", "net.py:local", "net.py:pooled", *small, "--budget-ms", "1e6", "--out", "out")
+    assert list(framecost.load("out").order) == ["sensitive", "invariant"]
+    assert "invariant" in done.out
 
 
 def linear_first(*layers):

@@ -17,7 +17,7 @@ from framecost.reports import efficiency
 from framecost.reports.document import Table
 from framecost.reports.exports import csv_table, latex_table
 from framecost.reports.joining import join
-from framecost.reports.markdown import write_report
+from framecost.reports.markdown import render, write_report
 from framecost.reports.sweep import View, sweep_report
 
 SAMPLE = Path(__file__).parent / "data/format-1"
@@ -65,6 +65,36 @@ def test_divided_overtakes_joint_where_the_formulas_say(cli):
 
     first = next(t for t in range(8, 33) if excess(t) < 0)
     assert f"between T=8 and 32; from {first} by interpolation" in Path("out/report.md").read_text()
+
+
+def in_processes(ms, **fields):
+    """Two equal samples in each process."""
+    samples = {"samples_ms": [each for each in ms for _ in range(2)], "samples_per_process": [2] * len(ms)}
+    return timed("m", 8, 100, sorted(ms)[len(ms) // 2], **samples, **fields)
+
+
+def test_a_speed_up_pairs_the_processes_that_took_turns():
+    # The machine's speed moves by a factor of four, and the quotients are 1, 2 and 4.
+    found = tables([in_processes([10, 80, 80], threads=1), in_processes([10, 40, 20], threads=2)])
+    margin = 2 ** (4.303 / 3**0.5)  # Student's t for two degrees of freedom, and log2 quotients with a deviation of 1
+    assert found["speedup-by-threads"].rows == [["m", "2", "80.0", "20.0", f"2.00 ({2 / margin:.2f}–{2 * margin:.2f})"]]
+
+
+def test_a_speed_up_across_rounds_is_corrected_and_marked():
+    found = tables([timed("m", 8, 100, 30), timed("m", 8, 100, 10, optimize="tuned", round=2, drift=3)])
+    assert found["speedup-by-optimize"].rows == [["m", "tuned", "30.0", "30.0", "3.00 †"]]
+
+
+def test_a_caption_names_an_unusual_way_of_running():
+    assert "float32, 1 thread, Test CPU" in tables([timed("m", 8, 100, 30)])["cases"].caption
+    caption = tables([timed("m", 8, 100, 30, mode="train", optimize="compile")])["cases"].caption
+    assert "mode train, optimize compile" in caption
+
+
+@pytest.mark.parametrize(("flow_ms", "warned"), [(None, True), (5, False)])
+def test_an_estimator_that_nothing_used_is_a_problem(flow_ms, warned):
+    document = sweep_report([timed("m", 8, 100, 30, flow="dis", flow_ms=flow_ms)], View())[1]
+    assert ("--flow had no effect" in render(document)) == warned
 
 
 def test_wrongly_ranked_pairs_are_beyond_noise_and_drift():

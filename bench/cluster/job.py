@@ -43,4 +43,4 @@ def run_task(task: Task) -> None:
     work = Worklist(task.baselines, journal.records, suite.manner(), task.place)
     work.todo &= {case for group in task.groups for case in group}
     work.set_aside_outdated(journal, print)
-    Sweep(work, journal, task.run, suite.limits()).measure(task.groups, lambda share: None)
+    Sweep(work, journal, task.run, suite.limits()).measure(task.groups)

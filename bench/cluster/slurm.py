@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from framecost.bench.suite import Node
-from framecost.errors import InputError
+from framecost.errors import InputError, missing_extra
 
 _DEFAULT_TIME_LIMIT = "60"
 
@@ -22,7 +22,7 @@ def require_slurm() -> None:
     try:
         import submitit  # noqa: F401
     except ImportError:
-        raise InputError('--executor slurm needs submitit. Run: pip install "framecost[slurm]"') from None
+        raise missing_extra("--executor slurm", "submitit", "slurm") from None
 
 
 def submit(name: str, node: Node, logs: Path, job: Callable[[Any], None], tasks: Sequence[Any]) -> list[str]:

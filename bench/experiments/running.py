@@ -12,7 +12,7 @@ from framecost.bench.machine import describe_machine
 from framecost.bench.privacy import without_paths
 from framecost.bench.recording import make_record
 from framecost.bench.records import Record, Run
-from framecost.bench.table import Progress, measure_table
+from framecost.bench.table import StageProgress, measure_table
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.workers.pool import Pool
 from framecost.bench.workers.worker import CaseFailure, Limits
@@ -39,13 +39,16 @@ def article_records(name: str, seed: int, run: Run) -> list[Record]:
     return [Record.model_validate(about | {"model": score.name, "score": score}) for score in scores]
 
 
-def network_records(cases: Sequence[Case], seed: int, run: Run, limits: Limits, progress: Progress) -> list[Record]:
+def network_records(
+    cases: Sequence[Case], seed: int, run: Run, limits: Limits, progress: StageProgress
+) -> list[Record]:
     if any(case.frames < 2 for case in cases):
         raise InputError("A clip of one frame is its own reversal. Use --frames 2 or more.")
     rows = measure_table(dict.fromkeys(cases), EFFORTS[run.effort], limits, progress, probe=False)
     healthy = [case for case in cases if "status" not in rows[case]]
     with Pool(limits, []) as pool:
-        for done, (case, outcome) in enumerate(pool.map(partial(score_network, seed=seed), healthy), 1):
+        for case, outcome in pool.map(
+            partial(score_network, seed=seed), healthy, partial(progress, "Showing the task")
+        ):
             rows[case] |= outcome.fields() if isinstance(outcome, CaseFailure) else outcome
-            progress("Showing the task", done / len(healthy))
     return [make_record(case, row, run) for case, row in rows.items()]

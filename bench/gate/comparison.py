@@ -12,7 +12,7 @@ from framecost.bench.gate.outcome import exact_increases, fields_of
 from framecost.bench.gate.pairs import Timed, time_until_decided
 from framecost.bench.gate.repository import Repository
 from framecost.bench.gate.results import Grown
-from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, Sources
+from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, Sources, require_complete
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.privacy import without_paths
 from framecost.bench.records import Record, Run
@@ -27,6 +27,7 @@ class Comparison:
     def __init__(self, repository: Repository, sources: Sources, scratch: Path) -> None:
         self.sources, self.root = sources, repository.root
         self.settings, self.folder = sources.read()
+        require_complete(self.settings)
         self.commit = repository.commit(self.settings.base or "")
         repository.export(self.commit, scratch / "tree")
         python = self.settings.base_python

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +15,7 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from framecost.bench.gate.repository import Repository
+from framecost.bench.ownership import is_installed
 from framecost.errors import InputError
 
 TREES = "FRAMECOST_GATE_TREES"
@@ -24,11 +24,6 @@ TREES = "FRAMECOST_GATE_TREES"
 def _is_harness(module: str) -> bool:
     """Both sides are measured by the same harness. The registry is code under test."""
     return f"{module}.".startswith("framecost.") and not f"{module}.".startswith("framecost.models.")
-
-
-def _in_an_environment(path: Path) -> bool:
-    installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return bool(installed) or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 class NamespacePath(list[str]):
@@ -51,7 +46,7 @@ class OwnImports:
 
     def _in_working_tree(self, path: Path) -> bool:
         in_base = self.tree != self.root and path.is_relative_to(self.tree)
-        return path.is_relative_to(self.root) and not in_base and not _in_an_environment(path)
+        return path.is_relative_to(self.root) and not in_base and not is_installed(path)
 
     def _own(self, place: str | Path) -> Path:
         path = Path(place).resolve()
@@ -117,9 +112,7 @@ class OwnImports:
         """How many imported files are this side's, and which come from the working tree on both sides."""
         named = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in list(sys.modules.items()))
         found = {name: Path(file) for name, file in named if isinstance(file, str) and not _is_harness(name)}
-        found = {
-            name: file.resolve() for name, file in found.items() if file.is_absolute() and not _in_an_environment(file)
-        }
+        found = {name: file.resolve() for name, file in found.items() if file.is_absolute() and not is_installed(file)}
         files = list(found.values())
         self._refuse_other_checkouts([file for name, file in found.items() if not name.startswith("framecost.")])
         shared = [file for file in files if self.tree != self.root and self._in_working_tree(file)]

@@ -1,7 +1,6 @@
 """One side of a comparison, as the gate sees it: a tree, a Python, and a server of workers."""
 
 import contextlib
-import inspect
 import json
 import os
 import signal
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from framecost.bench.gate.imports import TREES
+from framecost.bench.ownership import package_folder
 from framecost.bench.workers.worker import CaseFailure, Limits
 from framecost.errors import InputError
 
@@ -25,8 +25,7 @@ _START = "import sys; from framecost.bench.gate.agent import main; main(int(sys.
 def _link_harness(folder: Path, tree: Path) -> None:
     """This installation of framecost, for any Python to import. In framecost's own repository, with `tree`'s models."""
     (folder / "framecost").mkdir(parents=True)
-    package = Path(inspect.getfile(InputError)).parent
-    parts = {path.name: path for path in package.iterdir() if path.name != "__pycache__"}
+    parts = {path.name: path for path in package_folder().iterdir() if path.name != "__pycache__"}
     if (tree / "src/framecost/__init__.py").is_file() and (tree / "models/registry.py").is_file():
         parts["models"] = tree / "models"
     for name, path in parts.items():

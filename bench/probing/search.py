@@ -142,9 +142,9 @@ def find_behaviour(case: Case, layer: str | None = None, shrink: bool = True) ->
         return {"order": probe.order(), **probe.fields()}
 
 
-def find_order(case: Case) -> dict[str, Any]:
-    """For a stream. A model of the user's is probed through its steps, as it may have no whole-clip form."""
-    if lookup(case.model).origin != "user":
+def order_fields(case: Case) -> dict[str, Any]:
+    """A stream of the user's is probed through its steps, as it may have no whole-clip form."""
+    if lookup(case.model).origin != "user" or case.mode != "stream":
         with probing(probe_case(case)) as probe:
             return {"order": probe.order()}
     live = build(case.but(batch=1, device="cpu", dtype="float32")).module

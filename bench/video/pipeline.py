@@ -30,7 +30,7 @@ _MOST_PASSES = 15
 
 @dataclass(frozen=True)
 class Views:
-    sampler: reading.Sampler
+    sampler: reading.FrameSampler
     crops: int
 
 

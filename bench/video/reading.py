@@ -13,7 +13,7 @@ from framecost.errors import InputError
 
 
 @dataclass(frozen=True)
-class Sampler:
+class FrameSampler:
     frames: int
     kind: Literal["dense", "segments"] = "dense"
     stride: int = 1
@@ -48,7 +48,7 @@ def require_local(path: Path) -> None:
         )
 
 
-def sample(path: Path, sampler: Sampler, shrink: Callable[[Picture], Picture], threads: int = 1) -> Sampled:
+def sample(path: Path, sampler: FrameSampler, shrink: Callable[[Picture], Picture], threads: int = 1) -> Sampled:
     """Each frame is shrunk as it arrives, so that no more than one is ever held at full size."""
     pictures: dict[int, Picture] = {}
     shapes = set()

@@ -12,7 +12,13 @@ from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.models.registry import lookup
 
 Fields = dict[str, Any]
+# Told the share of the work that is done.
+Progress = Callable[[float], None]
 _MOST_WORKERS = 4
+
+
+def silent(share: float) -> None:
+    pass
 
 
 class Pool:
@@ -31,10 +37,14 @@ class Pool:
             self._idle.put(None)
         self._threads = ThreadPoolExecutor(size)
 
-    def map(self, job: Callable[[Case], Fields], cases: Sequence[Case]) -> Iterator[tuple[Case, Fields | CaseFailure]]:
+    def map(
+        self, job: Callable[[Case], Fields], cases: Sequence[Case], progress: Progress = silent
+    ) -> Iterator[tuple[Case, Fields | CaseFailure]]:
         """Outcomes as they complete."""
         futures = {self._threads.submit(self._run, job, case): case for case in cases}
-        for future in as_completed(futures):
+        progress(0)
+        for done, future in enumerate(as_completed(futures), 1):
+            progress(done / len(cases))
             yield futures.pop(future), future.result()
 
     def _run(self, job: Callable[[Case], Fields], case: Case) -> Fields | CaseFailure:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from framecost.errors import InputError, UnsupportedError, suggest
+from framecost.errors import InputError, UnsupportedError, missing_extra, suggest
 from framecost.models.entry import Entry
 from framecost.models.parts.framewise import EachFrame
 
@@ -20,7 +20,7 @@ def _library(name: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
-        raise InputError(f'{name} is not installed. In framecost\'s folder, run: pip install ".[zoo]"') from None
+        raise missing_extra("This model", name, "zoo") from None
 
 
 def torchvision_entry(name: str) -> Entry:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from framecost.errors import InputError
+from framecost.errors import missing_extra
 
 _SMALLEST_SIDE, _STEP = 128, 8
 _PAIRS_AT_ONCE = 4
@@ -17,7 +17,7 @@ class Raft(nn.Module):
         try:
             from torchvision.models.optical_flow import raft_large
         except ImportError:
-            raise InputError('--flow raft needs torchvision. Run: pip install "framecost[zoo]"') from None
+            raise missing_extra("--flow raft", "torchvision", "zoo") from None
         self.network = raft_large()
 
     def forward(self, clip: Tensor) -> Tensor:

@@ -20,3 +20,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return f"Did you mean {' or '.join(nearest)}?"
     more = ", ..." if len(names) > 12 else "."
     return f"Choose from {', '.join(names[:12])}{more}" if names else "There are none to choose from."
+
+
+def missing_extra(what: str, library: str, extra: str) -> InputError:
+    # framecost is installed already, so pip fetches only the extra's libraries.
+    return InputError(f'{what} needs {library}, which is not installed. Run: pip install "framecost[{extra}]"')

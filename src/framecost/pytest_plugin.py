@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from framecost.errors import InputError
+from framecost.errors import InputError, missing_extra
 
 _FINISHED = pytest.StashKey[list[dict[str, Any]]]()
 
@@ -39,7 +39,7 @@ def pytest_cmdline_main(config: pytest.Config) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.stash[_FINISHED] = []
     if _is_on(config) and not hasattr(config.option, "benchmark_only"):
-        raise pytest.UsageError('--benchmark needs pytest-benchmark. Run: pip install "framecost[pytest]"')
+        raise pytest.UsageError(str(missing_extra("--benchmark", "pytest-benchmark", "pytest")))
     if _is_on(config) and (folder := config.getoption("framecost_out")):
         from framecost.bench.store import require_free
 
@@ -76,12 +76,19 @@ def benchmark_module(benchmark: Any, request: pytest.FixtureRequest) -> Iterator
         request.config.stash[_FINISHED].append(benchmark.stats.as_dict())
 
 
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    """The time of a model that then gives a wrong answer must not pass for a good one."""
+    benchmark = getattr(item, "funcargs", {}).get("benchmark")
+    if call.when == "call" and call.excinfo and (record := getattr(benchmark, "extra_info", {}).get("framecost")):
+        record["notes"] = [*record["notes"], "Its test did not pass."]
+
+
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if not config.stash.get(_FINISHED, None):
         return
     from framecost.bench.benchmark_json import records_of
     from framecost.bench.store import write_records
-    from framecost.cli.running import new_folder
+    from framecost.cli.presenting import new_folder
     from framecost.reports.markdown import write_report
     from framecost.reports.pytest_run import pytest_report
 

@@ -1,6 +1,7 @@
 """The command line. Commands import their machinery when they run, so that --help is instant."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -11,6 +12,7 @@ app = typer.Typer(
     help="Measure what each way of modelling time costs in a video network.",
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
@@ -24,6 +26,23 @@ app.command("gate")(gate.gate)
 app.command("video")(video.video)
 app.command("experiment")(experiment.experiment)
 app.command("report")(report.report)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"framecost {version('framecost')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

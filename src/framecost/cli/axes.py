@@ -1,26 +1,44 @@
-"""Options that take several values, for the commands that measure a grid of cases."""
+"""The options of the commands that measure a grid of cases. Each axis takes several values."""
 
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from framecost.cli import options
 
-def _axis(text: str) -> Any:
+SuiteFile = Annotated[Path | None, Option("--suite", metavar="FILE.toml", help="A file with these settings.")]
+
+
+def axis(text: str) -> Any:
     return Option(metavar="A,B,...", help=text)
 
 
-SuiteFile = Annotated[Path | None, Option("--suite", help="A TOML file with these settings.")]
-Frames = Annotated[str | None, _axis("Frames in a clip, T.")]
-Size = Annotated[str | None, _axis("A frame's side in pixels.")]
-Patches = Annotated[str | None, _axis("Patches per frame, N. Sets the side to 16 x sqrt(N).")]
-Batch = Annotated[str | None, _axis("Clips in a batch.")]
-Classes = Annotated[str | None, _axis("Outputs of the classifier.")]
-Backbone = Annotated[str | None, _axis("resnet18, resnet50, vit-s16, vit-b16 or timm:NAME.")]
-Device = Annotated[str | None, _axis("cpu, cuda or mps.")]
-Threads = Annotated[str | None, _axis("CPU threads.")]
-Dtype = Annotated[str | None, _axis("float32, bfloat16 or float16.")]
-Optimize = Annotated[str | None, _axis("none, channels-last, tuned or compile.")]
-Mode = Annotated[str | None, _axis("inference, train or stream.")]
-Fps = Annotated[str | None, _axis("With --mode stream: frames arrive at this rate.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=A,B,...", help="A model's option.")]
+@dataclass(frozen=True)
+class Axes:
+    """None leaves an axis to the suite file."""
+
+    frames: Annotated[str | None, axis(options.HELP["frames"])] = None
+    size: Annotated[str | None, axis(options.HELP["size"])] = None
+    patches: Annotated[str | None, axis(options.HELP["patches"])] = None
+    batch: Annotated[str | None, axis(options.HELP["batch"])] = None
+    classes: Annotated[str | None, axis(options.HELP["classes"])] = None
+    backbone: Annotated[str | None, axis(options.HELP["backbone"])] = None
+    device: Annotated[str | None, axis(options.HELP["device"])] = None
+    threads: Annotated[str | None, axis(options.HELP["threads"])] = None
+    dtype: Annotated[str | None, axis(options.HELP["dtype"])] = None
+    optimize: Annotated[str | None, axis(options.HELP["optimize"])] = None
+    mode: Annotated[str | None, axis("inference, train or stream. [default: inference]")] = None
+    fps: Annotated[str | None, axis("With --mode stream: frames arrive at this rate.")] = None
+    set: Annotated[list[str] | None, Option(metavar="KEY=A,B,...", help=options.HELP["set"])] = None
+    layout: options.Layout = None
+    temporal: options.Temporal = None
+    insert: options.Insert = None
+    video: options.Video = None
+    flow: options.Flow = None
+    timeout: Annotated[float | None, options.TIMEOUT] = None
+
+    def given(self) -> dict[str, Any]:
+        """Under the keys of a suite file."""
+        return asdict(self) | {"set": options.option_axes(self.set)}

@@ -2,59 +2,36 @@
 
 from typing import Annotated, Any, Literal
 
-import typer
+from typer import Option
 
 from framecost.cli import options
-from framecost.limits import DEFAULT_TIMEOUT_S
+from framecost.cli.selection import Selection
+from framecost.cli.spreading import spread
 
 
+@spread("selection", without=("threads", "optimize", "video", "flow"))
 def count(
-    model: options.Model = None,
-    frames: options.Frames = None,
-    size: options.Size = None,
-    patches: options.Patches = None,
-    batch: options.Batch = None,
-    classes: options.Classes = None,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
-    settings: options.Settings = None,
-    layout: options.Layout = None,
-    temporal: options.Temporal = None,
-    insert: options.Insert = None,
+    *,
+    models: options.Models = None,
+    selection: Selection,
     baseline: options.Baseline = None,
-    by: Annotated[Literal["module", "operator"] | None, typer.Option(help="Break the total down.")] = None,
-    depth: Annotated[int, typer.Option(min=1, help="Levels of modules that --by module prints.")] = 3,
-    fvcore: Annotated[bool, typer.Option("--fvcore", help="Also run the model under fvcore's trace.")] = False,
-    timeout: options.Timeout = DEFAULT_TIMEOUT_S,
+    by: Annotated[Literal["module", "operator"] | None, Option(help="Break the total down.")] = None,
+    depth: Annotated[int, Option(min=1, metavar="NUMBER", help="Levels of modules that --by module prints.")] = 3,
+    fvcore: Annotated[bool, Option("--fvcore", help="Also run the model under fvcore's trace.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Count parameters, operations and bytes, without timing."""
-    from framecost.bench.workers.worker import Limits, start_server
-
-    names = options.required([*filter(None, [model]), *options.inserted(temporal, insert)])
-    start_server([*names, *options.split(backbone)])
-    limits = Limits(timeout)
+    cases, limits = selection.cases(options.required(selection.names(models))), selection.limits
 
     from framecost.bench.counting.cases import breakdown, count_fields, extra_fields, fvcore_fields
-    from framecost.bench.describing import resolve
-    from framecost.bench.planning import Request, baseline_of, plan
+    from framecost.bench.describing import resolve_baseline
+    from framecost.bench.planning import baseline_of
     from framecost.cli.output import print_facts, print_json, print_table
-    from framecost.cli.running import chosen_baseline, describe_case, in_worker
+    from framecost.cli.running import describe_case, in_worker
     from framecost.reports.breakdown import breakdown_table
 
-    request = Request(
-        frames=frames,
-        size=size,
-        patches=patches,
-        batch=batch,
-        classes=classes,
-        backbones=options.split(backbone),
-        device=device,
-        options=options.model_options(settings),
-        layout=layout,
-    )
-    results, chosen = [], chosen_baseline(baseline, request, limits)
-    for case in plan(resolve(names, request, limits), request):
+    results, chosen = [], resolve_baseline(baseline, selection.request(), limits)
+    for case in cases:
         found = in_worker(count_fields, case, limits)
         found["flops"] = 2 * found["macs"]
         if other := baseline_of(case, chosen):
@@ -67,7 +44,6 @@ def count(
         if not as_json:
             print_facts(describe_case(case, found.get("own_inputs")) | _facts(found))
             if by:
-                print()
                 print_table(breakdown_table(found[f"by_{by}"], by, found["macs"], depth))
     if as_json:
         print_json(results[0] if len(results) == 1 else results)

@@ -6,70 +6,59 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Option
 
-from framecost.cli import axes, options
+from framecost.cli import options
+from framecost.cli.axes import Axes, SuiteFile, axis
+from framecost.cli.spreading import spread
 
 if TYPE_CHECKING:
     from framecost.bench.records import Record
 
 
+@spread("axes", without=("threads", "fps", "video", "flow"))
 def gate(
+    *,
     models: options.Models = None,
     base: Annotated[str | None, Option(metavar="REF", help="The commit, branch or tag to compare with.")] = None,
-    base_python: Annotated[Path | None, Option(help="Another environment's Python, for the base.")] = None,
+    base_python: Annotated[
+        Path | None, Option(metavar="PATH", help="Another environment's Python, for the base.")
+    ] = None,
     threshold: Annotated[str | None, Option(metavar="PERCENT", help="For time. [default: 3%]")] = None,
     memory_threshold: Annotated[str | None, Option(metavar="PERCENT", help="For peak memory. [default: 10%]")] = None,
     max_time: Annotated[
         float | None, Option(metavar="SECONDS", help="For all the timing. [default: 120 for each case]")
     ] = None,
     exact_only: Annotated[bool, Option("--exact-only", help="Compare parameters, macs and bytes alone.")] = False,
-    on_inconclusive: Annotated[Literal["warn", "fail"] | None, Option(help="[default: warn]")] = None,
+    on_inconclusive: Annotated[
+        Literal["warn", "fail"] | None, Option(help="When --max-time runs out first. [default: warn]")
+    ] = None,
     accept: Annotated[
         list[str] | None, Option(metavar="CASE", help="An intended change: a case, a model or a glob.")
     ] = None,
-    suite_file: axes.SuiteFile = None,
-    frames: axes.Frames = None,
-    size: axes.Size = None,
-    patches: axes.Patches = None,
-    batch: axes.Batch = None,
-    classes: axes.Classes = None,
-    backbone: axes.Backbone = None,
-    device: axes.Device = None,
-    threads: Annotated[str | None, Option(metavar="A,B,...", help="CPU threads. [default: 1]")] = None,
-    dtype: axes.Dtype = None,
-    optimize: axes.Optimize = None,
-    mode: axes.Mode = None,
-    settings: axes.Settings = None,
-    layout: options.Layout = None,
-    temporal: options.Temporal = None,
-    insert: options.Insert = None,
-    timeout: Annotated[float | None, options.TIMEOUT] = None,
-    out: options.Out = None,
+    suite_file: SuiteFile = None,
+    axes: Axes,
+    threads: Annotated[str | None, axis("CPU threads. [default: 1]")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the summary and its results in this folder.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Is the working tree slower or larger than a git revision?"""
     from framecost.bench.gate.comparison import Comparison
     from framecost.bench.gate.outcome import exit_status
     from framecost.bench.gate.repository import Repository
-    from framecost.bench.gate.settings import Sources, require_complete
+    from framecost.bench.gate.settings import Sources
     from framecost.bench.store import require_free
-    from framecost.cli.output import progress_bar
+    from framecost.cli.output import complain, progress_bar
     from framecost.cli.running import describe_run
 
-    given: dict[str, Any] = {"models": models, "suite": suite_file, "set": options.option_axes(settings)}
-    given |= {"frames": frames, "size": size, "patches": patches, "batch": batch, "classes": classes}
-    given |= {"backbone": backbone, "device": device, "threads": threads, "dtype": dtype, "optimize": optimize}
-    given |= {"mode": mode, "layout": layout, "temporal": temporal, "insert": insert, "timeout": timeout}
+    given = axes.given() | {"models": models, "suite": suite_file, "threads": threads, "accept": accept}
     given |= {"base": base, "base_python": base_python, "threshold": threshold, "memory_threshold": memory_threshold}
     given |= {"max_time": max_time, "exact_only": exact_only or None, "on_inconclusive": on_inconclusive}
     repository = Repository.around(Path.cwd())
-    sources = Sources(given | {"accept": accept}, repository.root, Path.cwd().resolve())
-    chosen = sources.read()[0]
-    require_complete(chosen)
+    sources = Sources(given, repository.root, Path.cwd().resolve())
     if out:
         require_free(out, "gate")
     # CI cancels a job this way, and the base's files should still be removed.
@@ -84,13 +73,13 @@ def gate(
     if records:
         _present(records, out, as_json)
     if not any(record.gate and record.gate.compared() for record in records):
-        print("error: No case ran on both sides, so nothing was compared. Check --base.", file=sys.stderr)
-    raise typer.Exit(exit_status(records, fail_if_inconclusive=chosen.on_inconclusive == "fail"))
+        complain("No case ran on both sides, so nothing was compared. Check --base.")
+    raise typer.Exit(exit_status(records, fail_if_inconclusive=comparison.settings.on_inconclusive == "fail"))
 
 
 def _present(records: Sequence["Record"], out: Path | None, as_json: bool) -> None:
     from framecost.bench.store import write_records
-    from framecost.cli.output import print_json, warn
+    from framecost.cli.output import print_json, say, warn
     from framecost.reports.gate import remarks, summary
     from framecost.reports.markdown import render, write_report
 
@@ -104,7 +93,7 @@ def _present(records: Sequence["Record"], out: Path | None, as_json: bool) -> No
     ):
         warn(remark)
     if out:
-        print(f"Report: {write_report(document, out)}", file=sys.stderr)
+        say(f"Report: {write_report(document, out)}")
         write_records(out, records)
     if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:

@@ -6,51 +6,58 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import typer
-from typer import Option
+from typer import Argument, Option
 
 from framecost.errors import InputError, suggest
-from framecost.limits import LARGEST_BATCH, LARGEST_SIZE, MOST_CLASSES, MOST_FRAMES, MOST_THREADS
+from framecost.limits import DEFAULT_TIMEOUT_S
 
 FORMS = "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or package.module:factory."
-Model = Annotated[str | None, typer.Argument(help=FORMS, show_default=False)]
-Models = Annotated[list[str] | None, typer.Argument(help=FORMS, show_default=False)]
-Frames = Annotated[int | None, Option(min=1, max=MOST_FRAMES, help="Frames in a clip, T.")]
-Size = Annotated[int | None, Option(min=1, max=LARGEST_SIZE, help="A frame's side in pixels.")]
-Patches = Annotated[
-    int | None,
-    Option(min=1, max=(LARGEST_SIZE // 16) ** 2, help="Patches per frame, N. Sets the side to 16 x sqrt(N)."),
-]
-Batch = Annotated[int | None, Option(min=1, max=LARGEST_BATCH, help="Clips in a batch. [default: 1]")]
-Classes = Annotated[int | None, Option(min=1, max=MOST_CLASSES, help="Outputs of the classifier.")]
-Backbone = Annotated[str | None, Option(help="resnet18, resnet50, vit-s16, vit-b16 or timm:NAME.")]
-Device = Annotated[str | None, Option(help="cpu, cuda or mps. [default: the best present]")]
-Threads = Annotated[int | None, Option(min=1, max=MOST_THREADS, help="CPU threads. [default: one for each core]")]
-Dtype = Annotated[Literal["float32", "bfloat16", "float16"], Option(help="Of the weights and the input.")]
-Optimize = Annotated[Literal["none", "channels-last", "tuned", "compile"], Option(help="How the model is run.")]
-Views = Annotated[str | None, Option(metavar="CLIPSxCROPS", help="Views of a video at test time.")]
+HELP = {
+    "frames": "Frames in a clip, T. [default: the model's]",
+    "size": "A frame's side in pixels. [default: the model's]",
+    "patches": "Patches per frame, N. Sets the side to 16 x sqrt(N).",
+    "batch": "Clips in a batch. [default: 1]",
+    "classes": "Outputs of the classifier. [default: the model's]",
+    "backbone": "resnet18, resnet50, vit-s16, vit-b16 or timm:NAME.",
+    "device": "cpu, cuda or mps. [default: the best present]",
+    "threads": "CPU threads. [default: one for each core]",
+    "dtype": "float32, bfloat16 or float16, for weights and input. [default: float32]",
+    "optimize": "none, channels-last, tuned or compile. [default: none]",
+    "set": "A model's own option. Repeat it for each.",
+    "effort": "How long to keep sampling.",
+}
+
+Models = Annotated[list[str] | None, Argument(metavar="MODEL", help=FORMS, show_default=False)]
+Views = Annotated[str | None, Option(metavar="CLIPSxCROPS", help="Views of a video at test time, as in 10x3.")]
 Video = Annotated[str | None, Option(metavar="FILE", help="Time on the middle of this video, not on a synthetic clip.")]
 Flow = Annotated[
     Literal["farneback", "dis", "raft"] | None, Option(help="For models that read optical flow. [default: farneback]")
 ]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results in --out.")]
-Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A model's own option.")]
-Layout = Annotated[str | None, Option(help="Your model's input: BCTHW, BTCHW, BTHWC or folded. [default: BCTHW]")]
+Layout = Annotated[
+    str | None, Option(metavar="NAME", help="Your model's input: BCTHW, BTCHW, BTHWC or folded. [default: BCTHW]")
+]
 Temporal = Annotated[
     list[str] | None, Option(metavar="FILE.py:BLOCK", help="Your own temporal block, to put into our backbone.")
 ]
 Insert = Annotated[Literal["residual", "features"] | None, Option(help="Where --temporal goes. [default: residual]")]
 Baseline = Annotated[str | None, Option(metavar="MODEL", help="Compare with this model. [default: each model's own]")]
-Effort = Annotated[Literal["quick", "normal", "careful"], Option(help="How long to keep sampling.")]
-TIMEOUT = Option(min=0.001, max=10**6, metavar="SECONDS", help="The longest that one step of a case may take.")
-Timeout = Annotated[float, TIMEOUT]
-BudgetMs = Annotated[float | None, Option(min=0.001, help="Show the largest T within this latency.")]
-BudgetMb = Annotated[float | None, Option(min=0.001, help="Show the largest T within this peak memory.")]
+Effort = Annotated[Literal["quick", "normal", "careful"], Option(help=HELP["effort"])]
+TIMEOUT = Option(
+    min=0.001,
+    max=10**6,
+    metavar="SECONDS",
+    help=f"The longest that one step of a case may take. [default: {DEFAULT_TIMEOUT_S:g}]",
+    show_default=False,
+)
+BudgetMs = Annotated[float | None, Option(min=0.001, metavar="MS", help="Show the largest T within this latency.")]
+BudgetMb = Annotated[float | None, Option(min=0.001, metavar="MB", help="Show the largest T within this peak memory.")]
 Format = Annotated[
     Literal["markdown", "csv", "latex"] | None,
     Option("--format", help="Print the main table in this format, and write every table to tables/."),
 ]
-Out = Annotated[Path | None, Option(metavar="DIR", help="The folder for results.jsonl and report.md.")]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="The folder for the report and its results. [default: under results/]")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 
 
@@ -88,12 +95,6 @@ def option_axes(pairs: list[str] | None) -> dict[str, list[Any]]:
     commas = re.compile(r",(?![^\[]*\])")
     texts = assignments("--set", pairs).items()
     return {key: [literal(part.strip()) for part in commas.split(text) if part.strip()] for key, text in texts}
-
-
-def inserted(temporal: list[str] | None, insert: str | None) -> list[str]:
-    from framecost.bench.suite import block_references
-
-    return block_references(temporal, insert)
 
 
 def required(models: list[str]) -> list[str]:

@@ -17,8 +17,16 @@ from framecost.reports.document import Table
 _UNLIMITED_COLUMNS = 10_000
 
 
+def say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
 def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    say(f"warning: {message}")
+
+
+def complain(message: str) -> None:
+    say(f"error: {message}")
 
 
 def print_json(value: Any) -> None:
@@ -29,6 +37,7 @@ def print_facts(facts: Mapping[str, str]) -> None:
     width = max(map(len, facts))
     for name, value in facts.items():
         print(f"{name:{width}}  {value}")
+    print()
 
 
 def print_table(table: Table, most_rows: int | None = None) -> None:
@@ -74,7 +83,7 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
                     bar.update(earlier, completed=1)
                 tasks[stage] = bar.add_task(stage, total=1)
                 if not console.is_terminal:
-                    print(f"{stage}...", file=sys.stderr)
+                    say(f"{stage}...")
             bar.update(tasks[stage], completed=min(share, 0.99))
 
         yield show

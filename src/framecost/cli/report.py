@@ -7,24 +7,27 @@ from typing import Annotated
 import typer
 
 from framecost.cli import options
+from framecost.cli.presenting import Destination, new_folder
+from framecost.cli.spreading import spread
 from framecost.errors import InputError
 
 
+@spread("destination", without=("overwrite",))
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Results folders, or pytest-benchmark JSON.")],
+    *,
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="Results folders, or pytest-benchmark JSON.")],
     rows: Annotated[str | None, typer.Option(metavar="AXES", help="Axes down the side. [default: model]")] = None,
     columns: Annotated[str | None, typer.Option(metavar="AXES", help="Axes across the top. [default: machine]")] = None,
-    metric: Annotated[str | None, typer.Option(help="The field in the cells. [default: latency_ms]")] = None,
+    metric: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="The field in the cells. [default: latency_ms]")
+    ] = None,
     budget_ms: options.BudgetMs = None,
     budget_mb: options.BudgetMb = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where report.md goes.")] = None,
-    format_name: options.Format = None,
-    as_json: options.Json = False,
+    destination: Destination,
 ) -> None:
-    """Render stored results again, or several machines' together. Needs no torch."""
+    """Render stored results again, or several machines' together."""
     from framecost.bench.store import RESULTS, read_records, require_writable
     from framecost.cli.output import warn
-    from framecost.cli.running import new_folder, present
     from framecost.reports.sweep import View
 
     # Records make no cycles, and scanning them again and again would slow a large report.
@@ -40,8 +43,10 @@ def report(
     view = View(options.split(rows), options.split(columns), metric, budget_ms, budget_mb)
     # A folder's own report is replaced only by the same report.
     in_place = len(folders) == 1 and view.is_default() and folders[0].suffix != ".json"
-    target = out or ((folders[0] if folders[0].is_dir() else folders[0].parent) if in_place else new_folder("report"))
+    target = destination.out or (
+        (folders[0] if folders[0].is_dir() else folders[0].parent) if in_place else new_folder("report")
+    )
     if (target / RESULTS).exists() and ([target.resolve()] != homes or folders[0].suffix == ".json"):
         raise InputError(f"{target} holds other results, whose report would be lost. Choose another --out.")
     require_writable(target)
-    present(found, target, view, format_name, as_json=as_json)
+    destination.present(found, target, view)

@@ -1,15 +1,18 @@
 """framecost run"""
 
 import hashlib
-import sys
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from framecost.cli import axes, cluster, options
+from framecost.cli import cluster, options
+from framecost.cli.axes import Axes, SuiteFile
+from framecost.cli.presenting import Destination, exit_if_failed
+from framecost.cli.spreading import spread
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,32 +23,18 @@ if TYPE_CHECKING:
     from framecost.bench.suite import Suite
 
 
+@spread("destination", without=("overwrite",))
+@spread("allocation")
+@spread("axes")
 def run(
+    *,
     models: options.Models = None,
-    suite_file: axes.SuiteFile = None,
-    frames: axes.Frames = None,
-    size: axes.Size = None,
-    patches: axes.Patches = None,
-    batch: axes.Batch = None,
-    classes: axes.Classes = None,
-    backbone: axes.Backbone = None,
-    device: axes.Device = None,
-    threads: axes.Threads = None,
-    dtype: axes.Dtype = None,
-    optimize: axes.Optimize = None,
-    mode: axes.Mode = None,
-    fps: axes.Fps = None,
-    settings: axes.Settings = None,
-    video: options.Video = None,
-    flow: options.Flow = None,
-    layout: options.Layout = None,
-    temporal: options.Temporal = None,
-    insert: options.Insert = None,
+    suite_file: SuiteFile = None,
+    axes: Axes,
     baseline: options.Baseline = None,
     effort: Annotated[
-        Literal["quick", "normal", "careful"] | None, typer.Option(help="How long to keep sampling. [default: normal]")
+        Literal["quick", "normal", "careful"] | None, typer.Option(help=options.HELP["effort"] + " [default: normal]")
     ] = None,
-    timeout: Annotated[float | None, options.TIMEOUT] = None,
     max_memory: Annotated[
         str | None, typer.Option(metavar="AMOUNT", help="For one case, as in 4GB. [default: 80% of what is free]")
     ] = None,
@@ -54,42 +43,30 @@ def run(
     budget_ms: options.BudgetMs = None,
     budget_mb: options.BudgetMb = None,
     executor: cluster.Executor = None,
-    partition: cluster.Partition = None,
-    gpus: cluster.Gpus = None,
-    cpus: cluster.Cpus = None,
-    memory: cluster.Memory = None,
-    constraint: cluster.Constraint = None,
-    account: cluster.Account = None,
-    time_limit: cluster.TimeLimit = None,
-    exclusive: cluster.Exclusive = False,
-    out: options.Out = None,
-    format_name: options.Format = None,
-    as_json: options.Json = False,
+    allocation: cluster.Allocation,
+    destination: Destination,
 ) -> None:
-    """Sweep models over frames, sizes and hardware. The same command carries on after an interruption."""
+    """Sweep models over frames, sizes and hardware.
+
+    The same command carries on after an interruption.
+    """
     from framecost.bench.cluster.slurm import require_slurm
     from framecost.bench.store import require_writable
     from framecost.bench.suite import block_references, refuse_if_huge
     from framecost.bench.suite_files import make_suite
     from framecost.bench.workers.worker import start_server
 
-    grid = {"frames": frames, "size": size, "patches": patches, "batch": batch, "classes": classes}
-    grid |= {"backbone": backbone, "device": device, "threads": threads, "dtype": dtype}
-    grid |= {"optimize": optimize, "mode": mode, "fps": fps}
-    given: dict[str, Any] = {"models": models, "set": options.option_axes(settings), "counts_only": counts_only or None}
-    given |= {"layout": layout, "temporal": temporal, "insert": insert, "baseline": baseline, "effort": effort}
-    given |= {"video": video, "flow": flow}
-    given |= {"timeout": timeout, "max_memory": max_memory, "budget_ms": budget_ms, "budget_mb": budget_mb}
-    node = {"partition": partition, "gpus": gpus, "cpus": cpus, "memory": memory, "constraint": constraint}
-    node |= {"account": account, "time_limit": time_limit, "exclusive": exclusive or None}
-    suite = make_suite(suite_file, grid | given | node | {"executor": executor})
+    given = axes.given() | {"models": models, "baseline": baseline, "effort": effort, "executor": executor}
+    given |= {"counts_only": counts_only or None, "max_memory": max_memory}
+    node = asdict(allocation)
+    suite = make_suite(suite_file, given | node | {"budget_ms": budget_ms, "budget_mb": budget_mb})
     if suite.executor == "local" and (asked := [name for name, value in node.items() if value is not None]):
         raise InputError(f"--{asked[0].replace('_', '-')} is for a cluster. Add --executor slurm.")
     names = options.required([*(suite.models or []), *block_references(suite.temporal, suite.insert)])
     refuse_if_huge(len(set(names)) * suite.cases_per_model(), exact=False)
     if suite.counts_only and (suite.budget_ms or suite.budget_mb):
         raise InputError("A budget needs timings. Leave out --counts-only, or the budget.")
-    folder = out or _default_folder(suite)
+    folder = destination.out or _default_folder(suite)
     if not dry_run:
         require_writable(folder)
     if suite.executor == "slurm" and not dry_run:
@@ -98,9 +75,9 @@ def run(
 
     plan = partial(_plan, names, suite_file)
     if dry_run:
-        _list_cases([case for group in plan(suite)[0] for case in group], suite, as_json)
+        _list_cases([case for group in plan(suite)[0] for case in group], suite, destination.as_json)
     else:
-        _sweep(suite, plan, folder, format_name, as_json)
+        _sweep(suite, plan, folder, destination)
 
 
 def _default_folder(suite: "Suite") -> Path:
@@ -112,15 +89,15 @@ def _default_folder(suite: "Suite") -> Path:
 
 
 def _plan(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan":
-    from framecost.bench.describing import resolve
+    from framecost.bench.describing import resolve, resolve_baseline
     from framecost.bench.grid import expand, first_request, named_variants, with_sweep_baselines
-    from framecost.cli.running import check_video, chosen_baseline
+    from framecost.cli.running import check_video
 
     try:
         request, limits = first_request(suite), suite.limits()
         groups = expand(resolve(names, request, limits, named_variants(suite)), suite)
         check_video([case for group in groups for case in group])
-        return with_sweep_baselines(groups, chosen_baseline(suite.baseline, request, limits))
+        return with_sweep_baselines(groups, resolve_baseline(suite.baseline, request, limits))
     except InputError as error:
         raise InputError(f"{suite_file}: {error}" if suite_file else str(error)) from None
 
@@ -140,12 +117,10 @@ def _list_cases(cases: list["Case"], suite: "Suite", as_json: bool) -> None:
         print_table(dry_run_table(rows))
 
 
-def _sweep(
-    suite: "Suite", plan: Callable[["Suite"], "Plan"], folder: Path, format_name: str | None, as_json: bool
-) -> None:
+def _sweep(suite: "Suite", plan: Callable[["Suite"], "Plan"], folder: Path, destination: Destination) -> None:
     from framecost.bench.journal import Journal, locked
     from framecost.cli.output import warn
-    from framecost.cli.running import describe_run, exit_if_failed, present
+    from framecost.cli.running import describe_run
     from framecost.reports.sweep import View
 
     budgets = {"budget_ms": suite.budget_ms, "budget_mb": suite.budget_mb}
@@ -155,7 +130,7 @@ def _sweep(
         records, complete = measure(suite, plan, run, folder, Journal(folder, warn))
         if records:
             view = View(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
-            present({"": records}, folder, view, format_name, as_json=as_json)
+            destination.present({"": records}, folder, view)
     if not complete:
         raise typer.Exit(1)
     exit_if_failed(records)
@@ -166,18 +141,18 @@ def _sweep_here(
 ) -> tuple[list["Record"], bool]:
     from framecost.bench.resuming import Worklist
     from framecost.bench.sweep import Sweep
-    from framecost.cli.output import progress_bar, warn
+    from framecost.cli.output import progress_bar, say, warn
 
     groups, baselines = plan(suite)
     work, total = Worklist(baselines, journal.records, suite.manner()), len(baselines)
     work.set_aside_outdated(journal, warn)
-    print(f"{total:,} cases, {total - len(work.todo):,} already in {folder}.", file=sys.stderr)
+    say(f"{total:,} cases, {total - len(work.todo):,} already in {folder}.")
     try:
         with progress_bar() as progress:
             progress("Measuring", 0)
             Sweep(work, journal, run, suite.limits()).measure(groups, lambda share: progress("Measuring", share))
     except KeyboardInterrupt:
         saved = total - len(work.todo)
-        print(f"Interrupted with {saved:,} of {total:,} cases saved. The same command carries on.", file=sys.stderr)
+        say(f"Interrupted with {saved:,} of {total:,} cases saved. The same command carries on.")
         raise
     return work.saved(journal), True

@@ -1,46 +1,37 @@
 """framecost video"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from framecost.cli import options
+from framecost.cli.presenting import Destination
+from framecost.cli.selection import Selection
+from framecost.cli.spreading import spread
 from framecost.errors import InputError
-from framecost.limits import DEFAULT_TIMEOUT_S, MOST_CLIPS
+from framecost.limits import MOST_CLIPS
 
 
+@spread("destination")
+@spread("selection", without=("batch", "temporal", "insert", "video"))
 def video(
+    *,
     file: Annotated[Path, Argument(help="A video, a folder of numbered frames, or a folder of videos.")],
-    model: Annotated[str, Option(metavar="MODEL", help=options.FORMS)],
+    model: Annotated[str, Option("--model", metavar="MODEL", help=options.FORMS)],
     sampler: Annotated[Literal["dense", "segments"], Option(help="Nearby frames, or one from each segment.")] = "dense",
-    frames: options.Frames = None,
-    stride: Annotated[int | None, Option(min=1, max=10**6, help="Between a dense clip's frames. [default: 1]")] = None,
+    stride: Annotated[
+        int | None, Option(min=1, max=10**6, metavar="NUMBER", help="Between a dense clip's frames. [default: 1]")
+    ] = None,
     views: options.Views = "1x1",
-    flow: options.Flow = None,
-    size: options.Size = None,
-    patches: options.Patches = None,
-    classes: options.Classes = None,
-    backbone: options.Backbone = None,
-    device: options.Device = None,
-    threads: options.Threads = None,
-    dtype: options.Dtype = "float32",
-    optimize: options.Optimize = "none",
-    settings: options.Settings = None,
-    layout: options.Layout = None,
+    selection: Selection,
     effort: options.Effort = "normal",
-    timeout: options.Timeout = DEFAULT_TIMEOUT_S,
-    out: options.Out = None,
-    overwrite: options.Overwrite = False,
-    format_name: options.Format = None,
-    as_json: options.Json = False,
+    destination: Destination,
 ) -> None:
-    """Time a real video from its file to the model's answer, stage by stage."""
-    from framecost.bench.store import require_empty, write_records
+    """Time a real video from file to answer, stage by stage."""
     from framecost.bench.video.folders import videos_in
-    from framecost.bench.video.reading import Sampler, require_local
-    from framecost.bench.workers.worker import Limits, start_server
-    from framecost.cli.running import describe_run, exit_if_failed, in_worker, new_folder, only_case, present
+    from framecost.bench.video.reading import FrameSampler, require_local
     from framecost.sampling import CROP_COUNTS
 
     clips, crops = options.views(views) or (1, 1)
@@ -49,55 +40,34 @@ def video(
     if stride and sampler == "segments":
         raise InputError("Segments divide the whole video, so they have no stride. Leave out --stride.")
     require_local(file)
-    files, folder = videos_in(file), out or new_folder("video")
+    files = videos_in(file)
     if not files:
         raise InputError(f"{file} holds no video and no numbered frames. Name a file, or another folder.")
-    require_empty(folder, overwrite)
-    start_server([model, *options.split(backbone)])
-    limits = Limits(timeout)
+    folder, limits, alone = destination.free_folder("video"), selection.limits, files == [file]
+    case = replace(selection, batch=1).only_case([model])
 
     from framecost.bench.counting.cases import count_fields
-    from framecost.bench.planning import Request
     from framecost.bench.recording import make_record
+    from framecost.bench.store import write_records
     from framecost.bench.timing.effort import EFFORTS
     from framecost.bench.video.costing import cost_of_videos
     from framecost.bench.video.pipeline import Views
-    from framecost.cli.output import print_json, progress_bar
-    from framecost.reports.sweep import View
-    from framecost.reports.video import findings
+    from framecost.cli.output import progress_bar
+    from framecost.cli.running import describe_run, in_worker
 
-    request = Request(
-        frames=frames,
-        size=size,
-        patches=patches,
-        batch=1,
-        classes=classes,
-        backbones=options.split(backbone),
-        device=device,
-        threads=threads,
-        options=options.model_options(settings),
-        layout=layout,
-        flow=flow,
-    )
-    case = only_case([model], request, limits).but(dtype=dtype, optimize=optimize)
     shared = in_worker(count_fields, case, limits)
     shared |= {"views": (clips, crops), "sampler": sampler, "stride": (stride or 1) if sampler == "dense" else None}
-    chosen, run = Views(Sampler(case.frames, sampler, stride or 1, clips), crops), describe_run("video", effort)
+    chosen, run = Views(FrameSampler(case.frames, sampler, stride or 1, clips), crops), describe_run("video", effort)
     records = []
     try:
         with progress_bar() as progress:
             progress("Timing", 0)
-            for path, fields in cost_of_videos(
-                case, files, chosen, EFFORTS[effort], limits, folder, alone=files == [file]
-            ):
+            for path, fields in cost_of_videos(case, files, chosen, EFFORTS[effort], limits, folder, alone=alone):
                 records.append(make_record(case.but(video=str(path)), shared | fields, run))
                 progress("Timing", len(records) / len(files))
-    finally:
+    except BaseException:
+        # An interruption keeps the videos that are done.
         if records:
             write_records(folder, records)
-    if as_json and files == [file]:
-        print_json(records[0].model_dump())
-    elif not (as_json or format_name):
-        print(*findings(records), "", sep="\n")
-    present({"": records}, folder, View(), format_name, as_json=as_json, quiet=as_json and files == [file])
-    exit_if_failed(records)
+        raise
+    destination.deliver(records, folder, json_value=records[0].model_dump() if alone else None)
