@@ -51,6 +51,8 @@ def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
         raise InputError("--fps is the rate of live video. Use it with --mode stream alone.")
     for device in suite.device or []:
         resolve_device(device)
+    for entry in (entry for entry in entries if entry.origin == "user"):
+        entry.require_arguments({"frames", "size", "classes", *_own_axes(entry, suite)})
     if all(entry.origin != "user" for entry in entries):
         for backbone in suite.backbone or []:
             require_known(backbone)

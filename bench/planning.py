@@ -117,7 +117,13 @@ def plan(entries: Sequence[Entry], request: Request) -> list[Case]:
     known_options = sorted({key for entry in entries for key in entry.options})
     for key in request.options:
         if key not in known_options:
-            raise InputError(f"--set {key} is no option of {_names(entries)}. {suggest(key, known_options)}")
+            mistyped = known_options and "." not in key
+            advice = (
+                suggest(key, known_options)
+                if mistyped
+                else "A factory's options are its own arguments, so add it there."
+            )
+            raise InputError(f"--set {key} is no option of {_names(entries)}. {advice}")
     if request.layout and not any(entry.origin == "user" for entry in entries):
         raise InputError("--layout is for your own factories and blocks; other models know theirs. Leave it out.")
     if request.classes and not any("classes" in entry.parameters for entry in entries):

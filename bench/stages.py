@@ -22,26 +22,28 @@ def reference_case(device: str) -> Case:
     return Case(model="pool-avg", backbone="resnet18", frames=2, size=112, classes=11, device=device, threads=threads)
 
 
-def _add(row: Fields, outcome: Fields | CaseFailure, failed: str) -> None:
-    """A side measurement that fails leaves a note, and the case goes on."""
-    row |= (
-        {"notes": [*row.get("notes", []), f"{failed} {outcome.cause}"]} if isinstance(outcome, CaseFailure) else outcome
-    )
+def _add_once(
+    pool: Pool, rows: Rows, cases: Sequence[Case], job: Callable[[Case], Fields], failed: str, progress: Progress
+) -> None:
+    """One run of `job` serves all the ways of running a model. A failure leaves a note, and the case goes on."""
+    plain = {case: case.but(optimize="none", dtype="float32", threads=1, fps=None) for case in cases}
+    outcomes = dict(pool.map(job, list(dict.fromkeys(plain.values())), progress))
+    for case, twin in plain.items():
+        outcome = outcomes[twin]
+        if isinstance(outcome, CaseFailure):
+            outcome = {"notes": [*rows[case].get("notes", []), f"{failed} {outcome.cause}"]}
+        rows[case] |= outcome
 
 
 def trace_cases(pool: Pool, rows: Rows, cases: Sequence[Case], progress: Progress = silent) -> None:
-    """fvcore counts the plain forward pass, so one trace serves all the ways of running it."""
-    plain = {case: case.but(optimize="none", dtype="float32", threads=1) for case in cases if case.mode == "inference"}
-    traced = dict(pool.map(fvcore_fields, list(dict.fromkeys(plain.values())), progress))
-    for case, twin in plain.items():
-        _add(rows[case], traced[twin], "fvcore could not trace it.")
+    forward = [case for case in cases if case.mode == "inference"]
+    _add_once(pool, rows, forward, fvcore_fields, "fvcore could not trace it.", progress)
 
 
 def probe_cases(
     pool: Pool, rows: Rows, cases: Sequence[Case], job: Callable[[Case], Fields], progress: Progress = silent
 ) -> None:
-    for case, outcome in pool.map(job, cases, progress):
-        _add(rows[case], outcome, "It could not be probed.")
+    _add_once(pool, rows, cases, job, "It could not be probed.", progress)
 
 
 def plan_rounds(

@@ -1,6 +1,5 @@
 """Read a suite from options and TOML files, and name what is wrong with it."""
 
-import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -71,7 +70,9 @@ def validated(kind: type[Kind], values: dict[str, Any], where: str) -> Kind:
     if first["type"] == "extra_forbidden":
         raise InputError(f"{place} is not a key of a suite. {suggest(key.rpartition('.')[2], known)}")
     if first["type"] == "literal_error":
-        advice = suggest(str(first["input"]), re.findall("'(.*?)'", first["ctx"]["expected"]))
+        advice = "Choose from {}.".format(first["ctx"]["expected"].replace("'", ""))
+    elif first["type"] == "dict_type":
+        advice = f"Write a table, as in {key} = {{ NAME = VALUE }}."
     elif first["type"] == "string_pattern_mismatch":
         advice = "Write it as one word, without spaces."
     else:

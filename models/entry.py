@@ -1,7 +1,7 @@
 """A registry entry: how to build a model, and what to compare it with."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -91,6 +91,12 @@ class Entry:
                 raise InputError(f"{self.name} cannot take {key}={value}. {problem}.{hint}") from None
         return checked
 
+    def require_arguments(self, given: Collection[str]) -> None:
+        for name, parameter in self.parameters.items():
+            if parameter.default is parameter.empty and name not in given:
+                flag = "--backbone NAME" if name == "backbone" else f"--set {name}=VALUE"
+                raise InputError(f"{self.name} needs a value for {name}. Add {flag}, or give it a default.")
+
     def build(self, **settings: Any) -> Any:
         """Call the builder with its options and those shared settings that it names."""
         shared: dict[str, Any] = {"frames": self.frames, "size": self.size, "classes": self.classes}
@@ -101,8 +107,5 @@ class Entry:
             )
         options = self.check_options({k: v for k, v in settings.items() if k not in SHARED_SETTINGS})
         arguments = {k: v for k, v in shared.items() if k in self.parameters} | options
-        for name, parameter in self.parameters.items():
-            if parameter.default is parameter.empty and name not in arguments:
-                flag = "--backbone NAME" if name == "backbone" else f"--set {name}=VALUE"
-                raise InputError(f"{self.name} needs a value for {name}. Add {flag}, or give it a default.")
+        self.require_arguments(arguments)
         return self.builder(**arguments)

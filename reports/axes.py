@@ -54,7 +54,8 @@ class Axes:
         by_model = group(records, lambda record: record.model).values()
 
         def differs(axis: str, among: Iterable[Record]) -> bool:
-            return len({value(record, axis) for record in among}) > 1
+            # A factory that is not told the classes has its own, at every value of this axis.
+            return len({value(record, axis) for record in among} - ({None} if axis == "classes" else set())) > 1
 
         self.own = [a for a in ("backbone", "layout") if any(differs(a, same) for same in by_model)] + self.options
         self.shared = [axis for axis in (*INPUT, *CONDITIONS) if differs(axis, records)]

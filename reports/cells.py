@@ -31,6 +31,10 @@ def exact(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int | float) else str(value)
 
 
+def cases(count: int) -> str:
+    return f"{count:,} case{'' if count == 1 else 's'}"
+
+
 def span(interval: Interval | None, *, digits: int = 3) -> str:
     return MISSING if interval is None else "–".join(number(end, digits=digits) for end in interval)
 

@@ -66,8 +66,8 @@ def claim_section(records: Sequence[Record]) -> list[Block]:
     gaps = [(record, claim) for record, claim in claims if _misses(claim)]
     blocks: list[Block] = [
         Heading("Claims"),
-        "Each claim is a formula, derived and not measured, that is compared with a measurement at every "
-        f"combination of the values shown. Approximately means within {APPROXIMATE_WITHIN:.0%} at all of them. "
+        "Each claim is a formula, derived and not measured, that is compared with a measurement of the plain model at "
+        f"every combination of the values shown. Approximately means within {APPROXIMATE_WITHIN:.0%} at all of them. "
         "T is frames, N patches per frame, c the image network's macs on one frame, d and D feature widths, "
         "h the LSTM's width, k and t temporal kernels, and L layers. Formulas in c leave out the classifier.",
         Table("claims", ["Model", "Claim", "Checked at", "Verdict"], rows),

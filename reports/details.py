@@ -97,7 +97,7 @@ def _models(records: Sequence[Record]) -> list[Block]:
         "Input": cells.shape,
         "Backbone": lambda r: exact(r.backbone),
         "Options": lambda r: cells.settings(
-            {k: v for k, v in (r.default_options | {"classes": r.classes} | r.options).items() if v is not None}
+            {k: v for k, v in sorted((r.default_options | {"classes": r.classes} | r.options).items()) if v is not None}
         ),
         "What it does": lambda r: r.summary,
     }

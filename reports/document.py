@@ -40,8 +40,8 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
-    # Bare figures for CSV, where the rows carry intervals and marks.
-    plain_rows: Sequence[Sequence[str]] | None = None
+    # One bare figure in each cell, for CSV, where these rows carry intervals and marks.
+    plain: "Table | None" = None
 
     def is_numeric(self, column: int) -> bool:
         cells = [row[column].lstrip("+-≥") for row in self.rows if row[column] not in ("", "–")]

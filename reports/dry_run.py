@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from framecost.reports.cells import exact, number, settings
+from framecost.reports.cells import cases, exact, number, settings
 from framecost.reports.document import Table, table_of
 
 _AXES = ("backbone", "batch", "classes", "device", "threads", "dtype", "optimize", "mode")
@@ -24,7 +24,7 @@ def dry_run_table(rows: Sequence[Row]) -> Table:
     }
     minutes = sum(row.get("estimated_case_s", 0) for row in rows) / 60
     caption = (
-        f"{len(rows):,} cases, about {number(minutes, digits=2)} minutes. These are estimates: latency is "
+        f"{cases(len(rows))}, about {number(minutes, digits=2)} minutes. These are estimates: latency is "
         "macs at a small ResNet's rate on this machine, and memory is the weights and live tensors alone."
     )
     return table_of("dry-run", rows, columns, caption)

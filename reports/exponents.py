@@ -34,7 +34,7 @@ def _row(name: str, members: Sequence[Record], along: str) -> list[str]:
         _text(exponent(xs, [record.growth.amount if record.growth else None for record in members])),
         _text(exponent(xs, [record.attention_macs for record in members])),
         _text(exponent(xs, [record.macs for record in members])),
-        _text(latency) + mark(*timed),
+        _text(latency) + ("!" if any(record.noisy or record.busy for record in timed) else "") + mark(*timed),
         _text(exponent(xs, [record.peak_memory_mb for record in members])),
     ]
 
@@ -48,9 +48,15 @@ def exponents_section(records: Sequence[Record], axes: Axes, swept: Sequence[str
         if len(members) > 1
     ]
     headers = ["Model", "Over", "Article's formula", "Its exponent", "Attention products", "Macs", "Latency", "Memory"]
-    caption = (
-        "Slopes on log-log axes, fitted over the range shown. The formula's exponent is derived, over the same range; "
-        "for attention it describes the products alone, which are a part of the macs. The other columns are fitted to "
-        f"measurements. {CROSSING_NOTE if crosses_rounds(records) else ''}"
+    notes = [
+        "Slopes on log-log axes, fitted over the range shown. "
+        'The formulas are those of the article "Temporal Modeling": '
+        "T is frames, N patches per frame, c the image network's macs on one frame, and t the temporal kernel. Their "
+        "exponents are derived, over the same range; for attention they describe the products alone, which are a part "
+        "of the macs. The other columns are fitted to measurements."
+    ]
+    notes += (
+        ["! rests on a time that stayed noisy, or on a busy machine."] if any("!" in row[6] for row in rows) else []
     )
+    caption = " ".join([*notes, CROSSING_NOTE] if crosses_rounds(records) else notes)
     return [Heading("Fitted exponents"), Table("exponents", headers, rows, caption)] if rows else []

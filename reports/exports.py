@@ -45,7 +45,8 @@ def _csv_cell(text: str) -> str:
 
 def csv_table(table: Table) -> str:
     text = io.StringIO()
-    rows = [table.headers, *(table.plain_rows or table.rows)]
+    plain = table.plain or table
+    rows = [plain.headers, *plain.rows]
     csv.writer(text, lineterminator="\n").writerows(map(_csv_cell, row) for row in rows)
     return text.getvalue().removesuffix("\n")
 
@@ -55,14 +56,38 @@ def _latex(text: str) -> str:
     return unligated.translate(str.maketrans(_LATEX | {"\0": "{}"}))
 
 
+def _latex_header(header: str, cells: Sequence[str], alignment: str) -> str:
+    """On two lines, if it would otherwise widen its column."""
+    spaces = [match.start() for match in re.finditer(" ", header)]
+    if not spaces or len(header) <= max(map(len, cells), default=0):
+        return _latex(header)
+    middle = min(spaces, key=lambda space: abs(2 * space - len(header)))
+    return rf"\shortstack[{alignment}]{{{_latex(header[:middle])}\\{_latex(header[middle:])}}}"
+
+
 def latex_table(table: Table) -> str:
-    """Needs the booktabs package."""
-    header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in [table.headers, *table.rows])
-    alignment = "".join("r" if table.is_numeric(column) else "l" for column in range(len(table.headers)))
-    lines = [r"% \usepackage{booktabs}", r"\begin{table}", r"\centering"]
-    lines += [rf"\caption{{{_latex(table.caption)}}}"] if table.caption else []
-    lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-    return "\n".join([*lines, r"\end{tabular}", r"\end{table}"])
+    alignments = ["r" if table.is_numeric(column) else "l" for column in range(len(table.headers))]
+    columns = zip(alignments, table.headers, *table.rows, strict=True)
+    header = [_latex_header(text, cells, alignment) for alignment, text, *cells in columns]
+    caption = [rf"\caption{{{_latex(table.caption)}}}", rf"\label{{tab:{table.name}}}", r"\smallskip"]
+    return "\n".join(
+        [
+            r"% \usepackage{booktabs,graphicx}",
+            r"\begin{table}",
+            r"\centering\small\setlength{\tabcolsep}{4pt}",
+            *(caption if table.caption else []),
+            r"\providecommand{\resizebox}[3]{#3}% without graphicx, a wide table is not shrunk to fit",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{''.join(alignments)}}}",
+            r"\toprule",
+            " & ".join(header) + r" \\",
+            r"\midrule",
+            *(" & ".join(map(_latex, row)) + r" \\" for row in table.rows),
+            r"\bottomrule",
+            r"\end{tabular}}",
+            r"\end{table}",
+        ]
+    )
 
 
 FORMATS: dict[str, tuple[str, Callable[[Table], str]]] = {

@@ -7,7 +7,7 @@ from framecost.bench.gate.results import Finding, Gate, Grown, overall
 from framecost.bench.records import EXACT_METRICS, Record
 from framecost.reports import cells, provenance
 from framecost.reports.cells import exact, number
-from framecost.reports.document import Block, Bullets, Heading, Table, table_of
+from framecost.reports.document import Block, Heading, Problems, Table, table_of
 
 _Row = tuple[Record, Gate]
 _WORDS = {"params": "parameters", "macs": "macs", "bytes_moved": "bytes moved"}
@@ -47,11 +47,16 @@ def _rows(records: Sequence[Record]) -> list[_Row]:
     return sorted(rows, key=lambda row: (not row[1].fails(), row[1].verdict == "unchanged"))
 
 
+def _verdict(gate: Gate) -> str:
+    also_larger = gate.verdict == "slower" and set(gate.increases) - {"time"}
+    return gate.verdict + (" and larger" if also_larger else "") + (", accepted" if gate.accepted else "")
+
+
 def overview(records: Sequence[Record]) -> list[Table]:
     rows = _rows(records)
     columns: dict[str, Callable[[_Row], str]] = {
         "Case": lambda row: row[1].name,
-        "Verdict": lambda row: row[1].verdict + (", accepted" if row[1].accepted else ""),
+        "Verdict": lambda row: _verdict(row[1]),
         "Input": lambda row: cells.shape(row[0]),
     }
     if any(gate.time for _, gate in rows):
@@ -105,7 +110,7 @@ def _method(rows: Sequence[_Row]) -> str:
     if gate.time and gate.memory:
         clocks = " or ".join(sorted({r.backend["clock"] for r, g in rows if g.time})).replace("cpu", "CPU")
         text += (
-            f"Time is {clocks} time in alternating pairs of fresh processes, flow included. Its intervals hold "
+            f"Time is {clocks} time in alternating pairs of fresh processes, with any optical flow. Its intervals hold "
             f"together at 99%. Thresholds: {100 * gate.time.threshold:g}% for time, "
             f"{100 * gate.memory.threshold:g}% for memory. "
         )
@@ -127,6 +132,6 @@ def summary(records: Sequence[Record]) -> list[Block]:
         Heading(f"Speed gate: {overall(gates)}"),
         f"The working tree against {base}: {tally}.",
         *overview(records),
-        Bullets(notes),
+        Problems(notes),
         _method(rows),
     ]

@@ -30,8 +30,13 @@ def join(folders: Mapping[str, Sequence[Record]]) -> list[Record]:
         holders.setdefault((name(record), record.case()), set()).add(source(folder, record))
     repeated = {key[0] for key, found in holders.items() if len(found) > 1}  # type: ignore[index]
     joined = []
+    # Each folder counts its rounds from 1, so in a shared column later folders count on from the earlier ones.
+    last_rounds: dict[str, int] = {}
+    offsets: dict[tuple[str, str], int] = {}
     for folder, record in tagged:
         label = f"{name(record)} [{source(folder, record)}]" if name(record) in repeated else name(record)
-        joined.append(record.model_copy(update={"column": label, "folder": folder}))
+        number = record.round and record.round + offsets.setdefault((label, folder), last_rounds.get(label, 0))
+        last_rounds[label] = max(last_rounds.get(label, 0), number or 0)
+        joined.append(record.model_copy(update={"column": label, "folder": folder, "round": number}))
     # Within a folder the latest record of a case stands.
     return [members[-1] for members in group(joined, lambda record: (record.column, record.case())).values()]

@@ -1,7 +1,8 @@
 """The quantities that a sweep's tables and plots can show."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from framecost.bench.records import Record
 from framecost.errors import InputError, suggest
@@ -78,3 +79,15 @@ def metric_named(name: str) -> Metric:
     if name not in METRICS:
         raise InputError(f"No metric is named {name!r}. {suggest(name, METRICS)}")
     return METRICS[name]
+
+
+def plain_columns(fields: Iterable[str]) -> dict[str, Callable[[Record], str]]:
+    """Bare figures. A latency is followed by its interval and its marks."""
+    columns: dict[str, Callable[[Record], str]] = {}
+    for field in fields:
+        columns[METRICS[field].title] = partial(METRICS[field].figure, status=False)
+        if field == "latency_ms":
+            columns["95% low (ms)"] = lambda r: f"{r.interval_ms[0]:.6g}" if r.interval_ms else ""
+            columns["95% high (ms)"] = lambda r: f"{r.interval_ms[1]:.6g}" if r.interval_ms else ""
+            columns["Marks"] = lambda r: cells.marks(r).strip(" ()")
+    return columns

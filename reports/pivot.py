@@ -37,4 +37,4 @@ def pivot(
             side[0] += " (without flow)"
         plain.append([*side, *(metric.figure(found[h]) if h in found else "" for h in headings)])
     caption = f"{metric.title}. {legend(records) if metric.timed else ''}".strip()
-    return Table(name, [*rows, *headings], shown, caption, plain)
+    return Table(name, [*rows, *headings], shown, caption, Table(name, [*rows, *headings], plain))

@@ -78,9 +78,10 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
         if record.uncounted:
             notes.append(f"Its macs are a lower bound: there is no formula for {', '.join(record.uncounted)}.")
         found += [f"{name(record)}: {note}" for note in notes]
-    if len({record.round for record in records if record.round}) > 1 and records[0].run.kind != "sweep":
+    rounds = {(record.folder, record.round) for record in records if record.round and record.run.kind != "sweep"}
+    if len(rounds) > len({folder for folder, _ in rounds}):
         found.append(
-            "The models did not fit in memory together, and were timed in several rounds. Ratios are within a "
+            "The models were too many or too large for one round of timing. Ratios are within a "
             "round; milliseconds from different rounds also differ by the machine's drift."
         )
     if len({(record.column, record.model, record.code) for record in records}) > len(
@@ -149,3 +150,10 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True) -> str:
     threads = each("{r.threads}")
     text = f"{clip}{', '.join(ways)}, {threads} thread{'' if threads == '1' else 's'}, {machines}"
     return text + (", which was busy, so latencies are too high" if any(r.busy for r in records) else "")
+
+
+def classes(records: Sequence[Record]) -> str:
+    """A sentence for a caption, since the classifier is a part of the counts."""
+    told = " or ".join(dict.fromkeys(str(record.classes) for record in records if record.classes))
+    own = ", ".join(dict.fromkeys(record.model for record in records if record.classes is None))
+    return f"Classes: {told}{f', except in {own}' if own else ''}." if told else ""

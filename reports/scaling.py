@@ -48,7 +48,7 @@ def _draw(series: Series, along: str, metrics: Sequence[Metric], figure: Figure)
                     [[t.middle - t.low for t in spans], [t.high - t.middle for t in spans]],
                 )
             handles[plain(name + caveats(members))] = panel.errorbar(
-                xs, ys, errors, capsize=2, markersize=5, **style(index)
+                xs, ys, errors, capsize=2, markersize=7, fillstyle="none", lw=1.2, **style(index)
             )
         corrected = metric.timed and crosses_rounds(timed)
         log_log(panel, _LABELS[along], metric.title + (", corrected for drift" if corrected else ""))

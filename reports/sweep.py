@@ -1,5 +1,6 @@
 """The report of a sweep, or of several folders together."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,10 +10,10 @@ from framecost.reports import cells, live, provenance
 from framecost.reports.axes import Axes, group, value
 from framecost.reports.budget import budget_table
 from framecost.reports.crossovers import crossover_section
-from framecost.reports.document import Block, Heading, Table, table_of
+from framecost.reports.document import Block, Command, Heading, Table, table_of
 from framecost.reports.drift import crosses_rounds, legend, rounds_section
 from framecost.reports.exponents import exponents_section
-from framecost.reports.metrics import METRICS, metric_named
+from framecost.reports.metrics import METRICS, metric_named, plain_columns
 from framecost.reports.pivot import pivot
 from framecost.reports.prediction import prediction_section
 from framecost.reports.scaling import SYMBOLS, scaling_section
@@ -52,16 +53,24 @@ class View:
     def is_default(self) -> bool:
         return not (self.is_pivot() or self.budget_ms or self.budget_mb)
 
+    def command(self) -> str:
+        given = {"rows": ",".join(self.rows), "columns": ",".join(self.columns), "metric": self.metric}
+        given |= {
+            name: f"{most:g}" for name, most in (("budget-ms", self.budget_ms), ("budget-mb", self.budget_mb)) if most
+        }
+        return shlex.join(["framecost", "report", "DIR", *(f"--{name}={text}" for name, text in given.items() if text)])
+
 
 def _conditions(records: Sequence[Record]) -> str:
     backbones = " or ".join(dict.fromkeys(record.backbone for record in records if record.backbone))
-    return f"Conditions: {provenance.conditions(records)}." + (f" Backbones: {backbones}." if backbones else "")
+    sentences = [f"Conditions: {provenance.conditions(records)}.", backbones and f"Backbones: {backbones}."]
+    return " ".join(filter(None, [*sentences, provenance.classes(records)]))
 
 
 def _cases(records: Sequence[Record], axes: Axes) -> Table:
     columns: dict[str, Callable[[Record], str]] = {"Model": axes.variant}
     columns |= {axis: lambda r, axis=axis: cells.exact(value(r, axis)) for axis in axes.shared}
-    side = list(columns.values())
+    side = dict(columns)
     names = (*_CASE_METRICS, "movement_share", "ceiling_share", "latency_ratio", "peak_memory_mb", "compile_s")
     metrics = [METRICS[name] for name in names if any(getattr(record, name) is not None for record in records)]
     several = crosses_rounds(records)
@@ -71,15 +80,12 @@ def _cases(records: Sequence[Record], axes: Axes) -> Table:
         columns[metric.title] = (
             cells.ratio if metric.field == "latency_ratio" else bare.cell(rounds=several, status=False)
         )
+    status: dict[str, Callable[[Record], str]] = {}
     if any(record.status != "ok" for record in records):
-        columns["Status"] = lambda record: record.status
+        status["Status"] = lambda record: record.status
     timed = any(record.latency_ms for record in records)
-    table = table_of("cases", records, columns, f"{_conditions(records)} {legend(records) if timed else ''}")
-    status = [columns["Status"]] if "Status" in columns else []
-    plain = [
-        [*(c(r) for c in side), *(m.figure(r, status=False) for m in metrics), *(c(r) for c in status)] for r in records
-    ]
-    return replace(table, plain_rows=plain)
+    table = table_of("cases", records, columns | status, f"{_conditions(records)} {legend(records) if timed else ''}")
+    return replace(table, plain=table_of("cases", records, side | plain_columns(m.field for m in metrics) | status))
 
 
 def _by_model(records: Sequence[Record], axes: Axes) -> list[Record]:
@@ -121,7 +127,7 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     method += provenance.flow_method(records)
     method += [TRAINING] if any(record.mode == "train" for record in records) else []
     method += [COMPILING] if any(record.compile_s for record in records) else []
-    document: list[Block] = [Heading("Sweep", 1), f"{len(records):,} cases. {_conditions(records)}", *main]
+    document: list[Block] = [Heading("Sweep", 1), f"{cells.cases(len(records))}. {_conditions(records)}", *main]
     document += [Heading("What fits the budget"), *budget] if budget else []
     speedups = speedup_tables(records, axes)
     document += speedup_section(speedups)
@@ -131,5 +137,6 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     document += crossover_section(records, axes) if "frames" in swept else []
     document += [*prediction_section(records, axes), Heading("All cases"), cases, *rounds_section(records)]
     document += provenance.closing(records, list(filter(None, method)), axes.name)
+    document += [] if view.is_default() else [Command(view.command())]
     only_some_stream = bool(streams) and main == streams and any(record.p99_ms is None for record in records)
     return [*main, *([cases] if not main or only_some_stream else []), *speedups.values(), *budget], document

@@ -1,9 +1,14 @@
+import json
 import subprocess
 from pathlib import Path
 
 from torch import nn
 
+from framecost.bench.planning import Request, plan
 from framecost.bench.records import Machine, Record, Run
+from framecost.models.registry import select
+
+ROOT = Path(__file__).resolve().parent.parent
 
 
 class Apply(nn.Module):
@@ -23,6 +28,16 @@ MACHINE = Machine(cpu="Test CPU", cores=2, memory_gb=8, system="Linux x86_64", v
 def record(model="pool-avg", kind="comparison", **fields):
     run = Run(kind=kind, command="framecost table", date="2026-01-01", effort="quick")
     return Record(**{"model": model, "frames": 8, "size": 112, "machine": MACHINE, "run": run} | fields)
+
+
+def case_of(name, **request):
+    return plan(select([name]), Request(device="cpu", **request))[0]
+
+
+def stored_rows(folder):
+    """Read without framecost."""
+    file = Path(folder, "results.jsonl")
+    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 
 
 def git(*words):

@@ -1,6 +1,5 @@
 """Sweeps under faults, with real processes."""
 
-import json
 import os
 import resource
 import signal
@@ -10,6 +9,7 @@ import time
 
 import psutil
 import pytest
+from helpers import stored_rows
 
 MODELS = """
 import ctypes, os, pathlib, subprocess, time
@@ -58,10 +58,6 @@ def lines(name="results.jsonl"):
         return file.read().splitlines()
 
 
-def saved():
-    return [json.loads(line) for line in lines()]
-
-
 def wait_for(condition):
     deadline = time.monotonic() + 120
     while not condition():
@@ -78,7 +74,7 @@ def test_each_fault_becomes_a_row_and_the_sweep_goes_on(cli):
     names = ["raises", "crashes", "exits", "hangs", "hogs", "declines", "fine"]
     limits = ["--timeout", "5", "--max-memory", "500MB", "--effort", "quick"]
     done = cli("run", *(f"net.py:{name}" for name in names), *limits, *TINY)
-    rows = {row["model"].removeprefix("net.py:"): row for row in saved()}
+    rows = {row["model"].removeprefix("net.py:"): row for row in stored_rows("out")}
     assert done.status == 1
     statuses = ["error", "error", "error", "timeout", "out-of-memory", "unsupported", "ok"]
     assert [rows[name]["status"] for name in names] == statuses
@@ -94,14 +90,14 @@ def test_each_fault_becomes_a_row_and_the_sweep_goes_on(cli):
 
 def test_a_case_too_large_is_not_started(cli):
     done = cli("run", "pool-avg", "--frames", "4096", "--size", "2048", "--out", "out")
-    assert (done.status, saved()[0]["status"]) == (1, "out-of-memory")
-    assert saved()[0]["macs"] > 0
+    assert (done.status, stored_rows("out")[0]["status"]) == (1, "out-of-memory")
+    assert stored_rows("out")[0]["macs"] > 0
 
 
 def test_unsupported_is_no_failure(cli):
     done = cli("run", "two-stream", "attention-joint", "--frames", "1,2", "--counts-only", *TINY)
     assert done.status == 0
-    assert sorted(row["status"] for row in saved()) == ["ok"] + ["unsupported"] * 3
+    assert sorted(row["status"] for row in stored_rows("out")) == ["ok"] + ["unsupported"] * 3
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
@@ -127,7 +123,7 @@ def test_a_stopped_sweep_leaves_no_worker_and_carries_on(cli, tmp_path, stop):
 
     assert cli(*COUNTS).status == 0
     assert lines()[:2] == before
-    assert sorted(row["frames"] for row in saved()) == [1, 2, 3]
+    assert sorted(row["frames"] for row in stored_rows("out")) == [1, 2, 3]
 
 
 def test_a_full_disk_loses_nothing(cli):
@@ -138,9 +134,9 @@ def test_a_full_disk_loses_nothing(cli):
     full = subprocess.run([sys.executable, "-Bm", "framecost", *words], preexec_fn=fill_at_4_kb, capture_output=True)
     before = lines()
     assert (full.returncode, b"records are safe" in full.stderr, b"Traceback" in full.stderr) == (2, True, False)
-    assert 0 < len(saved()) < 5
+    assert 0 < len(stored_rows("out")) < 5
     assert cli(*words).status == 0
-    assert (lines()[: len(before)], len(saved())) == (before, 5)
+    assert (lines()[: len(before)], len(stored_rows("out"))) == (before, 5)
 
 
 def test_a_torn_last_line_is_set_aside(cli, tmp_path):
@@ -148,7 +144,7 @@ def test_a_torn_last_line_is_set_aside(cli, tmp_path):
     whole = lines()
     (tmp_path / "out/results.jsonl").write_text("\n".join(whole)[:-40])
     done = cli(*COUNTS)
-    assert (done.status, "Line 3" in done.err, len(saved())) == (0, True, 3)
+    assert (done.status, "Line 3" in done.err, len(stored_rows("out"))) == (0, True, 3)
     assert lines("replaced.jsonl") == [whole[2][:-40]]
 
 
@@ -162,7 +158,7 @@ def test_only_records_of_this_code_and_machine_count_as_done(cli, tmp_path, monk
 
     def sweep():
         done = cli("run", "own.py:build", "--counts-only", *TINY)
-        (row,) = saved()
+        (row,) = stored_rows("out")
         return "1 already" in done.err, row["params"]
 
     assert [sweep(), sweep()] == [(False, 8), (True, 8)]
@@ -183,7 +179,7 @@ def test_a_file_named_by_a_later_option_value_is_part_of_the_code(cli, tmp_path)
     for width in (2, 5):
         (tmp_path / "large").write_text(str(width))
         done = cli("run", "own.py:build", "--set", "mode=small,large", "--counts-only", *TINY)
-        assert sorted(row["params"] for row in saved()) == [4, 4 * width]
+        assert sorted(row["params"] for row in stored_rows("out")) == [4, 4 * width]
     assert "set.mode=large" in done.out
 
 
@@ -196,8 +192,8 @@ def test_resuming_completes_a_comparison_and_keeps_better_records(cli, tmp_path)
     assert cli(*words, "--counts-only").status == 1
     (tmp_path / "mended").touch()
     assert cli(*words, "--counts-only").status == 0
-    assert {row["model"]: row["extra_params"] for row in saved()} == {"own.py:mine": 16, "own.py:base": 0}
+    assert {row["model"]: row["extra_params"] for row in stored_rows("out")} == {"own.py:mine": 16, "own.py:base": 0}
     cli(*words)
     timed = lines()
     assert ("2 already" in cli(*words, "--counts-only").err, lines()) == (True, timed)
-    assert all(row["latency_ratio"] for row in saved())
+    assert all(row["latency_ratio"] for row in stored_rows("out"))

@@ -6,14 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import commit, git, record, write
+from helpers import ROOT, commit, git, record, write
 
 from framecost.bench.gate.outcome import exit_status
 from framecost.bench.gate.results import Gate
 from framecost.reports.gate import summary
 from framecost.reports.markdown import render
 
-ROOT = Path(__file__).parent.parent
 NETS = """
 from torch import nn
 def same(): return nn.Conv3d(3, 4, 1)
@@ -78,14 +77,18 @@ def test_a_slowdown_and_a_leak_planted_in_our_models_are_caught_under_this_insta
     done = cli("gate", "lstm", "--frames", 1, "--size", 16, *options)
 
     assert done.status == 1
-    assert "| lstm | slower " in done.out
+    assert "| lstm | slower and larger " in done.out
     assert "Peak memory grew" in done.out and "What grew: layer temporal +" in done.out
 
 
-def test_a_model_that_neither_side_has_is_a_mistake(cli):
+@pytest.mark.parametrize(
+    ("model", "status", "message"), [("shfit", 2, "Did you mean shift"), ("new.py:build", 3, "commit that there first")]
+)
+def test_a_model_that_the_base_lacks_is_no_regression(cli, model, status, message):
     commit({"a": ""})
-    done = cli("gate", "shfit", "--base", "HEAD")
-    assert done.status == 2 and "Did you mean shift" in done.err
+    write({"new.py": "import torch\ndef build(): return torch.nn.ReLU()"})
+    done = cli("gate", model, "--base", "HEAD", "--exact-only")
+    assert (done.status, message in done.err) == (status, True)
 
 
 def gated(verdict, accepted=False, **fields):

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pytest
 import transformers
+from helpers import case_of
 
 import framecost
 from framecost.bench.counting.cases import count_case
-from framecost.bench.planning import Request, plan
 from framecost.bench.privacy import without_paths
 from framecost.bench.probing.search import find_behaviour
-from framecost.models.registry import select
 
 EXAMPLE = f"{Path(__file__).parent.parent}/examples/temporal_difference.py:TemporalDifference"
 SMALL = ["--frames", "4", "--size", "8"]
@@ -166,8 +165,9 @@ def test_errors_show_the_cause_and_the_fix(cli, repository, words, expected):
 def test_the_efficiency_table_of_two_repositories(cli, repository, tmp_path):
     other = f"{tmp_path}/other/net.py:build"
     options = ["--views", "10x3", "--accuracy", f"{other}=71.5", "--baseline", "models.net:Net", "--effort", "quick"]
-    done = cli("table", other, *SMALL, *options, "--out", "out")
+    done = cli("table", other, *SMALL, *options, "--views", "models.net:Net=2x1", "--out", "out")
     assert done.status == 0, done.err
+    assert list(framecost.load("out").views) == [(10, 3), (2, 1)]
     theirs = framecost.load("out").set_index("model").loc["other/net.py:build"]
     assert (theirs.macs, theirs.extra_macs, theirs.extra_params) == (15 * PIXELS, 9 * PIXELS, 3 * 4)
     assert theirs.latency_ratio > 0
@@ -203,10 +203,6 @@ def test_the_example_block_in_the_residual_branches(cli):
 def test_the_example_block_on_features(cli):
     counted = answer(cli("count", "--temporal", EXAMPLE, "--insert", "features", "--set", "reduction=8", "--json"))
     assert counted["extra_macs"] == 8 * 2 * 512 * 64
-
-
-def case_of(name, **request):
-    return plan(select([name]), Request(device="cpu", **request))[0]
 
 
 def test_timm_frame_by_frame_and_as_a_backbone():

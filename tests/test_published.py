@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from helpers import record
+from helpers import case_of, record
 
 import framecost
 from framecost.bench.counting.cases import count_case
-from framecost.bench.planning import Request, plan
 from framecost.bench.recording import make_record
-from framecost.models.registry import entries, select
+from framecost.models.registry import entries
 from framecost.reports.markdown import render
 from framecost.reports.published import published
 
@@ -41,10 +40,6 @@ REFERENCE = {
 SECOND_LSTM_BIAS = {"inception-lstm": 4 * 512, "lrcn": 4 * 256}
 # At 256 pixels PySlowFast runs its classifier on 2 x 2 positions, and ours runs once after pooling.
 THREE_MORE_CLASSIFIERS = {"i3d-r50": 3 * 2048 * 400, "slowfast-4x16": 3 * 2304 * 400, "slowfast-8x8": 3 * 2304 * 400}
-
-
-def case_of(name, **request):
-    return plan(select([name]), Request(device="cpu", **request))[0]
 
 
 @pytest.mark.parametrize("name", REFERENCE)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import write
+from helpers import stored_rows, write
 
 ON = 'pytest_plugins = ["framecost.pytest_plugin"]\n'
 OWN_OPTION = 'def pytest_addoption(parser): parser.addoption("--benchmark", action="store_true")\n'
@@ -71,5 +71,4 @@ def test_the_report_marks_a_benchmark_whose_test_then_failed():
     assert "1 failed, 1 passed" in run_pytest(
         "--benchmark", "-k", "not 8", "--benchmark-max-time=0.01", "--framecost-out=out"
     )
-    rows = map(json.loads, Path("out/results.jsonl").read_text().splitlines())
-    assert [row["notes"] for row in rows] == [[], ["Its test did not pass."]]
+    assert [row["notes"] for row in stored_rows("out")] == [[], ["Its test did not pass."]]

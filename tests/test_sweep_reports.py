@@ -3,12 +3,13 @@
 import csv
 import io
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import MACHINE, record
+from helpers import MACHINE, record, stored_rows
 
 import framecost
 from framecost.bench.records import Record
@@ -124,13 +125,34 @@ def test_a_batch_does_not_multiply_the_cost_of_a_view():
     assert row[4:6] == ["2.000 × 10 × 3", "60.00"]
 
 
+def test_a_papers_table_as_csv_has_one_figure_in_each_cell():
+    timing = {"latency_ms": 5, "interval_ms": (4, 6.25), "noisy": True, "peak_memory_mb": 7}
+    table = efficiency.overview([record(params=10**6, macs=2 * 10**9, views=(10, 3), accuracy=70, **timing)])[0]
+    assert csv_table(table).splitlines()[1] == "pool-avg,8,112,1,2.000,10,3,60.00,5,4,6.25,noisy,7,70.0"
+
+
+def test_a_papers_caption_names_the_classes_and_the_baselines():
+    caption = efficiency.overview([record("a", classes=51, baseline="b"), record("my.py:f")])[0].caption
+    assert "Classes: 51, except in my.py:f. The baseline is b for a." in caption
+
+
+def test_joined_runs_do_not_share_a_round():
+    folders = {name: [timed(name, t, t, t, round=t) for t in (1, 2)] for name in ("a", "b")}
+    assert [row.round for row in join(folders)] == [1, 2, 3, 4]
+
+
+def test_a_report_with_another_budget_says_how_to_repeat_it():
+    assert "framecost report DIR --budget-ms=50\n" in render(sweep_report([timed("a", 2, 2, 1)], View(budget_ms=50))[1])
+
+
 def test_budgets():
     records = [timed("a", t, t, 10 * t, peak_memory_mb=t) for t in (2, 4, 8)]
     records += [timed("b", t, t, t, peak_memory_mb=30 * t) for t in (2, 4, 8)]
-    records += [timed("flow", 2, 2, 30, flow_ms=30, peak_memory_mb=1)]
+    records += [timed("tie", 2, 2, 41, peak_memory_mb=1), timed("flow", 2, 2, 30, flow_ms=30, peak_memory_mb=1)]
     assert tables(records, budget_ms=40.5, budget_mb=100)["budget"].rows == [
-        ["a", "4", "40.0 (close)", "4.00", "T=8: 80.0 ms"],
+        ["a", "4", "40.0 (uncertain)", "4.00", "T=8: 80.0 ms"],
         ["b", "2", "2.00", "60.0", "T=4: 120 MB"],
+        ["tie", "none", "–", "–", "T=2: 41.0 ms (uncertain)"],
         ["flow", "none", "–", "–", "T=2: 60.0 ms"],
     ]
 
@@ -192,25 +214,30 @@ def test_csv_keeps_text_as_text_and_numbers_as_numbers():
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_every_table_compiles_as_latex(cli, tmp_path):
+def test_every_table_compiles_as_latex_and_with_graphicx_fits_the_page(cli, tmp_path):
     exported = [latex_table(Table("t", ["A"], [[text] for text in AWKWARD], " ".join(AWKWARD)))]
     for sample in SAMPLE.iterdir():
         assert cli("report", sample, "--format", "latex", "--out", sample.name).status == 0
         exported += [path.read_text() for path in Path(sample.name, "tables").iterdir()]
     body = "\n\\clearpage\n".join(exported)
+    preamble = r"\documentclass{article}\usepackage{booktabs}"
+    # The first table is set where graphicx's command is unknown.
+    without = "{\\let\\resizebox\\undefined\n" + latex_table(Table("u", ["A"], [["x"]])) + "}"
     Path("paper.tex").write_text(
-        f"\\documentclass{{article}}\\usepackage{{booktabs}}\\begin{{document}}\n{body}\\end{{document}}"
+        f"{preamble}\\usepackage{{graphicx}}\\begin{{document}}\n{without}\n{body}\\end{{document}}"
     )
     compiled = subprocess.run(
         ["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True, text=True, errors="replace"
     )
     assert compiled.returncode == 0, compiled.stdout[-2000:]
+    # A caption's line may stick out a little.
+    assert max(map(float, re.findall(r"Overfull .hbox .([\d.]+)pt", compiled.stdout)), default=0) < 50
     assert len(exported) > 20
 
 
 @pytest.mark.parametrize("kind", sorted(path.name for path in SAMPLE.iterdir()))
 def test_stored_results_of_format_1_open_whole(cli, kind):
-    stored = [json.loads(line) for line in (SAMPLE / kind / "results.jsonl").read_text().splitlines()]
+    stored = stored_rows(SAMPLE / kind)
     loaded = json.loads(cli("report", SAMPLE / kind, "--out", "out", "--json").out)
     assert [{key: row[key] for key in line} for row, line in zip(loaded, stored, strict=True)] == stored
     assert len(framecost.load(SAMPLE / kind)) == len(stored)

@@ -5,9 +5,11 @@ import json
 import socket
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import torch
+from helpers import ROOT
 
 import framecost
 
@@ -65,6 +67,19 @@ def test_table_measures_every_cell_and_renders_again_without_torch(cli, tmp_path
     assert (tmp_path / "out/results.jsonl").read_text() == stored
 
 
+def test_a_table_in_another_dtype_says_so_and_keeps_its_macs(cli, tmp_path):
+    (tmp_path / "net.py").write_text("import torch\ndef build(): return torch.nn.Conv3d(3, 5, 1)\n")
+    done = cli("table", "net.py:build", *SMALL, "--dtype", "bfloat16", "--optimize", "tuned", "--out", "out")
+    (row,) = framecost.load("out").itertuples()
+    assert (row.macs, row.fvcore_macs, row.notes) == (4 * 32 * 32 * 15, row.macs, [])
+    assert "bfloat16, optimize tuned" in done.out
+
+
+def test_version(cli):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert cli("--version").out == f"framecost {project['version']}\n"
+
+
 def test_count(cli):
     counted = json.loads(cli("count", "conv1d", "--set", "kernel=5", "--frames", "6", "--fvcore", "--json").out)
     assert (counted["extra_params"], counted["extra_macs"]) == (5 * 512**2, 6 * 5 * 512**2)
@@ -90,6 +105,8 @@ def test_list(cli):
         ("table --patches 49 --size 112", "one of them"),
         ("table --device gpu", "cpu"),
         ("table --set kernal=3", "Did you mean kernel"),
+        ("table --frames 4,8", "`framecost run` takes several"),
+        ("table --preset movement --optimize tuned", "Leave out --optimize"),
         ("table --set kernel", "NAME=VALUE"),
         ("table --out a-file/below", "Choose another --out"),
         ("count two-stream --frames 1", "Raise --frames"),
@@ -106,6 +123,28 @@ def test_bad_input_gets_one_line_and_status_2(cli, tmp_path, words, message):
     assert message in done.err.splitlines()[-1]
     assert "Timing" not in done.err
     assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("shift --dtype fp16", "--dtype cannot be 'fp16'. Choose from float32, bfloat16 or float16."),
+        ("shift --frames 0", "--frames cannot be '0'. Input should be greater than or equal to 1."),
+        ("net.py:build", "net.py:build needs a value for width. Add --set width=VALUE, or give it a default."),
+    ],
+)
+def test_a_mistake_reads_the_same_in_every_command(cli, tmp_path, words, message):
+    (tmp_path / "net.py").write_text("def build(width): pass\n")
+    for command in ("table", "run"):
+        done = cli(command, *words.split())
+        assert (done.status, done.err.splitlines()[-1]) == (2, f"error: {message}")
+
+
+def test_classes_that_reach_only_some_models_are_warned_of(cli, tmp_path):
+    (tmp_path / "net.py").write_text("import torch\ndef build(): return torch.nn.Conv3d(3, 5, 1)\n")
+    assert (
+        "--classes does not reach net.py:build." in cli("count", "net.py:build", "fusion-early", "--classes", "7").err
+    )
 
 
 def test_help_imports_nothing_heavy():

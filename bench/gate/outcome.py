@@ -49,11 +49,10 @@ def fields_of(match: Match, timed: Timed | None, *, accepted: bool, same_python:
     """A record's fields: the working tree's figures, with the comparison under `gate`."""
     fields = match.now.fields() if isinstance(match.now, CaseFailure) else dict(match.now)
     base = {} if isinstance(match.base, CaseFailure) else {name: match.base[name] for name in EXACT_METRICS}
-    notes = (
-        [f"It was not compared, as the base could not run it. {match.base.cause}"]
-        if isinstance(match.base, CaseFailure)
-        else []
-    )
+    notes = []
+    if isinstance(match.base, CaseFailure):
+        cause = "The cause is the same." if match.base.cause == fields.get("error") else f"There: {match.base.cause}"
+        notes.append(f"It was not compared, as the base could not run it. {cause}")
     increases, gate = exact_increases(match), dict[str, Any]()
     if timed and timed.time and timed.memory and not timed.failures:
         fields |= _timing(timed, 1) | {"backend": {"clock": timed.clock}}

@@ -37,7 +37,7 @@ def shift(
     fraction: Share = 0.25,
     causal: bool = False,
 ) -> Framewise:
-    """Move an eighth of the channels each way in time inside the residual branches."""
+    """Move a fraction of the channels in time inside the residual branches."""
     network = resnet(backbone)
     available = list(network.blocks())
     if blocks is not None and blocks > len(available):

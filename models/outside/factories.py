@@ -14,6 +14,8 @@ from torch import nn
 from framecost.errors import InputError, suggest
 from framecost.models.entry import Entry
 
+_IMPORTABLE = "Run from the folder that holds it, add that folder to PYTHONPATH, or install it."
+
 
 def load_object(reference: str) -> Callable[..., Any]:
     source, _, name = reference.rpartition(":")
@@ -24,6 +26,9 @@ def load_object(reference: str) -> Callable[..., Any]:
     try:
         _search_first(Path.cwd())
         module = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import_module(source)
+    except ModuleNotFoundError as error:
+        error.add_note(_IMPORTABLE)
+        raise
     finally:
         sys.argv = arguments
     found = getattr(module, name, None)
@@ -45,16 +50,14 @@ def _import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        raise InputError(
-            f"There is no module {name!r}. Run from the folder that holds it, or name its file, as in FILE.py:NAME."
-        ) from None
+        raise InputError(f"There is no module {name!r}. {_IMPORTABLE} Or name its file, as in FILE.py:NAME.") from None
 
 
 def _import_file(given: Path) -> ModuleType:
     """As `python FILE` would see its siblings, and as a member of its package would see the others."""
     if not given.is_file():
         nearby = [str(path) for path in given.parent.glob("*.py")]
-        raise InputError(f"There is no file {given}. {suggest(str(given), nearby)}")
+        raise InputError(f"There is no file {given}. {suggest(str(given), nearby) if nearby else 'Check its path.'}")
     path = given.resolve()
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
     _search_first(path.parent)

@@ -37,7 +37,7 @@ class Axes:
     insert: options.Insert = None
     video: options.Video = None
     flow: options.Flow = None
-    timeout: Annotated[float | None, options.TIMEOUT] = None
+    timeout: options.Timeout = None
 
     def given(self) -> dict[str, Any]:
         """Under the keys of a suite file."""

@@ -43,7 +43,7 @@ def experiment(
     if not names and any([size, selection.layout, *settings]):
         raise InputError("The article's experiments have fixed settings. Name a MODEL, or give only --seed.")
     folder = destination.free_folder(name)
-    cases = replace(selection, size=size or NETWORK_SIZE, batch=1).cases(names) if names else []
+    cases = replace(selection, size=str(size or NETWORK_SIZE), batch="1").cases(names) if names else []
 
     from framecost.bench.experiments.running import article_records, network_records
     from framecost.cli.output import progress_bar

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -32,7 +33,9 @@ def gate(
     max_time: Annotated[
         float | None, Option(metavar="SECONDS", help="For all the timing. [default: 120 for each case]")
     ] = None,
-    exact_only: Annotated[bool, Option("--exact-only", help="Compare parameters, macs and bytes alone.")] = False,
+    exact_only: Annotated[
+        bool, Option("--exact-only", "--counts-only", help="Compare parameters, macs and bytes alone.")
+    ] = False,
     on_inconclusive: Annotated[
         Literal["warn", "fail"] | None, Option(help="When --max-time runs out first. [default: warn]")
     ] = None,
@@ -49,6 +52,7 @@ def gate(
     from framecost.bench.gate.comparison import Comparison
     from framecost.bench.gate.outcome import exit_status
     from framecost.bench.gate.repository import Repository
+    from framecost.bench.gate.results import overall
     from framecost.bench.gate.settings import Sources
     from framecost.bench.store import require_free
     from framecost.cli.output import complain, progress_bar
@@ -62,18 +66,20 @@ def gate(
     if out:
         require_free(out, "gate")
     # CI cancels a job this way, and the base's files should still be removed.
-    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    with TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as scratch, progress_bar() as progress:
+    with ExitStack() as stack:
+        before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+        stack.callback(signal.signal, signal.SIGTERM, before)
+        scratch = stack.enter_context(TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True))
         comparison = Comparison(repository, sources, Path(scratch).resolve())
-        try:
-            records = comparison.run(describe_run("gate", ""), progress)
-        finally:
-            comparison.stop()
-            signal.signal(signal.SIGTERM, before)
+        stack.callback(comparison.stop)
+        records = comparison.run(describe_run("gate", ""), stack.enter_context(progress_bar()))
     if records:
         _present(records, out, as_json)
-    if not any(record.gate and record.gate.compared() for record in records):
-        complain("No case ran on both sides, so nothing was compared. Check --base.")
+    if overall([record.gate for record in records if record.gate]) == "nothing was compared":
+        complain(
+            "No case ran on both sides, so nothing was compared. The base needs the factory too: commit that there "
+            "first, name a class that both revisions have, or choose another --base."
+        )
     raise typer.Exit(exit_status(records, fail_if_inconclusive=comparison.settings.on_inconclusive == "fail"))
 
 

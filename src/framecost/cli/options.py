@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from typer import Argument, Option
 
 from framecost.errors import InputError, suggest
 from framecost.limits import DEFAULT_TIMEOUT_S
+
+Value = TypeVar("Value")
 
 FORMS = "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or package.module:factory."
 HELP = {
@@ -28,7 +30,6 @@ HELP = {
 }
 
 Models = Annotated[list[str] | None, Argument(metavar="MODEL", help=FORMS, show_default=False)]
-Views = Annotated[str | None, Option(metavar="CLIPSxCROPS", help="Views of a video at test time, as in 10x3.")]
 Video = Annotated[str | None, Option(metavar="FILE", help="Time on the middle of this video, not on a synthetic clip.")]
 Flow = Annotated[
     Literal["farneback", "dis", "raft"] | None, Option(help="For models that read optical flow. [default: farneback]")
@@ -42,13 +43,9 @@ Temporal = Annotated[
 Insert = Annotated[Literal["residual", "features"] | None, Option(help="Where --temporal goes. [default: residual]")]
 Baseline = Annotated[str | None, Option(metavar="MODEL", help="Compare with this model. [default: each model's own]")]
 Effort = Annotated[Literal["quick", "normal", "careful"], Option(help=HELP["effort"])]
-TIMEOUT = Option(
-    min=0.001,
-    max=10**6,
-    metavar="SECONDS",
-    help=f"The longest that one step of a case may take. [default: {DEFAULT_TIMEOUT_S:g}]",
-    show_default=False,
-)
+Timeout = Annotated[
+    float | None, Option(metavar="SECONDS", help=f"For one step of a case. [default: {DEFAULT_TIMEOUT_S:g}]")
+]
 BudgetMs = Annotated[float | None, Option(min=0.001, metavar="MS", help="Show the largest T within this latency.")]
 BudgetMb = Annotated[float | None, Option(min=0.001, metavar="MB", help="Show the largest T within this peak memory.")]
 Format = Annotated[
@@ -103,21 +100,24 @@ def required(models: list[str]) -> list[str]:
     return models
 
 
-def views(text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
+def views(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*([1-9]\d{0,5})\s*(?:[x×*]\s*([1-9]\d{0,5}))?\s*", text, re.IGNORECASE)
     if not match:
         raise InputError(f"--views {text} is not CLIPSxCROPS. Write, for example, --views 10x3.")
     return int(match[1]), int(match[2] or 1)
 
 
-def accuracies(pairs: list[str] | None, models: Sequence[str]) -> dict[str, float]:
-    found = {}
-    for name, text in assignments("--accuracy", pairs).items():
+def accuracy(text: str) -> float:
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%?", text):
+        raise InputError(f"--accuracy {text} is not a number. Write, for example, --accuracy MODEL=74.1.")
+    return float(text.rstrip("% "))
+
+
+def by_model(
+    option: str, pairs: list[str] | None, models: Sequence[str], read: Callable[[str], Value]
+) -> dict[str, Value]:
+    texts = assignments(option, pairs)
+    for name in texts:
         if name not in models:
-            raise InputError(f"--accuracy names {name!r}, which is not in the table. {suggest(name, models)}")
-        if not re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%?", text):
-            raise InputError(f"--accuracy {name}={text} is not a number. Write, for example, {name}=74.1.")
-        found[name] = float(text.rstrip("% "))
-    return found
+            raise InputError(f"{option} names {name!r}, which is not in the table. {suggest(name, models)}")
+    return {name: read(text) for name, text in texts.items()}

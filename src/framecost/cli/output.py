@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +16,7 @@ from rich.table import Table as RichTable
 from framecost.reports.document import Table
 
 _UNLIMITED_COLUMNS = 10_000
+_QUIET_S = 30
 
 
 def say(message: str) -> None:
@@ -71,19 +73,22 @@ def print_table(table: Table, most_rows: int | None = None) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
-    """Where stderr is not a terminal, each stage prints one line."""
+    """Where stderr is not a terminal, each stage prints a line, and another now and then."""
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, refresh_per_second=1, disable=not console.is_terminal) as bar:
         tasks: dict[str, TaskID] = {}
+        last_line = time.monotonic()
 
         def show(stage: str, share: float) -> None:
+            nonlocal last_line
+            if not console.is_terminal and (stage not in tasks or time.monotonic() > last_line + _QUIET_S):
+                say(f"{stage}... {min(share, 0.99):.0%}" if stage in tasks else f"{stage}...")
+                last_line = time.monotonic()
             if stage not in tasks:
                 for earlier in tasks.values():
                     bar.update(earlier, completed=1)
                 tasks[stage] = bar.add_task(stage, total=1)
-                if not console.is_terminal:
-                    say(f"{stage}...")
             bar.update(tasks[stage], completed=min(share, 0.99))
 
         yield show

@@ -91,12 +91,15 @@ def _default_folder(suite: "Suite") -> Path:
 def _plan(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan":
     from framecost.bench.describing import resolve, resolve_baseline
     from framecost.bench.grid import expand, first_request, named_variants, with_sweep_baselines
-    from framecost.cli.running import check_video
+    from framecost.cli.running import check_video, warn_if_classes_are_ignored
 
     try:
         request, limits = first_request(suite), suite.limits()
         groups = expand(resolve(names, request, limits, named_variants(suite)), suite)
-        check_video([case for group in groups for case in group])
+        cases = [case for group in groups for case in group]
+        check_video(cases)
+        if suite.classes:
+            warn_if_classes_are_ignored(cases)
         return with_sweep_baselines(groups, resolve_baseline(suite.baseline, request, limits))
     except InputError as error:
         raise InputError(f"{suite_file}: {error}" if suite_file else str(error)) from None
@@ -129,7 +132,9 @@ def _sweep(suite: "Suite", plan: Callable[["Suite"], "Plan"], folder: Path, dest
     with locked(folder):
         records, complete = measure(suite, plan, run, folder, Journal(folder, warn))
         if records:
-            view = View(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
+            # Records that were resumed may hold another budget.
+            stored = {(r.run.budget_ms, r.run.budget_mb) for r in records} == {(suite.budget_ms, suite.budget_mb)}
+            view = View() if stored else View(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
             destination.present({"": records}, folder, view)
     if not complete:
         raise typer.Exit(1)
@@ -142,11 +147,12 @@ def _sweep_here(
     from framecost.bench.resuming import Worklist
     from framecost.bench.sweep import Sweep
     from framecost.cli.output import progress_bar, say, warn
+    from framecost.reports import cells
 
     groups, baselines = plan(suite)
     work, total = Worklist(baselines, journal.records, suite.manner()), len(baselines)
     work.set_aside_outdated(journal, warn)
-    say(f"{total:,} cases, {total - len(work.todo):,} already in {folder}.")
+    say(f"{cells.cases(total)}, {total - len(work.todo):,} already in {folder}.")
     try:
         with progress_bar() as progress:
             progress("Measuring", 0)

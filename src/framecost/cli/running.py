@@ -48,6 +48,12 @@ def check_video(cases: Sequence[Case]) -> None:
             warn(f"{cases[0].video}: {warning}")
 
 
+def warn_if_classes_are_ignored(cases: Sequence[Case]) -> None:
+    """For a command that was given --classes."""
+    if ignoring := ", ".join(dict.fromkeys(case.model for case in cases if case.classes is None)):
+        warn(f"--classes does not reach {ignoring}. Give the factory a `classes` argument, or use --set.")
+
+
 def describe_case(case: Case, own_inputs: list[list[int]] | None = None) -> dict[str, str]:
     details = {"backbone": case.backbone, "classes": case.classes, **case.options}
     shapes = " and ".join(" x ".join(map(str, shape)) for shape in own_inputs or [list(case.clip_shape())])

@@ -2,61 +2,75 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from framecost.cli import options
 from framecost.errors import InputError
-from framecost.limits import (
-    DEFAULT_TIMEOUT_S,
-    LARGEST_BATCH,
-    LARGEST_SIZE,
-    MOST_CLASSES,
-    MOST_FRAMES,
-    MOST_PATCHES,
-    MOST_THREADS,
-)
 
 if TYPE_CHECKING:
     from framecost.bench.case import Case
     from framecost.bench.planning import Request
+    from framecost.bench.suite import Suite
     from framecost.bench.workers.worker import Limits
 
+_AS_IN_A_SWEEP = (
+    "frames",
+    "size",
+    "patches",
+    "batch",
+    "classes",
+    "device",
+    "threads",
+    "dtype",
+    "optimize",
+    "layout",
+    "video",
+    "flow",
+    "timeout",
+)
 
-def _whole(name: str, most: int) -> Any:
-    return Option(min=1, max=most, metavar="NUMBER", help=options.HELP[name])
 
-
-def _choice(name: str) -> Any:
-    return Option(metavar="NAME", help=options.HELP[name], show_default=False)
+def _one(name: str, metavar: str = "NUMBER") -> Any:
+    return Option(metavar=metavar, help=options.HELP[name])
 
 
 @dataclass(frozen=True)
 class Selection:
-    frames: Annotated[int | None, _whole("frames", MOST_FRAMES)] = None
-    size: Annotated[int | None, _whole("size", LARGEST_SIZE)] = None
-    patches: Annotated[int | None, _whole("patches", MOST_PATCHES)] = None
-    batch: Annotated[int | None, _whole("batch", LARGEST_BATCH)] = None
-    classes: Annotated[int | None, _whole("classes", MOST_CLASSES)] = None
-    backbone: Annotated[str | None, _choice("backbone")] = None
-    device: Annotated[str | None, _choice("device")] = None
-    threads: Annotated[int | None, _whole("threads", MOST_THREADS)] = None
-    dtype: Annotated[Literal["float32", "bfloat16", "float16"], _choice("dtype")] = "float32"
-    optimize: Annotated[Literal["none", "channels-last", "tuned", "compile"], _choice("optimize")] = "none"
+    """Values arrive as text and are checked as a sweep's are, so that a mistake reads the same in every command."""
+
+    frames: Annotated[str | None, _one("frames")] = None
+    size: Annotated[str | None, _one("size")] = None
+    patches: Annotated[str | None, _one("patches")] = None
+    batch: Annotated[str | None, _one("batch")] = None
+    classes: Annotated[str | None, _one("classes")] = None
+    backbone: Annotated[str | None, _one("backbone", "NAME")] = None
+    device: Annotated[str | None, _one("device", "NAME")] = None
+    threads: Annotated[str | None, _one("threads")] = None
+    dtype: Annotated[str | None, _one("dtype", "NAME")] = None
+    optimize: Annotated[str | None, _one("optimize", "NAME")] = None
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help=options.HELP["set"])] = None
     layout: options.Layout = None
     temporal: options.Temporal = None
     insert: options.Insert = None
     video: options.Video = None
     flow: options.Flow = None
-    timeout: Annotated[float, options.TIMEOUT] = DEFAULT_TIMEOUT_S
+    timeout: options.Timeout = None
+
+    def _suite(self) -> "Suite":
+        from framecost.bench.suite import Suite
+        from framecost.bench.suite_files import from_options
+
+        suite = from_options(Suite, {name: getattr(self, name) for name in _AS_IN_A_SWEEP})
+        for name, values in suite.shared_axes().items():
+            if len(values) > 1:
+                raise InputError(f"--{name} takes one value in this command. `framecost run` takes several.")
+        return suite
 
     @property
     def limits(self) -> "Limits":
-        from framecost.bench.workers.worker import Limits
-
-        return Limits(self.timeout)
+        return self._suite().limits()
 
     def names(self, models: Sequence[str] | None) -> list[str]:
         """The MODELs, and then the --temporal blocks."""
@@ -71,32 +85,25 @@ class Selection:
         start_server([*names, *options.split(self.backbone)])
 
     def request(self) -> "Request":
-        from framecost.bench.planning import Request
+        from framecost.bench.grid import first_request
 
-        return Request(
-            frames=self.frames,
-            size=self.size,
-            patches=self.patches,
-            batch=self.batch,
-            classes=self.classes,
-            backbones=options.split(self.backbone),
-            device=self.device,
-            threads=self.threads,
-            options=options.model_options(self.settings),
-            layout=self.layout,
-            video=self.video,
-            flow=self.flow,
-        )
+        backbones, settings = options.split(self.backbone), options.model_options(self.settings)
+        return replace(first_request(self._suite()), backbones=backbones, options=settings)
 
     def cases(self, names: Sequence[str], default_backbones: Sequence[str] = ()) -> list["Case"]:
+        suite = self._suite()
         self.start_workers(names)
 
         from framecost.bench.describing import resolve
         from framecost.bench.planning import plan
+        from framecost.cli.running import warn_if_classes_are_ignored
 
         request = replace(self.request(), default_backbones=default_backbones)
-        planned = plan(resolve(names, request, self.limits), request)
-        return [case.but(dtype=self.dtype, optimize=self.optimize) for case in planned]
+        planned = plan(resolve(names, request, suite.limits()), request)
+        if self.classes:
+            warn_if_classes_are_ignored(planned)
+        ways = {name: values[0] for name, values in suite.shared_axes().items() if name in ("dtype", "optimize")}
+        return [case.but(**ways) for case in planned]
 
     def only_case(self, names: Sequence[str]) -> "Case":
         case, *others = self.cases(names)

@@ -10,11 +10,12 @@ from framecost.cli import options
 from framecost.cli.presenting import Destination
 from framecost.cli.selection import Selection
 from framecost.cli.spreading import spread
+from framecost.errors import InputError
 
 if TYPE_CHECKING:
     from framecost.bench.case import Case
 
-_PAPER_SIZE = 224
+_PAPER_SIZE = "224"
 _BACKBONES = {"paper": ["resnet50", "vit-b16"], "movement": ["resnet50"]}
 _MOVEMENT_MODELS = ["shift", "attention-divided", "conv3d", "fusion-early"]
 
@@ -33,7 +34,12 @@ def table(
     ] = "small",
     selection: Selection,
     baseline: options.Baseline = None,
-    views: options.Views = None,
+    views: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[MODEL=]CLIPSxCROPS", help="Views of a video at test time, as in 10x3: for all models, or for one."
+        ),
+    ] = None,
     accuracy: Annotated[
         list[str] | None,
         Option(metavar="MODEL=VALUE", help="A model's accuracy, shown as supplied. Repeat it for each."),
@@ -42,7 +48,10 @@ def table(
     destination: Destination,
 ) -> None:
     """Measure the comparison table, or with MODELs a paper's table."""
-    folder, clips_and_crops, limits = destination.free_folder("table"), options.views(views), selection.limits
+    if preset == "movement" and (selection.optimize or "").strip() in ("tuned", "compile"):
+        raise InputError("Tuning and compiling replace the shifts that this preset compares. Leave out --optimize.")
+    folder, limits = destination.free_folder("table"), selection.limits
+    *_, usual_views = [None, *(options.views(text) for text in views or [] if "=" not in text)]
     cases = _cases(preset, models, selection)
 
     from framecost.bench.describing import resolve_baseline
@@ -60,7 +69,9 @@ def table(
     cases, optional = shift_study(cases, request.options) if preset == "movement" else (cases, [])
     check_video(cases)
     baselines = with_baselines(cases, resolve_baseline(baseline, request, limits))
-    supplied = options.accuracies(accuracy, [case.model for case in baselines])
+    names = [case.model for case in baselines]
+    supplied = options.by_model("--accuracy", accuracy, names, options.accuracy)
+    own_views = options.by_model("--views", [text for text in views or [] if "=" in text], names, options.views)
     run = describe_run(preset if is_study else "efficiency" if models or views or accuracy else "comparison", effort)
 
     with locked(folder):
@@ -71,7 +82,10 @@ def table(
         for case, row in rows.items():
             # A baseline that was added at another input is not the model that the accuracy belongs to.
             named = case in cases or all(case.model != other.model for other in cases)
-            row |= {"views": clips_and_crops, "accuracy": supplied.get(case.model) if named else None}
+            row |= {
+                "views": own_views.get(case.model, usual_views),
+                "accuracy": supplied.get(case.model) if named else None,
+            }
         destination.deliver([make_record(case, row, run) for case, row in rows.items()], folder)
 
 

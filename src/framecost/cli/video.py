@@ -24,7 +24,7 @@ def video(
     stride: Annotated[
         int | None, Option(min=1, max=10**6, metavar="NUMBER", help="Between a dense clip's frames. [default: 1]")
     ] = None,
-    views: options.Views = "1x1",
+    views: Annotated[str, Option(metavar="CLIPSxCROPS", help="Views of a video at test time.")] = "1x1",
     selection: Selection,
     effort: options.Effort = "normal",
     destination: Destination,
@@ -34,7 +34,7 @@ def video(
     from framecost.bench.video.reading import FrameSampler, require_local
     from framecost.sampling import CROP_COUNTS
 
-    clips, crops = options.views(views) or (1, 1)
+    clips, crops = options.views(views)
     if crops not in CROP_COUNTS or clips > MOST_CLIPS:
         raise InputError(f"--views takes up to {MOST_CLIPS} clips and 1, 3, 5 or 10 crops, as in --views 10x3.")
     if stride and sampler == "segments":
@@ -44,7 +44,7 @@ def video(
     if not files:
         raise InputError(f"{file} holds no video and no numbered frames. Name a file, or another folder.")
     folder, limits, alone = destination.free_folder("video"), selection.limits, files == [file]
-    case = replace(selection, batch=1).only_case([model])
+    case = replace(selection, batch="1").only_case([model])
 
     from framecost.bench.counting.cases import count_fields
     from framecost.bench.recording import make_record
