@@ -1,7 +1,6 @@
-"""The tuned path and the fused shift, timed in alternation with what they replace.
+"""The tuned path, timed in alternation with the plain model.
 
 python benchmarks/tuned_speed.py tsm          # tsm-r50: plain, tuned and compiled
-python benchmarks/tuned_speed.py shifts       # each shift against the network without one
 python benchmarks/tuned_speed.py entries      # every entry, or those that globs after it name
 """
 
@@ -9,7 +8,7 @@ import sys
 from statistics import geometric_mean
 
 from framecost.bench.counting.cases import count_case
-from framecost.bench.planning import Request, plan, vary
+from framecost.bench.planning import Request, plan
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round
 from framecost.bench.workers.worker import Limits, Worker
@@ -26,7 +25,7 @@ def race(baseline, variants, effort):
             sys.exit(f"{case.model}: {row['error']}")
         low, high = row["ratio_interval"]
         ceiling = macs / row["latency_ms"] / 1e6 / row["ceiling_gmacs_per_s"]
-        name = " ".join([case.model, case.optimize, *map(str, case.options.values())])
+        name = f"{case.model} {case.optimize}"
         print(
             f"{name:30} {timed[baseline]['latency_ms']:7.1f} -> {row['latency_ms']:7.1f} ms   "
             f"{row['latency_ratio']:.3f} ({low:.3f}-{high:.3f})   "
@@ -41,12 +40,9 @@ def cases(*patterns):
 
 
 if __name__ == "__main__":
-    tsm, tsn = cases("tsm-r50", "tsn-r50")
     if sys.argv[1] == "tsm":
+        (tsm,) = cases("tsm-r50")
         list(race(tsm, [tsm.but(optimize=way) for way in ("tuned", "compile")], Effort(5, 8, 0.01, 75)))
-    elif sys.argv[1] == "shifts":
-        shifts = [vary(tsm, {"shift": way}) for way in sys.argv[2:] or ("copy", "inplace", "fused")]
-        list(race(tsn, shifts, Effort(8, 12, 0.005, 50)))
     else:
         ratios = {}
         for case in cases(*sys.argv[2:] or "*"):

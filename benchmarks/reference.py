@@ -1,0 +1,60 @@
+"""Measure the reference results on this machine's best device, and write their reports.
+
+python benchmarks/reference.py                # every run in reports/reference/suites/runs.toml
+python benchmarks/reference.py paper threads  # only these
+python benchmarks/reference.py --render-only  # the reports of all machines, from the stored records
+"""
+
+import argparse
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from reference_pages import HOME, ROOT, RUNS, write_pages
+
+from framecost.bench.machine import describe_machine, resolve_device
+from framecost.bench.store import RESULTS
+from framecost.errors import suggest
+
+
+def machine_folder(device: str) -> Path:
+    machine = describe_machine(device)
+    name = machine.accelerator or f"{machine.cpu} {machine.cores} cores"
+    return HOME / "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\(\w+\)", "", name.lower())))
+
+
+def measure(name: str, folder: Path) -> None:
+    """The stored run is replaced only by one that finished."""
+    draft = ROOT / "results/reference" / folder.name / name
+    shutil.rmtree(draft, ignore_errors=True)
+    command = [sys.executable, "-P", "-m", "framecost", *shlex.split(RUNS[name]["command"]), "--out", str(draft)]
+    if subprocess.run(command, cwd=ROOT).returncode:
+        sys.exit(f"The run {name} failed, and its stored results are unchanged. What it measured is in {draft}.")
+    (folder / name).mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(draft / RESULTS, folder / name / RESULTS)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", nargs="*", metavar="RUN", help=", ".join(RUNS))
+    parser.add_argument("--render-only", action="store_true", help="measure nothing")
+    asked = parser.parse_args()
+    for name in asked.runs:
+        if name not in RUNS:
+            parser.error(f"No run is named {name!r}. {suggest(name, RUNS)}")
+    device = resolve_device(None)
+    for name in () if asked.render_only else asked.runs or RUNS:
+        if device != "cpu" and RUNS[name].get("cpu_only"):
+            print(f"{name} is for the CPU, and was left out. Hide the GPU to measure it.", file=sys.stderr)
+        else:
+            measure(name, machine_folder(device))
+            write_pages()
+    if asked.render_only:
+        write_pages()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""The findings on the front page of the reference results. Every figure and verdict is read from the records."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from framecost.bench.records import APPROXIMATE_WITHIN, Record
+from framecost.reports import cells, claims, crossovers, published, speedups
+from framecost.reports.axes import Axes, group, value
+from framecost.reports.cells import number
+from framecost.reports.prediction import wrongly_ranked
+
+Records = Sequence[Record]
+
+
+def claims_that_held(records: Records) -> list[str]:
+    tally = Counter(claim.verdict for record in records for claim in record.claims)
+    return [
+        f"Of {tally.total()} claims about {len(records)} models, {tally['exact']} hold exactly, "
+        f"{tally['approximate']} hold to within {APPROXIMATE_WITHIN:.0%}, and {tally['differs']} do not hold."
+    ]
+
+
+def claims_that_failed(records: Records) -> list[str]:
+    return [
+        f'{record.model}, "{claim.says}": {claims.verdict(claim)}. {claim.reason}'
+        for record in records
+        for claim in record.claims
+        if claim.verdict == "differs"
+    ]
+
+
+def printed_counts(records: Records) -> list[str]:
+    printed = [record for record in records if record.published.params_m or record.published.gmacs]
+    gaps = [f"{record.model} ({', '.join(published.gaps(record))})" for record in printed if published.gaps(record)]
+    matching = len(printed) - len(gaps)
+    found = f"{matching} of {len(printed)} architectures with printed counts match them to the printed digits."
+    return [found + (f" The others are {', '.join(gaps)}." if gaps else "")]
+
+
+def printed_accuracies(records: Records) -> list[str]:
+    worst = max((record.score for record in records), key=lambda s: abs(s.accuracy - s.printed_accuracy))
+    name = records[0].run.kind.removeprefix("experiment ")
+    if worst.accuracy == worst.printed_accuracy:
+        return [f"The {name} experiment gives all {len(records)} of the printed accuracies."]
+    return [
+        f"The {name} experiment is furthest from the article for {worst.name}: {worst.accuracy:.3f} measured, "
+        f"{worst.printed_accuracy:.3f} printed."
+    ]
+
+
+def macs_and_time(records: Records) -> list[str]:
+    def times_the_macs(record: Record) -> float:
+        return record.macs / (record.macs - record.extra_macs)
+
+    def sentence(record: Record) -> str:
+        return (
+            f"Beside {record.baseline}, {record.model} has {times_the_macs(record):.2f} times the macs, and takes "
+            f"{cells.ratio(record)} times as long."
+        )
+
+    # Only a difference beyond the interval is a finding.
+    apart = [r for r in records if not r.ratio_interval[0] <= times_the_macs(r) <= r.ratio_interval[1]]
+    apart.sort(key=lambda record: record.latency_ratio / times_the_macs(record))
+    extremes = [" ".join(dict.fromkeys(map(sentence, (apart[0], apart[-1]))))] if apart else []
+    return extremes + [
+        f"Optical flow has no macs, and adds {number(r.flow_ms)} ms to the {number(r.latency_ms)} ms of {r.model}."
+        for r in records
+        if r.flow_ms
+    ]
+
+
+def worst_ranking(records: Records) -> list[str]:
+    rates = sorted(records, key=lambda record: record.gmacs_per_s)
+    spread = " to ".join(f"{number(record.gmacs_per_s)} ({record.model})" for record in (rates[0], rates[-1]))
+    found = f"The published architectures run at {spread} GMAC/s."
+    if pairs := wrongly_ranked(records):
+        slow, fast = max(pairs, key=lambda pair: pair[1].macs / pair[0].macs)
+        found += (
+            f" {fast.model} has {fast.macs / slow.macs:.1f} times the macs of {slow.model}, and is faster: "
+            f"{number(fast.latency_ms)} against {number(slow.latency_ms)} ms."
+        )
+    return [found]
+
+
+def cost_of_shifting(records: Records) -> list[str]:
+    usual = [record for record in records if record.model == "shift" and value(record, "fraction") == 0.25]
+    each = (
+        f"{cells.ratio(record)} for {value(record, 'shift')}, which moves {number(record.extra_bytes_moved, 1e6)} MB"
+        for record in usual
+    )
+    return [f"The shift adds no macs. Its time over no shift is {'; '.join(each)}."]
+
+
+def divided_against_joint(records: Records) -> list[str]:
+    by_model = group(sorted(records, key=lambda record: record.frames), lambda record: record.model)
+    pairs = list(zip(by_model["attention-divided"], by_model["attention-joint"], strict=True))
+    return [
+        f"Where divided attention becomes cheaper than joint, at N={records[0].patches}. "
+        f"By macs: {crossovers.by_macs(pairs)}. By the clock: {crossovers.by_clock(pairs).removesuffix(' †')}."
+    ]
+
+
+def second_thread(records: Records) -> list[str]:
+    rows = sorted(
+        speedups.speedup_table(records, Axes(records), "threads").rows, key=lambda row: float(row[-1].split()[0])
+    )
+    return [f"A second thread gives a speed-up of {' to '.join(f'{r[-1]} for {r[0]}' for r in (rows[0], rows[-1]))}."]
+
+
+# Under each heading, the runs and what is read from each.
+SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
+    "What held": [
+        ("paper", claims_that_held),
+        ("published", printed_counts),
+        ("reversal", printed_accuracies),
+        ("position", printed_accuracies),
+        ("sampling", printed_accuracies),
+    ],
+    "What did not hold": [("paper", claims_that_failed)],
+    "Where operations mislead about time": [
+        ("paper", macs_and_time),
+        ("published", worst_ranking),
+        ("movement", cost_of_shifting),
+        ("frames", divided_against_joint),
+    ],
+    "Threads": [("threads", second_thread)],
+}

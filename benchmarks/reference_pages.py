@@ -1,0 +1,98 @@
+"""The reference results' Markdown, from their records. Needs no torch."""
+
+import tomllib
+from pathlib import Path
+
+from reference_findings import SECTIONS
+
+from framecost.bench.records import Record
+from framecost.bench.store import RESULTS, read_records
+from framecost.reports.document import Block
+from framecost.reports.joining import join
+from framecost.reports.kinds import report_of
+from framecost.reports.markdown import REPORT, escape, write_report
+from framecost.reports.sweep import View
+
+ROOT = Path(__file__).resolve().parent.parent
+HOME = ROOT / "reports/reference"
+RUNS = tomllib.loads((HOME / "suites/runs.toml").read_text(encoding="utf-8"))
+
+INTRODUCTION = """# Reference results
+
+Real runs, with a folder for each machine. Each finding links to its report, which states the input and the method.
+Counts are exact, and times are measured. Brackets hold 95% intervals. Printed figures are the article's or a paper's.
+"""
+REPEATING = """## Measuring them again
+
+```sh
+python benchmarks/reference.py
+```
+
+Run it in a clone where framecost is installed, on a quiet machine. It takes about an hour on two cores.
+It measures [these runs](suites/runs.toml) on the best device present, and writes that machine's folder and this page.
+Naming runs measures only those, and `--render-only` writes the pages from the stored records.
+
+Tests check that the pages are what the records render to, and that the records' exact counts are what the code counts.
+"""
+
+
+def stored_runs() -> list[Path]:
+    machines = sorted({file.parent.parent for file in HOME.glob(f"*/*/{RESULTS}")})
+    return [machine / name for machine in machines for name in RUNS if (machine / name / RESULTS).exists()]
+
+
+def records_in(run: Path) -> list[Record]:
+    def refuse(problem: str) -> None:
+        raise ValueError(problem)
+
+    return join({"": read_records(run, refuse)})
+
+
+def report_in(run: Path) -> list[Block]:
+    return report_of(records_in(run), View())[1]
+
+
+def _machine_page(folder: Path) -> list[str]:
+    runs = {run.name: records_in(run) for run in stored_runs() if run.parent == folder}
+    first = next(iter(runs.values()))[0]
+    timed = [record for records in runs.values() for record in records if record.latency_ms]
+
+    def link(text: str, name: str) -> str:
+        return f"[{escape(text)}]({folder.name}/{name}/{REPORT})"
+
+    page = [
+        f"## {escape(first.column)}",
+        f"With torch {escape(first.machine.versions['torch'])}. Of {len(timed)} timed cases, "
+        f"{sum(r.noisy for r in timed)} have a wider interval than their effort aims for, and "
+        f"{sum(r.busy for r in timed)} were timed while the machine was busy.",
+    ]
+    for heading, findings in SECTIONS.items():
+        lines = [
+            f"- {escape(line)} ({link(name, name)})"
+            for name, find in findings
+            if name in runs
+            for line in find(runs[name])
+        ]
+        page += [f"### {heading}", "\n".join(lines)] if lines else []
+    if "published" in runs:
+        page.append(
+            f"![Latency against macs for the published architectures]({folder.name}/published/latency-against-macs.png)"
+        )
+    rows = [
+        f"| {link(RUNS[name]['title'], name)} | {len(records)} | {records[0].run.date} |"
+        for name, records in runs.items()
+    ]
+    return [*page, "### Reports", "\n".join(["| Report | Records | Measured on |", "|---|--:|---|", *rows])]
+
+
+def front_page() -> str:
+    machines = dict.fromkeys(run.parent for run in stored_runs())
+    return "\n\n".join([INTRODUCTION.strip(), *(part for each in machines for part in _machine_page(each)), REPEATING])
+
+
+def write_pages() -> None:
+    for run in stored_runs():
+        for plot in run.glob("*.png"):
+            plot.unlink()
+        write_report(report_in(run), run)
+    (HOME / "README.md").write_text(front_page(), encoding="utf-8")

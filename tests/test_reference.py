@@ -1,0 +1,102 @@
+"""The committed reference results still say what their records and the code say."""
+
+import re
+import shlex
+
+import pytest
+import torch
+from helpers import record as make_record
+from reference_findings import macs_and_time, worst_ranking
+from reference_pages import HOME, ROOT, RUNS, front_page, records_in, report_in, stored_runs
+
+from framecost.bench.counting.cases import count_case
+from framecost.bench.suite_files import make_suite
+from framecost.reports.markdown import render
+
+MEND = "Run: python benchmarks/reference.py --render-only"
+each_run = pytest.mark.parametrize("run", stored_runs(), ids=lambda run: f"{run.parent.name}/{run.name}")
+
+
+def test_some_machine_has_every_run():
+    assert any(all(run.parent / name in stored_runs() for name in RUNS) for run in stored_runs())
+
+
+@each_run
+def test_the_report_is_what_its_records_render_to(run):
+    text = (run / "report.md").read_text(encoding="utf-8")
+    assert text == render(report_in(run)), MEND
+    assert set(re.findall(r"\]\((.+\.png)\)", text)) == {plot.name for plot in run.glob("*.png")}
+
+
+def test_the_front_page_is_what_the_records_render_to():
+    assert (HOME / "README.md").read_text(encoding="utf-8") == front_page(), MEND
+
+
+@each_run
+def test_the_records_come_from_the_committed_suites(run):
+    records, words = records_in(run), shlex.split(RUNS[run.name]["command"])
+    assert {(record.run.command, record.status) for record in records} == {(shlex.join(["framecost", *words]), "ok")}
+    if "--suite" in words:
+        suite = make_suite(ROOT / words[-1], {})
+        asked = {"model": suite.models} | suite.shared_axes()
+        assert {axis: {getattr(r, axis) for r in records} for axis in asked} == {a: set(v) for a, v in asked.items()}
+        assert len(records) == len(suite.models) * suite.cases_per_model()
+        assert {record.run.effort for record in records} == {suite.effort}
+
+
+def counted_records():
+    """By model, and each case once. Threads change no count."""
+    found = {}
+    for record in (record for run in stored_runs() for record in records_in(run) if record.macs):
+        found.setdefault(record.model, {}).setdefault(record.case().but(device="cpu", threads=1), []).append(record)
+    return [pytest.param(cases, id=model) for model, cases in found.items()]
+
+
+@pytest.mark.parametrize("cases", counted_records())
+def test_the_exact_counts_are_still_the_codes(cases):
+    for case, records in cases.items():
+        cost = count_case(case)
+        for record in records:
+            assert (record.params, record.macs, record.fvcore_macs) == (cost.params, cost.macs, cost.macs), case
+            # Bytes depend on the device and on torch.
+            if (
+                record.device == "cpu"
+                and record.machine.versions["torch"].split("+")[0] == torch.__version__.split("+")[0]
+            ):
+                assert record.bytes_moved == cost.bytes_moved, case
+
+
+def test_a_finding_needs_a_difference_beyond_the_interval():
+    def beside(model, macs, low, high):
+        timing = {"latency_ratio": (low + high) / 2, "ratio_interval": (low, high)}
+        return make_record(model, macs=macs, extra_macs=macs - 100, baseline="base", **timing)
+
+    vague, quick = beside("vague", 100, 0.9, 9), beside("quick", 200, 1.3, 1.5)
+    assert macs_and_time([vague]) == []
+    assert macs_and_time([vague, quick]) == [
+        "Beside base, quick has 2.00 times the macs, and takes 1.40 (1.30–1.50) times as long."
+    ]
+
+
+def test_the_worst_ranking_has_the_largest_factor_in_macs():
+    figures = {"lean": (1, 50), "middle": (3, 10), "heavy": (8, 40), "heaviest": (20, 100)}
+    records = [
+        make_record(name, macs=g * 10**9, latency_ms=ms, interval_ms=(ms - 1, ms + 1))
+        for name, (g, ms) in figures.items()
+    ]
+    (found,) = worst_ranking(records)
+    assert "20.0 (lean) to 300 (middle) GMAC/s. heavy has 8.0 times the macs of lean" in found
+
+
+def table_rows(text):
+    """The first table, as a dict for each row."""
+    lines = re.search(r"(^\|.*\n)+", text, re.MULTILINE)[0].splitlines()
+    header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+def test_the_readmes_table_is_that_of_the_run_whose_plot_it_shows():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    (plot,) = re.findall(r"\]\((.+\.png)\)", readme)
+    shown, measured = table_rows(readme), table_rows((ROOT / plot).with_name("report.md").read_text(encoding="utf-8"))
+    assert shown == [{header: row[header] for header in shown[0]} for row in measured]
