@@ -2,9 +2,9 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from helpers import ROOT
+
 FOLDERS = {"src/framecost": "framecost", **{name: f"framecost/{name}" for name in ("bench", "models", "reports")}}
 
 
@@ -14,14 +14,9 @@ def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
     shutil.copytree(ROOT, copy, symlinks=True, ignore=skipped)
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=copy, check=True)
     (wheel,) = (copy / "dist").glob("*.whl")
-    packed = {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")}
-    assert packed == {
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    assert packed == {"framecost/py.typed"} | {
         f"{package}/{path.relative_to(copy / folder)}"
         for folder, package in FOLDERS.items()
         for path in (copy / folder).rglob("*.py")
     }
-
-
-def test_ci_runs_the_readmes_test_command():
-    (command,) = [line for line in (ROOT / "README.md").read_text().splitlines() if line.endswith("/tox")]
-    assert command in (ROOT / ".ci/run").read_text().splitlines()

@@ -1,4 +1,6 @@
-# Copy to .github/workflows/, and list your cases under [tool.framecost.gate] in pyproject.toml.
+# 1. Merge your factory, and its cases under [tool.framecost.gate] in pyproject.toml. Both sides of a gate need them.
+# 2. Set the repository variable FRAMECOST_URL to framecost's git URL, with @COMMIT at its end to pin it.
+# 3. Copy this file to .github/workflows/.
 name: Speed gate
 
 on:
@@ -35,7 +37,13 @@ jobs:
       - name: Install torch for the CPU
         run: pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu
 
-      # Your project must list framecost among its dependencies, or add it here.
+      # framecost is not on PyPI.
+      - name: Install framecost
+        env:
+          FRAMECOST_URL: ${{ vars.FRAMECOST_URL }}
+        run: pip install "framecost @ git+${FRAMECOST_URL:?Set this repository variable}"
+
+      # If the project is no package, install its requirements instead.
       - name: Install the project
         run: pip install -e .
 

@@ -39,6 +39,7 @@ KillWait=5
 NodeName=node NodeHostname={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000 Features=small State=UNKNOWN
 PartitionName=first Nodes=node Default=YES State=UP
 PartitionName=second Nodes=node State=UP
+PartitionName=cpu Nodes=node State=UP
 """
 
 

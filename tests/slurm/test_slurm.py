@@ -1,10 +1,11 @@
-import json
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
+from helpers import ROOT, stored_rows, write
+from manual import commands
 
 NETS = """
 import os, pathlib, time, torch
@@ -54,8 +55,7 @@ def finish(process):
 
 
 def records(folder="my results"):
-    file = Path(folder, "results.jsonl")
-    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+    return stored_rows(folder)
 
 
 def stalled(*options):
@@ -135,3 +135,14 @@ def test_a_node_without_the_device_says_so():
         pytest.skip("this machine has a GPU")
     status, errors = finish(start(*STALLING, "--device", "cuda"))
     assert status == 1 and "no cuda device" in errors
+
+
+@pytest.mark.parametrize("words", [words for words in commands() if "slurm" in words], ids=" ".join)
+def test_the_manuals_command(words):
+    """This cluster has two cores and no GPU."""
+    example = (ROOT / "examples/cluster.toml").read_text()
+    write({"examples/cluster.toml": example.partition("[nodes.a100]")[0].replace("cpus = 8", "cpus = 2")})
+    assert finish(start(*words, "--counts-only", "--out", "out"))[0] == 0
+    assert {(row["status"], row["node"], row["frames"]) for row in records("out")} == {
+        ("ok", "cpu", t) for t in (8, 16, 32)
+    }

@@ -1,0 +1,54 @@
+"""Every command in the manual and in examples/, in a process of its own. Only its effort and its input are lowered."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, write
+from manual import COMMANDS, PYTEST_COMMAND, REFERENCE_COMMAND, blocks, commands
+
+pytestmark = pytest.mark.usefixtures("project")
+
+
+def run(*words):
+    done = subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=1200)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
+    return done
+
+
+def lowered(words):
+    taken = {name for parameter in COMMANDS[words[0]].params for name in parameter.opts}
+    # The networks from before ResNet pool a smaller clip away.
+    small = {"--size": "112", "--frames": "16"} if "published" in words else {"--size": "32"}
+    if "--patches" in words or words[0] in ("count", "probe", "experiment"):
+        small = {}
+    added = {option: value for option, value in (small | {"--effort": "quick"}).items() if option in taken}
+    return [*words, *(word for pair in added.items() if pair[0] not in words for word in pair)]
+
+
+# tests/slurm has a cluster for the others.
+@pytest.mark.parametrize("words", [words for words in commands() if "slurm" not in words], ids=" ".join)
+def test_command(words):
+    done = run("-m", "framecost", *lowered(words))
+    assert done.stdout.strip()
+    if words[0] not in ("list", "count", "probe", "gate") and "--dry-run" not in words:
+        (report,) = [line.removeprefix("Report: ") for line in done.stderr.splitlines() if line.startswith("Report: ")]
+        assert "## Repeat it" in Path(report).read_text(encoding="utf-8")
+
+
+def test_pytest_benchmark():
+    conftest, test = blocks(ROOT / "docs/pytest.md", "python")
+    write({"conftest.py": conftest, "test_speed.py": test})
+    done = run("-m", *PYTEST_COMMAND.split())
+    assert "1 passed" in done.stdout
+    assert "my_net" in next(Path("results").glob("*/report.md")).read_text(encoding="utf-8")
+
+
+def test_measuring_a_reference_run_writes_its_folder_and_the_front_page():
+    shutil.copytree(ROOT / "benchmarks", "benchmarks")
+    shutil.copytree(ROOT / "reports/reference/suites", "reports/reference/suites")
+    run(*REFERENCE_COMMAND.split()[1:], "networks")
+    (report,) = Path("reports/reference").glob("*/networks/report.md")
+    assert f"]({report.relative_to('reports/reference')})" in Path("reports/reference/README.md").read_text()
