@@ -41,10 +41,10 @@ def printed_accuracies(records: Records) -> list[str]:
     worst = max((record.score for record in records), key=lambda s: abs(s.accuracy - s.printed_accuracy))
     name = records[0].run.kind.removeprefix("experiment ")
     if worst.accuracy == worst.printed_accuracy:
-        return [f"The {name} experiment gives all {len(records)} of the printed accuracies."]
+        return [f"The {name} experiment matches {len(records)} of {len(records)} printed accuracies."]
     return [
-        f"The {name} experiment is furthest from the article for {worst.name}: {worst.accuracy:.3f} measured, "
-        f"{worst.printed_accuracy:.3f} printed."
+        f"The {name} experiment is within {abs(worst.accuracy - worst.printed_accuracy):.3f} of each printed accuracy. "
+        f"The furthest is {worst.name}: {worst.accuracy:.3f} measured, {worst.printed_accuracy:.3f} printed."
     ]
 
 
@@ -69,10 +69,26 @@ def macs_and_time(records: Records) -> list[str]:
     ]
 
 
+def page_faults(records: Records) -> list[str]:
+    by_model = {record.model: record for record in records}
+    shift, plain = by_model["shift"], by_model["pool-avg"]
+    if not plain.page_faults or plain.page_faults < 1000:
+        return []
+    return [
+        "The allocator takes time that no count shows. "
+        f"With the same macs, pool-avg takes {plain.page_faults:,.0f} page faults a call and shift "
+        f"{shift.page_faults:,.0f}, so their ratio at this size, {cells.ratio(shift)}, "
+        "is not the cost of shifting alone."
+    ]
+
+
 def worst_ranking(records: Records) -> list[str]:
-    rates = sorted(records, key=lambda record: record.gmacs_per_s)
-    spread = " to ".join(f"{number(record.gmacs_per_s)} ({record.model})" for record in (rates[0], rates[-1]))
-    found = f"The published architectures run at {spread} GMAC/s."
+    least, *_, most = sorted(records, key=lambda record: record.gmacs_per_s)
+    found = (
+        f"The published architectures run at {number(least.gmacs_per_s)} to {number(most.gmacs_per_s)} GMAC/s: "
+        f"{least.model} takes {number(least.latency_ms)} ms for {number(least.macs, 1e9)} GMACs, and {most.model} "
+        f"{number(most.latency_ms)} ms for {number(most.macs, 1e9)}."
+    )
     if pairs := wrongly_ranked(records):
         slow, fast = max(pairs, key=lambda pair: pair[1].macs / pair[0].macs)
         found += (
@@ -85,17 +101,29 @@ def worst_ranking(records: Records) -> list[str]:
 def cost_of_shifting(records: Records) -> list[str]:
     usual = [record for record in records if record.model == "shift" and value(record, "fraction") == 0.25]
     each = (
-        f"{cells.ratio(record)} for {value(record, 'shift')}, which moves {number(record.extra_bytes_moved, 1e6)} MB"
+        f"{cells.ratio(record)} for {value(record, 'shift')} ({number(record.extra_bytes_moved, 1e6)} MB more moved)"
         for record in usual
     )
-    return [f"The shift adds no macs. Its time over no shift is {'; '.join(each)}."]
+    return [f"The shift adds no macs. At {usual[0].size} pixels, its time over no shift is {'; '.join(each)}."]
+
+
+def small_3d_kernel(records: Records) -> list[str]:
+    conv3d = {record.frames: record for record in records if record.model == "conv3d"}
+    short, long = conv3d[8], conv3d[16]
+    # Per mac, and beyond both intervals.
+    if short.device != "cpu" or 2 * short.interval_ms[0] <= long.interval_ms[1]:
+        return []
+    return [
+        f"At {short.size} pixels, conv3d takes {number(short.latency_ms)} ms for 8 frames and "
+        f"{number(long.latency_ms)} ms for 16. torch gives the smaller clip to its own kernel instead of oneDNN's."
+    ]
 
 
 def divided_against_joint(records: Records) -> list[str]:
     by_model = group(sorted(records, key=lambda record: record.frames), lambda record: record.model)
     pairs = list(zip(by_model["attention-divided"], by_model["attention-joint"], strict=True))
     return [
-        f"Where divided attention becomes cheaper than joint, at N={records[0].patches}. "
+        f"At N={records[0].patches}, how long must a clip be for divided attention to be cheaper than joint? "
         f"By macs: {crossovers.by_macs(pairs)}. By the clock: {crossovers.by_clock(pairs).removesuffix(' †')}."
     ]
 
@@ -121,6 +149,8 @@ SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
         ("paper", macs_and_time),
         ("published", worst_ranking),
         ("movement", cost_of_shifting),
+        ("paper", page_faults),
+        ("frames", small_3d_kernel),
         ("frames", divided_against_joint),
     ],
     "Threads": [("threads", second_thread)],

@@ -4,12 +4,11 @@ import re
 import shlex
 
 import pytest
-import torch
 from helpers import record as make_record
+from reference_counts import CASES_BY_MODEL, check_counts
 from reference_findings import macs_and_time, worst_ranking
 from reference_pages import HOME, ROOT, RUNS, front_page, records_in, report_in, stored_runs
 
-from framecost.bench.counting.cases import count_case
 from framecost.bench.suite_files import make_suite
 from framecost.reports.markdown import render
 
@@ -44,26 +43,10 @@ def test_the_records_come_from_the_committed_suites(run):
         assert {record.run.effort for record in records} == {suite.effort}
 
 
-def counted_records():
-    """By model, and each case once. Threads change no count."""
-    found = {}
-    for record in (record for run in stored_runs() for record in records_in(run) if record.macs):
-        found.setdefault(record.model, {}).setdefault(record.case().but(device="cpu", threads=1), []).append(record)
-    return [pytest.param(cases, id=model) for model, cases in found.items()]
-
-
-@pytest.mark.parametrize("cases", counted_records())
+@pytest.mark.parametrize("cases", CASES_BY_MODEL.values(), ids=CASES_BY_MODEL)
 def test_the_exact_counts_are_still_the_codes(cases):
-    for case, records in cases.items():
-        cost = count_case(case)
-        for record in records:
-            assert (record.params, record.macs, record.fvcore_macs) == (cost.params, cost.macs, cost.macs), case
-            # Bytes depend on the device and on torch.
-            if (
-                record.device == "cpu"
-                and record.machine.versions["torch"].split("+")[0] == torch.__version__.split("+")[0]
-            ):
-                assert record.bytes_moved == cost.bytes_moved, case
+    """One case of each model. tests/docs recounts all of them."""
+    check_counts(*next(iter(cases.items())))
 
 
 def test_a_finding_needs_a_difference_beyond_the_interval():
@@ -85,7 +68,8 @@ def test_the_worst_ranking_has_the_largest_factor_in_macs():
         for name, (g, ms) in figures.items()
     ]
     (found,) = worst_ranking(records)
-    assert "20.0 (lean) to 300 (middle) GMAC/s. heavy has 8.0 times the macs of lean" in found
+    assert "20.0 to 300 GMAC/s: lean takes 50.0 ms for 1.00 GMACs, and middle 10.0 ms for 3.00." in found
+    assert "heavy has 8.0 times the macs of lean" in found
 
 
 def table_rows(text):

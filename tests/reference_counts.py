@@ -1,0 +1,30 @@
+"""The reference results' exact counts, beside what the code counts today."""
+
+import torch
+from reference_pages import records_in, stored_runs
+
+from framecost.bench.counting.cases import count_case
+
+
+def cases_by_model():
+    """Each case once, with its records. Threads change no count."""
+    found = {}
+    for record in (record for run in stored_runs() for record in records_in(run) if record.macs):
+        found.setdefault(record.model, {}).setdefault(record.case().but(device="cpu", threads=1), []).append(record)
+    return found
+
+
+CASES_BY_MODEL = cases_by_model()
+
+
+def release(version):
+    return version.partition("+")[0]
+
+
+def check_counts(case, records):
+    cost = count_case(case)
+    for record in records:
+        assert (record.params, record.macs, record.fvcore_macs) == (cost.params, cost.macs, cost.macs), case
+        # Bytes depend on the device and on torch.
+        if record.device == "cpu" and release(record.machine.versions["torch"]) == release(torch.__version__):
+            assert record.bytes_moved == cost.bytes_moved, case
