@@ -108,14 +108,14 @@ def cost_of_shifting(records: Records) -> list[str]:
 
 
 def small_3d_kernel(records: Records) -> list[str]:
-    conv3d = {record.frames: record for record in records if record.model == "conv3d"}
-    short, long = conv3d[8], conv3d[16]
-    # Per mac, and beyond both intervals.
-    if short.device != "cpu" or 2 * short.interval_ms[0] <= long.interval_ms[1]:
+    conv3d = {record.size: record for record in records if record.model == "conv3d"}
+    small, large = conv3d[160], conv3d[224]
+    if small.device != "cpu" or small.interval_ms[0] <= large.interval_ms[1]:
         return []
     return [
-        f"At {short.size} pixels, conv3d takes {number(short.latency_ms)} ms for 8 frames and "
-        f"{number(long.latency_ms)} ms for 16. torch gives the smaller clip to its own kernel instead of oneDNN's."
+        f"conv3d takes {number(small.latency_ms)} ms at {small.size} pixels, and {number(large.latency_ms)} ms at "
+        f"{large.size} with {large.macs / small.macs:.1f} times the macs. "
+        "torch gives the smaller clip to its own kernel instead of oneDNN's."
     ]
 
 
@@ -150,7 +150,7 @@ SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
         ("published", worst_ranking),
         ("movement", cost_of_shifting),
         ("paper", page_faults),
-        ("frames", small_3d_kernel),
+        ("patches", small_3d_kernel),
         ("frames", divided_against_joint),
     ],
     "Threads": [("threads", second_thread)],
