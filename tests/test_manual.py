@@ -13,6 +13,7 @@ from manual import (
     REFERENCE_COMMAND,
     TEST_COMMAND,
     blocks,
+    commands,
     shell_lines,
     tokens,
 )
@@ -34,6 +35,10 @@ def test_some_test_runs_every_shell_line():
     others = {line for line in shell_lines() if not line.startswith("framecost ")}
     assert others == {INSTALL_COMMAND, TEST_COMMAND, PYTEST_COMMAND, REFERENCE_COMMAND}
     assert TEST_COMMAND in (ROOT / ".ci/run").read_text().splitlines()
+
+
+def test_the_manual_shows_every_command_and_no_other():
+    assert {words[0] for words in commands()} == set(COMMANDS)
 
 
 @each_page

@@ -37,7 +37,7 @@ jobs:
       - name: Install torch for the CPU
         run: pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu
 
-      # framecost is not on PyPI.
+      # From git, since framecost is not on PyPI.
       - name: Install framecost
         env:
           FRAMECOST_URL: ${{ vars.FRAMECOST_URL }}
