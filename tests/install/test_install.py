@@ -46,7 +46,8 @@ def test_the_readmes_command_gives_the_whole_table_and_an_error_names_the_extra(
 
 
 def test_a_git_url_with_the_extras():
-    shell(f'python3 -m venv env && env/bin/pip install "framecost[zoo,pytest,slurm] @ git+{ROOT.as_uri()}"')
+    url = ROOT.as_uri().replace("file://", "file://localhost")
+    shell(f'python3 -m venv env && env/bin/pip install "framecost[zoo,pytest,slurm] @ git+{url}"')
     shell(f"env/bin/framecost table shift timm:resnet18 {SMALL} --out out")
     assert [row["status"] for row in stored_rows("out")] == ["ok"] * 3
     shell('env/bin/python -c "import framecost.pytest_plugin, pytest_benchmark, submitit"')
