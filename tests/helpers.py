@@ -2,11 +2,12 @@ import json
 import subprocess
 from pathlib import Path
 
+import pytest
 from torch import nn
 
 from framecost.bench.planning import Request, plan
 from framecost.bench.records import Machine, Record, Run
-from framecost.models.registry import select
+from framecost.models.registry import lookup, select
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -32,6 +33,10 @@ def record(model="pool-avg", kind="comparison", **fields):
 
 def case_of(name, **request):
     return plan(select([name]), Request(device="cpu", **request))[0]
+
+
+def slow_if_published(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] if lookup(name).publication else []) for name in names]
 
 
 def stored_rows(folder):

@@ -34,12 +34,14 @@ def test_a_seed_repeats_exactly():
     assert reversal(3) == reversal(3)
 
 
+@pytest.mark.slow
 def test_sampling(cli):
     rows = run(cli, "sampling")
     assert [row["accuracy"] for row in rows] == pytest.approx([0.578, 0.5, 0.667, 0.857, 1], abs=0.05)
     assert [row["frames_read"] for row in rows] == [8, 8, 8, 16, 80]
 
 
+@pytest.mark.slow
 def test_position(cli):
     blind, seeing = run(cli, "position")
     assert (blind["accuracy"], seeing["accuracy"]) == (0.5, 1)
@@ -59,6 +61,7 @@ def zeroed():
 """
 
 
+@pytest.mark.slow
 def test_whole_networks_are_judged_by_their_structure_and_not_their_initial_weights(cli):
     write({"nets.py": NETS})
     blind, seeing = run(cli, "reversal", "nets.py:framewise", "nets.py:zeroed", "--size", 24, "--effort", "quick")

@@ -70,6 +70,7 @@ def heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+@pytest.mark.slow
 def test_each_fault_becomes_a_row_and_the_sweep_goes_on(cli):
     names = ["raises", "crashes", "exits", "hangs", "hogs", "declines", "fine"]
     limits = ["--timeout", "5", "--max-memory", "500MB", "--effort", "quick"]
@@ -101,6 +102,7 @@ def test_unsupported_is_no_failure(cli):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_stopped_sweep_leaves_no_worker_and_carries_on(cli, tmp_path, stop):
     (tmp_path / "stall").touch()
     command = [sys.executable, "-m", "framecost", *COUNTS]
@@ -126,6 +128,7 @@ def test_a_stopped_sweep_leaves_no_worker_and_carries_on(cli, tmp_path, stop):
     assert sorted(row["frames"] for row in stored_rows("out")) == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing(cli):
     def fill_at_4_kb():
         resource.setrlimit(resource.RLIMIT_FSIZE, (4500, 4500))
@@ -183,6 +186,7 @@ def test_a_file_named_by_a_later_option_value_is_part_of_the_code(cli, tmp_path)
     assert "set.mode=large" in done.out
 
 
+@pytest.mark.slow
 def test_resuming_completes_a_comparison_and_keeps_better_records(cli, tmp_path):
     (tmp_path / "own.py").write_text(
         "import os, torch\ndef mine(): return torch.nn.Conv3d(3, 5, 1)\n"

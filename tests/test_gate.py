@@ -33,6 +33,7 @@ def snapshot():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_exact_metrics_and_missing_cases(cli, tmp_path_factory, monkeypatch):
     kept = ("same", "wider", "narrower", "intended", "pinned", "breaks")
     commit({"nets.py": NETS.format(wider=4, narrower=4, channels=3, renamed="old"), "gate.toml": suite(*kept, "old")})
@@ -65,6 +66,7 @@ def test_exact_metrics_and_missing_cases(cli, tmp_path_factory, monkeypatch):
     assert str(Path.cwd()) not in (elsewhere / "results.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_a_slowdown_and_a_leak_planted_in_our_models_are_caught_under_this_install(cli):
     for folder in ("models", "src"):
         shutil.copytree(ROOT / folder, folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
@@ -84,6 +86,7 @@ def test_a_slowdown_and_a_leak_planted_in_our_models_are_caught_under_this_insta
 @pytest.mark.parametrize(
     ("model", "status", "message"), [("shfit", 2, "Did you mean shift"), ("new.py:build", 3, "commit that there first")]
 )
+@pytest.mark.slow
 def test_a_model_that_the_base_lacks_is_no_regression(cli, model, status, message):
     commit({"a": ""})
     write({"new.py": "import torch\ndef build(): return torch.nn.ReLU()"})

@@ -229,6 +229,7 @@ def test_a_missing_extra_gets_its_install_command(monkeypatch):
         framecost.create("timm:resnet34")
 
 
+@pytest.mark.slow
 def test_another_package_registers_through_an_entry_point(tmp_path):
     (tmp_path / "lab-1.0.dist-info").mkdir()
     (tmp_path / "lab-1.0.dist-info/METADATA").write_text("Name: lab\nVersion: 1.0\n")

@@ -45,6 +45,7 @@ def test_plain_pytest_skips_the_benchmarks_without_importing_torch(conftest):
     assert "1 passed, 3 skipped" in run_pytest()
 
 
+@pytest.mark.slow
 def test_benchmarks_run_alone_and_their_json_makes_the_same_report(cli):
     write({"conftest.py": ON, "test_a.py": BENCHMARKS + LIGHT})
     options = ["-n", "2", "-k", "not 8", "--benchmark-max-time=0.01", "--benchmark-json=b.json", "--benchmark-save=s"]
@@ -66,6 +67,7 @@ def test_other_json_is_refused(cli, text):
     assert done.status == 2 and "b.json" in done.err
 
 
+@pytest.mark.slow
 def test_the_report_marks_a_benchmark_whose_test_then_failed():
     write({"conftest.py": ON, "test_a.py": BENCHMARKS + "    assert frames == 2\n"})
     assert "1 failed, 1 passed" in run_pytest(

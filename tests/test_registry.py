@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import slow_if_published
 
 import framecost
 from framecost.bench.call import Call
@@ -21,7 +22,7 @@ LEAST = {"c3d": {"frames": 8}, "c3d-bn": {"frames": 16}, "lrcn": {"size": 67}, "
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", entries())
+@pytest.mark.parametrize("name", slow_if_published(entries()))
 def test_contract(name, device):
     entry = entries()[name]
     (case,) = plan([entry], Request(**SMALL | LEAST.get(name, {}), device=device))

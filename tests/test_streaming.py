@@ -104,6 +104,7 @@ def slow(): return Slow(3, 5, 1)
 """
 
 
+@pytest.mark.slow
 def test_live_video_from_the_command_line(cli):
     write({"nets.py": NETS})
     options = ["--mode", "stream", "--fps", 10, "--frames", 4, "--size", 8, "--effort", "quick", "--out", "out"]

@@ -87,6 +87,7 @@ def test_a_dry_run_estimates_and_writes_nothing(cli, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_every_way_of_running_is_timed(cli, tmp_path):
     (tmp_path / "net.py").write_text("import torch\ndef build(): return torch.nn.Conv3d(3, 4, 3)\n")
     axes = ["--dtype", "float32,bfloat16", "--optimize", "none,channels-last", "--mode", "inference,train"]

@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import Apply
+from helpers import Apply, slow_if_published
 from torch import nn
 
 import framecost
@@ -55,7 +55,7 @@ def assert_same(module, fast, x, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", [name for name in entries() if not name.startswith(HEAVY)])
+@pytest.mark.parametrize("name", slow_if_published(name for name in entries() if not name.startswith(HEAVY)))
 def test_tuned_entries_agree_on_other_inputs_too(name, device):
     entry = lookup(name)
     case = probe_case(Case(model=name, frames=8, size=entry.size, classes=5, backbone=entry.backbone))

@@ -75,6 +75,7 @@ def test_dis_finds_the_drift():
     assert flow.flatten(2).median(2).values[0].tolist() == pytest.approx(DRIFT_PIXELS[::-1], abs=0.2)
 
 
+@pytest.mark.slow
 def test_rafts_operations_are_counted_apart():
     from torch.utils.flop_counter import FlopCounterMode
 

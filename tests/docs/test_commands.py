@@ -25,6 +25,7 @@ def lowered(words):
     if "--patches" in words or words[0] in ("count", "probe", "experiment"):
         small = {}
     added = {option: value for option, value in (small | {"--effort": "quick"}).items() if option in taken}
+    words = [added.get(before, word) for before, word in zip(["", *words], words, strict=False)]
     return [*words, *(word for pair in added.items() if pair[0] not in words for word in pair)]
 
 
