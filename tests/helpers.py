@@ -10,6 +10,7 @@ from framecost.bench.records import Machine, Record, Run
 from framecost.models.registry import lookup, select
 
 ROOT = Path(__file__).resolve().parent.parent
+FORMAT_1 = ROOT / "tests/data/format-1"
 
 
 class Apply(nn.Module):

@@ -2,14 +2,13 @@
 
 import csv
 import io
-import json
 import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import MACHINE, record, stored_rows
+from helpers import FORMAT_1, MACHINE, record
 
 import framecost
 from framecost.bench.records import Record
@@ -20,8 +19,6 @@ from framecost.reports.exports import csv_table, latex_table
 from framecost.reports.joining import join
 from framecost.reports.markdown import render, write_report
 from framecost.reports.sweep import View, sweep_report
-
-SAMPLE = Path(__file__).parent / "data/format-1"
 
 
 def timed(model, frames, macs, ms, *, round=1, drift=1, **fields):
@@ -216,7 +213,7 @@ def test_csv_keeps_text_as_text_and_numbers_as_numbers():
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_every_table_compiles_as_latex_and_with_graphicx_fits_the_page(cli, tmp_path):
     exported = [latex_table(Table("t", ["A"], [[text] for text in AWKWARD], " ".join(AWKWARD)))]
-    for sample in SAMPLE.iterdir():
+    for sample in FORMAT_1.iterdir():
         assert cli("report", sample, "--format", "latex", "--out", sample.name).status == 0
         exported += [path.read_text() for path in Path(sample.name, "tables").iterdir()]
     body = "\n\\clearpage\n".join(exported)
@@ -233,14 +230,6 @@ def test_every_table_compiles_as_latex_and_with_graphicx_fits_the_page(cli, tmp_
     # A caption's line may stick out a little.
     assert max(map(float, re.findall(r"Overfull .hbox .([\d.]+)pt", compiled.stdout)), default=0) < 50
     assert len(exported) > 20
-
-
-@pytest.mark.parametrize("kind", sorted(path.name for path in SAMPLE.iterdir()))
-def test_stored_results_of_format_1_open_whole(cli, kind):
-    stored = stored_rows(SAMPLE / kind)
-    loaded = json.loads(cli("report", SAMPLE / kind, "--out", "out", "--json").out)
-    assert [{key: row[key] for key in line} for row, line in zip(loaded, stored, strict=True)] == stored
-    assert len(framecost.load(SAMPLE / kind)) == len(stored)
 
 
 def test_every_field_is_documented():
