@@ -9,7 +9,7 @@ from fvcore.nn import FlopCountAnalysis
 
 import framecost
 from framecost.bench.counting.cases import count_case
-from framecost.bench.planning import Request, plan
+from framecost.bench.planning.cases import Request, plan
 from framecost.models.registry import select
 
 

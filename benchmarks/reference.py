@@ -15,8 +15,8 @@ from pathlib import Path
 
 from reference_pages import HOME, ROOT, RUNS, write_pages
 
-from framecost.bench.machine import describe_machine, resolve_device
-from framecost.bench.store import RESULTS
+from framecost.bench.host.machine import describe_machine, resolve_device
+from framecost.bench.records.store import RESULTS
 from framecost.errors import suggest
 
 

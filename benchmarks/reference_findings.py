@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from framecost.bench.records import APPROXIMATE_WITHIN, Record
-from framecost.reports import cells, claims, crossovers, published, speedups
-from framecost.reports.axes import Axes, group, value
-from framecost.reports.cells import number
-from framecost.reports.prediction import wrongly_ranked
+from framecost.bench.records.record import APPROXIMATE_WITHIN, Record
+from framecost.reports.data import cells
+from framecost.reports.data.cells import number
+from framecost.reports.data.grouping import Axes, group, value
+from framecost.reports.pages import published
+from framecost.reports.sections import claims, crossovers, speedups
+from framecost.reports.sections.prediction import wrongly_ranked
 
 Records = Sequence[Record]
 

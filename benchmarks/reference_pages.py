@@ -5,13 +5,13 @@ from pathlib import Path
 
 from reference_findings import SECTIONS
 
-from framecost.bench.records import Record
-from framecost.bench.store import RESULTS, read_records
-from framecost.reports.document import Block
-from framecost.reports.joining import join
-from framecost.reports.kinds import report_of
-from framecost.reports.markdown import REPORT, escape, write_report
-from framecost.reports.sweep import View
+from framecost.bench.records.record import Record
+from framecost.bench.records.store import RESULTS, read_records
+from framecost.reports.data.joining import join
+from framecost.reports.formats.document import Block
+from framecost.reports.formats.markdown import REPORT, escape, write_report
+from framecost.reports.pages.kinds import report_of
+from framecost.reports.pages.sweep import View
 
 ROOT = Path(__file__).resolve().parent.parent
 HOME = ROOT / "reports/reference"

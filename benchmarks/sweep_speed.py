@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import framecost
-from framecost.bench.store import read_records, write_records
+from framecost.bench.records.store import read_records, write_records
 
 
 def seconds(*words: str) -> float:

@@ -8,9 +8,8 @@ import sys
 from statistics import geometric_mean
 
 from framecost.bench.counting.cases import count_case
-from framecost.bench.planning import Request, plan
-from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.rounds import Round
+from framecost.bench.planning.cases import Request, plan
+from framecost.bench.timing.rounds import Effort, Round
 from framecost.bench.workers.worker import Limits, Worker
 from framecost.models.registry import select
 

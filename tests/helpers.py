@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from torch import nn
 
-from framecost.bench.planning import Request, plan
-from framecost.bench.records import Machine, Record, Run
+from framecost.bench.planning.cases import Request, plan
+from framecost.bench.records.record import Machine, Record, Run
 from framecost.models.registry import lookup, select
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import framecost
-from framecost.bench.clips import DRIFT_PIXELS, drifting_texture
+from framecost.bench.workload.clips import DRIFT_PIXELS, drifting_texture
 from framecost.models.approaches.conv1d import SymmetricConv1d
 from framecost.models.approaches.fusion import slow_fusion_extents
 from framecost.models.parts.flow import optical_flow

@@ -5,11 +5,11 @@ from functools import cache
 import pytest
 
 from framecost.bench.counting.cases import count_fields, extra_fields
-from framecost.bench.planning import Request, baseline_of, plan
+from framecost.bench.planning.cases import Request, baseline_of, plan
 from framecost.bench.probing.search import find_behaviour
-from framecost.bench.recording import make_record
-from framecost.bench.records import Run
-from framecost.bench.subject import build
+from framecost.bench.records.record import Run
+from framecost.bench.runs.recording import make_record
+from framecost.bench.workload.build import build
 from framecost.models.registry import entries, lookup
 
 APPROACHES = [name for name, entry in entries().items() if entry.origin == "ours" and not entry.publication]

@@ -4,11 +4,11 @@ from torch import nn
 
 import framecost
 from framecost import Claim
-from framecost.bench import verdicts
-from framecost.bench.case import Case
+from framecost.bench import claims as verdicts
+from framecost.bench.records.case import Case
 from framecost.models.registry import lookup
-from framecost.reports.comparison import comparison
-from framecost.reports.markdown import render
+from framecost.reports.formats.markdown import render
+from framecost.reports.pages.comparison import comparison
 
 
 @pytest.fixture

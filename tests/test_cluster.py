@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from framecost import InputError
 from framecost.bench.cluster.sweep import jobs_of
-from framecost.bench.suite_files import make_suite
+from framecost.bench.planning.suite import make_suite
 
 EXAMPLE = Path(__file__).parent.parent / "examples/cluster.toml"
 

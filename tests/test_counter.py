@@ -16,9 +16,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import framecost
-from framecost.bench.call import Call
-from framecost.bench.counting import custom
+from framecost.bench.counting import arithmetic as custom
 from framecost.bench.counting.counter import count_running
+from framecost.bench.workload.call import Call
 
 R = torch.randn
 aten = torch.ops.aten

@@ -9,9 +9,9 @@ import pytest
 from helpers import ROOT, commit, git, record, write
 
 from framecost.bench.gate.outcome import exit_status
-from framecost.bench.gate.results import Gate
-from framecost.reports.gate import summary
-from framecost.reports.markdown import render
+from framecost.bench.records.gate import Gate
+from framecost.reports.formats.markdown import render
+from framecost.reports.pages.gate import summary
 
 NETS = """
 from torch import nn

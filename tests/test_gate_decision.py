@@ -14,7 +14,7 @@ from scipy import stats
 
 from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, judge, pairs_in
 from framecost.bench.gate.growth import counted_growth, slower_parts
-from framecost.bench.timing.own_time import OwnTime
+from framecost.bench.host.own_time import OwnTime
 
 
 def simulate(random, slowdown, noise, *, threshold=0.03, cases=1, server_noise=0.003, most_batches=7):

@@ -13,8 +13,8 @@ from helpers import case_of
 
 import framecost
 from framecost.bench.counting.cases import count_case
-from framecost.bench.privacy import without_paths
 from framecost.bench.probing.search import find_behaviour
+from framecost.bench.records.privacy import without_paths
 
 EXAMPLE = f"{Path(__file__).parent.parent}/examples/temporal_difference.py:TemporalDifference"
 SMALL = ["--frames", "4", "--size", "8"]

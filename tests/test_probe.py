@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import framecost
-from framecost.bench.planning import Request, plan
+from framecost.bench.planning.cases import Request, plan
 from framecost.bench.probing.search import find_behaviour, probe_case, probing
 from framecost.models.registry import select
 

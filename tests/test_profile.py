@@ -6,16 +6,17 @@ import torch
 from helpers import record, write
 from torch import nn
 
-from framecost.bench.call import Call
-from framecost.bench.case import Case
-from framecost.bench.profiling import ceilings, profiler
-from framecost.bench.profiling.conversions import reorders_in
-from framecost.bench.profiling.results import Ceilings
+from framecost.bench.planning.presets import shift_study
+from framecost.bench.profiling import profiler
 from framecost.bench.profiling.timeline import PYTHON
 from framecost.bench.profiling.traffic import traffic_of
-from framecost.bench.shift_study import shift_study
-from framecost.reports.markdown import render
-from framecost.reports.movement import movement
+from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Ceilings
+from framecost.bench.timing import ceilings
+from framecost.bench.timing.conversions import reorders_in
+from framecost.bench.workload.call import Call
+from framecost.reports.formats.markdown import render
+from framecost.reports.pages.movement import movement
 
 NET = """
 import time, torch

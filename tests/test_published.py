@@ -6,10 +6,10 @@ from helpers import case_of, record
 
 import framecost
 from framecost.bench.counting.cases import count_case
-from framecost.bench.recording import make_record
+from framecost.bench.runs.recording import make_record
 from framecost.models.registry import entries
-from framecost.reports.markdown import render
-from framecost.reports.published import published
+from framecost.reports.formats.markdown import render
+from framecost.reports.pages.published import published
 
 # Frames, size, classes, parameters, macs.
 REFERENCE = {

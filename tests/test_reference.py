@@ -9,8 +9,8 @@ from reference_counts import CASES_BY_MODEL, check_counts
 from reference_findings import macs_and_time, worst_ranking
 from reference_pages import HOME, ROOT, RUNS, front_page, records_in, report_in, stored_runs
 
-from framecost.bench.suite_files import make_suite
-from framecost.reports.markdown import render
+from framecost.bench.planning.suite import make_suite
+from framecost.reports.formats.markdown import render
 
 MEND = "Run: python benchmarks/reference.py --render-only"
 each_run = pytest.mark.parametrize("run", stored_runs(), ids=lambda run: f"{run.parent.name}/{run.name}")

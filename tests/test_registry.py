@@ -5,13 +5,12 @@ import torch
 from helpers import slow_if_published
 
 import framecost
-from framecost.bench.call import Call
 from framecost.bench.counting.cases import count_case
 from framecost.bench.counting.counter import count_running
 from framecost.bench.counting.fvcore_count import count_with_fvcore
-from framecost.bench.planning import Request, baseline_of, plan
-from framecost.bench.structures import full_layer_name
-from framecost.bench.subject import build
+from framecost.bench.planning.cases import Request, baseline_of, plan
+from framecost.bench.workload.build import build
+from framecost.bench.workload.call import Call, full_layer_name
 from framecost.models.article import ARTICLE_ROWS
 from framecost.models.registry import entries, select
 
@@ -26,8 +25,8 @@ LEAST = {"c3d": {"frames": 8}, "c3d-bn": {"frames": 16}, "lrcn": {"size": 67}, "
 def test_contract(name, device):
     entry = entries()[name]
     (case,) = plan([entry], Request(**SMALL | LEAST.get(name, {}), device=device))
-    subject = build(case)
-    call, module, (clip,) = subject.call(), subject.module, subject.plain.args
+    workload = build(case)
+    call, module, (clip,) = workload.call(), workload.module, workload.plain.args
 
     from_shapes, from_running = count_case(case), count_running(call)
     assert from_shapes.counted_by == "shapes"

@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from framecost.reports import cells
-from framecost.reports.comparison import comparison, overview
-from framecost.reports.document import Table
-from framecost.reports.markdown import markdown_table, write_report
+from framecost.reports.data import cells
+from framecost.reports.formats.document import Table
+from framecost.reports.formats.markdown import markdown_table, write_report
+from framecost.reports.pages.comparison import comparison, overview
 
 
 @given(st.text("ab_*|`[]()<>\\$&~#;! ", min_size=1).filter(str.strip))

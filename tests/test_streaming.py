@@ -6,7 +6,7 @@ import torch
 from helpers import write
 
 import framecost
-from framecost.bench import tuned
+from framecost.bench.runtimes import tuned
 from framecost.bench.timing.contestant import Turn
 from framecost.bench.timing.live import Arrivals, on_the_clock
 from framecost.bench.timing.sampler import Sampler

@@ -9,15 +9,15 @@ from helpers import Apply
 from torch import nn
 
 import framecost
-from framecost.bench.call import Call
 from framecost.bench.counting.cases import count_case
 from framecost.bench.counting.counter import count_running, count_shapes
-from framecost.bench.grid import expand
-from framecost.bench.subject import build
-from framecost.bench.suite import Suite
-from framecost.bench.suite_files import make_suite
-from framecost.bench.sweep import batches
-from framecost.bench.variants import require_same_output, training_step
+from framecost.bench.planning.cases import expand
+from framecost.bench.planning.suite import Suite, make_suite
+from framecost.bench.runs.pipeline import batches
+from framecost.bench.workload.build import build
+from framecost.bench.workload.call import Call
+from framecost.bench.workload.outputs import require_same_output
+from framecost.bench.workload.training import training_step
 from framecost.models.registry import select
 
 EXAMPLE = Path(__file__).parent.parent / "examples/scaling.toml"

@@ -11,14 +11,14 @@ import pytest
 from helpers import FORMAT_1, MACHINE, record
 
 import framecost
-from framecost.bench.records import Record
-from framecost.bench.store import write_records
-from framecost.reports import efficiency
-from framecost.reports.document import Table
-from framecost.reports.exports import csv_table, latex_table
-from framecost.reports.joining import join
-from framecost.reports.markdown import render, write_report
-from framecost.reports.sweep import View, sweep_report
+from framecost.bench.records.record import Record
+from framecost.bench.records.store import write_records
+from framecost.reports.data.joining import join
+from framecost.reports.formats.document import Table
+from framecost.reports.formats.exports import csv_table, latex_table
+from framecost.reports.formats.markdown import render, write_report
+from framecost.reports.pages import efficiency
+from framecost.reports.pages.sweep import View, sweep_report
 
 
 def timed(model, frames, macs, ms, *, round=1, drift=1, **fields):

@@ -6,10 +6,10 @@ import torch
 from helpers import Apply
 
 import framecost
-from framecost.bench.case import Case
-from framecost.bench.timing import contestant, statistics
-from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.rounds import Round
+from framecost.bench.records import statistics
+from framecost.bench.records.case import Case
+from framecost.bench.timing import contestant
+from framecost.bench.timing.rounds import Effort, Round
 from framecost.bench.timing.sampler import Sampler
 from framecost.bench.workers.worker import CaseFailure
 

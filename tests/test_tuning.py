@@ -7,12 +7,12 @@ from helpers import Apply, slow_if_published
 from torch import nn
 
 import framecost
-from framecost.bench import tuned
-from framecost.bench.call import Call
-from framecost.bench.case import Case
 from framecost.bench.probing.search import probe_case
-from framecost.bench.subject import build
-from framecost.bench.variants import require_same_output
+from framecost.bench.records.case import Case
+from framecost.bench.runtimes import tuned
+from framecost.bench.workload.build import build
+from framecost.bench.workload.call import Call
+from framecost.bench.workload.outputs import require_same_output
 from framecost.models.registry import entries, lookup
 
 # These repeat another entry's layers with far more weights.
@@ -147,7 +147,7 @@ def test_a_mismatch_is_an_error():
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize("error", [0, 1])
 def test_a_compiled_model_is_checked(monkeypatch, train, error):
-    from framecost.bench.variants import compiled
+    from framecost.bench.runtimes.compile import compiled
 
     monkeypatch.setattr(torch, "compile", lambda module: Apply(lambda x, inner: inner(x) + error, module))
     call = Call(nn.Sequential(nn.Linear(8, 8), nn.Dropout()).eval(), (torch.randn(4, 8),), {})

@@ -7,11 +7,11 @@ import pytest
 import torch
 from videos import every_frame, make_video
 
-from framecost.bench.case import Case
-from framecost.bench.clips import DRIFT_PIXELS, drifting_texture
 from framecost.bench.counting.cases import count_fields
-from framecost.bench.subject import build
+from framecost.bench.records.case import Case
 from framecost.bench.video.preparing import cropped, ready_to_crop
+from framecost.bench.workload.build import build
+from framecost.bench.workload.clips import DRIFT_PIXELS, drifting_texture
 from framecost.models.parts.flow import optical_flow
 
 SMALL = ["--frames", 4, "--size", 32, "--effort", "quick", "--json"]

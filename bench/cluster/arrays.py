@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from framecost.bench.cluster import slurm
-from framecost.bench.journal import Journal
-from framecost.bench.store import RESULTS, read_records, replace_file
+from framecost.bench.records.journal import Journal
+from framecost.bench.records.store import RESULTS, read_records, replace_file
 
 _TASKS = "tasks.json"
 _KEEP_LOGS = "incomplete"

@@ -4,15 +4,15 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-from framecost.bench.case import Case
-from framecost.bench.describing import resolve
-from framecost.bench.grid import first_request, named_variants
-from framecost.bench.journal import Journal
-from framecost.bench.machine import resolve_device
-from framecost.bench.records import Run
-from framecost.bench.resuming import Place, Worklist
-from framecost.bench.suite import Suite
-from framecost.bench.sweep import Sweep
+from framecost.bench.host.machine import resolve_device
+from framecost.bench.planning.cases import first_request, named_variants
+from framecost.bench.planning.resolve import resolve
+from framecost.bench.planning.suite import Suite
+from framecost.bench.records.case import Case
+from framecost.bench.records.journal import Journal
+from framecost.bench.records.record import Run
+from framecost.bench.runs.pipeline import Sweep
+from framecost.bench.runs.resume import Place, Worklist
 from framecost.bench.workers.worker import start_server
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from framecost.bench.suite import Node
+from framecost.bench.planning.suite import Node
 from framecost.errors import InputError, missing_extra
 
 _DEFAULT_TIME_LIMIT = "60"

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 
-from framecost.bench.case import Case
 from framecost.bench.cluster import slurm
 from framecost.bench.cluster.arrays import Arrays
 from framecost.bench.cluster.job import Task, run_task
-from framecost.bench.journal import Journal
-from framecost.bench.machine import describe_machine
-from framecost.bench.records import Record, Run
-from framecost.bench.resuming import Place, Worklist
-from framecost.bench.suite import Node, Suite, refuse_if_huge
+from framecost.bench.host.machine import describe_machine
+from framecost.bench.planning.suite import Node, Suite, refuse_if_huge
+from framecost.bench.records.case import Case
+from framecost.bench.records.journal import Journal
+from framecost.bench.records.record import Record, Run
+from framecost.bench.runs.resume import Place, Worklist
 from framecost.errors import InputError
 
 Plan = tuple[list[list[Case]], dict[Case, Case | None]]

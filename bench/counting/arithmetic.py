@@ -1,11 +1,13 @@
-"""Multiply-accumulates of each operator, from shapes."""
+"""Multiply-accumulates of each operator, from shapes: forward, backward, and by a user's formula."""
 
 import re
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+
+from framecost.errors import InputError
 
 # A formula gets the operator's arguments by their schema names, and its result. None means that it cannot tell.
 Formula = Callable[[dict[str, Any], Any], int | None]
@@ -116,3 +118,53 @@ def may_multiply(operator: str) -> bool:
     if namespace == "aten":
         return bool(_MAY_MULTIPLY.search(name)) and not _SOUNDS_LIKE_IT.search(name)
     return not operator.startswith("mkldnn::_reorder") and namespace not in _BOOKKEEPING_NAMESPACES
+
+
+def _convolution_backward(given: dict[str, Any], result: Any) -> int:
+    """The input's gradient and the weight's each repeat every product of the forward pass, groups included."""
+    positions = given["input"] if given["transposed"] else given["grad_output"]
+    return int(positions.numel() * prod(given["weight"].shape[1:]) * sum(given["output_mask"][:2]))
+
+
+def _recurrent(weights: str) -> Formula:
+    return lambda given, result: 2 * once_per_row(given["input"], given[weights])
+
+
+# Matrix products need none: autograd runs their gradients as products.
+BACKWARD_FORMULAS: dict[str, Formula] = {
+    **each("convolution_backward convolution_backward_overrideable", _convolution_backward),
+    # Two gradients for each of the two products. Scores that a fused kernel recomputes are not counted.
+    **each(
+        """_scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_attention_backward
+        _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward""",
+        lambda given, result: 2 * attention(given, result),
+    ),
+    **each("mkldnn_rnn_layer_backward", lambda g, _: 2 * once_per_row(g["input"], [g["weight1"], g["weight2"]])),
+    **each("_cudnn_rnn_backward miopen_rnn_backward", _recurrent("weight")),
+    **each("lstm_mps_backward", _recurrent("params")),
+}
+
+
+OPERATOR_FORMULAS: dict[str, Callable[..., int]] = {}
+MODULE_FORMULAS: dict[type[nn.Module], Callable[..., int]] = {}
+
+
+def register_formula(target: str | type[nn.Module], macs: Callable[..., int]) -> None:
+    """Give the macs of an operator, named "namespace::name", or of a module class.
+
+    `macs` gets the operator's arguments, or the module and then its arguments. It may read shapes only.
+    A module's formula replaces the macs of everything that runs inside it.
+    """
+    if isinstance(target, str) and "::" in target:
+        OPERATOR_FORMULAS[target] = macs
+    elif isinstance(target, type) and issubclass(target, nn.Module):
+        MODULE_FORMULAS[target] = macs
+    else:
+        raise InputError(f'Cannot give {target!r} a formula. Name an operator as "namespace::name", or a module class.')
+
+
+def apply_formula(formula: Callable[..., int], name: str, *args: Any, **kwargs: Any) -> int:
+    macs = formula(*args, **kwargs)
+    if not isinstance(macs, int | float) or macs < 0 or macs != int(macs):
+        raise InputError(f"The formula for {name} returned {macs!r}. Return a whole number of macs.")
+    return int(macs)

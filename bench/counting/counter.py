@@ -7,12 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from framecost.bench.borrowing import borrowed
-from framecost.bench.call import Call
 from framecost.bench.counting.shapes import shapes_only
 from framecost.bench.counting.tally import Tally, tallying
-from framecost.bench.structures import map_tensors, tensors_in
-from framecost.bench.variants import loss_of
+from framecost.bench.workload.call import Call, map_tensors, tensors_in
+from framecost.bench.workload.restore import borrowed
+from framecost.bench.workload.training import loss_of
 from framecost.errors import InputError
 
 

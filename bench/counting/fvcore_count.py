@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framecost.bench.borrowing import borrowed, uncompiled
-from framecost.bench.call import Call
-from framecost.bench.structures import map_tensors, tensors_in
+from framecost.bench.workload.call import Call, map_tensors, tensors_in
+from framecost.bench.workload.restore import borrowed, uncompiled
 
 # fvcore scripts its loss functions on import, which torch now warns about.
 with warnings.catch_warnings(action="ignore"):

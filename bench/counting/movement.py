@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from framecost.bench.structures import tensors_in
+from framecost.bench.workload.call import tensors_in
 
 
 def bytes_written(value: Any) -> int:

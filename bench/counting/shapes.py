@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch._functorch import config as functorch_config
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from framecost.bench.borrowing import tensors_of
 from framecost.bench.counting.dispatch import Mode, by_name
-from framecost.bench.structures import map_tensors, tensors_in
+from framecost.bench.workload.call import map_tensors, tensors_in
+from framecost.bench.workload.restore import tensors_of
 
 _LARGEST_CONSTANT_BYTES = 256e6
 _BORROWS_ONLY_A_TYPE = ("aten::new_zeros", "aten::new_ones", "aten::new_full")

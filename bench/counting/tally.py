@@ -1,26 +1,98 @@
-"""Add up macs and bytes, by layer and by operator, while a model runs."""
+"""Add up macs, bytes and live memory, by layer and by operator, while a model runs."""
 
 import threading
 import warnings
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from math import prod
 from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from framecost.bench.borrowing import uncompiled
-from framecost.bench.counting import custom
-from framecost.bench.counting.arithmetic import ATTENTION_FORMULAS, FORWARD_FORMULAS, may_multiply
-from framecost.bench.counting.backward import BACKWARD_FORMULAS
+from framecost.bench.counting.arithmetic import (
+    ATTENTION_FORMULAS,
+    BACKWARD_FORMULAS,
+    FORWARD_FORMULAS,
+    MODULE_FORMULAS,
+    OPERATOR_FORMULAS,
+    apply_formula,
+    may_multiply,
+)
 from framecost.bench.counting.dispatch import OperatorWatcher
-from framecost.bench.counting.live_memory import LiveMemory
 from framecost.bench.counting.movement import MOVERS, is_dense
-from framecost.bench.counting.spelled_products import SpelledProducts
-from framecost.bench.structures import tensors_in
+from framecost.bench.workload.call import tensors_in
+from framecost.bench.workload.restore import uncompiled
+
+
+class LiveMemory:
+    """Estimates memory from the tensors that are alive at once. Scratch space inside an operator is not seen."""
+
+    def __init__(self) -> None:
+        self.bytes = self.peak_bytes = 0
+
+    def note(self, result: Any, inputs: Any) -> None:
+        def storages(value: Any) -> dict[int, torch.UntypedStorage]:
+            strided = (t.untyped_storage() for t in tensors_in(value) if t.layout == torch.strided)
+            return {id(storage): storage for storage in strided}
+
+        old = storages(inputs)
+        for key, storage in storages(result).items():
+            if key not in old:
+                self.bytes += storage.nbytes()
+                weakref.finalize(storage, self._release, storage.nbytes())
+        self.peak_bytes = max(self.peak_bytes, self.bytes)
+
+    def _release(self, size: int) -> None:
+        self.bytes -= size
+
+
+def _einsum(args: Sequence[Any], factors: list[Tensor], result: Tensor) -> int:
+    """An outer product, or a sum over an index of length one. Scaling by a broadcast factor is elementwise."""
+    inputs, arrow, output = args[0].replace(" ", "").partition("->")
+    left, right = (set(term) - {"."} for term in inputs.split(","))
+    kept = set(output) if arrow else left ^ right
+    return result.numel() if (left & right) - kept or ((left - right) & kept and (right - left) & kept) else 0
+
+
+def _dot_products(args: Sequence[Any], factors: list[Tensor], result: Tensor) -> int:
+    return prod(torch.broadcast_shapes(*(factor.shape for factor in factors)))
+
+
+_SPELLED_FORMULAS: dict[Any, Callable[[Sequence[Any], list[Tensor], Tensor], int]] = {
+    torch.einsum: _einsum,
+    torch.linalg.vecdot: _dot_products,
+    **dict.fromkeys(
+        [torch.outer, torch.ger, Tensor.outer, Tensor.ger], lambda args, factors, result: int(result.numel())
+    ),
+}
+
+
+class SpelledProducts(TorchFunctionMode):
+    """Counts the products that torch runs as elementwise multiplication, where the dispatcher sees no product."""
+
+    def __init__(self, tally: "Tally") -> None:
+        self.tally = tally
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        before = self.tally.macs
+        result = func(*args, **(kwargs or {}))
+        if func in _SPELLED_FORMULAS and self.tally.macs == before:
+            factors = tensors_in((args, {k: v for k, v in (kwargs or {}).items() if k != "out"}))
+            name = f"aten::{func.__name__.removeprefix('linalg_')}"
+            if len(factors) == 2 and not torch._C._functorch.is_batchedtensor(result):
+                self.tally.add(name, macs=_SPELLED_FORMULAS[func](args, factors, result))
+            elif len(factors) > 1 and not self.tally.in_formula:
+                self.tally.uncounted.add(name)
+        return result
+
 
 Kind = TypeVar("Kind", bound="Tally")
 FORMULAS = FORWARD_FORMULAS | BACKWARD_FORMULAS
@@ -65,7 +137,7 @@ class Tally(OperatorWatcher):
         def forward(*args: Any, **kwargs: Any) -> Any:
             if self.in_formula or threading.get_ident() != self.thread:
                 return original(*args, **kwargs)
-            self.add(kind.__name__, macs=custom.apply(formula, kind.__name__, *args, **kwargs))
+            self.add(kind.__name__, macs=apply_formula(formula, kind.__name__, *args, **kwargs))
             self.in_formula = True
             try:
                 return original(*args, **kwargs)
@@ -82,8 +154,8 @@ class Tally(OperatorWatcher):
             self._record(name, bytes_moved=MOVERS[name](given, result))
         elif self.in_formula:
             pass
-        elif name in custom.OPERATOR_FORMULAS:
-            self.add(name, macs=custom.apply(custom.OPERATOR_FORMULAS[name], name, *run.args, **run.keywords))
+        elif name in OPERATOR_FORMULAS:
+            self.add(name, macs=apply_formula(OPERATOR_FORMULAS[name], name, *run.args, **run.keywords))
         elif dense and (macs := FORMULAS[name](given, result)) is not None:
             self.add(name, macs=macs)
             if name in ATTENTION_FORMULAS:
@@ -113,7 +185,7 @@ class Tally(OperatorWatcher):
 def tallying(module: nn.Module, make: Callable[[nn.Module], Kind]) -> Iterator[Kind]:
     tally = make(module)
     kinds: set[Any] = {type(layer) for layer in module.modules()} if tally.counts_as_plain else set()
-    formulas = {kind: kind.plain_macs for kind in kinds if hasattr(kind, "plain_macs")} | custom.MODULE_FORMULAS
+    formulas = {kind: kind.plain_macs for kind in kinds if hasattr(kind, "plain_macs")} | MODULE_FORMULAS
     with ExitStack() as stack:
         # Global hooks, as hooks on the layers would switch off nn.TransformerEncoderLayer's fused path.
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(tally.enter_layer))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.experiments.readout import readout_accuracy
-from framecost.bench.experiments.results import Score
 from framecost.bench.experiments.squares import FEATURES, frozen_features, growing_squares, noise
+from framecost.bench.records.measurements import Score
 from framecost.models.approaches.conv1d import TemporalConvolutions
 from framecost.sampling import dense, segments
 

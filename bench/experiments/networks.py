@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framecost.bench.case import Case
 from framecost.bench.experiments.readout import readout_accuracy, reversal_gap
-from framecost.bench.experiments.results import Score
 from framecost.bench.experiments.squares import reversed_pairs
 from framecost.bench.probing.observer import rerandomised
-from framecost.bench.structures import tensors_in
-from framecost.bench.subject import Subject, build
+from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Score
+from framecost.bench.workload.build import Workload, build
+from framecost.bench.workload.call import tensors_in
 from framecost.errors import InputError, UnsupportedError
 
 PAIRS = 100
@@ -20,11 +20,11 @@ _AT_ONCE, _MOST_FEATURES, _NARROWEST_EMBEDDING = 20, 128, 16
 _CONTRAST = 3.0
 
 
-def _outputs(subject: Subject, clips: Tensor) -> Tensor:
+def _outputs(workload: Workload, clips: Tensor) -> Tensor:
     """Clips and their reversals go through in batches of the same size, and so through the same kernels."""
     rows = []
-    for part in clips.split(1 if subject.examples else _AT_ONCE):
-        outputs = tensors_in(subject.feed(_CONTRAST * (part.expand(-1, 3, -1, -1, -1) - 0.5))())
+    for part in clips.split(1 if workload.own_inputs else _AT_ONCE):
+        outputs = tensors_in(workload.feed(_CONTRAST * (part.expand(-1, 3, -1, -1, -1) - 0.5))())
         if not outputs or outputs[0].numel() % len(part):
             raise InputError("The model returns no tensor with a row for each clip, so nothing can be read out.")
         flat = outputs[0].reshape(len(part), -1)
@@ -35,20 +35,20 @@ def _outputs(subject: Subject, clips: Tensor) -> Tensor:
 
 @torch.no_grad()
 def score_network(case: Case, seed: int) -> dict[str, Any]:
-    subject = build(case.but(device="cpu"))
-    if subject.examples and not subject.examples.clip_shape():
+    workload = build(case.but(device="cpu"))
+    if workload.own_inputs and not workload.own_inputs.clip_shape():
         raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be shown the task.")
     # Zeroed embeddings and inflated kernels are blind to order only until they are trained.
-    with rerandomised(subject.module, seed):
-        subject.module.float()
+    with rerandomised(workload.module, seed):
+        workload.module.float()
         torch.set_default_dtype(torch.float32)
         torch.manual_seed(seed)
-        for parameter in subject.module.parameters():
+        for parameter in workload.module.parameters():
             # A (1, tokens, width) embedding is added to the tokens, and is drowned unless it has their scale.
             if parameter.dim() == 3 and parameter.shape[0] == 1 and parameter.shape[2] >= _NARROWEST_EMBEDDING:
                 parameter.normal_()
         (train, labels), (test, _) = (reversed_pairs(PAIRS, case.frames, case.size) for _ in range(2))
-        seen, unseen = _outputs(subject, train), _outputs(subject, test)
+        seen, unseen = _outputs(workload, train), _outputs(workload, test)
     if not (seen.isfinite().all() and unseen.isfinite().all()):
         raise UnsupportedError(f"With random weights, the outputs of {case.model} are not finite.")
     accuracy = readout_accuracy(seen, labels, unseen, labels)

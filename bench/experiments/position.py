@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.experiments.readout import reversal_gap
-from framecost.bench.experiments.results import Score
 from framecost.bench.experiments.reversal import FRAMES, feature_sets
 from framecost.bench.experiments.squares import FEATURES, standardised
+from framecost.bench.records.measurements import Score
 from framecost.models.backbones.vit import Block, ViTConfig, embedding
 
 _CONFIG = ViTConfig(width=32, heads=4)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.experiments.readout import readout_accuracy, reversal_gap
-from framecost.bench.experiments.results import Score
 from framecost.bench.experiments.squares import FEATURES, frozen_features, reversed_pairs, standardised
+from framecost.bench.records.measurements import Score
 from framecost.models.approaches.conv1d import TemporalConvolutions
 from framecost.models.approaches.lstm import Recurrence
 from framecost.models.backbones.vit import Attention, ViTConfig

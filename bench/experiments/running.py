@@ -5,15 +5,15 @@ from functools import partial
 
 import torch
 
-from framecost.bench.case import Case
 from framecost.bench.experiments import brief_event, position, reversal, squares
 from framecost.bench.experiments.networks import score_network
-from framecost.bench.machine import describe_machine
-from framecost.bench.privacy import without_paths
-from framecost.bench.recording import make_record
-from framecost.bench.records import Record, Run
-from framecost.bench.table import StageProgress, measure_table
-from framecost.bench.timing.effort import EFFORTS
+from framecost.bench.host.machine import describe_machine
+from framecost.bench.records.case import Case
+from framecost.bench.records.privacy import without_paths
+from framecost.bench.records.record import Record, Run
+from framecost.bench.runs.recording import make_record
+from framecost.bench.runs.table import StageProgress, measure_table
+from framecost.bench.timing.rounds import EFFORTS
 from framecost.bench.workers.pool import Pool
 from framecost.bench.workers.worker import CaseFailure, Limits
 from framecost.errors import InputError

@@ -11,12 +11,12 @@ from framecost.bench.gate import growth, matching
 from framecost.bench.gate.outcome import exact_increases, fields_of
 from framecost.bench.gate.pairs import Timed, time_until_decided
 from framecost.bench.gate.repository import Repository
-from framecost.bench.gate.results import Grown
 from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, Sources, require_complete
 from framecost.bench.gate.side import Side, on_both
-from framecost.bench.privacy import without_paths
-from framecost.bench.records import Record, Run
-from framecost.bench.suite import block_references
+from framecost.bench.planning.suite import block_references
+from framecost.bench.records.gate import Grown
+from framecost.bench.records.privacy import without_paths
+from framecost.bench.records.record import Record, Run
 from framecost.bench.workers.worker import CaseFailure
 from framecost.errors import InputError
 

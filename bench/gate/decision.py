@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import stdtrit
 
-from framecost.bench.gate.results import Finding
+from framecost.bench.records.gate import Finding
 
 ERROR_RATE = 0.01
 # One pair of servers may favour a side, so nothing is decided on one.

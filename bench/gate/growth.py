@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from framecost.bench.gate.pairs import Pair, Timed
-from framecost.bench.gate.results import Grown
 from framecost.bench.gate.side import Side
+from framecost.bench.records.gate import Grown
 
 _PASSES, _FEWEST_PASSES, _PASSES_MS = 11, 3, 3000
 _SHOWN = 4

@@ -4,16 +4,16 @@ import os
 import sys
 from typing import Any
 
-from framecost.bench.case import Case
 from framecost.bench.counting.cases import count_case, count_fields
-from framecost.bench.describing import resolve_here
 from framecost.bench.gate.imports import OwnImports
-from framecost.bench.grid import expand, first_request, named_variants
-from framecost.bench.machine import describe_machine
-from framecost.bench.profiling.stopwatch import layer_times_ms, operator_times_ms
-from framecost.bench.suite import Suite
+from framecost.bench.host.machine import describe_machine
+from framecost.bench.host.own_time import OwnTime
+from framecost.bench.planning.cases import expand, first_request, named_variants
+from framecost.bench.planning.resolve import resolve_here
+from framecost.bench.planning.suite import Suite
+from framecost.bench.records.case import Case
 from framecost.bench.timing import contestant
-from framecost.bench.timing.own_time import OwnTime
+from framecost.bench.timing.stopwatch import layer_times_ms, operator_times_ms
 from framecost.bench.workers.worker import ZOOS
 from framecost.errors import InputError
 from framecost.models.entry import Entry

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from framecost.bench.case import Case
 from framecost.bench.gate.side import Side, on_both
+from framecost.bench.records.case import Case
 from framecost.bench.workers.worker import CaseFailure
 from framecost.errors import InputError, suggest
 

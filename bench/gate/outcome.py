@@ -6,9 +6,9 @@ from typing import Any
 
 from framecost.bench.gate.matching import Match
 from framecost.bench.gate.pairs import Timed
-from framecost.bench.gate.results import overall
-from framecost.bench.records import EXACT_METRICS, Record
-from framecost.bench.timing.statistics import latency, sample_fields
+from framecost.bench.records.gate import overall
+from framecost.bench.records.record import EXACT_METRICS, Record
+from framecost.bench.records.statistics import latency, sample_fields
 from framecost.bench.workers.worker import CaseFailure
 
 _NO_OWN_CODE = "It imports no file of this repository, so both sides ran the same code."

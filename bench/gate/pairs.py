@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from framecost.bench.case import Case
 from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, judge, pairs_in
-from framecost.bench.gate.results import Finding
 from framecost.bench.gate.side import Side, on_both
-from framecost.bench.timing.statistics import trimmed_mean
+from framecost.bench.records.case import Case
+from framecost.bench.records.gate import Finding
+from framecost.bench.records.statistics import trimmed_mean
 from framecost.bench.workers.worker import CaseFailure
 
 _PAIR_S = 0.7

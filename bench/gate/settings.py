@@ -8,8 +8,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from framecost.bench.suite import Amount, Axis, Suite
-from framecost.bench.suite_files import from_file, from_options, overlaid, read_toml, snake_keys, validated
+from framecost.bench.planning.suite import (
+    Amount,
+    Axis,
+    Suite,
+    from_file,
+    from_options,
+    overlaid,
+    read_toml,
+    snake_keys,
+    validated,
+)
 from framecost.errors import InputError
 
 SECONDS_PER_CASE = 120

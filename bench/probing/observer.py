@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framecost.bench.borrowing import borrowed, tensors_of, uncompiled
 from framecost.bench.counting.dispatch import Mode
-from framecost.bench.structures import full_layer_name, tensors_in
+from framecost.bench.workload.call import full_layer_name, tensors_in
+from framecost.bench.workload.restore import borrowed, tensors_of, uncompiled
 from framecost.errors import InputError
 
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from framecost.bench.case import Case
 from framecost.bench.counting.cases import count_case
 from framecost.bench.probing.dependence import Dependence
 from framecost.bench.probing.observer import rerandomised
 from framecost.bench.probing.probe import Prober
-from framecost.bench.subject import Subject, build, build_blank, build_shapes
+from framecost.bench.records.case import Case
+from framecost.bench.workload.build import Workload, build, build_blank, build_shapes
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.layouts import FOLDED
 from framecost.models.registry import is_outside, lookup
@@ -50,20 +50,20 @@ class CaseProbe:
 
     def __init__(self, case: Case, layer: str | None, stack: ExitStack) -> None:
         self.case, self.stack, self.entry = case, stack, lookup(case.model)
-        self.subject = self._build(case)
+        self.workload = self._build(case)
         self.layer: str | None = layer
         self.axis: int | None = None
         if self.entry.time_layer and layer is None:
             self.layer, self.axis = self.entry.time_layer
 
-    def _build(self, case: Case) -> Subject:
-        subject = build_blank(case)
-        self.stack.enter_context(rerandomised(subject.module))
-        return subject
+    def _build(self, case: Case) -> Workload:
+        workload = build_blank(case)
+        self.stack.enter_context(rerandomised(workload.module))
+        return workload
 
-    def _prober(self, frames: int, layer: str | None, subject: Subject | None = None) -> Prober:
-        fed = subject or self.subject
-        if fed.examples and not fed.examples.clip_shape():
+    def _prober(self, frames: int, layer: str | None, workload: Workload | None = None) -> Prober:
+        fed = workload or self.workload
+        if fed.own_inputs and not fed.own_inputs.clip_shape():
             raise UnsupportedError("The factory's inputs hold no clip. Use framecost.probe with their time axis.")
         clip = torch.empty(self.case.but(frames=frames).clip_shape())
         return Prober(fed.module, lambda clip: fed.feed(clip)(), clip, 2, layer)
@@ -86,18 +86,18 @@ class CaseProbe:
 
     def _longer(self, frames: int, output_shape: torch.Size) -> Prober | None:
         """T is free if the model takes a longer clip, as one clip, with the very same parameters."""
-        case, subject = self.case.but(frames=frames), self.subject
+        case, workload = self.case.but(frames=frames), self.workload
         told = "frames" in self.entry.parameters
-        if not told and (subject.examples or subject.layout == FOLDED):
+        if not told and (workload.own_inputs or workload.layout == FOLDED):
             return None
         try:
-            shapes = [[p.shape for p in each.module.parameters()] for each in (subject, build_shapes(case))]
+            shapes = [[p.shape for p in each.module.parameters()] for each in (workload, build_shapes(case))]
             if shapes[0] != shapes[1]:
                 return None
             # Our networks read T from the clip; others may rely on what they were told.
             if told and self.entry.origin != "ours":
-                subject = self._build(case)
-            prober = self._prober(frames, self.layer, subject)
+                workload = self._build(case)
+            prober = self._prober(frames, self.layer, workload)
         except Exception:
             return None
         splits_the_clip = not told and prober.shapes[0][:1] not in ((1,), (frames,), output_shape[:1])

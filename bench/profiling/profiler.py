@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from framecost.bench.case import Case
-from framecost.bench.profiling import ceilings, timeline
-from framecost.bench.profiling.conversions import conversions_ms
-from framecost.bench.profiling.results import Ceilings, Part, Profile
-from framecost.bench.profiling.traffic import Place, Traffic, kind_of, traffic_of
-from framecost.bench.timing import contestant
-from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.statistics import latency, sample_fields
+from framecost.bench.profiling import timeline
+from framecost.bench.profiling.traffic import Site, Traffic, kind_of, traffic_of
+from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Ceilings, Part, Profile
+from framecost.bench.records.statistics import latency, sample_fields
+from framecost.bench.timing import ceilings, contestant
+from framecost.bench.timing.conversions import conversions_ms
+from framecost.bench.timing.rounds import Effort
 
 _MOST_PASSES = 200
 _SHORT_GAP_MS = 1.0
@@ -26,19 +26,19 @@ def _typical(passes: Sequence[Mapping[Any, float]]) -> dict[Any, float]:
     return {key: sum(times.get(key, 0) for times in kept) / len(kept) for key in {key for t in kept for key in t}}
 
 
-def _discount_the_profiler(times: dict[Place, float], latency_ms: float) -> None:
+def _discount_the_profiler(times: dict[Site, float], latency_ms: float) -> None:
     """The profiler's own cost falls between the operators, thinly spread. So a layer's short gaps count only as far
     as the unprofiled call has room for them, and its long ones count in full."""
-    short = {place: min(ms, _SHORT_GAP_MS) for place, ms in times.items() if place[1] == timeline.PYTHON}
+    short = {site: min(ms, _SHORT_GAP_MS) for site, ms in times.items() if site[1] == timeline.PYTHON}
     excess, total = sum(times.values()) - latency_ms, sum(short.values())
-    for place, ms in short.items() if total and excess > 0 else ():
-        times[place] -= ms * min(1, excess / total)
+    for site, ms in short.items() if total and excess > 0 else ():
+        times[site] -= ms * min(1, excess / total)
 
 
-def _split_conversions(times: dict[Place, float], conversions: Mapping[str, float]) -> None:
+def _split_conversions(times: dict[Site, float], conversions: Mapping[str, float]) -> None:
     for layer, converting in conversions.items():
-        hosts = [place for place in times if place[0] == layer and "::" in place[1] and " " not in place[1]]
-        hosts = [place for place in hosts if kind_of(place[1]) == "arithmetic"]
+        hosts = [site for site in times if site[0] == layer and "::" in site[1] and " " not in site[1]]
+        hosts = [site for site in hosts if kind_of(site[1]) == "arithmetic"]
         if hosts:
             host = max(hosts, key=times.__getitem__)
             moved, hidden = min(converting, times[host]), (layer, timeline.hidden_in(host[1]))
@@ -46,11 +46,11 @@ def _split_conversions(times: dict[Place, float], conversions: Mapping[str, floa
             times[hidden] = times.get(hidden, 0) + moved
 
 
-def _parts(traffic: Traffic, times: Mapping[Place, float], limits: Ceilings, dtype: str) -> list[Part]:
+def _parts(traffic: Traffic, times: Mapping[Site, float], limits: Ceilings, dtype: str) -> list[Part]:
     order = {name: position for position, name in enumerate(traffic.names.values())}
     parts = []
-    for layer, operator in sorted({*traffic.places, *times}, key=lambda place: (order[place[0]], place[1])):
-        counted = traffic.places.get((layer, operator))
+    for layer, operator in sorted({*traffic.sites, *times}, key=lambda site: (order[site[0]], site[1])):
+        counted = traffic.sites.get((layer, operator))
         if counted is None:
             kind: Literal["python", "movement"] = "python" if operator == timeline.PYTHON else "movement"
             parts.append(Part(layer=layer, operator=operator, kind=kind, ms=times[layer, operator]))
@@ -84,7 +84,7 @@ def profile_fields(case: Case, effort: Effort, trace: Path | None) -> dict[str, 
         recording = timeline.record(call, sampler.synchronise, cuda=cuda)
         converting.append({} if cuda else conversions_ms(call.module, call))
         rates.append(ceilings.product_gmacs_per_s(case.dtype, case.device))
-        profiled.append(timeline.times_ms(recording, traffic.places, cuda=cuda))
+        profiled.append(timeline.times_ms(recording, traffic.sites, cuda=cuda))
     if trace:
         timeline.write_trace(recording, trace)
     latency_ms, interval_ms = latency(plain)

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from framecost.bench.call import Call
 from framecost.bench.counting.movement import MOVERS
-from framecost.bench.profiling.scopes import following_layers
-from framecost.bench.profiling.traffic import Place, kind_of
+from framecost.bench.profiling.traffic import Site, kind_of
+from framecost.bench.timing.stopwatch import following_layers
+from framecost.bench.workload.call import Call
 
 PYTHON = "Python and other libraries"
 _LAYER = "layer "
@@ -44,9 +44,9 @@ def record(call: Call, synchronise: Callable[[], None], *, cuda: bool = False) -
     return recording
 
 
-def times_ms(recording: profile, known: Container[Place], *, cuda: bool = False) -> dict[Place, float]:
+def times_ms(recording: profile, known: Container[Site], *, cuda: bool = False) -> dict[Site, float]:
     """`known` are the operators that were counted. The profiler also shows the composites around them."""
-    times: dict[Place, float] = defaultdict(float)
+    times: dict[Site, float] = defaultdict(float)
 
     def total(event: Any) -> float:
         return float(event.device_time_total if cuda else event.cpu_time_total)
@@ -71,7 +71,7 @@ def times_ms(recording: profile, known: Container[Place], *, cuda: bool = False)
     for event in recording.events():
         if event.cpu_parent is None and event.name.startswith(_LAYER) and event.device_type.name == "CPU":
             visit(event, "")
-    return {place: microseconds / 1000 for place, microseconds in times.items()}
+    return {site: microseconds / 1000 for site, microseconds in times.items()}
 
 
 def write_trace(recording: profile, path: Path) -> None:

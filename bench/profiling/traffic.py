@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from framecost.bench.call import Call
 from framecost.bench.counting.arithmetic import FORWARD_FORMULAS, may_multiply
 from framecost.bench.counting.movement import MOVERS, bytes_read, bytes_written, is_dense
 from framecost.bench.counting.tally import Tally, tallying
-from framecost.bench.structures import tensors_in
+from framecost.bench.workload.call import Call, tensors_in
 
-Place = tuple[str, str]
+Site = tuple[str, str]
 _TOUCH_NOTHING = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten::_reshape_alias", "profiler::")
 
 
@@ -30,13 +29,13 @@ class Traffic(Tally):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self.places: dict[Place, Counter[str]] = defaultdict(Counter)
+        self.sites: dict[Site, Counter[str]] = defaultdict(Counter)
 
     def add(self, operator: str, *, macs: int) -> None:
         before = self.macs
         super().add(operator, macs=macs)
         if self.macs > before:
-            self.places[self.running[-1][0], operator]["macs"] += macs
+            self.sites[self.running[-1][0], operator]["macs"] += macs
 
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         result = super().watch(name, given, run)
@@ -51,7 +50,7 @@ class Traffic(Tally):
             read = total - written
         else:
             read = bytes_read([value for key, value in given.items() if key != "out"]) if dense else 0
-        self.places[self.running[-1][0], name].update(calls=1, bytes_read=read, bytes_written=written)
+        self.sites[self.running[-1][0], name].update(calls=1, bytes_read=read, bytes_written=written)
         return result
 
 

@@ -8,19 +8,20 @@ from typing import Any
 
 import torch
 
-from framecost.bench.call import Call
-from framecost.bench.case import Case
 from framecost.bench.counting.movement import MOVERS
-from framecost.bench.profiling.ceilings import product_gmacs_per_s
-from framecost.bench.profiling.conversions import conversions_ms
-from framecost.bench.profiling.stopwatch import operator_times_ms
-from framecost.bench.subject import build
+from framecost.bench.host.load import CpuReading
+from framecost.bench.host.machine import synchroniser
+from framecost.bench.host.memory import MemoryMeter, page_faults, settle_allocator
+from framecost.bench.records.case import Case
+from framecost.bench.runtimes.tuned import optimised
+from framecost.bench.timing.ceilings import product_gmacs_per_s
+from framecost.bench.timing.conversions import conversions_ms
 from framecost.bench.timing.live import Arrivals, LiveFeed, on_the_clock
-from framecost.bench.timing.load import CpuReading
-from framecost.bench.timing.memory import MemoryMeter, page_faults, settle_allocator
-from framecost.bench.timing.sampler import Sampler, synchroniser
-from framecost.bench.tuned import optimised
-from framecost.bench.variants import training_step
+from framecost.bench.timing.sampler import Sampler
+from framecost.bench.timing.stopwatch import operator_times_ms
+from framecost.bench.workload.build import build
+from framecost.bench.workload.call import Call
+from framecost.bench.workload.training import training_step
 
 TURN_S = 0.03
 # Enough frames for a 99th percentile, even at quick effort.
@@ -42,21 +43,21 @@ class _Contestant:
         torch.set_grad_enabled(False)
         self.case = case
         self.allocator = settle_allocator()
-        self.subject = build(case)
+        self.workload = build(case)
         self.synchronise = synchroniser([torch.device(case.device)])
         self.compile_s: float | None = None
         self.optimizations: list[str] = []
 
     def get_ready(self, *, graphs: bool) -> None:
         self.call, self.optimizations, self.compile_s = optimised(
-            self.subject.call(), self.case, self.synchronise, graphs=graphs
+            self.workload.call(), self.case, self.synchronise, graphs=graphs
         )
         self.network = Sampler(self._step(self.call), self.synchronise)
-        estimate_flow = self.subject.flow_call()
+        estimate_flow = self.workload.flow_call()
         self.flow = Sampler(estimate_flow, self.synchronise) if estimate_flow else None
         # The plain model is no longer needed, and must not count as the variant's memory.
-        self.subject = replace(self.subject, plain=self.call, examples=None)
-        self.memory = MemoryMeter(self.case.device, self.subject.held_bytes())
+        self.workload = replace(self.workload, plain=self.call, own_inputs=None)
+        self.memory = MemoryMeter(self.case.device, self.workload.held_bytes())
         self.network.warm_up()
         if self.case.mode == "stream":
             self.network.block = 1

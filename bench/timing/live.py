@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from framecost.bench.case import Case
-from framecost.bench.clips import camera_frames
-from framecost.bench.structures import tensors_in
+from framecost.bench.records.case import Case
 from framecost.bench.timing.sampler import Sampler
 from framecost.bench.video.preparing import centre_square, to_input
+from framecost.bench.workload.call import tensors_in
+from framecost.bench.workload.clips import camera_frames
 
 
 class LiveFeed:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from framecost.bench.borrowing import borrowed, tensors_of
-from framecost.bench.call import Call
-from framecost.bench.records import Interval
-from framecost.bench.structures import tensors_in
-from framecost.bench.timing.sampler import Sampler, synchroniser
-from framecost.bench.timing.statistics import latency
+from framecost.bench.host.machine import synchroniser
+from framecost.bench.records.record import Interval
+from framecost.bench.records.statistics import latency
+from framecost.bench.timing.sampler import Sampler
+from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.restore import borrowed, tensors_of
 from framecost.errors import InputError
 
 _STRETCHES = 8

@@ -7,14 +7,33 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from framecost.bench.case import Case
+from framecost.bench.host.machine import memory_limit_mb
+from framecost.bench.records.case import Case
 from framecost.bench.timing import contestant
-from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.timings import Timings
 from framecost.bench.workers.worker import CaseFailure, Worker
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Fresh processes are added until every interval is within `precision` or the budget is spent."""
+
+    min_processes: int
+    turns: int
+    precision: float
+    seconds_per_case: float
+
+
+EFFORTS = {
+    "quick": Effort(min_processes=3, turns=3, precision=0.10, seconds_per_case=1.5),
+    "normal": Effort(min_processes=5, turns=8, precision=0.05, seconds_per_case=6.5),
+    "careful": Effort(min_processes=10, turns=12, precision=0.02, seconds_per_case=30),
+}
+
 
 _MOVEMENT_PASSES = 3
 _MIN_TURNS = 2
@@ -27,7 +46,7 @@ class Round:
     """Each generation starts a fresh process for every case, and the processes take turns.
 
     `baselines` maps each case of the round to the one that it is compared with, if any, which is timed too.
-    `reference` is a case that other rounds time as well.
+    `control` is a case that other rounds time as well.
     """
 
     def __init__(
@@ -36,15 +55,15 @@ class Round:
         effort: Effort,
         start_worker: Callable[[Case], Worker],
         clock: Callable[[], float] = time.monotonic,
-        reference: Case | None = None,
+        control: Case | None = None,
     ) -> None:
         self.effort, self.start_worker, self.clock = effort, start_worker, clock
-        self.reference = reference
-        self.baselines = dict.fromkeys(filter(None, [reference, *baselines.values()])) | dict(baselines)
+        self.control = control
+        self.baselines = dict.fromkeys(filter(None, [control, *baselines.values()])) | dict(baselines)
         self.timings = {case: Timings() for case in self.baselines}
         self.failures: dict[Case, CaseFailure] = {}
         self.workers: dict[Case, Worker] = {}
-        self.budget_s = effort.seconds_per_case * len(self.baselines.keys() - {reference})
+        self.budget_s = effort.seconds_per_case * len(self.baselines.keys() - {control})
         self.shuffler = random.Random(0)
 
     def run(
@@ -56,7 +75,7 @@ class Round:
         self.on_failure = on_failure
         start, generations = self.clock(), 0
         with TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as self.compiler_caches:
-            while self.timings.keys() - {self.reference}:
+            while self.timings.keys() - {self.control}:
                 self._generation()
                 generations += 1
                 elapsed = self.clock() - start
@@ -64,8 +83,8 @@ class Round:
                 no_time_for_another = elapsed * (generations + 1) / generations > self.budget_s
                 if generations >= self.effort.min_processes and (no_time_for_another or self._precise()):
                     break
-        reference = self.timings.pop(self.reference, None) if self.reference else None
-        timed = {c: t.fields(self.effort.precision, self._baseline(c), reference) for c, t in self.timings.items()}
+        control = self.timings.pop(self.control, None) if self.control else None
+        timed = {c: t.fields(self.effort.precision, self._baseline(c), control) for c, t in self.timings.items()}
         return timed | {case: failure.fields() for case, failure in self.failures.items()}
 
     def _baseline(self, case: Case) -> Timings | None:
@@ -73,7 +92,7 @@ class Round:
         return self.timings.get(baseline) if baseline else None
 
     def _precise(self) -> bool:
-        cases = self.timings.keys() - {self.reference}
+        cases = self.timings.keys() - {self.control}
         return all(self.timings[case].within(self.effort.precision, self._baseline(case)) for case in cases)
 
     def _generation(self) -> None:
@@ -88,7 +107,7 @@ class Round:
                 self._attempt(lambda *_, future=future: future.result(), case)
             self._each(_warm_up, self.timings)
             self._each(_settle, self.timings)
-            self._each(_time_movement, [case for case in self.timings if case != self.reference])
+            self._each(_time_movement, [case for case in self.timings if case != self.control])
             for number in range(1, self.effort.turns + 1):
                 pass_start = self.clock()
                 self._pass()
@@ -101,7 +120,7 @@ class Round:
     def _measure_ceilings(self) -> None:
         """Once in a generation for each way of running, by a worker whose peak memory has been read."""
         rates: dict[tuple[str, int, str], float] = {}
-        for case in [case for case in self.timings if case != self.reference]:
+        for case in [case for case in self.timings if case != self.control]:
             way = (case.device, case.threads, case.dtype)
             # A tight --max-memory may leave no room for the matrices, and the case is none the worse.
             with suppress(CaseFailure):
@@ -116,8 +135,8 @@ class Round:
     def _pass(self) -> None:
         """A baseline's noise enters all its ratios, so it gets the square root of their number in turns."""
         uses = Counter(baseline for case, baseline in self.baselines.items() if baseline != case)
-        if self.reference:
-            uses[self.reference] = len(self.timings) - 1
+        if self.control:
+            uses[self.control] = len(self.timings) - 1
         for timings in self.timings.values():
             timings.processes[-1].append([])
         self._each(_take_turn, [case for case in self.timings for _ in range(math.isqrt(uses[case]) or 1)])
@@ -162,3 +181,31 @@ def _take_turn(case: Case, worker: Worker, timings: Timings) -> None:
 def _finish(case: Case, worker: Worker, timings: Timings) -> None:
     timings.peak_memory_mb.append(worker.call(contestant.peak_memory_mb))
     timings.facts = worker.call(contestant.facts)
+
+
+# A worker's own pages, and scratch space that the estimate from shapes does not see.
+_WORKER_MB = {"cpu": 100, "mps": 300, "cuda": 700}
+_SCRATCH_FACTOR = 1.5
+
+
+def rounds_of(
+    baselines: Mapping[Case, Case | None], estimates_mb: Mapping[Case, float], most_cases: int
+) -> list[list[Case]]:
+    """Each case once, in order. A round must also have room for its cases' baselines, which are timed again."""
+
+    def fits(cases: list[Case]) -> bool:
+        members = {*cases, *filter(None, map(baselines.get, cases))}
+        need = sum(_WORKER_MB[case.device] + _SCRATCH_FACTOR * estimates_mb.get(case, 0) for case in members)
+        return (
+            len(cases) <= most_cases
+            and need <= memory_limit_mb(None, cases[0].device)
+            and len({case.device for case in members}) == 1
+        )
+
+    rounds: list[list[Case]] = []
+    for case in baselines:
+        if rounds and fits([*rounds[-1], case]):
+            rounds[-1].append(case)
+        else:
+            rounds.append([case])
+    return rounds

@@ -3,24 +3,11 @@
 import gc
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 _SHORTEST_SAMPLE_S = 0.5e-3
 _WARM_UP_S = 0.1
-
-
-def synchroniser(devices: Iterable[torch.device]) -> Callable[[], None]:
-    """A function that waits for the work queued on `devices`."""
-    queues = {device for device in devices if device.type not in ("cpu", "meta")}
-
-    def synchronise() -> None:
-        for device in queues:
-            torch.accelerator.synchronize(device)
-
-    return synchronise
 
 
 class Sampler:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from framecost.bench.records import Interval
-from framecost.bench.timing import statistics
+from framecost.bench.records import statistics
+from framecost.bench.records.record import Interval
 from framecost.bench.timing.contestant import Turn
 
 # The system counts CPU time in ticks of 10 ms, so a smaller share cannot be told from none.
@@ -47,7 +47,7 @@ class Timings:
             intervals.append(self._ratio_to(baseline)[1])
         return all(statistics.half_width(interval) <= precision for interval in intervals)
 
-    def fields(self, precision: float, baseline: "Timings | None", reference: "Timings | None") -> dict[str, Any]:
+    def fields(self, precision: float, baseline: "Timings | None", control: "Timings | None") -> dict[str, Any]:
         groups = self.samples()
         turns = [turn for passes in self.processes for each in passes for turn in each]
         flow = [turn.flow_ms for turn in turns if turn.flow_ms is not None]
@@ -76,9 +76,9 @@ class Timings:
             fields["latency_ratio"], fields["ratio_interval"] = self._ratio_to(baseline)
         if baseline and self.movement_ms and baseline.movement_ms:
             fields["extra_movement_ms"] = min(self.movement_ms) - min(baseline.movement_ms)
-        if reference:
-            fields["reference_ms"] = statistics.latency(reference.samples())[0]
-            fields["reference_ratio"], fields["reference_interval"] = self._ratio_to(reference)
+        if control:
+            fields["reference_ms"] = statistics.latency(control.samples())[0]
+            fields["reference_ratio"], fields["reference_interval"] = self._ratio_to(control)
         return fields
 
     def _ratio_to(self, other: "Timings") -> tuple[float, Interval]:

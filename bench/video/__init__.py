@@ -1,1 +1,1 @@
-"""Real video files: decoding, sampling and preparing their frames."""
+"""Decoding, sampling and preparing the frames of real videos."""

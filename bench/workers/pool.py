@@ -6,8 +6,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
-from framecost.bench.case import Case
-from framecost.bench.machine import usable_cores
+from framecost.bench.host.machine import usable_cores
+from framecost.bench.records.case import Case
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.models.registry import lookup
 

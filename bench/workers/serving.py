@@ -11,9 +11,9 @@ from multiprocessing.connection import Connection
 import cv2
 import torch
 
-from framecost.bench.blame import describe, is_out_of_memory
-from framecost.bench.machine import memory_limit_mb
-from framecost.bench.workers.limits import limit_memory, volunteer_for_the_oom_killer
+from framecost.bench.host.machine import memory_limit_mb
+from framecost.bench.host.memory import limit_memory, volunteer_for_the_oom_killer
+from framecost.bench.host.user_errors import describe, is_out_of_memory
 from framecost.bench.workers.worker import CaseFailure, Limits
 from framecost.errors import InputError, UnsupportedError
 

@@ -11,7 +11,7 @@ from multiprocessing.connection import wait
 from typing import Any, ParamSpec, Self, TypeVar, cast
 from unittest.mock import patch
 
-from framecost.bench.records import Status
+from framecost.bench.records.record import Status
 from framecost.limits import DEFAULT_TIMEOUT_S
 
 Arguments = ParamSpec("Arguments")
@@ -38,7 +38,7 @@ class Limits:
     memory_mb: float | None = None
 
 
-def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.workers.preload") -> None:
+def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.runs.preload") -> None:
     """Start the process that workers are forked from. It imports torch, and the zoos in `names`, once."""
     zoos = [module for prefix, module in ZOOS.items() if any(name.startswith(prefix) for name in names)]
     multiprocessing.set_forkserver_preload([*zoos, preload])

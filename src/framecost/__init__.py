@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
+    from framecost.bench.counting.arithmetic import register_formula
     from framecost.bench.counting.counter import count
-    from framecost.bench.counting.custom import register_formula
     from framecost.bench.probing.probe import probe
+    from framecost.bench.runtimes.tuned import optimize
     from framecost.bench.timing.measure import measure
-    from framecost.bench.tuned import optimize
     from framecost.models.claims import Claim
     from framecost.models.registry import create, register
     from framecost.models.streaming import stream
-    from framecost.reports.dataframe import load
+    from framecost.reports.data.dataframe import load
 
 __all__ = [
     "Claim",
@@ -35,12 +35,12 @@ _HOMES = {
     "Claim": "models.claims",
     "count": "bench.counting.counter",
     "create": "models.registry",
-    "load": "reports.dataframe",
+    "load": "reports.data.dataframe",
     "measure": "bench.timing.measure",
-    "optimize": "bench.tuned",
+    "optimize": "bench.runtimes.tuned",
     "probe": "bench.probing.probe",
     "register": "models.registry",
-    "register_formula": "bench.counting.custom",
+    "register_formula": "bench.counting.arithmetic",
     "stream": "models.streaming",
 }
 

@@ -41,7 +41,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if _is_on(config) and not hasattr(config.option, "benchmark_only"):
         raise pytest.UsageError(str(missing_extra("--benchmark", "pytest-benchmark", "pytest")))
     if _is_on(config) and (folder := config.getoption("framecost_out")):
-        from framecost.bench.store import require_free
+        from framecost.bench.records.store import require_free
 
         try:
             require_free(folder, "pytest")
@@ -66,7 +66,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 @pytest.fixture
 def benchmark_module(benchmark: Any, request: pytest.FixtureRequest) -> Iterator[Callable[..., Any]]:
     """Call it as `benchmark_module(module, *args, **kwargs)`. It counts and times that call, and returns its output."""
-    from framecost.bench.timing.under_pytest import benchmark_call
+    from framecost.bench.runs.pytest import benchmark_call
     from framecost.cli.running import describe_run
 
     run = describe_run("pytest", "", ["pytest", *request.config.invocation_params.args])
@@ -86,11 +86,11 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if not config.stash.get(_FINISHED, None):
         return
-    from framecost.bench.benchmark_json import records_of
-    from framecost.bench.store import write_records
+    from framecost.bench.records.benchmark_json import records_of
+    from framecost.bench.records.store import write_records
     from framecost.cli.presenting import new_folder
-    from framecost.reports.markdown import write_report
-    from framecost.reports.pytest_run import pytest_report
+    from framecost.reports.formats.markdown import write_report
+    from framecost.reports.pages.pytest_run import pytest_report
 
     records = records_of(config.stash[_FINISHED])
     folder = config.invocation_params.dir / (config.getoption("framecost_out") or new_folder("pytest"))

@@ -9,9 +9,9 @@ from typer import Option
 
 if TYPE_CHECKING:
     from framecost.bench.cluster.sweep import Plan
-    from framecost.bench.journal import Journal
-    from framecost.bench.records import Record, Run
-    from framecost.bench.suite import Suite
+    from framecost.bench.planning.suite import Suite
+    from framecost.bench.records.journal import Journal
+    from framecost.bench.records.record import Record, Run
 
 Executor = Annotated[Literal["local", "slurm"] | None, Option(help="Where the cases run. [default: local]")]
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from framecost.cli import options
+from framecost.cli.options import spread
 from framecost.cli.selection import Selection
-from framecost.cli.spreading import spread
 
 
 @spread("selection", without=("threads", "optimize", "video", "flow"))
@@ -24,11 +24,11 @@ def count(
     cases, limits = selection.cases(options.required(selection.names(models))), selection.limits
 
     from framecost.bench.counting.cases import breakdown, count_fields, extra_fields, fvcore_fields
-    from framecost.bench.describing import resolve_baseline
-    from framecost.bench.planning import baseline_of
+    from framecost.bench.planning.cases import baseline_of
+    from framecost.bench.planning.resolve import resolve_baseline
     from framecost.cli.output import print_facts, print_json, print_table
     from framecost.cli.running import describe_case, in_worker
-    from framecost.reports.breakdown import breakdown_table
+    from framecost.reports.pages.count import breakdown_table
 
     results, chosen = [], resolve_baseline(baseline, selection.request(), limits)
     for case in cases:

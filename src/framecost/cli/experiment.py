@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from framecost.cli import options
+from framecost.cli.options import spread
 from framecost.cli.presenting import Destination
 from framecost.cli.selection import Selection
-from framecost.cli.spreading import spread
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
-    from framecost.bench.records import Record
+    from framecost.bench.records.record import Record
 
 NETWORK_SIZE = 48
 

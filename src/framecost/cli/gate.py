@@ -14,10 +14,10 @@ from typer import Option
 
 from framecost.cli import options
 from framecost.cli.axes import Axes, SuiteFile, axis
-from framecost.cli.spreading import spread
+from framecost.cli.options import spread
 
 if TYPE_CHECKING:
-    from framecost.bench.records import Record
+    from framecost.bench.records.record import Record
 
 
 @spread("axes", without=("threads", "fps", "video", "flow"))
@@ -52,9 +52,9 @@ def gate(
     from framecost.bench.gate.comparison import Comparison
     from framecost.bench.gate.outcome import exit_status
     from framecost.bench.gate.repository import Repository
-    from framecost.bench.gate.results import overall
     from framecost.bench.gate.settings import Sources
-    from framecost.bench.store import require_free
+    from framecost.bench.records.gate import overall
+    from framecost.bench.records.store import require_free
     from framecost.cli.output import complain, progress_bar
     from framecost.cli.running import describe_run
 
@@ -84,10 +84,10 @@ def gate(
 
 
 def _present(records: Sequence["Record"], out: Path | None, as_json: bool) -> None:
-    from framecost.bench.store import write_records
+    from framecost.bench.records.store import write_records
     from framecost.cli.output import print_json, say, warn
-    from framecost.reports.gate import remarks, summary
-    from framecost.reports.markdown import render, write_report
+    from framecost.reports.formats.markdown import render, write_report
+    from framecost.reports.pages.gate import remarks, summary
 
     document = summary(records)
     if as_json:

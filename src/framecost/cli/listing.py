@@ -13,8 +13,8 @@ def list_models(
     """Show the registered models."""
     from framecost.cli.output import print_json, print_table
     from framecost.models.registry import entries, select
-    from framecost.reports.cells import exact, settings
-    from framecost.reports.document import Table
+    from framecost.reports.data.cells import exact, settings
+    from framecost.reports.formats.document import Table
 
     found = select([name for name in entries() if pattern in name] or [pattern])
     if as_json:

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Table as RichTable
 
-from framecost.reports.document import Table
+from framecost.reports.formats.document import Table
 
 _UNLIMITED_COLUMNS = 10_000
 _QUIET_S = 30

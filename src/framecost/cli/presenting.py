@@ -11,8 +11,8 @@ from typer import Exit, Option
 from framecost.cli import options
 
 if TYPE_CHECKING:
-    from framecost.bench.records import Record
-    from framecost.reports.sweep import View
+    from framecost.bench.records.record import Record
+    from framecost.reports.pages.sweep import View
 
 _MOST_ROWS = 100
 _MOST_WARNINGS = 12
@@ -30,15 +30,15 @@ class Destination:
     as_json: options.Json = False
 
     def free_folder(self, command: str) -> Path:
-        from framecost.bench.store import require_empty
+        from framecost.bench.records.store import require_empty
 
         folder = self.out or new_folder(command)
         require_empty(folder, self.overwrite)
         return folder
 
     def deliver(self, records: Sequence["Record"], folder: Path, json_value: Any = None) -> None:
-        from framecost.bench.store import write_records
-        from framecost.reports.sweep import View
+        from framecost.bench.records.store import write_records
+        from framecost.reports.pages.sweep import View
 
         write_records(folder, records)
         self.present({"": records}, folder, View(), json_value)
@@ -49,11 +49,11 @@ class Destination:
     ) -> None:
         """Write the report, and print its main parts and its problems. --json prints `json_value`, or the records."""
         from framecost.cli.output import print_json, print_table, say, warn
-        from framecost.reports.document import Problems, Table
-        from framecost.reports.exports import FORMATS, write_tables
-        from framecost.reports.joining import join
-        from framecost.reports.kinds import report_of
-        from framecost.reports.markdown import write_report
+        from framecost.reports.data.joining import join
+        from framecost.reports.formats.document import Problems, Table
+        from framecost.reports.formats.exports import FORMATS, write_tables
+        from framecost.reports.formats.markdown import write_report
+        from framecost.reports.pages.kinds import report_of
 
         records = join(folders)
         main, document = report_of(records, view)

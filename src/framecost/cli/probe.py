@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from framecost.cli import options
+from framecost.cli.options import spread
 from framecost.cli.selection import Selection
-from framecost.cli.spreading import spread
 
 
 @spread("selection", without=("batch", "device", "threads", "dtype", "optimize", "video", "flow"))
@@ -27,7 +27,7 @@ def probe(
     from framecost.bench.probing.search import find_behaviour
     from framecost.cli.output import print_facts, print_json
     from framecost.cli.running import describe_case, in_worker
-    from framecost.reports.cells import exact
+    from framecost.reports.data.cells import exact
 
     results = []
     for case in cases:

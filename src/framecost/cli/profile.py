@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 from typer import Option
 
 from framecost.cli import options
+from framecost.cli.options import spread
 from framecost.cli.presenting import Destination
 from framecost.cli.selection import Selection
-from framecost.cli.spreading import spread
 from framecost.errors import InputError
 
 TRACE = "trace.json"
@@ -35,8 +35,8 @@ def profile(
 
     from framecost.bench.counting.cases import count_fields
     from framecost.bench.profiling.profiler import profile_fields
-    from framecost.bench.recording import make_record
-    from framecost.bench.timing.effort import EFFORTS
+    from framecost.bench.runs.recording import make_record
+    from framecost.bench.timing.rounds import EFFORTS
     from framecost.cli.output import say
     from framecost.cli.running import describe_run, in_worker
 

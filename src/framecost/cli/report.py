@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from framecost.cli import options
+from framecost.cli.options import spread
 from framecost.cli.presenting import Destination, new_folder
-from framecost.cli.spreading import spread
 from framecost.errors import InputError
 
 
@@ -26,9 +26,9 @@ def report(
     destination: Destination,
 ) -> None:
     """Render stored results again, or several machines' together."""
-    from framecost.bench.store import RESULTS, read_records, require_writable
+    from framecost.bench.records.store import RESULTS, read_records, require_writable
     from framecost.cli.output import warn
-    from framecost.reports.sweep import View
+    from framecost.reports.pages.sweep import View
 
     # Records make no cycles, and scanning them again and again would slow a large report.
     gc.set_threshold(100_000)

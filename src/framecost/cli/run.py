@@ -11,16 +11,16 @@ import typer
 
 from framecost.cli import cluster, options
 from framecost.cli.axes import Axes, SuiteFile
+from framecost.cli.options import spread
 from framecost.cli.presenting import Destination, exit_if_failed
-from framecost.cli.spreading import spread
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
-    from framecost.bench.case import Case
     from framecost.bench.cluster.sweep import Plan
-    from framecost.bench.journal import Journal
-    from framecost.bench.records import Record, Run
-    from framecost.bench.suite import Suite
+    from framecost.bench.planning.suite import Suite
+    from framecost.bench.records.case import Case
+    from framecost.bench.records.journal import Journal
+    from framecost.bench.records.record import Record, Run
 
 
 @spread("destination", without=("overwrite",))
@@ -51,9 +51,8 @@ def run(
     The same command carries on after an interruption.
     """
     from framecost.bench.cluster.slurm import require_slurm
-    from framecost.bench.store import require_writable
-    from framecost.bench.suite import block_references, refuse_if_huge
-    from framecost.bench.suite_files import make_suite
+    from framecost.bench.planning.suite import block_references, make_suite, refuse_if_huge
+    from framecost.bench.records.store import require_writable
     from framecost.bench.workers.worker import start_server
 
     given = axes.given() | {"models": models, "baseline": baseline, "effort": effort, "executor": executor}
@@ -89,8 +88,8 @@ def _default_folder(suite: "Suite") -> Path:
 
 
 def _plan(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan":
-    from framecost.bench.describing import resolve, resolve_baseline
-    from framecost.bench.grid import expand, first_request, named_variants, with_sweep_baselines
+    from framecost.bench.planning.cases import expand, first_request, named_variants, with_sweep_baselines
+    from framecost.bench.planning.resolve import resolve, resolve_baseline
     from framecost.cli.running import check_video, warn_if_classes_are_ignored
 
     try:
@@ -106,10 +105,10 @@ def _plan(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan":
 
 
 def _list_cases(cases: list["Case"], suite: "Suite", as_json: bool) -> None:
-    from framecost.bench.estimates import estimate
-    from framecost.bench.timing.effort import EFFORTS
+    from framecost.bench.runs.dry_run import estimate
+    from framecost.bench.timing.rounds import EFFORTS
     from framecost.cli.output import print_json, print_table, progress_bar
-    from framecost.reports.dry_run import dry_run_table
+    from framecost.reports.pages.dry_run import dry_run_table
 
     with progress_bar() as progress:
         effort = None if suite.counts_only else EFFORTS[suite.effort]
@@ -121,10 +120,10 @@ def _list_cases(cases: list["Case"], suite: "Suite", as_json: bool) -> None:
 
 
 def _sweep(suite: "Suite", plan: Callable[["Suite"], "Plan"], folder: Path, destination: Destination) -> None:
-    from framecost.bench.journal import Journal, locked
+    from framecost.bench.records.journal import Journal, locked
     from framecost.cli.output import warn
     from framecost.cli.running import describe_run
-    from framecost.reports.sweep import View
+    from framecost.reports.pages.sweep import View
 
     budgets = {"budget_ms": suite.budget_ms, "budget_mb": suite.budget_mb}
     run = describe_run("sweep", suite.effort).model_copy(update=budgets)
@@ -144,10 +143,10 @@ def _sweep(suite: "Suite", plan: Callable[["Suite"], "Plan"], folder: Path, dest
 def _sweep_here(
     suite: "Suite", plan: Callable[["Suite"], "Plan"], run: "Run", folder: Path, journal: "Journal"
 ) -> tuple[list["Record"], bool]:
-    from framecost.bench.resuming import Worklist
-    from framecost.bench.sweep import Sweep
+    from framecost.bench.runs.pipeline import Sweep
+    from framecost.bench.runs.resume import Worklist
     from framecost.cli.output import progress_bar, say, warn
-    from framecost.reports import cells
+    from framecost.reports.data import cells
 
     groups, baselines = plan(suite)
     work, total = Worklist(baselines, journal.records, suite.manner()), len(baselines)

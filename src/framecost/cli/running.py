@@ -9,8 +9,8 @@ from typing import Any
 
 import typer
 
-from framecost.bench.case import Case
-from framecost.bench.records import Run
+from framecost.bench.records.case import Case
+from framecost.bench.records.record import Run
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.cli.output import complain, warn
 from framecost.errors import InputError

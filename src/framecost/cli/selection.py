@@ -10,9 +10,9 @@ from framecost.cli import options
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
-    from framecost.bench.case import Case
-    from framecost.bench.planning import Request
-    from framecost.bench.suite import Suite
+    from framecost.bench.planning.cases import Request
+    from framecost.bench.planning.suite import Suite
+    from framecost.bench.records.case import Case
     from framecost.bench.workers.worker import Limits
 
 _AS_IN_A_SWEEP = (
@@ -59,8 +59,7 @@ class Selection:
     timeout: options.Timeout = None
 
     def _suite(self) -> "Suite":
-        from framecost.bench.suite import Suite
-        from framecost.bench.suite_files import from_options
+        from framecost.bench.planning.suite import Suite, from_options
 
         suite = from_options(Suite, {name: getattr(self, name) for name in _AS_IN_A_SWEEP})
         for name, values in suite.shared_axes().items():
@@ -74,7 +73,7 @@ class Selection:
 
     def names(self, models: Sequence[str] | None) -> list[str]:
         """The MODELs, and then the --temporal blocks."""
-        from framecost.bench.suite import block_references
+        from framecost.bench.planning.suite import block_references
 
         return [*(models or []), *block_references(self.temporal, self.insert)]
 
@@ -85,7 +84,7 @@ class Selection:
         start_server([*names, *options.split(self.backbone)])
 
     def request(self) -> "Request":
-        from framecost.bench.grid import first_request
+        from framecost.bench.planning.cases import first_request
 
         backbones, settings = options.split(self.backbone), options.model_options(self.settings)
         return replace(first_request(self._suite()), backbones=backbones, options=settings)
@@ -94,8 +93,8 @@ class Selection:
         suite = self._suite()
         self.start_workers(names)
 
-        from framecost.bench.describing import resolve
-        from framecost.bench.planning import plan
+        from framecost.bench.planning.cases import plan
+        from framecost.bench.planning.resolve import resolve
         from framecost.cli.running import warn_if_classes_are_ignored
 
         request = replace(self.request(), default_backbones=default_backbones)

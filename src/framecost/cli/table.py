@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from framecost.cli import options
+from framecost.cli.options import spread
 from framecost.cli.presenting import Destination
 from framecost.cli.selection import Selection
-from framecost.cli.spreading import spread
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
-    from framecost.bench.case import Case
+    from framecost.bench.records.case import Case
 
 _PAPER_SIZE = "224"
 _BACKBONES = {"paper": ["resnet50", "vit-b16"], "movement": ["resnet50"]}
@@ -54,14 +54,14 @@ def table(
     *_, usual_views = [None, *(options.views(text) for text in views or [] if "=" not in text)]
     cases = _cases(preset, models, selection)
 
-    from framecost.bench.describing import resolve_baseline
-    from framecost.bench.journal import locked
-    from framecost.bench.planning import with_baselines
-    from framecost.bench.recording import make_record
-    from framecost.bench.shift_study import shift_study
-    from framecost.bench.store import require_empty
-    from framecost.bench.table import measure_table
-    from framecost.bench.timing.effort import EFFORTS
+    from framecost.bench.planning.cases import with_baselines
+    from framecost.bench.planning.presets import shift_study
+    from framecost.bench.planning.resolve import resolve_baseline
+    from framecost.bench.records.journal import locked
+    from framecost.bench.records.store import require_empty
+    from framecost.bench.runs.recording import make_record
+    from framecost.bench.runs.table import measure_table
+    from framecost.bench.timing.rounds import EFFORTS
     from framecost.cli.output import progress_bar
     from framecost.cli.running import check_video, describe_run
 

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from framecost.cli import options
+from framecost.cli.options import spread
 from framecost.cli.presenting import Destination
 from framecost.cli.selection import Selection
-from framecost.cli.spreading import spread
 from framecost.errors import InputError
 from framecost.limits import MOST_CLIPS
 
@@ -47,11 +47,10 @@ def video(
     case = replace(selection, batch="1").only_case([model])
 
     from framecost.bench.counting.cases import count_fields
-    from framecost.bench.recording import make_record
-    from framecost.bench.store import write_records
-    from framecost.bench.timing.effort import EFFORTS
-    from framecost.bench.video.costing import cost_of_videos
-    from framecost.bench.video.pipeline import Views
+    from framecost.bench.records.store import write_records
+    from framecost.bench.runs.recording import make_record
+    from framecost.bench.runs.video import Views, cost_of_videos
+    from framecost.bench.timing.rounds import EFFORTS
     from framecost.cli.output import progress_bar
     from framecost.cli.running import describe_run, in_worker
 

@@ -1,0 +1,1 @@
+"""The machine and the process that a measurement runs in."""

@@ -1,0 +1,237 @@
+"""From what was asked for to cases and their baselines, refusing what is wrong before any work starts."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from inspect import Parameter
+from typing import Any
+
+from framecost.bench.host.machine import default_threads, resolve_device
+from framecost.bench.planning.suite import Suite, refuse_if_huge
+from framecost.bench.records.case import PATCH_SIDE, Case
+from framecost.errors import InputError, suggest
+from framecost.models.backbones.catalog import family, require_known
+from framecost.models.entry import Entry
+from framecost.models.layouts import layout_named
+from framecost.models.registry import lookup
+
+_AXES = {*Case.model_fields, "patches"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settings that were asked for. None leaves each model its default."""
+
+    frames: int | None = None
+    size: int | None = None
+    patches: int | None = None
+    batch: int | None = None
+    classes: int | None = None
+    backbones: Sequence[str] = ()
+    default_backbones: Sequence[str] = ()
+    device: str | None = None
+    threads: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    layout: str | None = None
+    video: str | None = None
+    flow: str | None = None
+
+    def suiting(self, entry: Entry) -> "Request":
+        """Without what this entry has no use for."""
+        return replace(
+            self,
+            options={key: value for key, value in self.options.items() if key in entry.options},
+            backbones=self.backbones if "backbone" in entry.parameters else (),
+            classes=self.classes if "classes" in entry.parameters else None,
+            layout=self.layout if entry.origin == "user" else None,
+        )
+
+
+def size_for(patches: int) -> int:
+    side = math.isqrt(patches)
+    if side * side != patches:
+        raise InputError(f"--patches must be a square number. Use {side**2} or {(side + 1) ** 2}.")
+    return PATCH_SIDE * side
+
+
+def vary(case: Case, settings: Mapping[str, Any]) -> Case:
+    """The case with other axes or options. A model's own option comes before an axis of the same name."""
+    entry = lookup(case.model)
+    options = {key: value for key, value in settings.items() if key in entry.options or key not in _AXES}
+    return with_options(with_axes(case, {k: v for k, v in settings.items() if k not in options}), options)
+
+
+def with_axes(case: Case, axes: Mapping[str, Any]) -> Case:
+    changes = {key: value for key, value in axes.items() if key != "patches"}
+    if "classes" in changes:
+        changes["classes"] = _classes(lookup(case.model), changes["classes"])
+    return case.but(**changes, **({"size": size_for(axes["patches"])} if "patches" in axes else {}))
+
+
+def with_options(case: Case, options: Mapping[str, Any]) -> Case:
+    """Options at their default are left out, so that equal cases compare equal."""
+    entry = lookup(case.model)
+    checked = case.options | entry.check_options(options)
+    return case.but(options={key: value for key, value in checked.items() if value != entry.options[key]})
+
+
+def _classes(entry: Entry, asked: int | None) -> int | None:
+    """None for a model that is not told: its number of classes is unknown."""
+    return (asked or entry.classes) if "classes" in entry.parameters else None
+
+
+def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
+    """The chosen baseline, or else the model's own, on the same input."""
+    name = chosen or lookup(case.model).baseline
+    if name is None:
+        return None
+    entry = lookup(name)
+    # A baseline stands at its defaults, and shares only the options that have none.
+    options = {key: value for key, value in case.options.items() if entry.options.get(key) is Parameter.empty}
+    if name == case.model:
+        return case.but(options=options)
+    if not lookup(case.model).takes_square_clip:
+        raise InputError(
+            f"{case.model} brings inputs that are no square clip, so {name} cannot be fed the same. "
+            "Make them square, or leave out --baseline and name both models."
+        )
+    shares_backbone = family(case.backbone) != "other" and entry.takes_backbone(case.backbone or "")
+    return case.but(
+        model=name,
+        options=options,
+        classes=_classes(entry, case.classes),
+        backbone=case.backbone if shares_backbone else entry.backbone,
+        layout=case.layout if entry.origin == "user" else None,
+    )
+
+
+def with_baselines(cases: Sequence[Case], chosen: str | None) -> dict[Case, Case | None]:
+    """Each case with its baseline. A baseline that is not among the cases joins them."""
+    baselines = {case: baseline_of(case, chosen) for case in cases}
+    return baselines | {base: base for base in baselines.values() if base and base not in baselines}
+
+
+def plan(entries: Sequence[Entry], request: Request) -> list[Case]:
+    """A case for each entry. An option or a backbone goes to the entries that it suits."""
+    if request.size and request.patches:
+        raise InputError("--size and --patches both set the frame's side. Give one of them.")
+    known_options = sorted({key for entry in entries for key in entry.options})
+    for key in request.options:
+        if key not in known_options:
+            mistyped = known_options and "." not in key
+            advice = (
+                suggest(key, known_options)
+                if mistyped
+                else "A factory's options are its own arguments, so add it there."
+            )
+            raise InputError(f"--set {key} is no option of {_names(entries)}. {advice}")
+    if request.layout and not any(entry.origin == "user" for entry in entries):
+        raise InputError("--layout is for your own factories and blocks; other models know theirs. Leave it out.")
+    if request.classes and not any("classes" in entry.parameters for entry in entries):
+        raise InputError(f"--classes has no effect on {_names(entries)}. Give the factory a `classes` argument.")
+    size = size_for(request.patches) if request.patches else request.size
+    device = resolve_device(request.device)
+    backbones: dict[str, str] = {family(name): name for name in request.default_backbones}
+    backbones |= _backbones(entries, request.backbones)
+    cases = []
+    for entry in entries:
+        case = Case(
+            model=entry.name,
+            frames=request.frames or entry.frames,
+            size=size or entry.size,
+            batch=request.batch or entry.batch,
+            classes=_classes(entry, request.classes),
+            backbone=backbones.get(family(entry.backbone), entry.backbone) if "backbone" in entry.parameters else None,
+            layout=layout_named(request.layout) if request.layout and entry.origin == "user" else None,
+            device=device,
+            threads=request.threads or default_threads(),
+            video=request.video,
+            flow=request.flow,
+        )
+        cases.append(vary(case, {k: v for k, v in request.options.items() if k in entry.options}))
+    return cases
+
+
+def _backbones(entries: Sequence[Entry], names: Sequence[str]) -> dict[str, str]:
+    """The backbone to use in place of each family's default."""
+    chosen: dict[str, str] = {family(name): name for name in names}
+    if len(chosen) < len(set(names)):
+        raise InputError("A table takes one backbone of each family, as in --backbone resnet50,vit-b16.")
+    present = {family(entry.backbone) for entry in entries if "backbone" in entry.parameters}
+    if names and not present:
+        raise InputError(f"There is no choice of backbone in {_names(entries)}. Leave out --backbone.")
+    if not names:
+        return {}
+    # A factory's own kind of backbone takes whatever was asked for, as does a table with no row of that family.
+    return {"other": names[0]} | (chosen if present & set(chosen) else dict.fromkeys(present, names[0]))
+
+
+def _names(entries: Sequence[Entry]) -> str:
+    return entries[0].name if len(entries) == 1 else "these models"
+
+
+def first_request(suite: Suite) -> Request:
+    """The first value of every axis."""
+    first = {name: values[0] for name, values in suite.shared_axes().items() if name in Request.__dataclass_fields__}
+    options = {key: values[0] for key, values in suite.set.items()}
+    return Request(
+        **first,
+        backbones=(suite.backbone or [])[:1],
+        options=options,
+        layout=suite.layout,
+        video=suite.video,
+        flow=suite.flow,
+    )
+
+
+def named_variants(suite: Suite) -> list[dict[str, str]]:
+    """The later values that are text, and so may lead a factory to another file."""
+    axes = suite.set | {"backbone": suite.backbone or []}
+    return [{key: value} for key, values in axes.items() for value in values[1:] if isinstance(value, str)]
+
+
+def _own_axes(entry: Entry, suite: Suite) -> dict[str, list[Any]]:
+    axes = {key: values for key, values in suite.set.items() if key in entry.options}
+    return axes | ({"backbone": suite.backbone} if suite.backbone and "backbone" in entry.parameters else {})
+
+
+def _combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
+    """Cases in groups that share an input and conditions, since those are compared most."""
+    variants = sum(math.prod(map(len, _own_axes(entry, suite).values())) for entry in entries)
+    refuse_if_huge(variants * suite.cases_per_model(), exact=True)
+    if suite.fps and set(suite.mode or ()) != {"stream"}:
+        raise InputError("--fps is the rate of live video. Use it with --mode stream alone.")
+    for device in suite.device or []:
+        resolve_device(device)
+    for entry in (entry for entry in entries if entry.origin == "user"):
+        entry.require_arguments({"frames", "size", "classes", *_own_axes(entry, suite)})
+    if all(entry.origin != "user" for entry in entries):
+        for backbone in suite.backbone or []:
+            require_known(backbone)
+    models = dict.fromkeys(
+        vary(case, own)
+        for entry, case in zip(entries, plan(entries, first_request(suite)), strict=True)
+        for own in _combinations(_own_axes(entry, suite))
+    )
+    return [[with_axes(case, shared) for case in models] for shared in _combinations(suite.shared_axes())]
+
+
+def with_sweep_baselines(
+    groups: list[list[Case]], chosen: str | None
+) -> tuple[list[list[Case]], dict[Case, Case | None]]:
+    """A chosen baseline joins each group. A model's own is used only if the sweep holds it anyway."""
+    baselines: dict[Case, Case | None] = {}
+    complete = []
+    for group in groups:
+        members = set(group)
+        pairs = with_baselines(group, chosen)
+        if not chosen:
+            pairs = {case: pairs[case] if pairs[case] in members else None for case in group}
+        complete.append([case for case in pairs if case not in baselines])
+        baselines.update(pairs)
+    return complete, baselines

@@ -1,0 +1,109 @@
+"""Learn about an outside model in a worker, so that its code never runs in the command's own process."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from framecost.bench.host.user_errors import blaming
+from framecost.bench.planning.cases import Request, plan, vary
+from framecost.bench.planning.fingerprint import digest_of_files, files_used
+from framecost.bench.records.case import Case
+from framecost.bench.workers.worker import CaseFailure, Limits, Worker
+from framecost.bench.workload.build import create
+from framecost.errors import InputError
+from framecost.models.backbones.catalog import ResNetName
+from framecost.models.entry import Entry
+from framecost.models.outside.references import outside_entry
+from framecost.models.registry import is_outside, lookup, remember, select
+
+# Importing a zoo can take longer than a --timeout that suits the cases.
+_IMPORT_TIMEOUT_S = 60
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    """A builder with its signature at hand, and its code imported only when it is called."""
+
+    model: str
+    __signature__: inspect.Signature
+
+    def __call__(self, **settings: Any) -> Any:
+        return outside_entry(self.model).build(**settings)
+
+
+def _portable(parameter: inspect.Parameter) -> inspect.Parameter:
+    """Without objects whose unpickling would import the user's code."""
+    plain = parameter.default is parameter.empty or type(parameter.default) in (bool, int, float, str, type(None))
+    return parameter.replace(
+        default=parameter.default if plain else repr(parameter.default).partition(" at 0x")[0],
+        annotation=parameter.annotation
+        if parameter.annotation in (bool, int, float, str, ResNetName)
+        else parameter.empty,
+    )
+
+
+def _load(model: str) -> Entry:
+    with files_used() as files, blaming(f"{model} could not be imported"):
+        entry = lookup(model)
+    signature = inspect.Signature([_portable(parameter) for parameter in entry.parameters.values()])
+    return replace(entry, builder=_Deferred(model, signature), code=digest_of_files(files))
+
+
+def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], str]:
+    """The shape of the factory's own inputs, if it brings any, and the files that building draws in."""
+    found: dict[str, Any] = {}
+    # A factory that fails here fails again when it is counted, where that is reported.
+    with files_used() as files:
+        with contextlib.suppress(Exception, SystemExit):
+            own_inputs = create(case)[1]
+            if own_inputs:
+                shape = own_inputs.clip_shape()
+                found = {"batch": shape[0], "frames": shape[2], "size": shape[3]} if shape else {}
+                found["takes_square_clip"] = shape is not None and shape[3] == shape[4]
+        for variant in variants:
+            with contextlib.suppress(Exception, SystemExit):
+                create(vary(case, variant))
+    return found, digest_of_files(files)
+
+
+def resolve(
+    patterns: Sequence[str], request: Request, limits: Limits, variants: Sequence[Mapping[str, Any]] = ()
+) -> list[Entry]:
+    """The entries for a command's MODEL arguments. `variants` are further settings that may name other files."""
+    for model in filter(is_outside, patterns):
+        with Worker(1, Limits(max(limits.timeout_s, _IMPORT_TIMEOUT_S))) as worker:
+            try:
+                entry = worker.call(_load, model)
+            except CaseFailure as failure:
+                raise InputError(failure.cause if failure.bad_input else f"{model}: {failure.cause}") from None
+            worker.timeout_s = limits.timeout_s
+            with contextlib.suppress(CaseFailure):
+                _remember(entry, request, lambda case: worker.call(_build_once, case, variants))
+    return select(patterns)
+
+
+def resolve_baseline(name: str | None, request: Request, limits: Limits) -> str | None:
+    if name is None:
+        return None
+    first, *others = resolve([name], request, limits)
+    if others:
+        raise InputError(f"--baseline {name} matches {1 + len(others)} models. Name one.")
+    return first.name
+
+
+def resolve_here(pattern: str, request: Request, variants: Sequence[Mapping[str, Any]]) -> list[Entry]:
+    """For a caller that is a worker itself."""
+    if is_outside(pattern):
+        _remember(_load(pattern), request, lambda case: _build_once(case, variants))
+    return select([pattern])
+
+
+def _remember(entry: Entry, request: Request, build_once: Callable[[Case], tuple[dict[str, Any], str]]) -> None:
+    remember(entry)
+    if entry.origin == "user":
+        (case,) = plan([entry], request.suiting(entry))
+        shape, code = build_once(case)
+        fixed: dict[str, Any] = {k: v for k, v in shape.items() if k not in entry.parameters}
+        remember(replace(entry, code=f"{entry.code} {code}", **fixed))

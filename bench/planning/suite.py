@@ -1,0 +1,240 @@
+"""The values asked for on each axis, from options and TOML files. Needs no torch, so mistakes are refused at once."""
+
+import math
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from framecost.bench.workers.worker import Limits
+from framecost.errors import InputError, suggest
+from framecost.limits import (
+    LARGEST_BATCH,
+    LARGEST_SIZE,
+    MOST_CASES,
+    MOST_CLASSES,
+    MOST_FRAMES,
+    MOST_PATCHES,
+    MOST_THREADS,
+)
+
+Item = TypeVar("Item")
+_MEGABYTES = {"": 1, "mb": 1, "m": 1, "gb": 1000, "g": 1000, "mib": 1.048576, "gib": 1073.741824}
+
+
+def _as_list(value: Any) -> Any:
+    values = [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+    return values if isinstance(values, list) else [values]
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Write a number")
+    return value
+
+
+def _megabytes(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _not_a_flag(value)
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", value.lower())
+    if not match or match[2] not in _MEGABYTES:
+        raise ValueError("Write an amount such as 500MB or 4GB")
+    return float(match[1]) * _MEGABYTES[match[2]]
+
+
+Axis = Annotated[list[Item], BeforeValidator(_as_list), Field(min_length=1)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
+Amount = Annotated[float, Field(gt=0, le=10**9), BeforeValidator(_not_a_flag)]
+Megabytes = Annotated[Amount, BeforeValidator(_megabytes)]
+
+
+def _time_limit(value: Any) -> str:
+    text = str(_not_a_flag(value)).strip()
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
+        raise ValueError("Write minutes, as in 90, or hours:minutes:seconds, as in 1:30:00")
+    return text
+
+
+Word = Annotated[str, Field(pattern=r"^\S+$")]
+
+
+class Node(BaseModel):
+    """What a Slurm job asks for, and what it runs on."""
+
+    model_config = ConfigDict(
+        extra="forbid", alias_generator=lambda name: name.replace("_", "-"), populate_by_name=True
+    )
+
+    device: Axis[Literal["cpu", "cuda", "mps"]] | None = None
+    threads: Axis[Annotated[Count, Field(le=MOST_THREADS)]] | None = None
+    partition: Word | None = None
+    constraint: Word | None = None
+    account: Word | None = None
+    gpus: Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)] | None = None
+    cpus: Annotated[Count, Field(le=MOST_THREADS)] | None = None
+    memory: Megabytes | None = None
+    time_limit: Annotated[str, BeforeValidator(_time_limit)] | None = None
+    exclusive: bool = False
+
+    def settled(self) -> "Node":
+        cpus = self.cpus or max(self.threads or [1])
+        if max(self.threads or [1]) > cpus:
+            raise InputError(f"A job with {cpus} CPUs cannot time more threads than that. Raise cpus.")
+        device = self.device or ["cuda" if self.gpus else "cpu"]
+        return self.model_copy(update={"cpus": cpus, "threads": self.threads or [cpus], "device": device})
+
+
+class Suite(Node):
+    """An axis that is None leaves each model its default. Its own settings for a node are every kind's defaults."""
+
+    models: Axis[str] | None = None
+    frames: Axis[Annotated[Count, Field(le=MOST_FRAMES)]] | None = None
+    size: Axis[Annotated[Count, Field(le=LARGEST_SIZE)]] | None = None
+    patches: Axis[Annotated[Count, Field(le=MOST_PATCHES)]] | None = None
+    batch: Axis[Annotated[Count, Field(le=LARGEST_BATCH)]] | None = None
+    classes: Axis[Annotated[Count, Field(le=MOST_CLASSES)]] | None = None
+    backbone: Axis[str] | None = None
+    dtype: Axis[Literal["float32", "bfloat16", "float16"]] | None = None
+    optimize: Axis[Literal["none", "channels-last", "tuned", "compile"]] | None = None
+    mode: Axis[Literal["inference", "train", "stream"]] | None = None
+    fps: Axis[Annotated[Amount, Field(ge=1, le=1000)]] | None = None
+    set: dict[str, Axis[Any]] = {}
+
+    layout: str | None = None
+    video: str | None = None
+    flow: Literal["farneback", "dis", "raft"] | None = None
+    temporal: Axis[str] | None = None
+    insert: Literal["residual", "features"] | None = None
+    baseline: str | None = None
+    counts_only: bool = False
+    effort: Literal["quick", "normal", "careful"] = "normal"
+    timeout: Annotated[Amount, Field(le=10**6)] | None = None
+    max_memory: Megabytes | None = None
+    budget_ms: Amount | None = None
+    budget_mb: Megabytes | None = None
+    executor: Literal["local", "slurm"] = "local"
+    nodes: dict[str, Node] = {}
+
+    def manner(self) -> str:
+        return "counts" if self.counts_only else self.effort
+
+    def limits(self) -> Limits:
+        return Limits(self.timeout or Limits.timeout_s, self.max_memory)
+
+    def kinds_of_node(self) -> dict[str, Node]:
+        shared = Node(**{name: getattr(self, name) for name in Node.model_fields})
+        kinds = {
+            name: shared.model_copy(update=node.model_dump(exclude_unset=True)) for name, node in self.nodes.items()
+        }
+        return {name: node.settled() for name, node in (kinds or {self.partition or "slurm": shared}).items()}
+
+    def shared_axes(self) -> dict[str, list[Any]]:
+        """The axes that every model takes, the slowest-changing first."""
+        names = (
+            "device",
+            "threads",
+            "dtype",
+            "optimize",
+            "mode",
+            "fps",
+            "classes",
+            "batch",
+            "size",
+            "patches",
+            "frames",
+        )
+        return {name: list(dict.fromkeys(values)) for name in names if (values := getattr(self, name))}
+
+    def cases_per_model(self) -> int:
+        return math.prod(map(len, self.shared_axes().values()))
+
+
+def refuse_if_huge(cases: int, *, exact: bool) -> None:
+    if cases > MOST_CASES:
+        raise InputError(
+            f"This sweep has {'' if exact else 'at least '}{cases:,} cases, and the limit is {MOST_CASES:,}. "
+            "Shorten an axis, or split it into several sweeps."
+        )
+
+
+def block_references(temporal: list[str] | None, insert: str | None) -> list[str]:
+    """--temporal blocks as MODEL references."""
+    if insert and not temporal:
+        raise InputError("--insert says where a block goes. Add --temporal FILE.py:BLOCK.")
+    for block in temporal or []:
+        if ":" not in block:
+            raise InputError(f"--temporal {block} names no class. Write --temporal {block}:NAME.")
+    return [f"{insert or 'residual'}:{block}" for block in temporal or []]
+
+
+Kind = TypeVar("Kind", bound=Suite)
+_LARGEST_FILE_BYTES = 1_000_000
+
+
+def make_suite(path: Path | None, given: Mapping[str, Any]) -> Suite:
+    return overlaid(from_file(path, path) if path else Suite(), from_options(Suite, given))
+
+
+def from_file(path: Path, shown_as: Path) -> Suite:
+    return validated(Suite, snake_keys(read_toml(path), shown_as), f"{shown_as}: {{}}")
+
+
+def from_options(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
+    return validated(kind, {key: value for key, value in given.items() if value not in (None, [], {})}, "--{}")
+
+
+def overlaid(under: Kind, over: Suite) -> Kind:
+    """What `over` was given takes the place of what `under` has."""
+    changes = {name: getattr(over, name) for name in over.model_fields_set}
+    if over.size or over.patches:
+        changes |= {"size": over.size, "patches": over.patches}
+    return under.model_copy(update=changes | {"set": under.set | over.set})
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _LARGEST_FILE_BYTES:
+            raise InputError(f"{path} is over 1 MB, which is too large for a suite file. Name a TOML file.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the suite {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f'{path} is not valid TOML: {error}. Lines read like: models = ["shift", "lstm"]') from None
+
+
+def snake_keys(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    keys = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(keys) < len(table):
+        raise InputError(f"{path} gives a key twice, once with - and once with _. Keep one.")
+    return keys
+
+
+def validated(kind: type[Kind], values: dict[str, Any], where: str) -> Kind:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+    key = str(first["loc"][0]).replace("-", "_")
+    if key == "nodes" and len(first["loc"]) > 2:
+        key, known = ".".join(map(str, first["loc"][:3])), Node.model_fields
+    else:
+        known = kind.model_fields
+    place = where.replace("{}", key.replace("_", "-") if where.startswith("--") else key)
+    if key in ("out", "format", "json", "dry_run"):
+        raise InputError(f"{place} is not a key of a suite. Give --{key.replace('_', '-')} on the command line.")
+    if first["type"] == "extra_forbidden":
+        raise InputError(f"{place} is not a key of a suite. {suggest(key.rpartition('.')[2], known)}")
+    if first["type"] == "literal_error":
+        advice = "Choose from {}.".format(first["ctx"]["expected"].replace("'", ""))
+    elif first["type"] == "dict_type":
+        advice = f"Write a table, as in {key} = {{ NAME = VALUE }}."
+    elif first["type"] == "string_pattern_mismatch":
+        advice = "Write it as one word, without spaces."
+    else:
+        advice = f"{first['msg'].removeprefix('Value error, ')}."
+    raise InputError(f"{place} cannot be {first['input']!r}. {advice}")

@@ -1,0 +1,1 @@
+"""Cases, what is measured about them, and how that is stored. Nothing here imports torch."""

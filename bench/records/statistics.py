@@ -1,0 +1,50 @@
+"""Estimates with 95% intervals. A group is one process's samples: calls within it are not independent."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from framecost.bench.records.record import Interval
+
+Groups = Sequence[Sequence[float]]
+
+
+def _margin(logs: Sequence[float]) -> float:
+    """The factor by which the mean of `logs` may be off, from Student's t."""
+    count = len(logs)
+    return float(np.exp(stdtrit(count - 1, 0.975) * np.std(logs, ddof=1) / np.sqrt(count)))
+
+
+def trimmed_mean(values: NDArray[np.float64]) -> float:
+    """With few turns, a median would waste a third of what they say."""
+    cut = (len(values) + 1) // 5
+    return float(np.sort(values)[cut : len(values) - cut].mean())
+
+
+def latency(groups: Groups) -> tuple[float, Interval]:
+    """The median of all samples, with an interval from the spread of the groups' medians."""
+    median = float(np.median(np.concatenate(groups)))
+    margin = _margin([np.log(np.median(group)) for group in groups])
+    return median, (median / margin, median * margin)
+
+
+def sample_fields(groups: Groups) -> dict[str, Any]:
+    """The raw samples as a record stores them."""
+    samples = [float(f"{sample:.6g}") for group in groups for sample in group]
+    return {"samples_ms": samples, "samples_per_process": [len(group) for group in groups]}
+
+
+def ratio(groups: Groups, baseline: Groups) -> tuple[float, Interval]:
+    """From times taken in the same turns. Each pair of processes gives a mean ratio without its outliers."""
+    logs = [trimmed_mean(np.log(np.divide(a, b))) for a, b in zip(groups, baseline, strict=True)]
+    estimate, margin = float(np.exp(np.mean(logs))), _margin(logs)
+    return estimate, (estimate / margin, estimate * margin)
+
+
+def half_width(interval: Interval) -> float:
+    """As a share of the estimate."""
+    low, high = interval
+    return float(np.sqrt(high / low)) - 1

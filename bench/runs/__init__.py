@@ -1,0 +1,1 @@
+"""Take cases through stages to a journal."""

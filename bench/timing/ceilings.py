@@ -1,0 +1,95 @@
+"""The fastest that this machine multiplies and copies, with the threads in force."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from statistics import median
+from typing import Any
+
+import cpuinfo
+import torch
+
+from framecost.bench.host.machine import synchroniser
+from framecost.bench.records.measurements import Transfer
+from framecost.bench.timing.sampler import Sampler
+
+DTYPES = ("float32", "bfloat16", "float16")
+_SIDES = {"cpu": (256, 512, 1024), "cuda": (2048, 4096, 8192), "mps": (1024, 2048, 4096)}
+# Without hardware for a dtype, the next size would take many seconds.
+_SLOW_PRODUCT_S = 0.02
+_USUAL_CACHE_BYTES = 32 << 20
+_LARGEST_COPY_BYTES = 1 << 30
+
+
+def _seconds(call: Callable[[], Any], device: str, *, for_s: float = 0.03) -> float:
+    sampler = Sampler(call, synchroniser([torch.device(device)]))
+    sampler.block = max(1, int(0.0005 / _best_seconds(call, device)))
+    return median(sampler.samples_ms(for_s)) / 1000
+
+
+def _best_seconds(call: Callable[[], Any], device: str) -> float:
+    """Of a few calls, so that one stall cannot choose the wrong product."""
+    sampler = Sampler(call, synchroniser([torch.device(device)]))
+    return min(sample for _ in range(3) for sample in sampler.samples_ms(0)) / 1000
+
+
+def _products(side: int, dtype: torch.dtype, device: str) -> list[Callable[[], Any]]:
+    left, right = torch.randn(2, side, side, device=device).to(dtype)
+    ways: list[Callable[[], Any]] = [partial(torch.mm, left, right, out=torch.empty_like(left))]
+    if device == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # Convolutions run on oneDNN, which on some processors is much faster than the BLAS behind torch.mm.
+        packed = torch.ops.mkldnn._reorder_linear_weight(right, side)
+        ways.append(partial(torch.ops.mkldnn._linear_pointwise, left, packed, None, "none", [], ""))
+    return ways
+
+
+@cache
+def _fastest_product(dtype: str, device: str) -> tuple[int, Callable[[], Any]]:
+    trials = []
+    for side in _SIDES[device]:
+        timed = [(_best_seconds(way, device), way) for way in _products(side, getattr(torch, dtype), device)]
+        trials += [(side**3 / seconds, side**3, way) for seconds, way in timed]
+        if min(seconds for seconds, _ in timed) > _SLOW_PRODUCT_S:
+            break
+    return max(trials, key=lambda trial: trial[0])[1:]
+
+
+def product_gmacs_per_s(dtype: str, device: str) -> float:
+    """The typical rate, at this moment, of the fastest square matrix product."""
+    # Convolutions on CUDA use TF32 by default, and a ceiling must not lie below them.
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = before or (device == "cuda" and torch.backends.cudnn.allow_tf32)
+    try:
+        macs, product = _fastest_product(dtype, device)
+        return macs / _seconds(product, device) / 1e9
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def cache_bytes(device: str) -> int:
+    if device == "cuda":
+        return int(torch.cuda.get_device_properties(0).L2_cache_size)
+    reported = cpuinfo.get_cpu_info().get("l3_cache_size")
+    return reported if isinstance(reported, int) and reported > 4 << 20 else _USUAL_CACHE_BYTES
+
+
+def _copy_gb_per_s(size: int, device: str) -> float:
+    """Bytes read plus bytes written."""
+    source, target = torch.ones(2, size // 4, device=device)
+    return 2 * size / _seconds(partial(target.copy_, source), device, for_s=0.1) / 1e9
+
+
+def copy_rates(cache: int, device: str) -> tuple[float, float]:
+    """In the cache, at the best of several sizes, and far outside it."""
+    outside = _copy_gb_per_s(min(4 * cache, _LARGEST_COPY_BYTES), device)
+    return max(outside, *(_copy_gb_per_s(cache >> shift, device) for shift in (2, 4, 5, 6, 7))), outside
+
+
+def transfers(shape: tuple[int, ...], device: str) -> list[Transfer]:
+    """The clip from the host to an accelerator. Only CUDA has pinned memory."""
+    found = []
+    for dtype in ("uint8", "float32") if device != "cpu" else ():
+        for pinned in (False, True) if device == "cuda" else (False,):
+            clip = torch.ones(shape, dtype=getattr(torch, dtype), pin_memory=pinned)
+            seconds = _seconds(partial(clip.to, device, non_blocking=pinned), device, for_s=0.1)
+            found.append(Transfer(dtype=dtype, pinned=pinned, bytes=clip.nbytes, ms=1000 * seconds))
+    return found

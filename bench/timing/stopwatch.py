@@ -1,0 +1,79 @@
+"""Time one call layer by layer, or operator by operator. `now` waits for the device and reads the clock."""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from framecost.bench.counting.dispatch import OperatorWatcher
+
+
+@contextmanager
+def following_layers(module: nn.Module, enter: Callable[[str], None], leave: Callable[[], None]) -> Iterator[None]:
+    """By global hooks, as hooks on the layers would switch off nn.TransformerEncoderLayer's fused path."""
+    names = {id(layer): name for name, layer in module.named_modules()}
+
+    def before(layer: nn.Module, args: Any) -> None:
+        if id(layer) in names:
+            enter(names[id(layer)])
+
+    def after(layer: nn.Module, args: Any, result: Any) -> None:
+        if id(layer) in names:
+            leave()
+
+    with (
+        nn.modules.module.register_module_forward_pre_hook(before),
+        nn.modules.module.register_module_forward_hook(after, always_call=True),
+    ):
+        yield
+
+
+class _OperatorClock(OperatorWatcher):
+    def __init__(self, now: Callable[[], float], only: Container[str] | None) -> None:
+        super().__init__()
+        self.now, self.only = now, only
+        self.times_ms: dict[str, float] = defaultdict(float)
+
+    def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
+        if self.only is not None and name not in self.only:
+            return run()
+        start = self.now()
+        result = run()
+        self.times_ms[name] += 1000 * (self.now() - start)
+        return result
+
+
+def operator_times_ms(
+    call: Callable[[], Any], now: Callable[[], float], only: Container[str] | None = None
+) -> dict[str, float]:
+    with torch.no_grad(), _OperatorClock(now, only) as clock:
+        call()
+    return dict(clock.times_ms)
+
+
+def layer_times_ms(module: nn.Module, call: Callable[[], Any], now: Callable[[], float]) -> dict[str, float]:
+    """Each layer's own time, without its children's. Unlike the operators' times, it includes Python's."""
+    times_ms: dict[str, float] = defaultdict(float)
+    running, last = [""], now()
+
+    def charge() -> None:
+        nonlocal last
+        since, last = last, now()
+        times_ms[running[-1]] += 1000 * (last - since)
+
+    def enter(name: str) -> None:
+        charge()
+        running.append(name)
+
+    def leave() -> None:
+        charge()
+        running.pop()
+
+    with following_layers(module, enter, leave):
+        call()
+    charge()
+    return dict(times_ms)

@@ -1,0 +1,1 @@
+"""A case's built module with its inputs."""

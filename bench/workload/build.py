@@ -1,0 +1,149 @@
+"""From a case to its workload: the built module with its inputs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framecost.bench.records.case import Case
+from framecost.bench.workload.call import Call, map_tensors, tensors_in
+from framecost.bench.workload.clips import clip_of, drifting_texture
+from framecost.bench.workload.own_inputs import OwnInputs, unpack
+from framecost.bench.workload.restore import tensors_of
+from framecost.errors import UnsupportedError
+from framecost.models.layouts import to_layout
+from framecost.models.outside.blocks import Inserted
+from framecost.models.parts.flow import FlowEstimator, TwoStream
+from framecost.models.registry import is_outside, lookup
+from framecost.models.streaming import stream
+from framecost.models.tuning.packed import packed_bytes
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`plain` is the model on the synthetic clip, or on the inputs that its factory gave."""
+
+    plain: Call
+    layout: str
+    own_inputs: OwnInputs | None
+    # Apart from the model, so that RAFT's weights are not counted as the model's.
+    estimator: nn.Module | None = None
+
+    @property
+    def module(self) -> nn.Module:
+        return self.plain.module
+
+    def feed(self, clip: Tensor) -> Call:
+        """The call on another (B, C, T, H, W) clip."""
+        if self.own_inputs:
+            return self.own_inputs.showing(clip)
+        return Call(self.module, (to_layout(clip, self.layout).contiguous(),), {})
+
+    def held_bytes(self) -> int:
+        """Weights and inputs."""
+        tensors = [*tensors_of(self.module), *tensors_in((self.plain.args, self.plain.kwargs))]
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors) + packed_bytes(self.module)
+
+    def flow_call(self) -> Call | None:
+        return Call(self.estimator, self.plain.args, {}) if self.estimator else None
+
+    def call(self) -> Call:
+        """The networks alone: optical flow is estimated here, ahead of the call."""
+        estimate = self.flow_call()
+        return Call(self.module, self.plain.args, {"flow": estimate()}) if estimate else self.plain
+
+
+def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
+    shared = case.model_dump(include={"frames", "size", "classes", "backbone"})
+    module, own_call = unpack(case.model, lookup(case.model).build(**shared, **case.options))
+    return module.eval(), OwnInputs(own_call, case.layout, case.frames) if own_call else None
+
+
+def _matching(own_inputs: OwnInputs, case: Case) -> OwnInputs:
+    """A record must never show a shape other than the one that was fed."""
+    shape = own_inputs.clip_shape()
+    if shape is None and case.batch > 1:
+        raise UnsupportedError(f"{case.model} brings inputs with no clip to repeat. Leave out --batch.")
+    if shape is None and case.video:
+        raise UnsupportedError(f"{case.model} brings inputs with no clip to replace. Leave out --video.")
+    if shape and (shape[2], shape[3]) != (case.frames, case.size):
+        raise UnsupportedError(
+            f"{case.model} brings inputs with {shape[2]} frames of size {shape[3]}, not {case.frames} of {case.size}. "
+            "Give the factory `frames` and `size` arguments and use them, or correct --layout."
+        )
+    return own_inputs.with_batch(case.batch)
+
+
+def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
+    dtype = getattr(torch, case.dtype)
+    module, own_inputs = create(case)
+    layout = case.layout or lookup(case.model).layout or "BCTHW"
+    for layer in module.modules():
+        if isinstance(layer, Inserted):
+            # --layout then describes the block's input, and the network around it is ours.
+            layer.layout, layout = case.layout or layer.layout, "BCTHW"
+    lazy = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+    input_device = device
+    if own_inputs:
+        own_inputs = _matching(own_inputs, case)
+        own = own_inputs.showing(clip_of(case)) if case.video and pixels else own_inputs.call
+        inputs: Any = (own.args, own.kwargs)
+    elif pixels or lazy:
+        inputs = ((to_layout(clip_of(case), layout).contiguous(),), {})
+    else:
+        input_device = "meta"
+        inputs = ((to_layout(torch.empty(case.clip_shape(), device="meta"), layout).contiguous(),), {})
+    placed = map_tensors(lambda t: t.to(input_device, dtype if t.is_floating_point() else None), inputs)
+    plain = Call(module.to(device, dtype), *placed)
+    if lazy:
+        with torch.no_grad():
+            plain()
+    estimator = None
+    if isinstance(module, TwoStream) and not own_inputs:
+        estimator = FlowEstimator(case.flow or "farneback").eval().to(device, dtype)
+        if case.mode == "stream":
+            module.estimate_flow = estimator
+    if case.mode == "stream":
+        return _streaming(case, plain, layout, own_inputs)
+    return Workload(plain, layout, own_inputs, estimator)
+
+
+def _streaming(case: Case, whole: Call, layout: str, own_inputs: OwnInputs | None) -> Workload:
+    """One step, on a frame and the state that two earlier ones left."""
+    live = stream(whole.module, frames=case.frames, layout=layout)
+    if own_inputs and live.method == "window":
+        raise UnsupportedError(
+            f"{case.model} brings its own inputs. To stream it, give it a step(frame, state) method."
+        )
+    like = tensors_in((whole.args, whole.kwargs))[0]
+    shape = (case.batch, 3, 3, case.size, case.size)
+    clip = torch.empty(shape, device="meta") if like.is_meta else drifting_texture(case.batch, 3, case.size)
+    *earlier, frame = (each.contiguous() for each in clip.to(like.device, getattr(torch, case.dtype)).unbind(2))
+    state = None
+    with torch.no_grad():
+        for each in earlier:
+            _, state = live(each, state)
+    return Workload(Call(live, (frame, state), {}), layout, None)
+
+
+def build(case: Case) -> Workload:
+    torch.manual_seed(0)
+    return _assemble(case, case.device, pixels=True)
+
+
+def build_shapes(case: Case) -> Workload:
+    """On the meta device. The user's code may read values or fill caches as it builds, so it gets real weights."""
+    if lookup(case.model).origin == "user":
+        return _assemble(case, case.device, pixels=case.mode == "stream")
+    with torch.device("meta"):
+        return _assemble(case, "meta", pixels=False)
+
+
+def build_blank(case: Case) -> Workload:
+    """For a caller that overwrites every weight. Our own networks keep nothing else that needs initialising."""
+    if lookup(case.model).origin != "ours" or is_outside(case.backbone or ""):
+        return build(case)
+    workload = build_shapes(case)
+    workload.module.to_empty(device=case.device)
+    return workload

@@ -1,0 +1,94 @@
+"""Inputs that a factory brings along: (module, args) or (module, args, kwargs)."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framecost.bench.workload.call import Call, map_tensors, tensors_in
+from framecost.errors import InputError
+from framecost.models.layouts import FOLDED, from_layout, to_layout
+
+_FIVE_AXES = ("BCTHW", "BTCHW", "BTHWC")
+
+
+def unpack(name: str, built: Any) -> tuple[nn.Module, Call | None]:
+    """The module that a factory returned, and its own call if it gave inputs."""
+    module, *inputs = built if isinstance(built, tuple) and built else (built,)
+    if not isinstance(module, nn.Module) or len(inputs) > 2 or (inputs[1:] and not isinstance(inputs[1], Mapping)):
+        raise InputError(
+            f"{name} returned {type(built).__name__}. Return a module, (module, args) or (module, args, kwargs)."
+        )
+    if not inputs:
+        return module, None
+    args, kwargs = inputs[0], dict(inputs[1]) if inputs[1:] else {}
+    # A list or a dict is spread over the arguments if forward() has room, and is one argument otherwise.
+    if isinstance(args, tuple) or (isinstance(args, list) and _takes(module, args, kwargs)):
+        return module, Call(module, tuple(args), kwargs)
+    if isinstance(args, Mapping) and not kwargs and _takes(module, (), args):
+        return module, Call(module, (), dict(args))
+    return module, Call(module, (args,), kwargs)
+
+
+def _takes(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(module.forward).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class OwnInputs:
+    """Finds the clips among a call's inputs, so that they can be described and replaced."""
+
+    call: Call
+    layout: str | None
+    frames: int
+
+    def _layout_of(self, tensor: Tensor) -> str | None:
+        if self.layout == FOLDED and tensor.dim() == 4 and len(tensor) % self.frames == 0:
+            return FOLDED
+        if tensor.dim() != 5:
+            return None
+        has_colours = (layout for layout in _FIVE_AXES if tensor.shape[layout.index("C")] == 3)
+        return self.layout if self.layout in _FIVE_AXES else next(has_colours, "BCTHW")
+
+    def clip_shape(self) -> torch.Size | None:
+        """(B, C, T, H, W) of the longest clip, as of the fast pathway among several."""
+        tensors = tensors_in((self.call.args, self.call.kwargs))
+        shapes = [from_layout(t, layout, self.frames).shape for t in tensors if (layout := self._layout_of(t))]
+        return max(shapes, key=lambda shape: shape[2], default=None)
+
+    def showing(self, clip: Tensor) -> Call:
+        """The call with each of its clips replaced by evenly spaced frames of `clip`."""
+
+        def replace(tensor: Tensor) -> Tensor:
+            layout = self._layout_of(tensor)
+            if layout is None:
+                return tensor.to(clip.device, clip.dtype if tensor.is_floating_point() else None)
+            picked = clip
+            for axis, length in enumerate(from_layout(tensor, layout, self.frames).shape):
+                picked = picked.index_select(axis, torch.arange(length) * clip.shape[axis] // length)
+            return to_layout(picked, layout).contiguous()
+
+        return Call(self.call.module, *map_tensors(replace, (self.call.args, self.call.kwargs)))
+
+    def with_batch(self, batch: int) -> "OwnInputs":
+        """Every input whose first axis is the batch is repeated or cut to `batch`."""
+        shape = self.clip_shape()
+        if shape is None or shape[0] == batch:
+            return self
+        own = shape[0]
+
+        def resize(tensor: Tensor) -> Tensor:
+            rows = self.frames if self._layout_of(tensor) == FOLDED else 1
+            if tensor.shape[:1] != (own * rows,):
+                return tensor
+            return tensor[torch.arange(batch * rows, device=tensor.device) % len(tensor)]
+
+        resized = Call(self.call.module, *map_tensors(resize, (self.call.args, self.call.kwargs)))
+        return OwnInputs(resized, self.layout, self.frames)

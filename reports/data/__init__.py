@@ -1,0 +1,1 @@
+"""Records grouped, joined, and turned into cells."""

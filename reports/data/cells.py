@@ -1,0 +1,145 @@
+"""Numbers and findings as short text."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from framecost.bench.records.record import Interval, Record
+from framecost.reports.formats.document import MISSING as MISSING
+
+_SYMBOLS = {"frames": "T", "patches": "N"}
+
+
+def number(value: float | None, unit: float = 1, *, signed: bool = False, digits: int = 3) -> str:
+    """`digits` significant digits of value / unit. Only a true zero reads 0."""
+    if value is None:
+        return MISSING
+    if value == 0:
+        return "0"
+    scaled = value / unit
+    decimals = max(0, digits - 1 - math.floor(math.log10(abs(scaled))))
+    return f"{scaled:{'+' if signed else ''}.{decimals}f}"
+
+
+def exact(value: Any) -> str:
+    if value is None:
+        return MISSING
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return f"{value:,}" if isinstance(value, int | float) else str(value)
+
+
+def cases(count: int) -> str:
+    return f"{count:,} case{'' if count == 1 else 's'}"
+
+
+def span(interval: Interval | None, *, digits: int = 3) -> str:
+    return MISSING if interval is None else "–".join(number(end, digits=digits) for end in interval)
+
+
+def percent(share: float) -> str:
+    return f"{number(100 * share, signed=True, digits=2)}%"
+
+
+def share(part: float | None) -> str:
+    return MISSING if part is None else f"{100 * part:.{1 if abs(part) < 0.1 else 0}f}%"
+
+
+def settings(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{_SYMBOLS.get(key, key)}={value}" for key, value in values.items())
+
+
+def label(record: Record) -> str:
+    return f"{record.model} ({settings(record.options)})" if record.options else record.model
+
+
+def at_least(record: Record) -> str:
+    """The mark of macs that are a lower bound."""
+    return "≥" if record.uncounted else ""
+
+
+def published_label(record: Record) -> str:
+    return label(record) + (" †" if record.is_reconstruction() else "")
+
+
+def gmacs(record: Record) -> str:
+    raft = f" + {number(record.flow_macs, 1e9, digits=4)} flow" if record.flow_macs else ""
+    return at_least(record) + number(record.macs, 1e9, digits=4) + raft
+
+
+def latency_with_margin(record: Record) -> str:
+    return f"{number(record.latency_ms)} {margin(record)}{flow(record)}" if record.latency_ms else record.status
+
+
+def latency(record: Record) -> str:
+    if record.status != "ok":
+        return record.status
+    return number(record.latency_ms) + flow(record)
+
+
+def flow(record: Record) -> str:
+    return f" + {number(record.flow_ms)} flow" if record.flow_ms else ""
+
+
+def margin(record: Record) -> str:
+    if not (record.interval_ms and record.latency_ms):
+        return ""
+    share = math.ceil(100 * (record.interval_ms[1] / record.latency_ms - 1))
+    return f"±{share}%" if share <= 100 else "±>100%"
+
+
+def marks(record: Record) -> str:
+    flagged = [name for name in ("noisy", "busy") if getattr(record, name)]
+    return f" ({', '.join(flagged)})" if flagged else ""
+
+
+def ratio(record: Record) -> str:
+    if record.latency_ratio is None or record.ratio_interval is None:
+        return MISSING
+    return "1" if record.ratio_interval == (1, 1) else with_interval(record.latency_ratio, record.ratio_interval)
+
+
+def with_interval(quotient: float, interval: Interval) -> str:
+    low, high = interval
+    decimals = 2 if low >= 0.1 else 3
+    return f"{quotient:.{decimals}f} ({low:.{decimals}f}–{high:.{decimals}f})"
+
+
+def movement(record: Record) -> str:
+    time = "" if record.movement_ms is None else f" ({number(record.movement_ms, digits=2)})"
+    return number(record.bytes_moved, 1e6) + time
+
+
+def field(record: Record) -> str:
+    """At the last layer with a time axis, then at the output where that differs."""
+    inner, outer = record.receptive_field, record.output_receptive_field
+    return exact(inner) if inner == outer else f"{inner} / {outer}"
+
+
+def order(record: Record) -> str:
+    """Causality is added for a state that reaches back through the whole clip."""
+    causal = record.causal and record.order == "sensitive" and isinstance(record.receptive_field, str)
+    return exact(record.order) + (", causal" if causal else "")
+
+
+def has_clip(record: Record) -> bool:
+    return record.own_inputs is None or any(len(dims) >= 4 for dims in record.own_inputs)
+
+
+def shape(record: Record) -> str:
+    """Frames × side², or the shapes of a factory's own inputs."""
+    if record.own_inputs is None:
+        return f"{record.frames} × {record.size}²"
+    return ", ".join("×".join(map(str, dims)) for dims in record.own_inputs)
+
+
+def views(clips_and_crops: tuple[int, int] | None) -> str:
+    return "{} × {}".format(*clips_and_crops) if clips_and_crops else MISSING
+
+
+def per_video(record: Record, clips_and_crops: tuple[int, int]) -> str:
+    """GMACs for all the views of one video."""
+    macs = record.macs and record.macs * math.prod(clips_and_crops) / record.batch
+    return at_least(record) + number(macs, 1e9, digits=4)

@@ -1,0 +1,79 @@
+"""Comparing times that were not taken together."""
+
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+from framecost.bench.records.record import Record
+from framecost.reports.data import cells
+from framecost.reports.data.grouping import group
+from framecost.reports.formats.document import Block, Heading, table_of
+
+CROSSES = "†"
+CROSSING_NOTE = f"{CROSSES} crosses rounds, and is corrected for drift where the rounds share a reference case."
+
+
+class Time(NamedTuple):
+    middle: float
+    low: float
+    high: float
+
+
+def round_of(record: Record) -> tuple[str, str, int | None]:
+    return record.column, record.folder, record.round
+
+
+def crosses_rounds(records: Sequence[Record]) -> bool:
+    timed = [record for record in records if record.latency_ms]
+    return len({round_of(record) for record in timed}) > len({record.column for record in timed})
+
+
+def comparable(records: Sequence[Record]) -> list[Time]:
+    """The times of timed records from one machine: as measured within a round, and else at the typical speed.
+
+    Across rounds each is its ratio to the reference, with that ratio's interval, times the typical reference.
+    """
+    references = [record.reference_ms for record in records if record.reference_ms]
+    if len({round_of(record) for record in records}) < 2 or len(references) < len(records):
+        return [Time(r.latency_ms or 0, *(r.interval_ms or (0, 0))) for r in records]
+    typical = median(references)
+    return [
+        Time(*(typical * part for part in (r.reference_ratio or 0, *(r.reference_interval or (0, 0))))) for r in records
+    ]
+
+
+def slower(first: Record, second: Record) -> bool:
+    """Beyond doubt: the two intervals do not overlap."""
+    a, b = comparable([first, second])
+    return a.low > b.high
+
+
+def mark(*records: Record) -> str:
+    return f" {CROSSES}" if crosses_rounds(records) else ""
+
+
+def legend(records: Sequence[Record]) -> str:
+    notes = ["Times are as measured; ± is the 95% interval."]
+    if crosses_rounds(records):
+        notes.append("r1, r2, ... name the round: times from different rounds also differ by the machine's drift.")
+    if any(record.noisy or record.busy for record in records):
+        notes.append("! stayed noisy, or was timed on a busy machine.")
+    return " ".join(notes)
+
+
+def rounds_section(records: Sequence[Record]) -> list[Block]:
+    if not crosses_rounds(records):
+        return []
+    rounds = list(group((record for record in records if record.reference_ms), round_of).values())
+    table = table_of(
+        "rounds",
+        rounds,
+        {
+            "Round": lambda members: f"r{members[0].round}",
+            "Machine": lambda members: members[0].column,
+            "Cases": lambda members: str(len(members)),
+            "Reference (ms)": lambda members: cells.number(members[0].reference_ms),
+        },
+        "The reference is ResNet-18 on two frames of 112 × 112, timed in every round. Its changes are the drift.",
+    )
+    return [Heading("Rounds"), table]

@@ -1,0 +1,93 @@
+"""The quantities that a sweep's tables and plots can show."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from framecost.bench.records.record import Record
+from framecost.errors import InputError, suggest
+from framecost.reports.data import cells
+
+
+@dataclass(frozen=True)
+class Metric:
+    field: str
+    title: str
+    unit: float = 1
+    digits: int = 3
+    timed: bool = False
+
+    def of(self, record: Record) -> float | None:
+        amount = getattr(record, self.field)
+        return None if amount is None else amount / self.unit
+
+    def bound(self, record: Record) -> str:
+        return "≥" if record.uncounted and self.field in ("macs", "flops", "gmacs_per_s", "ceiling_share") else ""
+
+    def figure(self, record: Record, *, status: bool = True) -> str:
+        """The bare number, in full."""
+        amount = self.of(record)
+        if amount is None:
+            return record.status if status and record.status != "ok" else ""
+        return f"{self.bound(record)}{amount:.{15 if isinstance(getattr(record, self.field), int) else 6}g}"
+
+    def cell(self, *, rounds: bool, status: bool = True) -> Callable[[Record], str]:
+        """With `rounds`, a time says which round it is from."""
+
+        def text(record: Record) -> str:
+            amount = self.of(record)
+            if amount is None:
+                return self.figure(record, status=status) or cells.MISSING
+            figure = self.bound(record) + cells.number(amount, digits=self.digits)
+            if self.field == "latency_ms":
+                figure += f" {cells.margin(record)}{cells.flow(record)}"
+            if self.timed:
+                figure += (f" r{record.round}" if rounds else "") + ("!" if record.noisy or record.busy else "")
+            return figure
+
+        return text
+
+
+METRICS = {
+    metric.field: metric
+    for metric in [
+        Metric("latency_ms", "Latency (ms)", timed=True),
+        Metric("p90_ms", "p90 (ms)", timed=True),
+        Metric("flow_ms", "Flow (ms)"),
+        Metric("flow_macs", "Flow GMACs", 1e9, digits=4),
+        Metric("macs", "GMACs", 1e9, digits=4),
+        Metric("flops", "GFLOPs (2 × macs)", 1e9, digits=4),
+        Metric("params", "Params (M)", 1e6, digits=4),
+        Metric("bytes_moved", "Moved (MB)", 1e6),
+        Metric("movement_ms", "Moving (ms)", digits=2, timed=True),
+        Metric("movement_share", "In movement (%)", 0.01, digits=2),
+        Metric("ceiling_share", "Of ceiling (%)", 0.01, digits=2),
+        Metric("p99_ms", "p99 (ms)", timed=True),
+        Metric("state_bytes", "State (MB)", 1e6),
+        Metric("peak_memory_mb", "Peak memory (MB)"),
+        Metric("clips_per_s", "Clips/s", timed=True),
+        Metric("frames_per_s", "Frames/s", timed=True),
+        Metric("gmacs_per_s", "GMAC/s", timed=True),
+        Metric("latency_ratio", "× baseline"),
+        Metric("compile_s", "Compile (s)"),
+        Metric("page_faults", "Page faults", digits=1),
+    ]
+}
+
+
+def metric_named(name: str) -> Metric:
+    if name not in METRICS:
+        raise InputError(f"No metric is named {name!r}. {suggest(name, METRICS)}")
+    return METRICS[name]
+
+
+def plain_columns(fields: Iterable[str]) -> dict[str, Callable[[Record], str]]:
+    """Bare figures. A latency is followed by its interval and its marks."""
+    columns: dict[str, Callable[[Record], str]] = {}
+    for field in fields:
+        columns[METRICS[field].title] = partial(METRICS[field].figure, status=False)
+        if field == "latency_ms":
+            columns["95% low (ms)"] = lambda r: f"{r.interval_ms[0]:.6g}" if r.interval_ms else ""
+            columns["95% high (ms)"] = lambda r: f"{r.interval_ms[1]:.6g}" if r.interval_ms else ""
+            columns["Marks"] = lambda r: cells.marks(r).strip(" ()")
+    return columns

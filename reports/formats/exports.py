@@ -1,0 +1,106 @@
+"""A table as Markdown, CSV or LaTeX."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from framecost.reports.formats.document import MISSING, Block, Table
+from framecost.reports.formats.markdown import markdown_table
+
+_NUMBER = re.compile(r"[+-]?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?(e[+-]?\d+)?%?")
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After a line break these would be read as its arguments.
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "`": r"\`{}",
+    "×": r"$\times$",
+    "±": r"$\pm$",
+    "≥": r"$\geq$",
+    "−": "$-$",
+    "–": "--",
+    "†": r"\dag{}",
+    "²": r"\textsuperscript{2}",
+    "⁶": r"\textsuperscript{6}",
+    "⁹": r"\textsuperscript{9}",
+}
+
+
+def _csv_cell(text: str) -> str:
+    if _NUMBER.fullmatch(text):
+        return text.replace(",", "").removeprefix("+")
+    # A spreadsheet would run such a cell as a formula.
+    return "" if text == MISSING else f"'{text}" if text.startswith(tuple("=+-@\t\r")) else text
+
+
+def csv_table(table: Table) -> str:
+    text = io.StringIO()
+    plain = table.plain or table
+    rows = [plain.headers, *plain.rows]
+    csv.writer(text, lineterminator="\n").writerows(map(_csv_cell, row) for row in rows)
+    return text.getvalue().removesuffix("\n")
+
+
+def _latex(text: str) -> str:
+    unligated = re.sub("-(?=-)", "-\0", " ".join(text.split()))
+    return unligated.translate(str.maketrans(_LATEX | {"\0": "{}"}))
+
+
+def _latex_header(header: str, cells: Sequence[str], alignment: str) -> str:
+    """On two lines, if it would otherwise widen its column."""
+    spaces = [match.start() for match in re.finditer(" ", header)]
+    if not spaces or len(header) <= max(map(len, cells), default=0):
+        return _latex(header)
+    middle = min(spaces, key=lambda space: abs(2 * space - len(header)))
+    return rf"\shortstack[{alignment}]{{{_latex(header[:middle])}\\{_latex(header[middle:])}}}"
+
+
+def latex_table(table: Table) -> str:
+    alignments = ["r" if table.is_numeric(column) else "l" for column in range(len(table.headers))]
+    columns = zip(alignments, table.headers, *table.rows, strict=True)
+    header = [_latex_header(text, cells, alignment) for alignment, text, *cells in columns]
+    caption = [rf"\caption{{{_latex(table.caption)}}}", rf"\label{{tab:{table.name}}}", r"\smallskip"]
+    return "\n".join(
+        [
+            r"% \usepackage{booktabs,graphicx}",
+            r"\begin{table}",
+            r"\centering\small\setlength{\tabcolsep}{4pt}",
+            *(caption if table.caption else []),
+            r"\providecommand{\resizebox}[3]{#3}% without graphicx, a wide table is not shrunk to fit",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{''.join(alignments)}}}",
+            r"\toprule",
+            " & ".join(header) + r" \\",
+            r"\midrule",
+            *(" & ".join(map(_latex, row)) + r" \\" for row in table.rows),
+            r"\bottomrule",
+            r"\end{tabular}}",
+            r"\end{table}",
+        ]
+    )
+
+
+FORMATS: dict[str, tuple[str, Callable[[Table], str]]] = {
+    "markdown": ("md", markdown_table),
+    "csv": ("csv", csv_table),
+    "latex": ("tex", latex_table),
+}
+
+
+def write_tables(document: Sequence[Block], folder: Path, format_name: str) -> Path:
+    suffix, write = FORMATS[format_name]
+    target = folder / "tables"
+    target.mkdir(exist_ok=True)
+    for table in document:
+        if isinstance(table, Table) and table.rows:
+            (target / f"{table.name}.{suffix}").write_text(f"{write(table)}\n", encoding="utf-8")
+    return target

@@ -1,0 +1,30 @@
+"""The cases of a sweep that has not run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from framecost.reports.data.cells import cases, exact, number, settings
+from framecost.reports.formats.document import Table, table_of
+
+_AXES = ("backbone", "batch", "classes", "device", "threads", "dtype", "optimize", "mode")
+
+Row = Mapping[str, Any]
+
+
+def dry_run_table(rows: Sequence[Row]) -> Table:
+    varying = ["frames", "size", *(axis for axis in _AXES if len({row[axis] for row in rows}) > 1)]
+    columns: dict[str, Callable[[Row], str]] = {
+        "Model": lambda row: f"{row['model']} ({settings(row['options'])})" if row["options"] else row["model"],
+        **{axis: lambda row, axis=axis: exact(row[axis]) for axis in varying},
+        "GMACs": lambda row: ("≥" if row.get("uncounted") else "") + number(row.get("macs"), 1e9, digits=4),
+        "Estimated latency (ms)": lambda row: number(row.get("estimated_latency_ms"), digits=1),
+        "Estimated memory (MB)": lambda row: number(row.get("estimated_memory_mb"), digits=1),
+        "Estimated time (s)": lambda row: number(row.get("estimated_case_s"), digits=1),
+        "Expected status": lambda row: row["status"],
+    }
+    minutes = sum(row.get("estimated_case_s", 0) for row in rows) / 60
+    caption = (
+        f"{cases(len(rows))}, about {number(minutes, digits=2)} minutes. These are estimates: latency is "
+        "macs at a small ResNet's rate on this machine, and memory is the weights and live tensors alone."
+    )
+    return table_of("dry-run", rows, columns, caption)

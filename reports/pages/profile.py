@@ -1,0 +1,195 @@
+"""Where one model's time and bytes go."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from framecost.bench.records.measurements import Part, Profile
+from framecost.bench.records.record import Record
+from framecost.reports.data import cells
+from framecost.reports.data.cells import number, share
+from framecost.reports.data.grouping import group
+from framecost.reports.formats.document import Block, Bullets, Heading, Table, table_of
+from framecost.reports.sections import provenance
+from framecost.reports.sections.roofline import roofline
+
+KINDS = {
+    "arithmetic": "Arithmetic",
+    "elementwise": "Elementwise",
+    "movement": "Movement",
+    "python": "Outside operators",
+}
+_MOST_MODULES, _MOST_LAYERS, _LEAST_SHARE = 24, 10, 0.002
+METHOD = (
+    "Times by operator come from torch's profiler, in calls that take turns with the unprofiled ones in one process. "
+    "Time between operators is net of the profiler's own. The remainder is the unprofiled latency less "
+    "the sum of the parts, and is negative where profiling slows the operators. "
+    "Elementwise covers normalisation, pooling and reductions. Conversions inside an operator are the copies that "
+    "torch's profiler shows there and the reorders that oneDNN logs; other movement inside a kernel is not seen.",
+    "The tables show the macs that are performed, which for a fused shift or a Winograd convolution are fewer than the "
+    "model's. The share of the ceiling uses the model's.",
+    "Bytes are counted at operators, as the sizes of their inputs and outputs. They are not read from hardware "
+    "counters. Intensity is macs for each such byte.",
+    "The lower bound is derived: each operator takes at least its macs at the matrix-product ceiling, or its bytes at "
+    "the copy ceiling if that is longer. It holds for these operators, and fusing them can lower it.",
+)
+
+
+@dataclass(frozen=True)
+class Total:
+    name: str
+    parts: Sequence[Part]
+
+    def of(self, field: str) -> float:
+        return float(sum(getattr(part, field) for part in self.parts))
+
+    @property
+    def ms(self) -> float:
+        return self.of("ms")
+
+    def intensity(self) -> float | None:
+        touched = self.of("bytes_read") + self.of("bytes_written")
+        return self.of("macs") / touched if touched else None
+
+
+def totals(parts: Iterable[Part], name: Callable[[Part], str]) -> list[Total]:
+    return [Total(key, members) for key, members in group(parts, name).items()]
+
+
+def _longest(rows: Iterable[Total]) -> list[Total]:
+    return sorted(rows, key=lambda row: -row.ms)
+
+
+def _table(name: str, title: str, rows: Sequence[Total], record: Record, caption: str = "") -> Table:
+    def counted(field: str, unit: float) -> Callable[[Total], str]:
+        return lambda row: number(row.of(field), unit) if row.of("calls") or row.of("macs") else cells.MISSING
+
+    columns: dict[str, Callable[[Total], str]] = {title: lambda row: row.name}
+    if name == "operators":
+        columns["Class"] = lambda row: "/".join(dict.fromkeys(part.kind for part in row.parts))
+    columns |= {
+        "Time (ms)": lambda row: number(round(row.ms, 6)),
+        "Share": lambda row: share(row.ms / (record.latency_ms or 1)),
+        "GMACs": counted("macs", 1e9),
+        "Read (MB)": counted("bytes_read", 1e6),
+        "Written (MB)": counted("bytes_written", 1e6),
+        "Macs/byte": lambda row: number(row.intensity()),
+        "GMAC/s": lambda row: number(row.of("macs") / row.ms / 1e6 if row.ms > 0 and row.of("macs") else None),
+    }
+    return table_of(name, rows, columns, caption)
+
+
+def _by_kind(record: Record, profile: Profile) -> Table:
+    rows = [Total(title, [part for part in profile.parts if part.kind == kind]) for kind, title in KINDS.items()]
+    rest = Total("Remainder", [Part(layer="", operator="", kind="python", ms=profile.remainder_ms)])
+    whole = Total("Unprofiled call", [*profile.parts, *rest.parts])
+    caption = f"{cells.label(record)}, measured: {provenance.conditions([record])}."
+    return _table("classes", "Class", [*rows, rest, whole], record, caption)
+
+
+def _by_operator(record: Record, profile: Profile) -> Table:
+    rows = _longest(totals(profile.parts, lambda part: part.operator.replace("aten::", "")))
+    large = [row for row in rows if row.ms > _LEAST_SHARE * (record.latency_ms or 0) or row.of("macs")]
+    rest = [part for row in rows if row not in large for part in row.parts]
+    return _table("operators", "Operator", [*large, *([Total("all others", rest)] if rest else [])], record)
+
+
+def _by_module(record: Record, profile: Profile) -> Table:
+    """At the deepest level that still makes a short table."""
+
+    def at(depth: int) -> list[Total]:
+        return totals(profile.parts, lambda part: ".".join(part.layer.split(".")[:depth]) or "(top level)")
+
+    depth = max(depth for depth in range(1, 12) if depth == 1 or len(at(depth)) <= _MOST_MODULES)
+    rows = [row for row in at(depth) if row.of("calls") or row.ms > _LEAST_SHARE * (record.latency_ms or 0)]
+    return _table("modules", "Module", rows, record, "A row leaves out the modules that have a row of their own.")
+
+
+def _layers(profile: Profile) -> list[Total]:
+    return _longest(totals(profile.parts, lambda part: part.layer or "(top level)"))
+
+
+def _findings(record: Record, profile: Profile) -> list[str]:
+    latency, ceiling = record.latency_ms or 1, record.ceiling_gmacs_per_s or 1
+    kinds = {kind: Total(kind, [part for part in profile.parts if part.kind == kind]) for kind in KINDS}
+    arithmetic = kinds["arithmetic"]
+    found = [f"A call takes {number(latency)} ms {cells.margin(record)}{cells.flow(record)}."]
+    if profile.lower_bound_ms:
+        found[0] += (
+            f" The lower bound on this machine is {number(profile.lower_bound_ms)} ms, so it takes "
+            f"{number(latency / profile.lower_bound_ms, digits=2)} times that."
+        )
+        found[0] += f" It reaches {share(record.ceiling_share)} of the matrix-product ceiling." if record.macs else ""
+    rate = arithmetic.of("macs") / arithmetic.ms / 1e6 if arithmetic.ms else 0
+    hidden = (
+        f", {number(record.conversion_ms)} ms of that inside convolutions and products" if record.conversion_ms else ""
+    )
+    causes = [
+        (
+            arithmetic.ms - arithmetic.of("macs") / ceiling / 1e6,
+            f"Convolutions and matrix products run at {number(rate)} of a possible {number(ceiling)} GMAC/s",
+        ),
+        (kinds["movement"].ms, f"Data is copied or converted between layouts{hidden}"),
+        (kinds["elementwise"].ms, "Elementwise operators pass over memory and add no macs"),
+        (kinds["python"].ms, "Python and other libraries run between the operators"),
+    ]
+    for position, (lost, cause) in enumerate(sorted(causes, reverse=True)):
+        if lost > 0.03 * latency:
+            lead = f"What holds it back most: {cause}" if position == 0 else cause
+            found.append(f"{lead}. That costs {number(lost)} ms, {share(lost / latency)} of the call.")
+    for worst in sorted(_layers(profile), key=lambda row: row.of("bound_ms") - row.ms)[:1]:
+        found.append(
+            f"The layer furthest from its bound is {worst.name}: {number(worst.ms)} ms against "
+            f"{number(worst.of('bound_ms'))}."
+        )
+    if abs(profile.remainder_ms) > 0.1 * latency:
+        found.append(
+            f"The parts miss the unprofiled latency by {share(abs(profile.remainder_ms) / latency)}, so read them "
+            "with care. On a GPU that is time in which it waits for the host; on the CPU, try --effort careful."
+        )
+    return found
+
+
+def _ceilings(profile: Profile) -> list[Block]:
+    limits = profile.ceilings
+    rows = [[f"Matrix product, {dtype}", number(rate), "GMAC/s"] for dtype, rate in limits.gmacs_per_s.items()]
+    rows += [["Copy, in cache", number(limits.cached_gb_per_s), "GB/s"]]
+    rows += [["Copy, out of cache", number(limits.memory_gb_per_s), "GB/s"]]
+    caption = (
+        f"Measured with the same threads. A copy counts bytes read plus written. The cache is taken as "
+        f"{limits.cache_bytes / 1e6:.0f} MB."
+    )
+    sent = [
+        [t.dtype, "pinned" if t.pinned else "pageable", number(t.bytes, 1e6), number(t.ms), number(t.bytes / t.ms, 1e6)]
+        for t in profile.transfers
+    ]
+    transfers = Table("transfers", ["Clip", "Host memory", "MB", "Time (ms)", "GB/s"], sent, "No part of the latency.")
+    blocks: list[Block] = [Heading("Ceilings"), Table("ceilings", ["Ceiling", "Rate", "Unit"], rows, caption)]
+    return blocks + ([Heading("Host to device"), transfers] if sent else [])
+
+
+def overview(records: Sequence[Record]) -> list[str | Table]:
+    record, profile = records[-1], records[-1].profile
+    assert profile is not None
+    return [*_findings(record, profile), *(table(record, profile) for table in (_by_kind, _by_operator, _by_module))]
+
+
+def profile_report(records: Sequence[Record]) -> list[Block]:
+    record = records[-1]
+    profile = record.profile
+    assert profile is not None
+    layers = _layers(profile)
+    points = [(row.name, row.intensity() or 0, row.of("macs"), row.ms) for row in layers if row.of("macs") and row.ms]
+    return [
+        Heading(f"Where the time of {cells.label(record)} goes", 1),
+        Bullets(_findings(record, profile)),
+        _by_kind(record, profile),
+        *roofline(record, profile.ceilings, [point for point in points if point[1]]),
+        Heading("By operator"),
+        _by_operator(record, profile),
+        Heading("By module"),
+        _by_module(record, profile),
+        Heading("The slowest layers"),
+        _table("layers", "Layer", layers[:_MOST_LAYERS], record),
+        *_ceilings(profile),
+        *provenance.closing(records, [provenance.COUNTING, *METHOD]),
+    ]

@@ -1,0 +1,148 @@
+"""What real videos cost, stage by stage."""
+
+import math
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from matplotlib.figure import Figure
+
+from framecost.bench.records.record import Record
+from framecost.reports.data import cells
+from framecost.reports.data.cells import exact, number, share
+from framecost.reports.formats.document import Block, Bullets, Heading, Image, Plot, Table, table_of
+from framecost.reports.formats.plots import plain, style
+from framecost.reports.sections import provenance
+
+STAGES = {
+    "decode": "Decode",
+    "resize": "Resize and crop",
+    "flow": "Optical flow",
+    "transfer": "Transfer",
+    "forward": "Forward",
+}
+METHOD = (
+    "The stages run one after another, a view at a time, in one process with a warm model. A stage's time is its "
+    "median over the passes. Decoding covers opening the file, listing its frames, decoding and conversion to RGB; "
+    "after the first pass the file is in the system's cache. Transfer covers the conversion of bytes to floats, "
+    "which on the CPU is all of it. The real-time factor is the video's length over its processing time, so above 1 "
+    "is faster than playing."
+)
+_MOST_BARS = 20
+
+
+def _done(records: Sequence[Record]) -> list[Record]:
+    return [record for record in records if record.stages_ms]
+
+
+def _views(record: Record) -> int:
+    return math.prod(record.views or (1, 1))
+
+
+def _means(done: Sequence[Record]) -> dict[str, float]:
+    return {stage: fmean(record.stages_ms[stage] for record in done) for stage in done[0].stages_ms}
+
+
+def _stages(done: Sequence[Record]) -> Table:
+    means, first = _means(done), done[0]
+    total, views = sum(means.values()), _views(first)
+    macs = {"forward": first.macs, "flow": first.flow_macs}
+    rows = [(STAGES[stage], ms, macs.get(stage)) for stage, ms in means.items()]
+    rows.append(("Total", total, (first.macs or 0) + (first.flow_macs or 0)))
+    bound = cells.at_least(first)
+    texts = [
+        [
+            name,
+            number(ms),
+            share(ms / total),
+            number(ms / views),
+            bound + number(count and count * views, 1e9, digits=4),
+        ]
+        for name, ms, count in rows
+    ]
+    sampler = f"dense clips at stride {first.stride}" if first.sampler == "dense" else "segments"
+    caption = (
+        f"{cells.label(first)} on {cells.views(first.views)} views (clips × crops), from {sampler}. "
+        f"{'Means over the videos, measured' if len(done) > 1 else 'Measured'}: "
+        f"{provenance.conditions(done, name_videos=False)}."
+    )
+    return Table("stages", ["Stage", "Per video (ms)", "Share", "Per view (ms)", "GMACs per video"], texts, caption)
+
+
+def _files(records: Sequence[Record]) -> Table:
+    columns: dict[str, Callable[[Record], str]] = {
+        "Video": lambda r: r.video or "",
+        "Frames": lambda r: exact(r.frame_count),
+        "Size": lambda r: f"{r.width} × {r.height}" if r.width else cells.MISSING,
+        "Codec": lambda r: exact(r.codec),
+        "Read by": lambda r: exact(r.decoded_by),
+        "Cost (ms)": lambda r: number(r.video_ms) if r.status == "ok" else r.status,
+        "Passes (ms)": lambda r: (
+            f"{len(r.passes_ms)}: {cells.span((min(r.passes_ms), max(r.passes_ms)))}" if r.passes_ms else cells.MISSING
+        ),
+        "Videos/s": lambda r: number(r.videos_per_s),
+        "× real time": lambda r: number(r.real_time_factor),
+        "Dominant stage": lambda r: exact(r.dominant_stage),
+    }
+    return table_of("videos", records, columns)
+
+
+def _tables(records: Sequence[Record]) -> list[Table]:
+    done = _done(records)
+    return [*([_stages(done)] if done else []), _files(records)]
+
+
+def _findings(records: Sequence[Record]) -> list[str]:
+    done = _done(records)
+    if not done:
+        return ["No video could be read."]
+    means = _means(done)
+    total, dominant = sum(means.values()), max(means, key=means.__getitem__)
+    found = [f"A video costs {number(total)} ms, which is {number(1000 / total)} videos a second."]
+    if all(record.duration_s for record in done):
+        playing_ms = 1000 * fmean(record.duration_s or 0 for record in done)
+        found[0] += f" That is {number(playing_ms / total)} times real time."
+    found.append(f"The stage that dominates is {STAGES[dominant].lower()}, with {share(means[dominant] / total)}.")
+    return found + ([f"{len(done)} of {len(records)} videos could be read."] if len(records) > 1 else [])
+
+
+def overview(records: Sequence[Record]) -> list[str | Table]:
+    return [*_findings(records), *_tables(records)]
+
+
+def _plot(done: Sequence[Record]) -> list[Plot]:
+    shown = done[:_MOST_BARS]
+
+    def draw(figure: Figure) -> None:
+        figure.set_figheight(1.6 + 0.3 * len(shown))
+        axes, left = figure.subplots(), [0.0] * len(shown)
+        for stage in shown[0].stages_ms:
+            widths = [record.stages_ms[stage] for record in shown]
+            colour = style(list(STAGES).index(stage))["color"]
+            axes.barh(range(len(shown)), widths, left=left, label=STAGES[stage], color=colour)
+            left = [start + width for start, width in zip(left, widths, strict=True)]
+        axes.set_yticks(range(len(shown)), [plain((record.video or "")[-32:]) for record in shown])
+        axes.invert_yaxis()
+        axes.set_xlabel("Time for one video, ms (measured)")
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(loc="outside upper center", ncols=5, frameon=False)
+
+    return [Plot("stages", "Time by stage", draw)] if shown else []
+
+
+def video_report(records: Sequence[Record]) -> list[Block]:
+    *stages, files = _tables(records)
+    sheets: list[Block] = [
+        Image(record.contact_sheet, f"The frames sampled from {record.video}, with their indices")
+        for record in records
+        if record.contact_sheet
+    ]
+    method = [METHOD, provenance.COUNTING, *provenance.flow_method(records)]
+    return [
+        Heading("What a video costs", 1),
+        Bullets(_findings(records)),
+        *stages,
+        *_plot(_done(records)),
+        files,
+        *sheets,
+        *provenance.closing(records, method, lambda record: record.video or record.model),
+    ]

@@ -1,0 +1,49 @@
+"""The largest measured T that each model affords."""
+
+from collections.abc import Sequence
+
+from framecost.bench.records.record import Record
+from framecost.reports.data import cells
+from framecost.reports.data.grouping import Axes
+from framecost.reports.formats.document import Table
+
+
+def budget_table(records: Sequence[Record], axes: Axes, most_ms: float | None, most_mb: float | None) -> Table:
+    probed = any(record.order for record in records)
+
+    def total_ms(record: Record) -> float:
+        return record.with_flow(record.latency_ms or 0)
+
+    def doubt(record: Record) -> str:
+        low, high = map(record.with_flow, record.interval_ms or (0, 0))
+        return " (uncertain)" if most_ms and low <= most_ms < high else ""
+
+    def obstacle(record: Record) -> str | None:
+        if record.latency_ms is None:
+            return "not timed" if record.status == "ok" else record.status
+        if most_ms and total_ms(record) > most_ms:
+            return f"{cells.number(total_ms(record))} ms{doubt(record)}"
+        if most_mb and (record.peak_memory_mb or 0) > most_mb:
+            return f"{cells.number(record.peak_memory_mb)} MB"
+        return None
+
+    def row(name: str, members: Sequence[Record]) -> list[str]:
+        best = next((record for record in reversed(members) if not obstacle(record)), None)
+        beyond = next((record for record in members if not best or record.frames > best.frames), None)
+        limit = f"T={beyond.frames}: {obstacle(beyond)}" if beyond else "no larger T was measured"
+        order = [cells.exact((best or members[0]).order)] if probed else []
+        if best is None:
+            return [name, "none", cells.MISSING, cells.MISSING, *order, limit]
+        time = cells.number(total_ms(best)) + doubt(best)
+        return [name, str(best.frames), time, cells.number(best.peak_memory_mb), *order, limit]
+
+    complete = all(record.order for record in records if record.latency_ms and record.frames > 1)
+    unprobed = "" if complete else " Where the order is not given, framecost probe finds it."
+    limits = [f"{amount:g} {unit}" for amount, unit in ((most_ms, "ms"), (most_mb, "MB")) if amount]
+    return Table(
+        "budget",
+        ["Model", "Largest T", "Latency (ms)", "Peak memory (MB)", *(["Order"] if probed else []), "Next"],
+        [row(name, members) for name, members in axes.series(records, "frames").items()],
+        f"The largest measured T within {' and '.join(limits)}, by the median latency with any optical flow. "
+        f"Uncertain: the budget lies inside the 95% interval.{unprobed}",
+    )

@@ -1,0 +1,79 @@
+"""The claim checks of a report."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from framecost.bench.records.record import APPROXIMATE_WITHIN, ClaimCheck, ClaimPoint, Record
+from framecost.reports.data import cells
+from framecost.reports.formats.document import Block, Heading, Table
+
+_WORDS = {"exact": "exact", "approximate": "approx.", "differs": "differs", "unchecked": "unchecked"}
+
+
+def tally(record: Record) -> str:
+    counts: Counter[str] = Counter(claim.verdict for claim in record.claims)
+    parts = [f"{counts[verdict]} {word}" for verdict, word in _WORDS.items() if counts[verdict]]
+    return ", ".join(parts) or cells.MISSING
+
+
+def _misses(claim: ClaimCheck) -> list[ClaimPoint]:
+    return [point for point in claim.points if not point.holds]
+
+
+def verdict(claim: ClaimCheck) -> str:
+    misses = _misses(claim)
+    if claim.verdict == "exact":
+        return "holds exactly" if claim.relation == "=" else "holds"
+    if claim.verdict == "unchecked":
+        return f"not checked. {claim.reason}"
+    worst = max(misses, key=lambda point: abs(point.deviation or 0))
+    amount = "" if worst.deviation is None else f", by up to {cells.percent(worst.deviation)}"
+    if claim.verdict == "approximate":
+        return f"holds approximately{amount}"
+    return f"differs at {len(misses)} of {len(claim.points)}{amount}"
+
+
+def _grid(claim: ClaimCheck) -> str:
+    keys = claim.points[0].at if claim.points else {}
+    values = {key: "/".join(dict.fromkeys(str(point.at[key]) for point in claim.points)) for key in keys}
+    return cells.settings(values) or "the table's settings"
+
+
+def _detail(record: Record, claim: ClaimCheck, name: str) -> list[Block]:
+    rows = [
+        [
+            cells.settings(point.at) or cells.MISSING,
+            cells.exact(point.measured),
+            cells.exact(point.expected),
+            cells.MISSING if point.deviation is None else cells.percent(point.deviation),
+            cells.exact(point.holds),
+        ]
+        for point in claim.points
+    ]
+    formula = {"=": "Formula", "<": "To be below", ">": "To be above"}[claim.relation]
+    return [
+        Heading(f"{cells.label(record)}: {claim.says}", 4),
+        claim.reason or "No known cause accounts for the difference.",
+        Table(name, ["At", "Measured", formula, "Difference", "Holds"], rows),
+    ]
+
+
+def claim_section(records: Sequence[Record]) -> list[Block]:
+    claims = [(record, claim) for record in records for claim in record.claims]
+    if not claims:
+        return []
+    rows = [[cells.label(record), claim.says, _grid(claim), verdict(claim)] for record, claim in claims]
+    gaps = [(record, claim) for record, claim in claims if _misses(claim)]
+    blocks: list[Block] = [
+        Heading("Claims"),
+        "Each claim is a formula, derived and not measured, that is compared with a measurement of the plain model at "
+        f"every combination of the values shown. Approximately means within {APPROXIMATE_WITHIN:.0%} at all of them. "
+        "T is frames, N patches per frame, c the image network's macs on one frame, d and D feature widths, "
+        "h the LSTM's width, k and t temporal kernels, and L layers. Formulas in c leave out the classifier.",
+        Table("claims", ["Model", "Claim", "Checked at", "Verdict"], rows),
+    ]
+    if gaps:
+        blocks.append(Heading("Where measurement and formula part", 3))
+    for index, (record, claim) in enumerate(gaps, 1):
+        blocks += _detail(record, claim, f"claim-gap-{index}")
+    return blocks

@@ -1,0 +1,159 @@
+"""What every report ends with: problems, the machine, the method and the command."""
+
+from collections.abc import Callable, Sequence
+
+from framecost.bench.records.record import Machine, Record
+from framecost.reports.data import cells
+from framecost.reports.formats.document import Block, Bullets, Command, Heading, Problems
+
+COUNTING = (
+    "Macs are the multiply-accumulates of convolutions and matrix products, recurrent and attention ones "
+    "included, for the whole batch and one view. They are counted at torch's dispatcher. FLOPs are twice that. "
+    "Weights are random."
+)
+MOVEMENT = (
+    "Bytes moved are those read and written by operators that only move data, such as copies, concatenation "
+    "and fills. They are counted at operators, not read from hardware counters, so a copy inside a convolution "
+    "is not among them. Their time is the best of three passes with a clock around each such operator."
+)
+SHARES = (
+    "The share in movement adds the layout conversions that oneDNN logs inside its convolutions. The share of the "
+    "ceiling is the model's macs a second over those of the fastest square matrix product, timed in the same round. "
+    "It can pass 100%, as macs count the taps on padding that some kernels skip."
+)
+TIMING = (
+    "Latency is the median call after warm-up, on a synthetic clip with motion or on the --video, "
+    "with the device synchronised. "
+    "Every case has its own worker process, the workers take turns, and all are restarted several times. "
+    "Intervals are 95% Student's t over the processes. A ratio compares calls of the same turn, so it can "
+    "differ a little from the quotient of two medians. Between runs, milliseconds drift with "
+    "the machine by more than their intervals, so compare ratios."
+)
+MEMORY = (
+    "Peak memory covers weights, input and activations: on the CPU the worker's resident peak above its idle "
+    "level, and on a GPU what torch allocated. MB are 10⁶ bytes."
+)
+PROBING = (
+    "Order, causality and receptive field come from running the network in float64 with re-randomised weights "
+    "on small frames. Order compares outputs over several permutations, to a relative tolerance of 1e-10. The "
+    "field is the widest span of frames whose change alters one element, on a clip lengthened until the field "
+    "fits, where the model allows it."
+)
+ORDER = (
+    "Order is found by permuting the frames, in float64 with re-randomised weights. An invariant model cannot tell a "
+    "clip from its shuffle, and a reversal-blind one cannot tell it from its reversal."
+)
+
+
+def hardware(machine: Machine) -> str:
+    return machine.accelerator or machine.cpu
+
+
+def flow_method(records: Sequence[Record]) -> list[str]:
+    estimators = {
+        "farneback": "OpenCV's Farneback estimator on the CPU, which has no macs",
+        "dis": "OpenCV's DIS estimator at its medium preset on the CPU, which has no macs",
+        "raft": "torchvision's large RAFT with 12 updates and random weights, whose macs are counted apart",
+    }
+    used = dict.fromkeys(r.flow or "farneback" for r in records if r.flow_ms or "flow" in r.stages_ms)
+    return [
+        f"Optical flow between the sampled frames is timed apart. It is {estimators[name]}. The papers used other "
+        "estimators, such as TV-L1 and Brox's, at other costs."
+        for name in used
+    ]
+
+
+def against_noise(records: Sequence[Record]) -> str:
+    if all(record.run.effort == "careful" for record in records):
+        return "A quieter machine would narrow the intervals."
+    return "--effort careful samples for longer."
+
+
+def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[str]:
+    found = []
+    for record in records:
+        notes = list(record.notes)
+        if record.error:
+            notes.append(f"{record.status}. {record.error}")
+        if record.uncounted:
+            notes.append(f"Its macs are a lower bound: there is no formula for {', '.join(record.uncounted)}.")
+        found += [f"{name(record)}: {note}" for note in notes]
+    rounds = {(record.folder, record.round) for record in records if record.round and record.run.kind != "sweep"}
+    if len(rounds) > len({folder for folder, _ in rounds}):
+        found.append(
+            "The models were too many or too large for one round of timing. Ratios are within a "
+            "round; milliseconds from different rounds also differ by the machine's drift."
+        )
+    if len({(record.column, record.model, record.code) for record in records}) > len(
+        {(r.column, r.model) for r in records}
+    ):
+        found.append("Some models' records were made by different versions of the code. Measure again to mend that.")
+    timed = [record for record in records if record.mode != "stream" and (record.latency_ms or record.stages_ms)]
+    if any(record.flow for record in timed) and not flow_method(timed):
+        found.append("None of the timed models reads optical flow, so --flow had no effect.")
+    if busy := sum(bool(record.busy) for record in records):
+        found.append(
+            f"The machine was busy with other work while {busy} of {len(records)} cases were timed, so their "
+            "latencies are too high. Repeat the run when it is quiet."
+        )
+    if noisy := sum(bool(record.noisy) for record in records):
+        found.append(
+            f"{noisy} of {len(records)} cases stayed noisy: an interval is wider than the effort asks for. "
+            + against_noise(records)
+        )
+    return list(dict.fromkeys(found))
+
+
+def _describe(record: Record) -> str:
+    machine = record.machine
+    parts = [machine.accelerator, machine.cpu, f"{machine.cores} cores", f"{machine.memory_gb:g} GB", machine.system]
+    versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
+    return f"{', '.join(filter(None, parts))}. Versions: {versions}."
+
+
+def closing(
+    records: Sequence[Record], method: Sequence[str], name: Callable[[Record], str] = cells.label
+) -> list[Block]:
+    trouble = _problems(records, name)
+    backends = (f"Settings on {r.device}: {cells.settings(r.backend)}." for r in records if r.backend)
+    efforts = (f", at {r.run.effort} effort" if r.run.effort else "" for r in records)
+    runs = (f"Measured on {record.run.date}{effort}." for record, effort in zip(records, efforts, strict=True))
+    tuned = (f"Tuning of {r.model}: {'; '.join(r.optimizations)}." for r in records if r.optimizations)
+    warnings: list[Block] = [Heading("Problems"), Problems(trouble)] if trouble else []
+    return [
+        *warnings,
+        Heading("Machine"),
+        Bullets(list(dict.fromkeys([*map(_describe, records), *backends, *runs]))),
+        Heading("Method"),
+        Bullets([*method, *dict.fromkeys(tuned)]),
+        Heading("Repeat it"),
+        *map(Command, dict.fromkeys(record.run.command for record in records)),
+    ]
+
+
+def conditions(records: Sequence[Record], *, name_videos: bool = True) -> str:
+    """The input and the hardware, for a caption."""
+
+    def each(template: str) -> str:
+        return " or ".join(dict.fromkeys(template.format(r=record) for record in records))
+
+    parts = []
+    if not any(record.own_inputs for record in records):
+        parts += [each("{r.frames} frames")] if len({record.frames for record in records}) == 1 else []
+        parts += [each("{r.size} × {r.size} pixels")] if len({record.size for record in records}) == 1 else []
+    parts += [each("{r.video}")] if records[0].video and name_videos else []
+    clip = " of ".join(parts) + ", " if parts else ""
+    machines = " or ".join(dict.fromkeys(hardware(record.machine) for record in records))
+    ways = [f"batch {each('{r.batch}')}", each("{r.dtype}")]
+    ways += [f"mode {each('{r.mode}')}"] if any(record.mode != "inference" for record in records) else []
+    ways += [f"optimize {each('{r.optimize}')}"] if any(record.optimize != "none" for record in records) else []
+    threads = each("{r.threads}")
+    text = f"{clip}{', '.join(ways)}, {threads} thread{'' if threads == '1' else 's'}, {machines}"
+    return text + (", which was busy, so latencies are too high" if any(r.busy for r in records) else "")
+
+
+def classes(records: Sequence[Record]) -> str:
+    """A sentence for a caption, since the classifier is a part of the counts."""
+    told = " or ".join(dict.fromkeys(str(record.classes) for record in records if record.classes))
+    own = ", ".join(dict.fromkeys(record.model for record in records if record.classes is None))
+    return f"Classes: {told}{f', except in {own}' if own else ''}." if told else ""

@@ -1,0 +1,149 @@
+"""Latency, macs and memory against T and N, with fitted powers beside those of the article's formulas."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from statistics import linear_regression
+
+from matplotlib.figure import Figure
+
+from framecost.bench.records.record import Record
+from framecost.reports.data.cells import MISSING
+from framecost.reports.data.drift import CROSSING_NOTE, comparable, crosses_rounds, mark
+from framecost.reports.data.grouping import Axes, caveats, group
+from framecost.reports.data.metrics import METRICS, Metric
+from framecost.reports.formats.document import Block, Heading, Plot, Table
+from framecost.reports.formats.plots import log_log, plain, style
+from framecost.reports.sections.pivot import pivot
+
+SYMBOLS = {"frames": "T", "size": "N"}
+_LABELS = {"frames": "Frames, T", "size": "Patches per frame, N"}
+_SHOWN = [METRICS[name] for name in ("latency_ms", "macs", "peak_memory_mb")]
+_LINES_IN_A_PLOT, _MOST_PLOTS = 16, 4
+
+Series = Mapping[str, Sequence[Record]]
+
+
+def position(record: Record, along: str) -> float:
+    """T, or N. A side that is no multiple of 16 has a fractional N."""
+    return record.frames if along == "frames" else (record.size / 16) ** 2
+
+
+def _draw(series: Series, along: str, metrics: Sequence[Metric], figure: Figure) -> None:
+    metrics = [m for m in metrics if any(m.of(record) for members in series.values() for record in members)]
+    figure.set_size_inches(max(7, 3.6 * len(metrics)), 3.8 + 0.22 * ((len(series) + 1) // 2))
+    everything = [record for members in series.values() for record in members]
+    timed = [record for record in everything if record.latency_ms]
+    times = {
+        id(record): time
+        for members in group(timed, lambda record: (record.column, record.device)).values()
+        for record, time in zip(members, comparable(members), strict=True)
+    }
+    handles = {}
+    for panel, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
+        for index, (name, members) in enumerate(series.items()):
+            known = [record for record in members if metric.of(record)]
+            xs, ys, errors = [position(record, along) for record in known], [metric.of(r) for r in known], None
+            if metric.field == "latency_ms":
+                spans = [times[id(record)] for record in known]
+                ys, errors = (
+                    [t.middle for t in spans],
+                    [[t.middle - t.low for t in spans], [t.high - t.middle for t in spans]],
+                )
+            handles[plain(name + caveats(members))] = panel.errorbar(
+                xs, ys, errors, capsize=2, markersize=7, fillstyle="none", lw=1.2, **style(index)
+            )
+        corrected = metric.timed and crosses_rounds(timed)
+        log_log(panel, _LABELS[along], metric.title + (", corrected for drift" if corrected else ""))
+        ticks = sorted({position(record, along) for record in everything})
+        if len(ticks) <= 8:
+            panel.set_xticks(ticks)
+            panel.set_xticks([], minor=True)
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+
+
+def _plots(series: Series, along: str, axes: Axes, metrics: Sequence[Metric]) -> list[Block]:
+    lines = [
+        (name, members) for name, members in series.items() if sum(bool(r.macs or r.latency_ms) for r in members) > 1
+    ]
+    facets: dict[str, list[tuple[str, Sequence[Record]]]] = {}
+    for name, members in lines:
+        context = axes.context(members[0], along) if len(lines) > _LINES_IN_A_PLOT / 2 else ""
+        facets.setdefault(context, []).append((name, members))
+    parts = [
+        dict(facet[start : start + _LINES_IN_A_PLOT])
+        for facet in facets.values()
+        for start in range(0, len(facet), _LINES_IN_A_PLOT)
+    ]
+    symbol = SYMBOLS[along]
+    blocks: list[Block] = [
+        Plot(f"against-{symbol}-{number}", f"Scaling in {symbol}", partial(_draw, part, along, metrics))
+        for number, part in enumerate(parts[:_MOST_PLOTS], 1)
+    ]
+    if len(parts) > _MOST_PLOTS:
+        blocks.append(
+            f"The plots show {sum(map(len, parts[:_MOST_PLOTS]))} of {len(lines)} series; the tables hold all."
+        )
+    return blocks
+
+
+def scaling_section(records: Sequence[Record], axes: Axes, along: str) -> list[Block]:
+    metrics = [metric for metric in _SHOWN if any(metric.of(record) for record in records)]
+    if not metrics:
+        return []
+    symbol = SYMBOLS[along]
+    return [
+        Heading(f"Against {symbol}"),
+        *_plots(axes.series(records, along), along, axes, metrics),
+        *(pivot(f"{metric.field}-against-{symbol}", records, axes, metric, ["model"], [along]) for metric in metrics),
+    ]
+
+
+def exponent(xs: Sequence[float], ys: Sequence[float | None]) -> float | None:
+    """The least-squares slope on log-log axes."""
+    points = [(math.log(x), math.log(y)) for x, y in zip(xs, ys, strict=True) if y]
+    return linear_regression(*zip(*points, strict=True)).slope if len(points) > 1 else None
+
+
+def _text(slope: float | None) -> str:
+    return MISSING if slope is None else f"{round(slope, 2) + 0:.2f}"
+
+
+def _exponents_row(name: str, members: Sequence[Record], along: str) -> list[str]:
+    xs = [position(record, along) for record in members]
+    timed = [record for record in members if record.latency_ms]
+    latency = exponent([position(record, along) for record in timed], [time.middle for time in comparable(timed)])
+    growth = members[0].growth
+    return [
+        name + caveats(members),
+        f"{SYMBOLS[along]} = {xs[0]:g}–{xs[-1]:g}",
+        growth.says if growth else MISSING,
+        _text(exponent(xs, [record.growth.amount if record.growth else None for record in members])),
+        _text(exponent(xs, [record.attention_macs for record in members])),
+        _text(exponent(xs, [record.macs for record in members])),
+        _text(latency) + ("!" if any(record.noisy or record.busy for record in timed) else "") + mark(*timed),
+        _text(exponent(xs, [record.peak_memory_mb for record in members])),
+    ]
+
+
+def exponents_section(records: Sequence[Record], axes: Axes, swept: Sequence[str]) -> list[Block]:
+    counted = [record for record in records if record.macs]
+    rows = [
+        _exponents_row(name, members, along)
+        for along in swept
+        for name, members in axes.series(counted, along).items()
+        if len(members) > 1
+    ]
+    headers = ["Model", "Over", "Article's formula", "Its exponent", "Attention products", "Macs", "Latency", "Memory"]
+    notes = [
+        "Slopes on log-log axes, fitted over the range shown. "
+        'The formulas are those of the article "Temporal Modeling": '
+        "T is frames, N patches per frame, c the image network's macs on one frame, and t the temporal kernel. Their "
+        "exponents are derived, over the same range; for attention they describe the products alone, which are a part "
+        "of the macs. The other columns are fitted to measurements."
+    ]
+    notes += (
+        ["! rests on a time that stayed noisy, or on a busy machine."] if any("!" in row[6] for row in rows) else []
+    )
+    caption = " ".join([*notes, CROSSING_NOTE] if crosses_rounds(records) else notes)
+    return [Heading("Fitted exponents"), Table("exponents", headers, rows, caption)] if rows else []

@@ -1,0 +1,60 @@
+"""How much faster each model is in one way of running it than in another."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from statistics import median
+
+from framecost.bench.records.record import Record
+from framecost.bench.records.statistics import ratio
+from framecost.reports.data import cells
+from framecost.reports.data.drift import CROSSES, CROSSING_NOTE, comparable, round_of
+from framecost.reports.data.grouping import Axes, caveats, group, value
+from framecost.reports.formats.document import Block, Heading, Table
+
+_WAYS = ("threads", "dtype", "optimize")
+
+
+def _process_medians(record: Record) -> list[list[float]]:
+    sizes = record.samples_per_process
+    return [[median(record.samples_ms[end - size : end])] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def speedup(before: Record, after: Record) -> str:
+    """Within a round, the nth processes of two cases took turns, so they are compared as pairs."""
+    processes = len(before.samples_per_process)
+    if round_of(before) == round_of(after) and processes == len(after.samples_per_process) > 1:
+        return cells.with_interval(*ratio(_process_medians(before), _process_medians(after)))
+    slow, fast = comparable([before, after])
+    return f"{slow.middle / fast.middle:.2f} {CROSSES}"
+
+
+def speedup_table(records: Sequence[Record], axes: Axes, way: str) -> Table:
+    """Over the way that the records name first."""
+    timed = [record for record in records if record.latency_ms]
+    first = value(timed[0], way) if timed else None
+    rows = []
+    for name, members in group(timed, lambda record: axes.name(record, way)).items():
+        for before in [record for record in members if value(record, way) == first][:1]:
+            rows += [
+                [
+                    name + caveats([r]),
+                    str(value(r, way)),
+                    *map(cells.number, (before.latency_ms, r.latency_ms)),
+                    speedup(before, r),
+                ]
+                for r in members
+                if r is not before
+            ]
+    caption = f"The speed-up over {way}={first}, with its 95% interval where the two were timed in alternation."
+    caption += f" {CROSSING_NOTE}" if any(row[-1].endswith(CROSSES) for row in rows) else ""
+    headers = ["Model", way, f"Latency at {way}={first} (ms)", "Latency (ms)", "Speed-up"]
+    return Table(f"speedup-by-{way}", headers, rows, caption)
+
+
+def speedup_tables(records: Sequence[Record], axes: Axes) -> dict[str, Table]:
+    tables = {way: speedup_table(records, axes, way) for way in _WAYS if way in axes.swept}
+    return {way: table for way, table in tables.items() if table.rows}
+
+
+def speedup_section(tables: dict[str, Table]) -> list[Block]:
+    return [block for way, table in tables.items() for block in (Heading(f"Speed-up by {way}"), table)]
