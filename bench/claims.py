@@ -11,9 +11,9 @@ from torch import nn
 from framecost.bench.counting.cases import count_case
 from framecost.bench.counting.counter import Cost
 from framecost.bench.planning.cases import baseline_of, vary
-from framecost.bench.probing.search import probe_case, probing
+from framecost.bench.probing.search import find_behaviour, probe_case, probing
 from framecost.bench.records.case import Case, patches_in
-from framecost.bench.records.record import APPROXIMATE_WITHIN, ClaimCheck, ClaimPoint, Value
+from framecost.bench.records.measurements import APPROXIMATE_WITHIN, ClaimCheck, Claimed, ClaimPoint, Probed, Value
 from framecost.bench.workload.build import build_shapes
 from framecost.bench.workload.call import full_layer_name
 from framecost.errors import UnsupportedError
@@ -107,11 +107,16 @@ _RELATIONS = {"=": operator.eq, "<": operator.lt, ">": operator.gt}
 _trials: dict[Case, CaseTrial] = {}
 
 
-def check_claims(case: Case, probed: dict[str, Any]) -> list[ClaimCheck]:
-    """`probed` is what probing found for this case, which need not be found again."""
+def probe_and_check(case: Case) -> Claimed:
+    probed = find_behaviour(case)
+    return Claimed(**dict(probed), claims=check_claims(case, probed))
+
+
+def check_claims(case: Case, probed: Probed) -> list[ClaimCheck]:
+    """Check each of the model's claims. What was `probed` for this case need not be found again."""
     # The formulas are for one clip.
     trial = CaseTrial(case, _trials).at(case.but(batch=1))
-    vars(trial).update({name: probed[name] for name in ("order", "causal", "receptive_field") if name in probed})
+    vars(trial).update(probed.model_dump(include={"order", "causal", "receptive_field"}, exclude_unset=True))
     return [_check(claim, trial) for claim in lookup(case.model).claims]
 
 

@@ -9,7 +9,7 @@ from fvcore.nn import FlopCountAnalysis
 
 import framecost
 from framecost.bench.counting.cases import count_case
-from framecost.bench.planning.cases import Request, plan
+from framecost.bench.planning.cases import Request, cases_for
 from framecost.models.registry import select
 
 
@@ -20,7 +20,7 @@ def seconds(call) -> float:
 
 
 def count_seconds(name: str, **request) -> float:
-    (case,) = plan(select([name]), Request(device="cpu", **request))
+    (case,) = cases_for(select([name]), Request(device="cpu", **request))
     return seconds(lambda: count_case(case))
 
 

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from framecost.bench.records.record import APPROXIMATE_WITHIN, Record
+from framecost.bench.records.measurements import APPROXIMATE_WITHIN
+from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import number
 from framecost.reports.data.grouping import Axes, group, value

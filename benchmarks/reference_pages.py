@@ -6,10 +6,10 @@ from pathlib import Path
 from reference_findings import SECTIONS
 
 from framecost.bench.records.record import Record
-from framecost.bench.records.store import RESULTS, read_records
+from framecost.bench.records.store import REPORT, RESULTS, read_records
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Block
-from framecost.reports.formats.markdown import REPORT, escape, write_report
+from framecost.reports.formats.markdown import escape, write_report
 from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View
 

@@ -26,7 +26,7 @@ def overhead(folder: Path) -> None:
         rows = framecost.load(out)
         return total - sum(map(sum, rows.samples_ms)) / 1000 - 0.1 * sum(map(len, rows.samples_per_process))
 
-    print(f"overhead: {(unaccounted(24) - unaccounted(8)) / 16:.2f} s a case, the reference case included")
+    print(f"overhead: {(unaccounted(24) - unaccounted(8)) / 16:.2f} s a case, the control case included")
 
 
 def many_counts(folder: Path) -> None:

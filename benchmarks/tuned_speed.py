@@ -8,34 +8,38 @@ import sys
 from statistics import geometric_mean
 
 from framecost.bench.counting.cases import count_case
-from framecost.bench.planning.cases import Request, plan
+from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.timing.rounds import Effort, Round
 from framecost.bench.workers.worker import Limits, Worker
 from framecost.models.registry import select
 
 
+def fail(case, failure):
+    sys.exit(f"{case.model}: {failure.cause}")
+
+
 def race(baseline, variants, effort):
     """Yields each variant's ratio to the baseline."""
-    timed = Round(dict.fromkeys(variants, baseline), effort, lambda case: Worker(case.threads, Limits())).run()
+    timed = Round(dict.fromkeys(variants, baseline), effort, lambda case: Worker(case.threads, Limits())).run(
+        on_failure=fail
+    )
     macs = count_case(baseline).macs
     for case in variants:
         row = timed[case]
-        if "error" in row:
-            sys.exit(f"{case.model}: {row['error']}")
-        low, high = row["ratio_interval"]
-        ceiling = macs / row["latency_ms"] / 1e6 / row["ceiling_gmacs_per_s"]
+        low, high = row.ratio_interval
+        ceiling = macs / row.latency_ms / 1e6 / row.ceiling_gmacs_per_s
         name = f"{case.model} {case.optimize}"
         print(
-            f"{name:30} {timed[baseline]['latency_ms']:7.1f} -> {row['latency_ms']:7.1f} ms   "
-            f"{row['latency_ratio']:.3f} ({low:.3f}-{high:.3f})   "
-            f"{ceiling:.0%} of {row['ceiling_gmacs_per_s']:.0f} GMAC/s",
+            f"{name:30} {timed[baseline].latency_ms:7.1f} -> {row.latency_ms:7.1f} ms   "
+            f"{row.latency_ratio:.3f} ({low:.3f}-{high:.3f})   "
+            f"{ceiling:.0%} of {row.ceiling_gmacs_per_s:.0f} GMAC/s",
             flush=True,
         )
-        yield row["latency_ratio"]
+        yield row.latency_ratio
 
 
 def cases(*patterns):
-    return plan(select(patterns), Request(device="cpu"))
+    return cases_for(select(patterns), Request(device="cpu"))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from torch import nn
 from framecost.errors import InputError, suggest
 from framecost.models.claims import Claim, Growth
 from framecost.models.entry import Entry
-from framecost.models.outside.references import outside_entry
+from framecost.models.outside.references import outside_entry as outside_entry
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 

@@ -1,10 +1,10 @@
 import os
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import settings
 
 from framecost.cli import main
 from framecost.models import registry
@@ -14,8 +14,25 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
-settings.load_profile("seeded")
+# `pytest --benchmark` needs only the `pytest` extra, which has neither hypothesis nor xdist.
+if find_spec("hypothesis"):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+    settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """Two test processes, unless -n says otherwise."""
+    if config.getoption("numprocesses", 0) is None and not hasattr(config, "workerinput") and not config.option.usepdb:
+        config.option.numprocesses, config.option.dist = 2, "worksteal"
+    return (yield)
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_other_test = collection_path.name.startswith("test_") and "benchmark" not in collection_path.name
+    return True if config.getoption("--benchmark") and is_other_test else None
 
 
 @pytest.fixture(autouse=True)

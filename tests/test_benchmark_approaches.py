@@ -4,16 +4,17 @@ from functools import cache
 
 import pytest
 
-from framecost.bench.counting.cases import count_fields, extra_fields
-from framecost.bench.planning.cases import Request, baseline_of, plan
+from framecost.bench.counting.cases import counts_of
+from framecost.bench.planning.cases import Request, baseline_of, cases_for
 from framecost.bench.probing.search import find_behaviour
+from framecost.bench.records.measurements import Extras, Outcome
 from framecost.bench.records.record import Run
-from framecost.bench.runs.recording import make_record
+from framecost.bench.runs.pipeline import blank_record
 from framecost.bench.workload.build import build
 from framecost.models.registry import entries, lookup
 
 APPROACHES = [name for name, entry in entries().items() if entry.origin == "ours" and not entry.publication]
-counts = cache(count_fields)
+counts = cache(counts_of)
 
 
 @pytest.mark.benchmark(max_time=0.5)
@@ -21,20 +22,19 @@ counts = cache(count_fields)
 @pytest.mark.parametrize("frames", [4, 8], ids="T{}".format)
 @pytest.mark.parametrize("model", APPROACHES)
 def test_approach(benchmark_module, benchmark, model, frames, patches):
-    (case,) = plan([lookup(model)], Request(frames=frames, patches=patches))
+    (case,) = cases_for([lookup(model)], Request(frames=frames, patches=patches))
     benchmark.group = f"T={frames}, N={patches}"
     call = build(case).plain
 
     logits = benchmark_module(call.module, *call.args)
 
     assert logits.shape == (1, case.classes) and logits.isfinite().all()
-    fields = counts(case)
+    record = blank_record(case, Run(**benchmark.extra_info["framecost"]["run"])).adding(counts(case))
     if baseline := baseline_of(case):
-        fields = fields | extra_fields(fields, baseline, counts(baseline))
+        record = record.adding(Extras.between(record, counts(baseline), baseline.model))
     # Probing takes longer than timing, so only the first table has its columns.
     if (frames, patches) == (8, 49):
-        fields = fields | find_behaviour(case)
+        record = record.adding(find_behaviour(case))
     if hasattr(call.module, "estimate_flow"):
-        fields = fields | {"notes": ["Its latency includes estimating the flow, and its macs do not."]}
-    record = make_record(case, fields, Run(**benchmark.extra_info["framecost"]["run"]))
+        record = record.adding(Outcome(notes=["Its latency includes estimating the flow, and its macs do not."]))
     benchmark.extra_info["framecost"] = record.model_dump(mode="json", exclude_none=True)

@@ -16,7 +16,7 @@ _LAST_WORDS = 300
 
 
 class Arrays:
-    """Jobs never write to results.jsonl: appends from several machines are not safe on a network file system."""
+    """Gathers what jobs save. They never write to results.jsonl: several machines cannot safely append to one file."""
 
     def __init__(self, results: Path, journal: Journal) -> None:
         self.home, self.journal = results.absolute() / "slurm", journal
@@ -65,8 +65,9 @@ class Arrays:
         for record in read_records(task, lambda message: None) if (task / RESULTS).exists() else ():
             if record.key not in saved:
                 # Every job counts its rounds from 1.
-                number = record.round and self._rounds.setdefault((task, record.round), self.journal.last_round + 1)
-                self.journal.add(record.model_copy(update={"round": number}))
+                if record.round and (task, record.round) not in self._rounds:
+                    self._rounds[task, record.round] = self.journal.last_round + 1
+                self.journal.add([record.but(round=record.round and self._rounds[task, record.round])])
                 saved.add(record.key)
 
 

@@ -11,14 +11,15 @@ from framecost.bench.cluster import slurm
 from framecost.bench.cluster.arrays import Arrays
 from framecost.bench.cluster.job import Task, run_task
 from framecost.bench.host.machine import describe_machine
+from framecost.bench.planning.cases import Plan
 from framecost.bench.planning.suite import Node, Suite, refuse_if_huge
 from framecost.bench.records.case import Case
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.record import Record, Run
-from framecost.bench.runs.resume import Place, Worklist
+from framecost.bench.runs.resume import NodeKind, Worklist
+from framecost.bench.runs.stages import sweep_study
 from framecost.errors import InputError
 
-Plan = tuple[list[list[Case]], dict[Case, Case | None]]
 _USUAL_JOB, _COUNTS_JOB = 8, 256
 # Slurm's default limit on an array is 1001.
 _MOST_TASKS = 500
@@ -26,13 +27,13 @@ _FIRST_POLL_S, _LAST_POLL_S, _FAILED_POLLS = 1.0, 30.0, 5
 
 
 def plan_on(node: Node, suite: Suite, plan: Callable[[Suite], Plan]) -> tuple[Suite, Plan]:
-    """The login node may have no GPU and has its own cores, so both come from the kind of node."""
+    """Plan the sweep for a kind of node, whose devices and cores are not the login node's."""
     here = suite.model_copy(update={"device": ["cpu"], "threads": node.threads})
-    groups, baselines = plan(here)
+    on_cpu = plan(here)
     devices = list(dict.fromkeys(node.device or ()))
-    return here, (
-        [[case.but(device=device) for case in group] for device in devices for group in groups],
-        {c.but(device=d): base and base.but(device=d) for d in devices for c, base in baselines.items()},
+    return here, Plan(
+        [[case.but(device=device) for case in group] for device in devices for group in on_cpu.groups],
+        {c.but(device=d): base and base.but(device=d) for d in devices for c, base in on_cpu.baselines.items()},
     )
 
 
@@ -47,46 +48,47 @@ def jobs_of(groups: Sequence[list[Case]], size: int) -> list[list[list[Case]]]:
     return jobs
 
 
-def _place(name: str, node: Node) -> Place:
+def _kind(name: str, node: Node) -> NodeKind:
     hardware = node.model_dump(include={"partition", "constraint", "gpus", "cpus", "exclusive"})
-    return Place(name, json.dumps([name, hardware, describe_machine("cpu").versions], sort_keys=True))
+    return NodeKind(name, json.dumps([name, hardware, describe_machine("cpu").versions], sort_keys=True))
 
 
 class ClusterSweep:
     def __init__(self, suite: Suite, plan: Callable[[Suite], Plan], run: Run) -> None:
         self.run, self.nodes = run, suite.kinds_of_node()
         self.plans = {name: plan_on(node, suite, plan) for name, node in self.nodes.items()}
-        self.total = sum(len(baselines) for _, (_, baselines) in self.plans.values())
+        self.total = sum(len(plan.cases) for _, plan in self.plans.values())
         refuse_if_huge(self.total, exact=True)
 
-    def start(self, folder: Path, journal: Journal, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
+    def start(self, journal: Journal, say: Callable[[str], None]) -> None:
         """Pick up the jobs that are still in the queue, and submit what neither they nor the results cover."""
-        self.journal, self.arrays = journal, Arrays(folder, journal)
+        if any(record.run.kind != self.run.kind for record in journal.records):
+            raise journal.refuse(overwritable=False)
+        folder = journal.folder or Path()
+        self.arrays = Arrays(folder, journal)
         journal.set_aside(lambda record: False)
         self.arrays.collect()
         self.arrays.stopped.clear()
         queued = {key for keys in self.arrays.running.values() for key in keys}
         self.work: dict[str, Worklist] = {}
-        for name, (suite, (groups, baselines)) in self.plans.items():
-            self.work[name] = work = Worklist(
-                baselines, journal.records, suite.manner(), _place(name, self.nodes[name])
-            )
-            done, waiting = len(baselines) - len(work.todo), {case for case in work.todo if work.keys[case] in queued}
+        for name, (suite, plan) in self.plans.items():
+            self.work[name] = work = sweep_study(plan, suite, self.run).worklist(journal, _kind(name, self.nodes[name]))
+            done, waiting = len(work.keys) - len(work.todo), {case for case in work.todo if work.keys[case] in queued}
             work.todo -= waiting
-            work.set_aside_outdated(journal, warn)
-            ids = self._submit(suite, groups, work, self.nodes[name])
+            work.clear_the_way()
+            ids = self._submit(suite, work, self.nodes[name])
             submitted = f"{len(work.todo):,} submitted" + (f" as job {ids[0].partition('_')[0]}" if ids else "")
             say(
-                f"{name}: {len(baselines):,} cases, {done:,} already in {folder}, {len(waiting):,} queued, {submitted}."
+                f"{name}: {len(work.keys):,} cases, {done:,} already in {folder}, {len(waiting):,} queued, {submitted}."
             )
 
-    def _submit(self, suite: Suite, groups: Sequence[list[Case]], work: Worklist, node: Node) -> list[str]:
-        jobs = jobs_of(work.remaining(groups), _COUNTS_JOB if suite.counts_only else _USUAL_JOB)
-        if not jobs or work.place is None:
+    def _submit(self, suite: Suite, work: Worklist, node: Node) -> list[str]:
+        jobs = jobs_of(work.remaining(), _COUNTS_JOB if suite.counts_only else _USUAL_JOB)
+        if not jobs or work.node is None:
             return []
         array = self.arrays.new([[work.keys[case] for group in job for case in group] for job in jobs])
         tasks = [
-            Task(job, work.with_baselines(chain(*job)), suite, self.run, work.place, array / str(index))
+            Task(Plan(job, work.plan.beside_baselines(chain(*job))), suite, self.run, work.node, array / str(index))
             for index, job in enumerate(jobs)
         ]
         try:
@@ -96,7 +98,7 @@ class ClusterSweep:
             raise
 
     def wait(self, progress: Callable[[float], None]) -> list[str]:
-        """Returns what is known of each job that ended early."""
+        """Wait for the jobs. Returns what is known of each job that ended early."""
         pause, failures = _FIRST_POLL_S, 0
         while True:
             try:
@@ -114,7 +116,7 @@ class ClusterSweep:
             pause = min(_LAST_POLL_S, 1.1 * pause)
 
     def records(self) -> list[Record]:
-        return [record for work in self.work.values() for record in work.saved(self.journal)]
+        return [record for work in self.work.values() for record in work.saved().values()]
 
     def job_names(self) -> list[str]:
         return sorted({task.parent.name for task in self.arrays.running})

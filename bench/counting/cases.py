@@ -1,17 +1,15 @@
 """Count a case."""
 
-from dataclasses import asdict
-from typing import Any
-
 from framecost.bench.counting.counter import Cost, count_running, count_shapes
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.host.user_errors import blaming
 from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Counts, FvcoreCount
+from framecost.bench.runtimes import runtime_named
 from framecost.bench.workload.build import Workload, build, build_shapes
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.registry import lookup
-from framecost.models.tuning.tune import to_channels_last
 
 
 def _shapes(call: Call) -> list[list[int]]:
@@ -22,12 +20,12 @@ def _count(case: Case) -> tuple[Cost, Workload]:
     users_code = lookup(case.model).origin == "user"
     train = case.mode == "train"
 
-    if train and case.optimize == "tuned":
-        raise UnsupportedError("The tuned path is for inference. Use another --optimize with --mode train.")
+    runtime = runtime_named(case.optimize)
+    if train and not runtime.trains:
+        raise UnsupportedError(f"The {case.optimize} path is for inference. Use another --optimize with --mode train.")
 
     def call_of(workload: Workload) -> Call:
-        if case.optimize == "channels-last":
-            to_channels_last(workload.module)
+        runtime.arrange(workload.module)
         return workload.call()
 
     try:
@@ -54,31 +52,25 @@ def count_case(case: Case) -> Cost:
     return _count(case)[0]
 
 
-def count_fields(case: Case) -> dict[str, Any]:
+def counts_of(case: Case, by: str | None = None) -> Counts:
+    """Count a case for its record. `by` adds the breakdown by "module" or by "operator"."""
     cost, workload = _count(case)
-    names = ("params", "macs", "attention_macs", "bytes_moved", "uncounted", "counted_by")
-    fields = {name: getattr(cost, name) for name in names}
-    fields["estimated_memory_mb"] = (workload.held_bytes() + cost._activation_bytes) / 1e6
-    if case.flow == "raft" and (estimate := workload.flow_call()):
-        fields["flow_macs"] = count_shapes(estimate, case.device).macs
-    if case.mode == "train":
-        fields["backward_macs"] = cost._backward_macs
-    if case.optimize in ("compile", "tuned"):
-        # These exist only once they have run, and shapes would give the plain model's bytes.
-        fields["bytes_moved"] = None
-    if workload.own_inputs:
-        fields["own_inputs"] = _shapes(workload.plain)
-    return fields
+    estimate_flow = workload.flow_call() if case.flow == "raft" else None
+    return Counts(
+        params=cost.params,
+        macs=cost.macs,
+        backward_macs=cost._backward_macs if case.mode == "train" else None,
+        attention_macs=cost.attention_macs,
+        flow_macs=count_shapes(estimate_flow, case.device).macs if estimate_flow else None,
+        bytes_moved=cost.bytes_moved if runtime_named(case.optimize).shows_bytes else None,
+        uncounted=list(cost.uncounted),
+        counted_by=cost.counted_by,
+        estimated_memory_mb=(workload.held_bytes() + cost._activation_bytes) / 1e6,
+        own_inputs=_shapes(workload.plain) if workload.own_inputs else None,
+        by_module=cost.by_module if by == "module" else None,
+        by_operator=cost.by_operator if by == "operator" else None,
+    )
 
 
-def breakdown(case: Case, by: str) -> dict[str, Any]:
-    return {f"by_{by}": getattr(count_case(case), f"by_{by}")}
-
-
-def fvcore_fields(case: Case) -> dict[str, Any]:
-    return asdict(count_with_fvcore(build(case.but(flow=None, video=None)).call()))
-
-
-def extra_fields(own: dict[str, Any], baseline: Case, theirs: dict[str, Any]) -> dict[str, Any]:
-    shared = [name for name in ("params", "macs", "bytes_moved") if None not in (own.get(name), theirs.get(name))]
-    return {"baseline": baseline.model} | {f"extra_{name}": own[name] - theirs[name] for name in shared}
+def trace_case(case: Case) -> FvcoreCount:
+    return count_with_fvcore(build(case.but(flow=None, video=None)).call())

@@ -3,13 +3,13 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from framecost.bench.records.measurements import FvcoreCount
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.restore import borrowed, uncompiled
 
@@ -20,14 +20,6 @@ with warnings.catch_warnings(action="ignore"):
     from fvcore.nn.jit_handles import get_shape
 
 Handle = Callable[[list[Any], list[Any]], Any]
-
-
-@dataclass(frozen=True)
-class FvcoreCount:
-    fvcore_macs: int
-    fvcore_total: int
-    stock_fvcore_macs: int
-    stock_fvcore_misses: list[str]
 
 
 def _product(left: int) -> Handle:

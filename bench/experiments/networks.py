@@ -1,7 +1,5 @@
 """The reversal task on a whole network: frozen, with random weights, under a fitted linear readout."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from framecost.bench.experiments.readout import readout_accuracy, reversal_gap
 from framecost.bench.experiments.squares import reversed_pairs
 from framecost.bench.probing.observer import rerandomised
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Score
+from framecost.bench.records.measurements import Score, Scored
 from framecost.bench.workload.build import Workload, build
 from framecost.bench.workload.call import tensors_in
 from framecost.errors import InputError, UnsupportedError
@@ -21,7 +19,7 @@ _CONTRAST = 3.0
 
 
 def _outputs(workload: Workload, clips: Tensor) -> Tensor:
-    """Clips and their reversals go through in batches of the same size, and so through the same kernels."""
+    """Run the clips. They and their reversals go in batches of the same size, and so through the same kernels."""
     rows = []
     for part in clips.split(1 if workload.own_inputs else _AT_ONCE):
         outputs = tensors_in(workload.feed(_CONTRAST * (part.expand(-1, 3, -1, -1, -1) - 0.5))())
@@ -34,7 +32,7 @@ def _outputs(workload: Workload, clips: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def score_network(case: Case, seed: int) -> dict[str, Any]:
+def score_network(case: Case, seed: int) -> Scored:
     workload = build(case.but(device="cpu"))
     if workload.own_inputs and not workload.own_inputs.clip_shape():
         raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be shown the task.")
@@ -52,4 +50,4 @@ def score_network(case: Case, seed: int) -> dict[str, Any]:
     if not (seen.isfinite().all() and unseen.isfinite().all()):
         raise UnsupportedError(f"With random weights, the outputs of {case.model} are not finite.")
     accuracy = readout_accuracy(seen, labels, unseen, labels)
-    return {"score": Score(name=case.model, accuracy=accuracy, reversal_gap=reversal_gap(unseen), seeds=[seed])}
+    return Scored(score=Score(name=case.model, accuracy=accuracy, reversal_gap=reversal_gap(unseen), seeds=[seed]))

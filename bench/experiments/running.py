@@ -8,14 +8,12 @@ import torch
 from framecost.bench.experiments import brief_event, position, reversal, squares
 from framecost.bench.experiments.networks import score_network
 from framecost.bench.host.machine import describe_machine
+from framecost.bench.planning.cases import Plan
 from framecost.bench.records.case import Case
-from framecost.bench.records.privacy import without_paths
 from framecost.bench.records.record import Record, Run
-from framecost.bench.runs.recording import make_record
-from framecost.bench.runs.table import StageProgress, measure_table
-from framecost.bench.timing.rounds import EFFORTS
-from framecost.bench.workers.pool import Pool
-from framecost.bench.workers.worker import CaseFailure, Limits
+from framecost.bench.runs.pipeline import Study
+from framecost.bench.runs.stages import Untimed, table_stages
+from framecost.bench.workers.worker import Limits
 from framecost.errors import InputError
 
 _ARTICLE = {
@@ -34,21 +32,15 @@ def article_records(name: str, seed: int, run: Run) -> list[Record]:
         scores = experiment(seed)
     finally:
         torch.set_num_threads(before)
-    about = {"frames": frames, "size": squares.SIZE, "machine": describe_machine("cpu")}
-    about["run"] = without_paths(run.model_dump())
-    return [Record.model_validate(about | {"model": score.name, "score": score}) for score in scores]
+    blank = Record(model=name, frames=frames, size=squares.SIZE, machine=describe_machine("cpu"), run=run)
+    return [blank.but(model=score.name, score=score).shareable() for score in scores]
 
 
-def network_records(
-    cases: Sequence[Case], seed: int, run: Run, limits: Limits, progress: StageProgress
-) -> list[Record]:
+def networks_study(cases: Sequence[Case], seed: int, run: Run, limits: Limits) -> Study:
+    """Time whole networks as a table does, and then show them the reversal task."""
     if any(case.frames < 2 for case in cases):
         raise InputError("A clip of one frame is its own reversal. Use --frames 2 or more.")
-    rows = measure_table(dict.fromkeys(cases), EFFORTS[run.effort], limits, progress, probe=False)
-    healthy = [case for case in cases if "status" not in rows[case]]
-    with Pool(limits, []) as pool:
-        for case, outcome in pool.map(
-            partial(score_network, seed=seed), healthy, partial(progress, "Showing the task")
-        ):
-            rows[case] |= outcome.fields() if isinstance(outcome, CaseFailure) else outcome
-    return [make_record(case, row, run) for case, row in rows.items()]
+    score = Untimed("score", "Showing the task", partial(score_network, seed=seed), refuses=lambda *_: False)
+    return Study(
+        Plan.alone(cases), [*table_stages(run.effort, claims=False), score], run, limits, [f"{run.effort} {seed}"]
+    )

@@ -8,23 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from framecost.bench.gate import growth, matching
-from framecost.bench.gate.outcome import exact_increases, fields_of
+from framecost.bench.gate.outcome import exact_increases, judged
 from framecost.bench.gate.pairs import Timed, time_until_decided
 from framecost.bench.gate.repository import Repository
-from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, Sources, require_complete
+from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFiles, require_complete
 from framecost.bench.gate.side import Side, on_both
-from framecost.bench.planning.suite import block_references
-from framecost.bench.records.gate import Grown
-from framecost.bench.records.privacy import without_paths
+from framecost.bench.planning.suite import block_names
+from framecost.bench.records.gate import Gate, Grown
 from framecost.bench.records.record import Record, Run
 from framecost.bench.workers.worker import CaseFailure
 from framecost.errors import InputError
 
 
 class Comparison:
-    """`scratch` is an empty folder. Call `stop` when done."""
+    """Both sides of a gate. `scratch` is an empty folder. Call `stop` when done."""
 
-    def __init__(self, repository: Repository, sources: Sources, scratch: Path) -> None:
+    def __init__(self, repository: Repository, sources: SettingsFiles, scratch: Path) -> None:
         self.sources, self.root = sources, repository.root
         self.settings, self.folder = sources.read()
         require_complete(self.settings)
@@ -64,14 +63,14 @@ class Comparison:
             path = Path(os.path.relpath(path, self.folder))
         return f"{path}{colon}{name}"
 
-    def _plan(self, side: Side) -> matching.Plan:
+    def _plan(self, side: Side) -> matching.SidePlan:
         settings: Settings = self.settings
         if side is self.base:
             with contextlib.suppress(InputError):  # the files that name the cases may be new
                 settings = self.sources.read(side.tree)[0]
         # One thread can be timed by its CPU time, which other work hardly disturbs.
         asked = self._portable(settings.cases_asked() | {"threads": settings.threads or [1]})
-        patterns = [*(asked["models"] or []), *block_references(asked["temporal"], asked["insert"])]
+        patterns = [*(asked["models"] or []), *block_names(asked["temporal"], asked["insert"])]
         return matching.plan_of(side, asked, patterns)
 
     def run(self, run: Run, progress: Callable[[str, float], None]) -> list[Record]:
@@ -86,16 +85,20 @@ class Comparison:
         records = []
         for match in matches:
             timed = timings.get(match.name)
-            fields = fields_of(match, timed, accepted=match.name in accepted, same_python=not self.settings.base_python)
             base_machine, machine = about[match.case.device]
-            fields["gate"] |= {
-                "revision": self.settings.base,
-                "commit": self.commit,
-                "base_versions": base_machine["versions"] if base_machine else {},
-                "grown": self._growth(match, timed),
-            }
-            known = dict(match.case) | fields | {"machine": machine or base_machine, "run": run.model_dump()}
-            records.append(Record.model_validate(without_paths(known)))
+            gate = Gate(
+                name=match.name,
+                verdict="inconclusive",
+                increases=[],
+                accepted=match.name in accepted,
+                revision=self.settings.base or "",
+                commit=self.commit,
+                base={},
+                base_versions=base_machine["versions"] if base_machine else {},
+                grown=self._growth(match, timed),
+            )
+            blank = Record(**dict(match.case), machine=machine or base_machine, run=run)
+            records.append(judged(blank, gate, match, timed, same_python=not self.settings.base_python))
         return records
 
     def _describe(self, devices: set[str]) -> dict[str, list[Any]]:

@@ -32,8 +32,7 @@ def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[Gr
 
 
 def timed_growth(sides: Sequence[Side], timed: Timed) -> list[Grown]:
-    # A compiled model's layers and operators are fused.
-    if timed.time is None or timed.case.optimize == "compile":
+    if timed.time is None:
         return []
     base_ms = float(np.median(np.concatenate(timed.samples_ms[0])))
     pair = Pair(sides, Timed(timed.case))

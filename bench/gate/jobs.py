@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from framecost.bench.counting.cases import count_case, count_fields
+from framecost.bench.counting.cases import count_case, counts_of
 from framecost.bench.gate.imports import OwnImports
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.host.own_time import OwnTime
@@ -50,7 +50,7 @@ def machine(device: str) -> dict[str, Any]:
 
 
 def count(fields: dict[str, Any]) -> dict[str, Any]:
-    return count_fields(Case(**fields))
+    return counts_of(Case(**fields)).model_dump()
 
 
 def count_layers(fields: dict[str, Any]) -> dict[str, dict[str, int]]:
@@ -65,25 +65,25 @@ def audit() -> dict[str, Any]:
 def enter(fields: dict[str, Any], compiler_cache: str, pair: int) -> str:
     """Build and warm up. Returns the clock that will time it."""
     case = Case(**fields)
-    contestant.enter(case, compiler_cache)
-    contestant.warm_up()
+    contestant.enter(case)
+    contestant.warm_up(compiler_cache)
     contestant.wait_for_threads_to_sleep()
     if case.threads > 1 or case.device != "cpu" or not OwnTime.available:
         return "wall"
     # The cores of a shared machine run at different speeds, so both workers of a pair use the same one.
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, {cores[pair % len(cores)]})
-    contestant.sampler().clock = OwnTime()
+    contestant.timeable().sampler.clock = OwnTime()
     return "cpu"
 
 
 def take_turn(threads: int) -> list[float]:
-    sampler = contestant.sampler()
+    sampler = contestant.timeable().sampler
     # The other worker has emptied the caches, which matters only to a short call.
     if sampler.typical_s < _TURN_S:
         sampler.samples_ms(0)
     samples = sampler.samples_ms(_TURN_S)
-    flow_ms = contestant.time_flow()
+    flow_ms = contestant.timeable().time_flow()
     if threads > 1:
         contestant.wait_for_threads_to_sleep()
     return [sample + (flow_ms or 0) for sample in samples]
@@ -94,8 +94,10 @@ def peak_memory_mb() -> float:
 
 
 def time_parts() -> dict[str, float]:
-    sampler = contestant.sampler()
-    layers = layer_times_ms(contestant.call().module, sampler.call, sampler.now)
+    if not contestant.timeable().shows_operators:
+        return {}
+    sampler = contestant.timeable().sampler
+    layers = layer_times_ms(contestant.timeable().call.module, sampler.call, sampler.now)
     operators = operator_times_ms(sampler.call, sampler.now)
     contestant.wait_for_threads_to_sleep()
     return {f"layer {name or '(top level)'}": ms for name, ms in layers.items()} | {

@@ -7,15 +7,16 @@ from typing import Any
 
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Counts
 from framecost.bench.workers.worker import CaseFailure
 from framecost.errors import InputError, suggest
 
-Counted = dict[str, Any] | CaseFailure
+Counted = Counts | CaseFailure
 _GONE = CaseFailure("unsupported", "The base has this case, and the working tree does not.")
 
 
 @dataclass
-class Plan:
+class SidePlan:
     cases: list[Case] = field(default_factory=list)
     # Patterns that gave no case. Their code raised if the status is "error".
     missing: dict[str, CaseFailure] = field(default_factory=dict)
@@ -24,7 +25,7 @@ class Plan:
 
 @dataclass
 class Match:
-    """`imports` is the audit of the working tree's side, with what the base shared."""
+    """One case with its counts on both sides. `imports` is the audit of what the sides loaded."""
 
     case: Case
     base: Counted
@@ -33,20 +34,20 @@ class Match:
     name: str = ""
 
 
-def plan_of(side: Side, asked: Mapping[str, Any], patterns: Sequence[str]) -> Plan:
+def plan_of(side: Side, asked: Mapping[str, Any], patterns: Sequence[str]) -> SidePlan:
     side.fresh()
     try:
         found = side.call("plan", dict(asked), list(patterns))
     except CaseFailure as failure:
-        return Plan(refusal=failure)
+        return SidePlan(refusal=failure)
     missing = {
         pattern: CaseFailure("error" if raised else "unsupported", cause.replace(f"{side.tree}/", ""))
         for pattern, (cause, raised) in found["missing"].items()
     }
-    return Plan([Case(**fields) for fields in found["cases"]], missing)
+    return SidePlan([Case(**fields) for fields in found["cases"]], missing)
 
 
-def require_usable(base: Plan, now: Plan) -> None:
+def require_usable(base: SidePlan, now: SidePlan) -> None:
     """A request that the base cannot take either is a mistake, and no regression."""
     if now.refusal and (not base.cases or now.refusal.bad_input):
         raise InputError(now.refusal.cause)
@@ -69,18 +70,18 @@ def _count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[Counted, d
             side.fresh(1, case.device)
         loaded = wanted
         try:
-            fields = side.call("count", case.model_dump())
+            counts = Counts(**side.call("count", case.model_dump()))
         except CaseFailure as failure:
             counted[case], loaded = (failure, {}), None
             continue
         try:
-            counted[case] = fields, side.call("audit")
+            counted[case] = counts, side.call("audit")
         except CaseFailure as failure:
             raise InputError(failure.cause) from None
     return counted
 
 
-def match(sides: Sequence[Side], base: Plan, now: Plan) -> list[Match]:
+def match(sides: Sequence[Side], base: SidePlan, now: SidePlan) -> list[Match]:
     """A case that only the working tree asks for is still compared, if the base can build it."""
     cases = list(dict.fromkeys([*now.cases, *base.cases]))
     wanted = dict(zip(sides, (cases, now.cases), strict=True))

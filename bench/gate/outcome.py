@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from statistics import median
-from typing import Any
 
 from framecost.bench.gate.matching import Match
 from framecost.bench.gate.pairs import Timed
-from framecost.bench.records.gate import overall
-from framecost.bench.records.record import EXACT_METRICS, Record
-from framecost.bench.records.statistics import latency, sample_fields
+from framecost.bench.records.gate import Gate, overall
+from framecost.bench.records.measurements import EXACT_METRICS, Extras, Outcome, Timing
+from framecost.bench.records.record import Record
+from framecost.bench.records.statistics import latency, timing_of
 from framecost.bench.workers.worker import CaseFailure
 
 _NO_OWN_CODE = "It imports no file of this repository, so both sides ran the same code."
@@ -18,7 +18,8 @@ def exact_increases(match: Match) -> list[str]:
     base, now = match.base, match.now
     if isinstance(base, CaseFailure) or isinstance(now, CaseFailure):
         return []
-    return [name for name in EXACT_METRICS if None not in (base[name], now[name]) and now[name] > base[name]]
+    extras = Extras.between(now, base, "")
+    return [name for name in EXACT_METRICS if (getattr(extras, f"extra_{name}") or 0) > 0]
 
 
 def _absence(match: Match) -> str | None:
@@ -39,36 +40,38 @@ def _verdict(increases: Sequence[str], timed: Timed | None) -> str:
     return "faster" if time == "down" else time
 
 
-def _timing(timed: Timed, side: int) -> dict[str, Any]:
-    groups = timed.samples_ms[side]
-    latency_ms, interval_ms = latency(groups)
-    return {"latency_ms": latency_ms, "interval_ms": interval_ms, "peak_memory_mb": median(timed.memory_mb[side])}
-
-
-def fields_of(match: Match, timed: Timed | None, *, accepted: bool, same_python: bool) -> dict[str, Any]:
-    """A record's fields: the working tree's figures, with the comparison under `gate`."""
-    fields = match.now.fields() if isinstance(match.now, CaseFailure) else dict(match.now)
-    base = {} if isinstance(match.base, CaseFailure) else {name: match.base[name] for name in EXACT_METRICS}
+def _notes(match: Match, same_python: bool) -> list[str]:
     notes = []
     if isinstance(match.base, CaseFailure):
-        cause = "The cause is the same." if match.base.cause == fields.get("error") else f"There: {match.base.cause}"
+        same = isinstance(match.now, CaseFailure) and match.now.cause == match.base.cause
+        cause = "The cause is the same." if same else f"There: {match.base.cause}"
         notes.append(f"It was not compared, as the base could not run it. {cause}")
-    increases, gate = exact_increases(match), dict[str, Any]()
-    if timed and timed.time and timed.memory and not timed.failures:
-        fields |= _timing(timed, 1) | {"backend": {"clock": timed.clock}}
-        fields |= sample_fields(timed.samples_ms[1])
-        base |= {name: value for name, value in _timing(timed, 0).items() if name != "interval_ms"}
-        gate = {"time": timed.time, "memory": timed.memory}
-        increases += [name for name, finding in gate.items() if finding.verdict == "up"]
     if match.imports.get("own") == 0 and same_python:
         notes.append(_NO_OWN_CODE)
     if shared := match.imports.get("shared"):
         notes.append(f"Both sides used the working tree's {', '.join(shared[:5])}, which git ignores or links to.")
-    verdict = _absence(match) or _verdict(increases, timed)
-    gate |= {"name": match.name, "verdict": verdict, "increases": increases, "base": base}
+    return notes
+
+
+def judged(record: Record, gate: Gate, match: Match, timed: Timed | None, *, same_python: bool) -> Record:
+    """Fill in a case's record: the working tree's figures, and under `gate` the comparison.
+
+    `gate` comes with what is known of the base, and with `accepted` as the user asked.
+    """
+    now = match.now.outcome() if isinstance(match.now, CaseFailure) else match.now
+    record, gate = record.adding(now, Outcome(notes=_notes(match, same_python))), gate.model_copy()
+    gate.base = {} if isinstance(match.base, CaseFailure) else match.base.model_dump(include=set(EXACT_METRICS))
+    gate.increases = exact_increases(match)
+    if timed and timed.time and timed.memory and not timed.failures:
+        setting = Timing(peak_memory_mb=median(timed.memory_mb[1]), backend={"clock": timed.clock})
+        record = record.adding(timing_of(timed.samples_ms[1]), setting)
+        gate.base |= {"latency_ms": latency(timed.samples_ms[0])[0], "peak_memory_mb": median(timed.memory_mb[0])}
+        gate.time, gate.memory = timed.time, timed.memory
+        gate.increases += [name for name in ("time", "memory") if getattr(gate, name).verdict == "up"]
+    verdict = _absence(match) or _verdict(gate.increases, timed)
     # No one intends a crash.
-    gate["accepted"] = accepted and verdict in ("slower", "larger", "vanished", "inconclusive")
-    return fields | {"gate": gate, "notes": notes}
+    accepted = gate.accepted and verdict in ("slower", "larger", "vanished", "inconclusive")
+    return record.but(gate=gate.but(verdict=verdict, accepted=accepted)).shareable()
 
 
 def exit_status(records: Sequence[Record], *, fail_if_inconclusive: bool) -> int:

@@ -25,7 +25,7 @@ _MEMORY_FLOOR_MB = 20.0
 
 @dataclass
 class Timed:
-    """Lists of two are the base's, then the working tree's."""
+    """What the pairs have measured of one case. Lists of two are the base's, then the working tree's."""
 
     case: Case
     time_logs: list[list[float]] = field(default_factory=list)
@@ -104,7 +104,10 @@ def time_until_decided(
     restart: Callable[[], None],
     progress: Callable[[float], None],
 ) -> None:
-    """`thresholds` are for time and memory. The first look gets its fewest pairs even past `seconds`."""
+    """Add pairs until each case is decided by the `thresholds` for time and memory, or `seconds` have passed.
+
+    The first look gets its fewest pairs even past that.
+    """
     start, batch = time.monotonic(), 0
 
     def spent() -> float:

@@ -16,7 +16,7 @@ from framecost.bench.planning.suite import (
     from_options,
     overlaid,
     read_toml,
-    snake_keys,
+    settings_in,
     validated,
 )
 from framecost.errors import InputError
@@ -51,7 +51,7 @@ class Settings(Suite):
     accept: Axis[str] | None = None
 
     def cases_asked(self) -> dict[str, Any]:
-        return self.model_dump(include=set(Suite.model_fields))
+        return self.model_dump(include=set(Suite.model_fields)) | {"set": self.set}
 
 
 def _gate_table(file: Path) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def _gate_table(file: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Sources:
+class SettingsFiles:
     """Where settings come from. The base has files of its own, which show the cases that have gone since."""
 
     given: Mapping[str, Any]
@@ -86,7 +86,7 @@ class Sources:
         project, file = Settings(), self.project_file()
         if file and within(file).is_file():
             table = _gate_table(within(file))
-            project = validated(Settings, snake_keys(table, file), f"{file.name}, [tool.framecost.gate]: {{}}")
+            project = validated(Settings, settings_in(table, file), f"{file.name}, [tool.framecost.gate]: {{}}")
         home = file.parent if file else self.folder
         names_its_own = bool(options.models or options.temporal or options.suite)
         if names_its_own:

@@ -19,6 +19,7 @@ from framecost.bench.workers.worker import CaseFailure, Limits
 from framecost.errors import InputError
 
 Result = TypeVar("Result")
+_EXIT_S = 2
 _START = "import sys; from framecost.bench.gate.agent import main; main(int(sys.argv[1]))"
 
 
@@ -44,7 +45,7 @@ class Side:
         self._agent: subprocess.Popen[bytes] | None = None
 
     def start(self, limits: Limits, zoos: Sequence[str], hash_seed: int) -> None:
-        """A new server: workers inherit its address layout, which can favour one side."""
+        """Start a new server: workers inherit its address layout, which can favour one side."""
         self.stop()
         inherited = [
             str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
@@ -92,6 +93,9 @@ class Side:
 
     def stop(self) -> None:
         if self._agent:
+            self._agent.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._agent.wait(_EXIT_S)
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._agent.pid, signal.SIGKILL)
             self._agent.wait()
@@ -99,7 +103,7 @@ class Side:
 
 
 def on_both(sides: Sequence[Side], step: Callable[[Side], Result]) -> list[Result]:
-    """At the same time, so only for steps that time nothing."""
+    """Run a step on both sides at once, so only one that times nothing."""
     threads = ThreadPoolExecutor(len(sides))
     try:
         return list(threads.map(step, sides))

@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from inspect import Parameter
 from typing import Any
 
 from framecost.bench.host.machine import default_threads, resolve_device
+from framecost.bench.planning.option_values import value_for
 from framecost.bench.planning.suite import Suite, refuse_if_huge
 from framecost.bench.records.case import PATCH_SIDE, Case
 from framecost.errors import InputError, suggest
@@ -38,7 +39,7 @@ class Request:
     flow: str | None = None
 
     def suiting(self, entry: Entry) -> "Request":
-        """Without what this entry has no use for."""
+        """The request without what this entry has no use for."""
         return replace(
             self,
             options={key: value for key, value in self.options.items() if key in entry.options},
@@ -46,6 +47,29 @@ class Request:
             classes=self.classes if "classes" in entry.parameters else None,
             layout=self.layout if entry.origin == "user" else None,
         )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The cases to measure, in groups that should be timed together, and the baseline of each.
+
+    A baseline that is in no group is measured only to be compared with, and gets no record.
+    """
+
+    groups: list[list[Case]]
+    baselines: dict[Case, Case | None]
+
+    @staticmethod
+    def alone(cases: Sequence[Case]) -> "Plan":
+        return Plan([list(cases)], dict.fromkeys(cases))
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for group in self.groups for case in group]
+
+    def beside_baselines(self, cases: Iterable[Case]) -> dict[Case, Case | None]:
+        """Each case after its baseline, and each once."""
+        return {each: self.baselines[each] for case in cases for each in (self.baselines[case], case) if each}
 
 
 def size_for(patches: int) -> int:
@@ -70,14 +94,15 @@ def with_axes(case: Case, axes: Mapping[str, Any]) -> Case:
 
 
 def with_options(case: Case, options: Mapping[str, Any]) -> Case:
-    """Options at their default are left out, so that equal cases compare equal."""
+    """The case with other options. Those at their default are left out, so that equal cases compare equal."""
     entry = lookup(case.model)
-    checked = case.options | entry.check_options(options)
+    given = {k: value_for(entry.parameters[k], v) if k in entry.options else v for k, v in options.items()}
+    checked = case.options | entry.check_options(given)
     return case.but(options={key: value for key, value in checked.items() if value != entry.options[key]})
 
 
 def _classes(entry: Entry, asked: int | None) -> int | None:
-    """None for a model that is not told: its number of classes is unknown."""
+    """The number of classes, or None for a model that is not told it."""
     return (asked or entry.classes) if "classes" in entry.parameters else None
 
 
@@ -112,7 +137,7 @@ def with_baselines(cases: Sequence[Case], chosen: str | None) -> dict[Case, Case
     return baselines | {base: base for base in baselines.values() if base and base not in baselines}
 
 
-def plan(entries: Sequence[Entry], request: Request) -> list[Case]:
+def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
     """A case for each entry. An option or a backbone goes to the entries that it suits."""
     if request.size and request.patches:
         raise InputError("--size and --patches both set the frame's side. Give one of them.")
@@ -188,7 +213,7 @@ def first_request(suite: Suite) -> Request:
 def named_variants(suite: Suite) -> list[dict[str, str]]:
     """The later values that are text, and so may lead a factory to another file."""
     axes = suite.set | {"backbone": suite.backbone or []}
-    return [{key: value} for key, values in axes.items() for value in values[1:] if isinstance(value, str)]
+    return [{key: value} for key, values in axes.items() for value in values[1:] if type(value) is str]
 
 
 def _own_axes(entry: Entry, suite: Suite) -> dict[str, list[Any]]:
@@ -215,16 +240,14 @@ def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
             require_known(backbone)
     models = dict.fromkeys(
         vary(case, own)
-        for entry, case in zip(entries, plan(entries, first_request(suite)), strict=True)
+        for entry, case in zip(entries, cases_for(entries, first_request(suite)), strict=True)
         for own in _combinations(_own_axes(entry, suite))
     )
     return [[with_axes(case, shared) for case in models] for shared in _combinations(suite.shared_axes())]
 
 
-def with_sweep_baselines(
-    groups: list[list[Case]], chosen: str | None
-) -> tuple[list[list[Case]], dict[Case, Case | None]]:
-    """A chosen baseline joins each group. A model's own is used only if the sweep holds it anyway."""
+def sweep_plan(groups: list[list[Case]], chosen: str | None) -> Plan:
+    """Give a sweep its baselines. A chosen one joins each group. A model's own is used only if the sweep holds it."""
     baselines: dict[Case, Case | None] = {}
     complete = []
     for group in groups:
@@ -234,4 +257,4 @@ def with_sweep_baselines(
             pairs = {case: pairs[case] if pairs[case] in members else None for case in group}
         complete.append([case for case in pairs if case not in baselines])
         baselines.update(pairs)
-    return complete, baselines
+    return Plan(complete, baselines)

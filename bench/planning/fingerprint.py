@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import os
 import sys
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -13,54 +15,108 @@ from socket import gethostname
 from typing import Any
 
 from framecost.bench.host.machine import describe_machine
-from framecost.bench.host.user_files import is_users
+from framecost.bench.host.user_files import is_installed, is_users
 from framecost.bench.records.case import Case
+from framecost.bench.records.privacy import short_value
+from framecost.models.entry import Entry
 from framecost.models.registry import lookup
 
 _LARGEST_HASHED_BYTES = 10_000_000
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/", "/usr/lib/")
+
+# For each outside model, the files that its entry's digest covers.
+_built_from: dict[str, set[Path]] = {}
 
 
 def _digest(parts: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"".join(sorted(hashlib.sha256(part).digest() for part in parts))).hexdigest()[:16]
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:16]
 
 
-def digest_of_files(paths: Iterable[Path]) -> str:
-    """By content, so that a moved checkout is the same code. Checkpoints go by size and time."""
+def digest_of_files(paths: Iterable[Path], largest_read: int = _LARGEST_HASHED_BYTES) -> str:
+    """A digest of names and contents, which a moved checkout keeps. Large files go by their size and time."""
 
     def content(path: Path) -> bytes:
         stat = path.stat()
-        return f"{stat.st_size} {stat.st_mtime}".encode() if stat.st_size > _LARGEST_HASHED_BYTES else path.read_bytes()
+        return f"{stat.st_size} {stat.st_mtime}".encode() if stat.st_size > largest_read else path.read_bytes()
 
-    return _digest(content(path) for path in set(paths) if path.is_file())
+    # The order tells a/net.py from b/net.py.
+    files = sorted((path for path in set(paths) if path.is_file()), key=lambda path: (is_installed(path), path))
+    return _digest(part for path in files for part in (os.fsencode(path.name), content(path)))
+
+
+def _start_watching() -> Callable[[], set[Path]]:
+    """Returns a function that lists the modules imported and the user's files read since. It cannot be stopped."""
+    known, opened = set(sys.modules), set()
+
+    def note(event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(args[0], str | os.PathLike) and "r" in (args[1] or ""):
+            opened.add(args[0])
+
+    def used() -> set[Path]:
+        read = (Path(name).absolute() for name in list(opened) if not str(name).startswith(_SYSTEM_FOLDERS))
+        return {path for path in read if is_users(path) and path.suffix != ".pyc"} | _files_of(set(sys.modules) - known)
+
+    sys.addaudithook(note)
+    return used
+
+
+# One watch for the life of a worker, since a module is imported only by the first job that needs it.
+worker_files = cache(_start_watching)
 
 
 @contextmanager
 def files_used() -> Iterator[set[Path]]:
-    """Collects the modules that get imported and the user's files that get read. For a short-lived worker."""
-    used: set[Path] = set()
-    known, opened = set(sys.modules), set()
-
-    def note(event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(args[0], str) and "r" in (args[1] or ""):
-            opened.add(args[0])
-
-    sys.addaudithook(note)
+    """Collect the modules that get imported and the user's files that get read. For a short-lived worker."""
+    files, used = set[Path](), _start_watching()
     try:
-        yield used
+        yield files
     finally:
-        read = (Path(name).absolute() for name in list(opened) if not name.startswith(("/proc/", "/sys/", "/dev/")))
-        used.update(path for path in read if is_users(path) and path.suffix != ".pyc")
-        used.update(_files_of(set(sys.modules) - known))
+        files |= used()
 
 
-def _files_of(modules: Iterable[str]) -> list[Path]:
+def _files_of(modules: Iterable[str]) -> set[Path]:
     files = (getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in modules)
-    return [Path(file) for file in files if isinstance(file, str)]
+    return {Path(file) for file in files if isinstance(file, str)}
+
+
+def with_code(entry: Entry, files: set[Path]) -> Entry:
+    """The outside entry with a digest of the files that importing and building it used."""
+    _built_from[entry.name] = files
+    return replace(entry, code=digest_of_files(files))
+
+
+class Sources:
+    """The user's files that only running a model draws in, such as an import inside `forward`.
+
+    A key cannot cover them, as they are not known beforehand. So a record names them, relative to the first folder
+    here that holds them, with their digests. One that lies elsewhere cannot be found again, and counts as changed.
+    """
+
+    def __init__(self, models: Iterable[str]) -> None:
+        code = (file for model in set(models) for file in _built_from.get(model, ()) if file.suffix == ".py")
+        searched = [*(file.parent for file in code), *(Path(entry).absolute() for entry in sys.path)]
+        folders = [Path.cwd(), *sorted(filter(is_users, set(searched))), Path.home()]
+        self._folders = [folder for folder in folders if folder not in Path.home().parents]
+        self._digest_of = cache(lambda file: digest_of_files([file]))
+
+    def _find(self, name: str) -> Path | None:
+        return next((folder / name for folder in self._folders if (folder / name).is_file()), None)
+
+    def describe(self, model: str, files: set[Path]) -> dict[str, str]:
+        def name(file: Path) -> str:
+            names = (str(file.relative_to(folder)) for folder in self._folders if file.is_relative_to(folder))
+            return next((each for each in names if self._find(each) == file), short_value(str(file)))
+
+        late = sorted(file for file in files - _built_from.get(model, set()) if file.is_file())
+        return {name(file): self._digest_of(file) for file in late}
+
+    def unchanged(self, sources: Mapping[str, str]) -> bool:
+        return all((file := self._find(name)) and self._digest_of(file) == digest for name, digest in sources.items())
 
 
 @cache
 def _own_code() -> str:
-    """Reports and the command line cannot change a measurement."""
+    """A digest of the harness and our models. Reports and the command line cannot change a measurement."""
     folders = (Path(import_module(f"framecost.{name}").__path__[0]) for name in ("bench", "models"))
     return digest_of_files(path for folder in folders for path in folder.rglob("*.py"))
 
@@ -79,19 +135,18 @@ def code_of(case: Case) -> str:
 
 @cache
 def _this_machine() -> str:
-    """Two machines can share a description. This goes into the key's hash, and is never stored."""
+    """What tells this machine from one with the same description. It goes into a hash, and is never stored."""
     identifier = Path("/etc/machine-id")
     return gethostname() + (identifier.read_text() if identifier.exists() else str(uuid.getnode()))
 
 
-@cache
-def _video_digest(video: str) -> str:
-    return digest_of_files(Path(video).iterdir() if Path(video).is_dir() else [Path(video)])
+def video_digest(video: str) -> str:
+    """By sizes and times alone, since a folder of videos would take long to read."""
+    return digest_of_files(Path(video).iterdir() if Path(video).is_dir() else [Path(video)], largest_read=0)
 
 
-def key_of(case: Case, baseline: Case | None, manner: str, place: str | None = None) -> str:
-    """`manner` is the effort, or that only counts were asked for. `place` stands in for this machine."""
+def key_of(case: Case, baseline: Case | None, manner: Any, node: str | None = None) -> str:
+    """A digest of all that decides a case's record. `manner` is how it is measured; `node` stands for the machine."""
     parts = [(each.model_dump(), code_of(each)) for each in (case, baseline) if each]
-    parts += [({}, _video_digest(case.video))] if case.video else []
-    described = [parts, manner, place or [describe_machine(case.device).model_dump(), _this_machine()]]
+    described = [parts, manner, node or [describe_machine(case.device).model_dump(), _this_machine()]]
     return _digest([json.dumps(described, sort_keys=True, default=str).encode()])

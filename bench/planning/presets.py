@@ -1,13 +1,34 @@
-"""The cases of the movement study."""
+"""The models and inputs of the tables that have a name."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from framecost.bench.planning.cases import with_options
 from framecost.bench.records.case import Case
-from framecost.models.registry import lookup
+from framecost.bench.runtimes import runtime_named
+from framecost.errors import InputError
+from framecost.models.article import ARTICLE_ROWS
+from framecost.models.backbones.catalog import family
+from framecost.models.registry import lookup, select
 
+PAPER_SIZE = 224
+BACKBONES = {"paper": ["resnet50", "vit-b16"], "movement": ["resnet50"]}
+_MOVEMENT_MODELS = ["shift", "attention-divided", "conv3d", "fusion-early"]
 _SHIFTS: dict[str, tuple[object, ...]] = {"shift": ("copy", "inplace", "fused"), "fraction": (0.125, 0.25, 0.5, 1.0)}
+
+
+def preset_models(preset: str, backbones: Sequence[str], warn: Callable[[str], None]) -> list[str]:
+    if preset == "movement":
+        return _MOVEMENT_MODELS
+    found = [entry for entry in select([*ARTICLE_ROWS, "*"]) if bool(entry.publication) == (preset == "published")]
+    for backbone in backbones:
+        unfit = [
+            e for e in found if family(e.backbone) == family(backbone) != "other" and not e.takes_backbone(backbone)
+        ]
+        if unfit:
+            warn(f"Left out, as they cannot take {backbone}: {', '.join(entry.name for entry in unfit)}.")
+            found = [entry for entry in found if entry not in unfit]
+    return [entry.name for entry in found]
 
 
 def _variants(case: Case, fixed: Collection[str]) -> list[Case]:
@@ -20,5 +41,9 @@ def shift_study(cases: Sequence[Case], fixed: Collection[str]) -> tuple[list[Cas
 
     Also returns the fused variants that were added, which not every backbone supports.
     """
+    if not runtime_named(cases[0].optimize).shows_bytes:
+        raise InputError(
+            f"The {cases[0].optimize} path replaces the shifts that this preset compares. Leave out --optimize."
+        )
     variants = [variant for case in cases for variant in _variants(case, fixed)]
     return variants, [case for case in variants if case.options.get("shift") == "fused" and "shift" not in fixed]

@@ -4,19 +4,20 @@ import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from framecost.bench.host.user_errors import blaming
-from framecost.bench.planning.cases import Request, plan, vary
-from framecost.bench.planning.fingerprint import digest_of_files, files_used
+from framecost.bench.planning.cases import Request, cases_for, vary
+from framecost.bench.planning.fingerprint import files_used, with_code
+from framecost.bench.planning.option_values import text_annotation
 from framecost.bench.records.case import Case
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.bench.workload.build import create
 from framecost.errors import InputError
 from framecost.models.backbones.catalog import ResNetName
 from framecost.models.entry import Entry
-from framecost.models.outside.references import outside_entry
-from framecost.models.registry import is_outside, lookup, remember, select
+from framecost.models.registry import is_outside, lookup, outside_entry, remember, select
 
 # Importing a zoo can take longer than a --timeout that suits the cases.
 _IMPORT_TIMEOUT_S = 60
@@ -33,25 +34,29 @@ class _Deferred:
         return outside_entry(self.model).build(**settings)
 
 
+class _Shown(str):
+    """Stands for a default that is no plain value."""
+
+
 def _portable(parameter: inspect.Parameter) -> inspect.Parameter:
-    """Without objects whose unpickling would import the user's code."""
+    """The parameter without any object whose unpickling would import the user's code."""
     plain = parameter.default is parameter.empty or type(parameter.default) in (bool, int, float, str, type(None))
     return parameter.replace(
-        default=parameter.default if plain else repr(parameter.default).partition(" at 0x")[0],
+        default=parameter.default if plain else _Shown(repr(parameter.default).partition(" at 0x")[0]),
         annotation=parameter.annotation
         if parameter.annotation in (bool, int, float, str, ResNetName)
-        else parameter.empty,
+        else text_annotation(parameter) or parameter.empty,
     )
 
 
-def _load(model: str) -> Entry:
+def _load(model: str) -> tuple[Entry, set[Path]]:
     with files_used() as files, blaming(f"{model} could not be imported"):
         entry = lookup(model)
     signature = inspect.Signature([_portable(parameter) for parameter in entry.parameters.values()])
-    return replace(entry, builder=_Deferred(model, signature), code=digest_of_files(files))
+    return replace(entry, builder=_Deferred(model, signature)), files
 
 
-def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], str]:
+def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], set[Path]]:
     """The shape of the factory's own inputs, if it brings any, and the files that building draws in."""
     found: dict[str, Any] = {}
     # A factory that fails here fails again when it is counted, where that is reported.
@@ -65,7 +70,7 @@ def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict
         for variant in variants:
             with contextlib.suppress(Exception, SystemExit):
                 create(vary(case, variant))
-    return found, digest_of_files(files)
+    return found, files
 
 
 def resolve(
@@ -75,12 +80,12 @@ def resolve(
     for model in filter(is_outside, patterns):
         with Worker(1, Limits(max(limits.timeout_s, _IMPORT_TIMEOUT_S))) as worker:
             try:
-                entry = worker.call(_load, model)
+                entry, files = worker.call(_load, model)
             except CaseFailure as failure:
                 raise InputError(failure.cause if failure.bad_input else f"{model}: {failure.cause}") from None
             worker.timeout_s = limits.timeout_s
             with contextlib.suppress(CaseFailure):
-                _remember(entry, request, lambda case: worker.call(_build_once, case, variants))
+                _remember(entry, files, request, lambda case: worker.call(_build_once, case, variants))
     return select(patterns)
 
 
@@ -94,16 +99,18 @@ def resolve_baseline(name: str | None, request: Request, limits: Limits) -> str 
 
 
 def resolve_here(pattern: str, request: Request, variants: Sequence[Mapping[str, Any]]) -> list[Entry]:
-    """For a caller that is a worker itself."""
+    """As `resolve`, for a caller that is a worker itself."""
     if is_outside(pattern):
-        _remember(_load(pattern), request, lambda case: _build_once(case, variants))
+        _remember(*_load(pattern), request, lambda case: _build_once(case, variants))
     return select([pattern])
 
 
-def _remember(entry: Entry, request: Request, build_once: Callable[[Case], tuple[dict[str, Any], str]]) -> None:
-    remember(entry)
+def _remember(
+    entry: Entry, files: set[Path], request: Request, build_once: Callable[[Case], tuple[dict[str, Any], set[Path]]]
+) -> None:
+    remember(with_code(entry, files))
     if entry.origin == "user":
-        (case,) = plan([entry], request.suiting(entry))
-        shape, code = build_once(case)
+        (case,) = cases_for([entry], request.suiting(entry))
+        shape, more_files = build_once(case)
         fixed: dict[str, Any] = {k: v for k, v in shape.items() if k not in entry.parameters}
-        remember(replace(entry, code=f"{entry.code} {code}", **fixed))
+        remember(with_code(replace(entry, **fixed), files | more_files))

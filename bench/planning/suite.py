@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from framecost.bench.planning.option_values import spelled
+from framecost.bench.runtimes import runtime_choices, runtime_names
 from framecost.bench.workers.worker import Limits
 from framecost.errors import InputError, suggest
 from framecost.limits import (
@@ -26,7 +28,7 @@ _MEGABYTES = {"": 1, "mb": 1, "m": 1, "gb": 1000, "g": 1000, "mib": 1.048576, "g
 
 
 def _as_list(value: Any) -> Any:
-    values = [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+    values = [part.strip() for part in value.split(",") if part.strip()] if type(value) is str else value
     return values if isinstance(values, list) else [values]
 
 
@@ -56,6 +58,12 @@ def _time_limit(value: Any) -> str:
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
         raise ValueError("Write minutes, as in 90, or hours:minutes:seconds, as in 1:30:00")
     return text
+
+
+def _runtime(name: Any) -> Any:
+    if name not in runtime_names():
+        raise ValueError(f"Choose from {runtime_choices()}")
+    return name
 
 
 Word = Annotated[str, Field(pattern=r"^\S+$")]
@@ -88,7 +96,10 @@ class Node(BaseModel):
 
 
 class Suite(Node):
-    """An axis that is None leaves each model its default. Its own settings for a node are every kind's defaults."""
+    """The values asked for on each axis. None leaves each model its default.
+
+    Its own settings for a node are the defaults of every kind of node.
+    """
 
     models: Axis[str] | None = None
     frames: Axis[Annotated[Count, Field(le=MOST_FRAMES)]] | None = None
@@ -98,7 +109,7 @@ class Suite(Node):
     classes: Axis[Annotated[Count, Field(le=MOST_CLASSES)]] | None = None
     backbone: Axis[str] | None = None
     dtype: Axis[Literal["float32", "bfloat16", "float16"]] | None = None
-    optimize: Axis[Literal["none", "channels-last", "tuned", "compile"]] | None = None
+    optimize: Axis[Annotated[str, BeforeValidator(_runtime)]] | None = None
     mode: Axis[Literal["inference", "train", "stream"]] | None = None
     fps: Axis[Annotated[Amount, Field(ge=1, le=1000)]] | None = None
     set: dict[str, Axis[Any]] = {}
@@ -118,8 +129,9 @@ class Suite(Node):
     executor: Literal["local", "slurm"] = "local"
     nodes: dict[str, Node] = {}
 
-    def manner(self) -> str:
-        return "counts" if self.counts_only else self.effort
+    def model_names(self) -> list[str]:
+        """The MODELs, and then the --temporal blocks."""
+        return [*(self.models or []), *block_names(self.temporal, self.insert)]
 
     def limits(self) -> Limits:
         return Limits(self.timeout or Limits.timeout_s, self.max_memory)
@@ -160,8 +172,8 @@ def refuse_if_huge(cases: int, *, exact: bool) -> None:
         )
 
 
-def block_references(temporal: list[str] | None, insert: str | None) -> list[str]:
-    """--temporal blocks as MODEL references."""
+def block_names(temporal: list[str] | None, insert: str | None) -> list[str]:
+    """The MODEL that each --temporal block stands for."""
     if insert and not temporal:
         raise InputError("--insert says where a block goes. Add --temporal FILE.py:BLOCK.")
     for block in temporal or []:
@@ -179,7 +191,7 @@ def make_suite(path: Path | None, given: Mapping[str, Any]) -> Suite:
 
 
 def from_file(path: Path, shown_as: Path) -> Suite:
-    return validated(Suite, snake_keys(read_toml(path), shown_as), f"{shown_as}: {{}}")
+    return validated(Suite, settings_in(read_toml(path), shown_as), f"{shown_as}: {{}}")
 
 
 def from_options(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
@@ -187,18 +199,36 @@ def from_options(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
 
 
 def overlaid(under: Kind, over: Suite) -> Kind:
-    """What `over` was given takes the place of what `under` has."""
+    """Merge two suites. What `over` was given takes the place of what `under` has."""
     changes = {name: getattr(over, name) for name in over.model_fields_set}
     if over.size or over.patches:
         changes |= {"size": over.size, "patches": over.patches}
     return under.model_copy(update=changes | {"set": under.set | over.set})
 
 
+class _TomlFloat(float):
+    """Remembers how it was written."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _spelled_axis(values: Any) -> Any:
+    """Keep the spelling of an option's values, in case it takes text."""
+
+    def keep(value: Any) -> Any:
+        if isinstance(value, _TomlFloat):
+            return spelled(value.text, float(value))
+        return spelled(str(value).lower(), value) if isinstance(value, int) else value
+
+    return list(map(keep, values)) if isinstance(values, list) else keep(values)
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _LARGEST_FILE_BYTES:
             raise InputError(f"{path} is over 1 MB, which is too large for a suite file. Name a TOML file.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=_TomlFloat)
     except OSError as error:
         raise InputError(f"Cannot read the suite {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -207,10 +237,12 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f'{path} is not valid TOML: {error}. Lines read like: models = ["shift", "lstm"]') from None
 
 
-def snake_keys(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
+def settings_in(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
     keys = {key.replace("-", "_"): value for key, value in table.items()}
     if len(keys) < len(table):
         raise InputError(f"{path} gives a key twice, once with - and once with _. Keep one.")
+    if isinstance(keys.get("set"), dict):
+        keys["set"] = {name: _spelled_axis(values) for name, values in keys["set"].items()}
     return keys
 
 

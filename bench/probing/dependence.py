@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from framecost.bench.records.record import WHOLE_CLIP
+from framecost.bench.records.measurements import WHOLE_CLIP
 
 
 class Dependence:

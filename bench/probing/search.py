@@ -12,6 +12,7 @@ from framecost.bench.probing.dependence import Dependence
 from framecost.bench.probing.observer import rerandomised
 from framecost.bench.probing.probe import Prober
 from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Probed
 from framecost.bench.workload.build import Workload, build, build_blank, build_shapes
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.layouts import FOLDED
@@ -117,18 +118,20 @@ class CaseProbe:
     def field(self) -> int | str:
         return self._fitting(self._prober(self.case.frames, self.layer).dependence(every_frame=False))[-1].field()
 
-    def fields(self) -> dict[str, Any]:
+    def behaviour(self) -> Probed:
+        order = self.order()
         found = self._fitting(self._on_own_clip)
         # A longer clip can show a look ahead that the short one hid.
         causal = self.causal() and found[-1].causal(self.axis, batch=1)
-        return {
-            "receptive_field": found[-1].field(),
-            "causal": causal,
-            "output_receptive_field": found[0].field(),
-            "probe_layer": self.layer,
-            "probe_frames": found[-1].frames,
-            "probe_size": self.case.size,
-        }
+        return Probed(
+            order=order,
+            receptive_field=found[-1].field(),
+            causal=causal,
+            output_receptive_field=found[0].field(),
+            probe_layer=self.layer,
+            probe_frames=found[-1].frames,
+            probe_size=self.case.size,
+        )
 
 
 @contextmanager
@@ -137,16 +140,16 @@ def probing(case: Case, layer: str | None = None) -> Iterator[CaseProbe]:
         yield CaseProbe(case, layer, stack)
 
 
-def find_behaviour(case: Case, layer: str | None = None, shrink: bool = True) -> dict[str, Any]:
+def find_behaviour(case: Case, layer: str | None = None, shrink: bool = True) -> Probed:
     with probing(probe_case(case, shrink=shrink), layer) as probe:
-        return {"order": probe.order(), **probe.fields()}
+        return probe.behaviour()
 
 
-def order_fields(case: Case) -> dict[str, Any]:
-    """A stream of the user's is probed through its steps, as it may have no whole-clip form."""
+def probe_order(case: Case) -> Probed:
+    """Find the order alone. A stream of the user's is probed through its steps, as it may have no whole-clip form."""
     if lookup(case.model).origin != "user" or case.mode != "stream":
         with probing(probe_case(case)) as probe:
-            return {"order": probe.order()}
+            return Probed(order=probe.order())
     live = build(case.but(batch=1, device="cpu", dtype="float32")).module
 
     def replay(clip: torch.Tensor) -> Any:
@@ -157,4 +160,4 @@ def order_fields(case: Case) -> dict[str, Any]:
 
     with rerandomised(live):
         clip = torch.empty(case.but(batch=1).clip_shape())
-        return {"order": Prober(live, replay, clip, 2, None).order()}
+        return Probed(order=Prober(live, replay, clip, 2, None).order())

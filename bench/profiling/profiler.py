@@ -8,10 +8,12 @@ from typing import Any, Literal
 from framecost.bench.profiling import timeline
 from framecost.bench.profiling.traffic import Site, Traffic, kind_of, traffic_of
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Ceilings, Part, Profile
-from framecost.bench.records.statistics import latency, sample_fields
-from framecost.bench.timing import ceilings, contestant
+from framecost.bench.records.measurements import Ceilings, Part, Profile, Profiled
+from framecost.bench.records.statistics import timing_of
+from framecost.bench.timing import ceilings
+from framecost.bench.timing.contestant import TURN_S
 from framecost.bench.timing.conversions import conversions_ms
+from framecost.bench.timing.ready import Timeable
 from framecost.bench.timing.rounds import Effort
 
 _MOST_PASSES = 200
@@ -64,11 +66,12 @@ def _parts(traffic: Traffic, times: Mapping[Site, float], limits: Ceilings, dtyp
     return parts
 
 
-def profile_fields(case: Case, effort: Effort, trace: Path | None) -> dict[str, Any]:
-    contestant.enter(case, "")
-    contestant.warm_up(graphs=False)
-    call, sampler, cuda = contestant.call(), contestant.sampler(), case.device == "cuda"
-    facts = contestant.facts()
+def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
+    timeable = Timeable.built(case)
+    timeable.prepare(observed=True)
+    timeable.drop_plain_model()
+    timeable.warm_up()
+    call, sampler, cuda, setup = timeable.call, timeable.sampler, case.device == "cuda", timeable.setup()
     # Not the sampler's own call, which for live video also prepares the frame.
     sampler.call = call
     traffic = traffic_of(call)
@@ -80,35 +83,38 @@ def profile_fields(case: Case, effort: Effort, trace: Path | None) -> dict[str, 
     ):
         # Reading the last profile has emptied the caches.
         sampler.samples_ms(0)
-        plain.append(sampler.samples_ms(contestant.TURN_S))
+        plain.append(sampler.samples_ms(TURN_S))
         recording = timeline.record(call, sampler.synchronise, cuda=cuda)
         converting.append({} if cuda else conversions_ms(call.module, call))
         rates.append(ceilings.product_gmacs_per_s(case.dtype, case.device))
         profiled.append(timeline.times_ms(recording, traffic.sites, cuda=cuda))
     if trace:
         timeline.write_trace(recording, trace)
-    latency_ms, interval_ms = latency(plain)
+    timing = timing_of(plain)
+    latency_ms = timing.latency_ms or 0
     times = _typical(profiled)
     _discount_the_profiler(times, latency_ms)
     _split_conversions(times, _typical(converting))
     limits = _ceilings(case, max(rates))
     parts = _parts(traffic, times, limits, case.dtype)
-    return facts | {
-        "latency_ms": latency_ms,
-        "interval_ms": interval_ms,
-        **sample_fields([[sample for samples in plain for sample in samples]]),
-        "flow_ms": contestant.time_flow(),
-        "movement_ms": sum(part.ms for part in parts if part.kind == "movement" and part.calls),
-        "conversion_ms": sum(part.ms for part in parts if part.kind == "movement" and not part.calls),
-        "ceiling_gmacs_per_s": limits.gmacs_per_s[case.dtype],
-        "profile": Profile(
+    return Profiled(
+        **dict(setup),
+        latency_ms=latency_ms,
+        interval_ms=timing.interval_ms,
+        samples_ms=timing.samples_ms,
+        samples_per_process=[len(timing.samples_ms)],
+        flow_ms=timeable.time_flow(),
+        movement_ms=sum(part.ms for part in parts if part.kind == "movement" and part.calls),
+        conversion_ms=sum(part.ms for part in parts if part.kind == "movement" and not part.calls),
+        ceiling_gmacs_per_s=limits.gmacs_per_s[case.dtype],
+        profile=Profile(
             parts=parts,
             remainder_ms=round(latency_ms - sum(part.ms for part in parts), 9) + 0.0,
             lower_bound_ms=sum(part.bound_ms for part in parts),
             ceilings=limits,
             transfers=ceilings.transfers(case.clip_shape(), case.device),
         ),
-    }
+    )
 
 
 def _ceilings(case: Case, own_rate: float) -> Ceilings:

@@ -6,36 +6,37 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from framecost.bench.records.record import FORMAT, Record
+from framecost.bench.records.measurements import Timing
+from framecost.bench.records.record import FORMAT, Record, stored_record
 from framecost.errors import InputError
 
 
-def records_of(benchmarks: Sequence[dict[str, Any]]) -> list[Record]:
+def records_of(benchmarks: Sequence[dict[str, Any]], warn: Callable[[str], None]) -> list[Record]:
     records = []
     for benchmark in benchmarks:
         stats = benchmark["stats"]
-        timing = {
-            "latency_ms": 1000 * stats["median"],
-            "quartiles_ms": (1000 * stats["q1"], 1000 * stats["q3"]),
-            "samples_ms": [float(f"{1000 * seconds:.6g}") for seconds in stats.get("data", [])],
-            "samples_per_process": [stats["rounds"]],
-        }
-        records.append(Record.model_validate(benchmark["extra_info"]["framecost"] | timing))
+        timing = Timing(
+            latency_ms=1000 * stats["median"],
+            quartiles_ms=(1000 * stats["q1"], 1000 * stats["q3"]),
+            samples_ms=[float(f"{1000 * seconds:.6g}") for seconds in stats.get("data", [])],
+            samples_per_process=[stats["rounds"]],
+        )
+        records.append(stored_record(benchmark["extra_info"]["framecost"], benchmark["name"], warn).adding(timing))
     # Tests in two files may share a name.
     uses = Counter(record.case() for record in records)
     return [
-        record.model_copy(update={"model": benchmark["fullname"]}) if uses[record.case()] > 1 else record
+        record.but(model=benchmark["fullname"]) if uses[record.case()] > 1 else record
         for record, benchmark in zip(records, benchmarks, strict=True)
     ]
 
 
 def read_benchmark_json(path: Path, warn: Callable[[str], None]) -> list[Record]:
-    """A file from --benchmark-json or --benchmark-save."""
+    """The records in a file from --benchmark-json or --benchmark-save."""
     try:
         benchmarks = json.loads(path.read_bytes())["benchmarks"]
         ours = [benchmark for benchmark in benchmarks if "framecost" in benchmark["extra_info"]]
         newer = any(benchmark["extra_info"]["framecost"]["format"] > FORMAT for benchmark in ours)
-        records = [] if newer else records_of(ours)
+        records = [] if newer else records_of(ours, warn)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name a file that --benchmark-json wrote.") from None
     except (ValueError, TypeError, KeyError):

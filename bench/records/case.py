@@ -1,13 +1,25 @@
 """A case: one model at one value of every axis."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
 PATCH_SIDE = 16
 
 
-class Case(BaseModel):
+class Strict(BaseModel):
+    """A value in which a misspelt field is an error."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with these fields changed."""
+        if unknown := changes.keys() - type(self).model_fields.keys():
+            raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}")
+        return self.model_copy(update=changes)
+
+
+class Case(Strict):
     model_config = ConfigDict(frozen=True)
 
     model: str
@@ -29,9 +41,6 @@ class Case(BaseModel):
 
     def __hash__(self) -> int:
         return hash(tuple(str(sorted(v.items())) if isinstance(v, dict) else v for v in vars(self).values()))
-
-    def but(self, **changes: Any) -> "Case":
-        return self.model_copy(update=changes)
 
     def clip_shape(self) -> tuple[int, ...]:
         return (self.batch, 3, self.frames, self.size, self.size)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import BaseModel
+from framecost.bench.records.case import Strict
 
 
-class Finding(BaseModel):
+class Finding(Strict):
     """The working tree's time or memory over the base's. `log_ratios` holds one for each pair, batch by batch."""
 
     verdict: Literal["up", "down", "unchanged", "inconclusive"]
@@ -16,14 +16,14 @@ class Finding(BaseModel):
     log_ratios: list[list[float]]
 
 
-class Grown(BaseModel):
+class Grown(Strict):
     part: str
     quantity: str
     base: float
     now: float
 
 
-class Gate(BaseModel):
+class Gate(Strict):
     name: str
     verdict: Literal[
         "slower", "larger", "faster", "unchanged", "inconclusive", "new", "vanished", "broke", "unsupported"

@@ -1,30 +1,48 @@
-"""A sweep's results folder: locked, appended to record by record, and resumable."""
+"""A results folder while a command writes to it: locked, appended to record by record, and resumable."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from framecost.bench.records.record import Record
-from framecost.bench.records.store import RESULTS, read_lines, replace_file
+from framecost.bench.records.store import (
+    REPORT,
+    RESULTS,
+    UNFINISHED,
+    line_of,
+    read_drafts,
+    read_lines,
+    replace_file,
+    require_writable,
+)
 from framecost.errors import InputError
 
 REPLACED = "replaced.jsonl"
 _LOCK = ".lock"
 
 
+class FolderInUse(InputError):
+    pass
+
+
+class NotSaved(InputError):
+    """Records could not be written. The journal still has them in memory."""
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock however the process ends."""
+    """Keep every other command out of a folder. The system releases the lock however the process ends."""
+    require_writable(folder)
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / _LOCK)
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        raise InputError(f"Another framecost is writing to {folder}. Wait for it, or choose another --out.") from None
+        raise FolderInUse(f"Another framecost is writing to {folder}. Wait for it, or choose another --out.") from None
     try:
         yield
     finally:
@@ -38,7 +56,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _append(path: Path, data: bytes) -> None:
-    """All of it reaches the disk, or none."""
+    """Append so that all of the data reaches the disk, or none."""
     with path.open("ab", buffering=0) as file:
         size = file.tell()
         try:
@@ -51,39 +69,113 @@ def _append(path: Path, data: bytes) -> None:
 
 
 class Journal:
-    """Use it while the folder is locked."""
+    """The finished records of a locked folder, and the drafts of its unfinished ones. Nothing is ever deleted:
+    what must go is moved to replaced.jsonl. Without a folder, it keeps records in memory alone."""
 
-    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
-        self.path = folder / RESULTS
-        self._lines = read_lines(self.path, warn) if self.path.exists() else []
+    def __init__(self, folder: Path | None, warn: Callable[[str], None]) -> None:
+        self.folder, self.warn = folder, warn
+        self._lines = read_lines(folder / RESULTS, warn) if folder and (folder / RESULTS).exists() else []
         self.records = [record for _, record in self._lines if record]
-        self.last_round = max((record.round or 0 for record in self.records), default=0)
-        if any(record.run.kind != "sweep" for record in self.records):
-            raise InputError(f"{folder} holds another command's results. Choose another --out.")
+        self.drafts = read_drafts(folder) if folder else {}
+        # Whether the results are newer than the folder's report.
+        self.changed = bool(self.drafts)
+        self._keeps_drafts = True
+
+    @property
+    def last_round(self) -> int:
+        return max((record.round or 0 for record in (*self.records, *self.drafts.values())), default=0)
+
+    def holds_unreadable_results(self) -> bool:
+        """Whether the folder has a report or a results file, but no record to say whose they are."""
+        return not self.records and bool(self._lines or (self.folder and (self.folder / REPORT).exists()))
+
+    def refuse(self, *, overwritable: bool) -> InputError:
+        fix = "Choose another --out, or add --overwrite" if overwritable else "Choose another --out"
+        return InputError(f"{self.folder} already holds other results. {fix}.")
+
+    def require_only(self, kind: str) -> None:
+        """Refuse a folder with any other kind of results, for a command that replaces its own kind unasked."""
+        if self.holds_unreadable_results() or any(record.run.kind != kind for record in self.records):
+            raise self.refuse(overwritable=False)
 
     def set_aside(self, outdated: Callable[[Record], bool]) -> int:
         """Move outdated records and damaged lines to replaced.jsonl, and say how many records went."""
         stay = [record is not None and not outdated(record) for _, record in self._lines]
-        kept = b"".join(line + b"\n" for (line, _), stays in zip(self._lines, stay, strict=True) if stays)
         moved = b"".join(line + b"\n" for (line, _), stays in zip(self._lines, stay, strict=True) if not stays)
-        if moved:
-            _append(self.path.with_name(REPLACED), moved)
-        # This also restores a last newline that an editor dropped.
-        if self._lines and kept != self.path.read_bytes():
-            replace_file(self.path, kept)
-        self._lines = [entry for entry, stays in zip(self._lines, stay, strict=True) if stays]
-        before, self.records = len(self.records), [record for _, record in self._lines if record]
+        if moved and self.folder:
+            _append(self.folder / REPLACED, moved)
+            self.changed = True
+        before = len(self.records)
+        self._rewrite([entry for entry, stays in zip(self._lines, stay, strict=True) if stays])
         return before - len(self.records)
 
-    def add(self, record: Record) -> None:
-        line = record.model_dump_json().encode()
+    def put_in_order(self, keys: Sequence[str]) -> None:
+        positions: dict[str | None, int] = {key: position for position, key in enumerate(keys)}
+        self._rewrite(sorted(self._lines, key=lambda entry: positions.get(entry[1].key, -1) if entry[1] else -1))
+
+    def _rewrite(self, lines: list[tuple[bytes, Record | None]]) -> None:
+        # This also restores a last newline that an editor dropped.
+        data = b"".join(line + b"\n" for line, _ in lines)
+        if self.folder and self._lines and data != (self.folder / RESULTS).read_bytes():
+            replace_file(self.folder / RESULTS, data)
+        self._lines, self.records = lines, [record for _, record in lines if record]
+
+    def add(self, records: Sequence[Record]) -> None:
+        lines, safe = list(map(line_of, records)), len(self.records)
+        self.records += records
+        self._lines += zip(map(bytes.rstrip, lines), records, strict=True)
+        if not (self.folder and records):
+            return
+        self.changed = True
         try:
-            _append(self.path, line + b"\n")
+            _append(self.folder / RESULTS, b"".join(lines))
         except OSError as error:
-            raise InputError(
-                f"Cannot write to {self.path}: {error.strerror}. Its {len(self.records)} records are safe. "
+            raise NotSaved(
+                f"Cannot write to {self.folder / RESULTS}: {error.strerror}. Its {safe} records are safe. "
                 "Free some space, and the same command carries on."
             ) from None
-        self.records.append(record)
-        self._lines.append((line, record))
-        self.last_round = max(self.last_round, record.round or 0)
+
+    def replace_all(self, records: Sequence[Record]) -> None:
+        """For a command whose records all come at once."""
+        self.set_aside(lambda record: True)
+        self.keep_drafts([])
+        self.add(records)
+
+    def add_drafts(self, drafts: Sequence[Record]) -> None:
+        self.drafts |= {draft.key: draft for draft in drafts}
+        try:
+            if self.folder and drafts and self._keeps_drafts:
+                _append(self.folder / UNFINISHED, b"".join(map(line_of, drafts)))
+        except OSError as error:  # the measurement is still worth finishing, and printing
+            self._keeps_drafts = False
+            self.warn(f"Unfinished cases cannot be kept in {self.folder}: {error.strerror}.")
+
+    def keep_drafts(self, keys: Iterable[str]) -> None:
+        """Keep these drafts, and set aside any other that holds a measurement of an unfinished case."""
+        kept = {key: self.drafts.pop(key) for key in keys if key in self.drafts}
+        finished = {record.key for record in self.records}
+        moved = [draft for key, draft in self.drafts.items() if draft.finished_stages and key not in finished]
+        if self.folder and moved:
+            _append(self.folder / REPLACED, b"".join(map(line_of, moved)))
+        if self.folder and kept:
+            replace_file(self.folder / UNFINISHED, b"".join(map(line_of, kept.values())))
+        elif self.folder:
+            (self.folder / UNFINISHED).unlink(missing_ok=True)
+        self.drafts = dict(kept.items())
+
+    @contextmanager
+    def undone_if_refused(self) -> Iterator[None]:
+        """Put the folder back as it was, if the request turns out to be wrong before any case has succeeded."""
+        files = [self.folder / name for name in (REPLACED, UNFINISHED, RESULTS)] if self.folder else []
+        before = {file: file.read_bytes() if file.exists() else None for file in files}
+        earlier = list(self.records)
+        try:
+            yield
+        except NotSaved:
+            raise
+        except InputError:
+            known = set(map(id, earlier))
+            if all(id(record) in known or record.status != "ok" for record in self.records):
+                for file, data in reversed(before.items()):
+                    file.unlink(missing_ok=True) if data is None else replace_file(file, data)
+            raise

@@ -1,11 +1,159 @@
-"""What each stage measures. A record is a case with all of these."""
+"""What each stage measures, as typed values. A record is a case with all of them, and None is "not measured"."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from framecost.bench.records.case import Strict
+
+WHOLE_CLIP = "whole clip"
+APPROXIMATE_WITHIN = 0.05
+EXACT_METRICS = ("params", "macs", "bytes_moved")
+
+Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
+Interval = tuple[float, float]
+Value = bool | int | float | str | None
 
 
-class Part(BaseModel):
+class Measurement(Strict):
+    """What a stage adds to a record. Only the fields that were given are added."""
+
+
+class Outcome(Measurement):
+    status: Status = "ok"
+    error: str | None = None
+    notes: list[str] = []
+
+
+class Counts(Measurement):
+    params: int | None = None
+    macs: int | None = None
+    backward_macs: int | None = None
+    attention_macs: int | None = None
+    flow_macs: int | None = None
+    bytes_moved: int | None = None
+    uncounted: list[str] = []
+    counted_by: str | None = None
+    estimated_memory_mb: float | None = None
+    own_inputs: list[list[int]] | None = None
+    by_module: dict[str, dict[str, int]] | None = None
+    by_operator: dict[str, dict[str, int]] | None = None
+
+
+class Extras(Measurement):
+    """A case's counts less its baseline's."""
+
+    baseline: str | None = None
+    extra_params: int | None = None
+    extra_macs: int | None = None
+    extra_bytes_moved: int | None = None
+
+    @staticmethod
+    def between(own: Counts, theirs: Counts, baseline: str) -> "Extras":
+        pairs = {name: (getattr(own, name), getattr(theirs, name)) for name in EXACT_METRICS}
+        extra = {f"extra_{name}": a - b for name, (a, b) in pairs.items() if None not in (a, b)}
+        return Extras(baseline=baseline, **extra)
+
+
+class FvcoreCount(Measurement):
+    fvcore_macs: int | None = None
+    fvcore_total: int | None = None
+    stock_fvcore_macs: int | None = None
+    stock_fvcore_misses: list[str] = []
+
+
+class Setup(Measurement):
+    """How a workload was run. None of this needs a clock."""
+
+    backend: dict[str, Any] = {}
+    optimizations: list[str] = []
+    stream_method: str | None = None
+    state_bytes: int | None = None
+    look_ahead_frames: float | None = None
+
+
+class Timing(Setup):
+    """The `reference_` fields are about the round's control case."""
+
+    latency_ms: float | None = None
+    interval_ms: Interval | None = None
+    quartiles_ms: Interval | None = None
+    p90_ms: float | None = None
+    samples_ms: list[float] = []
+    samples_per_process: list[int] = []
+    round: int | None = None
+    latency_ratio: float | None = None
+    ratio_interval: Interval | None = None
+    reference_ms: float | None = None
+    reference_ratio: float | None = None
+    reference_interval: Interval | None = None
+    compile_s: float | None = None
+    noisy: bool | None = None
+    busy: bool | None = None
+    flow_ms: float | None = None
+    movement_ms: float | None = None
+    extra_movement_ms: float | None = None
+    conversion_ms: float | None = None
+    ceiling_gmacs_per_s: float | None = None
+    peak_memory_mb: float | None = None
+    page_faults: float | None = None
+    p99_ms: float | None = None
+    sustainable_fps: float | None = None
+    frames_arrived: int | None = None
+    frames_missed: int | None = None
+
+
+class VideoCost(Setup, Outcome):
+    frame_count: int | None = None
+    width: int | None = None
+    height: int | None = None
+    duration_s: float | None = None
+    codec: str | None = None
+    decoded_by: str | None = None
+    indices: list[list[int]] = []
+    stages_ms: dict[str, float] = {}
+    passes_ms: list[float] = []
+    contact_sheet: str | None = None
+
+
+class Probed(Measurement):
+    order: str | None = None
+    causal: bool | None = None
+    receptive_field: int | str | None = None
+    output_receptive_field: int | str | None = None
+    probe_layer: str | None = None
+    probe_frames: int | None = None
+    probe_size: int | None = None
+
+
+class Supplied(Measurement):
+    """What the user said about a case."""
+
+    views: tuple[int, int] | None = None
+    accuracy: float | None = None
+    sampler: str | None = None
+    stride: int | None = None
+
+
+class ClaimPoint(Strict):
+    at: dict[str, Any]
+    measured: Value
+    expected: Value
+    holds: bool
+    deviation: float | None = None
+
+
+class ClaimCheck(Strict):
+    says: str
+    relation: str = "="
+    verdict: Literal["exact", "approximate", "differs", "unchecked"]
+    reason: str = ""
+    points: list[ClaimPoint]
+
+
+class Claimed(Probed):
+    claims: list[ClaimCheck] = []
+
+
+class Part(Strict):
     """One operator's calls in one layer. Time that is found inside or between operators has no calls and no bytes."""
 
     layer: str
@@ -19,21 +167,21 @@ class Part(BaseModel):
     bound_ms: float = 0
 
 
-class Ceilings(BaseModel):
+class Ceilings(Strict):
     gmacs_per_s: dict[str, float]
     cached_gb_per_s: float
     memory_gb_per_s: float
     cache_bytes: int
 
 
-class Transfer(BaseModel):
+class Transfer(Strict):
     dtype: str
     pinned: bool
     bytes: int
     ms: float
 
 
-class Profile(BaseModel):
+class Profile(Strict):
     parts: list[Part]
     remainder_ms: float
     lower_bound_ms: float
@@ -41,7 +189,11 @@ class Profile(BaseModel):
     transfers: list[Transfer]
 
 
-class Score(BaseModel):
+class Profiled(Timing):
+    profile: Profile | None = None
+
+
+class Score(Strict):
     """An experiment's result. What is `printed` is the article's."""
 
     name: str
@@ -54,3 +206,14 @@ class Score(BaseModel):
     loss: float | None = None
     printed_loss: float | None = None
     losses: list[float] = []
+
+
+class Scored(Measurement):
+    score: Score | None = None
+
+
+class Estimate(Strict):
+    """What a dry run expects of a case. It is never stored."""
+
+    estimated_latency_ms: float | None = None
+    estimated_case_s: float = 0

@@ -1,22 +1,72 @@
-"""Keep absolute paths out of records, which people commit and share."""
+"""Keep absolute paths out of records, which people commit and share: folders are often named after them."""
 
 import re
 import zlib
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-_ABSOLUTE = re.compile(r"""(?<![\w.~/)\]])(/(?:[^\s/'"`,:]+/)+)([^\s/'"`,:]+)""")
+# The fields that hold what the user typed, where a path runs to the end of the value whatever it contains.
+_TYPED = ("model", "baseline", "backbone", "video", "options", "default_options")
+_HOLDS_HOMES = re.compile(r"homes?\d*|u|users?|people|scratch|work", re.IGNORECASE)
+
+_START = r"(?<![\w.~/)\]])(?:~[A-Za-z][\w.-]*)?/(?![/\s])"
+_WORD = r"""[^\s/'"`,:]+(?:'\w[^\s/'"`,:]*)?"""
+# A folder's name may have several words, but it does not go on after a file's suffix.
+_FOLDER = rf"(?:(?![^\s/]*\.\w+\.? ){_WORD} ){{0,3}}{_WORD}/"
+_IN_TEXT = re.compile(rf"""(?<=['"]){_START}[^'"\n]+(?=['"](?!\w))|{_START}(?:{_FOLDER})+(?:{_WORD})?""")
+_IN_VALUE = re.compile(rf"""{_START}.*?(?=["']?,\s*["']?[/~]|["']\]$|$)""", re.DOTALL)
 
 
-def without_paths(value: Any) -> Any:
-    """Paths become relative to the working folder or to home, or else a short hash takes the place of their folders."""
+def _hashed(found: re.Match[str]) -> str:
+    """A short hash takes the place of the folders. The last name stays, unless it may be someone's home."""
+    path = PurePosixPath(found[0])
+    if path.parent == PurePosixPath("/"):
+        return found[0]
+    holds_homes = _HOLDS_HOMES.fullmatch(path.parent.name) or len(path.parts) <= 3
+    is_file = re.search(r"\.(py|pth?|bin|ckpt|safetensors|onnx|json|ya?ml|toml|txt|mp4|m[ko]v|webm|avi)\b", path.name)
+    if path.name == Path.home().name or (holds_homes and not is_file):
+        return f"{zlib.crc32(str(path).encode()) % 0x10000:04x}..."
+    return f"{zlib.crc32(f'{path.parent}/'.encode()) % 0x10000:04x}.../{path.name}"
+
+
+def _shortened(text: str, paths: re.Pattern[str]) -> str:
+    # A file's name need not be UTF-8, and JSON must be.
+    text = text.encode(errors="replace").decode()
+    if "/" not in text:
+        return text
+    text = re.sub(r"(?<=://)[^/\s@]+@|(?<=\bfile:)//[\w.-]*(?=/)", "", text)
+    for folder, inside, itself in ((Path.cwd(), "", "."), (Path.home(), "~/", "~")):
+        # From /home, a relative path would start with a name.
+        if folder != folder.parent and folder != Path.home().parent:
+            start = rf"(?<![\w.~/]){re.escape(str(folder))}"
+            text = re.sub(rf"""{start}/?(?=$|[,:'"])""", itself, text)
+            text = re.sub(f"{start}/", inside, text)
+    return paths.sub(_hashed, text)
+
+
+def short_value(value: str) -> str:
+    """One value or word of a command, with its paths relative to the working folder or to home, or else hashed."""
+    return _shortened(value, _IN_VALUE)
+
+
+def _map_texts(convert: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: without_paths(item) for key, item in value.items()}
+        return {key: _map_texts(convert, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [without_paths(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    for folder, short in ((Path.cwd(), ""), (Path.home(), "~/")):
-        if folder != folder.parent:
-            value = re.sub(rf"(?<![\w.~/]){re.escape(str(folder))}/", short, value)
-    return _ABSOLUTE.sub(lambda path: f"{zlib.crc32(path[1].encode()) % 0x10000:04x}.../{path[2]}", value)
+        return [_map_texts(convert, item) for item in value]
+    return convert(value) if isinstance(value, str) else value
+
+
+def without_paths(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A record's fields with every path shortened, in messages as well."""
+    typed: dict[str, str] = {}
+    _map_texts(lambda value: typed.setdefault(value, short_value(value)), [fields.get(name) for name in _TYPED])
+    paths = sorted((value for value, short in typed.items() if value != short), key=len, reverse=True)
+
+    def shorten(text: str) -> str:
+        for path in paths:
+            text = re.sub(rf"(?<![\w.~/]){re.escape(path)}(?![\w-])", lambda found: typed[found[0]], text)
+        return _shortened(text, _IN_TEXT)
+
+    return {name: _map_texts(shorten, value) for name, value in fields.items()}

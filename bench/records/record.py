@@ -1,24 +1,32 @@
 """The results format: one record for each case. docs/results-format.md describes the fields."""
 
-from typing import Any, Literal
+from collections.abc import Callable
+from functools import reduce
+from operator import getitem
+from typing import Any
 
-from pydantic import BaseModel, Field, computed_field
+from pydantic import Field, ValidationError, computed_field
 
-from framecost.bench.records.case import Case, patches_in
+from framecost.bench.records.case import Case, Strict, patches_in
 from framecost.bench.records.gate import Gate
-from framecost.bench.records.measurements import Profile, Score
+from framecost.bench.records.measurements import (
+    Claimed,
+    Counts,
+    Extras,
+    FvcoreCount,
+    Measurement,
+    Outcome,
+    Profiled,
+    Scored,
+    Supplied,
+    VideoCost,
+)
+from framecost.bench.records.privacy import without_paths
 
 FORMAT = 1
-WHOLE_CLIP = "whole clip"
-APPROXIMATE_WITHIN = 0.05
-EXACT_METRICS = ("params", "macs", "bytes_moved")
-
-Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
-Interval = tuple[float, float]
-Value = bool | int | float | str | None
 
 
-class Machine(BaseModel):
+class Machine(Strict):
     cpu: str
     cores: int
     memory_gb: float
@@ -27,7 +35,7 @@ class Machine(BaseModel):
     versions: dict[str, str]
 
 
-class Run(BaseModel):
+class Run(Strict):
     kind: str
     command: str
     date: str
@@ -36,30 +44,14 @@ class Run(BaseModel):
     budget_mb: float | None = None
 
 
-class ClaimPoint(BaseModel):
-    at: dict[str, Any]
-    measured: Value
-    expected: Value
-    holds: bool
-    deviation: float | None = None
-
-
-class ClaimCheck(BaseModel):
-    says: str
-    relation: str = "="
-    verdict: Literal["exact", "approximate", "differs", "unchecked"]
-    reason: str = ""
-    points: list[ClaimPoint]
-
-
-class Growth(BaseModel):
+class Growth(Strict):
     """The article's formula, and its value for this case up to a constant factor. Derived, not measured."""
 
     says: str
     amount: float
 
 
-class Published(BaseModel):
+class Published(Strict):
     """Printed elsewhere, and never measured here. The figures are for `input`: frames, size and classes."""
 
     source: str
@@ -72,114 +64,46 @@ class Published(BaseModel):
     accuracies: dict[str, float]
 
 
-class Record(Case):
+class Record(Scored, Supplied, Claimed, VideoCost, Profiled, FvcoreCount, Extras, Counts, Case):
     format: int = FORMAT
-    status: Status = "ok"
-    error: str | None = None
     summary: str = ""
     article_row: tuple[int, str] | None = None
     default_options: dict[str, Any] = {}
-
-    params: int | None = None
-    macs: int | None = None
-    backward_macs: int | None = None
-    attention_macs: int | None = None
-    flow_macs: int | None = None
-    bytes_moved: int | None = None
-    uncounted: list[str] = []
-    counted_by: str | None = None
-    estimated_memory_mb: float | None = None
-    own_inputs: list[list[int]] | None = None
-
-    fvcore_macs: int | None = None
-    fvcore_total: int | None = None
-    stock_fvcore_macs: int | None = None
-    stock_fvcore_misses: list[str] = []
-
-    latency_ms: float | None = None
-    interval_ms: Interval | None = None
-    quartiles_ms: Interval | None = None
-    p90_ms: float | None = None
-    samples_ms: list[float] = []
-    samples_per_process: list[int] = []
-    round: int | None = None
-    reference_ms: float | None = None
-    reference_ratio: float | None = None
-    reference_interval: Interval | None = None
-    compile_s: float | None = None
-    noisy: bool | None = None
-    busy: bool | None = None
-    flow_ms: float | None = None
-    movement_ms: float | None = None
-    conversion_ms: float | None = None
-    ceiling_gmacs_per_s: float | None = None
-    peak_memory_mb: float | None = None
-    page_faults: float | None = None
-    backend: dict[str, Any] = {}
-    optimizations: list[str] = []
-
-    stream_method: str | None = None
-    state_bytes: int | None = None
-    look_ahead_frames: float | None = None
-    p99_ms: float | None = None
-    sustainable_fps: float | None = None
-    frames_arrived: int | None = None
-    frames_missed: int | None = None
-
-    frame_count: int | None = None
-    width: int | None = None
-    height: int | None = None
-    duration_s: float | None = None
-    codec: str | None = None
-    decoded_by: str | None = None
-    sampler: str | None = None
-    stride: int | None = None
-    indices: list[list[int]] = []
-    stages_ms: dict[str, float] = {}
-    passes_ms: list[float] = []
-    contact_sheet: str | None = None
-
-    baseline: str | None = None
-    extra_params: int | None = None
-    extra_macs: int | None = None
-    extra_bytes_moved: int | None = None
-    extra_movement_ms: float | None = None
-    latency_ratio: float | None = None
-    ratio_interval: Interval | None = None
-
-    order: str | None = None
-    causal: bool | None = None
-    receptive_field: int | str | None = None
-    output_receptive_field: int | str | None = None
-    probe_layer: str | None = None
-    probe_frames: int | None = None
-    probe_size: int | None = None
-
-    views: tuple[int, int] | None = None
-    accuracy: float | None = None
     published: Published | None = None
-
-    score: Score | None = None
-    profile: Profile | None = None
-    gate: Gate | None = None
     growth: Growth | None = None
-    claims: list[ClaimCheck] = []
-    notes: list[str] = []
+    gate: Gate | None = None
+
     machine: Machine
     run: Run
     node: str | None = None
     code: str | None = None
+    sources: dict[str, str] = {}
     key: str | None = None
+    # None once the record is finished.
+    finished_stages: list[str] | None = None
 
     # Set when folders are joined for a report, and never stored.
     column: str = Field(default="", exclude=True)
     folder: str = Field(default="", exclude=True)
 
+    def adding(self, *measurements: Measurement) -> "Record":
+        """A copy with what was measured. Notes add up, and any other field is replaced."""
+        changes = {name: getattr(each, name) for each in measurements for name in each.model_fields_set}
+        notes = [note for each in (self, *measurements) if isinstance(each, Outcome) for note in each.notes]
+        return self.but(**changes | {"notes": notes})
+
+    def shareable(self) -> "Record":
+        """A copy without absolute paths, as it is stored."""
+        return Record.model_validate(without_paths(self.model_dump(exclude=set(Record.model_computed_fields))))
+
+    def has_failed(self) -> bool:
+        return self.status not in ("ok", "unsupported")
+
     def case(self) -> Case:
         return Case(**{name: getattr(self, name) for name in Case.model_fields})
 
     def with_flow(self, ms: float) -> float:
-        """A time of the network's, with that of any optical flow."""
+        """Add the time of any optical flow to a time of the network's."""
         return ms + (self.flow_ms or 0)
 
     def is_reconstruction(self) -> bool:
@@ -244,3 +168,19 @@ class Record(Case):
     @property
     def dominant_stage(self) -> str | None:
         return max(self.stages_ms, key=self.stages_ms.__getitem__, default=None)
+
+
+def stored_record(stored: dict[str, Any], where: str, warn: Callable[[str], None]) -> Record:
+    """Rebuild a record from its JSON. A field that this release does not know is reported, and left out."""
+    derived = Record.model_computed_fields
+    fields = {name: value for name, value in stored.items() if name not in derived}
+    try:
+        return Record.model_validate(fields)
+    except ValidationError as error:
+        unknown = [problem["loc"] for problem in error.errors() if problem["type"] == "extra_forbidden"]
+    for *path, name in unknown:
+        del reduce(getitem, path, fields)[name]  # type: ignore[arg-type]
+    record = Record.model_validate(fields)
+    names = ", ".join(".".join(map(str, path)) for path in unknown)
+    warn(f"{where} has unknown fields, which were left out: {names}. Correct their spelling, or upgrade framecost.")
+    return record

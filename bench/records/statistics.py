@@ -1,13 +1,12 @@
 """Estimates with 95% intervals. A group is one process's samples: calls within it are not independent."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from framecost.bench.records.record import Interval
+from framecost.bench.records.measurements import Interval, Timing
 
 Groups = Sequence[Sequence[float]]
 
@@ -19,7 +18,7 @@ def _margin(logs: Sequence[float]) -> float:
 
 
 def trimmed_mean(values: NDArray[np.float64]) -> float:
-    """With few turns, a median would waste a third of what they say."""
+    """The mean without a fifth at each end. With few turns, a median would waste a third of what they say."""
     cut = (len(values) + 1) // 5
     return float(np.sort(values)[cut : len(values) - cut].mean())
 
@@ -31,20 +30,25 @@ def latency(groups: Groups) -> tuple[float, Interval]:
     return median, (median / margin, median * margin)
 
 
-def sample_fields(groups: Groups) -> dict[str, Any]:
-    """The raw samples as a record stores them."""
-    samples = [float(f"{sample:.6g}") for group in groups for sample in group]
-    return {"samples_ms": samples, "samples_per_process": [len(group) for group in groups]}
+def timing_of(groups: Groups) -> Timing:
+    """The latency and its interval, with the samples that they come from."""
+    latency_ms, interval_ms = latency(groups)
+    return Timing(
+        latency_ms=latency_ms,
+        interval_ms=interval_ms,
+        samples_ms=[float(f"{sample:.6g}") for group in groups for sample in group],
+        samples_per_process=[len(group) for group in groups],
+    )
 
 
 def ratio(groups: Groups, baseline: Groups) -> tuple[float, Interval]:
-    """From times taken in the same turns. Each pair of processes gives a mean ratio without its outliers."""
+    """The ratio of times that were taken in the same turns. Each pair of processes gives one trimmed mean."""
     logs = [trimmed_mean(np.log(np.divide(a, b))) for a, b in zip(groups, baseline, strict=True)]
     estimate, margin = float(np.exp(np.mean(logs))), _margin(logs)
     return estimate, (estimate / margin, estimate * margin)
 
 
 def half_width(interval: Interval) -> float:
-    """As a share of the estimate."""
+    """Half an interval's width, as a share of the estimate."""
     low, high = interval
     return float(np.sqrt(high / low)) - 1

@@ -9,14 +9,16 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from framecost.bench.records.benchmark_json import read_benchmark_json
-from framecost.bench.records.record import FORMAT, Record
+from framecost.bench.records.record import FORMAT, Record, stored_record
 from framecost.errors import InputError
 
 RESULTS = "results.jsonl"
+UNFINISHED = "unfinished.jsonl"
+REPORT = "report.md"
 
 
 def require_writable(folder: Path) -> None:
-    """Checks without creating, so that a refused command leaves nothing behind."""
+    """Refuse a folder that cannot be written to. It is not created, so that a refusal leaves nothing behind."""
     try:
         nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         tempfile.TemporaryFile(dir=nearest).close()
@@ -24,26 +26,8 @@ def require_writable(folder: Path) -> None:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
 
 
-def _holds_results(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (RESULTS, "report.md"))
-
-
-def require_empty(folder: Path, overwrite: bool) -> None:
-    require_writable(folder)
-    if not overwrite and _holds_results(folder):
-        raise InputError(f"{folder} already holds results. Choose another --out, or add --overwrite.")
-
-
-def require_free(folder: Path, kind: str) -> None:
-    """For runs that CI repeats into one folder: only results of the same kind are replaced."""
-    require_writable(folder)
-    earlier = read_records(folder, lambda message: None) if (folder / RESULTS).exists() else []
-    if _holds_results(folder) and {record.run.kind for record in earlier} != {kind}:
-        raise InputError(f"{folder} holds other results. Choose another --out.")
-
-
 def replace_file(path: Path, data: bytes) -> None:
-    """The earlier contents stay whole until the new ones are."""
+    """Write a file so that its earlier contents stay whole until the new ones are."""
     draft = path.with_name(f"{path.name}.part")
     try:
         with draft.open("wb") as file:
@@ -57,14 +41,35 @@ def replace_file(path: Path, data: bytes) -> None:
 
 def write_records(folder: Path, records: Iterable[Record]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    replace_file(folder / RESULTS, "".join(f"{record.model_dump_json()}\n" for record in records).encode())
+    replace_file(folder / RESULTS, b"".join(map(line_of, records)))
+
+
+def line_of(record: Record) -> bytes:
+    return f"{record.model_dump_json()}\n".encode()
 
 
 def read_records(source: Path, warn: Callable[[str], None]) -> list[Record]:
     """The records in a results folder or file. A damaged line is reported and skipped."""
     if source.suffix == ".json" and not source.is_dir():
         return read_benchmark_json(source, warn)
-    return [record for _, record in read_lines(source / RESULTS if source.is_dir() else source, warn) if record]
+    if source.name == UNFINISHED and source.is_file():
+        return list(read_drafts(source.parent).values())
+    drafts = read_drafts(source)
+    file = source / RESULTS if source.is_dir() else source
+    records = [record for _, record in read_lines(file, warn) if record] if file.exists() or not drafts else []
+    if left := len(drafts.keys() - {record.key for record in records}):
+        warn(
+            f"The run in {source} has not finished {left:,} of its cases. The same command carries on, and "
+            f"{source / UNFINISHED} holds what is known of them."
+        )
+    return records
+
+
+def read_drafts(folder: Path) -> dict[str | None, Record]:
+    """The latest state of each case that a stopped or running command has begun, by its key."""
+    # A line that was cut off only means that one stage is run again.
+    lines = read_lines(folder / UNFINISHED, lambda message: None) if (folder / UNFINISHED).is_file() else []
+    return {record.key: record for _, record in lines if record}
 
 
 def read_lines(path: Path, warn: Callable[[str], None]) -> list[tuple[bytes, Record | None]]:
@@ -80,7 +85,7 @@ def _parse(line: bytes, where: str, warn: Callable[[str], None]) -> Record | Non
     try:
         fields = json.loads(line)
         if fields["format"] <= FORMAT:
-            return Record.model_validate(fields)
+            return stored_record(fields, where, warn)
     except (ValueError, TypeError, KeyError) as error:
         warn(f"{where} is damaged and was skipped: {_problem(error)}.")
         return None

@@ -1,118 +1,162 @@
-"""Measure a sweep's cases, saving each record as it completes."""
+"""The one driver: it takes a study's cases through its stages, and saves each case's progress in a journal."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from itertools import chain
 
-from framecost.bench.counting.cases import count_fields, extra_fields
-from framecost.bench.host.machine import memory_limit_mb
+from framecost.bench.host.machine import describe_machine
+from framecost.bench.planning.cases import Plan
 from framecost.bench.planning.fingerprint import code_of
-from framecost.bench.probing.search import order_fields
-from framecost.bench.records.case import Case
+from framecost.bench.records.case import PATCH_SIDE, Case
 from framecost.bench.records.journal import Journal
-from framecost.bench.records.record import Run
-from framecost.bench.runs.recording import make_record
-from framecost.bench.runs.resume import Worklist
-from framecost.bench.runs.stages import Rows, plan_rounds, probe_cases, trace_cases
-from framecost.bench.timing.rounds import EFFORTS
-from framecost.bench.workers.pool import Fields, Pool, Progress, silent
-from framecost.bench.workers.worker import CaseFailure, Limits
+from framecost.bench.records.measurements import Extras, Measurement, Outcome, Supplied
+from framecost.bench.records.record import Growth, Published, Record, Run
+from framecost.bench.runs.resume import NodeKind, Worklist
+from framecost.bench.workers.pool import Pool
+from framecost.bench.workers.worker import Limits
+from framecost.models.article import ARTICLE_ROWS
+from framecost.models.registry import lookup
 
-# Small rounds lose little to an interruption; a group of models on one input may make one larger.
-_USUAL_ROUND, _LARGEST_ROUND = 8, 16
-
-
-def batches(groups: Sequence[Sequence[Case]]) -> Iterator[list[Case]]:
-    """Cases to time together. A group is split only if it is too large for a round."""
-    batch: list[Case] = []
-    # A sweep that fits in one round needs no correction for drift.
-    for group in groups if sum(map(len, groups)) > _LARGEST_ROUND else [list(chain(*groups))]:
-        for start in range(0, len(group), _LARGEST_ROUND):
-            part = group[start : start + _LARGEST_ROUND]
-            if batch and len(batch) + len(part) > _USUAL_ROUND:
-                yield batch
-                batch = []
-            batch += part
-    if batch:
-        yield batch
+# Told what is being done, and the share of it that is finished.
+Progress = Callable[[str, float], None]
+Groups = Sequence[Sequence[Case]]
 
 
-class Sweep:
-    def __init__(self, work: Worklist, journal: Journal, run: Run, limits: Limits) -> None:
-        self.work, self.journal, self.run, self.limits = work, journal, run, limits
-        self.baselines, self.todo, self.counts_only = work.baselines, work.todo, work.manner == "counts"
-        self.rounds = journal.last_round
-        self.progress: Progress = silent
+def silent(title: str, share: float) -> None:
+    pass
 
-    def measure(self, groups: Sequence[Sequence[Case]], progress: Progress = silent) -> None:
-        self.progress = progress
-        remaining = self.work.remaining(groups)
-        with Pool(self.limits, self.baselines) as pool:
-            for batch in batches(remaining) if not self.counts_only else [list(chain(*remaining))]:
-                rows = self._count(pool, batch)
-                if not self.counts_only:
-                    due = [case for case in rows if case in self.todo]
-                    trace_cases(pool, rows, due)
-                    probe_cases(pool, rows, list(filter(self._needs_order, due)), order_fields)
-                    pool.free_accelerators()
-                    self._time(rows, due)
 
-    def _save(self, case: Case, fields: Fields) -> None:
-        if case in self.todo:
-            origin = {
-                "key": self.work.keys[case],
-                "code": code_of(case),
-                "node": self.work.place and self.work.place.name,
-            }
-            self.journal.add(make_record(case, fields | origin, self.run))
-            self.todo.remove(case)
-            self.progress(1 - len(self.todo) / len(self.baselines))
+def all_together(groups: Groups) -> Iterator[list[Case]]:
+    yield list(chain(*groups))
 
-    def _count(self, pool: Pool, cases: list[Case]) -> Rows:
-        """The cases and baselines that could be counted. What needs no timing is saved."""
-        rows: Rows = {}
-        waiting: dict[Case | None, list[Case]] = {}
-        settled: set[Case | None] = {None}
-        for case, outcome in pool.map(count_fields, list(self.work.with_baselines(cases))):
-            settled.add(case)
-            if isinstance(outcome, CaseFailure):
-                self._save(case, outcome.fields())
+
+class Stage(ABC):
+    """One kind of measurement. `name` is what a draft lists it as, and `title` what the progress bar shows."""
+
+    name: str
+    title: str
+
+    @abstractmethod
+    def run(self, pipeline: "Pipeline", cases: list[Case]) -> None:
+        """Measure the cases, and give every one to `pipeline.add` as soon as it is measured or has failed."""
+
+
+@dataclass(frozen=True)
+class Study:
+    """What a command wants measured. The first stage counts, and is the only one that a mere baseline goes through.
+
+    `manners` says what else decides a record, such as the effort: first this study's own, then any that are as good.
+    `batches` splits the cases into lots, each of which goes through all the stages before the next starts.
+    """
+
+    plan: Plan
+    stages: Sequence[Stage]
+    run: Run
+    limits: Limits
+    manners: Sequence[str]
+    supplied: Mapping[Case, Supplied] = field(default_factory=dict)
+    batches: Callable[[Groups], Iterator[list[Case]]] = all_together
+
+    def worklist(self, journal: Journal, node: NodeKind | None = None, *, overwrite: bool = False) -> Worklist:
+        return Worklist(self.plan, self.run, self.manners, self.supplied, journal, node, overwrite=overwrite)
+
+
+def blank_record(case: Case, run: Run) -> Record:
+    """A case's record before anything is measured: what its entry says, and the machine."""
+    entry = lookup(case.model)
+    record = Record(**dict(case), summary=entry.summary, machine=describe_machine(case.device), run=run)
+    defaults = {key: value for key, value in entry.options.items() if key not in case.options}
+    record = record.but(default_options={k: v for k, v in defaults.items() if isinstance(v, int | float | str | None)})
+    if case.model in ARTICLE_ROWS:
+        record = record.but(article_row=(list(ARTICLE_ROWS).index(case.model), ARTICLE_ROWS[case.model]))
+    if entry.growth:
+        amount = entry.growth.amount(case.frames, (case.size / PATCH_SIDE) ** 2)
+        record = record.but(growth=Growth(says=entry.growth.says, amount=amount))
+    if entry.publication:
+        printed_for = (entry.frames, entry.size, entry.classes)
+        record = record.but(published=Published(**asdict(entry.publication), input=printed_for))
+    return record
+
+
+class Pipeline:
+    """Runs what a worklist still owes. `rows` holds the current batch's records as they grow."""
+
+    def __init__(self, study: Study, work: Worklist, progress: Progress = silent) -> None:
+        self.study, self.work, self.journal, self._progress = study, work, work.journal, progress
+        self.rows: dict[Case, Record] = {}
+        self._complete: list[Case] = []
+
+    def run(self) -> None:
+        plan, todo = self.study.plan, self.work.todo
+        with Pool(self.study.limits, plan.beside_baselines(todo)) as self.pool:
+            for batch in self.study.batches(self.work.remaining()):
+                due = plan.beside_baselines(case for case in batch if case in todo)
+                self.rows = {case: self._row(case) for case in due}
+                if not self.work.is_sweep:
+                    # From now on the folder shows whose it is, and that it is unfinished.
+                    self.journal.add_drafts([row.shareable() for case, row in self.rows.items() if case in todo])
+                for stage in self.study.stages:
+                    self._run_stage(stage)
+        if not self.work.is_sweep:
+            self.journal.put_in_order(list(self.work.keys.values()))
+
+    def _row(self, case: Case) -> Record:
+        key, node = self.work.keys.get(case), self.work.node
+        if case in self.work.todo and key in self.journal.drafts:
+            return self.journal.drafts[key].but(run=self.study.run)
+        record = blank_record(case, self.study.run).adding(self.study.supplied.get(case, Supplied()))
+        return record.but(key=key, code=code_of(case), node=node.name if node else None, finished_stages=[])
+
+    def _run_stage(self, stage: Stage) -> None:
+        self._stage = stage
+        cases = [
+            case
+            for case, row in self.rows.items()
+            if row.status == "ok" and stage.name not in (row.finished_stages or ())
+            if case in self.work.todo or stage is self.study.stages[0]
+        ]
+        if cases:
+            self.progress(0)
+            stage.run(self, cases)
+
+    def progress(self, share: float, detail: str = "") -> None:
+        """Report how far the current stage is. A sweep has many batches, and shows one bar for them all."""
+        if self.work.is_sweep:
+            self._progress("Measuring", 1 - len(self.work.todo) / len(self.work.keys))
+        else:
+            self._progress(self._stage.title + detail, share)
+
+    def add(self, measured: Mapping[Case, Sequence[Measurement]]) -> None:
+        """Take the current stage's results. A case is saved if it failed or is complete, and as a draft if not."""
+        drafts = []
+        for case, measurements in measured.items():
+            row = self.rows[case].adding(*measurements)
+            self.rows[case] = row.but(finished_stages=[*(row.finished_stages or ()), self._stage.name])
+            if row.status != "ok" or self._stage is self.study.stages[-1]:
+                self._complete.append(case)
+            elif case in self.work.todo:
+                drafts.append(self.rows[case].shareable())
+        self.journal.add_drafts(drafts)
+        self._save_complete()
+
+    def _save_complete(self) -> None:
+        complete, self._complete, records = self._complete, [], []
+        for case in (case for case in dict.fromkeys(complete) if case in self.work.todo):
+            baseline = self.study.plan.baselines[case]
+            theirs = self.rows.get(baseline) if baseline else None
+            if theirs and not theirs.finished_stages:
+                # Its baseline is still being counted.
+                self._complete.append(case)
             else:
-                rows[case] = outcome
-                waiting.setdefault(self.baselines[case], []).append(case)
-            for baseline in {case, self.baselines[case]} & settled:
-                for ready in waiting.pop(baseline, []):
-                    if baseline in rows:
-                        rows[ready] |= extra_fields(rows[ready], baseline, rows[baseline])
-                    if self.counts_only:
-                        self._save(ready, rows[ready])
-        return {
-            case: rows[case]
-            for case in self.work.with_baselines(cases)
-            if case in rows and self._fits(case, rows[case])
-        }
+                records.append(_compared(self.rows[case], theirs).but(finished_stages=None).shareable())
+                self.work.todo.remove(case)
+        self.journal.add(records)
 
-    def _fits(self, case: Case, row: Fields) -> bool:
-        if self.counts_only:
-            return True
-        need, limit = row["estimated_memory_mb"], memory_limit_mb(self.limits.memory_mb, case.device)
-        if need > limit:
-            cause = f"It needs at least {need:,.0f} MB, and the limit is {limit:,.0f} MB. Raise --max-memory."
-            self._save(case, row | CaseFailure("out-of-memory", cause).fields())
-        return bool(need <= limit)
 
-    def _needs_order(self, case: Case) -> bool:
-        """A model that keeps up, or that fits a budget, is of little use if it cannot see order."""
-        return case.mode == "stream" or bool(self.run.budget_ms or self.run.budget_mb)
-
-    def _time(self, rows: Rows, due: Sequence[Case]) -> None:
-        def save(case: Case, fields: Fields) -> None:
-            if case in rows:
-                self._save(case, rows[case] | fields | {"round": self.rounds})
-
-        baselines, effort = {case: self.baselines[case] for case in due}, EFFORTS[self.run.effort]
-        rounds = plan_rounds(rows, baselines, effort, self.limits, most_cases=_LARGEST_ROUND + 1, with_control=True)
-        for cases, timing in rounds:
-            self.rounds += 1
-            timed = timing.run(on_failure=lambda case, failure: save(case, failure.fields()))
-            for case in cases:
-                save(case, timed[case])
+def _compared(own: Record, baseline: Record | None) -> Record:
+    if baseline is None or own.macs is None:
+        return own
+    if baseline.macs is None:
+        return own.adding(Outcome(notes=[f"Its baseline, {baseline.model}, could not be counted. {baseline.error}"]))
+    return own.adding(Extras.between(own, baseline, baseline.model)).but(sources=baseline.sources | own.sources)

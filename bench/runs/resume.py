@@ -1,19 +1,21 @@
-"""Which of a sweep's cases are still to be measured."""
+"""Which of a study's cases a folder already holds, and whether the study may write to it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from framecost.bench.host.machine import describe_machine
-from framecost.bench.planning.fingerprint import key_of
+from framecost.bench.planning.cases import Plan
+from framecost.bench.planning.fingerprint import Sources, key_of, video_digest
 from framecost.bench.records.case import Case
 from framecost.bench.records.journal import REPLACED, Journal
+from framecost.bench.records.measurements import Supplied
 from framecost.bench.records.privacy import without_paths
-from framecost.bench.records.record import Record
-from framecost.bench.timing.rounds import EFFORTS
+from framecost.bench.records.record import Record, Run
 
 
 @dataclass(frozen=True)
-class Place:
+class NodeKind:
     """A kind of cluster node: its name, and a text that changes whenever its hardware might."""
 
     name: str
@@ -21,53 +23,87 @@ class Place:
 
 
 class Worklist:
-    """`manner` is an effort, or "counts". Without `place`, the cases are this machine's."""
+    """The key of each case, and the cases that are still to do. Without `node`, they are this machine's.
+
+    A sweep adds to a folder of sweeps. Any other command has its folder to itself, and is refused by one that holds
+    anything but its own records, unless it is to `overwrite` them or is carrying on after a stop.
+    """
 
     def __init__(
-        self, baselines: Mapping[Case, Case | None], records: Sequence[Record], manner: str, place: Place | None = None
+        self,
+        plan: Plan,
+        run: Run,
+        manners: Sequence[str],
+        supplied: Mapping[Case, Supplied],
+        journal: Journal,
+        node: NodeKind | None = None,
+        *,
+        overwrite: bool = False,
     ) -> None:
-        self.baselines, self.manner, self.place = baselines, manner, place
-        # A record from a more thorough run is as good as done.
-        manners = ["counts", *EFFORTS]
-        finished = {record.key: record for record in records if record.status in ("ok", "unsupported")}
-        manners = manners[manners.index(manner) :] if finished else [manner]
-        self.keys: dict[Case, str] = {}
-        for case in baselines:
-            keys = (self._key(case, each) for each in manners)
-            self.keys[case] = next((key for key in keys if key in finished), None) or self._key(case, manner)
-        self.todo = {case for case, key in self.keys.items() if key not in finished}
-        for case, baseline in baselines.items():
+        self.plan, self.journal, self.node, self.is_sweep = plan, journal, node, run.kind == "sweep"
+        self.sources = Sources(case.model for case in plan.baselines)
+        carries_on = any((d.run.kind, d.run.command) == (run.kind, run.command) for d in journal.drafts.values())
+        self._starts_afresh = overwrite and not carries_on
+        usable = [] if self._starts_afresh else [r for r in journal.records if r.run.kind == run.kind]
+        finished = {r.key: r for r in usable if not r.has_failed() and self.sources.unchanged(r.sources)}
+        digest_of_video = cache(video_digest)
+
+        def key(case: Case, manner: str) -> str:
+            how = [run.kind, manner, supplied.get(case), case.video and digest_of_video(case.video)]
+            return key_of(case, plan.baselines[case], how, node.identity if node else None)
+
+        def best_key(case: Case) -> str:
+            keys = (key(case, manner) for manner in manners if finished)
+            return next((each for each in keys if each in finished), None) or key(case, manners[0])
+
+        self.keys = {case: best_key(case) for case in plan.cases}
+        self.todo = {case for case in self.keys if self.keys[case] not in finished}
+        # The keys of the stored records that this study could have made.
+        self._own = finished.keys() & set(self.keys.values())
+        for case in self.keys.keys() - self.todo:
+            baseline, done = plan.baselines[case], finished[self.keys[case]]
             # Its baseline failed last time, so the comparison is still owed.
-            if case not in self.todo and baseline in self.todo:
-                done = finished[self.keys[case]]
-                if done.status == "ok" and (done.baseline is None or (done.latency_ms and not done.latency_ratio)):
-                    self.todo.add(case)
-                    self.keys[case] = self._key(case, manner)
+            owed = done.baseline is None or (done.latency_ms and not done.latency_ratio)
+            if done.status == "ok" and owed and (baseline in self.todo or (baseline and baseline not in self.keys)):
+                self.todo.add(case)
+                self.keys[case] = key(case, manners[0])
+        if not (overwrite or carries_on) or self.is_sweep:
+            self._require_own_folder(run)
 
-    def _key(self, case: Case, manner: str) -> str:
-        return key_of(case, self.baselines[case], manner, self.place.identity if self.place else None)
+    def _require_own_folder(self, run: Run) -> None:
+        others = [record for record in self.journal.records if record.run.kind != run.kind]
+        if not self.is_sweep:
+            others += [
+                record for record in self.journal.records if record.key not in self._own and not record.has_failed()
+            ]
+        if others or (not self.is_sweep and self.journal.holds_unreadable_results()):
+            raise self.journal.refuse(overwritable=not self.is_sweep)
 
-    def remaining(self, groups: Sequence[Sequence[Case]]) -> list[list[Case]]:
-        return [[case for case in group if case in self.todo] for group in groups]
+    def remaining(self) -> list[list[Case]]:
+        return [[case for case in group if case in self.todo] for group in self.plan.groups]
 
-    def with_baselines(self, cases: Iterable[Case]) -> dict[Case, Case | None]:
-        """Each case after its baseline, and each once."""
-        return {each: self.baselines[each] for case in cases for each in (self.baselines[case], case) if each}
+    def saved(self) -> dict[Case, Record]:
+        """The records so far, in the plan's order."""
+        saved = {record.key: record for record in self.journal.records}
+        return {case: saved[key] for case, key in self.keys.items() if key in saved}
 
-    def saved(self, journal: Journal) -> list[Record]:
-        """In the sweep's order."""
-        saved = {record.key: record for record in journal.records}
-        return [saved[key] for key in self.keys.values() if key in saved]
+    def clear_the_way(self) -> None:
+        """Set aside the records that are about to be measured again, and the drafts that cannot be carried on."""
+        journal, done = self.journal, {key for case, key in self.keys.items() if case not in self.todo}
+        again = {Case(**without_paths(dict(case))) for case in self.todo} if journal.records else set()
 
-    def set_aside_outdated(self, journal: Journal, warn: Callable[[str], None]) -> None:
-        def is_from_here(record: Record) -> bool:
-            if self.place or record.node:
-                return self.place is not None and record.node == self.place.name
-            return record.machine == describe_machine(record.device)
+        def is_outdated(record: Record) -> bool:
+            if record.key in done or not self.is_sweep:
+                return record.key not in done
+            if self.node or record.node:
+                return self.node is not None and record.node == self.node.name and record.case() in again
+            return record.machine == describe_machine(record.device) and record.case() in again
 
-        again = {Case.model_validate(without_paths(dict(case))) for case in self.todo} if journal.records else ()
-        if moved := journal.set_aside(lambda record: record.case() in again and is_from_here(record)):
-            warn(
+        drafts = {} if self._starts_afresh else journal.drafts
+        keys = [key for case, key in self.keys.items() if case in self.todo and key in drafts]
+        journal.keep_drafts([key for key in keys if self.sources.unchanged(drafts[key].sources)])
+        if (moved := journal.set_aside(is_outdated)) and not self._starts_afresh:
+            journal.warn(
                 f"{moved} earlier records failed, or were made by other code, on another machine or at a lower "
                 f"effort. They are measured again, and kept in {REPLACED}."
             )

@@ -1,65 +1,279 @@
-"""The stages that a table and a sweep both take their counted cases through."""
+"""The stages that cases go through, and the study that each command makes of them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
 
-from framecost.bench.counting.cases import fvcore_fields
-from framecost.bench.host.machine import usable_cores
+from framecost.bench.claims import probe_and_check
+from framecost.bench.counting.cases import counts_of, trace_case
+from framecost.bench.host.machine import memory_limit_mb, usable_cores
+from framecost.bench.host.user_files import is_users
+from framecost.bench.planning.cases import Plan
+from framecost.bench.planning.fingerprint import worker_files
+from framecost.bench.planning.suite import Suite
+from framecost.bench.probing.search import find_behaviour, probe_order
+from framecost.bench.profiling.profiler import profile_case
 from framecost.bench.records.case import Case
-from framecost.bench.timing.rounds import Effort, Round, rounds_of
-from framecost.bench.workers.pool import Fields, Pool, Progress, silent
+from framecost.bench.records.measurements import Counts, Measurement, Outcome, Supplied, Timing
+from framecost.bench.records.record import Run
+from framecost.bench.runs.pipeline import Groups, Pipeline, Stage, Study
+from framecost.bench.timing.rounds import EFFORTS, Effort, Round, rounds_of
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
+from framecost.errors import InputError
+from framecost.models.registry import lookup
 
-Rows = dict[Case, Fields]
-
+# Small rounds lose little to an interruption; a group of models on one input may make one larger.
+_USUAL_SWEEP_ROUND, _LARGEST_SWEEP_ROUND, _LARGEST_TABLE_ROUND = 8, 16, 32
 _CONTROL_THREADS = 4
+
+Job = Callable[[Case], Measurement]
+
+
+def refusal(case: Case, failure: CaseFailure) -> InputError:
+    named = Path(case.model.rpartition(":")[0]).name or case.model
+    return InputError(failure.cause if named in failure.cause else f"{case.model}: {failure.cause}")
+
+
+def _as_it_is(case: Case) -> Case:
+    return case
+
+
+def _plain(case: Case) -> Case:
+    return case.but(optimize="none", dtype="float32", threads=1, fps=None)
+
+
+def _with_users_files(job: Job, case: Case) -> tuple[Measurement, set[Path]]:
+    """Run a job in a worker, and say which of the user's files that worker has used."""
+    if lookup(case.model).origin != "user":
+        return job(case), set()
+    used = worker_files()
+    measurement, video = job(case), case.video and Path(case.video).absolute()
+    return measurement, {file for file in used() if is_users(file) and not (video and file.is_relative_to(video))}
+
+
+@dataclass
+class Untimed(Stage):
+    """A job that needs no clock, so that cases run side by side.
+
+    It runs on the `stand_in` of each case that it `applies` to, and cases with the same stand-in share one run.
+    If it fails, the case fails, and bad input ends the command. With `excuse`, a failure is only a note.
+    """
+
+    name: str
+    title: str
+    job: Job
+    stand_in: Callable[[Case], Case] = _as_it_is
+    applies: Callable[[Case], bool] = bool
+    excuse: str | None = None
+    refuses: Callable[[Case, CaseFailure], bool] = lambda case, failure: failure.bad_input
+
+    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        sharing: dict[Case, list[Case]] = {}
+        for case in filter(self.applies, cases):
+            sharing.setdefault(self.stand_in(case), []).append(case)
+        pipeline.add({case: [] for case in cases if not self.applies(case)})
+        results = pipeline.pool.map(partial(_with_users_files, self.job), list(sharing))
+        for done, (stand_in, result) in enumerate(results, 1):
+            pipeline.add({case: self._taken(pipeline, case, result) for case in sharing[stand_in]})
+            pipeline.progress(done / len(sharing))
+
+    def _taken(
+        self, pipeline: Pipeline, case: Case, result: tuple[Measurement, set[Path]] | CaseFailure
+    ) -> list[Measurement]:
+        if not isinstance(result, CaseFailure):
+            row, (measurement, files) = pipeline.rows[case], result
+            pipeline.rows[case] = row.but(sources=row.sources | pipeline.work.sources.describe(case.model, files))
+            return [measurement, *self.verdict(case, measurement)]
+        if self.excuse:
+            return [Outcome(notes=[f"{self.excuse} {result.cause}"])]
+        if self.refuses(case, result):
+            raise refusal(case, result)
+        return [result.outcome()]
+
+    def verdict(self, case: Case, measurement: Measurement) -> list[Outcome]:
+        """Any failure that follows from what was measured."""
+        return []
+
+
+@dataclass
+class Count(Untimed):
+    """Counts from shapes. `lacks_room` is told the memory that a case needs at least, before it is ever run."""
+
+    name: str = "count"
+    title: str = "Counting"
+    job: Job = counts_of
+    lacks_room: Callable[[Case, float], list[Outcome]] = lambda case, need_mb: []
+
+    def verdict(self, case: Case, measurement: Measurement) -> list[Outcome]:
+        assert isinstance(measurement, Counts)
+        return self.lacks_room(case, measurement.estimated_memory_mb or 0)
+
+
+def _refuse_if_too_large(case: Case, need_mb: float) -> list[Outcome]:
+    if need_mb > (free := memory_limit_mb(None, case.device)):
+        raise InputError(
+            f"{case.model} needs at least {need_mb / 1000:.1f} GB, and {free / 1000:.1f} GB can be spared. "
+            "Lower --frames, --size or --batch, or use `framecost count`, which needs no memory."
+        )
+    return []
+
+
+def _fail_if_too_large(limits: Limits, case: Case, need_mb: float) -> list[Outcome]:
+    limit = memory_limit_mb(limits.memory_mb, case.device)
+    cause = f"It needs at least {need_mb:,.0f} MB, and the limit is {limit:,.0f} MB. Raise --max-memory."
+    return [Outcome(status="out-of-memory", error=cause)] if need_mb > limit else []
+
+
+TRACE = Untimed(
+    "trace",
+    "Tracing with fvcore",
+    trace_case,
+    _plain,
+    applies=lambda case: case.mode == "inference",
+    excuse="fvcore could not trace it.",
+)
+_NOT_PROBED = "It could not be probed."
+_CLAIMS = Untimed("claims", "Probing and checking claims", probe_and_check, _plain, excuse=_NOT_PROBED)
 
 
 def control_case(device: str) -> Case:
-    """Timed in every round of a sweep, to show the machine's drift. `classes` keeps it apart from anyone's own case."""
+    """The case that every round of a sweep times, to show drift. `classes` keeps it apart from anyone's own case."""
     threads = min(usable_cores(), _CONTROL_THREADS)
     return Case(model="pool-avg", backbone="resnet18", frames=2, size=112, classes=11, device=device, threads=threads)
 
 
-def _add_once(
-    pool: Pool, rows: Rows, cases: Sequence[Case], job: Callable[[Case], Fields], failed: str, progress: Progress
-) -> None:
-    """One run of `job` serves all the ways of running a model. A failure leaves a note, and the case goes on."""
-    plain = {case: case.but(optimize="none", dtype="float32", threads=1, fps=None) for case in cases}
-    outcomes = dict(pool.map(job, list(dict.fromkeys(plain.values())), progress))
-    for case, twin in plain.items():
-        outcome = outcomes[twin]
-        if isinstance(outcome, CaseFailure):
-            outcome = {"notes": [*rows[case].get("notes", []), f"{failed} {outcome.cause}"]}
-        rows[case] |= outcome
+@dataclass
+class InRounds(Stage):
+    """Times cases in alternation with their baselines. A sweep has many rounds, so each also times a control case."""
+
+    effort: Effort
+    name, title = "time", "Timing"
+
+    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        is_sweep, rows = pipeline.work.is_sweep, pipeline.rows
+        if not is_sweep or pipeline.pool.device != "cpu":
+            pipeline.pool.end_workers()
+        needs = {case: row.estimated_memory_mb or 0 for case, row in rows.items() if row.status == "ok"}
+        baselines = {case: base if (base := pipeline.study.plan.baselines[case]) in needs else None for case in cases}
+        rounds = rounds_of(baselines, needs, _LARGEST_SWEEP_ROUND + 1 if is_sweep else _LARGEST_TABLE_ROUND)
+        for position, members in enumerate(rounds, 1):
+            control = control_case(members[0].device) if is_sweep else None
+            detail = f", round {position} of {len(rounds)}" if len(rounds) > 1 else ""
+            self._time(pipeline, {case: baselines[case] for case in members}, control, detail)
+
+    def _time(self, pipeline: Pipeline, baselines: dict[Case, Case | None], control: Case | None, detail: str) -> None:
+        number = Timing(round=pipeline.journal.last_round + 1)
+
+        def start_worker(case: Case) -> Worker:
+            return Worker(case.threads, Limits() if case == control else pipeline.study.limits, case.device)
+
+        def save_failure(case: Case, failure: CaseFailure) -> None:
+            if case in baselines:
+                pipeline.add({case: [failure.outcome(), number]})
+
+        timing = Round(baselines, self.effort, start_worker, control=control)
+        timed = timing.run(partial(pipeline.progress, detail=detail), save_failure)
+        pipeline.add({case: [timed[case], number] for case in baselines if case in timed})
+        pipeline.progress(1, detail)
 
 
-def trace_cases(pool: Pool, rows: Rows, cases: Sequence[Case], progress: Progress = silent) -> None:
-    forward = [case for case in cases if case.mode == "inference"]
-    _add_once(pool, rows, forward, fvcore_fields, "fvcore could not trace it.", progress)
+@dataclass
+class OneByOne(Stage):
+    """A job that times itself, and so runs alone. One worker serves all cases, unless a case brings it down.
+
+    `setup` is run first in each new worker, and its failure ends the command. So does bad input to a sole case.
+    """
+
+    name: str
+    title: str
+    job_for: Callable[[Pipeline, Case], Job]
+    setup: Job | None = None
+    sole_case: bool = True
+
+    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        pipeline.pool.end_workers()
+        worker = None
+        with ExitStack() as stack:
+            for done, case in enumerate(cases, 1):
+                if worker is None or worker.closed:
+                    worker = stack.enter_context(Worker(case.threads, pipeline.study.limits, case.device))
+                    try:
+                        shared = [worker.call(self.setup, case)] if self.setup else []
+                    except CaseFailure as failure:
+                        raise refusal(case, failure) from None
+                try:
+                    measured = [*shared, worker.call(self.job_for(pipeline, case), case)]
+                except CaseFailure as failure:
+                    if self.sole_case and failure.bad_input:
+                        raise InputError(failure.cause) from None
+                    measured = [failure.outcome()]
+                pipeline.add({case: measured})
+                pipeline.progress(done / len(cases))
 
 
-def probe_cases(
-    pool: Pool, rows: Rows, cases: Sequence[Case], job: Callable[[Case], Fields], progress: Progress = silent
-) -> None:
-    _add_once(pool, rows, cases, job, "It could not be probed.", progress)
+def sweep_batches(groups: Groups) -> Iterator[list[Case]]:
+    """The cases to time together. A group is split only if it is too large for a round."""
+    batch: list[Case] = []
+    # A sweep that fits in one round needs no correction for drift.
+    for group in groups if sum(map(len, groups)) > _LARGEST_SWEEP_ROUND else [list(chain(*groups))]:
+        for start in range(0, len(group), _LARGEST_SWEEP_ROUND):
+            part = group[start : start + _LARGEST_SWEEP_ROUND]
+            if batch and len(batch) + len(part) > _USUAL_SWEEP_ROUND:
+                yield batch
+                batch = []
+            batch += part
+    if batch:
+        yield batch
 
 
-def plan_rounds(
-    rows: Rows,
-    baselines: Mapping[Case, Case | None],
-    effort: Effort,
-    limits: Limits,
-    *,
-    most_cases: int,
-    with_control: bool,
-) -> Iterator[tuple[list[Case], Round]]:
-    """The cases of `baselines`, a round at a time. A baseline that is not in `rows` has failed, and is left out."""
-    timeable = {case: baseline if baseline in rows else None for case, baseline in baselines.items()}
-    estimates = {case: row["estimated_memory_mb"] for case, row in rows.items()}
-    for cases in rounds_of(timeable, estimates, most_cases):
-        control = control_case(cases[0].device) if with_control else None
+def sweep_study(plan: Plan, suite: Suite, run: Run) -> Study:
+    """Count, trace and time. Any failure is a row, and a record from a more thorough run is as good as done."""
+    limits, efforts = suite.limits(), list(EFFORTS)
+    if suite.counts_only:
+        return Study(plan, [Count(refuses=lambda *_: False)], run, limits, ["counts", *efforts])
 
-        def start_worker(case: Case, control: Case | None = control) -> Worker:
-            return Worker(case.threads, Limits() if case == control else limits, case.device)
+    def needs_order(case: Case) -> bool:
+        """A model that keeps up, or that fits a budget, is of little use if it cannot see order."""
+        return case.mode == "stream" or bool(suite.budget_ms or suite.budget_mb)
 
-        yield cases, Round({case: timeable[case] for case in cases}, effort, start_worker, control=control)
+    count = Count(refuses=lambda *_: False, lacks_room=partial(_fail_if_too_large, limits))
+    order = Untimed("order", "Probing", probe_order, _plain, needs_order, _NOT_PROBED)
+    stages = [count, TRACE, order, InRounds(EFFORTS[suite.effort])]
+    return Study(plan, stages, run, limits, efforts[efforts.index(suite.effort) :], batches=sweep_batches)
+
+
+def table_stages(effort: str, *, claims: bool, optional: Collection[Case] = ()) -> list[Stage]:
+    """A sweep's stages plus claims. Bad input is refused before any long work, unless the case is `optional`."""
+
+    def refuses(case: Case, failure: CaseFailure) -> bool:
+        return failure.bad_input and not (failure.status == "unsupported" and case in optional)
+
+    count = Count(refuses=refuses, lacks_room=_refuse_if_too_large)
+    return [count, TRACE, *([_CLAIMS] if claims else []), InRounds(EFFORTS[effort])]
+
+
+def table_study(
+    plan: Plan, run: Run, limits: Limits, supplied: Mapping[Case, Supplied], optional: Sequence[Case]
+) -> Study:
+    stages = table_stages(run.effort, claims=run.kind in ("comparison", "efficiency"), optional=optional)
+    return Study(plan, stages, run, limits, [run.effort], supplied)
+
+
+def count_study(plan: Plan, run: Run, limits: Limits, by: str | None, fvcore: bool) -> Study:
+    trace = [Untimed("trace", TRACE.title, trace_case)] if fvcore else []
+    return Study(plan, [Count(job=partial(counts_of, by=by)), *trace], run, limits, [f"{by} {fvcore}"])
+
+
+def probe_study(plan: Plan, run: Run, limits: Limits, layer: str | None, shrink: bool) -> Study:
+    # Counting first gives a model that rejects the clip its clear error.
+    stages = [Count(), Untimed("probe", "Probing", partial(find_behaviour, layer=layer, shrink=shrink))]
+    return Study(plan, stages, run, limits, [f"{layer} {shrink}"])
+
+
+def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None) -> Study:
+    job = partial(profile_case, effort=EFFORTS[run.effort], trace=trace)
+    stages = [Count(), OneByOne("profile", "Profiling", lambda *_: job)]
+    return Study(Plan.alone([case]), stages, run, limits, [f"{run.effort} {bool(trace)}"])

@@ -1,34 +1,33 @@
-"""A worker's side of `framecost video`: a file from its first byte to the last view's answer, stage by stage."""
+"""The cost of real videos: each file from its first byte to the last view's answer."""
 
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-import torch
-
-from framecost.bench.host.machine import synchroniser
-from framecost.bench.host.memory import settle_allocator
+from framecost.bench.planning.cases import Plan
 from framecost.bench.records.case import Case
-from framecost.bench.runtimes.tuned import optimised
-from framecost.bench.timing.rounds import Effort
-from framecost.bench.timing.sampler import Sampler
+from framecost.bench.records.measurements import Setup, Supplied, VideoCost
+from framecost.bench.records.record import Run
+from framecost.bench.runs.pipeline import Pipeline, Study
+from framecost.bench.runs.stages import Count, Job, OneByOne
+from framecost.bench.timing.ready import Timeable
+from framecost.bench.timing.rounds import EFFORTS
 from framecost.bench.video import reading
 from framecost.bench.video.contact_sheet import write_contact_sheet
 from framecost.bench.video.pictures import Picture
 from framecost.bench.video.preparing import cropped, ready_to_crop, to_input
-from framecost.bench.workers.worker import CaseFailure, Limits, Worker
-from framecost.bench.workload.build import build
+from framecost.bench.workers.worker import Limits
 from framecost.bench.workload.call import Call
-from framecost.errors import InputError, UnsupportedError
+from framecost.errors import UnsupportedError
 
 _STAGES = ("decode", "resize", "flow", "transfer", "forward")
 _MOST_PASSES = 15
+_CONTACT_SHEETS = [f"frames-{number}.jpg" for number in range(1, 7)]
 
 
 @dataclass(frozen=True)
@@ -37,17 +36,16 @@ class Views:
     crops: int
 
 
-class Pipeline:
+class _Answerer:
+    """A warm model in a worker, with a clock around each step from a file to its answers."""
+
     def __init__(self, case: Case) -> None:
-        torch.set_grad_enabled(False)
-        settle_allocator()
-        self.case, self.workload = case, build(case)
+        self.timeable = Timeable.built(case)
+        self.case, self.workload, self.synchronise = case, self.timeable.workload, self.timeable.synchronise
         if self.workload.own_inputs and not self.workload.own_inputs.clip_shape():
             raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be fed a video.")
-        self.synchronise = synchroniser([torch.device(case.device)])
-        call, self.optimizations, _ = optimised(self.workload.call(), case, self.synchronise)
-        self.network = call.module
-        Sampler(call, self.synchronise).warm_up()
+        self.timeable.prepare()
+        self.timeable.warm_up()
         self.stages_ms: dict[str, float] = defaultdict(float)
 
     @contextmanager
@@ -82,66 +80,57 @@ class Pipeline:
             with self._stage("flow"):
                 flow = {"flow": self.workload.estimator(*fed.args)}
         with self._stage("forward"):
-            Call(self.network, fed.args, fed.kwargs | flow)()
+            Call(self.timeable.call.module, fed.args, fed.kwargs | flow)()
 
 
-@cache
-def _pipeline(case: Case) -> Pipeline:
-    return Pipeline(case)
+_answerer = cache(_Answerer)
 
 
-def get_ready(case: Case) -> dict[str, Any]:
-    return {"optimizations": _pipeline(case).optimizations}
+def _without_video(case: Case) -> Case:
+    return case.but(video=None)
 
 
-def video_fields(case: Case, path: Path, views: Views, seconds: float, sheet: Path | None) -> dict[str, Any]:
-    """The whole video is processed again and again for `seconds`, and at least once."""
-    pipeline, passes, start = _pipeline(case), list[dict[str, float]](), time.monotonic()
+def _get_ready(case: Case) -> Setup:
+    return Setup(optimizations=_answerer(_without_video(case)).timeable.prepared.optimizations)
+
+
+def _cost_of_video(case: Case, views: Views, seconds: float, sheet: Path | None) -> VideoCost:
+    """Process the whole video again and again for `seconds`, and at least once."""
+    answerer, passes, start = _answerer(_without_video(case)), list[dict[str, float]](), time.monotonic()
     while not passes or (time.monotonic() - start < seconds and len(passes) < _MOST_PASSES):
-        sampled, stages_ms = pipeline.run(path, views)
+        sampled, stages_ms = answerer.run(Path(case.video or ""), views)
         passes.append(stages_ms)
     if sheet:
         write_contact_sheet(sampled, sheet)
     source = sampled.source
-    return {
-        "frame_count": source.frame_count,
-        "width": sampled.width,
-        "height": sampled.height,
-        "duration_s": source.duration_s,
-        "codec": source.codec,
-        "decoded_by": source.decoded_by,
-        "indices": sampled.indices,
-        "stages_ms": {name: median(each[name] for each in passes) for name in stages_ms},
-        "passes_ms": [sum(each.values()) for each in passes],
-        "contact_sheet": sheet and sheet.name,
-        "notes": sampled.warnings,
-    }
+    return VideoCost(
+        frame_count=source.frame_count,
+        width=sampled.width,
+        height=sampled.height,
+        duration_s=source.duration_s,
+        codec=source.codec,
+        decoded_by=source.decoded_by,
+        indices=sampled.indices,
+        stages_ms={name: median(each[name] for each in passes) for name in stages_ms},
+        passes_ms=[sum(each.values()) for each in passes],
+        contact_sheet=sheet.name if sheet else None,
+        notes=sampled.warnings,
+    )
 
 
-_CONTACT_SHEETS = 6
+def video_study(case: Case, files: Sequence[Path], views: Views, run: Run, limits: Limits, *, alone: bool) -> Study:
+    """A case for each file. A bad file among several is a row, and one that was named `alone` is an error."""
+    cases, sampler = [case.but(video=str(file)) for file in files], views.sampler
+    stride = sampler.stride if sampler.kind == "dense" else None
+    supplied = Supplied(views=(sampler.clips, views.crops), sampler=sampler.kind, stride=stride)
 
+    def job_for(pipeline: Pipeline, case: Case) -> Job:
+        folder, taken = pipeline.journal.folder, {record.contact_sheet for record in pipeline.journal.records}
+        name = next((name for name in _CONTACT_SHEETS if name not in taken), None)
+        sheet = folder.absolute() / name if folder and name else None
+        return partial(
+            _cost_of_video, views=views, seconds=EFFORTS[run.effort].seconds_per_case / len(files), sheet=sheet
+        )
 
-def cost_of_videos(
-    case: Case, files: Sequence[Path], views: Views, effort: Effort, limits: Limits, out: Path, *, alone: bool
-) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Record fields for each file. A bad file among several is a row, and one that was named `alone` is an error."""
-    worker, sheets = None, 0
-    with ExitStack() as stack:
-        for path in files:
-            if worker is None or worker.closed:
-                worker = stack.enter_context(Worker(case.threads, limits, case.device))
-                try:
-                    ready = worker.call(get_ready, case)
-                except CaseFailure as failure:
-                    raise InputError(f"{case.model}: {failure.cause}") from None
-            sheet = out / f"frames-{sheets + 1}.jpg" if sheets < _CONTACT_SHEETS else None
-            try:
-                fields = ready | worker.call(
-                    video_fields, case, path, views, effort.seconds_per_case / len(files), sheet
-                )
-                sheets += 1
-            except CaseFailure as failure:
-                if alone and failure.bad_input:
-                    raise InputError(failure.cause) from None
-                fields = failure.fields()
-            yield path, fields
+    stages = [Count(stand_in=_without_video), OneByOne("video", "Timing", job_for, _get_ready, alone)]
+    return Study(Plan.alone(cases), stages, run, limits, [run.effort], dict.fromkeys(cases, supplied))

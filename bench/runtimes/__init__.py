@@ -1,1 +1,81 @@
-"""x"""
+"""The ways to run a workload. Each file here is one: it sets `RUNTIME`, and its name is the value of --optimize.
+
+This file imports no torch, so that --help and the checking of a suite can list the runtimes.
+"""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from framecost.bench.workload.call import Call
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a call is being prepared for. `synchronise` waits for its device.
+
+    If it will be `observed`, its operators must stay visible even where hiding them is faster. `cache` is a folder
+    that is empty for a case's first process, and that its later ones share.
+    """
+
+    synchronise: Callable[[], None]
+    train: bool = False
+    observed: bool = False
+    cache: str | None = None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The call to time, and what its record should say about it."""
+
+    call: "Call"
+    optimizations: list[str] = field(default_factory=list)
+    compile_s: float | None = None
+    allocator: str | None = None
+    # For a runtime that shows its operators as a rule, but not in this call.
+    hides_operators: bool = False
+
+
+class Runtime(ABC):
+    """How a workload is prepared, and what can be seen through it."""
+
+    # It can run a training step.
+    trains = True
+    # Its layers and operators can be timed one by one.
+    shows_operators = True
+    # It moves the bytes that the model's shapes say, once `arrange` has been applied.
+    shows_bytes = True
+    # For the dry run's estimate.
+    typical_preparation_s = 0.0
+
+    def arrange(self, module: "nn.Module") -> None:  # noqa: B027
+        """Make the changes that a count from shapes should see. The module has no values."""
+
+    @abstractmethod
+    def prepare(self, call: "Call", purpose: Purpose) -> Prepared:
+        """Make the call that is timed, and check its output against the plain one. It may change the module."""
+
+
+def _files() -> dict[str, str]:
+    found = {file.name.replace("_", "-"): file.name for file in pkgutil.iter_modules(__path__)}
+    return {"none": found.pop("eager"), **found}
+
+
+def runtime_names() -> list[str]:
+    return list(_files())
+
+
+def runtime_choices() -> str:
+    *others, last = runtime_names()
+    return f"{', '.join(others)} or {last}"
+
+
+def runtime_named(name: str) -> Runtime:
+    runtime: Runtime = import_module(f"{__name__}.{_files()[name]}").RUNTIME
+    return runtime

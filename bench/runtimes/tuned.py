@@ -1,7 +1,6 @@
-"""`--optimize tuned` and `framecost.optimize`."""
+"""A copy of the module that is tuned for inference, and on a GPU replayed as a graph. Also `framecost.optimize`."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,8 +11,7 @@ from torch.utils._pytree import tree_flatten
 
 from framecost.bench.host.memory import keep_pages
 from framecost.bench.host.user_errors import blaming, is_out_of_memory
-from framecost.bench.records.case import Case
-from framecost.bench.runtimes.compile import channels_last, compiled
+from framecost.bench.runtimes import Prepared, Purpose, Runtime
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.outputs import require_same_output
 from framecost.bench.workload.restore import borrowed
@@ -21,11 +19,11 @@ from framecost.errors import InputError
 from framecost.models.streaming import Stream
 from framecost.models.tuning.tune import tune
 
-_STREAM_STEPS = 3
+_STREAM_STEPS = _WARM_UP_CALLS = 3
 
 
 def _exercise(call: Call) -> Any:
-    """A step takes another path once it has a state, so a stream is run from its start for several frames."""
+    """Run the call. A stream runs for several frames, since its step takes another path once it has a state."""
     if not (isinstance(call.module, Stream) and call.module.method == "state"):
         return call.on_copies()()
     frame, outputs, state = tensors_in((call.args, call.kwargs))[0], [], None
@@ -36,14 +34,13 @@ def _exercise(call: Call) -> Any:
 
 
 def _tuned_copy(call: Call, *, channels_last: bool) -> tuple[Call, list[str], Any]:
-    """With what was done, and its output."""
+    """Tune a copy of the module. Returns its call, what was done, and its output."""
     twin = replace(call, module=copy.deepcopy(call.module))
     applied = tune(twin.module, partial(_exercise, twin), channels_last=channels_last)
     return twin, applied, _exercise(twin)
 
 
-def tuned(call: Call, *, graphs: bool = True) -> tuple[Call, list[str]]:
-    """A call on a tuned copy of the module, and what was done. Its output has been checked."""
+def _checked_copy(call: Call, *, graphs: bool) -> Prepared:
     with torch.inference_mode(False), torch.no_grad():
         plain = _exercise(call)
         with blaming("This model cannot be tuned", "Use it as it is, or compile it.", as_unsupported=True):
@@ -66,23 +63,22 @@ def tuned(call: Call, *, graphs: bool = True) -> tuple[Call, list[str]]:
             else:
                 applied.append("CUDA graph")
                 require_same_output(plain, twin.on_copies()(), "tuned")
+    allocator = None
     if all(tensor.is_cpu for tensor in inputs) and keep_pages():
         applied.append("glibc keeps freed pages")
-    return twin, applied
+        allocator = "glibc, keeping its pages"
+    return Prepared(twin, applied, allocator=allocator, hides_operators=isinstance(twin.module, Graphed))
 
 
-def optimised(
-    call: Call, case: Case, synchronise: Callable[[], None], *, graphs: bool = True
-) -> tuple[Call, list[str], float | None]:
-    """The call as the case's --optimize has it, what tuning did, and the seconds spent compiling."""
-    if case.optimize == "tuned":
-        return *tuned(call, graphs=graphs), None
-    if case.optimize == "compile":
-        call, seconds = compiled(call, synchronise, train=case.mode == "train")
-        return call, [], seconds
-    if case.optimize == "channels-last":
-        channels_last(call)
-    return call, [], None
+class Tuned(Runtime):
+    # Its layers exist only once it has run, and shapes would give the plain model's bytes.
+    trains = shows_bytes = False
+
+    def prepare(self, call: Call, purpose: Purpose) -> Prepared:
+        return _checked_copy(call, graphs=not purpose.observed)
+
+
+RUNTIME = Tuned()
 
 
 def optimize(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
@@ -93,12 +89,9 @@ def optimize(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
     if not isinstance(module, nn.Module) or not tensors_in((args, kwargs)):
         raise InputError("framecost.optimize needs a module and example inputs, as in optimize(model, clip).")
     with borrowed(module, restore_values=True):
-        call, applied = tuned(Call(module, args, kwargs))
-    vars(call.module)["optimizations"] = applied
-    return call.module
-
-
-_WARM_UP_CALLS = 3
+        prepared = _checked_copy(Call(module, args, kwargs), graphs=True)
+    vars(prepared.call.module)["optimizations"] = prepared.optimizations
+    return prepared.call.module
 
 
 def _signature(inputs: Any) -> Any:
@@ -106,7 +99,10 @@ def _signature(inputs: Any) -> Any:
 
 
 class Graphed(nn.Module):
-    """Inputs unlike the example run as usual. Copying the inputs in and the outputs out is part of every call."""
+    """Replays a call's CUDA kernels without Python. This has not run on real hardware.
+
+    Inputs unlike the example run as usual. Copying the inputs in and the outputs out is part of every call.
+    """
 
     def __init__(self, call: Call) -> None:
         super().__init__()

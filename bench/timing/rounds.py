@@ -9,18 +9,25 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Timing
 from framecost.bench.timing import contestant
 from framecost.bench.timing.timings import Timings
 from framecost.bench.workers.worker import CaseFailure, Worker
 
+_MOVEMENT_PASSES = 3
+_MIN_TURNS = 2
+_BUILDERS = 2
+# A worker's own pages, and scratch space that the estimate from shapes does not see.
+_WORKER_MB = {"cpu": 100, "mps": 300, "cuda": 700}
+_SCRATCH_FACTOR = 1.5
+
 
 @dataclass(frozen=True)
 class Effort:
-    """Fresh processes are added until every interval is within `precision` or the budget is spent."""
+    """How long to sample. Processes are added until every interval is within `precision` or the budget is spent."""
 
     min_processes: int
     turns: int
@@ -35,15 +42,11 @@ EFFORTS = {
 }
 
 
-_MOVEMENT_PASSES = 3
-_MIN_TURNS = 2
-_BUILDERS = 2
-
 Step = Callable[[Case, Worker, Timings], None]
 
 
 class Round:
-    """Each generation starts a fresh process for every case, and the processes take turns.
+    """Cases that are timed together. Each generation starts a fresh process for every case, and they take turns.
 
     `baselines` maps each case of the round to the one that it is compared with, if any, which is timed too.
     `control` is a case that other rounds time as well.
@@ -70,8 +73,8 @@ class Round:
         self,
         progress: Callable[[float], None] = lambda share: None,
         on_failure: Callable[[Case, CaseFailure], None] = lambda case, failure: None,
-    ) -> dict[Case, dict[str, Any]]:
-        """Record fields for every case: its timing, or its failure."""
+    ) -> dict[Case, Timing]:
+        """Time the cases. One that fails goes to `on_failure` at once, and has no timing."""
         self.on_failure = on_failure
         start, generations = self.clock(), 0
         with TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as self.compiler_caches:
@@ -84,8 +87,7 @@ class Round:
                 if generations >= self.effort.min_processes and (no_time_for_another or self._precise()):
                     break
         control = self.timings.pop(self.control, None) if self.control else None
-        timed = {c: t.fields(self.effort.precision, self._baseline(c), control) for c, t in self.timings.items()}
-        return timed | {case: failure.fields() for case, failure in self.failures.items()}
+        return {c: t.result(self.effort.precision, self._baseline(c), control) for c, t in self.timings.items()}
 
     def _baseline(self, case: Case) -> Timings | None:
         baseline = self.baselines[case]
@@ -102,10 +104,12 @@ class Round:
             # Building is mostly one thread's work, and nothing is being timed yet.
             builders = ThreadPoolExecutor(_BUILDERS)
             stack.callback(builders.shutdown, wait=False, cancel_futures=True)
-            built = {case: builders.submit(self._enter, case) for case in self.workers}
+            built = {
+                case: builders.submit(worker.call, contestant.enter, case) for case, worker in self.workers.items()
+            }
             for case, future in built.items():
                 self._attempt(lambda *_, future=future: future.result(), case)
-            self._each(_warm_up, self.timings)
+            self._each(self._warm_up, self.timings)
             self._each(_settle, self.timings)
             self._each(_time_movement, [case for case in self.timings if case != self.control])
             for number in range(1, self.effort.turns + 1):
@@ -118,7 +122,7 @@ class Round:
             self._measure_ceilings()
 
     def _measure_ceilings(self) -> None:
-        """Once in a generation for each way of running, by a worker whose peak memory has been read."""
+        """Read the ceiling once for each way of running, in a worker whose peak memory has been read."""
         rates: dict[tuple[str, int, str], float] = {}
         for case in [case for case in self.timings if case != self.control]:
             way = (case.device, case.threads, case.dtype)
@@ -127,13 +131,15 @@ class Round:
                 rates[way] = rates.get(way) or self.workers[case].call(contestant.ceiling)
                 self.timings[case].ceilings.append(rates[way])
 
-    def _enter(self, case: Case) -> None:
+    def _warm_up(self, case: Case, worker: Worker, timings: Timings) -> None:
         # Empty at first, so that the first compile is a whole one; later processes reuse it.
         cache = f"{self.compiler_caches}/{list(self.baselines).index(case)}"
-        self.workers[case].call(contestant.enter, case, cache)
+        compile_s = worker.call(contestant.warm_up, cache)
+        timings.compile_s = timings.compile_s or compile_s
+        timings.processes.append([])
 
     def _pass(self) -> None:
-        """A baseline's noise enters all its ratios, so it gets the square root of their number in turns."""
+        """Give each case a turn. A baseline's noise enters all its ratios, so it gets the root of their number."""
         uses = Counter(baseline for case, baseline in self.baselines.items() if baseline != case)
         if self.control:
             uses[self.control] = len(self.timings) - 1
@@ -158,12 +164,6 @@ class Round:
             self.on_failure(case, failure)
 
 
-def _warm_up(case: Case, worker: Worker, timings: Timings) -> None:
-    compile_s = worker.call(contestant.warm_up)
-    timings.compile_s = timings.compile_s or compile_s
-    timings.processes.append([])
-
-
 def _settle(case: Case, worker: Worker, timings: Timings) -> None:
     worker.call(contestant.wait_for_threads_to_sleep)
 
@@ -180,18 +180,13 @@ def _take_turn(case: Case, worker: Worker, timings: Timings) -> None:
 
 def _finish(case: Case, worker: Worker, timings: Timings) -> None:
     timings.peak_memory_mb.append(worker.call(contestant.peak_memory_mb))
-    timings.facts = worker.call(contestant.facts)
-
-
-# A worker's own pages, and scratch space that the estimate from shapes does not see.
-_WORKER_MB = {"cpu": 100, "mps": 300, "cuda": 700}
-_SCRATCH_FACTOR = 1.5
+    timings.setup = worker.call(contestant.setup)
 
 
 def rounds_of(
     baselines: Mapping[Case, Case | None], estimates_mb: Mapping[Case, float], most_cases: int
 ) -> list[list[Case]]:
-    """Each case once, in order. A round must also have room for its cases' baselines, which are timed again."""
+    """Split cases into rounds that fit in memory, together with their baselines, which are timed again."""
 
     def fits(cases: list[Case]) -> bool:
         members = {*cases, *filter(None, map(baselines.get, cases))}

@@ -1,34 +1,28 @@
 """Untimed jobs, spread over worker processes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Self, TypeVar
 
 from framecost.bench.host.machine import usable_cores
 from framecost.bench.records.case import Case
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.models.registry import lookup
 
-Fields = dict[str, Any]
-# Told the share of the work that is done.
-Progress = Callable[[float], None]
+Result = TypeVar("Result")
 _MOST_WORKERS = 4
 
 
-def silent(share: float) -> None:
-    pass
-
-
 class Pool:
-    """Workers are kept from job to job, since torch's shape caches make later counts much faster."""
+    """Runs jobs side by side. Workers are kept from job to job, since torch's shape caches make later counts faster."""
 
-    def __init__(self, limits: Limits, cases: Iterable[Case]) -> None:
-        self._device = next((case.device for case in cases if case.device != "cpu"), "cpu")
+    def __init__(self, limits: Limits, cases: Collection[Case]) -> None:
+        self.device = next((case.device for case in cases if case.device != "cpu"), "cpu")
         # Workers on one accelerator would compete for its memory.
-        size = min(usable_cores(), _MOST_WORKERS) if self._device == "cpu" else 1
-        self._start_worker = partial(Worker, usable_cores() // size, limits, self._device)
+        size = min(usable_cores(), _MOST_WORKERS, len(cases) or 1) if self.device == "cpu" else 1
+        self._start_worker = partial(Worker, usable_cores() // size, limits, self.device)
         self._started: list[Worker] = []
         self._closing = False
         self._imported: dict[Worker, str] = {}
@@ -37,17 +31,13 @@ class Pool:
             self._idle.put(None)
         self._threads = ThreadPoolExecutor(size)
 
-    def map(
-        self, job: Callable[[Case], Fields], cases: Sequence[Case], progress: Progress = silent
-    ) -> Iterator[tuple[Case, Fields | CaseFailure]]:
-        """Outcomes as they complete."""
+    def map(self, job: Callable[[Case], Result], cases: Sequence[Case]) -> Iterator[tuple[Case, Result | CaseFailure]]:
+        """Run the job on each case, and yield the results as they complete."""
         futures = {self._threads.submit(self._run, job, case): case for case in cases}
-        progress(0)
-        for done, future in enumerate(as_completed(futures), 1):
-            progress(done / len(cases))
+        for future in as_completed(futures):
             yield futures.pop(future), future.result()
 
-    def _run(self, job: Callable[[Case], Fields], case: Case) -> Fields | CaseFailure:
+    def _run(self, job: Callable[[Case], Result], case: Case) -> Result | CaseFailure:
         worker = self._idle.get()
         # Two repositories may each have a package called `models`.
         code = case.model if lookup(case.model).origin == "user" else None
@@ -67,11 +57,10 @@ class Pool:
         finally:
             self._idle.put(worker)
 
-    def free_accelerators(self) -> None:
-        """Between jobs, end the workers that hold an accelerator's memory."""
-        if self._device != "cpu":
-            for worker in self._started:
-                worker.close()
+    def end_workers(self) -> None:
+        """Give back the workers' memory. A later job starts new ones."""
+        for worker in self._started:
+            worker.close()
 
     def __enter__(self) -> Self:
         return self
@@ -79,6 +68,5 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self._closing = True
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self._started:
-            worker.close()
+        self.end_workers()
         self._threads.shutdown()

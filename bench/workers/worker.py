@@ -4,38 +4,45 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from multiprocessing import forkserver, resource_tracker
+from multiprocessing import forkserver, resource_tracker, util
 from multiprocessing.connection import wait
 from typing import Any, ParamSpec, Self, TypeVar, cast
 from unittest.mock import patch
 
-from framecost.bench.records.record import Status
+from framecost.bench.records.measurements import Outcome, Status
 from framecost.limits import DEFAULT_TIMEOUT_S
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_LONGEST_SOCKET_FOLDER = 60
 ZOOS = {"torchvision:": "torchvision", "timm:": "timm", "hf:": "transformers.modeling_utils"}
 
 
 class CaseFailure(Exception):
-    """`bad_input` tells a request that the user must change from a run that went wrong."""
+    """A case could not be run. `bad_input` tells a request that the user must change from a run that went wrong."""
 
     def __init__(self, status: Status, cause: str, bad_input: bool = False) -> None:
         super().__init__(status, cause, bad_input)
         self.status, self.cause, self.bad_input = status, cause, bad_input
 
-    def fields(self) -> dict[str, Any]:
-        return {"status": self.status, "error": self.cause}
+    def outcome(self) -> Outcome:
+        return Outcome(status=self.status, error=self.cause)
 
 
 @dataclass(frozen=True)
 class Limits:
-    """`timeout_s` is for each step of a case. Without `memory_mb`, a case gets most of what is free."""
+    """What a worker may take: seconds for each step of a case, and memory, by default most of what is free."""
 
     timeout_s: float = DEFAULT_TIMEOUT_S
     memory_mb: float | None = None
+
+
+def _folder_for_sockets() -> str:
+    usual = tempfile.gettempdir()
+    return usual if len(os.fsencode(usual)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
 
 
 def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.runs.preload") -> None:
@@ -45,6 +52,9 @@ def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.runs
     # Workers end by being killed. The tracker frees the locks that torch.compile made, and need not say so.
     with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
         resource_tracker.ensure_running()
+    # The server's socket goes in a temporary folder, and a socket's path is limited to about 100 bytes.
+    with patch.object(tempfile, "tempdir", _folder_for_sockets()):
+        util.get_temp_dir()
     # The server inherits the mask, so Ctrl-C during its imports cannot make it print a traceback.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from framecost.bench.records.record import Interval, Record
+from framecost.bench.records.measurements import Interval
+from framecost.bench.records.record import Record
 from framecost.reports.formats.document import MISSING as MISSING
 
 _SYMBOLS = {"frames": "T", "patches": "N"}

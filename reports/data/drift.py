@@ -10,7 +10,7 @@ from framecost.reports.data.grouping import group
 from framecost.reports.formats.document import Block, Heading, table_of
 
 CROSSES = "†"
-CROSSING_NOTE = f"{CROSSES} crosses rounds, and is corrected for drift where the rounds share a reference case."
+CROSSING_NOTE = f"{CROSSES} crosses rounds, and is corrected for drift where the rounds share a control case."
 
 
 class Time(NamedTuple):
@@ -31,19 +31,19 @@ def crosses_rounds(records: Sequence[Record]) -> bool:
 def comparable(records: Sequence[Record]) -> list[Time]:
     """The times of timed records from one machine: as measured within a round, and else at the typical speed.
 
-    Across rounds each is its ratio to the reference, with that ratio's interval, times the typical reference.
+    Across rounds each is its ratio to the control case, with that ratio's interval, times the typical control.
     """
-    references = [record.reference_ms for record in records if record.reference_ms]
-    if len({round_of(record) for record in records}) < 2 or len(references) < len(records):
+    controls = [record.reference_ms for record in records if record.reference_ms]
+    if len({round_of(record) for record in records}) < 2 or len(controls) < len(records):
         return [Time(r.latency_ms or 0, *(r.interval_ms or (0, 0))) for r in records]
-    typical = median(references)
+    typical = median(controls)
     return [
         Time(*(typical * part for part in (r.reference_ratio or 0, *(r.reference_interval or (0, 0))))) for r in records
     ]
 
 
 def slower(first: Record, second: Record) -> bool:
-    """Beyond doubt: the two intervals do not overlap."""
+    """Whether the first is slower beyond doubt: the two intervals do not overlap."""
     a, b = comparable([first, second])
     return a.low > b.high
 
@@ -72,8 +72,8 @@ def rounds_section(records: Sequence[Record]) -> list[Block]:
             "Round": lambda members: f"r{members[0].round}",
             "Machine": lambda members: members[0].column,
             "Cases": lambda members: str(len(members)),
-            "Reference (ms)": lambda members: cells.number(members[0].reference_ms),
+            "Control (ms)": lambda members: cells.number(members[0].reference_ms),
         },
-        "The reference is ResNet-18 on two frames of 112 × 112, timed in every round. Its changes are the drift.",
+        "The control case is ResNet-18 on two frames of 112 × 112, timed in every round. Its changes are the drift.",
     )
     return [Heading("Rounds"), table]

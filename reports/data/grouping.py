@@ -1,8 +1,9 @@
 """Grouping records by their axes."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
+
+import pandas as pd
 
 from framecost.bench.records.record import Record
 from framecost.errors import InputError, suggest
@@ -32,11 +33,14 @@ def value(record: Record, axis: str) -> Any:
     return option if isinstance(option, Hashable) else str(option)
 
 
-def group(records: Iterable[Member], key: Callable[[Member], Key]) -> dict[Key, list[Member]]:
-    groups = defaultdict(list)
-    for record in records:
-        groups[key(record)].append(record)
-    return dict(groups)
+def group(members: Iterable[Member], key: Callable[[Member], Key]) -> dict[Key, list[Member]]:
+    """The members that share each key, in the order in which the keys first appear."""
+    members = list(members)
+    keys = list(map(key, members))
+    column = pd.Series(keys, dtype=object)
+    # Numbered first, so that None and tuples are keys like any other.
+    positions = column.groupby(column.factorize(use_na_sentinel=False)[0]).indices
+    return {keys[found[0]]: [members[position] for position in found] for found in positions.values()}
 
 
 def caveats(records: Sequence[Record]) -> str:
@@ -51,15 +55,14 @@ class Axes:
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.options = list(dict.fromkeys(_option_axis(key) for record in records for key in record.options))
-        by_model = group(records, lambda record: record.model).values()
-
-        def differs(axis: str, among: Iterable[Record]) -> bool:
-            # A factory that is not told the classes has its own, at every value of this axis.
-            return len({value(record, axis) for record in among} - ({None} if axis == "classes" else set())) > 1
-
-        self.own = [a for a in ("backbone", "layout") if any(differs(a, same) for same in by_model)] + self.options
-        self.shared = [axis for axis in (*INPUT, *CONDITIONS) if differs(axis, records)]
-        self.swept = [axis for axis in self.shared if any(differs(axis, same) for same in by_model)]
+        frame = pd.DataFrame({axis: [value(record, axis) for record in records] for axis in _FIXED}, dtype=object)
+        within_a_model = frame.groupby("model").nunique(dropna=False).max() > 1
+        overall = frame.nunique(dropna=False) > 1
+        # A factory that is not told the classes has its own, at every value of this axis.
+        overall["classes"] = within_a_model["classes"] or frame["classes"].nunique() > 1
+        self.own = [axis for axis in ("backbone", "layout") if within_a_model[axis]] + self.options
+        self.shared = [axis for axis in (*INPUT, *CONDITIONS) if overall[axis]]
+        self.swept = [axis for axis in self.shared if within_a_model[axis]]
         self._as_patches = all(record.patches for record in records)
 
     def named(self, names: Iterable[str]) -> list[str]:

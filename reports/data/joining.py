@@ -1,42 +1,59 @@
 """Several folders' records as one set, with a name for each machine."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import pandas as pd
+
 from framecost.bench.records.record import Machine, Record
-from framecost.reports.data.grouping import group
 
 
 def _names(machine: Machine) -> list[str]:
-    """From the shortest to the most telling."""
+    """A machine's names, from the shortest to the most telling."""
     hardware = machine.accelerator or f"{machine.cpu}, {machine.cores} cores"
     with_torch = f"{hardware}, torch {machine.versions.get('torch')}"
     return [hardware, with_torch, f"{with_torch}, {machine.system}, {machine.memory_gb:g} GB"]
 
 
 def join(folders: Mapping[str, Sequence[Record]]) -> list[Record]:
-    """Folders, or kinds of node, share a column only if they describe the same machine and hold different cases."""
-    tagged = [(folder, record) for folder, records in folders.items() for record in records]
-    machines = {record.machine.model_dump_json(): record.machine for _, record in tagged}
+    """Give every record its column, and its round among the others. None is left out.
+
+    Folders, kinds of node and repeated runs share a column only if they describe the same machine and hold
+    different cases.
+    """
+    records = [record for each in folders.values() for record in each]
+    machines = {record.machine.model_dump_json(): record.machine for record in records}
     level = max(range(3), key=lambda level: len({_names(machine)[level] for machine in machines.values()}))
+    frame = pd.DataFrame(
+        {
+            "folder": [folder for folder, each in folders.items() for _ in each],
+            "machine": [_names(record.machine)[level] for record in records],
+            "node": [record.node or "" for record in records],
+            "case": pd.Series([record.case() for record in records], dtype=object).factorize()[0],
+            "command": [record.run.command for record in records],
+            "round": [record.round or 0 for record in records],
+        }
+    )
+    frame["repeat"] = frame.groupby(["folder", "machine", "node", "case"]).cumcount() + 1
+    repeats = frame.groupby(["folder", "machine", "node"])["repeat"].transform("max") > 1
+    parts = [frame["folder"] if len(folders) > 1 else [""] * len(frame), frame["node"]]
+    parts.append(("run " + frame["repeat"].astype(str)).where(repeats, ""))
+    sources = pd.Series([" ".join(filter(None, source)) for source in zip(*parts, strict=True)])
+    clashes = frame.duplicated(["machine", "case"]).groupby(frame["machine"]).transform("any")
+    frame["column"] = frame["machine"].where(~clashes, frame["machine"] + " [" + sources + "]")
+    return [
+        record.but(column=column, folder=folder, round=number or None)
+        for record, column, folder, number in zip(
+            records, frame["column"], frame["folder"], _rounds(frame), strict=True
+        )
+    ]
 
-    def name(record: Record) -> str:
-        return _names(record.machine)[level]
 
-    def source(folder: str, record: Record) -> str:
-        return " ".join(filter(None, [folder if len(folders) > 1 else "", record.node]))
-
-    holders: dict[object, set[str]] = {}
-    for folder, record in tagged:
-        holders.setdefault((name(record), record.case()), set()).add(source(folder, record))
-    repeated = {key[0] for key, found in holders.items() if len(found) > 1}  # type: ignore[index]
-    joined = []
-    # Each folder counts its rounds from 1, so in a shared column later folders count on from the earlier ones.
-    last_rounds: dict[str, int] = {}
-    offsets: dict[tuple[str, str], int] = {}
-    for folder, record in tagged:
-        label = f"{name(record)} [{source(folder, record)}]" if name(record) in repeated else name(record)
-        number = record.round and record.round + offsets.setdefault((label, folder), last_rounds.get(label, 0))
-        last_rounds[label] = max(last_rounds.get(label, 0), number or 0)
-        joined.append(record.model_copy(update={"column": label, "folder": folder, "round": number}))
-    # Within a folder the latest record of a case stands.
-    return [members[-1] for members in group(joined, lambda record: (record.column, record.case())).values()]
+def _rounds(frame: pd.DataFrame) -> list[int]:
+    """Each run counts its rounds from 1, so in a shared column a later one counts on from the earlier ones."""
+    rounds, taken = frame["round"].copy(), defaultdict[str, set[int]](set)
+    for (column, *_), own in frame[rounds > 0].groupby(["column", "folder", "command"], sort=False)["round"]:
+        if not taken[column].isdisjoint(own):
+            rounds[own.index] = own + max(taken[column])
+        taken[column].update(rounds[own.index])
+    return list(map(int, rounds))

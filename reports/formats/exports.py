@@ -9,6 +9,7 @@ from pathlib import Path
 from framecost.reports.formats.document import MISSING, Block, Table
 from framecost.reports.formats.markdown import markdown_table
 
+_WRITTEN = ".exported"
 _NUMBER = re.compile(r"[+-]?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?(e[+-]?\d+)?%?")
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -56,7 +57,7 @@ def _latex(text: str) -> str:
 
 
 def _latex_header(header: str, cells: Sequence[str], alignment: str) -> str:
-    """On two lines, if it would otherwise widen its column."""
+    """A header, on two lines if it would otherwise widen its column."""
     spaces = [match.start() for match in re.finditer(" ", header)]
     if not spaces or len(header) <= max(map(len, cells), default=0):
         return _latex(header)
@@ -96,11 +97,27 @@ FORMATS: dict[str, tuple[str, Callable[[Table], str]]] = {
 }
 
 
-def write_tables(document: Sequence[Block], folder: Path, format_name: str) -> Path:
-    suffix, write = FORMATS[format_name]
+def write_tables(document: Sequence[Block], folder: Path, format_name: str | None, *, refresh: bool = False) -> Path:
+    """Write every table to tables/, if a format is named.
+
+    With `refresh` the results have changed: earlier exports are written again, or removed if their table is gone.
+    """
     target = folder / "tables"
-    target.mkdir(exist_ok=True)
-    for table in document:
-        if isinstance(table, Table) and table.rows:
-            (target / f"{table.name}.{suffix}").write_text(f"{write(table)}\n", encoding="utf-8")
+    tables = {block.name: block for block in document if isinstance(block, Table) and block.rows}
+    writers = {f".{suffix}": write for suffix, write in FORMATS.values()}
+    # The list tells our files from the user's own. An older release kept none.
+    listed = folder / _WRITTEN
+    ours = [file for file in target.glob("*") if file.suffix in writers]
+    names = listed.read_text(encoding="utf-8").split() if listed.exists() else None
+    ours = [file for file in ours if (file.stem in tables if names is None else file.name in names)]
+    suffixes = {file.suffix for file in ours if refresh} | ({f".{FORMATS[format_name][0]}"} if format_name else set())
+    files = {target / f"{name}{suffix}" for name in tables for suffix in suffixes}
+    gone = set(ours) - files if refresh else set()
+    for file in gone:
+        file.unlink()
+    if files:
+        target.mkdir(exist_ok=True)
+        listed.write_text("".join(sorted(f"{file.name}\n" for file in {*ours, *files} - gone)), encoding="utf-8")
+    for file in files:
+        file.write_text(f"{writers[file.suffix](tables[file.stem])}\n", encoding="utf-8")
     return target

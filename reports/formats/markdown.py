@@ -5,14 +5,17 @@ import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from unittest.mock import patch
 from urllib.parse import quote
 
-from framecost.bench.records.store import replace_file
+import tabulate
+
+from framecost.bench.records.store import REPORT, replace_file
 from framecost.reports.formats.document import Block, Bullets, Command, Heading, Image, Plot, Table
 
-REPORT = "report.md"
 # An underscore inside a word is not markup, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|$~&@]|(?<![^\W_])_|_(?![^\W_])|^#")
+_PICTURE = re.compile(r"^!\[.*\]\(([\w-]+\.(?:png|jpg))\)$", re.MULTILINE)
 
 
 @lru_cache(maxsize=4096)
@@ -21,14 +24,13 @@ def escape(text: str) -> str:
 
 
 def markdown_table(table: Table) -> str:
-    # Not tabulate, whose type detection alone took a fifth of a large report's time.
-    columns = []
-    for index, column in enumerate(zip(table.headers, *table.rows, strict=True)):
-        header, *texts = map(escape, column)
-        width = max(3, len(header), *map(len, texts))
-        pad, rule = (str.rjust, ":".rjust(width, "-")) if table.is_numeric(index) else (str.ljust, "-" * width)
-        columns.append([pad(header, width), rule, *(pad(text, width) for text in texts)])
-    body = "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))
+    alignments = ["right" if table.is_numeric(column) else "left" for column in range(len(table.headers))]
+    rows = [list(map(escape, row)) for row in table.rows]
+    # Cells are formatted already, and guessing their types would take a fifth of a large report's time.
+    with patch.object(tabulate, "MIN_PADDING", 0):
+        body = tabulate.tabulate(
+            rows, list(map(escape, table.headers)), "pipe", disable_numparse=True, colalign=alignments
+        )
     return f"{body}\n\n{escape(table.caption)}".strip()
 
 
@@ -55,6 +57,7 @@ def render(document: Sequence[Block]) -> str:
 
 
 def write_report(document: Sequence[Block], folder: Path) -> Path:
+    """Write report.md and its plots, in place of any earlier ones."""
     # Slow to import, and a gate's summary has no plot.
     from matplotlib.figure import Figure
 
@@ -68,5 +71,10 @@ def write_report(document: Sequence[Block], folder: Path) -> Path:
                 warnings.filterwarnings("ignore", "Glyph .* missing")
                 figure.savefig(folder / f"{plot.name}.png")
     shown = [block for block in document if not isinstance(block, Image) or (folder / block.file).exists()]
-    replace_file(folder / REPORT, render(shown).encode())
-    return folder / REPORT
+    text, report = render(shown), folder / REPORT
+    earlier = report.read_text(encoding="utf-8", errors="replace") if report.exists() else ""
+    replace_file(report, text.encode())
+    # The pictures of a report of ours go with it.
+    for name in set(_PICTURE.findall(earlier)) - set(_PICTURE.findall(text)) if "\n## Repeat it\n" in earlier else ():
+        (folder / name).unlink(missing_ok=True)
+    return report

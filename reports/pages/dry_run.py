@@ -3,15 +3,28 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from framecost.bench.records.measurements import Estimate
+from framecost.bench.records.record import Record
 from framecost.reports.data.cells import cases, exact, number, settings
 from framecost.reports.formats.document import Table, table_of
 
 _AXES = ("backbone", "batch", "classes", "device", "threads", "dtype", "optimize", "mode")
 
+_COUNTED = {"params", "macs", "uncounted", "estimated_memory_mb", "status"}
 Row = Mapping[str, Any]
 
 
-def dry_run_table(rows: Sequence[Row]) -> Table:
+def dry_run_json(estimated: Sequence[tuple[Record, Estimate]]) -> list[Row]:
+    return [
+        record.case().model_dump()
+        | record.model_dump(include=_COUNTED if record.macs is not None else {"status", "error"})
+        | estimate.model_dump(exclude_unset=True)
+        for record, estimate in estimated
+    ]
+
+
+def dry_run_table(estimated: Sequence[tuple[Record, Estimate]]) -> Table:
+    rows = dry_run_json(estimated)
     varying = ["frames", "size", *(axis for axis in _AXES if len({row[axis] for row in rows}) > 1)]
     columns: dict[str, Callable[[Row], str]] = {
         "Model": lambda row: f"{row['model']} ({settings(row['options'])})" if row["options"] else row["model"],

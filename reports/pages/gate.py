@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from framecost.bench.records.gate import Finding, Gate, Grown, overall
-from framecost.bench.records.record import EXACT_METRICS, Record
+from framecost.bench.records.measurements import EXACT_METRICS
+from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact, number
 from framecost.reports.formats.document import Block, Heading, Problems, Table, table_of

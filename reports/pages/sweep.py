@@ -23,6 +23,9 @@ TRAINING = (
     "A training step is the forward pass, the backward pass of the outputs' mean square, and SGD with momentum. "
     "Its macs are those of both passes; the optimiser has none."
 )
+GATE_TIMING = (
+    "Latency is the gate's, for the working tree: it includes any optical flow, and on one thread it is CPU time."
+)
 COMPILING = "Compile time is the first call, with an empty compiler cache. It is no part of the latency."
 _CASE_METRICS = (
     "params",
@@ -121,7 +124,8 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     budget = [budget_table(records, axes, most_ms, most_mb)] if most_ms or most_mb else []
     swept = [axis for axis in SYMBOLS if axis in axes.swept]
     method = [provenance.COUNTING, _second_count(records, axes)]
-    method += [provenance.TIMING, provenance.SHARES, provenance.MEMORY] if timed else []
+    timing = [GATE_TIMING] if records[0].gate else [provenance.TIMING, provenance.SHARES]
+    method += [*timing, provenance.MEMORY] if timed else []
     method += [live.METHOD] if streams else []
     method += [provenance.ORDER] if any(record.order for record in records) else []
     method += provenance.flow_method(records)

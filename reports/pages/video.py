@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from framecost.bench.records.record import Record
@@ -39,7 +40,7 @@ def _views(record: Record) -> int:
 
 
 def _means(done: Sequence[Record]) -> dict[str, float]:
-    return {stage: fmean(record.stages_ms[stage] for record in done) for stage in done[0].stages_ms}
+    return dict(pd.DataFrame(record.stages_ms for record in done).mean())
 
 
 def _stages(done: Sequence[Record]) -> Table:

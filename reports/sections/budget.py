@@ -12,9 +12,12 @@ def budget_table(records: Sequence[Record], axes: Axes, most_ms: float | None, m
     probed = any(record.order for record in records)
 
     def total_ms(record: Record) -> float:
-        return record.with_flow(record.latency_ms or 0)
+        # Every frame of a stream has the deadline, so a median would let half of them miss it.
+        return record.p99_ms or record.with_flow(record.latency_ms or 0)
 
     def doubt(record: Record) -> str:
+        if record.p99_ms:
+            return " (p99)"
         low, high = map(record.with_flow, record.interval_ms or (0, 0))
         return " (uncertain)" if most_ms and low <= most_ms < high else ""
 
@@ -27,7 +30,18 @@ def budget_table(records: Sequence[Record], axes: Axes, most_ms: float | None, m
             return f"{cells.number(record.peak_memory_mb)} MB"
         return None
 
+    def stateful_row(name: str, members: Sequence[Record]) -> list[str]:
+        """Such a model has no window whose length could be chosen, so its worst record speaks for it."""
+        worst = max(members, key=lambda record: (bool(obstacle(record)), total_ms(record)))
+        order = [cells.exact(worst.order)] if probed else []
+        if limit := obstacle(worst):
+            return [name, "none", cells.MISSING, cells.MISSING, *order, limit]
+        time = cells.number(total_ms(worst)) + doubt(worst)
+        return [name, "any", time, cells.number(worst.peak_memory_mb), *order, "it carries state, so T sets no cost"]
+
     def row(name: str, members: Sequence[Record]) -> list[str]:
+        if any(record.stream_method == "state" for record in members):
+            return stateful_row(name, members)
         best = next((record for record in reversed(members) if not obstacle(record)), None)
         beyond = next((record for record in members if not best or record.frames > best.frames), None)
         limit = f"T={beyond.frames}: {obstacle(beyond)}" if beyond else "no larger T was measured"
@@ -39,11 +53,16 @@ def budget_table(records: Sequence[Record], axes: Axes, most_ms: float | None, m
 
     complete = all(record.order for record in records if record.latency_ms and record.frames > 1)
     unprobed = "" if complete else " Where the order is not given, framecost probe finds it."
+    streams = {record.mode == "stream" for record in records}
+    measures = [
+        *(["the median latency with any optical flow"] if False in streams else []),
+        *(["the 99th percentile of a stream's time for each frame"] if True in streams else []),
+    ]
+    uncertain = " Uncertain: the budget lies inside the 95% interval." if False in streams else ""
     limits = [f"{amount:g} {unit}" for amount, unit in ((most_ms, "ms"), (most_mb, "MB")) if amount]
     return Table(
         "budget",
         ["Model", "Largest T", "Latency (ms)", "Peak memory (MB)", *(["Order"] if probed else []), "Next"],
         [row(name, members) for name, members in axes.series(records, "frames").items()],
-        f"The largest measured T within {' and '.join(limits)}, by the median latency with any optical flow. "
-        f"Uncertain: the budget lies inside the 95% interval.{unprobed}",
+        f"The largest measured T within {' and '.join(limits)}, by {' or '.join(measures)}.{uncertain}{unprobed}",
     )

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from framecost.bench.records.record import APPROXIMATE_WITHIN, ClaimCheck, ClaimPoint, Record
+from framecost.bench.records.measurements import APPROXIMATE_WITHIN, ClaimCheck, ClaimPoint
+from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.formats.document import Block, Heading, Table
 

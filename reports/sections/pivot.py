@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import pandas as pd
+
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.drift import crosses_rounds, legend
@@ -13,7 +15,7 @@ from framecost.reports.formats.document import Table
 def pivot(
     name: str, records: Sequence[Record], axes: Axes, metric: Metric, rows: Sequence[str], columns: Sequence[str]
 ) -> Table:
-    """Nothing is ever averaged: an axis that varies and was not placed joins the rows."""
+    """Lay out one metric. Nothing is averaged or dropped: an axis that varies and was not placed joins the rows."""
     placed = {"size" if axis == "patches" else axis for axis in (*rows, *columns)}
     rows = [*rows, *(axis for axis in ("model", *axes.own, *axes.shared) if axis not in placed)]
 
@@ -27,14 +29,22 @@ def pivot(
 
     firsts = [members[0] for members in group(records, lambda r: tuple(value(r, a) for a in columns)).values()]
     headings = list(dict.fromkeys(map(heading, sorted(firsts, key=numeric_order))))
+    sides = [tuple(cells.MISSING if (v := value(r, axis)) is None else str(v) for axis in rows) for r in records]
+    frame = pd.DataFrame({"side": pd.Series(sides).factorize()[0], "heading": map(heading, records)})
+    # Records that no axis tells apart each get a row.
+    frame["repeat"] = frame.groupby(["side", "heading"]).cumcount() + 1
+    repeats = bool(frame["repeat"].max() > 1)
+    grid = frame.reset_index().pivot(index=["side", "repeat"], columns="heading", values="index")[headings]
+
     cell = metric.cell(rounds=crosses_rounds(records))
     shown, plain = [], []
-    for key, members in group(records, lambda record: tuple(value(record, axis) for axis in rows)).items():
-        found = {heading(record): record for record in members}
-        side = [cells.MISSING if part is None else str(part) for part in key]
-        shown.append([*side, *(cell(found[h]) if h in found else cells.MISSING for h in headings)])
-        if metric.timed and any(record.flow_ms for record in members):
+    for (_, repeat), positions in zip(grid.index, grid.fillna(-1).astype(int).to_numpy().tolist(), strict=True):
+        found = [records[position] if position >= 0 else None for position in positions]
+        side = [*sides[max(positions)], *([str(repeat)] if repeats else [])]
+        shown.append([*side, *(cell(record) if record else cells.MISSING for record in found)])
+        if side and metric.timed and any(record and record.flow_ms for record in found):
             side[0] += " (without flow)"
-        plain.append([*side, *(metric.figure(found[h]) if h in found else "" for h in headings)])
+        plain.append([*side, *(metric.figure(record) if record else "" for record in found)])
+    headers = [*rows, *(["record"] if repeats else []), *headings]
     caption = f"{metric.title}. {legend(records) if metric.timed else ''}".strip()
-    return Table(name, [*rows, *headings], shown, caption, Table(name, [*rows, *headings], plain))
+    return Table(name, headers, shown, caption, Table(name, headers, plain))

@@ -11,11 +11,12 @@ COUNTING = (
     "included, for the whole batch and one view. They are counted at torch's dispatcher. FLOPs are twice that. "
     "Weights are random."
 )
-MOVEMENT = (
+BYTES = (
     "Bytes moved are those read and written by operators that only move data, such as copies, concatenation "
     "and fills. They are counted at operators, not read from hardware counters, so a copy inside a convolution "
-    "is not among them. Their time is the best of three passes with a clock around each such operator."
+    "is not among them."
 )
+MOVEMENT = f"{BYTES} Their time is the best of three passes with a clock around each such operator."
 SHARES = (
     "The share in movement adds the layout conversions that oneDNN logs inside its convolutions. The share of the "
     "ceiling is the model's macs a second over those of the fastest square matrix product, timed in the same round. "
@@ -73,6 +74,8 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
     found = []
     for record in records:
         notes = list(record.notes)
+        if record.finished_stages is not None:
+            notes.append("Its run was stopped before it was finished. The same command carries on.")
         if record.error:
             notes.append(f"{record.status}. {record.error}")
         if record.uncounted:
@@ -81,7 +84,7 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
     rounds = {(record.folder, record.round) for record in records if record.round and record.run.kind != "sweep"}
     if len(rounds) > len({folder for folder, _ in rounds}):
         found.append(
-            "The models were too many or too large for one round of timing. Ratios are within a "
+            "The models were timed in several rounds, for lack of room or after a stop. Ratios are within a "
             "round; milliseconds from different rounds also differ by the machine's drift."
         )
     if len({(record.column, record.model, record.code) for record in records}) > len(

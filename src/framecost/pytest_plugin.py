@@ -41,10 +41,12 @@ def pytest_configure(config: pytest.Config) -> None:
     if _is_on(config) and not hasattr(config.option, "benchmark_only"):
         raise pytest.UsageError(str(missing_extra("--benchmark", "pytest-benchmark", "pytest")))
     if _is_on(config) and (folder := config.getoption("framecost_out")):
-        from framecost.bench.records.store import require_free
+        from framecost.bench.records.journal import Journal
+        from framecost.bench.records.store import require_writable
 
         try:
-            require_free(folder, "pytest")
+            require_writable(folder)
+            Journal(folder, lambda message: None).require_only("pytest")
         except InputError as error:
             raise pytest.UsageError(str(error).replace("--out", "--framecost-out")) from None
 
@@ -67,7 +69,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def benchmark_module(benchmark: Any, request: pytest.FixtureRequest) -> Iterator[Callable[..., Any]]:
     """Call it as `benchmark_module(module, *args, **kwargs)`. It counts and times that call, and returns its output."""
     from framecost.bench.runs.pytest import benchmark_call
-    from framecost.cli.running import describe_run
+    from framecost.cli.presenting import describe_run
 
     run = describe_run("pytest", "", ["pytest", *request.config.invocation_params.args])
     name = request.node.name.removeprefix("test_")
@@ -87,17 +89,25 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     if not config.stash.get(_FINISHED, None):
         return
     from framecost.bench.records.benchmark_json import records_of
-    from framecost.bench.records.store import write_records
+    from framecost.bench.records.journal import Journal, locked
     from framecost.cli.presenting import new_folder
+    from framecost.reports.formats.exports import write_tables
     from framecost.reports.formats.markdown import write_report
     from framecost.reports.pages.pytest_run import pytest_report
 
-    records = records_of(config.stash[_FINISHED])
-    folder = config.invocation_params.dir / (config.getoption("framecost_out") or new_folder("pytest"))
-    try:
-        report = write_report(pytest_report(records), folder)
-        write_records(folder, records)
-    except OSError as error:
-        terminalreporter.write_line(f"framecost could not write to {folder}: {error.strerror}.", red=True)
-    else:
-        terminalreporter.write_line(f"framecost report: {report}")
+    say = terminalreporter.write_line
+    records = records_of(config.stash[_FINISHED], say)
+    document = pytest_report(records)
+    # If another command has taken the folder since the start, the results go to a new one.
+    for name in filter(None, [config.getoption("framecost_out"), new_folder("pytest")]):
+        folder = config.invocation_params.dir / name
+        try:
+            with locked(folder):
+                journal = Journal(folder, say)
+                journal.require_only("pytest")
+                journal.replace_all(records)
+                say(f"framecost report: {write_report(document, folder)}")
+                write_tables(document, folder, None, refresh=True)
+            return
+        except (InputError, OSError) as error:
+            say(f"framecost could not write to {folder}: {str(error).replace('--out', '--framecost-out')}", red=True)

@@ -1,4 +1,4 @@
-"""Every command in the manual and in examples/, in a process of its own. Only its effort and its input are lowered."""
+"""Every command in the manual and in examples/, with real workers. Only its effort and its input are lowered."""
 
 import shutil
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, write
 from manual import COMMANDS, PYTEST_COMMAND, REFERENCE_COMMAND, blocks, commands
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
 
 def run(*words):
@@ -31,11 +31,13 @@ def lowered(words):
 
 # tests/slurm has a cluster for the others.
 @pytest.mark.parametrize("words", [words for words in commands() if "slurm" not in words], ids=" ".join)
-def test_command(words):
-    done = run("-m", "framecost", *lowered(words))
-    assert done.stdout.strip()
+def test_command(cli, monkeypatch, tmp_path, words):
+    monkeypatch.chdir(tmp_path / "project")
+    done = cli(*lowered(words))
+    assert done.status == 0 and "Traceback" not in done.err, done.out + done.err
+    assert done.out.strip()
     if words[0] not in ("list", "count", "probe", "gate") and "--dry-run" not in words:
-        (report,) = [line.removeprefix("Report: ") for line in done.stderr.splitlines() if line.startswith("Report: ")]
+        (report,) = [line.removeprefix("Report: ") for line in done.err.splitlines() if line.startswith("Report: ")]
         assert "## Repeat it" in Path(report).read_text(encoding="utf-8")
 
 

@@ -11,6 +11,7 @@ from manual import PAGES, blocks
 WITH_PYTHON = [page for page in PAGES if blocks(page, "python") and page.name != "pytest.md"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("project")
 @pytest.mark.parametrize("page", WITH_PYTHON, ids=lambda page: page.name)
 def test_page(page):

@@ -1,13 +1,13 @@
-"""What a release offered still works. The pins were written by surface.py, run on that release."""
+"""What a release offered still works. The pins were written by support/surface.py, run on that release."""
 
 import json
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+import surface
 import torch
 from helpers import write
-from released import surface
 
 import framecost
 

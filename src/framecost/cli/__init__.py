@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-from framecost.cli import count, experiment, gate, listing, probe, profile, report, run, table, video
+from framecost.cli import experiment, facts, gate, listing, profile, report, run, table, video
+from framecost.cli.output import complain, show
+from framecost.cli.process import settle_streams, stopping_cleanly
 from framecost.errors import InputError
 
 app = typer.Typer(
@@ -18,8 +20,8 @@ app = typer.Typer(
 )
 app.command("table")(table.table)
 app.command("list")(listing.list_models)
-app.command("count")(count.count)
-app.command("probe")(probe.probe)
+app.command("count")(facts.count)
+app.command("probe")(facts.probe)
 app.command("run")(run.run)
 app.command("profile")(profile.profile)
 app.command("gate")(gate.gate)
@@ -32,7 +34,7 @@ def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        print(f"framecost {version('framecost')}")
+        show(f"framecost {version('framecost')}")
         raise typer.Exit
 
 
@@ -46,11 +48,13 @@ def _before_any_command(
 
 
 def main() -> None:
+    settle_streams()
     try:
-        app(prog_name="framecost")
+        with stopping_cleanly():
+            app(prog_name="framecost")
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        complain(str(error))
         sys.exit(2)
     except OSError as error:
-        print(f"error: {error}. Check the folder and the free space, then run the command again.", file=sys.stderr)
+        complain(f"{error}. Check the folder and the free space, then run the command again.")
         sys.exit(2)

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
+from framecost.cli.output import complain, progress_bar, say, warn
+from framecost.cli.process import Stopped
+
 if TYPE_CHECKING:
-    from framecost.bench.cluster.sweep import Plan
+    from framecost.bench.planning.cases import Plan
     from framecost.bench.planning.suite import Suite
     from framecost.bench.records.journal import Journal
     from framecost.bench.records.record import Record, Run
@@ -37,18 +39,17 @@ class Allocation:
 
 
 def sweep_on_cluster(
-    suite: "Suite", plan: Callable[["Suite"], "Plan"], run: "Run", folder: Path, journal: "Journal"
+    suite: "Suite", plan: Callable[["Suite"], "Plan"], run: "Run", journal: "Journal"
 ) -> tuple[list["Record"], bool]:
-    """The records, and whether they are all there."""
+    """Submit the sweep and wait for it. Returns its records, and whether they are all there."""
     from framecost.bench.cluster.sweep import ClusterSweep
-    from framecost.cli.output import complain, progress_bar, say, warn
 
     sweep = ClusterSweep(suite, plan, run)
-    sweep.start(folder, journal, say, warn)
+    sweep.start(journal, say)
     try:
         with progress_bar() as progress:
             stopped = sweep.wait(lambda share: progress("Waiting for Slurm", share))
-    except KeyboardInterrupt:
+    except Stopped:
         cancel = "; ".join(f"scancel --name {name}" for name in sweep.job_names())
         say(f"The jobs go on, and the same command picks them up. To stop them: {cancel}")
         raise

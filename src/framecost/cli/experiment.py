@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 from framecost.cli import options
 from framecost.cli.options import spread
-from framecost.cli.presenting import Destination
+from framecost.cli.output import say
+from framecost.cli.presenting import Destination, describe_run
 from framecost.cli.selection import Selection
 from framecost.errors import InputError
 
@@ -42,21 +43,21 @@ def experiment(
     settings = (selection.frames, selection.backbone, selection.device, selection.threads, selection.settings)
     if not names and any([size, selection.layout, *settings]):
         raise InputError("The article's experiments have fixed settings. Name a MODEL, or give only --seed.")
-    folder = destination.free_folder(name)
-    cases = replace(selection, size=str(size or NETWORK_SIZE), batch="1").cases(names) if names else []
+    run = describe_run("experiment networks", effort) if names else describe_run(f"experiment {name}", "")
+    with destination.journal(name, run) as journal:
+        cases = replace(selection, size=str(size or NETWORK_SIZE), batch="1").cases(names) if names else []
 
-    from framecost.bench.experiments.running import article_records, network_records
-    from framecost.cli.output import progress_bar
-    from framecost.cli.running import describe_run
+        from framecost.bench.experiments.running import article_records, networks_study
 
-    with progress_bar() as progress:
         if cases:
-            run = describe_run("experiment networks", effort)
-            records = network_records(cases, seed, run, selection.limits, progress)
+            records = list(destination.measure(networks_study(cases, seed, run, selection.limits), journal).values())
+        elif (journal.records or journal.holds_unreadable_results()) and not destination.overwrite:
+            raise journal.refuse(overwritable=True)
         else:
-            progress("Running", 0)
-            records = article_records(name, seed, describe_run(f"experiment {name}", ""))
-    destination.deliver(records, folder, json_value=[_row(record) for record in records])
+            say("Running...")
+            records = article_records(name, seed, run)
+            journal.replace_all(records)
+        destination.deliver(records, journal, printer=destination.json_printer(list(map(_row, records))))
 
 
 def _row(record: "Record") -> dict[str, object]:

@@ -1,8 +1,6 @@
 """framecost gate"""
 
 import os
-import signal
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,8 +13,11 @@ from typer import Option
 from framecost.cli import options
 from framecost.cli.axes import Axes, SuiteFile, axis
 from framecost.cli.options import spread
+from framecost.cli.output import complain, print_json, progress_bar, say, show, warn
+from framecost.cli.presenting import Destination, describe_run
 
 if TYPE_CHECKING:
+    from framecost.bench.records.journal import Journal
     from framecost.bench.records.record import Record
 
 
@@ -45,36 +46,31 @@ def gate(
     suite_file: SuiteFile = None,
     axes: Axes,
     threads: Annotated[str | None, axis("CPU threads. [default: 1]")] = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the summary and its results in this folder.")] = None,
+    out: options.Keep = None,
     as_json: options.Json = False,
 ) -> None:
     """Is the working tree slower or larger than a git revision?"""
     from framecost.bench.gate.comparison import Comparison
     from framecost.bench.gate.outcome import exit_status
     from framecost.bench.gate.repository import Repository
-    from framecost.bench.gate.settings import Sources
+    from framecost.bench.gate.settings import SettingsFiles
     from framecost.bench.records.gate import overall
-    from framecost.bench.records.store import require_free
-    from framecost.cli.output import complain, progress_bar
-    from framecost.cli.running import describe_run
 
     given = axes.given() | {"models": models, "suite": suite_file, "threads": threads, "accept": accept}
     given |= {"base": base, "base_python": base_python, "threshold": threshold, "memory_threshold": memory_threshold}
     given |= {"max_time": max_time, "exact_only": exact_only or None, "on_inconclusive": on_inconclusive}
     repository = Repository.around(Path.cwd())
-    sources = Sources(given, repository.root, Path.cwd().resolve())
-    if out:
-        require_free(out, "gate")
-    # CI cancels a job this way, and the base's files should still be removed.
-    with ExitStack() as stack:
-        before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-        stack.callback(signal.signal, signal.SIGTERM, before)
-        scratch = stack.enter_context(TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True))
-        comparison = Comparison(repository, sources, Path(scratch).resolve())
-        stack.callback(comparison.stop)
-        records = comparison.run(describe_run("gate", ""), stack.enter_context(progress_bar()))
-    if records:
-        _present(records, out, as_json)
+    sources = SettingsFiles(given, repository.root, Path.cwd().resolve())
+    run = describe_run("gate", "")
+    with Destination(out).journal(None, run) as journal:
+        journal.require_only(run.kind)
+        with ExitStack() as stack:
+            scratch = stack.enter_context(TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True))
+            comparison = Comparison(repository, sources, Path(scratch).resolve())
+            stack.callback(comparison.stop)
+            records = comparison.run(run, stack.enter_context(progress_bar()))
+        if records:
+            _present(records, journal, as_json)
     if overall([record.gate for record in records if record.gate]) == "nothing was compared":
         complain(
             "No case ran on both sides, so nothing was compared. The base needs the factory too: commit that there "
@@ -83,9 +79,8 @@ def gate(
     raise typer.Exit(exit_status(records, fail_if_inconclusive=comparison.settings.on_inconclusive == "fail"))
 
 
-def _present(records: Sequence["Record"], out: Path | None, as_json: bool) -> None:
-    from framecost.bench.records.store import write_records
-    from framecost.cli.output import print_json, say, warn
+def _present(records: Sequence["Record"], journal: "Journal", as_json: bool) -> None:
+    from framecost.reports.formats.exports import write_tables
     from framecost.reports.formats.markdown import render, write_report
     from framecost.reports.pages.gate import remarks, summary
 
@@ -93,14 +88,15 @@ def _present(records: Sequence["Record"], out: Path | None, as_json: bool) -> No
     if as_json:
         print_json([record.model_dump() for record in records])
     else:
-        print(render(document), end="")
+        show(render(document).removesuffix("\n"))
     for remark in remarks(
         [record for record in records if record.gate and record.gate.verdict in ("inconclusive", "new")]
     ):
         warn(remark)
-    if out:
-        say(f"Report: {write_report(document, out)}")
-        write_records(out, records)
+    if journal.folder:
+        journal.replace_all(records)
+        say(f"Report: {write_report(document, journal.folder)}")
+        write_tables(document, journal.folder, None, refresh=True)
     if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(step_summary).open("a", encoding="utf-8") as file:

@@ -5,13 +5,13 @@ from typing import Annotated
 import typer
 
 from framecost.cli import options
+from framecost.cli.output import print_json, print_table
 
 
 def list_models(
     pattern: Annotated[str, typer.Argument(help="A glob, or part of a name.")] = "*", as_json: options.Json = False
 ) -> None:
     """Show the registered models."""
-    from framecost.cli.output import print_json, print_table
     from framecost.models.registry import entries, select
     from framecost.reports.data.cells import exact, settings
     from framecost.reports.formats.document import Table

@@ -1,7 +1,6 @@
 """Options that mean the same in every command."""
 
 import inspect
-import json
 import re
 from collections.abc import Callable, Collection, Sequence
 from functools import wraps
@@ -10,6 +9,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from typer import Argument, Option
 
+from framecost.bench.planning.option_values import typed_value
+from framecost.bench.runtimes import runtime_choices
 from framecost.errors import InputError, suggest
 from framecost.limits import DEFAULT_TIMEOUT_S
 
@@ -26,7 +27,7 @@ HELP = {
     "device": "cpu, cuda or mps. [default: the best present]",
     "threads": "CPU threads. [default: one for each core]",
     "dtype": "float32, bfloat16 or float16, for weights and input. [default: float32]",
-    "optimize": "none, channels-last, tuned or compile. [default: none]",
+    "optimize": f"{runtime_choices()}. [default: none]",
     "set": "A model's own option. Repeat it for each.",
     "effort": "How long to keep sampling.",
 }
@@ -57,6 +58,10 @@ Format = Annotated[
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="The folder for the report and its results. [default: under results/]")
 ]
+Keep = Annotated[
+    Path | None, Option("--out", metavar="DIR", help="Also keep the results, and a report, in this folder.")
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results in --out.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 
 
@@ -64,10 +69,11 @@ def split(values: str | None) -> list[str]:
     return [value.strip() for value in (values or "").split(",") if value.strip()]
 
 
-def assignments(option: str, pairs: list[str] | None) -> dict[str, str]:
+def assignments(option: str, pairs: list[str] | None, split: Callable[[str, str], Sequence[str]]) -> dict[str, str]:
+    """Read NAME=VALUE pairs. `split` picks the = that divides them, by which side may hold one too."""
     found: dict[str, str] = {}
     for pair in pairs or []:
-        key, equals, value = (part.strip() for part in pair.partition("="))
+        key, equals, value = (part.strip() for part in split(pair, "="))
         if not (key and equals and value):
             raise InputError(f"{option} {pair} lacks a name or a value. Write {option} NAME=VALUE.")
         if key in found:
@@ -76,29 +82,21 @@ def assignments(option: str, pairs: list[str] | None) -> dict[str, str]:
     return found
 
 
-def literal(text: str) -> Any:
-    """A number, true, false, none or a list as such, and anything else as text."""
-    spelled = {"true": "true", "false": "false", "none": "null"}.get(text.lower(), text)
-    try:
-        return json.loads(spelled)
-    except ValueError:
-        return text
-
-
 def model_options(pairs: list[str] | None) -> dict[str, Any]:
-    return {key: literal(value) for key, value in assignments("--set", pairs).items()}
+    return {key: typed_value(value) for key, value in assignments("--set", pairs, str.partition).items()}
 
 
 def option_axes(pairs: list[str] | None) -> dict[str, list[Any]]:
-    """Commas separate values, except inside brackets."""
+    """Read --set for a sweep. Commas separate values, except inside brackets."""
     commas = re.compile(r",(?![^\[]*\])")
-    texts = assignments("--set", pairs).items()
-    return {key: [literal(part.strip()) for part in commas.split(text) if part.strip()] for key, text in texts}
+    texts = assignments("--set", pairs, str.partition).items()
+    return {key: [typed_value(part.strip()) for part in commas.split(text) if part.strip()] for key, text in texts}
 
 
-def required(models: list[str]) -> list[str]:
+def required(models: list[str], suite_file: Path | None = None) -> list[str]:
     if not models:
-        raise InputError("Name a MODEL, or give --temporal. `framecost list` shows the registered models.")
+        fix = f'{suite_file} lists no models. Add a line such as models = ["shift"], or name' if suite_file else "Name"
+        raise InputError(f"{fix} a MODEL, or give --temporal. `framecost list` shows the registered models.")
     return models
 
 
@@ -118,7 +116,7 @@ def accuracy(text: str) -> float:
 def by_model(
     option: str, pairs: list[str] | None, models: Sequence[str], read: Callable[[str], Value]
 ) -> dict[str, Value]:
-    texts = assignments(option, pairs)
+    texts = assignments(option, pairs, str.rpartition)
     for name in texts:
         if name not in models:
             raise InputError(f"{option} names {name!r}, which is not in the table. {suggest(name, models)}")
@@ -129,7 +127,7 @@ Command = Callable[..., None]
 
 
 def spread(name: str, *, without: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Typer sees the fields of the parameter `name` in its place. Those in `without` keep their defaults."""
+    """Give a command the fields of its dataclass parameter `name` as options, except those in `without`."""
 
     def decorate(command: Command) -> Command:
         parameters = inspect.signature(command).parameters

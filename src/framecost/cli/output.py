@@ -1,12 +1,13 @@
 """Results to stdout; progress and warnings to stderr."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -19,8 +20,22 @@ _UNLIMITED_COLUMNS = 10_000
 _QUIET_S = 30
 
 
+def _write(text: str, stream: TextIO) -> None:
+    try:
+        print(text, file=stream, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        # A reader that has left, as `head` does, changes neither the files nor the exit status.
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            raise
+
+
+def show(text: str = "") -> None:
+    _write(text, sys.stdout)
+
+
 def say(message: str) -> None:
-    print(message, file=sys.stderr)
+    _write(message, sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -32,18 +47,18 @@ def complain(message: str) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, default=str))
+    show(json.dumps(value, indent=2, default=str))
 
 
 def print_facts(facts: Mapping[str, str]) -> None:
     width = max(map(len, facts))
     for name, value in facts.items():
-        print(f"{name:{width}}  {value}")
-    print()
+        show(f"{name:{width}}  {value}")
+    show()
 
 
 def print_table(table: Table, most_rows: int | None = None) -> None:
-    """A table too wide for the terminal is printed in parts, each with the first column."""
+    """Print a table. One that is too wide for the terminal comes in parts, each with the first column."""
     if most_rows and len(table.rows) > most_rows:
         note = f"The first {most_rows} of {len(table.rows):,} rows; the report has all. {table.caption}"
         table = replace(table, rows=table.rows[:most_rows], caption=note)
@@ -66,21 +81,25 @@ def print_table(table: Table, most_rows: int | None = None) -> None:
             grid.add_column(table.headers[column], justify=justify, overflow="fold", max_width=widths[column] - 2)
         for row in table.rows:
             grid.add_row(*(row[column] for column in part))
-        console.print(grid, "")
+        with console.capture() as drawn:
+            console.print(grid)
+        show(drawn.get())
     if table.caption:
-        console.print(table.caption, "\n", sep="")
+        with console.capture() as drawn:
+            console.print(table.caption)
+        show(drawn.get())
 
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
-    """Where stderr is not a terminal, each stage prints a line, and another now and then."""
+    """Show a bar for each stage. Where stderr is not a terminal, a stage prints a line, and another now and then."""
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, refresh_per_second=1, disable=not console.is_terminal) as bar:
         tasks: dict[str, TaskID] = {}
         last_line = time.monotonic()
 
-        def show(stage: str, share: float) -> None:
+        def advance(stage: str, share: float) -> None:
             nonlocal last_line
             if not console.is_terminal and (stage not in tasks or time.monotonic() > last_line + _QUIET_S):
                 say(f"{stage}... {min(share, 0.99):.0%}" if stage in tasks else f"{stage}...")
@@ -91,4 +110,4 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
                 tasks[stage] = bar.add_task(stage, total=1)
             bar.update(tasks[stage], completed=min(share, 0.99))
 
-        yield show
+        yield advance

@@ -1,12 +1,14 @@
 """framecost profile"""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Option
 
 from framecost.cli import options
 from framecost.cli.options import spread
-from framecost.cli.presenting import Destination
+from framecost.cli.output import say
+from framecost.cli.presenting import Destination, describe_run
 from framecost.cli.selection import Selection
 from framecost.errors import InputError
 
@@ -25,25 +27,25 @@ def profile(
     destination: Destination,
 ) -> None:
     """Show where one model's time and bytes go."""
-    if selection.optimize == "compile":
-        raise InputError("Compiling fuses the layers, so they cannot be timed apart. Profile --optimize none or tuned.")
-    names, limits = options.required(selection.names(models)), selection.limits
-    folder = destination.free_folder("profile")
-    case = selection.only_case(names).but(mode=mode)
-    if case.device == "mps":
-        raise InputError("torch's profiler does not time MPS kernels. Use --device cpu.")
+    names, run = options.required(selection.names(models)), describe_run("profile", effort)
+    with destination.journal("profile", run) as journal:
+        case = selection.only_case(names).but(mode=mode)
 
-    from framecost.bench.counting.cases import count_fields
-    from framecost.bench.profiling.profiler import profile_fields
-    from framecost.bench.runs.recording import make_record
-    from framecost.bench.timing.rounds import EFFORTS
-    from framecost.cli.output import say
-    from framecost.cli.running import describe_run, in_worker
+        from framecost.bench.runs.stages import profile_study
+        from framecost.bench.runtimes import runtime_named
 
-    fields = in_worker(count_fields, case, limits)
-    say("Profiling...")
-    folder.mkdir(parents=True, exist_ok=True)
-    fields |= in_worker(profile_fields, case, limits, EFFORTS[effort], folder.absolute() / TRACE if trace else None)
-    destination.deliver([make_record(case, fields, describe_run("profile", effort))], folder)
-    if trace:
-        say(f"Trace, for ui.perfetto.dev: {folder / TRACE}")
+        if not runtime_named(case.optimize).shows_operators:
+            raise InputError(
+                f"--optimize {case.optimize} hides the layers, so they cannot be timed apart. Use another."
+            )
+        if case.device == "mps":
+            raise InputError("torch's profiler does not time MPS kernels. Use --device cpu.")
+        file = Path(journal.folder or "", TRACE)
+        had_trace = any("--trace" in record.run.command.split() for record in journal.records)
+        study = profile_study(case, run, selection.limits, file.absolute() if trace else None)
+        records = list(destination.measure(study, journal).values())
+        if had_trace and not trace:
+            file.unlink(missing_ok=True)
+        destination.deliver(records, journal)
+    if trace and file.exists():
+        say(f"Trace, for ui.perfetto.dev: {file}")

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -12,15 +12,15 @@ import typer
 from framecost.cli import cluster, options
 from framecost.cli.axes import Axes, SuiteFile
 from framecost.cli.options import spread
-from framecost.cli.presenting import Destination, exit_if_failed
+from framecost.cli.output import print_json, print_table, progress_bar
+from framecost.cli.presenting import Destination, describe_run
+from framecost.cli.selection import check_video, warn_if_classes_are_ignored
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
-    from framecost.bench.cluster.sweep import Plan
+    from framecost.bench.planning.cases import Plan
     from framecost.bench.planning.suite import Suite
-    from framecost.bench.records.case import Case
-    from framecost.bench.records.journal import Journal
-    from framecost.bench.records.record import Record, Run
+    from framecost.bench.records.record import Run
 
 
 @spread("destination", without=("overwrite",))
@@ -51,9 +51,7 @@ def run(
     The same command carries on after an interruption.
     """
     from framecost.bench.cluster.slurm import require_slurm
-    from framecost.bench.planning.suite import block_references, make_suite, refuse_if_huge
-    from framecost.bench.records.store import require_writable
-    from framecost.bench.workers.worker import start_server
+    from framecost.bench.planning.suite import make_suite, refuse_if_huge
 
     given = axes.given() | {"models": models, "baseline": baseline, "effort": effort, "executor": executor}
     given |= {"counts_only": counts_only or None, "max_memory": max_memory}
@@ -61,26 +59,22 @@ def run(
     suite = make_suite(suite_file, given | node | {"budget_ms": budget_ms, "budget_mb": budget_mb})
     if suite.executor == "local" and (asked := [name for name, value in node.items() if value is not None]):
         raise InputError(f"--{asked[0].replace('_', '-')} is for a cluster. Add --executor slurm.")
-    names = options.required([*(suite.models or []), *block_references(suite.temporal, suite.insert)])
+    names = options.required(suite.model_names(), suite_file)
     refuse_if_huge(len(set(names)) * suite.cases_per_model(), exact=False)
     if suite.counts_only and (suite.budget_ms or suite.budget_mb):
         raise InputError("A budget needs timings. Leave out --counts-only, or the budget.")
-    folder = destination.out or _default_folder(suite)
-    if not dry_run:
-        require_writable(folder)
     if suite.executor == "slurm" and not dry_run:
         require_slurm()
-    start_server([*names, *(suite.backbone or [])])
-
+    run = describe_run("sweep", suite.effort).but(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
     plan = partial(_plan, names, suite_file)
     if dry_run:
-        _list_cases([case for group in plan(suite)[0] for case in group], suite, destination.as_json)
+        _list_cases(plan(suite), suite, run, destination.as_json)
     else:
-        _sweep(suite, plan, folder, destination)
+        _sweep(plan, suite, run, replace(destination, out=destination.out or _default_folder(suite)))
 
 
 def _default_folder(suite: "Suite") -> Path:
-    """Named after what is measured, so that the same command finds it again."""
+    """A folder that is named after what is measured, so that the same command finds it again."""
     allowances = dict.fromkeys(("time_limit", "memory", "account"), True)
     ignored: Any = allowances | dict.fromkeys(("timeout", "max_memory", "budget_ms", "budget_mb"), True)
     measured = suite.model_dump_json(exclude=ignored | {"nodes": {"__all__": allowances}}, exclude_defaults=True)
@@ -88,9 +82,13 @@ def _default_folder(suite: "Suite") -> Path:
 
 
 def _plan(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan":
-    from framecost.bench.planning.cases import expand, first_request, named_variants, with_sweep_baselines
+    from framecost.bench.workers.worker import start_server
+
+    # Before this process imports torch, so that the two imports overlap.
+    start_server([*names, *(suite.backbone or [])])
+
+    from framecost.bench.planning.cases import expand, first_request, named_variants, sweep_plan
     from framecost.bench.planning.resolve import resolve, resolve_baseline
-    from framecost.cli.running import check_video, warn_if_classes_are_ignored
 
     try:
         request, limits = first_request(suite), suite.limits()
@@ -99,65 +97,41 @@ def _plan(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan":
         check_video(cases)
         if suite.classes:
             warn_if_classes_are_ignored(cases)
-        return with_sweep_baselines(groups, resolve_baseline(suite.baseline, request, limits))
+        return sweep_plan(groups, resolve_baseline(suite.baseline, request, limits))
     except InputError as error:
         raise InputError(f"{suite_file}: {error}" if suite_file else str(error)) from None
 
 
-def _list_cases(cases: list["Case"], suite: "Suite", as_json: bool) -> None:
-    from framecost.bench.runs.dry_run import estimate
-    from framecost.bench.timing.rounds import EFFORTS
-    from framecost.cli.output import print_json, print_table, progress_bar
-    from framecost.reports.pages.dry_run import dry_run_table
+def _list_cases(plan: "Plan", suite: "Suite", run: "Run", as_json: bool) -> None:
+    from framecost.bench.runs.dry_run import dry_run
+    from framecost.bench.runs.stages import sweep_study
+    from framecost.reports.pages.dry_run import dry_run_json, dry_run_table
 
     with progress_bar() as progress:
-        effort = None if suite.counts_only else EFFORTS[suite.effort]
-        rows = estimate(cases, effort, suite.limits(), lambda share: progress("Counting", share))
+        rows = dry_run(sweep_study(plan, suite, run), lambda _, share: progress("Counting", share))
     if as_json:
-        print_json(rows)
+        print_json(dry_run_json(rows))
     else:
         print_table(dry_run_table(rows))
 
 
-def _sweep(suite: "Suite", plan: Callable[["Suite"], "Plan"], folder: Path, destination: Destination) -> None:
-    from framecost.bench.records.journal import Journal, locked
-    from framecost.cli.output import warn
-    from framecost.cli.running import describe_run
-    from framecost.reports.pages.sweep import View
+def _sweep(plan: Callable[["Suite"], "Plan"], suite: "Suite", run: "Run", destination: Destination) -> None:
+    with destination.journal(None, run) as journal:
+        if suite.executor == "slurm":
+            records, complete = cluster.sweep_on_cluster(suite, plan, run, journal)
+        else:
+            planned = plan(suite)
 
-    budgets = {"budget_ms": suite.budget_ms, "budget_mb": suite.budget_mb}
-    run = describe_run("sweep", suite.effort).model_copy(update=budgets)
-    measure = cluster.sweep_on_cluster if suite.executor == "slurm" else _sweep_here
-    with locked(folder):
-        records, complete = measure(suite, plan, run, folder, Journal(folder, warn))
+            from framecost.bench.runs.stages import sweep_study
+
+            records, complete = list(destination.measure(sweep_study(planned, suite, run), journal).values()), True
+
+        from framecost.reports.pages.sweep import View
+
         if records:
             # Records that were resumed may hold another budget.
             stored = {(r.run.budget_ms, r.run.budget_mb) for r in records} == {(suite.budget_ms, suite.budget_mb)}
             view = View() if stored else View(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
-            destination.present({"": records}, folder, view)
+            destination.deliver(records, journal, view)
     if not complete:
         raise typer.Exit(1)
-    exit_if_failed(records)
-
-
-def _sweep_here(
-    suite: "Suite", plan: Callable[["Suite"], "Plan"], run: "Run", folder: Path, journal: "Journal"
-) -> tuple[list["Record"], bool]:
-    from framecost.bench.runs.pipeline import Sweep
-    from framecost.bench.runs.resume import Worklist
-    from framecost.cli.output import progress_bar, say, warn
-    from framecost.reports.data import cells
-
-    groups, baselines = plan(suite)
-    work, total = Worklist(baselines, journal.records, suite.manner()), len(baselines)
-    work.set_aside_outdated(journal, warn)
-    say(f"{cells.cases(total)}, {total - len(work.todo):,} already in {folder}.")
-    try:
-        with progress_bar() as progress:
-            progress("Measuring", 0)
-            Sweep(work, journal, run, suite.limits()).measure(groups, lambda share: progress("Measuring", share))
-    except KeyboardInterrupt:
-        saved = total - len(work.todo)
-        say(f"Interrupted with {saved:,} of {total:,} cases saved. The same command carries on.")
-        raise
-    return work.saved(journal), True

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from framecost.cli import options
+from framecost.cli.output import warn
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ def _one(name: str, metavar: str = "NUMBER") -> Any:
 
 @dataclass(frozen=True)
 class Selection:
-    """Values arrive as text and are checked as a sweep's are, so that a mistake reads the same in every command."""
+    """One value for each axis. They are checked as a sweep's are, so that a mistake reads the same everywhere."""
 
     frames: Annotated[str | None, _one("frames")] = None
     size: Annotated[str | None, _one("size")] = None
@@ -73,12 +75,12 @@ class Selection:
 
     def names(self, models: Sequence[str] | None) -> list[str]:
         """The MODELs, and then the --temporal blocks."""
-        from framecost.bench.planning.suite import block_references
+        from framecost.bench.planning.suite import block_names
 
-        return [*(models or []), *block_references(self.temporal, self.insert)]
+        return [*(models or []), *block_names(self.temporal, self.insert)]
 
     def start_workers(self, names: Sequence[str]) -> None:
-        """Before this process imports torch, so that the two imports overlap."""
+        """Start the workers' server before this process imports torch, so that the two imports overlap."""
         from framecost.bench.workers.worker import start_server
 
         start_server([*names, *options.split(self.backbone)])
@@ -93,12 +95,11 @@ class Selection:
         suite = self._suite()
         self.start_workers(names)
 
-        from framecost.bench.planning.cases import plan
+        from framecost.bench.planning.cases import cases_for
         from framecost.bench.planning.resolve import resolve
-        from framecost.cli.running import warn_if_classes_are_ignored
 
         request = replace(self.request(), default_backbones=default_backbones)
-        planned = plan(resolve(names, request, suite.limits()), request)
+        planned = cases_for(resolve(names, request, suite.limits()), request)
         if self.classes:
             warn_if_classes_are_ignored(planned)
         ways = {name: values[0] for name, values in suite.shared_axes().items() if name in ("dtype", "optimize")}
@@ -109,3 +110,18 @@ class Selection:
         if others:
             raise InputError(f"This command takes one model, and {' '.join(names)} names {1 + len(others)}. Name one.")
         return case
+
+
+def check_video(cases: Sequence["Case"]) -> None:
+    """Read --video once before any work, so that its errors and warnings come once too."""
+    if cases[0].video is not None:
+        from framecost.bench.video.reading import FrameSampler, sample
+
+        longest = FrameSampler(max(case.frames for case in cases))
+        for warning in sample(Path(cases[0].video), longest, lambda picture: picture[:1, :1].copy()).warnings:
+            warn(f"{cases[0].video}: {warning}")
+
+
+def warn_if_classes_are_ignored(cases: Sequence["Case"]) -> None:
+    if ignoring := ", ".join(dict.fromkeys(case.model for case in cases if case.classes is None)):
+        warn(f"--classes does not reach {ignoring}. Give the factory a `classes` argument, or use --set.")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from framecost.cli import options
 from framecost.cli.options import spread
-from framecost.cli.presenting import Destination
+from framecost.cli.presenting import Destination, describe_run
 from framecost.cli.selection import Selection
 from framecost.errors import InputError
 from framecost.limits import MOST_CLIPS
@@ -43,30 +43,14 @@ def video(
     files = videos_in(file)
     if not files:
         raise InputError(f"{file} holds no video and no numbered frames. Name a file, or another folder.")
-    folder, limits, alone = destination.free_folder("video"), selection.limits, files == [file]
-    case = replace(selection, batch="1").only_case([model])
+    run, alone = describe_run("video", effort), files == [file]
+    with destination.journal("video", run) as journal:
+        case = replace(selection, batch="1").only_case([model])
 
-    from framecost.bench.counting.cases import count_fields
-    from framecost.bench.records.store import write_records
-    from framecost.bench.runs.recording import make_record
-    from framecost.bench.runs.video import Views, cost_of_videos
-    from framecost.bench.timing.rounds import EFFORTS
-    from framecost.cli.output import progress_bar
-    from framecost.cli.running import describe_run, in_worker
+        from framecost.bench.runs.video import Views, video_study
 
-    shared = in_worker(count_fields, case, limits)
-    shared |= {"views": (clips, crops), "sampler": sampler, "stride": (stride or 1) if sampler == "dense" else None}
-    chosen, run = Views(FrameSampler(case.frames, sampler, stride or 1, clips), crops), describe_run("video", effort)
-    records = []
-    try:
-        with progress_bar() as progress:
-            progress("Timing", 0)
-            for path, fields in cost_of_videos(case, files, chosen, EFFORTS[effort], limits, folder, alone=alone):
-                records.append(make_record(case.but(video=str(path)), shared | fields, run))
-                progress("Timing", len(records) / len(files))
-    except BaseException:
-        # An interruption keeps the videos that are done.
-        if records:
-            write_records(folder, records)
-        raise
-    destination.deliver(records, folder, json_value=records[0].model_dump() if alone else None)
+        chosen = Views(FrameSampler(case.frames, sampler, stride or 1, clips), crops)
+        study = video_study(case, files, chosen, run, selection.limits, alone=alone)
+        records = list(destination.measure(study, journal).values())
+        printer = destination.json_printer(records[0].model_dump()) if alone else None
+        destination.deliver(records, journal, printer=printer)

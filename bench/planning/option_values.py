@@ -1,0 +1,57 @@
+"""The values of --set, whose type depends on the option that they reach: 1.10 may be a number, or a version."""
+
+import json
+import re
+from inspect import Parameter
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+
+class Spelled(str):
+    """A value as it was typed, with the number, flag or list that it may stand for."""
+
+    value: Any
+
+
+def spelled(text: str, value: Any) -> Spelled:
+    both = Spelled(text)
+    both.value = value
+    return both
+
+
+def typed_value(text: str) -> Any:
+    """Read a value from the command line. Anything but a number, true, false, none or a list is plain text."""
+    try:
+        value = json.loads({"true": "true", "false": "false", "none": "null"}.get(text.lower(), text))
+    except ValueError:
+        return text
+    return value if isinstance(value, str) else spelled(text, value)
+
+
+def _types_in(annotation: Any) -> set[Any]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return set(map(type, arguments))
+    if origin in (Union, UnionType, Annotated):
+        return {kind for each in arguments[: 1 if origin is Annotated else None] for kind in _types_in(each)}
+    return {annotation if annotation in (str, Path, NoneType) else object}
+
+
+def text_annotation(parameter: Parameter) -> Any:
+    """`str` or `str | None` for an option that takes only text, and None for any other."""
+    types = _types_in(parameter.annotation)
+    if not types - {NoneType} or not types <= {str, Path, NoneType}:
+        return None
+    return str | None if NoneType in types or parameter.default is None else str
+
+
+def value_for(parameter: Parameter, given: Any) -> Any:
+    """What an option should get for a value that may be `Spelled`."""
+    if not isinstance(given, Spelled):
+        return given
+    if annotation := text_annotation(parameter):
+        return None if given.value is None and annotation is not str else str(given)
+    # Without an annotation, padding="same" may well take 1. Only a number that would lose a digit stays text.
+    seems_text = parameter.annotation is parameter.empty and type(parameter.default) is str
+    return str(given) if seems_text and re.fullmatch(r"\d+\.\d+0", given) else given.value

@@ -1,0 +1,118 @@
+"""Make a workload ready to time. Every timer starts here: rounds, the gate, profiles, videos and pytest."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from framecost.bench.host.machine import synchroniser
+from framecost.bench.host.memory import settle_allocator
+from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Setup
+from framecost.bench.runtimes import Purpose, runtime_named
+from framecost.bench.timing.live import LiveFeed
+from framecost.bench.timing.sampler import Sampler
+from framecost.bench.workload.build import Workload, build
+from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.own_inputs import OwnInputs
+from framecost.bench.workload.restore import borrowed, tensors_of
+from framecost.bench.workload.training import training_step
+from framecost.errors import InputError
+
+_LARGE_BLOCK_BYTES = 31 << 20
+
+
+class Timeable:
+    """A workload under its case's runtime. After `prepare`, `sampler` times one step of the case's mode."""
+
+    def __init__(self, case: Case, workload: Workload, devices: Iterable[torch.device], allocator: str = "") -> None:
+        self.case, self.workload, self._allocator = case, workload, allocator
+        self.synchronise = synchroniser(devices)
+
+    @classmethod
+    def built(cls, case: Case) -> "Timeable":
+        """Build the case in a worker, whose gradient mode and allocator are ours to set."""
+        torch.set_grad_enabled(False)
+        allocator = settle_allocator()
+        return cls(case, build(case), [torch.device(case.device)], allocator)
+
+    def prepare(self, *, observed: bool = False, cache: str | None = None) -> None:
+        case, runtime = self.case, runtime_named(self.case.optimize)
+        self.prepared = runtime.prepare(
+            self.workload.call(), Purpose(self.synchronise, case.mode == "train", observed, cache)
+        )
+        self.call = self.prepared.call
+        self.shows_operators = runtime.shows_operators and not self.prepared.hides_operators
+        step: Callable[[], Any] = self.call
+        if case.mode != "inference":
+            step = LiveFeed(self.call.module, case) if case.mode == "stream" else training_step(self.call)
+        self.sampler = Sampler(step, self.synchronise)
+        estimate_flow = self.workload.flow_call()
+        self._flow = Sampler(estimate_flow, self.synchronise) if estimate_flow else None
+
+    def drop_plain_model(self) -> None:
+        """Free the model that a runtime made its own from, which must not count as the runtime's memory."""
+        self.workload = replace(self.workload, plain=self.call, own_inputs=None)
+
+    def warm_up(self) -> None:
+        self.sampler.warm_up()
+        if self.case.mode == "stream":
+            self.sampler.block = 1
+
+    def time_flow(self) -> float | None:
+        if self._flow is None:
+            return None
+        self._flow.clock = self.sampler.clock
+        return self._flow.samples_ms(0)[0]
+
+    def setup(self) -> Setup:
+        setup = Setup(backend=self._backend(), optimizations=self.prepared.optimizations)
+        if not isinstance(feed := self.sampler.call, LiveFeed):
+            return setup
+        stream = feed.stream
+        return setup.but(
+            stream_method=stream.method, look_ahead_frames=stream.look_ahead, state_bytes=feed.state_bytes()
+        )
+
+    def _backend(self) -> dict[str, Any]:
+        """The settings outside the case that bear on its speed."""
+        if self.case.device != "cuda":
+            return {"allocator": self.prepared.allocator or self._allocator}
+        return {
+            "matmul_tf32": torch.backends.cuda.matmul.allow_tf32,
+            "cudnn_tf32": torch.backends.cudnn.allow_tf32,
+            "cudnn_benchmark": torch.backends.cudnn.benchmark,
+            "cudnn_deterministic": torch.backends.cudnn.deterministic,
+        }
+
+
+@contextmanager
+def lent(call: Call, name: str = "") -> Iterator[Timeable]:
+    """Prepare the caller's own module in the caller's process, and hand it back as it was."""
+    # Freeing one large block settles glibc's thresholds as in a worker. Until then, chance decides whether
+    # each call faults its pages in anew, which is a tenth of a small ResNet's time.
+    torch.empty(_LARGE_BLOCK_BYTES, dtype=torch.uint8)
+    inputs = tensors_in((call.args, call.kwargs))
+    with borrowed(call.module, restore_values=True, inputs=inputs), torch.no_grad():
+        tensors = [*inputs, *tensors_of(call.module)]
+        if any(tensor.is_meta for tensor in tensors):
+            raise InputError("Meta tensors compute nothing, so there is nothing to time. Use a real device.")
+        own_inputs = OwnInputs(call, None, 1)
+        # A nested tensor has no shape.
+        shape = None if any(tensor.is_nested for tensor in inputs) else own_inputs.clip_shape()
+        batch, _, frames, size, _ = shape or (1, 0, 1, 1, 0)
+        dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
+        case = Case(
+            model=name,
+            frames=frames,
+            size=size,
+            batch=batch,
+            device=next((tensor.device.type for tensor in tensors if not tensor.is_cpu), "cpu"),
+            threads=torch.get_num_threads(),
+            dtype=str(dtype).removeprefix("torch."),
+        )
+        timeable = Timeable(case, Workload(call, "BCTHW", own_inputs), {tensor.device for tensor in tensors})
+        timeable.prepare()
+        yield timeable

@@ -1,0 +1,91 @@
+"""What `count` and `probe` say about each model."""
+
+from collections.abc import Mapping, Sequence
+
+from framecost.bench.records.measurements import Probed
+from framecost.bench.records.record import Record
+from framecost.reports.data import cells
+from framecost.reports.data.cells import exact
+from framecost.reports.formats.document import Block, Heading, Table
+from framecost.reports.sections import provenance
+
+_DEPTH = 3
+
+
+def _case_facts(record: Record) -> dict[str, str]:
+    details = {"backbone": record.backbone, "classes": record.classes, **record.options}
+    shapes = " and ".join(" x ".join(map(str, shape)) for shape in record.own_inputs or [list(record.clip_shape())])
+    axes = "the factory's own" if record.own_inputs else "B x C x T x H x W"
+    return {
+        "model": f"{record.model}  ({', '.join(f'{k}={v}' for k, v in details.items() if v is not None)})",
+        "input": f"{shapes}  ({axes}, {record.dtype}, {record.device})",
+    }
+
+
+def count_facts(record: Record) -> dict[str, str]:
+    def with_extra(name: str) -> str:
+        extra = f"  ({getattr(record, f'extra_{name}'):+,} over {record.baseline})" if record.baseline else ""
+        return f"{getattr(record, name):,}{extra}"
+
+    bound = "at least " if record.uncounted else ""
+    facts = _case_facts(record) | {
+        "params": with_extra("params"),
+        "macs": bound + with_extra("macs"),
+        "flops": f"{bound}{record.flops:,}  (2 x macs)",
+        "bytes_moved": with_extra("bytes_moved"),
+    }
+    if record.uncounted:
+        facts["uncounted"] = ", ".join(record.uncounted)
+    if record.fvcore_macs is not None:
+        misses = ", ".join(record.stock_fvcore_misses) or "nothing"
+        facts["fvcore_macs"] = f"{record.fvcore_macs:,}"
+        facts["fvcore_total"] = f"{record.fvcore_total:,}  (with normalisation and pooling)"
+        facts["stock_fvcore_macs"] = f"{record.stock_fvcore_macs:,}  (misses {misses})"
+    return facts
+
+
+def probe_facts(record: Record) -> dict[str, str]:
+    return _case_facts(record) | {name: exact(getattr(record, name)) for name in Probed.model_fields}
+
+
+def _breakdown(prefix: str, parts: Mapping[str, Mapping[str, int]], by: str, macs: int, depth: int) -> Table:
+    if by == "module":
+        first, caption = "params", "A module's figures include its children's. --depth shows more levels."
+        names = [name for name, part in parts.items() if name.count(".") < depth and any(part.values())]
+    else:
+        first, caption = "calls", ""
+        names = sorted(parts, key=lambda name: (-parts[name]["macs"], -parts[name]["bytes_moved"]))
+    rows = [
+        [
+            name or "(all)",
+            exact(parts[name][first]),
+            exact(parts[name]["macs"]),
+            f"{parts[name]['macs'] / (macs or 1):.1%}",
+            exact(parts[name]["bytes_moved"]),
+        ]
+        for name in names
+    ]
+    return Table(f"{prefix}by-{by}", [by.title(), first.title(), "Macs", "Share of macs", "Bytes moved"], rows, caption)
+
+
+def breakdown_tables(record: Record, depth: int, prefix: str = "") -> list[Table]:
+    found = {"module": record.by_module, "operator": record.by_operator}
+    return [_breakdown(prefix, parts, by, record.macs or 0, depth) for by, parts in found.items() if parts is not None]
+
+
+def overview(records: Sequence[Record]) -> list[Table]:
+    """A row for each model."""
+    facts_of = count_facts if records[0].run.kind == "count" else probe_facts
+    rows = [facts_of(r) if r.status == "ok" else _case_facts(r) | {"status": r.status} for r in records]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    return [Table(records[0].run.kind, names, [[row.get(name, cells.MISSING) for name in names] for row in rows])]
+
+
+def facts_report(records: Sequence[Record]) -> list[Block]:
+    counted = records[0].run.kind == "count"
+    document: list[Block] = [Heading("Counts" if counted else "Order and receptive field", 1), *overview(records)]
+    for position, record in enumerate(records, 1):
+        for table in breakdown_tables(record, _DEPTH, f"{position}-"):
+            document += [Heading(cells.label(record)), table]
+    method = [provenance.COUNTING, provenance.BYTES] if counted else [provenance.PROBING]
+    return [*document, *provenance.closing(records, method)]

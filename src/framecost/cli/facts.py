@@ -1,0 +1,111 @@
+"""framecost count and framecost probe: facts about a model that need no clock. Without --out they write nothing."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Exit, Option
+
+from framecost.cli import options
+from framecost.cli.options import spread
+from framecost.cli.output import complain, print_facts, print_json, print_table
+from framecost.cli.presenting import Destination, describe_run
+from framecost.cli.selection import Selection
+
+if TYPE_CHECKING:
+    from framecost.bench.records.case import Case
+    from framecost.bench.records.record import Record
+
+
+@spread("selection", without=("threads", "optimize", "video", "flow"))
+def count(
+    *,
+    models: options.Models = None,
+    selection: Selection,
+    baseline: options.Baseline = None,
+    by: Annotated[Literal["module", "operator"] | None, Option(help="Break the total down.")] = None,
+    depth: Annotated[int, Option(min=1, metavar="NUMBER", help="Levels of modules that --by module prints.")] = 3,
+    fvcore: Annotated[bool, Option("--fvcore", help="Also run the model under fvcore's trace.")] = False,
+    out: options.Keep = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Count parameters, operations and bytes, without timing."""
+    destination, run = Destination(out, overwrite, as_json=as_json), describe_run("count", "")
+    with destination.journal(None, run) as journal:
+        cases, limits = selection.cases(options.required(selection.names(models))), selection.limits
+
+        from framecost.bench.planning.cases import Plan, with_baselines
+        from framecost.bench.planning.resolve import resolve_baseline
+        from framecost.bench.records.measurements import Counts, Extras, FvcoreCount
+        from framecost.bench.runs.stages import count_study
+        from framecost.reports.pages.facts import breakdown_tables, count_facts
+
+        def fields(record: "Record") -> dict[str, Any]:
+            names = {*Counts.model_fields, *Extras.model_fields, "flops", *(FvcoreCount.model_fields if fvcore else ())}
+            return record.model_dump(include=names, exclude_none=True)
+
+        def print_one(record: "Record") -> None:
+            print_facts(count_facts(record))
+            for table in breakdown_tables(record, depth):
+                print_table(table)
+
+        plan = Plan([cases], with_baselines(cases, resolve_baseline(baseline, selection.request(), limits)))
+        found = destination.measure(count_study(plan, run, limits, by, fvcore), journal, quietly=True)
+        destination.deliver(list(found.values()), journal, printer=partial(_print, found, as_json, fields, print_one))
+    if any(record.notes for record in found.values()):
+        raise Exit(1)
+
+
+@spread("selection", without=("batch", "device", "threads", "dtype", "optimize", "video", "flow"))
+def probe(
+    *,
+    models: options.Models = None,
+    selection: Selection,
+    at: Annotated[
+        str | None, Option(metavar="LAYER", help="The layer to probe. [default: the last with a time axis]")
+    ] = None,
+    out: options.Keep = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Find order sensitivity, causality and the receptive field."""
+    destination, run = Destination(out, overwrite, as_json=as_json), describe_run("probe", "")
+    with destination.journal(None, run) as journal:
+        cases = replace(selection, device="cpu").cases(options.required(selection.names(models)))
+
+        from framecost.bench.planning.cases import Plan
+        from framecost.bench.records.measurements import Probed
+        from framecost.bench.runs.stages import probe_study
+        from framecost.reports.pages.facts import probe_facts
+
+        study = probe_study(Plan.alone(cases), run, selection.limits, at, not (selection.size or selection.patches))
+        found = destination.measure(study, journal, quietly=True)
+        printer = partial(
+            _print,
+            found,
+            as_json,
+            lambda record: record.model_dump(include=set(Probed.model_fields)),
+            lambda record: print_facts(probe_facts(record)),
+        )
+        destination.deliver(list(found.values()), journal, printer=printer)
+
+
+def _print(
+    found: Mapping["Case", "Record"],
+    as_json: bool,
+    fields: Callable[["Record"], dict[str, Any]],
+    print_one: Callable[["Record"], None],
+) -> None:
+    # As they were typed: nothing that is printed here is stored.
+    records = [record.but(**dict(case)) for case, record in found.items()]
+    problems = [f"{r.model}: {problem}" for r in records for problem in filter(None, [r.error, *r.notes])]
+    if not as_json:
+        for record in (record for record in records if record.status == "ok"):
+            print_one(record)
+    elif not problems:
+        results = [record.case().model_dump() | fields(record) for record in records]
+        print_json(results[0] if len(results) == 1 else results)
+    for problem in problems:
+        complain(problem)

@@ -1,0 +1,44 @@
+"""What needs no Slurm. tests/slurm has the rest."""
+
+import pytest
+from helpers import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
+
+from framecost import InputError
+from framecost.bench.cluster.sweep import jobs_of
+from framecost.bench.planning.suite import make_suite
+
+EXAMPLE = ROOT / "examples/cluster.toml"
+
+
+@given(st.lists(st.lists(st.integers(), max_size=20)), st.integers(1, 30))
+def test_jobs_hold_every_group_whole_and_once(groups, size):
+    assert [group for job in jobs_of(groups, size) for group in job] == [group for group in groups if group]
+
+
+def test_an_array_stays_under_slurms_limit():
+    assert len(jobs_of([[case] for case in range(100_000)], 8)) <= 1000
+
+
+def test_each_kind_of_node_has_its_own_settings_over_the_shared_ones():
+    cpu, gpu = make_suite(EXAMPLE, {"account": "lab"}).kinds_of_node().values()
+    assert (cpu.device, cpu.threads, cpu.exclusive, cpu.time_limit) == (["cpu"], [8], True, "30")
+    assert (gpu.device, gpu.threads, gpu.exclusive, gpu.account) == (["cuda"], [4], False, "lab")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("[nodes.a]\ngpu = 1", r"nodes.a.gpu .* Did you mean gpus"), ('time-limit = "2h"', "Write minutes")],
+)
+def test_mistakes_in_a_suite_are_named(tmp_path, text, message):
+    (tmp_path / "suite.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        make_suite(tmp_path / "suite.toml", {})
+
+
+def test_without_slurm(cli, monkeypatch):
+    assert "Add --executor slurm" in cli("run", "shift", "--partition", "gpu").err
+    monkeypatch.setenv("PATH", "")
+    done = cli("run", "shift", "--executor", "slurm")
+    assert done.status == 2 and "no sbatch" in done.err

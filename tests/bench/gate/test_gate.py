@@ -1,0 +1,133 @@
+"""The whole gate, on real repositories. Planted changes are far larger than any noise."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+from helpers import ROOT, commit, git, record, write
+
+from framecost.bench.gate.outcome import exit_status
+from framecost.bench.records.gate import Gate
+from framecost.reports.formats.markdown import render
+from framecost.reports.pages.gate import summary
+
+NETS = """
+from torch import nn
+def same(): return nn.Conv3d(3, 4, 1)
+def wider(): return nn.Sequential(nn.ReLU(), nn.Conv3d(3, {wider}, 1))
+def narrower(): return nn.Conv3d(3, {narrower}, 1)
+def intended(): return nn.Conv3d(3, {wider}, 1)
+def pinned(width={wider}): return nn.Conv3d(3, width, 1)
+def breaks(): return nn.Conv3d({channels}, 4, 1)
+def {renamed}(): return same()
+"""
+
+
+def suite(*names):
+    return f"models = {[f'nets.py:{name}' for name in names]}\nframes = 2\nsize = 4\nset.width = 5"
+
+
+def snapshot():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.mark.slow
+def test_exact_metrics_and_missing_cases(cli, tmp_path_factory, monkeypatch):
+    kept = ("same", "wider", "narrower", "intended", "pinned", "breaks")
+    commit({"nets.py": NETS.format(wider=4, narrower=4, channels=3, renamed="old"), "gate.toml": suite(*kept, "old")})
+    write({"nets.py": NETS.format(wider=5, narrower=3, channels=9, renamed="new"), "gate.toml": suite(*kept, "new")})
+    git("add", "nets.py")
+    before, elsewhere = snapshot(), tmp_path_factory.mktemp("elsewhere")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(elsewhere / "summary.md"))
+    accept = ["--accept", "nets.py:intended", "--accept", "*breaks"]
+
+    done = cli("gate", "--suite", "gate.toml", "--base", "main", "--exact-only", *accept, "--json", "--out", elsewhere)
+
+    gates = {row["model"].removeprefix("nets.py:"): row["gate"] for row in json.loads(done.out)}
+    assert {name: (gate["verdict"], gate["accepted"]) for name, gate in gates.items()} == {
+        "same": ("unchanged", False),
+        "wider": ("larger", False),
+        "narrower": ("unchanged", False),
+        "intended": ("larger", True),
+        "pinned": ("unchanged", False),
+        "breaks": ("broke", False),
+        "new": ("new", False),
+        "old": ("vanished", False),
+    }
+    assert done.status == 1
+    assert snapshot() == before
+    # One more channel: 3 weights and a bias, and 3 macs at each of 2 x 4 x 4 positions.
+    posted = (elsewhere / "summary.md").read_text()
+    assert "layer 1 +4 parameters" in posted and "layer 1 +96 macs" in posted
+    assert cli("report", elsewhere).status == 0
+    assert (elsewhere / "report.md").read_text() == posted.lstrip()
+    assert str(Path.cwd()) not in (elsewhere / "results.jsonl").read_text()
+
+
+@pytest.mark.slow
+def test_a_slowdown_and_a_leak_planted_in_our_models_are_caught_under_this_install(cli):
+    for folder in ("models", "src"):
+        shutil.copytree(ROOT / folder, folder, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    commit({})
+    lstm = Path("models/approaches/lstm.py")
+    planted = 'self.kept = bytearray(b"x") * 200_000_000; __import__("time").sleep(0.1); states: Tensor ='
+    lstm.write_text(lstm.read_text().replace("states: Tensor =", planted))
+
+    options = ["--base", "HEAD", "--base-python", sys.executable, "--max-time", 1]
+    done = cli("gate", "lstm", "--frames", 1, "--size", 16, *options)
+
+    assert done.status == 1
+    assert "| lstm | slower and larger " in done.out
+    assert "Peak memory grew" in done.out and "What grew: layer temporal +" in done.out
+
+
+@pytest.mark.parametrize(
+    ("model", "status", "message"), [("shfit", 2, "Did you mean shift"), ("new.py:build", 3, "commit that there first")]
+)
+@pytest.mark.slow
+def test_a_model_that_the_base_lacks_is_no_regression(cli, monkeypatch, model, status, message):
+    commit({"a": ""})
+    write({"new.py": "import torch\ndef build(): return torch.nn.ReLU()"})
+    with TemporaryDirectory() as temporary:
+        monkeypatch.setenv("TMPDIR", temporary)
+        done = cli("gate", model, "--base", "HEAD", "--exact-only")
+        assert list(Path(temporary).glob("pymp-*")) == []
+    assert (done.status, message in done.err) == (status, True)
+
+
+def gated(verdict, accepted=False, **fields):
+    about = {"name": "a|b", "increases": [], "revision": "main", "commit": "c" * 40, "base": {}, "base_versions": {}}
+    return record(gate=Gate(verdict=verdict, accepted=accepted, **about, **fields), backend={"clock": "cpu"})
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "warning", "failing"),
+    [
+        (["unchanged", "faster", "new"], 0, 0),
+        (["unchanged", "inconclusive"], 0, 3),
+        (["slower", "inconclusive"], 1, 1),
+        (["unchanged", "vanished"], 1, 1),
+        (["broke"], 1, 1),
+        (["new", "unsupported"], 3, 3),
+        ([], 3, 3),
+    ],
+)
+def test_exit_status(verdicts, warning, failing):
+    records = [gated(verdict) for verdict in verdicts]
+    assert exit_status(records, fail_if_inconclusive=False) == warning
+    assert exit_status(records, fail_if_inconclusive=True) == failing
+
+
+def test_an_accepted_slowdown_passes_and_says_so():
+    records = [gated("slower", accepted=True)]
+    assert exit_status(records, fail_if_inconclusive=True) == 0
+    assert "slower, accepted" in render(summary(records))
+
+
+def test_an_inconclusive_case_says_what_it_rules_out():
+    finding = {"verdict": "inconclusive", "ratio": 1.01, "interval": (0.95, 1.074), "threshold": 0.03, "log_ratios": []}
+    text = render(summary([gated("inconclusive", time=finding, memory=finding)]))
+    assert "more than 7.4% is ruled out" in text and r"a\|b" in text

@@ -1,0 +1,91 @@
+import json
+
+import pytest
+import torch
+from helpers import Apply, write
+from torch import nn
+
+import framecost
+from framecost.bench import runtimes
+from framecost.bench.counting.cases import counts_of
+from framecost.bench.planning.suite import make_suite
+from framecost.bench.records.case import Case
+from framecost.bench.runtimes import Purpose, runtime_named, runtime_names, tuned
+from framecost.bench.timing.ready import Timeable
+from framecost.bench.workload.build import build
+from framecost.bench.workload.call import Call
+
+DOUBLING = """
+from framecost.bench.runtimes import Prepared, Runtime
+class Twice(Runtime):
+    trains = shows_operators = shows_bytes = False
+    def prepare(self, call, purpose):
+        return Prepared(lambda: [call(), call()], ["ran twice"])
+RUNTIME = Twice()
+"""
+
+
+def prepared(case):
+    timeable = Timeable(case, build(case), [])
+    timeable.prepare()
+    return timeable
+
+
+def test_a_new_runtime_is_one_file(cli, tmp_path, monkeypatch):
+    write({"runtimes/run_twice.py": DOUBLING})
+    monkeypatch.setattr(runtimes, "__path__", [*runtimes.__path__, str(tmp_path / "runtimes")])
+    case = Case(model="pool-avg", frames=1, size=16, optimize="run-twice")
+
+    assert make_suite(None, {"optimize": "none,run-twice"}).optimize == ["none", "run-twice"]
+    timeable = prepared(case)
+    assert (len(timeable.sampler.call()), timeable.setup().optimizations) == (2, ["ran twice"])
+    assert not timeable.shows_operators and counts_of(case).bytes_moved is None
+    with pytest.raises(framecost.InputError, match="run-twice path is for inference"):
+        counts_of(case.but(mode="train"))
+    assert "hides the layers" in cli("profile", "pool-avg", "--optimize", "run-twice").err
+    assert "or run-twice" in cli("run", "pool-avg", "--optimize", "twice").err
+
+
+@pytest.mark.parametrize("name", [name for name in runtime_names() if name != "compile"])
+@torch.no_grad()
+def test_every_runtime_gives_the_plain_output_and_macs(name, monkeypatch):
+    monkeypatch.setattr(tuned, "keep_pages", lambda: False)
+    plain = Case(model="shift", frames=2, size=16)
+    case = plain.but(optimize=name)
+    torch.testing.assert_close(prepared(case).call(), build(plain).call()(), rtol=1e-3, atol=1e-4)
+    assert counts_of(case).macs == counts_of(plain).macs
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize("error", [0, 1])
+def test_a_compiled_model_is_checked(monkeypatch, train, error):
+    monkeypatch.setattr(torch, "compile", lambda module: Apply(lambda x, inner: inner(x) + error, module))
+    call = Call(nn.Sequential(nn.Linear(8, 8), nn.Dropout()).eval(), (torch.randn(4, 8),), {})
+    compiler, purpose = runtime_named("compile"), Purpose(lambda: None, train)
+    if error:
+        with pytest.raises(framecost.InputError, match="output differs"):
+            compiler.prepare(call, purpose)
+    else:
+        assert compiler.prepare(call, purpose).call.module.parts[0] is call.module
+
+
+SLEEPS_UNLESS_COMPILED = """
+import time, torch
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        if not torch.compiler.is_compiling():
+            time.sleep(0.05)
+        return super().forward(x).relu().flip(1)
+def build(): return Net(4, 3), torch.randn(2, 4)
+"""
+
+
+@pytest.mark.slow
+def test_the_real_compiler_makes_the_call_that_is_timed(cli):
+    write({"net.py": SLEEPS_UNLESS_COMPILED})
+    done = cli("run", "net.py:build", "--optimize", "none,compile", "--effort", "quick", "--json")
+    plain, compiled = json.loads(done.out)
+    assert (done.status, plain["macs"], compiled["macs"]) == (0, 24, 24)
+    assert compiled["latency_ms"] < 25 < 50 < plain["latency_ms"]
+    assert (plain["compile_s"], plain["bytes_moved"]) == (None, 2 * 6 * 4)
+    assert compiled["compile_s"] > 0.1 and (compiled["bytes_moved"], compiled["movement_ms"]) == (None, None)

@@ -1,0 +1,143 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from helpers import Apply, slow_if_published
+from torch import nn
+
+import framecost
+from framecost.bench.probing.search import probe_case
+from framecost.bench.records.case import Case
+from framecost.bench.runtimes import tuned
+from framecost.bench.workload.build import build
+from framecost.bench.workload.outputs import require_same_output
+from framecost.models.registry import entries, lookup
+
+# These repeat another entry's layers with far more weights.
+HEAVY = (
+    "timesformer",
+    "karpathy",
+    "c3d",
+    "cnn-m",
+    "two-stream-",
+    "lrcn",
+    "slowfast-8",
+    "i3d-two",
+    "tsn",
+    "attention-no",
+)
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
+
+
+@pytest.fixture(autouse=True)
+def usual_allocator(monkeypatch):
+    """Or the test process would keep its peak memory to the end."""
+    monkeypatch.setattr(tuned, "keep_pages", lambda: False)
+
+
+def trained(module):
+    """A new batch norm is the identity, and would hide a wrong fold."""
+    for layer in module.modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            for tensor, low, high in [(layer.running_var, 0.7, 1.5), (layer.weight, 0.7, 1.3)]:
+                tensor.data.uniform_(low, high)
+            layer.running_mean.normal_(std=0.1)
+            layer.bias.data.normal_(std=0.1)
+    return module.eval()
+
+
+@torch.no_grad()
+def assert_same(module, fast, x, tolerance=1e-4):
+    expected = module(x)
+    assert (fast(x) - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", slow_if_published(name for name in entries() if not name.startswith(HEAVY)))
+def test_tuned_entries_agree_on_other_inputs_too(name, device):
+    entry = lookup(name)
+    case = probe_case(Case(model=name, frames=8, size=entry.size, classes=5, backbone=entry.backbone))
+    call = build(case.but(device=device)).plain
+    module, (clip,) = trained(call.module), call.args
+    fast = framecost.optimize(module, clip)
+    assert not any(isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d) for layer in fast.modules())
+    assert_same(module, fast, torch.cat([clip.flip(2), clip / 2]), 1e-4 if device == "cpu" else 1e-2)
+
+
+@pytest.mark.parametrize(("dtype", "shift"), [(torch.float32, "in-place"), (torch.float64, "fused")])
+def test_a_tuned_tsm_keeps_its_macs_and_can_be_saved(dtype, shift):
+    module, clip = trained(framecost.create("tsm-r50", classes=5)).to(dtype), torch.randn(2, 3, 3, 32, 32, dtype=dtype)
+    weights = copy.deepcopy(module.state_dict())
+    fast = framecost.optimize(module, clip)
+    assert f"shifts made {shift}: 16" in fast.optimizations
+    assert framecost.count(fast, clip).macs == framecost.count(module, clip).macs
+    with torch.inference_mode():
+        assert_same(module, pickle.loads(pickle.dumps(fast)), clip)
+    torch.testing.assert_close(module.state_dict(), weights)
+
+
+@pytest.mark.parametrize("shape", [(8, 128, 28, 28), (1, 128, 1, 1), (3, 128, 5, 14)])
+@pytest.mark.parametrize("bias", [False, True])
+def test_winograd_equals_the_direct_convolution_at_any_size(shape, bias):
+    module, example = nn.Sequential(nn.Conv2d(128, 160, 3, padding=1, bias=bias), nn.ReLU()), torch.ones(8, 128, 28, 28)
+    fast = framecost.optimize(module, example)
+    assert "Winograd convolutions: 1" in fast.optimizations
+    assert_same(module, fast, torch.randn(shape))
+    assert framecost.count(fast, example).macs == 8 * 28 * 28 * 128 * 160 * 9
+
+
+class Keeps(nn.Sequential):
+    def forward(self, x):
+        self.kept = self[0](x)
+        return self[1](self.kept)
+
+
+UNSAFE = {
+    "read twice": lambda *layers: Apply(lambda x, conv, norm: norm(y := conv(x)) + y, *layers),
+    "changed between": lambda *layers: Apply(lambda x, conv, norm: norm(conv(x).mul_(2)), *layers),
+    "norm used again": lambda *layers: Apply(lambda x, conv, norm: norm(conv(x)) + norm(x), *layers),
+    "conv used again": lambda *layers: Apply(lambda x, conv, norm: conv(norm(conv(x))), *layers),
+    "stored": Keeps,
+}
+
+
+@pytest.mark.parametrize("how", UNSAFE)
+def test_a_batch_norm_stays_where_folding_it_is_unsafe(how):
+    module, x = trained(UNSAFE[how](nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))), torch.randn(2, 4, 3, 3)
+    fast = framecost.optimize(module, x)
+    assert not any("folded" in change for change in fast.optimizations)
+    assert_same(module, fast, x)
+
+
+def test_an_outside_model_is_folded_and_fused_without_a_sequential():
+    layers = nn.Conv3d(3, 4, 3), nn.BatchNorm3d(4), nn.ReLU(inplace=True)
+    module = trained(Apply(lambda x, conv, norm, relu: relu(norm(conv(x))), *layers))
+    x = torch.randn(1, 3, 4, 5, 5)
+    fast = framecost.optimize(module, x)
+    assert {"batch norms folded: 1", "activations fused: 1"} <= set(fast.optimizations)
+    assert_same(module, fast, x)
+    with torch.no_grad():
+        fast.parts[0].weight.zero_()
+        assert fast(x).std((2, 3, 4)).max() == 0
+
+
+def test_a_model_that_needs_the_usual_strides_keeps_them():
+    module, x = Apply(lambda x, conv: conv(x).view(2, -1), nn.Conv2d(3, 4, 1)), torch.randn(2, 3, 3, 3)
+    fast = framecost.optimize(module, x)
+    assert "channels-last left out, as the model fails with it" in fast.optimizations
+    assert_same(module, fast, x)
+
+
+def test_a_model_that_tuning_breaks_is_refused():
+    module = Apply(lambda x, conv, norm: norm(conv(x)) * norm.num_features, nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))
+    with pytest.raises(framecost.InputError, match=r"cannot be tuned.*num_features"):
+        framecost.optimize(module, torch.ones(1, 3, 2, 2))
+
+
+def test_a_mismatch_is_an_error():
+    reads_memory = Apply(lambda x, conv: conv(x).as_strided((8,), (1,)), nn.Conv2d(3, 4, 1))
+    with pytest.raises(framecost.InputError, match="output differs"):
+        framecost.optimize(reads_memory, torch.randn(2, 3, 3, 3))
+    with pytest.raises(framecost.InputError, match="output differs"):
+        require_same_output(torch.arange(4), torch.arange(4).flip(0), "tuned")

@@ -1,0 +1,66 @@
+"""Records of several runs are all shown, or clearly refused."""
+
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import FORMAT_1, record, stored_rows
+
+from framecost import InputError
+from framecost.bench.records.store import read_records
+from framecost.reports.data.joining import join
+from framecost.reports.formats.document import Table
+from framecost.reports.pages.kinds import report_of
+from framecost.reports.pages.sweep import View
+
+KINDS = ["comparison", "experiment", "gate", "position", "profile", "pytest", "sweep", "video"]
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(KINDS, repeat=2)))
+def test_two_files_joined_with_cat(first, second):
+    records = [*read_records(FORMAT_1 / first, print), *read_records(FORMAT_1 / second, print)]
+    joined, kinds = join({"": records}), {first, second}
+    if kinds & {"experiment", "position"} or (kinds & {"gate", "video"} and first != second):
+        with pytest.raises(InputError, match="folder alone"):
+            report_of(joined)
+    else:
+        tables = {block.name: block for block in report_of(joined)[1] if isinstance(block, Table)}
+        assert len(tables["videos" if first == "video" else "cases"].rows) == len(records)
+
+
+def test_a_gate_does_not_join_a_sweep(cli):
+    done = cli("report", FORMAT_1 / "gate", FORMAT_1 / "sweep")
+    assert (done.status, "times in its own way" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        ({"classes": 5}, [["m", "–", "1"], ["m", "5", "2"]]),
+        ({"options": {"k": 3}}, [["m", "3", "1", "1"], ["m", "3", "2", "2"]]),
+        ({}, [["m", "1", "2"]]),
+    ],
+)
+def test_a_pivot_keeps_both_of_two_similar_records(other, expected):
+    alike = {"model": "m", "kind": "sweep", "default_options": {"k": 3}}
+    records = [record(macs=10**9, **alike), record(macs=2 * 10**9, **alike, **other)]
+    assert report_of(join({"": records}), View(metric="macs"))[0][0].plain.rows == expected
+
+
+def test_two_runs_in_one_file_do_not_share_a_round():
+    def ran(model, command, number):
+        return record(model, round=number, run=record().run.but(command=command))
+
+    rounds = [row.round for row in join({"": [ran("a", "x", 1), ran("b", "y", 2), ran("c", "z", 1)]})]
+    assert rounds == [1, 2, 3]
+
+
+def test_another_file_in_a_folder_does_not_take_its_report(cli):
+    shutil.copytree(FORMAT_1 / "profile", "out")
+    shutil.copy(FORMAT_1 / "pytest/results.jsonl", "out/replaced.jsonl")
+    Path("out/report.md").write_text("its own")
+    assert json.loads(cli("report", "out/replaced.jsonl", "--json").out)[0]["run"]["kind"] == "pytest"
+    assert cli("report", "out/replaced.jsonl", "--out", "out").status == 2
+    assert (Path("out/report.md").read_text(), len(stored_rows("out"))) == ("its own", 1)

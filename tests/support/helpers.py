@@ -1,0 +1,65 @@
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from torch import nn
+
+from framecost.bench.planning.cases import Request, cases_for
+from framecost.bench.records.record import Machine, Record, Run
+from framecost.models.registry import lookup, select
+
+ROOT = Path(__file__).resolve().parents[2]
+FORMAT_1 = ROOT / "tests/data/format-1"
+
+
+class Apply(nn.Module):
+    """A function as a module. Extra modules are passed to it after the inputs."""
+
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, *self.parts, **kwargs)
+
+
+MACHINE = Machine(cpu="Test CPU", cores=2, memory_gb=8, system="Linux x86_64", versions={"torch": "2.9.0"})
+
+
+def record(model="pool-avg", kind="comparison", **fields):
+    run = Run(kind=kind, command="framecost table", date="2026-01-01", effort="quick")
+    return Record(**{"model": model, "frames": 8, "size": 112, "machine": MACHINE, "run": run} | fields)
+
+
+def case_of(name, **request):
+    return cases_for(select([name]), Request(device="cpu", **request))[0]
+
+
+def slow_if_published(names):
+    return [pytest.param(name, marks=[pytest.mark.slow] if lookup(name).publication else []) for name in names]
+
+
+def stored_rows(folder):
+    """Read without framecost."""
+    file = Path(folder, "results.jsonl")
+    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+
+def git(*words):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "protocol.file.allow=always"]
+    return subprocess.run(["git", *identity, *map(str, words)], check=True, capture_output=True, text=True).stdout
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+
+
+def commit(files):
+    """In the current folder, which becomes a repository."""
+    write(files)
+    git("init", "-b", "main")
+    git("add", "--all")
+    git("commit", "-m", "base")
