@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +12,13 @@ from torch import nn
 from framecost.bench.counting.cases import count_case
 from framecost.bench.counting.counter import Cost
 from framecost.bench.planning.cases import baseline_of, vary
-from framecost.bench.probing.search import find_behaviour, probe_case, probing
+from framecost.bench.probing.search import CaseProbe, find_behaviour, probe_case, probing
 from framecost.bench.records.case import Case, patches_in
 from framecost.bench.records.measurements import APPROXIMATE_WITHIN, ClaimCheck, Claimed, ClaimPoint, Probed, Value
-from framecost.bench.workload.build import build_shapes
+from framecost.bench.workload.build import build_shapes, is_all_ours
 from framecost.bench.workload.call import full_layer_name
 from framecost.errors import UnsupportedError
+from framecost.models.backbones.catalog import family
 from framecost.models.claims import Claim
 from framecost.models.registry import lookup
 
@@ -83,26 +85,34 @@ class CaseTrial:
     def macs_in(self, layer: str) -> int:
         return self._cost.by_module[self._full_name(layer)]["macs"]
 
+    def _probing(self) -> AbstractContextManager[CaseProbe]:
+        case = probe_case(self.case)
+        # A claim has many points, and our ResNets take frames that need a third of the usual probe's arithmetic.
+        if is_all_ours(case) and family(case.backbone) == "convolutional":
+            case = case.but(size=min(case.size, _TINY_SIZE))
+        return probing(case)
+
     @cached_property
     def order(self) -> str | None:
-        with probing(probe_case(self.case)) as probe:
+        with self._probing() as probe:
             return probe.order()
 
     @cached_property
     def causal(self) -> bool | None:
-        with probing(probe_case(self.case)) as probe:
+        with self._probing() as probe:
             return probe.causal()
 
     @cached_property
     def receptive_field(self) -> int | str:
-        with probing(probe_case(self.case)) as probe:
+        with self._probing() as probe:
             return probe.field()
 
     def receptive_field_at(self, layer: str | None) -> int | str:
-        with probing(probe_case(self.case)) as probe:
+        with self._probing() as probe:
             return probe.field_at(layer)
 
 
+_TINY_SIZE = 8
 _RELATIONS = {"=": operator.eq, "<": operator.lt, ">": operator.gt}
 _trials: dict[Case, CaseTrial] = {}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.counting.dispatch import Mode
+from framecost.bench.probing.convolution import Convolutions
 from framecost.bench.workload.call import full_layer_name, tensors_in
 from framecost.bench.workload.restore import borrowed, tensors_of, uncompiled
 from framecost.errors import InputError
 
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_STOCKED_ELEMENTS, _STOCK_OFFSETS = range(10_000, 12_000_000), 4096
 
 
-class _StayInFloat64(Mode):
-    """A cast inside the model would add rounding that passes for sensitivity to order."""
+class InFloat64(Mode):
+    """Keeps a model in float64. A cast inside it would add rounding that passes for sensitivity to order."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._convolve = Convolutions()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -25,49 +32,53 @@ class _StayInFloat64(Mode):
         if kwargs and kwargs.get("dtype") in _NARROW_FLOATS:
             kwargs = kwargs | {"dtype": torch.float64}
         if func is torch.ops.aten.convolution.default:
-            args = _without_idle_taps(*args)
+            return self._convolve(*args)
         return func(*args, **(kwargs or {}))
 
 
-def _without_idle_taps(x: Tensor, weight: Tensor, *rest: Any) -> tuple[Any, ...]:
-    """Along an axis of length 1, all taps but the centre meet zeros. At small sizes that is most of the work."""
-    bias, stride, padding, dilation, transposed, *others = rest
-    padding = list(padding)
-    if not transposed and len(padding) == x.dim() - 2 and set(dilation) == {1}:
-        for axis, pad in enumerate(padding):
-            if x.shape[axis + 2] == 1 and weight.shape[axis + 2] == 2 * pad + 1:
-                weight, padding[axis] = weight.narrow(axis + 2, pad, 1), 0
-    return (x, weight, bias, stride, padding, dilation, transposed, *others)
-
-
 def widened(tensor: Tensor) -> Tensor:
-    """On the CPU, which has float64 and repeats its results exactly."""
+    """The tensor in float64 on the CPU, which has that type and repeats its results exactly."""
     tensor = tensor.detach().cpu()
     if tensor.is_complex():
         return tensor.to(torch.complex128)
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
-def _random_like(name: str, parameter: Tensor, generator: np.random.Generator) -> Tensor:
-    """Values that hide nothing: no zeros, no accidental symmetry, and a signal that keeps its scale."""
+def _range_for(name: str, parameter: Tensor) -> tuple[float, float]:
+    """Values in it hide nothing: no zeros, no accidental symmetry, and a signal that keeps its scale."""
     if parameter.dim() > 1 and parameter.numel():
         centre, spread = 0, (3 * parameter.shape[0] / parameter.numel()) ** 0.5
     else:
         centre, spread = (0, 0.1) if "bias" in name.rpartition(".")[2] else (1, 0.5)
-    # NumPy draws several times faster than torch.
-    return torch.from_numpy(generator.uniform(centre - spread, centre + spread, tuple(parameter.shape)))
+    return centre - spread, centre + spread
+
+
+@lru_cache(maxsize=32)
+def _stock(low: float, high: float, elements: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(elements).uniform(low, high, elements + _STOCK_OFFSETS))
 
 
 @contextmanager
-def rerandomised(module: nn.Module, seed: int = 0) -> Iterator[None]:
-    """The module's own tensors are set aside untouched, and return on exit."""
+def rerandomised(module: nn.Module, seed: int = 0, *, read_only: bool = False) -> Iterator[None]:
+    """Give the module random float64 weights. Its own tensors are set aside untouched, and return on exit.
+
+    If its weights are `read_only`, each is a different stretch of numbers that this process has drawn before.
+    """
     default_dtype = torch.get_default_dtype()
     with borrowed(module, restore_values=False), uncompiled():
         generator = np.random.default_rng(seed)
         names = {id(p): name for name, p in module.named_parameters() if p.is_floating_point()}
-        for tensor in tensors_of(module):
-            name = names.get(id(tensor))
-            tensor.data = widened(tensor).clone() if name is None else _random_like(name, tensor, generator)
+        for position, tensor in enumerate(tensors_of(module)):
+            if id(tensor) not in names:
+                tensor.data = widened(tensor).clone()
+                continue
+            low, high = _range_for(names[id(tensor)], tensor)
+            if read_only and tensor.numel() in _STOCKED_ELEMENTS:
+                stock = _stock(low, high, tensor.numel())
+                tensor.data = stock.narrow(0, position % _STOCK_OFFSETS, tensor.numel()).view(tensor.shape)
+            else:
+                # NumPy draws several times faster than torch.
+                tensor.data = torch.from_numpy(generator.uniform(low, high, tuple(tensor.shape)))
         for layer in module.modules():
             # Trained statistics do not fit random weights.
             if isinstance(layer, nn.modules.batchnorm._NormBase):
@@ -79,7 +90,7 @@ def rerandomised(module: nn.Module, seed: int = 0) -> Iterator[None]:
             torch.set_default_dtype(default_dtype)
 
 
-def observe(module: nn.Module, run: Callable[[], Any], layer: str | None) -> list[list[Tensor]]:
+def observe(module: nn.Module, run: Callable[[], Any], layer: str | None, mode: InFloat64) -> list[list[Tensor]]:
     """The tensors of the output and, if a layer is named, of that layer."""
     calls: list[list[Tensor]] = []
 
@@ -88,7 +99,7 @@ def observe(module: nn.Module, run: Callable[[], Any], layer: str | None) -> lis
 
     # A model that draws random numbers in eval mode gets the same ones each time.
     torch.default_generator.manual_seed(0)
-    with ExitStack() as hooks, _StayInFloat64():
+    with ExitStack() as hooks, mode:
         if layer is not None:
             layers = dict(module.named_modules())
             hooks.enter_context(layers[full_layer_name(layer, layers)].register_forward_hook(tap))

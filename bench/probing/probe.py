@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.probing.dependence import Dependence
-from framecost.bench.probing.observer import flattened, observe, rerandomised, widened
+from framecost.bench.probing.observer import InFloat64, flattened, observe, rerandomised, widened
 from framecost.errors import InputError
 
 # Float64 rounding stays near 1e-15 of the output, and real effects of order lie above 1e-6.
@@ -65,10 +65,16 @@ class Prober:
     """Runs a re-randomised module on variations of one clip."""
 
     def __init__(
-        self, module: nn.Module, run: Callable[[Tensor], Any], clip: Tensor, time_axis: int, layer: str | None
+        self,
+        module: nn.Module,
+        run: Callable[[Tensor], Any],
+        clip: Tensor,
+        time_axis: int,
+        layer: str | None,
+        mode: InFloat64 | None = None,
     ) -> None:
         self.module, self.run, self.time_axis, self.layer = module, run, time_axis, layer
-        self.frames = clip.shape[time_axis]
+        self.frames, self.mode = clip.shape[time_axis], mode or InFloat64()
         self.generator = torch.Generator().manual_seed(0)
         # Only the clip's shape is used: a blank or still clip would make every model look invariant.
         self.clip = torch.randn(clip.shape, dtype=torch.float64, generator=self.generator)
@@ -84,7 +90,7 @@ class Prober:
 
     def _observe(self, clip: Tensor, *, gradients: bool = False) -> list[list[Tensor]]:
         with torch.set_grad_enabled(gradients):
-            return observe(self.module, lambda: self.run(clip.clone()), self.layer)
+            return observe(self.module, lambda: self.run(clip.clone()), self.layer, self.mode)
 
     def require_repeatable(self) -> None:
         again = map(flattened, self._observe(self.clip))

@@ -9,14 +9,14 @@ import torch
 
 from framecost.bench.counting.cases import count_case
 from framecost.bench.probing.dependence import Dependence
-from framecost.bench.probing.observer import rerandomised
+from framecost.bench.probing.observer import InFloat64, rerandomised
 from framecost.bench.probing.probe import Prober
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Probed
-from framecost.bench.workload.build import Workload, build, build_blank, build_shapes
+from framecost.bench.workload.build import Workload, build, build_blank, build_shapes, is_all_ours
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.layouts import FOLDED
-from framecost.models.registry import is_outside, lookup
+from framecost.models.registry import lookup
 
 # Time's structure does not depend on the frame's size, and float64 convolutions are slow.
 _SMALL_SIZES = (16, 32, 64, 96)
@@ -36,8 +36,7 @@ def probe_case(case: Case, *, shrink: bool = True) -> Case:
 
 def _runs(case: Case) -> bool:
     # Every approach takes the smallest size, and asking would add a count to each probe.
-    entry = lookup(case.model)
-    if entry.origin == "ours" and not entry.publication and not is_outside(case.backbone or ""):
+    if is_all_ours(case) and not lookup(case.model).publication:
         return True
     try:
         count_case(case)
@@ -46,12 +45,16 @@ def _runs(case: Case) -> bool:
     return True
 
 
+def _parameter_shapes(workload: Workload) -> list[torch.Size]:
+    return [parameter.shape for parameter in workload.module.parameters()]
+
+
 class CaseProbe:
     """Keeps one re-randomised network for all the questions about a case."""
 
     def __init__(self, case: Case, layer: str | None, stack: ExitStack) -> None:
         self.case, self.stack, self.entry = case, stack, lookup(case.model)
-        self.workload = self._build(case)
+        self.workload, self.mode = self._build(case), InFloat64()
         self.layer: str | None = layer
         self.axis: int | None = None
         if self.entry.time_layer and layer is None:
@@ -59,7 +62,7 @@ class CaseProbe:
 
     def _build(self, case: Case) -> Workload:
         workload = build_blank(case)
-        self.stack.enter_context(rerandomised(workload.module))
+        self.stack.enter_context(rerandomised(workload.module, read_only=is_all_ours(case)))
         return workload
 
     def _prober(self, frames: int, layer: str | None, workload: Workload | None = None) -> Prober:
@@ -67,7 +70,7 @@ class CaseProbe:
         if fed.own_inputs and not fed.own_inputs.clip_shape():
             raise UnsupportedError("The factory's inputs hold no clip. Use framecost.probe with their time axis.")
         clip = torch.empty(self.case.but(frames=frames).clip_shape())
-        return Prober(fed.module, lambda clip: fed.feed(clip)(), clip, 2, layer)
+        return Prober(fed.module, lambda clip: fed.feed(clip)(), clip, 2, layer, self.mode)
 
     def order(self) -> str | None:
         return self._prober(self.case.frames, None).order()
@@ -92,8 +95,7 @@ class CaseProbe:
         if not told and (workload.own_inputs or workload.layout == FOLDED):
             return None
         try:
-            shapes = [[p.shape for p in each.module.parameters()] for each in (workload, build_shapes(case))]
-            if shapes[0] != shapes[1]:
+            if told and _parameter_shapes(workload) != _parameter_shapes(build_shapes(case)):
                 return None
             # Our networks read T from the clip; others may rely on what they were told.
             if told and self.entry.origin != "ours":

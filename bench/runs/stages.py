@@ -72,7 +72,8 @@ class Untimed(Stage):
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         sharing: dict[Case, list[Case]] = {}
-        for case in filter(self.applies, cases):
+        # The largest first, so that no worker is left with a long job at the end.
+        for case in sorted(filter(self.applies, cases), key=lambda case: -(pipeline.rows[case].macs or 0)):
             sharing.setdefault(self.stand_in(case), []).append(case)
         pipeline.add({case: [] for case in cases if not self.applies(case)})
         results = pipeline.pool.map(partial(_with_users_files, self.job), list(sharing))

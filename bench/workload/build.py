@@ -1,7 +1,9 @@
 """From a case to its workload: the built module with its inputs."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +21,13 @@ from framecost.models.registry import is_outside, lookup
 from framecost.models.streaming import stream
 from framecost.models.tuning.packed import packed_bytes
 
+# A prime, so that no row of a weight repeats another.
+_DRAWN_ELEMENTS = 65_537
+
 
 @dataclass(frozen=True)
 class Workload:
-    """`plain` is the model on the synthetic clip, or on the inputs that its factory gave."""
+    """A case's built module with its inputs. `plain` is the model on the synthetic clip, or on its own inputs."""
 
     plain: Call
     layout: str
@@ -41,7 +46,7 @@ class Workload:
         return Call(self.module, (to_layout(clip, self.layout).contiguous(),), {})
 
     def held_bytes(self) -> int:
-        """Weights and inputs."""
+        """The size of the weights and inputs."""
         tensors = [*tensors_of(self.module), *tensors_in((self.plain.args, self.plain.kwargs))]
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors) + packed_bytes(self.module)
 
@@ -61,7 +66,7 @@ def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
 
 
 def _matching(own_inputs: OwnInputs, case: Case) -> OwnInputs:
-    """A record must never show a shape other than the one that was fed."""
+    """Fit a factory's own inputs to the case, or refuse: a record must show the shape that was fed."""
     shape = own_inputs.clip_shape()
     if shape is None and case.batch > 1:
         raise UnsupportedError(f"{case.model} brings inputs with no clip to repeat. Leave out --batch.")
@@ -127,13 +132,31 @@ def _streaming(case: Case, whole: Call, layout: str, own_inputs: OwnInputs | Non
     return Workload(Call(live, (frame, state), {}), layout, None)
 
 
+def is_all_ours(case: Case) -> bool:
+    """Whether no layer of the case comes from a zoo or from the user."""
+    return lookup(case.model).origin == "ours" and not is_outside(case.backbone or "")
+
+
+def _repeating_draws(weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Tensor.uniform_, several times faster: a large weight repeats its first values, which changes no cost."""
+    if weight.numel() <= _DRAWN_ELEMENTS or not weight.is_contiguous():
+        return torch._C.TensorBase.uniform_(weight, *args, **kwargs)
+    drawn, *others = weight.view(-1).split(_DRAWN_ELEMENTS)
+    drawn.uniform_(*args, **kwargs)
+    for other in others:
+        other.copy_(drawn[: len(other)])
+    return weight
+
+
 def build(case: Case) -> Workload:
+    """Build the case with real weights and inputs, the same ones every time."""
     torch.manual_seed(0)
-    return _assemble(case, case.device, pixels=True)
+    with patch.object(Tensor, "uniform_", _repeating_draws) if is_all_ours(case) else nullcontext():
+        return _assemble(case, case.device, pixels=True)
 
 
 def build_shapes(case: Case) -> Workload:
-    """On the meta device. The user's code may read values or fill caches as it builds, so it gets real weights."""
+    """Build on the meta device. The user's code may read values or fill caches as it builds, so it gets weights."""
     if lookup(case.model).origin == "user":
         return _assemble(case, case.device, pixels=case.mode == "stream")
     with torch.device("meta"):
@@ -141,8 +164,8 @@ def build_shapes(case: Case) -> Workload:
 
 
 def build_blank(case: Case) -> Workload:
-    """For a caller that overwrites every weight. Our own networks keep nothing else that needs initialising."""
-    if lookup(case.model).origin != "ours" or is_outside(case.backbone or ""):
+    """Build for a caller that overwrites every weight. Our networks keep nothing else that needs initialising."""
+    if not is_all_ours(case):
         return build(case)
     workload = build_shapes(case)
     workload.module.to_empty(device=case.device)

@@ -11,12 +11,21 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from framecost.errors import InputError, suggest
 
+_SEQUENCES, _SCALARS = (tuple, list), (int, float, bool, str, type(None))
+
 
 def _is_plain_dataclass(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    # Counting asks several times for each operator, and pytree is slow at the usual containers.
+    if isinstance(value, Tensor):
+        return [value]
+    if type(value) in _SEQUENCES:
+        return [tensor for item in value if type(item) not in _SCALARS for tensor in tensors_in(item)]
+    if type(value) is dict:
+        return tensors_in(list(value.values()))
     found = []
     for leaf in tree_leaves(value):
         if isinstance(leaf, Tensor):
@@ -38,7 +47,11 @@ def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:
                 object.__setattr__(leaf, field.name, map_tensors(convert, getattr(leaf, field.name)))
         return leaf
 
-    return tree_map(visit, value)
+    if type(value) in _SEQUENCES:
+        return type(value)([item if type(item) in _SCALARS else map_tensors(convert, item) for item in value])
+    if type(value) is dict:
+        return {key: map_tensors(convert, item) for key, item in value.items()}
+    return convert(value) if isinstance(value, Tensor) else tree_map(visit, value)
 
 
 def full_layer_name(name: str, layers: Iterable[str]) -> str:

@@ -3,11 +3,14 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, write
 from manual import COMMANDS, PYTEST_COMMAND, REFERENCE_COMMAND, blocks, commands
+
+from framecost.bench.timing.rounds import EFFORTS
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
@@ -29,9 +32,14 @@ def lowered(words):
     return [*words, *(word for pair in added.items() if pair[0] not in words for word in pair)]
 
 
-# tests/slurm has a cluster for the others.
-@pytest.mark.parametrize("words", [words for words in commands() if "slurm" not in words], ids=" ".join)
+def has_a_test_of_its_own(words):
+    """tests/slurm has a cluster, and tests/bench/experiments runs each experiment as the manual does."""
+    return "slurm" in words or (words[0] == "experiment" and words[1:] in (["reversal"], ["sampling"], ["position"]))
+
+
+@pytest.mark.parametrize("words", [words for words in commands() if not has_a_test_of_its_own(words)], ids=" ".join)
 def test_command(cli, monkeypatch, tmp_path, words):
+    monkeypatch.setitem(EFFORTS, "quick", replace(EFFORTS["quick"], min_processes=2, seconds_per_case=0.1))
     monkeypatch.chdir(tmp_path / "project")
     done = cli(*lowered(words))
     assert done.status == 0 and "Traceback" not in done.err, done.out + done.err
@@ -52,6 +60,6 @@ def test_pytest_benchmark():
 def test_measuring_a_reference_run_writes_its_folder_and_the_front_page():
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
     shutil.copytree(ROOT / "reports/reference/suites", "reports/reference/suites")
-    run(*REFERENCE_COMMAND.split()[1:], "networks")
-    (report,) = Path("reports/reference").glob("*/networks/report.md")
+    run(*REFERENCE_COMMAND.split()[1:], "reversal")
+    (report,) = Path("reports/reference").glob("*/reversal/report.md")
     assert f"]({report.relative_to('reports/reference')})" in Path("reports/reference/README.md").read_text()

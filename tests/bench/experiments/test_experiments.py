@@ -13,8 +13,10 @@ from framecost.bench.experiments.squares import growing_squares
 
 
 def run(cli, *words):
-    rows = json.loads(cli("experiment", *words, "--json", "--out", "out").out)
-    assert "no evidence of accuracy on real data" in Path("out/report.md").read_text()
+    done = cli("experiment", *words, "--json", "--out", "out")
+    assert done.status == 0 and "Traceback" not in done.err
+    rows, report = json.loads(done.out), Path("out/report.md").read_text()
+    assert "no evidence of accuracy on real data" in report and "## Repeat it" in report
     assert list(Path("out").glob("*.png"))
     return rows
 
