@@ -4,14 +4,13 @@ import io
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import NoReturn
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_RETRY_S = 0.05
 
 
 class Stopped(SystemExit):
@@ -32,13 +31,16 @@ def settle_streams() -> None:
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
-    # An exception in the middle of an import can be swallowed, or come out as another, so it waits for the end.
-    if frame and any("importlib._bootstrap" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame)):
-        retry = threading.Timer(_RETRY_S, signal.pthread_kill, (threading.get_ident(), number))
-        retry.daemon = True
-        retry.start()
-    else:
+    def stop(*_: object) -> NoReturn:
         raise Stopped(128 + number)
+
+    frames = [each for each, _ in traceback.walk_stack(frame)] if frame else []
+    importers = [each.f_back for each in frames if "importlib._bootstrap" in each.f_code.co_filename]
+    if not (importers and importers[-1]):
+        stop()
+    # An exception in the middle of an import can be swallowed, or come out as another, so it waits for the line after.
+    importers[-1].f_trace = stop
+    sys.settrace(lambda *_: None)
 
 
 @contextmanager
