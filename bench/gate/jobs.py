@@ -12,13 +12,15 @@ from framecost.bench.planning.cases import expand, first_request, named_variants
 from framecost.bench.planning.resolve import resolve_here
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Timing
 from framecost.bench.timing import contestant
-from framecost.bench.timing.stopwatch import layer_times_ms, operator_times_ms
+from framecost.bench.timing.stopwatch import OperatorClock, layer_times_ms
 from framecost.bench.workers.worker import ZOOS
 from framecost.errors import InputError
 from framecost.models.entry import Entry
 
 _TURN_S = 0.01
+_first_calls: Timing
 
 
 def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
@@ -64,9 +66,10 @@ def audit() -> dict[str, Any]:
 
 def enter(fields: dict[str, Any], compiler_cache: str, pair: int) -> str:
     """Build and warm up. Returns the clock that will time it."""
+    global _first_calls
     case = Case(**fields)
     contestant.enter(case)
-    contestant.warm_up(compiler_cache)
+    _first_calls = contestant.warm_up(compiler_cache, inspect=True)
     contestant.wait_for_threads_to_sleep()
     if case.threads > 1 or case.device != "cpu" or not OwnTime.available:
         return "wall"
@@ -89,8 +92,10 @@ def take_turn(threads: int) -> list[float]:
     return [sample + (flow_ms or 0) for sample in samples]
 
 
-def peak_memory_mb() -> float:
-    return contestant.peak_memory_mb()
+def memory() -> dict[str, Any]:
+    return _first_calls.model_dump(exclude_unset=True, exclude={"compile_s"}) | contestant.memory().model_dump(
+        exclude_unset=True
+    )
 
 
 def time_parts() -> dict[str, float]:
@@ -98,7 +103,7 @@ def time_parts() -> dict[str, float]:
         return {}
     sampler = contestant.timeable().sampler
     layers = layer_times_ms(contestant.timeable().call.module, sampler.call, sampler.now)
-    operators = operator_times_ms(sampler.call, sampler.now)
+    operators = OperatorClock(sampler.now).run(sampler.call)
     contestant.wait_for_threads_to_sleep()
     return {f"layer {name or '(top level)'}": ms for name, ms in layers.items()} | {
         f"operator {name.removeprefix('aten::')}": ms for name, ms in operators.items()

@@ -1,14 +1,13 @@
 """From what both sides gave to a verdict, and from the verdicts to an exit status."""
 
 from collections.abc import Sequence
-from statistics import median
 
 from framecost.bench.gate.matching import Match
 from framecost.bench.gate.pairs import Timed
-from framecost.bench.records.gate import Gate, overall
+from framecost.bench.records.gate import Finding, Gate, overall
 from framecost.bench.records.measurements import EXACT_METRICS, Extras, Outcome, Timing
 from framecost.bench.records.record import Record
-from framecost.bench.records.statistics import latency, timing_of
+from framecost.bench.records.statistics import latency, timing_of, typical_memory
 from framecost.bench.workers.worker import CaseFailure
 
 _NO_OWN_CODE = "It imports no file of this repository, so both sides ran the same code."
@@ -63,11 +62,13 @@ def judged(record: Record, gate: Gate, match: Match, timed: Timed | None, *, sam
     gate.base = {} if isinstance(match.base, CaseFailure) else match.base.model_dump(include=set(EXACT_METRICS))
     gate.increases = exact_increases(match)
     if timed and timed.time and timed.memory and not timed.failures:
-        setting = Timing(peak_memory_mb=median(timed.memory_mb[1]), backend={"clock": timed.clock})
-        record = record.adding(timing_of(timed.samples_ms[1]), setting)
-        gate.base |= {"latency_ms": latency(timed.samples_ms[0])[0], "peak_memory_mb": median(timed.memory_mb[0])}
-        gate.time, gate.memory = timed.time, timed.memory
-        gate.increases += [name for name in ("time", "memory") if getattr(gate, name).verdict == "up"]
+        before, after = map(typical_memory, timed.memory_readings)
+        record = record.adding(timing_of(timed.samples_ms[1]), after, Timing(backend={"clock": timed.clock}))
+        gate.base |= {"latency_ms": latency(timed.samples_ms[0])[0]}
+        gate.base |= before.model_dump(include={"peak_memory_mb", "resident_mb"})
+        gate.time, gate.memory, gate.resident = timed.time, timed.memory, timed.resident
+        findings: dict[str, list[Finding | None]] = {"time": [gate.time], "memory": [gate.memory, gate.resident]}
+        gate.increases += [name for name, each in findings.items() if any(f and f.verdict == "up" for f in each)]
     verdict = _absence(match) or _verdict(gate.increases, timed)
     # No one intends a crash.
     accepted = gate.accepted and verdict in ("slower", "larger", "vanished", "inconclusive")

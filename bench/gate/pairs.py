@@ -14,6 +14,7 @@ from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, judge, pairs_in
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.records.case import Case
 from framecost.bench.records.gate import Finding
+from framecost.bench.records.measurements import Timing
 from framecost.bench.records.statistics import trimmed_mean
 from framecost.bench.workers.worker import CaseFailure
 
@@ -21,6 +22,12 @@ _PAIR_S = 0.7
 _FEWEST_PAIRS = 2
 # A process's size moves by a few MB whatever it runs, which must not read as a tiny model doubling.
 _MEMORY_FLOOR_MB = 20.0
+# Memory outside torch shows only in the resident peak, which any change to the heap's layout may move by this share.
+_HEAP_LAYOUT = 1 / 3
+
+
+def _log_growth(base_mb: float | None, now_mb: float | None) -> float:
+    return math.log(max(now_mb or 0, _MEMORY_FLOOR_MB) / max(base_mb or 0, _MEMORY_FLOOR_MB))
 
 
 @dataclass
@@ -30,11 +37,13 @@ class Timed:
     case: Case
     time_logs: list[list[float]] = field(default_factory=list)
     memory_logs: list[list[float]] = field(default_factory=list)
+    resident_logs: list[list[float]] = field(default_factory=list)
     samples_ms: tuple[list[list[float]], ...] = field(default_factory=lambda: ([], []))
-    memory_mb: tuple[list[float], ...] = field(default_factory=lambda: ([], []))
+    memory_readings: tuple[list[Timing], ...] = field(default_factory=lambda: ([], []))
     clock: str = "wall"
     time: Finding | None = None
     memory: Finding | None = None
+    resident: Finding | None = None
     failures: dict[Side, CaseFailure] = field(default_factory=dict)
 
     def memory_is_in_doubt(self) -> bool:
@@ -80,7 +89,7 @@ class Pair:
             yield [answers[side] for side in self.sides]
 
     def measure(self) -> None:
-        timed, number = self.timed, len(self.timed.memory_mb[0])
+        timed, number = self.timed, len(self.timed.memory_readings[0])
         self.enter(number)
         turns, start = [], time.monotonic()
         for answers in self.alternate(number, "take_turn", timed.case.threads):
@@ -88,12 +97,13 @@ class Pair:
             # An even number, so that each side has gone first as often.
             if len(turns) % 2 == 0 and time.monotonic() - start > _PAIR_S:
                 break
-        peaks = [self._call(side, "peak_memory_mb") for side in self.sides]
+        readings = [Timing(**self._call(side, "memory")) for side in self.sides]
         timed.time_logs[-1].append(trimmed_mean(np.log([median(head) / median(base) for base, head in turns])))
-        timed.memory_logs[-1].append(math.log(max(peaks[1], _MEMORY_FLOOR_MB) / max(peaks[0], _MEMORY_FLOOR_MB)))
-        for index, peak in enumerate(peaks):
+        timed.memory_logs[-1].append(_log_growth(*(reading.peak_memory_mb for reading in readings)))
+        timed.resident_logs[-1].append(_log_growth(*(reading.resident_mb for reading in readings)))
+        for index, reading in enumerate(readings):
             timed.samples_ms[index].append([sample for answers in turns for sample in answers[index]])
-            timed.memory_mb[index].append(peak)
+            timed.memory_readings[index].append(reading)
 
 
 def time_until_decided(
@@ -120,6 +130,7 @@ def time_until_decided(
         for timed in undecided:
             timed.time_logs.append([])
             timed.memory_logs.append([])
+            timed.resident_logs.append([])
         for pair in range(pairs_in(batch)):
             if pair >= _FEWEST_PAIRS and spent() >= min(1, batch / FIRST_LOOK_BATCHES):
                 break
@@ -132,3 +143,4 @@ def time_until_decided(
             if batch >= FIRST_LOOK_BATCHES and not timed.failures:
                 timed.time = judge(timed.time_logs, thresholds[0], len(cases))
                 timed.memory = judge(timed.memory_logs, thresholds[1], len(cases))
+                timed.resident = judge(timed.resident_logs, max(thresholds[1], _HEAP_LAYOUT), len(cases))

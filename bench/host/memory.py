@@ -27,8 +27,10 @@ def page_faults() -> int:
 
 
 def settle_allocator() -> str:
-    """glibc raises two thresholds as a process frees large blocks. Start at their ceiling, as a long-lived
-    process ends up, or else page faults would depend on what building happened to free."""
+    """Raise glibc's thresholds for returning memory to their ceiling. Returns the allocator's name.
+
+    A long-lived process ends up there. Otherwise page faults would depend on what building happened to free.
+    """
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "gnu_get_libc_version") or any(name.startswith("MALLOC_") for name in os.environ):
         return "the system's"
@@ -59,8 +61,10 @@ def warm_libraries() -> None:
 
 
 class MemoryMeter:
-    """Starts when the model is built. The idle level is the process's size less `held_bytes`, the model's own
-    tensors, so that the libraries that it imported do not count."""
+    """Follows the peak memory of a worker whose model has just been built.
+
+    The idle level is the process's size less `held_bytes`, the model's own tensors, so that libraries do not count.
+    """
 
     def __init__(self, device: str, held_bytes: int) -> None:
         self.device = device
@@ -71,13 +75,14 @@ class MemoryMeter:
         if sys.platform == "linux":
             Path("/proc/self/clear_refs").write_text("5")
         resident = status_bytes("RssAnon") if sys.platform == "linux" else psutil.Process().memory_info().rss
-        self.idle: int = resident - held_bytes
+        self.idle: int = resident - (held_bytes if device == "cpu" else 0)
 
-    def peak_mb(self) -> float:
-        if self.device == "cuda":
-            return torch.cuda.max_memory_allocated() / 1e6
-        if self.device == "mps":
-            return torch.mps.driver_allocated_memory() / 1e6
+    def device_mb(self) -> float:
+        return (
+            torch.cuda.max_memory_allocated() if self.device == "cuda" else torch.mps.driver_allocated_memory()
+        ) / 1e6
+
+    def resident_mb(self) -> float:
         if sys.platform == "linux":
             # Library code is paged in as a forked worker first runs it, and is no part of a model either.
             return max(0, status_bytes("VmHWM") - status_bytes("RssFile") - self.idle) / 1e6
@@ -85,7 +90,7 @@ class MemoryMeter:
 
 
 def limit_memory(megabytes: float, device: str) -> None:
-    """Allocations past the limit fail, which is cleaner than the system killing a process of its choice."""
+    """Make allocations past the limit fail, which is cleaner than the system killing a process of its choice."""
     if device == "cuda":
         total = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, megabytes * 1e6 / total))
@@ -98,6 +103,6 @@ def limit_memory(megabytes: float, device: str) -> None:
 
 
 def volunteer_for_the_oom_killer() -> None:
-    """If memory runs out all the same, the system should take a worker and not the sweep."""
+    """Have the system take this process, and not the sweep, if memory runs out all the same."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

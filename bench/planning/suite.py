@@ -110,6 +110,7 @@ class Suite(Node):
     backbone: Axis[str] | None = None
     dtype: Axis[Literal["float32", "bfloat16", "float16"]] | None = None
     optimize: Axis[Annotated[str, BeforeValidator(_runtime)]] | None = None
+    allocator: Axis[Literal["keep", "system"]] | None = None
     mode: Axis[Literal["inference", "train", "stream"]] | None = None
     fps: Axis[Annotated[Amount, Field(ge=1, le=1000)]] | None = None
     set: dict[str, Axis[Any]] = {}
@@ -150,6 +151,7 @@ class Suite(Node):
             "threads",
             "dtype",
             "optimize",
+            "allocator",
             "mode",
             "fps",
             "classes",

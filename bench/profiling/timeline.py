@@ -1,18 +1,16 @@
 """One call under torch's profiler, as times by layer and operator."""
 
 import json
-import os
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import profile, record_function
 
 from framecost.bench.counting.movement import MOVERS
 from framecost.bench.profiling.traffic import Site, kind_of
-from framecost.bench.timing.stopwatch import following_layers
+from framecost.bench.timing.stopwatch import following_layers, quiet_profile
 from framecost.bench.workload.call import Call
 
 PYTHON = "Python and other libraries"
@@ -30,13 +28,8 @@ def record(call: Call, synchronise: Callable[[], None], *, cuda: bool = False) -
         scopes.append(record_function(_LAYER + name))
         scopes[-1].__enter__()
 
-    # Or the profiler logs its every start and stop.
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if cuda else [])]
-    recording = profile(activities=activities)
     with (
-        warnings.catch_warnings(action="ignore"),
-        recording,
+        quiet_profile(cuda=cuda) as recording,
         following_layers(call.module, enter, lambda: scopes.pop().__exit__(None, None, None)),
     ):
         call()

@@ -34,6 +34,7 @@ class Case(Strict):
     threads: int = 1
     dtype: str = "float32"
     optimize: str = "none"
+    allocator: str = "keep"
     mode: str = "inference"
     fps: float | None = None
     video: str | None = None

@@ -36,6 +36,7 @@ class Gate(Strict):
     base_versions: dict[str, str]
     time: Finding | None = None
     memory: Finding | None = None
+    resident: Finding | None = None
     grown: list[Grown] = []
 
     def fails(self) -> bool:

@@ -5,6 +5,8 @@ from typing import Any, Literal
 from framecost.bench.records.case import Strict
 
 WHOLE_CLIP = "whole clip"
+WHOLE_CALLS, SHARED_LAYERS = "whole calls", "shared layers"
+KEEPS_PAGES = "glibc, keeping its pages"
 APPROXIMATE_WITHIN = 0.05
 EXACT_METRICS = ("params", "macs", "bytes_moved")
 
@@ -71,7 +73,7 @@ class Setup(Measurement):
 
 
 class Timing(Setup):
-    """The `reference_` fields are about the round's control case."""
+    """What timing a case gives. The `reference_` fields are about the round's control case."""
 
     latency_ms: float | None = None
     interval_ms: Interval | None = None
@@ -82,6 +84,11 @@ class Timing(Setup):
     round: int | None = None
     latency_ratio: float | None = None
     ratio_interval: Interval | None = None
+    ratio_method: str | None = None
+    whole_call_ratio: float | None = None
+    whole_call_interval: Interval | None = None
+    shared_layers_ratio: float | None = None
+    shared_layers_share: float | None = None
     reference_ms: float | None = None
     reference_ratio: float | None = None
     reference_interval: Interval | None = None
@@ -94,6 +101,9 @@ class Timing(Setup):
     conversion_ms: float | None = None
     ceiling_gmacs_per_s: float | None = None
     peak_memory_mb: float | None = None
+    peak_memory_method: Literal["allocations", "resident", "driver"] | None = None
+    resident_mb: float | None = None
+    slow_kernel: str | None = None
     page_faults: float | None = None
     p99_ms: float | None = None
     sustainable_fps: float | None = None

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError, computed_field
 from framecost.bench.records.case import Case, Strict, patches_in
 from framecost.bench.records.gate import Gate
 from framecost.bench.records.measurements import (
+    WHOLE_CALLS,
     Claimed,
     Counts,
     Extras,
@@ -170,10 +171,27 @@ class Record(Scored, Supplied, Claimed, VideoCost, Profiled, FvcoreCount, Extras
         return max(self.stages_ms, key=self.stages_ms.__getitem__, default=None)
 
 
+def _from_before_allocators(stored: dict[str, Any]) -> dict[str, Any]:
+    """What a record of the first release implies for the fields that it lacks. Nothing that it holds is changed."""
+    implied: dict[str, Any] = {"allocator": "keep" if stored.get("optimize") == "tuned" else "system"}
+    if ratio := stored.get("latency_ratio"):
+        implied |= {
+            "ratio_method": WHOLE_CALLS,
+            "whole_call_ratio": ratio,
+            "whole_call_interval": stored.get("ratio_interval"),
+        }
+    if (peak := stored.get("peak_memory_mb")) is not None:
+        method = {"cuda": "allocations", "mps": "driver"}.get(stored.get("device", "cpu"), "resident")
+        implied |= {"peak_memory_method": method, "resident_mb": peak if method == "resident" else None}
+    return implied
+
+
 def stored_record(stored: dict[str, Any], where: str, warn: Callable[[str], None]) -> Record:
     """Rebuild a record from its JSON. A field that this release does not know is reported, and left out."""
     derived = Record.model_computed_fields
     fields = {name: value for name, value in stored.items() if name not in derived}
+    if "allocator" not in fields:
+        fields = _from_before_allocators(fields) | fields
     try:
         return Record.model_validate(fields)
     except ValidationError as error:

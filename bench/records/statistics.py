@@ -11,10 +11,10 @@ from framecost.bench.records.measurements import Interval, Timing
 Groups = Sequence[Sequence[float]]
 
 
-def _margin(logs: Sequence[float]) -> float:
+def _margin(logs: Sequence[float], level: float = 0.95) -> float:
     """The factor by which the mean of `logs` may be off, from Student's t."""
     count = len(logs)
-    return float(np.exp(stdtrit(count - 1, 0.975) * np.std(logs, ddof=1) / np.sqrt(count)))
+    return float(np.exp(stdtrit(count - 1, (1 + level) / 2) * np.std(logs, ddof=1) / np.sqrt(count)))
 
 
 def trimmed_mean(values: NDArray[np.float64]) -> float:
@@ -43,9 +43,20 @@ def timing_of(groups: Groups) -> Timing:
 
 def ratio(groups: Groups, baseline: Groups) -> tuple[float, Interval]:
     """The ratio of times that were taken in the same turns. Each pair of processes gives one trimmed mean."""
-    logs = [trimmed_mean(np.log(np.divide(a, b))) for a, b in zip(groups, baseline, strict=True)]
-    estimate, margin = float(np.exp(np.mean(logs))), _margin(logs)
+    return of_logs([trimmed_mean(np.log(np.divide(a, b))) for a, b in zip(groups, baseline, strict=True)])
+
+
+def of_logs(logs: Sequence[float], level: float = 0.95) -> tuple[float, Interval]:
+    """A ratio and its interval, from its logarithm in each pair of processes."""
+    estimate, margin = float(np.exp(np.mean(logs))), _margin(logs, level)
     return estimate, (estimate / margin, estimate * margin)
+
+
+def typical_memory(readings: Sequence[Timing]) -> Timing:
+    """The middle one of several processes' readings."""
+    return sorted(readings, key=lambda each: (each.peak_memory_mb or 0, each.resident_mb or 0))[
+        (len(readings) - 1) // 2
+    ]
 
 
 def half_width(interval: Interval) -> float:

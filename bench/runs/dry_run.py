@@ -31,6 +31,7 @@ def dry_run(sweep: Study, progress: Progress) -> list[tuple[Record, Estimate]]:
     counting = replace(sweep, stages=sweep.stages[:1], batches=all_together)
     work = counting.worklist(Journal(None, print))
     Pipeline(counting, work, progress).run()
+    per_round = len(next(sweep.batches(sweep.plan.groups)))
     effort = next((stage.effort for stage in sweep.stages if isinstance(stage, InRounds)), None)
 
     @cache
@@ -45,7 +46,7 @@ def dry_run(sweep: Study, progress: Progress) -> list[tuple[Record, Estimate]]:
             return Estimate(estimated_case_s=_TYPICAL_COUNT_S)
         call_s = record.macs / rate(record.device, record.threads)
         process_s = _CALLS_PER_PROCESS * call_s + record.params / _PARAMETERS_BUILT_PER_S
-        case_s = max(effort.seconds_per_case, effort.min_processes * process_s)
+        case_s = max(effort.budget_s(per_round) / per_round, effort.min_processes * process_s)
         preparation_s = runtime_named(record.optimize).typical_preparation_s
         return Estimate(estimated_latency_ms=1000 * call_s, estimated_case_s=case_s + preparation_s)
 

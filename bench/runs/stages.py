@@ -42,7 +42,7 @@ def _as_it_is(case: Case) -> Case:
 
 
 def _plain(case: Case) -> Case:
-    return case.but(optimize="none", dtype="float32", threads=1, fps=None)
+    return case.but(optimize="none", allocator="keep", dtype="float32", threads=1, fps=None)
 
 
 def _with_users_files(job: Job, case: Case) -> tuple[Measurement, set[Path]]:

@@ -91,7 +91,7 @@ def _without_video(case: Case) -> Case:
 
 
 def _get_ready(case: Case) -> Setup:
-    return Setup(optimizations=_answerer(_without_video(case)).timeable.prepared.optimizations)
+    return _answerer(_without_video(case)).timeable.setup()
 
 
 def _cost_of_video(case: Case, views: Views, seconds: float, sheet: Path | None) -> VideoCost:

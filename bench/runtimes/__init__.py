@@ -37,7 +37,6 @@ class Prepared:
     call: "Call"
     optimizations: list[str] = field(default_factory=list)
     compile_s: float | None = None
-    allocator: str | None = None
     # For a runtime that shows its operators as a rule, but not in this call.
     hides_operators: bool = False
 

@@ -63,11 +63,7 @@ def _checked_copy(call: Call, *, graphs: bool) -> Prepared:
             else:
                 applied.append("CUDA graph")
                 require_same_output(plain, twin.on_copies()(), "tuned")
-    allocator = None
-    if all(tensor.is_cpu for tensor in inputs) and keep_pages():
-        applied.append("glibc keeps freed pages")
-        allocator = "glibc, keeping its pages"
-    return Prepared(twin, applied, allocator=allocator, hides_operators=isinstance(twin.module, Graphed))
+    return Prepared(twin, applied, hides_operators=isinstance(twin.module, Graphed))
 
 
 class Tuned(Runtime):
@@ -90,6 +86,8 @@ def optimize(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
         raise InputError("framecost.optimize needs a module and example inputs, as in optimize(model, clip).")
     with borrowed(module, restore_values=True):
         prepared = _checked_copy(Call(module, args, kwargs), graphs=True)
+    if all(tensor.is_cpu for tensor in tensors_in((args, kwargs))) and keep_pages():
+        prepared.optimizations.append("glibc keeps freed pages")
     vars(prepared.call.module)["optimizations"] = prepared.optimizations
     return prepared.call.module
 

@@ -1,32 +1,62 @@
 """The worker's side of a timing round. A worker holds one case."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import repeat
+
+import numpy as np
+from numpy.typing import NDArray
 
 from framecost.bench.counting.movement import MOVERS
 from framecost.bench.host.load import CpuReading
 from framecost.bench.host.memory import MemoryMeter, page_faults
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Setup
+from framecost.bench.records.measurements import Setup, Timing
 from framecost.bench.timing.ceilings import product_gmacs_per_s
 from framecost.bench.timing.conversions import conversions_ms
+from framecost.bench.timing.first_calls import inspect_first_calls
 from framecost.bench.timing.live import Arrivals, on_the_clock
 from framecost.bench.timing.ready import Timeable
-from framecost.bench.timing.stopwatch import operator_times_ms
+from framecost.bench.timing.sampler import Sampler
+from framecost.bench.timing.stopwatch import OperatorClock
+from framecost.bench.timing.stretches import CLOCKS, CudaClock, HostClock, Marks, signatures
 
 TURN_S = 0.03
 # Enough frames for a 99th percentile, even at quick effort.
 _STREAM_TURN_S = 0.6
 _LONGEST_SPIN_MS = 300
+_MOST_INSPECTED_CALLS = 3
+# Readings that take a larger share of a call are taken in calls of their own, and past the second not at all.
+_NEGLIGIBLE_READINGS, _DISTORTING_READINGS = 0.001, 0.05
+_MOST_STRETCHES = 5000
+# About half a percent of the time.
+_FAULTS_PER_MS = 4
+# glibc's cache of small blocks, which pins the large ones beside them, holds seven of a size.
+_repeats = repeat(True, 8)
 
 
 @dataclass(frozen=True)
 class Turn:
+    """`stretches_ms` has a row for each call that was timed in stretches, and `reading_ms` was taken out of each."""
+
     samples_ms: list[float]
     page_faults: float
     flow_ms: float | None
     lost_share: float = 0.0
     arrivals: Arrivals | None = None
+    stretches_ms: list[NDArray[np.float64]] = field(default_factory=list)
+    reading_ms: float = 0.0
+
+
+@dataclass(frozen=True)
+class Watched:
+    """One call, seen operator by operator. `signatures` is empty if its stretches cannot be timed."""
+
+    movement_ms: float
+    conversion_ms: float | None
+    signatures: tuple[str, ...]
 
 
 _timeable: Timeable
@@ -38,14 +68,21 @@ def enter(case: Case) -> None:
     _timeable = Timeable.built(case)
 
 
-def warm_up(cache: str) -> float | None:
-    """Prepare the workload and make its first calls. Returns the seconds spent compiling, if any."""
+def warm_up(cache: str, inspect: bool) -> Timing:
+    """Prepare the workload and make its first calls. With `inspect`, they give its peak memory on the CPU."""
     global _memory
     _timeable.prepare(cache=cache)
     _timeable.drop_plain_model()
-    _memory = MemoryMeter(_timeable.case.device, _timeable.workload.held_bytes())
+    case, held_bytes, found = _timeable.case, _timeable.workload.held_bytes(), Timing()
+    _memory = MemoryMeter(case.device, held_bytes)
+    if inspect and case.device == "cpu":
+        calls = _MOST_INSPECTED_CALLS
+        if case.mode == "stream":
+            # A stream makes its own frames and state, and may take a whole window to fill that.
+            calls, held_bytes = calls + case.frames, _timeable.workload.held_bytes(inputs=False)
+        found = inspect_first_calls(_timeable.sampler.call, _timeable.call.module, held_bytes, calls)
     _timeable.warm_up()
-    return _timeable.prepared.compile_s
+    return found.but(compile_s=_timeable.prepared.compile_s)
 
 
 def timeable() -> Timeable:
@@ -56,43 +93,92 @@ def setup() -> Setup:
     return _timeable.setup()
 
 
-def take_turn() -> Turn:
+def memory() -> Timing:
+    """The process's resident peak so far, and an accelerator's peak."""
+    found = Timing(resident_mb=_memory.resident_mb())
+    if (device := _timeable.case.device) == "cpu":
+        return found
+    return found.but(
+        peak_memory_mb=_memory.device_mb(), peak_memory_method="driver" if device == "mps" else "allocations"
+    )
+
+
+def watch() -> Watched | None:
+    """Time the operators that move data and the conversions inside convolutions, if the runtime shows them."""
+    network, module = _timeable.sampler, _timeable.call.module
+    if not _timeable.shows_operators:
+        return None
+    operators, found = OperatorClock(network.now, MOVERS), list[str]()
+    call: Callable[[], object] = partial(operators.run, network.call)
+    if _timeable.shows_stretches():
+        marks, plain = Marks(module, lambda: len(operators.work)), call
+
+        def call() -> None:
+            with marks.in_place():
+                found.extend(signatures(operators.work, marks.around(plain)))
+
+    if _timeable.case.device == "cpu":
+        converting = sum(conversions_ms(module, call).values())
+    else:
+        converting = None
+        call()
+    return Watched(sum(operators.times_ms.values()), converting, tuple(found) if len(found) <= _MOST_STRETCHES else ())
+
+
+@cache
+def _instrument() -> tuple[HostClock | CudaClock, Marks]:
+    clock = CLOCKS[_timeable.case.device]()
+    return clock, Marks(_timeable.call.module, clock.read)
+
+
+def _time_stretches(stretches: int) -> tuple[list[float], list[NDArray[np.float64]]]:
+    """A turn's samples, without the cost of the readings, and the stretches of some calls."""
+    network, (clock, marks), readings = _timeable.sampler, _instrument(), []
+    cost_ms = stretches * (clock.cost_ms or 0)
+    share = cost_ms / 1000 / network.typical_s
+    if share > _DISTORTING_READINGS:
+        return network.samples_ms(TURN_S), []
+    with marks.in_place():
+        marked = Sampler(lambda: readings.append(marks.around(network.call)), network.synchronise).samples_ms(TURN_S)
+    network.calls += len(marked)
+    negligible = clock.cost_ms is not None and share < _NEGLIGIBLE_READINGS
+    samples = [sample - cost_ms for sample in marked] if negligible else network.samples_ms(TURN_S)
+    return samples, list(map(clock.stretches_ms, readings))
+
+
+def take_turn(stretches: int = 0) -> Turn:
+    """Time some calls. If the case has `stretches` worth timing, those are timed too.
+
+    A heap that keeps its pages takes some calls to stop growing, so a turn in which it grew is taken again.
+    """
+    turn = _turn(stretches)
+    may_repeat = _timeable.keeps_pages and _timeable.case.mode != "stream"
+    while may_repeat and turn.page_faults > _FAULTS_PER_MS * min(turn.samples_ms) and next(_repeats, False):
+        turn = _turn(stretches)
+    return turn
+
+
+def _turn(stretches: int) -> Turn:
     network, case = _timeable.sampler, _timeable.case
     # The other workers have emptied the caches, which matters only to a short call.
     if network.typical_s < TURN_S:
         network.samples_ms(0)
+    reading_ms = (_instrument()[0].cost_ms or 0) if stretches else 0
     calls, faults = network.calls, page_faults()
-    reading, arrivals = CpuReading.now(), None
+    reading, arrivals, stretches_ms = CpuReading.now(), None, list[NDArray[np.float64]]()
     if case.fps:
         samples, arrivals = on_the_clock(network, case.fps, _STREAM_TURN_S)
+    elif stretches:
+        samples, stretches_ms = _time_stretches(stretches)
     else:
         samples = network.samples_ms(_STREAM_TURN_S if case.mode == "stream" else TURN_S)
     lost_share = reading.lost_share(case.threads)
     faults_per_call = (page_faults() - faults) / (network.calls - calls)
-    flow_ms = _timeable.time_flow()
-    wait_for_threads_to_sleep()
-    return Turn(samples, faults_per_call, flow_ms, lost_share, arrivals)
-
-
-def peak_memory_mb() -> float:
-    return _memory.peak_mb()
-
-
-def time_movement() -> tuple[float, float | None] | None:
-    """Time the operators that move data, and the conversions inside convolutions, if the runtime shows them."""
-    network, case = _timeable.sampler, _timeable.case
-    if not _timeable.shows_operators:
-        return None
-    moving = sum(operator_times_ms(network.call, network.now, MOVERS).values())
-    converting = sum(conversions_ms(_timeable.call.module, network.call).values()) if case.device == "cpu" else None
-    wait_for_threads_to_sleep()
-    return moving, converting
+    return Turn(samples, faults_per_call, _timeable.time_flow(), lost_share, arrivals, stretches_ms, reading_ms)
 
 
 def ceiling() -> float:
-    rate = product_gmacs_per_s(_timeable.case.dtype, _timeable.case.device)
-    wait_for_threads_to_sleep()
-    return rate
+    return product_gmacs_per_s(_timeable.case.dtype, _timeable.case.device)
 
 
 def wait_for_threads_to_sleep() -> None:

@@ -15,8 +15,9 @@ _ENTER, _LEAVE = "framecost enters ", "framecost leaves"
 
 
 def conversions_ms(module: nn.Module, call: Callable[[], Any]) -> dict[str, float]:
-    """By layer, for one call. It borrows this process's standard output, so it is for workers."""
+    """Make the call, and time its conversions by layer. It borrows standard output, so it is for workers."""
     if not torch.backends.mkldnn.is_available():
+        call()
         return {}
 
     def say(line: str) -> None:

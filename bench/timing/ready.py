@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from framecost.bench.host.machine import synchroniser
-from framecost.bench.host.memory import settle_allocator
+from framecost.bench.host.memory import keep_pages, settle_allocator
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Setup
+from framecost.bench.records.measurements import KEEPS_PAGES, Setup
 from framecost.bench.runtimes import Purpose, runtime_named
 from framecost.bench.timing.live import LiveFeed
 from framecost.bench.timing.sampler import Sampler
-from framecost.bench.workload.build import Workload, build
+from framecost.bench.timing.stretches import CLOCKS
+from framecost.bench.workload.build import Workload, build, is_all_ours
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.own_inputs import OwnInputs
 from framecost.bench.workload.restore import borrowed, tensors_of
@@ -29,14 +30,20 @@ class Timeable:
 
     def __init__(self, case: Case, workload: Workload, devices: Iterable[torch.device], allocator: str = "") -> None:
         self.case, self.workload, self._allocator = case, workload, allocator
+        self.keeps_pages = allocator == KEEPS_PAGES and case.device == "cpu"
         self.synchronise = synchroniser(devices)
 
     @classmethod
     def built(cls, case: Case) -> "Timeable":
         """Build the case in a worker, whose gradient mode and allocator are ours to set."""
         torch.set_grad_enabled(False)
-        allocator = settle_allocator()
-        return cls(case, build(case), [torch.device(case.device)], allocator)
+        allocator = KEEPS_PAGES if case.allocator == "keep" and keep_pages() else settle_allocator()
+        threads = torch.get_num_threads()
+        # Several workers build at once, and their threads would spend the time waiting for each other.
+        torch.set_num_threads(1 if is_all_ours(case) else threads)
+        workload = build(case)
+        torch.set_num_threads(threads)
+        return cls(case, workload, [torch.device(case.device)], allocator)
 
     def prepare(self, *, observed: bool = False, cache: str | None = None) -> None:
         case, runtime = self.case, runtime_named(self.case.optimize)
@@ -61,6 +68,11 @@ class Timeable:
         if self.case.mode == "stream":
             self.sampler.block = 1
 
+    def shows_stretches(self) -> bool:
+        """Whether readings can go between its layers. A stream's calls differ, and compiled code would be rebuilt."""
+        is_compiled = any(torch._dynamo.utils.counters["frames"].values())
+        return self.shows_operators and self.case.device in CLOCKS and self.case.mode != "stream" and not is_compiled
+
     def time_flow(self) -> float | None:
         if self._flow is None:
             return None
@@ -79,7 +91,7 @@ class Timeable:
     def _backend(self) -> dict[str, Any]:
         """The settings outside the case that bear on its speed."""
         if self.case.device != "cuda":
-            return {"allocator": self.prepared.allocator or self._allocator}
+            return {"allocator": self._allocator}
         return {
             "matmul_tf32": torch.backends.cuda.matmul.allow_tf32,
             "cudnn_tf32": torch.backends.cudnn.allow_tf32,
@@ -112,6 +124,7 @@ def lent(call: Call, name: str = "") -> Iterator[Timeable]:
             device=next((tensor.device.type for tensor in tensors if not tensor.is_cpu), "cpu"),
             threads=torch.get_num_threads(),
             dtype=str(dtype).removeprefix("torch."),
+            allocator="system",
         )
         timeable = Timeable(case, Workload(call, "BCTHW", own_inputs), {tensor.device for tensor in tensors})
         timeable.prepare()

@@ -3,8 +3,7 @@
 import math
 import random
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -14,35 +13,43 @@ from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Timing
 from framecost.bench.timing import contestant
+from framecost.bench.timing.shared_clock import shared_stretches
 from framecost.bench.timing.timings import Timings
 from framecost.bench.workers.worker import CaseFailure, Worker
 
-_MOVEMENT_PASSES = 3
-_MIN_TURNS = 2
+_WATCHED_CALLS = 3
+_FIRST_CASES = 4
 _BUILDERS = 2
-# A worker's own pages, and scratch space that the estimate from shapes does not see.
+# A worker's own pages, and the scratch space and gaps in the heap that the estimate from shapes does not see.
 _WORKER_MB = {"cpu": 100, "mps": 300, "cuda": 700}
-_SCRATCH_FACTOR = 1.5
+_SCRATCH_FACTOR = {"cpu": 2.5, "mps": 1.5, "cuda": 1.5}
 
 
 @dataclass(frozen=True)
 class Effort:
-    """How long to sample. Processes are added until every interval is within `precision` or the budget is spent."""
+    """How long to sample. A case gets processes until its intervals are within `precision` or the budget is spent.
+
+    The ratio of a case that is close to its baseline aims at `close_precision`. The budget is `seconds_per_case` for
+    each of a round's first cases, and `seconds_per_further_case` for each of the rest.
+    """
 
     min_processes: int
     turns: int
     precision: float
     seconds_per_case: float
+    close_precision: float | None = None
+    seconds_per_further_case: float = 0
+
+    def budget_s(self, cases: int) -> float:
+        first = min(cases, _FIRST_CASES)
+        return first * self.seconds_per_case + (cases - first) * self.seconds_per_further_case
 
 
 EFFORTS = {
-    "quick": Effort(min_processes=3, turns=3, precision=0.10, seconds_per_case=1.5),
-    "normal": Effort(min_processes=5, turns=8, precision=0.05, seconds_per_case=6.5),
-    "careful": Effort(min_processes=10, turns=12, precision=0.02, seconds_per_case=30),
+    "quick": Effort(3, 3, precision=0.10, seconds_per_case=1.5, seconds_per_further_case=0.5),
+    "normal": Effort(5, 8, precision=0.05, seconds_per_case=6.5, close_precision=0.005, seconds_per_further_case=0.7),
+    "careful": Effort(10, 12, precision=0.02, seconds_per_case=30, close_precision=0.002, seconds_per_further_case=25),
 }
-
-
-Step = Callable[[Case, Worker, Timings], None]
 
 
 class Round:
@@ -64,9 +71,8 @@ class Round:
         self.control = control
         self.baselines = dict.fromkeys(filter(None, [control, *baselines.values()])) | dict(baselines)
         self.timings = {case: Timings() for case in self.baselines}
-        self.failures: dict[Case, CaseFailure] = {}
         self.workers: dict[Case, Worker] = {}
-        self.budget_s = effort.seconds_per_case * len(self.baselines.keys() - {control})
+        self.budget_s = effort.budget_s(len(self.baselines.keys() - {control}))
         self.shuffler = random.Random(0)
 
     def run(
@@ -76,111 +82,141 @@ class Round:
     ) -> dict[Case, Timing]:
         """Time the cases. One that fails goes to `on_failure` at once, and has no timing."""
         self.on_failure = on_failure
-        start, generations = self.clock(), 0
+        start, generations, fewest = self.clock(), 0, self.effort.min_processes
+        cases = unsettled = [case for case in self.timings if case != self.control]
         with TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as self.compiler_caches:
-            while self.timings.keys() - {self.control}:
-                self._generation()
+            while cases := self._alive(cases):
+                began = self.clock()
+                allowed_s = min(self.budget_s / fewest, (start + self.budget_s - began) / max(1, fewest - generations))
+                self._generation(self._with_yardsticks(cases), unsettled, began + allowed_s)
                 generations += 1
-                elapsed = self.clock() - start
-                progress(min(generations / self.effort.min_processes, elapsed / self.budget_s))
-                no_time_for_another = elapsed * (generations + 1) / generations > self.budget_s
-                if generations >= self.effort.min_processes and (no_time_for_another or self._precise()):
-                    break
+                progress(min(generations / fewest, (self.clock() - start) / self.budget_s))
+                if generations > 1:
+                    unsettled = [case for case in self._alive(cases) if not self._is_settled(case)]
+                if generations >= fewest:
+                    time_for_another = 2 * self.clock() - began - start <= self.budget_s
+                    cases = unsettled if time_for_another else []
         control = self.timings.pop(self.control, None) if self.control else None
         return {c: t.result(self.effort.precision, self._baseline(c), control) for c, t in self.timings.items()}
+
+    def _alive(self, cases: Iterable[Case | None]) -> list[Case]:
+        return [case for case in cases if case and case in self.timings]
+
+    def _with_yardsticks(self, cases: list[Case]) -> list[Case]:
+        return self._alive(dict.fromkeys([self.control, *map(self.baselines.get, cases), *cases]))
 
     def _baseline(self, case: Case) -> Timings | None:
         baseline = self.baselines[case]
         return self.timings.get(baseline) if baseline else None
 
-    def _precise(self) -> bool:
-        cases = self.timings.keys() - {self.control}
-        return all(self.timings[case].within(self.effort.precision, self._baseline(case)) for case in cases)
+    def _is_close(self, case: Case) -> bool:
+        own, baseline = self.timings[case], self._baseline(case)
+        return baseline is not None and baseline is not own and own.is_close_to(baseline)
 
-    def _generation(self) -> None:
-        start = self.clock()
+    def _is_settled(self, case: Case) -> bool:
+        finer = self.effort.close_precision if self._is_close(case) else None
+        return self.timings[case].within(self.effort.precision, self._baseline(case), ratio_precision=finer)
+
+    def _generation(self, cases: list[Case], unsettled: list[Case], deadline: float) -> None:
         with ExitStack() as stack:
-            self.workers = {case: stack.enter_context(self.start_worker(case)) for case in self.timings}
+            self.workers = {case: stack.enter_context(self.start_worker(case)) for case in cases}
             # Building is mostly one thread's work, and nothing is being timed yet.
             builders = ThreadPoolExecutor(_BUILDERS)
             stack.callback(builders.shutdown, wait=False, cancel_futures=True)
-            built = {
-                case: builders.submit(worker.call, contestant.enter, case) for case, worker in self.workers.items()
-            }
-            for case, future in built.items():
-                self._attempt(lambda *_, future=future: future.result(), case)
-            self._each(self._warm_up, self.timings)
-            self._each(_settle, self.timings)
-            self._each(_time_movement, [case for case in self.timings if case != self.control])
-            for number in range(1, self.effort.turns + 1):
-                pass_start = self.clock()
-                self._pass()
-                end_of_another = 2 * self.clock() - pass_start
-                if number >= _MIN_TURNS and end_of_another - start > self.budget_s / self.effort.min_processes:
-                    break
-            self._each(_finish, self.timings)
-            self._measure_ceilings()
+            built = {case: builders.submit(self.workers[case].call, contestant.enter, case) for case in cases}
+            self._each(lambda case: built[case].result(), cases)
+            self._each(self._warm_up, self._shuffled(cases))
+            self._each(self._watch, self._shuffled(case for case in cases if case != self.control))
+            self._passes([case for case in cases if case != self.control], unsettled, deadline)
+            self._each(self._finish, cases)
+            self._measure_ceilings([case for case in self._alive(cases) if case != self.control])
+            list(builders.map(lambda worker: worker.close(), self.workers.values()))
 
-    def _measure_ceilings(self) -> None:
+    def _passes(self, cases: list[Case], unsettled: list[Case], deadline: float) -> None:
+        """Give every case a turn, and the unsettled ones more while there is time. A close one gets two for one."""
+        for number in range(self.effort.turns):
+            start = self.clock()
+            self._pass(unsettled if number else cases)
+            self._pass(list(filter(self._is_close, self._alive(unsettled))))
+            if 2 * self.clock() - start > deadline:
+                break
+
+    def _pass(self, cases: list[Case]) -> None:
+        """Give each case a turn next to one of its baseline's, since the machine's speed changes within a second."""
+        followers: dict[Case, list[Case]] = {}
+        for case in self._shuffled(cases):
+            baseline = self.baselines[case] if self._baseline(case) else None
+            followers.setdefault(baseline or case, []).extend([case] if baseline not in (None, case) else [])
+        order = []
+        for baseline, others in followers.items():
+            for start in range(0, len(others) or 1, 2):
+                neighbours = others[start : start + 2]
+                neighbours.insert(1 if len(neighbours) == 2 else self.shuffler.randrange(2), baseline)
+                order += neighbours
+        if self.control and order:
+            # Its noise enters every ratio to it, so it gets the root of their number.
+            turns, step = math.isqrt(len(order)), len(order) / math.isqrt(len(order))
+            for turn in reversed(range(turns)):
+                order.insert(round((turn + 0.5) * step), self.control)
+        self._each(self._take_turn, order)
+
+    def _warm_up(self, case: Case) -> None:
+        # Empty at first, so that the first compile is a whole one; later processes reuse it.
+        cache, timings = f"{self.compiler_caches}/{list(self.baselines).index(case)}", self.timings[case]
+        found = self.workers[case].call(contestant.warm_up, cache, not timings.processes and case != self.control)
+        if not timings.processes:
+            timings.first_calls = found
+        timings.processes.append([])
+
+    def _watch(self, case: Case) -> None:
+        seen = self.timings[case].watched
+        if len(seen) < _WATCHED_CALLS and (watched := self.workers[case].call(contestant.watch)):
+            seen.append(watched)
+
+    def _take_turn(self, case: Case) -> None:
+        timings = self.timings[case]
+        partners = [other for other, baseline in self.baselines.items() if baseline == case] + [self.baselines[case]]
+        own, theirs = timings.signatures(), (self.timings[p].signatures() for p in self._alive(partners) if p != case)
+        stretches = len(own) if any(shared_stretches(own, other) for other in theirs) else 0
+        start = self.clock()
+        turn = self.workers[case].call(contestant.take_turn, stretches)
+        timings.processes[-1].append(((start + self.clock()) / 2, turn))
+
+    def _finish(self, case: Case) -> None:
+        self.timings[case].memory.append(self.workers[case].call(contestant.memory))
+        self.timings[case].setup = self.workers[case].call(contestant.setup)
+
+    def _measure_ceilings(self, cases: list[Case]) -> None:
         """Read the ceiling once for each way of running, in a worker whose peak memory has been read."""
         rates: dict[tuple[str, int, str], float] = {}
-        for case in [case for case in self.timings if case != self.control]:
+        for case in cases:
             way = (case.device, case.threads, case.dtype)
             # A tight --max-memory may leave no room for the matrices, and the case is none the worse.
             with suppress(CaseFailure):
-                rates[way] = rates.get(way) or self.workers[case].call(contestant.ceiling)
+                if way not in rates:
+                    rates[way] = self.workers[case].call(contestant.ceiling)
+                    self._quieten(case)
                 self.timings[case].ceilings.append(rates[way])
 
-    def _warm_up(self, case: Case, worker: Worker, timings: Timings) -> None:
-        # Empty at first, so that the first compile is a whole one; later processes reuse it.
-        cache = f"{self.compiler_caches}/{list(self.baselines).index(case)}"
-        compile_s = worker.call(contestant.warm_up, cache)
-        timings.compile_s = timings.compile_s or compile_s
-        timings.processes.append([])
+    def _shuffled(self, cases: Iterable[Case]) -> list[Case]:
+        """So that no case always follows the same neighbour."""
+        alive = self._alive(cases)
+        return self.shuffler.sample(alive, len(alive))
 
-    def _pass(self) -> None:
-        """Give each case a turn. A baseline's noise enters all its ratios, so it gets the root of their number."""
-        uses = Counter(baseline for case, baseline in self.baselines.items() if baseline != case)
-        if self.control:
-            uses[self.control] = len(self.timings) - 1
-        for timings in self.timings.values():
-            timings.processes[-1].append([])
-        self._each(_take_turn, [case for case in self.timings for _ in range(math.isqrt(uses[case]) or 1)])
+    def _quieten(self, case: Case) -> None:
+        if not self.workers[case].pause():
+            self.workers[case].call(contestant.wait_for_threads_to_sleep)
 
-    def _each(self, step: Step, cases: Collection[Case]) -> None:
-        # Shuffled, so that no case always follows the same neighbour.
-        for case in self.shuffler.sample(list(cases), len(cases)):
-            self._attempt(step, case)
-
-    def _attempt(self, step: Step, case: Case) -> None:
-        if case in self.failures:
-            return
-        try:
-            step(case, self.workers[case], self.timings[case])
-        except CaseFailure as failure:
-            self.failures[case] = failure
-            del self.timings[case]
-            self.workers[case].close()
-            self.on_failure(case, failure)
-
-
-def _settle(case: Case, worker: Worker, timings: Timings) -> None:
-    worker.call(contestant.wait_for_threads_to_sleep)
-
-
-def _time_movement(case: Case, worker: Worker, timings: Timings) -> None:
-    if len(timings.movement_ms) < _MOVEMENT_PASSES and (times := worker.call(contestant.time_movement)):
-        timings.movement_ms.append(times[0])
-        timings.conversion_ms += [] if times[1] is None else [times[1]]
-
-
-def _take_turn(case: Case, worker: Worker, timings: Timings) -> None:
-    timings.processes[-1][-1].append(worker.call(contestant.take_turn))
-
-
-def _finish(case: Case, worker: Worker, timings: Timings) -> None:
-    timings.peak_memory_mb.append(worker.call(contestant.peak_memory_mb))
-    timings.setup = worker.call(contestant.setup)
+    def _each(self, step: Callable[[Case], None], cases: list[Case]) -> None:
+        """Take the cases through a step, one at a time. A case that fails leaves the round."""
+        for case in filter(self.timings.__contains__, cases):
+            try:
+                step(case)
+                self._quieten(case)
+            except CaseFailure as failure:
+                del self.timings[case]
+                self.workers[case].close()
+                self.on_failure(case, failure)
 
 
 def rounds_of(
@@ -190,7 +226,9 @@ def rounds_of(
 
     def fits(cases: list[Case]) -> bool:
         members = {*cases, *filter(None, map(baselines.get, cases))}
-        need = sum(_WORKER_MB[case.device] + _SCRATCH_FACTOR * estimates_mb.get(case, 0) for case in members)
+        need = sum(
+            _WORKER_MB[case.device] + _SCRATCH_FACTOR[case.device] * estimates_mb.get(case, 0) for case in members
+        )
         return (
             len(cases) <= most_cases
             and need <= memory_limit_mb(None, cases[0].device)

@@ -1,5 +1,7 @@
 """Time one call layer by layer, or operator by operator. `now` waits for the device and reads the clock."""
 
+import os
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -8,13 +10,24 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.profiler import ProfilerActivity, profile
 
 from framecost.bench.counting.dispatch import OperatorWatcher
+from framecost.bench.timing.stretches import work_of
+
+
+@contextmanager
+def quiet_profile(*, cuda: bool = False, **settings: Any) -> Iterator[profile]:
+    """Run under torch's profiler, without its log of every start and stop."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if cuda else [])]
+    with warnings.catch_warnings(action="ignore"), profile(activities=activities, **settings) as recording:
+        yield recording
 
 
 @contextmanager
 def following_layers(module: nn.Module, enter: Callable[[str], None], leave: Callable[[], None]) -> Iterator[None]:
-    """By global hooks, as hooks on the layers would switch off nn.TransformerEncoderLayer's fused path."""
+    """Report each layer's start and end. The hooks are global, as a layer's own would switch off fused paths."""
     names = {id(layer): name for name, layer in module.named_modules()}
 
     def before(layer: nn.Module, args: Any) -> None:
@@ -32,27 +45,28 @@ def following_layers(module: nn.Module, enter: Callable[[str], None], leave: Cal
         yield
 
 
-class _OperatorClock(OperatorWatcher):
-    def __init__(self, now: Callable[[], float], only: Container[str] | None) -> None:
+class OperatorClock(OperatorWatcher):
+    """Times `only` some operators, or all. `work` describes every operator that has run."""
+
+    def __init__(self, now: Callable[[], float], only: Container[str] | None = None) -> None:
         super().__init__()
         self.now, self.only = now, only
         self.times_ms: dict[str, float] = defaultdict(float)
+        self.work: list[str] = []
+
+    def run(self, call: Callable[[], Any]) -> dict[str, float]:
+        with torch.no_grad(), self:
+            call()
+        return dict(self.times_ms)
 
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
+        self.work.append(work_of(name, given))
         if self.only is not None and name not in self.only:
             return run()
         start = self.now()
         result = run()
         self.times_ms[name] += 1000 * (self.now() - start)
         return result
-
-
-def operator_times_ms(
-    call: Callable[[], Any], now: Callable[[], float], only: Container[str] | None = None
-) -> dict[str, float]:
-    with torch.no_grad(), _OperatorClock(now, only) as clock:
-        call()
-    return dict(clock.times_ms)
 
 
 def layer_times_ms(module: nn.Module, call: Callable[[], Any], now: Callable[[], float]) -> dict[str, float]:

@@ -62,6 +62,8 @@ def _failure(error: BaseException) -> CaseFailure:
         return CaseFailure("unsupported" if isinstance(error, UnsupportedError) else "error", str(error), True)
     if is_out_of_memory(error):
         return CaseFailure(
-            "out-of-memory", "Out of memory. Lower --batch, --frames or --size, or in a sweep raise --max-memory."
+            "out-of-memory",
+            "Out of memory. Lower --batch, --frames or --size, or in a sweep raise --max-memory. "
+            "On the CPU, --allocator system needs less.",
         )
     return CaseFailure("unsupported" if isinstance(error, NotImplementedError) else "error", describe(error))

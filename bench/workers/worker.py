@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -76,7 +77,9 @@ class Worker:
     def __init__(self, threads: int, limits: Limits, device: str = "cpu") -> None:
         start_server()
         self.timeout_s = limits.timeout_s
-        self.closed = False
+        self.closed = self._paused = False
+        # Elsewhere a stopped worker would outlive its parent, and a device's driver may need its threads.
+        self._can_pause = sys.platform == "linux" and device == "cpu"
         context = multiprocessing.get_context("forkserver")
         self._connection, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, threads, limits, device))
@@ -85,6 +88,9 @@ class Worker:
 
     def call(self, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         try:
+            if self._paused:
+                self._paused = False
+                self._signal(signal.SIGCONT)
             self._connection.send((job, args, kwargs))
             ready = wait([self._connection, self._process.sentinel], self.timeout_s)
             if not ready:
@@ -101,6 +107,18 @@ class Worker:
             raise reply
         return reply
 
+    def pause(self) -> bool:
+        """Stop all its threads until the next call, so that they take no time from others. Returns whether it could."""
+        self._paused = self._can_pause and not self.closed
+        if self._paused:
+            self._signal(signal.SIGSTOP)
+        return self._paused
+
+    def _signal(self, number: signal.Signals) -> None:
+        # The worker leads a process group, which holds whatever the model started.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(cast(int, self._process.pid), number)
+
     def _death(self) -> CaseFailure:
         self._process.join(5)
         code = self._process.exitcode or 0
@@ -114,9 +132,7 @@ class Worker:
         if self.closed:
             return
         self.closed = True
-        # The worker leads a process group, which holds whatever the model started.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(cast(int, self._process.pid), signal.SIGKILL)
+        self._signal(signal.SIGKILL)
         self._process.kill()
         self._process.join()
         self._connection.close()

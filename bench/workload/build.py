@@ -45,9 +45,9 @@ class Workload:
             return self.own_inputs.showing(clip)
         return Call(self.module, (to_layout(clip, self.layout).contiguous(),), {})
 
-    def held_bytes(self) -> int:
-        """The size of the weights and inputs."""
-        tensors = [*tensors_of(self.module), *tensors_in((self.plain.args, self.plain.kwargs))]
+    def held_bytes(self, *, inputs: bool = True) -> int:
+        """The size of the weights, and of the inputs."""
+        tensors = [*tensors_of(self.module), *tensors_in((self.plain.args, self.plain.kwargs) if inputs else ())]
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors) + packed_bytes(self.module)
 
     def flow_call(self) -> Call | None:

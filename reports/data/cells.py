@@ -1,13 +1,14 @@
 """Numbers and findings as short text."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from framecost.bench.records.measurements import Interval
+from framecost.bench.records.measurements import SHARED_LAYERS, Interval
 from framecost.bench.records.record import Record
 from framecost.reports.formats.document import MISSING as MISSING
 
+SHARED_MARK, KERNEL_MARK = "*", "‡"
 _SYMBOLS = {"frames": "T", "patches": "N"}
 
 
@@ -71,13 +72,35 @@ def gmacs(record: Record) -> str:
 
 
 def latency_with_margin(record: Record) -> str:
-    return f"{number(record.latency_ms)} {margin(record)}{flow(record)}" if record.latency_ms else record.status
+    return (
+        f"{number(record.latency_ms)} {margin(record)}{kernel(record)}{flow(record)}"
+        if record.latency_ms
+        else record.status
+    )
 
 
 def latency(record: Record) -> str:
     if record.status != "ok":
         return record.status
-    return number(record.latency_ms) + flow(record)
+    return number(record.latency_ms) + kernel(record) + flow(record)
+
+
+def kernel(record: Record) -> str:
+    return f" {KERNEL_MARK}" if record.slow_kernel else ""
+
+
+def clock(record: Record) -> str:
+    return SHARED_MARK if record.ratio_method == SHARED_LAYERS else ""
+
+
+def legend(records: Sequence[Record], *, ratios: bool = True) -> str:
+    """Sentences for a caption, about the marks that its cells have."""
+    shared = (
+        f" {SHARED_MARK} is timed against the layers that the model shares with its baseline, and assumes that "
+        "those run equally fast in both."
+    )
+    slow = f" {KERNEL_MARK} ran on torch's slow convolution kernel at this shape, which overstates the model's cost."
+    return (shared if ratios and any(map(clock, records)) else "") + (slow if any(map(kernel, records)) else "")
 
 
 def flow(record: Record) -> str:
@@ -97,14 +120,17 @@ def marks(record: Record) -> str:
 
 
 def ratio(record: Record) -> str:
-    if record.latency_ratio is None or record.ratio_interval is None:
+    return with_interval(record.latency_ratio, record.ratio_interval) + clock(record)
+
+
+def with_interval(quotient: float | None, interval: Interval | None) -> str:
+    """A ratio and its interval, with the decimals that it takes to show the interval's width."""
+    if quotient is None or interval is None:
         return MISSING
-    return "1" if record.ratio_interval == (1, 1) else with_interval(record.latency_ratio, record.ratio_interval)
-
-
-def with_interval(quotient: float, interval: Interval) -> str:
+    if interval == (1, 1):
+        return "1"
     low, high = interval
-    decimals = 2 if low >= 0.1 else 3
+    decimals = 4 if high - low < 0.002 else 3 if high - low < 0.02 or low < 0.1 else 2
     return f"{quotient:.{decimals}f} ({low:.{decimals}f}–{high:.{decimals}f})"
 
 

@@ -52,13 +52,13 @@ def mark(*records: Record) -> str:
     return f" {CROSSES}" if crosses_rounds(records) else ""
 
 
-def legend(records: Sequence[Record]) -> str:
+def legend(records: Sequence[Record], *, ratios: bool = False) -> str:
     notes = ["Times are as measured; ± is the 95% interval."]
     if crosses_rounds(records):
         notes.append("r1, r2, ... name the round: times from different rounds also differ by the machine's drift.")
     if any(record.noisy or record.busy for record in records):
         notes.append("! stayed noisy, or was timed on a busy machine.")
-    return " ".join(notes)
+    return " ".join(notes) + cells.legend(records, ratios=ratios)
 
 
 def rounds_section(records: Sequence[Record]) -> list[Block]:

@@ -13,7 +13,7 @@ Key = TypeVar("Key", bound=Hashable)
 Member = TypeVar("Member")
 
 INPUT = ("frames", "size", "batch", "classes")
-CONDITIONS = ("machine", "device", "threads", "dtype", "optimize", "mode", "fps", "video", "flow")
+CONDITIONS = ("machine", "device", "threads", "dtype", "optimize", "allocator", "mode", "fps", "video", "flow")
 _FIXED = ("model", "backbone", "layout", *INPUT, *CONDITIONS)
 _OPTION = "set."
 
@@ -60,6 +60,8 @@ class Axes:
         overall = frame.nunique(dropna=False) > 1
         # A factory that is not told the classes has its own, at every value of this axis.
         overall["classes"] = within_a_model["classes"] or frame["classes"].nunique() > 1
+        # The first release's tuned path brought its own allocator, which is then no axis.
+        overall["allocator"] = frame.groupby("optimize")["allocator"].nunique().max() > 1
         self.own = [axis for axis in ("backbone", "layout") if within_a_model[axis]] + self.options
         self.shared = [axis for axis in (*INPUT, *CONDITIONS) if overall[axis]]
         self.swept = [axis for axis in self.shared if within_a_model[axis]]

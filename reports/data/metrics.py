@@ -40,7 +40,7 @@ class Metric:
                 return self.figure(record, status=status) or cells.MISSING
             figure = self.bound(record) + cells.number(amount, digits=self.digits)
             if self.field == "latency_ms":
-                figure += f" {cells.margin(record)}{cells.flow(record)}"
+                figure += f" {cells.margin(record)}{cells.kernel(record)}{cells.flow(record)}"
             if self.timed:
                 figure += (f" r{record.round}" if rounds else "") + ("!" if record.noisy or record.busy else "")
             return figure
@@ -65,10 +65,12 @@ METRICS = {
         Metric("p99_ms", "p99 (ms)", timed=True),
         Metric("state_bytes", "State (MB)", 1e6),
         Metric("peak_memory_mb", "Peak memory (MB)"),
+        Metric("resident_mb", "Resident (MB)"),
         Metric("clips_per_s", "Clips/s", timed=True),
         Metric("frames_per_s", "Frames/s", timed=True),
         Metric("gmacs_per_s", "GMAC/s", timed=True),
         Metric("latency_ratio", "× baseline"),
+        Metric("whole_call_ratio", "× baseline, whole calls"),
         Metric("compile_s", "Compile (s)"),
         Metric("page_faults", "Page faults", digits=1),
     ]
@@ -89,5 +91,5 @@ def plain_columns(fields: Iterable[str]) -> dict[str, Callable[[Record], str]]:
         if field == "latency_ms":
             columns["95% low (ms)"] = lambda r: f"{r.interval_ms[0]:.6g}" if r.interval_ms else ""
             columns["95% high (ms)"] = lambda r: f"{r.interval_ms[1]:.6g}" if r.interval_ms else ""
-            columns["Marks"] = lambda r: cells.marks(r).strip(" ()")
+            columns["Marks"] = lambda r: ", ".join(filter(None, [cells.marks(r).strip(" ()"), r.slow_kernel]))
     return columns

@@ -30,6 +30,7 @@ _LATEX = {
     "−": "$-$",
     "–": "--",
     "†": r"\dag{}",
+    "‡": r"\ddag{}",
     "²": r"\textsuperscript{2}",
     "⁶": r"\textsuperscript{6}",
     "⁹": r"\textsuperscript{9}",

@@ -32,7 +32,7 @@ def _caption(records: Sequence[Record]) -> str:
         f"All measured: {provenance.conditions(records)}. Baselines, each on its row's input: {baselines}. "
         "Ratios carry their 95% interval, and leave out flow estimation. "
         "The shares are of the time, with conversions inside convolutions, and of the matrix-product ceiling. "
-        "The field is given at the last layer with a time axis, then at the output."
+        f"The field is given at the last layer with a time axis, then at the output.{cells.legend(records)}"
     )
 
 

@@ -8,7 +8,7 @@ from framecost.bench.records.record import Record
 from framecost.reports.data.cells import cases, exact, number, settings
 from framecost.reports.formats.document import Table, table_of
 
-_AXES = ("backbone", "batch", "classes", "device", "threads", "dtype", "optimize", "mode")
+_AXES = ("backbone", "batch", "classes", "device", "threads", "dtype", "optimize", "allocator", "mode")
 
 _COUNTED = {"params", "macs", "uncounted", "estimated_memory_mb", "status"}
 Row = Mapping[str, Any]

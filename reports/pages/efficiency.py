@@ -33,7 +33,7 @@ def _caption(records: Sequence[Record]) -> str:
         caption += " GMACs leave out optical flow."
     if reconstructed := [r.model for r in records if r.is_reconstruction()]:
         caption += f" Reconstructed from the paper: {', '.join(dict.fromkeys(reconstructed))}."
-    return caption
+    return caption + cells.legend(records, ratios=False)
 
 
 def _paper_table(records: Sequence[Record]) -> Table:

@@ -105,7 +105,12 @@ def _network_table(records: Sequence[Record]) -> Table:
             and r.with_flow(r.interval_ms[0]) < best.with_flow(best.interval_ms[1])
         ]
         caption += f" Within the noise of that: {', '.join(map(cells.label, close))}." if close else ""
-    return table_of("scores", rows, columns, f"{caption} All measured: {provenance.conditions(records)}.")
+    return table_of(
+        "scores",
+        rows,
+        columns,
+        f"{caption} All measured: {provenance.conditions(records)}.{cells.legend(rows, ratios=False)}",
+    )
 
 
 def overview(records: Sequence[Record]) -> list[str | Table]:
@@ -163,6 +168,6 @@ def experiment_report(records: Sequence[Record]) -> list[Block]:
         axes.spines[["top", "right"]].set_visible(False)
         figure.legend(loc="outside right upper", frameon=False, fontsize=9)
 
-    timing = [provenance.TIMING, *provenance.flow_method(records)] if task == "networks" else []
+    timing = [*provenance.timing_method(records), *provenance.flow_method(records)] if task == "networks" else []
     closing = provenance.closing(records, [method, *timing])
     return [Heading(title, 1), *overview(records), Plot(task, title, draw), *closing]

@@ -87,8 +87,10 @@ def remarks(records: Sequence[Record]) -> list[str]:
     found = []
     for record, gate in _rows(records):
         notes = [record.error] if record.error else []
-        if "memory" in gate.increases:
+        if gate.memory and gate.memory.verdict == "up":
             notes.append(f"Peak memory grew by {_change(gate.memory)}.")
+        elif "memory" in gate.increases:
+            notes.append(f"Peak memory grew outside torch: the resident peak by {_change(gate.resident)}.")
         if gate.grown:
             notes.append(f"What grew: {'; '.join(map(_grown, gate.grown))}.")
         elif gate.verdict == "slower":

@@ -19,7 +19,7 @@ def _overhead(record: Record) -> str:
     if record.latency_ratio is None or record.ratio_interval is None:
         return record.status if record.status != "ok" else cells.MISSING
     middle, low, high = (f"{100 * (ratio - 1):+.1f}" for ratio in (record.latency_ratio, *record.ratio_interval))
-    return f"{middle}% ({low} to {high})"
+    return f"{middle}% ({low} to {high}){cells.clock(record)}"
 
 
 def _shifts(records: Sequence[Record]) -> list[Record]:
@@ -48,7 +48,7 @@ def overview(records: Sequence[Record]) -> list[Table]:
     backbones = " or ".join(dict.fromkeys(str(record.backbone) for record in shifts))
     caption = (
         f"Overhead is the time over {backbones} without a shift, with its 95% interval. Fraction is the share of "
-        f"channels that move, half each way. All measured: {provenance.conditions(records)}."
+        f"channels that move, half each way. All measured: {provenance.conditions(records)}.{cells.legend(shifts)}"
     )
     if blurred := sum(r.ratio_interval[0] < 1 < r.ratio_interval[1] for r in shifts if r.ratio_interval):
         caption += f" {blurred} of these overheads cannot be told from none. {provenance.against_noise(records)}"
@@ -56,7 +56,7 @@ def overview(records: Sequence[Record]) -> list[Table]:
     explained = (
         "Moving is in operators that only move data. Converting is between layouts, inside oneDNN's convolutions. "
         "The unfolding inside torch's own kernel, which runs small 3D convolutions, cannot be seen."
-    )
+    ) + cells.legend(others, ratios=False)
     return [table_of("shifts", shifts, by_shift, caption), table_of("movement", others, by_model, explained)]
 
 

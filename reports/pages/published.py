@@ -80,7 +80,8 @@ def overview(records: Sequence[Record]) -> list[Table]:
             costs,
             "Views are clips × crops, as published or given with --views. Cost per video is derived: measured "
             "GMACs times views, or one view where none is known. "
-            f"Latency is measured, with its 95% interval: {provenance.conditions(records)}.",
+            f"Latency is measured, with its 95% interval: {provenance.conditions(records)}."
+            + cells.legend(records, ratios=False),
         ),
     ]
 

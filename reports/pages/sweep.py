@@ -38,6 +38,7 @@ _CASE_METRICS = (
     "frames_per_s",
     "gmacs_per_s",
 )
+_LAST_METRICS = ("peak_memory_mb", "resident_mb", "compile_s")
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def _cases(records: Sequence[Record], axes: Axes) -> Table:
     columns: dict[str, Callable[[Record], str]] = {"Model": axes.variant}
     columns |= {axis: lambda r, axis=axis: cells.exact(value(r, axis)) for axis in axes.shared}
     side = dict(columns)
-    names = (*_CASE_METRICS, "movement_share", "ceiling_share", "latency_ratio", "peak_memory_mb", "compile_s")
+    names = (*_CASE_METRICS, "movement_share", "ceiling_share", "latency_ratio", *_LAST_METRICS)
     metrics = [METRICS[name] for name in names if any(getattr(record, name) is not None for record in records)]
     several = crosses_rounds(records)
     for metric in metrics:
@@ -87,7 +88,9 @@ def _cases(records: Sequence[Record], axes: Axes) -> Table:
     if any(record.status != "ok" for record in records):
         status["Status"] = lambda record: record.status
     timed = any(record.latency_ms for record in records)
-    table = table_of("cases", records, columns | status, f"{_conditions(records)} {legend(records) if timed else ''}")
+    table = table_of(
+        "cases", records, columns | status, f"{_conditions(records)} {legend(records, ratios=True) if timed else ''}"
+    )
     return replace(table, plain=table_of("cases", records, side | plain_columns(m.field for m in metrics) | status))
 
 
@@ -124,8 +127,8 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     budget = [budget_table(records, axes, most_ms, most_mb)] if most_ms or most_mb else []
     swept = [axis for axis in SYMBOLS if axis in axes.swept]
     method = [provenance.COUNTING, _second_count(records, axes)]
-    timing = [GATE_TIMING] if records[0].gate else [provenance.TIMING, provenance.SHARES]
-    method += [*timing, provenance.MEMORY] if timed else []
+    timing = [GATE_TIMING] if records[0].gate else [*provenance.timing_method(records), provenance.SHARES]
+    method += [*timing, provenance.memory_method(records)] if timed else []
     method += [live.METHOD] if streams else []
     method += [provenance.ORDER] if any(record.order for record in records) else []
     method += provenance.flow_method(records)

@@ -67,13 +67,34 @@ def _timing(records: Sequence[Record]) -> list[Block]:
         "Extra moving (ms)": lambda r: number(r.extra_movement_ms, signed=True, digits=2),
         "Converting (ms)": lambda r: number(r.conversion_ms, digits=2),
         "Peak memory (MB)": lambda r: number(r.peak_memory_mb),
+        "Resident (MB)": lambda r: number(r.resident_mb),
         "Page faults": lambda r: number(r.page_faults and round(r.page_faults), digits=1),
     }
     caption = (
         "Moving is the time in operators that only move data, and converting is between layouts inside convolutions. "
         "Page faults are for one call."
     )
+    caption += cells.legend(records, ratios=False)
     return [Heading("Time and memory"), table_of("timing", records, columns, caption)]
+
+
+def _ratios(records: Sequence[Record]) -> list[Block]:
+    clocked = [record for record in records if record.shared_layers_ratio]
+    columns: dict[str, Callable[[Record], str]] = {
+        "Model": label,
+        "Baseline": lambda r: exact(r.baseline),
+        "In shared layers": lambda r: cells.share(r.shared_layers_share),
+        "By shared layers": lambda r: (
+            cells.with_interval(r.latency_ratio, r.ratio_interval) if cells.clock(r) else "set aside"
+        ),
+        "By whole calls": lambda r: cells.with_interval(r.whole_call_ratio, r.whole_call_interval),
+    }
+    caption = (
+        "The time over the baseline's, found in two ways. The shared layers' ratio is the finer, and is used unless "
+        "whole calls contradict it. A slowdown of the shared layers themselves is ruled out only as far as the "
+        "interval of whole calls goes."
+    )
+    return [Heading("The two ratios"), table_of("ratios", clocked, columns, caption)] if clocked else []
 
 
 def _behaviour(records: Sequence[Record]) -> list[Block]:
@@ -109,7 +130,8 @@ def _models(records: Sequence[Record]) -> list[Block]:
 
 
 def details(records: Sequence[Record]) -> list[Block]:
-    method = [provenance.COUNTING, provenance.TIMING, provenance.MOVEMENT, provenance.SHARES, provenance.MEMORY]
+    method = [provenance.COUNTING, *provenance.timing_method(records), provenance.MOVEMENT, provenance.SHARES]
+    method.append(provenance.memory_method(records))
     if any(record.probe_frames for record in records):
         method.append(provenance.PROBING)
     method += provenance.flow_method(records)
@@ -118,6 +140,7 @@ def details(records: Sequence[Record]) -> list[Block]:
         *_counts(records),
         *_second_count(records),
         *_timing(records),
+        *_ratios(records),
         *_behaviour(records),
         *_models(records),
         *provenance.closing(records, method),

@@ -50,4 +50,4 @@ def live_table(records: Sequence[Record], axes: Axes) -> list[Table]:
         caption += f" * is from fewer than {_FRAMES_FOR_P99} frames, and so close to the slowest of them."
     if causal := [r.model for r in rows if r.default_options.get("causal") is False and r.stream_method == "window"]:
         caption += f" With --set causal=true, these carry state: {', '.join(dict.fromkeys(causal))}."
-    return [table_of("live", rows, columns, caption)] if rows else []
+    return [table_of("live", rows, columns, caption + cells.legend(rows, ratios=False))] if rows else []

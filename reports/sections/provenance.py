@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from framecost.bench.records.measurements import KEEPS_PAGES
 from framecost.bench.records.record import Machine, Record
 from framecost.reports.data import cells
 from framecost.reports.formats.document import Block, Bullets, Command, Heading, Problems
@@ -22,18 +23,25 @@ SHARES = (
     "ceiling is the model's macs a second over those of the fastest square matrix product, timed in the same round. "
     "It can pass 100%, as macs count the taps on padding that some kernels skip."
 )
-TIMING = (
+_TIMING = (
     "Latency is the median call after warm-up, on a synthetic clip with motion or on the --video, "
     "with the device synchronised. "
     "Every case has its own worker process, the workers take turns, and all are restarted several times. "
-    "Intervals are 95% Student's t over the processes. A ratio compares calls of the same turn, so it can "
-    "differ a little from the quotient of two medians. Between runs, milliseconds drift with "
+    "Intervals are 95% Student's t over the processes. A ratio compares calls that are close in time, so it "
+    "is finer than the quotient of two medians, and can differ from it. Between runs, milliseconds drift with "
     "the machine by more than their intervals, so compare ratios."
 )
-MEMORY = (
-    "Peak memory covers weights, input and activations: on the CPU the worker's resident peak above its idle "
-    "level, and on a GPU what torch allocated. MB are 10⁶ bytes."
+_SHARED_CLOCK = (
+    "Where a model and its baseline run the same operators on the same shapes and strides, each call's time is "
+    "divided by that of those shared layers in the same call, so that drift cancels. That cannot see a change that "
+    "slows the shared layers themselves. Whole calls are therefore timed too, and give the ratio if the two differ "
+    "at 99% confidence or by over 10%."
 )
+_PEAKS = {
+    "allocations": "the most that torch had allocated at once, kernels' scratch included",
+    "resident": "the resident peak",
+    "driver": "what the GPU's driver holds",
+}
 PROBING = (
     "Order, causality and receptive field come from running the network in float64 with re-randomised weights "
     "on small frames. Order compares outputs over several permutations, to a relative tolerance of 1e-10. The "
@@ -48,6 +56,18 @@ ORDER = (
 
 def hardware(machine: Machine) -> str:
     return machine.accelerator or machine.cpu
+
+
+def timing_method(records: Sequence[Record]) -> list[str]:
+    return [_TIMING, *([_SHARED_CLOCK] if any(record.shared_layers_ratio for record in records) else [])]
+
+
+def memory_method(records: Sequence[Record]) -> str:
+    peaks = dict.fromkeys(_PEAKS[record.peak_memory_method] for record in records if record.peak_memory_method)
+    return (
+        f"Peak memory covers weights, input and activations, and is {' or '.join(peaks or [_PEAKS['allocations']])}. "
+        "The resident peak is the worker's own, above its idle level. MB are 10⁶ bytes."
+    )
 
 
 def flow_method(records: Sequence[Record]) -> list[str]:
@@ -80,6 +100,12 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
             notes.append(f"{record.status}. {record.error}")
         if record.uncounted:
             notes.append(f"Its macs are a lower bound: there is no formula for {', '.join(record.uncounted)}.")
+        if record.shared_layers_ratio and not cells.clock(record):
+            notes.append(
+                f"Its ratio is that of whole calls. The layers that it shares with {record.baseline} gave "
+                f"{record.shared_layers_ratio:.3f}, which whole calls did not confirm: those layers may run at "
+                "another speed in this model."
+            )
         found += [f"{name(record)}: {note}" for note in notes]
     rounds = {(record.folder, record.round) for record in records if record.round and record.run.kind != "sweep"}
     if len(rounds) > len({folder for folder, _ in rounds}):
@@ -94,6 +120,10 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
     timed = [record for record in records if record.mode != "stream" and (record.latency_ms or record.stages_ms)]
     if any(record.flow for record in timed) and not flow_method(timed):
         found.append("None of the timed models reads optical flow, so --flow had no effect.")
+    if any(r.allocator == "keep" and r.backend.get("allocator", KEEPS_PAGES) != KEEPS_PAGES for r in records):
+        found.append("Only glibc's allocator can be told to keep its pages, so these times may include page faults.")
+    if len({record.peak_memory_method for record in records if record.device == "cpu"} - {None}) > 1:
+        found.append("Some peak memories are resident peaks from an earlier release. Compare resident_mb instead.")
     if busy := sum(bool(record.busy) for record in records):
         found.append(
             f"The machine was busy with other work while {busy} of {len(records)} cases were timed, so their "
@@ -150,6 +180,10 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True) -> str:
     ways = [f"batch {each('{r.batch}')}", each("{r.dtype}")]
     ways += [f"mode {each('{r.mode}')}"] if any(record.mode != "inference" for record in records) else []
     ways += [f"optimize {each('{r.optimize}')}"] if any(record.optimize != "none" for record in records) else []
+    timed_with_faults = any(
+        r.allocator != "keep" and r.device == "cpu" and (r.latency_ms or r.stages_ms) for r in records
+    )
+    ways += [f"allocator {each('{r.allocator}')}"] if timed_with_faults else []
     threads = each("{r.threads}")
     text = f"{clip}{', '.join(ways)}, {threads} thread{'' if threads == '1' else 's'}, {machines}"
     return text + (", which was busy, so latencies are too high" if any(r.busy for r in records) else "")

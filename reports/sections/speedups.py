@@ -11,7 +11,7 @@ from framecost.reports.data.drift import CROSSES, CROSSING_NOTE, comparable, rou
 from framecost.reports.data.grouping import Axes, caveats, group, value
 from framecost.reports.formats.document import Block, Heading, Table
 
-_WAYS = ("threads", "dtype", "optimize")
+_WAYS = ("threads", "dtype", "optimize", "allocator")
 
 
 def _process_medians(record: Record) -> list[list[float]]:
@@ -20,10 +20,10 @@ def _process_medians(record: Record) -> list[list[float]]:
 
 
 def speedup(before: Record, after: Record) -> str:
-    """Within a round, the nth processes of two cases took turns, so they are compared as pairs."""
-    processes = len(before.samples_per_process)
-    if round_of(before) == round_of(after) and processes == len(after.samples_per_process) > 1:
-        return cells.with_interval(*ratio(_process_medians(before), _process_medians(after)))
+    """How much faster `after` is. Within a round the nth processes of two cases took turns, and are a pair."""
+    processes = min(len(before.samples_per_process), len(after.samples_per_process))
+    if round_of(before) == round_of(after) and processes > 1:
+        return cells.with_interval(*ratio(_process_medians(before)[:processes], _process_medians(after)[:processes]))
     slow, fast = comparable([before, after])
     return f"{slow.middle / fast.middle:.2f} {CROSSES}"
 

@@ -3,14 +3,13 @@
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, write
 from manual import COMMANDS, PYTEST_COMMAND, REFERENCE_COMMAND, blocks, commands
 
-from framecost.bench.timing.rounds import EFFORTS
+from framecost.bench.timing.rounds import EFFORTS, Effort
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
@@ -39,7 +38,7 @@ def has_a_test_of_its_own(words):
 
 @pytest.mark.parametrize("words", [words for words in commands() if not has_a_test_of_its_own(words)], ids=" ".join)
 def test_command(cli, monkeypatch, tmp_path, words):
-    monkeypatch.setitem(EFFORTS, "quick", replace(EFFORTS["quick"], min_processes=2, seconds_per_case=0.1))
+    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 1, 0.1, 0.1))
     monkeypatch.chdir(tmp_path / "project")
     done = cli(*lowered(words))
     assert done.status == 0 and "Traceback" not in done.err, done.out + done.err

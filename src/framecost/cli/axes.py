@@ -29,6 +29,7 @@ class Axes:
     threads: Annotated[str | None, axis(options.HELP["threads"])] = None
     dtype: Annotated[str | None, axis(options.HELP["dtype"])] = None
     optimize: Annotated[str | None, axis(options.HELP["optimize"])] = None
+    allocator: Annotated[str | None, axis(options.HELP["allocator"])] = None
     mode: Annotated[str | None, axis("inference, train or stream. [default: inference]")] = None
     fps: Annotated[str | None, axis("With --mode stream: frames arrive at this rate.")] = None
     set: Annotated[list[str] | None, Option(metavar="KEY=A,B,...", help=options.HELP["set"])] = None

@@ -19,7 +19,7 @@ NETWORK_SIZE = 48
 
 
 @spread("destination")
-@spread("selection", without=("size", "patches", "batch", "classes", "dtype", "optimize", "video", "flow"))
+@spread("selection", without=("size", "patches", "batch", "classes", "dtype", "optimize", "allocator", "video", "flow"))
 def experiment(
     *,
     name: Annotated[Literal["reversal", "sampling", "position"], Argument(help="The article's experiment.")],

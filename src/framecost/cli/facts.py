@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from framecost.bench.records.record import Record
 
 
-@spread("selection", without=("threads", "optimize", "video", "flow"))
+@spread("selection", without=("threads", "optimize", "allocator", "video", "flow"))
 def count(
     *,
     models: options.Models = None,
@@ -58,7 +58,7 @@ def count(
         raise Exit(1)
 
 
-@spread("selection", without=("batch", "device", "threads", "dtype", "optimize", "video", "flow"))
+@spread("selection", without=("batch", "device", "threads", "dtype", "optimize", "allocator", "video", "flow"))
 def probe(
     *,
     models: options.Models = None,

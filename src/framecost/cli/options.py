@@ -28,6 +28,7 @@ HELP = {
     "threads": "CPU threads. [default: one for each core]",
     "dtype": "float32, bfloat16 or float16, for weights and input. [default: float32]",
     "optimize": f"{runtime_choices()}. [default: none]",
+    "allocator": "keep reuses freed pages, as a GPU's allocator does; system pays page faults. [default: keep]",
     "set": "A model's own option. Repeat it for each.",
     "effort": "How long to keep sampling.",
 }

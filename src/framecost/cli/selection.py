@@ -27,6 +27,7 @@ _AS_IN_A_SWEEP = (
     "threads",
     "dtype",
     "optimize",
+    "allocator",
     "layout",
     "video",
     "flow",
@@ -52,6 +53,7 @@ class Selection:
     threads: Annotated[str | None, _one("threads")] = None
     dtype: Annotated[str | None, _one("dtype", "NAME")] = None
     optimize: Annotated[str | None, _one("optimize", "NAME")] = None
+    allocator: Annotated[str | None, _one("allocator", "NAME")] = None
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help=options.HELP["set"])] = None
     layout: options.Layout = None
     temporal: options.Temporal = None
@@ -102,7 +104,11 @@ class Selection:
         planned = cases_for(resolve(names, request, suite.limits()), request)
         if self.classes:
             warn_if_classes_are_ignored(planned)
-        ways = {name: values[0] for name, values in suite.shared_axes().items() if name in ("dtype", "optimize")}
+        ways = {
+            name: values[0]
+            for name, values in suite.shared_axes().items()
+            if name in ("dtype", "optimize", "allocator")
+        }
         return [case.but(**ways) for case in planned]
 
     def only_case(self, names: Sequence[str]) -> "Case":

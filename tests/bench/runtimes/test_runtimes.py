@@ -10,7 +10,7 @@ from framecost.bench import runtimes
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.planning.suite import make_suite
 from framecost.bench.records.case import Case
-from framecost.bench.runtimes import Purpose, runtime_named, runtime_names, tuned
+from framecost.bench.runtimes import Purpose, runtime_named, runtime_names
 from framecost.bench.timing.ready import Timeable
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call
@@ -49,7 +49,6 @@ def test_a_new_runtime_is_one_file(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [name for name in runtime_names() if name != "compile"])
 @torch.no_grad()
 def test_every_runtime_gives_the_plain_output_and_macs(name, monkeypatch):
-    monkeypatch.setattr(tuned, "keep_pages", lambda: False)
     plain = Case(model="shift", frames=2, size=16)
     case = plain.but(optimize=name)
     torch.testing.assert_close(prepared(case).call(), build(plain).call()(), rtol=1e-3, atol=1e-4)
