@@ -12,10 +12,10 @@ SECOND_LSTM_BIAS = "nn.LSTM keeps two bias vectors where the paper's has one, wh
 
 @dataclass(frozen=True)
 class Publication:
-    """Printed figures are text, since their digits show how they were rounded.
+    """What a paper says about its model. Printed figures are text, since their digits show how they were rounded.
 
-    `checked_against` is an independent implementation with the same counts; without one the network is a
-    reconstruction from the paper. `views` are clips and crops at test time. `note` explains a known difference.
+    `checked_against` is an independent implementation with the same counts; without one the network is a reconstruction
+    from the paper. `views` are clips and crops at test time. `note` explains a known difference.
     """
 
     source: str

@@ -14,7 +14,7 @@ Formula = Callable[[dict[str, Any], Any], int | None]
 
 
 def _product(left: str) -> Formula:
-    """Each element of the result is a dot product along the left factor's last axis."""
+    """The formula of a matrix product: a dot product along the `left` factor's last axis for each result."""
     return lambda given, result: int(result.numel() * given[left].shape[-1])
 
 
@@ -49,12 +49,12 @@ def _encoder_layer(given: dict[str, Any], result: Any) -> int:
 
 
 def once_per_row(rows: Tensor, weights: Sequence[Tensor]) -> int:
-    """Every weight matrix is applied once to every step or token; vectors are biases."""
+    """The macs of applying every weight matrix once to every step or token. Vectors are biases."""
     return prod(rows.shape[:-1]) * sum(weight.numel() for weight in weights if weight.dim() == 2)
 
 
 def _trilinear(given: dict[str, Any], result: Tensor) -> int | None:
-    """nn.Bilinear as torch runs it: x1 times each matrix, then a dot product with x2."""
+    """The macs of nn.Bilinear as torch runs it: x1 times each matrix, then a dot product with x2."""
     if (given["expand1"], given["expand2"], given["expand3"]) != ([1, 3], [0], [1, 2]):
         return None
     _, left, right = given["i2"].shape
@@ -121,7 +121,7 @@ def may_multiply(operator: str) -> bool:
 
 
 def _convolution_backward(given: dict[str, Any], result: Any) -> int:
-    """The input's gradient and the weight's each repeat every product of the forward pass, groups included."""
+    """The macs of the gradients. The input's and the weight's each repeat every product of the forward pass."""
     positions = given["input"] if given["transposed"] else given["grad_output"]
     return int(positions.numel() * prod(given["weight"].shape[1:]) * sum(given["output_mask"][:2]))
 

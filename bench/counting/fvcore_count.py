@@ -57,7 +57,7 @@ _COMPLETIONS: dict[str, Handle] = {
 
 
 def _both_ways(operator: str) -> Handle:
-    """Counts as stock and as completed fvcore at once, since a second trace would double the time."""
+    """A handle that counts as stock and as completed fvcore at once, since a second trace would double the time."""
 
     def run(handle: Handle | None, inputs: list[Any], outputs: list[Any]) -> int:
         counted = handle(inputs, outputs) if handle else 0
@@ -76,7 +76,7 @@ def _both_ways(operator: str) -> Handle:
 
 
 class _Traceable(nn.Module):
-    """The tracer takes and returns only flat tensors."""
+    """Wraps a call for the tracer, which takes and returns only flat tensors."""
 
     def __init__(self, call: Call) -> None:
         super().__init__()

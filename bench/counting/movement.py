@@ -14,7 +14,7 @@ def bytes_written(value: Any) -> int:
 
 
 def bytes_read(value: Any) -> int:
-    """A broadcast tensor is read once, however often it is repeated."""
+    """The size of a value's tensors. A broadcast one is read once, however often it is repeated."""
 
     def elements(tensor: Tensor) -> int:
         strides = (1,) * tensor.dim() if tensor.is_mkldnn else tensor.stride()
@@ -36,7 +36,7 @@ def _overwrites(given: dict[str, Any], result: Any) -> int:
 
 
 def _gathers(given: dict[str, Any], result: Any) -> int:
-    """Only the chosen elements are read, beside their indices."""
+    """The bytes that indexing moves: only the chosen elements are read, beside their indices."""
     return bytes_read([given.get("index"), given.get("indices")]) + 2 * bytes_written(result)
 
 
@@ -60,5 +60,5 @@ MOVERS = {f"aten::{name}": formula for formula, names in _OPERATORS.items() for 
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Sparse and nested tensors have no plain shapes and strides to count from."""
+    """Whether it has plain shapes and strides to count from, as sparse and nested tensors do not."""
     return not tensor.is_nested and str(tensor.layout) in ("torch.strided", "torch._mkldnn")

@@ -37,7 +37,7 @@ class ShapesOnly(Mode):
         self.opaque = {id(s): s for s in (tensor.untyped_storage() for tensor in tensors_of(module))}
 
     def fake(self, tensor: Tensor) -> Tensor:
-        """A tensor on the meta device is taken to be on `device`."""
+        """The tensor without its values. One on the meta device is taken to be on `device`."""
         if isinstance(tensor, FakeTensor):
             return tensor
         if not tensor.is_meta:
@@ -83,7 +83,7 @@ class ShapesOnly(Mode):
 
 @contextmanager
 def shapes_only(module: nn.Module, device: str) -> Iterator[ShapesOnly]:
-    """Swaps the module's meta tensors for fake ones, so it must be borrowed."""
+    """Run the module without values. Its meta tensors are swapped for fake ones, so it must be borrowed."""
     # Fake tensors log a traceback for every shape error before raising it.
     logger = logging.getLogger(FakeTensorMode.__module__)
     was_disabled, logger.disabled = logger.disabled, True

@@ -19,7 +19,7 @@ _EVENT, _VIDEOS, _SEEDS, _CHANNELS, _AT_ONCE = 8, 600, 5, 64, 10
 
 
 class Strategy(NamedTuple):
-    """Only frames within a run, which is a clip or a snippet, are compared with each other."""
+    """A way to sample a video. Only frames within a run, a clip or a snippet, are compared with each other."""
 
     name: str
     printed: float

@@ -16,7 +16,7 @@ _PRINTED = {False: (0.5, 0.6931), True: (1.0, 0.0)}
 
 
 class OneBlock(nn.Module):
-    """Each frame's features are a token."""
+    """One attention block, in which each frame's features are a token."""
 
     def __init__(self, knows_position: bool) -> None:
         super().__init__()

@@ -37,6 +37,6 @@ def frozen_features() -> FrameFeatures:
 
 
 def standardised(values: Tensor, like: Tensor) -> Tensor:
-    """Each feature, which is the last axis, by the mean and the deviation that it has in `like`."""
+    """Standardise each feature, which is the last axis, by its mean and deviation in `like`."""
     deviation, mean = torch.std_mean(like.flatten(0, -2), 0)
     return (values - mean) / deviation.masked_fill(deviation == 0, 1)

@@ -50,7 +50,7 @@ class Comparison:
         on_both(self.sides, lambda side: side.start(limits, self.zoos, seed))
 
     def _portable(self, value: Any) -> Any:
-        """A path into the working tree becomes relative, so that the base reads its own file. Any other is fixed."""
+        """Make a path into the working tree relative, so that the base reads its own file, and fix any other."""
         if isinstance(value, dict):
             return {key: self._portable(item) for key, item in value.items()}
         if isinstance(value, list):

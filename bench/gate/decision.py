@@ -15,12 +15,13 @@ FIRST_LOOK_BATCHES = 2
 
 
 def pairs_in(batch: int) -> int:
-    """Later batches are larger, since every look costs some of the error rate."""
+    """The size of a batch. Later ones are larger, since every look costs some of the error rate."""
     return 5 + 3 * max(0, batch - FIRST_LOOK_BATCHES)
 
 
 def judge(batches: Sequence[Sequence[float]], threshold: float, cases: int) -> Finding:
-    """Look k may miss with probability ERROR_RATE / (k (k + 1) cases). Over all looks and cases that is ERROR_RATE."""
+    """Decide a case from its log ratios so far. Look k may miss with probability ERROR_RATE / (k (k + 1) cases). Over
+    all looks and cases that is ERROR_RATE."""
     logs = np.concatenate(batches)
     look = max(1, len(batches) - FIRST_LOOK_BATCHES + 1)
     miss = ERROR_RATE / (look * (look + 1) * cases)

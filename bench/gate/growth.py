@@ -20,7 +20,7 @@ def _largest(grown: Sequence[Grown]) -> list[Grown]:
 
 
 def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[Grown]:
-    """Those that took longer in nearly every pass, and that explain a fair share of `extra_ms`."""
+    """The parts that took longer in nearly every pass, and that explain a fair share of `extra_ms`."""
     grown = []
     for part in passes[0][1]:
         base, now = (np.array([each[side].get(part, 0.0) for each in passes]) for side in (0, 1))
@@ -43,7 +43,7 @@ def timed_growth(sides: Sequence[Side], timed: Timed) -> list[Grown]:
 
 
 def counted_growth(base: Mapping[str, _Parts], now: Mapping[str, _Parts], quantity: str) -> list[Grown]:
-    """From totals that include the children: the layers whose growth is not all in their children."""
+    """The layers whose growth is not all in their children, from totals that include the children."""
     growth = {name: amounts[quantity] - base.get(name, {}).get(quantity, 0) for name, amounts in now.items()}
     own = dict(growth)
     for name in filter(None, growth):

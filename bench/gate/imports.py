@@ -22,12 +22,12 @@ TREES = "FRAMECOST_GATE_TREES"
 
 
 def _is_harness(module: str) -> bool:
-    """Both sides are measured by the same harness. The registry is code under test."""
+    """Whether a module is the harness, which both sides share. The registry is code under test."""
     return f"{module}.".startswith("framecost.") and not f"{module}.".startswith("framecost.models.")
 
 
 class NamespacePath(list[str]):
-    """importlib.resources knows a namespace package's folders by this name in their repr."""
+    """A namespace package's folders. importlib.resources knows them by this name in their repr."""
 
     def __repr__(self) -> str:
         return f"NamespacePath({list(self)})"
@@ -97,7 +97,7 @@ class OwnImports:
         return usual
 
     def _refuse_other_checkouts(self, files: Sequence[Path]) -> None:
-        """As when the package was installed from one worktree, and the gate runs in another."""
+        """Refuse code from another checkout, as when the package was installed from a second worktree."""
         for file in files:
             home = next((folder for folder in file.parents if (folder / ".git").exists()), self.root)
             ours = file.is_relative_to(self.tree) or home == self.root or home.is_relative_to(self.root)

@@ -40,7 +40,7 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
     groups = expand(list(entries.values()), suite) if entries else []
 
     def as_asked(case: Case) -> dict[str, Any]:
-        """A default may differ on the other side. What was asked for is spelled out, and the rest is left to each."""
+        """The case as the other side should build it: what was asked for, without defaults, which may differ there."""
         pinned = {key: value for key, value in entries[case.model].options.items() if key in suite.set}
         return case.but(options=pinned | case.options, classes=case.classes if suite.classes else None).model_dump()
 

@@ -48,7 +48,7 @@ def plan_of(side: Side, asked: Mapping[str, Any], patterns: Sequence[str]) -> Si
 
 
 def require_usable(base: SidePlan, now: SidePlan) -> None:
-    """A request that the base cannot take either is a mistake, and no regression."""
+    """Refuse a request that the base cannot take either: it is a mistake, and no regression."""
     if now.refusal and (not base.cases or now.refusal.bad_input):
         raise InputError(now.refusal.cause)
     for pattern, failure in now.missing.items():
@@ -82,7 +82,7 @@ def _count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[Counted, d
 
 
 def match(sides: Sequence[Side], base: SidePlan, now: SidePlan) -> list[Match]:
-    """A case that only the working tree asks for is still compared, if the base can build it."""
+    """Pair the sides' cases. One that only the working tree asks for is still compared, if the base can build it."""
     cases = list(dict.fromkeys([*now.cases, *base.cases]))
     wanted = dict(zip(sides, (cases, now.cases), strict=True))
     before, after = on_both(sides, lambda side: _count_all(side, wanted[side]))

@@ -63,7 +63,7 @@ class Repository:
         return not set(ours).isdisjoint(theirs)
 
     def export(self, commit: str, target: Path) -> None:
-        """With its submodules, and with links to what git ignores here, such as checkpoints."""
+        """Write out a commit with its submodules, and with links to what git ignores here, such as checkpoints."""
         target.mkdir(parents=True, exist_ok=True)
         # Not `git worktree`, which registers itself, nor `git archive`, which obeys export-ignore.
         with TemporaryDirectory() as scratch:

@@ -72,7 +72,7 @@ class SettingsFiles:
     folder: Path
 
     def project_file(self) -> Path | None:
-        """The nearest that has settings for the gate."""
+        """The nearest pyproject.toml that has settings for the gate."""
         files = (folder / "pyproject.toml" for folder in (self.folder, *self.folder.parents))
         return next((f for f in files if f.is_relative_to(self.root) and f.is_file() and _gate_table(f)), None)
 

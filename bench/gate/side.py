@@ -34,7 +34,7 @@ def _link_harness(folder: Path, tree: Path) -> None:
 
 
 class Side:
-    """`folder` is the working tree's folder to run in. The base runs in its own copy of that."""
+    """One version of the code, in processes of its own. The base runs in its copy of the working tree's `folder`."""
 
     def __init__(self, root: Path, tree: Path, folder: Path, scratch: Path, python: Path | None = None) -> None:
         self.root, self.tree, self.scratch = root, tree, scratch

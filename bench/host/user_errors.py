@@ -36,7 +36,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def blaming(what: str, advice: str = "", *, as_unsupported: bool = False) -> Iterator[None]:
-    """NotImplementedError is how torch, and a user's model, say that a setting is not supported."""
+    """Turn an exception into an error about `what`. NotImplementedError is how torch, and a user's model, say that a
+    setting is not supported."""
     try:
         yield
     except InputError:

@@ -12,7 +12,7 @@ def package_folder() -> Path:
 
 
 def is_installed(path: Path) -> bool:
-    """In the standard library, or in an environment's packages."""
+    """Whether a file is in the standard library, or in an environment's packages."""
     in_packages = {"site-packages", "dist-packages"} & set(path.parts)
     return bool(in_packages) or path.is_relative_to(sysconfig.get_path("stdlib"))
 

@@ -141,7 +141,7 @@ def _this_machine() -> str:
 
 
 def video_digest(video: str) -> str:
-    """By sizes and times alone, since a folder of videos would take long to read."""
+    """A digest of a video by sizes and times alone, since a folder of videos would take long to read."""
     return digest_of_files(Path(video).iterdir() if Path(video).is_dir() else [Path(video)], largest_read=0)
 
 

@@ -99,7 +99,7 @@ def resolve_baseline(name: str | None, request: Request, limits: Limits) -> str 
 
 
 def resolve_here(pattern: str, request: Request, variants: Sequence[Mapping[str, Any]]) -> list[Entry]:
-    """As `resolve`, for a caller that is a worker itself."""
+    """The entries for one MODEL argument, imported in this process, which must be a worker."""
     if is_outside(pattern):
         _remember(*_load(pattern), request, lambda case: _build_once(case, variants))
     return select([pattern])

@@ -53,7 +53,7 @@ _FEW_OUTPUTS = 64
 
 @dataclass(frozen=True)
 class Behaviour:
-    """`receptive_field` and `causal` describe the probed layer, or the output if none was named."""
+    """What a probe found. `receptive_field` and `causal` are the probed layer's, or the output's if none was named."""
 
     order: str | None
     receptive_field: int | str
@@ -104,8 +104,8 @@ class Prober:
         return find_order(lambda clip: flattened(self._observe(clip)[0]), self.clip, self.time_axis)
 
     def dependence(self, *, every_frame: bool) -> list[Dependence]:
-        """For the output and then the layer. Frames are tried from both ends inwards, since that
-        settles the widest span early; causality needs `every_frame`."""
+        """Find which frames affect which elements. For the output and then the layer. Frames are tried from both ends
+        inwards, since that settles the widest span early; causality needs `every_frame`."""
         found = [Dependence(self.frames, len(v), s) for v, s in zip(self.plain, self.shapes, strict=True)]
         for depth in range((self.frames + 1) // 2):
             for frame in {depth, self.frames - 1 - depth}:
@@ -119,7 +119,7 @@ class Prober:
         return found
 
     def _disturbed(self, frame: int) -> Iterator[Tensor]:
-        """Among many outputs some always respond. One of a few may hide behind a maximum, so it gets more tries."""
+        """Clips with one frame changed. A model with few outputs gets more, as each may hide behind a maximum."""
         few = min(map(len, self.plain)) < _FEW_OUTPUTS
         for _ in range(2 if few else 1):
             clip = self.clip.clone()

@@ -76,7 +76,7 @@ class CaseProbe:
         return self._prober(self.case.frames, None).order()
 
     def field_at(self, layer: str | None) -> int | str:
-        """On the case's own clip."""
+        """The receptive field at a layer, on the case's own clip."""
         return self._prober(self.case.frames, layer).dependence(every_frame=False)[-1].field()
 
     @cached_property
@@ -89,7 +89,7 @@ class CaseProbe:
         return self._on_own_clip[-1].causal(self.axis, batch=1)
 
     def _longer(self, frames: int, output_shape: torch.Size) -> Prober | None:
-        """T is free if the model takes a longer clip, as one clip, with the very same parameters."""
+        """A prober for a longer clip, if the model takes it as one clip and with the very same parameters."""
         case, workload = self.case.but(frames=frames), self.workload
         told = "frames" in self.entry.parameters
         if not told and (workload.own_inputs or workload.layout == FOLDED):

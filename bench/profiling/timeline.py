@@ -38,7 +38,7 @@ def record(call: Call, synchronise: Callable[[], None], *, cuda: bool = False) -
 
 
 def times_ms(recording: profile, known: Container[Site], *, cuda: bool = False) -> dict[Site, float]:
-    """`known` are the operators that were counted. The profiler also shows the composites around them."""
+    """The time at each site. `known` are the counted operators; the profiler also shows composites around them."""
     times: dict[Site, float] = defaultdict(float)
 
     def total(event: Any) -> float:

@@ -17,7 +17,7 @@ _TOUCH_NOTHING = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten:
 
 
 def kind_of(operator: str, macs: int = 0) -> str:
-    """Normalisation, pooling and reductions count as elementwise: a few operations for each value."""
+    """An operator's kind of work. Normalisation, pooling and reductions count as elementwise."""
     if operator in MOVERS:
         return "movement"
     return "arithmetic" if macs or operator in FORWARD_FORMULAS or may_multiply(operator) else "elementwise"

@@ -136,7 +136,7 @@ class Journal:
             ) from None
 
     def replace_all(self, records: Sequence[Record]) -> None:
-        """For a command whose records all come at once."""
+        """Set every record aside for these, for a command whose records all come at once."""
         self.set_aside(lambda record: True)
         self.keep_drafts([])
         self.add(records)

@@ -237,7 +237,7 @@ def sweep_study(plan: Plan, suite: Suite, run: Run) -> Study:
         return Study(plan, [Count(refuses=lambda *_: False)], run, limits, ["counts", *efforts])
 
     def needs_order(case: Case) -> bool:
-        """A model that keeps up, or that fits a budget, is of little use if it cannot see order."""
+        """Whether to probe order: a model that keeps up, or fits a budget, is of little use if it cannot see it."""
         return case.mode == "stream" or bool(suite.budget_ms or suite.budget_mb)
 
     count = Count(refuses=lambda *_: False, lacks_room=partial(_fail_if_too_large, limits))

@@ -27,7 +27,7 @@ def _seconds(call: Callable[[], Any], device: str, *, for_s: float = 0.03) -> fl
 
 
 def _best_seconds(call: Callable[[], Any], device: str) -> float:
-    """Of a few calls, so that one stall cannot choose the wrong product."""
+    """The shortest of a few calls, so that one stall cannot choose the wrong product."""
     sampler = Sampler(call, synchroniser([torch.device(device)]))
     return min(sample for _ in range(3) for sample in sampler.samples_ms(0)) / 1000
 
@@ -73,19 +73,19 @@ def cache_bytes(device: str) -> int:
 
 
 def _copy_gb_per_s(size: int, device: str) -> float:
-    """Bytes read plus bytes written."""
+    """The rate of a copy, in bytes read plus bytes written."""
     source, target = torch.ones(2, size // 4, device=device)
     return 2 * size / _seconds(partial(target.copy_, source), device, for_s=0.1) / 1e9
 
 
 def copy_rates(cache: int, device: str) -> tuple[float, float]:
-    """In the cache, at the best of several sizes, and far outside it."""
+    """The rate of copying in the cache, at the best of several sizes, and far outside it."""
     outside = _copy_gb_per_s(min(4 * cache, _LARGEST_COPY_BYTES), device)
     return max(outside, *(_copy_gb_per_s(cache >> shift, device) for shift in (2, 4, 5, 6, 7))), outside
 
 
 def transfers(shape: tuple[int, ...], device: str) -> list[Transfer]:
-    """The clip from the host to an accelerator. Only CUDA has pinned memory."""
+    """Time the clip's way from the host to an accelerator. Only CUDA has pinned memory."""
     found = []
     for dtype in ("uint8", "float32") if device != "cpu" else ():
         for pinned in (False, True) if device == "cuda" else (False,):

@@ -39,7 +39,7 @@ _repeats = repeat(True, 8)
 
 @dataclass(frozen=True)
 class Turn:
-    """`stretches_ms` has a row for each call that was timed in stretches, and `reading_ms` was taken out of each."""
+    """One turn's times. `stretches_ms` has a row for each call timed in stretches, less `reading_ms` for each."""
 
     samples_ms: list[float]
     page_faults: float

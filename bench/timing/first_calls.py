@@ -24,7 +24,7 @@ def _unfolds(event: Any) -> bool:
 
 def _slow_kernel(events: Sequence[Any]) -> Timing:
     def time_in(some: Sequence[Any]) -> int:
-        """Operators nest, so time that several cover counts once."""
+        """The time that some operators cover. They nest, so an overlap counts once."""
         total = reached = 0
         for event in some:
             total += max(0, event.end_ns() - max(reached, event.start_ns()))

@@ -30,14 +30,15 @@ class LiveFeed:
         _, self.state = self.stream(to_input(pictures, self.case.device, self.case.dtype), self.state)
 
     def state_bytes(self) -> int:
-        """A view keeps all of its storage alive."""
+        """The size of the state. A view keeps all of its storage alive."""
         storages = (tensor.untyped_storage() for tensor in tensors_in(self.state))
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 @dataclass(frozen=True)
 class Arrivals:
-    """`delays_ms` run from a frame's arrival to its answer. A frame misses if it is dropped, or the next beats it."""
+    """How a live feed's frames fared. `delays_ms` run from a frame's arrival to its answer. A frame misses if it is
+    dropped, or the next beats it."""
 
     delays_ms: list[float]
     arrived: int

@@ -199,7 +199,7 @@ class Round:
                 self.timings[case].ceilings.append(rates[way])
 
     def _shuffled(self, cases: Iterable[Case]) -> list[Case]:
-        """So that no case always follows the same neighbour."""
+        """The live cases in a random order, so that none always follows the same neighbour."""
         alive = self._alive(cases)
         return self.shuffler.sample(alive, len(alive))
 

@@ -22,7 +22,7 @@ class Sampler:
         self.typical_s = 0.0
 
     def warm_up(self) -> None:
-        """The first calls choose kernels and grow the heap."""
+        """Make the first calls, which choose kernels and grow the heap."""
         times = [self._sample_s()]
         while sum(times) < _WARM_UP_S:
             times.append(self._sample_s())

@@ -36,7 +36,7 @@ class Stretches:
 
 @dataclass(frozen=True)
 class SharedRatio:
-    """`logs` holds the log ratio in each pair of processes, and `share` the part of a call that was the clock."""
+    """A ratio by the shared layers: its log in each pair of processes, and the `share` of a call that was the clock."""
 
     ratio: float
     interval: Interval

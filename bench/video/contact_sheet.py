@@ -11,7 +11,7 @@ _TILE, _COLUMNS, _MOST_TILES = 160, 8, 80
 
 
 def write_contact_sheet(sampled: Sampled, path: Path) -> None:
-    """Clip after clip, each frame with its index. Of very many frames, an even selection."""
+    """Draw the frames clip after clip, each with its index. Of very many, an even selection."""
     indices = [index for clip in sampled.indices for index in clip]
     indices = indices[:: -(-len(indices) // _MOST_TILES)]
     scale = _TILE / max(sampled.width, sampled.height)

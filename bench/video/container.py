@@ -45,7 +45,7 @@ def opened(path: Path, threads: int = 1) -> Iterator[tuple[InputContainer, Video
 
 
 def packets(container: InputContainer, stream: VideoStream | None = None) -> Iterator[av.Packet]:  # type: ignore[type-arg]
-    """Up to the end, or to where the file stops making sense."""
+    """A file's packets, up to its end or to where it stops making sense."""
     try:
         for packet in container.demux(stream) if stream else container.demux():
             if packet.size:
@@ -56,7 +56,8 @@ def packets(container: InputContainer, stream: VideoStream | None = None) -> Ite
 
 @dataclass(frozen=True)
 class Index:
-    """`times` are the frames' timestamps in display order, and `keys` those of the key frames.
+    """Where a video's frames are. `times` are the frames' timestamps in display order, and `keys` those of the key
+    frames.
 
     Both are None unless the packets tell exactly which frames a decoder gives. `count` is then only a guess.
     """

@@ -21,7 +21,7 @@ def _from(time: int, frames: Iterator[VideoFrame]) -> Iterator[VideoFrame]:
 
 
 class VideoFile:
-    """Until `read` has returned True, `frame_count` may be a guess."""
+    """A video to read frames from. Until `read` has returned True, `frame_count` may be a guess."""
 
     def __init__(self, path: Path, threads: int) -> None:
         self.path, self.threads = path, threads
@@ -66,7 +66,7 @@ class VideoFile:
         return count == guess
 
     def _by_seeking(self, container: InputContainer, stream: VideoStream, wanted: list[int], take: Take) -> bool:
-        """Every frame that is decoded must be the next in the index. If one is not, the index is not trusted."""
+        """Read the wanted frames by seeking. Returns False if a decoded frame is not the next in the index."""
         times, keys = self.index.times, self.index.keys
         assert times is not None and keys is not None
         frames, position, display = self._frames(container, stream), 0, None

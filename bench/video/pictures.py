@@ -11,7 +11,7 @@ Picture = NDArray[np.uint8]
 
 
 class Display:
-    """From a video's first frame. Later frames get the same size and turn, even if they are stored otherwise."""
+    """The size and turn of a video's first frame. Later frames get the same, even if they are stored otherwise."""
 
     def __init__(self, first: VideoFrame, pixel_aspect: Fraction | None) -> None:
         self._size = max(1, round(first.width * (pixel_aspect or 1))), first.height

@@ -27,7 +27,7 @@ def centre_square(picture: Picture, size: int) -> Picture:
 
 
 def ready_to_crop(picture: Picture, size: int, count: int) -> Picture:
-    """With its shorter side at `size`, or a little more for five or ten crops."""
+    """Resize a picture's shorter side to `size`, or to a little more for five or ten crops."""
     height, width = picture.shape[:2]
     scale = round(size * (_MARGIN if count >= 5 else 1)) / min(height, width)
     return _resized(picture, round(width * scale), round(height * scale))

@@ -31,7 +31,7 @@ class FrameSampler:
 
 @dataclass(frozen=True)
 class Sampled:
-    """`width` and `height` are as displayed, before the pictures were shrunk."""
+    """The frames chosen from a video. `width` and `height` are as displayed, before the pictures were shrunk."""
 
     source: VideoFile | FrameFolder
     indices: list[list[int]]
@@ -49,7 +49,7 @@ def require_local(path: Path) -> None:
 
 
 def sample(path: Path, sampler: FrameSampler, shrink: Callable[[Picture], Picture], threads: int = 1) -> Sampled:
-    """Each frame is shrunk as it arrives, so that no more than one is ever held at full size."""
+    """Read the sampler's frames. Each is shrunk as it arrives, so that only one is ever held at full size."""
     pictures: dict[int, Picture] = {}
     shapes = set()
 

@@ -115,7 +115,7 @@ def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
 
 
 def _streaming(case: Case, whole: Call, layout: str, own_inputs: OwnInputs | None) -> Workload:
-    """One step, on a frame and the state that two earlier ones left."""
+    """A stream's workload: one step, on a frame and the state that two earlier ones left."""
     live = stream(whole.module, frames=case.frames, layout=layout)
     if own_inputs and live.method == "window":
         raise UnsupportedError(

@@ -77,5 +77,5 @@ class Call:
         return self.module(*self.args, **self.kwargs)
 
     def on_copies(self) -> "Call":
-        """For a model that may change its inputs, as a stream's step may its state."""
+        """The call on copies of its inputs, for a model that may change them, as a stream's step may its state."""
         return Call(self.module, *map_tensors(Tensor.clone, (self.args, self.kwargs)))

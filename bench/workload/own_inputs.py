@@ -78,7 +78,7 @@ class OwnInputs:
         return Call(self.call.module, *map_tensors(replace, (self.call.args, self.call.kwargs)))
 
     def with_batch(self, batch: int) -> "OwnInputs":
-        """Every input whose first axis is the batch is repeated or cut to `batch`."""
+        """Repeat or cut to `batch` every input whose first axis is the batch."""
         shape = self.clip_shape()
         if shape is None or shape[0] == batch:
             return self

@@ -94,7 +94,7 @@ def _refill(container: Any, contents: Any) -> None:
 
 
 def _saved(tensor: Tensor) -> Tensor:
-    """Outside the heap. Copies inside it change when freed memory goes back to the system, and so a call's time."""
+    """A copy outside the heap. One inside changes when freed memory goes back to the system, and so a call's time."""
     if tensor.is_quantized:
         return tensor.clone()
     pages = mmap.mmap(-1, tensor.numel() * tensor.element_size())

@@ -70,7 +70,7 @@ class Mixed(nn.ModuleList):
 
 
 def inception(axes: int, channels: int = 3) -> nn.Sequential:
-    """Up to the last feature map."""
+    """Inception-v1 up to its last feature map."""
     layers: OrderedDict[str, nn.Module] = OrderedDict(
         conv1=_unit(axes, channels, 64, 7, 2),
         pool1=_halving_pool(axes, 3, in_time=False),

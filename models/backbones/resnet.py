@@ -64,7 +64,7 @@ class Block(nn.Module):
         return self.finish(branch, x), state
 
     def finish(self, branch: Tensor, x: Tensor) -> Tensor:
-        """From the first convolution's output on."""
+        """Run the block from the first convolution's output on."""
         branch = self.bn1(branch).relu_()
         branch = self.bn2(self.conv2(branch))
         if self.bottleneck:
@@ -124,7 +124,7 @@ class ResNet(nn.Module):
         return self.pool(x)
 
     def step(self, x: Tensor, states: list[Any] | None) -> tuple[Tensor, list[Any]]:
-        """For one frame, with a state for each block."""
+        """Run one frame, with a state for each block."""
         x, kept = self.stem(x), []
         for block, earlier in zip(self.blocks(), states or repeat(None), strict=False):
             x, state = block.step(x, earlier)

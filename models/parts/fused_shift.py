@@ -62,5 +62,5 @@ class FusedShift(TemporalShift):
         return total
 
     def plain_macs(self, x: Tensor, frames: int, conv: nn.Conv2d) -> int:
-        """It skips the zeros at a clip's ends, which count like any padding."""
+        """The plain convolution's macs. This one skips the zeros at a clip's ends, which count like any padding."""
         return x.numel() * conv.out_channels

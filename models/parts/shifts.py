@@ -34,7 +34,7 @@ class TemporalShift(AroundConvolution):
         self.carries_state = causal
 
     def moves(self, channels: int) -> tuple[list[Move], int]:
-        """With the number of channels that move, which are the first."""
+        """The moves, and the number of channels that move, which are the first."""
         half = int(channels * self.fraction / 2)
         both_ways = [(slice(0, half), 1), (slice(half, 2 * half), -1)]
         return [(slice(0, 2 * half), -1)] if self.causal else both_ways, 2 * half
@@ -50,7 +50,7 @@ class TemporalShift(AroundConvolution):
         return result
 
     def step(self, x: Tensor, earlier: Tensor | None, conv: nn.Module) -> tuple[Tensor, Tensor]:
-        """For one frame. The state is its channels that move."""
+        """Shift and convolve one frame. The state is its channels that move."""
         kept = x[:, : self.moves(x.shape[1])[1]].clone()
         return self._convolve_with(torch.zeros_like(kept) if earlier is None else earlier, x, kept, conv), kept
 
@@ -64,13 +64,13 @@ def _needs_gradients(x: Tensor, conv: nn.Module) -> bool:
 
 
 def is_being_recorded() -> bool:
-    """Tracers and compilers have lost writes through views, so they get the copy, which is theirs to optimise."""
+    """Whether a tracer or a compiler is at work. They have lost writes through views, so they get the copy."""
     return bool(torch.jit.is_tracing()) or torch.compiler.is_compiling()  # type: ignore[attr-defined,no-untyped-call]
 
 
 @contextmanager
 def _shifted_for_now(x: Tensor, frames: int, moves: list[Move], moved: int) -> Iterator[None]:
-    """The shortcut reads `x` too, so it is put back. Source and target overlap, so the source is the saved copy."""
+    """Shift `x` in place, and then put it back for the shortcut. The two overlap, so the source is a saved copy."""
     # Through .data, since autograd would refuse a tensor that was written to, even with its own values.
     part = x.data[:, :moved]
     saved = part.clone()

@@ -11,7 +11,7 @@ _NORMS = {nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchNorm2d, nn.Conv3d: nn.Ba
 
 
 def fold(layer: Any, norm: Any) -> bool:
-    """If it returns True, the caller must remove `norm`."""
+    """Fold a batch norm into the layer before it. If this returns True, the caller must remove `norm`."""
     if type(norm) is not _NORMS.get(type(layer)) or norm.running_var is None:
         return False
     # In float32 or better, since a half-precision scale would cost accuracy for nothing.

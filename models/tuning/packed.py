@@ -115,7 +115,7 @@ class PackedLinear(Packed, nn.Linear):
 
 
 def pack(layer: nn.Module, *, convolutions: bool) -> bool:
-    """In place, and only torch's own classes: a subclass may compute anything. Convolutions go channels-last."""
+    """Pack a layer's weight in place. Only torch's own classes qualify, as a subclass may compute anything."""
     kinds: dict[type, type] = {nn.Conv2d: PackedConv2d, nn.Conv3d: PackedConv3d} if convolutions else {}
     kind = (kinds | {nn.Linear: PackedLinear}).get(type(layer))
     usual_padding = getattr(layer, "padding_mode", "zeros") == "zeros" and not isinstance(

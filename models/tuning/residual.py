@@ -29,7 +29,7 @@ def convolutions_of(block: Block) -> list[Any]:
 
 
 def fold_block(block: Block) -> int:
-    """Returns the number of batch norms folded."""
+    """Fold a block's batch norms, and return how many."""
     folded = [n for n in _numbers(block) if fold(getattr(block, f"conv{n}"), getattr(block, f"bn{n}"))]
     for number in folded:
         setattr(block, f"bn{number}", nn.Identity())
@@ -47,8 +47,8 @@ def fuse_block(block: Block) -> bool:
 
 
 def choose_shift(block: Block) -> str | None:
-    """The fused shift needs strided matrix products, which oneDNN's kernels do not take. Beside those it is faster
-    to move the shifted channels and keep the kernel."""
+    """Give a block the shift that suits its kernels. The fused shift needs strided matrix products, which oneDNN's
+    kernels do not take. Beside those it is faster to move the shifted channels and keep the kernel."""
     shift = block.temporal
     if not isinstance(shift, TemporalShift):
         return None

@@ -18,7 +18,8 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def to_channels_last(module: nn.Module) -> int:
-    """A convolution with such weights keeps its output, and so the layers after it, in that format."""
+    """Make convolutions' weights channels-last, which keeps their outputs, and the layers after them, in that
+    format."""
     convolutions = [m for m in module.modules() if isinstance(m, nn.modules.conv._ConvNd)]
     convolutions = [layer for layer in convolutions if layer.weight.dim() in _CHANNELS_LAST]
     for layer in convolutions:
@@ -35,7 +36,7 @@ def _remove(module: nn.Module, gone: set[nn.Module]) -> None:
 
 
 def _fuse_attention(module: nn.Module) -> int:
-    """Ours is always fused. timm and transformers each have a switch."""
+    """Switch on fused attention in timm's and transformers' layers. Ours is always fused."""
     unfused = [layer for layer in module.modules() if getattr(layer, "fused_attn", None) is False]
     unfused = [layer for layer in unfused if type(layer).__module__.startswith("timm.")]
     for layer in unfused:

@@ -66,7 +66,7 @@ class WinogradConv(PackedConv2d):
 
 
 def use_winograd(layer: nn.Module, shape: torch.Size | None) -> bool:
-    """In place, where it pays for inputs of `shape`."""
+    """Switch a layer to Winograd's convolution, where it pays for inputs of `shape`."""
     if type(layer) is not PackedConv2d or shape is None or len(shape) != 4 or layer.weight.dtype != torch.float32:
         return False
     geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)

@@ -140,13 +140,13 @@ def movement(record: Record) -> str:
 
 
 def field(record: Record) -> str:
-    """At the last layer with a time axis, then at the output where that differs."""
+    """The receptive field at the last layer with a time axis, then at the output where that differs."""
     inner, outer = record.receptive_field, record.output_receptive_field
     return exact(inner) if inner == outer else f"{inner} / {outer}"
 
 
 def order(record: Record) -> str:
-    """Causality is added for a state that reaches back through the whole clip."""
+    """The sensitivity to order, with causality for a state that reaches back through the whole clip."""
     causal = record.causal and record.order == "sensitive" and isinstance(record.receptive_field, str)
     return exact(record.order) + (", causal" if causal else "")
 

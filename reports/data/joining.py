@@ -50,7 +50,7 @@ def join(folders: Mapping[str, Sequence[Record]]) -> list[Record]:
 
 
 def _rounds(frame: pd.DataFrame) -> list[int]:
-    """Each run counts its rounds from 1, so in a shared column a later one counts on from the earlier ones."""
+    """Number the rounds. Each run counts from 1, so in a shared column a later one counts on from the earlier ones."""
     rounds, taken = frame["round"].copy(), defaultdict[str, set[int]](set)
     for (column, *_), own in frame[rounds > 0].groupby(["column", "folder", "command"], sort=False)["round"]:
         if not taken[column].isdisjoint(own):

@@ -32,7 +32,7 @@ class Metric:
         return f"{self.bound(record)}{amount:.{15 if isinstance(getattr(record, self.field), int) else 6}g}"
 
     def cell(self, *, rounds: bool, status: bool = True) -> Callable[[Record], str]:
-        """With `rounds`, a time says which round it is from."""
+        """A function that writes a record's figure. With `rounds`, a time says which round it is from."""
 
         def text(record: Record) -> str:
             amount = self.of(record)

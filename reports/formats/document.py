@@ -25,7 +25,7 @@ class Bullets:
 
 
 class Problems(Bullets):
-    """The command line repeats these as warnings."""
+    """What went wrong. The command line repeats these as warnings."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Command:
 
 @dataclass(frozen=True)
 class Table:
-    """`name` is the stem of the file that it exports to."""
+    """A table of a report. `name` is the stem of the file that it exports to."""
 
     name: str
     headers: Sequence[str]

@@ -9,7 +9,7 @@ _MARKERS = "osD^vP*X<>"
 
 
 def plain(text: str) -> str:
-    """Matplotlib reads dollar signs as mathematics, and hides legend labels that start with _."""
+    """Escape a label: Matplotlib reads dollar signs as mathematics, and hides legend labels that start with _."""
     return ("\u200b" if text.startswith("_") else "") + text.replace("$", r"\$")
 
 

@@ -94,7 +94,7 @@ def _by_operator(record: Record, profile: Profile) -> Table:
 
 
 def _by_module(record: Record, profile: Profile) -> Table:
-    """At the deepest level that still makes a short table."""
+    """The profile by layer, at the deepest level that still makes a short table."""
 
     def at(depth: int) -> list[Total]:
         return totals(profile.parts, lambda part: ".".join(part.layer.split(".")[:depth]) or "(top level)")

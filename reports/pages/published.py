@@ -16,7 +16,7 @@ _UNPUBLISHED = Published(
 
 
 def _printed(record: Record) -> Published:
-    """Printed figures are for the paper's input, and say nothing about another."""
+    """The printed figures, if the record has the paper's input. They say nothing about another."""
     printed = record.published or _UNPUBLISHED
     same_input = printed.input == (record.frames, record.size, record.classes) and record.batch == 1
     return printed if same_input else printed.model_copy(update={"params_m": None, "gmacs": None, "note": ""})

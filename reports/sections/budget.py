@@ -31,7 +31,7 @@ def budget_table(records: Sequence[Record], axes: Axes, most_ms: float | None, m
         return None
 
     def stateful_row(name: str, members: Sequence[Record]) -> list[str]:
-        """Such a model has no window whose length could be chosen, so its worst record speaks for it."""
+        """The row of a model that carries a state. It has no window to choose, so its worst record speaks for it."""
         worst = max(members, key=lambda record: (bool(obstacle(record)), total_ms(record)))
         order = [cells.exact(worst.order)] if probed else []
         if limit := obstacle(worst):

@@ -19,7 +19,7 @@ Pairs = Sequence[tuple[Record, Record]]
 
 
 def _overtaking(signs: Sequence[tuple[int, int]]) -> tuple[int, int] | None:
-    """From (T, sign of first minus second): the last T at which the first costs more, and the next at which less."""
+    """The last T at which the first costs more and the next at which less, from (T, sign of first minus second)."""
     decided = [(frames, sign) for frames, sign in signs if sign]
     dearer = [index for index, (_, sign) in enumerate(decided) if sign > 0]
     if not dearer or dearer[-1] == len(decided) - 1:

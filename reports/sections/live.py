@@ -28,7 +28,7 @@ def _look_ahead(record: Record) -> str:
 
 
 def live_table(records: Sequence[Record], axes: Axes) -> list[Table]:
-    """Those that keep up come first, ranked by p99 within each frame rate."""
+    """The streams' table. Those that keep up come first, ranked by p99 within each frame rate."""
     rows = sorted((r for r in records if r.p99_ms), key=lambda r: (r.fps or 0, not keeps_up(r), r.p99_ms))
     few = [record for record in rows if len(record.samples_ms) < _FRAMES_FOR_P99]
     columns: dict[str, Callable[[Record], str]] = {

@@ -14,7 +14,7 @@ _NAMED = 5
 
 
 def roofline(record: Record, ceilings: Ceilings, layers: Sequence[tuple[str, float, float, float]]) -> list[Plot]:
-    """A layer is its name, its macs for each byte, its macs and its milliseconds. The slowest come first."""
+    """Plot layers against the ceilings. Each is its name, macs a byte, macs and milliseconds, the slowest first."""
 
     def draw(figure: Figure) -> None:
         axes, peak = figure.subplots(), ceilings.gmacs_per_s[record.dtype]

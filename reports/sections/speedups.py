@@ -29,7 +29,7 @@ def speedup(before: Record, after: Record) -> str:
 
 
 def speedup_table(records: Sequence[Record], axes: Axes, way: str) -> Table:
-    """Over the way that the records name first."""
+    """A table of speed-ups over the way that the records name first."""
     timed = [record for record in records if record.latency_ms]
     first = value(timed[0], way) if timed else None
     rows = []

@@ -17,7 +17,7 @@ def axis(text: str) -> Any:
 
 @dataclass(frozen=True)
 class Axes:
-    """None leaves an axis to the suite file."""
+    """A sweep's axes as flags. None leaves an axis to the suite file."""
 
     frames: Annotated[str | None, axis(options.HELP["frames"])] = None
     size: Annotated[str | None, axis(options.HELP["size"])] = None
@@ -41,5 +41,5 @@ class Axes:
     timeout: options.Timeout = None
 
     def given(self) -> dict[str, Any]:
-        """Under the keys of a suite file."""
+        """The flags' values, under the keys of a suite file."""
         return asdict(self) | {"set": options.option_axes(self.set)}

@@ -160,7 +160,7 @@ class Destination:
             say(f"Every table: {tables}")
 
     def json_printer(self, value: Any) -> Callable[[], None] | None:
-        """For a command whose --json is not the list of its records."""
+        """A printer of `value`, for a command whose --json is not the list of its records."""
         return (lambda: print_json(value)) if self.as_json else None
 
     def _print(self, records: Sequence["Record"], main: Sequence["str | Table"] = ()) -> None:
