@@ -102,8 +102,11 @@ def copies():
 
 def planted():
     Path("planted.py").write_text(PLANTED)
-    rows, _ = command("run", "planted.py:slowed", "--baseline", "planted.py:plain", "--frames", "8", "--size", "112")
-    print(f"A planted 2%: {describe(rows.loc['planted.py:slowed'])}")
+    for _ in range(5):
+        rows, _ = command(
+            "run", "planted.py:slowed", "--baseline", "planted.py:plain", "--frames", "8", "--size", "112"
+        )
+        print(f"A planted 2%: {describe(rows.loc['planted.py:slowed'])}")
 
 
 CHECKS = {check.__name__: check for check in (table, careful, copies, planted)}

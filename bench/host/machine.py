@@ -3,7 +3,8 @@
 import math
 import os
 import platform
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
@@ -86,6 +87,17 @@ def describe_machine(device: str) -> Machine:
         accelerator=accelerator,
         versions=versions,
     )
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    """Run torch on one thread. Workers build side by side, and their threads would mostly wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def synchroniser(devices: Iterable[torch.device]) -> Callable[[], None]:

@@ -1,13 +1,13 @@
 """Make a workload ready to time. Every timer starts here: rounds, the gate, profiles, videos and pytest."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from framecost.bench.host.machine import synchroniser
+from framecost.bench.host.machine import on_one_thread, synchroniser
 from framecost.bench.host.memory import keep_pages, settle_allocator
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import KEEPS_PAGES, Setup
@@ -38,11 +38,9 @@ class Timeable:
         """Build the case in a worker, whose gradient mode and allocator are ours to set."""
         torch.set_grad_enabled(False)
         allocator = KEEPS_PAGES if case.allocator == "keep" and keep_pages() else settle_allocator()
-        threads = torch.get_num_threads()
-        # Several workers build at once, and their threads would spend the time waiting for each other.
-        torch.set_num_threads(1 if is_all_ours(case) else threads)
-        workload = build(case)
-        torch.set_num_threads(threads)
+        # Other people's code may size its own pools by torch's threads.
+        with on_one_thread() if is_all_ours(case) else nullcontext():
+            workload = build(case)
         return cls(case, workload, [torch.device(case.device)], allocator)
 
     def prepare(self, *, observed: bool = False, cache: str | None = None) -> None:

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Timing
+from framecost.bench.records.measurements import WHOLE_CALLS, Timing
 from framecost.bench.timing import contestant
 from framecost.bench.timing.shared_clock import shared_stretches
 from framecost.bench.timing.timings import Timings
@@ -84,10 +84,12 @@ class Round:
         self.on_failure = on_failure
         start, generations, fewest = self.clock(), 0, self.effort.min_processes
         cases = unsettled = [case for case in self.timings if case != self.control]
+        disputed: list[Case] = []
         with TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as self.compiler_caches:
             while cases := self._alive(cases):
                 began = self.clock()
-                allowed_s = min(self.budget_s / fewest, (start + self.budget_s - began) / max(1, fewest - generations))
+                left_s = self.budget_s if disputed else start + self.budget_s - began
+                allowed_s = min(self.budget_s / fewest, left_s / max(1, fewest - generations))
                 self._generation(self._with_yardsticks(cases), unsettled, began + allowed_s)
                 generations += 1
                 progress(min(generations / fewest, (self.clock() - start) / self.budget_s))
@@ -95,7 +97,10 @@ class Round:
                     unsettled = [case for case in self._alive(cases) if not self._is_settled(case)]
                 if generations >= fewest:
                     time_for_another = 2 * self.clock() - began - start <= self.budget_s
-                    cases = unsettled if time_for_another else []
+                    # Whole calls that overrule the shared layers by chance are wrong, so they must do it again.
+                    disputed = [case for case in self._alive(cases) if case in disputed or self._is_disputed(case)]
+                    disputed = disputed if generations < 2 * fewest else []
+                    cases = unsettled = list(dict.fromkeys([*(unsettled if time_for_another else []), *disputed]))
         control = self.timings.pop(self.control, None) if self.control else None
         return {c: t.result(self.effort.precision, self._baseline(c), control) for c, t in self.timings.items()}
 
@@ -112,6 +117,10 @@ class Round:
     def _is_close(self, case: Case) -> bool:
         own, baseline = self.timings[case], self._baseline(case)
         return baseline is not None and baseline is not own and own.is_close_to(baseline)
+
+    def _is_disputed(self, case: Case) -> bool:
+        found = self.timings[case].compared_with(self._baseline(case))
+        return found.shared_layers_ratio is not None and found.ratio_method == WHOLE_CALLS
 
     def _is_settled(self, case: Case) -> bool:
         finer = self.effort.close_precision if self._is_close(case) else None

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from framecost.bench.host.machine import on_one_thread
 from framecost.bench.records.case import Case
 from framecost.bench.video.pictures import Picture
 from framecost.bench.video.preparing import centre_square, to_input
@@ -30,7 +31,8 @@ def drifting_texture(batch: int, frames: int, size: int) -> Tensor:
 
 def clip_of(case: Case) -> Tensor:
     if case.video is None:
-        return drifting_texture(case.batch, case.frames, case.size)
+        with on_one_thread():
+            return drifting_texture(case.batch, case.frames, case.size)
     sampled = sample(Path(case.video), FrameSampler(case.frames), partial(centre_square, size=case.size), case.threads)
     pictures = np.stack([sampled.pictures[index] for index in sampled.indices[0]])
     return to_input(pictures[None], "cpu", "float32").repeat(case.batch, 1, 1, 1, 1)

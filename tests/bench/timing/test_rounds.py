@@ -125,6 +125,21 @@ def test_a_change_in_the_speed_of_the_shared_layers_falls_back_on_whole_calls(fa
     assert run.shared_layers_ratio == pytest.approx(1 + 0.02 / factor, abs=0.001)
 
 
+@pytest.mark.parametrize(
+    ("slow_processes", "method", "ratio"), [(5, "shared layers", 1.02), (10, "whole calls", 0.969)]
+)
+def test_a_disagreement_must_hold_in_twice_the_processes_even_past_the_budget(slow_processes, method, ratio):
+    def times(case, now, process):
+        speed = 0.95 if process <= slow_processes else 1.05
+        return [10.0] * 10 if case == FAST else np.array([10] * 10 + [2]) * speed
+
+    run = run_round(times, Effort(5, 1, 0.05, 0.01), signatures=lambda c: LAYERS if c == FAST else (*LAYERS, "own"))[
+        SLOW
+    ]
+    assert (len(run.samples_per_process), run.ratio_method) == (10, method)
+    assert run.latency_ratio == pytest.approx(ratio)
+
+
 def test_a_wait_inside_a_shared_layer_is_no_part_of_the_clock():
     run = clocked([10] * 9 + [14], own=LAYERS)
     assert (run.ratio_method, run.latency_ratio) == ("shared layers", pytest.approx(1.04, abs=0.005))
