@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from helpers import ROOT, write
 from manual import COMMANDS, PYTEST_COMMAND, REFERENCE_COMMAND, blocks, commands
 
 from framecost.bench.timing.rounds import EFFORTS, Effort
+from framecost.models import registry
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
@@ -22,13 +24,23 @@ def run(*words):
 
 def lowered(words):
     taken = {name for parameter in COMMANDS[words[0]].params for name in parameter.opts}
-    # The networks from before ResNet pool a smaller clip away.
-    small = {"--size": "112", "--frames": "16"} if "published" in words else {"--size": "32"}
-    if "--patches" in words or words[0] in ("count", "probe", "experiment"):
+    small = {"--size": "32"}
+    if "--patches" in words or "published" in words or words[0] in ("count", "probe", "experiment"):
         small = {}
-    added = {option: value for option, value in (small | {"--effort": "quick"}).items() if option in taken}
+    if words[0] == "run" and any("," in word or word.endswith("scaling.toml") for word in words):
+        small |= {"--frames": "4,8"}
+    brief = {"--effort": "quick", "--max-time": "1"}
+    added = {option: value for option, value in (small | brief).items() if option in taken}
     words = [added.get(before, word) for before, word in zip(["", *words], words, strict=False)]
     return [*words, *(word for pair in added.items() if pair[0] not in words for word in pair)]
+
+
+def lower_published_inputs(monkeypatch):
+    for name, entry in registry.entries().items():
+        if entry.publication:
+            # The networks from before ResNet pool a smaller clip away.
+            size = 112 if name.startswith(("karpathy", "lrcn", "cnn-m")) else 32
+            monkeypatch.setitem(registry._entries, name, replace(entry, size=size, frames=min(entry.frames, 16)))
 
 
 def has_a_test_of_its_own(words):
@@ -39,6 +51,8 @@ def has_a_test_of_its_own(words):
 @pytest.mark.parametrize("words", [words for words in commands() if not has_a_test_of_its_own(words)], ids=" ".join)
 def test_command(cli, monkeypatch, tmp_path, words):
     monkeypatch.setitem(EFFORTS, "quick", Effort(2, 1, 0.1, 0.1))
+    if "published" in words:
+        lower_published_inputs(monkeypatch)
     monkeypatch.chdir(tmp_path / "project")
     done = cli(*lowered(words))
     assert done.status == 0 and "Traceback" not in done.err, done.out + done.err

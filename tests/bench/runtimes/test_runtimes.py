@@ -69,7 +69,9 @@ def test_a_compiled_model_is_checked(monkeypatch, train, error):
 
 
 SLEEPS_UNLESS_COMPILED = """
-import time, torch
+import time, torch, torch._inductor.config
+# Trying out each set of vector instructions takes longer than compiling the model.
+torch._inductor.config.cpp.vec_isa_ok = torch._inductor.config.cpp_cache_precompile_headers = False
 class Net(torch.nn.Linear):
     def forward(self, x):
         if not torch.compiler.is_compiling():
