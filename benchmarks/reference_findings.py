@@ -72,19 +72,6 @@ def macs_and_time(records: Records) -> list[str]:
     ]
 
 
-def page_faults(records: Records) -> list[str]:
-    by_model = {record.model: record for record in records}
-    shift, plain = by_model["shift"], by_model["pool-avg"]
-    if not plain.page_faults or plain.page_faults < 1000:
-        return []
-    return [
-        "The allocator takes time that no count shows. "
-        f"With the same macs, pool-avg takes {plain.page_faults:,.0f} page faults a call and shift "
-        f"{shift.page_faults:,.0f}, so their ratio at this size, {cells.ratio(shift)}, "
-        "is not the cost of shifting alone."
-    ]
-
-
 def worst_ranking(records: Records) -> list[str]:
     least, *_, most = sorted(records, key=lambda record: record.gmacs_per_s)
     found = (
@@ -152,7 +139,6 @@ SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
         ("paper", macs_and_time),
         ("published", worst_ranking),
         ("movement", cost_of_shifting),
-        ("paper", page_faults),
         ("patches", small_3d_kernel),
         ("frames", divided_against_joint),
     ],

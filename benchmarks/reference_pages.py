@@ -21,6 +21,7 @@ INTRODUCTION = """# Reference results
 
 Real runs, with a folder for each machine. Each finding links to its report, which states the input and the method.
 Counts are exact, and times are measured. Brackets hold 95% intervals. Printed figures are the article's or a paper's.
+A ratio marked \\* is timed against [the layers that two models share](../../docs/method.md#ratios).
 """
 REPEATING = """## Measuring them again
 

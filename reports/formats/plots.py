@@ -3,7 +3,7 @@
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 _MARKERS = "osD^vP*X<>"
 
@@ -21,7 +21,7 @@ def log_axis(axis: Axis, low: float, high: float) -> None:
     steps = (1,) if high / low > 300 else (1, 2, 5) if high / low > 6 else range(1, 10)
     axis.set_major_locator(LogLocator(subs=tuple(steps)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axis.set_minor_formatter(NullFormatter())
+    axis.set_minor_locator(NullLocator())
 
 
 def log_log(axes: Axes, x_label: str, y_label: str) -> None:

@@ -81,7 +81,7 @@ def _plot(shifts: Sequence[Record]) -> list[Plot]:
             panel.set_xlabel("Fraction of channels shifted")
             panel.spines[["top", "right"]].set_visible(False)
             panel.grid(alpha=0.25)
-        axes.legend(frameon=False)
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
 
     return [Plot("shift-overhead", "The shift's overhead against its fraction", draw)] if timed else []
 

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import stats
+import pandas as pd
+from numpy.typing import ArrayLike
 
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import MISSING, number
@@ -15,6 +16,10 @@ from framecost.reports.formats.document import Block, Heading, Table
 _PAIRS_SHOWN = 20
 
 
+def _correlation(first: ArrayLike, second: ArrayLike, method: str) -> float:
+    return float(pd.DataFrame({"first": first, "second": second}).corr(method).iloc[0, 1])
+
+
 def _summary(name: str, members: Sequence[Record]) -> list[str]:
     macs = np.array([record.macs for record in members], float)
     times = np.array([time.middle for time in comparable(members)])
@@ -23,8 +28,8 @@ def _summary(name: str, members: Sequence[Record]) -> list[str]:
     return [
         name + mark(*members),
         str(len(members)),
-        f"{stats.spearmanr(macs, times).statistic:.2f}" if fits else MISSING,
-        f"{stats.pearsonr(np.log(macs), np.log(times)).statistic ** 2:.2f}" if fits else MISSING,
+        f"{_correlation(macs, times, 'spearman'):.2f}" if fits else MISSING,
+        f"{_correlation(np.log(macs), np.log(times), 'pearson') ** 2:.2f}" if fits else MISSING,
         f"{number(rates.min())}–{number(rates.max())}",
     ]
 
