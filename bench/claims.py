@@ -13,7 +13,7 @@ from framecost.bench.counting.cases import count_case
 from framecost.bench.counting.counter import Cost
 from framecost.bench.planning.cases import baseline_of, vary
 from framecost.bench.probing.search import CaseProbe, find_behaviour, probe_case, probing
-from framecost.bench.records.case import Case, patches_in
+from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import APPROXIMATE_WITHIN, ClaimCheck, Claimed, ClaimPoint, Probed, Value
 from framecost.bench.workload.build import build_shapes, is_all_ours
 from framecost.bench.workload.call import full_layer_name
@@ -46,7 +46,7 @@ class CaseTrial:
 
     @property
     def patches(self) -> int:
-        return patches_in(self.case.size) or 0
+        return self.case.whole_patches() or 0
 
     @cached_property
     def module(self) -> nn.Module:
@@ -89,13 +89,13 @@ class CaseTrial:
         case = probe_case(self.case)
         # A claim has many points, and our ResNets take frames that need a third of the usual probe's arithmetic.
         if is_all_ours(case) and family(case.backbone) == "convolutional":
-            case = case.but(size=min(case.size, _TINY_SIZE))
+            case = case.resized(min(case.size, _TINY_SIZE))
         return probing(case)
 
     @cached_property
     def order(self) -> str | None:
         with self._probing() as probe:
-            return probe.order()
+            return probe.order().order
 
     @cached_property
     def causal(self) -> bool | None:
@@ -124,8 +124,8 @@ def probe_and_check(case: Case) -> Claimed:
 
 def check_claims(case: Case, probed: Probed) -> list[ClaimCheck]:
     """Check each of the model's claims. What was `probed` for this case need not be found again."""
-    # The formulas are for one clip.
-    trial = CaseTrial(case, _trials).at(case.but(batch=1))
+    # The formulas are for one RGB clip.
+    trial = CaseTrial(case, _trials).at(case.but(batch=1, channels=None))
     vars(trial).update(probed.model_dump(include={"order", "causal", "receptive_field"}, exclude_unset=True))
     return [_check(claim, trial) for claim in lookup(case.model).claims]
 

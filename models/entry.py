@@ -10,6 +10,7 @@ from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 
 from framecost.errors import InputError, UnsupportedError, suggest
 from framecost.models.claims import Claim, Growth
+from framecost.models.parts.channels import take_channels
 
 if TYPE_CHECKING:
     from framecost.models.publication import Publication
@@ -30,9 +31,15 @@ class Entry:
     classes: int = 400
     min_frames: int = 1
     batch: int = 1
-    takes_square_clip: bool = True
+    # What a factory's own inputs fix. Another model can be fed the same only if the case describes them.
+    frame_width: int | None = None
+    channels: int | None = None
+    case_describes_inputs: bool = True
+    # The network around any code of the user's is ours or a zoo's, so its first layer can be changed.
+    has_our_backbone: bool = False
     origin: Literal["ours", "zoo", "user"] = "ours"
     layout: str | None = None
+    asked_layout: str | None = None
     growth: Growth | None = None
     # For an outside model: a digest of the files that it is made from.
     code: str | None = None
@@ -60,6 +67,16 @@ class Entry:
     @property
     def reconstructed(self) -> bool:
         return self.publication is not None and not self.publication.checked_against
+
+    @property
+    def _adapts_channels(self) -> bool:
+        return self.origin != "user" or self.has_our_backbone
+
+    @property
+    def channels_argument(self) -> str | None:
+        """The setting by which `build` is told the clip's channels, if there is one."""
+        names = (name for name in ("in_channels", "in_chans", "channels") if name in self.options)
+        return "channels" if self._adapts_channels else next(names, None)
 
     def takes_backbone(self, name: str) -> bool:
         parameter = self.parameters.get("backbone")
@@ -105,7 +122,11 @@ class Entry:
             raise UnsupportedError(
                 f"{self.name} needs at least {self.min_frames} frames, not {shared['frames']}. Raise --frames."
             )
+        channels = settings.pop("channels", 3) if self._adapts_channels and "channels" not in self.options else 3
         options = self.check_options({k: v for k, v in settings.items() if k not in SHARED_SETTINGS})
         arguments = {k: v for k, v in shared.items() if k in self.parameters} | options
         self.require_arguments(arguments)
-        return self.builder(**arguments)
+        built = self.builder(**arguments)
+        if channels != 3:
+            take_channels(built, channels)
+        return built

@@ -135,7 +135,7 @@ def select(patterns: Sequence[str]) -> list[Entry]:
 
 
 def create(name: str, **settings: Any) -> nn.Module:
-    """Build a model with random weights. Settings are frames, size, classes, backbone and its options."""
+    """Build a model with random weights. Settings are frames, size, channels, classes, backbone and its options."""
     built = lookup(name).build(**settings)
     module: nn.Module = built[0] if isinstance(built, tuple) else built
     return module

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from framecost.errors import InputError
 from framecost.models.layouts import layout_named, to_layout
+from framecost.models.modes import set_training
 
 
 def carries_state(module: nn.Module) -> bool:
@@ -54,4 +55,6 @@ def stream(module: nn.Module, /, *, frames: int = 8, layout: str = "BCTHW") -> S
     """
     if not isinstance(module, nn.Module) or not isinstance(frames, int) or frames < 1:
         raise InputError("framecost.stream takes an nn.Module, and a whole number of frames.")
-    return Stream(module, frames, layout_named(layout)).eval()
+    live = Stream(module, frames, layout_named(layout))
+    set_training(live, False)
+    return live

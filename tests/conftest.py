@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from framecost.bench.planning.cases import Request, cases_for
 from framecost.cli import main
 from framecost.models import registry
 
@@ -44,6 +45,18 @@ def seeded():
 def scratch_registry(monkeypatch):
     """Entries registered in a test vanish after it."""
     monkeypatch.setattr(registry, "_entries", registry.entries())
+
+
+@pytest.fixture
+def own_case(scratch_registry):
+    """Registers a factory as a user's would be, and gives its case on a small clip."""
+
+    def register(factory, **request):
+        name = f"own-{len(registry._entries)}"
+        registry.register(name, size=16)(factory)
+        return cases_for(registry.select([name]), Request(device="cpu", **request))[0]
+
+    return register
 
 
 @dataclass

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tag, Tensor, nn
 
+from framecost.bench.workload.call import tensors_in
 from framecost.errors import InputError
 
 # A formula gets the operator's arguments by their schema names, and its result. None means that it cannot tell.
@@ -61,8 +63,53 @@ def _trilinear(given: dict[str, Any], result: Tensor) -> int | None:
     return int(result.numel() * (left + 1) * right)
 
 
-def each(names: str, formula: Formula) -> dict[str, Formula]:
-    return {f"aten::{name}": formula for name in names.split()}
+def _first(given: dict[str, Any]) -> Any:
+    return next(iter(given.values()))
+
+
+def _quantised_convolution(given: dict[str, Any], result: Tensor) -> int:
+    packed = given["packed_weight"]
+    positions = _first(given) if packed.transpose() else result
+    return int(positions.numel() * prod(packed.unpack()[0].shape[1:]))
+
+
+def _quantised_recurrence(gates: int) -> Formula:
+    """The formula of a quantised recurrent layer or cell, whose packed weights' sizes follow from its state's."""
+
+    def formula(given: dict[str, Any], result: Any) -> int:
+        rows, state = _first(given), given["hx"] if isinstance(given["hx"], Tensor) else given["hx"][0]
+        hidden, directions = state.shape[-1], 2 if given.get("bidirectional") else 1
+        inputs = [rows.shape[-1], *[directions * hidden] * (given.get("num_layers", 1) - 1)]
+        return int(prod(rows.shape[:-1]) * directions * gates * hidden * sum(width + hidden for width in inputs))
+
+    return formula
+
+
+def each(names: str, formula: Formula, namespace: str = "aten") -> dict[str, Formula]:
+    return {f"{namespace}::{name}": formula for name in names.split()}
+
+
+_QUANTISED_FORMULAS = {
+    **each("_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu", _product("self")),
+    **each(
+        """linear linear_relu linear_leaky_relu linear_tanh linear_dynamic linear_relu_dynamic linear_dynamic_fp16
+        linear_relu_dynamic_fp16 matmul""",
+        lambda given, result: result.numel() * _first(given).shape[-1],
+        "quantized",
+    ),
+    **each(
+        """conv1d conv2d conv3d conv1d_relu conv2d_relu conv3d_relu conv2d_add conv2d_add_relu conv1d_dynamic
+        conv2d_dynamic conv3d_dynamic conv_transpose1d conv_transpose2d conv_transpose3d conv_transpose1d_dynamic
+        conv_transpose2d_dynamic conv_transpose3d_dynamic""",
+        _quantised_convolution,
+        "quantized",
+    ),
+    **each("quantized_lstm", _quantised_recurrence(4)),
+    **each("quantized_gru", _quantised_recurrence(3)),
+    **each("quantized_lstm_cell_dynamic", _quantised_recurrence(4), "quantized"),
+    **each("quantized_gru_cell_dynamic", _quantised_recurrence(3), "quantized"),
+    **each("quantized_rnn_relu_cell_dynamic quantized_rnn_tanh_cell_dynamic", _quantised_recurrence(1), "quantized"),
+}
 
 
 _FUSED_ATTENTION = each(
@@ -98,6 +145,9 @@ FORWARD_FORMULAS: dict[str, Formula] = {
     **each("_native_multi_head_attention", _multi_head_attention),
     **each("_transformer_encoder_layer_fwd", _encoder_layer),
     **_FUSED_ATTENTION,
+    **_QUANTISED_FORMULAS,
+    # Sampling at the offsets is interpolation, which has no macs.
+    "torchvision::deform_conv2d": _convolution(),
     **dict.fromkeys(
         ["mkldnn::_convolution_pointwise", "mkldnn::_convolution_pointwise_", "mkldnn::_linear_pointwise"],
         lambda given, result: result.numel() * prod(given["W"].shape[1:]),
@@ -106,18 +156,36 @@ FORWARD_FORMULAS: dict[str, Formula] = {
 
 _MAY_MULTIPLY = re.compile(
     r"conv(?!ert)|mm(_|$)|matmul|(?<![a-z])(tri)?linear(?!\dd)|attention|rnn|lstm|gru|fft_[cr]2|dot|mv_?$"
-    r"|[cp]dist|euclidean|linalg_(?!vector_norm|cross|check|_powsum)|solve|cholesky|qr|affine_grid"
+    r"|[cp]dist|euclidean|linalg_(?!vector_norm|cross|check|_powsum)|(?<!re)solve|cholesky|(?<!s)qr|affine_grid"
 )
 _SOUNDS_LIKE_IT = re.compile(r"_thnn_fused_|flatten_weight|mkldnn_reorder")
-_BOOKKEEPING_NAMESPACES = ("prim", "profiler", "c10d", "_c10d_functional")
+BOOKKEEPING_NAMESPACES = ("prim", "profiler", "c10d", "_c10d_functional")
+# Their operators' names say what they do.
+_TORCHS_NAMESPACES = ("aten", "quantized", "quantized_decomposed", "torchvision")
 
 
+@cache
 def may_multiply(operator: str) -> bool:
     """Whether an operator without a formula could hide a convolution or a matrix product."""
     namespace, _, name = operator.partition("::")
-    if namespace == "aten":
+    if namespace in _TORCHS_NAMESPACES:
         return bool(_MAY_MULTIPLY.search(name)) and not _SOUNDS_LIKE_IT.search(name)
-    return not operator.startswith("mkldnn::_reorder") and namespace not in _BOOKKEEPING_NAMESPACES
+    return not operator.startswith("mkldnn::_reorder") and namespace not in BOOKKEEPING_NAMESPACES
+
+
+_TOUCH_NOTHING = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten::_reshape_alias", "aten::unsafe_")
+
+
+def touches_nothing(name: str, operator: Any) -> bool:
+    """Whether an operator only describes or reserves memory."""
+    is_view = getattr(operator, "is_view", False) or Tag.inplace_view in getattr(operator, "tags", ())
+    return is_view or name.startswith(_TOUCH_NOTHING) or name.partition("::")[0] in BOOKKEEPING_NAMESPACES
+
+
+def elementwise_ops(given: dict[str, Any], result: Any) -> int:
+    """One operation for each element of an operator's largest operand or result, if it gives a tensor at all."""
+    results = tensors_in(result)
+    return max(tensor.numel() for tensor in (*tensors_in(given), *results)) if results else 0
 
 
 def _convolution_backward(given: dict[str, Any], result: Any) -> int:
@@ -142,6 +210,7 @@ BACKWARD_FORMULAS: dict[str, Formula] = {
     **each("mkldnn_rnn_layer_backward", lambda g, _: 2 * once_per_row(g["input"], [g["weight1"], g["weight2"]])),
     **each("_cudnn_rnn_backward miopen_rnn_backward", _recurrent("weight")),
     **each("lstm_mps_backward", _recurrent("params")),
+    "torchvision::_deform_conv2d_backward": lambda g, _: 2 * g["grad"].numel() * prod(g["weight"].shape[1:]),
 }
 
 

@@ -1,15 +1,31 @@
 """Count a case."""
 
-from framecost.bench.counting.counter import Cost, count_running, count_shapes
+import torch
+
+from framecost.bench.counting.counter import Cost, count_running, count_shapes, params_of
 from framecost.bench.counting.fvcore_count import count_with_fvcore
-from framecost.bench.host.user_errors import blaming
+from framecost.bench.host.user_errors import blaming, describe, is_out_of_memory
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Counts, FvcoreCount
+from framecost.bench.records.measurements import Counts, Doubted, FvcoreCount
 from framecost.bench.runtimes import runtime_named
 from framecost.bench.workload.build import Workload, build, build_shapes
 from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.training import training_step
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.registry import lookup
+
+_MIXES_COLOURS = (
+    "It reshapes its (B, C, T, H, W) clip so that frames are read as colours. If it expects time before the colours, "
+    "as the TSN family does, give --layout BTCHW. If this is meant, give --layout BCTHW."
+)
+
+
+class Uncountable(UnsupportedError):
+    """The model runs, but not under the counter."""
+
+    def __init__(self, cause: str, workload: Workload | None = None) -> None:
+        super().__init__(cause)
+        self.workload = workload
 
 
 def _shapes(call: Call) -> list[list[int]]:
@@ -36,16 +52,50 @@ def _count(case: Case) -> tuple[Cost, Workload]:
     except (Exception, SystemExit):
         # The model needs values. If it is simply broken, the real run gives the clearer error.
         pass
-    with blaming(f"{case.model} could not be built", as_unsupported=not users_code):
+    advice = (
+        f"Its `size` is the pair {case.sides()}."
+        if case.frame_width and "size" in lookup(case.model).parameters
+        else ""
+    )
+    with blaming(f"{case.model} could not be built", advice, as_unsupported=not users_code):
         workload = build(case)
     fed = " and ".join(" x ".join(map(str, shape)) for shape in _shapes(workload.plain))
     if workload.own_inputs:
         what, advice = f"its own inputs, {fed}", "Change them in the factory."
     else:
         what = f"a {fed} clip ({workload.layout})"
-        advice = f"Change the clip with --frames, --size{' or --layout' if users_code else ' or --batch'}."
+        advice = f"Change the clip with --frames, --size{', --channels or --layout' if users_code else ' or --batch'}."
     with blaming(f"{case.model} rejected {what}", advice, as_unsupported=not users_code):
-        return count_running(call_of(workload), train=train), workload
+        call = call_of(workload)
+        try:
+            return count_running(call, train=train), workload
+        except (Exception, SystemExit) as error:
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+            cause = describe(error)
+        # Only a failure in plain torch is the model's or the clip's.
+        with torch.no_grad():
+            (training_step(call) if train else call)()
+    raise Uncountable(
+        f"It runs, but the counter cannot follow it, so its macs and bytes are unknown. {cause}", workload
+    )
+
+
+def _doubts(case: Case, workload: Workload, cost: Cost | None) -> dict[Doubted, str]:
+    doubt = workload.own_inputs.assumption() if workload.own_inputs else None
+    fed_by_default = lookup(case.model).origin == "user" and not (case.layout or workload.own_inputs)
+    doubt = _MIXES_COLOURS if fed_by_default and cost and cost._mixes_colours else doubt
+    return {"input": doubt} if doubt else {}
+
+
+def _without_counting(case: Case, workload: Workload, cost: Cost | None) -> Counts:
+    """What is known even of a model that cannot be counted."""
+    return Counts(
+        params=cost.params if cost else params_of(workload.module),
+        estimated_memory_mb=(workload.held_bytes() + (cost._activation_bytes if cost else 0)) / 1e6,
+        own_inputs=_shapes(workload.plain) if workload.own_inputs else None,
+        doubts=_doubts(case, workload, cost),
+    )
 
 
 def count_case(case: Case) -> Cost:
@@ -54,10 +104,14 @@ def count_case(case: Case) -> Cost:
 
 def counts_of(case: Case, by: str | None = None) -> Counts:
     """Count a case for its record. `by` adds the breakdown by "module" or by "operator"."""
-    cost, workload = _count(case)
+    try:
+        cost, workload = _count(case)
+    except Uncountable as failure:
+        assert failure.workload is not None
+        return _without_counting(case, failure.workload, None).but(notes=[str(failure)])
     estimate_flow = workload.flow_call() if case.flow == "raft" else None
-    return Counts(
-        params=cost.params,
+    return _without_counting(case, workload, cost).but(
+        elementwise_ops=cost.elementwise_ops,
         macs=cost.macs,
         backward_macs=cost._backward_macs if case.mode == "train" else None,
         attention_macs=cost.attention_macs,
@@ -65,8 +119,6 @@ def counts_of(case: Case, by: str | None = None) -> Counts:
         bytes_moved=cost.bytes_moved if runtime_named(case.optimize).shows_bytes else None,
         uncounted=list(cost.uncounted),
         counted_by=cost.counted_by,
-        estimated_memory_mb=(workload.held_bytes() + cost._activation_bytes) / 1e6,
-        own_inputs=_shapes(workload.plain) if workload.own_inputs else None,
         by_module=cost.by_module if by == "module" else None,
         by_operator=cost.by_operator if by == "operator" else None,
     )

@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from framecost.bench.counting.colours import ColourWatch
 from framecost.bench.counting.shapes import shapes_only
 from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
-from framecost.bench.workload.restore import borrowed
+from framecost.bench.workload.restore import borrowed, quantised_weights
 from framecost.bench.workload.training import loss_of
 from framecost.errors import InputError
+from framecost.models.modes import set_training
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,23 @@ class Cost:
     macs: int
     bytes_moved: int
     uncounted: tuple[str, ...]
+    elementwise_ops: int
     attention_macs: int = field(repr=False)
     counted_by: Literal["shapes", "running"] = field(repr=False)
     by_module: dict[str, dict[str, int]] = field(repr=False)
     by_operator: dict[str, dict[str, int]] = field(repr=False)
     _backward_macs: int = field(repr=False)
     _activation_bytes: int = field(repr=False, compare=False)
+    _mixes_colours: bool = field(repr=False, compare=False)
 
     @property
     def flops(self) -> int:
         return 2 * self.macs
+
+
+def params_of(module: nn.Module) -> int:
+    packed = (weight for layer in module.modules() for weight in quantised_weights(layer))
+    return sum(tensor.numel() for tensor in (*module.parameters(), *packed))
 
 
 def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "running"]) -> Cost:
@@ -40,7 +49,10 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
         name: {"params": sum(p.numel() for p in layer.parameters()), "macs": 0, "bytes_moved": 0}
         for name, layer in module.named_modules()
     }
-    for name, amounts in tally.by_layer.items():
+    packed = {
+        name: {"params": sum(map(Tensor.numel, quantised_weights(each)))} for name, each in module.named_modules()
+    }
+    for name, amounts in (*tally.by_layer.items(), *packed.items()):
         path = name.split(".") if name else []
         for depth in range(len(path) + 1):
             for quantity, amount in amounts.items():
@@ -51,6 +63,8 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
         macs=total["macs"],
         bytes_moved=total["bytes_moved"],
         uncounted=tuple(sorted(tally.uncounted)),
+        elementwise_ops=tally.elementwise_ops,
+        _mixes_colours=bool(tally.colours and tally.colours.mixes_with_frames),
         attention_macs=tally.attention_macs,
         counted_by=counted_by,
         by_module=by_module,
@@ -63,9 +77,13 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
     )
 
 
-def _run(call: Call, train: bool) -> Tally:
-    call.module.train(train)
+def tally_of(call: Call, train: bool) -> Tally:
+    """Make the call, and count what it does. The module stays as the call leaves it."""
+    set_training(call.module, train)
+    clip = call.args[0] if len(call.args) == 1 else None
     with torch.set_grad_enabled(train), tallying(call.module, Tally) as tally:
+        if isinstance(clip, Tensor) and clip.layout == torch.strided and not clip.is_nested and clip.dim() == 5:
+            tally.colours = ColourWatch(clip)
         output = call()
         if train:
             tally.backward(loss_of(output), call.module)
@@ -77,7 +95,9 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
     with borrowed(call.module, restore_values=False), shapes_only(call.module, device) as mode:
         faked = Call(call.module, *map_tensors(mode.fake, (call.args, call.kwargs)))
         with mode:
-            tally = _run(faked, train)
+            tally = tally_of(faked, train)
+        # The model may have put its results into a list that it was given.
+        del faked
     if not train and mode.outlived():
         warnings.warn(
             "The model or one of its hooks kept a tensor from the count, outside the module. That tensor has "
@@ -89,7 +109,8 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
 
 def count_running(call: Call, *, train: bool = False) -> Cost:
     with borrowed(call.module, restore_values=True, inputs=tensors_in((call.args, call.kwargs))):
-        tally = _run(call, train)
+        # In new containers, as a model may replace the members of a list that it is given.
+        tally = tally_of(Call(call.module, *map_tensors(lambda tensor: tensor, (call.args, call.kwargs))), train)
     return _cost(call.module, tally, "running")
 
 

@@ -5,8 +5,10 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
@@ -24,14 +26,14 @@ def by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str,
 
 
 class Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
 
 class OperatorWatcher(Mode):
     """Calls `watch` for every operator that is not built from others."""
-
-    supports_higher_order_operators = True
 
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         raise NotImplementedError
@@ -44,6 +46,9 @@ class OperatorWatcher(Mode):
         if isinstance(func, HigherOrderOperator):
             given = dict(zip(("query", "key", "value"), args, strict=False))
             return self.watch(f"higher_order::{func.name()}", given if func.name() == "flex_attention" else {}, run)
+        if any(kind not in (Tensor, FakeTensor) for kind in types):
+            # A tensor that wraps others, as a jagged one does, comes back as operators on those.
+            return NotImplemented
         if func.namespace == "prim":
             return run()
         # Inside inference_mode, composites such as linear and lstm arrive whole.

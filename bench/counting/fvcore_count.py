@@ -52,6 +52,7 @@ _COMPLETIONS: dict[str, Handle] = {
     **dict.fromkeys(["aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"], _recurrent),
     **dict.fromkeys(["aten::lstm_cell", "aten::gru_cell", "aten::rnn_tanh_cell", "aten::rnn_relu_cell"], _cell),
     "aten::_convolution_mode": _same_convolution,
+    "torchvision::deform_conv2d": _same_convolution,
     "aten::scaled_dot_product_attention": _attention,
 }
 
@@ -85,7 +86,7 @@ class _Traceable(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         traced = dict(zip(map(id, tensors_in(self.inputs)), tensors, strict=True))
         args, kwargs = map_tensors(lambda tensor: traced[id(tensor)], self.inputs)
-        return tuple(tensors_in(self.module(*args, **kwargs)))
+        return tuple(tensors_in(Call(self.module, args, kwargs)()))
 
 
 def count_with_fvcore(call: Call) -> FvcoreCount:

@@ -28,6 +28,8 @@ class ShapesOnly(Mode):
     models cache them globally, where a fake one would break every later call.
     """
 
+    supports_higher_order_operators = False
+
     def __init__(self, module: nn.Module, device: str) -> None:
         super().__init__()
         self.device = device

@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from math import prod
@@ -13,6 +14,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from framecost.bench.counting.arithmetic import (
@@ -22,10 +24,14 @@ from framecost.bench.counting.arithmetic import (
     MODULE_FORMULAS,
     OPERATOR_FORMULAS,
     apply_formula,
+    elementwise_ops,
     may_multiply,
+    touches_nothing,
 )
+from framecost.bench.counting.colours import ColourWatch
 from framecost.bench.counting.dispatch import OperatorWatcher
 from framecost.bench.counting.movement import MOVERS, is_dense
+from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.workload.call import tensors_in
 from framecost.bench.workload.restore import uncompiled
 
@@ -72,9 +78,13 @@ _SPELLED_FORMULAS: dict[Any, Callable[[Sequence[Any], list[Tensor], Tensor], int
     ),
 }
 
+_WAYS_OUT = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.data_ptr)
+# Fewer values than this are settings or results, and no input to real work.
+_FEWEST_VALUES_OUT = 256
 
-class SpelledProducts(TorchFunctionMode):
-    """Counts the products that torch runs as elementwise multiplication, where the dispatcher sees no product."""
+
+class BeforeDispatch(TorchFunctionMode):
+    """Sees what the dispatcher cannot: products that run as elementwise multiplication, and data that leaves torch."""
 
     def __init__(self, tally: "Tally") -> None:
         self.tally = tally
@@ -82,20 +92,25 @@ class SpelledProducts(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        before = self.tally.macs
+        before, elementwise = self.tally.macs, self.tally.elementwise_ops
         result = func(*args, **(kwargs or {}))
+        if func in _WAYS_OUT and args[0].numel() >= _FEWEST_VALUES_OUT:
+            self.tally.lose_sight_of(OUTSIDE_TORCH)
         if func in _SPELLED_FORMULAS and self.tally.macs == before:
             factors = tensors_in((args, {k: v for k, v in (kwargs or {}).items() if k != "out"}))
             name = f"aten::{func.__name__.removeprefix('linalg_')}"
             if len(factors) == 2 and not torch._C._functorch.is_batchedtensor(result):
-                self.tally.add(name, macs=_SPELLED_FORMULAS[func](args, factors, result))
-            elif len(factors) > 1 and not self.tally.in_formula:
-                self.tally.uncounted.add(name)
+                if macs := _SPELLED_FORMULAS[func](args, factors, result):
+                    self.tally.add(name, macs=macs)
+                    self.tally.elementwise_ops = elementwise
+            elif len(factors) > 1:
+                self.tally.lose_sight_of(name)
         return result
 
 
 Kind = TypeVar("Kind", bound="Tally")
 FORMULAS = FORWARD_FORMULAS | BACKWARD_FORMULAS
+_OTHER_THREADS = "layers run in other threads"
 # These leave their fused path if they notice a function mode, and would then move other bytes.
 _FUSED_FORWARDS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward)
 
@@ -112,14 +127,29 @@ class Tally(OperatorWatcher):
         self.thread = threading.get_ident()
         self.by_layer: dict[str, Counter[str]] = defaultdict(Counter)
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
-        self.macs = self.attention_macs = self.backward_macs = 0
+        self.macs = self.attention_macs = self.backward_macs = self.elementwise_ops = 0
+        self.colours: ColourWatch | None = None
         self.uncounted: set[str] = set()
         self.memory = LiveMemory()
+
+    def lose_sight_of(self, work: str) -> None:
+        if not self.in_formula:
+            self.uncounted.add(work)
+
+    def handing_over(self, start: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a way to give work to another thread."""
+
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == self.thread:
+                self.lose_sight_of(_OTHER_THREADS)
+            return start(*args, **kwargs)
+
+        return noted
 
     def enter_layer(self, layer: nn.Module, args: Any) -> None:
         if threading.get_ident() != self.thread:
             # Dispatch modes belong to one thread.
-            self.uncounted |= {"layers run in other threads"} if id(layer) in self.names else set()
+            self.uncounted |= {_OTHER_THREADS} if id(layer) in self.names else set()
             return
         on_leaving = ExitStack()
         self.running.append((self.names.get(id(layer), self.running[-1][0]), on_leaving))
@@ -149,6 +179,10 @@ class Tally(OperatorWatcher):
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         result = run()
         self.memory.note(result, given)
+        if self.colours:
+            self.colours.note(name, given, result)
+        if not (name in FORMULAS or name in MOVERS or may_multiply(name) or touches_nothing(name, run.func)):
+            self.elementwise_ops += elementwise_ops(given, result)
         dense = (name in FORMULAS or name in MOVERS) and all(map(is_dense, tensors_in(given)))
         if dense and name in MOVERS:
             self._record(name, bytes_moved=MOVERS[name](given, result))
@@ -168,7 +202,12 @@ class Tally(OperatorWatcher):
         forward = self.macs
         # Products that only a special formula could count have gradients that nothing counts.
         self.uncounted |= {f"backward of {name}" for name in self.by_operator if name not in FORMULAS | MOVERS}
-        torch.autograd.grad(loss, [p for p in module.parameters() if p.requires_grad], allow_unused=True)
+        # Reentrant checkpoints allow only backward(), and the parameters must not keep what it gives them.
+        with ExitStack() as hooks:
+            stores = [get_gradient_edge(p).node for p in module.parameters() if p.requires_grad]
+            for store in stores:
+                hooks.enter_context(store.register_prehook(lambda gradients: (None,)))
+            loss.backward()
         self.backward_macs = self.macs - forward
 
     def add(self, operator: str, *, macs: int) -> None:
@@ -193,5 +232,7 @@ def tallying(module: nn.Module, make: Callable[[nn.Module], Kind]) -> Iterator[K
         # On the class, so that a layer in a plain list or a direct call to forward() is caught too.
         for kind, formula in formulas.items():
             stack.enter_context(patch.object(kind, "forward", tally.by_formula(kind, formula)))
-        with uncompiled(), warnings.catch_warnings(action="ignore"), SpelledProducts(tally), tally:
+        for kind, name in ((threading.Thread, "start"), (ThreadPoolExecutor, "submit")):
+            stack.enter_context(patch.object(kind, name, tally.handing_over(getattr(kind, name))))
+        with uncompiled(), warnings.catch_warnings(action="ignore"), BeforeDispatch(tally), tally:
             yield tally

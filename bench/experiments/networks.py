@@ -18,11 +18,13 @@ _AT_ONCE, _MOST_FEATURES, _NARROWEST_EMBEDDING = 20, 128, 16
 _CONTRAST = 3.0
 
 
-def _outputs(workload: Workload, clips: Tensor) -> Tensor:
+def _outputs(workload: Workload, clips: Tensor, case: Case) -> Tensor:
     """Run the clips. They and their reversals go in batches of the same size, and so through the same kernels."""
-    rows = []
+    rows, (_, channels, _, height, width) = [], case.clip_shape()
+    # The task's frames are square, and black around the moving shape.
+    clips = torch.nn.functional.pad(clips, (0, width - clips.shape[-1], 0, height - clips.shape[-2]))
     for part in clips.split(1 if workload.own_inputs else _AT_ONCE):
-        outputs = tensors_in(workload.feed(_CONTRAST * (part.expand(-1, 3, -1, -1, -1) - 0.5))())
+        outputs = tensors_in(workload.feed(_CONTRAST * (part.expand(-1, channels, -1, -1, -1) - 0.5))())
         if not outputs or outputs[0].numel() % len(part):
             raise InputError("The model returns no tensor with a row for each clip, so nothing can be read out.")
         flat = outputs[0].reshape(len(part), -1)
@@ -45,8 +47,8 @@ def score_network(case: Case, seed: int) -> Scored:
             # A (1, tokens, width) embedding is added to the tokens, and is drowned unless it has their scale.
             if parameter.dim() == 3 and parameter.shape[0] == 1 and parameter.shape[2] >= _NARROWEST_EMBEDDING:
                 parameter.normal_()
-        (train, labels), (test, _) = (reversed_pairs(PAIRS, case.frames, case.size) for _ in range(2))
-        seen, unseen = _outputs(workload, train), _outputs(workload, test)
+        (train, labels), (test, _) = (reversed_pairs(PAIRS, case.frames, min(case.sides())) for _ in range(2))
+        seen, unseen = _outputs(workload, train, case), _outputs(workload, test, case)
     if not (seen.isfinite().all() and unseen.isfinite().all()):
         raise UnsupportedError(f"With random weights, the outputs of {case.model} are not finite.")
     accuracy = readout_accuracy(seen, labels, unseen, labels)

@@ -15,6 +15,7 @@ from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFi
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.planning.suite import block_names
 from framecost.bench.records.gate import Gate, Grown
+from framecost.bench.records.measurements import LaterCalls
 from framecost.bench.records.record import Record, Run
 from framecost.bench.workers.worker import CaseFailure
 from framecost.errors import InputError
@@ -98,8 +99,15 @@ class Comparison:
                 grown=self._growth(match, timed),
             )
             blank = Record(**dict(match.case), machine=machine or base_machine, run=run)
-            records.append(judged(blank, gate, match, timed, same_python=not self.settings.base_python))
+            record = judged(blank, gate, match, timed, same_python=not self.settings.base_python)
+            records.append(record.adding(self._later_calls(match)) if timed else record)
         return records
+
+    def _later_calls(self, match: matching.Match) -> LaterCalls:
+        self.now.fresh(1, match.case.device)
+        with contextlib.suppress(CaseFailure):
+            return LaterCalls(**self.now.call("later_calls", match.case.model_dump()))
+        return LaterCalls()
 
     def _describe(self, devices: set[str]) -> dict[str, list[Any]]:
         def describe(side: Side, device: str) -> Any:

@@ -14,10 +14,12 @@ from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Timing
 from framecost.bench.timing import contestant
+from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.stopwatch import OperatorClock, layer_times_ms
 from framecost.bench.workers.worker import ZOOS
 from framecost.errors import InputError
 from framecost.models.entry import Entry
+from framecost.models.registry import lookup
 
 _TURN_S = 0.01
 _first_calls: Timing
@@ -36,7 +38,9 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
     if missing:
         # Some settings may be meant for the missing models alone.
         known = {key for entry in entries.values() for key in entry.options}
-        suite = suite.model_copy(update={"set": {key: values for key, values in suite.set.items() if key in known}})
+        options = {key: values for key, values in suite.set.items() if key in known}
+        layouts = [text for text in suite.layout or () if text.rpartition("=")[0].strip() not in missing]
+        suite = suite.model_copy(update={"set": options, "layout": layouts})
     groups = expand(list(entries.values()), suite) if entries else []
 
     def as_asked(case: Case) -> dict[str, Any]:
@@ -53,6 +57,11 @@ def machine(device: str) -> dict[str, Any]:
 
 def count(fields: dict[str, Any]) -> dict[str, Any]:
     return counts_of(Case(**fields)).model_dump()
+
+
+def later_calls(fields: dict[str, Any]) -> dict[str, Any]:
+    case = Case(**fields)
+    return check_later_calls(case).model_dump() if lookup(case.model).origin == "user" else {}
 
 
 def count_layers(fields: dict[str, Any]) -> dict[str, dict[str, int]]:
@@ -102,7 +111,9 @@ def time_parts() -> dict[str, float]:
     if not contestant.timeable().shows_operators:
         return {}
     sampler = contestant.timeable().sampler
+    sampler.get_ready()
     layers = layer_times_ms(contestant.timeable().call.module, sampler.call, sampler.now)
+    sampler.get_ready()
     operators = OperatorClock(sampler.now).run(sampler.call)
     contestant.wait_for_threads_to_sleep()
     return {f"layer {name or '(top level)'}": ms for name, ms in layers.items()} | {

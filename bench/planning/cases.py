@@ -10,12 +10,12 @@ from typing import Any
 from framecost.bench.host.machine import default_threads, resolve_device
 from framecost.bench.planning.option_values import value_for
 from framecost.bench.planning.suite import Suite, refuse_if_huge
-from framecost.bench.records.case import PATCH_SIDE, Case
+from framecost.bench.records.case import PATCH_SIDE, Case, Size
 from framecost.errors import InputError, suggest
 from framecost.models.backbones.catalog import family, require_known
 from framecost.models.entry import Entry
 from framecost.models.layouts import layout_named
-from framecost.models.registry import lookup
+from framecost.models.registry import is_outside, lookup
 
 _AXES = {*Case.model_fields, "patches"}
 
@@ -25,7 +25,8 @@ class Request:
     """The settings that were asked for. None leaves each model its default."""
 
     frames: int | None = None
-    size: int | None = None
+    size: Size | None = None
+    channels: int | None = None
     patches: int | None = None
     batch: int | None = None
     classes: int | None = None
@@ -34,7 +35,9 @@ class Request:
     device: str | None = None
     threads: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
-    layout: str | None = None
+    # Each is NAME or MODEL=NAME, where MODEL may be the `baseline`.
+    layouts: Sequence[str] = ()
+    baseline: str | None = None
     video: str | None = None
     flow: str | None = None
 
@@ -45,8 +48,14 @@ class Request:
             options={key: value for key, value in self.options.items() if key in entry.options},
             backbones=self.backbones if "backbone" in entry.parameters else (),
             classes=self.classes if "classes" in entry.parameters else None,
-            layout=self.layout if entry.origin == "user" else None,
+            layouts=[layout] if (layout := self.layout_of(entry)) else (),
         )
+
+    def layout_of(self, entry: Entry) -> str | None:
+        """The layout that was asked for this model by name, or else for all of the user's."""
+        asked = {model.strip(): name.strip() for model, _, name in (text.rpartition("=") for text in self.layouts)}
+        name = asked.get(entry.name, asked.get(""))
+        return layout_named(name) if name is not None and entry.origin == "user" else None
 
 
 @dataclass(frozen=True)
@@ -87,10 +96,19 @@ def vary(case: Case, settings: Mapping[str, Any]) -> Case:
 
 
 def with_axes(case: Case, axes: Mapping[str, Any]) -> Case:
-    changes = {key: value for key, value in axes.items() if key != "patches"}
+    changes = {key: value for key, value in axes.items() if key not in ("patches", "size")}
     if "classes" in changes:
         changes["classes"] = _classes(lookup(case.model), changes["classes"])
-    return case.but(**changes, **({"size": size_for(axes["patches"])} if "patches" in axes else {}))
+    size = size_for(axes["patches"]) if "patches" in axes else axes.get("size")
+    return _at_size(case, size).but(**changes)
+
+
+def _at_size(case: Case, size: Size | None) -> Case:
+    """One number stands for a square, or for the height of inputs that a factory fixes."""
+    entry = lookup(case.model)
+    return case.resized(
+        (entry.size, entry.frame_width) if entry.frame_width and size == entry.size else size or case.given_size()
+    )
 
 
 def with_options(case: Case, options: Mapping[str, Any]) -> Case:
@@ -116,10 +134,10 @@ def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
     options = {key: value for key, value in case.options.items() if entry.options.get(key) is Parameter.empty}
     if name == case.model:
         return case.but(options=options)
-    if not lookup(case.model).takes_square_clip:
+    if not lookup(case.model).case_describes_inputs:
         raise InputError(
-            f"{case.model} brings inputs that are no square clip, so {name} cannot be fed the same. "
-            "Make them square, or leave out --baseline and name both models."
+            f"{case.model} brings inputs that are no clip of the size that it was told, so {name} cannot be fed the "
+            "same. Give their shape with --size and --channels, or leave out --baseline and name both models."
         )
     shares_backbone = family(case.backbone) != "other" and entry.takes_backbone(case.backbone or "")
     return case.but(
@@ -127,7 +145,7 @@ def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
         options=options,
         classes=_classes(entry, case.classes),
         backbone=case.backbone if shares_backbone else entry.backbone,
-        layout=case.layout if entry.origin == "user" else None,
+        layout=(entry.asked_layout if is_outside(name) else case.layout) if entry.origin == "user" else None,
     )
 
 
@@ -151,8 +169,7 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
                 else "A factory's options are its own arguments, so add it there."
             )
             raise InputError(f"--set {key} is no option of {_names(entries)}. {advice}")
-    if request.layout and not any(entry.origin == "user" for entry in entries):
-        raise InputError("--layout is for your own factories and blocks; other models know theirs. Leave it out.")
+    _require_layouts_apply(entries, request)
     if request.classes and not any("classes" in entry.parameters for entry in entries):
         raise InputError(f"--classes has no effect on {_names(entries)}. Give the factory a `classes` argument.")
     size = size_for(request.patches) if request.patches else request.size
@@ -164,18 +181,51 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
         case = Case(
             model=entry.name,
             frames=request.frames or entry.frames,
-            size=size or entry.size,
+            size=entry.size,
+            frame_width=entry.frame_width,
+            channels=request.channels or entry.channels,
             batch=request.batch or entry.batch,
             classes=_classes(entry, request.classes),
             backbone=backbones.get(family(entry.backbone), entry.backbone) if "backbone" in entry.parameters else None,
-            layout=layout_named(request.layout) if request.layout and entry.origin == "user" else None,
+            layout=request.layout_of(entry),
             device=device,
             threads=request.threads or default_threads(),
             video=request.video,
             flow=request.flow,
         )
-        cases.append(vary(case, {k: v for k, v in request.options.items() if k in entry.options}))
+        cases.append(vary(_at_size(case, size), {k: v for k, v in request.options.items() if k in entry.options}))
     return cases
+
+
+def _require_layouts_apply(entries: Sequence[Entry], request: Request) -> None:
+    own = [entry.name for entry in entries if entry.origin == "user"]
+    own += [request.baseline] if request.baseline and is_outside(request.baseline) else []
+    if request.layouts and not own:
+        raise InputError("--layout is for your own factories and blocks; other models know theirs. Leave it out.")
+    for model in (text.rpartition("=")[0].strip() for text in request.layouts):
+        if model and model not in own:
+            raise InputError(f"--layout names {model!r}, which is none of your models here. {suggest(model, own)}")
+
+
+def unreached(cases: Sequence[Case], request: Request) -> list[str]:
+    """A sentence for each setting that was asked for, and that some of the models cannot take."""
+
+    def models(chosen: Iterable[Case]) -> str:
+        return ", ".join(dict.fromkeys(case.model for case in chosen))
+
+    found = []
+    if request.classes and (ignoring := models(case for case in cases if case.classes is None)):
+        found.append(f"--classes does not reach {ignoring}. Give the factory a `classes` argument, or use --set.")
+    others = [case for case in cases if request.backbones and case.backbone not in request.backbones]
+    for kept in dict.fromkeys(case.backbone for case in others):
+        names = models(case for case in others if case.backbone == kept)
+        advice = f"left on {kept}. Name one backbone of each family." if kept else "for lack of a choice of one."
+        advice += " --insert blocks puts a block into a ViT." if "residual:" in names else ""
+        found.append(f"--backbone {','.join(request.backbones)} does not reach {names}, {advice}")
+    for key in request.options:
+        taking = [case for case in cases if key in lookup(case.model).options]
+        found += [f"--set {key} reaches only {models(taking)}."] if len(taking) < len(cases) else []
+    return found
 
 
 def _backbones(entries: Sequence[Entry], names: Sequence[str]) -> dict[str, str]:
@@ -204,7 +254,8 @@ def first_request(suite: Suite) -> Request:
         **first,
         backbones=(suite.backbone or [])[:1],
         options=options,
-        layout=suite.layout,
+        layouts=suite.layout or (),
+        baseline=suite.baseline,
         video=suite.video,
         flow=suite.flow,
     )
@@ -234,7 +285,8 @@ def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
     for device in suite.device or []:
         resolve_device(device)
     for entry in (entry for entry in entries if entry.origin == "user"):
-        entry.require_arguments({"frames", "size", "classes", *_own_axes(entry, suite)})
+        channels = entry.channels_argument if suite.channels else None
+        entry.require_arguments({"frames", "size", "classes", channels or "", *_own_axes(entry, suite)})
     if all(entry.origin != "user" for entry in entries):
         for backbone in suite.backbone or []:
             require_known(backbone)

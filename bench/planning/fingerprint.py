@@ -18,6 +18,7 @@ from framecost.bench.host.machine import describe_machine
 from framecost.bench.host.user_files import is_installed, is_users
 from framecost.bench.records.case import Case
 from framecost.bench.records.privacy import short_value
+from framecost.bench.video.folders import files_of
 from framecost.models.entry import Entry
 from framecost.models.registry import lookup
 
@@ -142,7 +143,7 @@ def _this_machine() -> str:
 
 def video_digest(video: str) -> str:
     """A digest of a video by sizes and times alone, since a folder of videos would take long to read."""
-    return digest_of_files(Path(video).iterdir() if Path(video).is_dir() else [Path(video)], largest_read=0)
+    return digest_of_files(files_of(Path(video)), largest_read=0)
 
 
 def key_of(case: Case, baseline: Case | None, manner: Any, node: str | None = None) -> str:

@@ -15,7 +15,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.bench.workload.build import create
 from framecost.errors import InputError
-from framecost.models.backbones.catalog import ResNetName
+from framecost.models.backbones.catalog import ResNetName, ViTName
 from framecost.models.entry import Entry
 from framecost.models.registry import is_outside, lookup, outside_entry, remember, select
 
@@ -44,7 +44,7 @@ def _portable(parameter: inspect.Parameter) -> inspect.Parameter:
     return parameter.replace(
         default=parameter.default if plain else _Shown(repr(parameter.default).partition(" at 0x")[0]),
         annotation=parameter.annotation
-        if parameter.annotation in (bool, int, float, str, ResNetName)
+        if parameter.annotation in (bool, int, float, str, ResNetName, ViTName)
         else text_annotation(parameter) or parameter.empty,
     )
 
@@ -56,17 +56,28 @@ def _load(model: str) -> tuple[Entry, set[Path]]:
     return replace(entry, builder=_Deferred(model, signature)), files
 
 
+def _fixed_by(shape: Sequence[int] | None, case: Case) -> dict[str, Any]:
+    """What a factory's own clip settles, which is whatever the factory is not told."""
+    if shape is None:
+        return {"case_describes_inputs": False}
+    entry, (batch, channels, frames, height, width) = lookup(case.model), shape
+    fixed: dict[str, Any] = {k: v for k, v in {"batch": batch, "frames": frames}.items() if k not in entry.parameters}
+    if "size" not in entry.parameters:
+        fixed |= {"size": height, "frame_width": None if width == height else width}
+    if channels != 3 and not entry.channels_argument:
+        fixed["channels"] = channels
+    same_width = width == ((fixed["frame_width"] or height) if "size" in fixed else case.sides()[1])
+    return fixed | {"case_describes_inputs": same_width and channels == fixed.get("channels", case.channels or 3)}
+
+
 def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], set[Path]]:
     """The shape of the factory's own inputs, if it brings any, and the files that building draws in."""
     found: dict[str, Any] = {}
     # A factory that fails here fails again when it is counted, where that is reported.
     with files_used() as files:
         with contextlib.suppress(Exception, SystemExit):
-            own_inputs = create(case)[1]
-            if own_inputs:
-                shape = own_inputs.clip_shape()
-                found = {"batch": shape[0], "frames": shape[2], "size": shape[3]} if shape else {}
-                found["takes_square_clip"] = shape is not None and shape[3] == shape[4]
+            if own_inputs := create(case)[1]:
+                found = _fixed_by(own_inputs.clip_shape(), case)
         for variant in variants:
             with contextlib.suppress(Exception, SystemExit):
                 create(vary(case, variant))
@@ -111,6 +122,5 @@ def _remember(
     remember(with_code(entry, files))
     if entry.origin == "user":
         (case,) = cases_for([entry], request.suiting(entry))
-        shape, more_files = build_once(case)
-        fixed: dict[str, Any] = {k: v for k, v in shape.items() if k not in entry.parameters}
-        remember(with_code(replace(entry, **fixed), files | more_files))
+        fixed, more_files = build_once(case)
+        remember(with_code(replace(entry, **fixed, asked_layout=case.layout), files | more_files))

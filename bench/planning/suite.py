@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from framecost.bench.planning.option_values import spelled
+from framecost.bench.records.case import Size
 from framecost.bench.runtimes import runtime_choices, runtime_names
 from framecost.bench.workers.worker import Limits
 from framecost.errors import InputError, suggest
@@ -17,6 +18,7 @@ from framecost.limits import (
     LARGEST_BATCH,
     LARGEST_SIZE,
     MOST_CASES,
+    MOST_CHANNELS,
     MOST_CLASSES,
     MOST_FRAMES,
     MOST_PATCHES,
@@ -51,6 +53,24 @@ Axis = Annotated[list[Item], BeforeValidator(_as_list), Field(min_length=1)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Amount = Annotated[float, Field(gt=0, le=10**9), BeforeValidator(_not_a_flag)]
 Megabytes = Annotated[Amount, BeforeValidator(_megabytes)]
+
+
+def _size(value: Any) -> Any:
+    """Read a side, or HEIGHTxWIDTH. A square is one number, however it was written."""
+    text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value).strip()
+    if not (match := re.fullmatch(r"\+?(\d{1,9})(?:\.0*)?(?:\s*[xX×*]\s*(\d{1,9}))?", text)):
+        raise ValueError("Write a side, as in 224, or the height and width, as in 224x398")
+    height, width = int(match[1]), int(match[2] or match[1])
+    if not (min(height, width) >= 1 and max(height, width) <= LARGEST_SIZE):
+        raise ValueError(f"A side is from 1 to {LARGEST_SIZE} pixels")
+    return height if height == width else (height, width)
+
+
+def _layouts(value: Any) -> Any:
+    """A suite file may give a table from models to their layouts."""
+    if isinstance(value, dict):
+        return [f"{model}={layout}" for model, layout in value.items()]
+    return [value] if isinstance(value, str) else value
 
 
 def _time_limit(value: Any) -> str:
@@ -103,7 +123,8 @@ class Suite(Node):
 
     models: Axis[str] | None = None
     frames: Axis[Annotated[Count, Field(le=MOST_FRAMES)]] | None = None
-    size: Axis[Annotated[Count, Field(le=LARGEST_SIZE)]] | None = None
+    size: Axis[Annotated[Size, BeforeValidator(_size)]] | None = None
+    channels: Axis[Annotated[Count, Field(le=MOST_CHANNELS)]] | None = None
     patches: Axis[Annotated[Count, Field(le=MOST_PATCHES)]] | None = None
     batch: Axis[Annotated[Count, Field(le=LARGEST_BATCH)]] | None = None
     classes: Axis[Annotated[Count, Field(le=MOST_CLASSES)]] | None = None
@@ -115,11 +136,12 @@ class Suite(Node):
     fps: Axis[Annotated[Amount, Field(ge=1, le=1000)]] | None = None
     set: dict[str, Axis[Any]] = {}
 
-    layout: str | None = None
+    # Each is NAME or MODEL=NAME.
+    layout: Annotated[list[str], BeforeValidator(_layouts)] | None = None
     video: str | None = None
     flow: Literal["farneback", "dis", "raft"] | None = None
     temporal: Axis[str] | None = None
-    insert: Literal["residual", "features"] | None = None
+    insert: Literal["residual", "features", "blocks"] | None = None
     baseline: str | None = None
     counts_only: bool = False
     effort: Literal["quick", "normal", "careful"] = "normal"
@@ -156,6 +178,7 @@ class Suite(Node):
             "fps",
             "classes",
             "batch",
+            "channels",
             "size",
             "patches",
             "frames",

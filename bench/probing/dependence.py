@@ -32,11 +32,9 @@ class Dependence:
         inside = (self.first > self.first.min()) & (self.last < self.last.max())
         return bool((inside & (self.spans() == self.widest())).any())
 
-    def causal(self, axis: int | None, batch: int, input_axis: int = 2) -> bool | None:
-        """Whether no step depends on a frame after its own share of the clip."""
-        if axis is None:
-            axis = self._time_axis(batch, input_axis)
-        if axis is None or self.shape[axis] < 2:
+    def causal(self, axis: int | None, batch: int) -> bool | None:
+        """Whether no step along `axis` depends on a frame after its own share of the clip."""
+        if axis is None or axis >= len(self.shape) or self.shape[axis] < 2:
             return None
         latest = self._latest_along(axis, batch)
         steps = len(latest)
@@ -49,7 +47,7 @@ class Dependence:
         folded_into_batch = axis == 0 and len(latest) == batch * self.frames
         return latest.view(batch, -1).amax(0) if folded_into_batch else latest
 
-    def _time_axis(self, batch: int, input_axis: int) -> int | None:
+    def time_axis(self, batch: int, input_axis: int) -> int | None:
         """The axis along which dependence moves forward: steps, or the tokens of one frame after another's."""
         profiles = {axis: self._latest_along(axis, batch) for axis in range(len(self.shape))}
         advancing = [

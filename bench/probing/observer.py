@@ -19,12 +19,30 @@ _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _STOCKED_ELEMENTS, _STOCK_OFFSETS = range(10_000, 12_000_000), 4096
 
 
-class InFloat64(Mode):
-    """Keeps a model in float64. A cast inside it would add rounding that passes for sensitivity to order."""
+# Code masks attention by adding -100 or less, which a large enough score would overcome.
+_MASKED, _FULLY_MASKED = -50, -1e30
+_ADDS_A_MASK = ("aten::add", "aten::add_", "aten::baddbmm", "aten::_scaled_dot_product_flash_attention_for_cpu")
+_FEW_VALUES = 64
 
-    def __init__(self) -> None:
+
+def _hardened(value: Any) -> Any:
+    """A mask of zeros and one large negative number, as one that lets nothing through. Anything else as it is."""
+    if type(value) not in (Tensor, nn.Parameter) or not value.is_floating_point() or not value.numel():
+        return value
+    least, most = value.aminmax()
+    is_mask = most == 0 and _FULLY_MASKED < least <= _MASKED and ((value == 0) | (value == least)).all()
+    return value.masked_fill(value != 0, _FULLY_MASKED) if is_mask else value
+
+
+class InFloat64(Mode):
+    """Keeps a model in float64. A cast inside it would add rounding that passes for sensitivity to order.
+
+    Unless the model is one of `ours`, its masks are made absolute, and its dropout drops nothing.
+    """
+
+    def __init__(self, *, ours: bool = False) -> None:
         super().__init__()
-        self._convolve = Convolutions()
+        self.ours, self._convolve = ours, Convolutions()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -33,6 +51,14 @@ class InFloat64(Mode):
             kwargs = kwargs | {"dtype": torch.float64}
         if func is torch.ops.aten.convolution.default:
             return self._convolve(*args)
+        name = "" if self.ours or not hasattr(func, "_schema") else func._schema.name
+        if name == "aten::bernoulli_" and not tensors_in(args[1:]):
+            return args[0].fill_(1)
+        if name in _ADDS_A_MASK:
+            args = [each if name.endswith("_") and not at else _hardened(each) for at, each in enumerate(args)]
+            kwargs = {key: _hardened(each) if key == "attn_mask" else each for key, each in (kwargs or {}).items()}
+        elif name.startswith("aten::masked_fill") and args[0].is_floating_point() and args[2] <= _MASKED:
+            args = [*args[:2], min(float(args[2]), _FULLY_MASKED)]
         return func(*args, **(kwargs or {}))
 
 
@@ -53,6 +79,20 @@ def _range_for(name: str, parameter: Tensor) -> tuple[float, float]:
     return centre - spread, centre + spread
 
 
+def _drawn_afresh(module: nn.Module) -> dict[int, str]:
+    """The names of the weights, by id. A frozen parameter is structure, such as a mask or a fixed kernel."""
+    real = {name: p for name, p in module.named_parameters() if p.is_floating_point()}
+    if any(parameter.requires_grad for parameter in real.values()):
+        return {id(p): name for name, p in real.items() if p.requires_grad}
+
+    def looks_made(values: Tensor) -> bool:
+        few = len(values.flatten()[: 64 * _FEW_VALUES].unique()) <= _FEW_VALUES
+        return bool(values.any()) and (few or bool(values.min() <= _MASKED))
+
+    # A model that is frozen as a whole says nothing by it.
+    return {id(p): name for name, p in real.items() if not looks_made(p.detach())}
+
+
 @lru_cache(maxsize=32)
 def _stock(low: float, high: float, elements: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(elements).uniform(low, high, elements + _STOCK_OFFSETS))
@@ -67,7 +107,7 @@ def rerandomised(module: nn.Module, seed: int = 0, *, read_only: bool = False) -
     default_dtype = torch.get_default_dtype()
     with borrowed(module, restore_values=False), uncompiled():
         generator = np.random.default_rng(seed)
-        names = {id(p): name for name, p in module.named_parameters() if p.is_floating_point()}
+        names = _drawn_afresh(module)
         for position, tensor in enumerate(tensors_of(module)):
             if id(tensor) not in names:
                 tensor.data = widened(tensor).clone()
@@ -90,7 +130,9 @@ def rerandomised(module: nn.Module, seed: int = 0, *, read_only: bool = False) -
             torch.set_default_dtype(default_dtype)
 
 
-def observe(module: nn.Module, run: Callable[[], Any], layer: str | None, mode: InFloat64) -> list[list[Tensor]]:
+def observe(
+    module: nn.Module, run: Callable[[], Any], layer: str | None, mode: InFloat64, seed: int = 0
+) -> list[list[Tensor]]:
     """The tensors of the output and, if a layer is named, of that layer."""
     calls: list[list[Tensor]] = []
 
@@ -98,7 +140,7 @@ def observe(module: nn.Module, run: Callable[[], Any], layer: str | None, mode: 
         calls.append([tensor.clone() for tensor in tensors_in(result)])
 
     # A model that draws random numbers in eval mode gets the same ones each time.
-    torch.default_generator.manual_seed(0)
+    torch.default_generator.manual_seed(seed)
     with ExitStack() as hooks, mode:
         if layer is not None:
             layers = dict(module.named_modules())

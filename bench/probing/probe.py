@@ -1,54 +1,97 @@
-"""Probe a module on one clip by changing or permuting frames, and watching what else changes."""
+"""What a probe concludes, on clips long enough to prove it. Also `framecost.probe`."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
 
 import torch
 from torch import Tensor, nn
 
 from framecost.bench.probing.dependence import Dependence
-from framecost.bench.probing.observer import InFloat64, flattened, observe, rerandomised, widened
+from framecost.bench.probing.observer import rerandomised, widened
+from framecost.bench.probing.prober import Prober
+from framecost.bench.records.measurements import WHOLE_CLIP, Probed
+from framecost.bench.workload.call import Call
 from framecost.errors import InputError
 
-# Float64 rounding stays near 1e-15 of the output, and real effects of order lie above 1e-6.
-ORDER_TOLERANCE = 1e-10
-_RANDOM_PERMUTATIONS = 2
+_LONGER_CLIPS = (12, 20, 28, 40, 72, 128)
+# A prober for a clip of so many frames, or None if the model does not take that.
+Longer = Callable[[int], Prober | None]
 
 
-def find_order(output: Callable[[Tensor], Tensor], clip: Tensor, time_axis: int) -> str | None:
-    frames = clip.shape[time_axis]
-    if frames < 2:
-        return None
-
-    def permuted(permutation: Tensor) -> Tensor:
-        return output(clip.index_select(time_axis, permutation))
-
-    steps = torch.arange(frames)
-    plain = permuted(steps)
-    if _differ(permuted(steps.flip(0)), plain):
-        return "sensitive"
-    # A rotation and one swap generate every permutation.
-    generator = torch.Generator().manual_seed(0)
-    others = [steps.roll(1), torch.cat([steps[:2].flip(0), steps[2:]])]
-    others += [torch.randperm(frames, generator=generator) for _ in range(_RANDOM_PERMUTATIONS)]
-    results = [permuted(permutation) for permutation in others]
-    if not any(_differ(result, plain) for result in results):
-        return "invariant"
-    # A saturated output can survive one reversal by chance.
-    reversals = (_differ(permuted(p.flip(0)), result) for p, result in zip(others, results, strict=True))
-    return "sensitive" if any(reversals) else "reversal-blind"
+def order_of(prober: Prober) -> Probed:
+    if prober.is_random():
+        why = "It draws random numbers in eval mode, which would pass for sensitivity to order. Switch them off."
+        return Probed(order=None, doubts={"order": why})
+    order = prober.order()
+    if order not in ("sensitive", None) and prober.is_coarse[0]:
+        why = "Its output is thresholded or saturated, so seeing no effect of order proves nothing. Return its scores."
+        return Probed(order=None, doubts={"order": why})
+    return Probed(order=order)
 
 
-def _differ(first: Tensor, second: Tensor) -> bool:
-    return bool((first - second).abs().max() > ORDER_TOLERANCE * second.abs().max())
+def _confirming(found: Dependence, longer: Longer, *, ours: bool) -> Prober | None:
+    """The longest clip that the model takes, where a far tap of a dilated layer shows. Ours have none."""
+    lengths = (
+        [found.frames + 8] if ours else sorted({max(128, 2 * found.frames), 64, 32, 2 * found.frames}, reverse=True)
+    )
+    return next(filter(None, (longer(frames) for frames in lengths if frames > found.frames)), None)
 
 
-# Large, so that a changed frame wins a maximum and survives a deep network's attenuation.
-_DISTURBANCE = 100.0
-# A shorter span would have to lose a factor of 100 a frame to fade below float64's precision.
-_FADING_FRAMES = 8
-_FEW_OUTPUTS = 64
+def fitting(found: list[Dependence], longer: Longer, *, ours: bool) -> tuple[list[Dependence], bool]:
+    """Lengthen the clip until a longer one shows no wider field. Also says whether one did agree."""
+    shorter = None
+    for frames in (*(length for length in _LONGER_CLIPS if length > found[-1].frames), None):
+        field = found[-1].widest()
+        if field < found[-1].frames and (found[-1].clear_of_the_ends() or field == shorter or frames is None):
+            longest = _confirming(found[-1], longer, ours=ours)
+            if longest is None or not longest.reaches_past(field, 1 if ours else 2):
+                return found, longest is not None
+        if prober := longer(frames) if frames else None:
+            shorter, found = field, prober.dependence(every_frame=False)
+        elif ours:
+            # Other people's models may take only some lengths, and ours take all or one.
+            break
+    return found, False
+
+
+def behaviour_of(
+    prober: Prober, longer: Longer, axis: int | None, batch: int, *, beyond_whole_clip: bool = True
+) -> Probed:
+    """Everything about the prober's layer. `axis` is that layer's time axis, if it is known."""
+    own = prober.dependence(every_frame=True)
+    lengthen = beyond_whole_clip or own[-1].field() != WHOLE_CLIP
+    found, confirmed = fitting(own, longer, ours=prober.mode.ours) if lengthen else (own, True)
+    axis = own[-1].time_axis(batch, prober.time_axis) if axis is None else axis
+    causal, field = own[-1].causal(axis, batch), found[-1].field()
+    # A longer clip can show a look ahead that the short one hid.
+    causal = causal and found[-1].causal(axis, batch) is not False
+    doubt = None
+    if any(prober.is_coarse) and (causal or field != WHOLE_CLIP):
+        doubt = "What was probed is thresholded or saturated, so the field may be wider. Probe the scores before that."
+        causal = None if causal and prober.is_coarse[-1] else causal
+    elif not (confirmed or prober.mode.ours or field == WHOLE_CLIP):
+        doubt = (
+            f"The field and causality are those within {found[-1].frames} frames, and no longer clip confirmed them. "
+            "A dilated layer may reach further. Probe a longer clip."
+        )
+    return order_of(prober).adding(
+        Probed(
+            receptive_field=field,
+            causal=causal,
+            output_receptive_field=found[0].field(),
+            probe_layer=prober.layer,
+            probe_frames=found[-1].frames,
+            doubts={"field": doubt} if doubt else {},
+        )
+    )
+
+
+def is_one_clip(longer: Prober, own: Prober) -> bool:
+    """Whether a model took the longer clip whole, and did not split it into clips of its own length."""
+    return longer.is_finite() and longer.shapes[0][:1] in ((1,), (longer.frames,), own.shapes[0][:1])
 
 
 @dataclass(frozen=True)
@@ -61,104 +104,31 @@ class Behaviour:
     output_receptive_field: int | str
 
 
-class Prober:
-    """Runs a re-randomised module on variations of one clip."""
-
-    def __init__(
-        self,
-        module: nn.Module,
-        run: Callable[[Tensor], Any],
-        clip: Tensor,
-        time_axis: int,
-        layer: str | None,
-        mode: InFloat64 | None = None,
-    ) -> None:
-        self.module, self.run, self.time_axis, self.layer = module, run, time_axis, layer
-        self.frames, self.mode = clip.shape[time_axis], mode or InFloat64()
-        self.generator = torch.Generator().manual_seed(0)
-        # Only the clip's shape is used: a blank or still clip would make every model look invariant.
-        self.clip = torch.randn(clip.shape, dtype=torch.float64, generator=self.generator)
-        for frame in self.clip.unbind(time_axis):
-            frame += torch.randn((), generator=self.generator)
-        seen = self._observe(self.clip)
-        if not all(any(t.is_floating_point() or t.is_complex() for t in tensors) for tensors in seen):
-            raise InputError("Whole-number outputs hide small changes. Probe the scores that come before them.")
-        self.shapes = [tensors[0].shape for tensors in seen]
-        self.plain = [flattened(tensors) for tensors in seen]
-        if not all(values.isfinite().all() for values in self.plain):
-            raise InputError("The model gives NaN or infinity with random weights, so it cannot be probed.")
-
-    def _observe(self, clip: Tensor, *, gradients: bool = False) -> list[list[Tensor]]:
-        with torch.set_grad_enabled(gradients):
-            return observe(self.module, lambda: self.run(clip.clone()), self.layer, self.mode)
-
-    def require_repeatable(self) -> None:
-        again = map(flattened, self._observe(self.clip))
-        if not all(map(torch.equal, again, self.plain)):
-            raise InputError(
-                "The model gives two results for one clip, so it cannot be probed. "
-                "Remove the state or randomness that it keeps in eval mode."
-            )
-
-    def order(self) -> str | None:
-        return find_order(lambda clip: flattened(self._observe(clip)[0]), self.clip, self.time_axis)
-
-    def dependence(self, *, every_frame: bool) -> list[Dependence]:
-        """Find which frames affect which elements. For the output and then the layer. Frames are tried from both ends
-        inwards, since that settles the widest span early; causality needs `every_frame`."""
-        found = [Dependence(self.frames, len(v), s) for v, s in zip(self.plain, self.shapes, strict=True)]
-        for depth in range((self.frames + 1) // 2):
-            for frame in {depth, self.frames - 1 - depth}:
-                for clip in self._disturbed(frame):
-                    for each, plain, tensors in zip(found, self.plain, self._observe(clip), strict=True):
-                        each.note(frame, flattened(tensors) != plain)
-            widest_unseen = self.frames - depth - 1
-            if not every_frame and all(each.widest() > widest_unseen for each in found):
-                break
-        self._extend_by_gradient(found)
-        return found
-
-    def _disturbed(self, frame: int) -> Iterator[Tensor]:
-        """Clips with one frame changed. A model with few outputs gets more, as each may hide behind a maximum."""
-        few = min(map(len, self.plain)) < _FEW_OUTPUTS
-        for _ in range(2 if few else 1):
-            clip = self.clip.clone()
-            changed = clip.select(self.time_axis, frame).normal_(_DISTURBANCE, _DISTURBANCE, generator=self.generator)
-            yield clip
-            if few:
-                changed.neg_()
-                yield clip
-
-    def _extend_by_gradient(self, found: list[Dependence]) -> None:
-        """Add dependence that fades below float64's precision, as over a long recurrence."""
-        for index, each in enumerate(found):
-            if each.widest() < _FADING_FRAMES or each.widest() == self.frames:
-                continue
-            clip = self.clip.clone().requires_grad_()
-            values = flattened(self._observe(clip, gradients=True)[index])
-            spans = each.spans()
-            at_an_end = (each.last == each.last.max(), each.first == each.first.min())
-            for element in {int((spans * chosen).argmax()) for chosen in at_an_end}:
-                try:
-                    (gradient,) = torch.autograd.grad(values[element], clip, retain_graph=True)
-                except RuntimeError:  # not differentiable: the perturbations stand alone
-                    break
-                for frame, part in enumerate(gradient.unbind(self.time_axis)):
-                    if part.nan_to_num().any():
-                        each.note(frame, element)
-
-
 def probe(module: nn.Module, clip: Tensor, time_axis: int = 2, at: str | None = None) -> Behaviour:
     """Order sensitivity, temporal receptive field and causality, for clips shaped like `clip`.
 
-    `at` names a layer to probe instead of the output. A field is only as wide as the clip allows.
+    `at` names a layer to probe instead of the output. A field that fills the clip reads "whole clip", and a narrower
+    one is checked on longer clips. What could not be proved gets a warning.
     """
     if not isinstance(clip, Tensor) or not -clip.dim() <= time_axis < clip.dim():
         raise InputError(f"The clip must be a tensor that has the axis time_axis={time_axis}.")
     time_axis %= clip.dim()
+
+    def run(clip: Tensor) -> object:
+        return Call(module, (clip,), {})()
+
+    @cache
+    def longer(frames: int) -> Prober | None:
+        shape = (*clip.shape[:time_axis], frames, *clip.shape[time_axis + 1 :])
+        with suppress(Exception):
+            other = Prober(module, run, torch.empty(shape, device="meta"), time_axis, at, prober.mode, prober.scale)
+            return other if is_one_clip(other, prober) else None
+        return None
+
     with rerandomised(module):
-        prober = Prober(module, module, widened(clip), time_axis, at)
-        prober.require_repeatable()
-        found = prober.dependence(every_frame=True)
-        causal = found[-1].causal(None, batch=clip.shape[0] if time_axis else 1, input_axis=time_axis)
-        return Behaviour(prober.order(), found[-1].field(), causal, found[0].field())
+        prober = Prober(module, run, widened(clip), time_axis, at)
+        prober.calibrate()
+        found = behaviour_of(prober, longer, None, clip.shape[0] if time_axis else 1, beyond_whole_clip=False)
+    for doubt in found.doubts.values():
+        warnings.warn(doubt, stacklevel=2)
+    return Behaviour(found.order, found.receptive_field or 0, found.causal, found.output_receptive_field or 0)

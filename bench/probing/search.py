@@ -1,16 +1,18 @@
-"""Probe a case, lengthening the clip until the receptive field fits inside it."""
+"""Probe a case, on small frames and on whatever longer clips its model takes."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 
-from framecost.bench.counting.cases import count_case
-from framecost.bench.probing.dependence import Dependence
+from framecost.bench.counting.cases import Uncountable, count_case
+from framecost.bench.host.user_errors import blaming
 from framecost.bench.probing.observer import InFloat64, rerandomised
-from framecost.bench.probing.probe import Prober
+from framecost.bench.probing.probe import Longer, behaviour_of, fitting, is_one_clip, order_of
+from framecost.bench.probing.prober import Prober
+from framecost.bench.probing.time_layer import TimeLayer, last_time_layer
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Probed
 from framecost.bench.workload.build import Workload, build, build_blank, build_shapes, is_all_ours
@@ -20,7 +22,6 @@ from framecost.models.registry import lookup
 
 # Time's structure does not depend on the frame's size, and float64 convolutions are slow.
 _SMALL_SIZES = (16, 32, 64, 96)
-_LONGER_CLIPS = (12, 20, 28, 40, 72, 128)
 
 
 def probe_case(case: Case, *, shrink: bool = True) -> Case:
@@ -29,8 +30,8 @@ def probe_case(case: Case, *, shrink: bool = True) -> Case:
         batch=1, device="cpu", dtype="float32", optimize="none", mode="inference", fps=None, video=None, flow=None
     )
     for size in _SMALL_SIZES if shrink else ():
-        if size < case.size and _runs(case.but(size=size)):
-            return case.but(size=size)
+        if size < case.size and _runs(case.resized(size)):
+            return case.resized(size)
     return case
 
 
@@ -40,8 +41,8 @@ def _runs(case: Case) -> bool:
         return True
     try:
         count_case(case)
-    except InputError:
-        return False
+    except InputError as error:
+        return isinstance(error, Uncountable)
     return True
 
 
@@ -53,92 +54,79 @@ class CaseProbe:
     """Keeps one re-randomised network for all the questions about a case."""
 
     def __init__(self, case: Case, layer: str | None, stack: ExitStack) -> None:
-        self.case, self.stack, self.entry = case, stack, lookup(case.model)
-        self.workload, self.mode = self._build(case), InFloat64()
-        self.layer: str | None = layer
-        self.axis: int | None = None
-        if self.entry.time_layer and layer is None:
-            self.layer, self.axis = self.entry.time_layer
+        self.case, self.stack, self.entry, self.asked_layer = case, stack, lookup(case.model), layer
+        self.workload, self.mode = self._rerandomised(build_blank(case)), InFloat64(ours=is_all_ours(case))
 
-    def _build(self, case: Case) -> Workload:
-        workload = build_blank(case)
-        self.stack.enter_context(rerandomised(workload.module, read_only=is_all_ours(case)))
+    def _rerandomised(self, workload: Workload) -> Workload:
+        self.stack.enter_context(rerandomised(workload.module, read_only=is_all_ours(self.case)))
         return workload
 
-    def _prober(self, frames: int, layer: str | None, workload: Workload | None = None) -> Prober:
-        fed = workload or self.workload
-        if fed.own_inputs and not fed.own_inputs.clip_shape():
+    def _prober(self, frames: int, layer: str | None, workload: Workload, scale: float = 1) -> Prober:
+        if workload.own_inputs and not workload.own_inputs.clip_shape():
             raise UnsupportedError("The factory's inputs hold no clip. Use framecost.probe with their time axis.")
-        clip = torch.empty(self.case.but(frames=frames).clip_shape())
-        return Prober(fed.module, lambda clip: fed.feed(clip)(), clip, 2, layer, self.mode)
+        clip = torch.empty(self.case.but(frames=frames).clip_shape(), device="meta")
+        return Prober(workload.module, lambda clip: workload.feed(clip)(), clip, 2, layer, self.mode, scale)
 
-    def order(self) -> str | None:
-        return self._prober(self.case.frames, None).order()
+    def _own(self, layer: str | None) -> Prober:
+        prober = self._prober(self.case.frames, layer, self.workload)
+        prober.calibrate()
+        return prober
+
+    def _workload_for(self, frames: int, *, same_parameters: bool) -> Workload | None:
+        case, workload = self.case.but(frames=frames), self.workload
+        if "frames" not in self.entry.parameters:
+            return None if workload.own_inputs or workload.layout == FOLDED else workload
+        # Our networks read T from the clip; others may rely on what they were told.
+        other = build_shapes(case) if self.entry.origin == "ours" else build(case)
+        if same_parameters and _parameter_shapes(workload) != _parameter_shapes(other):
+            return None
+        return workload if self.entry.origin == "ours" else self._rerandomised(other)
+
+    def _longer(self, own: Prober, frames: int, *, same_parameters: bool = True) -> Prober | None:
+        """A prober for a longer clip, if the model takes it as one clip."""
+        with suppress(Exception):
+            if workload := self._workload_for(frames, same_parameters=same_parameters):
+                prober = self._prober(frames, own.layer, workload, own.scale)
+                was_told = "frames" in self.entry.parameters and prober.is_finite()
+                return prober if was_told or is_one_clip(prober, own) else None
+        return None
+
+    @cached_property
+    def _time_layer(self) -> TimeLayer:
+        if self.asked_layer is not None or self.entry.time_layer or self.entry.origin == "ours":
+            return TimeLayer(self.asked_layer) if self.asked_layer else TimeLayer(*self.entry.time_layer or ())
+        own = self._own(None)
+        return last_time_layer(own, self._longer(own, 2 * self.case.frames, same_parameters=False))
+
+    @cached_property
+    def _at_time_layer(self) -> tuple[Prober, Longer]:
+        own = self._own(self._time_layer.name)
+        return own, cache(partial(self._longer, own))
+
+    def order(self) -> Probed:
+        return order_of(self._own(None))
 
     def field_at(self, layer: str | None) -> int | str:
         """The receptive field at a layer, on the case's own clip."""
-        return self._prober(self.case.frames, layer).dependence(every_frame=False)[-1].field()
-
-    @cached_property
-    def _on_own_clip(self) -> list[Dependence]:
-        prober = self._prober(self.case.frames, self.layer)
-        prober.require_repeatable()
-        return prober.dependence(every_frame=True)
+        return self._own(layer).dependence(every_frame=False)[-1].field()
 
     def causal(self) -> bool | None:
-        return self._on_own_clip[-1].causal(self.axis, batch=1)
-
-    def _longer(self, frames: int, output_shape: torch.Size) -> Prober | None:
-        """A prober for a longer clip, if the model takes it as one clip and with the very same parameters."""
-        case, workload = self.case.but(frames=frames), self.workload
-        told = "frames" in self.entry.parameters
-        if not told and (workload.own_inputs or workload.layout == FOLDED):
-            return None
-        try:
-            if told and _parameter_shapes(workload) != _parameter_shapes(build_shapes(case)):
-                return None
-            # Our networks read T from the clip; others may rely on what they were told.
-            if told and self.entry.origin != "ours":
-                workload = self._build(case)
-            prober = self._prober(frames, self.layer, workload)
-        except Exception:
-            return None
-        splits_the_clip = not told and prober.shapes[0][:1] not in ((1,), (frames,), output_shape[:1])
-        return None if splits_the_clip else prober
-
-    def _fitting(self, found: list[Dependence]) -> list[Dependence]:
-        """The dependence on the shortest clip whose ends do not cut the field."""
-        for frames in (length for length in _LONGER_CLIPS if length > self.case.frames):
-            prober = None if found[-1].clear_of_the_ends() else self._longer(frames, found[0].shape)
-            if prober is None:
-                break
-            shorter, found = found, prober.dependence(every_frame=False)
-            if found[-1].widest() == shorter[-1].widest():
-                break
-        return found
+        found, axis = self._at_time_layer[0].dependence(every_frame=True)[-1], self._time_layer.axis
+        return found.causal(found.time_axis(1, 2) if axis is None else axis, batch=1)
 
     def field(self) -> int | str:
-        return self._fitting(self._prober(self.case.frames, self.layer).dependence(every_frame=False))[-1].field()
+        own, longer = self._at_time_layer
+        return fitting(own.dependence(every_frame=False), longer, ours=self.mode.ours)[0][-1].field()
 
     def behaviour(self) -> Probed:
-        order = self.order()
-        found = self._fitting(self._on_own_clip)
-        # A longer clip can show a look ahead that the short one hid.
-        causal = self.causal() and found[-1].causal(self.axis, batch=1)
-        return Probed(
-            order=order,
-            receptive_field=found[-1].field(),
-            causal=causal,
-            output_receptive_field=found[0].field(),
-            probe_layer=self.layer,
-            probe_frames=found[-1].frames,
-            probe_size=self.case.size,
-        )
+        return behaviour_of(*self._at_time_layer, self._time_layer.axis, batch=1).but(probe_size=self.case.size)
 
 
 @contextmanager
 def probing(case: Case, layer: str | None = None) -> Iterator[CaseProbe]:
-    with ExitStack() as stack:
+    """Probe a case that is known to run, so that any failure is the probe's."""
+    failure = "The probe needs the model in float64 with random weights, and it does not run so"
+    with ExitStack() as stack, blaming(failure, "Probe its plain floating-point form.", as_unsupported=True):
         yield CaseProbe(case, layer, stack)
 
 
@@ -151,7 +139,7 @@ def probe_order(case: Case) -> Probed:
     """Find the order alone. A stream of the user's is probed through its steps, as it may have no whole-clip form."""
     if lookup(case.model).origin != "user" or case.mode != "stream":
         with probing(probe_case(case)) as probe:
-            return Probed(order=probe.order())
+            return probe.order()
     live = build(case.but(batch=1, device="cpu", dtype="float32")).module
 
     def replay(clip: torch.Tensor) -> Any:
@@ -162,4 +150,6 @@ def probe_order(case: Case) -> Probed:
 
     with rerandomised(live):
         clip = torch.empty(case.but(batch=1).clip_shape())
-        return Probed(order=Prober(live, replay, clip, 2, None).order())
+        prober = Prober(live, replay, clip, 2, None)
+        prober.calibrate()
+        return order_of(prober)

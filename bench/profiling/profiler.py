@@ -84,7 +84,9 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
         # Reading the last profile has emptied the caches.
         sampler.samples_ms(0)
         plain.append(sampler.samples_ms(TURN_S))
+        call.get_ready()
         recording = timeline.record(call, sampler.synchronise, cuda=cuda)
+        call.get_ready()
         converting.append({} if cuda else conversions_ms(call.module, call))
         rates.append(ceilings.product_gmacs_per_s(case.dtype, case.device))
         profiled.append(timeline.times_ms(recording, traffic.sites, cuda=cuda))

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from framecost.bench.counting.arithmetic import FORWARD_FORMULAS, may_multiply
+from framecost.bench.counting.arithmetic import FORWARD_FORMULAS, may_multiply, touches_nothing
 from framecost.bench.counting.movement import MOVERS, bytes_read, bytes_written, is_dense
 from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.workload.call import Call, tensors_in
 
 Site = tuple[str, str]
-_TOUCH_NOTHING = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten::_reshape_alias", "profiler::")
 
 
 def kind_of(operator: str, macs: int = 0) -> str:
@@ -39,7 +38,7 @@ class Traffic(Tally):
 
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         result = super().watch(name, given, run)
-        if getattr(run.func, "is_view", False) or name.startswith(_TOUCH_NOTHING):
+        if touches_nothing(name, run.func):
             return result
         dense = all(map(is_dense, tensors_in((given, result))))
         written = bytes_written(result) if dense else 0
@@ -55,6 +54,7 @@ class Traffic(Tally):
 
 
 def traffic_of(call: Call) -> Traffic:
+    call.get_ready()
     with torch.no_grad(), tallying(call.module, Traffic) as traffic:
         call()
     return traffic

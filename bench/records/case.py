@@ -1,10 +1,13 @@
 """A case: one model at one value of every axis."""
 
+import math
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
 PATCH_SIDE = 16
+# A side, or the height and the width.
+Size = int | tuple[int, int]
 
 
 class Strict(BaseModel):
@@ -24,7 +27,10 @@ class Case(Strict):
 
     model: str
     frames: int
+    # The frames' height. They are square unless `frame_width` is given, and have three `channels` unless those are.
     size: int
+    frame_width: int | None = None
+    channels: int | None = None
     batch: int = 1
     classes: int | None = None
     backbone: str | None = None
@@ -43,9 +49,23 @@ class Case(Strict):
     def __hash__(self) -> int:
         return hash(tuple(str(sorted(v.items())) if isinstance(v, dict) else v for v in vars(self).values()))
 
+    def sides(self) -> tuple[int, int]:
+        return self.size, self.frame_width or self.size
+
+    def given_size(self) -> Size:
+        """The size as a factory gets it: one number for a square."""
+        return self.sides() if self.frame_width else self.size
+
+    def resized(self, size: Size) -> Self:
+        height, width = (size, size) if isinstance(size, int) else size
+        return self.but(size=height, frame_width=None if width == height else width)
+
     def clip_shape(self) -> tuple[int, ...]:
-        return (self.batch, 3, self.frames, self.size, self.size)
+        return (self.batch, self.channels or 3, self.frames, *self.sides())
 
+    def area_in_patches(self) -> float:
+        """N, which is fractional if a side is no multiple of 16."""
+        return math.prod(self.sides()) / PATCH_SIDE**2
 
-def patches_in(size: int) -> int | None:
-    return None if size % PATCH_SIDE else (size // PATCH_SIDE) ** 2
+    def whole_patches(self) -> int | None:
+        return None if any(side % PATCH_SIDE for side in self.sides()) else int(self.area_in_patches())

@@ -1,28 +1,41 @@
 """What each stage measures, as typed values. A record is a case with all of them, and None is "not measured"."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from framecost.bench.records.case import Strict
 
 WHOLE_CLIP = "whole clip"
 WHOLE_CALLS, SHARED_LAYERS = "whole calls", "shared layers"
 KEEPS_PAGES = "glibc, keeping its pages"
+OUTSIDE_TORCH = "work outside torch"
 APPROXIMATE_WITHIN = 0.05
 EXACT_METRICS = ("params", "macs", "bytes_moved")
 
 Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
 Interval = tuple[float, float]
+# The figures that a doubt can be about. `input` is the frames, and so all that is probed.
+Doubted = Literal["input", "latency", "order", "field", "ceiling_share", "movement_share"]
 Value = bool | int | float | str | None
 
 
 class Measurement(Strict):
-    """What a stage adds to a record. Only the fields that were given are added."""
+    """What a stage adds to a record. `doubts` say why a figure that is given may not mean what it seems to."""
+
+    notes: list[str] = []
+    doubts: dict[Doubted, str] = {}
+
+    def adding(self, *others: "Measurement") -> Self:
+        """A copy with the fields that the others were given. Notes and doubts add up, and the rest is replaced."""
+        changes = {name: getattr(each, name) for each in others for name in each.model_fields_set}
+        every: list[Measurement] = [self, *others]
+        changes["notes"] = list(dict.fromkeys(note for each in every for note in each.notes))
+        changes["doubts"] = {figure: why for each in every for figure, why in each.doubts.items()}
+        return self.but(**changes)
 
 
 class Outcome(Measurement):
     status: Status = "ok"
     error: str | None = None
-    notes: list[str] = []
 
 
 class Counts(Measurement):
@@ -31,6 +44,7 @@ class Counts(Measurement):
     backward_macs: int | None = None
     attention_macs: int | None = None
     flow_macs: int | None = None
+    elementwise_ops: int | None = None
     bytes_moved: int | None = None
     uncounted: list[str] = []
     counted_by: str | None = None
@@ -38,6 +52,12 @@ class Counts(Measurement):
     own_inputs: list[list[int]] | None = None
     by_module: dict[str, dict[str, int]] | None = None
     by_operator: dict[str, dict[str, int]] | None = None
+
+
+class LaterCalls(Measurement):
+    """`outside_torch_share` is the part of a call's time that no count can see, if that is large."""
+
+    outside_torch_share: float | None = None
 
 
 class Extras(Measurement):

@@ -7,16 +7,18 @@ from typing import Any
 
 from pydantic import Field, ValidationError, computed_field
 
-from framecost.bench.records.case import Case, Strict, patches_in
+from framecost.bench.records.case import Case, Strict
 from framecost.bench.records.gate import Gate
 from framecost.bench.records.measurements import (
+    OUTSIDE_TORCH,
     WHOLE_CALLS,
     Claimed,
     Counts,
+    Doubted,
     Extras,
     FvcoreCount,
+    LaterCalls,
     Measurement,
-    Outcome,
     Profiled,
     Scored,
     Supplied,
@@ -25,6 +27,8 @@ from framecost.bench.records.measurements import (
 from framecost.bench.records.privacy import without_paths
 
 FORMAT = 1
+# Skipped padding, a causal mask or Winograd's convolutions can take a rate this far past the ceiling.
+_PLAUSIBLE_CEILING_SHARE = 2
 
 
 class Machine(Strict):
@@ -65,7 +69,7 @@ class Published(Strict):
     accuracies: dict[str, float]
 
 
-class Record(Scored, Supplied, Claimed, VideoCost, Profiled, FvcoreCount, Extras, Counts, Case):
+class Record(Scored, Supplied, Claimed, VideoCost, Profiled, FvcoreCount, LaterCalls, Extras, Counts, Case):
     format: int = FORMAT
     summary: str = ""
     article_row: tuple[int, str] | None = None
@@ -87,11 +91,10 @@ class Record(Scored, Supplied, Claimed, VideoCost, Profiled, FvcoreCount, Extras
     column: str = Field(default="", exclude=True)
     folder: str = Field(default="", exclude=True)
 
-    def adding(self, *measurements: Measurement) -> "Record":
-        """A copy with what was measured. Notes add up, and any other field is replaced."""
-        changes = {name: getattr(each, name) for each in measurements for name in each.model_fields_set}
-        notes = [note for each in (self, *measurements) if isinstance(each, Outcome) for note in each.notes]
-        return self.but(**changes | {"notes": notes})
+    def adding(self, *others: Measurement) -> "Record":
+        record = super().adding(*others)
+        unseen = [OUTSIDE_TORCH] if record.outside_torch_share and not record.uncounted else []
+        return record.but(uncounted=unseen) if unseen else record
 
     def shareable(self) -> "Record":
         """A copy without absolute paths, as it is stored."""
@@ -107,13 +110,28 @@ class Record(Scored, Supplied, Claimed, VideoCost, Profiled, FvcoreCount, Extras
         """Add the time of any optical flow to a time of the network's."""
         return ms + (self.flow_ms or 0)
 
+    def all_doubts(self) -> dict[Doubted, str]:
+        """The doubts that were recorded, and those that the figures themselves raise."""
+        found: dict[Doubted, str] = {}
+        if (share := self.ceiling_share or 0) > 1:
+            found["ceiling_share"] = (
+                f"Its macs come to {share:.0%} of this machine's ceiling, so not all of them are performed."
+            )
+        if share > _PLAUSIBLE_CEILING_SHARE:
+            found["latency"] = "The timed call seems to skip the work that was counted. Look for a cache or a shortcut."
+        if (self.movement_share or 0) > 1:
+            found["movement_share"] = (
+                "Moving data seems to take longer than the call: at this size, the clock's own cost dominates."
+            )
+        return found | self.doubts
+
     def is_reconstruction(self) -> bool:
         return self.published is not None and not self.published.checked_against
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def patches(self) -> int | None:
-        return patches_in(self.size)
+        return self.whole_patches()
 
     @computed_field  # type: ignore[prop-decorator]
     @property

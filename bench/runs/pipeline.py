@@ -8,7 +8,7 @@ from itertools import chain
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.planning.cases import Plan
 from framecost.bench.planning.fingerprint import code_of
-from framecost.bench.records.case import PATCH_SIDE, Case
+from framecost.bench.records.case import Case
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.measurements import Extras, Measurement, Outcome, Supplied
 from framecost.bench.records.record import Growth, Published, Record, Run
@@ -71,7 +71,7 @@ def blank_record(case: Case, run: Run) -> Record:
     if case.model in ARTICLE_ROWS:
         record = record.but(article_row=(list(ARTICLE_ROWS).index(case.model), ARTICLE_ROWS[case.model]))
     if entry.growth:
-        amount = entry.growth.amount(case.frames, (case.size / PATCH_SIDE) ** 2)
+        amount = entry.growth.amount(case.frames, case.area_in_patches())
         record = record.but(growth=Growth(says=entry.growth.says, amount=amount))
     if entry.publication:
         printed_for = (entry.frames, entry.size, entry.classes)
@@ -155,8 +155,8 @@ class Pipeline:
 
 
 def _compared(own: Record, baseline: Record | None) -> Record:
-    if baseline is None or own.macs is None:
+    if baseline is None or own.params is None:
         return own
-    if baseline.macs is None:
+    if baseline.params is None:
         return own.adding(Outcome(notes=[f"Its baseline, {baseline.model}, could not be counted. {baseline.error}"]))
     return own.adding(Extras.between(own, baseline, baseline.model)).but(sources=baseline.sources | own.sources)

@@ -7,6 +7,7 @@ from torch import nn
 from framecost.bench.counting.counter import count
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.records.record import Record, Run
+from framecost.bench.timing.later_calls import doubts_about
 from framecost.bench.timing.ready import lent
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.errors import InputError
@@ -17,6 +18,7 @@ def benchmark_call(
 ) -> Any:
     if not isinstance(module, nn.Module):
         raise InputError(f"benchmark_module takes an nn.Module and its inputs, not {type(module).__name__}.")
+    later = doubts_about(Call(module, args, kwargs))
     with lent(Call(module, args, kwargs), name) as timeable:
         cost, shapes = count(module, *args, **kwargs), [list(tensor.shape) for tensor in tensors_in((args, kwargs))]
         record = Record(
@@ -24,12 +26,13 @@ def benchmark_call(
             own_inputs=shapes,
             params=cost.params,
             macs=cost.macs,
+            elementwise_ops=cost.elementwise_ops,
             bytes_moved=cost.bytes_moved,
             uncounted=list(cost.uncounted),
             counted_by=cost.counted_by,
             machine=describe_machine(timeable.case.device),
             run=run,
-        )
+        ).adding(later)
         benchmark.extra_info.update(
             record.model_dump(include={"params", "macs", "bytes_moved"}),
             shape=shapes[0] if len(shapes) == 1 else shapes,

@@ -20,6 +20,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Counts, Measurement, Outcome, Supplied, Timing
 from framecost.bench.records.record import Run
 from framecost.bench.runs.pipeline import Groups, Pipeline, Stage, Study
+from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.rounds import EFFORTS, Effort, Round, rounds_of
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.errors import InputError
@@ -136,6 +137,14 @@ TRACE = Untimed(
     applies=lambda case: case.mode == "inference",
     excuse="fvcore could not trace it.",
 )
+LATER_CALLS = Untimed(
+    "later calls",
+    "Checking later calls",
+    check_later_calls,
+    lambda case: _plain(case).but(video=None, mode="stream" if case.mode == "stream" else "inference"),
+    applies=lambda case: lookup(case.model).origin == "user",
+    excuse="Its later calls could not be checked against the counted one.",
+)
 _NOT_PROBED = "It could not be probed."
 _CLAIMS = Untimed("claims", "Probing and checking claims", probe_and_check, _plain, excuse=_NOT_PROBED)
 
@@ -242,7 +251,7 @@ def sweep_study(plan: Plan, suite: Suite, run: Run) -> Study:
 
     count = Count(refuses=lambda *_: False, lacks_room=partial(_fail_if_too_large, limits))
     order = Untimed("order", "Probing", probe_order, _plain, needs_order, _NOT_PROBED)
-    stages = [count, TRACE, order, InRounds(EFFORTS[suite.effort])]
+    stages = [count, TRACE, LATER_CALLS, order, InRounds(EFFORTS[suite.effort])]
     return Study(plan, stages, run, limits, efforts[efforts.index(suite.effort) :], batches=sweep_batches)
 
 
@@ -253,7 +262,7 @@ def table_stages(effort: str, *, claims: bool, optional: Collection[Case] = ()) 
         return failure.bad_input and not (failure.status == "unsupported" and case in optional)
 
     count = Count(refuses=refuses, lacks_room=_refuse_if_too_large)
-    return [count, TRACE, *([_CLAIMS] if claims else []), InRounds(EFFORTS[effort])]
+    return [count, TRACE, LATER_CALLS, *([_CLAIMS] if claims else []), InRounds(EFFORTS[effort])]
 
 
 def table_study(
@@ -270,11 +279,12 @@ def count_study(plan: Plan, run: Run, limits: Limits, by: str | None, fvcore: bo
 
 def probe_study(plan: Plan, run: Run, limits: Limits, layer: str | None, shrink: bool) -> Study:
     # Counting first gives a model that rejects the clip its clear error.
-    stages = [Count(), Untimed("probe", "Probing", partial(find_behaviour, layer=layer, shrink=shrink))]
+    job, alone = partial(find_behaviour, layer=layer, shrink=shrink), len(plan.cases) == 1
+    stages = [Count(), Untimed("probe", "Probing", job, refuses=lambda case, failure: alone and failure.bad_input)]
     return Study(plan, stages, run, limits, [f"{layer} {shrink}"])
 
 
 def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None) -> Study:
     job = partial(profile_case, effort=EFFORTS[run.effort], trace=trace)
-    stages = [Count(), OneByOne("profile", "Profiling", lambda *_: job)]
+    stages = [Count(), LATER_CALLS, OneByOne("profile", "Profiling", lambda *_: job)]
     return Study(Plan.alone([case]), stages, run, limits, [f"{run.effort} {bool(trace)}"])

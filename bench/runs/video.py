@@ -14,7 +14,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Supplied, VideoCost
 from framecost.bench.records.record import Run
 from framecost.bench.runs.pipeline import Pipeline, Study
-from framecost.bench.runs.stages import Count, Job, OneByOne
+from framecost.bench.runs.stages import LATER_CALLS, Count, Job, OneByOne
 from framecost.bench.timing.ready import Timeable
 from framecost.bench.timing.rounds import EFFORTS
 from framecost.bench.video import reading
@@ -60,15 +60,15 @@ class _Answerer:
 
         def shrink(picture: Picture) -> Picture:
             with self._stage("resize"):
-                return ready_to_crop(picture, self.case.size, views.crops)
+                return ready_to_crop(picture, self.case, views.crops)
 
         with self._stage("decode"):
             sampled = reading.sample(path, views.sampler, shrink, self.case.threads)
         self.stages_ms["decode"] -= self.stages_ms["resize"]
         for clip in sampled.indices:
             with self._stage("resize"):
-                squares = list(cropped([sampled.pictures[index] for index in clip], self.case.size, views.crops))
-            for view in squares:
+                parts = list(cropped([sampled.pictures[index] for index in clip], self.case, views.crops))
+            for view in parts:
                 self._answer(view)
         return sampled, {name: self.stages_ms[name] for name in _STAGES if name in self.stages_ms}
 
@@ -132,5 +132,5 @@ def video_study(case: Case, files: Sequence[Path], views: Views, run: Run, limit
             _cost_of_video, views=views, seconds=EFFORTS[run.effort].seconds_per_case / len(files), sheet=sheet
         )
 
-    stages = [Count(stand_in=_without_video), OneByOne("video", "Timing", job_for, _get_ready, alone)]
+    stages = [Count(stand_in=_without_video), LATER_CALLS, OneByOne("video", "Timing", job_for, _get_ready, alone)]
     return Study(Plan.alone(cases), stages, run, limits, [run.effort], dict.fromkeys(cases, supplied))

@@ -11,6 +11,7 @@ from framecost.bench.runtimes import Prepared, Purpose, Runtime
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.outputs import require_same_output, same_output
 from framecost.bench.workload.training import training_step
+from framecost.models.modes import set_training
 
 
 class Compile(Runtime):
@@ -22,7 +23,7 @@ class Compile(Runtime):
         if purpose.cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = purpose.cache
         fast = Call(cast(nn.Module, torch.compile(call.module)), call.args, call.kwargs)
-        first = training_step(fast) if purpose.train else fast.on_copies()
+        first = training_step(fast.on_copies()) if purpose.train else fast.on_copies()
         start = time.perf_counter()
         first()
         purpose.synchronise()
@@ -31,7 +32,7 @@ class Compile(Runtime):
             plain = call.on_copies()()
             # Dropout draws other numbers once compiled, so such a model is checked without it.
             if purpose.train and not same_output(plain, call.on_copies()()):
-                call.module.eval()
+                set_training(call.module, False)
                 plain = call.on_copies()()
             require_same_output(plain, fast.on_copies()(), "compile")
         return Prepared(fast, compile_s=seconds)

@@ -1,6 +1,7 @@
 """A copy of the module that is tuned for inference, and on a GPU replayed as a graph. Also `framecost.optimize`."""
 
 import copy
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -40,7 +41,16 @@ def _tuned_copy(call: Call, *, channels_last: bool) -> tuple[Call, list[str], An
     return twin, applied, _exercise(twin)
 
 
-def _checked_copy(call: Call, *, graphs: bool) -> Prepared:
+def _with_noise(call: Call) -> Call:
+    """The call on inputs that no layer can ignore. On zeros, a convolution's weights make no difference."""
+    noisy, generator = call.on_copies(), torch.Generator().manual_seed(0)
+    for tensor in tensors_in((noisy.args, noisy.kwargs)):
+        if tensor.is_floating_point() and not tensor.is_nested:
+            tensor += torch.rand(tensor.shape, generator=generator).to(tensor)
+    return noisy
+
+
+def _checked_copy(call: Call, *, graphs: bool, doubt_example: bool = False) -> Prepared:
     with torch.inference_mode(False), torch.no_grad():
         plain = _exercise(call)
         with blaming("This model cannot be tuned", "Use it as it is, or compile it.", as_unsupported=True):
@@ -53,11 +63,16 @@ def _checked_copy(call: Call, *, graphs: bool) -> Prepared:
                 twin, applied, output = _tuned_copy(call, channels_last=False)
                 applied.append("channels-last left out, as the model fails with it")
         require_same_output(plain, output, "tuned")
+        if doubt_example:
+            noisy = _with_noise(call)
+            # A model may rightly refuse such inputs, and then the example must do.
+            with suppress(RuntimeError, AssertionError):
+                require_same_output(_exercise(noisy), _exercise(replace(noisy, module=twin.module)), "tuned")
         inputs = tensors_in((call.args, call.kwargs))
         on_cuda = bool(inputs) and all(tensor.is_cuda for tensor in inputs)
         if graphs and on_cuda and not isinstance(call.module, Stream):
             try:
-                twin = replace(twin, module=Graphed(twin).eval())
+                twin = replace(twin, module=Graphed(twin))
             except RuntimeError:
                 applied.append("CUDA graph left out, as the model cannot be captured")
             else:
@@ -85,7 +100,7 @@ def optimize(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
     if not isinstance(module, nn.Module) or not tensors_in((args, kwargs)):
         raise InputError("framecost.optimize needs a module and example inputs, as in optimize(model, clip).")
     with borrowed(module, restore_values=True):
-        prepared = _checked_copy(Call(module, args, kwargs), graphs=True)
+        prepared = _checked_copy(Call(module, args, kwargs), graphs=True, doubt_example=True)
     if all(tensor.is_cpu for tensor in tensors_in((args, kwargs))) and keep_pages():
         prepared.optimizations.append("glibc keeps freed pages")
     vars(prepared.call.module)["optimizations"] = prepared.optimizations
@@ -104,7 +119,7 @@ class Graphed(nn.Module):
 
     def __init__(self, call: Call) -> None:
         super().__init__()
-        self.model, self.call = call.module, call.on_copies()
+        self.model, self.call, self.training = call.module, call.on_copies(), False
         self.signature = _signature((call.args, call.kwargs))
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from framecost.bench.counting.movement import MOVERS
 from framecost.bench.host.load import CpuReading
 from framecost.bench.host.memory import MemoryMeter, page_faults
+from framecost.bench.host.user_errors import describe, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Timing
 from framecost.bench.timing.ceilings import product_gmacs_per_s
@@ -80,7 +81,9 @@ def warm_up(cache: str, inspect: bool) -> Timing:
         if case.mode == "stream":
             # A stream makes its own frames and state, and may take a whole window to fill that.
             calls, held_bytes = calls + case.frames, _timeable.workload.held_bytes(inputs=False)
-        found = inspect_first_calls(_timeable.sampler.call, _timeable.call.module, held_bytes, calls)
+        found = inspect_first_calls(
+            _timeable.sampler.call, _timeable.call.module, held_bytes, calls, _timeable.call.get_ready
+        )
     _timeable.warm_up()
     return found.but(compile_s=_timeable.prepared.compile_s)
 
@@ -104,10 +107,23 @@ def memory() -> Timing:
 
 
 def watch() -> Watched | None:
-    """Time the operators that move data and the conversions inside convolutions, if the runtime shows them."""
-    network, module = _timeable.sampler, _timeable.call.module
-    if not _timeable.shows_operators:
+    """Time the operators that move data and the conversions inside convolutions, if they can be seen."""
+    try:
+        return _watch() if _timeable.shows_operators else None
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        # The warm-up has shown that the model runs, so the failure is the instrument's.
+        _timeable.shows_operators = False
+        _timeable.notes.append(
+            f"Its operators could not be timed, so the time in movement is missing. {describe(error)}"
+        )
         return None
+
+
+def _watch() -> Watched:
+    network, module = _timeable.sampler, _timeable.call.module
+    network.get_ready()
     operators, found = OperatorClock(network.now, MOVERS), list[str]()
     call: Callable[[], object] = partial(operators.run, network.call)
     if _timeable.shows_stretches():
@@ -139,7 +155,10 @@ def _time_stretches(stretches: int) -> tuple[list[float], list[NDArray[np.float6
     if share > _DISTORTING_READINGS:
         return network.samples_ms(TURN_S), []
     with marks.in_place():
-        marked = Sampler(lambda: readings.append(marks.around(network.call)), network.synchronise).samples_ms(TURN_S)
+        marking = Sampler(
+            lambda: readings.append(marks.around(network.call)), network.synchronise, get_ready=network.get_ready
+        )
+        marked = marking.samples_ms(TURN_S)
     network.calls += len(marked)
     negligible = clock.cost_ms is not None and share < _NEGLIGIBLE_READINGS
     samples = [sample - cost_ms for sample in marked] if negligible else network.samples_ms(TURN_S)

@@ -39,11 +39,18 @@ def _slow_kernel(events: Sequence[Any]) -> Timing:
     return Timing(slow_kernel=name.removeprefix("aten::").strip("_").removesuffix("_forward"))
 
 
-def inspect_first_calls(call: Callable[[], Any], module: nn.Module, held_bytes: int, most_calls: int) -> Timing:
+def inspect_first_calls(
+    call: Callable[[], Any],
+    module: nn.Module,
+    held_bytes: int,
+    most_calls: int,
+    get_ready: Callable[[], None] = lambda: None,
+) -> Timing:
     """Make a CPU workload's first calls, until one keeps nothing: a cache or an optimiser's state adds to the next."""
     # The profiler cannot see an earlier tensor being freed, so one that the module lets go of is taken off here.
     earlier, kept, let_go = tensors_of(module), 0, 0
     for _ in range(most_calls):
+        get_ready()
         with quiet_profile(profile_memory=True, record_shapes=True) as recording:
             call()
         # Its raw events, as building torch's own tree of them takes longer than the call.

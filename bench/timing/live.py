@@ -12,7 +12,7 @@ from torch import nn
 
 from framecost.bench.records.case import Case
 from framecost.bench.timing.sampler import Sampler
-from framecost.bench.video.preparing import centre_square, to_input
+from framecost.bench.video.preparing import centred, to_input
 from framecost.bench.workload.call import tensors_in
 from framecost.bench.workload.clips import camera_frames
 
@@ -26,7 +26,7 @@ class LiveFeed:
         self.state: Any = None
 
     def __call__(self) -> None:
-        pictures = np.stack([centre_square(next(self.camera), self.case.size) for _ in range(self.case.batch)])
+        pictures = np.stack([centred(next(self.camera), self.case) for _ in range(self.case.batch)])
         _, self.state = self.stream(to_input(pictures, self.case.device, self.case.dtype), self.state)
 
     def state_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """Time a module in the caller's process."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import nn
 
 from framecost.bench.records.measurements import Interval
 from framecost.bench.records.statistics import latency
+from framecost.bench.timing.later_calls import doubts_about
 from framecost.bench.timing.ready import lent
 from framecost.bench.workload.call import Call
 
@@ -25,6 +27,8 @@ class Latency:
 
 def measure(module: nn.Module, /, *args: Any, **kwargs: Any) -> Latency:
     """Time `module(*args, **kwargs)` in eval mode, without gradients, on torch's current threads."""
+    for doubt in doubts_about(Call(module, args, kwargs)).doubts.values():
+        warnings.warn(doubt, stacklevel=2)
     with lent(Call(module, args, kwargs)) as timeable:
         timeable.warm_up()
         stretches = [timeable.sampler.samples_ms(_STRETCH_S) for _ in range(_STRETCHES)]

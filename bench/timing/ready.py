@@ -16,7 +16,7 @@ from framecost.bench.timing.live import LiveFeed
 from framecost.bench.timing.sampler import Sampler
 from framecost.bench.timing.stretches import CLOCKS
 from framecost.bench.workload.build import Workload, build, is_all_ours
-from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.call import Call, RepeatableCall, tensors_in
 from framecost.bench.workload.own_inputs import OwnInputs
 from framecost.bench.workload.restore import borrowed, tensors_of
 from framecost.bench.workload.training import training_step
@@ -32,6 +32,8 @@ class Timeable:
         self.case, self.workload, self._allocator = case, workload, allocator
         self.keeps_pages = allocator == KEEPS_PAGES and case.device == "cpu"
         self.synchronise = synchroniser(devices)
+        self._may_change_inputs = True
+        self.notes: list[str] = []
 
     @classmethod
     def built(cls, case: Case) -> "Timeable":
@@ -41,7 +43,9 @@ class Timeable:
         # Other people's code may size its own pools by torch's threads.
         with on_one_thread() if is_all_ours(case) else nullcontext():
             workload = build(case)
-        return cls(case, workload, [torch.device(case.device)], allocator)
+        timeable = cls(case, workload, [torch.device(case.device)], allocator)
+        timeable._may_change_inputs = not is_all_ours(case)
+        return timeable
 
     def prepare(self, *, observed: bool = False, cache: str | None = None) -> None:
         case, runtime = self.case, runtime_named(self.case.optimize)
@@ -49,11 +53,13 @@ class Timeable:
             self.workload.call(), Purpose(self.synchronise, case.mode == "train", observed, cache)
         )
         self.call = self.prepared.call
+        if self._may_change_inputs:
+            self.call = RepeatableCall(self.call.module, self.call.args, self.call.kwargs)
         self.shows_operators = runtime.shows_operators and not self.prepared.hides_operators
         step: Callable[[], Any] = self.call
         if case.mode != "inference":
             step = LiveFeed(self.call.module, case) if case.mode == "stream" else training_step(self.call)
-        self.sampler = Sampler(step, self.synchronise)
+        self.sampler = Sampler(step, self.synchronise, get_ready=self.call.get_ready)
         estimate_flow = self.workload.flow_call()
         self._flow = Sampler(estimate_flow, self.synchronise) if estimate_flow else None
 
@@ -63,7 +69,7 @@ class Timeable:
 
     def warm_up(self) -> None:
         self.sampler.warm_up()
-        if self.case.mode == "stream":
+        if self.case.mode == "stream" or (isinstance(self.call, RepeatableCall) and self.call.copies.needed):
             self.sampler.block = 1
 
     def shows_stretches(self) -> bool:
@@ -78,7 +84,7 @@ class Timeable:
         return self._flow.samples_ms(0)[0]
 
     def setup(self) -> Setup:
-        setup = Setup(backend=self._backend(), optimizations=self.prepared.optimizations)
+        setup = Setup(backend=self._backend(), optimizations=self.prepared.optimizations, notes=self.notes)
         if not isinstance(feed := self.sampler.call, LiveFeed):
             return setup
         stream = feed.stream

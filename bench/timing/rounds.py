@@ -193,7 +193,7 @@ class Round:
 
     def _finish(self, case: Case) -> None:
         self.timings[case].memory.append(self.workers[case].call(contestant.memory))
-        self.timings[case].setup = self.workers[case].call(contestant.setup)
+        self.timings[case].setup = self.timings[case].setup.adding(self.workers[case].call(contestant.setup))
 
     def _measure_ceilings(self, cases: list[Case]) -> None:
         """Read the ceiling once for each way of running, in a worker whose peak memory has been read."""

@@ -14,15 +14,19 @@ class Sampler:
     """A sample is one call, or the mean of a block of calls too short to time singly."""
 
     def __init__(
-        self, call: Callable[[], Any], synchronise: Callable[[], None], clock: Callable[[], float] = time.perf_counter
+        self,
+        call: Callable[[], Any],
+        synchronise: Callable[[], None],
+        clock: Callable[[], float] = time.perf_counter,
+        get_ready: Callable[[], None] = lambda: None,
     ) -> None:
-        self.call, self.synchronise, self.clock = call, synchronise, clock
+        self.call, self.synchronise, self.clock, self.get_ready = call, synchronise, clock, get_ready
         self.block = 1
         self.calls = 0
         self.typical_s = 0.0
 
     def warm_up(self) -> None:
-        """Make the first calls, which choose kernels and grow the heap."""
+        """Make the first calls, which choose kernels and grow the heap. `get_ready` runs before each sample."""
         times = [self._sample_s()]
         while sum(times) < _WARM_UP_S:
             times.append(self._sample_s())
@@ -48,6 +52,7 @@ class Sampler:
         return self.clock()
 
     def _sample_s(self) -> float:
+        self.get_ready()
         start = self.now()
         for _ in range(self.block):
             self.call()

@@ -91,7 +91,7 @@ class Timings:
         groups, turns = self.samples(), [turn for turns in self.processes for _, turn in turns]
         flow = [turn.flow_ms for turn in turns if turn.flow_ms is not None]
         parts = (self.setup, self.first_calls, statistics.typical_memory(self.memory), self.compared_with(baseline))
-        timing = statistics.timing_of(groups).but(**{k: getattr(p, k) for p in parts for k in p.model_fields_set})
+        timing = statistics.timing_of(groups).adding(*parts)
         timing.p90_ms = float(np.percentile(np.concatenate(groups), 90))
         timing.noisy = not self.within(precision, baseline)
         timing.busy = median(turn.lost_share for turn in turns) > _BUSY_SHARE

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from framecost.errors import InputError
 
 # Playlists and lists of files are left out, since they lead elsewhere.
-_LOCAL_ONLY = {"protocol_whitelist": "file", "format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,ivf,gif,mxf"}
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,ivf,gif,mxf,h264,hevc,obu"
+_LOCAL_ONLY = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
 _KEEP_DISPLAY_TIMES = {"mov", "matroska"}
 _ONE_FRAME_A_PACKET = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores"}
 _MISSING_S = 0.2

@@ -11,7 +11,9 @@ from framecost.bench.video.pictures import Picture
 from framecost.errors import InputError
 
 _VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".flv", ".wmv", ".ogv"}
+_VIDEOS |= {".h264", ".264", ".h265", ".265", ".hevc", ".obu"}
 _IMAGES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp"}
+_FLOW = re.compile(r"flow|[xyuv]_\d", re.IGNORECASE)
 _LAST_NUMBER = re.compile(r"(.*?)(\d+)(\D*)")
 
 
@@ -19,8 +21,19 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
 
 
-def _numbered(folder: Path) -> list[tuple[re.Match[str], Path]]:
-    images = (path for path in _visible(folder) if path.suffix.lower() in _IMAGES)
+def is_frames(path: Path) -> bool:
+    """Whether it names frames: a folder, or a pattern such as FOLDER/flow_x_*.jpg for one series in it."""
+    return path.is_dir() or ("*" in path.name and not path.exists() and path.parent.is_dir())
+
+
+def files_of(path: Path) -> list[Path]:
+    if not is_frames(path):
+        return [path]
+    return _visible(path) if path.is_dir() else [file for file in _visible(path.parent) if file.match(path.name)]
+
+
+def _numbered(frames: Path) -> list[tuple[re.Match[str], Path]]:
+    images = (path for path in files_of(frames) if path.suffix.lower() in _IMAGES)
     return [(match, path) for path in images if (match := _LAST_NUMBER.fullmatch(path.stem))]
 
 
@@ -32,8 +45,8 @@ def videos_in(path: Path) -> list[Path]:
     files = [each for each in inside if each.suffix.lower() in _VIDEOS and each.is_file()]
     below = [video for each in inside if each.is_dir() and not each.is_symlink() for video in videos_in(each)]
     # One image beside folders of videos is a figure, and no video.
-    is_frames = not files and len(_numbered(path)) > (1 if below else 0)
-    return ([path] if is_frames else files) + below
+    holds_frames = not files and len(_numbered(path)) > (1 if below else 0)
+    return ([path] if holds_frames else files) + below
 
 
 class FrameFolder:
@@ -43,9 +56,14 @@ class FrameFolder:
         numbered = _numbered(path)
         if not numbered:
             raise InputError(f"{path} holds no numbered images, such as 0001.jpg. Name a video or a folder of frames.")
-        series = sorted({f"{match[1]}N{match[3]}" for match, _ in numbered})
+        # Datasets keep a video's optical flow beside its frames.
+        numbered = [(match, file) for match, file in numbered if not _FLOW.match(file.name)] or numbered
+        series = sorted({f"{match[1]}*{match[3]}" for match, _ in numbered})
         if len(series) > 1:
-            raise InputError(f"{path} holds several series of frames: {', '.join(series[:4])}. Keep one in a folder.")
+            raise InputError(
+                f"{path} holds several series of frames: {', '.join(series[:4])}. "
+                f"Choose one, in quotes, as in 'FOLDER/{series[0]}{numbered[0][1].suffix}'."
+            )
         self.files = [file for _, file in sorted(numbered, key=lambda pair: int(pair[0][2]))]
         if len({int(match[2]) for match, _ in numbered}) < len(numbered):
             raise InputError(f"{path} holds two images with the same number. Keep one of each.")

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from framecost.bench.records.case import Case
 from framecost.bench.video.pictures import Picture
 from framecost.sampling import crops
 
@@ -20,29 +21,41 @@ def _resized(picture: Picture, width: int, height: int) -> Picture:
     return np.asarray(cv2.resize(picture, (width, height), interpolation=cv2.INTER_LINEAR), np.uint8)
 
 
-def centre_square(picture: Picture, size: int) -> Picture:
-    side = min(picture.shape[:2])
-    ((top, left, _),) = crops(picture.shape[0], picture.shape[1], side)
-    return _resized(picture[top : top + side, left : left + side], size, size)
+def _with_channels(pictures: Picture, channels: int | None) -> Picture:
+    """One channel is the grey picture. Any other number takes red, green and blue in turn."""
+    if channels == 1:
+        grey = cv2.cvtColor(pictures.reshape(-1, *pictures.shape[-2:]), cv2.COLOR_RGB2GRAY)
+        return np.asarray(grey, np.uint8).reshape(*pictures.shape[:-1], 1)
+    return pictures if channels in (None, 3) else np.ascontiguousarray(pictures[..., np.arange(channels or 3) % 3])
 
 
-def ready_to_crop(picture: Picture, size: int, count: int) -> Picture:
-    """Resize a picture's shorter side to `size`, or to a little more for five or ten crops."""
+def centred(picture: Picture, case: Case) -> Picture:
+    """The largest middle part that has the shape of the case's frames, as one of them."""
+    (height, width), whole = case.sides(), picture.shape[:2]
+    scale = min(whole[0] / height, whole[1] / width)
+    down, across = (max(1, round(side * scale)) for side in (height, width))
+    ((top, left, _),) = crops(whole[0], whole[1], (down, across))
+    return _with_channels(_resized(picture[top : top + down, left : left + across], width, height), case.channels)
+
+
+def ready_to_crop(picture: Picture, case: Case, count: int) -> Picture:
+    """Resize a picture until it just covers the case's frames, or a little more for five or ten crops."""
     height, width = picture.shape[:2]
-    scale = round(size * (_MARGIN if count >= 5 else 1)) / min(height, width)
+    down, across = (round(side * (_MARGIN if count >= 5 else 1)) for side in case.sides())
+    scale = max(down / height, across / width)
     return _resized(picture, round(width * scale), round(height * scale))
 
 
-def cropped(clip: Sequence[Picture], size: int, count: int) -> Iterator[Picture]:
-    """Each crop as (T, size, size, 3)."""
-    height, width = clip[0].shape[:2]
-    for top, left, flipped in crops(height, width, size, count):
-        squares = (picture[top : top + size, left : left + size] for picture in clip)
-        yield np.stack([cv2.flip(square, 1) if flipped else square for square in squares])
+def cropped(clip: Sequence[Picture], case: Case, count: int) -> Iterator[Picture]:
+    """Each crop as (T, H, W, C)."""
+    height, width = case.sides()
+    for top, left, flipped in crops(clip[0].shape[0], clip[0].shape[1], (height, width), count):
+        parts = (picture[top : top + height, left : left + width] for picture in clip)
+        yield _with_channels(np.stack([cv2.flip(part, 1) if flipped else part for part in parts]), case.channels)
 
 
 def to_input(pictures: Picture, device: str, dtype: str) -> Tensor:
-    """(B, ..., H, W, 3) to (B, 3, ..., H, W). Bytes cross to the device, as floats would be four times as many."""
+    """(B, ..., H, W, C) to (B, C, ..., H, W). Bytes cross to the device, as floats would be four times as many."""
     sent = torch.from_numpy(pictures).to(device).movedim(-1, 1)
     floats = sent.to(getattr(torch, dtype), memory_format=torch.contiguous_format)
     return floats.div_(255 * _DEVIATION).sub_(_MEAN / _DEVIATION)

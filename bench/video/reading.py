@@ -7,7 +7,7 @@ from typing import Literal
 
 from framecost import sampling
 from framecost.bench.video.decoding import VideoFile
-from framecost.bench.video.folders import FrameFolder
+from framecost.bench.video.folders import FrameFolder, is_frames
 from framecost.bench.video.pictures import Picture
 from framecost.errors import InputError
 
@@ -42,7 +42,7 @@ class Sampled:
 
 
 def require_local(path: Path) -> None:
-    if not (path.is_file() or path.is_dir()):
+    if not (path.is_file() or is_frames(path)):
         raise InputError(
             f"There is no file or folder {path}. Only local files are opened, so download it first if need be."
         )
@@ -59,7 +59,7 @@ def sample(path: Path, sampler: FrameSampler, shrink: Callable[[Picture], Pictur
 
     require_local(path)
     try:
-        source = FrameFolder(path) if path.is_dir() else VideoFile(path, threads)
+        source = FrameFolder(path) if is_frames(path) else VideoFile(path, threads)
         while source.frame_count:
             indices = sampler.indices(source.frame_count)
             pictures.clear()

@@ -12,9 +12,10 @@ from framecost.bench.records.case import Case
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.clips import clip_of, drifting_texture
 from framecost.bench.workload.own_inputs import OwnInputs, unpack
-from framecost.bench.workload.restore import tensors_of
+from framecost.bench.workload.restore import quantised_weights, tensors_of
 from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
+from framecost.models.modes import set_training
 from framecost.models.outside.blocks import Inserted
 from framecost.models.parts.flow import FlowEstimator, TwoStream
 from framecost.models.registry import is_outside, lookup
@@ -48,6 +49,7 @@ class Workload:
     def held_bytes(self, *, inputs: bool = True) -> int:
         """The size of the weights, and of the inputs."""
         tensors = [*tensors_of(self.module), *tensors_in((self.plain.args, self.plain.kwargs) if inputs else ())]
+        tensors += [weight for layer in self.module.modules() for weight in quantised_weights(layer)]
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors) + packed_bytes(self.module)
 
     def flow_call(self) -> Call | None:
@@ -60,9 +62,14 @@ class Workload:
 
 
 def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
-    shared = case.model_dump(include={"frames", "size", "classes", "backbone"})
-    module, own_call = unpack(case.model, lookup(case.model).build(**shared, **case.options))
-    return module.eval(), OwnInputs(own_call, case.layout, case.frames) if own_call else None
+    entry = lookup(case.model)
+    settings = case.model_dump(include={"frames", "classes", "backbone"}) | {"size": case.given_size()}
+    if case.channels and (name := entry.channels_argument):
+        settings[name] = case.channels
+    module, own_call = unpack(case.model, entry.build(**settings | case.options))
+    set_training(module, False)
+    told = "frames" in entry.parameters
+    return module, OwnInputs(own_call, case.layout, case.frames, case.channels or 3, told) if own_call else None
 
 
 def _matching(own_inputs: OwnInputs, case: Case) -> OwnInputs:
@@ -72,12 +79,27 @@ def _matching(own_inputs: OwnInputs, case: Case) -> OwnInputs:
         raise UnsupportedError(f"{case.model} brings inputs with no clip to repeat. Leave out --batch.")
     if shape is None and case.video:
         raise UnsupportedError(f"{case.model} brings inputs with no clip to replace. Leave out --video.")
-    if shape and (shape[2], shape[3]) != (case.frames, case.size):
+    if shape and tuple(shape[2:]) != (case.frames, case.size, case.frame_width or shape[4]):
         raise UnsupportedError(
-            f"{case.model} brings inputs with {shape[2]} frames of size {shape[3]}, not {case.frames} of {case.size}. "
+            f"{case.model} brings inputs with {shape[2]} frames of {shape[3]} x {shape[4]}, not {case.frames} of "
+            f"{' x '.join(map(str, case.sides()))}. "
             "Give the factory `frames` and `size` arguments and use them, or correct --layout."
         )
+    if case.channels and (shape is None or shape[1] != case.channels):
+        raise UnsupportedError(
+            f"{case.model} brings inputs with {shape[1] if shape else 'no clip, and so no'} channels, not "
+            f"{case.channels}. Give the factory a `channels` argument and use it, or correct --layout."
+        )
     return own_inputs.with_batch(case.batch)
+
+
+def _cast(module: nn.Module, dtype: torch.dtype) -> bool:
+    """Give the real-valued tensors the case's type. A float32 model that mixes in others does so on purpose."""
+    kinds = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
+    if dtype == torch.float32 and dtype in kinds and len(kinds) > 1:
+        return False
+    module._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+    return True
 
 
 def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
@@ -99,11 +121,13 @@ def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
     else:
         input_device = "meta"
         inputs = ((to_layout(torch.empty(case.clip_shape(), device="meta"), layout).contiguous(),), {})
-    placed = map_tensors(lambda t: t.to(input_device, dtype if t.is_floating_point() else None), inputs)
-    plain = Call(module.to(device, dtype), *placed)
+    module.to(device)
+    cast = _cast(module, dtype)
+    placed = map_tensors(lambda t: t.to(input_device, dtype if cast and t.is_floating_point() else None), inputs)
+    plain = Call(module, *placed)
     if lazy:
         with torch.no_grad():
-            plain()
+            plain.on_copies()()
     estimator = None
     if isinstance(module, TwoStream) and not own_inputs:
         estimator = FlowEstimator(case.flow or "farneback").eval().to(device, dtype)
@@ -122,8 +146,8 @@ def _streaming(case: Case, whole: Call, layout: str, own_inputs: OwnInputs | Non
             f"{case.model} brings its own inputs. To stream it, give it a step(frame, state) method."
         )
     like = tensors_in((whole.args, whole.kwargs))[0]
-    shape = (case.batch, 3, 3, case.size, case.size)
-    clip = torch.empty(shape, device="meta") if like.is_meta else drifting_texture(case.batch, 3, case.size)
+    shape = case.but(frames=3).clip_shape()
+    clip = torch.empty(shape, device="meta") if like.is_meta else drifting_texture(*shape)
     *earlier, frame = (each.contiguous() for each in clip.to(like.device, getattr(torch, case.dtype)).unbind(2))
     state = None
     with torch.no_grad():
@@ -164,9 +188,14 @@ def build_shapes(case: Case) -> Workload:
 
 
 def build_blank(case: Case) -> Workload:
-    """Build for a caller that overwrites every weight. Our networks keep nothing else that needs initialising."""
+    """Build for a caller that overwrites every trainable weight and resets the batch norms."""
     if not is_all_ours(case):
         return build(case)
     workload = build_shapes(case)
+    norms = (layer for layer in workload.module.modules() if isinstance(layer, nn.modules.batchnorm._NormBase))
+    statistics = {id(buffer) for norm in norms for buffer in norm.buffers()}
+    if not all(tensor.requires_grad or id(tensor) in statistics for tensor in tensors_of(workload.module)):
+        # A mask, an index or a fixed kernel needs its values.
+        return build(case)
     workload.module.to_empty(device=case.device)
     return workload

@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 from framecost.errors import InputError, suggest
 
@@ -33,7 +34,7 @@ def tensors_in(value: Any) -> list[Tensor]:
         elif isinstance(leaf, Mapping):
             found += tensors_in(list(leaf.values()))
         elif _is_plain_dataclass(leaf):
-            found += tensors_in([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+            found += tensors_in([getattr(leaf, each.name) for each in dataclasses.fields(leaf)])
     return found
 
 
@@ -43,8 +44,8 @@ def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:
             return convert(leaf)
         if _is_plain_dataclass(leaf):
             leaf = copy.copy(leaf)
-            for field in dataclasses.fields(leaf):
-                object.__setattr__(leaf, field.name, map_tensors(convert, getattr(leaf, field.name)))
+            for each in dataclasses.fields(leaf):
+                object.__setattr__(leaf, each.name, map_tensors(convert, getattr(leaf, each.name)))
         return leaf
 
     if type(value) in _SEQUENCES:
@@ -67,6 +68,15 @@ def full_layer_name(name: str, layers: Iterable[str]) -> str:
     return nearest[0]
 
 
+def _finished(output: Any) -> Any:
+    """The output with any generators run to their end, since those do their work only when they are read."""
+    if type(output) in _SEQUENCES:
+        return type(output)([item if isinstance(item, Tensor) else _finished(item) for item in output])
+    if type(output) is dict:
+        return {key: _finished(item) for key, item in output.items()}
+    return list(output) if isinstance(output, Iterator) else output
+
+
 @dataclass(frozen=True)
 class Call:
     module: nn.Module
@@ -74,8 +84,59 @@ class Call:
     kwargs: dict[str, Any]
 
     def __call__(self) -> Any:
-        return self.module(*self.args, **self.kwargs)
+        output = self.module(*self.args, **self.kwargs)
+        return output if type(output) is Tensor else _finished(output)
+
+    def get_ready(self) -> None:
+        """Do what the next call needs and a clock should not see."""
 
     def on_copies(self) -> "Call":
         """The call on copies of its inputs, for a model that may change them, as a stream's step may its state."""
-        return Call(self.module, *map_tensors(Tensor.clone, (self.args, self.kwargs)))
+        # A tensor that is passed twice stays one tensor: attention takes another path if its query is its key.
+        tensors = {id(tensor): tensor for tensor in tensors_in((self.args, self.kwargs))}
+        copies = {key: t.detach().clone().requires_grad_(t.requires_grad) for key, t in tensors.items()}
+        return Call(self.module, *map_tensors(lambda tensor: copies[id(tensor)], (self.args, self.kwargs)))
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
+        return type(first) is type(second)
+    if first.is_nested or first.layout != torch.strided:
+        return True
+    return first.dtype == second.dtype and torch.equal(first, second)
+
+
+@dataclass
+class _Copies:
+    unused: Call | None = None
+    # Held past the call, so that no instrument sees them freed.
+    tensors: list[Tensor] = field(default_factory=list)
+    # None until the first call has shown it.
+    needed: bool | None = None
+
+
+@dataclass(frozen=True)
+class RepeatableCall(Call):
+    """Gives every call the same inputs. The first gets copies, and so do the rest if it changed those."""
+
+    copies: _Copies = field(default_factory=_Copies)
+
+    def get_ready(self) -> None:
+        if self.copies.needed is False:
+            self.copies.tensors = []
+        elif self.copies.unused is None:
+            call = self.copies.unused = self.on_copies()
+            self.copies.tensors = tensors_in((call.args, call.kwargs))
+
+    def __call__(self) -> Any:
+        if self.copies.needed is False:
+            return super().__call__()
+        self.get_ready()
+        call, self.copies.unused = self.copies.unused, None
+        assert call is not None
+        output = call()
+        if self.copies.needed is None:
+            (own, own_form), (fed, fed_form) = (tree_flatten((each.args, each.kwargs)) for each in (self, call))
+            pairs = zip([*own, *tensors_in(own)], [*fed, *tensors_in(fed)], strict=False)
+            self.copies.needed = own_form != fed_form or not all(_is_same(*pair) for pair in pairs)
+        return output

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from framecost.bench.host.machine import on_one_thread
 from framecost.bench.records.case import Case
 from framecost.bench.video.pictures import Picture
-from framecost.bench.video.preparing import centre_square, to_input
+from framecost.bench.video.preparing import centred, to_input
 from framecost.bench.video.reading import FrameSampler, sample
 
 DRIFT_PIXELS = (1, 2)
@@ -20,11 +20,11 @@ CAMERA = (720, 1280)
 _CAMERA_ZOOM, _CAMERA_FRAMES = 4, 4
 
 
-def drifting_texture(batch: int, frames: int, size: int) -> Tensor:
-    """A (B, 3, T, H, W) clip of smooth noise that moves down and right by DRIFT_PIXELS a frame."""
+def drifting_texture(batch: int, channels: int, frames: int, *sides: int) -> Tensor:
+    """A (B, C, T, H, W) clip of smooth noise that moves down and right by DRIFT_PIXELS a frame."""
     generator = torch.Generator().manual_seed(0)
-    coarse = torch.randn(batch, 3, *[max(2, size // _GRAIN_PIXELS)] * 2, generator=generator)
-    texture = nn.functional.interpolate(coarse, size, mode="bicubic")
+    coarse = torch.randn(batch, channels, *(max(2, side // _GRAIN_PIXELS) for side in sides), generator=generator)
+    texture = nn.functional.interpolate(coarse, sides, mode="bicubic")
     down, right = DRIFT_PIXELS
     return torch.stack([texture.roll((down * t, right * t), (2, 3)) for t in range(frames)], 2)
 
@@ -32,8 +32,8 @@ def drifting_texture(batch: int, frames: int, size: int) -> Tensor:
 def clip_of(case: Case) -> Tensor:
     if case.video is None:
         with on_one_thread():
-            return drifting_texture(case.batch, case.frames, case.size)
-    sampled = sample(Path(case.video), FrameSampler(case.frames), partial(centre_square, size=case.size), case.threads)
+            return drifting_texture(*case.clip_shape())
+    sampled = sample(Path(case.video), FrameSampler(case.frames), partial(centred, case=case), case.threads)
     pictures = np.stack([sampled.pictures[index] for index in sampled.indices[0]])
     return to_input(pictures[None], "cpu", "float32").repeat(case.batch, 1, 1, 1, 1)
 
@@ -43,7 +43,7 @@ def camera_frames(case: Case) -> list[Picture]:
     if case.video:
         return list(sample(Path(case.video), FrameSampler(_CAMERA_FRAMES), lambda picture: picture).pictures.values())
     height, width = CAMERA
-    texture = drifting_texture(1, 1, height // _CAMERA_ZOOM)[0, :, 0].permute(1, 2, 0)
+    texture = drifting_texture(1, 3, 1, *[height // _CAMERA_ZOOM] * 2)[0, :, 0].permute(1, 2, 0)
     picture = cv2.resize((50 * texture + 128).clamp(0, 255).byte().contiguous().numpy(), (width, height))
     steps = (_CAMERA_ZOOM * t * np.array(DRIFT_PIXELS) for t in range(_CAMERA_FRAMES))
     return [np.roll(picture, tuple(step), (0, 1)).astype(np.uint8) for step in steps]

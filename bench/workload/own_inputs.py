@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -48,25 +48,55 @@ class OwnInputs:
     call: Call
     layout: str | None
     frames: int
+    channels: int = 3
+    # Whether the factory was told `frames`, so that an axis of that length is time.
+    told_frames: bool = False
+
+    def _readings(self, tensor: Tensor) -> list[str]:
+        """The layouts that a five-dimensional tensor may have, the likeliest first."""
+
+        def fit(layout: str) -> tuple[bool, bool]:
+            _, channels, frames, *_ = from_layout(tensor, layout, self.frames).shape
+            return self.told_frames and frames == self.frames, channels == self.channels
+
+        return sorted(_FIVE_AXES, key=fit, reverse=True)
 
     def _layout_of(self, tensor: Tensor) -> str | None:
         if self.layout == FOLDED and tensor.dim() == 4 and len(tensor) % self.frames == 0:
             return FOLDED
         if tensor.dim() != 5:
             return None
-        has_colours = (layout for layout in _FIVE_AXES if tensor.shape[layout.index("C")] == 3)
-        return self.layout if self.layout in _FIVE_AXES else next(has_colours, "BCTHW")
+        return self.layout if self.layout in _FIVE_AXES else self._readings(tensor)[0]
+
+    def _longest_clip(self) -> tuple[torch.Size, Tensor] | None:
+        tensors = tensors_in((self.call.args, self.call.kwargs))
+        clips = [(from_layout(t, layout, self.frames).shape, t) for t in tensors if (layout := self._layout_of(t))]
+        return max(clips, key=lambda clip: clip[0][2], default=None)
 
     def clip_shape(self) -> torch.Size | None:
         """(B, C, T, H, W) of the longest clip, as of the fast pathway among several."""
-        tensors = tensors_in((self.call.args, self.call.kwargs))
-        shapes = [from_layout(t, layout, self.frames).shape for t in tensors if (layout := self._layout_of(t))]
-        return max(shapes, key=lambda shape: shape[2], default=None)
+        longest = self._longest_clip()
+        return longest[0] if longest else None
+
+    def assumption(self) -> str | None:
+        """What was assumed about the time axis, if the clip's shape allows another reading."""
+        if self.layout or not (longest := self._longest_clip()):
+            return None
+        (_, channels, frames, *_), tensor = longest
+        as_told = self.told_frames and frames == self.frames
+        # Grey frames have one channel and flow has two, so up to three frames might be channels.
+        if frames != channels and (as_told or (channels == 3 and frames > 3)):
+            return None
+        assumed, other, _ = self._readings(tensor)
+        return (
+            f"Its {' x '.join(map(str, tensor.shape))} input was read as {assumed}: T = {frames} and C = {channels}. "
+            f"Confirm that with --layout {assumed}, or correct it, as with --layout {other}."
+        )
 
     def showing(self, clip: Tensor) -> Call:
         """The call with each of its clips replaced by evenly spaced frames of `clip`."""
 
-        def replace(tensor: Tensor) -> Tensor:
+        def swap(tensor: Tensor) -> Tensor:
             layout = self._layout_of(tensor)
             if layout is None:
                 return tensor.to(clip.device, clip.dtype if tensor.is_floating_point() else None)
@@ -75,7 +105,7 @@ class OwnInputs:
                 picked = picked.index_select(axis, torch.arange(length) * clip.shape[axis] // length)
             return to_layout(picked, layout).contiguous()
 
-        return Call(self.call.module, *map_tensors(replace, (self.call.args, self.call.kwargs)))
+        return Call(self.call.module, *map_tensors(swap, (self.call.args, self.call.kwargs)))
 
     def with_batch(self, batch: int) -> "OwnInputs":
         """Repeat or cut to `batch` every input whose first axis is the batch."""
@@ -91,4 +121,4 @@ class OwnInputs:
             return tensor[torch.arange(batch * rows, device=tensor.device) % len(tensor)]
 
         resized = Call(self.call.module, *map_tensors(resize, (self.call.args, self.call.kwargs)))
-        return OwnInputs(resized, self.layout, self.frames)
+        return replace(self, call=resized)

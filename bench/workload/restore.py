@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from framecost.bench.workload.call import tensors_in
 from framecost.errors import InputError
+from framecost.models.modes import set_training
 
 _STATE_DEPTH = 4
 _LARGEST_SEARCHED = 1000
@@ -23,6 +25,18 @@ def tensors_of(module: nn.Module) -> list[Tensor]:
     """Parameters, buffers and tensors kept as plain attributes, each once."""
     attributes = (v for layer in module.modules() for v in vars(layer).values() if isinstance(v, Tensor))
     return list({id(t): t for t in (*module.parameters(), *module.buffers(), *attributes)}.values())
+
+
+def quantised_weights(layer: nn.Module) -> list[Tensor]:
+    """The weights and biases that a quantised layer keeps packed, where `parameters()` does not find them."""
+
+    def unpacker(each: nn.Module) -> Any:
+        is_quantised = any(kind.__module__.startswith("torch.ao.nn") for kind in type(each).__mro__)
+        return is_quantised and (getattr(each, "_weight_bias", None) or getattr(each, "_weight", None))
+
+    # A layer may hand on what a child of it holds.
+    unpack = unpacker(layer)
+    return tensors_in(unpack()) if callable(unpack) and not any(map(unpacker, layer.children())) else []
 
 
 @contextmanager
@@ -46,7 +60,7 @@ def borrowed(module: nn.Module, *, restore_values: bool, inputs: Sequence[Tensor
     try:
         with _same_random_state():
             if modes:
-                module.eval()
+                set_training(module, False)
             yield
     finally:
         for container, contents in containers:

@@ -2,6 +2,7 @@
 
 from framecost.models.backbones.catalog import ViTName, vit_config
 from framecost.models.claims import SEVERAL_LENGTHS, Claim, Growth, Trial, order_is
+from framecost.models.parts.clips import Size
 from framecost.models.parts.timesformer import TimeSformer
 from framecost.models.registry import register
 
@@ -80,19 +81,19 @@ SPACE_CLAIMS = [
 
 
 @register("attention-space", growth=SPACE_GROWTH, baseline=BASELINE, claims=SPACE_CLAIMS, time_layer=TOKENS)
-def attention_space(*, frames: int, size: int, classes: int, backbone: ViTName = "vit-s16") -> TimeSformer:
+def attention_space(*, frames: int, size: Size, classes: int, backbone: ViTName = "vit-s16") -> TimeSformer:
     """Attend within each frame, and average the frames' class tokens."""
     return TimeSformer(vit_config(backbone), "space", frames=frames, size=size, classes=classes)
 
 
 @register("attention-joint", growth=JOINT_GROWTH, baseline=BASELINE, claims=JOINT_CLAIMS, time_layer=TOKENS)
-def attention_joint(*, frames: int, size: int, classes: int, backbone: ViTName = "vit-s16") -> TimeSformer:
+def attention_joint(*, frames: int, size: Size, classes: int, backbone: ViTName = "vit-s16") -> TimeSformer:
     """Attend over the patches of all frames at once."""
     return TimeSformer(vit_config(backbone), "joint", frames=frames, size=size, classes=classes)
 
 
 @register("attention-divided", growth=DIVIDED_GROWTH, baseline=BASELINE, claims=DIVIDED_CLAIMS, time_layer=TOKENS)
-def attention_divided(*, frames: int, size: int, classes: int, backbone: ViTName = "vit-s16") -> TimeSformer:
+def attention_divided(*, frames: int, size: Size, classes: int, backbone: ViTName = "vit-s16") -> TimeSformer:
     """Attend across frames at each position, then within each frame."""
     return TimeSformer(vit_config(backbone), "divided", frames=frames, size=size, classes=classes)
 
@@ -104,7 +105,7 @@ def attention_divided(*, frames: int, size: int, classes: int, backbone: ViTName
     claims=[WHOLE_CLIP_IN_ONE_LAYER, order_is("invariant")],
     time_layer=TOKENS,
 )
-def attention_no_position(*, frames: int, size: int, classes: int, backbone: ViTName = "vit-s16") -> TimeSformer:
+def attention_no_position(*, frames: int, size: Size, classes: int, backbone: ViTName = "vit-s16") -> TimeSformer:
     """Joint attention with no embedding of a frame's position in time."""
     config = vit_config(backbone)
     return TimeSformer(config, "joint", frames=frames, size=size, classes=classes, time_embedding=False)

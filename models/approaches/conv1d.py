@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from framecost.models.backbones.catalog import image_network
 from framecost.models.claims import LINEAR, Claim, Trial, body_macs, feature_width, frame_macs, order_is
+from framecost.models.parts.clips import Size
 from framecost.models.parts.framewise import Framewise
 from framecost.models.parts.options import Count, OddKernel
 from framecost.models.registry import register
@@ -100,7 +101,7 @@ SYMMETRIC_CLAIMS = [
 @register("conv1d", growth=LINEAR, baseline="pool-avg", claims=CLAIMS, time_layer=("temporal", 1))
 def conv1d(
     *,
-    size: int,
+    size: Size,
     classes: int,
     backbone: str = "resnet18",
     kernel: OddKernel = 3,
@@ -115,7 +116,7 @@ def conv1d(
 
 @register("conv1d-symmetric", growth=LINEAR, baseline="pool-avg", claims=SYMMETRIC_CLAIMS, time_layer=("temporal", 1))
 def conv1d_symmetric(
-    *, size: int, classes: int, backbone: str = "resnet18", kernel: OddKernel = 3, layers: Count = 1
+    *, size: Size, classes: int, backbone: str = "resnet18", kernel: OddKernel = 3, layers: Count = 1
 ) -> Framewise:
     """The same with a kernel that is symmetric in time."""
     network, width = image_network(backbone, size)

@@ -17,7 +17,7 @@ from framecost.models.claims import (
     order_is,
     output_sees_whole_clip,
 )
-from framecost.models.parts.clips import require_frames
+from framecost.models.parts.clips import Size, require_frames
 from framecost.models.parts.framewise import FrameFeatures, Stacked
 from framecost.models.parts.inflation import Extent, inflate
 from framecost.models.registry import register
@@ -119,7 +119,7 @@ def fusion_early(*, frames: int, classes: int, backbone: ResNetName = "resnet18"
 
 
 @register("fusion-late", baseline="pool-avg", claims=LATE_CLAIMS, time_layer=("features", 1), min_frames=2)
-def fusion_late(*, size: int, classes: int, backbone: str = "resnet18") -> LateFusion:
+def fusion_late(*, size: Size, classes: int, backbone: str = "resnet18") -> LateFusion:
     """Run one network on the first and the last frame, and join them in the classifier."""
     network, width = image_network(backbone, size)
     return LateFusion(network, nn.Linear(2 * width, classes))

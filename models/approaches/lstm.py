@@ -13,6 +13,7 @@ from framecost.models.claims import (
     frame_macs,
     order_is,
 )
+from framecost.models.parts.clips import Size
 from framecost.models.parts.framewise import Framewise
 from framecost.models.parts.options import Count
 from framecost.models.registry import register
@@ -65,6 +66,6 @@ CLAIMS = [
 
 
 @register("lstm", growth=LINEAR, baseline="pool-avg", claims=CLAIMS, time_layer=("temporal", 1))
-def lstm(*, size: int, classes: int, backbone: str = "resnet18", hidden: Count = 256) -> Framewise:
+def lstm(*, size: Size, classes: int, backbone: str = "resnet18", hidden: Count = 256) -> Framewise:
     """One LSTM layer over per-frame features; the steps' predictions are averaged."""
     return recurrent_network(*image_network(backbone, size), hidden, classes)

@@ -12,6 +12,7 @@ from framecost.models.claims import (
     order_is,
     output_sees_whole_clip,
 )
+from framecost.models.parts.clips import Size
 from framecost.models.parts.framewise import Framewise
 from framecost.models.registry import register
 
@@ -32,12 +33,12 @@ CLAIMS = [
 
 
 @register("pool-avg", growth=LINEAR, baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
-def pool_avg(*, size: int, classes: int, backbone: str = "resnet18", over: Over = "features") -> Framewise:
+def pool_avg(*, size: Size, classes: int, backbone: str = "resnet18", over: Over = "features") -> Framewise:
     """Average per-frame features or predictions over time."""
     return Framewise(*image_network(backbone, size), classes, pool="avg", over=over)
 
 
 @register("pool-max", growth=LINEAR, baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
-def pool_max(*, size: int, classes: int, backbone: str = "resnet18", over: Over = "features") -> Framewise:
+def pool_max(*, size: Size, classes: int, backbone: str = "resnet18", over: Over = "features") -> Framewise:
     """Take the maximum of per-frame features or predictions over time."""
     return Framewise(*image_network(backbone, size), classes, pool="max", over=over)

@@ -3,6 +3,7 @@
 from framecost.models.approaches.pooling import pool_avg
 from framecost.models.backbones.catalog import ResNetName, resnet
 from framecost.models.claims import LINEAR, SEVERAL_LENGTHS, Claim, Trial, one_frame, order_is
+from framecost.models.parts.clips import Size
 from framecost.models.parts.flow import TwoStream
 from framecost.models.parts.framewise import Stacked
 from framecost.models.registry import register
@@ -44,7 +45,7 @@ CLAIMS = [
 @register(
     "two-stream", growth=LINEAR, baseline="pool-avg", claims=CLAIMS, time_layer=("estimate_flow", 2), min_frames=2
 )
-def two_stream(*, frames: int, size: int, classes: int, backbone: ResNetName = "resnet18") -> TwoStream:
+def two_stream(*, frames: int, size: Size, classes: int, backbone: ResNetName = "resnet18") -> TwoStream:
     """The frame-wise baseline, plus a second network on the T − 1 flow fields."""
     fields = frames - 1
     motion = resnet(backbone, channels=2 * fields)

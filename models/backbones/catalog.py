@@ -8,6 +8,7 @@ from framecost.errors import InputError, UnsupportedError, suggest
 from framecost.models.backbones.resnet import RESNETS, ResNet
 from framecost.models.backbones.vit import VITS, ViT, ViTConfig
 from framecost.models.outside.zoos import timm_network
+from framecost.models.parts.clips import Size
 
 ResNetName = Literal["resnet18", "resnet50"]
 ViTName = Literal["vit-s16", "vit-b16"]
@@ -20,7 +21,7 @@ def family(name: str | None) -> Literal["convolutional", "attention", "other"]:
     return "convolutional" if name in RESNETS or (name or "").startswith("timm:") else "other"
 
 
-def image_network(name: str, size: int) -> tuple[nn.Module, int]:
+def image_network(name: str, size: Size) -> tuple[nn.Module, int]:
     """A network from images to feature vectors, and the length of those."""
     if name.startswith("timm:"):
         outside = timm_network(name.removeprefix("timm:"), size, classes=0)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.errors import UnsupportedError
+from framecost.models.parts.clips import Size, sides
 
 PATCH = 16
 
@@ -63,15 +64,19 @@ class Block(nn.Module):
 class ViT(nn.Module):
     """Images to the class token's features, or to logits if `classes` is given."""
 
-    def __init__(self, config: ViTConfig, *, size: int, classes: int | None = None, block: type[Block] = Block) -> None:
+    def __init__(
+        self, config: ViTConfig, *, size: Size, classes: int | None = None, block: type[Block] = Block
+    ) -> None:
         super().__init__()
-        if size % PATCH:
+        if uneven := [side for side in sides(size) if side % PATCH]:
+            nearest = dict.fromkeys(str(max(1, round(side / PATCH)) * PATCH) for side in sides(size))
             raise UnsupportedError(
-                f"A ViT cuts frames into patches of {PATCH} pixels, and {size} is not a multiple of that. "
-                f"Use --size {max(1, round(size / PATCH)) * PATCH}, or --patches."
+                f"A ViT cuts frames into patches of {PATCH} pixels, and {uneven[0]} is not a multiple of that. "
+                f"Use --size {'x'.join(nearest)}, or --patches."
             )
         self.num_features = config.width
-        self.patches = (size // PATCH) ** 2
+        self.grid = (sides(size)[0] // PATCH, sides(size)[1] // PATCH)
+        self.patches = self.grid[0] * self.grid[1]
         self.cls_token = embedding(1, config.width)
         self.pos_embed = embedding(self.patches + 1, config.width)
         self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, config.width, PATCH, PATCH)))

@@ -14,6 +14,7 @@ _PREFIXES: dict[str, Callable[[str], Entry]] = {
     "hf": zoos.transformers_entry,
     "residual": partial(block_entry, "residual"),
     "features": partial(block_entry, "features"),
+    "blocks": partial(block_entry, "blocks"),
 }
 
 
@@ -21,5 +22,5 @@ def outside_entry(reference: str) -> Entry:
     """Imports the code that the reference names."""
     prefix, _, rest = reference.partition(":")
     # A user's module may be called `features`: a block's reference has a second colon.
-    is_own_module = prefix in ("residual", "features") and ":" not in rest
+    is_own_module = prefix in ("residual", "features", "blocks") and ":" not in rest
     return _PREFIXES[prefix](rest) if prefix in _PREFIXES and not is_own_module else factory_entry(reference)

@@ -9,6 +9,7 @@ from torch import nn
 
 from framecost.errors import InputError, UnsupportedError, missing_extra, suggest
 from framecost.models.entry import Entry
+from framecost.models.parts.clips import Size, sides
 from framecost.models.parts.framewise import EachFrame
 
 _EACH_FRAME = ("features", 1)
@@ -32,7 +33,7 @@ def torchvision_entry(name: str) -> Entry:
     frames = 8 if name in images else 32 if name.startswith("swin") else 16
     fixed_shape = (frames, size) if name.startswith("mvit") else None
 
-    def build(*, frames: int, size: int, classes: int) -> nn.Module:
+    def build(*, frames: int, size: Size, classes: int) -> nn.Module:
         if fixed_shape and (frames, size) != fixed_shape:
             raise UnsupportedError("torchvision's MViT takes only --frames {} --size {}.".format(*fixed_shape))
         network: nn.Module = models.get_model(name, weights=None, num_classes=classes)
@@ -49,15 +50,15 @@ def _timm_config(name: str) -> Any:
     return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
 
 
-def timm_network(name: str, size: int, classes: int) -> Any:
+def timm_network(name: str, size: Size, classes: int) -> Any:
     """With no classes it gives pooled features."""
     config = _timm_config(name)
-    resized = {"img_size": size} if config.fixed_input_size and size != config.input_size[-1] else {}
+    resized = {"img_size": size} if config.fixed_input_size and sides(size) != config.input_size[-2:] else {}
     return _library("timm").create_model(name, pretrained=False, num_classes=classes, **resized)
 
 
 def timm_entry(name: str) -> Entry:
-    def build(*, size: int, classes: int) -> nn.Module:
+    def build(*, size: Size, classes: int) -> nn.Module:
         return EachFrame(timm_network(name, size, classes))
 
     size = _timm_config(name).input_size[-1]
@@ -83,7 +84,7 @@ def transformers_entry(name: str) -> Entry:
     frames_key = "num_frames" if hasattr(config, "num_frames") else "frames_per_clip"
     size_key = "crop_size" if hasattr(config, "crop_size") else "image_size"
 
-    def build(*, frames: int, size: int, classes: int) -> Any:
+    def build(*, frames: int, size: Size, classes: int) -> Any:
         changed = copy.deepcopy(config)
         changed.update({frames_key: frames, size_key: size, "num_labels": classes})
         return transformers.AutoModelForVideoClassification.from_config(changed)

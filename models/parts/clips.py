@@ -4,6 +4,13 @@ from torch import Tensor
 
 from framecost.errors import UnsupportedError
 
+# A frame's side, or its height and width.
+Size = int | tuple[int, int]
+
+
+def sides(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
 
 def fold_frames(clip: Tensor) -> Tensor:
     """(B, C, T, H, W) to (B*T, C, H, W)."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.models.backbones.vit import Attention, Block, ViT, ViTConfig, embedding, layer_norm
-from framecost.models.parts.clips import fold_frames, require_frames
+from framecost.models.parts.clips import Size, fold_frames, require_frames
 
 
 class DividedBlock(Block):
@@ -42,7 +42,7 @@ class TimeSformer(ViT):
         attention: Literal["space", "joint", "divided"],
         *,
         frames: int,
-        size: int,
+        size: Size,
         classes: int,
         time_embedding: bool = True,
     ) -> None:
@@ -61,8 +61,13 @@ class TimeSformer(ViT):
         result: Tensor = self.head(self.norm(token))
         return result
 
+    def through_blocks(self, tokens: Tensor, frames: int) -> Tensor:
+        """The blocks on (B*T, 1 + N, D) tokens, each frame on its own."""
+        result: Tensor = self.blocks(tokens)
+        return result
+
     def _within_frames(self, tokens: Tensor, frames: int) -> Tensor:
-        by_frame: Tensor = self.blocks(tokens).unflatten(0, (-1, frames))
+        by_frame: Tensor = self.through_blocks(tokens, frames).unflatten(0, (-1, frames))
         self.patch_tokens(by_frame[:, :, 1:])
         return by_frame[:, :, 0].mean(1)
 

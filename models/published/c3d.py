@@ -4,6 +4,7 @@ from functools import partial
 
 from torch import nn
 
+from framecost.models.parts.clips import Size, sides
 from framecost.models.parts.convnet import Layers, convnet
 from framecost.models.parts.framewise import Classifier
 from framecost.models.publication import Publication, published
@@ -34,18 +35,18 @@ def _layers(batch_norm: bool) -> Layers:
     return layers
 
 
-def _c3d(frames: int, size: int, classes: int, batch_norm: bool) -> Classifier:
-    trunk = convnet(partial(_layers, batch_norm), (3, frames, size, size), 4096, 4096, batch_norm=batch_norm)
+def _c3d(frames: int, size: Size, classes: int, batch_norm: bool) -> Classifier:
+    trunk = convnet(partial(_layers, batch_norm), (3, frames, *sides(size)), 4096, 4096, batch_norm=batch_norm)
     return Classifier(trunk, 4096, classes)
 
 
 @published("c3d", C3D, frames=16, classes=101, time_layer=("conv5", 2))
-def c3d(*, frames: int, size: int, classes: int) -> Classifier:
+def c3d(*, frames: int, size: Size, classes: int) -> Classifier:
     """Eight 3 x 3 x 3 convolutions and two wide fully connected layers."""
     return _c3d(frames, size, classes, batch_norm=False)
 
 
 @published("c3d-bn", C3D_BN, frames=16, time_layer=("conv4", 2))
-def c3d_bn(*, frames: int, size: int, classes: int) -> Classifier:
+def c3d_bn(*, frames: int, size: Size, classes: int) -> Classifier:
     """C3D with batch norm and an earlier halving of time."""
     return _c3d(frames, size, classes, batch_norm=True)

@@ -4,6 +4,7 @@ from functools import partial
 
 from torch import nn
 
+from framecost.models.parts.clips import Size, sides
 from framecost.models.parts.convnet import Layers, conv_relu, convnet, overlapping_pool, response_norm
 from framecost.models.parts.flow import TwoStream
 from framecost.models.parts.framewise import MiddleFrame, Stacked
@@ -28,12 +29,12 @@ def _layers(channels: int, second_norm: bool) -> Layers:
     )
 
 
-def _cnn_m(channels: int, size: int, second_norm: bool) -> nn.Module:
-    return convnet(partial(_layers, channels, second_norm), (channels, size, size), 4096, FEATURES)
+def _cnn_m(channels: int, size: Size, second_norm: bool) -> nn.Module:
+    return convnet(partial(_layers, channels, second_norm), (channels, *sides(size)), 4096, FEATURES)
 
 
 @published("cnn-m-two-stream", PAPER, frames=11, size=224, classes=101, min_frames=2, time_layer=("estimate_flow", 2))
-def cnn_m_two_stream(*, frames: int, size: int, classes: int) -> TwoStream:
+def cnn_m_two_stream(*, frames: int, size: Size, classes: int) -> TwoStream:
     """CNN-M on one frame, and again on the stacked flow fields."""
     fields = frames - 1
     appearance = MiddleFrame(_cnn_m(3, size, second_norm=True), FEATURES, classes)

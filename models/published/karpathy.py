@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from framecost.models.approaches.fusion import LateFusion, slow_fusion_extents
-from framecost.models.parts.clips import require_frames
+from framecost.models.parts.clips import Size, require_frames, sides
 from framecost.models.parts.convnet import Layers, conv_relu, convnet, flattening, fully_connected, response_norm
 from framecost.models.parts.framewise import Classifier, Framewise, Stacked
 from framecost.models.parts.inflation import inflate
@@ -31,12 +31,12 @@ def _layers(channels: int = 3) -> Layers:
     )
 
 
-def _network(size: int, channels: int = 3) -> nn.Module:
-    return convnet(partial(_layers, channels), (channels, size, size), HIDDEN, HIDDEN)
+def _network(size: Size, channels: int = 3) -> nn.Module:
+    return convnet(partial(_layers, channels), (channels, *sides(size)), HIDDEN, HIDDEN)
 
 
 class SlowFusion(Classifier):
-    def __init__(self, frames: int, size: int, classes: int) -> None:
+    def __init__(self, frames: int, size: Size, classes: int) -> None:
         super().__init__(_network(size), HIDDEN, classes)
         self.frames = frames
         extents = slow_fusion_extents(frames)
@@ -48,25 +48,25 @@ class SlowFusion(Classifier):
 
 
 @published("karpathy-single", PAPER, frames=1, time_layer=("features", 1), **SHARED)
-def karpathy_single(*, size: int, classes: int) -> Framewise:
+def karpathy_single(*, size: Size, classes: int) -> Framewise:
     """An AlexNet-like network on one frame; more frames are averaged."""
     return Framewise(_network(size), HIDDEN, classes, over="predictions")
 
 
 @published("karpathy-early", PAPER, frames=10, **SHARED)
-def karpathy_early(*, frames: int, size: int, classes: int) -> Stacked:
+def karpathy_early(*, frames: int, size: Size, classes: int) -> Stacked:
     """The first convolution spans all the frames."""
     return Stacked(_network(size, 3 * frames), HIDDEN, classes, frames)
 
 
 @published("karpathy-late", PAPER, frames=16, min_frames=2, time_layer=("features", 1), **SHARED)
-def karpathy_late(*, size: int, classes: int) -> LateFusion:
+def karpathy_late(*, size: Size, classes: int) -> LateFusion:
     """One tower on the first and the last frame, joined in FC6."""
-    tower, width = flattening(_layers, (3, size, size))
+    tower, width = flattening(_layers, (3, *sides(size)))
     return LateFusion(tower, fully_connected(2 * width, HIDDEN, HIDDEN).append(nn.Linear(HIDDEN, classes)))
 
 
 @published("karpathy-slow", PAPER, frames=10, time_layer=("conv2", 2), **SHARED)
-def karpathy_slow(*, frames: int, size: int, classes: int) -> SlowFusion:
+def karpathy_slow(*, frames: int, size: Size, classes: int) -> SlowFusion:
     """The first three convolutions merge the frames step by step."""
     return SlowFusion(frames, size, classes)

@@ -1,6 +1,7 @@
 """The long-term recurrent convolutional network (Donahue et al., 2015)."""
 
 from framecost.models.approaches.lstm import recurrent_network
+from framecost.models.parts.clips import Size, sides
 from framecost.models.parts.convnet import Layers, conv_relu, convnet, overlapping_pool, response_norm
 from framecost.models.parts.framewise import Framewise
 from framecost.models.publication import SECOND_LSTM_BIAS, Publication, published
@@ -24,6 +25,6 @@ def _layers() -> Layers:
 
 
 @published("lrcn", PAPER, frames=16, size=227, classes=101, time_layer=("temporal", 1))
-def lrcn(*, size: int, classes: int) -> Framewise:
+def lrcn(*, size: Size, classes: int) -> Framewise:
     """An LSTM of width 256 over an AlexNet-like network's FC6."""
-    return recurrent_network(convnet(_layers, (3, size, size), 4096), 4096, 256, classes)
+    return recurrent_network(convnet(_layers, (3, *sides(size)), 4096), 4096, 256, classes)

@@ -11,6 +11,7 @@ from framecost.models.approaches.attention import (
     attention_joint,
     attention_space,
 )
+from framecost.models.parts.clips import Size
 from framecost.models.parts.timesformer import TimeSformer
 from framecost.models.publication import Publication, published
 
@@ -24,18 +25,18 @@ SHARED = {"size": 224, "baseline": "timesformer-space", "time_layer": TOKENS}
 
 
 @published("timesformer-space", SPACE, growth=SPACE_GROWTH, **SHARED)
-def timesformer_space(*, frames: int, size: int, classes: int) -> TimeSformer:
+def timesformer_space(*, frames: int, size: Size, classes: int) -> TimeSformer:
     """ViT-B/16 with attention within each frame."""
     return attention_space(frames=frames, size=size, classes=classes, backbone="vit-b16")
 
 
 @published("timesformer-joint", JOINT, growth=JOINT_GROWTH, **SHARED)
-def timesformer_joint(*, frames: int, size: int, classes: int) -> TimeSformer:
+def timesformer_joint(*, frames: int, size: Size, classes: int) -> TimeSformer:
     """ViT-B/16 with attention over all patches of the clip."""
     return attention_joint(frames=frames, size=size, classes=classes, backbone="vit-b16")
 
 
 @published("timesformer-divided", DIVIDED, growth=DIVIDED_GROWTH, **SHARED)
-def timesformer_divided(*, frames: int, size: int, classes: int) -> TimeSformer:
+def timesformer_divided(*, frames: int, size: Size, classes: int) -> TimeSformer:
     """ViT-B/16 with attention over time and then over space."""
     return attention_divided(frames=frames, size=size, classes=classes, backbone="vit-b16")

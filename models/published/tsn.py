@@ -4,6 +4,7 @@ from framecost.models.approaches.pooling import pool_avg
 from framecost.models.approaches.shift import Implementation
 from framecost.models.approaches.shift import shift as shifted
 from framecost.models.claims import LINEAR
+from framecost.models.parts.clips import Size
 from framecost.models.parts.framewise import Framewise
 from framecost.models.parts.options import Share
 from framecost.models.publication import Publication, published
@@ -27,7 +28,7 @@ TSM = Publication(
 
 
 @published("tsn-r50", TSN, growth=LINEAR, size=224, baseline="tsn-r50", time_layer=("features", 1))
-def tsn_r50(*, size: int, classes: int) -> Framewise:
+def tsn_r50(*, size: Size, classes: int) -> Framewise:
     """ResNet-50 on each frame, with the scores averaged."""
     return pool_avg(size=size, classes=classes, backbone="resnet50", over="predictions")
 

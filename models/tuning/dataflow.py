@@ -20,12 +20,17 @@ class Dataflow(TorchFunctionMode):
         super().__init__()
         # The layers that were called, with the shape of the input.
         self.called: dict[nn.Module, Size | None] = {}
+        # The layers whose weights are also read elsewhere, and so must stay as they are.
+        self.lending: set[nn.Module] = set()
+        self._owners: dict[int, set[nn.Module]] = defaultdict(set)
         self._running: list[nn.Module | None] = [None]
         self._maker = WeakTensorKeyDictionary()
         self._readers: dict[nn.Module, set[nn.Module | None]] = defaultdict(set)
         self._sources: dict[nn.Module, set[nn.Module | None]] = defaultdict(set)
         with ExitStack() as hooks:
             for layer in module.modules():
+                for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):
+                    self._owners[id(tensor)].add(layer)
                 # A layer with hooks of its own may show or change its output, and is left alone.
                 if not (any(layer.children()) or layer._forward_hooks or layer._forward_pre_hooks):
                     hooks.enter_context(layer.register_forward_pre_hook(self._enter))
@@ -55,9 +60,13 @@ class Dataflow(TorchFunctionMode):
             for tensor in tree_leaves((args, kwargs)):
                 if isinstance(tensor, Tensor) and tensor in self._maker:
                     self._readers[self._maker[tensor]].add(self._running[-1])
+                self.lending.update(
+                    owner for owner in self._owners.get(id(tensor), ()) if owner is not self._running[-1]
+                )
         return func(*args, **(kwargs or {}))
 
     def only_reader(self, layer: nn.Module) -> nn.Module | None:
         """The layer that reads all of this one's outputs, if it reads nothing else and nothing else reads them."""
         reader, *others = self._readers[layer] or [None]
-        return reader if reader is not None and not others and self._sources[reader] == {layer} else None
+        is_alone = reader is not None and not others and self._sources[reader] == {layer}
+        return reader if is_alone and reader not in self.lending else None

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from framecost.models.backbones.resnet import Block
+from framecost.models.modes import set_training
 from framecost.models.tuning import residual
 from framecost.models.tuning.dataflow import Dataflow
 from framecost.models.tuning.folding import fold
@@ -56,10 +57,11 @@ def _activation_of(layer: nn.Module | None) -> Any:
 
 def tune(module: nn.Module, call: Callable[[], Any], *, channels_last: bool = True) -> list[str]:
     """Changes `module` in place, and says how. `call` runs it once, to show which layers feed which."""
-    module.eval().requires_grad_(False)
+    set_training(module, False)
+    module.requires_grad_(False)
     done: Counter[str] = Counter()
     flow = Dataflow(module, call)
-    layers = [layer for layer in module.modules() if layer in flow.called]
+    layers = [layer for layer in module.modules() if layer in flow.called and layer not in flow.lending]
     blocks = [layer for layer in module.modules() if type(layer) is Block]
     in_blocks = {conv for block in blocks for conv in residual.convolutions_of(block)}
 

@@ -4,11 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from framecost.bench.records.measurements import SHARED_LAYERS, Interval
+from framecost.bench.records.measurements import OUTSIDE_TORCH, SHARED_LAYERS, Doubted, Interval
 from framecost.bench.records.record import Record
 from framecost.reports.formats.document import MISSING as MISSING
 
-SHARED_MARK, KERNEL_MARK = "*", "‡"
+SHARED_MARK, KERNEL_MARK, DOUBT_MARK = "*", "‡", "?"
+# An elementwise operation takes many times as long as a mac inside a matrix product.
+_NOTICEABLE_ELEMENTWISE = 0.05
 _SYMBOLS = {"frames": "T", "patches": "N"}
 
 
@@ -62,18 +64,51 @@ def at_least(record: Record) -> str:
     return "≥" if record.uncounted else ""
 
 
+def doubt(record: Record, *figures: Doubted) -> str:
+    """The mark of a figure that may not mean what it seems to. The report's problems say why."""
+    return f" {DOUBT_MARK}" if any(figure in record.all_doubts() for figure in figures) else ""
+
+
+def macs_are_unknown(record: Record) -> bool:
+    """Whether the count saw none of the work, so that even its zero says nothing."""
+    return record.macs == 0 and OUTSIDE_TORCH in record.uncounted
+
+
+def has_much_elementwise(record: Record) -> bool:
+    return (record.elementwise_ops or 0) > _NOTICEABLE_ELEMENTWISE * (record.macs or 0)
+
+
+def elementwise(record: Record, views: float = 1) -> str:
+    ops = (record.elementwise_ops or 0) * views
+    return f" + {number(ops, 1e9)} elementwise" if has_much_elementwise(record) else ""
+
+
+def params(record: Record) -> str:
+    """Millions of parameters. Weights that another library holds cannot be seen."""
+    return "unknown" if record.params == 0 and macs_are_unknown(record) else number(record.params, 1e6, digits=4)
+
+
+def peak_memory(record: Record) -> str:
+    return ("≥" if record.peak_memory_mb and OUTSIDE_TORCH in record.uncounted else "") + number(record.peak_memory_mb)
+
+
+def size(record: Record) -> int | str:
+    return "{}x{}".format(*record.sides()) if record.frame_width else record.size
+
+
 def published_label(record: Record) -> str:
     return label(record) + (" †" if record.is_reconstruction() else "")
 
 
 def gmacs(record: Record) -> str:
     raft = f" + {number(record.flow_macs, 1e9, digits=4)} flow" if record.flow_macs else ""
-    return at_least(record) + number(record.macs, 1e9, digits=4) + raft
+    macs = "unknown" if macs_are_unknown(record) else at_least(record) + number(record.macs, 1e9, digits=4)
+    return macs + elementwise(record) + raft
 
 
 def latency_with_margin(record: Record) -> str:
     return (
-        f"{number(record.latency_ms)} {margin(record)}{kernel(record)}{flow(record)}"
+        f"{number(record.latency_ms)} {margin(record)}{latency_marks(record)}{flow(record)}"
         if record.latency_ms
         else record.status
     )
@@ -82,11 +117,25 @@ def latency_with_margin(record: Record) -> str:
 def latency(record: Record) -> str:
     if record.status != "ok":
         return record.status
-    return number(record.latency_ms) + kernel(record) + flow(record)
+    return number(record.latency_ms) + latency_marks(record) + flow(record)
 
 
 def kernel(record: Record) -> str:
     return f" {KERNEL_MARK}" if record.slow_kernel else ""
+
+
+def latency_marks(record: Record) -> str:
+    return kernel(record) + doubt(record, "latency")
+
+
+def ceiling_share(record: Record) -> str:
+    if record.ceiling_share is None or macs_are_unknown(record):
+        return MISSING
+    return at_least(record) + share(record.ceiling_share) + doubt(record, "ceiling_share", "latency")
+
+
+def movement_share(record: Record) -> str:
+    return share(record.movement_share) + doubt(record, "movement_share")
 
 
 def clock(record: Record) -> str:
@@ -100,7 +149,9 @@ def legend(records: Sequence[Record], *, ratios: bool = True) -> str:
         "those run equally fast in both."
     )
     slow = f" {KERNEL_MARK} ran on torch's slow convolution kernel at this shape, which overstates the model's cost."
-    return (shared if ratios and any(map(clock, records)) else "") + (slow if any(map(kernel, records)) else "")
+    doubted = f" {DOUBT_MARK} marks a figure that is in doubt, for a reason that the report lists under Problems."
+    uses = (ratios and any(map(clock, records)), any(map(kernel, records)), any(r.all_doubts() for r in records))
+    return "".join(sentence for sentence, used in zip((shared, slow, doubted), uses, strict=True) if used)
 
 
 def flow(record: Record) -> str:
@@ -120,7 +171,11 @@ def marks(record: Record) -> str:
 
 
 def ratio(record: Record) -> str:
-    return with_interval(record.latency_ratio, record.ratio_interval) + clock(record)
+    return (
+        with_interval(record.latency_ratio, record.ratio_interval)
+        + clock(record)
+        + doubt(record, "latency") * bool(record.latency_ratio)
+    )
 
 
 def with_interval(quotient: float | None, interval: Interval | None) -> str:
@@ -142,13 +197,13 @@ def movement(record: Record) -> str:
 def field(record: Record) -> str:
     """The receptive field at the last layer with a time axis, then at the output where that differs."""
     inner, outer = record.receptive_field, record.output_receptive_field
-    return exact(inner) if inner == outer else f"{inner} / {outer}"
+    return (exact(inner) if inner == outer else f"{inner} / {outer}") + doubt(record, "input", "field")
 
 
 def order(record: Record) -> str:
     """The sensitivity to order, with causality for a state that reaches back through the whole clip."""
     causal = record.causal and record.order == "sensitive" and isinstance(record.receptive_field, str)
-    return exact(record.order) + (", causal" if causal else "")
+    return exact(record.order) + (", causal" if causal else "") + doubt(record, "input", "order")
 
 
 def has_clip(record: Record) -> bool:
@@ -158,8 +213,13 @@ def has_clip(record: Record) -> bool:
 def shape(record: Record) -> str:
     """Frames × side², or the shapes of a factory's own inputs."""
     if record.own_inputs is None:
-        return f"{record.frames} × {record.size}²"
-    return ", ".join("×".join(map(str, dims)) for dims in record.own_inputs)
+        sides = "{} × {}".format(*record.sides()) if record.frame_width else f"{record.size}²"
+        return (
+            f"{record.frames} × {sides}"
+            + (f", C={record.channels}" if record.channels else "")
+            + doubt(record, "input")
+        )
+    return ", ".join("×".join(map(str, dims)) for dims in record.own_inputs) + doubt(record, "input")
 
 
 def views(clips_and_crops: tuple[int, int] | None) -> str:
@@ -169,4 +229,4 @@ def views(clips_and_crops: tuple[int, int] | None) -> str:
 def per_video(record: Record, clips_and_crops: tuple[int, int]) -> str:
     """GMACs for all the views of one video."""
     macs = record.macs and record.macs * math.prod(clips_and_crops) / record.batch
-    return at_least(record) + number(macs, 1e9, digits=4)
+    return "unknown" if macs_are_unknown(record) else at_least(record) + number(macs, 1e9, digits=4)

@@ -12,7 +12,7 @@ from framecost.reports.data import cells
 Key = TypeVar("Key", bound=Hashable)
 Member = TypeVar("Member")
 
-INPUT = ("frames", "size", "batch", "classes")
+INPUT = ("frames", "size", "channels", "batch", "classes")
 CONDITIONS = ("machine", "device", "threads", "dtype", "optimize", "allocator", "mode", "fps", "video", "flow")
 _FIXED = ("model", "backbone", "layout", *INPUT, *CONDITIONS)
 _OPTION = "set."
@@ -26,11 +26,21 @@ def _option_axis(key: str) -> str:
 def value(record: Record, axis: str) -> Any:
     if axis == "machine":
         return record.column
+    if axis == "size":
+        return cells.size(record)
+    if axis == "channels":
+        return record.channels or 3
     if axis in _FIXED or axis == "patches":
         return getattr(record, axis)
     axis = axis.removeprefix(_OPTION)
     option = record.options.get(axis, record.default_options.get(axis))
     return option if isinstance(option, Hashable) else str(option)
+
+
+def rank(record: Record, axis: str) -> float:
+    """Where a record comes along an axis. Text has no order."""
+    found = record.area_in_patches() if axis == "size" else value(record, axis)
+    return found if isinstance(found, int | float) else 0
 
 
 def group(members: Iterable[Member], key: Callable[[Member], Key]) -> dict[Key, list[Member]]:
@@ -46,6 +56,7 @@ def group(members: Iterable[Member], key: Callable[[Member], Key]) -> dict[Key, 
 def caveats(records: Sequence[Record]) -> str:
     """What a figure drawn from these records leaves out."""
     notes = ["macs are a lower bound"] if any(record.uncounted for record in records) else []
+    notes += ["time in doubt"] if any(cells.doubt(record, "latency") for record in records) else []
     notes += ["without flow"] if any(record.flow_ms for record in records) else []
     return f" ({'; '.join(notes)})" if notes else ""
 
@@ -65,7 +76,7 @@ class Axes:
         self.own = [axis for axis in ("backbone", "layout") if within_a_model[axis]] + self.options
         self.shared = [axis for axis in (*INPUT, *CONDITIONS) if overall[axis]]
         self.swept = [axis for axis in self.shared if within_a_model[axis]]
-        self._as_patches = all(record.patches for record in records)
+        self._as_patches = all(record.patches and not record.frame_width for record in records)
 
     def named(self, names: Iterable[str]) -> list[str]:
         known = [*_FIXED, "patches", *self.options]
@@ -92,4 +103,4 @@ class Axes:
     def series(self, records: Iterable[Record], along: str) -> dict[str, list[Record]]:
         """Records that differ only in `along`, in its order."""
         groups = group(records, lambda record: self.name(record, along))
-        return {name: sorted(members, key=lambda record: value(record, along)) for name, members in groups.items()}
+        return {name: sorted(members, key=lambda record: rank(record, along)) for name, members in groups.items()}

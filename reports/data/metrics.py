@@ -4,9 +4,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
+from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.records.record import Record
 from framecost.errors import InputError, suggest
 from framecost.reports.data import cells
+
+_FROM_MACS = ("macs", "flops", "gmacs_per_s", "ceiling_share")
+_FROM_LATENCY = ("latency_ms", "p90_ms", "p99_ms", "clips_per_s", "frames_per_s", "gmacs_per_s", "latency_ratio")
 
 
 @dataclass(frozen=True)
@@ -19,14 +23,27 @@ class Metric:
 
     def of(self, record: Record) -> float | None:
         amount = getattr(record, self.field)
-        return None if amount is None else amount / self.unit
+        return None if amount is None or self._is_unknown(record) else amount / self.unit
+
+    def _is_unknown(self, record: Record) -> bool:
+        counted = self.field in (*_FROM_MACS, "params")
+        return counted and getattr(record, self.field) == 0 and cells.macs_are_unknown(record)
+
+    def doubt(self, record: Record) -> str:
+        if self.field in ("ceiling_share", "movement_share"):
+            return cells.doubt(record, self.field)  # type: ignore[arg-type]
+        return cells.doubt(record, "latency") if self.field in _FROM_LATENCY else ""
 
     def bound(self, record: Record) -> str:
-        return "≥" if record.uncounted and self.field in ("macs", "flops", "gmacs_per_s", "ceiling_share") else ""
+        if self.field in ("peak_memory_mb", "params") and OUTSIDE_TORCH in record.uncounted:
+            return "≥"
+        return "≥" if record.uncounted and self.field in _FROM_MACS else ""
 
     def figure(self, record: Record, *, status: bool = True) -> str:
         """The bare number, in full."""
         amount = self.of(record)
+        if self._is_unknown(record):
+            return "unknown"
         if amount is None:
             return record.status if status and record.status != "ok" else ""
         return f"{self.bound(record)}{amount:.{15 if isinstance(getattr(record, self.field), int) else 6}g}"
@@ -41,6 +58,7 @@ class Metric:
             figure = self.bound(record) + cells.number(amount, digits=self.digits)
             if self.field == "latency_ms":
                 figure += f" {cells.margin(record)}{cells.kernel(record)}{cells.flow(record)}"
+            figure += self.doubt(record)
             if self.timed:
                 figure += (f" r{record.round}" if rounds else "") + ("!" if record.noisy or record.busy else "")
             return figure
@@ -57,6 +75,7 @@ METRICS = {
         Metric("flow_macs", "Flow GMACs", 1e9, digits=4),
         Metric("macs", "GMACs", 1e9, digits=4),
         Metric("flops", "GFLOPs (2 × macs)", 1e9, digits=4),
+        Metric("elementwise_ops", "Elementwise (G)", 1e9),
         Metric("params", "Params (M)", 1e6, digits=4),
         Metric("bytes_moved", "Moved (MB)", 1e6),
         Metric("movement_ms", "Moving (ms)", digits=2, timed=True),
@@ -83,6 +102,11 @@ def metric_named(name: str) -> Metric:
     return METRICS[name]
 
 
+def _marks(record: Record) -> str:
+    doubted = (f"{figure} in doubt" for figure in record.all_doubts())
+    return ", ".join(filter(None, [cells.marks(record).strip(" ()"), record.slow_kernel, *doubted]))
+
+
 def plain_columns(fields: Iterable[str]) -> dict[str, Callable[[Record], str]]:
     """Bare figures. A latency is followed by its interval and its marks."""
     columns: dict[str, Callable[[Record], str]] = {}
@@ -91,5 +115,5 @@ def plain_columns(fields: Iterable[str]) -> dict[str, Callable[[Record], str]]:
         if field == "latency_ms":
             columns["95% low (ms)"] = lambda r: f"{r.interval_ms[0]:.6g}" if r.interval_ms else ""
             columns["95% high (ms)"] = lambda r: f"{r.interval_ms[1]:.6g}" if r.interval_ms else ""
-            columns["Marks"] = lambda r: ", ".join(filter(None, [cells.marks(r).strip(" ()"), r.slow_kernel]))
+            columns["Marks"] = _marks
     return columns

@@ -8,7 +8,19 @@ from framecost.bench.records.record import Record
 from framecost.reports.data.cells import cases, exact, number, settings
 from framecost.reports.formats.document import Table, table_of
 
-_AXES = ("backbone", "batch", "classes", "device", "threads", "dtype", "optimize", "allocator", "mode")
+_AXES = (
+    "frame_width",
+    "channels",
+    "backbone",
+    "batch",
+    "classes",
+    "device",
+    "threads",
+    "dtype",
+    "optimize",
+    "allocator",
+    "mode",
+)
 
 _COUNTED = {"params", "macs", "uncounted", "estimated_memory_mb", "status"}
 Row = Mapping[str, Any]
@@ -26,6 +38,7 @@ def dry_run_json(estimated: Sequence[tuple[Record, Estimate]]) -> list[Row]:
 def dry_run_table(estimated: Sequence[tuple[Record, Estimate]]) -> Table:
     rows = dry_run_json(estimated)
     varying = ["frames", "size", *(axis for axis in _AXES if len({row[axis] for row in rows}) > 1)]
+    varying += ["frame_width"] if "frame_width" not in varying and rows and rows[0]["frame_width"] else []
     columns: dict[str, Callable[[Row], str]] = {
         "Model": lambda row: f"{row['model']} ({settings(row['options'])})" if row["options"] else row["model"],
         **{axis: lambda row, axis=axis: exact(row[axis]) for axis in varying},

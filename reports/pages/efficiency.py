@@ -27,8 +27,10 @@ def _caption(records: Sequence[Record]) -> str:
         caption += " Where the batch is larger than 1, latency and memory are for all of it."
     if any(record.accuracy is not None for record in records):
         caption += " Accuracies were supplied by the author and not measured."
+    if any(map(cells.has_much_elementwise, records)):
+        caption += " Elementwise operations are the other arithmetic of one view."
     if any(record.uncounted for record in records):
-        caption += " ≥ marks a count that leaves out an operator."
+        caption += " ≥ marks a count that leaves out some of the work."
     if any(record.flow_ms for record in records):
         caption += " GMACs leave out optical flow."
     if reconstructed := [r.model for r in records if r.is_reconstruction()]:
@@ -42,15 +44,15 @@ def _paper_table(records: Sequence[Record]) -> Table:
 
     side: dict[str, Callable[[Record], str]] = {
         "Model": label,
-        "Frames": lambda r: str(r.frames) if cells.has_clip(r) else cells.MISSING,
-        "Size": lambda r: str(r.size) if r.own_inputs is None else cells.shape(r),
+        "Frames": lambda r: str(r.frames) + cells.doubt(r, "input") if cells.has_clip(r) else cells.MISSING,
+        "Size": lambda r: str(cells.size(r)) if r.own_inputs is None else cells.shape(r),
     }
     shown: dict[str, Callable[[Record], str]] = {
-        "Params (M)": lambda r: number(r.params, 1e6, digits=4),
+        "Params (M)": cells.params,
         "GMACs × views": lambda r: f"{cells.per_video(r, (1, 1))} × {cells.views(r.views) if r.views else 1}",
         "GMACs per video": lambda r: cells.per_video(r, views(r)),
         "Latency (ms)": cells.latency_with_margin,
-        "Memory (MB)": lambda r: number(r.peak_memory_mb),
+        "Memory (MB)": cells.peak_memory,
     }
     plain = plain_columns(["params"]) | {
         "GMACs per view": lambda r: cells.per_video(r, (1, 1)),
@@ -60,6 +62,10 @@ def _paper_table(records: Sequence[Record]) -> Table:
     }
     plain |= plain_columns(["latency_ms", *(["flow_ms"] if any(r.flow_ms for r in records) else []), "peak_memory_mb"])
     last: dict[str, Callable[[Record], str]] = {}
+    if any(map(cells.has_much_elementwise, records)):
+        last["Elementwise (G)"] = lambda r: number(r.elementwise_ops and r.elementwise_ops / r.batch, 1e9)
+    if any(record.channels for record in records):
+        last["Channels"] = lambda r: str(r.channels or 3)
     if any(record.batch > 1 for record in records):
         last["Batch"] = lambda r: str(r.batch)
     if decimals := [len(str(r.accuracy).partition(".")[2]) for r in records if r.accuracy is not None]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from framecost.bench.records.measurements import Probed
+from framecost.bench.records.measurements import Measurement, Probed
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact
@@ -18,20 +18,23 @@ def _case_facts(record: Record) -> dict[str, str]:
     axes = "the factory's own" if record.own_inputs else "B x C x T x H x W"
     return {
         "model": f"{record.model}  ({', '.join(f'{k}={v}' for k, v in details.items() if v is not None)})",
-        "input": f"{shapes}  ({axes}, {record.dtype}, {record.device})",
+        "input": f"{shapes}  ({axes}, {record.dtype}, {record.device}){cells.doubt(record, 'input')}",
     }
 
 
 def count_facts(record: Record) -> dict[str, str]:
     def with_extra(name: str) -> str:
-        extra = f"  ({getattr(record, f'extra_{name}'):+,} over {record.baseline})" if record.baseline else ""
-        return f"{getattr(record, name):,}{extra}"
+        amount, extra = getattr(record, name), getattr(record, f"extra_{name}", None)
+        if amount is None or (amount == 0 and cells.macs_are_unknown(record)):
+            return "unknown"
+        bound = "at least " if record.uncounted and name in ("macs", "flops") else ""
+        return f"{bound}{amount:,}" + ("" if extra is None else f"  ({extra:+,} over {record.baseline})")
 
-    bound = "at least " if record.uncounted else ""
     facts = _case_facts(record) | {
         "params": with_extra("params"),
-        "macs": bound + with_extra("macs"),
-        "flops": f"{bound}{record.flops:,}  (2 x macs)",
+        "macs": with_extra("macs"),
+        "flops": f"{with_extra('flops')}  (2 x macs)",
+        **({} if record.elementwise_ops is None else {"elementwise_ops": with_extra("elementwise_ops")}),
         "bytes_moved": with_extra("bytes_moved"),
     }
     if record.uncounted:
@@ -45,7 +48,10 @@ def count_facts(record: Record) -> dict[str, str]:
 
 
 def probe_facts(record: Record) -> dict[str, str]:
-    return _case_facts(record) | {name: exact(getattr(record, name)) for name in Probed.model_fields}
+    facts = {name: exact(getattr(record, name)) for name in Probed.model_fields if name not in Measurement.model_fields}
+    facts["order"] += cells.doubt(record, "input", "order")
+    facts["receptive_field"] += cells.doubt(record, "input", "field")
+    return _case_facts(record) | facts
 
 
 def _breakdown(prefix: str, parts: Mapping[str, Mapping[str, int]], by: str, macs: int, depth: int) -> Table:

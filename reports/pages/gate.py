@@ -99,6 +99,7 @@ def remarks(records: Sequence[Record]) -> list[str]:
             notes.append(_doubt(gate))
         if record.uncounted:
             notes.append(f"Its macs leave out {', '.join(record.uncounted)}.")
+        notes += record.doubts.values()
         if notes or record.notes:
             found.append(f"{gate.name}: {' '.join([*notes, *record.notes])}")
     return found

@@ -58,7 +58,7 @@ _KINDS = {
     "gate": Kind(gate.overview, gate.summary, lambda r: (r.column, r.gate and r.gate.commit), "own"),
     "pytest": Kind(pytest_run.overview, pytest_run.pytest_report, rows_show_input=True),
 }
-_TELLING_AXES = ("backbone", "frames", "size", "classes", "batch")
+_TELLING_AXES = ("backbone", "frames", "size", "frame_width", "channels", "classes", "batch")
 
 
 def _told_apart(records: Sequence[Record]) -> list[Record]:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
-from framecost.reports.data.cells import label, number, share
+from framecost.reports.data.cells import label, number
 from framecost.reports.data.grouping import group, value
 from framecost.reports.formats.document import Block, Heading, Plot, Table, table_of
 from framecost.reports.formats.plots import style
@@ -42,8 +42,8 @@ def overview(records: Sequence[Record]) -> list[Table]:
         "Moved (MB)": lambda r: number(r.bytes_moved, 1e6),
         "Moving (ms)": lambda r: number(r.movement_ms, digits=2),
         "Converting (ms)": lambda r: number(r.conversion_ms, digits=2),
-        "Share in movement": lambda r: share(r.movement_share),
-        "Share of ceiling": lambda r: share(r.ceiling_share),
+        "Share in movement": cells.movement_share,
+        "Share of ceiling": cells.ceiling_share,
     }
     backbones = " or ".join(dict.fromkeys(str(record.backbone) for record in shifts))
     caption = (

@@ -118,7 +118,7 @@ def _findings(record: Record, profile: Profile) -> list[str]:
             f" The lower bound on this machine is {number(profile.lower_bound_ms)} ms, so it takes "
             f"{number(latency / profile.lower_bound_ms, digits=2)} times that."
         )
-        found[0] += f" It reaches {share(record.ceiling_share)} of the matrix-product ceiling." if record.macs else ""
+        found[0] += f" It reaches {cells.ceiling_share(record)} of the matrix-product ceiling." if record.macs else ""
     rate = arithmetic.of("macs") / arithmetic.ms / 1e6 if arithmetic.ms else 0
     hidden = (
         f", {number(record.conversion_ms)} ms of that inside convolutions and products" if record.conversion_ms else ""

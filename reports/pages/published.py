@@ -18,7 +18,8 @@ _UNPUBLISHED = Published(
 def _printed(record: Record) -> Published:
     """The printed figures, if the record has the paper's input. They say nothing about another."""
     printed = record.published or _UNPUBLISHED
-    same_input = printed.input == (record.frames, record.size, record.classes) and record.batch == 1
+    same_input = printed.input == (record.frames, record.given_size(), record.classes)
+    same_input &= record.clip_shape()[:2] == (1, 3)
     return printed if same_input else printed.model_copy(update={"params_m": None, "gmacs": None, "note": ""})
 
 

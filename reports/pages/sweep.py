@@ -30,6 +30,7 @@ COMPILING = "Compile time is the first call, with an empty compiler cache. It is
 _CASE_METRICS = (
     "params",
     "macs",
+    "elementwise_ops",
     "latency_ms",
     "p90_ms",
     "flow_ms",
@@ -72,11 +73,13 @@ def _conditions(records: Sequence[Record]) -> str:
 
 
 def _cases(records: Sequence[Record], axes: Axes) -> Table:
-    columns: dict[str, Callable[[Record], str]] = {"Model": axes.variant}
+    columns: dict[str, Callable[[Record], str]] = {"Model": lambda r: axes.variant(r) + cells.doubt(r, "input")}
     columns |= {axis: lambda r, axis=axis: cells.exact(value(r, axis)) for axis in axes.shared}
     side = dict(columns)
     names = (*_CASE_METRICS, "movement_share", "ceiling_share", "latency_ratio", *_LAST_METRICS)
     metrics = [METRICS[name] for name in names if any(getattr(record, name) is not None for record in records)]
+    if not any(map(cells.has_much_elementwise, records)):
+        metrics = [metric for metric in metrics if metric.field != "elementwise_ops"]
     several = crosses_rounds(records)
     for metric in metrics:
         # The marks are for the whole row, so only the latency carries them.
@@ -96,7 +99,7 @@ def _cases(records: Sequence[Record], axes: Axes) -> Table:
 
 def _by_model(records: Sequence[Record], axes: Axes) -> list[Record]:
     def position(record: Record) -> tuple[int, ...]:
-        return record.batch, record.size, record.frames
+        return record.batch, *record.sides(), record.frames
 
     return [record for members in group(records, axes.variant).values() for record in sorted(members, key=position)]
 

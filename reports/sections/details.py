@@ -22,6 +22,8 @@ def _counts(records: Sequence[Record]) -> list[Block]:
         "Bytes moved": lambda r: exact(r.bytes_moved),
         "Extra bytes": lambda r: exact(r.extra_bytes_moved),
     }
+    if any(record.elementwise_ops is not None for record in records):
+        columns["Elementwise ops"] = lambda r: exact(r.elementwise_ops)
     return [
         Heading("Exact counts"),
         table_of("counts", records, columns, "Extra is over the row's baseline, on the same input."),
@@ -66,7 +68,7 @@ def _timing(records: Sequence[Record]) -> list[Block]:
         "Moving (ms)": lambda r: number(r.movement_ms, digits=2),
         "Extra moving (ms)": lambda r: number(r.extra_movement_ms, signed=True, digits=2),
         "Converting (ms)": lambda r: number(r.conversion_ms, digits=2),
-        "Peak memory (MB)": lambda r: number(r.peak_memory_mb),
+        "Peak memory (MB)": cells.peak_memory,
         "Resident (MB)": lambda r: number(r.resident_mb),
         "Page faults": lambda r: number(r.page_faults and round(r.page_faults), digits=1),
     }
@@ -97,17 +99,22 @@ def _ratios(records: Sequence[Record]) -> list[Block]:
     return [Heading("The two ratios"), table_of("ratios", clocked, columns, caption)] if clocked else []
 
 
+def _probe_clip(record: Record) -> str:
+    is_own = record.frame_width and record.probe_size == record.size
+    return f"{record.probe_frames} × {cells.size(record) if is_own else f'{record.probe_size}²'}"
+
+
 def _behaviour(records: Sequence[Record]) -> list[Block]:
     if not any(record.probe_frames for record in records):
         return []
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
-        "Order": lambda r: exact(r.order),
+        "Order": lambda r: exact(r.order) + cells.doubt(r, "input", "order"),
         "Probed layer": lambda r: r.probe_layer or "output",
-        "Field there": lambda r: exact(r.receptive_field),
+        "Field there": lambda r: exact(r.receptive_field) + cells.doubt(r, "input", "field"),
         "Causal there": lambda r: exact(r.causal),
         "Field at output": lambda r: exact(r.output_receptive_field),
-        "Probe clip": lambda r: f"{r.probe_frames} × {r.probe_size}²" if r.probe_frames else cells.MISSING,
+        "Probe clip": lambda r: _probe_clip(r) if r.probe_frames else cells.MISSING,
     }
     caption = (
         "The probed layer is the last one with a time axis. A field wider than the timed clip is what the "
@@ -156,7 +163,7 @@ def latency_against_macs(records: Sequence[Record]) -> list[Plot]:
         axes = figure.subplots()
         for index, (record, gmacs, time, (low, high)) in enumerate(points):
             look = style(index) | {"linestyle": "none", "markersize": 7, "alpha": 0.85}
-            name = plain(cells.published_label(record))
+            name = plain(cells.published_label(record) + cells.doubt(record, "latency"))
             axes.errorbar(gmacs, time, [[time - low], [high - time]], label=name, capsize=2, **look)  # type: ignore[arg-type]
             if record.flow_ms:
                 axes.errorbar(gmacs, time + record.flow_ms, label=f"{name} + flow", fillstyle="none", **look)  # type: ignore[arg-type]

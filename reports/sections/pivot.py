@@ -7,7 +7,7 @@ import pandas as pd
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.drift import crosses_rounds, legend
-from framecost.reports.data.grouping import Axes, group, value
+from framecost.reports.data.grouping import Axes, group, rank, value
 from framecost.reports.data.metrics import Metric
 from framecost.reports.formats.document import Table
 
@@ -25,7 +25,7 @@ def pivot(
         return axes.describe(record, columns) or metric.title
 
     def numeric_order(record: Record) -> list[float]:
-        return [v if isinstance(v := value(record, axis), int | float) else 0 for axis in columns]
+        return [rank(record, axis) for axis in columns]
 
     firsts = [members[0] for members in group(records, lambda r: tuple(value(r, a) for a in columns)).values()]
     headings = list(dict.fromkeys(map(heading, sorted(firsts, key=numeric_order))))

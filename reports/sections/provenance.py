@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from framecost.bench.records.measurements import KEEPS_PAGES
+from framecost.bench.records.measurements import KEEPS_PAGES, OUTSIDE_TORCH
 from framecost.bench.records.record import Machine, Record
 from framecost.reports.data import cells
 from framecost.reports.formats.document import Block, Bullets, Command, Heading, Problems
@@ -11,6 +11,10 @@ COUNTING = (
     "Macs are the multiply-accumulates of convolutions and matrix products, recurrent and attention ones "
     "included, for the whole batch and one view. They are counted at torch's dispatcher. FLOPs are twice that. "
     "Weights are random."
+)
+ELEMENTWISE = (
+    "Elementwise operations are the other arithmetic, at one for each element of an operator's largest tensor. "
+    "They are shown, in billions, where they are over 5% of the macs."
 )
 BYTES = (
     "Bytes moved are those read and written by operators that only move data, such as copies, concatenation "
@@ -98,8 +102,19 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
             notes.append("Its run was stopped before it was finished. The same command carries on.")
         if record.error:
             notes.append(f"{record.status}. {record.error}")
-        if record.uncounted:
-            notes.append(f"Its macs are a lower bound: there is no formula for {', '.join(record.uncounted)}.")
+        notes += record.all_doubts().values()
+        if OUTSIDE_TORCH in record.uncounted:
+            time = (
+                f"spends {cells.share(record.outside_torch_share)} of its time"
+                if record.outside_torch_share
+                else "works"
+            )
+            notes.append(
+                f"It {time} outside torch's operators. Its parameters, macs, bytes and peak memory leave that out, and "
+                "only its resident memory covers it. framecost.register_formula can supply the macs."
+            )
+        if unnamed := [name for name in record.uncounted if name != OUTSIDE_TORCH]:
+            notes.append(f"Its macs are a lower bound: there is no formula for {', '.join(unnamed)}.")
         if record.shared_layers_ratio and not cells.clock(record):
             notes.append(
                 f"Its ratio is that of whole calls. The layers that it shares with {record.baseline} gave "
@@ -158,7 +173,9 @@ def closing(
         Heading("Machine"),
         Bullets(list(dict.fromkeys([*map(_describe, records), *backends, *runs]))),
         Heading("Method"),
-        Bullets([*method, *dict.fromkeys(tuned)]),
+        Bullets(
+            [*method, *([ELEMENTWISE] if any(map(cells.has_much_elementwise, records)) else []), *dict.fromkeys(tuned)]
+        ),
         Heading("Repeat it"),
         *map(Command, dict.fromkeys(record.run.command for record in records)),
     ]
@@ -173,7 +190,9 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True) -> str:
     parts = []
     if not any(record.own_inputs for record in records):
         parts += [each("{r.frames} frames")] if len({record.frames for record in records}) == 1 else []
-        parts += [each("{r.size} × {r.size} pixels")] if len({record.size for record in records}) == 1 else []
+        if len(frames := {record.clip_shape()[1:2] + record.sides() for record in records}) == 1:
+            channels, height, width = frames.pop()
+            parts += [f"{height} × {width} pixels" + ("" if channels == 3 else f" with C={channels}")]
     parts += [each("{r.video}")] if records[0].video and name_videos else []
     clip = " of ".join(parts) + ", " if parts else ""
     machines = " or ".join(dict.fromkeys(hardware(record.machine) for record in records))

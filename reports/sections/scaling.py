@@ -26,7 +26,7 @@ Series = Mapping[str, Sequence[Record]]
 
 def position(record: Record, along: str) -> float:
     """T, or N. A side that is no multiple of 16 has a fractional N."""
-    return record.frames if along == "frames" else (record.size / 16) ** 2
+    return record.frames if along == "frames" else record.area_in_patches()
 
 
 def _draw(series: Series, along: str, metrics: Sequence[Metric], figure: Figure) -> None:
@@ -102,7 +102,7 @@ def scaling_section(records: Sequence[Record], axes: Axes, along: str) -> list[B
 def exponent(xs: Sequence[float], ys: Sequence[float | None]) -> float | None:
     """The least-squares slope on log-log axes."""
     points = [(math.log(x), math.log(y)) for x, y in zip(xs, ys, strict=True) if y]
-    return linear_regression(*zip(*points, strict=True)).slope if len(points) > 1 else None
+    return linear_regression(*zip(*points, strict=True)).slope if len({x for x, _ in points}) > 1 else None
 
 
 def _text(slope: float | None) -> str:

@@ -73,17 +73,21 @@ class Crop(NamedTuple):
     flipped: bool = False
 
 
-def crops(height: int, width: int, size: int, count: int = 1) -> list[Crop]:
-    """Squares of `size`: the centre, three along the longer side, the corners and centre, or those and their flips."""
+def crops(height: int, width: int, size: int | tuple[int, int], count: int = 1) -> list[Crop]:
+    """Crops of `size`: the centre, three along the longer side, the corners and centre, or those and their flips.
+
+    `size` is a square's side, or a height and a width.
+    """
     if count not in CROP_COUNTS:
         raise InputError(f"There are 1, 3, 5 or 10 crops in a view, not {count}.")
-    if not 0 < size <= min(height, width):
+    down, across = size if isinstance(size, tuple) else (size, size)
+    if not (0 < down <= height and 0 < across <= width):
         raise InputError(f"A crop of {size} does not fit in {width} x {height}. Resize the frame first.")
-    bottom, right = height - size, width - size
+    bottom, right = height - down, width - across
     centre = Crop(bottom // 2, right // 2)
     if count == 1:
         return [centre]
-    if count == 3 and width >= height:
+    if count == 3 and right >= bottom:
         return [Crop(centre.top, 0), centre, Crop(centre.top, right)]
     if count == 3:
         return [Crop(0, centre.left), centre, Crop(bottom, centre.left)]

@@ -62,7 +62,7 @@ def test_the_symmetric_kernel_stays_symmetric_in_training():
 
 
 def test_flow_finds_the_clips_motion():
-    flow = optical_flow(drifting_texture(1, 4, 64))[..., 16:-16, 16:-16]
+    flow = optical_flow(drifting_texture(1, 3, 4, 64, 64))[..., 16:-16, 16:-16]
     down, right = DRIFT_PIXELS
     assert flow.shape == (1, 2, 3, 32, 32)
     assert flow[:, 0].median().item() == pytest.approx(right, abs=0.1)

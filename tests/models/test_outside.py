@@ -69,7 +69,7 @@ class Picky(Net):
         return x.view(7, 11)
 
 def nothing(): pass
-def wide(): return Net(), (torch.ones(1, 3, 2, 4, 6),)
+def wide(size=4): return Net(), (torch.ones(1, 3, 2, size, 6),)
 def flag(bias=True, dims=(1, 1)): return nn.Conv3d(3, 2, 1, bias=bias)
 def headed(classes=10): return nn.Conv3d(3, classes, 1)
 def needy(width): return Net()
@@ -140,14 +140,14 @@ def test_probing_factories(cli, repository, words, order, field):
         ("tools/zoo.py:brokne", ["Did you mean broken"]),
         ("modles.net:Net", ["no module 'modles.net'"]),
         ("tools/zoo.py:broken", ["zoo.py, line 33, `return 1 / 0`", "ZeroDivisionError"]),
-        ("tools/zoo.py:Picky", ["`return x.view(7, 11)`", "1 x 3 x 8 x 112 x 112", "--frames, --size or --layout"]),
+        ("tools/zoo.py:Picky", ["`return x.view(7, 11)`", "1 x 3 x 8 x 112 x 112", "--size, --channels or --layout"]),
         ("tools/zoo.py:nothing", ["returned NoneType"]),
-        ("tools/zoo.py:wide --baseline pool-avg", ["no square clip"]),
+        ("tools/zoo.py:wide --baseline pool-avg", ["no clip of the size that it was told"]),
         ("tools/zoo.py:flag --set dims=4,4", ["dims=[1,2]"]),
         ("tools/zoo.py:flag --classes 5", ["`classes` argument"]),
         ("--temporal torch.nn:BatchNorm1d --insert features", ["fed (1, 512, 8, 1, 1)", "BTC"]),
         ("tools/zoo.py:needy", ["--set width=VALUE"]),
-        ("tools/zoo.py:fixed --frames 4", ["6 frames of size 10, not 4"]),
+        ("tools/zoo.py:fixed --frames 4", ["6 frames of 10 x 10, not 4"]),
         ("models.net:Net --set kernal=3", ["Did you mean kernel"]),
         ("models.net:Net --set kernel=wide", ["valid integer"]),
         ("--temporal torch.nn:Flatten", ["Return the same shape"]),

@@ -22,6 +22,7 @@ class Axes:
     frames: Annotated[str | None, axis(options.HELP["frames"])] = None
     size: Annotated[str | None, axis(options.HELP["size"])] = None
     patches: Annotated[str | None, axis(options.HELP["patches"])] = None
+    channels: Annotated[str | None, axis(options.HELP["channels"])] = None
     batch: Annotated[str | None, axis(options.HELP["batch"])] = None
     classes: Annotated[str | None, axis(options.HELP["classes"])] = None
     backbone: Annotated[str | None, axis(options.HELP["backbone"])] = None

@@ -15,7 +15,7 @@ from framecost.errors import InputError
 if TYPE_CHECKING:
     from framecost.bench.records.record import Record
 
-NETWORK_SIZE = 48
+NETWORK_SIZE, _SIDES = 48, range(8, 513)
 
 
 @spread("destination")
@@ -26,8 +26,8 @@ def experiment(
     models: options.Models = None,
     seed: Annotated[int, Option(min=0, max=2**31, metavar="NUMBER", help="The same seed gives the same scores.")] = 0,
     size: Annotated[
-        int | None,
-        Option(min=8, max=512, metavar="NUMBER", help=f"A frame's side, for MODELs. [default: {NETWORK_SIZE}]"),
+        str | None,
+        Option(metavar="NUMBER", help=f"For MODELs: a frame's side, or HEIGHTxWIDTH. [default: {NETWORK_SIZE}]"),
     ] = None,
     selection: Selection,
     effort: options.Effort = "normal",
@@ -41,11 +41,13 @@ def experiment(
     if names and name != "reversal":
         raise InputError(f"The {name} experiment takes no MODEL. Use `framecost experiment reversal MODEL...`.")
     settings = (selection.frames, selection.backbone, selection.device, selection.threads, selection.settings)
-    if not names and any([size, selection.layout, *settings]):
+    if not names and any([size, selection.channels, selection.layout, *settings]):
         raise InputError("The article's experiments have fixed settings. Name a MODEL, or give only --seed.")
     run = describe_run("experiment networks", effort) if names else describe_run(f"experiment {name}", "")
     with destination.journal(name, run) as journal:
         cases = replace(selection, size=str(size or NETWORK_SIZE), batch="1").cases(names) if names else []
+        if any(side not in _SIDES for case in cases for side in case.sides()):
+            raise InputError(f"--size {size} does not suit the task. Use sides from {_SIDES[0]} to {_SIDES[-1]}.")
 
         from framecost.bench.experiments.running import article_records, networks_study
 

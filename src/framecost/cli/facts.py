@@ -9,7 +9,7 @@ from typer import Exit, Option
 
 from framecost.cli import options
 from framecost.cli.options import spread
-from framecost.cli.output import complain, print_facts, print_json, print_table
+from framecost.cli.output import complain, print_facts, print_json, print_table, warn
 from framecost.cli.presenting import Destination, describe_run
 from framecost.cli.selection import Selection
 
@@ -34,7 +34,7 @@ def count(
     """Count parameters, operations and bytes, without timing."""
     destination, run = Destination(out, overwrite, as_json=as_json), describe_run("count", "")
     with destination.journal(None, run) as journal:
-        cases, limits = selection.cases(options.required(selection.names(models))), selection.limits
+        cases, limits = selection.cases(options.required(selection.names(models)), baseline=baseline), selection.limits
 
         from framecost.bench.planning.cases import Plan, with_baselines
         from framecost.bench.planning.resolve import resolve_baseline
@@ -53,7 +53,9 @@ def count(
 
         plan = Plan([cases], with_baselines(cases, resolve_baseline(baseline, selection.request(), limits)))
         found = destination.measure(count_study(plan, run, limits, by, fvcore), journal, quietly=True)
-        destination.deliver(list(found.values()), journal, printer=partial(_print, found, as_json, fields, print_one))
+        destination.deliver(
+            list(found.values()), journal, printer=partial(_print, found, as_json, fields, print_one, not out)
+        )
     if any(record.notes for record in found.values()):
         raise Exit(1)
 
@@ -88,8 +90,11 @@ def probe(
             as_json,
             lambda record: record.model_dump(include=set(Probed.model_fields)),
             lambda record: print_facts(probe_facts(record)),
+            not out,
         )
         destination.deliver(list(found.values()), journal, printer=printer)
+    if any(record.error for record in found.values()):
+        raise Exit(1)
 
 
 def _print(
@@ -97,6 +102,7 @@ def _print(
     as_json: bool,
     fields: Callable[["Record"], dict[str, Any]],
     print_one: Callable[["Record"], None],
+    warn_of_doubts: bool,
 ) -> None:
     # As they were typed: nothing that is printed here is stored.
     records = [record.but(**dict(case)) for case, record in found.items()]
@@ -107,5 +113,9 @@ def _print(
     elif not problems:
         results = [record.case().model_dump() | fields(record) for record in records]
         print_json(results[0] if len(results) == 1 else results)
+    # A report lists these among its problems.
+    for record in records if warn_of_doubts else ():
+        for doubt in record.doubts.values():
+            warn(f"{record.model}: {doubt}")
     for problem in problems:
         complain(problem)

@@ -19,7 +19,8 @@ Value = TypeVar("Value")
 FORMS = "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or package.module:factory."
 HELP = {
     "frames": "Frames in a clip, T. [default: the model's]",
-    "size": "A frame's side in pixels. [default: the model's]",
+    "size": "A frame's side in pixels, or HEIGHTxWIDTH. [default: the model's]",
+    "channels": "Channels of a frame, as 1 for grey or 2 for flow. [default: 3]",
     "patches": "Patches per frame, N. Sets the side to 16 x sqrt(N).",
     "batch": "Clips in a batch. [default: 1]",
     "classes": "Outputs of the classifier. [default: the model's]",
@@ -39,12 +40,15 @@ Flow = Annotated[
     Literal["farneback", "dis", "raft"] | None, Option(help="For models that read optical flow. [default: farneback]")
 ]
 Layout = Annotated[
-    str | None, Option(metavar="NAME", help="Your model's input: BCTHW, BTCHW, BTHWC or folded. [default: BCTHW]")
+    list[str] | None,
+    Option(metavar="[MODEL=]NAME", help="Your model's input: BCTHW, BTCHW, BTHWC or folded. [default: BCTHW]"),
 ]
 Temporal = Annotated[
     list[str] | None, Option(metavar="FILE.py:BLOCK", help="Your own temporal block, to put into our backbone.")
 ]
-Insert = Annotated[Literal["residual", "features"] | None, Option(help="Where --temporal goes. [default: residual]")]
+Insert = Annotated[
+    Literal["residual", "features", "blocks"] | None, Option(help="Where --temporal goes. [default: residual]")
+]
 Baseline = Annotated[str | None, Option(metavar="MODEL", help="Compare with this model. [default: each model's own]")]
 Effort = Annotated[Literal["quick", "normal", "careful"], Option(help=HELP["effort"])]
 Timeout = Annotated[

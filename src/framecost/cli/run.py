@@ -12,9 +12,9 @@ import typer
 from framecost.cli import cluster, options
 from framecost.cli.axes import Axes, SuiteFile
 from framecost.cli.options import spread
-from framecost.cli.output import print_json, print_table, progress_bar
+from framecost.cli.output import print_json, print_table, progress_bar, warn
 from framecost.cli.presenting import Destination, describe_run
-from framecost.cli.selection import check_video, warn_if_classes_are_ignored
+from framecost.cli.selection import check_video
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def _plan(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan":
     # Before this process imports torch, so that the two imports overlap.
     start_server([*names, *(suite.backbone or [])])
 
-    from framecost.bench.planning.cases import expand, first_request, named_variants, sweep_plan
+    from framecost.bench.planning.cases import expand, first_request, named_variants, sweep_plan, unreached
     from framecost.bench.planning.resolve import resolve, resolve_baseline
 
     try:
@@ -95,8 +95,8 @@ def _plan(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan":
         groups = expand(resolve(names, request, limits, named_variants(suite)), suite)
         cases = [case for group in groups for case in group]
         check_video(cases)
-        if suite.classes:
-            warn_if_classes_are_ignored(cases)
+        for sentence in unreached(cases, replace(request, backbones=suite.backbone or ())):
+            warn(sentence)
         return sweep_plan(groups, resolve_baseline(suite.baseline, request, limits))
     except InputError as error:
         raise InputError(f"{suite_file}: {error}" if suite_file else str(error)) from None

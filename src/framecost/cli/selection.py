@@ -21,6 +21,7 @@ _AS_IN_A_SWEEP = (
     "frames",
     "size",
     "patches",
+    "channels",
     "batch",
     "classes",
     "device",
@@ -46,6 +47,7 @@ class Selection:
     frames: Annotated[str | None, _one("frames")] = None
     size: Annotated[str | None, _one("size")] = None
     patches: Annotated[str | None, _one("patches")] = None
+    channels: Annotated[str | None, _one("channels")] = None
     batch: Annotated[str | None, _one("batch")] = None
     classes: Annotated[str | None, _one("classes")] = None
     backbone: Annotated[str | None, _one("backbone", "NAME")] = None
@@ -93,17 +95,19 @@ class Selection:
         backbones, settings = options.split(self.backbone), options.model_options(self.settings)
         return replace(first_request(self._suite()), backbones=backbones, options=settings)
 
-    def cases(self, names: Sequence[str], default_backbones: Sequence[str] = ()) -> list["Case"]:
+    def cases(
+        self, names: Sequence[str], default_backbones: Sequence[str] = (), baseline: str | None = None
+    ) -> list["Case"]:
         suite = self._suite()
         self.start_workers(names)
 
-        from framecost.bench.planning.cases import cases_for
+        from framecost.bench.planning.cases import cases_for, unreached
         from framecost.bench.planning.resolve import resolve
 
-        request = replace(self.request(), default_backbones=default_backbones)
+        request = replace(self.request(), default_backbones=default_backbones, baseline=baseline)
         planned = cases_for(resolve(names, request, suite.limits()), request)
-        if self.classes:
-            warn_if_classes_are_ignored(planned)
+        for sentence in unreached(planned, request):
+            warn(sentence)
         ways = {
             name: values[0]
             for name, values in suite.shared_axes().items()
@@ -126,8 +130,3 @@ def check_video(cases: Sequence["Case"]) -> None:
         longest = FrameSampler(max(case.frames for case in cases))
         for warning in sample(Path(cases[0].video), longest, lambda picture: picture[:1, :1].copy()).warnings:
             warn(f"{cases[0].video}: {warning}")
-
-
-def warn_if_classes_are_ignored(cases: Sequence["Case"]) -> None:
-    if ignoring := ", ".join(dict.fromkeys(case.model for case in cases if case.classes is None)):
-        warn(f"--classes does not reach {ignoring}. Give the factory a `classes` argument, or use --set.")

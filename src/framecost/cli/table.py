@@ -55,7 +55,7 @@ def table(
         if preset == "paper" and not (selection.size or selection.patches):
             selection = replace(selection, size=str(presets.PAPER_SIZE))
         names = selection.names(models or presets.preset_models(preset, options.split(selection.backbone), warn))
-        cases, request = selection.cases(names, presets.BACKBONES.get(preset, ())), selection.request()
+        cases, request = selection.cases(names, presets.BACKBONES.get(preset, ()), baseline), selection.request()
         cases, optional = presets.shift_study(cases, request.options) if preset == "movement" else (cases, [])
         check_video(cases)
         baselines = with_baselines(cases, resolve_baseline(baseline, request, limits))

@@ -10,11 +10,15 @@ AXIS = st.tuples(st.integers(1, 6), st.integers(1, 3), st.integers(1, 2), st.int
 
 
 @settings(max_examples=150)
-@given(st.lists(AXIS.filter(lambda a: a[0] + 2 * a[3] >= a[1]), min_size=1, max_size=3), st.booleans(), st.booleans())
-def test_values_and_gradients_equal_torchs_own_kernel(axes, bias, grouped):
+@given(
+    st.lists(AXIS.filter(lambda a: a[0] + 2 * a[3] >= a[1]), min_size=1, max_size=3),
+    st.booleans(),
+    st.sampled_from([1, 2, 4]),
+)
+def test_values_and_gradients_equal_torchs_own_kernel(axes, bias, groups):
     lengths, kernel, stride, padding = zip(*axes, strict=True)
     kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(axes) - 1]
-    layer = kind(4, 6, kernel, stride, padding, groups=1 + grouped, bias=bias, dtype=torch.float64)
+    layer = kind(4, 4 if groups == 4 else 6, kernel, stride, padding, groups=groups, bias=bias, dtype=torch.float64)
     x = torch.randn(2, 4, *lengths, dtype=torch.float64, requires_grad=True)
     with InFloat64():
         ours = layer(x)

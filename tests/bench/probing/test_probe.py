@@ -124,7 +124,7 @@ def test_the_clip_is_lengthened_until_the_field_fits():
 )
 def test_order_of_approaches(name, order):
     with probing(case_of(name, frames=4)) as probe:
-        assert probe.order() == order
+        assert probe.order().order == order
 
 
 def test_a_saturated_output_is_not_taken_for_reversal_blind():

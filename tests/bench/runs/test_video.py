@@ -9,7 +9,7 @@ from videos import every_frame, make_video
 
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.records.case import Case
-from framecost.bench.video.preparing import cropped, ready_to_crop
+from framecost.bench.video.preparing import centred, cropped, ready_to_crop
 from framecost.bench.workload.build import build
 from framecost.bench.workload.clips import DRIFT_PIXELS, drifting_texture
 from framecost.models.parts.flow import optical_flow
@@ -64,14 +64,15 @@ def test_a_case_with_a_video_is_fed_its_middle_frames(tmp_path):
 
 
 def test_ten_crops_are_five_different_ones_and_their_mirrors():
-    frame = ready_to_crop(np.random.default_rng(0).integers(0, 255, (90, 160, 3), np.uint8), 28, 10)
-    views = np.stack(list(cropped([frame], 28, 10)))
+    case = Case(model="any", frames=1, size=28)
+    frame = ready_to_crop(np.random.default_rng(0).integers(0, 255, (90, 160, 3), np.uint8), case, 10)
+    views = np.stack(list(cropped([frame], case, 10)))
     assert frame.shape == (32, 57, 3) and len(np.unique(views, axis=0)) == 10
     assert np.array_equal(views[5:], views[:5, :, :, ::-1])
 
 
 def test_dis_finds_the_drift():
-    flow = optical_flow(drifting_texture(1, 2, 96), "dis")
+    flow = optical_flow(drifting_texture(1, 3, 2, 96, 96), "dis")
     assert flow.flatten(2).median(2).values[0].tolist() == pytest.approx(DRIFT_PIXELS[::-1], abs=0.2)
 
 
@@ -86,3 +87,15 @@ def test_rafts_operations_are_counted_apart():
     plain, counted = counts_of(case), counts_of(case.but(flow="raft"))
     assert counted.flow_macs == counter.get_total_flops()  # two pairs, and two flops in a mac
     assert (counted.params, counted.macs) == (plain.params, plain.macs)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 5])
+def test_frames_of_any_shape_come_from_the_middle(channels):
+    rows, columns = np.mgrid[:60, :80]
+    whole = np.stack([rows, columns, rows + columns], 2).astype(np.uint8)
+    case, middle = Case(model="any", frames=1, size=20, frame_width=80, channels=channels), whole[20:40]
+    # ITU-R BT.601's grey.
+    expected = middle @ [[0.299], [0.587], [0.114]] if channels == 1 else middle[..., [0, 1, 2, 0, 1][:channels]]
+    ((cropped_view,),) = cropped([ready_to_crop(whole, case, 1)], case, 1)
+    for got in (centred(whole, case), cropped_view):
+        np.testing.assert_allclose(got, expected, atol=0.6)

@@ -17,10 +17,12 @@ from framecost.bench.workload.call import Call
 
 DOUBLING = """
 from framecost.bench.runtimes import Prepared, Runtime
+from framecost.bench.workload.call import Call
+from helpers import Apply
 class Twice(Runtime):
     trains = shows_operators = shows_bytes = False
     def prepare(self, call, purpose):
-        return Prepared(lambda: [call(), call()], ["ran twice"])
+        return Prepared(Call(Apply(lambda: [call(), call()]), (), {}), ["ran twice"])
 RUNTIME = Twice()
 """
 

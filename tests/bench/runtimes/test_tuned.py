@@ -141,3 +141,22 @@ def test_a_mismatch_is_an_error():
         framecost.optimize(reads_memory, torch.randn(2, 3, 3, 3))
     with pytest.raises(framecost.InputError, match="output differs"):
         require_same_output(torch.arange(4), torch.arange(4).flip(0), "tuned")
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, conv, norm: nn.functional.conv_transpose2d(norm(conv(x)), conv.weight),
+        lambda x, conv, norm: norm(conv(x)) + conv.forward(x),
+        lambda x, conv, norm: norm(conv(x)) * norm.running_var.sum(),
+    ],
+)
+def test_a_weight_that_is_read_elsewhere_is_left_alone(step):
+    module, x = trained(Apply(step, nn.Conv2d(3, 8, 1, bias=False), nn.BatchNorm2d(8))), torch.randn(1, 3, 4, 4)
+    torch.testing.assert_close(framecost.optimize(module, torch.zeros_like(x))(x), module(x))
+
+
+def test_an_example_of_zeros_proves_nothing():
+    by_strides = Apply(lambda x, conv: conv(x).as_strided((8,), (1,)), nn.Conv2d(3, 8, 1, bias=False))
+    with pytest.raises(framecost.InputError, match="differs"):
+        framecost.optimize(by_strides, torch.zeros(1, 3, 4, 4))

@@ -18,6 +18,8 @@ FILES = {
     "h264.mov": ("seeking", {"audio": True}),
     "h264.mkv": ("seeking", {"audio": True}),
     "h264.avi": ("sequence", {}),
+    "raw.h264": ("sequence", {}),
+    "raw.hevc": ("sequence", {"codec": "libx265"}),
     "hevc.mp4": ("seeking", {"codec": "libx265"}),
     "vp9.webm": ("seeking", {"codec": "libvpx-vp9", "size": (97, 65)}),
     "av1.mp4": ("seeking", {"codec": "libsvtav1"}),
@@ -132,6 +134,12 @@ def test_a_folder_of_frames_is_read_in_numeric_order(tmp_path):
     assert videos_in(folder.parent) == [folder.parent / "b.MP4", folder]
     (tmp_path / "figure1.png").touch()
     assert videos_in(tmp_path) == videos_in(folder.parent)
-    (folder / "flow_x_1.png").touch()
-    with pytest.raises(InputError, match="several series"):
+    for index in (1, 2):
+        for axis in "xy":
+            cv2.imwrite(str(folder / f"flow_{axis}_{index}.png"), np.full((8, 8), ord(axis) + index, np.uint8))
+    assert_same_frames(read(folder), frames)
+    chosen = sample(folder / "flow_y_*.png", FrameSampler(2), lambda picture: picture)
+    assert [int(each[0, 0, 0]) for each in chosen.pictures.values()] == [ord("y") + 1, ord("y") + 2]
+    (folder / "depth_1.png").touch()
+    with pytest.raises(InputError, match=r"several series.*'FOLDER/depth_\*.png'"):
         read(folder)

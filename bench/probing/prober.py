@@ -1,0 +1,218 @@
+"""Run a re-randomised module on variations of one clip, and watch what changes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framecost.bench.probing.dependence import Dependence
+from framecost.bench.probing.observer import InFloat64, flattened, observe
+from framecost.errors import InputError
+
+# Float64 rounding stays near 1e-15 of the output, and real effects of order lie above 1e-6.
+ORDER_TOLERANCE, _CLEAR_DIFFERENCE = 1e-10, 1e-6
+_RANDOM_PERMUTATIONS = 2
+# Large, so that a changed frame wins a maximum and survives a deep network's attenuation.
+_DISTURBANCE = 100.0
+# A shorter span would have to lose a factor of 100 a frame to fade below float64's precision.
+_FADING_FRAMES = 8
+# No recurrence loses this much from one frame that it reads to the next. A soft mask does.
+_CLIFF = 1e-16
+_FEW_OUTPUTS = 64
+# A model may expect bytes, or normalise what it takes for bytes.
+_SCALES = (1, 1 / 256, 256, 1 / 65536, 65536)
+# An output that follows its input shows this nudge, and one behind a threshold almost never does.
+_NUDGE, _VISIBLE = 1e-7, 1e-14
+
+
+def _differ(first: Tensor, second: Tensor, tolerance: float = ORDER_TOLERANCE) -> bool:
+    return first.shape != second.shape or bool((first - second).abs().max() > tolerance * second.abs().max())
+
+
+def find_order(
+    output: Callable[[Tensor], Tensor], clip: Tensor, time_axis: int, tolerance: float = ORDER_TOLERANCE
+) -> str | None:
+    frames = clip.shape[time_axis]
+    if frames < 2:
+        return None
+
+    def permuted(permutation: Tensor) -> Tensor:
+        return output(clip.index_select(time_axis, permutation))
+
+    steps = torch.arange(frames)
+    plain = permuted(steps)
+    if _differ(permuted(steps.flip(0)), plain, tolerance):
+        return "sensitive"
+    # A rotation and one swap generate every permutation.
+    generator = torch.Generator().manual_seed(0)
+    others = [steps.roll(1), torch.cat([steps[:2].flip(0), steps[2:]])]
+    others += [torch.randperm(frames, generator=generator) for _ in range(_RANDOM_PERMUTATIONS)]
+    results = [permuted(permutation) for permutation in others]
+    if not any(_differ(result, plain, tolerance) for result in results):
+        return "invariant"
+    # A saturated output can survive one reversal by chance.
+    reversals = (_differ(permuted(p.flip(0)), result, tolerance) for p, result in zip(others, results, strict=True))
+    return "sensitive" if any(reversals) else "reversal-blind"
+
+
+class Prober:
+    """Watches the output and, if one is named, a layer. Results come as a list of those one or two."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        run: Callable[[Tensor], Any],
+        clip: Tensor,
+        time_axis: int,
+        layer: str | None,
+        mode: InFloat64 | None = None,
+        scale: float = 1,
+    ) -> None:
+        self.module, self.run, self.time_axis, self.layer = module, run, time_axis, layer
+        self.frames, self.mode = clip.shape[time_axis], mode or InFloat64()
+        self.generator = torch.Generator().manual_seed(0)
+        # Only the clip's shape is used: a blank or still clip would make every model look invariant.
+        self._unit_clip = torch.randn(clip.shape, dtype=torch.float64, generator=self.generator)
+        for frame in self._unit_clip.unbind(time_axis):
+            frame += torch.randn((), generator=self.generator)
+        self._start_at(scale)
+        # Whether a change may have gone unseen, behind a threshold or in a saturated function.
+        self.is_coarse = [False] * len(self.plain)
+
+    def _start_at(self, scale: float) -> None:
+        self.scale, self.clip = scale, scale * self._unit_clip
+        seen = self.observe(self.clip)
+        if not all(any(t.is_floating_point() or t.is_complex() for t in tensors) for tensors in seen):
+            raise InputError("Whole-number outputs hide small changes. Probe the scores that come before them.")
+        self.shapes = [tensors[0].shape for tensors in seen]
+        self.plain = [flattened(tensors) for tensors in seen]
+
+    def observe(self, clip: Tensor, *, gradients: bool = False, seed: int = 0) -> list[list[Tensor]]:
+        with torch.set_grad_enabled(gradients):
+            return observe(self.module, lambda: self.run(clip.clone()), self.layer, self.mode, seed)
+
+    def _values(self, clip: Tensor, seed: int = 0) -> list[Tensor]:
+        return [flattened(tensors) for tensors in self.observe(clip, seed=seed)]
+
+    def _shows(self, clip: Tensor, tolerance: float) -> list[bool]:
+        return [_differ(*pair, tolerance) for pair in zip(self._values(clip), self.plain, strict=True)]
+
+    def is_finite(self) -> bool:
+        return all(values.isfinite().all() for values in self.plain)
+
+    def calibrate(self) -> None:
+        """Find a scale of input at which the model follows small changes, since only then is no change evidence."""
+        if self.is_finite() and not all(map(torch.equal, self._values(self.clip), self.plain)):
+            raise InputError(
+                "The model gives two results for one clip, so it cannot be probed. "
+                "Remove the state or randomness that it keeps in eval mode."
+            )
+        noise = torch.randn(self.clip.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+        responding, any_finite = {}, False
+        for scale in _SCALES:
+            if scale != self.scale:
+                self._start_at(scale)
+            if not self.is_finite():
+                continue
+            any_finite = True
+            follows = [True] if self.mode.ours else self._shows(self.clip + _NUDGE * scale * noise, _VISIBLE)
+            if all(follows):
+                return
+            others = (self._shows(sign * scale * (1 + noise), ORDER_TOLERANCE) for sign in (1, -1))
+            if any(map(all, others)):
+                responding[scale] = follows
+        if not any_finite:
+            raise InputError("The model gives NaN or infinity with random weights, so it cannot be probed.")
+        if not responding:
+            raise InputError(
+                "With random weights, the output is the same for every clip, so a probe can prove nothing. "
+                "Return the scores that come before any threshold, and keep no cache of them."
+            )
+        best = max(responding, key=lambda scale: sum(responding[scale]))
+        self._start_at(best)
+        self.is_coarse = [not follows for follows in responding[best]]
+
+    def is_random(self) -> bool:
+        """Whether the output depends on random numbers, which would tie it to the frames' positions."""
+        return not self.mode.ours and _differ(self._values(self.clip, seed=1)[0], self.plain[0])
+
+    def order(self) -> str | None:
+        def output(clip: Tensor) -> Tensor:
+            return self._values(clip)[0]
+
+        found = [find_order(output, self.clip, self.time_axis)]
+        # One branch may be saturated at a scale that suits the others.
+        for scale in () if self.mode.ours else _SCALES[1:]:
+            if "sensitive" not in found:
+                found.append(find_order(output, scale * self.clip, self.time_axis, _CLEAR_DIFFERENCE))
+        return next((order for order in ("sensitive", "reversal-blind") if order in found), found[0])
+
+    def disturbed(self, frames: Iterable[int], sign: int = 1) -> Tensor:
+        clip, size = self.clip.clone(), self.scale * _DISTURBANCE
+        for frame in frames:
+            clip.select(self.time_axis, frame).normal_(sign * size, size, generator=self.generator)
+        return clip
+
+    def _affected(self, frames: Iterable[int]) -> Iterator[list[Tensor]]:
+        """The elements that change with these frames. Few outputs get more tries, as each may hide behind a maximum."""
+        few = min(map(len, self.plain)) < _FEW_OUTPUTS
+        for sign in (1, -1, 1, -1) if few else (1,):
+            changed = self._values(self.disturbed(frames, sign))
+            if [len(values) for values in changed] != [len(values) for values in self.plain]:
+                raise InputError("The output's shape depends on the clip. Probe a layer before that, with --at.")
+            yield [values != plain for values, plain in zip(changed, self.plain, strict=True)]
+
+    def dependence(self, *, every_frame: bool) -> list[Dependence]:
+        """Find which frames affect which elements.
+
+        Frames are tried from both ends inwards, which settles the widest span early. Causality needs `every_frame`.
+        """
+        found = [Dependence(self.frames, len(v), s) for v, s in zip(self.plain, self.shapes, strict=True)]
+        for depth in range((self.frames + 1) // 2):
+            for frame in {depth, self.frames - 1 - depth}:
+                for affected in self._affected([frame]):
+                    for each, elements in zip(found, affected, strict=True):
+                        each.note(frame, elements)
+            widest_unseen = self.frames - depth - 1
+            if not every_frame and all(each.widest() > widest_unseen for each in found):
+                break
+        self._extend_by_gradient(found)
+        return found
+
+    def reaches_past(self, field: int, offsets: int) -> bool:
+        """Whether a probed element depends on frames further apart than `field`, at a few places in the clip."""
+
+        def affected(frames: range) -> Tensor:
+            return torch.stack([each[-1] for each in self._affected(frames)]).any(0)
+
+        # Odd and even places, as the elements of a strided layer each start at one of the two.
+        cuts = [cut for offset in range(offsets) if (cut := (self.frames - field + 1) // 2 - offset) > 0]
+        return any((affected(range(cut)) & affected(range(cut + field - 1, self.frames))).any() for cut in cuts)
+
+    def _extend_by_gradient(self, found: list[Dependence]) -> None:
+        """Add dependence that fades below float64's precision, as over a long recurrence."""
+        for index, each in enumerate(found):
+            if each.widest() < _FADING_FRAMES or each.widest() == self.frames:
+                continue
+            clip, spans = self.clip.clone().requires_grad_(), each.spans()
+            at_an_end = (each.last == each.last.max(), each.first == each.first.min())
+            try:
+                values = flattened(self.observe(clip, gradients=True)[index])
+                for element in {int((spans * chosen).argmax()) for chosen in at_an_end}:
+                    (gradient,) = torch.autograd.grad(values[element], clip, retain_graph=True)
+                    sizes = [float(part.nan_to_num().abs().max()) for part in gradient.unbind(self.time_axis)]
+                    for frame in _fading_from(sizes, int(each.first[element]), int(each.last[element])):
+                        each.note(frame, element)
+            except RuntimeError:  # not differentiable: the perturbations stand alone
+                continue
+
+
+def _fading_from(sizes: list[float], first: int, last: int) -> Iterator[int]:
+    """The frames beyond a span that its gradient reaches without falling off a cliff."""
+    for edge, outwards in ((first, range(first - 1, -1, -1)), (last, range(last + 1, len(sizes)))):
+        level = sizes[edge] if first <= last else 0
+        for frame in outwards if level else ():
+            if sizes[frame] > _CLIFF * level:
+                level = sizes[frame]
+                yield frame

@@ -1,0 +1,125 @@
+"""Check that the counts describe the calls that get timed: later ones do the same work, and do it inside torch."""
+
+import gc
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from framecost.bench.counting.counter import tally_of
+from framecost.bench.counting.dispatch import OperatorWatcher
+from framecost.bench.host.user_errors import is_out_of_memory
+from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import LaterCalls
+from framecost.bench.workload.build import build
+from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.restore import borrowed, uncompiled
+
+_MOST_CALLS, _CALLS_S, _GAP_PASSES = 40, 0.2, 3
+# A first call may also build a mask or an index, which is little elementwise work and no macs.
+_MACS_TOLERANCE, _WORK_TOLERANCE = 0.02, 0.2
+# Python and the watching itself take tens of microseconds between two operators.
+_LONG_GAP_S, _LARGE_SHARE = 2e-4, 0.25
+
+
+class _Gaps(OperatorWatcher):
+    """Times a call's operators, and the long pauses between them."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self.inside_s = self.gaps_s = 0.0
+        with uncompiled(), self:
+            self.since = time.perf_counter()
+            call()
+            self._end_gap()
+
+    def _end_gap(self) -> float:
+        now = time.perf_counter()
+        self.gaps_s += now - self.since if now - self.since > _LONG_GAP_S else 0
+        return now
+
+    def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
+        start = self._end_gap()
+        result = run()
+        self.since = time.perf_counter()
+        self.inside_s += self.since - start
+        return result
+
+
+def _work(call: Call) -> tuple[int, int]:
+    """A call's macs, and all its work, with a moved float as one operation."""
+    tally = tally_of(call, train=False)
+    moved = sum(amounts["bytes_moved"] for amounts in tally.by_operator.values())
+    return tally.macs, tally.macs + tally.elementwise_ops + moved // 4
+
+
+def _difference(first: tuple[int, int], later: tuple[int, int]) -> str | None:
+    for name, tolerance, a, b in zip(
+        ("macs", "operations"), (_MACS_TOLERANCE, _WORK_TOLERANCE), first, later, strict=True
+    ):
+        if abs(a - b) > tolerance * max(a, b):
+            return (
+                f"The timed calls are not the counted one: that has {a:,} {name}, and a later call {b:,}. "
+                "Clear the model's cache or state in each call, or bound it and fill it in the factory."
+            )
+    return None
+
+
+def _outside_share(next_call: Callable[[], Call], call_s: float) -> float | None:
+    """The share of a call that falls in long pauses between operators. A stall does not recur, so the least counts."""
+    shares: list[float] = []
+    while len(shares) < _GAP_PASSES and min(shares, default=1) > _LARGE_SHARE:
+        seen = _Gaps(next_call())
+        shares.append(
+            min(seen.gaps_s / call_s, 1 - seen.inside_s / call_s, seen.gaps_s / (seen.gaps_s + seen.inside_s or 1))
+        )
+    return min(shares) if min(shares) > _LARGE_SHARE else None
+
+
+def check_calls(next_call: Callable[[], Call], *, on_cpu: bool) -> LaterCalls:
+    """Run a module's first calls, each of which `next_call` supplies. What cannot be watched is not judged."""
+    doubt = share = None
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            first, times = _work(next_call()), list[float]()
+            while len(times) < _MOST_CALLS and sum(times) < _CALLS_S:
+                call, start = next_call(), time.perf_counter()
+                with uncompiled():
+                    call()
+                times.append(time.perf_counter() - start)
+            # Two in a row, as a model may do its full work on every nth call.
+            doubt = _difference(first, _work(next_call())) or _difference(first, _work(next_call()))
+            share = _outside_share(next_call, min(times)) if on_cpu else None
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+    finally:
+        if collecting:
+            gc.enable()
+    return LaterCalls(outside_torch_share=share, doubts={"latency": doubt} if doubt else {})
+
+
+def doubts_about(call: Call) -> LaterCalls:
+    """Check the caller's own module, and hand it back as it was."""
+    with borrowed(call.module, restore_values=True):
+        inputs = tensors_in((call.args, call.kwargs))
+        return check_calls(call.on_copies, on_cpu=all(tensor.is_cpu for tensor in inputs))
+
+
+def check_later_calls(case: Case) -> LaterCalls:
+    call = build(case).call()
+    if case.mode != "stream":
+        return check_calls(call.on_copies, on_cpu=case.device == "cpu")
+    frame, state = call.args
+
+    def keep_state(module: Any, args: Any, result: Any) -> None:
+        nonlocal state
+        state = result[1]
+
+    with call.module.register_forward_hook(keep_state):
+        return check_calls(lambda: Call(call.module, (frame.clone(), state), {}), on_cpu=case.device == "cpu")

@@ -1,0 +1,151 @@
+"""Frames that are not square or not RGB, and which axis is time."""
+
+import pytest
+import torch
+from helpers import Apply, case_of, slow_if_published, stored_rows, write
+from torch import nn
+
+from framecost.bench.counting.cases import counts_of
+from framecost.bench.workload.build import build, build_blank, build_shapes
+from framecost.models import registry
+
+FACTORIES = """
+import torch
+from torch import nn
+
+class PerFrame(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x.flatten(0, 1))
+
+def first(in_channels=3): return nn.Conv3d(in_channels, 4, 1)
+def second(): return PerFrame(3, 5, 1)
+def flow(): return PerFrame(2, 4, 1), (torch.rand(1, 10, 2, 16, 24),)
+def wide(channels=7): return nn.Conv3d(3, channels, 1)
+def block(channels): return nn.Conv3d(channels, channels, (3, 1, 1), padding=(1, 0, 0), groups=channels)
+"""
+
+
+@pytest.mark.parametrize("name", slow_if_published(registry.entries()))
+def test_every_entry_takes_wide_grey_frames(name):
+    side = registry.lookup(name).size // 32 * 32
+    workload = build_shapes(case_of(name, size=(side, side + 64), channels=1))
+    (clip,) = workload.plain.args
+    assert (clip.shape[1], *clip.shape[3:]) == (1, side, side + 64)
+    assert workload.plain().shape == (1, registry.lookup(name).classes)
+
+
+def test_counts_follow_the_shape():
+    square, wide, grey = (
+        counts_of(case_of("pool-avg", frames=2, **shape))
+        for shape in ({"size": 64}, {"size": (64, 128)}, {"size": 64, "channels": 1})
+    )
+    head, stem = 512 * 400, 64 * 7 * 7
+    assert wide.macs - head == 2 * (square.macs - head)
+    assert (square.params - grey.params, square.macs - grey.macs) == (2 * stem, 2 * stem * 2 * 32 * 32)
+
+
+@pytest.mark.parametrize(("name", "frames", "stems"), [("fusion-early", 4, 4), ("two-stream", 4, 1)])
+def test_stacked_frames_and_flow(name, frames, stems):
+    rgb, five = (counts_of(case_of(name, frames=frames, size=32, channels=n)).params for n in (3, 5))
+    assert five - rgb == 2 * stems * 64 * 7 * 7
+
+
+@pytest.mark.parametrize(
+    ("shape", "frames", "assumed"),
+    [
+        ((1, 3, 8, 16, 16), 8, None),
+        ((1, 8, 3, 16, 16), 8, None),
+        ((1, 10, 2, 16, 16), 2, "BCTHW"),
+        ((1, 1, 3, 16, 16), 1, "BTCHW"),
+        ((1, 3, 3, 16, 16), 3, "BCTHW"),
+        ((1, 3, 2, 16, 16), 2, "BCTHW"),
+    ],
+)
+def test_an_ambiguous_time_axis_is_named(own_case, shape, frames, assumed):
+    doubts = counts_of(own_case(lambda: (nn.ReLU(), (torch.rand(shape),)), frames=frames)).doubts
+    assert (f"Confirm that with --layout {assumed}" in doubts["input"]) if assumed else not doubts
+
+
+def test_a_factory_that_is_told_the_frames_leaves_no_doubt(own_case):
+    case = own_case(lambda frames: (nn.ReLU(), (torch.rand(1, frames, 2, 16, 16),)), frames=10)
+    assert not counts_of(case).doubts
+    assert build(case).own_inputs.clip_shape() == (1, 2, 10, 16, 16)
+
+
+@pytest.mark.parametrize(
+    ("fold", "frames", "mixes"),
+    [
+        (lambda x: x.view(-1, 3, 16, 16), 8, True),
+        (lambda x: x.view(-1, 3, 16, 16), 3, True),
+        (lambda x: ((x - 0.5) / 2).reshape(1, -1, 3, 16, 16), 8, True),
+        (lambda x: x.view(-1, 15, 16, 16), 10, True),
+        (lambda x: x.transpose(1, 2).reshape(-1, 3, 16, 16), 3, False),
+        (lambda x: x.flatten(1, 2), 8, False),
+        (lambda x: x.flatten(0, 1), 6, False),
+        (lambda x: x.unflatten(2, (2, 3)), 6, False),
+    ],
+)
+def test_colours_that_are_read_as_frames(own_case, fold, frames, mixes):
+    doubts = counts_of(own_case(lambda: Apply(fold), frames=frames)).doubts
+    assert ("--layout BTCHW" in doubts.get("input", "")) is mixes
+
+
+def test_each_model_has_its_layout(cli):
+    write({"my.py": FACTORIES})
+    asked = ["count", "my.py:first", "my.py:flow", "--size", "16x24", "--layout", "my.py:flow=BTCHW"]
+    assert cli(*asked, "--out", "out").status == 0
+    found = [(r["frames"], r["size"], r["frame_width"], r["macs"], r["doubts"]) for r in stored_rows("out")]
+    assert found == [(8, 16, 24, 8 * 384 * 12, {}), (10, 16, 24, 10 * 384 * 8, {})]
+
+    cli("count", "my.py:flow", "--layout", "BTCHW", "--baseline", "pool-avg", "--out", "same")
+    (row,) = stored_rows("same")
+    assert row["macs"] - row["extra_macs"] == counts_of(case_of("pool-avg", frames=10, size=(16, 24), channels=2)).macs
+
+    beside = cli("count", "my.py:first", "--size", 4, "--baseline", "my.py:second", "--layout", "my.py:second=BTCHW")
+    assert f"(-{8 * 16 * 3} over my.py:second)" in beside.out
+    assert "Did you mean my.py:first" in cli("count", "my.py:first", "--layout", "my.py:frist=BTCHW").err
+
+
+def test_a_sweep_over_shapes(cli):
+    write({"my.py": FACTORIES})
+    done = cli("run", "my.py:first", "--size", "16x32,32X16,8", "--channels", "1,2", "--counts-only", "--out", "out")
+    assert sorted(row["macs"] for row in stored_rows("out")) == sorted(
+        8 * area * channels * 4 for area in (512, 512, 64) for channels in (1, 2)
+    )
+    assert "16x32" in done.out and "32x16" in done.out
+
+
+def test_an_option_named_channels_stays_the_factorys_own(cli):
+    write({"my.py": FACTORIES})
+    assert f"{8 * 16 * 3 * 9:,}" in cli("count", "my.py:wide", "--size", 4, "--set", "channels=9").out
+
+
+@pytest.mark.parametrize("size", ["16x", "0x16", "16x99999", "16x16x16"])
+def test_a_bad_size(cli, size):
+    refused = cli("count", "pool-avg", "--size", size)
+    assert refused.status == 2 and f"--size cannot be '{size}'" in refused.err
+
+
+def test_a_block_in_a_vit(cli):
+    write({"my.py": FACTORIES})
+    cli("count", "--temporal", "my.py:block", "--insert", "blocks", "--size", "32x48", "--frames", 4, "--out", "out")
+    (row,) = stored_rows("out")
+    assert (row["baseline"], row["backbone"]) == ("attention-space", "vit-s16")
+    assert (row["extra_params"], row["extra_macs"]) == (12 * 384 * 4, 12 * 384 * 3 * 4 * 6)
+
+
+def test_a_backbone_that_cannot_apply_is_reported(cli):
+    write({"my.py": FACTORIES})
+    done = cli("count", "attention-space", "--temporal", "my.py:block", "--backbone", "vit-s16", "--size", 16)
+    assert "does not reach residual:my.py:block, left on resnet18" in " ".join(done.err.split())
+
+
+def test_a_blank_build_keeps_a_mask(own_case):
+    def masked():
+        layer = nn.Conv3d(3, 4, 1)
+        layer.register_buffer("mask", torch.ones(40, 40).tril())
+        return layer
+
+    case = own_case(masked)
+    registry.amend(case.model, origin="ours")
+    assert torch.equal(build_blank(case).module.mask, torch.ones(40, 40).tril())
