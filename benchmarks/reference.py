@@ -7,15 +7,15 @@ python benchmarks/reference.py --render-only  # the reports of all machines, fro
 
 import argparse
 import re
-import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from reference_pages import HOME, ROOT, RUNS, write_pages
+from reference_pages import HOME, ROOT, RUNS, command_of, write_pages
 
-from framecost.bench.host.machine import describe_machine, resolve_device
+from framecost.bench.host.devices import resolve_device
+from framecost.bench.host.machine import describe_machine
 from framecost.bench.records.store import RESULTS
 from framecost.errors import suggest
 
@@ -26,11 +26,11 @@ def machine_folder(device: str) -> Path:
     return HOME / "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\(\w+\)", "", name.lower())))
 
 
-def measure(name: str, folder: Path) -> None:
+def measure(name: str, folder: Path, device: str, *more: str) -> None:
     """The stored run is replaced only by one that finished."""
     draft = ROOT / "results/reference" / folder.name / name
     shutil.rmtree(draft, ignore_errors=True)
-    command = [sys.executable, "-P", "-m", "framecost", *shlex.split(RUNS[name]["command"]), "--out", str(draft)]
+    command = [sys.executable, "-P", "-m", "framecost", *command_of(name, device), *more, "--out", str(draft)]
     if subprocess.run(command, cwd=ROOT).returncode:
         sys.exit(f"The run {name} failed, and its stored results are unchanged. What it measured is in {draft}.")
     (folder / name).mkdir(parents=True, exist_ok=True)
@@ -50,7 +50,7 @@ def main() -> None:
         if device != "cpu" and RUNS[name].get("cpu_only"):
             print(f"{name} is for the CPU, and was left out. Hide the GPU to measure it.", file=sys.stderr)
         else:
-            measure(name, machine_folder(device))
+            measure(name, machine_folder(device), device)
             write_pages()
     if asked.render_only:
         write_pages()

@@ -1,5 +1,6 @@
 """The reference results' Markdown, from their records. Needs no torch."""
 
+import shlex
 import tomllib
 from pathlib import Path
 
@@ -35,6 +36,11 @@ Naming runs measures only those, and `--render-only` writes the pages from the s
 
 Tests check that the pages are what the records render to, and that the records' exact counts are what the code counts.
 """
+
+
+def command_of(name: str, device: str) -> list[str]:
+    run = RUNS[name]
+    return shlex.split(run["command"] if device == "cpu" else run.get("gpu_command", run["command"]))
 
 
 def stored_runs() -> list[Path]:

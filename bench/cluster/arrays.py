@@ -3,7 +3,8 @@
 import json
 import secrets
 import shutil
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from framecost.bench.cluster import slurm
@@ -13,12 +14,15 @@ from framecost.bench.records.store import RESULTS, read_records, replace_file
 _TASKS = "tasks.json"
 _KEEP_LOGS = "incomplete"
 _LAST_WORDS = 300
+# NFS may hide a new file from another machine for a minute.
+_LATE_FILES_S = 75
 
 
 class Arrays:
     """Gathers what jobs save. They never write to results.jsonl: several machines cannot safely append to one file."""
 
-    def __init__(self, results: Path, journal: Journal) -> None:
+    def __init__(self, results: Path, journal: Journal, clock: Callable[[], float] = time.time) -> None:
+        self._clock = clock
         self.home, self.journal = results.absolute() / "slurm", journal
         self.running: dict[Path, list[str]] = {}
         self.stopped: list[str] = []
@@ -36,7 +40,7 @@ class Arrays:
     def collect(self) -> None:
         """Copy new records into the journal, and forget the tasks that have left the queue."""
         arrays = [file.parent for file in sorted(self.home.glob(f"*/{_TASKS}"))]
-        # Asked first: a task that is gone by now has written all that it will.
+        # Asked first: a task that is gone by now has written all that it will, though that may not show yet.
         queued = slurm.in_queue([array.name for array in arrays])
         saved, self.running = {record.key for record in self.journal.records}, {}
         for array in arrays:
@@ -47,6 +51,8 @@ class Arrays:
         for index, keys in enumerate(tasks):
             if keys:
                 self._copy(array / str(index), saved)
+            if index not in queued and set(keys) - saved and self._may_yet_appear(array, index):
+                queued = queued | {index}
             if index in queued:
                 self.running[array / str(index)] = keys
             elif missing := len(set(keys) - saved):
@@ -60,6 +66,13 @@ class Arrays:
         else:
             shutil.rmtree(array, ignore_errors=True)
 
+    def _may_yet_appear(self, array: Path, index: int) -> bool:
+        """Whether a task ended only just now, and its log gives no cause for the records that are missing."""
+        # On disk, so that a later command neither waits again nor gives up sooner.
+        if not (seen := array / f"{index}.ended").exists():
+            replace_file(seen, str(self._clock()).encode())
+        return self._clock() - float(seen.read_text()) < _LATE_FILES_S and not _causes(_log_lines(array, index))
+
     def _copy(self, task: Path, saved: set[str | None]) -> None:
         # A last line that is still being written reads as damaged, and is whole the next time.
         for record in read_records(task, lambda message: None) if (task / RESULTS).exists() else ():
@@ -71,15 +84,24 @@ class Arrays:
                 saved.add(record.key)
 
 
-def _last_words(array: Path, index: int) -> str:
+def _logs(array: Path, index: int) -> list[Path]:
     # The log of an array of one has no index in its name.
-    logs = list(array.glob(f"logs/*_{index}_0_log.out")) or [
+    return list(array.glob(f"logs/*_{index}_0_log.out")) or [
         log for log in array.glob("logs/*_0_log.out") if log.name.count("_") == 2
     ]
-    lines = [line for log in logs for line in log.read_text(errors="replace").splitlines() if line.strip()]
-    causes = [line for line in lines if "***" in line or "Error: " in line] or lines
-    return (
-        f"{causes[-1][:_LAST_WORDS]} Its log is {logs[0]}."
-        if causes
-        else "It left no log: it was cancelled while it waited, or its node cannot write to the results folder."
-    )
+
+
+def _log_lines(array: Path, index: int) -> list[str]:
+    return [
+        line for log in _logs(array, index) for line in log.read_text(errors="replace").splitlines() if line.strip()
+    ]
+
+
+def _causes(lines: list[str]) -> list[str]:
+    return [line for line in lines if "***" in line or "Error: " in line]
+
+
+def _last_words(array: Path, index: int) -> str:
+    if lines := _log_lines(array, index):
+        return f"{(_causes(lines) or lines)[-1][:_LAST_WORDS]} Its log is {_logs(array, index)[0]}."
+    return "It left no log: it was cancelled while it waited, or its node cannot write to the results folder."

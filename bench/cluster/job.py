@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from framecost.bench.host.machine import resolve_device
+from framecost.bench.host.devices import resolve_device
 from framecost.bench.planning.cases import Plan, first_request, named_variants
 from framecost.bench.planning.resolve import resolve
 from framecost.bench.planning.suite import Suite

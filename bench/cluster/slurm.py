@@ -36,6 +36,8 @@ def submit(name: str, node: Node, logs: Path, job: Callable[[Any], None], tasks:
         constraint=node.constraint,
         account=node.account,
         cpus_per_task=node.cpus,
+        # In Slurm 22.05 to 23.02, srun does not inherit it.
+        srun_args=[f"--cpus-per-task={node.cpus}"],
         ntasks_per_node=1,
         gpus_per_node=node.gpus or None,
         exclusive=node.exclusive or None,

@@ -6,6 +6,7 @@ from typing import Any
 
 from framecost.bench.counting.cases import count_case, counts_of
 from framecost.bench.gate.imports import OwnImports
+from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.host.own_time import OwnTime
 from framecost.bench.planning.cases import expand, first_request, named_variants
@@ -42,6 +43,10 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
         layouts = [text for text in suite.layout or () if text.rpartition("=")[0].strip() not in missing]
         suite = suite.model_copy(update={"set": options, "layout": layouts})
     groups = expand(list(entries.values()), suite) if entries else []
+    if any(DEVICES[device].is_exclusive() for device in {case.device for group in groups for case in group}):
+        raise InputError(
+            "Only one process may hold this GPU, and the gate's two sides each need one. Use --device cpu."
+        )
 
     def as_asked(case: Case) -> dict[str, Any]:
         """The case as the other side should build it: what was asked for, without defaults, which may differ there."""

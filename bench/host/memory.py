@@ -12,12 +12,16 @@ from pathlib import Path
 import psutil
 import torch
 
+from framecost.bench.host.devices import DEVICES
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MMAP_CEILING = 32 << 20
+_STATUS, _RESET_PEAK = Path("/proc/self/status"), Path("/proc/self/clear_refs")
 
 
 def status_bytes(key: str) -> int:
-    match = re.search(rf"{key}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    """A size that Linux gives for this process, or 0."""
+    match = re.search(rf"{key}:\s+(\d+) kB", _STATUS.read_text() if _STATUS.exists() else "")
     return 1024 * int(match[1]) if match else 0
 
 
@@ -60,41 +64,33 @@ def warm_libraries() -> None:
     torch.nn.functional.conv2d(image, torch.ones(8, 8, 3, 3)).relu().matmul(image[..., :62, :])
 
 
-class MemoryMeter:
-    """Follows the peak memory of a worker whose model has just been built.
+class ResidentMeter:
+    """Follows the resident peak of a worker whose model has just been built.
 
     The idle level is the process's size less `held_bytes`, the model's own tensors, so that libraries do not count.
     """
 
-    def __init__(self, device: str, held_bytes: int) -> None:
-        self.device = device
+    def __init__(self, held_bytes: int) -> None:
         gc.collect()
         _return_freed_memory()
-        if device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        if sys.platform == "linux":
-            Path("/proc/self/clear_refs").write_text("5")
-        resident = status_bytes("RssAnon") if sys.platform == "linux" else psutil.Process().memory_info().rss
-        self.idle: int = resident - (held_bytes if device == "cpu" else 0)
+        # Without these files, as on macOS or in gVisor, the peak includes that of building the model.
+        with contextlib.suppress(OSError):
+            _RESET_PEAK.write_text("5")
+        self.idle: int = (status_bytes("RssAnon") or psutil.Process().memory_info().rss) - held_bytes
 
-    def device_mb(self) -> float:
-        return (
-            torch.cuda.max_memory_allocated() if self.device == "cuda" else torch.mps.driver_allocated_memory()
-        ) / 1e6
-
-    def resident_mb(self) -> float:
-        if sys.platform == "linux":
+    def peak_mb(self) -> float:
+        if status_bytes("RssAnon"):
             # Library code is paged in as a forked worker first runs it, and is no part of a model either.
-            return max(0, status_bytes("VmHWM") - status_bytes("RssFile") - self.idle) / 1e6
-        return float(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - self.idle) / 1e6
+            peak = status_bytes("VmHWM") - status_bytes("RssFile")
+        else:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return max(0, peak - self.idle) / 1e6
 
 
 def limit_memory(megabytes: float, device: str) -> None:
     """Make allocations past the limit fail, which is cleaner than the system killing a process of its choice."""
-    if device == "cuda":
-        total = torch.cuda.get_device_properties(0).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, megabytes * 1e6 / total))
-    elif sys.platform == "linux":
+    DEVICES[device].limit_memory(megabytes * 1e6)
+    if not DEVICES[device].is_accelerator and status_bytes("VmData"):
         # Thread stacks count as data, and a thread that cannot start aborts the process.
         warm_libraries()
         _, hard = resource.getrlimit(resource.RLIMIT_DATA)

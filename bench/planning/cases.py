@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from inspect import Parameter
 from typing import Any
 
-from framecost.bench.host.machine import default_threads, resolve_device
+from framecost.bench.host.devices import resolve_device
+from framecost.bench.host.machine import default_threads
 from framecost.bench.planning.option_values import value_for
 from framecost.bench.planning.suite import Suite, refuse_if_huge
 from framecost.bench.records.case import PATCH_SIDE, Case, Size

@@ -129,7 +129,7 @@ class Suite(Node):
     batch: Axis[Annotated[Count, Field(le=LARGEST_BATCH)]] | None = None
     classes: Axis[Annotated[Count, Field(le=MOST_CLASSES)]] | None = None
     backbone: Axis[str] | None = None
-    dtype: Axis[Literal["float32", "bfloat16", "float16"]] | None = None
+    dtype: Axis[Literal["float32", "tf32", "bfloat16", "float16"]] | None = None
     optimize: Axis[Annotated[str, BeforeValidator(_runtime)]] | None = None
     allocator: Axis[Literal["keep", "system"]] | None = None
     mode: Axis[Literal["inference", "train", "stream"]] | None = None

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from framecost.bench.host.devices import DEVICES
 from framecost.bench.profiling import timeline
 from framecost.bench.profiling.traffic import Site, Traffic, kind_of, traffic_of
 from framecost.bench.records.case import Case
@@ -76,19 +77,28 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     sampler.call = call
     traffic = traffic_of(call)
     plain: list[list[float]] = []
-    profiled, converting, rates = [], [], []
-    start = time.monotonic()
-    while len(plain) < 2 * effort.min_processes or (
-        time.monotonic() - start < 2 * effort.seconds_per_case and len(plain) < _MOST_PASSES
-    ):
+    profiled: list[dict[Site, float]] = []
+    converting, rates = [], []
+
+    def time_plain_calls() -> None:
         # Reading the last profile has emptied the caches.
         sampler.samples_ms(0)
         plain.append(sampler.samples_ms(TURN_S))
+        rates.append(ceilings.product_gmacs_per_s(case.dtype, case.device))
+
+    # CUDA's profiler stays attached and slows every later launch, so there all plain calls come first.
+    for _ in range(4 * effort.min_processes if timeable.device.is_accelerator else 0):
+        time_plain_calls()
+    start = time.monotonic()
+    while len(profiled) < 2 * effort.min_processes or (
+        time.monotonic() - start < 2 * effort.seconds_per_case and len(profiled) < _MOST_PASSES
+    ):
+        if not timeable.device.is_accelerator:
+            time_plain_calls()
         call.get_ready()
         recording = timeline.record(call, sampler.synchronise, cuda=cuda)
         call.get_ready()
         converting.append({} if cuda else conversions_ms(call.module, call))
-        rates.append(ceilings.product_gmacs_per_s(case.dtype, case.device))
         profiled.append(timeline.times_ms(recording, traffic.sites, cuda=cuda))
     if trace:
         timeline.write_trace(recording, trace)
@@ -124,6 +134,6 @@ def _ceilings(case: Case, own_rate: float) -> Ceilings:
     cached, memory = ceilings.copy_rates(cache, case.device)
     rates = {
         dtype: own_rate if dtype == case.dtype else ceilings.product_gmacs_per_s(dtype, case.device)
-        for dtype in ceilings.DTYPES
+        for dtype in DEVICES[case.device].dtypes()
     }
     return Ceilings(gmacs_per_s=rates, cached_gb_per_s=cached, memory_gb_per_s=memory, cache_bytes=cache)

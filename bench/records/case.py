@@ -49,6 +49,10 @@ class Case(Strict):
     def __hash__(self) -> int:
         return hash(tuple(str(sorted(v.items())) if isinstance(v, dict) else v for v in vars(self).values()))
 
+    def tensor_type(self) -> str:
+        """TF32 is a way to multiply float32 tensors."""
+        return "float32" if self.dtype == "tf32" else self.dtype
+
     def sides(self) -> tuple[int, int]:
         return self.size, self.frame_width or self.size
 

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from framecost.bench.claims import probe_and_check
 from framecost.bench.counting.cases import counts_of, trace_case
-from framecost.bench.host.machine import memory_limit_mb, usable_cores
+from framecost.bench.host.allowance import usable_cores
+from framecost.bench.host.devices import DEVICES
+from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.host.user_files import is_users
 from framecost.bench.planning.cases import Plan
 from framecost.bench.planning.fingerprint import worker_files
@@ -168,7 +170,8 @@ class InRounds(Stage):
             pipeline.pool.end_workers()
         needs = {case: row.estimated_memory_mb or 0 for case, row in rows.items() if row.status == "ok"}
         baselines = {case: base if (base := pipeline.study.plan.baselines[case]) in needs else None for case in cases}
-        rounds = rounds_of(baselines, needs, _LARGEST_SWEEP_ROUND + 1 if is_sweep else _LARGEST_TABLE_ROUND)
+        most = _LARGEST_SWEEP_ROUND + 1 if is_sweep else _LARGEST_TABLE_ROUND
+        rounds = rounds_of(baselines, needs, most, pipeline.study.limits.memory_mb)
         for position, members in enumerate(rounds, 1):
             control = control_case(members[0].device) if is_sweep else None
             detail = f", round {position} of {len(rounds)}" if len(rounds) > 1 else ""
@@ -178,7 +181,9 @@ class InRounds(Stage):
         number = Timing(round=pipeline.journal.last_round + 1)
 
         def start_worker(case: Case) -> Worker:
-            return Worker(case.threads, Limits() if case == control else pipeline.study.limits, case.device)
+            # The control case comes first, and so starts any worker that is shared.
+            is_apart = case == control and not DEVICES[case.device].is_exclusive()
+            return Worker(case.threads, Limits() if is_apart else pipeline.study.limits, case.device)
 
         def save_failure(case: Case, failure: CaseFailure) -> None:
             if case in baselines:

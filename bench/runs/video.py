@@ -74,7 +74,7 @@ class _Answerer:
 
     def _answer(self, view: Picture) -> None:
         with self._stage("transfer"):
-            fed = self.workload.feed(to_input(view[None], self.case.device, self.case.dtype))
+            fed = self.workload.feed(to_input(view[None], self.case.device, self.case.tensor_type()))
         flow = {}
         if self.workload.estimator:
             with self._stage("flow"):

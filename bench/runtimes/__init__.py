@@ -39,6 +39,8 @@ class Prepared:
     compile_s: float | None = None
     # For a runtime that shows its operators as a rule, but not in this call.
     hides_operators: bool = False
+    # Memory that each call uses on an accelerator, but does not allocate.
+    hidden_bytes: int = 0
 
 
 class Runtime(ABC):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
+from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.memory import keep_pages
 from framecost.bench.host.user_errors import blaming, is_out_of_memory
 from framecost.bench.runtimes import Prepared, Purpose, Runtime
@@ -37,6 +38,10 @@ def _exercise(call: Call) -> Any:
 def _tuned_copy(call: Call, *, channels_last: bool) -> tuple[Call, list[str], Any]:
     """Tune a copy of the module. Returns its call, what was done, and its output."""
     twin = replace(call, module=copy.deepcopy(call.module))
+    for layer in twin.module.modules():
+        # A copy's weights are no longer in one block, and cuDNN would pack them again in every call.
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()
     applied = tune(twin.module, partial(_exercise, twin), channels_last=channels_last)
     return twin, applied, _exercise(twin)
 
@@ -78,7 +83,9 @@ def _checked_copy(call: Call, *, graphs: bool, doubt_example: bool = False) -> P
             else:
                 applied.append("CUDA graph")
                 require_same_output(plain, twin.on_copies()(), "tuned")
-    return Prepared(twin, applied, hides_operators=isinstance(twin.module, Graphed))
+    if isinstance(twin.module, Graphed):
+        return Prepared(twin, applied, hides_operators=True, hidden_bytes=twin.module.activation_bytes)
+    return Prepared(twin, applied)
 
 
 class Tuned(Runtime):
@@ -111,6 +118,11 @@ def _signature(inputs: Any) -> Any:
     return tree_flatten(map_tensors(lambda tensor: (tensor.shape, tensor.dtype, tensor.device), inputs))
 
 
+def _ungraphed(module: nn.Module, optimizations: list[str]) -> nn.Module:
+    vars(module)["optimizations"] = optimizations
+    return module
+
+
 class Graphed(nn.Module):
     """Replays a call's CUDA kernels without Python. This has not run on real hardware.
 
@@ -128,8 +140,17 @@ class Graphed(nn.Module):
                 self.call()
         torch.cuda.current_stream().wait_stream(side)
         self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
+        device = DEVICES["cuda"]
+        # A capture that fails leaves its own stream current, and the outer block puts ours back.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self.graph):
+            device.reset_peak()
             self.output = self.call()
+        # The graph keeps this for itself, so a replay allocates none of it.
+        self.activation_bytes = device.peak_bytes() - device.allocated_bytes()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A graph cannot be stored, so a stored or copied module runs without it."""
+        return _ungraphed, (self.model, [each for each in vars(self).get("optimizations", ()) if each != "CUDA graph"])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if _signature((args, kwargs)) != self.signature:

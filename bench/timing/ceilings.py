@@ -8,12 +8,10 @@ from typing import Any
 import cpuinfo
 import torch
 
-from framecost.bench.host.machine import synchroniser
+from framecost.bench.host.devices import DEVICES, synchroniser
 from framecost.bench.records.measurements import Transfer
 from framecost.bench.timing.sampler import Sampler
 
-DTYPES = ("float32", "bfloat16", "float16")
-_SIDES = {"cpu": (256, 512, 1024), "cuda": (2048, 4096, 8192), "mps": (1024, 2048, 4096)}
 # Without hardware for a dtype, the next size would take many seconds.
 _SLOW_PRODUCT_S = 0.02
 _USUAL_CACHE_BYTES = 32 << 20
@@ -45,8 +43,9 @@ def _products(side: int, dtype: torch.dtype, device: str) -> list[Callable[[], A
 @cache
 def _fastest_product(dtype: str, device: str) -> tuple[int, Callable[[], Any]]:
     trials = []
-    for side in _SIDES[device]:
-        timed = [(_best_seconds(way, device), way) for way in _products(side, getattr(torch, dtype), device)]
+    for side in DEVICES[device].product_sides:
+        kind = torch.float32 if dtype == "tf32" else getattr(torch, dtype)
+        timed = [(_best_seconds(way, device), way) for way in _products(side, kind, device)]
         trials += [(side**3 / seconds, side**3, way) for seconds, way in timed]
         if min(seconds for seconds, _ in timed) > _SLOW_PRODUCT_S:
             break
@@ -54,15 +53,10 @@ def _fastest_product(dtype: str, device: str) -> tuple[int, Callable[[], Any]]:
 
 
 def product_gmacs_per_s(dtype: str, device: str) -> float:
-    """The typical rate, at this moment, of the fastest square matrix product."""
-    # Convolutions on CUDA use TF32 by default, and a ceiling must not lie below them.
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = before or (device == "cuda" and torch.backends.cudnn.allow_tf32)
-    try:
-        macs, product = _fastest_product(dtype, device)
-        return macs / _seconds(product, device) / 1e9
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+    """The typical rate, at this moment, of the fastest square matrix product. It leaves that precision in force."""
+    DEVICES[device].set_precision(dtype)
+    macs, product = _fastest_product(dtype, device)
+    return macs / _seconds(product, device) / 1e9
 
 
 def cache_bytes(device: str) -> int:

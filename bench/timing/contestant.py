@@ -1,17 +1,20 @@
-"""The worker's side of a timing round. A worker holds one case."""
+"""The worker's side of a timing round. A worker holds one case, unless its GPU admits only one process."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cached_property, partial
 from itertools import repeat
+from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from framecost.bench.counting.movement import MOVERS
+from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.load import CpuReading
-from framecost.bench.host.memory import MemoryMeter, page_faults
+from framecost.bench.host.memory import ResidentMeter, page_faults
 from framecost.bench.host.user_errors import describe, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Timing
@@ -22,7 +25,7 @@ from framecost.bench.timing.live import Arrivals, on_the_clock
 from framecost.bench.timing.ready import Timeable
 from framecost.bench.timing.sampler import Sampler
 from framecost.bench.timing.stopwatch import OperatorClock
-from framecost.bench.timing.stretches import CLOCKS, CudaClock, HostClock, Marks, signatures
+from framecost.bench.timing.stretches import EventClock, HostClock, Marks, signatures
 
 TURN_S = 0.03
 # Enough frames for a 99th percentile, even at quick effort.
@@ -34,8 +37,8 @@ _NEGLIGIBLE_READINGS, _DISTORTING_READINGS = 0.001, 0.05
 _MOST_STRETCHES = 5000
 # About half a percent of the time.
 _FAULTS_PER_MS = 4
-# glibc's cache of small blocks, which pins the large ones beside them, holds seven of a size.
-_repeats = repeat(True, 8)
+_SHARED_WORKER = "Only one process may hold this GPU, so the cases took turns in one worker."
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -60,80 +63,114 @@ class Watched:
     signatures: tuple[str, ...]
 
 
-_timeable: Timeable
-_memory: MemoryMeter
+@dataclass
+class _Contestant:
+    timeable: Timeable
+    # What the worker's other cases hold on an accelerator.
+    others_bytes: int = 0
+    own_bytes: int = 0
+    resident: ResidentMeter = field(init=False)
+    peak_bytes: int = 0
+    # glibc's cache of small blocks, which pins the large ones beside them, holds seven of a size.
+    repeats: Iterator[bool] = field(default_factory=lambda: repeat(True, 8))
+
+    @cached_property
+    def instrument(self) -> tuple[HostClock | EventClock, Marks]:
+        clock = EventClock(self.timeable.device) if self.timeable.device.has_events else HostClock()
+        return clock, Marks(self.timeable.call.module, clock.read)
+
+
+_own: _Contestant
+_seated: dict[Case, _Contestant] = {}
 
 
 def enter(case: Case) -> None:
-    global _timeable
-    _timeable = Timeable.built(case)
+    global _own
+    _own = _Contestant(Timeable.built(case))
+
+
+def in_turn(case: Case, job: Callable[..., Result], *args: Any) -> Result:
+    """Run a job for one of several cases that share this worker, and keep their memory apart."""
+    global _own
+    device = DEVICES[case.device]
+    torch.set_num_threads(case.threads)
+    device.set_precision(case.dtype)
+    others_bytes = device.allocated_bytes()
+    if case in _seated:
+        _own = _seated[case]
+        others_bytes = _own.others_bytes = others_bytes - _own.own_bytes
+    device.reset_peak()
+    result = job(*args)
+    _seated[case], _own.own_bytes = _own, device.allocated_bytes() - others_bytes
+    if job is not enter:
+        _own.peak_bytes = max(_own.peak_bytes, device.peak_bytes() - others_bytes)
+    return result
 
 
 def warm_up(cache: str, inspect: bool) -> Timing:
     """Prepare the workload and make its first calls. With `inspect`, they give its peak memory on the CPU."""
-    global _memory
-    _timeable.prepare(cache=cache)
-    _timeable.drop_plain_model()
-    case, held_bytes, found = _timeable.case, _timeable.workload.held_bytes(), Timing()
-    _memory = MemoryMeter(case.device, held_bytes)
-    if inspect and case.device == "cpu":
+    timeable = _own.timeable
+    timeable.prepare(cache=cache)
+    timeable.drop_plain_model()
+    case, held_bytes, found = timeable.case, timeable.workload.held_bytes(), Timing()
+    _own.resident = ResidentMeter(0 if timeable.device.is_accelerator else held_bytes)
+    timeable.device.reset_peak()
+    if inspect and not timeable.device.is_accelerator:
         calls = _MOST_INSPECTED_CALLS
         if case.mode == "stream":
             # A stream makes its own frames and state, and may take a whole window to fill that.
-            calls, held_bytes = calls + case.frames, _timeable.workload.held_bytes(inputs=False)
-        found = inspect_first_calls(
-            _timeable.sampler.call, _timeable.call.module, held_bytes, calls, _timeable.call.get_ready
-        )
-    _timeable.warm_up()
-    return found.but(compile_s=_timeable.prepared.compile_s)
+            calls, held_bytes = calls + case.frames, timeable.workload.held_bytes(inputs=False)
+        call = timeable.call
+        found = inspect_first_calls(timeable.sampler.call, call.module, held_bytes, calls, call.get_ready)
+    timeable.warm_up()
+    return found.but(compile_s=timeable.prepared.compile_s)
 
 
 def timeable() -> Timeable:
-    return _timeable
+    return _own.timeable
 
 
 def setup() -> Setup:
-    return _timeable.setup()
+    return _own.timeable.setup().adding(Setup(notes=[_SHARED_WORKER] if _seated else []))
 
 
 def memory() -> Timing:
     """The process's resident peak so far, and an accelerator's peak."""
-    found = Timing(resident_mb=_memory.resident_mb())
-    if (device := _timeable.case.device) == "cpu":
+    device, found = _own.timeable.device, Timing() if _seated else Timing(resident_mb=_own.resident.peak_mb())
+    if not device.is_accelerator:
         return found
-    return found.but(
-        peak_memory_mb=_memory.device_mb(), peak_memory_method="driver" if device == "mps" else "allocations"
-    )
+    peak = max(_own.peak_bytes, device.peak_bytes() - _own.others_bytes) + _own.timeable.prepared.hidden_bytes
+    return found.but(peak_memory_mb=peak / 1e6, peak_memory_method=device.peak_method)
 
 
 def watch() -> Watched | None:
     """Time the operators that move data and the conversions inside convolutions, if they can be seen."""
     try:
-        return _watch() if _timeable.shows_operators else None
+        return _watch() if _own.timeable.shows_operators else None
     except Exception as error:
         if is_out_of_memory(error):
             raise
         # The warm-up has shown that the model runs, so the failure is the instrument's.
-        _timeable.shows_operators = False
-        _timeable.notes.append(
+        _own.timeable.shows_operators = False
+        _own.timeable.notes.append(
             f"Its operators could not be timed, so the time in movement is missing. {describe(error)}"
         )
         return None
 
 
 def _watch() -> Watched:
-    network, module = _timeable.sampler, _timeable.call.module
+    network, module = _own.timeable.sampler, _own.timeable.call.module
     network.get_ready()
     operators, found = OperatorClock(network.now, MOVERS), list[str]()
     call: Callable[[], object] = partial(operators.run, network.call)
-    if _timeable.shows_stretches():
+    if _own.timeable.shows_stretches():
         marks, plain = Marks(module, lambda: len(operators.work)), call
 
         def call() -> None:
             with marks.in_place():
                 found.extend(signatures(operators.work, marks.around(plain)))
 
-    if _timeable.case.device == "cpu":
+    if not _own.timeable.device.is_accelerator:
         converting = sum(conversions_ms(module, call).values())
     else:
         converting = None
@@ -141,15 +178,9 @@ def _watch() -> Watched:
     return Watched(sum(operators.times_ms.values()), converting, tuple(found) if len(found) <= _MOST_STRETCHES else ())
 
 
-@cache
-def _instrument() -> tuple[HostClock | CudaClock, Marks]:
-    clock = CLOCKS[_timeable.case.device]()
-    return clock, Marks(_timeable.call.module, clock.read)
-
-
 def _time_stretches(stretches: int) -> tuple[list[float], list[NDArray[np.float64]]]:
     """A turn's samples, without the cost of the readings, and the stretches of some calls."""
-    network, (clock, marks), readings = _timeable.sampler, _instrument(), []
+    network, (clock, marks), readings = _own.timeable.sampler, _own.instrument, []
     cost_ms = stretches * (clock.cost_ms or 0)
     share = cost_ms / 1000 / network.typical_s
     if share > _DISTORTING_READINGS:
@@ -171,18 +202,18 @@ def take_turn(stretches: int = 0) -> Turn:
     A heap that keeps its pages takes some calls to stop growing, so a turn in which it grew is taken again.
     """
     turn = _turn(stretches)
-    may_repeat = _timeable.keeps_pages and _timeable.case.mode != "stream"
-    while may_repeat and turn.page_faults > _FAULTS_PER_MS * min(turn.samples_ms) and next(_repeats, False):
+    may_repeat = _own.timeable.keeps_pages and _own.timeable.case.mode != "stream"
+    while may_repeat and turn.page_faults > _FAULTS_PER_MS * min(turn.samples_ms) and next(_own.repeats, False):
         turn = _turn(stretches)
     return turn
 
 
 def _turn(stretches: int) -> Turn:
-    network, case = _timeable.sampler, _timeable.case
+    network, case = _own.timeable.sampler, _own.timeable.case
     # The other workers have emptied the caches, which matters only to a short call.
     if network.typical_s < TURN_S:
         network.samples_ms(0)
-    reading_ms = (_instrument()[0].cost_ms or 0) if stretches else 0
+    reading_ms = (_own.instrument[0].cost_ms or 0) if stretches else 0
     calls, faults = network.calls, page_faults()
     reading, arrivals, stretches_ms = CpuReading.now(), None, list[NDArray[np.float64]]()
     if case.fps:
@@ -191,13 +222,13 @@ def _turn(stretches: int) -> Turn:
         samples, stretches_ms = _time_stretches(stretches)
     else:
         samples = network.samples_ms(_STREAM_TURN_S if case.mode == "stream" else TURN_S)
-    lost_share = reading.lost_share(case.threads)
+    lost_share = reading.lost_share(CpuReading.now(), case.threads)
     faults_per_call = (page_faults() - faults) / (network.calls - calls)
-    return Turn(samples, faults_per_call, _timeable.time_flow(), lost_share, arrivals, stretches_ms, reading_ms)
+    return Turn(samples, faults_per_call, _own.timeable.time_flow(), lost_share, arrivals, stretches_ms, reading_ms)
 
 
 def ceiling() -> float:
-    return product_gmacs_per_s(_timeable.case.dtype, _timeable.case.device)
+    return product_gmacs_per_s(_own.timeable.case.dtype, _own.timeable.case.device)
 
 
 def wait_for_threads_to_sleep() -> None:

@@ -27,7 +27,7 @@ class LiveFeed:
 
     def __call__(self) -> None:
         pictures = np.stack([centred(next(self.camera), self.case) for _ in range(self.case.batch)])
-        _, self.state = self.stream(to_input(pictures, self.case.device, self.case.dtype), self.state)
+        _, self.state = self.stream(to_input(pictures, self.case.device, self.case.tensor_type()), self.state)
 
     def state_bytes(self) -> int:
         """The size of the state. A view keeps all of its storage alive."""

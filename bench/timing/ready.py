@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from framecost.bench.host.machine import on_one_thread, synchroniser
+from framecost.bench.host.devices import DEVICES, synchroniser
+from framecost.bench.host.machine import on_one_thread
 from framecost.bench.host.memory import keep_pages, settle_allocator
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import KEEPS_PAGES, Setup
 from framecost.bench.runtimes import Purpose, runtime_named
 from framecost.bench.timing.live import LiveFeed
 from framecost.bench.timing.sampler import Sampler
-from framecost.bench.timing.stretches import CLOCKS
 from framecost.bench.workload.build import Workload, build, is_all_ours
 from framecost.bench.workload.call import Call, RepeatableCall, tensors_in
 from framecost.bench.workload.own_inputs import OwnInputs
@@ -30,9 +30,10 @@ class Timeable:
 
     def __init__(self, case: Case, workload: Workload, devices: Iterable[torch.device], allocator: str = "") -> None:
         self.case, self.workload, self._allocator = case, workload, allocator
-        self.keeps_pages = allocator == KEEPS_PAGES and case.device == "cpu"
+        self.device = DEVICES.get(case.device, DEVICES["cpu"])
+        self.keeps_pages = allocator == KEEPS_PAGES and not self.device.is_accelerator
         self.synchronise = synchroniser(devices)
-        self._may_change_inputs = True
+        self._is_foreign = True
         self.notes: list[str] = []
 
     @classmethod
@@ -43,8 +44,9 @@ class Timeable:
         # Other people's code may size its own pools by torch's threads.
         with on_one_thread() if is_all_ours(case) else nullcontext():
             workload = build(case)
+        DEVICES[case.device].set_precision(case.dtype)
         timeable = cls(case, workload, [torch.device(case.device)], allocator)
-        timeable._may_change_inputs = not is_all_ours(case)
+        timeable._is_foreign = not is_all_ours(case)
         return timeable
 
     def prepare(self, *, observed: bool = False, cache: str | None = None) -> None:
@@ -53,7 +55,7 @@ class Timeable:
             self.workload.call(), Purpose(self.synchronise, case.mode == "train", observed, cache)
         )
         self.call = self.prepared.call
-        if self._may_change_inputs:
+        if self._is_foreign:
             self.call = RepeatableCall(self.call.module, self.call.args, self.call.kwargs)
         self.shows_operators = runtime.shows_operators and not self.prepared.hides_operators
         step: Callable[[], Any] = self.call
@@ -68,14 +70,16 @@ class Timeable:
         self.workload = replace(self.workload, plain=self.call, own_inputs=None)
 
     def warm_up(self) -> None:
-        self.sampler.warm_up()
+        # cuDNN chooses its kernels in the first call, and other people's code may set itself up there.
+        self.sampler.warm_up(slow_start=self.device.is_accelerator or self._is_foreign)
         if self.case.mode == "stream" or (isinstance(self.call, RepeatableCall) and self.call.copies.needed):
             self.sampler.block = 1
 
     def shows_stretches(self) -> bool:
         """Whether readings can go between its layers. A stream's calls differ, and compiled code would be rebuilt."""
         is_compiled = any(torch._dynamo.utils.counters["frames"].values())
-        return self.shows_operators and self.case.device in CLOCKS and self.case.mode != "stream" and not is_compiled
+        has_clock = self.device.has_events or not self.device.is_accelerator
+        return self.shows_operators and has_clock and self.case.mode != "stream" and not is_compiled
 
     def time_flow(self) -> float | None:
         if self._flow is None:
@@ -84,24 +88,14 @@ class Timeable:
         return self._flow.samples_ms(0)[0]
 
     def setup(self) -> Setup:
-        setup = Setup(backend=self._backend(), optimizations=self.prepared.optimizations, notes=self.notes)
+        backend = self.device.settings() or {"allocator": self._allocator}
+        setup = Setup(backend=backend, optimizations=self.prepared.optimizations, notes=self.notes)
         if not isinstance(feed := self.sampler.call, LiveFeed):
             return setup
         stream = feed.stream
         return setup.but(
             stream_method=stream.method, look_ahead_frames=stream.look_ahead, state_bytes=feed.state_bytes()
         )
-
-    def _backend(self) -> dict[str, Any]:
-        """The settings outside the case that bear on its speed."""
-        if self.case.device != "cuda":
-            return {"allocator": self._allocator}
-        return {
-            "matmul_tf32": torch.backends.cuda.matmul.allow_tf32,
-            "cudnn_tf32": torch.backends.cudnn.allow_tf32,
-            "cudnn_benchmark": torch.backends.cudnn.benchmark,
-            "cudnn_deterministic": torch.backends.cudnn.deterministic,
-        }
 
 
 @contextmanager

@@ -9,10 +9,12 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
+from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import WHOLE_CALLS, Timing
 from framecost.bench.timing import contestant
+from framecost.bench.timing.seats import Seat, SharedWorker
 from framecost.bench.timing.shared_clock import shared_stretches
 from framecost.bench.timing.timings import Timings
 from framecost.bench.workers.worker import CaseFailure, Worker
@@ -20,9 +22,6 @@ from framecost.bench.workers.worker import CaseFailure, Worker
 _WATCHED_CALLS = 3
 _FIRST_CASES = 4
 _BUILDERS = 2
-# A worker's own pages, and the scratch space and gaps in the heap that the estimate from shapes does not see.
-_WORKER_MB = {"cpu": 100, "mps": 300, "cuda": 700}
-_SCRATCH_FACTOR = {"cpu": 2.5, "mps": 1.5, "cuda": 1.5}
 
 
 @dataclass(frozen=True)
@@ -67,11 +66,15 @@ class Round:
         clock: Callable[[], float] = time.monotonic,
         control: Case | None = None,
     ) -> None:
-        self.effort, self.start_worker, self.clock = effort, start_worker, clock
+        self.effort, self.clock = effort, clock
+        is_exclusive = any(DEVICES[device].is_exclusive() for device in {case.device for case in baselines})
+        self.start_worker: Callable[[Case], Worker | Seat] = (
+            SharedWorker(start_worker).seat if is_exclusive else start_worker
+        )
         self.control = control
         self.baselines = dict.fromkeys(filter(None, [control, *baselines.values()])) | dict(baselines)
         self.timings = {case: Timings() for case in self.baselines}
-        self.workers: dict[Case, Worker] = {}
+        self.workers: dict[Case, Worker | Seat] = {}
         self.budget_s = effort.budget_s(len(self.baselines.keys() - {control}))
         self.shuffler = random.Random(0)
 
@@ -128,7 +131,10 @@ class Round:
 
     def _generation(self, cases: list[Case], unsettled: list[Case], deadline: float) -> None:
         with ExitStack() as stack:
-            self.workers = {case: stack.enter_context(self.start_worker(case)) for case in cases}
+            self.workers = {}
+            for case in cases:
+                self.workers[case] = self.start_worker(case)
+                stack.callback(self.workers[case].close)
             # Building is mostly one thread's work, and nothing is being timed yet.
             builders = ThreadPoolExecutor(_BUILDERS)
             stack.callback(builders.shutdown, wait=False, cancel_futures=True)
@@ -229,20 +235,24 @@ class Round:
 
 
 def rounds_of(
-    baselines: Mapping[Case, Case | None], estimates_mb: Mapping[Case, float], most_cases: int
+    baselines: Mapping[Case, Case | None],
+    estimates_mb: Mapping[Case, float],
+    most_cases: int,
+    limit_mb: float | None = None,
 ) -> list[list[Case]]:
-    """Split cases into rounds that fit in memory, together with their baselines, which are timed again."""
+    """Split cases into rounds that fit `limit_mb`, the device and the host. Baselines are timed in each."""
+    free_mb = {name: memory_limit_mb(None, name) for name in {"cpu", *(case.device for case in baselines)}}
 
     def fits(cases: list[Case]) -> bool:
         members = {*cases, *filter(None, map(baselines.get, cases))}
-        need = sum(
-            _WORKER_MB[case.device] + _SCRATCH_FACTOR[case.device] * estimates_mb.get(case, 0) for case in members
-        )
-        return (
-            len(cases) <= most_cases
-            and need <= memory_limit_mb(None, cases[0].device)
-            and len({case.device for case in members}) == 1
-        )
+        name, *others = {case.device for case in members}
+        device, models_mb = DEVICES[name], sum(estimates_mb.get(case, 0) for case in members)
+        on_host, on_device = (mb * (1.0 if device.is_exclusive() else len(members)) for mb in device.worker_mb)
+        # An accelerator's models are built on the host first.
+        on_host += models_mb * (1 if device.is_accelerator else device.scratch_factor)
+        on_device += models_mb * device.scratch_factor
+        has_room = on_host <= free_mb["cpu"] and on_device <= min(free_mb[name], limit_mb or math.inf)
+        return len(cases) <= most_cases and has_room and not others
 
     rounds: list[list[Case]] = []
     for case in baselines:

@@ -11,7 +11,7 @@ _WARM_UP_S = 0.1
 
 
 class Sampler:
-    """A sample is one call, or the mean of a block of calls too short to time singly."""
+    """A sample is one call, or the mean of a block of calls too short to time singly. `get_ready` precedes it."""
 
     def __init__(
         self,
@@ -25,8 +25,10 @@ class Sampler:
         self.calls = 0
         self.typical_s = 0.0
 
-    def warm_up(self) -> None:
-        """Make the first calls, which choose kernels and grow the heap. `get_ready` runs before each sample."""
+    def warm_up(self, *, slow_start: bool = False) -> None:
+        """Make the first calls, which choose kernels and grow the heap. After a `slow_start`, warming only begins."""
+        if slow_start:
+            self._sample_s()
         times = [self._sample_s()]
         while sum(times) < _WARM_UP_S:
             times.append(self._sample_s())

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from framecost.bench.counting.movement import is_dense
+from framecost.bench.host.devices import Device
 
 Forward = Callable[..., Any]
 
@@ -106,21 +107,15 @@ class HostClock:
         return np.asarray(1000 * np.diff(readings) - (self.cost_ms or 0)).clip(0)
 
 
-class CudaClock:
+class EventClock:
     """Queues events on the device, so that no reading waits for it. This has not run on real hardware."""
 
     # An event delays the host's launches, and the device only if it is waiting for them.
     cost_ms: float | None = None
 
-    @staticmethod
-    def read() -> Any:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
+    def __init__(self, device: Device) -> None:
+        self.read = device.event
 
     def stretches_ms(self, readings: list[Any]) -> NDArray[np.float64]:
         readings[-1].synchronize()
         return np.array([start.elapsed_time(end) for start, end in pairwise(readings)])
-
-
-CLOCKS: dict[str, type[HostClock | CudaClock]] = {"cpu": HostClock, "cuda": CudaClock}

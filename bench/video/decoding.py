@@ -56,7 +56,7 @@ class VideoFile:
     def _in_sequence(self, container: InputContainer, stream: VideoStream, wanted: set[int], take: Take) -> bool:
         count, display, last = 0, None, max(wanted, default=0)
         for frame in self._frames(container, stream):
-            display = display or Display(frame, stream.sample_aspect_ratio)
+            display = display or Display(frame, stream.sample_aspect_ratio, self.threads)
             if count in wanted:
                 take(count, display.picture(frame))
             if self._counted and count == last:
@@ -85,7 +85,7 @@ class VideoFile:
                 frame = next(frames, None)
                 if frame is None or frame.pts != times[position] or frame.is_corrupt or self.damaged:
                     return False
-                display = display or Display(frame, stream.sample_aspect_ratio)
+                display = display or Display(frame, stream.sample_aspect_ratio, self.threads)
                 if position == target and (target or wanted[0] == 0):
                     take(target, display.picture(frame))
                 position += 1

@@ -6,7 +6,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Self, TypeVar
 
-from framecost.bench.host.machine import usable_cores
+from framecost.bench.host.allowance import usable_cores
 from framecost.bench.records.case import Case
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.models.registry import lookup

@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 import cv2
 import torch
 
+from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.host.memory import limit_memory, volunteer_for_the_oom_killer
 from framecost.bench.host.user_errors import describe, is_out_of_memory
@@ -36,6 +37,7 @@ def serve(connection: Connection, threads: int, limits: Limits, device: str) -> 
             reply = job(*args, **kwargs)
         except (Exception, SystemExit) as error:
             reply = _failure(error)
+            reply.ends_worker |= DEVICES[device].is_broken()
         sys.stdout.flush()
         connection.send(reply)
 

@@ -28,6 +28,7 @@ class CaseFailure(Exception):
     def __init__(self, status: Status, cause: str, bad_input: bool = False) -> None:
         super().__init__(status, cause, bad_input)
         self.status, self.cause, self.bad_input = status, cause, bad_input
+        self.ends_worker = status == "out-of-memory"
 
     def outcome(self) -> Outcome:
         return Outcome(status=self.status, error=self.cause)
@@ -49,7 +50,8 @@ def _folder_for_sockets() -> str:
 def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.runs.preload") -> None:
     """Start the process that workers are forked from. It imports torch, and the zoos in `names`, once."""
     zoos = [module for prefix, module in ZOOS.items() if any(name.startswith(prefix) for name in names)]
-    multiprocessing.set_forkserver_preload([*zoos, preload])
+    # On macOS, importing a zoo asks about the GPU, which a forked worker could then not use.
+    multiprocessing.set_forkserver_preload([*(zoos if sys.platform != "darwin" else ()), preload])
     # Workers end by being killed. The tracker frees the locks that torch.compile made, and need not say so.
     with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
         resource_tracker.ensure_running()
@@ -102,7 +104,7 @@ class Worker:
         except (EOFError, OSError):
             raise self._death() from None
         if isinstance(reply, CaseFailure):
-            if reply.status == "out-of-memory":
+            if reply.ends_worker:
                 self.close()
             raise reply
         return reply

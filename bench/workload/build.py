@@ -8,6 +8,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from framecost.bench.host.devices import DEVICES
 from framecost.bench.records.case import Case
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.clips import clip_of, drifting_texture
@@ -103,7 +104,9 @@ def _cast(module: nn.Module, dtype: torch.dtype) -> bool:
 
 
 def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
-    dtype = getattr(torch, case.dtype)
+    if case.dtype == "tf32" and "tf32" not in DEVICES[case.device].dtypes():
+        raise UnsupportedError("Only NVIDIA's GPUs since Ampere multiply in TF32. Use --dtype float32.")
+    dtype = getattr(torch, case.tensor_type())
     module, own_inputs = create(case)
     layout = case.layout or lookup(case.model).layout or "BCTHW"
     for layer in module.modules():
@@ -148,7 +151,7 @@ def _streaming(case: Case, whole: Call, layout: str, own_inputs: OwnInputs | Non
     like = tensors_in((whole.args, whole.kwargs))[0]
     shape = case.but(frames=3).clip_shape()
     clip = torch.empty(shape, device="meta") if like.is_meta else drifting_texture(*shape)
-    *earlier, frame = (each.contiguous() for each in clip.to(like.device, getattr(torch, case.dtype)).unbind(2))
+    *earlier, frame = (each.contiguous() for each in clip.to(like.device, getattr(torch, case.tensor_type())).unbind(2))
     state = None
     with torch.no_grad():
         for each in earlier:

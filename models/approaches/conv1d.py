@@ -21,7 +21,7 @@ class SymmetricConv1d(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = torch.cat([self.taps[..., 1:].flip(2), self.taps], 2)
-        return nn.functional.conv1d(x, weight, padding=weight.shape[2] // 2)
+        return nn.functional.conv1d(x, weight, padding=int(weight.shape[2]) // 2)
 
 
 class TemporalConvolutions(nn.ModuleList):

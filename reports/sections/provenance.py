@@ -137,6 +137,8 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
         found.append("None of the timed models reads optical flow, so --flow had no effect.")
     if any(r.allocator == "keep" and r.backend.get("allocator", KEEPS_PAGES) != KEEPS_PAGES for r in records):
         found.append("Only glibc's allocator can be told to keep its pages, so these times may include page faults.")
+    if any(r.dtype == "float32" and (r.backend.get("matmul_tf32") or r.backend.get("cudnn_tf32")) for r in records):
+        found.append("Some float32 cases multiplied in TF32, as the settings under Machine show, and so ran faster.")
     if len({record.peak_memory_method for record in records if record.device == "cpu"} - {None}) > 1:
         found.append("Some peak memories are resident peaks from an earlier release. Compare resident_mb instead.")
     if busy := sum(bool(record.busy) for record in records):
@@ -181,6 +183,12 @@ def closing(
     ]
 
 
+def _precision(record: Record) -> str:
+    if record.dtype != "float32" or "cudnn_tf32" not in record.backend:
+        return record.dtype
+    return f"float32 with{'' if record.backend['cudnn_tf32'] or record.backend['matmul_tf32'] else 'out'} TF32"
+
+
 def conditions(records: Sequence[Record], *, name_videos: bool = True) -> str:
     """The input and the hardware, for a caption."""
 
@@ -196,7 +204,7 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True) -> str:
     parts += [each("{r.video}")] if records[0].video and name_videos else []
     clip = " of ".join(parts) + ", " if parts else ""
     machines = " or ".join(dict.fromkeys(hardware(record.machine) for record in records))
-    ways = [f"batch {each('{r.batch}')}", each("{r.dtype}")]
+    ways = [f"batch {each('{r.batch}')}", " or ".join(dict.fromkeys(map(_precision, records)))]
     ways += [f"mode {each('{r.mode}')}"] if any(record.mode != "inference" for record in records) else []
     ways += [f"optimize {each('{r.optimize}')}"] if any(record.optimize != "none" for record in records) else []
     timed_with_faults = any(

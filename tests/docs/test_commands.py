@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, write
-from manual import COMMANDS, PYTEST_COMMAND, REFERENCE_COMMAND, blocks, commands
+from manual import COMMANDS, PYTEST_COMMAND, REFERENCE_COMMAND, VALIDATE_COMMAND, blocks, commands
 
 from framecost.bench.timing.rounds import EFFORTS, Effort
 from framecost.models import registry
@@ -76,3 +76,8 @@ def test_measuring_a_reference_run_writes_its_folder_and_the_front_page():
     run(*REFERENCE_COMMAND.split()[1:], "reversal")
     (report,) = Path("reports/reference").glob("*/reversal/report.md")
     assert f"]({report.relative_to('reports/reference')})" in Path("reports/reference/README.md").read_text()
+
+
+def test_validating_the_cpu():
+    done = run(str(ROOT / VALIDATE_COMMAND.split()[1]), "--quick")
+    assert sum(line.startswith("passed ") for line in done.stdout.splitlines()) >= 6

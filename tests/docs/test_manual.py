@@ -12,6 +12,7 @@ from manual import (
     PYTEST_COMMAND,
     REFERENCE_COMMAND,
     TEST_COMMAND,
+    VALIDATE_COMMAND,
     blocks,
     commands,
     shell_lines,
@@ -33,7 +34,7 @@ def anchors(page):
 
 def test_some_test_runs_every_shell_line():
     others = {line for line in shell_lines() if not line.startswith("framecost ")}
-    assert others == {INSTALL_COMMAND, TEST_COMMAND, PYTEST_COMMAND, REFERENCE_COMMAND}
+    assert others == {INSTALL_COMMAND, TEST_COMMAND, PYTEST_COMMAND, REFERENCE_COMMAND, VALIDATE_COMMAND}
     assert TEST_COMMAND in (ROOT / ".ci/run").read_text().splitlines()
 
 
@@ -55,7 +56,16 @@ def test_links_lead_somewhere(page):
 @each_page
 def test_options_in_the_text_exist(page):
     ours = {name for command in COMMANDS.values() for parameter in command.params for name in parameter.opts}
-    elsewhere = {"--help", "--version", "--framecost-out", "--render-only", "--wheel"}
+    elsewhere = {
+        "--help",
+        "--version",
+        "--framecost-out",
+        "--render-only",
+        "--quick",
+        "--force-reinstall",
+        "--no-deps",
+        "--wheel",
+    }
     named = {name for code in inline(page, "code_inline") for name in re.findall(r"(?<!\S)--[a-z-]+", code.content)}
     assert {name for name in named - ours - elsewhere if not name.startswith("--benchmark")} == set()
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import record as make_record
 from reference_counts import CASES_BY_MODEL, check_counts
 from reference_findings import macs_and_time, worst_ranking
-from reference_pages import HOME, ROOT, RUNS, front_page, records_in, report_in, stored_runs
+from reference_pages import HOME, ROOT, RUNS, command_of, front_page, records_in, report_in, stored_runs
 
 from framecost.bench.planning.suite import make_suite
 from framecost.reports.formats.markdown import render
@@ -33,7 +33,8 @@ def test_the_front_page_is_what_the_records_render_to():
 
 @each_run
 def test_the_records_come_from_the_committed_suites(run):
-    records, words = records_in(run), shlex.split(RUNS[run.name]["command"])
+    records = records_in(run)
+    words = command_of(run.name, records[0].device)
     assert {(record.run.command, record.status) for record in records} == {(shlex.join(["framecost", *words]), "ok")}
     if "--suite" in words:
         suite = make_suite(ROOT / words[-1], {})

@@ -12,7 +12,7 @@ import os, pathlib, time, torch
 def plain(): return torch.nn.Conv3d(3, 2, 1)
 def wide(width=4):
     with open("jobs", "a") as file:
-        print(width, os.environ.get("SLURM_JOB_ID"), file=file)
+        print(len(os.sched_getaffinity(0)), os.environ.get("SLURM_JOB_ID"), file=file)
     return torch.nn.Conv3d(3, width, 1)
 def stalls(frames):
     while frames == 3 and "SLURM_JOB_ID" in os.environ and pathlib.Path("stall").exists():
@@ -31,6 +31,7 @@ constraint = "small"
 [nodes.whole]
 partition = "second"
 exclusive = true
+cpus = 2
 time-limit = "10:00"
 """
 STALLING = ["run", "nets.py:stalls", "--frames", "1,2,3", "--size", "4", "--counts-only", "--executor", "slurm"]
@@ -77,8 +78,13 @@ def test_two_kinds_of_node_make_two_columns_with_ratios_from_one_job():
         (node, *model) for node in ("shared", "whole") for model in [("nets.py:plain", 8), ("nets.py:wide", 16)]
     ]
     assert all(row["latency_ratio"] > 0 and row["machine"]["cpu"] for row in rows)
+    assert {(row["node"], row["machine"]["cores"], row["threads"]) for row in rows} == {
+        ("shared", 1, 1),
+        ("whole", 2, 2),
+    }
     assert len({(row["node"], row["round"]) for row in rows}) == len({row["round"] for row in rows}) == 2
-    assert len({line.split()[1] for line in Path("jobs").read_text().splitlines()} - {"None"}) == 2
+    bound = {job: cores for cores, job in map(str.split, Path("jobs").read_text().splitlines()) if job != "None"}
+    assert sorted(bound.values()) == ["1", "2"]
     header = next(line for line in Path("out/report.md").read_text().splitlines() if line.startswith("|"))
     assert "shared" in header and "whole" in header
     status, errors = finish(start("run", "--suite", "suite.toml", "--out", "out"))

@@ -27,7 +27,7 @@ HELP = {
     "backbone": "resnet18, resnet50, vit-s16, vit-b16 or timm:NAME.",
     "device": "cpu, cuda or mps. [default: the best present]",
     "threads": "CPU threads. [default: one for each core]",
-    "dtype": "float32, bfloat16 or float16, for weights and input. [default: float32]",
+    "dtype": "float32, tf32 (on CUDA), bfloat16 or float16, for weights and input. [default: float32]",
     "optimize": f"{runtime_choices()}. [default: none]",
     "allocator": "keep reuses freed pages, as a GPU's allocator does; system pays page faults. [default: keep]",
     "set": "A model's own option. Repeat it for each.",

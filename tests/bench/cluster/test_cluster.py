@@ -1,13 +1,17 @@
 """What needs no Slurm. tests/slurm has the rest."""
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, record, write
 from hypothesis import given
 from hypothesis import strategies as st
 
 from framecost import InputError
+from framecost.bench.cluster import slurm
+from framecost.bench.cluster.arrays import Arrays
 from framecost.bench.cluster.sweep import jobs_of
 from framecost.bench.planning.suite import make_suite
+from framecost.bench.records.journal import Journal
+from framecost.bench.records.store import write_records
 
 EXAMPLE = ROOT / "examples/cluster.toml"
 
@@ -42,3 +46,19 @@ def test_without_slurm(cli, monkeypatch):
     monkeypatch.setenv("PATH", "")
     done = cli("run", "shift", "--executor", "slurm")
     assert done.status == 2 and "no sbatch" in done.err
+
+
+@pytest.mark.parametrize(("log", "appears"), [("", True), ("", False), ("*** JOB 7 CANCELLED ***", False)])
+def test_a_file_that_shows_only_after_its_job_has_ended(tmp_path, monkeypatch, log, appears):
+    monkeypatch.setattr(slurm, "in_queue", lambda names: set())
+    now, journal = [0], Journal(tmp_path, print)
+    arrays = Arrays(tmp_path, journal, lambda: now[0])
+    array = arrays.new([["key"]])
+    write({array / "logs/7_0_log.out": log})
+    arrays.collect()
+    assert (bool(arrays.running), bool(arrays.stopped)) == (not log, bool(log))
+    if appears:
+        write_records(array / "0", [record(kind="sweep", key="key")])
+    now[0] = 60 if appears else 100
+    arrays.collect()
+    assert (len(journal.records), arrays.running, len(arrays.stopped)) == (appears, {}, not appears)

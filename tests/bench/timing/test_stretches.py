@@ -9,10 +9,11 @@ import torch
 from helpers import Apply, write
 from torch import nn
 
+from framecost.bench.host.devices import DEVICES
 from framecost.bench.timing import rounds
 from framecost.bench.timing.shared_clock import shared_stretches
 from framecost.bench.timing.stopwatch import OperatorClock
-from framecost.bench.timing.stretches import CudaClock, HostClock, Marks, signatures
+from framecost.bench.timing.stretches import EventClock, HostClock, Marks, signatures
 
 IMAGE = torch.ones(2, 4, 6, 6)
 
@@ -77,7 +78,7 @@ def test_on_cuda_a_call_waits_for_the_device_only_at_its_end(monkeypatch):
             return end.at - self.at
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    clock, layer = CudaClock(), nn.ReLU()
+    clock, layer = EventClock(DEVICES["cuda"]), nn.ReLU()
     marks = Marks(layer, clock.read)
     with marks.in_place():
         assert (list(clock.stretches_ms(marks.around(lambda: layer(IMAGE)))), waits) == ([1, 3, 5], [9])

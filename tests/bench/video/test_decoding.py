@@ -5,6 +5,7 @@ from fractions import Fraction
 import av
 import cv2
 import numpy as np
+import psutil
 import pytest
 from videos import every_frame, make_video, picture
 
@@ -143,3 +144,10 @@ def test_a_folder_of_frames_is_read_in_numeric_order(tmp_path):
     (folder / "depth_1.png").touch()
     with pytest.raises(InputError, match=r"several series.*'FOLDER/depth_\*.png'"):
         read(folder)
+
+
+def test_the_scaler_starts_no_threads_of_its_own(tmp_path):
+    file, during = make_video(tmp_path / "a.mp4", frames=2, size=(640, 480)), []
+    before = psutil.Process().num_threads()
+    sample(file, FrameSampler(2), lambda each: during.append(psutil.Process().num_threads()) or each, threads=1)
+    assert max(during) <= before
