@@ -2,11 +2,11 @@
 
 import torch
 
-from framecost.bench.counting.counter import Cost, count_running, count_shapes, params_of
+from framecost.bench.counting.counter import Cost, count_running, count_shapes, frozen_graphs, params_of
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.host.user_errors import blaming, describe, is_out_of_memory
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Counts, Doubted, FvcoreCount
+from framecost.bench.records.measurements import OUTSIDE_TORCH, Counts, Doubted, FvcoreCount
 from framecost.bench.runtimes import runtime_named
 from framecost.bench.workload.build import Workload, build, build_shapes
 from framecost.bench.workload.call import Call, tensors_in
@@ -14,6 +14,7 @@ from framecost.bench.workload.training import training_step
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.registry import lookup
 
+_FROZEN = "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
 _MIXES_COLOURS = (
     "It reshapes its (B, C, T, H, W) clip so that frames are read as colours. If it expects time before the colours, "
     "as the TSN family does, give --layout BTCHW. If this is meant, give --layout BCTHW."
@@ -108,16 +109,20 @@ def counts_of(case: Case, by: str | None = None) -> Counts:
         cost, workload = _count(case)
     except Uncountable as failure:
         assert failure.workload is not None
-        return _without_counting(case, failure.workload, None).but(notes=[str(failure)])
+        return _without_counting(case, failure.workload, None).adding(Counts(doubts={"counts": str(failure)}))
     estimate_flow = workload.flow_call() if case.flow == "raft" else None
-    return _without_counting(case, workload, cost).but(
+    frozen = frozen_graphs(workload.module)
+    # Optimising a frozen graph gives it kernels of its own.
+    bypassing = any("prim::mkldnn_convolution" in str(layer.graph) for layer in frozen)
+    counts = _without_counting(case, workload, cost)
+    return (counts.adding(Counts(params=None, doubts={"counts": _FROZEN})) if frozen else counts).but(
         elementwise_ops=cost.elementwise_ops,
         macs=cost.macs,
         backward_macs=cost._backward_macs if case.mode == "train" else None,
         attention_macs=cost.attention_macs,
         flow_macs=count_shapes(estimate_flow, case.device).macs if estimate_flow else None,
         bytes_moved=cost.bytes_moved if runtime_named(case.optimize).shows_bytes else None,
-        uncounted=list(cost.uncounted),
+        uncounted=sorted({*cost.uncounted, *([OUTSIDE_TORCH] if bypassing else [])}),
         counted_by=cost.counted_by,
         by_module=cost.by_module if by == "module" else None,
         by_operator=cost.by_operator if by == "operator" else None,

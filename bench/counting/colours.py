@@ -1,7 +1,7 @@
 """Notice a model that is fed (B, C, T, H, W) and reshapes it as if time came before the colours."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -17,23 +17,27 @@ class ColourWatch:
 
     def __init__(self, clip: Tensor) -> None:
         self.shape, self.mixes_with_frames = clip.shape, False
-        self._strides: WeakKeyDictionary[torch.UntypedStorage, tuple[int, ...]] = WeakKeyDictionary()
-        self._strides[clip.untyped_storage()] = clip.stride()
+        self._storages = WeakSet([clip.untyped_storage()])
 
     def _is_the_clip(self, tensor: Tensor) -> bool:
-        fits = is_dense(tensor) and not tensor.is_mkldnn and tensor.shape == self.shape
-        return fits and self._strides.get(tensor.untyped_storage()) == tensor.stride()
+        return self._has_its_axes(tensor) and tensor.untyped_storage() in self._storages
+
+    def _has_its_axes(self, tensor: Tensor) -> bool:
+        """Whether it could be the clip, cropped or resized. The strides tell colours from as many frames."""
+        fits = is_dense(tensor) and not tensor.is_mkldnn and tensor.dim() == 5 and tensor.shape[:3] == self.shape[:3]
+        return fits and tensor.stride(1) > tensor.stride(2)
 
     def note(self, name: str, given: dict[str, Any], result: Any) -> None:
-        if not (isinstance(result, Tensor) and is_dense(result) and any(map(self._is_the_clip, tensors_in(given)))):
+        clip = next(filter(self._is_the_clip, tensors_in(given)), None)
+        if clip is None or not isinstance(result, Tensor) or not is_dense(result):
             return
         if name in _RESHAPES:
-            self.mixes_with_frames |= self._reads_frames_as_colours(result.shape)
-        elif result.shape == self.shape and not result.is_mkldnn:
-            self._strides.setdefault(result.untyped_storage(), result.stride())
+            self.mixes_with_frames |= self._reads_frames_as_colours(clip.shape, result.shape)
+        elif self._has_its_axes(result):
+            self._storages.add(result.untyped_storage())
 
-    def _reads_frames_as_colours(self, shape: torch.Size) -> bool:
-        batch, channels, frames, *sides = self.shape
+    def _reads_frames_as_colours(self, clip: torch.Size, shape: torch.Size) -> bool:
+        batch, channels, frames, *sides = clip
         if min(channels, frames) == 1 or len(shape) < 4 or list(shape[-2:]) != sides:
             return False
         if len(shape) > 4 and shape[:2] == (batch, channels):

@@ -39,6 +39,12 @@ class Cost:
         return 2 * self.macs
 
 
+def frozen_graphs(module: nn.Module) -> list[Any]:
+    """The TorchScript modules that torch.jit.freeze has made, which have no mode and no parameters."""
+    scripted: list[Any] = [layer for layer in module.modules() if isinstance(layer, torch.jit.ScriptModule)]
+    return [layer for layer in scripted if not layer._c.hasattr("training")]
+
+
 def params_of(module: nn.Module) -> int:
     packed = (weight for layer in module.modules() for weight in quantised_weights(layer))
     return sum(tensor.numel() for tensor in (*module.parameters(), *packed))
@@ -92,6 +98,8 @@ def tally_of(call: Call, train: bool) -> Tally:
 
 def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cost:
     """Count without computing. Tensors on the meta device are taken to be on `device`."""
+    if isinstance(call.module, nn.Module) and frozen_graphs(call.module):
+        raise NotImplementedError("A frozen graph's own kernels would read a fake tensor's missing values.")
     with borrowed(call.module, restore_values=False), shapes_only(call.module, device) as mode:
         faked = Call(call.module, *map_tensors(mode.fake, (call.args, call.kwargs)))
         with mode:

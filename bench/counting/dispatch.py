@@ -46,7 +46,7 @@ class OperatorWatcher(Mode):
         if isinstance(func, HigherOrderOperator):
             given = dict(zip(("query", "key", "value"), args, strict=False))
             return self.watch(f"higher_order::{func.name()}", given if func.name() == "flex_attention" else {}, run)
-        if any(kind not in (Tensor, FakeTensor) for kind in types):
+        if any(kind is not FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             # A tensor that wraps others, as a jagged one does, comes back as operators on those.
             return NotImplemented
         if func.namespace == "prim":

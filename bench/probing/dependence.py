@@ -1,5 +1,7 @@
 """Which frames each element of an output depends on."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,10 +9,10 @@ from framecost.bench.records.measurements import WHOLE_CLIP
 
 
 class Dependence:
-    """The first and the last frame seen to affect each element. `shape` is the first tensor's."""
+    """The first and the last frame seen to affect each element of some tensors."""
 
-    def __init__(self, frames: int, elements: int, shape: torch.Size) -> None:
-        self.frames, self.shape = frames, shape
+    def __init__(self, frames: int, shapes: Sequence[torch.Size]) -> None:
+        self.frames, self.shapes, elements = frames, shapes, sum(shape.numel() for shape in shapes)
         self.first = torch.full((elements,), frames)
         self.last = torch.full((elements,), -1)
 
@@ -32,24 +34,49 @@ class Dependence:
         inside = (self.first > self.first.min()) & (self.last < self.last.max())
         return bool((inside & (self.spans() == self.widest())).any())
 
-    def causal(self, axis: int | None, batch: int) -> bool | None:
-        """Whether no step along `axis` depends on a frame after its own share of the clip."""
-        if axis is None or axis >= len(self.shape) or self.shape[axis] < 2:
-            return None
-        latest = self._latest_along(axis, batch)
-        steps = len(latest)
-        own_last_frame = (torch.arange(1, steps + 1) * self.frames + steps - 1) // steps - 1
-        return bool((latest <= own_last_frame).all())
+    def time_axes(self, known: Sequence[int | None], batch: int, input_axis: int) -> list[int | None]:
+        """Each tensor's time axis, if it has one. Those of the first tensors may be `known`."""
+        axes = [axis for axis, _ in zip([*known, *[None] * len(self.shapes)], self.shapes, strict=False)]
+        for index, shape in enumerate(self.shapes):
+            if axes[index] is None:
+                axes[index] = self._advancing_axis(index, batch)
+            if axes[index] is None and index and shape == self.shapes[0]:
+                axes[index] = axes[0]
+            # Every step sees the last frame. Other axes can match the clip's length by chance.
+            if (
+                axes[index] is None
+                and not index
+                and len(shape) > max(2, input_axis)
+                and shape[input_axis] == self.frames
+            ):
+                axes[index] = input_axis
+        return axes
 
-    def _latest_along(self, axis: int, batch: int) -> Tensor:
-        last = self.last[: self.shape.numel()].view(self.shape)
-        latest = last.movedim(axis, 0).reshape(self.shape[axis], -1).amax(1)
+    def causal(self, axes: Sequence[int | None], batch: int) -> bool | None:
+        """Whether no step of any tensor depends on a frame after its own share of the clip."""
+        verdicts = []
+        for index, (axis, shape) in enumerate(zip(axes, self.shapes, strict=False)):
+            if axis is not None and axis < len(shape) and shape[axis] > 1:
+                latest = self._latest_along(index, axis, batch)
+                own_last_frame = (torch.arange(1, len(latest) + 1) * self.frames + len(latest) - 1) // len(latest) - 1
+                verdicts.append(bool((latest <= own_last_frame).all()))
+        return all(verdicts) if verdicts else None
+
+    def _part(self, values: Tensor, index: int) -> Tensor:
+        return torch.split(values, [shape.numel() for shape in self.shapes])[index].view(self.shapes[index])
+
+    def _latest_along(self, index: int, axis: int, batch: int) -> Tensor:
+        last = self._part(self.last, index)
+        latest = last.movedim(axis, 0).reshape(last.shape[axis], -1).amax(1)
         folded_into_batch = axis == 0 and len(latest) == batch * self.frames
         return latest.view(batch, -1).amax(0) if folded_into_batch else latest
 
-    def time_axis(self, batch: int, input_axis: int) -> int | None:
+    def _advancing_axis(self, index: int, batch: int) -> int | None:
         """The axis along which dependence moves forward: steps, or the tokens of one frame after another's."""
-        profiles = {axis: self._latest_along(axis, batch) for axis in range(len(self.shape))}
+        # A state that holds only the latest frames advances too, and is no sequence of steps.
+        if not self.shapes[index].numel() or (index and self._part(self.first, index).min() > self.first.min()):
+            return None
+        profiles = {axis: self._latest_along(index, axis, batch) for axis in range(len(self.shapes[index]))}
         advancing = [
             axis
             for axis, latest in profiles.items()
@@ -57,8 +84,4 @@ class Dependence:
             and 0 <= latest[0] < latest[-1]
             and (latest.diff() >= 0).all()
         ]
-        if advancing:
-            return min(advancing, key=lambda axis: abs(len(profiles[axis]) - self.frames))
-        # Every step sees the last frame. Other axes can match the clip's length by chance, so only the input's counts.
-        kept = len(self.shape) > max(2, input_axis) and self.shape[input_axis] == self.frames
-        return input_axis if kept else None
+        return min(advancing, key=lambda axis: abs(len(profiles[axis]) - self.frames), default=None)

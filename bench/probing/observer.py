@@ -1,13 +1,18 @@
 """A module made ready for probing: float64, random weights, and a tap on one layer."""
 
+import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from framecost.bench.counting.dispatch import Mode
 from framecost.bench.probing.convolution import Convolutions
@@ -23,6 +28,7 @@ _STOCKED_ELEMENTS, _STOCK_OFFSETS = range(10_000, 12_000_000), 4096
 _MASKED, _FULLY_MASKED = -50, -1e30
 _ADDS_A_MASK = ("aten::add", "aten::add_", "aten::baddbmm", "aten::_scaled_dot_product_flash_attention_for_cpu")
 _FEW_VALUES = 64
+_CACHED = type(lru_cache(int))
 
 
 def _hardened(value: Any) -> Any:
@@ -43,13 +49,23 @@ class InFloat64(Mode):
     def __init__(self, *, ours: bool = False) -> None:
         super().__init__()
         self.ours, self._convolve = ours, Convolutions()
+        # The furthest that a dilated convolution has reached, along any axis.
+        self.longest_reach = 0
+        self.listener: Callable[[str, list[Tensor], list[Tensor]], None] | None = None
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        result = self._run(func, args, kwargs)
+        if self.listener:
+            self.listener(func.name(), tensors_in(args), tensors_in(result))
+        return result
+
+    def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
         if kwargs and kwargs.get("dtype") in _NARROW_FLOATS:
             kwargs = kwargs | {"dtype": torch.float64}
         if func is torch.ops.aten.convolution.default:
+            self.longest_reach = max(self.longest_reach, max(args[5]) * (max(args[1].shape[2:]) - 1))
             return self._convolve(*args)
         name = "" if self.ours or not hasattr(func, "_schema") else func._schema.name
         if name == "aten::bernoulli_" and not tensors_in(args[1:]):
@@ -83,7 +99,10 @@ def _drawn_afresh(module: nn.Module) -> dict[int, str]:
     """The names of the weights, by id. A frozen parameter is structure, such as a mask or a fixed kernel."""
     real = {name: p for name, p in module.named_parameters() if p.is_floating_point()}
     if any(parameter.requires_grad for parameter in real.values()):
-        return {id(p): name for name, p in real.items() if p.requires_grad}
+        # A norm is frozen to be kept as it was trained, and until then may be all zeros.
+        norms = (layer for layer in module.modules() if "Norm" in type(layer).__name__)
+        scales = {id(p) for norm in norms for p in norm.parameters(recurse=False)}
+        return {id(p): name for name, p in real.items() if p.requires_grad or id(p) in scales}
 
     def looks_made(values: Tensor) -> bool:
         few = len(values.flatten()[: 64 * _FEW_VALUES].unique()) <= _FEW_VALUES
@@ -96,6 +115,15 @@ def _drawn_afresh(module: nn.Module) -> dict[int, str]:
 @lru_cache(maxsize=32)
 def _stock(low: float, high: float, elements: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(elements).uniform(low, high, elements + _STOCK_OFFSETS))
+
+
+def _clear_caches(module: nn.Module) -> None:
+    """Empty the `lru_cache`s in the model's own files, as one that holds a mask would hold it in the wrong type."""
+    kinds = {kind for kind in map(type, module.modules()) if not kind.__module__.startswith(("torch.", "framecost."))}
+    for home in (*kinds, *filter(None, {sys.modules.get(kind.__module__) for kind in kinds})):
+        for member in list(vars(home).values()):
+            if isinstance(member, _CACHED):
+                member.cache_clear()
 
 
 @contextmanager
@@ -124,35 +152,67 @@ def rerandomised(module: nn.Module, seed: int = 0, *, read_only: bool = False) -
             if isinstance(layer, nn.modules.batchnorm._NormBase):
                 layer.reset_running_stats()
         torch.set_default_dtype(torch.float64)
+        _clear_caches(module)
         try:
             yield
         finally:
+            _clear_caches(module)
             torch.set_default_dtype(default_dtype)
 
 
-def observe(
-    module: nn.Module, run: Callable[[], Any], layer: str | None, mode: InFloat64, seed: int = 0
-) -> list[list[Tensor]]:
-    """The tensors of the output and, if a layer is named, of that layer."""
-    calls: list[list[Tensor]] = []
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that no layer need return: an argument of the call of `operator` that has `later_calls` after it."""
 
-    def tap(_: nn.Module, args: Any, result: Any) -> None:
-        calls.append([tensor.clone() for tensor in tensors_in(result)])
+    operator: str
+    later_calls: int
+    position: int
+
+
+@dataclass(frozen=True)
+class Tap:
+    """What to watch beside the output. `axes` are the time axes of the operands and then of the layer, where known."""
+
+    layer: str | None = None
+    operands: tuple[Operand, ...] = ()
+    axes: tuple[int | None, ...] = ()
+
+    @property
+    def name(self) -> str | None:
+        return "before pooling" if self.operands else self.layer
+
+
+def observe(module: nn.Module, run: Callable[[], Any], tap: Tap, mode: InFloat64, seed: int = 0) -> list[list[Tensor]]:
+    """The tensors of the output and, if there is a tap, of that."""
+    calls: list[list[Tensor]] = []
+    kept: dict[Operand, deque[list[Tensor]]] = {each: deque(maxlen=each.later_calls + 1) for each in tap.operands}
+
+    def note_layer(_: nn.Module, args: Any, result: Any) -> None:
+        # Out of the mode's sight, or these copies would count among the model's operators.
+        with _disable_current_modes():
+            calls.append([tensor.clone() for tensor in tensors_in(result)])
+
+    def note_operator(name: str, operands: list[Tensor], results: list[Tensor]) -> None:
+        for each, latest in kept.items():
+            if each.operator == name:
+                latest.append(operands[each.position : each.position + 1])
 
     # A model that draws random numbers in eval mode gets the same ones each time.
     torch.default_generator.manual_seed(seed)
     with ExitStack() as hooks, mode:
-        if layer is not None:
+        if tap.layer is not None:
             layers = dict(module.named_modules())
-            hooks.enter_context(layers[full_layer_name(layer, layers)].register_forward_hook(tap))
+            hooks.enter_context(layers[full_layer_name(tap.layer, layers)].register_forward_hook(note_layer))
+        if kept:
+            hooks.enter_context(patch.object(mode, "listener", note_operator))
         seen = [tensors_in(run())]
-    if layer is not None:
-        if not calls:
-            raise InputError(f"The forward pass never calls {layer!r}. Probe a layer that it calls.")
-        seen.append(_across_calls(calls))
+    if tap.layer is not None and not calls:
+        raise InputError(f"The forward pass never calls {tap.layer!r}. Probe a layer that it calls.")
+    if tap.name is not None:
+        seen.append([*(tensor for latest in kept.values() for tensor in latest[0]), *_across_calls(calls)])
     if not all(seen):
         raise InputError("The probed output holds no tensor. Return tensors, or name a layer that does.")
-    return seen
+    return [[torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors] for tensors in seen]
 
 
 def _across_calls(calls: list[list[Tensor]]) -> list[Tensor]:
@@ -163,5 +223,4 @@ def _across_calls(calls: list[list[Tensor]]) -> list[Tensor]:
 
 
 def flattened(tensors: list[Tensor]) -> Tensor:
-    real = (torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors)
-    return torch.cat([tensor.flatten().double() for tensor in real])
+    return torch.cat([tensor.flatten().double() for tensor in tensors])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.probing.dependence import Dependence
-from framecost.bench.probing.observer import InFloat64, flattened, observe
+from framecost.bench.probing.observer import InFloat64, Tap, flattened, observe
 from framecost.errors import InputError
 
 # Float64 rounding stays near 1e-15 of the output, and real effects of order lie above 1e-6.
@@ -19,7 +19,7 @@ _DISTURBANCE = 100.0
 _FADING_FRAMES = 8
 # No recurrence loses this much from one frame that it reads to the next. A soft mask does.
 _CLIFF = 1e-16
-_FEW_OUTPUTS = 64
+_FEW_OUTPUTS, _FEW_FOLLOW = 64, 0.25
 # A model may expect bytes, or normalise what it takes for bytes.
 _SCALES = (1, 1 / 256, 256, 1 / 65536, 65536)
 # An output that follows its input shows this nudge, and one behind a threshold almost never does.
@@ -57,7 +57,7 @@ def find_order(
 
 
 class Prober:
-    """Watches the output and, if one is named, a layer. Results come as a list of those one or two."""
+    """Watches the output and, if there is one, a tap. Results come as a list of those one or two."""
 
     def __init__(
         self,
@@ -65,32 +65,34 @@ class Prober:
         run: Callable[[Tensor], Any],
         clip: Tensor,
         time_axis: int,
-        layer: str | None,
+        tap: Tap,
         mode: InFloat64 | None = None,
-        scale: float = 1,
+        like: "Prober | None" = None,
     ) -> None:
-        self.module, self.run, self.time_axis, self.layer = module, run, time_axis, layer
+        self.module, self.run, self.time_axis, self.tap = module, run, time_axis, tap
         self.frames, self.mode = clip.shape[time_axis], mode or InFloat64()
         self.generator = torch.Generator().manual_seed(0)
         # Only the clip's shape is used: a blank or still clip would make every model look invariant.
         self._unit_clip = torch.randn(clip.shape, dtype=torch.float64, generator=self.generator)
         for frame in self._unit_clip.unbind(time_axis):
             frame += torch.randn((), generator=self.generator)
-        self._start_at(scale)
+        # It takes over the calibration of the prober that it is `like`.
+        self.is_sluggish: bool = like.is_sluggish if like else False
+        self._start_at(like.scale if like else 1)
         # Whether a change may have gone unseen, behind a threshold or in a saturated function.
         self.is_coarse = [False] * len(self.plain)
 
     def _start_at(self, scale: float) -> None:
         self.scale, self.clip = scale, scale * self._unit_clip
         seen = self.observe(self.clip)
-        if not all(any(t.is_floating_point() or t.is_complex() for t in tensors) for tensors in seen):
+        if not all(any(t.is_floating_point() for t in tensors) for tensors in seen):
             raise InputError("Whole-number outputs hide small changes. Probe the scores that come before them.")
-        self.shapes = [tensors[0].shape for tensors in seen]
+        self.shapes = [[tensor.shape for tensor in tensors] for tensors in seen]
         self.plain = [flattened(tensors) for tensors in seen]
 
     def observe(self, clip: Tensor, *, gradients: bool = False, seed: int = 0) -> list[list[Tensor]]:
         with torch.set_grad_enabled(gradients):
-            return observe(self.module, lambda: self.run(clip.clone()), self.layer, self.mode, seed)
+            return observe(self.module, lambda: self.run(clip.clone()), self.tap, self.mode, seed)
 
     def _values(self, clip: Tensor, seed: int = 0) -> list[Tensor]:
         return [flattened(tensors) for tensors in self.observe(clip, seed=seed)]
@@ -116,7 +118,11 @@ class Prober:
             if not self.is_finite():
                 continue
             any_finite = True
-            follows = [True] if self.mode.ours else self._shows(self.clip + _NUDGE * scale * noise, _VISIBLE)
+            if self.mode.ours:
+                return
+            nudged = list(zip(self._values(self.clip + _NUDGE * scale * noise), self.plain, strict=True))
+            follows = [_differ(*pair, _VISIBLE) for pair in nudged]
+            self.is_sluggish = any(a.shape != b.shape or (a != b).double().mean() < _FEW_FOLLOW for a, b in nudged)
             if all(follows):
                 return
             others = (self._shows(sign * scale * (1 + noise), ORDER_TOLERANCE) for sign in (1, -1))
@@ -131,6 +137,7 @@ class Prober:
             )
         best = max(responding, key=lambda scale: sum(responding[scale]))
         self._start_at(best)
+        self.is_sluggish = True
         self.is_coarse = [not follows for follows in responding[best]]
 
     def is_random(self) -> bool:
@@ -155,9 +162,9 @@ class Prober:
         return clip
 
     def _affected(self, frames: Iterable[int]) -> Iterator[list[Tensor]]:
-        """The elements that change with these frames. Few outputs get more tries, as each may hide behind a maximum."""
+        """The elements that change with these frames. Few or saturated outputs get more tries, as a change may hide."""
         few = min(map(len, self.plain)) < _FEW_OUTPUTS
-        for sign in (1, -1, 1, -1) if few else (1,):
+        for sign in (1, -1, 0, 0) * 2 if self.is_sluggish else (1, -1) * 2 if few else (1,):
             changed = self._values(self.disturbed(frames, sign))
             if [len(values) for values in changed] != [len(values) for values in self.plain]:
                 raise InputError("The output's shape depends on the clip. Probe a layer before that, with --at.")
@@ -168,7 +175,7 @@ class Prober:
 
         Frames are tried from both ends inwards, which settles the widest span early. Causality needs `every_frame`.
         """
-        found = [Dependence(self.frames, len(v), s) for v, s in zip(self.plain, self.shapes, strict=True)]
+        found = [Dependence(self.frames, shapes) for shapes in self.shapes]
         for depth in range((self.frames + 1) // 2):
             for frame in {depth, self.frames - 1 - depth}:
                 for affected in self._affected([frame]):

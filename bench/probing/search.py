@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 
 from framecost.bench.counting.cases import Uncountable, count_case
 from framecost.bench.host.user_errors import blaming
-from framecost.bench.probing.observer import InFloat64, rerandomised
+from framecost.bench.probing.observer import InFloat64, Tap, rerandomised
 from framecost.bench.probing.probe import Longer, behaviour_of, fitting, is_one_clip, order_of
 from framecost.bench.probing.prober import Prober
-from framecost.bench.probing.time_layer import TimeLayer, last_time_layer
+from framecost.bench.probing.time_layer import last_with_time
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Probed
 from framecost.bench.workload.build import Workload, build, build_blank, build_shapes, is_all_ours
@@ -22,6 +22,7 @@ from framecost.models.registry import lookup
 
 # Time's structure does not depend on the frame's size, and float64 convolutions are slow.
 _SMALL_SIZES = (16, 32, 64, 96)
+_MOST_MACS_IN_A_PASS = 20e9
 
 
 def probe_case(case: Case, *, shrink: bool = True) -> Case:
@@ -46,6 +47,13 @@ def _runs(case: Case) -> bool:
     return True
 
 
+def _macs_per_frame(case: Case) -> float:
+    """Our networks all take small frames. Others may need their full size, and then a long clip takes hours."""
+    with suppress(Uncountable):
+        return 0 if is_all_ours(case) else count_case(case).macs / case.frames
+    return 0
+
+
 def _parameter_shapes(workload: Workload) -> list[torch.Size]:
     return [parameter.shape for parameter in workload.module.parameters()]
 
@@ -55,20 +63,22 @@ class CaseProbe:
 
     def __init__(self, case: Case, layer: str | None, stack: ExitStack) -> None:
         self.case, self.stack, self.entry, self.asked_layer = case, stack, lookup(case.model), layer
+        # Before float64 becomes the default type.
+        self._macs_per_frame = _macs_per_frame(case)
         self.workload, self.mode = self._rerandomised(build_blank(case)), InFloat64(ours=is_all_ours(case))
 
     def _rerandomised(self, workload: Workload) -> Workload:
         self.stack.enter_context(rerandomised(workload.module, read_only=is_all_ours(self.case)))
         return workload
 
-    def _prober(self, frames: int, layer: str | None, workload: Workload, scale: float = 1) -> Prober:
+    def _prober(self, frames: int, tap: Tap, workload: Workload, like: Prober | None = None) -> Prober:
         if workload.own_inputs and not workload.own_inputs.clip_shape():
             raise UnsupportedError("The factory's inputs hold no clip. Use framecost.probe with their time axis.")
         clip = torch.empty(self.case.but(frames=frames).clip_shape(), device="meta")
-        return Prober(workload.module, lambda clip: workload.feed(clip)(), clip, 2, layer, self.mode, scale)
+        return Prober(workload.module, lambda clip: workload.feed(clip)(), clip, 2, tap, self.mode, like)
 
-    def _own(self, layer: str | None) -> Prober:
-        prober = self._prober(self.case.frames, layer, self.workload)
+    def _own(self, tap: Tap) -> Prober:
+        prober = self._prober(self.case.frames, tap, self.workload)
         prober.calibrate()
         return prober
 
@@ -86,40 +96,49 @@ class CaseProbe:
         """A prober for a longer clip, if the model takes it as one clip."""
         with suppress(Exception):
             if workload := self._workload_for(frames, same_parameters=same_parameters):
-                prober = self._prober(frames, own.layer, workload, own.scale)
+                prober = self._prober(frames, own.tap, workload, own)
                 was_told = "frames" in self.entry.parameters and prober.is_finite()
                 return prober if was_told or is_one_clip(prober, own) else None
         return None
 
-    @cached_property
-    def _time_layer(self) -> TimeLayer:
-        if self.asked_layer is not None or self.entry.time_layer or self.entry.origin == "ours":
-            return TimeLayer(self.asked_layer) if self.asked_layer else TimeLayer(*self.entry.time_layer or ())
-        own = self._own(None)
-        return last_time_layer(own, self._longer(own, 2 * self.case.frames, same_parameters=False))
+    def _tap(self) -> Tap:
+        if self.asked_layer is not None:
+            return Tap(self.asked_layer)
+        if self.entry.time_layer:
+            return Tap(self.entry.time_layer[0], axes=self.entry.time_layer[1:])
+        if self.entry.origin == "ours":
+            return Tap()
+        own = self._own(Tap())
+        return last_with_time(own, self._longer(own, 2 * self.case.frames, same_parameters=False))
 
     @cached_property
     def _at_time_layer(self) -> tuple[Prober, Longer]:
-        own = self._own(self._time_layer.name)
-        return own, cache(partial(self._longer, own))
+        own = self._own(self._tap())
+
+        @cache
+        def longer(frames: int) -> Prober | None:
+            return self._longer(own, frames) if frames * self._macs_per_frame <= _MOST_MACS_IN_A_PASS else None
+
+        return own, longer
 
     def order(self) -> Probed:
-        return order_of(self._own(None))
+        return order_of(self._own(Tap()))
 
     def field_at(self, layer: str | None) -> int | str:
         """The receptive field at a layer, on the case's own clip."""
-        return self._own(layer).dependence(every_frame=False)[-1].field()
+        return self._own(Tap(layer)).dependence(every_frame=False)[-1].field()
 
     def causal(self) -> bool | None:
-        found, axis = self._at_time_layer[0].dependence(every_frame=True)[-1], self._time_layer.axis
-        return found.causal(found.time_axis(1, 2) if axis is None else axis, batch=1)
+        own = self._at_time_layer[0]
+        found = own.dependence(every_frame=True)[-1]
+        return found.causal(found.time_axes(own.tap.axes, 1, own.time_axis), batch=1)
 
     def field(self) -> int | str:
         own, longer = self._at_time_layer
-        return fitting(own.dependence(every_frame=False), longer, ours=self.mode.ours)[0][-1].field()
+        return fitting(own.dependence(every_frame=False), longer, self.mode)[0][-1].field()
 
     def behaviour(self) -> Probed:
-        return behaviour_of(*self._at_time_layer, self._time_layer.axis, batch=1).but(probe_size=self.case.size)
+        return behaviour_of(*self._at_time_layer, batch=1).but(probe_size=self.case.size)
 
 
 @contextmanager
@@ -150,6 +169,6 @@ def probe_order(case: Case) -> Probed:
 
     with rerandomised(live):
         clip = torch.empty(case.but(batch=1).clip_shape())
-        prober = Prober(live, replay, clip, 2, None)
+        prober = Prober(live, replay, clip, 2, Tap())
         prober.calibrate()
         return order_of(prober)

@@ -1,25 +1,19 @@
-"""Find a model's last layer with a time axis, by watching every layer on clips that differ."""
+"""Find the last place where a model has a time axis, by watching it on clips that differ."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
+from framecost.bench.probing.observer import Operand, Tap
 from framecost.bench.probing.prober import Prober
 from framecost.bench.workload.call import tensors_in
 
 # With fewer elements to a step, one that did not change may only have been clipped by a ReLU.
 _FEWEST_ELEMENTS = 8
-
-
-@dataclass(frozen=True)
-class TimeLayer:
-    """`name` is None for the output. `axis` is None where only the dependence on the frames can tell it."""
-
-    name: str | None = None
-    axis: int | None = None
 
 
 def _watch(prober: Prober, clip: Tensor, keep: Callable[[Tensor], Any]) -> dict[str, list[Any]]:
@@ -47,7 +41,13 @@ def _keeps_time(plain: Tensor, changed: Tensor, frames: int) -> bool:
     return False
 
 
-def last_time_layer(prober: Prober, longer: Prober | None) -> TimeLayer:
+def _time_axis(shape: torch.Size, on_longer: torch.Size, frames: int) -> int | None:
+    """The one axis that grew. An axis of tokens may hold the frames in any order, and is left to be inferred."""
+    grown = [axis for axis, (length, longer) in enumerate(zip(shape, on_longer, strict=False)) if length != longer]
+    return grown[0] if len(grown) == 1 and shape[grown[0]] <= frames else None
+
+
+def _last_layer(prober: Prober, longer: Prober | None) -> Tap | None:
     """A layer has a time axis if its shape, or its number of calls, is another on a `longer` clip.
 
     A model of one length leaves only the layers' values to go by.
@@ -64,13 +64,59 @@ def last_time_layer(prober: Prober, longer: Prober | None) -> TimeLayer:
             # A layer that is called for each frame has its calls as a time axis. Any other is used in several places.
             for_each_frame = len(shapes.get(name, ())) > 1 + len(again) if longer else 1 + len(again) == prober.frames
             if for_each_frame and all(each.shape == output.shape for each in again):
-                return TimeLayer(name, 0)
+                return Tap(name, axes=(0,))
         elif not longer:
             if _keeps_time(output, others[1], prober.frames):
-                return TimeLayer(name or None)
+                return Tap(name or None)
         elif len(other := shapes.get(name, [output.shape])[0]) == output.dim() and other != output.shape:
-            (axis, *more) = (axis for axis, length in enumerate(other) if length != output.shape[axis])
-            # An axis of tokens may hold the frames in any order.
-            is_plain = not more and output.shape[axis] <= prober.frames
-            return TimeLayer(name or None, axis if is_plain else None)
-    return TimeLayer()
+            return Tap(name or None, axes=(_time_axis(output.shape, other, prober.frames),))
+    return None
+
+
+def _operators(prober: Prober) -> list[tuple[str, list[torch.Size], list[torch.Size]]]:
+    """Each operator of a call, with its operands' and its results' shapes."""
+    seen = []
+
+    def note(name: str, operands: list[Tensor], results: list[Tensor]) -> None:
+        shapes = [[torch.Size() if t.is_nested else t.shape for t in tensors] for tensors in (operands, results)]
+        seen.append((name, shapes[0], shapes[1]))
+
+    with patch.object(prober.mode, "listener", note):
+        prober.observe(prober.clip)
+    return seen
+
+
+def _pooled(prober: Prober, longer: Prober) -> dict[Operand, int | None]:
+    """The tensors that lose their time axis, each with that axis: they grow with the clip, and their result does not.
+
+    The two calls are matched from their ends, as far as they run the same operators.
+    """
+    found, later_calls = {}, Counter[str]()
+    for own, other in zip(reversed(_operators(prober)), reversed(_operators(longer)), strict=False):
+        (name, operands, results), (other_name, other_operands, other_results) = own, other
+        if name != other_name or len(operands) != len(other_operands):
+            break
+        for position, (shape, grown) in enumerate(zip(operands, other_operands, strict=True)):
+            if results and results == other_results and shape != grown:
+                found[Operand(name, later_calls[name], position)] = _time_axis(shape, grown, prober.frames)
+        later_calls[name] += 1
+    return found
+
+
+def last_with_time(prober: Prober, longer: Prober | None) -> Tap:
+    """The last layer with a time axis, and whatever else is pooled over time: another branch, or a function's."""
+    layer = _last_layer(prober, longer)
+    if longer is None or (layer and layer.layer is None) or not (pooled := _pooled(prober, longer)):
+        return layer or Tap()
+    layer = layer or Tap()
+    both = Tap(layer.layer, tuple(pooled), (*pooled.values(), *layer.axes))
+    with patch.object(prober, "tap", both):
+        plain, changed = (prober.observe(clip)[1] for clip in (prober.clip, prober.disturbed(range(prober.frames))))
+    # Weights and masks may grow with the clip too.
+    kept = [
+        (operand, axis)
+        for (operand, axis), a, b in zip(pooled.items(), plain, changed, strict=False)
+        if a.is_floating_point() and not torch.equal(a, b)
+        if not any(a.numel() == own.numel() and torch.equal(a.flatten(), own.flatten()) for own in plain[len(pooled) :])
+    ]
+    return Tap(layer.layer, tuple(operand for operand, _ in kept), (*(axis for _, axis in kept), *layer.axes))

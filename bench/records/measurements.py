@@ -14,7 +14,7 @@ EXACT_METRICS = ("params", "macs", "bytes_moved")
 Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
 Interval = tuple[float, float]
 # The figures that a doubt can be about. `input` is the frames, and so all that is probed.
-Doubted = Literal["input", "latency", "order", "field", "ceiling_share", "movement_share"]
+Doubted = Literal["input", "counts", "latency", "order", "field", "ceiling_share", "movement_share"]
 Value = bool | int | float | str | None
 
 

@@ -155,8 +155,8 @@ class Pipeline:
 
 
 def _compared(own: Record, baseline: Record | None) -> Record:
-    if baseline is None or own.params is None:
+    if baseline is None or own.estimated_memory_mb is None:
         return own
-    if baseline.params is None:
+    if baseline.estimated_memory_mb is None:
         return own.adding(Outcome(notes=[f"Its baseline, {baseline.model}, could not be counted. {baseline.error}"]))
     return own.adding(Extras.between(own, baseline, baseline.model)).but(sources=baseline.sources | own.sources)

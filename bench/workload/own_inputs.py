@@ -84,8 +84,11 @@ class OwnInputs:
             return None
         (_, channels, frames, *_), tensor = longest
         as_told = self.told_frames and frames == self.frames
+        stem = next((layer for layer in self.call.module.modules() if isinstance(layer, nn.Conv3d)), None)
+        # A first 3D convolution that would take the tensor as it is speaks for BCTHW.
+        is_disputed = stem is not None and stem.in_channels == tensor.shape[1] != channels
         # Grey frames have one channel and flow has two, so up to three frames might be channels.
-        if frames != channels and (as_told or (channels == 3 and frames > 3)):
+        if frames != channels and (as_told or (channels == 3 and frames > 3 and not is_disputed)):
             return None
         assumed, other, _ = self._readings(tensor)
         return (

@@ -51,6 +51,11 @@ def share(part: float | None) -> str:
     return MISSING if part is None else f"{100 * part:.{1 if abs(part) < 0.1 else 0}f}%"
 
 
+def share_of_call(part: float) -> str:
+    """A part that was timed in other calls than the whole can seem to exceed it."""
+    return share(part) + (f" {DOUBT_MARK}" if round(part, 2) > 1 else "")
+
+
 def settings(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{_SYMBOLS.get(key, key)}={value}" for key, value in values.items())
 
@@ -150,7 +155,11 @@ def legend(records: Sequence[Record], *, ratios: bool = True) -> str:
     )
     slow = f" {KERNEL_MARK} ran on torch's slow convolution kernel at this shape, which overstates the model's cost."
     doubted = f" {DOUBT_MARK} marks a figure that is in doubt, for a reason that the report lists under Problems."
-    uses = (ratios and any(map(clock, records)), any(map(kernel, records)), any(r.all_doubts() for r in records))
+    uses = (
+        ratios and any(map(clock, records)),
+        any(map(kernel, records)),
+        any(r.all_doubts().keys() - {"counts"} for r in records),
+    )
     return "".join(sentence for sentence, used in zip((shared, slow, doubted), uses, strict=True) if used)
 
 

@@ -50,6 +50,7 @@ def count_facts(record: Record) -> dict[str, str]:
 def probe_facts(record: Record) -> dict[str, str]:
     facts = {name: exact(getattr(record, name)) for name in Probed.model_fields if name not in Measurement.model_fields}
     facts["order"] += cells.doubt(record, "input", "order")
+    facts["causal"] += cells.doubt(record, "input", "field") if record.causal else ""
     facts["receptive_field"] += cells.doubt(record, "input", "field")
     return _case_facts(record) | facts
 

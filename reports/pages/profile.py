@@ -68,7 +68,7 @@ def _table(name: str, title: str, rows: Sequence[Total], record: Record, caption
         columns["Class"] = lambda row: "/".join(dict.fromkeys(part.kind for part in row.parts))
     columns |= {
         "Time (ms)": lambda row: number(round(row.ms, 6)),
-        "Share": lambda row: share(row.ms / (record.latency_ms or 1)),
+        "Share": lambda row: cells.share_of_call(row.ms / (record.latency_ms or 1)),
         "GMACs": counted("macs", 1e9),
         "Read (MB)": counted("bytes_read", 1e6),
         "Written (MB)": counted("bytes_written", 1e6),
@@ -135,11 +135,15 @@ def _findings(record: Record, profile: Profile) -> list[str]:
     for position, (lost, cause) in enumerate(sorted(causes, reverse=True)):
         if lost > 0.03 * latency:
             lead = f"What holds it back most: {cause}" if position == 0 else cause
-            found.append(f"{lead}. That costs {number(lost)} ms, {share(lost / latency)} of the call.")
+            found.append(f"{lead}. That costs {number(lost)} ms, {cells.share_of_call(lost / latency)} of the call.")
     for worst in sorted(_layers(profile), key=lambda row: row.of("bound_ms") - row.ms)[:1]:
         found.append(
             f"The layer furthest from its bound is {worst.name}: {number(worst.ms)} ms against "
             f"{number(worst.of('bound_ms'))}."
+        )
+    if round(1 - profile.remainder_ms / latency, 2) > 1:
+        found.append(
+            f"The profiled calls were slower than the plain ones. {cells.DOUBT_MARK} marks any share over 100%."
         )
     if abs(profile.remainder_ms) > 0.1 * latency:
         found.append(

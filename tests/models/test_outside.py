@@ -122,7 +122,7 @@ def test_a_factorys_own_inputs_set_the_recorded_shape(cli, repository):
 @pytest.mark.parametrize(
     ("words", "order", "field"),
     [
-        ("tools/zoo.py:TimeFirst --layout BTCHW", "invariant", "whole clip"),
+        ("tools/zoo.py:TimeFirst --layout BTCHW", "invariant", 1),
         ("tools/zoo.py:fixed", "sensitive", 3),
         ("models.net:Net --set kernel=11", "sensitive", 11),
     ],

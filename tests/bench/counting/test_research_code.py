@@ -76,7 +76,7 @@ def test_a_model_that_the_counter_cannot_follow_keeps_its_other_figures(own_case
 
     counts = counts_of(own_case(lambda: Apply(shy, nn.Conv3d(3, 4, 1))))
     assert (counts.params, counts.macs, counts.bytes_moved) == (16, None, None)
-    assert "no dispatch modes here" in counts.notes[0] and "clip" not in counts.notes[0]
+    assert "no dispatch modes here" in counts.doubts["counts"] and "clip" not in counts.doubts["counts"]
 
 
 @pytest.mark.parametrize("name", ["rsqrt", "sqrt_", "resolve_conj", "upsample_bilinear2d", "gamma", "cummax"])
@@ -160,6 +160,20 @@ def test_a_model_that_rewrites_its_list_of_inputs():
 
     clips = [CLIP]
     assert framecost.count(Apply(stem, nn.Conv3d(3, 4, 1)), clips).macs == PIXELS * 3 * 4 and clips[0] is CLIP
+
+
+def test_a_layer_that_replaces_its_weights_data():
+    def masked(x, conv):
+        conv.weight.data = conv.weight.data.clamp(-1, 1)
+        return conv(x)
+
+    assert framecost.count(Apply(masked, nn.Conv3d(3, 4, 1)), CLIP).macs == PIXELS * 3 * 4
+
+
+@pytest.mark.parametrize("freeze", [torch.jit.freeze, torch.jit.optimize_for_inference])
+def test_a_frozen_graph_has_no_zeros(own_case, freeze):
+    counts = counts_of(own_case(lambda: freeze(torch.jit.script(nn.Conv3d(3, 4, 1).eval()))))
+    assert counts.params is None and (counts.macs == PIXELS * 3 * 4 or counts.uncounted == ["work outside torch"])
 
 
 def in_a_thread(x):

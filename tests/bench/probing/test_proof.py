@@ -1,5 +1,7 @@
 """The probe proves what it says of a user's model, or says that it could not."""
 
+import functools
+
 import pytest
 import torch
 from helpers import Apply
@@ -10,6 +12,7 @@ from torch.nn import functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
 import framecost
+from framecost.bench.probing import search
 from framecost.bench.probing.search import find_behaviour
 
 STEPS, WIDTH = torch.zeros(1, 4, 8), 4
@@ -154,6 +157,47 @@ def test_a_fixed_kernel_is_structure(all_frozen):
     assert (seen.order, seen.receptive_field) == ("reversal-blind", 3)
 
 
+def test_every_output_must_be_causal():
+    ahead = nn.Conv1d(4, 4, 5, padding=2)
+    assert (
+        framecost.probe(Apply(lambda x, conv: {"plain": x, "ahead": conv(x)[..., ::2]}, ahead), STEPS).causal is False
+    )
+    assert framecost.probe(Apply(lambda x: (x.cumsum(2), x[..., -2:], x.mean(2))), STEPS).causal is True
+
+
+@pytest.mark.filterwarnings("ignore:What was probed")
+def test_an_output_that_is_mostly_saturated_shows_its_whole_field():
+    clipped = Apply(lambda x, conv: F.hardtanh(1000 * conv(x)), nn.Conv1d(4, 4, 5, padding=2))
+    assert framecost.probe(clipped, STEPS).receptive_field == 5
+
+
+def test_a_frozen_norm_of_zeros_hides_no_branch():
+    norm = nn.BatchNorm1d(4).requires_grad_(False)
+    nn.init.zeros_(norm.weight)
+    residual = Apply(lambda x, conv, norm: x + norm(conv(x)), nn.Conv1d(4, 4, 3, padding=1), norm)
+    assert framecost.probe(residual, STEPS).receptive_field == 3
+
+
+def test_a_reach_past_the_longest_clip_is_in_doubt():
+    with pytest.warns(UserWarning, match="may reach further"):
+        framecost.probe(nn.Conv1d(4, 4, 3, padding=256, dilation=256), STEPS)
+
+
+class WithCachedMask(nn.Module):
+    @functools.cache  # noqa: B019
+    def mask(self, frames):
+        return torch.ones(frames, frames).triu()
+
+    def forward(self, x):
+        return x @ self.mask(x.shape[2])
+
+
+def test_a_cached_mask_keeps_its_type():
+    module = WithCachedMask()
+    module(STEPS)
+    assert framecost.probe(module, STEPS).causal and module(STEPS).dtype == torch.float32
+
+
 def classifier():
     return nn.Sequential(over_time(), nn.ReLU(), nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(8, 8))
 
@@ -162,6 +206,22 @@ def one_relu_for_all():
     return Apply(
         lambda x, conv, relu, head: relu(head(relu(conv(x)).mean((2, 3, 4)))), over_time(), nn.ReLU(), nn.Linear(8, 8)
     )
+
+
+def shortcut_last():
+    return Apply(
+        lambda x, wide, narrow: (wide(x) + narrow(x)).mean((2, 3, 4)), over_time(kernel=5), over_time(kernel=1)
+    )
+
+
+def two_pathways():
+    return Apply(
+        lambda x, fast, slow: fast(x).mean(2) + slow(x[:, :, ::2]).mean(2), over_time(kernel=5), over_time(kernel=1)
+    )
+
+
+def attend(steps):
+    return (steps @ steps.mT).softmax(-1) @ steps
 
 
 def frame_by_frame():
@@ -185,7 +245,21 @@ def flexible():
     [
         (classifier, "1", 3, False),
         (lambda: (classifier(), (torch.zeros(1, 3, 8, 16, 16),)), "1", 3, False),
-        (one_relu_for_all, "parts.0", 3, False),
+        (one_relu_for_all, "before pooling", 3, False),
+        (shortcut_last, "before pooling", 5, False),
+        (two_pathways, "before pooling", 5, False),
+        (
+            lambda: Apply(lambda x, conv: conv(conv(conv(x))).mean(2), nn.Conv3d(3, 3, 3, padding=1)),
+            "before pooling",
+            7,
+            False,
+        ),
+        (
+            lambda: Apply(lambda x, embed: attend(embed(tokens(x))).amax(1), nn.Linear(3, 8)),
+            "before pooling",
+            "whole clip",
+            False,
+        ),
         (frame_by_frame, "parts.0", 1, True),
         (last_step_sees_all, None, "whole clip", True),
         (flexible, None, "whole clip", False),
@@ -195,3 +269,9 @@ def test_the_last_layer_with_a_time_axis(own_case, factory, layer, field, causal
     found = find_behaviour(own_case(factory))
     assert (found.probe_layer, found.receptive_field, found.causal) == (layer, field, causal)
     assert found.output_receptive_field == "whole clip"
+
+
+def test_a_costly_model_gets_no_longer_clip(own_case, monkeypatch):
+    monkeypatch.setattr(search, "_MOST_MACS_IN_A_PASS", 8 * 16 * 16 * 8 * 9)
+    found = find_behaviour(own_case(lambda: over_time()))
+    assert (found.receptive_field, found.probe_frames) == (3, 8) and "field" in found.doubts

@@ -66,6 +66,13 @@ def test_an_ambiguous_time_axis_is_named(own_case, shape, frames, assumed):
     assert (f"Confirm that with --layout {assumed}" in doubts["input"]) if assumed else not doubts
 
 
+def test_a_first_layer_that_disputes_the_guess(own_case):
+    assert (
+        "--layout BCTHW"
+        in counts_of(own_case(lambda: (nn.Conv3d(8, 4, 1), (torch.rand(1, 8, 3, 16, 16),)))).doubts["input"]
+    )
+
+
 def test_a_factory_that_is_told_the_frames_leaves_no_doubt(own_case):
     case = own_case(lambda frames: (nn.ReLU(), (torch.rand(1, frames, 2, 16, 16),)), frames=10)
     assert not counts_of(case).doubts
@@ -78,6 +85,7 @@ def test_a_factory_that_is_told_the_frames_leaves_no_doubt(own_case):
         (lambda x: x.view(-1, 3, 16, 16), 8, True),
         (lambda x: x.view(-1, 3, 16, 16), 3, True),
         (lambda x: ((x - 0.5) / 2).reshape(1, -1, 3, 16, 16), 8, True),
+        (lambda x: x[..., 2:-2, 2:-2].reshape(-1, 3, 12, 12), 8, True),
         (lambda x: x.view(-1, 15, 16, 16), 10, True),
         (lambda x: x.transpose(1, 2).reshape(-1, 3, 16, 16), 3, False),
         (lambda x: x.flatten(1, 2), 8, False),
