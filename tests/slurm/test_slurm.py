@@ -31,7 +31,6 @@ constraint = "small"
 [nodes.whole]
 partition = "second"
 exclusive = true
-cpus = 2
 time-limit = "10:00"
 """
 STALLING = ["run", "nets.py:stalls", "--frames", "1,2,3", "--size", "4", "--counts-only", "--executor", "slurm"]
@@ -80,11 +79,11 @@ def test_two_kinds_of_node_make_two_columns_with_ratios_from_one_job():
     assert all(row["latency_ratio"] > 0 and row["machine"]["cpu"] for row in rows)
     assert {(row["node"], row["machine"]["cores"], row["threads"]) for row in rows} == {
         ("shared", 1, 1),
-        ("whole", 2, 2),
+        ("whole", 1, 1),
     }
     assert len({(row["node"], row["round"]) for row in rows}) == len({row["round"] for row in rows}) == 2
     bound = {job: cores for cores, job in map(str.split, Path("jobs").read_text().splitlines()) if job != "None"}
-    assert sorted(bound.values()) == ["1", "2"]
+    assert sorted(bound.values()) == ["1", "1"]
     header = next(line for line in Path("out/report.md").read_text().splitlines() if line.startswith("|"))
     assert "shared" in header and "whole" in header
     status, errors = finish(start("run", "--suite", "suite.toml", "--out", "out"))
@@ -152,3 +151,4 @@ def test_the_manuals_command(words):
     assert {(row["status"], row["node"], row["frames"]) for row in records("out")} == {
         ("ok", "cpu", t) for t in (8, 16, 32)
     }
+    assert {row["machine"]["cores"] for row in records("out")} == {2}
