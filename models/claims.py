@@ -75,7 +75,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class Growth:
-    """How the article says that cost grows. `amount(T, N)` is right up to a constant factor."""
+    """How cost should grow. `amount(T, N)` is right up to a constant factor."""
 
     says: str
     amount: Callable[[float, float], float]
@@ -103,6 +103,20 @@ def feature_width(trial: Trial) -> int:
 def frame_macs(trial: Trial) -> int:
     """The article's c: the cost of the image network on one frame."""
     return body_macs(one_frame(trial))
+
+
+def token_width(trial: Trial) -> int:
+    """A ViT's D."""
+    return trial.module.get_parameter("cls_token").shape[-1]
+
+
+def vit_depth(trial: Trial) -> int:
+    return len(list(trial.module.get_submodule("blocks").children()))
+
+
+def altered_depth(trial: Trial) -> int:
+    """How many of a ViT's blocks the approach alters."""
+    return trial.options["blocks"] or vit_depth(trial)
 
 
 def order_is(order: str) -> Claim:

@@ -28,7 +28,8 @@ class Entry:
     time_layer: tuple[str, int] | None = None
     frames: int = 8
     size: int = 112
-    classes: int = 400
+    # None for an encoder, which has a classifier only if it is told the classes.
+    classes: int | None = 400
     min_frames: int = 1
     batch: int = 1
     # What a factory's own inputs fix. Another model can be fed the same only if the case describes them.
@@ -44,6 +45,11 @@ class Entry:
     # For an outside model: a digest of the files that it is made from.
     code: str | None = None
     publication: "Publication | None" = None
+    # An approach that came after the article, so that its formulas are framecost's.
+    is_modern: bool = False
+    # A library that builds it, and may not be installed.
+    needs: str | None = None
+    is_video_language: bool = False
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

@@ -28,9 +28,12 @@ class Publication:
 
 
 def published(name: str, publication: Publication, **registration: Any) -> Callable[[Builder], Builder]:
+    """Register a published architecture. `needs` names the library that builds it, if one does."""
+    needs = registration.pop("needs", None)
+
     def decorate(builder: Builder) -> Builder:
         register(name, **registration)(builder)
-        amend(name, publication=publication)
+        amend(name, publication=publication, needs=needs, origin="zoo" if needs else "ours")
         return builder
 
     return decorate

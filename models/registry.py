@@ -77,6 +77,17 @@ def amend(name: str, **changes: Any) -> None:
     _entries[name] = replace(_entries[name], **changes)
 
 
+def modern(name: str, **registration: Any) -> Callable[[Builder], Builder]:
+    """Register an approach of `--preset modern`."""
+
+    def decorate(builder: Builder) -> Builder:
+        register(name, **registration)(builder)
+        amend(name, is_modern=True)
+        return builder
+
+    return decorate
+
+
 def _origin(builder: Callable[..., Any]) -> str:
     return f"{builder.__module__}.{getattr(builder, '__qualname__', '')}"
 

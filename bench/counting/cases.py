@@ -6,12 +6,13 @@ from framecost.bench.counting.counter import Cost, count_running, count_shapes, 
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.host.user_errors import blaming, describe, is_out_of_memory
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import OUTSIDE_TORCH, Counts, Doubted, FvcoreCount
+from framecost.bench.records.measurements import OUTSIDE_TORCH, Counts, Doubted, FvcoreCount, StageCost
 from framecost.bench.runtimes import runtime_named
 from framecost.bench.workload.build import Workload, build, build_shapes
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.training import training_step
 from framecost.errors import InputError, UnsupportedError
+from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.registry import lookup
 
 _FROZEN = "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
@@ -24,7 +25,7 @@ _MIXES_COLOURS = (
 class Uncountable(UnsupportedError):
     """The model runs, but not under the counter."""
 
-    def __init__(self, cause: str, workload: Workload | None = None) -> None:
+    def __init__(self, cause: str, workload: Workload) -> None:
         super().__init__(cause)
         self.workload = workload
 
@@ -99,6 +100,17 @@ def _without_counting(case: Case, workload: Workload, cost: Cost | None) -> Coun
     )
 
 
+def _by_stage(workload: Workload, cost: Cost) -> Counts:
+    if not isinstance(module := workload.module, VideoLanguage):
+        return Counts()
+    macs = module.by_stage({name: part["macs"] for name, part in cost.by_module.items()})
+    return Counts(
+        stages={stage: StageCost(macs=int(amount)) for stage, amount in macs.items()},
+        tokens=workload.plain.kwargs["input_ids"].shape[1],
+        cache_bytes=cost._cache_bytes or None,
+    )
+
+
 def count_case(case: Case) -> Cost:
     return _count(case)[0]
 
@@ -108,13 +120,12 @@ def counts_of(case: Case, by: str | None = None) -> Counts:
     try:
         cost, workload = _count(case)
     except Uncountable as failure:
-        assert failure.workload is not None
         return _without_counting(case, failure.workload, None).adding(Counts(doubts={"counts": str(failure)}))
     estimate_flow = workload.flow_call() if case.flow == "raft" else None
     frozen = frozen_graphs(workload.module)
     # Optimising a frozen graph gives it kernels of its own.
     bypassing = any("prim::mkldnn_convolution" in str(layer.graph) for layer in frozen)
-    counts = _without_counting(case, workload, cost)
+    counts = _without_counting(case, workload, cost).adding(_by_stage(workload, cost))
     return (counts.adding(Counts(params=None, doubts={"counts": _FROZEN})) if frozen else counts).but(
         elementwise_ops=cost.elementwise_ops,
         macs=cost.macs,

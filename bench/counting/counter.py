@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.counting.colours import ColourWatch
+from framecost.bench.counting.movement import bytes_written
 from framecost.bench.counting.shapes import shapes_only
 from framecost.bench.counting.tally import Tally, tallying
+from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.restore import borrowed, quantised_weights
 from framecost.bench.workload.training import loss_of
 from framecost.errors import InputError
 from framecost.models.modes import set_training
+from framecost.models.outside.video_language import VideoLanguage
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Cost:
     _backward_macs: int = field(repr=False)
     _activation_bytes: int = field(repr=False, compare=False)
     _mixes_colours: bool = field(repr=False, compare=False)
+    _cache_bytes: int | None = field(repr=False, compare=False)
 
     @property
     def flops(self) -> int:
@@ -74,6 +78,7 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
         attention_macs=tally.attention_macs,
         counted_by=counted_by,
         by_module=by_module,
+        _cache_bytes=tally.cache_bytes,
         _backward_macs=tally.backward_macs,
         _activation_bytes=tally.memory.peak_bytes,
         by_operator={
@@ -91,6 +96,10 @@ def tally_of(call: Call, train: bool) -> Tally:
         if isinstance(clip, Tensor) and clip.layout == torch.strided and not clip.is_nested and clip.dim() == 5:
             tally.colours = ColourWatch(clip)
         output = call()
+        if isinstance(call.module, VideoLanguage):
+            tally.cache_bytes = bytes_written(output["cache"])
+            # It reads its prompt's tokens in Python, to number their positions.
+            tally.uncounted.discard(OUTSIDE_TORCH)
         if train:
             tally.backward(loss_of(output), call.module)
     return tally
@@ -101,7 +110,9 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
     if isinstance(call.module, nn.Module) and frozen_graphs(call.module):
         raise NotImplementedError("A frozen graph's own kernels would read a fake tensor's missing values.")
     with borrowed(call.module, restore_values=False), shapes_only(call.module, device) as mode:
-        faked = Call(call.module, *map_tensors(mode.fake, (call.args, call.kwargs)))
+        # A prompt's values say where the video's tokens go.
+        reads_values = isinstance(call.module, VideoLanguage)
+        faked = call if reads_values else Call(call.module, *map_tensors(mode.fake, (call.args, call.kwargs)))
         with mode:
             tally = tally_of(faked, train)
         # The model may have put its results into a list that it was given.

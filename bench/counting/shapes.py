@@ -58,6 +58,11 @@ class ShapesOnly(Mode):
     def _is_constant(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, FakeTensor) and id(tensor.untyped_storage()) not in self.opaque
 
+    def _positions(self, index: Tensor | None) -> Sequence[Tensor | None]:
+        """A real mask as the positions that it picks, since their number decides the result's shape."""
+        is_mask = index is not None and index.dtype == torch.bool and index.dim() and self._is_constant(index)
+        return index.nonzero().unbind(1) if index is not None and is_mask else [index]
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -67,8 +72,11 @@ class ShapesOnly(Mode):
         if func._schema.name in _BORROWS_ONLY_A_TYPE:
             args = (torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:])
         constant = all(map(self._is_constant, tensors_in((args, kwargs))))
-        if constant and (func._schema.is_mutable or not _NEEDS_VALUES.isdisjoint(func.tags)):
+        is_view = func.is_view and not args[0].is_meta
+        if constant and (func._schema.is_mutable or is_view or not _NEEDS_VALUES.isdisjoint(func.tags)):
             return func(*args, **kwargs)
+        if func is torch.ops.aten.index.Tensor:
+            args = (args[0], [each for index in args[1] for each in self._positions(index)])
         # Left to itself, the fake mode would really run an operator that has no fake argument.
         fake_args, fake_kwargs = map_tensors(self.fake, (args, kwargs))
         with self.mode:

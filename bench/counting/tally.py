@@ -34,6 +34,7 @@ from framecost.bench.counting.movement import MOVERS, is_dense
 from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.workload.call import tensors_in
 from framecost.bench.workload.restore import uncompiled
+from framecost.models.parts.scan import ELEMENTWISE_OPERATORS
 
 
 class LiveMemory:
@@ -128,6 +129,7 @@ class Tally(OperatorWatcher):
         self.by_layer: dict[str, Counter[str]] = defaultdict(Counter)
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
         self.macs = self.attention_macs = self.backward_macs = self.elementwise_ops = 0
+        self.cache_bytes: int | None = None
         self.colours: ColourWatch | None = None
         self.uncounted: set[str] = set()
         self.memory = LiveMemory()
@@ -181,6 +183,9 @@ class Tally(OperatorWatcher):
         self.memory.note(result, given)
         if self.colours:
             self.colours.note(name, given, result)
+        if name in ELEMENTWISE_OPERATORS:
+            self.elementwise_ops += ELEMENTWISE_OPERATORS[name](given)
+            return result
         if not (name in FORMULAS or name in MOVERS or may_multiply(name) or touches_nothing(name, run.func)):
             self.elementwise_ops += elementwise_ops(given, result)
         dense = (name in FORMULAS or name in MOVERS) and all(map(is_dense, tensors_in(given)))

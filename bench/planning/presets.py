@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from importlib.util import find_spec
 
 from framecost.bench.planning.cases import with_options
 from framecost.bench.records.case import Case
@@ -13,6 +14,7 @@ from framecost.models.registry import lookup, select
 
 PAPER_SIZE = 224
 BACKBONES = {"paper": ["resnet50", "vit-b16"], "movement": ["resnet50"]}
+_ARTICLES_ATTENTION = ["attention-space", "attention-joint", "attention-divided"]
 _MOVEMENT_MODELS = ["shift", "attention-divided", "conv3d", "fusion-early"]
 _SHIFTS: dict[str, tuple[object, ...]] = {"shift": ("copy", "inplace", "fused"), "fraction": (0.125, 0.25, 0.5, 1.0)}
 
@@ -20,7 +22,18 @@ _SHIFTS: dict[str, tuple[object, ...]] = {"shift": ("copy", "inplace", "fused"),
 def preset_models(preset: str, backbones: Sequence[str], warn: Callable[[str], None]) -> list[str]:
     if preset == "movement":
         return _MOVEMENT_MODELS
-    found = [entry for entry in select([*ARTICLE_ROWS, "*"]) if bool(entry.publication) == (preset == "published")]
+    if preset == "modern":
+        found = select(_ARTICLES_ATTENTION) + [entry for entry in select(["*"]) if entry.is_modern]
+    else:
+        found = [
+            e
+            for e in select([*ARTICLE_ROWS, "*"])
+            if bool(e.publication) == (preset == "published") and not e.is_modern
+        ]
+    if missing := [entry for entry in found if entry.needs and not find_spec(entry.needs)]:
+        names = ", ".join(entry.name for entry in missing)
+        warn(f'Left out, as their libraries are not installed: {names}. Run: pip install "framecost[zoo]"')
+        found = [entry for entry in found if entry not in missing]
     for backbone in backbones:
         unfit = [
             e for e in found if family(e.backbone) == family(backbone) != "other" and not e.takes_backbone(backbone)

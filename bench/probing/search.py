@@ -27,6 +27,11 @@ _MOST_MACS_IN_A_PASS = 20e9
 
 def probe_case(case: Case, *, shrink: bool = True) -> Case:
     """The case on the CPU, at the smallest size that it takes."""
+    if lookup(case.model).is_video_language:
+        raise UnsupportedError(
+            "A video-language model's processor rounds the frames to bytes, which hides the changes that a probe "
+            "looks for. Probe its vision encoder, from a factory."
+        )
     case = case.but(
         batch=1, device="cpu", dtype="float32", optimize="none", mode="inference", fps=None, video=None, flow=None
     )

@@ -38,7 +38,25 @@ class Outcome(Measurement):
     error: str | None = None
 
 
-class Counts(Measurement):
+class StageCost(Strict):
+    macs: int | None = None
+    latency_ms: float | None = None
+
+
+class Staged(Measurement):
+    """For a video-language model: `vision`, `connector` and `language`. Counting and timing each add their part."""
+
+    stages: dict[str, StageCost] | None = None
+
+    def adding(self, *others: Measurement) -> Self:
+        merged: dict[str, StageCost] = {}
+        for each in (self, *others):
+            for name, cost in (getattr(each, "stages", None) or {}).items():
+                merged[name] = merged.get(name, cost).but(**cost.model_dump(exclude_none=True))
+        return super().adding(*others).but(**{"stages": merged} if merged else {})
+
+
+class Counts(Staged):
     params: int | None = None
     macs: int | None = None
     backward_macs: int | None = None
@@ -50,6 +68,8 @@ class Counts(Measurement):
     counted_by: str | None = None
     estimated_memory_mb: float | None = None
     own_inputs: list[list[int]] | None = None
+    tokens: int | None = None
+    cache_bytes: int | None = None
     by_module: dict[str, dict[str, int]] | None = None
     by_operator: dict[str, dict[str, int]] | None = None
 
@@ -92,7 +112,7 @@ class Setup(Measurement):
     look_ahead_frames: float | None = None
 
 
-class Timing(Setup):
+class Timing(Setup, Staged):
     """What timing a case gives. The `reference_` fields are about the round's control case."""
 
     latency_ms: float | None = None

@@ -50,7 +50,7 @@ class Run(Strict):
 
 
 class Growth(Strict):
-    """The article's formula, and its value for this case up to a constant factor. Derived, not measured."""
+    """The formula of its cost, and its value for this case up to a constant factor. Derived, not measured."""
 
     says: str
     amount: float
@@ -73,6 +73,8 @@ class Record(Scored, Supplied, Claimed, VideoCost, Profiled, FvcoreCount, LaterC
     format: int = FORMAT
     summary: str = ""
     article_row: tuple[int, str] | None = None
+    # Whose its claims and its growth formula are, if not the article's or the user's.
+    formulas_by: str | None = None
     default_options: dict[str, Any] = {}
     published: Published | None = None
     growth: Growth | None = None

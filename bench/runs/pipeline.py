@@ -70,11 +70,13 @@ def blank_record(case: Case, run: Run) -> Record:
     record = record.but(default_options={k: v for k, v in defaults.items() if isinstance(v, int | float | str | None)})
     if case.model in ARTICLE_ROWS:
         record = record.but(article_row=(list(ARTICLE_ROWS).index(case.model), ARTICLE_ROWS[case.model]))
+    if entry.is_modern:
+        record = record.but(formulas_by="framecost")
     if entry.growth:
         amount = entry.growth.amount(case.frames, case.area_in_patches())
         record = record.but(growth=Growth(says=entry.growth.says, amount=amount))
     if entry.publication:
-        printed_for = (entry.frames, entry.size, entry.classes)
+        printed_for = (entry.frames, entry.size, entry.classes or 0)
         record = record.but(published=Published(**asdict(entry.publication), input=printed_for))
     return record
 

@@ -148,7 +148,13 @@ LATER_CALLS = Untimed(
     excuse="Its later calls could not be checked against the counted one.",
 )
 _NOT_PROBED = "It could not be probed."
-_CLAIMS = Untimed("claims", "Probing and checking claims", probe_and_check, _plain, excuse=_NOT_PROBED)
+
+
+def _can_be_probed(case: Case) -> bool:
+    return not lookup(case.model).is_video_language
+
+
+_CLAIMS = Untimed("claims", "Probing and checking claims", probe_and_check, _plain, _can_be_probed, _NOT_PROBED)
 
 
 def control_case(device: str) -> Case:
@@ -252,7 +258,7 @@ def sweep_study(plan: Plan, suite: Suite, run: Run) -> Study:
 
     def needs_order(case: Case) -> bool:
         """Whether to probe order: a model that keeps up, or fits a budget, is of little use if it cannot see it."""
-        return case.mode == "stream" or bool(suite.budget_ms or suite.budget_mb)
+        return _can_be_probed(case) and (case.mode == "stream" or bool(suite.budget_ms or suite.budget_mb))
 
     count = Count(refuses=lambda *_: False, lacks_room=partial(_fail_if_too_large, limits))
     order = Untimed("order", "Probing", probe_order, _plain, needs_order, _NOT_PROBED)
@@ -273,7 +279,7 @@ def table_stages(effort: str, *, claims: bool, optional: Collection[Case] = ()) 
 def table_study(
     plan: Plan, run: Run, limits: Limits, supplied: Mapping[Case, Supplied], optional: Sequence[Case]
 ) -> Study:
-    stages = table_stages(run.effort, claims=run.kind in ("comparison", "efficiency"), optional=optional)
+    stages = table_stages(run.effort, claims=run.kind in ("comparison", "efficiency", "modern"), optional=optional)
     return Study(plan, stages, run, limits, [run.effort], supplied)
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import repeat
 from typing import Any, TypeVar
@@ -24,8 +24,9 @@ from framecost.bench.timing.first_calls import inspect_first_calls
 from framecost.bench.timing.live import Arrivals, on_the_clock
 from framecost.bench.timing.ready import Timeable
 from framecost.bench.timing.sampler import Sampler
-from framecost.bench.timing.stopwatch import OperatorClock
+from framecost.bench.timing.stopwatch import OperatorClock, timing_layers
 from framecost.bench.timing.stretches import EventClock, HostClock, Marks, signatures
+from framecost.models.outside.video_language import VideoLanguage
 
 TURN_S = 0.03
 # Enough frames for a 99th percentile, even at quick effort.
@@ -52,6 +53,8 @@ class Turn:
     arrivals: Arrivals | None = None
     stretches_ms: list[NDArray[np.float64]] = field(default_factory=list)
     reading_ms: float = 0.0
+    # For each call of a video-language model.
+    stages_ms: list[dict[str, float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -209,6 +212,15 @@ def take_turn(stretches: int = 0) -> Turn:
 
 
 def _turn(stretches: int) -> Turn:
+    module = _own.timeable.call.module
+    if not isinstance(module, VideoLanguage):
+        return _timed_calls(stretches)
+    with timing_layers(module, module.stage_of, _own.timeable.sampler.now) as calls:
+        turn = _timed_calls(stretches)
+    return replace(turn, stages_ms=list(map(module.by_stage, calls)))
+
+
+def _timed_calls(stretches: int) -> Turn:
     network, case = _own.timeable.sampler, _own.timeable.case
     # The other workers have emptied the caches, which matters only to a short call.
     if network.typical_s < TURN_S:

@@ -3,8 +3,8 @@
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -67,6 +67,26 @@ class OperatorClock(OperatorWatcher):
         result = run()
         self.times_ms[name] += 1000 * (self.now() - start)
         return result
+
+
+@contextmanager
+def timing_layers(
+    module: nn.Module, names: Iterable[str], now: Callable[[], float]
+) -> Iterator[list[dict[str, float]]]:
+    """Collect, for each call of the module, the time inside a few of its layers. The module itself is named ""."""
+    calls: list[dict[str, float]] = []
+
+    def read(name: str, sign: int, *_: Any) -> None:
+        if not name and sign < 0:
+            calls.append(defaultdict(float))
+        calls[-1][name] += sign * 1000 * now()
+
+    with ExitStack() as hooks:
+        for name in names:
+            layer = module.get_submodule(name)
+            hooks.enter_context(layer.register_forward_pre_hook(partial(read, name, -1)))
+            hooks.enter_context(layer.register_forward_hook(partial(read, name, 1)))
+        yield calls
 
 
 def layer_times_ms(module: nn.Module, call: Callable[[], Any], now: Callable[[], float]) -> dict[str, float]:

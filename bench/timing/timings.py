@@ -7,7 +7,7 @@ from statistics import median
 import numpy as np
 
 from framecost.bench.records import statistics
-from framecost.bench.records.measurements import SHARED_LAYERS, WHOLE_CALLS, Interval, Setup, Timing
+from framecost.bench.records.measurements import SHARED_LAYERS, WHOLE_CALLS, Interval, Setup, StageCost, Timing
 from framecost.bench.timing.contestant import Turn, Watched
 from framecost.bench.timing.shared_clock import Stretches, shared_ratio
 
@@ -23,6 +23,12 @@ def _add_deadlines(timing: Timing, turns: list[Turn]) -> None:
     timing.p99_ms, timing.sustainable_fps = float(np.percentile(delays, 99)), 1000 / float(np.mean(samples))
     if paced:
         timing.frames_arrived, timing.frames_missed = sum(a.arrived for a in paced), sum(a.missed for a in paced)
+
+
+def _stages(calls: list[dict[str, float]], latency_ms: float) -> dict[str, StageCost]:
+    """Each stage's median share of a call, as a part of the latency, so that the parts add up to it."""
+    shares = {stage: median(call[stage] / sum(call.values()) for call in calls) for stage in calls[0]}
+    return {stage: StageCost(latency_ms=latency_ms * share / sum(shares.values())) for stage, share in shares.items()}
 
 
 def _is_within(precision: float, interval: Interval | None) -> bool:
@@ -101,6 +107,8 @@ class Timings:
         timing.conversion_ms = min((w.conversion_ms for w in self.watched if w.conversion_ms is not None), default=None)
         # The best, as a reading taken during a stall would flatter the model.
         timing.ceiling_gmacs_per_s = max(self.ceilings, default=None)
+        if calls := [call for turn in turns for call in turn.stages_ms]:
+            timing.stages = _stages(calls, timing.latency_ms or 0)
         if self.setup.stream_method:
             _add_deadlines(timing, turns)
         if baseline and timing.movement_ms is not None and (theirs := baseline._movement_ms()) is not None:

@@ -59,3 +59,9 @@ def to_input(pictures: Picture, device: str, dtype: str) -> Tensor:
     sent = torch.from_numpy(pictures).to(device).movedim(-1, 1)
     floats = sent.to(getattr(torch, dtype), memory_format=torch.contiguous_format)
     return floats.div_(255 * _DEVIATION).sub_(_MEAN / _DEVIATION)
+
+
+def to_pictures(clip: Tensor) -> Picture:
+    """A (C, T, H, W) input as (T, H, W, C) bytes again, for a model that has its own way to prepare them."""
+    frames = (frame.cpu().float().mul(255 * _DEVIATION).add_(255 * _MEAN) for frame in clip.permute(1, 2, 3, 0))
+    return np.stack([frame.round_().clamp_(0, 255).byte().numpy() for frame in frames])

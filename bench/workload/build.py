@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.records.case import Case
+from framecost.bench.video.preparing import to_pictures
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.clips import clip_of, drifting_texture
 from framecost.bench.workload.own_inputs import OwnInputs, unpack
@@ -18,6 +19,7 @@ from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
 from framecost.models.modes import set_training
 from framecost.models.outside.blocks import Inserted
+from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.parts.flow import FlowEstimator, TwoStream
 from framecost.models.registry import is_outside, lookup
 from framecost.models.streaming import stream
@@ -45,6 +47,8 @@ class Workload:
         """The call on another (B, C, T, H, W) clip."""
         if self.own_inputs:
             return self.own_inputs.showing(clip)
+        if isinstance(self.module, VideoLanguage):
+            return _prompted(self.module, clip, clip.device, clip.dtype)
         return Call(self.module, (to_layout(clip, self.layout).contiguous(),), {})
 
     def held_bytes(self, *, inputs: bool = True) -> int:
@@ -60,6 +64,13 @@ class Workload:
         """The networks alone: optical flow is estimated here, ahead of the call."""
         estimate = self.flow_call()
         return Call(self.module, self.plain.args, {"flow": estimate()}) if estimate else self.plain
+
+
+def _prompted(module: VideoLanguage, clip: Tensor, device: torch.device | str, dtype: torch.dtype) -> Call:
+    """The call on what the model's own processor makes of the clip."""
+    with torch.device("cpu"):
+        inputs = module.inputs_for([to_pictures(each) for each in clip])
+    return Call(module, (), map_tensors(lambda t: t.to(device, dtype if t.is_floating_point() else None), inputs))
 
 
 def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
@@ -109,6 +120,13 @@ def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
     dtype = getattr(torch, case.tensor_type())
     module, own_inputs = create(case)
     layout = case.layout or lookup(case.model).layout or "BCTHW"
+    if isinstance(module, VideoLanguage):
+        if case.mode != "inference":
+            raise UnsupportedError("A video-language model is timed to its first token. Use --mode inference.")
+        _cast(module.to(device), dtype)
+        # Its control flow reads the prompt, so even a count needs real inputs.
+        clip = clip_of(case) if pixels else torch.zeros((), device="cpu").expand(case.clip_shape())
+        return Workload(_prompted(module, clip, case.device, dtype), layout, None)
     for layer in module.modules():
         if isinstance(layer, Inserted):
             # --layout then describes the block's input, and the network around it is ours.

@@ -1,26 +1,32 @@
 """Space-time attention, as in TimeSformer (Bertasius et al., 2021)."""
 
+from torch import Tensor
+
 from framecost.models.backbones.catalog import ViTName, vit_config
-from framecost.models.claims import SEVERAL_LENGTHS, Claim, Growth, Trial, order_is
+from framecost.models.backbones.vit import Attention, Block
+from framecost.models.claims import SEVERAL_LENGTHS, Claim, Growth, Trial, order_is, token_width, vit_depth
 from framecost.models.parts.clips import Size
-from framecost.models.parts.timesformer import TimeSformer
+from framecost.models.parts.timesformer import TOKENS, TimeSformer
 from framecost.models.registry import register
 
 BASELINE = "attention-space"
-TOKENS = ("patch_tokens", 1)
 SPACE_GROWTH = Growth("products: TN²", lambda frames, patches: frames * patches**2)
 JOINT_GROWTH = Growth("products: (NT)²", lambda frames, patches: (frames * patches) ** 2)
 DIVIDED_GROWTH = Growth("products: NT(N + T)", lambda frames, patches: frames * patches * (frames + patches))
 SHAPES = {"frames": (4, 8, 32), "patches": (49, 196)}
 
 
-def _width(trial: Trial) -> int:
-    return trial.module.get_parameter("cls_token").shape[-1]
+class UnfusedAttention(Attention):
+    """Writes out every score, as attention did before fused kernels."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        scores: Tensor = (query * query.shape[-1] ** -0.5) @ key.mT
+        return scores.softmax(-1) @ value
 
 
 def _pair_macs(trial: Trial) -> int:
     """Macs for one query and one key through all layers: a score and a weighted sum in each."""
-    return 2 * _width(trial) * len(list(trial.module.get_submodule("blocks").children()))
+    return 2 * token_width(trial) * vit_depth(trial)
 
 
 def _tokens(trial: Trial) -> int:
@@ -30,7 +36,7 @@ def _tokens(trial: Trial) -> int:
 ONLY_THE_EMBEDDING_GROWS = Claim(
     "parameters grow with T only by the T × D time embedding",
     lambda trial: trial.params_in("") - trial.other(trial.model, frames=1).params_in(""),
-    lambda trial: (trial.frames - 1) * _width(trial),
+    lambda trial: (trial.frames - 1) * token_width(trial),
     at=SEVERAL_LENGTHS,
 )
 WHOLE_CLIP_IN_ONE_LAYER = Claim(
@@ -43,7 +49,7 @@ JOINT_CLAIMS = [
     ONLY_THE_EMBEDDING_GROWS,
     Claim(
         "attention products cost 2(NT)²D per layer",
-        "attention_macs",
+        lambda trial: trial.other(trial.model).attention_macs,
         lambda trial: _tokens(trial) ** 2 * _pair_macs(trial),
         at=SHAPES,
         reason="The class token makes the sequence NT + 1 long.",
@@ -87,9 +93,13 @@ def attention_space(*, frames: int, size: Size, classes: int, backbone: ViTName 
 
 
 @register("attention-joint", growth=JOINT_GROWTH, baseline=BASELINE, claims=JOINT_CLAIMS, time_layer=TOKENS)
-def attention_joint(*, frames: int, size: Size, classes: int, backbone: ViTName = "vit-s16") -> TimeSformer:
+def attention_joint(
+    *, frames: int, size: Size, classes: int, backbone: ViTName = "vit-s16", fused: bool = True
+) -> TimeSformer:
     """Attend over the patches of all frames at once."""
-    return TimeSformer(vit_config(backbone), "joint", frames=frames, size=size, classes=classes)
+    config = vit_config(backbone)
+    unfused = (Block(config, UnfusedAttention(config)) for _ in range(0 if fused else config.depth))
+    return TimeSformer(config, "joint", frames=frames, size=size, classes=classes, altered=unfused)
 
 
 @register("attention-divided", growth=DIVIDED_GROWTH, baseline=BASELINE, claims=DIVIDED_CLAIMS, time_layer=TOKENS)

@@ -11,7 +11,7 @@ from framecost.models.outside.zoos import timm_network
 from framecost.models.parts.clips import Size
 
 ResNetName = Literal["resnet18", "resnet50"]
-ViTName = Literal["vit-s16", "vit-b16"]
+ViTName = Literal["vit-ti16", "vit-s16", "vit-b16"]
 
 
 def family(name: str | None) -> Literal["convolutional", "attention", "other"]:
@@ -30,14 +30,22 @@ def image_network(name: str, size: Size) -> tuple[nn.Module, int]:
     return network, network.num_features
 
 
-def resnet(name: str, channels: int = 3) -> ResNet:
+def resnet(name: str, channels: int = 3, kind: type[ResNet] = ResNet) -> ResNet:
     _require(name, list(RESNETS))
-    return ResNet(RESNETS[name], channels=channels)
+    return kind(RESNETS[name], channels=channels)
 
 
 def vit_config(name: str) -> ViTConfig:
     _require(name, list(VITS))
     return VITS[name]
+
+
+def altered_blocks(name: str, blocks: int | None) -> range:
+    """The positions of a ViT's first `blocks` blocks, or of all."""
+    depth = vit_config(name).depth
+    if blocks is not None and blocks > depth:
+        raise UnsupportedError(f"{name} has {depth} blocks to alter. Lower blocks={blocks}.")
+    return range(blocks or depth)
 
 
 def require_known(name: str) -> None:

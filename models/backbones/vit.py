@@ -1,6 +1,7 @@
 """The Vision Transformer (Dosovitskiy et al., 2021) with timm's parameter names."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -19,7 +20,7 @@ class ViTConfig:
     depth: int = 12
 
 
-VITS = {"vit-s16": ViTConfig(384, 6), "vit-b16": ViTConfig(768, 12)}
+VITS = {"vit-ti16": ViTConfig(192, 3), "vit-s16": ViTConfig(384, 6), "vit-b16": ViTConfig(768, 12)}
 
 
 def embedding(rows: int, width: int) -> nn.Parameter:
@@ -37,35 +38,46 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(config.width, 3 * config.width)
         self.proj = nn.Linear(config.width, config.width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        x = nn.functional.scaled_dot_product_attention(query, key, value)
+    def split(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys and values of (B, L, D) tokens, each (B, heads, L, D / heads)."""
+        projected: Tensor = self.qkv(x)
+        return tuple(projected.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind())
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return nn.functional.scaled_dot_product_attention(query, key, value)
+
+    def join(self, x: Tensor) -> Tensor:
         result: Tensor = self.proj(x.transpose(1, 2).flatten(2))
         return result
 
+    def forward(self, x: Tensor) -> Tensor:
+        return self.join(self.attend(*self.split(x)))
+
 
 class Block(nn.Module):
-    def __init__(self, config: ViTConfig) -> None:
+    def __init__(self, config: ViTConfig, attention: Attention | None = None) -> None:
         super().__init__()
         width = config.width
         self.norm1 = layer_norm(width)
-        self.attn = Attention(config)
+        self.attn = attention or Attention(config)
         self.norm2 = layer_norm(width)
         self.mlp = nn.Sequential(
             OrderedDict(fc1=nn.Linear(width, 4 * width), act=nn.GELU(), fc2=nn.Linear(4 * width, width))
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.attn(self.norm1(x))
+        return self.feed_forward(x + self.attn(self.norm1(x)))
+
+    def feed_forward(self, x: Tensor) -> Tensor:
         result: Tensor = x + self.mlp(self.norm2(x))
         return result
 
 
 class ViT(nn.Module):
-    """Images to the class token's features, or to logits if `classes` is given."""
+    """Images to the class token's features, or to logits if `classes` is given. `altered` are its first blocks."""
 
     def __init__(
-        self, config: ViTConfig, *, size: Size, classes: int | None = None, block: type[Block] = Block
+        self, config: ViTConfig, *, size: Size, classes: int | None = None, altered: Iterable[Block] = ()
     ) -> None:
         super().__init__()
         if uneven := [side for side in sides(size) if side % PATCH]:
@@ -80,7 +92,8 @@ class ViT(nn.Module):
         self.cls_token = embedding(1, config.width)
         self.pos_embed = embedding(self.patches + 1, config.width)
         self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, config.width, PATCH, PATCH)))
-        self.blocks = nn.Sequential(*(block(config) for _ in range(config.depth)))
+        self.blocks = nn.Sequential(*altered)
+        self.blocks.extend(Block(config) for _ in range(len(self.blocks), config.depth))
         self.norm = layer_norm(config.width)
         self.head = nn.Linear(config.width, classes) if classes else nn.Identity()
 

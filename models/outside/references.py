@@ -7,11 +7,12 @@ from framecost.models.entry import Entry
 from framecost.models.outside import zoos
 from framecost.models.outside.blocks import block_entry
 from framecost.models.outside.factories import factory_entry
+from framecost.models.outside.hub import transformers_entry
 
 _PREFIXES: dict[str, Callable[[str], Entry]] = {
     "torchvision": zoos.torchvision_entry,
     "timm": zoos.timm_entry,
-    "hf": zoos.transformers_entry,
+    "hf": transformers_entry,
     "residual": partial(block_entry, "residual"),
     "features": partial(block_entry, "features"),
     "blocks": partial(block_entry, "blocks"),

@@ -1,8 +1,6 @@
-"""Architectures from torchvision, timm and transformers. No weights are downloaded."""
+"""Architectures from torchvision and timm. No weights are downloaded."""
 
-import copy
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -15,7 +13,7 @@ from framecost.models.parts.framewise import EachFrame
 _EACH_FRAME = ("features", 1)
 
 
-def _library(name: str) -> Any:
+def library(name: str) -> Any:
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
@@ -25,7 +23,7 @@ def _library(name: str) -> Any:
 
 
 def torchvision_entry(name: str) -> Entry:
-    models = _library("torchvision").models
+    models = library("torchvision").models
     videos, images = models.list_models(models.video), models.list_models(models)
     if name not in videos + images:
         raise InputError(f"torchvision has no classifier {name!r}. {suggest(name, videos + images)}")
@@ -44,7 +42,7 @@ def torchvision_entry(name: str) -> Entry:
 
 
 def _timm_config(name: str) -> Any:
-    timm = _library("timm")
+    timm = library("timm")
     if not timm.is_model(name):
         raise InputError(f"timm has no model {name!r}. {suggest(name, timm.list_models())}")
     return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
@@ -54,7 +52,7 @@ def timm_network(name: str, size: Size, classes: int) -> Any:
     """With no classes it gives pooled features."""
     config = _timm_config(name)
     resized = {"img_size": size} if config.fixed_input_size and sides(size) != config.input_size[-2:] else {}
-    return _library("timm").create_model(name, pretrained=False, num_classes=classes, **resized)
+    return library("timm").create_model(name, pretrained=False, num_classes=classes, **resized)
 
 
 def timm_entry(name: str) -> Entry:
@@ -64,39 +62,4 @@ def timm_entry(name: str) -> Entry:
     size = _timm_config(name).input_size[-1]
     return Entry(
         f"timm:{name}", build, "An image model on each frame.", time_layer=_EACH_FRAME, size=size, origin="zoo"
-    )
-
-
-def transformers_entry(name: str) -> Entry:
-    transformers = _library("transformers")
-    local = Path(name).expanduser()
-    try:
-        config = transformers.AutoConfig.from_pretrained(
-            str(local) if local.exists() else name, trust_remote_code=False
-        )
-    except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(
-            f"Cannot read a config for hf:{name}. Name a hub model, or a folder with config.json. {cause}"
-        ) from None
-    if type(config) not in transformers.MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING:
-        raise InputError(f"hf:{name} is a {config.model_type} model, not a video classifier. Load it in a factory.")
-    frames_key = "num_frames" if hasattr(config, "num_frames") else "frames_per_clip"
-    size_key = "crop_size" if hasattr(config, "crop_size") else "image_size"
-
-    def build(*, frames: int, size: Size, classes: int) -> Any:
-        changed = copy.deepcopy(config)
-        changed.update({frames_key: frames, size_key: size, "num_labels": classes})
-        return transformers.AutoModelForVideoClassification.from_config(changed)
-
-    side = getattr(config, size_key)
-    return Entry(
-        f"hf:{name}",
-        build,
-        f"transformers' {config.model_type}.",
-        frames=getattr(config, frames_key),
-        size=side if isinstance(side, int) else side[0],
-        classes=config.num_labels,
-        origin="zoo",
-        layout="BTCHW",
     )

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from framecost.models.backbones.resnet import ResNet
+from framecost.models.backbones.resnet import Block, ResNet
 from framecost.models.parts.clips import fold_frames, require_frames
 from framecost.models.streaming import carries_state
 
@@ -22,13 +22,13 @@ class FrameFeatures(nn.Module):
         # Only our ResNet has blocks that can look across frames.
         sees_time = isinstance(self.backbone, ResNet)
         features: Tensor = self.backbone(images, frames) if sees_time else self.backbone(images)
-        return features.reshape(-1, frames, features.shape[1])
+        return features.reshape(-1, frames, *features.shape[1:])
 
     @property
     def carries_state(self) -> bool:
-        blocks = self.backbone.blocks() if isinstance(self.backbone, ResNet) else ()
-        ours = (block.temporal for block in blocks if block.temporal is not None)
-        return all(map(carries_state, ours))
+        stages = self.backbone.stages() if isinstance(self.backbone, ResNet) else ()
+        temporal = (layer.temporal if isinstance(layer, Block) else layer for stage in stages for layer in stage)
+        return all(carries_state(layer) for layer in temporal if layer is not None)
 
     def step(self, frame: Tensor, state: Any) -> tuple[Tensor, Any]:
         return self.backbone.step(frame, state) if isinstance(self.backbone, ResNet) else (self.backbone(frame), None)

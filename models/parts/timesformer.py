@@ -1,15 +1,40 @@
 """A ViT over the patches of all frames (Bertasius et al., 2021)."""
 
-from typing import Literal
+from collections.abc import Iterable
+from itertools import repeat
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from framecost.models.backbones.vit import Attention, Block, ViT, ViTConfig, embedding, layer_norm
 from framecost.models.parts.clips import Size, fold_frames, require_frames
+from framecost.models.parts.framewise import pool_step
+
+# Where the last block's patch tokens can be read, and their time axis.
+TOKENS = ("patch_tokens", 1)
 
 
-class DividedBlock(Block):
+class TemporalBlock(Block):
+    """A block that is told how many frames form a clip: `forward(x, frames)`."""
+
+
+class AfterTemporalLayer(TemporalBlock):
+    """A frame-wise block, after a residual branch that maps (B, T, 1 + N, D) tokens to the same shape."""
+
+    def __init__(self, config: ViTConfig, temporal: nn.Module) -> None:
+        super().__init__(config)
+        self.temporal = temporal
+
+    def forward(self, x: Tensor, frames: int = 1) -> Tensor:
+        return super().forward(x + self.temporal(x.unflatten(0, (-1, frames))).flatten(0, 1))
+
+    def step(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+        branch, state = self.temporal.step(x, state)  # type: ignore[operator]
+        return super().forward(x + branch), state
+
+
+class DividedBlock(TemporalBlock):
     """Attends across frames at each position, then within each frame."""
 
     def __init__(self, config: ViTConfig) -> None:
@@ -30,12 +55,13 @@ class DividedBlock(Block):
         token = token + over_space[:, :, :1].mean(1)
         patches = patches + over_space[:, :, 1:].transpose(1, 2)
 
-        x = torch.cat([token, patches.flatten(1, 2)], 1)
-        result: Tensor = x + self.mlp(self.norm2(x))
-        return result
+        return self.feed_forward(torch.cat([token, patches.flatten(1, 2)], 1))
 
 
 class TimeSformer(ViT):
+    """With "space", each frame is a sequence with its own class token. Otherwise the clip is one sequence: the class
+    token, and then the frames of each position in turn."""
+
     def __init__(
         self,
         config: ViTConfig,
@@ -45,8 +71,11 @@ class TimeSformer(ViT):
         size: Size,
         classes: int,
         time_embedding: bool = True,
+        altered: Iterable[Block] = (),
     ) -> None:
-        super().__init__(config, size=size, classes=classes, block=DividedBlock if attention == "divided" else Block)
+        if attention == "divided":
+            altered = (DividedBlock(config) for _ in range(config.depth))
+        super().__init__(config, size=size, classes=classes, altered=altered)
         self.attention = attention
         self.time_embed = embedding(frames, config.width) if time_embedding and attention != "space" else None
         # A place to read the last block's patch tokens as (B, T, N, D).
@@ -55,29 +84,49 @@ class TimeSformer(ViT):
     def forward(self, x: Tensor) -> Tensor:
         if self.time_embed is not None:
             require_frames(x, self.time_embed.shape[1])
-        frames = x.shape[2]
-        tokens = self.embed(fold_frames(x))
+        return self.classify(self.embed(fold_frames(x)), x.shape[2])
+
+    def classify(self, tokens: Tensor, frames: int) -> Tensor:
+        """Logits from embedded (B*T, 1 + N, D) tokens."""
         token = self._within_frames(tokens, frames) if self.attention == "space" else self._across(tokens, frames)
         result: Tensor = self.head(self.norm(token))
         return result
 
     def through_blocks(self, tokens: Tensor, frames: int) -> Tensor:
-        """The blocks on (B*T, 1 + N, D) tokens, each frame on its own."""
-        result: Tensor = self.blocks(tokens)
-        return result
+        for block in self.blocks:
+            tokens = block(tokens, frames) if isinstance(block, TemporalBlock) else block(tokens)
+        return tokens
+
+    def pooled(self, class_tokens: Tensor) -> Tensor:
+        """The frames' (B, T, D) class tokens as one."""
+        return class_tokens.mean(1)
 
     def _within_frames(self, tokens: Tensor, frames: int) -> Tensor:
         by_frame: Tensor = self.through_blocks(tokens, frames).unflatten(0, (-1, frames))
         self.patch_tokens(by_frame[:, :, 1:])
-        return by_frame[:, :, 0].mean(1)
+        return self.pooled(by_frame[:, :, 0])
 
     def _across(self, tokens: Tensor, frames: int) -> Tensor:
         tokens = tokens.unflatten(0, (-1, frames))
         patches = tokens[:, :, 1:].transpose(1, 2)
         if self.time_embed is not None:
             patches = patches + self.time_embed
-        tokens = torch.cat([tokens[:, 0, :1], patches.flatten(1, 2)], 1)
-        for block in self.blocks:
-            tokens = block(tokens, frames) if self.attention == "divided" else block(tokens)
-        self.patch_tokens(tokens[:, 1:].unflatten(1, (-1, frames)).transpose(1, 2))
+        tokens = self.through_blocks(torch.cat([tokens[:, 0, :1], patches.flatten(1, 2)], 1), frames)
+        # Merged tokens belong to no frame.
+        if tokens.shape[1] == 1 + frames * self.patches:
+            self.patch_tokens(tokens[:, 1:].unflatten(1, (-1, frames)).transpose(1, 2))
         return tokens[:, 0]
+
+
+class CausalViT(TimeSformer):
+    """A frame-wise ViT whose temporal blocks look only back, and have a `step(x, state)`."""
+
+    def step(self, frame: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """What `forward` gives for all the frames so far."""
+        in_blocks, in_pool = state or (repeat(None), None)
+        tokens, kept = self.embed(frame), []
+        for block, earlier in zip(self.blocks, in_blocks, strict=False):
+            tokens, own = block.step(tokens, earlier) if isinstance(block, TemporalBlock) else (block(tokens), None)  # type: ignore[operator]
+            kept.append(own)
+        token, in_pool = pool_step(tokens[:, 0], in_pool, "avg")
+        return self.head(self.norm(token)), (kept, in_pool)

@@ -6,13 +6,12 @@ from framecost.models.approaches.attention import (
     DIVIDED_GROWTH,
     JOINT_GROWTH,
     SPACE_GROWTH,
-    TOKENS,
     attention_divided,
     attention_joint,
     attention_space,
 )
 from framecost.models.parts.clips import Size
-from framecost.models.parts.timesformer import TimeSformer
+from framecost.models.parts.timesformer import TOKENS, TimeSformer
 from framecost.models.publication import Publication, published
 
 PAPER = Publication(

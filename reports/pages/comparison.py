@@ -65,3 +65,15 @@ def comparison(records: Sequence[Record]) -> list[Block]:
     variants: list[Block] = [Heading("Variants"), *others] if others else []
     title = Heading("What each way of modelling time costs", 1)
     return [title, first, *latency_against_macs(records), *variants, *details(records)]
+
+
+def modern_overview(records: Sequence[Record]) -> list[Table]:
+    """One table, in the order of time over the baseline within each baseline's rows."""
+    baselines = [record.baseline for record in records]
+    rows = sorted(records, key=lambda r: (baselines.index(r.baseline), r.model != r.baseline, r.latency_ratio or 0))
+    return [differences("modern", rows)]
+
+
+def modern(records: Sequence[Record]) -> list[Block]:
+    title = Heading("What today's ways of modelling time cost", 1)
+    return [title, *modern_overview(records), *latency_against_macs(records), *details(records)]

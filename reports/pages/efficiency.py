@@ -11,6 +11,7 @@ from framecost.reports.formats.document import Block, Heading, Table, table_of
 from framecost.reports.pages import comparison
 from framecost.reports.sections import provenance
 from framecost.reports.sections.details import details, latency_against_macs
+from framecost.reports.sections.video_language import stage_section, stage_tables
 
 
 def _caption(records: Sequence[Record]) -> str:
@@ -77,14 +78,15 @@ def _paper_table(records: Sequence[Record]) -> Table:
 
 
 def overview(records: Sequence[Record]) -> list[Table]:
-    return [_paper_table(records), comparison.differences("differences", records)]
+    return [_paper_table(records), comparison.differences("differences", records), *stage_tables(records)]
 
 
 def efficiency(records: Sequence[Record]) -> list[Block]:
-    paper, differences = overview(records)
+    paper, differences, *_ = overview(records)
     return [
         Heading("Efficiency", 1),
         paper,
+        *stage_section(records),
         *latency_against_macs(records),
         Heading("Beside the baseline"),
         differences,

@@ -14,6 +14,7 @@ _DEPTH = 3
 
 def _case_facts(record: Record) -> dict[str, str]:
     details = {"backbone": record.backbone, "classes": record.classes, **record.options}
+    details |= {"prompt": f'"{(record.default_options | record.options).get("prompt")}"'} if record.tokens else {}
     shapes = " and ".join(" x ".join(map(str, shape)) for shape in record.own_inputs or [list(record.clip_shape())])
     axes = "the factory's own" if record.own_inputs else "B x C x T x H x W"
     return {
@@ -37,6 +38,10 @@ def count_facts(record: Record) -> dict[str, str]:
         **({} if record.elementwise_ops is None else {"elementwise_ops": with_extra("elementwise_ops")}),
         "bytes_moved": with_extra("bytes_moved"),
     }
+    for stage, cost in (record.stages or {}).items():
+        facts[f"{stage}_macs"] = exact(cost.macs)
+    if record.tokens:
+        facts |= {"tokens": exact(record.tokens), "cache_bytes": exact(record.cache_bytes)}
     if record.uncounted:
         facts["uncounted"] = ", ".join(record.uncounted)
     if record.fvcore_macs is not None:

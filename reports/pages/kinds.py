@@ -46,6 +46,7 @@ class Kind(NamedTuple):
 
 _KINDS = {
     "comparison": Kind(comparison.overview, comparison.comparison),
+    "modern": Kind(comparison.modern_overview, comparison.modern),
     "efficiency": Kind(efficiency.overview, efficiency.efficiency),
     "published": Kind(published.overview, published.published),
     "movement": Kind(movement.overview, movement.movement),

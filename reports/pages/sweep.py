@@ -18,6 +18,7 @@ from framecost.reports.sections.pivot import pivot
 from framecost.reports.sections.prediction import prediction_section
 from framecost.reports.sections.scaling import SYMBOLS, exponents_section, scaling_section
 from framecost.reports.sections.speedups import speedup_section, speedup_tables
+from framecost.reports.sections.video_language import stage_section, stage_tables
 
 TRAINING = (
     "A training step is the forward pass, the backward pass of the outputs' mean square, and SGD with momentum. "
@@ -139,6 +140,7 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     method += [COMPILING] if any(record.compile_s for record in records) else []
     document: list[Block] = [Heading("Sweep", 1), f"{cells.cases(len(records))}. {_conditions(records)}", *main]
     document += [Heading("What fits the budget"), *budget] if budget else []
+    document += stage_section(records, lambda record: axes.name(record, "frames"))
     speedups = speedup_tables(records, axes)
     document += speedup_section(speedups)
     for along in swept:
@@ -149,4 +151,10 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     document += provenance.closing(records, list(filter(None, method)), axes.name)
     document += [] if view.is_default() else [Command(view.command())]
     only_some_stream = bool(streams) and main == streams and any(record.p99_ms is None for record in records)
-    return [*main, *([cases] if not main or only_some_stream else []), *speedups.values(), *budget], document
+    main += [cases] if not main or only_some_stream else []
+    return [
+        *main,
+        *stage_tables(records, lambda record: axes.name(record, "frames")),
+        *speedups.values(),
+        *budget,
+    ], document

@@ -17,6 +17,10 @@ def tally(record: Record) -> str:
     return ", ".join(parts) or cells.MISSING
 
 
+def whose(record: Record) -> str:
+    return f"{record.formulas_by}'s" if record.formulas_by else "the article's"
+
+
 def _misses(claim: ClaimCheck) -> list[ClaimPoint]:
     return [point for point in claim.points if not point.holds]
 
@@ -64,14 +68,19 @@ def claim_section(records: Sequence[Record]) -> list[Block]:
     if not claims:
         return []
     rows = [[cells.label(record), claim.says, _grid(claim), verdict(claim)] for record, claim in claims]
+    headers, ours = ["Model", "Claim", "Checked at", "Verdict"], ""
+    if any(record.formulas_by for record, _ in claims):
+        headers.append("Whose formula")
+        rows = [[*row, whose(record)] for row, (record, _) in zip(rows, claims, strict=True)]
+        ours = " Approaches that came after the article have framecost's own formulas."
     gaps = [(record, claim) for record, claim in claims if _misses(claim)]
     blocks: list[Block] = [
         Heading("Claims"),
         "Each claim is a formula, derived and not measured, that is compared with a measurement of the plain model at "
         f"every combination of the values shown. Approximately means within {APPROXIMATE_WITHIN:.0%} at all of them. "
         "T is frames, N patches per frame, c the image network's macs on one frame, d and D feature widths, "
-        "h the LSTM's width, k and t temporal kernels, and L layers. Formulas in c leave out the classifier.",
-        Table("claims", ["Model", "Claim", "Checked at", "Verdict"], rows),
+        "h the LSTM's width, k and t temporal kernels, and L layers. Formulas in c leave out the classifier." + ours,
+        Table("claims", headers, rows),
     ]
     if gaps:
         blocks.append(Heading("Where measurement and formula part", 3))

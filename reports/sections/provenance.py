@@ -48,9 +48,10 @@ _PEAKS = {
 }
 PROBING = (
     "Order, causality and receptive field come from running the network in float64 with re-randomised weights "
-    "on small frames. Order compares outputs over several permutations, to a relative tolerance of 1e-10. The "
+    "on small frames; frozen parameters keep their values. "
+    "Order compares outputs over several permutations, to a relative tolerance of 1e-10. The "
     "field is the widest span of frames whose change alters one element, on a clip lengthened until the field "
-    "fits, where the model allows it."
+    "fits, where the model allows it, and confirmed on a longer one."
 )
 ORDER = (
     "Order is found by permuting the frames, in float64 with re-randomised weights. An invariant model cannot tell a "

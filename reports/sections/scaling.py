@@ -14,6 +14,7 @@ from framecost.reports.data.grouping import Axes, caveats, group
 from framecost.reports.data.metrics import METRICS, Metric
 from framecost.reports.formats.document import Block, Heading, Plot, Table
 from framecost.reports.formats.plots import log_log, plain, style
+from framecost.reports.sections.claims import whose
 from framecost.reports.sections.pivot import pivot
 
 SYMBOLS = {"frames": "T", "size": "N"}
@@ -117,7 +118,7 @@ def _exponents_row(name: str, members: Sequence[Record], along: str) -> list[str
     return [
         name + caveats(members),
         f"{SYMBOLS[along]} = {xs[0]:g}–{xs[-1]:g}",
-        growth.says if growth else MISSING,
+        growth.says + (f" ({whose(members[0])})" if members[0].formulas_by else "") if growth else MISSING,
         _text(exponent(xs, [record.growth.amount if record.growth else None for record in members])),
         _text(exponent(xs, [record.attention_macs for record in members])),
         _text(exponent(xs, [record.macs for record in members])),
@@ -134,10 +135,10 @@ def exponents_section(records: Sequence[Record], axes: Axes, swept: Sequence[str
         for name, members in axes.series(counted, along).items()
         if len(members) > 1
     ]
-    headers = ["Model", "Over", "Article's formula", "Its exponent", "Attention products", "Macs", "Latency", "Memory"]
+    headers = ["Model", "Over", "Formula", "Its exponent", "Attention products", "Macs", "Latency", "Memory"]
     notes = [
         "Slopes on log-log axes, fitted over the range shown. "
-        'The formulas are those of the article "Temporal Modeling": '
+        'The formulas are those of the article "Temporal Modeling", unless marked: '
         "T is frames, N patches per frame, c the image network's macs on one frame, and t the temporal kernel. Their "
         "exponents are derived, over the same range; for attention they describe the products alone, which are a part "
         "of the macs. The other columns are fitted to measurements."

@@ -24,7 +24,7 @@ HELP = {
     "patches": "Patches per frame, N. Sets the side to 16 x sqrt(N).",
     "batch": "Clips in a batch. [default: 1]",
     "classes": "Outputs of the classifier. [default: the model's]",
-    "backbone": "resnet18, resnet50, vit-s16, vit-b16 or timm:NAME.",
+    "backbone": "resnet18, resnet50, vit-ti16, vit-s16, vit-b16 or timm:NAME.",
     "device": "cpu, cuda or mps. [default: the best present]",
     "threads": "CPU threads. [default: one for each core]",
     "dtype": "float32, tf32 (on CUDA), bfloat16 or float16, for weights and input. [default: float32]",

@@ -18,9 +18,10 @@ def table(
     *,
     models: options.Models = None,
     preset: Annotated[
-        Literal["small", "paper", "published", "movement"],
+        Literal["small", "paper", "modern", "published", "movement"],
         Option(
             help="small: ResNet-18 and ViT-S at 8 x 112. paper: ResNet-50 and ViT-B at 8 x 224. "
+            "modern: the approaches that came after the article. "
             "published: the architectures of the papers. movement: what the shift and other data movement cost."
         ),
     ] = "small",
@@ -42,7 +43,10 @@ def table(
     """Measure the comparison table, or with MODELs a paper's table."""
     *_, usual_views = [None, *(options.views(text) for text in views or [] if "=" not in text)]
     kind = "efficiency" if models or views or accuracy else "comparison"
-    run, limits = describe_run(preset if preset in ("published", "movement") else kind, effort), selection.limits
+    run, limits = (
+        describe_run(preset if preset in ("modern", "published", "movement") else kind, effort),
+        selection.limits,
+    )
     with destination.journal("table", run) as journal:
         selection.start_workers(selection.names(models))
 

@@ -1,0 +1,90 @@
+"""Attention inside shifted windows of frames, after Video Swin (Liu et al., 2022)."""
+
+import torch
+from torch import Tensor
+
+from framecost.models.backbones.catalog import ViTName, altered_blocks, vit_config
+from framecost.models.backbones.vit import ViTConfig
+from framecost.models.claims import NO_EXTRA_PARAMETERS, Claim, Growth, Trial, altered_depth, order_is, token_width
+from framecost.models.parts.clips import Size
+from framecost.models.parts.options import Count
+from framecost.models.parts.timesformer import TOKENS, TemporalBlock, TimeSformer
+from framecost.models.registry import modern
+
+
+class WindowBlock(TemporalBlock):
+    """Its first window has `shift` frames, if that is not 0. Each window is a sequence, so no score is masked."""
+
+    def __init__(self, config: ViTConfig, window: int, shift: int) -> None:
+        super().__init__(config)
+        self.window, self.shift = window, shift
+
+    def forward(self, x: Tensor, frames: int = 1) -> Tensor:
+        frames, (_, tokens, width) = int(frames), x.shape
+        first = min(self.shift, frames)
+        last = (frames - first) % self.window
+        # The whole windows are one batch, and a short one at either end is another.
+        runs = [length for length in (first, frames - first - last, last) if length]
+        attended = [
+            self.attn(run.reshape(-1, min(length, self.window) * tokens, width)).view(run.shape)
+            for length, run in zip(runs, self.norm1(x).unflatten(0, (-1, frames)).split(runs, 1), strict=True)
+        ]
+        return self.feed_forward(x + (torch.cat(attended, 1) if len(runs) > 1 else attended[0]).flatten(0, 1))
+
+
+class WindowViT(TimeSformer):
+    """Its time embedding is fixed sinusoids, so that one network takes a clip of any length."""
+
+    def through_blocks(self, tokens: Tensor, frames: int) -> Tensor:
+        exact = torch.promote_types(tokens.dtype, torch.float32)
+        steps, half = torch.arange(frames, device=tokens.device, dtype=exact), self.num_features // 2
+        angles = steps[:, None, None] * 1e-4 ** (torch.arange(half, device=tokens.device, dtype=exact) / half)
+        moments = torch.cat([angles.sin(), angles.cos()], 2).to(tokens.dtype)
+        return super().through_blocks((tokens.unflatten(0, (-1, frames)) + moments).flatten(0, 1), frames)
+
+
+def _extra_products(trial: Trial) -> int:
+    """A block's products with the other frames of whole windows."""
+    return int(2 * trial.frames * (trial.options["window"] - 1) * (trial.patches + 1) ** 2 * token_width(trial))
+
+
+CLAIMS = [
+    NO_EXTRA_PARAMETERS,
+    Claim(
+        "a block's products cost 2T × window × (N + 1)²D, which is linear in T",
+        "extra_macs",
+        _extra_products,
+        at={"frames": (8, 16), "patches": (49,), "window": (2, 4), "blocks": (1,)},
+    ),
+    Claim(
+        "a shifted block costs less, as its windows at the ends are short",
+        "extra_macs",
+        lambda trial: altered_depth(trial) * _extra_products(trial),
+        at={"frames": (8, 16), "patches": (49,), "window": (4,), "blocks": (2,)},
+        relation="<",
+    ),
+    Claim(
+        "field is blocks × window frames",
+        "receptive_field",
+        lambda trial: altered_depth(trial) * trial.options["window"],
+        at={"window": (2, 4), "blocks": (1, 3)},
+    ),
+    order_is("sensitive"),
+]
+GROWTH = Growth("products: window × TN²", lambda frames, patches: frames * patches**2)
+
+
+@modern("attention-window", growth=GROWTH, baseline="attention-space", claims=CLAIMS, time_layer=TOKENS)
+def attention_window(
+    *,
+    frames: int,
+    size: Size,
+    classes: int,
+    backbone: ViTName = "vit-s16",
+    window: Count = 4,
+    blocks: Count | None = None,
+) -> WindowViT:
+    """Attend inside windows of frames, which every second block shifts by half."""
+    config = vit_config(backbone)
+    altered = (WindowBlock(config, window, index % 2 * (window // 2)) for index in altered_blocks(backbone, blocks))
+    return WindowViT(config, "space", frames=frames, size=size, classes=classes, altered=altered)

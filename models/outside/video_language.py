@@ -1,0 +1,159 @@
+"""A video-language model up to its first token, with its own processor, and its layers sorted into stages."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from framecost.errors import InputError, UnsupportedError
+from framecost.models.outside.zoos import library
+from framecost.models.parts.clips import Size, sides
+
+PROMPT = "Describe this video."
+STAGES = ("vision", "connector", "language")
+# transformers' names for the parts. What lies between vision and language is the connector, whatever its name.
+_STAGE_OF = {
+    **dict.fromkeys(
+        ["vision_model", "vision_tower", "video_tower", "vision_encoder", "vision_backbone", "visual"], "vision"
+    ),
+    **dict.fromkeys(["language_model", "text_model", "lm_head"], "language"),
+}
+# Some processors write each frame's time into the prompt.
+_FRAMES_PER_S = 1.0
+_FEW_FRAMES, _SURELY_FITS = 8, 0.8
+Video = NDArray[np.uint8]
+
+
+@cache
+def processor_for(source: str) -> Any:
+    try:
+        with torch.device("cpu"):
+            processor = library("transformers").AutoProcessor.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"Cannot load the processor of hf:{source}, which decides its tokens. A folder needs the processor's and "
+            f"the tokenizer's files beside config.json, and no weights. {cause}"
+        ) from None
+    if getattr(processor, "video_processor", None) is None:
+        raise InputError(
+            f"hf:{source} has no processor for video. Save the model's processor beside config.json, or, if it reads "
+            "only pictures, load it in a factory."
+        )
+    return processor
+
+
+def _processed(processor: Any, prompt: str, videos: Sequence[Video]) -> dict[str, Tensor]:
+    """The model's inputs for (T, H, W, 3) videos. Every frame is used."""
+    if processor.chat_template:
+        turn = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": prompt}]}
+        text = processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
+    else:
+        # A processor either expands the video's placeholder, or puts the video in front by itself.
+        text = prompt if hasattr(processor, "qformer_tokenizer") else f"{processor.video_token}\n{prompt}"
+    frames = len(videos[0])
+    facts = {"total_num_frames": frames, "fps": _FRAMES_PER_S, "duration": frames / _FRAMES_PER_S}
+    inputs = processor(
+        text=[text] * len(videos),
+        videos=list(videos),
+        video_metadata=[facts | {"frames_indices": list(range(frames))} for _ in videos],
+        do_sample_frames=False,
+        input_data_format="channels_last",
+        return_tensors="pt",
+        verbose=False,
+    )
+    return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+
+
+def _stages_in(layer: nn.Module, name: str, stage: str) -> dict[str, str]:
+    """The layers where another stage begins. Qwen keeps its connector inside the vision encoder."""
+    found: dict[str, str] = {}
+    for own_name, child in layer.named_children():
+        own = _STAGE_OF.get(own_name, stage) if stage == "connector" else stage
+        if stage == "vision" and "merger" in own_name:
+            members = [f"{own_name}.{i}" for i in range(len(child))] if isinstance(child, nn.ModuleList) else [own_name]
+            found |= {f"{name}.{member}": "connector" for member in members}
+        elif stage != "language":
+            found |= ({f"{name}.{own_name}": own} if own != stage else {}) | _stages_in(
+                child, f"{name}.{own_name}", own
+            )
+    return found
+
+
+class VideoLanguage(nn.Module):
+    """Takes its processor's tensors, and returns the first token's `logits` and the key-value `cache`."""
+
+    def __init__(self, config: Any, processor: Any, prompt: str, frames: int, size: Size) -> None:
+        super().__init__()
+        # Not as an attribute, where a copy of the module would copy the tokenizer too.
+        self._process: Callable[[Sequence[Video]], dict[str, Tensor]] = lambda videos: _processed(
+            processor, prompt, videos
+        )
+        self.context = getattr(config.get_text_config(), "max_position_embeddings", None)
+        with torch.device("cpu"):
+            self._require_room(frames, size)
+        self.model = library("transformers").AutoModelForImageTextToText.from_config(
+            copy.deepcopy(config), dtype=torch.float32
+        )
+        takes = inspect.signature(self.model.forward).parameters
+        self.settings = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
+        self.stage_of = {"": "connector"} | _stages_in(self.model, "model", "connector")
+        if set(self.stage_of.values()) != set(STAGES):
+            raise UnsupportedError(
+                f"The vision encoder of {config.model_type} cannot be told from its language model by their names. "
+                "Load it in a factory."
+            )
+
+    def _require_room(self, frames: int, size: Size) -> None:
+        """Refuse a clip past the context, without ever processing many more frames than fit."""
+
+        @cache
+        def tokens(count: int) -> int:
+            return int(self._process([np.full((count, *sides(size), 3), 128, np.uint8)])["input_ids"].shape[1])
+
+        if self.context is None or (frames <= _FEW_FRAMES and tokens(frames) <= self.context):
+            return
+        fits, too_many, tried = 0, frames + 1, min(frames, _FEW_FRAMES)
+        while too_many - fits > 1:
+            fits, too_many = (tried, too_many) if tokens(tried) <= self.context else (fits, tried)
+            per_frame = tokens(tried) / tried
+            if too_many > frames and frames * per_frame < _SURELY_FITS * self.context:
+                return
+            tried = min(max(int(self.context / per_frame), fits + 1), too_many - 1)
+        if fits < frames:
+            fix = f"At most {fits} frames fit. Lower --frames." if fits else "No frame fits. Lower --size."
+            raise UnsupportedError(
+                f"{frames} frames make a prompt longer than the model's context of {self.context:,} tokens. {fix}"
+            )
+
+    def inputs_for(self, videos: Sequence[Video]) -> dict[str, Tensor]:
+        if videos[0].shape[-1] != 3:
+            raise UnsupportedError("A video-language model's processor takes colour frames. Leave out --channels.")
+        return self._process(videos)
+
+    def forward(self, **inputs: Tensor) -> dict[str, Any]:
+        output = self.model(**inputs, **self.settings)
+        layers = [layer for part in output.values() for layer in getattr(part, "layers", ())]
+        cache = [
+            tensor
+            for layer in layers
+            for name in ("keys", "values")
+            if (tensor := getattr(layer, name, None)) is not None
+        ]
+        return {"logits": output.logits[:, -1], "cache": cache}
+
+    def by_stage(self, totals: Mapping[str, float]) -> dict[str, float]:
+        """Split an amount among the stages, given each layer's total with its children's."""
+        amounts: dict[str, float] = dict.fromkeys(STAGES, 0)
+        for name, stage in self.stage_of.items():
+            amounts[stage] += totals.get(name, 0)
+            if name:
+                outer = max((other for other in self.stage_of if not other or name.startswith(f"{other}.")), key=len)
+                amounts[self.stage_of[outer]] -= totals.get(name, 0)
+        return amounts
