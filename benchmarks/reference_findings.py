@@ -118,6 +118,40 @@ def divided_against_joint(records: Records) -> list[str]:
     ]
 
 
+def linear_against_joint(records: Records) -> list[str]:
+    by_model = group(sorted(records, key=lambda record: record.frames), lambda record: record.model)
+    joint = by_model.pop("attention-joint")
+    found = [
+        f"From what clip length is each linear-time method cheaper than fused joint attention? This is "
+        f"{joint[0].backbone} at N={joint[0].patches}, from T={joint[0].frames} to {joint[-1].frames}. The fused "
+        "kernel stores no scores, so joint attention's memory is linear in T too: "
+        f"{number(joint[-1].peak_memory_mb)} MB at T={joint[-1].frames}."
+    ]
+    for name, own in by_model.items():
+        pairs = list(zip(own, joint, strict=True))
+        found.append(
+            f"{name}. By macs: {crossovers.by_macs(pairs)}. "
+            f"By the clock: {crossovers.by_clock(pairs).removesuffix(' †')}. "
+            f"By memory: {crossovers.by_memory(pairs)}. At T={own[-1].frames} its speed-up is "
+            f"{speedups.speedup(joint[-1], own[-1])}, in {number(own[-1].peak_memory_mb)} MB."
+        )
+    return found
+
+
+def videomambas_claim(records: Records) -> list[str]:
+    mamba, fused, unfused = sorted(records, key=lambda r: (r.model != "videomamba-ti", not value(r, "fused")))
+    measured = (
+        f"against {name} attention, {speedups.speedup(other, mamba)} times the speed and "
+        f"{mamba.peak_memory_mb / other.peak_memory_mb:.2f} times the memory"
+        for name, other in (("unfused", unfused), ("fused", fused))
+    )
+    return [
+        "VideoMamba's paper prints 6 times the speed and 0.025 times the memory of joint attention on DeiT-Ti at 64 "
+        "frames. That is on other hardware: an A100 at batch 128, with its own CUDA scan. Here, at batch 1 and with "
+        f"our scan, videomamba-ti has, {'; '.join(measured)}."
+    ]
+
+
 def second_thread(records: Records) -> list[str]:
     rows = sorted(
         speedups.speedup_table(records, Axes(records), "threads").rows, key=lambda row: float(row[-1].split()[0])
@@ -129,6 +163,7 @@ def second_thread(records: Records) -> list[str]:
 SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
     "What held": [
         ("paper", claims_that_held),
+        ("modern", claims_that_held),
         ("published", printed_counts),
         ("reversal", printed_accuracies),
         ("position", printed_accuracies),
@@ -142,5 +177,6 @@ SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
         ("patches", small_3d_kernel),
         ("frames", divided_against_joint),
     ],
+    "Long clips": [("long", linear_against_joint), ("videomamba", videomambas_claim)],
     "Threads": [("threads", second_thread)],
 }

@@ -23,9 +23,10 @@ def _steps(
     state: Tensor, pace: Tensor, rates: Tensor, drive: Tensor, write: Tensor, read: Tensor | None
 ) -> tuple[list[Tensor], Tensor]:
     """Step along the second axis. Returns any outputs, and the last state."""
-    outputs = []
+    # torch's exp2 takes a third of the time of its exp on some processors.
+    outputs, rates = [], rates * math.log2(math.e)
     for index in range(pace.shape[1]):
-        decayed = (pace[:, index, :, None] * rates).exp_().mul_(state)
+        decayed = (pace[:, index, :, None] * rates).exp2_().mul_(state)
         state = decayed.addcmul_(write[:, index, :, :, None], drive[:, index, :, None])
         if read is not None:
             outputs.append((read[:, index, :, None] @ state).squeeze(2))

@@ -210,8 +210,8 @@ def field(record: Record) -> str:
 
 
 def order(record: Record) -> str:
-    """The sensitivity to order, with causality for a state that reaches back through the whole clip."""
-    causal = record.causal and record.order == "sensitive" and isinstance(record.receptive_field, str)
+    """The sensitivity to order, with causality for a model that reaches back to earlier frames."""
+    causal = record.causal and record.order == "sensitive" and record.receptive_field != 1
     return exact(record.order) + (", causal" if causal else "") + doubt(record, "input", "order")
 
 

@@ -1,10 +1,13 @@
 """Comparing times that were not taken together."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
+from framecost.bench.records.measurements import Interval
 from framecost.bench.records.record import Record
+from framecost.bench.records.statistics import ratio
 from framecost.reports.data import cells
 from framecost.reports.data.grouping import group
 from framecost.reports.formats.document import Block, Heading, table_of
@@ -40,6 +43,19 @@ def comparable(records: Sequence[Record]) -> list[Time]:
     return [
         Time(*(typical * part for part in (r.reference_ratio or 0, *(r.reference_interval or (0, 0))))) for r in records
     ]
+
+
+def _process_medians(record: Record) -> list[list[float]]:
+    sizes = record.samples_per_process
+    return [[median(record.samples_ms[end - size : end])] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def paired_ratio(first: Record, second: Record) -> tuple[float, Interval] | None:
+    """The first's time over the second's, if they shared a round. Their nth processes then took turns, as a pair."""
+    processes = min(len(first.samples_per_process), len(second.samples_per_process))
+    if round_of(first) != round_of(second) or processes < 2:
+        return None
+    return ratio(_process_medians(first)[:processes], _process_medians(second)[:processes])
 
 
 def slower(first: Record, second: Record) -> bool:

@@ -8,12 +8,13 @@ from numpy.polynomial import Polynomial
 
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import MISSING
-from framecost.reports.data.drift import CROSSING_NOTE, mark, slower
+from framecost.reports.data.drift import CROSSING_NOTE, mark, paired_ratio, slower
 from framecost.reports.data.grouping import Axes, caveats, group
 from framecost.reports.formats.document import Block, Heading, Table
 
 # Pairs grow with the square of this. Beyond it, only divided attention is compared with joint.
 _MOST_MODELS = 20
+_SAME_MEMORY = 1.01
 
 Pairs = Sequence[tuple[Record, Record]]
 
@@ -32,7 +33,17 @@ def _mac_gaps(pairs: Pairs) -> list[tuple[int, int]]:
 
 
 def _clock_signs(pairs: Pairs) -> list[tuple[int, int]]:
-    return [(a.frames, slower(a, b) - slower(b, a)) for a, b in pairs if a.latency_ms and b.latency_ms]
+    def sign(a: Record, b: Record) -> int:
+        if paired := paired_ratio(a, b):
+            return (paired[1][0] > 1) - (paired[1][1] < 1)
+        return slower(a, b) - slower(b, a)
+
+    return [(a.frames, sign(a, b)) for a, b in pairs if a.latency_ms and b.latency_ms]
+
+
+def _memory_signs(pairs: Pairs) -> list[tuple[int, int]]:
+    known = [(a.frames, a.peak_memory_mb / b.peak_memory_mb) for a, b in pairs if a.peak_memory_mb and b.peak_memory_mb]
+    return [(frames, (times > _SAME_MEMORY) - (times < 1 / _SAME_MEMORY)) for frames, times in known]
 
 
 def _no_crossing(signs: Sequence[tuple[int, int]]) -> str:
@@ -59,13 +70,18 @@ def by_macs(pairs: Pairs) -> str:
     return f"between T={before} and {after}; from {first} by interpolation"
 
 
+def _crossing(signs: Sequence[tuple[int, int]]) -> str:
+    if bracket := _overtaking(signs):
+        return "between T={} and {}".format(*bracket)
+    return _no_crossing(signs) if signs else MISSING
+
+
 def by_clock(pairs: Pairs) -> str:
-    signs = _clock_signs(pairs)
-    if not signs:
-        return MISSING
-    bracket = _overtaking(signs)
-    crossed = next(filter(None, (mark(a, b) for a, b in pairs)), "")
-    return ("between T={} and {}".format(*bracket) if bracket else _no_crossing(signs)) + crossed
+    return _crossing(_clock_signs(pairs)) + next(filter(None, (mark(a, b) for a, b in pairs)), "")
+
+
+def by_memory(pairs: Pairs) -> str:
+    return _crossing(_memory_signs(pairs))
 
 
 def _is_divided_and_joint(first: Record, second: Record) -> bool:
@@ -85,12 +101,13 @@ def crossover_section(records: Sequence[Record], axes: Axes) -> list[Block]:
                 continue
             a, b = pairs[0]
             expected = _is_divided_and_joint(a, b) and a.backbone == b.backbone
-            if expected or _overtaking(_mac_gaps(pairs)) or _overtaking(_clock_signs(pairs)):
+            if expected or any(_overtaking(signs(pairs)) for signs in (_mac_gaps, _clock_signs, _memory_signs)):
                 names = [axes.variant(record) + caveats([record]) for record in (a, b)]
-                rows.append([*names, context or MISSING, by_macs(pairs), by_clock(pairs)])
+                rows.append([*names, context or MISSING, by_macs(pairs), by_clock(pairs), by_memory(pairs)])
     caption = (
-        "Where the first model becomes the cheaper one as T grows. By the clock, a model is cheaper only where the two "
-        f"intervals do not overlap. {CROSSING_NOTE if any(row[-1].endswith(CROSSING_NOTE[0]) for row in rows) else ''}"
+        "Where the first model becomes the cheaper one as T grows. By the clock, a model is cheaper only beyond "
+        "its 95% interval, and by peak memory only by over 1%. "
+        f"{CROSSING_NOTE if any(row[-2].endswith(CROSSING_NOTE[0]) for row in rows) else ''}"
     )
-    table = Table("crossovers", ["Model", "Overtakes", "At", "By macs", "By the clock"], rows, caption)
+    table = Table("crossovers", ["Model", "Overtakes", "At", "By macs", "By the clock", "By memory"], rows, caption)
     return [Heading("Crossovers"), table] if rows else []

@@ -1,29 +1,20 @@
 """How much faster each model is in one way of running it than in another."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from statistics import median
 
 from framecost.bench.records.record import Record
-from framecost.bench.records.statistics import ratio
 from framecost.reports.data import cells
-from framecost.reports.data.drift import CROSSES, CROSSING_NOTE, comparable, round_of
+from framecost.reports.data.drift import CROSSES, CROSSING_NOTE, comparable, paired_ratio
 from framecost.reports.data.grouping import Axes, caveats, group, value
 from framecost.reports.formats.document import Block, Heading, Table
 
 _WAYS = ("threads", "dtype", "optimize", "allocator")
 
 
-def _process_medians(record: Record) -> list[list[float]]:
-    sizes = record.samples_per_process
-    return [[median(record.samples_ms[end - size : end])] for size, end in zip(sizes, accumulate(sizes), strict=True)]
-
-
 def speedup(before: Record, after: Record) -> str:
-    """How much faster `after` is. Within a round the nth processes of two cases took turns, and are a pair."""
-    processes = min(len(before.samples_per_process), len(after.samples_per_process))
-    if round_of(before) == round_of(after) and processes > 1:
-        return cells.with_interval(*ratio(_process_medians(before)[:processes], _process_medians(after)[:processes]))
+    """How much faster `after` is."""
+    if paired := paired_ratio(before, after):
+        return cells.with_interval(*paired)
     slow, fast = comparable([before, after])
     return f"{slow.middle / fast.middle:.2f} {CROSSES}"
 

@@ -6,6 +6,7 @@ from helpers import case_of, record
 
 import framecost
 from framecost.bench.counting.cases import count_case
+from framecost.bench.planning import presets
 from framecost.bench.runs.pipeline import blank_record
 from framecost.models.registry import entries
 from framecost.reports.formats.markdown import render
@@ -34,6 +35,14 @@ REFERENCE = {
     "karpathy-early": (10, 170, 487, 74221703, 2290982208),
     "karpathy-late": (16, 170, 487, 125288295, 2525211712),
     "karpathy-slow": (10, 170, 487, 75511751, 4588786176),
+    "swin3d-t": (32, 224, 400, 28158070, 87764152320),
+    "mvit-v2-s": (16, 224, 400, 34537744, 64223815872),
+    "videomae-b": (16, 224, 400, 86534800, 180344893440),
+    "vivit-b": (32, 224, 400, 88954000, 451524753408),
+    "vjepa2-l": (16, 256, 174, 375485998, 935242938368),
+    "videomamba-ti": (16, 224, 400, 7035280, 20584270848),
+    "videomamba-s": (16, 224, 400, 25571728, 77248960512),
+    "videomamba-m": (16, 224, 400, 73880464, 226196259840),
     "torchvision:r3d_18": (16, 112, 400, 33371472, 40696553472),
     "torchvision:s3d": (16, 224, 400, 8320048, 17978771456),
 }
@@ -63,6 +72,27 @@ def test_other_inputs():
     assert count_case(case_of("x3d-m", frames=13, size=160)).macs == pytest.approx(1.96e9, abs=0.005e9)
     # Twice the frames leave two steps after the last pool, so FC6 reads 2 x 8192 values.
     assert count_case(case_of("c3d", frames=32)).params == 78_409_573 + 8192 * 4096
+
+
+@pytest.mark.parametrize(("name", "class_tokens"), [("videomae-b", 0), ("vivit-b", 1)])
+def test_a_librarys_model_of_one_length_is_built_again_for_another(name, class_tokens):
+    patches, width = 3 * 4 * 6, 768
+    tokens = patches + class_tokens
+    expected = patches * 2 * width**2 + 12 * (12 * tokens * width**2 + 2 * tokens**2 * width) + 400 * width
+    assert count_case(case_of(name, frames=6, size=(64, 96))).macs == expected
+
+
+def test_mvit_says_what_it_takes():
+    with pytest.raises(framecost.InputError, match="only --frames 16 --size 224"):
+        count_case(case_of("mvit-v2-s", frames=8))
+
+
+def test_the_preset_leaves_out_what_cannot_be_built(monkeypatch):
+    monkeypatch.setattr(presets, "find_spec", lambda library: library != "transformers")
+    warnings = []
+    names = presets.preset_models("published", [], warnings.append)
+    assert {n for n in REFERENCE if ":" not in n} - set(names) == {"videomae-b", "vivit-b", "vjepa2-l"}
+    assert "videomae-b, vivit-b, vjepa2-l. Run: pip install" in warnings[0]
 
 
 def test_a_clip_too_large_to_run_is_counted():
@@ -95,7 +125,18 @@ def report_on(names, **request):
 def test_the_report_explains_every_pair_that_differs():
     report = report_on([name for name in REFERENCE if ":" not in name])
     reasons = report.partition("## Why figures differ")[2].partition("##")[0]
-    assert [line.split()[0] for line in reasons.split(" - ")[1:]] == ["i3d", "i3d-two-stream", "c3d-bn", "i3d-r50"]
+    differing = [
+        "i3d",
+        "i3d-two-stream",
+        "c3d-bn",
+        "i3d-r50",
+        "vivit-b",
+        "videomamba-ti",
+        "videomamba-s",
+        "videomamba-m",
+    ]
+    assert [line.split()[0] for line in reasons.split(" - ")[1:]] == differing
+    assert reasons.count("fvcore skips the fused operator") == 3
     assert "(macs +2.9%)" in reasons
     assert "| timesformer-divided | 1 × 3 | 587.5 |" in report
     assert "| lrcn † |" in report

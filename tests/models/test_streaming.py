@@ -14,6 +14,7 @@ from framecost.bench.timing.sampler import Sampler
 from framecost.bench.timing.timings import Timings
 
 CAUSAL = {"causal": True, "backbone": "resnet50"}
+TINY_VIT = {"backbone": "vit-ti16", "size": 16}
 STATEFUL = [
     ("pool-avg", {}),
     ("pool-max", {"over": "predictions"}),
@@ -22,6 +23,10 @@ STATEFUL = [
     ("shift", {"causal": True}),
     ("shift", {"causal": True, "shift": "inplace"}),
     ("shift", CAUSAL | {"shift": "fused"}),
+    ("conv-lstm", {"hidden": 8}),
+    ("attention-causal", TINY_VIT | {"window": 3, "blocks": 2}),
+    ("attention-causal", TINY_VIT | {"window": 1, "blocks": 1}),
+    ("state-space", TINY_VIT | {"causal": True, "blocks": 2}),
 ]
 
 
@@ -42,10 +47,10 @@ def test_carried_state_equals_the_whole_clip_so_far(name, options):
         torch.testing.assert_close(output, module(clip[:, :, :frames]), rtol=1e-9, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", ["shift", "conv1d", "fusion-early"])
+@pytest.mark.parametrize("name", ["shift", "conv1d", "fusion-early", "non-local", "state-space"])
 @torch.no_grad()
 def test_other_models_recompute_their_window(name):
-    module, clip = framecost.create(name, frames=3, classes=5), torch.randn(1, 3, 5, 16, 16)
+    module, clip = framecost.create(name, frames=3, size=16, classes=5), torch.randn(1, 3, 5, 16, 16)
     live = framecost.stream(module, frames=3)
     first, *_, last = outputs(live, clip)
     assert (live.method, live.look_ahead) == ("window", 1)

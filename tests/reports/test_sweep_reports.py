@@ -47,7 +47,7 @@ def test_the_crossover_by_macs_and_by_the_clock():
     (row,) = tables(joint + divided)["crossovers"].rows
     assert row[:2] == ["attention-divided", "attention-joint"]
     # At T=16 the clock cannot tell them apart.
-    assert row[3:] == ["between T=8 and 16; from 11 by interpolation", "between T=8 and 32"]
+    assert row[3:5] == ["between T=8 and 16; from 11 by interpolation", "between T=8 and 32"]
 
 
 def test_divided_overtakes_joint_where_the_formulas_say(cli):

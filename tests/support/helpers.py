@@ -37,7 +37,9 @@ def case_of(name, **request):
 
 
 def slow_if_published(names):
-    return [pytest.param(name, marks=[pytest.mark.slow] if lookup(name).publication else []) for name in names]
+    """Without those that a library builds, or that differ from a smaller one only in width and depth."""
+    own = [name for name in names if not lookup(name).needs and name not in ("videomamba-s", "videomamba-m")]
+    return [pytest.param(name, marks=[pytest.mark.slow] if lookup(name).publication else []) for name in own]
 
 
 def stored_rows(folder):
