@@ -125,7 +125,7 @@ def probe_and_check(case: Case) -> Claimed:
 def check_claims(case: Case, probed: Probed) -> list[ClaimCheck]:
     """Check each of the model's claims. What was `probed` for this case need not be found again."""
     # The formulas are for one RGB clip.
-    trial = CaseTrial(case, _trials).at(case.but(batch=1, channels=None))
+    trial = CaseTrial(case, _trials).at(case.but(batch=1, channels=None, weights=None))
     vars(trial).update(probed.model_dump(include={"order", "causal", "receptive_field"}, exclude_unset=True))
     return [_check(claim, trial) for claim in lookup(case.model).claims]
 

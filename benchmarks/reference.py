@@ -14,6 +14,7 @@ from pathlib import Path
 
 from reference_pages import HOME, ROOT, RUNS, command_of, write_pages
 
+from framecost.bench.evaluation.accuracy import PREDICTIONS
 from framecost.bench.host.devices import resolve_device
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.records.store import RESULTS
@@ -30,11 +31,16 @@ def measure(name: str, folder: Path, device: str, *more: str) -> None:
     """The stored run is replaced only by one that finished."""
     draft = ROOT / "results/reference" / folder.name / name
     shutil.rmtree(draft, ignore_errors=True)
+    if before := RUNS[name].get("before"):
+        subprocess.run([sys.executable, *before.split()], cwd=ROOT, check=True)
     command = [sys.executable, "-P", "-m", "framecost", *command_of(name, device), *more, "--out", str(draft)]
     if subprocess.run(command, cwd=ROOT).returncode:
         sys.exit(f"The run {name} failed, and its stored results are unchanged. What it measured is in {draft}.")
     (folder / name).mkdir(parents=True, exist_ok=True)
     shutil.copyfile(draft / RESULTS, folder / name / RESULTS)
+    if (draft / PREDICTIONS).exists():
+        shutil.rmtree(folder / name / PREDICTIONS, ignore_errors=True)
+        shutil.copytree(draft / PREDICTIONS, folder / name / PREDICTIONS)
 
 
 def main() -> None:

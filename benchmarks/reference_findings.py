@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from statistics import geometric_mean
 
 from framecost.bench.records.measurements import APPROXIMATE_WITHIN
 from framecost.bench.records.record import Record
@@ -9,7 +10,7 @@ from framecost.reports.data import cells
 from framecost.reports.data.cells import number
 from framecost.reports.data.grouping import Axes, group, value
 from framecost.reports.pages import published
-from framecost.reports.sections import claims, crossovers, speedups
+from framecost.reports.sections import claims, crossovers, runtimes, speedups
 from framecost.reports.sections.prediction import wrongly_ranked
 
 Records = Sequence[Record]
@@ -147,8 +148,43 @@ def videomambas_claim(records: Records) -> list[str]:
     )
     return [
         "VideoMamba's paper prints 6 times the speed and 0.025 times the memory of joint attention on DeiT-Ti at 64 "
-        "frames. That is on other hardware: an A100 at batch 128, with its own CUDA scan. Here, at batch 1 and with "
-        f"our scan, videomamba-ti has, {'; '.join(measured)}."
+        "frames. That is on other hardware: an A100 at batch 128, with its own CUDA scan. Here, at batch 1, with "
+        f"our scan, and with page faults for large tensors, videomamba-ti has: {'; '.join(measured)}."
+    ]
+
+
+def across_runtimes(records: Records) -> list[str]:
+    by_runtime = group(records, lambda record: record.runtime)
+    plain, shifts = by_runtime["torch"], [record for record in records if record.model == "shift"]
+    times = (
+        f"{geometric_mean(r.latency_ms / p.latency_ms for r, p in zip(own, plain, strict=True)):.2f} on {runtime}"
+        for runtime, own in by_runtime.items()
+        if own is not plain
+    )
+    return [
+        f"In geometric mean over {len(plain)} models, the time over plain torch's is {' and '.join(times)}. "
+        f"The largest error of an export is {max(record.output_error or 0 for record in records):.1g} of its largest output.",
+        f"The shift's time over no shift is {'; '.join(f'{cells.ratio(r)} on {r.runtime}' for r in shifts)}.",
+        *(
+            [f"The ranking changes: {swap}" for swap in runtimes.ranking_changes(records)[:4]]
+            or ["No two models change places."]
+        ),
+    ]
+
+
+def pans(records: Records) -> list[str]:
+    def right(record: Record, field: str) -> int:
+        return round(getattr(record.evaluation, field) * record.evaluation.clips)
+
+    return [
+        f"These are {records[0].evaluation.clips} synthetic pans across one photograph, and no benchmark: they show "
+        "that the evaluation works on a trained model. A reversed pan is one in the opposite direction.",
+        *(
+            f"From {r.frames} frames, for {number(r.macs, 1e9)} GMACs, V-JEPA 2 gets {right(r, 'top1')} right. "
+            f"Reversed it gets {right(r, 'top1_reversed')}, shuffled {right(r, 'top1_shuffled')}, and from one frame "
+            f"{right(r, 'top1_one_frame')}."
+            for r in records
+        ),
     ]
 
 
@@ -178,5 +214,7 @@ SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
         ("frames", divided_against_joint),
     ],
     "Long clips": [("long", linear_against_joint), ("videomamba", videomambas_claim)],
+    "Runtimes": [("runtimes", across_runtimes)],
+    "What the cost buys": [("pans", pans)],
     "Threads": [("threads", second_thread)],
 }

@@ -30,7 +30,8 @@ REPEATING = """## Measuring them again
 python benchmarks/reference.py
 ```
 
-Run it in a clone where framecost is installed, on a quiet machine. It takes about an hour on two cores.
+Run it in a clone where framecost is installed, on a quiet machine. It takes about two hours on two cores, needs
+the `zoo`, `onnxruntime` and `openvino` extras, and downloads one model.
 It measures [these runs](suites/runs.toml) on the best device present, and writes that machine's folder and this page.
 Naming runs measures only those, and `--render-only` writes the pages from the stored records.
 

@@ -50,6 +50,10 @@ class Entry:
     # A library that builds it, and may not be installed.
     needs: str | None = None
     is_video_language: bool = False
+    # An ONNX file, which torch cannot run.
+    is_graph: bool = False
+    # Gives the entry that builds the model with its own trained weights.
+    pretrained: "Callable[[], Entry] | None" = None
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

@@ -47,7 +47,7 @@ def register(
 
     def decorate(builder: Builder) -> Builder:
         if is_outside(name):
-            raise InputError(f"{name!r} holds a colon, which marks a model outside the registry. Choose another name.")
+            raise InputError(f"A colon or .onnx marks {name!r} as outside the registry. Choose another name.")
         ours = builder.__module__.startswith("framecost.")
         taken = (_entries if ours else entries()).get(name)
         # The same builder may come again, as when a notebook cell is run twice.
@@ -119,7 +119,7 @@ def entries() -> dict[str, Entry]:
 
 
 def is_outside(name: str) -> bool:
-    return ":" in name
+    return ":" in name or name.lower().endswith(".onnx")
 
 
 def remember(entry: Entry) -> None:

@@ -6,9 +6,12 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from framecost.bench.host.telemetry import keep_telemetry_off
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.cli import main
 from framecost.models import registry
+
+keep_telemetry_off()
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Spinning threads would take the other test process's core.

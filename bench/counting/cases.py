@@ -1,13 +1,16 @@
 """Count a case."""
 
+from pathlib import Path
+
 import torch
 
 from framecost.bench.counting.counter import Cost, count_running, count_shapes, frozen_graphs, params_of
 from framecost.bench.counting.fvcore_count import count_with_fvcore
+from framecost.bench.counting.graph import count_graph
 from framecost.bench.host.user_errors import blaming, describe, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import OUTSIDE_TORCH, Counts, Doubted, FvcoreCount, StageCost
-from framecost.bench.runtimes import runtime_named
+from framecost.bench.runtimes import runtime_of
 from framecost.bench.workload.build import Workload, build, build_shapes
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.training import training_step
@@ -38,9 +41,8 @@ def _count(case: Case) -> tuple[Cost, Workload]:
     users_code = lookup(case.model).origin == "user"
     train = case.mode == "train"
 
-    runtime = runtime_named(case.optimize)
-    if train and not runtime.trains:
-        raise UnsupportedError(f"The {case.optimize} path is for inference. Use another --optimize with --mode train.")
+    runtime = runtime_of(case)
+    runtime.require(case)
 
     def call_of(workload: Workload) -> Call:
         runtime.arrange(workload.module)
@@ -117,6 +119,12 @@ def count_case(case: Case) -> Cost:
 
 def counts_of(case: Case, by: str | None = None) -> Counts:
     """Count a case for its record. `by` adds the breakdown by "module" or by "operator"."""
+    if lookup(case.model).is_graph:
+        runtime_of(case).require(case)
+        workload, file = build_shapes(case), Path(case.model).expanduser()
+        counts = count_graph(file, _shapes(workload.plain))
+        held_mb = (file.stat().st_size + workload.held_bytes()) / 1e6
+        return counts.adding(Counts(estimated_memory_mb=held_mb, doubts=_doubts(case, workload, None)))
     try:
         cost, workload = _count(case)
     except Uncountable as failure:
@@ -132,7 +140,7 @@ def counts_of(case: Case, by: str | None = None) -> Counts:
         backward_macs=cost._backward_macs if case.mode == "train" else None,
         attention_macs=cost.attention_macs,
         flow_macs=count_shapes(estimate_flow, case.device).macs if estimate_flow else None,
-        bytes_moved=cost.bytes_moved if runtime_named(case.optimize).shows_bytes else None,
+        bytes_moved=cost.bytes_moved if runtime_of(case).shows_bytes else None,
         uncounted=sorted({*cost.uncounted, *([OUTSIDE_TORCH] if bypassing else [])}),
         counted_by=cost.counted_by,
         by_module=cost.by_module if by == "module" else None,

@@ -7,10 +7,9 @@ from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from framecost.bench.records.measurements import FvcoreCount
-from framecost.bench.workload.call import Call, map_tensors, tensors_in
+from framecost.bench.workload.call import Call, Flat, tensors_in
 from framecost.bench.workload.restore import borrowed, uncompiled
 
 # fvcore scripts its loss functions on import, which torch now warns about.
@@ -76,22 +75,9 @@ def _both_ways(operator: str) -> Handle:
     return handle
 
 
-class _Traceable(nn.Module):
-    """Wraps a call for the tracer, which takes and returns only flat tensors."""
-
-    def __init__(self, call: Call) -> None:
-        super().__init__()
-        self.module, self.inputs = call.module, (call.args, call.kwargs)
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        traced = dict(zip(map(id, tensors_in(self.inputs)), tensors, strict=True))
-        args, kwargs = map_tensors(lambda tensor: traced[id(tensor)], self.inputs)
-        return tuple(tensors_in(Call(self.module, args, kwargs)()))
-
-
 def count_with_fvcore(call: Call) -> FvcoreCount:
     arithmetic = sorted({*_STOCK_ARITHMETIC, *_COMPLETIONS})
-    analysis = FlopCountAnalysis(_Traceable(call), tuple(tensors_in((call.args, call.kwargs))))
+    analysis = FlopCountAnalysis(Flat(call), tuple(tensors_in((call.args, call.kwargs))))
     analysis.set_op_handle(**{operator: _both_ways(operator) for operator in arithmetic})
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
     # fvcore traces with gradients on, which keeps attention layers off their fused path.

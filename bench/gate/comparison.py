@@ -15,7 +15,7 @@ from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFi
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.planning.suite import block_names
 from framecost.bench.records.gate import Gate, Grown
-from framecost.bench.records.measurements import LaterCalls
+from framecost.bench.records.measurements import Exported, LaterCalls
 from framecost.bench.records.record import Record, Run
 from framecost.bench.workers.worker import CaseFailure
 from framecost.errors import InputError
@@ -64,6 +64,13 @@ class Comparison:
             path = Path(os.path.relpath(path, self.folder))
         return f"{path}{colon}{name}"
 
+    def _in_working_tree(self, weights: str) -> str:
+        """Both sides load the same checkpoint, as git seldom holds one."""
+        for start in (0, *(at + 1 for at, letter in enumerate(weights) if letter == "=")):
+            if (file := self.folder / Path(weights[start:]).expanduser()).is_file():
+                return f"{self._portable(weights[:start])}{file}"
+        return weights
+
     def _plan(self, side: Side) -> matching.SidePlan:
         settings: Settings = self.settings
         if side is self.base:
@@ -71,6 +78,7 @@ class Comparison:
                 settings = self.sources.read(side.tree)[0]
         # One thread can be timed by its CPU time, which other work hardly disturbs.
         asked = self._portable(settings.cases_asked() | {"threads": settings.threads or [1]})
+        asked["weights"] = [self._in_working_tree(text) for text in self.settings.weights or ()]
         patterns = [*(asked["models"] or []), *block_names(asked["temporal"], asked["insert"])]
         return matching.plan_of(side, asked, patterns)
 
@@ -100,7 +108,9 @@ class Comparison:
             )
             blank = Record(**dict(match.case), machine=machine or base_machine, run=run)
             record = judged(blank, gate, match, timed, same_python=not self.settings.base_python)
-            records.append(record.adding(self._later_calls(match)) if timed else record)
+            if timed:
+                record = record.adding(self._later_calls(match), timed.exported.get(self.now, Exported()))
+            records.append(record)
         return records
 
     def _later_calls(self, match: matching.Match) -> LaterCalls:

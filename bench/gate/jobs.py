@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from framecost.bench.counting.cases import count_case, counts_of
@@ -14,10 +15,13 @@ from framecost.bench.planning.resolve import resolve_here
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Timing
+from framecost.bench.runs.exporting import check_export
 from framecost.bench.timing import contestant
 from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.stopwatch import OperatorClock, layer_times_ms
 from framecost.bench.workers.worker import ZOOS
+from framecost.bench.workload.export import export_case
+from framecost.bench.workload.footage import Footage
 from framecost.errors import InputError
 from framecost.models.entry import Entry
 from framecost.models.registry import lookup
@@ -66,7 +70,11 @@ def count(fields: dict[str, Any]) -> dict[str, Any]:
 
 def later_calls(fields: dict[str, Any]) -> dict[str, Any]:
     case = Case(**fields)
-    return check_later_calls(case).model_dump() if lookup(case.model).origin == "user" else {}
+    return (
+        check_later_calls(case.but(runtime="torch", dtype=case.tensor_type())).model_dump()
+        if (entry := lookup(case.model)).origin == "user" and not entry.is_graph
+        else {}
+    )
 
 
 def count_layers(fields: dict[str, Any]) -> dict[str, dict[str, int]]:
@@ -78,14 +86,21 @@ def audit() -> dict[str, Any]:
     return OwnImports.of_this_side().audit() | {"zoos": zoos}
 
 
-def enter(fields: dict[str, Any], compiler_cache: str, pair: int) -> str:
+def export(fields: dict[str, Any], folder: str) -> dict[str, Any]:
+    case = Case(**fields)
+    export_case(case, Path(folder), Footage())
+    return check_export(case, Path(folder), Footage()).model_dump(exclude_unset=True)
+
+
+def enter(fields: dict[str, Any], scratch: str, pair: int) -> str:
     """Build and warm up. Returns the clock that will time it."""
     global _first_calls
     case = Case(**fields)
     contestant.enter(case)
-    _first_calls = contestant.warm_up(compiler_cache, inspect=True)
+    _first_calls = contestant.warm_up(f"{scratch}/compiled", inspect=True, exports=Path(scratch))
     contestant.wait_for_threads_to_sleep()
-    if case.threads > 1 or case.device != "cpu" or not OwnTime.available:
+    # Another runtime may do its work in a thread of its own.
+    if case.threads > 1 or case.device != "cpu" or case.runtime != "torch" or not OwnTime.available:
         return "wall"
     # The cores of a shared machine run at different speeds, so both workers of a pair use the same one.
     cores = sorted(os.sched_getaffinity(0))

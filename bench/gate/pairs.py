@@ -14,7 +14,7 @@ from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, judge, pairs_in
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.records.case import Case
 from framecost.bench.records.gate import Finding
-from framecost.bench.records.measurements import Timing
+from framecost.bench.records.measurements import Exported, Timing
 from framecost.bench.records.statistics import trimmed_mean
 from framecost.bench.workers.worker import CaseFailure
 
@@ -44,6 +44,7 @@ class Timed:
     time: Finding | None = None
     memory: Finding | None = None
     resident: Finding | None = None
+    exported: dict[Side, Exported] = field(default_factory=dict)
     failures: dict[Side, CaseFailure] = field(default_factory=dict)
 
     def memory_is_in_doubt(self) -> bool:
@@ -70,9 +71,14 @@ class Pair:
         case = self.timed.case
 
         def build(side: Side) -> Any:
-            side.fresh(case.threads, case.device)
             try:
-                return self._call(side, "enter", case.model_dump(), str(side.scratch / "compiled"), number)
+                if case.runtime != "torch" and side not in self.timed.exported:
+                    side.fresh(case.threads, case.device)
+                    self.timed.exported[side] = Exported(
+                        **self._call(side, "export", case.model_dump(), str(side.scratch))
+                    )
+                side.fresh(case.threads, case.device)
+                return self._call(side, "enter", case.model_dump(), str(side.scratch), number)
             except CaseFailure as failure:  # raised once the other side has answered too
                 return failure
 

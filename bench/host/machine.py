@@ -14,7 +14,17 @@ from framecost.bench.host.devices import DEVICES
 from framecost.bench.records.record import Machine
 
 _SHARE_OF_FREE_MEMORY = 0.8
-_LIBRARIES = ("framecost", "av", "fvcore", "opencv-python-headless", "torchvision", "timm", "transformers")
+_LIBRARIES = (
+    "framecost",
+    "av",
+    "fvcore",
+    "opencv-python-headless",
+    "torchvision",
+    "timm",
+    "transformers",
+    "onnxruntime",
+    "openvino",
+)
 
 
 def default_threads() -> int:

@@ -71,12 +71,15 @@ class ResidentMeter:
     """
 
     def __init__(self, held_bytes: int) -> None:
+        self.forget_peak()
+        self.idle: int = (status_bytes("RssAnon") or psutil.Process().memory_info().rss) - held_bytes
+
+    def forget_peak(self) -> None:
         gc.collect()
         _return_freed_memory()
         # Without these files, as on macOS or in gVisor, the peak includes that of building the model.
         with contextlib.suppress(OSError):
             _RESET_PEAK.write_text("5")
-        self.idle: int = (status_bytes("RssAnon") or psutil.Process().memory_info().rss) - held_bytes
 
     def peak_mb(self) -> float:
         if status_bytes("RssAnon"):

@@ -4,15 +4,17 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from inspect import Parameter
+from pathlib import Path
 from typing import Any
 
 from framecost.bench.host.devices import resolve_device
 from framecost.bench.host.machine import default_threads
 from framecost.bench.planning.option_values import value_for
 from framecost.bench.planning.suite import Suite, refuse_if_huge
-from framecost.bench.records.case import PATCH_SIDE, Case, Size
-from framecost.errors import InputError, suggest
+from framecost.bench.records.case import PATCH_SIDE, PRETRAINED, Case, Size
+from framecost.errors import InputError, missing_extra, suggest
 from framecost.models.backbones.catalog import family, require_known
 from framecost.models.entry import Entry
 from framecost.models.layouts import layout_named
@@ -38,6 +40,8 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)
     # Each is NAME or MODEL=NAME, where MODEL may be the `baseline`.
     layouts: Sequence[str] = ()
+    # Each is FILE, `pretrained`, or MODEL= one of those.
+    weights: Sequence[str] = ()
     baseline: str | None = None
     video: str | None = None
     flow: str | None = None
@@ -50,6 +54,7 @@ class Request:
             backbones=self.backbones if "backbone" in entry.parameters else (),
             classes=self.classes if "classes" in entry.parameters else None,
             layouts=[layout] if (layout := self.layout_of(entry)) else (),
+            weights=(),
         )
 
     def layout_of(self, entry: Entry) -> str | None:
@@ -82,6 +87,49 @@ class Plan:
         return {each: self.baselines[each] for case in cases for each in (self.baselines[case], case) if each}
 
 
+def _weights(entries: Sequence[Entry], texts: Sequence[str]) -> dict[str, str]:
+    """Each model's weights: those that were given for it by name, or else for all."""
+    names, given = [entry.name for entry in entries], dict[str, str]()
+    for text in texts:
+        # Training tools put = into file names, as in epoch=9.ckpt.
+        name = next((name for name in names if text.startswith(f"{name}=")), "")
+        file = text.removeprefix(f"{name}=") if name else text
+        if file != PRETRAINED and not Path(file).expanduser().is_file():
+            model = "" if name else text.rpartition("=")[0]
+            advice = (
+                f"If {model!r} is a model, it is none of these. {suggest(model, names)}"
+                if model
+                else "Name a checkpoint."
+            )
+            raise InputError(f"--weights: there is no file {file}. {advice}")
+        if given.setdefault(name, file) != file:
+            raise InputError(f"--weights gives {name or 'all models'} two files. Write --weights MODEL=FILE for each.")
+    chosen = {e.name: file for e in entries if (file := given.get(e.name) or ("" if e.is_graph else given.get("", "")))}
+    for entry in entries:
+        if chosen.get(entry.name) == PRETRAINED and not entry.pretrained:
+            raise InputError(
+                f"{entry.name} has no weights of its own; only hf: models do. Give --weights {entry.name}=FILE."
+            )
+        if entry.is_graph and entry.name in chosen:
+            raise InputError(f"{entry.name} holds its weights. Leave out --weights for it.")
+    return chosen
+
+
+def on_its_runtime(case: Case) -> Case:
+    """The case as it can run: an ONNX file by default in ONNX Runtime, and only torch with an --optimize."""
+    if case.runtime == "torch" and lookup(case.model).is_graph:
+        case = case.but(runtime="onnxruntime")
+    return case if case.runtime == "torch" else case.but(optimize="none")
+
+
+def require_runtimes(cases: Iterable[Case]) -> None:
+    """Refuse at once what a missing extra would fail case by case."""
+    for runtime in {case.runtime for case in cases} - {"torch"}:
+        for library in (runtime, "onnxscript"):
+            if not find_spec(library):
+                raise missing_extra(f"--runtime {runtime}", library, runtime)
+
+
 def size_for(patches: int) -> int:
     side = math.isqrt(patches)
     if side * side != patches:
@@ -101,7 +149,7 @@ def with_axes(case: Case, axes: Mapping[str, Any]) -> Case:
     if "classes" in changes:
         changes["classes"] = _classes(lookup(case.model), changes["classes"])
     size = size_for(axes["patches"]) if "patches" in axes else axes.get("size")
-    return _at_size(case, size).but(**changes)
+    return on_its_runtime(_at_size(case, size).but(**changes))
 
 
 def _at_size(case: Case, size: Size | None) -> Case:
@@ -134,25 +182,28 @@ def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
     # A baseline stands at its defaults, and shares only the options that have none.
     options = {key: value for key, value in case.options.items() if entry.options.get(key) is Parameter.empty}
     if name == case.model:
-        return case.but(options=options)
+        return case.but(options=options, weights=case.weights if options == case.options else None)
     if not lookup(case.model).case_describes_inputs:
         raise InputError(
             f"{case.model} brings inputs that are no clip of the size that it was told, so {name} cannot be fed the "
             "same. Give their shape with --size and --channels, or leave out --baseline and name both models."
         )
     shares_backbone = family(case.backbone) != "other" and entry.takes_backbone(case.backbone or "")
-    return case.but(
+    baseline = case.but(
         model=name,
+        weights=None,
         options=options,
         classes=_classes(entry, case.classes),
         backbone=case.backbone if shares_backbone else entry.backbone,
         layout=(entry.asked_layout if is_outside(name) else case.layout) if entry.origin == "user" else None,
     )
+    return on_its_runtime(baseline)
 
 
 def with_baselines(cases: Sequence[Case], chosen: str | None) -> dict[Case, Case | None]:
     """Each case with its baseline. A baseline that is not among the cases joins them."""
-    baselines = {case: baseline_of(case, chosen) for case in cases}
+    with_weights = {case.but(weights=None): case for case in cases if case.weights}
+    baselines = {case: (base := baseline_of(case, chosen)) and with_weights.get(base, base) for case in cases}
     return baselines | {base: base for base in baselines.values() if base and base not in baselines}
 
 
@@ -177,7 +228,7 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
     device = resolve_device(request.device)
     backbones: dict[str, str] = {family(name): name for name in request.default_backbones}
     backbones |= _backbones(entries, request.backbones)
-    cases = []
+    cases, weights = [], _weights(entries, request.weights)
     for entry in entries:
         case = Case(
             model=entry.name,
@@ -189,6 +240,7 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
             classes=_classes(entry, request.classes),
             backbone=backbones.get(family(entry.backbone), entry.backbone) if "backbone" in entry.parameters else None,
             layout=request.layout_of(entry),
+            weights=weights.get(entry.name),
             device=device,
             threads=request.threads or default_threads(),
             video=request.video,
@@ -256,6 +308,7 @@ def first_request(suite: Suite) -> Request:
         backbones=(suite.backbone or [])[:1],
         options=options,
         layouts=suite.layout or (),
+        weights=suite.weights or (),
         baseline=suite.baseline,
         video=suite.video,
         flow=suite.flow,
@@ -296,7 +349,11 @@ def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
         for entry, case in zip(entries, cases_for(entries, first_request(suite)), strict=True)
         for own in _combinations(_own_axes(entry, suite))
     )
-    return [[with_axes(case, shared) for case in models] for shared in _combinations(suite.shared_axes())]
+    groups = [[with_axes(case, shared) for case in models] for shared in _combinations(suite.shared_axes())]
+    require_runtimes(itertools.chain(*groups))
+    # --optimize gives another runtime the same case again.
+    first_in = {case: id(group) for group in reversed(groups) for case in group}
+    return [own for group in groups if (own := [case for case in group if first_in[case] == id(group)])]
 
 
 def sweep_plan(groups: list[list[Case]], chosen: str | None) -> Plan:

@@ -127,11 +127,21 @@ def _plugin_code(package: str) -> str:
     return digest_of_files(_files_of(name for name in list(sys.modules) if name.partition(".")[0] == package))
 
 
+@cache
+def _weights_digest(path: Path, changed_at: int) -> str:
+    return digest_of_files([path])
+
+
 def code_of(case: Case) -> str:
     entry = lookup(case.model)
     plugin = entry.origin == "user" and entry.code is None
     theirs = _plugin_code(entry.builder.__module__.partition(".")[0]) if plugin else entry.code or ""
-    return _digest([_own_code().encode(), theirs.encode()])
+    weights = (
+        [_weights_digest(path, path.stat().st_mtime_ns).encode()]
+        if (path := Path(case.weights or "").expanduser()).is_file()
+        else []
+    )
+    return _digest([_own_code().encode(), theirs.encode(), *weights])
 
 
 @cache

@@ -54,6 +54,8 @@ def shift_study(cases: Sequence[Case], fixed: Collection[str]) -> tuple[list[Cas
 
     Also returns the fused variants that were added, which not every backbone supports.
     """
+    if any(case.runtime != "torch" for case in cases):
+        raise InputError("An export has one form of the shift, and this preset compares three. Leave out --runtime.")
     if not runtime_named(cases[0].optimize).shows_bytes:
         raise InputError(
             f"The {cases[0].optimize} path replaces the shifts that this preset compares. Leave out --optimize."

@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from framecost.bench.planning.option_values import spelled
 from framecost.bench.records.case import Size
-from framecost.bench.runtimes import runtime_choices, runtime_names
+from framecost.bench.runtimes import engine_names, runtime_choices, runtime_names
 from framecost.bench.workers.worker import Limits
 from framecost.errors import InputError, suggest
 from framecost.limits import (
@@ -26,6 +26,10 @@ from framecost.limits import (
 )
 
 Item = TypeVar("Item")
+SHARED_AXES = (
+    *("device", "threads", "dtype", "runtime", "optimize", "allocator", "mode", "fps"),
+    *("classes", "batch", "channels", "size", "patches", "frames"),
+)
 _MEGABYTES = {"": 1, "mb": 1, "m": 1, "gb": 1000, "g": 1000, "mib": 1.048576, "gib": 1073.741824}
 
 
@@ -66,10 +70,10 @@ def _size(value: Any) -> Any:
     return height if height == width else (height, width)
 
 
-def _layouts(value: Any) -> Any:
-    """A suite file may give a table from models to their layouts."""
+def _by_model(value: Any) -> Any:
+    """A suite file may give a table from models to their values."""
     if isinstance(value, dict):
-        return [f"{model}={layout}" for model, layout in value.items()]
+        return [f"{model}={own}" for model, own in value.items()]
     return [value] if isinstance(value, str) else value
 
 
@@ -83,6 +87,12 @@ def _time_limit(value: Any) -> str:
 def _runtime(name: Any) -> Any:
     if name not in runtime_names():
         raise ValueError(f"Choose from {runtime_choices()}")
+    return name
+
+
+def _engine(name: Any) -> Any:
+    if name not in ("torch", *engine_names()):
+        raise ValueError(f"Choose from torch, {', '.join(engine_names())}")
     return name
 
 
@@ -129,7 +139,8 @@ class Suite(Node):
     batch: Axis[Annotated[Count, Field(le=LARGEST_BATCH)]] | None = None
     classes: Axis[Annotated[Count, Field(le=MOST_CLASSES)]] | None = None
     backbone: Axis[str] | None = None
-    dtype: Axis[Literal["float32", "tf32", "bfloat16", "float16"]] | None = None
+    dtype: Axis[Literal["float32", "tf32", "bfloat16", "float16", "int8"]] | None = None
+    runtime: Axis[Annotated[str, BeforeValidator(_engine)]] | None = None
     optimize: Axis[Annotated[str, BeforeValidator(_runtime)]] | None = None
     allocator: Axis[Literal["keep", "system"]] | None = None
     mode: Axis[Literal["inference", "train", "stream"]] | None = None
@@ -137,7 +148,9 @@ class Suite(Node):
     set: dict[str, Axis[Any]] = {}
 
     # Each is NAME or MODEL=NAME.
-    layout: Annotated[list[str], BeforeValidator(_layouts)] | None = None
+    layout: Annotated[list[str], BeforeValidator(_by_model)] | None = None
+    # Each is FILE, `pretrained`, or MODEL= one of those.
+    weights: Annotated[list[str], BeforeValidator(_by_model)] | None = None
     video: str | None = None
     flow: Literal["farneback", "dis", "raft"] | None = None
     temporal: Axis[str] | None = None
@@ -168,22 +181,7 @@ class Suite(Node):
 
     def shared_axes(self) -> dict[str, list[Any]]:
         """The axes that every model takes, the slowest-changing first."""
-        names = (
-            "device",
-            "threads",
-            "dtype",
-            "optimize",
-            "allocator",
-            "mode",
-            "fps",
-            "classes",
-            "batch",
-            "channels",
-            "size",
-            "patches",
-            "frames",
-        )
-        return {name: list(dict.fromkeys(values)) for name in names if (values := getattr(self, name))}
+        return {name: list(dict.fromkeys(values)) for name in SHARED_AXES if (values := getattr(self, name))}
 
     def cases_per_model(self) -> int:
         return math.prod(map(len, self.shared_axes().values()))

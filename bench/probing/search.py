@@ -27,6 +27,10 @@ _MOST_MACS_IN_A_PASS = 20e9
 
 def probe_case(case: Case, *, shrink: bool = True) -> Case:
     """The case on the CPU, at the smallest size that it takes."""
+    if lookup(case.model).is_graph:
+        raise UnsupportedError(
+            "The probe runs a network in torch, with other weights. Probe the module that was exported."
+        )
     if lookup(case.model).is_video_language:
         raise UnsupportedError(
             "A video-language model's processor rounds the frames to bytes, which hides the changes that a probe "
@@ -34,7 +38,7 @@ def probe_case(case: Case, *, shrink: bool = True) -> Case:
         )
     case = case.but(
         batch=1, device="cpu", dtype="float32", optimize="none", mode="inference", fps=None, video=None, flow=None
-    )
+    ).but(runtime="torch", weights=None)
     for size in _SMALL_SIZES if shrink else ():
         if size < case.size and _runs(case.resized(size)):
             return case.resized(size)
@@ -164,7 +168,7 @@ def probe_order(case: Case) -> Probed:
     if lookup(case.model).origin != "user" or case.mode != "stream":
         with probing(probe_case(case)) as probe:
             return probe.order()
-    live = build(case.but(batch=1, device="cpu", dtype="float32")).module
+    live = build(case.but(batch=1, device="cpu", dtype="float32", runtime="torch")).module
 
     def replay(clip: torch.Tensor) -> Any:
         output = state = None

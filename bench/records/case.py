@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 PATCH_SIDE = 16
+PRETRAINED = "pretrained"
 # A side, or the height and the width.
 Size = int | tuple[int, int]
 
@@ -36,9 +37,12 @@ class Case(Strict):
     backbone: str | None = None
     options: dict[str, Any] = {}
     layout: str | None = None
+    # A file, or PRETRAINED. Without it, they are as the model is built.
+    weights: str | None = None
     device: str = "cpu"
     threads: int = 1
     dtype: str = "float32"
+    runtime: str = "torch"
     optimize: str = "none"
     allocator: str = "keep"
     mode: str = "inference"
@@ -50,8 +54,8 @@ class Case(Strict):
         return hash(tuple(str(sorted(v.items())) if isinstance(v, dict) else v for v in vars(self).values()))
 
     def tensor_type(self) -> str:
-        """TF32 is a way to multiply float32 tensors."""
-        return "float32" if self.dtype == "tf32" else self.dtype
+        """TF32 is a way to multiply float32 tensors, and another runtime converts float32 itself."""
+        return "float32" if self.dtype == "tf32" or self.runtime != "torch" else self.dtype
 
     def sides(self) -> tuple[int, int]:
         return self.size, self.frame_width or self.size

@@ -14,7 +14,7 @@ EXACT_METRICS = ("params", "macs", "bytes_moved")
 Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
 Interval = tuple[float, float]
 # The figures that a doubt can be about. `input` is the frames, and so all that is probed.
-Doubted = Literal["input", "counts", "latency", "order", "field", "ceiling_share", "movement_share"]
+Doubted = Literal["input", "counts", "latency", "order", "field", "ceiling_share", "movement_share", "accuracy"]
 Value = bool | int | float | str | None
 
 
@@ -100,6 +100,14 @@ class FvcoreCount(Measurement):
     fvcore_total: int | None = None
     stock_fvcore_macs: int | None = None
     stock_fvcore_misses: list[str] = []
+
+
+class Exported(Measurement):
+    """`output_error` is the largest difference from plain torch, over the largest output."""
+
+    output_error: float | None = None
+    exported_file: str | None = None
+    calibrated_on: str | None = None
 
 
 class Setup(Measurement):
@@ -260,6 +268,29 @@ class Score(Strict):
 
 class Scored(Measurement):
     score: Score | None = None
+
+
+class Evaluation(Strict):
+    """Shares of the `clips` videos that were read, each with its 95% interval under the same name in `intervals`."""
+
+    clips: int
+    top1: float | None = None
+    top5: float | None = None
+    top1_reversed: float | None = None
+    top1_shuffled: float | None = None
+    top1_one_frame: float | None = None
+    agreement: float | None = None
+    intervals: dict[str, Interval] = {}
+    matched_by: str | None = None
+    preprocessing: str = ""
+    # The number of bad files, and the first of them with their causes.
+    skipped: int = 0
+    bad_files: dict[str, str] = {}
+    predictions: str | None = None
+
+
+class Evaluated(Measurement):
+    evaluation: Evaluation | None = None
 
 
 class Estimate(Strict):

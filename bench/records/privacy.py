@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 # The fields that hold what the user typed, where a path runs to the end of the value whatever it contains.
-_TYPED = ("model", "baseline", "backbone", "video", "options", "default_options")
+_TYPED = ("model", "baseline", "backbone", "video", "weights", "options", "default_options")
 _HOLDS_HOMES = re.compile(r"homes?\d*|u|users?|people|scratch|work", re.IGNORECASE)
 
 _START = r"(?<![\w.~/)\]])(?:~[A-Za-z][\w.-]*)?/(?![/\s])"

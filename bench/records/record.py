@@ -15,6 +15,8 @@ from framecost.bench.records.measurements import (
     Claimed,
     Counts,
     Doubted,
+    Evaluated,
+    Exported,
     Extras,
     FvcoreCount,
     LaterCalls,
@@ -69,7 +71,9 @@ class Published(Strict):
     accuracies: dict[str, float]
 
 
-class Record(Scored, Supplied, Claimed, VideoCost, Profiled, FvcoreCount, LaterCalls, Extras, Counts, Case):
+class Record(
+    Scored, Evaluated, Exported, Supplied, Claimed, VideoCost, Profiled, FvcoreCount, LaterCalls, Extras, Counts, Case
+):
     format: int = FORMAT
     summary: str = ""
     article_row: tuple[int, str] | None = None

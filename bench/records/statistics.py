@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 from framecost.bench.records.measurements import Interval, Timing
 
@@ -63,3 +63,13 @@ def half_width(interval: Interval) -> float:
     """Half an interval's width, as a share of the estimate."""
     low, high = interval
     return float(np.sqrt(high / low)) - 1
+
+
+def share_interval(hits: int, trials: int) -> Interval:
+    """Wilson's 95% interval for a share, which holds at 0 and at 1 too."""
+    z = float(ndtri(0.975))
+    centre, spread = hits + z**2 / 2, z * float(np.sqrt(hits * (trials - hits) / trials + z**2 / 4))
+    return (
+        0 if hits == 0 else (centre - spread) / (trials + z**2),
+        1 if hits == trials else (centre + spread) / (trials + z**2),
+    )

@@ -17,13 +17,13 @@ UNFINISHED = "unfinished.jsonl"
 REPORT = "report.md"
 
 
-def require_writable(folder: Path) -> None:
+def require_writable(folder: Path, option: str = "--out") -> None:
     """Refuse a folder that cannot be written to. It is not created, so that a refusal leaves nothing behind."""
     try:
         nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another {option}.") from None
 
 
 def replace_file(path: Path, data: bytes) -> None:

@@ -10,7 +10,7 @@ from framecost.bench.records.measurements import Estimate
 from framecost.bench.records.record import Record
 from framecost.bench.runs.pipeline import Pipeline, Progress, Study, all_together
 from framecost.bench.runs.stages import InRounds, control_case
-from framecost.bench.runtimes import runtime_named
+from framecost.bench.runtimes import runtime_of
 from framecost.bench.timing.measure import measure
 from framecost.bench.workers.worker import Limits, Worker
 from framecost.bench.workload.build import build
@@ -47,7 +47,7 @@ def dry_run(sweep: Study, progress: Progress) -> list[tuple[Record, Estimate]]:
         call_s = record.macs / rate(record.device, record.threads)
         process_s = _CALLS_PER_PROCESS * call_s + record.params / _PARAMETERS_BUILT_PER_S
         case_s = max(effort.budget_s(per_round) / per_round, effort.min_processes * process_s)
-        preparation_s = runtime_named(record.optimize).typical_preparation_s
+        preparation_s = runtime_of(record).typical_preparation_s
         return Estimate(estimated_latency_ms=1000 * call_s, estimated_case_s=case_s + preparation_s)
 
     return [(record, estimate(record)) for record in work.saved().values()]

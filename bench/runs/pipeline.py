@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.planning.cases import Plan
@@ -15,6 +17,7 @@ from framecost.bench.records.record import Growth, Published, Record, Run
 from framecost.bench.runs.resume import NodeKind, Worklist
 from framecost.bench.workers.pool import Pool
 from framecost.bench.workers.worker import Limits
+from framecost.bench.workload.export import stem_of
 from framecost.models.article import ARTICLE_ROWS
 from framecost.models.registry import lookup
 
@@ -36,6 +39,8 @@ class Stage(ABC):
 
     name: str
     title: str
+    # It leaves files for later stages, so it runs for mere baselines too, and again after a stop.
+    prepares = False
 
     @abstractmethod
     def run(self, pipeline: "Pipeline", cases: list[Case]) -> None:
@@ -82,7 +87,10 @@ def blank_record(case: Case, run: Run) -> Record:
 
 
 class Pipeline:
-    """Runs what a worklist still owes. `rows` holds the current batch's records as they grow."""
+    """Runs what a worklist still owes. `rows` holds the current batch's records as they grow.
+
+    `exports` is the folder of the files that other runtimes load.
+    """
 
     def __init__(self, study: Study, work: Worklist, progress: Progress = silent) -> None:
         self.study, self.work, self.journal, self._progress = study, work, work.journal, progress
@@ -91,7 +99,11 @@ class Pipeline:
 
     def run(self) -> None:
         plan, todo = self.study.plan, self.work.todo
-        with Pool(self.study.limits, plan.beside_baselines(todo)) as self.pool:
+        with (
+            TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as scratch,
+            Pool(self.study.limits, plan.beside_baselines(todo)) as self.pool,
+        ):
+            self.exports = Path(scratch)
             for batch in self.study.batches(self.work.remaining()):
                 due = plan.beside_baselines(case for case in batch if case in todo)
                 self.rows = {case: self._row(case) for case in due}
@@ -100,8 +112,16 @@ class Pipeline:
                     self.journal.add_drafts([row.shareable() for case, row in self.rows.items() if case in todo])
                 for stage in self.study.stages:
                     self._run_stage(stage)
+                self._drop_unneeded_exports()
         if not self.work.is_sweep:
             self.journal.put_in_order(list(self.work.keys.values()))
+
+    def _drop_unneeded_exports(self) -> None:
+        if files := list(self.exports.iterdir()):
+            needed = set(map(stem_of, self.study.plan.beside_baselines(self.work.todo)))
+            for file in files:
+                if file.is_file() and file.name.partition(".")[0] not in needed:
+                    file.unlink()
 
     def _row(self, case: Case) -> Record:
         key, node = self.work.keys.get(case), self.work.node
@@ -115,8 +135,8 @@ class Pipeline:
         cases = [
             case
             for case, row in self.rows.items()
-            if row.status == "ok" and stage.name not in (row.finished_stages or ())
-            if case in self.work.todo or stage is self.study.stages[0]
+            if row.status == "ok" and (stage.prepares or stage.name not in (row.finished_stages or ()))
+            if case in self.work.todo or stage.prepares or stage is self.study.stages[0]
         ]
         if cases:
             self.progress(0)
@@ -134,7 +154,9 @@ class Pipeline:
         drafts = []
         for case, measurements in measured.items():
             row = self.rows[case].adding(*measurements)
-            self.rows[case] = row.but(finished_stages=[*(row.finished_stages or ()), self._stage.name])
+            self.rows[case] = row.but(
+                finished_stages=list(dict.fromkeys([*(row.finished_stages or ()), self._stage.name]))
+            )
             if row.status != "ok" or self._stage is self.study.stages[-1]:
                 self._complete.append(case)
             elif case in self.work.todo:

@@ -43,8 +43,8 @@ class Worklist:
         self.plan, self.journal, self.node, self.is_sweep = plan, journal, node, run.kind == "sweep"
         self.sources = Sources(case.model for case in plan.baselines)
         carries_on = any((d.run.kind, d.run.command) == (run.kind, run.command) for d in journal.drafts.values())
-        self._starts_afresh = overwrite and not carries_on
-        usable = [] if self._starts_afresh else [r for r in journal.records if r.run.kind == run.kind]
+        self.starts_afresh = overwrite and not carries_on
+        usable = [] if self.starts_afresh else [r for r in journal.records if r.run.kind == run.kind]
         finished = {r.key: r for r in usable if not r.has_failed() and self.sources.unchanged(r.sources)}
         digest_of_video = cache(video_digest)
 
@@ -99,10 +99,10 @@ class Worklist:
                 return self.node is not None and record.node == self.node.name and record.case() in again
             return record.machine == describe_machine(record.device) and record.case() in again
 
-        drafts = {} if self._starts_afresh else journal.drafts
+        drafts = {} if self.starts_afresh else journal.drafts
         keys = [key for case, key in self.keys.items() if case in self.todo and key in drafts]
         journal.keep_drafts([key for key in keys if self.sources.unchanged(drafts[key].sources)])
-        if (moved := journal.set_aside(is_outdated)) and not self._starts_afresh:
+        if (moved := journal.set_aside(is_outdated)) and not self.starts_afresh:
             journal.warn(
                 f"{moved} earlier records failed, or were made by other code, on another machine or at a lower "
                 f"effort. They are measured again, and kept in {REPLACED}."

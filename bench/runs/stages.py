@@ -12,16 +12,16 @@ from framecost.bench.counting.cases import counts_of, trace_case
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import memory_limit_mb
-from framecost.bench.host.user_files import is_users
 from framecost.bench.planning.cases import Plan
-from framecost.bench.planning.fingerprint import worker_files
 from framecost.bench.planning.suite import Suite
 from framecost.bench.probing.search import find_behaviour, probe_order
 from framecost.bench.profiling.profiler import profile_case
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Counts, Measurement, Outcome, Supplied, Timing
 from framecost.bench.records.record import Run
+from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Groups, Pipeline, Stage, Study
+from framecost.bench.runs.untimed import Job, Untimed, refusal
 from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.rounds import EFFORTS, Effort, Round, rounds_of
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
@@ -32,74 +32,9 @@ from framecost.models.registry import lookup
 _USUAL_SWEEP_ROUND, _LARGEST_SWEEP_ROUND, _LARGEST_TABLE_ROUND = 8, 16, 32
 _CONTROL_THREADS = 4
 
-Job = Callable[[Case], Measurement]
-
-
-def refusal(case: Case, failure: CaseFailure) -> InputError:
-    named = Path(case.model.rpartition(":")[0]).name or case.model
-    return InputError(failure.cause if named in failure.cause else f"{case.model}: {failure.cause}")
-
-
-def _as_it_is(case: Case) -> Case:
-    return case
-
 
 def _plain(case: Case) -> Case:
-    return case.but(optimize="none", allocator="keep", dtype="float32", threads=1, fps=None)
-
-
-def _with_users_files(job: Job, case: Case) -> tuple[Measurement, set[Path]]:
-    """Run a job in a worker, and say which of the user's files that worker has used."""
-    if lookup(case.model).origin != "user":
-        return job(case), set()
-    used = worker_files()
-    measurement, video = job(case), case.video and Path(case.video).absolute()
-    return measurement, {file for file in used() if is_users(file) and not (video and file.is_relative_to(video))}
-
-
-@dataclass
-class Untimed(Stage):
-    """A job that needs no clock, so that cases run side by side.
-
-    It runs on the `stand_in` of each case that it `applies` to, and cases with the same stand-in share one run.
-    If it fails, the case fails, and bad input ends the command. With `excuse`, a failure is only a note.
-    """
-
-    name: str
-    title: str
-    job: Job
-    stand_in: Callable[[Case], Case] = _as_it_is
-    applies: Callable[[Case], bool] = bool
-    excuse: str | None = None
-    refuses: Callable[[Case, CaseFailure], bool] = lambda case, failure: failure.bad_input
-
-    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
-        sharing: dict[Case, list[Case]] = {}
-        # The largest first, so that no worker is left with a long job at the end.
-        for case in sorted(filter(self.applies, cases), key=lambda case: -(pipeline.rows[case].macs or 0)):
-            sharing.setdefault(self.stand_in(case), []).append(case)
-        pipeline.add({case: [] for case in cases if not self.applies(case)})
-        results = pipeline.pool.map(partial(_with_users_files, self.job), list(sharing))
-        for done, (stand_in, result) in enumerate(results, 1):
-            pipeline.add({case: self._taken(pipeline, case, result) for case in sharing[stand_in]})
-            pipeline.progress(done / len(sharing))
-
-    def _taken(
-        self, pipeline: Pipeline, case: Case, result: tuple[Measurement, set[Path]] | CaseFailure
-    ) -> list[Measurement]:
-        if not isinstance(result, CaseFailure):
-            row, (measurement, files) = pipeline.rows[case], result
-            pipeline.rows[case] = row.but(sources=row.sources | pipeline.work.sources.describe(case.model, files))
-            return [measurement, *self.verdict(case, measurement)]
-        if self.excuse:
-            return [Outcome(notes=[f"{self.excuse} {result.cause}"])]
-        if self.refuses(case, result):
-            raise refusal(case, result)
-        return [result.outcome()]
-
-    def verdict(self, case: Case, measurement: Measurement) -> list[Outcome]:
-        """Any failure that follows from what was measured."""
-        return []
+    return case.but(runtime="torch", optimize="none", allocator="keep", dtype="float32", threads=1, fps=None)
 
 
 @dataclass
@@ -131,12 +66,17 @@ def _fail_if_too_large(limits: Limits, case: Case, need_mb: float) -> list[Outco
     return [Outcome(status="out-of-memory", error=cause)] if need_mb > limit else []
 
 
+def count_in_rows(limits: Limits) -> Count:
+    """A count whose every failure is a row."""
+    return Count(refuses=lambda *_: False, lacks_room=partial(_fail_if_too_large, limits))
+
+
 TRACE = Untimed(
     "trace",
     "Tracing with fvcore",
     trace_case,
     _plain,
-    applies=lambda case: case.mode == "inference",
+    applies=lambda case: case.mode == "inference" and not lookup(case.model).is_graph,
     excuse="fvcore could not trace it.",
 )
 LATER_CALLS = Untimed(
@@ -144,14 +84,14 @@ LATER_CALLS = Untimed(
     "Checking later calls",
     check_later_calls,
     lambda case: _plain(case).but(video=None, mode="stream" if case.mode == "stream" else "inference"),
-    applies=lambda case: lookup(case.model).origin == "user",
+    applies=lambda case: lookup(case.model).origin == "user" and not lookup(case.model).is_graph,
     excuse="Its later calls could not be checked against the counted one.",
 )
 _NOT_PROBED = "It could not be probed."
 
 
 def _can_be_probed(case: Case) -> bool:
-    return not lookup(case.model).is_video_language
+    return not (lookup(case.model).is_video_language or lookup(case.model).is_graph)
 
 
 _CLAIMS = Untimed("claims", "Probing and checking claims", probe_and_check, _plain, _can_be_probed, _NOT_PROBED)
@@ -195,7 +135,7 @@ class InRounds(Stage):
             if case in baselines:
                 pipeline.add({case: [failure.outcome(), number]})
 
-        timing = Round(baselines, self.effort, start_worker, control=control)
+        timing = Round(baselines, self.effort, start_worker, control=control, exports=pipeline.exports)
         timed = timing.run(partial(pipeline.progress, detail=detail), save_failure)
         pipeline.add({case: [timed[case], number] for case in baselines if case in timed})
         pipeline.progress(1, detail)
@@ -203,7 +143,7 @@ class InRounds(Stage):
 
 @dataclass
 class OneByOne(Stage):
-    """A job that times itself, and so runs alone. One worker serves all cases, unless a case brings it down.
+    """A job that times itself, and so runs alone. A worker serves the cases of one runtime, unless one brings it down.
 
     `setup` is run first in each new worker, and its failure ends the command. So does bad input to a sole case.
     """
@@ -211,18 +151,20 @@ class OneByOne(Stage):
     name: str
     title: str
     job_for: Callable[[Pipeline, Case], Job]
-    setup: Job | None = None
+    setup: Callable[[Case, Path], Measurement] | None = None
     sole_case: bool = True
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         pipeline.pool.end_workers()
-        worker = None
+        worker, runtime = None, None
         with ExitStack() as stack:
             for done, case in enumerate(cases, 1):
-                if worker is None or worker.closed:
+                if worker is None or worker.closed or case.runtime != runtime:
+                    stack.close()
+                    runtime = case.runtime
                     worker = stack.enter_context(Worker(case.threads, pipeline.study.limits, case.device))
                     try:
-                        shared = [worker.call(self.setup, case)] if self.setup else []
+                        shared = [worker.call(self.setup, case, pipeline.exports)] if self.setup else []
                     except CaseFailure as failure:
                         raise refusal(case, failure) from None
                 try:
@@ -250,7 +192,7 @@ def sweep_batches(groups: Groups) -> Iterator[list[Case]]:
         yield batch
 
 
-def sweep_study(plan: Plan, suite: Suite, run: Run) -> Study:
+def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) -> Study:
     """Count, trace and time. Any failure is a row, and a record from a more thorough run is as good as done."""
     limits, efforts = suite.limits(), list(EFFORTS)
     if suite.counts_only:
@@ -260,26 +202,44 @@ def sweep_study(plan: Plan, suite: Suite, run: Run) -> Study:
         """Whether to probe order: a model that keeps up, or fits a budget, is of little use if it cannot see it."""
         return _can_be_probed(case) and (case.mode == "stream" or bool(suite.budget_ms or suite.budget_mb))
 
-    count = Count(refuses=lambda *_: False, lacks_room=partial(_fail_if_too_large, limits))
     order = Untimed("order", "Probing", probe_order, _plain, needs_order, _NOT_PROBED)
-    stages = [count, TRACE, LATER_CALLS, order, InRounds(EFFORTS[suite.effort])]
+    stages = [
+        count_in_rows(limits),
+        TRACE,
+        LATER_CALLS,
+        order,
+        *export_stages(plan.cases, keep=export),
+        InRounds(EFFORTS[suite.effort]),
+    ]
     return Study(plan, stages, run, limits, efforts[efforts.index(suite.effort) :], batches=sweep_batches)
 
 
-def table_stages(effort: str, *, claims: bool, optional: Collection[Case] = ()) -> list[Stage]:
+def table_stages(
+    effort: str, *, claims: bool, optional: Collection[Case] = (), exporting: Sequence[Stage] = ()
+) -> list[Stage]:
     """A sweep's stages plus claims. Bad input is refused before any long work, unless the case is `optional`."""
 
     def refuses(case: Case, failure: CaseFailure) -> bool:
         return failure.bad_input and not (failure.status == "unsupported" and case in optional)
 
     count = Count(refuses=refuses, lacks_room=_refuse_if_too_large)
-    return [count, TRACE, LATER_CALLS, *([_CLAIMS] if claims else []), InRounds(EFFORTS[effort])]
+    return [count, TRACE, LATER_CALLS, *([_CLAIMS] if claims else []), *exporting, InRounds(EFFORTS[effort])]
 
 
 def table_study(
-    plan: Plan, run: Run, limits: Limits, supplied: Mapping[Case, Supplied], optional: Sequence[Case]
+    plan: Plan,
+    run: Run,
+    limits: Limits,
+    supplied: Mapping[Case, Supplied],
+    optional: Sequence[Case],
+    export: Path | None = None,
 ) -> Study:
-    stages = table_stages(run.effort, claims=run.kind in ("comparison", "efficiency", "modern"), optional=optional)
+    stages = table_stages(
+        run.effort,
+        claims=run.kind in ("comparison", "efficiency", "modern"),
+        optional=optional,
+        exporting=export_stages(plan.cases, keep=export),
+    )
     return Study(plan, stages, run, limits, [run.effort], supplied)
 
 

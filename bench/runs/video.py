@@ -13,8 +13,10 @@ from framecost.bench.planning.cases import Plan
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Supplied, VideoCost
 from framecost.bench.records.record import Run
+from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Study
-from framecost.bench.runs.stages import LATER_CALLS, Count, Job, OneByOne
+from framecost.bench.runs.stages import LATER_CALLS, Count, OneByOne
+from framecost.bench.runs.untimed import Job
 from framecost.bench.timing.ready import Timeable
 from framecost.bench.timing.rounds import EFFORTS
 from framecost.bench.video import reading
@@ -23,6 +25,7 @@ from framecost.bench.video.pictures import Picture
 from framecost.bench.video.preparing import cropped, ready_to_crop, to_input
 from framecost.bench.workers.worker import Limits
 from framecost.bench.workload.call import Call
+from framecost.bench.workload.footage import Footage, spread_over
 from framecost.errors import UnsupportedError
 
 _STAGES = ("decode", "resize", "flow", "transfer", "forward")
@@ -39,12 +42,12 @@ class Views:
 class _Answerer:
     """A warm model in a worker, with a clock around each step from a file to its answers."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, exports: Path) -> None:
         self.timeable = Timeable.built(case)
         self.case, self.workload, self.synchronise = case, self.timeable.workload, self.timeable.synchronise
         if self.workload.own_inputs and not self.workload.own_inputs.clip_shape():
             raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be fed a video.")
-        self.timeable.prepare()
+        self.timeable.prepare(exports=exports)
         self.timeable.warm_up()
         self.stages_ms: dict[str, float] = defaultdict(float)
 
@@ -90,13 +93,13 @@ def _without_video(case: Case) -> Case:
     return case.but(video=None)
 
 
-def _get_ready(case: Case) -> Setup:
-    return _answerer(_without_video(case)).timeable.setup()
+def _get_ready(case: Case, exports: Path) -> Setup:
+    return _answerer(_without_video(case), exports).timeable.setup()
 
 
-def _cost_of_video(case: Case, views: Views, seconds: float, sheet: Path | None) -> VideoCost:
+def _cost_of_video(case: Case, views: Views, seconds: float, sheet: Path | None, exports: Path) -> VideoCost:
     """Process the whole video again and again for `seconds`, and at least once."""
-    answerer, passes, start = _answerer(_without_video(case)), list[dict[str, float]](), time.monotonic()
+    answerer, passes, start = _answerer(_without_video(case), exports), list[dict[str, float]](), time.monotonic()
     while not passes or (time.monotonic() - start < seconds and len(passes) < _MOST_PASSES):
         sampled, stages_ms = answerer.run(Path(case.video or ""), views)
         passes.append(stages_ms)
@@ -118,19 +121,38 @@ def _cost_of_video(case: Case, views: Views, seconds: float, sheet: Path | None)
     )
 
 
-def video_study(case: Case, files: Sequence[Path], views: Views, run: Run, limits: Limits, *, alone: bool) -> Study:
-    """A case for each file. A bad file among several is a row, and one that was named `alone` is an error."""
-    cases, sampler = [case.but(video=str(file)) for file in files], views.sampler
+def video_study(
+    ways: Sequence[Case],
+    files: Sequence[Path],
+    views: Views,
+    run: Run,
+    limits: Limits,
+    *,
+    alone: bool,
+    export: Path | None = None,
+) -> Study:
+    """A case for each file and way. A bad file among several is a row, and one that was named `alone` is an error."""
+    cases, sampler = [case.but(video=str(file)) for case in ways for file in files], views.sampler
     stride = sampler.stride if sampler.kind == "dense" else None
     supplied = Supplied(views=(sampler.clips, views.crops), sampler=sampler.kind, stride=stride)
 
     def job_for(pipeline: Pipeline, case: Case) -> Job:
         folder, taken = pipeline.journal.folder, {record.contact_sheet for record in pipeline.journal.records}
         name = next((name for name in _CONTACT_SHEETS if name not in taken), None)
-        sheet = folder.absolute() / name if folder and name else None
+        sheet = folder.absolute() / name if folder and name and case.runtime == ways[0].runtime else None
         return partial(
-            _cost_of_video, views=views, seconds=EFFORTS[run.effort].seconds_per_case / len(files), sheet=sheet
+            _cost_of_video,
+            views=views,
+            seconds=EFFORTS[run.effort].seconds_per_case / len(files),
+            sheet=sheet,
+            exports=pipeline.exports,
         )
 
-    stages = [Count(stand_in=_without_video), LATER_CALLS, OneByOne("video", "Timing", job_for, _get_ready, alone)]
+    exporting = export_stages(cases, Footage(spread_over(list(files)), sampler), export)
+    stages = [
+        Count(stand_in=_without_video),
+        LATER_CALLS,
+        *exporting,
+        OneByOne("video", "Timing", job_for, _get_ready, alone),
+    ]
     return Study(Plan.alone(cases), stages, run, limits, [run.effort], dict.fromkeys(cases, supplied))

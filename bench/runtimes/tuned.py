@@ -14,7 +14,7 @@ from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.memory import keep_pages
 from framecost.bench.host.user_errors import blaming, is_out_of_memory
 from framecost.bench.runtimes import Prepared, Purpose, Runtime
-from framecost.bench.workload.call import Call, map_tensors, tensors_in
+from framecost.bench.workload.call import Call, map_tensors, tensors_in, with_noise
 from framecost.bench.workload.outputs import require_same_output
 from framecost.bench.workload.restore import borrowed
 from framecost.errors import InputError
@@ -46,15 +46,6 @@ def _tuned_copy(call: Call, *, channels_last: bool) -> tuple[Call, list[str], An
     return twin, applied, _exercise(twin)
 
 
-def _with_noise(call: Call) -> Call:
-    """The call on inputs that no layer can ignore. On zeros, a convolution's weights make no difference."""
-    noisy, generator = call.on_copies(), torch.Generator().manual_seed(0)
-    for tensor in tensors_in((noisy.args, noisy.kwargs)):
-        if tensor.is_floating_point() and not tensor.is_nested:
-            tensor += torch.rand(tensor.shape, generator=generator).to(tensor)
-    return noisy
-
-
 def _checked_copy(call: Call, *, graphs: bool, doubt_example: bool = False) -> Prepared:
     with torch.inference_mode(False), torch.no_grad():
         plain = _exercise(call)
@@ -69,7 +60,7 @@ def _checked_copy(call: Call, *, graphs: bool, doubt_example: bool = False) -> P
                 applied.append("channels-last left out, as the model fails with it")
         require_same_output(plain, output, "tuned")
         if doubt_example:
-            noisy = _with_noise(call)
+            noisy = with_noise(call)
             # A model may rightly refuse such inputs, and then the example must do.
             with suppress(RuntimeError, AssertionError):
                 require_same_output(_exercise(noisy), _exercise(replace(noisy, module=twin.module)), "tuned")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import repeat
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -110,15 +111,19 @@ def in_turn(case: Case, job: Callable[..., Result], *args: Any) -> Result:
     return result
 
 
-def warm_up(cache: str, inspect: bool) -> Timing:
+def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
     """Prepare the workload and make its first calls. With `inspect`, they give its peak memory on the CPU."""
     timeable = _own.timeable
-    timeable.prepare(cache=cache)
+    timeable.prepare(cache=cache, exports=exports)
     timeable.drop_plain_model()
     case, held_bytes, found = timeable.case, timeable.workload.held_bytes(), Timing()
     _own.resident = ResidentMeter(0 if timeable.device.is_accelerator else held_bytes)
     timeable.device.reset_peak()
-    if inspect and not timeable.device.is_accelerator:
+    if not timeable.runs_on_torch:
+        # What loading holds for a moment is left out, as what building a torch model does.
+        timeable.prepared.load()
+        _own.resident.forget_peak()
+    elif inspect and not timeable.device.is_accelerator:
         calls = _MOST_INSPECTED_CALLS
         if case.mode == "stream":
             # A stream makes its own frames and state, and may take a whole window to fill that.
@@ -140,6 +145,8 @@ def setup() -> Setup:
 def memory() -> Timing:
     """The process's resident peak so far, and an accelerator's peak."""
     device, found = _own.timeable.device, Timing() if _seated else Timing(resident_mb=_own.resident.peak_mb())
+    if not _own.timeable.runs_on_torch:
+        return found.but(peak_memory_mb=found.resident_mb, peak_memory_method="resident")
     if not device.is_accelerator:
         return found
     peak = max(_own.peak_bytes, device.peak_bytes() - _own.others_bytes) + _own.timeable.prepared.hidden_bytes

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from framecost.bench.host.machine import on_one_thread
 from framecost.bench.host.memory import keep_pages, settle_allocator
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import KEEPS_PAGES, Setup
-from framecost.bench.runtimes import Purpose, runtime_named
+from framecost.bench.runtimes import Purpose, runtime_of
 from framecost.bench.timing.live import LiveFeed
 from framecost.bench.timing.sampler import Sampler
 from framecost.bench.workload.build import Workload, build, is_all_ours
@@ -49,11 +50,10 @@ class Timeable:
         timeable._is_foreign = not is_all_ours(case)
         return timeable
 
-    def prepare(self, *, observed: bool = False, cache: str | None = None) -> None:
-        case, runtime = self.case, runtime_named(self.case.optimize)
-        self.prepared = runtime.prepare(
-            self.workload.call(), Purpose(self.synchronise, case.mode == "train", observed, cache)
-        )
+    def prepare(self, *, observed: bool = False, cache: str | None = None, exports: Path | None = None) -> None:
+        case, runtime = self.case, runtime_of(self.case)
+        self.runs_on_torch = runtime.runs_on_torch
+        self.prepared = runtime.prepare(self.workload.call(), Purpose(case, self.synchronise, observed, cache, exports))
         self.call = self.prepared.call
         if self._is_foreign:
             self.call = RepeatableCall(self.call.module, self.call.args, self.call.kwargs)
@@ -71,7 +71,7 @@ class Timeable:
 
     def warm_up(self) -> None:
         # cuDNN chooses its kernels in the first call, and other people's code may set itself up there.
-        self.sampler.warm_up(slow_start=self.device.is_accelerator or self._is_foreign)
+        self.sampler.warm_up(slow_start=self.device.is_accelerator or self._is_foreign or not self.runs_on_torch)
         if self.case.mode == "stream" or (isinstance(self.call, RepeatableCall) and self.call.copies.needed):
             self.sampler.block = 1
 
@@ -89,6 +89,7 @@ class Timeable:
 
     def setup(self) -> Setup:
         backend = self.device.settings() or {"allocator": self._allocator}
+        backend |= {f"{self.case.runtime}_{name}": value for name, value in self.prepared.load().items()}
         setup = Setup(backend=backend, optimizations=self.prepared.optimizations, notes=self.notes)
         if not isinstance(feed := self.sampler.call, LiveFeed):
             return setup

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from framecost.bench.host.devices import DEVICES
@@ -55,7 +56,7 @@ class Round:
     """Cases that are timed together. Each generation starts a fresh process for every case, and they take turns.
 
     `baselines` maps each case of the round to the one that it is compared with, if any, which is timed too.
-    `control` is a case that other rounds time as well.
+    `control` is a case that other rounds time as well. `exports` holds the files that other runtimes load.
     """
 
     def __init__(
@@ -65,8 +66,9 @@ class Round:
         start_worker: Callable[[Case], Worker],
         clock: Callable[[], float] = time.monotonic,
         control: Case | None = None,
+        exports: Path | None = None,
     ) -> None:
-        self.effort, self.clock = effort, clock
+        self.effort, self.clock, self.exports = effort, clock, exports
         is_exclusive = any(DEVICES[device].is_exclusive() for device in {case.device for case in baselines})
         self.start_worker: Callable[[Case], Worker | Seat] = (
             SharedWorker(start_worker).seat if is_exclusive else start_worker
@@ -178,7 +180,9 @@ class Round:
     def _warm_up(self, case: Case) -> None:
         # Empty at first, so that the first compile is a whole one; later processes reuse it.
         cache, timings = f"{self.compiler_caches}/{list(self.baselines).index(case)}", self.timings[case]
-        found = self.workers[case].call(contestant.warm_up, cache, not timings.processes and case != self.control)
+        found = self.workers[case].call(
+            contestant.warm_up, cache, not timings.processes and case != self.control, self.exports
+        )
         if not timings.processes:
             timings.first_calls = found
         timings.processes.append([])
@@ -204,7 +208,7 @@ class Round:
     def _measure_ceilings(self, cases: list[Case]) -> None:
         """Read the ceiling once for each way of running, in a worker whose peak memory has been read."""
         rates: dict[tuple[str, int, str], float] = {}
-        for case in cases:
+        for case in (case for case in cases if case.runtime == "torch"):
             way = (case.device, case.threads, case.dtype)
             # A tight --max-memory may leave no room for the matrices, and the case is none the worse.
             with suppress(CaseFailure):

@@ -12,7 +12,7 @@ from framecost.bench.video.pictures import Picture
 from framecost.sampling import crops
 
 # The usual normalisation for Kinetics.
-_MEAN, _DEVIATION = 0.45, 0.225
+MEAN, DEVIATION = 0.45, 0.225
 # Corner crops need a margin: 224 is cut from 256.
 _MARGIN = 8 / 7
 
@@ -58,10 +58,10 @@ def to_input(pictures: Picture, device: str, dtype: str) -> Tensor:
     """(B, ..., H, W, C) to (B, C, ..., H, W). Bytes cross to the device, as floats would be four times as many."""
     sent = torch.from_numpy(pictures).to(device).movedim(-1, 1)
     floats = sent.to(getattr(torch, dtype), memory_format=torch.contiguous_format)
-    return floats.div_(255 * _DEVIATION).sub_(_MEAN / _DEVIATION)
+    return floats.div_(255 * DEVIATION).sub_(MEAN / DEVIATION)
 
 
 def to_pictures(clip: Tensor) -> Picture:
     """A (C, T, H, W) input as (T, H, W, C) bytes again, for a model that has its own way to prepare them."""
-    frames = (frame.cpu().float().mul(255 * _DEVIATION).add_(255 * _MEAN) for frame in clip.permute(1, 2, 3, 0))
+    frames = (frame.cpu().float().mul(255 * DEVIATION).add_(255 * MEAN) for frame in clip.permute(1, 2, 3, 0))
     return np.stack([frame.round_().clamp_(0, 255).byte().numpy() for frame in frames])

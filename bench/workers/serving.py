@@ -14,6 +14,7 @@ import torch
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.host.memory import limit_memory, volunteer_for_the_oom_killer
+from framecost.bench.host.telemetry import keep_telemetry_off
 from framecost.bench.host.user_errors import describe, is_out_of_memory
 from framecost.bench.workers.worker import CaseFailure, Limits
 from framecost.errors import InputError, UnsupportedError
@@ -26,6 +27,8 @@ def serve(connection: Connection, threads: int, limits: Limits, device: str) -> 
     os.dup2(2, 1)
     torch.set_num_threads(threads)
     cv2.setNumThreads(threads)
+    # A factory may import a runtime too.
+    keep_telemetry_off()
     volunteer_for_the_oom_killer()
     limit_memory(memory_limit_mb(limits.memory_mb, device), device)
     while True:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.host.devices import DEVICES
-from framecost.bench.records.case import Case
+from framecost.bench.records.case import PRETRAINED, Case
 from framecost.bench.video.preparing import to_pictures
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.clips import clip_of, drifting_texture
@@ -24,6 +24,7 @@ from framecost.models.parts.flow import FlowEstimator, TwoStream
 from framecost.models.registry import is_outside, lookup
 from framecost.models.streaming import stream
 from framecost.models.tuning.packed import packed_bytes
+from framecost.models.weights import load_weights
 
 # A prime, so that no row of a weight repeats another.
 _DRAWN_ELEMENTS = 65_537
@@ -75,10 +76,15 @@ def _prompted(module: VideoLanguage, clip: Tensor, device: torch.device | str, d
 
 def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
     entry = lookup(case.model)
+    # Counting from shapes needs no download.
+    if case.weights == PRETRAINED and entry.pretrained and torch.get_default_device().type != "meta":
+        entry = entry.pretrained()
     settings = case.model_dump(include={"frames", "classes", "backbone"}) | {"size": case.given_size()}
     if case.channels and (name := entry.channels_argument):
         settings[name] = case.channels
     module, own_call = unpack(case.model, entry.build(**settings | case.options))
+    if case.weights and case.weights != PRETRAINED:
+        load_weights(module, case.weights)
     set_training(module, False)
     told = "frames" in entry.parameters
     return module, OwnInputs(own_call, case.layout, case.frames, case.channels or 3, told) if own_call else None

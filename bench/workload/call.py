@@ -140,3 +140,27 @@ class RepeatableCall(Call):
             pairs = zip([*own, *tensors_in(own)], [*fed, *tensors_in(fed)], strict=False)
             self.copies.needed = own_form != fed_form or not all(_is_same(*pair) for pair in pairs)
         return output
+
+
+def with_noise(call: Call, seed: int = 0) -> Call:
+    """The call on inputs that no layer can ignore. On zeros, a convolution's weights make no difference."""
+    noisy, generator = call.on_copies(), torch.Generator().manual_seed(seed)
+    for tensor in tensors_in((noisy.args, noisy.kwargs)):
+        if tensor.is_floating_point() and not tensor.is_nested:
+            tensor += torch.rand(tensor.shape, generator=generator).to(tensor)
+    return noisy
+
+
+class Flat(nn.Module):
+    """A call as a module that takes and returns only flat tensors, as tracers and exporters need."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self.module, inputs = call.module, (call.args, call.kwargs)
+        # In a closure, where an exporter does not take the tensors for the module's own.
+        self._inputs: Callable[[], Any] = lambda: inputs
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        traced = dict(zip(map(id, tensors_in(self._inputs())), tensors, strict=True))
+        args, kwargs = map_tensors(lambda tensor: traced[id(tensor)], self._inputs())
+        return tuple(tensors_in(Call(self.module, args, kwargs)()))

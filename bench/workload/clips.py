@@ -20,9 +20,9 @@ CAMERA = (720, 1280)
 _CAMERA_ZOOM, _CAMERA_FRAMES = 4, 4
 
 
-def drifting_texture(batch: int, channels: int, frames: int, *sides: int) -> Tensor:
+def drifting_texture(batch: int, channels: int, frames: int, *sides: int, seed: int = 0) -> Tensor:
     """A (B, C, T, H, W) clip of smooth noise that moves down and right by DRIFT_PIXELS a frame."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     coarse = torch.randn(batch, channels, *(max(2, side // _GRAIN_PIXELS) for side in sides), generator=generator)
     texture = nn.functional.interpolate(coarse, sides, mode="bicubic")
     down, right = DRIFT_PIXELS

@@ -1,8 +1,11 @@
 """Check that another way of running a workload gives the plain model's output."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from framecost.bench.workload.call import tensors_in
 from framecost.errors import InputError
@@ -32,6 +35,18 @@ def same_output(plain: Any, optimised: Any) -> bool:
         if not torch.allclose(got, expected, 0, tolerance * scale, equal_nan=True):
             return False
     return True
+
+
+def largest_error(expected: Sequence[Tensor], got: Sequence[Tensor]) -> float:
+    """The largest difference in any of the tensors, over that tensor's largest value. A new NaN is infinite."""
+    if [tensor.shape for tensor in expected] != [tensor.shape for tensor in got]:
+        return math.inf
+    errors = [0.0]
+    for own, other in ((a.double(), b.double()) for a, b in zip(expected, got, strict=True) if a.numel()):
+        same = (own == other) | (own.isnan() & other.isnan())
+        difference = (own - other).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf).max().item()
+        errors.append(difference / (own.nan_to_num(0, 0, 0).abs().max().item() or 1))
+    return max(errors)
 
 
 def require_same_output(plain: Any, optimised: Any, name: str) -> None:

@@ -2,10 +2,15 @@
 
 import copy
 import inspect
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from framecost.errors import InputError, UnsupportedError
@@ -48,10 +53,65 @@ def resized(config: Any, frames: int, size: Size) -> Any:
     return changed
 
 
-def classifier(config: Any, frames: int, size: Size, classes: int) -> Any:
+def _model(kind: str, config: Any, source: str | None = None) -> Any:
+    """The model of an Auto class, with random weights, or with all of its weights from `source`."""
+    transformers = library("transformers")
+    if source is None:
+        return getattr(transformers, kind).from_config(config, dtype=torch.float32)
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    settings = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    try:
+        model, loaded = getattr(transformers, kind).from_pretrained(
+            source, config=config, trust_remote_code=False, **settings
+        )
+    except OSError as error:
+        raise InputError(f"Cannot get the weights of hf:{source}. {str(error).partition(chr(10))[0]}") from None
+    reshaped = (each if isinstance(each, str) else each[0] for each in loaded["mismatched_keys"])
+    if left_random := sorted({*loaded["missing_keys"], *reshaped}):
+        raise UnsupportedError(
+            f"The weights of hf:{source} would leave these random: {', '.join(left_random[:8])}. "
+            "Use the --frames, --size and --classes that it was trained with."
+        )
+    return model
+
+
+def classifier(config: Any, frames: int, size: Size, classes: int, source: str | None = None) -> Any:
     changed = resized(config, frames, size)
     changed.num_labels = classes
-    return library("transformers").AutoModelForVideoClassification.from_config(changed)
+    return _model("AutoModelForVideoClassification", changed, source)
+
+
+def class_names(module: nn.Module) -> list[str] | None:
+    """A module's own `class_names`, or the labels in a transformers config, unless those are placeholders."""
+    if names := getattr(module, "class_names", None):
+        return list(map(str, names))
+    labels = getattr(getattr(module, "config", None), "id2label", None) or {}
+    names = [str(labels[at]) for at in sorted(labels)]
+    return None if all(name.startswith("LABEL_") for name in names) else names
+
+
+@cache
+def _frame_processor(source: str) -> Any:
+    transformers = library("transformers")
+    # Older video models have only a processor for pictures.
+    for kind in (transformers.AutoVideoProcessor, transformers.AutoImageProcessor):
+        with suppress(OSError, ValueError):
+            return kind.from_pretrained(source, trust_remote_code=False)
+    raise UnsupportedError(f"hf:{source} has no processor, which says how to prepare its frames. Save one beside it.")
+
+
+def preprocessed(name: str, pictures: Sequence[NDArray[np.uint8]], side: int) -> Tensor:
+    """(1, C, T, H, W) frames from the model's own processor, uncropped, and at the scale for a crop of `side`."""
+    processor = _frame_processor(source_of(name))
+    size = {key: value for key, value in dict(processor.size).items() if value}
+    own_side = dict(processor.crop_size)["height"] if processor.do_center_crop else min(size.values())
+    settings = {"size": {key: round(value * side / own_side) for key, value in size.items()}, "do_center_crop": False}
+    if hasattr(processor, "do_sample_frames"):
+        settings["do_sample_frames"] = False
+    processed = processor(list(pictures), return_tensors="pt", input_data_format="channels_last", **settings)
+    frames: Tensor = next(value for key, value in processed.items() if key.startswith("pixel_values"))
+    return frames.reshape(1, -1, *frames.shape[-3:]).transpose(1, 2).float()
 
 
 class Encoder(nn.Module):
@@ -74,8 +134,8 @@ class Encoder(nn.Module):
         return self.model(**inputs, **self.settings)
 
 
-def transformers_entry(name: str) -> Entry:
-    transformers = library("transformers")
+def transformers_entry(name: str, pretrained: bool = False) -> Entry:
+    transformers, weights = library("transformers"), source_of(name) if pretrained else None
     try:
         config = transformers.AutoConfig.from_pretrained(source_of(name), trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -87,19 +147,21 @@ def transformers_entry(name: str) -> Entry:
     def entry(build: Any, kind: str, **more: Any) -> Entry:
         frames, size = _first(config, _FRAMES, _USUAL_FRAMES), _first(config, _SIDE, _USUAL_SIDE)
         summary = f"transformers' {config.model_type}, {kind}."
+        more["pretrained"] = partial(transformers_entry, name, pretrained=True)
         return Entry(f"hf:{name}", build, summary, frames=frames, size=size, origin="zoo", layout="BTCHW", **more)
 
     def video_language(*, frames: int, size: Size, prompt: str = PROMPT) -> VideoLanguage:
-        return VideoLanguage(config, processor_for(source_of(name)), prompt, frames, size)
+        make = partial(_model, "AutoModelForImageTextToText", copy.deepcopy(config), weights)
+        return VideoLanguage(config, make, processor_for(source_of(name)), prompt, frames, size)
 
     def encoder(*, frames: int, size: Size) -> Encoder:
-        return Encoder(transformers.AutoModel.from_config(resized(config, frames, size)))
+        return Encoder(_model("AutoModel", resized(config, frames, size), weights))
 
     def video_text(*, frames: int, size: Size, texts: Count = 1, text_tokens: Count = 16) -> Encoder:
         return Encoder(encoder(frames=frames, size=size).model, (texts, text_tokens))
 
     def with_any_head(*, frames: int, size: Size, classes: int | None) -> Any:
-        return classifier(config, frames, size, classes) if classes else encoder(frames=frames, size=size)
+        return classifier(config, frames, size, classes, weights) if classes else encoder(frames=frames, size=size)
 
     if type(config) in transformers.MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING:
         has_head = all(each.endswith("Classification") for each in config.architectures or ())

@@ -1,6 +1,5 @@
 """A video-language model up to its first token, with its own processor, and its layers sorted into stages."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -89,7 +88,9 @@ def _stages_in(layer: nn.Module, name: str, stage: str) -> dict[str, str]:
 class VideoLanguage(nn.Module):
     """Takes its processor's tensors, and returns the first token's `logits` and the key-value `cache`."""
 
-    def __init__(self, config: Any, processor: Any, prompt: str, frames: int, size: Size) -> None:
+    def __init__(
+        self, config: Any, make: Callable[[], Any], processor: Any, prompt: str, frames: int, size: Size
+    ) -> None:
         super().__init__()
         # Not as an attribute, where a copy of the module would copy the tokenizer too.
         self._process: Callable[[Sequence[Video]], dict[str, Tensor]] = lambda videos: _processed(
@@ -98,9 +99,7 @@ class VideoLanguage(nn.Module):
         self.context = getattr(config.get_text_config(), "max_position_embeddings", None)
         with torch.device("cpu"):
             self._require_room(frames, size)
-        self.model = library("transformers").AutoModelForImageTextToText.from_config(
-            copy.deepcopy(config), dtype=torch.float32
-        )
+        self.model = make()
         takes = inspect.signature(self.model.forward).parameters
         self.settings = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
         self.stage_of = {"": "connector"} | _stages_in(self.model, "model", "connector")

@@ -13,13 +13,13 @@ from framecost.models.parts.framewise import EachFrame
 _EACH_FRAME = ("features", 1)
 
 
-def library(name: str) -> Any:
+def library(name: str, extra: str = "zoo") -> Any:
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
-        raise missing_extra("This model", name, "zoo") from None
+        raise missing_extra("This model", name, extra) from None
 
 
 def torchvision_entry(name: str) -> Entry:

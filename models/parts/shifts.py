@@ -24,6 +24,14 @@ def _move(target: Tensor, source: Tensor, offset: int) -> None:
     target[:, empty].zero_()
 
 
+def _moved(x: Tensor, frames: int, offset: int) -> Tensor:
+    """The same without writing through a view, which one exporter turns into slow scatters, and the other loses."""
+    zeros, parts = x.new_zeros(1, *x.shape[1:]), []
+    for start in range(0, int(x.shape[0]), int(frames)):
+        parts += [x[start + 1 : start + frames], zeros] if offset > 0 else [zeros, x[start : start + frames - 1]]
+    return torch.cat(parts)
+
+
 class TemporalShift(AroundConvolution):
     """Copies the whole tensor. Of the shifted channels, the first half comes from the next frame and the second from
     the previous one; if `causal`, all come from the previous one."""
@@ -42,10 +50,15 @@ class TemporalShift(AroundConvolution):
     def forward(self, x: Tensor, frames: int, conv: nn.Module) -> Tensor:
         clips = x.unflatten(0, (-1, frames))
         moves, moved = self.moves(x.shape[1])
-        shifted = torch.empty_like(x)
-        for channels, offset in moves:
-            _move(shifted.view(clips.shape)[:, :, channels], clips[:, :, channels], offset)
-        shifted[:, moved:] = x[:, moved:]
+        if is_being_recorded():
+            shifted = torch.cat(
+                [*(_moved(x[:, channels], frames, offset) for channels, offset in moves), x[:, moved:]], 1
+            )
+        else:
+            shifted = torch.empty_like(x)
+            for channels, offset in moves:
+                _move(shifted.view(clips.shape)[:, :, channels], clips[:, :, channels], offset)
+            shifted[:, moved:] = x[:, moved:]
         result: Tensor = conv(shifted)
         return result
 
@@ -64,7 +77,7 @@ def _needs_gradients(x: Tensor, conv: nn.Module) -> bool:
 
 
 def is_being_recorded() -> bool:
-    """Whether a tracer or a compiler is at work. They have lost writes through views, so they get the copy."""
+    """Whether a tracer or a compiler is at work. They get slices and concatenation."""
     return bool(torch.jit.is_tracing()) or torch.compiler.is_compiling()  # type: ignore[attr-defined,no-untyped-call]
 
 

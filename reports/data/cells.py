@@ -97,6 +97,10 @@ def peak_memory(record: Record) -> str:
     return ("≥" if record.peak_memory_mb and OUTSIDE_TORCH in record.uncounted else "") + number(record.peak_memory_mb)
 
 
+def output_error(record: Record) -> str:
+    return MISSING if record.output_error is None else f"{record.output_error:.2g}"
+
+
 def size(record: Record) -> int | str:
     return "{}x{}".format(*record.sides()) if record.frame_width else record.size
 

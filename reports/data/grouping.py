@@ -13,8 +13,20 @@ Key = TypeVar("Key", bound=Hashable)
 Member = TypeVar("Member")
 
 INPUT = ("frames", "size", "channels", "batch", "classes")
-CONDITIONS = ("machine", "device", "threads", "dtype", "optimize", "allocator", "mode", "fps", "video", "flow")
-_FIXED = ("model", "backbone", "layout", *INPUT, *CONDITIONS)
+CONDITIONS = (
+    "machine",
+    "device",
+    "threads",
+    "dtype",
+    "runtime",
+    "optimize",
+    "allocator",
+    "mode",
+    "fps",
+    "video",
+    "flow",
+)
+_FIXED = ("model", "backbone", "layout", "weights", *INPUT, *CONDITIONS)
 _OPTION = "set."
 
 
@@ -73,7 +85,7 @@ class Axes:
         overall["classes"] = within_a_model["classes"] or frame["classes"].nunique() > 1
         # The first release's tuned path brought its own allocator, which is then no axis.
         overall["allocator"] = frame.groupby("optimize")["allocator"].nunique().max() > 1
-        self.own = [axis for axis in ("backbone", "layout") if within_a_model[axis]] + self.options
+        self.own = [axis for axis in ("backbone", "layout", "weights") if within_a_model[axis]] + self.options
         self.shared = [axis for axis in (*INPUT, *CONDITIONS) if overall[axis]]
         self.swept = [axis for axis in self.shared if within_a_model[axis]]
         self._as_patches = all(record.patches and not record.frame_width for record in records)

@@ -90,6 +90,7 @@ METRICS = {
         Metric("gmacs_per_s", "GMAC/s", timed=True),
         Metric("latency_ratio", "× baseline"),
         Metric("whole_call_ratio", "× baseline, whole calls"),
+        Metric("output_error", "Output error", digits=2),
         Metric("compile_s", "Compile (s)"),
         Metric("page_faults", "Page faults", digits=1),
     ]

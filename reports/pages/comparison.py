@@ -36,8 +36,12 @@ def _caption(records: Sequence[Record]) -> str:
     )
 
 
+def _columns(records: Sequence[Record]) -> dict[str, Callable[[Record], str]]:
+    return _COLUMNS | ({"Output error": cells.output_error} if any(record.exported_file for record in records) else {})
+
+
 def differences(name: str, records: Sequence[Record]) -> Table:
-    columns = {"Model": label, **_COLUMNS}
+    columns = {"Model": label, **_columns(records)}
     columns["GMACs"] = lambda r: cells.gmacs(r) + (f" ({number(r.extra_macs, 1e9, signed=True)})" if r.baseline else "")
     columns = {"GMACs (extra)" if header == "GMACs" else header: cell for header, cell in columns.items()}
     if not any(record.claims for record in records):
@@ -54,7 +58,7 @@ def overview(records: Sequence[Record]) -> list[Table]:
         return f"{record.article_row[1]}: {label(record)}" if record.article_row else ""
 
     tables = [
-        table_of("comparison", rows, {"Approach": approach, **_COLUMNS}, _caption(records)),
+        table_of("comparison", rows, {"Approach": approach, **_columns(records)}, _caption(records)),
         replace(differences("variants", variants), caption="" if rows else _caption(records)),
     ]
     return [table for table in tables if table.rows]

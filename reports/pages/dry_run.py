@@ -17,6 +17,7 @@ _AXES = (
     "device",
     "threads",
     "dtype",
+    "runtime",
     "optimize",
     "allocator",
     "mode",

@@ -6,10 +6,11 @@ from typing import Literal, NamedTuple
 from framecost.bench.records.record import Record
 from framecost.errors import InputError
 from framecost.reports.data.grouping import group
-from framecost.reports.formats.document import Block, Table
+from framecost.reports.formats.document import Block, Heading, Table
 from framecost.reports.pages import (
     comparison,
     efficiency,
+    evaluation,
     experiments,
     facts,
     gate,
@@ -20,6 +21,7 @@ from framecost.reports.pages import (
     video,
 )
 from framecost.reports.pages.sweep import View, sweep_report
+from framecost.reports.sections.runtimes import ranking_section, ranking_tables
 
 
 def _same_machine(record: Record) -> Hashable:
@@ -27,7 +29,13 @@ def _same_machine(record: Record) -> Hashable:
 
 
 def _same_pipeline(record: Record) -> Hashable:
-    return record.machine.model_dump_json(), record.case().but(video=None), record.views, record.sampler, record.stride
+    return (
+        record.machine.model_dump_json(),
+        record.case().but(video=None, runtime="", optimize=""),
+        record.views,
+        record.sampler,
+        record.stride,
+    )
 
 
 class Kind(NamedTuple):
@@ -42,24 +50,26 @@ class Kind(NamedTuple):
     share: Callable[[Record], Hashable] = _same_machine
     joins: Literal["any", "own", "never"] = "any"
     rows_show_input: bool = False
+    ranks_runtimes: bool = False
 
 
 _KINDS = {
-    "comparison": Kind(comparison.overview, comparison.comparison),
-    "modern": Kind(comparison.modern_overview, comparison.modern),
-    "efficiency": Kind(efficiency.overview, efficiency.efficiency),
-    "published": Kind(published.overview, published.published),
+    "comparison": Kind(comparison.overview, comparison.comparison, ranks_runtimes=True),
+    "modern": Kind(comparison.modern_overview, comparison.modern, ranks_runtimes=True),
+    "efficiency": Kind(efficiency.overview, efficiency.efficiency, ranks_runtimes=True),
+    "published": Kind(published.overview, published.published, ranks_runtimes=True),
     "movement": Kind(movement.overview, movement.movement),
     "count": Kind(facts.overview, facts.facts_report, rows_show_input=True),
     "probe": Kind(facts.overview, facts.facts_report, joins="never", rows_show_input=True),
     "profile": Kind(profile.overview, profile.profile_report, share=id),
     "video": Kind(video.overview, video.video_report, _same_pipeline, "never"),
+    "evaluation": Kind(evaluation.overview, evaluation.evaluation_report, joins="never", rows_show_input=True),
     "experiment": Kind(experiments.overview, experiments.experiment_report, lambda r: (r.column, r.run.kind), "never"),
     # Its latency is another quantity: CPU time, with any optical flow.
     "gate": Kind(gate.overview, gate.summary, lambda r: (r.column, r.gate and r.gate.commit), "own"),
     "pytest": Kind(pytest_run.overview, pytest_run.pytest_report, rows_show_input=True),
 }
-_TELLING_AXES = ("backbone", "frames", "size", "frame_width", "channels", "classes", "batch")
+_TELLING_AXES = ("backbone", "frames", "size", "frame_width", "channels", "classes", "batch", "runtime", "weights")
 
 
 def _told_apart(records: Sequence[Record]) -> list[Record]:
@@ -68,7 +78,9 @@ def _told_apart(records: Sequence[Record]) -> list[Record]:
 
     def shown(record: Record) -> Record:
         axes = [a for a in _TELLING_AXES if len({getattr(other, a) for other in namesakes[record.model]}) > 1]
-        return record.but(options=record.options | {a: getattr(record, a) for a in axes})
+        return record.but(
+            options=record.options | {a: getattr(record, a) for a in axes if getattr(record, a) or a != "weights"}
+        )
 
     return [shown(record) for record in records]
 
@@ -85,7 +97,11 @@ def report_of(records: Sequence[Record], view: View | None = None) -> tuple[Sequ
     kind = _KINDS.get(names[0]) if len(names) == 1 and view.is_default() else None
     if kind and len({(record.folder, kind.share(record)) for record in records}) == 1:
         shown = records if kind.rows_show_input else _told_apart(records)
-        return kind.overview(shown), kind.document(shown)
+        if not kind.ranks_runtimes or not (ranking := ranking_section(records)):
+            return kind.overview(shown), kind.document(shown)
+        title, *rest = kind.document(shown)
+        main = [*kind.overview(shown), *ranking_tables(records)]
+        return main, [title, *ranking, Heading("Each model on each runtime"), *rest]
     for name in (name for name in names if name in _KINDS):
         if _KINDS[name].joins == "never":
             others = f"of {' and '.join(names)}" if len(names) > 1 else "of several runs"

@@ -16,6 +16,7 @@ from framecost.reports.sections.budget import budget_table
 from framecost.reports.sections.crossovers import crossover_section
 from framecost.reports.sections.pivot import pivot
 from framecost.reports.sections.prediction import prediction_section
+from framecost.reports.sections.runtimes import export_section
 from framecost.reports.sections.scaling import SYMBOLS, exponents_section, scaling_section
 from framecost.reports.sections.speedups import speedup_section, speedup_tables
 from framecost.reports.sections.video_language import stage_section, stage_tables
@@ -40,7 +41,7 @@ _CASE_METRICS = (
     "frames_per_s",
     "gmacs_per_s",
 )
-_LAST_METRICS = ("peak_memory_mb", "resident_mb", "compile_s")
+_LAST_METRICS = ("peak_memory_mb", "resident_mb", "output_error", "compile_s")
 
 
 @dataclass(frozen=True)
@@ -85,9 +86,9 @@ def _cases(records: Sequence[Record], axes: Axes) -> Table:
     for metric in metrics:
         # The marks are for the whole row, so only the latency carries them.
         bare = metric if metric.field == "latency_ms" else replace(metric, timed=False)
-        columns[metric.title] = (
-            cells.ratio if metric.field == "latency_ratio" else bare.cell(rounds=several, status=False)
-        )
+        columns[metric.title] = {"latency_ratio": cells.ratio, "output_error": cells.output_error}.get(
+            metric.field
+        ) or bare.cell(rounds=several, status=False)
     status: dict[str, Callable[[Record], str]] = {}
     if any(record.status != "ok" for record in records):
         status["Status"] = lambda record: record.status
@@ -148,6 +149,7 @@ def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], li
     document += exponents_section(records, axes, swept)
     document += crossover_section(records, axes) if "frames" in swept else []
     document += [*prediction_section(records, axes), Heading("All cases"), cases, *rounds_section(records)]
+    document += export_section(records, axes.name)
     document += provenance.closing(records, list(filter(None, method)), axes.name)
     document += [] if view.is_default() else [Command(view.command())]
     only_some_stream = bool(streams) and main == streams and any(record.p99_ms is None for record in records)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact, number, share
+from framecost.reports.data.grouping import group
 from framecost.reports.formats.document import Block, Bullets, Heading, Image, Plot, Table, table_of
 from framecost.reports.formats.plots import plain, style
 from framecost.reports.sections import provenance
@@ -33,6 +34,10 @@ _MOST_BARS = 20
 
 def _done(records: Sequence[Record]) -> list[Record]:
     return [record for record in records if record.stages_ms]
+
+
+def _name(record: Record) -> str:
+    return (record.video or record.model) + ("" if record.runtime == "torch" else f", {record.runtime}")
 
 
 def _views(record: Record) -> int:
@@ -66,12 +71,18 @@ def _stages(done: Sequence[Record]) -> Table:
         f"{'Means over the videos, measured' if len(done) > 1 else 'Measured'}: "
         f"{provenance.conditions(done, name_videos=False)}."
     )
-    return Table("stages", ["Stage", "Per video (ms)", "Share", "Per view (ms)", "GMACs per video"], texts, caption)
+    caption += "" if first.output_error is None else f" Output error: {cells.output_error(first)}."
+    return Table(
+        "stages" if first.runtime == "torch" else f"stages-{first.runtime}",
+        ["Stage", "Per video (ms)", "Share", "Per view (ms)", "GMACs per video"],
+        texts,
+        caption,
+    )
 
 
 def _files(records: Sequence[Record]) -> Table:
     columns: dict[str, Callable[[Record], str]] = {
-        "Video": lambda r: r.video or "",
+        "Video": _name,
         "Frames": lambda r: exact(r.frame_count),
         "Size": lambda r: f"{r.width} × {r.height}" if r.width else cells.MISSING,
         "Codec": lambda r: exact(r.codec),
@@ -89,10 +100,12 @@ def _files(records: Sequence[Record]) -> Table:
 
 def _tables(records: Sequence[Record]) -> list[Table]:
     done = _done(records)
-    return [*([_stages(done)] if done else []), _files(records)]
+    return [*map(_stages, group(done, lambda record: record.runtime).values()), _files(records)]
 
 
 def _findings(records: Sequence[Record]) -> list[str]:
+    if len(runtimes := group(records, lambda record: record.runtime)) > 1:
+        return [f"On {runtime}: {' '.join(_findings(own))}" for runtime, own in runtimes.items()]
     done = _done(records)
     if not done:
         return ["No video could be read."]
@@ -121,7 +134,7 @@ def _plot(done: Sequence[Record]) -> list[Plot]:
             colour = style(list(STAGES).index(stage))["color"]
             axes.barh(range(len(shown)), widths, left=left, label=STAGES[stage], color=colour)
             left = [start + width for start, width in zip(left, widths, strict=True)]
-        axes.set_yticks(range(len(shown)), [plain((record.video or "")[-32:]) for record in shown])
+        axes.set_yticks(range(len(shown)), [plain(_name(record)[-32:]) for record in shown])
         axes.invert_yaxis()
         axes.set_xlabel("Time for one video, ms (measured)")
         axes.spines[["top", "right"]].set_visible(False)
@@ -145,5 +158,5 @@ def video_report(records: Sequence[Record]) -> list[Block]:
         *_plot(_done(records)),
         files,
         *sheets,
-        *provenance.closing(records, method, lambda record: record.video or record.model),
+        *provenance.closing(records, method, _name),
     ]

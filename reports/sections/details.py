@@ -10,6 +10,7 @@ from framecost.reports.data.cells import exact, label, number
 from framecost.reports.formats.document import Block, Heading, Plot, table_of
 from framecost.reports.formats.plots import log_log, plain, style
 from framecost.reports.sections import claims, provenance
+from framecost.reports.sections.runtimes import export_section
 
 
 def _counts(records: Sequence[Record]) -> list[Block]:
@@ -143,6 +144,7 @@ def details(records: Sequence[Record]) -> list[Block]:
         method.append(provenance.PROBING)
     method += provenance.flow_method(records)
     return [
+        *export_section(records),
         *claims.claim_section(records),
         *_counts(records),
         *_second_count(records),

@@ -9,8 +9,7 @@ from framecost.reports.formats.document import Block, Bullets, Command, Heading,
 
 COUNTING = (
     "Macs are the multiply-accumulates of convolutions and matrix products, recurrent and attention ones "
-    "included, for the whole batch and one view. They are counted at torch's dispatcher. FLOPs are twice that. "
-    "Weights are random."
+    "included, for the whole batch and one view. They are counted at torch's dispatcher. FLOPs are twice that."
 )
 ELEMENTWISE = (
     "Elementwise operations are the other arithmetic, at one for each element of an operator's largest tensor. "
@@ -57,6 +56,27 @@ ORDER = (
     "Order is found by permuting the frames, in float64 with re-randomised weights. An invariant model cannot tell a "
     "clip from its shuffle, and a reversal-blind one cannot tell it from its reversal."
 )
+
+
+EXPORTING = (
+    "For another runtime a model is exported once, to ONNX with fixed shapes. Before it is timed, its float32 output "
+    "must match plain torch's on another clip, and on that clip reversed. Parameters and macs are the torch model's, "
+    "or for an ONNX file those of its graph. Peak memory is then the resident peak, with the runtime's own, so compare "
+    "it with torch's resident peak. An int8 model comes from the runtime's own static quantiser."
+)
+
+
+def _weights(records: Sequence[Record]) -> str:
+    loaded = dict.fromkeys(f"{r.model} has the weights {r.weights}." for r in records if r.weights)
+    if all(record.weights or record.counted_by == "graph" for record in records):
+        return " ".join(loaded)
+    is_users = any(".py:" in record.model for record in records)
+    return " ".join(
+        [
+            *loaded,
+            f"{'Other weights' if loaded else 'Weights'} are random{', unless a factory loads its own' * is_users}.",
+        ]
+    )
 
 
 def hardware(machine: Machine) -> str:
@@ -129,8 +149,8 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
             "The models were timed in several rounds, for lack of room or after a stop. Ratios are within a "
             "round; milliseconds from different rounds also differ by the machine's drift."
         )
-    if len({(record.column, record.model, record.code) for record in records}) > len(
-        {(r.column, r.model) for r in records}
+    if len({(r.column, r.model, r.weights, r.code) for r in records}) > len(
+        {(r.column, r.model, r.weights) for r in records}
     ):
         found.append("Some models' records were made by different versions of the code. Measure again to mend that.")
     timed = [record for record in records if record.mode != "stream" and (record.latency_ms or record.stages_ms)]
@@ -140,8 +160,16 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
         found.append("Only glibc's allocator can be told to keep its pages, so these times may include page faults.")
     if any(r.dtype == "float32" and (r.backend.get("matmul_tf32") or r.backend.get("cudnn_tf32")) for r in records):
         found.append("Some float32 cases multiplied in TF32, as the settings under Machine show, and so ran faster.")
-    if len({record.peak_memory_method for record in records if record.device == "cpu"} - {None}) > 1:
+    if (
+        len(
+            {record.peak_memory_method for record in records if (record.device, record.runtime) == ("cpu", "torch")}
+            - {None}
+        )
+        > 1
+    ):
         found.append("Some peak memories are resident peaks from an earlier release. Compare resident_mb instead.")
+    if skipped := max((record.evaluation.skipped for record in records if record.evaluation), default=0):
+        found.append(f"Skipped videos, which count neither as right nor as wrong: {skipped:,}. The report lists them.")
     if busy := sum(bool(record.busy) for record in records):
         found.append(
             f"The machine was busy with other work while {busy} of {len(records)} cases were timed, so their "
@@ -170,6 +198,8 @@ def closing(
     efforts = (f", at {r.run.effort} effort" if r.run.effort else "" for r in records)
     runs = (f"Measured on {record.run.date}{effort}." for record, effort in zip(records, efforts, strict=True))
     tuned = (f"Tuning of {r.model}: {'; '.join(r.optimizations)}." for r in records if r.optimizations)
+    method = [f"{each} {_weights(records)}".strip() if each == COUNTING else each for each in method]
+    method += [EXPORTING] if any(record.runtime != "torch" for record in records) else []
     warnings: list[Block] = [Heading("Problems"), Problems(trouble)] if trouble else []
     return [
         *warnings,
@@ -207,6 +237,7 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True) -> str:
     machines = " or ".join(dict.fromkeys(hardware(record.machine) for record in records))
     ways = [f"batch {each('{r.batch}')}", " or ".join(dict.fromkeys(map(_precision, records)))]
     ways += [f"mode {each('{r.mode}')}"] if any(record.mode != "inference" for record in records) else []
+    ways += [f"runtime {each('{r.runtime}')}"] if any(record.runtime != "torch" for record in records) else []
     ways += [f"optimize {each('{r.optimize}')}"] if any(record.optimize != "none" for record in records) else []
     timed_with_faults = any(
         r.allocator != "keep" and r.device == "cpu" and (r.latency_ms or r.stages_ms) for r in records

@@ -8,7 +8,7 @@ from framecost.reports.data.drift import CROSSES, CROSSING_NOTE, comparable, pai
 from framecost.reports.data.grouping import Axes, caveats, group, value
 from framecost.reports.formats.document import Block, Heading, Table
 
-_WAYS = ("threads", "dtype", "optimize", "allocator")
+_WAYS = ("threads", "dtype", "runtime", "optimize", "allocator")
 
 
 def speedup(before: Record, after: Record) -> str:

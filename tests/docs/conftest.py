@@ -1,11 +1,13 @@
 """A new user's project, with the files that the manual's commands name."""
 
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import ROOT, commit
 from manual import blocks
 from videos import make_video
@@ -22,6 +24,10 @@ def project(tmp_path, monkeypatch):
     Path("clips").mkdir()
     for file in ("clip.mp4", "clips/a.mp4", "clips/b.mkv"):
         make_video(file)
+    for folder in ("videos/left", "videos/right"):
+        shutil.copytree("clips", folder)
+    Path("test.csv").write_text("left/a.mp4,0\nright/b.mkv,1\n")
+    torch.save(runpy.run_path("my.py")["build"]().state_dict(), "trained.pt")
     for machine in ("laptop", "server"):
         shutil.copytree(ROOT / "tests/data/format-1/sweep", machine)
     Path("../old-env").symlink_to(sys.prefix)

@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT, write
 from manual import COMMANDS, PYTEST_COMMAND, REFERENCE_COMMAND, VALIDATE_COMMAND, blocks, commands
 
+from framecost.bench.planning import presets
 from framecost.bench.timing.rounds import EFFORTS, Effort
 from framecost.models import registry
 
@@ -37,15 +38,22 @@ def lowered(words):
 
 def lower_published_inputs(monkeypatch):
     for name, entry in registry.entries().items():
-        if entry.publication:
+        if entry.needs or name in ("videomamba-s", "videomamba-m"):
+            # These take only their own size, or take long to build.
+            monkeypatch.delitem(registry._entries, name)
+        elif entry.publication:
             # The networks from before ResNet pool a smaller clip away.
             size = 112 if name.startswith(("karpathy", "lrcn", "cnn-m")) else 32
             monkeypatch.setitem(registry._entries, name, replace(entry, size=size, frames=min(entry.frames, 16)))
 
 
 def has_a_test_of_its_own(words):
-    """tests/slurm has a cluster, and tests/bench/experiments runs each experiment as the manual does."""
-    return "slurm" in words or (words[0] == "experiment" and words[1:] in (["reversal"], ["sampling"], ["position"]))
+    """tests/slurm has a cluster, tests/bench/experiments runs each experiment, and tests/models counts hub models."""
+    return (
+        "slurm" in words
+        or any(word.startswith("hf:") for word in words)
+        or (words[0] == "experiment" and words[1:] in (["reversal"], ["sampling"], ["position"]))
+    )
 
 
 @pytest.mark.parametrize("words", [words for words in commands() if not has_a_test_of_its_own(words)], ids=" ".join)
@@ -53,6 +61,9 @@ def test_command(cli, monkeypatch, tmp_path, words):
     monkeypatch.setitem(EFFORTS, "quick", Effort(2, 1, 0.1, 0.1))
     if "published" in words:
         lower_published_inputs(monkeypatch)
+    if "modern" in words:
+        # Each approach's claims have a test of their own.
+        monkeypatch.setattr(presets, "preset_models", lambda *_: ["non-local", "attention-linear"])
     monkeypatch.chdir(tmp_path / "project")
     done = cli(*lowered(words))
     assert done.status == 0 and "Traceback" not in done.err, done.out + done.err

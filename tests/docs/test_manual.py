@@ -91,6 +91,7 @@ def test_an_option_has_one_description():
         ("profile", "--mode"),
         ("run", "--effort"),
         ("table", "--views"),
+        ("evaluate", "--views"),
     }
     helps = {}
     for name, command in COMMANDS.items():

@@ -24,7 +24,7 @@ from framecost.models.approaches.attention_window import WindowBlock
 from framecost.models.approaches.conv_lstm import ConvLSTM
 from framecost.models.approaches.non_local import NonLocal
 from framecost.models.approaches.token_merging import MergingBlock, MergingViT, merge
-from framecost.models.backbones.vit import Attention, Block, ViT, ViTConfig
+from framecost.models.backbones.vit import VITS, Attention, Block, ViT, ViTConfig
 from framecost.models.parts.mamba import Mamba
 from framecost.models.parts.scan import chunks_for, selective_scan
 from framecost.models.parts.timesformer import TimeSformer
@@ -253,6 +253,7 @@ def test_the_presets_keep_the_article_and_what_came_after_apart():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODERN)
-def test_claims_hold(name):
-    case = case_of(name, size=32, backbones=["resnet18" if name in ("conv-lstm", "non-local") else "vit-ti16"])
+def test_claims_hold(name, monkeypatch):
+    monkeypatch.setitem(VITS, "vit-s16", ViTConfig(width=32, heads=2, depth=4))
+    case = case_of(name, size=32)
     assert {claim.verdict for claim in check_claims(case, Probed())} == {"exact"}

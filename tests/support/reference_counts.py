@@ -6,11 +6,18 @@ from reference_pages import records_in, stored_runs
 from framecost.bench.counting.cases import count_case
 
 
+def is_counted_here(record):
+    """A hub model's count needs a download."""
+    return record.macs and not record.model.startswith("hf:")
+
+
 def cases_by_model():
     """Each case once, with its records. Threads change no count."""
     found = {}
-    for record in (record for run in stored_runs() for record in records_in(run) if record.macs):
-        found.setdefault(record.model, {}).setdefault(record.case().but(device="cpu", threads=1), []).append(record)
+    for record in (record for run in stored_runs() for record in records_in(run) if is_counted_here(record)):
+        found.setdefault(record.model, {}).setdefault(
+            record.case().but(device="cpu", threads=1, runtime="torch"), []
+        ).append(record)
     return found
 
 
@@ -26,5 +33,7 @@ def check_counts(case, records):
     for record in records:
         assert (record.params, record.macs, record.fvcore_macs) == (cost.params, cost.macs, cost.macs), case
         # Bytes depend on the device and on torch.
-        if record.device == "cpu" and release(record.machine.versions["torch"]) == release(torch.__version__):
+        if (record.device, record.runtime) == ("cpu", "torch") and release(record.machine.versions["torch"]) == release(
+            torch.__version__
+        ):
             assert record.bytes_moved == cost.bytes_moved, case

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from framecost.cli import experiment, facts, gate, listing, profile, report, run, table, video
+from framecost.cli import evaluate, experiment, facts, gate, listing, profile, report, run, table, video
 from framecost.cli.output import complain, show
 from framecost.cli.process import settle_streams, stopping_cleanly
 from framecost.errors import InputError
@@ -26,6 +26,7 @@ app.command("run")(run.run)
 app.command("profile")(profile.profile)
 app.command("gate")(gate.gate)
 app.command("video")(video.video)
+app.command("evaluate")(evaluate.evaluate)
 app.command("experiment")(experiment.experiment)
 app.command("report")(report.report)
 

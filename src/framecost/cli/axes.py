@@ -29,12 +29,14 @@ class Axes:
     device: Annotated[str | None, axis(options.HELP["device"])] = None
     threads: Annotated[str | None, axis(options.HELP["threads"])] = None
     dtype: Annotated[str | None, axis(options.HELP["dtype"])] = None
+    runtime: Annotated[str | None, axis(options.HELP["runtime"])] = None
     optimize: Annotated[str | None, axis(options.HELP["optimize"])] = None
     allocator: Annotated[str | None, axis(options.HELP["allocator"])] = None
     mode: Annotated[str | None, axis("inference, train or stream. [default: inference]")] = None
     fps: Annotated[str | None, axis("With --mode stream: frames arrive at this rate.")] = None
     set: Annotated[list[str] | None, Option(metavar="KEY=A,B,...", help=options.HELP["set"])] = None
     layout: options.Layout = None
+    weights: options.Weights = None
     temporal: options.Temporal = None
     insert: options.Insert = None
     video: options.Video = None

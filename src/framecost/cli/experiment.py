@@ -19,7 +19,22 @@ NETWORK_SIZE, _SIDES = 48, range(8, 513)
 
 
 @spread("destination")
-@spread("selection", without=("size", "patches", "batch", "classes", "dtype", "optimize", "allocator", "video", "flow"))
+@spread(
+    "selection",
+    without=(
+        "size",
+        "patches",
+        "batch",
+        "classes",
+        "dtype",
+        "runtime",
+        "weights",
+        "optimize",
+        "allocator",
+        "video",
+        "flow",
+    ),
+)
 def experiment(
     *,
     name: Annotated[Literal["reversal", "sampling", "position"], Argument(help="The article's experiment.")],

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from framecost.bench.records.record import Record
 
 
-@spread("selection", without=("threads", "optimize", "allocator", "video", "flow"))
+@spread("selection", without=("threads", "runtime", "optimize", "allocator", "video", "flow"))
 def count(
     *,
     models: options.Models = None,
@@ -60,7 +60,10 @@ def count(
         raise Exit(1)
 
 
-@spread("selection", without=("batch", "device", "threads", "dtype", "optimize", "allocator", "video", "flow"))
+@spread(
+    "selection",
+    without=("batch", "device", "threads", "dtype", "runtime", "weights", "optimize", "allocator", "video", "flow"),
+)
 def probe(
     *,
     models: options.Models = None,

@@ -2,21 +2,24 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from typer import Argument, Option
 
 from framecost.bench.planning.option_values import typed_value
-from framecost.bench.runtimes import runtime_choices
+from framecost.bench.runtimes import engine_names, runtime_choices
 from framecost.errors import InputError, suggest
-from framecost.limits import DEFAULT_TIMEOUT_S
+from framecost.limits import DEFAULT_TIMEOUT_S, MOST_CLIPS
+
+if TYPE_CHECKING:
+    from framecost.bench.records.case import Case
 
 Value = TypeVar("Value")
 
-FORMS = "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, file.py:factory or package.module:factory."
+FORMS = "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, FILE.onnx, file.py:factory or module:factory."
 HELP = {
     "frames": "Frames in a clip, T. [default: the model's]",
     "size": "A frame's side in pixels, or HEIGHTxWIDTH. [default: the model's]",
@@ -27,7 +30,8 @@ HELP = {
     "backbone": "resnet18, resnet50, vit-ti16, vit-s16, vit-b16 or timm:NAME.",
     "device": "cpu, cuda or mps. [default: the best present]",
     "threads": "CPU threads. [default: one for each core]",
-    "dtype": "float32, tf32 (on CUDA), bfloat16 or float16, for weights and input. [default: float32]",
+    "dtype": "float32, tf32 (on CUDA), bfloat16, float16, or int8 with another --runtime. [default: float32]",
+    "runtime": f"torch, {', '.join(engine_names())}, or several. [default: torch]",
     "optimize": f"{runtime_choices()}. [default: none]",
     "allocator": "keep reuses freed pages, as a GPU's allocator does; system pays page faults. [default: keep]",
     "set": "A model's own option. Repeat it for each.",
@@ -42,6 +46,14 @@ Flow = Annotated[
 Layout = Annotated[
     list[str] | None,
     Option(metavar="[MODEL=]NAME", help="Your model's input: BCTHW, BTCHW, BTHWC or folded. [default: BCTHW]"),
+]
+Weights = Annotated[
+    list[str] | None, Option(metavar="[MODEL=]FILE", help="A checkpoint, or `pretrained` for an hf: model's own.")
+]
+Export = Annotated[Path | None, Option(metavar="DIR", help="Keep the exported files that were timed in this folder.")]
+Sampler = Annotated[Literal["dense", "segments"], Option(help="Nearby frames, or one from each segment.")]
+Stride = Annotated[
+    int | None, Option(min=1, max=10**6, metavar="NUMBER", help="Between a dense clip's frames. [default: 1]")
 ]
 Temporal = Annotated[
     list[str] | None, Option(metavar="FILE.py:BLOCK", help="Your own temporal block, to put into our backbone.")
@@ -110,6 +122,34 @@ def views(text: str) -> tuple[int, int]:
     if not match:
         raise InputError(f"--views {text} is not CLIPSxCROPS. Write, for example, --views 10x3.")
     return int(match[1]), int(match[2] or 1)
+
+
+def views_to_cut(text: str) -> tuple[int, int]:
+    """Views that can be cut from a video."""
+    from framecost.sampling import CROP_COUNTS
+
+    clips, crops = views(text)
+    if crops not in CROP_COUNTS or clips > MOST_CLIPS:
+        raise InputError(f"--views takes up to {MOST_CLIPS} clips and 1, 3, 5 or 10 crops, as in --views 10x3.")
+    return clips, crops
+
+
+def stride(sampler: str, given: int | None) -> int:
+    if given and sampler == "segments":
+        raise InputError("Segments divide the whole video, so they have no stride. Leave out --stride.")
+    return given or 1
+
+
+def export_folder(folder: Path | None, cases: Iterable["Case"]) -> Path | None:
+    from framecost.bench.records.store import require_writable
+
+    if folder and all(case.runtime == "torch" for case in cases):
+        raise InputError(
+            f"torch runs the model as it is, so --export has no file to keep. Add --runtime {engine_names()[0]}."
+        )
+    if folder:
+        require_writable(folder, "--export")
+    return folder
 
 
 def accuracy(text: str) -> float:

@@ -16,7 +16,7 @@ TRACE = "trace.json"
 
 
 @spread("destination")
-@spread("selection", without=("video", "flow"))
+@spread("selection", without=("runtime", "video", "flow"))
 def profile(
     *,
     models: options.Models = None,
@@ -29,11 +29,13 @@ def profile(
     """Show where one model's time and bytes go."""
     names, run = options.required(selection.names(models)), describe_run("profile", effort)
     with destination.journal("profile", run) as journal:
-        case = selection.only_case(names).but(mode=mode)
+        case = selection.of_one_model(names)[0].but(mode=mode)
 
         from framecost.bench.runs.stages import profile_study
         from framecost.bench.runtimes import runtime_named
 
+        if case.runtime != "torch":
+            raise InputError("A profile times torch's layers, and an ONNX file has none. Use `framecost table`.")
         if not runtime_named(case.optimize).shows_operators:
             raise InputError(
                 f"--optimize {case.optimize} hides the layers, so they cannot be timed apart. Use another."

@@ -42,6 +42,7 @@ def run(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cases, with estimates.")] = False,
     budget_ms: options.BudgetMs = None,
     budget_mb: options.BudgetMb = None,
+    export: options.Export = None,
     executor: cluster.Executor = None,
     allocation: cluster.Allocation,
     destination: Destination,
@@ -63,14 +64,16 @@ def run(
     refuse_if_huge(len(set(names)) * suite.cases_per_model(), exact=False)
     if suite.counts_only and (suite.budget_ms or suite.budget_mb):
         raise InputError("A budget needs timings. Leave out --counts-only, or the budget.")
+    if export and (suite.executor == "slurm" or suite.counts_only):
+        raise InputError("--export keeps the files that are timed here. Leave out --executor and --counts-only.")
     if suite.executor == "slurm" and not dry_run:
         require_slurm()
     run = describe_run("sweep", suite.effort).but(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
-    plan = partial(_plan, names, suite_file)
+    plan = partial(planned, names, suite_file)
     if dry_run:
         _list_cases(plan(suite), suite, run, destination.as_json)
     else:
-        _sweep(plan, suite, run, replace(destination, out=destination.out or _default_folder(suite)))
+        _sweep(plan, suite, run, export, replace(destination, out=destination.out or _default_folder(suite)))
 
 
 def _default_folder(suite: "Suite") -> Path:
@@ -81,7 +84,7 @@ def _default_folder(suite: "Suite") -> Path:
     return Path("results", f"run-{hashlib.sha256(measured.encode()).hexdigest()[:8]}")
 
 
-def _plan(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan":
+def planned(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan":
     from framecost.bench.workers.worker import start_server
 
     # Before this process imports torch, so that the two imports overlap.
@@ -115,16 +118,19 @@ def _list_cases(plan: "Plan", suite: "Suite", run: "Run", as_json: bool) -> None
         print_table(dry_run_table(rows))
 
 
-def _sweep(plan: Callable[["Suite"], "Plan"], suite: "Suite", run: "Run", destination: Destination) -> None:
+def _sweep(
+    plan: Callable[["Suite"], "Plan"], suite: "Suite", run: "Run", export: Path | None, destination: Destination
+) -> None:
     with destination.journal(None, run) as journal:
         if suite.executor == "slurm":
             records, complete = cluster.sweep_on_cluster(suite, plan, run, journal)
         else:
-            planned = plan(suite)
+            whole = plan(suite)
 
             from framecost.bench.runs.stages import sweep_study
 
-            records, complete = list(destination.measure(sweep_study(planned, suite, run), journal).values()), True
+            study = sweep_study(whole, suite, run, options.export_folder(export, whole.cases))
+            records, complete = list(destination.measure(study, journal).values()), True
 
         from framecost.reports.pages.sweep import View
 

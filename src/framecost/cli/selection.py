@@ -17,24 +17,6 @@ if TYPE_CHECKING:
     from framecost.bench.records.case import Case
     from framecost.bench.workers.worker import Limits
 
-_AS_IN_A_SWEEP = (
-    "frames",
-    "size",
-    "patches",
-    "channels",
-    "batch",
-    "classes",
-    "device",
-    "threads",
-    "dtype",
-    "optimize",
-    "allocator",
-    "layout",
-    "video",
-    "flow",
-    "timeout",
-)
-
 
 def _one(name: str, metavar: str = "NUMBER") -> Any:
     return Option(metavar=metavar, help=options.HELP[name])
@@ -42,7 +24,7 @@ def _one(name: str, metavar: str = "NUMBER") -> Any:
 
 @dataclass(frozen=True)
 class Selection:
-    """One value for each axis. They are checked as a sweep's are, so that a mistake reads the same everywhere."""
+    """One value for each axis but the runtime. They are checked as a sweep's are, with the same messages."""
 
     frames: Annotated[str | None, _one("frames")] = None
     size: Annotated[str | None, _one("size")] = None
@@ -54,10 +36,12 @@ class Selection:
     device: Annotated[str | None, _one("device", "NAME")] = None
     threads: Annotated[str | None, _one("threads")] = None
     dtype: Annotated[str | None, _one("dtype", "NAME")] = None
+    runtime: Annotated[str | None, _one("runtime", "A,B,...")] = None
     optimize: Annotated[str | None, _one("optimize", "NAME")] = None
     allocator: Annotated[str | None, _one("allocator", "NAME")] = None
     settings: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help=options.HELP["set"])] = None
     layout: options.Layout = None
+    weights: options.Weights = None
     temporal: options.Temporal = None
     insert: options.Insert = None
     video: options.Video = None
@@ -65,11 +49,12 @@ class Selection:
     timeout: options.Timeout = None
 
     def _suite(self) -> "Suite":
-        from framecost.bench.planning.suite import Suite, from_options
+        from framecost.bench.planning.suite import SHARED_AXES, Suite, from_options
 
-        suite = from_options(Suite, {name: getattr(self, name) for name in _AS_IN_A_SWEEP})
+        names = (*SHARED_AXES, "layout", "weights", "video", "flow", "timeout")
+        suite = from_options(Suite, {name: getattr(self, name, None) for name in names})
         for name, values in suite.shared_axes().items():
-            if len(values) > 1:
+            if len(values) > 1 and name != "runtime":
                 raise InputError(f"--{name} takes one value in this command. `framecost run` takes several.")
         return suite
 
@@ -101,7 +86,7 @@ class Selection:
         suite = self._suite()
         self.start_workers(names)
 
-        from framecost.bench.planning.cases import cases_for, unreached
+        from framecost.bench.planning.cases import cases_for, on_its_runtime, require_runtimes, unreached
         from framecost.bench.planning.resolve import resolve
 
         request = replace(self.request(), default_backbones=default_backbones, baseline=baseline)
@@ -113,13 +98,19 @@ class Selection:
             for name, values in suite.shared_axes().items()
             if name in ("dtype", "optimize", "allocator")
         }
-        return [case.but(**ways) for case in planned]
+        each = (case.but(**ways, runtime=runtime) for case in planned for runtime in suite.runtime or ["torch"])
+        cases = list(dict.fromkeys(map(on_its_runtime, each)))
+        if ways.get("optimize", "none") != "none" and all(case.runtime != "torch" for case in cases):
+            raise InputError("--optimize is for --runtime torch. Leave one of them out.")
+        require_runtimes(cases)
+        return cases
 
-    def only_case(self, names: Sequence[str]) -> "Case":
-        case, *others = self.cases(names)
-        if others:
-            raise InputError(f"This command takes one model, and {' '.join(names)} names {1 + len(others)}. Name one.")
-        return case
+    def of_one_model(self, names: Sequence[str]) -> list["Case"]:
+        """The model's case on each runtime."""
+        cases = self.cases(names)
+        if (models := len({case.model for case in cases})) > 1:
+            raise InputError(f"This command takes one model, and {' '.join(names)} names {models}. Name one.")
+        return cases
 
 
 def check_video(cases: Sequence["Case"]) -> None:

@@ -37,6 +37,7 @@ def table(
         list[str] | None,
         Option(metavar="MODEL=VALUE", help="A model's accuracy, shown as supplied. Repeat it for each."),
     ] = None,
+    export: options.Export = None,
     effort: options.Effort = "normal",
     destination: Destination,
 ) -> None:
@@ -61,6 +62,8 @@ def table(
         names = selection.names(models or presets.preset_models(preset, options.split(selection.backbone), warn))
         cases, request = selection.cases(names, presets.BACKBONES.get(preset, ()), baseline), selection.request()
         cases, optional = presets.shift_study(cases, request.options) if preset == "movement" else (cases, [])
+        # Among several runtimes, one that cannot take the request is a row.
+        optional += cases if len({case.runtime for case in cases}) > 1 else []
         check_video(cases)
         baselines = with_baselines(cases, resolve_baseline(baseline, request, limits))
 
@@ -74,5 +77,7 @@ def table(
             own_accuracy = accuracies.get(case.model) if named else None
             supplied[case] = Supplied(views=own_views.get(case.model, usual_views), accuracy=own_accuracy)
 
-        study = table_study(Plan([list(baselines)], baselines), run, limits, supplied, optional)
+        study = table_study(
+            Plan([list(baselines)], baselines), run, limits, supplied, optional, options.export_folder(export, cases)
+        )
         destination.deliver(list(destination.measure(study, journal).values()), journal)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -11,7 +11,6 @@ from framecost.cli.options import spread
 from framecost.cli.presenting import Destination, describe_run
 from framecost.cli.selection import Selection
 from framecost.errors import InputError
-from framecost.limits import MOST_CLIPS
 
 
 @spread("destination")
@@ -20,37 +19,33 @@ def video(
     *,
     file: Annotated[Path, Argument(help="A video, a folder of numbered frames, or a folder of videos.")],
     model: Annotated[str, Option("--model", metavar="MODEL", help=options.FORMS)],
-    sampler: Annotated[Literal["dense", "segments"], Option(help="Nearby frames, or one from each segment.")] = "dense",
-    stride: Annotated[
-        int | None, Option(min=1, max=10**6, metavar="NUMBER", help="Between a dense clip's frames. [default: 1]")
-    ] = None,
+    sampler: options.Sampler = "dense",
+    stride: options.Stride = None,
     views: Annotated[str, Option(metavar="CLIPSxCROPS", help="Views of a video at test time.")] = "1x1",
     selection: Selection,
+    export: options.Export = None,
     effort: options.Effort = "normal",
     destination: Destination,
 ) -> None:
     """Time a real video from file to answer, stage by stage."""
     from framecost.bench.video.folders import videos_in
     from framecost.bench.video.reading import FrameSampler, require_local
-    from framecost.sampling import CROP_COUNTS
 
-    clips, crops = options.views(views)
-    if crops not in CROP_COUNTS or clips > MOST_CLIPS:
-        raise InputError(f"--views takes up to {MOST_CLIPS} clips and 1, 3, 5 or 10 crops, as in --views 10x3.")
-    if stride and sampler == "segments":
-        raise InputError("Segments divide the whole video, so they have no stride. Leave out --stride.")
+    (clips, crops), stride = options.views_to_cut(views), options.stride(sampler, stride)
     require_local(file)
     files = videos_in(file)
     if not files:
         raise InputError(f"{file} holds no video and no numbered frames. Name a file, or another folder.")
     run, alone = describe_run("video", effort), files == [file]
     with destination.journal("video", run) as journal:
-        case = replace(selection, batch="1").only_case([model])
+        ways = replace(selection, batch="1").of_one_model([model])
 
         from framecost.bench.runs.video import Views, video_study
 
-        chosen = Views(FrameSampler(case.frames, sampler, stride or 1, clips), crops)
-        study = video_study(case, files, chosen, run, selection.limits, alone=alone)
+        chosen = Views(FrameSampler(ways[0].frames, sampler, stride, clips), crops)
+        study = video_study(
+            ways, files, chosen, run, selection.limits, alone=alone, export=options.export_folder(export, ways)
+        )
         records = list(destination.measure(study, journal).values())
-        printer = destination.json_printer(records[0].model_dump()) if alone else None
+        printer = destination.json_printer(records[0].model_dump()) if alone and len(ways) == 1 else None
         destination.deliver(records, journal, printer=printer)

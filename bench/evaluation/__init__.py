@@ -1,0 +1,1 @@
+"""What the cost buys: accuracy on labelled videos."""

@@ -1,0 +1,61 @@
+"""The stages that export cases for another runtime, once, and check the exports."""
+
+import shutil
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Exported
+from framecost.bench.runs.pipeline import Pipeline, Stage
+from framecost.bench.runs.untimed import Untimed
+from framecost.bench.runtimes import runtime_of
+from framecost.bench.runtimes.engines import Engine
+from framecost.bench.workload.export import as_exported, export_case
+from framecost.bench.workload.footage import Footage
+
+
+def check_export(case: Case, folder: Path, footage: Footage) -> Exported:
+    engine = runtime_of(case)
+    assert isinstance(engine, Engine)
+    return engine.check(case, folder, footage)
+
+
+def _is_exported(case: Case) -> bool:
+    return case.runtime != "torch"
+
+
+def _as_checked(case: Case) -> Case:
+    return as_exported(case).but(runtime=case.runtime, dtype=case.dtype, threads=case.threads)
+
+
+@dataclass
+class Export(Stage):
+    """Writes and checks the files that later stages load. A failure is the case's row. `keep` gets copies of them."""
+
+    footage: Footage
+    keep: Path | None = None
+    name, title, prepares = "export", "Exporting", True
+
+    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        # The frames that it calibrates on are no part of the model.
+        sources = {case: pipeline.rows[case].sources for case in cases}
+        for job, stand_in in ((export_case, as_exported), (check_export, _as_checked)):
+            cases = [case for case in cases if pipeline.rows[case].status == "ok"]
+            bound = partial(job, folder=pipeline.exports, footage=self.footage)
+            Untimed(self.name, self.title, bound, stand_in, _is_exported, refuses=lambda *_: False).run(pipeline, cases)
+        for case in cases:
+            row = pipeline.rows[case] = pipeline.rows[case].but(sources=sources[case])
+            if self.keep and row.exported_file and row.status == "ok":
+                self.keep.mkdir(parents=True, exist_ok=True)
+                file = pipeline.exports / row.exported_file
+                # Large or OpenVINO's weights lie in a second file.
+                for part in filter(Path.exists, (file, file.with_name(f"{file.name}.data"), file.with_suffix(".bin"))):
+                    shutil.copyfile(part, self.keep / part.name)
+
+
+def export_stages(cases: list[Case], footage: Footage | None = None, keep: Path | None = None) -> list[Stage]:
+    """Nothing, if torch runs all the cases. Without `footage`, int8 is calibrated on any --video."""
+    video = next((case.video for case in cases), None)
+    footage = footage or Footage((Path(video),) if video else ())
+    return [Export(footage, keep)] if any(map(_is_exported, cases)) else []

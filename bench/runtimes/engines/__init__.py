@@ -1,0 +1,179 @@
+"""The runtimes that run an exported model. Each file here is one: it sets `RUNTIME`, and is a value of --runtime."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from framecost.bench.host.user_errors import blaming
+from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Exported
+from framecost.bench.runtimes import Prepared, Purpose, Runtime
+from framecost.bench.workload.build import build
+from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.export import (
+    Example,
+    ExportFailed,
+    as_exported,
+    examples_of,
+    inputs_on,
+    other_clip,
+    stem_of,
+)
+from framecost.bench.workload.footage import Footage
+from framecost.bench.workload.outputs import largest_error
+from framecost.errors import UnsupportedError
+from framecost.models.registry import lookup
+from framecost.models.streaming import Stream
+
+Arrays = Sequence[NDArray[Any]]
+# Shares of the largest output. Correct exports stay near 1e-6.
+_WRONG, _ROUNDING, _LARGE_ERROR = 1e-3, 2e-5, 0.25
+# With random weights an output hardly moves, so an error is also set against what another clip changes.
+_SHARE_OF_A_CHANGE = 0.1
+_SYNTHETIC_CALIBRATION_CLIPS = 4
+
+
+@dataclass(frozen=True)
+class Session:
+    """A loaded model. It `run`s on its inputs in order, and its `settings` are those that the runtime confirms."""
+
+    run: Callable[[Arrays], Arrays]
+    settings: dict[str, Any]
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [torch.from_numpy(array) for array in self.run([tensor.contiguous().numpy() for tensor in inputs])]
+
+
+class Loaded(nn.Module):
+    """A session in the place of the module that was exported. It returns that module's tensors as a list."""
+
+    def __init__(self, load: Callable[[], Session]) -> None:
+        super().__init__()
+        self._load = load
+
+    @cached_property
+    def session(self) -> Session:
+        return self._load()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.session(tensors_in((args, kwargs)))
+
+
+class LoadedStream(Loaded):
+    """A stream's step. A graph has no step without a state, so it starts from one that plain torch left."""
+
+    def __init__(self, load: Callable[[], Session], stream: Stream, start: Any) -> None:
+        super().__init__(load)
+        self.method, self.look_ahead, self.start = stream.method, stream.look_ahead, tensors_in(start)
+
+    def forward(self, frame: Tensor, state: Any = None) -> tuple[list[Tensor], list[Tensor]]:
+        results = super().forward(frame, self.start if state is None else state)
+        outputs = len(results) - len(self.start)
+        return results[:outputs], results[outputs:]
+
+
+def _error(session: Session, examples: Sequence[Example], outputs: int | None = None) -> float:
+    return max(largest_error(each.outputs[:outputs], session(each.inputs)[:outputs]) for each in examples)
+
+
+def _verify(session: Session, groups: list[list[Example]]) -> float:
+    """The error of a float32 export on another clip and on its reversal. It must be mere rounding."""
+    own, other, backwards, *_ = groups
+    changes = (largest_error(other[-1].outputs, group[-1].outputs) for group in (own, backwards))
+    allowed = min([_WRONG, *(max(_ROUNDING, _SHARE_OF_A_CHANGE * each) for each in changes if each > _ROUNDING)])
+    errors = {"another clip": _error(session, other), "a reversed clip": _error(session, backwards)}
+    for clip, error in errors.items():
+        if not error <= allowed:
+            raise ExportFailed(
+                f"Its export is wrong, and was not timed: on {clip}, it differs from plain torch by {error:.2g} of the "
+                f"largest output, where {allowed:.1g} is allowed. Look for writes through views, random numbers, or "
+                "values that leave torch."
+            )
+    return max(errors.values())
+
+
+class Engine(Runtime):
+    """Runs the ONNX file of a case, on the CPU."""
+
+    trains = shows_operators = shows_bytes = runs_on_torch = False
+    typical_preparation_s = 15
+    title: str
+    dtypes: tuple[str, ...]
+    quantised_suffix: str
+
+    @abstractmethod
+    def import_library(self) -> Any:
+        """Import the runtime, with its telemetry off."""
+
+    @abstractmethod
+    def load(self, file: Path, threads: int, dtype: str) -> Session:
+        """Load a model with exactly these threads and this precision, or refuse."""
+
+    @abstractmethod
+    def quantise(self, source: Path, target: Path, batches: Sequence[Arrays]) -> None:
+        """Write an int8 model with the runtime's own static quantiser, calibrated on the batches."""
+
+    def require(self, case: Case) -> None:
+        if case.device != "cpu":
+            raise UnsupportedError(f"framecost runs {self.title} on the CPU alone. Add --device cpu.")
+        if case.dtype not in self.dtypes:
+            raise UnsupportedError(
+                f"{self.title} has no {case.dtype} on the CPU. Use --dtype {' or '.join(self.dtypes)}."
+            )
+        if case.mode == "train":
+            raise UnsupportedError(f"{self.title} runs inference. Use --runtime torch with --mode train.")
+        if case.mode == "stream" and lookup(case.model).is_graph:
+            raise UnsupportedError("An ONNX file is timed call by call. Use --mode inference.")
+
+    def file_of(self, case: Case, folder: Path) -> Path:
+        if case.dtype == "int8":
+            return folder / f"{stem_of(case)}.int8-{case.runtime}{self.quantised_suffix}"
+        return Path(case.model).expanduser() if lookup(case.model).is_graph else folder / f"{stem_of(case)}.onnx"
+
+    def _quantise_once(self, case: Case, folder: Path, footage: Footage) -> str:
+        clips = list(footage.calibration_clips(case))
+        kind = "real" if clips else "synthetic"
+        clips = clips or [other_clip(case, seed) for seed in range(2, 2 + _SYNTHETIC_CALIBRATION_CLIPS)]
+        if not (target := self.file_of(case, folder)).exists():
+            workload = build(as_exported(case))
+            batches = [[tensor.numpy() for tensor in inputs] for clip in clips for inputs in inputs_on(workload, clip)]
+            with blaming(f"{self.title} could not quantise it", "Use --dtype float32."):
+                self.quantise(self.file_of(case.but(dtype="float32"), folder), target, batches)
+        return f"{len(clips)} {kind} clip{'s' * (len(clips) > 1)}"
+
+    def check(self, case: Case, folder: Path, footage: Footage) -> Exported:
+        """Check the case's export against plain torch, and make and try its form in any lower precision."""
+        found = Exported(exported_file=self.file_of(case, folder).name)
+        groups = [] if lookup(case.model).is_graph else examples_of(case, folder)
+        with torch.no_grad(), blaming(f"{self.title} could not run it", "Use another --runtime."):
+            session = self.load(self.file_of(case.but(dtype="float32"), folder), case.threads, "float32")
+            error = _verify(session, groups) if groups else None
+            del session
+            if case.dtype == "int8":
+                found = found.but(calibrated_on=self._quantise_once(case, folder, footage))
+            if case.dtype != "float32" and groups:
+                # A quantiser's ranges suit only the kind of clip that it saw.
+                examples = groups[3] if groups[3:] else groups[1] + groups[2]
+                outputs = len(examples[0].outputs) - (len(examples[0].inputs) - 1) * (case.mode == "stream")
+                error = _error(self.load(self.file_of(case, folder), case.threads, case.dtype), examples, outputs)
+        if error is not None and not error < _LARGE_ERROR:
+            found = found.but(
+                notes=[f"In {case.dtype} its output is off by {error:.0%}. framecost evaluate shows what that costs."]
+            )
+        return found.but(output_error=error if error is None or error < float("inf") else None)
+
+    def prepare(self, call: Call, purpose: Purpose) -> Prepared:
+        """The case's files must have been exported and checked. They are loaded late, so that memory can be metered."""
+        case, folder = purpose.case, purpose.exports
+        assert folder is not None
+        self.import_library()
+        load = partial(self.load, self.file_of(case, folder), case.threads, case.dtype)
+        module = LoadedStream(load, call.module, call.args[1]) if isinstance(call.module, Stream) else Loaded(load)
+        return Prepared(Call(module, call.args, call.kwargs), load=lambda: module.session.settings)

@@ -1,0 +1,103 @@
+"""The same models on several runtimes: their times, their ranks, and how far each export is from plain torch."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from framecost.bench.records.record import Record
+from framecost.reports.data import cells
+from framecost.reports.data.drift import paired_ratio, slower
+from framecost.reports.data.grouping import Axes, group
+from framecost.reports.formats.document import Block, Bullets, Heading, Table, table_of
+
+_MOST_SWAPS = 8
+
+
+def _is_slower(first: Record, second: Record) -> bool:
+    paired = paired_ratio(first, second)
+    return paired[1][0] > 1 if paired else slower(first, second)
+
+
+def _by_runtime(records: Sequence[Record]) -> dict[str, dict[str, Record]]:
+    """Each model's timed records, by their runtime."""
+    axes = Axes(records)
+    models = group(
+        (record for record in records if record.latency_ms),
+        lambda record: axes.name(record, "runtime", "classes", "frames", "size"),
+    )
+    return {name: {record.runtime: record for record in members} for name, members in models.items()}
+
+
+def ranking_changes(records: Sequence[Record]) -> list[str]:
+    """The pairs that change places beyond their intervals, between the first runtime and another. The widest first."""
+    models, (first, *others) = _by_runtime(records), dict.fromkeys(record.runtime for record in records)
+    swaps = []
+    for other, (name, own), (rival, theirs) in (
+        (o, *pair) for o in others for pair in itertools.permutations(models.items(), 2)
+    ):
+        if (
+            {first, other} <= own.keys() & theirs.keys()
+            and _is_slower(own[first], theirs[first])
+            and _is_slower(theirs[other], own[other])
+        ):
+            before, after = ((own[each].latency_ms or 0) / (theirs[each].latency_ms or 1) for each in (first, other))
+            swaps.append(
+                (
+                    before / after,
+                    f"{name} takes {before:.2f} times as long as {rival} on {first}, and {after:.2f} times on {other}.",
+                )
+            )
+    return [sentence for _, sentence in sorted(swaps, reverse=True)]
+
+
+def ranking_tables(records: Sequence[Record]) -> list[Table]:
+    runtimes, models = list(dict.fromkeys(record.runtime for record in records)), _by_runtime(records)
+    if len(runtimes) < 2 or not models:
+        return []
+
+    def cell(runtime: str) -> Callable[[str], str]:
+        times = sorted(each[runtime].latency_ms or 0 for each in models.values() if runtime in each)
+
+        def text(name: str) -> str:
+            record = models[name].get(runtime)
+            return (
+                f"{cells.latency_with_margin(record)} #{1 + times.index(record.latency_ms or 0)}"
+                if record
+                else cells.MISSING
+            )
+
+        return text
+
+    columns: dict[str, Callable[[str], str]] = {"Model": str} | {
+        f"{runtime} (ms)": cell(runtime) for runtime in runtimes
+    }
+    caption = "Measured latency with its 95% interval, and the rank on that runtime. Close ranks may be chance."
+    return [table_of("runtimes", list(models), columns, caption + cells.legend(records, ratios=False))]
+
+
+def ranking_section(records: Sequence[Record]) -> list[Block]:
+    if not (tables := ranking_tables(records)):
+        return []
+    swaps = ranking_changes(records)
+    more = [f"{len(swaps) - _MOST_SWAPS} more pairs change places."] if len(swaps) > _MOST_SWAPS else []
+    return [
+        Heading("Across runtimes"),
+        *tables,
+        "Where the ranking changes, beyond the intervals:"
+        if swaps
+        else "No two models change places beyond their intervals.",
+        *([Bullets([*swaps[:_MOST_SWAPS], *more])] if swaps else []),
+    ]
+
+
+def export_section(records: Sequence[Record], name: Callable[[Record], str] = cells.label) -> list[Block]:
+    columns: dict[str, Callable[[Record], str]] = {
+        "Model": name,
+        "Output error": cells.output_error,
+        "Peak memory (MB)": cells.peak_memory,
+        "File": lambda r: cells.exact(r.exported_file),
+    }
+    exported = [record for record in records if record.exported_file]
+    if any(record.calibrated_on for record in exported):
+        columns["Calibrated on"] = lambda r: cells.exact(r.calibrated_on)
+    caption = "The error is the largest difference from plain float32 torch, over the largest output."
+    return [Heading("Exports"), table_of("exports", exported, columns, caption)] if exported else []

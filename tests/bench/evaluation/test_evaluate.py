@@ -1,0 +1,128 @@
+"""Tiny checkpoints whose answers are known by construction."""
+
+import json
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import case_of, write
+
+from framecost import InputError
+from framecost.bench.evaluation.predicting import shuffle_for
+from framecost.bench.timing.rounds import EFFORTS, Effort
+from framecost.bench.workload.build import build
+from framecost.bench.workload.footage import Footage
+from framecost.models.outside.hub import class_names
+
+NET = """
+import os, torch
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+    def forward(self, clip):
+        if type(clip) is torch.Tensor and clip.mean() > 1.5 and os.path.exists("crash"):
+            os._exit(1)
+        return super().forward(clip.mean((1, 3, 4)))
+
+class Named(Net):
+    class_names = ["Fading", "Dawning"]
+"""
+# The last is a fade among the dawns, and is bright enough to set off the crash.
+LEVELS = {"dawning/a": (10, 40, 70, 100), "dawning/b": (20, 30, 90, 120), "fading/c": (100, 70, 40, 10)}
+LEVELS |= {"fading/d": (90, 80, 50, 30), "dawning/z": (250, 240, 230, 220)}
+OPTIONS = ["--weights", "w.pt", "--frames", 4, "--size", 8, "--effort", "quick", "--out", "out", "--json"]
+
+
+@pytest.fixture
+def project(cli, monkeypatch):
+    """The checkpoint gives class 0 if the last frame is brighter than the first."""
+    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 1, 0.1, 0.1))
+    write({"net.py": NET, "videos/fading/broken.mp4": "no video"})
+    for name, levels in LEVELS.items():
+        Path("videos", name).mkdir(parents=True)
+        for at, level in enumerate(levels):
+            cv2.imwrite(f"videos/{name}/{at}.png", np.full((8, 12, 3), level, np.uint8))
+    weights = {"module.weight": torch.tensor([[-9.0, 0, 0, 9], [9, 0, 0, -9]]), "module.bias": torch.tensor([0.1, 0])}
+    torch.save({"state_dict": weights}, "w.pt")
+
+
+def right_when_shuffled():
+    ends = {name: [levels[at] for at in shuffle_for(name, 4)[[0, -1]]] for name, levels in LEVELS.items()}
+    return sum((last > first) == name.startswith("dawning") for name, (first, last) in ends.items())
+
+
+@pytest.mark.usefixtures("project")
+def test_known_answers_by_sorted_order_and_by_name(cli):
+    done = cli("evaluate", "videos", "net.py:Net", "net.py:Named", *OPTIONS)
+    in_order, named = (row["evaluation"] for row in json.loads(done.out))
+    expected = {"clips": 5, "top1": 0.8, "top5": 1, "top1_reversed": 0.2, "top1_one_frame": 0.6, "agreement": 1}
+    assert in_order.items() >= (expected | {"top1_shuffled": right_when_shuffled() / 5, "skipped": 1}).items()
+    assert (done.status, named["top1"], list(named["bad_files"])) == (0, 0.2, ["fading/broken.mp4"])
+    report = Path("out/report.md").read_text()
+    assert "matched by sorted order for net.py:Net" in report and "matched by name for net.py:Named" in report
+    assert "80.0 (38–96)" in report and Path("out/accuracy-against-cost.png").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("project")
+def test_it_carries_on_after_a_crash_without_showing_a_video_twice(cli):
+    Path("crash").touch()
+    assert cli("evaluate", "videos", "net.py:Net", *OPTIONS).status == 1
+    (file,) = Path("out/predictions").iterdir()
+    first, second = map(json.loads, file.read_text().splitlines())
+    # A wrong answer that is planted in the file shows that it is not found again.
+    file.write_text(f'{json.dumps(first | {"top": [1, 0]})}\n{json.dumps(second)}\n{{"video": "cut o')
+    Path("crash").unlink()
+    (row,) = json.loads(cli("evaluate", "videos", "net.py:Net", *OPTIONS).out)
+    assert (row["evaluation"]["clips"], row["evaluation"]["top1"]) == (5, 0.6)
+    (row,) = json.loads(cli("evaluate", "videos", "net.py:Net", *OPTIONS, "--overwrite").out)
+    assert row["evaluation"]["top1"] == 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("project")
+def test_agreement_needs_no_labels_and_int8_is_calibrated_on_the_videos(cli):
+    ways = ["--runtime", "onnxruntime", "--dtype", "int8", "--views", "1x1,2x3"]
+    one, six = json.loads(cli("evaluate", "videos/dawning", "net.py:Net", *ways, *OPTIONS).out)
+    assert [(r["views"], r["evaluation"]["top1"], r["evaluation"]["agreement"]) for r in (one, six)] == [
+        ([1, 1], None, 1),
+        ([2, 3], None, 1),
+    ]
+    assert one["calibrated_on"] == "15 real clips"
+
+
+@pytest.fixture
+def hub_folder(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.TimesformerConfig(**sizes, image_size=32, num_frames=4, id2label={0: "up", 1: "down"})
+    transformers.TimesformerForVideoClassification(config).save_pretrained(tmp_path)
+    crop = {"height": 32, "width": 32}
+    transformers.VideoMAEImageProcessor(
+        size={"shortest_edge": 40}, crop_size=crop, image_mean=[0.1, 0.2, 0.3]
+    ).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@torch.no_grad()
+def test_pretrained_takes_the_models_weights_preprocessing_and_labels(hub_folder):
+    pictures = np.random.default_rng(0).integers(0, 256, (4, 50, 71, 3), np.uint8)
+    (hub_folder / "video").mkdir()
+    for at, picture in enumerate(pictures):
+        cv2.imwrite(str(hub_folder / f"video/{at}.png"), picture[..., ::-1])
+    case, footage = case_of(f"hf:{hub_folder}", weights=["pretrained"]), Footage()
+    (clip,) = footage.clips(footage.read(hub_folder / "video", case, (1, 1)), case, 1)
+    workload = build(case)
+
+    theirs = transformers.AutoModelForVideoClassification.from_pretrained(hub_folder)
+    inputs = transformers.VideoMAEImageProcessor.from_pretrained(hub_folder)(list(pictures), return_tensors="pt")
+    torch.testing.assert_close(workload.feed(clip)().logits, theirs(**inputs).logits)
+    assert class_names(workload.module) == ["up", "down"]
+
+
+def test_pretrained_never_leaves_a_layer_random(hub_folder):
+    with pytest.raises(InputError, match=r"leave these random: .*time_embeddings"):
+        build(case_of(f"hf:{hub_folder}", weights=["pretrained"], frames=6))

@@ -1,0 +1,325 @@
+"""Exported models on ONNX Runtime and OpenVINO."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from helpers import case_of, commit, write
+from onnx import TensorProto, helper, numpy_helper
+from torch import nn
+from videos import make_video
+
+import framecost
+from framecost.bench.counting.cases import counts_of
+from framecost.bench.planning.cases import Request, cases_for
+from framecost.bench.planning.resolve import resolve_here
+from framecost.bench.runs.exporting import check_export
+from framecost.bench.runtimes import engine_names
+from framecost.bench.timing.ready import Timeable
+from framecost.bench.workload.build import build
+from framecost.bench.workload.call import Flat, tensors_in
+from framecost.bench.workload.export import export_case, inputs_on, other_clip, stem_of
+from framecost.bench.workload.footage import Footage
+from framecost.bench.workload.outputs import largest_error
+from framecost.models.backbones.resnet import RESNETS, ResNetConfig
+from framecost.models.backbones.vit import VITS, ViTConfig
+from framecost.models.registry import entries
+
+ENGINES = pytest.mark.parametrize("runtime", engine_names())
+NETS = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv3d(3, 16, 3), nn.Linear(16, 5)
+    def forward(self, clip):
+        return self.head(self.conv(clip).relu().mean((2, 3, 4)))
+
+class Branching(Net):
+    def forward(self, clip):
+        return super().forward(clip if clip.sum() > 0 else -clip)
+
+class Backwards(Net):
+    def forward(self, clip):
+        return super().forward(clip.flip(2) if torch.compiler.is_exporting() else clip)
+
+class Large(Net):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Sequential(nn.Linear(16, 4000), nn.ReLU(), nn.Linear(4000, 4000))
+"""
+
+
+@pytest.fixture
+def net(own_case):
+    exec(NETS, classes := {})
+    return lambda name: own_case(lambda: classes[name](), frames=4)
+
+
+def checked(case, folder):
+    export_case(case, folder, Footage())
+    return check_export(case, folder, Footage())
+
+
+def timed_answer(case, folder, clip):
+    timeable = Timeable(case, build(case), [])
+    timeable.prepare(exports=folder)
+    return timeable.call.module(clip)[0], timeable.setup().backend
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    return tmp_path_factory.mktemp("exports")
+
+
+@ENGINES
+@torch.no_grad()
+def test_the_timed_call_gives_torchs_answer_with_the_threads_and_precision_asked(net, exports, runtime):
+    case, clip = net("Net").but(runtime=runtime, threads=1), torch.randn(1, 3, 4, 16, 16)
+    assert checked(case, exports).output_error < 1e-5
+    output, settings = timed_answer(case, exports, clip)
+    # bfloat16 would be off by a hundredth.
+    torch.testing.assert_close(output, build(case).module(clip), rtol=1e-5, atol=1e-6)
+    assert (settings[f"{runtime}_threads"], settings[f"{runtime}_precision"]) == (1, "float32")
+
+
+@ENGINES
+def test_int8_has_whole_number_weights_and_a_small_error(net, exports, runtime):
+    case = net("Net").but(runtime=runtime, dtype="int8", threads=1)
+    found = checked(case, exports)
+    assert 1e-5 < found.output_error < 0.1
+    assert found.calibrated_on == "4 synthetic clips"
+    if runtime == "openvino":
+        assert 'element_type="i8" shape="16, 3, 3, 3, 3"' in (exports / found.exported_file).read_text()
+    else:
+        kinds = {
+            tuple(each.dims): each.data_type for each in onnx.load(exports / found.exported_file).graph.initializer
+        }
+        assert kinds[16, 3, 3, 3, 3] == TensorProto.INT8
+
+
+@pytest.mark.parametrize(("name", "cause"), [("Branching", "could not export it"), ("Backwards", "export is wrong")])
+def test_a_failed_or_wrong_export_names_its_cause(net, tmp_path, name, cause):
+    with pytest.raises(framecost.InputError, match=cause):
+        checked(net(name).but(runtime="onnxruntime"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"dtype": "int8"}, "Add --runtime onnxruntime or openvino"),
+        ({"runtime": "onnxruntime", "dtype": "bfloat16"}, "no bfloat16"),
+        ({"runtime": "openvino", "mode": "train"}, "runs inference"),
+        ({"runtime": "openvino", "device": "cuda"}, "--device cpu"),
+    ],
+)
+def test_what_a_runtime_cannot_do_is_refused_before_any_work(changes, message):
+    with pytest.raises(framecost.InputError, match=message):
+        counts_of(case_of("lstm").but(**changes))
+
+
+def test_the_error_is_a_share_of_the_largest_output():
+    expected = [torch.tensor([1.0, -4.0, float("-inf")]), torch.tensor([100.0])]
+    assert largest_error(expected, [torch.tensor([2.0, -4.0, float("-inf")]), torch.tensor([101.0])]) == 0.25
+    assert largest_error(expected[1:], [torch.tensor([float("nan")])]) == float("inf")
+
+
+@pytest.fixture
+def narrow_backbones(monkeypatch):
+    monkeypatch.setitem(VITS, "vit-s16", ViTConfig(width=32, heads=2, depth=2))
+    monkeypatch.setitem(RESNETS, "resnet18", ResNetConfig((1, 1, 1, 1), bottleneck=False, width=8))
+    monkeypatch.setitem(RESNETS, "resnet50", ResNetConfig((1, 1, 1, 1), bottleneck=True, width=8))
+
+
+CAUSAL = {"options": {"causal": True}}
+FORMS = [(name, {}, "inference") for name, entry in entries().items() if not entry.publication]
+FORMS += [
+    ("shift", {"options": {"shift": way}, "backbones": ["resnet50"], "batch": 2}, "inference")
+    for way in ("inplace", "fused")
+]
+FORMS += [(name, {}, "stream") for name in ("pool-max", "lstm", "conv-lstm", "attention-causal", "conv3d")]
+FORMS += [(name, CAUSAL, "stream") for name in ("shift", "conv1d", "state-space")]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("narrow_backbones")
+@pytest.mark.parametrize(("name", "request_", "mode"), FORMS)
+def test_every_approach_exports_correctly_by_either_exporter(tmp_path, name, request_, mode):
+    case = case_of(name, frames=5, size=32, classes=7, threads=1, **request_).but(mode=mode)
+    for runtime in engine_names():
+        assert checked(case.but(runtime=runtime), tmp_path).output_error < 2e-5
+
+    # The same check, on a file from the tracing exporter.
+    with torch.no_grad():
+        call = build(case).call()
+        inputs = tuple(tensor.clone() for tensor in tensors_in((call.args, call.kwargs)))
+        torch.onnx.export(Flat(call).eval(), inputs, tmp_path / f"{stem_of(case)}.onnx", dynamo=False)
+    assert check_export(case.but(runtime="onnxruntime"), tmp_path, Footage()).output_error < 2e-5
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("narrow_backbones")
+@torch.no_grad()
+def test_an_exported_stream_carries_its_own_state(tmp_path):
+    case = case_of("shift", size=32, threads=1, **CAUSAL).but(mode="stream", runtime="openvino")
+    checked(case, tmp_path)
+    assert "ScatterND" not in {node.op_type for node in onnx.load(tmp_path / f"{stem_of(case)}.onnx").graph.node}
+    timeable, plain = Timeable(case, build(case), []), build(case).plain
+    timeable.prepare(exports=tmp_path)
+    exported, expected = None, plain.args[1]
+    for frame, *_ in inputs_on(build(case), other_clip(case, 5)):
+        (output,), exported = timeable.call.module(frame, exported)
+        answer, expected = plain.module(frame, expected)
+        torch.testing.assert_close(output, answer)
+
+
+def test_a_state_that_grows_cannot_be_exported(own_case, tmp_path):
+    class Hoarding(nn.Conv2d):
+        def step(self, frame, state):
+            state = self(frame) if state is None else torch.cat([state, self(frame)])
+            return state.mean(), state
+
+    with pytest.raises(framecost.InputError, match="shapes stay the same"):
+        export_case(own_case(lambda: Hoarding(3, 2, 1)).but(mode="stream"), tmp_path, Footage())
+
+
+def graph_file(path, shape, *more):
+    """A 3D convolution of 3 x 1 x 1 to 4 channels, a mean, and a product to 5 classes."""
+    nodes = [
+        helper.make_node("Conv", ["clip", "kernel"], ["maps"]),
+        helper.make_node("GlobalAveragePool", ["maps"], ["mean"]),
+        helper.make_node("Flatten", ["mean"], ["features"]),
+        helper.make_node("Gemm", ["features", "head"], ["scores"], transB=1),
+        *more,
+    ]
+    weights = [
+        numpy_helper.from_array(np.ones(dims, "float32"), name)
+        for name, dims in (("kernel", (4, 3, 3, 1, 1)), ("head", (5, 4)))
+    ]
+    ends = [
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, dims)
+        for name, dims in (("clip", shape), ("scores", None))
+    ]
+    graph = helper.make_graph(nodes, "net", ends[:1], ends[1:], weights)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10), path)
+    return str(path)
+
+
+def graph_case(file, **request):
+    asked = Request(device="cpu", **request)
+    return cases_for(resolve_here(file, asked, []), asked)[0]
+
+
+def test_a_graph_is_counted_at_its_own_shape_or_at_the_one_asked(tmp_path):
+    fixed = graph_case(graph_file(tmp_path / "fixed.onnx", [1, 3, 6, 8, 8]))
+    free = graph_case(graph_file(tmp_path / "free.onnx", ["B", 3, "T", "H", "W"]), frames=10, size=4, batch=2)
+    assert (fixed.frames, fixed.size, fixed.runtime) == (6, 8, "onnxruntime")
+    assert (counts_of(fixed).params, counts_of(fixed).macs) == (36 + 20, 4 * 64 * 36 + 20)
+    assert counts_of(free).macs == 2 * (8 * 16 * 36 + 20)
+    with pytest.raises(framecost.InputError, match="6 frames"):
+        counts_of(fixed.but(frames=8))
+
+
+def test_an_operator_without_a_formula_makes_the_macs_unknown(tmp_path):
+    hidden = helper.make_node("Einsum", ["scores", "scores"], ["outer"], equation="bi,bj->ij")
+    counts = counts_of(graph_case(graph_file(tmp_path / "net.onnx", [1, 3, 6, 8, 8], hidden)))
+    assert (counts.params, counts.macs) == (56, None)
+    assert "Einsum" in counts.doubts["counts"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("narrow_backbones")
+@pytest.mark.parametrize("name", ["lstm", "attention-divided"])
+def test_an_exported_graph_has_the_macs_that_torch_counts(tmp_path, name):
+    case = case_of(name, frames=5, size=32)
+    export_case(case, tmp_path, Footage())
+    assert counts_of(graph_case(str(tmp_path / f"{stem_of(case)}.onnx"))).macs == counts_of(case).macs
+
+
+def test_a_file_that_is_no_graph(tmp_path):
+    (tmp_path / "net.onnx").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(framecost.InputError, match="damaged, or no ONNX model"):
+        graph_case(str(tmp_path / "net.onnx"))
+
+
+@pytest.mark.slow
+def test_no_telemetry_is_loaded_and_no_socket_is_opened(tmp_path):
+    """OpenVINO's telemetry is replaced here by a package that only notes its import."""
+    write({tmp_path / "path/openvino_telemetry/__init__.py": "open('loaded', 'w'); raise ImportError"})
+    environment = {key: value for key, value in os.environ.items() if key not in ("CI", "ORT_DISABLE_TELEMETRY")}
+    environment |= {"PYTHONPATH": os.pathsep.join([str(tmp_path / "path"), *sys.path]), "HOME": str(tmp_path / "home")}
+    (tmp_path / "home").mkdir()
+    script = f"""
+import os, sys, numpy, pathlib
+sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo") and os._exit(3))
+from framecost.bench.runtimes.engines import onnxruntime, openvino
+file = pathlib.Path({graph_file(tmp_path / "net.onnx", [1, 3, 6, 8, 8])!r})
+for engine in (openvino.RUNTIME, onnxruntime.RUNTIME):
+    target, clip = file.with_name("small" + engine.quantised_suffix), numpy.ones((1, 3, 6, 8, 8), "f")
+    engine.quantise(file, target, [[clip]])
+    engine.load(target, 1, "int8").run([clip])
+assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+    assert not (tmp_path / "loaded").exists()
+    assert [file for file in (tmp_path / "home").rglob("*") if file.is_file() and "matplotlib" not in str(file)] == []
+    subprocess.run([sys.executable, "-c", "import openvino"], cwd=tmp_path, env=environment, check=True)
+    assert (tmp_path / "loaded").exists()
+
+
+@pytest.mark.slow
+def test_a_sweep_exports_once_keeps_the_file_and_meters_the_runtimes_memory(cli):
+    counting = "\nclass Counted(Large):\n    def forward(self, clip):\n        if torch.compiler.is_exporting():\n"
+    write(
+        {
+            "nets.py": NETS
+            + counting
+            + "            open('exports', 'a').write('x')\n        return super().forward(clip)"
+        }
+    )
+    options = ["--frames", 4, "--size", 16, "--effort", "quick", "--json"]
+    done = cli(
+        "run", "nets.py:Counted", "nets.py:Backwards", "--runtime", "onnxruntime,openvino", "--export", "kept", *options
+    )
+    good, wrong = ([row for row in json.loads(done.out) if name in row["model"]] for name in ("Counted", "Backwards"))
+    assert (done.status, Path("exports").read_text()) == (1, "x")
+    assert [(row["status"], row["latency_ms"], "is wrong" in row["error"]) for row in wrong] == [
+        ("error", None, True)
+    ] * 2
+    (file,) = Path("kept").iterdir()
+    for row in good:
+        assert (row["exported_file"], row["bytes_moved"], row["ceiling_share"]) == (file.name, None, None)
+        # The weights are 64 MB.
+        assert 60 < row["peak_memory_mb"] < 250
+    (again,) = json.loads(cli("run", file, "--counts-only", "--json").out)
+    assert (again["macs"], again["params"], again["frames"]) == (good[0]["macs"], good[0]["params"], 4)
+
+
+@pytest.mark.slow
+def test_a_video_and_a_gate_on_another_runtime(cli):
+    commit({"nets.py": NETS})
+    make_video("clip.mp4")
+    shape = ["--frames", 4, "--size", 16, "--json"]
+    done = cli(
+        "video", "clip.mp4", "--model", "nets.py:Net", "--runtime", "onnxruntime,openvino", "--dtype", "int8", *shape
+    )
+    assert [(row["runtime"], row["calibrated_on"]) for row in json.loads(done.out)] == [
+        (name, "16 real clips") for name in engine_names()
+    ]
+    write(
+        {
+            "nets.py": NETS.replace("class Net(nn.Module)", "class Right(nn.Module)").replace("(Net)", "(Right)")
+            + "Net = Backwards"
+        }
+    )
+    done = cli("gate", "nets.py:Net", "--base", "HEAD", "--runtime", "onnxruntime", "--max-time", 1, *shape)
+    (row,) = json.loads(done.out)
+    assert (done.status, row["gate"]["verdict"], "export is wrong" in row["error"]) == (1, "broke", True)

@@ -1,0 +1,105 @@
+import argparse
+import pathlib
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from helpers import case_of
+from torch import nn
+
+from framecost import InputError
+from framecost.bench.planning.cases import Request, cases_for, with_baselines
+from framecost.bench.planning.fingerprint import code_of
+from framecost.models.parts.framewise import EachFrame
+from framecost.models.registry import select
+from framecost.models.weights import load_weights
+
+
+def network(classes=3):
+    return nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, classes))
+
+
+def parallel(state):
+    return {f"module.{key}": value for key, value in state.items()}
+
+
+WAYS = {
+    "plain": lambda state: state,
+    "parallel": parallel,
+    "compiled": lambda state: {f"_orig_mod.{key}": value for key, value in parallel(state).items()},
+    "state_dict": lambda state: {"epoch": 3, "best": np.float64(0.7), "state_dict": parallel(state)},
+    "model": lambda state: {"args": argparse.Namespace(data=pathlib.Path("x")), "model": state, "optimizer": {}},
+    "old": lambda state: {key: value for key, value in state.items() if "num_batches" not in key},
+}
+
+
+def assert_loads(file, trained, fresh=None):
+    fresh = fresh or network()
+    load_weights(fresh, str(file))
+    torch.testing.assert_close(list(fresh.parameters()), list(trained.parameters()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_checkpoint_loads_as_people_save_it(tmp_path, way, zipped):
+    trained = network()
+    torch.save(WAYS[way](trained.state_dict()), tmp_path / "w.pth.tar", _use_new_zipfile_serialization=zipped)
+    assert_loads(tmp_path / "w.pth.tar", trained)
+
+
+def test_safetensors_load_with_tied_weights_and_inside_our_wrapper(tmp_path):
+    def tied():
+        layers = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        layers[1].weight = layers[0].weight
+        return layers
+
+    safetensors.torch.save_model(trained := tied(), tmp_path / "w.safetensors")
+    assert_loads(tmp_path / "w.safetensors", trained, EachFrame(tied()))
+
+
+def test_pickled_code_never_runs(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return pathlib.Path.touch, (tmp_path / "ran",)
+
+    torch.save({"state_dict": network().state_dict(), "extra": Trap()}, tmp_path / "w.pt")
+    with pytest.raises(InputError, match="pickled code"):
+        load_weights(network(), str(tmp_path / "w.pt"))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_keys_that_do_not_fit_are_listed_and_nothing_is_loaded(tmp_path):
+    state, fresh = network(5).state_dict(), network()
+    state["first.bias"] = state.pop("0.bias")
+    torch.save(state, tmp_path / "w.pt")
+    with pytest.raises(InputError) as refused:
+        load_weights(fresh, str(tmp_path / "w.pt"))
+    for part in ("Missing from the file: 0.bias.", "Not in the model: first.bias.", "2.bias ([5] in the file, [3] in"):
+        assert part in str(refused.value)
+    assert not fresh[0].weight.equal(state["0.weight"])
+
+
+@pytest.mark.parametrize("name", ["w.pt", "w.safetensors"])
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\n"])
+def test_a_file_that_is_no_checkpoint(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match="damaged, or no checkpoint"):
+        load_weights(network(), str(tmp_path / name))
+
+
+def test_weights_reach_the_model_that_they_name_and_are_part_of_its_key(tmp_path):
+    file = tmp_path / "epoch=9.ckpt"
+    file.write_bytes(b"1")
+    cases = cases_for(select(["shift", "lstm", "pool-avg"]), Request(weights=[f"shift={file}", f"pool-avg={file}"]))
+    assert [case.weights for case in cases] == [str(file), None, str(file)]
+    assert set(with_baselines(cases, None).values()) == {cases[2]}
+    before = code_of(cases[0])
+    file.write_bytes(b"22")
+    assert code_of(cases[0]) != before
+
+
+@pytest.mark.parametrize(("given", "message"), [("pretrained", "only hf:"), ("shfit=w.pt", "Did you mean shift")])
+def test_weights_that_cannot_be_meant(given, message):
+    with pytest.raises(InputError, match=message):
+        case_of("shift", weights=[given])
