@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice, repeat
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from framecost.bench.evaluation.classes import Matching, match_classes
@@ -64,8 +64,9 @@ def scored(
     predictions: Iterable[Prediction], plain: Iterable[Prediction] | None, matching: Matching
 ) -> tuple[Evaluation, int]:
     """The shares, and how many videos were shorter than a clip. `plain` are plain torch's answers, in step."""
-    hits, trials, bad_files, skipped, clips, short = Counter[str](), Counter[str](), {}, 0, 0, 0
-    for own, reference in zip(predictions, plain or repeat(None), strict=False):
+    hits, trials, bad_files = Counter[str](), Counter[str](), dict[str, str]()
+    skipped = clips = short = 0
+    for own, reference in zip_longest(predictions, plain or ()):
         if own.problem:
             skipped += 1
             bad_files |= {own.video: own.problem} if skipped <= _MOST_BAD_FILES else {}

@@ -95,7 +95,7 @@ def _listed(file: Path, known: dict[str, list[str]]) -> list[tuple[list[str], st
         for separator in ",;\t" if lines else "":
             header = {cell.strip().lower() for cell in next(csv.reader(lines, delimiter=separator))}
             if len(header) > 1 and not header.isdisjoint(_FILE_COLUMNS):
-                return list(_from_table(csv.DictReader(lines, delimiter=separator, skipinitialspace=True)))  # type: ignore[arg-type]
+                return list(_from_table(csv.DictReader(lines, delimiter=separator, skipinitialspace=True)))
         return [_from_line(line, known) for line in lines if not line.startswith("#")]
     except OSError as error:
         raise InputError(f"Cannot read the labels {file}: {error.strerror}.") from None

@@ -12,7 +12,8 @@ from framecost.bench.planning.cases import Plan
 from framecost.bench.records.case import Case
 from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.pipeline import Study
-from framecost.bench.runs.stages import Untimed, table_stages
+from framecost.bench.runs.stages import table_stages
+from framecost.bench.runs.untimed import Untimed
 from framecost.bench.workers.worker import Limits
 from framecost.errors import InputError
 

@@ -90,7 +90,7 @@ class Worklist:
     def clear_the_way(self) -> None:
         """Set aside the records that are about to be measured again, and the drafts that cannot be carried on."""
         journal, done = self.journal, {key for case, key in self.keys.items() if case not in self.todo}
-        again = {Case(**without_paths(dict(case))) for case in self.todo} if journal.records else set()
+        again = {type(case)(**without_paths(dict(case))) for case in self.todo} if journal.records else set()
 
         def is_outdated(record: Record) -> bool:
             if record.key in done or not self.is_sweep:

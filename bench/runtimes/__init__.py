@@ -13,12 +13,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from framecost.bench.records.case import Case
 from framecost.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from framecost.bench.records.case import Case
     from framecost.bench.workload.call import Call
 
 
@@ -30,7 +30,7 @@ class Purpose:
     that is empty for a case's first process, and that its later ones share. `exports` holds the exported models.
     """
 
-    case: Case
+    case: "Case"
     synchronise: Callable[[], None]
     observed: bool = False
     cache: str | None = None
@@ -70,7 +70,7 @@ class Runtime(ABC):
     # For the dry run's estimate.
     typical_preparation_s = 0.0
 
-    def require(self, case: Case) -> None:
+    def require(self, case: "Case") -> None:
         """Refuse a case that it cannot run."""
         if case.mode == "train" and not self.trains:
             raise UnsupportedError(
@@ -107,7 +107,7 @@ def engine_names() -> list[str]:
     return [file.name for file in pkgutil.iter_modules([str(Path(__path__[0], "engines"))])]
 
 
-def runtime_of(case: Case) -> Runtime:
+def runtime_of(case: "Case") -> Runtime:
     if case.runtime == "torch":
         return runtime_named(case.optimize)
     engine: Runtime = import_module(f"{__name__}.engines.{case.runtime}").RUNTIME

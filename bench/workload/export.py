@@ -102,7 +102,7 @@ def _write(call: Call, file: Path) -> None:
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            flat = torch.jit.trace(flat, tuple(inputs)) if scripted else flat  # type: ignore[assignment]
+            flat = torch.jit.trace(flat, tuple(inputs)) if scripted else flat
             torch.onnx.export(
                 flat, tuple(inputs), file, input_names=names, dynamo=not scripted, external_data=False, verbose=False
             )

@@ -44,7 +44,7 @@ class Footage:
                 yield from map(self._normalised, cropped(pictures, case, count))
                 continue
             whole = preprocessed(case.model.removeprefix("hf:"), pictures, min(height, width))
-            for top, left, flipped in crops(*whole.shape[3:], (height, width), count):  # type: ignore[call-arg,arg-type,misc]
+            for top, left, flipped in crops(whole.shape[3], whole.shape[4], (height, width), count):
                 crop = whole[..., top : top + height, left : left + width]
                 yield (crop.flip(4) if flipped else crop).contiguous()
 

@@ -20,7 +20,7 @@ class UnfusedAttention(Attention):
     """Writes out every score, as attention did before fused kernels."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        scores: Tensor = (query * query.shape[-1] ** -0.5) @ key.mT
+        scores: Tensor = (query * query.shape[-1] ** -0.5) @ key.transpose(-2, -1)
         return scores.softmax(-1) @ value
 
 

@@ -19,7 +19,7 @@ class LinearAttention(Attention):
         # Means over the tokens, since their sums would overflow float16.
         query, key = elu(query) + 1, (elu(key) + 1) / key.shape[2]
         weights = (query * key.sum(2, keepdim=True)).sum(3, keepdim=True)
-        return query @ (key.mT @ value) / weights.clamp_min(_LEAST_WEIGHT)
+        return query @ (key.transpose(-2, -1) @ value) / weights.clamp_min(_LEAST_WEIGHT)
 
 
 def _products(trial: Trial) -> int:

@@ -26,7 +26,7 @@ def merge(tokens: Tensor, sizes: Tensor, keys: Tensor, count: int) -> tuple[Tens
     Every second token finds the most similar among the others, and those with the closest match are averaged into it.
     """
     keys = nn.functional.normalize(keys, dim=2)
-    closeness, match = (keys[:, 2::2] @ keys[:, 1::2].mT).max(2)
+    closeness, match = (keys[:, 2::2] @ keys[:, 1::2].transpose(-2, -1)).max(2)
     ranked = closeness.argsort(1, descending=True)
     merged, spared = ranked[:, :count], ranked[:, count:]
     target = match.gather(1, merged)[..., None]
@@ -45,7 +45,9 @@ class MergingBlock(Block):
     def forward(self, x: Tensor, sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         query, key, value = self.attn.split(self.norm1(x))
         # A merged token draws the attention of all the patches in it.
-        x = x + self.attn.join(nn.functional.scaled_dot_product_attention(query, key, value, sizes.log().mT[:, None]))
+        x = x + self.attn.join(
+            nn.functional.scaled_dot_product_attention(query, key, value, sizes.log().transpose(-2, -1)[:, None])
+        )
         if count:
             x, sizes = merge(x, sizes, key.mean(1), count)
         return self.feed_forward(x), sizes

@@ -134,7 +134,7 @@ def _plot(records: Sequence[Record]) -> list[Plot]:
                     y, (low, high) = 100 * getattr(record.evaluation, field), record.evaluation.intervals[field]
                     label = plain(line) if panel is panels[1] and not at else None
                     look = style(index) | {"markersize": 8, "fillstyle": "none", "capsize": 2, "elinewidth": 0.6}
-                    panel.errorbar(x, y, [[y - 100 * low], [100 * high - y]], label=label, **look)  # type: ignore[arg-type]
+                    panel.errorbar(x, y, [[y - 100 * low], [100 * high - y]], label=label, **look)
                     own = [f"T={record.frames}"] * ("frames" in axes.shared) + [cells.views(record.views)] * name(
                         record
                     ).endswith("views")

@@ -63,7 +63,13 @@ _KINDS = {
     "probe": Kind(facts.overview, facts.facts_report, joins="never", rows_show_input=True),
     "profile": Kind(profile.overview, profile.profile_report, share=id),
     "video": Kind(video.overview, video.video_report, _same_pipeline, "never"),
-    "evaluation": Kind(evaluation.overview, evaluation.evaluation_report, joins="never", rows_show_input=True),
+    "evaluation": Kind(
+        evaluation.overview,
+        evaluation.evaluation_report,
+        lambda r: r.machine.model_dump_json(),
+        "never",
+        rows_show_input=True,
+    ),
     "experiment": Kind(experiments.overview, experiments.experiment_report, lambda r: (r.column, r.run.kind), "never"),
     # Its latency is another quantity: CPU time, with any optical flow.
     "gate": Kind(gate.overview, gate.summary, lambda r: (r.column, r.gate and r.gate.commit), "own"),

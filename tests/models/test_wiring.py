@@ -87,7 +87,7 @@ def test_timesformer_is_transformers(attention):
 def test_space_only_timesformer_has_transformers_tokens():
     ours, theirs, clip = timesformers("space", "space_only")
     tokens = []
-    ours.blocks.register_forward_hook(lambda _, args, result: tokens.append(result))
+    ours.blocks[-1].register_forward_hook(lambda _, args, result: tokens.append(result))
     ours(clip)
     assert_same(tokens[0], theirs(clip.transpose(1, 2), output_hidden_states=True).hidden_states[-1])
 

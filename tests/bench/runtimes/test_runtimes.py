@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from helpers import Apply, write
+from helpers import Apply, case_of, write
 from torch import nn
 
 import framecost
@@ -62,7 +62,8 @@ def test_every_runtime_gives_the_plain_output_and_macs(name, monkeypatch):
 def test_a_compiled_model_is_checked(monkeypatch, train, error):
     monkeypatch.setattr(torch, "compile", lambda module: Apply(lambda x, inner: inner(x) + error, module))
     call = Call(nn.Sequential(nn.Linear(8, 8), nn.Dropout()).eval(), (torch.randn(4, 8),), {})
-    compiler, purpose = runtime_named("compile"), Purpose(lambda: None, train)
+    case = case_of("lstm").but(mode="train" if train else "inference")
+    compiler, purpose = runtime_named("compile"), Purpose(case, lambda: None)
     if error:
         with pytest.raises(framecost.InputError, match="output differs"):
             compiler.prepare(call, purpose)
