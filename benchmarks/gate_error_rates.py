@@ -1,126 +1,148 @@
-"""Run the real gate on planted slowdowns, beside pytest-benchmark's --benchmark-compare-fail.
+"""Run the real gate on planted slowdowns.
 
-    python benchmarks/gate_error_rates.py runs.jsonl --minutes 60
+    python benchmarks/gate_error_rates.py runs.jsonl unchanged=50 busy=50 one-layer=20 every-layer=5 find-commit=10
 
 Each run is appended to the file, and the summary covers all that it holds.
 """
 
 import argparse
-import itertools
 import json
-import os
+import random
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import pandas as pd
 
-# Twenty equal blocks take about 30 ms on one core, so each further block is 5% more work.
+# A ResNet-18 of about 30 ms. A slowed layer runs the same operators, so neither counts nor shapes give it away.
 MODEL = """
-import torch
-from torch import nn
+import time, torch, framecost
 
-def build():
-    blocks = [nn.Sequential(nn.Conv2d(128, 128, 3, padding=1), nn.BatchNorm2d(128), nn.ReLU()) for _ in range({blocks})]
-    return nn.Sequential(*blocks), torch.randn(8, 128, 8, 8)
-"""
-TEST = """
-import torch
-from model import build
+def slowed(layer, seconds):
+    plain = layer.forward
+    def forward(x):
+        start = time.thread_time()
+        result = plain(x)
+        now = time.thread_time()
+        end = now + seconds(now - start)
+        while type(x) is torch.Tensor and time.thread_time() < end:
+            pass
+        return result
+    layer.forward = forward
 
-def test_model(benchmark_module):
-    torch.set_num_threads(1)
-    benchmark_module(*build())
+class Net(torch.nn.Module):
+    def __init__(self, one_layer={one_layer}, every_layer={every_layer}):
+        super().__init__()
+        self.net, self.recent = framecost.create("pool-avg"), [0]
+        layers = [layer for layer in self.net.modules() if not list(layer.children())]
+        if one_layer:
+            slowed(layers[{layer}], lambda _: one_layer / (1 + one_layer) * sorted(self.recent)[len(self.recent) // 2])
+        for layer in layers if every_layer else ():
+            slowed(layer, lambda own: every_layer * own)
+
+    def forward(self, clip):
+        start = time.thread_time()
+        result = self.net(clip)
+        self.recent = [*self.recent[-2:], time.thread_time() - start]
+        return result
 """
 HOG = "import numpy\na = numpy.ones(4_000_000)\nwhile True: a = a * 1.0"
-CONDITIONS = [("quiet", 0), ("quiet", 5), ("busy", 0), ("busy", 10)]
+COMMITS = 12
 
 
-def plant(folder, percent):
-    (folder / "model.py").write_text(MODEL.format(blocks=20 + percent // 5))
+class Condition(NamedTuple):
+    options: tuple[str, ...] = ()
+    one_layer: float = 0
+    every_layer: float = 0
+    # More than one makes a busy machine, with a process that streams through memory besides.
+    at_once: int = 1
 
 
-def python(folder, *words):
-    return subprocess.run([sys.executable, "-B", "-m", *words], cwd=folder, capture_output=True, text=True)
+CONDITIONS = {
+    "unchanged": Condition(),
+    "busy": Condition(at_once=3),
+    "one-layer": Condition(("--threshold", "2%"), one_layer=0.03),
+    "every-layer": Condition(every_layer=0.05),
+    "find-commit": Condition(("--find-commit",), one_layer=0.08),
+}
 
 
-def pytest(folder, *options):
-    return python(folder, "pytest", "-p", "framecost.pytest_plugin", "--benchmark", "--framecost-out=out", *options)
-
-
-@contextmanager
-def load(name):
-    hogs = [subprocess.Popen([sys.executable, "-c", HOG]) for _ in range(os.cpu_count() if name == "busy" else 0)]
-    try:
-        yield
-    finally:
-        for hog in hogs:
-            hog.kill()
-
-
-def prepare(folder):
-    plant(folder, 0)
-    (folder / "test_model.py").write_text(TEST)
-    for command in ("init -q", "add .", "-c user.name=gate -c user.email=gate@example.com commit -qm base"):
+def commit(folder, number, condition, layer):
+    model = MODEL.format(one_layer=condition.one_layer, every_layer=condition.every_layer, layer=layer)
+    (folder / "model.py").write_text(f"{model}# {number}\n")
+    for command in ("init -q", "add .", f"-c user.name=gate -c user.email=gate@example.com commit -qm {number}"):
         subprocess.run(["git", *command.split()], cwd=folder, check=True)
-    pytest(folder, "--benchmark-save=base").check_returncode()
 
 
-def one_run(folder, machine, percent):
-    plant(folder, percent)
-    with load(machine):
+def one_run(name, frames):
+    condition, commits = CONDITIONS[name], COMMITS if name == "find-commit" else 1
+    culprit, layer = random.randint(1, commits), random.randrange(40)
+    with TemporaryDirectory() as scratch:
+        for number in range(commits + 1):
+            commit(Path(scratch), number, condition if number >= culprit else Condition(), layer)
+        words = f"gate model.py:Net --base HEAD~{commits} --frames {frames} --size 112 --json".split()
         start = time.perf_counter()
-        done = python(folder, "framecost", "gate", "model.py:build", "--base", "HEAD", "--json")
+        done = subprocess.run(
+            [sys.executable, "-B", "-m", "framecost", *words, *condition.options], cwd=scratch, stdout=subprocess.PIPE
+        )
         seconds = time.perf_counter() - start
-        compared = pytest(folder, "--benchmark-compare=0001", "--benchmark-compare-fail=median:3%")
     (record,) = json.loads(done.stdout)
+    gate, search = record["gate"], record["gate"]["search"]
+    named = search and [
+        (each["kind"], [search["commits"][step["commit"]]["subject"] for step in each["steps"]])
+        for each in search["conclusions"]
+    ]
     return {
-        "machine": machine,
-        "planted": percent,
-        # The extra block also adds macs. Only the verdict on time counts here.
-        "verdict": record["gate"]["time"]["verdict"],
-        "memory": record["gate"]["memory"]["verdict"],
-        "ratio": record["gate"]["time"]["ratio"],
-        "log_ratios": record["gate"]["time"]["log_ratios"],
-        "base_ms": record["gate"]["base"]["latency_ms"],
+        "condition": name,
+        "verdict": gate["verdict"],
+        "pinned": named == [("found", [str(culprit)])],
+        "ratio": gate["time"]["ratio"],
+        "by_layers": gate["time"]["method"] == "shared layers",
+        "pairs": len(record["samples_per_process"]),
+        "base_ms": gate["base"]["latency_ms"],
         "seconds": seconds,
-        "compare_fail": "Performance has regressed" in compared.stdout + compared.stderr,
+        "gate": gate,
     }
 
 
 def summary(runs):
-    return runs.groupby(["machine", "planted"]).agg(
+    def counted(verdict):
+        return "verdict", lambda verdicts: (verdicts == verdict).sum()
+
+    return runs.groupby("condition").agg(
         runs=("verdict", "size"),
-        slower=("verdict", lambda verdicts: (verdicts == "up").sum()),
-        inconclusive=("verdict", lambda verdicts: (verdicts == "inconclusive").sum()),
-        more_memory=("memory", lambda verdicts: (verdicts == "up").sum()),
-        compare_fail=("compare_fail", "sum"),
+        **{verdict: counted(verdict) for verdict in ("slower", "larger", "inconclusive")},
+        pinned=("pinned", "sum"),
+        by_layers=("by_layers", "sum"),
         estimate=("ratio", "median"),
         base_ms=("base_ms", "median"),
-        pairs=("log_ratios", lambda logs: logs.map(lambda batches: sum(map(len, batches))).median()),
+        pairs=("pairs", "median"),
         median_s=("seconds", "median"),
-        within_30_s=("seconds", lambda seconds: (seconds <= 30).sum()),
-        total_s=("seconds", "sum"),
+        longest_s=("seconds", "max"),
     )
 
 
+def measure(name, count, frames, file):
+    with ExitStack() as stack:
+        if CONDITIONS[name].at_once > 1:
+            stack.callback(subprocess.Popen([sys.executable, "-c", HOG]).kill)
+        threads = stack.enter_context(ThreadPoolExecutor(CONDITIONS[name].at_once))
+        for run in threads.map(lambda _: one_run(name, frames), range(count)):
+            with file.open("a") as lines:
+                print(json.dumps(run), file=lines)
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("file", type=Path)
-    parser.add_argument("--minutes", type=float, default=60)
-    parser.add_argument("--only", choices=["quiet", "busy"])
+    parser.add_argument("runs", nargs="*", metavar="CONDITION=COUNT", help=", ".join(CONDITIONS))
+    parser.add_argument("--frames", type=int, default=3, help="as many as take 30 ms on one core")
     asked = parser.parse_args()
-    deadline = time.monotonic() + 60 * asked.minutes
-    with TemporaryDirectory() as scratch:
-        if asked.minutes:
-            prepare(Path(scratch))
-        for condition in itertools.cycle(each for each in CONDITIONS if asked.only in (None, each[0])):
-            if time.monotonic() > deadline:
-                break
-            line = json.dumps(one_run(Path(scratch), *condition))
-            with asked.file.open("a") as file:
-                print(line, file=file)
+    for name, count in (each.split("=") for each in asked.runs):
+        measure(name, int(count), asked.frames, asked.file)
     print(summary(pd.read_json(asked.file, lines=True)).round(3).to_string())

@@ -34,7 +34,8 @@ def measure(name: str, folder: Path, device: str, *more: str) -> None:
     if before := RUNS[name].get("before"):
         subprocess.run([sys.executable, *before.split()], cwd=ROOT, check=True)
     command = [sys.executable, "-P", "-m", "framecost", *command_of(name, device), *more, "--out", str(draft)]
-    if subprocess.run(command, cwd=ROOT).returncode:
+    # A second try takes only the cases that failed, and one that ran out of memory in its round may fit alone.
+    if all(subprocess.run(command, cwd=ROOT).returncode for _ in range(2)):
         sys.exit(f"The run {name} failed, and its stored results are unchanged. What it measured is in {draft}.")
     (folder / name).mkdir(parents=True, exist_ok=True)
     shutil.copyfile(draft / RESULTS, folder / name / RESULTS)

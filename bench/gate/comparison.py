@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from framecost.bench.gate import growth, matching
+from framecost.bench.gate.history import History
 from framecost.bench.gate.outcome import exact_increases, judged
-from framecost.bench.gate.pairs import Timed, time_until_decided
+from framecost.bench.gate.pairs import Question, Timed, time_until_decided
 from framecost.bench.gate.repository import Repository
 from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFiles, require_complete
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.planning.suite import block_names
 from framecost.bench.records.gate import Gate, Grown
-from framecost.bench.records.measurements import Exported, LaterCalls
+from framecost.bench.records.measurements import Counts, Exported, LaterCalls, Outcome
 from framecost.bench.records.record import Record, Run
 from framecost.bench.workers.worker import CaseFailure
 from framecost.errors import InputError
@@ -25,11 +26,13 @@ class Comparison:
     """Both sides of a gate. `scratch` is an empty folder. Call `stop` when done."""
 
     def __init__(self, repository: Repository, sources: SettingsFiles, scratch: Path) -> None:
-        self.sources, self.root = sources, repository.root
+        self.sources, self.repository, self.root, self.scratch = sources, repository, repository.root, scratch
         self.settings, self.folder = sources.read()
         require_complete(self.settings)
         self.commit = repository.commit(self.settings.base or "")
-        repository.export(self.commit, scratch / "tree")
+        if self.settings.find_commit:
+            repository.require_shared_history(self.commit)
+        self.pointers = repository.export(self.commit, scratch / "tree")
         python = self.settings.base_python
         if python and (python / "bin/python").exists():
             python /= "bin/python"
@@ -44,11 +47,11 @@ class Comparison:
         for side in self.sides:
             side.stop()
 
-    def _restart(self) -> None:
+    def _start(self, sides: Sequence[Side]) -> None:
         limits = self.settings.limits()
         # The same seed on both sides, as it moves the speed of Python's dictionaries.
         seed = random.randrange(1, 2**32)
-        on_both(self.sides, lambda side: side.start(limits, self.zoos, seed))
+        on_both(sides, lambda side: side.start(limits, self.zoos, seed))
 
     def _portable(self, value: Any) -> Any:
         """Make a path into the working tree relative, so that the base reads its own file, and fix any other."""
@@ -84,10 +87,13 @@ class Comparison:
 
     def run(self, run: Run, progress: Callable[[str, float], None]) -> list[Record]:
         progress("Counting", 0)
-        self._restart()
+        self._start(self.sides)
         plans = on_both(self.sides, self._plan)
         matching.require_usable(*plans)
         matches = matching.match(self.sides, *plans)
+        for match in matches:
+            if isinstance(match.base, CaseFailure) and not self.settings.base_python:
+                match.is_first = matching.is_absent(self.base, match.case.model)
         accepted = matching.accepted_names(matches, self._portable(self.settings.accept or []))
         about = self._describe({match.case.device for match in matches})
         timings = {} if self.settings.exact_only else self._time(matches, progress)
@@ -110,7 +116,24 @@ class Comparison:
             record = judged(blank, gate, match, timed, same_python=not self.settings.base_python)
             if timed:
                 record = record.adding(self._later_calls(match), timed.exported.get(self.now, Exported()))
-            records.append(record)
+            records.append(record.adding(Outcome(notes=self._missing_large_files())))
+        return self._with_commits(records, matches, progress) if self.settings.find_commit else records
+
+    def _missing_large_files(self) -> list[str]:
+        fetch = f"git lfs fetch origin {self.commit}"
+        names = ", ".join(self.pointers[:3])
+        return [f"The base has only Git LFS pointers for {names}. Run `{fetch}` first."] if self.pointers else []
+
+    def _with_commits(
+        self, records: list[Record], matches: Sequence[matching.Match], progress: Callable[[str, float], None]
+    ) -> list[Record]:
+        self.stop()
+        seconds = (self.settings.max_time or SECONDS_PER_CASE * len(matches)) / max(1, len(matches))
+        history = History(self.repository, self.commit, self.folder, self.scratch, self._start, seconds, progress)
+        for at, (record, match) in enumerate(zip(records, matches, strict=True)):
+            gate, counts = record.gate, [each for each in (match.base, match.now) if isinstance(each, Counts)]
+            if gate and gate.fails() and gate.compared():
+                records[at] = record.but(gate=gate.but(search=history.search(match.case, gate, counts))).shareable()
         return records
 
     def _later_calls(self, match: matching.Match) -> LaterCalls:
@@ -131,10 +154,15 @@ class Comparison:
         comparable = [m for m in matches if not isinstance(m.base, CaseFailure) and not isinstance(m.now, CaseFailure)]
         timings = {match.name: Timed(match.case) for match in comparable}
         self.zoos += [zoo for match in comparable for zoo in match.imports["zoos"]]
-        thresholds = (self.settings.threshold / 100, self.settings.memory_threshold / 100)
+        question = Question(self.settings.threshold / 100, self.settings.memory_threshold / 100)
         seconds = self.settings.max_time or SECONDS_PER_CASE * len(timings)
         time_until_decided(
-            self.sides, list(timings.values()), thresholds, seconds, self._restart, lambda s: progress("Timing", s)
+            self.sides,
+            list(timings.values()),
+            question,
+            seconds,
+            lambda: self._start(self.sides),
+            lambda s: progress("Timing", s),
         )
         for match in comparable:
             failures = timings[match.name].failures
@@ -142,17 +170,12 @@ class Comparison:
         return timings
 
     def _growth(self, match: matching.Match, timed: Timed | None) -> list[Grown]:
-        def count_layers(side: Side) -> Any:
-            side.fresh(1, match.case.device)
-            with contextlib.suppress(CaseFailure):
-                return side.call("count_layers", match.case.model_dump())
-
         grown = []
         # The verdict stands even if its explanation cannot be had.
-        if timed and timed.time and timed.time.verdict == "up" and not timed.failures:
+        if timed and not timed.failures:
             with contextlib.suppress(CaseFailure):
                 grown += growth.timed_growth(self.sides, timed)
         if increases := exact_increases(match):
-            base, now = on_both(self.sides, count_layers)
-            grown += [part for name in increases if base and now for part in growth.counted_growth(base, now, name)]
+            base, now = on_both(self.sides, lambda side: growth.count_layers(side, match.case))
+            grown += growth.counted_growths(base, now, increases)
         return grown

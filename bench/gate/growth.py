@@ -2,16 +2,22 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
+from framecost.bench.gate.layer_clock import middle
 from framecost.bench.gate.pairs import Pair, Timed
 from framecost.bench.gate.side import Side
+from framecost.bench.records.case import Case
 from framecost.bench.records.gate import Grown
+from framecost.bench.records.measurements import SHARED_LAYERS
+from framecost.bench.workers.worker import CaseFailure
 
 _PASSES, _FEWEST_PASSES, _PASSES_MS = 11, 3, 3000
 _SHOWN = 4
-_LEAST_SHARE = 0.05
+_LEAST_SHARE = 0.1
 _Parts = Mapping[str, float]
 
 
@@ -31,15 +37,36 @@ def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[Gr
     return [part for kind in ("layer", "operator") for part in _largest([g for g in grown if g.part.startswith(kind)])]
 
 
+def _at_the_bases_speed(base: _Parts, now: _Parts) -> list[_Parts]:
+    """Take the machine's drift out of a pass, where most layers are known to be unchanged."""
+    layers = {part: ms for part, ms in now.items() if part.startswith("layer")}
+    shared = np.array([(base[part], ms) for part, ms in layers.items() if base.get(part)])
+    speed = middle(shared[:, 1] / shared[:, 0], shared[:, 0]) if len(shared) else 1
+    return [base, {**now, **{part: ms / speed for part, ms in layers.items()}}]
+
+
 def timed_growth(sides: Sequence[Side], timed: Timed) -> list[Grown]:
-    if timed.time is None:
+    if timed.time is None or timed.time.verdict != "up":
         return []
     base_ms = float(np.median(np.concatenate(timed.samples_ms[0])))
     pair = Pair(sides, Timed(timed.case))
     pair.enter(0)
     count = max(_FEWEST_PASSES, min(_PASSES, int(_PASSES_MS / base_ms)))
     passes = list(itertools.islice(pair.alternate(0, "time_parts"), 1, 1 + count))
+    if timed.time.method == SHARED_LAYERS:
+        passes = [_at_the_bases_speed(*each) for each in passes]
     return slower_parts(passes, base_ms * (timed.time.ratio - 1))
+
+
+def count_layers(side: Side, case: Case) -> Any:
+    """Each layer's counts, or None: a verdict stands even if its explanation cannot be had."""
+    side.fresh(1, case.device)
+    with suppress(CaseFailure):
+        return side.call("count_layers", case.model_dump())
+
+
+def counted_growths(base: Any, now: Any, quantities: Sequence[str]) -> list[Grown]:
+    return [part for name in quantities if base and now for part in counted_growth(base, now, name)]
 
 
 def counted_growth(base: Mapping[str, _Parts], now: Mapping[str, _Parts], quantity: str) -> list[Grown]:

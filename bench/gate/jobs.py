@@ -2,6 +2,8 @@
 
 import os
 import sys
+import time
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,9 @@ from framecost.bench.records.measurements import Timing
 from framecost.bench.runs.exporting import check_export
 from framecost.bench.timing import contestant
 from framecost.bench.timing.later_calls import check_later_calls
+from framecost.bench.timing.sampler import Sampler
 from framecost.bench.timing.stopwatch import OperatorClock, layer_times_ms
+from framecost.bench.timing.stretches import HostClock, Marks
 from framecost.bench.workers.worker import ZOOS
 from framecost.bench.workload.export import export_case
 from framecost.bench.workload.footage import Footage
@@ -27,6 +31,8 @@ from framecost.models.entry import Entry
 from framecost.models.registry import lookup
 
 _TURN_S = 0.01
+# The readings' cost is taken off each call, and must be small enough for an error in that not to matter.
+_MOST_IN_READINGS = 0.02
 _first_calls: Timing
 
 
@@ -109,16 +115,46 @@ def enter(fields: dict[str, Any], scratch: str, pair: int) -> str:
     return "cpu"
 
 
-def take_turn(threads: int) -> list[float]:
+@cache
+def _instrument() -> tuple[HostClock, Marks]:
+    timeable = contestant.timeable()
+    # OwnTime is too slow to read at every layer. A wait still shows in the whole call.
+    clock = HostClock(time.thread_time if isinstance(timeable.sampler.clock, OwnTime) else time.perf_counter)
+    return clock, Marks(timeable.call.module, clock.read)
+
+
+def signatures() -> list[str]:
+    """What each stretch of a call runs. It is empty if they cannot be timed without distorting the call."""
+    timeable = contestant.timeable()
+    watched = contestant.watch() if timeable.case.device == "cpu" and timeable.sampler.block == 1 else None
+    found = watched.signatures if watched else ()
+    cost_s = len(found) * (_instrument()[0].cost_ms or 0) / 1000 if found else 0
+    contestant.wait_for_threads_to_sleep()
+    return list(found) if cost_s < _MOST_IN_READINGS * timeable.sampler.typical_s else []
+
+
+def _marked_samples(sampler: Sampler) -> tuple[list[float], list[list[float]]]:
+    (clock, marks), readings = _instrument(), []
+    with marks.in_place():
+        marking = Sampler(
+            lambda: readings.append(marks.around(sampler.call)), sampler.synchronise, sampler.clock, sampler.get_ready
+        )
+        samples = marking.samples_ms(_TURN_S)
+    net = [sample - len(each) * (clock.cost_ms or 0) for sample, each in zip(samples, readings, strict=True)]
+    return net, [clock.stretches_ms(each).tolist() for each in readings]
+
+
+def take_turn(threads: int, is_marked: bool) -> tuple[list[float], list[list[float]]]:
+    """Some calls' times, and if it `is_marked` their stretches' too."""
     sampler = contestant.timeable().sampler
     # The other worker has emptied the caches, which matters only to a short call.
     if sampler.typical_s < _TURN_S:
         sampler.samples_ms(0)
-    samples = sampler.samples_ms(_TURN_S)
+    samples, stretches = _marked_samples(sampler) if is_marked else (sampler.samples_ms(_TURN_S), [])
     flow_ms = contestant.timeable().time_flow()
     if threads > 1:
         contestant.wait_for_threads_to_sleep()
-    return [sample + (flow_ms or 0) for sample in samples]
+    return [sample + (flow_ms or 0) for sample in samples], stretches
 
 
 def memory() -> dict[str, Any]:

@@ -32,6 +32,7 @@ class Match:
     now: Counted
     imports: dict[str, Any] = field(default_factory=dict)
     name: str = ""
+    is_first: bool = False
 
 
 def plan_of(side: Side, asked: Mapping[str, Any], patterns: Sequence[str]) -> SidePlan:
@@ -60,7 +61,7 @@ def _names(pattern: str, case: Case) -> bool:
     return case.model == pattern or fnmatch.fnmatchcase(case.model, pattern)
 
 
-def _count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[Counted, dict[str, Any]]]:
+def count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[Counted, dict[str, Any]]]:
     counted: dict[Case, tuple[Counted, dict[str, Any]]] = {}
     loaded = None
     for case in cases:
@@ -85,7 +86,7 @@ def match(sides: Sequence[Side], base: SidePlan, now: SidePlan) -> list[Match]:
     """Pair the sides' cases. One that only the working tree asks for is still compared, if the base can build it."""
     cases = list(dict.fromkeys([*now.cases, *base.cases]))
     wanted = dict(zip(sides, (cases, now.cases), strict=True))
-    before, after = on_both(sides, lambda side: _count_all(side, wanted[side]))
+    before, after = on_both(sides, lambda side: count_all(side, wanted[side]))
     matches = []
     for case in cases:
         if case in after:
@@ -96,6 +97,12 @@ def match(sides: Sequence[Side], base: SidePlan, now: SidePlan) -> list[Match]:
             matches.append(Match(case, before[case][0], now.refusal or next(causes, _GONE)))
     _name(matches)
     return matches
+
+
+def is_absent(side: Side, model: str) -> bool:
+    """Whether a side has no such file, factory or name, rather than code that fails."""
+    missing = plan_of(side, {}, [model]).missing
+    return model in missing and missing[model].status == "unsupported"
 
 
 def _name(matches: Sequence[Match]) -> None:

@@ -41,7 +41,9 @@ def _verdict(increases: Sequence[str], timed: Timed | None) -> str:
 
 def _notes(match: Match, same_python: bool) -> list[str]:
     notes = []
-    if isinstance(match.base, CaseFailure):
+    if match.is_first:
+        notes.append("The base does not have it yet, so the next change will be the first to be compared.")
+    elif isinstance(match.base, CaseFailure):
         same = isinstance(match.now, CaseFailure) and match.now.cause == match.base.cause
         cause = "The cause is the same." if same else f"There: {match.base.cause}"
         notes.append(f"It was not compared, as the base could not run it. {cause}")
@@ -60,13 +62,14 @@ def judged(record: Record, gate: Gate, match: Match, timed: Timed | None, *, sam
     now = match.now.outcome() if isinstance(match.now, CaseFailure) else match.now
     record, gate = record.adding(now, Outcome(notes=_notes(match, same_python))), gate.model_copy()
     gate.base = {} if isinstance(match.base, CaseFailure) else match.base.model_dump(include=set(EXACT_METRICS))
-    gate.increases = exact_increases(match)
+    gate.increases, gate.is_first = exact_increases(match), match.is_first
     if timed and timed.time and timed.memory and not timed.failures:
         before, after = map(typical_memory, timed.memory_readings)
         record = record.adding(timing_of(timed.samples_ms[1]), after, Timing(backend={"clock": timed.clock}))
         gate.base |= {"latency_ms": latency(timed.samples_ms[0])[0]}
         gate.base |= before.model_dump(include={"peak_memory_mb", "resident_mb"})
         gate.time, gate.memory, gate.resident = timed.time, timed.memory, timed.resident
+        gate.whole_calls = timed.whole_calls
         findings: dict[str, list[Finding | None]] = {"time": [gate.time], "memory": [gate.memory, gate.resident]}
         gate.increases += [name for name, each in findings.items() if any(f and f.verdict == "up" for f in each)]
     verdict = _absence(match) or _verdict(gate.increases, timed)
@@ -76,5 +79,5 @@ def judged(record: Record, gate: Gate, match: Match, timed: Timed | None, *, sam
 
 
 def exit_status(records: Sequence[Record], *, fail_if_inconclusive: bool) -> int:
-    statuses = {"failed": 1, "nothing was compared": 3, "inconclusive": 3 if fail_if_inconclusive else 0, "passed": 0}
-    return statuses[overall([record.gate for record in records if record.gate])]
+    statuses = {"failed": 1, "nothing was compared": 3, "inconclusive": 3 if fail_if_inconclusive else 0}
+    return statuses.get(overall([record.gate for record in records if record.gate]), 0)

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, judge, pairs_in
+from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, judge, judge_time, pairs_in
+from framecost.bench.gate.layer_clock import Calls, log_ratio_by_layers
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.records.case import Case
-from framecost.bench.records.gate import Finding
+from framecost.bench.records.gate import Finding, Quantity
 from framecost.bench.records.measurements import Exported, Timing
 from framecost.bench.records.statistics import trimmed_mean
 from framecost.bench.workers.worker import CaseFailure
@@ -30,18 +31,34 @@ def _log_growth(base_mb: float | None, now_mb: float | None) -> float:
     return math.log(max(now_mb or 0, _MEMORY_FLOOR_MB) / max(base_mb or 0, _MEMORY_FLOOR_MB))
 
 
+@dataclass(frozen=True)
+class Question:
+    """What pairs are taken for: both thresholds, or in a search only what it is `about`."""
+
+    time_threshold: float
+    memory_threshold: float
+    about: Quantity | None = None
+    # The slowdown that is sought is known to lie in a few layers.
+    is_in_layers: bool = False
+    first_look: int = FIRST_LOOK_BATCHES
+
+
 @dataclass
 class Timed:
     """What the pairs have measured of one case. Lists of two are the base's, then the working tree's."""
 
     case: Case
     time_logs: list[list[float]] = field(default_factory=list)
+    # By the unchanged layers, or by whole calls in a pair that has too few of those.
+    layer_logs: list[list[float]] = field(default_factory=list)
     memory_logs: list[list[float]] = field(default_factory=list)
     resident_logs: list[list[float]] = field(default_factory=list)
     samples_ms: tuple[list[list[float]], ...] = field(default_factory=lambda: ([], []))
     memory_readings: tuple[list[Timing], ...] = field(default_factory=lambda: ([], []))
     clock: str = "wall"
+    signatures: dict[Side, tuple[str, ...]] = field(default_factory=dict)
     time: Finding | None = None
+    whole_calls: Finding | None = None
     memory: Finding | None = None
     resident: Finding | None = None
     exported: dict[Side, Exported] = field(default_factory=dict)
@@ -51,9 +68,18 @@ class Timed:
         memory = self.memory
         return memory is not None and memory.verdict == "inconclusive" and memory.ratio > 1 + memory.threshold
 
-    def is_open(self) -> bool:
-        undecided = self.time is None or self.time.verdict == "inconclusive" or self.memory_is_in_doubt()
-        return undecided and not self.failures
+    def is_open(self, question: Question) -> bool:
+        finding = getattr(self, question.about or "time")
+        undecided = finding is None or finding.verdict == "inconclusive"
+        return (undecided or (self.memory_is_in_doubt() and not question.about)) and not self.failures
+
+    def judge(self, question: Question, cases: int) -> None:
+        self.time, self.whole_calls = judge_time(
+            self.time_logs, self.layer_logs, question.time_threshold, cases, is_in_layers=question.is_in_layers
+        )
+        self.memory = judge(self.memory_logs, question.memory_threshold, cases)
+        heap_layout = 0 if question.about else _HEAP_LAYOUT
+        self.resident = judge(self.resident_logs, max(question.memory_threshold, heap_layout), cases)
 
 
 class Pair:
@@ -94,17 +120,29 @@ class Pair:
             answers = {side: self._call(side, job, *args) for side in self.sides[:: 1 if number % 2 else -1]}
             yield [answers[side] for side in self.sides]
 
+    def _calls(self, at: int, turns: Sequence[Any]) -> Calls:
+        """One side's calls, but for any that took another path through its layers."""
+        signatures = self.timed.signatures[self.sides[at]]
+        calls = [each for turn in turns for each in zip(*turn[at], strict=True) if len(each[1]) == len(signatures)]
+        return Calls(signatures, [whole for whole, _ in calls], [stretches for _, stretches in calls])
+
     def measure(self) -> None:
         timed, number = self.timed, len(self.timed.memory_readings[0])
         self.enter(number)
-        turns, start = [], time.monotonic()
-        for answers in self.alternate(number, "take_turn", timed.case.threads):
-            turns.append(answers)
+        if not timed.signatures:
+            timed.signatures = {side: tuple(self._call(side, "signatures")) for side in self.sides}
+        is_marked = all(timed.signatures.values())
+        turns, marked, start = [], list[Any](), time.monotonic()
+        for answers in self.alternate(number, "take_turn", timed.case.threads, is_marked):
+            turns.append([samples for samples, _ in answers])
+            marked.append(answers)
             # An even number, so that each side has gone first as often.
             if len(turns) % 2 == 0 and time.monotonic() - start > _PAIR_S:
                 break
         readings = [Timing(**self._call(side, "memory")) for side in self.sides]
         timed.time_logs[-1].append(trimmed_mean(np.log([median(head) / median(base) for base, head in turns])))
+        by_layers = log_ratio_by_layers(*(self._calls(at, marked) for at in (0, 1))) if is_marked else None
+        timed.layer_logs[-1].append(timed.time_logs[-1][-1] if by_layers is None else by_layers)
         timed.memory_logs[-1].append(_log_growth(*(reading.peak_memory_mb for reading in readings)))
         timed.resident_logs[-1].append(_log_growth(*(reading.resident_mb for reading in readings)))
         for index, reading in enumerate(readings):
@@ -115,12 +153,12 @@ class Pair:
 def time_until_decided(
     sides: Sequence[Side],
     cases: Sequence[Timed],
-    thresholds: tuple[float, float],
+    question: Question,
     seconds: float,
     restart: Callable[[], None],
     progress: Callable[[float], None],
 ) -> None:
-    """Add pairs until each case is decided by the `thresholds` for time and memory, or `seconds` have passed.
+    """Add pairs until each case is decided, or `seconds` have passed.
 
     The first look gets its fewest pairs even past that.
     """
@@ -129,16 +167,15 @@ def time_until_decided(
     def spent() -> float:
         return (time.monotonic() - start) / seconds
 
-    while (undecided := [t for t in cases if t.is_open()]) and (batch < FIRST_LOOK_BATCHES or spent() < 1):
+    while (undecided := [t for t in cases if t.is_open(question)]) and (batch < question.first_look or spent() < 1):
         batch += 1
         if batch > 1:
             restart()
         for timed in undecided:
-            timed.time_logs.append([])
-            timed.memory_logs.append([])
-            timed.resident_logs.append([])
+            for logs in (timed.time_logs, timed.layer_logs, timed.memory_logs, timed.resident_logs):
+                logs.append([])
         for pair in range(pairs_in(batch)):
-            if pair >= _FEWEST_PAIRS and spent() >= min(1, batch / FIRST_LOOK_BATCHES):
+            if pair >= _FEWEST_PAIRS and spent() >= min(1, batch / question.first_look):
                 break
             for timed in undecided:
                 if not timed.failures:
@@ -146,7 +183,5 @@ def time_until_decided(
                         Pair(sides, timed).measure()
                 progress(spent())
         for timed in undecided:
-            if batch >= FIRST_LOOK_BATCHES and not timed.failures:
-                timed.time = judge(timed.time_logs, thresholds[0], len(cases))
-                timed.memory = judge(timed.memory_logs, thresholds[1], len(cases))
-                timed.resident = judge(timed.resident_logs, max(thresholds[1], _HEAP_LAYOUT), len(cases))
+            if batch >= question.first_look and not timed.failures:
+                timed.judge(question, len(cases))

@@ -1,6 +1,9 @@
 """A revision's files in a folder of their own. Nothing here writes to the repository."""
 
+import hashlib
 import os
+import re
+import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +12,11 @@ from tempfile import TemporaryDirectory
 from framecost.errors import InputError
 
 _SUBMODULE_MODE, _LINK_MODE = "160000", "120000"
+# Git LFS would download, which needs a server and credentials.
+_SETTINGS = ["core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonitor=false"]
+_SETTINGS += ["filter.lfs.smudge=", "filter.lfs.process=", "filter.lfs.required=false"]
+_LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid sha256:([0-9a-f]{64})\s+size (\d+)\s*")
+_LONGEST_POINTER = 1024
 
 
 def _git(folder: Path, *words: str, index: Path | None = None) -> str:
@@ -62,13 +70,40 @@ class Repository:
             return False
         return not set(ours).isdisjoint(theirs)
 
-    def export(self, commit: str, target: Path) -> None:
-        """Write out a commit with its submodules, and with links to what git ignores here, such as checkpoints."""
+    def require_shared_history(self, base: str) -> None:
+        try:
+            _git(self.root, "merge-base", base, "HEAD")
+        except subprocess.CalledProcessError:
+            raise InputError(
+                f"No history leads from {base[:10]} to HEAD, so there are no commits to search. In a shallow clone, "
+                "run `git fetch --unshallow`, or on GitHub Actions set fetch-depth: 0."
+            ) from None
+
+    def line(self, base: str, tip: str) -> list[str]:
+        """The commits that `tip` has and `base` lacks, by first parents, after the one that they start from."""
+        commits = _git(self.root, "rev-list", "--first-parent", "--reverse", f"{base}..{tip}", "--").split()
+        return [*self.parents(commits[0])[:1], *commits] if commits else [self.commit(tip)]
+
+    def parents(self, commit: str) -> list[str]:
+        return _git(self.root, "rev-parse", f"{commit}^@").split()
+
+    def distance(self, base: str, commit: str) -> int:
+        return int(_git(self.root, "rev-list", "--count", f"{base}..{commit}", "--"))
+
+    def subject(self, commit: str) -> str:
+        subject = _git(self.root, "log", "-1", "--no-show-signature", "--encoding=UTF-8", "--format=%s", commit, "--")
+        return "".join(letter if letter.isprintable() else " " for letter in subject)
+
+    def export(self, commit: str, target: Path) -> list[str]:
+        """Write out a commit with its submodules, and with links to what git ignores here, such as checkpoints.
+
+        Returns the files of Git LFS whose contents this clone lacks, though it has the working tree's.
+        """
         target.mkdir(parents=True, exist_ok=True)
         # Not `git worktree`, which registers itself, nor `git archive`, which obeys export-ignore.
         with TemporaryDirectory() as scratch:
             index = Path(scratch, "index")
-            plain = ("-c", "core.sparseCheckout=false", "-c", "core.splitIndex=false", "-c", "core.fsmonitor=false")
+            plain = [word for setting in _SETTINGS for word in ("-c", setting)]
             try:
                 _git(self.root, *plain, "read-tree", commit, index=index)
                 _git(self.root, *plain, "checkout-index", "--all", f"--prefix={target}/", index=index)
@@ -76,16 +111,36 @@ class Repository:
                 raise InputError(
                     f"git cannot read commit {commit[:10]} of {self.root.name}: {_complaint(error)}. Fetch it there."
                 ) from None
-        for line in filter(None, _git(self.root, "ls-tree", "-r", "-z", commit).split("\0")):
+        pointers = []
+        for line in filter(None, _git(self.root, "ls-tree", "-r", "-l", "-z", commit).split("\0")):
             details, _, path = line.partition("\t")
-            mode, _, pinned = details.split()
+            mode, _, pinned, size = details.split()
             link = target / path
             if mode == _SUBMODULE_MODE and (self.root / path / ".git").exists():
-                Repository(self.root / path).export(pinned, target / path)
+                pointers += [f"{path}/{name}" for name in Repository(self.root / path).export(pinned, target / path)]
             elif mode == _LINK_MODE and link.is_symlink() and (aim := link.readlink()).is_relative_to(self.root):
                 link.unlink()
                 link.symlink_to(target / aim.relative_to(self.root))
+            elif mode.startswith("100") and int(size) < _LONGEST_POINTER and not self._fill_in(link, self.root / path):
+                pointers.append(path)
         self._link_ignored(target)
+        return pointers
+
+    def _fill_in(self, file: Path, own: Path) -> bool:
+        """Replace a Git LFS pointer from the clone's store or the working tree's `own` file. False if that is owed."""
+        if not (pointer := _LFS_POINTER.fullmatch(file.read_bytes())):
+            return True
+        digest, size = pointer[1].decode(), int(pointer[2])
+        common = self.root / _git(self.root, "rev-parse", "--git-common-dir")
+        store = common / _git(self.root, "config", "--default", "lfs", "--get", "lfs.storage")
+        source = store / "objects" / digest[:2] / digest[2:4] / digest
+        if not source.is_file() and own.is_file() and own.stat().st_size == size:
+            with own.open("rb") as contents:
+                source = own if hashlib.file_digest(contents, "sha256").hexdigest() == digest else source
+        if source.is_file():
+            shutil.copyfile(source, file)
+            return True
+        return own.is_file() and own.stat().st_size < _LONGEST_POINTER and bool(_LFS_POINTER.match(own.read_bytes()))
 
     def _link_ignored(self, target: Path) -> None:
         listed = _git(self.root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")

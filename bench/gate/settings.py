@@ -47,6 +47,7 @@ class Settings(Suite):
     memory_threshold: Percent = 10
     max_time: Amount | None = None
     exact_only: bool = False
+    find_commit: bool = False
     on_inconclusive: Literal["warn", "fail"] = "warn"
     accept: Axis[str] | None = None
 
@@ -109,3 +110,5 @@ def require_complete(settings: Settings) -> None:
         raise InputError("Name a MODEL, give --suite, or list models under [tool.framecost.gate] in pyproject.toml.")
     if not settings.base:
         raise InputError("Name the revision to compare with, as in --base main, or --base HEAD for uncommitted work.")
+    if settings.find_commit and settings.base_python:
+        raise InputError("--find-commit compares commits in one environment. Leave out --base-python.")

@@ -5,6 +5,11 @@ from typing import Literal
 
 from framecost.bench.records.case import Strict
 
+Quantity = Literal["counts", "time", "memory", "resident"]
+Kind = Literal["found", "crept", "elsewhere", "undecided"]
+# Stands for a commit, in a search.
+WORKING_TREE = "working tree"
+
 
 class Finding(Strict):
     """The working tree's time or memory over the base's. `log_ratios` holds one for each pair, batch by batch."""
@@ -14,6 +19,7 @@ class Finding(Strict):
     interval: tuple[float, float]
     threshold: float
     log_ratios: list[list[float]]
+    method: str | None = None
 
 
 class Grown(Strict):
@@ -21,6 +27,52 @@ class Grown(Strict):
     quantity: str
     base: float
     now: float
+
+
+class Step(Strict):
+    """What one commit added over its parent. Commits between the two did not build, and any may be the cause."""
+
+    commit: str
+    parent: str
+    or_skipped: list[str] = []
+    merged_by: str | None = None
+    changes: dict[str, int] = {}
+    finding: Finding | None = None
+    grown: list[Grown] = []
+
+
+class Conclusion(Strict):
+    """Where one quantity rose: at one commit, over several, or `elsewhere` than in the commits since the base."""
+
+    quantity: Quantity
+    kind: Kind
+    steps: list[Step] = []
+    is_complete: bool = True
+
+
+class Visit(Strict):
+    """A commit that was measured `against` an earlier one, or the reason why it was `skipped`."""
+
+    commit: str
+    against: str | None = None
+    quantity: Quantity | None = None
+    changes: dict[str, int] = {}
+    finding: Finding | None = None
+    confirms: bool = False
+    skipped: str | None = None
+
+
+class Commit(Strict):
+    """`number` counts the commits that it has and the base lacks."""
+
+    subject: str
+    number: int
+
+
+class Searched(Strict):
+    conclusions: list[Conclusion]
+    visits: list[Visit]
+    commits: dict[str, Commit]
 
 
 class Gate(Strict):
@@ -37,7 +89,11 @@ class Gate(Strict):
     time: Finding | None = None
     memory: Finding | None = None
     resident: Finding | None = None
+    whole_calls: Finding | None = None
     grown: list[Grown] = []
+    # The base has no such model, rather than one that fails.
+    is_first: bool = False
+    search: Searched | None = None
 
     def fails(self) -> bool:
         return self.verdict in ("slower", "larger", "vanished", "broke") and not self.accepted
@@ -46,9 +102,12 @@ class Gate(Strict):
         return self.verdict not in ("new", "vanished", "broke", "unsupported")
 
 
-def overall(gates: Sequence[Gate]) -> Literal["failed", "nothing was compared", "inconclusive", "passed"]:
+def overall(
+    gates: Sequence[Gate],
+) -> Literal["failed", "nothing to compare yet", "nothing was compared", "inconclusive", "passed"]:
     if any(gate.fails() for gate in gates):
         return "failed"
     if not any(gate.compared() for gate in gates):
-        return "nothing was compared"
+        new = [gate.is_first for gate in gates if gate.verdict == "new"]
+        return "nothing to compare yet" if new and all(new) else "nothing was compared"
     return "inconclusive" if any(g.verdict == "inconclusive" and not g.accepted for g in gates) else "passed"

@@ -17,7 +17,7 @@ from framecost.bench.records import statistics
 from framecost.bench.records.measurements import Interval
 
 # A shorter clock would be noisier than whole calls.
-_LEAST_SHARE = 0.25
+LEAST_SHARE = 0.25
 # A stretch that differs by this factor in every process holds more than its operators, such as a wait.
 _UNLIKE = math.log(1.2)
 _AGREEMENT_LEVEL = 0.99
@@ -44,9 +44,14 @@ class SharedRatio:
     share: float
 
     def agrees_with(self, whole_call_logs: Sequence[float]) -> bool:
-        gap, (low, high) = statistics.of_logs(np.subtract(whole_call_logs, self.logs).tolist(), _AGREEMENT_LEVEL)
-        # Without noise the interval is a point, and a gap within the ratio's own rounding is none.
-        return low < 1.001 and high > 0.999 and abs(math.log(gap)) < _LARGEST_GAP
+        return agree(whole_call_logs, self.logs)
+
+
+def agree(whole_call_logs: Sequence[float], shared_logs: Sequence[float]) -> bool:
+    """Whether whole calls confirm the shared layers' log ratios, pair by pair."""
+    gap, (low, high) = statistics.of_logs(np.subtract(whole_call_logs, shared_logs).tolist(), _AGREEMENT_LEVEL)
+    # Without noise the interval is a point, and a gap within the ratio's own rounding is none.
+    return low < 1.001 and high > 0.999 and abs(math.log(gap)) < _LARGEST_GAP
 
 
 @lru_cache(maxsize=64)
@@ -80,7 +85,7 @@ def shared_ratio(own: Stretches, baseline: Stretches) -> SharedRatio | None:
         np.array([np.median(calls[:, at].sum(axis=1) / calls.sum(axis=1)) for calls in side])
         for side, at in zip(sides, positions, strict=True)
     )
-    if min(own_shares.min(), baseline_shares.min()) < _LEAST_SHARE:
+    if min(own_shares.min(), baseline_shares.min()) < LEAST_SHARE:
         return None
     logs = np.log(baseline_shares / own_shares).tolist()
     ratio, (low, high) = statistics.of_logs(logs)

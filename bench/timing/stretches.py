@@ -92,9 +92,9 @@ def signatures(work: list[str], cuts: list[int]) -> list[str]:
 class HostClock:
     """Reads the host's clock. `cost_ms` is what one reading adds to a call."""
 
-    read = staticmethod(time.perf_counter)
+    def __init__(self, read: Callable[[], float] = time.perf_counter) -> None:
+        self.read = read
 
-    def __init__(self) -> None:
         def idle(operand: None) -> None:
             pass
 

@@ -126,7 +126,11 @@ class Worker:
         code = self._process.exitcode or 0
         self.close()
         if code == -signal.SIGKILL:
-            return CaseFailure("out-of-memory", "The worker was killed, as the system does when memory runs out.")
+            return CaseFailure(
+                "out-of-memory",
+                "The worker was killed, as the system does when memory runs out. "
+                "It may fit with --allocator system, or with fewer cases beside it.",
+            )
         ending = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         return CaseFailure("error", f"The worker {ending}.")
 

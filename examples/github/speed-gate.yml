@@ -1,30 +1,40 @@
-# 1. Merge your factory, and its cases under [tool.framecost.gate] in pyproject.toml. Both sides of a gate need them.
+# 1. List your factory's cases under [tool.framecost.gate] in pyproject.toml.
 # 2. Set the repository variable FRAMECOST_URL to framecost's git URL, with @COMMIT at its end to pin it.
 # 3. Copy this file to .github/workflows/.
 name: Speed gate
 
 on:
   pull_request:
-    # Adding or removing the label runs the gate again.
     types: [opened, synchronize, reopened, labeled, unlabeled]
 
 permissions:
   contents: read
 
-concurrency:
-  group: speed-gate-${{ github.ref }}
-  cancel-in-progress: true
-
 jobs:
   gate:
+    # Of all labels, only accept-slowdown runs the gate again.
+    if: ${{ !github.event.label || github.event.label.name == 'accept-slowdown' }}
+    # A skipped job counts as passed, so it must not take the name of the required check.
+    name: ${{ (!github.event.label || github.event.label.name == 'accept-slowdown') && 'gate' || 'other label' }}
+    # Here and not above, or a skipped job would cancel the running one.
+    concurrency:
+      group: speed-gate-${{ github.ref }}
+      cancel-in-progress: true
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
-      # This is the pull request merged into its target. A depth of 2 also fetches that target, as HEAD^.
+      # This is the pull request merged into its target. That target is HEAD^, and --find-commit needs the history.
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 2
+          fetch-depth: 0
+          lfs: true
           persist-credentials: false
+
+      # Only this step has the token, and it runs none of the pull request's code.
+      - name: Fetch the target's files in Git LFS, if there are any
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: git -c credential.helper='!gh auth git-credential' lfs fetch origin "$(git rev-parse HEAD^)"
 
       - uses: actions/setup-python@v5
         with:
@@ -54,5 +64,5 @@ jobs:
           if [ "$ACCEPTED" = true ]; then
             framecost gate --base HEAD^ --accept '*'
           else
-            framecost gate --base HEAD^
+            framecost gate --base HEAD^ --find-commit
           fi

@@ -3,26 +3,22 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from framecost.bench.records.gate import Finding, Gate, Grown, overall
-from framecost.bench.records.measurements import EXACT_METRICS
+from framecost.bench.records.gate import Gate, Grown, overall
+from framecost.bench.records.measurements import EXACT_METRICS, SHARED_LAYERS
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact, number
 from framecost.reports.formats.document import Block, Heading, Problems, Table, table_of
 from framecost.reports.sections import provenance
+from framecost.reports.sections.commits import COUNT_WORDS, change, commits_measured, conclusions, short, signed_percent
 
 _Row = tuple[Record, Gate]
-_WORDS = {"params": "parameters", "macs": "macs", "bytes_moved": "bytes moved"}
 
 
-def _percent(ratio: float) -> str:
-    return f"{100 * (ratio - 1):+.1f}%" if ratio < 100 else "over +9900%"
-
-
-def _change(finding: Finding | None) -> str:
-    if finding is None:
-        return cells.MISSING
-    return f"{_percent(finding.ratio)} ({_percent(finding.interval[0])} to {_percent(finding.interval[1])})"
+def _times(row: _Row) -> str:
+    """The base's median, and that times the paired ratio: each side's own median would drift with the machine."""
+    before, time = row[1].base.get("latency_ms"), row[1].time
+    return f"{number(before, digits=4)} → {number(before * time.ratio, digits=4)}" if before and time else cells.MISSING
 
 
 def _both(name: str) -> Callable[[_Row], str]:
@@ -62,25 +58,42 @@ def overview(records: Sequence[Record]) -> list[Table]:
         "Input": lambda row: cells.shape(row[0]),
     }
     if any(gate.time for _, gate in rows):
-        columns["Time"] = lambda row: _change(row[1].time)
-        columns["Median (ms)"] = _both("latency_ms")
+        columns["Time"] = lambda row: change(row[1].time)
+        columns["Time (ms)"] = _times
         columns["Pairs"] = lambda row: exact(len(row[0].samples_per_process) or None)
         columns["Peak memory (MB)"] = _both("peak_memory_mb")
-    columns |= {_WORDS[name].capitalize(): _exact_change(name) for name in EXACT_METRICS}
+    columns |= {COUNT_WORDS[name].capitalize(): _exact_change(name) for name in EXACT_METRICS}
     return [table_of("gate", rows, columns)]
 
 
-def _grown(part: Grown) -> str:
-    if part.quantity == "ms":
-        return f"{part.part} {number(part.now - part.base, signed=True, digits=2)} ms"
-    return f"{part.part} {int(part.now - part.base):+,} {_WORDS[part.quantity]}"
+def _growth(rows: Sequence[_Row]) -> list[Block]:
+    """The parts that grew: at each commit that was found, or else since the base."""
+    parts: list[tuple[str, str, Grown]] = []
+    for _, gate in rows:
+        steps = [step for each in gate.search.conclusions for step in each.steps] if gate.search else []
+        found = [(gate.name, short(step.commit), part) for step in steps for part in step.grown]
+        parts += found or [(gate.name, "", part) for part in gate.grown]
+
+    def amount(part: Grown, value: float, sign: str = "") -> str:
+        return f"{value:{sign}.{2 if part.now >= 0.1 else 4}f}" if part.quantity == "ms" else f"{int(value):{sign},}"
+
+    columns: dict[str, Callable[[tuple[str, str, Grown]], str]] = {"Case": lambda each: each[0]}
+    columns |= {"Commit": lambda each: each[1]} if any(commit for _, commit, _ in parts) else {}
+    columns |= {
+        "Part": lambda each: each[2].part,
+        "Before": lambda each: amount(each[2], each[2].base),
+        "Growth": lambda each: amount(each[2], each[2].now - each[2].base, "+"),
+        "In": lambda each: COUNT_WORDS.get(each[2].quantity, "ms"),
+    }
+    caption = "A layer's time includes its operators'." * any(part.part.startswith("operator") for *_, part in parts)
+    return [Heading("What grew", 3), table_of("grown", parts, columns, caption)] if parts else []
 
 
 def _doubt(gate: Gate) -> str:
     if gate.time and gate.time.verdict == "inconclusive":
-        ruled_out = _percent(gate.time.interval[1]).replace("+", "")
+        ruled_out = signed_percent(gate.time.interval[1]).replace("+", "")
         return f"Undecided when the time ran out. A slowdown of more than {ruled_out} is ruled out. Raise --max-time."
-    return f"Its peak memory may have grown: {_change(gate.memory)}. Raise --max-time."
+    return f"Its peak memory may have grown: {change(gate.memory)}. Raise --max-time."
 
 
 def remarks(records: Sequence[Record]) -> list[str]:
@@ -88,12 +101,12 @@ def remarks(records: Sequence[Record]) -> list[str]:
     for record, gate in _rows(records):
         notes = [record.error] if record.error else []
         if gate.memory and gate.memory.verdict == "up":
-            notes.append(f"Peak memory grew by {_change(gate.memory)}.")
+            notes.append("Its peak memory grew.")
         elif "memory" in gate.increases:
-            notes.append(f"Peak memory grew outside torch: the resident peak by {_change(gate.resident)}.")
-        if gate.grown:
-            notes.append(f"What grew: {'; '.join(map(_grown, gate.grown))}.")
-        elif gate.verdict == "slower":
+            notes.append(f"Its memory grew outside torch. Resident peak: {_both('resident_mb')((record, gate))} MB.")
+        if gate.time and gate.time.method == SHARED_LAYERS:
+            notes.append(f"Its unchanged layers were the clock. Whole calls agree: {change(gate.whole_calls)}.")
+        if gate.verdict == "slower" and not any(part.quantity == "ms" for part in gate.grown):
             notes.append("No single layer or operator stands out.")
         if gate.verdict == "inconclusive":
             notes.append(_doubt(gate))
@@ -116,7 +129,8 @@ def _method(rows: Sequence[_Row]) -> str:
         clocks = " or ".join(sorted({r.backend["clock"] for r, g in rows if g.time})).replace("cpu", "CPU")
         text += (
             f"Time is {clocks} time in alternating pairs of fresh processes, with any optical flow. Its intervals hold "
-            f"together at 99%. Thresholds: {100 * gate.time.threshold:g}% for time, "
+            "together at 99%. The milliseconds are the base's median, and that times the measured ratio. "
+            f"Thresholds: {100 * gate.time.threshold:g}% for time, "
             f"{100 * gate.memory.threshold:g}% for memory. "
         )
     threads = " or ".join(dict.fromkeys(str(r.threads) for r, _ in rows))
@@ -136,7 +150,10 @@ def summary(records: Sequence[Record]) -> list[Block]:
     return [
         Heading(f"Speed gate: {overall(gates)}"),
         f"The working tree against {base}: {tally}.",
+        *conclusions(gates),
         *overview(records),
         Problems(notes),
+        *_growth(rows),
+        *commits_measured(gates),
         _method(rows),
     ]

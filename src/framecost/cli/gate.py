@@ -37,6 +37,9 @@ def gate(
     exact_only: Annotated[
         bool, Option("--exact-only", "--counts-only", help="Compare parameters, macs and bytes alone.")
     ] = False,
+    find_commit: Annotated[
+        bool, Option("--find-commit", help="Name the commit since REF that made a case slower or larger.")
+    ] = False,
     on_inconclusive: Annotated[
         Literal["warn", "fail"] | None, Option(help="When --max-time runs out first. [default: warn]")
     ] = None,
@@ -59,6 +62,7 @@ def gate(
     given = axes.given() | {"models": models, "suite": suite_file, "threads": threads, "accept": accept}
     given |= {"base": base, "base_python": base_python, "threshold": threshold, "memory_threshold": memory_threshold}
     given |= {"max_time": max_time, "exact_only": exact_only or None, "on_inconclusive": on_inconclusive}
+    given |= {"find_commit": find_commit or None}
     repository = Repository.around(Path.cwd())
     sources = SettingsFiles(given, repository.root, Path.cwd().resolve())
     run = describe_run("gate", "")
@@ -72,10 +76,7 @@ def gate(
         if records:
             _present(records, journal, as_json)
     if overall([record.gate for record in records if record.gate]) == "nothing was compared":
-        complain(
-            "No case ran on both sides, so nothing was compared. The base needs the factory too: commit that there "
-            "first, name a class that both revisions have, or choose another --base."
-        )
+        complain("No case ran on both sides, so nothing was compared. Choose a --base that can run it.")
     raise typer.Exit(exit_status(records, fail_if_inconclusive=comparison.settings.on_inconclusive == "fail"))
 
 

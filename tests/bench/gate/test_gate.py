@@ -61,7 +61,8 @@ def test_exact_metrics_and_missing_cases(cli, tmp_path_factory, monkeypatch):
     assert snapshot() == before
     # One more channel: 3 weights and a bias, and 3 macs at each of 2 x 4 x 4 positions.
     posted = (elsewhere / "summary.md").read_text()
-    assert "layer 1 +4 parameters" in posted and "layer 1 +96 macs" in posted
+    rows = {" ".join(line.split()) for line in posted.splitlines()}
+    assert {f"| nets.py:wider | layer 1 | {grown} |" for grown in ("16 | +4 | parameters", "384 | +96 | macs")} <= rows
     assert cli("report", elsewhere).status == 0
     assert (elsewhere / "report.md").read_text() == posted.lstrip()
     assert str(Path.cwd()) not in (elsewhere / "results.jsonl").read_text()
@@ -81,16 +82,21 @@ def test_a_slowdown_and_a_leak_planted_in_our_models_are_caught_under_this_insta
 
     assert done.status == 1
     assert "| lstm | slower and larger " in done.out
-    assert "Peak memory grew" in done.out and "What grew: layer temporal +" in done.out
+    assert "memory grew" in done.out and "| layer temporal " in done.out
 
 
 @pytest.mark.parametrize(
-    ("model", "status", "message"), [("shfit", 2, "Did you mean shift"), ("new.py:build", 3, "commit that there first")]
+    ("model", "status", "message"),
+    [
+        ("shfit", 2, "Did you mean shift"),
+        ("new.py:build", 0, "not have it yet"),
+        ("old.py:build", 3, "Choose a --base"),
+    ],
 )
 @pytest.mark.slow
 def test_a_model_that_the_base_lacks_is_no_regression(cli, monkeypatch, model, status, message):
-    commit({"a": ""})
-    write({"new.py": "import torch\ndef build(): return torch.nn.ReLU()"})
+    commit({"old.py": "import no_such_library"})
+    write(dict.fromkeys(("old.py", "new.py"), "import torch\ndef build(): return torch.nn.ReLU()"))
     with TemporaryDirectory() as temporary:
         monkeypatch.setenv("TMPDIR", temporary)
         done = cli("gate", model, "--base", "HEAD", "--exact-only")
@@ -100,7 +106,13 @@ def test_a_model_that_the_base_lacks_is_no_regression(cli, monkeypatch, model, s
 
 def gated(verdict, accepted=False, **fields):
     about = {"name": "a|b", "increases": [], "revision": "main", "commit": "c" * 40, "base": {}, "base_versions": {}}
-    return record(gate=Gate(verdict=verdict, accepted=accepted, **about, **fields), backend={"clock": "cpu"})
+    return record(gate=Gate(verdict=verdict, accepted=accepted, **about | fields), backend={"clock": "cpu"})
+
+
+def test_the_figures_in_a_row_agree():
+    time = {"verdict": "up", "ratio": 1.116, "interval": (1.063, 1.172), "threshold": 0.03, "log_ratios": []}
+    text = render(summary([gated("slower", time=time, base={"latency_ms": 31.6}).but(latency_ms=32.9)]))
+    assert "+11.6% (+6.3% to +17.2%)" in text and "31.60 → 35.27" in text
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The base's files and imports, and the gate's settings. None of this needs torch."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -39,6 +40,36 @@ def test_the_base_has_its_own_files_its_submodules_and_the_ignored_checkpoints(r
     assert (base / "net.py").read_text() == (base / "vendor/library/layer.py").read_text() == "old"
     assert (base / "weights.pt").read_text() == "weights"
     assert not (base / "untracked.py").exists()
+
+
+@pytest.mark.skipif(not shutil.which("git-lfs"), reason="needs Git LFS")
+def test_large_files_come_from_this_clone_and_are_never_downloaded(root):
+    git("init")
+    git("lfs", "install", "--local")
+    git("lfs", "track", "*.pt")
+    commit({"stored.pt": "old", "same.pt": "same", "lost.pt": "gone for good"})
+    for text in ("same", "gone for good"):
+        next(f for f in root.glob(".git/lfs/objects/*/*/*") if f.read_text() == text).unlink()
+    write({"stored.pt": "new", "lost.pt": "another model"})
+    repository, base = Repository.around(root), root.parent / "base"
+    assert repository.export(repository.commit("HEAD"), base) == ["lost.pt"]
+    assert [(base / name).read_text() for name in ("stored.pt", "same.pt")] == ["old", "same"]
+
+
+def test_the_line_of_commits_starts_where_the_branch_left_the_base(root):
+    def made(name):
+        commit({name: ""})
+        return git("rev-parse", "HEAD").strip()
+
+    fork, main = made("fork"), made("main")
+    git("checkout", "-b", "work", fork)
+    own, repository = [made("first"), made("second")], Repository.around(root)
+    assert repository.line(main, "HEAD") == repository.line(fork, "HEAD") == [fork, *own]
+    assert repository.line(own[1], "HEAD") == own[1:]
+    git("checkout", "--orphan", "unrelated")
+    made("other")
+    with pytest.raises(InputError, match="No history leads"):
+        repository.require_shared_history(main)
 
 
 EDITABLE_FINDER = """
