@@ -15,7 +15,7 @@ from framecost.bench.records.gate import Grown
 from framecost.bench.records.measurements import SHARED_LAYERS
 from framecost.bench.workers.worker import CaseFailure
 
-_PASSES, _FEWEST_PASSES, _PASSES_MS = 11, 3, 3000
+_PASSES, _FEWEST_PASSES, _PASSES_MS = 7, 3, 3000
 _SHOWN = 4
 _LEAST_SHARE = 0.1
 _Parts = Mapping[str, float]

@@ -157,6 +157,11 @@ def take_turn(threads: int, is_marked: bool) -> tuple[list[float], list[list[flo
     return [sample + (flow_ms or 0) for sample in samples], stretches
 
 
+def mean_call_ms(seconds: float) -> float:
+    samples = contestant.timeable().sampler.samples_ms(seconds)
+    return sum(samples) / len(samples) + (contestant.timeable().time_flow() or 0)
+
+
 def memory() -> dict[str, Any]:
     return _first_calls.model_dump(exclude_unset=True, exclude={"compile_s"}) | contestant.memory().model_dump(
         exclude_unset=True

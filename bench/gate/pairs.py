@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, judge, judge_time, pairs_in
+from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, TimeLogs, judge, judge_time, pairs_in
 from framecost.bench.gate.layer_clock import Calls, log_ratio_by_layers
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.records.case import Case
@@ -19,7 +19,9 @@ from framecost.bench.records.measurements import Exported, Timing
 from framecost.bench.records.statistics import trimmed_mean
 from framecost.bench.workers.worker import CaseFailure
 
-_PAIR_S = 0.7
+_PAIR_S = 0.6
+# Of each side's CPU time.
+_SIDE_BY_SIDE_S = 0.25
 _FEWEST_PAIRS = 2
 # A process's size moves by a few MB whatever it runs, which must not read as a tiny model doubling.
 _MEMORY_FLOOR_MB = 20.0
@@ -48,9 +50,7 @@ class Timed:
     """What the pairs have measured of one case. Lists of two are the base's, then the working tree's."""
 
     case: Case
-    time_logs: list[list[float]] = field(default_factory=list)
-    # By the unchanged layers, or by whole calls in a pair that has too few of those.
-    layer_logs: list[list[float]] = field(default_factory=list)
+    time_logs: TimeLogs = field(default_factory=lambda: TimeLogs([], [], []))
     memory_logs: list[list[float]] = field(default_factory=list)
     resident_logs: list[list[float]] = field(default_factory=list)
     samples_ms: tuple[list[list[float]], ...] = field(default_factory=lambda: ([], []))
@@ -75,7 +75,7 @@ class Timed:
 
     def judge(self, question: Question, cases: int) -> None:
         self.time, self.whole_calls = judge_time(
-            self.time_logs, self.layer_logs, question.time_threshold, cases, is_in_layers=question.is_in_layers
+            self.time_logs, question.time_threshold, cases, is_in_layers=question.is_in_layers
         )
         self.memory = judge(self.memory_logs, question.memory_threshold, cases)
         heap_layout = 0 if question.about else _HEAP_LAYOUT
@@ -126,7 +126,23 @@ class Pair:
         calls = [each for turn in turns for each in zip(*turn[at], strict=True) if len(each[1]) == len(signatures)]
         return Calls(signatures, [whole for whole, _ in calls], [stretches for _, stretches in calls])
 
-    def measure(self) -> None:
+    def _side_by_side(self) -> float:
+        """Run both at once on their one core. The kernel swaps them every few ms, so they meet the same drift."""
+        base, now = on_both(self.sides, lambda side: self._call(side, "mean_call_ms", _SIDE_BY_SIDE_S))
+        return math.log(now / base)
+
+    def _read_times(self, turns: Sequence[Any], marked: Sequence[Any], question: Question) -> None:
+        logs = self.timed.time_logs
+        whole = trimmed_mean(np.log([median(head) / median(base) for base, head in turns]))
+        by_layers = log_ratio_by_layers(*(self._calls(at, marked) for at in (0, 1))) if marked else None
+        logs.whole_calls[-1].append(whole)
+        logs.by_layers[-1].append(whole if by_layers is None else by_layers)
+        # It can only clear a case, and only with the layers.
+        may_clear = by_layers is not None and np.concatenate(logs.by_layers).mean() < question.time_threshold
+        is_useful = may_clear and self.timed.clock == "cpu" and not question.is_in_layers
+        logs.side_by_side[-1].append(self._side_by_side() if is_useful else whole)
+
+    def measure(self, question: Question) -> None:
         timed, number = self.timed, len(self.timed.memory_readings[0])
         self.enter(number)
         if not timed.signatures:
@@ -139,10 +155,8 @@ class Pair:
             # An even number, so that each side has gone first as often.
             if len(turns) % 2 == 0 and time.monotonic() - start > _PAIR_S:
                 break
+        self._read_times(turns, marked if is_marked else [], question)
         readings = [Timing(**self._call(side, "memory")) for side in self.sides]
-        timed.time_logs[-1].append(trimmed_mean(np.log([median(head) / median(base) for base, head in turns])))
-        by_layers = log_ratio_by_layers(*(self._calls(at, marked) for at in (0, 1))) if is_marked else None
-        timed.layer_logs[-1].append(timed.time_logs[-1][-1] if by_layers is None else by_layers)
         timed.memory_logs[-1].append(_log_growth(*(reading.peak_memory_mb for reading in readings)))
         timed.resident_logs[-1].append(_log_growth(*(reading.resident_mb for reading in readings)))
         for index, reading in enumerate(readings):
@@ -172,7 +186,7 @@ def time_until_decided(
         if batch > 1:
             restart()
         for timed in undecided:
-            for logs in (timed.time_logs, timed.layer_logs, timed.memory_logs, timed.resident_logs):
+            for logs in (*timed.time_logs, timed.memory_logs, timed.resident_logs):
                 logs.append([])
         for pair in range(pairs_in(batch)):
             if pair >= _FEWEST_PAIRS and spent() >= min(1, batch / question.first_look):
@@ -180,7 +194,7 @@ def time_until_decided(
             for timed in undecided:
                 if not timed.failures:
                     with suppress(CaseFailure):  # noted in `timed`
-                        Pair(sides, timed).measure()
+                        Pair(sides, timed).measure(question)
                 progress(spent())
         for timed in undecided:
             if batch >= question.first_look and not timed.failures:

@@ -3,6 +3,8 @@
 import gc
 import sys
 
+import torch._dynamo  # noqa: F401  (torch imports it at the first dispatch mode, and in its profiler)
+
 import framecost.bench.workers.serving
 from framecost.bench.gate import agent
 from framecost.bench.gate.imports import OwnImports

@@ -1,6 +1,7 @@
 """The life of a worker process."""
 
 import fcntl
+import gc
 import multiprocessing
 import os
 import signal
@@ -21,6 +22,7 @@ from framecost.errors import InputError, UnsupportedError
 
 
 def serve(connection: Connection, threads: int, limits: Limits, device: str) -> None:
+    gc.enable()
     os.setsid()
     _die_with_parent()
     # Standard output is for results, whatever a model prints.

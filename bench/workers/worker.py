@@ -51,7 +51,9 @@ def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.runs
     """Start the process that workers are forked from. It imports torch, and the zoos in `names`, once."""
     zoos = [module for prefix, module in ZOOS.items() if any(name.startswith(prefix) for name in names)]
     # On macOS, importing a zoo asks about the GPU, which a forked worker could then not use.
-    multiprocessing.set_forkserver_preload([*(zoos if sys.platform != "darwin" else ()), preload])
+    multiprocessing.set_forkserver_preload(
+        [f"{__package__}.no_collection", *(zoos if sys.platform != "darwin" else ()), preload]
+    )
     # Workers end by being killed. The tracker frees the locks that torch.compile made, and need not say so.
     with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
         resource_tracker.ensure_running()

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, judge, judge_time, pairs_in
+from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, TimeLogs, judge, judge_time, pairs_in
 from framecost.bench.gate.growth import counted_growth, slower_parts
 from framecost.bench.gate.layer_clock import Calls, log_ratio_by_layers
 from framecost.bench.host.own_time import OwnTime
@@ -52,15 +52,13 @@ def test_planted_slowdowns_are_caught(slowdown, noise, caught):
 
 def both_tests(random, in_one_layer, in_all, noise, threshold):
     """Whole calls have the layers' noise, and far more of their own."""
-    whole, layers = [], []
+    logs = whole, layers, together = TimeLogs([], [], [])
     for batch in range(1, 7):
-        noises = math.sqrt(3 / 5) * random.standard_t(5, (2, pairs_in(batch)))
+        noises = math.sqrt(3 / 5) * random.standard_t(5, (3, pairs_in(batch)))
         layers.append((in_one_layer + random.normal(0, 0.001) + 0.004 * noises[0]).tolist())
         whole.append((in_all + noise * noises[1] + layers[-1]).tolist())
-        if (
-            batch >= FIRST_LOOK_BATCHES
-            and (found := judge_time(whole, layers, threshold, 1)[0]).verdict != "inconclusive"
-        ):
+        together.append((in_all + 0.008 * noises[2] + layers[-1]).tolist())
+        if batch >= FIRST_LOOK_BATCHES and (found := judge_time(logs, threshold, 1)[0]).verdict != "inconclusive":
             return found.verdict, batch
     return "inconclusive", batch
 
@@ -77,6 +75,15 @@ def test_both_tests_together_keep_the_error_rate_without_the_thresholds_help():
 def test_the_layers_decide_at_the_first_look_and_whole_calls_still_catch_the_rest():
     assert outcomes(200, 0.03, 0, 0.03, 0.02).count(("up", FIRST_LOOK_BATCHES)) >= 190
     assert [verdict for verdict, _ in outcomes(200, 0, 0.06, 0.02, 0.03)].count("up") >= 195
+
+
+def test_the_finer_readings_clear_unchanged_code_soon_but_neither_does_alone():
+    assert outcomes(200, 0, 0, 0.03, 0.03).count(("unchanged", FIRST_LOOK_BATCHES)) >= 170
+    noisy, flat, raised = (
+        [[level + spread, level - spread] * 2] * 2 for level, spread in ((0, 0.1), (0, 0.001), (0.05, 0.001))
+    )
+    assert judge_time(TimeLogs(noisy, flat, raised), 0.03, 1)[0].verdict == "inconclusive"
+    assert judge_time(TimeLogs(noisy, noisy, flat), 0.03, 1)[0].verdict == "inconclusive"
 
 
 def test_a_model_that_got_faster_in_most_layers_is_not_called_slower_for_the_others():
