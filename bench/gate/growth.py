@@ -38,11 +38,15 @@ def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[Gr
 
 
 def _at_the_bases_speed(base: _Parts, now: _Parts) -> list[_Parts]:
-    """Take the machine's drift out of a pass, where most layers are known to be unchanged."""
-    layers = {part: ms for part, ms in now.items() if part.startswith("layer")}
-    shared = np.array([(base[part], ms) for part, ms in layers.items() if base.get(part)])
-    speed = middle(shared[:, 1] / shared[:, 0], shared[:, 0]) if len(shared) else 1
-    return [base, {**now, **{part: ms / speed for part, ms in layers.items()}}]
+    """Take the machine's drift out of a pass, where most parts are known to be unchanged."""
+    scaled: dict[str, float] = {}
+    # Each kind is timed in a call of its own.
+    for kind in ("layer", "operator"):
+        own = {part: ms for part, ms in now.items() if part.startswith(kind)}
+        shared = np.array([(base[part], ms) for part, ms in own.items() if base.get(part) and ms])
+        speed = middle(shared[:, 1] / shared[:, 0], shared[:, 0]) if len(shared) else 1
+        scaled |= {part: ms / speed for part, ms in own.items()}
+    return [base, scaled]
 
 
 def timed_growth(sides: Sequence[Side], timed: Timed) -> list[Grown]:
