@@ -7,12 +7,12 @@ Each run is appended to the file, and the summary covers all that it holds.
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -51,7 +51,6 @@ class Net(torch.nn.Module):
         self.recent = [*self.recent[-2:], time.thread_time() - start]
         return result
 """
-HOG = "import numpy\na = numpy.ones(4_000_000)\nwhile True: a = a * 1.0"
 COMMITS = 12
 
 
@@ -59,13 +58,13 @@ class Condition(NamedTuple):
     options: tuple[str, ...] = ()
     one_layer: float = 0
     every_layer: float = 0
-    # More than one makes a busy machine, with a process that streams through memory besides.
+    # More than one for each core makes a busy machine.
     at_once: int = 1
 
 
 CONDITIONS = {
     "unchanged": Condition(),
-    "busy": Condition(at_once=3),
+    "busy": Condition(at_once=os.cpu_count() + 1),
     "one-layer": Condition(("--threshold", "2%"), one_layer=0.03),
     "every-layer": Condition(every_layer=0.05),
     "find-commit": Condition(("--find-commit",), one_layer=0.08),
@@ -128,10 +127,7 @@ def summary(runs):
 
 
 def measure(name, count, frames, file):
-    with ExitStack() as stack:
-        if CONDITIONS[name].at_once > 1:
-            stack.callback(subprocess.Popen([sys.executable, "-c", HOG]).kill)
-        threads = stack.enter_context(ThreadPoolExecutor(CONDITIONS[name].at_once))
+    with ThreadPoolExecutor(CONDITIONS[name].at_once) as threads:
         for run in threads.map(lambda _: one_run(name, frames), range(count)):
             with file.open("a") as lines:
                 print(json.dumps(run), file=lines)
