@@ -130,11 +130,12 @@ def linear_against_joint(records: Records) -> list[str]:
     ]
     for name, own in by_model.items():
         pairs = list(zip(own, joint, strict=True))
+        speedup = speedups.speedup(joint[-1], own[-1]).replace(" †", " (across rounds, with no interval)")
         found.append(
             f"{name}. By macs: {crossovers.by_macs(pairs)}. "
             f"By the clock: {crossovers.by_clock(pairs).removesuffix(' †')}. "
             f"By memory: {crossovers.by_memory(pairs)}. At T={own[-1].frames} its speed-up is "
-            f"{speedups.speedup(joint[-1], own[-1]).replace(' †', ' (across rounds, with no interval)')}, in {number(own[-1].peak_memory_mb)} MB."
+            f"{speedup}, in {number(own[-1].peak_memory_mb)} MB."
         )
     return found
 

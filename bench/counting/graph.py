@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from framecost.bench.records.measurements import Counts
+from framecost.errors import UnsupportedError
 from framecost.models.outside.onnx_file import inputs_of, read_graph
 from framecost.models.outside.zoos import library
 
@@ -28,6 +29,11 @@ def _with_shapes(model: Any, shapes: Shapes) -> Any:
     """The graph with the shape of every tensor that follows from those of its inputs."""
     for declared, shape in zip(inputs_of(model.graph), shapes, strict=True):
         for axis, length in zip(declared.type.tensor_type.shape.dim, shape, strict=True):
+            if axis.dim_value not in (0, -1, length):
+                raise UnsupportedError(
+                    f"Its input {declared.name} has an axis fixed at {axis.dim_value}, and cannot take {list(shape)}. "
+                    "Export it at that shape, or with the axis left open."
+                )
             axis.dim_value = length
     del model.graph.value_info[:]
     for output in model.graph.output:

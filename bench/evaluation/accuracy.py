@@ -196,7 +196,7 @@ def evaluation_study(cases: list[Case], accuracy: Accuracy, run: Run, limits: Li
         LATER_CALLS,
         *export_stages(cases, accuracy.footage, export),
         accuracy,
-        InRounds(EFFORTS[run.effort]),
+        InRounds(EFFORTS[run.effort], lambda case: case.but(views=(1, 1))),
     ]
     return Study(
         Plan.alone(cases), stages, run, limits, [f"{run.effort} {accuracy.digest}"], dict.fromkeys(cases, supplied)

@@ -24,6 +24,11 @@ def _plain(name: str) -> str:
     return "".join(letter for letter in name.casefold() if letter.isalnum())
 
 
+def _unbracketed(name: str) -> str:
+    """Something-Something's templates are numbered as they sort without their brackets."""
+    return name.replace("[", "").replace("]", "")
+
+
 def _by_name(labels: set[str], names: Sequence[str], model: str) -> Matching:
     outputs: dict[str | int, int] = {}
     for label in sorted(labels):
@@ -60,7 +65,7 @@ def match_classes(dataset: Dataset, outputs: int, names: Sequence[str] | None, m
         return _by_number(dataset, numbers, outputs, model)
     if names:
         return _by_name(set(map(str, labels)), names, model)
-    classes = list(dataset.classes)
+    classes = sorted(dataset.classes, key=_unbracketed)
     if len(classes) > outputs:
         raise InputError(f"There are {len(classes)} classes, and {model} has {outputs} outputs. Correct --classes.")
     doubts = [f"The {len(classes)} classes were taken for the first of its {outputs} outputs."] * (
@@ -68,4 +73,7 @@ def match_classes(dataset: Dataset, outputs: int, names: Sequence[str] | None, m
     )
     if all(map(str.isdecimal, classes)) and classes != sorted(classes, key=int):
         doubts.append("The classes were sorted as text, which puts 10 before 2. --labels can give them as numbers.")
+    whatever_the_case = sorted(classes, key=lambda name: _unbracketed(name).casefold())
+    if moved := [a for a, b in zip(classes, whatever_the_case, strict=True) if a != b]:
+        doubts.append(f"Capitals were sorted first, which decides where {moved[0]} stands. --labels can give numbers.")
     return Matching({name: at for at, name in enumerate(classes)}, "sorted order", " ".join(doubts) or None)

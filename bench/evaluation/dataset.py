@@ -13,10 +13,8 @@ from framecost.errors import InputError
 
 _LARGEST_LIST_BYTES = 200_000_000
 _FORMS = "Write a line such as `videos/a.mp4 3` or `a.mp4,jumping` for each video, or give a data set's own list."
-_FILE_COLUMNS, _LABEL_COLUMNS = (
-    ("youtube_id", "id", "video", "path", "file", "filename"),
-    ("template", "label", "class"),
-)
+_FILE_COLUMNS = ("youtube_id", "video", "path", "file", "filename", "id")
+_LABEL_COLUMNS = ("template", "label", "class", "tag", "category")
 
 
 class Video(NamedTuple):
@@ -96,13 +94,21 @@ def _listed(file: Path, known: dict[str, list[str]]) -> list[tuple[list[str], st
             header = {cell.strip().lower() for cell in next(csv.reader(lines, delimiter=separator))}
             if len(header) > 1 and not header.isdisjoint(_FILE_COLUMNS):
                 return list(_from_table(csv.DictReader(lines, delimiter=separator, skipinitialspace=True)))
-        return [_from_line(line, known) for line in lines if not line.startswith("#")]
+        entries = [_from_line(line, known) for line in lines if not line.startswith("#")]
+        # A header may call the files' column anything.
+        has_header = any(_key(n[0]) not in known and str(label).lower() in _LABEL_COLUMNS for n, label in entries[:1])
+        return entries[has_header:]
     except OSError as error:
         raise InputError(f"Cannot read the labels {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, AttributeError, TypeError, csv.Error):
         raise InputError(f"{file} is no list of videos with their labels. {_FORMS}") from None
+
+
+def _may_be(listed: PurePosixPath, found: PurePosixPath) -> bool:
+    """Whether their folders agree as far as both name any: cat/1.mp4 is not dog/1.mp4."""
+    return all(a == b for a, b in zip(listed.parent.parts[::-1], found.parent.parts[::-1], strict=False))
 
 
 def _by_list(folder: Path, names: list[str], file: Path) -> Dataset:
@@ -120,7 +126,8 @@ def _by_list(folder: Path, names: list[str], file: Path) -> Dataset:
         keys += [str(path.with_suffix("")) for path in paths if path.name]
         own = label if label is not None else paths[0].parent.name or None
         number = int(own) if own and label and own.isdecimal() else own
-        found = next((known[key] for key in keys if key in known), [])
+        matches = ([name for name in known.get(key, ()) if _may_be(paths[0], PurePosixPath(name))] for key in keys)
+        found = next(filter(None, matches), list[str]())
         if len(found) == 1:
             return Video(found[0], number)
         return Video(

@@ -16,6 +16,7 @@ from framecost.bench.workload.footage import Footage
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.outside.hub import Encoder, class_names
 from framecost.models.outside.video_language import VideoLanguage
+from framecost.models.registry import lookup
 
 TOP = 5
 
@@ -33,6 +34,10 @@ class Prediction(Strict):
     problem: str | None = None
 
 
+def _logits(output: Any) -> Any:
+    return output["logits"] if isinstance(output, dict) and "logits" in output else output
+
+
 class _Classifier:
     def __init__(self, case: Case, exports: Path) -> None:
         self.timeable = Timeable.built(case)
@@ -41,13 +46,21 @@ class _Classifier:
             raise UnsupportedError(f"{case.model} gives no score for each class. Evaluate a classifier.")
         if self.workload.own_inputs and not self.workload.own_inputs.clip_shape():
             raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be fed a video.")
-        self.names = class_names(module)
+        if not any(
+            tensor.is_floating_point() for tensor in tensors_in((self.workload.plain.args, self.workload.plain.kwargs))
+        ):
+            raise UnsupportedError(f"{case.model} takes whole numbers. Evaluate a model that takes normalised frames.")
+        self.names, self.position = class_names(module), 0
+        if case.runtime != "torch" and not lookup(case.model).is_graph:
+            # An export returns a plain list.
+            output = self.workload.call().on_copies()()
+            first = next(iter(tensors_in(_logits(output))), None)
+            self.position = next((at for at, tensor in enumerate(tensors_in(output)) if tensor is first), 0)
         self.timeable.prepare(exports=exports)
 
     def scores(self, call: Call) -> Tensor:
         output: Any = Call(self.timeable.call.module, call.args, call.kwargs).on_copies()()
-        logits = output["logits"] if isinstance(output, dict) and "logits" in output else output
-        scores = next(iter(tensors_in(logits)), torch.empty(0))
+        scores = next(iter(tensors_in(_logits(output))[self.position :]), torch.empty(0))
         if (
             scores.dim() == 0
             or scores.numel() != max(scores.shape)

@@ -11,7 +11,7 @@ from framecost.bench.gate import growth, matching
 from framecost.bench.gate.history import History
 from framecost.bench.gate.outcome import exact_increases, judged
 from framecost.bench.gate.pairs import Question, Timed, time_until_decided
-from framecost.bench.gate.repository import Repository
+from framecost.bench.gate.repository import Repository, lacking_large_files
 from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFiles, require_complete
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.planning.suite import block_names
@@ -32,7 +32,8 @@ class Comparison:
         self.commit = repository.commit(self.settings.base or "")
         if self.settings.find_commit:
             repository.require_shared_history(self.commit)
-        self.pointers = repository.export(self.commit, scratch / "tree")
+        pointers = repository.export(self.commit, scratch / "tree")
+        self.notes = [f"The base is not whole. {lacking_large_files(self.commit, pointers)}"] if pointers else []
         python = self.settings.base_python
         if python and (python / "bin/python").exists():
             python /= "bin/python"
@@ -116,13 +117,8 @@ class Comparison:
             record = judged(blank, gate, match, timed, same_python=not self.settings.base_python)
             if timed:
                 record = record.adding(self._later_calls(match), timed.exported.get(self.now, Exported()))
-            records.append(record.adding(Outcome(notes=self._missing_large_files())))
+            records.append(record.adding(Outcome(notes=self.notes)))
         return self._with_commits(records, matches, progress) if self.settings.find_commit else records
-
-    def _missing_large_files(self) -> list[str]:
-        fetch = f"git lfs fetch origin {self.commit}"
-        names = ", ".join(self.pointers[:3])
-        return [f"The base has only Git LFS pointers for {names}. Run `{fetch}` first."] if self.pointers else []
 
     def _with_commits(
         self, records: list[Record], matches: Sequence[matching.Match], progress: Callable[[str, float], None]

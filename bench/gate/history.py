@@ -10,7 +10,7 @@ from typing import Any
 from framecost.bench.gate import growth
 from framecost.bench.gate.matching import count_all
 from framecost.bench.gate.pairs import Question, Timed, time_until_decided
-from framecost.bench.gate.repository import Repository
+from framecost.bench.gate.repository import Repository, lacking_large_files
 from framecost.bench.gate.search import Line, Search, Unbuildable
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.records.case import Case
@@ -54,20 +54,6 @@ class History:
     def _described(self, commit: str) -> Commit:
         return Commit(subject=self.repository.subject(commit), number=self.repository.distance(self.base, commit))
 
-    @contextmanager
-    def sides(self, *commits: str) -> Iterator[list[Side]]:
-        """Running sides at these commits. Their trees last no longer, as a repository may be large."""
-        root, sides = self.repository.root, []
-        with ExitStack() as stack:
-            for commit in commits:
-                scratch = Path(stack.enter_context(TemporaryDirectory(dir=self.scratch, ignore_cleanup_errors=True)))
-                if commit != WORKING_TREE:
-                    self.repository.export(commit, scratch / "tree")
-                sides.append(Side(root, root if commit == WORKING_TREE else scratch / "tree", self.folder, scratch))
-                stack.callback(sides[-1].stop)
-            self.start(sides)
-            yield sides
-
 
 @dataclass
 class _Instruments:
@@ -78,9 +64,29 @@ class _Instruments:
     layers: dict[str, Any] = field(default_factory=dict)
     skipped: set[str] = field(default_factory=set)
     visits: list[Visit] = field(default_factory=list)
+    pointers: dict[str, list[str]] = field(default_factory=dict)
+
+    @contextmanager
+    def _sides(self, *commits: str) -> Iterator[list[Side]]:
+        """Running sides at these commits. Their trees last no longer, as a repository may be large."""
+        history, root, sides = self.history, self.history.repository.root, []
+        with ExitStack() as stack:
+            for commit in commits:
+                scratch = Path(stack.enter_context(TemporaryDirectory(dir=history.scratch, ignore_cleanup_errors=True)))
+                tree = root if commit == WORKING_TREE else scratch / "tree"
+                try:
+                    self.pointers[commit] = history.repository.export(commit, tree) if tree != root else []
+                except InputError as error:
+                    raise self._skip(commit, str(error)) from None
+                sides.append(Side(root, tree, history.folder, scratch))
+                stack.callback(sides[-1].stop)
+            history.start(sides)
+            yield sides
 
     def _skip(self, commit: str, cause: str) -> Unbuildable:
         self.skipped.add(commit)
+        if pointers := self.pointers.get(commit):
+            cause += f" {lacking_large_files(commit, pointers)}"
         self.visits.append(Visit(commit=commit, skipped=cause))
         return Unbuildable()
 
@@ -108,25 +114,25 @@ class _Instruments:
     def _count_apart(self, commits: Sequence[str]) -> None:
         if commits:
             self.history.progress(f"Counting {' and '.join(map(_short, commits))}", 0)
-            with self.history.sides(*commits) as sides:
+            with self._sides(*commits) as sides:
                 self._count(commits, sides, by_layer=True)
 
     def _changes(self, before: str, after: str) -> dict[str, int]:
         pairs = {name: [getattr(self.counts[commit], name) for commit in (before, after)] for name in self.metrics}
         return {name: new - old for name, (old, new) in pairs.items() if None not in (old, new) and new != old}
 
-    def growth(self, before: str, after: str) -> dict[str, int]:
+    def changes(self, before: str, after: str) -> dict[str, int]:
         self._count_apart([commit for commit in (before, after) if commit not in self.counts])
         changes = self._changes(before, after)
         self.visits.append(Visit(commit=after, against=before, quantity="counts", changes=changes))
-        return {name: change for name, change in changes.items() if change > 0}
+        return changes
 
     def _timed(self, commits: Sequence[str], question: Question, *, confirms: bool) -> Step:
         before, after = commits
         assert question.about is not None
         title, timed = f"{'Confirming' if confirms else 'Timing'} {_short(after)}", Timed(self.case)
         self.history.progress(title, 0)
-        with self.history.sides(*commits) as sides:
+        with self._sides(*commits) as sides:
             self._count(commits, sides)
             time_until_decided(
                 sides,
@@ -158,14 +164,14 @@ class _Instruments:
             question = Question(threshold, threshold, quantity, method == SHARED_LAYERS)
             return self._timed((before, after), question, confirms=True)
         self._count_apart([commit for commit in (before, after) if commit not in self.layers])
-        changes = {name: change for name, change in self._changes(before, after).items() if change > 0}
+        changes = self._changes(before, after)
         grown = growth.counted_growths(self.layers[before], self.layers[after], list(changes))
         return Step(commit=after, parent=before, changes=changes, grown=grown)
 
-    def merged_line(self, commit: str) -> Line:
+    def merged_line(self, commit: str, parent: str) -> Line:
         parents = [] if commit == WORKING_TREE else self.history.repository.parents(commit)
-        line = self.history.repository.line(*parents) if len(parents) == 2 else []
-        return line if len(line) > 1 else []
+        others = [each for each in parents if each != parent]
+        return self.history.repository.line(parent, others[0]) if len(parents) == 2 else []
 
 
 def _short(commit: str) -> str:

@@ -34,6 +34,10 @@ def _complaint(error: subprocess.CalledProcessError) -> str:
     return " ".join(os.fsdecode(error.stderr).split())
 
 
+def lacking_large_files(commit: str, pointers: list[str]) -> str:
+    return f"This clone has only Git LFS pointers for {', '.join(pointers[:3])}. Run `git lfs fetch origin {commit}`."
+
+
 @dataclass(frozen=True)
 class Repository:
     root: Path
@@ -71,18 +75,24 @@ class Repository:
         return not set(ours).isdisjoint(theirs)
 
     def require_shared_history(self, base: str) -> None:
-        try:
-            _git(self.root, "merge-base", base, "HEAD")
-        except subprocess.CalledProcessError:
+        if not self.line(base, "HEAD"):
             raise InputError(
                 f"No history leads from {base[:10]} to HEAD, so there are no commits to search. In a shallow clone, "
                 "run `git fetch --unshallow`, or on GitHub Actions set fetch-depth: 0."
-            ) from None
+            )
 
     def line(self, base: str, tip: str) -> list[str]:
-        """The commits that `tip` has and `base` lacks, by first parents, after the one that they start from."""
-        commits = _git(self.root, "rev-list", "--first-parent", "--reverse", f"{base}..{tip}", "--").split()
-        return [*self.parents(commits[0])[:1], *commits] if commits else [self.commit(tip)]
+        """A path of commits to `tip` from the last one that `base` has too. It takes first parents where it can."""
+        try:
+            start = _git(self.root, "merge-base", base, tip)
+        except subprocess.CalledProcessError:
+            return []
+        listed = _git(self.root, "rev-list", "--parents", "--ancestry-path", f"{start}..{tip}", "--")
+        parents = {commit: own for commit, *own in map(str.split, listed.splitlines())}
+        path = [self.commit(tip)]
+        while path[-1] != start:
+            path.append(next(each for each in parents[path[-1]] if each == start or each in parents))
+        return path[::-1]
 
     def parents(self, commit: str) -> list[str]:
         return _git(self.root, "rev-parse", f"{commit}^@").split()

@@ -16,7 +16,7 @@ from typing import Any
 
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.host.user_files import is_installed, is_users
-from framecost.bench.records.case import Case
+from framecost.bench.records.case import PRETRAINED, Case
 from framecost.bench.records.privacy import short_value
 from framecost.bench.video.folders import files_of
 from framecost.models.entry import Entry
@@ -132,6 +132,16 @@ def _weights_digest(path: Path, changed_at: int) -> str:
     return digest_of_files([path])
 
 
+def _pretrained_digest(name: str) -> str:
+    """Of a local folder's files, or the hub's commit, which names the folder of its copy."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return _digest(
+            _weights_digest(f, f.stat().st_mtime_ns).encode() for f in sorted(folder.iterdir()) if f.is_file()
+        )
+    config = import_module("huggingface_hub").try_to_load_from_cache(name, "config.json")
+    return Path(config).parent.name if isinstance(config, str) else ""
+
+
 def code_of(case: Case) -> str:
     entry = lookup(case.model)
     plugin = entry.origin == "user" and entry.code is None
@@ -141,6 +151,7 @@ def code_of(case: Case) -> str:
         if (path := Path(case.weights or "").expanduser()).is_file()
         else []
     )
+    weights += [_pretrained_digest(case.model.removeprefix("hf:")).encode()] if case.weights == PRETRAINED else []
     return _digest([_own_code().encode(), theirs.encode(), *weights])
 
 

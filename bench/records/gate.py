@@ -30,7 +30,7 @@ class Grown(Strict):
 
 
 class Step(Strict):
-    """What one commit added over its parent. Commits between the two did not build, and any may be the cause."""
+    """What one commit changed over its parent. Commits between the two did not build, and any may be the cause."""
 
     commit: str
     parent: str
@@ -40,12 +40,16 @@ class Step(Strict):
     finding: Finding | None = None
     grown: list[Grown] = []
 
+    def is_rise(self) -> bool:
+        return self.finding.ratio > 1 if self.finding else any(change > 0 for change in self.changes.values())
+
 
 class Conclusion(Strict):
     """Where one quantity rose: at one commit, over several, or `elsewhere` than in the commits since the base."""
 
     quantity: Quantity
     kind: Kind
+    total: Finding | None = None
     steps: list[Step] = []
     is_complete: bool = True
 

@@ -1,6 +1,6 @@
 """The stages that cases go through, and the study that each command makes of them."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -108,10 +108,16 @@ class InRounds(Stage):
     """Times cases in alternation with their baselines. A sweep has many rounds, so each also times a control case."""
 
     effort: Effort
+    # Cases for which this is equal make the same call, and are timed once.
+    call_of: Callable[[Case], Hashable] = lambda case: case
     name, title = "time", "Timing"
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         is_sweep, rows = pipeline.work.is_sweep, pipeline.rows
+        self._alike: dict[Hashable, list[Case]] = {}
+        for case in cases:
+            self._alike.setdefault(self.call_of(case), []).append(case)
+        cases = [first for first, *_ in self._alike.values()]
         if not is_sweep or pipeline.pool.device != "cpu":
             pipeline.pool.end_workers()
         needs = {case: row.estimated_memory_mb or 0 for case, row in rows.items() if row.status == "ok"}
@@ -133,11 +139,12 @@ class InRounds(Stage):
 
         def save_failure(case: Case, failure: CaseFailure) -> None:
             if case in baselines:
-                pipeline.add({case: [failure.outcome(), number]})
+                pipeline.add({each: [failure.outcome(), number] for each in self._alike[self.call_of(case)]})
 
         timing = Round(baselines, self.effort, start_worker, control=control, exports=pipeline.exports)
         timed = timing.run(partial(pipeline.progress, detail=detail), save_failure)
-        pipeline.add({case: [timed[case], number] for case in baselines if case in timed})
+        done = (case for case in baselines if case in timed)
+        pipeline.add({each: [timed[case], number] for case in done for each in self._alike[self.call_of(case)]})
         pipeline.progress(1, detail)
 
 

@@ -31,10 +31,12 @@ jobs:
           persist-credentials: false
 
       # Only this step has the token, and it runs none of the pull request's code.
-      - name: Fetch the target's files in Git LFS, if there are any
+      - name: Fetch the other commits' files in Git LFS, if there are any
         env:
           GH_TOKEN: ${{ github.token }}
-        run: git -c credential.helper='!gh auth git-credential' lfs fetch origin "$(git rev-parse HEAD^)"
+        run: |
+          { git rev-parse HEAD^; git rev-list HEAD^..HEAD; } |
+            xargs git -c credential.helper='!gh auth git-credential' lfs fetch origin
 
       - uses: actions/setup-python@v5
         with:

@@ -1,7 +1,7 @@
 """Several folders' records as one set, with a name for each machine."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import pandas as pd
 
@@ -13,6 +13,11 @@ def _names(machine: Machine) -> list[str]:
     hardware = machine.accelerator or f"{machine.cpu}, {machine.cores} cores"
     with_torch = f"{hardware}, torch {machine.versions.get('torch')}"
     return [hardware, with_torch, f"{with_torch}, {machine.system}, {machine.memory_gb:g} GB"]
+
+
+def _row_of(record: Record) -> Hashable:
+    """An evaluation has a row for each of a case's views."""
+    return (record.case(), record.views) if record.run.kind == "evaluation" else record.case()
 
 
 def join(folders: Mapping[str, Sequence[Record]]) -> list[Record]:
@@ -29,7 +34,7 @@ def join(folders: Mapping[str, Sequence[Record]]) -> list[Record]:
             "folder": [folder for folder, each in folders.items() for _ in each],
             "machine": [_names(record.machine)[level] for record in records],
             "node": [record.node or "" for record in records],
-            "case": pd.Series([record.case() for record in records], dtype=object).factorize()[0],
+            "case": pd.Series(list(map(_row_of, records)), dtype=object).factorize()[0],
             "command": [record.run.command for record in records],
             "round": [record.round or 0 for record in records],
         }

@@ -1,5 +1,7 @@
 """Plots of records."""
 
+from typing import Any
+
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -13,7 +15,7 @@ def plain(text: str) -> str:
     return ("\u200b" if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
-def style(index: int) -> dict[str, object]:
+def style(index: int) -> dict[str, Any]:
     return {"color": colormaps["tab10"](index % 10), "marker": _MARKERS[(index + index // 10 * 3) % 10]}
 
 

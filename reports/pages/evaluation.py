@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
@@ -103,7 +105,8 @@ def _findings(records: Sequence[Record]) -> list[str]:
     if scored := [(record, each) for record, each in done if each.top1 is not None and "accuracy" not in record.doubts]:
         best, each = max(scored, key=lambda pair: (pair[1].top1, -(_video_ms(pair[0]) or 0)))
         found.append(
-            f"{name(best)} {'is the most accurate: it ' if len(scored) > 1 else ''}gets {each.top1:.1%} right, for "
+            f"{'The fastest of the most accurate is ' * (len(scored) > 1)}{name(best)}: "
+            f"it gets {each.top1:.1%} right, for "
             f"{number(_video_ms(best))} ms a video. With the frames reversed it gets {each.top1_reversed:.1%}, and "
             f"from one frame {each.top1_one_frame:.1%}."
         )
@@ -115,43 +118,43 @@ def overview(records: Sequence[Record]) -> list[str | Table]:
 
 
 def _plot(records: Sequence[Record]) -> list[Plot]:
-    field = (
-        "top1" if any(record.evaluation and record.evaluation.top1 is not None for record in records) else "agreement"
-    )
-    name, axes = _namer(records), Axes(records)
+    has_labels = any(record.evaluation and record.evaluation.top1 is not None for record in records)
+    field, axes = "top1" if has_labels else "agreement", Axes(records)
     shown = [record for record in records if getattr(record.evaluation, field, None) is not None and record.latency_ms]
     costs = {"GMACs per video (derived)": _video_gmacs, "Time per video, ms (derived)": _video_ms}
+    lines = group(shown, lambda record: axes.name(record, "classes", "frames"))
+    clips = list(dict.fromkeys((record.frames, record.views) for record in shown))
 
     def draw(figure: Figure) -> None:
-        lines = group(shown, lambda record: axes.name(record, "classes", "frames"))
-        figure.set_size_inches(9, 3.8 + 0.22 * len(lines))
+        """A colour for each model and way to run it, and a marker for each clip and views."""
+        figure.set_size_inches(9, 3.8 + 0.22 * max(len(lines), len(clips)))
         panels = figure.subplots(1, 2, sharey=True)
         for panel, (title, cost) in zip(panels, costs.items(), strict=True):
-            for index, (line, members) in enumerate(lines.items()):
+            for index, members in enumerate(lines.values()):
                 points = sorted(((x, r) for r in members if (x := cost(r))), key=lambda point: point[0])
-                for at, (x, record) in enumerate(points):
+                shares, colour = [100 * getattr(r.evaluation, field) for _, r in points], style(index)["color"]
+                panel.plot([x for x, _ in points], shares, color=colour, lw=1)
+                for (x, record), y in zip(points, shares, strict=True):
                     assert record.evaluation is not None
-                    y, (low, high) = 100 * getattr(record.evaluation, field), record.evaluation.intervals[field]
-                    label = plain(line) if panel is panels[1] and not at else None
-                    look = style(index) | {"markersize": 8, "fillstyle": "none", "capsize": 2, "elinewidth": 0.6}
-                    panel.errorbar(x, y, [[y - 100 * low], [100 * high - y]], label=label, **look)
-                    own = [f"T={record.frames}"] * ("frames" in axes.shared) + [cells.views(record.views)] * name(
-                        record
-                    ).endswith("views")
-                    panel.annotate(", ".join(own), (x, y), (6, -11), textcoords="offset points", fontsize=8)
-                panel.plot(
-                    [x for x, _ in points],
-                    [100 * getattr(r.evaluation, field) for _, r in points],
-                    color=style(index)["color"],
-                    lw=1,
-                )
+                    marker = style(clips.index((record.frames, record.views)))["marker"]
+                    panel.vlines(
+                        x, *(100 * end for end in record.evaluation.intervals[field]), colour, lw=0.6, alpha=0.5
+                    )
+                    panel.plot(x, y, color=colour, marker=marker, markersize=8, fillstyle="none")
             panel.set(xscale="log", xlabel=title)
-            panel.margins(x=0.25, y=0.1)
+            panel.margins(x=0.15, y=0.1)
             log_axis(panel.xaxis, *panel.get_xlim())
             panel.grid(alpha=0.25)
             panel.spines[["top", "right"]].set_visible(False)
         panels[0].set_ylabel(f"{_SHARES[field]}, % (with 95% interval)")
-        figure.legend(loc="outside lower center", frameon=False, fontsize=9)
+        colours = [Line2D([], [], color=style(n)["color"], label=plain(name)) for n, name in enumerate(lines)]
+        look: dict[str, Any] = {"color": "black", "ls": "", "fillstyle": "none"}
+        markers = [
+            Line2D([], [], marker=style(n)["marker"], label=f"T={frames}, {cells.views(views)} views", **look)
+            for n, (frames, views) in enumerate(clips)
+        ]
+        figure.legend(handles=colours, loc="outside lower left", frameon=False, fontsize=9)
+        figure.legend(handles=markers, loc="outside lower right", frameon=False, fontsize=9)
 
     return [Plot("accuracy-against-cost", f"{_SHARES[field]} against the cost of a video", draw)] if shown else []
 

@@ -72,7 +72,8 @@ def _growth(rows: Sequence[_Row]) -> list[Block]:
     for _, gate in rows:
         steps = [step for each in gate.search.conclusions for step in each.steps] if gate.search else []
         found = [(gate.name, short(step.commit), part) for step in steps for part in step.grown]
-        parts += found or [(gate.name, "", part) for part in gate.grown]
+        located = {part.quantity for *_, part in found}
+        parts += found + [(gate.name, "", part) for part in gate.grown if part.quantity not in located]
 
     def amount(part: Grown, value: float, sign: str = "") -> str:
         return f"{value:{sign}.{2 if part.now >= 0.1 else 4}f}" if part.quantity == "ms" else f"{int(value):{sign},}"

@@ -66,8 +66,7 @@ _KINDS = {
     "evaluation": Kind(
         evaluation.overview,
         evaluation.evaluation_report,
-        lambda r: r.machine.model_dump_json(),
-        "never",
+        joins="never",
         rows_show_input=True,
     ),
     "experiment": Kind(experiments.overview, experiments.experiment_report, lambda r: (r.column, r.run.kind), "never"),

@@ -49,27 +49,27 @@ def _step(step: Step, search: Searched, quantity: str) -> str:
 
 def _sentences(gate: Gate, search: Searched, found: Conclusion) -> list[str]:
     grew = "slower" if found.quantity == "time" else f"larger in {_QUANTITIES[found.quantity]}"
-    steps = [_step(step, search, found.quantity) for step in found.steps]
-    if found.kind == "found":
-        return [f"{gate.name} became {grew} with {steps[0]}"]
     if found.kind == "elsewhere":
         return [
             f"{gate.name} is {grew} than {gate.revision}, but not than the commit where this branch left it. So "
             f"{gate.revision} has improved since. Merge it, or rebase."
         ]
-    if found.kind == "undecided":
+    steps = list(found.steps)
+    if found.kind == "found":
+        steps.remove(culprit := next(step for step in steps if step.is_rise()))
+        lead = f"{gate.name} became {grew} with {_step(culprit, search, found.quantity)}"
+    elif found.kind == "undecided":
         lead = f"{gate.name} became {grew}, and no commit could be shown to account for that. "
         lead += "Raise --max-time, or choose a nearer --base."
     else:
         lead = f"{gate.name} became {grew} over several commits: it crept in."
-        total: Finding | None = getattr(gate, found.quantity, None)
-        if total and steps:
-            share = math.prod(step.finding.ratio for step in found.steps if step.finding)
-            lead += f" These steps come to {signed_percent(share)}, of {signed_percent(total.ratio)} in all."
-        elif total:
-            lead += f" No single commit was found to add much of its {signed_percent(total.ratio)}."
-        lead += "" if found.is_complete else " Not every span was settled."
-    return [lead, *(f"One step is {step}" for step in steps)]
+        lead += " No single commit was found to add much." * (not steps)
+        lead += " Not every span was settled." * (not found.is_complete)
+    share = math.prod(step.finding.ratio for step in found.steps if step.finding)
+    if found.total and found.steps and abs(share - found.total.ratio) > found.total.threshold:
+        lead += f" What was confirmed comes to {signed_percent(share)}, and the whole change is {change(found.total)}."
+    starts = {True: "One step is", False: "Some was taken back by"}
+    return [lead, *(f"{starts[step.is_rise()]} {_step(step, search, found.quantity)}" for step in steps)]
 
 
 def conclusions(gates: Sequence[Gate]) -> list[Block]:

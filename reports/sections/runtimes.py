@@ -20,9 +20,11 @@ def _is_slower(first: Record, second: Record) -> bool:
 def _by_runtime(records: Sequence[Record]) -> dict[str, dict[str, Record]]:
     """Each model's timed records, by their runtime."""
     axes = Axes(records)
+    # --optimize is torch's alone, and one value of it makes no other model.
+    apart = ["optimize"] * (len({record.optimize for record in records if record.runtime == "torch"}) < 2)
     models = group(
         (record for record in records if record.latency_ms),
-        lambda record: axes.name(record, "runtime", "classes", "frames", "size"),
+        lambda record: axes.name(record, "runtime", "classes", "frames", "size", *apart),
     )
     return {name: {record.runtime: record for record in members} for name, members in models.items()}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -157,7 +158,9 @@ class Engine(Runtime):
             error = _verify(session, groups) if groups else None
             del session
             if case.dtype == "int8":
-                found = found.but(calibrated_on=self._quantise_once(case, folder, footage))
+                # Cases that differ only in their threads are checked side by side.
+                with FileLock(f"{self.file_of(case, folder)}.lock"):
+                    found = found.but(calibrated_on=self._quantise_once(case, folder, footage))
             if case.dtype != "float32" and groups:
                 # A quantiser's ranges suit only the kind of clip that it saw.
                 examples = groups[3] if groups[3:] else groups[1] + groups[2]

@@ -12,6 +12,7 @@ from helpers import case_of, write
 
 from framecost import InputError
 from framecost.bench.evaluation.predicting import shuffle_for
+from framecost.bench.planning.fingerprint import code_of
 from framecost.bench.timing.rounds import EFFORTS, Effort
 from framecost.bench.workload.build import build
 from framecost.bench.workload.footage import Footage
@@ -30,6 +31,11 @@ class Net(torch.nn.Linear):
 
 class Named(Net):
     class_names = ["Fading", "Dawning"]
+
+class Keyed(Net):
+    def forward(self, clip):
+        scores = super().forward(clip)
+        return {"features": -scores, "logits": scores}
 """
 # The last is a fade among the dawns, and is bright enough to set off the crash.
 LEVELS = {"dawning/a": (10, 40, 70, 100), "dawning/b": (20, 30, 90, 120), "fading/c": (100, 70, 40, 10)}
@@ -87,12 +93,13 @@ def test_it_carries_on_after_a_crash_without_showing_a_video_twice(cli):
 @pytest.mark.usefixtures("project")
 def test_agreement_needs_no_labels_and_int8_is_calibrated_on_the_videos(cli):
     ways = ["--runtime", "onnxruntime", "--dtype", "int8", "--views", "1x1,2x3"]
-    one, six = json.loads(cli("evaluate", "videos/dawning", "net.py:Net", *ways, *OPTIONS).out)
+    one, six = json.loads(cli("evaluate", "videos/dawning", "net.py:Keyed", *ways, *OPTIONS).out)
     assert [(r["views"], r["evaluation"]["top1"], r["evaluation"]["agreement"]) for r in (one, six)] == [
         ([1, 1], None, 1),
         ([2, 3], None, 1),
     ]
     assert one["calibrated_on"] == "15 real clips"
+    assert one["samples_ms"] == six["samples_ms"] and "run 1" not in Path("out/report.md").read_text()
 
 
 @pytest.fixture
@@ -121,6 +128,15 @@ def test_pretrained_takes_the_models_weights_preprocessing_and_labels(hub_folder
     inputs = transformers.VideoMAEImageProcessor.from_pretrained(hub_folder)(list(pictures), return_tensors="pt")
     torch.testing.assert_close(workload.feed(clip)().logits, theirs(**inputs).logits)
     assert class_names(workload.module) == ["up", "down"]
+
+
+def test_a_folder_that_was_trained_again_is_other_code(hub_folder):
+    case = case_of(f"hf:{hub_folder}", weights=["pretrained"])
+    before = code_of(case)
+    transformers.TimesformerForVideoClassification(transformers.AutoConfig.from_pretrained(hub_folder)).save_pretrained(
+        hub_folder
+    )
+    assert code_of(case) != before
 
 
 def test_pretrained_never_leaves_a_layer_random(hub_folder):

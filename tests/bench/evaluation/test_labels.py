@@ -21,6 +21,7 @@ LISTS = {
     "slowfast": (["air drumming/a.mp4", "b 2.mp4"], "/data/k400/air drumming/a.mp4 1\nb 2.mp4 0\n", [1, 0]),
     "comma": (["a.mp4", "b.mp4"], 'a.mp4,jumping up\n"b.mp4", "sitting"\n', ["jumping up", "sitting"]),
     "header": (["a.mp4", "b.mp4"], "Video;Label\na.mp4;1\nb.mp4;0\n;\n", [1, 0]),
+    "own header": (["a.mp4", "b.mp4"], "video_name,tag\na.mp4,up\nb.mp4,down\n", ["up", "down"]),
     "ucf test": (UCF, "\n".join(UCF), ["Archery", "YoYo"]),
     "ucf train": (UCF, f"{UCF[0]} 3\n{UCF[1]} 101\n", [3, 101]),
     "backslashes": (UCF, "\n".join(UCF).replace("/", "\\"), ["Archery", "YoYo"]),
@@ -59,6 +60,18 @@ def test_a_missing_video_is_listed_and_keeps_its_class(tmp_path):
         ("gone away.mp4", "apple", "It is not in the folder."),
         ["apple", "pear"],
     )
+
+
+def test_a_missing_video_is_not_taken_from_another_classs_folder(tmp_path):
+    (tmp_path / "list").write_text("cat/1.mp4 0\ndog/1.mp4 1\n")
+    found = read_dataset(folder_of(tmp_path, ["dog/1.mp4"]), tmp_path / "list")
+    assert list(found.videos) == [("cat/1.mp4", 0, "It is not in the folder."), ("dog/1.mp4", 1, None)]
+
+
+def test_brackets_do_not_move_a_class_and_capitals_that_do_are_a_doubt():
+    found = match_classes(labelled("Wiping [something]", "[Something] falling"), 2, None, "net")
+    assert found == ({"[Something] falling": 0, "Wiping [something]": 1}, "sorted order", None)
+    assert "HammerThrow" in match_classes(labelled("Hammering", "HammerThrow"), 2, None, "net").doubt
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,8 @@ class Simulated:
             raise Unbuildable
         return self.levels[after] - self.levels[before]
 
-    def growth(self, before, after):
-        return {"macs": rise} if (rise := self.rise(before, after)) > 0 else {}
+    def changes(self, before, after):
+        return {"macs": rise} if (rise := self.rise(before, after)) else {}
 
     def compare(self, before, after, quantity, threshold, method):
         found = judge(self.draw(self.rise(before, after)), threshold, 1)
@@ -43,10 +43,10 @@ class Simulated:
 
     def step(self, before, after, quantity, threshold, method):
         if quantity == "counts":
-            return Step(commit=after, parent=before, changes=self.growth(before, after))
+            return Step(commit=after, parent=before, changes=self.changes(before, after))
         return Step(commit=after, parent=before, finding=judge(self.draw(self.rise(before, after)), threshold, 1))
 
-    def merged_line(self, commit):
+    def merged_line(self, commit, parent):
         return self.merges.get(commit, [])
 
     def timed(self, suspects=(), total=None):
@@ -113,6 +113,34 @@ def test_the_search_goes_on_inside_a_merge():
     history.merges["5"] = ["2", "a", "b", "c"]
     (step,) = history.timed().steps
     assert (step.commit, step.parent, step.merged_by) == ("b", "a", "5")
+
+
+@pytest.mark.parametrize(
+    ("levels", "kind", "commits"), [((0.04, 0.04, 0.08), "crept", ["a", "c"]), ((0, 0.035, 0.035), "found", ["5"])]
+)
+def test_a_merge_is_blamed_only_for_what_its_branch_does_not_show(levels, kind, commits):
+    history = Simulated(one_step(5))
+    history.levels |= dict(zip("abc", levels, strict=True))
+    history.merges["5"] = ["2", "a", "b", "c"]
+    found = history.timed()
+    assert (found.kind, [step.commit for step in found.steps]) == (kind, commits)
+
+
+def test_a_revert_does_not_hide_the_rise_that_lasted():
+    history = Simulated([0, 0.2, 0, 0, 0, 0, 0, -0.2, 0, 0.08, 0, 0])
+    assert [(step.commit, step.is_rise()) for step in history.timed().steps] == [
+        ("2", True),
+        ("8", False),
+        ("10", True),
+    ]
+    found = Search(counts := Simulated([100, 0, -100, 7]), set()).explain(counts.line, None, "counts")
+    assert [step.changes["macs"] for step in found.steps] == [100, -100, 7]
+
+
+def test_a_fork_that_does_not_build_is_skipped():
+    history = Simulated(one_step(3), broken=[0])
+    total = judge(history.draw(0.08), 0.03, 1)
+    assert named(Search(history, set()).explain(history.line, total, "time", is_measured=False)) == ("found", [3])
 
 
 def test_a_base_that_improved_after_the_fork_blames_no_commit():

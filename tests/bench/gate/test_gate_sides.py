@@ -66,6 +66,8 @@ def test_the_line_of_commits_starts_where_the_branch_left_the_base(root):
     own, repository = [made("first"), made("second")], Repository.around(root)
     assert repository.line(main, "HEAD") == repository.line(fork, "HEAD") == [fork, *own]
     assert repository.line(own[1], "HEAD") == own[1:]
+    git("merge", "main", "-m", "merge")
+    assert repository.line(main, "HEAD") == [main, repository.commit("HEAD")]
     git("checkout", "--orphan", "unrelated")
     made("other")
     with pytest.raises(InputError, match="No history leads"):

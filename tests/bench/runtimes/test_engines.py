@@ -229,6 +229,8 @@ def test_a_graph_is_counted_at_its_own_shape_or_at_the_one_asked(tmp_path):
     assert counts_of(free).macs == 2 * (8 * 16 * 36 + 20)
     with pytest.raises(framecost.InputError, match="6 frames"):
         counts_of(fixed.but(frames=8))
+    with pytest.raises(framecost.InputError, match=r"fixed at 1|batch"):
+        counts_of(fixed.but(batch=4))
 
 
 def test_an_operator_without_a_formula_makes_the_macs_unknown(tmp_path):
