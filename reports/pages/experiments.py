@@ -130,8 +130,8 @@ def _against_frames(axes: Axes, records: Sequence[Record]) -> None:
     for index, score in enumerate(_scores(records)):
         frames, (low, high), look = score.frames_read or 0, score.accuracy_range or (0, 0), style(index)
         spread = [[max(0, score.accuracy - low)], [max(0, high - score.accuracy)]]
-        axes.errorbar(frames, score.accuracy, spread, capsize=3, ls="none", label=score.name, **look)  # type: ignore[arg-type]
-        axes.plot(frames * 1.06, score.printed_accuracy or 0, ls="none", fillstyle="none", **look)  # type: ignore[arg-type]
+        axes.errorbar(frames, score.accuracy, spread, capsize=3, ls="none", label=score.name, **look)
+        axes.plot(frames * 1.06, score.printed_accuracy or 0, ls="none", fillstyle="none", **look)
     axes.plot([], [], "o", color="grey", fillstyle="none", label="Printed, to the right")
     axes.set(xscale="log", xlabel="Frames read from a video", ylabel="Test accuracy, with its range over the seeds")
     log_axis(axes.xaxis, *axes.get_xlim())

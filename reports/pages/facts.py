@@ -16,9 +16,11 @@ def _case_facts(record: Record) -> dict[str, str]:
     details = {"backbone": record.backbone, "classes": record.classes, **record.options}
     details |= {"prompt": f'"{(record.default_options | record.options).get("prompt")}"'} if record.tokens else {}
     shapes = " and ".join(" x ".join(map(str, shape)) for shape in record.own_inputs or [list(record.clip_shape())])
-    axes = "the factory's own" if record.own_inputs else "B x C x T x H x W"
+    axes = "the model's own" if record.own_inputs else "B x C x T x H x W"
     return {
-        "model": f"{record.model}  ({', '.join(f'{k}={v}' for k, v in details.items() if v is not None)})",
+        "model": f"{record.model}  ({', '.join(f'{k}={v}' for k, v in details.items() if v is not None)})".removesuffix(
+            "  ()"
+        ),
         "input": f"{shapes}  ({axes}, {record.dtype}, {record.device}){cells.doubt(record, 'input')}",
     }
 

@@ -56,6 +56,8 @@ class OpenVino(Engine):
         )
 
     def quantise(self, source: Path, target: Path, batches: Sequence[Arrays]) -> None:
+        # NNCF imports torch's extension builder, which warns where there is no CUDA.
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         openvino, nncf = self.import_library(), library("nncf", "openvino")
         nncf.set_log_level(logging.ERROR)
         model = openvino.Core().read_model(str(source))
