@@ -10,6 +10,8 @@ from framecost.reports.data.grouping import Axes, group
 from framecost.reports.formats.document import Block, Bullets, Heading, Table, table_of
 
 _MOST_SWAPS = 8
+# A change of places that the intervals do not confirm is mentioned only if the ratio moves by this factor.
+_WIDE_SWAP = 1.35
 
 
 def _is_slower(first: Record, second: Record) -> bool:
@@ -30,25 +32,21 @@ def _by_runtime(records: Sequence[Record]) -> dict[str, dict[str, Record]]:
 
 
 def ranking_changes(records: Sequence[Record]) -> list[str]:
-    """The pairs that change places beyond their intervals, between the first runtime and another. The widest first."""
+    """The pairs that change places between the first runtime and another. The clear and the widest come first."""
     models, (first, *others) = _by_runtime(records), dict.fromkeys(record.runtime for record in records)
     swaps = []
-    for other, (name, own), (rival, theirs) in (
-        (o, *pair) for o in others for pair in itertools.permutations(models.items(), 2)
-    ):
-        if (
-            {first, other} <= own.keys() & theirs.keys()
-            and _is_slower(own[first], theirs[first])
-            and _is_slower(theirs[other], own[other])
-        ):
-            before, after = ((own[each].latency_ms or 0) / (theirs[each].latency_ms or 1) for each in (first, other))
-            swaps.append(
-                (
-                    before / after,
-                    f"{name} takes {before:.2f} times as long as {rival} on {first}, and {after:.2f} times on {other}.",
-                )
+    for other, ((name, own), (rival, theirs)) in itertools.product(others, itertools.permutations(models.items(), 2)):
+        if not {first, other} <= own.keys() & theirs.keys():
+            continue
+        before, after = ((own[each].latency_ms or 0) / (theirs[each].latency_ms or 1) for each in (first, other))
+        is_clear = _is_slower(own[first], theirs[first]) and _is_slower(theirs[other], own[other])
+        if before > 1 > after and (is_clear or before / after > _WIDE_SWAP):
+            sentence = (
+                f"{name} takes {before:.2f} times as long as {rival} on {first}, and {after:.2f} times on {other}."
             )
-    return [sentence for _, sentence in sorted(swaps, reverse=True)]
+            doubt = "" if is_clear else " That is by the medians, and their intervals do not confirm it."
+            swaps.append((is_clear, before / after, sentence + doubt))
+    return [sentence for *_, sentence in sorted(swaps, reverse=True)]
 
 
 def ranking_tables(records: Sequence[Record]) -> list[Table]:
@@ -84,9 +82,7 @@ def ranking_section(records: Sequence[Record]) -> list[Block]:
     return [
         Heading("Across runtimes"),
         *tables,
-        "Where the ranking changes, beyond the intervals:"
-        if swaps
-        else "No two models change places beyond their intervals.",
+        "Where the ranking changes:" if swaps else "No two models change places beyond their intervals.",
         *([Bullets([*swaps[:_MOST_SWAPS], *more])] if swaps else []),
     ]
 
