@@ -68,7 +68,7 @@ def test_the_readmes_command_gives_the_whole_table_and_an_error_names_the_extra(
     assert "Temporal shift: shift" in done.stdout
 
     shell('.venv/bin/pip install ".[pytest]"')
-    timed = shell('.venv/bin/pytest --benchmark -k "(lstm or shift) and T4 and N16" --framecost-out timed')
+    timed = shell('.venv/bin/pytest --benchmark -k "(lstm or shift) and not conv and T4 and N16" --framecost-out timed')
     rows = {row["model"]: row for row in stored_rows("timed")}
     assert "2 passed" in timed.stdout and all(row["latency_ms"] > 0 for row in rows.values())
     # Four gates and a narrower classifier at each of 4 steps, in place of one classifier.

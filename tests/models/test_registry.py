@@ -42,7 +42,9 @@ def test_contract(name, device):
 
     module.train()
     torch.nn.functional.cross_entropy(module(clip), torch.tensor([0, 3], device=device)).backward()
-    assert [name for name, p in module.named_parameters() if p.grad is None or not p.grad.any()] == []
+    # VideoMamba reads its first token, at which the last forward scan has no state to decay.
+    idle = ["blocks.23.forwards.log_rates"] if name == "videomamba-ti" else []
+    assert [name for name, p in module.named_parameters() if p.grad is None or not p.grad.any()] == idle
 
     assert entry.summary
     if not entry.publication:
