@@ -57,7 +57,7 @@ def records_in(run: Path) -> list[Record]:
 
 
 def report_in(run: Path) -> list[Block]:
-    return report_of(records_in(run), View())[1]
+    return report_of(records_in(run), View()).document
 
 
 def _machine_page(folder: Path) -> list[str]:

@@ -73,6 +73,8 @@ class Finished:
 def cli(monkeypatch, capsys, tmp_path):
     """Runs the command line in this process, in an empty folder. Workers are real."""
     monkeypatch.chdir(tmp_path)
+    # So that no sentence is wrapped.
+    monkeypatch.setenv("COLUMNS", "400")
 
     def run(*words):
         monkeypatch.setattr(sys, "argv", ["framecost", *map(str, words)])

@@ -14,6 +14,7 @@ from framecost.bench.gate.pairs import Question, Timed, time_until_decided
 from framecost.bench.gate.repository import Repository, lacking_large_files
 from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFiles, require_complete
 from framecost.bench.gate.side import Side, on_both
+from framecost.bench.planning.labels import Labels
 from framecost.bench.planning.suite import block_names
 from framecost.bench.records.gate import Gate, Grown
 from framecost.bench.records.measurements import Counts, Exported, LaterCalls, Outcome
@@ -27,7 +28,9 @@ class Comparison:
 
     def __init__(self, repository: Repository, sources: SettingsFiles, scratch: Path) -> None:
         self.sources, self.repository, self.root, self.scratch = sources, repository, repository.root, scratch
-        self.settings, self.folder = sources.read()
+        self.labels = Labels()
+        settings, self.folder = sources.read()
+        self.settings = settings.without_labels(self.labels)
         require_complete(self.settings)
         self.commit = repository.commit(self.settings.base or "")
         if self.settings.find_commit:
@@ -79,7 +82,7 @@ class Comparison:
         settings: Settings = self.settings
         if side is self.base:
             with contextlib.suppress(InputError):  # the files that name the cases may be new
-                settings = self.sources.read(side.tree)[0]
+                settings = self.sources.read(side.tree)[0].without_labels(Labels())
         # One thread can be timed by its CPU time, which other work hardly disturbs.
         asked = self._portable(settings.cases_asked() | {"threads": settings.threads or [1]})
         asked["weights"] = [self._in_working_tree(text) for text in self.settings.weights or ()]
@@ -92,10 +95,14 @@ class Comparison:
         plans = on_both(self.sides, self._plan)
         matching.require_usable(*plans)
         matches = matching.match(self.sides, *plans)
+        labels = {self._portable(model): label for model, label in self.labels.of_model.items()}
         for match in matches:
+            model = match.case.model
+            match.name = labels.get(model, model) + match.name.removeprefix(model)
             if isinstance(match.base, CaseFailure) and not self.settings.base_python:
                 match.is_first = matching.is_absent(self.base, match.case.model)
-        accepted = matching.accepted_names(matches, self._portable(self.settings.accept or []))
+        intended = [self.labels.model_named(name) for name in self.settings.accept or []]
+        accepted = matching.accepted_names(matches, self._portable(intended))
         about = self._describe({match.case.device for match in matches})
         timings = {} if self.settings.exact_only else self._time(matches, progress)
         records = []
@@ -114,6 +121,7 @@ class Comparison:
                 grown=self._growth(match, timed),
             )
             blank = Record(**dict(match.case), machine=machine or base_machine, run=run)
+            blank = blank.but(label=labels.get(match.case.model))
             record = judged(blank, gate, match, timed, same_python=not self.settings.base_python)
             if timed:
                 record = record.adding(self._later_calls(match), timed.exported.get(self.now, Exported()))

@@ -20,7 +20,9 @@ def describe(error: BaseException) -> str:
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(Path(frame.filename))]
     if not own:
         return f"{cause}."
-    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}, `{own[-1].line}`: {cause}."
+    # A notebook's cell is no file, so its line cannot be read.
+    line = f", `{own[-1].line}`" if own[-1].line else ""
+    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}{line}: {cause}."
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -5,10 +5,11 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from framecost.bench.planning.labels import Labels, split_label
 from framecost.bench.planning.option_values import spelled
 from framecost.bench.records.case import Size
 from framecost.bench.runtimes import engine_names, runtime_choices, runtime_names
@@ -165,6 +166,14 @@ class Suite(Node):
     executor: Literal["local", "slurm"] = "local"
     nodes: dict[str, Node] = {}
 
+    def without_labels(self, labels: Labels) -> Self:
+        """The suite with each NAME=MODEL reduced to its model, and noted in `labels`."""
+        changes: dict[str, Any] = {"models": labels.take(self.models or ()) or None}
+        changes["temporal"] = take_blocks(labels, self.temporal, self.insert)
+        changes["baseline"] = labels.take_baseline(self.baseline)
+        changes |= {"layout": labels.by_model(self.layout), "weights": labels.by_model(self.weights)}
+        return self.model_copy(update={name: value for name, value in changes.items() if value})
+
     def model_names(self) -> list[str]:
         """The MODELs, and then the --temporal blocks."""
         return [*(self.models or []), *block_names(self.temporal, self.insert)]
@@ -203,6 +212,13 @@ def block_names(temporal: list[str] | None, insert: str | None) -> list[str]:
         if ":" not in block:
             raise InputError(f"--temporal {block} names no class. Write --temporal {block}:NAME.")
     return [f"{insert or 'residual'}:{block}" for block in temporal or []]
+
+
+def take_blocks(labels: Labels, temporal: list[str] | None, insert: str | None) -> list[str] | None:
+    """--temporal's blocks without their labels, which are noted for the MODELs that the blocks stand for."""
+    pairs = [split_label(word) for word in temporal or ()]
+    labels.take(f"{label}={block_names([block], insert)[0]}" for label, block in pairs if label)
+    return [block for _, block in pairs] or None
 
 
 Kind = TypeVar("Kind", bound=Suite)

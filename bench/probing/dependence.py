@@ -15,6 +15,8 @@ class Dependence:
         self.frames, self.shapes, elements = frames, shapes, sum(shape.numel() for shape in shapes)
         self.first = torch.full((elements,), frames)
         self.last = torch.full((elements,), -1)
+        # The elements that each frame changed, if every frame was tried.
+        self.changed_by: dict[int, Tensor] = {}
 
     def note(self, frame: int, affected: Tensor | int) -> None:
         self.first[affected] = self.first[affected].clamp(max=frame)
@@ -61,6 +63,26 @@ class Dependence:
                 own_last_frame = (torch.arange(1, len(latest) + 1) * self.frames + len(latest) - 1) // len(latest) - 1
                 verdicts.append(bool((latest <= own_last_frame).all()))
         return all(verdicts) if verdicts else None
+
+    def by_step(self, axes: Sequence[int | None], batch: int) -> list[str]:
+        """The frames that change each step of the tensor with the widest field, as a 1 or a 0 for each frame.
+
+        A tensor without a time axis is one step. Tokens that outnumber the frames are grouped by their frame.
+        """
+        filled = [index for index, shape in enumerate(self.shapes) if shape.numel()]
+        index = max(filled, key=lambda index: (self._part(self.spans(), index).max(), axes[index] is not None))
+        axis, shape = axes[index], self.shapes[index]
+        steps = shape[axis] if axis is not None and axis < len(shape) else 1
+        clips = batch if axis == 0 and steps == batch * self.frames else 1
+        steps = self.frames if steps % self.frames == 0 else steps
+
+        def changed_steps(frame: int) -> Tensor:
+            changed = self._part(self.changed_by[frame], index)
+            changed = changed.movedim(axis or 0, 0) if steps > 1 else changed
+            return changed.reshape(clips, steps, -1).any(2).any(0)
+
+        grid = torch.stack([changed_steps(frame) for frame in range(self.frames)], 1)
+        return ["".join(map(str, row)) for row in grid.int().tolist()]
 
     def _part(self, values: Tensor, index: int) -> Tensor:
         return torch.split(values, [shape.numel() for shape in self.shapes])[index].view(self.shapes[index])

@@ -82,6 +82,7 @@ def behaviour_of(prober: Prober, longer: Longer, batch: int, *, beyond_whole_cli
             output_receptive_field=found[0].field(),
             probe_layer=prober.tap.name,
             probe_frames=found[-1].frames,
+            dependence=None if prober.is_coarse[-1] else own[-1].by_step(axes, batch),
             doubts={"field": doubt} if doubt else {},
         )
     )

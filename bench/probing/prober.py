@@ -181,6 +181,8 @@ class Prober:
                 for affected in self._affected([frame]):
                     for each, elements in zip(found, affected, strict=True):
                         each.note(frame, elements)
+                        if every_frame:
+                            each.changed_by[frame] = each.changed_by.get(frame, elements) | elements
             widest_unseen = self.frames - depth - 1
             if not every_frame and all(each.widest() > widest_unseen for each in found):
                 break

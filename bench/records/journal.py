@@ -1,9 +1,11 @@
 """A results folder while a command writes to it: locked, appended to record by record, and resumable."""
 
+import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -112,6 +114,20 @@ class Journal:
     def put_in_order(self, keys: Sequence[str]) -> None:
         positions: dict[str | None, int] = {key: position for position, key in enumerate(keys)}
         self._rewrite(sorted(self._lines, key=lambda entry: positions.get(entry[1].key, -1) if entry[1] else -1))
+
+    def amend(self, changes: Sequence[tuple[Record, Mapping[str, Any]]]) -> None:
+        """Change some fields of these records. Each line keeps the rest, even what this release does not know."""
+        new = {id(old): fields for old, fields in changes if any(getattr(old, k) != v for k, v in fields.items())}
+
+        def amended(line: bytes, record: Record | None) -> tuple[bytes, Record | None]:
+            if record is None or id(record) not in new:
+                return line, record
+            text = json.dumps(json.loads(line) | new[id(record)], separators=(",", ":"))
+            return text.encode(), record.but(**new[id(record)])
+
+        if new:
+            self._rewrite([amended(*entry) for entry in self._lines])
+            self.changed = True
 
     def _rewrite(self, lines: list[tuple[bytes, Record | None]]) -> None:
         # This also restores a last newline that an editor dropped.

@@ -180,13 +180,19 @@ class Probed(Measurement):
     probe_layer: str | None = None
     probe_frames: int | None = None
     probe_size: int | None = None
+    # A text for each step of the probed layer, with a 1 for each frame of the case's clip that changes it.
+    dependence: list[str] | None = None
 
 
 class Supplied(Measurement):
     """What the user said about a case."""
 
+    label: str | None = None
     views: tuple[int, int] | None = None
     accuracy: float | None = None
+    accuracy_text: str | None = None
+    # It joined a table for another row to be compared with, beside a row of its model that was asked for.
+    only_a_baseline: bool = False
     sampler: str | None = None
     stride: int | None = None
 

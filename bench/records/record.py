@@ -93,9 +93,11 @@ class Record(
     # None once the record is finished.
     finished_stages: list[str] | None = None
 
-    # Set when folders are joined for a report, and never stored.
+    # Set for a report, and never stored.
     column: str = Field(default="", exclude=True)
     folder: str = Field(default="", exclude=True)
+    shown_label: str | None = Field(default=None, exclude=True)
+    baseline_label: str | None = Field(default=None, exclude=True)
 
     def adding(self, *others: Measurement) -> "Record":
         record = super().adding(*others)

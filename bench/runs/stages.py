@@ -221,15 +221,15 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
     return Study(plan, stages, run, limits, efforts[efforts.index(suite.effort) :], batches=sweep_batches)
 
 
+def _refuses(optional: Collection[Case], case: Case, failure: CaseFailure) -> bool:
+    return failure.bad_input and not (failure.status == "unsupported" and case in optional)
+
+
 def table_stages(
     effort: str, *, claims: bool, optional: Collection[Case] = (), exporting: Sequence[Stage] = ()
 ) -> list[Stage]:
     """A sweep's stages plus claims. Bad input is refused before any long work, unless the case is `optional`."""
-
-    def refuses(case: Case, failure: CaseFailure) -> bool:
-        return failure.bad_input and not (failure.status == "unsupported" and case in optional)
-
-    count = Count(refuses=refuses, lacks_room=_refuse_if_too_large)
+    count = Count(refuses=partial(_refuses, optional), lacks_room=_refuse_if_too_large)
     return [count, TRACE, LATER_CALLS, *([_CLAIMS] if claims else []), *exporting, InRounds(EFFORTS[effort])]
 
 
@@ -240,7 +240,11 @@ def table_study(
     supplied: Mapping[Case, Supplied],
     optional: Sequence[Case],
     export: Path | None = None,
+    *,
+    counts_only: bool = False,
 ) -> Study:
+    if counts_only:
+        return Study(plan, [Count(refuses=partial(_refuses, optional))], run, limits, ["counts"], supplied)
     stages = table_stages(
         run.effort,
         claims=run.kind in ("comparison", "efficiency", "modern"),

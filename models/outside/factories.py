@@ -94,4 +94,6 @@ def factory_entry(reference: str) -> Entry:
     parameters = inspect.signature(factory).parameters
     shape = {name: parameters[name].default for name in ("frames", "size", "classes") if name in parameters}
     defaults: dict[str, Any] = {name: value for name, value in shape.items() if isinstance(value, int)}
+    # A builder that a notebook registered comes with what it was registered with.
+    defaults |= getattr(factory, "framecost_registration", {})
     return Entry(reference, factory, summary_of(factory), origin="user", layout="BCTHW", **defaults)

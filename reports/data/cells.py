@@ -1,7 +1,7 @@
 """Numbers and findings as short text."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from framecost.bench.records.measurements import OUTSIDE_TORCH, SHARED_LAYERS, Doubted, Interval
@@ -60,8 +60,34 @@ def settings(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{_SYMBOLS.get(key, key)}={value}" for key, value in values.items())
 
 
+def name(record: Record) -> str:
+    return record.label or record.model
+
+
 def label(record: Record) -> str:
-    return f"{record.model} ({settings(record.options)})" if record.options else record.model
+    """The user's label, or else the model with its options."""
+    return (
+        record.shown_label
+        or record.label
+        or (f"{record.model} ({settings(record.options)})" if record.options else record.model)
+    )
+
+
+def baseline(record: Record) -> str:
+    return exact(record.baseline_label or record.baseline)
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    """Names as a part of a sentence: "a, b and c"."""
+    *others, last = distinct = list(dict.fromkeys(names))
+    if len(distinct) > most:
+        others, last = distinct[: most - 1], f"{len(distinct) - most + 1:,} more"
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def accuracy(record: Record) -> str:
+    """As it was typed. The first release kept only the number."""
+    return record.accuracy_text or (MISSING if record.accuracy is None else str(record.accuracy))
 
 
 def at_least(record: Record) -> str:
@@ -119,8 +145,12 @@ def latency_with_margin(record: Record) -> str:
     return (
         f"{number(record.latency_ms)} {margin(record)}{latency_marks(record)}{flow(record)}"
         if record.latency_ms
-        else record.status
+        else status(record)
     )
+
+
+def status(record: Record) -> str:
+    return MISSING if record.status == "ok" else record.status
 
 
 def latency(record: Record) -> str:
@@ -202,15 +232,43 @@ def with_interval(quotient: float | None, interval: Interval | None) -> str:
     return f"{quotient:.{decimals}f} ({low:.{decimals}f}–{high:.{decimals}f})"
 
 
+def is_baseline(record: Record) -> bool:
+    same_counts = record.baseline == record.model and not (record.extra_macs or record.extra_params)
+    return record.ratio_interval == (1, 1) or (same_counts and not record.latency_ratio)
+
+
+def change(quotient: float, interval: Interval | None = None) -> str:
+    """A ratio as a percentage more or less, with the decimals that it takes to show its interval's width."""
+    if interval is None:
+        return percent(quotient - 1) if quotient != 1 else "0%"
+    middle, low, high = (100 * (each - 1) for each in (quotient, *interval))
+    decimals = 2 if high - low < 0.2 else 1 if high - low < 2 or abs(middle) < 10 else 0
+    return f"{middle:+.{decimals}f}% ({low:z.{decimals}f} to {high:z.{decimals}f})"
+
+
+def added_time(record: Record) -> str:
+    if is_baseline(record):
+        return "baseline" if record.latency_ms else MISSING
+    if record.latency_ratio is None:
+        return MISSING
+    return change(record.latency_ratio, record.ratio_interval) + clock(record) + doubt(record, "latency")
+
+
 def movement(record: Record) -> str:
     time = "" if record.movement_ms is None else f" ({number(record.movement_ms, digits=2)})"
     return number(record.bytes_moved, 1e6) + time
 
 
 def field(record: Record) -> str:
-    """The receptive field at the last layer with a time axis, then at the output where that differs."""
-    inner, outer = record.receptive_field, record.output_receptive_field
-    return (exact(inner) if inner == outer else f"{inner} / {outer}") + doubt(record, "input", "field")
+    """The receptive field at the last layer with a time axis."""
+    frames = record.receptive_field
+    text = f"{frames} frame{'s' * (frames != 1)}" if isinstance(frames, int) else exact(frames)
+    return text + doubt(record, "input", "field")
+
+
+def sees_order(record: Record) -> str:
+    answers = {"sensitive": "yes", "invariant": "no", "reversal-blind": "partly"}
+    return answers.get(record.order or "", MISSING) + doubt(record, "input", "order")
 
 
 def order(record: Record) -> str:

@@ -71,9 +71,7 @@ def mark(*records: Record) -> str:
 def legend(records: Sequence[Record], *, ratios: bool = False) -> str:
     notes = ["Times are as measured; ± is the 95% interval."]
     if crosses_rounds(records):
-        notes.append("r1, r2, ... name the round: times from different rounds also differ by the machine's drift.")
-    if any(record.noisy or record.busy for record in records):
-        notes.append("! stayed noisy, or was timed on a busy machine.")
+        notes.append("They come from several rounds, so they also differ by the machine's drift.")
     return " ".join(notes) + cells.legend(records, ratios=ratios)
 
 
@@ -85,7 +83,7 @@ def rounds_section(records: Sequence[Record]) -> list[Block]:
         "rounds",
         rounds,
         {
-            "Round": lambda members: f"r{members[0].round}",
+            "Round": lambda members: str(members[0].round),
             "Machine": lambda members: members[0].column,
             "Cases": lambda members: str(len(members)),
             "Control (ms)": lambda members: cells.number(members[0].reference_ms),

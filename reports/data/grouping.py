@@ -30,7 +30,7 @@ _FIXED = ("model", "backbone", "layout", "weights", *INPUT, *CONDITIONS)
 _OPTION = "set."
 
 
-def _option_axis(key: str) -> str:
+def option_axis(key: str) -> str:
     """A model's option may share its name with one of our axes."""
     return _OPTION + key if key in (*_FIXED, "patches") else key
 
@@ -38,6 +38,8 @@ def _option_axis(key: str) -> str:
 def value(record: Record, axis: str) -> Any:
     if axis == "machine":
         return record.column
+    if axis == "model":
+        return cells.name(record)
     if axis == "size":
         return cells.size(record)
     if axis == "channels":
@@ -77,7 +79,7 @@ class Axes:
     """The axes on which a set of records differ. A backbone or an option that follows from the model is not one."""
 
     def __init__(self, records: Sequence[Record]) -> None:
-        self.options = list(dict.fromkeys(_option_axis(key) for record in records for key in record.options))
+        self.options = list(dict.fromkeys(option_axis(key) for record in records for key in record.options))
         frame = pd.DataFrame({axis: [value(record, axis) for record in records] for axis in _FIXED}, dtype=object)
         within_a_model = frame.groupby("model").nunique(dropna=False).max() > 1
         overall = frame.nunique(dropna=False) > 1
@@ -88,6 +90,8 @@ class Axes:
         self.own = [axis for axis in ("backbone", "layout", "weights") if within_a_model[axis]] + self.options
         self.shared = [axis for axis in (*INPUT, *CONDITIONS) if overall[axis]]
         self.swept = [axis for axis in self.shared if within_a_model[axis]]
+        self._models = group(records, cells.name)
+        self._varied: dict[str, list[str]] = {}
         self._as_patches = all(record.patches and not record.frame_width for record in records)
 
     def named(self, names: Iterable[str]) -> list[str]:
@@ -101,10 +105,18 @@ class Axes:
         shown = ("patches" if axis == "size" and self._as_patches else axis for axis in axes)
         return cells.settings({axis: v for axis in shown if (v := value(record, axis)) is not None})
 
+    def varied(self, record: Record) -> list[str]:
+        """The model's own axes on which its records differ."""
+        name = cells.name(record)
+        if name not in self._varied:
+            members = self._models.get(name, [])
+            self._varied[name] = [axis for axis in self.own if len({value(each, axis) for each in members}) > 1]
+        return self._varied[name]
+
     def variant(self, record: Record) -> str:
-        """The model with its own settings."""
-        own = self.describe(record, self.own)
-        return f"{record.model} ({own})" if own else record.model
+        """The model with its own settings. A label gets only those that tell its rows apart."""
+        own = self.describe(record, self.varied(record) if record.label else self.own)
+        return f"{cells.name(record)} ({own})" if own else cells.name(record)
 
     def context(self, record: Record, *without: str) -> str:
         return self.describe(record, (axis for axis in self.shared if axis not in without))

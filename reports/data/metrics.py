@@ -48,20 +48,19 @@ class Metric:
             return record.status if status and record.status != "ok" else ""
         return f"{self.bound(record)}{amount:.{15 if isinstance(getattr(record, self.field), int) else 6}g}"
 
-    def cell(self, *, rounds: bool, status: bool = True) -> Callable[[Record], str]:
-        """A function that writes a record's figure. With `rounds`, a time says which round it is from."""
+    def cell(self, *, status: bool = True) -> Callable[[Record], str]:
+        """A function that writes a record's figure, with its interval and its marks."""
 
         def text(record: Record) -> str:
             amount = self.of(record)
             if amount is None:
                 return self.figure(record, status=status) or cells.MISSING
+            if self.field == "latency_ratio":
+                return cells.ratio(record)
             figure = self.bound(record) + cells.number(amount, digits=self.digits)
             if self.field == "latency_ms":
                 figure += f" {cells.margin(record)}{cells.kernel(record)}{cells.flow(record)}"
-            figure += self.doubt(record)
-            if self.timed:
-                figure += (f" r{record.round}" if rounds else "") + ("!" if record.noisy or record.busy else "")
-            return figure
+            return figure + self.doubt(record) + " (busy)" * bool(self.timed and record.busy)
 
         return text
 

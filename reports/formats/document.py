@@ -1,8 +1,8 @@
 """A report, apart from the format that it is written in. All strings are plain text."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 Row = TypeVar("Row")
 MISSING = "–"
-_STARTS_WITH_A_FIGURE = re.compile(r"[\d,.%–]+( [^a-z]|$)")
+_STARTS_WITH_A_FIGURE = re.compile(r"[\d,.%–]+\*?( [^a-z]|$)")
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,18 @@ class Table:
     caption: str = ""
     # One bare figure in each cell, for CSV, where these rows carry intervals and marks.
     plain: "Table | None" = None
+    # What the marks in its cells mean.
+    notes: str = ""
+    # The headers of the columns that a narrow terminal leaves out first. After those it cuts from the right.
+    spare: Sequence[str] = ()
+
+    def with_columns(self, columns: Sequence[int]) -> "Table":
+        headers = [self.headers[column] for column in columns]
+        return replace(self, headers=headers, rows=[[row[column] for column in columns] for row in self.rows])
+
+    def without_empty_columns(self) -> "Table":
+        columns = range(len(self.headers))
+        return self.with_columns([c for c in columns if any(row[c] not in ("", MISSING) for row in self.rows)])
 
     def is_numeric(self, column: int) -> bool:
         cells = [row[column].lstrip("+-≥") for row in self.rows if row[column] not in ("", MISSING)]
@@ -54,6 +66,7 @@ class Plot:
     name: str
     description: str
     draw: Callable[["Figure"], None]
+    caption: str = ""
 
 
 @dataclass(frozen=True)
@@ -64,7 +77,30 @@ class Image:
     description: str
 
 
-Block = str | Heading | Bullets | Command | Table | Plot | Image
+@dataclass(frozen=True)
+class Folded:
+    """Blocks that stay hidden behind their summary until the reader opens them."""
+
+    summary: str
+    blocks: Sequence["Block"]
+
+
+Block = str | Heading | Bullets | Command | Table | Plot | Image | Folded
+
+
+@dataclass(frozen=True)
+class Report:
+    """A document, with the parts of it that are printed: `main` by --format, and else `screen` with the findings."""
+
+    document: Sequence[Block]
+    findings: Sequence[str]
+    main: Table
+    screen: Table
+
+
+def unfolded(document: Sequence[Block]) -> Iterator[Block]:
+    for block in document:
+        yield from unfolded(block.blocks) if isinstance(block, Folded) else [block]
 
 
 def table_of(name: str, rows: Sequence[Row], columns: Mapping[str, Callable[[Row], str]], caption: str = "") -> Table:

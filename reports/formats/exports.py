@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from framecost.reports.formats.document import MISSING, Block, Table
+from framecost.reports.formats.document import MISSING, Block, Table, unfolded
 from framecost.reports.formats.markdown import markdown_table
 
 _WRITTEN = ".exported"
@@ -34,6 +34,7 @@ _LATEX = {
     "²": r"\textsuperscript{2}",
     "⁶": r"\textsuperscript{6}",
     "⁹": r"\textsuperscript{9}",
+    "′": "$'$",
 }
 
 
@@ -86,6 +87,7 @@ def latex_table(table: Table) -> str:
             *(" & ".join(map(_latex, row)) + r" \\" for row in table.rows),
             r"\bottomrule",
             r"\end{tabular}}",
+            *([rf"\par\smallskip\footnotesize {_latex(table.notes)}"] if table.notes else []),
             r"\end{table}",
         ]
     )
@@ -104,7 +106,7 @@ def write_tables(document: Sequence[Block], folder: Path, format_name: str | Non
     With `refresh` the results have changed: earlier exports are written again, or removed if their table is gone.
     """
     target = folder / "tables"
-    tables = {block.name: block for block in document if isinstance(block, Table) and block.rows}
+    tables = {block.name: block for block in unfolded(document) if isinstance(block, Table) and block.rows}
     writers = {f".{suffix}": write for suffix, write in FORMATS.values()}
     # The list tells our files from the user's own. An older release kept none.
     listed = folder / _WRITTEN

@@ -1,7 +1,8 @@
-"""A document as GitHub-flavoured Markdown, with its plots."""
+"""A document as GitHub-flavoured Markdown with its plots, or as HTML that holds them."""
 
+import html
 import re
-import warnings
+from base64 import b64encode
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -11,16 +12,22 @@ from urllib.parse import quote
 import tabulate
 
 from framecost.bench.records.store import REPORT, replace_file
-from framecost.reports.formats.document import Block, Bullets, Command, Heading, Image, Plot, Table
+from framecost.reports.formats.document import Block, Bullets, Command, Folded, Heading, Image, Plot, Table, unfolded
 
 # An underscore inside a word is not markup, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|$~&@]|(?<![^\W_])_|_(?![^\W_])|^#")
-_PICTURE = re.compile(r"^!\[.*\]\(([\w-]+\.(?:png|jpg))\)$", re.MULTILINE)
+_LIST_MARKER = re.compile(r"^\d+(?=[.)] )|^(?=[-+] )")
+_PICTURE = re.compile(r"^!?\[.*\]\(([\w-]+\.(?:png|jpg|pdf|svg))\)$", re.MULTILINE)
 
 
 @lru_cache(maxsize=4096)
 def escape(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def _line(text: str) -> str:
+    """Text that starts a line, where a label such as "1. Ours" would start a list."""
+    return _LIST_MARKER.sub(r"\g<0>\\", escape(text))
 
 
 def markdown_table(table: Table) -> str:
@@ -31,50 +38,69 @@ def markdown_table(table: Table) -> str:
         body = tabulate.tabulate(
             rows, list(map(escape, table.headers)), "pipe", disable_numparse=True, colalign=alignments
         )
-    return f"{body}\n\n{escape(table.caption)}".strip()
+    return "\n\n".join(filter(None, [body, _line(table.caption), _line(table.notes)]))
 
 
-def _block(block: Block) -> str:
+def _block(block: Block, vectors: Sequence[str]) -> str:
     match block:
         case Heading(text, level):
             return f"{'#' * level} {escape(text)}"
         case Bullets(items):
-            return "\n".join(f"- {escape(item)}" for item in items)
+            return "\n".join(f"- {_line(item)}" for item in items)
         case Command(text):
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
             return f"{fence}sh\n{text}\n{fence}"
         case Table():
             return markdown_table(block) if block.rows else ""
-        case Plot(name, description):
-            return f"![{escape(description)}]({name}.png)"
+        case Plot(name, description, caption=caption):
+            files = (f"[{name}.{suffix}]({name}.{suffix})" for suffix in vectors)
+            return "\n\n".join(filter(None, [f"![{escape(description)}]({name}.png)", _line(caption), *files]))
         case Image(file, description):
             return f"![{escape(description)}]({quote(file)})\n\n{escape(description)}."
-    return escape(block)
+        case Folded(summary, blocks):
+            return f"<details>\n<summary>{html.escape(summary)}</summary>\n\n{render(blocks, vectors)}\n</details>"
+    return _line(block)
 
 
-def render(document: Sequence[Block]) -> str:
-    return "\n\n".join(filter(None, map(_block, document))) + "\n"
+def render(document: Sequence[Block], vectors: Sequence[str] = ()) -> str:
+    """The Markdown. Each plot is shown as a PNG, with a link to its file in each of the `vectors` formats."""
+    return "\n\n".join(filter(None, (_block(block, vectors) for block in document))) + "\n"
 
 
-def write_report(document: Sequence[Block], folder: Path) -> Path:
-    """Write report.md and its plots, in place of any earlier ones."""
+def _pictures(document: Sequence[Block], suffixes: Sequence[str]) -> dict[str, bytes]:
+    plots = [block for block in unfolded(document) if isinstance(block, Plot)]
+    if not plots:
+        return {}
     # Slow to import, and a gate's summary has no plot.
-    from matplotlib.figure import Figure
+    from framecost.reports.formats.plots import picture
 
+    return {f"{plot.name}.{suffix}": picture(plot, suffix) for plot in plots for suffix in suffixes}
+
+
+def write_report(document: Sequence[Block], folder: Path, figures: str | None = None) -> Path:
+    """Write report.md and its plots, in place of any earlier ones. Vector figures that it had are drawn again."""
     folder.mkdir(parents=True, exist_ok=True)
-    for plot in document:
-        if isinstance(plot, Plot):
-            figure = Figure(figsize=(8.5, 5), dpi=110, layout="constrained")
-            plot.draw(figure)
-            # A name in a script that the font lacks is drawn as boxes, and the tables have it whole.
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Glyph .* missing")
-                figure.savefig(folder / f"{plot.name}.png")
-    shown = [block for block in document if not isinstance(block, Image) or (folder / block.file).exists()]
-    text, report = render(shown), folder / REPORT
+    report = folder / REPORT
     earlier = report.read_text(encoding="utf-8", errors="replace") if report.exists() else ""
-    replace_file(report, text.encode())
     # The pictures of a report of ours go with it.
-    for name in set(_PICTURE.findall(earlier)) - set(_PICTURE.findall(text)) if "\n## Repeat it\n" in earlier else ():
+    ours = set(_PICTURE.findall(earlier)) if "\n## Repeat it\n" in earlier else set()
+    vectors = [suffix for suffix in ("pdf", "svg") if suffix == figures or any(n.endswith(suffix) for n in ours)]
+    for name, data in _pictures(document, ["png", *vectors]).items():
+        (folder / name).write_bytes(data)
+    shown = [block for block in document if not isinstance(block, Image) or (folder / block.file).exists()]
+    text = render(shown, vectors)
+    replace_file(report, text.encode())
+    for name in ours - set(_PICTURE.findall(text)):
         (folder / name).unlink(missing_ok=True)
     return report
+
+
+def as_html(document: Sequence[Block]) -> str:
+    """The report as HTML that needs no other file."""
+    from markdown_it import MarkdownIt
+
+    page: str = MarkdownIt("commonmark").enable("table").render(render([b for b in document if type(b) is not Image]))
+    for name, data in _pictures(document, ["png"]).items():
+        page = page.replace(f'<img src="{name}"', f'<img src="data:image/png;base64,{b64encode(data).decode()}"')
+    # Or a notebook would take a pair of dollar signs in the user's text for mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{page}</div>'

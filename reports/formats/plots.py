@@ -1,26 +1,89 @@
-"""Plots of records."""
+"""What all plots share: their sizes and fonts, their axes, and labels that stand beside the data."""
 
+import textwrap
+import warnings
+from collections.abc import Sequence
+from io import BytesIO
 from typing import Any
 
-from matplotlib import colormaps
+import numpy as np
+from matplotlib import rc_context, rcParams, rcParamsDefault
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-_MARKERS = "osD^vP*X<>"
+from framecost.reports.formats.document import Plot
+
+# Okabe and Ito's palette, with Tol's wine in place of its faint yellow.
+COLOURS = {
+    "blue": "#0072B2",
+    "orange": "#E69F00",
+    "green": "#009E73",
+    "vermilion": "#D55E00",
+    "sky": "#56B4E9",
+    "pink": "#CC79A7",
+    "wine": "#882255",
+    "grey": "#BBBBBB",
+    "black": "#000000",
+}
+MARKERS = "osD^vP<X>*"
+LEADER = "#999999"
+# Inches and points. A vector figure is drawn at the width of a paper's column, so its text is printed at this size.
+COLUMN_WIDTH, _COLUMN_FONT = 3.25, 7
+_SCREEN_WIDTH, _SCREEN_FONT = 7.2, 9.5
+_STYLE: dict[str, Any] = {
+    "pdf.fonttype": 42,
+    "svg.fonttype": "path",
+    "svg.hashsalt": "framecost",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": "medium",
+    "axes.axisbelow": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+}
+# Without a date, the same results give the same file.
+_UNDATED: dict[str, dict[str, None]] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
 
 
-def plain(text: str) -> str:
-    """Escape a label: Matplotlib reads dollar signs as mathematics, and hides legend labels that start with _."""
+def picture(plot: Plot, suffix: str) -> bytes:
+    """The plot as a file: png for a screen, and pdf or svg for a paper. The user's own style has no say."""
+    width, font = (_SCREEN_WIDTH, _SCREEN_FONT) if suffix == "png" else (COLUMN_WIDTH, _COLUMN_FONT)
+    style: Any = {key: rcParamsDefault[key] for key in rcParamsDefault if key != "backend"} | _STYLE
+    style |= {"font.size": font, "lines.markersize": 0.62 * font, "lines.linewidth": font / 7}
+    with rc_context(style), warnings.catch_warnings(), BytesIO() as file:
+        # A name in a script that the font lacks is drawn as boxes, and the tables have it whole.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(width, 0.62 * width), dpi=125, layout="constrained")
+        plot.draw(figure)
+        figure.savefig(file, format=suffix, metadata=_UNDATED[suffix])
+        return file.getvalue()
+
+
+def is_narrow(figure: Figure) -> bool:
+    return figure.get_figwidth() <= COLUMN_WIDTH
+
+
+def make_room(figure: Figure, lines: float, *, exactly: bool = False) -> None:
+    """Make the figure at least so many lines of text high."""
+    height = lines * 1.25 * rcParams["font.size"] / 72
+    figure.set_figheight(height if exactly else max(height, figure.get_figheight()))
+
+
+def plain(text: str, width: int = 0) -> str:
+    """A label, wrapped to `width`. Matplotlib reads $ as mathematics, and hides legend labels that start with _."""
+    text = textwrap.fill(text, width, max_lines=4, placeholder="…") if width else text
     return ("\u200b" if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
 def style(index: int) -> dict[str, Any]:
-    return {"color": colormaps["tab10"](index % 10), "marker": _MARKERS[(index + index // 10 * 3) % 10]}
+    """A colour and a marker for something that is no model."""
+    return {"color": list(COLOURS.values())[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
 def log_axis(axis: Axis, low: float, high: float) -> None:
-    steps = (1,) if high / low > 300 else (1, 2, 5) if high / low > 6 else range(1, 10)
+    steps = (1,) if high / low > 300 else (1, 2, 5) if high / low > 6 else (1, 1.5, 2, 3, 4, 5, 7)
     axis.set_major_locator(LogLocator(subs=tuple(steps)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_locator(NullLocator())
@@ -30,5 +93,57 @@ def log_log(axes: Axes, x_label: str, y_label: str) -> None:
     axes.set(xscale="log", yscale="log", xlabel=x_label, ylabel=y_label)
     log_axis(axes.xaxis, *axes.get_xlim())
     log_axis(axes.yaxis, *axes.get_ylim())
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid()
+
+
+def label_points(figure: Figure, axes: Axes, points: Sequence[tuple[float, float, str]]) -> None:
+    """Write each point's name where it covers no other. Call this last, as it fixes the layout."""
+    import textalloc
+
+    xs, ys, names = zip(*points, strict=True)
+    lines = [line for line in axes.lines if line.get_linestyle() != "None" and np.size(line.get_xdata()) > 1]
+    bars = [segment for collection in axes.collections for segment in getattr(collection, "get_segments", list)()]
+    paths = [np.asarray(line.get_path().vertices) for line in lines] + bars
+    axes.autoscale(False)
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+    textalloc.allocate(
+        axes,
+        xs,
+        ys,
+        [plain(name, 24 if is_narrow(figure) else 36) for name in names],
+        x_scatter=xs,
+        y_scatter=ys,
+        scatter_sizes=[0.5 * rcParams["lines.markersize"] * figure.dpi / 72] * len(xs),
+        x_lines=[path[:, 0] for path in paths] or None,
+        y_lines=[path[:, 1] for path in paths] or None,
+        textsize=rcParams["font.size"] - 1,
+        margin=0.003,
+        min_distance=0.012,
+        max_distance=0.45,
+        nbr_candidates=2000,
+        avoid_label_lines_overlap=True,
+        linecolor=LEADER,
+        linewidth=0.5,
+    )
+
+
+def label_lines(figure: Figure, axes: Axes, ends: Sequence[tuple[float, float, str]]) -> None:
+    """Write each line's name to the right of the axes, as near to its end as the others allow."""
+    from scipy.optimize import isotonic_regression
+
+    ends = sorted(ends, key=lambda end: end[1])
+    names = [plain(name, 22 if is_narrow(figure) else 32) for *_, name in ends]
+    lines = np.array([1 + name.count("\n") for name in names])
+    make_room(figure, 1.1 * lines.sum() + 5)
+    leader = {"arrowstyle": "-", "color": LEADER, "lw": 0.5, "ls": ":", "relpos": (0, 0.5), "shrinkA": 0, "shrinkB": 4}
+    place: dict[str, Any] = {"xytext": (1.05, 0.5), "textcoords": "axes fraction", "va": "center"}
+    labels = [axes.annotate(name, end[:2], arrowprops=leader, **place) for name, end in zip(names, ends, strict=True)]
+    figure.draw_without_rendering()
+    heights = lines * 1.25 * rcParams["font.size"] / 72 * figure.dpi / axes.bbox.height
+    wanted = (axes.transData + axes.transAxes.inverted()).transform([end[:2] for end in ends])[:, 1]
+    # Less the room that the labels below need, the places only have to be in order.
+    below = np.cumsum(heights) - heights / 2
+    places = isotonic_regression(wanted - below).x.clip(0, max(0, 1 - heights.sum())) + below
+    for label, y in zip(labels, places, strict=True):
+        label.set_y(y)

@@ -1,4 +1,4 @@
-"""The article's comparison table, measured."""
+"""The article's comparison table, measured, and today's approaches beside it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,78 +6,85 @@ from dataclasses import replace
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import label, number
-from framecost.reports.formats.document import Block, Heading, Table, table_of
-from framecost.reports.sections import claims, provenance
-from framecost.reports.sections.details import details, latency_against_macs
+from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
+from framecost.reports.sections import claims, findings
+from framecost.reports.sections.added import added_to_baseline
+from framecost.reports.sections.dependence import dependence_section
+from framecost.reports.sections.details import details, latency_against_macs, table_page
+from framecost.reports.sections.differences import caption, csv_columns, differences, on_screen
 
-_COLUMNS: dict[str, Callable[[Record], str]] = {
-    "Extra params (M)": lambda r: number(r.extra_params, 1e6, signed=True),
-    "GMACs": cells.gmacs,
-    "Latency (ms)": cells.latency,
-    "× baseline": cells.ratio,
-    "Moved, MB (ms)": cells.movement,
-    "In movement": cells.movement_share,
-    "Of ceiling": cells.ceiling_share,
-    "Field (frames)": cells.field,
-    "Order": cells.order,
-    "Claims": claims.tally,
+# What the article gives for extra parameters, computation, receptive field and order.
+_FORMULAS = {
+    "Frame pooling": ("none", "Tc", "whole clip, only at the end", "invariant"),
+    "Recurrence": ("4h(d + h + 1)", "Tc + T state updates", "all earlier frames", "sensitive, causal"),
+    "Early fusion": ("first layer × T", "about c", "T frames", "sensitive"),
+    "1D convolution": ("kdd′ a layer", "Tc + Tkdd′", "1 + L(k − 1)", "sensitive"),
+    "3D convolution": ("t × a 2D layer's", "about t × a 2D layer's", "grows with depth", "sensitive"),
+    "Optical flow": ("a second network", "flow + a second network", "local", "direction of motion"),
+    "Space-time attention": ("independent of T", "O(NT(N + T)D) a layer", "whole clip", "by position embeddings"),
+    "Temporal shift": ("none", "Tc", "+2 a shifted block", "sensitive"),
 }
+_SYMBOLS = (
+    "Formulas are the article's, and the rest is measured. T is frames, N patches in a frame, and c the image "
+    "network's macs on one frame. d, d′ and D are widths of features and h the LSTM's; k and t are kernel sizes in "
+    "time, and L is layers. Each claim is a formula checked at several settings, as listed at the end."
+)
 
 
-def _caption(records: Sequence[Record]) -> str:
-    own = [record for record in records if record.baseline == record.model]
-    names = (f"{record.model} on {record.backbone}" if record.backbone else record.model for record in own)
-    baselines = ", ".join(dict.fromkeys(names)) or "none; add --baseline MODEL"
+def _approach(record: Record) -> str:
     return (
-        f"All measured: {provenance.conditions(records)}. Baselines, each on its row's input: {baselines}. "
-        "Ratios carry their 95% interval, and leave out flow estimation. "
-        "The shares are of the time, with conversions inside convolutions, and of the matrix-product ceiling. "
-        f"The field is given at the last layer with a time axis, then at the output.{cells.legend(records)}"
+        label(record) if record.label else (f"{record.article_row[1]}: {label(record)}" if record.article_row else "")
     )
 
 
-def _columns(records: Sequence[Record]) -> dict[str, Callable[[Record], str]]:
-    return _COLUMNS | ({"Output error": cells.output_error} if any(record.exported_file for record in records) else {})
-
-
-def differences(name: str, records: Sequence[Record]) -> Table:
-    columns = {"Model": label, **_columns(records)}
-    columns["GMACs"] = lambda r: cells.gmacs(r) + (f" ({number(r.extra_macs, 1e9, signed=True)})" if r.baseline else "")
-    columns = {"GMACs (extra)" if header == "GMACs" else header: cell for header, cell in columns.items()}
-    if not any(record.claims for record in records):
-        del columns["Claims"]
-    return table_of(name, records, columns, _caption(records))
-
-
-def overview(records: Sequence[Record]) -> list[Table]:
-    """The article's rows, then every other model."""
+def article_table(records: Sequence[Record]) -> Table:
+    """The article's rows in its order, with each formula beside its measurement."""
     rows = sorted((record for record in records if record.article_row), key=lambda r: r.article_row or ())
-    variants = [record for record in records if not record.article_row]
 
-    def approach(record: Record) -> str:
-        return f"{record.article_row[1]}: {label(record)}" if record.article_row else ""
+    def formula(column: int) -> Callable[[Record], str]:
+        return lambda r: _FORMULAS.get(r.article_row[1] if r.article_row else "", [cells.MISSING] * 4)[column]
 
-    tables = [
-        table_of("comparison", rows, {"Approach": approach, **_columns(records)}, _caption(records)),
-        replace(differences("variants", variants), caption="" if rows else _caption(records)),
-    ]
-    return [table for table in tables if table.rows]
-
-
-def comparison(records: Sequence[Record]) -> list[Block]:
-    first, *others = overview(records)
-    variants: list[Block] = [Heading("Variants"), *others] if others else []
-    title = Heading("What each way of modelling time costs", 1)
-    return [title, first, *latency_against_macs(records), *variants, *details(records)]
-
-
-def modern_overview(records: Sequence[Record]) -> list[Table]:
-    """One table, in the order of time over the baseline within each baseline's rows."""
-    baselines = [record.baseline for record in records]
-    rows = sorted(records, key=lambda r: (baselines.index(r.baseline), r.model != r.baseline, r.latency_ratio or 0))
-    return [differences("modern", rows)]
+    columns: dict[str, Callable[[Record], str]] = {
+        "Approach": _approach,
+        "Extra params: formula": formula(0),
+        "Extra params (M)": lambda r: number(r.extra_params, 1e6, signed=True),
+        "Computation: formula": formula(1),
+        "GMACs": cells.gmacs,
+        "Added time": cells.added_time,
+        "Field: formula": formula(2),
+        "Field": cells.field,
+        "Order: article": formula(3),
+        "Order": cells.order,
+        "Claims": claims.tally,
+    }
+    table = table_of("comparison", rows, columns, caption(records)).without_empty_columns()
+    plain = table_of("comparison", rows, {"Approach": _approach, **csv_columns(records)})
+    return replace(table, notes=_SYMBOLS, plain=plain)
 
 
-def modern(records: Sequence[Record]) -> list[Block]:
-    title = Heading("What today's ways of modelling time cost", 1)
-    return [title, *modern_overview(records), *latency_against_macs(records), *details(records)]
+def _by_added_time(records: Sequence[Record]) -> list[Record]:
+    """Each baseline, and then its rows from the cheapest."""
+    baselines = [(record.baseline, record.runtime) for record in records]
+
+    def place(r: Record) -> tuple[float, ...]:
+        return baselines.index((r.baseline, r.runtime)), not cells.is_baseline(r), r.latency_ratio or 0, r.macs or 0
+
+    return sorted(records, key=place)
+
+
+def comparison(records: Sequence[Record]) -> Report:
+    rows, article = _by_added_time(records), article_table(records)
+    every = differences("variants", rows)
+    body: list[Block] = [Heading("The article's table, measured"), article] if article.rows else []
+    body += [Heading("What each approach adds"), *added_to_baseline(records)]
+    body += [replace(every, caption="") if article.rows else every, *dependence_section(records)]
+    body += [*latency_against_macs(records), *details(records)]
+    main, title = article if article.rows else every, "What each way of modelling time costs"
+    return table_page(title, records, findings.of_models(records), body, main, on_screen(rows))
+
+
+def modern(records: Sequence[Record]) -> Report:
+    rows = _by_added_time(records)
+    main, title = differences("modern", rows), "What today's ways of modelling time cost"
+    body = [main, *added_to_baseline(records), *dependence_section(records), *latency_against_macs(records)]
+    return table_page(title, records, findings.of_models(records), [*body, *details(records)], main, on_screen(rows))

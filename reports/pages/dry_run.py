@@ -36,12 +36,14 @@ def dry_run_json(estimated: Sequence[tuple[Record, Estimate]]) -> list[Row]:
     ]
 
 
-def dry_run_table(estimated: Sequence[tuple[Record, Estimate]]) -> Table:
+def dry_run_table(estimated: Sequence[tuple[Record, Estimate]], labels: Mapping[str, str]) -> Table:
     rows = dry_run_json(estimated)
     varying = ["frames", "size", *(axis for axis in _AXES if len({row[axis] for row in rows}) > 1)]
     varying += ["frame_width"] if "frame_width" not in varying and rows and rows[0]["frame_width"] else []
     columns: dict[str, Callable[[Row], str]] = {
-        "Model": lambda row: f"{row['model']} ({settings(row['options'])})" if row["options"] else row["model"],
+        "Model": lambda row: (
+            labels.get(row["model"], row["model"]) + f" ({settings(row['options'])})" * bool(row["options"])
+        ),
         **{axis: lambda row, axis=axis: exact(row[axis]) for axis in varying},
         "GMACs": lambda row: ("≥" if row.get("uncounted") else "") + number(row.get("macs"), 1e9, digits=4),
         "Estimated latency (ms)": lambda row: number(row.get("estimated_latency_ms"), digits=1),

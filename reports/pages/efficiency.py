@@ -1,94 +1,92 @@
 """The efficiency table of a paper."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
-from framecost.reports.data.cells import label, number
+from framecost.reports.data.cells import number
 from framecost.reports.data.metrics import plain_columns
-from framecost.reports.formats.document import Block, Heading, Table, table_of
-from framecost.reports.pages import comparison
-from framecost.reports.sections import provenance
-from framecost.reports.sections.details import details, latency_against_macs
-from framecost.reports.sections.video_language import stage_section, stage_tables
+from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
+from framecost.reports.sections import accuracy, findings, provenance
+from framecost.reports.sections.added import added_to_baseline
+from framecost.reports.sections.dependence import dependence_section
+from framecost.reports.sections.details import details, latency_against_macs, table_page
+from framecost.reports.sections.differences import Columns, differences, on_screen
+from framecost.reports.sections.video_language import stage_findings, stage_section
 
 
 def _caption(records: Sequence[Record]) -> str:
-    caption = (
-        "GMACs are 10⁹ multiply-accumulates of convolutions and matrix products for one view, counted by framecost; "
-        "views are clips × crops. Latency is the median forward pass for one view, with its 95% interval, "
-        f"timed in alternation, and memory is its peak with the weights: {provenance.conditions(records)}."
-    )
-    if classes := provenance.classes(records):
-        caption += f" {classes}"
-    if pairs := [f"{r.baseline} for {r.model}" for r in records if r.baseline not in (None, r.model)]:
-        caption += f" The baseline is {', '.join(dict.fromkeys(pairs))}."
-    if any(record.batch > 1 for record in records):
-        caption += " Where the batch is larger than 1, latency and memory are for all of it."
-    if any(record.accuracy is not None for record in records):
-        caption += " Accuracies were supplied by the author and not measured."
-    if any(map(cells.has_much_elementwise, records)):
-        caption += " Elementwise operations are the other arithmetic of one view."
-    if any(record.uncounted for record in records):
-        caption += " ≥ marks a count that leaves out some of the work."
-    if any(record.flow_ms for record in records):
-        caption += " GMACs leave out optical flow."
-    if reconstructed := [r.model for r in records if r.is_reconstruction()]:
-        caption += f" Reconstructed from the paper: {', '.join(dict.fromkeys(reconstructed))}."
-    return caption + cells.legend(records, ratios=False)
+    """Two sentences: one about the counts and the accuracy, and one about the times or else the input."""
+    has_views, is_timed = any(r.views for r in records), any(r.latency_ms for r in records)
+    classes = provenance.classes(records)
+    counts = f"GMACs are 10⁹ multiply-accumulates for one {'view (of clips × crops)' if has_views else 'clip'}"
+    counts += f", with {classes}" if classes else ""
+    counts += "; accuracy is supplied by the author" * any(record.accuracy is not None for record in records)
+    if not is_timed:
+        return f"{counts}. Parameters are in millions, and all counts are exact."
+    batch = " of a whole batch" * any(record.batch > 1 for record in records)
+    setting = provenance.conditions(records, clip=False)
+    return f"{counts}. Latency is the median{batch} with its 95% interval, and memory the peak, at {setting}."
 
 
-def _paper_table(records: Sequence[Record]) -> Table:
+def _notes(records: Sequence[Record]) -> str:
+    notes = {
+        "≥ leaves out some of the work.": any(record.uncounted for record in records),
+        "† is reconstructed from the paper.": any(record.is_reconstruction() for record in records),
+        "GMACs leave out optical flow.": any(record.flow_ms or "two-stream" in record.model for record in records),
+    }
+    return (" ".join(note for note, is_due in notes.items() if is_due) + cells.legend(records, ratios=False)).strip()
+
+
+def paper_table(records: Sequence[Record]) -> Table:
     def views(record: Record) -> tuple[int, int]:
         return record.views or (1, 1)
 
-    side: dict[str, Callable[[Record], str]] = {
-        "Model": label,
+    def per_view(record: Record) -> str:
+        return cells.per_video(record, (1, 1))
+
+    side: Columns = {
+        "Model": cells.published_label,
         "Frames": lambda r: str(r.frames) + cells.doubt(r, "input") if cells.has_clip(r) else cells.MISSING,
         "Size": lambda r: str(cells.size(r)) if r.own_inputs is None else cells.shape(r),
     }
-    shown: dict[str, Callable[[Record], str]] = {
+    per_video: Columns = {"GMACs per video": lambda r: cells.per_video(r, views(r))}
+    with_views: Columns = {"GMACs × views": lambda r: f"{per_view(r)} × {cells.views(r.views) if r.views else 1}"}
+    shown: Columns = {
         "Params (M)": cells.params,
-        "GMACs × views": lambda r: f"{cells.per_video(r, (1, 1))} × {cells.views(r.views) if r.views else 1}",
-        "GMACs per video": lambda r: cells.per_video(r, views(r)),
+        **(with_views | per_video if any(record.views for record in records) else {"GMACs": per_view}),
         "Latency (ms)": cells.latency_with_margin,
         "Memory (MB)": cells.peak_memory,
     }
-    plain = plain_columns(["params"]) | {
-        "GMACs per view": lambda r: cells.per_video(r, (1, 1)),
-        "Clips": lambda r: str(views(r)[0]),
-        "Crops": lambda r: str(views(r)[1]),
-        "GMACs per video": shown["GMACs per video"],
-    }
+    plain = plain_columns(["params"]) | {"GMACs per view": per_view}
+    plain |= {"Clips": lambda r: str(views(r)[0]), "Crops": lambda r: str(views(r)[1]), **per_video}
     plain |= plain_columns(["latency_ms", *(["flow_ms"] if any(r.flow_ms for r in records) else []), "peak_memory_mb"])
-    last: dict[str, Callable[[Record], str]] = {}
+    last: Columns = {}
     if any(map(cells.has_much_elementwise, records)):
         last["Elementwise (G)"] = lambda r: number(r.elementwise_ops and r.elementwise_ops / r.batch, 1e9)
     if any(record.channels for record in records):
         last["Channels"] = lambda r: str(r.channels or 3)
     if any(record.batch > 1 for record in records):
         last["Batch"] = lambda r: str(r.batch)
-    if decimals := [len(str(r.accuracy).partition(".")[2]) for r in records if r.accuracy is not None]:
-        last["Accuracy (supplied)"] = lambda r: (
-            cells.MISSING if r.accuracy is None else f"{r.accuracy:.{max(decimals)}f}"
-        )
-    table = table_of("efficiency", records, side | shown | last, _caption(records))
-    return replace(table, plain=table_of("efficiency", records, side | plain | last))
+    if any(record.accuracy is not None for record in records):
+        last["Accuracy (supplied)"] = cells.accuracy
+    table = table_of("efficiency", records, side | shown | last, _caption(records)).without_empty_columns()
+    plain = side | {"Model": cells.label} | plain | last
+    return replace(table, notes=_notes(records), plain=table_of("efficiency", records, plain))
 
 
-def overview(records: Sequence[Record]) -> list[Table]:
-    return [_paper_table(records), comparison.differences("differences", records), *stage_tables(records)]
-
-
-def efficiency(records: Sequence[Record]) -> list[Block]:
-    paper, differences, *_ = overview(records)
-    return [
-        Heading("Efficiency", 1),
-        paper,
-        *stage_section(records),
-        *latency_against_macs(records),
-        Heading("Beside the baseline"),
-        differences,
-        *details(records),
-    ]
+def efficiency(records: Sequence[Record]) -> Report:
+    main, scored = paper_table(records), accuracy.supplied(records)
+    body: list[Block] = [main, *stage_section(records), *accuracy.accuracy_section(scored)]
+    body += [Heading("Beside the baseline"), *added_to_baseline(records), differences("differences", records)]
+    body += [*dependence_section(records), *latency_against_macs(records), *details(records)]
+    found = [*accuracy.front_findings(scored), *findings.of_models(records), *stage_findings(records)]
+    more: Columns = {
+        "Views": lambda r: cells.views(r.views),
+        "Accuracy": cells.accuracy,
+    }
+    screen = on_screen(records, more, ["Views", "Sees order"])
+    if scored:
+        screen = replace(screen, caption=f"{screen.caption} Accuracy is as supplied.")
+    return table_page("Efficiency", records, found, body, main, screen)

@@ -1,21 +1,17 @@
 """What each model's cost buys on labelled videos."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import MISSING, number
 from framecost.reports.data.grouping import Axes, group
-from framecost.reports.formats.document import Block, Bullets, Heading, Plot, Table, table_of
-from framecost.reports.formats.plots import log_axis, plain, style
-from framecost.reports.sections import provenance
+from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
+from framecost.reports.sections import method, provenance
+from framecost.reports.sections.accuracy import Scored, accuracy_plots, front_findings, video_ms
+from framecost.reports.sections.page import failures, page
 
 _SHARES = {"top1": "Top-1", "top5": "Top-5", "agreement": "Agreement"}
 _ORDERS = {"top1": "In order", "top1_reversed": "Reversed", "top1_shuffled": "Shuffled", "top1_one_frame": "One frame"}
@@ -46,14 +42,6 @@ def _share(field: str, record: Record, *, bare: bool = False) -> str:
     )
 
 
-def _video_ms(record: Record) -> float | None:
-    return record.latency_ms and record.with_flow(record.latency_ms) * math.prod(record.views or (1, 1))
-
-
-def _video_gmacs(record: Record) -> float | None:
-    return record.macs and record.macs * math.prod(record.views or (1, 1)) / 1e9
-
-
 def _shares_table(
     name: str, records: Sequence[Record], titles: dict[str, str], more: dict[str, Name], caption: str
 ) -> Table:
@@ -75,7 +63,7 @@ def _shares_table(
 def _tables(records: Sequence[Record]) -> list[Table]:
     costs: dict[str, Name] = {
         "GMACs per video": lambda r: cells.per_video(r, r.views or (1, 1)),
-        "ms per video": lambda r: f"{number(_video_ms(r))} {cells.margin(r)}".strip() + cells.latency_marks(r),
+        "ms per video": lambda r: f"{number(video_ms(r))} {cells.margin(r)}".strip() + cells.latency_marks(r),
     }
     first = records[0]
     sampler = f"dense clips at stride {first.stride}" if first.sampler == "dense" else "segments"
@@ -101,68 +89,39 @@ def _findings(records: Sequence[Record]) -> list[str]:
     first = done[0][1]
     found = [f"{first.clips:,} videos were evaluated" + (f", and {first.skipped:,} skipped." if first.skipped else ".")]
     for how, members in group((pair for pair in done if pair[1].matched_by), lambda pair: pair[1].matched_by).items():
-        found.append(f"Classes were matched by {how} for {', '.join(dict.fromkeys(r.model for r, _ in members))}.")
+        found.append(
+            f"Classes were matched by {how} for {', '.join(dict.fromkeys(cells.name(r) for r, _ in members))}."
+        )
     if scored := [(record, each) for record, each in done if each.top1 is not None and "accuracy" not in record.doubts]:
-        best, each = max(scored, key=lambda pair: (pair[1].top1, -(_video_ms(pair[0]) or 0)))
+        best, each = max(scored, key=lambda pair: (pair[1].top1, -(video_ms(pair[0]) or 0)))
         found.append(
             f"{'The fastest of the most accurate is ' * (len(scored) > 1)}{name(best)}: "
             f"it gets {each.top1:.1%} right, for "
-            f"{number(_video_ms(best))} ms a video. With the frames reversed it gets {each.top1_reversed:.1%}, and "
+            f"{number(video_ms(best))} ms a video. With the frames reversed it gets {each.top1_reversed:.1%}, and "
             f"from one frame {each.top1_one_frame:.1%}."
         )
     return found
 
 
-def overview(records: Sequence[Record]) -> list[str | Table]:
-    return [*_findings(records), *_tables(records)]
+def _scored(records: Sequence[Record]) -> tuple[list[Scored], str]:
+    """Top-1, or agreement if there are no labels, and its title. A sole model's points are named by their settings."""
+    field = (
+        "top1" if any(record.evaluation and record.evaluation.top1 is not None for record in records) else "agreement"
+    )
+    name, sole = _namer(records), f"{cells.name(records[0])}, " if len(set(map(cells.name, records))) == 1 else ""
+    scored = [
+        Scored(r, name(r).removeprefix(sole), 100 * share, (100 * low, 100 * high))
+        for r in records
+        if r.evaluation and (share := getattr(r.evaluation, field)) is not None
+        for low, high in [r.evaluation.intervals[field]]
+    ]
+    return scored, f"{_SHARES[field]}, % (measured)"
 
 
-def _plot(records: Sequence[Record]) -> list[Plot]:
-    has_labels = any(record.evaluation and record.evaluation.top1 is not None for record in records)
-    field, axes = "top1" if has_labels else "agreement", Axes(records)
-    shown = [record for record in records if getattr(record.evaluation, field, None) is not None and record.latency_ms]
-    costs = {"GMACs per video (derived)": _video_gmacs, "Time per video, ms (derived)": _video_ms}
-    lines = group(shown, lambda record: axes.name(record, "classes", "frames"))
-    clips = list(dict.fromkeys((record.frames, record.views) for record in shown))
-
-    def draw(figure: Figure) -> None:
-        """A colour for each model and way to run it, and a marker for each clip and views."""
-        figure.set_size_inches(9, 3.8 + 0.22 * max(len(lines), len(clips)))
-        panels = figure.subplots(1, 2, sharey=True)
-        for panel, (title, cost) in zip(panels, costs.items(), strict=True):
-            for index, members in enumerate(lines.values()):
-                points = sorted(((x, r) for r in members if (x := cost(r))), key=lambda point: point[0])
-                shares, colour = [100 * getattr(r.evaluation, field) for _, r in points], style(index)["color"]
-                panel.plot([x for x, _ in points], shares, color=colour, lw=1)
-                for (x, record), y in zip(points, shares, strict=True):
-                    assert record.evaluation is not None
-                    marker = style(clips.index((record.frames, record.views)))["marker"]
-                    panel.vlines(
-                        x, *(100 * end for end in record.evaluation.intervals[field]), colour, lw=0.6, alpha=0.5
-                    )
-                    panel.plot(x, y, color=colour, marker=marker, markersize=8, fillstyle="none")
-            panel.set(xscale="log", xlabel=title)
-            panel.margins(x=0.15, y=0.1)
-            log_axis(panel.xaxis, *panel.get_xlim())
-            panel.grid(alpha=0.25)
-            panel.spines[["top", "right"]].set_visible(False)
-        panels[0].set_ylabel(f"{_SHARES[field]}, % (with 95% interval)")
-        colours = [Line2D([], [], color=style(n)["color"], label=plain(name)) for n, name in enumerate(lines)]
-        look: dict[str, Any] = {"color": "black", "ls": "", "fillstyle": "none"}
-        markers = [
-            Line2D([], [], marker=style(n)["marker"], label=f"T={frames}, {cells.views(views)} views", **look)
-            for n, (frames, views) in enumerate(clips)
-        ]
-        figure.legend(handles=colours, loc="outside lower left", frameon=False, fontsize=9)
-        figure.legend(handles=markers, loc="outside lower right", frameon=False, fontsize=9)
-
-    return [Plot("accuracy-against-cost", f"{_SHARES[field]} against the cost of a video", draw)] if shown else []
-
-
-def evaluation_report(records: Sequence[Record]) -> list[Block]:
-    accuracy, *order = _tables(records)
+def evaluation_report(records: Sequence[Record]) -> Report:
+    (accuracy, *order), (scored, title) = _tables(records), _scored(records)
     name, done = _namer(records), [(record, record.evaluation) for record in records if record.evaluation]
-    document: list[Block] = [Heading("What the cost buys", 1), Bullets(_findings(records)), accuracy, *_plot(records)]
+    document: list[Block] = [accuracy, *accuracy_plots(scored, title)]
     document += [Heading("Does it use the order of the frames?"), *order] if order else []
     if bad_files := {file: cause for _, each in done for file, cause in each.bad_files.items()}:
         more = "The predictions list the others." if any(each.skipped > len(each.bad_files) for _, each in done) else ""
@@ -174,12 +133,8 @@ def evaluation_report(records: Sequence[Record]) -> list[Block]:
         "Each video's answers": lambda r: cells.exact(r.evaluation and r.evaluation.predictions),
     }
     document += [Heading("Files"), table_of("files", records, columns)]
-    prepared = dict.fromkeys(f"The frames of {r.model} are prepared by {each.preprocessing}." for r, each in done)
-    method = [
-        METHOD,
-        *prepared,
-        provenance.COUNTING,
-        *provenance.timing_method(records),
-        *provenance.flow_method(records),
-    ]
-    return [*document, *provenance.closing(records, method, name)]
+    prepared = dict.fromkeys(f"The frames of {cells.name(r)} are prepared by {each.preprocessing}." for r, each in done)
+    steps = [METHOD, *prepared, provenance.counting(records), *method.timing(records)]
+    found = [*failures(records), *_findings(records), *(front_findings(scored) if order else [])]
+    screen = replace(accuracy, caption=f"{provenance.conditions(records)}.", spare=["Top-5 (%)", "GMACs per video"])
+    return page("What the cost buys", found, [*document, *provenance.closing(records, steps, name)], accuracy, screen)

@@ -10,9 +10,20 @@ from framecost.bench.records.measurements import Score
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact, number
-from framecost.reports.formats.document import Block, Heading, Plot, Table, table_of
-from framecost.reports.formats.plots import log_axis, plain, style
-from framecost.reports.sections import provenance
+from framecost.reports.data.families import colour
+from framecost.reports.formats.document import Plot, Report, Table, table_of
+from framecost.reports.formats.plots import (
+    COLOURS,
+    is_narrow,
+    label_lines,
+    label_points,
+    log_axis,
+    make_room,
+    plain,
+    style,
+)
+from framecost.reports.sections import method, provenance
+from framecost.reports.sections.page import failures, page
 
 SYNTHETIC = "The task is synthetic, and is no evidence of accuracy on real data sets. Chance is 0.5."
 SEES_ORDER = 0.9
@@ -92,82 +103,93 @@ def _network_table(records: Sequence[Record]) -> Table:
         "Latency (ms)": cells.latency_with_margin,
         "GMACs": cells.gmacs,
     }
-    seeing = [r for r in rows if r.score and r.score.accuracy >= SEES_ORDER and r.interval_ms]
-    caption = f"No model reaches {SEES_ORDER}."
-    if seeing:
-        best, *rest = seeing
-        caption = f"The cheapest that reaches {SEES_ORDER} is {cells.label(best)}, at {number(_total_ms(best))} ms."
-        close = [
-            r
-            for r in rest
-            if r.interval_ms
-            and best.interval_ms
-            and r.with_flow(r.interval_ms[0]) < best.with_flow(best.interval_ms[1])
-        ]
-        caption += f" Within the noise of that: {', '.join(map(cells.label, close))}." if close else ""
-    return table_of(
-        "scores",
-        rows,
-        columns,
-        f"{caption} All measured: {provenance.conditions(records)}.{cells.legend(rows, ratios=False)}",
-    )
+    caption = f"All measured: {provenance.conditions(records)}.{cells.legend(rows, ratios=False)}"
+    return table_of("scores", rows, columns, caption)
 
 
-def overview(records: Sequence[Record]) -> list[str | Table]:
-    return [SYNTHETIC, _network_table(records) if _task(records) == "networks" else _article_table(_scores(records))]
+def _cheapest_seeing(records: Sequence[Record]) -> str:
+    rows = sorted(records, key=_total_ms)
+    seeing = [(r, r.interval_ms) for r in rows if r.score and r.score.accuracy >= SEES_ORDER and r.interval_ms]
+    if not seeing:
+        return f"No model reaches {SEES_ORDER}."
+    (best, (_, high)), *rest = seeing
+    close = [cells.label(record) for record, (low, _) in rest if record.with_flow(low) < best.with_flow(high)]
+    tie = f" Within the noise of that: {cells.listed(close)}." if close else ""
+    return f"The cheapest that reaches {SEES_ORDER} is {cells.label(best)}, at {number(_total_ms(best))} ms.{tie}"
 
 
-def _bars(axes: Axes, records: Sequence[Record]) -> None:
+def _findings(records: Sequence[Record]) -> list[str]:
+    scores, is_networks = _scores(records), _task(records) == "networks"
+    names = [cells.label(r) if is_networks else r.score.name for r in records if r.score]
+    solving = [name for name, score in zip(names, scores, strict=True) if score.accuracy >= SEES_ORDER]
+    guessing = [name for name, score in zip(names, scores, strict=True) if abs(score.accuracy - 0.5) < 0.05]
+    found = [_cheapest_seeing(records)] if is_networks else []
+    found += [f"Reaching {SEES_ORDER}: {cells.listed(solving, 6)}."] if solving else []
+    found += [f"Within 0.05 of chance: {cells.listed(guessing, 6)}."] if guessing else []
+    if gaps := [abs(score.accuracy - score.printed_accuracy) for score in scores if score.printed_accuracy]:
+        found.append(f"Each accuracy {f'is within {max(gaps):.3f} of' if max(gaps) else 'equals'} the article's.")
+    return [*failures(records), *found, SYNTHETIC]
+
+
+def _bars(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:
     scores = _scores(records)
-    names = [score.name for score in scores]
-    axes.barh(names, [score.accuracy for score in scores], 0.55, label="Measured")
+    names = [plain(score.name, 20 if is_narrow(figure) else 40) for score in scores]
+    axes.barh(names, [score.accuracy for score in scores], 0.55, color=COLOURS["sky"], label="Measured")
     axes.scatter([s.printed_accuracy or 0 for s in scores], names, 90, "black", marker="|", label="Printed", zorder=3)
     axes.set(xlabel="Test accuracy", xlim=(0, 1.05))
     axes.invert_yaxis()
+    make_room(figure, 4 + 2.2 * len(scores), exactly=True)
+    figure.legend(loc="outside upper center", ncols=2)
 
 
-def _against_frames(axes: Axes, records: Sequence[Record]) -> None:
-    for index, score in enumerate(_scores(records)):
-        frames, (low, high), look = score.frames_read or 0, score.accuracy_range or (0, 0), style(index)
-        spread = [[max(0, score.accuracy - low)], [max(0, high - score.accuracy)]]
-        axes.errorbar(frames, score.accuracy, spread, capsize=3, ls="none", label=score.name, **look)
-        axes.plot(frames * 1.06, score.printed_accuracy or 0, ls="none", fillstyle="none", **look)
-    axes.plot([], [], "o", color="grey", fillstyle="none", label="Printed, to the right")
-    axes.set(xscale="log", xlabel="Frames read from a video", ylabel="Test accuracy, with its range over the seeds")
+def _against_frames(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:
+    scores = _scores(records)
+    for score in scores:
+        axes.vlines(score.frames_read or 0, *score.accuracy_range or (0, 0), colors=COLOURS["blue"], lw=0.8)
+    frames = [score.frames_read or 0 for score in scores]
+    axes.plot(frames, [score.accuracy for score in scores], "o", color=COLOURS["blue"], label="Measured")
+    axes.plot(frames, [score.printed_accuracy or 0 for score in scores], "x", color="black", label="Printed")
+    axes.set(xscale="log", xlabel="Frames read from a video", ylabel="Test accuracy, and its range")
+    axes.margins(x=0.3, y=0.1)
     log_axis(axes.xaxis, *axes.get_xlim())
+    make_room(figure, 22)
+    figure.legend(loc="outside upper center", ncols=2)
+    label_points(figure, axes, [(x, score.accuracy, score.name) for x, score in zip(frames, scores, strict=True)])
 
 
-def _losses(axes: Axes, records: Sequence[Record]) -> None:
-    for score in _scores(records):
-        axes.plot(score.losses, label=score.name)
-    axes.axhline(math.log(2), color="black", lw=0.8, ls=":", label="ln 2")
+def _losses(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:
+    scores = _scores(records)
+    for index, score in enumerate(scores):
+        axes.plot(score.losses, color=style(index)["color"])
     axes.set(xlabel="Step", ylabel="Training loss (measured)")
+    label_lines(figure, axes, [(len(score.losses) - 1, score.losses[-1], score.name) for score in scores])
 
 
-def _against_latency(axes: Axes, records: Sequence[Record]) -> None:
-    for index, record in enumerate(sorted(records, key=_total_ms)):
+def _against_latency(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:
+    points = []
+    for record in records:
         if record.score and record.latency_ms and record.interval_ms:
-            spread = [[record.latency_ms - record.interval_ms[0]], [record.interval_ms[1] - record.latency_ms]]
-            look = style(index) | {"ls": "none", "capsize": 2, "label": plain(cells.label(record))}
-            axes.errorbar(_total_ms(record), record.score.accuracy, xerr=spread, **look)  # type: ignore[arg-type]
-    axes.axhline(0.5, color="black", lw=0.8, ls=":", label="Chance")
-    axes.set(xscale="log", xlabel="Latency with any flow, ms (measured)", ylabel="Test accuracy", ylim=(0.4, 1.05))
+            low, high = map(record.with_flow, record.interval_ms)
+            axes.hlines(record.score.accuracy, low, high, colour(record), lw=0.8)
+            axes.plot(_total_ms(record), record.score.accuracy, "o", color=colour(record))
+            points.append((_total_ms(record), record.score.accuracy, cells.label(record)))
+    axes.set(xscale="log", xlabel="Latency with any flow, ms (measured)", ylabel="Test accuracy", ylim=(0.35, 1.15))
+    axes.set_yticks([0.5, 0.75, 1], ["chance", "0.75", "1"])
+    axes.margins(x=0.2)
+    axes.grid()
     log_axis(axes.xaxis, *axes.get_xlim())
+    make_room(figure, 22)
+    if points:
+        label_points(figure, axes, points)
 
 
 _PLOTS = {"reversal": _bars, "sampling": _against_frames, "position": _losses, "networks": _against_latency}
 
 
-def experiment_report(records: Sequence[Record]) -> list[Block]:
+def experiment_report(records: Sequence[Record]) -> Report:
     task = _task(records)
-    title, method = TASKS[task]
-
-    def draw(figure: Figure) -> None:
-        axes = figure.subplots()
-        _PLOTS[task](axes, records)
-        axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(loc="outside right upper", frameon=False, fontsize=9)
-
-    timing = [*provenance.timing_method(records), *provenance.flow_method(records)] if task == "networks" else []
-    closing = provenance.closing(records, [method, *timing])
-    return [Heading(title, 1), *overview(records), Plot(task, title, draw), *closing]
+    title, description = TASKS[task]
+    table = _network_table(records) if task == "networks" else _article_table(_scores(records))
+    plot = Plot(task, title, lambda figure: _PLOTS[task](figure, figure.subplots(), records))
+    closing = provenance.closing(records, [description, *method.timing(records)])
+    return page(title, _findings(records), [table, plot, *closing], table)

@@ -6,21 +6,23 @@ from framecost.bench.records.measurements import Measurement, Probed
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact
-from framecost.reports.formats.document import Block, Heading, Table
-from framecost.reports.sections import provenance
+from framecost.reports.formats.document import Block, Heading, Report, Table
+from framecost.reports.sections import findings, method, provenance
+from framecost.reports.sections.dependence import dependence_section
+from framecost.reports.sections.differences import on_screen
+from framecost.reports.sections.page import failures, page
 
-_DEPTH = 3
+_DEPTH, _MOST_FINDINGS = 3, 6
 
 
 def _case_facts(record: Record) -> dict[str, str]:
     details = {"backbone": record.backbone, "classes": record.classes, **record.options}
     details |= {"prompt": f'"{(record.default_options | record.options).get("prompt")}"'} if record.tokens else {}
+    given = ", ".join(f"{key}={value}" for key, value in details.items() if value is not None)
     shapes = " and ".join(" x ".join(map(str, shape)) for shape in record.own_inputs or [list(record.clip_shape())])
     axes = "the model's own" if record.own_inputs else "B x C x T x H x W"
     return {
-        "model": f"{record.model}  ({', '.join(f'{k}={v}' for k, v in details.items() if v is not None)})".removesuffix(
-            "  ()"
-        ),
+        "model": cells.name(record) + f"  ({given})" * bool(given),
         "input": f"{shapes}  ({axes}, {record.dtype}, {record.device}){cells.doubt(record, 'input')}",
     }
 
@@ -31,7 +33,7 @@ def count_facts(record: Record) -> dict[str, str]:
         if amount is None or (amount == 0 and cells.macs_are_unknown(record)):
             return "unknown"
         bound = "at least " if record.uncounted and name in ("macs", "flops") else ""
-        return f"{bound}{amount:,}" + ("" if extra is None else f"  ({extra:+,} over {record.baseline})")
+        return f"{bound}{amount:,}" + ("" if extra is None else f"  ({extra:+,} over {cells.baseline(record)})")
 
     facts = _case_facts(record) | {
         "params": with_extra("params"),
@@ -55,7 +57,8 @@ def count_facts(record: Record) -> dict[str, str]:
 
 
 def probe_facts(record: Record) -> dict[str, str]:
-    facts = {name: exact(getattr(record, name)) for name in Probed.model_fields if name not in Measurement.model_fields}
+    hidden = {*Measurement.model_fields, "dependence"}
+    facts = {name: exact(getattr(record, name)) for name in Probed.model_fields if name not in hidden}
     facts["order"] += cells.doubt(record, "input", "order")
     facts["causal"] += cells.doubt(record, "input", "field") if record.causal else ""
     facts["receptive_field"] += cells.doubt(record, "input", "field")
@@ -87,19 +90,31 @@ def breakdown_tables(record: Record, depth: int, prefix: str = "") -> list[Table
     return [_breakdown(prefix, parts, by, record.macs or 0, depth) for by, parts in found.items() if parts is not None]
 
 
-def overview(records: Sequence[Record]) -> list[Table]:
+def _table(records: Sequence[Record]) -> Table:
     """A row for each model."""
     facts_of = count_facts if records[0].run.kind == "count" else probe_facts
     rows = [facts_of(r) if r.status == "ok" else _case_facts(r) | {"status": r.status} for r in records]
     names = list(dict.fromkeys(name for row in rows for name in row))
-    return [Table(records[0].run.kind, names, [[row.get(name, cells.MISSING) for name in names] for row in rows])]
+    return Table(records[0].run.kind, names, [[row.get(name, cells.MISSING) for name in names] for row in rows])
 
 
-def facts_report(records: Sequence[Record]) -> list[Block]:
-    counted = records[0].run.kind == "count"
-    document: list[Block] = [Heading("Counts" if counted else "Order and receptive field", 1), *overview(records)]
+def _seen(records: Sequence[Record]) -> list[str]:
+    return [
+        f"{cells.label(r)} is {cells.order(r)} as to order, and its receptive field is {cells.field(r)}."
+        if r.order
+        else f"The receptive field of {cells.label(r)} is {cells.field(r)}."
+        for r in records
+        if r.receptive_field
+    ][:_MOST_FINDINGS]
+
+
+def facts_report(records: Sequence[Record]) -> Report:
+    counted, table = records[0].run.kind == "count", _table(records)
+    body: list[Block] = [table, *dependence_section(records)]
     for position, record in enumerate(records, 1):
-        for table in breakdown_tables(record, _DEPTH, f"{position}-"):
-            document += [Heading(cells.label(record)), table]
-    method = [provenance.COUNTING, provenance.BYTES] if counted else [provenance.PROBING]
-    return [*document, *provenance.closing(records, method)]
+        for breakdown in breakdown_tables(record, _DEPTH, f"{position}-"):
+            body += [Heading(cells.label(record)), breakdown]
+    steps = [provenance.counting(records), *method.summaries("Data movement")] if counted else method.probing(records)
+    found = [*failures(records), *(findings.fewest_macs(records, cells.label) if counted else _seen(records))]
+    title = "Counts" if counted else "Order and receptive field"
+    return page(title, found, [*body, *provenance.closing(records, steps)], table, on_screen(records))

@@ -8,7 +8,7 @@ from framecost.bench.records.measurements import EXACT_METRICS, SHARED_LAYERS
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact, number
-from framecost.reports.formats.document import Block, Heading, Problems, Table, table_of
+from framecost.reports.formats.document import Block, Heading, Problems, Report, Table, table_of
 from framecost.reports.sections import provenance
 from framecost.reports.sections.commits import COUNT_WORDS, change, commits_measured, conclusions, short, signed_percent
 
@@ -50,7 +50,7 @@ def _verdict(gate: Gate) -> str:
     return gate.verdict + (" and larger" if also_larger else "") + (", accepted" if gate.accepted else "")
 
 
-def overview(records: Sequence[Record]) -> list[Table]:
+def _table(records: Sequence[Record]) -> Table:
     rows = _rows(records)
     columns: dict[str, Callable[[_Row], str]] = {
         "Case": lambda row: row[1].name,
@@ -63,7 +63,7 @@ def overview(records: Sequence[Record]) -> list[Table]:
         columns["Pairs"] = lambda row: exact(len(row[0].samples_per_process) or None)
         columns["Peak memory (MB)"] = _both("peak_memory_mb")
     columns |= {COUNT_WORDS[name].capitalize(): _exact_change(name) for name in EXACT_METRICS}
-    return [table_of("gate", rows, columns)]
+    return table_of("gate", rows, columns)
 
 
 def _growth(rows: Sequence[_Row]) -> list[Block]:
@@ -152,9 +152,15 @@ def summary(records: Sequence[Record]) -> list[Block]:
         Heading(f"Speed gate: {overall(gates)}"),
         f"The working tree against {base}: {tally}.",
         *conclusions(gates),
-        *overview(records),
+        _table(records),
         Problems(notes),
         *_growth(rows),
         *commits_measured(gates),
         _method(rows),
     ]
+
+
+def gate_report(records: Sequence[Record]) -> Report:
+    """The summary, which opens with its verdict."""
+    verdict = f"Speed gate: {overall([gate for _, gate in _rows(records)])}."
+    return Report(summary(records), [verdict], _table(records), _table(records))

@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 
 from framecost.bench.records.record import Record
 from framecost.errors import InputError
+from framecost.reports.data import cells
 from framecost.reports.data.grouping import group
-from framecost.reports.formats.document import Block, Heading, Table
+from framecost.reports.formats.document import Report
 from framecost.reports.pages import (
     comparison,
     efficiency,
@@ -21,7 +22,6 @@ from framecost.reports.pages import (
     video,
 )
 from framecost.reports.pages.sweep import View, sweep_report
-from framecost.reports.sections.runtimes import ranking_section, ranking_tables
 
 
 def _same_machine(record: Record) -> Hashable:
@@ -39,74 +39,69 @@ def _same_pipeline(record: Record) -> Hashable:
 
 
 class Kind(NamedTuple):
-    """The page for one kind of run. `overview` is the part of it that the terminal shows.
+    """The page for one kind of run.
 
     Its records must agree in what they `share`. If they do not, they stand in a sweep's tables where `joins` allows:
     beside records of any kind, only beside their own, or never.
     """
 
-    overview: Callable[[Sequence[Record]], Sequence[str | Table]]
-    document: Callable[[Sequence[Record]], list[Block]]
+    page: Callable[[Sequence[Record]], Report]
     share: Callable[[Record], Hashable] = _same_machine
     joins: Literal["any", "own", "never"] = "any"
     rows_show_input: bool = False
-    ranks_runtimes: bool = False
 
 
 _KINDS = {
-    "comparison": Kind(comparison.overview, comparison.comparison, ranks_runtimes=True),
-    "modern": Kind(comparison.modern_overview, comparison.modern, ranks_runtimes=True),
-    "efficiency": Kind(efficiency.overview, efficiency.efficiency, ranks_runtimes=True),
-    "published": Kind(published.overview, published.published, ranks_runtimes=True),
-    "movement": Kind(movement.overview, movement.movement),
-    "count": Kind(facts.overview, facts.facts_report, rows_show_input=True),
-    "probe": Kind(facts.overview, facts.facts_report, joins="never", rows_show_input=True),
-    "profile": Kind(profile.overview, profile.profile_report, share=id),
-    "video": Kind(video.overview, video.video_report, _same_pipeline, "never"),
-    "evaluation": Kind(
-        evaluation.overview,
-        evaluation.evaluation_report,
-        joins="never",
-        rows_show_input=True,
-    ),
-    "experiment": Kind(experiments.overview, experiments.experiment_report, lambda r: (r.column, r.run.kind), "never"),
+    "comparison": Kind(comparison.comparison),
+    "modern": Kind(comparison.modern),
+    "efficiency": Kind(efficiency.efficiency),
+    "published": Kind(published.published),
+    "movement": Kind(movement.movement),
+    "count": Kind(facts.facts_report, rows_show_input=True),
+    "probe": Kind(facts.facts_report, joins="never", rows_show_input=True),
+    "profile": Kind(profile.profile_report, share=id),
+    "video": Kind(video.video_report, _same_pipeline, "never"),
+    "evaluation": Kind(evaluation.evaluation_report, joins="never", rows_show_input=True),
+    "experiment": Kind(experiments.experiment_report, lambda r: (r.column, r.run.kind), "never"),
     # Its latency is another quantity: CPU time, with any optical flow.
-    "gate": Kind(gate.overview, gate.summary, lambda r: (r.column, r.gate and r.gate.commit), "own"),
-    "pytest": Kind(pytest_run.overview, pytest_run.pytest_report, rows_show_input=True),
+    "gate": Kind(gate.gate_report, lambda r: (r.column, r.gate and r.gate.commit), "own"),
+    "pytest": Kind(pytest_run.pytest_report, rows_show_input=True),
 }
+# Accuracies or views make a paper's table of these.
+_BECOME_A_PAPERS = ("comparison", "modern", "count")
 _TELLING_AXES = ("backbone", "frames", "size", "frame_width", "channels", "classes", "batch", "runtime", "weights")
 
 
 def _told_apart(records: Sequence[Record]) -> list[Record]:
-    """Have the rows of one model show, beside its options, the axes on which they differ."""
+    """Have the rows of one model show the axes on which they differ: beside its options, or after its label."""
     namesakes = group(records, lambda record: record.model)
 
     def shown(record: Record) -> Record:
-        axes = [a for a in _TELLING_AXES if len({getattr(other, a) for other in namesakes[record.model]}) > 1]
-        return record.but(
-            options=record.options | {a: getattr(record, a) for a in axes if getattr(record, a) or a != "weights"}
-        )
+        others = namesakes[record.model]
+        axes = [axis for axis in _TELLING_AXES if len({getattr(other, axis) for other in others}) > 1]
+        telling = {axis: getattr(record, axis) for axis in axes if getattr(record, axis) or axis != "weights"}
+        differing = {k: v for k, v in record.options.items() if any(other.options.get(k) != v for other in others)}
+        after = f" ({cells.settings(differing | telling)})" if differing | telling else ""
+        return record.but(options=record.options | telling, shown_label=record.label and record.label + after)
 
     return [shown(record) for record in records]
 
 
-def report_of(records: Sequence[Record], view: View | None = None) -> tuple[Sequence[str | Table], list[Block]]:
-    """The main parts, and the whole report. Every record is shown, or the set is refused.
+def _with_baselines_labelled(records: Sequence[Record]) -> Sequence[Record]:
+    labels = {record.model: record.label for record in records if record.label}
+    return [record.but(baseline_label=labels.get(record.baseline or "")) for record in records] if labels else records
 
-    Joined runs, chosen views and unfinished records are shown as a sweep is.
-    """
-    view = view or View()
+
+def report_of(records: Sequence[Record], view: View | None = None) -> Report:
+    """Every record is shown, or the set is refused. Joined runs, chosen views and drafts are shown as a sweep is."""
+    view, records = view or View(), _with_baselines_labelled(records)
     if any(record.finished_stages is not None for record in records):
         return sweep_report(records, view)
     names = list(dict.fromkeys(record.run.kind.partition(" ")[0] for record in records))
-    kind = _KINDS.get(names[0]) if len(names) == 1 and view.is_default() else None
+    is_papers = names[0] in _BECOME_A_PAPERS and any(r.views or r.accuracy is not None for r in records)
+    kind = _KINDS.get("efficiency" if is_papers else names[0]) if len(names) == 1 and view.is_default() else None
     if kind and len({(record.folder, kind.share(record)) for record in records}) == 1:
-        shown = records if kind.rows_show_input else _told_apart(records)
-        if not kind.ranks_runtimes or not (ranking := ranking_section(records)):
-            return kind.overview(shown), kind.document(shown)
-        title, *rest = kind.document(shown)
-        main = [*kind.overview(shown), *ranking_tables(records)]
-        return main, [title, *ranking, Heading("Each model on each runtime"), *rest]
+        return kind.page(records if kind.rows_show_input else _told_apart(records))
     for name in (name for name in names if name in _KINDS):
         if _KINDS[name].joins == "never":
             others = f"of {' and '.join(names)}" if len(names) > 1 else "of several runs"

@@ -1,18 +1,21 @@
 """What moving data costs: the shift's implementations, beside other approaches."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 
 from matplotlib.figure import Figure
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import label, number
+from framecost.reports.data.families import looks
 from framecost.reports.data.grouping import group, value
-from framecost.reports.formats.document import Block, Heading, Plot, Table, table_of
-from framecost.reports.formats.plots import style
-from framecost.reports.sections import provenance
-from framecost.reports.sections.details import details
+from framecost.reports.formats.document import Heading, Plot, Report, Table, table_of
+from framecost.reports.formats.plots import label_lines
+from framecost.reports.sections import findings, provenance
+from framecost.reports.sections.details import details, table_page
 
 
 def _overhead(record: Record) -> str:
@@ -26,7 +29,7 @@ def _shifts(records: Sequence[Record]) -> list[Record]:
     return [record for record in records if value(record, "shift") and value(record, "fraction")]
 
 
-def overview(records: Sequence[Record]) -> list[Table]:
+def _tables(records: Sequence[Record]) -> list[Table]:
     shifts = _shifts(records)
     by_shift: dict[str, Callable[[Record], str]] = {
         "Shift": lambda r: value(r, "shift"),
@@ -60,39 +63,49 @@ def overview(records: Sequence[Record]) -> list[Table]:
     return [table_of("shifts", shifts, by_shift, caption), table_of("movement", others, by_model, explained)]
 
 
-def _plot(shifts: Sequence[Record]) -> list[Plot]:
-    timed = [record for record in shifts if record.latency_ratio and record.ratio_interval]
-
-    def draw(figure: Figure) -> None:
-        axes, moved = figure.subplots(1, 2, sharex=True)
-        for index, (name, members) in enumerate(group(timed, lambda record: value(record, "shift")).items()):
-            # Nudged apart, so that the intervals do not hide each other.
-            x = [value(record, "fraction") + 0.006 * (index - 1) for record in members]
-            ratios = [(r.latency_ratio or 1, *(r.ratio_interval or ())) for r in members]
-            errors = [[100 * (m - low) for m, low, _ in ratios], [100 * (high - m) for m, _, high in ratios]]
-            axes.errorbar(x, [100 * (m - 1) for m, *_ in ratios], errors, capsize=3, label=name, **style(index))
-            moved.plot(x, [(record.extra_bytes_moved or 0) / 1e6 for record in members], **style(index))
-        axes.axhline(0, color="black", lw=0.8)
-        axes.set_ylabel("Time over no shift, % (measured, with 95% interval)")
-        moved.set_ylabel("Extra MB moved (counted)")
-        fractions = sorted({value(record, "fraction") for record in timed})
-        for panel in (axes, moved):
-            panel.set_xticks(fractions, [str(Fraction(each).limit_denominator(64)) for each in fractions])
-            panel.set_xlabel("Fraction of channels shifted")
-            panel.spines[["top", "right"]].set_visible(False)
-            panel.grid(alpha=0.25)
-        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-
-    return [Plot("shift-overhead", "The shift's overhead against its fraction", draw)] if timed else []
+def _draw(timed: Sequence[Record], figure: Figure) -> None:
+    axes, ends, ways = figure.subplots(), [], group(timed, lambda record: value(record, "shift"))
+    for index, ((name, members), look) in enumerate(zip(ways.items(), looks(timed), strict=False)):
+        # Nudged apart, so that the intervals do not hide each other.
+        x = [value(record, "fraction") + 0.008 * (index - 1) for record in members]
+        ratios = [(r.latency_ratio or 1, *(r.ratio_interval or ())) for r in members]
+        errors = [[100 * (m - low) for m, low, _ in ratios], [100 * (high - m) for m, _, high in ratios]]
+        y = [100 * (middle - 1) for middle, *_ in ratios]
+        axes.errorbar(x, y, errors, capsize=2, mfc="white", **look)
+        ends.append((x[-1], y[-1], f"{name}: {number(members[-1].extra_bytes_moved, 1e6)} MB more"))
+    axes.axhline(0, color="black", lw=0.8)
+    fractions = sorted({value(record, "fraction") for record in timed})
+    axes.set_xticks(fractions, [str(Fraction(each).limit_denominator(64)) for each in fractions])
+    axes.set(xlabel="Fraction of channels shifted", ylabel="Added time, % (measured)")
+    axes.grid()
+    label_lines(figure, axes, ends)
 
 
-def movement(records: Sequence[Record]) -> list[Block]:
-    shifts, others = overview(records)
-    return [
-        Heading("What moving data costs", 1),
-        shifts,
-        *_plot(_shifts(records)),
-        Heading("Beside other approaches"),
-        others,
-        *details(records),
-    ]
+def _findings(records: Sequence[Record]) -> list[str]:
+    shifts = [record for record in _shifts(records) if record.latency_ratio]
+    found = []
+    for fraction, members in list(group(shifts, lambda record: value(record, "fraction")).items())[:2][-1:]:
+        each = (
+            f"{cells.change(r.latency_ratio or 1, r.ratio_interval)} as {value(r, 'shift')}"
+            for r in sorted(members, key=lambda record: record.latency_ratio or 0)
+        )
+        found.append(f"Shifting {fraction:g} of the channels adds no macs, and in time {cells.listed(each)}.")
+    if shares := [
+        record for record in records if record.movement_share and "movement_share" not in record.all_doubts()
+    ]:
+        least, *_, most = 2 * sorted(shares, key=lambda record: record.movement_share or 0)
+        found.append(
+            f"Moving and converting data takes from {cells.movement_share(least)} of a call in {label(least)} to "
+            f"{cells.movement_share(most)} in {label(most)}."
+        )
+    return found or findings.fewest_macs(records, label)
+
+
+def movement(records: Sequence[Record]) -> Report:
+    shifts, others = _tables(records)
+    timed = [record for record in _shifts(records) if record.latency_ratio and record.ratio_interval]
+    plots = [Plot("shift-overhead", "The shift's overhead against its fraction", partial(_draw, timed))] * bool(timed)
+    body = [shifts, *plots, Heading("Beside other approaches"), others, *details(records)]
+    main = shifts if shifts.rows else others
+    screen = replace(main.without_empty_columns(), caption=f"{provenance.conditions(records)}.")
+    return table_page("What moving data costs", records, _findings(records), body, main, screen)

@@ -8,8 +8,9 @@ from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import number, share
 from framecost.reports.data.grouping import group
-from framecost.reports.formats.document import Block, Bullets, Heading, Table, table_of
+from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
 from framecost.reports.sections import provenance
+from framecost.reports.sections.page import page
 from framecost.reports.sections.roofline import roofline
 
 KINDS = {
@@ -171,22 +172,15 @@ def _ceilings(profile: Profile) -> list[Block]:
     return blocks + ([Heading("Host to device"), transfers] if sent else [])
 
 
-def overview(records: Sequence[Record]) -> list[str | Table]:
-    record, profile = records[-1], records[-1].profile
-    assert profile is not None
-    return [*_findings(record, profile), *(table(record, profile) for table in (_by_kind, _by_operator, _by_module))]
-
-
-def profile_report(records: Sequence[Record]) -> list[Block]:
+def profile_report(records: Sequence[Record]) -> Report:
     record = records[-1]
     profile = record.profile
     assert profile is not None
     layers = _layers(profile)
     points = [(row.name, row.intensity() or 0, row.of("macs"), row.ms) for row in layers if row.of("macs") and row.ms]
-    return [
-        Heading(f"Where the time of {cells.label(record)} goes", 1),
-        Bullets(_findings(record, profile)),
-        _by_kind(record, profile),
+    main = _by_kind(record, profile)
+    body = [
+        main,
         *roofline(record, profile.ceilings, [point for point in points if point[1]]),
         Heading("By operator"),
         _by_operator(record, profile),
@@ -195,5 +189,6 @@ def profile_report(records: Sequence[Record]) -> list[Block]:
         Heading("The slowest layers"),
         _table("layers", "Layer", layers[:_MOST_LAYERS], record),
         *_ceilings(profile),
-        *provenance.closing(records, [provenance.COUNTING, *METHOD]),
+        *provenance.closing(records, [provenance.counting(records), *METHOD]),
     ]
+    return page(f"Where the time of {cells.label(record)} goes", _findings(record, profile), body, main)

@@ -1,14 +1,15 @@
 """Printed figures beside measured ones."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from decimal import Decimal
 
 from framecost.bench.records.record import Published, Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import MISSING, exact, label, number
-from framecost.reports.formats.document import Block, Bullets, Heading, Table, table_of
-from framecost.reports.sections import provenance
-from framecost.reports.sections.details import details, latency_against_macs
+from framecost.reports.formats.document import Block, Bullets, Heading, Report, Table, table_of
+from framecost.reports.sections import accuracy, findings, provenance
+from framecost.reports.sections.details import details, latency_against_macs, table_page
 
 _UNPUBLISHED = Published(
     source=MISSING, input=(0, 0, 0), params_m=None, gmacs=None, views=None, checked_against=None, note="", accuracies={}
@@ -48,7 +49,7 @@ def _views(record: Record) -> tuple[int, int] | None:
     return record.views or _printed(record).views
 
 
-def overview(records: Sequence[Record]) -> list[Table]:
+def _tables(records: Sequence[Record]) -> list[Table]:
     counts: dict[str, Callable[[Record], str]] = {
         "Model": cells.published_label,
         "Input": cells.shape,
@@ -101,7 +102,7 @@ def _reasons(records: Sequence[Record]) -> list[Block]:
 
 def _accuracies(records: Sequence[Record]) -> list[Block]:
     rows = [
-        [record.model, dataset, f"{accuracy:.1f}", _printed(record).source]
+        [cells.name(record), dataset, f"{accuracy:.1f}", _printed(record).source]
         for record in records
         for dataset, accuracy in _printed(record).accuracies.items()
     ]
@@ -110,21 +111,50 @@ def _accuracies(records: Sequence[Record]) -> list[Block]:
     return [Heading("Published accuracies"), table] if rows else []
 
 
-def published(records: Sequence[Record]) -> list[Block]:
-    counts, costs = overview(records)
+def printed_findings(records: Sequence[Record]) -> list[str]:
+    printed = [r for r in records if _agreement(r) != MISSING]
+    apart = [label(record) for record in printed if gaps(record)]
+    others = f" The report says why {cells.listed(apart)} {'differ' if len(apart) > 1 else 'differs'}." if apart else ""
+    matching = f"{len(printed) - len(apart)} of {len(printed)} models with printed counts match them to the last digit."
+    return [matching + others] if printed else []
+
+
+def _on_screen(records: Sequence[Record]) -> Table:
+    columns: dict[str, Callable[[Record], str]] = {
+        "Model": label,
+        "Input": cells.shape,
+        "Params (M)": cells.params,
+        "printed (M)": lambda r: exact(_printed(r).params_m),
+        "GMACs": lambda r: cells.per_video(r, (1, 1)),
+        "printed": lambda r: exact(_printed(r).gmacs),
+        "Time (ms)": lambda r: number(r.latency_ms) + cells.latency_marks(r) if r.status == "ok" else r.status,
+        "Flow (ms)": lambda r: number(r.flow_ms),
+        "Memory (MB)": cells.peak_memory,
+    }
+    table = table_of("screen", records, columns, f"{provenance.conditions(records)}.").without_empty_columns()
+    return replace(table, spare=["Memory (MB)", "Flow (ms)", "Input"])
+
+
+def published(records: Sequence[Record]) -> Report:
+    (counts, costs), scored = _tables(records), accuracy.supplied(records)
     checked = {
         "Model": label,
         "Same counts as": lambda r: _printed(r).checked_against or "reconstruction from the paper",
     }
-    return [
-        Heading("Published architectures, printed and measured", 1),
+    body = [
         counts,
         *_reasons(records),
         Heading("Cost per video"),
-        costs,
+        costs.without_empty_columns(),
+        *accuracy.accuracy_section(scored),
         *latency_against_macs(records),
         *_accuracies(records),
         Heading("Independent implementations"),
         table_of("implementations", [record for record in records if record.published], checked),
         *details(records),
     ]
+    found = [*printed_findings(records), *accuracy.front_findings(scored), *findings.macs_mislead(records, label)]
+    found += findings.fastest(records, label) or findings.fewest_macs(records, label)
+    return table_page(
+        "Published architectures, printed and measured", records, found, body, counts, _on_screen(records)
+    )

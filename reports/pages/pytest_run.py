@@ -6,8 +6,9 @@ from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import number
 from framecost.reports.data.grouping import group
-from framecost.reports.formats.document import Block, Heading, Table, table_of
-from framecost.reports.sections import provenance
+from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
+from framecost.reports.sections import method, provenance
+from framecost.reports.sections.page import page
 
 TIMING = (
     "Latency is pytest-benchmark's median, in eval mode without gradients, with the device synchronised. "
@@ -17,7 +18,7 @@ TIMING = (
 
 
 def _name(record: Record) -> str:
-    return f"{record.article_row[1]}: {record.model}" if record.article_row else record.model
+    return record.label or (f"{record.article_row[1]}: {record.model}" if record.article_row else record.model)
 
 
 def _input(record: Record) -> str:
@@ -34,7 +35,7 @@ def _table(position: int, records: Sequence[Record]) -> Table:
     columns["Latency (ms)"] = cells.latency
     columns["Quartiles (ms)"] = lambda r: cells.span(r.quartiles_ms)
     if any(record.order for record in records):
-        columns |= {"Field (frames)": cells.field, "Order": cells.order}
+        columns |= {"Field": cells.field, "Order": cells.order}
     rows = sorted(records, key=lambda record: (record.article_row is None, record.article_row or ()))
     return table_of(f"benchmarks-{position}", rows, columns, f"All measured: {provenance.conditions(records)}.")
 
@@ -44,14 +45,14 @@ def _by_input(records: Sequence[Record]) -> dict[str, Table]:
     return {name: _table(n, members) for n, (name, members) in enumerate(group(ordered, _input).items(), 1)}
 
 
-def overview(records: Sequence[Record]) -> list[Table]:
-    return list(_by_input(records).values())
-
-
-def pytest_report(records: Sequence[Record]) -> list[Block]:
-    document: list[Block] = [Heading("Benchmarks", 1)]
-    for name, table in _by_input(records).items():
-        document += [Heading(name), table] if name else [table]
-    method = [provenance.COUNTING, TIMING]
-    method += [provenance.PROBING] if any(record.order for record in records) else []
-    return [*document, *provenance.closing(records, method)]
+def pytest_report(records: Sequence[Record]) -> Report:
+    tables, body, found = _by_input(records), list[Block](), []
+    for name, table in tables.items():
+        body += [Heading(name), table] if name else [table]
+        timed = sorted((r for r in records if _input(r) == name and r.latency_ms), key=lambda r: r.latency_ms or 0)
+        ends = dict.fromkeys(f"{cells.latency(r)} ms for {cells.name(r)}" for r in timed[:1] + timed[-1:])
+        found += [
+            f"{f'At {name}, a' if name else 'A'} call takes {'from ' * (len(ends) > 1)}{' to '.join(ends)}."
+        ] * bool(ends)
+    steps = [provenance.counting(records), TIMING, *method.probing(records)]
+    return page("Benchmarks", found, [*body, *provenance.closing(records, steps)], next(iter(tables.values())))

@@ -10,25 +10,25 @@ from framecost.reports.data import cells
 from framecost.reports.data.drift import crosses_rounds, legend, rounds_section
 from framecost.reports.data.grouping import Axes, group, value
 from framecost.reports.data.metrics import METRICS, metric_named, plain_columns
-from framecost.reports.formats.document import Block, Command, Heading, Table, table_of
-from framecost.reports.sections import live, provenance
+from framecost.reports.formats.document import Block, Command, Heading, Report, Table, table_of
+from framecost.reports.sections import accuracy, findings, live, method, provenance, sweep_findings
+from framecost.reports.sections.ablation import Ablation, ablation_section, ablations
+from framecost.reports.sections.added import added_to_baseline
 from framecost.reports.sections.budget import budget_table
 from framecost.reports.sections.crossovers import crossover_section
+from framecost.reports.sections.details import latency_against_macs
+from framecost.reports.sections.differences import on_screen
+from framecost.reports.sections.page import failures, page
 from framecost.reports.sections.pivot import pivot
 from framecost.reports.sections.prediction import prediction_section
 from framecost.reports.sections.runtimes import export_section
 from framecost.reports.sections.scaling import SYMBOLS, exponents_section, scaling_section
 from framecost.reports.sections.speedups import speedup_section, speedup_tables
-from framecost.reports.sections.video_language import stage_section, stage_tables
+from framecost.reports.sections.video_language import stage_findings, stage_section
 
-TRAINING = (
-    "A training step is the forward pass, the backward pass of the outputs' mean square, and SGD with momentum. "
-    "Its macs are those of both passes; the optimiser has none."
-)
 GATE_TIMING = (
     "Latency is the gate's, for the working tree: it includes any optical flow, and on one thread it is CPU time."
 )
-COMPILING = "Compile time is the first call, with an empty compiler cache. It is no part of the latency."
 _CASE_METRICS = (
     "params",
     "macs",
@@ -71,10 +71,11 @@ class View:
 def _conditions(records: Sequence[Record]) -> str:
     backbones = " or ".join(dict.fromkeys(record.backbone for record in records if record.backbone))
     sentences = [f"Conditions: {provenance.conditions(records)}.", backbones and f"Backbones: {backbones}."]
-    return " ".join(filter(None, [*sentences, provenance.classes(records)]))
+    classes = provenance.classes(records)
+    return " ".join(filter(None, [*sentences, classes and f"With {classes}."]))
 
 
-def _cases(records: Sequence[Record], axes: Axes) -> Table:
+def _cases(records: Sequence[Record], axes: Axes, ablated: Sequence[Ablation]) -> Table:
     columns: dict[str, Callable[[Record], str]] = {"Model": lambda r: axes.variant(r) + cells.doubt(r, "input")}
     columns |= {axis: lambda r, axis=axis: cells.exact(value(r, axis)) for axis in axes.shared}
     side = dict(columns)
@@ -82,20 +83,22 @@ def _cases(records: Sequence[Record], axes: Axes) -> Table:
     metrics = [METRICS[name] for name in names if any(getattr(record, name) is not None for record in records)]
     if not any(map(cells.has_much_elementwise, records)):
         metrics = [metric for metric in metrics if metric.field != "elementwise_ops"]
-    several = crosses_rounds(records)
     for metric in metrics:
         # The marks are for the whole row, so only the latency carries them.
         bare = metric if metric.field == "latency_ms" else replace(metric, timed=False)
         columns[metric.title] = {"latency_ratio": cells.ratio, "output_error": cells.output_error}.get(
             metric.field
-        ) or bare.cell(rounds=several, status=False)
+        ) or bare.cell(status=False)
+    if crosses_rounds(records):
+        columns["Round"] = lambda record: cells.exact(record.round)
     status: dict[str, Callable[[Record], str]] = {}
+    if any(record.accuracy is not None for record in records):
+        status["Accuracy (supplied)"] = cells.accuracy
     if any(record.status != "ok" for record in records):
         status["Status"] = lambda record: record.status
     timed = any(record.latency_ms for record in records)
-    table = table_of(
-        "cases", records, columns | status, f"{_conditions(records)} {legend(records, ratios=True) if timed else ''}"
-    )
+    caption = [*(f"{each.title()}." for each in ablated), _conditions(records), legend(records, ratios=True) * timed]
+    table = table_of("cases", records, columns | status, " ".join(caption))
     return replace(table, plain=table_of("cases", records, side | plain_columns(m.field for m in metrics) | status))
 
 
@@ -113,50 +116,87 @@ def _second_count(records: Sequence[Record], axes: Axes) -> str:
     return f"fvcore's trace counted {len(traced)} cases a second time. {verdict}" if traced else ""
 
 
-def sweep_report(records: Sequence[Record], view: View) -> tuple[list[Table], list[Block]]:
+def _method(records: Sequence[Record], axes: Axes) -> list[str]:
+    steps = [provenance.counting(records), _second_count(records, axes)]
+    steps += [GATE_TIMING] if records[0].gate and any(r.latency_ms for r in records) else method.timing(records)
+    steps += [live.METHOD] if any(record.p99_ms for record in records) else []
+    steps += method.probing(records)
+    steps += method.summaries("Training") if any(record.mode == "train" for record in records) else []
+    steps += method.summaries("Compiling") if any(record.compile_s for record in records) else []
+    return list(filter(None, steps))
+
+
+def _chosen_pivot(records: Sequence[Record], axes: Axes, view: View) -> list[Table]:
+    if not (view.is_pivot() or "machine" in axes.shared):
+        return []
+    metric = metric_named(view.metric or ("latency_ms" if any(record.latency_ms for record in records) else "macs"))
+    columns = view.columns or (["machine"] if "machine" not in view.rows else [])
+    rows = view.rows or (["model"] if "model" not in columns else [])
+    return [pivot("pivot", records, axes, metric, axes.named(rows), axes.named(columns))]
+
+
+def _budget(records: Sequence[Record], axes: Axes, view: View) -> list[Table]:
+    is_timed = any(record.latency_ms for record in records)
+    if (view.budget_ms or view.budget_mb) and not is_timed and any(record.status == "ok" for record in records):
+        raise InputError("A budget needs timings, and these results hold only counts. Leave out the budget.")
+    most_ms, most_mb = view.budget_ms or records[-1].run.budget_ms, view.budget_mb or records[-1].run.budget_mb
+    return [budget_table(records, axes, most_ms, most_mb)] if most_ms or most_mb else []
+
+
+def _at_a_glance(records: Sequence[Record], axes: Axes, swept: Sequence[str], ablated: Sequence[Ablation]) -> Table:
+    """The time, or else the macs, across the axis that matters most. Without such an axis, a row for each case."""
+    metric = METRICS["latency_ms" if any(record.latency_ms for record in records) else "macs"]
+    across = [*swept, *axes.swept, *(option for each in ablated for option in each.options)]
+    if not across:
+        return on_screen([record.but(shown_label=axes.name(record)) for record in records])
+    table = pivot("screen", [record.but(flow_ms=None) for record in records], axes, metric, ["model"], across[:1])
+    if any(record.flow_ms for record in records):
+        flow = pivot("flow", records, axes, METRICS["flow_ms"], ["model"], across[:1])
+        sides = len(flow.headers) - len({value(record, across[0]) for record in records})
+        timed = (row for row in flow.rows if any(cell[0].isdigit() for cell in row[sides:]))
+        table = replace(table, rows=[*table.rows, *([f"{name}'s flow", *rest] for name, *rest in timed)])
+    titles = "".join(f"{each.title()}. " for each in ablated)
+    return replace(table, caption=f"{titles}{metric.title}: {provenance.conditions(records)}.")
+
+
+def sweep_report(records: Sequence[Record], view: View) -> Report:
     axes = Axes(records)
     records = _by_model(records, axes)
-    timed = any(record.latency_ms for record in records)
-    main: list[Table] = []
-    if view.is_pivot() or "machine" in axes.shared:
-        metric = metric_named(view.metric or ("latency_ms" if timed else "macs"))
-        columns = view.columns or (["machine"] if "machine" not in view.rows else [])
-        rows = view.rows or (["model"] if "model" not in columns else [])
-        main.append(pivot("pivot", records, axes, metric, axes.named(rows), axes.named(columns)))
-    streams = live.live_table(records, axes)
-    main += streams
-    if (view.budget_ms or view.budget_mb) and not timed and any(record.status == "ok" for record in records):
-        raise InputError("A budget needs timings, and these results hold only counts. Leave out the budget.")
-    cases = _cases(records, axes)
-    most_ms, most_mb = view.budget_ms or records[-1].run.budget_ms, view.budget_mb or records[-1].run.budget_mb
-    budget = [budget_table(records, axes, most_ms, most_mb)] if most_ms or most_mb else []
-    swept = [axis for axis in SYMBOLS if axis in axes.swept]
-    method = [provenance.COUNTING, _second_count(records, axes)]
-    timing = [GATE_TIMING] if records[0].gate else [*provenance.timing_method(records), provenance.SHARES]
-    method += [*timing, provenance.memory_method(records)] if timed else []
-    method += [live.METHOD] if streams else []
-    method += [provenance.ORDER] if any(record.order for record in records) else []
-    method += provenance.flow_method(records)
-    method += [TRAINING] if any(record.mode == "train" for record in records) else []
-    method += [COMPILING] if any(record.compile_s for record in records) else []
-    document: list[Block] = [Heading("Sweep", 1), f"{cells.cases(len(records))}. {_conditions(records)}", *main]
-    document += [Heading("What fits the budget"), *budget] if budget else []
-    document += stage_section(records, lambda record: axes.name(record, "frames"))
-    speedups = speedup_tables(records, axes)
-    document += speedup_section(speedups)
-    for along in swept:
-        document += scaling_section(records, axes, along)
-    document += exponents_section(records, axes, swept)
-    document += crossover_section(records, axes) if "frames" in swept else []
-    document += [*prediction_section(records, axes), Heading("All cases"), cases, *rounds_section(records)]
-    document += export_section(records, axes.name)
-    document += provenance.closing(records, list(filter(None, method)), axes.name)
-    document += [] if view.is_default() else [Command(view.command())]
-    only_some_stream = bool(streams) and main == streams and any(record.p99_ms is None for record in records)
-    main += [cases] if not main or only_some_stream else []
-    return [
-        *main,
-        *stage_tables(records, lambda record: axes.name(record, "frames")),
-        *speedups.values(),
-        *budget,
-    ], document
+    swept, ablated = [axis for axis in SYMBOLS if axis in axes.swept], ablations(records, axes)
+    chosen, streams, budget = (
+        _chosen_pivot(records, axes, view),
+        live.live_table(records, axes),
+        _budget(records, axes, view),
+    )
+    cases, speedups = _cases(records, axes, ablated), speedup_tables(records, axes)
+    crossovers = crossover_section(records, axes) if "frames" in swept else []
+    scored = accuracy.supplied(records, axes.name)
+
+    def whatever_t(record: Record) -> str:
+        return axes.name(record, "frames")
+
+    found = [*failures(records), *(line for table in budget for line in sweep_findings.within_budget(table))]
+    found += sweep_findings.streams(records, axes) + accuracy.front_findings(scored)
+    found += sweep_findings.machines(records, axes) if "machine" in axes.shared else []
+    found += [line for way in speedups for line in sweep_findings.speedups(records, axes, way)]
+    found += [line for along in swept for line in sweep_findings.growth(records, axes, along)]
+    found += sweep_findings.overtaking([block for block in crossovers if isinstance(block, Table)])
+    found += stage_findings(records, whatever_t)
+    if not (axes.swept or streams) or not found:
+        found += findings.of_models(records, axes.name) or findings.fewest_macs(records, axes.name)
+
+    body: list[Block] = [f"{cells.cases(len(records))}. {_conditions(records)}", *chosen, *streams]
+    body += [Heading("What fits the budget"), *budget] if budget else []
+    body += [*ablation_section(ablated), *accuracy.accuracy_section(scored), *stage_section(records, whatever_t)]
+    body += speedup_section(speedups)
+    body += [block for along in swept for block in scaling_section(records, axes, along)]
+    if not (swept or ablated or "machine" in axes.shared):
+        body += [*added_to_baseline(records, axes.name), *latency_against_macs(records, axes.name)]
+    body += [*exponents_section(records, axes, swept), *crossovers, *prediction_section(records, axes)]
+    body += [Heading("All cases"), cases, *rounds_section(records), *export_section(records, axes.name)]
+    body += provenance.closing(records, _method(records, axes), axes.name)
+    body += [] if view.is_default() else [Command(view.command())]
+
+    all_stream = streams if all(record.p99_ms or record.status != "ok" for record in records) else []
+    screen = next(iter([*chosen, *budget, *all_stream]), None) or _at_a_glance(records, axes, swept, ablated)
+    return page("Sweep", found, body, [*chosen, *streams, cases][0], screen)

@@ -11,9 +11,10 @@ from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact, number, share
 from framecost.reports.data.grouping import group
-from framecost.reports.formats.document import Block, Bullets, Heading, Image, Plot, Table, table_of
-from framecost.reports.formats.plots import plain, style
-from framecost.reports.sections import provenance
+from framecost.reports.formats.document import Block, Image, Plot, Report, Table, table_of
+from framecost.reports.formats.plots import is_narrow, make_room, plain, style
+from framecost.reports.sections import method, provenance
+from framecost.reports.sections.page import page
 
 STAGES = {
     "decode": "Decode",
@@ -37,7 +38,7 @@ def _done(records: Sequence[Record]) -> list[Record]:
 
 
 def _name(record: Record) -> str:
-    return (record.video or record.model) + ("" if record.runtime == "torch" else f", {record.runtime}")
+    return (record.video or cells.name(record)) + ("" if record.runtime == "torch" else f", {record.runtime}")
 
 
 def _views(record: Record) -> int:
@@ -119,44 +120,34 @@ def _findings(records: Sequence[Record]) -> list[str]:
     return found + ([f"{len(done)} of {len(records)} videos could be read."] if len(records) > 1 else [])
 
 
-def overview(records: Sequence[Record]) -> list[str | Table]:
-    return [*_findings(records), *_tables(records)]
-
-
 def _plot(done: Sequence[Record]) -> list[Plot]:
     shown = done[:_MOST_BARS]
 
     def draw(figure: Figure) -> None:
-        figure.set_figheight(1.6 + 0.3 * len(shown))
+        make_room(figure, 7 + 2 * len(shown), exactly=True)
         axes, left = figure.subplots(), [0.0] * len(shown)
         for stage in shown[0].stages_ms:
             widths = [record.stages_ms[stage] for record in shown]
             colour = style(list(STAGES).index(stage))["color"]
             axes.barh(range(len(shown)), widths, left=left, label=STAGES[stage], color=colour)
             left = [start + width for start, width in zip(left, widths, strict=True)]
-        axes.set_yticks(range(len(shown)), [plain(_name(record)[-32:]) for record in shown])
+        axes.set_yticks(
+            range(len(shown)), [plain(_name(record)[-32:], 18 if is_narrow(figure) else 0) for record in shown]
+        )
         axes.invert_yaxis()
         axes.set_xlabel("Time for one video, ms (measured)")
-        axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(loc="outside upper center", ncols=5, frameon=False)
+        figure.legend(loc="outside upper center", ncols=3 if is_narrow(figure) else 5)
 
     return [Plot("stages", "Time by stage", draw)] if shown else []
 
 
-def video_report(records: Sequence[Record]) -> list[Block]:
+def video_report(records: Sequence[Record]) -> Report:
     *stages, files = _tables(records)
     sheets: list[Block] = [
         Image(record.contact_sheet, f"The frames sampled from {record.video}, with their indices")
         for record in records
         if record.contact_sheet
     ]
-    method = [METHOD, provenance.COUNTING, *provenance.flow_method(records)]
-    return [
-        Heading("What a video costs", 1),
-        Bullets(_findings(records)),
-        *stages,
-        *_plot(_done(records)),
-        files,
-        *sheets,
-        *provenance.closing(records, method, _name),
-    ]
+    steps = [METHOD, provenance.counting(records), *method.flow(records)]
+    body = [*stages, *_plot(_done(records)), files, *sheets, *provenance.closing(records, steps, _name)]
+    return page("What a video costs", _findings(records), body, [*stages, files][0])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from framecost.bench.records.measurements import APPROXIMATE_WITHIN, ClaimCheck, ClaimPoint
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
-from framecost.reports.formats.document import Block, Heading, Table
+from framecost.reports.formats.document import Block, Folded, Heading, Table
 
 _WORDS = {"exact": "exact", "approximate": "approx.", "differs": "differs", "unchecked": "unchecked"}
 
@@ -75,7 +75,6 @@ def claim_section(records: Sequence[Record]) -> list[Block]:
         ours = " Approaches that came after the article have framecost's own formulas."
     gaps = [(record, claim) for record, claim in claims if _misses(claim)]
     blocks: list[Block] = [
-        Heading("Claims"),
         "Each claim is a formula, derived and not measured, that is compared with a measurement of the plain model at "
         f"every combination of the values shown. Approximately means within {APPROXIMATE_WITHIN:.0%} at all of them. "
         "T is frames, N patches per frame, c the image network's macs on one frame, d and D feature widths, "
@@ -86,4 +85,4 @@ def claim_section(records: Sequence[Record]) -> list[Block]:
         blocks.append(Heading("Where measurement and formula part", 3))
     for index, (record, claim) in enumerate(gaps, 1):
         blocks += _detail(record, claim, f"claim-gap-{index}")
-    return blocks
+    return [Heading("Claims"), Folded(f"All {len(claims)} claims, and where they miss", blocks)]

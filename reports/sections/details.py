@@ -1,16 +1,21 @@
-"""The sections that follow the main table in every report of `framecost table`."""
+"""What every report of `framecost table` shares."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from matplotlib.figure import Figure
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact, label, number
-from framecost.reports.formats.document import Block, Heading, Plot, table_of
-from framecost.reports.formats.plots import log_log, plain, style
-from framecost.reports.sections import claims, provenance
-from framecost.reports.sections.runtimes import export_section
+from framecost.reports.data.families import colour
+from framecost.reports.formats.document import Block, Folded, Heading, Plot, Report, Table, table_of
+from framecost.reports.formats.plots import label_points, log_log, make_room
+from framecost.reports.sections import claims, method, provenance
+from framecost.reports.sections.page import failures, page
+from framecost.reports.sections.runtimes import export_section, ranking_section, ranking_tables, runtime_findings
+
+_MOST_POINTS = 40
 
 
 def _counts(records: Sequence[Record]) -> list[Block]:
@@ -46,6 +51,8 @@ def _stock_shortfall(record: Record) -> str:
 
 
 def _second_count(records: Sequence[Record]) -> list[Block]:
+    if all(record.fvcore_macs is None for record in records):
+        return []
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
         "GMACs": cells.gmacs,
@@ -61,6 +68,8 @@ def _second_count(records: Sequence[Record]) -> list[Block]:
 
 
 def _timing(records: Sequence[Record]) -> list[Block]:
+    if not any(record.latency_ms for record in records):
+        return []
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
         "Latency (ms)": cells.latency,
@@ -69,6 +78,8 @@ def _timing(records: Sequence[Record]) -> list[Block]:
         "Moving (ms)": lambda r: number(r.movement_ms, digits=2),
         "Extra moving (ms)": lambda r: number(r.extra_movement_ms, signed=True, digits=2),
         "Converting (ms)": lambda r: number(r.conversion_ms, digits=2),
+        "In movement": cells.movement_share,
+        "Of ceiling": cells.ceiling_share,
         "Peak memory (MB)": cells.peak_memory,
         "Resident (MB)": lambda r: number(r.resident_mb),
         "Page faults": lambda r: number(r.page_faults and round(r.page_faults), digits=1),
@@ -85,7 +96,7 @@ def _ratios(records: Sequence[Record]) -> list[Block]:
     clocked = [record for record in records if record.shared_layers_ratio]
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
-        "Baseline": lambda r: exact(r.baseline),
+        "Baseline": cells.baseline,
         "In shared layers": lambda r: cells.share(r.shared_layers_share),
         "By shared layers": lambda r: (
             cells.with_interval(r.latency_ratio, r.ratio_interval) if cells.clock(r) else "set aside"
@@ -127,6 +138,7 @@ def _behaviour(records: Sequence[Record]) -> list[Block]:
 def _models(records: Sequence[Record]) -> list[Block]:
     columns: dict[str, Callable[[Record], str]] = {
         "Model": lambda r: r.model,
+        "Label": lambda r: exact(r.label),
         "Input": cells.shape,
         "Backbone": lambda r: exact(r.backbone),
         "Options": lambda r: cells.settings(
@@ -134,42 +146,51 @@ def _models(records: Sequence[Record]) -> list[Block]:
         ),
         "What it does": lambda r: r.summary,
     }
-    return [Heading("Models"), table_of("models", records, columns)]
+    return [Heading("Models"), table_of("models", records, columns).without_empty_columns()]
 
 
 def details(records: Sequence[Record]) -> list[Block]:
-    method = [provenance.COUNTING, *provenance.timing_method(records), provenance.MOVEMENT, provenance.SHARES]
-    method.append(provenance.memory_method(records))
-    if any(record.probe_frames for record in records):
-        method.append(provenance.PROBING)
-    method += provenance.flow_method(records)
+    """All that follows a table's main parts. The long tables are folded."""
+    sections = (find(records) for find in (_counts, _second_count, _timing, _ratios, _behaviour, _models))
+    folded = [Folded(section[0].text, section[1:]) for section in sections if section and type(section[0]) is Heading]
+    steps = [provenance.counting(records), *method.timing(records), *method.probing(records)]
     return [
         *export_section(records),
+        *provenance.closing(records, steps),
+        Heading("Details"),
+        *folded,
         *claims.claim_section(records),
-        *_counts(records),
-        *_second_count(records),
-        *_timing(records),
-        *_ratios(records),
-        *_behaviour(records),
-        *_models(records),
-        *provenance.closing(records, method),
     ]
 
 
-def latency_against_macs(records: Sequence[Record]) -> list[Plot]:
-    points = [
-        (r, r.macs / 1e9, r.latency_ms, r.interval_ms) for r in records if r.macs and r.latency_ms and r.interval_ms
-    ]
+def table_page(
+    title: str, records: Sequence[Record], findings: Sequence[str], body: Sequence[Block], main: Table, screen: Table
+) -> Report:
+    """The report of a table. On several runtimes, it starts with how they rank the models."""
+    if ranking := ranking_tables(records):
+        flow = [line for line in findings if "optical flow" in line or "Pareto" in line]
+        findings, screen = [*runtime_findings(records), *flow], ranking[0]
+        body = [*ranking_section(records), Heading("Each model on each runtime"), *body]
+    return page(title, [*failures(records), *findings], body, main, screen)
 
-    def draw(figure: Figure) -> None:
-        axes = figure.subplots()
-        for index, (record, gmacs, time, (low, high)) in enumerate(points):
-            look = style(index) | {"linestyle": "none", "markersize": 7, "alpha": 0.85}
-            name = plain(cells.published_label(record) + cells.doubt(record, "latency"))
-            axes.errorbar(gmacs, time, [[time - low], [high - time]], label=name, capsize=2, **look)  # type: ignore[arg-type]
-            if record.flow_ms:
-                axes.errorbar(gmacs, time + record.flow_ms, label=f"{name} + flow", fillstyle="none", **look)  # type: ignore[arg-type]
-        log_log(axes, "GMACs (counted)", "Latency, ms (measured, with 95% interval)")
-        figure.legend(loc="outside right upper", frameon=False, fontsize=9 if len(points) < 20 else 7.5)
 
-    return [Plot("latency-against-macs", "Latency against macs", draw)] if points else []
+def _draw(records: Sequence[Record], name: Callable[[Record], str], figure: Figure) -> None:
+    make_room(figure, 16 + 0.9 * len(records))
+    axes, points = figure.subplots(), []
+    for record in records:
+        gmacs, time = (record.macs or 0) / 1e9, record.with_flow(record.latency_ms or 0)
+        low, high = map(record.with_flow, record.interval_ms or (0, 0))
+        axes.vlines(gmacs, low, high, colour(record), lw=0.8)
+        axes.plot(gmacs, time, "o", color=colour(record), zorder=3, mec="white", mew=0.4)
+        marks = " + flow" * bool(record.flow_ms) + " (≥)" * bool(record.uncounted) + cells.latency_marks(record)
+        points.append((gmacs, time, name(record) + marks))
+    axes.set(xscale="log", yscale="log")
+    axes.margins(x=0.22, y=0.12)
+    log_log(axes, "GMACs (counted)", "Latency, ms (measured, with 95% interval)")
+    label_points(figure, axes, points)
+
+
+def latency_against_macs(records: Sequence[Record], name: Callable[[Record], str] = label) -> list[Block]:
+    shown = [record for record in records if record.macs and record.latency_ms and record.interval_ms]
+    plot = Plot("latency-against-macs", "Latency against macs", partial(_draw, shown, name))
+    return [Heading("Time against arithmetic"), plot] if 0 < len(shown) <= _MOST_POINTS else []

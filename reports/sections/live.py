@@ -1,6 +1,7 @@
 """Live video: which models keep up."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
@@ -48,6 +49,10 @@ def live_table(records: Sequence[Record], axes: Axes) -> list[Table]:
         caption += f" Frames arrive at {' or '.join(rates)} a second."
     if few:
         caption += f" * is from fewer than {_FRAMES_FOR_P99} frames, and so close to the slowest of them."
-    if causal := [r.model for r in rows if r.default_options.get("causal") is False and r.stream_method == "window"]:
+    if causal := [
+        cells.name(r) for r in rows if r.default_options.get("causal") is False and r.stream_method == "window"
+    ]:
         caption += f" With --set causal=true, these carry state: {', '.join(dict.fromkeys(causal))}."
-    return [table_of("live", rows, columns, caption + cells.legend(rows, ratios=False))] if rows else []
+    table = table_of("live", rows, columns, caption + cells.legend(rows, ratios=False))
+    spare = ["State (MB)", "Look-ahead (frames)", "Streams by", "Sustainable fps", "Missed", "Order"]
+    return [replace(table, spare=spare)] if rows else []

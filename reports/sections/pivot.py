@@ -6,7 +6,7 @@ import pandas as pd
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
-from framecost.reports.data.drift import crosses_rounds, legend
+from framecost.reports.data.drift import legend
 from framecost.reports.data.grouping import Axes, group, rank, value
 from framecost.reports.data.metrics import Metric
 from framecost.reports.formats.document import Table
@@ -36,7 +36,7 @@ def pivot(
     repeats = bool(frame["repeat"].max() > 1)
     grid = frame.reset_index().pivot(index=["side", "repeat"], columns="heading", values="index")[headings]
 
-    cell = metric.cell(rounds=crosses_rounds(records))
+    cell = metric.cell()
     shown, plain = [], []
     for (_, repeat), positions in zip(grid.index, grid.fillna(-1).astype(int).to_numpy().tolist(), strict=True):
         found = [records[position] if position >= 0 else None for position in positions]
@@ -47,4 +47,5 @@ def pivot(
         plain.append([*side, *(metric.figure(record) if record else "" for record in found)])
     headers = [*rows, *(["record"] if repeats else []), *headings]
     caption = f"{metric.title}. {legend(records) if metric.timed else ''}".strip()
+    caption += cells.legend(records) if metric.field == "latency_ratio" else ""
     return Table(name, headers, shown, caption, Table(name, headers, plain))

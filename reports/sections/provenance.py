@@ -6,71 +6,14 @@ from framecost.bench.records.measurements import KEEPS_PAGES, OUTSIDE_TORCH
 from framecost.bench.records.record import Machine, Record
 from framecost.reports.data import cells
 from framecost.reports.formats.document import Block, Bullets, Command, Heading, Problems
-
-COUNTING = (
-    "Macs are the multiply-accumulates of convolutions and matrix products, recurrent and attention ones "
-    "included, for the whole batch and one view. They are counted at torch's dispatcher. FLOPs are twice that."
-)
-ELEMENTWISE = (
-    "Elementwise operations are the other arithmetic, at one for each element of an operator's largest tensor. "
-    "They are shown, in billions, where they are over 5% of the macs."
-)
-BYTES = (
-    "Bytes moved are those read and written by operators that only move data, such as copies, concatenation "
-    "and fills. They are counted at operators, not read from hardware counters, so a copy inside a convolution "
-    "is not among them."
-)
-MOVEMENT = f"{BYTES} Their time is the best of three passes with a clock around each such operator."
-SHARES = (
-    "The share in movement adds the layout conversions that oneDNN logs inside its convolutions. The share of the "
-    "ceiling is the model's macs a second over those of the fastest square matrix product, timed in the same round. "
-    "It can pass 100%, as macs count the taps on padding that some kernels skip."
-)
-_TIMING = (
-    "Latency is the median call after warm-up, on a synthetic clip with motion or on the --video, "
-    "with the device synchronised. "
-    "Every case has its own worker process, the workers take turns, and all are restarted several times. "
-    "Intervals are 95% Student's t over the processes. A ratio compares calls that are close in time, so it "
-    "is finer than the quotient of two medians, and can differ from it. Between runs, milliseconds drift with "
-    "the machine by more than their intervals, so compare ratios."
-)
-_SHARED_CLOCK = (
-    "Where a model and its baseline run the same operators on the same shapes and strides, each call's time is "
-    "divided by that of those shared layers in the same call, so that drift cancels. That cannot see a change that "
-    "slows the shared layers themselves. Whole calls are therefore timed too, and give the ratio if the two differ "
-    "at 99% confidence or by over 10%."
-)
-_PEAKS = {
-    "allocations": "the most that torch had allocated at once, kernels' scratch included",
-    "resident": "the resident peak",
-    "driver": "what the GPU's driver holds",
-}
-PROBING = (
-    "Order, causality and receptive field come from running the network in float64 with re-randomised weights "
-    "on small frames; frozen parameters keep their values. "
-    "Order compares outputs over several permutations, to a relative tolerance of 1e-10. The "
-    "field is the widest span of frames whose change alters one element, on a clip lengthened until the field "
-    "fits, where the model allows it, and confirmed on a longer one."
-)
-ORDER = (
-    "Order is found by permuting the frames, in float64 with re-randomised weights. An invariant model cannot tell a "
-    "clip from its shuffle, and a reversal-blind one cannot tell it from its reversal."
-)
-
-
-EXPORTING = (
-    "For another runtime a model is exported once, to ONNX with fixed shapes. Before it is timed, its float32 output "
-    "must match plain torch's on another clip, and on that clip reversed. Parameters and macs are the torch model's, "
-    "or for an ONNX file those of its graph. Peak memory is then the resident peak, with the runtime's own, so compare "
-    "it with torch's resident peak. An int8 model comes from the runtime's own static quantiser."
-)
+from framecost.reports.sections import method
 
 
 def _weights(records: Sequence[Record]) -> str:
-    loaded = dict.fromkeys(f"{r.model} has the weights {r.weights}." for r in records if r.weights)
+    loaded = dict.fromkeys(f"{cells.name(r)} has the weights {r.weights}." for r in records if r.weights)
     if all(record.weights or record.counted_by == "graph" for record in records):
         return " ".join(loaded)
-    is_users = any(".py:" in record.model for record in records)
+    is_users = any(".py:" in record.model or record.model.startswith("python:") for record in records)
     return " ".join(
         [
             *loaded,
@@ -83,30 +26,8 @@ def hardware(machine: Machine) -> str:
     return machine.accelerator or machine.cpu
 
 
-def timing_method(records: Sequence[Record]) -> list[str]:
-    return [_TIMING, *([_SHARED_CLOCK] if any(record.shared_layers_ratio for record in records) else [])]
-
-
-def memory_method(records: Sequence[Record]) -> str:
-    peaks = dict.fromkeys(_PEAKS[record.peak_memory_method] for record in records if record.peak_memory_method)
-    return (
-        f"Peak memory covers weights, input and activations, and is {' or '.join(peaks or [_PEAKS['allocations']])}. "
-        "The resident peak is the worker's own, above its idle level. MB are 10⁶ bytes."
-    )
-
-
-def flow_method(records: Sequence[Record]) -> list[str]:
-    estimators = {
-        "farneback": "OpenCV's Farneback estimator on the CPU, which has no macs",
-        "dis": "OpenCV's DIS estimator at its medium preset on the CPU, which has no macs",
-        "raft": "torchvision's large RAFT with 12 updates and random weights, whose macs are counted apart",
-    }
-    used = dict.fromkeys(r.flow or "farneback" for r in records if r.flow_ms or "flow" in r.stages_ms)
-    return [
-        f"Optical flow between the sampled frames is timed apart. It is {estimators[name]}. The papers used other "
-        "estimators, such as TV-L1 and Brox's, at other costs."
-        for name in used
-    ]
+def counting(records: Sequence[Record]) -> str:
+    return f"{method.summaries('Counts')[0]} {_weights(records)}".strip()
 
 
 def against_noise(records: Sequence[Record]) -> str:
@@ -138,7 +59,7 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
             notes.append(f"Its macs are a lower bound: there is no formula for {', '.join(unnamed)}.")
         if record.shared_layers_ratio and not cells.clock(record):
             notes.append(
-                f"Its ratio is that of whole calls. The layers that it shares with {record.baseline} gave "
+                f"Its ratio is that of whole calls. The layers that it shares with {cells.baseline(record)} gave "
                 f"{record.shared_layers_ratio:.3f}, which whole calls did not confirm: those layers may run at "
                 "another speed in this model."
             )
@@ -154,7 +75,7 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
     ):
         found.append("Some models' records were made by different versions of the code. Measure again to mend that.")
     timed = [record for record in records if record.mode != "stream" and (record.latency_ms or record.stages_ms)]
-    if any(record.flow for record in timed) and not flow_method(timed):
+    if any(record.flow for record in timed) and not method.flow(timed):
         found.append("None of the timed models reads optical flow, so --flow had no effect.")
     if any(r.allocator == "keep" and r.backend.get("allocator", KEEPS_PAGES) != KEEPS_PAGES for r in records):
         found.append("Only glibc's allocator can be told to keep its pages, so these times may include page faults.")
@@ -191,26 +112,25 @@ def _describe(record: Record) -> str:
 
 
 def closing(
-    records: Sequence[Record], method: Sequence[str], name: Callable[[Record], str] = cells.label
+    records: Sequence[Record], steps: Sequence[str], name: Callable[[Record], str] = cells.label
 ) -> list[Block]:
     trouble = _problems(records, name)
     backends = (f"Settings on {r.device}: {cells.settings(r.backend)}." for r in records if r.backend)
     efforts = (f", at {r.run.effort} effort" if r.run.effort else "" for r in records)
     runs = (f"Measured on {record.run.date}{effort}." for record, effort in zip(records, efforts, strict=True))
-    tuned = (f"Tuning of {r.model}: {'; '.join(r.optimizations)}." for r in records if r.optimizations)
-    method = [f"{each} {_weights(records)}".strip() if each == COUNTING else each for each in method]
-    method += [EXPORTING] if any(record.runtime != "torch" for record in records) else []
+    tuned = (f"Tuning of {cells.name(r)}: {'; '.join(r.optimizations)}." for r in records if r.optimizations)
+    exporting = method.summaries("Other runtimes") if any(record.runtime != "torch" for record in records) else []
+    in_python = [r.model for r in records if r.model.startswith("python:") or ":python:" in r.model]
     warnings: list[Block] = [Heading("Problems"), Problems(trouble)] if trouble else []
     return [
         *warnings,
         Heading("Machine"),
         Bullets(list(dict.fromkeys([*map(_describe, records), *backends, *runs]))),
         Heading("Method"),
-        Bullets(
-            [*method, *([ELEMENTWISE] if any(map(cells.has_much_elementwise, records)) else []), *dict.fromkeys(tuned)]
-        ),
+        Bullets([*steps, *exporting, *dict.fromkeys(tuned)]),
         Heading("Repeat it"),
         *map(Command, dict.fromkeys(record.run.command for record in records)),
+        *([f"Objects of a Python program stood for {cells.listed(in_python)}."] if in_python else []),
     ]
 
 
@@ -220,20 +140,20 @@ def _precision(record: Record) -> str:
     return f"float32 with{'' if record.backend['cudnn_tf32'] or record.backend['matmul_tf32'] else 'out'} TF32"
 
 
-def conditions(records: Sequence[Record], *, name_videos: bool = True) -> str:
+def conditions(records: Sequence[Record], *, name_videos: bool = True, clip: bool = True) -> str:
     """The input and the hardware, for a caption."""
 
     def each(template: str) -> str:
         return " or ".join(dict.fromkeys(template.format(r=record) for record in records))
 
     parts = []
-    if not any(record.own_inputs for record in records):
+    if clip and not any(record.own_inputs for record in records):
         parts += [each("{r.frames} frames")] if len({record.frames for record in records}) == 1 else []
         if len(frames := {record.clip_shape()[1:2] + record.sides() for record in records}) == 1:
             channels, height, width = frames.pop()
             parts += [f"{height} × {width} pixels" + ("" if channels == 3 else f" with C={channels}")]
     parts += [each("{r.video}")] if records[0].video and name_videos else []
-    clip = " of ".join(parts) + ", " if parts else ""
+    given = " of ".join(parts) + ", " if parts else ""
     machines = " or ".join(dict.fromkeys(hardware(record.machine) for record in records))
     ways = [f"batch {each('{r.batch}')}", " or ".join(dict.fromkeys(map(_precision, records)))]
     ways += [f"mode {each('{r.mode}')}"] if any(record.mode != "inference" for record in records) else []
@@ -244,12 +164,12 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True) -> str:
     )
     ways += [f"allocator {each('{r.allocator}')}"] if timed_with_faults else []
     threads = each("{r.threads}")
-    text = f"{clip}{', '.join(ways)}, {threads} thread{'' if threads == '1' else 's'}, {machines}"
+    text = f"{given}{', '.join(ways)}, {threads} thread{'' if threads == '1' else 's'}, {machines}"
     return text + (", which was busy, so latencies are too high" if any(r.busy for r in records) else "")
 
 
 def classes(records: Sequence[Record]) -> str:
-    """A sentence for a caption, since the classifier is a part of the counts."""
+    """A part of a caption, since the classifier is a part of the counts."""
     told = " or ".join(dict.fromkeys(str(record.classes) for record in records if record.classes))
-    own = ", ".join(dict.fromkeys(record.model for record in records if record.classes is None))
-    return f"Classes: {told}{f', except in {own}' if own else ''}." if told else ""
+    own = ", ".join(dict.fromkeys(cells.name(record) for record in records if record.classes is None))
+    return f"{told} classes{f' except in {own}' if own else ''}" if told else ""

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from framecost.bench.records.measurements import Ceilings
 from framecost.bench.records.record import Record
 from framecost.reports.formats.document import Plot
-from framecost.reports.formats.plots import log_log, plain, style
+from framecost.reports.formats.plots import COLOURS, is_narrow, label_points, log_log, make_room
 
 _NAMED = 5
 
@@ -17,29 +17,23 @@ def roofline(record: Record, ceilings: Ceilings, layers: Sequence[tuple[str, flo
     """Plot layers against the ceilings. Each is its name, macs a byte, macs and milliseconds, the slowest first."""
 
     def draw(figure: Figure) -> None:
+        make_room(figure, 24)
         axes, peak = figure.subplots(), ceilings.gmacs_per_s[record.dtype]
         names, *columns = zip(*layers, strict=True)
         intensity, macs, ms = map(np.array, columns)
-        rate, area = macs / ms / 1e6, 12 + 250 * ms / ms.max()
+        rate, area = macs / ms / 1e6, (12 + 150 * ms / ms.max()) / (2 if is_narrow(figure) else 1)
         ridge = peak / ceilings.cached_gb_per_s
-        span = np.geomspace(
-            min(intensity.min(), ridge) / 2, max(intensity.max(), peak / ceilings.memory_gb_per_s) * 2, 400
-        )
-        for bandwidth, name, line in (
-            (ceilings.cached_gb_per_s, "in cache", "-"),
-            (ceilings.memory_gb_per_s, "out of cache", "--"),
-        ):
-            axes.plot(span, np.minimum(peak, span * bandwidth), line, color="black", lw=1.2, label=f"Ceiling, {name}")
-        if len(names) > _NAMED:
-            rest = slice(_NAMED, None)
-            axes.scatter(intensity[rest], rate[rest], area[rest], "grey", alpha=0.4, lw=0, label="Other layers")
-        for index, name in enumerate(names[:_NAMED]):
-            label = f"{plain(name[-40:])}, {ms[index]:.3g} ms"
-            axes.scatter(
-                intensity[index], rate[index], area[index], color=style(index)["color"], alpha=0.8, label=label
-            )
+        ridges = [ridge, peak / ceilings.memory_gb_per_s]
+        span = np.unique([min(intensity.min(), *ridges) / 2, *ridges, max(intensity.max(), *ridges) * 2])
+        ceilings_at = {"in cache": (ceilings.cached_gb_per_s, "-"), "out of cache": (ceilings.memory_gb_per_s, "--")}
+        for name, (bandwidth, line) in ceilings_at.items():
+            axes.plot(span, np.minimum(peak, span * bandwidth), line, color="black", lw=1, label=f"Ceiling, {name}")
+        shades = [COLOURS["blue" if index < _NAMED else "grey"] for index in range(len(names))]
+        axes.scatter(intensity[::-1], rate[::-1], area[::-1], shades[::-1], alpha=0.7, lw=0)
         log_log(axes, "Macs for each byte read or written (counted)", "GMAC/s (measured)")
-        axes.set_title("Layers that have macs. A point's area shows its time.", fontsize=10)
-        figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=9, markerscale=0.6)
+        figure.legend(loc="outside upper center", ncols=2)
+        slowest = range(min(_NAMED, len(names)))
+        label_points(figure, axes, [(intensity[n], rate[n], f"{names[n][-30:]}, {ms[n]:.3g} ms") for n in slowest])
 
-    return [Plot("roofline", "Roofline of the layers", draw)] if layers else []
+    caption = "Each point is a layer that has macs, and its area shows its time. The slowest are named."
+    return [Plot("roofline", "Roofline of the layers", draw, caption)] if layers else []

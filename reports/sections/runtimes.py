@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from statistics import geometric_mean
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
@@ -70,8 +71,24 @@ def ranking_tables(records: Sequence[Record]) -> list[Table]:
     columns: dict[str, Callable[[str], str]] = {"Model": str} | {
         f"{runtime} (ms)": cell(runtime) for runtime in runtimes
     }
-    caption = "Measured latency with its 95% interval, and the rank on that runtime. Close ranks may be chance."
+    caption = "Measured latency, and after # the rank on that runtime. Close ranks may be chance."
     return [table_of("runtimes", list(models), columns, caption + cells.legend(records, ratios=False))]
+
+
+def runtime_findings(records: Sequence[Record]) -> list[str]:
+    models, (first, *others) = _by_runtime(records).values(), dict.fromkeys(record.runtime for record in records)
+    found = []
+    for other in others:
+        both = (each for each in models if {first, other} <= each.keys())
+        if ratios := [(each[other].latency_ms or 0) / (each[first].latency_ms or 1) for each in both]:
+            over = f", in geometric mean over {len(ratios)} models" * (len(ratios) > 1)
+            found.append(f"{other} takes {geometric_mean(ratios):.2f} times as long as {first}{over}.")
+    if len(models) > 1:
+        swaps = [f"The ranking changes: {swap}" for swap in ranking_changes(records)[:1]]
+        found += swaps or ["No two models change places beyond their intervals."]
+    if errors := [record.output_error for record in records if record.output_error is not None]:
+        found.append(f"No export is off by more than {max(errors):.2g} of its largest output.")
+    return found
 
 
 def ranking_section(records: Sequence[Record]) -> list[Block]:
@@ -79,12 +96,8 @@ def ranking_section(records: Sequence[Record]) -> list[Block]:
         return []
     swaps = ranking_changes(records)
     more = [f"{len(swaps) - _MOST_SWAPS} more pairs change places."] if len(swaps) > _MOST_SWAPS else []
-    return [
-        Heading("Across runtimes"),
-        *tables,
-        "Where the ranking changes:" if swaps else "No two models change places beyond their intervals.",
-        *([Bullets([*swaps[:_MOST_SWAPS], *more])] if swaps else []),
-    ]
+    changes: list[Block] = ["Where the ranking changes:", Bullets([*swaps[:_MOST_SWAPS], *more])] if swaps else []
+    return [Heading("Across runtimes"), *tables, *changes]
 
 
 def export_section(records: Sequence[Record], name: Callable[[Record], str] = cells.label) -> list[Block]:

@@ -10,10 +10,11 @@ from matplotlib.figure import Figure
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import MISSING
 from framecost.reports.data.drift import CROSSING_NOTE, comparable, crosses_rounds, mark
+from framecost.reports.data.families import looks
 from framecost.reports.data.grouping import Axes, caveats, group
 from framecost.reports.data.metrics import METRICS, Metric
 from framecost.reports.formats.document import Block, Heading, Plot, Table
-from framecost.reports.formats.plots import log_log, plain, style
+from framecost.reports.formats.plots import label_lines, log_log
 from framecost.reports.sections.claims import whose
 from framecost.reports.sections.pivot import pivot
 
@@ -30,9 +31,7 @@ def position(record: Record, along: str) -> float:
     return record.frames if along == "frames" else record.area_in_patches()
 
 
-def _draw(series: Series, along: str, metrics: Sequence[Metric], figure: Figure) -> None:
-    metrics = [m for m in metrics if any(m.of(record) for members in series.values() for record in members)]
-    figure.set_size_inches(max(7, 3.6 * len(metrics)), 3.8 + 0.22 * ((len(series) + 1) // 2))
+def _draw(series: Series, along: str, metric: Metric, figure: Figure) -> None:
     everything = [record for members in series.values() for record in members]
     timed = [record for record in everything if record.latency_ms]
     times = {
@@ -40,33 +39,28 @@ def _draw(series: Series, along: str, metrics: Sequence[Metric], figure: Figure)
         for members in group(timed, lambda record: (record.column, record.device)).values()
         for record, time in zip(members, comparable(members), strict=True)
     }
-    handles = {}
-    for panel, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
-        for index, (name, members) in enumerate(series.items()):
-            known = [record for record in members if metric.of(record)]
-            xs, ys, errors = [position(record, along) for record in known], [metric.of(r) for r in known], None
-            if metric.field == "latency_ms":
-                spans = [times[id(record)] for record in known]
-                ys, errors = (
-                    [t.middle for t in spans],
-                    [[t.middle - t.low for t in spans], [t.high - t.middle for t in spans]],
-                )
-            handles[plain(name + caveats(members))] = panel.errorbar(
-                xs, ys, errors, capsize=2, markersize=7, fillstyle="none", lw=1.2, **style(index)
-            )
-        corrected = metric.timed and crosses_rounds(timed)
-        log_log(panel, _LABELS[along], metric.title + (", corrected for drift" if corrected else ""))
-        ticks = sorted({position(record, along) for record in everything})
-        if len(ticks) <= 8:
-            panel.set_xticks(ticks)
-            panel.set_xticks([], minor=True)
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    panel, ends = figure.subplots(), []
+    for (name, members), look in zip(series.items(), looks([each[0] for each in series.values()]), strict=True):
+        known = [record for record in members if metric.of(record)]
+        xs, ys, errors = [position(record, along) for record in known], [metric.of(r) or 0 for r in known], None
+        if metric.field == "latency_ms":
+            spans = [times[id(record)] for record in known]
+            ys = [time.middle for time in spans]
+            errors = [[time.middle - time.low for time in spans], [time.high - time.middle for time in spans]]
+        if known:
+            panel.errorbar(xs, ys, errors, capsize=2, fillstyle="none", **look)
+            ends.append((xs[-1], ys[-1], name + caveats(members)))
+    corrected = metric.timed and crosses_rounds(timed)
+    log_log(panel, _LABELS[along], metric.title + (", corrected for drift" if corrected else ""))
+    ticks = sorted({position(record, along) for record in everything})
+    if len(ticks) <= 8:
+        panel.set_xticks(ticks)
+        panel.set_xticks([], minor=True)
+    label_lines(figure, panel, ends)
 
 
 def _plots(series: Series, along: str, axes: Axes, metrics: Sequence[Metric]) -> list[Block]:
-    lines = [
-        (name, members) for name, members in series.items() if sum(bool(r.macs or r.latency_ms) for r in members) > 1
-    ]
+    lines = [(name, members) for name, members in series.items() if any(r.macs or r.latency_ms for r in members)]
     facets: dict[str, list[tuple[str, Sequence[Record]]]] = {}
     for name, members in lines:
         context = axes.context(members[0], along) if len(lines) > _LINES_IN_A_PLOT / 2 else ""
@@ -77,10 +71,12 @@ def _plots(series: Series, along: str, axes: Axes, metrics: Sequence[Metric]) ->
         for start in range(0, len(facet), _LINES_IN_A_PLOT)
     ]
     symbol = SYMBOLS[along]
-    blocks: list[Block] = [
-        Plot(f"against-{symbol}-{number}", f"Scaling in {symbol}", partial(_draw, part, along, metrics))
-        for number, part in enumerate(parts[:_MOST_PLOTS], 1)
-    ]
+    blocks: list[Block] = []
+    for number, part in enumerate(parts[:_MOST_PLOTS], 1):
+        known = [m for m in metrics if any(m.of(record) for members in part.values() for record in members)]
+        for metric in known:
+            name = f"{'' if metric is known[0] else metric.field + '-'}against-{symbol}-{number}"
+            blocks.append(Plot(name, f"{metric.title} against {symbol}", partial(_draw, part, along, metric)))
     if len(parts) > _MOST_PLOTS:
         blocks.append(
             f"The plots show {sum(map(len, parts[:_MOST_PLOTS]))} of {len(lines)} series; the tables hold all."
@@ -122,7 +118,7 @@ def _exponents_row(name: str, members: Sequence[Record], along: str) -> list[str
         _text(exponent(xs, [record.growth.amount if record.growth else None for record in members])),
         _text(exponent(xs, [record.attention_macs for record in members])),
         _text(exponent(xs, [record.macs for record in members])),
-        _text(latency) + ("!" if any(record.noisy or record.busy for record in timed) else "") + mark(*timed),
+        _text(latency) + " (noisy)" * any(record.noisy or record.busy for record in timed) + mark(*timed),
         _text(exponent(xs, [record.peak_memory_mb for record in members])),
     ]
 
@@ -143,8 +139,5 @@ def exponents_section(records: Sequence[Record], axes: Axes, swept: Sequence[str
         "exponents are derived, over the same range; for attention they describe the products alone, which are a part "
         "of the macs. The other columns are fitted to measurements."
     ]
-    notes += (
-        ["! rests on a time that stayed noisy, or on a busy machine."] if any("!" in row[6] for row in rows) else []
-    )
     caption = " ".join([*notes, CROSSING_NOTE] if crosses_rounds(records) else notes)
     return [Heading("Fitted exponents"), Table("exponents", headers, rows, caption)] if rows else []

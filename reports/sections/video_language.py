@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from framecost.bench.records.record import Record
-from framecost.reports.data.cells import MISSING, exact, label, number
+from framecost.reports.data.cells import MISSING, exact, label, listed, number, share
 from framecost.reports.formats.document import Block, Heading, Table, table_of
 
 _TITLES = {"macs": ("GMACs", 1e9), "latency_ms": ("ms", 1)}
@@ -37,6 +37,17 @@ def stage_tables(records: Sequence[Record], name: Callable[[Record], str] = labe
     if timed:
         caption += " The three times add up to the latency: the time to the first token, without the processor's."
     return [table_of("stages", staged, columns, caption)]
+
+
+def stage_findings(records: Sequence[Record], name: Callable[[Record], str] = label) -> list[str]:
+    """About the longest clip."""
+    staged = sorted((record for record in records if record.stages and record.macs), key=lambda record: record.frames)
+    return [
+        f"At T={r.frames}, {name(r)} reads {exact(r.tokens)} tokens. Its macs go to "
+        + listed(f"{stage} ({share((cost.macs or 0) / (r.macs or 1))})" for stage, cost in (r.stages or {}).items())
+        + "."
+        for r in staged[-1:]
+    ]
 
 
 def stage_section(records: Sequence[Record], name: Callable[[Record], str] = label) -> list[Block]:

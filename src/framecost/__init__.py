@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from framecost.bench.probing.probe import probe
     from framecost.bench.runtimes.tuned import optimize
     from framecost.bench.timing.measure import measure
+    from framecost.calls import list_models, report, run, table
     from framecost.models.claims import Claim
     from framecost.models.registry import create, register
     from framecost.models.streaming import stream
@@ -21,13 +22,17 @@ __all__ = [
     "InputError",
     "count",
     "create",
+    "list_models",
     "load",
     "measure",
     "optimize",
     "probe",
     "register",
     "register_formula",
+    "report",
+    "run",
     "stream",
+    "table",
 ]
 
 # Imported on first use: torch takes seconds, and neither --help nor reports need it.
@@ -35,13 +40,17 @@ _HOMES = {
     "Claim": "models.claims",
     "count": "bench.counting.counter",
     "create": "models.registry",
+    "list_models": "calls",
     "load": "reports.data.dataframe",
     "measure": "bench.timing.measure",
     "optimize": "bench.runtimes.tuned",
     "probe": "bench.probing.probe",
     "register": "models.registry",
     "register_formula": "bench.counting.arithmetic",
+    "report": "calls",
+    "run": "calls",
     "stream": "models.streaming",
+    "table": "calls",
 }
 
 

@@ -97,7 +97,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
 
     say = terminalreporter.write_line
     records = records_of(config.stash[_FINISHED], say)
-    document = pytest_report(records)
+    document = pytest_report(records).document
     # If another command has taken the folder since the start, the results go to a new one.
     for name in filter(None, [config.getoption("framecost_out"), new_folder("pytest")]):
         folder = config.invocation_params.dir / name

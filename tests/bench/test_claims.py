@@ -43,7 +43,7 @@ def test_a_true_claim_holds_at_every_combination(check):
 def test_a_false_claim_is_marked_in_the_report(check):
     checked = check(Claim("free of T", "macs", lambda trial: true_macs(trial) * 2 // trial.frames, at=GRID))
     assert checked.verdict == "differs"
-    report = render(comparison([record("toy", claims=[checked])]))
+    report = render(comparison([record("toy", claims=[checked])]).document)
     assert "differs at 2 of 4, by up to +200%" in report
     assert "No known cause" in report
 

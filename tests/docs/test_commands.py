@@ -74,7 +74,7 @@ def test_command(cli, monkeypatch, tmp_path, words):
 
 
 def test_pytest_benchmark():
-    conftest, test = blocks(ROOT / "docs/pytest.md", "python")
+    conftest, test = blocks(ROOT / "docs/gate.md", "python")
     write({"conftest.py": conftest, "test_speed.py": test})
     done = run("-m", *PYTEST_COMMAND.split())
     assert "1 passed" in done.stdout

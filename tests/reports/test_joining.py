@@ -11,7 +11,7 @@ from helpers import FORMAT_1, record, stored_rows
 from framecost import InputError
 from framecost.bench.records.store import read_records
 from framecost.reports.data.joining import join
-from framecost.reports.formats.document import Table
+from framecost.reports.formats.document import Table, unfolded
 from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View
 
@@ -26,7 +26,7 @@ def test_two_files_joined_with_cat(first, second):
         with pytest.raises(InputError, match="folder alone"):
             report_of(joined)
     else:
-        tables = {block.name: block for block in report_of(joined)[1] if isinstance(block, Table)}
+        tables = {block.name: block for block in unfolded(report_of(joined).document) if isinstance(block, Table)}
         assert len(tables["videos" if first == "video" else "cases"].rows) == len(records)
 
 
@@ -46,7 +46,7 @@ def test_a_gate_does_not_join_a_sweep(cli):
 def test_a_pivot_keeps_both_of_two_similar_records(other, expected):
     alike = {"model": "m", "kind": "sweep", "default_options": {"k": 3}}
     records = [record(macs=10**9, **alike), record(macs=2 * 10**9, **alike, **other)]
-    assert report_of(join({"": records}), View(metric="macs"))[0][0].plain.rows == expected
+    assert report_of(join({"": records}), View(metric="macs")).main.plain.rows == expected
 
 
 def test_two_runs_in_one_file_do_not_share_a_round():

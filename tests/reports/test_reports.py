@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from framecost.reports.data import cells
 from framecost.reports.formats.document import Table
 from framecost.reports.formats.markdown import markdown_table, write_report
-from framecost.reports.pages.comparison import comparison, overview
+from framecost.reports.pages.comparison import comparison
 
 
 @given(st.text("ab_*|`[]()<>\\$&~#;! ", min_size=1).filter(str.strip))
@@ -26,15 +26,15 @@ def test_only_zero_reads_as_zero(value, text):
 
 def test_the_articles_rows_come_first_and_in_its_order():
     records = [record("pool-max"), record("shift", article_row=(7, "Shift")), record(article_row=(0, "Pooling"))]
-    main, variants = overview(records)
-    assert [row[0] for row in main.rows] == ["Pooling: pool-avg", "Shift: shift"]
-    assert [row[0] for row in variants.rows] == ["pool-max"]
+    report = comparison(records)
+    assert [row[0] for row in report.main.rows] == ["Pooling: pool-avg", "Shift: shift"]
+    assert {row[0] for row in report.screen.rows} == {"pool-max", "shift", "pool-avg"}
 
 
 def test_failures_and_lower_bounds_are_visible(tmp_path):
     timed = {"latency_ms": 2, "interval_ms": (1, 3)}
     records = [record("_$x^$", macs=10**9, uncounted=["my::scan"], **timed), record(status="timeout", error="Slow.")]
-    report = write_report(comparison(records), tmp_path).read_text()
+    report = write_report(comparison(records).document, tmp_path).read_text()
     assert "≥1.000" in report
     assert "no formula for my::scan" in report
     assert "pool-avg: timeout. Slow." in report

@@ -26,7 +26,7 @@ def timed(model, frames, macs, ms, *, round=1, drift=1, **fields):
 
 
 def tables(records, **view):
-    return {b.name: b for b in sweep_report(join({"": records}), View(**view))[1] if isinstance(b, Table)}
+    return {b.name: b for b in sweep_report(join({"": records}), View(**view)).document if isinstance(b, Table)}
 
 
 def test_exponents_see_through_drift():
@@ -37,7 +37,8 @@ def test_exponents_see_through_drift():
     found = tables(records)
     assert found["exponents"].rows == [["m", "T = 2–8", "T²", "2.00", "–", "2.00", "1.50 †", "–"]]
     assert found["latency_ms-against-T"].rows[0][2].startswith("32.0 ±")
-    assert found["latency_ms-against-T"].rows[0][2].endswith(" r4")
+    assert "several rounds" in found["latency_ms-against-T"].caption
+    assert [row[found["cases"].headers.index("Round")] for row in found["cases"].rows] == ["2", "4", "8"]
 
 
 def test_the_crossover_by_macs_and_by_the_clock():
@@ -89,7 +90,7 @@ def test_a_caption_names_an_unusual_way_of_running():
 
 @pytest.mark.parametrize(("flow_ms", "warned"), [(None, True), (5, False)])
 def test_an_estimator_that_nothing_used_is_a_problem(flow_ms, warned):
-    document = sweep_report([timed("m", 8, 100, 30, flow="dis", flow_ms=flow_ms)], View())[1]
+    document = sweep_report([timed("m", 8, 100, 30, flow="dis", flow_ms=flow_ms)], View()).document
     assert ("--flow had no effect" in render(document)) == warned
 
 
@@ -111,24 +112,26 @@ def test_wrongly_ranked_pairs_are_beyond_noise_and_drift():
 
 def test_timed_and_untimed_series_plot_together(tmp_path):
     counted = [record(f"m{n}", "sweep", frames=t, macs=t, batch=2) for n in range(9) for t in (2, 4)]
-    write_report(sweep_report(join({"": [*counted, timed("a", 2, 2, 1), timed("a", 4, 4, 2)]}), View())[1], tmp_path)
+    write_report(
+        sweep_report(join({"": [*counted, timed("a", 2, 2, 1), timed("a", 4, 4, 2)]}), View()).document, tmp_path
+    )
     assert len(list(tmp_path.glob("against-T-*.png"))) == 2
 
 
 def test_a_batch_does_not_multiply_the_cost_of_a_view():
-    row = efficiency.overview([record(batch=2, macs=4 * 10**9, views=(10, 3))])[0].rows[0]
+    row = efficiency.paper_table([record(batch=2, macs=4 * 10**9, views=(10, 3))]).rows[0]
     assert row[4:6] == ["2.000 × 10 × 3", "60.00"]
 
 
 def test_a_papers_table_as_csv_has_one_figure_in_each_cell():
     timing = {"latency_ms": 5, "interval_ms": (4, 6.25), "noisy": True, "peak_memory_mb": 7}
-    table = efficiency.overview([record(params=10**6, macs=2 * 10**9, views=(10, 3), accuracy=70, **timing)])[0]
+    table = efficiency.paper_table([record(params=10**6, macs=2 * 10**9, views=(10, 3), accuracy=70, **timing)])
     assert csv_table(table).splitlines()[1] == "pool-avg,8,112,1,2.000,10,3,60.00,5,4,6.25,noisy,7,70.0"
 
 
-def test_a_papers_caption_names_the_classes_and_the_baselines():
-    caption = efficiency.overview([record("a", classes=51, baseline="b"), record("my.py:f")])[0].caption
-    assert "Classes: 51, except in my.py:f. The baseline is b for a." in caption
+def test_a_papers_caption_names_the_classes():
+    caption = efficiency.paper_table([record("a", classes=51, baseline="b"), record("my.py:f")]).caption
+    assert "with 51 classes except in my.py:f." in caption
 
 
 def test_joined_runs_do_not_share_a_round():
@@ -137,7 +140,9 @@ def test_joined_runs_do_not_share_a_round():
 
 
 def test_a_report_with_another_budget_says_how_to_repeat_it():
-    assert "framecost report DIR --budget-ms=50\n" in render(sweep_report([timed("a", 2, 2, 1)], View(budget_ms=50))[1])
+    assert "framecost report DIR --budget-ms=50\n" in render(
+        sweep_report([timed("a", 2, 2, 1)], View(budget_ms=50)).document
+    )
 
 
 def test_budgets():

@@ -40,10 +40,12 @@ def evaluate(
 ) -> None:
     """Measure accuracy on labelled videos, beside its cost."""
     from framecost.bench.evaluation.dataset import read_dataset
+    from framecost.bench.planning.labels import Labels
     from framecost.bench.planning.suite import make_suite
     from framecost.bench.video.reading import FrameSampler
 
-    suite = make_suite(suite_file, axes.given() | {"models": models})
+    row_labels = Labels()
+    suite = make_suite(suite_file, axes.given() | {"models": models}).without_labels(row_labels)
     names = options.required(suite.model_names(), suite_file)
     if unfit := [key for key in ("batch", "mode", "fps", "video", "baseline", "nodes") if getattr(suite, key)]:
         raise InputError(f"{suite_file} sets {unfit[0]}, which an evaluation does not take. Remove it.")
@@ -67,7 +69,7 @@ def evaluate(
         cases: list[Case] = [ViewedCase(**dict(case), views=each) for case in plain for each in each_view]
         accuracy = Accuracy(dataset, Footage(spread_over(dataset.files()), sampling, **normalising))
         study = evaluation_study(cases, accuracy, run, suite.limits(), options.export_folder(export, cases))
-        destination.deliver(list(destination.measure(study, journal).values()), journal)
+        destination.deliver(list(destination.measure(study, journal).values()), journal, row_labels)
 
 
 def _numbers(flag: str, text: str) -> tuple[float, ...]:

@@ -52,6 +52,7 @@ def experiment(
 
     `reversal` also takes whole networks as MODELs.
     """
+    selection, models, _, labels = selection.without_labels(models)
     names = selection.names(models)
     if names and name != "reversal":
         raise InputError(f"The {name} experiment takes no MODEL. Use `framecost experiment reversal MODEL...`.")
@@ -74,10 +75,12 @@ def experiment(
             say("Running...")
             records = article_records(name, seed, run)
             journal.replace_all(records)
-        destination.deliver(records, journal, printer=destination.json_printer(list(map(_row, records))))
+        destination.deliver(
+            records, journal, labels, printer=destination.json_printer(lambda rows: list(map(_row, rows)))
+        )
 
 
 def _row(record: "Record") -> dict[str, object]:
     score = record.score.model_dump(exclude={"losses"}, exclude_none=True) if record.score else {}
     timing = record.model_dump(include={"latency_ms", "interval_ms", "flow_ms", "macs", "error"}, exclude_none=True)
-    return {"name": record.model, "accuracy": None} | score | timing
+    return {"name": record.model, "accuracy": None} | score | timing | ({"label": record.label} if record.label else {})

@@ -1,6 +1,6 @@
 """framecost count and framecost probe: facts about a model that need no clock. Without --out they write nothing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -14,6 +14,7 @@ from framecost.cli.presenting import Destination, describe_run
 from framecost.cli.selection import Selection
 
 if TYPE_CHECKING:
+    from framecost.bench.planning.labels import Labels
     from framecost.bench.records.case import Case
     from framecost.bench.records.record import Record
 
@@ -33,6 +34,7 @@ def count(
 ) -> None:
     """Count parameters, operations and bytes, without timing."""
     destination, run = Destination(out, overwrite, as_json=as_json), describe_run("count", "")
+    selection, models, baseline, labels = selection.without_labels(models, baseline)
     with destination.journal(None, run) as journal:
         cases, limits = selection.cases(options.required(selection.names(models)), baseline=baseline), selection.limits
 
@@ -54,7 +56,10 @@ def count(
         plan = Plan([cases], with_baselines(cases, resolve_baseline(baseline, selection.request(), limits)))
         found = destination.measure(count_study(plan, run, limits, by, fvcore), journal, quietly=True)
         destination.deliver(
-            list(found.values()), journal, printer=partial(_print, found, as_json, fields, print_one, not out)
+            list(found.values()),
+            journal,
+            labels,
+            printer=partial(_print, found, labels, as_json, fields, print_one, not out),
         )
     if any(record.notes for record in found.values()):
         raise Exit(1)
@@ -71,12 +76,14 @@ def probe(
     at: Annotated[
         str | None, Option(metavar="LAYER", help="The layer to probe. [default: the last with a time axis]")
     ] = None,
+    figures: options.Figures = None,
     out: options.Keep = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Find order sensitivity, causality and the receptive field."""
-    destination, run = Destination(out, overwrite, as_json=as_json), describe_run("probe", "")
+    destination, run = Destination(out, overwrite, figures=figures, as_json=as_json), describe_run("probe", "")
+    selection, models, _, labels = selection.without_labels(models)
     with destination.journal(None, run) as journal:
         cases = replace(selection, device="cpu").cases(options.required(selection.names(models)))
 
@@ -90,31 +97,37 @@ def probe(
         printer = partial(
             _print,
             found,
+            labels,
             as_json,
             lambda record: record.model_dump(include=set(Probed.model_fields)),
             lambda record: print_facts(probe_facts(record)),
             not out,
         )
-        destination.deliver(list(found.values()), journal, printer=printer)
+        destination.deliver(list(found.values()), journal, labels, printer=printer)
     if any(record.error for record in found.values()):
         raise Exit(1)
 
 
 def _print(
     found: Mapping["Case", "Record"],
+    labels: "Labels",
     as_json: bool,
     fields: Callable[["Record"], dict[str, Any]],
     print_one: Callable[["Record"], None],
     warn_of_doubts: bool,
+    stored: Sequence["Record"],
 ) -> None:
     # As they were typed: nothing that is printed here is stored.
-    records = [record.but(**dict(case)) for case, record in found.items()]
+    records = [
+        record.but(**dict(case), baseline_label=labels.of_model.get(record.baseline or ""))
+        for case, record in zip(found, stored, strict=True)
+    ]
     problems = [f"{r.model}: {problem}" for r in records for problem in filter(None, [r.error, *r.notes])]
     if not as_json:
         for record in (record for record in records if record.status == "ok"):
             print_one(record)
     elif not problems:
-        results = [record.case().model_dump() | fields(record) for record in records]
+        results = [record.case().model_dump() | {"label": record.label} | fields(record) for record in records]
         print_json(results[0] if len(results) == 1 else results)
     # A report lists these among its problems.
     for record in records if warn_of_doubts else ():

@@ -2,24 +2,26 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from framecost.bench.planning.option_values import typed_value
 from framecost.bench.runtimes import engine_names, runtime_choices
-from framecost.errors import InputError, suggest
+from framecost.errors import InputError
 from framecost.limits import DEFAULT_TIMEOUT_S, MOST_CLIPS
 
 if TYPE_CHECKING:
+    from framecost.bench.records.annotations import Annotations
     from framecost.bench.records.case import Case
 
-Value = TypeVar("Value")
-
-FORMS = "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, FILE.onnx, file.py:factory or module:factory."
+FORMS = (
+    "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, FILE.onnx, file.py:factory or module:factory. "
+    "NAME=MODEL labels its rows."
+)
 HELP = {
     "frames": "Frames in a clip, T. [default: the model's]",
     "size": "A frame's side in pixels, or HEIGHTxWIDTH. [default: the model's]",
@@ -72,6 +74,19 @@ Format = Annotated[
     Literal["markdown", "csv", "latex"] | None,
     Option("--format", help="Print the main table in this format, and write every table to tables/."),
 ]
+Figures = Annotated[
+    Literal["png", "pdf", "svg"] | None, Option(help="Also write each plot in this format, one column wide.")
+]
+Views = Annotated[
+    list[str] | None,
+    Option(
+        metavar="[MODEL=]CLIPSxCROPS", help="Views of a video at test time, as in 10x3: for all models, or for one."
+    ),
+]
+Accuracy = Annotated[
+    list[str] | None, Option(metavar="MODEL=VALUE", help="A model's accuracy, shown as supplied. Repeat it for each.")
+]
+CountsOnly = Annotated[bool, Option("--counts-only", help="Count parameters, operations and bytes, and time nothing.")]
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="The folder for the report and its results. [default: under results/]")
 ]
@@ -103,11 +118,22 @@ def model_options(pairs: list[str] | None) -> dict[str, Any]:
     return {key: typed_value(value) for key, value in assignments("--set", pairs, str.partition).items()}
 
 
+def _values(text: str) -> list[str]:
+    """Split at the commas that are outside brackets and double quotes."""
+    values, depth = [""], 0
+    for token in re.findall(r'"(?:[^"\\]|\\.)*"|.', text, re.DOTALL):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token == "," and depth <= 0:
+            values.append("")
+        else:
+            values[-1] += token
+    return [value.strip() for value in values if value.strip()]
+
+
 def option_axes(pairs: list[str] | None) -> dict[str, list[Any]]:
-    """Read --set for a sweep. Commas separate values, except inside brackets."""
-    commas = re.compile(r",(?![^\[]*\])")
+    """Read --set for a sweep, where commas separate values."""
     texts = assignments("--set", pairs, str.partition).items()
-    return {key: [typed_value(part.strip()) for part in commas.split(text) if part.strip()] for key, text in texts}
+    return {key: list(map(typed_value, _values(text))) for key, text in texts}
 
 
 def required(models: list[str], suite_file: Path | None = None) -> list[str]:
@@ -152,20 +178,22 @@ def export_folder(folder: Path | None, cases: Iterable["Case"]) -> Path | None:
     return folder
 
 
-def accuracy(text: str) -> float:
-    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%?", text):
+def _accuracy(text: str) -> str:
+    if not re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*%?", text):
         raise InputError(f"--accuracy {text} is not a number. Write, for example, --accuracy MODEL=74.1.")
-    return float(text.rstrip("% "))
+    return text.rstrip("% ")
 
 
-def by_model(
-    option: str, pairs: list[str] | None, models: Sequence[str], read: Callable[[str], Value]
-) -> dict[str, Value]:
-    texts = assignments(option, pairs, str.rpartition)
-    for name in texts:
-        if name not in models:
-            raise InputError(f"{option} names {name!r}, which is not in the table. {suggest(name, models)}")
-    return {name: read(text) for name, text in texts.items()}
+def annotations(labels: Mapping[str, str], accuracies: list[str] | None, given: list[str] | None) -> "Annotations":
+    """Read --accuracy and --views, which is `given`."""
+    from framecost.bench.records.annotations import Annotations
+
+    *_, usual = [None, *(views(text) for text in given or [] if "=" not in text)]
+    own = assignments("--views", [text for text in given or [] if "=" in text], str.rpartition)
+    typed = assignments("--accuracy", accuracies, str.rpartition)
+    return Annotations(
+        labels, {name: _accuracy(text) for name, text in typed.items()}, {k: views(v) for k, v in own.items()}, usual
+    )
 
 
 Command = Callable[..., None]

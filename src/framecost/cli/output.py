@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import sys
+import textwrap
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TextIO
@@ -14,10 +16,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Table as RichTable
 
-from framecost.reports.formats.document import Table
+from framecost.reports.formats.document import Report, Table
 
 _UNLIMITED_COLUMNS = 10_000
 _QUIET_S = 30
+# With the progress, a warning and the report's path, this makes 45 lines.
+_SCREEN_LINES, _FEWEST_FINDINGS = 38, 3
+_GAP, _NAME_ROOM = 2, 24
 
 
 def _write(text: str, stream: TextIO) -> None:
@@ -57,37 +62,85 @@ def print_facts(facts: Mapping[str, str]) -> None:
     show()
 
 
-def print_table(table: Table, most_rows: int | None = None) -> None:
-    """Print a table. One that is too wide for the terminal comes in parts, each with the first column."""
-    if most_rows and len(table.rows) > most_rows:
-        note = f"The first {most_rows} of {len(table.rows):,} rows; the report has all. {table.caption}"
-        table = replace(table, rows=table.rows[:most_rows], caption=note)
-    console = Console(
-        markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _UNLIMITED_COLUMNS
-    )
-    widths = [
-        max(map(len, [*header.split(), *column])) + 2
+def _console(width: int) -> Console:
+    return Console(markup=False, emoji=False, highlight=False, width=width, height=_SCREEN_LINES)
+
+
+def _widths(table: Table, *, whole_headers: bool = False) -> list[int]:
+    """What each column takes, with the gap before the next. A header may break between its words."""
+    return [
+        max(map(len, [*([header] if whole_headers else header.split()), *column])) + _GAP
         for header, *column in zip(table.headers, *table.rows, strict=True)
     ]
-    parts = [[0]]
+
+
+def _drawn(table: Table, widths: Sequence[int], console: Console) -> str:
+    grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for column, (header, width) in enumerate(zip(table.headers, widths, strict=True)):
+        justify: Any = "right" if table.is_numeric(column) else "left"
+        grid.add_column(header, justify=justify, overflow="fold", max_width=width - _GAP)
+    for row in table.rows:
+        grid.add_row(*row)
+    with console.capture() as drawn:
+        console.print(grid)
+    return drawn.get()
+
+
+def print_table(table: Table) -> None:
+    """Print a whole table. One that is too wide for the terminal comes in parts, each with the first column."""
+    console = _console(shutil.get_terminal_size().columns if sys.stdout.isatty() else _UNLIMITED_COLUMNS)
+    widths, parts = _widths(table), [[0]]
     for column in range(1, len(widths)):
         if len(parts[-1]) > 1 and sum(widths[c] for c in parts[-1]) + widths[column] > console.width:
             parts.append([0])
         parts[-1].append(column)
     for part in parts:
-        grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
-        for column in part:
-            justify: Any = "right" if table.is_numeric(column) else "left"
-            grid.add_column(table.headers[column], justify=justify, overflow="fold", max_width=widths[column] - 2)
-        for row in table.rows:
-            grid.add_row(*(row[column] for column in part))
-        with console.capture() as drawn:
-            console.print(grid)
-        show(drawn.get())
+        show(_drawn(table.with_columns(part), [widths[column] for column in part], console))
     if table.caption:
-        with console.capture() as drawn:
-            console.print(table.caption)
-        show(drawn.get())
+        show(textwrap.fill(table.caption, console.width) + "\n")
+
+
+def _narrowed(table: Table, width: int) -> tuple[Table, list[int]]:
+    """The table without the columns that do not fit, and its columns' widths. A long name is folded before that."""
+    needs, kept = _widths(table), list(range(len(table.headers)))
+    name = needs[0]
+    needs[0] = min(name, max(_NAME_ROOM, width // 3))
+    spare = [table.headers.index(header) for header in table.spare if header in table.headers]
+    for column in dict.fromkeys([*spare, *reversed(kept[2:])]):
+        if sum(needs[each] for each in kept) - _GAP > width:
+            kept.remove(column)
+    table, widths = table.with_columns(kept), [needs[column] for column in kept]
+    # What is left goes to the names, and then to the headers.
+    for column, wanted in enumerate(_widths(table, whole_headers=True)):
+        left = max(0, width + _GAP - sum(widths))
+        if column == 0 or wanted - widths[column] <= left:
+            widths[column] = min(wanted, widths[column] + left)
+    return table, widths
+
+
+def screenful(report: Report, key: Callable[[Table, Sequence[str]], str]) -> str:
+    """One table and the findings, within the terminal's width and one screen. `key` explains what is shown."""
+    width, whole = shutil.get_terminal_size().columns, report.screen
+
+    def wrapped(text: str, indent: str = "") -> list[str]:
+        hanging = " " * len(indent)
+        return textwrap.wrap(text, width, initial_indent=indent, subsequent_indent=hanging, break_on_hyphens=False)
+
+    def lines(rows: int, findings: Sequence[str]) -> list[str]:
+        table, widths = _narrowed(replace(whole, rows=whole.rows[:rows]), width)
+        more = [f"The report has all {len(whole.rows):,} rows."] * (rows < len(whole.rows))
+        more += ["A wider terminal shows more columns."] * (len(table.headers) < len(whole.headers))
+        below = wrapped(" ".join(filter(None, [table.caption, key(table, findings), *more])))
+        found = [line for finding in findings for line in wrapped(finding, "- ")]
+        return [*map(str.rstrip, _drawn(table, widths, _console(width)).splitlines()), "", *below, "", *found]
+
+    rows, findings = min(len(whole.rows), _SCREEN_LINES), list(report.findings)
+    while len(shown := lines(rows, findings)) > _SCREEN_LINES and (len(findings) > _FEWEST_FINDINGS or rows > 1):
+        if len(findings) > _FEWEST_FINDINGS:
+            findings.pop()
+        else:
+            rows -= 1
+    return "\n".join(shown)
 
 
 @contextmanager
@@ -95,7 +148,9 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
     """Show a bar for each stage. Where stderr is not a terminal, a stage prints a line, and another now and then."""
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=console, refresh_per_second=1, disable=not console.is_terminal) as bar:
+    with Progress(
+        *columns, console=console, refresh_per_second=1, transient=True, disable=not console.is_terminal
+    ) as bar:
         tasks: dict[str, TaskID] = {}
         last_line = time.monotonic()
 

@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,25 +13,27 @@ from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
+from framecost.bench.records.privacy import short_value
 from framecost.cli import options
-from framecost.cli.output import print_json, print_table, progress_bar, say, show, warn
+from framecost.cli.output import print_json, progress_bar, say, screenful, show, warn
 from framecost.cli.process import Stopped
 
 if TYPE_CHECKING:
+    from framecost.bench.planning.labels import Labels
+    from framecost.bench.records.annotations import Annotations
     from framecost.bench.records.case import Case
     from framecost.bench.records.journal import Journal
     from framecost.bench.records.record import Record, Run
     from framecost.bench.runs.pipeline import Study
-    from framecost.reports.formats.document import Table
+    from framecost.reports.formats.document import Report
     from framecost.reports.pages.sweep import View
 
-_MOST_ROWS = 100
+Printer = Callable[[Sequence["Record"]], None]
 _MOST_WARNINGS = 12
 
 
 def describe_run(kind: str, effort: str, command: Sequence[str] = ()) -> "Run":
     """What records say about this command. It leaves out --out, which may be private and would not be free again."""
-    from framecost.bench.records.privacy import short_value
     from framecost.bench.records.record import Run
 
     words, arguments = [], iter(command or ["framecost", *sys.argv[1:]])
@@ -64,16 +67,22 @@ class Destination:
     out: options.Out = None
     overwrite: options.Overwrite = False
     format_name: options.Format = None
+    figures: options.Figures = None
     as_json: options.Json = False
 
     @contextmanager
     def journal(self, name: str | None, run: "Run") -> Iterator["Journal"]:
-        """Lock --out, or else a folder under results/ that starts with `name`. With neither, nothing is kept."""
+        """Lock --out, or else a folder under results/ that starts with `name`. With neither, nothing is kept.
+
+        Nor is it with `--out /dev/null`.
+        """
         from framecost.bench.records.journal import FolderInUse, Journal, locked
 
         with ExitStack() as stack:
             folder = self.out
-            if folder:
+            if folder == Path(os.devnull):
+                folder = None
+            elif folder:
                 stack.enter_context(locked(folder))
             elif name:
                 for folder in _folders_for(name, run):
@@ -90,7 +99,7 @@ class Destination:
 
         work = study.worklist(journal, overwrite=self.overwrite)
         total = len(work.keys)
-        if work.is_sweep or len(work.todo) < total:
+        if journal.folder and (work.is_sweep or len(work.todo) < total):
             again = "" if work.todo or work.is_sweep else " --overwrite measures again."
             say(f"{cells.cases(total)}, {total - len(work.todo):,} already in {journal.folder}.{again}")
         try:
@@ -114,24 +123,29 @@ class Destination:
         self,
         records: Sequence["Record"],
         journal: "Journal",
+        labels: "Labels | Annotations",
         view: "View | None" = None,
-        printer: Callable[[], None] | None = None,
+        printer: Printer | None = None,
     ) -> None:
-        """Write a measuring command's report and print its results, by `printer` if it has its own way."""
-        if journal.folder:
-            self.present({"": records}, journal.folder, view, printer, changed=journal.changed)
-            journal.keep_drafts([])
-        elif printer:
-            printer()
+        """Label a measuring command's records, write their report, and print them, by `printer` if it has one."""
+        from framecost.bench.records.annotations import Annotations
+
+        if not isinstance(labels, Annotations):
+            measured = {record.model for record in records}
+            known = {model: label for model, label in labels.of_model.items() if short_value(model) in measured}
+            labels = Annotations(known, replaces=["label"])
+        records = annotated(records, labels, journal)
+        self.present({"": records}, journal.folder, view, printer, changed=journal.changed)
+        journal.keep_drafts([])
         if any(record.has_failed() for record in records):
             raise Exit(1)
 
     def present(
         self,
         folders: Mapping[str, Sequence["Record"]],
-        target: Path,
+        target: Path | None,
         view: "View | None",
-        printer: Callable[[], None] | None = None,
+        printer: Printer | None = None,
         *,
         changed: bool = False,
     ) -> None:
@@ -143,39 +157,50 @@ class Destination:
         from framecost.reports.pages.kinds import report_of
 
         records = join(folders)
-        main, document = report_of(records, view)
+        if printer and not target:
+            return printer(records)
+        report, written = report_of(records, view), []
         try:
-            report = write_report(document, target)
-            tables = write_tables(document, target, self.format_name, refresh=changed)
+            if target:
+                written.append(f"Report: {write_report(report.document, target, self.figures)}")
+                tables = write_tables(report.document, target, self.format_name, refresh=changed)
+                written += [f"Every table: {tables}"] if self.format_name else []
         finally:
             # Even if the disk is full.
-            printer() if printer else self._print(records, main)
-        problems = [problem for block in document if isinstance(block, Problems) for problem in block.items]
+            printer(records) if printer else self._print(records, report)
+        problems = [problem for block in report.document if isinstance(block, Problems) for problem in block.items]
         for problem in problems[-_MOST_WARNINGS:]:
             warn(problem)
         if len(problems) > _MOST_WARNINGS:
             warn(f"The report lists {len(problems) - _MOST_WARNINGS:,} more problems.")
-        say(f"Report: {report}")
-        if self.format_name:
-            say(f"Every table: {tables}")
+        for line in written:
+            say(line)
+        return None
 
-    def json_printer(self, value: Any) -> Callable[[], None] | None:
-        """A printer of `value`, for a command whose --json is not the list of its records."""
-        return (lambda: print_json(value)) if self.as_json else None
+    def json_printer(self, value: Callable[[Sequence["Record"]], Any]) -> Printer | None:
+        """A printer for a command whose --json is not the list of its records."""
+        return (lambda records: print_json(value(records))) if self.as_json else None
 
-    def _print(self, records: Sequence["Record"], main: Sequence["str | Table"] = ()) -> None:
+    def _print(self, records: Sequence["Record"], report: "Report | None" = None) -> None:
         from framecost.reports.data.joining import join
         from framecost.reports.formats.exports import FORMATS
         from framecost.reports.pages.kinds import report_of
+        from framecost.reports.sections.method import key
 
-        main = main or report_of(join({"": records}))[0]
-        tables = [part for part in main if not isinstance(part, str)]
+        report = report or report_of(join({"": records}))
         if self.as_json:
             print_json([record.model_dump() for record in records])
         elif self.format_name:
-            show(FORMATS[self.format_name][1](tables[0]))
+            show(FORMATS[self.format_name][1](report.main))
         else:
-            if findings := [part for part in main if isinstance(part, str)]:
-                show("\n".join([*findings, ""]))
-            for table in tables:
-                print_table(table, most_rows=_MOST_ROWS)
+            show(screenful(report, key))
+
+
+def annotated(records: Sequence["Record"], said: "Annotations", journal: "Journal | None" = None) -> list["Record"]:
+    """The records with what the user says about them. A journal that holds them keeps that too."""
+    from framecost.reports.data.grouping import Axes
+
+    changes = list(zip(records, said.changes(records, Axes(records).name), strict=True))
+    if journal:
+        journal.amend(changes)
+    return [record.but(**fields) for record, fields in changes]

@@ -27,6 +27,7 @@ def profile(
     destination: Destination,
 ) -> None:
     """Show where one model's time and bytes go."""
+    selection, models, _, labels = selection.without_labels(models)
     names, run = options.required(selection.names(models)), describe_run("profile", effort)
     with destination.journal("profile", run) as journal:
         case = selection.of_one_model(names)[0].but(mode=mode)
@@ -48,6 +49,6 @@ def profile(
         records = list(destination.measure(study, journal).values())
         if had_trace and not trace:
             file.unlink(missing_ok=True)
-        destination.deliver(records, journal)
+        destination.deliver(records, journal, labels)
     if trace and file.exists():
         say(f"Trace, for ui.perfetto.dev: {file}")

@@ -1,6 +1,7 @@
 """framecost run"""
 
 import hashlib
+import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -19,6 +20,7 @@ from framecost.errors import InputError
 
 if TYPE_CHECKING:
     from framecost.bench.planning.cases import Plan
+    from framecost.bench.planning.labels import Labels
     from framecost.bench.planning.suite import Suite
     from framecost.bench.records.record import Run
 
@@ -38,7 +40,7 @@ def run(
     max_memory: Annotated[
         str | None, typer.Option(metavar="AMOUNT", help="For one case, as in 4GB. [default: 80% of what is free]")
     ] = None,
-    counts_only: Annotated[bool, typer.Option("--counts-only", help="Skip timing and fvcore's trace.")] = False,
+    counts_only: options.CountsOnly = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cases, with estimates.")] = False,
     budget_ms: options.BudgetMs = None,
     budget_mb: options.BudgetMb = None,
@@ -52,12 +54,15 @@ def run(
     The same command carries on after an interruption.
     """
     from framecost.bench.cluster.slurm import require_slurm
+    from framecost.bench.planning.labels import Labels
     from framecost.bench.planning.suite import make_suite, refuse_if_huge
 
     given = axes.given() | {"models": models, "baseline": baseline, "effort": effort, "executor": executor}
     given |= {"counts_only": counts_only or None, "max_memory": max_memory}
-    node = asdict(allocation)
-    suite = make_suite(suite_file, given | node | {"budget_ms": budget_ms, "budget_mb": budget_mb})
+    node, labels = asdict(allocation), Labels()
+    suite = make_suite(suite_file, given | node | {"budget_ms": budget_ms, "budget_mb": budget_mb}).without_labels(
+        labels
+    )
     if suite.executor == "local" and (asked := [name for name, value in node.items() if value is not None]):
         raise InputError(f"--{asked[0].replace('_', '-')} is for a cluster. Add --executor slurm.")
     names = options.required(suite.model_names(), suite_file)
@@ -67,13 +72,15 @@ def run(
     if export and (suite.executor == "slurm" or suite.counts_only):
         raise InputError("--export keeps the files that are timed here. Leave out --executor and --counts-only.")
     if suite.executor == "slurm" and not dry_run:
+        if destination.out == Path(os.devnull):
+            raise InputError("Jobs on a cluster hand their results back through a folder. Name one with --out.")
         require_slurm()
     run = describe_run("sweep", suite.effort).but(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
     plan = partial(planned, names, suite_file)
     if dry_run:
-        _list_cases(plan(suite), suite, run, destination.as_json)
+        _list_cases(plan(suite), suite, run, labels, destination.as_json)
     else:
-        _sweep(plan, suite, run, export, replace(destination, out=destination.out or _default_folder(suite)))
+        _sweep(plan, suite, run, labels, export, replace(destination, out=destination.out or _default_folder(suite)))
 
 
 def _default_folder(suite: "Suite") -> Path:
@@ -105,7 +112,7 @@ def planned(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan"
         raise InputError(f"{suite_file}: {error}" if suite_file else str(error)) from None
 
 
-def _list_cases(plan: "Plan", suite: "Suite", run: "Run", as_json: bool) -> None:
+def _list_cases(plan: "Plan", suite: "Suite", run: "Run", labels: "Labels", as_json: bool) -> None:
     from framecost.bench.runs.dry_run import dry_run
     from framecost.bench.runs.stages import sweep_study
     from framecost.reports.pages.dry_run import dry_run_json, dry_run_table
@@ -115,11 +122,16 @@ def _list_cases(plan: "Plan", suite: "Suite", run: "Run", as_json: bool) -> None
     if as_json:
         print_json(dry_run_json(rows))
     else:
-        print_table(dry_run_table(rows))
+        print_table(dry_run_table(rows, labels.of_model))
 
 
 def _sweep(
-    plan: Callable[["Suite"], "Plan"], suite: "Suite", run: "Run", export: Path | None, destination: Destination
+    plan: Callable[["Suite"], "Plan"],
+    suite: "Suite",
+    run: "Run",
+    labels: "Labels",
+    export: Path | None,
+    destination: Destination,
 ) -> None:
     with destination.journal(None, run) as journal:
         if suite.executor == "slurm":
@@ -138,6 +150,6 @@ def _sweep(
             # Records that were resumed may hold another budget.
             stored = {(r.run.budget_ms, r.run.budget_mb) for r in records} == {(suite.budget_ms, suite.budget_mb)}
             view = View() if stored else View(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
-            destination.deliver(records, journal, view)
+            destination.deliver(records, journal, labels, view)
     if not complete:
         raise typer.Exit(1)

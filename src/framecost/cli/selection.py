@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
@@ -13,6 +13,7 @@ from framecost.errors import InputError
 
 if TYPE_CHECKING:
     from framecost.bench.planning.cases import Request
+    from framecost.bench.planning.labels import Labels
     from framecost.bench.planning.suite import Suite
     from framecost.bench.records.case import Case
     from framecost.bench.workers.worker import Limits
@@ -61,6 +62,17 @@ class Selection:
     @property
     def limits(self) -> "Limits":
         return self._suite().limits()
+
+    def without_labels(self, models: Sequence[str] | None, baseline: str | None = None) -> "Named":
+        """Take the labels out of every NAME=MODEL. Other options may then name a model by its label."""
+        from framecost.bench.planning.labels import Labels
+        from framecost.bench.planning.suite import take_blocks
+
+        labels = Labels()
+        models, temporal = labels.take(models or ()), take_blocks(labels, self.temporal, self.insert)
+        baseline = labels.take_baseline(baseline)
+        by_model: dict[str, Any] = {name: labels.by_model(getattr(self, name)) for name in ("layout", "weights")}
+        return Named(replace(self, temporal=temporal, **by_model), models, baseline, labels)
 
     def names(self, models: Sequence[str] | None) -> list[str]:
         """The MODELs, and then the --temporal blocks."""
@@ -111,6 +123,13 @@ class Selection:
         if (models := len({case.model for case in cases})) > 1:
             raise InputError(f"This command takes one model, and {' '.join(names)} names {models}. Name one.")
         return cases
+
+
+class Named(NamedTuple):
+    selection: Selection
+    models: list[str]
+    baseline: str | None
+    labels: "Labels"
 
 
 def check_video(cases: Sequence["Case"]) -> None:

@@ -8,8 +8,9 @@ from typer import Option
 from framecost.cli import options
 from framecost.cli.options import spread
 from framecost.cli.output import warn
-from framecost.cli.presenting import Destination, describe_run
+from framecost.cli.presenting import Destination, annotated, describe_run
 from framecost.cli.selection import Selection, check_video
+from framecost.errors import InputError
 
 
 @spread("destination")
@@ -27,27 +28,22 @@ def table(
     ] = "small",
     selection: Selection,
     baseline: options.Baseline = None,
-    views: Annotated[
-        list[str] | None,
-        Option(
-            metavar="[MODEL=]CLIPSxCROPS", help="Views of a video at test time, as in 10x3: for all models, or for one."
-        ),
-    ] = None,
-    accuracy: Annotated[
-        list[str] | None,
-        Option(metavar="MODEL=VALUE", help="A model's accuracy, shown as supplied. Repeat it for each."),
-    ] = None,
+    views: options.Views = None,
+    accuracy: options.Accuracy = None,
+    counts_only: options.CountsOnly = False,
     export: options.Export = None,
     effort: options.Effort = "normal",
     destination: Destination,
 ) -> None:
     """Measure the comparison table, or with MODELs a paper's table."""
-    *_, usual_views = [None, *(options.views(text) for text in views or [] if "=" not in text)]
+    if counts_only and export:
+        raise InputError("--export keeps the files that are timed. Leave out --counts-only.")
+    selection, models, baseline, labels = selection.without_labels(models, baseline)
+    said = options.annotations(labels.of_model, labels.by_model(accuracy), labels.by_model(views))
+    said = replace(said, replaces=("label", "views", "accuracy", "accuracy_text"))
     kind = "efficiency" if models or views or accuracy else "comparison"
-    run, limits = (
-        describe_run(preset if preset in ("modern", "published", "movement") else kind, effort),
-        selection.limits,
-    )
+    kind = preset if preset in ("modern", "published", "movement") else kind
+    run, limits = describe_run(kind, "" if counts_only else effort), selection.limits
     with destination.journal("table", run) as journal:
         selection.start_workers(selection.names(models))
 
@@ -55,6 +51,7 @@ def table(
         from framecost.bench.planning.cases import Plan, with_baselines
         from framecost.bench.planning.resolve import resolve_baseline
         from framecost.bench.records.measurements import Supplied
+        from framecost.bench.runs.pipeline import blank_record
         from framecost.bench.runs.stages import table_study
 
         if preset == "paper" and not (selection.size or selection.patches):
@@ -67,17 +64,11 @@ def table(
         check_video(cases)
         baselines = with_baselines(cases, resolve_baseline(baseline, request, limits))
 
-        names = [case.model for case in baselines]
-        accuracies = options.by_model("--accuracy", accuracy, names, options.accuracy)
-        own_views = options.by_model("--views", [text for text in views or [] if "=" in text], names, options.views)
-        supplied = {}
-        for case in baselines:
-            # A baseline that was added at another input is not the model that the accuracy belongs to.
-            named = case in cases or all(case.model != other.model for other in cases)
-            own_accuracy = accuracies.get(case.model) if named else None
-            supplied[case] = Supplied(views=own_views.get(case.model, usual_views), accuracy=own_accuracy)
+        asked = {case.model for case in cases}
+        supplied = {case: Supplied(only_a_baseline=case not in cases and case.model in asked) for case in baselines}
+        # A wrong name is refused before any work.
+        annotated([blank_record(case, run).adding(each).shareable() for case, each in supplied.items()], said)
 
-        study = table_study(
-            Plan([list(baselines)], baselines), run, limits, supplied, optional, options.export_folder(export, cases)
-        )
-        destination.deliver(list(destination.measure(study, journal).values()), journal)
+        plan, export = Plan([list(baselines)], baselines), options.export_folder(export, cases)
+        study = table_study(plan, run, limits, supplied, optional, export, counts_only=counts_only)
+        destination.deliver(list(destination.measure(study, journal).values()), journal, said)

@@ -33,6 +33,7 @@ def video(
 
     (clips, crops), stride = options.views_to_cut(views), options.stride(sampler, stride)
     require_local(file)
+    selection, (model,), _, labels = selection.without_labels([model])
     files = videos_in(file)
     if not files:
         raise InputError(f"{file} holds no video and no numbered frames. Name a file, or another folder.")
@@ -47,5 +48,5 @@ def video(
             ways, files, chosen, run, selection.limits, alone=alone, export=options.export_folder(export, ways)
         )
         records = list(destination.measure(study, journal).values())
-        printer = destination.json_printer(records[0].model_dump()) if alone and len(ways) == 1 else None
-        destination.deliver(records, journal, printer=printer)
+        printer = destination.json_printer(lambda rows: rows[0].model_dump()) if alone and len(ways) == 1 else None
+        destination.deliver(records, journal, labels, printer=printer)

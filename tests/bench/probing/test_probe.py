@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import Apply
+from helpers import Apply, case_of
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -130,3 +130,22 @@ def test_order_of_approaches(name, order):
 def test_a_saturated_output_is_not_taken_for_reversal_blind():
     classifier = Apply(lambda x, head: head(255 * x.flatten(1)).softmax(1), nn.Linear(384, 5))
     assert framecost.probe(classifier, torch.zeros(1, 3, 8, 4, 4)).order == "sensitive"
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "sees"),
+    [
+        ("pool-avg", {}, lambda step, frame: step == frame),
+        ("lstm", {}, lambda step, frame: frame <= step),
+        ("conv1d", {"kernel": 5}, lambda step, frame: abs(step - frame) <= 2),
+        ("attention-causal", {"blocks": 1, "window": 2}, lambda step, frame: 0 <= step - frame < 2),
+    ],
+)
+def test_the_frames_that_each_step_depends_on(name, options, sees):
+    found = find_behaviour(case_of(name, frames=6, options=options))
+    assert found.dependence == ["".join(str(int(sees(step, frame))) for frame in range(6)) for step in range(6)]
+
+
+def test_the_frames_that_a_dilated_layer_skips_are_left_empty(own_case):
+    case = own_case(lambda: nn.Conv3d(3, 2, (2, 1, 1), (2, 1, 1), dilation=(3, 1, 1)), frames=8)
+    assert find_behaviour(case).dependence == ["10010000", "00100100", "00001001"]

@@ -1,0 +1,77 @@
+"""NAME=MODEL: what the user calls a model. A label is shown in the model's place, and changes no measurement."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from framecost.errors import InputError
+
+_BLOCKS = ("residual:", "features:", "blocks:")
+
+
+def _is_on_disk(model: str) -> bool:
+    for prefix in ("hf:", *_BLOCKS):
+        model = model.removeprefix(prefix)
+    try:
+        return any(Path(file).expanduser().exists() for file in (model, model.rpartition(":")[0]) if file)
+    except (OSError, RuntimeError):  # a label that is too long for a path, or starts with ~
+        return False
+
+
+def split_label(word: str) -> tuple[str | None, str]:
+    """The label, if there is one, and the MODEL. Either may hold a =, as in `T=8=shift` or `lr=0.1/net.py:build`."""
+    cuts = [at for at, letter in enumerate(word) if letter == "="]
+    if not cuts or _is_on_disk(word):
+        return None, word
+    cut = next((at for at in cuts if _is_on_disk(word[at + 1 :].strip())), cuts[-1])
+    label, model = " ".join(word[:cut].split()), word[cut + 1 :].strip()
+    if not (label and model):
+        raise InputError(f"{word} lacks a name or a model. Write NAME=MODEL, as in Ours=my.py:build.")
+    return label, model
+
+
+@dataclass
+class Labels:
+    """The label of each model that has one."""
+
+    of_model: dict[str, str] = field(default_factory=dict)
+
+    def take(self, words: Iterable[str]) -> list[str]:
+        """Note the labels in MODEL arguments, and return the models without them."""
+        pairs = [split_label(word) for word in words]
+        for label, model in pairs:
+            if label is None:
+                continue
+            if set(model) & set("*?[") and not _is_on_disk(model):
+                raise InputError(f"{label}={model} would give several models one name. Label each of them.")
+            if self.of_model.setdefault(model, label) != label:
+                raise InputError(
+                    f"{model} is labelled both {self.of_model[model]} and {label}. Keep one. To compare two forms "
+                    "of a model, give each its own factory, or use `framecost run --set KEY=A,B`."
+                )
+        self.require_distinct(dict.fromkeys(model for _, model in pairs) | self.of_model)
+        return [model for _, model in pairs]
+
+    @staticmethod
+    def require_distinct(labels: Mapping[str, str | None]) -> None:
+        owners: dict[str, str] = {}
+        for model, label in labels.items():
+            if (other := owners.setdefault(label or model, model)) != model:
+                raise InputError(f"{other} and {model} would both be called {label or model}. Choose another label.")
+
+    def model_named(self, name: str) -> str:
+        return next((model for model, label in self.of_model.items() if label == name), name)
+
+    def take_baseline(self, word: str | None) -> str | None:
+        """--baseline may be a MODEL with or without a label, or the label of another row."""
+        return word and self.take([self.model_named(word)])[0]
+
+    def by_model(self, assignments: Iterable[str] | None) -> list[str] | None:
+        """NAME=VALUE arguments, with a model in place of its label."""
+
+        def renamed(text: str) -> str:
+            matching = [label for label in self.of_model.values() if text.startswith(f"{label}=")]
+            label = max(matching, key=len, default="")
+            return self.model_named(label) + text.removeprefix(label) if label else text
+
+        return [renamed(text) for text in assignments or ()] or None

@@ -1,0 +1,72 @@
+"""What the user says about rows: labels, accuracies and views. They can change without measuring again."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from framecost.bench.records.privacy import short_value
+from framecost.bench.records.record import Record
+from framecost.errors import InputError, suggest
+
+Views = tuple[int, int]
+_MEASURED_VIEWS = ("evaluation", "video")
+
+
+def _trained_form(record: Record) -> tuple[object, ...]:
+    """What an accuracy depends on. Threads, devices and runtimes leave it alone."""
+    network = (record.model, record.backbone, record.weights, sorted(map(str, record.options.items())))
+    return str(network), record.frames, record.sides(), record.channels, record.classes, record.dtype
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """Each mapping is keyed by a model, a label, or a row's whole name. An accuracy is text, so it keeps its digits."""
+
+    labels: Mapping[str, str] = field(default_factory=dict)
+    accuracies: Mapping[str, str] = field(default_factory=dict)
+    views: Mapping[str, Views] = field(default_factory=dict)
+    usual_views: Views | None = None
+    # The fields that are cleared where these annotations are silent. Any other keeps its stored value.
+    replaces: Sequence[str] = ()
+
+    def says_anything(self) -> bool:
+        return bool(self.labels or self.accuracies or self.views or self.usual_views)
+
+    def changes(self, records: Sequence[Record], row_name: Callable[[Record], str]) -> list[dict[str, Any]]:
+        """The fields to change in each record."""
+        changes: list[dict[str, Any]] = [dict.fromkeys(self.replaces) for _ in records]
+
+        def rows(option: str, name: str, *, whole_names: bool = True) -> list[int]:
+            def names(at: int) -> set[str | None]:
+                record = records[at]
+                own = {record.model, changes[at].get("label", record.label)}
+                return own | ({row_name(record)} if whole_names else set())
+
+            found = [at for at in range(len(records)) if names(at) & {name, short_value(name)}]
+            if not found:
+                known = dict.fromkeys(record.label or record.model for record in records)
+                raise InputError(f"{option} names {name!r}, which is not in the table. {suggest(name, known)}")
+            return found
+
+        labelled = {at: new for name, new in self.labels.items() for at in rows("A label", name, whole_names=False)}
+        for at, label in labelled.items():
+            changes[at]["label"] = label
+        if (self.views or self.usual_views or self.accuracies) and any(r.run.kind in _MEASURED_VIEWS for r in records):
+            raise InputError("These results were measured on their own views. Leave out --views and --accuracy.")
+        for each in changes if self.usual_views else ():
+            each["views"] = self.usual_views
+        for name, views in self.views.items():
+            for at in rows("--views", name):
+                changes[at]["views"] = views
+        for name, typed in self.accuracies.items():
+            found = rows("--accuracy", name)
+            # A baseline that joined at another input is not the network that the accuracy belongs to.
+            found = [at for at in found if not records[at].only_a_baseline] or found
+            if len({_trained_form(records[at]) for at in found}) > 1:
+                raise InputError(
+                    f"{name} has several rows, and one accuracy cannot be true of all. Name the row, as in "
+                    f"--accuracy '{row_name(records[found[-1]])}={typed}'."
+                )
+            for at in found:
+                changes[at] |= {"accuracy": float(typed), "accuracy_text": typed}
+        return changes

@@ -1,0 +1,112 @@
+"""Accuracy against the cost of a video, with its Pareto front. The accuracies are measured, or supplied."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from framecost.bench.records.measurements import Interval
+from framecost.bench.records.record import Record
+from framecost.reports.data import cells
+from framecost.reports.data.families import colour
+from framecost.reports.formats.document import Block, Heading, Plot
+from framecost.reports.formats.plots import LEADER, label_points, log_axis, make_room
+
+
+class Scored(NamedTuple):
+    record: Record
+    name: str
+    accuracy: float
+    interval: Interval | None = None
+
+
+def video_ms(record: Record) -> float | None:
+    return record.latency_ms and record.with_flow(record.latency_ms) * math.prod(record.views or (1, 1)) / record.batch
+
+
+def video_gmacs(record: Record) -> float | None:
+    macs = record.macs and record.macs + (record.flow_macs or 0)
+    return macs and macs * math.prod(record.views or (1, 1)) / record.batch / 1e9
+
+
+class Cost(NamedTuple):
+    plot: str
+    noun: str
+    title: str
+    of: Callable[[Record], float | None]
+    mark: Callable[[Record], str]
+
+
+_COSTS = (
+    Cost("accuracy-against-cost", "macs", "GMACs per video", video_gmacs, lambda r: " (≥)" * bool(r.uncounted)),
+    Cost("accuracy-against-time", "time", "Time per video, ms", video_ms, lambda r: cells.doubt(r, "latency")),
+)
+
+
+def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
+    """The positions of the (cost, accuracy) points that no other beats in one and equals in the other, by cost."""
+    front: list[int] = []
+    for at in sorted(range(len(points)), key=lambda at: (points[at][0], -points[at][1])):
+        if not front or points[at][1] > points[front[-1]][1] or points[at] == points[front[-1]]:
+            front.append(at)
+    return front
+
+
+def _marks(each: Scored, cost: Cost) -> str:
+    return cost.mark(each.record) or cells.doubt(each.record, "accuracy")
+
+
+def _front(scored: Sequence[Scored], cost: Cost) -> list[Scored]:
+    sure = [each for each in scored if cost.of(each.record) and not _marks(each, cost)]
+    return [sure[at] for at in pareto_front([(cost.of(each.record) or 0, each.accuracy) for each in sure])]
+
+
+def _draw(scored: Sequence[Scored], cost: Cost, title: str, figure: Figure) -> None:
+    make_room(figure, 16 + 0.9 * len(scored))
+    axes, front = figure.subplots(), _front(scored, cost)
+    points = [(cost.of(each.record) or 0, each.accuracy, each.name + _marks(each, cost)) for each in scored]
+    for (x, y, _), each in zip(points, scored, strict=True):
+        if each.interval:
+            axes.vlines(x, *each.interval, colour(each.record), lw=0.7, alpha=0.5)
+        axes.plot(x, y, "o", color=colour(each.record), mfc=None if each in front else "white", zorder=3)
+    xs, ys = [cost.of(each.record) or 0 for each in front], [each.accuracy for each in front]
+    if len(front) > 1:
+        axes.plot(xs, ys, drawstyle="steps-post", color=LEADER, ls="--")
+    axes.set(xscale="log", xlabel=f"{cost.title} (derived)", ylabel=title)
+    axes.set_title("Filled points are on the Pareto front", size="small", loc="left")
+    axes.margins(x=0.25, y=0.15)
+    log_axis(axes.xaxis, *axes.get_xlim())
+    axes.grid()
+    label_points(figure, axes, points)
+
+
+def accuracy_plots(scored: Sequence[Scored], title: str) -> list[Plot]:
+    costed = {cost: [each for each in scored if cost.of(each.record)] for cost in _COSTS}
+    return [
+        Plot(cost.plot, f"{title} against {cost.noun}, with the Pareto front", partial(_draw, shown, cost, title))
+        for cost, shown in costed.items()
+        if shown
+    ]
+
+
+def front_findings(scored: Sequence[Scored]) -> list[str]:
+    fronts = {cost.noun: [each.name for each in _front(scored, cost)] for cost in _COSTS}
+    by_macs, by_time = (names and cells.listed(names, 5) for names in fronts.values())
+    if len(scored) < 2 or not (by_macs or by_time):
+        return []
+    if not (by_macs and by_time) or set(fronts["macs"]) == set(fronts["time"]):
+        costs = " and ".join(noun for noun, names in fronts.items() if names)
+        return [f"On the Pareto front of accuracy against {costs}: {by_macs or by_time}."]
+    return [f"On the Pareto front of accuracy against macs: {by_macs}. Against time: {by_time}."]
+
+
+def supplied(records: Sequence[Record], name: Callable[[Record], str] = cells.label) -> list[Scored]:
+    return [Scored(record, name(record), record.accuracy) for record in records if record.accuracy is not None]
+
+
+def accuracy_section(scored: Sequence[Scored]) -> list[Block]:
+    plots = accuracy_plots(scored, "Accuracy (supplied)")
+    note = "The accuracies were supplied, and not measured. A video's cost is one view's times the views."
+    return [Heading("Accuracy against cost"), note, *plots] if plots else []

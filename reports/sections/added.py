@@ -1,0 +1,138 @@
+"""The picture of what each model adds to its baseline, split into arithmetic and data movement."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from framecost.bench.records.record import Record
+from framecost.reports.data import cells
+from framecost.reports.data.families import colour
+from framecost.reports.data.grouping import group
+from framecost.reports.formats.document import Plot
+from framecost.reports.formats.plots import is_narrow, make_room, plain
+from framecost.reports.sections.findings import times_the_macs
+
+_MOST_BARS = 40
+# Percent. The axis is logarithmic, so bars start here.
+_FLOOR = 0.04
+_THICKNESS = 0.74
+# With so few more bytes, a difference in the time of moving them is noise.
+_SAME_BYTES = 0.05
+_MOVING: dict[str, Any] = {"facecolor": "white", "hatch": "//////", "lw": 0.6}
+_FLOW: dict[str, Any] = {"facecolor": "none", "lw": 0.7, "ls": ":"}
+
+
+class Bar(NamedTuple):
+    """Percentages of the baseline's cost. `moving` is the share of `amount` that goes to moving data, if known."""
+
+    record: Record
+    name: str
+    amount: float
+    interval: tuple[float, float] | None
+    moving: float | None
+    flow: float
+    text: str
+
+
+def moving_share(record: Record) -> float | None:
+    """The part of the added time that is spent in operators that only move data."""
+    if record.extra_movement_ms is None or record.extra_bytes_moved is None:
+        return None
+    added_ms = (record.latency_ms or 0) * (1 - 1 / (record.latency_ratio or 1))
+    if added_ms <= 0 or record.extra_bytes_moved <= _SAME_BYTES * (record.bytes_moved or 0):
+        return 0
+    return min(1, max(0, record.extra_movement_ms / added_ms))
+
+
+def bars_of(records: Sequence[Record], name: Callable[[Record], str]) -> list[Bar]:
+    """Of time, or of macs if nothing was timed."""
+    rows, bars = [record for record in records if not cells.is_baseline(record)], []
+    for r in rows:
+        if r.latency_ratio and r.ratio_interval and r.latency_ms:
+            low, high = (100 * (end - 1) for end in r.ratio_interval)
+            flow = 100 * (r.flow_ms or 0) * r.latency_ratio / r.latency_ms
+            text = cells.change(r.latency_ratio, r.ratio_interval).split()[0] + cells.latency_marks(r)
+            bars.append(Bar(r, name(r), 100 * (r.latency_ratio - 1), (low, high), moving_share(r), flow, text))
+    if any(record.latency_ms for record in records):
+        return bars
+    counted = ((r, times) for r in rows if (times := times_the_macs(r)) is not None)
+    return [Bar(r, name(r), 100 * (times - 1), None, 0, 0, cells.change(times)) for r, times in counted]
+
+
+def _saves(bar: Bar) -> bool:
+    return (bar.interval or (0, bar.amount))[1] < 0
+
+
+def _draw_bar(axes: Axes, y: float, bar: Bar) -> float:
+    """Draw one bar with its label, and return where it ends."""
+    sign, shade = -1 if _saves(bar) else 1, colour(bar.record)
+    length = max(_FLOOR, sign * bar.amount)
+    ends = sorted(max(_FLOOR, sign * end) for end in bar.interval or (bar.amount,))
+    # The split goes along the bar, since on this axis the lengths of stacked parts would not be their shares.
+    top, moving = y - _THICKNESS / 2, _THICKNESS * (bar.moving or 0)
+    part = partial(axes.barh, width=length - _FLOOR, left=_FLOOR, align="edge", edgecolor=shade)
+    part(top, height=_THICKNESS - moving, color=shade, lw=0.6, alpha=0.35 if bar.moving is None else 0.85)
+    if moving:
+        part(top + _THICKNESS - moving, height=moving, **_MOVING)
+    text, reach = bar.text, ends[-1]
+    if bar.interval:
+        axes.errorbar(length, y, xerr=[[length - ends[0]], [ends[-1] - length]], color="#444444", lw=0.9, capsize=2)
+        text += ", within noise" if bar.interval[0] <= 0 <= bar.interval[1] else ""
+    if (bar.moving or 0) >= 0.1 and bar.interval and bar.interval[0] > 0:
+        text += f", {bar.moving:.0%} of it movement"
+    if bar.flow and sign > 0:
+        axes.barh(y, bar.flow, _THICKNESS, length, edgecolor=shade, **_FLOW)
+        reach = max(reach, length + bar.flow)
+    text += f", flow {cells.percent(bar.flow / 100)}" if bar.flow else ""
+    axes.annotate(text, (reach, y), (4, 0), textcoords="offset points", va="center", size="small")
+    return reach
+
+
+def _draw(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
+    axes, y, reach, names = figure.subplots(), 0.0, 10.0, {}
+    by_baseline = group(bars, lambda bar: cells.baseline(bar.record))
+    for baseline, own in by_baseline.items():
+        for saves, members in sorted(group(own, _saves).items()):
+            heading = f"{'Saved on' if saves else 'Added to'} {baseline}"
+            axes.annotate(plain(heading), (_FLOOR, y), (3, 0), textcoords="offset points", va="center", weight="bold")
+            for bar in sorted(members, key=lambda bar: -abs(bar.amount) if saves else -bar.amount):
+                name = plain(bar.name, 22 if is_narrow(figure) else 36)
+                room = max(1, 0.8 * (1 + name.count("\n")))
+                names[y + (1 + room) / 2] = name
+                reach = max(reach, _draw_bar(axes, y + (1 + room) / 2, bar))
+                y += room
+            y += 1.3
+    make_room(figure, 1.3 * y + 5, exactly=True)
+    axes.set(xscale="log", xlim=(_FLOOR, 1.3 * reach), ylim=(y - 0.6, -0.7), xlabel=quantity)
+    axes.xaxis.set(major_locator=LogLocator(numticks=12), minor_locator=NullLocator())
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda percent, _: f"{percent:g}%"))
+    axes.set_yticks(list(names), list(names.values()))
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
+    keys = [Patch(color="#777777", label="Arithmetic"), Patch(edgecolor="#777777", label="Data movement", **_MOVING)]
+    keys += [Patch(edgecolor="#777777", label="Optical flow", **_FLOW)] * any(bar.flow for bar in bars)
+    keys += [Patch(color="#777777", alpha=0.35, label="Not split")] * any(bar.moving is None for bar in bars)
+    if bars[0].interval:
+        columns = 2 if is_narrow(figure) and len(keys) > 3 else 4
+        figure.legend(handles=keys, loc="outside upper right", ncols=columns, handlelength=1.4, columnspacing=1)
+
+
+def added_to_baseline(records: Sequence[Record], name: Callable[[Record], str] = cells.label) -> list[Plot]:
+    bars = bars_of(records, name)
+    if not 0 < len(bars) <= _MOST_BARS:
+        return []
+    if bars[0].interval is None:
+        draw = partial(_draw, bars, "Share of the baseline's macs (counted)")
+        return [Plot("added-to-baseline", "The macs that each model adds to its baseline", draw)]
+    caption = (
+        "Each bar is the measured time that a model adds to its baseline, or saves, with its 95% interval. The axis "
+        "is logarithmic. The hatched share of a bar's thickness is data movement, and all the rest counts as "
+        "arithmetic."
+    )
+    draw = partial(_draw, bars, "Share of the baseline's time (measured)")
+    return [Plot("added-to-baseline", "The time that each model adds to its baseline", draw, caption)]

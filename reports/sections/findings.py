@@ -1,0 +1,181 @@
+"""What a table of models shows, in sentences. A figure that is in doubt or a lower bound supports none of them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from framecost.bench.records.measurements import APPROXIMATE_WITHIN
+from framecost.bench.records.record import Record
+from framecost.reports.data import cells
+from framecost.reports.data.cells import listed, number
+from framecost.reports.data.drift import comparable, paired_ratio, slower
+from framecost.reports.data.grouping import CONDITIONS, caveats, group, value
+from framecost.reports.sections.prediction import wrongly_ranked
+
+Name = Callable[[Record], str]
+_NEARLY_FREE = 0.05
+_FEW = 3
+
+
+def _timed(records: Sequence[Record]) -> list[Record]:
+    return [r for r in records if r.latency_ms and r.interval_ms and "latency" not in r.all_doubts()]
+
+
+def _counted(records: Sequence[Record]) -> list[Record]:
+    return [record for record in records if record.macs and not record.uncounted]
+
+
+def _beside_a_baseline(records: Sequence[Record]) -> list[Record]:
+    """The cheapest first."""
+    found = [r for r in _timed(records) if r.latency_ratio and r.ratio_interval and not cells.is_baseline(r)]
+    return sorted(found, key=lambda record: record.latency_ratio or 0)
+
+
+def _ends(record: Record) -> tuple[float, float]:
+    return record.ratio_interval or (0, 0)
+
+
+def _added(record: Record) -> str:
+    return cells.change(record.latency_ratio or 1, record.ratio_interval)
+
+
+def times_the_macs(record: Record) -> float | None:
+    theirs = (record.macs or 0) - (record.extra_macs or 0)
+    return (record.macs or 0) / theirs if theirs and record.extra_macs is not None and not record.uncounted else None
+
+
+def _in_macs(record: Record) -> str:
+    times = times_the_macs(record)
+    return "" if times is None else ", with the same macs" if times == 1 else f", for {cells.change(times)} in macs"
+
+
+def cheap_order(records: Sequence[Record], name: Name) -> list[str]:
+    """Among the models that read every frame as their baseline does."""
+    seeing = [
+        record
+        for record in _beside_a_baseline(records)
+        if cells.sees_order(record) == "yes" and (record.extra_macs or 0) >= 0 and not record.flow_ms
+    ]
+    if free := [record for record in seeing if _ends(record)[1] < 1 + _NEARLY_FREE]:
+        each = listed(f"{name(r)} {_added(r).split()[0]}" for r in free)
+        return [f"Seeing order can cost under {_NEARLY_FREE:.0%} of the baseline's time: {each}."]
+    return [f"Of those that see order, {name(r)} adds the least time: {_added(r)}." for r in seeing[:1]]
+
+
+def dearest(records: Sequence[Record], name: Name) -> list[str]:
+    rows = _beside_a_baseline(records)
+    if not rows or _ends(top := rows[-1])[0] <= 1:
+        return []
+    close = [record for record in reversed(rows[:-1]) if _ends(record)[1] >= _ends(top)[0]]
+    tie = f" Within the noise of that: {listed(map(name, close), _FEW)}." if close else ""
+    return [f"{name(top)} adds the most time, {_added(top)}{_in_macs(top)}.{tie}"]
+
+
+def savers(records: Sequence[Record], name: Name) -> list[str]:
+    rows = [record for record in _beside_a_baseline(records) if _ends(record)[1] < 1 and (record.extra_macs or 0) < 0]
+    if not rows:
+        return []
+    saved = cells.share(1 - (rows[0].latency_ratio or 1))
+    return [f"Less arithmetic saves time in {listed(map(name, rows))}: {'up to ' * (len(rows) > 1)}{saved}."]
+
+
+def moves_for_no_macs(records: Sequence[Record], name: Name) -> list[str]:
+    return [
+        f"{name(r)} adds no macs, yet takes {_added(r).split()[0].lstrip('+')} longer. It moves "
+        f"{number(r.extra_bytes_moved, 1e6)} MB more data."
+        for r in reversed(_beside_a_baseline(records))
+        if times_the_macs(r) == 1 and _ends(r)[0] > 1 and (r.extra_bytes_moved or 0) > 0.05 * (r.bytes_moved or 0)
+    ][:1]
+
+
+def flow(records: Sequence[Record], name: Name) -> list[str]:
+    return [
+        f"{name(r)} also needs optical flow, which takes another {number(r.flow_ms)} ms." for r in records if r.flow_ms
+    ][:1]
+
+
+def against_baselines(records: Sequence[Record], name: Name) -> list[str]:
+    """A sentence for each of a few rows, and the main points about more."""
+    rows = _beside_a_baseline(records)
+    if len(rows) > _FEW:
+        return [line for find in (cheap_order, dearest, moves_for_no_macs, savers) for line in find(records, name)]
+
+    def sentence(record: Record) -> str:
+        low, high = _ends(record)
+        verdict = "is slower than" if low > 1 else "is faster than" if high < 1 else "cannot be told from"
+        return f"{name(record)} {verdict} {cells.baseline(record)}: {_added(record)} in time{_in_macs(record)}."
+
+    return list(map(sentence, rows))
+
+
+def _inputs_differ(*records: Record) -> str:
+    return " Their inputs differ." if len({cells.shape(record) for record in records}) > 1 else ""
+
+
+def fastest(records: Sequence[Record], name: Name) -> list[str]:
+    """By the networks' times on one machine."""
+    timed = _timed(records)
+    if not timed or len({record.column for record in timed}) > 1:
+        return []
+    ranked = [r for r, _ in sorted(zip(timed, comparable(timed), strict=True), key=lambda each: each[1].middle)]
+    quick, slow = ranked[0], ranked[-1]
+    takes = f"{number(quick.latency_ms)} ms {cells.margin(quick)}{caveats([quick]) if quick.flow_ms else ''}"
+    if quick is slow:
+        memory = f", in {cells.peak_memory(quick)} MB" if quick.peak_memory_mb else ""
+        return [f"{name(quick)} takes {takes}{memory}."]
+
+    def beaten(record: Record) -> bool:
+        paired = paired_ratio(record, quick)
+        return paired[1][0] > 1 if paired else slower(record, quick)
+
+    if not beaten(slow):
+        return [f"{name(quick)} takes {takes}, and {name(slow)}, the slowest, cannot be told from it."]
+    close = [record for record in ranked[1:] if not beaten(record)]
+    tie = f", within the noise of {listed(map(name, close), _FEW)}" if close else ""
+    times = number(comparable([quick, slow])[1].middle / comparable([quick, slow])[0].middle, digits=2)
+    slowest = f"{name(slow)} takes {times} times as long.{_inputs_differ(quick, slow)}"
+    return [f"{name(quick)} is the fastest, at {takes}{tie}. {slowest}"]
+
+
+def fewest_macs(records: Sequence[Record], name: Name) -> list[str]:
+    ranked = sorted(_counted(records), key=lambda record: record.macs or 0)
+    if not ranked:
+        return []
+    least, most = ranked[0], ranked[-1]
+    gmacs = f"{number(least.macs, 1e9, digits=4)} GMACs"
+    if least is most:
+        return [f"{name(least)} takes {gmacs}, and has {cells.params(least)} million parameters."]
+    if least.macs == most.macs:
+        return [f"The same {gmacs} go to {listed(map(name, ranked))}."]
+    more = cells.change((most.macs or 0) / (least.macs or 1)).lstrip("+")
+    return [
+        f"Arithmetic runs from {gmacs} in {name(least)} to {more} more in {name(most)}.{_inputs_differ(least, most)}"
+    ]
+
+
+def macs_mislead(records: Sequence[Record], name: Name) -> list[str]:
+    alike = group(_counted(_timed(records)), lambda record: tuple(value(record, axis) for axis in CONDITIONS))
+    pairs = [pair for members in alike.values() for pair in wrongly_ranked(members)]
+    if not pairs:
+        return []
+    slow, fast = max(pairs, key=lambda pair: (pair[1].macs or 0) / (pair[0].macs or 1))
+    more = cells.change((fast.macs or 0) / (slow.macs or 1)).lstrip("+")
+    return [f"Macs can mislead: {name(fast)} has {more} more than {name(slow)}, and is faster."]
+
+
+def claims(records: Sequence[Record], name: Name) -> list[str]:
+    once = {(record.model, claim.says): claim for record in records for claim in record.claims}
+    tally = Counter(claim.verdict for claim in once.values() if claim.verdict != "unchecked")
+    if not tally:
+        return []
+    return [
+        f"Of {tally.total()} formulas checked, {tally['exact']} hold exactly, {tally['approximate']} within "
+        f"{APPROXIMATE_WITHIN:.0%}, and {tally['differs']} not."
+    ]
+
+
+def of_models(records: Sequence[Record], name: Name = cells.label) -> list[str]:
+    """The findings of any table with a row for each model."""
+    compared = against_baselines(records, name)
+    says_it_all = compared and all(record.baseline for record in records)
+    ranking = [] if says_it_all else fastest(records, name) or fewest_macs(records, name)
+    return [*ranking, *compared, *flow(records, name), *claims(records, name), *macs_mislead(records, name)]

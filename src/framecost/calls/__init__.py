@@ -1,0 +1,131 @@
+"""The commands as Python calls, for scripts and notebooks.
+
+A call runs its command in a process of its own. So a script needs no main guard, and nothing that the caller has
+imported or set can change a measurement.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import Any
+
+import pandas as pd
+
+from framecost.bench.records.record import stored_record
+from framecost.bench.records.store import read_records
+from framecost.calls.objects import Objects
+from framecost.calls.words import option_words, words_of
+from framecost.errors import InputError
+from framecost.reports.data.dataframe import frame_of, records_in
+from framecost.reports.formats.document import Report
+
+_COMPLAINT = re.compile(r"[Ee]rror: (.*)|Usage: framecost|Try 'framecost")
+
+
+def _answer(words: Sequence[str], objects: Path) -> list[dict[str, Any]]:
+    """Run a command, pass on its progress and warnings, and return what it prints as JSON."""
+    path = os.pathsep.join([str(objects), *(entry or os.curdir for entry in sys.path)])
+    # A notebook's plotting back end would not load outside it.
+    env = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"} | {"PYTHONPATH": path}
+    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, "errors": "replace"}
+    command, complaint = [sys.executable, "-P", "-m", "framecost", *words], None
+    with TemporaryFile() as printed:
+        with subprocess.Popen(command, env=env, stdout=printed, encoding="utf-8", **pipes) as process:
+            try:
+                for line in process.stderr or ():
+                    if found := _COMPLAINT.match(line):
+                        complaint = found[1] or complaint
+                    elif line.strip():
+                        print(line, end="", file=sys.stderr, flush=True)
+            except BaseException:
+                # It saves what it has, and ends its workers.
+                process.terminate()
+                process.communicate()
+                raise
+        printed.seek(0)
+        answer = printed.read()
+    if process.returncode in (0, 1) and answer:
+        rows: list[dict[str, Any]] = json.loads(answer)
+        return rows
+    if complaint:
+        raise InputError(complaint)
+    raise RuntimeError(f"framecost {words[0]} ended with status {process.returncode}. Its last messages are above.")
+
+
+def _measure(command: str, models: Sequence[Any], options: Mapping[str, Any]) -> pd.DataFrame:
+    if not options.get("out") and (writing := [name for name in ("format", "figures") if options.get(name)]):
+        raise InputError(f"{writing[0]} writes files. Give out=FOLDER too.")
+    objects = Objects()
+    words = words_of(command, models, {**options, "out": options.get("out") or os.devnull}, objects)
+    with TemporaryDirectory(prefix="framecost-") as scratch:
+        objects.write(Path(scratch))
+        rows = _answer(words, Path(scratch))
+    if options.get("dry_run"):
+        return pd.DataFrame(rows)
+    records = [stored_record(row, "A record", warnings.warn) for row in rows]
+    if failed := sum(record.has_failed() for record in records):
+        warnings.warn(f"{failed} of {len(records)} cases failed. See the columns status and error.", stacklevel=3)
+    return frame_of(records)
+
+
+def table(*models: Any, **options: Any) -> pd.DataFrame:
+    """Measure the comparison table, or with models a paper's table. It takes the options of `framecost table`.
+
+    A model is a name, a factory or a module, and `{"Ours": model}` labels it. Files are written only to `out`.
+    """
+    return _measure("table", models, options)
+
+
+def run(*models: Any, **options: Any) -> pd.DataFrame:
+    """Sweep models over every combination of the axes. It takes the options of `framecost run`.
+
+    Axes take lists, as in `frames=[4, 8]` and `set={"hidden": [64, 256]}`. Models and files are as in `table`.
+    """
+    return _measure("run", models, options)
+
+
+def list_models(pattern: str = "*") -> pd.DataFrame:
+    """The registered models, or those that match a glob or a part of a name."""
+    from framecost.cli.listing import described, matching
+
+    return pd.DataFrame(map(described, matching(pattern)))
+
+
+class ShownReport:
+    """A report that a notebook shows whole, with its plots, and that prints as the command line's summary."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+
+    def _repr_html_(self) -> str:
+        from framecost.reports.formats.markdown import as_html
+
+        return as_html(self._report.document)
+
+    def __repr__(self) -> str:
+        from framecost.cli.output import screenful
+        from framecost.reports.sections.method import key
+
+        return screenful(self._report, key)
+
+
+def report(results: pd.DataFrame | str | os.PathLike[str], **options: Any) -> ShownReport:
+    """The report of a results folder, or of a DataFrame of results or some of its rows. It measures nothing.
+
+    It takes the options of `framecost report`, such as `label={"Ours": MODEL}` and `accuracy={"Ours": "79.10"}`.
+    """
+    from framecost.cli.report import report_from
+
+    if isinstance(results, pd.DataFrame):
+        records = records_in(results)
+    else:
+        records = read_records(Path(results), lambda message: warnings.warn(message, stacklevel=2))
+    if not records:
+        raise InputError("There are no results to report. Give at least one row.")
+    return ShownReport(report_from(records, option_words("report", options, Objects())))

@@ -1,0 +1,148 @@
+"""Findings, the terminal's screen and the paper's table, on records with chosen figures."""
+
+import re
+
+import pytest
+from helpers import FORMAT_1, record
+from hypothesis import given
+from hypothesis import strategies as st
+from reference_pages import records_in, stored_runs
+
+from framecost.cli.output import screenful
+from framecost.reports.data import cells
+from framecost.reports.data.joining import join
+from framecost.reports.formats.document import Bullets, Folded, Heading
+from framecost.reports.formats.exports import latex_table
+from framecost.reports.formats.markdown import render
+from framecost.reports.pages.efficiency import paper_table
+from framecost.reports.pages.kinds import report_of
+from framecost.reports.sections import findings, method
+
+STORED = [*stored_runs(), *(path for path in FORMAT_1.iterdir() if path.is_dir() and path.name != "gate")]
+each_report = pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
+
+
+def beside(model, low, high, macs=100, **fields):
+    """A row beside a baseline of 100 macs and 10 ms."""
+    ratio = (low + high) / 2
+    timing = {"latency_ms": 10 * ratio, "interval_ms": (10 * low, 10 * high), "latency_ratio": ratio}
+    return record(
+        model, macs=macs, extra_macs=macs - 100, baseline="base", ratio_interval=(low, high), **timing, **fields
+    )
+
+
+def test_the_findings_of_a_comparison_follow_its_intervals():
+    rows = [
+        beside("blind", 0.99, 1.01, order="invariant"),
+        beside("cheap", 1.01, 1.03, order="sensitive", extra_bytes_moved=5 * 10**6, bytes_moved=6 * 10**6),
+        beside("vague", 0.9, 1.16, 101, order="sensitive"),
+        beside("lean", 0.4, 0.6, 30, order="sensitive"),
+        beside("heavy", 1.9, 2.1, 300, order="sensitive"),
+        beside("near", 1.7, 1.95, 200),
+        beside("doubted", 8, 10, doubts={"latency": "It caches."}),
+    ]
+    assert findings.against_baselines(rows, cells.label) == [
+        "Seeing order can cost under 5% of the baseline's time: cheap +2.0%.",
+        "heavy adds the most time, +100% (90 to 110), for +200% in macs. Within the noise of that: near.",
+        "cheap adds no macs, yet takes 2.0% longer. It moves 5.00 MB more data.",
+        "Less arithmetic saves time in lean: 50%.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "verdict"),
+    [(1.1, 1.2, "is slower than"), (0.8, 0.9, "is faster than"), (0.9, 1.3, "cannot be told")],
+)
+def test_a_verdict_needs_the_whole_interval(low, high, verdict):
+    (sentence,) = findings.against_baselines([beside("m", low, high)], cells.label)
+    assert sentence.startswith(f"m {verdict}")
+
+
+def test_the_fastest_is_named_only_if_it_is_clear():
+    def timed(model, ms, margin):
+        return record(model, latency_ms=ms, interval_ms=(ms - margin, ms + margin))
+
+    (clear,) = findings.fastest([timed("b", 30, 1), timed("a", 10, 1), timed("c", 11, 1)], cells.label)
+    assert re.fullmatch(r"a is the fastest, at 10.0 ms ±1\d%, within the noise of c. b takes 3.0 times as long.", clear)
+    assert "cannot be told" in findings.fastest([timed("b", 12, 3), timed("a", 10, 3)], cells.label)[0]
+
+
+@each_report
+def test_a_report_opens_with_findings_and_explains_each_term_at_its_first_use(folder):
+    title, found, *_ = document = report_of(records_in(folder)).document
+    assert isinstance(title, Heading) and isinstance(found, Bullets) and found.items
+    paragraphs = [part for part in render(document).split("\n\n") if not part.startswith(("#", "<", "```"))]
+    if uses := [at for at, part in enumerate(paragraphs) if re.search(r"\bmacs\b|GMAC", part)]:
+        # A table is followed by its caption and its notes.
+        assert any("Macs are multiply-accumulates" in part for part in paragraphs[uses[0] : uses[0] + 4])
+
+
+@each_report
+def test_the_screen_is_one_table_and_fits(folder, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    report = report_of(records_in(folder))
+    lines = screenful(report, method.key).splitlines()
+    assert max(map(len, lines)) <= 80 and len(lines) <= 38
+    assert sum(set(line) == {"─"} for line in lines) == 1
+    assert "".join(report.findings[0].split()) in "".join("".join(lines).split())
+
+
+def test_a_wider_terminal_gets_more_columns_and_no_figure_is_cut(monkeypatch):
+    report = report_of(records_in(next(run for run in stored_runs() if run.name == "paper")))
+    shown = {}
+    for width in (80, 200):
+        monkeypatch.setenv("COLUMNS", str(width))
+        shown[width] = screenful(report, method.key)
+    for row in report.screen.rows:
+        assert all(cell in shown[200] for cell in row)
+        assert row[0] in shown[80] and row[report.screen.headers.index("Added time")] in shown[80]
+    assert "Moved (MB)" in shown[200] and "Moved" not in shown[80]
+
+
+def test_the_article_has_each_formula_beside_its_measurement_and_the_claims_come_last():
+    report = report_of(records_in(next(run for run in stored_runs() if run.name == "paper")))
+    lstm = dict(zip(report.main.headers, report.main.rows[1], strict=True))
+    width, hidden, classes = 2048, 256, 400
+    # nn.LSTM has two biases, and the classifier then reads the hidden state.
+    extra = 4 * hidden * (width + hidden + 2) - classes * (width - hidden)
+    assert (lstm["Extra params: formula"], lstm["Extra params (M)"]) == ("4h(d + h + 1)", f"+{extra / 1e6:.2f}")
+    assert isinstance(report.document[-1], Folded) and "claims" in report.document[-1].summary
+
+
+@given(st.booleans(), st.booleans(), st.booleans())
+def test_a_papers_caption_is_two_sentences_about_its_columns(timed, has_views, has_accuracy):
+    fields = {"latency_ms": 5, "interval_ms": (4, 6), "peak_memory_mb": 3} if timed else {}
+    fields |= {"views": (10, 3)} if has_views else {}
+    fields |= {"accuracy": 79.1, "accuracy_text": "79.10"} if has_accuracy else {}
+    table = paper_table([record(params=10**6, macs=10**9, classes=400, **fields)])
+    assert len(re.findall(r"\.( |$)", table.caption)) == 2 and len(table.caption.split()) <= 45
+    for word, is_there in {"latency": timed, "memory": timed, "view": has_views, "accuracy": has_accuracy}.items():
+        assert (word in table.caption.lower()) == (word in " ".join(table.headers).lower()) == is_there
+    assert ("79.10" in latex_table(table)) == has_accuracy
+
+
+def swept(fraction, blocks, ms):
+    options = {"fraction": fraction, "blocks": blocks}
+    return record("shift", "sweep", options=options, macs=9, latency_ms=ms, interval_ms=(ms - 1, ms + 1))
+
+
+def test_an_ablation_names_its_options_in_the_caption_of_the_main_table_and_of_a_plot():
+    rows = [swept(fraction, blocks, 10 + 8 * fraction * blocks) for fraction in (0.25, 0.5, 1) for blocks in (1, 4)]
+    report = report_of(join({"": rows}))
+    named = "Ablation of shift over fraction and blocks"
+    assert report.main.caption.startswith(named) and f"![{named}](ablation-1.png)" in render(report.document)
+    assert [[cell.split()[0] for cell in row[1:]] for row in report.screen.rows] == [
+        ["1", "12.0", "14.0", "18.0"],
+        ["4", "18.0", "26.0", "42.0"],
+    ]
+
+
+def test_a_sweep_says_how_far_time_grows():
+    laws = {"linear": lambda t: t, "square": lambda t: t * t}
+    rows = [
+        record(name, "sweep", frames=t, macs=t, latency_ms=law(t), interval_ms=(law(t), law(t)))
+        for name, law in laws.items()
+        for t in (2, 4, 8)
+    ]
+    expected = "From T=2 to 8, time grows between 4.0-fold for linear and 16-fold for square."
+    assert report_of(join({"": rows})).findings[0] == expected

@@ -1,0 +1,126 @@
+import itertools
+import re
+
+import numpy as np
+import pytest
+from helpers import record
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib.colors import to_rgb
+from matplotlib.text import Text
+from reference_pages import records_in, stored_runs
+
+from framecost.models.registry import entries
+from framecost.reports.data import cells
+from framecost.reports.data.families import FAMILIES, family
+from framecost.reports.data.joining import join
+from framecost.reports.formats.document import Plot
+from framecost.reports.formats.markdown import write_report
+from framecost.reports.formats.plots import COLOURS, picture
+from framecost.reports.pages.kinds import report_of
+from framecost.reports.sections.accuracy import pareto_front
+from framecost.reports.sections.added import bars_of
+
+# Machado, Oliveira and Fernandes (2009) at full severity, on linear RGB.
+VISION = {
+    "usual": np.eye(3),
+    "protanopia": [[0.152286, 1.052583, -0.204868], [0.114503, 0.786281, 0.099216], [-0.003882, -0.048116, 1.051998]],
+    "deuteranopia": [[0.367322, 0.860646, -0.227968], [0.280085, 0.672501, 0.047413], [-0.01182, 0.04294, 0.968881]],
+    "tritanopia": [[1.255528, -0.076749, -0.178779], [-0.078411, 0.930809, 0.147602], [0.004733, 0.691367, 0.3039]],
+}
+
+
+def lab(colour, vision):
+    rgb = np.array(to_rgb(colour))
+    linear = np.clip(np.array(vision) @ np.where(rgb > 0.04045, ((rgb + 0.055) / 1.055) ** 2.4, rgb / 12.92), 0, 1)
+    to_xyz = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]])
+    x, y, z = np.maximum(to_xyz @ linear / to_xyz.sum(1), 0.008856) ** (1 / 3)
+    return np.array([116 * y - 16, 500 * (x - y), 200 * (y - z)])
+
+
+@pytest.mark.parametrize("vision", VISION.values(), ids=VISION)
+def test_colour_blind_readers_can_tell_the_families_apart(vision):
+    used = [COLOURS[name] for name in ("black", *(colour for colour, _ in FAMILIES.values()))]
+    assert min(np.linalg.norm(lab(a, vision) - lab(b, vision)) for a, b in itertools.combinations(used, 2)) > 10
+
+
+def test_every_registered_model_has_a_family_and_no_outside_one_does():
+    assert [name for name in entries() if family(record(name)) is None] == []
+    assert [family(record(name)) for name in ("tsm-r50", "i3d-two-stream", "swin3d-t", "lstm.py:build")] == [
+        "temporal shift",
+        "optical flow",
+        "attention",
+        None,
+    ]
+
+
+@given(st.lists(st.tuples(st.integers(1, 5), st.integers(1, 5)), max_size=8))
+def test_the_pareto_front_holds_what_nothing_dominates(points):
+    def is_dominated(a):
+        return any(b[0] <= a[0] and b[1] >= a[1] and b != a for b in points)
+
+    assert sorted(pareto_front(points)) == [at for at, point in enumerate(points) if not is_dominated(point)]
+
+
+def test_a_bar_is_split_by_the_extra_time_in_moving_data():
+    timing = {"latency_ms": 110, "latency_ratio": 1.1, "ratio_interval": (1.08, 1.12), "extra_movement_ms": 4}
+    moving, same_bytes, unknown = bars_of(
+        [
+            record("a", bytes_moved=100, extra_bytes_moved=90, flow_ms=25, **timing),
+            record("b", bytes_moved=100, extra_bytes_moved=1, **timing),
+            record("c", **timing),
+        ],
+        cells.label,
+    )
+    assert (moving.amount, *moving.interval, moving.moving, moving.flow) == pytest.approx((10, 8, 12, 0.4, 25))
+    assert (same_bytes.moving, unknown.moving) == (0, None)
+
+
+def plots_of(records):
+    return {block.name: block for block in report_of(join({"": records})).document if isinstance(block, Plot)}
+
+
+def labels_in(plot, suffix="png"):
+    """Each text inside or beside the axes, with its box."""
+    found = []
+
+    def draw(figure):
+        plot.draw(figure)
+        figure.draw_without_rendering()
+        found.extend((t.get_text(), Text.get_window_extent(t).padded(-1.5)) for a in figure.axes for t in a.texts)
+        assert all(figure.bbox.padded(2).contains(*corner) for _, box in found for corner in box.corners())
+
+    picture(Plot("", "", draw), suffix)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("run", "plot"), [("paper", "latency-against-macs"), ("paper", "added-to-baseline"), ("frames", "against-T-1")]
+)
+@pytest.mark.parametrize("suffix", ["png", "pdf"])
+def test_every_model_is_named_in_the_plot_and_no_name_covers_another(run, plot, suffix):
+    records = records_in(next(each for each in stored_runs() if each.name == run))
+    labels = labels_in(plots_of(records)[plot], suffix)
+    assert [(a, b) for (a, one), (b, other) in itertools.combinations(labels, 2) if one.overlaps(other)] == []
+    if plot != "added-to-baseline":
+        assert {text.split()[0] for text, _ in labels} == {each.model for each in records}
+
+
+def test_a_model_with_one_point_is_shown():
+    rows = [record(name, "sweep", frames=t, macs=t) for name, t in (("line", 4), ("line", 8), ("point", 8))]
+    assert {text for text, _ in labels_in(plots_of(rows)["against-T-1"])} == {"line", "point"}
+
+
+def test_vector_figures_are_a_column_wide_hold_their_fonts_and_follow_the_results(tmp_path):
+    def write(macs, figures):
+        rows = [record("m", "sweep", frames=t, macs=t * macs) for t in (4, 8)]
+        write_report(report_of(join({"": rows})).document, tmp_path, figures)
+        return (tmp_path / "against-T-1.pdf").read_bytes()
+
+    pdf = write(1, "pdf")
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf
+    assert float(re.search(rb"/MediaBox \[ 0 0 ([\d.]+)", pdf)[1]) == 3.25 * 72
+    assert write(1, "svg") == pdf != write(7, None)
+    assert "<text" not in (tmp_path / "against-T-1.svg").read_text()
+    write_report(report_of(join({"": [record(kind="sweep", macs=1)]})).document, tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["report.md"]

@@ -1,0 +1,136 @@
+"""The commands from Python."""
+
+import functools
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import FORMAT_1, ROOT, write
+from nbclient import NotebookClient
+from torch import nn
+
+import framecost
+from framecost.calls.objects import Objects
+from framecost.calls.words import words_of
+from framecost.cli.options import model_options, option_axes
+
+NO_MAIN_GUARD = """
+import torch, framecost
+print("started")
+SCALE = 2
+
+class Doubling(torch.nn.Module):
+    def forward(self, x):
+        return x + x
+
+def build(width: int = 2, tag: str = ""):
+    return torch.nn.Sequential(torch.nn.Conv3d(3, SCALE * width, 1), Doubling())
+
+@framecost.register("mine", frames=3)
+def registered():
+    return torch.nn.Conv3d(3, 1, 1)
+
+framecost.register_formula(Doubling, lambda layer, x: 1000)
+built = torch.nn.Conv3d(3, 7, 1).train()
+found = framecost.run(build, {"Built": built}, "mine", size=4, set={"width": [2, 5], "tag": "a, b"}, counts_only=True)
+assert built.training
+print(found[["label", "width", "tag", "frames", "macs"]].to_json(orient="values"))
+"""
+
+
+def test_a_script_without_a_main_guard_measures_its_own_objects_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write({"script.py": NO_MAIN_GUARD})
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "Measuring" in done.stderr, done.stderr
+    started, rows = done.stdout.splitlines()
+    pixels = 4 * 4 * 3
+    assert (started, json.loads(rows)) == (
+        "started",
+        [
+            ["build", 2, "a, b", 8, 8 * pixels * 4 + 1000],
+            ["build", 5, "a, b", 8, 8 * pixels * 10 + 1000],
+            ["Built", None, None, 8, 8 * pixels * 7],
+            ["mine", None, None, 3, 3 * pixels],
+        ],
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["script.py"]
+
+
+def test_options_become_the_commands_words():
+    options = {"frames": np.array([4, 8]), "size": [(4, 6), 8], "counts_only": True, "dry_run": False, "batch": None}
+    words = words_of("run", ["A=shift", ["lstm", functools.partial(nn.Linear, 1)]], options, Objects())
+    assert words == [
+        *("run", "A=shift", "lstm", "Linear=python:Linear"),
+        *("--frames", "4,8", "--size", "4x6,8", "--counts-only", "--json"),
+    ]
+    said = {"views": (10, 3), "accuracy": {"A": "79.10", "lstm": 70}}
+    assert words_of("table", [], said, Objects())[1:-1] == [
+        *("--views", "10x3", "--accuracy", "A=79.10", "--accuracy", "lstm=70")
+    ]
+
+
+@pytest.mark.parametrize("value", ["1.10", 'a, "b" [', "true", "é=\\", True, None, 0.5, [[1, 2], [3]]])
+def test_an_options_value_arrives_as_it_was_given(value):
+    def arrived(given):
+        return getattr(given, "value", given)
+
+    _, _, text, _ = words_of("run", [], {"set": {"k": [value, value]}}, Objects())
+    assert list(map(arrived, option_axes([text])["k"])) == [value, value]
+    _, _, text, _ = words_of("table", [], {"set": {"k": value}}, Objects())
+    assert arrived(model_options([text])["k"]) == value
+
+
+@pytest.mark.parametrize(
+    ("models", "options", "message"),
+    [
+        (["shift"], {"frame": 4}, "Did you mean frames"),
+        (["shift"], {"frames": 0}, "--frames cannot be '0'"),
+        (["shift"], {"effort": "lazy"}, "'lazy' is not one of"),
+        (["shift"], {"figures": "pdf"}, "Give out="),
+        (["shift"], {"set": {"act": nn.GELU}}, "choose anything else in a factory"),
+        ([3], {}, "3 is no model"),
+        ([functools.partial(print, threading.Lock())], {}, "cannot be sent"),
+    ],
+)
+def test_bad_input_raises(tmp_path, monkeypatch, models, options, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(framecost.InputError, match=message):
+        framecost.table(*models, **options)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_registry_as_a_dataframe():
+    assert list(framecost.list_models("fusion").model) == ["fusion-early", "fusion-late", "fusion-slow"]
+
+
+@pytest.mark.parametrize("sample", [path for path in FORMAT_1.iterdir() if path.is_dir()], ids=lambda path: path.name)
+def test_a_dataframe_has_the_report_of_its_folder(sample):
+    assert repr(framecost.report(framecost.load(sample))) == repr(framecost.report(sample))
+
+
+def test_a_report_of_some_rows_holds_its_plots_and_keeps_text_as_text(tmp_path):
+    frame = framecost.load(FORMAT_1 / "efficiency").iloc[:2]
+    label = {"<b>Ours</b>": frame.model[0]}
+    page = framecost.report(frame, label=label, accuracy={"<b>Ours</b>": "79.10"})._repr_html_()
+    assert "&lt;b&gt;Ours&lt;/b&gt;" in page and "<b>" not in page and "79.10" in page
+    assert page.count("<img") == page.count('<img src="data:image/png;base64,') > 0
+    framecost.report(frame, out=tmp_path / "paper", format="latex")
+    assert Path(tmp_path, "paper/tables/efficiency.tex").exists()
+    with pytest.raises(framecost.InputError, match="keep all the columns"):
+        framecost.report(pd.DataFrame({"model": ["a"]}))
+
+
+@pytest.mark.slow
+def test_the_example_notebook(tmp_path):
+    notebook = nbformat.read(ROOT / "examples/notebook.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    pages = [out.data["text/html"] for cell in notebook.cells for out in cell.get("outputs", ()) if "data" in out]
+    assert any("data:image/png" in page and "Ours" in page for page in pages)
+    assert list(tmp_path.iterdir()) == []
