@@ -95,6 +95,8 @@ def test_an_options_value_arrives_as_it_was_given(value):
         (["shift"], {"effort": "lazy"}, "'lazy' is not one of"),
         (["shift"], {"figures": "pdf"}, "Give out="),
         (["shift"], {"set": {"act": nn.GELU}}, "choose anything else in a factory"),
+        (["shift"], {"views": [10, 3]}, r"views=\(10, 3\)"),
+        ([[]], {}, "is empty"),
         ([3], {}, "3 is no model"),
         ([functools.partial(print, threading.Lock())], {}, "cannot be sent"),
     ],
@@ -123,6 +125,9 @@ def test_a_report_of_some_rows_holds_its_plots_and_keeps_text_as_text(tmp_path):
     assert page.count("<img") == page.count('<img src="data:image/png;base64,') > 0
     framecost.report(frame, out=tmp_path / "paper", format="latex")
     assert Path(tmp_path, "paper/tables/efficiency.tex").exists()
+    with pytest.raises(framecost.InputError, match="cannot tell which row"):
+        framecost.report(frame, accuracy={nn.Identity(): 70})
+    assert "66.5" in repr(framecost.report(frame.assign(accuracy=66.5, accuracy_text="12.50")))
     with pytest.raises(framecost.InputError, match="keep all the columns"):
         framecost.report(pd.DataFrame({"model": ["a"]}))
 

@@ -96,6 +96,7 @@ class Comparison:
         matching.require_usable(*plans)
         matches = matching.match(self.sides, *plans)
         labels = {self._portable(model): label for model, label in self.labels.of_model.items()}
+        Labels.require_distinct({match.case.model: labels.get(match.case.model) for match in matches})
         for match in matches:
             model = match.case.model
             match.name = labels.get(model, model) + match.name.removeprefix(model)

@@ -12,6 +12,10 @@ Views = tuple[int, int]
 _MEASURED_VIEWS = ("evaluation", "video")
 
 
+class SeveralNetworks(InputError):
+    """One accuracy was given for rows that are different networks."""
+
+
 def _trained_form(record: Record) -> tuple[object, ...]:
     """What an accuracy depends on. Threads, devices and runtimes leave it alone."""
     network = (record.model, record.backbone, record.weights, sorted(map(str, record.options.items())))
@@ -20,21 +24,21 @@ def _trained_form(record: Record) -> tuple[object, ...]:
 
 @dataclass(frozen=True)
 class Annotations:
-    """Each mapping is keyed by a model, a label, or a row's whole name. An accuracy is text, so it keeps its digits."""
+    """Each mapping is keyed by a model, a label, or a row's whole name. The views under "" are for all rows.
+
+    An accuracy is text, so that it keeps its digits. None removes what a row has.
+    """
 
     labels: Mapping[str, str] = field(default_factory=dict)
-    accuracies: Mapping[str, str] = field(default_factory=dict)
-    views: Mapping[str, Views] = field(default_factory=dict)
-    usual_views: Views | None = None
-    # The fields that are cleared where these annotations are silent. Any other keeps its stored value.
-    replaces: Sequence[str] = ()
+    accuracies: Mapping[str, str | None] = field(default_factory=dict)
+    views: Mapping[str, Views | None] = field(default_factory=dict)
 
     def says_anything(self) -> bool:
-        return bool(self.labels or self.accuracies or self.views or self.usual_views)
+        return bool(self.labels or self.accuracies or self.views)
 
     def changes(self, records: Sequence[Record], row_name: Callable[[Record], str]) -> list[dict[str, Any]]:
         """The fields to change in each record."""
-        changes: list[dict[str, Any]] = [dict.fromkeys(self.replaces) for _ in records]
+        changes: list[dict[str, Any]] = [{} for _ in records]
 
         def rows(option: str, name: str, *, whole_names: bool = True) -> list[int]:
             def names(at: int) -> set[str | None]:
@@ -51,22 +55,20 @@ class Annotations:
         labelled = {at: new for name, new in self.labels.items() for at in rows("A label", name, whole_names=False)}
         for at, label in labelled.items():
             changes[at]["label"] = label
-        if (self.views or self.usual_views or self.accuracies) and any(r.run.kind in _MEASURED_VIEWS for r in records):
+        if (self.views or self.accuracies) and any(r.run.kind in _MEASURED_VIEWS for r in records):
             raise InputError("These results were measured on their own views. Leave out --views and --accuracy.")
-        for each in changes if self.usual_views else ():
-            each["views"] = self.usual_views
-        for name, views in self.views.items():
-            for at in rows("--views", name):
+        for name, views in sorted(self.views.items()):
+            for at in rows("--views", name) if name else range(len(records)):
                 changes[at]["views"] = views
         for name, typed in self.accuracies.items():
             found = rows("--accuracy", name)
             # A baseline that joined at another input is not the network that the accuracy belongs to.
             found = [at for at in found if not records[at].only_a_baseline] or found
-            if len({_trained_form(records[at]) for at in found}) > 1:
-                raise InputError(
+            if typed and len({_trained_form(records[at]) for at in found}) > 1:
+                raise SeveralNetworks(
                     f"{name} has several rows, and one accuracy cannot be true of all. Name the row, as in "
                     f"--accuracy '{row_name(records[found[-1]])}={typed}'."
                 )
             for at in found:
-                changes[at] |= {"accuracy": float(typed), "accuracy_text": typed}
+                changes[at] |= {"accuracy": float(typed) if typed else None, "accuracy_text": typed}
         return changes

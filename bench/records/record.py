@@ -98,6 +98,8 @@ class Record(
     folder: str = Field(default="", exclude=True)
     shown_label: str | None = Field(default=None, exclude=True)
     baseline_label: str | None = Field(default=None, exclude=True)
+    baseline_time_in_doubt: bool = Field(default=False, exclude=True)
+    baseline_is_undercounted: bool = Field(default=False, exclude=True)
 
     def adding(self, *others: Measurement) -> "Record":
         record = super().adding(*others)

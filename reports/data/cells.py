@@ -74,7 +74,7 @@ def label(record: Record) -> str:
 
 
 def baseline(record: Record) -> str:
-    return exact(record.baseline_label or record.baseline)
+    return exact(record.baseline_label or record.baseline).removeprefix("python:")
 
 
 def listed(names: Iterable[str], most: int = 4) -> str:
@@ -87,7 +87,11 @@ def listed(names: Iterable[str], most: int = 4) -> str:
 
 def accuracy(record: Record) -> str:
     """As it was typed. The first release kept only the number."""
-    return record.accuracy_text or (MISSING if record.accuracy is None else str(record.accuracy))
+    if record.accuracy is None:
+        return MISSING
+    # Someone may have changed the number since.
+    is_current = record.accuracy_text and float(record.accuracy_text) == record.accuracy
+    return str(record.accuracy_text if is_current else round(record.accuracy, 10))
 
 
 def at_least(record: Record) -> str:
@@ -213,11 +217,15 @@ def marks(record: Record) -> str:
     return f" ({', '.join(flagged)})" if flagged else ""
 
 
+def ratio_doubt(record: Record) -> str:
+    return f" {DOUBT_MARK}" if record.baseline_time_in_doubt else doubt(record, "latency")
+
+
 def ratio(record: Record) -> str:
     return (
         with_interval(record.latency_ratio, record.ratio_interval)
         + clock(record)
-        + doubt(record, "latency") * bool(record.latency_ratio)
+        + ratio_doubt(record) * bool(record.latency_ratio)
     )
 
 
@@ -251,7 +259,7 @@ def added_time(record: Record) -> str:
         return "baseline" if record.latency_ms else MISSING
     if record.latency_ratio is None:
         return MISSING
-    return change(record.latency_ratio, record.ratio_interval) + clock(record) + doubt(record, "latency")
+    return change(record.latency_ratio, record.ratio_interval) + clock(record) + ratio_doubt(record)
 
 
 def movement(record: Record) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -13,20 +13,24 @@ from framecost.bench.records.store import read_records
 from framecost.errors import InputError
 
 
-def frame_of(records: Sequence[Record]) -> pd.DataFrame:
-    """A row for each record, and a column for each field. After `model` come the options that any record has set."""
+def frame_of(records: Sequence[Record], asked: Iterable[str] = ()) -> pd.DataFrame:
+    """A row for each record, and a column for each field. After `model` come the options that are set or `asked`."""
     frame = pd.DataFrame([record.model_dump() for record in records])
-    for position, key in enumerate(dict.fromkeys(key for record in records for key in record.options), 1):
+    for position, key in enumerate(dict.fromkeys([*asked, *(key for r in records for key in r.options)]), 1):
         values = [(record.default_options | record.options).get(key) for record in records]
+        values = [tuple(value) if isinstance(value, list) else value for value in values]
         # In a column of numbers, None would turn 4 into 4.0.
         column = pd.Series(values, dtype=object if None in values else None)
+        # An option such as `width` takes the name of a field that nothing here fills.
+        if key in frame and frame[key].isna().all():
+            frame = frame.rename(columns={key: f"record.{key}"})
         frame.insert(position, f"set.{key}" if key in frame else key, column)
     return frame
 
 
 def load(folder: str | os.PathLike[str]) -> pd.DataFrame:
     """A results folder as a DataFrame: a row for each record, and a column for each field and each option."""
-    return frame_of(read_records(Path(folder), lambda message: warnings.warn(message, stacklevel=4)))
+    return frame_of(read_records(Path(folder).expanduser(), lambda message: warnings.warn(message, stacklevel=4)))
 
 
 def records_in(frame: pd.DataFrame) -> list[Record]:
@@ -34,7 +38,8 @@ def records_in(frame: pd.DataFrame) -> list[Record]:
     stored = [name for name, field in Record.model_fields.items() if not field.exclude]
     if missing := [name for name in stored if name not in frame]:
         raise InputError(f"The DataFrame has no column {missing[0]!r}. Choose rows, and keep all the columns.")
-    cells = frame[stored].astype(object)
+    columns = [f"record.{name}" if f"record.{name}" in frame else name for name in stored]
+    cells = frame[columns].set_axis(stored, axis="columns").astype(object)
     try:
         return [Record.model_validate(row) for row in cells.where(cells.notna(), None).to_dict("records")]
     except ValidationError as error:

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib import rc_context, rcParams, rcParamsDefault
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
@@ -96,14 +97,17 @@ def log_log(axes: Axes, x_label: str, y_label: str) -> None:
     axes.grid()
 
 
-def label_points(figure: Figure, axes: Axes, points: Sequence[tuple[float, float, str]]) -> None:
-    """Write each point's name where it covers no other. Call this last, as it fixes the layout."""
+def label_points(
+    figure: Figure, axes: Axes, points: Sequence[tuple[float, float, str]], colours: Sequence[str] = ()
+) -> None:
+    """Write each point's name, in a darker shade of its colour, where it covers no other. This fixes the layout."""
     import textalloc
 
     xs, ys, names = zip(*points, strict=True)
     lines = [line for line in axes.lines if line.get_linestyle() != "None" and np.size(line.get_xdata()) > 1]
     bars = [segment for collection in axes.collections for segment in getattr(collection, "get_segments", list)()]
     paths = [np.asarray(line.get_path().vertices) for line in lines] + bars
+    inks = [to_hex(0.65 * np.array(to_rgb(colour))) for colour in colours or ["black"] * len(xs)]
     axes.autoscale(False)
     figure.draw_without_rendering()
     figure.set_layout_engine("none")
@@ -119,11 +123,12 @@ def label_points(figure: Figure, axes: Axes, points: Sequence[tuple[float, float
         y_lines=[path[:, 1] for path in paths] or None,
         textsize=rcParams["font.size"] - 1,
         margin=0.003,
-        min_distance=0.012,
+        min_distance=0.022,
         max_distance=0.45,
         nbr_candidates=2000,
         avoid_label_lines_overlap=True,
-        linecolor=LEADER,
+        textcolor=inks,
+        linecolor=inks,
         linewidth=0.5,
     )
 

@@ -72,6 +72,10 @@ def _by_added_time(records: Sequence[Record]) -> list[Record]:
     return sorted(records, key=place)
 
 
+def _findings(records: Sequence[Record]) -> list[str]:
+    return [*findings.of_models(records), *findings.claims(records)]
+
+
 def comparison(records: Sequence[Record]) -> Report:
     rows, article = _by_added_time(records), article_table(records)
     every = differences("variants", rows)
@@ -80,11 +84,11 @@ def comparison(records: Sequence[Record]) -> Report:
     body += [replace(every, caption="") if article.rows else every, *dependence_section(records)]
     body += [*latency_against_macs(records), *details(records)]
     main, title = article if article.rows else every, "What each way of modelling time costs"
-    return table_page(title, records, findings.of_models(records), body, main, on_screen(rows))
+    return table_page(title, records, _findings(records), body, main, on_screen(rows))
 
 
 def modern(records: Sequence[Record]) -> Report:
     rows = _by_added_time(records)
     main, title = differences("modern", rows), "What today's ways of modelling time cost"
     body = [main, *added_to_baseline(records), *dependence_section(records), *latency_against_macs(records)]
-    return table_page(title, records, findings.of_models(records), [*body, *details(records)], main, on_screen(rows))
+    return table_page(title, records, _findings(records), [*body, *details(records)], main, on_screen(rows))

@@ -24,7 +24,7 @@ def _caption(records: Sequence[Record]) -> str:
     counts += f", with {classes}" if classes else ""
     counts += "; accuracy is supplied by the author" * any(record.accuracy is not None for record in records)
     if not is_timed:
-        return f"{counts}. Parameters are in millions, and all counts are exact."
+        return f"{counts}. Parameters are in millions."
     batch = " of a whole batch" * any(record.batch > 1 for record in records)
     setting = provenance.conditions(records, clip=False)
     return f"{counts}. Latency is the median{batch} with its 95% interval, and memory the peak, at {setting}."

@@ -136,5 +136,5 @@ def evaluation_report(records: Sequence[Record]) -> Report:
     prepared = dict.fromkeys(f"The frames of {cells.name(r)} are prepared by {each.preprocessing}." for r, each in done)
     steps = [METHOD, *prepared, provenance.counting(records), *method.timing(records)]
     found = [*failures(records), *_findings(records), *(front_findings(scored) if order else [])]
-    screen = replace(accuracy, caption=f"{provenance.conditions(records)}.", spare=["Top-5 (%)", "GMACs per video"])
+    screen = replace(accuracy, caption=f"At {provenance.conditions(records)}.", spare=["Top-5 (%)", "GMACs per video"])
     return page("What the cost buys", found, [*document, *provenance.closing(records, steps, name)], accuracy, screen)

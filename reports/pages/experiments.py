@@ -145,7 +145,8 @@ def _bars(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:
 def _against_frames(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:
     scores = _scores(records)
     for score in scores:
-        axes.vlines(score.frames_read or 0, *score.accuracy_range or (0, 0), colors=COLOURS["blue"], lw=0.8)
+        low, high = score.accuracy_range or (0, 0)
+        axes.vlines(score.frames_read or 0, low, high, colors=COLOURS["blue"], lw=0.8)
     frames = [score.frames_read or 0 for score in scores]
     axes.plot(frames, [score.accuracy for score in scores], "o", color=COLOURS["blue"], label="Measured")
     axes.plot(frames, [score.printed_accuracy or 0 for score in scores], "x", color="black", label="Printed")
@@ -166,13 +167,14 @@ def _losses(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:
 
 
 def _against_latency(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:
-    points = []
+    points, colours = [], []
     for record in records:
         if record.score and record.latency_ms and record.interval_ms:
             low, high = map(record.with_flow, record.interval_ms)
             axes.hlines(record.score.accuracy, low, high, colour(record), lw=0.8)
             axes.plot(_total_ms(record), record.score.accuracy, "o", color=colour(record))
             points.append((_total_ms(record), record.score.accuracy, cells.label(record)))
+            colours.append(colour(record))
     axes.set(xscale="log", xlabel="Latency with any flow, ms (measured)", ylabel="Test accuracy", ylim=(0.35, 1.15))
     axes.set_yticks([0.5, 0.75, 1], ["chance", "0.75", "1"])
     axes.margins(x=0.2)
@@ -180,7 +182,7 @@ def _against_latency(figure: Figure, axes: Axes, records: Sequence[Record]) -> N
     log_axis(axes.xaxis, *axes.get_xlim())
     make_room(figure, 22)
     if points:
-        label_points(figure, axes, points)
+        label_points(figure, axes, points, colours)
 
 
 _PLOTS = {"reversal": _bars, "sampling": _against_frames, "position": _losses, "networks": _against_latency}

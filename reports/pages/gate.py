@@ -41,7 +41,12 @@ def _exact_change(name: str) -> Callable[[_Row], str]:
 
 
 def _rows(records: Sequence[Record]) -> list[_Row]:
-    rows = [(record, record.gate) for record in records if record.gate]
+    def named(record: Record, gate: Gate) -> Gate:
+        """A label may have been given after the gate ran."""
+        is_bare = record.label and f"{gate.name} ".startswith(f"{record.model} ")
+        return gate.but(name=cells.name(record) + gate.name.removeprefix(record.model)) if is_bare else gate
+
+    rows = [(record, named(record, record.gate)) for record in records if record.gate]
     return sorted(rows, key=lambda row: (not row[1].fails(), row[1].verdict == "unchanged"))
 
 

@@ -1,5 +1,6 @@
 """The report that suits a set of records."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
 
@@ -73,7 +74,7 @@ _TELLING_AXES = ("backbone", "frames", "size", "frame_width", "channels", "class
 
 
 def _told_apart(records: Sequence[Record]) -> list[Record]:
-    """Have the rows of one model show the axes on which they differ: beside its options, or after its label."""
+    """Have the rows of one model show the axes on which they differ. A label gets only the options that differ."""
     namesakes = group(records, lambda record: record.model)
 
     def shown(record: Record) -> Record:
@@ -81,20 +82,41 @@ def _told_apart(records: Sequence[Record]) -> list[Record]:
         axes = [axis for axis in _TELLING_AXES if len({getattr(other, axis) for other in others}) > 1]
         telling = {axis: getattr(record, axis) for axis in axes if getattr(record, axis) or axis != "weights"}
         differing = {k: v for k, v in record.options.items() if any(other.options.get(k) != v for other in others)}
-        after = f" ({cells.settings(differing | telling)})" if differing | telling else ""
-        return record.but(options=record.options | telling, shown_label=record.label and record.label + after)
+        settings = cells.settings((differing if record.label else record.options) | telling)
+        return record.but(shown_label=cells.name(record) + f" ({settings})" * bool(settings))
 
     return [shown(record) for record in records]
 
 
-def _with_baselines_labelled(records: Sequence[Record]) -> Sequence[Record]:
+def _with_one_label_each(records: Sequence[Record]) -> Sequence[Record]:
+    """Runs that were labelled apart may disagree. A model gets its last label, and no two models get the same."""
     labels = {record.model: record.label for record in records if record.label}
-    return [record.but(baseline_label=labels.get(record.baseline or "")) for record in records] if labels else records
+    owners = Counter(labels.get(model, model) for model in {record.model for record in records})
+    labels = {model: label if owners[label] == 1 else f"{label} ({model})" for model, label in labels.items()}
+    return [record.but(label=labels.get(record.model)) for record in records] if labels else records
+
+
+def _knowing_their_baselines(records: Sequence[Record]) -> Sequence[Record]:
+    """Give each row its baseline's label, and what is wrong with that baseline's figures."""
+    labels = {record.model: record.label for record in records if record.label}
+    baselines = [record for record in records if record.baseline == record.model]
+    doubted = {record.model for record in baselines if "latency" in record.all_doubts()}
+    undercounted = {record.model for record in baselines if record.uncounted}
+    return [
+        record.but(
+            baseline_label=labels.get(record.baseline),
+            baseline_time_in_doubt=record.baseline in doubted,
+            baseline_is_undercounted=record.baseline in undercounted,
+        )
+        if record.baseline
+        else record
+        for record in records
+    ]
 
 
 def report_of(records: Sequence[Record], view: View | None = None) -> Report:
     """Every record is shown, or the set is refused. Joined runs, chosen views and drafts are shown as a sweep is."""
-    view, records = view or View(), _with_baselines_labelled(records)
+    view, records = view or View(), _knowing_their_baselines(_with_one_label_each(records))
     if any(record.finished_stages is not None for record in records):
         return sweep_report(records, view)
     names = list(dict.fromkeys(record.run.kind.partition(" ")[0] for record in records))

@@ -107,5 +107,5 @@ def movement(records: Sequence[Record]) -> Report:
     plots = [Plot("shift-overhead", "The shift's overhead against its fraction", partial(_draw, timed))] * bool(timed)
     body = [shifts, *plots, Heading("Beside other approaches"), others, *details(records)]
     main = shifts if shifts.rows else others
-    screen = replace(main.without_empty_columns(), caption=f"{provenance.conditions(records)}.")
+    screen = replace(main.without_empty_columns(), caption=provenance.at_a_glance(records))
     return table_page("What moving data costs", records, _findings(records), body, main, screen)

@@ -114,7 +114,7 @@ def _accuracies(records: Sequence[Record]) -> list[Block]:
 def printed_findings(records: Sequence[Record]) -> list[str]:
     printed = [r for r in records if _agreement(r) != MISSING]
     apart = [label(record) for record in printed if gaps(record)]
-    others = f" The report says why {cells.listed(apart)} {'differ' if len(apart) > 1 else 'differs'}." if apart else ""
+    others = f" {cells.listed(apart)} {'do' if len(apart) > 1 else 'does'} not." if apart else ""
     matching = f"{len(printed) - len(apart)} of {len(printed)} models with printed counts match them to the last digit."
     return [matching + others] if printed else []
 
@@ -123,20 +123,20 @@ def _on_screen(records: Sequence[Record]) -> Table:
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
         "Input": cells.shape,
-        "Params (M)": cells.params,
-        "printed (M)": lambda r: exact(_printed(r).params_m),
+        "M params": cells.params,
+        "printed ": lambda r: exact(_printed(r).params_m),
         "GMACs": lambda r: cells.per_video(r, (1, 1)),
         "printed": lambda r: exact(_printed(r).gmacs),
-        "Time (ms)": lambda r: number(r.latency_ms) + cells.latency_marks(r) if r.status == "ok" else r.status,
-        "Flow (ms)": lambda r: number(r.flow_ms),
+        "ms": lambda r: number(r.latency_ms) + cells.latency_marks(r) if r.status == "ok" else r.status,
+        "Flow ms": lambda r: number(r.flow_ms),
         "Memory (MB)": cells.peak_memory,
     }
-    table = table_of("screen", records, columns, f"{provenance.conditions(records)}.").without_empty_columns()
-    return replace(table, spare=["Memory (MB)", "Flow (ms)", "Input"])
+    table = table_of("screen", records, columns, provenance.at_a_glance(records)).without_empty_columns()
+    return replace(table, spare=["Memory (MB)", "Input"])
 
 
 def published(records: Sequence[Record]) -> Report:
-    (counts, costs), scored = _tables(records), accuracy.supplied(records)
+    (counts, costs), scored = _tables(records), accuracy.supplied([r.but(views=_views(r)) for r in records])
     checked = {
         "Model": label,
         "Same counts as": lambda r: _printed(r).checked_against or "reconstruction from the paper",
@@ -153,8 +153,12 @@ def published(records: Sequence[Record]) -> Report:
         table_of("implementations", [record for record in records if record.published], checked),
         *details(records),
     ]
-    found = [*printed_findings(records), *accuracy.front_findings(scored), *findings.macs_mislead(records, label)]
-    found += findings.fastest(records, label) or findings.fewest_macs(records, label)
+    found = [
+        *printed_findings(records),
+        *accuracy.front_findings(scored),
+        *findings.macs_mislead(records, findings.marked(label)),
+    ]
+    found += findings.fastest(records, findings.marked(label)) or findings.fewest_macs(records, label)
     return table_page(
         "Published architectures, printed and measured", records, found, body, counts, _on_screen(records)
     )

@@ -146,17 +146,25 @@ def _budget(records: Sequence[Record], axes: Axes, view: View) -> list[Table]:
 def _at_a_glance(records: Sequence[Record], axes: Axes, swept: Sequence[str], ablated: Sequence[Ablation]) -> Table:
     """The time, or else the macs, across the axis that matters most. Without such an axis, a row for each case."""
     metric = METRICS["latency_ms" if any(record.latency_ms for record in records) else "macs"]
-    across = [*swept, *axes.swept, *(option for each in ablated for option in each.options)]
+    options = (option for each in ablated for option in each.options)
+    across = [
+        *swept,
+        *axes.swept,
+        *(option for option in options if all(value(r, option) is not None for r in records)),
+    ]
     if not across:
         return on_screen([record.but(shown_label=axes.name(record)) for record in records])
     table = pivot("screen", [record.but(flow_ms=None) for record in records], axes, metric, ["model"], across[:1])
+    sides = len(table.headers) - len({value(record, across[0]) for record in records})
     if any(record.flow_ms for record in records):
         flow = pivot("flow", records, axes, METRICS["flow_ms"], ["model"], across[:1])
-        sides = len(flow.headers) - len({value(record, across[0]) for record in records})
         timed = (row for row in flow.rows if any(cell[0].isdigit() for cell in row[sides:]))
         table = replace(table, rows=[*table.rows, *([f"{name}'s flow", *rest] for name, *rest in timed)])
     titles = "".join(f"{each.title()}. " for each in ablated)
-    return replace(table, caption=f"{titles}{metric.title}: {provenance.conditions(records)}.")
+    # The ends of the range say the most.
+    inner = table.headers[sides + 1 : -1]
+    caption = f"{titles}{metric.title}. {provenance.at_a_glance(records)}"
+    return replace(table, caption=caption, spare=[*inner[::2], *inner[1::2]])
 
 
 def sweep_report(records: Sequence[Record], view: View) -> Report:

@@ -11,7 +11,7 @@ from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.drift import Time, comparable, crosses_rounds
 from framecost.reports.data.families import looks
-from framecost.reports.data.grouping import Axes, group, rank, value
+from framecost.reports.data.grouping import Axes, caveats, group, rank, value
 from framecost.reports.data.metrics import METRICS, Metric
 from framecost.reports.formats.document import Block, Heading, Plot, Table
 from framecost.reports.formats.plots import label_lines, plain
@@ -70,11 +70,12 @@ def _draw(ablation: Ablation, lines: dict[str, list[Record]], figure: Figure) ->
         xs, ys = [x for x, *_ in points], [y for _, y, *_ in points]
         errors = [[y - low for _, y, low, _ in points], [high - y for _, y, _, high in points]]
         axes.errorbar(xs, ys, None if metric.field == "macs" else errors, capsize=2, mfc="white", **look)
-        ends.append((xs[-1], ys[-1], name or cells.name(members[0])))
+        ends.append((xs[-1], ys[-1], (name or cells.name(members[0])) + caveats(members)))
     title = f"Time over {cells.baseline(shown[0])}'s" if metric.field == "latency_ratio" else metric.title
     title += ", corrected for drift" * (metric.timed and crosses_rounds(shown))
     axes.set(xlabel=plain(along), ylabel=plain(title, 30))
     axes.set_xticks(range(len(places)), [plain(place, 12) for place in places])
+    axes.set_ylim(bottom=None if metric.field == "latency_ratio" else 0)
     axes.grid(axis="y")
     label_lines(figure, axes, ends)
 

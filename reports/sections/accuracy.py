@@ -41,7 +41,7 @@ class Cost(NamedTuple):
 
 _COSTS = (
     Cost("accuracy-against-cost", "macs", "GMACs per video", video_gmacs, lambda r: " (≥)" * bool(r.uncounted)),
-    Cost("accuracy-against-time", "time", "Time per video, ms", video_ms, lambda r: cells.doubt(r, "latency")),
+    Cost("accuracy-against-time", "median time", "Time per video, ms", video_ms, lambda r: cells.doubt(r, "latency")),
 )
 
 
@@ -79,7 +79,7 @@ def _draw(scored: Sequence[Scored], cost: Cost, title: str, figure: Figure) -> N
     axes.margins(x=0.25, y=0.15)
     log_axis(axes.xaxis, *axes.get_xlim())
     axes.grid()
-    label_points(figure, axes, points)
+    label_points(figure, axes, points, [colour(each.record) for each in scored])
 
 
 def accuracy_plots(scored: Sequence[Scored], title: str) -> list[Plot]:
@@ -96,10 +96,10 @@ def front_findings(scored: Sequence[Scored]) -> list[str]:
     by_macs, by_time = (names and cells.listed(names, 5) for names in fronts.values())
     if len(scored) < 2 or not (by_macs or by_time):
         return []
-    if not (by_macs and by_time) or set(fronts["macs"]) == set(fronts["time"]):
+    if not (by_macs and by_time) or set(fronts["macs"]) == set(fronts["median time"]):
         costs = " and ".join(noun for noun, names in fronts.items() if names)
         return [f"On the Pareto front of accuracy against {costs}: {by_macs or by_time}."]
-    return [f"On the Pareto front of accuracy against macs: {by_macs}. Against time: {by_time}."]
+    return [f"On the Pareto front of accuracy against macs: {by_macs}. Against median time: {by_time}."]
 
 
 def supplied(records: Sequence[Record], name: Callable[[Record], str] = cells.label) -> list[Scored]:

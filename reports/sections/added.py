@@ -17,7 +17,7 @@ from framecost.reports.formats.document import Plot
 from framecost.reports.formats.plots import is_narrow, make_room, plain
 from framecost.reports.sections.findings import times_the_macs
 
-_MOST_BARS = 40
+_MOST_BARS = 64
 # Percent. The axis is logarithmic, so bars start here.
 _FLOOR = 0.04
 _THICKNESS = 0.74
@@ -56,7 +56,7 @@ def bars_of(records: Sequence[Record], name: Callable[[Record], str]) -> list[Ba
         if r.latency_ratio and r.ratio_interval and r.latency_ms:
             low, high = (100 * (end - 1) for end in r.ratio_interval)
             flow = 100 * (r.flow_ms or 0) * r.latency_ratio / r.latency_ms
-            text = cells.change(r.latency_ratio, r.ratio_interval).split()[0] + cells.latency_marks(r)
+            text = cells.change(r.latency_ratio, r.ratio_interval).split()[0] + cells.kernel(r) + cells.ratio_doubt(r)
             bars.append(Bar(r, name(r), 100 * (r.latency_ratio - 1), (low, high), moving_share(r), flow, text))
     if any(record.latency_ms for record in records):
         return bars
@@ -68,6 +68,11 @@ def _saves(bar: Bar) -> bool:
     return (bar.interval or (0, bar.amount))[1] < 0
 
 
+def _is_arithmetic(bar: Bar) -> bool:
+    """Whether the macs changed as the time did, and so can account for what is not data movement."""
+    return bar.moving is not None and ((bar.record.extra_macs or 0) * bar.amount > 0 or abs(bar.amount) < _FLOOR)
+
+
 def _draw_bar(axes: Axes, y: float, bar: Bar) -> float:
     """Draw one bar with its label, and return where it ends."""
     sign, shade = -1 if _saves(bar) else 1, colour(bar.record)
@@ -76,7 +81,7 @@ def _draw_bar(axes: Axes, y: float, bar: Bar) -> float:
     # The split goes along the bar, since on this axis the lengths of stacked parts would not be their shares.
     top, moving = y - _THICKNESS / 2, _THICKNESS * (bar.moving or 0)
     part = partial(axes.barh, width=length - _FLOOR, left=_FLOOR, align="edge", edgecolor=shade)
-    part(top, height=_THICKNESS - moving, color=shade, lw=0.6, alpha=0.35 if bar.moving is None else 0.85)
+    part(top, height=_THICKNESS - moving, color=shade, lw=0.6, alpha=0.85 if _is_arithmetic(bar) else 0.3)
     if moving:
         part(top + _THICKNESS - moving, height=moving, **_MOVING)
     text, reach = bar.text, ends[-1]
@@ -116,7 +121,7 @@ def _draw(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
     axes.grid(axis="x")
     keys = [Patch(color="#777777", label="Arithmetic"), Patch(edgecolor="#777777", label="Data movement", **_MOVING)]
     keys += [Patch(edgecolor="#777777", label="Optical flow", **_FLOW)] * any(bar.flow for bar in bars)
-    keys += [Patch(color="#777777", alpha=0.35, label="Not split")] * any(bar.moving is None for bar in bars)
+    keys += [Patch(color="#777777", alpha=0.35, label="Other")] * (not all(map(_is_arithmetic, bars)))
     if bars[0].interval:
         columns = 2 if is_narrow(figure) and len(keys) > 3 else 4
         figure.legend(handles=keys, loc="outside upper right", ncols=columns, handlelength=1.4, columnspacing=1)
@@ -131,8 +136,8 @@ def added_to_baseline(records: Sequence[Record], name: Callable[[Record], str] =
         return [Plot("added-to-baseline", "The macs that each model adds to its baseline", draw)]
     caption = (
         "Each bar is the measured time that a model adds to its baseline, or saves, with its 95% interval. The axis "
-        "is logarithmic. The hatched share of a bar's thickness is data movement, and all the rest counts as "
-        "arithmetic."
+        "is logarithmic. The hatched share of a bar's thickness is data movement. The rest counts as arithmetic, with "
+        "any overheads. It is pale where the macs cannot account for it, or where movement was not measured."
     )
     draw = partial(_draw, bars, "Share of the baseline's time (measured)")
     return [Plot("added-to-baseline", "The time that each model adds to its baseline", draw, caption)]

@@ -51,9 +51,9 @@ def dependence_section(records: Sequence[Record]) -> list[Block]:
     once = group((r for r in records if r.dependence), lambda r: (r.model, r.frames, str(r.dependence), r.backbone))
     shown = [first for first, *_ in once.values()][:_MOST_PANELS]
     caption = (
-        "A row is one step in time of the last layer that has such steps, and a cell is filled if changing that input "
-        "frame changed the step. A row's filled span is its receptive field, as far as the clip goes. A model with "
-        "nothing above the diagonal is causal."
+        "A row is one step in time of the probed layer, by default the last that has such steps. A cell is filled if "
+        "changing that input frame changed the step. A row's filled span is its receptive field, as far as the clip "
+        "goes. A model with nothing above the diagonal is causal."
     )
     plot = Plot("frames-seen", "The input frames that each step depends on", partial(_draw, shown), caption)
     return [Heading("Which frames each step sees"), plot] if shown else []

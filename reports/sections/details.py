@@ -137,8 +137,8 @@ def _behaviour(records: Sequence[Record]) -> list[Block]:
 
 def _models(records: Sequence[Record]) -> list[Block]:
     columns: dict[str, Callable[[Record], str]] = {
-        "Model": lambda r: r.model,
-        "Label": lambda r: exact(r.label),
+        "Model": label,
+        "Stands for": lambda r: r.model if r.label else cells.MISSING,
         "Input": cells.shape,
         "Backbone": lambda r: exact(r.backbone),
         "Options": lambda r: cells.settings(
@@ -187,7 +187,7 @@ def _draw(records: Sequence[Record], name: Callable[[Record], str], figure: Figu
     axes.set(xscale="log", yscale="log")
     axes.margins(x=0.22, y=0.12)
     log_log(axes, "GMACs (counted)", "Latency, ms (measured, with 95% interval)")
-    label_points(figure, axes, points)
+    label_points(figure, axes, points, list(map(colour, records)))
 
 
 def latency_against_macs(records: Sequence[Record], name: Callable[[Record], str] = label) -> list[Block]:

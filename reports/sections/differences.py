@@ -70,7 +70,7 @@ def on_screen(records: Sequence[Record], more: Columns | None = None, spare: Seq
         "Model": label,
         "Input": cells.shape if len({cells.shape(record) for record in records}) > 1 else lambda r: "",
         "Params (M)": cells.params,
-        "GMACs": lambda r: cells.per_video(r.but(batch=1), (1, 1)),
+        "GMACs" + " per batch" * any(r.batch > 1 for r in records): lambda r: cells.per_video(r.but(batch=1), (1, 1)),
         "Extra GMACs": lambda r: "" if is_timed else number(r.extra_macs, 1e9, signed=True),
         "Time (ms)": lambda r: number(r.latency_ms) + cells.latency_marks(r) if r.status == "ok" else r.status,
         "Flow (ms)": lambda r: number(r.flow_ms),
@@ -82,6 +82,6 @@ def on_screen(records: Sequence[Record], more: Columns | None = None, spare: Seq
         "Moved (MB)": lambda r: number(r.bytes_moved, 1e6),
         "Output error": cells.output_error,
     }
-    table = table_of("screen", records, columns, f"{provenance.conditions(records)}.").without_empty_columns()
+    table = table_of("screen", records, columns, provenance.at_a_glance(records)).without_empty_columns()
     first = ["Moved (MB)", "Output error", "Flow (ms)", "Frames seen"]
     return replace(table, spare=[*first, *spare, "Memory (MB)", "Params (M)", "Sees order", "Input", "Added time"])

@@ -8,12 +8,12 @@ from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import listed, number
 from framecost.reports.data.drift import comparable, paired_ratio, slower
-from framecost.reports.data.grouping import CONDITIONS, caveats, group, value
+from framecost.reports.data.grouping import CONDITIONS, group, value
 from framecost.reports.sections.prediction import wrongly_ranked
 
 Name = Callable[[Record], str]
 _NEARLY_FREE = 0.05
-_FEW = 3
+_FEW, _CLEARLY_MORE = 3, 1.1
 
 
 def _timed(records: Sequence[Record]) -> list[Record]:
@@ -27,6 +27,7 @@ def _counted(records: Sequence[Record]) -> list[Record]:
 def _beside_a_baseline(records: Sequence[Record]) -> list[Record]:
     """The cheapest first."""
     found = [r for r in _timed(records) if r.latency_ratio and r.ratio_interval and not cells.is_baseline(r)]
+    found = [record for record in found if not record.baseline_time_in_doubt]
     return sorted(found, key=lambda record: record.latency_ratio or 0)
 
 
@@ -40,12 +41,18 @@ def _added(record: Record) -> str:
 
 def times_the_macs(record: Record) -> float | None:
     theirs = (record.macs or 0) - (record.extra_macs or 0)
-    return (record.macs or 0) / theirs if theirs and record.extra_macs is not None and not record.uncounted else None
+    is_exact = record.extra_macs is not None and not (record.uncounted or record.baseline_is_undercounted)
+    return (record.macs or 0) / theirs if theirs and is_exact else None
 
 
 def _in_macs(record: Record) -> str:
     times = times_the_macs(record)
     return "" if times is None else ", with the same macs" if times == 1 else f", for {cells.change(times)} in macs"
+
+
+def marked(name: Name) -> Name:
+    """Names that carry what their times leave out or overstate."""
+    return lambda record: name(record) + " (without flow)" * bool(record.flow_ms) + cells.kernel(record)
 
 
 def cheap_order(records: Sequence[Record], name: Name) -> list[str]:
@@ -58,7 +65,7 @@ def cheap_order(records: Sequence[Record], name: Name) -> list[str]:
     if free := [record for record in seeing if _ends(record)[1] < 1 + _NEARLY_FREE]:
         each = listed(f"{name(r)} {_added(r).split()[0]}" for r in free)
         return [f"Seeing order can cost under {_NEARLY_FREE:.0%} of the baseline's time: {each}."]
-    return [f"Of those that see order, {name(r)} adds the least time: {_added(r)}." for r in seeing[:1]]
+    return []
 
 
 def dearest(records: Sequence[Record], name: Name) -> list[str]:
@@ -67,7 +74,7 @@ def dearest(records: Sequence[Record], name: Name) -> list[str]:
         return []
     close = [record for record in reversed(rows[:-1]) if _ends(record)[1] >= _ends(top)[0]]
     tie = f" Within the noise of that: {listed(map(name, close), _FEW)}." if close else ""
-    return [f"{name(top)} adds the most time, {_added(top)}{_in_macs(top)}.{tie}"]
+    return [f"{name(top)} adds the largest share to its baseline's time: {_added(top)}{_in_macs(top)}.{tie}"]
 
 
 def savers(records: Sequence[Record], name: Name) -> list[str]:
@@ -90,7 +97,7 @@ def moves_for_no_macs(records: Sequence[Record], name: Name) -> list[str]:
 def flow(records: Sequence[Record], name: Name) -> list[str]:
     return [
         f"{name(r)} also needs optical flow, which takes another {number(r.flow_ms)} ms." for r in records if r.flow_ms
-    ][:1]
+    ][:2]
 
 
 def against_baselines(records: Sequence[Record], name: Name) -> list[str]:
@@ -108,7 +115,7 @@ def against_baselines(records: Sequence[Record], name: Name) -> list[str]:
 
 
 def _inputs_differ(*records: Record) -> str:
-    return " Their inputs differ." if len({cells.shape(record) for record in records}) > 1 else ""
+    return " Their inputs differ." if len({(cells.shape(record), record.batch) for record in records}) > 1 else ""
 
 
 def fastest(records: Sequence[Record], name: Name) -> list[str]:
@@ -118,7 +125,7 @@ def fastest(records: Sequence[Record], name: Name) -> list[str]:
         return []
     ranked = [r for r, _ in sorted(zip(timed, comparable(timed), strict=True), key=lambda each: each[1].middle)]
     quick, slow = ranked[0], ranked[-1]
-    takes = f"{number(quick.latency_ms)} ms {cells.margin(quick)}{caveats([quick]) if quick.flow_ms else ''}"
+    takes = f"{number(quick.latency_ms)} ms {cells.margin(quick)}"
     if quick is slow:
         memory = f", in {cells.peak_memory(quick)} MB" if quick.peak_memory_mb else ""
         return [f"{name(quick)} takes {takes}{memory}."]
@@ -155,6 +162,7 @@ def fewest_macs(records: Sequence[Record], name: Name) -> list[str]:
 def macs_mislead(records: Sequence[Record], name: Name) -> list[str]:
     alike = group(_counted(_timed(records)), lambda record: tuple(value(record, axis) for axis in CONDITIONS))
     pairs = [pair for members in alike.values() for pair in wrongly_ranked(members)]
+    pairs = [(slow, fast) for slow, fast in pairs if (fast.macs or 0) > _CLEARLY_MORE * (slow.macs or 0)]
     if not pairs:
         return []
     slow, fast = max(pairs, key=lambda pair: (pair[1].macs or 0) / (pair[0].macs or 1))
@@ -162,20 +170,22 @@ def macs_mislead(records: Sequence[Record], name: Name) -> list[str]:
     return [f"Macs can mislead: {name(fast)} has {more} more than {name(slow)}, and is faster."]
 
 
-def claims(records: Sequence[Record], name: Name) -> list[str]:
+def claims(records: Sequence[Record]) -> list[str]:
     once = {(record.model, claim.says): claim for record in records for claim in record.claims}
     tally = Counter(claim.verdict for claim in once.values() if claim.verdict != "unchecked")
     if not tally:
         return []
+    if tally["exact"] == tally.total():
+        return [f"All {tally.total()} formulas that were checked hold exactly."]
     return [
         f"Of {tally.total()} formulas checked, {tally['exact']} hold exactly, {tally['approximate']} within "
-        f"{APPROXIMATE_WITHIN:.0%}, and {tally['differs']} not."
+        f"{APPROXIMATE_WITHIN:.0%}, and {tally['differs']} do{'es' * (tally['differs'] == 1)} not."
     ]
 
 
 def of_models(records: Sequence[Record], name: Name = cells.label) -> list[str]:
     """The findings of any table with a row for each model."""
-    compared = against_baselines(records, name)
+    compared = against_baselines(records, marked(name))
     says_it_all = compared and all(record.baseline for record in records)
-    ranking = [] if says_it_all else fastest(records, name) or fewest_macs(records, name)
-    return [*ranking, *compared, *flow(records, name), *claims(records, name), *macs_mislead(records, name)]
+    ranking = [] if says_it_all else fastest(records, marked(name)) or fewest_macs(records, name)
+    return [*ranking, *compared, *flow(records, name), *macs_mislead(records, marked(name))]

@@ -121,4 +121,5 @@ def key(table: Table, findings: Sequence[str]) -> str:
     """What the terminal says about the terms and the marks that it shows."""
     words = f"{_words(table)} {' '.join(findings)}"
     terms = (_meanings()[term] for term in _ON_SCREEN if re.search(TERMS[term], words))
-    return " ".join([*terms, *(meaning for mark, meaning in _MARKS.items() if re.search(mark, words))])
+    marks = (said for mark, said in _MARKS.items() if re.search(mark, words) and f"{said[0]} " not in table.caption)
+    return " ".join([*terms, *marks])

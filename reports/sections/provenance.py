@@ -168,6 +168,11 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True, clip: boo
     return text + (", which was busy, so latencies are too high" if any(r.busy for r in records) else "")
 
 
+def at_a_glance(records: Sequence[Record]) -> str:
+    """The caption of a table in the terminal, which may have no room for a column of optical flow."""
+    return f"At {conditions(records)}." + " Times leave out optical flow." * any(record.flow_ms for record in records)
+
+
 def classes(records: Sequence[Record]) -> str:
     """A part of a caption, since the classifier is a part of the counts."""
     told = " or ".join(dict.fromkeys(str(record.classes) for record in records if record.classes))

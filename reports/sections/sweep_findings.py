@@ -1,5 +1,6 @@
 """What a sweep shows, in sentences."""
 
+import re
 from collections.abc import Sequence
 from statistics import geometric_mean
 
@@ -7,25 +8,33 @@ from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import listed, number
 from framecost.reports.data.drift import comparable, paired_ratio
-from framecost.reports.data.grouping import Axes, group, value
+from framecost.reports.data.grouping import Axes, caveats, group, value
 from framecost.reports.formats.document import Table
 from framecost.reports.sections.live import keeps_up
 from framecost.reports.sections.scaling import SYMBOLS, position
+from framecost.reports.sections.speedups import speedup
 
 
 def within_budget(budget: Table) -> list[str]:
     rows = [dict(zip(budget.headers, row, strict=True)) for row in budget.rows]
     fitting = sorted((row for row in rows if row["Largest T"].isdigit()), key=lambda row: -int(row["Largest T"]))
 
-    def clip(row: dict[str, str]) -> str:
-        unsure = ", uncertain" * ("uncertain" in row["Latency (ms)"])
-        return f"{row['Model']} (T={row['Largest T']}{unsure}{', blind to order' * (row.get('Order') == 'invariant')})"
+    blind = {"invariant": "blind to order", "reversal-blind": "blind to reversal"}
 
-    found = [f"The longest clips within the budget: {listed(map(clip, fitting), 6)}."] if fitting else []
-    for answer, sentence in (("any", "Any length fits"), ("none", "No measured clip fits")):
-        names = [row["Model"] for row in rows if row["Largest T"] == answer]
-        found += [f"{sentence} for {listed(names)}."] if names else []
-    return found
+    def named(row: dict[str, str]) -> str:
+        notes = [f"T={row['Largest T']}" * row["Largest T"].isdigit(), blind.get(row.get("Order", ""))]
+        said = ", ".join(filter(None, [*notes, "uncertain" * ("uncertain" in row["Latency (ms)"])]))
+        return row["Model"] + f" ({said})" * bool(said)
+
+    answers = {
+        "The longest clips within the budget: {}.": list(map(named, fitting)),
+        "Any length fits for {}.": [named(row) for row in rows if row["Largest T"] == "any"],
+        # A case that failed says nothing about the budget.
+        "No measured clip fits for {}.": [
+            row["Model"] for row in rows if row["Largest T"] == "none" and re.search(" (ms|MB)", row["Next"])
+        ],
+    }
+    return [sentence.format(listed(names, 6)) for sentence, names in answers.items() if names]
 
 
 def streams(records: Sequence[Record], axes: Axes) -> list[str]:
@@ -42,7 +51,7 @@ def streams(records: Sequence[Record], axes: Axes) -> list[str]:
 
 
 def growth(records: Sequence[Record], axes: Axes, along: str) -> list[str]:
-    """How far the time, or else the macs, rises over the widest range that the series share."""
+    """How far the time, or else the macs, rises over the widest range of any series."""
     is_timed = any(record.latency_ms for record in records)
     usable = [r for r in records if (r.latency_ms and "latency" not in r.all_doubts()) or not is_timed]
     usable = [record for record in usable if is_timed or (record.macs and not record.uncounted)]
@@ -59,10 +68,14 @@ def growth(records: Sequence[Record], axes: Axes, along: str) -> list[str]:
         return last / first
 
     least, *_, most = 2 * sorted((name for name in ends if spans[name] == (low, high)), key=rise)
-    rises = [f"{number(rise(name), digits=2)}-fold for {name}" for name in dict.fromkeys([least, most])]
+    rises = [
+        f"{number(rise(name), digits=2)}-fold for {name}{caveats(ends[name])}" for name in dict.fromkeys([least, most])
+    ]
     grows = "time grows" if is_timed else "macs grow"
     symbol, between = SYMBOLS[along], f"between {' and '.join(rises)}" if least != most else rises[0]
-    return [f"From {symbol}={low:g} to {high:g}, {grows} {between}."]
+    others = [name for name in axes.series(records, along) if spans.get(name) != (low, high)]
+    apart = f" That leaves out {listed(others)}." if others else ""
+    return [f"From {symbol}={low:g} to {high:g}, {grows} {between}.{apart}"]
 
 
 def overtaking(crossovers: Sequence[Table]) -> list[str]:
@@ -81,27 +94,41 @@ def overtaking(crossovers: Sequence[Table]) -> list[str]:
 def speedups(records: Sequence[Record], axes: Axes, way: str) -> list[str]:
     """Over the first value, among the cases that have both."""
     timed = [record for record in records if record.latency_ms and "latency" not in record.all_doubts()]
-    first, gains = value(timed[0], way) if timed else None, dict[object, list[float]]()
+    first, pairs = value(timed[0], way) if timed else None, dict[object, list[tuple[Record, Record]]]()
     for members in group(timed, lambda record: axes.name(record, way)).values():
         for before in [record for record in members if value(record, way) == first][:1]:
             for after in (record for record in members if record is not before):
-                (slow, fast), paired = comparable([before, after]), paired_ratio(before, after)
-                gains.setdefault(value(after, way), []).append(paired[0] if paired else slow.middle / fast.middle)
+                pairs.setdefault(value(after, way), []).append((before, after))
 
-    def over(each: list[float]) -> str:
-        return f", in geometric mean over {len(each):,} cases ({min(each):.2f} to {max(each):.2f})" * (len(each) > 1)
+    def gain(before: Record, after: Record) -> float:
+        (slow, fast), paired = comparable([before, after]), paired_ratio(before, after)
+        return paired[0] if paired else slow.middle / fast.middle
 
-    return [
-        f"{way}={other} runs at {geometric_mean(each):.2f} times the speed of {way}={first}{over(each)}."
-        for other, each in gains.items()
-    ]
+    def sentence(other: object) -> str:
+        gains, than = [gain(*pair) for pair in pairs[other]], f"times the speed of {way}={first}"
+        if len(gains) == 1:
+            return f"{way}={other} runs at {speedup(*pairs[other][0]).removesuffix(' †')} {than}."
+        return (
+            f"{way}={other} runs at {geometric_mean(gains):.2f} {than}, in geometric mean over {len(gains):,} cases. "
+            f"The least is {min(gains):.2f}, and the most {max(gains):.2f}."
+        )
+
+    return list(map(sentence, pairs))
 
 
 def machines(records: Sequence[Record], axes: Axes) -> list[str]:
-    first, *others = columns = dict.fromkeys(record.column for record in records)
-    times = {column: dict[str, float]() for column in columns}
-    for record in (record for record in records if record.latency_ms):
-        times[record.column][axes.name(record, "machine", "device", "threads")] = record.latency_ms or 0
+    """Each machine against the first. A machine's own device and threads count as a part of it."""
+    columns = group(records, lambda record: record.column)
+    own = [a for a in ("device", "threads") if all(len({value(r, a) for r in each}) == 1 for each in columns.values())]
+    times = {
+        column + "".join(f" at {axes.describe(each[0], [axis])}" for axis in own if axis in axes.shared): {
+            axes.name(record, "machine", *own): record.with_flow(record.latency_ms)
+            for record in each
+            if record.latency_ms and "latency" not in record.all_doubts()
+        }
+        for column, each in columns.items()
+    }
+    first, *others = times
     return [
         f"{other} takes {geometric_mean(ratios):.2f} times as long as {first}, in geometric mean over "
         f"{cells.cases(len(ratios))} that both have."

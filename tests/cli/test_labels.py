@@ -62,8 +62,9 @@ def test_a_papers_table_by_labels_and_its_changes_without_measuring(cli):
     assert stored_rows("out") == [row | change for row, change in zip(before, changes, strict=True)]
     assert "New & 2 & 8" in Path("out/tables/efficiency.tex").read_text()
 
-    again = cli(*words)
-    assert "2 already in out" in again.err and "Accuracy" not in again.out and "Theirs" in again.out
+    again = cli(*words, "--accuracy", "Theirs=none")
+    assert "2 already in out" in again.err and "80.00" in again.out and "& 70" not in again.out
+    assert "views" not in cli("report", "out", "--views", "none", "--format", "latex").out
 
 
 def test_a_report_elsewhere_leaves_the_results_alone_and_one_in_place_loses_nothing(cli):

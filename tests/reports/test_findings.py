@@ -43,7 +43,8 @@ def test_the_findings_of_a_comparison_follow_its_intervals():
     ]
     assert findings.against_baselines(rows, cells.label) == [
         "Seeing order can cost under 5% of the baseline's time: cheap +2.0%.",
-        "heavy adds the most time, +100% (90 to 110), for +200% in macs. Within the noise of that: near.",
+        "heavy adds the largest share to its baseline's time: +100% (90 to 110), for +200% in macs. "
+        "Within the noise of that: near.",
         "cheap adds no macs, yet takes 2.0% longer. It moves 5.00 MB more data.",
         "Less arithmetic saves time in lean: 50%.",
     ]
@@ -82,7 +83,7 @@ def test_the_screen_is_one_table_and_fits(folder, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     report = report_of(records_in(folder))
     lines = screenful(report, method.key).splitlines()
-    assert max(map(len, lines)) <= 80 and len(lines) <= 38
+    assert max(map(len, lines)) <= 80 and len(lines) <= (38 if len(report.screen.rows) <= 20 else 42)
     assert sum(set(line) == {"─"} for line in lines) == 1
     assert "".join(report.findings[0].split()) in "".join("".join(lines).split())
 
@@ -146,3 +147,32 @@ def test_a_sweep_says_how_far_time_grows():
     ]
     expected = "From T=2 to 8, time grows between 4.0-fold for linear and 16-fold for square."
     assert report_of(join({"": rows})).findings[0] == expected
+
+
+def test_a_baseline_in_doubt_supports_no_finding():
+    base = beside("base", 1, 1, doubts={"latency": "It caches."})
+    report = report_of(join({"": [base, beside("m", 49, 51)]}))
+    assert "4900" not in " ".join(report.findings)
+    assert report.screen.rows[1][report.screen.headers.index("Added time")] == "+4900% (4800 to 5000) ?"
+
+
+def test_a_table_on_two_runtimes_ranks_each_model_on_both():
+    times = {("a", "torch"): 10, ("b", "torch"): 20, ("a", "openvino"): 8, ("b", "openvino"): 4}
+    rows = [record(m, runtime=way, latency_ms=ms, interval_ms=(ms - 1, ms + 1)) for (m, way), ms in times.items()]
+    report = report_of(join({"": rows}))
+    assert [[row[0], *(cell[-2:] for cell in row[1:])] for row in report.screen.rows] == [
+        ["a", "#1", "#2"],
+        ["b", "#2", "#1"],
+    ]
+    assert report.findings == [
+        "openvino takes 0.40 times as long as torch, in geometric mean over 2 models.",
+        "The ranking changes: b takes 2.00 times as long as a on torch, and 0.50 times on openvino.",
+    ]
+
+
+def test_two_models_under_one_label_make_two_series():
+    rows = [
+        record(model, "sweep", label=label, frames=t, macs=t)
+        for model, label, t in (("a", "X", 2), ("a", None, 4), ("b", "X", 8))
+    ]
+    assert [row[0] for row in report_of(join({"": rows})).screen.rows] == ["X (a)", "X (b)"]

@@ -119,7 +119,7 @@ def test_timed_and_untimed_series_plot_together(tmp_path):
 
 
 def test_a_batch_does_not_multiply_the_cost_of_a_view():
-    row = efficiency.paper_table([record(batch=2, macs=4 * 10**9, views=(10, 3))]).rows[0]
+    row = efficiency.paper_table([record(batch=2, params=1, macs=4 * 10**9, views=(10, 3))]).rows[0]
     assert row[4:6] == ["2.000 × 10 × 3", "60.00"]
 
 

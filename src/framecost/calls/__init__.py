@@ -18,13 +18,13 @@ from typing import Any
 import pandas as pd
 
 from framecost.bench.records.record import stored_record
-from framecost.bench.records.store import read_records
 from framecost.calls.objects import Objects
 from framecost.calls.words import option_words, words_of
 from framecost.errors import InputError
 from framecost.reports.data.dataframe import frame_of, records_in
 from framecost.reports.formats.document import Report
 
+Folder = str | os.PathLike[str]
 _COMPLAINT = re.compile(r"[Ee]rror: (.*)|Usage: framecost|Try 'framecost")
 
 
@@ -52,6 +52,10 @@ def _answer(words: Sequence[str], objects: Path) -> list[dict[str, Any]]:
         answer = printed.read()
     if process.returncode in (0, 1) and answer:
         rows: list[dict[str, Any]] = json.loads(answer)
+        if process.returncode and not any(row.get("error") for row in rows):
+            raise RuntimeError(complaint or f"framecost {words[0]} failed. Its last messages are above.")
+        if complaint:
+            warnings.warn(complaint, stacklevel=4)
         return rows
     if complaint:
         raise InputError(complaint)
@@ -63,15 +67,17 @@ def _measure(command: str, models: Sequence[Any], options: Mapping[str, Any]) ->
         raise InputError(f"{writing[0]} writes files. Give out=FOLDER too.")
     objects = Objects()
     words = words_of(command, models, {**options, "out": options.get("out") or os.devnull}, objects)
+    if len(objects) and options.get("executor") == "slurm":
+        raise InputError("A cluster's nodes cannot see this program's objects. Name the factory as FILE.py:NAME.")
     with TemporaryDirectory(prefix="framecost-") as scratch:
         objects.write(Path(scratch))
         rows = _answer(words, Path(scratch))
     if options.get("dry_run"):
-        return pd.DataFrame(rows)
+        return pd.DataFrame([row["options"] | row for row in rows])
     records = [stored_record(row, "A record", warnings.warn) for row in rows]
     if failed := sum(record.has_failed() for record in records):
         warnings.warn(f"{failed} of {len(records)} cases failed. See the columns status and error.", stacklevel=3)
-    return frame_of(records)
+    return frame_of(records, options.get("set") or ())
 
 
 def table(*models: Any, **options: Any) -> pd.DataFrame:
@@ -115,17 +121,20 @@ class ShownReport:
         return screenful(self._report, key)
 
 
-def report(results: pd.DataFrame | str | os.PathLike[str], **options: Any) -> ShownReport:
-    """The report of a results folder, or of a DataFrame of results or some of its rows. It measures nothing.
+def report(results: pd.DataFrame | Folder | Sequence[Folder], **options: Any) -> ShownReport:
+    """The report of results folders, or of a DataFrame of results or some of its rows. It measures nothing.
 
-    It takes the options of `framecost report`, such as `label={"Ours": MODEL}` and `accuracy={"Ours": "79.10"}`.
+    It takes the options of `framecost report`, such as `label={"Ours": "my.py:build"}` and `accuracy={"Ours": 79.1}`.
     """
     from framecost.cli.report import report_from
 
-    if isinstance(results, pd.DataFrame):
-        records = records_in(results)
-    else:
-        records = read_records(Path(results), lambda message: warnings.warn(message, stacklevel=2))
-    if not records:
-        raise InputError("There are no results to report. Give at least one row.")
-    return ShownReport(report_from(records, option_words("report", options, Objects())))
+    words = option_words("report", options, Objects())
+    if isinstance(results, pd.DataFrame | pd.Series):
+        records = records_in(pd.DataFrame([results]) if isinstance(results, pd.Series) else results)
+        if not records:
+            raise InputError("There are no results to report. Give at least one row.")
+        return ShownReport(report_from(records, [], words))
+    folders: Any = results if isinstance(results, list | tuple) else [results]
+    if not (folders and all(isinstance(folder, str | os.PathLike) for folder in folders)):
+        raise InputError("Give framecost.report one DataFrame, or folders. pandas.concat joins several DataFrames.")
+    return ShownReport(report_from([], [Path(folder).expanduser() for folder in folders], words))

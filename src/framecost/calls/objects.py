@@ -16,15 +16,15 @@ import cloudpickle
 from framecost.errors import InputError
 
 _MODULE = "python"
-_REGISTRATION = ("baseline", "time_layer", "frames", "size", "classes", "min_frames")
+_REGISTRATION = ("time_layer", "frames", "size", "classes", "min_frames")
 
 
 class Factory:
     """Stands for a builder that was registered in the calling program."""
 
-    def __init__(self, entry: Any) -> None:
+    def __init__(self, entry: Any, baseline: str | None) -> None:
         self._builder, self.__signature__ = entry.builder, inspect.Signature(list(entry.parameters.values()))
-        self.framecost_registration = {name: getattr(entry, name) for name in _REGISTRATION}
+        self.framecost_registration = {name: getattr(entry, name) for name in _REGISTRATION} | {"baseline": baseline}
         self.__doc__ = entry.summary
 
     def __call__(self, **settings: Any) -> Any:
@@ -41,17 +41,23 @@ class Copies:
         return pickle.loads(self._pickled)
 
 
+def _name_of(model: Any) -> str:
+    named = getattr(model, "func", model)
+    return str(getattr(named, "__name__", type(named).__name__))
+
+
 def _is_module(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
 
 
-def _registered_here(name: str) -> Any:
-    """The entry of a model that this program has registered, and that a command would therefore not know."""
-    registry = sys.modules.get("framecost.models.registry")
-    entry = registry.entries().get(name) if registry else None
-    plugins = registry.entry_points(group=registry.ENTRY_POINTS) if registry and entry else ()
-    is_plugins = any(entry.builder.__module__.split(".")[0] == each.module.split(".")[0] for each in plugins if entry)
-    return entry if entry and entry.origin == "user" and not is_plugins else None
+def _registered_here(model: Any) -> Any:
+    """The entry of a name or a builder that this program has registered, and that a command would not know."""
+    if not (registry := sys.modules.get("framecost.models.registry")):
+        return None
+    plugins = {each.module.partition(".")[0] for each in registry.entry_points(group=registry.ENTRY_POINTS)}
+    own = (e for e in registry.entries().values() if e.origin == "user")
+    named = (e for e in own if e.builder is model or (isinstance(model, str) and e.name == model))
+    return next((entry for entry in named if entry.builder.__module__.partition(".")[0] not in plugins), None)
 
 
 def _formulas() -> list[tuple[Any, Callable[..., int]]]:
@@ -75,19 +81,24 @@ class Objects:
     def __init__(self) -> None:
         self._names: dict[int | str, str] = {}
         self._pickles: dict[str, bytes] = {}
+        self._labels: dict[str, str] = {}
 
-    def reference(self, model: Any) -> str:
-        """The MODEL that stands for a name, a path, a factory or a module."""
-        entry = _registered_here(model) if isinstance(model, str) else None
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def reference(self, model: Any, label: str | None = None) -> str:
+        """The MODEL that stands for a name, a path, a factory or a module. An object is named after its label."""
+        entry = _registered_here(model)
         if isinstance(model, str | os.PathLike) and not entry:
             return str(model)
         if not (entry or callable(model)):
             raise InputError(f"{model!r} is no model. Give a name, a function that returns a module, or a module.")
-        identity = model if entry else id(model)
+        identity = entry.name if entry else id(model)
         if identity not in self._names:
-            self._names[identity] = name = self._free_name(model)
+            self._names[identity] = name = self._free_name(entry.name if entry else label or _name_of(model))
+            baseline = entry and entry.baseline and self.reference(entry.baseline)
             try:
-                factory = Factory(entry) if entry else Copies(model) if _is_module(model) else model
+                factory = Factory(entry, baseline) if entry else Copies(model) if _is_module(model) else model
                 self._pickles[name] = cloudpickle.dumps((factory, _formulas()))
             except Exception as error:
                 raise InputError(
@@ -96,21 +107,22 @@ class Objects:
                 ) from None
         return f"{_MODULE}:{self._names[identity]}"
 
-    def labelled(self, model: Any) -> str:
-        """The MODEL, labelled with the object's own name if that is its first mention."""
+    def labelled(self, model: Any, label: str | None = None) -> str:
+        """NAME=MODEL. An object that is given no label has the one that it had, or else its own name."""
         if isinstance(model, str) and "=" in model and _registered_here(model.rpartition("=")[2]):
-            label, _, name = model.rpartition("=")
-            return f"{label}={self.reference(name)}"
-        is_new = (model if isinstance(model, str) else id(model)) not in self._names
-        reference = self.reference(model)
-        return f"{reference.partition(':')[2]}={reference}" if is_new and reference != str(model) else reference
+            label, _, model = model.rpartition("=")
+        reference, entry = self.reference(model, label), _registered_here(model)
+        if label is None and reference != str(model):
+            label = self._labels.get(reference) or (entry.name if entry else reference.partition(":")[2])
+        if label is None:
+            return reference
+        self._labels[reference] = label
+        return f"{label}={reference}"
 
-    def _free_name(self, model: Any) -> str:
-        named = getattr(model, "func", model)
-        own = model if isinstance(model, str) else getattr(named, "__name__", type(named).__name__)
-        stem = re.sub(r"[^\w-]", "", own.replace("<lambda>", "model")) or "model"
+    def _free_name(self, wanted: str) -> str:
+        stem = re.sub(r"[^\w-]+", "_", wanted).strip("_") or "model"
         names = (stem if number == 1 else f"{stem}-{number}" for number in itertools.count(1))
-        return next(name for name in names if name not in self._pickles)
+        return next(name for name in names if name not in self._names.values())
 
     def write(self, folder: Path) -> None:
         """Write the module that holds the objects. It names their digests, so other objects are other code."""

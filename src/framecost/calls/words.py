@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -25,7 +26,7 @@ def _each(value: Any) -> list[Any]:
 def _model_words(models: Iterable[Any], objects: Objects) -> Iterator[str]:
     for model in (each for given in models for each in _each(given)):
         if isinstance(model, Mapping):
-            yield from (f"{label}={objects.reference(each)}" for label, each in model.items())
+            yield from (objects.labelled(each, str(label)) for label, each in model.items())
         else:
             yield objects.labelled(model)
 
@@ -56,6 +57,8 @@ def _texts(name: str, value: Any) -> list[str]:
         return name in _PAIRS and isinstance(value, tuple) and len(value) == 2
 
     values = [value] if is_pair(value) else _each(value)
+    if name == "views" and len(values) > 1 and not all("=" in str(each) for each in values[1:]):
+        raise InputError(f'views cannot be {value!r}. Write views=(10, 3) or views="10x3", or give a dict by model.')
     if not values:
         raise InputError(f"{name} is empty. Give it a value, or leave it out.")
     return ["{}x{}".format(*each) if is_pair(each) else str(each) for each in values]
@@ -81,14 +84,18 @@ def option_words(command: str, options: Mapping[str, Any], objects: Objects) -> 
             texts = list(_model_words([value], objects))
         elif isinstance(value, Mapping):
             texts = [f"{objects.reference(model)}={','.join(_texts(name, each))}" for model, each in value.items()]
+            if command == "report" and any(map(callable, [*value, *value.values()])):
+                raise InputError(f"{name} cannot tell which row an object had. Name the row by its label or its model.")
         else:
-            texts = _texts(name, value)
+            texts = _texts(name, Path(value).expanduser() if name in ("out", "export", "suite") else value)
         words += [word for text in (texts if known[name].multiple else [",".join(texts)]) for word in (flag, text)]
     return words
 
 
 def words_of(command: str, models: Sequence[Any], options: Mapping[str, Any], objects: Objects) -> list[str]:
     names = list(_model_words(models, objects))
+    if models and not names:
+        raise InputError("The list of models is empty. Give at least one.")
     flags = [*option_words(command, options, objects), "--json"]
     # A label may start with a dash.
     return [command, *flags, "--", *names] if any(name.startswith("-") for name in names) else [command, *names, *flags]

@@ -185,15 +185,16 @@ def _accuracy(text: str) -> str:
 
 
 def annotations(labels: Mapping[str, str], accuracies: list[str] | None, given: list[str] | None) -> "Annotations":
-    """Read --accuracy and --views, which is `given`."""
+    """Read --accuracy and --views, which is `given`. Either takes `none`, to remove what was stored."""
     from framecost.bench.records.annotations import Annotations
 
-    *_, usual = [None, *(views(text) for text in given or [] if "=" not in text)]
+    def read(texts: Mapping[str, str], convert: Callable[[str], Any]) -> dict[str, Any]:
+        return {name: None if text.lower() == "none" else convert(text) for name, text in texts.items()}
+
+    usual = dict([("", text) for text in given or [] if "=" not in text][-1:])
     own = assignments("--views", [text for text in given or [] if "=" in text], str.rpartition)
     typed = assignments("--accuracy", accuracies, str.rpartition)
-    return Annotations(
-        labels, {name: _accuracy(text) for name, text in typed.items()}, {k: views(v) for k, v in own.items()}, usual
-    )
+    return Annotations(labels, read(typed, _accuracy), read(usual | own, views))
 
 
 Command = Callable[..., None]

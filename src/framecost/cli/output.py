@@ -22,6 +22,8 @@ _UNLIMITED_COLUMNS = 10_000
 _QUIET_S = 30
 # With the progress, a warning and the report's path, this makes 45 lines.
 _SCREEN_LINES, _FEWEST_FINDINGS = 38, 3
+# A long table may take a few more before it loses rows.
+_MOST_LINES = 42
 _GAP, _NAME_ROOM = 2, 24
 
 
@@ -134,13 +136,12 @@ def screenful(report: Report, key: Callable[[Table, Sequence[str]], str]) -> str
         found = [line for finding in findings for line in wrapped(finding, "- ")]
         return [*map(str.rstrip, _drawn(table, widths, _console(width)).splitlines()), "", *below, "", *found]
 
-    rows, findings = min(len(whole.rows), _SCREEN_LINES), list(report.findings)
-    while len(shown := lines(rows, findings)) > _SCREEN_LINES and (len(findings) > _FEWEST_FINDINGS or rows > 1):
-        if len(findings) > _FEWEST_FINDINGS:
-            findings.pop()
-        else:
-            rows -= 1
-    return "\n".join(shown)
+    rows, findings = min(len(whole.rows), _MOST_LINES), list(report.findings)
+    while len(findings) > _FEWEST_FINDINGS and len(lines(rows, findings)) > _SCREEN_LINES:
+        findings.pop()
+    while rows > 1 and len(lines(rows, findings)) > _MOST_LINES:
+        rows -= 1
+    return "\n".join(lines(rows, findings))
 
 
 @contextmanager

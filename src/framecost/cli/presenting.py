@@ -133,7 +133,7 @@ class Destination:
         if not isinstance(labels, Annotations):
             measured = {record.model for record in records}
             known = {model: label for model, label in labels.of_model.items() if short_value(model) in measured}
-            labels = Annotations(known, replaces=["label"])
+            labels = Annotations(known)
         records = annotated(records, labels, journal)
         self.present({"": records}, journal.folder, view, printer, changed=journal.changed)
         journal.keep_drafts([])

@@ -1,8 +1,8 @@
 """framecost report"""
 
 import gc
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from framecost.bench.records.journal import Journal
     from framecost.bench.records.record import Record
     from framecost.reports.formats.document import Report
+
+# The records of each source, under its name.
+Found = Mapping[str, Sequence["Record"]]
 
 
 @spread("destination", without=("overwrite",))
@@ -38,50 +41,22 @@ def report(
     destination: Destination,
 ) -> None:
     """Render stored results again: with other labels, or several machines' together."""
-    from framecost.bench.records.journal import Journal, locked
-    from framecost.bench.records.store import RESULTS, read_records, require_writable
     from framecost.reports.pages.sweep import View
 
     # Records make no cycles, and scanning them again and again would slow a large report.
     gc.set_threshold(100_000)
     labelling = [str(word) for word in folders[1:] if "=" in str(word) and not word.exists()]
     folders = [folder for folder in folders if str(folder) not in labelling]
-    said = annotations_for(labelling + (label or []), accuracy, views)
-    homes = [(folder if folder.is_dir() else folder.parent).resolve() for folder in folders]
-    names = [f.stem if f.suffix == ".json" else home.name for f, home in zip(folders, homes, strict=True)]
-    found = {}
-    for number, (folder, name) in enumerate(zip(folders, names, strict=True), 1):
-        records = read_records(folder, warn)
-        if not records:
-            raise InputError(f"{folder} holds no finished, readable record. Measure again with --out.")
-        found[name if names.count(name) == 1 else f"{name} {number}"] = records
+    said, found = _annotations(labelling + (label or []), accuracy, views), _read(folders)
     view = View(options.split(rows), options.split(columns), metric, budget_ms, budget_mb)
-    source = folders[0]
-    home = source if source.is_dir() else source.parent
-    # A folder's report belongs to its results.jsonl, and is replaced unasked only by the same report.
-    is_homes_own = len(folders) == 1 and source.suffix != ".json"
-    is_homes_own &= source.is_dir() or source.name == RESULTS or not _holds_results(home)
-    target = destination.out or (home if is_homes_own and view.is_default() else new_folder("report"))
-    in_place = is_homes_own and target.resolve() == home.resolve()
-    require_writable(target)
-    # A running command's results can be looked at, and it writes the report again when it ends.
-    with nullcontext() if in_place and not said.says_anything() else locked(target):
-        if _holds_results(target) and not in_place:
-            raise InputError(f"{target} holds other results, whose report would be lost. Choose another --out.")
-        if said.says_anything():
-            # In their own folder the results keep the changes, so that the next report has them too.
-            journal = (
-                Journal(target, lambda _: None) if in_place and (source.is_dir() or source.name == RESULTS) else None
-            )
-            found = {names[0]: journal.records} if journal else found
-            changed = iter(relabelled([record for each in found.values() for record in each], said, journal))
-            found = {name: [next(changed) for _ in each] for name, each in found.items()}
-        destination.present(found, target, view, changed=said.says_anything() or not in_place)
+    home = _home_of(folders)
+    target = destination.out or (home if home and view.is_default() else new_folder("report"))
+    with _writing(found, said, folders, target) as (found, changed):
+        destination.present(found, target, view, changed=changed)
 
 
-def report_from(records: Sequence["Record"], words: list[str]) -> "Report":
-    """The report of records that are at hand, with this command's options. It is written only if they name --out."""
-    from framecost.bench.records.journal import locked
+def report_from(records: Sequence["Record"], folders: Sequence[Path], words: list[str]) -> "Report":
+    """The report of folders, or else of records, with this command's options. It is written only if they name --out."""
     from framecost.reports.data.joining import join
     from framecost.reports.formats.exports import write_tables
     from framecost.reports.formats.markdown import write_report
@@ -94,22 +69,70 @@ def report_from(records: Sequence["Record"], words: list[str]) -> "Report":
         given = typer.main.get_command(alone).make_context("report", ["DIR", *words]).params
     except typer.BadParameter as error:
         raise InputError(error.format_message()) from None
-    said = annotations_for(list(given["label"] or ()), list(given["accuracy"] or ()), list(given["views"] or ()))
+    said = _annotations(*(list(given[name] or ()) for name in ("label", "accuracy", "views")))
     axes = options.split(given["rows"]), options.split(given["columns"])
     view = View(*axes, given["metric"], given["budget_ms"], given["budget_mb"])
-    shown = report_of(join({"": relabelled(records, said)}), view)
-    if given["out"]:
-        with locked(target := Path(given["out"])):
-            if _holds_results(target):
-                raise InputError(f"{target} holds results, whose report would be lost. Choose another out.")
-            write_report(shown.document, target, given["figures"])
-            write_tables(shown.document, target, given["format_name"], refresh=True)
-    elif given["figures"] or given["format_name"]:
-        raise InputError("figures and format write files. Give out=FOLDER too.")
+    found = _read(folders) if folders else {"": records}
+    if not given["out"]:
+        if given["figures"] or given["format_name"]:
+            raise InputError("figures and format write files. Give out=FOLDER too.")
+        return report_of(join(_relabelled(found, said)), view)
+    with _writing(found, said, folders, target := Path(given["out"])) as (found, changed):
+        shown = report_of(join(found), view)
+        write_report(shown.document, target, given["figures"])
+        write_tables(shown.document, target, given["format_name"], refresh=changed)
     return shown
 
 
-def annotations_for(labels: list[str], accuracies: list[str] | None, views: list[str] | None) -> "Annotations":
+def _read(folders: Sequence[Path]) -> Found:
+    from framecost.bench.records.store import read_records
+
+    homes = [(folder if folder.is_dir() else folder.parent).resolve() for folder in folders]
+    names = [f.stem if f.suffix == ".json" else home.name for f, home in zip(folders, homes, strict=True)]
+    found = {}
+    for number, (folder, name) in enumerate(zip(folders, names, strict=True), 1):
+        records = read_records(folder, warn)
+        if not records:
+            raise InputError(f"{folder} holds no finished, readable record. Measure again with --out.")
+        found[name if names.count(name) == 1 else f"{name} {number}"] = records
+    return found
+
+
+def _is_results_file(source: Path) -> bool:
+    from framecost.bench.records.store import RESULTS
+
+    return source.is_dir() or source.name == RESULTS
+
+
+def _home_of(folders: Sequence[Path]) -> Path | None:
+    """The folder whose report this would be. A folder's report belongs to its results.jsonl."""
+    if len(folders) != 1 or folders[0].suffix == ".json":
+        return None
+    home = folders[0] if folders[0].is_dir() else folders[0].parent
+    return home if _is_results_file(folders[0]) or not _holds_results(home) else None
+
+
+@contextmanager
+def _writing(found: Found, said: "Annotations", folders: Sequence[Path], target: Path) -> Iterator[tuple[Found, bool]]:
+    """Take the target folder. Gives the records with what was said of them, and whether its exports are outdated."""
+    from framecost.bench.records.journal import Journal, locked
+    from framecost.bench.records.store import require_writable
+
+    home = _home_of(folders)
+    in_place = home is not None and target.resolve() == home.resolve()
+    require_writable(target)
+    # A running command's results can be looked at, and it writes the report again when it ends.
+    with nullcontext() if in_place and not said.says_anything() else locked(target):
+        if _holds_results(target) and not in_place:
+            raise InputError(f"{target} holds other results, whose report would be lost. Choose another --out.")
+        # In their own folder the results keep the changes, so that the next report has them too.
+        keeps = in_place and said.says_anything() and _is_results_file(folders[0])
+        journal = Journal(target, lambda _: None) if keeps else None
+        found = dict.fromkeys(found, journal.records) if journal else found
+        yield _relabelled(found, said, journal), said.says_anything() or not in_place
+
+
+def _annotations(labels: list[str], accuracies: list[str] | None, views: list[str] | None) -> "Annotations":
     from framecost.bench.planning.labels import split_label
 
     pairs = [split_label(word) for word in labels]
@@ -118,12 +141,16 @@ def annotations_for(labels: list[str], accuracies: list[str] | None, views: list
     return options.annotations({model: name or "" for name, model in pairs}, accuracies, views)
 
 
-def relabelled(records: Sequence["Record"], said: "Annotations", journal: "Journal | None" = None) -> list["Record"]:
+def _relabelled(found: Found, said: "Annotations", journal: "Journal | None" = None) -> Found:
     from framecost.bench.planning.labels import Labels
 
+    if not said.says_anything():
+        return found
+    records = [record for each in found.values() for record in each]
     if said.labels:
         Labels.require_distinct({record.model: record.label for record in annotated(records, said)})
-    return annotated(records, said, journal)
+    changed = iter(annotated(records, said, journal))
+    return {name: [next(changed) for _ in each] for name, each in found.items()}
 
 
 def _holds_results(folder: Path) -> bool:

@@ -1,7 +1,7 @@
 """framecost table"""
 
 from dataclasses import replace
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
@@ -11,6 +11,10 @@ from framecost.cli.output import warn
 from framecost.cli.presenting import Destination, annotated, describe_run
 from framecost.cli.selection import Selection, check_video
 from framecost.errors import InputError
+
+if TYPE_CHECKING:
+    from framecost.bench.records.annotations import Annotations
+    from framecost.bench.records.record import Record
 
 
 @spread("destination")
@@ -40,7 +44,6 @@ def table(
         raise InputError("--export keeps the files that are timed. Leave out --counts-only.")
     selection, models, baseline, labels = selection.without_labels(models, baseline)
     said = options.annotations(labels.of_model, labels.by_model(accuracy), labels.by_model(views))
-    said = replace(said, replaces=("label", "views", "accuracy", "accuracy_text"))
     kind = "efficiency" if models or views or accuracy else "comparison"
     kind = preset if preset in ("modern", "published", "movement") else kind
     run, limits = describe_run(kind, "" if counts_only else effort), selection.limits
@@ -66,9 +69,22 @@ def table(
 
         asked = {case.model for case in cases}
         supplied = {case: Supplied(only_a_baseline=case not in cases and case.model in asked) for case in baselines}
-        # A wrong name is refused before any work.
-        annotated([blank_record(case, run).adding(each).shareable() for case, each in supplied.items()], said)
+        said = _checked(said, [blank_record(case, run).adding(each).shareable() for case, each in supplied.items()])
 
         plan, export = Plan([list(baselines)], baselines), options.export_folder(export, cases)
         study = table_study(plan, run, limits, supplied, optional, export, counts_only=counts_only)
         destination.deliver(list(destination.measure(study, journal).values()), journal, said)
+
+
+def _checked(said: "Annotations", rows: list["Record"]) -> "Annotations":
+    """Refuse a wrong name before any work. An accuracy that cannot be true of all its rows is left out."""
+    from framecost.bench.records.annotations import SeveralNetworks
+
+    for name, typed in dict(said.accuracies).items():
+        try:
+            annotated(rows, replace(said, accuracies={name: typed}))
+        except SeveralNetworks as error:
+            warn(f"{error} It is left out.")
+            said = replace(said, accuracies={key: each for key, each in said.accuracies.items() if key != name})
+    annotated(rows, said)
+    return said

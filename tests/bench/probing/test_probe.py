@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import Apply, case_of
+from helpers import Apply
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -142,7 +142,7 @@ def test_a_saturated_output_is_not_taken_for_reversal_blind():
     ],
 )
 def test_the_frames_that_each_step_depends_on(name, options, sees):
-    found = find_behaviour(case_of(name, frames=6, options=options))
+    found = find_behaviour(case_of(name, frames=6, **options))
     assert found.dependence == ["".join(str(int(sees(step, frame))) for frame in range(6)) for step in range(6)]
 
 
