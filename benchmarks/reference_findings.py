@@ -1,5 +1,6 @@
 """The findings on the front page of the reference results. Every figure and verdict is read from the records."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import geometric_mean
@@ -10,17 +11,22 @@ from framecost.reports.data import cells
 from framecost.reports.data.cells import number
 from framecost.reports.data.grouping import Axes, group, value
 from framecost.reports.pages import published
-from framecost.reports.sections import claims, crossovers, runtimes, speedups
+from framecost.reports.sections import claims, crossovers, findings, runtimes, speedups
 from framecost.reports.sections.prediction import wrongly_ranked
 
 Records = Sequence[Record]
+
+
+def opening(records: Records) -> list[str]:
+    return findings.against_baselines(records, findings.marked(cells.label))
 
 
 def claims_that_held(records: Records) -> list[str]:
     tally = Counter(claim.verdict for record in records for claim in record.claims)
     return [
         f"Of {tally.total()} claims about {len(records)} models, {tally['exact']} hold exactly, "
-        f"{tally['approximate']} hold to within {APPROXIMATE_WITHIN:.0%}, and {tally['differs']} do not hold."
+        f"{tally['approximate']} hold to within {APPROXIMATE_WITHIN:.0%}, "
+        f"and {tally['differs']} do{'es' * (tally['differs'] == 1)} not hold."
     ]
 
 
@@ -110,12 +116,21 @@ def small_3d_kernel(records: Records) -> list[str]:
     ]
 
 
+def _wins(crossing: str, quantity: str) -> str:
+    """A cell of the crossovers' table as a part of a sentence."""
+    if crossing.startswith(("not in", "no clear")):
+        return f"{'loses' if crossing.startswith('not in') else 'ties'} in {quantity}"
+    since = crossing.removesuffix(" †").replace("never dearer; cheaper at", "from")
+    since = re.sub(r".*; from (\d+) by interpolation", r"from about T=\1", since)
+    return f"wins in {quantity} {since.replace('between', 'from somewhere between')}"
+
+
 def divided_against_joint(records: Records) -> list[str]:
     by_model = group(sorted(records, key=lambda record: record.frames), lambda record: record.model)
     pairs = list(zip(by_model["attention-divided"], by_model["attention-joint"], strict=True))
     return [
-        f"At N={records[0].patches}, how long must a clip be for divided attention to be cheaper than joint? "
-        f"By macs: {crossovers.by_macs(pairs)}. By the clock: {crossovers.by_clock(pairs).removesuffix(' †')}."
+        f"Against joint attention at N={records[0].patches}, divided attention "
+        f"{_wins(crossovers.by_macs(pairs), 'macs')}, and {_wins(crossovers.by_clock(pairs), 'time')}."
     ]
 
 
@@ -132,10 +147,10 @@ def linear_against_joint(records: Records) -> list[str]:
         pairs = list(zip(own, joint, strict=True))
         speedup = speedups.speedup(joint[-1], own[-1]).replace(" †", " (across rounds, with no interval)")
         found.append(
-            f"{name}. By macs: {crossovers.by_macs(pairs)}. "
-            f"By the clock: {crossovers.by_clock(pairs).removesuffix(' †')}. "
-            f"By memory: {crossovers.by_memory(pairs)}. At T={own[-1].frames} its speed-up is "
-            f"{speedup}, in {number(own[-1].peak_memory_mb)} MB."
+            f"{name} {_wins(crossovers.by_clock(pairs), 'time')}, "
+            f"{_wins(crossovers.by_macs(pairs), 'macs')}, "
+            f"and {_wins(crossovers.by_memory(pairs), 'memory')}. At T={own[-1].frames} it runs at "
+            f"{speedup} times the speed, in {number(own[-1].peak_memory_mb)} MB."
         )
     return found
 
@@ -198,6 +213,7 @@ def second_thread(records: Records) -> list[str]:
 
 # Under each heading, the runs and what is read from each.
 SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
+    "What each approach costs": [("paper", opening), ("modern", opening)],
     "What held": [
         ("paper", claims_that_held),
         ("modern", claims_that_held),
@@ -218,4 +234,9 @@ SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
     "Runtimes": [("runtimes", across_runtimes)],
     "What the cost buys": [("pans", pans)],
     "Threads": [("threads", second_thread)],
+}
+PICTURES = {
+    "What each approach costs": ["modern/added-to-baseline", "paper/frames-seen"],
+    "Where operations mislead about time": ["published/latency-against-macs"],
+    "Long clips": ["long/against-T-1"],
 }

@@ -4,7 +4,7 @@ import shlex
 import tomllib
 from pathlib import Path
 
-from reference_findings import SECTIONS
+from reference_findings import PICTURES, SECTIONS
 
 from framecost.bench.records.record import Record
 from framecost.bench.records.store import REPORT, RESULTS, read_records
@@ -22,6 +22,8 @@ INTRODUCTION = """# Reference results
 
 Real runs, with a folder for each machine. Each finding links to its report, which states the input and the method.
 Counts are exact, and times are measured. Brackets hold 95% intervals. Printed figures are the article's or a paper's.
+Macs are multiply-accumulates, T is frames, and N is patches in a frame.
+The manual has [the other terms](../../docs/method.md#terms).
 A ratio marked \\* is timed against [the layers that two models share](../../docs/method.md#ratios).
 """
 REPEATING = """## Measuring them again
@@ -82,10 +84,8 @@ def _machine_page(folder: Path) -> list[str]:
             for line in find(runs[name])
         ]
         page += [f"### {heading}", "\n".join(lines)] if lines else []
-    if "published" in runs:
-        page.append(
-            f"![Latency against macs for the published architectures]({folder.name}/published/latency-against-macs.png)"
-        )
+        pictures = (picture for picture in PICTURES.get(heading, ()) if picture.partition("/")[0] in runs)
+        page += [f"![{RUNS[each.partition('/')[0]]['title']}]({folder.name}/{each}.png)" for each in pictures]
     rows = [
         f"| {link(RUNS[name]['title'], name)} | {len(records)} | {records[0].run.date} |"
         for name, records in runs.items()

@@ -15,7 +15,7 @@ from framecost.reports.sections.differences import caption, csv_columns, differe
 
 # What the article gives for extra parameters, computation, receptive field and order.
 _FORMULAS = {
-    "Frame pooling": ("none", "Tc", "whole clip, only at the end", "invariant"),
+    "Frame pooling": ("none", "Tc", "1 frame; all at the end", "invariant"),
     "Recurrence": ("4h(d + h + 1)", "Tc + T state updates", "all earlier frames", "sensitive, causal"),
     "Early fusion": ("first layer × T", "about c", "T frames", "sensitive"),
     "1D convolution": ("kdd′ a layer", "Tc + Tkdd′", "1 + L(k − 1)", "sensitive"),
@@ -50,6 +50,7 @@ def article_table(records: Sequence[Record]) -> Table:
         "Extra params (M)": lambda r: number(r.extra_params, 1e6, signed=True),
         "Computation: formula": formula(1),
         "GMACs": cells.gmacs,
+        "Latency (ms)": cells.latency,
         "Added time": cells.added_time,
         "Field: formula": formula(2),
         "Field": cells.field,

@@ -163,6 +163,7 @@ def macs_mislead(records: Sequence[Record], name: Name) -> list[str]:
     alike = group(_counted(_timed(records)), lambda record: tuple(value(record, axis) for axis in CONDITIONS))
     pairs = [pair for members in alike.values() for pair in wrongly_ranked(members)]
     pairs = [(slow, fast) for slow, fast in pairs if (fast.macs or 0) > _CLEARLY_MORE * (slow.macs or 0)]
+    pairs = [(slow, fast) for slow, fast in pairs if not (slow.slow_kernel or fast.flow_ms)]
     if not pairs:
         return []
     slow, fast = max(pairs, key=lambda pair: (pair[1].macs or 0) / (pair[0].macs or 1))

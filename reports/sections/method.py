@@ -19,7 +19,7 @@ TERMS = {
     "Baseline": r"\b[Bb]aseline",
     "Latency": r"\b[Ll]atenc",
     "Interval": r"±|\d \([-+\d.]+(–| to )|% \([-+\d.]+ to ",
-    "Order": r"\b[Ss]ees? order|\bOrder\b",
+    "Order": r"\b[Ss]ee(s|ing)? order|\bOrder\b",
     "Causal": r"\b[Cc]ausal\b",
     "Field": r"\bField\b|[Rr]eceptive field",
     "Data movement": r"\b[Mm]ove(s|d|ment)\b",
@@ -29,12 +29,13 @@ TERMS = {
     "Pareto front": r"Pareto",
     "Round": r"\b[Rr]ounds?\b",
     "Elementwise": r"\b[Ee]lementwise",
+    "Slow kernel": cells.KERNEL_MARK,
     "p99": r"\bp99\b",
 }
-_ON_SCREEN = ("Macs", "Baseline", "Interval", "Pareto front", "p99")
+_ON_SCREEN = ("Macs", "Baseline", "Interval", "T and N", "Pareto front", "p99")
 _MARKS = {
-    r"\)\*": "* is timed against the layers shared with the baseline.",
-    cells.KERNEL_MARK: f"{cells.KERNEL_MARK} ran on a slow kernel of torch's.",
+    r"\)\*": "* is timed against the shared layers.",
+    cells.KERNEL_MARK: f"{cells.KERNEL_MARK} ran on a slow kernel.",
     r" \?": "? is in doubt.",
     "≥": "≥ leaves out some work.",
 }

@@ -33,7 +33,7 @@ def roofline(record: Record, ceilings: Ceilings, layers: Sequence[tuple[str, flo
         log_log(axes, "Macs for each byte read or written (counted)", "GMAC/s (measured)")
         figure.legend(loc="outside upper center", ncols=2)
         slowest = range(min(_NAMED, len(names)))
-        label_points(figure, axes, [(intensity[n], rate[n], f"{names[n][-30:]}, {ms[n]:.3g} ms") for n in slowest])
+        label_points(figure, axes, [(intensity[n], rate[n], ".".join(names[n].split(".")[-3:])) for n in slowest])
 
     caption = "Each point is a layer that has macs, and its area shows its time. The slowest are named."
     return [Plot("roofline", "Roofline of the layers", draw, caption)] if layers else []

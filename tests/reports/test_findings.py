@@ -83,7 +83,7 @@ def test_the_screen_is_one_table_and_fits(folder, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     report = report_of(records_in(folder))
     lines = screenful(report, method.key).splitlines()
-    assert max(map(len, lines)) <= 80 and len(lines) <= (38 if len(report.screen.rows) <= 20 else 42)
+    assert max(map(len, lines)) <= 80 and len(lines) <= (36 if len(report.screen.rows) <= 20 else 42)
     assert sum(set(line) == {"─"} for line in lines) == 1
     assert "".join(report.findings[0].split()) in "".join("".join(lines).split())
 

@@ -73,15 +73,9 @@ def test_the_worst_ranking_has_the_largest_factor_in_macs():
     assert "heavy has 8.0 times the macs of lean" in found
 
 
-def table_rows(text):
-    """The first table, as a dict for each row."""
-    lines = re.search(r"(^\|.*\n)+", text, re.MULTILINE)[0].splitlines()
-    header, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
-    return [dict(zip(header, row, strict=True)) for row in rows]
-
-
-def test_the_readmes_table_is_that_of_the_run_whose_plot_it_shows():
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    (plot,) = re.findall(r"\]\((.+\.png)\)", readme)
-    shown, measured = table_rows(readme), table_rows((ROOT / plot).with_name("report.md").read_text(encoding="utf-8"))
-    assert shown == [{header: row[header] for header in shown[0]} for row in measured]
+def test_the_readmes_findings_are_those_of_the_run_whose_picture_it_shows():
+    opening = (ROOT / "README.md").read_text(encoding="utf-8").partition("\n## ")[0]
+    (picture,) = re.findall(r"\]\((.+\.png)\)", opening)
+    report = (ROOT / picture).with_name("report.md").read_text(encoding="utf-8")
+    findings = re.findall(r"(?m)^- .*\n", opening)
+    assert len(findings) == 3 and all(finding in report for finding in findings)

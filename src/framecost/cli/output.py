@@ -21,7 +21,7 @@ from framecost.reports.formats.document import Report, Table
 _UNLIMITED_COLUMNS = 10_000
 _QUIET_S = 30
 # With the progress, a warning and the report's path, this makes 45 lines.
-_SCREEN_LINES, _FEWEST_FINDINGS = 38, 3
+_SCREEN_LINES, _FEWEST_FINDINGS = 36, 3
 # A long table may take a few more before it loses rows.
 _MOST_LINES = 42
 _GAP, _NAME_ROOM = 2, 24
