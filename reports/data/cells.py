@@ -251,7 +251,7 @@ def change(quotient: float, interval: Interval | None = None) -> str:
         return percent(quotient - 1) if quotient != 1 else "0%"
     middle, low, high = (100 * (each - 1) for each in (quotient, *interval))
     decimals = 2 if high - low < 0.2 else 1 if high - low < 2 or abs(middle) < 10 else 0
-    return f"{middle:+.{decimals}f}% ({low:z.{decimals}f} to {high:z.{decimals}f})"
+    return f"{middle:+z.{decimals}f}% ({low:z.{decimals}f} to {high:z.{decimals}f})"
 
 
 def added_time(record: Record) -> str:

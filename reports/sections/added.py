@@ -73,7 +73,7 @@ def _is_arithmetic(bar: Bar) -> bool:
     return bar.moving is not None and ((bar.record.extra_macs or 0) * bar.amount > 0 or abs(bar.amount) < _FLOOR)
 
 
-def _draw_bar(axes: Axes, y: float, bar: Bar) -> float:
+def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> float:
     """Draw one bar with its label, and return where it ends."""
     sign, shade = -1 if _saves(bar) else 1, colour(bar.record)
     length = max(_FLOOR, sign * bar.amount)
@@ -88,7 +88,7 @@ def _draw_bar(axes: Axes, y: float, bar: Bar) -> float:
     if bar.interval:
         axes.errorbar(length, y, xerr=[[length - ends[0]], [ends[-1] - length]], color="#444444", lw=0.9, capsize=2)
         text += ", within noise" if bar.interval[0] <= 0 <= bar.interval[1] else ""
-    if (bar.moving or 0) >= 0.1 and bar.interval and bar.interval[0] > 0:
+    if (bar.moving or 0) >= 0.1 and bar.interval and bar.interval[0] > 0 and not is_brief:
         text += f", {bar.moving:.0%} of it movement"
     if bar.flow and sign > 0:
         axes.barh(y, bar.flow, _THICKNESS, length, edgecolor=shade, **_FLOW)
@@ -109,7 +109,7 @@ def _draw(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
                 name = plain(bar.name, 22 if is_narrow(figure) else 36)
                 room = max(1, 0.8 * (1 + name.count("\n")))
                 names[y + (1 + room) / 2] = name
-                reach = max(reach, _draw_bar(axes, y + (1 + room) / 2, bar))
+                reach = max(reach, _draw_bar(axes, y + (1 + room) / 2, bar, is_brief=is_narrow(figure)))
                 y += room
             y += 1.3
     make_room(figure, 1.3 * y + 5, exactly=True)

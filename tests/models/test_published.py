@@ -119,7 +119,7 @@ def test_the_printed_i3d_r50_figure_includes_training_mode_batch_norm():
 def report_on(names, **request):
     counts = {name: {"params": REFERENCE[name][3], "macs": REFERENCE[name][4]} for name in names}
     records = [blank_record(case_of(name, **request), record().run).but(**counts[name]) for name in names]
-    return " ".join(render(published(records)).split())
+    return " ".join(render(published(records).document).split())
 
 
 def test_the_report_explains_every_pair_that_differs():

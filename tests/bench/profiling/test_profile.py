@@ -81,7 +81,7 @@ def test_the_movement_study_varies_what_was_not_set():
     assert [case.options.get("shift") for case in shift_study([shift], ["fraction"])[0]] == [None, "inplace", "fused"]
     assert shift_study([shift.but(options={"shift": "fused"})], ["shift"])[1] == []
     timed = {"latency_ratio": 1.06, "ratio_interval": (1.04, 1.08), "default_options": {"fraction": 0.25}}
-    report = render(movement([record("shift", "movement", options={"shift": "inplace"}, **timed)]))
+    report = render(movement([record("shift", "movement", options={"shift": "inplace"}, **timed)]).document)
     assert "+6.0% (+4.0 to +8.0)" in report
 
 
