@@ -137,7 +137,8 @@ def profile(device, quick):
 def paper_table(device, quick):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) if quick else reference.machine_folder(device)
-        reference.measure("paper", folder, device, *(["lstm", "--size", "32", "--effort", "quick"] if quick else []))
+        small = ["pool-max", "--backbone", "resnet18", "--size", "32", "--effort", "quick"]
+        reference.measure("paper", folder, device, *(small if quick else []))
         rows = framecost.load(folder / "paper")
     if not quick:
         write_pages()

@@ -97,6 +97,12 @@ def log_log(axes: Axes, x_label: str, y_label: str) -> None:
     axes.grid()
 
 
+def _lay_out(figure: Figure) -> None:
+    """Give the axes their final size, which is quicker than drawing them."""
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+
+
 def label_points(
     figure: Figure, axes: Axes, points: Sequence[tuple[float, float, str]], colours: Sequence[str] = ()
 ) -> None:
@@ -109,7 +115,7 @@ def label_points(
     paths = [np.asarray(line.get_path().vertices) for line in lines] + bars
     inks = [to_hex(0.65 * np.array(to_rgb(colour))) for colour in colours or ["black"] * len(xs)]
     axes.autoscale(False)
-    figure.draw_without_rendering()
+    _lay_out(figure)
     figure.set_layout_engine("none")
     textalloc.allocate(
         axes,
@@ -144,7 +150,7 @@ def label_lines(figure: Figure, axes: Axes, ends: Sequence[tuple[float, float, s
     leader = {"arrowstyle": "-", "color": LEADER, "lw": 0.5, "ls": ":", "relpos": (0, 0.5), "shrinkA": 0, "shrinkB": 4}
     place: dict[str, Any] = {"xytext": (1.05, 0.5), "textcoords": "axes fraction", "va": "center"}
     labels = [axes.annotate(name, end[:2], arrowprops=leader, **place) for name, end in zip(names, ends, strict=True)]
-    figure.draw_without_rendering()
+    _lay_out(figure)
     heights = lines * 1.25 * rcParams["font.size"] / 72 * figure.dpi / axes.bbox.height
     wanted = (axes.transData + axes.transAxes.inverted()).transform([end[:2] for end in ends])[:, 1]
     # Less the room that the labels below need, the places only have to be in order.

@@ -48,9 +48,11 @@ def lower_published_inputs(monkeypatch):
 
 
 def has_a_test_of_its_own(words):
-    """tests/slurm has a cluster, tests/bench/experiments runs each experiment, and tests/models counts hub models."""
+    """tests/install runs the default table, tests/slurm has a cluster, tests/bench/experiments runs each experiment,
+    and tests/models counts hub models."""
     return (
-        "slurm" in words
+        words == ["table"]
+        or "slurm" in words
         or any(word.startswith("hf:") for word in words)
         or (words[0] == "experiment" and words[1:] in (["reversal"], ["sampling"], ["position"]))
     )
@@ -64,6 +66,8 @@ def test_command(cli, monkeypatch, tmp_path, words):
     if "modern" in words:
         # Each approach's claims have a test of their own.
         monkeypatch.setattr(presets, "preset_models", lambda *_: ["non-local", "attention-linear"])
+    if "movement" in words:
+        monkeypatch.setitem(presets._SHIFTS, "fraction", (0.25,))
     monkeypatch.chdir(tmp_path / "project")
     done = cli(*lowered(words))
     assert done.status == 0 and "Traceback" not in done.err, done.out + done.err

@@ -94,7 +94,7 @@ def test_every_way_of_running_is_timed(cli, tmp_path):
     axes = ["--dtype", "float32,bfloat16", "--optimize", "none,channels-last", "--mode", "inference,train"]
     done = cli("run", "net.py:build", "--frames", "4", "--size", "8", *axes, "--effort", "quick", "--out", "out")
     rows = framecost.load("out")
-    assert "Speed-up" in done.out
+    assert "times the speed of dtype=float32" in done.out
     assert (done.status, len(rows), rows.latency_ms.min() > 0) == (0, 8, True)
     forward = 4 * 2 * 6 * 6 * 81
     assert set(zip(rows["mode"], rows.macs, strict=True)) == {("inference", forward), ("train", 2 * forward)}
