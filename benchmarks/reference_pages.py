@@ -21,6 +21,7 @@ RUNS = tomllib.loads((HOME / "suites/runs.toml").read_text(encoding="utf-8"))
 INTRODUCTION = """# Reference results
 
 Real runs, with a folder for each machine. Each finding links to its report, which states the input and the method.
+A virtual machine's processor can be of another generation from one run to the next, so compare times within a report.
 Counts are exact, and times are measured. Brackets hold 95% intervals. Printed figures are the article's or a paper's.
 Macs are multiply-accumulates, T is frames, and N is patches in a frame.
 The manual has [the other terms](../../docs/method.md#terms).

@@ -37,19 +37,24 @@ def memory_limit_mb(asked_mb: float | None, device: str) -> float:
 
 
 @cache
-def _cpu_name() -> str:
-    return str(cpuinfo.get_cpu_info().get("brand_raw", platform.machine()))
+def _cpu() -> tuple[str, str]:
+    """Its name, and its model: the numbers that it reports, and the vector instructions that torch uses on it."""
+    info = cpuinfo.get_cpu_info()
+    model = [f"{part} {info[part]}" for part in ("family", "model") if part in info]
+    return str(info.get("brand_raw", platform.machine())), " ".join([*model, torch.backends.cpu.get_cpu_capability()])
 
 
 @cache
 def describe_machine(device: str) -> Machine:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     versions |= {name: found.version for name in _LIBRARIES for found in list(distributions(name=name))[:1]}
+    cpu, cpu_model = _cpu()
     # A caller's own module may be on a kind of device that the commands do not know.
-    accelerator, libraries = DEVICES[device].description(_cpu_name()) if device in DEVICES else (device, {})
+    accelerator, libraries = DEVICES[device].description(cpu) if device in DEVICES else (device, {})
     gigabytes = memory_bytes()[0] / 1e9
     return Machine(
-        cpu=_cpu_name(),
+        cpu=cpu,
+        cpu_model=cpu_model,
         cores=usable_cores(),
         memory_gb=round(gigabytes, 0 if gigabytes > 4 else 1),
         system=f"{platform.system()} {platform.machine()}",

@@ -35,6 +35,8 @@ _PLAUSIBLE_CEILING_SHARE = 2
 
 class Machine(Strict):
     cpu: str
+    # Virtual machines give processors of several generations one name.
+    cpu_model: str | None = None
     cores: int
     memory_gb: float
     system: str

@@ -97,7 +97,10 @@ class Worklist:
                 return record.key not in done
             if self.node or record.node:
                 return self.node is not None and record.node == self.node.name and record.case() in again
-            return record.machine == describe_machine(record.device) and record.case() in again
+            here = describe_machine(record.device)
+            # Older records do not hold the processor's model.
+            machines = (here, here.model_copy(update={"cpu_model": None}))
+            return record.machine in machines and record.case() in again
 
         drafts = {} if self.starts_afresh else journal.drafts
         keys = [key for case, key in self.keys.items() if case in self.todo and key in drafts]

@@ -1,16 +1,18 @@
 """Several folders' records as one set, with a name for each machine."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import pandas as pd
 
 from framecost.bench.records.record import Machine, Record
 
 
-def _names(machine: Machine) -> list[str]:
+def _names(machine: Machine, among: Collection[Machine]) -> list[str]:
     """A machine's names, from the shortest to the most telling."""
-    hardware = machine.accelerator or f"{machine.cpu}, {machine.cores} cores"
+    models = {other.cpu_model for other in among if other.cpu == machine.cpu and other.cpu_model}
+    cpu = f"{machine.cpu} ({machine.cpu_model or 'model not recorded'})" if len(models) > 1 else machine.cpu
+    hardware = machine.accelerator or f"{cpu}, {machine.cores} cores"
     with_torch = f"{hardware}, torch {machine.versions.get('torch')}"
     return [hardware, with_torch, f"{with_torch}, {machine.system}, {machine.memory_gb:g} GB"]
 
@@ -28,11 +30,12 @@ def join(folders: Mapping[str, Sequence[Record]]) -> list[Record]:
     """
     records = [record for each in folders.values() for record in each]
     machines = {record.machine.model_dump_json(): record.machine for record in records}
-    level = max(range(3), key=lambda level: len({_names(machine)[level] for machine in machines.values()}))
+    names = {key: _names(machine, machines.values()) for key, machine in machines.items()}
+    level = max(range(3), key=lambda level: len({each[level] for each in names.values()}))
     frame = pd.DataFrame(
         {
             "folder": [folder for folder, each in folders.items() for _ in each],
-            "machine": [_names(record.machine)[level] for record in records],
+            "machine": [names[record.machine.model_dump_json()][level] for record in records],
             "node": [record.node or "" for record in records],
             "case": pd.Series(list(map(_row_of, records)), dtype=object).factorize()[0],
             "command": [record.run.command for record in records],

@@ -106,7 +106,8 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
 
 def _describe(record: Record) -> str:
     machine = record.machine
-    parts = [machine.accelerator, machine.cpu, f"{machine.cores} cores", f"{machine.memory_gb:g} GB", machine.system]
+    cpu = f"{machine.cpu} ({machine.cpu_model})" if machine.cpu_model else machine.cpu
+    parts = [machine.accelerator, cpu, f"{machine.cores} cores", f"{machine.memory_gb:g} GB", machine.system]
     versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
     return f"{', '.join(filter(None, parts))}. Versions: {versions}."
 

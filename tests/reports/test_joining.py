@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import FORMAT_1, record, stored_rows
+from helpers import FORMAT_1, MACHINE, record, stored_rows
 
 from framecost import InputError
 from framecost.bench.records.store import read_records
@@ -64,3 +64,18 @@ def test_another_file_in_a_folder_does_not_take_its_report(cli):
     assert json.loads(cli("report", "out/replaced.jsonl", "--json").out)[0]["run"]["kind"] == "pytest"
     assert cli("report", "out/replaced.jsonl", "--out", "out").status == 2
     assert (Path("out/report.md").read_text(), len(stored_rows("out"))) == ("its own", 1)
+
+
+@pytest.mark.parametrize(
+    ("models", "expected"),
+    [
+        (["old", "new"], ["Test CPU (old), 2 cores", "Test CPU (new), 2 cores"]),
+        (["new", "new"], ["Test CPU, 2 cores"] * 2),
+        ([None, "new"], ["Test CPU, 2 cores"] * 2),
+        ([None, "a", "b"], [f"Test CPU ({model}), 2 cores" for model in ("model not recorded", "a", "b")]),
+    ],
+)
+def test_processors_of_one_name_share_a_column_unless_they_are_known_to_differ(models, expected):
+    machines = [MACHINE.model_copy(update={"cpu_model": model}) for model in models]
+    folders = {str(at): [record(frames=at + 1, machine=machine)] for at, machine in enumerate(machines)}
+    assert [joined.column for joined in join(folders)] == expected

@@ -1,14 +1,17 @@
 """Sweeps under faults, with real processes."""
 
+import json
 import os
 import resource
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from helpers import stored_rows
 
 MODELS = """
@@ -172,6 +175,18 @@ def test_only_records_of_this_code_and_machine_count_as_done(cli, tmp_path, monk
     monkeypatch.setattr("framecost.bench.planning.fingerprint._this_machine", lambda: "a twin of this machine")
     assert sweep() == (False, 28)
     assert len(lines("replaced.jsonl")) == 3
+
+
+@pytest.mark.parametrize(("stored_model", "rows"), [(None, 1), ("of another generation", 2)])
+def test_a_sweep_replaces_an_outdated_record_unless_another_processor_made_it(cli, stored_model, rows):
+    words = ["run", "pool-avg", "--counts-only", *TINY]
+    cli(*words)
+    (row,) = stored_rows("out")
+    assert row["machine"]["cpu_model"].endswith(torch.backends.cpu.get_cpu_capability())
+    row |= {"key": "outdated", "machine": row["machine"] | {"cpu_model": stored_model}}
+    Path("out/results.jsonl").write_text(json.dumps(row) + "\n")
+    cli(*words)
+    assert len(stored_rows("out")) == rows
 
 
 def test_a_file_named_by_a_later_option_value_is_part_of_the_code(cli, tmp_path):
