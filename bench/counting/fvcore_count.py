@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from framecost.bench.records.measurements import FvcoreCount
 from framecost.bench.workload.call import Call, Flat, tensors_in
@@ -44,12 +45,21 @@ def _cell(inputs: list[Any], outputs: list[Any]) -> Any:
     return get_shape(inputs[0])[0] * (prod(get_shape(inputs[2])) + prod(get_shape(inputs[3])))
 
 
+def _einsum(inputs: list[Any], outputs: list[Any]) -> Any:
+    """Stock fvcore parses numpy's printed estimate, which has four digits and counts transposes too."""
+    operands = [torch.empty(get_shape(value), device="meta") for value in inputs[1].node().inputs()]
+    with FlopCounterMode(display=False) as counter:
+        torch.einsum(inputs[0].toIValue(), *operands)
+    return counter.get_total_flops() // 2
+
+
 _STOCK_ARITHMETIC = [f"aten::{op}" for op in ("addmm", "bmm", "_convolution", "einsum", "matmul", "mm", "linear")]
 _COMPLETIONS: dict[str, Handle] = {
     **dict.fromkeys(["aten::matmul", "aten::mv", "aten::dot"], _product(0)),
     **dict.fromkeys(["aten::baddbmm", "aten::addmv"], _product(1)),
     **dict.fromkeys(["aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"], _recurrent),
     **dict.fromkeys(["aten::lstm_cell", "aten::gru_cell", "aten::rnn_tanh_cell", "aten::rnn_relu_cell"], _cell),
+    "aten::einsum": _einsum,
     "aten::_convolution_mode": _same_convolution,
     "torchvision::deform_conv2d": _same_convolution,
     "aten::scaled_dot_product_attention": _attention,

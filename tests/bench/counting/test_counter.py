@@ -18,6 +18,7 @@ from torch.nn import functional as F
 import framecost
 from framecost.bench.counting import arithmetic
 from framecost.bench.counting.counter import count_running
+from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.workload.call import Call
 
 R = torch.randn
@@ -121,6 +122,21 @@ def test_macs(name):
     assert (from_running.macs, from_running.uncounted) == (macs, ())
     assert from_shapes.bytes_moved == from_running.bytes_moved
     assert sum(part["macs"] for part in from_shapes.by_operator.values()) == macs
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes", "macs"),
+    [
+        ("bhwc,hkc->bhwk", [(3, 7, 11, 13), (7, 17, 13)], 3 * 7 * 11 * 13 * 17),
+        ("...ij,jk", [(7, 11, 13), (13, 17)], 7 * 11 * 13 * 17),
+        ("ij,jk,kl->il", [(23, 23)] * 3, 2 * 23**3),
+        ("bij,j->bij", [(2, 3, 4), (4,)], 0),
+        ("ij->ji", [(4, 6)], 0),
+    ],
+)
+def test_both_counters_have_every_digit_of_an_einsum(equation, shapes, macs):
+    call = Call(Apply(functools.partial(torch.einsum, equation)), tuple(R(shape) for shape in shapes), {})
+    assert count_running(call).macs == count_with_fvcore(call).fvcore_macs == macs
 
 
 @given(*[st.integers(1, 3)] * 6, st.booleans())
