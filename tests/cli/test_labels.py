@@ -86,6 +86,12 @@ def test_one_accuracy_is_refused_for_rows_that_are_different_networks(cli):
     assert [row["accuracy"] for row in json.loads(done.out)].count(70) == 1
 
 
+def test_a_report_can_be_printed_without_being_kept(cli):
+    model = stored_rows(FORMAT_1 / "sweep")[0]["model"]
+    done = cli("report", FORMAT_1 / "sweep", "--label", f"Ours={model}", "--out", "/dev/null")
+    assert done.status == 0 and "Ours" in done.out and not list(Path().iterdir())
+
+
 def test_a_label_names_the_rows_of_a_sweep_a_count_and_a_gate(cli):
     commit({"net.py": NET, "suite.toml": 'models = ["Ours=net.py:a"]\nset = { width = [2, 4] }\n'})
     swept = cli("run", "--suite", "suite.toml", *TINY, "--counts-only", "--out", "/dev/null", "--format", "csv").out

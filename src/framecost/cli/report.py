@@ -1,6 +1,7 @@
 """framecost report"""
 
 import gc
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -49,6 +50,9 @@ def report(
     folders = [folder for folder in folders if str(folder) not in labelling]
     said, found = _annotations(labelling + (label or []), accuracy, views), _read(folders)
     view = View(options.split(rows), options.split(columns), metric, budget_ms, budget_mb)
+    if destination.out == Path(os.devnull):
+        destination.present(_relabelled(found, said), None, view)
+        return
     home = _home_of(folders)
     target = destination.out or (home if home and view.is_default() else new_folder("report"))
     with _writing(found, said, folders, target) as (found, changed):
@@ -73,7 +77,7 @@ def report_from(records: Sequence["Record"], folders: Sequence[Path], words: lis
     axes = options.split(given["rows"]), options.split(given["columns"])
     view = View(*axes, given["metric"], given["budget_ms"], given["budget_mb"])
     found = _read(folders) if folders else {"": records}
-    if not given["out"]:
+    if str(given["out"] or os.devnull) == os.devnull:
         if given["figures"] or given["format_name"]:
             raise InputError("figures and format write files. Give out=FOLDER too.")
         return report_of(join(_relabelled(found, said)), view)
