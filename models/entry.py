@@ -52,6 +52,8 @@ class Entry:
     is_video_language: bool = False
     # An ONNX file, which torch cannot run.
     is_graph: bool = False
+    # A graph whose weights are stored in int8.
+    is_quantised: bool = False
     # Gives the entry that builds the model with its own trained weights.
     pretrained: "Callable[[], Entry] | None" = None
 

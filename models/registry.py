@@ -135,6 +135,8 @@ def lookup(name: str) -> Entry:
     known = entries()
     if name not in known:
         advice = f"Name its factory, as in {name}:build." if name.endswith(".py") else suggest(name, known)
+        if name.lower().endswith((".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".xml")):
+            advice = "Name a factory, as in my.py:build, and load a checkpoint with --weights; or name an ONNX file."
         raise InputError(f"No model is named {name!r}. {advice} `framecost list` shows all.")
     return known[name]
 

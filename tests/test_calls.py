@@ -11,6 +11,7 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import FORMAT_1, ROOT, write
 from nbclient import NotebookClient
 from torch import nn
@@ -97,6 +98,8 @@ def test_an_options_value_arrives_as_it_was_given(value):
         (["shift"], {"set": {"act": nn.GELU}}, "choose anything else in a factory"),
         (["shift"], {"views": [10, 3]}, r"views=\(10, 3\)"),
         ([[]], {}, "is empty"),
+        ([nn.Identity(), torch.ones(1, 3, 2, 4, 4)], {}, "^A tensor is no model"),
+        (["shift"], {"width": [8]}, "set={'width'"),
         ([3], {}, "3 is no model"),
         ([functools.partial(print, threading.Lock())], {}, "cannot be sent"),
     ],
@@ -139,3 +142,14 @@ def test_the_example_notebook(tmp_path):
     pages = [out.data["text/html"] for cell in notebook.cells for out in cell.get("outputs", ()) if "data" in out]
     assert any("data:image/png" in page and "Ours" in page for page in pages)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_progress_stays_plain_and_errors_are_read_where_jupyter_forces_colour(monkeypatch, capfd):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    with pytest.raises(framecost.InputError, match="rejected a 1 x 3"):
+        framecost.table(nn.Conv2d(3, 8, 3), counts_only=True)
+    assert capfd.readouterr().err == "Counting...\n"
+
+
+def test_the_main_figures_are_among_the_columns_that_pandas_prints():
+    assert {"params", "macs", "latency_ms"} < set(framecost.load(FORMAT_1 / "efficiency").columns[:10])

@@ -7,7 +7,7 @@ from typing import Any
 
 from framecost.bench.records.measurements import Counts
 from framecost.errors import UnsupportedError
-from framecost.models.outside.onnx_file import inputs_of, read_graph
+from framecost.models.outside.onnx_file import inputs_of, read_graph, stored_precision
 from framecost.models.outside.zoos import library
 
 Shapes = Sequence[Sequence[int]]
@@ -75,6 +75,7 @@ def count_graph(path: Path, input_shapes: Shapes) -> Counts:
             else:
                 unknown.add(f"{node.op_type} on shapes that the graph leaves open")
     counts = Counts(params=_parameters(graph), counted_by="graph", own_inputs=list(map(list, input_shapes)))
-    if unknown:
-        return counts.but(doubts={"counts": f"Its macs are unknown, as its graph holds {', '.join(sorted(unknown))}."})
-    return counts.but(macs=macs)
+    doubts = [f"Its macs are unknown, as its graph holds {', '.join(sorted(unknown))}."] * bool(unknown)
+    if (precision := stored_precision(graph)) not in ("float32", "int8"):
+        doubts.append(f"Its file stores most weights as {precision}, whatever dtype the row states.")
+    return counts.but(macs=None if unknown else macs, doubts={"counts": " ".join(doubts)} if doubts else {})

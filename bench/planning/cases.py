@@ -116,9 +116,11 @@ def _weights(entries: Sequence[Entry], texts: Sequence[str]) -> dict[str, str]:
 
 
 def on_its_runtime(case: Case) -> Case:
-    """The case as it can run: an ONNX file by default in ONNX Runtime, and only torch with an --optimize."""
+    """The case as it can run: an ONNX file in ONNX Runtime and its own precision, and only torch with --optimize."""
     if case.runtime == "torch" and lookup(case.model).is_graph:
         case = case.but(runtime="onnxruntime")
+    if case.dtype == "float32" and lookup(case.model).is_quantised:
+        case = case.but(dtype="int8")
     return case if case.runtime == "torch" else case.but(optimize="none")
 
 
@@ -205,6 +207,24 @@ def with_baselines(cases: Sequence[Case], chosen: str | None) -> dict[Case, Case
     with_weights = {case.but(weights=None): case for case in cases if case.weights}
     baselines = {case: (base := baseline_of(case, chosen)) and with_weights.get(base, base) for case in cases}
     return baselines | {base: base for base in baselines.values() if base and base not in baselines}
+
+
+def repeated_baselines(
+    cases: Sequence[Case], baselines: Mapping[Case, Case | None], labels: Mapping[str, str]
+) -> list[str]:
+    """A sentence for each model that gets a second row, as the baseline of a case with another input."""
+
+    def axes(case: Case) -> dict[str, Any]:
+        size = "x".join(map(str, case.sides())) if case.frame_width else case.size
+        return {"size": size} | {axis: getattr(case, axis) for axis in ("frames", "channels", "classes", "batch")}
+
+    asked, found = {case.model: case for case in cases}, []
+    for case, base in baselines.items():
+        if base and base not in cases and (named := asked.get(base.model)):
+            flags = " ".join(f"--{axis} {n}" for axis, n in axes(base).items() if n and n != axes(named)[axis])
+            name, other = (labels.get(each.model, each.model) for each in (base, case))
+            found += [f"{name} gets a second row, to match {other}. For one row, add {flags}."] if flags else []
+    return list(dict.fromkeys(found))
 
 
 def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:

@@ -21,6 +21,8 @@ def _is_on_disk(model: str) -> bool:
 def split_label(word: str) -> tuple[str | None, str]:
     """The label, if there is one, and the MODEL. Either may hold a =, as in `T=8=shift` or `lr=0.1/net.py:build`."""
     cuts = [at for at, letter in enumerate(word) if letter == "="]
+    # One in brackets is a part of a name, as in `TSM (T=8)`.
+    cuts = [at for at in cuts if word.count("(", 0, at) <= word.count(")", 0, at)] or cuts
     if not cuts or _is_on_disk(word):
         return None, word
     cut = next((at for at in cuts if _is_on_disk(word[at + 1 :].strip())), cuts[-1])

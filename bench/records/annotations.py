@@ -1,6 +1,6 @@
 """What the user says about rows: labels, accuracies and views. They can change without measuring again."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,17 +36,19 @@ class Annotations:
     def says_anything(self) -> bool:
         return bool(self.labels or self.accuracies or self.views)
 
-    def changes(self, records: Sequence[Record], row_name: Callable[[Record], str]) -> list[dict[str, Any]]:
-        """The fields to change in each record."""
+    def changes(self, records: Sequence[Record], row_names: Sequence[Sequence[str]]) -> list[dict[str, Any]]:
+        """The fields to change in each record. `row_names` are the names that tables print for each."""
         changes: list[dict[str, Any]] = [{} for _ in records]
 
         def rows(option: str, name: str, *, whole_names: bool = True) -> list[int]:
             def names(at: int) -> set[str | None]:
                 record = records[at]
                 own = {record.model, changes[at].get("label", record.label)}
-                return own | ({row_name(record)} if whole_names else set())
+                return own | set(row_names[at] if whole_names else ())
 
             found = [at for at in range(len(records)) if names(at) & {name, short_value(name)}]
+            if not found and any(name in printed for printed in row_names):
+                raise InputError(f"{option} is for all the rows of a model, and {name!r} is one row. Name its model.")
             if not found:
                 known = dict.fromkeys(record.label or record.model for record in records)
                 raise InputError(f"{option} names {name!r}, which is not in the table. {suggest(name, known)}")
@@ -67,7 +69,7 @@ class Annotations:
             if typed and len({_trained_form(records[at]) for at in found}) > 1:
                 raise SeveralNetworks(
                     f"{name} has several rows, and one accuracy cannot be true of all. Name the row, as in "
-                    f"--accuracy '{row_name(records[found[-1]])}={typed}'."
+                    f"--accuracy '{row_names[found[-1]][0]}={typed}'."
                 )
             for at in found:
                 changes[at] |= {"accuracy": float(typed) if typed else None, "accuracy_text": typed}

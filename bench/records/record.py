@@ -133,7 +133,8 @@ class Record(
             found["latency"] = "The timed call seems to skip the work that was counted. Look for a cache or a shortcut."
         if (self.movement_share or 0) > 1:
             found["movement_share"] = (
-                "Moving data seems to take longer than the call: at this size, the clock's own cost dominates."
+                "Moving data seems to take longer than the call. It is timed in other calls, which a busy machine "
+                "can slow, as the clock's own cost does at small sizes."
             )
         return found | self.doubts
 

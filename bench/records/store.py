@@ -77,7 +77,7 @@ def read_lines(path: Path, warn: Callable[[str], None]) -> list[tuple[bytes, Rec
     try:
         lines = path.read_bytes().splitlines()
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Name a folder that --out wrote.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}. Name the folder that a measurement wrote.") from None
     return [(line, _parse(line, f"Line {n} of {path}", warn)) for n, line in enumerate(lines, 1) if line.strip()]
 
 

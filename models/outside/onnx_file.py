@@ -1,6 +1,9 @@
 """An ONNX file as a model. Its graph says which inputs it takes."""
 
 import inspect
+import re
+from collections import Counter
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,8 @@ from framecost.errors import InputError, UnsupportedError
 from framecost.models.entry import Entry
 from framecost.models.outside.zoos import library
 from framecost.models.parts.clips import Size, sides
+
+_QUANTISED = re.compile("[Qq]uantize|QLinear|QGemm|Integer")
 
 
 class OnnxFile(nn.Module):
@@ -51,6 +56,20 @@ def inputs_of(graph: Any) -> list[Any]:
     return [each for each in graph.input if each.name not in weights]
 
 
+def stored_precision(graph: Any) -> str:
+    """The type of most of its weights. Whole numbers count only where an operator reads them as quantised."""
+    is_quantised = any(_QUANTISED.search(node.op_type) for node in graph.node)
+    constants = (node.attribute[0].t for node in graph.node if node.op_type == "Constant")
+    elements = Counter[str]()
+    for weight in (*graph.initializer, *constants):
+        kind = library("onnx").TensorProto.DataType.Name(weight.data_type).lower().removeprefix("u")
+        if "float" in kind or (is_quantised and kind in ("int8", "int4", "int16")):
+            elements["float32" if kind == "float" else kind] += prod(weight.dims)
+    if any(node.op_type == "MatMulNBits" for node in graph.node):
+        return "packed whole numbers"
+    return max(elements, key=elements.__getitem__, default="float32")
+
+
 def _axes(shape: list[int]) -> str:
     """What each axis of an input stands for. An open one has length 0."""
     if len(shape) == 5:
@@ -62,7 +81,8 @@ def _axes(shape: list[int]) -> str:
 
 def onnx_entry(reference: str) -> Entry:
     path = Path(reference).expanduser()
-    tensors = [each.type.tensor_type for each in inputs_of(read_graph(path).graph)]
+    graph = read_graph(path).graph
+    tensors = [each.type.tensor_type for each in inputs_of(graph)]
     shapes = [[max(0, axis.dim_value) for axis in each.shape.dim] for each in tensors]
     types = [library("onnx").helper.tensor_dtype_to_np_dtype(each.elem_type) for each in tensors]
     if other := [kind.name for kind in types if kind != np.float32 and kind.kind not in "iub"]:
@@ -82,4 +102,5 @@ def onnx_entry(reference: str) -> Entry:
     is_open = {axis for shape in shapes for length, axis in zip(shape, _axes(shape), strict=True) if not length}
     told = [p for p, axis in zip(inspect.signature(build).parameters.values(), "TH", strict=True) if axis in is_open]
     build.__signature__ = inspect.Signature(told)  # type: ignore[attr-defined]
-    return Entry(reference, build, "An ONNX graph.", origin="user", layout="BCTHW", is_graph=True)
+    is_int8 = stored_precision(graph) == "int8"
+    return Entry(reference, build, "An ONNX graph.", origin="user", layout="BCTHW", is_graph=True, is_quantised=is_int8)

@@ -1,6 +1,7 @@
 """Numbers and findings as short text."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -44,7 +45,14 @@ def span(interval: Interval | None, *, digits: int = 3) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{number(100 * share, signed=True, digits=2)}%"
+    """Only the whole of a thing reads -100%."""
+    digits = max(2, math.ceil(-math.log10(1 + share))) if -1 < share < 0 else 2
+    return f"{number(100 * share, signed=True, digits=digits)}%"
+
+
+def more(quotient: float) -> str:
+    """How much larger something is. Nobody can read a percentage in the thousands."""
+    return f"{percent(quotient - 1).lstrip('+')} more" if quotient < 10 else f"{quotient:,.0f} times as many"
 
 
 def share(part: float | None) -> str:
@@ -82,6 +90,8 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     *others, last = distinct = list(dict.fromkeys(names))
     if len(distinct) > most:
         others, last = distinct[: most - 1], f"{len(distinct) - most + 1:,} more"
+    if len(distinct) > 1 and any(", " in re.sub(r"\(.*?\)", "", name) for name in distinct):
+        return f"{'; '.join(others)}; and {last}"
     return f"{', '.join(others)} and {last}" if others else last
 
 
@@ -167,8 +177,12 @@ def kernel(record: Record) -> str:
     return f" {KERNEL_MARK}" if record.slow_kernel else ""
 
 
+def busy(record: Record) -> str:
+    return " (busy)" * bool(record.busy)
+
+
 def latency_marks(record: Record) -> str:
-    return kernel(record) + doubt(record, "latency")
+    return kernel(record) + doubt(record, "latency") + busy(record)
 
 
 def ceiling_share(record: Record) -> str:

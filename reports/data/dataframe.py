@@ -12,10 +12,14 @@ from framecost.bench.records.record import Record
 from framecost.bench.records.store import read_records
 from framecost.errors import InputError
 
+# pandas prints the first ten columns of a wide frame.
+_FIRST = ["model", "label", "frames", "size", "params", "macs", "latency_ms", "peak_memory_mb", "status"]
+
 
 def frame_of(records: Sequence[Record], asked: Iterable[str] = ()) -> pd.DataFrame:
     """A row for each record, and a column for each field. After `model` come the options that are set or `asked`."""
     frame = pd.DataFrame([record.model_dump() for record in records])
+    frame = frame[sorted(frame, key=lambda name: [*_FIRST, name].index(name))]
     for position, key in enumerate(dict.fromkeys([*asked, *(key for r in records for key in r.options)]), 1):
         values = [(record.default_options | record.options).get(key) for record in records]
         values = [tuple(value) if isinstance(value, list) else value for value in values]

@@ -59,9 +59,9 @@ def paired_ratio(first: Record, second: Record) -> tuple[float, Interval] | None
 
 
 def slower(first: Record, second: Record) -> bool:
-    """Whether the first is slower beyond doubt: the two intervals do not overlap."""
+    """Whether the first is slower beyond doubt: the two intervals do not overlap, and other work did not slow it."""
     a, b = comparable([first, second])
-    return a.low > b.high
+    return a.low > b.high and not first.busy
 
 
 def mark(*records: Record) -> str:
@@ -72,6 +72,8 @@ def legend(records: Sequence[Record], *, ratios: bool = False) -> str:
     notes = ["Times are as measured; ± is the 95% interval."]
     if crosses_rounds(records):
         notes.append("They come from several rounds, so they also differ by the machine's drift.")
+    if any(record.busy for record in records):
+        notes.append("Those marked busy shared the machine with other work, and are too high.")
     return " ".join(notes) + cells.legend(records, ratios=ratios)
 
 

@@ -60,7 +60,7 @@ class Metric:
             figure = self.bound(record) + cells.number(amount, digits=self.digits)
             if self.field == "latency_ms":
                 figure += f" {cells.margin(record)}{cells.kernel(record)}{cells.flow(record)}"
-            return figure + self.doubt(record) + " (busy)" * bool(self.timed and record.busy)
+            return figure + self.doubt(record) + cells.busy(record) * self.timed
 
         return text
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,7 +12,21 @@ from framecost.reports.formats.markdown import markdown_table
 
 _WRITTEN = ".exported"
 _NUMBER = re.compile(r"[+-]?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?(e[+-]?\d+)?%?")
+# A table of more characters than this would shrink below 7 points in one of a paper's two columns.
+_COLUMN_CHARACTERS = 62
+_GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi "
+    "omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
+)
+
+
+def _greek(name: str) -> str:
+    spelt = name.upper().replace("LAMBDA", "LAMDA")
+    return unicodedata.lookup(f"GREEK {'SMALL' if name.islower() else 'CAPITAL'} LETTER {spelt}")
+
+
 _LATEX = {
+    **{_greek(name): f"$\\{name}$" for name in _GREEK.split()},
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -27,6 +42,8 @@ _LATEX = {
     "×": r"$\times$",
     "±": r"$\pm$",
     "≥": r"$\geq$",
+    "≤": r"$\leq$",
+    "≈": r"$\approx$",
     "−": "$-$",
     "–": "--",
     "†": r"\dag{}",
@@ -67,6 +84,13 @@ def _latex_header(header: str, cells: Sequence[str], alignment: str) -> str:
     return rf"\shortstack[{alignment}]{{{_latex(header[:middle])}\\{_latex(header[middle:])}}}"
 
 
+def _environment(table: Table) -> str:
+    """table* spans both columns of a paper, and is a plain table where there is one."""
+    columns = zip(table.headers, *table.rows, strict=True)
+    width = sum(2 + max(map(len, [*header.split(), *cells]), default=0) for header, *cells in columns)
+    return "table*" if width > _COLUMN_CHARACTERS else "table"
+
+
 def latex_table(table: Table) -> str:
     alignments = ["r" if table.is_numeric(column) else "l" for column in range(len(table.headers))]
     columns = zip(alignments, table.headers, *table.rows, strict=True)
@@ -75,7 +99,7 @@ def latex_table(table: Table) -> str:
     return "\n".join(
         [
             r"% \usepackage{booktabs,graphicx}",
-            r"\begin{table}",
+            rf"\begin{{{_environment(table)}}}",
             r"\centering\small\setlength{\tabcolsep}{4pt}",
             *(caption if table.caption else []),
             r"\providecommand{\resizebox}[3]{#3}% without graphicx, a wide table is not shrunk to fit",
@@ -88,7 +112,7 @@ def latex_table(table: Table) -> str:
             r"\bottomrule",
             r"\end{tabular}}",
             *([rf"\par\smallskip\footnotesize {_latex(table.notes)}"] if table.notes else []),
-            r"\end{table}",
+            rf"\end{{{_environment(table)}}}",
         ]
     )
 

@@ -145,7 +145,8 @@ def label_lines(figure: Figure, axes: Axes, ends: Sequence[tuple[float, float, s
 
     ends = sorted(ends, key=lambda end: end[1])
     names = [plain(name, 22 if is_narrow(figure) else 32) for *_, name in ends]
-    lines = np.array([1 + name.count("\n") for name in names])
+    # A gap sets a name of several lines off from its neighbours.
+    lines = np.array([1.6 + name.count("\n") if "\n" in name else 1 for name in names])
     make_room(figure, max(19, 1.1 * lines.sum() + 5))
     leader = {"arrowstyle": "-", "color": LEADER, "lw": 0.5, "ls": ":", "relpos": (0, 0.5), "shrinkA": 0, "shrinkB": 4}
     place: dict[str, Any] = {"xytext": (1.05, 0.5), "textcoords": "axes fraction", "va": "center"}

@@ -112,7 +112,11 @@ def remarks(records: Sequence[Record]) -> list[str]:
             notes.append(f"Its memory grew outside torch. Resident peak: {_both('resident_mb')((record, gate))} MB.")
         if gate.time and gate.time.method == SHARED_LAYERS:
             notes.append(f"Its unchanged layers were the clock. Whole calls agree: {change(gate.whole_calls)}.")
-        if gate.verdict == "slower" and not any(part.quantity == "ms" for part in gate.grown):
+        if (
+            gate.verdict == "slower"
+            and record.runtime == "torch"
+            and not any(part.quantity == "ms" for part in gate.grown)
+        ):
             notes.append("No single layer or operator stands out.")
         if gate.verdict == "inconclusive":
             notes.append(_doubt(gate))
@@ -141,7 +145,9 @@ def _method(rows: Sequence[_Row]) -> str:
         )
     threads = " or ".join(dict.fromkeys(str(r.threads) for r, _ in rows))
     libraries = ", ".join(changed) or f"torch {versions.get('torch')}"
-    return f"{text}Measured on {provenance.hardware(record.machine)}; threads: {threads}; {libraries}."
+    ways = dict.fromkeys(f"{r.dtype} on {r.runtime}" for r, _ in rows)
+    way = "" if list(ways) == ["float32 on torch"] else f"; {' or '.join(ways)}"
+    return f"{text}Measured on {provenance.hardware(record.machine)}{way}; threads: {threads}; {libraries}."
 
 
 def summary(records: Sequence[Record]) -> list[Block]:

@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple
 
 from framecost.bench.records.record import Record
 from framecost.errors import InputError
-from framecost.reports.data import cells
-from framecost.reports.data.grouping import group
+from framecost.reports.data.naming import told_apart, with_one_label_each
 from framecost.reports.formats.document import Report
 from framecost.reports.pages import (
     comparison,
@@ -70,35 +69,14 @@ _KINDS = {
 }
 # Accuracies or views make a paper's table of these.
 _BECOME_A_PAPERS = ("comparison", "modern", "count")
-_TELLING_AXES = ("backbone", "frames", "size", "frame_width", "channels", "classes", "batch", "runtime", "weights")
-
-
-def _told_apart(records: Sequence[Record]) -> list[Record]:
-    """Have the rows of one model show the axes on which they differ. A label gets only the options that differ."""
-    namesakes = group(records, lambda record: record.model)
-
-    def shown(record: Record) -> Record:
-        others = namesakes[record.model]
-        axes = [axis for axis in _TELLING_AXES if len({getattr(other, axis) for other in others}) > 1]
-        telling = {axis: getattr(record, axis) for axis in axes if getattr(record, axis) or axis != "weights"}
-        differing = {k: v for k, v in record.options.items() if any(other.options.get(k) != v for other in others)}
-        settings = cells.settings((differing if record.label else record.options) | telling)
-        return record.but(shown_label=cells.name(record) + f" ({settings})" * bool(settings))
-
-    return [shown(record) for record in records]
-
-
-def _with_one_label_each(records: Sequence[Record]) -> Sequence[Record]:
-    """Runs that were labelled apart may disagree. A model gets its last label, and no two models get the same."""
-    labels = {record.model: record.label for record in records if record.label}
-    owners = Counter(labels.get(model, model) for model in {record.model for record in records})
-    labels = {model: label if owners[label] == 1 else f"{label} ({model})" for model, label in labels.items()}
-    return [record.but(label=labels.get(record.model)) for record in records] if labels else records
 
 
 def _knowing_their_baselines(records: Sequence[Record]) -> Sequence[Record]:
     """Give each row its baseline's label, and what is wrong with that baseline's figures."""
-    labels = {record.model: record.label for record in records if record.label}
+    named = {(record.model, record.label) for record in records if record.label}
+    # Where a model has several versions, a record does not say which was its baseline.
+    versions = Counter(model for model, _ in named)
+    labels = {model: label for model, label in named if versions[model] == 1}
     baselines = [record for record in records if record.baseline == record.model]
     doubted = {record.model for record in baselines if "latency" in record.all_doubts()}
     undercounted = {record.model for record in baselines if record.uncounted}
@@ -116,14 +94,14 @@ def _knowing_their_baselines(records: Sequence[Record]) -> Sequence[Record]:
 
 def report_of(records: Sequence[Record], view: View | None = None) -> Report:
     """Every record is shown, or the set is refused. Joined runs, chosen views and drafts are shown as a sweep is."""
-    view, records = view or View(), _knowing_their_baselines(_with_one_label_each(records))
+    view, records = view or View(), _knowing_their_baselines(with_one_label_each(records))
     if any(record.finished_stages is not None for record in records):
         return sweep_report(records, view)
     names = list(dict.fromkeys(record.run.kind.partition(" ")[0] for record in records))
     is_papers = names[0] in _BECOME_A_PAPERS and any(r.views or r.accuracy is not None for r in records)
     kind = _KINDS.get("efficiency" if is_papers else names[0]) if len(names) == 1 and view.is_default() else None
     if kind and len({(record.folder, kind.share(record)) for record in records}) == 1:
-        return kind.page(records if kind.rows_show_input else _told_apart(records))
+        return kind.page(records if kind.rows_show_input else told_apart(records))
     for name in (name for name in names if name in _KINDS):
         if _KINDS[name].joins == "never":
             others = f"of {' and '.join(names)}" if len(names) > 1 else "of several runs"

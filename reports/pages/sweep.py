@@ -12,7 +12,7 @@ from framecost.reports.data.grouping import Axes, group, value
 from framecost.reports.data.metrics import METRICS, metric_named, plain_columns
 from framecost.reports.formats.document import Block, Command, Heading, Report, Table, table_of
 from framecost.reports.sections import accuracy, findings, live, method, provenance, sweep_findings
-from framecost.reports.sections.ablation import Ablation, ablation_section, ablations
+from framecost.reports.sections.ablation import Ablation, ablation_section, ablations, paper_tables
 from framecost.reports.sections.added import added_to_baseline
 from framecost.reports.sections.budget import budget_table
 from framecost.reports.sections.crossovers import crossover_section
@@ -21,7 +21,7 @@ from framecost.reports.sections.differences import on_screen
 from framecost.reports.sections.page import failures, page
 from framecost.reports.sections.pivot import pivot
 from framecost.reports.sections.prediction import prediction_section
-from framecost.reports.sections.runtimes import export_section
+from framecost.reports.sections.runtimes import export_findings, export_section
 from framecost.reports.sections.scaling import SYMBOLS, exponents_section, scaling_section
 from framecost.reports.sections.speedups import speedup_section, speedup_tables
 from framecost.reports.sections.video_language import stage_findings, stage_section
@@ -178,7 +178,7 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     )
     cases, speedups = _cases(records, axes, ablated), speedup_tables(records, axes)
     crossovers = crossover_section(records, axes) if "frames" in swept else []
-    scored = accuracy.supplied(records, axes.name)
+    scored, forms = accuracy.supplied(records, axes.name), paper_tables(records, axes, ablated)
 
     def whatever_t(record: Record) -> str:
         return axes.name(record, "frames")
@@ -187,17 +187,19 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     found += sweep_findings.streams(records, axes) + accuracy.front_findings(scored)
     found += sweep_findings.machines(records, axes) if "machine" in axes.shared else []
     found += [line for way in speedups for line in sweep_findings.speedups(records, axes, way)]
+    found += export_findings([record for record in records if record.dtype != "float32"])
     found += [line for along in swept for line in sweep_findings.growth(records, axes, along)]
     found += sweep_findings.overtaking([block for block in crossovers if isinstance(block, Table)])
     found += stage_findings(records, whatever_t)
     if not (axes.swept or streams) or not found:
         found += findings.of_models(records, axes.name) or findings.fewest_macs(records, axes.name)
 
-    body: list[Block] = [f"{cells.cases(len(records))}. {_conditions(records)}", *chosen, *streams]
+    body: list[Block] = [f"{cells.cases(len(records))}. {_conditions(records)}", *chosen, *streams, *forms]
     body += [Heading("What fits the budget"), *budget] if budget else []
     body += [*ablation_section(ablated), *accuracy.accuracy_section(scored), *stage_section(records, whatever_t)]
     body += speedup_section(speedups)
-    body += [block for along in swept for block in scaling_section(records, axes, along)]
+    most_ms = view.budget_ms or records[-1].run.budget_ms
+    body += [block for along in swept for block in scaling_section(records, axes, along, most_ms)]
     if not (swept or ablated or "machine" in axes.shared):
         body += [*added_to_baseline(records, axes.name), *latency_against_macs(records, axes.name)]
     body += [*exponents_section(records, axes, swept), *crossovers, *prediction_section(records, axes)]
@@ -207,4 +209,5 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
 
     all_stream = streams if all(record.p99_ms or record.status != "ok" for record in records) else []
     screen = next(iter([*chosen, *budget, *all_stream]), None) or _at_a_glance(records, axes, swept, ablated)
-    return page("Sweep", found, body, [*chosen, *streams, cases][0], screen)
+    main = [*chosen, *streams, *(replace(table, plain=cases.plain) for table in forms), cases][0]
+    return page("Sweep", found, body, main, screen)

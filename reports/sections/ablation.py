@@ -1,6 +1,6 @@
 """An ablation: one model at several values of its own options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -9,12 +9,13 @@ from matplotlib.figure import Figure
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
-from framecost.reports.data.drift import Time, comparable, crosses_rounds
+from framecost.reports.data.drift import Time, comparable, crosses_rounds, legend
 from framecost.reports.data.families import looks
 from framecost.reports.data.grouping import Axes, caveats, group, rank, value
 from framecost.reports.data.metrics import METRICS, Metric
-from framecost.reports.formats.document import Block, Heading, Plot, Table
+from framecost.reports.formats.document import Block, Heading, Plot, Table, table_of
 from framecost.reports.formats.plots import label_lines, plain
+from framecost.reports.sections import provenance
 from framecost.reports.sections.pivot import pivot
 
 _MOST_LINES, _MOST_MODELS = 16, 4
@@ -85,6 +86,25 @@ def ablation_table(ablation: Ablation, number: int) -> Table:
     own = Axes(ablation.records)
     table = pivot(f"ablation-{number}", ablation.records, own, ablation.metric(), ["model", *others], [along])
     return replace(table, caption=f"{ablation.title()}. {table.caption}")
+
+
+def paper_tables(records: Sequence[Record], axes: Axes, found: Sequence[Ablation]) -> list[Table]:
+    """A row for each form and the few columns that a paper prints, if nothing but the models' options varies."""
+    if axes.shared or not found:
+        return []
+    is_timed = any(record.latency_ms for record in records)
+    columns: dict[str, Callable[[Record], str]] = {"Model": lambda r: cells.name(r) + cells.doubt(r, "input")}
+    columns |= {axis: lambda r, axis=axis: cells.exact(value(r, axis)) for axis in axes.own}
+    columns |= {
+        "Params (M)": cells.params,
+        "GMACs": lambda r: cells.gmacs(r) if is_timed or r.status == "ok" else r.status,
+        "Latency (ms)": cells.latency_with_margin if is_timed else lambda r: "",
+        "Added time": cells.added_time,
+        "Accuracy (supplied)": cells.accuracy,
+    }
+    caption = [*(f"{each.title()}." for each in found), f"At {provenance.conditions(records)}."]
+    table = table_of("ablation", records, columns, " ".join(caption)).without_empty_columns()
+    return [replace(table, notes=legend(records, ratios=True) * is_timed)]
 
 
 def ablation_section(found: Sequence[Ablation]) -> list[Block]:

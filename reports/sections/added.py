@@ -64,8 +64,9 @@ def bars_of(records: Sequence[Record], name: Callable[[Record], str]) -> list[Ba
     return [Bar(r, name(r), 100 * (times - 1), None, 0, 0, cells.change(times)) for r, times in counted]
 
 
-def _saves(bar: Bar) -> bool:
-    return (bar.interval or (0, bar.amount))[1] < 0
+def _heading(bar: Bar) -> str:
+    low, high = bar.interval or (bar.amount, bar.amount)
+    return "Saved on" if high < 0 else "Within the noise of" if bar.interval and low <= 0 else "Added to"
 
 
 def _is_arithmetic(bar: Bar) -> bool:
@@ -75,7 +76,7 @@ def _is_arithmetic(bar: Bar) -> bool:
 
 def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> float:
     """Draw one bar with its label, and return where it ends."""
-    sign, shade = -1 if _saves(bar) else 1, colour(bar.record)
+    sign, shade = -1 if bar.amount < 0 else 1, colour(bar.record)
     length = max(_FLOOR, sign * bar.amount)
     ends = sorted(max(_FLOOR, sign * end) for end in bar.interval or (bar.amount,))
     # The split goes along the bar, since on this axis the lengths of stacked parts would not be their shares.
@@ -87,7 +88,6 @@ def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> float:
     text, reach = bar.text, ends[-1]
     if bar.interval:
         axes.errorbar(length, y, xerr=[[length - ends[0]], [ends[-1] - length]], color="#444444", lw=0.9, capsize=2)
-        text += ", within noise" if bar.interval[0] <= 0 <= bar.interval[1] else ""
     if (bar.moving or 0) >= 0.1 and bar.interval and bar.interval[0] > 0 and not is_brief:
         text += f", {bar.moving:.0%} of it movement"
     if bar.flow and sign > 0:
@@ -102,10 +102,10 @@ def _draw(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
     axes, y, reach, names = figure.subplots(), 0.0, 10.0, {}
     by_baseline = group(bars, lambda bar: cells.baseline(bar.record))
     for baseline, own in by_baseline.items():
-        for saves, members in sorted(group(own, _saves).items()):
-            heading = f"{'Saved on' if saves else 'Added to'} {baseline}"
+        for words, members in sorted(group(own, _heading).items()):
+            heading = f"{words} {baseline}"
             axes.annotate(plain(heading), (_FLOOR, y), (3, 0), textcoords="offset points", va="center", weight="bold")
-            for bar in sorted(members, key=lambda bar: -abs(bar.amount) if saves else -bar.amount):
+            for bar in sorted(members, key=lambda bar: -abs(bar.amount)):
                 name = plain(bar.name, 22 if is_narrow(figure) else 36)
                 room = max(1, 0.8 * (1 + name.count("\n")))
                 names[y + (1 + room) / 2] = name

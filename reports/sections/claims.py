@@ -56,10 +56,11 @@ def _detail(record: Record, claim: ClaimCheck, name: str) -> list[Block]:
         for point in claim.points
     ]
     formula = {"=": "Formula", "<": "To be below", ">": "To be above"}[claim.relation]
+    holds = "Equal" if claim.relation == "=" else "Holds"
     return [
         Heading(f"{cells.label(record)}: {claim.says}", 4),
         claim.reason or "No known cause accounts for the difference.",
-        Table(name, ["At", "Measured", formula, "Difference", "Holds"], rows),
+        Table(name, ["At", "Measured", formula, "Difference", holds], rows),
     ]
 
 

@@ -53,7 +53,8 @@ def dependence_section(records: Sequence[Record]) -> list[Block]:
     caption = (
         "A row is one step in time of the probed layer, by default the last that has such steps. A cell is filled if "
         "changing that input frame changed the step. A row's filled span is its receptive field, as far as the clip "
-        "goes. A model with nothing above the diagonal is causal."
+        "goes. A model is causal if no step reads past its own part of the clip. With a step for each frame, that "
+        "leaves nothing above the diagonal."
     )
     plot = Plot("frames-seen", "The input frames that each step depends on", partial(_draw, shown), caption)
     return [Heading("Which frames each step sees"), plot] if shown else []

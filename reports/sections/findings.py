@@ -121,7 +121,8 @@ def _inputs_differ(*records: Record) -> str:
 def fastest(records: Sequence[Record], name: Name) -> list[str]:
     """By the networks' times on one machine."""
     timed = _timed(records)
-    if not timed or len({record.column for record in timed}) > 1:
+    # Times from a busy spell and a quiet one cannot be ranked.
+    if len({(record.column, bool(record.busy)) for record in timed}) != 1:
         return []
     ranked = [r for r, _ in sorted(zip(timed, comparable(timed), strict=True), key=lambda each: each[1].middle)]
     quick, slow = ranked[0], ranked[-1]
@@ -153,10 +154,8 @@ def fewest_macs(records: Sequence[Record], name: Name) -> list[str]:
         return [f"{name(least)} takes {gmacs}, and has {cells.params(least)} million parameters."]
     if least.macs == most.macs:
         return [f"The same {gmacs} go to {listed(map(name, ranked))}."]
-    more = cells.change((most.macs or 0) / (least.macs or 1)).lstrip("+")
-    return [
-        f"Arithmetic runs from {gmacs} in {name(least)} to {more} more in {name(most)}.{_inputs_differ(least, most)}"
-    ]
+    more = cells.more((most.macs or 0) / (least.macs or 1))
+    return [f"Arithmetic runs from {gmacs} in {name(least)} to {more} in {name(most)}.{_inputs_differ(least, most)}"]
 
 
 def macs_mislead(records: Sequence[Record], name: Name) -> list[str]:
@@ -167,8 +166,9 @@ def macs_mislead(records: Sequence[Record], name: Name) -> list[str]:
     if not pairs:
         return []
     slow, fast = max(pairs, key=lambda pair: (pair[1].macs or 0) / (pair[0].macs or 1))
-    more = cells.change((fast.macs or 0) / (slow.macs or 1)).lstrip("+")
-    return [f"Macs can mislead: {name(fast)} has {more} more than {name(slow)}, and is faster."]
+    more = cells.more((fast.macs or 0) / (slow.macs or 1))
+    than = "than" if more.endswith("more") else "as"
+    return [f"Macs can mislead: {name(fast)} has {more} {than} {name(slow)}, and is faster."]
 
 
 def claims(records: Sequence[Record]) -> list[str]:

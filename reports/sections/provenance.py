@@ -91,6 +91,8 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
         found.append("Some peak memories are resident peaks from an earlier release. Compare resident_mb instead.")
     if skipped := max((record.evaluation.skipped for record in records if record.evaluation), default=0):
         found.append(f"Skipped videos, which count neither as right nor as wrong: {skipped:,}. The report lists them.")
+    if len({record.accuracy <= 1 for record in records if record.accuracy}) > 1:
+        found.append("Some accuracies look like fractions, and others like percentages. Give them all on one scale.")
     if busy := sum(bool(record.busy) for record in records):
         found.append(
             f"The machine was busy with other work while {busy} of {len(records)} cases were timed, so their "

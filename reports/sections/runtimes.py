@@ -86,9 +86,14 @@ def runtime_findings(records: Sequence[Record]) -> list[str]:
     if len(models) > 1:
         swaps = [f"The ranking changes: {swap}" for swap in ranking_changes(records)[:1]]
         found += swaps or ["No two models change places beyond their intervals."]
-    if errors := [record.output_error for record in records if record.output_error is not None]:
-        found.append(f"No export is off by more than {max(errors):.2g} of its largest output.")
-    return found
+    return found + export_findings(records)
+
+
+def export_findings(records: Sequence[Record]) -> list[str]:
+    errors = [record.output_error for record in records if record.output_error is not None]
+    clips = cells.listed(known) if (known := [r.calibrated_on for r in records if r.calibrated_on]) else ""
+    calibration = f" int8 was calibrated on {clips}." * bool(clips)
+    return [f"No export is off by more than {max(errors):.2g} of its largest output.{calibration}"] if errors else []
 
 
 def ranking_section(records: Sequence[Record]) -> list[Block]:

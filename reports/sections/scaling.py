@@ -14,7 +14,7 @@ from framecost.reports.data.families import looks
 from framecost.reports.data.grouping import Axes, caveats, group
 from framecost.reports.data.metrics import METRICS, Metric
 from framecost.reports.formats.document import Block, Heading, Plot, Table
-from framecost.reports.formats.plots import label_lines, log_log
+from framecost.reports.formats.plots import LEADER, label_lines, log_log
 from framecost.reports.sections.claims import whose
 from framecost.reports.sections.pivot import pivot
 
@@ -31,7 +31,7 @@ def position(record: Record, along: str) -> float:
     return record.frames if along == "frames" else record.area_in_patches()
 
 
-def _draw(series: Series, along: str, metric: Metric, figure: Figure) -> None:
+def _draw(series: Series, along: str, metric: Metric, budget_ms: float | None, figure: Figure) -> None:
     everything = [record for members in series.values() for record in members]
     timed = [record for record in everything if record.latency_ms]
     times = {
@@ -50,6 +50,9 @@ def _draw(series: Series, along: str, metric: Metric, figure: Figure) -> None:
         if known:
             panel.errorbar(xs, ys, errors, capsize=2, fillstyle="none", **look)
             ends.append((xs[-1], ys[-1], name + caveats(members)))
+    if budget_ms and metric.field == "latency_ms" and ends:
+        panel.axhline(budget_ms, color=LEADER, ls="--")
+        ends.append((max(x for x, *_ in ends), budget_ms, f"Budget, {budget_ms:g} ms"))
     corrected = metric.timed and crosses_rounds(timed)
     log_log(panel, _LABELS[along], metric.title + (", corrected for drift" if corrected else ""))
     ticks = sorted({position(record, along) for record in everything})
@@ -59,7 +62,7 @@ def _draw(series: Series, along: str, metric: Metric, figure: Figure) -> None:
     label_lines(figure, panel, ends)
 
 
-def _plots(series: Series, along: str, axes: Axes, metrics: Sequence[Metric]) -> list[Block]:
+def _plots(series: Series, along: str, axes: Axes, metrics: Sequence[Metric], budget_ms: float | None) -> list[Block]:
     lines = [(name, members) for name, members in series.items() if any(r.macs or r.latency_ms for r in members)]
     facets: dict[str, list[tuple[str, Sequence[Record]]]] = {}
     for name, members in lines:
@@ -76,7 +79,8 @@ def _plots(series: Series, along: str, axes: Axes, metrics: Sequence[Metric]) ->
         known = [m for m in metrics if any(m.of(record) for members in part.values() for record in members)]
         for metric in known:
             name = f"{'' if metric is known[0] else metric.field + '-'}against-{symbol}-{number}"
-            blocks.append(Plot(name, f"{metric.title} against {symbol}", partial(_draw, part, along, metric)))
+            draw = partial(_draw, part, along, metric, budget_ms)
+            blocks.append(Plot(name, f"{metric.title} against {symbol}", draw))
     if len(parts) > _MOST_PLOTS:
         blocks.append(
             f"The plots show {sum(map(len, parts[:_MOST_PLOTS]))} of {len(lines)} series; the tables hold all."
@@ -84,14 +88,14 @@ def _plots(series: Series, along: str, axes: Axes, metrics: Sequence[Metric]) ->
     return blocks
 
 
-def scaling_section(records: Sequence[Record], axes: Axes, along: str) -> list[Block]:
+def scaling_section(records: Sequence[Record], axes: Axes, along: str, budget_ms: float | None) -> list[Block]:
     metrics = [metric for metric in _SHOWN if any(metric.of(record) for record in records)]
     if not metrics:
         return []
     symbol = SYMBOLS[along]
     return [
         Heading(f"Against {symbol}"),
-        *_plots(axes.series(records, along), along, axes, metrics),
+        *_plots(axes.series(records, along), along, axes, metrics, budget_ms),
         *(pivot(f"{metric.field}-against-{symbol}", records, axes, metric, ["model"], [along]) for metric in metrics),
     ]
 

@@ -110,6 +110,7 @@ def test_list(cli):
     [
         ("table lsmt", "Did you mean lstm"),
         ("table attention-joint --size 100", "--size 96"),
+        ("table best.ckpt", "load a checkpoint with --weights"),
         ("table --patches 50", "49 or 64"),
         ("table --patches 49 --size 112", "one of them"),
         ("table --device gpu", "cpu"),
@@ -119,7 +120,7 @@ def test_list(cli):
         ("table --set kernel", "NAME=VALUE"),
         ("table --out a-file/below", "Choose another --out"),
         ("count two-stream --frames 1", "Raise --frames"),
-        ("report nowhere", "--out wrote"),
+        ("report nowhere", "a measurement wrote"),
         pytest.param(
             "table --device cuda", "no cuda device", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="GPU")
         ),

@@ -11,7 +11,7 @@ from reference_pages import records_in, stored_runs
 from framecost.cli.output import screenful
 from framecost.reports.data import cells
 from framecost.reports.data.joining import join
-from framecost.reports.formats.document import Bullets, Folded, Heading
+from framecost.reports.formats.document import Bullets, Folded, Heading, Table
 from framecost.reports.formats.exports import latex_table
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.efficiency import paper_table
@@ -176,3 +176,50 @@ def test_two_models_under_one_label_make_two_series():
         for model, label, t in (("a", "X", 2), ("a", None, 4), ("b", "X", 8))
     ]
     assert [row[0] for row in report_of(join({"": rows})).screen.rows] == ["X (a)", "X (b)"]
+
+
+def test_a_busy_time_is_marked_and_is_not_ranked_against_a_quiet_one():
+    def said(busy):
+        rows = [
+            record("lean", macs=1, latency_ms=300, interval_ms=(290, 310), busy=busy),
+            record("heavy", macs=40, latency_ms=60, interval_ms=(59, 61), busy=False),
+        ]
+        return findings.fastest(rows, cells.name) + findings.macs_mislead(rows, cells.name), paper_table(rows)
+
+    assert said(False)[0][-1] == "Macs can mislead: heavy has 40 times as many as lean, and is faster."
+    found, table = said(True)
+    assert found == [] and ["(busy)" in " ".join(row) for row in table.rows] == [True, False]
+
+
+@pytest.mark.parametrize(("quotient", "text"), [(0.004, "-99.6%"), (0.00002, "-99.998%"), (0, "-100%"), (0.5, "-50%")])
+def test_only_a_whole_saving_reads_as_a_hundred_percent(quotient, text):
+    assert cells.change(quotient) == text
+
+
+def test_names_that_hold_commas_are_listed_with_semicolons():
+    assert cells.listed(["a, T=2", "a, T=4"]) == "a, T=2; and a, T=4"
+    assert cells.listed(["a (k=1, n=2)", "b"]) == "a (k=1, n=2) and b"
+
+
+@pytest.mark.parametrize(("accuracies", "warns"), [((0.741, 75.2), True), ((0.7, 0.8), False), ((70, 80), False)])
+def test_accuracies_on_two_scales_get_a_warning(accuracies, warns):
+    rows = [record(f"m{at}", "efficiency", accuracy=each) for at, each in enumerate(accuracies)]
+    assert ("one scale" in render(report_of(join({"": rows})).document)) == warns
+
+
+def test_an_ablation_prints_a_papers_columns_and_keeps_all_of_them_in_csv():
+    rows = [
+        record("m", "sweep", options={"k": k}, params=10**6, macs=k * 10**9, accuracy=70 + k, **timing)
+        for k in (1, 3)
+        for timing in [{"latency_ms": 10.0 * k, "interval_ms": (9.5 * k, 10.45 * k), "p90_ms": 40}]
+    ]
+    main = report_of(join({"": rows})).main
+    assert main.headers == ["Model", "k", "Params (M)", "GMACs", "Latency (ms)", "Accuracy (supplied)"]
+    assert main.rows[1] == ["m", "3", "1.000", "3.000", "30.0 ±5%", "73.0"]
+    assert "p90 (ms)" in main.plain.headers and main.caption.startswith("Ablation of m over k.")
+
+
+@pytest.mark.parametrize(("columns", "environment"), [(3, "table"), (12, "table*")])
+def test_a_wide_latex_table_spans_both_columns(columns, environment):
+    text = latex_table(Table("t", ["A"] * columns, [["12.34"] * columns]))
+    assert f"\\begin{{{environment}}}" in text and text.endswith(f"\\end{{{environment}}}")

@@ -79,3 +79,24 @@ def test_processors_of_one_name_share_a_column_unless_they_are_known_to_differ(m
     machines = [MACHINE.model_copy(update={"cpu_model": model}) for model in models]
     folders = {str(at): [record(frames=at + 1, machine=machine)] for at, machine in enumerate(machines)}
     assert [joined.column for joined in join(folders)] == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ({}, {"params": 40}, ["n.py:f [version 1]", "n.py:f [version 2]"]),
+        ({"label": "Ours"}, {"label": "Ours", "macs": 9}, ["Ours [version 1]", "Ours [version 2]"]),
+        ({"label": "Before"}, {"label": "After"}, ["Before", "After"]),
+        ({}, {"frames": 4, "params": 40}, ["n.py:f [version 1]", "n.py:f [version 2]"]),
+        # Other code with the same counts, or one code whose parameters follow T, is one network.
+        ({}, {"label": "Ours"}, ["Ours", "Ours"]),
+        ({}, {"frames": 4, "macs": 2}, ["n.py:f", "n.py:f"]),
+        ({}, {"frames": 4, "params": 40, "code": "old"}, ["n.py:f", "n.py:f"]),
+        ({"label": "A"}, {"label": "B", "machine": MACHINE.but(cores=64)}, ["B", "B"]),
+    ],
+)
+def test_a_model_that_changed_between_runs_gets_a_row_for_each_version(first, second, expected):
+    counted = {"model": "n.py:f", "kind": "sweep", "params": 10, "macs": 5}
+    records = [record(**counted | {"code": "old"} | first), record(**counted | {"code": "new"} | second)]
+    tables = {block.name: block for block in report_of(join({"": records})).document if isinstance(block, Table)}
+    assert [row[0] for row in tables["cases"].rows] == expected

@@ -201,7 +201,7 @@ def test_a_bad_report_request(cli, machines, words, message):
     assert (done.status, message in done.err) == (2, True)
 
 
-AWKWARD = ["=SUM(A1)", "[x] *y*", r"a_b & 100% #1 $ {\input} ~^<>|`", "é × ± ≥ − – † 8² 10⁹ --flag"]
+AWKWARD = ["=SUM(A1)", "[x] *y*", r"a_b & 100% #1 $ {\input} ~^<>|`", "é × ± ≥ − – † 8² 10⁹ --flag", "αλΩ ≤ ≈"]
 
 
 def test_csv_keeps_text_as_text_and_numbers_as_numbers():

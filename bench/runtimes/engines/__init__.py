@@ -100,6 +100,10 @@ def _verify(session: Session, groups: list[list[Example]]) -> float:
     return max(errors.values())
 
 
+def _needs_quantising(case: Case) -> bool:
+    return case.dtype == "int8" and not lookup(case.model).is_quantised
+
+
 class Engine(Runtime):
     """Runs the ONNX file of a case, on the CPU."""
 
@@ -134,7 +138,7 @@ class Engine(Runtime):
             raise UnsupportedError("An ONNX file is timed call by call. Use --mode inference.")
 
     def file_of(self, case: Case, folder: Path) -> Path:
-        if case.dtype == "int8":
+        if _needs_quantising(case):
             return folder / f"{stem_of(case)}.int8-{case.runtime}{self.quantised_suffix}"
         return Path(case.model).expanduser() if lookup(case.model).is_graph else folder / f"{stem_of(case)}.onnx"
 
@@ -157,7 +161,7 @@ class Engine(Runtime):
             session = self.load(self.file_of(case.but(dtype="float32"), folder), case.threads, "float32")
             error = _verify(session, groups) if groups else None
             del session
-            if case.dtype == "int8":
+            if _needs_quantising(case):
                 # Cases that differ only in their threads are checked side by side.
                 with FileLock(f"{self.file_of(case, folder)}.lock"):
                     found = found.but(calibrated_on=self._quantise_once(case, folder, footage))

@@ -115,10 +115,10 @@ class ShownReport:
         return as_html(self._report.document)
 
     def __repr__(self) -> str:
-        from framecost.cli.output import screenful
+        from framecost.cli.output import last_problems, screenful
         from framecost.reports.sections.method import key
 
-        return screenful(self._report, key)
+        return "\nwarning: ".join([screenful(self._report, key), *last_problems(self._report)])
 
 
 def report(results: pd.DataFrame | Folder | Sequence[Folder], **options: Any) -> ShownReport:

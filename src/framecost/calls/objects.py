@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 import re
+import reprlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -92,7 +93,9 @@ class Objects:
         if isinstance(model, str | os.PathLike) and not entry:
             return str(model)
         if not (entry or callable(model)):
-            raise InputError(f"{model!r} is no model. Give a name, a function that returns a module, or a module.")
+            raise InputError(
+                f"{reprlib.repr(model)} is no model. Give a name, a module, or a function that returns one."
+            )
         identity = entry.name if entry else id(model)
         if identity not in self._names:
             self._names[identity] = name = self._free_name(entry.name if entry else label or _name_of(model))

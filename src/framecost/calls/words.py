@@ -23,7 +23,10 @@ def _each(value: Any) -> list[Any]:
     return list(value) if is_many else [value]
 
 
-def _model_words(models: Iterable[Any], objects: Objects) -> Iterator[str]:
+def _model_words(models: Sequence[Any], objects: Objects) -> Iterator[str]:
+    # `count` and `measure` take a clip, so it is natural to give one here.
+    if any(hasattr(given, "__torch_function__") or getattr(given, "ndim", 0) > 1 for given in models):
+        raise InputError("A tensor is no model, and framecost makes the clip. Give its shape with frames= and size=.")
     for model in (each for given in models for each in _each(given)):
         if isinstance(model, Mapping):
             yield from (objects.labelled(each, str(label)) for label, each in model.items())
@@ -71,7 +74,8 @@ def option_words(command: str, options: Mapping[str, Any], objects: Objects) -> 
     words = []
     for name, value in options.items():
         if name not in known:
-            raise InputError(f"framecost.{command} has no option {name!r}. {suggest(name, known)}")
+            own = f" A model's own option goes in set={{{name!r}: ...}}." * ("set" in known)
+            raise InputError(f"framecost.{command} has no option {name!r}. {suggest(name, known)}{own}")
         flag = known[name].opts[0]
         if value is None or known[name].is_flag:
             words += [flag] if value else []

@@ -76,7 +76,8 @@ def gate(
         if records:
             _present(records, journal, as_json)
     if overall([record.gate for record in records if record.gate]) == "nothing was compared":
-        complain("No case ran on both sides, so nothing was compared. Choose a --base that can run it.")
+        weights = " If the layers have changed, leave out --weights." * any(record.weights for record in records)
+        complain(f"No case ran on both sides, so nothing was compared. Choose a --base that can run it.{weights}")
     raise typer.Exit(exit_status(records, fail_if_inconclusive=comparison.settings.on_inconclusive == "fail"))
 
 

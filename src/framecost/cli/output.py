@@ -16,10 +16,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Table as RichTable
 
-from framecost.reports.formats.document import Report, Table
+from framecost.reports.formats.document import Problems, Report, Table
 
 _UNLIMITED_COLUMNS = 10_000
 _QUIET_S = 30
+_MOST_WARNINGS = 12
 # With the progress, a warning and the report's path, this makes 45 lines.
 _SCREEN_LINES, _FEWEST_FINDINGS = 36, 3
 # A long table may take a few more before it loses rows.
@@ -144,10 +145,17 @@ def screenful(report: Report, key: Callable[[Table, Sequence[str]], str]) -> str
     return "\n".join(lines(rows, findings))
 
 
+def last_problems(report: Report) -> list[str]:
+    problems = [problem for block in report.document if isinstance(block, Problems) for problem in block.items]
+    more = len(problems) - _MOST_WARNINGS
+    return problems[-_MOST_WARNINGS:] + [f"The report lists {more:,} more problems."] * (more > 0)
+
+
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, float], None]]:
     """Show a bar for each stage. Where stderr is not a terminal, a stage prints a line, and another now and then."""
-    console = Console(stderr=True)
+    # Jupyter and many CI services set FORCE_COLOR, which would send every frame of the bar to their logs.
+    console = Console(stderr=True, force_terminal=sys.stderr.isatty())
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     with Progress(
         *columns, console=console, refresh_per_second=1, transient=True, disable=not console.is_terminal

@@ -15,7 +15,7 @@ from typer import Exit
 
 from framecost.bench.records.privacy import short_value
 from framecost.cli import options
-from framecost.cli.output import print_json, progress_bar, say, screenful, show, warn
+from framecost.cli.output import last_problems, print_json, progress_bar, say, screenful, show, warn
 from framecost.cli.process import Stopped
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from framecost.reports.pages.sweep import View
 
 Printer = Callable[[Sequence["Record"]], None]
-_MOST_WARNINGS = 12
 
 
 def describe_run(kind: str, effort: str, command: Sequence[str] = ()) -> "Run":
@@ -151,7 +150,6 @@ class Destination:
     ) -> None:
         """Write the report, and print its main parts and its problems. `changed` results outdate earlier exports."""
         from framecost.reports.data.joining import join
-        from framecost.reports.formats.document import Problems
         from framecost.reports.formats.exports import write_tables
         from framecost.reports.formats.markdown import write_report
         from framecost.reports.pages.kinds import report_of
@@ -168,11 +166,8 @@ class Destination:
         finally:
             # Even if the disk is full.
             printer(records) if printer else self._print(records, report)
-        problems = [problem for block in report.document if isinstance(block, Problems) for problem in block.items]
-        for problem in problems[-_MOST_WARNINGS:]:
+        for problem in last_problems(report):
             warn(problem)
-        if len(problems) > _MOST_WARNINGS:
-            warn(f"The report lists {len(problems) - _MOST_WARNINGS:,} more problems.")
         for line in written:
             say(line)
         return None
@@ -199,8 +194,13 @@ class Destination:
 def annotated(records: Sequence["Record"], said: "Annotations", journal: "Journal | None" = None) -> list["Record"]:
     """The records with what the user says about them. A journal that holds them keeps that too."""
     from framecost.reports.data.grouping import Axes
+    from framecost.reports.data.naming import told_apart
 
-    changes = list(zip(records, said.changes(records, Axes(records).name), strict=True))
+    names: list[tuple[str, ...]] = [()] * len(records)
+    if said.says_anything():
+        axes = Axes(records)
+        names = [(axes.name(record), record.shown_label or "") for record in told_apart(records)]
+    changes = list(zip(records, said.changes(records, names), strict=True))
     if journal:
         journal.amend(changes)
     return [record.but(**fields) for record, fields in changes]

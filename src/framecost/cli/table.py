@@ -51,7 +51,7 @@ def table(
         selection.start_workers(selection.names(models))
 
         from framecost.bench.planning import presets
-        from framecost.bench.planning.cases import Plan, with_baselines
+        from framecost.bench.planning.cases import Plan, repeated_baselines, with_baselines
         from framecost.bench.planning.resolve import resolve_baseline
         from framecost.bench.records.measurements import Supplied
         from framecost.bench.runs.pipeline import blank_record
@@ -70,6 +70,8 @@ def table(
         asked = {case.model for case in cases}
         supplied = {case: Supplied(only_a_baseline=case not in cases and case.model in asked) for case in baselines}
         said = _checked(said, [blank_record(case, run).adding(each).shareable() for case, each in supplied.items()])
+        for line in repeated_baselines(cases, baselines, labels.of_model):
+            warn(line)
 
         plan, export = Plan([list(baselines)], baselines), options.export_folder(export, cases)
         study = table_study(plan, run, limits, supplied, optional, export, counts_only=counts_only)

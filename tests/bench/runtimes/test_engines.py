@@ -249,6 +249,23 @@ def test_an_exported_graph_has_the_macs_that_torch_counts(tmp_path, name):
     assert counts_of(graph_case(str(tmp_path / f"{stem_of(case)}.onnx"))).macs == counts_of(case).macs
 
 
+def test_a_quantised_file_is_int8_and_runs_as_it_is(tmp_path):
+    from framecost.bench.runtimes.engines.onnxruntime import RUNTIME
+
+    plain, small = Path(graph_file(tmp_path / "net.onnx", [1, 3, 6, 8, 8])), tmp_path / "small.onnx"
+    RUNTIME.quantise(plain, small, [[np.ones((1, 3, 6, 8, 8), "f")]])
+    case = graph_case(str(small))
+    assert (graph_case(str(plain)).dtype, case.dtype) == ("float32", "int8")
+    assert RUNTIME.file_of(case, tmp_path / "exports") == small
+    assert RUNTIME.check(case, tmp_path / "exports", Footage()).calibrated_on is None
+
+
+def test_a_file_of_half_precision_weights_says_so(tmp_path):
+    half = helper.make_node("Constant", [], ["half"], value=numpy_helper.from_array(np.ones(100, "float16")))
+    counts = counts_of(graph_case(graph_file(tmp_path / "net.onnx", [1, 3, 6, 8, 8], half)))
+    assert "as float16" in counts.doubts["counts"] and counts.macs == 4 * 64 * 36 + 20
+
+
 def test_a_file_that_is_no_graph(tmp_path):
     (tmp_path / "net.onnx").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(framecost.InputError, match="damaged, or no ONNX model"):
