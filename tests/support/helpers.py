@@ -1,5 +1,6 @@
 import json
 import subprocess
+from importlib.util import cache_from_source
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,8 @@ def write(files):
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
+        # Python takes a file of the same size and the same second for unchanged.
+        Path(cache_from_source(name)).unlink(missing_ok=True)
 
 
 def commit(files):
