@@ -107,6 +107,7 @@ class Pipeline:
             for batch in self.study.batches(self.work.remaining()):
                 due = plan.beside_baselines(case for case in batch if case in todo)
                 self.rows = {case: self._row(case) for case in due}
+                self._owed_before, self._batch_size = len(todo), len(todo.intersection(batch))
                 if not self.work.is_sweep:
                     # From now on the folder shows whose it is, and that it is unfinished.
                     self.journal.add_drafts([row.shareable() for case, row in self.rows.items() if case in todo])
@@ -142,12 +143,14 @@ class Pipeline:
             self.progress(0)
             stage.run(self, cases)
 
-    def progress(self, share: float, detail: str = "") -> None:
-        """Report how far the current stage is. A sweep has many batches, and shows one bar for them all."""
+    def progress(self, share: float, position: int = 1, rounds: int = 1) -> None:
+        """Report how far the current stage is in one of its rounds. A sweep shows one bar for all its batches."""
         if self.work.is_sweep:
-            self._progress("Measuring", 1 - len(self.work.todo) / len(self.work.keys))
+            # The last stage takes most of a batch's time.
+            of_batch = (position - 1 + share) / rounds if self._stage is self.study.stages[-1] else 0
+            self._progress("Measuring", 1 - (self._owed_before - of_batch * self._batch_size) / len(self.work.keys))
         else:
-            self._progress(self._stage.title + detail, share)
+            self._progress(self._stage.title + (f", round {position} of {rounds}" if rounds > 1 else ""), share)
 
     def add(self, measured: Mapping[Case, Sequence[Measurement]]) -> None:
         """Take the current stage's results. A case is saved if it failed or is complete, and as a draft if not."""

@@ -126,10 +126,16 @@ class InRounds(Stage):
         rounds = rounds_of(baselines, needs, most, pipeline.study.limits.memory_mb)
         for position, members in enumerate(rounds, 1):
             control = control_case(members[0].device) if is_sweep else None
-            detail = f", round {position} of {len(rounds)}" if len(rounds) > 1 else ""
-            self._time(pipeline, {case: baselines[case] for case in members}, control, detail)
+            progress = partial(pipeline.progress, position=position, rounds=len(rounds))
+            self._time(pipeline, {case: baselines[case] for case in members}, control, progress)
 
-    def _time(self, pipeline: Pipeline, baselines: dict[Case, Case | None], control: Case | None, detail: str) -> None:
+    def _time(
+        self,
+        pipeline: Pipeline,
+        baselines: dict[Case, Case | None],
+        control: Case | None,
+        progress: Callable[[float], None],
+    ) -> None:
         number = Timing(round=pipeline.journal.last_round + 1)
 
         def start_worker(case: Case) -> Worker:
@@ -142,10 +148,10 @@ class InRounds(Stage):
                 pipeline.add({each: [failure.outcome(), number] for each in self._alike[self.call_of(case)]})
 
         timing = Round(baselines, self.effort, start_worker, control=control, exports=pipeline.exports)
-        timed = timing.run(partial(pipeline.progress, detail=detail), save_failure)
+        timed = timing.run(progress, save_failure)
         done = (case for case in baselines if case in timed)
         pipeline.add({each: [timed[case], number] for case in done for each in self._alike[self.call_of(case)]})
-        pipeline.progress(1, detail)
+        progress(1)
 
 
 @dataclass

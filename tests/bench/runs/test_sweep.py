@@ -10,9 +10,13 @@ from torch import nn
 import framecost
 from framecost.bench.counting.cases import count_case
 from framecost.bench.counting.counter import count_running, count_shapes
-from framecost.bench.planning.cases import expand
+from framecost.bench.planning.cases import Plan, expand
 from framecost.bench.planning.suite import Suite, make_suite
+from framecost.bench.records.journal import Journal
+from framecost.bench.records.record import Run
+from framecost.bench.runs.pipeline import Pipeline, Stage, Study
 from framecost.bench.runs.stages import sweep_batches
+from framecost.bench.workers.worker import Limits
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.outputs import require_same_output
@@ -39,6 +43,22 @@ def test_models_on_one_input_share_a_round():
     ]
     assert [len(batch) for batch in sweep_batches(groups[:5])] == [15]
     assert groups[0][0].size == 32
+
+
+def test_a_sweeps_progress_moves_while_a_batch_is_timed():
+    class TwoRounds(Stage):
+        name = title = "timing"
+
+        def run(self, pipeline, cases):
+            for position, case in enumerate(cases, 1):
+                pipeline.progress(0.5, position, 2)
+                pipeline.add({case: []})
+
+    plan = Plan.alone(cases_of("pool-avg", frames=[2, 3, 4, 5]))
+    run, shares = Run(kind="sweep", command="", date="", effort="quick"), []
+    study = Study(plan, [TwoRounds()], run, Limits(), ["quick"], batches=lambda _: [plan.cases[:2], plan.cases[2:]])
+    Pipeline(study, study.worklist(Journal(None, print)), lambda _, share: shares.append(8 * share)).run()
+    assert shares == [0, 1, 3, 4, 5, 7]
 
 
 def test_options_take_the_place_of_the_suites():
