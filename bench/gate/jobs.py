@@ -20,7 +20,7 @@ from framecost.bench.records.measurements import Timing
 from framecost.bench.runs.exporting import check_export
 from framecost.bench.timing import contestant
 from framecost.bench.timing.later_calls import check_later_calls
-from framecost.bench.timing.sampler import Sampler
+from framecost.bench.timing.sampler import Sampler, wait_for_threads_to_sleep
 from framecost.bench.timing.stopwatch import OperatorClock, layer_times_ms
 from framecost.bench.timing.stretches import HostClock, Marks
 from framecost.bench.workers.worker import ZOOS
@@ -104,7 +104,7 @@ def enter(fields: dict[str, Any], scratch: str, pair: int) -> str:
     case = Case(**fields)
     contestant.enter(case)
     _first_calls = contestant.warm_up(f"{scratch}/compiled", inspect=True, exports=Path(scratch))
-    contestant.wait_for_threads_to_sleep()
+    wait_for_threads_to_sleep()
     # Another runtime may do its work in a thread of its own.
     if case.threads > 1 or case.device != "cpu" or case.runtime != "torch" or not OwnTime.available:
         return "wall"
@@ -129,7 +129,7 @@ def signatures() -> list[str]:
     watched = contestant.watch() if timeable.case.device == "cpu" and timeable.sampler.block == 1 else None
     found = watched.signatures if watched else ()
     cost_s = len(found) * (_instrument()[0].cost_ms or 0) / 1000 if found else 0
-    contestant.wait_for_threads_to_sleep()
+    wait_for_threads_to_sleep()
     return list(found) if cost_s < _MOST_IN_READINGS * timeable.sampler.typical_s else []
 
 
@@ -153,7 +153,7 @@ def take_turn(threads: int, is_marked: bool) -> tuple[list[float], list[list[flo
     samples, stretches = _marked_samples(sampler) if is_marked else (sampler.samples_ms(_TURN_S), [])
     flow_ms = contestant.timeable().time_flow()
     if threads > 1:
-        contestant.wait_for_threads_to_sleep()
+        wait_for_threads_to_sleep()
     return [sample + (flow_ms or 0) for sample in samples], stretches
 
 
@@ -176,7 +176,7 @@ def time_parts() -> dict[str, float]:
     layers = layer_times_ms(contestant.timeable().call.module, sampler.call, sampler.now)
     sampler.get_ready()
     operators = OperatorClock(sampler.now).run(sampler.call)
-    contestant.wait_for_threads_to_sleep()
+    wait_for_threads_to_sleep()
     return {f"layer {name or '(top level)'}": ms for name, ms in layers.items()} | {
         f"operator {name.removeprefix('aten::')}": ms for name, ms in operators.items()
     }

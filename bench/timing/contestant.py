@@ -1,6 +1,5 @@
 """The worker's side of a timing round. A worker holds one case, unless its GPU admits only one process."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -32,7 +31,6 @@ from framecost.models.outside.video_language import VideoLanguage
 TURN_S = 0.03
 # Enough frames for a 99th percentile, even at quick effort.
 _STREAM_TURN_S = 0.6
-_LONGEST_SPIN_MS = 300
 _MOST_INSPECTED_CALLS = 3
 # Readings that take a larger share of a call are taken in calls of their own, and past the second not at all.
 _NEGLIGIBLE_READINGS, _DISTORTING_READINGS = 0.001, 0.05
@@ -248,12 +246,3 @@ def _timed_calls(stretches: int) -> Turn:
 
 def ceiling() -> float:
     return product_gmacs_per_s(_own.timeable.case.dtype, _own.timeable.case.device)
-
-
-def wait_for_threads_to_sleep() -> None:
-    """Wait until this process is idle. OpenMP threads spin after their work, and would slow the next worker."""
-    for _ in range(_LONGEST_SPIN_MS // 5):
-        before = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - before < 0.001:
-            return

@@ -15,7 +15,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import KEEPS_PAGES, Setup
 from framecost.bench.runtimes import Purpose, runtime_of
 from framecost.bench.timing.live import LiveFeed
-from framecost.bench.timing.sampler import Sampler
+from framecost.bench.timing.sampler import Sampler, wait_for_threads_to_sleep
 from framecost.bench.workload.build import Workload, build, is_all_ours
 from framecost.bench.workload.call import Call, RepeatableCall, tensors_in
 from framecost.bench.workload.own_inputs import OwnInputs
@@ -84,6 +84,7 @@ class Timeable:
     def time_flow(self) -> float | None:
         if self._flow is None:
             return None
+        wait_for_threads_to_sleep()
         self._flow.clock = self.sampler.clock
         return self._flow.samples_ms(0)[0]
 

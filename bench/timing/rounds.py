@@ -15,6 +15,7 @@ from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import WHOLE_CALLS, Timing
 from framecost.bench.timing import contestant
+from framecost.bench.timing.sampler import wait_for_threads_to_sleep
 from framecost.bench.timing.seats import Seat, SharedWorker
 from framecost.bench.timing.shared_clock import shared_stretches
 from framecost.bench.timing.timings import Timings
@@ -224,7 +225,7 @@ class Round:
 
     def _quieten(self, case: Case) -> None:
         if not self.workers[case].pause():
-            self.workers[case].call(contestant.wait_for_threads_to_sleep)
+            self.workers[case].call(wait_for_threads_to_sleep)
 
     def _each(self, step: Callable[[Case], None], cases: list[Case]) -> None:
         """Take the cases through a step, one at a time. A case that fails leaves the round."""

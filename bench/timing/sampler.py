@@ -8,6 +8,16 @@ from typing import Any
 
 _SHORTEST_SAMPLE_S = 0.5e-3
 _WARM_UP_S = 0.1
+_LONGEST_SPIN_MS = 300
+
+
+def wait_for_threads_to_sleep() -> None:
+    """Wait until this process is idle. Thread pools spin after their work, and would slow what is timed next."""
+    for _ in range(_LONGEST_SPIN_MS // 5):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
 
 
 class Sampler:

@@ -1,13 +1,17 @@
 """Timing logic, on fake clocks."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
-from helpers import Apply
+from helpers import Apply, case_of
 
 import framecost
 from framecost.bench.records import statistics
+from framecost.bench.timing.ready import Timeable
 from framecost.bench.timing.sampler import Sampler
+from framecost.bench.workload.build import Workload, build
 
 
 class Clock:
@@ -68,3 +72,17 @@ def test_measures_interval_is_students_t_over_its_stretches(monkeypatch):
     # Student's t for seven degrees of freedom, and a deviation of 0.1 x sqrt(8 / 7).
     margin = np.exp(2.365 * 0.1 / 7**0.5)
     assert timed.interval_ms == pytest.approx((np.cosh(0.1) / margin, np.cosh(0.1) * margin), rel=1e-4)
+
+
+def test_flow_is_timed_only_once_the_networks_threads_have_stopped_spinning(monkeypatch):
+    wall, spinning_s, started = Clock(), 0.04, []
+    case = case_of("two-stream", frames=2, size=32)
+    monkeypatch.setattr(Workload, "flow_call", lambda _: lambda: started.append(wall()))
+    timeable = Timeable(case, build(case), [])
+    timeable.prepare()
+    fake = SimpleNamespace(
+        sleep=lambda seconds: setattr(wall, "now", wall.now + seconds), process_time=lambda: min(wall.now, spinning_s)
+    )
+    monkeypatch.setattr("framecost.bench.timing.sampler.time", fake)
+    timeable.time_flow()
+    assert spinning_s <= started[-1] < 2 * spinning_s
