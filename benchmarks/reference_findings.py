@@ -179,7 +179,7 @@ def across_runtimes(records: Records) -> list[str]:
     )
     return [
         f"In geometric mean over {len(plain)} models, the time over plain torch's is {' and '.join(times)}. "
-        f"No export is off by more than {max(r.output_error or 0 for r in records):.1g} of its largest output.",
+        + "".join(runtimes.export_findings(records)),
         f"The shift's time over no shift is {'; '.join(f'{cells.ratio(r)} on {r.runtime}' for r in shifts)}.",
         *(
             [f"The ranking changes: {swap}" for swap in runtimes.ranking_changes(records)[:4]]

@@ -51,8 +51,10 @@ def percent(share: float) -> str:
 
 
 def more(quotient: float) -> str:
-    """How much larger something is. Nobody can read a percentage in the thousands."""
-    return f"{percent(quotient - 1).lstrip('+')} more" if quotient < 10 else f"{quotient:,.0f} times as many"
+    """How much larger something is. A percentage in the hundreds is easily misread."""
+    if quotient < 2:
+        return f"{percent(quotient - 1).lstrip('+')} more"
+    return f"{quotient:,.{1 if round(quotient, 1) < 10 else 0}f} times as many"
 
 
 def share(part: float | None) -> str:

@@ -3,6 +3,7 @@
 import textwrap
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from io import BytesIO
 from typing import Any
 
@@ -12,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from framecost.reports.formats.document import Plot
@@ -30,6 +32,8 @@ COLOURS = {
 }
 MARKERS = "osD^vP<X>*"
 LEADER = "#999999"
+# As given, and then shuffled with these seeds.
+_LABEL_ORDERS = (None, 0, 1, 2, 3)
 # Inches and points. A vector figure is drawn at the width of a paper's column, so its text is printed at this size.
 COLUMN_WIDTH, _COLUMN_FONT = 3.25, 7
 _SCREEN_WIDTH, _SCREEN_FONT = 7.2, 9.5
@@ -117,14 +121,16 @@ def label_points(
     axes.autoscale(False)
     _lay_out(figure)
     figure.set_layout_engine("none")
-    textalloc.allocate(
+    radius = 0.5 * rcParams["lines.markersize"] * figure.dpi / 72
+    allocate = partial(
+        textalloc.allocate,
         axes,
         xs,
         ys,
         [plain(name, 24 if is_narrow(figure) else 36) for name in names],
         x_scatter=xs,
         y_scatter=ys,
-        scatter_sizes=[0.5 * rcParams["lines.markersize"] * figure.dpi / 72] * len(xs),
+        scatter_sizes=[radius] * len(xs),
         x_lines=[path[:, 0] for path in paths] or None,
         y_lines=[path[:, 1] for path in paths] or None,
         textsize=rcParams["font.size"] - 1,
@@ -137,6 +143,27 @@ def label_points(
         linecolor=inks,
         linewidth=0.5,
     )
+    # textalloc lets a leader cross a point, and the last labels cover one. Placing them in another order may not.
+    spots, tries = axes.transData.transform(np.column_stack([xs, ys])), []
+    for order in _LABEL_ORDERS:
+        *_, texts, leaders = allocate(priority_strategy=order)
+        drawn = [artist for artist in (*texts, *leaders) if artist]
+        covered = sum(text.get_window_extent().count_contains(spots) for text in texts if text)
+        crossed = sum(_points_crossed(leader, spots, radius) for leader in leaders if leader)
+        tries.append((2 * covered + crossed, drawn))
+        if not tries[-1][0]:
+            break
+    for _, drawn in sorted(tries, key=lambda each: each[0])[1:]:
+        for artist in drawn:
+            artist.remove()
+
+
+def _points_crossed(leader: Line2D, spots: np.ndarray[Any, Any], radius: float) -> int:
+    """How many points besides its own a leader runs through, and so seems to name. All is in pixels."""
+    label, own = leader.get_transform().transform(leader.get_xydata())
+    others, way = spots[np.hypot(*(spots - own).T) > 1.5 * radius] - own, label - own
+    nearest = np.outer(np.clip(others @ way / (way @ way or 1), 0, 1), way)
+    return int((np.hypot(*(others - nearest).T) < radius).sum())
 
 
 def label_lines(figure: Figure, axes: Axes, ends: Sequence[tuple[float, float, str]]) -> None:

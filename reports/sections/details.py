@@ -183,7 +183,9 @@ def _draw(records: Sequence[Record], name: Callable[[Record], str], figure: Figu
         axes.vlines(gmacs, low, high, colour(record), lw=0.8)
         axes.plot(gmacs, time, "o", color=colour(record), zorder=3, mec="white", mew=0.4)
         marks = " + flow" * bool(record.flow_ms) + " (≥)" * bool(record.uncounted) + cells.latency_marks(record)
-        points.append((gmacs, time, name(record) + marks))
+        # A runtime's name explains itself, and there are as many more points to label as runtimes.
+        short = name(record).replace(f"runtime={record.runtime}", record.runtime)
+        points.append((gmacs, time, short + marks))
     axes.set(xscale="log", yscale="log")
     axes.margins(x=0.22, y=0.12)
     log_log(axes, "GMACs (counted)", "Latency, ms (measured, with 95% interval)")

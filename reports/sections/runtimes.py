@@ -93,7 +93,9 @@ def export_findings(records: Sequence[Record]) -> list[str]:
     errors = [record.output_error for record in records if record.output_error is not None]
     clips = cells.listed(known) if (known := [r.calibrated_on for r in records if r.calibrated_on]) else ""
     calibration = f" int8 was calibrated on {clips}." * bool(clips)
-    return [f"No export is off by more than {max(errors):.2g} of its largest output.{calibration}"] if errors else []
+    if not errors:
+        return []
+    return [f"The worst export is off by {max(errors):.2g} of its largest output.{calibration}"]
 
 
 def ranking_section(records: Sequence[Record]) -> list[Block]:

@@ -68,11 +68,12 @@ def growth(records: Sequence[Record], axes: Axes, along: str) -> list[str]:
         return last / first
 
     least, *_, most = 2 * sorted((name for name in ends if spans[name] == (low, high)), key=rise)
-    rises = [
-        f"{number(rise(name), digits=2)}-fold for {name}{caveats(ends[name])}" for name in dict.fromkeys([least, most])
-    ]
+    folds = {name: f"{number(rise(name), digits=2)}-fold" for name in (least, most)}
+    rises = [f"{fold} for {name}{caveats(ends[name])}" for name, fold in folds.items()]
+    if least != most and folds[least] == folds[most] and not any(caveats(pair) for pair in ends.values()):
+        rises = [f"{folds[most]} for each"]
     grows = "time grows" if is_timed else "macs grow"
-    symbol, between = SYMBOLS[along], f"between {' and '.join(rises)}" if least != most else rises[0]
+    symbol, between = SYMBOLS[along], f"between {' and '.join(rises)}" if len(rises) > 1 else rises[0]
     others = [name for name in axes.series(records, along) if spans.get(name) != (low, high)]
     apart = f" That leaves out {listed(others)}." if others else ""
     return [f"From {symbol}={low:g} to {high:g}, {grows} {between}.{apart}"]

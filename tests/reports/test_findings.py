@@ -149,6 +149,15 @@ def test_a_sweep_says_how_far_time_grows():
     assert report_of(join({"": rows})).findings[0] == expected
 
 
+def test_models_that_grow_alike_get_one_figure():
+    rows = [
+        record(name, "sweep", frames=t, macs=t, latency_ms=t + fixed, interval_ms=(t + fixed, t + fixed))
+        for name, fixed in (("a", 0), ("b", 0.01))
+        for t in (2, 4)
+    ]
+    assert report_of(join({"": rows})).findings[0] == "From T=2 to 4, time grows 2.0-fold for each."
+
+
 def test_a_baseline_in_doubt_supports_no_finding():
     base = beside("base", 1, 1, doubts={"latency": "It caches."})
     report = report_of(join({"": [base, beside("m", 49, 51)]}))
@@ -223,3 +232,12 @@ def test_an_ablation_prints_a_papers_columns_and_keeps_all_of_them_in_csv():
 def test_a_wide_latex_table_spans_both_columns(columns, environment):
     text = latex_table(Table("t", ["A"] * columns, [["12.34"] * columns]))
     assert f"\\begin{{{environment}}}" in text and text.endswith(f"\\end{{{environment}}}")
+
+
+def test_a_large_excess_is_a_multiple_and_not_a_percentage():
+    assert [cells.more(quotient) for quotient in (1.5, 6.83, 9.97, 1234.2)] == [
+        "50% more",
+        "6.8 times as many",
+        "10 times as many",
+        "1,234 times as many",
+    ]

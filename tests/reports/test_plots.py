@@ -16,7 +16,7 @@ from framecost.reports.data.families import FAMILIES, family
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Plot
 from framecost.reports.formats.markdown import write_report
-from framecost.reports.formats.plots import COLOURS, picture
+from framecost.reports.formats.plots import COLOURS, label_points, picture
 from framecost.reports.pages.kinds import report_of
 from framecost.reports.sections.accuracy import pareto_front
 from framecost.reports.sections.added import bars_of
@@ -104,6 +104,21 @@ def test_every_model_is_named_in_the_plot_and_no_name_covers_another(run, plot, 
     assert [(a, b) for (a, one), (b, other) in itertools.combinations(labels, 2) if one.overlaps(other)] == []
     if plot != "added-to-baseline":
         assert {text.split()[0] for text, _ in labels} == {each.model for each in records}
+
+
+def test_no_leader_runs_through_another_point():
+    points = [(9.8, y, f"model number {at}") for at, y in enumerate([6.1, 6.4, 5.0, 4.1, 5.7])]
+
+    def draw(figure):
+        axes = figure.subplots(subplot_kw={"xlim": (0, 10), "ylim": (0, 10)})
+        label_points(figure, axes, points)
+        assert sorted(text.get_text() for text in axes.texts) == sorted(name for *_, name in points)
+        assert len(axes.lines) == len(points)
+        for leader in axes.lines:
+            along = np.linspace(*leader.get_xydata(), 200)
+            assert sum(np.hypot(*(along - point[:2]).T).min() < 0.04 for point in points) == 1
+
+    assert picture(Plot("", "", draw), "png")
 
 
 def test_a_model_with_one_point_is_shown():
