@@ -16,7 +16,7 @@ from framecost.reports.formats.exports import latex_table
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.efficiency import paper_table
 from framecost.reports.pages.kinds import report_of
-from framecost.reports.sections import findings, method
+from framecost.reports.sections import findings, method, runtimes
 
 STORED = [*stored_runs(), *(path for path in FORMAT_1.iterdir() if path.is_dir() and path.name != "gate")]
 each_report = pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -241,3 +241,9 @@ def test_a_large_excess_is_a_multiple_and_not_a_percentage():
         "10 times as many",
         "1,234 times as many",
     ]
+
+
+def test_the_worst_export_is_given_with_its_calibration():
+    rows = [record(output_error=2e-7), record(output_error=0.034, calibrated_on="4 synthetic clips"), record()]
+    worst = "The worst export is off by 0.034 of its largest output. int8 was calibrated on 4 synthetic clips."
+    assert (runtimes.export_findings(rows), runtimes.export_findings(rows[2:])) == ([worst], [])

@@ -7,6 +7,7 @@ from helpers import record
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
 from matplotlib.text import Text
 from reference_pages import records_in, stored_runs
 
@@ -18,8 +19,9 @@ from framecost.reports.formats.document import Plot
 from framecost.reports.formats.markdown import write_report
 from framecost.reports.formats.plots import COLOURS, label_points, picture
 from framecost.reports.pages.kinds import report_of
+from framecost.reports.pages.sweep import View
 from framecost.reports.sections.accuracy import pareto_front
-from framecost.reports.sections.added import bars_of
+from framecost.reports.sections.added import added_to_baseline, bars_of
 
 # Machado, Oliveira and Fernandes (2009) at full severity, on linear RGB.
 VISION = {
@@ -139,3 +141,27 @@ def test_vector_figures_are_a_column_wide_hold_their_fonts_and_follow_the_result
     assert "<text" not in (tmp_path / "against-T-1.svg").read_text()
     write_report(report_of(join({"": [record(kind="sweep", macs=1)]})).document, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["report.md"]
+
+
+def test_a_time_budget_is_drawn_at_its_height():
+    timed = [record("m", "sweep", frames=t, latency_ms=10 * t, interval_ms=(9 * t, 11 * t)) for t in (4, 8)]
+    document = report_of(join({"": timed}), View(budget_ms=55)).document
+    figure = Figure()
+    next(block for block in document if isinstance(block, Plot)).draw(figure)
+    assert [list(line.get_ydata()) for line in figure.axes[0].lines if line.get_linestyle() == "--"] == [[55, 55]]
+    assert "Budget, 55 ms" in [text.get_text() for text in figure.axes[0].texts]
+
+
+def test_bars_stand_under_what_their_intervals_show():
+    spans = {"dearer": (1.1, 1.2), "unsure": (0.97, 1.05), "cheaper": (0.5, 0.6)}
+    rows = [
+        record(name, baseline="b", latency_ms=10, latency_ratio=sum(span) / 2, ratio_interval=span)
+        for name, span in spans.items()
+    ]
+    figure = Figure()
+    next(block for block in added_to_baseline(rows, cells.name) if isinstance(block, Plot)).draw(figure)
+    axes = figure.axes[0]
+    lines = [(text.xy[1], text.get_text()) for text in axes.texts if text.get_weight() == "bold"]
+    lines += [(label.get_position()[1], label.get_text()) for label in axes.get_yticklabels()]
+    expected = ["Added to b", "dearer", "Saved on b", "cheaper", "Within the noise of b", "unsure"]
+    assert [text for _, text in sorted(lines)] == expected
