@@ -118,6 +118,10 @@ class Record(
     def case(self) -> Case:
         return Case(**{name: getattr(self, name) for name in Case.model_fields})
 
+    def is_outside(self) -> bool:
+        """Whether its model is a factory, a zoo's or a file, and not a registered name."""
+        return ":" in self.model or self.model.lower().endswith(".onnx")
+
     def with_flow(self, ms: float) -> float:
         """Add the time of any optical flow to a time of the network's."""
         return ms + (self.flow_ms or 0)

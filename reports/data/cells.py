@@ -169,10 +169,10 @@ def status(record: Record) -> str:
     return MISSING if record.status == "ok" else record.status
 
 
-def latency(record: Record) -> str:
+def latency(record: Record, *, says_busy: bool = True) -> str:
     if record.status != "ok":
         return record.status
-    return number(record.latency_ms) + latency_marks(record) + flow(record)
+    return number(record.latency_ms) + latency_marks(record, says_busy=says_busy) + flow(record)
 
 
 def kernel(record: Record) -> str:
@@ -183,8 +183,8 @@ def busy(record: Record) -> str:
     return " (busy)" * bool(record.busy)
 
 
-def latency_marks(record: Record) -> str:
-    return kernel(record) + doubt(record, "latency") + busy(record)
+def latency_marks(record: Record, *, says_busy: bool = True) -> str:
+    return kernel(record) + doubt(record, "latency") + busy(record) * says_busy
 
 
 def ceiling_share(record: Record) -> str:

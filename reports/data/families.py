@@ -23,10 +23,9 @@ FAMILIES = {
 
 def family(record: Record) -> str | None:
     """None for a model from outside, whose name is the user's choice."""
-    is_outside = ":" in record.model or record.model.lower().endswith(".onnx")
-    return next(
-        (name for name, (_, words) in FAMILIES.items() if re.search(words, record.model) and not is_outside), None
-    )
+    if record.is_outside():
+        return None
+    return next((name for name, (_, words) in FAMILIES.items() if re.search(words, record.model)), None)
 
 
 def colour(record: Record) -> str:

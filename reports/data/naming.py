@@ -41,7 +41,7 @@ def _are_two_networks(first: Sequence[Record], second: Sequence[Record]) -> bool
     if both and one.machine == other.machine and one.label and other.label and one.label != other.label:
         return True
     # The digest of the code also changes with the machine's libraries, so it proves nothing by itself.
-    if one.code == other.code or not (":" in one.model or one.model.lower().endswith(".onnx")):
+    if one.code == other.code or not one.is_outside():
         return False
     if both:
         return any(ours[case] != theirs[case] for case in both)

@@ -56,6 +56,13 @@ class Table:
         columns = range(len(self.headers))
         return self.with_columns([c for c in columns if any(row[c] not in ("", MISSING) for row in self.rows)])
 
+    def widths(self, gap: int, *, whole_headers: bool = False) -> list[int]:
+        """The characters that each column takes, with the gap before the next. A header may break between its words."""
+        return [
+            max(map(len, [*([header] if whole_headers else header.split()), *column]), default=0) + gap
+            for header, *column in zip(self.headers, *self.rows, strict=True)
+        ]
+
     def is_numeric(self, column: int) -> bool:
         cells = [row[column].lstrip("+-≥") for row in self.rows if row[column] not in ("", MISSING)]
         return 2 * sum(bool(_STARTS_WITH_A_FIGURE.match(cell)) for cell in cells) > len(cells)

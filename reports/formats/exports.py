@@ -84,14 +84,9 @@ def _latex_header(header: str, cells: Sequence[str], alignment: str) -> str:
     return rf"\shortstack[{alignment}]{{{_latex(header[:middle])}\\{_latex(header[middle:])}}}"
 
 
-def _environment(table: Table) -> str:
-    """table* spans both columns of a paper, and is a plain table where there is one."""
-    columns = zip(table.headers, *table.rows, strict=True)
-    width = sum(2 + max(map(len, [*header.split(), *cells]), default=0) for header, *cells in columns)
-    return "table*" if width > _COLUMN_CHARACTERS else "table"
-
-
 def latex_table(table: Table) -> str:
+    # table* spans both columns of a paper, and is a plain table where there is one.
+    environment = "table*" if sum(table.widths(gap=2)) > _COLUMN_CHARACTERS else "table"
     alignments = ["r" if table.is_numeric(column) else "l" for column in range(len(table.headers))]
     columns = zip(alignments, table.headers, *table.rows, strict=True)
     header = [_latex_header(text, cells, alignment) for alignment, text, *cells in columns]
@@ -99,7 +94,7 @@ def latex_table(table: Table) -> str:
     return "\n".join(
         [
             r"% \usepackage{booktabs,graphicx}",
-            rf"\begin{{{_environment(table)}}}",
+            rf"\begin{{{environment}}}",
             r"\centering\small\setlength{\tabcolsep}{4pt}",
             *(caption if table.caption else []),
             r"\providecommand{\resizebox}[3]{#3}% without graphicx, a wide table is not shrunk to fit",
@@ -112,7 +107,7 @@ def latex_table(table: Table) -> str:
             r"\bottomrule",
             r"\end{tabular}}",
             *([rf"\par\smallskip\footnotesize {_latex(table.notes)}"] if table.notes else []),
-            rf"\end{{{_environment(table)}}}",
+            rf"\end{{{environment}}}",
         ]
     )
 

@@ -72,7 +72,7 @@ def _timing(records: Sequence[Record]) -> list[Block]:
         return []
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
-        "Latency (ms)": lambda r: cells.latency(r.but(busy=None)),
+        "Latency (ms)": lambda r: cells.latency(r, says_busy=False),
         "95% interval": lambda r: cells.span(r.interval_ms) + cells.marks(r),
         "Processes × calls": lambda r: f"{len(r.samples_per_process)} × {min(r.samples_per_process, default=0)}",
         "Moving (ms)": lambda r: number(r.movement_ms, digits=2),

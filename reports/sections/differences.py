@@ -34,7 +34,7 @@ def csv_columns(records: Sequence[Record]) -> Columns:
     columns: Columns = {
         "Extra params (M)": _extra_params,
         "GMACs": cells.gmacs,
-        "Latency (ms)": lambda r: cells.latency(r.but(busy=None)),
+        "Latency (ms)": lambda r: cells.latency(r, says_busy=False),
         "× baseline": cells.ratio,
         "Moved, MB (ms)": cells.movement,
         "In movement": cells.movement_share,

@@ -91,10 +91,10 @@ def runtime_findings(records: Sequence[Record]) -> list[str]:
 
 def export_findings(records: Sequence[Record]) -> list[str]:
     errors = [record.output_error for record in records if record.output_error is not None]
-    clips = cells.listed(known) if (known := [r.calibrated_on for r in records if r.calibrated_on]) else ""
-    calibration = f" int8 was calibrated on {clips}." * bool(clips)
     if not errors:
         return []
+    clips = [record.calibrated_on for record in records if record.calibrated_on]
+    calibration = f" int8 was calibrated on {cells.listed(clips)}." if clips else ""
     return [f"The worst export is off by {max(errors):.2g} of its largest output.{calibration}"]
 
 

@@ -69,14 +69,6 @@ def _console(width: int) -> Console:
     return Console(markup=False, emoji=False, highlight=False, width=width, height=_SCREEN_LINES)
 
 
-def _widths(table: Table, *, whole_headers: bool = False) -> list[int]:
-    """What each column takes, with the gap before the next. A header may break between its words."""
-    return [
-        max(map(len, [*([header] if whole_headers else header.split()), *column])) + _GAP
-        for header, *column in zip(table.headers, *table.rows, strict=True)
-    ]
-
-
 def _drawn(table: Table, widths: Sequence[int], console: Console) -> str:
     grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
     for column, (header, width) in enumerate(zip(table.headers, widths, strict=True)):
@@ -92,7 +84,7 @@ def _drawn(table: Table, widths: Sequence[int], console: Console) -> str:
 def print_table(table: Table) -> None:
     """Print a whole table. One that is too wide for the terminal comes in parts, each with the first column."""
     console = _console(shutil.get_terminal_size().columns if sys.stdout.isatty() else _UNLIMITED_COLUMNS)
-    widths, parts = _widths(table), [[0]]
+    widths, parts = table.widths(_GAP), [[0]]
     for column in range(1, len(widths)):
         if len(parts[-1]) > 1 and sum(widths[c] for c in parts[-1]) + widths[column] > console.width:
             parts.append([0])
@@ -105,7 +97,7 @@ def print_table(table: Table) -> None:
 
 def _narrowed(table: Table, width: int) -> tuple[Table, list[int]]:
     """The table without the columns that do not fit, and its columns' widths. A long name is folded before that."""
-    needs, kept = _widths(table), list(range(len(table.headers)))
+    needs, kept = table.widths(_GAP), list(range(len(table.headers)))
     name = needs[0]
     needs[0] = min(name, max(_NAME_ROOM, width // 3))
     spare = [table.headers.index(header) for header in table.spare if header in table.headers]
@@ -114,7 +106,7 @@ def _narrowed(table: Table, width: int) -> tuple[Table, list[int]]:
             kept.remove(column)
     table, widths = table.with_columns(kept), [needs[column] for column in kept]
     # What is left goes to the names, and then to the headers.
-    for column, wanted in enumerate(_widths(table, whole_headers=True)):
+    for column, wanted in enumerate(table.widths(_GAP, whole_headers=True)):
         left = max(0, width + _GAP - sum(widths))
         if column == 0 or wanted - widths[column] <= left:
             widths[column] = min(wanted, widths[column] + left)
