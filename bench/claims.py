@@ -11,7 +11,8 @@ from torch import nn
 
 from framecost.bench.counting.cases import count_case
 from framecost.bench.counting.counter import Cost
-from framecost.bench.planning.cases import baseline_of, vary
+from framecost.bench.planning.cases import vary
+from framecost.bench.planning.plan import baseline_of
 from framecost.bench.probing.search import CaseProbe, find_behaviour, probe_case, probing
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import APPROXIMATE_WITHIN, ClaimCheck, Claimed, ClaimPoint, Probed, Value

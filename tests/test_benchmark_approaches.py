@@ -5,7 +5,8 @@ from functools import cache
 import pytest
 
 from framecost.bench.counting.cases import counts_of
-from framecost.bench.planning.cases import Request, baseline_of, cases_for
+from framecost.bench.planning.cases import Request, cases_for
+from framecost.bench.planning.plan import baseline_of
 from framecost.bench.probing.search import find_behaviour
 from framecost.bench.records.measurements import Extras, Outcome
 from framecost.bench.records.record import Run

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framecost.bench.host.devices import resolve_device
-from framecost.bench.planning.cases import Plan, first_request, named_variants
+from framecost.bench.planning.expansion import first_request, named_variants
+from framecost.bench.planning.plan import Plan
 from framecost.bench.planning.resolve import resolve
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.journal import Journal

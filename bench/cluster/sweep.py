@@ -11,7 +11,7 @@ from framecost.bench.cluster import slurm
 from framecost.bench.cluster.arrays import Arrays
 from framecost.bench.cluster.job import Task, run_task
 from framecost.bench.host.machine import describe_machine
-from framecost.bench.planning.cases import Plan
+from framecost.bench.planning.plan import Plan
 from framecost.bench.planning.suite import Node, Suite, refuse_if_huge
 from framecost.bench.records.case import Case
 from framecost.bench.records.journal import Journal

@@ -11,8 +11,8 @@ from pathlib import Path
 from framecost.bench.evaluation.classes import Matching, match_classes
 from framecost.bench.evaluation.dataset import Dataset
 from framecost.bench.evaluation.predicting import Prediction, outputs_of, predict
-from framecost.bench.planning.cases import Plan
 from framecost.bench.planning.fingerprint import key_of, video_digest
+from framecost.bench.planning.plan import Plan
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Evaluated, Evaluation, Measurement, Outcome, Supplied
 from framecost.bench.records.privacy import short_value

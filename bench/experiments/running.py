@@ -8,7 +8,7 @@ import torch
 from framecost.bench.experiments import brief_event, position, reversal, squares
 from framecost.bench.experiments.networks import score_network
 from framecost.bench.host.machine import describe_machine
-from framecost.bench.planning.cases import Plan
+from framecost.bench.planning.plan import Plan
 from framecost.bench.records.case import Case
 from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.pipeline import Study

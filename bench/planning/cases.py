@@ -1,21 +1,18 @@
-"""From what was asked for to cases and their baselines, refusing what is wrong before any work starts."""
+"""From what was asked for to cases, refusing what is wrong before any work starts."""
 
-import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
 from framecost.bench.host.devices import resolve_device
 from framecost.bench.host.machine import default_threads
 from framecost.bench.planning.option_values import value_for
-from framecost.bench.planning.suite import Suite, refuse_if_huge
 from framecost.bench.records.case import PATCH_SIDE, PRETRAINED, Case, Size
 from framecost.errors import InputError, missing_extra, suggest
-from framecost.models.backbones.catalog import family, require_known
+from framecost.models.backbones.catalog import family
 from framecost.models.entry import Entry
 from framecost.models.layouts import layout_named
 from framecost.models.registry import is_outside, lookup
@@ -62,29 +59,6 @@ class Request:
         asked = {model.strip(): name.strip() for model, _, name in (text.rpartition("=") for text in self.layouts)}
         name = asked.get(entry.name, asked.get(""))
         return layout_named(name) if name is not None and entry.origin == "user" else None
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The cases to measure, in groups that should be timed together, and the baseline of each.
-
-    A baseline that is in no group is measured only to be compared with, and gets no record.
-    """
-
-    groups: list[list[Case]]
-    baselines: dict[Case, Case | None]
-
-    @staticmethod
-    def alone(cases: Sequence[Case]) -> "Plan":
-        return Plan([list(cases)], dict.fromkeys(cases))
-
-    @property
-    def cases(self) -> list[Case]:
-        return [case for group in self.groups for case in group]
-
-    def beside_baselines(self, cases: Iterable[Case]) -> dict[Case, Case | None]:
-        """Each case after its baseline, and each once."""
-        return {each: self.baselines[each] for case in cases for each in (self.baselines[case], case) if each}
 
 
 def _weights(entries: Sequence[Entry], texts: Sequence[str]) -> dict[str, str]:
@@ -149,7 +123,7 @@ def vary(case: Case, settings: Mapping[str, Any]) -> Case:
 def with_axes(case: Case, axes: Mapping[str, Any]) -> Case:
     changes = {key: value for key, value in axes.items() if key not in ("patches", "size")}
     if "classes" in changes:
-        changes["classes"] = _classes(lookup(case.model), changes["classes"])
+        changes["classes"] = classes_for(lookup(case.model), changes["classes"])
     size = size_for(axes["patches"]) if "patches" in axes else axes.get("size")
     return on_its_runtime(_at_size(case, size).but(**changes))
 
@@ -170,61 +144,9 @@ def with_options(case: Case, options: Mapping[str, Any]) -> Case:
     return case.but(options={key: value for key, value in checked.items() if value != entry.options[key]})
 
 
-def _classes(entry: Entry, asked: int | None) -> int | None:
+def classes_for(entry: Entry, asked: int | None) -> int | None:
     """The number of classes, or None for a model that is not told it."""
     return (asked or entry.classes) if "classes" in entry.parameters else None
-
-
-def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
-    """The chosen baseline, or else the model's own, on the same input."""
-    name = chosen or lookup(case.model).baseline
-    if name is None:
-        return None
-    entry = lookup(name)
-    # A baseline stands at its defaults, and shares only the options that have none.
-    options = {key: value for key, value in case.options.items() if entry.options.get(key) is Parameter.empty}
-    if name == case.model:
-        return case.but(options=options, weights=case.weights if options == case.options else None)
-    if not lookup(case.model).case_describes_inputs:
-        raise InputError(
-            f"{case.model} brings inputs that are no clip of the size that it was told, so {name} cannot be fed the "
-            "same. Give their shape with --size and --channels, or leave out --baseline and name both models."
-        )
-    shares_backbone = family(case.backbone) != "other" and entry.takes_backbone(case.backbone or "")
-    baseline = case.but(
-        model=name,
-        weights=None,
-        options=options,
-        classes=_classes(entry, case.classes),
-        backbone=case.backbone if shares_backbone else entry.backbone,
-        layout=(entry.asked_layout if is_outside(name) else case.layout) if entry.origin == "user" else None,
-    )
-    return on_its_runtime(baseline)
-
-
-def with_baselines(cases: Sequence[Case], chosen: str | None) -> dict[Case, Case | None]:
-    """Each case with its baseline. A baseline that is not among the cases joins them."""
-    with_weights = {case.but(weights=None): case for case in cases if case.weights}
-    baselines = {case: (base := baseline_of(case, chosen)) and with_weights.get(base, base) for case in cases}
-    return baselines | {base: base for base in baselines.values() if base and base not in baselines}
-
-
-def repeated_baselines(
-    cases: Sequence[Case], baselines: Mapping[Case, Case | None], labels: Mapping[str, str]
-) -> list[str]:
-    """A sentence for each model that gets a second row, as the baseline of a case with another input."""
-
-    def axes(case: Case) -> dict[str, Any]:
-        size = "x".join(map(str, case.sides())) if case.frame_width else case.size
-        return {"size": size} | {axis: getattr(case, axis) for axis in ("frames", "channels", "classes", "batch")}
-
-    asked, found = {case.model: case for case in cases}, []
-    for case, base in baselines.items():
-        if base and base not in cases and (named := asked.get(base.model)):
-            flags = " ".join(f"--{axis} {n}" for axis, n in axes(base).items() if n and n != axes(named)[axis])
-            name, other = (labels.get(each.model, each.model) for each in (base, case))
-            found += [f"{name} gets a second row, to match {other}. For one row, add {flags}."] if flags else []
-    return list(dict.fromkeys(found))
 
 
 def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
@@ -257,7 +179,7 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
             frame_width=entry.frame_width,
             channels=request.channels or entry.channels,
             batch=request.batch or entry.batch,
-            classes=_classes(entry, request.classes),
+            classes=classes_for(entry, request.classes),
             backbone=backbones.get(family(entry.backbone), entry.backbone) if "backbone" in entry.parameters else None,
             layout=request.layout_of(entry),
             weights=weights.get(entry.name),
@@ -317,74 +239,3 @@ def _backbones(entries: Sequence[Entry], names: Sequence[str]) -> dict[str, str]
 
 def _names(entries: Sequence[Entry]) -> str:
     return entries[0].name if len(entries) == 1 else "these models"
-
-
-def first_request(suite: Suite) -> Request:
-    """The first value of every axis."""
-    first = {name: values[0] for name, values in suite.shared_axes().items() if name in Request.__dataclass_fields__}
-    options = {key: values[0] for key, values in suite.set.items()}
-    return Request(
-        **first,
-        backbones=(suite.backbone or [])[:1],
-        options=options,
-        layouts=suite.layout or (),
-        weights=suite.weights or (),
-        baseline=suite.baseline,
-        video=suite.video,
-        flow=suite.flow,
-    )
-
-
-def named_variants(suite: Suite) -> list[dict[str, str]]:
-    """The later values that are text, and so may lead a factory to another file."""
-    axes = suite.set | {"backbone": suite.backbone or []}
-    return [{key: value} for key, values in axes.items() for value in values[1:] if type(value) is str]
-
-
-def _own_axes(entry: Entry, suite: Suite) -> dict[str, list[Any]]:
-    axes = {key: values for key, values in suite.set.items() if key in entry.options}
-    return axes | ({"backbone": suite.backbone} if suite.backbone and "backbone" in entry.parameters else {})
-
-
-def _combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-
-
-def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
-    """Cases in groups that share an input and conditions, since those are compared most."""
-    variants = sum(math.prod(map(len, _own_axes(entry, suite).values())) for entry in entries)
-    refuse_if_huge(variants * suite.cases_per_model(), exact=True)
-    if suite.fps and set(suite.mode or ()) != {"stream"}:
-        raise InputError("--fps is the rate of live video. Use it with --mode stream alone.")
-    for device in suite.device or []:
-        resolve_device(device)
-    for entry in (entry for entry in entries if entry.origin == "user"):
-        channels = entry.channels_argument if suite.channels else None
-        entry.require_arguments({"frames", "size", "classes", channels or "", *_own_axes(entry, suite)})
-    if all(entry.origin != "user" for entry in entries):
-        for backbone in suite.backbone or []:
-            require_known(backbone)
-    models = dict.fromkeys(
-        vary(case, own)
-        for entry, case in zip(entries, cases_for(entries, first_request(suite)), strict=True)
-        for own in _combinations(_own_axes(entry, suite))
-    )
-    groups = [[with_axes(case, shared) for case in models] for shared in _combinations(suite.shared_axes())]
-    require_runtimes(itertools.chain(*groups))
-    # --optimize gives another runtime the same case again.
-    first_in = {case: id(group) for group in reversed(groups) for case in group}
-    return [own for group in groups if (own := [case for case in group if first_in[case] == id(group)])]
-
-
-def sweep_plan(groups: list[list[Case]], chosen: str | None) -> Plan:
-    """Give a sweep its baselines. A chosen one joins each group. A model's own is used only if the sweep holds it."""
-    baselines: dict[Case, Case | None] = {}
-    complete = []
-    for group in groups:
-        members = set(group)
-        pairs = with_baselines(group, chosen)
-        if not chosen:
-            pairs = {case: pairs[case] if pairs[case] in members else None for case in group}
-        complete.append([case for case in pairs if case not in baselines])
-        baselines.update(pairs)
-    return Plan(complete, baselines)

@@ -8,8 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from framecost.bench.host.machine import describe_machine
-from framecost.bench.planning.cases import Plan
 from framecost.bench.planning.fingerprint import code_of
+from framecost.bench.planning.plan import Plan
 from framecost.bench.records.case import Case
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.measurements import Extras, Measurement, Outcome, Supplied

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from framecost.bench.host.machine import describe_machine
-from framecost.bench.planning.cases import Plan
 from framecost.bench.planning.fingerprint import Sources, key_of, video_digest
+from framecost.bench.planning.plan import Plan
 from framecost.bench.records.case import Case
 from framecost.bench.records.journal import REPLACED, Journal
 from framecost.bench.records.measurements import Supplied

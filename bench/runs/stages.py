@@ -12,7 +12,7 @@ from framecost.bench.counting.cases import counts_of, trace_case
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import memory_limit_mb
-from framecost.bench.planning.cases import Plan
+from framecost.bench.planning.plan import Plan
 from framecost.bench.planning.suite import Suite
 from framecost.bench.probing.search import find_behaviour, probe_order
 from framecost.bench.profiling.profiler import profile_case

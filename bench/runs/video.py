@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from statistics import median
 
-from framecost.bench.planning.cases import Plan
+from framecost.bench.planning.plan import Plan
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Supplied, VideoCost
 from framecost.bench.records.record import Run

@@ -8,7 +8,8 @@ import framecost
 from framecost.bench.counting.cases import count_case
 from framecost.bench.counting.counter import count_running
 from framecost.bench.counting.fvcore_count import count_with_fvcore
-from framecost.bench.planning.cases import Request, baseline_of, cases_for
+from framecost.bench.planning.cases import Request, cases_for
+from framecost.bench.planning.plan import baseline_of
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call, full_layer_name
 from framecost.models.article import ARTICLE_ROWS

@@ -9,8 +9,9 @@ from helpers import case_of
 from torch import nn
 
 from framecost import InputError
-from framecost.bench.planning.cases import Request, cases_for, with_baselines
+from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.fingerprint import code_of
+from framecost.bench.planning.plan import with_baselines
 from framecost.models.parts.framewise import EachFrame
 from framecost.models.registry import select
 from framecost.models.weights import load_weights

@@ -10,7 +10,7 @@ from framecost.cli.output import complain, progress_bar, say, warn
 from framecost.cli.process import Stopped
 
 if TYPE_CHECKING:
-    from framecost.bench.planning.cases import Plan
+    from framecost.bench.planning.plan import Plan
     from framecost.bench.planning.suite import Suite
     from framecost.bench.records.journal import Journal
     from framecost.bench.records.record import Record, Run

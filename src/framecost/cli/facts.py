@@ -38,7 +38,7 @@ def count(
     with destination.journal(None, run) as journal:
         cases, limits = selection.cases(options.required(selection.names(models)), baseline=baseline), selection.limits
 
-        from framecost.bench.planning.cases import Plan, with_baselines
+        from framecost.bench.planning.plan import Plan, with_baselines
         from framecost.bench.planning.resolve import resolve_baseline
         from framecost.bench.records.measurements import Counts, Extras, FvcoreCount
         from framecost.bench.runs.stages import count_study
@@ -87,7 +87,7 @@ def probe(
     with destination.journal(None, run) as journal:
         cases = replace(selection, device="cpu").cases(options.required(selection.names(models)))
 
-        from framecost.bench.planning.cases import Plan
+        from framecost.bench.planning.plan import Plan
         from framecost.bench.records.measurements import Probed
         from framecost.bench.runs.stages import probe_study
         from framecost.reports.pages.facts import probe_facts

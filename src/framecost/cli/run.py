@@ -19,8 +19,8 @@ from framecost.cli.selection import check_video
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
-    from framecost.bench.planning.cases import Plan
     from framecost.bench.planning.labels import Labels
+    from framecost.bench.planning.plan import Plan
     from framecost.bench.planning.suite import Suite
     from framecost.bench.records.record import Run
 
@@ -97,7 +97,9 @@ def planned(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan"
     # Before this process imports torch, so that the two imports overlap.
     start_server([*names, *(suite.backbone or [])])
 
-    from framecost.bench.planning.cases import expand, first_request, named_variants, sweep_plan, unreached
+    from framecost.bench.planning.cases import unreached
+    from framecost.bench.planning.expansion import expand, first_request, named_variants
+    from framecost.bench.planning.plan import sweep_plan
     from framecost.bench.planning.resolve import resolve, resolve_baseline
 
     try:

@@ -87,7 +87,7 @@ class Selection:
         start_server([*names, *options.split(self.backbone)])
 
     def request(self) -> "Request":
-        from framecost.bench.planning.cases import first_request
+        from framecost.bench.planning.expansion import first_request
 
         backbones, settings = options.split(self.backbone), options.model_options(self.settings)
         return replace(first_request(self._suite()), backbones=backbones, options=settings)

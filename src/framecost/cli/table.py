@@ -51,7 +51,7 @@ def table(
         selection.start_workers(selection.names(models))
 
         from framecost.bench.planning import presets
-        from framecost.bench.planning.cases import Plan, repeated_baselines, with_baselines
+        from framecost.bench.planning.plan import Plan, repeated_baselines, with_baselines
         from framecost.bench.planning.resolve import resolve_baseline
         from framecost.bench.records.measurements import Supplied
         from framecost.bench.runs.pipeline import blank_record

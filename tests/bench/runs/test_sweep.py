@@ -10,7 +10,8 @@ from torch import nn
 import framecost
 from framecost.bench.counting.cases import count_case
 from framecost.bench.counting.counter import count_running, count_shapes
-from framecost.bench.planning.cases import Plan, expand
+from framecost.bench.planning.expansion import expand
+from framecost.bench.planning.plan import Plan
 from framecost.bench.planning.suite import Suite, make_suite
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.record import Run
