@@ -149,8 +149,10 @@ def label_points(
         *_, texts, leaders = allocate(priority_strategy=order)
         drawn = [artist for artist in (*texts, *leaders) if artist]
         covered = sum(text.get_window_extent().count_contains(spots) for text in texts if text)
+        # A name that stands right beside a point reads as that point's.
+        touched = sum(text.get_window_extent().padded(2 * radius).count_contains(spots) for text in texts if text)
         crossed = sum(_points_crossed(leader, spots, radius) for leader in leaders if leader)
-        tries.append((2 * covered + crossed, drawn))
+        tries.append((covered + touched + crossed, drawn))
         if not tries[-1][0]:
             break
     for _, drawn in sorted(tries, key=lambda each: each[0])[1:]:

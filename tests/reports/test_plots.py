@@ -123,6 +123,23 @@ def test_no_leader_runs_through_another_point():
     assert picture(Plot("", "", draw), "png")
 
 
+# Crowds in which the labels' first order puts a name against a point. Not every crowd has an order that does not.
+@pytest.mark.parametrize("seed", [4, 9, 12, 15])
+def test_another_order_takes_a_name_away_from_a_point(seed):
+    spots = np.random.default_rng(seed).uniform(3.5, 6.5, (9, 2))
+
+    def draw(figure):
+        axes = figure.subplots(subplot_kw={"xlim": (0, 10), "ylim": (0, 10)})
+        label_points(figure, axes, [(x, y, f"model number {at}") for at, (x, y) in enumerate(spots)])
+        # A marker is 10 pixels wide.
+        near = [
+            text.get_window_extent().padded(10).count_contains(axes.transData.transform(spots)) for text in axes.texts
+        ]
+        assert near == [0] * len(spots)
+
+    assert picture(Plot("", "", draw), "png")
+
+
 def test_a_model_with_one_point_is_shown():
     rows = [record(name, "sweep", frames=t, macs=t) for name, t in (("line", 4), ("line", 8), ("point", 8))]
     assert {text for text, _ in labels_in(plots_of(rows)["against-T-1"])} == {"line", "point"}
