@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from dataclasses import dataclass
@@ -37,6 +38,13 @@ def pytest_cmdline_main(config):
 def pytest_ignore_collect(collection_path, config):
     is_other_test = collection_path.name.startswith("test_") and "benchmark" not in collection_path.name
     return True if config.getoption("--benchmark") and is_other_test else None
+
+
+@pytest.fixture(autouse=True, scope="module")
+def libraries_frozen():
+    """Or each full collection, as in every `optimize`, would visit the million objects of the imported libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
