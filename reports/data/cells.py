@@ -10,6 +10,8 @@ from framecost.bench.records.record import Record
 from framecost.reports.formats.document import MISSING as MISSING
 
 SHARED_MARK, KERNEL_MARK, DOUBT_MARK = "*", "‡", "?"
+SLOW_KERNEL = f"{KERNEL_MARK} ran on torch's slow convolution kernel at this shape, which overstates the model's cost."
+IN_DOUBT = f"{DOUBT_MARK} marks a figure that is in doubt, for a reason that the report lists under Problems."
 # An elementwise operation takes many times as long as a mac inside a matrix product.
 _NOTICEABLE_ELEMENTWISE = 0.05
 _SYMBOLS = {"frames": "T", "patches": "N"}
@@ -116,6 +118,11 @@ def doubt(record: Record, *figures: Doubted) -> str:
     return f" {DOUBT_MARK}" if any(figure in record.all_doubts() for figure in figures) else ""
 
 
+def time_in_doubt(*records: Record) -> str:
+    """The mark of a sentence that gives these records' times."""
+    return " (time in doubt)" * any(doubt(record, "latency") for record in records)
+
+
 def macs_are_unknown(record: Record) -> bool:
     """Whether the count saw none of the work, so that even its zero says nothing."""
     return record.macs == 0 and OUTSIDE_TORCH in record.uncounted
@@ -204,17 +211,15 @@ def clock(record: Record) -> str:
 def legend(records: Sequence[Record], *, ratios: bool = True) -> str:
     """Sentences for a caption, about the marks that its cells have."""
     shared = (
-        f" {SHARED_MARK} is timed against the layers that the model shares with its baseline, and assumes that "
+        f"{SHARED_MARK} is timed against the layers that the model shares with its baseline, and assumes that "
         "those run equally fast in both."
     )
-    slow = f" {KERNEL_MARK} ran on torch's slow convolution kernel at this shape, which overstates the model's cost."
-    doubted = f" {DOUBT_MARK} marks a figure that is in doubt, for a reason that the report lists under Problems."
     uses = (
         ratios and any(map(clock, records)),
         any(map(kernel, records)),
         any(r.all_doubts().keys() - {"counts"} for r in records),
     )
-    return "".join(sentence for sentence, used in zip((shared, slow, doubted), uses, strict=True) if used)
+    return "".join(f" {said}" for said, used in zip((shared, SLOW_KERNEL, IN_DOUBT), uses, strict=True) if used)
 
 
 def flow(record: Record) -> str:

@@ -93,11 +93,11 @@ def _findings(records: Sequence[Record]) -> list[str]:
             f"Classes were matched by {how} for {', '.join(dict.fromkeys(cells.name(r) for r, _ in members))}."
         )
     if scored := [(record, each) for record, each in done if each.top1 is not None and "accuracy" not in record.doubts]:
-        best, each = max(scored, key=lambda pair: (pair[1].top1, -(video_ms(pair[0]) or 0)))
+        best, each = max(scored, key=lambda p: (p[1].top1, not cells.time_in_doubt(p[0]), -(video_ms(p[0]) or 0)))
         found.append(
             f"{'The fastest of the most accurate is ' * (len(scored) > 1)}{name(best)}: "
-            f"it gets {each.top1:.1%} right, for "
-            f"{number(video_ms(best))} ms a video. With the frames reversed it gets {each.top1_reversed:.1%}, and "
+            f"it gets {each.top1:.1%} right, for {number(video_ms(best))} ms a video{cells.time_in_doubt(best)}. "
+            f"With the frames reversed it gets {each.top1_reversed:.1%}, and "
             f"from one frame {each.top1_one_frame:.1%}."
         )
     return found

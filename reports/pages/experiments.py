@@ -115,7 +115,8 @@ def _cheapest_seeing(records: Sequence[Record]) -> str:
     (best, (_, high)), *rest = seeing
     close = [cells.label(record) for record, (low, _) in rest if record.with_flow(low) < best.with_flow(high)]
     tie = f" Within the noise of that: {cells.listed(close)}." if close else ""
-    return f"The cheapest that reaches {SEES_ORDER} is {cells.label(best)}, at {number(_total_ms(best))} ms.{tie}"
+    takes = f"{number(_total_ms(best))} ms{cells.time_in_doubt(best)}"
+    return f"The cheapest that reaches {SEES_ORDER} is {cells.label(best)}, at {takes}.{tie}"
 
 
 def _findings(records: Sequence[Record]) -> list[str]:

@@ -82,7 +82,7 @@ def _draw(timed: Sequence[Record], figure: Figure) -> None:
 
 
 def _findings(records: Sequence[Record]) -> list[str]:
-    shifts = [record for record in _shifts(records) if record.latency_ratio]
+    shifts = [record for record in _shifts(records) if record.latency_ratio and not cells.ratio_doubt(record)]
     found = []
     for fraction, members in list(group(shifts, lambda record: value(record, "fraction")).items())[:2][-1:]:
         each = (
@@ -91,7 +91,7 @@ def _findings(records: Sequence[Record]) -> list[str]:
         )
         found.append(f"Shifting {fraction:g} of the channels adds no macs, and in time {cells.listed(each)}.")
     if shares := [
-        record for record in records if record.movement_share and "movement_share" not in record.all_doubts()
+        record for record in records if record.movement_share and not cells.doubt(record, "movement_share", "latency")
     ]:
         least, *_, most = 2 * sorted(shares, key=lambda record: record.movement_share or 0)
         found.append(

@@ -113,7 +113,9 @@ def _findings(record: Record, profile: Profile) -> list[str]:
     latency, ceiling = record.latency_ms or 1, record.ceiling_gmacs_per_s or 1
     kinds = {kind: Total(kind, [part for part in profile.parts if part.kind == kind]) for kind in KINDS}
     arithmetic = kinds["arithmetic"]
-    found = [f"A call takes {number(latency)} ms {cells.margin(record)}{cells.flow(record)}."]
+    found = [
+        f"A call takes {number(latency)} ms {cells.margin(record)}{cells.flow(record)}{cells.time_in_doubt(record)}."
+    ]
     if profile.lower_bound_ms:
         found[0] += (
             f" The lower bound on this machine is {number(profile.lower_bound_ms)} ms, so it takes "

@@ -168,8 +168,8 @@ def table_page(
 ) -> Report:
     """The report of a table. On several runtimes, it starts with how they rank the models."""
     if ranking := ranking_tables(records):
-        flow = [line for line in findings if "optical flow" in line or "Pareto" in line]
-        findings, screen = [*runtime_findings(records), *flow], ranking[0]
+        front = [line for line in findings if "Pareto" in line]
+        findings, screen = [*runtime_findings(records), *front], ranking[0]
         body = [*ranking_section(records), Heading("Each model on each runtime"), *body]
     return page(title, [*failures(records), *findings], body, main, screen)
 

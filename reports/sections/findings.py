@@ -94,10 +94,12 @@ def moves_for_no_macs(records: Sequence[Record], name: Name) -> list[str]:
     ][:1]
 
 
-def flow(records: Sequence[Record], name: Name) -> list[str]:
-    return [
-        f"{name(r)} also needs optical flow, which takes another {number(r.flow_ms)} ms." for r in records if r.flow_ms
-    ][:2]
+def flow_findings(named: Sequence[tuple[str, Record]]) -> list[str]:
+    if not (flows := [(name, record.flow_ms) for name, record in named if record.flow_ms]):
+        return []
+    names, times = zip(*flows, strict=True)
+    takes = " to ".join(dict.fromkeys(map(number, (min(times), max(times)))))
+    return [f"{listed(names)} also need{'s' * (len(set(names)) == 1)} optical flow, which takes another {takes} ms."]
 
 
 def against_baselines(records: Sequence[Record], name: Name) -> list[str]:
@@ -189,4 +191,5 @@ def of_models(records: Sequence[Record], name: Name = cells.label) -> list[str]:
     compared = against_baselines(records, marked(name))
     says_it_all = compared and all(record.baseline for record in records)
     ranking = [] if says_it_all else fastest(records, marked(name)) or fewest_macs(records, name)
-    return [*ranking, *compared, *flow(records, name), *macs_mislead(records, marked(name))]
+    flow = flow_findings([(name(record), record) for record in records])
+    return [*ranking, *compared, *flow, *macs_mislead(records, marked(name))]

@@ -110,6 +110,8 @@ def explained(document: Sequence[Block]) -> list[Block]:
         for block in blocks:
             yield replace(block, blocks=list(walk(block.blocks))) if isinstance(block, Folded) else block
             words = _words(block)
+            if cells.SLOW_KERNEL in words:
+                owed.pop("Slow kernel", None)
             if used := [term for term, pattern in owed.items() if re.search(pattern, words)]:
                 yield " ".join(_meanings()[term] for term in used)
                 for term in used:

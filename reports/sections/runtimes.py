@@ -9,7 +9,9 @@ from framecost.reports.data import cells
 from framecost.reports.data.drift import paired_ratio, slower
 from framecost.reports.data.grouping import Axes, group
 from framecost.reports.formats.document import Block, Bullets, Heading, Table, table_of
+from framecost.reports.sections.findings import flow_findings
 
+Models = dict[str, dict[str, Record]]
 _MOST_SWAPS = 8
 # A change of places that the intervals do not confirm is mentioned only if the ratio moves by this factor.
 _WIDE_SWAP = 1.35
@@ -20,7 +22,7 @@ def _is_slower(first: Record, second: Record) -> bool:
     return paired[1][0] > 1 if paired else slower(first, second)
 
 
-def _by_runtime(records: Sequence[Record]) -> dict[str, dict[str, Record]]:
+def _by_runtime(records: Sequence[Record]) -> Models:
     """Each model's timed records, by their runtime."""
     axes = Axes(records)
     # --optimize is torch's alone, and one value of it makes no other model.
@@ -32,9 +34,18 @@ def _by_runtime(records: Sequence[Record]) -> dict[str, dict[str, Record]]:
     return {name: {record.runtime: record for record in members} for name, members in models.items()}
 
 
+def _sure(models: Models) -> Models:
+    """Without the times that are in doubt, which support no rank and no finding."""
+    return {
+        name: sure
+        for name, each in models.items()
+        if (sure := {runtime: record for runtime, record in each.items() if not cells.doubt(record, "latency")})
+    }
+
+
 def ranking_changes(records: Sequence[Record]) -> list[str]:
     """The pairs that change places between the first runtime and another. The clear and the widest come first."""
-    models, (first, *others) = _by_runtime(records), dict.fromkeys(record.runtime for record in records)
+    models, (first, *others) = _sure(_by_runtime(records)), dict.fromkeys(record.runtime for record in records)
     swaps = []
     for other, ((name, own), (rival, theirs)) in itertools.product(others, itertools.permutations(models.items(), 2)):
         if not {first, other} <= own.keys() & theirs.keys():
@@ -56,15 +67,13 @@ def ranking_tables(records: Sequence[Record]) -> list[Table]:
         return []
 
     def cell(runtime: str) -> Callable[[str], str]:
-        times = sorted(each[runtime].latency_ms or 0 for each in models.values() if runtime in each)
+        times = {name: each[runtime].latency_ms or 0 for name, each in _sure(models).items() if runtime in each}
 
         def text(name: str) -> str:
-            record = models[name].get(runtime)
-            return (
-                f"{cells.latency_with_margin(record)} #{1 + times.index(record.latency_ms or 0)}"
-                if record
-                else cells.MISSING
-            )
+            if not (record := models[name].get(runtime)):
+                return cells.MISSING
+            rank = f" #{1 + sum(ms < times[name] for ms in times.values())}" if name in times else ""
+            return cells.latency_with_margin(record) + rank
 
         return text
 
@@ -72,21 +81,25 @@ def ranking_tables(records: Sequence[Record]) -> list[Table]:
         f"{runtime} (ms)": cell(runtime) for runtime in runtimes
     }
     caption = "Measured latency, and after # the rank on that runtime. Close ranks may be chance."
+    caption += " Ranks leave out optical flow." * any(record.flow_ms for record in records)
     return [table_of("runtimes", list(models), columns, caption + cells.legend(records, ratios=False))]
 
 
 def runtime_findings(records: Sequence[Record]) -> list[str]:
-    models, (first, *others) = _by_runtime(records).values(), dict.fromkeys(record.runtime for record in records)
-    found = []
+    timed, (first, *others) = _by_runtime(records), dict.fromkeys(record.runtime for record in records)
+    models, found = _sure(timed).values(), []
     for other in others:
         both = (each for each in models if {first, other} <= each.keys())
         if ratios := [(each[other].latency_ms or 0) / (each[first].latency_ms or 1) for each in both]:
             over = f", in geometric mean over {len(ratios)} models" * (len(ratios) > 1)
             found.append(f"{other} takes {geometric_mean(ratios):.2f} times as long as {first}{over}.")
-    if len(models) > 1:
+    if sum(first in each and len(each) > 1 for each in models) > 1:
         swaps = [f"The ranking changes: {swap}" for swap in ranking_changes(records)[:1]]
         found += swaps or ["No two models change places beyond their intervals."]
-    return found + export_findings(records)
+    if doubted := [name for name, each in timed.items() if cells.time_in_doubt(*each.values())]:
+        found.append(f"Times that are in doubt are not compared: {cells.listed(doubted)}.")
+    flows = [(name, record) for name, each in timed.items() for record in each.values()]
+    return found + export_findings(records) + flow_findings(flows)
 
 
 def export_findings(records: Sequence[Record]) -> list[str]:

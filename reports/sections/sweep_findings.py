@@ -22,7 +22,9 @@ def within_budget(budget: Table) -> list[str]:
     blind = {"invariant": "blind to order", "reversal-blind": "blind to reversal"}
 
     def named(row: dict[str, str]) -> str:
-        notes = [f"T={row['Largest T']}" * row["Largest T"].isdigit(), blind.get(row.get("Order", ""))]
+        order = "" if row["Largest T"] == "none" else row.get("Order", "")
+        notes = [f"T={row['Largest T']}" * row["Largest T"].isdigit(), blind.get(order)]
+        notes += ["time in doubt" * any(row[cell].endswith(cells.DOUBT_MARK) for cell in ("Latency (ms)", "Next"))]
         said = ", ".join(filter(None, [*notes, "uncertain" * ("uncertain" in row["Latency (ms)"])]))
         return row["Model"] + f" ({said})" * bool(said)
 
@@ -31,7 +33,7 @@ def within_budget(budget: Table) -> list[str]:
         "Any length fits for {}.": [named(row) for row in rows if row["Largest T"] == "any"],
         # A case that failed says nothing about the budget.
         "No measured clip fits for {}.": [
-            row["Model"] for row in rows if row["Largest T"] == "none" and re.search(" (ms|MB)", row["Next"])
+            named(row) for row in rows if row["Largest T"] == "none" and re.search(" (ms|MB)", row["Next"])
         ],
     }
     return [sentence.format(listed(names, 6)) for sentence, names in answers.items() if names]
@@ -41,12 +43,13 @@ def streams(records: Sequence[Record], axes: Axes) -> list[str]:
     found = []
     for fps, members in group((record for record in records if record.p99_ms), lambda record: record.fps).items():
         if fps:
-            names = [axes.name(record, "fps") for record in members if keeps_up(record)]
+            names = [axes.name(record, "fps") + cells.time_in_doubt(record) for record in members if keeps_up(record)]
             which = f": {listed(names)}" if names else ""
             found.append(f"At {fps:g} frames a second, {len(names)} of {len(members)} keep up{which}.")
         else:
             best = max(members, key=lambda record: record.sustainable_fps or 0)
-            found.append(f"{axes.name(best)} sustains the most frames a second: {number(best.sustainable_fps)}.")
+            name = axes.name(best) + cells.time_in_doubt(best)
+            found.append(f"{name} sustains the most frames a second: {number(best.sustainable_fps)}.")
     return found
 
 

@@ -1,5 +1,6 @@
 """Findings, the terminal's screen and the paper's table, on records with chosen figures."""
 
+import itertools
 import re
 
 import pytest
@@ -76,6 +77,7 @@ def test_a_report_opens_with_findings_and_explains_each_term_at_its_first_use(fo
     if uses := [at for at, part in enumerate(paragraphs) if re.search(r"\bmacs\b|GMAC", part)]:
         # A table is followed by its caption and its notes.
         assert any("Macs are multiply-accumulates" in part for part in paragraphs[uses[0] : uses[0] + 4])
+    assert not any("‡ ran on" in a and "‡ marks" in b for a, b in itertools.pairwise(paragraphs))
 
 
 @each_report
@@ -177,6 +179,50 @@ def test_a_table_on_two_runtimes_ranks_each_model_on_both():
         "openvino takes 0.40 times as long as torch, in geometric mean over 2 models.",
         "The ranking changes: b takes 2.00 times as long as a on torch, and 0.50 times on openvino.",
     ]
+
+
+def on_runtimes(times, **fields):
+    return [record(m, runtime=way, latency_ms=ms, interval_ms=(ms, ms), **fields) for (m, way), ms in times.items()]
+
+
+CACHES = {"latency": "It caches."}
+
+
+def test_a_time_in_doubt_is_neither_ranked_nor_compared_across_runtimes():
+    rows = on_runtimes({("a", "torch"): 10, ("a", "openvino"): 5, ("b", "openvino"): 50})
+    report = report_of(join({"": rows + on_runtimes({("b", "torch"): 1}, doubts=CACHES)}))
+    assert [[cell.split()[-1] for cell in row] for row in report.screen.rows] == [["a", "#1", "#1"], ["b", "?", "#2"]]
+    assert report.findings == [
+        "openvino takes 0.50 times as long as torch.",
+        "Times that are in doubt are not compared: b.",
+    ]
+
+
+def test_one_finding_covers_every_row_with_optical_flow():
+    flows = {"torch": 16, "onnxruntime": 21, "openvino": 12}
+    rows = [row for way, ms in flows.items() for row in on_runtimes({("a", way): 10}, flow_ms=ms)]
+    report = report_of(join({"": rows}))
+    assert report.findings[2:] == ["a also needs optical flow, which takes another 12.0 to 21.0 ms."]
+    assert "Ranks leave out optical flow." in report.screen.caption
+    three = [(name, rows[0]) for name in "abc"]
+    assert findings.flow_findings(three) == ["a, b and c also need optical flow, which takes another 16.0 ms."]
+
+
+@pytest.mark.parametrize("run", ["sweep", "networks", "movement", "profile", "video", "pans"])
+def test_no_finding_gives_a_time_in_doubt_unmarked(run):
+    def unmarked(records):
+        about_time = r"A (call|video) \w+ [\d.]+ ms|ms a video|cheapest|in time|of a call|budget"
+        return [line for line in report_of(records).findings if re.search(about_time, line) and "doubt" not in line]
+
+    records = records_in([folder for folder in STORED if folder.name == run][-1])
+    assert unmarked(records) and not unmarked([each.but(doubts=CACHES) for each in records])
+
+
+@pytest.mark.parametrize(("fps", "said"), [(30, "1 of 1 keep up: a (time in doubt)"), (None, "a (time in doubt) sus")])
+def test_a_stream_in_doubt_is_marked_in_the_findings(fps, said):
+    timing = {"latency_ms": 1, "interval_ms": (1, 1), "p99_ms": 1, "frames_arrived": 50, "frames_missed": 0}
+    stream = record("a", "sweep", mode="stream", fps=fps, doubts=CACHES, **timing)
+    assert said in report_of(join({"": [stream]})).findings[0]
 
 
 def test_two_models_under_one_label_make_two_series():

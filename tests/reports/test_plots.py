@@ -108,6 +108,13 @@ def test_every_model_is_named_in_the_plot_and_no_name_covers_another(run, plot, 
         assert {text.split()[0] for text, _ in labels} == {each.model for each in records}
 
 
+def test_a_point_is_named_by_its_runtime_alone():
+    rows = [record("a", runtime=way, macs=10**9, latency_ms=5, interval_ms=(4, 6)) for way in ("torch", "openvino")]
+    document = report_of(join({"": [each.but(run=each.run.but(kind="efficiency")) for each in rows]})).document
+    (plot,) = (block for block in document if isinstance(block, Plot) and block.name == "latency-against-macs")
+    assert {text for text, _ in labels_in(plot) if text} == {"a (torch)", "a (openvino)"}
+
+
 def test_no_leader_runs_through_another_point():
     points = [(9.8, y, f"model number {at}") for at, y in enumerate([6.1, 6.4, 5.0, 4.1, 5.7])]
 
