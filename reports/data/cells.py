@@ -12,6 +12,7 @@ from framecost.reports.formats.document import MISSING as MISSING
 SHARED_MARK, KERNEL_MARK, DOUBT_MARK = "*", "‡", "?"
 SLOW_KERNEL = f"{KERNEL_MARK} ran on torch's slow convolution kernel at this shape, which overstates the model's cost."
 IN_DOUBT = f"{DOUBT_MARK} marks a figure that is in doubt, for a reason that the report lists under Problems."
+TIME_IN_DOUBT = "time in doubt"
 # An elementwise operation takes many times as long as a mac inside a matrix product.
 _NOTICEABLE_ELEMENTWISE = 0.05
 _SYMBOLS = {"frames": "T", "patches": "N"}
@@ -120,7 +121,7 @@ def doubt(record: Record, *figures: Doubted) -> str:
 
 def time_in_doubt(*records: Record) -> str:
     """The mark of a sentence that gives these records' times."""
-    return " (time in doubt)" * any(doubt(record, "latency") for record in records)
+    return f" ({TIME_IN_DOUBT})" * any(doubt(record, "latency") for record in records)
 
 
 def macs_are_unknown(record: Record) -> bool:

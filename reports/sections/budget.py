@@ -16,12 +16,11 @@ def budget_table(records: Sequence[Record], axes: Axes, most_ms: float | None, m
         return record.p99_ms or record.with_flow(record.latency_ms or 0)
 
     def doubt(record: Record) -> str:
-        if cells.doubt(record, "latency"):
-            return " (p99)" * bool(record.p99_ms) + cells.doubt(record, "latency")
+        mark = cells.doubt(record, "latency")
         if record.p99_ms:
-            return " (p99)"
+            return f" (p99){mark}"
         low, high = map(record.with_flow, record.interval_ms or (0, 0))
-        return " (uncertain)" if most_ms and low <= most_ms < high else ""
+        return mark or (" (uncertain)" if most_ms and low <= most_ms < high else "")
 
     def obstacle(record: Record) -> str | None:
         if record.latency_ms is None:
@@ -61,11 +60,11 @@ def budget_table(records: Sequence[Record], axes: Axes, most_ms: float | None, m
         *(["the 99th percentile of a stream's time for each frame"] if True in streams else []),
     ]
     uncertain = " Uncertain: the budget lies inside the 95% interval." if False in streams else ""
-    uncertain += f" {cells.IN_DOUBT}" if cells.time_in_doubt(*records) else ""
+    marks = uncertain + (f" {cells.IN_DOUBT}" if cells.time_in_doubt(*records) else "")
     limits = [f"{amount:g} {unit}" for amount, unit in ((most_ms, "ms"), (most_mb, "MB")) if amount]
     return Table(
         "budget",
         ["Model", "Largest T", "Latency (ms)", "Peak memory (MB)", *(["Order"] if probed else []), "Next"],
         [row(name, members) for name, members in axes.series(records, "frames").items()],
-        f"The largest measured T within {' and '.join(limits)}, by {' or '.join(measures)}.{uncertain}{unprobed}",
+        f"The largest measured T within {' and '.join(limits)}, by {' or '.join(measures)}.{marks}{unprobed}",
     )

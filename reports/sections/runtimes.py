@@ -65,9 +65,10 @@ def ranking_tables(records: Sequence[Record]) -> list[Table]:
     runtimes, models = list(dict.fromkeys(record.runtime for record in records)), _by_runtime(records)
     if len(runtimes) < 2 or not models:
         return []
+    ranked = _sure(models)
 
     def cell(runtime: str) -> Callable[[str], str]:
-        times = {name: each[runtime].latency_ms or 0 for name, each in _sure(models).items() if runtime in each}
+        times = {name: each[runtime].latency_ms or 0 for name, each in ranked.items() if runtime in each}
 
         def text(name: str) -> str:
             if not (record := models[name].get(runtime)):

@@ -24,7 +24,8 @@ def within_budget(budget: Table) -> list[str]:
     def named(row: dict[str, str]) -> str:
         order = "" if row["Largest T"] == "none" else row.get("Order", "")
         notes = [f"T={row['Largest T']}" * row["Largest T"].isdigit(), blind.get(order)]
-        notes += ["time in doubt" * any(row[cell].endswith(cells.DOUBT_MARK) for cell in ("Latency (ms)", "Next"))]
+        is_doubted = any(row[cell].endswith(cells.DOUBT_MARK) for cell in ("Latency (ms)", "Next"))
+        notes += [cells.TIME_IN_DOUBT * is_doubted]
         said = ", ".join(filter(None, [*notes, "uncertain" * ("uncertain" in row["Latency (ms)"])]))
         return row["Model"] + f" ({said})" * bool(said)
 

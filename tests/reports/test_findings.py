@@ -17,6 +17,7 @@ from framecost.reports.formats.exports import latex_table
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.efficiency import paper_table
 from framecost.reports.pages.kinds import report_of
+from framecost.reports.pages.sweep import View
 from framecost.reports.sections import findings, method, runtimes
 
 STORED = [*stored_runs(), *(path for path in FORMAT_1.iterdir() if path.is_dir() and path.name != "gate")]
@@ -216,6 +217,25 @@ def test_no_finding_gives_a_time_in_doubt_unmarked(run):
 
     records = records_in([folder for folder in STORED if folder.name == run][-1])
     assert unmarked(records) and not unmarked([each.but(doubts=CACHES) for each in records])
+
+
+@pytest.mark.parametrize(
+    ("budget_ms", "cell", "said"),
+    [
+        (10, "10.0 ?", "The longest clips within the budget: a (T=4, time in doubt)."),
+        (5, "T=4: 10.0 ms ?", "No measured clip fits for a (time in doubt)."),
+    ],
+)
+def test_a_budget_marks_a_time_in_doubt_on_either_side_of_it(budget_ms, cell, said):
+    row = record("a", "sweep", frames=4, latency_ms=10, interval_ms=(9, 11), doubts=CACHES)
+    report = report_of(join({"": [row]}), View(budget_ms=budget_ms))
+    assert cell in report.screen.rows[0] and report.findings[0] == said
+
+
+def test_a_time_in_doubt_breaks_no_tie_in_accuracy():
+    sure = records_in(next(run for run in stored_runs() if run.name == "pans"))[0].but(model="sure")
+    cached = sure.but(model="cached", latency_ms=1, interval_ms=(1, 1), doubts=CACHES)
+    assert report_of([cached, sure]).findings[2].startswith("The fastest of the most accurate is sure:")
 
 
 @pytest.mark.parametrize(("fps", "said"), [(30, "1 of 1 keep up: a (time in doubt)"), (None, "a (time in doubt) sus")])
