@@ -87,11 +87,7 @@ class CaseTrial:
         return self._cost.by_module[self._full_name(layer)]["macs"]
 
     def _probing(self) -> AbstractContextManager[CaseProbe]:
-        case = probe_case(self.case)
-        # A claim has many points, and our ResNets take frames that need a third of the usual probe's arithmetic.
-        if is_all_ours(case) and family(case.backbone) == "convolutional":
-            case = case.resized(min(case.size, _TINY_SIZE))
-        return probing(case)
+        return probing(probe_case(_tiny(self.case)))
 
     @cached_property
     def order(self) -> str | None:
@@ -118,8 +114,14 @@ _RELATIONS = {"=": operator.eq, "<": operator.lt, ">": operator.gt}
 _trials: dict[Case, CaseTrial] = {}
 
 
+def _tiny(case: Case) -> Case:
+    """A table makes many probes, and our ResNets take frames that need a third of the usual probe's arithmetic."""
+    is_ours = is_all_ours(case) and family(case.backbone) == "convolutional" and not lookup(case.model).publication
+    return case.resized(min(case.size, _TINY_SIZE)) if is_ours else case
+
+
 def probe_and_check(case: Case) -> Claimed:
-    probed = find_behaviour(case)
+    probed = find_behaviour(_tiny(case))
     return Claimed(**dict(probed), claims=check_claims(case, probed))
 
 

@@ -18,7 +18,8 @@ from framecost.bench.records.statistics import of_logs
 from framecost.bench.runs.exporting import check_export
 from framecost.bench.runtimes import engine_names
 from framecost.bench.timing import contestant
-from framecost.bench.timing.rounds import Effort, Round
+from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.rounds import Round
 from framecost.bench.workers.worker import Limits, Worker
 from framecost.bench.workload.export import export_case
 from framecost.bench.workload.footage import Footage

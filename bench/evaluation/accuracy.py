@@ -22,7 +22,7 @@ from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Stage, Study
 from framecost.bench.runs.stages import LATER_CALLS, InRounds, count_in_rows
 from framecost.bench.runs.untimed import refusal
-from framecost.bench.timing.rounds import EFFORTS
+from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.bench.workload.footage import Footage, has_own_preprocessing
 from framecost.models.registry import lookup

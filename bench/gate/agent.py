@@ -33,6 +33,8 @@ def relay(gate: Connection) -> None:
                     running.close()
                     worker = running.enter_context(Worker(args[0], Limits(*limits), args[1]))
                     gate.send((True, None))
+                elif request == "run_for":
+                    gate.send((True, worker.run_for(args[0], run_job, *args[1:])))
                 else:
                     gate.send((True, worker.call(run_job, request, *args)))
             except CaseFailure as failure:

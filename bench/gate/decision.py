@@ -3,22 +3,16 @@ that share a pair of servers."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
 from framecost.bench.records.gate import Finding
-from framecost.bench.records.measurements import SHARED_LAYERS, WHOLE_CALLS
-from framecost.bench.timing.shared_clock import agree
 
 Batches = Sequence[Sequence[float]]
 ERROR_RATE = 0.01
 # One pair of servers may favour a side, so no verdict rests on one.
 FIRST_LOOK_BATCHES = 2
-SIDE_BY_SIDE = "side by side"
-# Of the error rate, for each reading that is less noisy than whole calls, and so needs less of it.
-_FINER_SHARE = 0.15
 
 
 def pairs_in(batch: int) -> int:
@@ -26,7 +20,7 @@ def pairs_in(batch: int) -> int:
     return 4 + 3 * max(0, batch - FIRST_LOOK_BATCHES)
 
 
-def judge(batches: Batches, threshold: float, cases: float) -> Finding:
+def judge(batches: Batches, threshold: float, cases: int) -> Finding:
     """Decide a case from its log ratios so far. Look k may miss with probability ERROR_RATE / (k (k + 1) cases). Over
     all looks and cases that is ERROR_RATE."""
     logs = np.concatenate(batches)
@@ -47,36 +41,3 @@ def judge(batches: Batches, threshold: float, cases: float) -> Finding:
         threshold=threshold,
         log_ratios=[list(batch) for batch in batches],
     )  # fmt: skip
-
-
-class TimeLogs(NamedTuple):
-    """Three readings of the same pairs. Where a pair lacks one, its whole calls stand in."""
-
-    whole_calls: list[list[float]]
-    by_layers: list[list[float]]
-    side_by_side: list[list[float]]
-
-
-def judge_time(logs: TimeLogs, threshold: float, cases: int, *, is_in_layers: bool = False) -> tuple[Finding, Finding]:
-    """The finding that decides, and that of whole calls. The readings share the error rate.
-
-    The finer two count only while whole calls agree with them, and each has a blind spot. The layers' clock cannot see
-    what slows every layer, and calls side by side understate a wait for the wall clock. So only both together clear a
-    case, unless the slowdown that is sought is known to lie in a few layers.
-    """
-    whole = judge(logs.whole_calls, threshold, cases / (1 - 2 * _FINER_SHARE)).but(method=WHOLE_CALLS)
-
-    def finer(batches: Batches, method: str) -> Finding:
-        found = judge(batches, threshold, cases / _FINER_SHARE).but(method=method)
-        agreed = agree(np.concatenate(logs.whole_calls).tolist(), np.concatenate(batches).tolist())
-        return found if agreed and batches != logs.whole_calls else found.but(verdict="inconclusive")
-
-    layers, together = finer(logs.by_layers, SHARED_LAYERS), finer(logs.side_by_side, SIDE_BY_SIDE)
-    if layers.verdict == "up":
-        return layers if whole.ratio > 1 else whole, whole
-    if layers.verdict == "inconclusive" or whole.verdict == "up":
-        return whole, whole
-    cleared = next((each for each in (together, whole) if each.verdict in ("unchanged", "down")), None)
-    if is_in_layers or (cleared and layers.verdict == "down" and whole.ratio < 1):
-        return layers, whole
-    return cleared or whole, whole

@@ -1,18 +1,16 @@
 """The layers and operators that grew."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from framecost.bench.gate.layer_clock import middle
 from framecost.bench.gate.pairs import Pair, Timed
 from framecost.bench.gate.side import Side
 from framecost.bench.records.case import Case
 from framecost.bench.records.gate import Grown
-from framecost.bench.records.measurements import SHARED_LAYERS
 from framecost.bench.workers.worker import CaseFailure
 
 _PASSES, _FEWEST_PASSES, _PASSES_MS = 7, 3, 3000
@@ -37,14 +35,21 @@ def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[Gr
     return [part for kind in ("layer", "operator") for part in _largest([g for g in grown if g.part.startswith(kind)])]
 
 
+def _middle(values: NDArray[np.float64], lengths: NDArray[np.float64]) -> float:
+    """A median in which a long part counts for more, as it is less noisy, but cannot outvote all others."""
+    order = np.argsort(values)
+    weights = np.sqrt(lengths[order])
+    return float(np.interp(weights.sum() / 2, weights.cumsum() - weights / 2, values[order]))
+
+
 def _at_the_bases_speed(base: _Parts, now: _Parts) -> list[_Parts]:
-    """Take the machine's drift out of a pass, where most parts are known to be unchanged."""
+    """Take the machine's drift out of a pass. A slowdown of all parts goes with it, and then none stands out."""
     scaled: dict[str, float] = {}
     # Each kind is timed in a call of its own.
     for kind in ("layer", "operator"):
         own = {part: ms for part, ms in now.items() if part.startswith(kind)}
         shared = np.array([(base[part], ms) for part, ms in own.items() if base.get(part) and ms])
-        speed = middle(shared[:, 1] / shared[:, 0], shared[:, 0]) if len(shared) else 1
+        speed = _middle(shared[:, 1] / shared[:, 0], shared[:, 0]) if len(shared) else 1
         scaled |= {part: ms / speed for part, ms in own.items()}
     return [base, scaled]
 
@@ -56,9 +61,7 @@ def timed_growth(sides: Sequence[Side], timed: Timed) -> list[Grown]:
     pair = Pair(sides, Timed(timed.case))
     pair.enter(0)
     count = max(_FEWEST_PASSES, min(_PASSES, int(_PASSES_MS / base_ms)))
-    passes = list(itertools.islice(pair.alternate(0, "time_parts"), 1, 1 + count))
-    if timed.time.method == SHARED_LAYERS:
-        passes = [_at_the_bases_speed(*each) for each in passes]
+    _, *passes = (_at_the_bases_speed(*(pair.call(side, "time_parts") for side in sides)) for _ in range(1 + count))
     return slower_parts(passes, base_ms * (timed.time.ratio - 1))
 
 

@@ -15,7 +15,7 @@ from framecost.bench.gate.search import Line, Search, Unbuildable
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.records.case import Case
 from framecost.bench.records.gate import WORKING_TREE, Commit, Finding, Gate, Quantity, Searched, Step, Visit
-from framecost.bench.records.measurements import EXACT_METRICS, SHARED_LAYERS, Counts
+from framecost.bench.records.measurements import EXACT_METRICS, Counts
 from framecost.bench.workers.worker import CaseFailure
 from framecost.errors import InputError
 
@@ -152,16 +152,16 @@ class _Instruments:
         self.visits.append(visit)
         return step
 
-    def compare(self, before: str, after: str, quantity: Quantity, threshold: float, method: str | None) -> Finding:
+    def compare(self, before: str, after: str, quantity: Quantity, threshold: float) -> Finding:
         # This only steers the search, so one pair of servers will do.
-        question = Question(threshold, threshold, quantity, method == SHARED_LAYERS, first_look=1)
+        question = Question(threshold, threshold, quantity, first_look=1)
         finding = self._timed((before, after), question, confirms=False).finding
         assert finding is not None
         return finding
 
-    def step(self, before: str, after: str, quantity: Quantity, threshold: float, method: str | None) -> Step:
+    def step(self, before: str, after: str, quantity: Quantity, threshold: float) -> Step:
         if quantity != "counts":
-            question = Question(threshold, threshold, quantity, method == SHARED_LAYERS)
+            question = Question(threshold, threshold, quantity)
             return self._timed((before, after), question, confirms=True)
         self._count_apart([commit for commit in (before, after) if commit not in self.layers])
         changes = self._changes(before, after)

@@ -65,11 +65,11 @@ def judged(record: Record, gate: Gate, match: Match, timed: Timed | None, *, sam
     gate.increases, gate.is_first = exact_increases(match), match.is_first
     if timed and timed.time and timed.memory and not timed.failures:
         before, after = map(typical_memory, timed.memory_readings)
-        record = record.adding(timing_of(timed.samples_ms[1]), after, Timing(backend={"clock": timed.clock}))
+        clock = Timing(backend={"clock": "cpu" if timed.in_slices else "wall"})
+        record = record.adding(timing_of(timed.samples_ms[1]), after, clock)
         gate.base |= {"latency_ms": latency(timed.samples_ms[0])[0]}
         gate.base |= before.model_dump(include={"peak_memory_mb", "resident_mb"})
         gate.time, gate.memory, gate.resident = timed.time, timed.memory, timed.resident
-        gate.whole_calls = timed.whole_calls
         findings: dict[str, list[Finding | None]] = {"time": [gate.time], "memory": [gate.memory, gate.resident]}
         gate.increases += [name for name, each in findings.items() if any(f and f.verdict == "up" for f in each)]
     verdict = _absence(match) or _verdict(gate.increases, timed)

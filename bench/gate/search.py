@@ -25,10 +25,10 @@ class Instruments(Protocol):
     def changes(self, before: str, after: str) -> dict[str, int]:
         """The counts that changed, with the change of each."""
 
-    def compare(self, before: str, after: str, quantity: Quantity, threshold: float, method: str | None) -> Finding:
+    def compare(self, before: str, after: str, quantity: Quantity, threshold: float) -> Finding:
         """Take pairs until it is clear whether the change passes the threshold."""
 
-    def step(self, before: str, after: str, quantity: Quantity, threshold: float, method: str | None) -> Step:
+    def step(self, before: str, after: str, quantity: Quantity, threshold: float) -> Step:
         """What a commit changed. For anything but counts, that takes fresh pairs."""
 
     def merged_line(self, commit: str, parent: str) -> Line:
@@ -61,7 +61,7 @@ class Search:
                 has_risen = any(change > 0 for change in self.instruments.changes(ends[0], ends[-1]).values())
             else:
                 if not is_measured:
-                    total = self.instruments.compare(ends[0], ends[-1], quantity, total.threshold, total.method)
+                    total = self.instruments.compare(ends[0], ends[-1], quantity, total.threshold)
                 has_risen = total.ratio > 1 + total.threshold / 2 and total.interval[0] > 1
         except Unbuildable:
             return self.explain(line, total, quantity, is_measured=False)
@@ -105,7 +105,7 @@ class Search:
             half = len(span) // 2
             try:
                 if len(span) == 2:
-                    steps.append(self.instruments.step(span[0], span[1], "counts", 0, None))
+                    steps.append(self.instruments.step(span[0], span[1], "counts", 0))
                 elif len(span) > 2:
                     halves = (span[half:], span[: half + 1])
                     spans += [each for each in halves if self.instruments.changes(each[0], each[-1])]
@@ -160,7 +160,7 @@ class _Halving:
 
     def _confirm(self, span: Line, at: int, ratio: float) -> None:
         self.untried.discard(span[at])
-        step = self.search.instruments.step(span[at - 1], span[at], self.quantity, self.bar, self.total.method)
+        step = self.search.instruments.step(span[at - 1], span[at], self.quantity, self.bar)
         assert step.finding is not None
         self._note(step.parent, step.commit, step.finding)
         self.steps += [step] * (step.finding.verdict in ("up", "down"))
@@ -176,7 +176,7 @@ class _Halving:
         if min(len(first), len(second)) < 2:
             self.spans.append((ratio, max(first, second, key=len)))
             return
-        found = self.search.instruments.compare(first[0], first[-1], self.quantity, self.bar, self.total.method)
+        found = self.search.instruments.compare(first[0], first[-1], self.quantity, self.bar)
         self._note(first[0], first[-1], found)
         if found.verdict != "unchanged":
             self.spans.append((found.ratio, first))

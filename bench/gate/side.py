@@ -80,7 +80,7 @@ class Side:
         self.call("fresh", threads, device)
 
     def call(self, job: str, *args: Any) -> Any:
-        """Run a function of `jobs` in the worker."""
+        """Run a function of `jobs` in the worker. "run_for" takes seconds and a job's name, as a `Worker`'s does."""
         try:
             self._connection.send((job, *args))
             worked, reply = self._connection.recv()

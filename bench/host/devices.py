@@ -20,7 +20,7 @@ from framecost.errors import InputError, suggest
 class Device:
     """The CPU, and what any other device does unless it says otherwise."""
 
-    is_accelerator = has_events = False
+    is_accelerator = False
     peak_method: Literal["allocations", "driver"] = "allocations"
     # What a worker takes before it has a model, on the host and on the device.
     worker_mb = (100, 0)
@@ -71,10 +71,6 @@ class Device:
     def limit_memory(self, limit_bytes: float) -> None:
         pass
 
-    def event(self) -> Any:
-        """Queue a reading of the device's clock. It has `synchronize` and `elapsed_time`."""
-        raise NotImplementedError
-
     def synchronise(self) -> None:
         pass
 
@@ -88,7 +84,7 @@ class Device:
 
 
 class Cuda(Device):
-    is_accelerator = has_events = True
+    is_accelerator = True
     worker_mb, scratch_factor, product_sides = (1500, 700), 1.5, (2048, 4096, 8192)
 
     def is_present(self) -> bool:
@@ -176,11 +172,6 @@ class Cuda(Device):
         torch.cuda.set_per_process_memory_fraction(
             min(1.0, limit_bytes / torch.cuda.get_device_properties().total_memory)
         )
-
-    def event(self) -> Any:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
 
     def synchronise(self) -> None:
         torch.cuda.synchronize()

@@ -12,12 +12,12 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Ceilings, Part, Profile, Profiled
 from framecost.bench.records.statistics import timing_of
 from framecost.bench.timing import ceilings
-from framecost.bench.timing.contestant import TURN_S
 from framecost.bench.timing.conversions import conversions_ms
+from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.ready import Timeable
-from framecost.bench.timing.rounds import Effort
 
 _MOST_PASSES = 200
+_PLAIN_S = 0.03
 _SHORT_GAP_MS = 1.0
 
 
@@ -83,7 +83,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     def time_plain_calls() -> None:
         # Reading the last profile has emptied the caches.
         sampler.samples_ms(0)
-        plain.append(sampler.samples_ms(TURN_S))
+        plain.append(sampler.samples_ms(_PLAIN_S))
         rates.append(ceilings.product_gmacs_per_s(case.dtype, case.device))
 
     # CUDA's profiler stays attached and slows every later launch, so there all plain calls come first.

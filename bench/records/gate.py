@@ -93,6 +93,7 @@ class Gate(Strict):
     time: Finding | None = None
     memory: Finding | None = None
     resident: Finding | None = None
+    # Only in stored results, where another method may have given `time`.
     whole_calls: Finding | None = None
     grown: list[Grown] = []
     # The base has no such model, rather than one that fails.

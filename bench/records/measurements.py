@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from framecost.bench.records.case import Strict
 
 WHOLE_CLIP = "whole clip"
-WHOLE_CALLS, SHARED_LAYERS = "whole calls", "shared layers"
+SLICES, WHOLE_CALLS = "slices", "whole calls"
 KEEPS_PAGES = "glibc, keeping its pages"
 OUTSIDE_TORCH = "work outside torch"
 APPROXIMATE_WITHIN = 0.05
@@ -135,6 +135,8 @@ class Timing(Setup, Staged):
     ratio_method: str | None = None
     whole_call_ratio: float | None = None
     whole_call_interval: Interval | None = None
+    levelled_by: float | None = None
+    # Only in stored results, whose `ratio_method` may be "shared layers".
     shared_layers_ratio: float | None = None
     shared_layers_share: float | None = None
     reference_ms: float | None = None

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
 from framecost.bench.records.measurements import Interval, Timing
@@ -11,16 +10,14 @@ from framecost.bench.records.measurements import Interval, Timing
 Groups = Sequence[Sequence[float]]
 
 
-def _margin(logs: Sequence[float], level: float = 0.95) -> float:
-    """The factor by which the mean of `logs` may be off, from Student's t."""
-    count = len(logs)
-    return float(np.exp(stdtrit(count - 1, (1 + level) / 2) * np.std(logs, ddof=1) / np.sqrt(count)))
+def _margin(logs: Sequence[float], cut: int = 0) -> float:
+    """The factor by which the mean of `logs` may be off, from Student's t.
 
-
-def trimmed_mean(values: NDArray[np.float64]) -> float:
-    """The mean without a fifth at each end. With few turns, a median would waste a third of what they say."""
-    cut = (len(values) + 1) // 5
-    return float(np.sort(values)[cut : len(values) - cut].mean())
+    If `cut` are left out at each end, it is Tukey and McLaughlin's, in which those count as their nearest neighbours.
+    """
+    count, ordered = len(logs), np.sort(logs)
+    spread = np.std(ordered.clip(ordered[cut], ordered[count - 1 - cut]), ddof=1) * count / (count - 2 * cut)
+    return float(np.exp(stdtrit(count - 2 * cut - 1, 0.975) * spread / np.sqrt(count)))
 
 
 def latency(groups: Groups) -> tuple[float, Interval]:
@@ -41,14 +38,13 @@ def timing_of(groups: Groups) -> Timing:
     )
 
 
-def ratio(groups: Groups, baseline: Groups) -> tuple[float, Interval]:
-    """The ratio of times that were taken in the same turns. Each pair of processes gives one trimmed mean."""
-    return of_logs([trimmed_mean(np.log(np.divide(a, b))) for a, b in zip(groups, baseline, strict=True)])
+def of_logs(logs: Sequence[float]) -> tuple[float, Interval]:
+    """A ratio and its interval, from its log in each pair of processes.
 
-
-def of_logs(logs: Sequence[float], level: float = 0.95) -> tuple[float, Interval]:
-    """A ratio and its interval, from its logarithm in each pair of processes."""
-    estimate, margin = float(np.exp(np.mean(logs))), _margin(logs, level)
+    Now and then a whole process is slow, so an eighth of the pairs is left out at each end.
+    """
+    cut = len(logs) // 8
+    estimate, margin = float(np.exp(np.sort(logs)[cut : len(logs) - cut].mean())), _margin(logs, cut)
     return estimate, (estimate / margin, estimate * margin)
 
 

@@ -15,7 +15,7 @@ from framecost.bench.timing.measure import measure
 from framecost.bench.workers.worker import Limits, Worker
 from framecost.bench.workload.build import build
 
-# A warm-up, two turns, and a share of the movement passes and of fvcore's trace.
+# A warm-up, a turn or two, and a share of the movement passes and of fvcore's trace.
 _CALLS_PER_PROCESS = 4
 _PARAMETERS_BUILT_PER_S = 50e6
 _TYPICAL_COUNT_S = 0.3

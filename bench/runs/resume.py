@@ -87,6 +87,10 @@ class Worklist:
         saved = {record.key: record for record in self.journal.records}
         return {case: saved[key] for case, key in self.keys.items() if key in saved}
 
+    def record_of(self, case: Case) -> Record | None:
+        key = self.keys.get(case) if case not in self.todo else None
+        return next((record for record in self.journal.records if key and record.key == key), None)
+
     def clear_the_way(self) -> None:
         """Set aside the records that are about to be measured again, and the drafts that cannot be carried on."""
         journal, done = self.journal, {key for case, key in self.keys.items() if case not in self.todo}

@@ -22,8 +22,10 @@ from framecost.bench.records.record import Run
 from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Groups, Pipeline, Stage, Study
 from framecost.bench.runs.untimed import Job, Untimed, refusal
+from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.later_calls import check_later_calls
-from framecost.bench.timing.rounds import EFFORTS, Effort, Round, rounds_of
+from framecost.bench.timing.rounds import Round, rounds_of
+from framecost.bench.timing.timings import levelled
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.errors import InputError
 from framecost.models.registry import lookup
@@ -149,7 +151,11 @@ class InRounds(Stage):
 
         timing = Round(baselines, self.effort, start_worker, control=control, exports=pipeline.exports)
         timed = timing.run(progress, save_failure)
-        done = (case for case in baselines if case in timed)
+        done = [case for case in baselines if case in timed]
+        for case in done:
+            # A baseline is timed in each round of its followers, and its row shows only one of them.
+            if (baseline := baselines[case]) and baseline not in baselines:
+                timed[case] = levelled(timed[case], pipeline.work.record_of(baseline) or Timing())
         pipeline.add({each: [timed[case], number] for case in done for each in self._alike[self.call_of(case)]})
         progress(1)
 

@@ -17,8 +17,8 @@ from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Study
 from framecost.bench.runs.stages import LATER_CALLS, Count, OneByOne
 from framecost.bench.runs.untimed import Job
+from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.ready import Timeable
-from framecost.bench.timing.rounds import EFFORTS
 from framecost.bench.video import reading
 from framecost.bench.video.contact_sheet import write_contact_sheet
 from framecost.bench.video.pictures import Picture

@@ -1,40 +1,37 @@
 """The worker's side of a timing round. A worker holds one case, unless its GPU admits only one process."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from framecost.bench.counting.movement import MOVERS
+from framecost.bench.host.allowance import allowed_cpus, usable_cores
 from framecost.bench.host.devices import DEVICES
-from framecost.bench.host.load import CpuReading
 from framecost.bench.host.memory import ResidentMeter, page_faults
+from framecost.bench.host.threads import busiest_since, cpu_by_thread, pin
 from framecost.bench.host.user_errors import describe, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Timing
 from framecost.bench.timing.ceilings import product_gmacs_per_s
 from framecost.bench.timing.conversions import conversions_ms
 from framecost.bench.timing.first_calls import inspect_first_calls
-from framecost.bench.timing.live import Arrivals, on_the_clock
+from framecost.bench.timing.live import on_the_clock
 from framecost.bench.timing.ready import Timeable
-from framecost.bench.timing.sampler import Sampler
+from framecost.bench.timing.sampler import wait_for_threads_to_sleep
 from framecost.bench.timing.stopwatch import OperatorClock, timing_layers
-from framecost.bench.timing.stretches import EventClock, HostClock, Marks, signatures
+from framecost.bench.timing.turns import SLICE_S, Turn
+from framecost.bench.workers import own_time
 from framecost.models.outside.video_language import VideoLanguage
 
-TURN_S = 0.03
 # Enough frames for a 99th percentile, even at quick effort.
 _STREAM_TURN_S = 0.6
 _MOST_INSPECTED_CALLS = 3
-# Readings that take a larger share of a call are taken in calls of their own, and past the second not at all.
-_NEGLIGIBLE_READINGS, _DISTORTING_READINGS = 0.001, 0.05
-_MOST_STRETCHES = 5000
 # About half a percent of the time.
 _FAULTS_PER_MS = 4
 _SHARED_WORKER = "Only one process may hold this GPU, so the cases took turns in one worker."
@@ -42,27 +39,11 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Turn:
-    """One turn's times. `stretches_ms` has a row for each call timed in stretches, less `reading_ms` for each."""
-
-    samples_ms: list[float]
-    page_faults: float
-    flow_ms: float | None
-    lost_share: float = 0.0
-    arrivals: Arrivals | None = None
-    stretches_ms: list[NDArray[np.float64]] = field(default_factory=list)
-    reading_ms: float = 0.0
-    # For each call of a video-language model.
-    stages_ms: list[dict[str, float]] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
 class Watched:
-    """One call, seen operator by operator. `signatures` is empty if its stretches cannot be timed."""
+    """One call, seen operator by operator."""
 
     movement_ms: float
     conversion_ms: float | None
-    signatures: tuple[str, ...]
 
 
 @dataclass
@@ -75,11 +56,9 @@ class _Contestant:
     peak_bytes: int = 0
     # glibc's cache of small blocks, which pins the large ones beside them, holds seven of a size.
     repeats: Iterator[bool] = field(default_factory=lambda: repeat(True, 8))
-
-    @cached_property
-    def instrument(self) -> tuple[HostClock | EventClock, Marks]:
-        clock = EventClock(self.timeable.device) if self.timeable.device.has_events else HostClock()
-        return clock, Marks(self.timeable.call.module, clock.read)
+    busy_threads: list[int] = field(default_factory=list)
+    cores: set[int] = field(default_factory=allowed_cpus)
+    cpu_s: float = 0
 
 
 _own: _Contestant
@@ -128,7 +107,9 @@ def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
             calls, held_bytes = calls + case.frames, timeable.workload.held_bytes(inputs=False)
         call = timeable.call
         found = inspect_first_calls(timeable.sampler.call, call.module, held_bytes, calls, call.get_ready)
+    before = cpu_by_thread()
     timeable.warm_up()
+    _own.busy_threads = busiest_since(before)
     return found.but(compile_s=timeable.prepared.compile_s)
 
 
@@ -169,79 +150,79 @@ def watch() -> Watched | None:
 def _watch() -> Watched:
     network, module = _own.timeable.sampler, _own.timeable.call.module
     network.get_ready()
-    operators, found = OperatorClock(network.now, MOVERS), list[str]()
-    call: Callable[[], object] = partial(operators.run, network.call)
-    if _own.timeable.shows_stretches():
-        marks, plain = Marks(module, lambda: len(operators.work)), call
-
-        def call() -> None:
-            with marks.in_place():
-                found.extend(signatures(operators.work, marks.around(plain)))
-
+    operators = OperatorClock(network.now, MOVERS)
+    call = partial(operators.run, network.call)
     if not _own.timeable.device.is_accelerator:
         converting = sum(conversions_ms(module, call).values())
     else:
         converting = None
         call()
-    return Watched(sum(operators.times_ms.values()), converting, tuple(found) if len(found) <= _MOST_STRETCHES else ())
+    return Watched(sum(operators.times_ms.values()), converting)
 
 
-def _time_stretches(stretches: int) -> tuple[list[float], list[NDArray[np.float64]]]:
-    """A turn's samples, without the cost of the readings, and the stretches of some calls."""
-    network, (clock, marks), readings = _own.timeable.sampler, _own.instrument, []
-    cost_ms = stretches * (clock.cost_ms or 0)
-    share = cost_ms / 1000 / network.typical_s
-    if share > _DISTORTING_READINGS:
-        return network.samples_ms(TURN_S), []
-    with marks.in_place():
-        marking = Sampler(
-            lambda: readings.append(marks.around(network.call)), network.synchronise, get_ready=network.get_ready
-        )
-        marked = marking.samples_ms(TURN_S)
-    network.calls += len(marked)
-    negligible = clock.cost_ms is not None and share < _NEGLIGIBLE_READINGS
-    samples = [sample - cost_ms for sample in marked] if negligible else network.samples_ms(TURN_S)
-    return samples, list(map(clock.stretches_ms, readings))
+def can_be_sliced() -> bool:
+    """Whether its calls may be stopped and continued, and timed by their own thread's clock.
+
+    That clock leaves out waits for a core, so the case's threads must not crowd each other. A stream's delays would
+    not be those of a live one.
+    """
+    case = _own.timeable.case
+    has_clock = own_time.stops is not None and own_time.OwnTime.available
+    has_room = len(_own.busy_threads) <= case.threads <= usable_cores()
+    return has_clock and has_room and case.mode != "stream" and not _own.timeable.minds_the_clock()
 
 
-def take_turn(stretches: int = 0) -> Turn:
-    """Time some calls. If the case has `stretches` worth timing, those are timed too.
+def start_turns(in_slices: bool, number: int) -> float:
+    """Choose the clock and the cores for the turns to come, and return the seconds that a call takes."""
+    timeable = _own.timeable
+    if own_time.stops is not None:
+        pin(_own.busy_threads, _own.cores, number if in_slices else None)
+    timeable.sampler.clock = own_time.OwnTime() if in_slices else time.perf_counter
+    _own.cpu_s = time.process_time()
+    return _STREAM_TURN_S if timeable.case.mode == "stream" else timeable.sampler.typical_s
+
+
+def take_turn() -> Turn:
+    """Time one call, or a slice's worth of short ones.
 
     A heap that keeps its pages takes some calls to stop growing, so a turn in which it grew is taken again.
     """
-    turn = _turn(stretches)
+    turn = _turn()
     may_repeat = _own.timeable.keeps_pages and _own.timeable.case.mode != "stream"
     while may_repeat and turn.page_faults > _FAULTS_PER_MS * min(turn.samples_ms) and next(_own.repeats, False):
-        turn = _turn(stretches)
-    return turn
+        turn = _turn()
+    if own_time.stops is None:
+        wait_for_threads_to_sleep()
+    before, _own.cpu_s = _own.cpu_s, time.process_time()
+    return replace(turn, cpu_s=_own.cpu_s - before)
 
 
-def _turn(stretches: int) -> Turn:
+def _turn() -> Turn:
     module = _own.timeable.call.module
     if not isinstance(module, VideoLanguage):
-        return _timed_calls(stretches)
+        return _timed_calls()
     with timing_layers(module, module.stage_of, _own.timeable.sampler.now) as calls:
-        turn = _timed_calls(stretches)
+        turn = _timed_calls()
     return replace(turn, stages_ms=list(map(module.by_stage, calls)))
 
 
-def _timed_calls(stretches: int) -> Turn:
+def _timed_calls() -> Turn:
     network, case = _own.timeable.sampler, _own.timeable.case
+    is_short = network.typical_s < SLICE_S
     # The other workers have emptied the caches, which matters only to a short call.
-    if network.typical_s < TURN_S:
+    if is_short:
         network.samples_ms(0)
-    reading_ms = (_own.instrument[0].cost_ms or 0) if stretches else 0
-    calls, faults = network.calls, page_faults()
-    reading, arrivals, stretches_ms = CpuReading.now(), None, list[NDArray[np.float64]]()
+    calls, faults, start, arrivals = network.calls, page_faults(), time.monotonic(), None
     if case.fps:
         samples, arrivals = on_the_clock(network, case.fps, _STREAM_TURN_S)
-    elif stretches:
-        samples, stretches_ms = _time_stretches(stretches)
     else:
-        samples = network.samples_ms(_STREAM_TURN_S if case.mode == "stream" else TURN_S)
-    lost_share = reading.lost_share(CpuReading.now(), case.threads)
+        samples = network.samples_ms(_STREAM_TURN_S if case.mode == "stream" else SLICE_S * is_short)
     faults_per_call = (page_faults() - faults) / (network.calls - calls)
-    return Turn(samples, faults_per_call, _own.timeable.time_flow(), lost_share, arrivals, stretches_ms, reading_ms)
+    return Turn(samples, (start, time.monotonic()), page_faults=faults_per_call, arrivals=arrivals)
+
+
+def time_flow() -> float | None:
+    return _own.timeable.time_flow()
 
 
 def ceiling() -> float:

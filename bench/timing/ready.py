@@ -14,6 +14,7 @@ from framecost.bench.host.memory import keep_pages, settle_allocator
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import KEEPS_PAGES, Setup
 from framecost.bench.runtimes import Purpose, runtime_of
+from framecost.bench.timing.clock_use import uses_clocks_or_threads
 from framecost.bench.timing.live import LiveFeed
 from framecost.bench.timing.sampler import Sampler, wait_for_threads_to_sleep
 from framecost.bench.workload.build import Workload, build, is_all_ours
@@ -75,11 +76,11 @@ class Timeable:
         if self.case.mode == "stream" or (isinstance(self.call, RepeatableCall) and self.call.copies.needed):
             self.sampler.block = 1
 
-    def shows_stretches(self) -> bool:
-        """Whether readings can go between its layers. A stream's calls differ, and compiled code would be rebuilt."""
-        is_compiled = any(torch._dynamo.utils.counters["frames"].values())
-        has_clock = self.device.has_events or not self.device.is_accelerator
-        return self.shows_operators and has_clock and self.case.mode != "stream" and not is_compiled
+    def minds_the_clock(self) -> bool:
+        """Whether stopping it in mid-call could change what it does. Our own models only compute."""
+        if not (self._is_foreign and self.runs_on_torch):
+            return False
+        return uses_clocks_or_threads(self.sampler.call, self.sampler.get_ready)
 
     def time_flow(self) -> float | None:
         if self._flow is None:

@@ -6,51 +6,27 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from framecost.bench.host.devices import DEVICES
+from framecost.bench.host.load import CpuReading
 from framecost.bench.host.machine import memory_limit_mb
+from framecost.bench.records import statistics
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import WHOLE_CALLS, Timing
+from framecost.bench.records.measurements import SLICES, WHOLE_CALLS, Timing
 from framecost.bench.timing import contestant
+from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.sampler import wait_for_threads_to_sleep
 from framecost.bench.timing.seats import Seat, SharedWorker
-from framecost.bench.timing.shared_clock import shared_stretches
-from framecost.bench.timing.timings import Timings
+from framecost.bench.timing.timings import Timings, levelled
+from framecost.bench.timing.turns import Runner, alternate, log_ratio
 from framecost.bench.workers.worker import CaseFailure, Worker
 
-_WATCHED_CALLS = 3
-_FIRST_CASES = 4
+_WATCHED_CALLS = 2
 _BUILDERS = 2
-
-
-@dataclass(frozen=True)
-class Effort:
-    """How long to sample. A case gets processes until its intervals are within `precision` or the budget is spent.
-
-    The ratio of a case that is close to its baseline aims at `close_precision`. The budget is `seconds_per_case` for
-    each of a round's first cases, and `seconds_per_further_case` for each of the rest.
-    """
-
-    min_processes: int
-    turns: int
-    precision: float
-    seconds_per_case: float
-    close_precision: float | None = None
-    seconds_per_further_case: float = 0
-
-    def budget_s(self, cases: int) -> float:
-        first = min(cases, _FIRST_CASES)
-        return first * self.seconds_per_case + (cases - first) * self.seconds_per_further_case
-
-
-EFFORTS = {
-    "quick": Effort(3, 3, precision=0.10, seconds_per_case=1.5, seconds_per_further_case=0.5),
-    "normal": Effort(5, 8, precision=0.05, seconds_per_case=6.5, close_precision=0.005, seconds_per_further_case=0.7),
-    "careful": Effort(10, 12, precision=0.02, seconds_per_case=30, close_precision=0.002, seconds_per_further_case=25),
-}
 
 
 class Round:
@@ -79,7 +55,9 @@ class Round:
         self.timings = {case: Timings() for case in self.baselines}
         self.workers: dict[Case, Worker | Seat] = {}
         self.budget_s = effort.budget_s(len(self.baselines.keys() - {control}))
-        self.shuffler = random.Random(0)
+        self.generations = 0
+        # All or none, as the two ways have different clocks. A lone case has nothing to alternate with.
+        self.in_slices = len(self.baselines) > 1
 
     def run(
         self,
@@ -88,27 +66,19 @@ class Round:
     ) -> dict[Case, Timing]:
         """Time the cases. One that fails goes to `on_failure` at once, and has no timing."""
         self.on_failure = on_failure
-        start, generations, fewest = self.clock(), 0, self.effort.min_processes
-        cases = unsettled = [case for case in self.timings if case != self.control]
-        disputed: list[Case] = []
+        start, fewest = self.clock(), self.effort.min_processes
+        cases = [case for case in self.timings if case != self.control]
         with TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as self.compiler_caches:
             while cases := self._alive(cases):
                 began = self.clock()
-                left_s = self.budget_s if disputed else start + self.budget_s - began
-                allowed_s = min(self.budget_s / fewest, left_s / max(1, fewest - generations))
-                self._generation(self._with_yardsticks(cases), unsettled, began + allowed_s)
-                generations += 1
-                progress(min(generations / fewest, (self.clock() - start) / self.budget_s))
-                if generations > 1:
-                    unsettled = [case for case in self._alive(cases) if not self._is_settled(case)]
-                if generations >= fewest:
-                    time_for_another = 2 * self.clock() - began - start <= self.budget_s
-                    # Whole calls that overrule the shared layers by chance are wrong, so they must do it again.
-                    disputed = [case for case in self._alive(cases) if case in disputed or self._is_disputed(case)]
-                    disputed = disputed if generations < 2 * fewest else []
-                    cases = unsettled = list(dict.fromkeys([*(unsettled if time_for_another else []), *disputed]))
-        control = self.timings.pop(self.control, None) if self.control else None
-        return {c: t.result(self.effort.precision, self._baseline(c), control) for c, t in self.timings.items()}
+                self._generation(cases)
+                self.generations += 1
+                spent_s = self.clock() - start
+                progress(min(self.generations / fewest, spent_s / (self.effort.patience * self.budget_s)))
+                if self.generations >= fewest:
+                    next_end_s = spent_s + self.clock() - began
+                    cases = [case for case in self._alive(cases) if self._goes_on(case, next_end_s)]
+        return {case: self._result(case) for case in self.timings if case != self.control}
 
     def _alive(self, cases: Iterable[Case | None]) -> list[Case]:
         return [case for case in cases if case and case in self.timings]
@@ -116,23 +86,45 @@ class Round:
     def _with_yardsticks(self, cases: list[Case]) -> list[Case]:
         return self._alive(dict.fromkeys([self.control, *map(self.baselines.get, cases), *cases]))
 
-    def _baseline(self, case: Case) -> Timings | None:
+    def _baseline(self, case: Case) -> Case | None:
+        """The other case that this one is compared with, unless that has failed."""
         baseline = self.baselines[case]
-        return self.timings.get(baseline) if baseline else None
+        return baseline if baseline != case and baseline in self.timings else None
 
-    def _is_close(self, case: Case) -> bool:
-        own, baseline = self.timings[case], self._baseline(case)
-        return baseline is not None and baseline is not own and own.is_close_to(baseline)
+    def _followers(self, baseline: Case) -> list[Case]:
+        return [case for case in self.timings if self._baseline(case) == baseline]
 
-    def _is_disputed(self, case: Case) -> bool:
-        found = self.timings[case].compared_with(self._baseline(case))
-        return found.shared_layers_ratio is not None and found.ratio_method == WHOLE_CALLS
+    def _goes_on(self, case: Case, next_end_s: float) -> bool:
+        """Whether it needs another process, and there is time. A baseline only goes on for the sake of others."""
+        timings, effort = self.timings[case], self.effort
+        if self._baseline(case):
+            ratio, interval = statistics.of_logs(timings.logs_over_baseline)
+            is_wide = statistics.half_width(interval) > effort.aim(math.log(ratio))
+            return is_wide and next_end_s <= effort.patience * self.budget_s
+        is_wide = statistics.half_width(statistics.latency(timings.samples())[1]) > effort.precision
+        return is_wide and next_end_s <= self.budget_s and not self._followers(case)
 
-    def _is_settled(self, case: Case) -> bool:
-        finer = self.effort.close_precision if self._is_close(case) else None
-        return self.timings[case].within(self.effort.precision, self._baseline(case), ratio_precision=finer)
+    def _result(self, case: Case) -> Timing:
+        timings, baseline = self.timings[case], self._baseline(case)
+        # Those that a baseline shared with all its followers, so that their times are of the same stretch.
+        family = [baseline or case, *self._followers(baseline or case)]
+        timing = timings.result(min(len(self.timings[each].processes) for each in family))
+        if self.control in self.timings:
+            timing.reference_ms = statistics.latency(self.timings[self.control].samples())[0]
+            timing.reference_ratio, timing.reference_interval = statistics.of_logs(timings.logs_over_control)
+        if (theirs := self.baselines[case]) and theirs in self.timings:
+            ratio, interval = statistics.of_logs(timings.logs_over_baseline) if baseline else (1, (1, 1))
+            timing = timing.but(latency_ratio=ratio, ratio_interval=interval)
+            timing = timing.but(whole_call_ratio=ratio, whole_call_interval=interval)
+            timing.ratio_method = SLICES if self.in_slices else WHOLE_CALLS
+            if None not in (moving := (timing.movement_ms, self.timings[theirs].movement_ms())):
+                timing.extra_movement_ms = (moving[0] or 0) - (moving[1] or 0)
+        judged = timing.ratio_interval if baseline else timing.interval_ms
+        timing.noisy = judged is not None and statistics.half_width(judged) > self.effort.precision
+        return levelled(timing, self._result(baseline)) if baseline and self._baseline(baseline) != case else timing
 
-    def _generation(self, cases: list[Case], unsettled: list[Case], deadline: float) -> None:
+    def _generation(self, due: list[Case]) -> None:
+        cases = self._with_yardsticks(due)
         with ExitStack() as stack:
             self.workers = {}
             for case in cases:
@@ -141,42 +133,17 @@ class Round:
             # Building is mostly one thread's work, and nothing is being timed yet.
             builders = ThreadPoolExecutor(_BUILDERS)
             stack.callback(builders.shutdown, wait=False, cancel_futures=True)
-            built = {case: builders.submit(self.workers[case].call, contestant.enter, case) for case in cases}
+            # The first to take memory gets other pages than the last, which can be worth several percent.
+            order = random.sample(cases, len(cases))
+            built = {case: builders.submit(self.workers[case].call, contestant.enter, case) for case in order}
             self._each(lambda case: built[case].result(), cases)
-            self._each(self._warm_up, self._shuffled(cases))
-            self._each(self._watch, self._shuffled(case for case in cases if case != self.control))
-            self._passes([case for case in cases if case != self.control], unsettled, deadline)
+            self._each(self._warm_up, order)
+            self._each(self._watch, [case for case in cases if case != self.control])
+            self._take_turns(self._alive(due))
             self._each(self._finish, cases)
-            self._measure_ceilings([case for case in self._alive(cases) if case != self.control])
+            if self.generations < self.effort.min_processes:
+                self._measure_ceilings([case for case in self._alive(cases) if case != self.control])
             list(builders.map(lambda worker: worker.close(), self.workers.values()))
-
-    def _passes(self, cases: list[Case], unsettled: list[Case], deadline: float) -> None:
-        """Give every case a turn, and the unsettled ones more while there is time. A close one gets two for one."""
-        for number in range(self.effort.turns):
-            start = self.clock()
-            self._pass(unsettled if number else cases)
-            self._pass(list(filter(self._is_close, self._alive(unsettled))))
-            if 2 * self.clock() - start > deadline:
-                break
-
-    def _pass(self, cases: list[Case]) -> None:
-        """Give each case a turn next to one of its baseline's, since the machine's speed changes within a second."""
-        followers: dict[Case, list[Case]] = {}
-        for case in self._shuffled(cases):
-            baseline = self.baselines[case] if self._baseline(case) else None
-            followers.setdefault(baseline or case, []).extend([case] if baseline not in (None, case) else [])
-        order = []
-        for baseline, others in followers.items():
-            for start in range(0, len(others) or 1, 2):
-                neighbours = others[start : start + 2]
-                neighbours.insert(1 if len(neighbours) == 2 else self.shuffler.randrange(2), baseline)
-                order += neighbours
-        if self.control and order:
-            # Its noise enters every ratio to it, so it gets the root of their number.
-            turns, step = math.isqrt(len(order)), len(order) / math.isqrt(len(order))
-            for turn in reversed(range(turns)):
-                order.insert(round((turn + 0.5) * step), self.control)
-        self._each(self._take_turn, order)
 
     def _warm_up(self, case: Case) -> None:
         # Empty at first, so that the first compile is a whole one; later processes reuse it.
@@ -186,6 +153,7 @@ class Round:
         )
         if not timings.processes:
             timings.first_calls = found
+            self.in_slices = self.in_slices and self.workers[case].call(contestant.can_be_sliced)
         timings.processes.append([])
 
     def _watch(self, case: Case) -> None:
@@ -193,18 +161,42 @@ class Round:
         if len(seen) < _WATCHED_CALLS and (watched := self.workers[case].call(contestant.watch)):
             seen.append(watched)
 
-    def _take_turn(self, case: Case) -> None:
-        timings = self.timings[case]
-        partners = [other for other, baseline in self.baselines.items() if baseline == case] + [self.baselines[case]]
-        own, theirs = timings.signatures(), (self.timings[p].signatures() for p in self._alive(partners) if p != case)
-        stretches = len(own) if any(shared_stretches(own, other) for other in theirs) else 0
-        start = self.clock()
-        turn = self.workers[case].call(contestant.take_turn, stretches)
-        timings.processes[-1].append(((start + self.clock()) / 2, turn))
+    def _seconds(self, case: Case, due: list[Case]) -> float:
+        """How long it samples. A yardstick's noise enters all its ratios, so it gets the root of their number."""
+        ratios = sum(case in (self.control, self._baseline(each)) for each in due)
+        return self.effort.sample_s * math.sqrt(ratios or 1)
+
+    def _take_turns(self, due: list[Case]) -> None:
+        runners: dict[Case, Runner] = {}
+
+        def start(case: Case) -> None:
+            worker = self.workers[case]
+            call_s = worker.call(contestant.start_turns, self.in_slices, self.generations)
+            run_for = partial(worker.run_for, job=contestant.take_turn)
+            runners[case] = Runner(run_for, call_s, self._seconds(case, due))
+
+        self._each(start, self._with_yardsticks(due))
+        before = CpuReading.now()
+        alternate(list(runners.values()), self.in_slices, self.clock)
+        after = CpuReading.now()
+        after = replace(after, own_s=after.own_s + sum(t.cpu_s for runner in runners.values() for t in runner.turns))
+        for case, runner in runners.items():
+            if runner.failure:
+                self._fail(case, runner.failure)
+        for case in self._alive(runners):
+            timings, turns = self.timings[case], runners[case].turns
+            timings.processes[-1] += turns
+            timings.lost_shares.append(before.lost_share(after, case.threads))
+            if case in due and (baseline := self._baseline(case)):
+                timings.logs_over_baseline.append(log_ratio(turns, runners[baseline].turns))
+            if self.control in self.timings:
+                timings.logs_over_control.append(log_ratio(turns, runners[self.control].turns))
 
     def _finish(self, case: Case) -> None:
-        self.timings[case].memory.append(self.workers[case].call(contestant.memory))
-        self.timings[case].setup = self.timings[case].setup.adding(self.workers[case].call(contestant.setup))
+        timings, worker = self.timings[case], self.workers[case]
+        timings.flow_ms += filter(None, [worker.call(contestant.time_flow)])
+        timings.memory.append(worker.call(contestant.memory))
+        timings.setup = timings.setup.adding(worker.call(contestant.setup))
 
     def _measure_ceilings(self, cases: list[Case]) -> None:
         """Read the ceiling once for each way of running, in a worker whose peak memory has been read."""
@@ -218,11 +210,6 @@ class Round:
                     self._quieten(case)
                 self.timings[case].ceilings.append(rates[way])
 
-    def _shuffled(self, cases: Iterable[Case]) -> list[Case]:
-        """The live cases in a random order, so that none always follows the same neighbour."""
-        alive = self._alive(cases)
-        return self.shuffler.sample(alive, len(alive))
-
     def _quieten(self, case: Case) -> None:
         if not self.workers[case].pause():
             self.workers[case].call(wait_for_threads_to_sleep)
@@ -234,9 +221,12 @@ class Round:
                 step(case)
                 self._quieten(case)
             except CaseFailure as failure:
-                del self.timings[case]
-                self.workers[case].close()
-                self.on_failure(case, failure)
+                self._fail(case, failure)
+
+    def _fail(self, case: Case, failure: CaseFailure) -> None:
+        del self.timings[case]
+        self.workers[case].close()
+        self.on_failure(case, failure)
 
 
 def rounds_of(

@@ -36,6 +36,9 @@ class Seat:
                 raise CaseFailure("error", "Another case brought down the worker that they shared. Leave that one out.")
             return self._worker.call(contestant.in_turn, self._case, job, *args)
 
+    def run_for(self, seconds: float | None, job: Callable[..., Any], *args: Any) -> Any:
+        return self.call(job, *args)
+
     def pause(self) -> bool:
         # No other process is being timed.
         return True

@@ -13,7 +13,6 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from framecost.bench.counting.dispatch import OperatorWatcher
-from framecost.bench.timing.stretches import work_of
 
 
 @contextmanager
@@ -46,13 +45,12 @@ def following_layers(module: nn.Module, enter: Callable[[str], None], leave: Cal
 
 
 class OperatorClock(OperatorWatcher):
-    """Times `only` some operators, or all. `work` describes every operator that has run."""
+    """Times `only` some operators, or all."""
 
     def __init__(self, now: Callable[[], float], only: Container[str] | None = None) -> None:
         super().__init__()
         self.now, self.only = now, only
         self.times_ms: dict[str, float] = defaultdict(float)
-        self.work: list[str] = []
 
     def run(self, call: Callable[[], Any]) -> dict[str, float]:
         with torch.no_grad(), self:
@@ -60,7 +58,6 @@ class OperatorClock(OperatorWatcher):
         return dict(self.times_ms)
 
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
-        self.work.append(work_of(name, given))
         if self.only is not None and name not in self.only:
             return run()
         start = self.now()

@@ -1,19 +1,17 @@
 """What a round collects about one case, and the timing that follows from it."""
 
-import math
 from dataclasses import dataclass, field
 from statistics import median
 
 import numpy as np
 
 from framecost.bench.records import statistics
-from framecost.bench.records.measurements import SHARED_LAYERS, WHOLE_CALLS, Interval, Setup, StageCost, Timing
-from framecost.bench.timing.contestant import Turn, Watched
-from framecost.bench.timing.shared_clock import Stretches, shared_ratio
+from framecost.bench.records.measurements import Setup, StageCost, Timing
+from framecost.bench.timing.contestant import Watched
+from framecost.bench.timing.turns import Turn
 
 # The system counts CPU time in ticks of 10 ms, so a smaller share cannot be told from none.
 _BUSY_SHARE = 0.15
-_CLOSE = math.log(1.15)
 
 
 def _add_deadlines(timing: Timing, turns: list[Turn]) -> None:
@@ -31,79 +29,68 @@ def _stages(calls: list[dict[str, float]], latency_ms: float) -> dict[str, Stage
     return {stage: StageCost(latency_ms=latency_ms * share / sum(shares.values())) for stage, share in shares.items()}
 
 
-def _is_within(precision: float, interval: Interval | None) -> bool:
-    return interval is None or statistics.half_width(interval) <= precision
+def levelled(timing: Timing, baseline: Timing) -> Timing:
+    """Scale a case's times to its baseline's time multiplied by the ratio, so that the three figures agree.
+
+    Two medians from a drifting machine have a noisier quotient than the ratio, which compares moment by moment.
+    """
+    ratio, interval = timing.latency_ratio, timing.ratio_interval
+    if not (ratio and interval and timing.latency_ms and timing.interval_ms and baseline.latency_ms):
+        return timing
+    factor = ratio * baseline.latency_ms / timing.latency_ms
+    scaled = timing.but(
+        levelled_by=factor * (timing.levelled_by or 1),
+        latency_ms=ratio * baseline.latency_ms,
+        interval_ms=(factor * timing.interval_ms[0], factor * timing.interval_ms[1]),
+        samples_ms=[float(f"{factor * sample:.6g}") for sample in timing.samples_ms],
+        p90_ms=timing.p90_ms and factor * timing.p90_ms,
+    )
+    if timing.p99_ms and timing.sustainable_fps:
+        scaled = scaled.but(p99_ms=factor * timing.p99_ms, sustainable_fps=timing.sustainable_fps / factor)
+    if timing.stages:
+        parts = {name: cost.but(latency_ms=factor * (cost.latency_ms or 0)) for name, cost in timing.stages.items()}
+        scaled = scaled.but(stages=parts)
+    if baseline.reference_ratio and baseline.reference_interval:
+        low, high = np.multiply(baseline.reference_interval, interval).tolist()
+        scaled = scaled.but(reference_ratio=ratio * baseline.reference_ratio, reference_interval=(low, high))
+    return scaled
 
 
 @dataclass
 class Timings:
-    """A case's nth process belongs to the round's nth generation. It holds its turns by the moment of each."""
+    """A case's nth process belongs to the round's nth generation.
 
-    processes: list[list[tuple[float, Turn]]] = field(default_factory=list)
+    Each process gives one log of its time over that of the baseline, and one over that of the control case.
+    """
+
+    processes: list[list[Turn]] = field(default_factory=list)
+    logs_over_baseline: list[float] = field(default_factory=list)
+    logs_over_control: list[float] = field(default_factory=list)
     first_calls: Timing = field(default_factory=Timing)
     watched: list[Watched] = field(default_factory=list)
+    lost_shares: list[float] = field(default_factory=list)
+    flow_ms: list[float] = field(default_factory=list)
     memory: list[Timing] = field(default_factory=list)
     ceilings: list[float] = field(default_factory=list)
     setup: Setup = field(default_factory=Setup)
 
-    def samples(self) -> list[list[float]]:
-        return [[sample for _, turn in turns for sample in turn.samples_ms] for turns in self.processes]
+    def samples(self, generations: int | None = None) -> list[list[float]]:
+        return [[sample for turn in turns for sample in turn.samples_ms] for turns in self.processes[:generations]]
 
-    def signatures(self) -> tuple[str, ...]:
-        """What each stretch runs. A case that did other work when it was watched again has none."""
-        seen = {watched.signatures for watched in self.watched}
-        return seen.pop() if len(seen) == 1 else ()
-
-    def _stretches(self) -> Stretches:
-        signatures = self.signatures()
-        processes = [[call for _, turn in turns for call in turn.stretches_ms] for turns in self.processes]
-        if not all(calls and {len(call) for call in calls} == {len(signatures)} for calls in processes):
-            return Stretches((), [])
-        return Stretches(signatures, list(map(np.array, processes)), self.processes[0][0][1].reading_ms)
-
-    def _logs_over(self, other: "Timings") -> list[float]:
-        """The log ratio of whole calls in each generation. A turn is set against the other's just before and after."""
-        logs = []
-        for pair in zip(self.processes, other.processes, strict=False):
-            own, theirs = (np.array([(at, math.log(median(t.samples_ms))) for at, t in turns]).T for turns in pair)
-            logs.append(statistics.trimmed_mean(own[1] - np.interp(own[0], *theirs)))
-        return logs
-
-    def is_close_to(self, baseline: "Timings") -> bool:
-        return abs(median(self._logs_over(baseline))) < _CLOSE
-
-    def compared_with(self, baseline: "Timings | None") -> Timing:
-        """The ratio of whole calls, and the shared layers' finer one if whole calls agree with it."""
-        if baseline is None:
-            return Timing()
-        logs = self._logs_over(baseline)
-        ratio, interval = statistics.of_logs(logs)
-        found = Timing(whole_call_ratio=ratio, whole_call_interval=interval, ratio_method=WHOLE_CALLS)
-        if baseline is not self and (shared := shared_ratio(self._stretches(), baseline._stretches())):
-            found = found.but(shared_layers_ratio=shared.ratio, shared_layers_share=shared.share)
-            if shared.agrees_with(logs):
-                ratio, interval, found.ratio_method = shared.ratio, shared.interval, SHARED_LAYERS
-        return found.but(latency_ratio=ratio, ratio_interval=interval)
-
-    def within(self, precision: float, baseline: "Timings | None", *, ratio_precision: float | None = None) -> bool:
-        own, ratio = statistics.latency(self.samples())[1], self.compared_with(baseline).ratio_interval
-        return _is_within(precision, own) and _is_within(ratio_precision or precision, ratio)
-
-    def _movement_ms(self) -> float | None:
+    def movement_ms(self) -> float | None:
         # The best, as these are short and one stall would be most of a pass.
         return min((watched.movement_ms for watched in self.watched), default=None)
 
-    def result(self, precision: float, baseline: "Timings | None", control: "Timings | None") -> Timing:
-        groups, turns = self.samples(), [turn for turns in self.processes for _, turn in turns]
-        flow = [turn.flow_ms for turn in turns if turn.flow_ms is not None]
-        parts = (self.setup, self.first_calls, statistics.typical_memory(self.memory), self.compared_with(baseline))
+    def result(self, generations: int) -> Timing:
+        """All but the comparisons, with the times of the first `generations`."""
+        groups, turns = self.samples(generations), [turn for turns in self.processes[:generations] for turn in turns]
+        parts = (self.setup, self.first_calls, statistics.typical_memory(self.memory))
         timing = statistics.timing_of(groups).adding(*parts)
         timing.p90_ms = float(np.percentile(np.concatenate(groups), 90))
-        timing.noisy = not self.within(precision, baseline)
-        timing.busy = median(turn.lost_share for turn in turns) > _BUSY_SHARE
-        timing.flow_ms = median(flow) if flow else None
+        timing.busy = median(self.lost_shares) > _BUSY_SHARE
+        timing.flow_ms = median(self.flow_ms) if self.flow_ms else None
         timing.page_faults = median(turn.page_faults for turn in turns)
-        timing.movement_ms = self._movement_ms()
+        timing.movement_ms = self.movement_ms()
         timing.conversion_ms = min((w.conversion_ms for w in self.watched if w.conversion_ms is not None), default=None)
         # The best, as a reading taken during a stall would flatter the model.
         timing.ceiling_gmacs_per_s = max(self.ceilings, default=None)
@@ -111,9 +98,4 @@ class Timings:
             timing.stages = _stages(calls, timing.latency_ms or 0)
         if self.setup.stream_method:
             _add_deadlines(timing, turns)
-        if baseline and timing.movement_ms is not None and (theirs := baseline._movement_ms()) is not None:
-            timing.extra_movement_ms = timing.movement_ms - theirs
-        if control:
-            timing.reference_ms = statistics.latency(control.samples())[0]
-            timing.reference_ratio, timing.reference_interval = statistics.of_logs(self._logs_over(control))
         return timing

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import MutableSequence
 from multiprocessing.connection import Connection
 
 import cv2
@@ -17,12 +18,16 @@ from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.host.memory import limit_memory, volunteer_for_the_oom_killer
 from framecost.bench.host.telemetry import keep_telemetry_off
 from framecost.bench.host.user_errors import describe, is_out_of_memory
+from framecost.bench.workers import own_time
 from framecost.bench.workers.worker import CaseFailure, Limits
 from framecost.errors import InputError, UnsupportedError
 
 
-def serve(connection: Connection, threads: int, limits: Limits, device: str) -> None:
+def serve(
+    connection: Connection, threads: int, limits: Limits, device: str, stops: MutableSequence[float] | None
+) -> None:
     gc.enable()
+    own_time.stops = stops
     os.setsid()
     _die_with_parent()
     # Standard output is for results, whatever a model prints.

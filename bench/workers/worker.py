@@ -6,10 +6,12 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing import forkserver, resource_tracker, util
 from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar, cast
 from unittest.mock import patch
 
@@ -19,6 +21,7 @@ from framecost.limits import DEFAULT_TIMEOUT_S
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _LONGEST_SOCKET_FOLDER = 60
+_ASLEEP_POLL_S, _STOPPING_POLL_S = 0.002, 2e-5
 ZOOS = {"torchvision:": "torchvision", "timm:": "timm", "hf:": "transformers.modeling_utils"}
 
 
@@ -81,28 +84,40 @@ class Worker:
     def __init__(self, threads: int, limits: Limits, device: str = "cpu") -> None:
         start_server()
         self.timeout_s = limits.timeout_s
-        self.closed = self._paused = False
-        # Elsewhere a stopped worker would outlive its parent, and a device's driver may need its threads.
-        self._can_pause = sys.platform == "linux" and device == "cpu"
+        self.closed = False
+        self._paused_at: float | None = None
+        # Of the timeout, while a job is under way.
+        self._left_s: float | None = None
         context = multiprocessing.get_context("forkserver")
+        # Elsewhere a stopped worker would outlive its parent, and a device's driver may need its threads.
+        self._stops = context.RawArray("d", 2) if sys.platform == "linux" and device == "cpu" else None
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, threads, limits, device))
+        self._process = context.Process(target=_serve, args=(theirs, threads, limits, device, self._stops))
         self._process.start()
         theirs.close()
 
     def call(self, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return cast(Result, self._run(None, (job, args, kwargs)))
+
+    def run_for(self, seconds: float | None, job: Callable[..., Result], *args: Any) -> Result | None:
+        """Start the job, or go on with it, and pause after `seconds` or at its end. Returns None until it ends."""
+        reply: Result | None = self._run(seconds, (job, args, {}))
+        self.pause()
+        return reply
+
+    def _run(self, seconds: float | None, request: object) -> Any:
         try:
-            if self._paused:
-                self._paused = False
-                self._signal(signal.SIGCONT)
-            self._connection.send((job, args, kwargs))
-            ready = wait([self._connection, self._process.sentinel], self.timeout_s)
-            if not ready:
-                self.close()
-                raise CaseFailure("timeout", f"No answer within {self.timeout_s:g} s. Raise --timeout.")
-            if self._connection not in ready:
-                raise EOFError
-            reply: Result | CaseFailure = self._connection.recv()
+            self._resume()
+            if self._left_s is None:
+                self._connection.send(request)
+                self._left_s = self.timeout_s
+            has_answered = self._answers_within(seconds or self.timeout_s)
+            # A sleep would run on through a pause, and so go unseen.
+            while not has_answered and (seconds is None or self._state() in "SD"):
+                has_answered = self._answers_within(_ASLEEP_POLL_S)
+            if not has_answered:
+                return None
+            reply, self._left_s = self._connection.recv(), None
         except (EOFError, OSError):
             raise self._death() from None
         if isinstance(reply, CaseFailure):
@@ -111,12 +126,40 @@ class Worker:
             raise reply
         return reply
 
+    def _answers_within(self, seconds: float) -> bool:
+        assert self._left_s is not None
+        start = time.perf_counter()
+        ready = wait([self._connection, self._process.sentinel], min(seconds, self._left_s))
+        self._left_s -= time.perf_counter() - start
+        if ready and self._connection not in ready:
+            raise EOFError
+        if not ready and self._left_s <= 0:
+            self.close()
+            raise CaseFailure("timeout", f"No answer within {self.timeout_s:g} s. Raise --timeout.")
+        return bool(ready)
+
+    def _state(self) -> str:
+        """Its main thread is R if running or ready to, and S or D if it waits."""
+        with contextlib.suppress(OSError):
+            return chr(Path(f"/proc/{self._process.pid}/stat").read_bytes().rpartition(b") ")[2][0])
+        return "gone"
+
     def pause(self) -> bool:
         """Stop all its threads until the next call, so that they take no time from others. Returns whether it could."""
-        self._paused = self._can_pause and not self.closed
-        if self._paused:
+        if self._stops is not None and self._paused_at is None and not self.closed:
+            self._paused_at = time.perf_counter()
             self._signal(signal.SIGSTOP)
-        return self._paused
+            # It needs a core to stop, and would else queue for one behind the next worker.
+            while self._state() in "RS":
+                time.sleep(_STOPPING_POLL_S)
+        return self._paused_at is not None
+
+    def _resume(self) -> None:
+        if self._stops is not None and self._paused_at is not None:
+            self._stops[0] += time.perf_counter() - self._paused_at
+            self._stops[1] += 1
+            self._paused_at = None
+            self._signal(signal.SIGCONT)
 
     def _signal(self, number: signal.Signals) -> None:
         # The worker leads a process group, which holds whatever the model started.

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from framecost.bench.records.measurements import OUTSIDE_TORCH, SHARED_LAYERS, Doubted, Interval
+from framecost.bench.records.measurements import OUTSIDE_TORCH, Doubted, Interval
 from framecost.bench.records.record import Record
 from framecost.reports.formats.document import MISSING as MISSING
 
@@ -206,7 +206,8 @@ def movement_share(record: Record) -> str:
 
 
 def clock(record: Record) -> str:
-    return SHARED_MARK if record.ratio_method == SHARED_LAYERS else ""
+    """The mark of a stored ratio that was not found from whole calls."""
+    return SHARED_MARK if record.ratio_method == "shared layers" else ""
 
 
 def legend(records: Sequence[Record], *, ratios: bool = True) -> str:

@@ -1,5 +1,6 @@
 """Comparing times that were not taken together."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from statistics import median
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from framecost.bench.records.measurements import Interval
 from framecost.bench.records.record import Record
-from framecost.bench.records.statistics import ratio
+from framecost.bench.records.statistics import of_logs
 from framecost.reports.data import cells
 from framecost.reports.data.grouping import group
 from framecost.reports.formats.document import Block, Heading, table_of
@@ -45,17 +46,19 @@ def comparable(records: Sequence[Record]) -> list[Time]:
     ]
 
 
-def _process_medians(record: Record) -> list[list[float]]:
+def _process_medians(record: Record) -> list[float]:
     sizes = record.samples_per_process
-    return [[median(record.samples_ms[end - size : end])] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    return [median(record.samples_ms[end - size : end]) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 def paired_ratio(first: Record, second: Record) -> tuple[float, Interval] | None:
     """The first's time over the second's, if they shared a round. Their nth processes then took turns, as a pair."""
-    processes = min(len(first.samples_per_process), len(second.samples_per_process))
-    if round_of(first) != round_of(second) or processes < 2:
+    logs = [math.log(a / b) for a, b in zip(_process_medians(first), _process_medians(second), strict=False)]
+    if round_of(first) != round_of(second) or len(logs) < 2 or not (first.latency_ms and second.latency_ms):
         return None
-    return ratio(_process_medians(first)[:processes], _process_medians(second)[:processes])
+    (paired, (low, high)), quotient = of_logs(logs), first.latency_ms / second.latency_ms
+    # The figure must agree with the two times beside it, and the interval with the pairs too.
+    return quotient, (low * min(1, quotient / paired), high * max(1, quotient / paired))
 
 
 def slower(first: Record, second: Record) -> bool:

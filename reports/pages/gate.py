@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from framecost.bench.records.gate import Gate, Grown, overall
-from framecost.bench.records.measurements import EXACT_METRICS, SHARED_LAYERS
+from framecost.bench.records.measurements import EXACT_METRICS
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact, number
@@ -110,8 +110,6 @@ def remarks(records: Sequence[Record]) -> list[str]:
             notes.append("Its peak memory grew.")
         elif "memory" in gate.increases:
             notes.append(f"Its memory grew outside torch. Resident peak: {_both('resident_mb')((record, gate))} MB.")
-        if gate.time and gate.time.method == SHARED_LAYERS:
-            notes.append(f"Its unchanged layers were the clock. Whole calls agree: {change(gate.whole_calls)}.")
         if (
             gate.verdict == "slower"
             and record.runtime == "torch"

@@ -92,25 +92,6 @@ def _timing(records: Sequence[Record]) -> list[Block]:
     return [Heading("Time and memory"), table_of("timing", records, columns, caption)]
 
 
-def _ratios(records: Sequence[Record]) -> list[Block]:
-    clocked = [record for record in records if record.shared_layers_ratio]
-    columns: dict[str, Callable[[Record], str]] = {
-        "Model": label,
-        "Baseline": cells.baseline,
-        "In shared layers": lambda r: cells.share(r.shared_layers_share),
-        "By shared layers": lambda r: (
-            cells.with_interval(r.latency_ratio, r.ratio_interval) if cells.clock(r) else "set aside"
-        ),
-        "By whole calls": lambda r: cells.with_interval(r.whole_call_ratio, r.whole_call_interval),
-    }
-    caption = (
-        "The time over the baseline's, found in two ways. The shared layers' ratio is the finer, and is used unless "
-        "whole calls contradict it. A slowdown of the shared layers themselves is ruled out only as far as the "
-        "interval of whole calls goes."
-    )
-    return [Heading("The two ratios"), table_of("ratios", clocked, columns, caption)] if clocked else []
-
-
 def _probe_clip(record: Record) -> str:
     is_own = record.frame_width and record.probe_size == record.size
     return f"{record.probe_frames} × {cells.size(record) if is_own else f'{record.probe_size}²'}"
@@ -151,7 +132,7 @@ def _models(records: Sequence[Record]) -> list[Block]:
 
 def details(records: Sequence[Record]) -> list[Block]:
     """All that follows a table's main parts. The long tables are folded."""
-    sections = (find(records) for find in (_counts, _second_count, _timing, _ratios, _behaviour, _models))
+    sections = (find(records) for find in (_counts, _second_count, _timing, _behaviour, _models))
     folded = [Folded(section[0].text, section[1:]) for section in sections if section and type(section[0]) is Heading]
     steps = [provenance.counting(records), *method.timing(records), *method.probing(records)]
     return [

@@ -57,12 +57,6 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
             )
         if unnamed := [name for name in record.uncounted if name != OUTSIDE_TORCH]:
             notes.append(f"Its macs are a lower bound: there is no formula for {', '.join(unnamed)}.")
-        if record.shared_layers_ratio and not cells.clock(record):
-            notes.append(
-                f"Its ratio is that of whole calls. The layers that it shares with {cells.baseline(record)} gave "
-                f"{record.shared_layers_ratio:.3f}, which whole calls did not confirm: those layers may run at "
-                "another speed in this model."
-            )
         found += [f"{name(record)}: {note}" for note in notes]
     rounds = {(record.folder, record.round) for record in records if record.round and record.run.kind != "sweep"}
     if len(rounds) > len({folder for folder, _ in rounds}):

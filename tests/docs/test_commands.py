@@ -11,7 +11,7 @@ from helpers import ROOT, write
 from manual import COMMANDS, PYTEST_COMMAND, REFERENCE_COMMAND, VALIDATE_COMMAND, blocks, commands
 
 from framecost.bench.planning import presets
-from framecost.bench.timing.rounds import EFFORTS, Effort
+from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.models import registry
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
@@ -60,7 +60,7 @@ def has_a_test_of_its_own(words):
 
 @pytest.mark.parametrize("words", [words for words in commands() if not has_a_test_of_its_own(words)], ids=" ".join)
 def test_command(cli, monkeypatch, tmp_path, words):
-    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 1, 0.1, 0.1))
+    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0, 0.1, 0.1))
     if "published" in words:
         lower_published_inputs(monkeypatch)
     if "modern" in words:

@@ -25,7 +25,7 @@ def table(
     preset: Annotated[
         Literal["small", "paper", "modern", "published", "movement"],
         Option(
-            help="small: ResNet-18 and ViT-S at 8 x 112. paper: ResNet-50 and ViT-B at 8 x 224. "
+            help="small: ResNet-18 and ViT-S on 2 clips of 8 x 96. paper: ResNet-50 and ViT-B at 8 x 224. "
             "modern: the approaches that came after the article. "
             "published: the architectures of the papers. movement: what the shift and other data movement cost."
         ),
@@ -59,6 +59,9 @@ def table(
 
         if preset == "paper" and not (selection.size or selection.patches):
             selection = replace(selection, size=str(presets.PAPER_SIZE))
+        is_default_input = not (selection.size or selection.patches or selection.batch)
+        if preset in ("small", "modern") and is_default_input and not models:
+            selection = replace(selection, size=str(presets.SMALL_SIZE), batch=str(presets.SMALL_BATCH))
         names = selection.names(models or presets.preset_models(preset, options.split(selection.backbone), warn))
         cases, request = selection.cases(names, presets.BACKBONES.get(preset, ()), baseline), selection.request()
         cases, optional = presets.shift_study(cases, request.options) if preset == "movement" else (cases, [])

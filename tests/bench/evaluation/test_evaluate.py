@@ -13,7 +13,7 @@ from helpers import case_of, write
 from framecost import InputError
 from framecost.bench.evaluation.predicting import shuffle_for
 from framecost.bench.planning.fingerprint import code_of
-from framecost.bench.timing.rounds import EFFORTS, Effort
+from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.workload.build import build
 from framecost.bench.workload.footage import Footage
 from framecost.models.outside.hub import class_names
@@ -46,7 +46,7 @@ OPTIONS = ["--weights", "w.pt", "--frames", 4, "--size", 8, "--effort", "quick",
 @pytest.fixture
 def project(cli, monkeypatch):
     """The checkpoint gives class 0 if the last frame is brighter than the first."""
-    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 1, 0.1, 0.1))
+    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0, 0.1, 0.1))
     write({"net.py": NET, "videos/fading/broken.mp4": "no video"})
     for name, levels in LEVELS.items():
         Path("videos", name).mkdir(parents=True)

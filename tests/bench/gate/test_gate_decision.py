@@ -1,10 +1,6 @@
-"""The gate's rule on simulated measurements, and its clock."""
+"""The gate's rule on simulated measurements."""
 
 import math
-import os
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
@@ -12,10 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, TimeLogs, judge, judge_time, pairs_in
+from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, judge, pairs_in
 from framecost.bench.gate.growth import counted_growth, slower_parts
-from framecost.bench.gate.layer_clock import Calls, log_ratio_by_layers
-from framecost.bench.host.own_time import OwnTime
 
 
 def simulate(random, slowdown, noise, *, threshold=0.03, cases=1, server_noise=0.003, most_batches=7):
@@ -48,75 +42,6 @@ def test_the_error_rate_holds_over_many_cases_without_the_thresholds_help():
 @pytest.mark.parametrize(("slowdown", "noise", "caught"), [(0.05, 0.025, 0.95), (0.10, 0.10, 0.90)])
 def test_planted_slowdowns_are_caught(slowdown, noise, caught):
     assert share("up", 400, slowdown, noise) >= caught
-
-
-def both_tests(random, in_one_layer, in_all, noise, threshold):
-    """Whole calls have the layers' noise, and far more of their own."""
-    logs = whole, layers, together = TimeLogs([], [], [])
-    for batch in range(1, 7):
-        noises = math.sqrt(3 / 5) * random.standard_t(5, (3, pairs_in(batch)))
-        layers.append((in_one_layer + random.normal(0, 0.001) + 0.004 * noises[0]).tolist())
-        whole.append((in_all + noise * noises[1] + layers[-1]).tolist())
-        together.append((in_all + 0.008 * noises[2] + layers[-1]).tolist())
-        if batch >= FIRST_LOOK_BATCHES and (found := judge_time(logs, threshold, 1)[0]).verdict != "inconclusive":
-            return found.verdict, batch
-    return "inconclusive", batch
-
-
-def outcomes(runs, *args):
-    random = np.random.default_rng(0)
-    return [both_tests(random, *args) for _ in range(runs)]
-
-
-def test_both_tests_together_keep_the_error_rate_without_the_thresholds_help():
-    assert np.mean([verdict == "up" for verdict, _ in outcomes(500, 0, 0, 0.02, 1e-9)]) <= 0.01
-
-
-def test_the_layers_decide_at_the_first_look_and_whole_calls_still_catch_the_rest():
-    assert outcomes(200, 0.03, 0, 0.03, 0.02).count(("up", FIRST_LOOK_BATCHES)) >= 190
-    assert [verdict for verdict, _ in outcomes(200, 0, 0.06, 0.02, 0.03)].count("up") >= 195
-
-
-def test_the_finer_readings_clear_unchanged_code_soon_but_neither_does_alone():
-    assert outcomes(200, 0, 0, 0.03, 0.03).count(("unchanged", FIRST_LOOK_BATCHES)) >= 170
-    noisy, flat, raised = (
-        [[level + spread, level - spread] * 2] * 2 for level, spread in ((0, 0.1), (0, 0.001), (0.05, 0.001))
-    )
-    assert judge_time(TimeLogs(noisy, flat, raised), 0.03, 1)[0].verdict == "inconclusive"
-    assert judge_time(TimeLogs(noisy, noisy, flat), 0.03, 1)[0].verdict == "inconclusive"
-
-
-def test_a_model_that_got_faster_in_most_layers_is_not_called_slower_for_the_others():
-    assert "up" not in {verdict for verdict, _ in outcomes(200, 0.04, -0.10, 0.03, 0.03)}
-
-
-def calls(random, stretches_ms, signatures, wait_ms=0):
-    """The machine's speed varies by a third from call to call."""
-    speeds = random.uniform(1, 1.33, (15, 1))
-    times = speeds * stretches_ms * random.normal(1, 0.005, (15, len(signatures)))
-    return Calls(tuple(signatures), (times.sum(axis=1) + wait_ms * speeds[:, 0]).tolist(), times.tolist())
-
-
-@pytest.mark.parametrize(
-    ("stretches_ms", "signatures", "wait_ms", "ratio"),
-    [
-        ([10, 5, 5, 4, 3, 3], "abcdef", 0, 1),
-        ([10.9, 5, 5, 4, 3, 3], "abcdef", 0, 1.03),
-        ([10, 5, 0.9, 5, 4, 3, 3], "abXcdef", 0, 1.03),
-        ([10, 5, 5, 4, 3, 3], "abcdef", 0.9, 1.03),
-        ([7, 5, 5, 4, 3, 3], "abcdef", 0, 0.9),
-    ],
-)
-def test_unchanged_layers_take_the_machines_speed_out(stretches_ms, signatures, wait_ms, ratio):
-    random = np.random.default_rng(0)
-    base, now = calls(random, [10, 5, 5, 4, 3, 3], "abcdef"), calls(random, stretches_ms, signatures, wait_ms)
-    assert math.exp(log_ratio_by_layers(base, now)) == pytest.approx(ratio, abs=0.003)
-    assert log_ratio_by_layers(now, base) == pytest.approx(-log_ratio_by_layers(base, now))
-
-
-def test_models_that_share_little_have_no_such_clock():
-    random = np.random.default_rng(0)
-    assert log_ratio_by_layers(calls(random, [1, 9], "ab"), calls(random, [1, 9], "aX")) is None
 
 
 def test_the_first_look_is_students_interval_at_half_the_error_rate():
@@ -160,21 +85,3 @@ def test_growth_in_a_count_is_blamed_on_the_innermost_layer():
         ("layer a.b", 20, 25),
         ("layer a.new", 0, 2),
     ]
-
-
-@pytest.mark.skipif(not OwnTime.available, reason="needs Linux's scheduler statistics")
-def test_the_clock_counts_a_sleep_but_not_another_process():
-    clock, cores = OwnTime(), os.sched_getaffinity(0)
-    start = clock()
-    time.sleep(0.05)
-    assert clock() - start >= 0.045
-    os.sched_setaffinity(0, {min(cores)})
-    rival = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-    try:
-        start, wall, cpu = clock(), time.perf_counter(), time.thread_time()
-        while time.thread_time() - cpu < 0.15:
-            pass
-        assert clock() - start < 0.75 * (time.perf_counter() - wall)
-    finally:
-        rival.kill()
-        os.sched_setaffinity(0, cores)

@@ -18,7 +18,8 @@ from framecost.bench.host.devices import DEVICES, Cuda, Device, resolve_device
 from framecost.bench.records.case import Case
 from framecost.bench.runtimes import tuned
 from framecost.bench.timing import contestant, ready
-from framecost.bench.timing.rounds import Effort, Round, rounds_of
+from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.rounds import Round, rounds_of
 from framecost.bench.timing.sampler import Sampler
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.bench.workload.build import build
@@ -92,7 +93,7 @@ def test_on_an_exclusive_device_cases_share_a_worker_and_keep_their_own_memory(o
         own_case(lambda size=16, mb=mb: Taking(device, *mb), threads=torch.get_num_threads()).but(allocator="system")
         for mb in ((10, 5), (200, 70))
     )
-    timed = Round({large: small}, Effort(2, 1, 1, 0.001), InThisProcess).run()
+    timed = Round({large: small}, Effort(2, 0, 1, 0.001), InThisProcess).run()
     assert (len(started), timed[small].peak_memory_mb, timed[large].peak_memory_mb) == (2, 15, 270)
     assert "one worker" in timed[large].notes[0] and timed[large].resident_mb is None
 

@@ -13,7 +13,7 @@ from videos import make_video
 from framecost.bench.records import journal
 from framecost.bench.records.journal import Journal, locked
 from framecost.bench.runs.stages import InRounds
-from framecost.bench.timing import rounds
+from framecost.bench.timing.effort import EFFORTS, Effort
 
 NETS = """
 import torch
@@ -44,7 +44,7 @@ COMMANDS = {
 
 @pytest.fixture
 def run(cli, monkeypatch):
-    monkeypatch.setitem(rounds.EFFORTS, "quick", rounds.Effort(2, 2, 10, 0.01))
+    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0, 10, 0.01))
     write({"nets.py": NETS, "calls": ""})
     Path("clips").mkdir()
     for name in "abc":

@@ -10,7 +10,7 @@ from helpers import FORMAT_1, Apply, stored_rows, write
 from torch import nn
 
 import framecost
-from framecost.bench.timing import rounds
+from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.first_calls import inspect_first_calls
 
 MB = 250_000
@@ -71,7 +71,7 @@ def build(): return Net()
 
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="needs glibc")
 def test_the_allocator_is_an_axis_that_changes_page_faults_and_not_the_peak(cli, monkeypatch):
-    monkeypatch.setitem(rounds.EFFORTS, "quick", rounds.Effort(2, 1, 10, 0.01))
+    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0, 10, 0.01))
     write({"large.py": LARGE})
     options = ["--frames", 1, "--size", 10, "--effort", "quick", "--out", "out", "--json"]
     keep, system = json.loads(cli("run", "large.py:build", "--allocator", "keep,system", *options).out)

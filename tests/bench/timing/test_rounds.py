@@ -1,155 +1,176 @@
-"""Rounds, with scripted workers on a fake clock."""
+"""Rounds and their turns, with scripted workers on a fake clock."""
 
+import random
 from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Outcome, Setup, Timing
 from framecost.bench.timing import contestant
-from framecost.bench.timing.rounds import Effort, Round
+from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.rounds import Round
+from framecost.bench.timing.turns import Turn, log_ratio
 from framecost.bench.workers.worker import CaseFailure
 
-FAST, SLOW, CLOSE = (Case(model=name, frames=1, size=1) for name in ("fast", "slow", "close"))
-LAYERS = tuple("abcdefghij")
+FAST, SLOW, CLOSE, CONTROL = (Case(model=name, frames=1, size=1) for name in ("fast", "slow", "close", "control"))
 
 
-def run_round(times_ms, effort, cases=(SLOW,), signatures=lambda case: (), **handlers):
-    """`times_ms` gives a call's time, or its stretches' times, from the case, the moment and the process's number."""
+@pytest.fixture(autouse=True)
+def same_order():
+    random.seed(0)
+
+
+def run_round(work_ms, effort, cases=(SLOW,), slowness=lambda now: 1, whole=(), control=None, **handlers):
+    """`work_ms` gives a call's time from the case and the process's number. `slowness` is the machine's at a moment."""
     clock, started = SimpleNamespace(now=0.0), Counter()
 
     class FakeWorker:
         def __init__(self, case):
-            self.case = case
+            self.case, self.left_ms = case, None
             started[case] += 1
 
         def call(self, job, *args):
-            if job is not contestant.take_turn:
-                watched = contestant.Watched(1.0, 1.0, signatures(self.case))
-                return {contestant.setup: Setup(), contestant.watch: watched, contestant.ceiling: 1}.get(job, Timing())
-            parts = np.atleast_1d(times_ms(self.case, clock.now, started[self.case])).astype(float)
-            clock.now += parts.sum() / 1000
-            return contestant.Turn([parts.sum()], 0, None, stretches_ms=[parts] if args[0] else [])
+            if job is contestant.start_turns:
+                return work_ms(self.case, started[self.case]) / 1000
+            answers = {contestant.setup: Setup(), contestant.watch: contestant.Watched(1, 1), contestant.ceiling: 1}
+            answers |= {contestant.can_be_sliced: self.case not in whole, contestant.time_flow: None}
+            return answers.get(job, Timing())
 
-        def pause(self, *exception):
-            return not exception
+        def run_for(self, seconds, job):
+            if self.left_ms is None:
+                self.left_ms, self.own_ms, self.start = work_ms(self.case, started[self.case]), 0, clock.now
+            end = clock.now + (seconds or np.inf)
+            while self.left_ms > 0 and clock.now < end:
+                done_ms = min(self.left_ms, 5)
+                step_ms = done_ms * slowness(clock.now)
+                self.left_ms, self.own_ms = self.left_ms - done_ms, self.own_ms + step_ms
+                clock.now += step_ms / 1000
+            if self.left_ms > 0:
+                return None
+            self.left_ms = None
+            return Turn([self.own_ms], (self.start, clock.now))
 
-        close = __exit__ = pause
+        def pause(self):
+            return True
 
-        def __enter__(self):
-            return self
+        close = pause
 
-    return Round(dict.fromkeys([FAST, *cases], FAST), effort, FakeWorker, lambda: clock.now).run(**handlers)
+    timing = Round(dict.fromkeys([FAST, *cases], FAST), effort, FakeWorker, lambda: clock.now, control)
+    return {case: timed.but(round=started[case]) for case, timed in timing.run(**handlers).items()}
 
 
-def test_drift_does_not_pass_for_a_difference():
-    timed = run_round(lambda case, now, _: (20 if case == SLOW else 10) * (1 + now), Effort(5, 5, 0.05, 1))
-    assert timed[SLOW].latency_ratio == pytest.approx(2, rel=0.02)
-    assert max(timed[FAST].samples_ms) > 2 * min(timed[FAST].samples_ms)
+def processes(timing):
+    return timing.round
+
+
+def two_states(seed):
+    """A machine that is 40% slower in spells of about half a second."""
+    changes = np.random.default_rng(seed).exponential(0.5, 200).cumsum()
+    return lambda now: 1 + 0.4 * (np.searchsorted(changes, now) % 2)
+
+
+def test_slices_cancel_changes_of_speed_that_whole_calls_cannot():
+    def errors(whole):
+        work, effort = (lambda case, _: 450 if case == SLOW else 300), Effort(3, 0.9, 10, 0.01)
+        timed = [run_round(work, effort, slowness=two_states(seed), whole=whole)[SLOW] for seed in range(12)]
+        assert {each.ratio_method for each in timed} == {"whole calls" if whole else "slices"}
+        return np.sqrt(np.mean([(each.latency_ratio / 1.5 - 1) ** 2 for each in timed]))
+
+    assert errors(whole=()) < 0.01 and errors(whole=(SLOW,)) > 0.03
+
+
+@pytest.mark.parametrize("slow_ms", [8, 80, 400])
+def test_intervals_cover_the_ratio_of_short_and_long_calls(slow_ms):
+    def covers(seed):
+        draw = np.random.default_rng(seed).lognormal(0, 0.02, (2, 10))
+        work = lambda case, process: slow_ms * draw[0, process] if case == SLOW else 40 * draw[1, process]  # noqa: E731
+        low, high = run_round(work, Effort(4, 0.3, 10, 0.01), slowness=two_states(seed))[SLOW].ratio_interval
+        return low < slow_ms / 40 < high
+
+    assert sum(map(covers, range(40))) >= 35
+
+
+def test_a_time_over_its_baselines_is_its_ratio_and_the_median_of_its_samples():
+    work = lambda case, _: {FAST: 40, CLOSE: 41, SLOW: 170, CONTROL: 5}[case]  # noqa: E731
+    timed = run_round(work, Effort(3, 0.3, 1e-6, 3), [SLOW, CLOSE], two_states(0), control=CONTROL)
+    for row in (timed[SLOW], timed[CLOSE]):
+        assert row.latency_ms / timed[FAST].latency_ms == pytest.approx(row.latency_ratio, rel=1e-12)
+        assert row.reference_ratio / timed[FAST].reference_ratio == pytest.approx(row.latency_ratio, rel=1e-12)
+        assert np.median(row.samples_ms) == pytest.approx(row.latency_ms, rel=1e-5)
+        assert row.interval_ms[0] < row.latency_ms <= row.p90_ms and row.levelled_by != 1
+    assert 170 * 0.999 <= min(timed[SLOW].samples_ms) / timed[SLOW].levelled_by <= 170 * 1.4
+
+
+@pytest.mark.parametrize(("dear_calls", "ratio"), [(4, 1.5), (1, 1)])
+def test_a_ratio_is_that_of_the_typical_call(dear_calls, ratio):
+    calls = iter(range(10**6))
+    work = lambda case, _: 60 if case == SLOW and next(calls) % 5 < dear_calls else 40  # noqa: E731
+    assert run_round(work, Effort(3, 0.6, 10, 0.01))[SLOW].latency_ratio == pytest.approx(ratio, abs=0.015)
 
 
 def test_sampling_stops_when_the_interval_is_tight():
-    timed = run_round(lambda case, *_: 20 if case == SLOW else 10, Effort(3, 2, 0.05, 100))
-    assert (timed[SLOW].samples_per_process, timed[SLOW].noisy) == ([2, 2, 1], False)
+    timed = run_round(lambda case, _: 40 if case == SLOW else 20, Effort(3, 0.08, 0.05, 100))
+    assert (timed[SLOW].samples_per_process, timed[FAST].samples_per_process) == ([2] * 3, [4] * 3)
+    assert (timed[SLOW].latency_ratio, timed[SLOW].noisy, processes(timed[SLOW])) == (pytest.approx(2), False, 3)
 
 
-def test_a_noisy_case_uses_the_budget_and_is_marked_while_a_settled_one_rests():
-    def latency(case, now, process):
-        return {FAST: 10, CLOSE: 10, SLOW: 30 + 20 * (process % 2)}[case]
+@pytest.mark.parametrize(("patience", "generations"), [(1, range(7, 10)), (2, range(16, 20))])
+def test_a_noisy_case_uses_the_budget_and_is_marked_while_a_settled_one_rests(patience, generations):
+    def work(case, process):
+        return {FAST: 20, CLOSE: 20, SLOW: 30 + 20 * (process % 2)}[case]
 
-    timed = run_round(latency, Effort(3, 1, 0.05, 0.2), [SLOW, CLOSE])
-    # Of 600 ms, three whole generations take 80, 60 and 60 at least, and each later one 40 or 60.
-    assert 9 <= len(timed[SLOW].samples_per_process) <= 11 and len(timed[CLOSE].samples_per_process) == 3
+    timed = run_round(work, Effort(3, 0, 0.05, 0.19, patience=patience), [SLOW, CLOSE])
+    # Of 570 ms, three whole generations take 250, and each later one 50 or 70.
+    assert processes(timed[SLOW]) in generations and processes(timed[CLOSE]) == 3
     assert [timed[case].noisy for case in (SLOW, CLOSE, FAST)] == [True, False, False]
 
 
-def test_a_close_case_gets_more_samples_and_a_finer_aim_than_a_far_one():
-    def latency(case, now, process):
-        return {FAST: 10, CLOSE: 10.2, SLOW: 60}[case] * (1 + (case != FAST) * 0.01 * (process % 2))
+def test_a_close_case_has_a_finer_aim_than_a_far_one():
+    def work(case, process):
+        return {FAST: 20, CLOSE: 20.1, SLOW: 60}[case] * (1 + (case != FAST) * 0.01 * (process % 2))
 
-    timed = run_round(latency, Effort(3, 1, 0.05, 100, close_precision=0.005), [SLOW, CLOSE])
+    timed = run_round(work, Effort(3, 0, 0.05, 100, close_precision=0.005), [SLOW, CLOSE])
     # The logs deviate by 0.5%, and t / sqrt(n) first falls below 0.94 at n = 7.
-    assert (timed[SLOW].samples_per_process, timed[CLOSE].samples_per_process) == ([1] * 3, [2] * 7)
+    assert (processes(timed[SLOW]), processes(timed[CLOSE])) == (3, 7)
 
 
-def test_a_failing_baseline_leaves_the_other_case_timed_without_a_ratio():
-    def latency(case, now, process):
-        if case == FAST and process == 2:
+@pytest.mark.parametrize(("ratio", "aim"), [(1.001, 0.005), (np.e**0.06, 0.015), (np.e**-0.06, 0.015), (2, 0.05)])
+def test_the_aim_is_a_quarter_of_the_difference_within_the_efforts_bounds(ratio, aim):
+    assert Effort(3, 0, 0.05, 1, close_precision=0.005).aim(np.log(ratio)) == pytest.approx(aim)
+
+
+@pytest.mark.parametrize("failing_call", [3, 4])
+def test_a_failing_baseline_leaves_the_other_case_timed_without_a_ratio(failing_call):
+    calls, failures = iter(range(100)), {}
+
+    def work(case, process):
+        if case == FAST and next(calls) == failing_call:
             raise CaseFailure("timeout", "Too slow.")
-        return 10
+        return 20
 
-    failures = {}
-    timed = run_round(latency, Effort(3, 2, 0.05, 100), on_failure=failures.__setitem__)
+    timed = run_round(work, Effort(3, 0.04, 0.05, 100), on_failure=failures.__setitem__)
     assert (list(timed), failures[FAST].outcome()) == ([SLOW], Outcome(status="timeout", error="Too slow."))
-    assert timed[SLOW].latency_ms == 10
-    assert timed[SLOW].latency_ratio is None
+    assert (timed[SLOW].latency_ms, timed[SLOW].latency_ratio) == (20, None)
 
 
 def test_a_rounds_ratio_interval_is_students_t_over_its_processes():
-    timed = run_round(lambda case, _, process: 10 * 2 ** (process if case == SLOW else 0), Effort(3, 2, 10, 100))
+    timed = run_round(lambda case, process: 10 * 2 ** (process if case == SLOW else 0), Effort(3, 0, 10, 100))
     # The processes' ratios are 2, 4 and 8, and t is 4.303 for two degrees of freedom.
     margin = 2 ** (4.303 / 3**0.5)
     assert (timed[SLOW].latency_ratio, *timed[SLOW].ratio_interval) == pytest.approx((4, 4 / margin, 4 * margin), 1e-3)
 
 
-def clocked(stretches_ms, seed=0, own=(*LAYERS, "lstm")):
-    """A model of the baseline's ten layers and one more, on a machine whose speed jumps from call to call."""
-    random = np.random.default_rng(seed)
-
-    def times(case, now, process):
-        parts = np.array([10.0] * 10 if case == FAST else stretches_ms)
-        return parts * random.lognormal(0, 0.05) * random.lognormal(0, 0.02, len(parts))
-
-    return run_round(times, Effort(5, 4, 0, 0.5), signatures=lambda case: LAYERS if case == FAST else own)[SLOW]
+def in_a_row(times_ms):
+    ends = np.cumsum(times_ms) / 1000
+    return [Turn([ms], (end - ms / 1000, end)) for ms, end in zip(times_ms, ends, strict=True)]
 
 
-def test_the_shared_clocks_interval_is_narrow_and_covers():
-    runs = [clocked([10] * 10 + [2], seed) for seed in range(100)]
-    assert 0.9 <= np.mean([run.ratio_interval[0] < 1.02 < run.ratio_interval[1] for run in runs]) <= 0.99
-    assert np.mean([run.whole_call_interval[0] < 1.02 < run.whole_call_interval[1] for run in runs]) >= 0.9
-    assert np.mean([run.ratio_method == "shared layers" for run in runs]) >= 0.96
-    assert np.median([np.ptp(run.ratio_interval) / np.ptp(run.whole_call_interval) for run in runs]) < 0.02
-
-
-@pytest.mark.parametrize("factor", [0.8, 1.09, 1.5])
-def test_a_change_in_the_speed_of_the_shared_layers_falls_back_on_whole_calls(factor):
-    run = clocked([10 * factor] * 10 + [2])
-    assert (run.ratio_method, run.latency_ratio, run.ratio_interval) == (
-        "whole calls",
-        run.whole_call_ratio,
-        run.whole_call_interval,
-    )
-    assert run.latency_ratio == pytest.approx(factor + 0.02, rel=0.04)
-    assert run.shared_layers_ratio == pytest.approx(1 + 0.02 / factor, abs=0.001)
-
-
-@pytest.mark.parametrize(
-    ("slow_processes", "method", "ratio"), [(5, "shared layers", 1.02), (10, "whole calls", 0.969)]
-)
-def test_a_disagreement_must_hold_in_twice_the_processes_even_past_the_budget(slow_processes, method, ratio):
-    def times(case, now, process):
-        speed = 0.95 if process <= slow_processes else 1.05
-        return [10.0] * 10 if case == FAST else np.array([10] * 10 + [2]) * speed
-
-    run = run_round(times, Effort(5, 1, 0.05, 0.01), signatures=lambda c: LAYERS if c == FAST else (*LAYERS, "own"))[
-        SLOW
-    ]
-    assert (len(run.samples_per_process), run.ratio_method) == (10, method)
-    assert run.latency_ratio == pytest.approx(ratio)
-
-
-def test_a_wait_inside_a_shared_layer_is_no_part_of_the_clock():
-    run = clocked([10] * 9 + [14], own=LAYERS)
-    assert (run.ratio_method, run.latency_ratio) == ("shared layers", pytest.approx(1.04, abs=0.005))
-
-
-@pytest.mark.parametrize(
-    ("stretches_ms", "own"),
-    [([10] * 10, tuple("abKLMNOPQR")), ([10] * 10, ("",) * 10), ([10] * 9, LAYERS)],
-    ids=["shares a fifth", "runs no operator", "took another path when timed"],
-)
-def test_without_enough_shared_work_there_are_only_whole_calls(stretches_ms, own):
-    run = clocked(stretches_ms, own=own)
-    assert (run.ratio_method, run.shared_layers_ratio) == ("whole calls", None)
+@given(*[st.lists(st.floats(1, 500), min_size=1, max_size=8).map(in_a_row)] * 2)
+def test_neither_side_of_a_ratio_is_favoured(own, theirs):
+    assert log_ratio(own, theirs) == pytest.approx(-log_ratio(theirs, own), abs=1e-9)
+    assert log_ratio(own, own) == 0

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import Apply, case_of
+from scipy.stats import mstats
 
 import framecost
 from framecost.bench.records import statistics
@@ -47,14 +48,18 @@ def test_the_interval_is_students_t():
     assert np.log([low, high]) == pytest.approx([1 - 4.303 * 0.1 / 3**0.5, 1 + 4.303 * 0.1 / 3**0.5], abs=1e-3)
 
 
-def test_ratio_intervals_cover_the_truth_under_drift_and_process_noise():
-    random, covered = np.random.default_rng(0), 0
-    for _ in range(400):
-        drift = random.lognormal(0, 0.3, (5, 4))
-        a, b = (t * drift * random.lognormal(0, 0.05, (5, 1)) * random.lognormal(0, 0.03, (5, 4)) for t in (1.2, 1))
-        _, (low, high) = statistics.ratio(a, b)
-        covered += low < 1.2 < high
-    assert 0.92 < covered / 400 < 0.98
+@pytest.mark.parametrize("pairs", [4, 8, 20])
+def test_ratio_intervals_cover_the_truth_though_some_processes_are_slow(pairs):
+    random = np.random.default_rng(0)
+    processes = random.normal(0, 0.02, (2, 600, pairs)) + 0.2 * (random.random((2, 600, pairs)) < 0.02)
+    intervals = np.array([statistics.of_logs(logs)[1] for logs in np.log(1.2) + processes[0] - processes[1]])
+    assert 0.92 < np.mean((intervals[:, 0] < 1.2) & (intervals[:, 1] > 1.2)) < 0.98
+
+
+def test_with_many_pairs_the_interval_is_that_of_a_trimmed_mean():
+    logs = np.random.default_rng(0).standard_t(3, 16)
+    expected = mstats.trimmed_mean_ci(logs, limits=(0.125, 0.125))
+    assert np.log(statistics.of_logs(logs)[1]) == pytest.approx(expected)
 
 
 def test_measure_runs_in_eval_mode_without_gradients():

@@ -1,0 +1,116 @@
+"""Workers take turns at the machine, so that changes in its speed fall on all alike. Rounds and the gate share this."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import uniform_filter1d
+
+from framecost.bench.workers.worker import CaseFailure
+
+if TYPE_CHECKING:
+    from framecost.bench.timing.live import Arrivals
+
+# A shared machine keeps its speed for about a second. Shorter slices would follow it better, but each costs a switch.
+SLICE_S = 0.015
+_MOMENTS = 2001
+# A moment this far from the median is a stall, or a cost of few calls.
+_UNTYPICAL = math.log(1.25)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One call, or several short ones. `span` is when it began and ended on the machine's clock, stops included."""
+
+    samples_ms: list[float]
+    span: tuple[float, float]
+    cpu_s: float = 0
+    page_faults: float = 0
+    arrivals: "Arrivals | None" = None
+    # For each call of a video-language model.
+    stages_ms: list[dict[str, float]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Runner:
+    """A worker that is to run for about `seconds`, in calls of about `call_s`.
+
+    `run_for` starts a turn or goes on with one, for some seconds or to its end. It returns the turn once that is over.
+    """
+
+    run_for: Callable[[float | None], Turn | None]
+    call_s: float
+    seconds: float
+    turns: list[Turn] = field(default_factory=list)
+    failure: CaseFailure | None = None
+
+
+class _Pace:
+    """How far a runner is through its seconds, which it fills with whole turns."""
+
+    def __init__(self, runner: Runner, in_slices: bool) -> None:
+        self.runner, self.spent_s, self.finished_s = runner, 0.0, 0.0
+        # Short calls follow an untimed one, and are never stopped.
+        self.slice_s = SLICE_S if in_slices and runner.call_s >= SLICE_S else None
+        self.turn_s = max(runner.call_s, SLICE_S)
+
+    def add(self, seconds: float, turn: Turn | None) -> None:
+        self.spent_s += seconds
+        if turn:
+            self.runner.turns.append(turn)
+            self.finished_s, self.turn_s = self.spent_s, self.spent_s / len(self.runner.turns)
+
+    def is_done(self) -> bool:
+        has_enough = self.runner.turns and self.finished_s + self.turn_s / 2 > self.runner.seconds
+        return bool(has_enough or self.runner.failure)
+
+    def due(self, chance: float) -> float:
+        """When its next run should come, from 0 to 1. Chance places it, so that none always follows the same one."""
+        total_s = max(1, round(self.runner.seconds / self.turn_s)) * self.turn_s
+        return (self.spent_s + chance * (self.slice_s or self.turn_s)) / total_s
+
+
+def alternate(runners: Sequence[Runner], in_slices: bool, clock: Callable[[], float] = time.monotonic) -> None:
+    """Run all the runners' turns, spread evenly over the same stretch of time. One that fails leaves the others."""
+    due = {pace: pace.due(random.random()) for pace in (_Pace(runner, in_slices) for runner in runners)}
+    while due:
+        pace, start = min(due, key=due.__getitem__), clock()
+        try:
+            turn = pace.runner.run_for(pace.slice_s)
+        except CaseFailure as failure:
+            turn, pace.runner.failure = None, failure
+        pace.add(clock() - start, turn)
+        due[pace] = pace.due(random.random())
+        if pace.is_done():
+            del due[pace]
+
+
+def _times_at(moments: NDArray[np.float64], turns: Sequence[Turn], window_s: float) -> NDArray[np.float64]:
+    """The time of the nearest turn at each moment, averaged over `window_s` if its turns come oftener than that."""
+    starts, ends = np.array([turn.span for turn in turns]).T
+    times = np.array([median(turn.samples_ms) for turn in turns])
+    nearest = times[np.searchsorted((ends[:-1] + starts[1:]) / 2, moments)]
+    steps = (window_s - _mean_span_s(turns)) / (moments[1] - moments[0])
+    return np.asarray(uniform_filter1d(nearest, 1 + 2 * int(steps / 2), mode="reflect"))
+
+
+def _mean_span_s(turns: Sequence[Turn]) -> float:
+    return sum(turn.span[1] - turn.span[0] for turn in turns) / len(turns)
+
+
+def log_ratio(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
+    """The log of one runner's time over another's: the mean, over typical moments, of what the two took just then.
+
+    A long call averages over the machine's changes, so the shorter calls are averaged over as long.
+    """
+    moments = np.linspace(min(own[0].span[0], theirs[0].span[0]), max(own[-1].span[1], theirs[-1].span[1]), _MOMENTS)
+    window_s = max(_mean_span_s(own), _mean_span_s(theirs))
+    logs = np.log(_times_at(moments, own, window_s) / _times_at(moments, theirs, window_s))
+    # A change of speed falls into the two's calls at different moments. That cancels in a mean, but not in a median.
+    return float(logs[np.abs(logs - np.median(logs)) < _UNTYPICAL].mean())
