@@ -1,5 +1,7 @@
 """Convolution along time over per-frame features."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -20,8 +22,13 @@ class SymmetricConv1d(nn.Module):
         self.taps = nn.Parameter(torch.empty(width, width, kernel // 2 + 1).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = torch.cat([self.taps[..., 1:].flip(2), self.taps], 2)
-        return nn.functional.conv1d(x, weight, padding=int(weight.shape[2]) // 2)
+        # Mirrored taps share a weight, so their frames are added first, and the whole kernel is never built.
+        reach, frames = int(self.taps.shape[2]) - 1, x.shape[2]
+        padded = nn.functional.pad(x, (reach, reach)).transpose(1, 2)
+        moved = [padded[:, start : start + frames] for start in range(2 * reach + 1)]
+        pairs = (moved[reach - tap] + moved[reach + tap] for tap in range(1, reach + 1))
+        folded = torch.stack([moved[reach], *pairs], 3).flatten(2)
+        return nn.functional.linear(folded, self.taps.flatten(1)).transpose(1, 2)
 
 
 class TemporalConvolutions(nn.ModuleList):
@@ -64,36 +71,37 @@ def _weights(trial: Trial) -> int:
     return int(trial.options["layers"] * trial.options["kernel"] * _square_width(trial))
 
 
+def _mirrored_weights(trial: Trial) -> int:
+    return int(trial.options["layers"] * (trial.options["kernel"] // 2) * _square_width(trial))
+
+
 SHAPES = {"kernel": (3, 5), "layers": (1, 2)}
-SHARED_CLAIMS = [
-    Claim(
-        "computation is Tc + T k d d' per layer",
-        body_macs,
-        lambda trial: trial.frames * (frame_macs(trial) + _weights(trial)),
-        at={"frames": (4, 16), **SHAPES},
-    ),
-    Claim(
-        "field is 1 + L(k − 1) frames",
-        "receptive_field",
-        lambda trial: 1 + trial.options["layers"] * (trial.options["kernel"] - 1),
-        at=SHAPES,
-    ),
-]
-CLAIMS = [
-    Claim("k d d' extra parameters per layer", "extra_params", _weights, at=SHAPES),
-    *SHARED_CLAIMS,
-    order_is("sensitive"),
-]
+PARAMETERS = Claim("k d d' extra parameters per layer", "extra_params", _weights, at=SHAPES)
+COMPUTATION = Claim(
+    "computation is Tc + T k d d' per layer",
+    body_macs,
+    lambda trial: trial.frames * (frame_macs(trial) + _weights(trial)),
+    at={"frames": (4, 16), **SHAPES},
+)
+FIELD = Claim(
+    "field is 1 + L(k − 1) frames",
+    "receptive_field",
+    lambda trial: 1 + trial.options["layers"] * (trial.options["kernel"] - 1),
+    at=SHAPES,
+)
+CLAIMS = [PARAMETERS, COMPUTATION, FIELD, order_is("sensitive")]
 SYMMETRIC_CLAIMS = [
-    Claim(
-        "k d d' extra parameters per layer",
-        "extra_params",
-        _weights,
-        at=SHAPES,
+    replace(
+        PARAMETERS,
         reason="Mirrored taps share their weights, so (k + 1)/2 of the k are stored.",
-        gap=lambda trial: -trial.options["layers"] * (trial.options["kernel"] // 2) * _square_width(trial),
+        gap=lambda trial: -_mirrored_weights(trial),
     ),
-    *SHARED_CLAIMS,
+    replace(
+        COMPUTATION,
+        reason="The frames under mirrored taps are added first, so (k + 1)/2 of the k are multiplied.",
+        gap=lambda trial: -trial.frames * _mirrored_weights(trial),
+    ),
+    FIELD,
     order_is("reversal-blind"),
 ]
 

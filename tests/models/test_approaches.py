@@ -1,14 +1,19 @@
 import pytest
 import torch
+from helpers import case_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 import framecost
+from framecost.bench.counting.dispatch import OperatorWatcher
+from framecost.bench.workload.build import build_shapes
+from framecost.bench.workload.call import tensors_in
 from framecost.bench.workload.clips import DRIFT_PIXELS, drifting_texture
 from framecost.models.approaches.conv1d import SymmetricConv1d
 from framecost.models.approaches.fusion import slow_fusion_extents
 from framecost.models.parts.flow import optical_flow
 from framecost.models.parts.shifts import TemporalShift
+from framecost.models.registry import select
 
 
 @given(batch=st.integers(1, 3), frames=st.integers(1, 5), channels=st.integers(1, 20))
@@ -59,6 +64,41 @@ def test_the_symmetric_kernel_stays_symmetric_in_training():
     (conv(x) * torch.randn(2, 4, 9)).sum().backward()
     optimiser.step()
     torch.testing.assert_close(conv(x.flip(2)), conv(x).flip(2))
+
+
+@given(kernel=st.sampled_from([1, 3, 5]), frames=st.integers(1, 6))
+def test_the_symmetric_convolution_is_that_of_the_mirrored_kernel(kernel, frames):
+    conv, x = SymmetricConv1d(4, kernel), torch.randn(2, 4, frames)
+    mirrored = torch.cat([conv.taps[..., 1:].flip(2), conv.taps], 2)
+    torch.testing.assert_close(conv(x), torch.nn.functional.conv1d(x, mirrored, padding=kernel // 2))
+
+
+class WorkOnWeights(OperatorWatcher):
+    """Notes the elements that operators make without reading the clip."""
+
+    def __init__(self, clip):
+        super().__init__()
+        self.from_clip, self.made = [clip], 0
+
+    def watch(self, name, given, run):
+        result, operands = run(), tensors_in(list(given.values()))
+        if any(operand is known for operand in operands for known in self.from_clip):
+            self.from_clip += tensors_in(result)
+        elif operands:
+            storages = {operand.untyped_storage()._cdata for operand in operands}
+            self.made += sum(t.numel() for t in tensors_in(result) if t.untyped_storage()._cdata not in storages)
+        return result
+
+
+# Mamba's own code also takes the exponential of its rates in every call, and optical flow needs values.
+@pytest.mark.parametrize(
+    "name", [e.name for e in select(["*"]) if not e.publication and e.name not in ("state-space", "two-stream")]
+)
+def test_no_approach_remakes_its_weights_in_every_call(name):
+    call = build_shapes(case_of(name, size=32, frames=4)).call()
+    with torch.no_grad(), WorkOnWeights(*call.args) as watcher:
+        call()
+    assert watcher.made < 20_000
 
 
 def test_flow_finds_the_clips_motion():
