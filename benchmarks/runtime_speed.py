@@ -85,14 +85,14 @@ def race(baselines, effort, folder):
 
 def shift(folder):
     tsm, tsn = (exported(name, folder)[1] for name in ("tsm-r50", "tsn-r50"))
-    race(dict(zip(tsm, tsn, strict=True)), Effort(5, 8, 0.02, 18), folder)
+    race(dict(zip(tsm, tsn, strict=True)), Effort(5, 1, 0.02, 18), folder)
 
 
 def fastest(folder):
     ratios = []
     for name, size in SIX.items():
         plain, others = exported(name, folder, size)
-        ratios.append(race(dict.fromkeys(others, plain), Effort(3, 6, 0.05, 5), folder))
+        ratios.append(race(dict.fromkeys(others, plain), Effort(3, 0.5, 0.05, 5), folder))
     for runtime in engine_names():
         print(f"Geometric mean on {runtime}: {geometric_mean(each[runtime] for each in ratios):.3f}")
     print(f"Of the fastest for each model: {geometric_mean(min(each.values()) for each in ratios):.3f}")

@@ -1,25 +1,34 @@
 """How fast, narrow and trustworthy the ratios are. Name the checks to run, or none for all.
 
-python benchmarks/table_precision.py table careful copies planted
+python benchmarks/table_precision.py table planted slicing copies
 """
 
+import random
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, chdir
+from collections import defaultdict
+from contextlib import ExitStack, chdir, contextmanager
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import framecost
 from framecost.bench.planning.cases import Request, cases_for
-from framecost.bench.records.statistics import half_width
-from framecost.bench.timing.rounds import EFFORTS, Round
+from framecost.bench.planning.presets import SMALL_BATCH, SMALL_SIZE
+from framecost.bench.records.statistics import half_width, of_logs
+from framecost.bench.timing import contestant
+from framecost.bench.timing.effort import EFFORTS
+from framecost.bench.timing.rounds import Round
+from framecost.bench.timing.turns import Runner, alternate
 from framecost.bench.workers.worker import Limits, Worker
 from framecost.models.registry import select
 
-CLOSE = ["lstm", "conv1d", "pool-max", "shift"]
+TABLES, WHOLE_CALLS_S, PROCESSES_PER_TABLE = 5, 600, 3
 COPIES = 40
 # It works in bursts, on more memory than a cache holds.
 LOAD = """
@@ -33,18 +42,27 @@ while True:
 PLANTED = """
 import time, framecost, torch
 class Slowed(torch.nn.Module):
-    def __init__(self, share):
+    def __init__(self, share, spared_calls, clock):
         super().__init__()
-        self.network, self.share = framecost.create("pool-avg"), share
+        self.network, self.calls = framecost.create("pool-avg"), 0
+        for layer in self.network.modules():
+            if not list(layer.children()):
+                layer.forward = self.slowed(layer.forward, share, spared_calls, clock)
+    def slowed(self, plain, share, spared_calls, clock):
+        def forward(x):
+            start = clock()
+            result = plain(x)
+            end = start + (1 + share * (self.calls % 5 >= spared_calls)) * (clock() - start)
+            while clock() < end:
+                pass
+            return result
+        return forward
     def forward(self, clip):
-        start = time.perf_counter()
-        logits = self.network(clip)
-        end = start + (1 + self.share) * (time.perf_counter() - start)
-        while time.perf_counter() < end:
-            pass
-        return logits
-def plain(): return Slowed(0)
-def slowed(): return Slowed(0.02)
+        self.calls += 1
+        return self.network(clip)
+def plain(): return Slowed(0, 0, time.{clock})
+def every_layer(): return Slowed(0.05, 0, time.{clock})
+def four_of_five(): return Slowed(0.05, 1, time.{clock})
 """
 
 
@@ -56,31 +74,93 @@ def command(*words):
 
 
 def describe(row):
-    whole = f"whole calls {row.whole_call_ratio:.3f} ±{half_width(row.whole_call_interval):.1%}"
-    return f"{row.latency_ratio:.4f} ±{half_width(row.ratio_interval):.2%} by {row.ratio_method}; {whole}"
+    return f"{row.latency_ratio:.4f} ±{half_width(row.ratio_interval):.2%} by {row.ratio_method}"
+
+
+@contextmanager
+def warm_workers(models):
+    """A fresh worker for each model, on the default table's input."""
+    with ExitStack() as stack:
+        workers = {}
+        for case in cases_for(select(random.sample(models, len(models))), Request(device="cpu")):
+            worker = workers[case.model] = stack.enter_context(Worker(case.threads, Limits()))
+            worker.call(contestant.enter, case.but(size=SMALL_SIZE, batch=SMALL_BATCH))
+            worker.call(contestant.warm_up, "", False)
+            worker.pause()
+        yield workers
+
+
+def whole_calls(baselines, seconds):
+    """Each model's log ratios of uninterrupted calls on the wall clock, each between two of its baseline's."""
+    logs = defaultdict(list)
+    with warm_workers([*baselines, *set(baselines.values())]) as workers:
+
+        def log_ms(model):
+            return np.log(np.median(workers[model].run_for(None, contestant.take_turn).samples_ms))
+
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            for baseline in set(baselines.values()):
+                models, before = [model for model in baselines if baselines[model] == baseline], log_ms(baseline)
+                for model in random.sample(models, len(models)):
+                    own, after = log_ms(model), log_ms(baseline)
+                    logs[model].append(own - (before + after) / 2)
+                    before = after
+    return logs
 
 
 def table():
-    """The default table, twice in a row."""
-    runs = [command("table") for _ in range(2)]
-    for rows, seconds in runs:
+    """Five default tables, with ten minutes of whole calls between them to check their intervals against."""
+    tables, logs = [], defaultdict(list)
+    for _ in range(TABLES):
+        rows, seconds = command("table")
+        widths = rows.ratio_interval.map(half_width)
+        gap = rows.latency_ratio["attention-joint"] - rows.latency_ratio["attention-no-position"]
         print(
-            f"{seconds:.0f} s, pool-avg {rows.latency_ms['pool-avg']:.0f} ms, {rows.noisy.sum()} of {len(rows)} noisy"
+            f"{seconds:.0f} s, pool-avg {rows.latency_ms['pool-avg']:.0f} ms, {rows.noisy.sum()} noisy, "
+            f"{rows.slow_kernel.notna().sum()} on a slow kernel, widest ±{widths.max():.1%}, "
+            f"joint attention {100 * abs(gap):.1f} points from no-position",
+            flush=True,
         )
-        for model in CLOSE:
-            print(f"  {model:10} {describe(rows.loc[model])}")
-    (first, _), (second, _) = runs
-    for model in first.index[first.index != first.baseline]:
-        rows = first.loc[model], second.loc[model]
-        gap = np.log(rows[1].latency_ratio / rows[0].latency_ratio)
-        margin = np.hypot(*(np.log1p(half_width(row.ratio_interval)) for row in rows))
-        print(f"{model:22} {np.expm1(gap):+7.2%} apart, {'within' if abs(gap) <= margin else 'BEYOND'} the intervals")
-    print(f"Equal peak memory in {(first.peak_memory_mb == second.peak_memory_mb).sum()} of {len(first)} rows")
+        tables.append(rows := rows[rows.index != rows.baseline])
+        for _ in range(PROCESSES_PER_TABLE):
+            for model, found in whole_calls(dict(rows.baseline), WHOLE_CALLS_S / TABLES / PROCESSES_PER_TABLE).items():
+                logs[model] += found
+    truth = pd.Series({model: np.exp(np.median(found)) for model, found in logs.items()})
+    covered = 0
+    for model, ratio in truth.items():
+        rows = [each.loc[model] for each in tables]
+        covered += sum(row.ratio_interval[0] <= ratio <= row.ratio_interval[1] for row in rows)
+        each = "  ".join(f"{row.latency_ratio:.3f} ±{half_width(row.ratio_interval):.1%}" for row in rows)
+        print(f"{model:22} whole calls {ratio:.3f} (n={len(logs[model])})  {each}")
+    print(f"{covered} of {len(truth) * TABLES} intervals contain the ratio of whole calls")
+    worst = (np.expm1(np.log(a.latency_ratio / b.latency_ratio).abs().max()) for a, b in pairwise(tables))
+    print("The worst ratio of two runs in a row is apart by", ", ".join(f"{each:.1%}" for each in worst))
 
 
-def careful():
-    rows, _ = command("run", "pool-avg", "shift", "--effort", "careful")
-    print(f"shift at careful effort: {describe(rows.loc['shift'])}")
+def slicing():
+    """What being stopped and continued does to a call's time: slices against whole calls, in alternation."""
+    logs = defaultdict(list)
+    for _ in range(4):
+        with warm_workers(["pool-avg", "fusion-late", "attention-space"]) as workers:
+            for number in range(8):
+                times = {}
+                for in_slices in random.sample([True, False], 2):
+                    runners = {
+                        model: Runner(
+                            partial(worker.run_for, job=contestant.take_turn),
+                            worker.call(contestant.start_turns, in_slices, number),
+                            0.25,
+                        )
+                        for model, worker in workers.items()
+                    }
+                    alternate(list(runners.values()), in_slices)
+                    times[in_slices] = {m: np.median([t.samples_ms[0] for t in r.turns]) for m, r in runners.items()}
+                for model in workers:
+                    logs[model].append(np.log(times[True][model] / times[False][model]))
+    for model, found in logs.items():
+        ratio, interval = of_logs(found)
+        print(f"{model:16} takes {ratio:.3f} ±{half_width(interval):.1%} times as long in slices")
 
 
 def copies():
@@ -93,23 +173,23 @@ def copies():
             for _ in range(2 * (machine == "busy")):
                 stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", LOAD])).kill)
             row = Round({copy: plain}, EFFORTS["normal"], lambda case: Worker(case.threads, Limits())).run()[copy]
-        covered[machine].append([low <= 1 <= high for low, high in (row.ratio_interval, row.whole_call_interval)])
+        covered[machine].append(row.ratio_interval[0] <= 1 <= row.ratio_interval[1])
         print(f"{machine}: {describe(row)}", flush=True)
     for machine, runs in covered.items():
-        best, whole = np.sum(runs, axis=0)
-        print(f"{machine}: {best} of {len(runs)} intervals contain 1, and {whole} of those for whole calls")
+        print(f"{machine}: {sum(runs)} of {len(runs)} intervals contain 1")
 
 
 def planted():
-    Path("planted.py").write_text(PLANTED)
-    for _ in range(5):
-        rows, _ = command(
-            "run", "planted.py:slowed", "--baseline", "planted.py:plain", "--frames", "8", "--size", "112"
-        )
-        print(f"A planted 2%: {describe(rows.loc['planted.py:slowed'])}")
+    """5% more in every layer, in all calls or in four of five. A model that reads the wall clock runs whole."""
+    for clock in ("thread_time", "perf_counter"):
+        Path(f"{clock}.py").write_text(PLANTED.format(clock=clock))
+        *slowed, plain = (f"{clock}.py:{name}" for name in ("every_layer", "four_of_five", "plain"))
+        rows, seconds = command("run", *slowed, "--baseline", plain, "--frames", "8", "--size", "112")
+        for model in slowed:
+            print(f"{model}: {describe(rows.loc[model])}, in {seconds:.0f} s", flush=True)
 
 
-CHECKS = {check.__name__: check for check in (table, careful, copies, planted)}
+CHECKS = {check.__name__: check for check in (table, planted, slicing, copies)}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):

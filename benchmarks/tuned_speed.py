@@ -46,11 +46,11 @@ def cases(*patterns):
 if __name__ == "__main__":
     if sys.argv[1] == "tsm":
         (tsm,) = cases("tsm-r50")
-        list(race(tsm, [tsm.but(optimize=way) for way in ("tuned", "compile")], Effort(5, 8, 0.01, 75)))
+        list(race(tsm, [tsm.but(optimize=way) for way in ("tuned", "compile")], Effort(5, 2, 0.01, 75)))
     else:
         ratios = {}
         for case in cases(*sys.argv[2:] or "*"):
-            (ratios[case.model],) = race(case, [case.but(optimize="tuned")], Effort(3, 4, 0.05, 3))
+            (ratios[case.model],) = race(case, [case.but(optimize="tuned")], Effort(3, 0.5, 0.05, 3))
         convolutional = [ratio for name, ratio in ratios.items() if not name.startswith(("attention", "timesformer"))]
         print(
             f"Slowest: {max(ratios.values()):.3f}. Geometric mean, convolutional: {geometric_mean(convolutional):.3f}"

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 from framecost.bench.host.devices import DEVICES
@@ -76,8 +77,7 @@ class Round:
                 spent_s = self.clock() - start
                 progress(min(self.generations / fewest, spent_s / (self.effort.patience * self.budget_s)))
                 if self.generations >= fewest:
-                    next_end_s = spent_s + self.clock() - began
-                    cases = [case for case in self._alive(cases) if self._goes_on(case, next_end_s)]
+                    cases = self._going_on(self._alive(cases), spent_s + self.clock() - began)
         return {case: self._result(case) for case in self.timings if case != self.control}
 
     def _alive(self, cases: Iterable[Case | None]) -> list[Case]:
@@ -91,24 +91,26 @@ class Round:
         baseline = self.baselines[case]
         return baseline if baseline != case and baseline in self.timings else None
 
-    def _followers(self, baseline: Case) -> list[Case]:
-        return [case for case in self.timings if self._baseline(case) == baseline]
+    def _going_on(self, cases: list[Case], next_end_s: float) -> list[Case]:
+        """The cases that need another process, and have time for it.
 
-    def _goes_on(self, case: Case, next_end_s: float) -> bool:
-        """Whether it needs another process, and there is time. A baseline only goes on for the sake of others."""
-        timings, effort = self.timings[case], self.effort
-        if self._baseline(case):
-            ratio, interval = statistics.of_logs(timings.logs_over_baseline)
-            is_wide = statistics.half_width(interval) > effort.aim(math.log(ratio))
-            return is_wide and next_end_s <= effort.patience * self.budget_s
-        is_wide = statistics.half_width(statistics.latency(timings.samples())[1]) > effort.precision
-        return is_wide and next_end_s <= self.budget_s and not self._followers(case)
+        Times are only comparable if they are of the same generations, so for a time's sake all go on, or none.
+        """
+        effort, paired = self.effort, [case for case in cases if self._baseline(case)]
+        others = set(cases).difference(self._with_yardsticks(paired))
+        times = (statistics.latency(self.timings[case].samples())[1] for case in others)
+        if next_end_s <= self.budget_s and any(statistics.half_width(ends) > effort.precision for ends in times):
+            return cases
+
+        def is_wide(case: Case) -> bool:
+            ratio, ends = statistics.of_logs(self.timings[case].logs_over_baseline)
+            return statistics.half_width(ends) > effort.aim(math.log(ratio))
+
+        return list(filter(is_wide, paired)) if next_end_s <= effort.patience * self.budget_s else []
 
     def _result(self, case: Case) -> Timing:
         timings, baseline = self.timings[case], self._baseline(case)
-        # Those that a baseline shared with all its followers, so that their times are of the same stretch.
-        family = [baseline or case, *self._followers(baseline or case)]
-        timing = timings.result(min(len(self.timings[each].processes) for each in family))
+        timing = timings.result(generations=min(len(each.processes) for each in self.timings.values()))
         if self.control in self.timings:
             timing.reference_ms = statistics.latency(self.timings[self.control].samples())[0]
             timing.reference_ratio, timing.reference_interval = statistics.of_logs(timings.logs_over_control)
@@ -172,6 +174,9 @@ class Round:
         def start(case: Case) -> None:
             worker = self.workers[case]
             call_s = worker.call(contestant.start_turns, self.in_slices, self.generations)
+            # The warm-up may have been one call, and a first call is slow.
+            if earlier := self.timings[case].samples()[0]:
+                call_s = min(call_s, median(earlier) / 1000)
             run_for = partial(worker.run_for, job=contestant.take_turn)
             runners[case] = Runner(run_for, call_s, self._seconds(case, due))
 

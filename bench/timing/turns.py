@@ -91,13 +91,13 @@ def alternate(runners: Sequence[Runner], in_slices: bool, clock: Callable[[], fl
             del due[pace]
 
 
-def _times_at(moments: NDArray[np.float64], turns: Sequence[Turn], window_s: float) -> NDArray[np.float64]:
-    """The time of the nearest turn at each moment, averaged over `window_s` if its turns come oftener than that."""
+def _rates_at(moments: NDArray[np.float64], turns: Sequence[Turn], window_s: float) -> NDArray[np.float64]:
+    """The calls a millisecond in the nearest turn to each moment, averaged over `window_s` if turns are shorter."""
     starts, ends = np.array([turn.span for turn in turns]).T
-    times = np.array([median(turn.samples_ms) for turn in turns])
-    nearest = times[np.searchsorted((ends[:-1] + starts[1:]) / 2, moments)]
-    steps = (window_s - _mean_span_s(turns)) / (moments[1] - moments[0])
-    return np.asarray(uniform_filter1d(nearest, 1 + 2 * int(steps / 2), mode="reflect"))
+    rates = np.array([1 / median(turn.samples_ms) for turn in turns])
+    nearest = rates[np.searchsorted((ends[:-1] + starts[1:]) / 2, moments)]
+    share = min(1, (window_s - _mean_span_s(turns)) / (moments[-1] - moments[0] or 1))
+    return np.asarray(uniform_filter1d(nearest, 1 + 2 * int(share * _MOMENTS / 2), mode="reflect"))
 
 
 def _mean_span_s(turns: Sequence[Turn]) -> float:
@@ -109,8 +109,9 @@ def log_ratio(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
 
     A long call averages over the machine's changes, so the shorter calls are averaged over as long.
     """
-    moments = np.linspace(min(own[0].span[0], theirs[0].span[0]), max(own[-1].span[1], theirs[-1].span[1]), _MOMENTS)
-    window_s = max(_mean_span_s(own), _mean_span_s(theirs))
-    logs = np.log(_times_at(moments, own, window_s) / _times_at(moments, theirs, window_s))
+    # While both were under way, or else between the two.
+    _, start, end, _ = sorted(moment for turns in (own, theirs) for moment in (turns[0].span[0], turns[-1].span[1]))
+    moments, window_s = np.linspace(start, end, _MOMENTS), max(_mean_span_s(own), _mean_span_s(theirs))
+    logs = np.log(_rates_at(moments, theirs, window_s) / _rates_at(moments, own, window_s))
     # A change of speed falls into the two's calls at different moments. That cancels in a mean, but not in a median.
     return float(logs[np.abs(logs - np.median(logs)) < _UNTYPICAL].mean())

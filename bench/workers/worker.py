@@ -21,7 +21,7 @@ from framecost.limits import DEFAULT_TIMEOUT_S
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _LONGEST_SOCKET_FOLDER = 60
-_ASLEEP_POLL_S, _STOPPING_POLL_S = 0.002, 2e-5
+_ASLEEP_POLL_S, _STOPPING_POLL_S, _LONGEST_STOPPING_S = 0.002, 2e-5, 0.1
 ZOOS = {"torchvision:": "torchvision", "timm:": "timm", "hf:": "transformers.modeling_utils"}
 
 
@@ -150,7 +150,7 @@ class Worker:
             self._paused_at = time.perf_counter()
             self._signal(signal.SIGSTOP)
             # It needs a core to stop, and would else queue for one behind the next worker.
-            while self._state() in "RS":
+            while self._state() in "RS" and time.perf_counter() < self._paused_at + _LONGEST_STOPPING_S:
                 time.sleep(_STOPPING_POLL_S)
         return self._paused_at is not None
 

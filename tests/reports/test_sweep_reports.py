@@ -70,11 +70,11 @@ def in_processes(ms, **fields):
     return timed("m", 8, 100, sorted(ms)[len(ms) // 2], **samples, **fields)
 
 
-def test_a_speed_up_pairs_the_processes_that_took_turns():
+def test_a_speed_up_is_the_quotient_of_its_times_with_an_interval_that_holds_for_the_pairs_too():
     # The machine's speed moves by a factor of four, and the quotients are 1, 2 and 4.
     found = tables([in_processes([10, 80, 80], threads=1), in_processes([10, 40, 20], threads=2)])
     margin = 2 ** (4.303 / 3**0.5)  # Student's t for two degrees of freedom, and log2 quotients with a deviation of 1
-    assert found["speedup-by-threads"].rows == [["m", "2", "80.0", "20.0", f"2.00 ({2 / margin:.2f}–{2 * margin:.2f})"]]
+    assert found["speedup-by-threads"].rows == [["m", "2", "80.0", "20.0", f"4.00 ({2 / margin:.2f}–{4 * margin:.2f})"]]
 
 
 def test_a_speed_up_across_rounds_is_corrected_and_marked():

@@ -37,11 +37,11 @@ class Simulated:
     def changes(self, before, after):
         return {"macs": rise} if (rise := self.rise(before, after)) else {}
 
-    def compare(self, before, after, quantity, threshold, method):
+    def compare(self, before, after, quantity, threshold):
         found = judge(self.draw(self.rise(before, after)), threshold, 1)
         return found.but(verdict="inconclusive", ratio=1.0, interval=(0.8, 1.25)) if after in self.unclear else found
 
-    def step(self, before, after, quantity, threshold, method):
+    def step(self, before, after, quantity, threshold):
         if quantity == "counts":
             return Step(commit=after, parent=before, changes=self.changes(before, after))
         return Step(commit=after, parent=before, finding=judge(self.draw(self.rise(before, after)), threshold, 1))
