@@ -25,7 +25,7 @@ A virtual machine's processor can be of another generation from one run to the n
 Counts are exact, and times are measured. Brackets hold 95% intervals. Printed figures are the article's or a paper's.
 Macs are multiply-accumulates, T is frames, and N is patches in a frame.
 The manual has [the other terms](../../docs/method.md#terms).
-A ratio marked \\* is timed against [the layers that two models share](../../docs/method.md#ratios).
+A ratio marked \\* assumes that [shared layers](../../docs/results-format.md) run equally fast in both models.
 """
 REPEATING = """## Measuring them again
 

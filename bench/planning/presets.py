@@ -13,7 +13,7 @@ from framecost.models.backbones.catalog import family
 from framecost.models.registry import lookup, select
 
 PAPER_SIZE = 224
-# torch gives one small clip to a slow convolution kernel, and two clips never. Smaller frames pay for the second.
+# torch gives one small clip to a slow convolution kernel, but not two. Smaller frames pay for the second.
 SMALL_BATCH, SMALL_SIZE = 2, 96
 BACKBONES = {"paper": ["resnet50", "vit-b16"], "movement": ["resnet50"]}
 _ARTICLES_ATTENTION = ["attention-space", "attention-joint", "attention-divided"]

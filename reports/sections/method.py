@@ -9,6 +9,7 @@ from importlib.resources import files
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
+from framecost.bench.records.measurements import SLICES
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.formats.document import Block, Bullets, Folded, Plot, Table
@@ -75,6 +76,8 @@ def timing(records: Sequence[Record]) -> list[str]:
     used = {
         "Latency": timed,
         "Ratios": any(record.latency_ratio for record in timed),
+        "A row's time": any(record.levelled_by for record in timed),
+        "Slices": any(record.ratio_method == SLICES for record in timed),
         "Data movement": any(record.movement_ms is not None for record in timed),
         "The ceiling": any(record.ceiling_share is not None for record in timed),
         "Memory": any(record.peak_memory_mb for record in timed),

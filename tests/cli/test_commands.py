@@ -76,6 +76,25 @@ def test_table_measures_every_cell_and_renders_again_without_torch(cli, tmp_path
     assert (tmp_path / "out/results.jsonl").read_text() == stored
 
 
+@pytest.mark.parametrize(
+    ("words", "given"),
+    [("", (2, 96)), ("--preset modern", (2, 96)), ("shift", (1, 112)), ("--batch 1", (1, 112)), ("--size 32", (1, 32))],
+)
+def test_only_a_presets_own_input_has_two_clips(cli, monkeypatch, words, given):
+    monkeypatch.setattr("framecost.bench.planning.presets.preset_models", lambda *_: ["shift"])
+    rows = json.loads(cli("table", *words.split(), "--counts-only", "--json").out)
+    assert [(row["batch"], row["size"]) for row in rows] == [given] * 2
+
+
+def test_a_time_agrees_with_its_ratio_though_the_baselines_row_is_of_another_round(cli, monkeypatch):
+    monkeypatch.setattr("framecost.bench.runs.stages._LARGEST_TABLE_ROUND", 2)
+    rows = {row["model"]: row for row in json.loads(cli("table", "pool-max", "fusion-late", *SMALL, "--json").out)}
+    baseline = rows.pop("pool-avg")
+    assert any(row["round"] != baseline["round"] for row in rows.values())
+    for row in rows.values():
+        assert row["latency_ms"] / baseline["latency_ms"] == pytest.approx(row["latency_ratio"])
+
+
 def test_a_table_in_another_dtype_says_so_and_keeps_its_macs(cli, tmp_path):
     (tmp_path / "net.py").write_text("import torch\ndef build(): return torch.nn.Conv3d(3, 5, 1)\n")
     done = cli("table", "net.py:build", *SMALL, "--dtype", "bfloat16", "--optimize", "tuned", "--out", "out")

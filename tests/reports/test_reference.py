@@ -16,8 +16,8 @@ MEND = "Run: python benchmarks/reference.py --render-only"
 each_run = pytest.mark.parametrize("run", stored_runs(), ids=lambda run: f"{run.parent.name}/{run.name}")
 
 
-def test_some_machine_has_every_run():
-    assert any(all(run.parent / name in stored_runs() for name in RUNS) for run in stored_runs())
+def test_every_run_is_stored():
+    assert {run.name for run in stored_runs()} == set(RUNS)
 
 
 @each_run

@@ -10,8 +10,12 @@ from helpers import FORMAT_1, Apply, stored_rows, write
 from torch import nn
 
 import framecost
+from framecost.bench.planning.cases import Request, cases_for
+from framecost.bench.planning.presets import SMALL_BATCH, SMALL_SIZE, preset_models
 from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.first_calls import inspect_first_calls
+from framecost.bench.workload.build import build
+from framecost.models.registry import select
 
 MB = 250_000
 
@@ -58,6 +62,17 @@ def test_torchs_slow_kernel_is_named_and_its_scratch_counts():
 @pytest.mark.parametrize(("kernel", "batch"), [(3, 2), (1, 1)], ids=["oneDNN's kernel", "a plain product"])
 def test_other_convolutions_are_not_marked(kernel, batch):
     assert inspected(nn.Conv3d(4, 4, kernel), torch.ones(batch, 4, 4, 16, 16)).slow_kernel is None
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("name", sorted({*preset_models("small", [], print), *preset_models("modern", [], print)}))
+def test_no_row_of_the_default_tables_gets_a_slow_kernel(name, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    (case,) = cases_for(select([name]), Request(device="cpu"))
+    workload = build(case.but(size=SMALL_SIZE, batch=SMALL_BATCH))
+    assert inspected(workload.plain.module, *workload.plain.args).slow_kernel is None
 
 
 LARGE = """

@@ -1,5 +1,6 @@
 """What must be seen though real workers are stopped and continued. The costs are large, as tests share cores."""
 
+import gc
 import json
 import os
 import subprocess
@@ -83,7 +84,10 @@ def on_a_new_thread():
     helper.join()
 
 
-def test_clocks_and_threads_are_noticed_however_they_are_reached():
+def test_clocks_and_threads_are_noticed_however_they_are_reached(request):
+    # hypothesis reads the clock in every collection.
+    gc.disable()
+    request.addfinalizer(gc.enable)
     read, network, clip = time.monotonic_ns, framecost.create("lstm"), torch.ones(1, 3, 2, 16, 16)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
