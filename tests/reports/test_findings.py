@@ -20,7 +20,7 @@ from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View
 from framecost.reports.sections import findings, method, runtimes
 
-STORED = [*stored_runs(), *(path for path in FORMAT_1.iterdir() if path.is_dir() and path.name != "gate")]
+STORED = [*stored_runs(), *(path for path in FORMAT_1.iterdir() if path.is_dir() and "gate" not in path.name)]
 each_report = pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
 
 
