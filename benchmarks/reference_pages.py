@@ -95,7 +95,8 @@ def _machine_page(folder: Path) -> list[str]:
 
 
 def front_page() -> str:
-    machines = dict.fromkeys(run.parent for run in stored_runs())
+    # The machine with the main table comes first.
+    machines = dict.fromkeys(run.parent for name in RUNS for run in stored_runs() if run.name == name)
     return "\n\n".join([INTRODUCTION.strip(), *(part for each in machines for part in _machine_page(each)), REPEATING])
 
 

@@ -56,14 +56,17 @@ def marked(name: Name) -> Name:
 
 
 def cheap_order(records: Sequence[Record], name: Name) -> list[str]:
-    """Among the models that read every frame as their baseline does."""
+    """Among the models that read every frame as their baseline does, where that baseline is blind to order."""
+    sighted = {record.model for record in records if cells.sees_order(record) == "yes" and cells.is_baseline(record)}
     seeing = [
         record
         for record in _beside_a_baseline(records)
-        if cells.sees_order(record) == "yes" and (record.extra_macs or 0) >= 0 and not record.flow_ms
+        if cells.sees_order(record) == "yes" and record.baseline not in sighted
+        if (record.extra_macs or 0) >= 0 and not record.flow_ms
     ]
-    if free := [record for record in seeing if _ends(record)[1] < 1 + _NEARLY_FREE]:
-        each = listed(f"{name(r)} {_added(r).split()[0]}" for r in free)
+    # An interval that ends below 1 is a saving. A stored ratio's own interval may leave out the shared layers.
+    if free := [r for r in seeing if 1 <= (r.whole_call_interval or _ends(r))[1] < 1 + _NEARLY_FREE]:
+        each = listed(f"{name(r)} {_added(r)}" for r in free)
         return [f"Seeing order can cost under {_NEARLY_FREE:.0%} of the baseline's time: {each}."]
     return []
 

@@ -8,7 +8,8 @@ from helpers import FORMAT_1, stored_rows
 
 import framecost
 
-SAMPLES = sorted(path for path in FORMAT_1.iterdir() if path.is_dir())
+RELEASES = (FORMAT_1, FORMAT_1.with_name("51b1450"))
+SAMPLES = sorted(path for release in RELEASES for path in release.iterdir() if path.is_dir())
 
 
 def holds(loaded, stored):
@@ -20,7 +21,7 @@ def holds(loaded, stored):
     return loaded == stored
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_a_folder_opens_whole(cli, sample):
     stored, done = stored_rows(sample), cli("report", sample, "--out", "out", "--json")
     assert holds(json.loads(done.out), stored)

@@ -20,7 +20,7 @@ from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View
 from framecost.reports.sections import findings, method, runtimes
 
-STORED = [*stored_runs(), *(path for path in FORMAT_1.iterdir() if path.is_dir() and "gate" not in path.name)]
+STORED = [*stored_runs(), *(path for path in FORMAT_1.iterdir() if path.is_dir() and path.name != "gate")]
 each_report = pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
 
 
@@ -44,12 +44,24 @@ def test_the_findings_of_a_comparison_follow_its_intervals():
         beside("doubted", 8, 10, doubts={"latency": "It caches."}),
     ]
     assert findings.against_baselines(rows, cells.label) == [
-        "Seeing order can cost under 5% of the baseline's time: cheap +2.0%.",
+        "Seeing order can cost under 5% of the baseline's time: cheap +2.0% (1.0 to 3.0).",
         "heavy adds the largest share to its baseline's time: +100% (90 to 110), for +200% in macs. "
         "Within the noise of that: near.",
         "cheap adds no macs, yet takes 2.0% longer. It moves 5.00 MB more data.",
         "Less arithmetic saves time in lean: 50%.",
     ]
+
+
+def test_order_is_cheap_only_as_a_cost_that_whole_calls_bound_over_a_blind_baseline():
+    cheap = beside("cheap", 1.01, 1.03, order="sensitive")
+    baseline = beside(cheap.baseline, 1, 1, order="invariant")
+    assert findings.cheap_order([baseline, cheap], cells.label)
+    for rows in (
+        [baseline.but(order="sensitive"), cheap],
+        [baseline, beside("saving", 0.1, 0.2, order="sensitive")],
+        [baseline, cheap.but(whole_call_interval=(1.0, 1.13))],
+    ):
+        assert findings.cheap_order(rows, cells.label) == []
 
 
 @pytest.mark.parametrize(
