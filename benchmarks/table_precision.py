@@ -149,7 +149,7 @@ def slicing():
                     runners = {
                         model: Runner(
                             partial(worker.run_for, job=contestant.take_turn),
-                            worker.call(contestant.start_turns, in_slices, number),
+                            *worker.call(contestant.start_turns, in_slices, number),
                             0.25,
                         )
                         for model, worker in workers.items()

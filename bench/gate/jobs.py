@@ -100,10 +100,10 @@ def enter(fields: dict[str, Any], scratch: str) -> None:
 can_be_sliced = contestant.can_be_sliced
 
 
-def start_turns(in_slices: bool, pair: int) -> float:
-    call_s = contestant.start_turns(in_slices, pair)
+def start_turns(in_slices: bool, pair: int) -> tuple[float, int]:
+    pace = contestant.start_turns(in_slices, pair)
     wait_for_threads_to_sleep()
-    return call_s
+    return pace
 
 
 def take_turn() -> tuple[list[float], tuple[float, float]]:

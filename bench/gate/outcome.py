@@ -7,7 +7,8 @@ from framecost.bench.gate.pairs import Timed
 from framecost.bench.records.gate import Finding, Gate, overall
 from framecost.bench.records.measurements import EXACT_METRICS, Extras, Outcome, Timing
 from framecost.bench.records.record import Record
-from framecost.bench.records.statistics import latency, timing_of, typical_memory
+from framecost.bench.records.statistics import of_logs, timing_of, typical_memory
+from framecost.bench.timing.timings import levelled
 from framecost.bench.workers.worker import CaseFailure
 
 _NO_OWN_CODE = "It imports no file of this repository, so both sides ran the same code."
@@ -66,8 +67,12 @@ def judged(record: Record, gate: Gate, match: Match, timed: Timed | None, *, sam
     if timed and timed.time and timed.memory and not timed.failures:
         before, after = map(typical_memory, timed.memory_readings)
         clock = Timing(backend={"clock": "cpu" if timed.in_slices else "wall"})
-        record = record.adding(timing_of(timed.samples_ms[1]), after, clock)
-        gate.base |= {"latency_ms": latency(timed.samples_ms[0])[0]}
+        base, own = map(timing_of, timed.samples_ms)
+        _, interval = of_logs([log for batch in timed.time_logs for log in batch])
+        own = levelled(own.but(latency_ratio=timed.time.ratio, ratio_interval=interval), base)
+        # The gate's ratio has a stricter interval, and stands under `gate`.
+        record = record.adding(own.but(latency_ratio=None, ratio_interval=None), after, clock)
+        gate.base |= {"latency_ms": base.latency_ms}
         gate.base |= before.model_dump(include={"peak_memory_mb", "resident_mb"})
         gate.time, gate.memory, gate.resident = timed.time, timed.memory, timed.resident
         findings: dict[str, list[Finding | None]] = {"time": [gate.time], "memory": [gate.memory, gate.resident]}

@@ -84,8 +84,8 @@ class Pair:
             self.timed.failures[side] = failure
             raise
 
-    def enter(self, number: int) -> list[float]:
-        """Get fresh workers ready for their turns. Returns the seconds that a call takes on each side."""
+    def enter(self, number: int) -> list[tuple[float, int]]:
+        """Get fresh workers ready for their turns. Returns each side's seconds for a call, and its fewest turns."""
         timed, case = self.timed, self.timed.case
 
         def build(side: Side) -> Any:
@@ -112,10 +112,13 @@ class Pair:
 
     def measure(self) -> None:
         timed = self.timed
-        calls_s = self.enter(len(timed.memory_readings[0]))
+        calls_s, fewest_turns = zip(*self.enter(len(timed.memory_readings[0])), strict=True)
         # As many calls on both sides, unless their times differ by much.
-        calls_s = [max(calls_s)] * 2 if max(calls_s) < 2 * min(calls_s) else calls_s
-        runners = [Runner(partial(self._run_for, s), t, _PAIR_S) for s, t in zip(self.sides, calls_s, strict=True)]
+        calls_s = (max(calls_s),) * 2 if max(calls_s) < 2 * min(calls_s) else calls_s
+        runners = [
+            Runner(partial(self._run_for, side), call_s, max(fewest_turns), _PAIR_S)
+            for side, call_s in zip(self.sides, calls_s, strict=True)
+        ]
         alternate(runners, bool(timed.in_slices))
         if timed.failures:
             return

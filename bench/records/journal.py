@@ -151,6 +151,10 @@ class Journal:
                 "Free some space, and the same command carries on."
             ) from None
 
+    def replace(self, old: Sequence[Record], new: Sequence[Record]) -> None:
+        self.set_aside(lambda record: any(record is each for each in old))
+        self.add(new)
+
     def replace_all(self, records: Sequence[Record]) -> None:
         """Set every record aside for these, for a command whose records all come at once."""
         self.set_aside(lambda record: True)

@@ -1,5 +1,6 @@
 """Which of a study's cases a folder already holds, and whether the study may write to it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -58,6 +59,7 @@ class Worklist:
 
         self.keys = {case: best_key(case) for case in plan.cases}
         self.todo = {case for case in self.keys if self.keys[case] not in finished}
+        self._earlier_ms = {record.case(): record.latency_ms for record in usable}
         # The keys of the stored records that this study could have made.
         self._own = finished.keys() & set(self.keys.values())
         for case in self.keys.keys() - self.todo:
@@ -90,6 +92,12 @@ class Worklist:
     def record_of(self, case: Case) -> Record | None:
         key = self.keys.get(case) if case not in self.todo else None
         return next((record for record in self.journal.records if key and record.key == key), None)
+
+    def scaled_to_an_earlier(self, case: Case) -> list[Record]:
+        """The stored rows whose time is a ratio times that of this case's earlier record."""
+        earlier_ms = self._earlier_ms.get(type(case)(**without_paths(dict(case))))
+        rows = [record for record in self.journal.records if record.levelled_by] if earlier_ms else []
+        return [row for row in rows if math.isclose(row.latency_ms or 0, (row.latency_ratio or 0) * (earlier_ms or 0))]
 
     def clear_the_way(self) -> None:
         """Set aside the records that are about to be measured again, and the drafts that cannot be carried on."""

@@ -25,7 +25,7 @@ from framecost.bench.runs.untimed import Job, Untimed, refusal
 from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.rounds import Round, rounds_of
-from framecost.bench.timing.timings import levelled
+from framecost.bench.timing.timings import levelled_across_rounds
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.errors import InputError
 from framecost.models.registry import lookup
@@ -155,8 +155,11 @@ class InRounds(Stage):
         for case in done:
             # A baseline is timed in each round of its followers, and its row shows only one of them.
             if (baseline := baselines[case]) and baseline not in baselines:
-                timed[case] = levelled(timed[case], pipeline.work.record_of(baseline) or Timing())
+                timed[case] = levelled_across_rounds(timed[case], pipeline.work.record_of(baseline) or Timing())
         pipeline.add({each: [timed[case], number] for case in done for each in self._alike[self.call_of(case)]})
+        for case in done:
+            if stored := pipeline.work.scaled_to_an_earlier(case):
+                pipeline.journal.replace(stored, [levelled_across_rounds(row, timed[case]) for row in stored])
         progress(1)
 
 

@@ -28,10 +28,13 @@ from framecost.bench.timing.stopwatch import OperatorClock, timing_layers
 from framecost.bench.timing.turns import SLICE_S, Turn
 from framecost.bench.workers import own_time
 from framecost.models.outside.video_language import VideoLanguage
+from framecost.models.registry import lookup
 
 # Enough frames for a 99th percentile, even at quick effort.
 _STREAM_TURN_S = 0.6
 _MOST_INSPECTED_CALLS = 3
+# Its calls may differ, and every process would sample the same one.
+_TURNS_OF_A_USERS_MODEL = 3
 # About half a percent of the time.
 _FAULTS_PER_MS = 4
 _SHARED_WORKER = "Only one process may hold this GPU, so the cases took turns in one worker."
@@ -172,14 +175,16 @@ def can_be_sliced() -> bool:
     return has_clock and has_room and case.mode != "stream" and not _own.timeable.minds_the_clock()
 
 
-def start_turns(in_slices: bool, number: int) -> float:
-    """Choose the clock and the cores for the turns to come, and return the seconds that a call takes."""
+def start_turns(in_slices: bool, number: int) -> tuple[float, int]:
+    """Choose the clock and the cores for the turns to come. Returns a call's seconds, and the fewest turns to take."""
     timeable = _own.timeable
     if own_time.stops is not None:
         pin(_own.busy_threads, _own.cores, number if in_slices else None)
     timeable.sampler.clock = own_time.OwnTime() if in_slices else time.perf_counter
     _own.cpu_s = time.process_time()
-    return _STREAM_TURN_S if timeable.case.mode == "stream" else timeable.sampler.typical_s
+    if timeable.case.mode == "stream":
+        return _STREAM_TURN_S, 1
+    return timeable.sampler.typical_s, _TURNS_OF_A_USERS_MODEL if lookup(timeable.case.model).origin == "user" else 1
 
 
 def take_turn() -> Turn:

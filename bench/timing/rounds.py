@@ -156,7 +156,6 @@ class Round:
         if not timings.processes:
             timings.first_calls = found
             self.in_slices = self.in_slices and self.workers[case].call(contestant.can_be_sliced)
-        timings.processes.append([])
 
     def _watch(self, case: Case) -> None:
         seen = self.timings[case].watched
@@ -173,12 +172,12 @@ class Round:
 
         def start(case: Case) -> None:
             worker = self.workers[case]
-            call_s = worker.call(contestant.start_turns, self.in_slices, self.generations)
+            call_s, fewest_turns = worker.call(contestant.start_turns, self.in_slices, self.generations)
             # The warm-up may have been one call, and a first call is slow.
-            if earlier := self.timings[case].samples()[0]:
-                call_s = min(call_s, median(earlier) / 1000)
+            if earlier := self.timings[case].samples():
+                call_s = min(call_s, median(earlier[0]) / 1000)
             run_for = partial(worker.run_for, job=contestant.take_turn)
-            runners[case] = Runner(run_for, call_s, self._seconds(case, due))
+            runners[case] = Runner(run_for, call_s, fewest_turns, self._seconds(case, due))
 
         self._each(start, self._with_yardsticks(due))
         before = CpuReading.now()
@@ -190,7 +189,7 @@ class Round:
                 self._fail(case, runner.failure)
         for case in self._alive(runners):
             timings, turns = self.timings[case], runners[case].turns
-            timings.processes[-1] += turns
+            timings.processes.append(turns)
             timings.lost_shares.append(before.lost_share(after, case.threads))
             if case in due and (baseline := self._baseline(case)):
                 timings.logs_over_baseline.append(log_ratio(turns, runners[baseline].turns))

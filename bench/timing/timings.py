@@ -1,7 +1,9 @@
 """What a round collects about one case, and the timing that follows from it."""
 
+import math
 from dataclasses import dataclass, field
 from statistics import median
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from framecost.bench.timing.turns import Turn
 
 # The system counts CPU time in ticks of 10 ms, so a smaller share cannot be told from none.
 _BUSY_SHARE = 0.15
+_OTHER_TIMES = ("movement_ms", "conversion_ms", "extra_movement_ms", "flow_ms")
+Timed = TypeVar("Timed", bound=Timing)
 
 
 def _add_deadlines(timing: Timing, turns: list[Turn]) -> None:
@@ -29,24 +33,29 @@ def _stages(calls: list[dict[str, float]], latency_ms: float) -> dict[str, Stage
     return {stage: StageCost(latency_ms=latency_ms * share / sum(shares.values())) for stage, share in shares.items()}
 
 
-def levelled(timing: Timing, baseline: Timing) -> Timing:
+def levelled(timing: Timed, baseline: Timing) -> Timed:
     """Scale a case's times to its baseline's time multiplied by the ratio, so that the three figures agree.
 
     Two medians from a drifting machine have a noisier quotient than the ratio, which compares moment by moment.
     """
     ratio, interval = timing.latency_ratio, timing.ratio_interval
-    if not (ratio and interval and timing.latency_ms and timing.interval_ms and baseline.latency_ms):
+    if not (ratio and interval and timing.latency_ms and baseline.latency_ms and baseline.interval_ms):
         return timing
-    factor = ratio * baseline.latency_ms / timing.latency_ms
+    latency_ms = ratio * baseline.latency_ms
+    factor = latency_ms / timing.latency_ms
+    margin = math.exp(math.hypot(*(math.log(high / low) / 2 for low, high in (interval, baseline.interval_ms))))
     scaled = timing.but(
         levelled_by=factor * (timing.levelled_by or 1),
-        latency_ms=ratio * baseline.latency_ms,
-        interval_ms=(factor * timing.interval_ms[0], factor * timing.interval_ms[1]),
+        latency_ms=latency_ms,
+        interval_ms=(latency_ms / margin, latency_ms * margin),
+        busy=timing.busy or baseline.busy,
         samples_ms=[float(f"{factor * sample:.6g}") for sample in timing.samples_ms],
         p90_ms=timing.p90_ms and factor * timing.p90_ms,
     )
     if timing.p99_ms and timing.sustainable_fps:
-        scaled = scaled.but(p99_ms=factor * timing.p99_ms, sustainable_fps=timing.sustainable_fps / factor)
+        # The delays of paced frames hold queueing, which does not scale.
+        p99_ms = timing.p99_ms * (1 if timing.frames_arrived else factor)
+        scaled = scaled.but(p99_ms=p99_ms, sustainable_fps=timing.sustainable_fps / factor)
     if timing.stages:
         parts = {name: cost.but(latency_ms=factor * (cost.latency_ms or 0)) for name, cost in timing.stages.items()}
         scaled = scaled.but(stages=parts)
@@ -54,6 +63,14 @@ def levelled(timing: Timing, baseline: Timing) -> Timing:
         low, high = np.multiply(baseline.reference_interval, interval).tolist()
         scaled = scaled.but(reference_ratio=ratio * baseline.reference_ratio, reference_interval=(low, high))
     return scaled
+
+
+def levelled_across_rounds(timing: Timed, baseline: Timing) -> Timed:
+    """The machine ran at another speed for this baseline, so all that is compared with the case's time is scaled."""
+    scaled = levelled(timing, baseline)
+    factor = (scaled.latency_ms or 1) / (timing.latency_ms or 1)
+    times = {name: factor * ms for name in _OTHER_TIMES if (ms := getattr(timing, name))}
+    return scaled.but(**times, ceiling_gmacs_per_s=timing.ceiling_gmacs_per_s and timing.ceiling_gmacs_per_s / factor)
 
 
 @dataclass

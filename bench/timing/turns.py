@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import median, median_low
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 # A shared machine keeps its speed for about a second. Shorter slices would follow it better, but each costs a switch.
 SLICE_S = 0.015
 _MOMENTS = 2001
-# A moment this far from the median is a stall, or a cost of few calls.
-_UNTYPICAL = math.log(1.25)
+# A call or a moment's ratio this far from the median is a stall, or a cost of few calls.
+_UNTYPICAL_CALL, _UNTYPICAL_MOMENT = math.log(2), math.log(1.25)
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,14 @@ class Turn:
 
 @dataclass(eq=False)
 class Runner:
-    """A worker that is to run for about `seconds`, in calls of about `call_s`.
+    """A worker that is to run for about `seconds`, in calls of about `call_s`, and for at least `fewest_turns`.
 
     `run_for` starts a turn or goes on with one, for some seconds or to its end. It returns the turn once that is over.
     """
 
     run_for: Callable[[float | None], Turn | None]
     call_s: float
+    fewest_turns: int
     seconds: float
     turns: list[Turn] = field(default_factory=list)
     failure: CaseFailure | None = None
@@ -67,12 +68,13 @@ class _Pace:
             self.finished_s, self.turn_s = self.spent_s, self.spent_s / len(self.runner.turns)
 
     def is_done(self) -> bool:
-        has_enough = self.runner.turns and self.finished_s + self.turn_s / 2 > self.runner.seconds
-        return bool(has_enough or self.runner.failure)
+        runner = self.runner
+        has_enough = len(runner.turns) >= runner.fewest_turns and self.finished_s + self.turn_s / 2 > runner.seconds
+        return has_enough or runner.failure is not None
 
     def due(self, chance: float) -> float:
         """When its next run should come, from 0 to 1. Chance places it, so that none always follows the same one."""
-        total_s = max(1, round(self.runner.seconds / self.turn_s)) * self.turn_s
+        total_s = max(self.runner.fewest_turns, round(self.runner.seconds / self.turn_s)) * self.turn_s
         return (self.spent_s + chance * (self.slice_s or self.turn_s)) / total_s
 
 
@@ -104,14 +106,26 @@ def _mean_span_s(turns: Sequence[Turn]) -> float:
     return sum(turn.span[1] - turn.span[0] for turn in turns) / len(turns)
 
 
+def _typical(turns: Sequence[Turn]) -> list[Turn]:
+    times = [median(turn.samples_ms) for turn in turns]
+    middle = median_low(times)
+    return [turn for turn, ms in zip(turns, times, strict=True) if abs(math.log(ms / middle)) < _UNTYPICAL_CALL]
+
+
 def log_ratio(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
     """The log of one runner's time over another's: the mean, over typical moments, of what the two took just then.
 
     A long call averages over the machine's changes, so the shorter calls are averaged over as long.
     """
+    own, theirs = _typical(own), _typical(theirs)
     # While both were under way, or else between the two.
     _, start, end, _ = sorted(moment for turns in (own, theirs) for moment in (turns[0].span[0], turns[-1].span[1]))
     moments, window_s = np.linspace(start, end, _MOMENTS), max(_mean_span_s(own), _mean_span_s(theirs))
-    logs = np.log(_rates_at(moments, theirs, window_s) / _rates_at(moments, own, window_s))
+    own_rates, their_rates = (_rates_at(moments, turns, window_s) for turns in (own, theirs))
+    logs = np.log(their_rates / own_rates)
+    # The median is over calls: a slow one fills more moments, so each of them counts for less.
+    order = np.argsort(logs)
+    calls = (own_rates * their_rates)[order].cumsum()
+    middle = logs[order][np.searchsorted(calls, calls[-1] / 2)]
     # A change of speed falls into the two's calls at different moments. That cancels in a mean, but not in a median.
-    return float(logs[np.abs(logs - np.median(logs)) < _UNTYPICAL].mean())
+    return float(logs[np.abs(logs - middle) < _UNTYPICAL_MOMENT].mean())

@@ -24,23 +24,25 @@ class OwnTime:
     def __init__(self) -> None:
         self._scheduler = os.open(_SCHEDULER, os.O_RDONLY)
         self._total = 0.0
-        self._last = self._read()
+        self._last, self._cpu = self._read(), time.thread_time()
 
-    def _read(self) -> tuple[float, float, float]:
+    def _read(self) -> tuple[float, float]:
         # Losing the core between two of these readings would charge the wait to the wrong stretch.
         while True:
             lost_s, stopped = self._losses()
-            wall, cpu, switches = time.perf_counter(), time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD)
+            wall, switches = time.perf_counter(), resource.getrusage(resource.RUSAGE_THREAD)
             if (lost_s, stopped) == self._losses():
-                return cpu, wall - lost_s, switches.ru_nvcsw - stopped
+                return wall - lost_s, switches.ru_nvcsw - stopped
 
     def _losses(self) -> tuple[float, float]:
         stopped_s, stopped = stops or (0, 0)
         return int(os.pread(self._scheduler, 100, 0).split()[1]) / 1e9 + stopped_s, stopped
 
     def __call__(self) -> float:
-        now = self._read()
-        cpu, unqueued, blocks = (after - before for after, before in zip(now, self._last, strict=True))
+        # A reading takes microseconds, which its CPU time leaves out.
+        cpu, now = time.thread_time() - self._cpu, self._read()
+        unqueued, blocks = (after - before for after, before in zip(now, self._last, strict=True))
         self._last = now
         self._total += max(cpu, unqueued) if blocks > 0 else cpu
+        self._cpu = time.thread_time()
         return self._total

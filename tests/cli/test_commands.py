@@ -45,10 +45,10 @@ def test_table_measures_every_cell_and_renders_again_without_torch(cli, tmp_path
     assert flow.movement_ms > 0
     logs = [
         np.log(np.median(each))
-        for each in np.split(np.array(flow.samples_ms), np.cumsum(flow.samples_per_process)[:-1])
+        for each in np.split(np.array(baseline.samples_ms), np.cumsum(baseline.samples_per_process)[:-1])
     ]
-    around = stats.t.interval(0.95, len(logs) - 1, np.log(np.median(flow.samples_ms)), stats.sem(logs))
-    assert flow.interval_ms == pytest.approx(np.exp(around), rel=1e-3)
+    around = stats.t.interval(0.95, len(logs) - 1, np.log(np.median(baseline.samples_ms)), stats.sem(logs))
+    assert baseline.interval_ms == pytest.approx(np.exp(around), rel=1e-3)
     # A ratio of turns lies within what the fastest and the slowest calls allow.
     own, theirs = flow.samples_ms, baseline.samples_ms
     assert min(own) / max(theirs) < flow.latency_ratio < max(own) / min(theirs)

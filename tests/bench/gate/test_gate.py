@@ -77,12 +77,14 @@ def test_a_slowdown_and_a_leak_planted_in_our_models_are_caught_under_this_insta
     planted = 'self.kept = bytearray(b"x") * 200_000_000; __import__("time").sleep(0.1); states: Tensor ='
     lstm.write_text(lstm.read_text().replace("states: Tensor =", planted))
 
-    options = ["--base", "HEAD", "--base-python", sys.executable, "--max-time", 1]
+    options = ["--base", "HEAD", "--base-python", sys.executable, "--max-time", 1, "--out", "out"]
     done = cli("gate", "lstm", "--frames", 1, "--size", 16, *options)
 
     assert done.status == 1
     assert "| lstm | slower and larger " in done.out
     assert "memory grew" in done.out and "| layer temporal " in done.out
+    row = json.loads(Path("out/results.jsonl").read_text())
+    assert row["latency_ms"] / row["gate"]["base"]["latency_ms"] == pytest.approx(row["gate"]["time"]["ratio"])
 
 
 @pytest.mark.parametrize(

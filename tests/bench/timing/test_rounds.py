@@ -14,6 +14,7 @@ from framecost.bench.records.measurements import Outcome, Setup, Timing
 from framecost.bench.timing import contestant
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round
+from framecost.bench.timing.timings import levelled_across_rounds
 from framecost.bench.timing.turns import Turn, log_ratio
 from framecost.bench.workers.worker import CaseFailure
 
@@ -25,7 +26,9 @@ def same_order():
     random.seed(0)
 
 
-def run_round(work_ms, effort, cases=(SLOW,), slowness=lambda now: 1, whole=(), control=None, **handlers):
+def run_round(
+    work_ms, effort, cases=(SLOW,), slowness=lambda now: 1, whole=(), control=None, fewest_turns=1, **handlers
+):
     """`work_ms` gives a call's time from the case and the process's number. `slowness` is the machine's at a moment."""
     clock, started = SimpleNamespace(now=0.0), Counter()
 
@@ -36,7 +39,7 @@ def run_round(work_ms, effort, cases=(SLOW,), slowness=lambda now: 1, whole=(), 
 
         def call(self, job, *args):
             if job is contestant.start_turns:
-                return work_ms(self.case, started[self.case]) / 1000
+                return work_ms(self.case, started[self.case]) / 1000, fewest_turns
             answers = {contestant.setup: Setup(), contestant.watch: contestant.Watched(1, 1), contestant.ceiling: 1}
             answers |= {contestant.can_be_sliced: self.case not in whole, contestant.time_flow: None}
             return answers.get(job, Timing())
@@ -111,6 +114,48 @@ def test_a_ratio_is_that_of_the_typical_call(dear_calls, ratio):
     calls = iter(range(10**6))
     work = lambda case, _: 60 if case == SLOW and next(calls) % 5 < dear_calls else 40  # noqa: E731
     assert run_round(work, Effort(3, 0.6, 10, 0.01))[SLOW].latency_ratio == pytest.approx(ratio, abs=0.015)
+
+
+@pytest.mark.parametrize("pattern", [[20, 20, 50], [20, 20, 20, 20, 200], [20, 20, 39, 20, 39]])
+@pytest.mark.parametrize("theirs_ms", [20, 10])
+def test_a_cost_of_few_calls_is_not_the_ratio_though_it_fills_most_of_the_time(pattern, theirs_ms):
+    own, theirs = in_a_row(pattern * 4), in_a_row([theirs_ms] * (4 * sum(pattern) // theirs_ms))
+    assert np.exp(log_ratio(own, theirs)) == pytest.approx(20 / theirs_ms)
+
+
+@pytest.mark.parametrize(("first_ms", "later_ms"), [(400, 600), (2000, 400)])
+def test_a_long_call_is_not_judged_by_the_first_of_each_process(first_ms, later_ms):
+    calls = Counter()
+
+    def work(case, process):
+        calls[case, process] += 1
+        # The first of them is the warm-up.
+        return 400 if case == FAST else first_ms if calls[case, process] == 2 else later_ms
+
+    timed = run_round(work, Effort(3, 0.3, 10, 0.01), fewest_turns=3)
+    assert timed[SLOW].latency_ratio == pytest.approx(later_ms / 400, rel=0.01)
+
+
+def test_a_baseline_keeps_its_interval_if_its_last_follower_fails_in_a_further_process(monkeypatch):
+    warm_up = Round._warm_up
+
+    def fail_in_the_fourth(self, case):
+        if case == SLOW and self.generations == 3:
+            raise CaseFailure("timeout", "Too slow.")
+        warm_up(self, case)
+
+    monkeypatch.setattr(Round, "_warm_up", fail_in_the_fourth)
+    timed = run_round(lambda case, process: 20 * (process if case == SLOW else 1), Effort(3, 0, 0.05, 100))
+    assert (list(timed), timed[FAST].samples_per_process, timed[FAST].interval_ms) == ([FAST], [1] * 3, (20, 20))
+
+
+def test_a_row_that_is_scaled_to_another_round_keeps_its_shares_and_takes_the_baselines_doubts():
+    own = Timing(latency_ms=30, latency_ratio=1.5, ratio_interval=(1.5 / np.e**0.03, 1.5 * np.e**0.03), busy=False)
+    own = own.but(movement_ms=3, flow_ms=6, ceiling_gmacs_per_s=100, p99_ms=50, sustainable_fps=30, frames_arrived=9)
+    row = levelled_across_rounds(own, Timing(latency_ms=40, interval_ms=(40 / np.e**0.04, 40 * np.e**0.04), busy=True))
+    assert (row.latency_ms, row.movement_ms, row.flow_ms, row.ceiling_gmacs_per_s) == (60, 6, 12, 50)
+    assert (row.busy, row.p99_ms, row.sustainable_fps) == (True, 50, 15)
+    assert row.interval_ms == pytest.approx((60 / np.e**0.05, 60 * np.e**0.05))
 
 
 def test_sampling_stops_when_the_interval_is_tight():

@@ -50,13 +50,14 @@ def sleep(): return Net(lambda call: time.sleep(0.04))
 def helper(): return Net(on_a_thread)
 def wall_clock(): return Net(lambda call: call % 5 and spin(time.perf_counter))
 """
+INPUT = ["--threads", 1, "--frames", 2, "--size", 8, "--out", "out"]
 
 
 def rows_of(cli, monkeypatch, *names):
     monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0.35, 10, 0.01))
     write({"nets.py": PLANTED})
-    models = [*(f"nets.py:{name}" for name in names), "--baseline", "nets.py:base", "--threads", 1]
-    done = cli("run", *models, "--frames", 2, "--size", 8, "--effort", "quick", "--out", "out", "--json")
+    models = [*(f"nets.py:{name}" for name in names), "--baseline", "nets.py:base"]
+    done = cli("run", *models, *INPUT, "--effort", "quick", "--json")
     return {row["model"].removeprefix("nets.py:"): row for row in json.loads(done.out)}
 
 
@@ -76,6 +77,15 @@ def test_a_sleep_a_helper_thread_and_a_wait_for_the_clock_are_seen_in_whole_call
         # Other tests may slow any call, and can speed up none.
         assert median(rows[name]["samples_ms"]) / rows[name]["levelled_by"] >= 79
         assert 1.3 < rows[name]["latency_ratio"] < 3
+
+
+def test_a_sweeps_rows_follow_a_baseline_that_is_measured_again(cli, monkeypatch):
+    monkeypatch.setitem(EFFORTS, "normal", Effort(2, 0.05, 10, 0.01))
+    before = rows_of(cli, monkeypatch, "most_calls")["most_calls"]
+    cli("run", "nets.py:base", "--baseline", "nets.py:base", *INPUT, "--effort", "normal")
+    base, row = framecost.load("out").sort_values("model").itertuples()
+    assert (base.run["effort"], row.latency_ratio) == ("normal", before["latency_ratio"])
+    assert row.latency_ms / base.latency_ms == pytest.approx(row.latency_ratio, rel=1e-12)
 
 
 def on_a_new_thread():
@@ -108,6 +118,13 @@ def test_only_threads_that_worked_are_busy():
         resting, before = idle.submit(threading.get_native_id).result(), cpu_by_thread()
         helper = working.submit(spin).result()
         assert helper in busiest_since(before) and resting not in busiest_since(before)
+
+
+@on_linux
+def test_the_clock_leaves_out_most_of_its_own_readings():
+    clock, cpu = OwnTime(), time.thread_time()
+    readings = [clock() for _ in range(2000)]
+    assert readings[-1] - readings[0] < 0.5 * (time.thread_time() - cpu)
 
 
 @on_linux
