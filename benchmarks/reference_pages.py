@@ -6,11 +6,13 @@ from pathlib import Path
 
 from reference_findings import PICTURES, SECTIONS
 
+from framecost.bench.records.files import LEDGER
 from framecost.bench.records.record import Record
-from framecost.bench.records.store import REPORT, RESULTS, read_records
+from framecost.bench.records.store import RESULTS, read_records
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Block
-from framecost.reports.formats.markdown import escape, write_report
+from framecost.reports.formats.folder import write_report
+from framecost.reports.formats.markdown import escape
 from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View
 
@@ -69,7 +71,7 @@ def _machine_page(folder: Path) -> list[str]:
     timed = [record for records in runs.values() for record in records if record.latency_ms]
 
     def link(text: str, name: str) -> str:
-        return f"[{escape(text)}]({folder.name}/{name}/{REPORT})"
+        return f"[{escape(text)}]({folder.name}/{name}/report.md)"
 
     page = [
         f"## {escape(first.column)}",
@@ -102,7 +104,8 @@ def front_page() -> str:
 
 def write_pages() -> None:
     for run in stored_runs():
-        for plot in run.glob("*.png"):
-            plot.unlink()
+        for file in (*run.glob("*.png"), *run.glob("report.md")):
+            file.unlink()
         write_report(report_in(run), run)
+        (run / LEDGER).unlink()
     (HOME / "README.md").write_text(front_page(), encoding="utf-8")

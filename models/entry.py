@@ -40,7 +40,8 @@ class Entry:
     has_our_backbone: bool = False
     origin: Literal["ours", "zoo", "user"] = "ours"
     layout: str | None = None
-    asked_layout: str | None = None
+    # For the user's model: the layout that was asked for, or else any unusual one that it was found to need.
+    own_layout: str | None = None
     growth: Growth | None = None
     # For an outside model: a digest of the files that it is made from.
     code: str | None = None

@@ -3,6 +3,7 @@
 import argparse
 import pickle
 import re
+import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PosixPath
 from typing import Any
@@ -24,10 +25,21 @@ _HARMLESS += [type(np.dtype(name)) for name in ("float32", "float64", "int32", "
 _MOST_LISTED = 12
 
 
+def _check_archive(path: Path) -> None:
+    """Read every member, which raises if its checksum is wrong. torch checks none, and can be told to write none."""
+    with zipfile.ZipFile(path) as archive:
+        for member in (member for member in archive.infolist() if member.CRC):
+            with archive.open(member) as contents:
+                while contents.read(1 << 20):
+                    pass
+
+
 def _read(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
+        if zipfile.is_zipfile(path):
+            _check_archive(path)
         with torch.serialization.safe_globals(_HARMLESS):
             return torch.load(path, map_location="cpu", weights_only=True)
     except MemoryError:

@@ -5,11 +5,13 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import nbformat
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 from helpers import FORMAT_1, ROOT, write
@@ -147,9 +149,46 @@ def test_the_example_notebook(tmp_path):
 def test_progress_stays_plain_and_errors_are_read_where_jupyter_forces_colour(monkeypatch, capfd):
     monkeypatch.setenv("FORCE_COLOR", "1")
     with pytest.raises(framecost.InputError, match="rejected a 1 x 3"):
-        framecost.table(nn.Conv2d(3, 8, 3), counts_only=True)
+        framecost.table(nn.Conv3d(5, 8, 3), counts_only=True)
     assert capfd.readouterr().err == "Counting...\n"
 
 
 def test_the_main_figures_are_among_the_columns_that_pandas_prints():
     assert {"params", "macs", "latency_ms"} < set(framecost.load(FORMAT_1 / "efficiency").columns[:10])
+
+
+SETTINGS = """
+import torch, config
+WIDTH = 1
+class Net(torch.nn.Conv3d):
+    kernel = 1
+def build(): return Net(3, WIDTH * config.SIZES["times"], Net.kernel, bias=False)
+"""
+CHANGING = """
+import pathlib, framecost, my, config
+my.WIDTH, my.Net.kernel, config.SIZES["times"] = 5, 2, 7
+print(framecost.table(my.build, counts_only=True).params[0])
+file = pathlib.Path("my.py")
+file.write_text(file.read_text().replace("bias=False", "bias=True, padding=1"))
+framecost.table(my.build, counts_only=True)
+"""
+
+
+@pytest.mark.slow
+def test_the_factory_that_is_measured_is_the_one_that_was_handed_over(tmp_path):
+    write({tmp_path / "my.py": SETTINGS, tmp_path / "config.py": "SIZES = {'times': 1}"})
+    done = subprocess.run([sys.executable, "-c", CHANGING], cwd=tmp_path, capture_output=True, text=True)
+    assert int(done.stdout) == 3 * 5 * 7 * 2**3 and "my has been edited since" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_workers_end_with_the_script(tmp_path):
+    write({tmp_path / "my.py": "import time\ndef build():\n    open('started', 'w')\n    time.sleep(99)"})
+    script = psutil.Popen([sys.executable, "-c", "import framecost; framecost.run('my.py:build')"], cwd=tmp_path)
+    while not (tmp_path / "started").exists():
+        assert script.poll() is None
+        time.sleep(0.1)
+    processes = script.children(recursive=True)
+    script.kill()
+    alive = psutil.wait_procs(processes, timeout=10)[1]
+    assert len(processes) > 2 and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from framecost.bench.cluster import slurm
+from framecost.bench.records.files import replace_file
 from framecost.bench.records.journal import Journal
-from framecost.bench.records.store import RESULTS, read_records, replace_file
+from framecost.bench.records.store import RESULTS, read_records
 
 _TASKS = "tasks.json"
 _KEEP_LOGS = "incomplete"
@@ -33,13 +34,13 @@ class Arrays:
         folder = self.home / f"framecost-{secrets.token_hex(4)}"
         folder.mkdir(parents=True)
         # Logs name hosts and paths.
-        (self.home / ".gitignore").write_text("*\n")
+        replace_file(folder / ".gitignore", b"*\n")
         replace_file(folder / _TASKS, json.dumps(keys).encode())
         return folder
 
     def collect(self) -> None:
         """Copy new records into the journal, and forget the tasks that have left the queue."""
-        arrays = [file.parent for file in sorted(self.home.glob(f"*/{_TASKS}"))]
+        arrays = [file.parent for file in sorted(self.home.glob(f"framecost-*/{_TASKS}"))]
         # Asked first: a task that is gone by now has written all that it will, though that may not show yet.
         queued = slurm.in_queue([array.name for array in arrays])
         saved, self.running = {record.key for record in self.journal.records}, {}

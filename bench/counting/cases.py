@@ -1,28 +1,29 @@
 """Count a case."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from framecost.bench.counting.counter import Cost, count_running, count_shapes, frozen_graphs, params_of
+from framecost.bench.counting.counter import Cost, count_running, count_shapes, params_of
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.counting.graph import count_graph
 from framecost.bench.host.user_errors import blaming, describe, is_out_of_memory
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import OUTSIDE_TORCH, Counts, Doubted, FvcoreCount, StageCost
+from framecost.bench.records.measurements import Counts, FvcoreCount, StageCost
 from framecost.bench.runtimes import runtime_of
-from framecost.bench.workload.build import Workload, build, build_shapes
+from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout
 from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.holdings import identity_of
+from framecost.bench.workload.restore import frozen_graphs, has_own_kernels
 from framecost.bench.workload.training import training_step
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.registry import lookup
+from framecost.models.streaming import Stream
 
 _FROZEN = "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
-_MIXES_COLOURS = (
-    "It reshapes its (B, C, T, H, W) clip so that frames are read as colours. If it expects time before the colours, "
-    "as the TSN family does, give --layout BTCHW. If this is meant, give --layout BCTHW."
-)
+_OWN_KERNELS = "TorchScript has optimised it into kernels of its own, so its macs are unknown too."
 
 
 class Uncountable(UnsupportedError):
@@ -85,20 +86,22 @@ def _count(case: Case) -> tuple[Cost, Workload]:
     )
 
 
-def _doubts(case: Case, workload: Workload, cost: Cost | None) -> dict[Doubted, str]:
-    doubt = workload.own_inputs.assumption() if workload.own_inputs else None
-    fed_by_default = lookup(case.model).origin == "user" and not (case.layout or workload.own_inputs)
-    doubt = _MIXES_COLOURS if fed_by_default and cost and cost._mixes_colours else doubt
-    return {"input": doubt} if doubt else {}
+def _require_its_layout(case: Case, workload: Workload) -> None:
+    """Planning finds the layout of a factory's first case. Another, or a registered model, may need another still."""
+    module = workload.module
+    if isinstance(module, Stream) and module.method == "state":
+        return
+    if layout := expected_layout(case, module.model if isinstance(module, Stream) else module, workload.own_inputs):
+        raise UnsupportedError(f"{case.model} expects its clip's axes in another order. Give --layout {layout}.")
 
 
 def _without_counting(case: Case, workload: Workload, cost: Cost | None) -> Counts:
     """What is known even of a model that cannot be counted."""
+    _require_its_layout(case, workload)
     return Counts(
         params=cost.params if cost else params_of(workload.module),
         estimated_memory_mb=(workload.held_bytes() + (cost._activation_bytes if cost else 0)) / 1e6,
         own_inputs=_shapes(workload.plain) if workload.own_inputs else None,
-        doubts=_doubts(case, workload, cost),
     )
 
 
@@ -117,31 +120,60 @@ def count_case(case: Case) -> Cost:
     return _count(case)[0]
 
 
-def counts_of(case: Case, by: str | None = None) -> Counts:
+def _identity(workload: Workload, cost: Cost | None) -> str:
+    """The built model, and what a call of it does, since that may read things too."""
+    inputs = workload.own_inputs and (workload.plain.args, workload.plain.kwargs)
+    return identity_of(workload.module, inputs, cost and repr((cost, cost.by_module, cost.by_operator)))
+
+
+def model_digest(case: Case) -> str | None:
+    """A digest of the user's model as it is built now, on the CPU, so that a machine without a GPU can check it."""
+    with suppress(Exception, SystemExit):
+        try:
+            cost, workload = _count(case.but(device="cpu", dtype=case.tensor_type()) if case.device != "cpu" else case)
+        except Uncountable as failure:
+            return _identity(failure.workload, None)
+        return _identity(workload, cost)
+    return None
+
+
+def is_built_by_user(case: Case) -> bool:
+    return lookup(case.model).origin == "user" and not lookup(case.model).is_graph
+
+
+def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> Counts:
     """Count a case for its record. `by` adds the breakdown by "module" or by "operator"."""
     if lookup(case.model).is_graph:
         runtime_of(case).require(case)
         workload, file = build_shapes(case), Path(case.model).expanduser()
         counts = count_graph(file, _shapes(workload.plain))
         held_mb = (file.stat().st_size + workload.held_bytes()) / 1e6
-        return counts.adding(Counts(estimated_memory_mb=held_mb, doubts=_doubts(case, workload, None)))
+        _require_its_layout(case, workload)
+        return counts.but(estimated_memory_mb=held_mb)
+    uncountable, cost = None, None
     try:
         cost, workload = _count(case)
     except Uncountable as failure:
-        return _without_counting(case, failure.workload, None).adding(Counts(doubts={"counts": str(failure)}))
+        uncountable, workload = str(failure), failure.workload
+    digest = None
+    if identify and is_built_by_user(case):
+        digest = _identity(workload, cost) if case.device == "cpu" else model_digest(case)
+    counts = _without_counting(case, workload, cost).but(model_digest=digest)
+    if cost is None:
+        return counts.but(doubts={"counts": uncountable})
+    if frozen_graphs(workload.module):
+        counts = counts.but(params=None, doubts={"counts": _FROZEN})
+        if has_own_kernels(workload.module):
+            return counts.but(doubts={"counts": f"{_FROZEN} {_OWN_KERNELS}"})
     estimate_flow = workload.flow_call() if case.flow == "raft" else None
-    frozen = frozen_graphs(workload.module)
-    # Optimising a frozen graph gives it kernels of its own.
-    bypassing = any("prim::mkldnn_convolution" in str(layer.graph) for layer in frozen)
-    counts = _without_counting(case, workload, cost).adding(_by_stage(workload, cost))
-    return (counts.adding(Counts(params=None, doubts={"counts": _FROZEN})) if frozen else counts).but(
+    return counts.adding(_by_stage(workload, cost)).but(
         elementwise_ops=cost.elementwise_ops,
         macs=cost.macs,
         backward_macs=cost._backward_macs if case.mode == "train" else None,
         attention_macs=cost.attention_macs,
         flow_macs=count_shapes(estimate_flow, case.device).macs if estimate_flow else None,
         bytes_moved=cost.bytes_moved if runtime_of(case).shows_bytes else None,
-        uncounted=sorted({*cost.uncounted, *([OUTSIDE_TORCH] if bypassing else [])}),
+        uncounted=list(cost.uncounted),
         counted_by=cost.counted_by,
         by_module=cost.by_module if by == "module" else None,
         by_operator=cost.by_operator if by == "operator" else None,

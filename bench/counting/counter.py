@@ -7,13 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from framecost.bench.counting.colours import ColourWatch
 from framecost.bench.counting.movement import bytes_written
 from framecost.bench.counting.shapes import shapes_only
 from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
-from framecost.bench.workload.restore import borrowed, quantised_weights
+from framecost.bench.workload.restore import borrowed, frozen_graphs, quantised_weights
 from framecost.bench.workload.training import loss_of
 from framecost.errors import InputError
 from framecost.models.modes import set_training
@@ -35,18 +34,11 @@ class Cost:
     by_operator: dict[str, dict[str, int]] = field(repr=False)
     _backward_macs: int = field(repr=False)
     _activation_bytes: int = field(repr=False, compare=False)
-    _mixes_colours: bool = field(repr=False, compare=False)
     _cache_bytes: int | None = field(repr=False, compare=False)
 
     @property
     def flops(self) -> int:
         return 2 * self.macs
-
-
-def frozen_graphs(module: nn.Module) -> list[Any]:
-    """The TorchScript modules that torch.jit.freeze has made, which have no mode and no parameters."""
-    scripted: list[Any] = [layer for layer in module.modules() if isinstance(layer, torch.jit.ScriptModule)]
-    return [layer for layer in scripted if not layer._c.hasattr("training")]
 
 
 def params_of(module: nn.Module) -> int:
@@ -74,7 +66,6 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
         bytes_moved=total["bytes_moved"],
         uncounted=tuple(sorted(tally.uncounted)),
         elementwise_ops=tally.elementwise_ops,
-        _mixes_colours=bool(tally.colours and tally.colours.mixes_with_frames),
         attention_macs=tally.attention_macs,
         counted_by=counted_by,
         by_module=by_module,
@@ -91,10 +82,7 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
 def tally_of(call: Call, train: bool) -> Tally:
     """Make the call, and count what it does. The module stays as the call leaves it."""
     set_training(call.module, train)
-    clip = call.args[0] if len(call.args) == 1 else None
     with torch.set_grad_enabled(train), tallying(call.module, Tally) as tally:
-        if isinstance(clip, Tensor) and clip.layout == torch.strided and not clip.is_nested and clip.dim() == 5:
-            tally.colours = ColourWatch(clip)
         output = call()
         if isinstance(call.module, VideoLanguage):
             tally.cache_bytes = bytes_written(output["cache"])

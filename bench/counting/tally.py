@@ -28,7 +28,6 @@ from framecost.bench.counting.arithmetic import (
     may_multiply,
     touches_nothing,
 )
-from framecost.bench.counting.colours import ColourWatch
 from framecost.bench.counting.dispatch import OperatorWatcher
 from framecost.bench.counting.movement import MOVERS, is_dense
 from framecost.bench.records.measurements import OUTSIDE_TORCH
@@ -130,7 +129,6 @@ class Tally(OperatorWatcher):
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
         self.macs = self.attention_macs = self.backward_macs = self.elementwise_ops = 0
         self.cache_bytes: int | None = None
-        self.colours: ColourWatch | None = None
         self.uncounted: set[str] = set()
         self.memory = LiveMemory()
 
@@ -181,8 +179,6 @@ class Tally(OperatorWatcher):
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         result = run()
         self.memory.note(result, given)
-        if self.colours:
-            self.colours.note(name, given, result)
         if name in ELEMENTWISE_OPERATORS:
             self.elementwise_ops += ELEMENTWISE_OPERATORS[name](given)
             return result

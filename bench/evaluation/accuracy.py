@@ -156,7 +156,9 @@ class Accuracy(Stage):
         """The file of a case's answers, with those that it lacked. Only `labelled` videos are shown in other orders."""
         assert isinstance(case, ViewedCase)
         pipeline, videos = self._pipeline, self.dataset.videos
-        sources = next((row.sources for row in pipeline.rows.values() if row.model == case.model), None)
+        alike = [row for each, row in pipeline.rows.items() if plain_torch(each) == plain_torch(case)]
+        row = pipeline.rows.get(case) or alike[0]
+        sources = row.sources, row.model_digest
         file = Path(
             pipeline.journal.folder or pipeline.exports,
             PREDICTIONS,

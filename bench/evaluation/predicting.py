@@ -77,6 +77,7 @@ class _Classifier:
         return scores if scores.min() >= 0 and abs(scores.sum() - 1) < 1e-2 else scores.softmax(0)
 
     def on(self, clip: Tensor) -> Tensor:
+        self.workload.require_flow()
         case, estimator = self.timeable.case, self.workload.estimator
         fed = self.workload.feed(clip.to(case.device, getattr(torch, case.tensor_type())))
         return self.scores(Call(fed.module, fed.args, {"flow": estimator(*fed.args)}) if estimator else fed)

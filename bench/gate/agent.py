@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from typing import Any
 
-_LIBRARIES = ("torch", "av", "cpuinfo", "cv2", "fvcore", "numpy", "psutil", "pydantic", "scipy")
+_LIBRARIES = ("torch", "av", "cpuinfo", "PIL", "fvcore", "numpy", "psutil", "pydantic", "scipy")
 import_failures: list[Exception] = []
 
 

@@ -11,7 +11,7 @@ from framecost.bench.gate import growth, matching
 from framecost.bench.gate.history import History
 from framecost.bench.gate.outcome import exact_increases, judged
 from framecost.bench.gate.pairs import Question, Timed, time_until_decided
-from framecost.bench.gate.repository import Repository, lacking_large_files
+from framecost.bench.gate.repository import Repository
 from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFiles, require_complete
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.planning.labels import Labels
@@ -35,8 +35,8 @@ class Comparison:
         self.commit = repository.commit(self.settings.base or "")
         if self.settings.find_commit:
             repository.require_shared_history(self.commit)
-        pointers = repository.export(self.commit, scratch / "tree")
-        self.notes = [f"The base is not whole. {lacking_large_files(self.commit, pointers)}"] if pointers else []
+        self._lacking = repository.export(self.commit, scratch / "tree")
+        self.notes = [f"The base is not whole. {advice}"] if (advice := self._lacking.advice(self.commit)) else []
         python = self.settings.base_python
         if python and (python / "bin/python").exists():
             python /= "bin/python"
@@ -100,8 +100,10 @@ class Comparison:
         for match in matches:
             model = match.case.model
             match.name = labels.get(model, model) + match.name.removeprefix(model)
-            if isinstance(match.base, CaseFailure) and not self.settings.base_python:
-                match.is_first = matching.is_absent(self.base, match.case.model)
+            if isinstance(match.base, CaseFailure) and matching.is_absent(self.base, model):
+                matching.find_predecessor(self.base, match)
+                # It may be in the part that is missing.
+                match.is_first &= not self._lacking.submodules
         intended = [self.labels.model_named(name) for name in self.settings.accept or []]
         accepted = matching.accepted_names(matches, self._portable(intended))
         about = self._describe({match.case.device for match in matches})
@@ -123,10 +125,10 @@ class Comparison:
             )
             blank = Record(**dict(match.case), machine=machine or base_machine, run=run)
             blank = blank.but(label=labels.get(match.case.model))
-            record = judged(blank, gate, match, timed, same_python=not self.settings.base_python)
             if timed:
-                record = record.adding(self._later_calls(match), timed.exported.get(self.now, Exported()))
-            records.append(record.adding(Outcome(notes=self.notes)))
+                blank = blank.adding(self._later_calls(match), timed.exported.get(self.now, Exported()))
+            record = judged(blank, gate, match, timed, same_python=not self.settings.base_python)
+            records.append(record.adding(Outcome(notes=self.notes)).shareable())
         return self._with_commits(records, matches, progress) if self.settings.find_commit else records
 
     def _with_commits(

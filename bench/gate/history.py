@@ -10,7 +10,7 @@ from typing import Any
 from framecost.bench.gate import growth
 from framecost.bench.gate.matching import count_all
 from framecost.bench.gate.pairs import Question, Timed, time_until_decided
-from framecost.bench.gate.repository import Repository, lacking_large_files
+from framecost.bench.gate.repository import Lacking, Repository
 from framecost.bench.gate.search import Line, Search, Unbuildable
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.records.case import Case
@@ -64,7 +64,7 @@ class _Instruments:
     layers: dict[str, Any] = field(default_factory=dict)
     skipped: set[str] = field(default_factory=set)
     visits: list[Visit] = field(default_factory=list)
-    pointers: dict[str, list[str]] = field(default_factory=dict)
+    lacking: dict[str, Lacking] = field(default_factory=dict)
 
     @contextmanager
     def _sides(self, *commits: str) -> Iterator[list[Side]]:
@@ -75,7 +75,7 @@ class _Instruments:
                 scratch = Path(stack.enter_context(TemporaryDirectory(dir=history.scratch, ignore_cleanup_errors=True)))
                 tree = root if commit == WORKING_TREE else scratch / "tree"
                 try:
-                    self.pointers[commit] = history.repository.export(commit, tree) if tree != root else []
+                    self.lacking[commit] = history.repository.export(commit, tree) if tree != root else Lacking()
                 except InputError as error:
                     raise self._skip(commit, str(error)) from None
                 sides.append(Side(root, tree, history.folder, scratch))
@@ -85,8 +85,8 @@ class _Instruments:
 
     def _skip(self, commit: str, cause: str) -> Unbuildable:
         self.skipped.add(commit)
-        if pointers := self.pointers.get(commit):
-            cause += f" {lacking_large_files(commit, pointers)}"
+        if advice := self.lacking.get(commit, Lacking()).advice(commit):
+            cause += f" {advice}"
         self.visits.append(Visit(commit=commit, skipped=cause))
         return Unbuildable()
 

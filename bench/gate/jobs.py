@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from framecost.bench.counting.cases import count_case, counts_of
+from framecost.bench.counting.cases import count_case, counts_of, is_built_by_user
 from framecost.bench.gate.imports import OwnImports
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import describe_machine
@@ -23,7 +23,6 @@ from framecost.bench.workload.export import export_case
 from framecost.bench.workload.footage import Footage
 from framecost.errors import InputError
 from framecost.models.entry import Entry
-from framecost.models.registry import lookup
 
 _first_calls: Timing
 
@@ -70,7 +69,7 @@ def later_calls(fields: dict[str, Any]) -> dict[str, Any]:
     case = Case(**fields)
     return (
         check_later_calls(case.but(runtime="torch", dtype=case.tensor_type())).model_dump()
-        if (entry := lookup(case.model)).origin == "user" and not entry.is_graph
+        if is_built_by_user(case)
         else {}
     )
 
@@ -113,9 +112,9 @@ def take_turn() -> tuple[list[float], tuple[float, float]]:
 
 
 def memory() -> dict[str, Any]:
-    return _first_calls.model_dump(exclude_unset=True, exclude={"compile_s"}) | contestant.memory().model_dump(
-        exclude_unset=True
-    )
+    """The memory, and why the time must be withheld, if it must."""
+    found = _first_calls.adding(contestant.memory(), Timing(doubts=contestant.setup().doubts))
+    return found.model_dump(exclude_unset=True, exclude={"compile_s"})
 
 
 def time_parts() -> dict[str, float]:

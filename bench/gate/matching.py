@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from framecost.bench.gate.predecessors import candidates
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Counts
@@ -33,6 +34,15 @@ class Match:
     imports: dict[str, Any] = field(default_factory=dict)
     name: str = ""
     is_first: bool = False
+    # The base's name for a model that was renamed or moved.
+    formerly: str | None = None
+
+    def is_new_setting(self) -> bool:
+        """Whether the base has the model, and says that it does not take this setting or option."""
+        failure = None if self.formerly else self.base
+        return isinstance(failure, CaseFailure) and (
+            failure.status == "unsupported" or "has no option" in failure.cause
+        )
 
 
 def plan_of(side: Side, asked: Mapping[str, Any], patterns: Sequence[str]) -> SidePlan:
@@ -79,6 +89,8 @@ def count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[Counted, di
             counted[case] = counts, side.call("audit")
         except CaseFailure as failure:
             raise InputError(failure.cause) from None
+        # It may remember the clip outside its module.
+        loaded = None if counts.counted_by == "running" else loaded
     return counted
 
 
@@ -103,6 +115,18 @@ def is_absent(side: Side, model: str) -> bool:
     """Whether a side has no such file, factory or name, rather than code that fails."""
     missing = plan_of(side, {}, [model]).missing
     return model in missing and missing[model].status == "unsupported"
+
+
+def find_predecessor(base: Side, match: Match) -> None:
+    """For a model that the base does not have by that name: compare it with the one that it replaces, if any."""
+    model, match.is_first = match.case.model, True
+    for former, is_sure in candidates(model, base.root / base.folder.relative_to(base.tree), base.root, base.tree):
+        base.former_names[model] = former
+        counted = count_all(base, [match.case])[match.case][0]
+        if is_sure or not isinstance(counted, CaseFailure):
+            match.base, match.formerly, match.is_first = counted, former, False
+            return
+        del base.former_names[model]
 
 
 def _name(matches: Sequence[Match]) -> None:

@@ -41,7 +41,7 @@ def _verdict(increases: Sequence[str], timed: Timed | None) -> str:
 
 
 def _notes(match: Match, same_python: bool) -> list[str]:
-    notes = []
+    notes = [f"It is compared with the base's {match.formerly}, which has gone."] if match.formerly else []
     if match.is_first:
         notes.append("The base does not have it yet, so the next change will be the first to be compared.")
     elif isinstance(match.base, CaseFailure):
@@ -78,11 +78,15 @@ def judged(record: Record, gate: Gate, match: Match, timed: Timed | None, *, sam
         findings: dict[str, list[Finding | None]] = {"time": [gate.time], "memory": [gate.memory, gate.resident]}
         gate.increases += [name for name, each in findings.items() if any(f and f.verdict == "up" for f in each)]
     verdict = _absence(match) or _verdict(gate.increases, timed)
+    if "latency" in record.doubts and verdict in ("unchanged", "faster"):
+        verdict, gate.time = "inconclusive", None
+    gate.base_failed = verdict == "new" and not (match.is_first or match.is_new_setting())
     # No one intends a crash.
-    accepted = gate.accepted and verdict in ("slower", "larger", "vanished", "inconclusive")
-    return record.but(gate=gate.but(verdict=verdict, accepted=accepted)).shareable()
+    accepted = gate.accepted and (verdict in ("slower", "larger", "vanished", "inconclusive") or gate.base_failed)
+    return record.but(gate=gate.but(verdict=verdict, accepted=accepted))
 
 
 def exit_status(records: Sequence[Record], *, fail_if_inconclusive: bool) -> int:
-    statuses = {"failed": 1, "nothing was compared": 3, "inconclusive": 3 if fail_if_inconclusive else 0}
+    statuses = {"failed": 1, "nothing was compared": 3, "not all was compared": 3}
+    statuses["inconclusive"] = 3 if fail_if_inconclusive else 0
     return statuses.get(overall([record.gate for record in records if record.gate]), 0)

@@ -5,7 +5,9 @@ import os
 import re
 import shutil
 import subprocess
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,6 +19,7 @@ _SETTINGS = ["core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonit
 _SETTINGS += ["filter.lfs.smudge=", "filter.lfs.process=", "filter.lfs.required=false"]
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid sha256:([0-9a-f]{64})\s+size (\d+)\s*")
 _LONGEST_POINTER = 1024
+_COPIED_BYTES, _MOST_COPIED_FILES, _CODE = 400_000_000, 1000, (".py", ".pyc", ".so", ".dylib")
 
 
 def _git(folder: Path, *words: str, index: Path | None = None) -> str:
@@ -34,8 +37,21 @@ def _complaint(error: subprocess.CalledProcessError) -> str:
     return " ".join(os.fsdecode(error.stderr).split())
 
 
-def lacking_large_files(commit: str, pointers: list[str]) -> str:
-    return f"This clone has only Git LFS pointers for {', '.join(pointers[:3])}. Run `git lfs fetch origin {commit}`."
+@dataclass
+class Lacking:
+    """What a commit has and this clone could not write out, though it has the working tree's."""
+
+    large_files: list[str] = field(default_factory=list)
+    submodules: list[str] = field(default_factory=list)
+
+    def advice(self, commit: str) -> str:
+        said = {
+            f"This clone has only Git LFS pointers for {{}}. Run `git lfs fetch origin {commit}`.": self.large_files,
+            "This clone lacks its submodule {}. Check that commit out once, with `git submodule update --init`.": (
+                self.submodules
+            ),
+        }
+        return " ".join(sentence.format(", ".join(names[:3])) for sentence, names in said.items() if names)
 
 
 @dataclass(frozen=True)
@@ -104,11 +120,8 @@ class Repository:
         subject = _git(self.root, "log", "-1", "--no-show-signature", "--encoding=UTF-8", "--format=%s", commit, "--")
         return "".join(letter if letter.isprintable() else " " for letter in subject)
 
-    def export(self, commit: str, target: Path) -> list[str]:
-        """Write out a commit with its submodules, and with links to what git ignores here, such as checkpoints.
-
-        Returns the files of Git LFS whose contents this clone lacks, though it has the working tree's.
-        """
+    def export(self, commit: str, target: Path) -> Lacking:
+        """Write out a commit with its submodules, and with what git ignores here, such as checkpoints."""
         target.mkdir(parents=True, exist_ok=True)
         # Not `git worktree`, which registers itself, nor `git archive`, which obeys export-ignore.
         with TemporaryDirectory() as scratch:
@@ -121,20 +134,44 @@ class Repository:
                 raise InputError(
                     f"git cannot read commit {commit[:10]} of {self.root.name}: {_complaint(error)}. Fetch it there."
                 ) from None
-        pointers = []
+        lacking = Lacking()
         for line in filter(None, _git(self.root, "ls-tree", "-r", "-l", "-z", commit).split("\0")):
             details, _, path = line.partition("\t")
             mode, _, pinned, size = details.split()
             link = target / path
-            if mode == _SUBMODULE_MODE and (self.root / path / ".git").exists():
-                pointers += [f"{path}/{name}" for name in Repository(self.root / path).export(pinned, target / path)]
+            if mode == _SUBMODULE_MODE:
+                self._export_submodule(path, pinned, target, lacking)
             elif mode == _LINK_MODE and link.is_symlink() and (aim := link.readlink()).is_relative_to(self.root):
                 link.unlink()
                 link.symlink_to(target / aim.relative_to(self.root))
             elif mode.startswith("100") and int(size) < _LONGEST_POINTER and not self._fill_in(link, self.root / path):
-                pointers.append(path)
-        self._link_ignored(target)
-        return pointers
+                lacking.large_files.append(path)
+        self._share_ignored(target)
+        return lacking
+
+    def _export_submodule(self, path: str, commit: str, target: Path, lacking: Lacking) -> None:
+        """It may have been moved or removed since, and then git still keeps its history."""
+        own = self.root / path
+        if own.is_dir() and not any(own.iterdir()):
+            return
+        listed = (line.partition("\t") for line in _git(self.root, "ls-files", "--stage", "-z").split("\0"))
+        checkouts = [own, *(self.root / name for details, _, name in listed if details.startswith(_SUBMODULE_MODE))]
+        stores = (self.root / _git(self.root, "rev-parse", "--git-path", "modules")).glob("**/objects")
+        homes = [*(each for each in checkouts if (each / ".git").exists()), *(each.parent for each in stores)]
+        with TemporaryDirectory() as scratch:
+            for home in homes:
+                with suppress(subprocess.CalledProcessError):
+                    if not (home / ".git").exists():
+                        # A store whose checkout has gone cannot be entered, so an empty repository borrows it.
+                        _git(Path(scratch), "init", "--quiet")
+                        Path(scratch, ".git/objects/info/alternates").write_bytes(os.fsencode(home / "objects"))
+                    source = Repository(home if (home / ".git").exists() else Path(scratch))
+                    _git(source.root, "cat-file", "-e", commit)
+                    inner = source.export(commit, target / path)
+                    lacking.large_files += [f"{path}/{name}" for name in inner.large_files]
+                    lacking.submodules += [f"{path}/{name}" for name in inner.submodules]
+                    return
+        lacking.submodules.append(path)
 
     def _fill_in(self, file: Path, own: Path) -> bool:
         """Replace a Git LFS pointer from the clone's store or the working tree's `own` file. False if that is owed."""
@@ -152,7 +189,29 @@ class Repository:
             return True
         return own.is_file() and own.stat().st_size < _LONGEST_POINTER and bool(_LFS_POINTER.match(own.read_bytes()))
 
-    def _link_ignored(self, target: Path) -> None:
+    def _share_ignored(self, target: Path) -> None:
+        """Give the base copies of what git ignores, so that it cannot write to the user's files. Code, large files and
+        large folders are linked, as copying them would take long."""
+        room_bytes = _COPIED_BYTES
+
+        def share(source: Path, link: Path) -> None:
+            nonlocal room_bytes
+            is_plain = not source.is_symlink()
+            if is_plain and source.is_dir() and next(islice(source.rglob("*"), _MOST_COPIED_FILES, None), None) is None:
+                link.mkdir()
+                for member in source.iterdir():
+                    share(member, link / member.name)
+            elif (
+                is_plain
+                and source.is_file()
+                and source.suffix not in _CODE
+                and source.stat().st_size <= room_bytes // 4
+            ):
+                room_bytes -= source.stat().st_size
+                shutil.copy2(source, link)
+            else:
+                link.symlink_to(source)
+
         listed = _git(self.root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
         for path in map(Path, filter(None, listed.split("\0"))):
             link = target / path
@@ -160,4 +219,5 @@ class Repository:
                 continue
             # Inside a folder that only the working tree has, the link would make that folder importable.
             if link.parent.is_dir() and link.parent.resolve().is_relative_to(target):
-                link.symlink_to(self.root / path)
+                with suppress(PermissionError):
+                    share(self.root / path, link)

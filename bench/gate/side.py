@@ -42,6 +42,8 @@ class Side:
         self.folder = tree / folder.relative_to(root)
         self.folder.mkdir(parents=True, exist_ok=True)
         _link_harness(scratch, tree)
+        # What this side calls the models that have been renamed since.
+        self.former_names: dict[str, str] = {}
         self._agent: subprocess.Popen[bytes] | None = None
 
     def start(self, limits: Limits, zoos: Sequence[str], hash_seed: int) -> None:
@@ -81,6 +83,8 @@ class Side:
 
     def call(self, job: str, *args: Any) -> Any:
         """Run a function of `jobs` in the worker. "run_for" takes seconds and a job's name, as a `Worker`'s does."""
+        if args and isinstance(args[0], dict) and args[0].get("model") in self.former_names:
+            args = (args[0] | {"model": self.former_names[args[0]["model"]]}, *args[1:])
         try:
             self._connection.send((job, *args))
             worked, reply = self._connection.recv()

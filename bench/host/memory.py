@@ -7,7 +7,10 @@ import os
 import re
 import resource
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -64,6 +67,29 @@ def warm_libraries() -> None:
     torch.nn.functional.conv2d(image, torch.ones(8, 8, 3, 3)).relu().matmul(image[..., :62, :])
 
 
+@contextlib.contextmanager
+def growth_without_imports() -> Iterator[Callable[[], int]]:
+    """Gives a function for how much this process has grown, other than by imports."""
+    bootstrap = sys.modules["importlib._bootstrap"]
+    load, libraries_bytes = bootstrap._find_and_load, 0
+
+    def metered_load(name: str, *args: Any) -> Any:
+        nonlocal libraries_bytes
+        others_bytes, before = libraries_bytes, status_bytes("RssAnon")
+        module = load(name, *args)
+        libraries_bytes = others_bytes + status_bytes("RssAnon") - before
+        return module
+
+    def grown_bytes() -> int:
+        gc.collect()
+        _return_freed_memory()
+        return status_bytes("RssAnon") - start - libraries_bytes
+
+    start = status_bytes("RssAnon")
+    with patch.object(bootstrap, "_find_and_load", metered_load):
+        yield grown_bytes
+
+
 class ResidentMeter:
     """Follows the resident peak of a worker whose model has just been built.
 
@@ -81,13 +107,14 @@ class ResidentMeter:
         with contextlib.suppress(OSError):
             _RESET_PEAK.write_text("5")
 
-    def peak_mb(self) -> float:
+    def peak_mb(self, spare_bytes: int = 0) -> float:
+        """Without the harness's own `spare_bytes`."""
         if status_bytes("RssAnon"):
             # Library code is paged in as a forked worker first runs it, and is no part of a model either.
             peak = status_bytes("VmHWM") - status_bytes("RssFile")
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return max(0, peak - self.idle) / 1e6
+        return max(0, peak - self.idle - spare_bytes) / 1e6
 
 
 def limit_memory(megabytes: float, device: str) -> None:

@@ -1,5 +1,8 @@
 """Turn an exception inside a model into a message that shows the user's own line."""
 
+import linecache
+import re
+import textwrap
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,18 +13,49 @@ import torch
 from framecost.bench.host.user_files import is_users
 from framecost.errors import InputError, UnsupportedError
 
-_LONGEST_CAUSE = 400
+_LONGEST_CAUSE, _SHORTEST_QUOTE = 400, 8
+# Causes that have one fix, whatever was being done.
+_FIXES = {
+    "more than 1 value per channel when training": "A batch norm needs two clips to train. Give --batch 2.",
+    "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver|on a CUDA device|on the same device": (
+        "It names a device of its own. Create tensors on the input's device, and load files with map_location='cpu'."
+    ),
+    r"forward\(\) missing": "Return its inputs from the factory, as in (module, args).",
+    "to have the same dtype|(Input|weight) type .* should be the same|expected scalar type": (
+        "It mixes types of numbers. Give new tensors the input's dtype, or change --dtype."
+    ),
+}
+# No other input or setting would prevent these.
+_MISTAKES_IN_CODE = (NameError, AttributeError, ImportError, KeyError, OSError)
+
+
+def _without_source(message: str, files: set[str]) -> str:
+    """torch's tracers and compilers quote the code that they fail on."""
+    if "<--- HERE" in message:
+        parts = [part.strip() for part in message.splitlines() if part.strip()]
+        return parts[-1] if re.match(r"\w+Error: ", parts[-1]) else message.partition('  File "')[0]
+    files = {*files, *(name for name in re.findall(r'File "(.+?)"', message) if is_users(Path(name)))}
+    lines = {line.strip() for file in files for line in linecache.getlines(file)}
+    for line in sorted(lines, key=len, reverse=True):
+        # A line of a long message is no code.
+        message = (
+            message.replace(line, "...") if len(line) > _SHORTEST_QUOTE and re.search(r"[=(\[]", line) else message
+        )
+    return message
 
 
 def describe(error: BaseException) -> str:
-    """The cause on one line, after the last line of the user's code that led to it."""
-    cause = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_CAUSE].rstrip(".: ")
-    cause = ". ".join([cause, *(note.rstrip(".") for note in getattr(error, "__notes__", []))])
+    """The cause on one line, after the last line of the user's code that led to it. Records drop that line's text."""
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(Path(frame.filename))]
+    message = _without_source(str(error), {frame.filename for frame in own})
+    message = f"{type(error).__name__}: {message}"
+    # Cut between words, since half of a secret would not be recognised.
+    cause = textwrap.shorten(message, _LONGEST_CAUSE, placeholder="", break_on_hyphens=False).rstrip(".: ")
+    cause = ". ".join([cause, *(note.rstrip(".") for note in getattr(error, "__notes__", []))])
     if not own:
         return f"{cause}."
     # A notebook's cell is no file, so its line cannot be read.
-    line = f", `{own[-1].line}`" if own[-1].line else ""
+    line = f", `{own[-1].line.replace('`', '')}`" if own[-1].line else ""
     return f"{Path(own[-1].filename).name}, line {own[-1].lineno}{line}: {cause}."
 
 
@@ -48,4 +82,6 @@ def blaming(what: str, advice: str = "", *, as_unsupported: bool = False) -> Ite
         if is_out_of_memory(error):
             raise
         kind = UnsupportedError if as_unsupported or isinstance(error, NotImplementedError) else InputError
+        advice = "" if isinstance(error, _MISTAKES_IN_CODE) else advice
+        advice = next((fix for cause, fix in _FIXES.items() if re.search(cause, str(error))), advice)
         raise kind(f"{what}. {describe(error)} {advice}".strip()) from error

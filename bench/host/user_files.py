@@ -2,6 +2,7 @@
 
 import inspect
 import sysconfig
+from functools import cache
 from pathlib import Path
 
 from framecost.errors import InputError
@@ -17,6 +18,10 @@ def is_installed(path: Path) -> bool:
     return bool(in_packages) or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
+@cache
+def _our_folders() -> list[Path]:
+    return [package_folder(), *(link.resolve() for link in package_folder().iterdir() if link.is_symlink())]
+
+
 def is_users(path: Path) -> bool:
-    ours = [package_folder(), *(link.resolve() for link in package_folder().iterdir() if link.is_symlink())]
-    return path.is_absolute() and not is_installed(path) and not any(map(path.is_relative_to, ours))
+    return path.is_absolute() and not is_installed(path) and not any(map(path.is_relative_to, _our_folders()))

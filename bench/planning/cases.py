@@ -181,7 +181,7 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
             batch=request.batch or entry.batch,
             classes=classes_for(entry, request.classes),
             backbone=backbones.get(family(entry.backbone), entry.backbone) if "backbone" in entry.parameters else None,
-            layout=request.layout_of(entry),
+            layout=request.layout_of(entry) or entry.own_layout,
             weights=weights.get(entry.name),
             device=device,
             threads=request.threads or default_threads(),

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import sys
+import traceback
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,16 +14,24 @@ from importlib import import_module
 from pathlib import Path
 from socket import gethostname
 from typing import Any
+from unittest.mock import patch
 
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.host.user_files import is_installed, is_users
 from framecost.bench.records.case import PRETRAINED, Case
+from framecost.bench.records.credentials import is_secret, mark
+from framecost.bench.records.files import digest_of
 from framecost.bench.records.privacy import short_value
 from framecost.bench.video.folders import files_of
 from framecost.models.entry import Entry
 from framecost.models.registry import lookup
 
-_LARGEST_HASHED_BYTES = 10_000_000
+_SMALL_BYTES = 10_000_000
+# The variables that change the speed or the kernels of torch and its libraries.
+_TUNING_VARIABLES = (
+    *("OMP_", "GOMP_", "MKL_", "ONEDNN_", "DNNL_", "OPENBLAS_", "ATEN_", "MALLOC_", "LD_PRELOAD"),
+    *("PYTORCH_", "CUDNN_", "CUBLAS_", "CUDA_LAUNCH_BLOCKING", "NVIDIA_TF32_OVERRIDE"),
+)
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/", "/usr/lib/")
 
 # For each outside model, the files that its entry's digest covers.
@@ -33,16 +42,28 @@ def _digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:16]
 
 
-def digest_of_files(paths: Iterable[Path], largest_read: int = _LARGEST_HASHED_BYTES) -> str:
-    """A digest of names and contents, which a moved checkout keeps. Large files go by their size and time."""
+@cache
+def _contents(path: Path, *changed: int) -> str:
+    return digest_of(path)
 
-    def content(path: Path) -> bytes:
+
+def digest_of_files(paths: Iterable[Path], *, read: bool = True) -> str:
+    """A digest of names and contents, which a moved checkout keeps.
+
+    A library's large files, and any that are not `read`, go by their size and by the time of their last change,
+    which no copy can set.
+    """
+
+    def content(path: Path) -> str:
         stat = path.stat()
-        return f"{stat.st_size} {stat.st_mtime}".encode() if stat.st_size > largest_read else path.read_bytes()
+        changed = stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        if stat.st_size <= _SMALL_BYTES and read:
+            return digest_of(path)
+        return _contents(path, *changed) if read and not is_installed(path) else str(changed)
 
     # The order tells a/net.py from b/net.py.
     files = sorted((path for path in set(paths) if path.is_file()), key=lambda path: (is_installed(path), path))
-    return _digest(part for path in files for part in (os.fsencode(path.name), content(path)))
+    return _digest(part for path in files for part in (os.fsencode(path.name), content(path).encode()))
 
 
 def _start_watching() -> Callable[[], set[Path]]:
@@ -59,6 +80,26 @@ def _start_watching() -> Callable[[], set[Path]]:
 
     sys.addaudithook(note)
     return used
+
+
+@cache
+def worker_variables() -> set[str]:
+    """The environment variables that the user's code has asked for since this was first called. For a worker."""
+    names, look_up = set[str](), type(os.environ).__getitem__
+
+    def noting(environment: Any, name: str) -> Any:
+        callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        if is_users(Path(next((file for file in callers if not file.startswith("<frozen")), ""))):
+            names.add(os.fsdecode(name))
+        return look_up(environment, name)
+
+    patch.object(type(os.environ), "__getitem__", noting).start()
+    return names
+
+
+def _variable_digest(name: str) -> str:
+    value = os.environ.get(name, "\0")
+    return mark(value) if is_secret(name, value) else _digest([os.fsencode(value)])
 
 
 # One watch for the life of a worker, since a module is imported only by the first job that needs it.
@@ -87,7 +128,8 @@ def with_code(entry: Entry, files: set[Path]) -> Entry:
 
 
 class Sources:
-    """The user's files that only running a model draws in, such as an import inside `forward`.
+    """The user's files that only running a model draws in, such as an import inside `forward`, and the
+    environment variables that it reads, as $NAME.
 
     A key cannot cover them, as they are not known beforehand. So a record names them, relative to the first folder
     here that holds them, with their digests. One that lies elsewhere cannot be found again, and counts as changed.
@@ -103,16 +145,23 @@ class Sources:
     def _find(self, name: str) -> Path | None:
         return next((folder / name for folder in self._folders if (folder / name).is_file()), None)
 
-    def describe(self, model: str, files: set[Path]) -> dict[str, str]:
+    def describe(self, model: str, files: set[Path], variables: set[str]) -> dict[str, str]:
         def name(file: Path) -> str:
             names = (str(file.relative_to(folder)) for folder in self._folders if file.is_relative_to(folder))
             return next((each for each in names if self._find(each) == file), short_value(str(file)))
 
         late = sorted(file for file in files - _built_from.get(model, set()) if file.is_file())
-        return {name(file): self._digest_of(file) for file in late}
+        # A cluster gives each job its own.
+        asked = {f"${name}": _variable_digest(name) for name in sorted(variables) if not name.startswith("SLURM_")}
+        return {name(file): self._digest_of(file) for file in late} | asked
 
     def unchanged(self, sources: Mapping[str, str]) -> bool:
-        return all((file := self._find(name)) and self._digest_of(file) == digest for name, digest in sources.items())
+        def now(name: str) -> str | None:
+            if name.startswith("$"):
+                return _variable_digest(name[1:])
+            return self._digest_of(file) if (file := self._find(name)) else None
+
+        return all(now(name) == digest for name, digest in sources.items())
 
 
 @cache
@@ -127,17 +176,10 @@ def _plugin_code(package: str) -> str:
     return digest_of_files(_files_of(name for name in list(sys.modules) if name.partition(".")[0] == package))
 
 
-@cache
-def _weights_digest(path: Path, changed_at: int) -> str:
-    return digest_of_files([path])
-
-
 def _pretrained_digest(name: str) -> str:
     """Of a local folder's files, or the hub's commit, which names the folder of its copy."""
     if (folder := Path(name).expanduser()).is_dir():
-        return _digest(
-            _weights_digest(f, f.stat().st_mtime_ns).encode() for f in sorted(folder.iterdir()) if f.is_file()
-        )
+        return digest_of_files(folder.iterdir())
     config = import_module("huggingface_hub").try_to_load_from_cache(name, "config.json")
     return Path(config).parent.name if isinstance(config, str) else ""
 
@@ -146,11 +188,7 @@ def code_of(case: Case) -> str:
     entry = lookup(case.model)
     plugin = entry.origin == "user" and entry.code is None
     theirs = _plugin_code(entry.builder.__module__.partition(".")[0]) if plugin else entry.code or ""
-    weights = (
-        [_weights_digest(path, path.stat().st_mtime_ns).encode()]
-        if (path := Path(case.weights or "").expanduser()).is_file()
-        else []
-    )
+    weights = [digest_of_files([path]).encode()] if (path := Path(case.weights or "").expanduser()).is_file() else []
     weights += [_pretrained_digest(case.model.removeprefix("hf:")).encode()] if case.weights == PRETRAINED else []
     return _digest([_own_code().encode(), theirs.encode(), *weights])
 
@@ -164,11 +202,12 @@ def _this_machine() -> str:
 
 def video_digest(video: str) -> str:
     """A digest of a video by sizes and times alone, since a folder of videos would take long to read."""
-    return digest_of_files(files_of(Path(video)), largest_read=0)
+    return digest_of_files(files_of(Path(video)), read=False)
 
 
 def key_of(case: Case, baseline: Case | None, manner: Any, node: str | None = None) -> str:
     """A digest of all that decides a case's record. `manner` is how it is measured; `node` stands for the machine."""
     parts = [(each.model_dump(), code_of(each)) for each in (case, baseline) if each]
-    described = [parts, manner, node or [describe_machine(case.device).model_dump(), _this_machine()]]
+    tuning = {name: value for name, value in os.environ.items() if name.startswith(_TUNING_VARIABLES)}
+    described = [parts, manner, node or [describe_machine(case.device).model_dump(), _this_machine(), tuning]]
     return _digest([json.dumps(described, sort_keys=True, default=str).encode()])

@@ -57,7 +57,7 @@ def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
         options=options,
         classes=classes_for(entry, case.classes),
         backbone=case.backbone if shares_backbone else entry.backbone,
-        layout=(entry.asked_layout if is_outside(name) else case.layout) if entry.origin == "user" else None,
+        layout=(entry.own_layout if is_outside(name) else case.layout) if entry.origin == "user" else None,
     )
     return on_its_runtime(baseline)
 

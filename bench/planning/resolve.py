@@ -13,7 +13,7 @@ from framecost.bench.planning.fingerprint import files_used, with_code
 from framecost.bench.planning.option_values import text_annotation
 from framecost.bench.records.case import Case
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
-from framecost.bench.workload.build import create
+from framecost.bench.workload.build import create, expected_layout
 from framecost.errors import InputError
 from framecost.models.backbones.catalog import ResNetName, ViTName
 from framecost.models.entry import Entry
@@ -71,13 +71,21 @@ def _fixed_by(shape: Sequence[int] | None, case: Case) -> dict[str, Any]:
 
 
 def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], set[Path]]:
-    """The shape of the factory's own inputs, if it brings any, and the files that building draws in."""
-    found: dict[str, Any] = {}
+    """The layout that the model needs, the shape of any inputs of its own, and the files that building draws in."""
+    found: dict[str, Any] = {"own_layout": case.layout}
     # A factory that fails here fails again when it is counted, where that is reported.
     with files_used() as files:
         with contextlib.suppress(Exception, SystemExit):
-            if own_inputs := create(case)[1]:
-                found = _fixed_by(own_inputs.clip_shape(), case)
+            module, own_inputs = create(case)
+            with contextlib.suppress(InputError):
+                found["own_layout"] = layout = case.layout or expected_layout(case, module, own_inputs)
+                own_inputs = own_inputs.read_as(layout) if own_inputs and layout else own_inputs
+            found |= _fixed_by(own_inputs.clip_shape(), case) if own_inputs else {}
+        # All layouts hold a single frame alike.
+        if case.frames == 1 and not found["own_layout"]:
+            with contextlib.suppress(Exception, SystemExit):
+                longer = case.but(frames=Entry.frames)
+                found["own_layout"] = expected_layout(longer, *create(longer))
         for variant in variants:
             with contextlib.suppress(Exception, SystemExit):
                 create(vary(case, variant))
@@ -123,4 +131,4 @@ def _remember(
     if entry.origin == "user":
         (case,) = cases_for([entry], request.suiting(entry))
         fixed, more_files = build_once(case)
-        remember(with_code(replace(entry, **fixed, asked_layout=case.layout), files | more_files))
+        remember(with_code(replace(entry, **fixed), files | more_files))

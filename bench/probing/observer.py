@@ -16,9 +16,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from framecost.bench.counting.dispatch import Mode
 from framecost.bench.probing.convolution import Convolutions
-from framecost.bench.workload.call import full_layer_name, tensors_in
+from framecost.bench.probing.thresholds import Thresholds
+from framecost.bench.workload.call import full_layer_name, map_tensors, tensors_in
 from framecost.bench.workload.restore import borrowed, tensors_of, uncompiled
 from framecost.errors import InputError
+from framecost.limits import MOST_FRAMES
 
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _STOCKED_ELEMENTS, _STOCK_OFFSETS = range(10_000, 12_000_000), 4096
@@ -27,7 +29,8 @@ _STOCKED_ELEMENTS, _STOCK_OFFSETS = range(10_000, 12_000_000), 4096
 # Code masks attention by adding -100 or less, which a large enough score would overcome.
 _MASKED, _FULLY_MASKED = -50, -1e30
 _ADDS_A_MASK = ("aten::add", "aten::add_", "aten::baddbmm", "aten::_scaled_dot_product_flash_attention_for_cpu")
-_FEW_VALUES = 64
+_SHIFTS = ("aten::constant_pad_nd", "aten::replication_pad1d", "aten::replication_pad3d", "aten::roll")
+_FEW_VALUES, _ELEMENTS_PER_OPERATOR = 64, 10_000
 _CACHED = type(lru_cache(int))
 
 
@@ -49,25 +52,52 @@ class InFloat64(Mode):
     def __init__(self, *, ours: bool = False) -> None:
         super().__init__()
         self.ours, self._convolve = ours, Convolutions()
-        # The furthest that a dilated convolution has reached, along any axis.
-        self.longest_reach = 0
+        self.thresholds, self.used_fft = Thresholds(), False
+        # The furthest that a dilated convolution has reached, and a padding or a shift, along any axis.
+        self.longest_reach = self.longest_shift = 0
+        # Whether a longer clip was left untried for its cost.
+        self.declined_a_clip = False
+        # Stands for the time of the calls so far, and repeats exactly.
+        self.effort = 0
         self.listener: Callable[[str, list[Tensor], list[Tensor]], None] | None = None
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        result = self._run(func, args, kwargs)
+        if self.ours or not hasattr(func, "_schema"):
+            result = self._run(func, "", args, kwargs)
+        else:
+            name = func._schema.name
+            self._note_reach(name, args)
+            # A table that comes from NumPy or a frozen graph has its own type.
+            kept = int(func._schema.is_mutable or func.is_view)
+            args = [
+                *args[:kept],
+                *map_tensors(lambda t: t.double() if t.dtype in _NARROW_FLOATS else t, list(args[kept:])),
+            ]
+            result = self.thresholds.run(name, args, lambda: self._run(func, name, args, kwargs))
+            self.effort += _ELEMENTS_PER_OPERATOR + sum(map(Tensor.numel, tensors_in(result))) * (not func.is_view)
         if self.listener:
             self.listener(func.name(), tensors_in(args), tensors_in(result))
         return result
 
-    def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+    def _note_reach(self, name: str, args: Sequence[Any]) -> None:
+        self.used_fft |= name.startswith("aten::_fft")
+        # Only on the first clip, since a padding may grow with the clip.
+        if not (self.thresholds.watching and self.thresholds.is_from_clip(args[:1])):
+            return
+        if name in _SHIFTS:
+            self.longest_shift = max(self.longest_shift, *map(abs, args[1]))
+        # A slice that this clip leaves empty is meant for a longer one.
+        elif name == "aten::slice" and len(args) > 2 and args[0].shape[args[1]] < abs(args[2] or 0) < MOST_FRAMES:
+            self.longest_shift = max(self.longest_shift, abs(args[2]))
+
+    def _run(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
         if kwargs and kwargs.get("dtype") in _NARROW_FLOATS:
             kwargs = kwargs | {"dtype": torch.float64}
         if func is torch.ops.aten.convolution.default:
             self.longest_reach = max(self.longest_reach, max(args[5]) * (max(args[1].shape[2:]) - 1))
             return self._convolve(*args)
-        name = "" if self.ours or not hasattr(func, "_schema") else func._schema.name
         if name == "aten::bernoulli_" and not tensors_in(args[1:]):
             return args[0].fill_(1)
         if name in _ADDS_A_MASK:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +18,8 @@ _RANDOM_PERMUTATIONS = 2
 _DISTURBANCE = 100.0
 # A shorter span would have to lose a factor of 100 a frame to fade below float64's precision.
 _FADING_FRAMES = 8
-# No recurrence loses this much from one frame that it reads to the next. A soft mask does.
-_CLIFF = 1e-16
+# No recurrence loses this much from one frame that it reads to the next. A soft mask does, and so does rounding.
+_CLIFF, _ROUNDING = 1e-14, 1e-11
 _FEW_OUTPUTS, _FEW_FOLLOW = 64, 0.25
 # A model may expect bytes, or normalise what it takes for bytes.
 _SCALES = (1, 1 / 256, 256, 1 / 65536, 65536)
@@ -81,6 +82,7 @@ class Prober:
         self._start_at(like.scale if like else 1)
         # Whether a change may have gone unseen, behind a threshold or in a saturated function.
         self.is_coarse = [False] * len(self.plain)
+        self._saw_faint_changes = False
 
     def _start_at(self, scale: float) -> None:
         self.scale, self.clip = scale, scale * self._unit_clip
@@ -91,8 +93,12 @@ class Prober:
         self.plain = [flattened(tensors) for tensors in seen]
 
     def observe(self, clip: Tensor, *, gradients: bool = False, seed: int = 0) -> list[list[Tensor]]:
+        self.mode.thresholds.start(clip)
+        before = self.mode.effort
         with torch.set_grad_enabled(gradients):
-            return observe(self.module, lambda: self.run(clip.clone()), self.tap, self.mode, seed)
+            seen = observe(self.module, lambda: self.run(clip.clone()), self.tap, self.mode, seed)
+        self.effort = self.mode.effort - before
+        return seen
 
     def _values(self, clip: Tensor, seed: int = 0) -> list[Tensor]:
         return [flattened(tensors) for tensors in self.observe(clip, seed=seed)]
@@ -105,7 +111,9 @@ class Prober:
 
     def calibrate(self) -> None:
         """Find a scale of input at which the model follows small changes, since only then is no change evidence."""
-        if self.is_finite() and not all(map(torch.equal, self._values(self.clip), self.plain)):
+        with patch.object(self.mode.thresholds, "watching", True):
+            repeated = self._values(self.clip)
+        if self.is_finite() and not all(map(torch.equal, repeated, self.plain)):
             raise InputError(
                 "The model gives two results for one clip, so it cannot be probed. "
                 "Remove the state or randomness that it keeps in eval mode."
@@ -168,7 +176,18 @@ class Prober:
             changed = self._values(self.disturbed(frames, sign))
             if [len(values) for values in changed] != [len(values) for values in self.plain]:
                 raise InputError("The output's shape depends on the clip. Probe a layer before that, with --at.")
-            yield [values != plain for values, plain in zip(changed, self.plain, strict=True)]
+            yield [self._changes(values, plain) for values, plain in zip(changed, self.plain, strict=True)]
+
+    def _changes(self, values: Tensor, plain: Tensor) -> Tensor:
+        """The elements that differ by more than rounding, which an FFT or a running sum spreads over the whole clip."""
+        changed = values != plain
+        if self.mode.ours:
+            return changed
+        faint = changed & (
+            (values - plain).abs() < _ROUNDING * torch.cat([values, plain]).nan_to_num(0, 0, 0).abs().max()
+        )
+        self._saw_faint_changes |= bool(faint.any())
+        return changed & ~faint
 
     def dependence(self, *, every_frame: bool) -> list[Dependence]:
         """Find which frames affect which elements.
@@ -202,7 +221,7 @@ class Prober:
     def _extend_by_gradient(self, found: list[Dependence]) -> None:
         """Add dependence that fades below float64's precision, as over a long recurrence."""
         for index, each in enumerate(found):
-            if each.widest() < _FADING_FRAMES or each.widest() == self.frames:
+            if (each.widest() < _FADING_FRAMES and not self._saw_faint_changes) or each.widest() == self.frames:
                 continue
             clip, spans = self.clip.clone().requires_grad_(), each.spans()
             at_an_end = (each.last == each.last.max(), each.first == each.first.min())
@@ -211,17 +230,18 @@ class Prober:
                 for element in {int((spans * chosen).argmax()) for chosen in at_an_end}:
                     (gradient,) = torch.autograd.grad(values[element], clip, retain_graph=True)
                     sizes = [float(part.nan_to_num().abs().max()) for part in gradient.unbind(self.time_axis)]
-                    for frame in _fading_from(sizes, int(each.first[element]), int(each.last[element])):
+                    cliff = _ROUNDING if self.mode.used_fft else _CLIFF
+                    for frame in _fading_from(sizes, int(each.first[element]), int(each.last[element]), cliff):
                         each.note(frame, element)
             except RuntimeError:  # not differentiable: the perturbations stand alone
                 continue
 
 
-def _fading_from(sizes: list[float], first: int, last: int) -> Iterator[int]:
+def _fading_from(sizes: list[float], first: int, last: int, cliff: float) -> Iterator[int]:
     """The frames beyond a span that its gradient reaches without falling off a cliff."""
     for edge, outwards in ((first, range(first - 1, -1, -1)), (last, range(last + 1, len(sizes)))):
         level = sizes[edge] if first <= last else 0
         for frame in outwards if level else ():
-            if sizes[frame] > _CLIFF * level:
+            if sizes[frame] > cliff * level:
                 level = sizes[frame]
                 yield frame

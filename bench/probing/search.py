@@ -8,9 +8,16 @@ from typing import Any
 import torch
 
 from framecost.bench.counting.cases import Uncountable, count_case
-from framecost.bench.host.user_errors import blaming
 from framecost.bench.probing.observer import InFloat64, Tap, rerandomised
-from framecost.bench.probing.probe import Longer, behaviour_of, fitting, is_one_clip, order_of
+from framecost.bench.probing.probe import (
+    Longer,
+    behaviour_of,
+    blaming_the_probe,
+    fitting,
+    is_one_clip,
+    order_of,
+    with_thresholds_open,
+)
 from framecost.bench.probing.prober import Prober
 from framecost.bench.probing.time_layer import last_with_time
 from framecost.bench.records.case import Case
@@ -120,18 +127,23 @@ class CaseProbe:
         own = self._own(Tap())
         return last_with_time(own, self._longer(own, 2 * self.case.frames, same_parameters=False))
 
-    @cached_property
-    def _at_time_layer(self) -> tuple[Prober, Longer]:
-        own = self._own(self._tap())
+    def _probers(self, tap: Tap) -> tuple[Prober, Longer]:
+        own = self._own(tap)
 
         @cache
         def longer(frames: int) -> Prober | None:
-            return self._longer(own, frames) if frames * self._macs_per_frame <= _MOST_MACS_IN_A_PASS else None
+            is_affordable = frames * self._macs_per_frame <= _MOST_MACS_IN_A_PASS
+            self.mode.declined_a_clip |= not is_affordable
+            return self._longer(own, frames) if is_affordable else None
 
         return own, longer
 
+    @cached_property
+    def _at_time_layer(self) -> tuple[Prober, Longer]:
+        return self._probers(self._tap())
+
     def order(self) -> Probed:
-        return order_of(self._own(Tap()))
+        return with_thresholds_open(lambda: order_of(self._own(Tap())), self.mode)
 
     def field_at(self, layer: str | None) -> int | str:
         """The receptive field at a layer, on the case's own clip."""
@@ -147,14 +159,17 @@ class CaseProbe:
         return fitting(own.dependence(every_frame=False), longer, self.mode)[0][-1].field()
 
     def behaviour(self) -> Probed:
-        return behaviour_of(*self._at_time_layer, batch=1).but(probe_size=self.case.size)
+        def find() -> Probed:
+            is_open = self.mode.thresholds.open
+            return behaviour_of(*self._probers(self._tap()) if is_open else self._at_time_layer, batch=1)
+
+        return with_thresholds_open(find, self.mode).but(probe_size=self.case.size)
 
 
 @contextmanager
 def probing(case: Case, layer: str | None = None) -> Iterator[CaseProbe]:
     """Probe a case that is known to run, so that any failure is the probe's."""
-    failure = "The probe needs the model in float64 with random weights, and it does not run so"
-    with ExitStack() as stack, blaming(failure, "Probe its plain floating-point form.", as_unsupported=True):
+    with ExitStack() as stack, blaming_the_probe():
         yield CaseProbe(case, layer, stack)
 
 
@@ -176,8 +191,10 @@ def probe_order(case: Case) -> Probed:
             output, state = live(frame.contiguous(), state)
         return output
 
-    with rerandomised(live):
-        clip = torch.empty(case.but(batch=1).clip_shape())
-        prober = Prober(live, replay, clip, 2, Tap())
+    def find() -> Probed:
+        prober = Prober(live, replay, torch.empty(case.but(batch=1).clip_shape()), 2, Tap(), mode)
         prober.calibrate()
         return order_of(prober)
+
+    with rerandomised(live):
+        return with_thresholds_open(find, mode := InFloat64())

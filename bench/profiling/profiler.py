@@ -9,12 +9,16 @@ from framecost.bench.host.devices import DEVICES
 from framecost.bench.profiling import timeline
 from framecost.bench.profiling.traffic import Site, Traffic, kind_of, traffic_of
 from framecost.bench.records.case import Case
+from framecost.bench.records.files import OwnFiles
 from framecost.bench.records.measurements import Ceilings, Part, Profile, Profiled
 from framecost.bench.records.statistics import timing_of
 from framecost.bench.timing import ceilings
 from framecost.bench.timing.conversions import conversions_ms
 from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.later_calls import require_equal_work
 from framecost.bench.timing.ready import Timeable
+from framecost.bench.workload.build import is_all_ours
+from framecost.bench.workload.fresh import FreshCall
 
 _MOST_PASSES = 200
 _PLAIN_S = 0.03
@@ -72,9 +76,11 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     timeable.prepare(observed=True)
     timeable.drop_plain_model()
     timeable.warm_up()
-    call, sampler, cuda, setup = timeable.call, timeable.sampler, case.device == "cuda", timeable.setup()
-    # Not the sampler's own call, which for live video also prepares the frame.
-    sampler.call = call
+    call, sampler, cuda = timeable.call, timeable.sampler, case.device == "cuda"
+    if case.mode == "stream":
+        # Not the sampler's own call, which also prepares the frame.
+        sampler.call = call = call if is_all_ours(case) else FreshCall.of(call)
+        sampler.get_ready = call.get_ready
     traffic = traffic_of(call)
     plain: list[list[float]] = []
     profiled: list[dict[Site, float]] = []
@@ -100,8 +106,9 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
         call.get_ready()
         converting.append({} if cuda else conversions_ms(call.module, call))
         profiled.append(timeline.times_ms(recording, traffic.sites, cuda=cuda))
+    require_equal_work(setup := timeable.setup())
     if trace:
-        timeline.write_trace(recording, trace)
+        OwnFiles(trace.parent).write(trace.name, timeline.trace_of(recording))
     timing = timing_of(plain)
     latency_ms = timing.latency_ms or 0
     times = _typical(profiled)

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Container
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch.profiler import profile, record_function
@@ -67,8 +68,9 @@ def times_ms(recording: profile, known: Container[Site], *, cuda: bool = False) 
     return {site: microseconds / 1000 for site, microseconds in times.items()}
 
 
-def write_trace(recording: profile, path: Path) -> None:
+def trace_of(recording: profile) -> bytes:
     """Chrome's trace format, which Perfetto opens, without the host's name or the file's path."""
-    recording.export_chrome_trace(str(path))
-    trace = json.loads(path.read_bytes())
-    path.write_text(json.dumps({key: trace[key] for key in ("traceEvents", "displayTimeUnit") if key in trace}))
+    with TemporaryDirectory(prefix="framecost-") as scratch:
+        recording.export_chrome_trace(f"{scratch}/trace.json")
+        trace = json.loads(Path(scratch, "trace.json").read_bytes())
+    return json.dumps({key: trace[key] for key in ("traceEvents", "displayTimeUnit") if key in trace}).encode()

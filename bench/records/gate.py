@@ -98,7 +98,12 @@ class Gate(Strict):
     grown: list[Grown] = []
     # The base has no such model, rather than one that fails.
     is_first: bool = False
+    # The base has the case, and could not run it.
+    base_failed: bool = False
     search: Searched | None = None
+
+    def is_owed(self) -> bool:
+        return self.base_failed and not self.accepted
 
     def fails(self) -> bool:
         return self.verdict in ("slower", "larger", "vanished", "broke") and not self.accepted
@@ -109,10 +114,14 @@ class Gate(Strict):
 
 def overall(
     gates: Sequence[Gate],
-) -> Literal["failed", "nothing to compare yet", "nothing was compared", "inconclusive", "passed"]:
+) -> Literal[
+    "failed", "nothing to compare yet", "nothing was compared", "not all was compared", "inconclusive", "passed"
+]:
     if any(gate.fails() for gate in gates):
         return "failed"
     if not any(gate.compared() for gate in gates):
-        new = [gate.is_first for gate in gates if gate.verdict == "new"]
+        new = [gate.is_first or gate.accepted for gate in gates if gate.verdict == "new"]
         return "nothing to compare yet" if new and all(new) else "nothing was compared"
+    if any(gate.is_owed() for gate in gates):
+        return "not all was compared"
     return "inconclusive" if any(g.verdict == "inconclusive" and not g.accepted for g in gates) else "passed"

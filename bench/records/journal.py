@@ -1,7 +1,6 @@
 """A results folder while a command writes to it: locked, appended to record by record, and resumable."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,17 +8,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from framecost.bench.records.files import append_to_file, replace_file
 from framecost.bench.records.record import Record
-from framecost.bench.records.store import (
-    REPORT,
-    RESULTS,
-    UNFINISHED,
-    line_of,
-    read_drafts,
-    read_lines,
-    replace_file,
-    require_writable,
-)
+from framecost.bench.records.store import RESULTS, UNFINISHED, line_of, read_drafts, read_lines, require_writable
 from framecost.errors import InputError
 
 REPLACED = "replaced.jsonl"
@@ -40,7 +31,9 @@ def locked(folder: Path) -> Iterator[None]:
     require_writable(folder)
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK)
+    # Locking empties the file, and one with contents is someone else's.
+    is_taken = (folder / _LOCK).is_dir() or ((folder / _LOCK).exists() and (folder / _LOCK).stat().st_size)
+    lock = FileLock(folder / (f"{_LOCK}-framecost" if is_taken else _LOCK))
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -57,17 +50,12 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _append(path: Path, data: bytes) -> None:
-    """Append so that all of the data reaches the disk, or none."""
-    with path.open("ab", buffering=0) as file:
-        size = file.tell()
-        try:
-            while data:
-                data = data[file.write(data) :]
-            os.fsync(file.fileno())
-        except OSError:
-            file.truncate(size)
-            raise
+def _require_ours(file: Path) -> None:
+    """Refuse a file that only shares a name with one of the journal's. Every record of ours starts alike."""
+    lines = file.read_bytes().splitlines() if file.exists() else []
+    was_cut_off = (line.startswith(b'{"model":"') and not line.endswith(b"}") for line in lines if line.strip())
+    if not all(was_cut_off) and not any(b'"format"' in line and b'"machine"' in line for line in lines):
+        raise InputError(f"{file} holds no record of framecost's, and would be changed. Choose another --out.")
 
 
 class Journal:
@@ -76,6 +64,8 @@ class Journal:
 
     def __init__(self, folder: Path | None, warn: Callable[[str], None]) -> None:
         self.folder, self.warn = folder, warn
+        for file in (folder / name for name in (RESULTS, UNFINISHED, REPLACED) if folder):
+            _require_ours(file)
         self._lines = read_lines(folder / RESULTS, warn) if folder and (folder / RESULTS).exists() else []
         self.records = [record for _, record in self._lines if record]
         self.drafts = read_drafts(folder) if folder else {}
@@ -87,17 +77,13 @@ class Journal:
     def last_round(self) -> int:
         return max((record.round or 0 for record in (*self.records, *self.drafts.values())), default=0)
 
-    def holds_unreadable_results(self) -> bool:
-        """Whether the folder has a report or a results file, but no record to say whose they are."""
-        return not self.records and bool(self._lines or (self.folder and (self.folder / REPORT).exists()))
-
     def refuse(self, *, overwritable: bool) -> InputError:
         fix = "Choose another --out, or add --overwrite" if overwritable else "Choose another --out"
         return InputError(f"{self.folder} already holds other results. {fix}.")
 
     def require_only(self, kind: str) -> None:
         """Refuse a folder with any other kind of results, for a command that replaces its own kind unasked."""
-        if self.holds_unreadable_results() or any(record.run.kind != kind for record in self.records):
+        if any(record.run.kind != kind for record in self.records):
             raise self.refuse(overwritable=False)
 
     def set_aside(self, outdated: Callable[[Record], bool]) -> int:
@@ -105,7 +91,7 @@ class Journal:
         stay = [record is not None and not outdated(record) for _, record in self._lines]
         moved = b"".join(line + b"\n" for (line, _), stays in zip(self._lines, stay, strict=True) if not stays)
         if moved and self.folder:
-            _append(self.folder / REPLACED, moved)
+            append_to_file(self.folder / REPLACED, moved)
             self.changed = True
         before = len(self.records)
         self._rewrite([entry for entry, stays in zip(self._lines, stay, strict=True) if stays])
@@ -144,7 +130,7 @@ class Journal:
             return
         self.changed = True
         try:
-            _append(self.folder / RESULTS, b"".join(lines))
+            append_to_file(self.folder / RESULTS, b"".join(lines))
         except OSError as error:
             raise NotSaved(
                 f"Cannot write to {self.folder / RESULTS}: {error.strerror}. Its {safe} records are safe. "
@@ -165,7 +151,7 @@ class Journal:
         self.drafts |= {draft.key: draft for draft in drafts}
         try:
             if self.folder and drafts and self._keeps_drafts:
-                _append(self.folder / UNFINISHED, b"".join(map(line_of, drafts)))
+                append_to_file(self.folder / UNFINISHED, b"".join(map(line_of, drafts)))
         except OSError as error:  # the measurement is still worth finishing, and printing
             self._keeps_drafts = False
             self.warn(f"Unfinished cases cannot be kept in {self.folder}: {error.strerror}.")
@@ -176,7 +162,7 @@ class Journal:
         finished = {record.key for record in self.records}
         moved = [draft for key, draft in self.drafts.items() if draft.finished_stages and key not in finished]
         if self.folder and moved:
-            _append(self.folder / REPLACED, b"".join(map(line_of, moved)))
+            append_to_file(self.folder / REPLACED, b"".join(map(line_of, moved)))
         if self.folder and kept:
             replace_file(self.folder / UNFINISHED, b"".join(map(line_of, kept.values())))
         elif self.folder:

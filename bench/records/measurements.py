@@ -13,13 +13,13 @@ EXACT_METRICS = ("params", "macs", "bytes_moved")
 
 Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
 Interval = tuple[float, float]
-# The figures that a doubt can be about. `input` is the frames, and so all that is probed.
-Doubted = Literal["input", "counts", "latency", "order", "field", "ceiling_share", "movement_share", "accuracy"]
+# The figures that can be withheld. `input` is all that is probed, and stands only in stored results.
+Doubted = Literal["input", "counts", "latency", "order", "field", "flow", "accuracy"]
 Value = bool | int | float | str | None
 
 
 class Measurement(Strict):
-    """What a stage adds to a record. `doubts` say why a figure that is given may not mean what it seems to."""
+    """What a stage adds to a record. `doubts` say why a figure is withheld."""
 
     notes: list[str] = []
     doubts: dict[Doubted, str] = {}
@@ -72,6 +72,7 @@ class Counts(Staged):
     cache_bytes: int | None = None
     by_module: dict[str, dict[str, int]] | None = None
     by_operator: dict[str, dict[str, int]] | None = None
+    model_digest: str | None = None
 
 
 class LaterCalls(Measurement):

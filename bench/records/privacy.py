@@ -1,13 +1,20 @@
-"""Keep absolute paths out of records, which people commit and share: folders are often named after them."""
+"""Keep local paths, secrets and lines of source out of records, which people commit and share."""
 
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from framecost.bench.records import credentials
+
 # The fields that hold what the user typed, where a path runs to the end of the value whatever it contains.
 _TYPED = ("model", "baseline", "backbone", "video", "weights", "options", "default_options")
+# The fields that may repeat any text.
+_MESSAGES = ("error", "notes", "doubts", "gate", "run", "summary", "evaluation")
+_SOURCE_LINE = re.compile(r"([^\s/]+, line \d+), `([^`]*)`(?=: )")
+_SHORTEST_REPEATED = 6
 _HOLDS_HOMES = re.compile(r"homes?\d*|u|users?|people|scratch|work", re.IGNORECASE)
 
 _START = r"(?<![\w.~/)\]])(?:~[A-Za-z][\w.-]*)?/(?![/\s])"
@@ -32,10 +39,10 @@ def _hashed(found: re.Match[str]) -> str:
 
 def _shortened(text: str, paths: re.Pattern[str]) -> str:
     # A file's name need not be UTF-8, and JSON must be.
-    text = text.encode(errors="replace").decode()
+    text = credentials.hidden_in(text.encode(errors="replace").decode())
     if "/" not in text:
         return text
-    text = re.sub(r"(?<=://)[^/\s@]+@|(?<=\bfile:)//[\w.-]*(?=/)", "", text)
+    text = re.sub(r"(?<=\bfile:)//[\w.-]*(?=/)", "", text)
     for folder, inside, itself in ((Path.cwd(), "", "."), (Path.home(), "~/", "~")):
         # From /home, a relative path would start with a name.
         if folder != folder.parent and folder != Path.home().parent:
@@ -58,8 +65,21 @@ def _map_texts(convert: Callable[[str], str], value: Any) -> Any:
     return convert(value) if isinstance(value, str) else value
 
 
-def without_paths(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A record's fields with every path shortened, in messages as well."""
+def short_command(words: Sequence[str]) -> list[str]:
+    """A command's words without paths and secrets."""
+    return [short_value(credentials.hidden_in_word(word, before)) for before, word in pairwise(["", *words])]
+
+
+def source_line_in(message: str) -> str | None:
+    found = _SOURCE_LINE.search(message)
+    return found and f"{found[1]}: {found[2]}"
+
+
+def without_private(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A record's fields with every path shortened and every secret hidden, in messages as well."""
+    secrets = credentials.in_environment()
+    options = {name: credentials.hidden_options(fields.get(name), secrets) for name in ("options", "default_options")}
+    fields = {name: options.get(name, value) for name, value in fields.items()}
     typed: dict[str, str] = {}
     _map_texts(lambda value: typed.setdefault(value, short_value(value)), [fields.get(name) for name in _TYPED])
     paths = sorted((value for value, short in typed.items() if value != short), key=len, reverse=True)
@@ -69,4 +89,11 @@ def without_paths(fields: Mapping[str, Any]) -> dict[str, Any]:
             text = re.sub(rf"(?<![\w.~/]){re.escape(path)}(?![\w-])", lambda found: typed[found[0]], text)
         return _shortened(text, _IN_TEXT)
 
-    return {name: _map_texts(shorten, value) for name, value in fields.items()}
+    def redact(message: str) -> str:
+        for secret in sorted(secrets, key=len, reverse=True):
+            message = (
+                message.replace(secret, credentials.mark(secret)) if len(secret) >= _SHORTEST_REPEATED else message
+            )
+        return shorten(_SOURCE_LINE.sub(r"\1", message))
+
+    return {name: _map_texts(redact if name in _MESSAGES else shorten, value) for name, value in fields.items()}

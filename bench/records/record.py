@@ -26,11 +26,21 @@ from framecost.bench.records.measurements import (
     Supplied,
     VideoCost,
 )
-from framecost.bench.records.privacy import without_paths
+from framecost.bench.records.privacy import source_line_in, without_private
 
 FORMAT = 1
-# Skipped padding, a causal mask or Winograd's convolutions can take a rate this far past the ceiling.
-_PLAUSIBLE_CEILING_SHARE = 2
+_RATIO = ("latency_ratio", "ratio_interval", "whole_call_ratio", "whole_call_interval", "extra_movement_ms")
+_FIELD = ("receptive_field", "dependence")
+_WITHHELD: dict[Doubted, tuple[str, ...]] = {
+    "latency": (
+        *(*_RATIO, "latency_ms", "interval_ms", "quartiles_ms", "p90_ms", "samples_ms", "samples_per_process"),
+        *("levelled_by", "reference_ratio", "reference_interval", "movement_ms", "conversion_ms", "noisy", "busy"),
+        *("p99_ms", "sustainable_fps", "frames_arrived", "frames_missed"),
+    ),
+    "order": ("order",),
+    "field": _FIELD,
+    "input": (*_FIELD, "order", "causal", "output_receptive_field"),
+}
 
 
 class Machine(Strict):
@@ -91,16 +101,18 @@ class Record(
     node: str | None = None
     code: str | None = None
     sources: dict[str, str] = {}
+    baseline_digest: str | None = None
     key: str | None = None
     # None once the record is finished.
     finished_stages: list[str] | None = None
 
+    # The user's code at which it failed, for the terminal.
+    source_line: str | None = Field(default=None, exclude=True)
     # Set for a report, and never stored.
     column: str = Field(default="", exclude=True)
     folder: str = Field(default="", exclude=True)
     shown_label: str | None = Field(default=None, exclude=True)
     baseline_label: str | None = Field(default=None, exclude=True)
-    baseline_time_in_doubt: bool = Field(default=False, exclude=True)
     baseline_is_undercounted: bool = Field(default=False, exclude=True)
 
     def adding(self, *others: Measurement) -> "Record":
@@ -109,8 +121,9 @@ class Record(
         return record.but(uncounted=unseen) if unseen else record
 
     def shareable(self) -> "Record":
-        """A copy without absolute paths, as it is stored."""
-        return Record.model_validate(without_paths(self.model_dump(exclude=set(Record.model_computed_fields))))
+        """A copy as it is stored: without local paths, secrets, lines of source, and figures that would be wrong."""
+        fields = without_private(self.withheld().model_dump(exclude=set(Record.model_computed_fields)))
+        return Record.model_validate(fields | {"source_line": source_line_in(self.error or "") or self.source_line})
 
     def has_failed(self) -> bool:
         return self.status not in ("ok", "unsupported")
@@ -126,21 +139,21 @@ class Record(
         """Add the time of any optical flow to a time of the network's."""
         return ms + (self.flow_ms or 0)
 
-    def all_doubts(self) -> dict[Doubted, str]:
-        """The doubts that were recorded, and those that the figures themselves raise."""
-        found: dict[Doubted, str] = {}
-        if (share := self.ceiling_share or 0) > 1:
-            found["ceiling_share"] = (
-                f"Its macs come to {share:.0%} of this machine's ceiling, so not all of them are performed."
-            )
-        if share > _PLAUSIBLE_CEILING_SHARE:
-            found["latency"] = "The timed call seems to skip the work that was counted. Look for a cache or a shortcut."
-        if (self.movement_share or 0) > 1:
-            found["movement_share"] = (
-                "Moving data seems to take longer than the call. It is timed in other calls, which a busy machine "
-                "can slow, as the clock's own cost does at small sizes."
-            )
-        return found | self.doubts
+    def withheld(self) -> "Record":
+        """A copy without the figures that its `doubts` are about."""
+        # A stored profile or video has no page without its times.
+        causes = self.doubts.keys() - ({"latency"} if self.profile or self.stages_ms else set())
+        # A look ahead that was seen is proved.
+        changes: dict[str, Any] = {"causal": None} if "field" in causes and self.causal else {}
+        for name in (name for cause in causes for name in _WITHHELD.get(cause, ())):
+            changes[name] = Record.model_fields[name].get_default(call_default_factory=True)
+        if "latency" in causes and self.stages:
+            changes["stages"] = {name: cost.but(latency_ms=None) for name, cost in self.stages.items()}
+        return self.but(**changes) if changes else self
+
+    def without_ratio(self) -> "Record":
+        """For a row whose baseline's time is withheld."""
+        return self.but(**dict.fromkeys(_RATIO))
 
     def is_reconstruction(self) -> bool:
         return self.published is not None and not self.published.checked_against
@@ -177,13 +190,15 @@ class Record(
     def movement_share(self) -> float | None:
         if self.movement_ms is None or not self.latency_ms:
             return None
-        return (self.movement_ms + (self.conversion_ms or 0)) / self.latency_ms
+        # It is timed in other calls, which a busy machine can slow, as the clock's own cost does at small sizes.
+        return share if (share := (self.movement_ms + (self.conversion_ms or 0)) / self.latency_ms) <= 1 else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def ceiling_share(self) -> float | None:
         rate, ceiling = self.gmacs_per_s, self.ceiling_gmacs_per_s
-        return rate / ceiling if rate is not None and ceiling else None
+        # Past the ceiling, not all of the macs are performed, so they are no measure of the machine's use.
+        return rate / ceiling if rate is not None and ceiling and rate <= ceiling else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property

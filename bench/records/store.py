@@ -9,12 +9,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from framecost.bench.records.benchmark_json import read_benchmark_json
+from framecost.bench.records.files import replace_file
 from framecost.bench.records.record import FORMAT, Record, stored_record
 from framecost.errors import InputError
 
 RESULTS = "results.jsonl"
 UNFINISHED = "unfinished.jsonl"
-REPORT = "report.md"
 
 
 def require_writable(folder: Path, option: str = "--out") -> None:
@@ -24,19 +24,6 @@ def require_writable(folder: Path, option: str = "--out") -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another {option}.") from None
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    """Write a file so that its earlier contents stay whole until the new ones are."""
-    draft = path.with_name(f"{path.name}.part")
-    try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_records(folder: Path, records: Iterable[Record]) -> None:

@@ -1,12 +1,14 @@
 """The stages that export cases for another runtime, once, and check the exports."""
 
-import shutil
+import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from framecost.bench.records.case import Case
+from framecost.bench.records.files import OwnFiles, digest_of, unnumbered
 from framecost.bench.records.measurements import Exported
+from framecost.bench.records.record import Record
 from framecost.bench.runs.pipeline import Pipeline, Stage
 from framecost.bench.runs.untimed import Untimed
 from framecost.bench.runtimes import runtime_of
@@ -46,12 +48,32 @@ class Export(Stage):
             Untimed(self.name, self.title, bound, stand_in, _is_exported, refuses=lambda *_: False).run(pipeline, cases)
         for case in cases:
             row = pipeline.rows[case] = pipeline.rows[case].but(sources=sources[case])
-            if self.keep and row.exported_file and row.status == "ok":
-                self.keep.mkdir(parents=True, exist_ok=True)
-                file = pipeline.exports / row.exported_file
-                # Large or OpenVINO's weights lie in a second file.
-                for part in filter(Path.exists, (file, file.with_name(f"{file.name}.data"), file.with_suffix(".bin"))):
-                    shutil.copyfile(part, self.keep / part.name)
+            if self.keep and row.status == "ok" and _has_an_export(row):
+                file = pipeline.exports / (row.exported_file or "")
+                pipeline.rows[case] = row.but(exported_file=_kept(file, OwnFiles(self.keep)))
+
+    def has_left_its_files(self, record: Record) -> bool:
+        if not (self.keep and record.status == "ok" and _has_an_export(record)):
+            return True
+        return bool(OwnFiles(self.keep).matching(re.escape(unnumbered(record.exported_file or ""))))
+
+
+def _has_an_export(record: Record) -> bool:
+    """An ONNX file that runs as it is needs no copy."""
+    return bool(record.exported_file and (record.calibrated_on or record.counted_by != "graph"))
+
+
+def _kept(file: Path, own: OwnFiles) -> str:
+    """Copy an export, and return its name. That holds a digest of its contents, so no other export takes its place."""
+    stem, _, suffixes = file.name.partition(".")
+    # OpenVINO's weights lie in a second file, as do those of a large graph.
+    weights = [part for part in (file.with_suffix(".bin"), file.with_name(f"{file.name}.data")) if part.exists()]
+    name = f"{stem.rpartition('-')[0]}-{digest_of(''.join(map(digest_of, [file, *weights])).encode())[:8]}"
+    # A large graph names its second file, so the two keep their names, in a folder.
+    name += f"/{stem}" * any(part.suffix == ".data" for part in weights)
+    for part in weights:
+        own.write(name + part.name.removeprefix(stem), part)
+    return own.write(f"{name}.{suffixes}", file)
 
 
 def export_stages(cases: list[Case], footage: Footage | None = None, keep: Path | None = None) -> list[Stage]:

@@ -46,6 +46,10 @@ class Stage(ABC):
     def run(self, pipeline: "Pipeline", cases: list[Case]) -> None:
         """Measure the cases, and give every one to `pipeline.add` as soon as it is measured or has failed."""
 
+    def has_left_its_files(self, record: Record) -> bool:
+        """Whether any files that were asked for beside a stored record are there. If not, it is measured again."""
+        return True
+
 
 @dataclass(frozen=True)
 class Study:
@@ -64,7 +68,20 @@ class Study:
     batches: Callable[[Groups], Iterator[list[Case]]] = all_together
 
     def worklist(self, journal: Journal, node: NodeKind | None = None, *, overwrite: bool = False) -> Worklist:
-        return Worklist(self.plan, self.run, self.manners, self.supplied, journal, node, overwrite=overwrite)
+        def is_complete(record: Record) -> bool:
+            return all(stage.has_left_its_files(record) for stage in self.stages)
+
+        return Worklist(
+            self.plan,
+            self.run,
+            self.manners,
+            self.supplied,
+            journal,
+            node,
+            self.limits,
+            is_complete,
+            overwrite=overwrite,
+        )
 
 
 def blank_record(case: Case, run: Run) -> Record:
@@ -186,4 +203,8 @@ def _compared(own: Record, baseline: Record | None) -> Record:
         return own
     if baseline.estimated_memory_mb is None:
         return own.adding(Outcome(notes=[f"Its baseline, {baseline.model}, could not be counted. {baseline.error}"]))
-    return own.adding(Extras.between(own, baseline, baseline.model)).but(sources=baseline.sources | own.sources)
+    if "latency" in baseline.doubts and "latency" not in own.doubts:
+        own = own.without_ratio().adding(Outcome(notes=[f"It has no ratio, as {baseline.model}'s time is withheld."]))
+    return own.adding(Extras.between(own, baseline, baseline.model)).but(
+        sources=baseline.sources | own.sources, baseline_digest=baseline.model_digest
+    )

@@ -1,5 +1,6 @@
 """Count a call, and have pytest-benchmark time it."""
 
+import math
 from typing import Any
 
 from torch import nn
@@ -7,10 +8,12 @@ from torch import nn
 from framecost.bench.counting.counter import count
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.records.record import Record, Run
-from framecost.bench.timing.later_calls import doubts_about
+from framecost.bench.timing.later_calls import check_own_module, require_equal_work
 from framecost.bench.timing.ready import lent
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.errors import InputError
+
+_MOST_ROUNDS = 2000
 
 
 def benchmark_call(
@@ -18,7 +21,7 @@ def benchmark_call(
 ) -> Any:
     if not isinstance(module, nn.Module):
         raise InputError(f"benchmark_module takes an nn.Module and its inputs, not {type(module).__name__}.")
-    later = doubts_about(Call(module, args, kwargs))
+    require_equal_work(later := check_own_module(Call(module, args, kwargs)))
     with lent(Call(module, args, kwargs), name) as timeable:
         cost, shapes = count(module, *args, **kwargs), [list(tensor.shape) for tensor in tensors_in((args, kwargs))]
         record = Record(
@@ -39,11 +42,18 @@ def benchmark_call(
             framecost=record.shareable().model_dump(mode="json", exclude_none=True),
         )
 
-        def finished_call() -> Any:
-            output = timeable.call()
+        def finished_call() -> None:
+            timeable.call()
             timeable.synchronise()
-            return output
 
-        # pytest-benchmark would take the first, slow call for a typical one.
-        finished_call()
-        return benchmark(finished_call)
+        output = Call(module, args, kwargs).on_copies()()
+        timeable.warm_up()
+        # Only its pedantic mode can make each call's clip off the clock, and that leaves the rounds to its caller.
+        rounds = min(_MOST_ROUNDS, math.ceil(benchmark._max_time / timeable.sampler.typical_s))
+        benchmark.pedantic(finished_call, setup=timeable.call.get_ready, rounds=max(rounds, benchmark._min_rounds))
+        try:
+            require_equal_work(timeable.setup())
+        except InputError:
+            benchmark.has_error = True
+            raise
+        return output

@@ -1,18 +1,21 @@
 """Which of a study's cases a folder already holds, and whether the study may write to it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from framecost.bench.counting.cases import is_built_by_user, model_digest
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.planning.fingerprint import Sources, key_of, video_digest
 from framecost.bench.planning.plan import Plan
 from framecost.bench.records.case import Case
 from framecost.bench.records.journal import REPLACED, Journal
 from framecost.bench.records.measurements import Supplied
-from framecost.bench.records.privacy import without_paths
+from framecost.bench.records.privacy import without_private
 from framecost.bench.records.record import Record, Run
+from framecost.bench.workers.pool import Pool
+from framecost.bench.workers.worker import Limits
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,26 @@ class NodeKind:
 
     name: str
     identity: str
+
+
+def _built_differently(stored: Mapping[Case, Record], plan: Plan, limits: Limits) -> set[Case]:
+    """The cases whose model or baseline is the user's, and is not built now as it was. No list of files can show
+    that, since a factory may read anything, by any library."""
+    digests: dict[Case, dict[Case, str | None]] = {}
+    for case, record in stored.items():
+        digests[case] = {case: record.model_digest} if record.estimated_memory_mb is not None else {}
+        if record.baseline and (baseline := plan.baselines[case]):
+            digests[case][baseline] = record.baseline_digest
+    users = list(dict.fromkeys(each for pairs in digests.values() for each in pairs if is_built_by_user(each)))
+    with Pool(limits, [case.but(device="cpu") for case in users]) as pool:
+        now = dict(
+            pool.map(model_digest, users, lambda case, _: case not in stored or stored[case].counted_by == "running")
+        )
+    return {
+        case
+        for case, pairs in digests.items()
+        if any(each in now and (digest is None or now[each] != digest) for each, digest in pairs.items())
+    }
 
 
 class Worklist:
@@ -37,7 +60,9 @@ class Worklist:
         manners: Sequence[str],
         supplied: Mapping[Case, Supplied],
         journal: Journal,
-        node: NodeKind | None = None,
+        node: NodeKind | None,
+        limits: Limits,
+        is_complete: Callable[[Record], bool],
         *,
         overwrite: bool = False,
     ) -> None:
@@ -58,10 +83,15 @@ class Worklist:
             return next((each for each in keys if each in finished), None) or key(case, manners[0])
 
         self.keys = {case: best_key(case) for case in plan.cases}
-        self.todo = {case for case in self.keys if self.keys[case] not in finished}
+        drafts = {} if self.starts_afresh else journal.drafts
+        stored = {case: found for case, key in self.keys.items() if (found := finished.get(key) or drafts.get(key))}
+        self._rebuilt = _built_differently(stored, plan, limits)
+        self.todo = {case for case, key in self.keys.items() if key not in finished or case in self._rebuilt}
         self._earlier_ms = {record.case(): record.latency_ms for record in usable}
         # The keys of the stored records that this study could have made.
-        self._own = finished.keys() & set(self.keys.values())
+        self._own = {key for case, key in self.keys.items() if case not in self.todo}
+        self.todo |= {case for case, key in self.keys.items() if key in self._own and not is_complete(finished[key])}
+        self.keys |= {case: key(case, manners[0]) for case in self.todo}
         for case in self.keys.keys() - self.todo:
             baseline, done = plan.baselines[case], finished[self.keys[case]]
             # Its baseline failed last time, so the comparison is still owed.
@@ -78,7 +108,7 @@ class Worklist:
             others += [
                 record for record in self.journal.records if record.key not in self._own and not record.has_failed()
             ]
-        if others or (not self.is_sweep and self.journal.holds_unreadable_results()):
+        if others:
             raise self.journal.refuse(overwritable=not self.is_sweep)
 
     def remaining(self) -> list[list[Case]]:
@@ -95,14 +125,14 @@ class Worklist:
 
     def scaled_to_an_earlier(self, case: Case) -> list[Record]:
         """The stored rows whose time is a ratio times that of this case's earlier record."""
-        earlier_ms = self._earlier_ms.get(type(case)(**without_paths(dict(case))))
+        earlier_ms = self._earlier_ms.get(type(case)(**without_private(dict(case))))
         rows = [record for record in self.journal.records if record.levelled_by] if earlier_ms else []
         return [row for row in rows if math.isclose(row.latency_ms or 0, (row.latency_ratio or 0) * (earlier_ms or 0))]
 
     def clear_the_way(self) -> None:
         """Set aside the records that are about to be measured again, and the drafts that cannot be carried on."""
         journal, done = self.journal, {key for case, key in self.keys.items() if case not in self.todo}
-        again = {type(case)(**without_paths(dict(case))) for case in self.todo} if journal.records else set()
+        again = {type(case)(**without_private(dict(case))) for case in self.todo} if journal.records else set()
 
         def is_outdated(record: Record) -> bool:
             if record.key in done or not self.is_sweep:
@@ -115,10 +145,10 @@ class Worklist:
             return record.machine in machines and record.case() in again
 
         drafts = {} if self.starts_afresh else journal.drafts
-        keys = [key for case, key in self.keys.items() if case in self.todo and key in drafts]
+        keys = [self.keys[case] for case in self.todo - self._rebuilt if self.keys[case] in drafts]
         journal.keep_drafts([key for key in keys if self.sources.unchanged(drafts[key].sources)])
         if (moved := journal.set_aside(is_outdated)) and not self.starts_afresh:
             journal.warn(
-                f"{moved} earlier records failed, or were made by other code, on another machine or at a lower "
-                f"effort. They are measured again, and kept in {REPLACED}."
+                f"{moved} earlier records failed, or were made by other code or from other files, on another "
+                f"machine or at a lower effort. They are measured again, and kept in {REPLACED}."
             )

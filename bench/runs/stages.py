@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from framecost.bench.claims import probe_and_check
-from framecost.bench.counting.cases import counts_of, trace_case
+from framecost.bench.counting.cases import counts_of, is_built_by_user, trace_case
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import memory_limit_mb
@@ -17,8 +17,9 @@ from framecost.bench.planning.suite import Suite
 from framecost.bench.probing.search import find_behaviour, probe_order
 from framecost.bench.profiling.profiler import profile_case
 from framecost.bench.records.case import Case
+from framecost.bench.records.files import OwnFiles
 from framecost.bench.records.measurements import Counts, Measurement, Outcome, Supplied, Timing
-from framecost.bench.records.record import Run
+from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Groups, Pipeline, Stage, Study
 from framecost.bench.runs.untimed import Job, Untimed, refusal
@@ -33,6 +34,7 @@ from framecost.models.registry import lookup
 # Small rounds lose little to an interruption; a group of models on one input may make one larger.
 _USUAL_SWEEP_ROUND, _LARGEST_SWEEP_ROUND, _LARGEST_TABLE_ROUND = 8, 16, 32
 _CONTROL_THREADS = 4
+_COUNT = partial(counts_of, identify=True)
 
 
 def _plain(case: Case) -> Case:
@@ -45,7 +47,7 @@ class Count(Untimed):
 
     name: str = "count"
     title: str = "Counting"
-    job: Job = counts_of
+    job: Job = _COUNT
     lacks_room: Callable[[Case, float], list[Outcome]] = lambda case, need_mb: []
 
     def verdict(self, case: Case, measurement: Measurement) -> list[Outcome]:
@@ -86,7 +88,7 @@ LATER_CALLS = Untimed(
     "Checking later calls",
     check_later_calls,
     lambda case: _plain(case).but(video=None, mode="stream" if case.mode == "stream" else "inference"),
-    applies=lambda case: lookup(case.model).origin == "user" and not lookup(case.model).is_graph,
+    applies=is_built_by_user,
     excuse="Its later calls could not be checked against the counted one.",
 )
 _NOT_PROBED = "It could not be probed."
@@ -175,6 +177,11 @@ class OneByOne(Stage):
     job_for: Callable[[Pipeline, Case], Job]
     setup: Callable[[Case, Path], Measurement] | None = None
     sole_case: bool = True
+    # A file that the job writes.
+    leaves: Path | None = None
+
+    def has_left_its_files(self, record: Record) -> bool:
+        return self.leaves is None or bool(OwnFiles(self.leaves.parent).matching(self.leaves.name))
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         pipeline.pool.end_workers()
@@ -190,6 +197,8 @@ class OneByOne(Stage):
                     except CaseFailure as failure:
                         raise refusal(case, failure) from None
                 try:
+                    if cause := pipeline.rows[case].doubts.get("latency"):
+                        raise CaseFailure("error", cause, bad_input=True)
                     measured = [*shared, worker.call(self.job_for(pipeline, case), case)]
                 except CaseFailure as failure:
                     if self.sole_case and failure.bad_input:
@@ -271,7 +280,7 @@ def table_study(
 
 def count_study(plan: Plan, run: Run, limits: Limits, by: str | None, fvcore: bool) -> Study:
     trace = [Untimed("trace", TRACE.title, trace_case)] if fvcore else []
-    return Study(plan, [Count(job=partial(counts_of, by=by)), *trace], run, limits, [f"{by} {fvcore}"])
+    return Study(plan, [Count(job=partial(_COUNT, by=by)), *trace], run, limits, [f"{by} {fvcore}"])
 
 
 def probe_study(plan: Plan, run: Run, limits: Limits, layer: str | None, shrink: bool) -> Study:
@@ -283,5 +292,5 @@ def probe_study(plan: Plan, run: Run, limits: Limits, layer: str | None, shrink:
 
 def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None) -> Study:
     job = partial(profile_case, effort=EFFORTS[run.effort], trace=trace)
-    stages = [Count(), LATER_CALLS, OneByOne("profile", "Profiling", lambda *_: job)]
+    stages = [Count(), LATER_CALLS, OneByOne("profile", "Profiling", lambda *_: job, leaves=trace)]
     return Study(Plan.alone([case]), stages, run, limits, [f"{run.effort} {bool(trace)}"])

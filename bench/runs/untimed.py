@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from framecost.bench.host.user_files import is_users
-from framecost.bench.planning.fingerprint import worker_files
+from framecost.bench.planning.fingerprint import worker_files, worker_variables
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Measurement, Outcome
 from framecost.bench.runs.pipeline import Pipeline, Stage
@@ -15,6 +15,7 @@ from framecost.errors import InputError
 from framecost.models.registry import lookup
 
 Job = Callable[[Case], Measurement]
+Done = tuple[Measurement, set[Path], set[str]]
 
 
 def refusal(case: Case, failure: CaseFailure) -> InputError:
@@ -26,13 +27,16 @@ def _as_it_is(case: Case) -> Case:
     return case
 
 
-def _with_users_files(job: Job, case: Case) -> tuple[Measurement, set[Path]]:
-    """Run a job in a worker, and say which of the user's files that worker has used."""
+def _with_users_files(job: Job, case: Case) -> Done:
+    """Run a job in a worker, and say which of the user's files and variables that worker has used."""
+    # First, since looking a model up imports it.
+    variables = worker_variables()
     if lookup(case.model).origin != "user":
-        return job(case), set()
+        return job(case), set(), set()
     used = worker_files()
     measurement, video = job(case), case.video and Path(case.video).absolute()
-    return measurement, {file for file in used() if is_users(file) and not (video and file.is_relative_to(video))}
+    files = {file for file in used() if is_users(file) and not (video and file.is_relative_to(video))}
+    return measurement, files, variables
 
 
 @dataclass
@@ -57,18 +61,22 @@ class Untimed(Stage):
         for case in sorted(filter(self.applies, cases), key=lambda case: -(pipeline.rows[case].macs or 0)):
             sharing.setdefault(self.stand_in(case), []).append(case)
         pipeline.add({case: [] for case in cases if not self.applies(case)})
-        results = pipeline.pool.map(partial(_with_users_files, self.job), list(sharing))
+
+        def reads_values(stand_in: Case, done: Done) -> bool:
+            return getattr(done[0], "counted_by", pipeline.rows[sharing[stand_in][0]].counted_by) == "running"
+
+        results = pipeline.pool.map(partial(_with_users_files, self.job), list(sharing), reads_values)
         for done, (stand_in, result) in enumerate(results, 1):
             pipeline.add({case: self._taken(pipeline, case, result) for case in sharing[stand_in]})
             pipeline.progress(done / len(sharing))
 
-    def _taken(
-        self, pipeline: Pipeline, case: Case, result: tuple[Measurement, set[Path]] | CaseFailure
-    ) -> list[Measurement]:
+    def _taken(self, pipeline: Pipeline, case: Case, result: Done | CaseFailure) -> list[Measurement]:
         if not isinstance(result, CaseFailure):
-            row, (measurement, files) = pipeline.rows[case], result
+            row, (measurement, files, variables) = pipeline.rows[case], result
             files = {file for file in files if not file.is_relative_to(pipeline.exports)}
-            pipeline.rows[case] = row.but(sources=row.sources | pipeline.work.sources.describe(case.model, files))
+            pipeline.rows[case] = row.but(
+                sources=row.sources | pipeline.work.sources.describe(case.model, files, variables)
+            )
             return [measurement, *self.verdict(case, measurement)]
         if self.excuse:
             return [Outcome(notes=[f"{self.excuse} {result.cause}"])]

@@ -1,5 +1,6 @@
 """The cost of real videos: each file from its first byte to the last view's answer."""
 
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from statistics import median
 
 from framecost.bench.planning.plan import Plan
 from framecost.bench.records.case import Case
+from framecost.bench.records.files import OwnFiles, unnumbered
 from framecost.bench.records.measurements import Setup, Supplied, VideoCost
 from framecost.bench.records.record import Run
 from framecost.bench.runs.exporting import export_stages
@@ -18,14 +20,16 @@ from framecost.bench.runs.pipeline import Pipeline, Study
 from framecost.bench.runs.stages import LATER_CALLS, Count, OneByOne
 from framecost.bench.runs.untimed import Job
 from framecost.bench.timing.effort import EFFORTS
+from framecost.bench.timing.later_calls import require_equal_work
 from framecost.bench.timing.ready import Timeable
 from framecost.bench.video import reading
-from framecost.bench.video.contact_sheet import write_contact_sheet
+from framecost.bench.video.contact_sheet import contact_sheet
 from framecost.bench.video.pictures import Picture
 from framecost.bench.video.preparing import cropped, ready_to_crop, to_input
 from framecost.bench.workers.worker import Limits
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.footage import Footage, spread_over
+from framecost.bench.workload.fresh import Variations
 from framecost.errors import UnsupportedError
 
 _STAGES = ("decode", "resize", "flow", "transfer", "forward")
@@ -47,8 +51,10 @@ class _Answerer:
         self.case, self.workload, self.synchronise = case, self.timeable.workload, self.timeable.synchronise
         if self.workload.own_inputs and not self.workload.own_inputs.clip_shape():
             raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be fed a video.")
+        self.workload.require_flow()
         self.timeable.prepare(exports=exports)
         self.timeable.warm_up()
+        self._seeds = itertools.count()
         self.stages_ms: dict[str, float] = defaultdict(float)
 
     @contextmanager
@@ -78,6 +84,9 @@ class _Answerer:
     def _answer(self, view: Picture) -> None:
         with self._stage("transfer"):
             fed = self.workload.feed(to_input(view[None], self.case.device, self.case.tensor_type()))
+        if self.timeable.is_users:
+            # The video is shown again and again.
+            fed = Variations(fed, seed=next(self._seeds))()
         flow = {}
         if self.workload.estimator:
             with self._stage("flow"):
@@ -103,8 +112,7 @@ def _cost_of_video(case: Case, views: Views, seconds: float, sheet: Path | None,
     while not passes or (time.monotonic() - start < seconds and len(passes) < _MOST_PASSES):
         sampled, stages_ms = answerer.run(Path(case.video or ""), views)
         passes.append(stages_ms)
-    if sheet:
-        write_contact_sheet(sampled, sheet)
+    require_equal_work(answerer.timeable.setup())
     source = sampled.source
     return VideoCost(
         frame_count=source.frame_count,
@@ -116,7 +124,7 @@ def _cost_of_video(case: Case, views: Views, seconds: float, sheet: Path | None,
         indices=sampled.indices,
         stages_ms={name: median(each[name] for each in passes) for name in stages_ms},
         passes_ms=[sum(each.values()) for each in passes],
-        contact_sheet=sheet.name if sheet else None,
+        contact_sheet=OwnFiles(sheet.parent).write(sheet.name, contact_sheet(sampled)) if sheet else None,
         notes=sampled.warnings,
     )
 
@@ -137,7 +145,7 @@ def video_study(
     supplied = Supplied(views=(sampler.clips, views.crops), sampler=sampler.kind, stride=stride)
 
     def job_for(pipeline: Pipeline, case: Case) -> Job:
-        folder, taken = pipeline.journal.folder, {record.contact_sheet for record in pipeline.journal.records}
+        folder, taken = pipeline.journal.folder, {unnumbered(r.contact_sheet or "") for r in pipeline.journal.records}
         name = next((name for name in _CONTACT_SHEETS if name not in taken), None)
         sheet = folder.absolute() / name if folder and name and case.runtime == ways[0].runtime else None
         return partial(

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from framecost.bench.host.devices import DEVICES
-from framecost.bench.host.memory import keep_pages
 from framecost.bench.host.user_errors import blaming, is_out_of_memory
 from framecost.bench.runtimes import Prepared, Purpose, Runtime
 from framecost.bench.workload.call import Call, map_tensors, tensors_in, with_noise
@@ -93,14 +92,12 @@ RUNTIME = Tuned()
 def optimize(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
     """A copy of `module` for fast inference on inputs like these: the module that `--optimize tuned` times.
 
-    Its `optimizations` attribute lists what was done. On the CPU, glibc is told to keep this process's freed pages.
+    Its `optimizations` attribute lists what was done. It raises on an input whose path it does not suit.
     """
     if not isinstance(module, nn.Module) or not tensors_in((args, kwargs)):
         raise InputError("framecost.optimize needs a module and example inputs, as in optimize(model, clip).")
     with borrowed(module, restore_values=True):
         prepared = _checked_copy(Call(module, args, kwargs), graphs=True, doubt_example=True)
-    if all(tensor.is_cpu for tensor in tensors_in((args, kwargs))) and keep_pages():
-        prepared.optimizations.append("glibc keeps freed pages")
     vars(prepared.call.module)["optimizations"] = prepared.optimizations
     return prepared.call.module
 

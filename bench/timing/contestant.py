@@ -20,7 +20,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Timing
 from framecost.bench.timing.ceilings import product_gmacs_per_s
 from framecost.bench.timing.conversions import conversions_ms
-from framecost.bench.timing.first_calls import inspect_first_calls
+from framecost.bench.timing.first_calls import inspect_first_calls, with_arrays
 from framecost.bench.timing.live import on_the_clock
 from framecost.bench.timing.ready import Timeable
 from framecost.bench.timing.sampler import wait_for_threads_to_sleep
@@ -28,7 +28,6 @@ from framecost.bench.timing.stopwatch import OperatorClock, timing_layers
 from framecost.bench.timing.turns import SLICE_S, Turn
 from framecost.bench.workers import own_time
 from framecost.models.outside.video_language import VideoLanguage
-from framecost.models.registry import lookup
 
 # Enough frames for a 99th percentile, even at quick effort.
 _STREAM_TURN_S = 0.6
@@ -97,7 +96,8 @@ def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
     timeable.prepare(cache=cache, exports=exports)
     timeable.drop_plain_model()
     case, held_bytes, found = timeable.case, timeable.workload.held_bytes(), Timing()
-    _own.resident = ResidentMeter(0 if timeable.device.is_accelerator else held_bytes)
+    outside_bytes = timeable.outside_bytes if timeable.runs_on_torch else 0
+    _own.resident = ResidentMeter(0 if timeable.device.is_accelerator else held_bytes + outside_bytes)
     timeable.device.reset_peak()
     if not timeable.runs_on_torch:
         # What loading holds for a moment is left out, as what building a torch model does.
@@ -107,9 +107,13 @@ def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
         calls = _MOST_INSPECTED_CALLS
         if case.mode == "stream":
             # A stream makes its own frames and state, and may take a whole window to fill that.
-            calls, held_bytes = calls + case.frames, timeable.workload.held_bytes(inputs=False)
-        call = timeable.call
-        found = inspect_first_calls(timeable.sampler.call, call.module, held_bytes, calls, call.get_ready)
+            calls, held_bytes = (
+                calls + max(case.frames, timeable.workload.filling_frames),
+                timeable.workload.held_bytes(inputs=False),
+            )
+        sampler, module = timeable.sampler, timeable.call.module
+        inspect_calls = partial(inspect_first_calls, sampler.call, module, held_bytes, calls, sampler.get_ready)
+        found = with_arrays(inspect_calls, sampler, outside_bytes) if timeable.is_users else inspect_calls()
     before = cpu_by_thread()
     timeable.warm_up()
     _own.busy_threads = busiest_since(before)
@@ -126,13 +130,16 @@ def setup() -> Setup:
 
 def memory() -> Timing:
     """The process's resident peak so far, and an accelerator's peak."""
-    device, found = _own.timeable.device, Timing() if _seated else Timing(resident_mb=_own.resident.peak_mb())
+    device, spare_bytes = _own.timeable.device, _own.timeable.spare_bytes()
+    found = (
+        Timing() if _seated else Timing(resident_mb=_own.resident.peak_mb(spare_bytes * (not device.is_accelerator)))
+    )
     if not _own.timeable.runs_on_torch:
         return found.but(peak_memory_mb=found.resident_mb, peak_memory_method="resident")
     if not device.is_accelerator:
         return found
     peak = max(_own.peak_bytes, device.peak_bytes() - _own.others_bytes) + _own.timeable.prepared.hidden_bytes
-    return found.but(peak_memory_mb=peak / 1e6, peak_memory_method=device.peak_method)
+    return found.but(peak_memory_mb=(peak - spare_bytes) / 1e6, peak_memory_method=device.peak_method)
 
 
 def watch() -> Watched | None:
@@ -184,7 +191,7 @@ def start_turns(in_slices: bool, number: int) -> tuple[float, int]:
     _own.cpu_s = time.process_time()
     if timeable.case.mode == "stream":
         return _STREAM_TURN_S, 1
-    return timeable.sampler.typical_s, _TURNS_OF_A_USERS_MODEL if lookup(timeable.case.model).origin == "user" else 1
+    return timeable.sampler.typical_s, _TURNS_OF_A_USERS_MODEL if timeable.is_users else 1
 
 
 def take_turn() -> Turn:
@@ -196,6 +203,7 @@ def take_turn() -> Turn:
     may_repeat = _own.timeable.keeps_pages and _own.timeable.case.mode != "stream"
     while may_repeat and turn.page_faults > _FAULTS_PER_MS * min(turn.samples_ms) and next(_own.repeats, False):
         turn = _turn()
+    _own.timeable.check_work()
     if own_time.stops is None:
         wait_for_threads_to_sleep()
     before, _own.cpu_s = _own.cpu_s, time.process_time()

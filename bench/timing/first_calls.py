@@ -1,20 +1,25 @@
 """What torch's profiler shows of a workload's first calls: the peak of its allocations, and the kernels it ran."""
 
 import math
+import tracemalloc
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import nn
 
 from framecost.bench.records.measurements import Timing
+from framecost.bench.timing.sampler import Sampler
 from framecost.bench.timing.stopwatch import quiet_profile
 from framecost.bench.workload.restore import tensors_of
 
 # What torch falls back on where it does not give a convolution to oneDNN.
 _SLOW_KERNELS = ("aten::slow_conv", "aten::_slow_conv2d_forward")
 _NOTICEABLE_SHARE = 0.1
+# Python's own objects, and a stream's pictures, stay below this.
+_NOTICEABLE_ARRAY_BYTES = 10e6
 
 
 def _unfolds(event: Any) -> bool:
@@ -61,3 +66,20 @@ def inspect_first_calls(
         if kept == levels[0]:
             break
     return _slow_kernel(events).but(peak_memory_mb=peak / 1e6, peak_memory_method="allocations")
+
+
+def with_arrays(inspect_calls: Callable[[], Timing], sampler: Sampler, built_bytes: int) -> Timing:
+    """Inspect the first calls, and add the memory that torch cannot see: what was built, and NumPy's arrays."""
+    tracemalloc.start()
+    try:
+        found = inspect_calls()
+        sampler.get_ready()
+        arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+        kept_bytes = sum(trace.size for trace in arrays.traces)
+        tracemalloc.clear_traces()
+        sampler.call()
+        passing_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    outside_bytes = built_bytes + sum(size for size in (kept_bytes, passing_bytes) if size > _NOTICEABLE_ARRAY_BYTES)
+    return found.but(peak_memory_mb=(found.peak_memory_mb or 0) + outside_bytes / 1e6)

@@ -8,27 +8,34 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
-from framecost.bench.counting.counter import tally_of
 from framecost.bench.counting.dispatch import OperatorWatcher
+from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.host.user_errors import is_out_of_memory
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import LaterCalls
+from framecost.bench.records.measurements import LaterCalls, Measurement
+from framecost.bench.timing.live import LiveFeed
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.fresh import Variations
 from framecost.bench.workload.restore import borrowed, uncompiled
+from framecost.errors import InputError
 
 _MOST_CALLS, _CALLS_S, _GAP_PASSES = 40, 0.2, 3
 # A first call may also build a mask or an index, which is little elementwise work and no macs.
 _MACS_TOLERANCE, _WORK_TOLERANCE = 0.02, 0.2
 # Python and the watching itself take tens of microseconds between two operators.
 _LONG_GAP_S, _LARGE_SHARE = 2e-4, 0.25
+Step = Callable[[], Any]
+# A call's macs, and all its work, with a moved float as one operation.
+Work = tuple[int, int]
 
 
 class _Gaps(OperatorWatcher):
     """Times a call's operators, and the long pauses between them."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Step) -> None:
         super().__init__()
         self.inside_s = self.gaps_s = 0.0
         with uncompiled(), self:
@@ -49,26 +56,38 @@ class _Gaps(OperatorWatcher):
         return result
 
 
-def _work(call: Call) -> tuple[int, int]:
-    """A call's macs, and all its work, with a moved float as one operation."""
-    tally = tally_of(call, train=False)
+def work_of(module: nn.Module, call: Step) -> Work | None:
+    """Make a call, and count its work if it can be watched."""
+    try:
+        with torch.no_grad(), tallying(module, Tally) as tally:
+            call()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return None
     moved = sum(amounts["bytes_moved"] for amounts in tally.by_operator.values())
     return tally.macs, tally.macs + tally.elementwise_ops + moved // 4
 
 
-def _difference(first: tuple[int, int], later: tuple[int, int]) -> str | None:
-    for name, tolerance, a, b in zip(
-        ("macs", "operations"), (_MACS_TOLERANCE, _WORK_TOLERANCE), first, later, strict=True
-    ):
+def difference(first: Work | None, later: Work | None) -> str | None:
+    """Why a time of such calls is withheld, if they do other work."""
+    kinds = zip(("macs", "operations"), (_MACS_TOLERANCE, _WORK_TOLERANCE), first or (), later or (), strict=False)
+    for name, tolerance, a, b in kinds:
         if abs(a - b) > tolerance * max(a, b):
             return (
-                f"The timed calls are not the counted one: that has {a:,} {name}, and a later call {b:,}. "
+                f"Its time is withheld, as its calls do unequal work: one has {a:,} {name}, and a later one {b:,}. "
                 "Clear the model's cache or state in each call, or bound it and fill it in the factory."
             )
     return None
 
 
-def _outside_share(next_call: Callable[[], Call], call_s: float) -> float | None:
+def require_equal_work(found: Measurement) -> None:
+    """Refuse, for a caller that has no figure to give but a time."""
+    if cause := found.doubts.get("latency"):
+        raise InputError(cause)
+
+
+def _outside_share(next_call: Callable[[], Step], call_s: float) -> float | None:
     """The share of a call that falls in long pauses between operators. A stall does not recur, so the least counts."""
     shares: list[float] = []
     while len(shares) < _GAP_PASSES and min(shares, default=1) > _LARGE_SHARE:
@@ -79,21 +98,22 @@ def _outside_share(next_call: Callable[[], Call], call_s: float) -> float | None
     return min(shares) if min(shares) > _LARGE_SHARE else None
 
 
-def check_calls(next_call: Callable[[], Call], *, on_cpu: bool) -> LaterCalls:
-    """Run a module's first calls, each of which `next_call` supplies. What cannot be watched is not judged."""
+def _check_calls(counted: Call, next_call: Callable[[], Step], *, on_cpu: bool) -> LaterCalls:
+    """Run the call that is counted, and the ones that follow it. What cannot be watched is not judged."""
     doubt = share = None
     collecting = gc.isenabled()
     gc.disable()
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            first, times = _work(next_call()), list[float]()
+            first, times = work_of(counted.module, counted), list[float]()
             while len(times) < _MOST_CALLS and sum(times) < _CALLS_S:
                 call, start = next_call(), time.perf_counter()
                 with uncompiled():
                     call()
                 times.append(time.perf_counter() - start)
             # Two in a row, as a model may do its full work on every nth call.
-            doubt = _difference(first, _work(next_call())) or _difference(first, _work(next_call()))
+            for _ in range(2):
+                doubt = doubt or difference(first, work_of(counted.module, next_call()))
             share = _outside_share(next_call, min(times)) if on_cpu else None
     except Exception as error:
         if is_out_of_memory(error):
@@ -104,22 +124,15 @@ def check_calls(next_call: Callable[[], Call], *, on_cpu: bool) -> LaterCalls:
     return LaterCalls(outside_torch_share=share, doubts={"latency": doubt} if doubt else {})
 
 
-def doubts_about(call: Call) -> LaterCalls:
+def check_own_module(call: Call) -> LaterCalls:
     """Check the caller's own module, and hand it back as it was."""
     with borrowed(call.module, restore_values=True):
         inputs = tensors_in((call.args, call.kwargs))
-        return check_calls(call.on_copies, on_cpu=all(tensor.is_cpu for tensor in inputs))
+        return _check_calls(call.on_copies(), Variations(call), on_cpu=all(tensor.is_cpu for tensor in inputs))
 
 
 def check_later_calls(case: Case) -> LaterCalls:
     call = build(case).call()
-    if case.mode != "stream":
-        return check_calls(call.on_copies, on_cpu=case.device == "cpu")
-    frame, state = call.args
-
-    def keep_state(module: Any, args: Any, result: Any) -> None:
-        nonlocal state
-        state = result[1]
-
-    with call.module.register_forward_hook(keep_state):
-        return check_calls(lambda: Call(call.module, (frame.clone(), state), {}), on_cpu=case.device == "cpu")
+    is_stream = case.mode == "stream"
+    later = LiveFeed(call.module, case, call.on_copies().args[1]).next_step if is_stream else Variations(call)
+    return _check_calls(call.on_copies(), later, on_cpu=case.device == "cpu")

@@ -1,6 +1,5 @@
 """Live video: frames from a synthetic camera, one at a time, as fast as they are taken or on the clock."""
 
-import itertools
 import math
 import time
 from collections.abc import Callable
@@ -12,22 +11,37 @@ from torch import nn
 
 from framecost.bench.records.case import Case
 from framecost.bench.timing.sampler import Sampler
+from framecost.bench.video.pictures import Picture
 from framecost.bench.video.preparing import centred, to_input
 from framecost.bench.workload.call import tensors_in
-from framecost.bench.workload.clips import camera_frames
+from framecost.bench.workload.clips import camera
 
 
 class LiveFeed:
     """A call takes the camera's next frame all the way to an answer: resize, transfer, and the model's step."""
 
-    def __init__(self, stream: nn.Module, case: Case) -> None:
-        self.stream, self.case = stream, case
-        self.camera = itertools.cycle(camera_frames(case))
-        self.state: Any = None
+    def __init__(self, stream: nn.Module, case: Case, state: Any = None) -> None:
+        self.stream, self.case, self.state = stream, case, state
+        self._camera, self._arrived = camera(case), list[Picture]()
+
+    def get_ready(self) -> None:
+        """Take the camera's next picture, which is no part of the model's time."""
+        self._arrived = self._arrived or [next(self._camera)]
+
+    def next_step(self) -> Callable[[], None]:
+        """The model's step on the next frame, which is resized and transferred here."""
+        self.get_ready()
+        picture = self._arrived.pop()
+        pictures = np.stack([centred(picture, self.case) for _ in range(self.case.batch)])
+        frame = to_input(pictures, self.case.device, self.case.tensor_type())
+
+        def step() -> None:
+            _, self.state = self.stream(frame, self.state)
+
+        return step
 
     def __call__(self) -> None:
-        pictures = np.stack([centred(next(self.camera), self.case) for _ in range(self.case.batch)])
-        _, self.state = self.stream(to_input(pictures, self.case.device, self.case.tensor_type()), self.state)
+        self.next_step()()
 
     def state_bytes(self) -> int:
         """The size of the state. A view keeps all of its storage alive."""
@@ -53,6 +67,7 @@ def on_the_clock(
     samples, delays, start, frame = [], [], sampler.clock(), 0
     while frame < count:
         arrival = start + frame / fps
+        sampler.get_ready()
         sleep(max(0.0, arrival - sampler.clock()))
         samples += sampler.samples_ms(0)
         now = sampler.clock()

@@ -1,6 +1,5 @@
 """Time a module in the caller's process."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +7,7 @@ from torch import nn
 
 from framecost.bench.records.measurements import Interval
 from framecost.bench.records.statistics import latency
-from framecost.bench.timing.later_calls import doubts_about
+from framecost.bench.timing.later_calls import check_own_module, require_equal_work
 from framecost.bench.timing.ready import lent
 from framecost.bench.workload.call import Call
 
@@ -27,9 +26,12 @@ class Latency:
 
 def measure(module: nn.Module, /, *args: Any, **kwargs: Any) -> Latency:
     """Time `module(*args, **kwargs)` in eval mode, without gradients, on torch's current threads."""
-    for doubt in doubts_about(Call(module, args, kwargs)).doubts.values():
-        warnings.warn(doubt, stacklevel=2)
+    require_equal_work(check_own_module(Call(module, args, kwargs)))
     with lent(Call(module, args, kwargs)) as timeable:
         timeable.warm_up()
-        stretches = [timeable.sampler.samples_ms(_STRETCH_S) for _ in range(_STRETCHES)]
+        stretches = []
+        for _ in range(_STRETCHES):
+            timeable.check_work()
+            stretches.append(timeable.sampler.samples_ms(_STRETCH_S))
+        require_equal_work(timeable.setup())
     return Latency(*latency(stretches), [sample for stretch in stretches for sample in stretch])

@@ -10,21 +10,35 @@ import torch
 
 from framecost.bench.host.devices import DEVICES, synchroniser
 from framecost.bench.host.machine import on_one_thread
-from framecost.bench.host.memory import keep_pages, settle_allocator
+from framecost.bench.host.memory import growth_without_imports, keep_pages, settle_allocator
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import KEEPS_PAGES, Setup
 from framecost.bench.runtimes import Purpose, runtime_of
 from framecost.bench.timing.clock_use import uses_clocks_or_threads
+from framecost.bench.timing.later_calls import Work, difference, work_of
 from framecost.bench.timing.live import LiveFeed
 from framecost.bench.timing.sampler import Sampler, wait_for_threads_to_sleep
 from framecost.bench.workload.build import Workload, build, is_all_ours
-from framecost.bench.workload.call import Call, RepeatableCall, tensors_in
+from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.fresh import FreshCall
+from framecost.bench.workload.holdings import loose_bytes
 from framecost.bench.workload.own_inputs import OwnInputs
 from framecost.bench.workload.restore import borrowed, tensors_of
 from framecost.bench.workload.training import training_step
 from framecost.errors import InputError
+from framecost.models.parts.flow import NEEDS_OPENCV
+from framecost.models.registry import lookup
 
 _LARGE_BLOCK_BYTES = 31 << 20
+# Building any model starts thread pools and fills caches of torch's.
+_NOTICEABLE_GROWTH_BYTES = 20e6
+_CALLS_BETWEEN_CHECKS, _GROWTH_BETWEEN_CHECKS = 10, 1.25
+
+
+def _outside_bytes(workload: Workload, grown_bytes: int) -> int:
+    """What a model holds beside its weights and inputs: arrays that it can reach, or whatever building it took."""
+    unexplained = grown_bytes - workload.held_bytes()
+    return max(loose_bytes(workload.plain), unexplained if unexplained > _NOTICEABLE_GROWTH_BYTES else 0)
 
 
 class Timeable:
@@ -35,7 +49,12 @@ class Timeable:
         self.device = DEVICES.get(case.device, DEVICES["cpu"])
         self.keeps_pages = allocator == KEEPS_PAGES and not self.device.is_accelerator
         self.synchronise = synchroniser(devices)
-        self._is_foreign = True
+        self._is_foreign = self.is_users = True
+        # What building it took outside torch.
+        self.outside_bytes = 0
+        self._first_work: Work | None = None
+        self._unequal_work: str | None = None
+        self._calls_at_check = 0
         self.notes: list[str] = []
 
     @classmethod
@@ -44,11 +63,15 @@ class Timeable:
         torch.set_grad_enabled(False)
         allocator = KEEPS_PAGES if case.allocator == "keep" and keep_pages() else settle_allocator()
         # Other people's code may size its own pools by torch's threads.
-        with on_one_thread() if is_all_ours(case) else nullcontext():
+        # This also imports its file, which may hold other models' data too.
+        is_users = lookup(case.model).origin == "user"
+        with growth_without_imports() as grown_bytes, on_one_thread() if is_all_ours(case) else nullcontext():
             workload = build(case)
+            outside_bytes = _outside_bytes(workload, grown_bytes()) if is_users else 0
         DEVICES[case.device].set_precision(case.dtype)
         timeable = cls(case, workload, [torch.device(case.device)], allocator)
-        timeable._is_foreign = not is_all_ours(case)
+        timeable._is_foreign, timeable.is_users = not is_all_ours(case), is_users
+        timeable.outside_bytes = outside_bytes
         return timeable
 
     def prepare(self, *, observed: bool = False, cache: str | None = None, exports: Path | None = None) -> None:
@@ -56,14 +79,13 @@ class Timeable:
         self.runs_on_torch = runtime.runs_on_torch
         self.prepared = runtime.prepare(self.workload.call(), Purpose(case, self.synchronise, observed, cache, exports))
         self.call = self.prepared.call
-        if self._is_foreign:
-            self.call = RepeatableCall(self.call.module, self.call.args, self.call.kwargs)
+        if self._is_foreign and case.mode != "stream":
+            self.call = FreshCall.of(self.call)
         self.shows_operators = runtime.shows_operators and not self.prepared.hides_operators
-        step: Callable[[], Any] = self.call
-        if case.mode != "inference":
-            step = LiveFeed(self.call.module, case) if case.mode == "stream" else training_step(self.call)
-        self.sampler = Sampler(step, self.synchronise, get_ready=self.call.get_ready)
-        estimate_flow = self.workload.flow_call()
+        self._forward: Call | LiveFeed = LiveFeed(self.call.module, case) if case.mode == "stream" else self.call
+        step: Callable[[], Any] = training_step(self.call) if case.mode == "train" else self._forward
+        self.sampler = Sampler(step, self.synchronise, get_ready=self._forward.get_ready)
+        estimate_flow = None if self.workload.lacks_flow() else self.workload.flow_call()
         self._flow = Sampler(estimate_flow, self.synchronise) if estimate_flow else None
 
     def drop_plain_model(self) -> None:
@@ -71,10 +93,31 @@ class Timeable:
         self.workload = replace(self.workload, plain=self.call, own_inputs=None)
 
     def warm_up(self) -> None:
+        for _ in range(self.workload.filling_frames):
+            self._forward()
+        self._first_work = self._work()
         # cuDNN chooses its kernels in the first call, and other people's code may set itself up there.
         self.sampler.warm_up(slow_start=self.device.is_accelerator or self._is_foreign or not self.runs_on_torch)
-        if self.case.mode == "stream" or (isinstance(self.call, RepeatableCall) and self.call.copies.needed):
+        if self.case.mode == "stream":
             self.sampler.block = 1
+        elif isinstance(self.call, FreshCall):
+            self.sampler.block = self.call.stock_for(self.sampler.block)
+
+    def _work(self) -> Work | None:
+        """Only the user's code can keep a cache, or change its work with time."""
+        if not (self.is_users and self.runs_on_torch):
+            return None
+        self._forward.get_ready()
+        return work_of(self.call.module, self._forward)
+
+    def check_work(self, *, now: bool = False) -> None:
+        """Compare the next call's work with the first one's: `now`, or if there have been many calls since."""
+        is_due = self.sampler.calls > _GROWTH_BETWEEN_CHECKS * self._calls_at_check + _CALLS_BETWEEN_CHECKS
+        if (now or is_due) and self._first_work and not self._unequal_work:
+            self._calls_at_check, self._unequal_work = self.sampler.calls, difference(self._first_work, self._work())
+
+    def spare_bytes(self) -> int:
+        return self.call.spare_bytes() if isinstance(self.call, FreshCall) else 0
 
     def minds_the_clock(self) -> bool:
         """Whether stopping it in mid-call could change what it does. Our own models only compute."""
@@ -90,10 +133,14 @@ class Timeable:
         return self._flow.samples_ms(0)[0]
 
     def setup(self) -> Setup:
+        """How it ran. Call this after the last sample, since it checks that the calls still do the same work."""
+        self.check_work(now=True)
         backend = self.device.settings() or {"allocator": self._allocator}
         backend |= {f"{self.case.runtime}_{name}": value for name, value in self.prepared.load().items()}
         setup = Setup(backend=backend, optimizations=self.prepared.optimizations, notes=self.notes)
-        if not isinstance(feed := self.sampler.call, LiveFeed):
+        setup.doubts = {"latency": self._unequal_work} if self._unequal_work else {}
+        setup.doubts |= {"flow": f"Its flow was not timed. {NEEDS_OPENCV}"} if self.workload.lacks_flow() else {}
+        if not isinstance(feed := self._forward, LiveFeed):
             return setup
         stream = feed.stream
         return setup.but(

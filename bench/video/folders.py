@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-import cv2
 import numpy as np
+from PIL import Image, ImageOps
 
 from framecost.bench.video.pictures import Picture
 from framecost.errors import InputError
@@ -49,6 +49,17 @@ def videos_in(path: Path) -> list[Path]:
     return ([path] if holds_frames else files) + below
 
 
+def _picture_in(file: Path) -> Picture:
+    try:
+        with Image.open(file, formats=("PNG", "JPEG", "BMP", "TIFF", "WEBP")) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            # Converting would clip 16 bits of grey, as depth cameras write them, to their lowest 8.
+            narrow = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if image.mode[0] == "I" else image
+            return np.array(narrow.convert("RGB"))
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        raise InputError(f"{file} is not a readable image. Replace it or remove it.") from None
+
+
 class FrameFolder:
     decoded_by, duration_s, damaged = "files", None, False
 
@@ -72,12 +83,9 @@ class FrameFolder:
     def read(self, wanted: Collection[int], take: Callable[[int, Picture], None]) -> bool:
         shapes = set()
         for index in sorted(set(wanted)):
-            data = np.fromfile(self.files[index], np.uint8)
-            picture = cv2.imdecode(data, cv2.IMREAD_COLOR) if data.size else None
-            if picture is None:
-                raise InputError(f"{self.files[index]} is not a readable image. Replace it or remove it.")
+            picture = _picture_in(self.files[index])
             shapes.add(picture.shape)
             if len(shapes) > 1:
                 raise InputError(f"{self.files[index]} has another size than the frames before it. Resize it.")
-            take(index, np.asarray(cv2.cvtColor(picture, cv2.COLOR_BGR2RGB), np.uint8))
+            take(index, picture)
         return True

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-import cv2
 import numpy as np
 import torch
-from torch import Tensor
+from PIL import Image
+from torch import Tensor, nn
 
 from framecost.bench.records.case import Case
 from framecost.bench.video.pictures import Picture
@@ -17,15 +17,18 @@ MEAN, DEVIATION = 0.45, 0.225
 _MARGIN = 8 / 7
 
 
-def _resized(picture: Picture, width: int, height: int) -> Picture:
-    return np.asarray(cv2.resize(picture, (width, height), interpolation=cv2.INTER_LINEAR), np.uint8)
+def resized(picture: Picture, width: int, height: int) -> Picture:
+    """Bilinear, without antialiasing: within one grey level of OpenCV's default."""
+    shareable = picture if picture.flags.writeable and min(picture.strides) > 0 else picture.copy()
+    planes = torch.from_numpy(shareable)[None].permute(0, 3, 1, 2)
+    return nn.functional.interpolate(planes, (height, width), mode="bilinear")[0].permute(1, 2, 0).contiguous().numpy()
 
 
 def _with_channels(pictures: Picture, channels: int | None) -> Picture:
     """One channel is the grey picture. Any other number takes red, green and blue in turn."""
     if channels == 1:
-        grey = cv2.cvtColor(pictures.reshape(-1, *pictures.shape[-2:]), cv2.COLOR_RGB2GRAY)
-        return np.asarray(grey, np.uint8).reshape(*pictures.shape[:-1], 1)
+        grey = Image.fromarray(np.ascontiguousarray(pictures).reshape(-1, *pictures.shape[-2:])).convert("L")
+        return np.array(grey).reshape(*pictures.shape[:-1], 1)
     return pictures if channels in (None, 3) else np.ascontiguousarray(pictures[..., np.arange(channels or 3) % 3])
 
 
@@ -35,7 +38,7 @@ def centred(picture: Picture, case: Case) -> Picture:
     scale = min(whole[0] / height, whole[1] / width)
     down, across = (max(1, round(side * scale)) for side in (height, width))
     ((top, left, _),) = crops(whole[0], whole[1], (down, across))
-    return _with_channels(_resized(picture[top : top + down, left : left + across], width, height), case.channels)
+    return _with_channels(resized(picture[top : top + down, left : left + across], width, height), case.channels)
 
 
 def ready_to_crop(picture: Picture, case: Case, count: int) -> Picture:
@@ -43,7 +46,7 @@ def ready_to_crop(picture: Picture, case: Case, count: int) -> Picture:
     height, width = picture.shape[:2]
     down, across = (round(side * (_MARGIN if count >= 5 else 1)) for side in case.sides())
     scale = max(down / height, across / width)
-    return _resized(picture, round(width * scale), round(height * scale))
+    return resized(picture, round(width * scale), round(height * scale))
 
 
 def cropped(clip: Sequence[Picture], case: Case, count: int) -> Iterator[Picture]:
@@ -51,7 +54,7 @@ def cropped(clip: Sequence[Picture], case: Case, count: int) -> Iterator[Picture
     height, width = case.sides()
     for top, left, flipped in crops(clip[0].shape[0], clip[0].shape[1], (height, width), count):
         parts = (picture[top : top + height, left : left + width] for picture in clip)
-        yield _with_channels(np.stack([cv2.flip(part, 1) if flipped else part for part in parts]), case.channels)
+        yield _with_channels(np.stack([part[:, ::-1] if flipped else part for part in parts]), case.channels)
 
 
 def to_input(pictures: Picture, device: str, dtype: str) -> Tensor:

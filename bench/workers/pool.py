@@ -31,13 +31,20 @@ class Pool:
             self._idle.put(None)
         self._threads = ThreadPoolExecutor(size)
 
-    def map(self, job: Callable[[Case], Result], cases: Sequence[Case]) -> Iterator[tuple[Case, Result | CaseFailure]]:
-        """Run the job on each case, and yield the results as they complete."""
-        futures = {self._threads.submit(self._run, job, case): case for case in cases}
+    def map(
+        self, job: Callable[[Case], Result], cases: Sequence[Case], reads_values: Callable[[Case, Result], bool]
+    ) -> Iterator[tuple[Case, Result | CaseFailure]]:
+        """Run the job on each case, and yield the results as they complete.
+
+        A user's model that `reads_values` may remember the clip outside its module, so its worker serves no more.
+        """
+        futures = {self._threads.submit(self._run, job, case, reads_values): case for case in cases}
         for future in as_completed(futures):
             yield futures.pop(future), future.result()
 
-    def _run(self, job: Callable[[Case], Result], case: Case) -> Result | CaseFailure:
+    def _run(
+        self, job: Callable[[Case], Result], case: Case, reads_values: Callable[[Case, Result], bool]
+    ) -> Result | CaseFailure:
         worker = self._idle.get()
         # Two repositories may each have a package called `models`.
         code = case.model if lookup(case.model).origin == "user" else None
@@ -51,7 +58,10 @@ class Pool:
                     worker.close()
             if code:
                 self._imported[worker] = code
-            return worker.call(job, case)
+            result = worker.call(job, case)
+            if code and reads_values(case, result):
+                worker.close()
+            return result
         except CaseFailure as failure:
             return failure
         finally:

@@ -10,7 +10,6 @@ import threading
 from collections.abc import MutableSequence
 from multiprocessing.connection import Connection
 
-import cv2
 import torch
 
 from framecost.bench.host.devices import DEVICES
@@ -33,7 +32,7 @@ def serve(
     # Standard output is for results, whatever a model prints.
     os.dup2(2, 1)
     torch.set_num_threads(threads)
-    cv2.setNumThreads(threads)
+    os.environ["OPENCV_FOR_THREADS_NUM"] = str(threads)
     # A factory may import a runtime too.
     keep_telemetry_off()
     volunteer_for_the_oom_killer()

@@ -1,10 +1,13 @@
 """From a case to its workload: the built module with its inputs."""
 
+import math
+import random
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,15 +15,16 @@ from framecost.bench.host.devices import DEVICES
 from framecost.bench.records.case import PRETRAINED, Case
 from framecost.bench.video.preparing import to_pictures
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
-from framecost.bench.workload.clips import clip_of, drifting_texture
+from framecost.bench.workload.clips import DRIFT_PIXELS, clip_of, drifting_texture
+from framecost.bench.workload.layout import layout_for, layout_of_own
 from framecost.bench.workload.own_inputs import OwnInputs, unpack
-from framecost.bench.workload.restore import quantised_weights, tensors_of
+from framecost.bench.workload.restore import has_own_kernels, quantised_weights, tensors_of
 from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
 from framecost.models.modes import set_training
 from framecost.models.outside.blocks import Inserted
 from framecost.models.outside.video_language import VideoLanguage
-from framecost.models.parts.flow import FlowEstimator, TwoStream
+from framecost.models.parts.flow import NEEDS_OPENCV, FlowEstimator, FrameDifferences, TwoStream, has_opencv
 from framecost.models.registry import is_outside, lookup
 from framecost.models.streaming import stream
 from framecost.models.tuning.packed import packed_bytes
@@ -28,6 +32,9 @@ from framecost.models.weights import load_weights
 
 # A prime, so that no row of a weight repeats another.
 _DRAWN_ELEMENTS = 65_537
+_LONGEST_FILLING = 130
+# Counting promises to need no memory for a long clip.
+_LARGEST_TRIED_CLIP = 50e6
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,8 @@ class Workload:
     own_inputs: OwnInputs | None
     # Apart from the model, so that RAFT's weights are not counted as the model's.
     estimator: nn.Module | None = None
+    # The frames after which a stream's state has its full size.
+    filling_frames: int = 0
 
     @property
     def module(self) -> nn.Module:
@@ -57,6 +66,13 @@ class Workload:
         tensors = [*tensors_of(self.module), *tensors_in((self.plain.args, self.plain.kwargs) if inputs else ())]
         tensors += [weight for layer in self.module.modules() for weight in quantised_weights(layer)]
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors) + packed_bytes(self.module)
+
+    def lacks_flow(self) -> bool:
+        return isinstance(self.estimator, FrameDifferences)
+
+    def require_flow(self) -> None:
+        if self.lacks_flow():
+            raise UnsupportedError(NEEDS_OPENCV)
 
     def flow_call(self) -> Call | None:
         return Call(self.estimator, self.plain.args, {}) if self.estimator else None
@@ -155,32 +171,64 @@ def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
     if lazy:
         with torch.no_grad():
             plain.on_copies()()
-    estimator = None
+    estimator: nn.Module | None = None
     if isinstance(module, TwoStream) and not own_inputs:
         estimator = FlowEstimator(case.flow or "farneback").eval().to(device, dtype)
         if case.mode == "stream":
             module.estimate_flow = estimator
+        elif not (case.flow or has_opencv()):
+            estimator = module.estimate_flow = FrameDifferences()
     if case.mode == "stream":
         return _streaming(case, plain, layout, own_inputs)
     return Workload(plain, layout, own_inputs, estimator)
 
 
 def _streaming(case: Case, whole: Call, layout: str, own_inputs: OwnInputs | None) -> Workload:
-    """A stream's workload: one step, on a frame and the state that two earlier ones left."""
+    """A stream's workload: one step, on a frame and the state that earlier ones have filled.
+
+    A state that never stops growing is that of two frames.
+    """
     live = stream(whole.module, frames=case.frames, layout=layout)
     if own_inputs and live.method == "window":
         raise UnsupportedError(
             f"{case.model} brings its own inputs. To stream it, give it a step(frame, state) method."
         )
     like = tensors_in((whole.args, whole.kwargs))[0]
-    shape = case.but(frames=3).clip_shape()
-    clip = torch.empty(shape, device="meta") if like.is_meta else drifting_texture(*shape)
-    *earlier, frame = (each.contiguous() for each in clip.to(like.device, getattr(torch, case.tensor_type())).unbind(2))
-    state = None
+    shape = case.but(frames=1).clip_shape()
+    picture = (torch.empty(shape, device="meta") if like.is_meta else drifting_texture(*shape))[:, :, 0]
+
+    def frame(number: int) -> Tensor:
+        moved = picture.roll([number * pixels for pixels in DRIFT_PIXELS], (2, 3))
+        # A moved picture has the same sum, which a cache may take for its name.
+        return (moved + number / 100).to(like.device, getattr(torch, case.tensor_type())).contiguous()
+
+    state, forms, steps = None, [], []
     with torch.no_grad():
-        for each in earlier:
-            _, state = live(each, state)
-    return Workload(Call(live, (frame, state), {}), layout, None)
+        for seen in range(1, max(_LONGEST_FILLING, 2 * case.frames)):
+            _, state = live(frame(seen - 1), state)
+            forms.append([tensor.shape for tensor in tensors_in(state)])
+            if seen >= 2 and (forms[-1] == forms[-2] or lookup(case.model).origin != "user"):
+                return Workload(Call(live, (frame(seen), state), {}), layout, None, filling_frames=seen)
+            steps += [Call(live, (frame(seen), state), {}).on_copies()] if seen == 2 else []
+    return Workload(steps[0], layout, None, filling_frames=2)
+
+
+def expected_layout(case: Case, module: nn.Module, own_inputs: OwnInputs | None) -> str | None:
+    """The layout that a user's model shows it needs, if that is not the one that it gets without --layout."""
+    entry = lookup(case.model)
+    if case.layout or entry.origin != "user" or entry.has_our_backbone or has_own_kernels(module):
+        return None
+    if own_inputs:
+        if (guessed := own_inputs.guessed_layout()) and not (found := layout_of_own(own_inputs)):
+            raise UnsupportedError(
+                f"Neither the shape of {case.model}'s input nor its first layer shows which axis is time. "
+                "Give --layout BCTHW, BTCHW or BTHWC."
+            )
+        return found if guessed and found != guessed else None
+    if math.prod(case.clip_shape()[1:]) > _LARGEST_TRIED_CLIP:
+        return None
+    like = next((weight for weight in module.parameters() if weight.is_floating_point()), torch.empty(0))
+    return None if (found := layout_for(module, case.but(batch=1).clip_shape(), like)) == "BCTHW" else found
 
 
 def is_all_ours(case: Case) -> bool:
@@ -199,9 +247,15 @@ def _repeating_draws(weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return weight
 
 
+def _seed() -> None:
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+
+
 def build(case: Case) -> Workload:
     """Build the case with real weights and inputs, the same ones every time."""
-    torch.manual_seed(0)
+    _seed()
     with patch.object(Tensor, "uniform_", _repeating_draws) if is_all_ours(case) else nullcontext():
         return _assemble(case, case.device, pixels=True)
 
@@ -209,6 +263,7 @@ def build(case: Case) -> Workload:
 def build_shapes(case: Case) -> Workload:
     """Build on the meta device. The user's code may read values or fill caches as it builds, so it gets weights."""
     if lookup(case.model).origin == "user":
+        _seed()
         return _assemble(case, case.device, pixels=case.mode == "stream")
     with torch.device("meta"):
         return _assemble(case, "meta", pixels=False)

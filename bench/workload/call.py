@@ -3,12 +3,12 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from framecost.errors import InputError, suggest
 
@@ -90,56 +90,12 @@ class Call:
     def get_ready(self) -> None:
         """Do what the next call needs and a clock should not see."""
 
-    def on_copies(self) -> "Call":
+    def on_copies(self, copy_of: Callable[[Tensor], Tensor] = lambda tensor: tensor.clone()) -> "Call":
         """The call on copies of its inputs, for a model that may change them, as a stream's step may its state."""
         # A tensor that is passed twice stays one tensor: attention takes another path if its query is its key.
         tensors = {id(tensor): tensor for tensor in tensors_in((self.args, self.kwargs))}
-        copies = {key: t.detach().clone().requires_grad_(t.requires_grad) for key, t in tensors.items()}
+        copies = {key: copy_of(t).detach().requires_grad_(t.requires_grad) for key, t in tensors.items()}
         return Call(self.module, *map_tensors(lambda tensor: copies[id(tensor)], (self.args, self.kwargs)))
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
-        return type(first) is type(second)
-    if first.is_nested or first.layout != torch.strided:
-        return True
-    return first.dtype == second.dtype and torch.equal(first, second)
-
-
-@dataclass
-class _Copies:
-    unused: Call | None = None
-    # Held past the call, so that no instrument sees them freed.
-    tensors: list[Tensor] = field(default_factory=list)
-    # None until the first call has shown it.
-    needed: bool | None = None
-
-
-@dataclass(frozen=True)
-class RepeatableCall(Call):
-    """Gives every call the same inputs. The first gets copies, and so do the rest if it changed those."""
-
-    copies: _Copies = field(default_factory=_Copies)
-
-    def get_ready(self) -> None:
-        if self.copies.needed is False:
-            self.copies.tensors = []
-        elif self.copies.unused is None:
-            call = self.copies.unused = self.on_copies()
-            self.copies.tensors = tensors_in((call.args, call.kwargs))
-
-    def __call__(self) -> Any:
-        if self.copies.needed is False:
-            return super().__call__()
-        self.get_ready()
-        call, self.copies.unused = self.copies.unused, None
-        assert call is not None
-        output = call()
-        if self.copies.needed is None:
-            (own, own_form), (fed, fed_form) = (tree_flatten((each.args, each.kwargs)) for each in (self, call))
-            pairs = zip([*own, *tensors_in(own)], [*fed, *tensors_in(fed)], strict=False)
-            self.copies.needed = own_form != fed_form or not all(_is_same(*pair) for pair in pairs)
-        return output
 
 
 def with_noise(call: Call, seed: int = 0) -> Call:

@@ -1,9 +1,10 @@
 """The clips that models are timed on: synthetic, or from the middle of a case's video."""
 
+import itertools
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -11,13 +12,15 @@ from torch import Tensor, nn
 from framecost.bench.host.machine import on_one_thread
 from framecost.bench.records.case import Case
 from framecost.bench.video.pictures import Picture
-from framecost.bench.video.preparing import centred, to_input
+from framecost.bench.video.preparing import centred, resized, to_input
 from framecost.bench.video.reading import FrameSampler, sample
 
 DRIFT_PIXELS = (1, 2)
 _GRAIN_PIXELS = 8
 CAMERA = (720, 1280)
 _CAMERA_ZOOM, _CAMERA_FRAMES = 4, 4
+# Neither divides a side of the camera.
+_PAN_PIXELS = (7, 11)
 
 
 def drifting_texture(batch: int, channels: int, frames: int, *sides: int, seed: int = 0) -> Tensor:
@@ -38,12 +41,13 @@ def clip_of(case: Case) -> Tensor:
     return to_input(pictures[None], "cpu", "float32").repeat(case.batch, 1, 1, 1, 1)
 
 
-def camera_frames(case: Case) -> list[Picture]:
-    """A few frames as a camera would deliver them."""
+def camera(case: Case) -> Iterator[Picture]:
+    """Frames as a camera would deliver them. The view pans, so that none comes twice in 11,520 synthetic ones."""
     if case.video:
-        return list(sample(Path(case.video), FrameSampler(_CAMERA_FRAMES), lambda picture: picture).pictures.values())
-    height, width = CAMERA
-    texture = drifting_texture(1, 3, 1, *[height // _CAMERA_ZOOM] * 2)[0, :, 0].permute(1, 2, 0)
-    picture = cv2.resize((50 * texture + 128).clamp(0, 255).byte().contiguous().numpy(), (width, height))
-    steps = (_CAMERA_ZOOM * t * np.array(DRIFT_PIXELS) for t in range(_CAMERA_FRAMES))
-    return [np.roll(picture, tuple(step), (0, 1)).astype(np.uint8) for step in steps]
+        sampled = sample(Path(case.video), FrameSampler(_CAMERA_FRAMES), lambda picture: picture)
+        pictures = list(sampled.pictures.values())
+    else:
+        texture = drifting_texture(1, 3, 1, *[CAMERA[0] // _CAMERA_ZOOM] * 2)[0, :, 0].permute(1, 2, 0)
+        pictures = [resized((50 * texture + 128).clamp(0, 255).byte().contiguous().numpy(), *CAMERA[::-1])]
+    steps = enumerate(itertools.cycle(pictures))
+    return (np.roll(picture, (step * _PAN_PIXELS[0], step * _PAN_PIXELS[1]), (0, 1)) for step, picture in steps)

@@ -21,7 +21,7 @@ from framecost.bench.workload.clips import drifting_texture
 from framecost.bench.workload.footage import Footage
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.modes import set_training
-from framecost.models.outside.onnx_file import OnnxFile
+from framecost.models.outside.onnx_file import OnnxFile, remove_notes
 from framecost.models.streaming import Stream
 
 _STREAM_STEPS = 6
@@ -112,6 +112,7 @@ def _write(call: Call, file: Path) -> None:
         raise ExportFailed(f"torch could not export it to ONNX. {describe(cause)} Use --runtime torch.") from None
     finally:
         logging.disable(logging.NOTSET)
+    remove_notes(file)
 
 
 def _require_fixed_state(step: Call) -> None:

@@ -12,7 +12,7 @@ from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.errors import InputError
 from framecost.models.layouts import FOLDED, from_layout, to_layout
 
-_FIVE_AXES = ("BCTHW", "BTCHW", "BTHWC")
+FIVE_AXES = ("BCTHW", "BTCHW", "BTHWC")
 
 
 def unpack(name: str, built: Any) -> tuple[nn.Module, Call | None]:
@@ -41,6 +41,11 @@ def _takes(module: nn.Module, args: Any, kwargs: Any) -> bool:
     return True
 
 
+def _first_view(tensor: Tensor) -> Tensor:
+    """Toolboxes give a video's clips an axis of their own, after the batch."""
+    return tensor[:, 0] if tensor.dim() == 6 else tensor
+
+
 @dataclass(frozen=True)
 class OwnInputs:
     """Finds the clips among a call's inputs, so that they can be described and replaced."""
@@ -59,17 +64,17 @@ class OwnInputs:
             _, channels, frames, *_ = from_layout(tensor, layout, self.frames).shape
             return self.told_frames and frames == self.frames, channels == self.channels
 
-        return sorted(_FIVE_AXES, key=fit, reverse=True)
+        return sorted(FIVE_AXES, key=fit, reverse=True)
 
     def _layout_of(self, tensor: Tensor) -> str | None:
         if self.layout == FOLDED and tensor.dim() == 4 and len(tensor) % self.frames == 0:
             return FOLDED
         if tensor.dim() != 5:
             return None
-        return self.layout if self.layout in _FIVE_AXES else self._readings(tensor)[0]
+        return self.layout if self.layout in FIVE_AXES else self._readings(tensor)[0]
 
     def _longest_clip(self) -> tuple[torch.Size, Tensor] | None:
-        tensors = tensors_in((self.call.args, self.call.kwargs))
+        tensors = map(_first_view, tensors_in((self.call.args, self.call.kwargs)))
         clips = [(from_layout(t, layout, self.frames).shape, t) for t in tensors if (layout := self._layout_of(t))]
         return max(clips, key=lambda clip: clip[0][2], default=None)
 
@@ -78,8 +83,11 @@ class OwnInputs:
         longest = self._longest_clip()
         return longest[0] if longest else None
 
-    def assumption(self) -> str | None:
-        """What was assumed about the time axis, if the clip's shape allows another reading."""
+    def read_as(self, layout: str) -> "OwnInputs":
+        return replace(self, layout=layout)
+
+    def guessed_layout(self) -> str | None:
+        """The layout that is assumed, if the clip's shape allows another."""
         if self.layout or not (longest := self._longest_clip()):
             return None
         (_, channels, frames, *_), tensor = longest
@@ -90,16 +98,14 @@ class OwnInputs:
         # Grey frames have one channel and flow has two, so up to three frames might be channels.
         if frames != channels and (as_told or (channels == 3 and frames > 3 and not is_disputed)):
             return None
-        assumed, other, _ = self._readings(tensor)
-        return (
-            f"Its {' x '.join(map(str, tensor.shape))} input was read as {assumed}: T = {frames} and C = {channels}. "
-            f"Confirm that with --layout {assumed}, or correct it, as with --layout {other}."
-        )
+        return self._readings(tensor)[0]
 
     def showing(self, clip: Tensor) -> Call:
         """The call with each of its clips replaced by evenly spaced frames of `clip`."""
 
         def swap(tensor: Tensor) -> Tensor:
+            if tensor.dim() == 6:
+                return torch.stack([swap(_first_view(tensor))] * tensor.shape[1], 1)
             layout = self._layout_of(tensor)
             if layout is None:
                 return tensor.to(clip.device, clip.dtype if tensor.is_floating_point() else None)

@@ -27,6 +27,17 @@ def tensors_of(module: nn.Module) -> list[Tensor]:
     return list({id(t): t for t in (*module.parameters(), *module.buffers(), *attributes)}.values())
 
 
+def frozen_graphs(module: nn.Module) -> list[Any]:
+    """The TorchScript modules that torch.jit.freeze has made, which have no mode and no parameters."""
+    scripted: list[Any] = [layer for layer in module.modules() if isinstance(layer, torch.jit.ScriptModule)]
+    return [layer for layer in scripted if not layer._c.hasattr("training")]
+
+
+def has_own_kernels(module: nn.Module) -> bool:
+    """Whether TorchScript has optimised it. Those kernels bypass the dispatcher, and crash on a wrong shape."""
+    return any("prim::mkldnn_convolution" in str(layer.graph) for layer in frozen_graphs(module))
+
+
 def quantised_weights(layer: nn.Module) -> list[Tensor]:
     """The weights and biases that a quantised layer keeps packed, where `parameters()` does not find them."""
 

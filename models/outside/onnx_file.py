@@ -50,6 +50,23 @@ def read_graph(path: Path) -> Any:
     return model
 
 
+def remove_notes(path: Path) -> None:
+    """Clear a file's comments, in which the exporter quotes the source of each operator, with its path."""
+
+    def clear(part: Any) -> None:
+        for field in part.DESCRIPTOR.fields:
+            if field.name in ("doc_string", "metadata_props"):
+                part.ClearField(field.name)
+            elif field.message_type and hasattr(value := getattr(part, field.name), "__len__"):
+                for member in value:
+                    clear(member)
+            elif field.message_type and part.HasField(field.name):
+                clear(value)
+
+    clear(model := read_graph(path))
+    path.write_bytes(model.SerializeToString())
+
+
 def inputs_of(graph: Any) -> list[Any]:
     """Old exporters list the weights as inputs too."""
     weights = {weight.name for weight in graph.initializer}

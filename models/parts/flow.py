@@ -1,6 +1,7 @@
 """Optical flow from OpenCV, and the two-stream network that reads it."""
 
-import cv2
+from importlib.util import find_spec
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,21 @@ from framecost.models.parts.raft import Raft
 _WHITE = 2.5
 _LARGE_MOTION_PIXELS = 20.0
 _SMALLEST_FOR_DIS = 16
+# No requirement of ours, since installing one OpenCV package overwrites any other.
+NEEDS_OPENCV = 'Optical flow needs OpenCV. Run: pip install "framecost[opencv]", or give --flow raft.'
+
+
+def has_opencv() -> bool:
+    return find_spec("cv2") is not None
 
 
 @torch.library.custom_op("framecost::optical_flow", mutates_args=())
 def optical_flow(clip: Tensor, method: str = "farneback") -> Tensor:
     """Farneback or DIS flow between neighbouring frames, in pixels: (B, 2, T-1, H, W), x before y."""
+    if not has_opencv():
+        raise UnsupportedError(NEEDS_OPENCV)
+    import cv2
+
     grey = ((clip.mean(1) / _WHITE + 1) * 127.5).clamp(0, 255).to(torch.uint8).cpu().numpy()
     batch, frames, height, width = grey.shape
     fields = np.zeros((batch, frames - 1, height, width, 2), np.float32)
@@ -50,6 +61,13 @@ class FlowEstimator(nn.Module):
         return flow / _LARGE_MOTION_PIXELS
 
 
+class FrameDifferences(nn.Module):
+    """Stands for flow where only the networks' cost and their wiring matter: the same shape, from the same frames."""
+
+    def forward(self, clip: Tensor) -> Tensor:
+        return clip.mean(1, keepdim=True).diff(dim=2).repeat(1, 2, 1, 1, 1)
+
+
 class TwoStream(nn.Module):
     """Averages the logits of a network on the frames and a network on their flow.
 
@@ -58,7 +76,7 @@ class TwoStream(nn.Module):
 
     def __init__(self, appearance: nn.Module, motion: nn.Module) -> None:
         super().__init__()
-        self.estimate_flow = FlowEstimator()
+        self.estimate_flow: nn.Module = FlowEstimator()
         self.appearance = appearance
         self.motion = motion
 

@@ -1,9 +1,15 @@
 """Which layer's output goes to one other layer and nowhere else, found by watching a call."""
 
+import dis
 import gc
+import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cache
+from itertools import pairwise, takewhile
+from types import CodeType
 from typing import Any
 
 from torch import Size, Tensor, nn
@@ -11,8 +17,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
-_GETTERS = (getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_nested"))
-_READS_NO_VALUES = {Tensor.dim, Tensor.size, *_GETTERS}
+_DESCRIPTIONS = ("shape", "ndim", "dtype", "device", "is_nested", "requires_grad")
+READS_NO_VALUES = {Tensor.dim, Tensor.size, *(getattr(Tensor, name).__get__ for name in _DESCRIPTIONS)}
+
+
+@cache
+def _may_read_weights(code: CodeType) -> bool:
+    """Whether a function reads a layer's weights on any of its paths, taken or not."""
+    names = [each.argval if each.opname == "LOAD_ATTR" else None for each in dis.get_instructions(code)]
+    reads = (name for name, after in pairwise(names) if after not in _DESCRIPTIONS)
+    return not {"weight", "bias", "running_mean", "running_var"}.isdisjoint(reads)
 
 
 class Dataflow(TorchFunctionMode):
@@ -22,6 +36,8 @@ class Dataflow(TorchFunctionMode):
         self.called: dict[nn.Module, Size | None] = {}
         # The layers whose weights are also read elsewhere, and so must stay as they are.
         self.lending: set[nn.Module] = set()
+        # The layers whose callers may read their weights for some other input.
+        self.mentioned: set[nn.Module] = set()
         self._owners: dict[int, set[nn.Module]] = defaultdict(set)
         self._running: list[nn.Module | None] = [None]
         self._maker = WeakTensorKeyDictionary()
@@ -47,6 +63,11 @@ class Dataflow(TorchFunctionMode):
         first = args[0] if args and isinstance(args[0], Tensor) else None
         self.called[layer] = None if first is None or first.is_nested else first.shape
         self._running.append(layer)
+        callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        for frame in takewhile(lambda frame: frame.f_code is not Dataflow.__init__.__code__, callers):
+            is_ours = frame.f_globals.get("__name__", "").startswith(("torch.", "framecost."))
+            if not is_ours and _may_read_weights(frame.f_code):
+                self.mentioned.add(layer)
         self._sources[layer].add(None if first is None else self._maker.get(first))
 
     def _leave(self, layer: nn.Module, args: Sequence[Any], output: Any) -> None:
@@ -56,7 +77,7 @@ class Dataflow(TorchFunctionMode):
             self._maker[output] = layer
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func not in _READS_NO_VALUES:
+        if func not in READS_NO_VALUES:
             for tensor in tree_leaves((args, kwargs)):
                 if isinstance(tensor, Tensor) and tensor in self._maker:
                     self._readers[self._maker[tensor]].add(self._running[-1])

@@ -9,6 +9,7 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from framecost.models.parts.shifts import is_being_recorded
 
@@ -32,7 +33,8 @@ class Packed(nn.Module):
 
     weight: Tensor
     activation: Activation = "none"
-    _packed: tuple[tuple[int, int], Any] | None = None
+    # The weight's storage, a twin that shares its memory until either is written to, and the packed weight.
+    _packed: tuple[Any, Tensor, Any] | None = None
 
     def _takes(self, x: Tensor) -> bool:
         plain = is_being_recorded() or isinstance(x, FakeTensor) or x.is_nested or torch.is_autocast_enabled("cpu")
@@ -43,13 +45,21 @@ class Packed(nn.Module):
             and x.numel() > 0
             and x.dtype == self.weight.dtype
             and can_pack(self.weight)
+            # Memory that torch does not own, or shares between processes, can change unseen.
+            and (storage := self.weight.untyped_storage()).resizable()
+            and not storage.is_shared()
         )
 
     def _packed_for(self, x: Tensor) -> Tensor:
-        state = (self.weight.data_ptr(), 0 if self.weight.is_inference() else self.weight._version)
-        if self._packed is None or self._packed[0] != state:
-            self._packed = state, self._pack(x)
-        packed: Tensor = self._packed[1]
+        # A version number would miss a write through `.data` or NumPy, and any write ends the sharing.
+        storage = self.weight.untyped_storage()
+        is_shared = torch._C._is_cow_tensor(self.weight)  # type: ignore[attr-defined]
+        if self._packed is None or self._packed[0] is not storage or not is_shared:
+            self._packed = None
+            new = self._pack(x)
+            with _disable_current_modes():
+                self._packed = storage, torch._lazy_clone(self.weight.detach()), new
+        packed: Tensor = self._packed[2]
         return packed
 
     def _pack(self, x: Tensor) -> Any:

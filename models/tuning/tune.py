@@ -12,6 +12,7 @@ from framecost.models.modes import set_training
 from framecost.models.tuning import residual
 from framecost.models.tuning.dataflow import Dataflow
 from framecost.models.tuning.folding import fold
+from framecost.models.tuning.merged import merge
 from framecost.models.tuning.packed import Packed, pack
 from framecost.models.tuning.winograd import use_winograd
 
@@ -27,13 +28,6 @@ def to_channels_last(module: nn.Module) -> int:
         if not isinstance(layer, Packed):
             layer.weight.data = layer.weight.data.to(memory_format=_CHANNELS_LAST[layer.weight.dim()])
     return len(convolutions)
-
-
-def _remove(module: nn.Module, gone: set[nn.Module]) -> None:
-    for parent in list(module.modules()):
-        for name, child in parent._modules.items():
-            if child in gone:
-                parent._modules[name] = nn.Identity().eval()
 
 
 def _fuse_attention(module: nn.Module) -> int:
@@ -66,10 +60,10 @@ def tune(module: nn.Module, call: Callable[[], Any], *, channels_last: bool = Tr
     in_blocks = {conv for block in blocks for conv in residual.convolutions_of(block)}
 
     done["batch norms folded"] = sum(map(residual.fold_block, blocks))
-    norms = {layer: flow.only_reader(layer) for layer in layers if layer not in in_blocks}
+    norms = {layer: flow.only_reader(layer) for layer in set(layers) - in_blocks - flow.mentioned}
     folded = {layer: norm for layer, norm in norms.items() if norm is not None and fold(layer, norm)}
     done["batch norms folded"] += len(folded)
-    gone = set(folded.values())
+    followers = {layer: [norm] for layer, norm in folded.items()}
 
     packed = [layer for layer in {*layers, *in_blocks} if pack(layer, convolutions=channels_last)]
     done["weights packed for oneDNN"] = len(packed)
@@ -78,9 +72,9 @@ def tune(module: nn.Module, call: Callable[[], Any], *, channels_last: bool = Tr
         follower = flow.only_reader(folded.get(layer, layer))
         if isinstance(layer, Packed) and follower is not None and (activation := _activation_of(follower)):
             layer.activation = activation
-            gone.add(follower)
+            followers.setdefault(layer, []).append(follower)
             done["activations fused"] += 1
-    _remove(module, gone)
+    merge(module, followers)
 
     done["residual blocks fused"] = sum(map(residual.fuse_block, blocks))
     done.update(f"shifts made {kind}" for kind in map(residual.choose_shift, blocks) if kind)

@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from framecost.bench.records.measurements import OUTSIDE_TORCH, Doubted, Interval
+from framecost.bench.records.measurements import OUTSIDE_TORCH, Interval
 from framecost.bench.records.record import Record
 from framecost.reports.formats.document import MISSING as MISSING
 
-SHARED_MARK, KERNEL_MARK, DOUBT_MARK = "*", "‡", "?"
+SHARED_MARK, KERNEL_MARK = "*", "‡"
 SLOW_KERNEL = f"{KERNEL_MARK} ran on torch's slow convolution kernel at this shape, which overstates the model's cost."
-IN_DOUBT = f"{DOUBT_MARK} marks a figure that is in doubt, for a reason that the report lists under Problems."
-TIME_IN_DOUBT = "time in doubt"
+WITHHELD = "withheld"
 # An elementwise operation takes many times as long as a mac inside a matrix product.
 _NOTICEABLE_ELEMENTWISE = 0.05
 _SYMBOLS = {"frames": "T", "patches": "N"}
@@ -66,7 +65,7 @@ def share(part: float | None) -> str:
 
 def share_of_call(part: float) -> str:
     """A part that was timed in other calls than the whole can seem to exceed it."""
-    return share(part) + (f" {DOUBT_MARK}" if round(part, 2) > 1 else "")
+    return "about all" if round(part, 2) > 1 else share(part)
 
 
 def settings(values: Mapping[str, Any]) -> str:
@@ -109,19 +108,13 @@ def accuracy(record: Record) -> str:
     return str(record.accuracy_text if is_current else round(record.accuracy, 10))
 
 
+def accuracy_mark(record: Record) -> str:
+    return " ?" * ("accuracy" in record.doubts)
+
+
 def at_least(record: Record) -> str:
     """The mark of macs that are a lower bound."""
     return "≥" if record.uncounted else ""
-
-
-def doubt(record: Record, *figures: Doubted) -> str:
-    """The mark of a figure that may not mean what it seems to. The report's problems say why."""
-    return f" {DOUBT_MARK}" if any(figure in record.all_doubts() for figure in figures) else ""
-
-
-def time_in_doubt(*records: Record) -> str:
-    """The mark of a sentence that gives these records' times."""
-    return f" ({TIME_IN_DOUBT})" * any(doubt(record, "latency") for record in records)
 
 
 def macs_are_unknown(record: Record) -> bool:
@@ -174,12 +167,13 @@ def latency_with_margin(record: Record) -> str:
 
 
 def status(record: Record) -> str:
-    return MISSING if record.status == "ok" else record.status
+    """Why it has no time."""
+    return record.status if record.status != "ok" else WITHHELD if "latency" in record.doubts else MISSING
 
 
 def latency(record: Record, *, says_busy: bool = True) -> str:
-    if record.status != "ok":
-        return record.status
+    if record.latency_ms is None:
+        return status(record)
     return number(record.latency_ms) + latency_marks(record, says_busy=says_busy) + flow(record)
 
 
@@ -192,17 +186,17 @@ def busy(record: Record) -> str:
 
 
 def latency_marks(record: Record, *, says_busy: bool = True) -> str:
-    return kernel(record) + doubt(record, "latency") + busy(record) * says_busy
+    return kernel(record) + busy(record) * says_busy
 
 
 def ceiling_share(record: Record) -> str:
     if record.ceiling_share is None or macs_are_unknown(record):
         return MISSING
-    return at_least(record) + share(record.ceiling_share) + doubt(record, "ceiling_share", "latency")
+    return at_least(record) + share(record.ceiling_share)
 
 
 def movement_share(record: Record) -> str:
-    return share(record.movement_share) + doubt(record, "movement_share")
+    return share(record.movement_share)
 
 
 def clock(record: Record) -> str:
@@ -216,16 +210,16 @@ def legend(records: Sequence[Record], *, ratios: bool = True) -> str:
         f"{SHARED_MARK} is timed against the layers that the model shares with its baseline, and assumes that "
         "those run equally fast in both."
     )
-    uses = (
-        ratios and any(map(clock, records)),
-        any(map(kernel, records)),
-        any(r.all_doubts().keys() - {"counts"} for r in records),
-    )
-    return "".join(f" {said}" for said, used in zip((shared, SLOW_KERNEL, IN_DOUBT), uses, strict=True) if used)
+    uses = (ratios and any(map(clock, records)), any(map(kernel, records)))
+    return "".join(f" {said}" for said, used in zip((shared, SLOW_KERNEL), uses, strict=True) if used)
+
+
+def reads_flow(record: Record) -> bool:
+    return bool(record.flow_ms) or "flow" in record.doubts
 
 
 def flow(record: Record) -> str:
-    return f" + {number(record.flow_ms)} flow" if record.flow_ms else ""
+    return f" + {number(record.flow_ms)} flow" if record.flow_ms else " + flow" * ("flow" in record.doubts)
 
 
 def margin(record: Record) -> str:
@@ -240,16 +234,8 @@ def marks(record: Record) -> str:
     return f" ({', '.join(flagged)})" if flagged else ""
 
 
-def ratio_doubt(record: Record) -> str:
-    return f" {DOUBT_MARK}" if record.baseline_time_in_doubt else doubt(record, "latency")
-
-
 def ratio(record: Record) -> str:
-    return (
-        with_interval(record.latency_ratio, record.ratio_interval)
-        + clock(record)
-        + ratio_doubt(record) * bool(record.latency_ratio)
-    )
+    return with_interval(record.latency_ratio, record.ratio_interval) + clock(record)
 
 
 def with_interval(quotient: float | None, interval: Interval | None) -> str:
@@ -282,7 +268,7 @@ def added_time(record: Record) -> str:
         return "baseline" if record.latency_ms else MISSING
     if record.latency_ratio is None:
         return MISSING
-    return change(record.latency_ratio, record.ratio_interval) + clock(record) + ratio_doubt(record)
+    return change(record.latency_ratio, record.ratio_interval) + clock(record)
 
 
 def movement(record: Record) -> str:
@@ -293,19 +279,18 @@ def movement(record: Record) -> str:
 def field(record: Record) -> str:
     """The receptive field at the last layer with a time axis."""
     frames = record.receptive_field
-    text = f"{frames} frame{'s' * (frames != 1)}" if isinstance(frames, int) else exact(frames)
-    return text + doubt(record, "input", "field")
+    return f"{frames} frame{'s' * (frames != 1)}" if isinstance(frames, int) else exact(frames)
 
 
 def sees_order(record: Record) -> str:
     answers = {"sensitive": "yes", "invariant": "no", "reversal-blind": "partly"}
-    return answers.get(record.order or "", MISSING) + doubt(record, "input", "order")
+    return answers.get(record.order or "", MISSING)
 
 
 def order(record: Record) -> str:
     """The sensitivity to order, with causality for a model that reaches back to earlier frames."""
     causal = record.causal and record.order == "sensitive" and record.receptive_field != 1
-    return exact(record.order) + (", causal" if causal else "") + doubt(record, "input", "order")
+    return exact(record.order) + (", causal" if causal else "")
 
 
 def has_clip(record: Record) -> bool:
@@ -316,12 +301,17 @@ def shape(record: Record) -> str:
     """Frames × side², or the shapes of a factory's own inputs."""
     if record.own_inputs is None:
         sides = "{} × {}".format(*record.sides()) if record.frame_width else f"{record.size}²"
-        return (
-            f"{record.frames} × {sides}"
-            + (f", C={record.channels}" if record.channels else "")
-            + doubt(record, "input")
-        )
-    return ", ".join("×".join(map(str, dims)) for dims in record.own_inputs) + doubt(record, "input")
+        return f"{record.frames} × {sides}" + (f", C={record.channels}" if record.channels else "")
+    return ", ".join("×".join(map(str, dims)) for dims in record.own_inputs)
+
+
+def same_input(record: Record) -> tuple[str, int]:
+    """Equal for the rows whose costs may be ranked."""
+    return shape(record), record.batch
+
+
+def backbones_differ(records: Sequence[Record]) -> bool:
+    return len({record.backbone for record in records} - {None}) > 1
 
 
 def views(clips_and_crops: tuple[int, int] | None) -> str:

@@ -70,8 +70,7 @@ def group(members: Iterable[Member], key: Callable[[Member], Key]) -> dict[Key, 
 def caveats(records: Sequence[Record]) -> str:
     """What a figure drawn from these records leaves out."""
     notes = ["macs are a lower bound"] if any(record.uncounted for record in records) else []
-    notes += [cells.TIME_IN_DOUBT] if cells.time_in_doubt(*records) else []
-    notes += ["without flow"] if any(record.flow_ms for record in records) else []
+    notes += ["without flow"] if any(map(cells.reads_flow, records)) else []
     return f" ({'; '.join(notes)})" if notes else ""
 
 

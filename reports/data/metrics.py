@@ -10,7 +10,6 @@ from framecost.errors import InputError, suggest
 from framecost.reports.data import cells
 
 _FROM_MACS = ("macs", "flops", "gmacs_per_s", "ceiling_share")
-_FROM_LATENCY = ("latency_ms", "p90_ms", "p99_ms", "clips_per_s", "frames_per_s", "gmacs_per_s", "latency_ratio")
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,6 @@ class Metric:
         counted = self.field in (*_FROM_MACS, "params")
         return counted and getattr(record, self.field) == 0 and cells.macs_are_unknown(record)
 
-    def doubt(self, record: Record) -> str:
-        if self.field in ("ceiling_share", "movement_share"):
-            return cells.doubt(record, self.field)  # type: ignore[arg-type]
-        return cells.doubt(record, "latency") if self.field in _FROM_LATENCY else ""
-
     def bound(self, record: Record) -> str:
         if self.field in ("peak_memory_mb", "params") and OUTSIDE_TORCH in record.uncounted:
             return "≥"
@@ -45,7 +39,8 @@ class Metric:
         if self._is_unknown(record):
             return "unknown"
         if amount is None:
-            return record.status if status and record.status != "ok" else ""
+            is_explained = record.status != "ok" or (self.timed and "latency" in record.doubts)
+            return cells.status(record) if status and is_explained else ""
         return f"{self.bound(record)}{amount:.{15 if isinstance(getattr(record, self.field), int) else 6}g}"
 
     def cell(self, *, status: bool = True) -> Callable[[Record], str]:
@@ -60,7 +55,7 @@ class Metric:
             figure = self.bound(record) + cells.number(amount, digits=self.digits)
             if self.field == "latency_ms":
                 figure += f" {cells.margin(record)}{cells.kernel(record)}{cells.flow(record)}"
-            return figure + self.doubt(record) + cells.busy(record) * self.timed
+            return figure + cells.busy(record) * self.timed
 
         return text
 
@@ -103,8 +98,8 @@ def metric_named(name: str) -> Metric:
 
 
 def _marks(record: Record) -> str:
-    doubted = (f"{figure} in doubt" for figure in record.all_doubts())
-    return ", ".join(filter(None, [cells.marks(record).strip(" ()"), record.slow_kernel, *doubted]))
+    withheld = [f"time {cells.WITHHELD}"] * ("latency" in record.doubts)
+    return ", ".join(filter(None, [cells.marks(record).strip(" ()"), record.slow_kernel, *withheld]))
 
 
 def plain_columns(fields: Iterable[str]) -> dict[str, Callable[[Record], str]]:

@@ -5,12 +5,10 @@ import io
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from framecost.reports.formats.document import MISSING, Block, Table, unfolded
+from framecost.reports.formats.document import MISSING, Table
 from framecost.reports.formats.markdown import markdown_table
 
-_WRITTEN = ".exported"
 _NUMBER = re.compile(r"[+-]?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?(e[+-]?\d+)?%?")
 # A table of more characters than this would shrink below 7 points in one of a paper's two columns.
 _COLUMN_CHARACTERS = 62
@@ -117,29 +115,3 @@ FORMATS: dict[str, tuple[str, Callable[[Table], str]]] = {
     "csv": ("csv", csv_table),
     "latex": ("tex", latex_table),
 }
-
-
-def write_tables(document: Sequence[Block], folder: Path, format_name: str | None, *, refresh: bool = False) -> Path:
-    """Write every table to tables/, if a format is named.
-
-    With `refresh` the results have changed: earlier exports are written again, or removed if their table is gone.
-    """
-    target = folder / "tables"
-    tables = {block.name: block for block in unfolded(document) if isinstance(block, Table) and block.rows}
-    writers = {f".{suffix}": write for suffix, write in FORMATS.values()}
-    # The list tells our files from the user's own. An older release kept none.
-    listed = folder / _WRITTEN
-    ours = [file for file in target.glob("*") if file.suffix in writers]
-    names = listed.read_text(encoding="utf-8").split() if listed.exists() else None
-    ours = [file for file in ours if (file.stem in tables if names is None else file.name in names)]
-    suffixes = {file.suffix for file in ours if refresh} | ({f".{FORMATS[format_name][0]}"} if format_name else set())
-    files = {target / f"{name}{suffix}" for name in tables for suffix in suffixes}
-    gone = set(ours) - files if refresh else set()
-    for file in gone:
-        file.unlink()
-    if files:
-        target.mkdir(exist_ok=True)
-        listed.write_text("".join(sorted(f"{file.name}\n" for file in {*ours, *files} - gone)), encoding="utf-8")
-    for file in files:
-        file.write_text(f"{writers[file.suffix](tables[file.stem])}\n", encoding="utf-8")
-    return target

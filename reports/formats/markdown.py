@@ -3,21 +3,18 @@
 import html
 import re
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from pathlib import Path
 from unittest.mock import patch
 from urllib.parse import quote
 
 import tabulate
 
-from framecost.bench.records.store import REPORT, replace_file
 from framecost.reports.formats.document import Block, Bullets, Command, Folded, Heading, Image, Plot, Table, unfolded
 
 # An underscore inside a word is not markup, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|$~&@]|(?<![^\W_])_|_(?![^\W_])|^#")
 _LIST_MARKER = re.compile(r"^\d+(?=[.)] )|^(?=[-+] )")
-_PICTURE = re.compile(r"^!?\[.*\]\(([\w-]+\.(?:png|jpg|pdf|svg))\)$", re.MULTILINE)
 
 
 @lru_cache(maxsize=4096)
@@ -41,7 +38,7 @@ def markdown_table(table: Table) -> str:
     return "\n\n".join(filter(None, [body, _line(table.caption), _line(table.notes)]))
 
 
-def _block(block: Block, vectors: Sequence[str]) -> str:
+def _block(block: Block, vectors: Sequence[str], renamed: Mapping[str, str]) -> str:
     match block:
         case Heading(text, level):
             return f"{'#' * level} {escape(text)}"
@@ -53,21 +50,23 @@ def _block(block: Block, vectors: Sequence[str]) -> str:
         case Table():
             return markdown_table(block) if block.rows else ""
         case Plot(name, description, caption=caption):
-            files = (f"[{name}.{suffix}]({name}.{suffix})" for suffix in vectors)
-            return "\n\n".join(filter(None, [f"![{escape(description)}]({name}.png)", _line(caption), *files]))
+            png, *others = (renamed.get(file := f"{name}.{suffix}", file) for suffix in ("png", *vectors))
+            links = (f"[{file}]({file})" for file in others)
+            return "\n\n".join(filter(None, [f"![{escape(description)}]({png})", _line(caption), *links]))
         case Image(file, description):
             return f"![{escape(description)}]({quote(file)})\n\n{escape(description)}."
         case Folded(summary, blocks):
-            return f"<details>\n<summary>{html.escape(summary)}</summary>\n\n{render(blocks, vectors)}\n</details>"
+            inside = render(blocks, vectors, renamed)
+            return f"<details>\n<summary>{html.escape(summary)}</summary>\n\n{inside}\n</details>"
     return _line(block)
 
 
-def render(document: Sequence[Block], vectors: Sequence[str] = ()) -> str:
+def render(document: Sequence[Block], vectors: Sequence[str] = (), renamed: Mapping[str, str] | None = None) -> str:
     """The Markdown. Each plot is shown as a PNG, with a link to its file in each of the `vectors` formats."""
-    return "\n\n".join(filter(None, (_block(block, vectors) for block in document))) + "\n"
+    return "\n\n".join(filter(None, (_block(block, vectors, renamed or {}) for block in document))) + "\n"
 
 
-def _pictures(document: Sequence[Block], suffixes: Sequence[str]) -> dict[str, bytes]:
+def pictures(document: Sequence[Block], suffixes: Sequence[str]) -> dict[str, bytes]:
     plots = [block for block in unfolded(document) if isinstance(block, Plot)]
     if not plots:
         return {}
@@ -77,30 +76,12 @@ def _pictures(document: Sequence[Block], suffixes: Sequence[str]) -> dict[str, b
     return {f"{plot.name}.{suffix}": picture(plot, suffix) for plot in plots for suffix in suffixes}
 
 
-def write_report(document: Sequence[Block], folder: Path, figures: str | None = None) -> Path:
-    """Write report.md and its plots, in place of any earlier ones. Vector figures that it had are drawn again."""
-    folder.mkdir(parents=True, exist_ok=True)
-    report = folder / REPORT
-    earlier = report.read_text(encoding="utf-8", errors="replace") if report.exists() else ""
-    # The pictures of a report of ours go with it.
-    ours = set(_PICTURE.findall(earlier)) if "\n## Repeat it\n" in earlier else set()
-    vectors = [suffix for suffix in ("pdf", "svg") if suffix == figures or any(n.endswith(suffix) for n in ours)]
-    for name, data in _pictures(document, ["png", *vectors]).items():
-        (folder / name).write_bytes(data)
-    shown = [block for block in document if not isinstance(block, Image) or (folder / block.file).exists()]
-    text = render(shown, vectors)
-    replace_file(report, text.encode())
-    for name in ours - set(_PICTURE.findall(text)):
-        (folder / name).unlink(missing_ok=True)
-    return report
-
-
 def as_html(document: Sequence[Block]) -> str:
     """The report as HTML that needs no other file."""
     from markdown_it import MarkdownIt
 
     page: str = MarkdownIt("commonmark").enable("table").render(render([b for b in document if type(b) is not Image]))
-    for name, data in _pictures(document, ["png"]).items():
+    for name, data in pictures(document, ["png"]).items():
         page = page.replace(f'<img src="{name}"', f'<img src="data:image/png;base64,{b64encode(data).decode()}"')
     # Or a notebook would take a pair of dollar signs in the user's text for mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{page}</div>'

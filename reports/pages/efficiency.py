@@ -48,7 +48,8 @@ def paper_table(records: Sequence[Record]) -> Table:
 
     side: Columns = {
         "Model": cells.published_label,
-        "Frames": lambda r: str(r.frames) + cells.doubt(r, "input") if cells.has_clip(r) else cells.MISSING,
+        **({"Backbone": lambda r: cells.exact(r.backbone)} if cells.backbones_differ(records) else {}),
+        "Frames": lambda r: str(r.frames) if cells.has_clip(r) else cells.MISSING,
         "Size": lambda r: str(cells.size(r)) if r.own_inputs is None else cells.shape(r),
     }
     per_video: Columns = {"GMACs per video": lambda r: cells.per_video(r, views(r))}
@@ -61,7 +62,9 @@ def paper_table(records: Sequence[Record]) -> Table:
     }
     plain = plain_columns(["params"]) | {"GMACs per view": per_view}
     plain |= {"Clips": lambda r: str(views(r)[0]), "Crops": lambda r: str(views(r)[1]), **per_video}
-    plain |= plain_columns(["latency_ms", *(["flow_ms"] if any(r.flow_ms for r in records) else []), "peak_memory_mb"])
+    plain |= plain_columns(
+        ["latency_ms", *(["flow_ms"] if any(map(cells.reads_flow, records)) else []), "peak_memory_mb"]
+    )
     last: Columns = {}
     if any(map(cells.has_much_elementwise, records)):
         last["Elementwise (G)"] = lambda r: number(r.elementwise_ops and r.elementwise_ops / r.batch, 1e9)
@@ -83,6 +86,7 @@ def efficiency(records: Sequence[Record]) -> Report:
     body += [*dependence_section(records), *latency_against_macs(records), *details(records)]
     found = [*accuracy.front_findings(scored), *findings.of_models(records), *stage_findings(records)]
     more: Columns = {
+        "Backbone": lambda r: cells.exact(r.backbone) if cells.backbones_differ(records) else "",
         "Views": lambda r: cells.views(r.views),
         "Accuracy": cells.accuracy,
     }

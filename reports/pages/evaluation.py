@@ -1,5 +1,6 @@
 """What each model's cost buys on labelled videos."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -37,7 +38,7 @@ def _share(field: str, record: Record, *, bare: bool = False) -> str:
     if field == "agreement" and (record.runtime, record.optimize, record.dtype) == ("torch", "none", "float32"):
         return "reference"
     low, high = record.evaluation.intervals[field]
-    return f"{100 * share:.1f} ({100 * low:.0f}–{100 * high:.0f})" + cells.doubt(record, "accuracy") * (
+    return f"{100 * share:.1f} ({100 * low:.0f}–{100 * high:.0f})" + cells.accuracy_mark(record) * (
         field != "agreement"
     )
 
@@ -93,10 +94,11 @@ def _findings(records: Sequence[Record]) -> list[str]:
             f"Classes were matched by {how} for {', '.join(dict.fromkeys(cells.name(r) for r, _ in members))}."
         )
     if scored := [(record, each) for record, each in done if each.top1 is not None and "accuracy" not in record.doubts]:
-        best, each = max(scored, key=lambda p: (p[1].top1, not cells.time_in_doubt(p[0]), -(video_ms(p[0]) or 0)))
+        best, each = max(scored, key=lambda p: (p[1].top1, -(video_ms(p[0]) or math.inf)))
+        takes = f", for {number(video_ms(best))} ms a video" if best.latency_ms else ""
         found.append(
             f"{'The fastest of the most accurate is ' * (len(scored) > 1)}{name(best)}: "
-            f"it gets {each.top1:.1%} right, for {number(video_ms(best))} ms a video{cells.time_in_doubt(best)}. "
+            f"it gets {each.top1:.1%} right{takes}. "
             f"With the frames reversed it gets {each.top1_reversed:.1%}, and "
             f"from one frame {each.top1_one_frame:.1%}."
         )

@@ -115,7 +115,7 @@ def _cheapest_seeing(records: Sequence[Record]) -> str:
     (best, (_, high)), *rest = seeing
     close = [cells.label(record) for record, (low, _) in rest if record.with_flow(low) < best.with_flow(high)]
     tie = f" Within the noise of that: {cells.listed(close)}." if close else ""
-    takes = f"{number(_total_ms(best))} ms{cells.time_in_doubt(best)}"
+    takes = f"{number(_total_ms(best))} ms"
     return f"The cheapest that reaches {SEES_ORDER} is {cells.label(best)}, at {takes}.{tie}"
 
 

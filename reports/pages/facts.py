@@ -21,9 +21,10 @@ def _case_facts(record: Record) -> dict[str, str]:
     given = ", ".join(f"{key}={value}" for key, value in details.items() if value is not None)
     shapes = " and ".join(" x ".join(map(str, shape)) for shape in record.own_inputs or [list(record.clip_shape())])
     axes = "the model's own" if record.own_inputs else "B x C x T x H x W"
+    axes += f", {'read' if record.own_inputs else 'fed'} as {record.layout}" if record.layout else ""
     return {
         "model": cells.name(record) + f"  ({given})" * bool(given),
-        "input": f"{shapes}  ({axes}, {record.dtype}, {record.device}){cells.doubt(record, 'input')}",
+        "input": f"{shapes}  ({axes}, {record.dtype}, {record.device})",
     }
 
 
@@ -59,9 +60,6 @@ def count_facts(record: Record) -> dict[str, str]:
 def probe_facts(record: Record) -> dict[str, str]:
     hidden = {*Measurement.model_fields, "dependence"}
     facts = {name: exact(getattr(record, name)) for name in Probed.model_fields if name not in hidden}
-    facts["order"] += cells.doubt(record, "input", "order")
-    facts["causal"] += cells.doubt(record, "input", "field") if record.causal else ""
-    facts["receptive_field"] += cells.doubt(record, "input", "field")
     return _case_facts(record) | facts
 
 

@@ -109,14 +109,14 @@ def remarks(records: Sequence[Record]) -> list[str]:
         if gate.memory and gate.memory.verdict == "up":
             notes.append("Its peak memory grew.")
         elif "memory" in gate.increases:
-            notes.append(f"Its memory grew outside torch. Resident peak: {_both('resident_mb')((record, gate))} MB.")
+            notes.append(f"The process's resident peak grew: {_both('resident_mb')((record, gate))} MB.")
         if (
             gate.verdict == "slower"
             and record.runtime == "torch"
             and not any(part.quantity == "ms" for part in gate.grown)
         ):
             notes.append("No single layer or operator stands out.")
-        if gate.verdict == "inconclusive":
+        if gate.verdict == "inconclusive" and "latency" not in record.doubts:
             notes.append(_doubt(gate))
         if record.uncounted:
             notes.append(f"Its macs leave out {', '.join(record.uncounted)}.")
@@ -155,7 +155,7 @@ def summary(records: Sequence[Record]) -> list[Block]:
     revision, commit = gates[0].revision, gates[0].commit[:10]
     base = commit if gates[0].commit.startswith(revision) else f"{revision} ({commit})"
     notes = remarks(records)
-    if any(gate.fails() and gate.verdict != "broke" for gate in gates):
+    if any((gate.fails() and gate.verdict != "broke") or gate.is_owed() for gate in gates):
         notes.append("If a change is intended, run the gate with --accept CASE.")
     return [
         Heading(f"Speed gate: {overall(gates)}"),

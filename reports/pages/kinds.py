@@ -78,12 +78,12 @@ def _knowing_their_baselines(records: Sequence[Record]) -> Sequence[Record]:
     versions = Counter(model for model, _ in named)
     labels = {model: label for model, label in named if versions[model] == 1}
     baselines = [record for record in records if record.baseline == record.model]
-    doubted = {record.model for record in baselines if "latency" in record.all_doubts()}
+    untimed = {(record.model, record.round) for record in baselines if "latency" in record.doubts}
+    records = [record.without_ratio() if (record.baseline, record.round) in untimed else record for record in records]
     undercounted = {record.model for record in baselines if record.uncounted}
     return [
         record.but(
             baseline_label=labels.get(record.baseline),
-            baseline_time_in_doubt=record.baseline in doubted,
             baseline_is_undercounted=record.baseline in undercounted,
         )
         if record.baseline
@@ -94,7 +94,8 @@ def _knowing_their_baselines(records: Sequence[Record]) -> Sequence[Record]:
 
 def report_of(records: Sequence[Record], view: View | None = None) -> Report:
     """Every record is shown, or the set is refused. Joined runs, chosen views and drafts are shown as a sweep is."""
-    view, records = view or View(), _knowing_their_baselines(with_one_label_each(records))
+    # A stored record may hold a figure that is withheld today.
+    view, records = view or View(), _knowing_their_baselines(with_one_label_each([r.withheld() for r in records]))
     if any(record.finished_stages is not None for record in records):
         return sweep_report(records, view)
     names = list(dict.fromkeys(record.run.kind.partition(" ")[0] for record in records))

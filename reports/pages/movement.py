@@ -82,7 +82,7 @@ def _draw(timed: Sequence[Record], figure: Figure) -> None:
 
 
 def _findings(records: Sequence[Record]) -> list[str]:
-    shifts = [record for record in _shifts(records) if record.latency_ratio and not cells.ratio_doubt(record)]
+    shifts = [record for record in _shifts(records) if record.latency_ratio]
     found = []
     for fraction, members in list(group(shifts, lambda record: value(record, "fraction")).items())[:2][-1:]:
         each = (
@@ -90,9 +90,7 @@ def _findings(records: Sequence[Record]) -> list[str]:
             for r in sorted(members, key=lambda record: record.latency_ratio or 0)
         )
         found.append(f"Shifting {fraction:g} of the channels adds no macs, and in time {cells.listed(each)}.")
-    if shares := [
-        record for record in records if record.movement_share and not cells.doubt(record, "movement_share", "latency")
-    ]:
+    if shares := [record for record in records if record.movement_share]:
         least, *_, most = 2 * sorted(shares, key=lambda record: record.movement_share or 0)
         found.append(
             f"Moving and converting data takes from {cells.movement_share(least)} of a call in {label(least)} to "

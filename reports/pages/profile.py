@@ -113,9 +113,7 @@ def _findings(record: Record, profile: Profile) -> list[str]:
     latency, ceiling = record.latency_ms or 1, record.ceiling_gmacs_per_s or 1
     kinds = {kind: Total(kind, [part for part in profile.parts if part.kind == kind]) for kind in KINDS}
     arithmetic = kinds["arithmetic"]
-    found = [
-        f"A call takes {number(latency)} ms {cells.margin(record)}{cells.flow(record)}{cells.time_in_doubt(record)}."
-    ]
+    found = [f"A call takes {number(latency)} ms {cells.margin(record)}{cells.flow(record)}."]
     if profile.lower_bound_ms:
         found[0] += (
             f" The lower bound on this machine is {number(profile.lower_bound_ms)} ms, so it takes "
@@ -145,9 +143,7 @@ def _findings(record: Record, profile: Profile) -> list[str]:
             f"{number(worst.of('bound_ms'))}."
         )
     if round(1 - profile.remainder_ms / latency, 2) > 1:
-        found.append(
-            f"The profiled calls were slower than the plain ones. {cells.DOUBT_MARK} marks any share over 100%."
-        )
+        found.append("The profiled calls were slower than the plain ones, so the shares add up to more than the call.")
     if abs(profile.remainder_ms) > 0.1 * latency:
         found.append(
             f"The parts miss the unprofiled latency by {share(abs(profile.remainder_ms) / latency)}, so read them "

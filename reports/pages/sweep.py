@@ -76,7 +76,7 @@ def _conditions(records: Sequence[Record]) -> str:
 
 
 def _cases(records: Sequence[Record], axes: Axes, ablated: Sequence[Ablation]) -> Table:
-    columns: dict[str, Callable[[Record], str]] = {"Model": lambda r: axes.variant(r) + cells.doubt(r, "input")}
+    columns: dict[str, Callable[[Record], str]] = {"Model": lambda r: axes.variant(r)}
     columns |= {axis: lambda r, axis=axis: cells.exact(value(r, axis)) for axis in axes.shared}
     side = dict(columns)
     names = (*_CASE_METRICS, "movement_share", "ceiling_share", "latency_ratio", *_LAST_METRICS)
@@ -136,7 +136,7 @@ def _chosen_pivot(records: Sequence[Record], axes: Axes, view: View) -> list[Tab
 
 
 def _budget(records: Sequence[Record], axes: Axes, view: View) -> list[Table]:
-    is_timed = any(record.latency_ms for record in records)
+    is_timed = any(record.latency_ms or "latency" in record.doubts for record in records)
     if (view.budget_ms or view.budget_mb) and not is_timed and any(record.status == "ok" for record in records):
         raise InputError("A budget needs timings, and these results hold only counts. Leave out the budget.")
     most_ms, most_mb = view.budget_ms or records[-1].run.budget_ms, view.budget_mb or records[-1].run.budget_mb
@@ -156,7 +156,7 @@ def _at_a_glance(records: Sequence[Record], axes: Axes, swept: Sequence[str], ab
         return on_screen([record.but(shown_label=axes.name(record)) for record in records])
     table = pivot("screen", [record.but(flow_ms=None) for record in records], axes, metric, ["model"], across[:1])
     sides = len(table.headers) - len({value(record, across[0]) for record in records})
-    if any(record.flow_ms for record in records):
+    if any(map(cells.reads_flow, records)):
         flow = pivot("flow", records, axes, METRICS["flow_ms"], ["model"], across[:1])
         timed = (row for row in flow.rows if any(cell[0].isdigit() for cell in row[sides:]))
         table = replace(table, rows=[*table.rows, *([f"{name}'s flow", *rest] for name, *rest in timed)])

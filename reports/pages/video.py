@@ -112,7 +112,7 @@ def _findings(records: Sequence[Record]) -> list[str]:
         return ["No video could be read."]
     means = _means(done)
     total, dominant = sum(means.values()), max(means, key=means.__getitem__)
-    cost = f"{number(total)} ms{cells.time_in_doubt(*done)}"
+    cost = f"{number(total)} ms"
     found = [f"A video costs {cost}, which is {number(1000 / total)} videos a second."]
     if all(record.duration_s for record in done):
         playing_ms = 1000 * fmean(record.duration_s or 0 for record in done)

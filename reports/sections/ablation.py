@@ -93,7 +93,7 @@ def paper_tables(records: Sequence[Record], axes: Axes, found: Sequence[Ablation
     if axes.shared or not found:
         return []
     is_timed = any(record.latency_ms for record in records)
-    columns: dict[str, Callable[[Record], str]] = {"Model": lambda r: cells.name(r) + cells.doubt(r, "input")}
+    columns: dict[str, Callable[[Record], str]] = {"Model": lambda r: cells.name(r)}
     columns |= {axis: lambda r, axis=axis: cells.exact(value(r, axis)) for axis in axes.own}
     columns |= {
         "Params (M)": cells.params,

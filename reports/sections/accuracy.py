@@ -23,6 +23,8 @@ class Scored(NamedTuple):
 
 
 def video_ms(record: Record) -> float | None:
+    if "flow" in record.doubts:
+        return None
     return record.latency_ms and record.with_flow(record.latency_ms) * math.prod(record.views or (1, 1)) / record.batch
 
 
@@ -41,7 +43,7 @@ class Cost(NamedTuple):
 
 _COSTS = (
     Cost("accuracy-against-cost", "macs", "GMACs per video", video_gmacs, lambda r: " (≥)" * bool(r.uncounted)),
-    Cost("accuracy-against-time", "median time", "Time per video, ms", video_ms, lambda r: cells.doubt(r, "latency")),
+    Cost("accuracy-against-time", "median time", "Time per video, ms", video_ms, lambda r: ""),
 )
 
 
@@ -55,7 +57,7 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
 
 
 def _marks(each: Scored, cost: Cost) -> str:
-    return cost.mark(each.record) or cells.doubt(each.record, "accuracy")
+    return cost.mark(each.record) or cells.accuracy_mark(each.record)
 
 
 def _front(scored: Sequence[Scored], cost: Cost) -> list[Scored]:

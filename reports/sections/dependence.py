@@ -23,9 +23,7 @@ def _draw(records: Sequence[Record], figure: Figure) -> None:
     columns = math.ceil(len(records) / rows)
     # A few panels would be huge.
     panels = figure.subplots(rows, max(columns, most // 2), squeeze=False)
-    titles = [
-        plain(cells.label(r) + cells.doubt(r, "input", "field"), 104 // most if most > 4 else 13) for r in records
-    ]
+    titles = [plain(cells.label(r), 104 // most if most > 4 else 13) for r in records]
     title_lines = max(1 + title.count("\n") for title in titles)
     make_room(figure, rows * (title_lines + 2.2) + 2, exactly=True)
     figure.set_figheight(figure.get_figheight() + rows * 0.75 * figure.get_figwidth() / panels.shape[1])

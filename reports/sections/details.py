@@ -102,9 +102,9 @@ def _behaviour(records: Sequence[Record]) -> list[Block]:
         return []
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
-        "Order": lambda r: exact(r.order) + cells.doubt(r, "input", "order"),
+        "Order": lambda r: exact(r.order),
         "Probed layer": lambda r: r.probe_layer or "output",
-        "Field there": lambda r: exact(r.receptive_field) + cells.doubt(r, "input", "field"),
+        "Field there": lambda r: exact(r.receptive_field),
         "Causal there": lambda r: exact(r.causal),
         "Field at output": lambda r: exact(r.output_receptive_field),
         "Probe clip": lambda r: _probe_clip(r) if r.probe_frames else cells.MISSING,
@@ -163,7 +163,7 @@ def _draw(records: Sequence[Record], name: Callable[[Record], str], figure: Figu
         low, high = map(record.with_flow, record.interval_ms or (0, 0))
         axes.vlines(gmacs, low, high, colour(record), lw=0.8)
         axes.plot(gmacs, time, "o", color=colour(record), zorder=3, mec="white", mew=0.4)
-        marks = " + flow" * bool(record.flow_ms) + " (≥)" * bool(record.uncounted) + cells.latency_marks(record)
+        marks = " + flow" * cells.reads_flow(record) + " (≥)" * bool(record.uncounted) + cells.latency_marks(record)
         # A runtime's name explains itself, and there are as many more points to label as runtimes.
         short = name(record).replace(f"runtime={record.runtime}", record.runtime)
         points.append((gmacs, time, short + marks))

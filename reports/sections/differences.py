@@ -20,7 +20,7 @@ def caption(records: Sequence[Record]) -> str:
     own = (record for record in records if cells.is_baseline(record))
     names = dict.fromkeys(f"{cells.name(r)} on {r.backbone}" if r.backbone else cells.name(r) for r in own)
     baselines = f"Baselines, each on its row's input: {', '.join(names)}." if names else "--baseline MODEL adds ratios."
-    flow = " Added time leaves out optical flow." * any(record.flow_ms for record in records)
+    flow = " Added time leaves out optical flow." * any(map(cells.reads_flow, records))
     return f"Measured on {provenance.conditions(records)}. {baselines}{flow}{cells.legend(records)}"
 
 
@@ -29,7 +29,7 @@ def csv_columns(records: Sequence[Record]) -> Columns:
 
     def both_fields(record: Record) -> str:
         inner, outer = record.receptive_field, record.output_receptive_field
-        return (cells.exact(inner) if inner == outer else f"{inner} / {outer}") + cells.doubt(record, "input", "field")
+        return cells.exact(inner) if inner == outer else f"{inner} / {outer}"
 
     columns: Columns = {
         "Extra params (M)": _extra_params,
@@ -72,7 +72,7 @@ def on_screen(records: Sequence[Record], more: Columns | None = None, spare: Seq
         "Params (M)": cells.params,
         "GMACs" + " per batch" * any(r.batch > 1 for r in records): lambda r: cells.per_video(r.but(batch=1), (1, 1)),
         "Extra GMACs": lambda r: "" if is_timed else number(r.extra_macs, 1e9, signed=True),
-        "Time (ms)": lambda r: number(r.latency_ms) + cells.latency_marks(r) if r.status == "ok" else r.status,
+        "Time (ms)": lambda r: number(r.latency_ms) + cells.latency_marks(r) if r.latency_ms else cells.status(r),
         "Flow (ms)": lambda r: number(r.flow_ms),
         "Added time": cells.added_time,
         "Sees order": cells.sees_order,

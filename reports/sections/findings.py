@@ -1,4 +1,4 @@
-"""What a table of models shows, in sentences. A figure that is in doubt or a lower bound supports none of them."""
+"""What a table of models shows, in sentences. A lower bound supports none of them."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _FEW, _CLEARLY_MORE = 3, 1.1
 
 
 def _timed(records: Sequence[Record]) -> list[Record]:
-    return [r for r in records if r.latency_ms and r.interval_ms and "latency" not in r.all_doubts()]
+    return [r for r in records if r.latency_ms and r.interval_ms]
 
 
 def _counted(records: Sequence[Record]) -> list[Record]:
@@ -27,7 +27,6 @@ def _counted(records: Sequence[Record]) -> list[Record]:
 def _beside_a_baseline(records: Sequence[Record]) -> list[Record]:
     """The cheapest first."""
     found = [r for r in _timed(records) if r.latency_ratio and r.ratio_interval and not cells.is_baseline(r)]
-    found = [record for record in found if not record.baseline_time_in_doubt]
     return sorted(found, key=lambda record: record.latency_ratio or 0)
 
 
@@ -52,7 +51,7 @@ def _in_macs(record: Record) -> str:
 
 def marked(name: Name) -> Name:
     """Names that carry what their times leave out or overstate."""
-    return lambda record: name(record) + " (without flow)" * bool(record.flow_ms) + cells.kernel(record)
+    return lambda record: name(record) + " (without flow)" * cells.reads_flow(record) + cells.kernel(record)
 
 
 def cheap_order(records: Sequence[Record], name: Name) -> list[str]:
@@ -62,7 +61,7 @@ def cheap_order(records: Sequence[Record], name: Name) -> list[str]:
         record
         for record in _beside_a_baseline(records)
         if cells.sees_order(record) == "yes" and record.baseline not in sighted
-        if (record.extra_macs or 0) >= 0 and not record.flow_ms
+        if (record.extra_macs or 0) >= 0 and not cells.reads_flow(record)
     ]
     # An interval that ends below 1 is a saving. A stored ratio's own interval may leave out the shared layers.
     if free := [r for r in seeing if 1 <= (r.whole_call_interval or _ends(r))[1] < 1 + _NEARLY_FREE]:
@@ -119,13 +118,18 @@ def against_baselines(records: Sequence[Record], name: Name) -> list[str]:
     return list(map(sentence, rows))
 
 
-def _inputs_differ(*records: Record) -> str:
-    return " Their inputs differ." if len({(cells.shape(record), record.batch) for record in records}) > 1 else ""
+def _most_alike(records: Sequence[Record]) -> list[Record]:
+    """The most rows that share an input, since only those can be ranked."""
+    return max(group(records, cells.same_input).values(), key=len, default=[])
+
+
+def _among(alike: Sequence[Record], records: Sequence[Record]) -> str:
+    return f" at {cells.shape(alike[0])}" * (len(set(map(cells.same_input, records))) > 1)
 
 
 def fastest(records: Sequence[Record], name: Name) -> list[str]:
-    """By the networks' times on one machine."""
-    timed = _timed(records)
+    """By the networks' times on one machine and one input."""
+    timed = _most_alike(_timed(records))
     # Times from a busy spell and a quiet one cannot be ranked.
     if len({(record.column, bool(record.busy)) for record in timed}) != 1:
         return []
@@ -134,7 +138,7 @@ def fastest(records: Sequence[Record], name: Name) -> list[str]:
     takes = f"{number(quick.latency_ms)} ms {cells.margin(quick)}"
     if quick is slow:
         memory = f", in {cells.peak_memory(quick)} MB" if quick.peak_memory_mb else ""
-        return [f"{name(quick)} takes {takes}{memory}."]
+        return [f"{name(quick)} takes {takes}{_among(timed, records)}{memory}."]
 
     def beaten(record: Record) -> bool:
         paired = paired_ratio(record, quick)
@@ -145,29 +149,31 @@ def fastest(records: Sequence[Record], name: Name) -> list[str]:
     close = [record for record in ranked[1:] if not beaten(record)]
     tie = f", within the noise of {listed(map(name, close), _FEW)}" if close else ""
     times = number(comparable([quick, slow])[1].middle / comparable([quick, slow])[0].middle, digits=2)
-    slowest = f"{name(slow)} takes {times} times as long.{_inputs_differ(quick, slow)}"
-    return [f"{name(quick)} is the fastest, at {takes}{tie}. {slowest}"]
+    slowest = f"{name(slow)} takes {times} times as long."
+    return [f"{name(quick)} is the fastest{_among(timed, records)}, at {takes}{tie}. {slowest}"]
 
 
 def fewest_macs(records: Sequence[Record], name: Name) -> list[str]:
-    ranked = sorted(_counted(records), key=lambda record: record.macs or 0)
+    ranked = sorted(_most_alike(_counted(records)), key=lambda record: record.macs or 0)
     if not ranked:
         return []
     least, most = ranked[0], ranked[-1]
     gmacs = f"{number(least.macs, 1e9, digits=4)} GMACs"
     if least is most:
-        return [f"{name(least)} takes {gmacs}, and has {cells.params(least)} million parameters."]
+        return [
+            f"{name(least)} takes {gmacs}{_among(ranked, records)}, and has {cells.params(least)} million parameters."
+        ]
     if least.macs == most.macs:
         return [f"The same {gmacs} go to {listed(map(name, ranked))}."]
     more = cells.more((most.macs or 0) / (least.macs or 1))
-    return [f"Arithmetic runs from {gmacs} in {name(least)} to {more} in {name(most)}.{_inputs_differ(least, most)}"]
+    return [f"Arithmetic{_among(ranked, records)} runs from {gmacs} in {name(least)} to {more} in {name(most)}."]
 
 
 def macs_mislead(records: Sequence[Record], name: Name) -> list[str]:
-    alike = group(_counted(_timed(records)), lambda record: tuple(value(record, axis) for axis in CONDITIONS))
+    alike = group(_counted(_timed(records)), lambda r: (cells.same_input(r), *(value(r, axis) for axis in CONDITIONS)))
     pairs = [pair for members in alike.values() for pair in wrongly_ranked(members)]
     pairs = [(slow, fast) for slow, fast in pairs if (fast.macs or 0) > _CLEARLY_MORE * (slow.macs or 0)]
-    pairs = [(slow, fast) for slow, fast in pairs if not (slow.slow_kernel or fast.flow_ms)]
+    pairs = [(slow, fast) for slow, fast in pairs if not (slow.slow_kernel or cells.reads_flow(fast))]
     if not pairs:
         return []
     slow, fast = max(pairs, key=lambda pair: (pair[1].macs or 0) / (pair[0].macs or 1))

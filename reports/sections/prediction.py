@@ -52,11 +52,7 @@ def _slowdown(pair: tuple[Record, Record]) -> float:
 
 
 def prediction_section(records: Sequence[Record], axes: Axes) -> list[Block]:
-    timed = (
-        record
-        for record in records
-        if record.latency_ms and record.macs and not record.uncounted and "latency" not in record.all_doubts()
-    )
+    timed = (record for record in records if record.latency_ms and record.macs and not record.uncounted)
     groups = [g for g in group(timed, lambda r: tuple(value(r, axis) for axis in CONDITIONS)).values() if len(g) > 1]
     if not groups:
         return []

@@ -44,7 +44,7 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
             notes.append("Its run was stopped before it was finished. The same command carries on.")
         if record.error:
             notes.append(f"{record.status}. {record.error}")
-        notes += record.all_doubts().values()
+        notes += record.doubts.values()
         if OUTSIDE_TORCH in record.uncounted:
             time = (
                 f"spends {cells.share(record.outside_torch_share)} of its time"
@@ -52,8 +52,8 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
                 else "works"
             )
             notes.append(
-                f"It {time} outside torch's operators. Its parameters, macs, bytes and peak memory leave that out, and "
-                "only its resident memory covers it. framecost.register_formula can supply the macs."
+                f"It {time} outside torch's operators. Its parameters, macs and bytes leave that out, and only "
+                "its resident memory covers all of it. framecost.register_formula can supply the macs."
             )
         if unnamed := [name for name in record.uncounted if name != OUTSIDE_TORCH]:
             notes.append(f"Its macs are a lower bound: there is no formula for {', '.join(unnamed)}.")
@@ -167,7 +167,7 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True, clip: boo
 
 def at_a_glance(records: Sequence[Record]) -> str:
     """The caption of a table in the terminal, which may have no room for a column of optical flow."""
-    return f"At {conditions(records)}." + " Times leave out optical flow." * any(record.flow_ms for record in records)
+    return f"At {conditions(records)}." + " Times leave out optical flow." * any(map(cells.reads_flow, records))
 
 
 def classes(records: Sequence[Record]) -> str:

@@ -34,21 +34,14 @@ def _by_runtime(records: Sequence[Record]) -> Models:
     return {name: {record.runtime: record for record in members} for name, members in models.items()}
 
 
-def _sure(models: Models) -> Models:
-    """Without the times that are in doubt, which support no rank and no finding."""
-    return {
-        name: sure
-        for name, each in models.items()
-        if (sure := {runtime: record for runtime, record in each.items() if not cells.doubt(record, "latency")})
-    }
-
-
 def ranking_changes(records: Sequence[Record]) -> list[str]:
     """The pairs that change places between the first runtime and another. The clear and the widest come first."""
-    models, (first, *others) = _sure(_by_runtime(records)), dict.fromkeys(record.runtime for record in records)
+    models, (first, *others) = _by_runtime(records), dict.fromkeys(record.runtime for record in records)
     swaps = []
     for other, ((name, own), (rival, theirs)) in itertools.product(others, itertools.permutations(models.items(), 2)):
-        if not {first, other} <= own.keys() & theirs.keys():
+        if not {first, other} <= own.keys() & theirs.keys() or cells.same_input(own[first]) != cells.same_input(
+            theirs[first]
+        ):
             continue
         before, after = ((own[each].latency_ms or 0) / (theirs[each].latency_ms or 1) for each in (first, other))
         is_clear = _is_slower(own[first], theirs[first]) and _is_slower(theirs[other], own[other])
@@ -65,40 +58,42 @@ def ranking_tables(records: Sequence[Record]) -> list[Table]:
     runtimes, models = list(dict.fromkeys(record.runtime for record in records)), _by_runtime(records)
     if len(runtimes) < 2 or not models:
         return []
-    ranked = _sure(models)
+    inputs = {name: cells.same_input(next(iter(each.values()))) for name, each in models.items()}
+    inputs_differ = len(set(inputs.values())) > 1
 
     def cell(runtime: str) -> Callable[[str], str]:
-        times = {name: each[runtime].latency_ms or 0 for name, each in ranked.items() if runtime in each}
+        times = {name: each[runtime].latency_ms or 0 for name, each in models.items() if runtime in each}
 
         def text(name: str) -> str:
             if not (record := models[name].get(runtime)):
                 return cells.MISSING
-            rank = f" #{1 + sum(ms < times[name] for ms in times.values())}" if name in times else ""
+            rivals = [ms for other, ms in times.items() if inputs[other] == inputs[name]]
+            rank = f" #{1 + sum(ms < times[name] for ms in rivals)}" if len(rivals) > 1 or not inputs_differ else ""
             return cells.latency_with_margin(record) + rank
 
         return text
 
-    columns: dict[str, Callable[[str], str]] = {"Model": str} | {
-        f"{runtime} (ms)": cell(runtime) for runtime in runtimes
-    }
-    caption = "Measured latency, and after # the rank on that runtime. Close ranks may be chance."
-    caption += " Ranks leave out optical flow." * any(record.flow_ms for record in records)
+    columns: dict[str, Callable[[str], str]] = {"Model": str}
+    columns |= {"Input": lambda name: inputs[name][0]} if inputs_differ else {}
+    columns |= {f"{runtime} (ms)": cell(runtime) for runtime in runtimes}
+    among = ", among rows with the same input" * inputs_differ
+    caption = f"Measured latency, and after # the rank on that runtime{among}. Close ranks may be chance."
+    caption += " Ranks leave out optical flow." * any(map(cells.reads_flow, records))
     return [table_of("runtimes", list(models), columns, caption + cells.legend(records, ratios=False))]
 
 
 def runtime_findings(records: Sequence[Record]) -> list[str]:
     timed, (first, *others) = _by_runtime(records), dict.fromkeys(record.runtime for record in records)
-    models, found = _sure(timed).values(), []
+    models, found = timed.values(), []
     for other in others:
         both = (each for each in models if {first, other} <= each.keys())
         if ratios := [(each[other].latency_ms or 0) / (each[first].latency_ms or 1) for each in both]:
             over = f", in geometric mean over {len(ratios)} models" * (len(ratios) > 1)
             found.append(f"{other} takes {geometric_mean(ratios):.2f} times as long as {first}{over}.")
-    if sum(first in each and len(each) > 1 for each in models) > 1:
+    inputs = [cells.same_input(each[first]) for each in models if first in each and len(each) > 1]
+    if len(set(inputs)) < len(inputs):
         swaps = [f"The ranking changes: {swap}" for swap in ranking_changes(records)[:1]]
         found += swaps or ["No two models change places beyond their intervals."]
-    if doubted := [name for name, each in timed.items() if cells.time_in_doubt(*each.values())]:
-        found.append(f"Times that are in doubt are not compared: {cells.listed(doubted)}.")
     flows = [(name, record) for name, each in timed.items() for record in each.values()]
     return found + export_findings(records) + flow_findings(flows)
 

@@ -24,8 +24,6 @@ def within_budget(budget: Table) -> list[str]:
     def named(row: dict[str, str]) -> str:
         order = "" if row["Largest T"] == "none" else row.get("Order", "")
         notes = [f"T={row['Largest T']}" * row["Largest T"].isdigit(), blind.get(order)]
-        is_doubted = any(row[cell].endswith(cells.DOUBT_MARK) for cell in ("Latency (ms)", "Next"))
-        notes += [cells.TIME_IN_DOUBT * is_doubted]
         said = ", ".join(filter(None, [*notes, "uncertain" * ("uncertain" in row["Latency (ms)"])]))
         return row["Model"] + f" ({said})" * bool(said)
 
@@ -44,12 +42,12 @@ def streams(records: Sequence[Record], axes: Axes) -> list[str]:
     found = []
     for fps, members in group((record for record in records if record.p99_ms), lambda record: record.fps).items():
         if fps:
-            names = [axes.name(record, "fps") + cells.time_in_doubt(record) for record in members if keeps_up(record)]
+            names = [axes.name(record, "fps") for record in members if keeps_up(record)]
             which = f": {listed(names)}" if names else ""
             found.append(f"At {fps:g} frames a second, {len(names)} of {len(members)} keep up{which}.")
         else:
             best = max(members, key=lambda record: record.sustainable_fps or 0)
-            name = axes.name(best) + cells.time_in_doubt(best)
+            name = axes.name(best)
             found.append(f"{name} sustains the most frames a second: {number(best.sustainable_fps)}.")
     return found
 
@@ -57,7 +55,7 @@ def streams(records: Sequence[Record], axes: Axes) -> list[str]:
 def growth(records: Sequence[Record], axes: Axes, along: str) -> list[str]:
     """How far the time, or else the macs, rises over the widest range of any series."""
     is_timed = any(record.latency_ms for record in records)
-    usable = [r for r in records if (r.latency_ms and "latency" not in r.all_doubts()) or not is_timed]
+    usable = [record for record in records if record.latency_ms or not is_timed]
     usable = [record for record in usable if is_timed or (record.macs and not record.uncounted)]
     ends = {name: (each[0], each[-1]) for name, each in axes.series(usable, along).items() if len(each) > 1}
     if not ends:
@@ -98,7 +96,7 @@ def overtaking(crossovers: Sequence[Table]) -> list[str]:
 
 def speedups(records: Sequence[Record], axes: Axes, way: str) -> list[str]:
     """Over the first value, among the cases that have both."""
-    timed = [record for record in records if record.latency_ms and "latency" not in record.all_doubts()]
+    timed = [record for record in records if record.latency_ms]
     first, pairs = value(timed[0], way) if timed else None, dict[object, list[tuple[Record, Record]]]()
     for members in group(timed, lambda record: axes.name(record, way)).values():
         for before in [record for record in members if value(record, way) == first][:1]:
@@ -129,7 +127,7 @@ def machines(records: Sequence[Record], axes: Axes) -> list[str]:
         column + "".join(f" at {axes.describe(each[0], [axis])}" for axis in own if axis in axes.shared): {
             axes.name(record, "machine", *own): record.with_flow(record.latency_ms)
             for record in each
-            if record.latency_ms and "latency" not in record.all_doubts()
+            if record.latency_ms
         }
         for column, each in columns.items()
     }

@@ -91,8 +91,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     from framecost.bench.records.benchmark_json import records_of
     from framecost.bench.records.journal import Journal, locked
     from framecost.cli.presenting import new_folder
-    from framecost.reports.formats.exports import write_tables
-    from framecost.reports.formats.markdown import write_report
+    from framecost.reports.formats.folder import write_report
     from framecost.reports.pages.pytest_run import pytest_report
 
     say = terminalreporter.write_line
@@ -106,8 +105,8 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
                 journal = Journal(folder, say)
                 journal.require_only("pytest")
                 journal.replace_all(records)
-                say(f"framecost report: {write_report(document, folder)}")
-                write_tables(document, folder, None, refresh=True)
+                report, warnings = write_report(document, folder, changed=True)
+                say("\n".join([*warnings, f"framecost report: {report}"]))
             return
         except (InputError, OSError) as error:
             say(f"framecost could not write to {folder}: {str(error).replace('--out', '--framecost-out')}", red=True)

@@ -7,7 +7,6 @@ from helpers import write
 
 import framecost
 from framecost.bench.records.measurements import Setup, Timing
-from framecost.bench.runtimes import tuned
 from framecost.bench.timing.live import Arrivals, on_the_clock
 from framecost.bench.timing.sampler import Sampler
 from framecost.bench.timing.timings import Timings
@@ -59,8 +58,7 @@ def test_other_models_recompute_their_window(name):
 
 
 @torch.no_grad()
-def test_a_tuned_stream_is_the_same_stream(monkeypatch):
-    monkeypatch.setattr(tuned, "keep_pages", lambda: False)
+def test_a_tuned_stream_is_the_same_stream():
     live, clip = framecost.stream(framecost.create("shift", causal=True, classes=5)), torch.randn(1, 3, 3, 32, 32)
     fast = framecost.optimize(live, clip[:, :, 0])
     torch.testing.assert_close(list(outputs(fast, clip)), list(outputs(live, clip)))
@@ -130,8 +128,7 @@ class Recurrent(torch.nn.Sequential):
 
 
 @torch.no_grad()
-def test_tuning_sees_the_path_that_a_step_takes_with_a_state(monkeypatch):
-    monkeypatch.setattr(tuned, "keep_pages", lambda: False)
+def test_tuning_sees_the_path_that_a_step_takes_with_a_state():
     live, clip = framecost.stream(Recurrent(torch.nn.Conv2d(3, 4, 1), torch.nn.ReLU())), torch.randn(1, 3, 3, 4, 4)
     fast = framecost.optimize(live, clip[:, :, 0])
     torch.testing.assert_close(list(outputs(fast, clip)), list(outputs(live, clip)))

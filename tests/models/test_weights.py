@@ -104,3 +104,13 @@ def test_weights_reach_the_model_that_they_name_and_are_part_of_its_key(tmp_path
 def test_weights_that_cannot_be_meant(given, message):
     with pytest.raises(InputError, match=message):
         case_of("shift", weights=[given])
+
+
+def test_a_flipped_bit_is_damage(tmp_path):
+    module, file = nn.Linear(64, 64), tmp_path / "w.pt"
+    torch.save(module.state_dict(), file)
+    data = bytearray(file.read_bytes())
+    data[data.index(module.weight.detach().numpy().tobytes()) + 99] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(InputError, match="damaged"):
+        load_weights(module, str(file))

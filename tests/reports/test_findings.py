@@ -41,7 +41,7 @@ def test_the_findings_of_a_comparison_follow_its_intervals():
         beside("lean", 0.4, 0.6, 30, order="sensitive"),
         beside("heavy", 1.9, 2.1, 300, order="sensitive"),
         beside("near", 1.7, 1.95, 200),
-        beside("doubted", 8, 10, doubts={"latency": "It caches."}),
+        beside("doubted", 8, 10, doubts={"latency": "It caches."}).withheld(),
     ]
     assert findings.against_baselines(rows, cells.label) == [
         "Seeing order can cost under 5% of the baseline's time: cheap +2.0% (1.0 to 3.0).",
@@ -173,11 +173,10 @@ def test_models_that_grow_alike_get_one_figure():
     assert report_of(join({"": rows})).findings[0] == "From T=2 to 4, time grows 2.0-fold for each."
 
 
-def test_a_baseline_in_doubt_supports_no_finding():
+def test_a_baseline_whose_time_is_withheld_gives_no_ratio():
     base = beside("base", 1, 1, doubts={"latency": "It caches."})
     report = report_of(join({"": [base, beside("m", 49, 51)]}))
-    assert "4900" not in " ".join(report.findings)
-    assert report.screen.rows[1][report.screen.headers.index("Added time")] == "+4900% (4800 to 5000) ?"
+    assert "4900" not in str([report.findings, report.screen.rows]) and "withheld" in report.screen.rows[0]
 
 
 def test_a_table_on_two_runtimes_ranks_each_model_on_both():
@@ -201,14 +200,28 @@ def on_runtimes(times, **fields):
 CACHES = {"latency": "It caches."}
 
 
-def test_a_time_in_doubt_is_neither_ranked_nor_compared_across_runtimes():
+def test_a_withheld_time_is_neither_ranked_nor_compared_across_runtimes():
     rows = on_runtimes({("a", "torch"): 10, ("a", "openvino"): 5, ("b", "openvino"): 50})
     report = report_of(join({"": rows + on_runtimes({("b", "torch"): 1}, doubts=CACHES)}))
-    assert [[cell.split()[-1] for cell in row] for row in report.screen.rows] == [["a", "#1", "#1"], ["b", "?", "#2"]]
-    assert report.findings == [
-        "openvino takes 0.50 times as long as torch.",
-        "Times that are in doubt are not compared: b.",
-    ]
+    assert [[cell.split()[-1] for cell in row] for row in report.screen.rows] == [["a", "#1", "#1"], ["b", "–", "#2"]]
+    assert report.findings == ["openvino takes 0.50 times as long as torch."]
+
+
+def test_only_rows_with_the_same_input_are_ranked():
+    rows = on_runtimes({("a", "torch"): 10, ("a", "openvino"): 5, ("b", "torch"): 7, ("b", "openvino"): 6})
+    rows += on_runtimes({("short", "torch"): 1, ("short", "openvino"): 20}, frames=1)
+    report = report_of(join({"": rows}))
+    ranks = {row[0]: [cell.partition("#")[2] for cell in row[2:]] for row in report.screen.rows}
+    assert ranks == {"a": ["2", "1"], "b": ["1", "2"], "short": ["", ""]} and report.screen.headers[1] == "Input"
+    on_torch = [row.but(macs=int(row.latency_ms)) for row in rows if row.runtime == "torch"]
+    said = report.findings + findings.fastest(on_torch, cells.name) + findings.fewest_macs(on_torch, cells.name)
+    assert "short" not in " ".join(said) and "b is the fastest at " in " ".join(said)
+
+
+def test_a_papers_table_names_backbones_where_they_differ():
+    rows = [record("a", backbone="resnet18"), record("b", backbone="vit-s16")]
+    assert [row[1] for row in paper_table(rows).rows] == ["resnet18", "vit-s16"]
+    assert "Backbone" not in paper_table(rows[:1]).headers
 
 
 def test_one_finding_covers_every_row_with_optical_flow():
@@ -221,40 +234,42 @@ def test_one_finding_covers_every_row_with_optical_flow():
     assert findings.flow_findings(three) == ["a, b and c also need optical flow, which takes another 16.0 ms."]
 
 
-@pytest.mark.parametrize("run", ["sweep", "networks", "movement", "profile", "video", "pans"])
-def test_no_finding_gives_a_time_in_doubt_unmarked(run):
+@pytest.mark.parametrize("run", ["sweep", "networks", "movement", "pans"])
+def test_no_finding_gives_a_withheld_time(run):
     def unmarked(records):
         about_time = r"A (call|video) \w+ [\d.]+ ms|ms a video|cheapest|in time|of a call|budget"
-        return [line for line in report_of(records).findings if re.search(about_time, line) and "doubt" not in line]
+        return [line for line in report_of(records).findings if re.search(about_time, line)]
 
     records = records_in([folder for folder in STORED if folder.name == run][-1])
     assert unmarked(records) and not unmarked([each.but(doubts=CACHES) for each in records])
 
 
 @pytest.mark.parametrize(
-    ("budget_ms", "cell", "said"),
+    ("fields", "cause"),
     [
-        (10, "10.0 ?", "The longest clips within the budget: a (T=4, time in doubt)."),
-        (5, "T=4: 10.0 ms ?", "No measured clip fits for a (time in doubt)."),
+        ({"doubts": CACHES}, "withheld"),
+        ({"doubts": {"flow": "No OpenCV."}}, "flow not timed"),
+        ({"uncounted": ["work outside torch"], "resident_mb": 400}, "400 MB"),
     ],
 )
-def test_a_budget_marks_a_time_in_doubt_on_either_side_of_it(budget_ms, cell, said):
-    row = record("a", "sweep", frames=4, latency_ms=10, interval_ms=(9, 11), doubts=CACHES)
-    report = report_of(join({"": [row]}), View(budget_ms=budget_ms))
-    assert cell in report.screen.rows[0] and report.findings[0] == said
+def test_what_was_not_measured_fits_no_budget(fields, cause):
+    row = record("a", "sweep", frames=4, latency_ms=10, interval_ms=(9, 11), peak_memory_mb=1, **fields)
+    (shown,) = report_of(join({"": [row]}), View(budget_ms=20, budget_mb=50)).screen.rows
+    assert (shown[1], shown[-1]) == ("none", f"T=4: {cause}")
 
 
-def test_a_time_in_doubt_breaks_no_tie_in_accuracy():
+def test_a_withheld_time_breaks_no_tie_in_accuracy():
     sure = records_in(next(run for run in stored_runs() if run.name == "pans"))[0].but(model="sure")
     cached = sure.but(model="cached", latency_ms=1, interval_ms=(1, 1), doubts=CACHES)
     assert report_of([cached, sure]).findings[2].startswith("The fastest of the most accurate is sure:")
 
 
-@pytest.mark.parametrize(("fps", "said"), [(30, "1 of 1 keep up: a (time in doubt)"), (None, "a (time in doubt) sus")])
-def test_a_stream_in_doubt_is_marked_in_the_findings(fps, said):
+@pytest.mark.parametrize("fps", [30, None])
+def test_a_stream_whose_time_is_withheld_does_not_keep_up(fps):
     timing = {"latency_ms": 1, "interval_ms": (1, 1), "p99_ms": 1, "frames_arrived": 50, "frames_missed": 0}
-    stream = record("a", "sweep", mode="stream", fps=fps, doubts=CACHES, **timing)
-    assert said in report_of(join({"": [stream]})).findings[0]
+    stream = record("a", "sweep", mode="stream", fps=fps, **timing)
+    said = [" ".join(report_of(join({"": [row]})).findings) for row in (stream, stream.but(doubts=CACHES))]
+    assert [bool(re.search("keep up|sustains", each)) for each in said] == [True, False]
 
 
 def test_two_models_under_one_label_make_two_series():

@@ -16,7 +16,7 @@ from framecost.reports.data import cells
 from framecost.reports.data.families import FAMILIES, family
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Plot
-from framecost.reports.formats.markdown import write_report
+from framecost.reports.formats.folder import write_report
 from framecost.reports.formats.plots import COLOURS, label_points, picture
 from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View
@@ -164,7 +164,7 @@ def test_vector_figures_are_a_column_wide_hold_their_fonts_and_follow_the_result
     assert write(1, "svg") == pdf != write(7, None)
     assert "<text" not in (tmp_path / "against-T-1.svg").read_text()
     write_report(report_of(join({"": [record(kind="sweep", macs=1)]})).document, tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["report.md"]
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["report.md"]
 
 
 def test_a_time_budget_is_drawn_at_its_height():

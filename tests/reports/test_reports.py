@@ -6,7 +6,8 @@ from markdown_it import MarkdownIt
 
 from framecost.reports.data import cells
 from framecost.reports.formats.document import Table
-from framecost.reports.formats.markdown import markdown_table, write_report
+from framecost.reports.formats.folder import write_report
+from framecost.reports.formats.markdown import markdown_table
 from framecost.reports.pages.comparison import comparison
 
 
@@ -34,7 +35,7 @@ def test_the_articles_rows_come_first_and_in_its_order():
 def test_failures_and_lower_bounds_are_visible(tmp_path):
     timed = {"latency_ms": 2, "interval_ms": (1, 3)}
     records = [record("_$x^$", macs=10**9, uncounted=["my::scan"], **timed), record(status="timeout", error="Slow.")]
-    report = write_report(comparison(records).document, tmp_path).read_text()
+    report = write_report(comparison(records).document, tmp_path).report.read_text()
     assert "≥1.000" in report
     assert "no formula for my::scan" in report
     assert "pool-avg: timeout. Slow." in report

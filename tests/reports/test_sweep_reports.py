@@ -14,7 +14,8 @@ from framecost.bench.records.store import write_records
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Table
 from framecost.reports.formats.exports import csv_table, latex_table
-from framecost.reports.formats.markdown import render, write_report
+from framecost.reports.formats.folder import write_report
+from framecost.reports.formats.markdown import render
 from framecost.reports.pages import efficiency
 from framecost.reports.pages.sweep import View, sweep_report
 

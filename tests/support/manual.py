@@ -14,7 +14,7 @@ EXAMPLES = sorted(path for path in ROOT.glob("examples/**/*.*") if path.suffix !
 COMMANDS = typer.main.get_command(app).commands
 
 # The lines that are no plain framecost command. Each has a test of its own, or is a line of .ci/run.
-INSTALL_COMMAND = "python3 -m venv .venv && .venv/bin/pip install . && .venv/bin/framecost table"
+INSTALL_COMMAND = 'python3 -m venv .venv && .venv/bin/pip install ".[opencv]" && .venv/bin/framecost table'
 TEST_COMMAND = "python3 -m venv .venv && .venv/bin/pip install tox && .venv/bin/tox"
 PYTEST_COMMAND = "pytest --benchmark"
 VALIDATE_COMMAND = "python benchmarks/validate.py"

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import count, cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Exported
 from framecost.bench.runtimes import Prepared, Purpose, Runtime
 from framecost.bench.workload.build import build
-from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.export import (
     Example,
     ExportFailed,
@@ -38,7 +39,7 @@ Arrays = Sequence[NDArray[Any]]
 _WRONG, _ROUNDING, _LARGE_ERROR = 1e-3, 2e-5, 0.25
 # With random weights an output hardly moves, so an error is also set against what another clip changes.
 _SHARE_OF_A_CHANGE = 0.1
-_SYNTHETIC_CALIBRATION_CLIPS = 4
+_SYNTHETIC_CALIBRATION_CLIPS, _LONG_STREAM = 4, 300
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,23 @@ class LoadedStream(Loaded):
         return results[:outputs], results[outputs:]
 
 
-def _error(session: Session, examples: Sequence[Example], outputs: int | None = None) -> float:
-    return max(largest_error(each.outputs[:outputs], session(each.inputs)[:outputs]) for each in examples)
+def _error(session: Session, examples: Sequence[Example]) -> float:
+    return max(largest_error(each.outputs, session(each.inputs)) for each in examples)
+
+
+def _stream_error(session: Session, case: Case, footage: Footage) -> float:
+    """The worst error of a long stream. Each side carries its own state, in which errors add up."""
+    plain = build(as_exported(case)).plain
+    stream, state = plain.module, plain.args[1]
+    assert isinstance(stream, Stream)
+    exported, own_state = LoadedStream(lambda: session, stream, map_tensors(Tensor.clone, state)), None
+    clips = cycle(real) if (real := list(footage.calibration_clips(case))) else map(partial(other_clip, case), count(1))
+    frames, errors = (frame.contiguous() for clip in clips for frame in clip.unbind(2)), []
+    for frame in islice(frames, _LONG_STREAM if stream.method == "state" else 2 * stream.frames):
+        got, own_state = exported(frame, own_state)
+        expected, state = stream(frame.clone(), state)
+        errors.append(largest_error(tensors_in(expected), got))
+    return max(errors)
 
 
 def _verify(session: Session, groups: list[list[Example]]) -> float:
@@ -166,10 +182,10 @@ class Engine(Runtime):
                 with FileLock(f"{self.file_of(case, folder)}.lock"):
                     found = found.but(calibrated_on=self._quantise_once(case, folder, footage))
             if case.dtype != "float32" and groups:
+                session = self.load(self.file_of(case, folder), case.threads, case.dtype)
                 # A quantiser's ranges suit only the kind of clip that it saw.
                 examples = groups[3] if groups[3:] else groups[1] + groups[2]
-                outputs = len(examples[0].outputs) - (len(examples[0].inputs) - 1) * (case.mode == "stream")
-                error = _error(self.load(self.file_of(case, folder), case.threads, case.dtype), examples, outputs)
+                error = _stream_error(session, case, footage) if case.mode == "stream" else _error(session, examples)
         if error is not None and not error < _LARGE_ERROR:
             found = found.but(
                 notes=[f"In {case.dtype} its output is off by {error:.0%}. framecost evaluate shows what that costs."]

@@ -9,7 +9,7 @@ from typing import Any
 
 from framecost.bench.host.telemetry import keep_telemetry_off
 from framecost.bench.runtimes.engines import Arrays, Engine, Session
-from framecost.models.outside.onnx_file import inputs_of, read_graph
+from framecost.models.outside.onnx_file import inputs_of, read_graph, remove_notes
 from framecost.models.outside.zoos import library
 
 _ERRORS_ONLY = 3
@@ -55,6 +55,7 @@ class OnnxRuntime(Engine):
                 activation_type=tools.QuantType.QUInt8,
                 use_external_data_format=is_large,
             )
+        remove_notes(target)
 
 
 RUNTIME = OnnxRuntime()

@@ -20,6 +20,7 @@ import pandas as pd
 from framecost.bench.records.record import stored_record
 from framecost.calls.objects import Objects
 from framecost.calls.words import option_words, words_of
+from framecost.cli.process import CALLER
 from framecost.errors import InputError
 from framecost.reports.data.dataframe import frame_of, records_in
 from framecost.reports.formats.document import Report
@@ -32,7 +33,8 @@ def _answer(words: Sequence[str], objects: Path) -> list[dict[str, Any]]:
     """Run a command, pass on its progress and warnings, and return what it prints as JSON."""
     path = os.pathsep.join([str(objects), *(entry or os.curdir for entry in sys.path)])
     # A notebook's plotting back end would not load outside it.
-    env = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"} | {"PYTHONPATH": path}
+    env = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+    env |= {"PYTHONPATH": path, CALLER: str(os.getpid())}
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, "errors": "replace"}
     command, complaint = [sys.executable, "-P", "-m", "framecost", *words], None
     with TemporaryFile() as printed:

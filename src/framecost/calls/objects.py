@@ -12,8 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
+from framecost.calls.state import pickled, restore, state_of
 from framecost.errors import InputError
 
 _MODULE = "python"
@@ -36,7 +35,11 @@ class Copies:
     """Stands for a module that is already built, and makes a fresh copy of it for each case."""
 
     def __init__(self, module: Any) -> None:
-        self._pickled, self.__doc__ = cloudpickle.dumps(module), f"A module of the class {type(module).__name__}."
+        self.modules: set[str] = set()
+        self._pickled, self.__doc__ = pickled(module, self.modules), f"A module of the class {type(module).__name__}."
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"modules": None}
 
     def __call__(self) -> Any:
         return pickle.loads(self._pickled)
@@ -67,10 +70,12 @@ def _formulas() -> list[tuple[Any, Callable[..., int]]]:
 
 
 def unpack(file: str) -> Any:
-    """Load one object in a worker, with the formulas that its program had registered."""
+    """Load one object in a worker, with its program's formulas and the state of its modules."""
     from framecost.bench.counting.arithmetic import register_formula
 
-    factory, formulas = pickle.loads(Path(file).read_bytes())
+    data, state = pickle.loads(Path(file).read_bytes())
+    restore(state)
+    factory, formulas = pickle.loads(data)
     for target, macs in formulas:
         register_formula(target, macs)
     return factory
@@ -102,7 +107,8 @@ class Objects:
             baseline = entry and entry.baseline and self.reference(entry.baseline)
             try:
                 factory = Factory(entry, baseline) if entry else Copies(model) if _is_module(model) else model
-                self._pickles[name] = cloudpickle.dumps((factory, _formulas()))
+                modules = factory.modules if isinstance(factory, Copies) else set()
+                self._pickles[name] = pickle.dumps((pickled((factory, _formulas()), modules), state_of(modules)))
             except Exception as error:
                 raise InputError(
                     f"{name} cannot be sent to the process that measures it: {error}. Give a factory that builds it "

@@ -69,7 +69,7 @@ def experiment(
 
         if cases:
             records = list(destination.measure(networks_study(cases, seed, run, selection.limits), journal).values())
-        elif (journal.records or journal.holds_unreadable_results()) and not destination.overwrite:
+        elif journal.records and not destination.overwrite:
             raise journal.refuse(overwritable=True)
         else:
             say("Running...")

@@ -46,7 +46,7 @@ def count(
 
         def fields(record: "Record") -> dict[str, Any]:
             names = {*Counts.model_fields, *Extras.model_fields, "flops", *(FvcoreCount.model_fields if fvcore else ())}
-            return record.model_dump(include=names, exclude_none=True)
+            return record.model_dump(include=names - {"model_digest"}, exclude_none=True)
 
         def print_one(record: "Record") -> None:
             print_facts(count_facts(record))

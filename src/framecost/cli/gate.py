@@ -75,15 +75,16 @@ def gate(
             records = comparison.run(run, stack.enter_context(progress_bar()))
         if records:
             _present(records, journal, as_json)
-    if overall([record.gate for record in records if record.gate]) == "nothing was compared":
+    if (result := overall([record.gate for record in records if record.gate])).endswith("was compared"):
         weights = " If the layers have changed, leave out --weights." * any(record.weights for record in records)
-        complain(f"No case ran on both sides, so nothing was compared. Choose a --base that can run it.{weights}")
+        cases = "No case ran" if result == "nothing was compared" else "A case did not run"
+        complain(f"{cases} on both sides, so {result}. Choose a --base that can run it.{weights}")
     raise typer.Exit(exit_status(records, fail_if_inconclusive=comparison.settings.on_inconclusive == "fail"))
 
 
 def _present(records: Sequence["Record"], journal: "Journal", as_json: bool) -> None:
-    from framecost.reports.formats.exports import write_tables
-    from framecost.reports.formats.markdown import render, write_report
+    from framecost.reports.formats.folder import write_report
+    from framecost.reports.formats.markdown import render
     from framecost.reports.pages.gate import remarks, summary
 
     document = summary(records)
@@ -95,10 +96,14 @@ def _present(records: Sequence["Record"], journal: "Journal", as_json: bool) -> 
         [record for record in records if record.gate and record.gate.verdict in ("inconclusive", "new")]
     ):
         warn(remark)
+    for line in dict.fromkeys(record.source_line for record in records if record.source_line):
+        say(line)
     if journal.folder:
         journal.replace_all(records)
-        say(f"Report: {write_report(document, journal.folder)}")
-        write_tables(document, journal.folder, None, refresh=True)
+        report, warnings = write_report(document, journal.folder, changed=True)
+        for warning in warnings:
+            warn(warning)
+        say(f"Report: {report}")
     if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(step_summary).open("a", encoding="utf-8") as file:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
-from framecost.bench.records.privacy import short_value
+from framecost.bench.records.privacy import short_command, short_value
 from framecost.cli import options
 from framecost.cli.output import last_problems, print_json, progress_bar, say, screenful, show, warn
 from framecost.cli.process import Stopped
@@ -40,8 +40,10 @@ def describe_run(kind: str, effort: str, command: Sequence[str] = ()) -> "Run":
         if word in ("--out", "--framecost-out"):
             next(arguments, None)
         elif not word.startswith(("--out=", "--framecost-out=")) and word not in ("--overwrite", "--json"):
-            words.append(short_value(word))
-    return Run(kind=kind, command=shlex.join(words), date=datetime.date.today().isoformat(), effort=effort)
+            words.append(word)
+    return Run(
+        kind=kind, command=shlex.join(short_command(words)), date=datetime.date.today().isoformat(), effort=effort
+    )
 
 
 def new_folder(name: str) -> Path:
@@ -150,26 +152,27 @@ class Destination:
     ) -> None:
         """Write the report, and print its main parts and its problems. `changed` results outdate earlier exports."""
         from framecost.reports.data.joining import join
-        from framecost.reports.formats.exports import write_tables
-        from framecost.reports.formats.markdown import write_report
+        from framecost.reports.formats.folder import TABLES, write_report
         from framecost.reports.pages.kinds import report_of
 
         records = join(folders)
         if printer and not target:
             return printer(records)
-        report, written = report_of(records, view), []
+        report = report_of(records, view)
         try:
-            if target:
-                written.append(f"Report: {write_report(report.document, target, self.figures)}")
-                tables = write_tables(report.document, target, self.format_name, refresh=changed)
-                written += [f"Every table: {tables}"] if self.format_name else []
+            written = target and write_report(report.document, target, self.figures, self.format_name, changed=changed)
         finally:
             # Even if the disk is full.
             printer(records) if printer else self._print(records, report)
-        for problem in last_problems(report):
+        for problem in (*last_problems(report), *(written.warnings if written else ())):
             warn(problem)
-        for line in written:
+        for line in dict.fromkeys(record.source_line for record in records if record.source_line):
             say(line)
+        if written:
+            say(
+                f"Report: {written.report}"
+                + (f"\nEvery table: {written.report.parent / TABLES}" * bool(self.format_name))
+            )
         return None
 
     def json_printer(self, value: Callable[[Sequence["Record"]], Any]) -> Printer | None:

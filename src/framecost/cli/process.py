@@ -4,12 +4,17 @@ import io
 import os
 import signal
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import NoReturn
 
+# The process id of a Python program that runs this command, which is to end with it.
+CALLER = "FRAMECOST_CALLER"
+_CALLER_POLL_S = 0.5
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -43,11 +48,19 @@ def _stop(number: int, frame: FrameType | None) -> None:
     sys.settrace(lambda *_: None)
 
 
+def _end_with(caller: int) -> None:
+    while os.getppid() == caller:
+        time.sleep(_CALLER_POLL_S)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 @contextmanager
 def stopping_cleanly() -> Iterator[None]:
     """Turn Ctrl-C, SIGTERM and SIGHUP into `Stopped`. A signal that was ignored, as under nohup, still is."""
     heeded = [number for number in _STOPPING if signal.getsignal(number) != signal.SIG_IGN]
     before = {number: signal.signal(number, _stop) for number in heeded}
+    if caller := os.environ.pop(CALLER, None):
+        threading.Thread(target=_end_with, args=(int(caller),), daemon=True).start()
     try:
         yield
     finally:

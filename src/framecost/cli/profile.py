@@ -32,6 +32,7 @@ def profile(
     with destination.journal("profile", run) as journal:
         case = selection.of_one_model(names)[0].but(mode=mode)
 
+        from framecost.bench.records.files import OwnFiles
         from framecost.bench.runs.stages import profile_study
         from framecost.bench.runtimes import runtime_named
 
@@ -43,12 +44,11 @@ def profile(
             )
         if case.device == "mps":
             raise InputError("torch's profiler does not time MPS kernels. Use --device cpu.")
-        file = Path(journal.folder or "", TRACE)
-        had_trace = any("--trace" in record.run.command.split() for record in journal.records)
-        study = profile_study(case, run, selection.limits, file.absolute() if trace else None)
-        records = list(destination.measure(study, journal).values())
-        if had_trace and not trace:
-            file.unlink(missing_ok=True)
+        file = (journal.folder / TRACE).absolute() if trace and journal.folder else None
+        records = list(destination.measure(profile_study(case, run, selection.limits, file), journal).values())
+        own = OwnFiles(journal.folder) if journal.folder else None
+        if own and not trace:
+            own.remove(own.matching(TRACE))
         destination.deliver(records, journal, labels)
-    if trace and file.exists():
-        say(f"Trace, for ui.perfetto.dev: {file}")
+    for name in own.matching(TRACE) if own else ():
+        say(f"Trace, for ui.perfetto.dev: {Path(journal.folder or '', name)}")

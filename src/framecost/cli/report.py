@@ -62,8 +62,7 @@ def report(
 def report_from(records: Sequence["Record"], folders: Sequence[Path], words: list[str]) -> "Report":
     """The report of folders, or else of records, with this command's options. It is written only if they name --out."""
     from framecost.reports.data.joining import join
-    from framecost.reports.formats.exports import write_tables
-    from framecost.reports.formats.markdown import write_report
+    from framecost.reports.formats.folder import write_report
     from framecost.reports.pages.kinds import report_of
     from framecost.reports.pages.sweep import View
 
@@ -83,8 +82,9 @@ def report_from(records: Sequence["Record"], folders: Sequence[Path], words: lis
         return report_of(join(_relabelled(found, said)), view)
     with _writing(found, said, folders, target := Path(given["out"])) as (found, changed):
         shown = report_of(join(found), view)
-        write_report(shown.document, target, given["figures"])
-        write_tables(shown.document, target, given["format_name"], refresh=changed)
+        written = write_report(shown.document, target, given["figures"], given["format_name"], changed=changed)
+    for warning in written.warnings:
+        warn(warning)
     return shown
 
 

@@ -173,7 +173,7 @@ def test_a_layer_that_replaces_its_weights_data():
 @pytest.mark.parametrize("freeze", [torch.jit.freeze, torch.jit.optimize_for_inference])
 def test_a_frozen_graph_has_no_zeros(own_case, freeze):
     counts = counts_of(own_case(lambda: freeze(torch.jit.script(nn.Conv3d(3, 4, 1).eval()))))
-    assert counts.params is None and (counts.macs == PIXELS * 3 * 4 or counts.uncounted == ["work outside torch"])
+    assert counts.params is None and counts.macs == (PIXELS * 3 * 4 if freeze is torch.jit.freeze else None)
 
 
 def in_a_thread(x):
@@ -191,3 +191,20 @@ def test_work_that_leaves_the_dispatcher_is_named():
     in_numpy = Apply(lambda x: torch.from_numpy(x.numpy() @ x.numpy()))
     assert framecost.count(in_numpy, CLIP).uncounted == ("work outside torch",)
     assert framecost.count(Apply(lambda x: x * x.mean((0, 2, 3, 4)).tolist()[0]), CLIP).uncounted == ()
+
+
+@pytest.mark.parametrize(
+    ("step", "mode", "advice"),
+    [
+        (lambda x, norm: norm(x.mean((2, 3, 4))), "train", "Give --batch 2."),
+        (lambda x, norm: x.sum().item() + x.cuda(), "inference", "map_location='cpu'."),
+        (lambda x, norm: x.sum().item() + norm.missing, "inference", "no attribute 'missing'."),
+        (lambda x, norm: x.view(7, 11), "inference", "--channels or --layout."),
+    ],
+)
+def test_the_advice_fits_the_cause(own_case, step, mode, advice):
+    if "cpu" in advice and torch.cuda.is_available():
+        pytest.skip("needs a machine without CUDA")
+    with pytest.raises(framecost.InputError) as refused:
+        counts_of(own_case(lambda: Apply(step, nn.BatchNorm1d(3))).but(mode=mode))
+    assert str(refused.value).endswith(advice)

@@ -54,7 +54,7 @@ def test_exact_metrics_and_missing_cases(cli, tmp_path_factory, monkeypatch):
         "intended": ("larger", True),
         "pinned": ("unchanged", False),
         "breaks": ("broke", False),
-        "new": ("new", False),
+        "new": ("unchanged", False),
         "old": ("vanished", False),
     }
     assert done.status == 1
@@ -145,3 +145,38 @@ def test_an_inconclusive_case_says_what_it_rules_out():
     finding = {"verdict": "inconclusive", "ratio": 1.01, "interval": (0.95, 1.074), "threshold": 0.03, "log_ratios": []}
     text = render(summary([gated("inconclusive", time=finding, memory=finding)]))
     assert "more than 7.4% is ruled out" in text and r"a\|b" in text
+
+
+LAYERS = "from torch import nn\ndef {}(): return nn.Sequential(*[nn.Conv3d(3, 3, 1) for _ in range({})])\n"
+OTHER = "from torch import nn\ndef other(): return nn.Conv3d(3, 2, 1)\n"
+SMALL = ["--base", "HEAD", "--exact-only", "--frames", 1, "--size", 2, "--json"]
+
+
+def verdicts(done):
+    return done.status, {row["model"]: row["gate"]["verdict"] for row in json.loads(done.out)}
+
+
+@pytest.mark.slow
+def test_a_renamed_or_moved_model_is_compared_and_a_new_one_is_not(cli):
+    helper = "def helper(): return 3\n"
+    commit({"net.py": LAYERS.format("build", 1), "old.py": LAYERS.format("moved", 1), "other.py": OTHER + helper})
+    Path("old.py").unlink()
+    fresh = "def fresh():\n    import torch\n    return torch.nn.MaxPool3d(kernel_size=1, stride=1)\n"
+    write({"net.py": LAYERS.format("make", 8), "nets/new.py": LAYERS.format("moved", 1), "other.py": OTHER + fresh})
+    expected = {"net.py:make": "larger", "nets.new:moved": "unchanged", "other.py:fresh": "new"}
+    assert verdicts(cli("gate", *expected, *SMALL)) == (1, expected)
+    assert cli("gate", "other.py:fresh", *SMALL).status == 0
+
+
+@pytest.mark.slow
+def test_a_case_that_the_base_cannot_run_is_no_pass_until_it_is_accepted(cli):
+    commit({"net.py": "import missing\n" + LAYERS.format("build", 1), "other.py": OTHER})
+    write({"net.py": LAYERS.format("build", 8)})
+    asked = ["gate", "net.py:build", "other.py:other", *SMALL]
+    assert (cli(*asked).status, cli(*asked, "--accept", "net.py:build").status) == (3, 0)
+
+
+def test_a_key_that_the_gate_cannot_apply_is_refused(cli):
+    commit({"other.py": OTHER, "s.toml": 'models = ["other.py:other"]\nbudget-ms = 1\nbaseline = "lstm"'})
+    done = cli("gate", "--suite", "s.toml", "--base", "HEAD")
+    assert done.status == 2 and "cannot apply budget-ms, baseline" in done.err

@@ -52,7 +52,7 @@ def test_large_files_come_from_this_clone_and_are_never_downloaded(root):
         next(f for f in root.glob(".git/lfs/objects/*/*/*") if f.read_text() == text).unlink()
     write({"stored.pt": "new", "lost.pt": "another model"})
     repository, base = Repository.around(root), root.parent / "base"
-    assert repository.export(repository.commit("HEAD"), base) == ["lost.pt"]
+    assert repository.export(repository.commit("HEAD"), base).large_files == ["lost.pt"]
     assert [(base / name).read_text() for name in ("stored.pt", "same.pt")] == ["old", "same"]
 
 
@@ -181,3 +181,27 @@ def test_git_mistakes_each_give_their_fix(cli, tmp_path, monkeypatch):
     monkeypatch.chdir("shallow")
     assert "git fetch --unshallow" in refusal("HEAD~1")
     assert "did not start" in cli("gate", "shift", "--base", "HEAD", "--base-python", "no/such/python").err
+
+
+@pytest.mark.parametrize("change", [("mv", "lib", "vendored"), ("rm", "lib")])
+def test_a_submodule_that_has_moved_or_gone_is_found(root, monkeypatch, change):
+    (root.parent / "library").mkdir()
+    monkeypatch.chdir(root.parent / "library")
+    commit({"layer.py": "old"})
+    monkeypatch.chdir(root)
+    git("init")
+    git("submodule", "add", root.parent / "library", "lib")
+    commit({})
+    git(*change)
+    assert (export(root) / "lib/layer.py").read_text() == "old"
+    if "rm" in change:
+        shutil.rmtree(".git/modules")
+        assert Repository(root).export("HEAD", root.parent / "again").submodules == ["lib"]
+
+
+def test_the_base_cannot_write_to_what_git_ignores(root):
+    commit({".gitignore": "cache/\n*.pt"})
+    write({"cache/table": "mine", "w.pt": "mine"})
+    base = export(root)
+    write(dict.fromkeys([base / "cache/table", base / "cache/new", base / "w.pt"], "the base's"))
+    assert [file.read_text() for file in (*Path("cache").iterdir(), Path("w.pt"))] == ["mine", "mine"]

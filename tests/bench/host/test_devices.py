@@ -74,6 +74,8 @@ def test_on_an_exclusive_device_cases_share_a_worker_and_keep_their_own_memory(o
     monkeypatch.setitem(DEVICES, "cpu", device)
     monkeypatch.setattr(ready, "settle_allocator", lambda: "")
     monkeypatch.setattr(contestant, "_seated", {})
+    # The scripted device does not see the copies of the clip.
+    monkeypatch.setattr(ready.Timeable, "spare_bytes", lambda _: 0)
 
     class InThisProcess:
         def __init__(self, case):

@@ -93,11 +93,12 @@ def test_random_stacks_against_their_index_sets(own_case, layers):
     field = max(max(frames) - min(frames) + 1 for frames in sets if frames)
     if field > 128:
         # A recurrence. What comes after it may leave out the clip's last frames.
-        assert found.receptive_field == "whole clip" or (found.receptive_field > 100 and "field" in found.doubts)
+        assert found.receptive_field == "whole clip" or (found.receptive_field is None and "field" in found.doubts)
     else:
         assert (found.receptive_field, found.doubts) == (field, {})
     share = 256 // len(sets)
-    assert found.causal is all(max(frames, default=0) < (step + 1) * share for step, frames in enumerate(sets))
+    causal = all(max(frames, default=0) < (step + 1) * share for step, frames in enumerate(sets))
+    assert found.causal is (None if causal and found.receptive_field is None else causal)
 
 
 @pytest.mark.parametrize("dilation", [4, 8, 16])
@@ -106,9 +107,9 @@ def test_a_dilated_layer_is_not_cut_short_by_the_clip(dilation):
     assert (seen.receptive_field, seen.causal) == (2 * dilation + 1, False)
 
 
-def test_a_field_that_no_longer_clip_confirms_is_in_doubt(own_case):
+def test_a_field_that_no_longer_clip_confirms_is_withheld(own_case):
     found = find_behaviour(own_case(lambda: (over_time(8), (torch.zeros(1, 3, 8, 16, 16),))))
-    assert "no longer clip confirmed" in found.doubts["field"]
+    assert (found.receptive_field, found.causal) == (None, None) and "may reach further" in found.doubts["field"]
 
 
 @pytest.mark.parametrize(
@@ -178,9 +179,84 @@ def test_a_frozen_norm_of_zeros_hides_no_branch():
     assert framecost.probe(residual, STEPS).receptive_field == 3
 
 
-def test_a_reach_past_the_longest_clip_is_in_doubt():
+def test_a_reach_past_the_longest_clip_is_withheld():
     with pytest.warns(UserWarning, match="may reach further"):
-        framecost.probe(nn.Conv1d(4, 4, 3, padding=256, dilation=256), STEPS)
+        assert framecost.probe(nn.Conv1d(4, 4, 3, padding=256, dilation=256), STEPS).receptive_field is None
+
+
+@pytest.mark.parametrize(
+    "far",
+    [
+        lambda x: F.pad(x, (0, 150))[..., 150:],
+        lambda x: torch.cat([x[..., 700:], torch.zeros_like(x[..., :700])], 2),
+        lambda x: x.flip(2) if x.shape[2] > 200 else x,
+    ],
+)
+def test_a_far_look_ahead_is_not_called_causal(far):
+    with pytest.warns(UserWarning, match="may reach further"):
+        seen = framecost.probe(Apply(lambda x: x + far(x)), STEPS)
+    assert (seen.receptive_field, seen.causal) == (None, None)
+
+
+def stillness(x):
+    return F.pad(x.diff(dim=2).abs().mean(1, keepdim=True), (1, 0), value=1)
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda x: (stillness(x) < 1e-9).to(x.dtype),
+        lambda x: (1e-9 - stillness(x)).relu(),
+        lambda x: (-1e12 * stillness(x)).exp(),
+        lambda x: torch.tensor([t and torch.equal(x[..., t], x[..., t - 1]) for t in range(x.shape[2])], dtype=x.dtype),
+    ],
+)
+def test_a_branch_that_random_clips_never_reach_is_not_taken_for_none(branch):
+    with pytest.warns(UserWarning, match="hides a branch"):
+        steps = framecost.probe(Apply(lambda x: x + branch(x)), STEPS)
+        pooled = framecost.probe(Apply(lambda x: (x + branch(x)).mean(2)), STEPS)
+    assert (steps.receptive_field, steps.causal, pooled.order) == (None, None, None)
+
+
+def checked(x):
+    assert x.isfinite().all() and (x.abs() < 1e15).all()
+    return x
+
+
+@pytest.mark.parametrize("frame_wise", [lambda x: x * (x > 0), lambda x: x + x.sign(), checked])
+def test_a_threshold_within_a_frame_costs_no_answer(frame_wise):
+    assert framecost.probe(Apply(lambda x: frame_wise(x).mean(2)), STEPS).order == "invariant"
+    seen = framecost.probe(Apply(frame_wise), STEPS)
+    assert (seen.receptive_field, seen.causal) == (1, True)
+
+
+def by_fft(x, taps):
+    length = 2 * x.shape[2]
+    spectrum = torch.fft.rfft(x, length) * torch.fft.rfft(torch.linspace(1, 2, taps), length)
+    return torch.fft.irfft(spectrum, length)[..., : x.shape[2]]
+
+
+def by_running_sums(x, taps):
+    sums = x.cumsum(2)
+    return sums - F.pad(sums, (taps, 0))[..., :-taps]
+
+
+@pytest.mark.parametrize("taps", [3, 11])
+@pytest.mark.parametrize("window", [by_fft, by_running_sums])
+def test_rounding_is_no_dependence(window, taps):
+    seen = framecost.probe(Apply(lambda x: window(x, taps)), torch.zeros(1, 4, 16))
+    assert (seen.receptive_field, seen.causal) == (taps, True)
+
+
+def test_a_faint_look_ahead_is_one():
+    assert framecost.probe(Apply(lambda x: x + 1e-13 * F.pad(x, (-1, 1))), STEPS).causal is False
+
+
+def test_a_table_from_numpy_is_widened_and_a_failure_is_ours():
+    table = torch.eye(8).numpy()
+    assert framecost.probe(Apply(lambda x: x @ torch.from_numpy(table)), STEPS).receptive_field == 1
+    with pytest.raises(framecost.InputError, match="does not run so"):
+        framecost.probe(Apply(lambda x: x.view(torch.int32).view(STEPS.shape).float()), STEPS)
 
 
 class WithCachedMask(nn.Module):
@@ -274,4 +350,7 @@ def test_the_last_layer_with_a_time_axis(own_case, factory, layer, field, causal
 def test_a_costly_model_gets_no_longer_clip(own_case, monkeypatch):
     monkeypatch.setattr(search, "_MOST_MACS_IN_A_PASS", 8 * 16 * 16 * 8 * 9)
     found = find_behaviour(own_case(lambda: over_time()))
-    assert (found.receptive_field, found.probe_frames) == (3, 8) and "field" in found.doubts
+    assert (found.receptive_field, found.probe_frames) == (3, 8)
+    # Two taps of dilation 3 on each side reach 13 frames, of which 8 show 7.
+    stacked = own_case(lambda: nn.Sequential(nn.Conv3d(3, 3, (3, 1, 1), 1, (3, 0, 0), (3, 1, 1)), over_time(3)))
+    assert find_behaviour(stacked).receptive_field is None

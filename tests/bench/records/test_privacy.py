@@ -1,11 +1,14 @@
+import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
-from helpers import record
+from helpers import record, write
 from hypothesis import given
 from hypothesis import strategies as st
 
+from framecost.bench.host.user_errors import describe
 from framecost.bench.records.privacy import short_value
 from framecost.cli.presenting import describe_run
 
@@ -68,3 +71,70 @@ def test_no_folder_name_reaches_a_record(middle, rest):
     stored = record(video=path, options={"tag": [path]}, notes=[f"{path} is damaged."], run=run).shareable()
     assert not re.search("Jane|Doe", stored.model_dump_json())
     assert stored.shareable() == stored
+
+
+SECRET = "MADEUPx9Qa7Lk2Zp4Rw8Tn3Vb6"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("token", "MADEUPtoken123"),
+        ("hfToken", "MADEUPtoken123"),
+        ("db_password", "MADEUP 1, 2"),
+        ("wandb_key", "MADEUP123"),
+        ("auth", {"user": "me", "secret": "MADEUP"}),
+        ("headers", {"Authorization": "Bearer MADEUP123"}),
+        ("source", "https://bucket.example.invalid/w.pt?X-Amz-Signature=MADEUPsig&Expires=1"),
+        ("source", "s3://me:MADEUP@p@bucket/w.pt"),
+        ("anything", "hf_MADEUP" + "a" * 28),
+        ("anything", SECRET),
+        ("config", "{'api_key': 'MADEUP', 'depth': 2}"),
+    ],
+)
+def test_no_secret_is_stored_and_rows_stay_apart(name, value):
+    def stored(value):
+        typed = value if isinstance(value, str) else json.dumps(value)
+        run = describe_run("sweep", "", ["framecost", "run", "--set", f"{name}={typed}", f"--set={name}={typed}"])
+        error = f"my.py, line 3, `key = 'MADEUPline'`: OSError: no answer for {value}."
+        return record(options={name: value}, default_options={name: value}, error=error).but(run=run).shareable()
+
+    row = stored(value)
+    assert "MADEUP" not in row.model_dump_json() and row.error.startswith("my.py, line 3: OSError: no answer for ")
+    assert row.shareable() == row and row.source_line == "my.py, line 3: key = 'MADEUPline'"
+    if "@" not in str(value):
+        assert stored(json.loads(json.dumps(value).replace("MADEUP", "MADEUQ"))).options != row.options
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_tokens": 196, "cls_token": True, "pool_token": "cls", "eos_token": "<|endoftext|>", "token": ""},
+        {"token_mixer": "attention", "tokenizer": "bert-base-uncased", "feature_key": "pooler_output", "key_dim": 64},
+        {"name": "InternVideo2Stage2Large224", "revision": "c5444d05cab7fa6d9f67a97f670afa002c0d1269"},
+        {"prompt": "What happens? Is it a=b?", "source": "https://example.invalid/w.pt"},
+    ],
+)
+def test_ordinary_options_stay_readable(options):
+    words = [word for name, value in options.items() for word in ("--set", f"{name}={value}")]
+    assert record(options=options).shareable().options == options
+    assert describe_run("sweep", "", words).command == shlex.join(words)
+
+
+def test_a_secret_of_the_environment_is_known_wherever_it_turns_up(monkeypatch):
+    monkeypatch.setenv("MY_PASSWORD", "madeupword")
+    row = record(default_options={"login": "madeupword"}, error="Refused madeupword.").shareable()
+    assert "madeup" not in row.model_dump_json()
+
+
+def test_a_line_of_source_reaches_the_terminal_and_no_file(cli):
+    write({"my.py": "def build():\n    return dict(password='MADEUP')['region']\n"})
+    done = cli("run", "my.py:build", "--counts-only", "--format", "latex", "--out", "out")
+    files = b"".join(file.read_bytes() for file in Path("out").rglob("*.*"))
+    assert "MADEUP" in done.err and b"MADEUP" not in files and b"my.py, line 2: KeyError" in files
+
+
+def test_a_message_that_quotes_the_source_is_cut(tmp_path):
+    write({tmp_path / "my.py": "hidden = unpublished(1.25)\n"})
+    error = RuntimeError(f'It failed.\n  File "{tmp_path}/my.py", line 1\n    hidden = unpublished(1.25)')
+    assert "unpublished" not in describe(error) and "It failed." in describe(error)

@@ -2,14 +2,18 @@
 
 import errno
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 from helpers import FORMAT_1, git, stored_rows, write
 from videos import make_video
 
+from framecost.bench.planning.fingerprint import digest_of_files
 from framecost.bench.records import journal
 from framecost.bench.records.journal import Journal, locked
 from framecost.bench.runs.stages import InRounds
@@ -90,9 +94,12 @@ def test_a_folder_in_use_or_of_another_command_is_refused(run, name):
     assert (done.status, "already holds other results" in done.err, contents()) == (2, True, before)
 
 
-def test_a_file_that_only_shares_the_name_is_not_touched(run):
-    write({"out/results.jsonl": '{"loss": 1}\n'})
-    assert (run(f"{COMMANDS['count']} --out out").status, stored_rows("out")) == (2, [{"loss": 1}])
+@pytest.mark.parametrize("name", ["results", "unfinished", "replaced"])
+def test_a_file_that_only_shares_the_name_is_not_touched(run, name):
+    write({f"out/{name}.jsonl": '{"model":"mine","loss":1}\n', "out/.lock": "mine"})
+    before = contents()
+    assert run(f"{COMMANDS['run']} --out out").status == 2 and before.items() <= contents().items()
+    assert Path("out/.lock").read_text() == "mine"
 
 
 @pytest.mark.parametrize("where", ["", "--out out", "--out out --overwrite"])
@@ -106,7 +113,7 @@ def test_a_stopped_table_keeps_its_counts_and_probes(run, monkeypatch, where):
     assert "has not finished 1 of its cases" in run(f"report {drafts.parent}").err
     assert json.loads(run(f"report {drafts} --json").out)[0]["order"] == "sensitive"
 
-    assert (run(command).status, calls(), drafts.exists()) == (0, set(), False)
+    assert (run(command).status, calls(), drafts.exists()) == (0, {"count 2"}, False)
     (row,) = stored_rows(drafts.parent)
     assert (row["macs"], row["fvcore_macs"], row["order"], row["latency_ms"] > 0) == (768, 768, "sensitive", True)
 
@@ -128,7 +135,9 @@ def test_a_stopped_count_or_probe_carries_on(run, monkeypatch, name):
     (kept,) = stored_rows("out")
     calls()
     assert run(f"{command} --out out").out == whole
-    assert {call.split()[1] for call in calls()} == {"5" if kept["model"] == "nets.py:a" else "2"}
+    # The one that was kept is only counted, to see that it is the same model.
+    probed = {f"probe {5 if kept['model'] == 'nets.py:a' else 2}"} if name == "probe" else set()
+    assert calls() == {"count 2", "count 5"} | probed and kept in stored_rows("out")
     assert [row["model"] for row in stored_rows("out")] == ["nets.py:a", "nets.py:b"]
     assert Path("out/report.md").read_text().count("| nets.py:") == 2
 
@@ -161,7 +170,7 @@ def test_finished_results_are_replaced_only_with_overwrite_and_are_kept_even_the
 
     assert run(f"{COMMANDS['count']} --out out --overwrite").status == 0
     left = {str(path.relative_to("out")) for path in contents()}
-    assert left == {"results.jsonl", "replaced.jsonl", "report.md", ".exported"} | {
+    assert left == {"results.jsonl", "replaced.jsonl", "report.md", ".framecost-files"} | {
         f"tables/{name}" for name in ("count.tex", "mine.tex")
     }
 
@@ -173,9 +182,9 @@ def test_a_full_disk_still_prints_the_table(run, monkeypatch, full):
 
     with monkeypatch.context() as disk:
         if full == "journal":
-            disk.setattr(journal, "_append", no_space)
+            disk.setattr(journal, "append_to_file", no_space)
         else:
-            disk.setattr("framecost.reports.formats.markdown.replace_file", no_space)
+            disk.setattr("framecost.bench.records.files.replace_file", no_space)
         done = run(f"{COMMANDS['table']} --out out")
     assert (done.status, "No space left" in done.err, "nets.py:a" in done.out) == (2, True, True)
     assert run(f"{COMMANDS['table']} --out out").status == 0 and Path("out/report.md").exists()
@@ -218,3 +227,61 @@ def test_a_name_with_an_equals_sign_gets_its_accuracy_and_views(run):
     supplied = "--accuracy lr=0.1.py:a=70 --views lr=0.1.py:a=2x3"
     (row,) = json.loads(run(f"table lr=0.1.py:a {SMALL} --effort quick {supplied} --json").out)
     assert (row["accuracy"], row["views"]) == (70, [2, 3])
+
+
+def test_the_users_files_and_edits_stay(run):
+    command = "run nets.py:a --frames 2,4 --size 8 --counts-only --format latex --out out"
+    write({"out/against-T-1.png": "mine", "out/tables/cases.tex": "mine", "out/ours.png": "mine"})
+    assert run(command).status == 0
+    write({"out/report.md": Path("out/report.md").read_text() + "![Ours](ours.png)\n"})
+    before, again = contents(), run("report out --label Net=nets.py:a")
+    for name in ("report.md", "against-T-1.png", "tables/cases.tex", "ours.png"):
+        assert Path("out", name).read_bytes() == before[Path("out", name)]
+    assert "Report: out/report.2.md" in again.err and "(against-T-1.2.png)" in Path("out/report.2.md").read_text()
+    assert "Net" in Path("out/tables/cases.2.tex").read_text()
+
+
+def test_a_trace_spares_the_users_and_is_written_again_if_it_is_gone(run):
+    write({"out/trace.json": "mine"})
+    for _ in range(2):
+        assert "out/trace.2.json" in run(f"{COMMANDS['profile']} --trace --out out").err
+        Path("out/trace.2.json").unlink()
+    assert Path("out/trace.json").read_text() == "mine"
+
+
+READING = """
+import os, time, cv2, torch
+PAUSE = os.environ.get("PAUSE")
+class Net(torch.nn.Conv3d):
+    def forward(self, x):
+        return [torch.nn.Conv3d.forward(self, x) for _ in cv2.imread("calls.png")]
+def build():
+    net = Net(3, len(cv2.imread("width.png")), 1)
+    net.bias.data[0] = float(cv2.imread("width.png")[0, 0, 0])
+    return net
+def other(): return torch.nn.Conv3d(3, 9, 1)
+"""
+
+
+def test_a_record_is_reused_only_if_its_model_and_its_baseline_are_built_the_same(run, monkeypatch):
+    def again(file="calls.png", height=1, level=0):
+        cv2.imwrite(file, np.full((height, 1), level, np.uint8))
+        done = run("run my.py:other --baseline my.py:build --frames 1 --size 1 --counts-only --out out --json")
+        return "2 already" in done.err, {row["model"]: row["extra_macs"] for row in json.loads(done.out)}["my.py:other"]
+
+    write({"my.py": READING})
+    cv2.imwrite("width.png", np.zeros((1, 1), np.uint8))
+    assert [again(), again()] == [(False, 27 - 3), (True, 27 - 3)]
+    assert [again("width.png", 2), again("width.png", 2, level=7)] == [(False, 27 - 6), (False, 27 - 6)]
+    assert again(height=3) == (False, 27 - 18)
+    monkeypatch.setenv("PAUSE", "1")
+    assert again(height=3) == (False, 27 - 18)
+
+
+def test_large_weights_go_by_their_contents(tmp_path):
+    def digest(filling):
+        (file := tmp_path / "w.pt").write_bytes(filling * 11_000_000)
+        os.utime(file, (1, 1))
+        return digest_of_files([file])
+
+    assert digest(b"a") == digest(b"a") != digest(b"b")

@@ -22,6 +22,7 @@ from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.resolve import resolve_here
 from framecost.bench.runs.exporting import check_export
 from framecost.bench.runtimes import engine_names
+from framecost.bench.runtimes.engines import Session, _stream_error
 from framecost.bench.timing.ready import Timeable
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Flat, tensors_in
@@ -345,3 +346,38 @@ def test_a_video_and_a_gate_on_another_runtime(cli):
     done = cli("gate", "nets.py:Net", "--base", "HEAD", "--runtime", "onnxruntime", "--max-time", 1, *shape)
     (row,) = json.loads(done.out)
     assert (done.status, row["gate"]["verdict"], "export is wrong" in row["error"]) == (1, "broke", True)
+
+
+@pytest.mark.slow
+@ENGINES
+def test_kept_exports_hold_no_source_and_never_replace_each_other(cli, runtime):
+    write({"nets.py": NETS})
+    make_video("clip.mp4", frames=20)
+    asked = ["run", "nets.py:Net", "--runtime", runtime, "--frames", 4, "--size", 8, "--effort", "quick", "--json"]
+
+    def kept(folder, *more):
+        rows = json.loads(cli(*asked, *more, "--export", folder).out)
+        return {row["dtype"]: Path(folder, row["exported_file"]).read_bytes() for row in rows}
+
+    real = kept("ex", "--dtype", "int8", "--video", "clip.mp4")
+    synthetic = kept("ex", "--dtype", "float32,int8")
+    files = [file.read_bytes() for file in Path("ex").iterdir()]
+    assert real["int8"] in files and len(files) == 1 + (3 if runtime == "onnxruntime" else 5)
+    for private in (Path.cwd(), sys.prefix, "self.conv(clip)"):
+        assert str(private).encode() not in b"".join(files)
+    assert kept("elsewhere", "--dtype", "float32,int8") == synthetic
+
+
+def test_a_streams_error_is_that_of_its_own_state_after_many_frames(own_case):
+    class Counter(nn.Module):
+        def step(self, frame, state):
+            state = torch.ones(1) + (0 if state is None else state)
+            return state, state
+
+    def loses_a_hundredth(arrays):
+        return [0.99 * arrays[1] + 1] * 2
+
+    case = own_case(lambda: Counter()).but(mode="stream")
+    # From 2, 300 steps count to 302, and the leaking ones to 100 - 98 * 0.99 ** 300.
+    expected = 1 - (100 - 98 * 0.99**300) / 302
+    assert _stream_error(Session(loses_a_hundredth, {}), case, Footage()) == pytest.approx(expected, rel=1e-3)

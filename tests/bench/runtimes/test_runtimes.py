@@ -53,7 +53,7 @@ def test_a_new_runtime_is_one_file(cli, tmp_path, monkeypatch):
 def test_every_runtime_gives_the_plain_output_and_macs(name, monkeypatch):
     plain = Case(model="shift", frames=2, size=16)
     case = plain.but(optimize=name)
-    torch.testing.assert_close(prepared(case).call(), build(plain).call()(), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(prepared(case).prepared.call(), build(plain).call()(), rtol=1e-3, atol=1e-4)
     assert counts_of(case).macs == counts_of(plain).macs
 
 

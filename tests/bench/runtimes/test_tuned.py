@@ -1,6 +1,8 @@
 import copy
 import pickle
 
+import cloudpickle
+import psutil
 import pytest
 import torch
 from helpers import Apply, slow_if_published
@@ -9,7 +11,6 @@ from torch import nn
 import framecost
 from framecost.bench.probing.search import probe_case
 from framecost.bench.records.case import Case
-from framecost.bench.runtimes import tuned
 from framecost.bench.workload.build import build
 from framecost.bench.workload.outputs import require_same_output
 from framecost.models.registry import entries, lookup
@@ -28,12 +29,6 @@ HEAVY = (
     "attention-no",
 )
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))]
-
-
-@pytest.fixture(autouse=True)
-def usual_allocator(monkeypatch):
-    """Or the test process would keep its peak memory to the end."""
-    monkeypatch.setattr(tuned, "keep_pages", lambda: False)
 
 
 def trained(module):
@@ -160,3 +155,61 @@ def test_an_example_of_zeros_proves_nothing():
     by_strides = Apply(lambda x, conv: conv(x).as_strided((8,), (1,)), nn.Conv2d(3, 8, 1, bias=False))
     with pytest.raises(framecost.InputError, match="differs"):
         framecost.optimize(by_strides, torch.zeros(1, 3, 4, 4))
+
+
+def conv_norm_relu(function):
+    norm = nn.BatchNorm3d(8)
+    norm.running_mean.fill_(0.5)
+    return Apply(function, nn.Conv3d(3, 8, 1), norm, nn.ReLU()).eval()
+
+
+def raw_again(x, conv, norm, relu):
+    raw = conv(x)
+    return relu(norm(raw)) + (raw if x.max() > 50 else 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        raw_again,
+        lambda x, conv, norm, relu: norm(conv(x)).sum() if x.max() > 50 else relu(norm(conv(x))),
+        lambda x, conv, norm, relu: relu(conv(x)) if x.max() > 50 else relu(norm(conv(x))),
+        lambda x, conv, norm, relu: relu(-x) if x.max() > 50 else relu(norm(conv(x))),
+    ],
+)
+@torch.no_grad()
+def test_a_path_that_the_example_did_not_take_raises(function):
+    model, clip = conv_norm_relu(function), torch.randn(1, 3, 2, 4, 4)
+    fast = pickle.loads(cloudpickle.dumps(framecost.optimize(model, clip)))
+    torch.testing.assert_close(fast(2 * clip), model(2 * clip))
+    for wrong in (lambda: fast(clip + 99), lambda: fast.train()(clip)):
+        with pytest.raises(framecost.InputError, match="another path"):
+            wrong()
+
+
+@torch.no_grad()
+def test_weights_that_only_another_path_reads_are_not_folded():
+    model = conv_norm_relu(lambda x, conv, norm, _: conv.weight.sum() if x.max() > 50 else norm(conv(x)))
+    clip = torch.randn(1, 3, 2, 4, 4)
+    torch.testing.assert_close(framecost.optimize(model, clip)(clip + 99), model(clip + 99))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda p: p.data.mul_(2), lambda p: p.detach().numpy().fill(3), lambda p: setattr(p, "data", p + 1)]
+)
+@torch.no_grad()
+def test_changed_weights_are_packed_again_and_no_others(change):
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    fast = framecost.optimize(model, x)
+    packed = fast._packed
+    assert fast(x) is not None and fast._packed is packed is not None
+    for each in (model, fast):
+        change(each.weight)
+    torch.testing.assert_close(fast(x), model(x))
+
+
+def test_the_callers_memory_still_goes_back_to_the_system():
+    framecost.optimize(nn.Linear(8, 8), torch.randn(4, 8))
+    before = psutil.Process().memory_info().rss
+    torch.ones(100_000_000)
+    assert psutil.Process().memory_info().rss - before < 200e6

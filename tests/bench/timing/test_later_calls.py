@@ -1,6 +1,7 @@
-"""The timed call is the counted call, or its figure says that it is not."""
+"""The timed call is the counted call, or its time is withheld."""
 
 import time
+from itertools import islice
 
 import pytest
 import torch
@@ -8,10 +9,15 @@ from helpers import Apply, record, stored_rows, write
 from torch import nn
 
 import framecost
+from framecost.bench.counting.cases import counts_of
+from framecost.bench.records.case import Case
+from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.first_calls import inspect_first_calls
-from framecost.bench.timing.later_calls import check_later_calls
+from framecost.bench.timing.later_calls import check_later_calls, require_equal_work
 from framecost.bench.timing.ready import lent
 from framecost.bench.workload.call import Call
+from framecost.bench.workload.clips import camera
+from framecost.bench.workload.fresh import Variations
 from framecost.reports.data import cells
 
 
@@ -26,18 +32,43 @@ def replace_member(clips):
 @pytest.mark.parametrize(
     "change", [lambda clips: clips[0].div_(2), lambda clips: clips[0].unsqueeze_(0), through_data, replace_member]
 )
-def test_every_call_gets_the_same_input(change):
-    seen, clips = set(), [torch.ones(2)]
+def test_every_call_gets_another_clip_whatever_the_last_did_to_its_own(change):
+    seen, clips = [], [torch.linspace(0.5, 1, 6)]
 
     def step(clips):
-        seen.add(str(clips))
+        seen.append(clips[0].clone())
         change(clips)
 
     with lent(Call(Apply(step), (clips,), {})) as timeable:
         timeable.sampler.samples_ms(0)
         timeable.sampler.samples_ms(0.005)
         timeable.call()
-    assert seen == {str(clips)} == {"[tensor([1., 1.])]"}
+    assert torch.equal(clips[0], torch.linspace(0.5, 1, 6)) and len(torch.stack(seen).unique(dim=0)) == len(seen) > 2
+    assert all(clip.min() >= 0.5 and clip.max() <= 1 and (clip - clips[0]).abs().max() < 0.02 for clip in seen)
+
+
+def test_masks_and_indices_stay_as_they_are():
+    inputs = torch.zeros(1, 2, 4, 4, 3, dtype=torch.uint8), torch.full((99, 99), -100.0).triu(), torch.arange(999)
+    varied = Variations(Call(nn.Identity(), inputs, {}))().args
+    assert list(map(torch.equal, inputs, varied)) == [False, True, True]
+
+
+def test_the_camera_never_repeats_a_frame():
+    frames = islice(camera(Case(model="m", frames=1, size=8)), 40)
+    assert len({frame[:8, :8].tobytes() for frame in frames}) == 40
+
+
+@pytest.mark.parametrize("late", [lambda n: n > 60, lambda n: 60 < n < 120])
+def test_work_that_changes_only_while_it_is_timed(late):
+    with pytest.raises(framecost.InputError, match="unequal work"):
+        module = Remembering(lambda n: 1 + 9 * late(n))
+        with lent(Call(module, (torch.rand(1, 3, 2, 4, 4),), {})) as timeable:
+            timeable.sampler.warm_up = lambda **_: None
+            timeable.warm_up()
+            while module.calls < 200:
+                timeable.sampler.samples_ms(0)
+                timeable.check_work()
+            require_equal_work(timeable.setup())
 
 
 def test_results_that_a_model_puts_into_its_input_do_not_pile_up():
@@ -53,10 +84,10 @@ def test_the_copy_is_made_off_the_clock():
     now = 0.0
 
     class SlowToCopy(torch.Tensor):
-        def clone(self):
+        def lerp(self, *args):
             nonlocal now
             now += 100
-            return super().clone()
+            return super().lerp(*args)
 
     def step(x):
         nonlocal now
@@ -66,7 +97,7 @@ def test_the_copy_is_made_off_the_clock():
     with lent(Call(Apply(step), (torch.ones(2).as_subclass(SlowToCopy),), {})) as timeable:
         timeable.sampler.clock = lambda: now
         timeable.warm_up()
-        assert set(timeable.sampler.samples_ms(300)) == {1000}
+        assert set(timeable.sampler.samples_ms(300)) == {1000} and now > 300
 
 
 class Remembering(nn.Module):
@@ -95,20 +126,21 @@ def test_work_that_changes_between_calls(own_case, repeats, doubted):
     assert ("latency" in check_later_calls(own_case(lambda: Remembering(repeats))).doubts) is doubted
 
 
-@pytest.mark.parametrize("kept", [1, None])
+@pytest.mark.parametrize("kept", [1, 20, None])
 def test_a_stream_whose_state_grows(own_case, kept):
     class Live(nn.Conv2d):
         def step(self, frame, state):
             frames = [*(state or [])[-(kept or 0) :], frame]
             return self(torch.cat(frames)), frames
 
-    found = check_later_calls(own_case(lambda: Live(3, 4, 1)).but(mode="stream"))
-    assert bool(found.doubts) is (kept is None)
+    case = own_case(lambda: Live(3, 4, 1)).but(mode="stream")
+    assert bool(check_later_calls(case).doubts) is (kept is None)
+    assert counts_of(case).macs == (1 + (kept or 2)) * 16 * 16 * 3 * 4
 
 
-def test_measure_warns_of_a_cache_and_leaves_it_empty():
+def test_measure_refuses_a_cache_and_leaves_it_empty():
     module = Remembering(lambda n: n == 1)
-    with pytest.warns(UserWarning, match="not the counted one"):
+    with pytest.raises(framecost.InputError, match="unequal work"):
         framecost.measure(module, torch.zeros(1, 3, 2, 4, 4))
     assert module.calls == 0
 
@@ -127,16 +159,14 @@ def test_time_outside_torch_marks_the_counts(own_case):
     assert (row.uncounted, cells.gmacs(row), cells.params(row)) == (["work outside torch"], "unknown", "unknown")
 
 
-@pytest.mark.parametrize(
-    ("macs", "latency", "share"), [(5e7, "1.00", "50%"), (15e7, "1.00", "150% ?"), (55e8, "1.00 ?", "5500% ?")]
-)
-def test_a_rate_past_the_ceiling_is_marked(macs, latency, share):
-    row = record(macs=int(macs), latency_ms=1, ceiling_gmacs_per_s=100)
-    assert (cells.latency(row), cells.ceiling_share(row)) == (latency, share)
+@pytest.mark.parametrize(("part", "share"), [(0.5, 0.5), (1.5, None)])
+def test_a_share_of_over_the_whole_is_withheld(part, share):
+    row = record(macs=int(part * 1e8), latency_ms=1, ceiling_gmacs_per_s=100, movement_ms=part)
+    assert (row.ceiling_share, row.movement_share) == (share, share)
 
 
 AWKWARD = """
-import torch
+import numpy, torch
 from torch.nn.attention.flex_attention import flex_attention
 
 class Cached(torch.nn.Conv3d):
@@ -149,15 +179,42 @@ class Flexible(torch.nn.Linear):
     def forward(self, x):
         return flex_attention(*[super().forward(x[:, :, 0])] * 3)
 
+class Seen(torch.nn.Conv3d):
+    answers = {}
+    def forward(self, x):
+        if (key := float(x.double().sum())) not in self.answers:
+            self.answers[key] = super().forward(x)
+        return self.answers[key]
+
+class Tabled(torch.nn.Conv3d):
+    def forward(self, x):
+        return super().forward(x) + TABLE[0] + numpy.ones(5_000_000)[0]
+
+TABLE = numpy.ones(8_000_000)
+def seen(): return Seen(3, 8, 1)
+def tabled(): return Tabled(3, 8, 1)
 def cached(): return Cached(3, 8, 3)
 def flexible(): return Flexible(16, 16)
 """
 
 
 @pytest.mark.slow
-def test_a_sweep_times_what_it_cannot_watch_and_marks_a_cache(cli):
+def test_a_sweep_times_what_it_cannot_watch_and_withholds_a_caches_time(cli):
     write({"my.py": AWKWARD})
     done = cli("run", "my.py:flexible", "my.py:cached", "--size", 16, "--effort", "quick", "--out", "out")
     flexible, cached = stored_rows("out")
     assert (done.status, flexible["macs"], flexible["doubts"]) == (0, 3 * 3 * 16**3, {}) and flexible["latency_ms"]
-    assert "a later call 0" in cached["doubts"]["latency"] and "a later call 0" in " ".join(done.err.split())
+    assert (cached["latency_ms"], cached["samples_ms"], cached["clips_per_s"]) == (None, [], None)
+    assert "a later one 0" in cached["doubts"]["latency"] and "a later one 0" in " ".join(done.err.split())
+
+
+def test_a_cache_of_clips_is_missed_and_memory_outside_torch_is_counted(cli, monkeypatch):
+    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0, 10, 0.01))
+    write({"my.py": AWKWARD})
+    asked = ["--size", 4, "--allocator", "keep,system", "--effort", "quick", "--budget-mb", 90, "--out", "out"]
+    assert "No measured clip fits for my.py:tabled" in cli("run", "my.py:seen", "my.py:tabled", *asked).out
+    rows = stored_rows("out")
+    assert {(row["macs"], row["latency_ms"] > 0) for row in rows} == {(8 * 4 * 4 * 3 * 8, True)}
+    # 64 MB are held, and each call takes 40 more.
+    for row in rows:
+        assert row["peak_memory_mb"] == pytest.approx(104 * ("tabled" in row["model"]), abs=10)

@@ -5,8 +5,9 @@ import torch
 from helpers import Apply, case_of, slow_if_published, stored_rows, write
 from torch import nn
 
+from framecost import InputError
 from framecost.bench.counting.cases import counts_of
-from framecost.bench.workload.build import build, build_blank, build_shapes
+from framecost.bench.workload.build import build, build_blank, build_shapes, create, expected_layout
 from framecost.models import registry
 
 FACTORIES = """
@@ -17,6 +18,11 @@ class PerFrame(nn.Conv2d):
     def forward(self, x):
         return super().forward(x.flatten(0, 1))
 
+class Segments(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x.reshape(-1, 3, *x.shape[-2:])).relu().mean((0, 2, 3))
+
+def tsn(): return Segments(3, 4, 3)
 def first(in_channels=3): return nn.Conv3d(in_channels, 4, 1)
 def second(): return PerFrame(3, 5, 1)
 def flow(): return PerFrame(2, 4, 1), (torch.rand(1, 10, 2, 16, 24),)
@@ -50,27 +56,42 @@ def test_stacked_frames_and_flow(name, frames, stems):
     assert five - rgb == 2 * stems * 64 * 7 * 7
 
 
+def layout_found(case):
+    return expected_layout(case, *create(case))
+
+
+def per_frame(channels, fold=lambda x: x.flatten(0, 1)):
+    return Apply(lambda x, conv: conv(fold(x)), nn.Conv2d(channels, 4, 1))
+
+
 @pytest.mark.parametrize(
-    ("shape", "frames", "assumed"),
+    ("module", "shape", "channels_and_frames"),
     [
-        ((1, 3, 8, 16, 16), 8, None),
-        ((1, 8, 3, 16, 16), 8, None),
-        ((1, 10, 2, 16, 16), 2, "BCTHW"),
-        ((1, 1, 3, 16, 16), 1, "BTCHW"),
-        ((1, 3, 3, 16, 16), 3, "BCTHW"),
-        ((1, 3, 2, 16, 16), 2, "BCTHW"),
+        (nn.ReLU(), (1, 3, 8, 16, 16), (3, 8)),
+        (nn.ReLU(), (1, 8, 3, 16, 16), (3, 8)),
+        (nn.ReLU(), (1, 10, 2, 16, 16), (2, 10)),
+        (nn.ReLU(), (1, 3, 2, 16, 16), (3, 2)),
+        (nn.ReLU(), (2, 4, 3, 8, 16, 16), (3, 8)),
+        (per_frame(1), (1, 12, 1, 16, 16), (1, 12)),
+        (per_frame(1), (1, 3, 1, 16, 16), (1, 3)),
+        (per_frame(64), (1, 8, 64, 7, 7), (64, 8)),
+        (per_frame(12, lambda x: x.flatten(1, 2)), (1, 12, 1, 16, 16), (1, 12)),
+        (per_frame(1, lambda x: x.flatten(0, 1).movedim(3, 1)), (1, 12, 16, 16, 1), (1, 12)),
+        (nn.Conv3d(1, 4, 1), (1, 1, 3, 16, 16), (1, 3)),
+        (nn.Conv3d(8, 4, 1), (1, 8, 3, 16, 16), (8, 3)),
     ],
 )
-def test_an_ambiguous_time_axis_is_named(own_case, shape, frames, assumed):
-    doubts = counts_of(own_case(lambda: (nn.ReLU(), (torch.rand(shape),)), frames=frames)).doubts
-    assert (f"Confirm that with --layout {assumed}" in doubts["input"]) if assumed else not doubts
+def test_the_time_axis_of_a_factorys_own_clip(own_case, module, shape, channels_and_frames):
+    case = own_case(lambda: (module, (torch.rand(shape),)))
+    assert create(case.but(layout=layout_found(case)))[1].clip_shape()[1:3] == channels_and_frames
 
 
-def test_a_first_layer_that_disputes_the_guess(own_case):
-    assert (
-        "--layout BCTHW"
-        in counts_of(own_case(lambda: (nn.Conv3d(8, 4, 1), (torch.rand(1, 8, 3, 16, 16),)))).doubts["input"]
-    )
+def test_three_frames_of_three_colours_and_a_clip_that_nothing_explains(own_case):
+    three = torch.rand(1, 3, 3, 16, 16)
+    assert layout_found(own_case(lambda: (per_frame(3), (three,)))) == "BTCHW"
+    assert layout_found(own_case(lambda: (nn.Conv3d(3, 4, 1), (three,)))) is None
+    with pytest.raises(InputError, match="which axis is time"):
+        layout_found(own_case(lambda: (nn.ReLU(), (torch.rand(1, 8, 6, 7, 7),))))
 
 
 def test_a_factory_that_is_told_the_frames_leaves_no_doubt(own_case):
@@ -80,22 +101,50 @@ def test_a_factory_that_is_told_the_frames_leaves_no_doubt(own_case):
 
 
 @pytest.mark.parametrize(
-    ("fold", "frames", "mixes"),
+    ("fold", "planes", "frames", "layout"),
     [
-        (lambda x: x.view(-1, 3, 16, 16), 8, True),
-        (lambda x: x.view(-1, 3, 16, 16), 3, True),
-        (lambda x: ((x - 0.5) / 2).reshape(1, -1, 3, 16, 16), 8, True),
-        (lambda x: x[..., 2:-2, 2:-2].reshape(-1, 3, 12, 12), 8, True),
-        (lambda x: x.view(-1, 15, 16, 16), 10, True),
-        (lambda x: x.transpose(1, 2).reshape(-1, 3, 16, 16), 3, False),
-        (lambda x: x.flatten(1, 2), 8, False),
-        (lambda x: x.flatten(0, 1), 6, False),
-        (lambda x: x.unflatten(2, (2, 3)), 6, False),
+        (lambda x: x.view(-1, 3, 16, 16), 3, 8, "BTCHW"),
+        (lambda x: x.view(-1, 3, 16, 16), 3, 3, "BTCHW"),
+        (lambda x: x.view(-1, 3, 16, 16), 3, 2, "BTCHW"),
+        (lambda x: ((x - x.mean()) / x.std()).reshape(-1, 3, 16, 16), 3, 8, "BTCHW"),
+        (lambda x: x[..., 2:-2, 2:-2].reshape(-1, 3, 12, 12), 3, 8, "BTCHW"),
+        (lambda x: x.reshape(-1, 3 * 16 * 16, 1, 1), 3 * 16 * 16, 8, "BTCHW"),
+        (lambda x: x.view(-1, 15, 16, 16), 15, 10, "BTCHW"),
+        (lambda x: x.flatten(0, 1), 3, 8, "BTCHW"),
+        (lambda x: x.reshape(-1, 16, 16, 3).movedim(3, 1), 3, 8, "BTHWC"),
+        (lambda x: x, 3, 8, "folded"),
+        (lambda x: x.transpose(1, 2).reshape(-1, 3, 16, 16), 3, 3, None),
+        (lambda x: x.transpose(1, 2).reshape(-1, 3, 16, 16), 3, 8, None),
+        (lambda x: x.flatten(1, 2), 24, 8, None),
+        (lambda x: x.reshape(-1, 6, 16, 16), 6, 6, None),
+        (lambda x: x[:, 1], 8, 8, None),
+        (lambda x: x, 5, 8, None),
     ],
 )
-def test_colours_that_are_read_as_frames(own_case, fold, frames, mixes):
-    doubts = counts_of(own_case(lambda: Apply(fold), frames=frames)).doubts
-    assert ("--layout BTCHW" in doubts.get("input", "")) is mixes
+def test_the_layout_is_found_by_trying(own_case, fold, planes, frames, layout):
+    assert layout_found(own_case(lambda: per_frame(planes, fold), frames=frames)) == layout
+
+
+def test_frames_are_never_passed_off_as_channels(own_case):
+    assert layout_found(own_case(lambda: nn.Conv3d(4, 4, 1), frames=4)) is None
+    assert layout_found(own_case(lambda: per_frame(1), channels=1)) == "BTCHW"
+
+
+@pytest.mark.parametrize("command", ["probe", "run --frames 1,8 --counts-only"])
+def test_the_tsn_family_needs_no_option(cli, command):
+    write({"my.py": FACTORIES})
+    assert cli(*command.split(), "my.py:tsn", "--size", 4, "--out", "out").status == 0
+    for row in stored_rows("out"):
+        assert (row["layout"], row["order"], row["doubts"]) == (
+            "BTCHW",
+            "invariant" if command == "probe" else None,
+            {},
+        )
+
+
+def test_a_case_that_planning_did_not_try_is_refused_before_it_scrambles(own_case):
+    with pytest.raises(InputError, match="--layout BTCHW"):
+        counts_of(own_case(lambda: per_frame(3, lambda x: x.view(-1, 3, 16, 16))))
 
 
 def test_each_model_has_its_layout(cli):

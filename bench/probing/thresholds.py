@@ -1,0 +1,75 @@
+"""Find the thresholds behind which a model may hide a branch from random clips, and open them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from framecost.bench.workload.call import tensors_in
+
+_COMPARISONS = {f"aten::{name}" for name in ("lt", "le", "gt", "ge", "eq", "ne", "equal", "allclose")}
+_FLAT_IN_PLACES = {
+    f"aten::{name}"
+    for names in (
+        "relu threshold clamp clamp_min clamp_max maximum minimum hardtanh hardsigmoid hardshrink softshrink",
+        "sigmoid tanh gelu silu softplus exp sign heaviside round floor ceil trunc",
+    )
+    for name in names.split()
+}
+# Masks lie beyond this, and stay masks.
+_LARGEST_VALUE = 1e20
+_FLIPS_PER_UNIT, _LEAK = 1e3, 0.01
+
+
+class Thresholds:
+    """Follows the clip through a call. `found` says whether it met a comparison, or a function that was flat for all
+    its values, while `watching`. Once they are `open`, each of those responds to every change in its operands."""
+
+    def __init__(self) -> None:
+        self.found = self.watching = self.open = False
+        self._from_clip: WeakSet[torch.UntypedStorage] = WeakSet()
+
+    def start(self, clip: Tensor) -> None:
+        self._from_clip = WeakSet([clip.untyped_storage()])
+
+    def is_from_clip(self, value: Any) -> bool:
+        strided = (tensor for tensor in tensors_in(value) if tensor.layout == torch.strided and not tensor.is_nested)
+        return any(tensor.untyped_storage() in self._from_clip for tensor in strided)
+
+    def run(self, name: str, args: Sequence[Any], call: Callable[[], Any]) -> Any:
+        if not self.is_from_clip(args):
+            return call()
+        real = [each for each in args[:2] if isinstance(each, Tensor) and each.is_floating_point() and each.numel()]
+        if not ((self.watching or self.open) and self.is_from_clip(real)):
+            result = call()
+        elif name in _COMPARISONS:
+            result = self._compared(args[0], args[1], call())
+        else:
+            result = self._flattened(real, call) if name.removesuffix("_") in _FLAT_IN_PLACES else call()
+        self._from_clip.update(t.untyped_storage() for t in tensors_in(result) if t.layout == torch.strided)
+        return result
+
+    def _compared(self, first: Tensor, second: Any, result: Any) -> Any:
+        is_number = not isinstance(second, Tensor)
+        # Tests for NaN and infinity hide nothing.
+        if first is second or (is_number and not abs(second) < _LARGEST_VALUE):
+            return result
+        if not (is_number or isinstance(result, Tensor) or first.shape == second.shape):
+            return result
+        self.found |= self.watching
+        if not self.open:
+            return result
+        gap = _FLIPS_PER_UNIT * (first - second)
+        return gap.sin() > 0 if isinstance(result, Tensor) else bool(gap.sum().sin() > 0)
+
+    def _flattened(self, operands: list[Tensor], call: Callable[[], Tensor]) -> Tensor:
+        # First, as the function may overwrite its operand.
+        leaks = [torch.where(each.abs() < _LARGEST_VALUE, each.sin(), 0) for each in operands] if self.open else []
+        result = call()
+        least, most = result.aminmax()
+        self.found |= self.watching and bool(((result == least) | (result == most)).all())
+        for leak in leaks:
+            result.add_(leak, alpha=_LEAK)
+        return result

@@ -1,0 +1,106 @@
+"""Recognise secrets by their names and their forms, and put marks in their place. A mark still tells two apart."""
+
+import hashlib
+import os
+import re
+from functools import lru_cache
+from typing import Any
+
+_MARK = re.compile(r"hidden-[0-9a-f]{4}")
+# Names are compared as lower-case words that are joined by underscores.
+_PASSWORD = re.compile(
+    r"(.*_)?(\w*password|passwd|pwd|passphrase|\w*secret|credentials?|authorization|cookies?|bearer|"
+    r"(api|access|secret|private|account|licen[sc]e|subscription)_?key(_id)?)"
+)
+# These also name parts of models, as in pool_token=cls and feature_key=pooler_output.
+_TOKEN, _KEY = re.compile(r"(.*_)?(\w*token|auth|signature|sig|sas|pat|jwt|pass)"), re.compile(r"(.*_)?key")
+_PUBLIC_DIGEST = re.compile(r"(.*_)?(revision|rev|commit|sha\d*|md5|hash|checksum|digest)")
+_SHORTEST_TOKEN = 8
+
+_KNOWN_FORMS = re.compile(
+    r"(?<![\w-])(?:hf_[A-Za-z0-9]{20,}|(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[abprs]-|AIza)[\w-]{20,}|"
+    r"A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w.-]+)|(?<=\bBearer )[\w.~+/=-]{8,}|"
+    r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
+)
+_USER_OF_URL = re.compile(r"(?<=://)[^/\s]+@")
+_QUERY_OF_URL = re.compile(r"""(\w://[^\s?#'"`]*[?#]|/[^\s?'"`]*\?(?=[\w-]+=))([^\s'"`]*[^\s'"`.,:)])""")
+_NAMED = re.compile(r"""(?<![\w-])([A-Za-z][\w-]*)(["']?\s*=\s*|["']:\s*)(?=("[^"]*"|'[^']*'|[^\s,'"`)\]}]*[\w=]))""")
+_LONG_RUN = re.compile(r"[A-Za-z0-9]{24,}")
+# In a random text, at least two characters in five start a new word or number. In a name, under one in four do.
+_WORDS_IN_RANDOM_TEXT = 0.3
+
+
+def mark(secret: str) -> str:
+    """So short a digest fits one in 65,536 of all texts, so it does not give the secret away."""
+    if _MARK.fullmatch(secret):
+        return secret
+    return f"hidden-{hashlib.sha256(secret.encode(errors='replace')).hexdigest()[:4]}"
+
+
+@lru_cache(maxsize=1024)
+def _words(name: str) -> str:
+    return "_".join(re.findall(r"[A-Z]+(?![a-z])\d*|[A-Za-z][a-z\d]*", name)).lower()
+
+
+def is_secret(name: str, value: Any) -> bool:
+    """Whether the name says that the value is a secret."""
+    if isinstance(value, bool) or not isinstance(value, str | int) or value in ("", "None", "none", "true", "false"):
+        return False
+    if _PASSWORD.fullmatch(name := _words(name)):
+        return True
+    is_long = isinstance(value, str) and len(value) >= _SHORTEST_TOKEN and not value.startswith(("<", "["))
+    is_plain = re.fullmatch(r"[a-z]+\d?([_.][a-z\d]{1,12})*", str(value))
+    return is_long and bool(_TOKEN.fullmatch(name) or (_KEY.fullmatch(name) and not is_plain))
+
+
+def hidden_in(text: str) -> str:
+    """Any text without tokens of known forms, a URL's user and query, and values that are named as secrets."""
+    if len(text) < _SHORTEST_TOKEN:
+        return text
+    text = _QUERY_OF_URL.sub(lambda found: found[1] + mark(found[2]), _USER_OF_URL.sub("", text))
+    text = _KNOWN_FORMS.sub(lambda found: mark(found[0]), text)
+    for found in reversed(list(_NAMED.finditer(text))):
+        if is_secret(found[1], value := found[3].strip("'\"")):
+            text = text[: found.end()] + text[found.end() :].replace(value, mark(value), 1)
+    return text
+
+
+def _random_runs(name: str, value: str) -> list[str]:
+    runs = [] if _PUBLIC_DIGEST.fullmatch(_words(name)) else _LONG_RUN.findall(value)
+    return [run for run in runs if len(re.findall(r"\d+|[A-Z]+[a-z]*|[a-z]+", run)) > _WORDS_IN_RANDOM_TEXT * len(run)]
+
+
+def hidden_options(value: Any, found: set[str], name: str = "") -> Any:
+    """A model's options without their secrets, which are added to those that were `found` before."""
+    if isinstance(value, dict):
+        inherited = name if _PASSWORD.fullmatch(_words(name)) else ""
+        return {key: hidden_options(item, found, inherited or str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [hidden_options(item, found, name) for item in value]
+    if is_secret(name, value) or (isinstance(value, str) and value in found):
+        found.add(str(value))
+        return mark(str(value))
+    if not isinstance(value, str):
+        return value
+    value = hidden_in(value)
+    for run in _random_runs(name, value):
+        found.add(run)
+        value = value.replace(run, mark(run))
+    return value
+
+
+def hidden_in_word(word: str, before: str) -> str:
+    """One word of a command. That after --set may give an option several values."""
+    flag = "--set=" if word.startswith("--set=") else ""
+    name, equals, text = word.removeprefix(flag).partition("=")
+    if not (equals and (flag or before == "--set")):
+        return word
+    if is_secret(name, whole := text.strip('"')):
+        return f"{flag}{name}={mark(whole)}"
+    values = re.sub(r'[^,"]+', lambda value: hidden_options(value[0], set(), name), hidden_in(text))
+    return f"{flag}{name}={values}"
+
+
+def in_environment() -> set[str]:
+    """The secrets among the environment's variables, which an option's default or a message may repeat."""
+    return {value for name, value in os.environ.items() if name not in ("PWD", "OLDPWD") and is_secret(name, value)}
