@@ -1,11 +1,13 @@
 """Count a case."""
 
+import itertools
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from framecost.bench.counting.counter import Cost, count_running, count_shapes, params_of
+from framecost.bench.counting.equal_work import difference_in_next, work_of
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.counting.graph import count_graph
 from framecost.bench.host.user_errors import blaming, describe, is_out_of_memory
@@ -22,6 +24,7 @@ from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.registry import lookup
 from framecost.models.streaming import Stream
 
+_WATCHING_STEPS_S = 3
 _FROZEN = "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
 _OWN_KERNELS = "TorchScript has optimised it into kernels of its own, so its macs are unknown too."
 
@@ -141,6 +144,18 @@ def is_built_by_user(case: Case) -> bool:
     return lookup(case.model).origin == "user" and not lookup(case.model).is_graph
 
 
+def _unequal_steps(workload: Workload) -> str | None:
+    """Why one step of a stream does not stand for the others, if its state grows or it has key frames."""
+    live, (frame, state) = workload.module, workload.plain.args
+    numbers = itertools.count(1)
+
+    def step() -> None:
+        nonlocal state
+        _, state = live(frame.roll(number := next(numbers), -1) + number / 100, state)
+
+    return difference_in_next(work_of(live, step), live, lambda: step, _WATCHING_STEPS_S)
+
+
 def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> Counts:
     """Count a case for its record. `by` adds the breakdown by "module" or by "operator"."""
     if lookup(case.model).is_graph:
@@ -161,6 +176,9 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
     counts = _without_counting(case, workload, cost).but(model_digest=digest)
     if cost is None:
         return counts.but(doubts={"counts": uncountable})
+    has_own_steps = isinstance(workload.module, Stream) and workload.module.method == "state" and is_built_by_user(case)
+    if has_own_steps and (cause := _unequal_steps(workload)):
+        return counts.but(doubts={"counts": cause})
     if frozen_graphs(workload.module):
         counts = counts.but(params=None, doubts={"counts": _FROZEN})
         if has_own_kernels(workload.module):

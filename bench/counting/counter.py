@@ -93,6 +93,20 @@ def tally_of(call: Call, train: bool) -> Tally:
     return tally
 
 
+def _steady_tally(call: Call, train: bool) -> Tally:
+    """That of a second call, if the first one also built a table that the model keeps."""
+
+    def in_new_containers() -> Call:
+        # A model may replace the members of a list that it is given.
+        return Call(call.module, *map_tensors(lambda tensor: tensor, (call.args, call.kwargs)))
+
+    first = tally_of(in_new_containers(), train)
+    if train or not first.fixed_macs:
+        return first
+    second = tally_of(in_new_containers(), train)
+    return second if first.macs - first.fixed_macs <= second.macs < first.macs else first
+
+
 def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cost:
     """Count without computing. Tensors on the meta device are taken to be on `device`."""
     if isinstance(call.module, nn.Module) and frozen_graphs(call.module):
@@ -102,7 +116,7 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
         reads_values = isinstance(call.module, VideoLanguage)
         faked = call if reads_values else Call(call.module, *map_tensors(mode.fake, (call.args, call.kwargs)))
         with mode:
-            tally = tally_of(faked, train)
+            tally = _steady_tally(faked, train)
         # The model may have put its results into a list that it was given.
         del faked
     if not train and mode.outlived():
@@ -116,8 +130,7 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
 
 def count_running(call: Call, *, train: bool = False) -> Cost:
     with borrowed(call.module, restore_values=True, inputs=tensors_in((call.args, call.kwargs))):
-        # In new containers, as a model may replace the members of a list that it is given.
-        tally = tally_of(Call(call.module, *map_tensors(lambda tensor: tensor, (call.args, call.kwargs))), train)
+        tally = _steady_tally(call, train)
     return _cost(call.module, tally, "running")
 
 

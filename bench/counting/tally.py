@@ -32,7 +32,7 @@ from framecost.bench.counting.dispatch import OperatorWatcher
 from framecost.bench.counting.movement import MOVERS, is_dense
 from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.workload.call import tensors_in
-from framecost.bench.workload.restore import uncompiled
+from framecost.bench.workload.restore import tensors_of, uncompiled
 from framecost.models.parts.scan import ELEMENTWISE_OPERATORS
 
 
@@ -127,10 +127,13 @@ class Tally(OperatorWatcher):
         self.thread = threading.get_ident()
         self.by_layer: dict[str, Counter[str]] = defaultdict(Counter)
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
-        self.macs = self.attention_macs = self.backward_macs = self.elementwise_ops = 0
+        self.macs = self.attention_macs = self.backward_macs = self.elementwise_ops = self._moved_bytes = 0
         self.cache_bytes: int | None = None
         self.uncounted: set[str] = set()
         self.memory = LiveMemory()
+        # What depends on no input, such as a table of positions, and the macs and elements that go into it.
+        self._fixed = weakref.WeakSet(t.untyped_storage() for t in tensors_of(module) if t.layout == torch.strided)
+        self.fixed_macs = self.fixed_elements = 0
 
     def lose_sight_of(self, work: str) -> None:
         if not self.in_formula:
@@ -177,6 +180,23 @@ class Tally(OperatorWatcher):
         return forward
 
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
+        macs, elements = self.macs, self.elements
+        result = self._counted(name, given, run)
+        made = [tensor.untyped_storage() for tensor in tensors_in(result) if tensor.layout == torch.strided]
+        if all(t.layout == torch.strided and t.untyped_storage() in self._fixed for t in tensors_in(given)):
+            self._fixed.update(made)
+            self.fixed_macs += self.macs - macs
+            self.fixed_elements += self.elements - elements
+        else:
+            self._fixed.difference_update(made)
+        return result
+
+    @property
+    def elements(self) -> int:
+        """All its work, with a moved float as one operation."""
+        return self.macs + self.elementwise_ops + self._moved_bytes // 4
+
+    def _counted(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         result = run()
         self.memory.note(result, given)
         if name in ELEMENTWISE_OPERATORS:
@@ -217,6 +237,7 @@ class Tally(OperatorWatcher):
 
     def _record(self, operator: str, **amounts: int) -> None:
         self.macs += amounts.get("macs", 0)
+        self._moved_bytes += amounts.get("bytes_moved", 0)
         self.by_layer[self.running[-1][0]].update(amounts)
         self.by_operator[operator].update(amounts, calls=1)
 

@@ -39,6 +39,7 @@ def _middle(values: NDArray[np.float64], lengths: NDArray[np.float64]) -> float:
     """A median in which a long part counts for more, as it is less noisy, but cannot outvote all others."""
     order = np.argsort(values)
     weights = np.sqrt(lengths[order])
+    weights = np.minimum(weights, (weights.sum() - weights) / 2) if len(weights) > 2 else weights
     return float(np.interp(weights.sum() / 2, weights.cumsum() - weights / 2, values[order]))
 
 

@@ -1,6 +1,7 @@
 """Find the factory that the base has in place of one that was renamed or moved since."""
 
 import ast
+import builtins
 import os
 from contextlib import suppress
 from difflib import SequenceMatcher
@@ -34,6 +35,18 @@ def _similarity(first: ast.AST, second: ast.AST) -> float:
     return SequenceMatcher(None, ast.unparse(first).split(), ast.unparse(second).split()).ratio()
 
 
+def _called(definition: Definition) -> set[str]:
+    """The plain names that it calls, such as the class that a factory builds."""
+    calls = (node.func for node in ast.walk(definition) if isinstance(node, ast.Call))
+    return {each.id for each in calls if isinstance(each, ast.Name) and not hasattr(builtins, each.id)}
+
+
+def _only_calls(definition: Definition, name: str, before: Definition) -> bool:
+    last = definition.body[-1]
+    is_a_call = isinstance(last, ast.Return) and isinstance(last.value, ast.Call)
+    return is_a_call and ast.unparse(last).startswith(f"return {name}(") and name not in _called(before)
+
+
 def candidates(model: str, folder: Path, root: Path, base: Path) -> list[tuple[str, bool]]:
     """The base's functions and classes that have gone and that `model` may replace, the likeliest first.
 
@@ -44,17 +57,18 @@ def candidates(model: str, folder: Path, root: Path, base: Path) -> list[tuple[s
     insert, colon, source = place.rpartition(":")
     file = _file_of(source, folder, root)
     own = _definitions(file).get(name) if file else None
+    is_new_file = file is not None and not (base / file.relative_to(root)).exists()
     found = []
     for old in _changed_files(base, root):
         remaining = _definitions(root / old)
-        for gone in (each for each in _definitions(base / old).values() if each.name not in remaining):
-            similarity = _similarity(gone, own) if own else 0
-            is_sure = gone.name == name or similarity > _SIMILAR
-            # The file is the same one, or has gone too.
-            is_near = root / old == file or (
-                not (root / old).exists() and file and not (base / file.relative_to(root)).exists()
-            )
-            if is_sure or (is_near and (own is None or type(gone) is type(own))):
-                reference = f"{insert}{colon}{os.path.relpath(root / old, folder)}:{gone.name}"
-                found.append(((gone.name == name, similarity), reference, is_sure))
+        for former in _definitions(base / old).values():
+            # One that stays only to call its successor has gone too.
+            if former.name in remaining and not _only_calls(remaining[former.name], name, former):
+                continue
+            similarity = _similarity(former, own) if own else 0
+            is_sure = former.name == name or similarity > _SIMILAR
+            is_near = root / old == file or (is_new_file and not (root / old).exists())
+            if is_sure or is_near or (own and _called(former) & _called(own)):
+                reference = f"{insert}{colon}{os.path.relpath(root / old, folder)}:{former.name}"
+                found.append(((former.name == name, similarity), reference, is_sure))
     return [(reference, is_sure) for _, reference, is_sure in sorted(found, reverse=True)]

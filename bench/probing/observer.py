@@ -229,7 +229,7 @@ def observe(module: nn.Module, run: Callable[[], Any], tap: Tap, mode: InFloat64
 
     # A model that draws random numbers in eval mode gets the same ones each time.
     torch.default_generator.manual_seed(seed)
-    with ExitStack() as hooks, mode:
+    with ExitStack() as hooks, mode, mode.thresholds.seeing_lists():
         if tap.layer is not None:
             layers = dict(module.named_modules())
             hooks.enter_context(layers[full_layer_name(tap.layer, layers)].register_forward_hook(note_layer))

@@ -1,7 +1,10 @@
 """Find the thresholds behind which a model may hide a branch from random clips, and open them."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 from weakref import WeakSet
 
 import torch
@@ -20,7 +23,9 @@ _FLAT_IN_PLACES = {
 }
 # Masks lie beyond this, and stay masks.
 _LARGEST_VALUE = 1e20
-_FLIPS_PER_UNIT, _LEAK = 1e3, 0.01
+_FLIPS_PER_UNIT, _LEAK, _FAR = 1e3, 0.01, 1e12
+# More numbers than this are data, and decide no branch.
+_MOST_READ = 4096
 
 
 class Thresholds:
@@ -44,12 +49,35 @@ class Thresholds:
         real = [each for each in args[:2] if isinstance(each, Tensor) and each.is_floating_point() and each.numel()]
         if not ((self.watching or self.open) and self.is_from_clip(real)):
             result = call()
+        elif name == "aten::_local_scalar_dense":
+            result = self.handed_out(call())
         elif name in _COMPARISONS:
             result = self._compared(args[0], args[1], call())
         else:
             result = self._flattened(real, call) if name.removesuffix("_") in _FLAT_IN_PLACES else call()
         self._from_clip.update(t.untyped_storage() for t in tensors_in(result) if t.layout == torch.strided)
         return result
+
+    def handed_out(self, numbers: Any) -> Any:
+        """Numbers that Python reads, and may compare unseen. Opened, each falls far below or above what it was."""
+        if isinstance(numbers, list):
+            return list(map(self.handed_out, numbers))
+        self.found |= self.watching
+        if not (self.open and math.isfinite(numbers)):
+            return numbers
+        return numbers * (_FAR if math.sin(_FLIPS_PER_UNIT * numbers) > 0 else 1 / _FAR)
+
+    @contextmanager
+    def seeing_lists(self) -> Iterator[None]:
+        """`tolist` passes the dispatcher by."""
+        plain = Tensor.tolist
+
+        def tolist(tensor: Tensor) -> Any:
+            is_few = tensor.is_floating_point() and tensor.numel() <= _MOST_READ
+            return self.handed_out(plain(tensor)) if is_few and self.is_from_clip(tensor) else plain(tensor)
+
+        with patch.object(Tensor, "tolist", tolist):
+            yield
 
     def _compared(self, first: Tensor, second: Any, result: Any) -> Any:
         is_number = not isinstance(second, Tensor)

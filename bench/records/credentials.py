@@ -9,22 +9,28 @@ from typing import Any
 _MARK = re.compile(r"hidden-[0-9a-f]{4}")
 # Names are compared as lower-case words that are joined by underscores.
 _PASSWORD = re.compile(
-    r"(.*_)?(\w*password|passwd|pwd|passphrase|\w*secret|credentials?|authorization|cookies?|bearer|"
-    r"(api|access|secret|private|account|licen[sc]e|subscription)_?key(_id)?)"
+    r"(.*_)?(\w*passwords?|passwd|pwd?|passphrase|\w*secrets?|credentials?|authorization|cookies?|bearer|"
+    r"(api|access|secret|private|account|licen[sc]e|subscription)_?keys?)(_(?!(len|length|size|dim|file|path)$).*)?"
 )
 # These also name parts of models, as in pool_token=cls and feature_key=pooler_output.
-_TOKEN, _KEY = re.compile(r"(.*_)?(\w*token|auth|signature|sig|sas|pat|jwt|pass)"), re.compile(r"(.*_)?key")
+_TOKEN = re.compile(r"(.*_)?(\w*tokens?|auth|signature|sig|sas|pat|jwt|pass|keys?)(_.*)?")
+_SURE_TOKEN = re.compile(r"((.*_)?(hf|hub|api|access|auth|refresh|session|bot|git\w*|wandb)_?)?tokens?|auth")
+_WORDS = re.compile(r"([A-Za-z][a-z]{1,14}\d{0,3}|\d{1,3}[a-z]?|[a-z])([_.-]([A-Za-z]?[a-z]{0,14}\d{0,3}[a-z]?))*")
 _PUBLIC_DIGEST = re.compile(r"(.*_)?(revision|rev|commit|sha\d*|md5|hash|checksum|digest)")
-_SHORTEST_TOKEN = 8
+_SHORTEST_TOKEN = 6
 
 _KNOWN_FORMS = re.compile(
     r"(?<![\w-])(?:hf_[A-Za-z0-9]{20,}|(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[abprs]-|AIza)[\w-]{20,}|"
     r"A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w.-]+)|(?<=\bBearer )[\w.~+/=-]{8,}|"
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
 )
-_USER_OF_URL = re.compile(r"(?<=://)[^/\s]+@")
+_USER_OF_URL = re.compile(r"(?<=://)([^/\s:]+:(?!\d+/)\S+|[^/\s]+)@")
+_PATH_OF_HOOK = re.compile(r"""(\w://(hooks?\.[^/\s]+|[^\s?]*?/webhook\w*)/)([^\s'"`]*[^\s'"`.,:)])""")
 _QUERY_OF_URL = re.compile(r"""(\w://[^\s?#'"`]*[?#]|/[^\s?'"`]*\?(?=[\w-]+=))([^\s'"`]*[^\s'"`.,:)])""")
-_NAMED = re.compile(r"""(?<![\w-])([A-Za-z][\w-]*)(["']?\s*=\s*|["']:\s*)(?=("[^"]*"|'[^']*'|[^\s,'"`)\]}]*[\w=]))""")
+_NAMED = re.compile(
+    r"""(?<![\w-])(--)?(?P<name>[A-Za-z][\w-]*)(["']?\s*=\s*|["']:\s*|(?P<in_prose>:\s+|(?(1) |(?!))))"""
+    r"""(?=(?P<value>"[^"]*"|'[^']*'|[^\s,'"`)\]}]*[\w=]))"""
+)
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{24,}")
 # In a random text, at least two characters in five start a new word or number. In a name, under one in four do.
 _WORDS_IN_RANDOM_TEXT = 0.3
@@ -47,10 +53,11 @@ def is_secret(name: str, value: Any) -> bool:
     if isinstance(value, bool) or not isinstance(value, str | int) or value in ("", "None", "none", "true", "false"):
         return False
     if _PASSWORD.fullmatch(name := _words(name)):
-        return True
-    is_long = isinstance(value, str) and len(value) >= _SHORTEST_TOKEN and not value.startswith(("<", "["))
-    is_plain = re.fullmatch(r"[a-z]+\d?([_.][a-z\d]{1,12})*", str(value))
-    return is_long and bool(_TOKEN.fullmatch(name) or (_KEY.fullmatch(name) and not is_plain))
+        # A point-wise convolution is `pw` too.
+        return not (re.search(r"(^|_)pw(_|$)", name) and (isinstance(value, int) or _WORDS.fullmatch(value)))
+    if not isinstance(value, str) or len(value) < _SHORTEST_TOKEN or re.fullmatch(r"[<[].*|[\d.e-]+", value):
+        return False
+    return bool(_SURE_TOKEN.fullmatch(name) or (_TOKEN.fullmatch(name) and not _WORDS.fullmatch(value)))
 
 
 def hidden_in(text: str) -> str:
@@ -58,15 +65,19 @@ def hidden_in(text: str) -> str:
     if len(text) < _SHORTEST_TOKEN:
         return text
     text = _QUERY_OF_URL.sub(lambda found: found[1] + mark(found[2]), _USER_OF_URL.sub("", text))
+    text = _PATH_OF_HOOK.sub(lambda found: found[1] + mark(found[3]), text)
     text = _KNOWN_FORMS.sub(lambda found: mark(found[0]), text)
     for found in reversed(list(_NAMED.finditer(text))):
-        if is_secret(found[1], value := found[3].strip("'\"")):
+        value = found["value"].strip("'\"")
+        is_prose = found["in_prose"] and (_WORDS.fullmatch(value) or re.fullmatch(r"[A-Z_]+|-.*", value))
+        if is_secret(found["name"], value) and not is_prose:
             text = text[: found.end()] + text[found.end() :].replace(value, mark(value), 1)
     return text
 
 
 def _random_runs(name: str, value: str) -> list[str]:
     runs = [] if _PUBLIC_DIGEST.fullmatch(_words(name)) else _LONG_RUN.findall(value)
+    runs = [run for run in runs if 2 * sum(map(len, re.findall(r"[A-Z][a-z]{3,}", run))) < len(run)]
     return [run for run in runs if len(re.findall(r"\d+|[A-Z]+[a-z]*|[a-z]+", run)) > _WORDS_IN_RANDOM_TEXT * len(run)]
 
 

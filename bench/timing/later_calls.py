@@ -8,10 +8,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from framecost.bench.counting.dispatch import OperatorWatcher
-from framecost.bench.counting.tally import Tally, tallying
+from framecost.bench.counting.equal_work import Step, difference_in_next, work_of
 from framecost.bench.host.user_errors import is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import LaterCalls, Measurement
@@ -22,14 +21,9 @@ from framecost.bench.workload.fresh import Variations
 from framecost.bench.workload.restore import borrowed, uncompiled
 from framecost.errors import InputError
 
-_MOST_CALLS, _CALLS_S, _GAP_PASSES = 40, 0.2, 3
-# A first call may also build a mask or an index, which is little elementwise work and no macs.
-_MACS_TOLERANCE, _WORK_TOLERANCE = 0.02, 0.2
+_MOST_CALLS, _CALLS_S, _WATCHING_S, _GAP_PASSES = 40, 0.2, 0.5, 3
 # Python and the watching itself take tens of microseconds between two operators.
 _LONG_GAP_S, _LARGE_SHARE = 2e-4, 0.25
-Step = Callable[[], Any]
-# A call's macs, and all its work, with a moved float as one operation.
-Work = tuple[int, int]
 
 
 class _Gaps(OperatorWatcher):
@@ -54,31 +48,6 @@ class _Gaps(OperatorWatcher):
         self.since = time.perf_counter()
         self.inside_s += self.since - start
         return result
-
-
-def work_of(module: nn.Module, call: Step) -> Work | None:
-    """Make a call, and count its work if it can be watched."""
-    try:
-        with torch.no_grad(), tallying(module, Tally) as tally:
-            call()
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return None
-    moved = sum(amounts["bytes_moved"] for amounts in tally.by_operator.values())
-    return tally.macs, tally.macs + tally.elementwise_ops + moved // 4
-
-
-def difference(first: Work | None, later: Work | None) -> str | None:
-    """Why a time of such calls is withheld, if they do other work."""
-    kinds = zip(("macs", "operations"), (_MACS_TOLERANCE, _WORK_TOLERANCE), first or (), later or (), strict=False)
-    for name, tolerance, a, b in kinds:
-        if abs(a - b) > tolerance * max(a, b):
-            return (
-                f"Its time is withheld, as its calls do unequal work: one has {a:,} {name}, and a later one {b:,}. "
-                "Clear the model's cache or state in each call, or bound it and fill it in the factory."
-            )
-    return None
 
 
 def require_equal_work(found: Measurement) -> None:
@@ -111,9 +80,7 @@ def _check_calls(counted: Call, next_call: Callable[[], Step], *, on_cpu: bool) 
                 with uncompiled():
                     call()
                 times.append(time.perf_counter() - start)
-            # Two in a row, as a model may do its full work on every nth call.
-            for _ in range(2):
-                doubt = doubt or difference(first, work_of(counted.module, next_call()))
+            doubt = difference_in_next(first, counted.module, next_call, _WATCHING_S)
             share = _outside_share(next_call, min(times)) if on_cpu else None
     except Exception as error:
         if is_out_of_memory(error):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from framecost.bench.counting.equal_work import Work, difference, work_of
 from framecost.bench.host.devices import DEVICES, synchroniser
 from framecost.bench.host.machine import on_one_thread
 from framecost.bench.host.memory import growth_without_imports, keep_pages, settle_allocator
@@ -15,7 +16,6 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import KEEPS_PAGES, Setup
 from framecost.bench.runtimes import Purpose, runtime_of
 from framecost.bench.timing.clock_use import uses_clocks_or_threads
-from framecost.bench.timing.later_calls import Work, difference, work_of
 from framecost.bench.timing.live import LiveFeed
 from framecost.bench.timing.sampler import Sampler, wait_for_threads_to_sleep
 from framecost.bench.workload.build import Workload, build, is_all_ours

@@ -32,6 +32,17 @@ def _contents(array: Any) -> Any:
     return plain.resolve_conj().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
 
 
+def _is_users(value: Any) -> bool:
+    return isinstance(value, FunctionType) and is_users(Path(value.__code__.co_filename))
+
+
+def _of_users_classes(kind: type) -> list[Any]:
+    """The methods and shared values that the user's code gives to a class."""
+    bases = (each for each in kind.__mro__ if not each.__module__.startswith(("builtins", "torch.")))
+    own = (vars(each) for each in bases if any(map(_is_users, vars(each).values())))
+    return [value for each in own for name, value in each.items() if not name.startswith("__") or _is_users(value)]
+
+
 def _members(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         # Hooks are kept under running numbers.
@@ -42,7 +53,8 @@ def _members(value: Any) -> list[Any]:
         return sorted(repr(member) for member in value if isinstance(member, _PLAIN))
     if isinstance(value, FunctionType):
         filled = [cell.cell_contents for cell in value.__closure__ or () if not repr(cell).endswith(": empty>")]
-        return [value.__qualname__, value.__defaults__, *filled]
+        names = value.__code__.co_names if _is_users(value) else ()
+        return [value.__qualname__, value.__defaults__, *filled, *map(value.__globals__.get, names)]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, torch.jit.ScriptModule):
@@ -50,7 +62,8 @@ def _members(value: Any) -> list[Any]:
         return [value.state_dict(), *([constants[0], constants[1].const_mapping] if constants else [])]
     if isinstance(value, type | ModuleType | MethodType) or type(value).__module__ in ("logging", "threading"):
         return []
-    return [getattr(value, "__dict__", None), *(quantised_weights(value) if isinstance(value, nn.Module) else ())]
+    packed = quantised_weights(value) if isinstance(value, nn.Module) else ()
+    return [getattr(value, "__dict__", None), *packed, *_of_users_classes(type(value))]
 
 
 def _walk(value: Any, members: Callable[[Any], list[Any]], seen: dict[int, Any], depth: int = 0) -> Iterator[Any]:
@@ -75,15 +88,12 @@ def identity_of(*values: Any) -> str:
     return digest.hexdigest()[:16]
 
 
-def _members_and_globals(value: Any) -> list[Any]:
-    """Also the user's methods of an object, and the global values that the user's functions name."""
-    if isinstance(value, FunctionType):
-        names = value.__code__.co_names if is_users(Path(value.__code__.co_filename)) else ()
-        return [*_members(value), *(value.__globals__.get(name) for name in names)]
-    if isinstance(value, torch.jit.ScriptModule) or (isinstance(value, nn.Module) and quantised_weights(value)):
-        return []
-    kinds = (kind for kind in type(value).__mro__ if not kind.__module__.startswith(("builtins", "torch.")))
-    return [*_members(value), *(member for kind in kinds for member in vars(kind).values())]
+def _members_in_memory(value: Any) -> list[Any]:
+    """Without the copies that a scripted or quantised layer would make to show its weights."""
+    makes_copies = isinstance(value, torch.jit.ScriptModule) or (
+        isinstance(value, nn.Module) and quantised_weights(value)
+    )
+    return [] if makes_copies else _members(value)
 
 
 def loose_bytes(call: Call) -> int:
@@ -96,6 +106,6 @@ def loose_bytes(call: Call) -> int:
         is_plain = type(array) in (Tensor, nn.Parameter) and array.layout == torch.strided and array.is_cpu
         return (array.untyped_storage().data_ptr(), array.untyped_storage().nbytes()) if is_plain else (0, 0)
 
-    arrays = (each for each in _walk(call.module, _members_and_globals, {}) if isinstance(each, Tensor | np.ndarray))
+    arrays = (each for each in _walk(call.module, _members_in_memory, {}) if isinstance(each, Tensor | np.ndarray))
     known = dict(map(memory, [*tensors_of(call.module), *tensors_in((call.args, call.kwargs))]))
     return sum(size for address, size in dict(map(memory, arrays)).items() if address not in known)

@@ -22,6 +22,7 @@ _FACTORS = {
     **dict.fromkeys(["aten::mm", "aten::bmm"], ((0, -1), (1, -2))),
     **dict.fromkeys(["aten::addmm", "aten::baddbmm"], ((1, -1), (2, -2))),
 }
+_VIEWS = ("aten::view", "aten::_unsafe_view")
 _VISIBLE_CHANGE, _MOST_COLOURS = 0.05, 4
 Feed = Callable[[Tensor], Call]
 
@@ -32,18 +33,19 @@ class _Reached(BaseException):
 
 class _FirstLayer(TorchDispatchMode):
     """Stops a call at the first layer that sums over `narrowest` or more of the clip's values. `fed` is what that
-    layer gets, with the summed axis last."""
+    layer gets, with the summed axis last. With `folding`, a view as a batch of pictures counts as a layer."""
 
-    def __init__(self, call: Call, narrowest: int) -> None:
+    def __init__(self, call: Call, narrowest: int, *, folding: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.fed: Tensor | None = None
-        self._narrowest = narrowest
+        self._narrowest, self._folding = narrowest, folding
+        # An exception that passes through TorchScript's interpreter can crash it.
+        self._may_stop = not any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
         clips = [tensor for tensor in tensors_in((call.args, call.kwargs)) if tensor.dim() >= 4]
         self._from_clip = WeakSet(tensor.untyped_storage() for tensor in clips)
         try:
             with borrowed(call.module, restore_values=True), torch.no_grad(), uncompiled(), self:
                 call()
-        # TorchScript turns any exception into the second.
         except (_Reached, RuntimeError):
             if self.fed is None:
                 raise
@@ -52,15 +54,14 @@ class _FirstLayer(TorchDispatchMode):
         return tensor.layout == torch.strided and tensor.untyped_storage() in self._from_clip
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        fed = [
-            args[at].movedim(axis, -1)
-            for at, axis in _FACTORS.get(func._schema.name, ())
-            if self._is_from_clip(args[at])
-        ]
-        if len(fed) == 1 and fed[0].shape[-1] >= self._narrowest:
-            self.fed = fed[0]
-            raise _Reached
+        result, name = func(*args, **(kwargs or {})), func._schema.name
+        fed = [args[at].movedim(axis, -1) for at, axis in _FACTORS.get(name, ()) if self._is_from_clip(args[at])]
+        if self._folding and name in _VIEWS and self._is_from_clip(args[0]) and (args[0].dim(), result.dim()) == (5, 4):
+            fed = [result.movedim(1, -1)] if result.shape[1] <= _MOST_COLOURS else []
+        if self.fed is None and len(fed) == 1 and fed[0].shape[-1] >= self._narrowest:
+            self.fed = fed[0] if self._may_stop else fed[0].clone()
+            if self._may_stop:
+                raise _Reached
         if any(map(self._is_from_clip, tensors_in((args, kwargs)))):
             self._from_clip.update(t.untyped_storage() for t in tensors_in(result) if t.layout == torch.strided)
         return result
@@ -73,14 +74,14 @@ def _random_clip(shape: Sequence[int], like: Tensor) -> Tensor:
     return (clip / 2 if like.is_floating_point() else 127 * clip).to(like.device, like.dtype)
 
 
-def _joins_colours(feed: Feed, clip: Tensor, fed: Tensor) -> bool:
+def _joins_colours(feed: Feed, clip: Tensor, fed: Tensor, *, folding: bool = False) -> bool:
     """Whether the first layer reads the first and the last colour together, as it does if its frames are whole."""
 
     def places_that_show(colour: int) -> Tensor:
         # Moved and not changed, so that a normalisation over the whole clip stays as it was.
         moved = clip.clone()
         moved[:, colour] = clip[:, colour].roll((1, 1), (1, 2))
-        other = _FirstLayer(feed(moved), 2).fed
+        other = _FirstLayer(feed(moved), 2, folding=folding).fed
         change = (other - fed).abs().amax(-1) if other is not None and other.shape == fed.shape else fed.new_zeros(())
         return change > _VISIBLE_CHANGE * change.max()
 
@@ -101,6 +102,9 @@ def layout_for(module: nn.Module, shape: Sequence[int], like: Tensor) -> str:
 
         with suppress(Exception, SystemExit):
             fed = _FirstLayer(feed(clip), min(2, colours)).fed
+            # A model that makes its frames grey, or that has no weights, still shows how it folds them.
+            if folding := fed is None and colours > 1:
+                fed = _FirstLayer(feed(clip), 2, folding=True).fed
             if layout == "BCTHW":
                 # A layer on each colour's run of frames is no scramble.
                 if fed is None or colours == 1 or colours != frames == fed.shape[-1]:
@@ -108,7 +112,9 @@ def layout_for(module: nn.Module, shape: Sequence[int], like: Tensor) -> str:
                 # Nor is a layer on the clip as it came, which spares most 3D networks two more calls.
                 if colours != frames and torch.equal(fed.movedim(-1, 1), clip):
                     return layout
-            if fed is not None and (fed.shape[-1] == 1 if colours == 1 else _joins_colours(feed, clip, fed)):
+            if fed is not None and (
+                fed.shape[-1] == 1 if colours == 1 else _joins_colours(feed, clip, fed, folding=folding)
+            ):
                 return layout
     return "BCTHW"
 

@@ -36,8 +36,22 @@ def _plain(early: _Early) -> Tensor:
         return early.as_subclass(Tensor)
 
 
-def _handed_to(due: Sequence["Merged"], result: Tensor) -> Tensor:
-    if not due or type(result) is not Tensor or is_being_recorded():
+class _Boxed:
+    """An `_Early` for a tracer or a compiler, which cannot follow a subclass of Tensor."""
+
+    def __init__(self, result: Tensor, due: Sequence["Merged"]) -> None:
+        self.result, self.due = result, due
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("shape", "size", "dim", "ndim", "dtype", "device"):
+            raise AttributeError(str(_another_path()))
+        return getattr(self.result, name)
+
+
+def _handed_to(due: Sequence["Merged"], result: Tensor) -> Any:
+    if due and is_being_recorded():
+        return _Boxed(result, due)
+    if not due or type(result) is not Tensor:
         return result
     early = result.as_subclass(_Early)
     early.due = due
@@ -47,10 +61,10 @@ def _handed_to(due: Sequence["Merged"], result: Tensor) -> Tensor:
 class Merged(nn.Identity):
     """Stands where a layer was whose work an earlier one now does."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        if isinstance(input, _Early) and input.due[0] is self and not self.training:
-            return _handed_to(input.due[1:], _plain(input))
-        if type(input) in (Tensor, _Early) and not is_being_recorded():
+    def forward(self, input: Any) -> Any:
+        if isinstance(input, (_Early, _Boxed)) and input.due[0] is self and not self.training:
+            return _handed_to(input.due[1:], input.result if isinstance(input, _Boxed) else _plain(input))
+        if is_being_recorded() or type(input) in (Tensor, _Early, _Boxed):
             raise _another_path()
         return input
 
@@ -59,7 +73,7 @@ class _HandOn:
     def __init__(self, due: Sequence[Merged]) -> None:
         self.due = due
 
-    def __call__(self, layer: nn.Module, args: Any, result: Tensor) -> Tensor:
+    def __call__(self, layer: nn.Module, args: Any, result: Tensor) -> Any:
         return _handed_to(self.due, result)
 
 

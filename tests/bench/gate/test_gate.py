@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT, commit, git, record, write
 
 from framecost.bench.gate.outcome import exit_status
+from framecost.bench.gate.predecessors import candidates
 from framecost.bench.records.gate import Gate
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.gate import summary
@@ -82,7 +83,7 @@ def test_a_slowdown_and_a_leak_planted_in_our_models_are_caught_under_this_insta
 
     assert done.status == 1
     assert "| lstm | slower and larger " in done.out
-    assert "memory grew" in done.out and "| layer temporal " in done.out
+    assert "resident peak grew" in done.out and "| layer temporal " in done.out
     row = json.loads(Path("out/results.jsonl").read_text())
     assert row["latency_ms"] / row["gate"]["base"]["latency_ms"] == pytest.approx(row["gate"]["time"]["ratio"])
 
@@ -166,6 +167,23 @@ def test_a_renamed_or_moved_model_is_compared_and_a_new_one_is_not(cli):
     expected = {"net.py:make": "larger", "nets.new:moved": "unchanged", "other.py:fresh": "new"}
     assert verdicts(cli("gate", *expected, *SMALL)) == (1, expected)
     assert cli("gate", "other.py:fresh", *SMALL).status == 0
+
+
+@pytest.mark.parametrize(
+    ("files", "model"),
+    [
+        (
+            {"net.py": "class Net: ...", "new.py": "def make(depth=8):\n    net = Net(depth)\n    return net"},
+            "new.py:make",
+        ),
+        ({"net.py": "class Net: ...\nclass Make(Net): ..."}, "net.py:Make"),
+        ({"net.py": "class Net: ...\ndef make(): return Net(8)\ndef build(**kw): return make(**kw)"}, "net.py:make"),
+    ],
+)
+def test_a_successor_may_be_edited_a_class_or_behind_a_wrapper(tmp_path, files, model):
+    base, now = tmp_path / "base", tmp_path / "now"
+    write({base / "net.py": "class Net: ...\ndef build(): return Net(1)"} | {now / k: v for k, v in files.items()})
+    assert [name for name, _ in candidates(model, now, now, base)] == ["net.py:build"]
 
 
 @pytest.mark.slow

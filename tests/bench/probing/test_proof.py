@@ -208,6 +208,8 @@ def stillness(x):
         lambda x: (stillness(x) < 1e-9).to(x.dtype),
         lambda x: (1e-9 - stillness(x)).relu(),
         lambda x: (-1e12 * stillness(x)).exp(),
+        lambda x: torch.tensor([float(moved < 1e-9) for moved in stillness(x)[0, 0].tolist()]),
+        lambda x: torch.tensor([float(float(moved) < 1e-9) for moved in stillness(x)[0, 0]]),
         lambda x: torch.tensor([t and torch.equal(x[..., t], x[..., t - 1]) for t in range(x.shape[2])], dtype=x.dtype),
     ],
 )
@@ -218,12 +220,17 @@ def test_a_branch_that_random_clips_never_reach_is_not_taken_for_none(branch):
     assert (steps.receptive_field, steps.causal, pooled.order) == (None, None, None)
 
 
+def logged(x):
+    assert x.abs().max().item() < 1e15
+    return x
+
+
 def checked(x):
     assert x.isfinite().all() and (x.abs() < 1e15).all()
     return x
 
 
-@pytest.mark.parametrize("frame_wise", [lambda x: x * (x > 0), lambda x: x + x.sign(), checked])
+@pytest.mark.parametrize("frame_wise", [lambda x: x * (x > 0), lambda x: x + x.sign(), checked, logged])
 def test_a_threshold_within_a_frame_costs_no_answer(frame_wise):
     assert framecost.probe(Apply(lambda x: frame_wise(x).mean(2)), STEPS).order == "invariant"
     seen = framecost.probe(Apply(frame_wise), STEPS)

@@ -187,6 +187,25 @@ def test_a_path_that_the_example_did_not_take_raises(function):
             wrong()
 
 
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda model, clip: torch.compile(model, backend="eager"),
+        lambda model, clip: torch.export.export(model, (clip,)).module(),
+        lambda model, clip: torch.jit.trace(model, clip),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_nor_does_another_path_pass_a_compiler_or_a_tracer(record):
+    model = conv_norm_relu(lambda x, conv, norm, relu: relu(conv(x)) if x.shape[2] > 2 else relu(norm(conv(x))))
+    short, long = torch.randn(1, 3, 2, 4, 4), torch.randn(1, 3, 3, 4, 4)
+    fast = framecost.optimize(model, short)
+    torch.testing.assert_close(record(fast, short)(short), model(short))
+    with pytest.raises(Exception, match="another path"):
+        record(fast, long)(long)
+
+
 @torch.no_grad()
 def test_weights_that_only_another_path_reads_are_not_folded():
     model = conv_norm_relu(lambda x, conv, norm, _: conv.weight.sum() if x.max() > 50 else norm(conv(x)))

@@ -120,13 +120,14 @@ class Remembering(nn.Module):
         (lambda n: n, True),
         (lambda n: n % 2, True),
         (lambda n: n < 3, True),
+        (lambda n: 1 + (n % 10 == 0), True),
     ],
 )
 def test_work_that_changes_between_calls(own_case, repeats, doubted):
     assert ("latency" in check_later_calls(own_case(lambda: Remembering(repeats))).doubts) is doubted
 
 
-@pytest.mark.parametrize("kept", [1, 20, None])
+@pytest.mark.parametrize("kept", [1, 200, None])
 def test_a_stream_whose_state_grows(own_case, kept):
     class Live(nn.Conv2d):
         def step(self, frame, state):
@@ -135,7 +136,30 @@ def test_a_stream_whose_state_grows(own_case, kept):
 
     case = own_case(lambda: Live(3, 4, 1)).but(mode="stream")
     assert bool(check_later_calls(case).doubts) is (kept is None)
-    assert counts_of(case).macs == (1 + (kept or 2)) * 16 * 16 * 3 * 4
+    assert counts_of(case).macs == (kept and (1 + kept) * 16 * 16 * 3 * 4)
+
+
+def test_a_stream_with_key_frames_is_not_counted_by_its_cheap_ones(own_case):
+    class Live(nn.Conv2d):
+        def step(self, frame, state):
+            number, features = state or (0, None)
+            return frame.mean(), (number + 1, features if number % 10 else self(frame))
+
+    case = own_case(lambda: Live(3, 4, 1)).but(mode="stream")
+    assert counts_of(case).macs is None and "unequal work" in check_later_calls(case).doubts["latency"]
+
+
+def test_a_table_that_is_built_once_is_neither_counted_nor_a_cache(own_case):
+    class Positioned(nn.Conv3d):
+        table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = torch.ones(16, 4096) @ torch.ones(4096, 16)
+            return super().forward(x) + self.table
+
+    case = own_case(lambda: Positioned(3, 4, 1), frames=2)
+    assert counts_of(case).macs == 2 * 16 * 16 * 3 * 4 and not check_later_calls(case).doubts
 
 
 def test_measure_refuses_a_cache_and_leaves_it_empty():

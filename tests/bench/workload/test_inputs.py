@@ -111,6 +111,9 @@ def test_a_factory_that_is_told_the_frames_leaves_no_doubt(own_case):
         (lambda x: x.reshape(-1, 3 * 16 * 16, 1, 1), 3 * 16 * 16, 8, "BTCHW"),
         (lambda x: x.view(-1, 15, 16, 16), 15, 10, "BTCHW"),
         (lambda x: x.flatten(0, 1), 3, 8, "BTCHW"),
+        (lambda x: x.view(-1, 3, 16, 16).mean(1, keepdim=True), 1, 8, "BTCHW"),
+        (lambda x: x.mean(1).view(-1, 1, 16, 16), 1, 8, None),
+        (lambda x: x.view(-1, 1, 16, 16), 1, 8, None),
         (lambda x: x.reshape(-1, 16, 16, 3).movedim(3, 1), 3, 8, "BTHWC"),
         (lambda x: x, 3, 8, "folded"),
         (lambda x: x.transpose(1, 2).reshape(-1, 3, 16, 16), 3, 3, None),
@@ -123,6 +126,11 @@ def test_a_factory_that_is_told_the_frames_leaves_no_doubt(own_case):
 )
 def test_the_layout_is_found_by_trying(own_case, fold, planes, frames, layout):
     assert layout_found(own_case(lambda: per_frame(planes, fold), frames=frames)) == layout
+
+
+def test_a_model_without_weights_shows_its_layout_too(own_case):
+    assert layout_found(own_case(lambda: Apply(lambda x: x.reshape(-1, 3, 16, 16).mean((2, 3))))) == "BTCHW"
+    assert layout_found(own_case(lambda: Apply(lambda x: x.transpose(1, 2).reshape(-1, 3, 16, 16)))) is None
 
 
 def test_frames_are_never_passed_off_as_channels(own_case):
