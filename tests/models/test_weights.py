@@ -1,5 +1,10 @@
 import argparse
+import dbm.dumb
+import json
+import os
 import pathlib
+from collections import deque
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -25,12 +30,27 @@ def parallel(state):
     return {f"module.{key}": value for key, value in state.items()}
 
 
+class HistoryBuffer:
+    def __init__(self):
+        self.history = np.zeros(2)
+
+    def __setstate__(self, state):
+        raise AssertionError("Code from a checkpoint ran.")
+
+
 WAYS = {
     "plain": lambda state: state,
     "parallel": parallel,
     "compiled": lambda state: {f"_orig_mod.{key}": value for key, value in parallel(state).items()},
     "state_dict": lambda state: {"epoch": 3, "best": np.float64(0.7), "state_dict": parallel(state)},
     "model": lambda state: {"args": argparse.Namespace(data=pathlib.Path("x")), "model": state, "optimizer": {}},
+    "lightning": lambda state: {
+        "state_dict": {f"model.{k}": v for k, v in state.items()} | {"loss.weight": torch.ones(3)}
+    },
+    "slowfast": lambda state: {"model_state": state, "optimizer_state": {"state": {}}, "cfg": "TRAIN: {}"},
+    "any key": lambda state: {"classifier": state, "epoch": 3},
+    "average": lambda state: {"model": state, "ema": {key: value + 1 for key, value in state.items()}},
+    "mmengine": lambda state: {"state_dict": state, "message_hub": {"loss": HistoryBuffer(), "lr": deque([1])}},
     "old": lambda state: {key: value for key, value in state.items() if "num_batches" not in key},
 }
 
@@ -59,15 +79,50 @@ def test_safetensors_load_with_tied_weights_and_inside_our_wrapper(tmp_path):
     assert_loads(tmp_path / "w.safetensors", trained, EachFrame(tied()))
 
 
-def test_pickled_code_never_runs(tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return pathlib.Path.touch, (tmp_path / "ran",)
+def test_a_scalar_of_numpy_1(tmp_path):
+    trained, file = network(), tmp_path / "w.pt"
+    torch.save({"model": trained.state_dict(), "best": np.float64(0.7)}, file, _use_new_zipfile_serialization=False)
+    file.write_bytes(file.read_bytes().replace(b"numpy._core.", b"numpy.core."))
+    assert_loads(file, trained)
 
-    torch.save({"state_dict": network().state_dict(), "extra": Trap()}, tmp_path / "w.pt")
+
+@pytest.mark.parametrize("given", ["", "model.safetensors.index.json", "0.bias.safetensors"])
+def test_shards_load_together_and_a_missing_one_is_named(tmp_path, given):
+    trained = network()
+    for key, value in trained.state_dict().items():
+        safetensors.torch.save_file({key: value}, tmp_path / f"{key}.safetensors")
+    index = {"weight_map": {key: f"{key}.safetensors" for key in trained.state_dict()}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert_loads(tmp_path / given, trained)
+    (tmp_path / "2.bias.safetensors").unlink()
+    with pytest.raises(InputError, match=r"2\.bias\.safetensors: it is missing"):
+        assert_loads(tmp_path / given, trained)
+
+
+def test_two_sets_of_weights_that_fit_are_not_chosen_between(tmp_path):
+    torch.save({"student": network().state_dict(), "teacher": network().state_dict()}, tmp_path / "w.pt")
+    with pytest.raises(InputError, match="student, teacher"):
+        load_weights(network(), str(tmp_path / "w.pt"))
+
+
+def test_a_whole_pickled_model_is_refused(tmp_path):
+    torch.save(network(), tmp_path / "w.pt")
     with pytest.raises(InputError, match="pickled code"):
         load_weights(network(), str(tmp_path / "w.pt"))
-    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("function", [os.mkdir, dbm.dumb.open])
+def test_pickled_code_never_runs(tmp_path, function):
+    class Trap:
+        def __reduce__(self):
+            return function, (str(tmp_path / "ran"),)
+
+    trained = network()
+    torch.save({"state_dict": trained.state_dict(), "extra": Trap()}, tmp_path / "w.pt")
+    # torch allows no stand-in for what is in `os`.
+    with pytest.raises(InputError, match="pickled code") if function is os.mkdir else nullcontext():
+        assert_loads(tmp_path / "w.pt", trained)
+    assert not list(tmp_path.glob("ran*"))
 
 
 def test_keys_that_do_not_fit_are_listed_and_nothing_is_loaded(tmp_path):
