@@ -67,7 +67,7 @@ def exported(name, folder, size=None):
     (plain,) = cases_for(select([name]), Request(device="cpu", size=size))
     others = [plain.but(runtime=runtime) for runtime in engine_names()]
     with start_worker(plain) as worker:
-        worker.call(export_case, plain, folder, Footage())
+        worker.call(export_case, plain, folder)
         return plain, {case: worker.call(check_export, case, folder, Footage()).exported_file for case in others}
 
 

@@ -24,6 +24,7 @@ from framecost.bench.host.devices import DEVICES, resolve_device
 from framecost.bench.runtimes import runtime_names
 from framecost.errors import suggest
 
+DEVICE_TESTS = ["tests/bench/host", "tests/bench/runtimes/test_tuned.py", "tests/models/test_registry.py"]
 MODELS = """
 import torch
 class Chain(torch.nn.Module):
@@ -56,7 +57,7 @@ def agree(device, other_ms, tolerance):
 
 
 def device_tests(device, quick):
-    tests = ["-k", "cuda or gpu"] if device == "cuda" else ["tests/bench/host"]
+    tests = [*DEVICE_TESTS, "-k", "cuda or gpu"] if device == "cuda" else ["tests/bench/host"]
     sys.exit(subprocess.run([sys.executable, "-m", "pytest", "-q", "-n", "0", *tests], cwd=ROOT).returncode)
 
 
@@ -100,10 +101,11 @@ def memory(device, quick):
 def memory_against_torch(device, quick):
     (row,) = sweep("shift", "--size", "224")
     DEVICES[device].set_precision("float32")
+    workspace_bytes = DEVICES[device].take_workspaces()
     module, clip = framecost.create("shift").eval().cuda(), torch.randn(1, 3, 8, 224, 224, device="cuda")
     with torch.no_grad():
         module(clip)
-    ours, theirs = row["peak_memory_mb"], torch.cuda.max_memory_allocated() / 1e6
+    ours, theirs = row["peak_memory_mb"], (torch.cuda.max_memory_allocated() - workspace_bytes) / 1e6
     require(abs(ours / theirs - 1) < 0.05, f"Ours is {ours:.1f} MB, and torch's {theirs:.1f} MB.")
 
 

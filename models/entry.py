@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -11,6 +11,7 @@ from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 from framecost.errors import InputError, UnsupportedError, suggest
 from framecost.models.claims import Claim, Growth
 from framecost.models.parts.channels import take_channels
+from framecost.models.protocol import Protocol
 
 if TYPE_CHECKING:
     from framecost.models.publication import Publication
@@ -55,8 +56,9 @@ class Entry:
     is_graph: bool = False
     # A graph whose weights are stored in int8.
     is_quantised: bool = False
-    # Gives the entry that builds the model with its own trained weights.
-    pretrained: "Callable[[], Entry] | None" = None
+    # Gives the entry that builds the model with the trained weights of a hub's name or a saved folder.
+    pretrained: "Callable[[str], Entry] | None" = None
+    protocol: Protocol = field(default_factory=Protocol)
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -136,10 +138,11 @@ class Entry:
                 f"{self.name} needs at least {self.min_frames} frames, not {shared['frames']}. Raise --frames."
             )
         channels = settings.pop("channels", 3) if self._adapts_channels and "channels" not in self.options else 3
+        of_a_graph = {"layout": settings.pop("layout", None)} if self.is_graph else {}
         options = self.check_options({k: v for k, v in settings.items() if k not in SHARED_SETTINGS})
         arguments = {k: v for k, v in shared.items() if k in self.parameters} | options
         self.require_arguments(arguments)
-        built = self.builder(**arguments)
+        built = self.builder(**arguments, **of_a_graph)
         if channels != 3:
             take_channels(built, channels)
         return built

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from framecost.models.protocol import Protocol
 from framecost.models.registry import Builder, amend, register
 
 PYSLOWFAST = "facebookresearch/SlowFast"
@@ -28,12 +29,13 @@ class Publication:
 
 
 def published(name: str, publication: Publication, **registration: Any) -> Callable[[Builder], Builder]:
-    """Register a published architecture. `needs` names the library that builds it, if one does."""
-    needs = registration.pop("needs", None)
+    """Register a published architecture. `needs` names the library that builds it, if one does, and
+    `protocol` says how its clips were cut."""
+    needs, protocol = registration.pop("needs", None), registration.pop("protocol", Protocol())
 
     def decorate(builder: Builder) -> Builder:
         register(name, **registration)(builder)
-        amend(name, publication=publication, needs=needs, origin="zoo" if needs else "ours")
+        amend(name, publication=publication, needs=needs, protocol=protocol, origin="zoo" if needs else "ours")
         return builder
 
     return decorate

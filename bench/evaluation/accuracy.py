@@ -2,21 +2,22 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from framecost.bench.evaluation.classes import Matching, match_classes
+from framecost.bench.evaluation.class_map import ClassMap
+from framecost.bench.evaluation.classes import Label, Matching, Unmatched, possible_matchings, settled
 from framecost.bench.evaluation.dataset import Dataset
-from framecost.bench.evaluation.predicting import Prediction, outputs_of, predict
+from framecost.bench.evaluation.predicting import Outputs, Prediction, Showing, outputs_of, predict
 from framecost.bench.planning.fingerprint import key_of, video_digest
 from framecost.bench.planning.plan import Plan
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Evaluated, Evaluation, Measurement, Outcome, Supplied
+from framecost.bench.records.measurements import Evaluated, Evaluation, Exported, Measurement, Outcome, Supplied
 from framecost.bench.records.privacy import short_value
-from framecost.bench.records.record import Run
+from framecost.bench.records.record import Record, Run
 from framecost.bench.records.statistics import share_interval
 from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Stage, Study
@@ -24,12 +25,16 @@ from framecost.bench.runs.stages import LATER_CALLS, InRounds, count_in_rows
 from framecost.bench.runs.untimed import refusal
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
-from framecost.bench.workload.footage import Footage, has_own_preprocessing
+from framecost.bench.workload.footage import Footage
+from framecost.errors import InputError
 from framecost.models.registry import lookup
 
 PREDICTIONS = "predictions"
 _MOST_BAD_FILES = 100
-_RANDOM = "Its weights are random, so its accuracy is chance. Give --weights."
+_RANDOM = "Its accuracy is withheld, as its weights are random. Give --weights."
+_MOST_UNREAD_SHARE = 0.25
+_ORDERS = ("reversed", "shuffled", "one_frame")
+_BY_LABELS = ("top1", "top5", *(f"top1_{order}" for order in _ORDERS))
 
 
 class ViewedCase(Case):
@@ -60,50 +65,117 @@ def _whole_lines(file: Path) -> int:
     return count
 
 
-def scored(
-    predictions: Iterable[Prediction], plain: Iterable[Prediction] | None, matching: Matching
-) -> tuple[Evaluation, int]:
-    """The shares, and how many videos were shorter than a clip. `plain` are plain torch's answers, in step."""
+def _shares(hits: Counter[str], trials: Counter[str], evaluation: Evaluation) -> Evaluation:
+    intervals = evaluation.intervals | {name: share_interval(hits[name], count) for name, count in trials.items()}
+    return evaluation.but(**{name: hits[name] / count for name, count in trials.items()}, intervals=intervals)
+
+
+def summarised(predictions: Iterable[Prediction], plain: Iterable[Prediction] | None) -> list[Measurement]:
+    """All that needs no labels. `plain` are plain torch's answers, in step."""
     hits, trials, bad_files = Counter[str](), Counter[str](), dict[str, str]()
     skipped = clips = short = 0
+    error = None
     for own, reference in zip_longest(predictions, plain or ()):
         if own.problem:
             skipped += 1
             bad_files |= {own.video: own.problem} if skipped <= _MOST_BAD_FILES else {}
             continue
         clips, short = clips + 1, short + own.is_short
-        found = {"agreement": own.top[0] == reference.top[0]} if reference and reference.top else {}
-        if own.label is not None:
-            truth = matching.outputs[own.label]
-            found |= {"top1": own.top[0] == truth, "top5": truth in own.top}
-            found |= {f"top1_{name}": getattr(own, name) == truth for name in ("reversed", "shuffled", "one_frame")}
-        hits.update(found)
-        trials.update(found.keys())
-    evaluation = Evaluation(
-        clips=clips,
-        intervals={name: share_interval(hits[name], count) for name, count in trials.items()},
-        matched_by=matching.how,
-        skipped=skipped,
-        bad_files=bad_files,
-    )
-    return evaluation.but(**{name: hits[name] / count for name, count in trials.items()}), short
+        error = error if own.output_error is None else max(error or 0, own.output_error)
+        if reference and reference.top:
+            hits["agreement"] += own.top[0] == reference.top[0]
+            trials["agreement"] += 1
+    if not clips:
+        name, cause = next(iter(bad_files.items()))
+        return [Outcome(status="error", error=f"No video could be read. {name}: {cause}")]
+    evaluation = _shares(hits, trials, Evaluation(clips=clips, skipped=skipped, bad_files=bad_files))
+    notes = [f"{short:,} videos are shorter than a clip, so their last frame is repeated."] * bool(short)
+    return [Evaluated(evaluation=evaluation, notes=notes), *([] if error is None else [Exported(output_error=error)])]
+
+
+def _halves(predictions: Iterable[Prediction]) -> list[Counter[tuple[Label, int]]]:
+    """How often each label got each answer, for every other video of it and for the rest."""
+    halves, seen = [Counter[tuple[Label, int]](), Counter[tuple[Label, int]]()], Counter[Label]()
+    for each in predictions:
+        if each.label is not None and each.top:
+            halves[seen[each.label] % 2][each.label, each.top[0]] += 1
+            seen[each.label] += 1
+    return halves
+
+
+def _by_labels(predictions: Iterable[Prediction], matching: Matching, evaluation: Evaluation) -> Evaluation:
+    """A video that could not be read counts as wrong, so that leaving some out never raises a figure."""
+    hits, trials = Counter[str](), Counter[str]()
+    for own, truth in ((each, matching.outputs[each.label]) for each in predictions if each.label is not None):
+        hits.update({"top1": own.top[:1] == [truth], "top5": truth in own.top})
+        hits.update({f"top1_{order}": getattr(own, order) == truth for order in _ORDERS})
+        trials.update(_BY_LABELS)
+    return _shares(hits, trials, evaluation.but(matched_by=matching.how))
 
 
 @dataclass
 class Accuracy(Stage):
+    """`class_map` decides no answer, so it is no part of any key."""
+
     dataset: Dataset
     footage: Footage
+    class_map: ClassMap | None = None
+    # The results folder, which may hold earlier answers.
+    folder: Path | None = None
     name, title = "accuracy", "Evaluating"
 
     @cached_property
     def digest(self) -> str:
         """Of all that decides the answers, but for the case."""
-        digest = hashlib.sha256(
-            repr((self.footage.sampler, self.footage.mean, self.footage.deviation, self.dataset.classes)).encode()
-        )
+        digest = hashlib.sha256(repr((self.footage.asked, self.dataset.classes)).encode())
         for video in self.dataset.videos:
             digest.update(ascii((video, video.problem or video_digest(str(self.dataset.folder / video.name)))).encode())
         return digest.hexdigest()[:16]
+
+    @cached_property
+    def _labels(self) -> set[Label]:
+        return {video.label for video in self.dataset.videos if video.label is not None}
+
+    def _class_counts(self) -> list[Collection[int]]:
+        if self.class_map:
+            return [{len(self.class_map.names)}]
+        highest = max((label for label in self._labels if isinstance(label, int)), default=None)
+        own = {len(self.dataset.classes)} if highest is None else {highest, highest + 1}
+        return [*({len(each.names)} for each in self.dataset.indexes), own]
+
+    def _scored(self, evaluation: Evaluation, file: Path, names: Sequence[ClassMap]) -> Evaluated:
+        """The evaluation with its accuracies, or with the reason why they are withheld."""
+        kept = {name: ends for name, ends in evaluation.intervals.items() if name not in _BY_LABELS}
+        bare = evaluation.but(**dict.fromkeys(_BY_LABELS), matched_by=None, intervals=kept)
+        bare = bare.but(class_map=self.class_map and self.class_map.source)
+        if not self._labels:
+            return Evaluated(evaluation=bare)
+        try:
+            if bare.has_random_weights:
+                raise Unmatched(_RANDOM)
+            if bare.skipped > _MOST_UNREAD_SHARE * (bare.clips + bare.skipped):
+                raise Unmatched(
+                    f"Its accuracy is withheld, as {bare.skipped:,} of {bare.clips + bare.skipped:,} videos could not "
+                    "be read. Replace them, or list only the others with --labels."
+                )
+            possible = possible_matchings(self.dataset, bare.outputs or 0, self.class_map, names)
+            return Evaluated(evaluation=_by_labels(_saved(file), settled(possible, _halves(_saved(file))), bare))
+        except Unmatched as cause:
+            return Evaluated(evaluation=bare, doubts={"accuracy": str(cause)})
+
+    def rescored(self, record: Record) -> Record:
+        """A stored record, by the class map that is given now."""
+        if not (self.class_map and self.folder and record.evaluation and record.evaluation.predictions):
+            return record
+        found = self._scored(record.evaluation, self.folder / record.evaluation.predictions, ())
+        return record.but(doubts={k: why for k, why in record.doubts.items() if k != "accuracy"}).adding(found)
+
+    def has_left_its_files(self, record: Record) -> bool:
+        if not (self.folder and record.evaluation):
+            return True
+        if not self.class_map:
+            return record.evaluation.class_map is None
+        return (self.folder / (record.evaluation.predictions or "")).is_file()
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         pipeline.pool.end_workers()
@@ -112,47 +184,47 @@ class Accuracy(Stage):
         for done, case in enumerate(sorted(cases, key=lambda case: case != plain_torch(case))):
             self._share = (done / len(cases), 1 / len(cases))
             try:
-                measured: Measurement = self._evaluated(case)
+                measured = self._evaluated(case)
             except CaseFailure as failure:
                 if failure.bad_input and len(pipeline.rows) == 1:
                     raise refusal(case, failure) from None
-                measured = failure.outcome()
-            pipeline.add({case: [measured]})
+                measured = [failure.outcome()]
+            pipeline.add({case: measured})
 
-    def _evaluated(self, case: Case) -> Measurement:
-        entry, reference = lookup(case.model), plain_torch(case)
-        with Worker(case.threads, self._pipeline.study.limits, case.device) as worker:
-            matching = match_classes(self.dataset, *worker.call(outputs_of, case, self._pipeline.exports), case.model)
-            file = self._predictions(case, worker, labelled=True)
-        plain = None
-        if not entry.is_graph:
-            with Worker(case.threads, self._pipeline.study.limits, case.device) as worker:
-                plain = _saved(
-                    self._predictions(reference, worker, labelled=reference in self._pipeline.study.plan.baselines)
-                )
-        evaluation, short = scored(_saved(file), plain, matching)
-        if not evaluation.clips:
-            name, cause = next(iter(evaluation.bad_files.items()))
-            return Outcome(status="error", error=f"No video could be read. {name}: {cause}")
-        is_random = not case.weights and entry.origin != "user" and matching.how
-        doubt = _RANDOM if is_random else matching.doubt
-        return Evaluated(
-            evaluation=evaluation.but(
-                preprocessing=self._preprocessing(case), predictions=f"{PREDICTIONS}/{file.name}"
-            ),
-            doubts={"accuracy": doubt} if doubt else {},
-            notes=[f"{short:,} videos are shorter than a clip, so their last frame is repeated."] if short else [],
+    def _outputs(self, case: Case, worker: Worker) -> Outputs:
+        outputs = worker.call(outputs_of, case, self._pipeline.exports, self._class_counts())
+        try:
+            # Before hours of work.
+            if self._labels and not outputs.is_random:
+                possible_matchings(self.dataset, outputs.classes, self.class_map, outputs.names)
+        except Unmatched:
+            pass
+        except InputError as error:
+            fix = "Correct --classes." if case.classes else "These labels and this model do not belong together."
+            raise InputError(f"{case.model}: {error} {fix * str(error).endswith('outputs.')}".strip()) from None
+        return outputs
+
+    def _evaluated(self, case: Case) -> list[Measurement]:
+        limits, reference, plain = self._pipeline.study.limits, plain_torch(case), None
+        with Worker(case.threads, limits, case.device) as worker:
+            outputs = self._outputs(case, worker)
+            file = self._predictions(case, outputs, worker, labelled=True)
+        if not lookup(case.model).is_graph:
+            with Worker(case.threads, limits, case.device) as worker:
+                is_a_row = reference in self._pipeline.study.plan.baselines
+                plain = _saved(self._predictions(reference, outputs, worker, labelled=is_a_row))
+        summary, *more = summarised(_saved(file), plain)
+        if not (isinstance(summary, Evaluated) and summary.evaluation):
+            return [summary]
+        evaluation = summary.evaluation.but(
+            preprocessing=self.footage.description(case),
+            predictions=f"{PREDICTIONS}/{file.name}",
+            outputs=outputs.classes,
+            has_random_weights=outputs.is_random,
         )
+        return [summary, *more, self._scored(evaluation, file, outputs.names), Outcome(notes=list(self.dataset.notes))]
 
-    def _preprocessing(self, case: Case) -> str:
-        if has_own_preprocessing(case):
-            return "the model's own processor"
-        mean, deviation = (
-            ", ".join(f"{value:g}" for value in each) for each in (self.footage.mean, self.footage.deviation)
-        )
-        return f"a bilinear resize of the shorter side, and RGB from 0 to 1 less {mean}, over {deviation}"
-
-    def _predictions(self, case: Case, worker: Worker, *, labelled: bool) -> Path:
+    def _predictions(self, case: Case, outputs: Outputs, worker: Worker, *, labelled: bool) -> Path:
         """The file of a case's answers, with those that it lacked. Only `labelled` videos are shown in other orders."""
         assert isinstance(case, ViewedCase)
         pipeline, videos = self._pipeline, self.dataset.videos
@@ -162,35 +234,27 @@ class Accuracy(Stage):
         file = Path(
             pipeline.journal.folder or pipeline.exports,
             PREDICTIONS,
-            f"{key_of(case, None, [self.digest, labelled, sources])}.jsonl",
+            f"{key_of(case, None, [self.digest, labelled, sources, outputs.reading])}.jsonl",
         )
         if pipeline.work.starts_afresh and file not in self._begun:
             file.unlink(missing_ok=True)
         self._begun.add(file)
-        done = _whole_lines(file)
+        done, showing = _whole_lines(file), Showing(case, pipeline.exports, self.footage, case.views, outputs.reading)
         with file.open("a", encoding="utf-8") as lines:
             for position, video in islice(enumerate(videos), done, None):
                 found = Prediction(
                     video=short_value(video.name), label=video.label if labelled else None, problem=video.problem
                 )
                 if not video.problem:
-                    found = worker.call(
-                        predict,
-                        case,
-                        pipeline.exports,
-                        self.footage,
-                        case.views,
-                        self.dataset.folder / video.name,
-                        found,
-                    )
+                    found = worker.call(predict, showing, self.dataset.folder / video.name, found)
                 print(found.model_dump_json(exclude_defaults=True), file=lines, flush=True)
                 pipeline.progress(self._share[0] + self._share[1] * position / len(videos))
         return file
 
 
 def evaluation_study(cases: list[Case], accuracy: Accuracy, run: Run, limits: Limits, export: Path | None) -> Study:
-    sampler = accuracy.footage.sampler
-    supplied = Supplied(sampler=sampler.kind, stride=sampler.stride if sampler.kind == "dense" else None)
+    protocols = {case: accuracy.footage.protocol(case) for case in cases}
+    supplied = {case: Supplied(sampler=each.sampler, stride=each.stride) for case, each in protocols.items()}
     # Weights that do not fit are a mistake to correct before hours of work. An input that a model cannot take is a row.
     count = replace(count_in_rows(limits), refuses=lambda _, failure: failure.bad_input and failure.status == "error")
     stages = [
@@ -200,6 +264,5 @@ def evaluation_study(cases: list[Case], accuracy: Accuracy, run: Run, limits: Li
         accuracy,
         InRounds(EFFORTS[run.effort], lambda case: case.but(views=(1, 1))),
     ]
-    return Study(
-        Plan.alone(cases), stages, run, limits, [f"{run.effort} {accuracy.digest}"], dict.fromkeys(cases, supplied)
-    )
+    manner = f"{run.effort} {accuracy.digest} {accuracy.dataset.numbers} {accuracy.dataset.indexes}"
+    return Study(Plan.alone(cases), stages, run, limits, [manner], supplied)

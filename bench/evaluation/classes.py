@@ -1,27 +1,43 @@
 """Which of a model's outputs each of a data set's labels stands for."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from scipy.stats import binom
+
+from framecost.bench.evaluation.class_map import ClassMap
 from framecost.bench.evaluation.dataset import Dataset
 from framecost.errors import InputError, suggest
 
+Label = str | int
+# How many videos of each label got each output.
+Answers = Mapping[tuple[Label, int], int]
 _UCF101 = re.compile(r"v_\w+_g\d\d_c\d\d")
+_GIVE_A_MAP = "Give --class-map FILE, with the model's classes in its own order."
+_GIVE_NUMBERS = "Give --class-map FILE, with a line `NUMBER NAME` for each output, numbered as the labels are."
+_CHANCE, _FEWEST_DECIDING, _STEADY = 0.01, 4, 0.8
 
 
 class Matching(NamedTuple):
-    """`how` goes into the report, and so does any `doubt`."""
+    """`how` goes into the report. A matching that is only a `guess` must not be refuted by the answers."""
 
-    outputs: dict[str | int, int]
-    how: str | None
-    doubt: str | None = None
+    outputs: dict[Label, int]
+    how: str
+    guess: bool = False
 
 
-def _plain(name: str) -> str:
+class Unmatched(Exception):
+    """The accuracy must be withheld. The message says why, and what to give."""
+
+
+def _plain(name: Label) -> str:
     """A name without what folders and lists spell differently: case, spaces, underscores and brackets."""
-    return "".join(letter for letter in name.casefold() if letter.isalnum())
+    return "".join(letter for letter in str(name).casefold() if letter.isalnum())
 
 
 def _unbracketed(name: str) -> str:
@@ -29,51 +45,140 @@ def _unbracketed(name: str) -> str:
     return name.replace("[", "").replace("]", "")
 
 
-def _by_name(labels: set[str], names: Sequence[str], model: str) -> Matching:
-    outputs: dict[str | int, int] = {}
+def _naturally(name: str) -> list[Any]:
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name.casefold()))]
+
+
+_ORDERS: dict[str, Callable[[str], Any]] = {
+    "sorted order": _unbracketed,
+    "sorted order, ignoring case": lambda name: _unbracketed(name).casefold(),
+    "sorted order, with numbers by value": lambda name: _naturally(_unbracketed(name)),
+}
+
+
+def _by_name(labels: set[Label], classes: ClassMap) -> Matching:
+    places: dict[str, list[int]] = {}
+    for at, name in enumerate(classes.names):
+        for key in {name, _plain(name)}:
+            places.setdefault(key, []).append(at)
+    outputs = {}
     for label in sorted(labels):
-        exact = [at for at, name in enumerate(names) if name == label]
-        found = exact or [at for at, name in enumerate(names) if _plain(name) == _plain(label)]
-        if len(found) != 1:
+        exact = [at for at in places.get(str(label), ()) if classes.names[at] == str(label)]
+        if len(found := exact or places.get(_plain(label), [])) != 1:
             problem = "several classes" if found else "no class"
-            raise InputError(
-                f"{model} has {problem} named {label!r}. {suggest(label, names)} Or give numbers, with --labels."
-            )
+            advice = f"{suggest(str(label), classes.names)} {_GIVE_A_MAP}"
+            raise InputError(f"{classes.source} has {problem} named {label!r}. {advice}")
         outputs[label] = found[0]
-    return Matching(outputs, "name")
+    return Matching(outputs, "name" if classes.source == "The model" else f"name, from {classes.source}")
 
 
-def _by_number(dataset: Dataset, labels: set[int], outputs: int, model: str) -> Matching:
-    is_ucf101 = all(_UCF101.match(PurePosixPath(video.name).name) for video in dataset.videos)
-    has_folders = all("/" in video.name for video in dataset.videos)
-    listed = [video.label for video in dataset.videos if isinstance(video.label, int)]
+def _covers(classes: ClassMap, labels: set[Label]) -> bool:
+    return set(map(_plain, labels)) <= set(map(_plain, classes.names))
+
+
+def _by_number(
+    dataset: Dataset, numbers: Mapping[Label, int], outputs: int, maps: Sequence[ClassMap]
+) -> list[Matching]:
+    """From 0 or from 1, as far as the numbers, a map or the videos' folders say which."""
+    firsts = [first for first in (0, 1) if first <= min(numbers.values()) and max(numbers.values()) - first < outputs]
+    if not firsts:
+        raise InputError(f"The labels go up to {max(numbers.values())}, and the model has {outputs} outputs.")
+    folders = {
+        (numbers[v.label], _plain(PurePosixPath(v.name).parent.name)) for v in dataset.videos if v.label is not None
+    }
+    for classes in maps if len(firsts) > 1 else ():
+        agreeing = [f for f in firsts if all(_plain(classes.names[n - f]) == name for n, name in folders)]
+        firsts = agreeing or ([classes.first] if classes.first is not None else firsts)
     # UCF101's own lists count from 1, and the lists that toolboxes make of them from 0.
-    first = int(min(listed) > 0 and (max(listed) == outputs or (is_ucf101 and has_folders)))
-    if max(labels) - first >= outputs:
-        raise InputError(f"The labels go up to {max(labels)}, and {model} has {outputs} outputs. Correct --classes.")
-    is_open = min(listed) > 0 and max(listed) < outputs
-    doubt = f"No label is 0 or {outputs}, so the list may count from 0 or from 1. It was read as from {first}."
-    return Matching({label: label - first for label in labels}, f"number, from {first}", doubt if is_open else None)
+    if len(firsts) > 1 and all("/" in v.name and _UCF101.match(PurePosixPath(v.name).name) for v in dataset.videos):
+        firsts = [1]
+    return [Matching({k: n - first for k, n in numbers.items()}, f"number, from {first}", True) for first in firsts]
 
 
-def match_classes(dataset: Dataset, outputs: int, names: Sequence[str] | None, model: str) -> Matching:
-    """By number if the labels are numbers, by name if the model has names, and otherwise in sorted order."""
-    labels = {video.label for video in dataset.videos if video.label is not None and not video.problem}
-    if not labels:
-        return Matching({}, None)
-    if numbers := {label for label in labels if isinstance(label, int)}:
-        return _by_number(dataset, numbers, outputs, model)
-    if names:
-        return _by_name(set(map(str, labels)), names, model)
-    classes = sorted(dataset.classes, key=_unbracketed)
-    if len(classes) > outputs:
-        raise InputError(f"There are {len(classes)} classes, and {model} has {outputs} outputs. Correct --classes.")
-    doubts = [f"The {len(classes)} classes were taken for the first of its {outputs} outputs."] * (
-        len(classes) < outputs
-    )
-    if all(map(str.isdecimal, classes)) and classes != sorted(classes, key=int):
-        doubts.append("The classes were sorted as text, which puts 10 before 2. --labels can give them as numbers.")
-    whatever_the_case = sorted(classes, key=lambda name: _unbracketed(name).casefold())
-    if moved := [a for a, b in zip(classes, whatever_the_case, strict=True) if a != b]:
-        doubts.append(f"Capitals were sorted first, which decides where {moved[0]} stands. --labels can give numbers.")
-    return Matching({name: at for at, name in enumerate(classes)}, "sorted order", " ".join(doubts) or None)
+def possible_matchings(
+    dataset: Dataset, outputs: int, class_map: ClassMap | None, own: Sequence[ClassMap] = ()
+) -> list[Matching]:
+    """By a map that was given, the model's `own` names, the data set's index, numbers, or else in sorted order."""
+    labels: set[Label] = {video.label for video in dataset.videos if video.label is not None}
+    if class_map and len(class_map.names) != outputs:
+        raise InputError(
+            f"{class_map.source} names {len(class_map.names)} classes, and the model has {outputs} outputs."
+        )
+    indexes = [each for each in dataset.indexes if len(each.names) == outputs]
+    named = [class_map] if class_map else [each for each in own if len(each.names) == outputs]
+    numbers: dict[Label, int] = {label: label for label in labels if isinstance(label, int)}
+    if numbers:
+        if class_map and _covers(class_map, labels):
+            return [_by_name(labels, class_map)]
+        return _by_number(dataset, numbers, outputs, [*named, *indexes])
+    for classes in named:
+        if _covers(classes, labels) or classes.source != "torchvision":
+            return [_by_name(labels, classes)]
+    if labels <= dataset.numbers.keys():
+        return _by_number(dataset, dict(dataset.numbers.items()), outputs, indexes)
+    if by_index := [_by_name(labels, each)._replace(guess=True) for each in indexes if _covers(each, labels)]:
+        return by_index
+    if len(dataset.classes) > outputs:
+        raise InputError(f"There are {len(dataset.classes)} classes, and the model has {outputs} outputs.")
+    if len(dataset.classes) < outputs:
+        raise Unmatched(
+            f"Its accuracy is withheld, as {len(dataset.classes)} classes have {outputs} outputs. {_GIVE_A_MAP}"
+        )
+    return [
+        Matching({name: at for at, name in enumerate(sorted(dataset.classes, key=key))}, how, True)
+        for how, key in _ORDERS.items()
+    ]
+
+
+def _hits(outputs: Mapping[Label, int], answers: Answers) -> int:
+    return sum(count for (label, output), count in answers.items() if outputs.get(label) == output)
+
+
+def _is_clearly_better(better: Mapping[Label, int], worse: Mapping[Label, int], answers: Answers) -> bool:
+    """By a sign test on the videos that only one of the two gets right."""
+    differing = {key: count for key, count in answers.items() if better.get(key[0]) != worse.get(key[0])}
+    won, lost = _hits(better, differing), _hits(worse, differing)
+    return won == sum(differing.values()) >= _FEWEST_DECIDING or binom.sf(won - 1, won + lost, 0.5) < _CHANCE
+
+
+def _best_assignment(answers: Answers) -> dict[Label, int]:
+    labels, outputs = (list(dict.fromkeys(side)) for side in zip(*answers, strict=True))
+    rows, columns = ({key: at for at, key in enumerate(keys)} for keys in (labels, outputs))
+    counts = np.zeros((len(labels), len(outputs)))
+    for (label, output), count in answers.items():
+        counts[rows[label], columns[output]] = count
+    return {labels[row]: outputs[column] for row, column in zip(*linear_sum_assignment(-counts), strict=True)}
+
+
+def _is_refuted(matching: Matching, halves: Sequence[Counter[tuple[Label, int]]]) -> bool:
+    """Whether the classes go steadily to other outputs. An order that is fitted to half of the videos is tested on
+    the other half, unless it explains nearly all of them."""
+    answers = halves[0] + halves[1]
+    own, best = _hits(matching.outputs, answers), _hits(_best_assignment(answers), answers)
+    is_steady = own < best and (best == answers.total() or 2 * own <= best >= _STEADY * answers.total())
+    if is_steady and not matching.how.startswith("number") and len({label for label, _ in answers}) > 1:
+        return True
+    won = lost = 0
+    for fitted, tested in (halves, halves[::-1]) if all(halves) else ():
+        other = _best_assignment(fitted)
+        differing = {key: count for key, count in tested.items() if other.get(key[0]) != matching.outputs[key[0]]}
+        won, lost = won + _hits(other, differing), lost + _hits(matching.outputs, differing)
+    # A model that gives one answer to all gains as much for the largest class.
+    gaining = {label for label, output in _best_assignment(answers).items() if output != matching.outputs[label]}
+    return len(gaining) > 1 and bool(binom.sf(won - 1, won + lost, 0.5) < _CHANCE)
+
+
+def settled(possible: Sequence[Matching], halves: Sequence[Counter[tuple[Label, int]]]) -> Matching:
+    """The one matching that holds, given the answers for two halves of each class's videos."""
+    answers = halves[0] + halves[1]
+    best = max(possible, key=lambda each: _hits(each.outputs, answers))
+    rivals = [each for each in possible if any(each.outputs[label] != best.outputs[label] for label, _ in answers)]
+    if open_ones := [each for each in rivals if not _is_clearly_better(best.outputs, each.outputs, answers)]:
+        ways = f"by {best.how} or by {open_ones[0].how}"
+        advice = _GIVE_NUMBERS if best.how.startswith("number") else _GIVE_A_MAP
+        raise Unmatched(f"Its accuracy is withheld, as the classes may go {ways}. {advice}")
+    if best.guess and _is_refuted(best, halves):
+        raise Unmatched(
+            f"Its accuracy is withheld, as its answers do not follow the classes by {best.how}. {_GIVE_A_MAP}"
+        )
+    return best._replace(how=f"{best.how} (as its answers show)") if rivals else best

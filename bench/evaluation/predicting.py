@@ -1,24 +1,47 @@
 """The worker's side of an evaluation: one model's answers for one video at a time."""
 
+import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from framecost.bench.records.case import Case, Strict
+from framecost.bench.evaluation.class_map import ClassMap, class_map_in
+from framecost.bench.evaluation.scores import (
+    Reading,
+    classes_of,
+    find_reading,
+    named_position,
+    position_among,
+    probabilities,
+)
+from framecost.bench.records.case import PRETRAINED, Case, Strict
+from framecost.bench.runtimes import runtime_of
+from framecost.bench.runtimes.engines import Engine, needs_quantising
 from framecost.bench.timing.ready import Timeable
+from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.export import other_clip
 from framecost.bench.workload.footage import Footage
+from framecost.bench.workload.outputs import largest_error, same_output
+from framecost.bench.workload.restore import borrowed, tensors_of
 from framecost.errors import InputError, UnsupportedError
-from framecost.models.outside.hub import Encoder, class_names
+from framecost.models.checkpoints import mappings_in, read_checkpoint
+from framecost.models.outside.hub import Encoder, class_names, saved_model
+from framecost.models.outside.onnx_file import OnnxFile, read_graph
 from framecost.models.outside.video_language import VideoLanguage
+from framecost.models.outside.zoos import torchvision_classes
 from framecost.models.registry import lookup
 
 TOP = 5
+_CLASS_KEYS = ("classes", "class_names", "class_to_idx", "idx_to_class", "id2label", "label2id", "categories")
 
 
 class Prediction(Strict):
@@ -31,70 +54,136 @@ class Prediction(Strict):
     shuffled: int | None = None
     one_frame: int | None = None
     is_short: bool = False
+    # Of an export in a lower precision, against plain torch.
+    output_error: float | None = None
     problem: str | None = None
 
 
-def _logits(output: Any) -> Any:
-    return output["logits"] if isinstance(output, dict) and "logits" in output else output
+class Outputs(NamedTuple):
+    """Where a model's scores are, how many it has, any names for them, and whether they come from random weights."""
+
+    reading: Reading
+    classes: int
+    names: list[ClassMap]
+    is_random: bool
+
+
+@contextmanager
+def _from_a_fresh_state(module: nn.Module) -> Iterator[None]:
+    """Undo what a call leaves in the module, so that no clip's answer depends on those before it."""
+    weights = set(map(id, module.parameters()))
+    kept = [(tensor, tensor.clone()) for tensor in tensors_of(module) if id(tensor) not in weights]
+    with borrowed(module, restore_values=False):
+        yield
+    for tensor, values in kept:
+        if not torch.equal(tensor, values):
+            tensor.copy_(values)
+
+
+def _names_for(case: Case, module: nn.Module) -> list[ClassMap]:
+    """The model's own names, then those in its checkpoint, and then those of its zoo."""
+    found = [ClassMap(names, "The model")] if (names := class_names(module)) else []
+    if not found and case.weights and case.weights != PRETRAINED and not saved_model(case.model, case.weights):
+        notes = (item for _, mapping in mappings_in(read_checkpoint(case.weights)) for item in mapping.items())
+        found += filter(None, (class_map_in(v, "the checkpoint") for k, v in notes if str(k).lower() in _CLASS_KEYS))
+    return [*found, *([ClassMap(zoos, "torchvision")] if (zoos := torchvision_classes(case.model)) else [])]
 
 
 class _Classifier:
     def __init__(self, case: Case, exports: Path) -> None:
-        self.timeable = Timeable.built(case)
+        self.case, self.exports, self.timeable = case, exports, Timeable.built(case)
         self.workload, module = self.timeable.workload, self.timeable.workload.module
         if isinstance(module, Encoder | VideoLanguage):
             raise UnsupportedError(f"{case.model} gives no score for each class. Evaluate a classifier.")
         if self.workload.own_inputs and not self.workload.own_inputs.clip_shape():
             raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be fed a video.")
         if not any(
-            tensor.is_floating_point() for tensor in tensors_in((self.workload.plain.args, self.workload.plain.kwargs))
+            each.is_floating_point() for each in tensors_in((self.workload.plain.args, self.workload.plain.kwargs))
         ):
             raise UnsupportedError(f"{case.model} takes whole numbers. Evaluate a model that takes normalised frames.")
-        self.names, self.position = class_names(module), 0
-        if case.runtime != "torch" and not lookup(case.model).is_graph:
-            # An export returns a plain list.
-            output = self.workload.call().on_copies()()
-            first = next(iter(tensors_in(_logits(output))), None)
-            self.position = next((at for at, tensor in enumerate(tensors_in(output)) if tensor is first), 0)
-        self.timeable.prepare(exports=exports)
-
-    def scores(self, call: Call) -> Tensor:
-        output: Any = Call(self.timeable.call.module, call.args, call.kwargs).on_copies()()
-        scores = next(iter(tensors_in(_logits(output))[self.position :]), torch.empty(0))
-        if (
-            scores.dim() == 0
-            or scores.numel() != max(scores.shape)
-            or not scores.is_floating_point()
-            or scores.numel() < 2
-        ):
-            raise UnsupportedError(
-                f"Its first output has the shape {list(scores.shape)}. Return (batch, classes) scores."
-            )
-        if scores.isnan().any():
-            raise InputError("Its scores are NaN. Check its weights, --mean and --std, or use another --dtype.")
-        scores = scores.flatten().double().cpu()
-        # Some models end in a softmax of their own.
-        return scores if scores.min() >= 0 and abs(scores.sum() - 1) < 1e-2 else scores.softmax(0)
-
-    def on(self, clip: Tensor) -> Tensor:
         self.workload.require_flow()
-        case, estimator = self.timeable.case, self.workload.estimator
+        self.timeable.prepare(exports=exports)
+        self.module = self.timeable.call.module
+
+    def output(self, clip: Tensor, module: nn.Module) -> Any:
+        case, estimator = self.case, self.workload.estimator
         fed = self.workload.feed(clip.to(case.device, getattr(torch, case.tensor_type())))
-        return self.scores(Call(fed.module, fed.args, {"flow": estimator(*fed.args)}) if estimator else fed)
+        call = Call(module, fed.args, {"flow": estimator(*fed.args)} if estimator else fed.kwargs).on_copies()
+        with _from_a_fresh_state(module) if self.timeable.is_users and case.optimize == "none" else nullcontext():
+            output = call()
+            # It may be a view of the state.
+            return output.clone() if isinstance(output, Tensor) else output
+
+    def named_scores(self, clip: Tensor) -> int | None:
+        """An export returns a plain list, so the names are those of the model or of its graph."""
+        if isinstance(module := self.workload.module, OnnxFile):
+            return position_among([each.name for each in read_graph(module.path).graph.output])
+        return named_position(self.output(clip, module))
+
+    def stays_within_0_and_1(self, clip: Tensor, position: int) -> bool:
+        """Whether a single score is a probability. No logit would be one for every extreme clip."""
+        tints = (torch.tensor(signs).repeat(clip.shape[1])[: clip.shape[1]] for signs in product((-1, 1), repeat=3))
+        clips = (
+            scale * (each + tint.view(-1, 1, 1, 1)) for tint in tints for scale, each in ((2, clip), (30, clip.flip(2)))
+        )
+        scores = (tensors_in(self.output(each, self.module))[position] for each in clips)
+        return not any(((each < 0) | (each > 1)).any() for each in scores)
 
 
 _classifier = lru_cache(1)(_Classifier)
 
 
-def outputs_of(case: Case, exports: Path) -> tuple[int, list[str] | None]:
-    """How many classes the model scores, and any names that it has for them."""
-    model = _classifier(case, exports)
-    count = len(model.scores(model.workload.call()))
-    if model.names and len(model.names) != count:
-        raise InputError(
-            f"{case.model} has {len(model.names)} class_names and {count} outputs. Give one name for each."
+def outputs_of(case: Case, exports: Path, counts: Sequence[Collection[int]]) -> Outputs:
+    """Find a model's scores. `counts` are the numbers of classes that the labels suggest, the surest first."""
+    model, clip = _classifier(case, exports), other_clip(case.but(batch=1), 1)
+    first, _, again = (
+        [tensor.clone() for tensor in tensors_in(model.output(each, model.module))] for each in (clip, -clip, clip)
+    )
+    if not same_output(first, again):
+        raise UnsupportedError(
+            f"{case.model} gives two answers for one clip, so its answers would depend on the videos before. Clear "
+            "its state at the start of `forward`."
         )
-    return count, model.names
+    names = _names_for(case, model.workload.module)
+    counts = [*({len(each.names)} for each in names[:1]), *counts, {case.classes or 0}]
+    reading = find_reading(first, model.named_scores(clip), counts, case.frames)
+    if reading.axis is None:
+        reading = reading._replace(is_probability=model.stays_within_0_and_1(clip, reading.position))
+    count, entry = classes_of(first, reading), lookup(case.model)
+    if names and names[0].source == "The model" and len(names[0].names) not in (count, *[1] * (reading.axis is None)):
+        raise InputError(
+            f"{case.model} has {len(names[0].names)} class_names and {count} outputs. Give one name for each."
+        )
+    is_random = not (case.weights or entry.is_graph)
+    if is_random and entry.origin == "user":
+        # A factory may load its own weights. If it does not, another seed gives other answers.
+        plain, other = (model.output(clip, each) for each in (model.workload.module, build(case, seed=1).module))
+        is_random = not same_output(tensors_in(plain)[reading.position], tensors_in(other)[reading.position])
+    return Outputs(reading, count, names, is_random)
+
+
+@dataclass(frozen=True)
+class Showing:
+    """How a case is shown the videos."""
+
+    case: Case
+    exports: Path
+    footage: Footage
+    views: tuple[int, int]
+    reading: Reading
+
+
+_others: dict[Case, nn.Module] = {}
+
+
+def _module_for(file: Path, showing: Showing) -> nn.Module:
+    """A video that int8 was calibrated on is scored by a second model, which was calibrated on others."""
+    case, engine = showing.case, runtime_of(showing.case)
+    if not (isinstance(engine, Engine) and needs_quantising(case) and file in showing.footage.files):
+        return _classifier(case, showing.exports).module
+    if case not in _others:
+        _others[case] = engine.calibrated_on(case, showing.exports, showing.footage.swapped())
+    return _others[case]
 
 
 def shuffle_for(name: str, frames: int) -> Tensor:
@@ -106,12 +195,13 @@ def shuffle_for(name: str, frames: int) -> Tensor:
             return order
 
 
-def predict(
-    case: Case, exports: Path, footage: Footage, views: tuple[int, int], file: Path, blank: Prediction
-) -> Prediction:
+def predict(showing: Showing, file: Path, blank: Prediction) -> Prediction:
     """Average the probabilities of a video's views. A labelled video is also shown in other orders."""
+    case, footage = showing.case, showing.footage
     try:
-        sampled = footage.read(file, case, views)
+        sampled = footage.read(file, case, showing.views)
+    except UnsupportedError:
+        raise
     except InputError as error:
         return blank.but(problem=str(error).replace(str(file), "it"))
     if sampled.source.damaged:
@@ -121,10 +211,14 @@ def predict(
         changes["reversed"] = lambda clip: clip.flip(2)
         changes["shuffled"] = lambda clip: clip[:, :, shuffle_for(blank.video, case.frames)]
         changes["one_frame"] = lambda clip: clip[:, :, [case.frames // 2] * case.frames]
-    model, totals = _classifier(case, exports), dict.fromkeys(changes, torch.zeros(()))
-    for clip in footage.clips(sampled, case, views[1]):
-        totals = {name: totals[name] + model.on(change(clip)) for name, change in changes.items()}
+    model, module = _classifier(case, showing.exports), _module_for(file, showing)
+    totals, errors = dict.fromkeys(changes, torch.zeros(())), []
+    for clip in footage.clips(sampled, case, showing.views[1]):
+        outputs = {name: tensors_in(model.output(change(clip), module)) for name, change in changes.items()}
+        totals = {name: totals[name] + probabilities(outputs[name], showing.reading) for name in changes}
+        if case.runtime != "torch" and case.dtype != "float32" and not lookup(case.model).is_graph:
+            errors.append(largest_error(tensors_in(model.output(clip, model.workload.module)), outputs["top"]))
     top = totals.pop("top").argsort(descending=True, stable=True)[:TOP].tolist()
-    return blank.but(
-        top=top, is_short=bool(sampled.warnings), **{name: int(each.argmax()) for name, each in totals.items()}
-    )
+    others = {name: int(each.argmax()) for name, each in totals.items()}
+    largest = max(filter(math.isfinite, errors), default=None)
+    return blank.but(top=top, is_short=bool(sampled.warnings), output_error=largest, **others)

@@ -74,7 +74,7 @@ class Comparison:
     def _in_working_tree(self, weights: str) -> str:
         """Both sides load the same checkpoint, as git seldom holds one."""
         for start in (0, *(at + 1 for at, letter in enumerate(weights) if letter == "=")):
-            if (file := self.folder / Path(weights[start:]).expanduser()).is_file():
+            if (file := self.folder / Path(weights[start:]).expanduser()).exists() and weights[start:]:
                 return f"{self._portable(weights[:start])}{file}"
         return weights
 

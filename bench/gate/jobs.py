@@ -85,7 +85,7 @@ def audit() -> dict[str, Any]:
 
 def export(fields: dict[str, Any], folder: str) -> dict[str, Any]:
     case = Case(**fields)
-    export_case(case, Path(folder), Footage())
+    export_case(case, Path(folder))
     return check_export(case, Path(folder), Footage()).model_dump(exclude_unset=True)
 
 

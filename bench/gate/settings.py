@@ -22,10 +22,6 @@ from framecost.bench.planning.suite import (
 from framecost.errors import InputError
 
 SECONDS_PER_CASE = 120
-_FOR_SWEEPS = (
-    *("budget_ms", "budget_mb", "baseline", "effort", "executor", "nodes"),
-    *("partition", "constraint", "account", "gpus", "cpus", "memory", "time_limit", "exclusive"),
-)
 
 
 def _percent(value: Any) -> Any:
@@ -110,9 +106,7 @@ class SettingsFiles:
 
 
 def require_complete(settings: Settings) -> None:
-    if idle := [name for name in _FOR_SWEEPS if getattr(settings, name) != getattr(Settings(), name)]:
-        keys = ", ".join(name.replace("_", "-") for name in idle)
-        raise InputError(f"The gate cannot apply {keys}, which is for `framecost run`. Leave that out.")
+    settings.refuse_keys_of_sweeps("gate", "effort")
     if not (settings.models or settings.temporal):
         raise InputError("Name a MODEL, give --suite, or list models under [tool.framecost.gate] in pyproject.toml.")
     if not settings.base:

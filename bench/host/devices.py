@@ -1,11 +1,12 @@
 """All that differs between devices: waiting, clocks, memory, precision and description.
 
-Only the CPU has run on real hardware. Nothing here but `allocated_bytes` and below makes a CUDA context, so a
+Only the CPU has run on real hardware. Nothing here but `take_workspaces` and below makes a CUDA context, so a
 command's own process can ask the rest and leave the GPU to its workers.
 """
 
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, cached_property
@@ -15,6 +16,8 @@ import torch
 
 from framecost.bench.host.allowance import memory_bytes
 from framecost.errors import InputError, suggest
+
+_LOAD_READINGS, _LOAD_PAUSE_S, _IDLE_PERCENT = 6, 0.25, 10
 
 
 class Device:
@@ -58,6 +61,14 @@ class Device:
     def settings(self) -> dict[str, Any]:
         """The settings in force that bear on speed."""
         return {}
+
+    def share_in_other_use(self) -> float:
+        """The share of the time in which others' work runs on it, while none of ours does."""
+        return 0
+
+    def take_workspaces(self) -> int:
+        """Have its libraries take the scratch space that they keep for the current stream. Returns the bytes."""
+        return 0
 
     def allocated_bytes(self) -> int:
         return 0
@@ -158,6 +169,23 @@ class Cuda(Device):
             "cudnn_benchmark": torch.backends.cudnn.benchmark,
             "cudnn_deterministic": torch.backends.cudnn.deterministic,
         }
+
+    def share_in_other_use(self) -> float:
+        # A reading covers up to the last second, in which our own work may have run.
+        for _ in range(_LOAD_READINGS):
+            if not (rates := self._managed("UtilizationRates")) or rates.gpu <= _IDLE_PERCENT:
+                return 0
+            time.sleep(_LOAD_PAUSE_S)
+        return float(rates.gpu / 100)
+
+    def take_workspaces(self) -> int:
+        before = self.allocated_bytes()
+        # cuBLAS has one for plain products, one for those with a bias, and more in the backward pass's thread.
+        with torch.enable_grad():
+            square = torch.ones(32, 32, device="cuda", requires_grad=True)
+            torch.addmm(square[0], square @ square, square).sum().backward()
+        del square
+        return self.allocated_bytes() - before
 
     def allocated_bytes(self) -> int:
         return torch.cuda.memory_allocated()

@@ -68,7 +68,7 @@ def _weights(entries: Sequence[Entry], texts: Sequence[str]) -> dict[str, str]:
         # Training tools put = into file names, as in epoch=9.ckpt.
         name = next((name for name in names if text.startswith(f"{name}=")), "")
         file = text.removeprefix(f"{name}=") if name else text
-        if file != PRETRAINED and not Path(file).expanduser().is_file():
+        if file != PRETRAINED and not Path(file).expanduser().exists():
             model = "" if name else text.rpartition("=")[0]
             advice = (
                 f"If {model!r} is a model, it is none of these. {suggest(model, names)}"
@@ -167,7 +167,8 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
     if request.classes and not any("classes" in entry.parameters for entry in entries):
         raise InputError(f"--classes has no effect on {_names(entries)}. Give the factory a `classes` argument.")
     size = size_for(request.patches) if request.patches else request.size
-    device = resolve_device(request.device)
+    has_a_graph = any(entry.is_graph for entry in entries) or (request.baseline or "").lower().endswith(".onnx")
+    device = resolve_device(request.device or ("cpu" if has_a_graph else None))
     backbones: dict[str, str] = {family(name): name for name in request.default_backbones}
     backbones |= _backbones(entries, request.backbones)
     cases, weights = [], _weights(entries, request.weights)

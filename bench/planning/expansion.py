@@ -23,6 +23,8 @@ from framecost.models.entry import Entry
 def first_request(suite: Suite) -> Request:
     """The first value of every axis."""
     first = {name: values[0] for name, values in suite.shared_axes().items() if name in Request.__dataclass_fields__}
+    # The other runtimes run on the CPU, and torch is compared with them there.
+    first = ({"device": "cpu"} if set(suite.runtime or ()) - {"torch"} else {}) | first
     options = {key: values[0] for key, values in suite.set.items()}
     return Request(
         **first,

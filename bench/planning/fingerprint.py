@@ -23,7 +23,9 @@ from framecost.bench.records.credentials import is_secret, mark
 from framecost.bench.records.files import digest_of
 from framecost.bench.records.privacy import short_value
 from framecost.bench.video.folders import files_of
+from framecost.models.checkpoints import files_of as weight_files
 from framecost.models.entry import Entry
+from framecost.models.outside.hub import saved_model
 from framecost.models.registry import lookup
 
 _SMALL_BYTES = 10_000_000
@@ -188,7 +190,9 @@ def code_of(case: Case) -> str:
     entry = lookup(case.model)
     plugin = entry.origin == "user" and entry.code is None
     theirs = _plugin_code(entry.builder.__module__.partition(".")[0]) if plugin else entry.code or ""
-    weights = [digest_of_files([path]).encode()] if (path := Path(case.weights or "").expanduser()).is_file() else []
+    path = Path(case.weights or "").expanduser()
+    beside = Path(saved).iterdir() if (saved := saved_model(case.model, case.weights)) and path.exists() else ()
+    weights = [digest_of_files([*weight_files(path), *beside]).encode()] if case.weights and path.exists() else []
     weights += [_pretrained_digest(case.model.removeprefix("hf:")).encode()] if case.weights == PRETRAINED else []
     return _digest([_own_code().encode(), theirs.encode(), *weights])
 

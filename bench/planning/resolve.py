@@ -17,6 +17,7 @@ from framecost.bench.workload.build import create, expected_layout
 from framecost.errors import InputError
 from framecost.models.backbones.catalog import ResNetName, ViTName
 from framecost.models.entry import Entry
+from framecost.models.protocol import stated_by
 from framecost.models.registry import is_outside, lookup, outside_entry, remember, select
 
 # Importing a zoo can take longer than a --timeout that suits the cases.
@@ -77,6 +78,7 @@ def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict
     with files_used() as files:
         with contextlib.suppress(Exception, SystemExit):
             module, own_inputs = create(case)
+            found["protocol"] = stated_by(module)
             with contextlib.suppress(InputError):
                 found["own_layout"] = layout = case.layout or expected_layout(case, module, own_inputs)
                 own_inputs = own_inputs.read_as(layout) if own_inputs and layout else own_inputs

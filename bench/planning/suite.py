@@ -31,6 +31,10 @@ SHARED_AXES = (
     *("device", "threads", "dtype", "runtime", "optimize", "allocator", "mode", "fps"),
     *("classes", "batch", "channels", "size", "patches", "frames"),
 )
+_FOR_SWEEPS = (
+    *("budget_ms", "budget_mb", "baseline", "executor", "nodes"),
+    *("partition", "constraint", "account", "gpus", "cpus", "memory", "time_limit", "exclusive"),
+)
 _MEGABYTES = {"": 1, "mb": 1, "m": 1, "gb": 1000, "g": 1000, "mib": 1.048576, "gib": 1073.741824}
 
 
@@ -173,6 +177,12 @@ class Suite(Node):
         changes["baseline"] = labels.take_baseline(self.baseline)
         changes |= {"layout": labels.by_model(self.layout), "weights": labels.by_model(self.weights)}
         return self.model_copy(update={name: value for name, value in changes.items() if value})
+
+    def refuse_keys_of_sweeps(self, command: str, *more: str) -> None:
+        """For a command that would otherwise drop them, and `more`, without a word."""
+        keys = (*_FOR_SWEEPS, *more)
+        if idle := [key.replace("_", "-") for key in keys if getattr(self, key) != Suite.model_fields[key].default]:
+            raise InputError(f"`framecost {command}` cannot apply {', '.join(idle)}. Leave that out of its settings.")
 
     def model_names(self) -> list[str]:
         """The MODELs, and then the --temporal blocks."""

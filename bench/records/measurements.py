@@ -280,7 +280,7 @@ class Scored(Measurement):
 
 
 class Evaluation(Strict):
-    """Shares of the `clips` videos that were read, each with its 95% interval under the same name in `intervals`."""
+    """Shares of the videos, each with its 95% interval under the same name in `intervals`. `clips` were read."""
 
     clips: int
     top1: float | None = None
@@ -296,6 +296,9 @@ class Evaluation(Strict):
     skipped: int = 0
     bad_files: dict[str, str] = {}
     predictions: str | None = None
+    outputs: int | None = None
+    class_map: str | None = None
+    has_random_weights: bool = False
 
 
 class Evaluated(Measurement):

@@ -35,7 +35,7 @@ _WITHHELD: dict[Doubted, tuple[str, ...]] = {
     "latency": (
         *(*_RATIO, "latency_ms", "interval_ms", "quartiles_ms", "p90_ms", "samples_ms", "samples_per_process"),
         *("levelled_by", "reference_ratio", "reference_interval", "movement_ms", "conversion_ms", "noisy", "busy"),
-        *("p99_ms", "sustainable_fps", "frames_arrived", "frames_missed"),
+        *("p99_ms", "sustainable_fps", "frames_arrived", "frames_missed", "peak_memory_mb"),
     ),
     "order": ("order",),
     "field": _FIELD,
@@ -147,6 +147,9 @@ class Record(
         changes: dict[str, Any] = {"causal": None} if "field" in causes and self.causal else {}
         for name in (name for cause in causes for name in _WITHHELD.get(cause, ())):
             changes[name] = Record.model_fields[name].get_default(call_default_factory=True)
+        if "accuracy" in causes and self.evaluation:
+            shares = (name for name in type(self.evaluation).model_fields if name.startswith("top"))
+            changes["evaluation"] = self.evaluation.but(**dict.fromkeys(shares))
         if "latency" in causes and self.stages:
             changes["stages"] = {name: cost.but(latency_ms=None) for name, cost in self.stages.items()}
         return self.but(**changes) if changes else self

@@ -1,6 +1,7 @@
 """The stages that export cases for another runtime, once, and check the exports."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,11 +11,13 @@ from framecost.bench.records.files import OwnFiles, digest_of, unnumbered
 from framecost.bench.records.measurements import Exported
 from framecost.bench.records.record import Record
 from framecost.bench.runs.pipeline import Pipeline, Stage
-from framecost.bench.runs.untimed import Untimed
+from framecost.bench.runs.untimed import Job, Untimed
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.runtimes.engines import Engine
 from framecost.bench.workload.export import as_exported, export_case
 from framecost.bench.workload.footage import Footage
+
+_NOT_TO_SHIP = "Its int8 file is not kept, as it was calibrated on synthetic clips. Give --video FILE."
 
 
 def check_export(case: Case, folder: Path, footage: Footage) -> Exported:
@@ -42,12 +45,17 @@ class Export(Stage):
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         # The frames that it calibrates on are no part of the model.
         sources = {case: pipeline.rows[case].sources for case in cases}
-        for job, stand_in in ((export_case, as_exported), (check_export, _as_checked)):
+        jobs: list[tuple[Job, Callable[[Case], Case]]] = [
+            (partial(export_case, folder=pipeline.exports), as_exported),
+            (partial(check_export, folder=pipeline.exports, footage=self.footage), _as_checked),
+        ]
+        for job, stand_in in jobs:
             cases = [case for case in cases if pipeline.rows[case].status == "ok"]
-            bound = partial(job, folder=pipeline.exports, footage=self.footage)
-            Untimed(self.name, self.title, bound, stand_in, _is_exported, refuses=lambda *_: False).run(pipeline, cases)
+            Untimed(self.name, self.title, job, stand_in, _is_exported, refuses=lambda *_: False).run(pipeline, cases)
         for case in cases:
             row = pipeline.rows[case] = pipeline.rows[case].but(sources=sources[case])
+            if self.keep and row.status == "ok" and not row.exported_file and row.calibrated_on:
+                pipeline.rows[case] = row.adding(Exported(notes=[_NOT_TO_SHIP]))
             if self.keep and row.status == "ok" and _has_an_export(row):
                 file = pipeline.exports / (row.exported_file or "")
                 pipeline.rows[case] = row.but(exported_file=_kept(file, OwnFiles(self.keep)))
@@ -79,5 +87,5 @@ def _kept(file: Path, own: OwnFiles) -> str:
 def export_stages(cases: list[Case], footage: Footage | None = None, keep: Path | None = None) -> list[Stage]:
     """Nothing, if torch runs all the cases. Without `footage`, int8 is calibrated on any --video."""
     video = next((case.video for case in cases), None)
-    footage = footage or Footage((Path(video),) if video else ())
+    footage = footage or Footage.of([Path(video)] if video else [], cases)
     return [Export(footage, keep)] if any(map(_is_exported, cases)) else []

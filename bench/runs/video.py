@@ -28,9 +28,10 @@ from framecost.bench.video.pictures import Picture
 from framecost.bench.video.preparing import cropped, ready_to_crop, to_input
 from framecost.bench.workers.worker import Limits
 from framecost.bench.workload.call import Call
-from framecost.bench.workload.footage import Footage, spread_over
+from framecost.bench.workload.footage import Footage
 from framecost.bench.workload.fresh import Variations
 from framecost.errors import UnsupportedError
+from framecost.models.protocol import Protocol
 
 _STAGES = ("decode", "resize", "flow", "transfer", "forward")
 _MOST_PASSES = 15
@@ -156,7 +157,7 @@ def video_study(
             exports=pipeline.exports,
         )
 
-    exporting = export_stages(cases, Footage(spread_over(list(files)), sampler), export)
+    exporting = export_stages(cases, Footage.of(list(files), cases, Protocol(sampler.kind, stride)), export)
     stages = [
         Count(stand_in=_without_video),
         LATER_CALLS,

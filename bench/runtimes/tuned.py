@@ -123,18 +123,19 @@ class Graphed(nn.Module):
         self.signature = _signature((call.args, call.kwargs))
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
+        device = DEVICES["cuda"]
         with torch.cuda.stream(side):
+            workspace_bytes = device.take_workspaces()
             for _ in range(_WARM_UP_CALLS):
                 self.call()
         torch.cuda.current_stream().wait_stream(side)
         self.graph = torch.cuda.CUDAGraph()
-        device = DEVICES["cuda"]
         # A capture that fails leaves its own stream current, and the outer block puts ours back.
-        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self.graph):
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self.graph, stream=side):
             device.reset_peak()
             self.output = self.call()
-        # The graph keeps this for itself, so a replay allocates none of it.
-        self.activation_bytes = device.peak_bytes() - device.allocated_bytes()
+        # The graph keeps this for itself, so a replay allocates none of it. No row is charged for a workspace.
+        self.activation_bytes = device.peak_bytes() - device.allocated_bytes() - workspace_bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A graph cannot be stored, so a stored or copied module runs without it."""

@@ -51,7 +51,7 @@ class Watched:
 @dataclass
 class _Contestant:
     timeable: Timeable
-    # What the worker's other cases hold on an accelerator.
+    # What the libraries and the worker's other cases hold on an accelerator.
     others_bytes: int = 0
     own_bytes: int = 0
     resident: ResidentMeter = field(init=False)
@@ -69,7 +69,8 @@ _seated: dict[Case, _Contestant] = {}
 
 def enter(case: Case) -> None:
     global _own
-    _own = _Contestant(Timeable.built(case))
+    workspace_bytes = DEVICES[case.device].take_workspaces()
+    _own = _Contestant(Timeable.built(case), others_bytes=workspace_bytes)
 
 
 def in_turn(case: Case, job: Callable[..., Result], *args: Any) -> Result:
@@ -78,6 +79,7 @@ def in_turn(case: Case, job: Callable[..., Result], *args: Any) -> Result:
     device = DEVICES[case.device]
     torch.set_num_threads(case.threads)
     device.set_precision(case.dtype)
+    device.take_workspaces()
     others_bytes = device.allocated_bytes()
     if case in _seated:
         _own = _seated[case]

@@ -127,6 +127,7 @@ class Round:
 
     def _generation(self, due: list[Case]) -> None:
         cases = self._with_yardsticks(due)
+        self._device_load = max(DEVICES[name].share_in_other_use() for name in {case.device for case in cases})
         with ExitStack() as stack:
             self.workers = {}
             for case in cases:
@@ -190,7 +191,7 @@ class Round:
         for case in self._alive(runners):
             timings, turns = self.timings[case], runners[case].turns
             timings.processes.append(turns)
-            timings.lost_shares.append(before.lost_share(after, case.threads))
+            timings.lost_shares.append(max(before.lost_share(after, case.threads), self._device_load))
             if case in due and (baseline := self._baseline(case)):
                 timings.logs_over_baseline.append(log_ratio(turns, runners[baseline].turns))
             if self.control in self.timings:

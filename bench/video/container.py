@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from framecost.errors import InputError
 
 # Playlists and lists of files are left out, since they lead elsewhere.
-_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,ivf,gif,mxf,h264,hevc,obu"
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,ivf,gif,mxf,h264,hevc,obu,yuv4mpegpipe,mpegvideo,dv"
 _LOCAL_ONLY = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
 _KEEP_DISPLAY_TIMES = {"mov", "matroska"}
 _ONE_FRAME_A_PACKET = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores"}

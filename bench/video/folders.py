@@ -11,7 +11,10 @@ from framecost.bench.video.pictures import Picture
 from framecost.errors import InputError
 
 _VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".flv", ".wmv", ".ogv"}
-_VIDEOS |= {".h264", ".264", ".h265", ".265", ".hevc", ".obu"}
+_VIDEOS |= {".3gp", ".3g2", ".m2ts", ".m2v", ".vob", ".mxf", ".asf"}
+_VIDEOS |= {".ivf", ".y4m", ".gif", ".qt", ".f4v", ".divx", ".dv"}
+_VIDEOS |= {".3gp", ".3g2", ".m2ts", ".m2v", ".vob", ".mxf", ".asf"}
+_VIDEOS |= {".ivf", ".y4m", ".gif", ".qt", ".f4v", ".divx", ".dv"}
 _IMAGES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp"}
 _FLOW = re.compile(r"flow|[xyuv]_\d", re.IGNORECASE)
 _LAST_NUMBER = re.compile(r"(.*?)(\d+)(\D*)")
@@ -19,6 +22,10 @@ _LAST_NUMBER = re.compile(r"(.*?)(\d+)(\D*)")
 
 def _visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def has_video_suffix(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in _VIDEOS
 
 
 def is_frames(path: Path) -> bool:
@@ -37,13 +44,17 @@ def _numbered(frames: Path) -> list[tuple[re.Match[str], Path]]:
     return [(match, path) for path in images if (match := _LAST_NUMBER.fullmatch(path.stem))]
 
 
-def videos_in(path: Path) -> list[Path]:
+def videos_in(path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
     """The file or the folder of frames itself, or else every video below the folder."""
     if not path.is_dir():
         return [path]
     inside = _visible(path)
-    files = [each for each in inside if each.suffix.lower() in _VIDEOS and each.is_file()]
-    below = [video for each in inside if each.is_dir() and not each.is_symlink() for video in videos_in(each)]
+    files = [each for each in inside if has_video_suffix(each.name) and not each.is_dir()]
+    # A split is often made of links, and one of them may lead back up.
+    above = (*above, path.resolve())
+    folders = [each for each in inside if each.is_dir() and each.name != "__MACOSX"]
+    folders = [each for each in folders if not any(parent.is_relative_to(each.resolve()) for parent in above)]
+    below = [video for each in folders for video in videos_in(each, above)]
     # One image beside folders of videos is a figure, and no video.
     holds_frames = not files and len(_numbered(path)) > (1 if below else 0)
     return ([path] if holds_frames else files) + below

@@ -11,6 +11,9 @@ from framecost.bench.video.folders import FrameFolder, is_frames
 from framecost.bench.video.pictures import Picture
 from framecost.errors import InputError
 
+# For a folder of frames.
+_USUAL_FPS = 30
+
 
 @dataclass(frozen=True)
 class FrameSampler:
@@ -18,10 +21,17 @@ class FrameSampler:
     kind: Literal["dense", "segments"] = "dense"
     stride: int = 1
     clips: int = 1
+    # Frames a second, in place of a stride.
+    rate: float | None = None
 
-    def indices(self, length: int) -> list[list[int]]:
+    def indices(self, length: int, duration_s: float | None = None) -> list[list[int]]:
         if self.kind == "segments":
             return sampling.segments(length, self.frames, clips=self.clips)
+        if self.rate:
+            # Rounded, or 29.97 frames a second would take each step a frame early.
+            step = max(1, round(length / duration_s) if duration_s else _USUAL_FPS) / self.rate
+            resampled = sampling.dense(max(1, int(length / step)), self.frames, clips=self.clips)
+            return [[int(index * step) for index in clip] for clip in resampled]
         return sampling.dense(length, self.frames, self.stride, clips=self.clips)
 
     @property
@@ -61,7 +71,7 @@ def sample(path: Path, sampler: FrameSampler, shrink: Callable[[Picture], Pictur
     try:
         source = FrameFolder(path) if is_frames(path) else VideoFile(path, threads)
         while source.frame_count:
-            indices = sampler.indices(source.frame_count)
+            indices = sampler.indices(source.frame_count, source.duration_s)
             pictures.clear()
             if source.read({index for clip in indices for index in clip}, take):
                 break

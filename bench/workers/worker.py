@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from multiprocessing import forkserver, resource_tracker, util
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -22,6 +23,10 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _LONGEST_SOCKET_FOLDER = 60
 _ASLEEP_POLL_S, _STOPPING_POLL_S, _LONGEST_STOPPING_S = 0.002, 2e-5, 0.1
+# On macOS the system's libraries can crash after a fork, and a forked process cannot use the GPU.
+START_METHOD = "spawn" if sys.platform == "darwin" else "forkserver"
+# The module that every worker starts with, which is the first that was asked for.
+_preload = ""
 ZOOS = {"torchvision:": "torchvision", "timm:": "timm", "hf:": "transformers.modeling_utils"}
 
 
@@ -52,11 +57,12 @@ def _folder_for_sockets() -> str:
 
 def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.runs.preload") -> None:
     """Start the process that workers are forked from. It imports torch, and the zoos in `names`, once."""
+    global _preload
+    _preload = _preload or preload
+    if START_METHOD == "spawn":
+        return
     zoos = [module for prefix, module in ZOOS.items() if any(name.startswith(prefix) for name in names)]
-    # On macOS, importing a zoo asks about the GPU, which a forked worker could then not use.
-    multiprocessing.set_forkserver_preload(
-        [f"{__package__}.no_collection", *(zoos if sys.platform != "darwin" else ()), preload]
-    )
+    multiprocessing.set_forkserver_preload([f"{__package__}.no_collection", *zoos, preload])
     # Workers end by being killed. The tracker frees the locks that torch.compile made, and need not say so.
     with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
         resource_tracker.ensure_running()
@@ -71,7 +77,8 @@ def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.runs
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _serve(*args: Any) -> None:
+def _serve(preload: str, *args: Any) -> None:
+    import_module(preload)
     # Imported here so that a parent can start the server before it spends seconds on torch itself.
     from framecost.bench.workers.serving import serve
 
@@ -88,11 +95,11 @@ class Worker:
         self._paused_at: float | None = None
         # Of the timeout, while a job is under way.
         self._left_s: float | None = None
-        context = multiprocessing.get_context("forkserver")
+        context: Any = multiprocessing.get_context(START_METHOD)
         # Elsewhere a stopped worker would outlive its parent, and a device's driver may need its threads.
         self._stops = context.RawArray("d", 2) if sys.platform == "linux" and device == "cpu" else None
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, threads, limits, device, self._stops))
+        self._process = context.Process(target=_serve, args=(_preload, theirs, threads, limits, device, self._stops))
         self._process.start()
         theirs.close()
 

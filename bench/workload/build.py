@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.host.devices import DEVICES
-from framecost.bench.records.case import PRETRAINED, Case
+from framecost.bench.records.case import Case
 from framecost.bench.video.preparing import to_pictures
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.clips import DRIFT_PIXELS, clip_of, drifting_texture
@@ -23,6 +23,7 @@ from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
 from framecost.models.modes import set_training
 from framecost.models.outside.blocks import Inserted
+from framecost.models.outside.hub import saved_model
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.parts.flow import NEEDS_OPENCV, FlowEstimator, FrameDifferences, TwoStream, has_opencv
 from framecost.models.registry import is_outside, lookup
@@ -32,7 +33,7 @@ from framecost.models.weights import load_weights
 
 # A prime, so that no row of a weight repeats another.
 _DRAWN_ELEMENTS = 65_537
-_LONGEST_FILLING = 130
+_LONGEST_FILLING = 520
 # Counting promises to need no memory for a long clip.
 _LARGEST_TRIED_CLIP = 50e6
 
@@ -92,14 +93,16 @@ def _prompted(module: VideoLanguage, clip: Tensor, device: torch.device | str, d
 
 def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
     entry = lookup(case.model)
+    source = saved_model(case.model, case.weights)
     # Counting from shapes needs no download.
-    if case.weights == PRETRAINED and entry.pretrained and torch.get_default_device().type != "meta":
-        entry = entry.pretrained()
+    if source and entry.pretrained and torch.get_default_device().type != "meta":
+        entry = entry.pretrained(source)
     settings = case.model_dump(include={"frames", "classes", "backbone"}) | {"size": case.given_size()}
     if case.channels and (name := entry.channels_argument):
         settings[name] = case.channels
+    settings |= {"layout": case.layout} if entry.is_graph else {}
     module, own_call = unpack(case.model, entry.build(**settings | case.options))
-    if case.weights and case.weights != PRETRAINED:
+    if case.weights and not source:
         load_weights(module, case.weights)
     set_training(module, False)
     told = "frames" in entry.parameters
@@ -109,6 +112,16 @@ def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
 def _matching(own_inputs: OwnInputs, case: Case) -> OwnInputs:
     """Fit a factory's own inputs to the case, or refuse: a record must show the shape that was fed."""
     shape = own_inputs.clip_shape()
+    entry = lookup(case.model)
+    if (
+        shape is None
+        and entry.is_graph
+        and (case.layout or (case.frames != entry.frames and "frames" not in entry.parameters))
+    ):
+        raise UnsupportedError(
+            f"{case.model} has no input that is a clip of {case.frames} frames. Correct --frames, --size or --layout."
+        )
+    advice = "Export it at that shape" if entry.is_graph else "Have the factory take and use `{}`"
     if shape is None and case.batch > 1:
         raise UnsupportedError(f"{case.model} brings inputs with no clip to repeat. Leave out --batch.")
     if shape is None and case.video:
@@ -117,12 +130,12 @@ def _matching(own_inputs: OwnInputs, case: Case) -> OwnInputs:
         raise UnsupportedError(
             f"{case.model} brings inputs with {shape[2]} frames of {shape[3]} x {shape[4]}, not {case.frames} of "
             f"{' x '.join(map(str, case.sides()))}. "
-            "Give the factory `frames` and `size` arguments and use them, or correct --layout."
+            f"{advice.format('frames` and `size')}, or correct --layout."
         )
     if case.channels and (shape is None or shape[1] != case.channels):
         raise UnsupportedError(
             f"{case.model} brings inputs with {shape[1] if shape else 'no clip, and so no'} channels, not "
-            f"{case.channels}. Give the factory a `channels` argument and use it, or correct --layout."
+            f"{case.channels}. {advice.format('channels')}, or correct --layout."
         )
     return own_inputs.with_batch(case.batch)
 
@@ -247,15 +260,15 @@ def _repeating_draws(weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return weight
 
 
-def _seed() -> None:
-    torch.manual_seed(0)
-    random.seed(0)
-    np.random.seed(0)
+def _seed(seed: int = 0) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
 
 
-def build(case: Case) -> Workload:
+def build(case: Case, seed: int = 0) -> Workload:
     """Build the case with real weights and inputs, the same ones every time."""
-    _seed()
+    _seed(seed)
     with patch.object(Tensor, "uniform_", _repeating_draws) if is_all_ours(case) else nullcontext():
         return _assemble(case, case.device, pixels=True)
 

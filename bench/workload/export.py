@@ -4,8 +4,8 @@ import hashlib
 import logging
 import re
 import warnings
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,13 +18,12 @@ from framecost.bench.records.measurements import Measurement
 from framecost.bench.workload.build import Workload, build
 from framecost.bench.workload.call import Call, Flat, map_tensors, tensors_in, with_noise
 from framecost.bench.workload.clips import drifting_texture
-from framecost.bench.workload.footage import Footage
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.modes import set_training
 from framecost.models.outside.onnx_file import OnnxFile, remove_notes
 from framecost.models.streaming import Stream
 
-_STREAM_STEPS = 6
+_STREAM_STEPS, _LONG_STREAM, _CALIBRATED_STEPS = 6, 300, 50
 
 
 class ExportFailed(InputError):
@@ -71,6 +70,21 @@ def calls_on(workload: Workload, clip: Tensor) -> Iterator[Call]:
 
 def inputs_on(workload: Workload, clip: Tensor) -> list[list[Tensor]]:
     return list(map(_flat, islice(calls_on(workload, clip), _STREAM_STEPS)))
+
+
+def long_stream(clips: Sequence[Tensor], stream: Stream) -> Iterator[Tensor]:
+    """The clips' frames over and over, for as long as it takes a state to drift."""
+    frames = (frame.contiguous() for clip in cycle(clips) for frame in clip.unbind(2))
+    return islice(frames, _LONG_STREAM if stream.method == "state" else 2 * stream.frames)
+
+
+def calibration_inputs(workload: Workload, clips: Sequence[Tensor]) -> list[list[Tensor]]:
+    """A stream's are from all along it, since its state may take hundreds of frames to reach its range."""
+    if not isinstance(workload.module, Stream):
+        return [inputs for clip in clips for inputs in inputs_on(workload, clip)]
+    whole = torch.stack(list(long_stream(clips, workload.module)), 2)
+    steps = islice(calls_on(workload, whole), 0, None, 1 + whole.shape[2] // _CALIBRATED_STEPS)
+    return list(map(_flat, steps))
 
 
 def other_clip(case: Case, seed: int) -> Tensor:
@@ -126,8 +140,8 @@ def _require_fixed_state(step: Call) -> None:
         )
 
 
-def export_case(case: Case, folder: Path, footage: Footage) -> Measurement:
-    """Write STEM.onnx, and STEM.pt with the examples. Those are grouped by clip, and any real one comes last."""
+def export_case(case: Case, folder: Path) -> Measurement:
+    """Write STEM.onnx, and STEM.pt with the examples. Those are grouped by clip."""
     with torch.no_grad():
         workload, file = build(as_exported(case)), folder / f"{stem_of(case)}.onnx"
         if isinstance(workload.module, OnnxFile) or file.exists():
@@ -139,7 +153,7 @@ def export_case(case: Case, folder: Path, footage: Footage) -> Measurement:
         def example(each: Call) -> tuple[list[Tensor], list[Tensor]]:
             return _flat(each), [tensor.clone() for tensor in tensors_in(each.on_copies()())]
 
-        clips = [other, other.flip(2), *islice(footage.calibration_clips(case), 1)]
+        clips = [other, other.flip(2)]
         examples = [
             [example(call)],
             *(list(map(example, islice(calls_on(workload, clip), _STREAM_STEPS))) for clip in clips),
@@ -152,6 +166,6 @@ def export_case(case: Case, folder: Path, footage: Footage) -> Measurement:
 
 
 def examples_of(case: Case, folder: Path) -> list[list[Example]]:
-    """For the clip that was exported with, another, its reversal, and any real one."""
+    """For the clip that was exported with, another, and its reversal."""
     saved = torch.load(folder / f"{stem_of(case)}.pt", weights_only=True)
     return [[Example(*each) for each in group] for group in saved]

@@ -111,7 +111,9 @@ class OwnInputs:
                 return tensor.to(clip.device, clip.dtype if tensor.is_floating_point() else None)
             picked = clip
             for axis, length in enumerate(from_layout(tensor, layout, self.frames).shape):
-                picked = picked.index_select(axis, torch.arange(length) * clip.shape[axis] // length)
+                picked = picked.index_select(
+                    axis, torch.arange(length, device=clip.device) * clip.shape[axis] // length
+                )
             return to_layout(picked, layout).contiguous()
 
         return Call(self.call.module, *map_tensors(swap, (self.call.args, self.call.kwargs)))

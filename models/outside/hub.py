@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from framecost.errors import InputError, UnsupportedError
@@ -65,7 +66,7 @@ def _model(kind: str, config: Any, source: str | None = None) -> Any:
         model, loaded = getattr(transformers, kind).from_pretrained(
             source, config=config, trust_remote_code=False, **settings
         )
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot get the weights of hf:{source}. {str(error).partition(chr(10))[0]}") from None
     reshaped = (each if isinstance(each, str) else each[0] for each in loaded["mismatched_keys"])
     if left_random := sorted({*loaded["missing_keys"], *reshaped}):
@@ -91,6 +92,24 @@ def class_names(module: nn.Module) -> list[str] | None:
     return None if all(name.startswith("LABEL_") for name in names) else names
 
 
+def saved_model(model: str, weights: str | None) -> str | None:
+    """The hub's name or the folder from which transformers loads the weights of an hf: MODEL, if it does."""
+    if not (model.startswith("hf:") and weights):
+        return None
+    if weights == "pretrained":
+        return source_of(model.removeprefix("hf:"))
+    path = Path(weights).expanduser()
+    folder = path if path.is_dir() else path.parent
+    is_its_own = path == folder or path.name.startswith(("model.safetensors", "model-0", "pytorch_model"))
+    return str(folder) if is_its_own and (folder / "config.json").is_file() else None
+
+
+def has_weights(model: str) -> bool:
+    """Whether an hf: MODEL is the hub's, or a folder with more than a config."""
+    folder = Path(source_of(model.removeprefix("hf:")))
+    return not folder.is_dir() or any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir())
+
+
 @cache
 def _frame_processor(source: str) -> Any:
     transformers = library("transformers")
@@ -98,15 +117,37 @@ def _frame_processor(source: str) -> Any:
     for kind in (transformers.AutoVideoProcessor, transformers.AutoImageProcessor):
         with suppress(OSError, ValueError):
             return kind.from_pretrained(source, trust_remote_code=False)
-    raise UnsupportedError(f"hf:{source} has no processor, which says how to prepare its frames. Save one beside it.")
+    return None
 
 
-def preprocessed(name: str, pictures: Sequence[NDArray[np.uint8]], side: int) -> Tensor:
-    """(1, C, T, H, W) frames from the model's own processor, uncropped, and at the scale for a crop of `side`."""
-    processor = _frame_processor(source_of(name))
+@cache
+def _processor_among(*sources: str) -> str | None:
+    return next((source for source in sources if _frame_processor(source)), None)
+
+
+def processor_source(model: str, weights: str | None) -> str | None:
+    """Where the processor of an hf: MODEL is: beside its weights, or else with the model."""
+    if not model.startswith("hf:"):
+        return None
+    own = source_of(model.removeprefix("hf:"))
+    found = _processor_among(
+        *(str(Path(e).absolute()) if Path(e).exists() else e for e in (saved_model(model, weights) or own, own))
+    )
+    if weights and not found:
+        raise UnsupportedError(
+            f"{model} has no processor, which says how to prepare its frames. Save one beside it, or give --mean "
+            "and --std."
+        )
+    return found
+
+
+def preprocessed(source: str, pictures: Sequence[NDArray[np.uint8]], side: int, resize: int | None = None) -> Tensor:
+    """(1, C, T, H, W) frames from a model's own processor, uncropped, and at the scale for a crop of `side`."""
+    processor = _frame_processor(source)
     size = {key: value for key, value in dict(processor.size).items() if value}
     own_side = dict(processor.crop_size)["height"] if processor.do_center_crop else min(size.values())
     settings = {"size": {key: round(value * side / own_side) for key, value in size.items()}, "do_center_crop": False}
+    settings |= {"size": {"shortest_edge": resize}} if resize else {}
     if hasattr(processor, "do_sample_frames"):
         settings["do_sample_frames"] = False
     processed = processor(list(pictures), return_tensors="pt", input_data_format="channels_last", **settings)
@@ -134,10 +175,11 @@ class Encoder(nn.Module):
         return self.model(**inputs, **self.settings)
 
 
-def transformers_entry(name: str, pretrained: bool = False) -> Entry:
-    transformers, weights = library("transformers"), source_of(name) if pretrained else None
+def transformers_entry(name: str, weights: str | None = None) -> Entry:
+    """With `weights`, a hub's name or a saved folder, the config is theirs too."""
+    transformers = library("transformers")
     try:
-        config = transformers.AutoConfig.from_pretrained(source_of(name), trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(weights or source_of(name), trust_remote_code=False)
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(
@@ -147,7 +189,7 @@ def transformers_entry(name: str, pretrained: bool = False) -> Entry:
     def entry(build: Any, kind: str, **more: Any) -> Entry:
         frames, size = _first(config, _FRAMES, _USUAL_FRAMES), _first(config, _SIDE, _USUAL_SIDE)
         summary = f"transformers' {config.model_type}, {kind}."
-        more["pretrained"] = partial(transformers_entry, name, pretrained=True)
+        more["pretrained"] = partial(transformers_entry, name)
         return Entry(f"hf:{name}", build, summary, frames=frames, size=size, origin="zoo", layout="BTCHW", **more)
 
     def video_language(*, frames: int, size: Size, prompt: str = PROMPT) -> VideoLanguage:

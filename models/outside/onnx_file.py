@@ -13,9 +13,13 @@ from torch import Tensor, nn
 
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.entry import Entry
+from framecost.models.layouts import FOLDED
 from framecost.models.outside.zoos import library
 from framecost.models.parts.clips import Size, sides
 
+_MOST_COLOURS = 4
+# The one note of torch's exporter that is kept. It tells a parameter from a buffer.
+KIND_NOTE = "pkg.torch.export.graph_signature.InputSpec.kind"
 _QUANTISED = re.compile("[Qq]uantize|QLinear|QGemm|Integer")
 
 
@@ -55,8 +59,11 @@ def remove_notes(path: Path) -> None:
 
     def clear(part: Any) -> None:
         for field in part.DESCRIPTOR.fields:
-            if field.name in ("doc_string", "metadata_props"):
+            if field.name == "doc_string":
                 part.ClearField(field.name)
+            elif field.name == "metadata_props":
+                for note in [note for note in part.metadata_props if note.key != KIND_NOTE]:
+                    part.metadata_props.remove(note)
             elif field.message_type and hasattr(value := getattr(part, field.name), "__len__"):
                 for member in value:
                     clear(member)
@@ -87,13 +94,24 @@ def stored_precision(graph: Any) -> str:
     return max(elements, key=elements.__getitem__, default="float32")
 
 
-def _axes(shape: list[int]) -> str:
-    """What each axis of an input stands for. An open one has length 0."""
-    if len(shape) == 5:
-        return max(
-            ("BCTHW", "BTCHW", "BTHWC"), key=lambda axes: (shape[axes.index("C")] == 3, shape[axes.index("C")] > 0)
-        )
-    return "BCHW" if len(shape) == 4 else "B" * len(shape)
+def _likeliest_layout(shape: list[int], names: list[str]) -> str:
+    """By the lengths that are fixed, and by the names of the open axes. An open one has length 0."""
+
+    def fit(layout: str) -> tuple[bool, bool, bool]:
+        colours, time = layout.index("C"), layout.index("T")
+        is_named = names[time] in ("t", "time", "frames", "num_frames") or names[colours] in ("c", "channels")
+        return is_named, shape[colours] == 3, 0 <= shape[colours] <= _MOST_COLOURS
+
+    return max(("BCTHW", "BTCHW", "BTHWC"), key=fit)
+
+
+def _axes(shape: list[int], layout: str | None) -> str:
+    """What each axis of an input stands for: V is for views, and F for the frames of a whole batch."""
+    if len(shape) in (5, 6):
+        return "BV"[: len(shape) - 4] + (layout if layout in ("BTCHW", "BTHWC") else "BCTHW")[1:]
+    if len(shape) == 4:
+        return ("F" if layout == FOLDED else "B") + "CHW"
+    return ("B" + "T" * len(shape))[: len(shape)]
 
 
 def onnx_entry(reference: str) -> Entry:
@@ -104,11 +122,17 @@ def onnx_entry(reference: str) -> Entry:
     types = [library("onnx").helper.tensor_dtype_to_np_dtype(each.elem_type) for each in tensors]
     if other := [kind.name for kind in types if kind != np.float32 and kind.kind not in "iub"]:
         raise InputError(f"{path} takes {other[0]} inputs. Export it with float32 ones, and choose with --dtype.")
+    main = max(range(len(shapes)), key=lambda at: len(shapes[at]), default=None)
+    clip = [] if main is None else shapes[main]
+    own_layout = FOLDED if len(clip) == 4 and clip[1] <= _MOST_COLOURS else None
+    if main is not None and len(clip) >= 5 and not all(clip[1:]):
+        own_layout = _likeliest_layout(clip[-5:], [axis.dim_param.lower() for axis in tensors[main].shape.dim][-5:])
 
-    def build(*, frames: int = 8, size: Size = 112) -> tuple[nn.Module, tuple[Tensor, ...]]:
-        lengths = dict(zip("BCTHW", (1, 3, frames, *sides(size)), strict=True))
+    def build(*, frames: int = 8, size: Size = 112, layout: str | None = None) -> tuple[nn.Module, tuple[Tensor, ...]]:
+        lengths = dict(zip("BVCTFHW", (1, 1, 3, frames, frames, *sides(size)), strict=True))
         filled = [
-            [length or lengths[axis] for length, axis in zip(shape, _axes(shape), strict=True)] for shape in shapes
+            [length or lengths[axis] for length, axis in zip(shape, _axes(shape, layout or own_layout), strict=True)]
+            for shape in shapes
         ]
         return OnnxFile(path), tuple(
             torch.randn(shape) if kind == np.float32 else torch.from_numpy(np.ones(shape, kind))
@@ -116,8 +140,18 @@ def onnx_entry(reference: str) -> Entry:
         )
 
     # It is told only what its graph leaves open, so that the rest is read from its inputs as from a factory's.
-    is_open = {axis for shape in shapes for length, axis in zip(shape, _axes(shape), strict=True) if not length}
-    told = [p for p, axis in zip(inspect.signature(build).parameters.values(), "TH", strict=True) if axis in is_open]
+    is_open = {axis for s in shapes for length, axis in zip(s, _axes(s, own_layout), strict=True) if not length}
+    parameters = inspect.signature(build).parameters
+    told = [parameters[name] for name, axes in (("frames", "TF"), ("size", "HW")) if is_open & set(axes)]
     build.__signature__ = inspect.Signature(told)  # type: ignore[attr-defined]
-    is_int8 = stored_precision(graph) == "int8"
-    return Entry(reference, build, "An ONNX graph.", origin="user", layout="BCTHW", is_graph=True, is_quantised=is_int8)
+    return Entry(
+        reference,
+        build,
+        "An ONNX graph.",
+        frames=clip[0] if own_layout == FOLDED and clip[0] else Entry.frames,
+        origin="user",
+        layout="BCTHW",
+        own_layout=own_layout,
+        is_graph=True,
+        is_quantised=stored_precision(graph) == "int8",
+    )

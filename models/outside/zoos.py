@@ -1,5 +1,6 @@
 """Architectures from torchvision and timm. No weights are downloaded."""
 
+import re
 from importlib import import_module
 from typing import Any
 
@@ -9,6 +10,7 @@ from framecost.errors import InputError, UnsupportedError, missing_extra, sugges
 from framecost.models.entry import Entry
 from framecost.models.parts.clips import Size, sides
 from framecost.models.parts.framewise import EachFrame
+from framecost.models.protocol import Protocol, of_timm
 
 _EACH_FRAME = ("features", 1)
 
@@ -22,12 +24,33 @@ def library(name: str, extra: str = "zoo") -> Any:
         raise missing_extra("This model", name, extra) from None
 
 
+def _torchvision_protocol(weights: Any, *, is_video: bool) -> Protocol:
+    preset, rate = weights.transforms(), re.search(r"frame_rate=([\d.]+)", weights.meta.get("_docs", ""))
+    return Protocol(
+        rate=float(rate[1]) if rate else None,
+        mean=tuple(preset.mean),
+        deviation=tuple(preset.std),
+        resize=tuple(preset.resize_size),
+        crop=preset.crop_size[0],
+        filter=None if is_video else preset.interpolation.value,
+        rounds_as_torchvision=True,
+    )
+
+
+def torchvision_classes(model: str) -> list[str] | None:
+    """The classes of torchvision's own weights for a MODEL."""
+    if not model.startswith("torchvision:"):
+        return None
+    return list(library("torchvision").models.get_model_weights(model.partition(":")[2]).DEFAULT.meta["categories"])
+
+
 def torchvision_entry(name: str) -> Entry:
     models = library("torchvision").models
     videos, images = models.list_models(models.video), models.list_models(models)
     if name not in videos + images:
         raise InputError(f"torchvision has no classifier {name!r}. {suggest(name, videos + images)}")
-    size = models.get_model_weights(name).DEFAULT.transforms().crop_size[0]
+    protocol = _torchvision_protocol(models.get_model_weights(name).DEFAULT, is_video=name in videos)
+    size = protocol.crop or 0
     frames = 8 if name in images else 32 if name.startswith("swin") else 16
     fixed_shape = (frames, size) if name.startswith("mvit") else None
 
@@ -38,7 +61,16 @@ def torchvision_entry(name: str) -> Entry:
         return EachFrame(network) if name in images else network
 
     summary, layer = ("An image model on each frame.", _EACH_FRAME) if name in images else ("A video model.", None)
-    return Entry(f"torchvision:{name}", build, summary, time_layer=layer, frames=frames, size=size, origin="zoo")
+    return Entry(
+        f"torchvision:{name}",
+        build,
+        summary,
+        time_layer=layer,
+        frames=frames,
+        size=size,
+        origin="zoo",
+        protocol=protocol,
+    )
 
 
 def _timm_config(name: str) -> Any:
@@ -59,7 +91,14 @@ def timm_entry(name: str) -> Entry:
     def build(*, size: Size, classes: int) -> nn.Module:
         return EachFrame(timm_network(name, size, classes))
 
-    size = _timm_config(name).input_size[-1]
+    config = _timm_config(name)
+    size, protocol = config.input_size[-1], of_timm(config.to_dict())
     return Entry(
-        f"timm:{name}", build, "An image model on each frame.", time_layer=_EACH_FRAME, size=size, origin="zoo"
+        f"timm:{name}",
+        build,
+        "An image model on each frame.",
+        time_layer=_EACH_FRAME,
+        size=size,
+        origin="zoo",
+        protocol=protocol,
     )

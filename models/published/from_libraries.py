@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from framecost.models.outside.hub import classifier
 from framecost.models.outside.zoos import library, torchvision_entry
 from framecost.models.parts.clips import Size
+from framecost.models.protocol import Protocol, of_imagenet
 from framecost.models.publication import Publication, published
 
+_BY_TORCHVISION: dict[str, Any] = {"resize": (256,), "crop": 224, "rounds_as_torchvision": True}
 SWIN = Publication(
     "Liu et al., 2022",
     params_m="28.2",
@@ -55,19 +57,21 @@ def _from_transformers(kind: str, frames: int, size: Size, classes: int, **setti
     return Logits(classifier(library("transformers").AutoConfig.for_model(kind, **settings), frames, size, classes))
 
 
-@published("swin3d-t", SWIN, needs="torchvision", frames=32, size=224)
+@published("swin3d-t", SWIN, needs="torchvision", frames=32, size=224, protocol=of_imagenet(**_BY_TORCHVISION, rate=15))
 def swin3d_t(*, frames: int, size: Size, classes: int) -> Any:
     """Video Swin-T: attention in shifted windows of 8 × 7 × 7 tubelets."""
     return torchvision_entry("swin3d_t").build(frames=frames, size=size, classes=classes)
 
 
-@published("mvit-v2-s", MVIT, needs="torchvision", frames=16, size=224)
+@published("mvit-v2-s", MVIT, needs="torchvision", frames=16, size=224, protocol=Protocol(**_BY_TORCHVISION, rate=7.5))
 def mvit_v2_s(*, frames: int, size: Size, classes: int) -> Any:
     """MViTv2-S: attention over pooled keys and values, at four scales."""
     return torchvision_entry("mvit_v2_s").build(frames=frames, size=size, classes=classes)
 
 
-@published("videomae-b", VIDEOMAE, needs="transformers", frames=16, size=224, min_frames=2)
+@published(
+    "videomae-b", VIDEOMAE, needs="transformers", frames=16, size=224, min_frames=2, protocol=of_imagenet(stride=4)
+)
 def videomae_b(*, frames: int, size: Size, classes: int) -> Logits:
     """ViT-B with joint attention over tubelets, and their mean in the classifier."""
     return _from_transformers("videomae", frames, size, classes)

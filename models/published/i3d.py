@@ -7,6 +7,7 @@ from framecost.models.approaches.lstm import recurrent_network
 from framecost.models.backbones.inception import WIDTH, inception, inception_features
 from framecost.models.parts.flow import TwoStream
 from framecost.models.parts.framewise import Framewise, MiddleFrame, Stacked
+from framecost.models.protocol import Protocol
 from framecost.models.publication import SECOND_LSTM_BIAS, Publication, published
 
 PAPER = "Carreira and Zisserman, 2017"
@@ -49,7 +50,14 @@ class FlowI3D(I3D):
         return super().forward(torch.cat([clip, clip[:, :, -1:]], 2))
 
 
-@published("i3d", RGB, frames=64, size=224, time_layer=("mixed_5c", 2))
+@published(
+    "i3d",
+    RGB,
+    frames=64,
+    size=224,
+    time_layer=("mixed_5c", 2),
+    protocol=Protocol(mean=(0.5,), deviation=(0.5,), resize=(256,), crop=224),
+)
 def i3d(*, classes: int) -> I3D:
     """Inception-v1 inflated to 3D."""
     return I3D(classes)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from framecost.models.backbones.resnet import RESNETS, ResNet, ResNetConfig
 from framecost.models.parts.framewise import Classifier
 from framecost.models.parts.inflation import Extent, inflate
+from framecost.models.protocol import Protocol
 from framecost.models.publication import PYSLOWFAST, Publication, published
 
 RESNET50 = RESNETS["resnet50"]
@@ -68,7 +69,7 @@ class SlowFast(nn.Module):
         return logits
 
 
-@published("i3d-r50", I3D_R50, size=256, min_frames=2, time_layer=("layer4", 2))
+@published("i3d-r50", I3D_R50, size=256, min_frames=2, time_layer=("layer4", 2), protocol=Protocol(stride=8))
 def i3d_r50(*, classes: int) -> Classifier:
     """ResNet-50 with temporal kernels in the stem and about half of its blocks."""
     network = resnet3d(RESNET50, 5, [[3], [3, 1], [3, 1], [1, 3]])
@@ -77,7 +78,12 @@ def i3d_r50(*, classes: int) -> Classifier:
 
 
 @published(
-    "slowfast-4x16", replace(PAPER, params_m="34.48", gmacs="36.1"), frames=32, size=256, time_layer=("slow.layer4", 2)
+    "slowfast-4x16",
+    replace(PAPER, params_m="34.48", gmacs="36.1"),
+    frames=32,
+    size=256,
+    time_layer=("slow.layer4", 2),
+    protocol=Protocol(stride=2),
 )
 def slowfast_4x16(*, classes: int) -> SlowFast:
     """A wide pathway on every eighth frame beside a narrow one on all."""
@@ -85,7 +91,12 @@ def slowfast_4x16(*, classes: int) -> SlowFast:
 
 
 @published(
-    "slowfast-8x8", replace(PAPER, params_m="34.57", gmacs="65.71"), frames=32, size=256, time_layer=("slow.layer4", 2)
+    "slowfast-8x8",
+    replace(PAPER, params_m="34.57", gmacs="65.71"),
+    frames=32,
+    size=256,
+    time_layer=("slow.layer4", 2),
+    protocol=Protocol(stride=2),
 )
 def slowfast_8x8(*, classes: int) -> SlowFast:
     """A wide pathway on every fourth frame beside a narrow one on all."""

@@ -12,6 +12,7 @@ from framecost.models.approaches.attention import (
 )
 from framecost.models.parts.clips import Size
 from framecost.models.parts.timesformer import TOKENS, TimeSformer
+from framecost.models.protocol import Protocol
 from framecost.models.publication import Publication, published
 
 PAPER = Publication(
@@ -20,7 +21,7 @@ PAPER = Publication(
 SPACE = replace(PAPER, params_m="86.11", gmacs="141", accuracies={"Kinetics-400": 76.9, "Something-Something V2": 36.6})
 JOINT = replace(PAPER, source="Bertasius et al., 2021", params_m="86.11", gmacs="180")
 DIVIDED = replace(PAPER, params_m="122", gmacs="196", accuracies={"Kinetics-400": 78.0, "Something-Something V2": 59.5})
-SHARED = {"size": 224, "baseline": "timesformer-space", "time_layer": TOKENS}
+SHARED = {"size": 224, "baseline": "timesformer-space", "time_layer": TOKENS, "protocol": Protocol(stride=32)}
 
 
 @published("timesformer-space", SPACE, growth=SPACE_GROWTH, **SHARED)

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from framecost.models.parts.framewise import Classifier
+from framecost.models.protocol import Protocol
 from framecost.models.publication import PYSLOWFAST, Publication, published
 
 # Width and number of blocks.
@@ -53,7 +54,7 @@ class Block(nn.Module):
         return total.relu_()
 
 
-@published("x3d-m", PAPER, frames=16, size=224, time_layer=("conv5", 2))
+@published("x3d-m", PAPER, frames=16, size=224, time_layer=("conv5", 2), protocol=Protocol(stride=5))
 def x3d_m(*, classes: int) -> Classifier:
     """Depthwise 3D convolutions with squeeze-excite, at full temporal resolution."""
     inputs = STAGES[0][0]

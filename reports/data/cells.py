@@ -108,10 +108,6 @@ def accuracy(record: Record) -> str:
     return str(record.accuracy_text if is_current else round(record.accuracy, 10))
 
 
-def accuracy_mark(record: Record) -> str:
-    return " ?" * ("accuracy" in record.doubts)
-
-
 def at_least(record: Record) -> str:
     """The mark of macs that are a lower bound."""
     return "≥" if record.uncounted else ""

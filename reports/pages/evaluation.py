@@ -21,6 +21,7 @@ METHOD = (
     "over the videos. Agreement is the share of videos that get the answer of plain float32 torch on the same views. "
     "A shuffle is drawn once for each video, and the one frame is the middle one of each clip, repeated."
 )
+_CALIBRATION = "A video that int8 was calibrated on is scored by a second int8 model, which was calibrated on others."
 Name = Callable[[Record], str]
 
 
@@ -32,23 +33,22 @@ def _namer(records: Sequence[Record]) -> Name:
 def _share(field: str, record: Record, *, bare: bool = False) -> str:
     share = getattr(record.evaluation, field, None)
     if record.evaluation is None or share is None:
-        return "" if bare else record.status if record.status != "ok" and field == "top1" else MISSING
+        cause = record.status if record.status != "ok" else cells.WITHHELD if "accuracy" in record.doubts else MISSING
+        return "" if bare else cause if field == "top1" else MISSING
     if bare:
         return f"{100 * share:.6g}"
     if field == "agreement" and (record.runtime, record.optimize, record.dtype) == ("torch", "none", "float32"):
         return "reference"
     low, high = record.evaluation.intervals[field]
-    return f"{100 * share:.1f} ({100 * low:.0f}–{100 * high:.0f})" + cells.accuracy_mark(record) * (
-        field != "agreement"
-    )
+    return f"{100 * share:.1f} ({100 * low:.0f}–{100 * high:.0f})"
 
 
 def _shares_table(
     name: str, records: Sequence[Record], titles: dict[str, str], more: dict[str, Name], caption: str
 ) -> Table:
-    known = {
-        f: title for f, title in titles.items() if any(getattr(r.evaluation, f, None) is not None for r in records)
-    }
+    shown = {f for f in titles if any(getattr(r.evaluation, f, None) is not None for r in records)}
+    shown |= {"top1"} if any("accuracy" in record.doubts for record in records) else set()
+    known = {field: title for field, title in titles.items() if field in shown}
     tables = [
         table_of(
             name,
@@ -61,17 +61,39 @@ def _shares_table(
     return replace(tables[0], plain=tables[1])
 
 
+def _has_current_rules(record: Record) -> bool:
+    """Stored results that lack `outputs` scored int8 on its own calibration videos, and left unread videos out."""
+    return bool(record.evaluation and record.evaluation.outputs)
+
+
+def _preparation(records: Sequence[Record]) -> str:
+    """How the clips were cut, and how unread videos count."""
+
+    def way(record: Record, prepared: str) -> str:
+        # A stored record may not name its sampler there.
+        sampler = f"dense clips at stride {record.stride}" if record.sampler == "dense" else "segments"
+        return prepared if _has_current_rules(record) else f"{sampler}, and {prepared}"
+
+    ways = group(
+        (r for r in records if r.evaluation), lambda r: way(r, r.evaluation.preprocessing if r.evaluation else "")
+    )
+    said = [
+        f"{cells.listed(map(cells.name, members)) + ' got' if len(ways) > 1 else 'The input was'} {how}."
+        for how, members in ways.items()
+    ]
+    unread = max((r.evaluation.skipped for r in records if r.evaluation and _has_current_rules(r)), default=0)
+    return " ".join([*said, *[f"{unread:,} unread videos count as wrong."] * bool(unread)])
+
+
 def _tables(records: Sequence[Record]) -> list[Table]:
     costs: dict[str, Name] = {
         "GMACs per video": lambda r: cells.per_video(r, r.views or (1, 1)),
         "ms per video": lambda r: f"{number(video_ms(r))} {cells.margin(r)}".strip() + cells.latency_marks(r),
     }
-    first = records[0]
-    sampler = f"dense clips at stride {first.stride}" if first.sampler == "dense" else "segments"
     views = " or ".join(dict.fromkeys(cells.views(record.views) for record in records))
     caption = (
-        f"Measured on {views} views (clips × crops) of {sampler}, with 95% intervals. A video's cost is derived: one "
-        f"view's, with any optical flow and without decoding, times the views. "
+        f"Measured on {views} views (clips × crops), with 95% intervals. {_preparation(records)} A video's cost is "
+        f"derived: one view's, with any optical flow and without decoding, times the views. "
         f"Conditions: {provenance.conditions(records)}."
     )
     tables = [_shares_table("accuracy", records, _SHARES, costs, caption + cells.legend(records, ratios=False))]
@@ -88,12 +110,15 @@ def _findings(records: Sequence[Record]) -> list[str]:
     if not done:
         return ["No model could be evaluated."]
     first = done[0][1]
-    found = [f"{first.clips:,} videos were evaluated" + (f", and {first.skipped:,} skipped." if first.skipped else ".")]
+    found = [
+        f"{first.clips:,} videos were evaluated"
+        + (f", and {first.skipped:,} could not be read." if first.skipped else ".")
+    ]
     for how, members in group((pair for pair in done if pair[1].matched_by), lambda pair: pair[1].matched_by).items():
         found.append(
             f"Classes were matched by {how} for {', '.join(dict.fromkeys(cells.name(r) for r, _ in members))}."
         )
-    if scored := [(record, each) for record, each in done if each.top1 is not None and "accuracy" not in record.doubts]:
+    if scored := [(record, each) for record, each in done if each.top1 is not None]:
         best, each = max(scored, key=lambda p: (p[1].top1, -(video_ms(p[0]) or math.inf)))
         takes = f", for {number(video_ms(best))} ms a video" if best.latency_ms else ""
         found.append(
@@ -127,7 +152,10 @@ def evaluation_report(records: Sequence[Record]) -> Report:
     document += [Heading("Does it use the order of the frames?"), *order] if order else []
     if bad_files := {file: cause for _, each in done for file, cause in each.bad_files.items()}:
         more = "The predictions list the others." if any(each.skipped > len(each.bad_files) for _, each in done) else ""
-        document += [Heading("Skipped videos"), Table("skipped", ["Video", "Cause"], list(bad_files.items()), more)]
+        document += [
+            Heading("Videos that could not be read"),
+            Table("skipped", ["Video", "Cause"], list(bad_files.items()), more),
+        ]
     columns: dict[str, Name] = {
         "Model": name,
         "Weights": lambda r: r.weights or "as built",
@@ -135,8 +163,12 @@ def evaluation_report(records: Sequence[Record]) -> Report:
         "Each video's answers": lambda r: cells.exact(r.evaluation and r.evaluation.predictions),
     }
     document += [Heading("Files"), table_of("files", records, columns)]
-    prepared = dict.fromkeys(f"The frames of {cells.name(r)} are prepared by {each.preprocessing}." for r, each in done)
-    steps = [METHOD, *prepared, provenance.counting(records), *method.timing(records)]
+    steps = [METHOD, *([_CALIBRATION] if any(r.calibrated_on and _has_current_rules(r) for r in records) else [])]
+    steps += [provenance.counting(records), *method.timing(records)]
     found = [*failures(records), *_findings(records), *(front_findings(scored) if order else [])]
-    screen = replace(accuracy, caption=f"At {provenance.conditions(records)}.", spare=["Top-5 (%)", "GMACs per video"])
+    screen = replace(
+        accuracy,
+        caption=f"At {provenance.conditions(records)}. {_preparation(records)}",
+        spare=["Top-5 (%)", "GMACs per video"],
+    )
     return page("What the cost buys", found, [*document, *provenance.closing(records, steps, name)], accuracy, screen)

@@ -56,19 +56,15 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
     return front
 
 
-def _marks(each: Scored, cost: Cost) -> str:
-    return cost.mark(each.record) or cells.accuracy_mark(each.record)
-
-
 def _front(scored: Sequence[Scored], cost: Cost) -> list[Scored]:
-    sure = [each for each in scored if cost.of(each.record) and not _marks(each, cost)]
+    sure = [each for each in scored if cost.of(each.record) and not cost.mark(each.record)]
     return [sure[at] for at in pareto_front([(cost.of(each.record) or 0, each.accuracy) for each in sure])]
 
 
 def _draw(scored: Sequence[Scored], cost: Cost, title: str, figure: Figure) -> None:
     make_room(figure, 16 + 0.9 * len(scored))
     axes, front = figure.subplots(), _front(scored, cost)
-    points = [(cost.of(each.record) or 0, each.accuracy, each.name + _marks(each, cost)) for each in scored]
+    points = [(cost.of(each.record) or 0, each.accuracy, each.name + cost.mark(each.record)) for each in scored]
     for (x, y, _), each in zip(points, scored, strict=True):
         if each.interval:
             axes.vlines(x, *each.interval, colour(each.record), lw=0.7, alpha=0.5)

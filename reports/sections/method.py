@@ -37,7 +37,6 @@ _ON_SCREEN = ("Macs", "Baseline", "Interval", "T and N", "Pareto front", "p99")
 _MARKS = {
     r"\)\*": "* is timed against the shared layers.",
     cells.KERNEL_MARK: f"{cells.KERNEL_MARK} ran on a slow kernel.",
-    r" \?": "? marks an accuracy whose classes are in doubt.",
     "≥": "≥ leaves out some work.",
 }
 

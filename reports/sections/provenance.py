@@ -83,8 +83,9 @@ def _problems(records: Sequence[Record], name: Callable[[Record], str]) -> list[
         > 1
     ):
         found.append("Some peak memories are resident peaks from an earlier release. Compare resident_mb instead.")
-    if skipped := max((record.evaluation.skipped for record in records if record.evaluation), default=0):
-        found.append(f"Skipped videos, which count neither as right nor as wrong: {skipped:,}. The report lists them.")
+    if unread := next((each for r in records if (each := r.evaluation) and each.skipped), None):
+        counted = "as wrong" if unread.outputs else "neither as right nor as wrong"
+        found.append(f"{unread.skipped:,} videos could not be read, and count {counted}. The report lists them.")
     if len({record.accuracy <= 1 for record in records if record.accuracy}) > 1:
         found.append("Some accuracies look like fractions, and others like percentages. Give them all on one scale.")
     if busy := sum(bool(record.busy) for record in records):

@@ -123,7 +123,7 @@ def export_section(records: Sequence[Record], name: Callable[[Record], str] = ce
         "Peak memory (MB)": cells.peak_memory,
         "File": lambda r: cells.exact(r.exported_file),
     }
-    exported = [record for record in records if record.exported_file]
+    exported = [record for record in records if record.exported_file or record.calibrated_on]
     if any(record.calibrated_on for record in exported):
         columns["Calibrated on"] = lambda r: cells.exact(r.calibrated_on)
     caption = "The error is the largest difference from plain float32 torch, over the largest output."

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import count, cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,10 @@ from framecost.bench.workload.export import (
     Example,
     ExportFailed,
     as_exported,
+    calibration_inputs,
+    calls_on,
     examples_of,
-    inputs_on,
+    long_stream,
     other_clip,
     stem_of,
 )
@@ -39,7 +40,7 @@ Arrays = Sequence[NDArray[Any]]
 _WRONG, _ROUNDING, _LARGE_ERROR = 1e-3, 2e-5, 0.25
 # With random weights an output hardly moves, so an error is also set against what another clip changes.
 _SHARE_OF_A_CHANGE = 0.1
-_SYNTHETIC_CALIBRATION_CLIPS, _LONG_STREAM = 4, 300
+_SYNTHETIC_CLIPS = 4
 
 
 @dataclass(frozen=True)
@@ -85,24 +86,34 @@ def _error(session: Session, examples: Sequence[Example]) -> float:
     return max(largest_error(each.outputs, session(each.inputs)) for each in examples)
 
 
-def _stream_error(session: Session, case: Case, footage: Footage) -> float:
+def _stream_error(session: Session, plain: Call, clips: Sequence[Tensor]) -> float:
     """The worst error of a long stream. Each side carries its own state, in which errors add up."""
-    plain = build(as_exported(case)).plain
     stream, state = plain.module, plain.args[1]
     assert isinstance(stream, Stream)
     exported, own_state = LoadedStream(lambda: session, stream, map_tensors(Tensor.clone, state)), None
-    clips = cycle(real) if (real := list(footage.calibration_clips(case))) else map(partial(other_clip, case), count(1))
-    frames, errors = (frame.contiguous() for clip in clips for frame in clip.unbind(2)), []
-    for frame in islice(frames, _LONG_STREAM if stream.method == "state" else 2 * stream.frames):
+    errors = []
+    for frame in long_stream(clips, stream):
         got, own_state = exported(frame, own_state)
         expected, state = stream(frame.clone(), state)
         errors.append(largest_error(tensors_in(expected), got))
     return max(errors)
 
 
+def _error_on(clips: Sequence[Tensor], session: Session, case: Case) -> float:
+    workload = build(as_exported(case))
+    if case.mode == "stream":
+        return _stream_error(session, workload.plain, clips)
+    calls = (call for clip in clips for call in calls_on(workload, clip))
+    return max(largest_error(tensors_in(c.on_copies()()), session(tensors_in((c.args, c.kwargs)))) for c in calls)
+
+
+def _synthetic_clips(case: Case) -> list[Tensor]:
+    return [other_clip(case, seed) for seed in range(2, 2 + _SYNTHETIC_CLIPS)]
+
+
 def _verify(session: Session, groups: list[list[Example]]) -> float:
     """The error of a float32 export on another clip and on its reversal. It must be mere rounding."""
-    own, other, backwards, *_ = groups
+    own, other, backwards = groups
     changes = (largest_error(other[-1].outputs, group[-1].outputs) for group in (own, backwards))
     allowed = min([_WRONG, *(max(_ROUNDING, _SHARE_OF_A_CHANGE * each) for each in changes if each > _ROUNDING)])
     errors = {"another clip": _error(session, other), "a reversed clip": _error(session, backwards)}
@@ -116,7 +127,7 @@ def _verify(session: Session, groups: list[list[Example]]) -> float:
     return max(errors.values())
 
 
-def _needs_quantising(case: Case) -> bool:
+def needs_quantising(case: Case) -> bool:
     return case.dtype == "int8" and not lookup(case.model).is_quantised
 
 
@@ -154,38 +165,46 @@ class Engine(Runtime):
             raise UnsupportedError("An ONNX file is timed call by call. Use --mode inference.")
 
     def file_of(self, case: Case, folder: Path) -> Path:
-        if _needs_quantising(case):
+        if needs_quantising(case):
             return folder / f"{stem_of(case)}.int8-{case.runtime}{self.quantised_suffix}"
         return Path(case.model).expanduser() if lookup(case.model).is_graph else folder / f"{stem_of(case)}.onnx"
 
-    def _quantise_once(self, case: Case, folder: Path, footage: Footage) -> str:
-        clips = list(footage.calibration_clips(case))
-        kind = "real" if clips else "synthetic"
-        clips = clips or [other_clip(case, seed) for seed in range(2, 2 + _SYNTHETIC_CALIBRATION_CLIPS)]
-        if not (target := self.file_of(case, folder)).exists():
-            workload = build(as_exported(case))
-            batches = [[tensor.numpy() for tensor in inputs] for clip in clips for inputs in inputs_on(workload, clip)]
-            with blaming(f"{self.title} could not quantise it", "Use --dtype float32."):
-                self.quantise(self.file_of(case.but(dtype="float32"), folder), target, batches)
-        return f"{len(clips)} {kind} clip{'s' * (len(clips) > 1)}"
+    def _quantise_once(self, case: Case, folder: Path, target: Path, clips: Sequence[Tensor]) -> None:
+        # Cases that differ only in their threads are checked side by side.
+        with FileLock(f"{target}.lock"), blaming(f"{self.title} could not quantise it", "Use --dtype float32."):
+            if not target.exists():
+                inputs = calibration_inputs(build(as_exported(case)), clips)
+                source = self.file_of(case.but(dtype="float32"), folder)
+                self.quantise(source, target, [[tensor.numpy() for tensor in each] for each in inputs])
+
+    def calibrated_on(self, case: Case, folder: Path, footage: Footage) -> Loaded:
+        """Another int8 model of a case whose files have been checked."""
+        if not (footage.other_files and footage.files and (clips := footage.calibration_clips(case))):
+            raise UnsupportedError("int8 is calibrated on other videos than the one that it scores. Give two or more.")
+        target = self.file_of(case, folder).with_suffix(f".other{self.quantised_suffix}")
+        self._quantise_once(case, folder, target, clips)
+        return Loaded(partial(self.load, target, case.threads, case.dtype))
 
     def check(self, case: Case, folder: Path, footage: Footage) -> Exported:
         """Check the case's export against plain torch, and make and try its form in any lower precision."""
-        found = Exported(exported_file=self.file_of(case, folder).name)
-        groups = [] if lookup(case.model).is_graph else examples_of(case, folder)
+        file, is_graph = self.file_of(case, folder), lookup(case.model).is_graph
+        found = Exported(exported_file=file.name)
         with torch.no_grad(), blaming(f"{self.title} could not run it", "Use another --runtime."):
             session = self.load(self.file_of(case.but(dtype="float32"), folder), case.threads, "float32")
-            error = _verify(session, groups) if groups else None
+            error = None if is_graph else _verify(session, examples_of(case, folder))
             del session
-            if _needs_quantising(case):
-                # Cases that differ only in their threads are checked side by side.
-                with FileLock(f"{self.file_of(case, folder)}.lock"):
-                    found = found.but(calibrated_on=self._quantise_once(case, folder, footage))
-            if case.dtype != "float32" and groups:
-                session = self.load(self.file_of(case, folder), case.threads, case.dtype)
-                # A quantiser's ranges suit only the kind of clip that it saw.
-                examples = groups[3] if groups[3:] else groups[1] + groups[2]
-                error = _stream_error(session, case, footage) if case.mode == "stream" else _error(session, examples)
+            if needs_quantising(case):
+                real = footage.calibration_clips(case)
+                self._quantise_once(case, folder, file, clips := real or _synthetic_clips(case))
+                kind = f"{len(clips)} {'real' if real else 'synthetic'} clip{'s' * (len(clips) > 1)}"
+                kind += f" from {len(footage.files)} of the videos" if real and footage.other_files else ""
+                # Ranges from synthetic clips will do for a time, and for nothing else.
+                if not real:
+                    return Exported(calibrated_on=kind)
+                found = found.but(calibrated_on=kind)
+            if case.dtype != "float32" and not is_graph:
+                clips = footage.checking_clips(case) or ([] if case.dtype == "int8" else _synthetic_clips(case))
+                error = _error_on(clips, self.load(file, case.threads, case.dtype), case) if clips else None
         if error is not None and not error < _LARGE_ERROR:
             found = found.but(
                 notes=[f"In {case.dtype} its output is off by {error:.0%}. framecost evaluate shows what that costs."]

@@ -52,6 +52,8 @@ class OnnxRuntime(Engine):
                 target,
                 SimpleNamespace(get_next=lambda: next(feeds, None)),
                 per_channel=True,
+                # Weights of 7 bits, or pairs of products would saturate on processors without VNNI.
+                reduce_range=True,
                 activation_type=tools.QuantType.QUInt8,
                 use_external_data_format=is_large,
             )

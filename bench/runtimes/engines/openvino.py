@@ -60,6 +60,7 @@ class OpenVino(Engine):
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         openvino, nncf = self.import_library(), library("nncf", "openvino")
         nncf.set_log_level(logging.ERROR)
+        ranges = library("nncf.quantization.range_estimator", "openvino").RangeEstimatorParametersSet
         model = openvino.Core().read_model(str(source))
         names = [each.any_name for each in model.inputs]
         feeds = [dict(zip(names, batch, strict=True)) for batch in batches]
@@ -71,6 +72,12 @@ class OpenVino(Engine):
                 nncf.Dataset(feeds),
                 subset_size=len(feeds),
                 model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
+                advanced_parameters=nncf.AdvancedQuantizationParameters(
+                    # Weights of 7 bits, or pairs of products would saturate on processors without VNNI.
+                    overflow_fix=nncf.OverflowFix.ENABLE,
+                    # Its default, the mean of the clips' extremes, cuts off every clip that is brighter than most.
+                    activations_range_estimator_params=ranges.MINMAX,
+                ),
             )
         openvino.save_model(quantised, str(target), compress_to_fp16=False)
 

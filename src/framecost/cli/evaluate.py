@@ -1,8 +1,11 @@
 """framecost evaluate"""
 
 import math
+import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -13,9 +16,12 @@ from framecost.cli.output import say
 from framecost.cli.presenting import Destination, describe_run
 from framecost.cli.run import planned
 from framecost.errors import InputError
+from framecost.limits import LARGEST_SIZE
 
 if TYPE_CHECKING:
+    from framecost.bench.evaluation.accuracy import Accuracy
     from framecost.bench.records.case import Case
+    from framecost.bench.runs.pipeline import Study
 
 
 @spread("destination")
@@ -25,58 +31,103 @@ def evaluate(
     folder: Annotated[Path, Argument(help="The videos: a folder for each class, or as --labels lists them.")],
     models: options.Models = None,
     labels: Annotated[
-        Path | None, Option(metavar="FILE", help="A list in the form of Kinetics', UCF101's or Something-Something's.")
+        Path | None, Option(metavar="FILE", help="A list in the form of Kinetics', UCF101's, HMDB51's or your own.")
     ] = None,
-    sampler: options.Sampler = "dense",
+    class_map: Annotated[
+        Path | None, Option(metavar="FILE", help="The model's classes in its own order: names, INDEX NAME, or JSON.")
+    ] = None,
+    sampler: Annotated[
+        Literal["dense", "segments"] | None,
+        Option(help="Nearby frames, or one from each segment.", show_default="the model's, or dense"),
+    ] = None,
     stride: options.Stride = None,
     views: Annotated[str, axis("Views of a video, each as CLIPSxCROPS.")] = "1x1",
-    mean: Annotated[str | None, Option(metavar="R,G,B", help="Taken from pixels of 0 to 1. [default: 0.45]")] = None,
-    std: Annotated[str | None, Option(metavar="R,G,B", help="What they are then divided by. [default: 0.225]")] = None,
+    resize: Annotated[
+        int | None,
+        Option(min=1, max=LARGEST_SIZE, metavar="NUMBER", help="The shorter side before the crop to --size."),
+    ] = None,
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Taken from pixels of 0 to 1. [default: the model's, or 0.45]")
+    ] = None,
+    std: Annotated[
+        str | None, Option(metavar="R,G,B", help="What they are then divided by. [default: the model's, or 0.225]")
+    ] = None,
     suite_file: SuiteFile = None,
     axes: Axes,
     export: options.Export = None,
-    effort: options.Effort = "normal",
+    effort: Annotated[
+        Literal["quick", "normal", "careful"] | None, Option(help=options.HELP["effort"], show_default="normal")
+    ] = None,
     destination: Destination,
 ) -> None:
     """Measure accuracy on labelled videos, beside its cost."""
+    from framecost.bench.evaluation.class_map import read_class_map
     from framecost.bench.evaluation.dataset import read_dataset
     from framecost.bench.planning.labels import Labels
     from framecost.bench.planning.suite import make_suite
-    from framecost.bench.video.reading import FrameSampler
+    from framecost.bench.records.store import require_writable
 
     row_labels = Labels()
-    suite = make_suite(suite_file, axes.given() | {"models": models}).without_labels(row_labels)
+    suite = make_suite(suite_file, axes.given() | {"models": models, "effort": effort}).without_labels(row_labels)
     names = options.required(suite.model_names(), suite_file)
-    if unfit := [key for key in ("batch", "mode", "fps", "video", "baseline", "nodes") if getattr(suite, key)]:
-        raise InputError(f"{suite_file} sets {unfit[0]}, which an evaluation does not take. Remove it.")
+    suite.refuse_keys_of_sweeps("evaluate", "batch", "mode", "fps", "video", "counts_only")
     each_view = dict.fromkeys(map(options.views_to_cut, options.split(views) or ["1x1"]))
-    sampling = FrameSampler(1, sampler, options.stride(sampler, stride))
-    normalising = {
-        name: _numbers(flag, text)
-        for name, flag, text in (("mean", "--mean", mean), ("deviation", "--std", std))
-        if text
-    }
-    dataset, run = read_dataset(folder, labels), describe_run("evaluation", effort)
+    options.stride(sampler or "dense", stride)
+    normalising = _numbers("--mean", mean), _numbers("--std", std)
+    classes, dataset = read_class_map(class_map) if class_map else None, read_dataset(folder, labels)
     if all(video.label is None for video in dataset.videos):
         say(f"{folder} has no folder for each class, and no list gives labels. Only agreement is measured.")
+    if destination.out and destination.out != Path(os.devnull):
+        require_writable(destination.out)
+    plain, run = planned(names, suite_file, suite).cases, describe_run("evaluation", suite.effort)
+
+    from framecost.bench.evaluation.accuracy import Accuracy, ViewedCase, evaluation_study
+    from framecost.bench.workload.footage import Footage
+    from framecost.models.outside.hub import has_weights
+    from framecost.models.protocol import Protocol
+
+    if any(normalising) and not all(normalising) and any(case.model.startswith("hf:") for case in plain):
+        raise InputError("--mean and --std take the place of the model's own processor. Give both, or neither.")
+    if resize and (too_large := [case for case in plain if min(case.sides()) > resize]):
+        raise InputError(f"A crop of {min(too_large[0].sides())} does not fit in --resize {resize}. Lower --size.")
+    # Random weights have no accuracy.
+    is_bare = {case: case.model.startswith("hf:") and not case.weights and has_weights(case.model) for case in plain}
+    plain = [case.but(weights="pretrained") if is_bare[case] else case for case in plain]
+    cases: list[Case] = [ViewedCase(**dict(case), views=each) for case in plain for each in each_view]
+    asked = Protocol(sampler, stride, None, *normalising, resize=(resize,) if resize else None)
+    accuracy = Accuracy(dataset, Footage.of(dataset.files(), plain, asked), classes)
+    study = evaluation_study(cases, accuracy, run, suite.limits(), options.export_folder(export, cases))
+    if classes and not (destination.out or destination.overwrite):
+        destination = replace(destination, out=_folder_with_the_answers(study, accuracy))
     with destination.journal("evaluate", run) as journal:
-        plain = planned(names, suite_file, suite).cases
-        from framecost.bench.evaluation.accuracy import Accuracy, ViewedCase, evaluation_study
-        from framecost.bench.workload.footage import Footage, spread_over
-
-        if normalising and all(case.weights == "pretrained" for case in plain):
-            raise InputError("--weights pretrained brings the model's own preprocessing. Leave out --mean and --std.")
-        cases: list[Case] = [ViewedCase(**dict(case), views=each) for case in plain for each in each_view]
-        accuracy = Accuracy(dataset, Footage(spread_over(dataset.files()), sampling, **normalising))
-        study = evaluation_study(cases, accuracy, run, suite.limits(), options.export_folder(export, cases))
-        destination.deliver(list(destination.measure(study, journal).values()), journal, row_labels)
+        accuracy.folder = journal.folder
+        stored = list(destination.measure(study, journal).values())
+        if (records := list(map(accuracy.rescored, stored))) != stored:
+            journal.replace(stored, records := [record.but(run=run) for record in records])
+        destination.deliver(records, journal, row_labels)
 
 
-def _numbers(flag: str, text: str) -> tuple[float, ...]:
+def _folder_with_the_answers(study: "Study", accuracy: "Accuracy") -> Path | None:
+    """The latest default folder that needs only to be scored again."""
+    from framecost.bench.records.journal import Journal
+
+    for accuracy.folder in sorted(Path("results").glob("evaluate-*"), reverse=True):
+        with suppress(InputError):
+            if not study.worklist(Journal(accuracy.folder, lambda _: None)).todo:
+                return accuracy.folder
+    return None
+
+
+def _numbers(flag: str, text: str | None) -> tuple[float, ...] | None:
+    if not text:
+        return None
     try:
         values = tuple(map(float, options.split(text.strip("[]() "))))
     except ValueError:
         values = ()
     if not values or not all(math.isfinite(v) and (0 < v <= 1 if flag == "--std" else 0 <= v <= 1) for v in values):
-        raise InputError(f"{flag} {text} is not for pixels from 0 to 1. Write, for example, {flag} 0.485,0.456,0.406.")
+        is_of_bytes = values and 1 < max(values) <= 255 and min(values) > 0
+        example = ",".join(f"{value / 255:.4g}" for value in values) if is_of_bytes else "0.485,0.456,0.406"
+        advice = "Divide by 255:" if is_of_bytes else "Write, for example,"
+        raise InputError(f"{flag} {text} is not for pixels from 0 to 1. {advice} {flag} {example}.")
     return values

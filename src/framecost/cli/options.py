@@ -47,15 +47,24 @@ Flow = Annotated[
 ]
 Layout = Annotated[
     list[str] | None,
-    Option(metavar="[MODEL=]NAME", help="Your model's input: BCTHW, BTCHW, BTHWC or folded. [default: BCTHW]"),
+    Option(
+        metavar="[MODEL=]NAME", help="Your model's input: BCTHW, BTCHW, BTHWC or folded. [default: found by trying]"
+    ),
 ]
 Weights = Annotated[
-    list[str] | None, Option(metavar="[MODEL=]FILE", help="A checkpoint, or `pretrained` for an hf: model's own.")
+    list[str] | None,
+    Option(metavar="[MODEL=]FILE", help="A checkpoint or its folder, or `pretrained` for an hf: model's own."),
 ]
 Export = Annotated[Path | None, Option(metavar="DIR", help="Keep the exported files that were timed in this folder.")]
 Sampler = Annotated[Literal["dense", "segments"], Option(help="Nearby frames, or one from each segment.")]
 Stride = Annotated[
-    int | None, Option(min=1, max=10**6, metavar="NUMBER", help="Between a dense clip's frames. [default: 1]")
+    int | None,
+    Option(
+        min=1,
+        max=10**6,
+        metavar="NUMBER",
+        help="Between a dense clip's frames. [default: 1, or in evaluate the model's]",
+    ),
 ]
 Temporal = Annotated[
     list[str] | None, Option(metavar="FILE.py:BLOCK", help="Your own temporal block, to put into our backbone.")

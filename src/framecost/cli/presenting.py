@@ -138,7 +138,7 @@ class Destination:
         records = annotated(records, labels, journal)
         self.present({"": records}, journal.folder, view, printer, changed=journal.changed)
         journal.keep_drafts([])
-        if any(record.has_failed() for record in records):
+        if any(record.has_failed() for record in records) or all(record.status != "ok" for record in records):
             raise Exit(1)
 
     def present(

@@ -65,12 +65,43 @@ def right_when_shuffled():
 def test_known_answers_by_sorted_order_and_by_name(cli):
     done = cli("evaluate", "videos", "net.py:Net", "net.py:Named", *OPTIONS)
     in_order, named = (row["evaluation"] for row in json.loads(done.out))
-    expected = {"clips": 5, "top1": 0.8, "top5": 1, "top1_reversed": 0.2, "top1_one_frame": 0.6, "agreement": 1}
-    assert in_order.items() >= (expected | {"top1_shuffled": right_when_shuffled() / 5, "skipped": 1}).items()
-    assert (done.status, named["top1"], list(named["bad_files"])) == (0, 0.2, ["fading/broken.mp4"])
+    # The broken video counts as wrong, so all shares are of six.
+    right = {"top1": 4, "top5": 5, "top1_reversed": 1, "top1_one_frame": 3, "top1_shuffled": right_when_shuffled()}
+    assert in_order.items() >= ({k: n / 6 for k, n in right.items()} | {"clips": 5, "skipped": 1}).items()
+    assert (done.status, named["top1"], list(named["bad_files"])) == (0, 1 / 6, ["fading/broken.mp4"])
     report = Path("out/report.md").read_text()
     assert "matched by sorted order for net.py:Net" in report and "matched by name for net.py:Named" in report
-    assert "80.0 (38–96)" in report and Path("out/accuracy-against-cost.png").exists()
+    assert "66.7 (30–90)" in report and Path("out/accuracy-against-cost.png").exists()
+
+    # A map measures nothing again.
+    write({"map.txt": "fading\ndawning\n"})
+    done = cli("evaluate", "videos", "net.py:Net", "net.py:Named", "--class-map", "map.txt", *OPTIONS)
+    assert [row["evaluation"]["top1"] for row in json.loads(done.out)] == [1 / 6, 1 / 6]
+    assert "Evaluating" not in done.err and "from map.txt" in Path("out/report.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("project")
+def test_random_weights_and_many_dead_files_have_no_accuracy(cli):
+    (row,) = json.loads(cli("evaluate", "videos", "net.py:Net", *OPTIONS[2:]).out)
+    assert row["evaluation"]["top1"] is None and "Give --weights" in row["doubts"]["accuracy"]
+    write({"videos/fading/second.mp4": "no video"})
+    (row,) = json.loads(cli("evaluate", "videos", "net.py:Net", *OPTIONS, "--overwrite").out)
+    assert row["evaluation"]["top1"] is None and "2 of 7 videos" in row["doubts"]["accuracy"]
+
+
+@pytest.mark.usefixtures("project")
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--mean", "123.675,116.28,103.53"], "Divide by 255: --mean 0.485,0.456,0.406"),
+        (["--suite", "suite.toml"], "cannot apply budget-ms"),
+    ],
+)
+def test_what_cannot_be_applied_is_refused(cli, words, message):
+    write({"suite.toml": "budget-ms = 1"})
+    done = cli("evaluate", "videos", "net.py:Net", *words)
+    assert done.status == 2 and message in done.err
 
 
 @pytest.mark.slow
@@ -84,9 +115,9 @@ def test_it_carries_on_after_a_crash_without_showing_a_video_twice(cli):
     file.write_text(f'{json.dumps(first | {"top": [1, 0]})}\n{json.dumps(second)}\n{{"video": "cut o')
     Path("crash").unlink()
     (row,) = json.loads(cli("evaluate", "videos", "net.py:Net", *OPTIONS).out)
-    assert (row["evaluation"]["clips"], row["evaluation"]["top1"]) == (5, 0.6)
+    assert (row["evaluation"]["clips"], row["evaluation"]["top1"]) == (5, 3 / 6)
     (row,) = json.loads(cli("evaluate", "videos", "net.py:Net", *OPTIONS, "--overwrite").out)
-    assert row["evaluation"]["top1"] == 0.8
+    assert row["evaluation"]["top1"] == 4 / 6
 
 
 @pytest.mark.slow
@@ -94,11 +125,12 @@ def test_it_carries_on_after_a_crash_without_showing_a_video_twice(cli):
 def test_agreement_needs_no_labels_and_int8_is_calibrated_on_the_videos(cli):
     ways = ["--runtime", "onnxruntime", "--dtype", "int8", "--views", "1x1,2x3"]
     one, six = json.loads(cli("evaluate", "videos/dawning", "net.py:Keyed", *ways, *OPTIONS).out)
+    # The bright fade lies beyond the range of the dawn that calibrates its model, so all its frames look alike.
     assert [(r["views"], r["evaluation"]["top1"], r["evaluation"]["agreement"]) for r in (one, six)] == [
-        ([1, 1], None, 1),
-        ([2, 3], None, 1),
+        ([1, 1], None, 2 / 3),
+        ([2, 3], None, 2 / 3),
     ]
-    assert one["calibrated_on"] == "15 real clips"
+    assert one["calibrated_on"] == "16 real clips from 2 of the videos"
     assert one["samples_ms"] == six["samples_ms"] and "run 1" not in Path("out/report.md").read_text()
 
 
@@ -114,17 +146,19 @@ def hub_folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.parametrize("weights", ["pretrained", "{}", "{}/model.safetensors", "{}/state.pt"])
 @torch.no_grad()
-def test_pretrained_takes_the_models_weights_preprocessing_and_labels(hub_folder):
+def test_a_saved_model_has_its_own_weights_preprocessing_and_labels(hub_folder, weights):
+    theirs = transformers.AutoModelForVideoClassification.from_pretrained(hub_folder)
+    torch.save(theirs.state_dict(), hub_folder / "state.pt")
     pictures = np.random.default_rng(0).integers(0, 256, (4, 50, 71, 3), np.uint8)
     (hub_folder / "video").mkdir()
     for at, picture in enumerate(pictures):
         cv2.imwrite(str(hub_folder / f"video/{at}.png"), picture[..., ::-1])
-    case, footage = case_of(f"hf:{hub_folder}", weights=["pretrained"]), Footage()
+    case, footage = case_of(f"hf:{hub_folder}", weights=[weights.format(hub_folder)]), Footage()
     (clip,) = footage.clips(footage.read(hub_folder / "video", case, (1, 1)), case, 1)
     workload = build(case)
 
-    theirs = transformers.AutoModelForVideoClassification.from_pretrained(hub_folder)
     inputs = transformers.VideoMAEImageProcessor.from_pretrained(hub_folder)(list(pictures), return_tensors="pt")
     torch.testing.assert_close(workload.feed(clip)().logits, theirs(**inputs).logits)
     assert class_names(workload.module) == ["up", "down"]

@@ -1,15 +1,17 @@
-"""Data sets' lists as they are published and as people save them, and how their classes meet a model's."""
+"""Data sets' lists as they are published and as people save them."""
 
 import json
 
 import pytest
+from helpers import write
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
+from videos import make_video
 
 from framecost import InputError
-from framecost.bench.evaluation.classes import match_classes
-from framecost.bench.evaluation.dataset import Dataset, Video, read_dataset
+from framecost.bench.evaluation.class_map import read_class_map
+from framecost.bench.evaluation.dataset import Video, read_dataset
 from framecost.bench.evaluation.predicting import shuffle_for
 from framecost.bench.records.statistics import share_interval
 
@@ -68,10 +70,90 @@ def test_a_missing_video_is_not_taken_from_another_classs_folder(tmp_path):
     assert list(found.videos) == [("cat/1.mp4", 0, "It is not in the folder."), ("dog/1.mp4", 1, None)]
 
 
-def test_brackets_do_not_move_a_class_and_capitals_that_do_are_a_doubt():
-    found = match_classes(labelled("Wiping [something]", "[Something] falling"), 2, None, "net")
-    assert found == ({"[Something] falling": 0, "Wiping [something]": 1}, "sorted order", None)
-    assert "HammerThrow" in match_classes(labelled("Hammering", "HammerThrow"), 2, None, "net").doubt
+CLEAN = "v1.avi,0\nv2.avi,1\nv3.avi,2\n"
+THREE = ["v1.avi", "v2.avi", "v3.avi"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Validation set,\nvideo,label\n" + CLEAN,
+        "sep=,\nvideo,label\n" + CLEAN,
+        "video,label\nname of the file,its class\n" + CLEAN,
+        f"```csv\n{CLEAN}```",
+        f"video,label\n{CLEAN}Total,3\n",
+        "clip_name,target\n" + CLEAN,
+        "video,label_id\n" + CLEAN,
+        "filename,action\n" + CLEAN,
+        "id,video_path,label\n1,v1.avi,0\n2,v2.avi,1\n3,v3.avi,2",
+        ",video,label\n0,v1.avi,0\n1,v2.avi,1\n2,v3.avi,2",
+        "label\tvideo\n0\tv1.avi\n1\tv2.avi\n2\tv3.avi",
+        CLEAN.replace("\n", ".0\n"),
+        CLEAN.replace("\n", ",val\n"),
+        CLEAN.replace("\n", ".000000000000000000e+00\n"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("v", "C:\\data\\v").replace("aC:\\data\\v", "av"),
+        "video,label,split\nother.avi,0,train\n" + CLEAN.replace("\n", ",test\n"),
+        "youtube_id,time_start,time_end,label\nv1,0,inf,0\nv2,0,10,1\nv3,,,2",
+        '{"v1.avi": 0, "v2.avi": 1, "v3.avi": 2}',
+    ],
+)
+def test_a_list_as_a_spreadsheet_saves_it_is_the_clean_one(tmp_path, text):
+    (tmp_path / "list").write_text(text)
+    found = read_dataset(folder_of(tmp_path, [*THREE, "other.avi"]), tmp_path / "list")
+    assert list(found.videos) == [Video(name, label) for label, name in enumerate(THREE)]
+    assert "other.avi" in found.notes[-1]
+
+
+@pytest.mark.parametrize("given", ["splits", "splits/*_test_split1.txt"])
+def test_hmdb51s_number_is_a_part_of_the_split_and_its_class_is_in_the_lists_name(tmp_path, given):
+    lists = {"hit_test_split1.txt": "a.avi 2 \nb.avi 1 \n", "run_test_split1.txt": "a.avi 0 \nc.avi 2 \n"}
+    write({tmp_path / "splits" / name: text for name, text in (lists | {"hit_test_split2.txt": "b.avi 2"}).items()})
+    found = read_dataset(folder_of(tmp_path, ["hit/a.avi", "hit/b.avi", "run/a.avi", "run/c.avi"]), tmp_path / given)
+    assert list(found.videos) == [Video("hit/a.avi", "hit"), Video("run/c.avi", "run")]
+
+
+def test_two_numbers_are_several_classes_unless_the_first_counts_the_frames(tmp_path):
+    (tmp_path / "videos").mkdir()
+    make_video(tmp_path / "videos/a.mp4", frames=20)
+    write({tmp_path / "counted": "a.mp4 20 2", tmp_path / "several": "a.mp4 1 2"})
+    assert read_dataset(tmp_path / "videos", tmp_path / "counted").videos == [Video("a.mp4", 2)]
+    with pytest.raises(InputError, match="several classes"):
+        read_dataset(tmp_path / "videos", tmp_path / "several")
+
+
+def test_a_video_is_known_by_its_contents_and_any_other_file_is_named(tmp_path):
+    folder = folder_of(tmp_path, ["a/1.3gp", "a/2.zip"])
+    make_video(folder / "a/3.mp4", frames=5)
+    (folder / "a/3.mp4").rename(folder / "a/3.camera")
+    found = read_dataset(folder, None)
+    assert [video.name for video in found.videos] == ["a/1.3gp", "a/3.camera"] and "a/2.zip" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("Swiping Left\nNo gesture\n3 fingers\n", None),
+        ("Gestures\nname\nSwiping Left\nNo gesture\n3 fingers", None),
+        ("1 Swiping Left\n2 No gesture\n3 3 fingers\n", 1),
+        ("id,name\n2,3 fingers\n0,Swiping Left\n1,No gesture", 0),
+        ('"Swiping Left";0\n"No gesture";1\n"3 fingers";2', 0),
+        ("name,videos,class_id\nNo gesture,7,1\nSwiping Left,9,0\n3 fingers,8,2", 0),
+        ('["Swiping Left", "No gesture", "3 fingers"]', None),
+        ('{"No gesture": "1", "Swiping Left": "0", "3 fingers": "2"}', 0),
+        ('{"id2label": {"2": "3 fingers", "0": "Swiping Left", "1": "No gesture"}}', 0),
+    ],
+)
+def test_a_class_map(tmp_path, text, first):
+    (tmp_path / "map").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert read_class_map(tmp_path / "map") == (["Swiping Left", "No gesture", "3 fingers"], "map", first)
+
+
+@pytest.mark.parametrize("text", ["", "0 a\n2 b\n", '{"a": 0, "b": 0}', '{"a": '])
+def test_a_class_map_that_gives_no_order(tmp_path, text):
+    (tmp_path / "map").write_text(text)
+    with pytest.raises(InputError, match="no list of classes"):
+        read_class_map(tmp_path / "map")
 
 
 @pytest.mark.parametrize(
@@ -81,7 +163,10 @@ def test_brackets_do_not_move_a_class_and_capitals_that_do_are_a_doubt():
         (b"1 Archery\n2 YoYo\n", "No video of"),
         (b"a.mp4 1\nb.mp4 cat\n", "all names, or all numbers"),
         (b"a.mp4 1\na.mp4 2\n", "two labels"),
-        (b'{"Lifting": "0"}', "no list of videos"),
+        (b'{"Lifting": "0"}', "No video of"),
+        (b"[1, 2]", "no list of videos"),
+        (b"a.mp4 0 1 2\nb.mp4 1", "several classes"),
+        (b"video,who,what\na.mp4,Ann,runs\nb.mp4,Bo,sits", "who, what"),
         ("a.mp4 1".encode("utf-16"), "Save it as UTF-8"),
     ],
 )
@@ -91,44 +176,9 @@ def test_a_list_that_cannot_be_used(tmp_path, content, message):
         read_dataset(folder_of(tmp_path, ["a.mp4", "b.mp4"]), tmp_path / "list")
 
 
-def test_an_empty_class_keeps_its_place_and_a_loose_video_is_skipped(tmp_path):
+def test_an_empty_class_keeps_its_place_and_a_loose_video_is_named(tmp_path):
     found = read_dataset(folder_of(tmp_path, ["a/notes.txt", "b/1.mp4", "loose.mp4", ".cache/2.mp4"]), None)
-    assert [(video.name, bool(video.problem)) for video in found.videos] == [("b/1.mp4", False), ("loose.mp4", True)]
-    assert match_classes(found, 2, None, "net") == ({"a": 0, "b": 1}, "sorted order", None)
-
-
-def labelled(*labels, name="{}.mp4"):
-    classes = sorted(label for label in labels if isinstance(label, str))
-    return Dataset(None, [Video(name.format(at), label) for at, label in enumerate(labels)], classes)
-
-
-def test_names_match_however_they_are_spelled():
-    names = ["Pushing [something]", "air drumming", "Yo Yo"]
-    found = match_classes(labelled("YoYo", "air_drumming", "pushing something"), 3, names, "net")
-    assert found == ({"YoYo": 2, "air_drumming": 1, "pushing something": 0}, "name", None)
-    with pytest.raises(InputError, match="Did you mean air drumming"):
-        match_classes(labelled("air druming"), 3, names, "net")
-
-
-@pytest.mark.parametrize(
-    ("dataset", "outputs", "in_doubt"),
-    [
-        (labelled(0, 2), {0: 0, 2: 2}, False),
-        (labelled(1, 4), {1: 0, 4: 3}, False),
-        (labelled(1, 2), {1: 1, 2: 2}, True),
-        (labelled(1, 2, name="A/v_A_g01_c0{}.avi"), {1: 0, 2: 1}, True),
-        (labelled("b", "a"), {"a": 0, "b": 1}, True),
-    ],
-)
-def test_which_of_four_outputs_a_label_means(dataset, outputs, in_doubt):
-    found = match_classes(dataset, 4, None, "net")
-    assert (found.outputs, bool(found.doubt)) == (outputs, in_doubt)
-
-
-@pytest.mark.parametrize("dataset", [labelled(0, 2), labelled("a", "b", "c")])
-def test_more_classes_than_outputs(dataset):
-    with pytest.raises(InputError, match="has 2 outputs"):
-        match_classes(dataset, 2, None, "net")
+    assert (found.videos, found.classes) == ([Video("b/1.mp4", "b")], ["a", "b"]) and "loose.mp4" in found.notes[0]
 
 
 @given(st.integers(0, 500), st.integers(0, 500))

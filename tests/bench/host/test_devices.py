@@ -1,5 +1,6 @@
 """The logic for GPUs, driven by scripted devices and by torch's settings. None of this runs on a GPU."""
 
+import json
 import pickle
 import subprocess
 import sys
@@ -15,15 +16,21 @@ from torch import nn
 from framecost import InputError
 from framecost.bench.host import devices
 from framecost.bench.host.devices import DEVICES, Cuda, Device, resolve_device
+from framecost.bench.planning import cases
+from framecost.bench.planning.expansion import expand
+from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
 from framecost.bench.runtimes import tuned
 from framecost.bench.timing import contestant, ready
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round, rounds_of
 from framecost.bench.timing.sampler import Sampler
+from framecost.bench.workers import worker as worker_module
 from framecost.bench.workers.worker import CaseFailure, Limits, Worker
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call
+from framecost.bench.workload.own_inputs import OwnInputs
+from framecost.models.registry import select
 from framecost.reports.sections import provenance
 
 MB = 10**6
@@ -74,6 +81,8 @@ def test_on_an_exclusive_device_cases_share_a_worker_and_keep_their_own_memory(o
     monkeypatch.setitem(DEVICES, "cpu", device)
     monkeypatch.setattr(ready, "settle_allocator", lambda: "")
     monkeypatch.setattr(contestant, "_seated", {})
+    # Nor is any row charged for what a library keeps for itself.
+    monkeypatch.setattr(device, "take_workspaces", lambda: 0 if device.allocated else device.take(32) or 32 * MB)
     # The scripted device does not see the copies of the clip.
     monkeypatch.setattr(ready.Timeable, "spare_bytes", lambda _: 0)
 
@@ -155,6 +164,41 @@ def test_free_memory_and_the_compute_mode_need_no_context(monkeypatch):
     assert (Cuda().free_bytes(), Cuda().is_exclusive()) == (80, False)
 
 
+@pytest.mark.parametrize(("percents", "share"), [([0], 0), ([100, 100, 3], 0), ([80] * 6, 0.8)])
+def test_another_job_on_the_gpu_is_told_from_our_own_last_one(monkeypatch, percents, share):
+    readings = iter(percents)
+    monkeypatch.setattr(Cuda, "_managed", lambda self, name: SimpleNamespace(gpu=next(readings)))
+    monkeypatch.setattr(devices, "_LOAD_PAUSE_S", 0)
+    assert Cuda().share_in_other_use() == share
+
+
+@pytest.mark.parametrize(
+    ("words", "devices_used"),
+    [([], {"cuda"}), (["--runtime", "onnxruntime"], {"cpu"}), (["--runtime", "torch,onnxruntime"], {"cpu"})],
+)
+def test_a_runtime_for_the_cpu_needs_no_option_beside_a_gpu(monkeypatch, words, devices_used):
+    monkeypatch.setattr(cases, "resolve_device", lambda asked: asked or "cuda")
+    suite = Suite(runtime=words[1].split(",")) if words else Suite()
+    assert {case.device for group in expand(select(["lstm"]), suite) for case in group} == devices_used
+
+
+def test_own_inputs_are_filled_on_the_clips_device(monkeypatch):
+    def on_one_device(tensor, axis, index, select=torch.Tensor.index_select):
+        assert tensor.device == index.device
+        return select(tensor, axis, index)
+
+    monkeypatch.setattr(torch.Tensor, "index_select", on_one_device)
+    own = OwnInputs(Call(nn.ReLU(), (torch.ones(1, 3, 2, 8, 8),), {}), "BCTHW", 2)
+    assert own.showing(torch.ones(1, 3, 2, 8, 8, device="meta")).args[0].is_meta
+
+
+@pytest.mark.slow
+def test_workers_can_be_spawned_as_on_macos(cli, monkeypatch):
+    monkeypatch.setattr(worker_module, "START_METHOD", "spawn")
+    done = cli("run", "pool-avg", "--frames", 1, "--size", 16, "--effort", "quick", "--json")
+    assert done.status == 0 and json.loads(done.out)[0]["latency_ms"] > 0
+
+
 PRECISION = """
 import torch
 from framecost.bench.host.devices import DEVICES
@@ -223,7 +267,7 @@ def scripted_graphs(monkeypatch):
             state.stream = before
 
     @contextmanager
-    def graph(_):
+    def graph(_, stream):
         before, state.stream = state.stream, "capturing"
         yield
         if state.fails:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -18,11 +19,12 @@ from videos import make_video
 
 import framecost
 from framecost.bench.counting.cases import counts_of
+from framecost.bench.evaluation import predicting
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.resolve import resolve_here
 from framecost.bench.runs.exporting import check_export
-from framecost.bench.runtimes import engine_names
-from framecost.bench.runtimes.engines import Session, _stream_error
+from framecost.bench.runtimes import engine_names, runtime_of
+from framecost.bench.runtimes.engines import Engine, Session, _stream_error
 from framecost.bench.timing.ready import Timeable
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Flat, tensors_in
@@ -34,6 +36,7 @@ from framecost.models.backbones.vit import VITS, ViTConfig
 from framecost.models.registry import entries
 
 ENGINES = pytest.mark.parametrize("runtime", engine_names())
+SHAPE = (1, 3, 6, 8, 8)
 NETS = """
 import torch
 from torch import nn
@@ -66,9 +69,9 @@ def net(own_case):
     return lambda name: own_case(lambda: classes[name](), frames=4)
 
 
-def checked(case, folder):
-    export_case(case, folder, Footage())
-    return check_export(case, folder, Footage())
+def checked(case, folder, videos=()):
+    export_case(case, folder)
+    return check_export(case, folder, Footage.of(list(videos), [case]))
 
 
 def timed_answer(case, folder, clip):
@@ -94,11 +97,13 @@ def test_the_timed_call_gives_torchs_answer_with_the_threads_and_precision_asked
 
 
 @ENGINES
-def test_int8_has_whole_number_weights_and_a_small_error(net, exports, runtime):
+def test_int8_has_whole_number_weights_and_a_small_error(net, tmp_path, runtime):
+    exports = tmp_path
+    make_video(tmp_path / "clip.mp4")
     case = net("Net").but(runtime=runtime, dtype="int8", threads=1)
-    found = checked(case, exports)
+    found = checked(case, exports, [tmp_path / "clip.mp4"])
     assert 1e-5 < found.output_error < 0.1
-    assert found.calibrated_on == "4 synthetic clips"
+    assert found.calibrated_on == "16 real clips"
     if runtime == "openvino":
         assert 'element_type="i8" shape="16, 3, 3, 3, 3"' in (exports / found.exported_file).read_text()
     else:
@@ -106,6 +111,35 @@ def test_int8_has_whole_number_weights_and_a_small_error(net, exports, runtime):
             tuple(each.dims): each.data_type for each in onnx.load(exports / found.exported_file).graph.initializer
         }
         assert kinds[16, 3, 3, 3, 3] == TensorProto.INT8
+
+
+def test_int8_from_synthetic_clips_has_no_file_and_no_error(net, exports):
+    found = checked(net("Net").but(runtime="onnxruntime", dtype="int8", threads=1), exports)
+    assert (found.calibrated_on, found.exported_file, found.output_error) == ("4 synthetic clips", None, None)
+
+
+@ENGINES
+def test_int8_neither_saturates_nor_cuts_off_the_brightest_clip(tmp_path, runtime):
+    """Two products of 255 and 127 would pass 32,767, in which processors without VNNI add them."""
+    engine, source = runtime_of(case_of("lstm").but(runtime=runtime)), Path(graph_file(tmp_path / "a.onnx", SHAPE))
+    clips = [np.full(SHAPE, level, "f") for level in (0.1, 0.2, 1)]
+    engine.quantise(source, target := tmp_path / f"b{engine.quantised_suffix}", [[clip] for clip in clips])
+    # A kernel of 9 ones, and a head of 4.
+    np.testing.assert_allclose(engine.load(target, 1, "int8").run(clips[-1:])[0], 36, rtol=0.03)
+    if runtime == "onnxruntime":
+        stored = [numpy_helper.to_array(each) for each in onnx.load(target).graph.initializer]
+        assert max(abs(each).max() for each in stored if each.dtype == np.int8) == 64
+
+
+def test_no_video_is_scored_by_the_int8_model_that_saw_it(net, monkeypatch):
+    case, files = net("Net").but(runtime="onnxruntime", dtype="int8"), [Path(f"{n}.mp4") for n in range(50)]
+    footage = Footage.of(files, [case])
+    monkeypatch.setattr(predicting, "_classifier", lambda *_: SimpleNamespace(module=footage.files))
+    monkeypatch.setattr(predicting, "_others", {})
+    monkeypatch.setattr(Engine, "calibrated_on", lambda self, case, folder, other: other.files)
+    showing = predicting.Showing(case, Path(), footage, (1, 1), None)
+    seen = {file: predicting._module_for(file, showing) for file in files}
+    assert all(len(calibration) == 16 and file not in calibration for file, calibration in seen.items())
 
 
 @pytest.mark.parametrize(("name", "cause"), [("Branching", "could not export it"), ("Backwards", "export is wrong")])
@@ -192,7 +226,7 @@ def test_a_state_that_grows_cannot_be_exported(own_case, tmp_path):
             return state.mean(), state
 
     with pytest.raises(framecost.InputError, match="shapes stay the same"):
-        export_case(own_case(lambda: Hoarding(3, 2, 1)).but(mode="stream"), tmp_path, Footage())
+        export_case(own_case(lambda: Hoarding(3, 2, 1)).but(mode="stream"), tmp_path)
 
 
 def graph_file(path, shape, *more):
@@ -234,6 +268,42 @@ def test_a_graph_is_counted_at_its_own_shape_or_at_the_one_asked(tmp_path):
         counts_of(fixed.but(batch=4))
 
 
+def small_graph(path, shape, nodes, opset=18, **stored):
+    x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, axes) for n, axes in (("x", shape), ("y", None)))
+    made = [helper.make_node(kind, inputs.split(), [output], **more) for kind, inputs, output, more in nodes]
+    graph = helper.make_graph(made, "g", [x], [y], [numpy_helper.from_array(v, name) for name, v in stored.items()])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), path)
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("shape", "first", "layouts"),
+    [
+        (["b", "views", 3, "t", "h", "w"], ("Squeeze", "x one", "z", {}), []),
+        (list("btchw"), ("Transpose", "x", "z", {"perm": [0, 2, 1, 3, 4]}), ["BTCHW"]),
+        (list("bthwc"), ("Transpose", "x", "z", {"perm": [0, 4, 1, 2, 3]}), ["BTHWC"]),
+        (["bt", 3, "h", "w"], ("Identity", "x", "z", {}), ["folded"]),
+    ],
+)
+def test_a_graph_of_four_five_or_six_axes_gets_the_clip_that_was_asked(tmp_path, shape, first, layouts):
+    stored = {"w": np.ones((4, 3, *[1] * min(3, len(shape) - 2)), "f"), "one": np.array([1])}
+    file = small_graph(tmp_path / "net.onnx", shape, [first, ("Conv", "z w", "y", {})], **stored)
+    assert counts_of(graph_case(file, frames=8, size=32, layouts=layouts)).macs == 8 * 32 * 32 * 3 * 4
+
+
+def test_an_operator_that_is_newer_than_the_formulas_is_not_free(tmp_path):
+    file = small_graph(tmp_path / "net.onnx", [1, 16, 64], [("LinearAttention", "x x x", "y", {})], opset=27)
+    assert counts_of(graph_case(file)).macs is None
+
+
+@pytest.mark.parametrize(("added", "params"), [(np.triu(np.full((64, 64), -np.inf, "f"), 1), 64 * 64), (None, None)])
+def test_a_mask_is_no_parameter_and_a_table_may_be_one(tmp_path, added, params):
+    table = np.random.default_rng(0).random((64, 64), "f")
+    nodes = [("MatMul", "x w", "z", {}), ("Add", "z added", "y", {})]
+    file = small_graph(tmp_path / "net.onnx", [1, 64, 64], nodes, w=table, added=table if added is None else added)
+    assert counts_of(graph_case(file)).params == params
+
+
 def test_an_operator_without_a_formula_makes_the_macs_unknown(tmp_path):
     hidden = helper.make_node("Einsum", ["scores", "scores"], ["outer"], equation="bi,bj->ij")
     counts = counts_of(graph_case(graph_file(tmp_path / "net.onnx", [1, 3, 6, 8, 8], hidden)))
@@ -246,7 +316,7 @@ def test_an_operator_without_a_formula_makes_the_macs_unknown(tmp_path):
 @pytest.mark.parametrize("name", ["lstm", "attention-divided"])
 def test_an_exported_graph_has_the_macs_that_torch_counts(tmp_path, name):
     case = case_of(name, frames=5, size=32)
-    export_case(case, tmp_path, Footage())
+    export_case(case, tmp_path)
     assert counts_of(graph_case(str(tmp_path / f"{stem_of(case)}.onnx"))).macs == counts_of(case).macs
 
 
@@ -317,7 +387,7 @@ def test_a_sweep_exports_once_keeps_the_file_and_meters_the_runtimes_memory(cli)
     assert [(row["status"], row["latency_ms"], "is wrong" in row["error"]) for row in wrong] == [
         ("error", None, True)
     ] * 2
-    (file,) = Path("kept").iterdir()
+    (file,) = Path("kept").glob("[!.]*")
     for row in good:
         assert (row["exported_file"], row["bytes_moved"], row["ceiling_share"]) == (file.name, None, None)
         # The weights are 64 MB.
@@ -380,4 +450,6 @@ def test_a_streams_error_is_that_of_its_own_state_after_many_frames(own_case):
     case = own_case(lambda: Counter()).but(mode="stream")
     # From 2, 300 steps count to 302, and the leaking ones to 100 - 98 * 0.99 ** 300.
     expected = 1 - (100 - 98 * 0.99**300) / 302
-    assert _stream_error(Session(loses_a_hundredth, {}), case, Footage()) == pytest.approx(expected, rel=1e-3)
+    assert _stream_error(Session(loses_a_hundredth, {}), build(case).plain, [other_clip(case, 1)]) == pytest.approx(
+        expected, rel=1e-3
+    )

@@ -40,7 +40,7 @@ class Some:
     seed: int
     span: int = 1
 
-    def indices(self, length):
+    def indices(self, length, duration_s):
         random = np.random.default_rng(self.seed)
         return [[*random.integers(0, length, 3).tolist(), length - 1]] if self.seed else [list(range(length))]
 

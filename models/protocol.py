@@ -1,0 +1,76 @@
+"""How a trained model expects its clips to be cut from a video."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from torch import nn
+
+from framecost.errors import InputError
+
+IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """What is None is not known. A dense clip has a `stride`, or is resampled to `rate` frames a second.
+
+    `resize` is the shorter side, or the height and the width, for a crop of `crop`. It scales with another crop.
+    """
+
+    sampler: Literal["dense", "segments"] | None = None
+    stride: int | None = None
+    rate: float | None = None
+    mean: tuple[float, ...] | None = None
+    deviation: tuple[float, ...] | None = None
+    resize: tuple[int, ...] | None = None
+    crop: int | None = None
+    # One of Pillow's filters, which antialias. Without one, resizing is plainly bilinear.
+    filter: str | None = None
+    # torchvision rounds the longer side down, and the crop's corner to the nearest pixel.
+    rounds_as_torchvision: bool | None = None
+
+    def under(self, asked: "Protocol") -> "Protocol":
+        """This one, with whatever `asked` says in its place."""
+        changes: dict[str, Any] = {name: value for name, value in vars(asked).items() if value is not None}
+        if asked.stride or asked.sampler == "segments":
+            changes |= {"sampler": asked.sampler or "dense", "stride": asked.stride, "rate": asked.rate}
+        if asked.resize:
+            changes["crop"] = asked.crop
+        return replace(self, **changes)
+
+
+def of_imagenet(**more: Any) -> Protocol:
+    return Protocol(mean=IMAGENET_MEAN, deviation=IMAGENET_DEVIATION, **more)
+
+
+def of_timm(config: dict[str, Any]) -> Protocol:
+    """From a timm model's `pretrained_cfg`, as its own transform for validation reads it."""
+    side = config["input_size"][-1]
+    resize = (int(side / (config.get("crop_pct") or 0.875)),) * (2 if config.get("crop_mode") == "squash" else 1)
+    values = tuple(config["mean"]), tuple(config["std"])
+    return Protocol(None, None, None, *values, resize, side, config["interpolation"], rounds_as_torchvision=True)
+
+
+def stated_by(module: nn.Module) -> Protocol:
+    """What a user's module says of itself, in the attributes that the TSN family and timm use."""
+    if isinstance(config := getattr(module, "pretrained_cfg", None), dict) and "mean" in config:
+        return of_timm(config)
+
+    def whole_number(name: str) -> int | None:
+        return value if isinstance(value := getattr(module, name, None), int) else None
+
+    mean, deviation = (
+        tuple(map(float, values)) if isinstance(values := getattr(module, name, None), list | tuple) else None
+        for name in ("input_mean", "input_std")
+    )
+    scale, stride = whole_number("scale_size"), whole_number("frame_stride")
+    sampler: Any = "dense" if stride else "segments" if whole_number("num_segments") else None
+    return Protocol(sampler, stride, None, mean, deviation, (scale,) if scale else None, whole_number("crop_size"))
+
+
+def require_unit_range(protocol: Protocol, model: str) -> None:
+    if max(protocol.mean or (0,)) > 1:
+        raise InputError(
+            f"{model} states its mean for pixels up to 255, which may also mean BGR. Give --mean and --std for RGB "
+            "from 0 to 1, and reorder the colours in its forward if need be."
+        )
