@@ -34,7 +34,7 @@ def run_task(task: Task) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     suite, models = task.suite, list(dict.fromkeys(case.model for case in task.plan.baselines))
-    start_server([*models, *(suite.backbone or [])])
+    start_server([*models, *(suite.along("backbone"))])
     for device in {case.device for case in task.plan.baselines}:
         resolve_device(device)
     resolve(models, first_request(suite), suite.limits(), named_variants(suite))

@@ -45,7 +45,7 @@ class Comparison:
         self.base = Side(self.root, scratch / "tree", self.folder, scratch / "base", python)
         self.now = Side(self.root, self.root, self.folder, scratch / "now")
         self.sides = (self.base, self.now)
-        self.zoos = [*(self.settings.models or []), *(self.settings.backbone or [])]
+        self.zoos = [*(self.settings.models or []), *(self.settings.along("backbone"))]
 
     def stop(self) -> None:
         for side in self.sides:

@@ -52,7 +52,9 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
     def as_asked(case: Case) -> dict[str, Any]:
         """The case as the other side should build it: what was asked for, without defaults, which may differ there."""
         pinned = {key: value for key, value in entries[case.model].options.items() if key in suite.set}
-        return case.but(options=pinned | case.options, classes=case.classes if suite.classes else None).model_dump()
+        return case.but(
+            options=pinned | case.options, classes=case.classes if suite.along("classes") else None
+        ).model_dump()
 
     return {"cases": [as_asked(case) for group in groups for case in group], "missing": missing}
 

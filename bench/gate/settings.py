@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from framecost.bench.planning.suite import (
     Amount,
-    Axis,
+    Several,
     Suite,
     from_file,
     from_options,
@@ -49,7 +49,7 @@ class Settings(Suite):
     exact_only: bool = False
     find_commit: bool = False
     on_inconclusive: Literal["warn", "fail"] = "warn"
-    accept: Axis[str] | None = None
+    accept: Several[str] | None = None
 
     def cases_asked(self) -> dict[str, Any]:
         return self.model_dump(include=set(Suite.model_fields)) | {"set": self.set}

@@ -24,11 +24,11 @@ def first_request(suite: Suite) -> Request:
     """The first value of every axis."""
     first = {name: values[0] for name, values in suite.shared_axes().items() if name in Request.__dataclass_fields__}
     # The other runtimes run on the CPU, and torch is compared with them there.
-    first = ({"device": "cpu"} if set(suite.runtime or ()) - {"torch"} else {}) | first
+    first = ({"device": "cpu"} if set(suite.along("runtime")) - {"torch"} else {}) | first
     options = {key: values[0] for key, values in suite.set.items()}
     return Request(
         **first,
-        backbones=(suite.backbone or [])[:1],
+        backbones=(suite.along("backbone"))[:1],
         options=options,
         layouts=suite.layout or (),
         weights=suite.weights or (),
@@ -40,13 +40,15 @@ def first_request(suite: Suite) -> Request:
 
 def named_variants(suite: Suite) -> list[dict[str, str]]:
     """The later values that are text, and so may lead a factory to another file."""
-    axes = suite.set | {"backbone": suite.backbone or []}
+    axes = suite.set | {"backbone": suite.along("backbone")}
     return [{key: value} for key, values in axes.items() for value in values[1:] if type(value) is str]
 
 
 def _own_axes(entry: Entry, suite: Suite) -> dict[str, list[Any]]:
     axes = {key: values for key, values in suite.set.items() if key in entry.options}
-    return axes | ({"backbone": suite.backbone} if suite.backbone and "backbone" in entry.parameters else {})
+    return axes | (
+        {"backbone": suite.along("backbone")} if suite.along("backbone") and "backbone" in entry.parameters else {}
+    )
 
 
 def _combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
@@ -57,15 +59,15 @@ def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
     """Cases in groups that share an input and conditions, since those are compared most."""
     variants = sum(math.prod(map(len, _own_axes(entry, suite).values())) for entry in entries)
     refuse_if_huge(variants * suite.cases_per_model(), exact=True)
-    if suite.fps and set(suite.mode or ()) != {"stream"}:
+    if suite.along("fps") and set(suite.along("mode")) != {"stream"}:
         raise InputError("--fps is the rate of live video. Use it with --mode stream alone.")
     for device in suite.device or []:
         resolve_device(device)
     for entry in (entry for entry in entries if entry.origin == "user"):
-        channels = entry.channels_argument if suite.channels else None
+        channels = entry.channels_argument if suite.along("channels") else None
         entry.require_arguments({"frames", "size", "classes", channels or "", *_own_axes(entry, suite)})
     if all(entry.origin != "user" for entry in entries):
-        for backbone in suite.backbone or []:
+        for backbone in suite.along("backbone"):
             require_known(backbone)
     models = dict.fromkeys(
         vary(case, own)

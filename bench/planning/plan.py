@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
+from framecost.axes import axes_of
 from framecost.bench.planning.cases import classes_for, on_its_runtime
 from framecost.bench.records.case import Case
 from framecost.errors import InputError
@@ -76,7 +77,7 @@ def repeated_baselines(
 
     def axes(case: Case) -> dict[str, Any]:
         size = "x".join(map(str, case.sides())) if case.frame_width else case.size
-        return {"size": size} | {axis: getattr(case, axis) for axis in ("frames", "channels", "classes", "batch")}
+        return {axis: getattr(case, axis) for axis in axes_of("input")} | {"size": size}
 
     asked, found = {case.model: case for case in cases}, []
     for case, base in baselines.items():

@@ -5,32 +5,25 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
 
+from framecost.axes import SWEPT
 from framecost.bench.planning.labels import Labels, split_label
 from framecost.bench.planning.option_values import spelled
 from framecost.bench.records.case import Size
 from framecost.bench.runtimes import engine_names, runtime_choices, runtime_names
 from framecost.bench.workers.worker import Limits
 from framecost.errors import InputError, suggest
-from framecost.limits import (
-    LARGEST_BATCH,
-    LARGEST_SIZE,
-    MOST_CASES,
-    MOST_CHANNELS,
-    MOST_CLASSES,
-    MOST_FRAMES,
-    MOST_PATCHES,
-    MOST_THREADS,
-)
+from framecost.limits import LARGEST_SIZE, MOST_CASES, MOST_THREADS
 
 Item = TypeVar("Item")
-SHARED_AXES = (
-    *("device", "threads", "dtype", "runtime", "optimize", "allocator", "mode", "fps"),
-    *("classes", "batch", "channels", "size", "patches", "frames"),
-)
+# The axes that every model takes, the slowest-changing first.
+_SHARED_AXES = [
+    *(name for name, axis in SWEPT.items() if axis.role in ("way", "condition")),
+    *(name for name, axis in reversed(SWEPT.items()) if axis.role == "input"),
+]
 _FOR_SWEEPS = (
     *("budget_ms", "budget_mb", "baseline", "executor", "nodes"),
     *("partition", "constraint", "account", "gpus", "cpus", "memory", "time_limit", "exclusive"),
@@ -58,7 +51,7 @@ def _megabytes(value: Any) -> Any:
     return float(match[1]) * _MEGABYTES[match[2]]
 
 
-Axis = Annotated[list[Item], BeforeValidator(_as_list), Field(min_length=1)]
+Several = Annotated[list[Item], BeforeValidator(_as_list), Field(min_length=1)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Amount = Annotated[float, Field(gt=0, le=10**9), BeforeValidator(_not_a_flag)]
 Megabytes = Annotated[Amount, BeforeValidator(_megabytes)]
@@ -111,8 +104,8 @@ class Node(BaseModel):
         extra="forbid", alias_generator=lambda name: name.replace("_", "-"), populate_by_name=True
     )
 
-    device: Axis[Literal["cpu", "cuda", "mps"]] | None = None
-    threads: Axis[Annotated[Count, Field(le=MOST_THREADS)]] | None = None
+    device: Several[Literal["cpu", "cuda", "mps"]] | None = None
+    threads: Several[Annotated[Count, Field(le=MOST_THREADS)]] | None = None
     partition: Word | None = None
     constraint: Word | None = None
     account: Word | None = None
@@ -130,27 +123,33 @@ class Node(BaseModel):
         return self.model_copy(update={"cpus": cpus, "threads": self.threads or [cpus], "device": device})
 
 
-class Suite(Node):
+def _values_on(name: str) -> Any:
+    """The type of one value on an axis, with its checks."""
+    axis, readers = SWEPT[name], {"size": (Size, _size), "runtime": (str, _engine), "optimize": (str, _runtime)}
+    if name in readers:
+        kind, read = readers[name]
+        return Annotated[kind, BeforeValidator(read)]
+    if axis.most:
+        return Annotated[Count if isinstance(axis.most, int) else Amount, Field(ge=1, le=axis.most)]
+    return Literal[axis.choices] if axis.choices else str
+
+
+if TYPE_CHECKING:
+    _WithAxes = Node
+else:
+    _WithAxes = create_model(
+        "Axes", __base__=Node, **{name: (Several[_values_on(name)] | None, None) for name in SWEPT}
+    )
+
+
+class Suite(_WithAxes):
     """The values asked for on each axis. None leaves each model its default.
 
     Its own settings for a node are the defaults of every kind of node.
     """
 
-    models: Axis[str] | None = None
-    frames: Axis[Annotated[Count, Field(le=MOST_FRAMES)]] | None = None
-    size: Axis[Annotated[Size, BeforeValidator(_size)]] | None = None
-    channels: Axis[Annotated[Count, Field(le=MOST_CHANNELS)]] | None = None
-    patches: Axis[Annotated[Count, Field(le=MOST_PATCHES)]] | None = None
-    batch: Axis[Annotated[Count, Field(le=LARGEST_BATCH)]] | None = None
-    classes: Axis[Annotated[Count, Field(le=MOST_CLASSES)]] | None = None
-    backbone: Axis[str] | None = None
-    dtype: Axis[Literal["float32", "tf32", "bfloat16", "float16", "int8"]] | None = None
-    runtime: Axis[Annotated[str, BeforeValidator(_engine)]] | None = None
-    optimize: Axis[Annotated[str, BeforeValidator(_runtime)]] | None = None
-    allocator: Axis[Literal["keep", "system"]] | None = None
-    mode: Axis[Literal["inference", "train", "stream"]] | None = None
-    fps: Axis[Annotated[Amount, Field(ge=1, le=1000)]] | None = None
-    set: dict[str, Axis[Any]] = {}
+    models: Several[str] | None = None
+    set: dict[str, Several[Any]] = {}
 
     # Each is NAME or MODEL=NAME.
     layout: Annotated[list[str], BeforeValidator(_by_model)] | None = None
@@ -158,7 +157,7 @@ class Suite(Node):
     weights: Annotated[list[str], BeforeValidator(_by_model)] | None = None
     video: str | None = None
     flow: Literal["farneback", "dis", "raft"] | None = None
-    temporal: Axis[str] | None = None
+    temporal: Several[str] | None = None
     insert: Literal["residual", "features", "blocks"] | None = None
     baseline: str | None = None
     counts_only: bool = False
@@ -169,6 +168,10 @@ class Suite(Node):
     budget_mb: Megabytes | None = None
     executor: Literal["local", "slurm"] = "local"
     nodes: dict[str, Node] = {}
+
+    def along(self, axis: str) -> list[Any]:
+        """The values that were asked for on an axis, each once."""
+        return list(dict.fromkeys(getattr(self, axis) or ()))
 
     def without_labels(self, labels: Labels) -> Self:
         """The suite with each NAME=MODEL reduced to its model, and noted in `labels`."""
@@ -199,8 +202,7 @@ class Suite(Node):
         return {name: node.settled() for name, node in (kinds or {self.partition or "slurm": shared}).items()}
 
     def shared_axes(self) -> dict[str, list[Any]]:
-        """The axes that every model takes, the slowest-changing first."""
-        return {name: list(dict.fromkeys(values)) for name in SHARED_AXES if (values := getattr(self, name))}
+        return {name: values for name in _SHARED_AXES if (values := self.along(name))}
 
     def cases_per_model(self) -> int:
         return math.prod(map(len, self.shared_axes().values()))
@@ -250,8 +252,8 @@ def from_options(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
 def overlaid(under: Kind, over: Suite) -> Kind:
     """Merge two suites. What `over` was given takes the place of what `under` has."""
     changes = {name: getattr(over, name) for name in over.model_fields_set}
-    if over.size or over.patches:
-        changes |= {"size": over.size, "patches": over.patches}
+    if over.along("size") or over.along("patches"):
+        changes |= {name: getattr(over, name) for name in ("size", "patches")}
     return under.model_copy(update=changes | {"set": under.set | over.set})
 
 

@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from framecost.axes import CaseFields
+
 PATCH_SIDE = 16
 PRETRAINED = "pretrained"
 # A side, or the height and the width.
@@ -23,32 +25,11 @@ class Strict(BaseModel):
         return self.model_copy(update=changes)
 
 
-class Case(Strict):
+class Case(Strict, CaseFields):
     model_config = ConfigDict(frozen=True)
 
-    model: str
-    frames: int
-    # The frames' height. They are square unless `frame_width` is given, and have three `channels` unless those are.
-    size: int
-    frame_width: int | None = None
-    channels: int | None = None
-    batch: int = 1
-    classes: int | None = None
-    backbone: str | None = None
+    # pydantic does not see a dataclass's factory.
     options: dict[str, Any] = {}
-    layout: str | None = None
-    # A file, or PRETRAINED. Without it, they are as the model is built.
-    weights: str | None = None
-    device: str = "cpu"
-    threads: int = 1
-    dtype: str = "float32"
-    runtime: str = "torch"
-    optimize: str = "none"
-    allocator: str = "keep"
-    mode: str = "inference"
-    fps: float | None = None
-    video: str | None = None
-    flow: str | None = None
 
     def __hash__(self) -> int:
         return hash(tuple(str(sorted(v.items())) if isinstance(v, dict) else v for v in vars(self).values()))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from framecost.axes import SWEPT
 from framecost.bench.records.measurements import OUTSIDE_TORCH, Interval
 from framecost.bench.records.record import Record
 from framecost.reports.formats.document import MISSING as MISSING
@@ -14,7 +15,7 @@ SLOW_KERNEL = f"{KERNEL_MARK} ran on torch's slow convolution kernel at this sha
 WITHHELD = "withheld"
 # An elementwise operation takes many times as long as a mac inside a matrix product.
 _NOTICEABLE_ELEMENTWISE = 0.05
-_SYMBOLS = {"frames": "T", "patches": "N"}
+_SYMBOLS = {name: axis.symbol for name, axis in SWEPT.items() if axis.symbol}
 
 
 def number(value: float | None, unit: float = 1, *, signed: bool = False, digits: int = 3) -> str:

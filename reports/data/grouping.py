@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
+from framecost.axes import axes_of
 from framecost.bench.records.record import Record
 from framecost.errors import InputError, suggest
 from framecost.reports.data import cells
@@ -12,21 +13,8 @@ from framecost.reports.data import cells
 Key = TypeVar("Key", bound=Hashable)
 Member = TypeVar("Member")
 
-INPUT = ("frames", "size", "channels", "batch", "classes")
-CONDITIONS = (
-    "machine",
-    "device",
-    "threads",
-    "dtype",
-    "runtime",
-    "optimize",
-    "allocator",
-    "mode",
-    "fps",
-    "video",
-    "flow",
-)
-_FIXED = ("model", "backbone", "layout", "weights", *INPUT, *CONDITIONS)
+INPUT, CONDITIONS = axes_of("input"), ("machine", *axes_of("way", "condition"))
+_FIXED = ("model", *axes_of("model"), *INPUT, *CONDITIONS)
 _OPTION = "set."
 
 
@@ -86,7 +74,7 @@ class Axes:
         overall["classes"] = within_a_model["classes"] or frame["classes"].nunique() > 1
         # The first release's tuned path brought its own allocator, which is then no axis.
         overall["allocator"] = frame.groupby("optimize")["allocator"].nunique().max() > 1
-        self.own = [axis for axis in ("backbone", "layout", "weights") if within_a_model[axis]] + self.options
+        self.own = [axis for axis in axes_of("model") if within_a_model[axis]] + self.options
         self.shared = [axis for axis in (*INPUT, *CONDITIONS) if overall[axis]]
         self.swept = [axis for axis in self.shared if within_a_model[axis]]
         self._models = group(records, cells.name)

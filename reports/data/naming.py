@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+from framecost.axes import axes_of
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.grouping import group
 
-_TELLING_AXES = ("backbone", "frames", "size", "frame_width", "channels", "classes", "batch", "runtime", "weights")
+_TELLING_AXES = ("backbone", *axes_of("input"), "frame_width", "runtime", "weights")
 
 
 def told_apart(records: Sequence[Record]) -> list[Record]:

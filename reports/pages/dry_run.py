@@ -3,25 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from framecost.axes import AXES
 from framecost.bench.records.measurements import Estimate
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import cases, exact, number, settings
 from framecost.reports.formats.document import Table, table_of
-
-_AXES = (
-    "frame_width",
-    "channels",
-    "backbone",
-    "batch",
-    "classes",
-    "device",
-    "threads",
-    "dtype",
-    "runtime",
-    "optimize",
-    "allocator",
-    "mode",
-)
 
 _COUNTED = {"params", "macs", "uncounted", "estimated_memory_mb", "status"}
 Row = Mapping[str, Any]
@@ -38,8 +24,8 @@ def dry_run_json(estimated: Sequence[tuple[Record, Estimate]]) -> list[Row]:
 
 def dry_run_table(estimated: Sequence[tuple[Record, Estimate]], labels: Mapping[str, str]) -> Table:
     rows = dry_run_json(estimated)
-    varying = ["frames", "size", *(axis for axis in _AXES if len({row[axis] for row in rows}) > 1)]
-    varying += ["frame_width"] if "frame_width" not in varying and rows and rows[0]["frame_width"] else []
+    varying = ["frames", "size", *(["frame_width"] if any(row["frame_width"] for row in rows) else [])]
+    varying += [axis for axis in AXES if axis not in varying and len({row[axis] for row in rows}) > 1]
     columns: dict[str, Callable[[Row], str]] = {
         "Model": lambda row: (
             labels.get(row["model"], row["model"]) + f" ({settings(row['options'])})" * bool(row["options"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from framecost.axes import AXES, axes_of
 from framecost.bench.records.measurements import KEEPS_PAGES, OUTSIDE_TORCH
 from framecost.bench.records.record import Machine, Record
 from framecost.reports.data import cells
@@ -154,9 +155,9 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True, clip: boo
     given = " of ".join(parts) + ", " if parts else ""
     machines = " or ".join(dict.fromkeys(hardware(record.machine) for record in records))
     ways = [f"batch {each('{r.batch}')}", " or ".join(dict.fromkeys(map(_precision, records)))]
-    ways += [f"mode {each('{r.mode}')}"] if any(record.mode != "inference" for record in records) else []
-    ways += [f"runtime {each('{r.runtime}')}"] if any(record.runtime != "torch" for record in records) else []
-    ways += [f"optimize {each('{r.optimize}')}"] if any(record.optimize != "none" for record in records) else []
+    for name in (name for name in (*axes_of("condition"), *axes_of("way")) if AXES[name].in_captions):
+        if any(getattr(record, name) != Record.model_fields[name].default for record in records):
+            ways.append(f"{name} {' or '.join(dict.fromkeys(str(getattr(record, name)) for record in records))}")
     timed_with_faults = any(
         r.allocator != "keep" and r.device == "cpu" and (r.latency_ms or r.stages_ms) for r in records
     )

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
+from framecost.axes import axes_of
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.drift import CROSSES, CROSSING_NOTE, comparable, paired_ratio
 from framecost.reports.data.grouping import Axes, caveats, group, value
 from framecost.reports.formats.document import Block, Heading, Table
-
-_WAYS = ("threads", "dtype", "runtime", "optimize", "allocator")
 
 
 def speedup(before: Record, after: Record) -> str:
@@ -43,7 +42,7 @@ def speedup_table(records: Sequence[Record], axes: Axes, way: str) -> Table:
 
 
 def speedup_tables(records: Sequence[Record], axes: Axes) -> dict[str, Table]:
-    tables = {way: speedup_table(records, axes, way) for way in _WAYS if way in axes.swept}
+    tables = {way: speedup_table(records, axes, way) for way in axes_of("way") if way in axes.swept}
     return {way: table for way, table in tables.items() if table.rows}
 
 

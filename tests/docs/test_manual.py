@@ -100,6 +100,8 @@ def test_an_option_has_one_description():
         ("experiment", "--size"),
         ("profile", "--mode"),
         ("run", "--effort"),
+        ("evaluate", "--effort"),
+        ("evaluate", "--sampler"),
         ("video", "--views"),
         ("evaluate", "--views"),
     }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from framecost.cli import options
-from framecost.cli.axes import Axes, SuiteFile, axis
+from framecost.cli.axes import SEVERAL, Axes, SuiteFile
 from framecost.cli.options import spread
 from framecost.cli.output import say
 from framecost.cli.presenting import Destination, describe_run
@@ -38,10 +38,10 @@ def evaluate(
     ] = None,
     sampler: Annotated[
         Literal["dense", "segments"] | None,
-        Option(help="Nearby frames, or one from each segment.", show_default="the model's, or dense"),
+        Option(help=options.SAMPLER_HELP + " [default: the model's, or dense]"),
     ] = None,
     stride: options.Stride = None,
-    views: Annotated[str, axis("Views of a video, each as CLIPSxCROPS.")] = "1x1",
+    views: Annotated[str, Option(metavar=SEVERAL, help="Views of a video, each as CLIPSxCROPS.")] = "1x1",
     resize: Annotated[
         int | None,
         Option(min=1, max=LARGEST_SIZE, metavar="NUMBER", help="The shorter side before the crop to --size."),
@@ -56,7 +56,7 @@ def evaluate(
     axes: Axes,
     export: options.Export = None,
     effort: Annotated[
-        Literal["quick", "normal", "careful"] | None, Option(help=options.HELP["effort"], show_default="normal")
+        Literal["quick", "normal", "careful"] | None, Option(help=options.EFFORT_HELP + " [default: normal]")
     ] = None,
     destination: Destination,
 ) -> None:
@@ -68,7 +68,7 @@ def evaluate(
     from framecost.bench.records.store import require_writable
 
     row_labels = Labels()
-    suite = make_suite(suite_file, axes.given() | {"models": models, "effort": effort}).without_labels(row_labels)
+    suite = make_suite(suite_file, axes.given | {"models": models, "effort": effort}).without_labels(row_labels)
     names = options.required(suite.model_names(), suite_file)
     suite.refuse_keys_of_sweeps("evaluate", "batch", "mode", "fps", "video", "counts_only")
     each_view = dict.fromkeys(map(options.views_to_cut, options.split(views) or ["1x1"]))

@@ -1,15 +1,15 @@
 """framecost experiment"""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
+from framecost.axes import SWEPT
 from framecost.cli import options
+from framecost.cli.axes import Selection
 from framecost.cli.options import spread
 from framecost.cli.output import say
 from framecost.cli.presenting import Destination, describe_run
-from framecost.cli.selection import Selection
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
@@ -56,12 +56,11 @@ def experiment(
     names = selection.names(models)
     if names and name != "reversal":
         raise InputError(f"The {name} experiment takes no MODEL. Use `framecost experiment reversal MODEL...`.")
-    settings = (selection.frames, selection.backbone, selection.device, selection.threads, selection.settings)
-    if not names and any([size, selection.channels, selection.layout, *settings]):
+    if not names and (size or selection.has_any(*SWEPT, "layout", "set")):
         raise InputError("The article's experiments have fixed settings. Name a MODEL, or give only --seed.")
     run = describe_run("experiment networks", effort) if names else describe_run(f"experiment {name}", "")
     with destination.journal(name, run) as journal:
-        cases = replace(selection, size=str(size or NETWORK_SIZE), batch="1").cases(names) if names else []
+        cases = selection.but(size=str(size or NETWORK_SIZE), batch="1").cases(names) if names else []
         if any(side not in _SIDES for case in cases for side in case.sides()):
             raise InputError(f"--size {size} does not suit the task. Use sides from {_SIDES[0]} to {_SIDES[-1]}.")
 

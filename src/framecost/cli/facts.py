@@ -1,17 +1,16 @@
 """framecost count and framecost probe: facts about a model that need no clock. Without --out they write nothing."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Exit, Option
 
 from framecost.cli import options
+from framecost.cli.axes import Selection
 from framecost.cli.options import spread
 from framecost.cli.output import complain, print_facts, print_json, print_table, warn
 from framecost.cli.presenting import Destination, describe_run
-from framecost.cli.selection import Selection
 
 if TYPE_CHECKING:
     from framecost.bench.planning.labels import Labels
@@ -85,14 +84,14 @@ def probe(
     destination, run = Destination(out, overwrite, figures=figures, as_json=as_json), describe_run("probe", "")
     selection, models, _, labels = selection.without_labels(models)
     with destination.journal(None, run) as journal:
-        cases = replace(selection, device="cpu").cases(options.required(selection.names(models)))
+        cases = selection.but(device="cpu").cases(options.required(selection.names(models)))
 
         from framecost.bench.planning.plan import Plan
         from framecost.bench.records.measurements import Probed
         from framecost.bench.runs.stages import probe_study
         from framecost.reports.pages.facts import probe_facts
 
-        study = probe_study(Plan.alone(cases), run, selection.limits, at, not (selection.size or selection.patches))
+        study = probe_study(Plan.alone(cases), run, selection.limits, at, not selection.has_any("size", "patches"))
         found = destination.measure(study, journal, quietly=True)
         printer = partial(
             _print,

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from framecost.cli import options
-from framecost.cli.axes import Axes, SuiteFile, axis
+from framecost.cli.axes import SEVERAL, Axes, SuiteFile
 from framecost.cli.options import spread
 from framecost.cli.output import complain, print_json, progress_bar, say, show, warn
 from framecost.cli.presenting import Destination, describe_run
@@ -48,7 +48,7 @@ def gate(
     ] = None,
     suite_file: SuiteFile = None,
     axes: Axes,
-    threads: Annotated[str | None, axis("CPU threads. [default: 1]")] = None,
+    threads: Annotated[str | None, Option(metavar=SEVERAL, help="CPU threads. [default: 1]")] = None,
     out: options.Keep = None,
     as_json: options.Json = False,
 ) -> None:
@@ -59,7 +59,7 @@ def gate(
     from framecost.bench.gate.settings import SettingsFiles
     from framecost.bench.records.gate import overall
 
-    given = axes.given() | {"models": models, "suite": suite_file, "threads": threads, "accept": accept}
+    given = axes.given | {"models": models, "suite": suite_file, "threads": threads, "accept": accept}
     given |= {"base": base, "base_python": base_python, "threshold": threshold, "memory_threshold": memory_threshold}
     given |= {"max_time": max_time, "exact_only": exact_only or None, "on_inconclusive": on_inconclusive}
     given |= {"find_commit": find_commit or None}

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from framecost.bench.planning.option_values import typed_value
-from framecost.bench.runtimes import engine_names, runtime_choices
+from framecost.bench.runtimes import engine_names
 from framecost.errors import InputError
 from framecost.limits import DEFAULT_TIMEOUT_S, MOST_CLIPS
 
@@ -22,23 +22,8 @@ FORMS = (
     "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, FILE.onnx, file.py:factory or module:factory. "
     "NAME=MODEL labels its rows."
 )
-HELP = {
-    "frames": "Frames in a clip, T. [default: the model's]",
-    "size": "A frame's side in pixels, or HEIGHTxWIDTH. [default: the model's]",
-    "channels": "Channels of a frame, as 1 for grey or 2 for flow. [default: 3]",
-    "patches": "Patches per frame, N. Sets the side to 16 x sqrt(N).",
-    "batch": "Clips in a batch. [default: 1]",
-    "classes": "Outputs of the classifier. [default: the model's]",
-    "backbone": "resnet18, resnet50, vit-ti16, vit-s16, vit-b16 or timm:NAME.",
-    "device": "cpu, cuda or mps. [default: the best present]",
-    "threads": "CPU threads. [default: one for each core]",
-    "dtype": "float32, tf32 (on CUDA), bfloat16, float16, or int8 with another --runtime. [default: float32]",
-    "runtime": f"torch, {', '.join(engine_names())}, or several. [default: torch]",
-    "optimize": f"{runtime_choices()}. [default: none]",
-    "allocator": "keep reuses freed pages, as a GPU's allocator does; system pays page faults. [default: keep]",
-    "set": "A model's own option. Repeat it for each.",
-    "effort": "How long to keep sampling.",
-}
+EFFORT_HELP = "How long to keep sampling."
+SAMPLER_HELP = "Nearby frames, or one from each segment."
 
 Models = Annotated[list[str] | None, Argument(metavar="MODEL", help=FORMS, show_default=False)]
 Video = Annotated[str | None, Option(metavar="FILE", help="Time on the middle of this video, not on a synthetic clip.")]
@@ -56,7 +41,7 @@ Weights = Annotated[
     Option(metavar="[MODEL=]FILE", help="A checkpoint or its folder, or `pretrained` for an hf: model's own."),
 ]
 Export = Annotated[Path | None, Option(metavar="DIR", help="Keep the exported files that were timed in this folder.")]
-Sampler = Annotated[Literal["dense", "segments"], Option(help="Nearby frames, or one from each segment.")]
+Sampler = Annotated[Literal["dense", "segments"], Option(help=SAMPLER_HELP)]
 Stride = Annotated[
     int | None,
     Option(
@@ -73,7 +58,7 @@ Insert = Annotated[
     Literal["residual", "features", "blocks"] | None, Option(help="Where --temporal goes. [default: residual]")
 ]
 Baseline = Annotated[str | None, Option(metavar="MODEL", help="Compare with this model. [default: each model's own]")]
-Effort = Annotated[Literal["quick", "normal", "careful"], Option(help=HELP["effort"])]
+Effort = Annotated[Literal["quick", "normal", "careful"], Option(help=EFFORT_HELP)]
 Timeout = Annotated[
     float | None, Option(metavar="SECONDS", help=f"For one step of a case. [default: {DEFAULT_TIMEOUT_S:g}]")
 ]

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from typer import Option
 
 from framecost.cli import options
+from framecost.cli.axes import Selection
 from framecost.cli.options import spread
 from framecost.cli.output import say
 from framecost.cli.presenting import Destination, describe_run
-from framecost.cli.selection import Selection
 from framecost.errors import InputError
 
 TRACE = "trace.json"

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from framecost.cli import cluster, options
-from framecost.cli.axes import Axes, SuiteFile
+from framecost.cli.axes import Axes, SuiteFile, check_video
 from framecost.cli.options import spread
 from framecost.cli.output import print_json, print_table, progress_bar, warn
 from framecost.cli.presenting import Destination, describe_run
-from framecost.cli.selection import check_video
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ def run(
     axes: Axes,
     baseline: options.Baseline = None,
     effort: Annotated[
-        Literal["quick", "normal", "careful"] | None, typer.Option(help=options.HELP["effort"] + " [default: normal]")
+        Literal["quick", "normal", "careful"] | None, typer.Option(help=options.EFFORT_HELP + " [default: normal]")
     ] = None,
     max_memory: Annotated[
         str | None, typer.Option(metavar="AMOUNT", help="For one case, as in 4GB. [default: 80% of what is free]")
@@ -57,7 +56,7 @@ def run(
     from framecost.bench.planning.labels import Labels
     from framecost.bench.planning.suite import make_suite, refuse_if_huge
 
-    given = axes.given() | {"models": models, "baseline": baseline, "effort": effort, "executor": executor}
+    given = axes.given | {"models": models, "baseline": baseline, "effort": effort, "executor": executor}
     given |= {"counts_only": counts_only or None, "max_memory": max_memory}
     node, labels = asdict(allocation), Labels()
     suite = make_suite(suite_file, given | node | {"budget_ms": budget_ms, "budget_mb": budget_mb}).without_labels(
@@ -95,7 +94,7 @@ def planned(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan"
     from framecost.bench.workers.worker import start_server
 
     # Before this process imports torch, so that the two imports overlap.
-    start_server([*names, *(suite.backbone or [])])
+    start_server([*names, *(suite.along("backbone"))])
 
     from framecost.bench.planning.cases import unreached
     from framecost.bench.planning.expansion import expand, first_request, named_variants
@@ -107,7 +106,7 @@ def planned(names: list[str], suite_file: Path | None, suite: "Suite") -> "Plan"
         groups = expand(resolve(names, request, limits, named_variants(suite)), suite)
         cases = [case for group in groups for case in group]
         check_video(cases)
-        for sentence in unreached(cases, replace(request, backbones=suite.backbone or ())):
+        for sentence in unreached(cases, replace(request, backbones=suite.along("backbone"))):
             warn(sentence)
         return sweep_plan(groups, resolve_baseline(suite.baseline, request, limits))
     except InputError as error:

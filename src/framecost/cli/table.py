@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from framecost.cli import options
+from framecost.cli.axes import Selection, check_video
 from framecost.cli.options import spread
 from framecost.cli.output import warn
 from framecost.cli.presenting import Destination, annotated, describe_run
-from framecost.cli.selection import Selection, check_video
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
@@ -57,12 +57,12 @@ def table(
         from framecost.bench.runs.pipeline import blank_record
         from framecost.bench.runs.stages import table_study
 
-        if preset == "paper" and not (selection.size or selection.patches):
-            selection = replace(selection, size=str(presets.PAPER_SIZE))
-        is_default_input = not (selection.size or selection.patches or selection.batch)
+        if preset == "paper" and not selection.has_any("size", "patches"):
+            selection = selection.but(size=str(presets.PAPER_SIZE))
+        is_default_input = not selection.has_any("size", "patches", "batch")
         if preset in ("small", "modern") and is_default_input and not models:
-            selection = replace(selection, size=str(presets.SMALL_SIZE), batch=str(presets.SMALL_BATCH))
-        names = selection.names(models or presets.preset_models(preset, options.split(selection.backbone), warn))
+            selection = selection.but(size=str(presets.SMALL_SIZE), batch=str(presets.SMALL_BATCH))
+        names = selection.names(models or presets.preset_models(preset, selection.backbones, warn))
         cases, request = selection.cases(names, presets.BACKBONES.get(preset, ()), baseline), selection.request()
         cases, optional = presets.shift_study(cases, request.options) if preset == "movement" else (cases, [])
         # Among several runtimes, one that cannot take the request is a row.

@@ -1,15 +1,14 @@
 """framecost video"""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from framecost.cli import options
+from framecost.cli.axes import Selection
 from framecost.cli.options import spread
 from framecost.cli.presenting import Destination, describe_run
-from framecost.cli.selection import Selection
 from framecost.errors import InputError
 
 
@@ -39,7 +38,7 @@ def video(
         raise InputError(f"{file} holds no video and no numbered frames. Name a file, or another folder.")
     run, alone = describe_run("video", effort), files == [file]
     with destination.journal("video", run) as journal:
-        ways = replace(selection, batch="1").of_one_model([model])
+        ways = selection.but(batch="1").of_one_model([model])
 
         from framecost.bench.runs.video import Views, video_study
 
