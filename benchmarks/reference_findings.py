@@ -1,6 +1,5 @@
 """The findings on the front page of the reference results. Every figure and verdict is read from the records."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import geometric_mean
@@ -9,7 +8,9 @@ from framecost.bench.records.measurements import APPROXIMATE_WITHIN
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import number
-from framecost.reports.data.grouping import Axes, group, value
+from framecost.reports.data.comparing import compare
+from framecost.reports.data.figures import LATENCY, MACS, PEAK_MEMORY, RATIO, Metric
+from framecost.reports.data.grouping import Axes, caveats, group, value
 from framecost.reports.pages import published
 from framecost.reports.sections import claims, crossovers, findings, runtimes, speedups
 from framecost.reports.sections.prediction import wrongly_ranked
@@ -65,7 +66,7 @@ def macs_and_time(records: Records) -> list[str]:
     def sentence(record: Record) -> str:
         return (
             f"Beside {record.baseline}, {record.model} has {times_the_macs(record):.2f} times the macs, and takes "
-            f"{cells.ratio(record)} times as long."
+            f"{RATIO.with_marks(record)} times as long."
         )
 
     # Only a difference beyond the interval is a finding.
@@ -98,7 +99,8 @@ def worst_ranking(records: Records) -> list[str]:
 def cost_of_shifting(records: Records) -> list[str]:
     usual = [record for record in records if record.model == "shift" and value(record, "fraction") == 0.25]
     each = (
-        f"{cells.ratio(record)} for {value(record, 'shift')} ({number(record.extra_bytes_moved, 1e6)} MB more moved)"
+        f"{RATIO.with_marks(record)} for {value(record, 'shift')} "
+        f"({number(record.extra_bytes_moved, 1e6)} MB more moved)"
         for record in usual
     )
     return [f"The shift adds no macs. At {usual[0].size} pixels, its time over no shift is {'; '.join(each)}."]
@@ -116,13 +118,20 @@ def small_3d_kernel(records: Records) -> list[str]:
     ]
 
 
-def _wins(crossing: str, quantity: str) -> str:
-    """A cell of the crossovers' table as a part of a sentence."""
-    if crossing.startswith(("not in", "no clear")):
-        return f"{'loses' if crossing.startswith('not in') else 'ties'} in {quantity}"
-    since = crossing.removesuffix(" †").replace("never dearer; cheaper at", "from")
-    since = re.sub(r".*; from (\d+) by interpolation", r"from about T=\1", since)
-    return f"wins in {quantity} {since.replace('between', 'from somewhere between')}"
+def _wins(pairs: crossovers.Pairs, metric: Metric, quantity: str) -> str:
+    found = crossovers.crossing(pairs, metric)
+    if not found.bracket():
+        if found.dearer or not found.cheaper:
+            return f"{'loses' if found.dearer else 'ties'} in {quantity}"
+        return f"wins in {quantity} from T={found.cheaper[0]}"
+    if found.is_interpolated():
+        return f"wins in {quantity} from about T={found.first}"
+    return f"wins in {quantity} {'' if found.first else 'from somewhere '}{found.where()}"
+
+
+def _speedup(before: Record, after: Record) -> str:
+    found = compare(before, after)
+    return str(found) if found.interval else f"{found} (across rounds, with no interval)"
 
 
 def divided_against_joint(records: Records) -> list[str]:
@@ -130,7 +139,7 @@ def divided_against_joint(records: Records) -> list[str]:
     pairs = list(zip(by_model["attention-divided"], by_model["attention-joint"], strict=True))
     return [
         f"Against joint attention at N={records[0].patches}, divided attention "
-        f"{_wins(crossovers.by_macs(pairs), 'macs')}, and {_wins(crossovers.by_clock(pairs), 'time')}."
+        f"{_wins(pairs, MACS, 'macs')}, and {_wins(pairs, LATENCY, 'time')}."
     ]
 
 
@@ -145,11 +154,11 @@ def linear_against_joint(records: Records) -> list[str]:
     ]
     for name, own in by_model.items():
         pairs = list(zip(own, joint, strict=True))
-        speedup = speedups.speedup(joint[-1], own[-1]).replace(" †", " (across rounds, with no interval)")
+        speedup = _speedup(joint[-1], own[-1])
         found.append(
-            f"{name} {_wins(crossovers.by_clock(pairs), 'time')}, "
-            f"{_wins(crossovers.by_macs(pairs), 'macs')}, "
-            f"and {_wins(crossovers.by_memory(pairs), 'memory')}. At T={own[-1].frames} it runs at "
+            f"{name} {_wins(pairs, LATENCY, 'time')}, "
+            f"{_wins(pairs, MACS, 'macs')}, "
+            f"and {_wins(pairs, PEAK_MEMORY, 'memory')}. At T={own[-1].frames} it runs at "
             f"{speedup} times the speed, in {number(own[-1].peak_memory_mb)} MB."
         )
     return found
@@ -158,7 +167,7 @@ def linear_against_joint(records: Records) -> list[str]:
 def videomambas_claim(records: Records) -> list[str]:
     mamba, fused, unfused = sorted(records, key=lambda r: (r.model != "videomamba-ti", not value(r, "fused")))
     measured = (
-        f"against {name} attention, {speedups.speedup(other, mamba)} times the speed and "
+        f"against {name} attention, {_speedup(other, mamba)} times the speed and "
         f"{mamba.peak_memory_mb / other.peak_memory_mb:.2f} times the memory"
         for name, other in (("unfused", unfused), ("fused", fused))
     )
@@ -180,7 +189,7 @@ def across_runtimes(records: Records) -> list[str]:
     return [
         f"In geometric mean over {len(plain)} models, the time over plain torch's is {' and '.join(times)}. "
         + "".join(runtimes.export_findings(records)),
-        f"The shift's time over no shift is {'; '.join(f'{cells.ratio(r)} on {r.runtime}' for r in shifts)}.",
+        f"The shift's time over no shift is {'; '.join(f'{RATIO.with_marks(r)} on {r.runtime}' for r in shifts)}.",
         *(
             [f"The ranking changes: {swap}" for swap in runtimes.ranking_changes(records)[:4]]
             or ["No two models change places."]
@@ -205,10 +214,9 @@ def pans(records: Records) -> list[str]:
 
 
 def second_thread(records: Records) -> list[str]:
-    rows = sorted(
-        speedups.speedup_table(records, Axes(records), "threads").rows, key=lambda row: float(row[-1].split()[0])
-    )
-    return [f"A second thread gives a speed-up of {' to '.join(f'{r[-1]} for {r[0]}' for r in (rows[0], rows[-1]))}."]
+    least, *_, most = 2 * sorted(speedups.speedups_along(records, Axes(records), "threads"), key=lambda s: s.gain.ratio)
+    ends = (f"{each} for {each.name}{caveats([each.after])}" for each in (least, most))
+    return [f"A second thread gives a speed-up of {' to '.join(ends)}."]
 
 
 # Under each heading, the runs and what is read from each.

@@ -1,4 +1,4 @@
-"""Numbers and findings as short text."""
+"""Numbers, names and marks as short text."""
 
 import math
 import re
@@ -6,15 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from framecost.axes import SWEPT
-from framecost.bench.records.measurements import OUTSIDE_TORCH, Interval
+from framecost.bench.records.measurements import Interval
 from framecost.bench.records.record import Record
 from framecost.reports.formats.document import MISSING as MISSING
 
 SHARED_MARK, KERNEL_MARK = "*", "‡"
 SLOW_KERNEL = f"{KERNEL_MARK} ran on torch's slow convolution kernel at this shape, which overstates the model's cost."
 WITHHELD = "withheld"
-# An elementwise operation takes many times as long as a mac inside a matrix product.
-_NOTICEABLE_ELEMENTWISE = 0.05
 _SYMBOLS = {name: axis.symbol for name, axis in SWEPT.items() if axis.symbol}
 
 
@@ -53,11 +51,13 @@ def percent(share: float) -> str:
     return f"{number(100 * share, signed=True, digits=digits)}%"
 
 
-def more(quotient: float) -> str:
+def more(quotient: float, than: str = "") -> str:
     """How much larger something is. A percentage in the hundreds is easily misread."""
     if quotient < 2:
-        return f"{percent(quotient - 1).lstrip('+')} more"
-    return f"{quotient:,.{1 if round(quotient, 1) < 10 else 0}f} times as many"
+        amount, link = f"{percent(quotient - 1).lstrip('+')} more", "than"
+    else:
+        amount, link = f"{quotient:,.{1 if round(quotient, 1) < 10 else 0}f} times as many", "as"
+    return f"{amount} {link} {than}" if than else amount
 
 
 def share(part: float | None) -> str:
@@ -109,34 +109,6 @@ def accuracy(record: Record) -> str:
     return str(record.accuracy_text if is_current else round(record.accuracy, 10))
 
 
-def at_least(record: Record) -> str:
-    """The mark of macs that are a lower bound."""
-    return "≥" if record.uncounted else ""
-
-
-def macs_are_unknown(record: Record) -> bool:
-    """Whether the count saw none of the work, so that even its zero says nothing."""
-    return record.macs == 0 and OUTSIDE_TORCH in record.uncounted
-
-
-def has_much_elementwise(record: Record) -> bool:
-    return (record.elementwise_ops or 0) > _NOTICEABLE_ELEMENTWISE * (record.macs or 0)
-
-
-def elementwise(record: Record, views: float = 1) -> str:
-    ops = (record.elementwise_ops or 0) * views
-    return f" + {number(ops, 1e9)} elementwise" if has_much_elementwise(record) else ""
-
-
-def params(record: Record) -> str:
-    """Millions of parameters. Weights that another library holds cannot be seen."""
-    return "unknown" if record.params == 0 and macs_are_unknown(record) else number(record.params, 1e6, digits=4)
-
-
-def peak_memory(record: Record) -> str:
-    return ("≥" if record.peak_memory_mb and OUTSIDE_TORCH in record.uncounted else "") + number(record.peak_memory_mb)
-
-
 def output_error(record: Record) -> str:
     return MISSING if record.output_error is None else f"{record.output_error:.2g}"
 
@@ -149,31 +121,6 @@ def published_label(record: Record) -> str:
     return label(record) + (" †" if record.is_reconstruction() else "")
 
 
-def gmacs(record: Record) -> str:
-    raft = f" + {number(record.flow_macs, 1e9, digits=4)} flow" if record.flow_macs else ""
-    macs = "unknown" if macs_are_unknown(record) else at_least(record) + number(record.macs, 1e9, digits=4)
-    return macs + elementwise(record) + raft
-
-
-def latency_with_margin(record: Record) -> str:
-    return (
-        f"{number(record.latency_ms)} {margin(record)}{latency_marks(record)}{flow(record)}"
-        if record.latency_ms
-        else status(record)
-    )
-
-
-def status(record: Record) -> str:
-    """Why it has no time."""
-    return record.status if record.status != "ok" else WITHHELD if "latency" in record.doubts else MISSING
-
-
-def latency(record: Record, *, says_busy: bool = True) -> str:
-    if record.latency_ms is None:
-        return status(record)
-    return number(record.latency_ms) + latency_marks(record, says_busy=says_busy) + flow(record)
-
-
 def kernel(record: Record) -> str:
     return f" {KERNEL_MARK}" if record.slow_kernel else ""
 
@@ -182,14 +129,12 @@ def busy(record: Record) -> str:
     return " (busy)" * bool(record.busy)
 
 
-def latency_marks(record: Record, *, says_busy: bool = True) -> str:
-    return kernel(record) + busy(record) * says_busy
+def latency_marks(record: Record) -> str:
+    return kernel(record) + busy(record)
 
 
-def ceiling_share(record: Record) -> str:
-    if record.ceiling_share is None or macs_are_unknown(record):
-        return MISSING
-    return at_least(record) + share(record.ceiling_share)
+def flags(record: Record) -> list[str]:
+    return [name for name in ("noisy", "busy") if getattr(record, name)]
 
 
 def movement_share(record: Record) -> str:
@@ -219,22 +164,6 @@ def flow(record: Record) -> str:
     return f" + {number(record.flow_ms)} flow" if record.flow_ms else " + flow" * ("flow" in record.doubts)
 
 
-def margin(record: Record) -> str:
-    if not (record.interval_ms and record.latency_ms):
-        return ""
-    share = math.ceil(100 * (record.interval_ms[1] / record.latency_ms - 1))
-    return f"±{share}%" if share <= 100 else "±>100%"
-
-
-def marks(record: Record) -> str:
-    flagged = [name for name in ("noisy", "busy") if getattr(record, name)]
-    return f" ({', '.join(flagged)})" if flagged else ""
-
-
-def ratio(record: Record) -> str:
-    return with_interval(record.latency_ratio, record.ratio_interval) + clock(record)
-
-
 def with_interval(quotient: float | None, interval: Interval | None) -> str:
     """A ratio and its interval, with the decimals that it takes to show the interval's width."""
     if quotient is None or interval is None:
@@ -251,13 +180,24 @@ def is_baseline(record: Record) -> bool:
     return record.ratio_interval == (1, 1) or (same_counts and not record.latency_ratio)
 
 
-def change(quotient: float, interval: Interval | None = None) -> str:
-    """A ratio as a percentage more or less, with the decimals that it takes to show its interval's width."""
+def _percent_decimals(quotient: float, interval: Interval) -> int:
+    """As many as it takes to show the interval's width."""
+    middle, low, high = (100 * (each - 1) for each in (quotient, *interval))
+    return 2 if high - low < 0.2 else 1 if high - low < 2 or abs(middle) < 10 else 0
+
+
+def change_alone(quotient: float, interval: Interval | None = None) -> str:
+    """A ratio as a percentage more or less, as precise as its interval."""
     if interval is None:
         return percent(quotient - 1) if quotient != 1 else "0%"
-    middle, low, high = (100 * (each - 1) for each in (quotient, *interval))
-    decimals = 2 if high - low < 0.2 else 1 if high - low < 2 or abs(middle) < 10 else 0
-    return f"{middle:+z.{decimals}f}% ({low:z.{decimals}f} to {high:z.{decimals}f})"
+    return f"{100 * (quotient - 1):+z.{_percent_decimals(quotient, interval)}f}%"
+
+
+def change(quotient: float, interval: Interval | None = None) -> str:
+    if interval is None:
+        return change_alone(quotient)
+    low, high = (f"{100 * (end - 1):z.{_percent_decimals(quotient, interval)}f}" for end in interval)
+    return f"{change_alone(quotient, interval)} ({low} to {high})"
 
 
 def added_time(record: Record) -> str:
@@ -266,11 +206,6 @@ def added_time(record: Record) -> str:
     if record.latency_ratio is None:
         return MISSING
     return change(record.latency_ratio, record.ratio_interval) + clock(record)
-
-
-def movement(record: Record) -> str:
-    time = "" if record.movement_ms is None else f" ({number(record.movement_ms, digits=2)})"
-    return number(record.bytes_moved, 1e6) + time
 
 
 def field(record: Record) -> str:
@@ -313,9 +248,3 @@ def backbones_differ(records: Sequence[Record]) -> bool:
 
 def views(clips_and_crops: tuple[int, int] | None) -> str:
     return "{} × {}".format(*clips_and_crops) if clips_and_crops else MISSING
-
-
-def per_video(record: Record, clips_and_crops: tuple[int, int]) -> str:
-    """GMACs for all the views of one video."""
-    macs = record.macs and record.macs * math.prod(clips_and_crops) / record.batch
-    return "unknown" if macs_are_unknown(record) else at_least(record) + number(macs, 1e9, digits=4)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
-from framecost.reports.data.cells import label, number
+from framecost.reports.data import cells, figures
+from framecost.reports.data.cells import label
+from framecost.reports.data.figures import columns_of
 from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
 from framecost.reports.sections import claims, findings
 from framecost.reports.sections.added import added_to_baseline
@@ -47,10 +48,10 @@ def article_table(records: Sequence[Record]) -> Table:
     columns: dict[str, Callable[[Record], str]] = {
         "Approach": _approach,
         "Extra params: formula": formula(0),
-        "Extra params (M)": lambda r: number(r.extra_params, 1e6, signed=True),
+        **columns_of("extra_params"),
         "Computation: formula": formula(1),
-        "GMACs": cells.gmacs,
-        "Latency (ms)": cells.latency,
+        "GMACs": figures.all_arithmetic,
+        "Latency (ms)": figures.time_with_flow,
         "Added time": cells.added_time,
         "Field: formula": formula(2),
         "Field": cells.field,

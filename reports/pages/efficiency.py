@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
+from framecost.reports.data import cells, figures
 from framecost.reports.data.cells import number
-from framecost.reports.data.metrics import plain_columns
+from framecost.reports.data.figures import LATENCY, PARAMS, PEAK_MEMORY, plain_columns
 from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
 from framecost.reports.sections import accuracy, findings, provenance
 from framecost.reports.sections.added import added_to_baseline
@@ -44,7 +44,7 @@ def paper_table(records: Sequence[Record]) -> Table:
         return record.views or (1, 1)
 
     def per_view(record: Record) -> str:
-        return cells.per_video(record, (1, 1))
+        return figures.per_video(record)
 
     side: Columns = {
         "Model": cells.published_label,
@@ -52,13 +52,13 @@ def paper_table(records: Sequence[Record]) -> Table:
         "Frames": lambda r: str(r.frames) if cells.has_clip(r) else cells.MISSING,
         "Size": lambda r: str(cells.size(r)) if r.own_inputs is None else cells.shape(r),
     }
-    per_video: Columns = {"GMACs per video": lambda r: cells.per_video(r, views(r))}
+    per_video: Columns = {"GMACs per video": lambda r: figures.per_video(r, views(r))}
     with_views: Columns = {"GMACs × views": lambda r: f"{per_view(r)} × {cells.views(r.views) if r.views else 1}"}
     shown: Columns = {
-        "Params (M)": cells.params,
+        "Params (M)": PARAMS,
         **(with_views | per_video if any(record.views for record in records) else {"GMACs": per_view}),
-        "Latency (ms)": cells.latency_with_margin,
-        "Memory (MB)": cells.peak_memory,
+        "Latency (ms)": LATENCY.with_marks,
+        "Memory (MB)": PEAK_MEMORY,
     }
     plain = plain_columns(["params"]) | {"GMACs per view": per_view}
     plain |= {"Clips": lambda r: str(views(r)[0]), "Crops": lambda r: str(views(r)[1]), **per_video}
@@ -66,7 +66,7 @@ def paper_table(records: Sequence[Record]) -> Table:
         ["latency_ms", *(["flow_ms"] if any(map(cells.reads_flow, records)) else []), "peak_memory_mb"]
     )
     last: Columns = {}
-    if any(map(cells.has_much_elementwise, records)):
+    if any(map(figures.has_much_elementwise, records)):
         last["Elementwise (G)"] = lambda r: number(r.elementwise_ops and r.elementwise_ops / r.batch, 1e9)
     if any(record.channels for record in records):
         last["Channels"] = lambda r: str(r.channels or 3)

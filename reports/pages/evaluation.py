@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
+from framecost.reports.data import cells, figures
 from framecost.reports.data.cells import MISSING, number
+from framecost.reports.data.figures import LATENCY
 from framecost.reports.data.grouping import Axes, group
 from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
 from framecost.reports.sections import method, provenance
@@ -87,8 +88,10 @@ def _preparation(records: Sequence[Record]) -> str:
 
 def _tables(records: Sequence[Record]) -> list[Table]:
     costs: dict[str, Name] = {
-        "GMACs per video": lambda r: cells.per_video(r, r.views or (1, 1)),
-        "ms per video": lambda r: f"{number(video_ms(r))} {cells.margin(r)}".strip() + cells.latency_marks(r),
+        "GMACs per video": lambda r: figures.per_video(r, r.views or (1, 1)),
+        "ms per video": lambda r: (
+            f"{number(video_ms(r))} {LATENCY.figure(r).margin()}".strip() + cells.latency_marks(r)
+        ),
     }
     views = " or ".join(dict.fromkeys(cells.views(record.views) for record in records))
     caption = (

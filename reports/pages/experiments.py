@@ -8,9 +8,10 @@ from matplotlib.figure import Figure
 
 from framecost.bench.records.measurements import Score
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
+from framecost.reports.data import cells, figures
 from framecost.reports.data.cells import exact, number
 from framecost.reports.data.families import colour
+from framecost.reports.data.figures import LATENCY
 from framecost.reports.formats.document import Plot, Report, Table, table_of
 from framecost.reports.formats.plots import (
     COLOURS,
@@ -100,8 +101,8 @@ def _network_table(records: Sequence[Record]) -> Table:
         "Model": cells.label,
         "Accuracy": lambda r: _three(r.score.accuracy if r.score else None),
         "Gap": lambda r: _gap(r.score),
-        "Latency (ms)": cells.latency_with_margin,
-        "GMACs": cells.gmacs,
+        "Latency (ms)": LATENCY.with_marks,
+        "GMACs": figures.all_arithmetic,
     }
     caption = f"All measured: {provenance.conditions(records)}.{cells.legend(rows, ratios=False)}"
     return table_of("scores", rows, columns, caption)

@@ -6,6 +6,7 @@ from framecost.bench.records.measurements import Measurement, Probed
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact
+from framecost.reports.data.figures import MACS
 from framecost.reports.formats.document import Block, Heading, Report, Table
 from framecost.reports.sections import findings, method, provenance
 from framecost.reports.sections.dependence import dependence_section
@@ -31,7 +32,7 @@ def _case_facts(record: Record) -> dict[str, str]:
 def count_facts(record: Record) -> dict[str, str]:
     def with_extra(name: str) -> str:
         amount, extra = getattr(record, name), getattr(record, f"extra_{name}", None)
-        if amount is None or (amount == 0 and cells.macs_are_unknown(record)):
+        if amount is None or (amount == 0 and MACS.figure(record).absence):
             return "unknown"
         bound = "at least " if record.uncounted and name in ("macs", "flops") else ""
         return f"{bound}{amount:,}" + ("" if extra is None else f"  ({extra:+,} over {cells.baseline(record)})")

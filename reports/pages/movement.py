@@ -8,9 +8,10 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
+from framecost.reports.data import cells, figures
 from framecost.reports.data.cells import label, number
 from framecost.reports.data.families import looks
+from framecost.reports.data.figures import LATENCY, columns_of
 from framecost.reports.data.grouping import group, value
 from framecost.reports.formats.document import Heading, Plot, Report, Table, table_of
 from framecost.reports.formats.plots import label_lines
@@ -35,18 +36,14 @@ def _tables(records: Sequence[Record]) -> list[Table]:
         "Shift": lambda r: value(r, "shift"),
         "Fraction": lambda r: f"{value(r, 'fraction'):g}",
         "Overhead": _overhead,
-        "Extra moved (MB)": lambda r: number(r.extra_bytes_moved, 1e6),
-        "Extra moving (ms)": lambda r: number(r.extra_movement_ms, signed=True, digits=2),
-        "Converting (ms)": lambda r: number(r.conversion_ms, digits=2),
+        **columns_of("extra_bytes_moved", "extra_movement_ms", "conversion_ms"),
     }
     by_model: dict[str, Callable[[Record], str]] = {
         "Model": label,
-        "Latency (ms)": cells.latency_with_margin,
-        "Moved (MB)": lambda r: number(r.bytes_moved, 1e6),
-        "Moving (ms)": lambda r: number(r.movement_ms, digits=2),
-        "Converting (ms)": lambda r: number(r.conversion_ms, digits=2),
+        "Latency (ms)": LATENCY.with_marks,
+        **columns_of("bytes_moved", "movement_ms", "conversion_ms"),
         "Share in movement": cells.movement_share,
-        "Share of ceiling": cells.ceiling_share,
+        "Share of ceiling": figures.ceiling_share,
     }
     backbones = " or ".join(dict.fromkeys(str(record.backbone) for record in shifts))
     caption = (

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from framecost.bench.records.measurements import Part, Profile
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
+from framecost.reports.data import cells, figures
 from framecost.reports.data.cells import number, share
+from framecost.reports.data.figures import LATENCY
 from framecost.reports.data.grouping import group
 from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
 from framecost.reports.sections import provenance
@@ -113,13 +114,13 @@ def _findings(record: Record, profile: Profile) -> list[str]:
     latency, ceiling = record.latency_ms or 1, record.ceiling_gmacs_per_s or 1
     kinds = {kind: Total(kind, [part for part in profile.parts if part.kind == kind]) for kind in KINDS}
     arithmetic = kinds["arithmetic"]
-    found = [f"A call takes {number(latency)} ms {cells.margin(record)}{cells.flow(record)}."]
+    found = [f"A call takes {number(latency)} ms {LATENCY.figure(record).margin()}{cells.flow(record)}."]
     if profile.lower_bound_ms:
         found[0] += (
             f" The lower bound on this machine is {number(profile.lower_bound_ms)} ms, so it takes "
             f"{number(latency / profile.lower_bound_ms, digits=2)} times that."
         )
-        found[0] += f" It reaches {cells.ceiling_share(record)} of the matrix-product ceiling." if record.macs else ""
+        found[0] += f" It reaches {figures.ceiling_share(record)} of the matrix-product ceiling." if record.macs else ""
     rate = arithmetic.of("macs") / arithmetic.ms / 1e6 if arithmetic.ms else 0
     hidden = (
         f", {number(record.conversion_ms)} ms of that inside convolutions and products" if record.conversion_ms else ""

@@ -5,8 +5,9 @@ from dataclasses import replace
 from decimal import Decimal
 
 from framecost.bench.records.record import Published, Record
-from framecost.reports.data import cells
-from framecost.reports.data.cells import MISSING, exact, label, number
+from framecost.reports.data import cells, figures
+from framecost.reports.data.cells import MISSING, exact, label
+from framecost.reports.data.figures import LATENCY, METRICS, PARAMS, PEAK_MEMORY, columns_of
 from framecost.reports.formats.document import Block, Bullets, Heading, Report, Table, table_of
 from framecost.reports.sections import accuracy, findings, provenance
 from framecost.reports.sections.details import details, latency_against_macs, table_page
@@ -55,17 +56,17 @@ def _tables(records: Sequence[Record]) -> list[Table]:
         "Input": cells.shape,
         "Classes": lambda r: exact(r.classes),
         "Params (M), printed": lambda r: exact(_printed(r).params_m),
-        "Params (M), measured": lambda r: number(r.params, 1e6, digits=4),
+        "Params (M), measured": PARAMS,
         "GMACs, printed": lambda r: exact(_printed(r).gmacs),
-        "GMACs, measured": cells.gmacs,
+        "GMACs, measured": figures.all_arithmetic,
         "To the printed digits": _agreement,
     }
     costs: dict[str, Callable[[Record], str]] = {
         "Model": cells.published_label,
         "Views": lambda r: cells.views(_views(r)),
-        "GMACs per video": lambda r: cells.per_video(r, _views(r) or (1, 1)),
-        "Latency per view (ms)": cells.latency_with_margin,
-        "Peak memory (MB)": lambda r: number(r.peak_memory_mb),
+        "GMACs per video": lambda r: figures.per_video(r, _views(r) or (1, 1)),
+        "Latency per view (ms)": LATENCY.with_marks,
+        **columns_of("peak_memory_mb"),
         "Paper": lambda r: _printed(r).source,
     }
     return [
@@ -123,13 +124,13 @@ def _on_screen(records: Sequence[Record]) -> Table:
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
         "Input": cells.shape,
-        "M params": cells.params,
+        "M params": PARAMS,
         "printed ": lambda r: exact(_printed(r).params_m),
-        "GMACs": lambda r: cells.per_video(r, (1, 1)),
+        "GMACs": lambda r: figures.per_video(r),
         "printed": lambda r: exact(_printed(r).gmacs),
-        "ms": lambda r: number(r.latency_ms) + cells.latency_marks(r) if r.status == "ok" else r.status,
-        "Flow ms": lambda r: number(r.flow_ms),
-        "Memory (MB)": cells.peak_memory,
+        "ms": figures.time_alone,
+        "Flow ms": METRICS["flow_ms"],
+        "Memory (MB)": PEAK_MEMORY,
     }
     table = table_of("screen", records, columns, provenance.at_a_glance(records)).without_empty_columns()
     return replace(table, spare=["Memory (MB)", "Input"])

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
-from framecost.reports.data.cells import number
+from framecost.reports.data import cells, figures
+from framecost.reports.data.figures import METRICS, PARAMS
 from framecost.reports.data.grouping import group
 from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
 from framecost.reports.sections import method, provenance
@@ -27,12 +27,12 @@ def _input(record: Record) -> str:
 
 def _table(position: int, records: Sequence[Record]) -> Table:
     columns: dict[str, Callable[[Record], str]] = {"Model": _name, "Input": cells.shape}
-    columns["Params (M)"] = lambda r: number(r.params, 1e6, digits=4)
+    columns["Params (M)"] = PARAMS
     if any(record.baseline for record in records):
-        columns["Extra params (M)"] = lambda r: number(r.extra_params, 1e6, signed=True)
-    columns["GMACs"] = cells.gmacs
-    columns["Moved (MB)"] = lambda r: number(r.bytes_moved, 1e6)
-    columns["Latency (ms)"] = cells.latency
+        columns["Extra params (M)"] = METRICS["extra_params"]
+    columns["GMACs"] = figures.all_arithmetic
+    columns["Moved (MB)"] = METRICS["bytes_moved"]
+    columns["Latency (ms)"] = figures.time_with_flow
     columns["Quartiles (ms)"] = lambda r: cells.span(r.quartiles_ms)
     if any(record.order for record in records):
         columns |= {"Field": cells.field, "Order": cells.order}
@@ -50,7 +50,7 @@ def pytest_report(records: Sequence[Record]) -> Report:
     for name, table in tables.items():
         body += [Heading(name), table] if name else [table]
         timed = sorted((r for r in records if _input(r) == name and r.latency_ms), key=lambda r: r.latency_ms or 0)
-        ends = dict.fromkeys(f"{cells.latency(r)} ms for {cells.name(r)}" for r in timed[:1] + timed[-1:])
+        ends = dict.fromkeys(f"{figures.time_with_flow(r)} ms for {cells.name(r)}" for r in timed[:1] + timed[-1:])
         found += [
             f"{f'At {name}, a' if name else 'A'} call takes {'from ' * (len(ends) > 1)}{' to '.join(ends)}."
         ] * bool(ends)

@@ -3,19 +3,20 @@
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from framecost.bench.records.record import Record
 from framecost.errors import InputError
-from framecost.reports.data import cells
-from framecost.reports.data.drift import crosses_rounds, legend, rounds_section
+from framecost.reports.data import cells, figures
+from framecost.reports.data.comparing import crosses_rounds, legend, rounds_section
+from framecost.reports.data.figures import METRICS, metric_named, plain_columns
 from framecost.reports.data.grouping import Axes, group, value
-from framecost.reports.data.metrics import METRICS, metric_named, plain_columns
 from framecost.reports.formats.document import Block, Command, Heading, Report, Table, table_of
 from framecost.reports.sections import accuracy, findings, live, method, provenance, sweep_findings
 from framecost.reports.sections.ablation import Ablation, ablation_section, ablations, paper_tables
 from framecost.reports.sections.added import added_to_baseline
-from framecost.reports.sections.budget import budget_table
-from framecost.reports.sections.crossovers import crossover_section
+from framecost.reports.sections.budget import Budget
+from framecost.reports.sections.crossovers import crossover_findings, crossover_section, crossovers_of
 from framecost.reports.sections.details import latency_against_macs
 from framecost.reports.sections.differences import on_screen
 from framecost.reports.sections.page import failures, page
@@ -23,7 +24,7 @@ from framecost.reports.sections.pivot import pivot
 from framecost.reports.sections.prediction import prediction_section
 from framecost.reports.sections.runtimes import export_findings, export_section
 from framecost.reports.sections.scaling import SYMBOLS, exponents_section, scaling_section
-from framecost.reports.sections.speedups import speedup_section, speedup_tables
+from framecost.reports.sections.speedups import speedup_findings, speedup_section, speedups_of
 from framecost.reports.sections.video_language import stage_findings, stage_section
 
 GATE_TIMING = (
@@ -81,14 +82,14 @@ def _cases(records: Sequence[Record], axes: Axes, ablated: Sequence[Ablation]) -
     side = dict(columns)
     names = (*_CASE_METRICS, "movement_share", "ceiling_share", "latency_ratio", *_LAST_METRICS)
     metrics = [METRICS[name] for name in names if any(getattr(record, name) is not None for record in records)]
-    if not any(map(cells.has_much_elementwise, records)):
+    if not any(map(figures.has_much_elementwise, records)):
         metrics = [metric for metric in metrics if metric.field != "elementwise_ops"]
     for metric in metrics:
         # The marks are for the whole row, so only the latency carries them.
-        bare = metric if metric.field == "latency_ms" else replace(metric, timed=False)
-        columns[metric.title] = {"latency_ratio": cells.ratio, "output_error": cells.output_error}.get(
-            metric.field
-        ) or bare.cell(status=False)
+        is_marked = metric.field in ("latency_ms", "latency_ratio")
+        columns[metric.title] = partial(metric.with_marks, says_why=False) if is_marked else metric
+    if any(record.output_error is not None for record in records):
+        columns["Output error"] = cells.output_error
     if crosses_rounds(records):
         columns["Round"] = lambda record: cells.exact(record.round)
     status: dict[str, Callable[[Record], str]] = {}
@@ -135,12 +136,11 @@ def _chosen_pivot(records: Sequence[Record], axes: Axes, view: View) -> list[Tab
     return [pivot("pivot", records, axes, metric, axes.named(rows), axes.named(columns))]
 
 
-def _budget(records: Sequence[Record], axes: Axes, view: View) -> list[Table]:
+def _budget(records: Sequence[Record], view: View) -> Budget:
     is_timed = any(record.latency_ms or "latency" in record.doubts for record in records)
     if (view.budget_ms or view.budget_mb) and not is_timed and any(record.status == "ok" for record in records):
         raise InputError("A budget needs timings, and these results hold only counts. Leave out the budget.")
-    most_ms, most_mb = view.budget_ms or records[-1].run.budget_ms, view.budget_mb or records[-1].run.budget_mb
-    return [budget_table(records, axes, most_ms, most_mb)] if most_ms or most_mb else []
+    return Budget(view.budget_ms or records[-1].run.budget_ms, view.budget_mb or records[-1].run.budget_mb)
 
 
 def _at_a_glance(records: Sequence[Record], axes: Axes, swept: Sequence[str], ablated: Sequence[Ablation]) -> Table:
@@ -171,25 +171,23 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     axes = Axes(records)
     records = _by_model(records, axes)
     swept, ablated = [axis for axis in SYMBOLS if axis in axes.swept], ablations(records, axes)
-    chosen, streams, budget = (
-        _chosen_pivot(records, axes, view),
-        live.live_table(records, axes),
-        _budget(records, axes, view),
-    )
-    cases, speedups = _cases(records, axes, ablated), speedup_tables(records, axes)
-    crossovers = crossover_section(records, axes) if "frames" in swept else []
+    chosen, streams, most = _chosen_pivot(records, axes, view), live.live_table(records, axes), _budget(records, view)
+    fits = most.fits(records, axes) if most.ms or most.mb else []
+    budget = [most.table(fits, records)] if fits else []
+    cases, speedups = _cases(records, axes, ablated), speedups_of(records, axes)
+    crossovers = crossovers_of(records, axes) if "frames" in swept else []
     scored, forms = accuracy.supplied(records, axes.name), paper_tables(records, axes, ablated)
 
     def whatever_t(record: Record) -> str:
         return axes.name(record, "frames")
 
-    found = [*failures(records), *(line for table in budget for line in sweep_findings.within_budget(table))]
+    found = [*failures(records), *most.findings(fits)]
     found += sweep_findings.streams(records, axes) + accuracy.front_findings(scored)
     found += sweep_findings.machines(records, axes) if "machine" in axes.shared else []
-    found += [line for way in speedups for line in sweep_findings.speedups(records, axes, way)]
+    found += speedup_findings(speedups)
     found += export_findings([record for record in records if record.dtype != "float32"])
     found += [line for along in swept for line in sweep_findings.growth(records, axes, along)]
-    found += sweep_findings.overtaking([block for block in crossovers if isinstance(block, Table)])
+    found += crossover_findings(crossovers)
     found += stage_findings(records, whatever_t)
     if not (axes.swept or streams) or not found:
         found += findings.of_models(records, axes.name) or findings.fewest_macs(records, axes.name)
@@ -198,11 +196,14 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     body += [Heading("What fits the budget"), *budget] if budget else []
     body += [*ablation_section(ablated), *accuracy.accuracy_section(scored), *stage_section(records, whatever_t)]
     body += speedup_section(speedups)
-    most_ms = view.budget_ms or records[-1].run.budget_ms
-    body += [block for along in swept for block in scaling_section(records, axes, along, most_ms)]
+    body += [block for along in swept for block in scaling_section(records, axes, along, most.ms)]
     if not (swept or ablated or "machine" in axes.shared):
         body += [*added_to_baseline(records, axes.name), *latency_against_macs(records, axes.name)]
-    body += [*exponents_section(records, axes, swept), *crossovers, *prediction_section(records, axes)]
+    body += [
+        *exponents_section(records, axes, swept),
+        *crossover_section(crossovers),
+        *prediction_section(records, axes),
+    ]
     body += [Heading("All cases"), cases, *rounds_section(records), *export_section(records, axes.name)]
     body += provenance.closing(records, _method(records, axes), axes.name)
     body += [] if view.is_default() else [Command(view.command())]

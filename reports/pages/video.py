@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact, number, share
+from framecost.reports.data.figures import MACS
 from framecost.reports.data.grouping import group
 from framecost.reports.formats.document import Block, Image, Plot, Report, Table, table_of
 from framecost.reports.formats.plots import is_narrow, make_room, plain, style
@@ -55,7 +56,7 @@ def _stages(done: Sequence[Record]) -> Table:
     macs = {"forward": first.macs, "flow": first.flow_macs}
     rows = [(STAGES[stage], ms, macs.get(stage)) for stage, ms in means.items()]
     rows.append(("Total", total, (first.macs or 0) + (first.flow_macs or 0)))
-    bound = cells.at_least(first)
+    bound = MACS.figure(first).bound()
     texts = [
         [
             name,

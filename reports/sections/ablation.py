@@ -8,11 +8,11 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
-from framecost.reports.data.drift import Time, comparable, crosses_rounds, legend
+from framecost.reports.data import cells, figures
+from framecost.reports.data.comparing import Time, comparable, crosses_rounds, legend
 from framecost.reports.data.families import looks
+from framecost.reports.data.figures import LATENCY, METRICS, PARAMS, RATIO, Metric
 from framecost.reports.data.grouping import Axes, caveats, group, rank, value
-from framecost.reports.data.metrics import METRICS, Metric
 from framecost.reports.formats.document import Block, Heading, Plot, Table, table_of
 from framecost.reports.formats.plots import label_lines, plain
 from framecost.reports.sections import provenance
@@ -35,7 +35,7 @@ class Ablation(NamedTuple):
         done = [record for record in self.records if record.status == "ok"]
         one_baseline = len({(r.baseline, r.backbone, cells.shape(r), r.threads, r.runtime, r.dtype) for r in done}) == 1
         if one_baseline and all(record.latency_ratio for record in done):
-            return METRICS["latency_ratio"]
+            return RATIO
         return METRICS["latency_ms" if any(record.latency_ms for record in done) else "macs"]
 
 
@@ -96,9 +96,9 @@ def paper_tables(records: Sequence[Record], axes: Axes, found: Sequence[Ablation
     columns: dict[str, Callable[[Record], str]] = {"Model": lambda r: cells.name(r)}
     columns |= {axis: lambda r, axis=axis: cells.exact(value(r, axis)) for axis in axes.own}
     columns |= {
-        "Params (M)": cells.params,
-        "GMACs": lambda r: cells.gmacs(r) if is_timed or r.status == "ok" else r.status,
-        "Latency (ms)": cells.latency_with_margin if is_timed else lambda r: "",
+        "Params (M)": PARAMS,
+        "GMACs": lambda r: figures.all_arithmetic(r) if is_timed or r.status == "ok" else r.status,
+        "Latency (ms)": LATENCY.with_marks if is_timed else lambda r: "",
         "Added time": cells.added_time,
         "Accuracy (supplied)": cells.accuracy,
     }

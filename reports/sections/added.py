@@ -56,7 +56,7 @@ def bars_of(records: Sequence[Record], name: Callable[[Record], str]) -> list[Ba
         if r.latency_ratio and r.ratio_interval and r.latency_ms:
             low, high = (100 * (end - 1) for end in r.ratio_interval)
             flow = 100 * (r.flow_ms or 0) * r.latency_ratio / r.latency_ms
-            text = cells.change(r.latency_ratio, r.ratio_interval).split()[0] + cells.kernel(r)
+            text = cells.change_alone(r.latency_ratio, r.ratio_interval) + cells.kernel(r)
             bars.append(Bar(r, name(r), 100 * (r.latency_ratio - 1), (low, high), moving_share(r), flow, text))
     if any(record.latency_ms for record in records):
         return bars

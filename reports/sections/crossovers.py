@@ -3,93 +3,99 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from numpy.polynomial import Polynomial
 
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import MISSING
-from framecost.reports.data.drift import CROSSING_NOTE, mark, paired_ratio, slower
+from framecost.reports.data.comparing import CROSSES, CROSSING_NOTE, compare, crosses_rounds
+from framecost.reports.data.figures import LATENCY, MACS, PEAK_MEMORY, Metric
 from framecost.reports.data.grouping import Axes, caveats, group
 from framecost.reports.formats.document import Block, Heading, Table
 
 # Pairs grow with the square of this. Beyond it, only divided attention is compared with joint.
 _MOST_MODELS = 20
-_SAME_MEMORY = 1.01
 
 Pairs = Sequence[tuple[Record, Record]]
 
 
-def _overtaking(signs: Sequence[tuple[int, int]]) -> tuple[int, int] | None:
-    """The last T at which the first costs more and the next at which less, from (T, sign of first minus second)."""
-    decided = [(frames, sign) for frames, sign in signs if sign]
-    dearer = [index for index, (_, sign) in enumerate(decided) if sign > 0]
-    if not dearer or dearer[-1] == len(decided) - 1:
-        return None
-    return decided[dearer[-1]][0], decided[dearer[-1] + 1][0]
+class Crossing(NamedTuple):
+    """The values of T at which the first of two models is clearly dearer, and clearly cheaper.
+
+    `first` is the first T at which it has fewer macs, if that is known or can be interpolated.
+    """
+
+    dearer: list[int]
+    cheaper: list[int]
+    is_compared: bool
+    first: int | None = None
+
+    def bracket(self) -> tuple[int, int] | None:
+        """The last T at which it is dearer, and the next at which it is cheaper."""
+        later = [frames for frames in self.cheaper if self.dearer and frames > self.dearer[-1]]
+        return (self.dearer[-1], later[0]) if later else None
+
+    def where(self) -> str:
+        before, after = self.bracket() or (0, 0)
+        return f"from T={after}" if self.first == after == before + 1 else f"between T={before} and {after}"
+
+    def is_interpolated(self) -> bool:
+        return self.first is not None and self.dearer[-1] + 1 not in self.cheaper
+
+    def __str__(self) -> str:
+        if self.bracket():
+            return self.where() + (f"; from {self.first} by interpolation" if self.is_interpolated() else "")
+        if self.dearer:
+            return f"not in this range: dearer at T={self.dearer[-1]}"
+        if self.cheaper:
+            return f"never dearer; cheaper at T={self.cheaper[0]}"
+        return "no clear difference" if self.is_compared else MISSING
 
 
-def _mac_gaps(pairs: Pairs) -> list[tuple[int, int]]:
-    return [(a.frames, (a.macs or 0) - (b.macs or 0)) for a, b in pairs]
-
-
-def _clock_signs(pairs: Pairs) -> list[tuple[int, int]]:
-    def sign(a: Record, b: Record) -> int:
-        if paired := paired_ratio(a, b):
-            return (paired[1][0] > 1) - (paired[1][1] < 1)
-        return slower(a, b) - slower(b, a)
-
-    return [(a.frames, sign(a, b)) for a, b in pairs if a.latency_ms and b.latency_ms]
-
-
-def _memory_signs(pairs: Pairs) -> list[tuple[int, int]]:
-    known = [(a.frames, a.peak_memory_mb / b.peak_memory_mb) for a, b in pairs if a.peak_memory_mb and b.peak_memory_mb]
-    return [(frames, (times > _SAME_MEMORY) - (times < 1 / _SAME_MEMORY)) for frames, times in known]
-
-
-def _no_crossing(signs: Sequence[tuple[int, int]]) -> str:
-    cheaper, dearer = ([frames for frames, sign in signs if sign * wanted > 0] for wanted in (-1, 1))
-    if dearer:
-        return f"not in this range: dearer at T={dearer[-1]}"
-    return f"never dearer; cheaper at T={cheaper[0]}" if cheaper else "no clear difference"
-
-
-def by_macs(pairs: Pairs) -> str:
-    gaps = _mac_gaps(pairs)
-    bracket = _overtaking(gaps)
-    if bracket is None:
-        return _no_crossing(gaps)
-    before, after = bracket
+def _first_with_fewer_macs(pairs: Pairs, before: int, after: int) -> int | None:
+    """Macs are at most quadratic in T for most models, so three points place the crossing."""
     if after == before + 1:
-        return f"from T={after}"
-    # Macs are at most quadratic in T for most models, so three points place the crossing.
-    nearest = sorted(gaps, key=lambda gap: (gap[0] not in bracket, abs(math.log(gap[0] ** 2 / (before * after)))))[:3]
-    if len(nearest) < 3:
-        return f"between T={before} and {after}"
-    curve = Polynomial.fit([frames for frames, _ in nearest], [float(gap) for _, gap in nearest], deg=2)
-    first = next((frames for frames in range(before + 1, after) if curve(frames) < -0.5), after)
-    return f"between T={before} and {after}; from {first} by interpolation"
+        return after
+    if len(pairs) < 3:
+        return None
+
+    def distance(pair: tuple[Record, Record]) -> tuple[bool, float]:
+        frames = pair[0].frames
+        return frames not in (before, after), abs(math.log(frames**2 / (before * after)))
+
+    nearest = sorted(pairs, key=distance)[:3]
+    gaps = [float((a.macs or 0) - (b.macs or 0)) for a, b in nearest]
+    curve = Polynomial.fit([a.frames for a, _ in nearest], gaps, deg=2)
+    return next((frames for frames in range(before + 1, after) if curve(frames) < -0.5), after)
 
 
-def _crossing(signs: Sequence[tuple[int, int]]) -> str:
-    if bracket := _overtaking(signs):
-        return "between T={} and {}".format(*bracket)
-    return _no_crossing(signs) if signs else MISSING
+def crossing(pairs: Pairs, metric: Metric) -> Crossing:
+    signs = {a.frames: found.sign for a, b in pairs if (found := compare(a, b, metric))}
+    dearer, cheaper = ([frames for frames, sign in signs.items() if sign == wanted] for wanted in (1, -1))
+    seen = Crossing(dearer, cheaper, bool(signs))
+    bracket = seen.bracket()
+    return seen._replace(first=_first_with_fewer_macs(pairs, *bracket)) if bracket and metric is MACS else seen
 
 
-def by_clock(pairs: Pairs) -> str:
-    return _crossing(_clock_signs(pairs)) + next(filter(None, (mark(a, b) for a, b in pairs)), "")
-
-
-def by_memory(pairs: Pairs) -> str:
-    return _crossing(_memory_signs(pairs))
+class Crossover(NamedTuple):
+    model: str
+    rival: str
+    context: str
+    by_macs: Crossing
+    by_clock: Crossing
+    by_memory: Crossing
+    crosses_rounds: bool
+    rival_is_joint: bool
 
 
 def _is_divided_and_joint(first: Record, second: Record) -> bool:
-    return first.model.endswith("-divided") and second.model == first.model.replace("-divided", "-joint")
+    is_pair = first.model.endswith("-divided") and second.model == first.model.replace("-divided", "-joint")
+    return is_pair and first.backbone == second.backbone
 
 
-def crossover_section(records: Sequence[Record], axes: Axes) -> list[Block]:
-    rows = []
+def crossovers_of(records: Sequence[Record], axes: Axes) -> list[Crossover]:
+    found = []
     counted = (record for record in records if record.macs)
     for context, members in group(counted, lambda r: axes.context(r, "frames")).items():
         series = [{r.frames: r for r in each} for each in axes.series(members, "frames").values() if len(each) > 1]
@@ -99,15 +105,34 @@ def crossover_section(records: Sequence[Record], axes: Axes) -> list[Block]:
             pairs = [(record, second[frames]) for frames, record in first.items() if frames in second]
             if len(pairs) < 2:
                 continue
-            a, b = pairs[0]
-            expected = _is_divided_and_joint(a, b) and a.backbone == b.backbone
-            if expected or any(_overtaking(signs(pairs)) for signs in (_mac_gaps, _clock_signs, _memory_signs)):
-                names = [axes.variant(record) + caveats([record]) for record in (a, b)]
-                rows.append([*names, context or MISSING, by_macs(pairs), by_clock(pairs), by_memory(pairs)])
+            macs, clock, memory = (crossing(pairs, metric) for metric in (MACS, LATENCY, PEAK_MEMORY))
+            if _is_divided_and_joint(*pairs[0]) or macs.bracket() or clock.bracket() or memory.bracket():
+                model, rival = (axes.variant(record) + caveats([record]) for record in pairs[0])
+                is_apart, is_joint = any(map(crosses_rounds, pairs)), pairs[0][1].model.endswith("-joint")
+                found.append(Crossover(model, rival, context, macs, clock, memory, is_apart, is_joint))
+    return found
+
+
+def crossover_findings(found: Sequence[Crossover]) -> list[str]:
+    """The crossings that the clock confirms, or else those of the macs."""
+    for measure, cheaper in (("by_clock", "faster"), ("by_macs", "cheaper in macs")):
+        if crossed := [each for each in found if getattr(each, measure).bracket()]:
+            more = f" The report has {len(crossed) - 1} more such crossings." if len(crossed) > 1 else ""
+            shown = next((each for each in crossed if each.rival_is_joint), crossed[0])
+            at = f", at {shown.context}" if shown.context else ""
+            return [f"{shown.model} becomes {cheaper} than {shown.rival} {getattr(shown, measure).where()}{at}.{more}"]
+    return []
+
+
+def crossover_section(found: Sequence[Crossover]) -> list[Block]:
+    def row(each: Crossover) -> list[str]:
+        clock = f"{each.by_clock} {CROSSES}" if each.crosses_rounds else str(each.by_clock)
+        return [each.model, each.rival, each.context or MISSING, str(each.by_macs), clock, str(each.by_memory)]
+
     caption = (
         "Where the first model becomes the cheaper one as T grows. By the clock, a model is cheaper only beyond "
         "its 95% interval, and by peak memory only by over 1%. "
-        f"{CROSSING_NOTE if any(row[-2].endswith(CROSSING_NOTE[0]) for row in rows) else ''}"
+        f"{CROSSING_NOTE if any(each.crosses_rounds for each in found) else ''}"
     )
-    table = Table("crossovers", ["Model", "Overtakes", "At", "By macs", "By the clock", "By memory"], rows, caption)
-    return [Heading("Crossovers"), table] if rows else []
+    headers = ["Model", "Overtakes", "At", "By macs", "By the clock", "By memory"]
+    return [Heading("Crossovers"), Table("crossovers", headers, list(map(row, found)), caption)] if found else []

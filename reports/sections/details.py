@@ -6,9 +6,10 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
+from framecost.reports.data import cells, figures
 from framecost.reports.data.cells import exact, label, number
 from framecost.reports.data.families import colour
+from framecost.reports.data.figures import MACS, PEAK_MEMORY, columns_of
 from framecost.reports.formats.document import Block, Folded, Heading, Plot, Report, Table, table_of
 from framecost.reports.formats.plots import label_points, log_log, make_room
 from framecost.reports.sections import claims, method, provenance
@@ -23,7 +24,7 @@ def _counts(records: Sequence[Record]) -> list[Block]:
         "Model": label,
         "Parameters": lambda r: exact(r.params),
         "Extra params": lambda r: exact(r.extra_params),
-        "Macs": lambda r: cells.at_least(r) + exact(r.macs),
+        "Macs": lambda r: MACS.figure(r).bound() + exact(r.macs),
         "Extra macs": lambda r: exact(r.extra_macs),
         "Bytes moved": lambda r: exact(r.bytes_moved),
         "Extra bytes": lambda r: exact(r.extra_bytes_moved),
@@ -55,7 +56,7 @@ def _second_count(records: Sequence[Record]) -> list[Block]:
         return []
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
-        "GMACs": cells.gmacs,
+        "GMACs": figures.all_arithmetic,
         "fvcore's macs": _agreement,
         "fvcore total (G)": lambda r: number(r.fvcore_total, 1e9, digits=4),
         "Stock fvcore misses": _stock_shortfall,
@@ -72,16 +73,16 @@ def _timing(records: Sequence[Record]) -> list[Block]:
         return []
     columns: dict[str, Callable[[Record], str]] = {
         "Model": label,
-        "Latency (ms)": lambda r: cells.latency(r, says_busy=False),
-        "95% interval": lambda r: cells.span(r.interval_ms) + cells.marks(r),
+        "Latency (ms)": lambda r: figures.time_with_flow(r.but(busy=False)),
+        "95% interval": lambda r: (
+            cells.span(r.interval_ms) + (f" ({', '.join(cells.flags(r))})" if cells.flags(r) else "")
+        ),
         "Processes × calls": lambda r: f"{len(r.samples_per_process)} × {min(r.samples_per_process, default=0)}",
-        "Moving (ms)": lambda r: number(r.movement_ms, digits=2),
-        "Extra moving (ms)": lambda r: number(r.extra_movement_ms, signed=True, digits=2),
-        "Converting (ms)": lambda r: number(r.conversion_ms, digits=2),
+        **columns_of("movement_ms", "extra_movement_ms", "conversion_ms"),
         "In movement": cells.movement_share,
-        "Of ceiling": cells.ceiling_share,
-        "Peak memory (MB)": cells.peak_memory,
-        "Resident (MB)": lambda r: number(r.resident_mb),
+        "Of ceiling": figures.ceiling_share,
+        "Peak memory (MB)": PEAK_MEMORY,
+        **columns_of("resident_mb"),
         "Page faults": lambda r: number(r.page_faults and round(r.page_faults), digits=1),
     }
     caption = (

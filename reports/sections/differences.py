@@ -4,16 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
-from framecost.reports.data.cells import label, number
+from framecost.reports.data import cells, figures
+from framecost.reports.data.cells import label
+from framecost.reports.data.figures import LATENCY, MACS, METRICS, PARAMS, PEAK_MEMORY, columns_of, plain_columns
 from framecost.reports.formats.document import Table, table_of
 from framecost.reports.sections import claims, provenance
 
 Columns = dict[str, Callable[[Record], str]]
-
-
-def _extra_params(record: Record) -> str:
-    return number(record.extra_params, 1e6, signed=True)
 
 
 def caption(records: Sequence[Record]) -> str:
@@ -25,36 +22,26 @@ def caption(records: Sequence[Record]) -> str:
 
 
 def csv_columns(records: Sequence[Record]) -> Columns:
-    """These keep the headers and the cells of the first release, since scripts read them."""
-
-    def both_fields(record: Record) -> str:
-        inner, outer = record.receptive_field, record.output_receptive_field
-        return cells.exact(inner) if inner == outer else f"{inner} / {outer}"
-
-    columns: Columns = {
-        "Extra params (M)": _extra_params,
-        "GMACs": cells.gmacs,
-        "Latency (ms)": lambda r: cells.latency(r, says_busy=False),
-        "× baseline": cells.ratio,
-        "Moved, MB (ms)": cells.movement,
-        "In movement": cells.movement_share,
-        "Of ceiling": cells.ceiling_share,
-        "Field (frames)": both_fields,
+    fields = ["extra_params", "macs", "latency_ms", "latency_ratio", "bytes_moved", "movement_ms", "movement_share"]
+    fields += ["ceiling_share", *(["flow_ms"] if any(map(cells.reads_flow, records)) else [])]
+    fields += ["output_error"] if any(record.exported_file for record in records) else []
+    return plain_columns(fields) | {
+        "Field (frames)": lambda r: cells.exact(r.receptive_field),
+        "Output's field (frames)": lambda r: cells.exact(r.output_receptive_field),
         "Order": cells.order,
         "Claims": claims.tally,
     }
-    return columns | ({"Output error": cells.output_error} if any(record.exported_file for record in records) else {})
 
 
 def differences(name: str, records: Sequence[Record]) -> Table:
     columns: Columns = {
         "Model": label,
-        "Extra params (M)": _extra_params,
-        "GMACs": cells.gmacs,
-        "Extra GMACs": lambda r: number(r.extra_macs, 1e9, signed=True),
-        "Latency (ms)": cells.latency_with_margin,
+        **columns_of("extra_params"),
+        "GMACs": figures.all_arithmetic,
+        **columns_of("extra_macs"),
+        "Latency (ms)": LATENCY.with_marks,
         "Added time": cells.added_time,
-        "Moved (MB)": lambda r: number(r.bytes_moved, 1e6),
+        **columns_of("bytes_moved"),
         "Field": cells.field,
         "Order": cells.order,
         "Output error": cells.output_error,
@@ -69,17 +56,17 @@ def on_screen(records: Sequence[Record], more: Columns | None = None, spare: Seq
     columns: Columns = {
         "Model": label,
         "Input": cells.shape if len({cells.shape(record) for record in records}) > 1 else lambda r: "",
-        "Params (M)": cells.params,
-        "GMACs" + " per batch" * any(r.batch > 1 for r in records): lambda r: cells.per_video(r.but(batch=1), (1, 1)),
-        "Extra GMACs": lambda r: "" if is_timed else number(r.extra_macs, 1e9, signed=True),
-        "Time (ms)": lambda r: number(r.latency_ms) + cells.latency_marks(r) if r.latency_ms else cells.status(r),
-        "Flow (ms)": lambda r: number(r.flow_ms),
+        "Params (M)": PARAMS,
+        "GMACs per batch" if any(r.batch > 1 for r in records) else "GMACs": MACS,
+        "Extra GMACs": lambda r: "" if is_timed else METRICS["extra_macs"](r),
+        "Time (ms)": figures.time_alone,
+        **columns_of("flow_ms"),
         "Added time": cells.added_time,
         "Sees order": cells.sees_order,
         **(more or {}),
         "Frames seen": cells.field,
-        "Memory (MB)": cells.peak_memory,
-        "Moved (MB)": lambda r: number(r.bytes_moved, 1e6),
+        "Memory (MB)": PEAK_MEMORY,
+        **columns_of("bytes_moved"),
         "Output error": cells.output_error,
     }
     table = table_of("screen", records, columns, provenance.at_a_glance(records)).without_empty_columns()

@@ -7,7 +7,8 @@ from framecost.bench.records.measurements import APPROXIMATE_WITHIN
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import listed, number
-from framecost.reports.data.drift import comparable, paired_ratio, slower
+from framecost.reports.data.comparing import against_baseline, comparable, compare, is_slower
+from framecost.reports.data.figures import LATENCY, MACS, PARAMS, PEAK_MEMORY
 from framecost.reports.data.grouping import CONDITIONS, group, value
 from framecost.reports.sections.prediction import wrongly_ranked
 
@@ -32,6 +33,11 @@ def _beside_a_baseline(records: Sequence[Record]) -> list[Record]:
 
 def _ends(record: Record) -> tuple[float, float]:
     return record.ratio_interval or (0, 0)
+
+
+def _sign(record: Record) -> int:
+    found = against_baseline(record)
+    return found.sign if found else 0
 
 
 def _added(record: Record) -> str:
@@ -72,7 +78,7 @@ def cheap_order(records: Sequence[Record], name: Name) -> list[str]:
 
 def dearest(records: Sequence[Record], name: Name) -> list[str]:
     rows = _beside_a_baseline(records)
-    if not rows or _ends(top := rows[-1])[0] <= 1:
+    if not rows or _sign(top := rows[-1]) <= 0:
         return []
     close = [record for record in reversed(rows[:-1]) if _ends(record)[1] >= _ends(top)[0]]
     tie = f" Within the noise of that: {listed(map(name, close), _FEW)}." if close else ""
@@ -80,7 +86,7 @@ def dearest(records: Sequence[Record], name: Name) -> list[str]:
 
 
 def savers(records: Sequence[Record], name: Name) -> list[str]:
-    rows = [record for record in _beside_a_baseline(records) if _ends(record)[1] < 1 and (record.extra_macs or 0) < 0]
+    rows = [record for record in _beside_a_baseline(records) if _sign(record) < 0 and (record.extra_macs or 0) < 0]
     if not rows:
         return []
     saved = cells.share(1 - (rows[0].latency_ratio or 1))
@@ -88,11 +94,14 @@ def savers(records: Sequence[Record], name: Name) -> list[str]:
 
 
 def moves_for_no_macs(records: Sequence[Record], name: Name) -> list[str]:
+    def longer(record: Record) -> str:
+        return cells.change_alone(record.latency_ratio or 1, record.ratio_interval).lstrip("+")
+
     return [
-        f"{name(r)} adds no macs, yet takes {_added(r).split()[0].lstrip('+')} longer. It moves "
+        f"{name(r)} adds no macs, yet takes {longer(r)} longer. It moves "
         f"{number(r.extra_bytes_moved, 1e6)} MB more data."
         for r in reversed(_beside_a_baseline(records))
-        if times_the_macs(r) == 1 and _ends(r)[0] > 1 and (r.extra_bytes_moved or 0) > 0.05 * (r.bytes_moved or 0)
+        if times_the_macs(r) == 1 and _sign(r) > 0 and (r.extra_bytes_moved or 0) > 0.05 * (r.bytes_moved or 0)
     ][:1]
 
 
@@ -111,8 +120,7 @@ def against_baselines(records: Sequence[Record], name: Name) -> list[str]:
         return [line for find in (cheap_order, dearest, moves_for_no_macs, savers) for line in find(records, name)]
 
     def sentence(record: Record) -> str:
-        low, high = _ends(record)
-        verdict = "is slower than" if low > 1 else "is faster than" if high < 1 else "cannot be told from"
+        verdict = {1: "is slower than", -1: "is faster than", 0: "cannot be told from"}[_sign(record)]
         return f"{name(record)} {verdict} {cells.baseline(record)}: {_added(record)} in time{_in_macs(record)}."
 
     return list(map(sentence, rows))
@@ -135,21 +143,17 @@ def fastest(records: Sequence[Record], name: Name) -> list[str]:
         return []
     ranked = [r for r, _ in sorted(zip(timed, comparable(timed), strict=True), key=lambda each: each[1].middle)]
     quick, slow = ranked[0], ranked[-1]
-    takes = f"{number(quick.latency_ms)} ms {cells.margin(quick)}"
+    takes = f"{LATENCY(quick)} ms {LATENCY.figure(quick).margin()}"
     if quick is slow:
-        memory = f", in {cells.peak_memory(quick)} MB" if quick.peak_memory_mb else ""
+        memory = f", in {PEAK_MEMORY(quick)} MB" if quick.peak_memory_mb else ""
         return [f"{name(quick)} takes {takes}{_among(timed, records)}{memory}."]
 
-    def beaten(record: Record) -> bool:
-        paired = paired_ratio(record, quick)
-        return paired[1][0] > 1 if paired else slower(record, quick)
-
-    if not beaten(slow):
+    gap = compare(slow, quick)
+    if gap is None or gap.sign <= 0:
         return [f"{name(quick)} takes {takes}, and {name(slow)}, the slowest, cannot be told from it."]
-    close = [record for record in ranked[1:] if not beaten(record)]
+    close = [record for record in ranked[1:] if not is_slower(record, quick)]
     tie = f", within the noise of {listed(map(name, close), _FEW)}" if close else ""
-    times = number(comparable([quick, slow])[1].middle / comparable([quick, slow])[0].middle, digits=2)
-    slowest = f"{name(slow)} takes {times} times as long."
+    slowest = f"{name(slow)} takes {number(gap.ratio, digits=2)} times as long."
     return [f"{name(quick)} is the fastest{_among(timed, records)}, at {takes}{tie}. {slowest}"]
 
 
@@ -158,11 +162,9 @@ def fewest_macs(records: Sequence[Record], name: Name) -> list[str]:
     if not ranked:
         return []
     least, most = ranked[0], ranked[-1]
-    gmacs = f"{number(least.macs, 1e9, digits=4)} GMACs"
+    gmacs = f"{MACS(least)} GMACs"
     if least is most:
-        return [
-            f"{name(least)} takes {gmacs}{_among(ranked, records)}, and has {cells.params(least)} million parameters."
-        ]
+        return [f"{name(least)} takes {gmacs}{_among(ranked, records)}, and has {PARAMS(least)} million parameters."]
     if least.macs == most.macs:
         return [f"The same {gmacs} go to {listed(map(name, ranked))}."]
     more = cells.more((most.macs or 0) / (least.macs or 1))
@@ -177,9 +179,8 @@ def macs_mislead(records: Sequence[Record], name: Name) -> list[str]:
     if not pairs:
         return []
     slow, fast = max(pairs, key=lambda pair: (pair[1].macs or 0) / (pair[0].macs or 1))
-    more = cells.more((fast.macs or 0) / (slow.macs or 1))
-    than = "than" if more.endswith("more") else "as"
-    return [f"Macs can mislead: {name(fast)} has {more} {than} {name(slow)}, and is faster."]
+    more = cells.more((fast.macs or 0) / (slow.macs or 1), than=name(slow))
+    return [f"Macs can mislead: {name(fast)} has {more}, and is faster."]
 
 
 def claims(records: Sequence[Record]) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import exact, number
+from framecost.reports.data.figures import LATENCY, columns_of
 from framecost.reports.data.grouping import Axes
 from framecost.reports.formats.document import Table, table_of
 
@@ -35,10 +36,9 @@ def live_table(records: Sequence[Record], axes: Axes) -> list[Table]:
     columns: dict[str, Callable[[Record], str]] = {
         "Model": axes.name,
         "Streams by": lambda r: "carrying state" if r.stream_method == "state" else f"recomputing {r.frames} frames",
-        "Median (ms)": cells.latency_with_margin,
+        "Median (ms)": LATENCY.with_marks,
         "p99 (ms)": lambda r: number(r.p99_ms) + ("*" if r in few else ""),
-        "Sustainable fps": lambda r: number(r.sustainable_fps),
-        "State (MB)": lambda r: number(r.state_bytes, 1e6),
+        **columns_of("sustainable_fps", "state_bytes"),
         "Look-ahead (frames)": _look_ahead,
         "Order": lambda r: exact(r.order),
     }

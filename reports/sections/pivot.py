@@ -6,9 +6,9 @@ import pandas as pd
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
-from framecost.reports.data.drift import legend
+from framecost.reports.data.comparing import legend
+from framecost.reports.data.figures import Metric
 from framecost.reports.data.grouping import Axes, group, rank, value
-from framecost.reports.data.metrics import Metric
 from framecost.reports.formats.document import Table
 
 
@@ -36,15 +36,14 @@ def pivot(
     repeats = bool(frame["repeat"].max() > 1)
     grid = frame.reset_index().pivot(index=["side", "repeat"], columns="heading", values="index")[headings]
 
-    cell = metric.cell()
     shown, plain = [], []
     for (_, repeat), positions in zip(grid.index, grid.fillna(-1).astype(int).to_numpy().tolist(), strict=True):
         found = [records[position] if position >= 0 else None for position in positions]
         side = [*sides[max(positions)], *([str(repeat)] if repeats else [])]
-        shown.append([*side, *(cell(record) if record else cells.MISSING for record in found)])
+        shown.append([*side, *(metric.with_marks(record) if record else cells.MISSING for record in found)])
         if side and metric.timed and any(record and record.flow_ms for record in found):
             side[0] += " (without flow)"
-        plain.append([*side, *(metric.figure(record) if record else "" for record in found)])
+        plain.append([*side, *(metric.figure(record, says_why=True).in_full() if record else "" for record in found)])
     headers = [*rows, *(["record"] if repeats else []), *headings]
     caption = f"{metric.title}. {legend(records) if metric.timed else ''}".strip()
     caption += cells.legend(records) if metric.field == "latency_ratio" else ""

@@ -9,7 +9,15 @@ from numpy.typing import ArrayLike
 
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import MISSING, number
-from framecost.reports.data.drift import CROSSING_NOTE, comparable, crosses_rounds, mark, round_of, slower
+from framecost.reports.data.comparing import (
+    CROSSING_NOTE,
+    comparable,
+    compare,
+    crosses_rounds,
+    is_slower,
+    mark,
+    round_of,
+)
 from framecost.reports.data.grouping import CONDITIONS, Axes, caveats, group, value
 from framecost.reports.formats.document import Block, Heading, Table
 
@@ -43,12 +51,12 @@ def wrongly_ranked(members: Sequence[Record]) -> list[tuple[Record, Record]]:
         tied = list(equals)
         candidates += [(record, fastest[0]) for record, _ in tied if round_of(record) != round_of(fastest[0])]
         fastest = min([fastest, *tied], key=lambda each: each[1].high)
-    return [(a, b) for a, b in candidates if (a.macs or 0) < (b.macs or 0) and slower(a, b)]
+    return [(a, b) for a, b in candidates if (a.macs or 0) < (b.macs or 0) and is_slower(a, b, any_input=True)]
 
 
 def _slowdown(pair: tuple[Record, Record]) -> float:
-    a, b = comparable(pair)
-    return a.middle / b.middle
+    found = compare(*pair, any_input=True)
+    return found.ratio if found else 1
 
 
 def prediction_section(records: Sequence[Record], axes: Axes) -> list[Block]:
@@ -75,7 +83,7 @@ def prediction_section(records: Sequence[Record], axes: Axes) -> list[Block]:
         for a, b in wrong[:_PAIRS_SHOWN]
     ]
     caption = (
-        f"Ranked wrongly by macs, with intervals that do not overlap: {len(wrong)} found, the worst first. "
+        f"Ranked wrongly by macs, beyond their intervals: {len(wrong)} found, the worst first. "
         "Every pair within a round is tried, and beyond it each case against the fastest with more macs."
     )
     pairs = Table("ranked-wrongly", ["Fewer macs, but slower", "Than", "× macs", "× latency"], rows, caption)

@@ -6,7 +6,8 @@ from statistics import geometric_mean
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
-from framecost.reports.data.drift import paired_ratio, slower
+from framecost.reports.data.comparing import compare
+from framecost.reports.data.figures import LATENCY, PEAK_MEMORY
 from framecost.reports.data.grouping import Axes, group
 from framecost.reports.formats.document import Block, Bullets, Heading, Table, table_of
 from framecost.reports.sections.findings import flow_findings
@@ -15,11 +16,6 @@ Models = dict[str, dict[str, Record]]
 _MOST_SWAPS = 8
 # A change of places that the intervals do not confirm is mentioned only if the ratio moves by this factor.
 _WIDE_SWAP = 1.35
-
-
-def _is_slower(first: Record, second: Record) -> bool:
-    paired = paired_ratio(first, second)
-    return paired[1][0] > 1 if paired else slower(first, second)
 
 
 def _by_runtime(records: Sequence[Record]) -> Models:
@@ -39,12 +35,12 @@ def ranking_changes(records: Sequence[Record]) -> list[str]:
     models, (first, *others) = _by_runtime(records), dict.fromkeys(record.runtime for record in records)
     swaps = []
     for other, ((name, own), (rival, theirs)) in itertools.product(others, itertools.permutations(models.items(), 2)):
-        if not {first, other} <= own.keys() & theirs.keys() or cells.same_input(own[first]) != cells.same_input(
-            theirs[first]
-        ):
+        if not {first, other} <= own.keys() & theirs.keys():
             continue
-        before, after = ((own[each].latency_ms or 0) / (theirs[each].latency_ms or 1) for each in (first, other))
-        is_clear = _is_slower(own[first], theirs[first]) and _is_slower(theirs[other], own[other])
+        on_first, on_other = (compare(own[each], theirs[each]) for each in (first, other))
+        if not (on_first and on_other):
+            continue
+        before, after, is_clear = on_first.ratio, on_other.ratio, on_first.sign > 0 > on_other.sign
         if before > 1 > after and (is_clear or before / after > _WIDE_SWAP):
             sentence = (
                 f"{name} takes {before:.2f} times as long as {rival} on {first}, and {after:.2f} times on {other}."
@@ -69,7 +65,7 @@ def ranking_tables(records: Sequence[Record]) -> list[Table]:
                 return cells.MISSING
             rivals = [ms for other, ms in times.items() if inputs[other] == inputs[name]]
             rank = f" #{1 + sum(ms < times[name] for ms in rivals)}" if len(rivals) > 1 or not inputs_differ else ""
-            return cells.latency_with_margin(record) + rank
+            return LATENCY.with_marks(record) + rank
 
         return text
 
@@ -84,18 +80,18 @@ def ranking_tables(records: Sequence[Record]) -> list[Table]:
 
 def runtime_findings(records: Sequence[Record]) -> list[str]:
     timed, (first, *others) = _by_runtime(records), dict.fromkeys(record.runtime for record in records)
-    models, found = timed.values(), []
+    models, lines = timed.values(), []
     for other in others:
         both = (each for each in models if {first, other} <= each.keys())
-        if ratios := [(each[other].latency_ms or 0) / (each[first].latency_ms or 1) for each in both]:
+        if ratios := [found.ratio for each in both if (found := compare(each[other], each[first]))]:
             over = f", in geometric mean over {len(ratios)} models" * (len(ratios) > 1)
-            found.append(f"{other} takes {geometric_mean(ratios):.2f} times as long as {first}{over}.")
+            lines.append(f"{other} takes {geometric_mean(ratios):.2f} times as long as {first}{over}.")
     inputs = [cells.same_input(each[first]) for each in models if first in each and len(each) > 1]
     if len(set(inputs)) < len(inputs):
         swaps = [f"The ranking changes: {swap}" for swap in ranking_changes(records)[:1]]
-        found += swaps or ["No two models change places beyond their intervals."]
+        lines += swaps or ["No two models change places beyond their intervals."]
     flows = [(name, record) for name, each in timed.items() for record in each.values()]
-    return found + export_findings(records) + flow_findings(flows)
+    return lines + export_findings(records) + flow_findings(flows)
 
 
 def export_findings(records: Sequence[Record]) -> list[str]:
@@ -120,7 +116,7 @@ def export_section(records: Sequence[Record], name: Callable[[Record], str] = ce
     columns: dict[str, Callable[[Record], str]] = {
         "Model": name,
         "Output error": cells.output_error,
-        "Peak memory (MB)": cells.peak_memory,
+        "Peak memory (MB)": PEAK_MEMORY,
         "File": lambda r: cells.exact(r.exported_file),
     }
     exported = [record for record in records if record.exported_file or record.calibrated_on]

@@ -1,50 +1,76 @@
 """How much faster each model is in one way of running it than in another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from statistics import geometric_mean
+from typing import NamedTuple
 
 from framecost.axes import axes_of
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
-from framecost.reports.data.drift import CROSSES, CROSSING_NOTE, comparable, paired_ratio
+from framecost.reports.data.comparing import CROSSES, CROSSING_NOTE, Comparison, compare
+from framecost.reports.data.figures import LATENCY
 from framecost.reports.data.grouping import Axes, caveats, group, value
-from framecost.reports.formats.document import Block, Heading, Table
+from framecost.reports.formats.document import Block, Heading, Table, table_of
 
 
-def speedup(before: Record, after: Record) -> str:
-    """How much faster `after` is."""
-    if paired := paired_ratio(before, after):
-        return cells.with_interval(*paired)
-    slow, fast = comparable([before, after])
-    return f"{slow.middle / fast.middle:.2f} {CROSSES}"
+class Speedup(NamedTuple):
+    name: str
+    before: Record
+    after: Record
+    gain: Comparison
+
+    def __str__(self) -> str:
+        return str(self.gain) if self.gain.interval else f"{self.gain} {CROSSES}"
 
 
-def speedup_table(records: Sequence[Record], axes: Axes, way: str) -> Table:
-    """A table of speed-ups over the way that the records name first."""
+def speedups_along(records: Sequence[Record], axes: Axes, way: str) -> list[Speedup]:
+    """Over the value of `way` that the records name first, for the cases that have it."""
     timed = [record for record in records if record.latency_ms]
     first = value(timed[0], way) if timed else None
-    rows = []
+    found = []
     for name, members in group(timed, lambda record: axes.name(record, way)).items():
-        for before in [record for record in members if value(record, way) == first][:1]:
-            rows += [
-                [
-                    name + caveats([r]),
-                    str(value(r, way)),
-                    *map(cells.number, (before.latency_ms, r.latency_ms)),
-                    speedup(before, r),
-                ]
-                for r in members
-                if r is not before
-            ]
+        before = next((record for record in members if value(record, way) == first), None)
+        for after in members:
+            if before and after is not before and (gain := compare(before, after)):
+                found.append(Speedup(name, before, after, gain))
+    return found
+
+
+def _table(way: str, found: Sequence[Speedup]) -> Table:
+    first = value(found[0].before, way)
+    columns: dict[str, Callable[[Speedup], str]] = {
+        "Model": lambda each: each.name + caveats([each.after]),
+        way: lambda each: str(value(each.after, way)),
+        f"Latency at {way}={first} (ms)": lambda each: LATENCY(each.before),
+        "Latency (ms)": lambda each: LATENCY(each.after),
+        "Speed-up": str,
+    }
     caption = f"The speed-up over {way}={first}, with its 95% interval where the two were timed in alternation."
-    caption += f" {CROSSING_NOTE}" if any(row[-1].endswith(CROSSES) for row in rows) else ""
-    headers = ["Model", way, f"Latency at {way}={first} (ms)", "Latency (ms)", "Speed-up"]
-    return Table(f"speedup-by-{way}", headers, rows, caption)
+    caption += "" if all(each.gain.interval for each in found) else f" {CROSSING_NOTE}"
+    return table_of(f"speedup-by-{way}", found, columns, caption)
 
 
-def speedup_tables(records: Sequence[Record], axes: Axes) -> dict[str, Table]:
-    tables = {way: speedup_table(records, axes, way) for way in axes_of("way") if way in axes.swept}
-    return {way: table for way, table in tables.items() if table.rows}
+def speedups_of(records: Sequence[Record], axes: Axes) -> dict[str, list[Speedup]]:
+    ways = (way for way in axes_of("way") if way in axes.swept)
+    return {way: found for way in ways if (found := speedups_along(records, axes, way))}
 
 
-def speedup_section(tables: dict[str, Table]) -> list[Block]:
-    return [block for way, table in tables.items() for block in (Heading(f"Speed-up by {way}"), table)]
+def speedup_findings(by_way: Mapping[str, Sequence[Speedup]]) -> list[str]:
+    def sentence(way: str, found: Sequence[Speedup]) -> str:
+        gains, own = [each.gain.ratio for each in found], f"{way}={value(found[0].after, way)}"
+        than = f"times the speed of {way}={value(found[0].before, way)}"
+        if len(gains) == 1:
+            return f"{own} runs at {found[0].gain} {than}."
+        return (
+            f"{own} runs at {geometric_mean(gains):.2f} {than}, in geometric mean over {len(gains):,} cases. "
+            f"The least is {min(gains):.2f}, and the most {max(gains):.2f}."
+        )
+
+    return [
+        sentence(way, members)
+        for way, found in by_way.items()
+        for members in group(found, lambda each, way=way: value(each.after, way)).values()  # type: ignore[misc]
+    ]
+
+
+def speedup_section(by_way: Mapping[str, Sequence[Speedup]]) -> list[Block]:
+    return [block for way, found in by_way.items() for block in (Heading(f"Speed-up by {way}"), _table(way, found))]

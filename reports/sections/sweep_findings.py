@@ -1,41 +1,16 @@
 """What a sweep shows, in sentences."""
 
-import re
 from collections.abc import Sequence
 from statistics import geometric_mean
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import listed, number
-from framecost.reports.data.drift import comparable, paired_ratio
+from framecost.reports.data.comparing import compare
+from framecost.reports.data.figures import LATENCY, MACS, METRICS
 from framecost.reports.data.grouping import Axes, caveats, group, value
-from framecost.reports.formats.document import Table
 from framecost.reports.sections.live import keeps_up
 from framecost.reports.sections.scaling import SYMBOLS, position
-from framecost.reports.sections.speedups import speedup
-
-
-def within_budget(budget: Table) -> list[str]:
-    rows = [dict(zip(budget.headers, row, strict=True)) for row in budget.rows]
-    fitting = sorted((row for row in rows if row["Largest T"].isdigit()), key=lambda row: -int(row["Largest T"]))
-
-    blind = {"invariant": "blind to order", "reversal-blind": "blind to reversal"}
-
-    def named(row: dict[str, str]) -> str:
-        order = "" if row["Largest T"] == "none" else row.get("Order", "")
-        notes = [f"T={row['Largest T']}" * row["Largest T"].isdigit(), blind.get(order)]
-        said = ", ".join(filter(None, [*notes, "uncertain" * ("uncertain" in row["Latency (ms)"])]))
-        return row["Model"] + f" ({said})" * bool(said)
-
-    answers = {
-        "The longest clips within the budget: {}.": list(map(named, fitting)),
-        "Any length fits for {}.": [named(row) for row in rows if row["Largest T"] == "any"],
-        # A case that failed says nothing about the budget.
-        "No measured clip fits for {}.": [
-            named(row) for row in rows if row["Largest T"] == "none" and re.search(" (ms|MB)", row["Next"])
-        ],
-    }
-    return [sentence.format(listed(names, 6)) for sentence, names in answers.items() if names]
 
 
 def streams(records: Sequence[Record], axes: Axes) -> list[str]:
@@ -48,7 +23,7 @@ def streams(records: Sequence[Record], axes: Axes) -> list[str]:
         else:
             best = max(members, key=lambda record: record.sustainable_fps or 0)
             name = axes.name(best)
-            found.append(f"{name} sustains the most frames a second: {number(best.sustainable_fps)}.")
+            found.append(f"{name} sustains the most frames a second: {METRICS['sustainable_fps'](best)}.")
     return found
 
 
@@ -64,10 +39,9 @@ def growth(records: Sequence[Record], axes: Axes, along: str) -> list[str]:
     low, high = max(spans.values(), key=lambda span: span[1] / span[0])
 
     def rise(name: str) -> float:
-        first, last = (
-            [time.middle for time in comparable(ends[name])] if is_timed else [r.macs or 1 for r in ends[name]]
-        )
-        return last / first
+        first, last = ends[name]
+        found = compare(last, first, LATENCY if is_timed else MACS, any_input=True)
+        return found.ratio if found else 1
 
     least, *_, most = 2 * sorted((name for name in ends if spans[name] == (low, high)), key=rise)
     folds = {name: f"{number(rise(name), digits=2)}-fold" for name in (least, most)}
@@ -79,44 +53,6 @@ def growth(records: Sequence[Record], axes: Axes, along: str) -> list[str]:
     others = [name for name in axes.series(records, along) if spans.get(name) != (low, high)]
     apart = f" That leaves out {listed(others)}." if others else ""
     return [f"From {symbol}={low:g} to {high:g}, {grows} {between}.{apart}"]
-
-
-def overtaking(crossovers: Sequence[Table]) -> list[str]:
-    """The crossings that the clock confirms, or else those of the macs."""
-    rows = [dict(zip(table.headers, row, strict=True)) for table in crossovers for row in table.rows]
-    for column, cheaper in (("By the clock", "faster"), ("By macs", "cheaper in macs")):
-        if crossing := [row for row in rows if row[column].startswith(("between", "from"))]:
-            more = f" The report has {len(crossing) - 1} more such crossings." * (len(crossing) > 1)
-            row = next((row for row in crossing if row["Overtakes"].endswith("-joint")), crossing[0])
-            where = row[column].removesuffix(" †").partition(";")[0]
-            at = "" if row["At"] == cells.MISSING else f", at {row['At']}"
-            return [f"{row['Model']} becomes {cheaper} than {row['Overtakes']} {where}{at}.{more}"]
-    return []
-
-
-def speedups(records: Sequence[Record], axes: Axes, way: str) -> list[str]:
-    """Over the first value, among the cases that have both."""
-    timed = [record for record in records if record.latency_ms]
-    first, pairs = value(timed[0], way) if timed else None, dict[object, list[tuple[Record, Record]]]()
-    for members in group(timed, lambda record: axes.name(record, way)).values():
-        for before in [record for record in members if value(record, way) == first][:1]:
-            for after in (record for record in members if record is not before):
-                pairs.setdefault(value(after, way), []).append((before, after))
-
-    def gain(before: Record, after: Record) -> float:
-        (slow, fast), paired = comparable([before, after]), paired_ratio(before, after)
-        return paired[0] if paired else slow.middle / fast.middle
-
-    def sentence(other: object) -> str:
-        gains, than = [gain(*pair) for pair in pairs[other]], f"times the speed of {way}={first}"
-        if len(gains) == 1:
-            return f"{way}={other} runs at {speedup(*pairs[other][0]).removesuffix(' †')} {than}."
-        return (
-            f"{way}={other} runs at {geometric_mean(gains):.2f} {than}, in geometric mean over {len(gains):,} cases. "
-            f"The least is {min(gains):.2f}, and the most {max(gains):.2f}."
-        )
-
-    return list(map(sentence, pairs))
 
 
 def machines(records: Sequence[Record], axes: Axes) -> list[str]:

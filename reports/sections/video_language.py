@@ -5,6 +5,7 @@ from functools import partial
 
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import MISSING, exact, label, listed, number, share
+from framecost.reports.data.figures import columns_of
 from framecost.reports.formats.document import Block, Heading, Table, table_of
 
 _TITLES = {"macs": ("GMACs", 1e9), "latency_ms": ("ms", 1)}
@@ -24,7 +25,7 @@ def stage_tables(records: Sequence[Record], name: Callable[[Record], str] = labe
         "Model": name,
         "Frames": lambda r: str(r.frames),
         "Tokens": lambda r: exact(r.tokens),
-        "Cache (MB)": lambda r: number(r.cache_bytes, 1e6),
+        **columns_of("cache_bytes"),
     }
     for field, (unit, _) in list(_TITLES.items())[: 1 + timed]:
         columns |= {f"{stage.title()} ({unit})": partial(_part, stage, field) for stage in staged[0].stages or ()}

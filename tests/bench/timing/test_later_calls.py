@@ -18,7 +18,8 @@ from framecost.bench.timing.ready import lent
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.clips import camera
 from framecost.bench.workload.fresh import Variations
-from framecost.reports.data import cells
+from framecost.reports.data import figures
+from framecost.reports.data.figures import PARAMS
 
 
 def through_data(clips):
@@ -180,7 +181,7 @@ def test_time_outside_torch_marks_the_counts(own_case):
     outside, inside = (check_later_calls(own_case(lambda f=f: Apply(f))) for f in (waits, many_small_steps))
     assert inside.outside_torch_share is None
     row = record(macs=0, params=0).adding(outside)
-    assert (row.uncounted, cells.gmacs(row), cells.params(row)) == (["work outside torch"], "unknown", "unknown")
+    assert (row.uncounted, figures.all_arithmetic(row), PARAMS(row)) == (["work outside torch"], "unknown", "unknown")
 
 
 @pytest.mark.parametrize(("part", "share"), [(0.5, 0.5), (1.5, None)])
