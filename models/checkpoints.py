@@ -4,6 +4,7 @@ import argparse
 import json
 import pickle
 import re
+import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -16,7 +17,7 @@ import torch
 
 from framecost.errors import InputError
 
-_DEEPEST, _MOST_UNKNOWN = 4, 50
+_DEEPEST, _MOST_UNKNOWN, _LAST_SAFE_PROTOCOL = 4, 50, 3
 _SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -49,6 +50,14 @@ def _plain_data() -> list[Any]:
 def _check_archive(path: Path) -> None:
     """Read every member, which raises if its checksum is wrong. torch checks none, and can be told to write none."""
     with zipfile.ZipFile(path) as archive:
+        pickles = {name.rpartition("/")[2]: name for name in archive.namelist() if name.endswith(".pkl")}
+        if "constants.pkl" in pickles:
+            raise InputError(f"{path} is a TorchScript model. Name a factory that returns torch.jit.load(FILE).")
+        if "data.pkl" in pickles and (protocol := archive.open(pickles["data.pkl"]).read(2)[1]) > _LAST_SAFE_PROTOCOL:
+            raise InputError(
+                f"{path} has pickle protocol {protocol}, which torch cannot read without running it. If you trust the "
+                "file, load it yourself and save it again without `pickle_protocol`."
+            )
         for member in (member for member in archive.infolist() if member.CRC):
             with archive.open(member) as contents:
                 while contents.read(1 << 20):
@@ -61,19 +70,23 @@ def _unpickled(path: Path) -> Any:
         if zipfile.is_zipfile(path):
             _check_archive(path)
             unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        lists = {name for name in unknown if name.endswith("deque")}
         # torch's first format shows them only one at a time.
         for _ in range(_MOST_UNKNOWN):
-            stand_ins = [(_UnbuiltList if name.endswith("deque") else _UnbuiltMapping, name) for name in unknown]
+            stand_ins = [(_UnbuiltList if name in lists else _UnbuiltMapping, name) for name in unknown]
             try:
-                with torch.serialization.safe_globals(list(stand_ins)):
+                with torch.serialization.safe_globals(list(stand_ins)), warnings.catch_warnings(action="ignore"):
                     return torch.load(path, map_location="cpu", weights_only=True)
             except pickle.UnpicklingError as error:
-                named = re.search(r"GLOBAL (\S+)", str(error))
-                if not (named or unknown):
-                    raise
-                if not named or named[1] in unknown:
+                if (named := re.search(r"GLOBAL (\S+)", str(error))) and named[1] not in unknown:
+                    unknown.append(named[1] if "." in named[1] else f"builtins.{named[1]}")
+                    lists |= {unknown[-1]} if unknown[-1].endswith("deque") else set()
+                elif re.search("Can only (append|extend)", str(error)) and len(unknown) == 1 > len(lists):
+                    lists.update(unknown)
+                elif unknown:
                     break
-                unknown.append(named[1] if "." in named[1] else f"builtins.{named[1]}")
+                else:
+                    raise
     raise pickled_code(path, unknown[-1])
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 from torch import nn
 
 from framecost.errors import InputError
@@ -56,16 +57,19 @@ def stated_by(module: nn.Module) -> Protocol:
     if isinstance(config := getattr(module, "pretrained_cfg", None), dict) and "mean" in config:
         return of_timm(config)
 
-    def whole_number(name: str) -> int | None:
-        return value if isinstance(value := getattr(module, name, None), int) else None
+    # A wrapper, such as one that adds a softmax, says what the model inside it says.
+    model = next((layer for layer in module.modules() if hasattr(layer, "input_mean")), module)
 
-    mean, deviation = (
-        tuple(map(float, values)) if isinstance(values := getattr(module, name, None), list | tuple) else None
-        for name in ("input_mean", "input_std")
+    def numbers(name: str) -> tuple[Any, ...]:
+        value = getattr(model, name, None)
+        return tuple(np.ravel(value).tolist()) if isinstance(value, list | tuple | np.ndarray | int | float) else ()
+
+    mean, deviation, scale = (numbers(name) or None for name in ("input_mean", "input_std", "scale_size"))
+    stride, segments, crop = (
+        min(numbers(name), default=None) for name in ("frame_stride", "num_segments", "crop_size")
     )
-    scale, stride = whole_number("scale_size"), whole_number("frame_stride")
-    sampler: Any = "dense" if stride else "segments" if whole_number("num_segments") else None
-    return Protocol(sampler, stride, None, mean, deviation, (scale,) if scale else None, whole_number("crop_size"))
+    sampler: Any = "dense" if stride else "segments" if segments else None
+    return Protocol(sampler, stride, None, mean, deviation, scale, crop)
 
 
 def require_unit_range(protocol: Protocol, model: str) -> None:

@@ -14,6 +14,7 @@ from framecost.models.checkpoints import mappings_in, pickled_code, read_checkpo
 _USUAL_PLACES = {"state_dict", "model", "model_state", "model_state_dict", "module", "net", "network"}
 # What DataParallel puts in front of every key, and torch.compile in front of a part.
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
+_AVERAGE = re.compile(r"(^|_)ema(_|$)")
 _MOST_LISTED = 12
 
 
@@ -84,6 +85,7 @@ def load_weights(module: nn.Module, file: str) -> None:
             f"The weights {file} do not fit the model. {listed} Build the model as it was trained, with --classes, "
             "--frames, --size, --backbone or --set."
         )
+    whole = [fit for fit in whole if not any(map(_AVERAGE.search, fit.place))] or whole
     best, *others = [fit for fit in whole if _USUAL_PLACES.issuperset(fit.place)] or whole
     if any(not tensor.equal(other.given[key]) for other in others for key, tensor in best.given.items()):
         places = _listed(".".join(fit.place) for fit in (best, *others))

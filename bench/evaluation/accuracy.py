@@ -31,6 +31,7 @@ from framecost.models.registry import lookup
 
 PREDICTIONS = "predictions"
 _MOST_BAD_FILES = 100
+_OWN_SOURCES = ("The model", "the checkpoint")
 _RANDOM = "Its accuracy is withheld, as its weights are random. Give --weights."
 _MOST_UNREAD_SHARE = 0.25
 _ORDERS = ("reversed", "shuffled", "one_frame")
@@ -122,6 +123,8 @@ class Accuracy(Stage):
     class_map: ClassMap | None = None
     # The results folder, which may hold earlier answers.
     folder: Path | None = None
+    # Among several models, those that name their own classes keep them.
+    has_one_model: bool = True
     name, title = "accuracy", "Evaluating"
 
     @cached_property
@@ -143,6 +146,10 @@ class Accuracy(Stage):
         own = {len(self.dataset.classes)} if highest is None else {highest, highest + 1}
         return [*({len(each.names)} for each in self.dataset.indexes), own]
 
+    def _possible(self, outputs: int, names: Sequence[ClassMap]) -> list[Matching]:
+        keeps_its_names = not self.has_one_model and any(each.source in _OWN_SOURCES for each in names)
+        return possible_matchings(self.dataset, outputs, None if keeps_its_names else self.class_map, names)
+
     def _scored(self, evaluation: Evaluation, file: Path, names: Sequence[ClassMap]) -> Evaluated:
         """The evaluation with its accuracies, or with the reason why they are withheld."""
         kept = {name: ends for name, ends in evaluation.intervals.items() if name not in _BY_LABELS}
@@ -158,7 +165,7 @@ class Accuracy(Stage):
                     f"Its accuracy is withheld, as {bare.skipped:,} of {bare.clips + bare.skipped:,} videos could not "
                     "be read. Replace them, or list only the others with --labels."
                 )
-            possible = possible_matchings(self.dataset, bare.outputs or 0, self.class_map, names)
+            possible = self._possible(bare.outputs or 0, names)
             return Evaluated(evaluation=_by_labels(_saved(file), settled(possible, _halves(_saved(file))), bare))
         except Unmatched as cause:
             return Evaluated(evaluation=bare, doubts={"accuracy": str(cause)})
@@ -166,6 +173,8 @@ class Accuracy(Stage):
     def rescored(self, record: Record) -> Record:
         """A stored record, by the class map that is given now."""
         if not (self.class_map and self.folder and record.evaluation and record.evaluation.predictions):
+            return record
+        if not self.has_one_model and record.evaluation.matched_by in ("name", "name, from the checkpoint"):
             return record
         found = self._scored(record.evaluation, self.folder / record.evaluation.predictions, ())
         return record.but(doubts={k: why for k, why in record.doubts.items() if k != "accuracy"}).adding(found)
@@ -196,7 +205,7 @@ class Accuracy(Stage):
         try:
             # Before hours of work.
             if self._labels and not outputs.is_random:
-                possible_matchings(self.dataset, outputs.classes, self.class_map, outputs.names)
+                self._possible(outputs.classes, outputs.names)
         except Unmatched:
             pass
         except InputError as error:

@@ -16,7 +16,7 @@ _INDEX_FIRST, _INDEX_LAST = (
     r"(?P<at>[0-9]+(\.0+)?)\"?[\s,;:]+(?P<name>.+)",
     r"(?P<name>.+?)[\s,;:]+\"?(?P<at>[0-9]+(\.0+)?)",
 )
-_HEADER = re.compile(r"\W*((id|index|idx|no|name|labels?|class(es)?|category|action|number)[\W_]*)+", re.IGNORECASE)
+_HEADER = re.compile(r"\W*((id|index|idx|names?|labels?|class(es)?|category|action|number)[\W_]*)+", re.IGNORECASE)
 _TITLES = [
     re.compile(form, re.IGNORECASE)
     for form in (r"((class|label)[ _]?)?(id|index|idx|no|number)", r"((class|label)[ _]?)?(name|label|class)")
@@ -78,7 +78,9 @@ def _from_lines(text: str, source: str) -> ClassMap | None:
         # A title and a header have no number.
         rows = found[next((at for at, row in enumerate(found[:3]) if row), 0) :]
         if len(rows) > 1 and all(rows):
-            if numbered := _ordered(((row["at"], row["name"]) for row in rows if row), source):
+            numbered = _ordered(((row["at"], row["name"]) for row in rows if row), source)
+            # In `level 1` and `level 2`, the numbers are a part of the names.
+            if numbered and (form == _INDEX_FIRST or len(set(numbered.names)) == len(rows)):
                 return numbered
             if form == _INDEX_FIRST:
                 return None

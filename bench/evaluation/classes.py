@@ -21,6 +21,7 @@ _UCF101 = re.compile(r"v_\w+_g\d\d_c\d\d")
 _GIVE_A_MAP = "Give --class-map FILE, with the model's classes in its own order."
 _GIVE_NUMBERS = "Give --class-map FILE, with a line `NUMBER NAME` for each output, numbered as the labels are."
 _CHANCE, _FEWEST_DECIDING, _STEADY = 0.01, 4, 0.8
+_SMALL_SET, _DEALS = 500, 200
 
 
 class Matching(NamedTuple):
@@ -76,23 +77,29 @@ def _covers(classes: ClassMap, labels: set[Label]) -> bool:
     return set(map(_plain, labels)) <= set(map(_plain, classes.names))
 
 
-def _by_number(
-    dataset: Dataset, numbers: Mapping[Label, int], outputs: int, maps: Sequence[ClassMap]
-) -> list[Matching]:
-    """From 0 or from 1, as far as the numbers, a map or the videos' folders say which."""
-    firsts = [first for first in (0, 1) if first <= min(numbers.values()) and max(numbers.values()) - first < outputs]
+def _by_folders(dataset: Dataset, maps: Sequence[ClassMap]) -> Matching | None:
+    """Where each label's videos lie in one folder, and a map has those names, the numbers do not matter."""
+    pairs = {
+        (v.label, PurePosixPath(v.name).parent.name) for v in dataset.videos if v.label is not None and not v.problem
+    }
+    labels, folders = {video.label for video in dataset.videos} - {None}, {folder for _, folder in pairs}
+    for classes in maps if len(pairs) == len(labels) == len(folders) else ():
+        if _covers(classes, set(folders)):
+            named = _by_name(set(folders), classes)
+            return named._replace(outputs={label: named.outputs[folder] for label, folder in pairs})
+    return None
+
+
+def _by_number(dataset: Dataset, numbers: Mapping[Label, int], outputs: int, first: int | None) -> list[Matching]:
+    """From 0 or from 1, as far as the numbers or a map's `first` say which."""
+    firsts = [each for each in (0, 1) if each <= min(numbers.values()) and max(numbers.values()) - each < outputs]
     if not firsts:
         raise InputError(f"The labels go up to {max(numbers.values())}, and the model has {outputs} outputs.")
-    folders = {
-        (numbers[v.label], _plain(PurePosixPath(v.name).parent.name)) for v in dataset.videos if v.label is not None
-    }
-    for classes in maps if len(firsts) > 1 else ():
-        agreeing = [f for f in firsts if all(_plain(classes.names[n - f]) == name for n, name in folders)]
-        firsts = agreeing or ([classes.first] if classes.first is not None else firsts)
     # UCF101's own lists count from 1, and the lists that toolboxes make of them from 0.
-    if len(firsts) > 1 and all("/" in v.name and _UCF101.match(PurePosixPath(v.name).name) for v in dataset.videos):
-        firsts = [1]
-    return [Matching({k: n - first for k, n in numbers.items()}, f"number, from {first}", True) for first in firsts]
+    if first is None and all("/" in v.name and _UCF101.match(PurePosixPath(v.name).name) for v in dataset.videos):
+        first = 1
+    firsts = [first] if first is not None and first in firsts else firsts
+    return [Matching({k: n - each for k, n in numbers.items()}, f"number, from {each}", True) for each in firsts]
 
 
 def possible_matchings(
@@ -106,16 +113,19 @@ def possible_matchings(
         )
     indexes = [each for each in dataset.indexes if len(each.names) == outputs]
     named = [class_map] if class_map else [each for each in own if len(each.names) == outputs]
+    first = next((each.first for each in (*named, *indexes) if each.first is not None), None)
     numbers: dict[Label, int] = {label: label for label in labels if isinstance(label, int)}
     if numbers:
         if class_map and _covers(class_map, labels):
             return [_by_name(labels, class_map)]
-        return _by_number(dataset, numbers, outputs, [*named, *indexes])
+        if by_folders := _by_folders(dataset, named) or _by_folders(dataset, indexes):
+            return [by_folders._replace(guess=not named)]
+        return [each._replace(guess=not class_map) for each in _by_number(dataset, numbers, outputs, first)]
     for classes in named:
         if _covers(classes, labels) or classes.source != "torchvision":
             return [_by_name(labels, classes)]
     if labels <= dataset.numbers.keys():
-        return _by_number(dataset, dict(dataset.numbers.items()), outputs, indexes)
+        return _by_number(dataset, dict(dataset.numbers.items()), outputs, first)
     if by_index := [_by_name(labels, each)._replace(guess=True) for each in indexes if _covers(each, labels)]:
         return by_index
     if len(dataset.classes) > outputs:
@@ -150,6 +160,14 @@ def _best_assignment(answers: Answers) -> dict[Label, int]:
     return {labels[row]: outputs[column] for row, column in zip(*linear_sum_assignment(-counts), strict=True)}
 
 
+def _beats_chance(answers: Answers, hits: int) -> bool:
+    """Whether so many hits are more than the best order gets from the same answers, dealt out at random."""
+    labels, outputs = zip(*Counter(answers).elements(), strict=True)
+    random = np.random.default_rng(0)
+    dealt = (Counter(zip(labels, random.permutation(outputs).tolist(), strict=True)) for _ in range(_DEALS))
+    return sum(_hits(_best_assignment(each), each) >= hits for each in dealt) < 2 * _CHANCE * _DEALS
+
+
 def _is_refuted(matching: Matching, halves: Sequence[Counter[tuple[Label, int]]]) -> bool:
     """Whether the classes go steadily to other outputs. An order that is fitted to half of the videos is tested on
     the other half, unless it explains nearly all of them."""
@@ -157,6 +175,9 @@ def _is_refuted(matching: Matching, halves: Sequence[Counter[tuple[Label, int]]]
     own, best = _hits(matching.outputs, answers), _hits(_best_assignment(answers), answers)
     is_steady = own < best and (best == answers.total() or 2 * own <= best >= _STEADY * answers.total())
     if is_steady and not matching.how.startswith("number") and len({label for label, _ in answers}) > 1:
+        return True
+    # Halves of a small set are too small to tell.
+    if 2 * own <= best and answers.total() <= _SMALL_SET and _beats_chance(answers, best):
         return True
     won = lost = 0
     for fitted, tested in (halves, halves[::-1]) if all(halves) else ():

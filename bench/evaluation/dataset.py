@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from framecost.bench.evaluation.class_map import ClassMap, index_files
-from framecost.bench.evaluation.lists import FORMS, Entry, read_list, several_classes
+from framecost.bench.evaluation.lists import FORMS, Entry, read_list, several_classes, split_named
 from framecost.bench.video.container import index_of
 from framecost.bench.video.folders import videos_in
 from framecost.errors import InputError
@@ -61,9 +61,15 @@ def _class_folders(folder: Path, names: list[str]) -> set[str]:
 def _by_folder(folder: Path, names: list[str]) -> Dataset:
     if not any("/" in name for name in names):
         return Dataset(folder, [Video(name, None) for name in names], [])
+    classes = sorted(_class_folders(folder, names))
+    if len(splits := [name for name in classes if split_named(name)]) == len(classes):
+        last = max(splits, key=lambda name: split_named(name) != "train")
+        raise InputError(
+            f"{folder} holds the splits {', '.join(splits)}, and no classes. Name one, as in {folder / last}."
+        )
     videos = [Video(name, name.partition("/")[0]) for name in names if "/" in name]
     notes = _left_out([name for name in names if "/" not in name], "they lie outside the classes' folders")
-    return Dataset(folder, videos, sorted(_class_folders(folder, names)), notes=notes)
+    return Dataset(folder, videos, classes, notes=notes)
 
 
 def _key(name: str) -> str:
@@ -86,6 +92,11 @@ def _located(entry: Entry, known: Mapping[str, list[str]], label: str | int | No
     if len(found) == 1:
         return Video(found[0], label)
     return Video(keys[0], label, f"It could be any of {', '.join(found[:3])}." if found else "It is not in the folder.")
+
+
+def _folder_of(name: str) -> str | None:
+    """The folder that holds a video."""
+    return PurePosixPath(_key(name)).parent.name or None
 
 
 def _counts_frames(entry: Entry, video: Path) -> bool:
@@ -113,7 +124,8 @@ def _by_list(folder: Path, names: list[str], file: Path) -> Dataset:
     located = [(each, _located(each, known, each.label)) for each in entries]
     if not is_labelled:
         # UCF101's lists for testing name a video's class only by its folder.
-        located = [(e, video._replace(label=PurePosixPath(video.name).parent.name or None)) for e, video in located]
+        by_the_list = len({_folder_of(entry.names[0]) for entry in entries}) > 1
+        located = [(e, v._replace(label=_folder_of(e.names[0] if by_the_list else v.name))) for e, v in located]
     present = [(entry, video) for entry, video in located if not video.problem]
     if not present:
         first = f"It names {located[0][1].name!r}, and" if located else "It lists none, and"

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from framecost.bench.video.folders import has_video_suffix
 from framecost.errors import InputError
@@ -16,17 +16,17 @@ from framecost.errors import InputError
 _LARGEST_BYTES = 200_000_000
 FORMS = "Write a line such as `videos/a.mp4 3` or `a.mp4,jumping` for each video, or give a data set's own list."
 # The first that a header has is taken.
-_NAME_COLUMNS = ["template", "label_name", "class_name", "classname", "label", "labels", "class", "action", "activity"]
-_NAME_COLUMNS += ["gesture", "category", "tag", "target", "y"]
+_NAME_COLUMNS = ["template", "label_name", "class_name", "classname", "label", "labels", "ground_truth", "gt", "class"]
+_NAME_COLUMNS += ["action", "activity", "gesture", "category", "tag", "target", "y"]
 _NUMBER_COLUMN = re.compile(r"(label|class|action|category|target)_?(id|idx|index|num|number)")
 _OTHER_COLUMN = re.compile(
     r"unnamed.*|#|no|row|index|idx|(.*_)?(id|start|end|frames?|duration|length|fps|width|height|time|size)|is_cc|"
     r"video|path|file|filename|(video|file|clip)_?(name|path)"
 )
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLITS |= dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "validation")
+_SPLITS |= dict.fromkeys(("val", "valid", "validate", "validation", "dev", "eval", "holdout"), "validation")
 _HMDB51 = re.compile(r"(.+)_test_split(\d)\.txt")
-_NO_LABEL = ("", "nan", "na", "n/a", "#n/a", "null", "-1")
+_NO_LABEL = ("", "nan", "na", "n/a", "#n/a", "null", "none")
 Row = list[str]
 Known = Callable[[str], bool]
 
@@ -52,6 +52,10 @@ def text_of(file: Path, what: str) -> str:
         raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
 
 
+def split_named(name: str) -> str | None:
+    return _SPLITS.get(name.lower())
+
+
 def whole_number(cell: str) -> int | None:
     """Also as a spreadsheet or pandas writes it."""
     found = re.fullmatch(r"'?\+?([0-9]{1,9}([.,]0+|(\.[0-9]+)?[eE]\+0[0-8])?)", cell)
@@ -75,13 +79,26 @@ def _split_after_the_file(line: str, is_known: Known) -> Row:
     return [line[:cut].strip('"'), *([" ".join(rest).strip('"')] if is_name else rest)]
 
 
+def _flattened(entry: dict[str, Any]) -> dict[str, Any]:
+    inner = (_flattened(value) for value in entry.values() if isinstance(value, dict))
+    own = {key: value for key, value in entry.items() if not isinstance(value, dict)}
+    return {key: value for each in (*inner, own) for key, value in each.items()}
+
+
+def _rows_of_json(text: str) -> list[Row]:
+    """From a list of objects, an object on each line, or an object with a label or an object for each video."""
+    is_one_on_each_line = re.match(r"\{.*\}\s*\n\{", text)
+    listed = list(map(json.loads, filter(str.strip, text.splitlines()))) if is_one_on_each_line else json.loads(text)
+    if isinstance(listed, dict):
+        listed = [{"video": name, "label": label} for name, label in listed.items()]
+    listed = list(map(_flattened, listed))
+    header = list(dict.fromkeys(key for entry in listed for key in entry))
+    return [header, *([str(each.get(key, "")).strip() for key in header] for each in listed)]
+
+
 def _rows(text: str, is_known: Known) -> list[Row]:
     if text.startswith(("[", "{")):
-        listed = json.loads(text)
-        if isinstance(listed, dict):
-            listed = [{"video": name, "label": label} for name, label in listed.items()]
-        header = list(dict.fromkeys(key for entry in listed for key in entry))
-        return [header, *([str(each.get(key, "")).strip() for key in header] for each in listed)]
+        return _rows_of_json(text)
     lines = [line.strip(" ") for line in text.splitlines() if line.strip(" \t,;") and not line.startswith("#")]
 
     def readings() -> Iterator[list[Row]]:
@@ -123,11 +140,12 @@ def _is_about_labels(word: str) -> bool:
 def _of_one_split(data: list[Row], at: int, is_known: Known) -> tuple[list[Row], list[int], list[str]]:
     """The rows to score, the column of splits if there is one, and what to say of the others."""
     for column in range(len(data[0])):
-        if all(row[column].lower() in _SPLITS for row in data):
-            present = {_SPLITS[row[column].lower()] for row in data if is_known(row[at])}
-            chosen = next(name for name in ("test", "validation", "train") if name in present)
-            kept = [row for row in data if _SPLITS[row[column].lower()] == chosen]
-            said = [f"Only the list's {len(kept):,} {chosen} rows are scored."] * (len(kept) < len(data))
+        splits = [split_named(row[column]) for row in data]
+        if 2 * splits.count(None) < len(data):
+            present = {split for split, row in zip(splits, data, strict=True) if is_known(row[at])}
+            chosen = next((name for name in ("test", "validation") if name in present), "train")
+            kept = [row for split, row in zip(splits, data, strict=True) if split == chosen]
+            said = [f"Only the list's {len(kept):,} {chosen} rows are scored."] if len(kept) < len(data) else []
             return kept, [column], said
     return data, [], []
 
@@ -168,6 +186,15 @@ def _names(row: Row, at: int, header: Row) -> list[str]:
     return [*(form.format(row[at], *span) for form in forms), row[at]]
 
 
+def _signs(labels: set[str], file: Path) -> dict[str, str]:
+    """What -1 stands for: no label if all have it, and the first of two classes beside +1."""
+    minus = {label for label in labels if label.startswith("-") and whole_number(label[1:]) == 1}
+    others = {whole_number(label) for label in labels - minus if label.lower() not in _NO_LABEL}
+    if minus and others - {1}:
+        raise InputError(f"{file} has the label -1, which may be a class or none. Number from 0, or leave it empty.")
+    return dict.fromkeys(minus, "0" if others else "")
+
+
 def _entries(rows: list[Row], is_known: Known, file: Path) -> tuple[list[Entry], list[str]]:
     matches = Counter(column for row in rows for column, cell in enumerate(row) if is_known(cell))
     if not matches:
@@ -179,9 +206,9 @@ def _entries(rows: list[Row], is_known: Known, file: Path) -> tuple[list[Entry],
     header, data = _header_and_data(rows, at, is_known)
     data, split, notes = _of_one_split(data, at, is_known)
     labels, numbers, frames = _label_columns(header, data, [at, *split], file)
-    entries = []
+    entries, signs = [], _signs({row[labels] for row in data}, file) if labels is not None else {}
     for row in data:
-        label = "" if labels is None else " ".join(row[labels].split())
+        label = "" if labels is None else " ".join(signs.get(row[labels], row[labels]).split())
         if re.fullmatch(r"\[?\d+([\s;|]+\d+|(, ?\d+)+(?<!,0))+\]?", label) and whole_number(label) is None:
             raise several_classes(file)
         own: str | int | None = label if (number := whole_number(label)) is None else number

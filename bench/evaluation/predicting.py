@@ -101,6 +101,10 @@ class _Classifier:
             each.is_floating_point() for each in tensors_in((self.workload.plain.args, self.workload.plain.kwargs))
         ):
             raise UnsupportedError(f"{case.model} takes whole numbers. Evaluate a model that takes normalised frames.")
+        if lookup(case.model).is_graph and any(each.dim() < 4 for each in self.workload.plain.args):
+            raise UnsupportedError(
+                f"{case.model} takes inputs beside its clip, and does not state their values. Export it without."
+            )
         self.workload.require_flow()
         self.timeable.prepare(exports=exports)
         self.module = self.timeable.call.module
@@ -203,7 +207,7 @@ def predict(showing: Showing, file: Path, blank: Prediction) -> Prediction:
     except UnsupportedError:
         raise
     except InputError as error:
-        return blank.but(problem=str(error).replace(str(file), "it"))
+        return blank.but(problem=str(error).replace(str(file), blank.video))
     if sampled.source.damaged:
         return blank.but(problem=sampled.warnings[0])
     changes: dict[str, Callable[[Tensor], Tensor]] = {"top": lambda clip: clip}

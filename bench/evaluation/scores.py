@@ -59,12 +59,23 @@ def find_reading(
     tensors: Sequence[Tensor], named: int | None, counts: Sequence[Collection[int]], frames: int
 ) -> Reading:
     """The one axis that holds classes. `counts` are the numbers of classes to look for, the surest first."""
-    usable = {at: t for at, t in enumerate(tensors) if t.is_floating_point() and t.numel() and named in (None, at)}
+    usable = {at: tensor for at, tensor in enumerate(tensors) if tensor.is_floating_point() and tensor.numel()}
+    expected = {length for count in counts for length in count} - {0}
+
+    def is_time(reading: Reading) -> bool:
+        return reading.axis is not None and bool(expected) and classes_of(tensors, reading) == frames not in expected
+
     found = []
     for at, tensor in usable.items():
         axes = [axis for axis, length in enumerate(tensor.shape) if length > 1 and (axis or tensor.dim() == 1)]
+        own = [Reading(at, axis) for axis in axes if not is_time(Reading(at, axis))]
         # A loss is one number too, but has no axis for the batch.
-        found += [Reading(at, axis) for axis in axes] or [Reading(at, None)] * (tensor.dim() > 0 or len(usable) == 1)
+        is_single = tensor.dim() == 3 and len(axes) == 1 if axes else tensor.dim() > 0 or len(usable) == 1
+        found += own or ([Reading(at, None)] if is_single else [])
+    # Only for two classes can an axis of time be mistaken for them, with a logit for each step.
+    if not found and expected and 2 not in expected:
+        return find_reading(tensors, named, [], frames)
+    found = [each for each in found if each.position == named] or found
     for count in counts if len(found) > 1 else ():
         if fitting := [each for each in found if classes_of(tensors, each) in count]:
             found = fitting
@@ -80,6 +91,6 @@ def find_reading(
         shapes = " and ".join(str(list(tensor.shape)) for tensor in tensors) or "no tensor"
         raise UnsupportedError(
             f"It returns {shapes}, and it is not clear which are the scores. Return them as (batch, classes), alone "
-            "or in a dict under `logits`."
+            "or in a dict under `logits`. If there are as many classes as frames, give --class-map."
         )
     return found[0]

@@ -49,6 +49,8 @@ def _shares_table(
 ) -> Table:
     shown = {f for f in titles if any(getattr(r.evaluation, f, None) is not None for r in records)}
     shown |= {"top1"} if any("accuracy" in record.doubts for record in records) else set()
+    # With so few classes it is always all of them.
+    shown -= {"top5"} if all(0 < (getattr(r.evaluation, "outputs", None) or 0) <= 5 for r in records) else set()
     known = {field: title for field, title in titles.items() if field in shown}
     tables = [
         table_of(
@@ -167,7 +169,7 @@ def evaluation_report(records: Sequence[Record]) -> Report:
     }
     document += [Heading("Files"), table_of("files", records, columns)]
     steps = [METHOD, *([_CALIBRATION] if any(r.calibrated_on and _has_current_rules(r) for r in records) else [])]
-    steps += [provenance.counting(records), *method.timing(records)]
+    steps += [*method.summaries("Counts", "Latency"), *method.flow(records)]
     found = [*failures(records), *_findings(records), *(front_findings(scored) if order else [])]
     screen = replace(
         accuracy,

@@ -30,6 +30,10 @@ def parallel(state):
     return {f"module.{key}": value for key, value in state.items()}
 
 
+class Losses(list):
+    pass
+
+
 class HistoryBuffer:
     def __init__(self):
         self.history = np.zeros(2)
@@ -48,6 +52,10 @@ WAYS = {
         "state_dict": {f"model.{k}": v for k, v in state.items()} | {"loss.weight": torch.ones(3)}
     },
     "slowfast": lambda state: {"model_state": state, "optimizer_state": {"state": {}}, "cfg": "TRAIN: {}"},
+    "own list": lambda state: {"model": state, "losses": Losses([1, 2])},
+    "inner average": lambda state: {
+        f"{p}.{k}": v + n for n, p in enumerate(("backbone", "ema")) for k, v in state.items()
+    },
     "any key": lambda state: {"classifier": state, "epoch": 3},
     "average": lambda state: {"model": state, "ema": {key: value + 1 for key, value in state.items()}},
     "mmengine": lambda state: {"state_dict": state, "message_hub": {"loss": HistoryBuffer(), "lr": deque([1])}},
@@ -103,6 +111,14 @@ def test_two_sets_of_weights_that_fit_are_not_chosen_between(tmp_path):
     torch.save({"student": network().state_dict(), "teacher": network().state_dict()}, tmp_path / "w.pt")
     with pytest.raises(InputError, match="student, teacher"):
         load_weights(network(), str(tmp_path / "w.pt"))
+
+
+def test_a_sound_file_that_cannot_be_read_is_not_called_damaged(tmp_path):
+    torch.save(network().state_dict(), tmp_path / "new.pt", pickle_protocol=4)
+    torch.jit.save(torch.jit.script(network()), tmp_path / "script.pt")
+    for name, cause in (("new.pt", "pickle protocol 4"), ("script.pt", "TorchScript")):
+        with pytest.raises(InputError, match=cause):
+            load_weights(network(), str(tmp_path / name))
 
 
 def test_a_whole_pickled_model_is_refused(tmp_path):

@@ -96,6 +96,7 @@ def evaluate(
     cases: list[Case] = [ViewedCase(**dict(case), views=each) for case in plain for each in each_view]
     asked = Protocol(sampler, stride, None, *normalising, resize=(resize,) if resize else None)
     accuracy = Accuracy(dataset, Footage.of(dataset.files(), plain, asked), classes)
+    accuracy.has_one_model = len({case.model for case in cases}) == 1
     study = evaluation_study(cases, accuracy, run, suite.limits(), options.export_folder(export, cases))
     if classes and not (destination.out or destination.overwrite):
         destination = replace(destination, out=_folder_with_the_answers(study, accuracy))

@@ -51,6 +51,7 @@ def answers(own_case, tmp_path, monkeypatch):
         lambda steps: (steps.sum(), steps.mean(2), steps.mean(2).softmax(1)),
         lambda steps: steps[:, :, ::2],
         lambda steps: steps.mT,
+        lambda steps: {"output": steps.mean(2), "scores": steps.mean(1).softmax(1)},
         lambda steps: steps.mean(2)[..., None, None, None],
         lambda steps: steps.mean(2)[0],
         lambda steps: (steps.mean(2) > 0) * 7e4 * 1e35,
@@ -60,7 +61,9 @@ def test_the_scores_are_found_among_the_outputs(answers, output):
     assert answers(lambda: Apply(lambda x: output(x.mean((3, 4))))) == [0, 1, 2]
 
 
-@pytest.mark.parametrize("last", [torch.clone, torch.sigmoid, torch.flatten])
+@pytest.mark.parametrize(
+    "last", [torch.clone, torch.sigmoid, torch.flatten, lambda score: score.expand(1, 4)[..., None]]
+)
 def test_a_single_score_means_two_classes(answers, last):
     assert answers(lambda: Apply(lambda x: last((x[:, 1:2] - x[:, :1]).mean((2, 3, 4)))), classes=2) == [0, 1]
 
@@ -69,12 +72,13 @@ def test_a_single_score_means_two_classes(answers, last):
     ("function", "message"),
     [
         (lambda x: (x.mean((2, 3, 4)), -x.mean((2, 3, 4))), "under `logits`"),
+        (lambda x: x.mean((1, 3, 4)), "as many classes as frames"),
         (lambda x: x.mean((2, 3, 4)) * float("nan"), "NaN|two answers"),
     ],
 )
 def test_scores_that_cannot_be_read(answers, function, message):
     with pytest.raises(InputError, match=message):
-        answers(lambda: Apply(function))
+        answers(lambda: Apply(function), classes=2)
 
 
 def test_an_axis_of_clips(answers):
@@ -143,7 +147,12 @@ def test_resize_and_crop_are_two_sizes(own_case, tmp_path):
 
 
 def test_the_tsn_family_states_its_own_protocol():
-    model = SimpleNamespace(num_segments=8, input_mean=[0.4], input_std=[0.2], scale_size=256, crop_size=224)
-    assert stated_by(model) == Protocol("segments", None, None, (0.4,), (0.2,), (256,), 224)
+    model = nn.ReLU()
+    vars(model).update(
+        num_segments=8, input_mean=np.array([0.4]), input_std=[0.2], scale_size=256, crop_size=(224, 224)
+    )
+    assert stated_by(nn.Sequential(model, nn.Softmax())) == Protocol(
+        "segments", None, None, (0.4,), (0.2,), (256,), 224
+    )
     said = Footage().description(case_of("tsm-r50"))
     assert "each segment" in said and "resize to 256" in said and "0.485, 0.456, 0.406" in said

@@ -65,6 +65,19 @@ def test_a_weak_model_keeps_its_figure_and_a_wrong_order_loses_it(skill, is_sort
     assert withheld <= 1 if is_sorted or not skill else withheld >= 19
 
 
+def test_a_wrong_order_shows_on_a_small_set_too():
+    truths = np.repeat(np.arange(5), 5)
+    answers = (truths + np.tile([1, 1, 1, 0, 2], 5)) % 5
+    assert matched(labelled(["abcde"[truth] for truth in truths]), answers.tolist(), 5) is None
+    # With a map, the same answers are only a poor model's.
+    assert matched(labelled(truths.tolist()), answers.tolist(), 5, ClassMap(list("abcde"), "map", 0))
+
+
+def test_the_folders_names_come_before_the_lists_numbers():
+    dataset = Dataset(None, [Video("jump/1.mp4", 0), Video("walk/2.mp4", 1)], [])
+    assert matched(dataset, [0, 0], 2, own=[ClassMap(["walk", "jump"], "The model")]) == {0: 1, 1: 0}
+
+
 def test_names_match_however_they_are_spelled():
     own = [ClassMap(["Pushing [something]", "air drumming", "Yo Yo"], "The model")]
     found = matched(labelled(["YoYo", "air_drumming", "pushing something"]), [0, 0, 0], 3, own=own)

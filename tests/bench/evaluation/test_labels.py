@@ -95,6 +95,9 @@ THREE = ["v1.avi", "v2.avi", "v3.avi"]
         CLEAN.replace("v", "C:\\data\\v").replace("aC:\\data\\v", "av"),
         "video,label,split\nother.avi,0,train\n" + CLEAN.replace("\n", ",test\n"),
         "youtube_id,time_start,time_end,label\nv1,0,inf,0\nv2,0,10,1\nv3,,,2",
+        "video,label,split\nother.avi,0,\n" + CLEAN.replace("\n", ",eval\n"),
+        json.dumps({f"v{k + 1}": {"subset": "test", "annotations": {"label": k}} for k in range(3)}),
+        "\n".join(json.dumps({"video": name, "label": k}) for k, name in enumerate(THREE)),
         '{"v1.avi": 0, "v2.avi": 1, "v3.avi": 2}',
     ],
 )
@@ -111,6 +114,26 @@ def test_hmdb51s_number_is_a_part_of_the_split_and_its_class_is_in_the_lists_nam
     write({tmp_path / "splits" / name: text for name, text in (lists | {"hit_test_split2.txt": "b.avi 2"}).items()})
     found = read_dataset(folder_of(tmp_path, ["hit/a.avi", "hit/b.avi", "run/a.avi", "run/c.avi"]), tmp_path / given)
     assert list(found.videos) == [Video("hit/a.avi", "hit"), Video("run/c.avi", "run")]
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [("v1.avi -1\nv2.avi +1", [0, 1]), ("v1.avi -1\nv2.avi -1", [None, None]), ("a/v1.avi\nb/v2.avi", ["a", "b"])],
+)
+def test_labels_that_are_signs_or_only_the_lists_folders(tmp_path, text, labels):
+    (tmp_path / "list").write_text(text)
+    assert [video.label for video in read_dataset(folder_of(tmp_path, THREE), tmp_path / "list").videos] == labels
+
+
+def test_splits_are_no_classes(tmp_path):
+    with pytest.raises(InputError, match=r"as in .*videos/val"):
+        read_dataset(folder_of(tmp_path, ["train/a/1.mp4", "val/a/2.mp4"]), None)
+
+
+@pytest.mark.parametrize("names", [["no_action", "walk"], ["no", "yes"], ["level 1", "level 2"]])
+def test_names_are_not_taken_for_headers_or_numbers(tmp_path, names):
+    (tmp_path / "map").write_text("\n".join(names))
+    assert read_class_map(tmp_path / "map").names == names
 
 
 def test_two_numbers_are_several_classes_unless_the_first_counts_the_frames(tmp_path):
@@ -164,6 +187,7 @@ def test_a_class_map_that_gives_no_order(tmp_path, text):
         (b"a.mp4 1\nb.mp4 cat\n", "all names, or all numbers"),
         (b"a.mp4 1\na.mp4 2\n", "two labels"),
         (b'{"Lifting": "0"}', "No video of"),
+        (b"a.mp4 -1\nb.mp4 2", "may be a class or none"),
         (b"[1, 2]", "no list of videos"),
         (b"a.mp4 0 1 2\nb.mp4 1", "several classes"),
         (b"video,who,what\na.mp4,Ann,runs\nb.mp4,Bo,sits", "who, what"),
