@@ -20,7 +20,8 @@ from framecost.bench.runtimes import engine_names
 from framecost.bench.timing import contestant
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round
-from framecost.bench.workers.worker import Limits, Worker
+from framecost.bench.workers.terms import Limits
+from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.export import export_case
 from framecost.bench.workload.footage import Footage
 from framecost.models.registry import select

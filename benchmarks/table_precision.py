@@ -25,7 +25,8 @@ from framecost.bench.timing import contestant
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.rounds import Round
 from framecost.bench.timing.turns import Runner, alternate
-from framecost.bench.workers.worker import Limits, Worker
+from framecost.bench.workers.terms import Limits
+from framecost.bench.workers.worker import Worker
 from framecost.models.registry import select
 
 TABLES, WHOLE_CALLS_S, PROCESSES_PER_TABLE = 5, 600, 3

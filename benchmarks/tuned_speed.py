@@ -11,7 +11,8 @@ from framecost.bench.counting.cases import count_case
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round
-from framecost.bench.workers.worker import Limits, Worker
+from framecost.bench.workers.terms import Limits
+from framecost.bench.workers.worker import Worker
 from framecost.models.registry import select
 
 

@@ -92,7 +92,7 @@ def _unpickled(path: Path) -> Any:
 
 def pickled_code(path: Path, name: str = "") -> InputError:
     return InputError(
-        f"{path} holds pickled code{f' ({name})' * bool(name)}, which framecost never runs. If you trust the file, "
+        f"{path} holds pickled code{f' ({name})' if name else ''}, which framecost never runs. If you trust the file, "
         "load it yourself and save its weights alone: torch.save(model.state_dict(), FILE)."
     )
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
 
@@ -12,9 +12,7 @@ from framecost.errors import InputError, UnsupportedError, suggest
 from framecost.models.claims import Claim, Growth
 from framecost.models.parts.channels import take_channels
 from framecost.models.protocol import Protocol
-
-if TYPE_CHECKING:
-    from framecost.models.publication import Publication
+from framecost.models.publication import Publication
 
 SHARED_SETTINGS = ("frames", "size", "classes", "backbone")
 
@@ -46,7 +44,7 @@ class Entry:
     growth: Growth | None = None
     # For an outside model: a digest of the files that it is made from.
     code: str | None = None
-    publication: "Publication | None" = None
+    publication: Publication | None = None
     # An approach that came after the article, so that its formulas are framecost's.
     is_modern: bool = False
     # A library that builds it, and may not be installed.

@@ -1,12 +1,18 @@
-"""What has been printed about an architecture. Nothing here is measured."""
+"""What has been printed: the article's table, and each paper's figures. Nothing here is measured."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from framecost.models.protocol import Protocol
-from framecost.models.registry import Builder, amend, register
-
+ARTICLE_ROWS = {
+    "pool-avg": "Frame pooling",
+    "lstm": "Recurrence",
+    "fusion-early": "Early fusion",
+    "conv1d": "1D convolution",
+    "conv3d": "3D convolution",
+    "two-stream": "Optical flow",
+    "attention-divided": "Space-time attention",
+    "shift": "Temporal shift",
+}
 PYSLOWFAST = "facebookresearch/SlowFast"
 SECOND_LSTM_BIAS = "nn.LSTM keeps two bias vectors where the paper's has one, which adds 4h parameters."
 
@@ -26,16 +32,3 @@ class Publication:
     checked_against: str | None = None
     note: str = ""
     accuracies: Mapping[str, float] = field(default_factory=dict)
-
-
-def published(name: str, publication: Publication, **registration: Any) -> Callable[[Builder], Builder]:
-    """Register a published architecture. `needs` names the library that builds it, if one does, and
-    `protocol` says how its clips were cut."""
-    needs, protocol = registration.pop("needs", None), registration.pop("protocol", Protocol())
-
-    def decorate(builder: Builder) -> Builder:
-        register(name, **registration)(builder)
-        amend(name, publication=publication, needs=needs, protocol=protocol, origin="zoo" if needs else "ours")
-        return builder
-
-    return decorate

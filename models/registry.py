@@ -1,4 +1,4 @@
-"""The table of registered models."""
+"""Find a model by its name: in the table of registered ones, or outside it."""
 
 import fnmatch
 import inspect
@@ -17,13 +17,37 @@ from torch import nn
 from framecost.errors import InputError, suggest
 from framecost.models.claims import Claim, Growth
 from framecost.models.entry import Entry
-from framecost.models.outside.references import outside_entry as outside_entry
+from framecost.models.outside import zoos
+from framecost.models.outside.blocks import block_entry
+from framecost.models.outside.factories import factory_entry
+from framecost.models.outside.hub import transformers_entry
+from framecost.models.outside.onnx_file import onnx_entry
+from framecost.models.protocol import Protocol
+from framecost.models.publication import Publication
 
+_PREFIXES: dict[str, Callable[[str], Entry]] = {
+    "torchvision": zoos.torchvision_entry,
+    "timm": zoos.timm_entry,
+    "hf": transformers_entry,
+    "residual": partial(block_entry, "residual"),
+    "features": partial(block_entry, "features"),
+    "blocks": partial(block_entry, "blocks"),
+}
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 
 ENTRY_POINTS = "framecost.models"
 _entries: dict[str, Entry] = {}
 _outside: dict[tuple[Path, str], Entry] = {}
+
+
+def outside_entry(reference: str) -> Entry:
+    """Imports the code that the reference names."""
+    if reference.lower().endswith(".onnx"):
+        return onnx_entry(reference)
+    prefix, _, rest = reference.partition(":")
+    # A user's module may be called `features`: a block's reference has a second colon.
+    is_own_module = prefix in ("residual", "features", "blocks") and ":" not in rest
+    return _PREFIXES[prefix](rest) if prefix in _PREFIXES and not is_own_module else factory_entry(reference)
 
 
 def register(
@@ -83,6 +107,19 @@ def modern(name: str, **registration: Any) -> Callable[[Builder], Builder]:
     def decorate(builder: Builder) -> Builder:
         register(name, **registration)(builder)
         amend(name, is_modern=True)
+        return builder
+
+    return decorate
+
+
+def published(name: str, publication: Publication, **registration: Any) -> Callable[[Builder], Builder]:
+    """Register a published architecture. `needs` names the library that builds it, if one does, and
+    `protocol` says how its clips were cut."""
+    needs, protocol = registration.pop("needs", None), registration.pop("protocol", Protocol())
+
+    def decorate(builder: Builder) -> Builder:
+        register(name, **registration)(builder)
+        amend(name, publication=publication, needs=needs, protocol=protocol, origin="zoo" if needs else "ours")
         return builder
 
     return decorate

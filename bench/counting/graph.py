@@ -90,7 +90,7 @@ def _parameters(graph: Any) -> int | None:
     for name, weight in stored.items():
         size, own = prod(weight.dims), roles.get(name, {False})
         if name in noted or True in own or name.endswith((".weight", ".bias")):
-            total += size * (noted.get(name, "PARAMETER") == "PARAMETER")
+            total += size if noted.get(name, "PARAMETER") == "PARAMETER" else 0
         elif None in own and size > _FEW_CONSTANTS and weight.data_type not in indices and not _is_mask(weight):
             return None
     return total
@@ -129,8 +129,10 @@ def count_graph(path: Path, input_shapes: Shapes) -> Counts:
             else:
                 unknown.add(f"{node.op_type} on shapes that the graph leaves open")
     counts = Counts(params=params, counted_by="graph", own_inputs=list(map(list, input_shapes)))
-    doubts = [f"Its macs are unknown, as its graph holds {', '.join(sorted(unknown))}."] * bool(unknown)
-    doubts += ["Its parameters are unknown, as its graph does not tell weights from constants."] * (params is None)
+    doubts = [f"Its macs are unknown, as its graph holds {', '.join(sorted(unknown))}."] if unknown else []
+    doubts += (
+        ["Its parameters are unknown, as its graph does not tell weights from constants."] if params is None else []
+    )
     if (precision := stored_precision(graph)) not in ("float32", "int8"):
         doubts.append(f"Its file stores most weights as {precision}, whatever dtype the row states.")
     return counts.but(macs=None if unknown else macs, doubts={"counts": " ".join(doubts)} if doubts else {})

@@ -24,7 +24,8 @@ from framecost.bench.runs.pipeline import Pipeline, Stage, Study
 from framecost.bench.runs.stages import LATER_CALLS, InRounds, count_in_rows
 from framecost.bench.runs.untimed import refusal
 from framecost.bench.timing.effort import EFFORTS
-from framecost.bench.workers.worker import CaseFailure, Limits, Worker
+from framecost.bench.workers.terms import CaseFailure, Limits
+from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.footage import Footage
 from framecost.errors import InputError
 from framecost.models.registry import lookup
@@ -90,7 +91,7 @@ def summarised(predictions: Iterable[Prediction], plain: Iterable[Prediction] | 
         name, cause = next(iter(bad_files.items()))
         return [Outcome(status="error", error=f"No video could be read. {name}: {cause}")]
     evaluation = _shares(hits, trials, Evaluation(clips=clips, skipped=skipped, bad_files=bad_files))
-    notes = [f"{short:,} videos are shorter than a clip, so their last frame is repeated."] * bool(short)
+    notes = [f"{short:,} videos are shorter than a clip, so their last frame is repeated."] if short else []
     return [Evaluated(evaluation=evaluation, notes=notes), *([] if error is None else [Exported(output_error=error)])]
 
 
@@ -210,7 +211,9 @@ class Accuracy(Stage):
             pass
         except InputError as error:
             fix = "Correct --classes." if case.classes else "These labels and this model do not belong together."
-            raise InputError(f"{case.model}: {error} {fix * str(error).endswith('outputs.')}".strip()) from None
+            raise InputError(
+                f"{case.model}: {error} {fix if str(error).endswith('outputs.') else ''}".strip()
+            ) from None
         return outputs
 
     def _evaluated(self, case: Case) -> list[Measurement]:

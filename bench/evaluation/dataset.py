@@ -48,7 +48,7 @@ class Dataset:
 
 
 def _left_out(names: Sequence[str], why: str) -> list[str]:
-    more = f" and {len(names) - _NAMED_FILES:,} more" * (len(names) > _NAMED_FILES)
+    more = f" and {len(names) - _NAMED_FILES:,} more" if len(names) > _NAMED_FILES else ""
     return [f"Not scored, as {why}: {', '.join(names[:_NAMED_FILES])}{more}."] if names else []
 
 

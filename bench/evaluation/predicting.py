@@ -154,7 +154,11 @@ def outputs_of(case: Case, exports: Path, counts: Sequence[Collection[int]]) -> 
     if reading.axis is None:
         reading = reading._replace(is_probability=model.stays_within_0_and_1(clip, reading.position))
     count, entry = classes_of(first, reading), lookup(case.model)
-    if names and names[0].source == "The model" and len(names[0].names) not in (count, *[1] * (reading.axis is None)):
+    if (
+        names
+        and names[0].source == "The model"
+        and len(names[0].names) not in (count, *([1] if reading.axis is None else []))
+    ):
         raise InputError(
             f"{case.model} has {len(names[0].names)} class_names and {count} outputs. Give one name for each."
         )

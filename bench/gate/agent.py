@@ -21,7 +21,8 @@ def run_job(name: str, *args: Any) -> Any:
 
 def relay(gate: Connection) -> None:
     """Serve the gate. Only plain data crosses, as the two ends may have different Pythons and pydantics."""
-    from framecost.bench.workers.worker import CaseFailure, Limits, Worker, start_server
+    from framecost.bench.workers.terms import CaseFailure, Limits
+    from framecost.bench.workers.worker import Worker, start_server
 
     limits, zoos = gate.recv()
     start_server(zoos, preload="framecost.bench.gate.preload")

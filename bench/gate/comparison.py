@@ -19,7 +19,7 @@ from framecost.bench.planning.suite import block_names
 from framecost.bench.records.gate import Gate, Grown
 from framecost.bench.records.measurements import Counts, Exported, LaterCalls, Outcome
 from framecost.bench.records.record import Record, Run
-from framecost.bench.workers.worker import CaseFailure
+from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError
 
 

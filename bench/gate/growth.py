@@ -11,7 +11,7 @@ from framecost.bench.gate.pairs import Pair, Timed
 from framecost.bench.gate.side import Side
 from framecost.bench.records.case import Case
 from framecost.bench.records.gate import Grown
-from framecost.bench.workers.worker import CaseFailure
+from framecost.bench.workers.terms import CaseFailure
 
 _PASSES, _FEWEST_PASSES, _PASSES_MS = 7, 3, 3000
 _SHOWN = 4

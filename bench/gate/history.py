@@ -16,7 +16,7 @@ from framecost.bench.gate.side import Side, on_both
 from framecost.bench.records.case import Case
 from framecost.bench.records.gate import WORKING_TREE, Commit, Finding, Gate, Quantity, Searched, Step, Visit
 from framecost.bench.records.measurements import EXACT_METRICS, Counts
-from framecost.bench.workers.worker import CaseFailure
+from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError
 
 

@@ -9,7 +9,7 @@ from framecost.bench.records.measurements import EXACT_METRICS, Extras, Outcome,
 from framecost.bench.records.record import Record
 from framecost.bench.records.statistics import of_logs, timing_of, typical_memory
 from framecost.bench.timing.timings import levelled
-from framecost.bench.workers.worker import CaseFailure
+from framecost.bench.workers.terms import CaseFailure
 
 _NO_OWN_CODE = "It imports no file of this repository, so both sides ran the same code."
 

@@ -163,7 +163,7 @@ class _Halving:
         step = self.search.instruments.step(span[at - 1], span[at], self.quantity, self.bar)
         assert step.finding is not None
         self._note(step.parent, step.commit, step.finding)
-        self.steps += [step] * (step.finding.verdict in ("up", "down"))
+        self.steps += [step] if step.finding.verdict in ("up", "down") else []
         self.is_complete &= step.finding.verdict != "inconclusive"
         if len(span) > 2 and self._matters(rest := ratio / step.finding.ratio):
             try:

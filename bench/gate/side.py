@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from framecost.bench.gate.imports import TREES
 from framecost.bench.host.user_files import package_folder
-from framecost.bench.workers.worker import CaseFailure, Limits
+from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.errors import InputError
 
 Result = TypeVar("Result")

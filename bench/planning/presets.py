@@ -8,8 +8,8 @@ from framecost.bench.planning.cases import with_options
 from framecost.bench.records.case import Case
 from framecost.bench.runtimes import runtime_named
 from framecost.errors import InputError
-from framecost.models.article import ARTICLE_ROWS
 from framecost.models.backbones.catalog import family
+from framecost.models.publication import ARTICLE_ROWS
 from framecost.models.registry import lookup, select
 
 PAPER_SIZE = 224

@@ -12,7 +12,8 @@ from framecost.bench.planning.cases import Request, cases_for, vary
 from framecost.bench.planning.fingerprint import files_used, with_code
 from framecost.bench.planning.option_values import text_annotation
 from framecost.bench.records.case import Case
-from framecost.bench.workers.worker import CaseFailure, Limits, Worker
+from framecost.bench.workers.terms import CaseFailure, Limits
+from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.build import create, expected_layout
 from framecost.errors import InputError
 from framecost.models.backbones.catalog import ResNetName, ViTName

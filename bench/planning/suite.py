@@ -14,7 +14,7 @@ from framecost.bench.planning.labels import Labels, split_label
 from framecost.bench.planning.option_values import spelled
 from framecost.bench.records.case import Size
 from framecost.bench.runtimes import engine_names, runtime_choices, runtime_names
-from framecost.bench.workers.worker import Limits
+from framecost.bench.workers.terms import Limits
 from framecost.errors import InputError, suggest
 from framecost.limits import LARGEST_SIZE, MOST_CASES, MOST_THREADS
 

@@ -76,7 +76,9 @@ class InFloat64(Mode):
                 *map_tensors(lambda t: t.double() if t.dtype in _NARROW_FLOATS else t, list(args[kept:])),
             ]
             result = self.thresholds.run(name, args, lambda: self._run(func, name, args, kwargs))
-            self.effort += _ELEMENTS_PER_OPERATOR + sum(map(Tensor.numel, tensors_in(result))) * (not func.is_view)
+            self.effort += _ELEMENTS_PER_OPERATOR + (
+                sum(map(Tensor.numel, tensors_in(result))) if not func.is_view else 0
+            )
         if self.listener:
             self.listener(func.name(), tensors_in(args), tensors_in(result))
         return result

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.profiling import timeline
-from framecost.bench.profiling.traffic import Site, Traffic, kind_of, traffic_of
+from framecost.bench.profiling.timeline import Site, Traffic, kind_of, traffic_of
 from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles
 from framecost.bench.records.measurements import Ceilings, Part, Profile, Profiled

@@ -12,7 +12,8 @@ from framecost.bench.runs.pipeline import Pipeline, Progress, Study, all_togethe
 from framecost.bench.runs.stages import InRounds, control_case
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.timing.measure import measure
-from framecost.bench.workers.worker import Limits, Worker
+from framecost.bench.workers.terms import Limits
+from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.build import build
 
 # A warm-up, a turn or two, and a share of the movement passes and of fvcore's trace.

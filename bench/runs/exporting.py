@@ -78,7 +78,7 @@ def _kept(file: Path, own: OwnFiles) -> str:
     weights = [part for part in (file.with_suffix(".bin"), file.with_name(f"{file.name}.data")) if part.exists()]
     name = f"{stem.rpartition('-')[0]}-{digest_of(''.join(map(digest_of, [file, *weights])).encode())[:8]}"
     # A large graph names its second file, so the two keep their names, in a folder.
-    name += f"/{stem}" * any(part.suffix == ".data" for part in weights)
+    name += f"/{stem}" if any(part.suffix == ".data" for part in weights) else ""
     for part in weights:
         own.write(name + part.name.removeprefix(stem), part)
     return own.write(f"{name}.{suffixes}", file)

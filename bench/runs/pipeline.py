@@ -16,9 +16,9 @@ from framecost.bench.records.measurements import Extras, Measurement, Outcome, S
 from framecost.bench.records.record import Growth, Published, Record, Run
 from framecost.bench.runs.resume import NodeKind, Worklist
 from framecost.bench.workers.pool import Pool
-from framecost.bench.workers.worker import Limits
+from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.export import stem_of
-from framecost.models.article import ARTICLE_ROWS
+from framecost.models.publication import ARTICLE_ROWS
 from framecost.models.registry import lookup
 
 # Told what is being done, and the share of it that is finished.

@@ -15,7 +15,7 @@ from framecost.bench.records.measurements import Supplied
 from framecost.bench.records.privacy import without_private
 from framecost.bench.records.record import Record, Run
 from framecost.bench.workers.pool import Pool
-from framecost.bench.workers.worker import Limits
+from framecost.bench.workers.terms import Limits
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.rounds import Round, rounds_of
 from framecost.bench.timing.timings import levelled_across_rounds
-from framecost.bench.workers.worker import CaseFailure, Limits, Worker
+from framecost.bench.workers.terms import CaseFailure, Limits
+from framecost.bench.workers.worker import Worker
 from framecost.errors import InputError
 from framecost.models.registry import lookup
 

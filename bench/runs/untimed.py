@@ -10,7 +10,7 @@ from framecost.bench.planning.fingerprint import worker_files, worker_variables
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Measurement, Outcome
 from framecost.bench.runs.pipeline import Pipeline, Stage
-from framecost.bench.workers.worker import CaseFailure
+from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError
 from framecost.models.registry import lookup
 

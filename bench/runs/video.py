@@ -26,7 +26,7 @@ from framecost.bench.video import reading
 from framecost.bench.video.contact_sheet import contact_sheet
 from framecost.bench.video.pictures import Picture
 from framecost.bench.video.preparing import cropped, ready_to_crop, to_input
-from framecost.bench.workers.worker import Limits
+from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.footage import Footage
 from framecost.bench.workload.fresh import Variations

@@ -134,7 +134,9 @@ def memory() -> Timing:
     """The process's resident peak so far, and an accelerator's peak."""
     device, spare_bytes = _own.timeable.device, _own.timeable.spare_bytes()
     found = (
-        Timing() if _seated else Timing(resident_mb=_own.resident.peak_mb(spare_bytes * (not device.is_accelerator)))
+        Timing()
+        if _seated
+        else Timing(resident_mb=_own.resident.peak_mb(spare_bytes if not device.is_accelerator else 0))
     )
     if not _own.timeable.runs_on_torch:
         return found.but(peak_memory_mb=found.resident_mb, peak_memory_method="resident")
@@ -231,7 +233,7 @@ def _timed_calls() -> Turn:
     if case.fps:
         samples, arrivals = on_the_clock(network, case.fps, _STREAM_TURN_S)
     else:
-        samples = network.samples_ms(_STREAM_TURN_S if case.mode == "stream" else SLICE_S * is_short)
+        samples = network.samples_ms(_STREAM_TURN_S if case.mode == "stream" else (SLICE_S if is_short else 0))
     faults_per_call = (page_faults() - faults) / (network.calls - calls)
     return Turn(samples, (start, time.monotonic()), page_faults=faults_per_call, arrivals=arrivals)
 

@@ -1,9 +1,11 @@
 """Make a workload ready to time. Every timer starts here: rounds, the gate, profiles, videos and pytest."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,7 +17,6 @@ from framecost.bench.host.memory import growth_without_imports, keep_pages, sett
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import KEEPS_PAGES, Setup
 from framecost.bench.runtimes import Purpose, runtime_of
-from framecost.bench.timing.clock_use import uses_clocks_or_threads
 from framecost.bench.timing.live import LiveFeed
 from framecost.bench.timing.sampler import Sampler, wait_for_threads_to_sleep
 from framecost.bench.workload.build import Workload, build, is_all_ours
@@ -23,16 +24,47 @@ from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.fresh import FreshCall
 from framecost.bench.workload.holdings import loose_bytes
 from framecost.bench.workload.own_inputs import OwnInputs
-from framecost.bench.workload.restore import borrowed, tensors_of
+from framecost.bench.workload.restore import borrowed, tensors_of, uncompiled
 from framecost.bench.workload.training import training_step
 from framecost.errors import InputError
 from framecost.models.parts.flow import NEEDS_OPENCV
 from framecost.models.registry import lookup
 
+# What a model does in most calls, it does in one of any three in a row.
+_CALLS = 3
+_MODULES = {"time", "datetime", "_thread", "select", "_queue"}
+_CPU_CLOCKS = ("thread_time", "process_time")
 _LARGE_BLOCK_BYTES = 31 << 20
 # Building any model starts thread pools and fills caches of torch's.
 _NOTICEABLE_GROWTH_BYTES = 20e6
 _CALLS_BETWEEN_CHECKS, _GROWTH_BETWEEN_CHECKS = 10, 1.25
+
+
+def _is_about_time(builtin: Any) -> bool:
+    owner = getattr(builtin, "__self__", None)
+    module = builtin.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
+    return module in _MODULES and not builtin.__name__.startswith((*_CPU_CLOCKS, "get_ident"))
+
+
+def uses_clocks_or_threads(call: Callable[[], Any], get_ready: Callable[[], None] = lambda: None) -> bool:
+    """Whether Python code in the next few calls reads the wall clock, sleeps, or deals with other threads."""
+    found = False
+
+    def notice(frame: FrameType, event: str, builtin: Any) -> None:
+        nonlocal found
+        found = found or (event == "c_call" and _is_about_time(builtin))
+
+    with uncompiled():
+        for _ in range(_CALLS):
+            get_ready()
+            sys.setprofile(notice)
+            try:
+                call()
+            finally:
+                sys.setprofile(None)
+            if found:
+                break
+    return found
 
 
 def _outside_bytes(workload: Workload, grown_bytes: int) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import Any, Self
 
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.load import CpuReading
@@ -21,13 +23,59 @@ from framecost.bench.records.measurements import SLICES, WHOLE_CALLS, Timing
 from framecost.bench.timing import contestant
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.sampler import wait_for_threads_to_sleep
-from framecost.bench.timing.seats import Seat, SharedWorker
 from framecost.bench.timing.timings import Timings, levelled
 from framecost.bench.timing.turns import Runner, alternate, log_ratio
-from framecost.bench.workers.worker import CaseFailure, Worker
+from framecost.bench.workers.terms import CaseFailure
+from framecost.bench.workers.worker import Worker
 
 _WATCHED_CALLS = 2
 _BUILDERS = 2
+
+
+class SharedWorker:
+    """Hands out seats in one worker. It ends when all are left, and the next seat starts a fresh one."""
+
+    def __init__(self, start_worker: Callable[[Case], Worker]) -> None:
+        self._start_worker = start_worker
+        self.seats: set[Seat] = set()
+        self.lock = threading.Lock()
+
+    def seat(self, case: Case) -> "Seat":
+        if not self.seats:
+            self.worker = self._start_worker(case)
+        return Seat(self, case)
+
+
+class Seat:
+    """Stands in for a case's own worker."""
+
+    def __init__(self, shared: SharedWorker, case: Case) -> None:
+        self._shared, self._worker, self._case = shared, shared.worker, case
+        shared.seats.add(self)
+
+    def call(self, job: Callable[..., Any], *args: Any) -> Any:
+        with self._shared.lock:
+            if self._worker.closed:
+                raise CaseFailure("error", "Another case brought down the worker that they shared. Leave that one out.")
+            return self._worker.call(contestant.in_turn, self._case, job, *args)
+
+    def run_for(self, seconds: float | None, job: Callable[..., Any], *args: Any) -> Any:
+        return self.call(job, *args)
+
+    def pause(self) -> bool:
+        # No other process is being timed.
+        return True
+
+    def close(self) -> None:
+        self._shared.seats.discard(self)
+        if not self._shared.seats:
+            self._worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 class Round:

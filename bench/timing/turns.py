@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import uniform_filter1d
 
-from framecost.bench.workers.worker import CaseFailure
+from framecost.bench.workers.terms import CaseFailure
 
 if TYPE_CHECKING:
     from framecost.bench.timing.live import Arrivals

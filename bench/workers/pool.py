@@ -8,7 +8,8 @@ from typing import Self, TypeVar
 
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.records.case import Case
-from framecost.bench.workers.worker import CaseFailure, Limits, Worker
+from framecost.bench.workers.terms import CaseFailure, Limits
+from framecost.bench.workers.worker import Worker
 from framecost.models.registry import lookup
 
 Result = TypeVar("Result")

@@ -18,7 +18,7 @@ from framecost.bench.host.memory import limit_memory, volunteer_for_the_oom_kill
 from framecost.bench.host.telemetry import keep_telemetry_off
 from framecost.bench.host.user_errors import describe, is_out_of_memory
 from framecost.bench.workers import own_time
-from framecost.bench.workers.worker import CaseFailure, Limits
+from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.errors import InputError, UnsupportedError
 
 

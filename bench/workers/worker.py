@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from importlib import import_module
 from multiprocessing import forkserver, resource_tracker, util
 from multiprocessing.connection import wait
@@ -16,8 +15,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar, cast
 from unittest.mock import patch
 
-from framecost.bench.records.measurements import Outcome, Status
-from framecost.limits import DEFAULT_TIMEOUT_S
+from framecost.bench.workers.terms import CaseFailure, Limits
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -28,26 +26,6 @@ START_METHOD = "spawn" if sys.platform == "darwin" else "forkserver"
 # The module that every worker starts with, which is the first that was asked for.
 _preload = ""
 ZOOS = {"torchvision:": "torchvision", "timm:": "timm", "hf:": "transformers.modeling_utils"}
-
-
-class CaseFailure(Exception):
-    """A case could not be run. `bad_input` tells a request that the user must change from a run that went wrong."""
-
-    def __init__(self, status: Status, cause: str, bad_input: bool = False) -> None:
-        super().__init__(status, cause, bad_input)
-        self.status, self.cause, self.bad_input = status, cause, bad_input
-        self.ends_worker = status == "out-of-memory"
-
-    def outcome(self) -> Outcome:
-        return Outcome(status=self.status, error=self.cause)
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What a worker may take: seconds for each step of a case, and memory, by default most of what is free."""
-
-    timeout_s: float = DEFAULT_TIMEOUT_S
-    memory_mb: float | None = None
 
 
 def _folder_for_sockets() -> str:

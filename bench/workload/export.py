@@ -47,7 +47,7 @@ def stem_of(case: Case) -> str:
     """The start of the names of a case's files."""
     digest = hashlib.sha256(as_exported(case).model_dump_json().encode()).hexdigest()[:8]
     name = re.sub(r"[^\w-]+", "-", Path(case.model).name).strip("-")[-60:]
-    return f"{name}-{case.frames}x{case.size}{'-stream' * (case.mode == 'stream')}-{digest}"
+    return f"{name}-{case.frames}x{case.size}{'-stream' if case.mode == 'stream' else ''}-{digest}"
 
 
 def _flat(call: Call) -> list[Tensor]:

@@ -92,7 +92,7 @@ class Footage:
         sides = " × ".join(map(str, _sides_before_the_crop(protocol, case)))
         resizing = f"a {protocol.filter or 'bilinear'} resize to {sides or 'cover the crop'}"
         if self.processor(case):
-            return f"{frames}, and the model's own processor" + f" with a resize to {sides}" * bool(sides)
+            return f"{frames}, and the model's own processor" + (f" with a resize to {sides}" if sides else "")
         mean, deviation = (", ".join(f"{n:g}" for n in each or ()) for each in (protocol.mean, protocol.deviation))
         return f"{frames}, {resizing}, and RGB from 0 to 1 less {mean}, over {deviation}"
 

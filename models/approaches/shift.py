@@ -6,9 +6,8 @@ from framecost.errors import UnsupportedError
 from framecost.models.backbones.catalog import ResNetName, resnet
 from framecost.models.claims import COSTS_T_FRAMES, LINEAR, NO_EXTRA_PARAMETERS, SEVERAL_LENGTHS, Claim, order_is
 from framecost.models.parts.framewise import Framewise
-from framecost.models.parts.fused_shift import FusedShift
 from framecost.models.parts.options import Count, Share
-from framecost.models.parts.shifts import InPlaceShift, TemporalShift
+from framecost.models.parts.shifts import FusedShift, InPlaceShift, TemporalShift
 from framecost.models.registry import register
 
 Implementation = Literal["copy", "inplace", "fused"]

@@ -7,7 +7,8 @@ from torch import nn
 from framecost.models.parts.clips import Size, sides
 from framecost.models.parts.convnet import Layers, convnet
 from framecost.models.parts.framewise import Classifier
-from framecost.models.publication import Publication, published
+from framecost.models.publication import Publication
+from framecost.models.registry import published
 
 GROUPS = ((64,), (128,), (256, 256), (512, 512), (512, 512))
 C3D = Publication("Tran et al., 2015", params_m="78.4", gmacs="38.5", checked_against="open-mmlab/mmaction2")

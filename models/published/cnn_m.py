@@ -8,7 +8,8 @@ from framecost.models.parts.clips import Size, sides
 from framecost.models.parts.convnet import Layers, conv_relu, convnet, overlapping_pool, response_norm
 from framecost.models.parts.flow import TwoStream
 from framecost.models.parts.framewise import MiddleFrame, Stacked
-from framecost.models.publication import Publication, published
+from framecost.models.publication import Publication
+from framecost.models.registry import published
 
 PAPER = Publication("Simonyan and Zisserman, 2014", views=(25, 10))
 FEATURES = 2048

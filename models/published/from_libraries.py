@@ -8,7 +8,8 @@ from framecost.models.outside.hub import classifier
 from framecost.models.outside.zoos import library, torchvision_entry
 from framecost.models.parts.clips import Size
 from framecost.models.protocol import Protocol, of_imagenet
-from framecost.models.publication import Publication, published
+from framecost.models.publication import Publication
+from framecost.models.registry import published
 
 _BY_TORCHVISION: dict[str, Any] = {"resize": (256,), "crop": 224, "rounds_as_torchvision": True}
 SWIN = Publication(

@@ -9,7 +9,8 @@ from framecost.models.parts.clips import Size, require_frames, sides
 from framecost.models.parts.convnet import Layers, conv_relu, convnet, flattening, fully_connected, response_norm
 from framecost.models.parts.framewise import Classifier, Framewise, Stacked
 from framecost.models.parts.inflation import inflate
-from framecost.models.publication import Publication, published
+from framecost.models.publication import Publication
+from framecost.models.registry import published
 
 PAPER = Publication("Karpathy et al., 2014", note="The paper states no padding; half the kernel gives its 7 x 7 map.")
 SHARED = {"size": 170, "classes": 487}

@@ -4,7 +4,8 @@ from framecost.models.approaches.lstm import recurrent_network
 from framecost.models.parts.clips import Size, sides
 from framecost.models.parts.convnet import Layers, conv_relu, convnet, overlapping_pool, response_norm
 from framecost.models.parts.framewise import Framewise
-from framecost.models.publication import SECOND_LSTM_BIAS, Publication, published
+from framecost.models.publication import SECOND_LSTM_BIAS, Publication
+from framecost.models.registry import published
 
 PAPER = Publication("Donahue et al., 2015", note=SECOND_LSTM_BIAS)
 

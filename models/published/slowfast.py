@@ -11,7 +11,8 @@ from framecost.models.backbones.resnet import RESNETS, ResNet, ResNetConfig
 from framecost.models.parts.framewise import Classifier
 from framecost.models.parts.inflation import Extent, inflate
 from framecost.models.protocol import Protocol
-from framecost.models.publication import PYSLOWFAST, Publication, published
+from framecost.models.publication import PYSLOWFAST, Publication
+from framecost.models.registry import published
 
 RESNET50 = RESNETS["resnet50"]
 FAST_WIDTH = 8

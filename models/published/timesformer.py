@@ -13,7 +13,8 @@ from framecost.models.approaches.attention import (
 from framecost.models.parts.clips import Size
 from framecost.models.parts.timesformer import TOKENS, TimeSformer
 from framecost.models.protocol import Protocol
-from framecost.models.publication import Publication, published
+from framecost.models.publication import Publication
+from framecost.models.registry import published
 
 PAPER = Publication(
     "Bertasius et al., 2021; accuracies from its Table 1", views=(1, 3), checked_against="facebookresearch/TimeSformer"

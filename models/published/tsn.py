@@ -8,7 +8,8 @@ from framecost.models.parts.clips import Size
 from framecost.models.parts.framewise import Framewise
 from framecost.models.parts.options import Share
 from framecost.models.protocol import of_imagenet
-from framecost.models.publication import Publication, published
+from framecost.models.publication import Publication
+from framecost.models.registry import published
 
 CODE = "mit-han-lab/temporal-shift-module"
 TSN = Publication(

@@ -9,7 +9,8 @@ from framecost.errors import UnsupportedError
 from framecost.models.backbones.vit import PATCH, embedding
 from framecost.models.parts.clips import Size, fold_frames, require_frames, sides
 from framecost.models.parts.mamba import Mamba
-from framecost.models.publication import Publication, published
+from framecost.models.publication import Publication
+from framecost.models.registry import published
 
 PAPER = Publication(
     "Li et al., 2024",

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from framecost.models.parts.framewise import Classifier
 from framecost.models.protocol import Protocol
-from framecost.models.publication import PYSLOWFAST, Publication, published
+from framecost.models.publication import PYSLOWFAST, Publication
+from framecost.models.registry import published
 
 # Width and number of blocks.
 STAGES = ((24, 3), (48, 5), (96, 11), (192, 7))

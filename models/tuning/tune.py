@@ -9,12 +9,11 @@ from torch import nn
 
 from framecost.models.backbones.resnet import Block
 from framecost.models.modes import set_training
-from framecost.models.tuning import residual
+from framecost.models.tuning import folding
 from framecost.models.tuning.dataflow import Dataflow
 from framecost.models.tuning.folding import fold
 from framecost.models.tuning.merged import merge
-from framecost.models.tuning.packed import Packed, pack
-from framecost.models.tuning.winograd import use_winograd
+from framecost.models.tuning.packed import Packed, pack, use_winograd
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -57,9 +56,9 @@ def tune(module: nn.Module, call: Callable[[], Any], *, channels_last: bool = Tr
     flow = Dataflow(module, call)
     layers = [layer for layer in module.modules() if layer in flow.called and layer not in flow.lending]
     blocks = [layer for layer in module.modules() if type(layer) is Block]
-    in_blocks = {conv for block in blocks for conv in residual.convolutions_of(block)}
+    in_blocks = {conv for block in blocks for conv in folding.convolutions_of(block)}
 
-    done["batch norms folded"] = sum(map(residual.fold_block, blocks))
+    done["batch norms folded"] = sum(map(folding.fold_block, blocks))
     norms = {layer: flow.only_reader(layer) for layer in set(layers) - in_blocks - flow.mentioned}
     folded = {layer: norm for layer, norm in norms.items() if norm is not None and fold(layer, norm)}
     done["batch norms folded"] += len(folded)
@@ -76,8 +75,8 @@ def tune(module: nn.Module, call: Callable[[], Any], *, channels_last: bool = Tr
             done["activations fused"] += 1
     merge(module, followers)
 
-    done["residual blocks fused"] = sum(map(residual.fuse_block, blocks))
-    done.update(f"shifts made {kind}" for kind in map(residual.choose_shift, blocks) if kind)
+    done["residual blocks fused"] = sum(map(folding.fuse_block, blocks))
+    done.update(f"shifts made {kind}" for kind in map(folding.choose_shift, blocks) if kind)
     done["convolutions made channels-last"] = to_channels_last(module) if channels_last else 0
     done["attention switched to the fused kernel"] = _fuse_attention(module)
     return [f"{change}: {count}" for change, count in done.items() if count]

@@ -126,7 +126,7 @@ def kernel(record: Record) -> str:
 
 
 def busy(record: Record) -> str:
-    return " (busy)" * bool(record.busy)
+    return " (busy)" if record.busy else ""
 
 
 def latency_marks(record: Record) -> str:
@@ -161,7 +161,7 @@ def reads_flow(record: Record) -> bool:
 
 
 def flow(record: Record) -> str:
-    return f" + {number(record.flow_ms)} flow" if record.flow_ms else " + flow" * ("flow" in record.doubts)
+    return f" + {number(record.flow_ms)} flow" if record.flow_ms else (" + flow" if "flow" in record.doubts else "")
 
 
 def with_interval(quotient: float | None, interval: Interval | None) -> str:
@@ -211,7 +211,7 @@ def added_time(record: Record) -> str:
 def field(record: Record) -> str:
     """The receptive field at the last layer with a time axis."""
     frames = record.receptive_field
-    return f"{frames} frame{'s' * (frames != 1)}" if isinstance(frames, int) else exact(frames)
+    return f"{frames} frame{'s' if frames != 1 else ''}" if isinstance(frames, int) else exact(frames)
 
 
 def sees_order(record: Record) -> str:

@@ -15,7 +15,7 @@ def told_apart(records: Sequence[Record]) -> list[Record]:
     """Have the rows of one model show the axes on which they differ. A label gets only the options that differ."""
     namesakes = group(records, lambda record: record.model)
     # A quantised file brings its own.
-    dtype = ["dtype"] * (len({record.dtype for record in records}) > 1)
+    dtype = ["dtype"] if len({record.dtype for record in records}) > 1 else []
 
     def shown(record: Record) -> Record:
         others = namesakes[record.model]
@@ -23,7 +23,7 @@ def told_apart(records: Sequence[Record]) -> list[Record]:
         telling = {axis: getattr(record, axis) for axis in axes if getattr(record, axis) or axis != "weights"}
         differing = {k: v for k, v in record.options.items() if any(other.options.get(k) != v for other in others)}
         settings = cells.settings((differing if record.label else record.options) | telling)
-        return record.but(shown_label=cells.name(record) + f" ({settings})" * bool(settings))
+        return record.but(shown_label=cells.name(record) + (f" ({settings})" if settings else ""))
 
     return [shown(record) for record in records]
 

@@ -28,7 +28,7 @@ def dry_run_table(estimated: Sequence[tuple[Record, Estimate]], labels: Mapping[
     varying += [axis for axis in AXES if axis not in varying and len({row[axis] for row in rows}) > 1]
     columns: dict[str, Callable[[Row], str]] = {
         "Model": lambda row: (
-            labels.get(row["model"], row["model"]) + f" ({settings(row['options'])})" * bool(row["options"])
+            labels.get(row["model"], row["model"]) + (f" ({settings(row['options'])})" if row["options"] else "")
         ),
         **{axis: lambda row, axis=axis: exact(row[axis]) for axis in varying},
         "GMACs": lambda row: ("≥" if row.get("uncounted") else "") + number(row.get("macs"), 1e9, digits=4),

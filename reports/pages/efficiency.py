@@ -22,10 +22,10 @@ def _caption(records: Sequence[Record]) -> str:
     classes = provenance.classes(records)
     counts = f"GMACs are 10⁹ multiply-accumulates for one {'view (of clips × crops)' if has_views else 'clip'}"
     counts += f", with {classes}" if classes else ""
-    counts += "; accuracy is supplied by the author" * any(record.accuracy is not None for record in records)
+    counts += "; accuracy is supplied by the author" if any(record.accuracy is not None for record in records) else ""
     if not is_timed:
         return f"{counts}. Parameters are in millions."
-    batch = " of a whole batch" * any(record.batch > 1 for record in records)
+    batch = " of a whole batch" if any(record.batch > 1 for record in records) else ""
     setting = provenance.conditions(records, clip=False)
     return f"{counts}. Latency is the median{batch} with its 95% interval, and memory the peak, at {setting}."
 

@@ -85,7 +85,7 @@ def _preparation(records: Sequence[Record]) -> str:
         for how, members in ways.items()
     ]
     unread = max((r.evaluation.skipped for r in records if r.evaluation and _has_current_rules(r)), default=0)
-    return " ".join([*said, *[f"{unread:,} unread videos count as wrong."] * bool(unread)])
+    return " ".join([*said, *([f"{unread:,} unread videos count as wrong."] if unread else [])])
 
 
 def _tables(records: Sequence[Record]) -> list[Table]:
@@ -127,7 +127,7 @@ def _findings(records: Sequence[Record]) -> list[str]:
         best, each = max(scored, key=lambda p: (p[1].top1, -(video_ms(p[0]) or math.inf)))
         takes = f", for {number(video_ms(best))} ms a video" if best.latency_ms else ""
         found.append(
-            f"{'The fastest of the most accurate is ' * (len(scored) > 1)}{name(best)}: "
+            f"{'The fastest of the most accurate is ' if len(scored) > 1 else ''}{name(best)}: "
             f"it gets {each.top1:.1%} right{takes}. "
             f"With the frames reversed it gets {each.top1_reversed:.1%}, and "
             f"from one frame {each.top1_one_frame:.1%}."

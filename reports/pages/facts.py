@@ -24,7 +24,7 @@ def _case_facts(record: Record) -> dict[str, str]:
     axes = "the model's own" if record.own_inputs else "B x C x T x H x W"
     axes += f", {'read' if record.own_inputs else 'fed'} as {record.layout}" if record.layout else ""
     return {
-        "model": cells.name(record) + f"  ({given})" * bool(given),
+        "model": cells.name(record) + (f"  ({given})" if given else ""),
         "input": f"{shapes}  ({axes}, {record.dtype}, {record.device})",
     }
 

@@ -91,7 +91,9 @@ def _growth(rows: Sequence[_Row]) -> list[Block]:
         "Growth": lambda each: amount(each[2], each[2].now - each[2].base, "+"),
         "In": lambda each: COUNT_WORDS.get(each[2].quantity, "ms"),
     }
-    caption = "A layer's time includes its operators'." * any(part.part.startswith("operator") for *_, part in parts)
+    caption = (
+        "A layer's time includes its operators'." if any(part.part.startswith("operator") for *_, part in parts) else ""
+    )
     return [Heading("What grew", 3), table_of("grown", parts, columns, caption)] if parts else []
 
 

@@ -99,7 +99,9 @@ def _findings(records: Sequence[Record]) -> list[str]:
 def movement(records: Sequence[Record]) -> Report:
     shifts, others = _tables(records)
     timed = [record for record in _shifts(records) if record.latency_ratio and record.ratio_interval]
-    plots = [Plot("shift-overhead", "The shift's overhead against its fraction", partial(_draw, timed))] * bool(timed)
+    plots = (
+        [Plot("shift-overhead", "The shift's overhead against its fraction", partial(_draw, timed))] if timed else []
+    )
     body = [shifts, *plots, Heading("Beside other approaches"), others, *details(records)]
     main = shifts if shifts.rows else others
     screen = replace(main.without_empty_columns(), caption=provenance.at_a_glance(records))

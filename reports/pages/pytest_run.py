@@ -51,8 +51,10 @@ def pytest_report(records: Sequence[Record]) -> Report:
         body += [Heading(name), table] if name else [table]
         timed = sorted((r for r in records if _input(r) == name and r.latency_ms), key=lambda r: r.latency_ms or 0)
         ends = dict.fromkeys(f"{figures.time_with_flow(r)} ms for {cells.name(r)}" for r in timed[:1] + timed[-1:])
-        found += [
-            f"{f'At {name}, a' if name else 'A'} call takes {'from ' * (len(ends) > 1)}{' to '.join(ends)}."
-        ] * bool(ends)
+        found += (
+            [f"{f'At {name}, a' if name else 'A'} call takes {'from ' if len(ends) > 1 else ''}{' to '.join(ends)}."]
+            if ends
+            else []
+        )
     steps = [provenance.counting(records), TIMING, *method.probing(records)]
     return page("Benchmarks", found, [*body, *provenance.closing(records, steps)], next(iter(tables.values())))

@@ -73,7 +73,7 @@ def _draw(ablation: Ablation, lines: dict[str, list[Record]], figure: Figure) ->
         axes.errorbar(xs, ys, None if metric.field == "macs" else errors, capsize=2, mfc="white", **look)
         ends.append((xs[-1], ys[-1], (name or cells.name(members[0])) + caveats(members)))
     title = f"Time over {cells.baseline(shown[0])}'s" if metric.field == "latency_ratio" else metric.title
-    title += ", corrected for drift" * (metric.timed and crosses_rounds(shown))
+    title += ", corrected for drift" if metric.timed and crosses_rounds(shown) else ""
     axes.set(xlabel=plain(along), ylabel=plain(title, 30))
     axes.set_xticks(range(len(places)), [plain(place, 12) for place in places])
     axes.set_ylim(bottom=None if metric.field == "latency_ratio" else 0)
@@ -104,7 +104,7 @@ def paper_tables(records: Sequence[Record], axes: Axes, found: Sequence[Ablation
     }
     caption = [*(f"{each.title()}." for each in found), f"At {provenance.conditions(records)}."]
     table = table_of("ablation", records, columns, " ".join(caption)).without_empty_columns()
-    return [replace(table, notes=legend(records, ratios=True) * is_timed)]
+    return [replace(table, notes=legend(records, ratios=True) if is_timed else "")]
 
 
 def ablation_section(found: Sequence[Ablation]) -> list[Block]:

@@ -42,7 +42,7 @@ class Cost(NamedTuple):
 
 
 _COSTS = (
-    Cost("accuracy-against-cost", "macs", "GMACs per video", video_gmacs, lambda r: " (≥)" * bool(r.uncounted)),
+    Cost("accuracy-against-cost", "macs", "GMACs per video", video_gmacs, lambda r: " (≥)" if r.uncounted else ""),
     Cost("accuracy-against-time", "median time", "Time per video, ms", video_ms, lambda r: ""),
 )
 

@@ -120,8 +120,8 @@ def _draw(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")
     keys = [Patch(color="#777777", label="Arithmetic"), Patch(edgecolor="#777777", label="Data movement", **_MOVING)]
-    keys += [Patch(edgecolor="#777777", label="Optical flow", **_FLOW)] * any(bar.flow for bar in bars)
-    keys += [Patch(color="#777777", alpha=0.35, label="Other")] * (not all(map(_is_arithmetic, bars)))
+    keys += [Patch(edgecolor="#777777", label="Optical flow", **_FLOW)] if any(bar.flow for bar in bars) else []
+    keys += [Patch(color="#777777", alpha=0.35, label="Other")] if not all(map(_is_arithmetic, bars)) else []
     if bars[0].interval:
         columns = 2 if is_narrow(figure) and len(keys) > 3 else 4
         figure.legend(handles=keys, loc="outside upper right", ncols=columns, handlelength=1.4, columnspacing=1)

@@ -63,8 +63,8 @@ def _sentences(gate: Gate, search: Searched, found: Conclusion) -> list[str]:
         lead += "Raise --max-time, or choose a nearer --base."
     else:
         lead = f"{gate.name} became {grew} over several commits: it crept in."
-        lead += " No single commit was found to add much." * (not steps)
-        lead += " Not every span was settled." * (not found.is_complete)
+        lead += " No single commit was found to add much." if not steps else ""
+        lead += " Not every span was settled." if not found.is_complete else ""
     share = math.prod(step.finding.ratio for step in found.steps if step.finding)
     if found.total and found.steps and abs(share - found.total.ratio) > found.total.threshold:
         lead += f" What was confirmed comes to {signed_percent(share)}, and the whole change is {change(found.total)}."
@@ -90,7 +90,7 @@ def _result(visit: Visit) -> str:
 
 def _pairs(visit: Visit) -> str:
     pairs = sum(map(len, visit.finding.log_ratios)) if visit.finding else 0
-    return f"{pairs}{' fresh' * visit.confirms}" if pairs else MISSING
+    return f"{pairs}{' fresh' if visit.confirms else ''}" if pairs else MISSING
 
 
 def commits_measured(gates: Sequence[Gate]) -> list[Block]:

@@ -32,7 +32,7 @@ def _draw(records: Sequence[Record], figure: Figure) -> None:
     for record, title, panel in zip(records, titles, panels.flat, strict=False):
         grid = [list(map(int, step)) for step in record.dependence or ()]
         steps, frames, shades = len(grid), len(grid[0]), ListedColormap(["#F3F3F3", colour(record)])
-        ruled = 0.4 * (max(steps, frames) <= _MOST_RULED)
+        ruled = 0.4 if max(steps, frames) <= _MOST_RULED else 0
         panel.pcolormesh(grid, cmap=shades, vmin=0, vmax=1, edgecolors="white" if ruled else "face", linewidth=ruled)
         for axis, count in ((panel.xaxis, frames), (panel.yaxis, steps)):
             axis.set_ticks([end - 0.5 for end in {1, count}], [str(end) for end in {1, count}], size="small")

@@ -164,7 +164,11 @@ def _draw(records: Sequence[Record], name: Callable[[Record], str], figure: Figu
         low, high = map(record.with_flow, record.interval_ms or (0, 0))
         axes.vlines(gmacs, low, high, colour(record), lw=0.8)
         axes.plot(gmacs, time, "o", color=colour(record), zorder=3, mec="white", mew=0.4)
-        marks = " + flow" * cells.reads_flow(record) + " (≥)" * bool(record.uncounted) + cells.latency_marks(record)
+        marks = (
+            (" + flow" if cells.reads_flow(record) else "")
+            + (" (≥)" if record.uncounted else "")
+            + cells.latency_marks(record)
+        )
         # A runtime's name explains itself, and there are as many more points to label as runtimes.
         short = name(record).replace(f"runtime={record.runtime}", record.runtime)
         points.append((gmacs, time, short + marks))

@@ -17,7 +17,7 @@ def caption(records: Sequence[Record]) -> str:
     own = (record for record in records if cells.is_baseline(record))
     names = dict.fromkeys(f"{cells.name(r)} on {r.backbone}" if r.backbone else cells.name(r) for r in own)
     baselines = f"Baselines, each on its row's input: {', '.join(names)}." if names else "--baseline MODEL adds ratios."
-    flow = " Added time leaves out optical flow." * any(map(cells.reads_flow, records))
+    flow = " Added time leaves out optical flow." if any(map(cells.reads_flow, records)) else ""
     return f"Measured on {provenance.conditions(records)}. {baselines}{flow}{cells.legend(records)}"
 
 

@@ -57,7 +57,7 @@ def _in_macs(record: Record) -> str:
 
 def marked(name: Name) -> Name:
     """Names that carry what their times leave out or overstate."""
-    return lambda record: name(record) + " (without flow)" * cells.reads_flow(record) + cells.kernel(record)
+    return lambda record: name(record) + (" (without flow)" if cells.reads_flow(record) else "") + cells.kernel(record)
 
 
 def cheap_order(records: Sequence[Record], name: Name) -> list[str]:
@@ -90,7 +90,7 @@ def savers(records: Sequence[Record], name: Name) -> list[str]:
     if not rows:
         return []
     saved = cells.share(1 - (rows[0].latency_ratio or 1))
-    return [f"Less arithmetic saves time in {listed(map(name, rows))}: {'up to ' * (len(rows) > 1)}{saved}."]
+    return [f"Less arithmetic saves time in {listed(map(name, rows))}: {'up to ' if len(rows) > 1 else ''}{saved}."]
 
 
 def moves_for_no_macs(records: Sequence[Record], name: Name) -> list[str]:
@@ -110,7 +110,9 @@ def flow_findings(named: Sequence[tuple[str, Record]]) -> list[str]:
         return []
     names, times = zip(*flows, strict=True)
     takes = " to ".join(dict.fromkeys(map(number, (min(times), max(times)))))
-    return [f"{listed(names)} also need{'s' * (len(set(names)) == 1)} optical flow, which takes another {takes} ms."]
+    return [
+        f"{listed(names)} also need{'s' if len(set(names)) == 1 else ''} optical flow, which takes another {takes} ms."
+    ]
 
 
 def against_baselines(records: Sequence[Record], name: Name) -> list[str]:
@@ -132,7 +134,7 @@ def _most_alike(records: Sequence[Record]) -> list[Record]:
 
 
 def _among(alike: Sequence[Record], records: Sequence[Record]) -> str:
-    return f" at {cells.shape(alike[0])}" * (len(set(map(cells.same_input, records))) > 1)
+    return f" at {cells.shape(alike[0])}" if len(set(map(cells.same_input, records))) > 1 else ""
 
 
 def fastest(records: Sequence[Record], name: Name) -> list[str]:
@@ -192,7 +194,7 @@ def claims(records: Sequence[Record]) -> list[str]:
         return [f"All {tally.total()} formulas that were checked hold exactly."]
     return [
         f"Of {tally.total()} formulas checked, {tally['exact']} hold exactly, {tally['approximate']} within "
-        f"{APPROXIMATE_WITHIN:.0%}, and {tally['differs']} do{'es' * (tally['differs'] == 1)} not."
+        f"{APPROXIMATE_WITHIN:.0%}, and {tally['differs']} do{'es' if tally['differs'] == 1 else ''} not."
     ]
 
 

@@ -15,12 +15,8 @@ def _weights(records: Sequence[Record]) -> str:
     if all(record.weights or record.counted_by == "graph" for record in records):
         return " ".join(loaded)
     is_users = any(".py:" in record.model or record.model.startswith("python:") for record in records)
-    return " ".join(
-        [
-            *loaded,
-            f"{'Other weights' if loaded else 'Weights'} are random{', unless a factory loads its own' * is_users}.",
-        ]
-    )
+    unless = ", unless a factory loads its own" if is_users else ""
+    return " ".join([*loaded, f"{'Other weights' if loaded else 'Weights'} are random{unless}."])
 
 
 def hardware(machine: Machine) -> str:
@@ -169,7 +165,9 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True, clip: boo
 
 def at_a_glance(records: Sequence[Record]) -> str:
     """The caption of a table in the terminal, which may have no room for a column of optical flow."""
-    return f"At {conditions(records)}." + " Times leave out optical flow." * any(map(cells.reads_flow, records))
+    return f"At {conditions(records)}." + (
+        " Times leave out optical flow." if any(map(cells.reads_flow, records)) else ""
+    )
 
 
 def classes(records: Sequence[Record]) -> str:

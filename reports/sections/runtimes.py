@@ -22,7 +22,7 @@ def _by_runtime(records: Sequence[Record]) -> Models:
     """Each model's timed records, by their runtime."""
     axes = Axes(records)
     # --optimize is torch's alone, and one value of it makes no other model.
-    apart = ["optimize"] * (len({record.optimize for record in records if record.runtime == "torch"}) < 2)
+    apart = ["optimize"] if len({record.optimize for record in records if record.runtime == "torch"}) < 2 else []
     models = group(
         (record for record in records if record.latency_ms),
         lambda record: axes.name(record, "runtime", "classes", "frames", "size", *apart),
@@ -72,9 +72,9 @@ def ranking_tables(records: Sequence[Record]) -> list[Table]:
     columns: dict[str, Callable[[str], str]] = {"Model": str}
     columns |= {"Input": lambda name: inputs[name][0]} if inputs_differ else {}
     columns |= {f"{runtime} (ms)": cell(runtime) for runtime in runtimes}
-    among = ", among rows with the same input" * inputs_differ
+    among = ", among rows with the same input" if inputs_differ else ""
     caption = f"Measured latency, and after # the rank on that runtime{among}. Close ranks may be chance."
-    caption += " Ranks leave out optical flow." * any(map(cells.reads_flow, records))
+    caption += " Ranks leave out optical flow." if any(map(cells.reads_flow, records)) else ""
     return [table_of("runtimes", list(models), columns, caption + cells.legend(records, ratios=False))]
 
 
@@ -84,7 +84,7 @@ def runtime_findings(records: Sequence[Record]) -> list[str]:
     for other in others:
         both = (each for each in models if {first, other} <= each.keys())
         if ratios := [found.ratio for each in both if (found := compare(each[other], each[first]))]:
-            over = f", in geometric mean over {len(ratios)} models" * (len(ratios) > 1)
+            over = f", in geometric mean over {len(ratios)} models" if len(ratios) > 1 else ""
             lines.append(f"{other} takes {geometric_mean(ratios):.2f} times as long as {first}{over}.")
     inputs = [cells.same_input(each[first]) for each in models if first in each and len(each) > 1]
     if len(set(inputs)) < len(inputs):

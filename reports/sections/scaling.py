@@ -122,7 +122,7 @@ def _exponents_row(name: str, members: Sequence[Record], along: str) -> list[str
         _text(exponent(xs, [record.growth.amount if record.growth else None for record in members])),
         _text(exponent(xs, [record.attention_macs for record in members])),
         _text(exponent(xs, [record.macs for record in members])),
-        _text(latency) + " (noisy)" * any(record.noisy or record.busy for record in timed) + mark(*timed),
+        _text(latency) + (" (noisy)" if any(record.noisy or record.busy for record in timed) else "") + mark(*timed),
         _text(exponent(xs, [record.peak_memory_mb for record in members])),
     ]
 

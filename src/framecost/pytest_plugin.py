@@ -88,8 +88,8 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if not config.stash.get(_FINISHED, None):
         return
-    from framecost.bench.records.benchmark_json import records_of
     from framecost.bench.records.journal import Journal, locked
+    from framecost.bench.records.store import records_of
     from framecost.cli.presenting import new_folder
     from framecost.reports.formats.folder import write_report
     from framecost.reports.pages.pytest_run import pytest_report

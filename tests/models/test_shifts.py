@@ -8,8 +8,7 @@ from torch import nn
 
 import framecost
 from framecost.models.backbones.resnet import Block
-from framecost.models.parts.fused_shift import FusedShift
-from framecost.models.parts.shifts import InPlaceShift, TemporalShift
+from framecost.models.parts.shifts import FusedShift, InPlaceShift, TemporalShift
 
 KINDS = [TemporalShift, InPlaceShift, FusedShift]
 FORMATS = [torch.contiguous_format, torch.channels_last]

@@ -9,10 +9,10 @@ import torchvision
 from transformers import TimesformerConfig, TimesformerForVideoClassification
 
 import framecost
-from framecost.models.backbones.inception import SamePadding
 from framecost.models.backbones.resnet import RESNETS, ResNet
 from framecost.models.backbones.vit import VITS, ViT, ViTConfig
 from framecost.models.parts.timesformer import TimeSformer
+from framecost.models.published.i3d import SamePadding
 
 
 def scrambled(module):

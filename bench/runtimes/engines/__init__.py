@@ -196,7 +196,7 @@ class Engine(Runtime):
             if needs_quantising(case):
                 real = footage.calibration_clips(case)
                 self._quantise_once(case, folder, file, clips := real or _synthetic_clips(case))
-                kind = f"{len(clips)} {'real' if real else 'synthetic'} clip{'s' * (len(clips) > 1)}"
+                kind = f"{len(clips)} {'real' if real else 'synthetic'} clip{'s' if len(clips) > 1 else ''}"
                 kind += f" from {len(footage.files)} of the videos" if real and footage.other_files else ""
                 # Ranges from synthetic clips will do for a time, and for nothing else.
                 if not real:

@@ -74,7 +74,7 @@ def option_words(command: str, options: Mapping[str, Any], objects: Objects) -> 
     words = []
     for name, value in options.items():
         if name not in known:
-            own = f" A model's own option goes in set={{{name!r}: ...}}." * ("set" in known)
+            own = f" A model's own option goes in set={{{name!r}: ...}}." if "set" in known else ""
             raise InputError(f"framecost.{command} has no option {name!r}. {suggest(name, known)}{own}")
         flag = known[name].opts[0]
         if value is None or known[name].is_flag:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from framecost.bench.planning.labels import Labels
     from framecost.bench.planning.suite import Suite
     from framecost.bench.records.case import Case
-    from framecost.bench.workers.worker import Limits
+    from framecost.bench.workers.terms import Limits
 
 SuiteFile = Annotated[Path | None, Option("--suite", metavar="FILE.toml", help="A file with these settings.")]
 SEVERAL = "A,B,..."

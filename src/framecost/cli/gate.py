@@ -76,7 +76,9 @@ def gate(
         if records:
             _present(records, journal, as_json)
     if (result := overall([record.gate for record in records if record.gate])).endswith("was compared"):
-        weights = " If the layers have changed, leave out --weights." * any(record.weights for record in records)
+        weights = (
+            " If the layers have changed, leave out --weights." if any(record.weights for record in records) else ""
+        )
         cases = "No case ran" if result == "nothing was compared" else "A case did not run"
         complain(f"{cases} on both sides, so {result}. Choose a --base that can run it.{weights}")
     raise typer.Exit(exit_status(records, fail_if_inconclusive=comparison.settings.on_inconclusive == "fail"))

@@ -123,8 +123,8 @@ def screenful(report: Report, key: Callable[[Table, Sequence[str]], str]) -> str
 
     def lines(rows: int, findings: Sequence[str]) -> list[str]:
         table, widths = _narrowed(replace(whole, rows=whole.rows[:rows]), width)
-        more = [f"The report has all {len(whole.rows):,} rows."] * (rows < len(whole.rows))
-        more += ["A wider terminal shows more columns."] * (len(table.headers) < len(whole.headers))
+        more = [f"The report has all {len(whole.rows):,} rows."] if rows < len(whole.rows) else []
+        more += ["A wider terminal shows more columns."] if len(table.headers) < len(whole.headers) else []
         below = wrapped(" ".join(filter(None, [table.caption, key(table, findings), *more])))
         found = [line for finding in findings for line in wrapped(finding, "- ")]
         return [*map(str.rstrip, _drawn(table, widths, _console(width)).splitlines()), "", *below, "", *found]
@@ -140,7 +140,7 @@ def screenful(report: Report, key: Callable[[Table, Sequence[str]], str]) -> str
 def last_problems(report: Report) -> list[str]:
     problems = [problem for block in report.document if isinstance(block, Problems) for problem in block.items]
     more = len(problems) - _MOST_WARNINGS
-    return problems[-_MOST_WARNINGS:] + [f"The report lists {more:,} more problems."] * (more > 0)
+    return problems[-_MOST_WARNINGS:] + ([f"The report lists {more:,} more problems."] if more > 0 else [])
 
 
 @contextmanager

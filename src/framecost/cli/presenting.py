@@ -171,7 +171,7 @@ class Destination:
         if written:
             say(
                 f"Report: {written.report}"
-                + (f"\nEvery table: {written.report.parent / TABLES}" * bool(self.format_name))
+                + (f"\nEvery table: {written.report.parent / TABLES}" if self.format_name else "")
             )
         return None
 

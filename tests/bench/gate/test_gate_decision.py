@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from framecost.bench.gate.decision import FIRST_LOOK_BATCHES, judge, pairs_in
 from framecost.bench.gate.growth import counted_growth, slower_parts
+from framecost.bench.gate.pairs import FIRST_LOOK_BATCHES, judge, pairs_in
 
 
 def simulate(random, slowdown, noise, *, threshold=0.03, cases=1, server_noise=0.003, most_batches=7):

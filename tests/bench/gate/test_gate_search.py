@@ -11,7 +11,7 @@ from helpers import commit, git, record, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from framecost.bench.gate.decision import judge
+from framecost.bench.gate.pairs import judge
 from framecost.bench.gate.search import Search, Unbuildable
 from framecost.bench.records.gate import Commit, Gate, Searched, Step, Visit
 from framecost.reports.formats.markdown import render

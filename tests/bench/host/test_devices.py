@@ -26,7 +26,8 @@ from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round, rounds_of
 from framecost.bench.timing.sampler import Sampler
 from framecost.bench.workers import worker as worker_module
-from framecost.bench.workers.worker import CaseFailure, Limits, Worker
+from framecost.bench.workers.terms import CaseFailure, Limits
+from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.own_inputs import OwnInputs

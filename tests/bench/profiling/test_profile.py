@@ -8,8 +8,7 @@ from torch import nn
 
 from framecost.bench.planning.presets import shift_study
 from framecost.bench.profiling import profiler
-from framecost.bench.profiling.timeline import PYTHON
-from framecost.bench.profiling.traffic import traffic_of
+from framecost.bench.profiling.timeline import PYTHON, traffic_of
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Ceilings
 from framecost.bench.timing import ceilings

@@ -17,7 +17,7 @@ from framecost.bench.records.journal import Journal
 from framecost.bench.records.record import Run
 from framecost.bench.runs.pipeline import Pipeline, Stage, Study
 from framecost.bench.runs.stages import sweep_batches
-from framecost.bench.workers.worker import Limits
+from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.outputs import require_same_output

@@ -16,7 +16,7 @@ from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round
 from framecost.bench.timing.timings import levelled_across_rounds
 from framecost.bench.timing.turns import Turn, log_ratio
-from framecost.bench.workers.worker import CaseFailure
+from framecost.bench.workers.terms import CaseFailure
 
 FAST, SLOW, CLOSE, CONTROL = (Case(model=name, frames=1, size=1) for name in ("fast", "slow", "close", "control"))
 
