@@ -192,3 +192,12 @@ def test_the_workers_end_with_the_script(tmp_path):
     script.kill()
     alive = psutil.wait_procs(processes, timeout=10)[1]
     assert len(processes) > 2 and all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_what_a_model_prints_is_not_taken_for_an_error(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("my.py").write_text("import torch\ndef build():\n    print('Error: none')\n    return torch.nn.ReLU()")
+    assert list(framecost.run("my.py:build", size=8, counts_only=True).status) == ["ok"]
+    assert "Error: none" in capsys.readouterr().err

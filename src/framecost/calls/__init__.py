@@ -20,41 +20,37 @@ import pandas as pd
 from framecost.bench.records.record import stored_record
 from framecost.calls.objects import Objects
 from framecost.calls.words import option_words, words_of
+from framecost.cli.output import ERROR_FILE
 from framecost.cli.process import CALLER
 from framecost.errors import InputError
 from framecost.reports.data.dataframe import frame_of, records_in
 from framecost.reports.formats.document import Report
 
 Folder = str | os.PathLike[str]
-_COMPLAINT = re.compile(r"[Ee]rror: (.*)|Usage: framecost|Try 'framecost")
 
 
-def _answer(words: Sequence[str], objects: Path) -> list[dict[str, Any]]:
+def _answer(words: Sequence[str], scratch: Path) -> list[dict[str, Any]]:
     """Run a command, pass on its progress and warnings, and return what it prints as JSON."""
-    path = os.pathsep.join([str(objects), *(entry or os.curdir for entry in sys.path)])
+    printed, errors = scratch / "printed", scratch / "errors"
+    path = os.pathsep.join([str(scratch), *(entry or os.curdir for entry in sys.path)])
     # A notebook's plotting back end would not load outside it.
     env = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
-    env |= {"PYTHONPATH": path, CALLER: str(os.getpid())}
+    env |= {"PYTHONPATH": path, CALLER: str(os.getpid()), ERROR_FILE: str(errors)}
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, "errors": "replace"}
-    command, complaint = [sys.executable, "-P", "-m", "framecost", *words], None
-    with TemporaryFile() as printed:
-        with subprocess.Popen(command, env=env, stdout=printed, encoding="utf-8", **pipes) as process:
-            try:
-                for line in process.stderr or ():
-                    if found := _COMPLAINT.match(line):
-                        complaint = found[1] or complaint
-                    elif line.strip():
-                        print(line, end="", file=sys.stderr, flush=True)
-            except BaseException:
-                # It saves what it has, and ends its workers.
-                process.terminate()
-                process.communicate()
-                raise
-        printed.seek(0)
-        answer = printed.read()
-    if process.returncode in (0, 1) and answer:
+    command = [sys.executable, "-P", "-m", "framecost", *words]
+    with printed.open("w") as out, subprocess.Popen(command, env=env, stdout=out, encoding="utf-8", **pipes) as process:
+        try:
+            for line in filter(str.strip, process.stderr or ()):
+                print(line, end="", file=sys.stderr, flush=True)
+        except BaseException:
+            # It saves what it has, and ends its workers.
+            process.terminate()
+            process.communicate()
+            raise
+    complaint = errors.read_text(encoding="utf-8") if errors.exists() else None
+    if process.returncode in (0, 1) and (answer := printed.read_bytes()):
         rows: list[dict[str, Any]] = json.loads(answer)
-        if process.returncode and not any(row.get("error") for row in rows):
+        if process.returncode and all(row.get("status", "ok") == "ok" for row in rows):
             raise RuntimeError(complaint or f"framecost {words[0]} failed. Its last messages are above.")
         if complaint:
             warnings.warn(complaint, stacklevel=4)

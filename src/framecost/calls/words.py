@@ -102,4 +102,10 @@ def words_of(command: str, models: Sequence[Any], options: Mapping[str, Any], ob
         raise InputError("The list of models is empty. Give at least one.")
     flags = [*option_words(command, options, objects), "--json"]
     # A label may start with a dash.
-    return [command, *flags, "--", *names] if any(name.startswith("-") for name in names) else [command, *names, *flags]
+    words = [*flags, "--", *names] if any(name.startswith("-") for name in names) else [*names, *flags]
+    group: Any = typer.main.get_command(app)
+    try:
+        group.commands[command].make_context(command, list(words))
+    except typer.BadParameter as error:
+        raise InputError(error.format_message()) from None
+    return [command, *words]
