@@ -6,13 +6,12 @@ imported or set can change a measurement.
 
 import json
 import os
-import re
 import subprocess
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
