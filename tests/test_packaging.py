@@ -29,9 +29,9 @@ import sys
 sys.modules["cv2"] = None
 import framecost.bench.runs.preload
 from framecost.bench.records.case import Case
-from framecost.bench.timing.ready import Timeable
+from framecost.bench.timing.ready import ReadyWorkload
 for case in (Case(model="two-stream", frames=2, size=16), Case(model="lstm", frames=2, size=16, mode="stream")):
-    timeable = Timeable.built(case)
+    timeable = ReadyWorkload.built(case)
     timeable.prepare()
     timeable.warm_up()
     print(timeable.time_flow(), timeable.setup().doubts)

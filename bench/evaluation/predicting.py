@@ -25,7 +25,7 @@ from framecost.bench.evaluation.scores import (
 from framecost.bench.records.case import PRETRAINED, Case, Strict
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.runtimes.engines import Engine, needs_quantising
-from framecost.bench.timing.ready import Timeable
+from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.export import other_clip
@@ -91,7 +91,7 @@ def _names_for(case: Case, module: nn.Module) -> list[ClassMap]:
 
 class _Classifier:
     def __init__(self, case: Case, exports: Path) -> None:
-        self.case, self.exports, self.timeable = case, exports, Timeable.built(case)
+        self.case, self.exports, self.timeable = case, exports, ReadyWorkload.built(case)
         self.workload, module = self.timeable.workload, self.timeable.workload.module
         if isinstance(module, Encoder | VideoLanguage):
             raise UnsupportedError(f"{case.model} gives no score for each class. Evaluate a classifier.")

@@ -10,7 +10,7 @@ from typing import Any
 from framecost.bench.gate import growth, matching
 from framecost.bench.gate.history import History
 from framecost.bench.gate.outcome import exact_increases, judged
-from framecost.bench.gate.pairs import Question, Timed, time_until_decided
+from framecost.bench.gate.pairs import PairsTaken, Question, time_until_decided
 from framecost.bench.gate.repository import Repository
 from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFiles, require_complete
 from framecost.bench.gate.side import Side, on_both
@@ -157,9 +157,9 @@ class Comparison:
 
         return {device: on_both(self.sides, lambda side: describe(side, device)) for device in devices}  # noqa: B023
 
-    def _time(self, matches: Sequence[matching.Match], progress: Callable[[str, float], None]) -> dict[str, Timed]:
+    def _time(self, matches: Sequence[matching.Match], progress: Callable[[str, float], None]) -> dict[str, PairsTaken]:
         comparable = [m for m in matches if not isinstance(m.base, CaseFailure) and not isinstance(m.now, CaseFailure)]
-        timings = {match.name: Timed(match.case) for match in comparable}
+        timings = {match.name: PairsTaken(match.case) for match in comparable}
         self.zoos += [zoo for match in comparable for zoo in match.imports["zoos"]]
         question = Question(self.settings.threshold / 100, self.settings.memory_threshold / 100)
         seconds = self.settings.max_time or SECONDS_PER_CASE * len(timings)
@@ -176,7 +176,7 @@ class Comparison:
             match.base, match.now = failures.get(self.base, match.base), failures.get(self.now, match.now)
         return timings
 
-    def _growth(self, match: matching.Match, timed: Timed | None) -> list[Grown]:
+    def _growth(self, match: matching.Match, timed: PairsTaken | None) -> list[Grown]:
         grown = []
         # The verdict stands even if its explanation cannot be had.
         if timed and not timed.failures:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framecost.bench.gate.pairs import Pair, Timed
+from framecost.bench.gate.pairs import Pair, PairsTaken
 from framecost.bench.gate.side import Side
 from framecost.bench.records.case import Case
 from framecost.bench.records.gate import Grown
@@ -55,11 +55,11 @@ def _at_the_bases_speed(base: _Parts, now: _Parts) -> list[_Parts]:
     return [base, scaled]
 
 
-def timed_growth(sides: Sequence[Side], timed: Timed) -> list[Grown]:
+def timed_growth(sides: Sequence[Side], timed: PairsTaken) -> list[Grown]:
     if timed.time is None or timed.time.verdict != "up":
         return []
     base_ms = float(np.median(np.concatenate(timed.samples_ms[0])))
-    pair = Pair(sides, Timed(timed.case))
+    pair = Pair(sides, PairsTaken(timed.case))
     pair.enter(0)
     count = max(_FEWEST_PASSES, min(_PASSES, int(_PASSES_MS / base_ms)))
     _, *passes = (_at_the_bases_speed(*(pair.call(side, "time_parts") for side in sides)) for _ in range(1 + count))

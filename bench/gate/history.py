@@ -9,7 +9,7 @@ from typing import Any
 
 from framecost.bench.gate import growth
 from framecost.bench.gate.matching import count_all
-from framecost.bench.gate.pairs import Question, Timed, time_until_decided
+from framecost.bench.gate.pairs import PairsTaken, Question, time_until_decided
 from framecost.bench.gate.repository import Lacking, Repository
 from framecost.bench.gate.search import Line, Search, Unbuildable
 from framecost.bench.gate.side import Side, on_both
@@ -130,7 +130,7 @@ class _Instruments:
     def _timed(self, commits: Sequence[str], question: Question, *, confirms: bool) -> Step:
         before, after = commits
         assert question.about is not None
-        title, timed = f"{'Confirming' if confirms else 'Timing'} {_short(after)}", Timed(self.case)
+        title, timed = f"{'Confirming' if confirms else 'Timing'} {_short(after)}", PairsTaken(self.case)
         self.history.progress(title, 0)
         with self._sides(*commits) as sides:
             self._count(commits, sides)

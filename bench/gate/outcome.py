@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from framecost.bench.gate.matching import Match
-from framecost.bench.gate.pairs import Timed
+from framecost.bench.gate.pairs import PairsTaken
 from framecost.bench.records.gate import Finding, Gate, overall
 from framecost.bench.records.measurements import EXACT_METRICS, Extras, Outcome, Timing
 from framecost.bench.records.record import Record
@@ -31,7 +31,7 @@ def _absence(match: Match) -> str | None:
     return "new" if isinstance(match.base, CaseFailure) else None
 
 
-def _verdict(increases: Sequence[str], timed: Timed | None) -> str:
+def _verdict(increases: Sequence[str], timed: PairsTaken | None) -> str:
     time = timed.time.verdict if timed and timed.time else "inconclusive" if timed else "unchanged"
     if time == "up" or increases:
         return "slower" if time == "up" else "larger"
@@ -55,7 +55,7 @@ def _notes(match: Match, same_python: bool) -> list[str]:
     return notes
 
 
-def judged(record: Record, gate: Gate, match: Match, timed: Timed | None, *, same_python: bool) -> Record:
+def judged(record: Record, gate: Gate, match: Match, timed: PairsTaken | None, *, same_python: bool) -> Record:
     """Fill in a case's record: the working tree's figures, and under `gate` the comparison.
 
     `gate` comes with what is known of the base, and with `accepted` as the user asked.

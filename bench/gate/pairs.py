@@ -74,7 +74,7 @@ class Question:
 
 
 @dataclass
-class Timed:
+class PairsTaken:
     """What the pairs have measured of one case. Lists of two are the base's, then the working tree's."""
 
     case: Case
@@ -108,7 +108,7 @@ class Timed:
 
 
 class Pair:
-    def __init__(self, sides: Sequence[Side], timed: Timed) -> None:
+    def __init__(self, sides: Sequence[Side], timed: PairsTaken) -> None:
         self.sides, self.timed = sides, timed
 
     def call(self, side: Side, job: str, *args: Any) -> Any:
@@ -167,7 +167,7 @@ class Pair:
 
 def time_until_decided(
     sides: Sequence[Side],
-    cases: Sequence[Timed],
+    cases: Sequence[PairsTaken],
     question: Question,
     seconds: float,
     restart: Callable[[], None],

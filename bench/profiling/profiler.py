@@ -16,7 +16,7 @@ from framecost.bench.timing import ceilings
 from framecost.bench.timing.conversions import conversions_ms
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.later_calls import require_equal_work
-from framecost.bench.timing.ready import Timeable
+from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.workload.build import is_all_ours
 from framecost.bench.workload.fresh import FreshCall
 
@@ -72,7 +72,7 @@ def _parts(traffic: Traffic, times: Mapping[Site, float], limits: Ceilings, dtyp
 
 
 def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
-    timeable = Timeable.built(case)
+    timeable = ReadyWorkload.built(case)
     timeable.prepare(observed=True)
     timeable.drop_plain_model()
     timeable.warm_up()

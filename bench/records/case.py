@@ -16,7 +16,7 @@ Size = int | tuple[int, int]
 class Strict(BaseModel):
     """A value in which a misspelt field is an error."""
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", protected_namespaces=())
 
     def but(self, **changes: Any) -> Self:
         """A copy with these fields changed."""

@@ -21,7 +21,7 @@ from framecost.bench.runs.stages import LATER_CALLS, Count, OneByOne
 from framecost.bench.runs.untimed import Job
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.later_calls import require_equal_work
-from framecost.bench.timing.ready import Timeable
+from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.video import reading
 from framecost.bench.video.contact_sheet import contact_sheet
 from framecost.bench.video.pictures import Picture
@@ -48,7 +48,7 @@ class _Answerer:
     """A warm model in a worker, with a clock around each step from a file to its answers."""
 
     def __init__(self, case: Case, exports: Path) -> None:
-        self.timeable = Timeable.built(case)
+        self.timeable = ReadyWorkload.built(case)
         self.case, self.workload, self.synchronise = case, self.timeable.workload, self.timeable.synchronise
         if self.workload.own_inputs and not self.workload.own_inputs.clip_shape():
             raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be fed a video.")

@@ -22,7 +22,7 @@ from framecost.bench.timing.ceilings import product_gmacs_per_s
 from framecost.bench.timing.conversions import conversions_ms
 from framecost.bench.timing.first_calls import inspect_first_calls, with_arrays
 from framecost.bench.timing.live import on_the_clock
-from framecost.bench.timing.ready import Timeable
+from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.timing.sampler import wait_for_threads_to_sleep
 from framecost.bench.timing.stopwatch import OperatorClock, timing_layers
 from framecost.bench.timing.turns import SLICE_S, Turn
@@ -50,7 +50,7 @@ class Watched:
 
 @dataclass
 class _Contestant:
-    timeable: Timeable
+    timeable: ReadyWorkload
     # What the libraries and the worker's other cases hold on an accelerator.
     others_bytes: int = 0
     own_bytes: int = 0
@@ -70,7 +70,7 @@ _seated: dict[Case, _Contestant] = {}
 def enter(case: Case) -> None:
     global _own
     workspace_bytes = DEVICES[case.device].take_workspaces()
-    _own = _Contestant(Timeable.built(case), others_bytes=workspace_bytes)
+    _own = _Contestant(ReadyWorkload.built(case), others_bytes=workspace_bytes)
 
 
 def in_turn(case: Case, job: Callable[..., Result], *args: Any) -> Result:
@@ -122,7 +122,7 @@ def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
     return found.but(compile_s=timeable.prepared.compile_s)
 
 
-def timeable() -> Timeable:
+def timeable() -> ReadyWorkload:
     return _own.timeable
 
 

@@ -73,7 +73,7 @@ def _outside_bytes(workload: Workload, grown_bytes: int) -> int:
     return max(loose_bytes(workload.plain), unexplained if unexplained > _NOTICEABLE_GROWTH_BYTES else 0)
 
 
-class Timeable:
+class ReadyWorkload:
     """A workload under its case's runtime. After `prepare`, `sampler` times one step of the case's mode."""
 
     def __init__(self, case: Case, workload: Workload, devices: Iterable[torch.device], allocator: str = "") -> None:
@@ -90,7 +90,7 @@ class Timeable:
         self.notes: list[str] = []
 
     @classmethod
-    def built(cls, case: Case) -> "Timeable":
+    def built(cls, case: Case) -> "ReadyWorkload":
         """Build the case in a worker, whose gradient mode and allocator are ours to set."""
         torch.set_grad_enabled(False)
         allocator = KEEPS_PAGES if case.allocator == "keep" and keep_pages() else settle_allocator()
@@ -181,7 +181,7 @@ class Timeable:
 
 
 @contextmanager
-def lent(call: Call, name: str = "") -> Iterator[Timeable]:
+def lent(call: Call, name: str = "") -> Iterator[ReadyWorkload]:
     """Prepare the caller's own module in the caller's process, and hand it back as it was."""
     # Freeing one large block settles glibc's thresholds as in a worker. Until then, chance decides whether
     # each call faults its pages in anew, which is a tenth of a small ResNet's time.
@@ -206,6 +206,6 @@ def lent(call: Call, name: str = "") -> Iterator[Timeable]:
             dtype=str(dtype).removeprefix("torch."),
             allocator="system",
         )
-        timeable = Timeable(case, Workload(call, "BCTHW", own_inputs), {tensor.device for tensor in tensors})
+        timeable = ReadyWorkload(case, Workload(call, "BCTHW", own_inputs), {tensor.device for tensor in tensors})
         timeable.prepare()
         yield timeable

@@ -23,7 +23,7 @@ from framecost.bench.records.measurements import SLICES, WHOLE_CALLS, Timing
 from framecost.bench.timing import contestant
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.sampler import wait_for_threads_to_sleep
-from framecost.bench.timing.timings import Timings, levelled
+from framecost.bench.timing.timings import TurnsTaken, levelled
 from framecost.bench.timing.turns import Runner, alternate, log_ratio
 from framecost.bench.workers.terms import CaseFailure
 from framecost.bench.workers.worker import Worker
@@ -101,7 +101,7 @@ class Round:
         )
         self.control = control
         self.baselines = dict.fromkeys(filter(None, [control, *baselines.values()])) | dict(baselines)
-        self.timings = {case: Timings() for case in self.baselines}
+        self.timings = {case: TurnsTaken() for case in self.baselines}
         self.workers: dict[Case, Worker | Seat] = {}
         self.budget_s = effort.budget_s(len(self.baselines.keys() - {control}))
         self.generations = 0

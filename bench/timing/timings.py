@@ -15,7 +15,7 @@ from framecost.bench.timing.turns import Turn
 # The system counts CPU time in ticks of 10 ms, so a smaller share cannot be told from none.
 _BUSY_SHARE = 0.15
 _OTHER_TIMES = ("movement_ms", "conversion_ms", "extra_movement_ms", "flow_ms")
-Timed = TypeVar("Timed", bound=Timing)
+Levelled = TypeVar("Levelled", bound=Timing)
 
 
 def _add_deadlines(timing: Timing, turns: list[Turn]) -> None:
@@ -33,7 +33,7 @@ def _stages(calls: list[dict[str, float]], latency_ms: float) -> dict[str, Stage
     return {stage: StageCost(latency_ms=latency_ms * share / sum(shares.values())) for stage, share in shares.items()}
 
 
-def levelled(timing: Timed, baseline: Timing) -> Timed:
+def levelled(timing: Levelled, baseline: Timing) -> Levelled:
     """Scale a case's times to its baseline's time multiplied by the ratio, so that the three figures agree.
 
     Two medians from a drifting machine have a noisier quotient than the ratio, which compares moment by moment.
@@ -65,7 +65,7 @@ def levelled(timing: Timed, baseline: Timing) -> Timed:
     return scaled
 
 
-def levelled_across_rounds(timing: Timed, baseline: Timing) -> Timed:
+def levelled_across_rounds(timing: Levelled, baseline: Timing) -> Levelled:
     """The machine ran at another speed for this baseline, so all that is compared with the case's time is scaled."""
     scaled = levelled(timing, baseline)
     factor = (scaled.latency_ms or 1) / (timing.latency_ms or 1)
@@ -74,7 +74,7 @@ def levelled_across_rounds(timing: Timed, baseline: Timing) -> Timed:
 
 
 @dataclass
-class Timings:
+class TurnsTaken:
     """A case's nth process belongs to the round's nth generation.
 
     Each process gives one log of its time over that of the baseline, and one over that of the control case.

@@ -85,7 +85,7 @@ def test_on_an_exclusive_device_cases_share_a_worker_and_keep_their_own_memory(o
     # Nor is any row charged for what a library keeps for itself.
     monkeypatch.setattr(device, "take_workspaces", lambda: 0 if device.allocated else device.take(32) or 32 * MB)
     # The scripted device does not see the copies of the clip.
-    monkeypatch.setattr(ready.Timeable, "spare_bytes", lambda _: 0)
+    monkeypatch.setattr(ready.ReadyWorkload, "spare_bytes", lambda _: 0)
 
     class InThisProcess:
         def __init__(self, case):

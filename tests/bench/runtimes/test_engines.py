@@ -25,7 +25,7 @@ from framecost.bench.planning.resolve import resolve_here
 from framecost.bench.runs.exporting import check_export
 from framecost.bench.runtimes import engine_names, runtime_of
 from framecost.bench.runtimes.engines import Engine, Session, _stream_error
-from framecost.bench.timing.ready import Timeable
+from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Flat, tensors_in
 from framecost.bench.workload.export import export_case, inputs_on, other_clip, stem_of
@@ -75,7 +75,7 @@ def checked(case, folder, videos=()):
 
 
 def timed_answer(case, folder, clip):
-    timeable = Timeable(case, build(case), [])
+    timeable = ReadyWorkload(case, build(case), [])
     timeable.prepare(exports=folder)
     return timeable.call.module(clip)[0], timeable.setup().backend
 
@@ -210,7 +210,7 @@ def test_an_exported_stream_carries_its_own_state(tmp_path):
     case = case_of("shift", size=32, threads=1, **CAUSAL).but(mode="stream", runtime="openvino")
     checked(case, tmp_path)
     assert "ScatterND" not in {node.op_type for node in onnx.load(tmp_path / f"{stem_of(case)}.onnx").graph.node}
-    timeable, plain = Timeable(case, build(case), []), build(case).plain
+    timeable, plain = ReadyWorkload(case, build(case), []), build(case).plain
     timeable.prepare(exports=tmp_path)
     exported, expected = None, plain.args[1]
     for frame, *_ in inputs_on(build(case), other_clip(case, 5)):

@@ -11,7 +11,7 @@ from framecost.bench.counting.cases import counts_of
 from framecost.bench.planning.suite import make_suite
 from framecost.bench.records.case import Case
 from framecost.bench.runtimes import Purpose, runtime_named, runtime_names
-from framecost.bench.timing.ready import Timeable
+from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call
 
@@ -28,7 +28,7 @@ RUNTIME = Twice()
 
 
 def prepared(case):
-    timeable = Timeable(case, build(case), [])
+    timeable = ReadyWorkload(case, build(case), [])
     timeable.prepare()
     return timeable
 

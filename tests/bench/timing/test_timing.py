@@ -10,7 +10,7 @@ from scipy.stats import mstats
 
 import framecost
 from framecost.bench.records import statistics
-from framecost.bench.timing.ready import Timeable
+from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.timing.sampler import Sampler
 from framecost.bench.workload.build import Workload, build
 
@@ -83,7 +83,7 @@ def test_flow_is_timed_only_once_the_networks_threads_have_stopped_spinning(monk
     wall, spinning_s, started = Clock(), 0.04, []
     case = case_of("two-stream", frames=2, size=32)
     monkeypatch.setattr(Workload, "flow_call", lambda _: lambda: started.append(wall()))
-    timeable = Timeable(case, build(case), [])
+    timeable = ReadyWorkload(case, build(case), [])
     timeable.prepare()
     fake = SimpleNamespace(
         sleep=lambda seconds: setattr(wall, "now", wall.now + seconds), process_time=lambda: min(wall.now, spinning_s)
