@@ -55,7 +55,7 @@ def is_secret(name: str, value: Any) -> bool:
     if _PASSWORD.fullmatch(name := _words(name)):
         # A point-wise convolution is `pw` too.
         return not (re.search(r"(^|_)pw(_|$)", name) and (isinstance(value, int) or _WORDS.fullmatch(value)))
-    if not isinstance(value, str) or len(value) < _SHORTEST_TOKEN or re.fullmatch(r"[<[].*|[\d.e-]+", value):
+    if not isinstance(value, str) or len(value) < _SHORTEST_TOKEN or re.fullmatch(r"<.*|\[\w*\]|[\d.e-]+", value):
         return False
     return bool(_SURE_TOKEN.fullmatch(name) or (_TOKEN.fullmatch(name) and not _WORDS.fullmatch(value)))
 

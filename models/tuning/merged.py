@@ -42,6 +42,10 @@ class _Boxed:
     def __init__(self, result: Tensor, due: Sequence["Merged"]) -> None:
         self.result, self.due = result, due
 
+    @classmethod
+    def __torch_function__(cls, *_: Any) -> Any:
+        raise _another_path()
+
     def __getattr__(self, name: str) -> Any:
         if name not in ("shape", "size", "dim", "ndim", "dtype", "device"):
             raise AttributeError(str(_another_path()))

@@ -86,6 +86,7 @@ SECRET = "MADEUPx9Qa7Lk2Zp4Rw8Tn3Vb6"
         ("token", "MADEUP1"),
         ("hf_token_read", "MADEUPtok12345"),
         ("hf_tokens", ["MADEUPtok12345"]),
+        ("hf_tokens", "['MADEUPtok12345']"),
         ("password_db", "MADEUPpw"),
         ("db_pw", "MADEUPpw"),
         ("hook", "https://hooks.example.invalid/services/T0/B0/MADEUPhook"),

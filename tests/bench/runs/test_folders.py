@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import runpy
 import shutil
 import signal
 from pathlib import Path
@@ -18,6 +19,7 @@ from framecost.bench.records import journal
 from framecost.bench.records.journal import Journal, locked
 from framecost.bench.runs.stages import InRounds
 from framecost.bench.timing.effort import EFFORTS, Effort
+from framecost.bench.workload.holdings import identity_of
 
 NETS = """
 import torch
@@ -285,3 +287,13 @@ def test_large_weights_go_by_their_contents(tmp_path):
         return digest_of_files([file])
 
     assert digest(b"a") == digest(b"a") != digest(b"b")
+
+
+def test_a_global_that_the_users_model_reads_is_a_part_of_its_identity(tmp_path):
+    source = "import torch\nclass Net(torch.nn.Module):\n    def forward(self, x): return x * SETTINGS['blur']"
+    write({tmp_path / "net.py": f"SETTINGS = {{'blur': 1}}\n{source}"})
+    module = runpy.run_path(str(tmp_path / "net.py"))["Net"]()
+    type(module).forward.__globals__["SETTINGS"] = settings = {"blur": 1}
+    first, again = identity_of(module), identity_of(module)
+    settings["blur"] = 2
+    assert first == again != identity_of(module)
