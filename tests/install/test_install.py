@@ -66,7 +66,9 @@ def test_the_readmes_command_gives_the_whole_table_and_an_error_names_the_extra(
     assert all(row["latency_ms"] and row["order"] and row["macs"] == row["fvcore_macs"] for row in rows)
     assert not any(row["notes"] or "torchvision" in row["machine"]["versions"] for row in rows)
     screen = done.stdout[done.stdout.index("\nModel ") :]
-    assert all(f"\n{row['model']} " in screen for row in rows) and "formulas checked" in screen
+    assert all(f"\n{row['model']} " in screen for row in rows) and screen.count("\n- ") >= 3
+    # A screen has no room for the last finding if the others name many ties.
+    assert "formulas checked" in (folder / "report.md").read_text()
 
     shell('.venv/bin/pip install ".[pytest]"')
     timed = shell('.venv/bin/pytest --benchmark -k "(lstm or shift) and not conv and T4 and N16" --framecost-out timed')

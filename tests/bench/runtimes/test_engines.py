@@ -423,6 +423,7 @@ def test_a_video_and_a_gate_on_another_runtime(cli):
 def test_kept_exports_hold_no_source_and_never_replace_each_other(cli, runtime):
     write({"nets.py": NETS})
     make_video("clip.mp4", frames=20)
+    make_video("other.mp4", frames=50)
     asked = ["run", "nets.py:Net", "--runtime", runtime, "--frames", 4, "--size", 8, "--effort", "quick", "--json"]
 
     def kept(folder, *more):
@@ -430,12 +431,12 @@ def test_kept_exports_hold_no_source_and_never_replace_each_other(cli, runtime):
         return {row["dtype"]: Path(folder, row["exported_file"]).read_bytes() for row in rows}
 
     real = kept("ex", "--dtype", "int8", "--video", "clip.mp4")
-    synthetic = kept("ex", "--dtype", "float32,int8")
+    other = kept("ex", "--dtype", "float32,int8", "--video", "other.mp4")
     files = [file.read_bytes() for file in Path("ex").iterdir()]
     assert real["int8"] in files and len(files) == 1 + (3 if runtime == "onnxruntime" else 5)
     for private in (Path.cwd(), sys.prefix, "self.conv(clip)"):
         assert str(private).encode() not in b"".join(files)
-    assert kept("elsewhere", "--dtype", "float32,int8") == synthetic
+    assert kept("elsewhere", "--dtype", "float32,int8", "--video", "other.mp4") == other
 
 
 def test_a_streams_error_is_that_of_its_own_state_after_many_frames(own_case):
