@@ -24,7 +24,7 @@ from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.registry import lookup
 from framecost.models.streaming import Stream
 
-_WATCHING_STEPS_S = 3
+_WATCHED_STEPS, _WATCHING_S = 64, 3
 _FROZEN = "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
 _OWN_KERNELS = "TorchScript has optimised it into kernels of its own, so its macs are unknown too."
 
@@ -153,7 +153,7 @@ def _unequal_steps(workload: Workload) -> str | None:
         nonlocal state
         _, state = live(frame.roll(number := next(numbers), -1) + number / 100, state)
 
-    return difference_in_next(work_of(live, step), live, lambda: step, _WATCHING_STEPS_S)
+    return difference_in_next(work_of(live, step), live, lambda: step, _WATCHED_STEPS, _WATCHING_S)
 
 
 def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> Counts:

@@ -13,7 +13,6 @@ from framecost.bench.host.user_errors import is_out_of_memory
 Step = Callable[[], Any]
 # A model that prunes by the data does a little more for one clip than for the next.
 _MACS_TOLERANCE, _OPERATIONS_TOLERANCE = 0.05, 0.2
-_MOST_CALLS = 64
 
 
 class Amount(NamedTuple):
@@ -53,11 +52,11 @@ def difference(first: Work | None, later: Work | None) -> str | None:
 
 
 def difference_in_next(
-    first: Work | None, module: nn.Module, next_call: Callable[[], Step], seconds: float
+    first: Work | None, module: nn.Module, next_call: Callable[[], Step], most: int, seconds: float
 ) -> str | None:
     """Watch calls in a row, as a model may do its full work only on key frames. At least two are watched."""
     end = time.monotonic() + seconds
-    for watched in range(1, _MOST_CALLS + 1):
+    for watched in range(1, most + 1):
         if found := difference(first, work_of(module, next_call())):
             return found
         if watched >= 2 and time.monotonic() > end:

@@ -21,7 +21,8 @@ from framecost.bench.workload.fresh import Variations
 from framecost.bench.workload.restore import borrowed, uncompiled
 from framecost.errors import InputError
 
-_MOST_CALLS, _CALLS_S, _WATCHING_S, _GAP_PASSES = 40, 0.2, 0.5, 3
+_MOST_CALLS, _CALLS_S, _GAP_PASSES = 40, 0.2, 3
+_WATCHED_CALLS, _WATCHING_S = 12, 0.5
 # Python and the watching itself take tens of microseconds between two operators.
 _LONG_GAP_S, _LARGE_SHARE = 2e-4, 0.25
 
@@ -80,7 +81,7 @@ def _check_calls(counted: Call, next_call: Callable[[], Step], *, on_cpu: bool) 
                 with uncompiled():
                     call()
                 times.append(time.perf_counter() - start)
-            doubt = difference_in_next(first, counted.module, next_call, _WATCHING_S)
+            doubt = difference_in_next(first, counted.module, next_call, _WATCHED_CALLS, _WATCHING_S)
             share = _outside_share(next_call, min(times)) if on_cpu else None
     except Exception as error:
         if is_out_of_memory(error):
