@@ -136,14 +136,10 @@ class Accuracy(Stage):
             digest.update(ascii((video, video.problem or video_digest(str(self.dataset.folder / video.name)))).encode())
         return digest.hexdigest()[:16]
 
-    @cached_property
-    def _labels(self) -> set[Label]:
-        return {video.label for video in self.dataset.videos if video.label is not None}
-
     def _class_counts(self) -> list[Collection[int]]:
         if self.class_map:
             return [{len(self.class_map.names)}]
-        highest = max((label for label in self._labels if isinstance(label, int)), default=None)
+        highest = max((label for label in self.dataset.labels if isinstance(label, int)), default=None)
         own = {len(self.dataset.classes)} if highest is None else {highest, highest + 1}
         return [*({len(each.names)} for each in self.dataset.indexes), own]
 
@@ -156,7 +152,7 @@ class Accuracy(Stage):
         kept = {name: ends for name, ends in evaluation.intervals.items() if name not in _BY_LABELS}
         bare = evaluation.but(**dict.fromkeys(_BY_LABELS), matched_by=None, intervals=kept)
         bare = bare.but(class_map=self.class_map and self.class_map.source)
-        if not self._labels:
+        if not self.dataset.labels:
             return Evaluated(evaluation=bare)
         try:
             if bare.has_random_weights:
@@ -205,7 +201,7 @@ class Accuracy(Stage):
         outputs = worker.call(outputs_of, case, self._pipeline.exports, self._class_counts())
         try:
             # Before hours of work.
-            if self._labels and not outputs.is_random:
+            if self.dataset.labels and not outputs.is_random:
                 self._possible(outputs.classes, outputs.names)
         except Unmatched:
             pass

@@ -82,7 +82,7 @@ def _by_folders(dataset: Dataset, maps: Sequence[ClassMap]) -> Matching | None:
     pairs = {
         (v.label, PurePosixPath(v.name).parent.name) for v in dataset.videos if v.label is not None and not v.problem
     }
-    labels, folders = {video.label for video in dataset.videos} - {None}, {folder for _, folder in pairs}
+    labels, folders = dataset.labels, {folder for _, folder in pairs}
     for classes in maps if len(pairs) == len(labels) == len(folders) else ():
         if _covers(classes, set(folders)):
             named = _by_name(set(folders), classes)
@@ -106,7 +106,7 @@ def possible_matchings(
     dataset: Dataset, outputs: int, class_map: ClassMap | None, own: Sequence[ClassMap] = ()
 ) -> list[Matching]:
     """By a map that was given, the model's `own` names, the data set's index, numbers, or else in sorted order."""
-    labels: set[Label] = {video.label for video in dataset.videos if video.label is not None}
+    labels = dataset.labels
     if class_map and len(class_map.names) != outputs:
         raise InputError(
             f"{class_map.source} names {len(class_map.names)} classes, and the model has {outputs} outputs."
@@ -172,7 +172,8 @@ def _is_refuted(matching: Matching, halves: Sequence[Counter[tuple[Label, int]]]
     """Whether the classes go steadily to other outputs. An order that is fitted to half of the videos is tested on
     the other half, unless it explains nearly all of them."""
     answers = halves[0] + halves[1]
-    own, best = _hits(matching.outputs, answers), _hits(_best_assignment(answers), answers)
+    best_order = _best_assignment(answers)
+    own, best = _hits(matching.outputs, answers), _hits(best_order, answers)
     is_steady = own < best and (best == answers.total() or 2 * own <= best >= _STEADY * answers.total())
     if is_steady and not matching.how.startswith("number") and len({label for label, _ in answers}) > 1:
         return True
@@ -185,7 +186,7 @@ def _is_refuted(matching: Matching, halves: Sequence[Counter[tuple[Label, int]]]
         differing = {key: count for key, count in tested.items() if other.get(key[0]) != matching.outputs[key[0]]}
         won, lost = won + _hits(other, differing), lost + _hits(matching.outputs, differing)
     # A model that gives one answer to all gains as much for the largest class.
-    gaining = {label for label, output in _best_assignment(answers).items() if output != matching.outputs[label]}
+    gaining = {label for label, output in best_order.items() if output != matching.outputs[label]}
     return len(gaining) > 1 and bool(binom.sf(won - 1, won + lost, 0.5) < _CHANCE)
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -42,6 +43,10 @@ class Dataset:
     numbers: Mapping[str, int] = field(default_factory=dict)
     indexes: Sequence[ClassMap] = ()
     notes: Sequence[str] = ()
+
+    @cached_property
+    def labels(self) -> set[str | int]:
+        return {video.label for video in self.videos if video.label is not None}
 
     def files(self) -> list[Path]:
         return [self.folder / video.name for video in self.videos if not video.problem]

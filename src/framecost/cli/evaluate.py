@@ -65,6 +65,7 @@ def evaluate(
     from framecost.bench.evaluation.dataset import read_dataset
     from framecost.bench.planning.labels import Labels
     from framecost.bench.planning.suite import make_suite
+    from framecost.bench.records.case import PRETRAINED
     from framecost.bench.records.store import require_writable
 
     row_labels = Labels()
@@ -75,7 +76,7 @@ def evaluate(
     options.stride(sampler or "dense", stride)
     normalising = _numbers("--mean", mean), _numbers("--std", std)
     classes, dataset = read_class_map(class_map) if class_map else None, read_dataset(folder, labels)
-    if all(video.label is None for video in dataset.videos):
+    if not dataset.labels:
         say(f"{folder} has no folder for each class, and no list gives labels. Only agreement is measured.")
     if destination.out and destination.out != Path(os.devnull):
         require_writable(destination.out)
@@ -92,7 +93,7 @@ def evaluate(
         raise InputError(f"A crop of {min(too_large[0].sides())} does not fit in --resize {resize}. Lower --size.")
     # Random weights have no accuracy.
     is_bare = {case: case.model.startswith("hf:") and not case.weights and has_weights(case.model) for case in plain}
-    plain = [case.but(weights="pretrained") if is_bare[case] else case for case in plain]
+    plain = [case.but(weights=PRETRAINED) if is_bare[case] else case for case in plain]
     cases: list[Case] = [ViewedCase(**dict(case), views=each) for case in plain for each in each_view]
     asked = Protocol(sampler, stride, None, *normalising, resize=(resize,) if resize else None)
     accuracy = Accuracy(dataset, Footage.of(dataset.files(), plain, asked), classes)
