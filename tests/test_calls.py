@@ -19,9 +19,10 @@ from nbclient import NotebookClient
 from torch import nn
 
 import framecost
-from framecost.calls.objects import Objects
-from framecost.calls.words import words_of
-from framecost.cli.options import model_options, option_axes
+from framecost.calls.arguments import Call
+from framecost.commands.run import run
+from framecost.commands.table import table
+from framecost.commands.values import model_options
 
 NO_MAIN_GUARD = """
 import torch, framecost
@@ -66,36 +67,36 @@ def test_a_script_without_a_main_guard_measures_its_own_objects_and_writes_nothi
     assert [path.name for path in tmp_path.iterdir()] == ["script.py"]
 
 
-def test_options_become_the_commands_words():
+def test_options_become_a_suite_and_the_command_that_records_show():
     options = {"frames": np.array([4, 8]), "size": [(4, 6), 8], "counts_only": True, "dry_run": False, "batch": None}
-    words = words_of("run", ["A=shift", ["lstm", functools.partial(nn.Linear, 1)]], options, Objects())
-    assert words == [
-        *("run", "A=shift", "lstm", "Linear=python:Linear"),
-        *("--frames", "4,8", "--size", "4x6,8", "--counts-only", "--json"),
+    call = Call(run, ["A=shift", ["lstm", functools.partial(nn.Linear, 1)]], options)
+    assert call.words == [
+        *("framecost", "run", "A=shift", "lstm", "Linear=python:Linear"),
+        *("--frames", "4,8", "--size", "4x6,8", "--counts-only"),
     ]
+    suite = call.arguments()["suite"]
+    assert (suite.frames, suite.size, suite.batch, suite.counts_only) == ([4, 8], [(4, 6), 8], None, True)
+    assert (suite.models, suite.labels.of_model["shift"]) == (["shift", "lstm", "python:Linear"], "A")
     said = {"views": (10, 3), "accuracy": {"A": "79.10", "lstm": 70}}
-    assert words_of("table", [], said, Objects())[1:-1] == [
-        *("--views", "10x3", "--accuracy", "A=79.10", "--accuracy", "lstm=70")
-    ]
+    assert Call(table, [], said).words[2:] == ["--views", "10x3", "--accuracy", "A=79.10", "--accuracy", "lstm=70"]
 
 
 @pytest.mark.parametrize("value", ["1.10", 'a, "b" [', "true", "é=\\", True, None, 0.5, [[1, 2], [3]]])
-def test_an_options_value_arrives_as_it_was_given(value):
-    def arrived(given):
-        return getattr(given, "value", given)
-
-    _, _, text, _ = words_of("run", [], {"set": {"k": [value, value]}}, Objects())
-    assert list(map(arrived, option_axes([text])["k"])) == [value, value]
-    _, _, text, _ = words_of("table", [], {"set": {"k": value}}, Objects())
-    assert arrived(model_options([text])["k"]) == value
+def test_an_options_value_arrives_as_it_was_given_and_so_would_the_recorded_one(value):
+    for command, given, expected in ((run, [value, value], [value, value]), (table, value, [value])):
+        call = Call(command, [], {"set": {"k": given}})
+        for options in (call.arguments()["suite"].set, model_options(call.words[3:], several=command is run)):
+            assert [getattr(each, "value", each) for each in options["k"]] == expected
 
 
 @pytest.mark.parametrize(
     ("models", "options", "message"),
     [
         (["shift"], {"frame": 4}, "Did you mean frames"),
-        (["shift"], {"frames": 0}, "--frames cannot be '0'"),
-        (["shift"], {"effort": "lazy"}, "'lazy' is not one of"),
+        (["shift"], {"frames": 0}, "^frames cannot be '0'"),
+        (["shift"], {"effort": "lazy"}, "effort cannot be 'lazy'. Choose from quick"),
+        (["shift"], {"frames": [4, 8]}, "takes one value"),
+        (["shift"], {"preset": "large"}, "preset cannot be 'large'"),
         (["shift"], {"figures": "pdf"}, "Give out="),
         (["shift"], {"set": {"act": nn.GELU}}, "choose anything else in a factory"),
         (["shift"], {"views": [10, 3]}, r"views=\(10, 3\)"),

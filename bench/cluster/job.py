@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framecost.bench.host.devices import resolve_device
-from framecost.bench.planning.expansion import first_request, named_variants
-from framecost.bench.planning.plan import Plan
+from framecost.bench.planning.plan import Plan, first_request, named_variants
 from framecost.bench.planning.resolve import resolve
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.record import Run
 from framecost.bench.runs.pipeline import Pipeline
 from framecost.bench.runs.resume import NodeKind
-from framecost.bench.runs.stages import sweep_study
+from framecost.bench.runs.studies import sweep_study
 from framecost.bench.workers.worker import start_server
 
 

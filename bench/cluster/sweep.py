@@ -17,7 +17,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.resume import NodeKind, Worklist
-from framecost.bench.runs.stages import sweep_study
+from framecost.bench.runs.studies import sweep_study
 from framecost.errors import InputError
 
 _USUAL_JOB, _COUNTS_JOB = 8, 256

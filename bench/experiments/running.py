@@ -16,8 +16,8 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Score, Scored
 from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.pipeline import Study
-from framecost.bench.runs.stages import table_stages
-from framecost.bench.runs.untimed import Untimed
+from framecost.bench.runs.stages import Untimed
+from framecost.bench.runs.studies import table_stages
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.build import Workload, build
 from framecost.bench.workload.call import tensors_in

@@ -8,7 +8,7 @@ from framecost.bench.counting.cases import count_case, counts_of, is_built_by_us
 from framecost.bench.gate.imports import OwnImports
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import describe_machine
-from framecost.bench.planning.expansion import expand, first_request, named_variants
+from framecost.bench.planning.plan import expand, first_request, named_variants
 from framecost.bench.planning.resolve import resolve_here
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case

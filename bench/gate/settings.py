@@ -8,17 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from framecost.bench.planning.suite import (
-    Amount,
-    Several,
-    Suite,
-    from_file,
-    from_options,
-    overlaid,
-    read_toml,
-    settings_in,
-    validated,
-)
+from framecost.bench.planning.reading import from_file, from_options, read_toml, settings_in, validated
+from framecost.bench.planning.suite import Amount, Several, Suite
 from framecost.errors import InputError
 
 SECONDS_PER_CASE = 120
@@ -98,8 +89,8 @@ class SettingsFiles:
         settings = project
         if path := options.suite or project.suite:
             suite = from_file(within(Path(os.path.abspath(folder / path))), path)  # noqa: PTH100
-            settings = overlaid(settings, suite)
-        settings = overlaid(settings, options)
+            settings = settings.overlaid_with(suite)
+        settings = settings.overlaid_with(options)
         python = options.base_python or (project.base_python and home / project.base_python.expanduser())
         changes = {"base_python": python, "exact_only": settings.exact_only or settings.counts_only}
         return settings.model_copy(update=changes), folder

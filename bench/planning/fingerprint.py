@@ -19,9 +19,8 @@ from unittest.mock import patch
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.host.user_files import is_installed, is_users
 from framecost.bench.records.case import PRETRAINED, Case
-from framecost.bench.records.credentials import is_secret, mark
 from framecost.bench.records.files import digest_of
-from framecost.bench.records.privacy import short_value
+from framecost.bench.records.privacy import is_secret, mark, short_value
 from framecost.bench.video.folders import files_of
 from framecost.models.checkpoints import files_of as weight_files
 from framecost.models.entry import Entry

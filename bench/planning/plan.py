@@ -1,15 +1,30 @@
-"""Which baseline each case is compared with, and which cases are timed together."""
+"""From a suite to its plan: the cases, the baseline of each, and which of them are timed together."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from inspect import Parameter
 from typing import Any
 
 from framecost.axes import axes_of
-from framecost.bench.planning.cases import classes_for, on_its_runtime
+from framecost.bench.host.devices import resolve_device
+from framecost.bench.planning.cases import (
+    Request,
+    cases_for,
+    classes_for,
+    on_its_runtime,
+    require_runtimes,
+    unreached,
+    vary,
+    with_axes,
+)
+from framecost.bench.planning.resolve import resolve
+from framecost.bench.planning.suite import Suite, refuse_if_huge
 from framecost.bench.records.case import Case
 from framecost.errors import InputError
-from framecost.models.backbones.catalog import family
+from framecost.models.backbones.catalog import family, require_known
+from framecost.models.entry import Entry
 from framecost.models.registry import is_outside, lookup
 
 
@@ -34,6 +49,100 @@ class Plan:
     def beside_baselines(self, cases: Iterable[Case]) -> dict[Case, Case | None]:
         """Each case after its baseline, and each once."""
         return {each: self.baselines[each] for case in cases for each in (self.baselines[case], case) if each}
+
+
+def first_request(suite: Suite) -> Request:
+    """The first value of every axis."""
+    first = {name: values[0] for name, values in suite.shared_axes().items() if name in Request.__dataclass_fields__}
+    # The other runtimes run on the CPU, and torch is compared with them there.
+    first = ({"device": "cpu"} if set(suite.along("runtime")) - {"torch"} else {}) | first
+    options = {key: values[0] for key, values in suite.set.items()}
+    return Request(
+        **first,
+        backbones=suite.along("backbone")[:1],
+        options=options,
+        layouts=suite.layout or (),
+        weights=suite.weights or (),
+        baseline=suite.baseline,
+        video=suite.video,
+        flow=suite.flow,
+    )
+
+
+def named_variants(suite: Suite) -> list[dict[str, str]]:
+    """The later values that are text, and so may lead a factory to another file."""
+    axes = suite.set | {"backbone": suite.along("backbone")}
+    return [{key: value} for key, values in axes.items() for value in values[1:] if type(value) is str]
+
+
+def _own_axes(entry: Entry, suite: Suite) -> dict[str, list[Any]]:
+    axes = {key: values for key, values in suite.set.items() if key in entry.options}
+    return axes | (
+        {"backbone": suite.along("backbone")} if suite.along("backbone") and "backbone" in entry.parameters else {}
+    )
+
+
+def _combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
+    """Cases in groups that share an input and conditions, since those are compared most."""
+    variants = sum(math.prod(map(len, _own_axes(entry, suite).values())) for entry in entries)
+    refuse_if_huge(variants * suite.cases_per_model(), exact=True)
+    if suite.along("fps") and set(suite.along("mode")) != {"stream"}:
+        raise InputError("--fps is the rate of live video. Use it with --mode stream alone.")
+    for device in suite.device or []:
+        resolve_device(device)
+    for entry in (entry for entry in entries if entry.origin == "user"):
+        channels = entry.channels_argument if suite.along("channels") else None
+        entry.require_arguments({"frames", "size", "classes", channels or "", *_own_axes(entry, suite)})
+    if all(entry.origin != "user" for entry in entries):
+        for backbone in suite.along("backbone"):
+            require_known(backbone)
+    models = dict.fromkeys(
+        vary(case, own)
+        for entry, case in zip(entries, cases_for(entries, first_request(suite)), strict=True)
+        for own in _combinations(_own_axes(entry, suite))
+    )
+    groups = [[with_axes(case, shared) for case in models] for shared in _combinations(suite.shared_axes())]
+    require_runtimes(itertools.chain(*groups))
+    # --optimize gives another runtime the same case again.
+    first_in = {case: id(group) for group in reversed(groups) for case in group}
+    return [own for group in groups if (own := [case for case in group if first_in[case] == id(group)])]
+
+
+def _table_request(suite: Suite) -> Request:
+    """Outside a sweep, several backbones are one for each family of models."""
+    return replace(first_request(suite), backbones=suite.along("backbone"))
+
+
+def one_case_each(suite: Suite, default_backbones: Sequence[str], warn: Callable[[str], None]) -> list[Case]:
+    """A case for each model on each runtime, from a suite with one value on each other axis."""
+    request = replace(_table_request(suite), default_backbones=default_backbones)
+    models = cases_for(resolve(suite.model_names(), request, suite.limits()), request)
+    for sentence in unreached(models, request):
+        warn(sentence)
+    ways = _combinations({name: values for name, values in suite.shared_axes().items() if not hasattr(request, name)})
+    cases = list(dict.fromkeys(with_axes(case, way) for case in models for way in ways))
+    if set(suite.along("optimize")) - {"none"} and all(case.runtime != "torch" for case in cases):
+        raise InputError("--optimize is for --runtime torch. Leave one of them out.")
+    require_runtimes(cases)
+    return cases
+
+
+def _chosen_baseline(suite: Suite, request: Request) -> str | None:
+    if suite.baseline is None:
+        return None
+    first, *others = resolve([suite.baseline], request, suite.limits())
+    if others:
+        raise InputError(f"--baseline {suite.baseline} matches {1 + len(others)} models. Name one.")
+    return first.name
+
+
+def baselines_of(cases: Sequence[Case], suite: Suite) -> dict[Case, Case | None]:
+    """Give each of a table's cases the suite's baseline, or else its own."""
+    return with_baselines(cases, _chosen_baseline(suite, _table_request(suite)))
 
 
 def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
@@ -88,8 +197,13 @@ def repeated_baselines(
     return list(dict.fromkeys(found))
 
 
-def sweep_plan(groups: list[list[Case]], chosen: str | None) -> Plan:
-    """Give a sweep its baselines. A chosen one joins each group. A model's own is used only if the sweep holds it."""
+def sweep_plan(suite: Suite, warn: Callable[[str], None]) -> Plan:
+    """Plan a sweep. A chosen baseline joins each group. A model's own is used only if the sweep holds it."""
+    request = first_request(suite)
+    groups = expand(resolve(suite.model_names(), request, suite.limits(), named_variants(suite)), suite)
+    for sentence in unreached(list(itertools.chain(*groups)), _table_request(suite)):
+        warn(sentence)
+    chosen = _chosen_baseline(suite, request)
     baselines: dict[Case, Case | None] = {}
     complete = []
     for group in groups:

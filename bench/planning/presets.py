@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from importlib.util import find_spec
 
 from framecost.bench.planning.cases import with_options
+from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
 from framecost.bench.runtimes import runtime_named
 from framecost.errors import InputError
@@ -19,6 +20,15 @@ BACKBONES = {"paper": ["resnet50", "vit-b16"], "movement": ["resnet50"]}
 _ARTICLES_ATTENTION = ["attention-space", "attention-joint", "attention-divided"]
 _MOVEMENT_MODELS = ["shift", "attention-divided", "conv3d", "fusion-early"]
 _SHIFTS: dict[str, tuple[object, ...]] = {"shift": ("copy", "inplace", "fused"), "fraction": (0.125, 0.25, 0.5, 1.0)}
+
+
+def filled_in(suite: Suite, preset: str, warn: Callable[[str], None]) -> Suite:
+    """The suite with the preset's input and models, where it names none of its own."""
+    if preset == "paper" and not suite.has_any("size", "patches"):
+        suite = suite.but(size=PAPER_SIZE)
+    if preset in ("small", "modern") and not suite.has_any("size", "patches", "batch", "models"):
+        suite = suite.but(size=SMALL_SIZE, batch=SMALL_BATCH)
+    return suite if suite.models else suite.but(models=preset_models(preset, suite.along("backbone"), warn))
 
 
 def preset_models(preset: str, backbones: Sequence[str], warn: Callable[[str], None]) -> list[str]:

@@ -111,15 +111,6 @@ def resolve(
     return select(patterns)
 
 
-def resolve_baseline(name: str | None, request: Request, limits: Limits) -> str | None:
-    if name is None:
-        return None
-    first, *others = resolve([name], request, limits)
-    if others:
-        raise InputError(f"--baseline {name} matches {1 + len(others)} models. Name one.")
-    return first.name
-
-
 def resolve_here(pattern: str, request: Request, variants: Sequence[Mapping[str, Any]]) -> list[Entry]:
     """The entries for one MODEL argument, imported in this process, which must be a worker."""
     if is_outside(pattern):

@@ -1,22 +1,18 @@
-"""The values asked for on each axis, from options and TOML files. Needs no torch, so mistakes are refused at once."""
+"""The values asked for on each axis, with their checks. Needs no torch, so mistakes are refused at once."""
 
 import math
 import re
-import tomllib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, create_model
 
-from framecost.axes import SWEPT
+from framecost.axes import LARGEST_SIZE, MOST_CASES, MOST_THREADS, SWEPT
 from framecost.bench.planning.labels import Labels, split_label
-from framecost.bench.planning.option_values import spelled
 from framecost.bench.records.case import Size
 from framecost.bench.runtimes import engine_names, runtime_choices, runtime_names
 from framecost.bench.workers.terms import Limits
-from framecost.errors import InputError, suggest
-from framecost.limits import LARGEST_SIZE, MOST_CASES, MOST_THREADS
+from framecost.errors import InputError
 
 Item = TypeVar("Item")
 # The axes that every model takes, the slowest-changing first.
@@ -24,10 +20,8 @@ _SHARED_AXES = [
     *(name for name, axis in SWEPT.items() if axis.role in ("way", "condition")),
     *(name for name, axis in reversed(SWEPT.items()) if axis.role == "input"),
 ]
-_FOR_SWEEPS = (
-    *("budget_ms", "budget_mb", "baseline", "executor", "nodes"),
-    *("partition", "constraint", "account", "gpus", "cpus", "memory", "time_limit", "exclusive"),
-)
+JOB_KEYS = ("partition", "constraint", "account", "gpus", "cpus", "memory", "time_limit", "exclusive")
+_FOR_SWEEPS = ("budget_ms", "budget_mb", "baseline", "executor", "nodes", *JOB_KEYS)
 _MEGABYTES = {"": 1, "mb": 1, "m": 1, "gb": 1000, "g": 1000, "mib": 1.048576, "gib": 1073.741824}
 
 
@@ -169,6 +163,32 @@ class Suite(_WithAxes):
     executor: Literal["local", "slurm"] = "local"
     nodes: dict[str, Node] = {}
 
+    _labels: Labels = PrivateAttr(default_factory=Labels)
+    _file: Path | None = None
+
+    @property
+    def labels(self) -> Labels:
+        """What `without_labels` took out of it."""
+        return self._labels
+
+    @property
+    def file(self) -> Path | None:
+        """The file that it was read from, for errors to name."""
+        return self._file
+
+    def but(self, **keys: Any) -> Self:
+        return self.overlaid_with(Suite.model_validate(keys))
+
+    def overlaid_with(self, over: "Suite") -> Self:
+        """Merge two suites. What `over` was given takes the place of what this one has."""
+        changes = {name: getattr(over, name) for name in over.model_fields_set}
+        if over.has_any("size", "patches"):
+            changes |= {name: getattr(over, name) for name in ("size", "patches")}
+        return self.model_copy(update=changes | {"set": self.set | over.set})
+
+    def has_any(self, *keys: str) -> bool:
+        return any(getattr(self, key) for key in keys)
+
     def along(self, axis: str) -> list[Any]:
         """The values that were asked for on an axis, each once."""
         return list(dict.fromkeys(getattr(self, axis) or ()))
@@ -179,7 +199,21 @@ class Suite(_WithAxes):
         changes["temporal"] = take_blocks(labels, self.temporal, self.insert)
         changes["baseline"] = labels.take_baseline(self.baseline)
         changes |= {"layout": labels.by_model(self.layout), "weights": labels.by_model(self.weights)}
-        return self.model_copy(update={name: value for name, value in changes.items() if value})
+        suite = self.model_copy(update={name: value for name, value in changes.items() if value})
+        suite._labels = labels
+        return suite
+
+    def require_models(self) -> None:
+        if not self.model_names():
+            fix = "Name"
+            if self.file:
+                fix = f'{self.file} lists no models. Add a line such as models = ["shift"], or name'
+            raise InputError(f"{fix} a MODEL, or give --temporal. `framecost list` shows the registered models.")
+
+    def require_one_value_each(self) -> None:
+        for name, values in self.shared_axes().items():
+            if len(values) > 1 and name != "runtime":
+                raise InputError(f"--{name} takes one value in this command. `framecost run` takes several.")
 
     def refuse_keys_of_sweeps(self, command: str, *more: str) -> None:
         """For a command that would otherwise drop them, and `more`, without a word."""
@@ -231,93 +265,3 @@ def take_blocks(labels: Labels, temporal: list[str] | None, insert: str | None) 
     pairs = [split_label(word) for word in temporal or ()]
     labels.take(f"{label}={block_names([block], insert)[0]}" for label, block in pairs if label)
     return [block for _, block in pairs] or None
-
-
-Kind = TypeVar("Kind", bound=Suite)
-_LARGEST_FILE_BYTES = 1_000_000
-
-
-def make_suite(path: Path | None, given: Mapping[str, Any]) -> Suite:
-    return overlaid(from_file(path, path) if path else Suite(), from_options(Suite, given))
-
-
-def from_file(path: Path, shown_as: Path) -> Suite:
-    return validated(Suite, settings_in(read_toml(path), shown_as), f"{shown_as}: {{}}")
-
-
-def from_options(kind: type[Kind], given: Mapping[str, Any]) -> Kind:
-    return validated(kind, {key: value for key, value in given.items() if value not in (None, [], {})}, "--{}")
-
-
-def overlaid(under: Kind, over: Suite) -> Kind:
-    """Merge two suites. What `over` was given takes the place of what `under` has."""
-    changes = {name: getattr(over, name) for name in over.model_fields_set}
-    if over.along("size") or over.along("patches"):
-        changes |= {name: getattr(over, name) for name in ("size", "patches")}
-    return under.model_copy(update=changes | {"set": under.set | over.set})
-
-
-class _TomlFloat(float):
-    """Remembers how it was written."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-
-def _spelled_axis(values: Any) -> Any:
-    """Keep the spelling of an option's values, in case it takes text."""
-
-    def keep(value: Any) -> Any:
-        if isinstance(value, _TomlFloat):
-            return spelled(value.text, float(value))
-        return spelled(str(value).lower(), value) if isinstance(value, int) else value
-
-    return list(map(keep, values)) if isinstance(values, list) else keep(values)
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > _LARGEST_FILE_BYTES:
-            raise InputError(f"{path} is over 1 MB, which is too large for a suite file. Name a TOML file.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=_TomlFloat)
-    except OSError as error:
-        raise InputError(f"Cannot read the suite {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f'{path} is not valid TOML: {error}. Lines read like: models = ["shift", "lstm"]') from None
-
-
-def settings_in(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    keys = {key.replace("-", "_"): value for key, value in table.items()}
-    if len(keys) < len(table):
-        raise InputError(f"{path} gives a key twice, once with - and once with _. Keep one.")
-    if isinstance(keys.get("set"), dict):
-        keys["set"] = {name: _spelled_axis(values) for name, values in keys["set"].items()}
-    return keys
-
-
-def validated(kind: type[Kind], values: dict[str, Any], where: str) -> Kind:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-    key = str(first["loc"][0]).replace("-", "_")
-    if key == "nodes" and len(first["loc"]) > 2:
-        key, known = ".".join(map(str, first["loc"][:3])), Node.model_fields
-    else:
-        known = kind.model_fields
-    place = where.replace("{}", key.replace("_", "-") if where.startswith("--") else key)
-    if key in ("out", "format", "json", "dry_run"):
-        raise InputError(f"{place} is not a key of a suite. Give --{key.replace('_', '-')} on the command line.")
-    if first["type"] == "extra_forbidden":
-        raise InputError(f"{place} is not a key of a suite. {suggest(key.rpartition('.')[2], known)}")
-    if first["type"] == "literal_error":
-        advice = "Choose from {}.".format(first["ctx"]["expected"].replace("'", ""))
-    elif first["type"] == "dict_type":
-        advice = f"Write a table, as in {key} = {{ NAME = VALUE }}."
-    elif first["type"] == "string_pattern_mismatch":
-        advice = "Write it as one word, without spaces."
-    else:
-        advice = f"{first['msg'].removeprefix('Value error, ')}."
-    raise InputError(f"{place} cannot be {first['input']!r}. {advice}")

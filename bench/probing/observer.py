@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from framecost.axes import MOST_FRAMES
 from framecost.bench.counting.dispatch import Mode
 from framecost.bench.probing.convolution import Convolutions
 from framecost.bench.probing.thresholds import Thresholds
 from framecost.bench.workload.call import full_layer_name, map_tensors, tensors_in
 from framecost.bench.workload.restore import borrowed, tensors_of, uncompiled
 from framecost.errors import InputError
-from framecost.limits import MOST_FRAMES
 
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _STOCKED_ELEMENTS, _STOCK_OFFSETS = range(10_000, 12_000_000), 4096

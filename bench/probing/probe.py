@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from framecost.axes import MOST_FRAMES
 from framecost.bench.host.user_errors import blaming
 from framecost.bench.probing.dependence import Dependence
 from framecost.bench.probing.observer import InFloat64, Tap, rerandomised, widened
@@ -17,7 +18,6 @@ from framecost.bench.probing.prober import Prober
 from framecost.bench.records.measurements import WHOLE_CLIP, Probed
 from framecost.bench.workload.call import Call
 from framecost.errors import InputError
-from framecost.limits import MOST_FRAMES
 
 _LONGER_CLIPS = (12, 20, 28, 40, 72, 128)
 # About a twentieth of a second.

@@ -11,7 +11,7 @@ from framecost.bench.records.files import OwnFiles, digest_of, unnumbered
 from framecost.bench.records.measurements import Exported
 from framecost.bench.records.record import Record
 from framecost.bench.runs.pipeline import Pipeline, Stage
-from framecost.bench.runs.untimed import Job, Untimed
+from framecost.bench.runs.stages import Job, Untimed
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.runtimes.engines import Engine
 from framecost.bench.workload.export import as_exported, export_case

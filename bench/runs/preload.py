@@ -5,7 +5,7 @@ import gc
 import torch._dynamo  # noqa: F401  (torch imports it at the first dispatch mode)
 
 import framecost.bench.planning.resolve
-import framecost.bench.runs.dry_run
+import framecost.bench.runs.studies
 import framecost.bench.runs.video
 import framecost.bench.workers.serving  # noqa: F401
 from framecost.models.registry import entries

@@ -1,30 +1,23 @@
-"""The stages that cases go through, and the study that each command makes of them."""
+"""The stages that cases go through: those without a clock, those timed in rounds, and those that run alone."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from framecost.bench.claims import probe_and_check
-from framecost.bench.counting.cases import counts_of, is_built_by_user, trace_case
+from framecost.bench.counting.cases import counts_of
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.devices import DEVICES
-from framecost.bench.host.machine import memory_limit_mb
-from framecost.bench.planning.plan import Plan
-from framecost.bench.planning.suite import Suite
-from framecost.bench.probing.search import find_behaviour, probe_order
-from framecost.bench.profiling.profiler import profile_case
+from framecost.bench.host.user_files import is_users
+from framecost.bench.planning.fingerprint import worker_files, worker_variables
 from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles
-from framecost.bench.records.measurements import Counts, Measurement, Outcome, Supplied, Timing
-from framecost.bench.records.record import Record, Run
-from framecost.bench.runs.exporting import export_stages
-from framecost.bench.runs.pipeline import Groups, Pipeline, Stage, Study
-from framecost.bench.runs.untimed import Job, Untimed, refusal
-from framecost.bench.timing.effort import EFFORTS, Effort
-from framecost.bench.timing.later_calls import check_later_calls
+from framecost.bench.records.measurements import Counts, Measurement, Outcome, Timing
+from framecost.bench.records.record import Record
+from framecost.bench.runs.pipeline import Groups, Pipeline, Stage
+from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round, rounds_of
 from framecost.bench.timing.timings import levelled_across_rounds
 from framecost.bench.workers.terms import CaseFailure, Limits
@@ -35,11 +28,81 @@ from framecost.models.registry import lookup
 # Small rounds lose little to an interruption; a group of models on one input may make one larger.
 _USUAL_SWEEP_ROUND, _LARGEST_SWEEP_ROUND, _LARGEST_TABLE_ROUND = 8, 16, 32
 _CONTROL_THREADS = 4
-_COUNT = partial(counts_of, identify=True)
 
 
-def _plain(case: Case) -> Case:
-    return case.but(runtime="torch", optimize="none", allocator="keep", dtype="float32", threads=1, fps=None)
+Job = Callable[[Case], Measurement]
+Done = tuple[Measurement, set[Path], set[str]]
+
+
+def refusal(case: Case, failure: CaseFailure) -> InputError:
+    named = Path(case.model.rpartition(":")[0]).name or case.model
+    return InputError(failure.cause if named in failure.cause else f"{case.model}: {failure.cause}")
+
+
+def _as_it_is(case: Case) -> Case:
+    return case
+
+
+def _with_users_files(job: Job, case: Case) -> Done:
+    """Run a job in a worker, and say which of the user's files and variables that worker has used."""
+    # First, since looking a model up imports it.
+    variables = worker_variables()
+    if lookup(case.model).origin != "user":
+        return job(case), set(), set()
+    used = worker_files()
+    measurement, video = job(case), case.video and Path(case.video).absolute()
+    files = {file for file in used() if is_users(file) and not (video and file.is_relative_to(video))}
+    return measurement, files, variables
+
+
+@dataclass
+class Untimed(Stage):
+    """A job that needs no clock, so that cases run side by side.
+
+    It runs on the `stand_in` of each case that it `applies` to, and cases with the same stand-in share one run.
+    If it fails, the case fails, and bad input ends the command. With `excuse`, a failure is only a note.
+    """
+
+    name: str
+    title: str
+    job: Job
+    stand_in: Callable[[Case], Case] = _as_it_is
+    applies: Callable[[Case], bool] = bool
+    excuse: str | None = None
+    refuses: Callable[[Case, CaseFailure], bool] = lambda case, failure: failure.bad_input
+
+    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        sharing: dict[Case, list[Case]] = {}
+        # The largest first, so that no worker is left with a long job at the end.
+        for case in sorted(filter(self.applies, cases), key=lambda case: -(pipeline.rows[case].macs or 0)):
+            sharing.setdefault(self.stand_in(case), []).append(case)
+        pipeline.add({case: [] for case in cases if not self.applies(case)})
+
+        def reads_values(stand_in: Case, done: Done) -> bool:
+            return getattr(done[0], "counted_by", pipeline.rows[sharing[stand_in][0]].counted_by) == "running"
+
+        results = pipeline.pool.map(partial(_with_users_files, self.job), list(sharing), reads_values)
+        for done, (stand_in, result) in enumerate(results, 1):
+            pipeline.add({case: self._taken(pipeline, case, result) for case in sharing[stand_in]})
+            pipeline.progress(done / len(sharing))
+
+    def _taken(self, pipeline: Pipeline, case: Case, result: Done | CaseFailure) -> list[Measurement]:
+        if not isinstance(result, CaseFailure):
+            row, (measurement, files, variables) = pipeline.rows[case], result
+            files = {file for file in files if not file.is_relative_to(pipeline.exports)}
+            pipeline.rows[case] = row.but(
+                sources=row.sources | pipeline.work.sources.describe(case.model, files, variables)
+            )
+            return [measurement, *self.verdict(case, measurement)]
+        if self.excuse:
+            return [Outcome(notes=[f"{self.excuse} {result.cause}"])]
+        if self.refuses(case, result):
+            raise refusal(case, result)
+        return [result.outcome()]
+
+    def verdict(self, case: Case, measurement: Measurement) -> list[Outcome]:
+        """Any failure that follows from what was measured."""
+        return []
 
 
 @dataclass
@@ -48,58 +111,12 @@ class Count(Untimed):
 
     name: str = "count"
     title: str = "Counting"
-    job: Job = _COUNT
+    job: Job = partial(counts_of, identify=True)  # noqa: RUF009
     lacks_room: Callable[[Case, float], list[Outcome]] = lambda case, need_mb: []
 
     def verdict(self, case: Case, measurement: Measurement) -> list[Outcome]:
         assert isinstance(measurement, Counts)
         return self.lacks_room(case, measurement.estimated_memory_mb or 0)
-
-
-def _refuse_if_too_large(case: Case, need_mb: float) -> list[Outcome]:
-    if need_mb > (free := memory_limit_mb(None, case.device)):
-        raise InputError(
-            f"{case.model} needs at least {need_mb / 1000:.1f} GB, and {free / 1000:.1f} GB can be spared. "
-            "Lower --frames, --size or --batch, or use `framecost count`, which needs no memory."
-        )
-    return []
-
-
-def _fail_if_too_large(limits: Limits, case: Case, need_mb: float) -> list[Outcome]:
-    limit = memory_limit_mb(limits.memory_mb, case.device)
-    cause = f"It needs at least {need_mb:,.0f} MB, and the limit is {limit:,.0f} MB. Raise --max-memory."
-    return [Outcome(status="out-of-memory", error=cause)] if need_mb > limit else []
-
-
-def count_in_rows(limits: Limits) -> Count:
-    """A count whose every failure is a row."""
-    return Count(refuses=lambda *_: False, lacks_room=partial(_fail_if_too_large, limits))
-
-
-TRACE = Untimed(
-    "trace",
-    "Tracing with fvcore",
-    trace_case,
-    _plain,
-    applies=lambda case: case.mode == "inference" and not lookup(case.model).is_graph,
-    excuse="fvcore could not trace it.",
-)
-LATER_CALLS = Untimed(
-    "later calls",
-    "Checking later calls",
-    check_later_calls,
-    lambda case: _plain(case).but(video=None, mode="stream" if case.mode == "stream" else "inference"),
-    applies=is_built_by_user,
-    excuse="Its later calls could not be checked against the counted one.",
-)
-_NOT_PROBED = "It could not be probed."
-
-
-def _can_be_probed(case: Case) -> bool:
-    return not (lookup(case.model).is_video_language or lookup(case.model).is_graph)
-
-
-_CLAIMS = Untimed("claims", "Probing and checking claims", probe_and_check, _plain, _can_be_probed, _NOT_PROBED)
 
 
 def control_case(device: str) -> Case:
@@ -222,76 +239,3 @@ def sweep_batches(groups: Groups) -> Iterator[list[Case]]:
             batch += part
     if batch:
         yield batch
-
-
-def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) -> Study:
-    """Count, trace and time. Any failure is a row, and a record from a more thorough run is as good as done."""
-    limits, efforts = suite.limits(), list(EFFORTS)
-    if suite.counts_only:
-        return Study(plan, [Count(refuses=lambda *_: False)], run, limits, ["counts", *efforts])
-
-    def needs_order(case: Case) -> bool:
-        """Whether to probe order: a model that keeps up, or fits a budget, is of little use if it cannot see it."""
-        return _can_be_probed(case) and (case.mode == "stream" or bool(suite.budget_ms or suite.budget_mb))
-
-    order = Untimed("order", "Probing", probe_order, _plain, needs_order, _NOT_PROBED)
-    stages = [
-        count_in_rows(limits),
-        TRACE,
-        LATER_CALLS,
-        order,
-        *export_stages(plan.cases, keep=export),
-        InRounds(EFFORTS[suite.effort]),
-    ]
-    return Study(plan, stages, run, limits, efforts[efforts.index(suite.effort) :], batches=sweep_batches)
-
-
-def _refuses(optional: Collection[Case], case: Case, failure: CaseFailure) -> bool:
-    return failure.bad_input and not (failure.status == "unsupported" and case in optional)
-
-
-def table_stages(
-    effort: str, *, claims: bool, optional: Collection[Case] = (), exporting: Sequence[Stage] = ()
-) -> list[Stage]:
-    """A sweep's stages plus claims. Bad input is refused before any long work, unless the case is `optional`."""
-    count = Count(refuses=partial(_refuses, optional), lacks_room=_refuse_if_too_large)
-    return [count, TRACE, LATER_CALLS, *([_CLAIMS] if claims else []), *exporting, InRounds(EFFORTS[effort])]
-
-
-def table_study(
-    plan: Plan,
-    run: Run,
-    limits: Limits,
-    supplied: Mapping[Case, Supplied],
-    optional: Sequence[Case],
-    export: Path | None = None,
-    *,
-    counts_only: bool = False,
-) -> Study:
-    if counts_only:
-        return Study(plan, [Count(refuses=partial(_refuses, optional))], run, limits, ["counts"], supplied)
-    stages = table_stages(
-        run.effort,
-        claims=run.kind in ("comparison", "efficiency", "modern"),
-        optional=optional,
-        exporting=export_stages(plan.cases, keep=export),
-    )
-    return Study(plan, stages, run, limits, [run.effort], supplied)
-
-
-def count_study(plan: Plan, run: Run, limits: Limits, by: str | None, fvcore: bool) -> Study:
-    trace = [Untimed("trace", TRACE.title, trace_case)] if fvcore else []
-    return Study(plan, [Count(job=partial(_COUNT, by=by)), *trace], run, limits, [f"{by} {fvcore}"])
-
-
-def probe_study(plan: Plan, run: Run, limits: Limits, layer: str | None, shrink: bool) -> Study:
-    # Counting first gives a model that rejects the clip its clear error.
-    job, alone = partial(find_behaviour, layer=layer, shrink=shrink), len(plan.cases) == 1
-    stages = [Count(), Untimed("probe", "Probing", job, refuses=lambda case, failure: alone and failure.bad_input)]
-    return Study(plan, stages, run, limits, [f"{layer} {shrink}"])
-
-
-def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None) -> Study:
-    job = partial(profile_case, effort=EFFORTS[run.effort], trace=trace)
-    stages = [Count(), LATER_CALLS, OneByOne("profile", "Profiling", lambda *_: job, leaves=trace)]
-    return Study(Plan.alone([case]), stages, run, limits, [f"{run.effort} {bool(trace)}"])

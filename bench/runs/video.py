@@ -17,8 +17,8 @@ from framecost.bench.records.measurements import Setup, Supplied, VideoCost
 from framecost.bench.records.record import Run
 from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Study
-from framecost.bench.runs.stages import LATER_CALLS, Count, OneByOne
-from framecost.bench.runs.untimed import Job
+from framecost.bench.runs.stages import Count, Job, OneByOne
+from framecost.bench.runs.studies import LATER_CALLS
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.later_calls import require_equal_work
 from framecost.bench.timing.ready import ReadyWorkload

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from framecost.axes import DEFAULT_TIMEOUT_S
 from framecost.bench.records.measurements import Outcome, Status
-from framecost.limits import DEFAULT_TIMEOUT_S
 
 
 class CaseFailure(Exception):

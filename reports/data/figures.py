@@ -9,7 +9,8 @@ from framecost.bench.records.measurements import OUTSIDE_TORCH, Interval
 from framecost.bench.records.record import Record
 from framecost.errors import InputError, suggest
 from framecost.reports.data import cells
-from framecost.reports.data.cells import MISSING, number
+from framecost.reports.data.cells import number
+from framecost.reports.formats.document import MISSING
 
 Column = Callable[[Record], str]
 Kind = Literal["counted", "timed", "measured", "ratio"]

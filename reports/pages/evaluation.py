@@ -7,10 +7,10 @@ from functools import partial
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells, figures
-from framecost.reports.data.cells import MISSING, number
+from framecost.reports.data.cells import number
 from framecost.reports.data.figures import LATENCY
 from framecost.reports.data.grouping import Axes, group
-from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
+from framecost.reports.formats.document import MISSING, Block, Heading, Report, Table, table_of
 from framecost.reports.sections import method, provenance
 from framecost.reports.sections.accuracy import Scored, accuracy_plots, front_findings, video_ms
 from framecost.reports.sections.page import failures, page

@@ -6,9 +6,9 @@ from decimal import Decimal
 
 from framecost.bench.records.record import Published, Record
 from framecost.reports.data import cells, figures
-from framecost.reports.data.cells import MISSING, exact, label
+from framecost.reports.data.cells import exact, label
 from framecost.reports.data.figures import LATENCY, METRICS, PARAMS, PEAK_MEMORY, columns_of
-from framecost.reports.formats.document import Block, Bullets, Heading, Report, Table, table_of
+from framecost.reports.formats.document import MISSING, Block, Bullets, Heading, Report, Table, table_of
 from framecost.reports.sections import accuracy, findings, provenance
 from framecost.reports.sections.details import details, latency_against_macs, table_page
 

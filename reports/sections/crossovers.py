@@ -8,11 +8,10 @@ from typing import NamedTuple
 from numpy.polynomial import Polynomial
 
 from framecost.bench.records.record import Record
-from framecost.reports.data.cells import MISSING
 from framecost.reports.data.comparing import CROSSES, CROSSING_NOTE, compare, crosses_rounds
 from framecost.reports.data.figures import LATENCY, MACS, PEAK_MEMORY, Metric
 from framecost.reports.data.grouping import Axes, caveats, group
-from framecost.reports.formats.document import Block, Heading, Table
+from framecost.reports.formats.document import MISSING, Block, Heading, Table
 
 # Pairs grow with the square of this. Beyond it, only divided attention is compared with joint.
 _MOST_MODELS = 20

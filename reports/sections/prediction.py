@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from framecost.bench.records.record import Record
-from framecost.reports.data.cells import MISSING, number
+from framecost.reports.data.cells import number
 from framecost.reports.data.comparing import (
     CROSSING_NOTE,
     comparable,
@@ -19,7 +19,7 @@ from framecost.reports.data.comparing import (
     round_of,
 )
 from framecost.reports.data.grouping import CONDITIONS, Axes, caveats, group, value
-from framecost.reports.formats.document import Block, Heading, Table
+from framecost.reports.formats.document import MISSING, Block, Heading, Table
 
 _PAIRS_SHOWN = 20
 

@@ -8,12 +8,11 @@ from statistics import linear_regression
 from matplotlib.figure import Figure
 
 from framecost.bench.records.record import Record
-from framecost.reports.data.cells import MISSING
 from framecost.reports.data.comparing import CROSSING_NOTE, comparable, crosses_rounds, mark
 from framecost.reports.data.families import looks
 from framecost.reports.data.figures import METRICS, Metric
 from framecost.reports.data.grouping import Axes, caveats, group
-from framecost.reports.formats.document import Block, Heading, Plot, Table
+from framecost.reports.formats.document import MISSING, Block, Heading, Plot, Table
 from framecost.reports.formats.plots import LEADER, label_lines, log_log
 from framecost.reports.sections.claims import whose
 from framecost.reports.sections.pivot import pivot

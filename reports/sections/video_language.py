@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from framecost.bench.records.record import Record
-from framecost.reports.data.cells import MISSING, exact, label, listed, number, share
+from framecost.reports.data.cells import exact, label, listed, number, share
 from framecost.reports.data.figures import columns_of
-from framecost.reports.formats.document import Block, Heading, Table, table_of
+from framecost.reports.formats.document import MISSING, Block, Heading, Table, table_of
 
 _TITLES = {"macs": ("GMACs", 1e9), "latency_ms": ("ms", 1)}
 

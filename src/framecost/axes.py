@@ -6,15 +6,17 @@ It imports nothing heavy, so that --help is instant.
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
 
-from framecost.limits import (
-    LARGEST_BATCH,
-    LARGEST_SIZE,
-    MOST_CHANNELS,
-    MOST_CLASSES,
-    MOST_FRAMES,
-    MOST_PATCHES,
-    MOST_THREADS,
-)
+# Input past these limits is refused before any work.
+MOST_FRAMES = 4096
+LARGEST_SIZE = 16384
+MOST_PATCHES = (LARGEST_SIZE // 16) ** 2
+MOST_CHANNELS = 4096
+LARGEST_BATCH = 65536
+MOST_CLASSES = 10**7
+MOST_THREADS = 1024
+MOST_CASES = 100_000
+MOST_CLIPS = 1000
+DEFAULT_TIMEOUT_S = 600.0
 
 # A `way` leaves the work as it is, so reports give speed-ups along it. Any other `condition` may change the work.
 Role = Literal["input", "model", "way", "condition"]

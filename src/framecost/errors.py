@@ -12,6 +12,14 @@ class UnsupportedError(InputError):
     """The request is well formed, but this model or device cannot take it."""
 
 
+class Failed(Exception):
+    """A command has delivered its results, and they call for an exit status other than 0."""
+
+    def __init__(self, *problems: str, status: int = 1) -> None:
+        super().__init__(*problems)
+        self.problems, self.status = problems, status
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence offering the known names nearest to a mistyped one."""
     names = list(known)

@@ -69,7 +69,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def benchmark_module(benchmark: Any, request: pytest.FixtureRequest) -> Iterator[Callable[..., Any]]:
     """Call it as `benchmark_module(module, *args, **kwargs)`. It counts and times that call, and returns its output."""
     from framecost.bench.runs.pytest import benchmark_call
-    from framecost.cli.presenting import describe_run
+    from framecost.commands.destination import describe_run
 
     run = describe_run("pytest", "", ["pytest", *request.config.invocation_params.args])
     name = request.node.name.removeprefix("test_")
@@ -90,7 +90,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
         return
     from framecost.bench.records.journal import Journal, locked
     from framecost.bench.records.store import records_of
-    from framecost.cli.presenting import new_folder
+    from framecost.commands.destination import new_folder
     from framecost.reports.formats.folder import write_report
     from framecost.reports.pages.pytest_run import pytest_report
 

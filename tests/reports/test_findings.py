@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference_pages import records_in, stored_runs
 
-from framecost.cli.output import screenful
+from framecost.commands.terminal import screenful
 from framecost.reports.data import cells
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Bullets, Folded, Heading, Table

@@ -9,7 +9,7 @@ from reference_counts import CASES_BY_MODEL, check_counts
 from reference_findings import macs_and_time, worst_ranking
 from reference_pages import HOME, ROOT, RUNS, command_of, front_page, records_in, report_in, stored_runs
 
-from framecost.bench.planning.suite import make_suite
+from framecost.bench.planning.reading import make_suite
 from framecost.reports.formats.markdown import render
 
 MEND = "Run: python benchmarks/reference.py --render-only"

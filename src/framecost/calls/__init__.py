@@ -6,10 +6,12 @@ imported or set can change a measurement.
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,10 +19,12 @@ from typing import Any
 import pandas as pd
 
 from framecost.bench.records.record import stored_record
-from framecost.calls.objects import Objects
-from framecost.calls.words import option_words, words_of
-from framecost.cli.output import ERROR_FILE
-from framecost.cli.process import CALLER
+from framecost.calls.arguments import Call
+from framecost.commands import report as report_command
+from framecost.commands import run as run_command
+from framecost.commands import table as table_command
+from framecost.commands.facts import described, matching
+from framecost.commands.terminal import last_problems, screenful
 from framecost.errors import InputError
 from framecost.reports.data.dataframe import frame_of, records_in
 from framecost.reports.formats.document import Report
@@ -28,15 +32,17 @@ from framecost.reports.formats.document import Report
 Folder = str | os.PathLike[str]
 
 
-def _answer(words: Sequence[str], scratch: Path) -> list[dict[str, Any]]:
-    """Run a command, pass on its progress and warnings, and return what it prints as JSON."""
-    printed, errors = scratch / "printed", scratch / "errors"
-    path = os.pathsep.join([str(scratch), *(entry or os.curdir for entry in sys.path)])
+def _answer(call: Call, scratch: Path) -> list[dict[str, Any]]:
+    """Run a call's command, pass on its progress and warnings, and return what it prints as JSON."""
+    sent, printed, raised = scratch / "call", scratch / "printed", scratch / "raised"
+    sent.write_bytes(pickle.dumps((call.words, partial(call.command, **call.arguments()))))
+    call.objects.write(scratch)
     # A notebook's plotting back end would not load outside it.
     env = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
-    env |= {"PYTHONPATH": path, CALLER: str(os.getpid()), ERROR_FILE: str(errors)}
+    env["PYTHONPATH"] = os.pathsep.join([str(scratch), *(entry or os.curdir for entry in sys.path)])
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, "errors": "replace"}
-    command = [sys.executable, "-P", "-m", "framecost", *words]
+    program = "from framecost.commands.process import answer_a_call as answer; "
+    command = [sys.executable, "-P", "-c", f"{program}answer({str(sent)!a}, {str(raised)!a}, {os.getpid()})"]
     with printed.open("w") as out, subprocess.Popen(command, env=env, stdout=out, encoding="utf-8", **pipes) as process:
         try:
             for line in filter(str.strip, process.stderr or ()):
@@ -46,29 +52,24 @@ def _answer(words: Sequence[str], scratch: Path) -> list[dict[str, Any]]:
             process.terminate()
             process.communicate()
             raise
-    complaint = errors.read_text(encoding="utf-8") if errors.exists() else None
-    if process.returncode in (0, 1) and (answer := printed.read_bytes()):
-        rows: list[dict[str, Any]] = json.loads(answer)
-        if process.returncode and all(row.get("status", "ok") == "ok" for row in rows):
-            raise RuntimeError(complaint or f"framecost {words[0]} failed. Its last messages are above.")
-        if complaint:
-            warnings.warn(complaint, stacklevel=4)
-        return rows
-    if complaint:
-        raise InputError(complaint)
-    raise RuntimeError(f"framecost {words[0]} ended with status {process.returncode}. Its last messages are above.")
+    if process.returncode:
+        raise RuntimeError(f"framecost ended with status {process.returncode}. Its last messages are above.")
+    error = pickle.loads(raised.read_bytes()) if raised.exists() else None
+    if isinstance(error, InputError):
+        raise error
+    # Cases that failed are rows. Only those that are missing altogether are a problem.
+    if error and error.problems:
+        raise RuntimeError(" ".join(error.problems))
+    rows: list[dict[str, Any]] = json.loads(printed.read_bytes())
+    return rows
 
 
-def _measure(command: str, models: Sequence[Any], options: Mapping[str, Any]) -> pd.DataFrame:
-    if not options.get("out") and (writing := [name for name in ("format", "figures") if options.get(name)]):
-        raise InputError(f"{writing[0]} writes files. Give out=FOLDER too.")
-    objects = Objects()
-    words = words_of(command, models, {**options, "out": options.get("out") or os.devnull}, objects)
-    if len(objects) and options.get("executor") == "slurm":
+def _measure(command: Callable[..., None], models: Sequence[Any], options: Mapping[str, Any]) -> pd.DataFrame:
+    call = Call(command, models, options)
+    if len(call.objects) and options.get("executor") == "slurm":
         raise InputError("A cluster's nodes cannot see this program's objects. Name the factory as FILE.py:NAME.")
     with TemporaryDirectory(prefix="framecost-") as scratch:
-        objects.write(Path(scratch))
-        rows = _answer(words, Path(scratch))
+        rows = _answer(call, Path(scratch))
     if options.get("dry_run"):
         return pd.DataFrame([row["options"] | row for row in rows])
     records = [stored_record(row, "A record", warnings.warn) for row in rows]
@@ -82,7 +83,7 @@ def table(*models: Any, **options: Any) -> pd.DataFrame:
 
     A model is a name, a factory or a module, and `{"Ours": model}` labels it. Files are written only to `out`.
     """
-    return _measure("table", models, options)
+    return _measure(table_command.table, models, options)
 
 
 def run(*models: Any, **options: Any) -> pd.DataFrame:
@@ -90,13 +91,11 @@ def run(*models: Any, **options: Any) -> pd.DataFrame:
 
     Axes take lists, as in `frames=[4, 8]` and `set={"hidden": [64, 256]}`. Models and files are as in `table`.
     """
-    return _measure("run", models, options)
+    return _measure(run_command.run, models, options)
 
 
 def list_models(pattern: str = "*") -> pd.DataFrame:
     """The registered models, or those that match a glob or a part of a name."""
-    from framecost.cli.listing import described, matching
-
     return pd.DataFrame(map(described, matching(pattern)))
 
 
@@ -112,7 +111,6 @@ class ShownReport:
         return as_html(self._report.document)
 
     def __repr__(self) -> str:
-        from framecost.cli.output import last_problems, screenful
         from framecost.reports.sections.method import key
 
         return "\nwarning: ".join([screenful(self._report, key), *last_problems(self._report)])
@@ -123,15 +121,13 @@ def report(results: pd.DataFrame | Folder | Sequence[Folder], **options: Any) ->
 
     It takes the options of `framecost report`, such as `label={"Ours": "my.py:build"}` and `accuracy={"Ours": 79.1}`.
     """
-    from framecost.cli.report import report_from
-
-    words = option_words("report", options, Objects())
+    arguments = Call(report_command.report, (), options).arguments()
     if isinstance(results, pd.DataFrame | pd.Series):
         records = records_in(pd.DataFrame([results]) if isinstance(results, pd.Series) else results)
         if not records:
             raise InputError("There are no results to report. Give at least one row.")
-        return ShownReport(report_from(records, [], words))
+        return ShownReport(report_command.report_from(records, [], **arguments))
     folders: Any = results if isinstance(results, list | tuple) else [results]
     if not (folders and all(isinstance(folder, str | os.PathLike) for folder in folders)):
         raise InputError("Give framecost.report one DataFrame, or folders. pandas.concat joins several DataFrames.")
-    return ShownReport(report_from([], [Path(folder).expanduser() for folder in folders], words))
+    return ShownReport(report_command.report_from([], [Path(each).expanduser() for each in folders], **arguments))

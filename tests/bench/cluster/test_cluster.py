@@ -9,7 +9,7 @@ from framecost import InputError
 from framecost.bench.cluster import slurm
 from framecost.bench.cluster.arrays import Arrays
 from framecost.bench.cluster.sweep import jobs_of
-from framecost.bench.planning.suite import make_suite
+from framecost.bench.planning.reading import make_suite
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.store import write_records
 

@@ -17,7 +17,7 @@ from framecost import InputError
 from framecost.bench.host import devices
 from framecost.bench.host.devices import DEVICES, Cuda, Device, resolve_device
 from framecost.bench.planning import cases
-from framecost.bench.planning.expansion import expand
+from framecost.bench.planning.plan import expand
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
 from framecost.bench.runtimes import tuned

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from framecost.bench.host.user_errors import describe
 from framecost.bench.records.privacy import short_value
-from framecost.cli.presenting import describe_run
+from framecost.commands.destination import describe_run
 
 
 def plainly(text):

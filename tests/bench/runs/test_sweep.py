@@ -10,9 +10,9 @@ from torch import nn
 import framecost
 from framecost.bench.counting.cases import count_case
 from framecost.bench.counting.counter import count_running, count_shapes
-from framecost.bench.planning.expansion import expand
-from framecost.bench.planning.plan import Plan
-from framecost.bench.planning.suite import Suite, make_suite
+from framecost.bench.planning.plan import Plan, expand
+from framecost.bench.planning.reading import make_suite
+from framecost.bench.planning.suite import Suite
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.record import Run
 from framecost.bench.runs.pipeline import Pipeline, Stage, Study

@@ -8,7 +8,7 @@ from torch import nn
 import framecost
 from framecost.bench import runtimes
 from framecost.bench.counting.cases import counts_of
-from framecost.bench.planning.suite import make_suite
+from framecost.bench.planning.reading import make_suite
 from framecost.bench.records.case import Case
 from framecost.bench.runtimes import Purpose, runtime_named, runtime_names
 from framecost.bench.timing.ready import ReadyWorkload

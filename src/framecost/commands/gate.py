@@ -1,30 +1,37 @@
 """framecost gate"""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import typer
 from typer import Option
 
-from framecost.cli import options
-from framecost.cli.axes import SEVERAL, Axes, SuiteFile
-from framecost.cli.options import spread
-from framecost.cli.output import complain, print_json, progress_bar, say, show, warn
-from framecost.cli.presenting import Destination, describe_run
+from framecost.commands import flags
+from framecost.commands.destination import (
+    Destination,
+    describe_run,
+)
+from framecost.commands.flags import SEVERAL, SuiteFlags
+from framecost.commands.terminal import print_json, progress_bar, say, show, warn
+from framecost.errors import Failed
 
 if TYPE_CHECKING:
     from framecost.bench.records.journal import Journal
     from framecost.bench.records.record import Record
 
 
-@spread("axes", without=("threads", "fps", "video", "flow"))
+class _CaseFlags(SuiteFlags):
+    """The gate lays its flags over settings of its own, so it takes them as keys, and makes the suite itself."""
+
+    def from_flags(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return self.keys_from(given)
+
+
 def gate(
     *,
-    models: options.Models = None,
     base: Annotated[str | None, Option(metavar="REF", help="The commit, branch or tag to compare with.")] = None,
     base_python: Annotated[
         Path | None, Option(metavar="PATH", help="Another environment's Python, for the base.")
@@ -46,11 +53,10 @@ def gate(
     accept: Annotated[
         list[str] | None, Option(metavar="CASE", help="An intended change: a case, a model or a glob.")
     ] = None,
-    suite_file: SuiteFile = None,
-    axes: Axes,
+    cases: Annotated[dict[str, Any], _CaseFlags(without=("threads", "fps", "video", "flow"), several=True)],
     threads: Annotated[str | None, Option(metavar=SEVERAL, help="CPU threads. [default: 1]")] = None,
-    out: options.Keep = None,
-    as_json: options.Json = False,
+    out: flags.Keep = None,
+    as_json: flags.Json = False,
 ) -> None:
     """Is the working tree slower or larger than a git revision?"""
     from framecost.bench.gate.comparison import Comparison
@@ -59,10 +65,10 @@ def gate(
     from framecost.bench.gate.settings import SettingsFiles
     from framecost.bench.records.gate import overall
 
-    given = axes.given | {"models": models, "suite": suite_file, "threads": threads, "accept": accept}
+    given = cases | {"threads": threads, "accept": accept}
     given |= {"base": base, "base_python": base_python, "threshold": threshold, "memory_threshold": memory_threshold}
-    given |= {"max_time": max_time, "exact_only": exact_only or None, "on_inconclusive": on_inconclusive}
-    given |= {"find_commit": find_commit or None}
+    given |= {"max_time": max_time, "exact_only": exact_only, "on_inconclusive": on_inconclusive}
+    given |= {"find_commit": find_commit}
     repository = Repository.around(Path.cwd())
     sources = SettingsFiles(given, repository.root, Path.cwd().resolve())
     run = describe_run("gate", "")
@@ -75,13 +81,16 @@ def gate(
             records = comparison.run(run, stack.enter_context(progress_bar()))
         if records:
             _present(records, journal, as_json)
+    problems = []
     if (result := overall([record.gate for record in records if record.gate])).endswith("was compared"):
         weights = (
             " If the layers have changed, leave out --weights." if any(record.weights for record in records) else ""
         )
-        cases = "No case ran" if result == "nothing was compared" else "A case did not run"
-        complain(f"{cases} on both sides, so {result}. Choose a --base that can run it.{weights}")
-    raise typer.Exit(exit_status(records, fail_if_inconclusive=comparison.settings.on_inconclusive == "fail"))
+        which = "No case ran" if result == "nothing was compared" else "A case did not run"
+        problems.append(f"{which} on both sides, so {result}. Choose a --base that can run it.{weights}")
+    status = exit_status(records, fail_if_inconclusive=comparison.settings.on_inconclusive == "fail")
+    if status or problems:
+        raise Failed(*problems, status=status)
 
 
 def _present(records: Sequence["Record"], journal: "Journal", as_json: bool) -> None:

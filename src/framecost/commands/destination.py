@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from typer import Exit
+from typing import TYPE_CHECKING, Annotated, Any
 
 from framecost.bench.records.privacy import short_command, short_value
-from framecost.cli import options
-from framecost.cli.output import last_problems, print_json, progress_bar, say, screenful, show, warn
-from framecost.cli.process import Stopped
+from framecost.commands import flags
+from framecost.commands.process import Stopped
+from framecost.commands.terminal import last_problems, print_json, progress_bar, say, screenful, show, warn
+from framecost.errors import Failed
 
 if TYPE_CHECKING:
     from framecost.bench.planning.labels import Labels
@@ -65,11 +64,13 @@ def _folders_for(name: str, run: "Run") -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class Destination:
-    out: options.Out = None
-    overwrite: options.Overwrite = False
-    format_name: options.Format = None
-    figures: options.Figures = None
-    as_json: options.Json = False
+    """The folder and the form in which a command's results are wanted."""
+
+    out: flags.Out = None
+    overwrite: flags.Overwrite = False
+    format: flags.Format = None
+    figures: flags.Figures = None
+    as_json: flags.Json = False
 
     @contextmanager
     def journal(self, name: str | None, run: "Run") -> Iterator["Journal"]:
@@ -127,8 +128,12 @@ class Destination:
         labels: "Labels | Annotations",
         view: "View | None" = None,
         printer: Printer | None = None,
+        problems: Sequence[str] = (),
     ) -> None:
-        """Label a measuring command's records, write their report, and print them, by `printer` if it has one."""
+        """Label a command's records, write their report, and print them, with `printer` if there is one.
+
+        It then raises `Failed` if a case failed, if none ran, or if there are `problems`.
+        """
         from framecost.bench.records.annotations import Annotations
 
         if not isinstance(labels, Annotations):
@@ -138,8 +143,12 @@ class Destination:
         records = annotated(records, labels, journal)
         self.present({"": records}, journal.folder, view, printer, changed=journal.changed)
         journal.keep_drafts([])
-        if any(record.has_failed() for record in records) or all(record.status != "ok" for record in records):
-            raise Exit(1)
+        if (
+            problems
+            or any(record.has_failed() for record in records)
+            or all(record.status != "ok" for record in records)
+        ):
+            raise Failed(*problems)
 
     def present(
         self,
@@ -160,7 +169,7 @@ class Destination:
             return printer(records)
         report = report_of(records, view)
         try:
-            written = target and write_report(report.document, target, self.figures, self.format_name, changed=changed)
+            written = target and write_report(report.document, target, self.figures, self.format, changed=changed)
         finally:
             # Even if the disk is full.
             printer(records) if printer else self._print(records, report)
@@ -171,7 +180,7 @@ class Destination:
         if written:
             say(
                 f"Report: {written.report}"
-                + (f"\nEvery table: {written.report.parent / TABLES}" if self.format_name else "")
+                + (f"\nEvery table: {written.report.parent / TABLES}" if self.format else "")
             )
         return None
 
@@ -188,10 +197,14 @@ class Destination:
         report = report or report_of(join({"": records}))
         if self.as_json:
             print_json([record.model_dump() for record in records])
-        elif self.format_name:
-            show(FORMATS[self.format_name][1](report.main))
+        elif self.format:
+            show(FORMATS[self.format][1](report.main))
         else:
             show(screenful(report, key))
+
+
+DestinationFlags = Annotated[Destination, flags.Group(Destination)]
+WithoutOverwrite = Annotated[Destination, flags.Group(Destination, without=("overwrite",))]
 
 
 def annotated(records: Sequence["Record"], said: "Annotations", journal: "Journal | None" = None) -> list["Record"]:

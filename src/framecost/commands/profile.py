@@ -1,39 +1,39 @@
 """framecost profile"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from framecost.cli import options
-from framecost.cli.axes import Selection
-from framecost.cli.options import spread
-from framecost.cli.output import say
-from framecost.cli.presenting import Destination, describe_run
+from framecost.commands.destination import (
+    DestinationFlags,
+    describe_run,
+)
+from framecost.commands.flags import SuiteFlags
+from framecost.commands.planning import cases_of_one_model
+from framecost.commands.terminal import say
 from framecost.errors import InputError
+
+if TYPE_CHECKING:
+    from framecost.bench.planning.suite import Suite
 
 TRACE = "trace.json"
 
 
-@spread("destination")
-@spread("selection", without=("runtime", "video", "flow"))
 def profile(
     *,
-    models: options.Models = None,
-    selection: Selection,
+    suite: Annotated["Suite", SuiteFlags("effort", without=("runtime", "video", "flow"))],
     mode: Annotated[Literal["inference", "stream"], Option(help="A whole clip, or one new frame.")] = "inference",
     trace: Annotated[bool, Option("--trace", help=f"Also write {TRACE} beside the report, for Perfetto.")] = False,
-    effort: options.Effort = "normal",
-    destination: Destination,
+    destination: DestinationFlags,
 ) -> None:
     """Show where one model's time and bytes go."""
-    selection, models, _, labels = selection.without_labels(models)
-    names, run = options.required(selection.names(models)), describe_run("profile", effort)
+    run = describe_run("profile", suite.effort)
     with destination.journal("profile", run) as journal:
-        case = selection.of_one_model(names)[0].but(mode=mode)
+        case = cases_of_one_model(suite)[0].but(mode=mode)
 
         from framecost.bench.records.files import OwnFiles
-        from framecost.bench.runs.stages import profile_study
+        from framecost.bench.runs.studies import profile_study
         from framecost.bench.runtimes import runtime_named
 
         if case.runtime != "torch":
@@ -45,10 +45,10 @@ def profile(
         if case.device == "mps":
             raise InputError("torch's profiler does not time MPS kernels. Use --device cpu.")
         file = (journal.folder / TRACE).absolute() if trace and journal.folder else None
-        records = list(destination.measure(profile_study(case, run, selection.limits, file), journal).values())
+        records = list(destination.measure(profile_study(case, run, suite.limits(), file), journal).values())
         own = OwnFiles(journal.folder) if journal.folder else None
         if own and not trace:
             own.remove(own.matching(TRACE))
-        destination.deliver(records, journal, labels)
+        destination.deliver(records, journal, suite.labels)
     for name in own.matching(TRACE) if own else ():
         say(f"Trace, for ui.perfetto.dev: {Path(journal.folder or '', name)}")

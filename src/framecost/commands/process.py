@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -9,11 +10,12 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-# The process id of a Python program that runs this command, which is to end with it.
-CALLER = "FRAMECOST_CALLER"
+from framecost.errors import Failed, InputError
+
 _CALLER_POLL_S = 0.5
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -22,7 +24,7 @@ class Stopped(SystemExit):
     """A signal asked the command to end. It unwinds, so that workers, locks and temporary folders are cleared."""
 
 
-def settle_streams() -> None:
+def _settle_streams() -> None:
     """Write UTF-8 whatever the locale, and give a closed stream somewhere to go."""
     # Or the next file to be opened would take its descriptor, and be written to by whatever prints.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
@@ -55,14 +57,29 @@ def _end_with(caller: int) -> None:
 
 
 @contextmanager
-def stopping_cleanly() -> Iterator[None]:
-    """Turn Ctrl-C, SIGTERM and SIGHUP into `Stopped`. A signal that was ignored, as under nohup, still is."""
+def running_a_command() -> Iterator[None]:
+    """Turn Ctrl-C, SIGTERM and SIGHUP into `Stopped`, and a failing disk into an error for the user.
+
+    A signal that was ignored, as under nohup, still is.
+    """
+    _settle_streams()
     heeded = [number for number in _STOPPING if signal.getsignal(number) != signal.SIG_IGN]
     before = {number: signal.signal(number, _stop) for number in heeded}
-    if caller := os.environ.pop(CALLER, None):
-        threading.Thread(target=_end_with, args=(int(caller),), daemon=True).start()
     try:
         yield
+    except OSError as error:
+        raise InputError(f"{error}. Check the folder and the free space, then run the command again.") from None
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def answer_a_call(call_file: str, error_file: str, caller: int) -> None:
+    """Run the command that a Python program has pickled, and end with that program. An error is pickled back."""
+    try:
+        with running_a_command():
+            threading.Thread(target=_end_with, args=(caller,), daemon=True).start()
+            sys.argv, command = pickle.loads(Path(call_file).read_bytes())
+            command()
+    except (Failed, InputError) as error:
+        Path(error_file).write_bytes(pickle.dumps(error))

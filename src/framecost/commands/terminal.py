@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TextIO
 
 from rich import box
@@ -19,8 +18,6 @@ from rich.table import Table as RichTable
 
 from framecost.reports.formats.document import Problems, Report, Table
 
-# Where a Python program that runs this command wants its error, apart from whatever a model prints.
-ERROR_FILE = "FRAMECOST_ERROR_FILE"
 _UNLIMITED_COLUMNS = 10_000
 _QUIET_S = 30
 _MOST_WARNINGS = 12
@@ -51,13 +48,6 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
-
-
-def complain(message: str) -> None:
-    if file := os.environ.get(ERROR_FILE):
-        Path(file).write_text(message, encoding="utf-8", errors="backslashreplace")
-    else:
-        say(f"error: {message}")
 
 
 def print_json(value: Any) -> None:

@@ -4,15 +4,20 @@ import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from framecost.cli import options
-from framecost.cli.options import spread
-from framecost.cli.output import warn
-from framecost.cli.presenting import Destination, annotated, new_folder
+from framecost.commands import flags, values
+from framecost.commands.destination import (
+    Destination,
+    WithoutOverwrite,
+    annotated,
+    new_folder,
+)
+from framecost.commands.terminal import warn
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,36 +25,54 @@ if TYPE_CHECKING:
     from framecost.bench.records.journal import Journal
     from framecost.bench.records.record import Record
     from framecost.reports.formats.document import Report
+    from framecost.reports.pages.sweep import View
 
 # The records of each source, under its name.
 Found = Mapping[str, Sequence["Record"]]
 
 
-@spread("destination", without=("overwrite",))
+@dataclass(frozen=True)
+class Changes:
+    """How a report is to differ from the one that its results would get."""
+
+    rows: Annotated[str | None, typer.Option(metavar="AXES", help="Axes down the side. [default: model]")] = None
+    columns: Annotated[str | None, typer.Option(metavar="AXES", help="Axes across the top. [default: machine]")] = None
+    metric: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="The field in the cells. [default: latency_ms]")
+    ] = None
+    label: Annotated[list[str] | None, typer.Option(metavar="NAME=MODEL", help="Label a model's rows.")] = None
+    accuracy: flags.Accuracy = None
+    views: flags.Views = None
+    budget_ms: flags.BudgetMs = None
+    budget_mb: flags.BudgetMb = None
+
+    def view(self) -> "View":
+        from framecost.reports.pages.sweep import View
+
+        return View(values.split(self.rows), values.split(self.columns), self.metric, self.budget_ms, self.budget_mb)
+
+    def annotations(self) -> "Annotations":
+        from framecost.bench.planning.labels import split_label
+
+        pairs = [split_label(word) for word in self.label or ()]
+        if bare := [model for name, model in pairs if name is None]:
+            raise InputError(f"--label {bare[0]} lacks a name. Write --label NAME={bare[0]}.")
+        return values.annotations({model: name or "" for name, model in pairs}, self.accuracy, self.views)
+
+
 def report(
     *,
     folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="Results folders, or pytest-benchmark JSON.")],
-    rows: Annotated[str | None, typer.Option(metavar="AXES", help="Axes down the side. [default: model]")] = None,
-    columns: Annotated[str | None, typer.Option(metavar="AXES", help="Axes across the top. [default: machine]")] = None,
-    metric: Annotated[
-        str | None, typer.Option(metavar="FIELD", help="The field in the cells. [default: latency_ms]")
-    ] = None,
-    label: Annotated[list[str] | None, typer.Option(metavar="NAME=MODEL", help="Label a model's rows.")] = None,
-    accuracy: options.Accuracy = None,
-    views: options.Views = None,
-    budget_ms: options.BudgetMs = None,
-    budget_mb: options.BudgetMb = None,
-    destination: Destination,
+    changes: Annotated[Changes, flags.Group(Changes)],
+    destination: WithoutOverwrite,
 ) -> None:
     """Render stored results again: with other labels, or several machines' together."""
-    from framecost.reports.pages.sweep import View
-
     # Records make no cycles, and scanning them again and again would slow a large report.
     gc.set_threshold(100_000)
     labelling = [str(word) for word in folders[1:] if "=" in str(word) and not word.exists()]
     folders = [folder for folder in folders if str(folder) not in labelling]
-    said, found = _annotations(labelling + (label or []), accuracy, views), _read(folders)
-    view = View(options.split(rows), options.split(columns), metric, budget_ms, budget_mb)
+    said = replace(changes, label=labelling + (changes.label or [])).annotations()
+    found, view = _read(folders), changes.view()
     if destination.out == Path(os.devnull):
         destination.present(_relabelled(found, said), None, view)
         return
@@ -59,30 +82,21 @@ def report(
         destination.present(found, target, view, changed=changed)
 
 
-def report_from(records: Sequence["Record"], folders: Sequence[Path], words: list[str]) -> "Report":
-    """The report of folders, or else of records, with this command's options. It is written only if they name --out."""
+def report_from(
+    records: Sequence["Record"], folders: Sequence[Path], changes: Changes, destination: Destination
+) -> "Report":
+    """Make the report of folders, or else of records. It is not printed, and is written only to a named folder."""
     from framecost.reports.data.joining import join
     from framecost.reports.formats.folder import write_report
     from framecost.reports.pages.kinds import report_of
-    from framecost.reports.pages.sweep import View
 
-    alone = typer.Typer(add_completion=False)
-    alone.command()(report)
-    try:
-        given = typer.main.get_command(alone).make_context("report", ["DIR", *words]).params
-    except typer.BadParameter as error:
-        raise InputError(error.format_message()) from None
-    said = _annotations(*(list(given[name] or ()) for name in ("label", "accuracy", "views")))
-    axes = options.split(given["rows"]), options.split(given["columns"])
-    view = View(*axes, given["metric"], given["budget_ms"], given["budget_mb"])
+    said, view, target = changes.annotations(), changes.view(), destination.out
     found = _read(folders) if folders else {"": records}
-    if str(given["out"] or os.devnull) == os.devnull:
-        if given["figures"] or given["format_name"]:
-            raise InputError("figures and format write files. Give out=FOLDER too.")
+    if target is None or target == Path(os.devnull):
         return report_of(join(_relabelled(found, said)), view)
-    with _writing(found, said, folders, target := Path(given["out"])) as (found, changed):
+    with _writing(found, said, folders, target) as (found, changed):
         shown = report_of(join(found), view)
-        written = write_report(shown.document, target, given["figures"], given["format_name"], changed=changed)
+        written = write_report(shown.document, target, destination.figures, destination.format, changed=changed)
     for warning in written.warnings:
         warn(warning)
     return shown
@@ -134,15 +148,6 @@ def _writing(found: Found, said: "Annotations", folders: Sequence[Path], target:
         journal = Journal(target, lambda _: None) if keeps else None
         found = dict.fromkeys(found, journal.records) if journal else found
         yield _relabelled(found, said, journal), said.says_anything() or not in_place
-
-
-def _annotations(labels: list[str], accuracies: list[str] | None, views: list[str] | None) -> "Annotations":
-    from framecost.bench.planning.labels import split_label
-
-    pairs = [split_label(word) for word in labels]
-    if bare := [model for name, model in pairs if name is None]:
-        raise InputError(f"--label {bare[0]} lacks a name. Write --label NAME={bare[0]}.")
-    return options.annotations({model: name or "" for name, model in pairs}, accuracies, views)
 
 
 def _relabelled(found: Found, said: "Annotations", journal: "Journal | None" = None) -> Found:

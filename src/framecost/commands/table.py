@@ -5,23 +5,25 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from framecost.cli import options
-from framecost.cli.axes import Selection, check_video
-from framecost.cli.options import spread
-from framecost.cli.output import warn
-from framecost.cli.presenting import Destination, annotated, describe_run
+from framecost.commands import flags, values
+from framecost.commands.destination import (
+    DestinationFlags,
+    annotated,
+    describe_run,
+)
+from framecost.commands.flags import SuiteFlags
+from framecost.commands.planning import cases_of, check_video, start_workers
+from framecost.commands.terminal import warn
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
+    from framecost.bench.planning.suite import Suite
     from framecost.bench.records.annotations import Annotations
     from framecost.bench.records.record import Record
 
 
-@spread("destination")
-@spread("selection")
 def table(
     *,
-    models: options.Models = None,
     preset: Annotated[
         Literal["small", "paper", "modern", "published", "movement"],
         Option(
@@ -30,45 +32,35 @@ def table(
             "published: the architectures of the papers. movement: what the shift and other data movement cost."
         ),
     ] = "small",
-    selection: Selection,
-    baseline: options.Baseline = None,
-    views: options.Views = None,
-    accuracy: options.Accuracy = None,
-    counts_only: options.CountsOnly = False,
-    export: options.Export = None,
-    effort: options.Effort = "normal",
-    destination: Destination,
+    suite: Annotated["Suite", SuiteFlags("baseline", "counts_only", "effort")],
+    views: flags.Views = None,
+    accuracy: flags.Accuracy = None,
+    export: flags.Export = None,
+    destination: DestinationFlags,
 ) -> None:
     """Measure the comparison table, or with MODELs a paper's table."""
-    if counts_only and export:
+    if suite.counts_only and export:
         raise InputError("--export keeps the files that are timed. Leave out --counts-only.")
-    selection, models, baseline, labels = selection.without_labels(models, baseline)
-    said = options.annotations(labels.of_model, labels.by_model(accuracy), labels.by_model(views))
-    kind = "efficiency" if models or views or accuracy else "comparison"
+    labels = suite.labels
+    said = values.annotations(labels.of_model, labels.by_model(accuracy), labels.by_model(views))
+    kind = "efficiency" if suite.models or views or accuracy else "comparison"
     kind = preset if preset in ("modern", "published", "movement") else kind
-    run, limits = describe_run(kind, "" if counts_only else effort), selection.limits
+    run = describe_run(kind, "" if suite.counts_only else suite.effort)
     with destination.journal("table", run) as journal:
-        selection.start_workers(selection.names(models))
+        start_workers(suite)
 
         from framecost.bench.planning import presets
-        from framecost.bench.planning.plan import Plan, repeated_baselines, with_baselines
-        from framecost.bench.planning.resolve import resolve_baseline
+        from framecost.bench.planning.plan import Plan, baselines_of, repeated_baselines
         from framecost.bench.records.measurements import Supplied
         from framecost.bench.runs.pipeline import blank_record
-        from framecost.bench.runs.stages import table_study
+        from framecost.bench.runs.studies import table_study
 
-        if preset == "paper" and not selection.has_any("size", "patches"):
-            selection = selection.but(size=str(presets.PAPER_SIZE))
-        is_default_input = not selection.has_any("size", "patches", "batch")
-        if preset in ("small", "modern") and is_default_input and not models:
-            selection = selection.but(size=str(presets.SMALL_SIZE), batch=str(presets.SMALL_BATCH))
-        names = selection.names(models or presets.preset_models(preset, selection.backbones, warn))
-        cases, request = selection.cases(names, presets.BACKBONES.get(preset, ()), baseline), selection.request()
-        cases, optional = presets.shift_study(cases, request.options) if preset == "movement" else (cases, [])
+        cases = cases_of(presets.filled_in(suite, preset, warn), presets.BACKBONES.get(preset, ()))
+        cases, optional = presets.shift_study(cases, suite.set) if preset == "movement" else (cases, [])
         # Among several runtimes, one that cannot take the request is a row.
         optional += cases if len({case.runtime for case in cases}) > 1 else []
         check_video(cases)
-        baselines = with_baselines(cases, resolve_baseline(baseline, request, limits))
+        baselines = baselines_of(cases, suite)
 
         asked = {case.model for case in cases}
         supplied = {case: Supplied(only_a_baseline=case not in cases and case.model in asked) for case in baselines}
@@ -76,8 +68,8 @@ def table(
         for line in repeated_baselines(cases, baselines, labels.of_model):
             warn(line)
 
-        plan, export = Plan([list(baselines)], baselines), options.export_folder(export, cases)
-        study = table_study(plan, run, limits, supplied, optional, export, counts_only=counts_only)
+        plan, export = Plan([list(baselines)], baselines), values.export_folder(export, cases)
+        study = table_study(plan, suite, run, supplied, optional, export)
         destination.deliver(list(destination.measure(study, journal).values()), journal, said)
 
 

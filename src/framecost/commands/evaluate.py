@@ -9,27 +9,29 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from framecost.cli import options
-from framecost.cli.axes import SEVERAL, Axes, SuiteFile
-from framecost.cli.options import spread
-from framecost.cli.output import say
-from framecost.cli.presenting import Destination, describe_run
-from framecost.cli.run import planned
+from framecost.axes import LARGEST_SIZE
+from framecost.commands import flags, values
+from framecost.commands.destination import (
+    DestinationFlags,
+    describe_run,
+)
+from framecost.commands.flags import SEVERAL, SuiteFlags
+from framecost.commands.planning import sweep_of
+from framecost.commands.terminal import say
 from framecost.errors import InputError
-from framecost.limits import LARGEST_SIZE
 
 if TYPE_CHECKING:
     from framecost.bench.evaluation.accuracy import Accuracy
+    from framecost.bench.planning.suite import Suite
     from framecost.bench.records.case import Case
     from framecost.bench.runs.pipeline import Study
 
+_NOT_EVALUATED = ("batch", "mode", "fps", "video")
 
-@spread("destination")
-@spread("axes", without=("batch", "mode", "fps", "video"))
+
 def evaluate(
     *,
     folder: Annotated[Path, Argument(help="The videos: a folder for each class, or as --labels lists them.")],
-    models: options.Models = None,
     labels: Annotated[
         Path | None, Option(metavar="FILE", help="A list in the form of Kinetics', UCF101's, HMDB51's or your own.")
     ] = None,
@@ -38,9 +40,9 @@ def evaluate(
     ] = None,
     sampler: Annotated[
         Literal["dense", "segments"] | None,
-        Option(help=options.SAMPLER_HELP + " [default: the model's, or dense]"),
+        Option(help=flags.SAMPLER_HELP + " [default: the model's, or dense]"),
     ] = None,
-    stride: options.Stride = None,
+    stride: flags.Stride = None,
     views: Annotated[str, Option(metavar=SEVERAL, help="Views of a video, each as CLIPSxCROPS.")] = "1x1",
     resize: Annotated[
         int | None,
@@ -52,35 +54,27 @@ def evaluate(
     std: Annotated[
         str | None, Option(metavar="R,G,B", help="What they are then divided by. [default: the model's, or 0.225]")
     ] = None,
-    suite_file: SuiteFile = None,
-    axes: Axes,
-    export: options.Export = None,
-    effort: Annotated[
-        Literal["quick", "normal", "careful"] | None, Option(help=options.EFFORT_HELP + " [default: normal]")
-    ] = None,
-    destination: Destination,
+    suite: Annotated["Suite", SuiteFlags("effort", without=_NOT_EVALUATED, several=True)],
+    export: flags.Export = None,
+    destination: DestinationFlags,
 ) -> None:
     """Measure accuracy on labelled videos, beside its cost."""
     from framecost.bench.evaluation.class_map import read_class_map
     from framecost.bench.evaluation.dataset import read_dataset
-    from framecost.bench.planning.labels import Labels
-    from framecost.bench.planning.suite import make_suite
     from framecost.bench.records.case import PRETRAINED
     from framecost.bench.records.store import require_writable
 
-    row_labels = Labels()
-    suite = make_suite(suite_file, axes.given | {"models": models, "effort": effort}).without_labels(row_labels)
-    names = options.required(suite.model_names(), suite_file)
-    suite.refuse_keys_of_sweeps("evaluate", "batch", "mode", "fps", "video", "counts_only")
-    each_view = dict.fromkeys(map(options.views_to_cut, options.split(views) or ["1x1"]))
-    options.stride(sampler or "dense", stride)
+    suite.require_models()
+    suite.refuse_keys_of_sweeps("evaluate", *_NOT_EVALUATED, "counts_only")
+    each_view = dict.fromkeys(map(values.views_to_cut, values.split(views) or ["1x1"]))
+    values.stride(sampler or "dense", stride)
     normalising = _numbers("--mean", mean), _numbers("--std", std)
     classes, dataset = read_class_map(class_map) if class_map else None, read_dataset(folder, labels)
     if not dataset.labels:
         say(f"{folder} has no folder for each class, and no list gives labels. Only agreement is measured.")
     if destination.out and destination.out != Path(os.devnull):
         require_writable(destination.out)
-    plain, run = planned(names, suite_file, suite).cases, describe_run("evaluation", suite.effort)
+    plain, run = sweep_of(suite).cases, describe_run("evaluation", suite.effort)
 
     from framecost.bench.evaluation.accuracy import Accuracy, ViewedCase, evaluation_study
     from framecost.bench.workload.footage import Footage
@@ -98,7 +92,7 @@ def evaluate(
     asked = Protocol(sampler, stride, None, *normalising, resize=(resize,) if resize else None)
     accuracy = Accuracy(dataset, Footage.of(dataset.files(), plain, asked), classes)
     accuracy.has_one_model = len({case.model for case in cases}) == 1
-    study = evaluation_study(cases, accuracy, run, suite.limits(), options.export_folder(export, cases))
+    study = evaluation_study(cases, accuracy, run, suite.limits(), values.export_folder(export, cases))
     if classes and not (destination.out or destination.overwrite):
         destination = replace(destination, out=_folder_with_the_answers(study, accuracy))
     with destination.journal("evaluate", run) as journal:
@@ -106,7 +100,7 @@ def evaluate(
         stored = list(destination.measure(study, journal).values())
         if (records := list(map(accuracy.rescored, stored))) != stored:
             journal.replace(stored, records := [record.but(run=run) for record in records])
-        destination.deliver(records, journal, row_labels)
+        destination.deliver(records, journal, suite.labels)
 
 
 def _folder_with_the_answers(study: "Study", accuracy: "Accuracy") -> Path | None:
@@ -124,12 +118,12 @@ def _numbers(flag: str, text: str | None) -> tuple[float, ...] | None:
     if not text:
         return None
     try:
-        values = tuple(map(float, options.split(text.strip("[]() "))))
+        numbers = tuple(map(float, values.split(text.strip("[]() "))))
     except ValueError:
-        values = ()
-    if not values or not all(math.isfinite(v) and (0 < v <= 1 if flag == "--std" else 0 <= v <= 1) for v in values):
-        is_of_bytes = values and 1 < max(values) <= 255 and min(values) > 0
-        example = ",".join(f"{value / 255:.4g}" for value in values) if is_of_bytes else "0.485,0.456,0.406"
+        numbers = ()
+    if not numbers or not all(math.isfinite(v) and (0 < v <= 1 if flag == "--std" else 0 <= v <= 1) for v in numbers):
+        is_of_bytes = numbers and 1 < max(numbers) <= 255 and min(numbers) > 0
+        example = ",".join(f"{value / 255:.4g}" for value in numbers) if is_of_bytes else "0.485,0.456,0.406"
         advice = "Divide by 255:" if is_of_bytes else "Write, for example,"
         raise InputError(f"{flag} {text} is not for pixels from 0 to 1. {advice} {flag} {example}.")
-    return values
+    return numbers

@@ -5,69 +5,54 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from framecost.axes import SWEPT
-from framecost.cli import options
-from framecost.cli.axes import Selection
-from framecost.cli.options import spread
-from framecost.cli.output import say
-from framecost.cli.presenting import Destination, describe_run
+from framecost.commands.destination import (
+    DestinationFlags,
+    describe_run,
+)
+from framecost.commands.flags import SuiteFlags
+from framecost.commands.planning import cases_of
+from framecost.commands.terminal import say
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
+    from framecost.bench.planning.suite import Suite
     from framecost.bench.records.record import Record
 
 NETWORK_SIZE, _SIDES = 48, range(8, 513)
+_FIXED_BY_THE_TASK = ("size", "patches", "batch", "classes", "weights", "video", "flow")
+_ONLY_FOR_INFERENCE = ("dtype", "runtime", "optimize", "allocator")
 
 
-@spread("destination")
-@spread(
-    "selection",
-    without=(
-        "size",
-        "patches",
-        "batch",
-        "classes",
-        "dtype",
-        "runtime",
-        "weights",
-        "optimize",
-        "allocator",
-        "video",
-        "flow",
-    ),
-)
 def experiment(
     *,
     name: Annotated[Literal["reversal", "sampling", "position"], Argument(help="The article's experiment.")],
-    models: options.Models = None,
     seed: Annotated[int, Option(min=0, max=2**31, metavar="NUMBER", help="The same seed gives the same scores.")] = 0,
     size: Annotated[
         str | None,
         Option(metavar="NUMBER", help=f"For MODELs: a frame's side, or HEIGHTxWIDTH. [default: {NETWORK_SIZE}]"),
     ] = None,
-    selection: Selection,
-    effort: options.Effort = "normal",
-    destination: Destination,
+    suite: Annotated["Suite", SuiteFlags("effort", without=(*_FIXED_BY_THE_TASK, *_ONLY_FOR_INFERENCE))],
+    destination: DestinationFlags,
 ) -> None:
     """Show what each approach can see, on synthetic clips.
 
     `reversal` also takes whole networks as MODELs.
     """
-    selection, models, _, labels = selection.without_labels(models)
-    names = selection.names(models)
+    names = suite.model_names()
     if names and name != "reversal":
         raise InputError(f"The {name} experiment takes no MODEL. Use `framecost experiment reversal MODEL...`.")
-    if not names and (size or selection.has_any(*SWEPT, "layout", "set")):
+    if not names and (size or suite.has_any(*SWEPT, "layout", "set")):
         raise InputError("The article's experiments have fixed settings. Name a MODEL, or give only --seed.")
-    run = describe_run("experiment networks", effort) if names else describe_run(f"experiment {name}", "")
+    run = describe_run("experiment networks", suite.effort) if names else describe_run(f"experiment {name}", "")
     with destination.journal(name, run) as journal:
-        cases = selection.but(size=str(size or NETWORK_SIZE), batch="1").cases(names) if names else []
+        cases = cases_of(suite.but(size=size or NETWORK_SIZE, batch=1)) if names else []
         if any(side not in _SIDES for case in cases for side in case.sides()):
             raise InputError(f"--size {size} does not suit the task. Use sides from {_SIDES[0]} to {_SIDES[-1]}.")
 
         from framecost.bench.experiments.running import article_records, networks_study
 
         if cases:
-            records = list(destination.measure(networks_study(cases, seed, run, selection.limits), journal).values())
+            records = list(destination.measure(networks_study(cases, seed, run, suite.limits()), journal).values())
         elif journal.records and not destination.overwrite:
             raise journal.refuse(overwritable=True)
         else:
@@ -75,7 +60,7 @@ def experiment(
             records = article_records(name, seed, run)
             journal.replace_all(records)
         destination.deliver(
-            records, journal, labels, printer=destination.json_printer(lambda rows: list(map(_row, rows)))
+            records, journal, suite.labels, printer=destination.json_printer(lambda rows: list(map(_row, rows)))
         )
 
 

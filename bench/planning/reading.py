@@ -1,0 +1,107 @@
+"""Make a suite from a TOML file and from options, and word the error for a key that is wrong."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from framecost.bench.planning.option_values import spelled
+from framecost.bench.planning.suite import JOB_KEYS, Node, Suite
+from framecost.errors import InputError, suggest
+
+Kind = TypeVar("Kind", bound=Suite)
+_LARGEST_FILE_BYTES = 1_000_000
+
+
+def make_suite(path: Path | None, given: Mapping[str, Any], spelling: str = "--{}") -> Suite:
+    """Make the suite of a file, if there is one, with the `given` keys in place of the file's."""
+    options = from_options(Suite, given, spelling)
+    suite = (from_file(path, path) if path else Suite()).overlaid_with(options)
+    suite._file = path
+    if suite.executor == "local" and (asked := [key for key in JOB_KEYS if key in options.model_fields_set]):
+        raise InputError(f"--{asked[0].replace('_', '-')} is for a cluster. Add --executor slurm.")
+    return suite
+
+
+def from_file(path: Path, shown_as: Path) -> Suite:
+    return validated(Suite, settings_in(read_toml(path), shown_as), f"{shown_as}: {{}}")
+
+
+def from_options(kind: type[Kind], given: Mapping[str, Any], spelling: str = "--{}") -> Kind:
+    """Check the keys that were given. A flag that is off counts as not given."""
+    keys = {key: value for key, value in given.items() if value is not False and value not in (None, [], {})}
+    return validated(kind, keys, spelling)
+
+
+class _TomlFloat(float):
+    """Remembers how it was written."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _spelled_axis(values: Any) -> Any:
+    """Keep the spelling of an option's values, in case it takes text."""
+
+    def keep(value: Any) -> Any:
+        if isinstance(value, _TomlFloat):
+            return spelled(value.text, float(value))
+        return spelled(str(value).lower(), value) if isinstance(value, int) else value
+
+    return list(map(keep, values)) if isinstance(values, list) else keep(values)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _LARGEST_FILE_BYTES:
+            raise InputError(f"{path} is over 1 MB, which is too large for a suite file. Name a TOML file.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=_TomlFloat)
+    except OSError as error:
+        raise InputError(f"Cannot read the suite {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f'{path} is not valid TOML: {error}. Lines read like: models = ["shift", "lstm"]') from None
+
+
+def settings_in(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    keys = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(keys) < len(table):
+        raise InputError(f"{path} gives a key twice, once with - and once with _. Keep one.")
+    if isinstance(keys.get("set"), dict):
+        keys["set"] = {name: _spelled_axis(values) for name, values in keys["set"].items()}
+    return keys
+
+
+def validated(kind: type[Kind], values: dict[str, Any], where: str) -> Kind:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        first, cause = error.errors()[0], error
+    key = str(first["loc"][0]).replace("-", "_")
+    if key == "nodes" and len(first["loc"]) > 2:
+        key, known = ".".join(map(str, first["loc"][:3])), Node.model_fields
+    else:
+        known = kind.model_fields
+    place = where.replace("{}", key.replace("_", "-") if where.startswith("--") else key)
+    if key in ("out", "format", "json", "dry_run"):
+        raise InputError(f"{place} is not a key of a suite. Give --{key.replace('_', '-')} on the command line.")
+    if first["type"] == "extra_forbidden":
+        raise InputError(f"{place} is not a key of a suite. {suggest(key.rpartition('.')[2], known)}")
+    raise bad_value(place, cause)
+
+
+def bad_value(place: str, error: ValidationError) -> InputError:
+    """The error for a value that its key cannot take."""
+    first = error.errors()[0]
+    if first["type"] == "literal_error":
+        advice = "Choose from {}.".format(first["ctx"]["expected"].replace("'", ""))
+    elif first["type"] == "dict_type":
+        advice = f"Write a table, as in {first['loc'][0]} = {{ NAME = VALUE }}."
+    elif first["type"] == "string_pattern_mismatch":
+        advice = "Write it as one word, without spaces."
+    else:
+        advice = f"{first['msg'].removeprefix('Value error, ')}."
+    return InputError(f"{place} cannot be {first['input']!r}. {advice}")

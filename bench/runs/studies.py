@@ -1,0 +1,189 @@
+"""The study that each command makes: which stages its cases go through. Also what a sweep would take."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+from framecost.bench.claims import probe_and_check
+from framecost.bench.counting.cases import count_case, counts_of, is_built_by_user, trace_case
+from framecost.bench.host.machine import memory_limit_mb
+from framecost.bench.planning.plan import Plan
+from framecost.bench.planning.suite import Suite
+from framecost.bench.probing.search import find_behaviour, probe_order
+from framecost.bench.profiling.profiler import profile_case
+from framecost.bench.records.case import Case
+from framecost.bench.records.journal import Journal
+from framecost.bench.records.measurements import Estimate, Outcome, Supplied
+from framecost.bench.records.record import Record, Run
+from framecost.bench.runs.exporting import export_stages
+from framecost.bench.runs.pipeline import Pipeline, Progress, Stage, Study, all_together
+from framecost.bench.runs.stages import Count, InRounds, OneByOne, Untimed, control_case, sweep_batches
+from framecost.bench.runtimes import runtime_of
+from framecost.bench.timing.effort import EFFORTS
+from framecost.bench.timing.later_calls import check_later_calls
+from framecost.bench.timing.measure import measure
+from framecost.bench.workers.terms import CaseFailure, Limits
+from framecost.bench.workers.worker import Worker
+from framecost.bench.workload.build import build
+from framecost.errors import InputError
+from framecost.models.registry import lookup
+
+# A warm-up, a turn or two, and a share of the movement passes and of fvcore's trace.
+_CALLS_PER_PROCESS = 4
+_PARAMETERS_BUILT_PER_S = 50e6
+_TYPICAL_COUNT_S = 0.3
+
+
+def _plain(case: Case) -> Case:
+    return case.but(runtime="torch", optimize="none", allocator="keep", dtype="float32", threads=1, fps=None)
+
+
+def _refuse_if_too_large(case: Case, need_mb: float) -> list[Outcome]:
+    if need_mb > (free := memory_limit_mb(None, case.device)):
+        raise InputError(
+            f"{case.model} needs at least {need_mb / 1000:.1f} GB, and {free / 1000:.1f} GB can be spared. "
+            "Lower --frames, --size or --batch, or use `framecost count`, which needs no memory."
+        )
+    return []
+
+
+def _fail_if_too_large(limits: Limits, case: Case, need_mb: float) -> list[Outcome]:
+    limit = memory_limit_mb(limits.memory_mb, case.device)
+    cause = f"It needs at least {need_mb:,.0f} MB, and the limit is {limit:,.0f} MB. Raise --max-memory."
+    return [Outcome(status="out-of-memory", error=cause)] if need_mb > limit else []
+
+
+def count_in_rows(limits: Limits) -> Count:
+    """A count whose every failure is a row."""
+    return Count(refuses=lambda *_: False, lacks_room=partial(_fail_if_too_large, limits))
+
+
+TRACE = Untimed(
+    "trace",
+    "Tracing with fvcore",
+    trace_case,
+    _plain,
+    applies=lambda case: case.mode == "inference" and not lookup(case.model).is_graph,
+    excuse="fvcore could not trace it.",
+)
+LATER_CALLS = Untimed(
+    "later calls",
+    "Checking later calls",
+    check_later_calls,
+    lambda case: _plain(case).but(video=None, mode="stream" if case.mode == "stream" else "inference"),
+    applies=is_built_by_user,
+    excuse="Its later calls could not be checked against the counted one.",
+)
+_NOT_PROBED = "It could not be probed."
+
+
+def _can_be_probed(case: Case) -> bool:
+    return not (lookup(case.model).is_video_language or lookup(case.model).is_graph)
+
+
+_CLAIMS = Untimed("claims", "Probing and checking claims", probe_and_check, _plain, _can_be_probed, _NOT_PROBED)
+
+
+def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) -> Study:
+    """Count, trace and time. Any failure is a row, and a record from a more thorough run is as good as done."""
+    limits, efforts = suite.limits(), list(EFFORTS)
+    if suite.counts_only:
+        return Study(plan, [Count(refuses=lambda *_: False)], run, limits, ["counts", *efforts])
+
+    def needs_order(case: Case) -> bool:
+        """Whether to probe order: a model that keeps up, or fits a budget, is of little use if it cannot see it."""
+        return _can_be_probed(case) and (case.mode == "stream" or bool(suite.budget_ms or suite.budget_mb))
+
+    order = Untimed("order", "Probing", probe_order, _plain, needs_order, _NOT_PROBED)
+    stages = [
+        count_in_rows(limits),
+        TRACE,
+        LATER_CALLS,
+        order,
+        *export_stages(plan.cases, keep=export),
+        InRounds(EFFORTS[suite.effort]),
+    ]
+    return Study(plan, stages, run, limits, efforts[efforts.index(suite.effort) :], batches=sweep_batches)
+
+
+def _refuses(optional: Collection[Case], case: Case, failure: CaseFailure) -> bool:
+    return failure.bad_input and not (failure.status == "unsupported" and case in optional)
+
+
+def table_stages(
+    effort: str, *, claims: bool, optional: Collection[Case] = (), exporting: Sequence[Stage] = ()
+) -> list[Stage]:
+    """A sweep's stages plus claims. Bad input is refused before any long work, unless the case is `optional`."""
+    count = Count(refuses=partial(_refuses, optional), lacks_room=_refuse_if_too_large)
+    return [count, TRACE, LATER_CALLS, *([_CLAIMS] if claims else []), *exporting, InRounds(EFFORTS[effort])]
+
+
+def table_study(
+    plan: Plan,
+    suite: Suite,
+    run: Run,
+    supplied: Mapping[Case, Supplied],
+    optional: Sequence[Case],
+    export: Path | None = None,
+) -> Study:
+    limits = suite.limits()
+    if suite.counts_only:
+        return Study(plan, [Count(refuses=partial(_refuses, optional))], run, limits, ["counts"], supplied)
+    stages = table_stages(
+        run.effort,
+        claims=run.kind in ("comparison", "efficiency", "modern"),
+        optional=optional,
+        exporting=export_stages(plan.cases, keep=export),
+    )
+    return Study(plan, stages, run, limits, [run.effort], supplied)
+
+
+def count_study(plan: Plan, run: Run, limits: Limits, by: str | None, fvcore: bool) -> Study:
+    trace = [Untimed("trace", TRACE.title, trace_case)] if fvcore else []
+    return Study(plan, [Count(job=partial(counts_of, identify=True, by=by)), *trace], run, limits, [f"{by} {fvcore}"])
+
+
+def probe_study(plan: Plan, run: Run, limits: Limits, layer: str | None, shrink: bool) -> Study:
+    # Counting first gives a model that rejects the clip its clear error.
+    job, alone = partial(find_behaviour, layer=layer, shrink=shrink), len(plan.cases) == 1
+    stages = [Count(), Untimed("probe", "Probing", job, refuses=lambda case, failure: alone and failure.bad_input)]
+    return Study(plan, stages, run, limits, [f"{layer} {shrink}"])
+
+
+def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None) -> Study:
+    job = partial(profile_case, effort=EFFORTS[run.effort], trace=trace)
+    stages = [Count(), LATER_CALLS, OneByOne("profile", "Profiling", lambda *_: job, leaves=trace)]
+    return Study(Plan.alone([case]), stages, run, limits, [f"{run.effort} {bool(trace)}"])
+
+
+def _macs_per_second(case: Case) -> float:
+    call = build(case).call()
+    return count_case(case).macs / measure(call.module, *call.args).latency_ms * 1000
+
+
+def dry_run(sweep: Study, progress: Progress) -> list[tuple[Record, Estimate]]:
+    """Count the sweep's cases, saving nothing, and estimate their times from a small ResNet's rate on this machine."""
+    counting = replace(sweep, stages=sweep.stages[:1], batches=all_together)
+    work = counting.worklist(Journal(None, print))
+    Pipeline(counting, work, progress).run()
+    per_round = len(next(sweep.batches(sweep.plan.groups)))
+    effort = next((stage.effort for stage in sweep.stages if isinstance(stage, InRounds)), None)
+
+    @cache
+    def rate(device: str, threads: int) -> float:
+        with Worker(threads, Limits(), device) as worker:
+            return worker.call(_macs_per_second, control_case(device).but(frames=8, threads=threads))
+
+    def estimate(record: Record) -> Estimate:
+        if record.macs is None or record.params is None:
+            return Estimate()
+        if effort is None or record.status != "ok":
+            return Estimate(estimated_case_s=_TYPICAL_COUNT_S)
+        call_s = record.macs / rate(record.device, record.threads)
+        process_s = _CALLS_PER_PROCESS * call_s + record.params / _PARAMETERS_BUILT_PER_S
+        case_s = max(effort.budget_s(per_round) / per_round, effort.min_processes * process_s)
+        preparation_s = runtime_of(record).typical_preparation_s
+        return Estimate(estimated_latency_ms=1000 * call_s, estimated_case_s=case_s + preparation_s)
+
+    return [(record, estimate(record)) for record in work.saved().values()]

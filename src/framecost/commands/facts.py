@@ -1,0 +1,155 @@
+"""framecost list, count and probe: facts about models that need no clock. Without --out they write nothing."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from framecost.commands import flags
+from framecost.commands.destination import (
+    Destination,
+    describe_run,
+)
+from framecost.commands.flags import SuiteFlags
+from framecost.commands.planning import cases_of
+from framecost.commands.terminal import print_facts, print_json, print_table, warn
+
+if TYPE_CHECKING:
+    from framecost.bench.planning.suite import Suite
+    from framecost.bench.records.case import Case
+    from framecost.bench.records.journal import Journal
+    from framecost.bench.records.record import Record
+    from framecost.models.entry import Entry
+
+_ONLY_FOR_TIMING = ("threads", "runtime", "optimize", "allocator", "video", "flow")
+
+
+def matching(pattern: str) -> list["Entry"]:
+    from framecost.models.registry import entries, select
+
+    return select([name for name in entries() if pattern in name] or [pattern])
+
+
+def described(entry: "Entry") -> dict[str, Any]:
+    shown = ("summary", "baseline", "backbone", "frames", "size", "classes", "options")
+    return {"model": entry.name, **{name: getattr(entry, name) for name in shown}}
+
+
+def list_models(
+    pattern: Annotated[str, Argument(help="A glob, or part of a name.")] = "*", as_json: flags.Json = False
+) -> None:
+    """Show the registered models."""
+    from framecost.reports.data.cells import exact, settings
+    from framecost.reports.formats.document import Table
+
+    found = matching(pattern)
+    if as_json:
+        print_json(list(map(described, found)))
+        return
+    rows = [
+        [
+            entry.name,
+            f"{entry.frames} × {entry.size}²",
+            exact(entry.baseline),
+            settings(({"backbone": entry.backbone} if entry.backbone else {}) | entry.options),
+            entry.summary + (" Reconstructed from the paper." if entry.reconstructed else ""),
+        ]
+        for entry in found
+    ]
+    print_table(Table("models", ["Model", "Input", "Baseline", "Options", "What it does"], rows))
+
+
+def count(
+    *,
+    suite: Annotated["Suite", SuiteFlags("baseline", without=_ONLY_FOR_TIMING)],
+    by: Annotated[Literal["module", "operator"] | None, Option(help="Break the total down.")] = None,
+    depth: Annotated[int, Option(min=1, metavar="NUMBER", help="Levels of modules that --by module prints.")] = 3,
+    fvcore: Annotated[bool, Option("--fvcore", help="Also run the model under fvcore's trace.")] = False,
+    out: flags.Keep = None,
+    overwrite: flags.Overwrite = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Count parameters, operations and bytes, without timing."""
+    destination, run = Destination(out, overwrite, as_json=as_json), describe_run("count", "")
+    with destination.journal(None, run) as journal:
+        cases = cases_of(suite)
+
+        from framecost.bench.planning.plan import Plan, baselines_of
+        from framecost.bench.records.measurements import Counts, Extras, FvcoreCount
+        from framecost.bench.runs.studies import count_study
+        from framecost.reports.pages.facts import breakdown_tables, count_facts
+
+        def fields(record: "Record") -> dict[str, Any]:
+            names = {*Counts.model_fields, *Extras.model_fields, "flops", *(FvcoreCount.model_fields if fvcore else ())}
+            return record.model_dump(include=names - {"model_digest"}, exclude_none=True)
+
+        def print_one(record: "Record") -> None:
+            print_facts(count_facts(record))
+            for table in breakdown_tables(record, depth):
+                print_table(table)
+
+        study = count_study(Plan([cases], baselines_of(cases, suite)), run, suite.limits(), by, fvcore)
+        _deliver(destination.measure(study, journal, quietly=True), journal, suite, destination, fields, print_one)
+
+
+def probe(
+    *,
+    suite: Annotated["Suite", SuiteFlags(without=(*_ONLY_FOR_TIMING, "batch", "device", "dtype", "weights"))],
+    at: Annotated[
+        str | None, Option(metavar="LAYER", help="The layer to probe. [default: the last with a time axis]")
+    ] = None,
+    figures: flags.Figures = None,
+    out: flags.Keep = None,
+    overwrite: flags.Overwrite = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Find order sensitivity, causality and the receptive field."""
+    destination, run = Destination(out, overwrite, figures=figures, as_json=as_json), describe_run("probe", "")
+    with destination.journal(None, run) as journal:
+        cases = cases_of(suite.but(device="cpu"))
+
+        from framecost.bench.planning.plan import Plan
+        from framecost.bench.records.measurements import Probed
+        from framecost.bench.runs.studies import probe_study
+        from framecost.reports.pages.facts import probe_facts
+
+        study = probe_study(Plan.alone(cases), run, suite.limits(), at, not suite.has_any("size", "patches"))
+        _deliver(
+            destination.measure(study, journal, quietly=True),
+            journal,
+            suite,
+            destination,
+            lambda record: record.model_dump(include=set(Probed.model_fields)),
+            lambda record: print_facts(probe_facts(record)),
+        )
+
+
+def _deliver(
+    found: Mapping["Case", "Record"],
+    journal: "Journal",
+    suite: "Suite",
+    destination: Destination,
+    fields: Callable[["Record"], dict[str, Any]],
+    print_one: Callable[["Record"], None],
+) -> None:
+    """Print each model's facts, or their `fields` as JSON. A model's error or note makes the command fail."""
+    problems = [f"{case.model}: {text}" for case, r in found.items() for text in filter(None, [r.error, *r.notes])]
+
+    def printer(stored: Sequence["Record"]) -> None:
+        # Models are named as they were typed, since nothing that is printed here is stored.
+        records = [
+            record.but(**dict(case), baseline_label=suite.labels.of_model.get(record.baseline or ""))
+            for case, record in zip(found, stored, strict=True)
+        ]
+        if not destination.as_json:
+            for record in (record for record in records if record.status == "ok"):
+                print_one(record)
+        elif not problems:
+            results = [record.case().model_dump() | {"label": record.label} | fields(record) for record in records]
+            print_json(results[0] if len(results) == 1 else results)
+        # A report lists the doubts among its problems.
+        for record in () if destination.out else records:
+            for doubt in record.doubts.values():
+                warn(f"{record.model}: {doubt}")
+
+    destination.deliver(list(found.values()), journal, suite.labels, printer=printer, problems=problems)
