@@ -4,20 +4,21 @@ import contextlib
 import os
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from framecost.bench.gate import growth, matching
-from framecost.bench.gate.history import History
 from framecost.bench.gate.outcome import exact_increases, judged
 from framecost.bench.gate.pairs import PairsTaken, Question, time_until_decided
 from framecost.bench.gate.repository import Repository
+from framecost.bench.gate.search import SearchContext, find_commits
 from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFiles, require_complete
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.planning.labels import Labels
 from framecost.bench.planning.suite import block_names
 from framecost.bench.records.gate import Gate, Grown
-from framecost.bench.records.measurements import Counts, Exported, LaterCalls, Outcome
+from framecost.bench.records.measurements import Exported, LaterCalls, Outcome
 from framecost.bench.records.record import Record, Run
 from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError
@@ -106,12 +107,12 @@ class Comparison:
                 match.is_first &= not self._lacking.submodules
         intended = [self.labels.model_named(name) for name in self.settings.accept or []]
         accepted = matching.accepted_names(matches, self._portable(intended))
-        about = self._describe({match.case.device for match in matches})
+        machines = {device: self._machines(device) for device in {match.case.device for match in matches}}
         timings = {} if self.settings.exact_only else self._time(matches, progress)
         records = []
         for match in matches:
             timed = timings.get(match.name)
-            base_machine, machine = about[match.case.device]
+            base_machine, machine = machines[match.case.device]
             gate = Gate(
                 name=match.name,
                 verdict="inconclusive",
@@ -126,7 +127,10 @@ class Comparison:
             blank = Record(**dict(match.case), machine=machine or base_machine, run=run)
             blank = blank.but(label=labels.get(match.case.model))
             if timed:
-                blank = blank.adding(self._later_calls(match), timed.exported.get(self.now, Exported()))
+                later_calls = LaterCalls(
+                    **self.now.ask(match.case.device, "later_calls", match.case.model_dump()) or {}
+                )
+                blank = blank.adding(later_calls, timed.exported.get(self.now, Exported()))
             record = judged(blank, gate, match, timed, same_python=not self.settings.base_python)
             records.append(record.adding(Outcome(notes=self.notes)).shareable())
         return self._with_commits(records, matches, progress) if self.settings.find_commit else records
@@ -136,26 +140,16 @@ class Comparison:
     ) -> list[Record]:
         self.stop()
         seconds = (self.settings.max_time or SECONDS_PER_CASE * len(matches)) / max(1, len(matches))
-        history = History(self.repository, self.commit, self.folder, self.scratch, self._start, seconds, progress)
+        context = SearchContext(self.repository, self.commit, self.folder, self.scratch, self._start, seconds, progress)
+        suspects: set[str] = set()
         for at, (record, match) in enumerate(zip(records, matches, strict=True)):
-            gate, counts = record.gate, [each for each in (match.base, match.now) if isinstance(each, Counts)]
-            if gate and gate.fails() and gate.compared():
-                records[at] = record.but(gate=gate.but(search=history.search(match.case, gate, counts))).shareable()
+            if (gate := record.gate) and gate.fails() and gate.compared():
+                records[at] = record.but(gate=gate.but(search=find_commits(context, match, gate, suspects))).shareable()
         return records
 
-    def _later_calls(self, match: matching.Match) -> LaterCalls:
-        self.now.fresh(1, match.case.device)
-        with contextlib.suppress(CaseFailure):
-            return LaterCalls(**self.now.call("later_calls", match.case.model_dump()))
-        return LaterCalls()
-
-    def _describe(self, devices: set[str]) -> dict[str, list[Any]]:
-        def describe(side: Side, device: str) -> Any:
-            side.fresh(1, device)
-            with contextlib.suppress(CaseFailure):  # its cases have failed for the same cause
-                return side.call("machine", device)
-
-        return {device: on_both(self.sides, lambda side: describe(side, device)) for device in devices}  # noqa: B023
+    def _machines(self, device: str) -> list[Any]:
+        """Each side's machine, or None where its cases have failed for the same cause."""
+        return on_both(self.sides, lambda side: side.ask(device, "machine", device))
 
     def _time(self, matches: Sequence[matching.Match], progress: Callable[[str, float], None]) -> dict[str, PairsTaken]:
         comparable = [m for m in matches if not isinstance(m.base, CaseFailure) and not isinstance(m.now, CaseFailure)]
@@ -163,26 +157,16 @@ class Comparison:
         self.zoos += [zoo for match in comparable for zoo in match.imports["zoos"]]
         question = Question(self.settings.threshold / 100, self.settings.memory_threshold / 100)
         seconds = self.settings.max_time or SECONDS_PER_CASE * len(timings)
-        time_until_decided(
-            self.sides,
-            list(timings.values()),
-            question,
-            seconds,
-            lambda: self._start(self.sides),
-            lambda s: progress("Timing", s),
-        )
+        restart, progress_in_timing = partial(self._start, self.sides), partial(progress, "Timing")
+        time_until_decided(self.sides, list(timings.values()), question, seconds, restart, progress_in_timing)
         for match in comparable:
             failures = timings[match.name].failures
             match.base, match.now = failures.get(self.base, match.base), failures.get(self.now, match.now)
         return timings
 
     def _growth(self, match: matching.Match, timed: PairsTaken | None) -> list[Grown]:
-        grown = []
-        # The verdict stands even if its explanation cannot be had.
-        if timed and not timed.failures:
-            with contextlib.suppress(CaseFailure):
-                grown += growth.timed_growth(self.sides, timed)
+        grown = growth.timed_growth(self.sides, timed) if timed else []
         if increases := exact_increases(match):
-            base, now = on_both(self.sides, lambda side: growth.count_layers(side, match.case))
+            base, now = match.layers = on_both(self.sides, lambda side: growth.count_layers(side, match.case))
             grown += growth.counted_growths(base, now, increases)
         return grown

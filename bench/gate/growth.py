@@ -1,7 +1,6 @@
 """The layers and operators that grew."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -56,21 +55,22 @@ def _at_the_bases_speed(base: _Parts, now: _Parts) -> list[_Parts]:
 
 
 def timed_growth(sides: Sequence[Side], timed: PairsTaken) -> list[Grown]:
-    if timed.time is None or timed.time.verdict != "up":
+    """The parts that explain a slowdown. There are none if timing them fails, and the verdict stands all the same."""
+    if timed.failures or timed.time is None or timed.time.verdict != "up":
         return []
     base_ms = float(np.median(np.concatenate(timed.samples_ms[0])))
-    pair = Pair(sides, PairsTaken(timed.case))
-    pair.enter(0)
     count = max(_FEWEST_PASSES, min(_PASSES, int(_PASSES_MS / base_ms)))
-    _, *passes = (_at_the_bases_speed(*(pair.call(side, "time_parts") for side in sides)) for _ in range(1 + count))
+    try:
+        Pair(sides, PairsTaken(timed.case)).enter(0)
+        _, *passes = (_at_the_bases_speed(*(side.call("time_parts") for side in sides)) for _ in range(1 + count))
+    except CaseFailure:
+        return []
     return slower_parts(passes, base_ms * (timed.time.ratio - 1))
 
 
 def count_layers(side: Side, case: Case) -> Any:
-    """Each layer's counts, or None: a verdict stands even if its explanation cannot be had."""
-    side.fresh(1, case.device)
-    with suppress(CaseFailure):
-        return side.call("count_layers", case.model_dump())
+    """Each layer's counts, or None if counting them fails."""
+    return side.ask(case.device, "count_layers", case.model_dump())
 
 
 def counted_growths(base: Any, now: Any, quantities: Sequence[str]) -> list[Grown]:
@@ -83,11 +83,8 @@ def counted_growth(base: Mapping[str, _Parts], now: Mapping[str, _Parts], quanti
     own = dict(growth)
     for name in filter(None, growth):
         own[name.rpartition(".")[0]] -= growth[name]
-    return _largest(
-        [
-            Grown(part=f"layer {name or '(top level)'}", quantity=quantity, base=total - growth[name], now=total)
-            for name in now
-            if own[name] > 0 and growth[name] > 0
-            for total in [now[name][quantity]]
-        ]
-    )
+    grown = []
+    for name in (name for name in now if own[name] > 0 and growth[name] > 0):
+        part, total = f"layer {name or '(top level)'}", now[name][quantity]
+        grown.append(Grown(part=part, quantity=quantity, base=total - growth[name], now=total))
+    return _largest(grown)

@@ -106,6 +106,8 @@ class Match:
     is_first: bool = False
     # The base's name for a model that was renamed or moved.
     formerly: str | None = None
+    # Each side's counts by layer, where a count rose.
+    layers: Sequence[Any] = (None, None)
 
     def is_new_setting(self) -> bool:
         """Whether the base has the model, and says that it does not take this setting or option."""

@@ -22,7 +22,7 @@ Batches = Sequence[Sequence[float]]
 ERROR_RATE = 0.01
 # One pair of servers may favour a side, so no verdict rests on one.
 FIRST_LOOK_BATCHES = 2
-# Of each side.
+# How long each side of a pair runs.
 _PAIR_S = 0.35
 _FEWEST_PAIRS = 2
 # A process's size moves by a few MB whatever it runs, which must not read as a tiny model doubling.
@@ -37,8 +37,10 @@ def pairs_in(batch: int) -> int:
 
 
 def judge(batches: Batches, threshold: float, cases: int) -> Finding:
-    """Decide a case from its log ratios so far. Look k may miss with probability ERROR_RATE / (k (k + 1) cases). Over
-    all looks and cases that is ERROR_RATE."""
+    """Decide a case from its log ratios so far.
+
+    Look k may miss with probability ERROR_RATE / (k (k + 1) cases), which over all looks and cases is ERROR_RATE.
+    """
     logs = np.concatenate(batches)
     look = max(1, len(batches) - FIRST_LOOK_BATCHES + 1)
     miss = ERROR_RATE / (look * (look + 1) * cases)
@@ -65,7 +67,7 @@ def _log_growth(base_mb: float | None, now_mb: float | None) -> float:
 
 @dataclass(frozen=True)
 class Question:
-    """What pairs are taken for: both thresholds, or in a search only what it is `about`."""
+    """What the pairs must decide. The gate asks about time and memory, and a search `about` one quantity."""
 
     time_threshold: float
     memory_threshold: float
@@ -94,8 +96,11 @@ class PairsTaken:
         memory = self.memory
         return memory is not None and memory.verdict == "inconclusive" and memory.ratio > 1 + memory.threshold
 
+    def answer_to(self, question: Question) -> Finding | None:
+        return {"memory": self.memory, "resident": self.resident}.get(question.about or "", self.time)
+
     def is_open(self, question: Question) -> bool:
-        finding = getattr(self, question.about or "time")
+        finding = self.answer_to(question)
         undecided = finding is None or finding.verdict == "inconclusive"
         return (undecided or (self.memory_is_in_doubt() and not question.about)) and not self.failures
 
@@ -108,6 +113,8 @@ class PairsTaken:
 
 
 class Pair:
+    """Two fresh workers for one case. What they measure, or how they fail, goes into `timed`."""
+
     def __init__(self, sides: Sequence[Side], timed: PairsTaken) -> None:
         self.sides, self.timed = sides, timed
 
@@ -173,10 +180,7 @@ def time_until_decided(
     restart: Callable[[], None],
     progress: Callable[[float], None],
 ) -> None:
-    """Add pairs until each case is decided, or `seconds` have passed.
-
-    The first look gets its fewest pairs even past that.
-    """
+    """Add pairs until each case is decided, or `seconds` have passed. The first look always gets its fewest pairs."""
     start, batch = time.monotonic(), 0
 
     def spent() -> float:

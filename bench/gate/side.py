@@ -95,6 +95,12 @@ class Side:
             raise CaseFailure(status, cause.replace(f"{self.tree}/", ""), bad_input)
         return reply
 
+    def ask(self, device: str, job: str, *args: Any) -> Any:
+        """Run a job in a fresh worker. Returns None if it fails, so it is for what a verdict can do without."""
+        self.fresh(1, device)
+        with contextlib.suppress(CaseFailure):
+            return self.call(job, *args)
+
     def stop(self) -> None:
         if self._agent:
             self._agent.terminate()
@@ -107,7 +113,7 @@ class Side:
 
 
 def on_both(sides: Sequence[Side], step: Callable[[Side], Result]) -> list[Result]:
-    """Run a step on both sides at once, so only one that times nothing."""
+    """Run a step on both sides at once. The step must time nothing."""
     threads = ThreadPoolExecutor(len(sides))
     try:
         return list(threads.map(step, sides))

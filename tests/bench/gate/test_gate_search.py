@@ -34,24 +34,21 @@ class Simulated:
             raise Unbuildable
         return self.levels[after] - self.levels[before]
 
-    def changes(self, before, after):
-        return {"macs": rise} if (rise := self.rise(before, after)) else {}
-
-    def compare(self, before, after, quantity, threshold):
-        found = judge(self.draw(self.rise(before, after)), threshold, 1)
-        return found.but(verdict="inconclusive", ratio=1.0, interval=(0.8, 1.25)) if after in self.unclear else found
-
-    def step(self, before, after, quantity, threshold):
+    def compare(self, before, after, quantity, threshold, confirms=False):
+        step, rise = Step(commit=after, parent=before), self.rise(before, after)
         if quantity == "counts":
-            return Step(commit=after, parent=before, changes=self.changes(before, after))
-        return Step(commit=after, parent=before, finding=judge(self.draw(self.rise(before, after)), threshold, 1))
+            return step.but(changes={"macs": rise} if rise else {})
+        found = judge(self.draw(rise), threshold, 1)
+        if after in self.unclear and not confirms:
+            found = found.but(verdict="inconclusive", ratio=1.0, interval=(0.8, 1.25))
+        return step.but(finding=found)
 
     def merged_line(self, commit, parent):
         return self.merges.get(commit, [])
 
     def timed(self, suspects=(), total=None):
         self.total = judge(self.draw(self.levels[self.line[-1]] if total is None else total), 0.03, 1)
-        return Search(self, set(suspects)).explain(self.line, self.total, "time")
+        return Search(self, "time", set(suspects)).explain(self.line, self.total)
 
 
 def one_step(at, commits=12):
@@ -76,7 +73,7 @@ def test_one_step_is_found_by_halving_and_confirmed_against_its_parent(place, se
 @given(st.lists(st.sampled_from([0, 0, 0, 7]), min_size=1, max_size=14).filter(any))
 def test_counts_name_exactly_the_commits_that_added(steps):
     history = Simulated(steps)
-    found = Search(history, set()).explain(history.line, None, "counts")
+    found = Search(history, "counts", set()).explain(history.line, None)
     assert [(int(s.commit), s.changes) for s in found.steps] == [(n, {"macs": 7}) for n, s in enumerate(steps, 1) if s]
 
 
@@ -133,20 +130,20 @@ def test_a_revert_does_not_hide_the_rise_that_lasted():
         ("8", False),
         ("10", True),
     ]
-    found = Search(counts := Simulated([100, 0, -100, 7]), set()).explain(counts.line, None, "counts")
+    found = Search(counts := Simulated([100, 0, -100, 7]), "counts", set()).explain(counts.line, None)
     assert [step.changes["macs"] for step in found.steps] == [100, -100, 7]
 
 
 def test_a_fork_that_does_not_build_is_skipped():
     history = Simulated(one_step(3), broken=[0])
     total = judge(history.draw(0.08), 0.03, 1)
-    assert named(Search(history, set()).explain(history.line, total, "time", is_measured=False)) == ("found", [3])
+    assert named(Search(history, "time", set()).explain(history.line, total, is_measured=False)) == ("found", [3])
 
 
 def test_a_base_that_improved_after_the_fork_blames_no_commit():
     history = Simulated([0] * 4)
     total = judge(history.draw(0.08), 0.03, 1)
-    assert named(Search(history, set()).explain(history.line, total, "time", is_measured=False)) == ("elsewhere", [])
+    assert named(Search(history, "time", set()).explain(history.line, total, is_measured=False)) == ("elsewhere", [])
 
 
 def test_the_summary_says_that_it_crept_in_and_keeps_subjects_as_text():
@@ -174,23 +171,25 @@ class Wait(torch.nn.Module):
 
 @pytest.mark.slow
 def test_a_real_history(cli, tmp_path_factory):
-    versions = {"Widen it": (5, 0.005), "Break it": (5, "("), "Mend it": (5, 0.005), "Wait longer": (5, 0.02)}
     commit({"net.py": NET.format(width=4, wait=0.005)})
-    for subject, (width, wait) in versions.items():
-        write({"net.py": NET.format(width=width, wait=wait)})
+    for subject, wait in {"Widen it": 0.005, "Break it": "("}.items():
+        write({"net.py": NET.format(width=5, wait=wait)})
         git("commit", "-am", subject)
+    write({"net.py": NET.format(width=5, wait=0.02)})
     before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
     out, options = tmp_path_factory.mktemp("out"), ["--frames", 2, "--size", 4, "--threshold", "50%", "--max-time", 4]
 
-    done = cli("gate", "net.py:Net", "--base", "HEAD~4", "--find-commit", *options, "--json", "--out", out)
+    done = cli("gate", "net.py:Net", "--base", "HEAD~2", "--find-commit", *options, "--json", "--out", out)
 
     search = json.loads(done.out)[0]["gate"]["search"]
+    subjects = {name: about["subject"] for name, about in search["commits"].items()}
     found = {
-        each["quantity"]: [(search["commits"][s["commit"]]["subject"], s["grown"][0]["part"]) for s in each["steps"]]
+        each["quantity"]: [(subjects.get(s["commit"], s["commit"]), s["grown"][0]["part"]) for s in each["steps"]]
         for each in search["conclusions"]
     }
-    assert (done.status, found) == (1, {"counts": [("Widen it", "layer 0")], "time": [("Wait longer", "layer 1")]})
+    assert (done.status, found) == (1, {"counts": [("Widen it", "layer 0")], "time": [("working tree", "layer 1")]})
     assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
     report = (out / "report.md").read_text()
     assert '"Widen it": +4 parameters, +96 macs' in report
+    assert "slower with the uncommitted changes" in report and "It may as well be" in report
     assert any("Break it" in line and "skipped" in line for line in report.splitlines())

@@ -27,13 +27,18 @@ def export(root):
     return root.parent / "base"
 
 
-def test_the_base_has_its_own_files_its_submodules_and_the_ignored_checkpoints(root, monkeypatch):
+@pytest.fixture
+def submodule(root, monkeypatch):
+    """The repository has a submodule at vendor/library, which is not committed yet."""
     (root.parent / "library").mkdir()
     monkeypatch.chdir(root.parent / "library")
     commit({"layer.py": "old"})
     monkeypatch.chdir(root)
     git("init")
     git("submodule", "add", root.parent / "library", "vendor/library")
+
+
+def test_the_base_has_its_own_files_its_submodules_and_the_ignored_checkpoints(root, submodule):
     commit({"net.py": "old", ".gitignore": "*.pt", ".gitattributes": "net.py export-ignore"})
     write({"net.py": "new", "vendor/library/layer.py": "new", "weights.pt": "weights", "untracked.py": ""})
     base = export(root)
@@ -183,20 +188,14 @@ def test_git_mistakes_each_give_their_fix(cli, tmp_path, monkeypatch):
     assert "did not start" in cli("gate", "shift", "--base", "HEAD", "--base-python", "no/such/python").err
 
 
-@pytest.mark.parametrize("change", [("mv", "lib", "vendored"), ("rm", "lib")])
-def test_a_submodule_that_has_moved_or_gone_is_found(root, monkeypatch, change):
-    (root.parent / "library").mkdir()
-    monkeypatch.chdir(root.parent / "library")
-    commit({"layer.py": "old"})
-    monkeypatch.chdir(root)
-    git("init")
-    git("submodule", "add", root.parent / "library", "lib")
+@pytest.mark.parametrize("change", [("mv", "vendor/library", "moved"), ("rm", "vendor/library")])
+def test_a_submodule_that_has_moved_or_gone_is_found(root, submodule, change):
     commit({})
     git(*change)
-    assert (export(root) / "lib/layer.py").read_text() == "old"
+    assert (export(root) / "vendor/library/layer.py").read_text() == "old"
     if "rm" in change:
         shutil.rmtree(".git/modules")
-        assert Repository(root).export("HEAD", root.parent / "again").submodules == ["lib"]
+        assert Repository(root).export("HEAD", root.parent / "again").submodules == ["vendor/library"]
 
 
 def test_the_base_cannot_write_to_what_git_ignores(root):
