@@ -1,29 +1,65 @@
-"""A sweep on a cluster, from the login node's side."""
+"""A sweep on a cluster: the login node splits it into tasks, and each node runs one as a small sweep of its own."""
 
 import json
 import shutil
+import signal
+import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
 from framecost.bench.cluster import slurm
-from framecost.bench.cluster.arrays import Arrays
-from framecost.bench.cluster.job import Task, run_task
+from framecost.bench.cluster.slurm import Arrays
+from framecost.bench.host.devices import resolve_device
 from framecost.bench.host.machine import describe_machine
+from framecost.bench.planning.expansion import first_request, named_variants
 from framecost.bench.planning.plan import Plan
+from framecost.bench.planning.resolve import resolve
 from framecost.bench.planning.suite import Node, Suite, refuse_if_huge
 from framecost.bench.records.case import Case
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.record import Record, Run
+from framecost.bench.runs.pipeline import Pipeline
 from framecost.bench.runs.resume import NodeKind, Worklist
 from framecost.bench.runs.stages import sweep_study
+from framecost.bench.workers.worker import start_server
 from framecost.errors import InputError
 
 _USUAL_JOB, _COUNTS_JOB = 8, 256
 # Slurm's default limit on an array is 1001.
 _MOST_TASKS = 500
 _FIRST_POLL_S, _LAST_POLL_S, _FAILED_POLLS = 1.0, 30.0, 5
+
+
+@dataclass(frozen=True)
+class Task:
+    """One job's share of a sweep."""
+
+    plan: Plan
+    suite: Suite
+    run: Run
+    node: NodeKind
+    folder: Path
+
+
+def run_task(task: Task) -> None:
+    # submitit would sit out a cancellation, and requeue on the other signal.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    suite, models = task.suite, list(dict.fromkeys(case.model for case in task.plan.baselines))
+    start_server([*models, *(suite.along("backbone"))])
+    for device in {case.device for case in task.plan.baselines}:
+        resolve_device(device)
+    resolve(models, first_request(suite), suite.limits(), named_variants(suite))
+    task.folder.mkdir(exist_ok=True)
+    study = sweep_study(task.plan, suite, task.run)
+    # The folder holds records already if Slurm has requeued the job.
+    work = study.worklist(Journal(task.folder, print), task.node)
+    work.clear_the_way()
+    Pipeline(study, work).run()
+    work.journal.keep_drafts([])
 
 
 def plan_on(node: Node, suite: Suite, plan: Callable[[Suite], Plan]) -> tuple[Suite, Plan]:

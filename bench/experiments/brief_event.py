@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framecost.bench.experiments.readout import readout_accuracy
-from framecost.bench.experiments.squares import FEATURES, frozen_features, growing_squares, noise
+from framecost.bench.experiments.squares import FEATURES, frozen_features, growing_squares, noise, readout_accuracy
 from framecost.bench.records.measurements import Score
 from framecost.models.approaches.conv1d import TemporalConvolutions
 from framecost.sampling import dense, segments

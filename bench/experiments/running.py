@@ -1,4 +1,4 @@
-"""Experiments as records."""
+"""Run a task of the article, or show the reversal task to whole networks, and give the scores as records."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,10 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from framecost.bench.experiments import brief_event, position, reversal, squares
-from framecost.bench.experiments.readout import readout_accuracy, reversal_gap
-from framecost.bench.experiments.squares import reversed_pairs
-from framecost.bench.host.machine import describe_machine
+from framecost.bench.experiments import brief_event, reversal, squares
+from framecost.bench.experiments.squares import readout_accuracy, reversal_gap, reversed_pairs
+from framecost.bench.host.machine import describe_machine, on_one_thread
 from framecost.bench.planning.plan import Plan
 from framecost.bench.probing.observer import rerandomised
 from framecost.bench.records.case import Case
@@ -30,7 +29,7 @@ _CONTRAST = 3.0
 _ARTICLE = {
     "reversal": (reversal.reversal, reversal.FRAMES),
     "sampling": (brief_event.brief_event, brief_event.FRAMES),
-    "position": (position.position, reversal.FRAMES),
+    "position": (reversal.position, reversal.FRAMES),
 }
 
 
@@ -74,12 +73,8 @@ def score_network(case: Case, seed: int) -> Scored:
 def article_records(name: str, seed: int, run: Run) -> list[Record]:
     experiment, frames = _ARTICLE[name]
     # The order of a sum depends on the threads, and a seed should give the same figures on any number of cores.
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    with on_one_thread():
         scores = experiment(seed)
-    finally:
-        torch.set_num_threads(before)
     blank = Record(model=name, frames=frames, size=squares.SIZE, machine=describe_machine("cpu"), run=run)
     return [blank.but(model=score.name, score=score).shareable() for score in scores]
 

@@ -1,4 +1,4 @@
-"""Noisy videos of a square that grows or shrinks, and a frozen image network to look at them."""
+"""What the tasks share: noisy videos of a square that grows or shrinks, frozen features, and a linear readout."""
 
 import torch
 from torch import Tensor, nn
@@ -7,6 +7,7 @@ from framecost.models.parts.framewise import FrameFeatures
 
 SIZE, FEATURES = 24, 8
 _NOISE = 0.1
+_RIDGE = 1e-3
 
 
 def noise(videos: int, frames: int, size: int = SIZE) -> Tensor:
@@ -40,3 +41,17 @@ def standardised(values: Tensor, like: Tensor) -> Tensor:
     """Standardise each feature, which is the last axis, by its mean and deviation in `like`."""
     deviation, mean = torch.std_mean(like.flatten(0, -2), 0)
     return (values - mean) / deviation.masked_fill(deviation == 0, 1)
+
+
+def readout_accuracy(train: Tensor, train_labels: Tensor, test: Tensor, test_labels: Tensor) -> float:
+    """Ridge regression on the labels as -1 and 1, with a constant term."""
+    seen, unseen = (nn.functional.pad(standardised(x.double(), train.double()), (0, 1), value=1) for x in (train, test))
+    penalty = _RIDGE * torch.eye(seen.shape[1], dtype=seen.dtype)
+    weights = torch.linalg.solve(seen.T @ seen + penalty, seen.T @ (2 * train_labels.double() - 1))
+    return float(((unseen @ weights > 0) == test_labels).double().mean())
+
+
+def reversal_gap(outputs: Tensor) -> float:
+    """The largest difference between a clip's output and its reversal's, over the largest output."""
+    forwards, backwards = outputs.chunk(2)
+    return float((forwards - backwards).abs().max() / outputs.abs().max().clamp(min=1e-30))

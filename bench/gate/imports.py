@@ -15,7 +15,7 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from framecost.bench.gate.repository import Repository
-from framecost.bench.host.user_files import is_installed
+from framecost.bench.host.user_code import is_installed
 from framecost.errors import InputError
 
 TREES = "FRAMECOST_GATE_TREES"

@@ -16,8 +16,7 @@ from framecost.bench.records.measurements import Timing
 from framecost.bench.runs.exporting import check_export
 from framecost.bench.timing import contestant
 from framecost.bench.timing.later_calls import check_later_calls
-from framecost.bench.timing.sampler import wait_for_threads_to_sleep
-from framecost.bench.timing.stopwatch import OperatorClock, layer_times_ms
+from framecost.bench.timing.stopwatch import OperatorClock, layer_times_ms, wait_for_threads_to_sleep
 from framecost.bench.workers.worker import ZOOS
 from framecost.bench.workload.export import export_case
 from framecost.bench.workload.footage import Footage
@@ -120,11 +119,11 @@ def memory() -> dict[str, Any]:
 
 
 def time_parts() -> dict[str, float]:
-    if not contestant.timeable().shows_operators:
+    if not (ready := contestant.workload()).shows_operators:
         return {}
-    sampler = contestant.timeable().sampler
+    sampler = ready.sampler
     sampler.get_ready()
-    layers = layer_times_ms(contestant.timeable().call.module, sampler.call, sampler.now)
+    layers = layer_times_ms(ready.call.module, sampler.call, sampler.now)
     sampler.get_ready()
     operators = OperatorClock(sampler.now).run(sampler.call)
     wait_for_threads_to_sleep()

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from framecost.bench.gate.imports import TREES
-from framecost.bench.host.user_files import package_folder
+from framecost.bench.host.user_code import package_folder
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.errors import InputError
 

@@ -1,11 +1,45 @@
-"""How much of this process's cores went to other work while a case was timed."""
+"""Who uses this process's cores: which of its own threads, and how much other work."""
 
+import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 from framecost.bench.host.allowance import allowed_cpus, throttled_s
+
+# A thread is busy if it has run for this share of the busiest one's time.
+_BUSY_SHARE = 0.05
+
+
+def cpu_by_thread() -> dict[int, int]:
+    """The nanoseconds that each thread has run for. Outside Linux no thread is known."""
+    found = {}
+    for file in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # it has just ended
+            found[int(file.parent.name)] = int(file.read_text().split()[0])
+    return found
+
+
+def busiest_since(before: dict[int, int]) -> list[int]:
+    """The threads that have done a fair part of the work since that reading, oldest first."""
+    used = {thread: ns - before.get(thread, 0) for thread, ns in cpu_by_thread().items()}
+    return sorted(thread for thread, ns in used.items() if ns > _BUSY_SHARE * max(used.values()))
+
+
+def pin(threads: list[int], cores: set[int], first: int | None) -> None:
+    """Give each thread a core of its own, counting from the `first`, or with None set them free.
+
+    The cores of a shared machine run at different speeds, and a thread that is continued often changes cores. This is
+    only done where it cannot slow the threads: two among more cores might get twins that share one, and a larger pool
+    may start threads anew, which would all inherit one core.
+    """
+    is_harmless = len(threads) == 1 or len(threads) == len(cores) == 2
+    for number, thread in enumerate(threads if is_harmless else ()):
+        with suppress(OSError):  # it has ended
+            os.sched_setaffinity(thread, cores if first is None else {sorted(cores)[(first + number) % len(cores)]})
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
-"""What this process has of the machine, described without anything that identifies it."""
+"""What this process has of the machine. Nothing that identifies the machine is stored, or sent to anyone."""
 
+import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -72,3 +74,10 @@ def on_one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def keep_telemetry_off() -> None:
+    """Keep ONNX Runtime, OpenVINO and NNCF from reporting to their makers. Importing one is enough to send an event."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # OpenVINO and NNCF use a stub when this import fails. Only their latest releases have a variable to opt out.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]

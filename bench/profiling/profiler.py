@@ -13,10 +13,10 @@ from framecost.bench.records.files import OwnFiles
 from framecost.bench.records.measurements import Ceilings, Part, Profile, Profiled
 from framecost.bench.records.statistics import timing_of
 from framecost.bench.timing import ceilings
-from framecost.bench.timing.conversions import conversions_ms
-from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.later_calls import require_equal_work
 from framecost.bench.timing.ready import ReadyWorkload
+from framecost.bench.timing.rounds import Effort
+from framecost.bench.timing.stopwatch import conversions_ms
 from framecost.bench.workload.build import is_all_ours
 from framecost.bench.workload.fresh import FreshCall
 
@@ -72,11 +72,11 @@ def _parts(traffic: Traffic, times: Mapping[Site, float], limits: Ceilings, dtyp
 
 
 def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
-    timeable = ReadyWorkload.built(case)
-    timeable.prepare(observed=True)
-    timeable.drop_plain_model()
-    timeable.warm_up()
-    call, sampler, cuda = timeable.call, timeable.sampler, case.device == "cuda"
+    ready = ReadyWorkload.built(case)
+    ready.prepare(observed=True)
+    ready.drop_plain_model()
+    ready.warm_up()
+    call, sampler, cuda = ready.call, ready.sampler, case.device == "cuda"
     if case.mode == "stream":
         # Not the sampler's own call, which also prepares the frame.
         sampler.call = call = call if is_all_ours(case) else FreshCall.of(call)
@@ -93,20 +93,20 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
         rates.append(ceilings.product_gmacs_per_s(case.dtype, case.device))
 
     # CUDA's profiler stays attached and slows every later launch, so there all plain calls come first.
-    for _ in range(4 * effort.min_processes if timeable.device.is_accelerator else 0):
+    for _ in range(4 * effort.min_processes if ready.device.is_accelerator else 0):
         time_plain_calls()
     start = time.monotonic()
     while len(profiled) < 2 * effort.min_processes or (
         time.monotonic() - start < 2 * effort.seconds_per_case and len(profiled) < _MOST_PASSES
     ):
-        if not timeable.device.is_accelerator:
+        if not ready.device.is_accelerator:
             time_plain_calls()
         call.get_ready()
         recording = timeline.record(call, sampler.synchronise, cuda=cuda)
         call.get_ready()
         converting.append({} if cuda else conversions_ms(call.module, call))
         profiled.append(timeline.times_ms(recording, traffic.sites, cuda=cuda))
-    require_equal_work(setup := timeable.setup())
+    require_equal_work(setup := ready.setup())
     if trace:
         OwnFiles(trace.parent).write(trace.name, timeline.trace_of(recording))
     timing = timing_of(plain)
@@ -122,7 +122,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
         interval_ms=timing.interval_ms,
         samples_ms=timing.samples_ms,
         samples_per_process=[len(timing.samples_ms)],
-        flow_ms=timeable.time_flow(),
+        flow_ms=ready.time_flow(),
         movement_ms=sum(part.ms for part in parts if part.kind == "movement" and part.calls),
         conversion_ms=sum(part.ms for part in parts if part.kind == "movement" and not part.calls),
         ceiling_gmacs_per_s=limits.gmacs_per_s[case.dtype],

@@ -10,7 +10,7 @@ import torch
 
 from framecost.bench.host.devices import DEVICES, synchroniser
 from framecost.bench.records.measurements import Transfer
-from framecost.bench.timing.sampler import Sampler
+from framecost.bench.timing.stopwatch import Sampler
 
 # Without hardware for a dtype, the next size would take many seconds.
 _SLOW_PRODUCT_S = 0.02

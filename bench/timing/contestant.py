@@ -1,32 +1,37 @@
-"""The worker's side of a timing round. A worker holds one case, unless its GPU admits only one process."""
+"""The jobs that a round gives to a worker, in the order in which it gives them.
 
+A worker holds one case. Where a GPU admits only one process, the cases have seats in a `SharedWorker` instead.
+"""
+
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import repeat
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
 from framecost.bench.counting.movement import MOVERS
 from framecost.bench.host.allowance import allowed_cpus, usable_cores
 from framecost.bench.host.devices import DEVICES
+from framecost.bench.host.load import busiest_since, cpu_by_thread, pin
 from framecost.bench.host.memory import ResidentMeter, page_faults
-from framecost.bench.host.threads import busiest_since, cpu_by_thread, pin
-from framecost.bench.host.user_errors import describe, is_out_of_memory
+from framecost.bench.host.user_code import describe, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Timing
 from framecost.bench.timing.ceilings import product_gmacs_per_s
-from framecost.bench.timing.conversions import conversions_ms
 from framecost.bench.timing.first_calls import inspect_first_calls, with_arrays
 from framecost.bench.timing.live import on_the_clock
 from framecost.bench.timing.ready import ReadyWorkload
-from framecost.bench.timing.sampler import wait_for_threads_to_sleep
-from framecost.bench.timing.stopwatch import OperatorClock, timing_layers
+from framecost.bench.timing.stopwatch import OperatorClock, conversions_ms, timing_layers, wait_for_threads_to_sleep
+from framecost.bench.timing.timings import Watched
 from framecost.bench.timing.turns import SLICE_S, Turn
-from framecost.bench.workers import own_time
+from framecost.bench.workers import serving
+from framecost.bench.workers.terms import CaseFailure
+from framecost.bench.workers.worker import Worker
 from framecost.models.outside.video_language import VideoLanguage
 
 # Enough frames for a 99th percentile, even at quick effort.
@@ -40,17 +45,9 @@ _SHARED_WORKER = "Only one process may hold this GPU, so the cases took turns in
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class Watched:
-    """One call, seen operator by operator."""
-
-    movement_ms: float
-    conversion_ms: float | None
-
-
 @dataclass
 class _Contestant:
-    timeable: ReadyWorkload
+    ready: ReadyWorkload
     # What the libraries and the worker's other cases hold on an accelerator.
     others_bytes: int = 0
     own_bytes: int = 0
@@ -68,9 +65,164 @@ _seated: dict[Case, _Contestant] = {}
 
 
 def enter(case: Case) -> None:
+    """Build the case that this worker will time."""
     global _own
     workspace_bytes = DEVICES[case.device].take_workspaces()
     _own = _Contestant(ReadyWorkload.built(case), others_bytes=workspace_bytes)
+
+
+def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
+    """Prepare the workload and make its first calls. With `inspect`, they give its peak memory on the CPU."""
+    ready = _own.ready
+    ready.prepare(cache=cache, exports=exports)
+    ready.drop_plain_model()
+    case, held_bytes, found = ready.case, ready.workload.held_bytes(), Timing()
+    outside_bytes = ready.outside_bytes if ready.runs_on_torch else 0
+    _own.resident = ResidentMeter(0 if ready.device.is_accelerator else held_bytes + outside_bytes)
+    ready.device.reset_peak()
+    if not ready.runs_on_torch:
+        # What loading holds for a moment is left out, as what building a torch model does.
+        ready.prepared.load()
+        _own.resident.forget_peak()
+    elif inspect and not ready.device.is_accelerator:
+        calls = _MOST_INSPECTED_CALLS
+        if case.mode == "stream":
+            # A stream makes its own frames and state, and may take a whole window to fill that.
+            calls, held_bytes = (
+                calls + max(case.frames, ready.workload.filling_frames),
+                ready.workload.held_bytes(inputs=False),
+            )
+        sampler, module = ready.sampler, ready.call.module
+        inspect_calls = partial(inspect_first_calls, sampler.call, module, held_bytes, calls, sampler.get_ready)
+        found = with_arrays(inspect_calls, sampler, outside_bytes) if ready.is_users else inspect_calls()
+    before = cpu_by_thread()
+    ready.warm_up()
+    _own.busy_threads = busiest_since(before)
+    return found.but(compile_s=ready.prepared.compile_s)
+
+
+def workload() -> ReadyWorkload:
+    return _own.ready
+
+
+def setup() -> Setup:
+    return _own.ready.setup().adding(Setup(notes=[_SHARED_WORKER] if _seated else []))
+
+
+def memory() -> Timing:
+    """The process's resident peak so far, and an accelerator's peak."""
+    device, spare_bytes = _own.ready.device, _own.ready.spare_bytes()
+    found = (
+        Timing()
+        if _seated
+        else Timing(resident_mb=_own.resident.peak_mb(spare_bytes if not device.is_accelerator else 0))
+    )
+    if not _own.ready.runs_on_torch:
+        return found.but(peak_memory_mb=found.resident_mb, peak_memory_method="resident")
+    if not device.is_accelerator:
+        return found
+    peak = max(_own.peak_bytes, device.peak_bytes() - _own.others_bytes) + _own.ready.prepared.hidden_bytes
+    return found.but(peak_memory_mb=(peak - spare_bytes) / 1e6, peak_memory_method=device.peak_method)
+
+
+def watch() -> Watched | None:
+    """Time the operators that move data and the conversions inside convolutions, if they can be seen."""
+    try:
+        return _watch() if _own.ready.shows_operators else None
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        # The warm-up has shown that the model runs, so the failure is the instrument's.
+        _own.ready.shows_operators = False
+        _own.ready.notes.append(
+            f"Its operators could not be timed, so the time in movement is missing. {describe(error)}"
+        )
+        return None
+
+
+def _watch() -> Watched:
+    network, module = _own.ready.sampler, _own.ready.call.module
+    network.get_ready()
+    operators = OperatorClock(network.now, MOVERS)
+    call = partial(operators.run, network.call)
+    if not _own.ready.device.is_accelerator:
+        converting = sum(conversions_ms(module, call).values())
+    else:
+        converting = None
+        call()
+    return Watched(sum(operators.times_ms.values()), converting)
+
+
+def can_be_sliced() -> bool:
+    """Whether its calls may be stopped and continued, and timed by their own thread's clock.
+
+    That clock leaves out waits for a core, so the case's threads must not crowd each other. A stream's delays would
+    not be those of a live one.
+    """
+    case = _own.ready.case
+    has_clock = serving.stops is not None and serving.OwnTime.available
+    has_room = len(_own.busy_threads) <= case.threads <= usable_cores()
+    return has_clock and has_room and case.mode != "stream" and not _own.ready.minds_the_clock()
+
+
+def start_turns(in_slices: bool, number: int) -> tuple[float, int]:
+    """Choose the clock and the cores for the turns to come. Returns a call's seconds, and the fewest turns to take."""
+    ready = _own.ready
+    if serving.stops is not None:
+        pin(_own.busy_threads, _own.cores, number if in_slices else None)
+    ready.sampler.clock = serving.OwnTime() if in_slices else time.perf_counter
+    _own.cpu_s = time.process_time()
+    if ready.case.mode == "stream":
+        return _STREAM_TURN_S, 1
+    return ready.sampler.typical_s, _TURNS_OF_A_USERS_MODEL if ready.is_users else 1
+
+
+def take_turn() -> Turn:
+    """Time one call, or a slice's worth of short ones.
+
+    A heap that keeps its pages takes some calls to stop growing, so a turn in which it grew is taken again.
+    """
+    turn = _turn()
+    may_repeat = _own.ready.keeps_pages and _own.ready.case.mode != "stream"
+    while may_repeat and turn.page_faults > _FAULTS_PER_MS * min(turn.samples_ms) and next(_own.repeats, False):
+        turn = _turn()
+    _own.ready.check_work()
+    if serving.stops is None:
+        wait_for_threads_to_sleep()
+    before, _own.cpu_s = _own.cpu_s, time.process_time()
+    return replace(turn, cpu_s=_own.cpu_s - before)
+
+
+def _turn() -> Turn:
+    module = _own.ready.call.module
+    if not isinstance(module, VideoLanguage):
+        return _timed_calls()
+    with timing_layers(module, module.stage_of, _own.ready.sampler.now) as calls:
+        turn = _timed_calls()
+    return replace(turn, parts_ms=list(map(module.by_stage, calls)))
+
+
+def _timed_calls() -> Turn:
+    network, case = _own.ready.sampler, _own.ready.case
+    is_short = network.typical_s < SLICE_S
+    # The other workers have emptied the caches, which matters only to a short call.
+    if is_short:
+        network.samples_ms(0)
+    calls, faults, start, arrivals = network.calls, page_faults(), time.monotonic(), None
+    if case.fps:
+        samples, arrivals = on_the_clock(network, case.fps, _STREAM_TURN_S)
+    else:
+        samples = network.samples_ms(_STREAM_TURN_S if case.mode == "stream" else (SLICE_S if is_short else 0))
+    faults_per_call = (page_faults() - faults) / (network.calls - calls)
+    return Turn(samples, (start, time.monotonic()), page_faults=faults_per_call, arrivals=arrivals)
+
+
+def time_flow() -> float | None:
+    return _own.ready.time_flow()
+
+
+def ceiling() -> float:
+    return product_gmacs_per_s(_own.ready.case.dtype, _own.ready.case.device)
 
 
 def in_turn(case: Case, job: Callable[..., Result], *args: Any) -> Result:
@@ -92,155 +244,47 @@ def in_turn(case: Case, job: Callable[..., Result], *args: Any) -> Result:
     return result
 
 
-def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
-    """Prepare the workload and make its first calls. With `inspect`, they give its peak memory on the CPU."""
-    timeable = _own.timeable
-    timeable.prepare(cache=cache, exports=exports)
-    timeable.drop_plain_model()
-    case, held_bytes, found = timeable.case, timeable.workload.held_bytes(), Timing()
-    outside_bytes = timeable.outside_bytes if timeable.runs_on_torch else 0
-    _own.resident = ResidentMeter(0 if timeable.device.is_accelerator else held_bytes + outside_bytes)
-    timeable.device.reset_peak()
-    if not timeable.runs_on_torch:
-        # What loading holds for a moment is left out, as what building a torch model does.
-        timeable.prepared.load()
-        _own.resident.forget_peak()
-    elif inspect and not timeable.device.is_accelerator:
-        calls = _MOST_INSPECTED_CALLS
-        if case.mode == "stream":
-            # A stream makes its own frames and state, and may take a whole window to fill that.
-            calls, held_bytes = (
-                calls + max(case.frames, timeable.workload.filling_frames),
-                timeable.workload.held_bytes(inputs=False),
-            )
-        sampler, module = timeable.sampler, timeable.call.module
-        inspect_calls = partial(inspect_first_calls, sampler.call, module, held_bytes, calls, sampler.get_ready)
-        found = with_arrays(inspect_calls, sampler, outside_bytes) if timeable.is_users else inspect_calls()
-    before = cpu_by_thread()
-    timeable.warm_up()
-    _own.busy_threads = busiest_since(before)
-    return found.but(compile_s=timeable.prepared.compile_s)
+class SharedWorker:
+    """Hands out seats in one worker. It ends when all are left, and the next seat starts a fresh one."""
+
+    def __init__(self, start_worker: Callable[[Case], Worker]) -> None:
+        self._start_worker = start_worker
+        self.seats: set[Seat] = set()
+        self.lock = threading.Lock()
+
+    def seat(self, case: Case) -> "Seat":
+        if not self.seats:
+            self.worker = self._start_worker(case)
+        return Seat(self, case)
 
 
-def timeable() -> ReadyWorkload:
-    return _own.timeable
+class Seat:
+    """Stands in for a case's own worker."""
 
+    def __init__(self, shared: SharedWorker, case: Case) -> None:
+        self._shared, self._worker, self._case = shared, shared.worker, case
+        shared.seats.add(self)
 
-def setup() -> Setup:
-    return _own.timeable.setup().adding(Setup(notes=[_SHARED_WORKER] if _seated else []))
+    def call(self, job: Callable[..., Any], *args: Any) -> Any:
+        with self._shared.lock:
+            if self._worker.closed:
+                raise CaseFailure("error", "Another case brought down the worker that they shared. Leave that one out.")
+            return self._worker.call(in_turn, self._case, job, *args)
 
+    def run_for(self, seconds: float | None, job: Callable[..., Any], *args: Any) -> Any:
+        return self.call(job, *args)
 
-def memory() -> Timing:
-    """The process's resident peak so far, and an accelerator's peak."""
-    device, spare_bytes = _own.timeable.device, _own.timeable.spare_bytes()
-    found = (
-        Timing()
-        if _seated
-        else Timing(resident_mb=_own.resident.peak_mb(spare_bytes if not device.is_accelerator else 0))
-    )
-    if not _own.timeable.runs_on_torch:
-        return found.but(peak_memory_mb=found.resident_mb, peak_memory_method="resident")
-    if not device.is_accelerator:
-        return found
-    peak = max(_own.peak_bytes, device.peak_bytes() - _own.others_bytes) + _own.timeable.prepared.hidden_bytes
-    return found.but(peak_memory_mb=(peak - spare_bytes) / 1e6, peak_memory_method=device.peak_method)
+    def pause(self) -> bool:
+        # No other process is being timed.
+        return True
 
+    def close(self) -> None:
+        self._shared.seats.discard(self)
+        if not self._shared.seats:
+            self._worker.close()
 
-def watch() -> Watched | None:
-    """Time the operators that move data and the conversions inside convolutions, if they can be seen."""
-    try:
-        return _watch() if _own.timeable.shows_operators else None
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        # The warm-up has shown that the model runs, so the failure is the instrument's.
-        _own.timeable.shows_operators = False
-        _own.timeable.notes.append(
-            f"Its operators could not be timed, so the time in movement is missing. {describe(error)}"
-        )
-        return None
+    def __enter__(self) -> Self:
+        return self
 
-
-def _watch() -> Watched:
-    network, module = _own.timeable.sampler, _own.timeable.call.module
-    network.get_ready()
-    operators = OperatorClock(network.now, MOVERS)
-    call = partial(operators.run, network.call)
-    if not _own.timeable.device.is_accelerator:
-        converting = sum(conversions_ms(module, call).values())
-    else:
-        converting = None
-        call()
-    return Watched(sum(operators.times_ms.values()), converting)
-
-
-def can_be_sliced() -> bool:
-    """Whether its calls may be stopped and continued, and timed by their own thread's clock.
-
-    That clock leaves out waits for a core, so the case's threads must not crowd each other. A stream's delays would
-    not be those of a live one.
-    """
-    case = _own.timeable.case
-    has_clock = own_time.stops is not None and own_time.OwnTime.available
-    has_room = len(_own.busy_threads) <= case.threads <= usable_cores()
-    return has_clock and has_room and case.mode != "stream" and not _own.timeable.minds_the_clock()
-
-
-def start_turns(in_slices: bool, number: int) -> tuple[float, int]:
-    """Choose the clock and the cores for the turns to come. Returns a call's seconds, and the fewest turns to take."""
-    timeable = _own.timeable
-    if own_time.stops is not None:
-        pin(_own.busy_threads, _own.cores, number if in_slices else None)
-    timeable.sampler.clock = own_time.OwnTime() if in_slices else time.perf_counter
-    _own.cpu_s = time.process_time()
-    if timeable.case.mode == "stream":
-        return _STREAM_TURN_S, 1
-    return timeable.sampler.typical_s, _TURNS_OF_A_USERS_MODEL if timeable.is_users else 1
-
-
-def take_turn() -> Turn:
-    """Time one call, or a slice's worth of short ones.
-
-    A heap that keeps its pages takes some calls to stop growing, so a turn in which it grew is taken again.
-    """
-    turn = _turn()
-    may_repeat = _own.timeable.keeps_pages and _own.timeable.case.mode != "stream"
-    while may_repeat and turn.page_faults > _FAULTS_PER_MS * min(turn.samples_ms) and next(_own.repeats, False):
-        turn = _turn()
-    _own.timeable.check_work()
-    if own_time.stops is None:
-        wait_for_threads_to_sleep()
-    before, _own.cpu_s = _own.cpu_s, time.process_time()
-    return replace(turn, cpu_s=_own.cpu_s - before)
-
-
-def _turn() -> Turn:
-    module = _own.timeable.call.module
-    if not isinstance(module, VideoLanguage):
-        return _timed_calls()
-    with timing_layers(module, module.stage_of, _own.timeable.sampler.now) as calls:
-        turn = _timed_calls()
-    return replace(turn, stages_ms=list(map(module.by_stage, calls)))
-
-
-def _timed_calls() -> Turn:
-    network, case = _own.timeable.sampler, _own.timeable.case
-    is_short = network.typical_s < SLICE_S
-    # The other workers have emptied the caches, which matters only to a short call.
-    if is_short:
-        network.samples_ms(0)
-    calls, faults, start, arrivals = network.calls, page_faults(), time.monotonic(), None
-    if case.fps:
-        samples, arrivals = on_the_clock(network, case.fps, _STREAM_TURN_S)
-    else:
-        samples = network.samples_ms(_STREAM_TURN_S if case.mode == "stream" else (SLICE_S if is_short else 0))
-    faults_per_call = (page_faults() - faults) / (network.calls - calls)
-    return Turn(samples, (start, time.monotonic()), page_faults=faults_per_call, arrivals=arrivals)
-
-
-def time_flow() -> float | None:
-    return _own.timeable.time_flow()
-
-
-def ceiling() -> float:
-    return product_gmacs_per_s(_own.timeable.case.dtype, _own.timeable.case.device)
+    def __exit__(self, *exception: object) -> None:
+        self.close()

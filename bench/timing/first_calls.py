@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 from framecost.bench.records.measurements import Timing
-from framecost.bench.timing.sampler import Sampler
-from framecost.bench.timing.stopwatch import quiet_profile
+from framecost.bench.timing.stopwatch import Sampler, quiet_profile
 from framecost.bench.workload.restore import tensors_of
 
 # What torch falls back on where it does not give a convolution to oneDNN.

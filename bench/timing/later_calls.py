@@ -1,6 +1,5 @@
 """Check that the counts describe the calls that get timed: later ones do the same work, and do it inside torch."""
 
-import gc
 import time
 import warnings
 from collections.abc import Callable
@@ -11,10 +10,11 @@ import torch
 
 from framecost.bench.counting.dispatch import OperatorWatcher
 from framecost.bench.counting.equal_work import Step, difference_in_next, work_of
-from framecost.bench.host.user_errors import is_out_of_memory
+from framecost.bench.host.user_code import is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import LaterCalls, Measurement
 from framecost.bench.timing.live import LiveFeed
+from framecost.bench.timing.stopwatch import without_collection
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.fresh import Variations
@@ -52,7 +52,7 @@ class _Gaps(OperatorWatcher):
 
 
 def require_equal_work(found: Measurement) -> None:
-    """Refuse, for a caller that has no figure to give but a time."""
+    """Raise if the time is in doubt. This is for callers that have no other figure to give."""
     if cause := found.doubts.get("latency"):
         raise InputError(cause)
 
@@ -71,10 +71,8 @@ def _outside_share(next_call: Callable[[], Step], call_s: float) -> float | None
 def _check_calls(counted: Call, next_call: Callable[[], Step], *, on_cpu: bool) -> LaterCalls:
     """Run the call that is counted, and the ones that follow it. What cannot be watched is not judged."""
     doubt = share = None
-    collecting = gc.isenabled()
-    gc.disable()
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with without_collection(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
             first, times = work_of(counted.module, counted), list[float]()
             while len(times) < _MOST_CALLS and sum(times) < _CALLS_S:
                 call, start = next_call(), time.perf_counter()
@@ -86,9 +84,6 @@ def _check_calls(counted: Call, next_call: Callable[[], Step], *, on_cpu: bool) 
     except Exception as error:
         if is_out_of_memory(error):
             raise
-    finally:
-        if collecting:
-            gc.enable()
     return LaterCalls(outside_torch_share=share, doubts={"latency": doubt} if doubt else {})
 
 

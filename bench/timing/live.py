@@ -3,15 +3,15 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from framecost.bench.records.case import Case
-from framecost.bench.timing.sampler import Sampler
-from framecost.bench.video.pictures import Picture
+from framecost.bench.timing.stopwatch import Sampler
+from framecost.bench.timing.turns import Arrivals
+from framecost.bench.video.container import Picture
 from framecost.bench.video.preparing import centred, to_input
 from framecost.bench.workload.call import tensors_in
 from framecost.bench.workload.clips import camera
@@ -47,16 +47,6 @@ class LiveFeed:
         """The size of the state. A view keeps all of its storage alive."""
         storages = (tensor.untyped_storage() for tensor in tensors_in(self.state))
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-@dataclass(frozen=True)
-class Arrivals:
-    """How a live feed's frames fared. `delays_ms` run from a frame's arrival to its answer. A frame misses if it is
-    dropped, or the next beats it."""
-
-    delays_ms: list[float]
-    arrived: int
-    missed: int
 
 
 def on_the_clock(

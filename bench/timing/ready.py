@@ -1,24 +1,27 @@
-"""Make a workload ready to time. Every timer starts here: rounds, the gate, profiles, videos and pytest."""
+"""Make a workload ready to time. Every timer starts here: rounds, the gate, profiles, videos, pytest and `measure`."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
+from torch import nn
 
 from framecost.bench.counting.equal_work import Work, difference, work_of
 from framecost.bench.host.devices import DEVICES, synchroniser
 from framecost.bench.host.machine import on_one_thread
 from framecost.bench.host.memory import growth_without_imports, keep_pages, settle_allocator
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import KEEPS_PAGES, Setup
+from framecost.bench.records.measurements import KEEPS_PAGES, Interval, Setup
+from framecost.bench.records.statistics import latency
 from framecost.bench.runtimes import Purpose, runtime_of
+from framecost.bench.timing.later_calls import check_own_module, require_equal_work
 from framecost.bench.timing.live import LiveFeed
-from framecost.bench.timing.sampler import Sampler, wait_for_threads_to_sleep
+from framecost.bench.timing.stopwatch import Sampler, wait_for_threads_to_sleep
 from framecost.bench.workload.build import Workload, build, is_all_ours
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.fresh import FreshCall
@@ -38,6 +41,8 @@ _LARGE_BLOCK_BYTES = 31 << 20
 # Building any model starts thread pools and fills caches of torch's.
 _NOTICEABLE_GROWTH_BYTES = 20e6
 _CALLS_BETWEEN_CHECKS, _GROWTH_BETWEEN_CHECKS = 10, 1.25
+_STRETCHES = 8
+_STRETCH_S = 0.15
 
 
 def _is_about_time(builtin: Any) -> bool:
@@ -101,10 +106,10 @@ class ReadyWorkload:
             workload = build(case)
             outside_bytes = _outside_bytes(workload, grown_bytes()) if is_users else 0
         DEVICES[case.device].set_precision(case.dtype)
-        timeable = cls(case, workload, [torch.device(case.device)], allocator)
-        timeable._is_foreign, timeable.is_users = not is_all_ours(case), is_users
-        timeable.outside_bytes = outside_bytes
-        return timeable
+        ready = cls(case, workload, [torch.device(case.device)], allocator)
+        ready._is_foreign, ready.is_users = not is_all_ours(case), is_users
+        ready.outside_bytes = outside_bytes
+        return ready
 
     def prepare(self, *, observed: bool = False, cache: str | None = None, exports: Path | None = None) -> None:
         case, runtime = self.case, runtime_of(self.case)
@@ -206,6 +211,28 @@ def lent(call: Call, name: str = "") -> Iterator[ReadyWorkload]:
             dtype=str(dtype).removeprefix("torch."),
             allocator="system",
         )
-        timeable = ReadyWorkload(case, Workload(call, "BCTHW", own_inputs), {tensor.device for tensor in tensors})
-        timeable.prepare()
-        yield timeable
+        ready = ReadyWorkload(case, Workload(call, "BCTHW", own_inputs), {tensor.device for tensor in tensors})
+        ready.prepare()
+        yield ready
+
+
+@dataclass(frozen=True)
+class Latency:
+    """The median time of a call, and its 95% interval for this process at this moment."""
+
+    latency_ms: float
+    interval_ms: Interval
+    samples_ms: list[float] = field(repr=False)
+
+
+def measure(module: nn.Module, /, *args: Any, **kwargs: Any) -> Latency:
+    """Time `module(*args, **kwargs)` in eval mode, without gradients, on torch's current threads."""
+    require_equal_work(check_own_module(Call(module, args, kwargs)))
+    with lent(Call(module, args, kwargs)) as ready:
+        ready.warm_up()
+        stretches = []
+        for _ in range(_STRETCHES):
+            ready.check_work()
+            stretches.append(ready.sampler.samples_ms(_STRETCH_S))
+        require_equal_work(ready.setup())
+    return Latency(*latency(stretches), [sample for stretch in stretches for sample in stretch])

@@ -2,17 +2,15 @@
 
 import math
 import random
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any, Self
 
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.load import CpuReading
@@ -21,61 +19,51 @@ from framecost.bench.records import statistics
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import SLICES, WHOLE_CALLS, Timing
 from framecost.bench.timing import contestant
-from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.sampler import wait_for_threads_to_sleep
+from framecost.bench.timing.contestant import Seat, SharedWorker
+from framecost.bench.timing.stopwatch import wait_for_threads_to_sleep
 from framecost.bench.timing.timings import TurnsTaken, levelled
 from framecost.bench.timing.turns import Runner, alternate, log_ratio
 from framecost.bench.workers.terms import CaseFailure
 from framecost.bench.workers.worker import Worker
 
+_FIRST_CASES = 4
+# An interval should tell the time that a case adds to within this share of it.
+_OF_THE_DIFFERENCE = 0.25
 _WATCHED_CALLS = 2
 _BUILDERS = 2
 
 
-class SharedWorker:
-    """Hands out seats in one worker. It ends when all are left, and the next seat starts a fresh one."""
+@dataclass(frozen=True)
+class Effort:
+    """How long cases are timed, and how narrow their intervals should get.
 
-    def __init__(self, start_worker: Callable[[Case], Worker]) -> None:
-        self._start_worker = start_worker
-        self.seats: set[Seat] = set()
-        self.lock = threading.Lock()
+    A case gets at least `min_processes`, which each sample for `sample_s`, and more until it is within `precision`.
+    A ratio near 1 aims finer, down to `close_precision`. A round's budget is `seconds_per_case` for each of its first
+    cases, and `seconds_per_further_case` for each of the rest. Ratios may take `patience` times the budget.
+    """
 
-    def seat(self, case: Case) -> "Seat":
-        if not self.seats:
-            self.worker = self._start_worker(case)
-        return Seat(self, case)
+    min_processes: int
+    sample_s: float
+    precision: float
+    seconds_per_case: float
+    close_precision: float | None = None
+    seconds_per_further_case: float = 0
+    patience: float = 1
+
+    def budget_s(self, cases: int) -> float:
+        first = min(cases, _FIRST_CASES)
+        return first * self.seconds_per_case + (cases - first) * self.seconds_per_further_case
+
+    def aim(self, log_ratio: float) -> float:
+        """The half-width that the interval of this ratio should reach."""
+        return min(self.precision, max(self.close_precision or self.precision, _OF_THE_DIFFERENCE * abs(log_ratio)))
 
 
-class Seat:
-    """Stands in for a case's own worker."""
-
-    def __init__(self, shared: SharedWorker, case: Case) -> None:
-        self._shared, self._worker, self._case = shared, shared.worker, case
-        shared.seats.add(self)
-
-    def call(self, job: Callable[..., Any], *args: Any) -> Any:
-        with self._shared.lock:
-            if self._worker.closed:
-                raise CaseFailure("error", "Another case brought down the worker that they shared. Leave that one out.")
-            return self._worker.call(contestant.in_turn, self._case, job, *args)
-
-    def run_for(self, seconds: float | None, job: Callable[..., Any], *args: Any) -> Any:
-        return self.call(job, *args)
-
-    def pause(self) -> bool:
-        # No other process is being timed.
-        return True
-
-    def close(self) -> None:
-        self._shared.seats.discard(self)
-        if not self._shared.seats:
-            self._worker.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+EFFORTS = {
+    "quick": Effort(3, 0.1, 0.10, seconds_per_case=1.5, seconds_per_further_case=0.5),
+    "normal": Effort(4, 0.3, 0.05, 6.5, close_precision=0.005, seconds_per_further_case=0.7, patience=3.3),
+    "careful": Effort(8, 1, 0.02, 30, close_precision=0.002, seconds_per_further_case=25, patience=1.5),
+}
 
 
 class Round:

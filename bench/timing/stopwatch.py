@@ -1,11 +1,18 @@
-"""Time one call layer by layer, or operator by operator. `now` waits for the device and reads the clock."""
+"""Time calls in this process: whole, layer by layer, or operator by operator.
 
+Wherever a function takes `now`, that waits for the device and reads the clock.
+"""
+
+import gc
+import math
 import os
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
@@ -13,6 +20,80 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from framecost.bench.counting.dispatch import OperatorWatcher
+
+_SHORTEST_SAMPLE_S = 0.5e-3
+_WARM_UP_S = 0.1
+_LONGEST_SPIN_MS = 300
+_ENTER, _LEAVE = "framecost enters ", "framecost leaves"
+
+
+def wait_for_threads_to_sleep() -> None:
+    """Wait until this process is idle. Thread pools spin after their work, and would slow what is timed next."""
+    for _ in range(_LONGEST_SPIN_MS // 5):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Hold the garbage collector back, as its pauses are no part of a model's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Sampler:
+    """A sample is one call, or the mean of a block of calls too short to time singly. `get_ready` precedes it."""
+
+    def __init__(
+        self,
+        call: Callable[[], Any],
+        synchronise: Callable[[], None],
+        clock: Callable[[], float] = time.perf_counter,
+        get_ready: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.call, self.synchronise, self.clock, self.get_ready = call, synchronise, clock, get_ready
+        self.block = 1
+        self.calls = 0
+        self.typical_s = 0.0
+
+    def warm_up(self, *, slow_start: bool = False) -> None:
+        """Make the first calls, which choose kernels and grow the heap. After a `slow_start`, warming only begins."""
+        if slow_start:
+            self._sample_s()
+        times = [self._sample_s()]
+        while sum(times) < _WARM_UP_S:
+            times.append(self._sample_s())
+        self.typical_s = min(times)
+        self.block = math.ceil(_SHORTEST_SAMPLE_S / self.typical_s)
+
+    def samples_ms(self, seconds: float) -> list[float]:
+        """At least one sample, and more until `seconds` have passed."""
+        with without_collection():
+            deadline = self.clock() + seconds
+            samples = [self._sample_s()]
+            while self.clock() < deadline:
+                samples.append(self._sample_s())
+        return [1000 * sample for sample in samples]
+
+    def now(self) -> float:
+        self.synchronise()
+        return self.clock()
+
+    def _sample_s(self) -> float:
+        self.get_ready()
+        start = self.now()
+        for _ in range(self.block):
+            self.call()
+            self.synchronise()
+        self.calls += self.block
+        return (self.clock() - start) / self.block
 
 
 @contextmanager
@@ -107,4 +188,46 @@ def layer_times_ms(module: nn.Module, call: Callable[[], Any], now: Callable[[],
     with following_layers(module, enter, leave):
         call()
     charge()
+    return dict(times_ms)
+
+
+def conversions_ms(module: nn.Module, call: Callable[[], Any]) -> dict[str, float]:
+    """Make the call, and time the layout conversions inside each layer's convolutions.
+
+    torch's profiler cannot see them, but oneDNN logs them to standard output. This borrows that, so it is for workers.
+    """
+    if not torch.backends.mkldnn.is_available():
+        call()
+        return {}
+
+    def say(line: str) -> None:
+        os.write(1, f"\n{line}\n".encode())
+
+    with TemporaryFile("w+", errors="replace") as log:
+        output = os.dup(1)
+        os.dup2(log.fileno(), 1)
+        try:
+            with (
+                following_layers(module, lambda name: say(_ENTER + name), lambda: say(_LEAVE)),
+                torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON),
+            ):
+                call()
+        finally:
+            os.dup2(output, 1)
+            os.close(output)
+        log.seek(0)
+        return reorders_in(log.read())
+
+
+def reorders_in(log: str) -> dict[str, float]:
+    """The milliseconds of conversion in each layer, from oneDNN's log with our own marks in it."""
+    times_ms: dict[str, float] = defaultdict(float)
+    running = [""]
+    for line in log.splitlines():
+        if line.startswith(_ENTER):
+            running.append(line.removeprefix(_ENTER))
+        elif line == _LEAVE:
+            running.pop()
+        elif "_verbose," in line and ",exec,cpu,reorder," in line:
+            times_ms[running[-1]] += float(line.rpartition(",")[2])
     return dict(times_ms)

@@ -9,7 +9,6 @@ import numpy as np
 
 from framecost.bench.records import statistics
 from framecost.bench.records.measurements import Setup, StageCost, Timing
-from framecost.bench.timing.contestant import Watched
 from framecost.bench.timing.turns import Turn
 
 # The system counts CPU time in ticks of 10 ms, so a smaller share cannot be told from none.
@@ -27,10 +26,10 @@ def _add_deadlines(timing: Timing, turns: list[Turn]) -> None:
         timing.frames_arrived, timing.frames_missed = sum(a.arrived for a in paced), sum(a.missed for a in paced)
 
 
-def _stages(calls: list[dict[str, float]], latency_ms: float) -> dict[str, StageCost]:
-    """Each stage's median share of a call, as a part of the latency, so that the parts add up to it."""
-    shares = {stage: median(call[stage] / sum(call.values()) for call in calls) for stage in calls[0]}
-    return {stage: StageCost(latency_ms=latency_ms * share / sum(shares.values())) for stage, share in shares.items()}
+def _parts(calls: list[dict[str, float]], latency_ms: float) -> dict[str, StageCost]:
+    """Divide the latency among a model's parts, by each one's median share of a call."""
+    shares = {part: median(call[part] / sum(call.values()) for call in calls) for part in calls[0]}
+    return {part: StageCost(latency_ms=latency_ms * share / sum(shares.values())) for part, share in shares.items()}
 
 
 def levelled(timing: Levelled, baseline: Timing) -> Levelled:
@@ -66,16 +65,24 @@ def levelled(timing: Levelled, baseline: Timing) -> Levelled:
 
 
 def levelled_across_rounds(timing: Levelled, baseline: Timing) -> Levelled:
-    """The machine ran at another speed for this baseline, so all that is compared with the case's time is scaled."""
+    """Level a case to a baseline from another round. The machine's speed differed there, so all its times scale."""
     scaled = levelled(timing, baseline)
     factor = (scaled.latency_ms or 1) / (timing.latency_ms or 1)
     times = {name: factor * ms for name in _OTHER_TIMES if (ms := getattr(timing, name))}
     return scaled.but(**times, ceiling_gmacs_per_s=timing.ceiling_gmacs_per_s and timing.ceiling_gmacs_per_s / factor)
 
 
+@dataclass(frozen=True)
+class Watched:
+    """One call, seen operator by operator."""
+
+    movement_ms: float
+    conversion_ms: float | None
+
+
 @dataclass
 class TurnsTaken:
-    """A case's nth process belongs to the round's nth generation.
+    """What a round has measured of one case. Its nth process belongs to the round's nth generation.
 
     Each process gives one log of its time over that of the baseline, and one over that of the control case.
     """
@@ -99,7 +106,7 @@ class TurnsTaken:
         return min((watched.movement_ms for watched in self.watched), default=None)
 
     def result(self, generations: int) -> Timing:
-        """All but the comparisons, with the times of the first `generations`."""
+        """The case's timing, without its ratios. The samples are those of the first `generations`."""
         groups, turns = self.samples(generations), [turn for turns in self.processes[:generations] for turn in turns]
         parts = (self.setup, self.first_calls, statistics.typical_memory(self.memory))
         timing = statistics.timing_of(groups).adding(*parts)
@@ -111,8 +118,8 @@ class TurnsTaken:
         timing.conversion_ms = min((w.conversion_ms for w in self.watched if w.conversion_ms is not None), default=None)
         # The best, as a reading taken during a stall would flatter the model.
         timing.ceiling_gmacs_per_s = max(self.ceilings, default=None)
-        if calls := [call for turn in turns for call in turn.stages_ms]:
-            timing.stages = _stages(calls, timing.latency_ms or 0)
+        if calls := [call for turn in turns for call in turn.parts_ms]:
+            timing.stages = _parts(calls, timing.latency_ms or 0)
         if self.setup.stream_method:
             _add_deadlines(timing, turns)
         return timing

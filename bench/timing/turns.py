@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import median, median_low
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,14 +13,23 @@ from scipy.ndimage import uniform_filter1d
 
 from framecost.bench.workers.terms import CaseFailure
 
-if TYPE_CHECKING:
-    from framecost.bench.timing.live import Arrivals
-
 # A shared machine keeps its speed for about a second. Shorter slices would follow it better, but each costs a switch.
 SLICE_S = 0.015
 _MOMENTS = 2001
 # A call or a moment's ratio this far from the median is a stall, or a cost of few calls.
 _UNTYPICAL_CALL, _UNTYPICAL_MOMENT = math.log(2), math.log(1.25)
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """How a live feed's frames fared. `delays_ms` run from a frame's arrival to its answer.
+
+    A frame is missed if it is dropped, or if the next one arrives before its answer.
+    """
+
+    delays_ms: list[float]
+    arrived: int
+    missed: int
 
 
 @dataclass(frozen=True)
@@ -32,9 +40,9 @@ class Turn:
     span: tuple[float, float]
     cpu_s: float = 0
     page_faults: float = 0
-    arrivals: "Arrivals | None" = None
-    # For each call of a video-language model.
-    stages_ms: list[dict[str, float]] = field(default_factory=list)
+    arrivals: Arrivals | None = None
+    # The time in each part of a video-language model, call by call.
+    parts_ms: list[dict[str, float]] = field(default_factory=list)
 
 
 @dataclass(eq=False)

@@ -1,18 +1,16 @@
 """Folders: one of numbered frames is a video, and any other holds several."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from framecost.bench.video.pictures import Picture
+from framecost.bench.video.container import Picture, Take
 from framecost.errors import InputError
 
 _VIDEOS = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".flv", ".wmv", ".ogv"}
-_VIDEOS |= {".3gp", ".3g2", ".m2ts", ".m2v", ".vob", ".mxf", ".asf"}
-_VIDEOS |= {".ivf", ".y4m", ".gif", ".qt", ".f4v", ".divx", ".dv"}
 _VIDEOS |= {".3gp", ".3g2", ".m2ts", ".m2v", ".vob", ".mxf", ".asf"}
 _VIDEOS |= {".ivf", ".y4m", ".gif", ".qt", ".f4v", ".divx", ".dv"}
 _IMAGES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp"}
@@ -91,7 +89,7 @@ class FrameFolder:
             raise InputError(f"{path} holds two images with the same number. Keep one of each.")
         self.frame_count, self.codec = len(self.files), self.files[0].suffix.lower().lstrip(".")
 
-    def read(self, wanted: Collection[int], take: Callable[[int, Picture], None]) -> bool:
+    def read(self, wanted: Collection[int], take: Take) -> bool:
         shapes = set()
         for index in sorted(set(wanted)):
             picture = _picture_in(self.files[index])

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from framecost.bench.records.case import Case
-from framecost.bench.video.pictures import Picture
+from framecost.bench.video.container import Picture
 from framecost.sampling import crops
 
 # The usual normalisation for Kinetics.

@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 import pytest
 from helpers import ROOT, commit, git, record, write
 
+from framecost.bench.gate.comparison import exit_status
 from framecost.bench.gate.matching import candidates
-from framecost.bench.gate.outcome import exit_status
 from framecost.bench.records.gate import Gate
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.gate import summary

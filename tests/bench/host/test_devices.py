@@ -22,9 +22,8 @@ from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
 from framecost.bench.runtimes import tuned
 from framecost.bench.timing import contestant, ready
-from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.rounds import Round, rounds_of
-from framecost.bench.timing.sampler import Sampler
+from framecost.bench.timing.rounds import Effort, Round, rounds_of
+from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.workers import worker as worker_module
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker

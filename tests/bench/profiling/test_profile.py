@@ -12,7 +12,7 @@ from framecost.bench.profiling.timeline import PYTHON, traffic_of
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Ceilings
 from framecost.bench.timing import ceilings
-from framecost.bench.timing.conversions import reorders_in
+from framecost.bench.timing.stopwatch import reorders_in
 from framecost.bench.workload.call import Call
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.movement import movement

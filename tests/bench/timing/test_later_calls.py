@@ -11,10 +11,10 @@ from torch import nn
 import framecost
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.records.case import Case
-from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.first_calls import inspect_first_calls
 from framecost.bench.timing.later_calls import check_later_calls, require_equal_work
 from framecost.bench.timing.ready import lent
+from framecost.bench.timing.rounds import EFFORTS, Effort
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.clips import camera
 from framecost.bench.workload.fresh import Variations
@@ -40,10 +40,10 @@ def test_every_call_gets_another_clip_whatever_the_last_did_to_its_own(change):
         seen.append(clips[0].clone())
         change(clips)
 
-    with lent(Call(Apply(step), (clips,), {})) as timeable:
-        timeable.sampler.samples_ms(0)
-        timeable.sampler.samples_ms(0.005)
-        timeable.call()
+    with lent(Call(Apply(step), (clips,), {})) as ready:
+        ready.sampler.samples_ms(0)
+        ready.sampler.samples_ms(0.005)
+        ready.call()
     assert torch.equal(clips[0], torch.linspace(0.5, 1, 6)) and len(torch.stack(seen).unique(dim=0)) == len(seen) > 2
     assert all(clip.min() >= 0.5 and clip.max() <= 1 and (clip - clips[0]).abs().max() < 0.02 for clip in seen)
 
@@ -63,21 +63,21 @@ def test_the_camera_never_repeats_a_frame():
 def test_work_that_changes_only_while_it_is_timed(late):
     with pytest.raises(framecost.InputError, match="unequal work"):
         module = Remembering(lambda n: 1 + 9 * late(n))
-        with lent(Call(module, (torch.rand(1, 3, 2, 4, 4),), {})) as timeable:
-            timeable.sampler.warm_up = lambda **_: None
-            timeable.warm_up()
+        with lent(Call(module, (torch.rand(1, 3, 2, 4, 4),), {})) as ready:
+            ready.sampler.warm_up = lambda **_: None
+            ready.warm_up()
             while module.calls < 200:
-                timeable.sampler.samples_ms(0)
-                timeable.check_work()
-            require_equal_work(timeable.setup())
+                ready.sampler.samples_ms(0)
+                ready.check_work()
+            require_equal_work(ready.setup())
 
 
 def test_results_that_a_model_puts_into_its_input_do_not_pile_up():
     def step(clips):
         clips[0] = clips[0].repeat(1000)
 
-    with lent(Call(Apply(step), ([torch.ones(250)],), {})) as timeable:
-        call = timeable.call
+    with lent(Call(Apply(step), ([torch.ones(250)],), {})) as ready:
+        call = ready.call
         assert inspect_first_calls(call, call.module, 0, 3, call.get_ready).peak_memory_mb == pytest.approx(1, rel=0.01)
 
 
@@ -95,10 +95,10 @@ def test_the_copy_is_made_off_the_clock():
         now += 1
         return x.add_(1)
 
-    with lent(Call(Apply(step), (torch.ones(2).as_subclass(SlowToCopy),), {})) as timeable:
-        timeable.sampler.clock = lambda: now
-        timeable.warm_up()
-        assert set(timeable.sampler.samples_ms(300)) == {1000} and now > 300
+    with lent(Call(Apply(step), (torch.ones(2).as_subclass(SlowToCopy),), {})) as ready:
+        ready.sampler.clock = lambda: now
+        ready.warm_up()
+        assert set(ready.sampler.samples_ms(300)) == {1000} and now > 300
 
 
 class Remembering(nn.Module):

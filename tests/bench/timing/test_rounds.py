@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Outcome, Setup, Timing
 from framecost.bench.timing import contestant
-from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.rounds import Round
+from framecost.bench.timing.rounds import Effort, Round
 from framecost.bench.timing.timings import levelled_across_rounds
 from framecost.bench.timing.turns import Turn, log_ratio
 from framecost.bench.workers.terms import CaseFailure

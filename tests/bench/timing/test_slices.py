@@ -16,10 +16,10 @@ import torch
 from helpers import write
 
 import framecost
-from framecost.bench.host.threads import busiest_since, cpu_by_thread
-from framecost.bench.timing.effort import EFFORTS, Effort
+from framecost.bench.host.load import busiest_since, cpu_by_thread
 from framecost.bench.timing.ready import uses_clocks_or_threads
-from framecost.bench.workers.own_time import OwnTime
+from framecost.bench.timing.rounds import EFFORTS, Effort
+from framecost.bench.workers.serving import OwnTime
 
 on_linux = pytest.mark.skipif(not OwnTime.available, reason="needs Linux's scheduler statistics")
 

@@ -11,7 +11,7 @@ from scipy.stats import mstats
 import framecost
 from framecost.bench.records import statistics
 from framecost.bench.timing.ready import ReadyWorkload
-from framecost.bench.timing.sampler import Sampler
+from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.workload.build import Workload, build
 
 
@@ -83,11 +83,11 @@ def test_flow_is_timed_only_once_the_networks_threads_have_stopped_spinning(monk
     wall, spinning_s, started = Clock(), 0.04, []
     case = case_of("two-stream", frames=2, size=32)
     monkeypatch.setattr(Workload, "flow_call", lambda _: lambda: started.append(wall()))
-    timeable = ReadyWorkload(case, build(case), [])
-    timeable.prepare()
+    ready = ReadyWorkload(case, build(case), [])
+    ready.prepare()
     fake = SimpleNamespace(
         sleep=lambda seconds: setattr(wall, "now", wall.now + seconds), process_time=lambda: min(wall.now, spinning_s)
     )
-    monkeypatch.setattr("framecost.bench.timing.sampler.time", fake)
-    timeable.time_flow()
+    monkeypatch.setattr("framecost.bench.timing.stopwatch.time", fake)
+    ready.time_flow()
     assert spinning_s <= started[-1] < 2 * spinning_s

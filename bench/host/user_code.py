@@ -1,16 +1,16 @@
-"""Turn an exception inside a model into a message that shows the user's own line."""
+"""Tell the user's files from others, and turn their exceptions into messages that show their own line. No torch."""
 
+import inspect
 import linecache
 import re
+import sysconfig
 import textwrap
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
-import torch
-
-from framecost.bench.host.user_files import is_users
 from framecost.errors import InputError, UnsupportedError
 
 _LONGEST_CAUSE, _SHORTEST_QUOTE = 400, 8
@@ -25,8 +25,28 @@ _FIXES = {
         "It mixes types of numbers. Give new tensors the input's dtype, or change --dtype."
     ),
 }
+_OUT_OF_MEMORY = re.compile("(can't|Cannot) allocate memory|std::bad_alloc|out of memory|Insufficient memory")
 # No other input or setting would prevent these.
 _MISTAKES_IN_CODE = (NameError, AttributeError, ImportError, KeyError, OSError)
+
+
+def package_folder() -> Path:
+    return Path(inspect.getfile(InputError)).parent
+
+
+def is_installed(path: Path) -> bool:
+    """Whether a file is in the standard library, or in an environment's packages."""
+    in_packages = {"site-packages", "dist-packages"} & set(path.parts)
+    return bool(in_packages) or path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+@cache
+def _our_folders() -> list[Path]:
+    return [package_folder(), *(link.resolve() for link in package_folder().iterdir() if link.is_symlink())]
+
+
+def is_users(path: Path) -> bool:
+    return path.is_absolute() and not is_installed(path) and not any(map(path.is_relative_to, _our_folders()))
 
 
 def _without_source(message: str, files: set[str]) -> str:
@@ -60,20 +80,13 @@ def describe(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = (
-        "can't allocate memory",
-        "std::bad_alloc",
-        "out of memory",
-        "Insufficient memory",
-        "Cannot allocate memory",
-    )
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    return not kinds.isdisjoint({"MemoryError", "OutOfMemoryError"}) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 @contextmanager
 def blaming(what: str, advice: str = "", *, as_unsupported: bool = False) -> Iterator[None]:
-    """Turn an exception into an error about `what`. NotImplementedError is how torch, and a user's model, say that a
-    setting is not supported."""
+    """Turn an exception into an error about `what`. A NotImplementedError means that a setting is not supported."""
     try:
         yield
     except InputError:
