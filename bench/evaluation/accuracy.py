@@ -8,8 +8,16 @@ from functools import cached_property
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from framecost.bench.evaluation.class_map import ClassMap
-from framecost.bench.evaluation.classes import Label, Matching, Unmatched, possible_matchings, settled
+from framecost.bench.evaluation.class_map import ClassMap, Origin
+from framecost.bench.evaluation.classes import (
+    Label,
+    Matching,
+    Unmatched,
+    WrongClassCount,
+    by_names_from,
+    possible_matchings,
+    settled,
+)
 from framecost.bench.evaluation.dataset import Dataset
 from framecost.bench.evaluation.predicting import Outputs, Prediction, Showing, outputs_of, predict
 from framecost.bench.planning.fingerprint import key_of, video_digest
@@ -32,7 +40,9 @@ from framecost.models.registry import lookup
 
 PREDICTIONS = "predictions"
 _MOST_BAD_FILES = 100
-_OWN_SOURCES = ("The model", "the checkpoint")
+# A model with names from here keeps them, when a class map is given for several models.
+_OWN_SOURCES = (Origin.MODEL, Origin.CHECKPOINT)
+_BY_OWN_NAMES = {by_names_from(source) for source in _OWN_SOURCES}
 _RANDOM = "Its accuracy is withheld, as its weights are random. Give --weights."
 _MOST_UNREAD_SHARE = 0.25
 _ORDERS = ("reversed", "shuffled", "one_frame")
@@ -73,7 +83,7 @@ def _shares(hits: Counter[str], trials: Counter[str], evaluation: Evaluation) ->
 
 
 def summarised(predictions: Iterable[Prediction], plain: Iterable[Prediction] | None) -> list[Measurement]:
-    """All that needs no labels. `plain` are plain torch's answers, in step."""
+    """Sum up all that needs no labels. `plain` are plain torch's answers for the same videos."""
     hits, trials, bad_files = Counter[str](), Counter[str](), dict[str, str]()
     skipped = clips = short = 0
     error = None
@@ -117,7 +127,7 @@ def _by_labels(predictions: Iterable[Prediction], matching: Matching, evaluation
 
 @dataclass
 class Accuracy(Stage):
-    """`class_map` decides no answer, so it is no part of any key."""
+    """Evaluates each case on the data set. `class_map` decides no answer, so it is no part of any key."""
 
     dataset: Dataset
     footage: Footage
@@ -130,7 +140,7 @@ class Accuracy(Stage):
 
     @cached_property
     def digest(self) -> str:
-        """Of all that decides the answers, but for the case."""
+        """A digest of all that decides the answers, other than the case."""
         digest = hashlib.sha256(repr((self.footage.asked, self.dataset.classes)).encode())
         for video in self.dataset.videos:
             digest.update(ascii((video, video.problem or video_digest(str(self.dataset.folder / video.name)))).encode())
@@ -168,10 +178,10 @@ class Accuracy(Stage):
             return Evaluated(evaluation=bare, doubts={"accuracy": str(cause)})
 
     def rescored(self, record: Record) -> Record:
-        """A stored record, by the class map that is given now."""
+        """Score a stored record's answers again, by the class map that is given now."""
         if not (self.class_map and self.folder and record.evaluation and record.evaluation.predictions):
             return record
-        if not self.has_one_model and record.evaluation.matched_by in ("name", "name, from the checkpoint"):
+        if not self.has_one_model and record.evaluation.matched_by in _BY_OWN_NAMES:
             return record
         found = self._scored(record.evaluation, self.folder / record.evaluation.predictions, ())
         return record.but(doubts={k: why for k, why in record.doubts.items() if k != "accuracy"}).adding(found)
@@ -205,11 +215,11 @@ class Accuracy(Stage):
                 self._possible(outputs.classes, outputs.names)
         except Unmatched:
             pass
-        except InputError as error:
+        except WrongClassCount as error:
             fix = "Correct --classes." if case.classes else "These labels and this model do not belong together."
-            raise InputError(
-                f"{case.model}: {error} {fix if str(error).endswith('outputs.') else ''}".strip()
-            ) from None
+            raise InputError(f"{case.model}: {error} {fix}") from None
+        except InputError as error:
+            raise InputError(f"{case.model}: {error}") from None
         return outputs
 
     def _evaluated(self, case: Case) -> list[Measurement]:
@@ -233,7 +243,7 @@ class Accuracy(Stage):
         return [summary, *more, self._scored(evaluation, file, outputs.names), Outcome(notes=list(self.dataset.notes))]
 
     def _predictions(self, case: Case, outputs: Outputs, worker: Worker, *, labelled: bool) -> Path:
-        """The file of a case's answers, with those that it lacked. Only `labelled` videos are shown in other orders."""
+        """Add the missing answers to a case's file, and return it. Only `labelled` videos are shown in other orders."""
         assert isinstance(case, ViewedCase)
         pipeline, videos = self._pipeline, self.dataset.videos
         alike = [row for each, row in pipeline.rows.items() if plain_torch(each) == plain_torch(case)]

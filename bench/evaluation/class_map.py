@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,8 +28,16 @@ _INDEX_FOLDERS = ("", "ucfTrainTestlist", "labels", "annotations")
 _LARGEST_INDEX_BYTES = 1_000_000
 
 
+class Origin(StrEnum):
+    """Where a model's own names for its classes are from, in the words of messages and records."""
+
+    MODEL = "The model"
+    CHECKPOINT = "the checkpoint"
+    ZOO = "torchvision"
+
+
 class ClassMap(NamedTuple):
-    """`first` is the number of the first class, if the map numbers them. `source` says where it is from."""
+    """Classes in order. `source` is an `Origin` or a file's name, and `first` the first one's number, if it has one."""
 
     names: list[str]
     source: str

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.stats import binom
 
-from framecost.bench.evaluation.class_map import ClassMap
+from framecost.bench.evaluation.class_map import ClassMap, Origin
 from framecost.bench.evaluation.dataset import Dataset
 from framecost.errors import InputError, suggest
 
@@ -25,11 +25,16 @@ _SMALL_SET, _DEALS = 500, 200
 
 
 class Matching(NamedTuple):
-    """`how` goes into the report. A matching that is only a `guess` must not be refuted by the answers."""
+    """Each label's output. `how` is for the report. A `guess` holds only if the model's answers do not refute it."""
 
     outputs: dict[Label, int]
     how: str
     guess: bool = False
+    is_by_number: bool = False
+
+
+class WrongClassCount(InputError):
+    """The model has more or fewer outputs than the labels or a class map need."""
 
 
 class Unmatched(Exception):
@@ -57,6 +62,11 @@ _ORDERS: dict[str, Callable[[str], Any]] = {
 }
 
 
+def by_names_from(source: str) -> str:
+    """What a record stores as `matched_by`, when the labels were matched with the names from this source."""
+    return "name" if source is Origin.MODEL else f"name, from {source}"
+
+
 def _by_name(labels: set[Label], classes: ClassMap) -> Matching:
     places: dict[str, list[int]] = {}
     for at, name in enumerate(classes.names):
@@ -70,7 +80,7 @@ def _by_name(labels: set[Label], classes: ClassMap) -> Matching:
             advice = f"{suggest(str(label), classes.names)} {_GIVE_A_MAP}"
             raise InputError(f"{classes.source} has {problem} named {label!r}. {advice}")
         outputs[label] = found[0]
-    return Matching(outputs, "name" if classes.source == "The model" else f"name, from {classes.source}")
+    return Matching(outputs, by_names_from(classes.source))
 
 
 def _covers(classes: ClassMap, labels: set[Label]) -> bool:
@@ -91,24 +101,31 @@ def _by_folders(dataset: Dataset, maps: Sequence[ClassMap]) -> Matching | None:
 
 
 def _by_number(dataset: Dataset, numbers: Mapping[Label, int], outputs: int, first: int | None) -> list[Matching]:
-    """From 0 or from 1, as far as the numbers or a map's `first` say which."""
+    """Match labels that count from 0, or from 1. Both remain possible unless the numbers or `first` say which."""
     firsts = [each for each in (0, 1) if each <= min(numbers.values()) and max(numbers.values()) - each < outputs]
     if not firsts:
-        raise InputError(f"The labels go up to {max(numbers.values())}, and the model has {outputs} outputs.")
+        raise WrongClassCount(f"The labels go up to {max(numbers.values())}, and the model has {outputs} outputs.")
     # UCF101's own lists count from 1, and the lists that toolboxes make of them from 0.
     if first is None and all("/" in v.name and _UCF101.match(PurePosixPath(v.name).name) for v in dataset.videos):
         first = 1
     firsts = [first] if first is not None and first in firsts else firsts
-    return [Matching({k: n - each for k, n in numbers.items()}, f"number, from {each}", True) for each in firsts]
+    return [
+        Matching({k: n - each for k, n in numbers.items()}, f"number, from {each}", guess=True, is_by_number=True)
+        for each in firsts
+    ]
 
 
 def possible_matchings(
     dataset: Dataset, outputs: int, class_map: ClassMap | None, own: Sequence[ClassMap] = ()
 ) -> list[Matching]:
-    """By a map that was given, the model's `own` names, the data set's index, numbers, or else in sorted order."""
+    """The ways in which the labels may match the outputs.
+
+    The first of these that applies decides: a map that was given, the model's `own` names, the labels' numbers, the
+    data set's index, and sorted order.
+    """
     labels = dataset.labels
     if class_map and len(class_map.names) != outputs:
-        raise InputError(
+        raise WrongClassCount(
             f"{class_map.source} names {len(class_map.names)} classes, and the model has {outputs} outputs."
         )
     indexes = [each for each in dataset.indexes if len(each.names) == outputs]
@@ -122,20 +139,20 @@ def possible_matchings(
             return [by_folders._replace(guess=not named)]
         return [each._replace(guess=not class_map) for each in _by_number(dataset, numbers, outputs, first)]
     for classes in named:
-        if _covers(classes, labels) or classes.source != "torchvision":
+        if _covers(classes, labels) or classes.source is not Origin.ZOO:
             return [_by_name(labels, classes)]
     if labels <= dataset.numbers.keys():
         return _by_number(dataset, dict(dataset.numbers.items()), outputs, first)
     if by_index := [_by_name(labels, each)._replace(guess=True) for each in indexes if _covers(each, labels)]:
         return by_index
     if len(dataset.classes) > outputs:
-        raise InputError(f"There are {len(dataset.classes)} classes, and the model has {outputs} outputs.")
+        raise WrongClassCount(f"There are {len(dataset.classes)} classes, and the model has {outputs} outputs.")
     if len(dataset.classes) < outputs:
         raise Unmatched(
             f"Its accuracy is withheld, as {len(dataset.classes)} classes have {outputs} outputs. {_GIVE_A_MAP}"
         )
     return [
-        Matching({name: at for at, name in enumerate(sorted(dataset.classes, key=key))}, how, True)
+        Matching({name: at for at, name in enumerate(sorted(dataset.classes, key=key))}, how, guess=True)
         for how, key in _ORDERS.items()
     ]
 
@@ -145,7 +162,7 @@ def _hits(outputs: Mapping[Label, int], answers: Answers) -> int:
 
 
 def _is_clearly_better(better: Mapping[Label, int], worse: Mapping[Label, int], answers: Answers) -> bool:
-    """By a sign test on the videos that only one of the two gets right."""
+    """Whether one matching beats another, in a sign test on the videos that only one of them gets right."""
     differing = {key: count for key, count in answers.items() if better.get(key[0]) != worse.get(key[0])}
     won, lost = _hits(better, differing), _hits(worse, differing)
     return won == sum(differing.values()) >= _FEWEST_DECIDING or binom.sf(won - 1, won + lost, 0.5) < _CHANCE
@@ -169,13 +186,15 @@ def _beats_chance(answers: Answers, hits: int) -> bool:
 
 
 def _is_refuted(matching: Matching, halves: Sequence[Counter[tuple[Label, int]]]) -> bool:
-    """Whether the classes go steadily to other outputs. An order that is fitted to half of the videos is tested on
-    the other half, unless it explains nearly all of them."""
+    """Whether the classes go steadily to other outputs than the matching says.
+
+    The best order is fitted to half of the videos and tested on the other half, unless it explains nearly all of them.
+    """
     answers = halves[0] + halves[1]
     best_order = _best_assignment(answers)
     own, best = _hits(matching.outputs, answers), _hits(best_order, answers)
     is_steady = own < best and (best == answers.total() or 2 * own <= best >= _STEADY * answers.total())
-    if is_steady and not matching.how.startswith("number") and len({label for label, _ in answers}) > 1:
+    if is_steady and not matching.is_by_number and len({label for label, _ in answers}) > 1:
         return True
     # Halves of a small set are too small to tell.
     if 2 * own <= best and answers.total() <= _SMALL_SET and _beats_chance(answers, best):
@@ -197,7 +216,7 @@ def settled(possible: Sequence[Matching], halves: Sequence[Counter[tuple[Label, 
     rivals = [each for each in possible if any(each.outputs[label] != best.outputs[label] for label, _ in answers)]
     if open_ones := [each for each in rivals if not _is_clearly_better(best.outputs, each.outputs, answers)]:
         ways = f"by {best.how} or by {open_ones[0].how}"
-        advice = _GIVE_NUMBERS if best.how.startswith("number") else _GIVE_A_MAP
+        advice = _GIVE_NUMBERS if best.is_by_number else _GIVE_A_MAP
         raise Unmatched(f"Its accuracy is withheld, as the classes may go {ways}. {advice}")
     if best.guess and _is_refuted(best, halves):
         raise Unmatched(

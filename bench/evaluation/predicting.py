@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from framecost.bench.evaluation.class_map import ClassMap, class_map_in
+from framecost.bench.evaluation.class_map import ClassMap, Origin, class_map_in
 from framecost.bench.records.case import PRETRAINED, Case, Strict
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.runtimes.engines import Engine, needs_quantising
@@ -159,11 +159,11 @@ def _from_a_fresh_state(module: nn.Module) -> Iterator[None]:
 
 def _names_for(case: Case, module: nn.Module) -> list[ClassMap]:
     """The model's own names, then those in its checkpoint, and then those of its zoo."""
-    found = [ClassMap(names, "The model")] if (names := class_names(module)) else []
+    found = [ClassMap(names, Origin.MODEL)] if (names := class_names(module)) else []
     if not found and case.weights and case.weights != PRETRAINED and not saved_model(case.model, case.weights):
         notes = (item for _, mapping in mappings_in(read_checkpoint(case.weights)) for item in mapping.items())
-        found += filter(None, (class_map_in(v, "the checkpoint") for k, v in notes if str(k).lower() in _CLASS_KEYS))
-    return [*found, *([ClassMap(zoos, "torchvision")] if (zoos := torchvision_classes(case.model)) else [])]
+        found += filter(None, (class_map_in(v, Origin.CHECKPOINT) for k, v in notes if str(k).lower() in _CLASS_KEYS))
+    return [*found, *([ClassMap(zoos, Origin.ZOO)] if (zoos := torchvision_classes(case.model)) else [])]
 
 
 class _Classifier:
@@ -231,11 +231,8 @@ def outputs_of(case: Case, exports: Path, counts: Sequence[Collection[int]]) -> 
     if reading.axis is None:
         reading = reading._replace(is_probability=model.stays_within_0_and_1(clip, reading.position))
     count, entry = classes_of(first, reading), lookup(case.model)
-    if (
-        names
-        and names[0].source == "The model"
-        and len(names[0].names) not in (count, *([1] if reading.axis is None else []))
-    ):
+    fitting = (count, 1) if reading.axis is None else (count,)
+    if names and names[0].source is Origin.MODEL and len(names[0].names) not in fitting:
         raise InputError(
             f"{case.model} has {len(names[0].names)} class_names and {count} outputs. Give one name for each."
         )

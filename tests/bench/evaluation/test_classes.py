@@ -8,8 +8,8 @@ import pytest
 from helpers import write
 
 from framecost import InputError
-from framecost.bench.evaluation.class_map import ClassMap, index_files
-from framecost.bench.evaluation.classes import Unmatched, possible_matchings, settled
+from framecost.bench.evaluation.class_map import ClassMap, Origin, index_files
+from framecost.bench.evaluation.classes import Unmatched, WrongClassCount, possible_matchings, settled
 from framecost.bench.evaluation.dataset import Dataset, Video
 
 UCF = ["Hammering", "HammerThrow", "JumpingJack", "JumpRope"]
@@ -75,11 +75,11 @@ def test_a_wrong_order_shows_on_a_small_set_too():
 
 def test_the_folders_names_come_before_the_lists_numbers():
     dataset = Dataset(None, [Video("jump/1.mp4", 0), Video("walk/2.mp4", 1)], [])
-    assert matched(dataset, [0, 0], 2, own=[ClassMap(["walk", "jump"], "The model")]) == {0: 1, 1: 0}
+    assert matched(dataset, [0, 0], 2, own=[ClassMap(["walk", "jump"], Origin.MODEL)]) == {0: 1, 1: 0}
 
 
 def test_names_match_however_they_are_spelled():
-    own = [ClassMap(["Pushing [something]", "air drumming", "Yo Yo"], "The model")]
+    own = [ClassMap(["Pushing [something]", "air drumming", "Yo Yo"], Origin.MODEL)]
     found = matched(labelled(["YoYo", "air_drumming", "pushing something"]), [0, 0, 0], 3, own=own)
     assert found == {"YoYo": 2, "air_drumming": 1, "pushing something": 0}
     with pytest.raises(InputError, match="Did you mean air drumming"):
@@ -110,5 +110,13 @@ def test_a_data_sets_own_index_gives_the_order(tmp_path):
 
 @pytest.mark.parametrize("labels", [[0, 2], ["a", "b", "c"]])
 def test_more_classes_than_outputs(labels):
-    with pytest.raises(InputError, match="has 2 outputs"):
+    with pytest.raises(WrongClassCount, match="has 2 outputs"):
         possible_matchings(labelled(labels), 2, None)
+
+
+@pytest.mark.parametrize(
+    ("source", "how"),
+    [(Origin.MODEL, "name"), (Origin.CHECKPOINT, "name, from the checkpoint"), ("The model", "name, from The model")],
+)
+def test_records_say_where_the_names_are_from_and_a_file_is_no_model(source, how):
+    assert [each.how for each in possible_matchings(labelled(UCF), 4, None, [ClassMap(UCF, source)])] == [how]
