@@ -14,16 +14,11 @@ import time
 from pathlib import Path
 from statistics import median
 
-import reference
-import torch
-from reference_pages import ROOT, write_pages
-from torch.utils.benchmark import Timer
-
+# Each check runs in a process of its own, so it imports only the large libraries that it needs.
 import framecost
-from framecost.bench.host.devices import DEVICES, resolve_device
-from framecost.bench.runtimes import runtime_names
 from framecost.errors import suggest
 
+ROOT = Path(__file__).resolve().parents[1]
 DEVICE_TESTS = ["tests/bench/host", "tests/bench/runtimes/test_tuned.py", "tests/models/test_registry.py"]
 MODELS = """
 import torch
@@ -49,6 +44,8 @@ def sweep(*words):
 
 def agree(device, other_ms, tolerance):
     """Our timer and another in alternation. The GPU gets enough work that launches do not matter."""
+    import torch
+
     model, batch, size = ("shift", 8, 224) if device == "cuda" else ("fusion-early", 1, 64)
     module, clip = framecost.create(model).eval().to(device), torch.randn(batch, 3, 8, size, size, device=device)
     with torch.no_grad():
@@ -62,6 +59,9 @@ def device_tests(device, quick):
 
 
 def timer_against_torch(device, quick):
+    import torch
+    from torch.utils.benchmark import Timer
+
     def by_torch(call):
         timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
         return 1000 * timer.blocked_autorange(min_run_time=0.5).median
@@ -71,6 +71,8 @@ def timer_against_torch(device, quick):
 
 
 def timer_against_events(device, quick):
+    import torch
+
     def by_events(call):
         events = [torch.cuda.Event(enable_timing=True) for _ in range(21)]
         for event in events:
@@ -99,6 +101,10 @@ def memory(device, quick):
 
 
 def memory_against_torch(device, quick):
+    import torch
+
+    from framecost.bench.host.devices import DEVICES
+
     (row,) = sweep("shift", "--size", "224")
     DEVICES[device].set_precision("float32")
     workspace_bytes = DEVICES[device].take_workspaces()
@@ -120,6 +126,8 @@ def precision(device, quick):
 
 
 def runtimes_and_modes(device, quick):
+    from framecost.bench.runtimes import runtime_names
+
     runtimes = [name for name in runtime_names() if not (quick and name == "compile")]
     rows = sweep("nets.py:small", "--size", "32", "--optimize", ",".join(runtimes), "--mode", "inference,train,stream")
     refused = [row for row in rows if row["status"] != "ok" and (row["optimize"], row["mode"]) != ("tuned", "train")]
@@ -137,6 +145,9 @@ def profile(device, quick):
 
 
 def paper_table(device, quick):
+    import reference
+    from reference_pages import write_pages
+
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) if quick else reference.machine_folder(device)
         small = ["pool-max", "--backbone", "resnet18", "--size", "32", "--effort", "quick"]
@@ -169,16 +180,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checks", nargs="*", metavar="CHECK", help=", ".join(CHECKS))
     parser.add_argument("--quick", action="store_true", help="small frames and no compiler, and nothing is kept")
-    parser.add_argument("--here", help=argparse.SUPPRESS)
-    asked, device, failed = parser.parse_args(), resolve_device(None), False
+    parser.add_argument("--here", nargs=2, help=argparse.SUPPRESS)
+    asked = parser.parse_args()
     if asked.here:
-        return CHECKS[asked.here](device, asked.quick)
+        name, device = asked.here
+        return CHECKS[name](device, asked.quick)
+
+    from framecost.bench.host.devices import resolve_device
+
+    device, failed, quick = resolve_device(None), False, ["--quick"] if asked.quick else []
     for name in asked.checks:
         if name not in CHECKS:
             parser.error(f"No check is named {name!r}. {suggest(name, CHECKS)}")
     for name in asked.checks or CHECKS:
         # In a process of its own, so that a crash or a broken device ends only that check.
-        command, start = [sys.executable, __file__, "--here", name, *["--quick"] * asked.quick], time.monotonic()
+        command, start = [sys.executable, __file__, "--here", name, device, *quick], time.monotonic()
         if device != "cuda" and CHECKS[name] in CUDA_ONLY:
             print(f"skipped {name}: it needs CUDA.")
             continue

@@ -102,9 +102,13 @@ def test_a_large_sweep_is_an_array():
 
 @pytest.mark.parametrize("how", ["cancelled", "over its time"])
 def test_a_stopped_job_loses_no_finished_case(how):
-    process, job = stalled(*(["--time-limit", "1"] if how == "over its time" else []))
+    process, job = stalled(*(["--time-limit", "7"] if how == "over its time" else []))
     if how == "cancelled":
         subprocess.run(["scancel", job], check=True)
+    else:
+        assert subprocess.check_output(["squeue", "--noheader", "--format=%l"], text=True).strip() == "7:00"
+        # The shortest limit is a minute, so its end is brought forward.
+        subprocess.run(["scontrol", "update", f"JobId={job}", "EndTime=now+2"], check=True)
     status, errors = finish(process)
     assert status == 1 and "1 of 3 cases are missing" in errors
     assert ("CANCELLED" if how == "cancelled" else "TIME LIMIT") in errors
