@@ -116,7 +116,7 @@ def _halves(predictions: Iterable[Prediction]) -> list[Counter[tuple[Label, int]
 
 
 def _by_labels(predictions: Iterable[Prediction], matching: Matching, evaluation: Evaluation) -> Evaluation:
-    """A video that could not be read counts as wrong, so that leaving some out never raises a figure."""
+    """Add the accuracies. A video that could not be read counts as wrong, so that skipping never raises a figure."""
     hits, trials = Counter[str](), Counter[str]()
     for own, truth in ((each, matching.outputs[each.label]) for each in predictions if each.label is not None):
         hits.update({"top1": own.top[:1] == [truth], "top5": truth in own.top})

@@ -45,7 +45,7 @@ class ClassMap(NamedTuple):
 
 
 def _ordered(numbered: Iterable[tuple[Any, Any]], source: str) -> ClassMap | None:
-    """None unless the numbers count up from 0 or from 1."""
+    """Put numbered names in order. Returns None unless the numbers count up from 0 or from 1."""
     pairs = [(whole_number(str(at)), str(name).strip(' \t",;')) for at, name in numbered]
     for first in (0, 1) if pairs else ():
         if {at for at, _ in pairs} == set(range(first, first + len(pairs))):
@@ -54,7 +54,7 @@ def _ordered(numbered: Iterable[tuple[Any, Any]], source: str) -> ClassMap | Non
 
 
 def class_map_in(value: Any, source: str) -> ClassMap | None:
-    """From a list of names, or a mapping between names and numbers."""
+    """Read the classes from a list of names, or from a mapping between names and numbers."""
     if isinstance(value, Mapping):
         inner = next((value[key] for key in ("id2label", "label2id", "classes", "labels") if key in value), None)
         if isinstance(inner, Mapping | list):
@@ -65,7 +65,7 @@ def class_map_in(value: Any, source: str) -> ClassMap | None:
 
 
 def _from_columns(lines: Sequence[str], source: str) -> ClassMap | None:
-    """From a table whose header says which columns hold the numbers and the names."""
+    """Read the classes from a table whose header says which columns hold the numbers and the names."""
     for separator in ",;\t":
         rows = split_by(separator, lines)
         for at, header in enumerate(rows[:3]):

@@ -47,7 +47,7 @@ def _plain(name: Label) -> str:
 
 
 def _unbracketed(name: str) -> str:
-    """Something-Something's templates are numbered as they sort without their brackets."""
+    """Drop square brackets. Something-Something's templates are numbered as they sort without them."""
     return name.replace("[", "").replace("]", "")
 
 
@@ -88,7 +88,7 @@ def _covers(classes: ClassMap, labels: set[Label]) -> bool:
 
 
 def _by_folders(dataset: Dataset, maps: Sequence[ClassMap]) -> Matching | None:
-    """Where each label's videos lie in one folder, and a map has those names, the numbers do not matter."""
+    """Match by the folders' names, if each label's videos lie in one folder and a map has those names."""
     pairs = {
         (v.label, PurePosixPath(v.name).parent.name) for v in dataset.videos if v.label is not None and not v.problem
     }

@@ -21,7 +21,7 @@ _NAMED_FILES = 3
 
 
 class Video(NamedTuple):
-    """`name` is its path below the folder. Its `label` is a class's name or number, if it has one."""
+    """One video. `name` is its path below the folder, and `label` a class's name or number, if it has one."""
 
     name: str
     label: str | int | None
@@ -31,7 +31,7 @@ class Video(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
-    """`classes` are the names of all classes, sorted, whether or not they have a video.
+    """A folder's videos with their labels. `classes` are all the names, sorted, whether or not they have a video.
 
     `numbers` are those that its list gives to names, `indexes` the orders of classes that lie beside it, and `notes`
     name whatever is left out.
@@ -58,7 +58,7 @@ def _left_out(names: Sequence[str], why: str) -> list[str]:
 
 
 def _class_folders(folder: Path, names: list[str]) -> set[str]:
-    """An empty folder keeps its place, or every later class would move up by one."""
+    """The folders that stand for classes. An empty one keeps its place, or every later class would move up."""
     folders = (each.name for each in folder.iterdir() if each.is_dir() and not each.name.startswith((".", "__MACOSX")))
     return set(folders) - set(names)
 

@@ -57,7 +57,7 @@ def split_named(name: str) -> str | None:
 
 
 def whole_number(cell: str) -> int | None:
-    """Also as a spreadsheet or pandas writes it."""
+    """Read a whole number, also as a spreadsheet or pandas writes one."""
     found = re.fullmatch(r"'?\+?([0-9]{1,9}([.,]0+|(\.[0-9]+)?[eE]\+0[0-8])?)", cell)
     number = Decimal(found[1].replace(",", ".")) if found else None
     return int(number) if number is not None and number == int(number) else None
@@ -70,7 +70,7 @@ def split_by(separator: str, lines: Sequence[str]) -> list[Row]:
 
 
 def _split_after_the_file(line: str, is_known: Known) -> Row:
-    """A file's name may hold spaces, so the videos that exist decide where it ends."""
+    """Split a line at spaces. A file's name may hold some, so the videos that exist decide where it ends."""
     cuts = [found.start() for found in re.finditer(r"\s|$", line)]
     ends = (cut for fits in (is_known, has_video_suffix) for cut in cuts if fits(line[:cut].strip('"')))
     cut = next(ends, cuts[0])
@@ -86,7 +86,7 @@ def _flattened(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rows_of_json(text: str) -> list[Row]:
-    """From a list of objects, an object on each line, or an object with a label or an object for each video."""
+    """Read JSON as a table: a list of objects, an object on each line, or one object with a key for each video."""
     is_one_on_each_line = re.match(r"\{.*\}\s*\n\{", text)
     listed = list(map(json.loads, filter(str.strip, text.splitlines()))) if is_one_on_each_line else json.loads(text)
     if isinstance(listed, dict):
@@ -114,7 +114,7 @@ def _word(cell: str) -> str:
 
 
 def _header_and_data(rows: list[Row], at: int, is_known: Known) -> tuple[Row, list[Row]]:
-    """Without titles, further headers and footers. A row whose video is missing is data all the same."""
+    """Find the header and the data among titles and footers. A row whose video is missing is data all the same."""
     present = [row for row in rows if is_known(row[at])]
     have_suffixes = all(has_video_suffix(row[at]) for row in present)
     forms = {tuple(whole_number(cell) is None for cell in row) for row in present}
@@ -179,7 +179,7 @@ def several_classes(file: Path) -> InputError:
 
 
 def _names(row: Row, at: int, header: Row) -> list[str]:
-    """Kinetics' files are named in several ways."""
+    """The names that a row's file may have. Kinetics' files are named in several ways."""
     ends = [row[header.index(name)].replace(",", ".") for name in ("time_start", "time_end") if name in header]
     span = [int(float(end)) for end in ends if re.fullmatch(r"[\d.]+", end) and math.isfinite(float(end))]
     forms = ("{}_{:06d}_{:06d}", "{}_{}_{}") if len(span) == 2 else ()
@@ -218,7 +218,7 @@ def _entries(rows: list[Row], is_known: Known, file: Path) -> tuple[list[Entry],
 
 
 def _of_hmdb51(files: list[Path]) -> tuple[list[Entry], list[str]]:
-    """A list for each class and split, in which 2 marks a video for testing."""
+    """Read HMDB51's lists. There is one for each class and split, in which 2 marks a video for testing."""
     named = {file: found for file in files if (found := _HMDB51.fullmatch(file.name))}
     split = min(found[2] for found in named.values())
     entries = [

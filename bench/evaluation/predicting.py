@@ -38,7 +38,7 @@ _CLASS_KEYS = ("classes", "class_names", "class_to_idx", "idx_to_class", "id2lab
 
 
 class Reading(NamedTuple):
-    """Which of the flattened outputs, and which of its axes. A single score has no axis, and means two classes."""
+    """Where the scores are: which flattened output, and which axis. A single score has none, and means two classes."""
 
     position: int
     axis: int | None
@@ -63,7 +63,7 @@ def classes_of(tensors: Sequence[Tensor], reading: Reading) -> int:
 
 
 def probabilities(tensors: Sequence[Tensor], reading: Reading) -> Tensor:
-    """The mean over any other axes, such as steps or clips, as probabilities."""
+    """Average the scores over any other axes, such as steps or clips, and give them as probabilities."""
     # Moved first, as MPS has no float64.
     scores = tensors[reading.position].cpu().double()
     if reading.axis is None:
@@ -196,7 +196,7 @@ class _Classifier:
             return output.clone() if isinstance(output, Tensor) else output
 
     def named_scores(self, clip: Tensor) -> int | None:
-        """An export returns a plain list, so the names are those of the model or of its graph."""
+        """The position of the output that the model or its graph names as scores. An export's outputs have no names."""
         if isinstance(module := self.workload.module, OnnxFile):
             return position_among([each.name for each in read_graph(module.path).graph.output])
         return named_position(self.output(clip, module))
@@ -259,7 +259,7 @@ _others: dict[Case, nn.Module] = {}
 
 
 def _module_for(file: Path, showing: Showing) -> nn.Module:
-    """A video that int8 was calibrated on is scored by a second model, which was calibrated on others."""
+    """The module to score a video with. If int8 was calibrated on that video, it is one calibrated on others."""
     case, engine = showing.case, runtime_of(showing.case)
     if not (isinstance(engine, Engine) and needs_quantising(case) and file in showing.footage.files):
         return _classifier(case, showing.exports).module

@@ -63,7 +63,7 @@ class Comparison:
         on_both(sides, lambda side: side.start(limits, self.zoos, seed))
 
     def _portable(self, value: Any) -> Any:
-        """Make a path into the working tree relative, so that the base reads its own file, and fix any other."""
+        """Make paths into the working tree relative, so that the base reads its own files, and others absolute."""
         if isinstance(value, dict):
             return {key: self._portable(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -77,7 +77,7 @@ class Comparison:
         return f"{path}{colon}{name}"
 
     def _in_working_tree(self, weights: str) -> str:
-        """Both sides load the same checkpoint, as git seldom holds one."""
+        """Point `--weights` at the working tree's file. Both sides load that one, as git seldom holds a checkpoint."""
         for start in (0, *(at + 1 for at, letter in enumerate(weights) if letter == "=")):
             if (file := self.folder / Path(weights[start:]).expanduser()).exists() and weights[start:]:
                 return f"{self._portable(weights[:start])}{file}"

@@ -27,7 +27,7 @@ _first_calls: Timing
 
 
 def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
-    """The cases, and for each pattern that gave none its cause and whether its code raised."""
+    """Plan the cases. For each pattern that gave none, also returns the cause and whether its code raised."""
     suite = Suite.model_validate(asked)
     entries: dict[str, Entry] = {}
     missing = {}
@@ -107,13 +107,13 @@ def start_turns(in_slices: bool, pair: int) -> tuple[float, int]:
 
 
 def take_turn() -> tuple[list[float], tuple[float, float]]:
-    """A turn's samples, with any optical flow, and its span."""
+    """Take a turn. Returns its samples, which include any optical flow, and when it began and ended."""
     turn, flow_ms = contestant.take_turn(), contestant.time_flow()
     return [sample + (flow_ms or 0) for sample in turn.samples_ms], turn.span
 
 
 def memory() -> dict[str, Any]:
-    """The memory, and why the time must be withheld, if it must."""
+    """Read the peak memory. Also returns any reason to withhold the time."""
     found = _first_calls.adding(contestant.memory(), Timing(doubts=contestant.setup().doubts))
     return found.model_dump(exclude_unset=True, exclude={"compile_s"})
 

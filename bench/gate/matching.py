@@ -190,7 +190,7 @@ def is_absent(side: Side, model: str) -> bool:
 
 
 def find_predecessor(base: Side, match: Match) -> None:
-    """For a model that the base does not have by that name: compare it with the one that it replaces, if any."""
+    """Match a model that the base lacks by that name with the one that it replaces, if there is one."""
     model, match.is_first = match.case.model, True
     for former, is_sure in candidates(model, base.root / base.folder.relative_to(base.tree), base.root, base.tree):
         base.former_names[model] = former
@@ -202,7 +202,7 @@ def find_predecessor(base: Side, match: Match) -> None:
 
 
 def _name(matches: Sequence[Match]) -> None:
-    """The model, with the settings that tell it from the same model's other cases."""
+    """Name each case by its model, and by the settings that tell it from the model's other cases."""
     settings = {m.case: m.case.model_dump(exclude={"model", "options"}) | m.case.options for m in matches}
     for each in matches:
         own = settings[each.case]

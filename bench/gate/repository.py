@@ -39,7 +39,7 @@ def _complaint(error: subprocess.CalledProcessError) -> str:
 
 @dataclass
 class Lacking:
-    """What a commit has and this clone could not write out, though it has the working tree's."""
+    """The parts of a commit that this clone could not write out, though the working tree has its own."""
 
     large_files: list[str] = field(default_factory=list)
     submodules: list[str] = field(default_factory=list)
@@ -150,7 +150,7 @@ class Repository:
         return lacking
 
     def _export_submodule(self, path: str, commit: str, target: Path, lacking: Lacking) -> None:
-        """It may have been moved or removed since, and then git still keeps its history."""
+        """Write out a submodule. If it has been moved or removed since, git still keeps its history."""
         own = self.root / path
         if own.is_dir() and not any(own.iterdir()):
             return
@@ -174,7 +174,7 @@ class Repository:
         lacking.submodules.append(path)
 
     def _fill_in(self, file: Path, own: Path) -> bool:
-        """Replace a Git LFS pointer from the clone's store or the working tree's `own` file. False if that is owed."""
+        """Replace a Git LFS pointer from the clone's store or the tree's `own` file. Returns False if it is lacking."""
         if not (pointer := _LFS_POINTER.fullmatch(file.read_bytes())):
             return True
         digest, size = pointer[1].decode(), int(pointer[2])
@@ -190,8 +190,10 @@ class Repository:
         return own.is_file() and own.stat().st_size < _LONGEST_POINTER and bool(_LFS_POINTER.match(own.read_bytes()))
 
     def _share_ignored(self, target: Path) -> None:
-        """Give the base copies of what git ignores, so that it cannot write to the user's files. Code, large files and
-        large folders are linked, as copying them would take long."""
+        """Give the base copies of what git ignores, so that it cannot write to the user's files.
+
+        Code, large files and large folders are linked, as copying them would take long.
+        """
         room_bytes = _COPIED_BYTES
 
         def share(source: Path, link: Path) -> None:

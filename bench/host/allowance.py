@@ -44,7 +44,7 @@ def allowed_cpus() -> set[int]:
 
 
 def usable_cores() -> int:
-    """A quota is rounded down, since a thread more would have the whole process throttled."""
+    """The cores that this process may use. A quota is rounded down, as one more thread would throttle them all."""
     limits = [len(allowed_cpus()), _slurm("SLURM_CPUS_PER_TASK")]
     for group in _groups("cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")

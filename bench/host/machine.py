@@ -40,7 +40,7 @@ def memory_limit_mb(asked_mb: float | None, device: str) -> float:
 
 @cache
 def _cpu() -> tuple[str, str]:
-    """Its name, and its model: the numbers that it reports, and the vector instructions that torch uses on it."""
+    """The CPU's name and model. The model is the numbers that it reports, and the instructions that torch uses."""
     info = cpuinfo.get_cpu_info()
     model = [f"{part} {info[part]}" for part in ("family", "model") if part in info]
     return str(info.get("brand_raw", platform.machine())), " ".join([*model, torch.backends.cpu.get_cpu_capability()])

@@ -108,7 +108,7 @@ class ResidentMeter:
             _RESET_PEAK.write_text("5")
 
     def peak_mb(self, spare_bytes: int = 0) -> float:
-        """Without the harness's own `spare_bytes`."""
+        """The peak above the idle level, without the harness's own `spare_bytes`."""
         if status_bytes("RssAnon"):
             # Library code is paged in as a forked worker first runs it, and is no part of a model either.
             peak = status_bytes("VmHWM") - status_bytes("RssFile")

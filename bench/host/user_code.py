@@ -50,7 +50,7 @@ def is_users(path: Path) -> bool:
 
 
 def _without_source(message: str, files: set[str]) -> str:
-    """torch's tracers and compilers quote the code that they fail on."""
+    """Take the user's code out of a message. torch's tracers and compilers quote the code that they fail on."""
     if "<--- HERE" in message:
         parts = [part.strip() for part in message.splitlines() if part.strip()]
         return parts[-1] if re.match(r"\w+Error: ", parts[-1]) else message.partition('  File "')[0]

@@ -141,7 +141,7 @@ class ReadyWorkload:
             self.sampler.block = self.call.stock_for(self.sampler.block)
 
     def _work(self) -> Work | None:
-        """Only the user's code can keep a cache, or change its work with time."""
+        """Watch the work of one call, if the code is the user's. No other can keep a cache, or change with time."""
         if not (self.is_users and self.runs_on_torch):
             return None
         self._forward.get_ready()
@@ -170,7 +170,7 @@ class ReadyWorkload:
         return self._flow.samples_ms(0)[0]
 
     def setup(self) -> Setup:
-        """How it ran. Call this after the last sample, since it checks that the calls still do the same work."""
+        """Describe how it ran. Call this after the last sample, since it checks that calls still do the same work."""
         self.check_work(now=True)
         backend = self.device.settings() or {"allocator": self._allocator}
         backend |= {f"{self.case.runtime}_{name}": value for name, value in self.prepared.load().items()}

@@ -200,7 +200,7 @@ class Round:
             seen.append(watched)
 
     def _seconds(self, case: Case, due: list[Case]) -> float:
-        """How long it samples. A yardstick's noise enters all its ratios, so it gets the root of their number."""
+        """How long a case samples. A baseline's noise enters all its ratios, so its time grows with their root."""
         ratios = sum(case in (self.control, self._baseline(each)) for each in due)
         return self.effort.sample_s * math.sqrt(ratios or 1)
 

@@ -148,7 +148,7 @@ class VideoFile:
         self._counted = False
 
     def read(self, wanted: Collection[int], take: Take) -> bool:
-        """Hands over the wanted frames in order. False means that they must be chosen and read again."""
+        """Hand over the wanted frames in order. Returns False if they must be chosen and read again."""
         with opened(self.path, self.threads) as (container, stream):
             if self.decoded_by == "sequence":
                 return self._in_sequence(container, stream, set(wanted), take)

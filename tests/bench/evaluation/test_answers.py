@@ -13,6 +13,7 @@ from torch import nn
 
 from framecost import InputError
 from framecost.bench.evaluation import predicting
+from framecost.bench.evaluation.class_map import ClassMap, Origin
 from framecost.bench.evaluation.predicting import Prediction, Showing, outputs_of, predict
 from framecost.bench.timing import ready
 from framecost.bench.workload.footage import Footage
@@ -106,6 +107,17 @@ def test_state_that_cannot_be_undone_is_refused(answers):
     seen = []
     with pytest.raises(InputError, match="two answers"):
         answers(lambda: Apply(lambda x: seen.append(x) or sum(seen).mean((2, 3, 4)) + len(seen)))
+
+
+def test_a_checkpoint_names_the_classes(own_case, tmp_path, monkeypatch):
+    def factory():
+        return nn.Sequential(nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(3, 2))
+
+    monkeypatch.setattr(ready, "settle_allocator", lambda: "")
+    torch.save({"model": factory().state_dict(), "meta": {"class_to_idx": {"up": 1, "down": 0}}}, tmp_path / "net.pt")
+    case = own_case(factory, frames=4).but(allocator="system", weights=str(tmp_path / "net.pt"))
+    with torch.no_grad():
+        assert outputs_of(case, tmp_path, []).names == [ClassMap(["down", "up"], Origin.CHECKPOINT, 0)]
 
 
 def test_scores_leave_a_device_without_float64_before_they_are_cast():
