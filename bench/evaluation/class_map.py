@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,8 +28,16 @@ _INDEX_FOLDERS = ("", "ucfTrainTestlist", "labels", "annotations")
 _LARGEST_INDEX_BYTES = 1_000_000
 
 
+class Origin(StrEnum):
+    """Where a model's own names for its classes are from, in the words of messages and records."""
+
+    MODEL = "The model"
+    CHECKPOINT = "the checkpoint"
+    ZOO = "torchvision"
+
+
 class ClassMap(NamedTuple):
-    """`first` is the number of the first class, if the map numbers them. `source` says where it is from."""
+    """Classes in order. `source` is an `Origin` or a file's name, and `first` the first one's number, if it has one."""
 
     names: list[str]
     source: str
@@ -36,7 +45,7 @@ class ClassMap(NamedTuple):
 
 
 def _ordered(numbered: Iterable[tuple[Any, Any]], source: str) -> ClassMap | None:
-    """None unless the numbers count up from 0 or from 1."""
+    """Put numbered names in order. Returns None unless the numbers count up from 0 or from 1."""
     pairs = [(whole_number(str(at)), str(name).strip(' \t",;')) for at, name in numbered]
     for first in (0, 1) if pairs else ():
         if {at for at, _ in pairs} == set(range(first, first + len(pairs))):
@@ -45,7 +54,7 @@ def _ordered(numbered: Iterable[tuple[Any, Any]], source: str) -> ClassMap | Non
 
 
 def class_map_in(value: Any, source: str) -> ClassMap | None:
-    """From a list of names, or a mapping between names and numbers."""
+    """Read the classes from a list of names, or from a mapping between names and numbers."""
     if isinstance(value, Mapping):
         inner = next((value[key] for key in ("id2label", "label2id", "classes", "labels") if key in value), None)
         if isinstance(inner, Mapping | list):
@@ -56,7 +65,7 @@ def class_map_in(value: Any, source: str) -> ClassMap | None:
 
 
 def _from_columns(lines: Sequence[str], source: str) -> ClassMap | None:
-    """From a table whose header says which columns hold the numbers and the names."""
+    """Read the classes from a table whose header says which columns hold the numbers and the names."""
     for separator in ",;\t":
         rows = split_by(separator, lines)
         for at, header in enumerate(rows[:3]):

@@ -1,8 +1,8 @@
-"""The worker's side of an evaluation: one model's answers for one video at a time."""
+"""The worker's side of an evaluation: find the scores among a model's outputs, and answer one video at a time."""
 
 import math
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,15 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from framecost.bench.evaluation.class_map import ClassMap, class_map_in
-from framecost.bench.evaluation.scores import (
-    Reading,
-    classes_of,
-    find_reading,
-    named_position,
-    position_among,
-    probabilities,
-)
+from framecost.bench.evaluation.class_map import ClassMap, Origin, class_map_in
 from framecost.bench.records.case import PRETRAINED, Case, Strict
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.runtimes.engines import Engine, needs_quantising
@@ -40,8 +32,93 @@ from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.outside.zoos import torchvision_classes
 from framecost.models.registry import lookup
 
+_SCORE_NAMES = ("logits", "scores", "cls_score", "cls_scores", "pred", "preds", "probs")
 TOP = 5
 _CLASS_KEYS = ("classes", "class_names", "class_to_idx", "idx_to_class", "id2label", "label2id", "categories")
+
+
+class Reading(NamedTuple):
+    """Where the scores are: which flattened output, and which axis. A single score has none, and means two classes."""
+
+    position: int
+    axis: int | None
+    is_probability: bool = False
+
+
+def named_position(output: Any) -> int | None:
+    """The place of the tensor that an output names as its scores."""
+    named = (
+        output if isinstance(output, Mapping) else getattr(output, "_asdict", lambda: getattr(output, "__dict__", {}))()
+    )
+    scores = next((named[name] for name in _SCORE_NAMES if isinstance(named.get(name), Tensor)), None)
+    return next((at for at, tensor in enumerate(tensors_in(output)) if tensor is scores), None)
+
+
+def position_among(names: Sequence[str]) -> int | None:
+    return next((names.index(name) for name in _SCORE_NAMES if name in names), None)
+
+
+def classes_of(tensors: Sequence[Tensor], reading: Reading) -> int:
+    return 2 if reading.axis is None else tensors[reading.position].shape[reading.axis]
+
+
+def probabilities(tensors: Sequence[Tensor], reading: Reading) -> Tensor:
+    """Average the scores over any other axes, such as steps or clips, and give them as probabilities."""
+    # Moved first, as MPS has no float64.
+    scores = tensors[reading.position].cpu().double()
+    if reading.axis is None:
+        single = scores.mean() if reading.is_probability else scores.mean().sigmoid()
+        scores = torch.stack([1 - single, single])
+    else:
+        scores = scores.movedim(reading.axis, 0).reshape(scores.shape[reading.axis], -1).mean(1)
+    # One score that has overflowed still wins.
+    scores = scores.isposinf().double() if scores.isposinf().sum() == 1 and not scores.isnan().any() else scores
+    # Some models end in a softmax of their own.
+    scores = scores if scores.min() >= 0 and abs(scores.sum() - 1) < 1e-2 else scores.softmax(0)
+    if scores.isnan().any():
+        raise InputError("Its scores are NaN. Check its weights, --mean and --std, or use another --dtype.")
+    return scores
+
+
+def find_reading(
+    tensors: Sequence[Tensor], named: int | None, counts: Sequence[Collection[int]], frames: int
+) -> Reading:
+    """The one axis that holds classes. `counts` are the numbers of classes to look for, the surest first."""
+    usable = {at: tensor for at, tensor in enumerate(tensors) if tensor.is_floating_point() and tensor.numel()}
+    expected = {length for count in counts for length in count} - {0}
+
+    def is_time(reading: Reading) -> bool:
+        return reading.axis is not None and bool(expected) and classes_of(tensors, reading) == frames not in expected
+
+    found = []
+    for at, tensor in usable.items():
+        axes = [axis for axis, length in enumerate(tensor.shape) if length > 1 and (axis or tensor.dim() == 1)]
+        own = [Reading(at, axis) for axis in axes if not is_time(Reading(at, axis))]
+        # A loss is one number too, but has no axis for the batch.
+        is_single = tensor.dim() == 3 and len(axes) == 1 if axes else tensor.dim() > 0 or len(usable) == 1
+        found += own or ([Reading(at, None)] if is_single else [])
+    # Only for two classes can an axis of time be mistaken for them, with a logit for each step.
+    if not found and expected and 2 not in expected:
+        return find_reading(tensors, named, [], frames)
+    found = [each for each in found if each.position == named] or found
+    for count in counts if len(found) > 1 else ():
+        if fitting := [each for each in found if classes_of(tensors, each) in count]:
+            found = fitting
+            break
+    if len({each.position for each in found}) == 1:
+        found = [each for each in found if classes_of(tensors, each) != frames] or found
+    answers = [probabilities(tensors, each) for each in found]
+    # Logits beside their softmax are one answer.
+    is_one = len({each.position for each in found}) == len(found)
+    if not found or not (
+        is_one and all(each.shape == answers[0].shape and each.allclose(answers[0], 1e-3) for each in answers)
+    ):
+        shapes = " and ".join(str(list(tensor.shape)) for tensor in tensors) or "no tensor"
+        raise UnsupportedError(
+            f"It returns {shapes}, and it is not clear which are the scores. Return them as (batch, classes), alone "
+            "or in a dict under `logits`. If there are as many classes as frames, give --class-map."
+        )
+    return found[0]
 
 
 class Prediction(Strict):
@@ -82,17 +159,17 @@ def _from_a_fresh_state(module: nn.Module) -> Iterator[None]:
 
 def _names_for(case: Case, module: nn.Module) -> list[ClassMap]:
     """The model's own names, then those in its checkpoint, and then those of its zoo."""
-    found = [ClassMap(names, "The model")] if (names := class_names(module)) else []
+    found = [ClassMap(names, Origin.MODEL)] if (names := class_names(module)) else []
     if not found and case.weights and case.weights != PRETRAINED and not saved_model(case.model, case.weights):
         notes = (item for _, mapping in mappings_in(read_checkpoint(case.weights)) for item in mapping.items())
-        found += filter(None, (class_map_in(v, "the checkpoint") for k, v in notes if str(k).lower() in _CLASS_KEYS))
-    return [*found, *([ClassMap(zoos, "torchvision")] if (zoos := torchvision_classes(case.model)) else [])]
+        found += filter(None, (class_map_in(v, Origin.CHECKPOINT) for k, v in notes if str(k).lower() in _CLASS_KEYS))
+    return [*found, *([ClassMap(zoos, Origin.ZOO)] if (zoos := torchvision_classes(case.model)) else [])]
 
 
 class _Classifier:
     def __init__(self, case: Case, exports: Path) -> None:
-        self.case, self.exports, self.timeable = case, exports, ReadyWorkload.built(case)
-        self.workload, module = self.timeable.workload, self.timeable.workload.module
+        self.case, self.exports, self.ready = case, exports, ReadyWorkload.built(case)
+        self.workload, module = self.ready.workload, self.ready.workload.module
         if isinstance(module, Encoder | VideoLanguage):
             raise UnsupportedError(f"{case.model} gives no score for each class. Evaluate a classifier.")
         if self.workload.own_inputs and not self.workload.own_inputs.clip_shape():
@@ -106,20 +183,20 @@ class _Classifier:
                 f"{case.model} takes inputs beside its clip, and does not state their values. Export it without."
             )
         self.workload.require_flow()
-        self.timeable.prepare(exports=exports)
-        self.module = self.timeable.call.module
+        self.ready.prepare(exports=exports)
+        self.module = self.ready.call.module
 
     def output(self, clip: Tensor, module: nn.Module) -> Any:
         case, estimator = self.case, self.workload.estimator
         fed = self.workload.feed(clip.to(case.device, getattr(torch, case.tensor_type())))
         call = Call(module, fed.args, {"flow": estimator(*fed.args)} if estimator else fed.kwargs).on_copies()
-        with _from_a_fresh_state(module) if self.timeable.is_users and case.optimize == "none" else nullcontext():
+        with _from_a_fresh_state(module) if self.ready.is_users and case.optimize == "none" else nullcontext():
             output = call()
             # It may be a view of the state.
             return output.clone() if isinstance(output, Tensor) else output
 
     def named_scores(self, clip: Tensor) -> int | None:
-        """An export returns a plain list, so the names are those of the model or of its graph."""
+        """The position of the output that the model or its graph names as scores. An export's outputs have no names."""
         if isinstance(module := self.workload.module, OnnxFile):
             return position_among([each.name for each in read_graph(module.path).graph.output])
         return named_position(self.output(clip, module))
@@ -154,11 +231,8 @@ def outputs_of(case: Case, exports: Path, counts: Sequence[Collection[int]]) -> 
     if reading.axis is None:
         reading = reading._replace(is_probability=model.stays_within_0_and_1(clip, reading.position))
     count, entry = classes_of(first, reading), lookup(case.model)
-    if (
-        names
-        and names[0].source == "The model"
-        and len(names[0].names) not in (count, *([1] if reading.axis is None else []))
-    ):
+    fitting = (count, 1) if reading.axis is None else (count,)
+    if names and names[0].source is Origin.MODEL and len(names[0].names) not in fitting:
         raise InputError(
             f"{case.model} has {len(names[0].names)} class_names and {count} outputs. Give one name for each."
         )
@@ -185,7 +259,7 @@ _others: dict[Case, nn.Module] = {}
 
 
 def _module_for(file: Path, showing: Showing) -> nn.Module:
-    """A video that int8 was calibrated on is scored by a second model, which was calibrated on others."""
+    """The module to score a video with. If int8 was calibrated on that video, it is one calibrated on others."""
     case, engine = showing.case, runtime_of(showing.case)
     if not (isinstance(engine, Engine) and needs_quantising(case) and file in showing.footage.files):
         return _classifier(case, showing.exports).module

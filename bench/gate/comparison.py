@@ -1,26 +1,31 @@
-"""A gate's run, from its settings to its records."""
+"""A gate's run: from its settings to a verdict on each case, and from the verdicts to an exit status."""
 
 import contextlib
 import os
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from framecost.bench.gate import growth, matching
-from framecost.bench.gate.history import History
-from framecost.bench.gate.outcome import exact_increases, judged
+from framecost.bench.gate.matching import Match
 from framecost.bench.gate.pairs import PairsTaken, Question, time_until_decided
 from framecost.bench.gate.repository import Repository
+from framecost.bench.gate.search import SearchContext, find_commits
 from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFiles, require_complete
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.planning.labels import Labels
 from framecost.bench.planning.suite import block_names
-from framecost.bench.records.gate import Gate, Grown
-from framecost.bench.records.measurements import Counts, Exported, LaterCalls, Outcome
+from framecost.bench.records.gate import Finding, Gate, Grown, overall
+from framecost.bench.records.measurements import EXACT_METRICS, Exported, Extras, LaterCalls, Outcome, Timing
 from framecost.bench.records.record import Record, Run
+from framecost.bench.records.statistics import of_logs, timing_of, typical_memory
+from framecost.bench.timing.timings import levelled
 from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError
+
+_NO_OWN_CODE = "It imports no file of this repository, so both sides ran the same code."
 
 
 class Comparison:
@@ -58,7 +63,7 @@ class Comparison:
         on_both(sides, lambda side: side.start(limits, self.zoos, seed))
 
     def _portable(self, value: Any) -> Any:
-        """Make a path into the working tree relative, so that the base reads its own file, and fix any other."""
+        """Make paths into the working tree relative, so that the base reads its own files, and others absolute."""
         if isinstance(value, dict):
             return {key: self._portable(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -72,7 +77,7 @@ class Comparison:
         return f"{path}{colon}{name}"
 
     def _in_working_tree(self, weights: str) -> str:
-        """Both sides load the same checkpoint, as git seldom holds one."""
+        """Point `--weights` at the working tree's file. Both sides load that one, as git seldom holds a checkpoint."""
         for start in (0, *(at + 1 for at, letter in enumerate(weights) if letter == "=")):
             if (file := self.folder / Path(weights[start:]).expanduser()).exists() and weights[start:]:
                 return f"{self._portable(weights[:start])}{file}"
@@ -106,12 +111,12 @@ class Comparison:
                 match.is_first &= not self._lacking.submodules
         intended = [self.labels.model_named(name) for name in self.settings.accept or []]
         accepted = matching.accepted_names(matches, self._portable(intended))
-        about = self._describe({match.case.device for match in matches})
+        machines = {device: self._machines(device) for device in {match.case.device for match in matches}}
         timings = {} if self.settings.exact_only else self._time(matches, progress)
         records = []
         for match in matches:
             timed = timings.get(match.name)
-            base_machine, machine = about[match.case.device]
+            base_machine, machine = machines[match.case.device]
             gate = Gate(
                 name=match.name,
                 verdict="inconclusive",
@@ -126,7 +131,10 @@ class Comparison:
             blank = Record(**dict(match.case), machine=machine or base_machine, run=run)
             blank = blank.but(label=labels.get(match.case.model))
             if timed:
-                blank = blank.adding(self._later_calls(match), timed.exported.get(self.now, Exported()))
+                later_calls = LaterCalls(
+                    **self.now.ask(match.case.device, "later_calls", match.case.model_dump()) or {}
+                )
+                blank = blank.adding(later_calls, timed.exported.get(self.now, Exported()))
             record = judged(blank, gate, match, timed, same_python=not self.settings.base_python)
             records.append(record.adding(Outcome(notes=self.notes)).shareable())
         return self._with_commits(records, matches, progress) if self.settings.find_commit else records
@@ -136,26 +144,16 @@ class Comparison:
     ) -> list[Record]:
         self.stop()
         seconds = (self.settings.max_time or SECONDS_PER_CASE * len(matches)) / max(1, len(matches))
-        history = History(self.repository, self.commit, self.folder, self.scratch, self._start, seconds, progress)
+        context = SearchContext(self.repository, self.commit, self.folder, self.scratch, self._start, seconds, progress)
+        suspects: set[str] = set()
         for at, (record, match) in enumerate(zip(records, matches, strict=True)):
-            gate, counts = record.gate, [each for each in (match.base, match.now) if isinstance(each, Counts)]
-            if gate and gate.fails() and gate.compared():
-                records[at] = record.but(gate=gate.but(search=history.search(match.case, gate, counts))).shareable()
+            if (gate := record.gate) and gate.fails() and gate.compared():
+                records[at] = record.but(gate=gate.but(search=find_commits(context, match, gate, suspects))).shareable()
         return records
 
-    def _later_calls(self, match: matching.Match) -> LaterCalls:
-        self.now.fresh(1, match.case.device)
-        with contextlib.suppress(CaseFailure):
-            return LaterCalls(**self.now.call("later_calls", match.case.model_dump()))
-        return LaterCalls()
-
-    def _describe(self, devices: set[str]) -> dict[str, list[Any]]:
-        def describe(side: Side, device: str) -> Any:
-            side.fresh(1, device)
-            with contextlib.suppress(CaseFailure):  # its cases have failed for the same cause
-                return side.call("machine", device)
-
-        return {device: on_both(self.sides, lambda side: describe(side, device)) for device in devices}  # noqa: B023
+    def _machines(self, device: str) -> list[Any]:
+        """Each side's machine, or None where its cases have failed for the same cause."""
+        return on_both(self.sides, lambda side: side.ask(device, "machine", device))
 
     def _time(self, matches: Sequence[matching.Match], progress: Callable[[str, float], None]) -> dict[str, PairsTaken]:
         comparable = [m for m in matches if not isinstance(m.base, CaseFailure) and not isinstance(m.now, CaseFailure)]
@@ -163,26 +161,94 @@ class Comparison:
         self.zoos += [zoo for match in comparable for zoo in match.imports["zoos"]]
         question = Question(self.settings.threshold / 100, self.settings.memory_threshold / 100)
         seconds = self.settings.max_time or SECONDS_PER_CASE * len(timings)
-        time_until_decided(
-            self.sides,
-            list(timings.values()),
-            question,
-            seconds,
-            lambda: self._start(self.sides),
-            lambda s: progress("Timing", s),
-        )
+        restart, progress_in_timing = partial(self._start, self.sides), partial(progress, "Timing")
+        time_until_decided(self.sides, list(timings.values()), question, seconds, restart, progress_in_timing)
         for match in comparable:
             failures = timings[match.name].failures
             match.base, match.now = failures.get(self.base, match.base), failures.get(self.now, match.now)
         return timings
 
     def _growth(self, match: matching.Match, timed: PairsTaken | None) -> list[Grown]:
-        grown = []
-        # The verdict stands even if its explanation cannot be had.
-        if timed and not timed.failures:
-            with contextlib.suppress(CaseFailure):
-                grown += growth.timed_growth(self.sides, timed)
+        grown = growth.timed_growth(self.sides, timed) if timed else []
         if increases := exact_increases(match):
-            base, now = on_both(self.sides, lambda side: growth.count_layers(side, match.case))
+            base, now = match.layers = on_both(self.sides, lambda side: growth.count_layers(side, match.case))
             grown += growth.counted_growths(base, now, increases)
         return grown
+
+
+def exact_increases(match: Match) -> list[str]:
+    base, now = match.base, match.now
+    if isinstance(base, CaseFailure) or isinstance(now, CaseFailure):
+        return []
+    extras = Extras.between(now, base, "")
+    return [name for name in EXACT_METRICS if (getattr(extras, f"extra_{name}") or 0) > 0]
+
+
+def _absence(match: Match) -> str | None:
+    """The verdict on a case that one side could not run."""
+    if isinstance(match.now, CaseFailure):
+        if match.now.status != "unsupported":
+            return "broke"
+        return "unsupported" if isinstance(match.base, CaseFailure) else "vanished"
+    return "new" if isinstance(match.base, CaseFailure) else None
+
+
+def _verdict(increases: Sequence[str], timed: PairsTaken | None) -> str:
+    time = timed.time.verdict if timed and timed.time else "inconclusive" if timed else "unchanged"
+    if time == "up" or increases:
+        return "slower" if time == "up" else "larger"
+    if timed and timed.memory_is_in_doubt():
+        return "inconclusive"
+    return "faster" if time == "down" else time
+
+
+def _notes(match: Match, same_python: bool) -> list[str]:
+    notes = [f"It is compared with the base's {match.formerly}, which has gone."] if match.formerly else []
+    if match.is_first:
+        notes.append("The base does not have it yet, so the next change will be the first to be compared.")
+    elif isinstance(match.base, CaseFailure):
+        same = isinstance(match.now, CaseFailure) and match.now.cause == match.base.cause
+        cause = "The cause is the same." if same else f"There: {match.base.cause}"
+        notes.append(f"It was not compared, as the base could not run it. {cause}")
+    if match.imports.get("own") == 0 and same_python:
+        notes.append(_NO_OWN_CODE)
+    if shared := match.imports.get("shared"):
+        notes.append(f"Both sides used the working tree's {', '.join(shared[:5])}, which git ignores or links to.")
+    return notes
+
+
+def judged(record: Record, gate: Gate, match: Match, timed: PairsTaken | None, *, same_python: bool) -> Record:
+    """Fill in a case's record: the working tree's figures, and under `gate` the comparison.
+
+    `gate` comes with what is known of the base, and with `accepted` as the user asked.
+    """
+    now = match.now.outcome() if isinstance(match.now, CaseFailure) else match.now
+    record, gate = record.adding(now, Outcome(notes=_notes(match, same_python))), gate.model_copy()
+    gate.base = {} if isinstance(match.base, CaseFailure) else match.base.model_dump(include=set(EXACT_METRICS))
+    gate.increases, gate.is_first = exact_increases(match), match.is_first
+    if timed and timed.time and timed.memory and not timed.failures:
+        before, after = map(typical_memory, timed.memory_readings)
+        clock = Timing(backend={"clock": "cpu" if timed.in_slices else "wall"})
+        base, own = map(timing_of, timed.samples_ms)
+        _, interval = of_logs([log for batch in timed.time_logs for log in batch])
+        own = levelled(own.but(latency_ratio=timed.time.ratio, ratio_interval=interval), base)
+        # The gate's ratio has a stricter interval, and stands under `gate`.
+        record = record.adding(own.but(latency_ratio=None, ratio_interval=None), after, clock)
+        gate.base |= {"latency_ms": base.latency_ms}
+        gate.base |= before.model_dump(include={"peak_memory_mb", "resident_mb"})
+        gate.time, gate.memory, gate.resident = timed.time, timed.memory, timed.resident
+        findings: dict[str, list[Finding | None]] = {"time": [gate.time], "memory": [gate.memory, gate.resident]}
+        gate.increases += [name for name, each in findings.items() if any(f and f.verdict == "up" for f in each)]
+    verdict = _absence(match) or _verdict(gate.increases, timed)
+    if "latency" in record.doubts and verdict in ("unchanged", "faster"):
+        verdict, gate.time = "inconclusive", None
+    gate.base_failed = verdict == "new" and not (match.is_first or match.is_new_setting())
+    # No one intends a crash.
+    accepted = gate.accepted and (verdict in ("slower", "larger", "vanished", "inconclusive") or gate.base_failed)
+    return record.but(gate=gate.but(verdict=verdict, accepted=accepted))
+
+
+def exit_status(records: Sequence[Record], *, fail_if_inconclusive: bool) -> int:
+    statuses = {"failed": 1, "nothing was compared": 3, "not all was compared": 3}
+    statuses["inconclusive"] = 3 if fail_if_inconclusive else 0
+    return statuses.get(overall([record.gate for record in records if record.gate]), 0)

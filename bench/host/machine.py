@@ -1,6 +1,8 @@
-"""What this process has of the machine, described without anything that identifies it."""
+"""What this process has of the machine. Nothing that identifies the machine is stored, or sent to anyone."""
 
+import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -38,7 +40,7 @@ def memory_limit_mb(asked_mb: float | None, device: str) -> float:
 
 @cache
 def _cpu() -> tuple[str, str]:
-    """Its name, and its model: the numbers that it reports, and the vector instructions that torch uses on it."""
+    """The CPU's name and model. The model is the numbers that it reports, and the instructions that torch uses."""
     info = cpuinfo.get_cpu_info()
     model = [f"{part} {info[part]}" for part in ("family", "model") if part in info]
     return str(info.get("brand_raw", platform.machine())), " ".join([*model, torch.backends.cpu.get_cpu_capability()])
@@ -72,3 +74,10 @@ def on_one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def keep_telemetry_off() -> None:
+    """Keep ONNX Runtime, OpenVINO and NNCF from reporting to their makers. Importing one is enough to send an event."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # OpenVINO and NNCF use a stub when this import fails. Only their latest releases have a variable to opt out.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
