@@ -10,10 +10,10 @@ from typing import Any
 from torch import nn
 
 from framecost.bench.counting.cases import count_case
-from framecost.bench.counting.counter import Cost
+from framecost.bench.counting.counter import Cost, params_of
 from framecost.bench.planning.cases import vary
 from framecost.bench.planning.plan import baseline_of
-from framecost.bench.probing.search import CaseProbe, find_behaviour, probe_case, probing
+from framecost.bench.probing.search import CaseProbe, find_behaviour, probing
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import APPROXIMATE_WITHIN, ClaimCheck, Claimed, ClaimPoint, Probed, Value
 from framecost.bench.workload.build import build_shapes, is_all_ours
@@ -45,7 +45,7 @@ class CaseTrial:
             raise UnsupportedError(f"{self.model} has no baseline. Register it with baseline=NAME.")
         return self.at(baseline)
 
-    @property
+    @cached_property
     def patches(self) -> int:
         return self.case.whole_patches() or 0
 
@@ -57,23 +57,23 @@ class CaseTrial:
     def _cost(self) -> Cost:
         return count_case(self.case)
 
-    @property
+    @cached_property
     def macs(self) -> int:
         return self._cost.macs
 
-    @property
+    @cached_property
     def attention_macs(self) -> int:
         return self._cost.attention_macs
 
-    @property
+    @cached_property
     def extra_params(self) -> int:
         return self.params_in("") - self.baseline.params_in("")
 
-    @property
+    @cached_property
     def extra_macs(self) -> int:
         return self.macs - self.baseline.macs
 
-    @property
+    @cached_property
     def extra_bytes_moved(self) -> int:
         return self._cost.bytes_moved - self.baseline._cost.bytes_moved
 
@@ -81,13 +81,13 @@ class CaseTrial:
         return full_layer_name(layer, dict(self.module.named_modules()))
 
     def params_in(self, layer: str) -> int:
-        return sum(p.numel() for p in self.module.get_submodule(self._full_name(layer)).parameters())
+        return params_of(self.module.get_submodule(self._full_name(layer)))
 
     def macs_in(self, layer: str) -> int:
         return self._cost.by_module[self._full_name(layer)]["macs"]
 
     def _probing(self) -> AbstractContextManager[CaseProbe]:
-        return probing(probe_case(_tiny(self.case)))
+        return probing(_tiny(self.case), shrink=True)
 
     @cached_property
     def order(self) -> str | None:
@@ -115,7 +115,7 @@ _trials: dict[Case, CaseTrial] = {}
 
 
 def _tiny(case: Case) -> Case:
-    """A table makes many probes, and our ResNets take frames that need a third of the usual probe's arithmetic."""
+    """Give our ResNets even smaller frames, which saves two thirds of the arithmetic of a table's many probes."""
     is_ours = is_all_ours(case) and family(case.backbone) == "convolutional" and not lookup(case.model).publication
     return case.resized(min(case.size, _TINY_SIZE)) if is_ours else case
 

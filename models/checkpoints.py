@@ -27,7 +27,7 @@ class _Attributes(dict[str, Any]):
 
 
 class _UnbuiltMapping:
-    """Stands for any class or function that a checkpoint names. It gives a dict, which takes whatever follows."""
+    """Stands for any class or function that a checkpoint names. Calling it gives a dict that takes any state."""
 
     def __new__(cls, *args: Any) -> Any:
         holder = OrderedDict[Any, Any]()
@@ -41,7 +41,7 @@ class _UnbuiltList:
 
 
 def _plain_data() -> list[Any]:
-    """What training scripts save beside the weights. NumPy 1 and 2 keep the same functions under two names."""
+    """List the harmless types that training scripts save. NumPy 1 and 2 keep the same functions under two names."""
     builders: list[Any] = [np.float64().__reduce__()[0], np.empty(0).__reduce__()[0]]
     named = [(each, f"numpy.{core}.multiarray.{each.__name__}") for each in builders for core in ("core", "_core")]
     return [argparse.Namespace, np.dtype, np.ndarray, *{type(np.dtype(code)) for code in np.typecodes["All"]}, *named]
@@ -65,14 +65,14 @@ def _check_archive(path: Path) -> None:
 
 
 def _unpickled(path: Path) -> Any:
-    unknown = list[str]()
+    unknown, lists = list[str](), set[str]()
     with torch.serialization.safe_globals(_plain_data()):
         if zipfile.is_zipfile(path):
             _check_archive(path)
             unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        lists = {name for name in unknown if name.endswith("deque")}
-        # torch's first format shows them only one at a time.
+        # torch's first format shows the unknown names only one at a time.
         for _ in range(_MOST_UNKNOWN):
+            lists.update(name for name in unknown if name.endswith("deque"))
             stand_ins = [(_UnbuiltList if name in lists else _UnbuiltMapping, name) for name in unknown]
             try:
                 with torch.serialization.safe_globals(list(stand_ins)), warnings.catch_warnings(action="ignore"):
@@ -80,8 +80,7 @@ def _unpickled(path: Path) -> Any:
             except pickle.UnpicklingError as error:
                 if (named := re.search(r"GLOBAL (\S+)", str(error))) and named[1] not in unknown:
                     unknown.append(named[1] if "." in named[1] else f"builtins.{named[1]}")
-                    lists |= {unknown[-1]} if unknown[-1].endswith("deque") else set()
-                elif re.search("Can only (append|extend)", str(error)) and len(unknown) == 1 > len(lists):
+                elif re.search("Can only (append|extend)", str(error)) and len(unknown) == 1 and not lists:
                     lists.update(unknown)
                 elif unknown:
                     break

@@ -12,36 +12,23 @@ Value = int | float | str | bool | None
 class Trial(Protocol):
     """One model at one setting. Each quantity is measured when a claim first asks for it."""
 
-    @property
-    def model(self) -> str: ...
-    @property
-    def frames(self) -> int: ...
-    @property
-    def patches(self) -> int: ...
-    @property
-    def options(self) -> Mapping[str, Any]: ...
-    @property
-    def module(self) -> nn.Module:
-        """The network, with shapes but no weights."""
+    model: str
+    frames: int
+    patches: int
+    options: Mapping[str, Any]
+    # The network, with shapes but no weights.
+    module: nn.Module
+    macs: int
+    attention_macs: int
+    extra_params: int
+    extra_macs: int
+    extra_bytes_moved: int
+    order: str | None
+    causal: bool | None
+    receptive_field: int | str
 
     @property
     def baseline(self) -> "Trial": ...
-    @property
-    def extra_params(self) -> int: ...
-    @property
-    def extra_macs(self) -> int: ...
-    @property
-    def extra_bytes_moved(self) -> int: ...
-    @property
-    def macs(self) -> int: ...
-    @property
-    def attention_macs(self) -> int: ...
-    @property
-    def order(self) -> str | None: ...
-    @property
-    def causal(self) -> bool | None: ...
-    @property
-    def receptive_field(self) -> int | str: ...
 
     def receptive_field_at(self, layer: str | None) -> int | str:
         """The field at a layer, or at the output for None."""
@@ -82,7 +69,11 @@ class Growth:
 
 
 LINEAR = Growth("Tc", lambda frames, patches: frames * patches)
+LINEAR_IN_TOKENS = Growth("NT", LINEAR.amount)
+WINDOW_GROWTH = Growth("products: window × TN²", lambda frames, patches: frames * patches**2)
+JOINT_GROWTH = Growth("products: (NT)²", lambda frames, patches: (frames * patches) ** 2)
 SEVERAL_LENGTHS = {"frames": (4, 8, 16)}
+_PROBED_LENGTHS = {"frames": (4, 8)}
 
 
 def body_macs(trial: Trial) -> int:
@@ -120,13 +111,20 @@ def altered_depth(trial: Trial) -> int:
 
 
 def order_is(order: str) -> Claim:
-    return Claim(f"order: {order}", "order", order, at={"frames": (4, 8)})
+    return Claim(f"order: {order}", "order", order, at=_PROBED_LENGTHS)
 
 
-def output_sees_whole_clip(says: str) -> Claim:
-    return Claim(says, lambda trial: trial.receptive_field_at(None), "whole clip", at={"frames": (4, 8)})
+def field_is(says: str, frames: int | str = "whole clip") -> Claim:
+    """Claim the receptive field of the last layer that has a time axis."""
+    return Claim(says, "receptive_field", frames, at=_PROBED_LENGTHS)
 
 
+def sees_whole_clip(says: str, layer: str | None = None) -> Claim:
+    """Claim that a layer, or else the output, depends on the whole clip."""
+    return Claim(says, lambda trial: trial.receptive_field_at(layer), "whole clip", at=_PROBED_LENGTHS)
+
+
+CAUSAL = Claim("causal", "causal", True, at=_PROBED_LENGTHS)
 NO_EXTRA_PARAMETERS = Claim("no extra parameters", "extra_params", 0, at=SEVERAL_LENGTHS)
 COSTS_T_FRAMES = Claim(
     "computation is Tc", body_macs, lambda trial: trial.frames * frame_macs(trial), at=SEVERAL_LENGTHS

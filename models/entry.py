@@ -1,18 +1,41 @@
-"""A registry entry: how to build a model, and what to compare it with."""
+"""A registry entry: how to build a model, which options it takes, and what to compare it with."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import PydanticSchemaGenerationError, TypeAdapter, ValidationError
+import torch
+from pydantic import AfterValidator, BeforeValidator, Field, PydanticSchemaGenerationError, TypeAdapter, ValidationError
+from torch import nn
 
 from framecost.errors import InputError, UnsupportedError, suggest
 from framecost.models.claims import Claim, Growth
-from framecost.models.parts.channels import take_channels
+from framecost.models.parts.framewise import Stacked
 from framecost.models.protocol import Protocol
 from framecost.models.publication import Publication
+
+
+def _odd(kernel: int) -> int:
+    if kernel % 2 == 0:
+        raise ValueError("a kernel must be odd, so that both ends of the clip are padded alike")
+    return kernel
+
+
+def _divided(value: Any) -> Any:
+    try:
+        return float(Fraction(value)) if isinstance(value, str) else value
+    except (ValueError, ZeroDivisionError):
+        raise ValueError("write a share such as 0.25 or 1/4") from None
+
+
+# Types for a builder's options. `Entry.check_options` checks values against them.
+Share = Annotated[float, Field(gt=0, le=1), BeforeValidator(_divided)]
+Count = Annotated[int, Field(ge=1, le=4096)]
+OddKernel = Annotated[Count, AfterValidator(_odd)]
+
 
 SHARED_SETTINGS = ("frames", "size", "classes", "backbone")
 
@@ -144,3 +167,27 @@ class Entry:
         if channels != 3:
             take_channels(built, channels)
         return built
+
+
+# A user's block and a network on optical flow never see the clip.
+_NOT_ON_THE_CLIP = {"temporal", "motion"}
+
+
+def take_channels(module: nn.Module, channels: int) -> None:
+    """Widen or narrow, in place, the convolutions that read the clip."""
+    stacks = {name: layer.frames for name, layer in module.named_modules() if isinstance(layer, Stacked)}
+    changed = False
+    for name, conv in module.named_modules():
+        frames = next((frames for stack, frames in stacks.items() if name.startswith(stack)), 1)
+        if isinstance(conv, nn.modules.conv._ConvNd) and conv.in_channels == 3 * frames and conv.groups == 1:
+            if not _NOT_ON_THE_CLIP.isdisjoint(name.split(".")) or (stacks.get("") and changed):
+                continue
+            conv.in_channels, changed = channels * frames, True
+            weight = conv.weight.detach()
+            reused = torch.arange(conv.in_channels, device=weight.device) % weight.shape[1]
+            conv.weight = nn.Parameter(weight.index_select(1, reused) * (3 / channels))
+            # transformers' patch embeddings check this.
+            if hasattr(parent := module.get_submodule(name.rpartition(".")[0]), "num_channels"):
+                vars(parent)["num_channels"] = channels
+    if not changed:
+        raise UnsupportedError("No convolution of this model reads the three colours. Leave out --channels.")

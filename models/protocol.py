@@ -31,7 +31,7 @@ class Protocol:
     rounds_as_torchvision: bool | None = None
 
     def under(self, asked: "Protocol") -> "Protocol":
-        """This one, with whatever `asked` says in its place."""
+        """Return this protocol with each setting that `asked` states replaced."""
         changes: dict[str, Any] = {name: value for name, value in vars(asked).items() if value is not None}
         if asked.stride or asked.sampler == "segments":
             changes |= {"sampler": asked.sampler or "dense", "stride": asked.stride, "rate": asked.rate}
@@ -45,7 +45,7 @@ def of_imagenet(**more: Any) -> Protocol:
 
 
 def of_timm(config: dict[str, Any]) -> Protocol:
-    """From a timm model's `pretrained_cfg`, as its own transform for validation reads it."""
+    """Read a timm model's `pretrained_cfg`, as timm's own transform for validation does."""
     side = config["input_size"][-1]
     resize = (int(side / (config.get("crop_pct") or 0.875)),) * (2 if config.get("crop_mode") == "squash" else 1)
     values = tuple(config["mean"]), tuple(config["std"])
@@ -53,7 +53,7 @@ def of_timm(config: dict[str, Any]) -> Protocol:
 
 
 def stated_by(module: nn.Module) -> Protocol:
-    """What a user's module says of itself, in the attributes that the TSN family and timm use."""
+    """Read the protocol that a user's module states, in the attributes that the TSN family and timm use."""
     if isinstance(config := getattr(module, "pretrained_cfg", None), dict) and "mean" in config:
         return of_timm(config)
 

@@ -13,8 +13,6 @@ ARTICLE_ROWS = {
     "attention-divided": "Space-time attention",
     "shift": "Temporal shift",
 }
-PYSLOWFAST = "facebookresearch/SlowFast"
-SECOND_LSTM_BIAS = "nn.LSTM keeps two bias vectors where the paper's has one, which adds 4h parameters."
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,9 @@ from framecost.errors import InputError, suggest
 from framecost.models.claims import Claim, Growth
 from framecost.models.entry import Entry
 from framecost.models.outside import zoos
-from framecost.models.outside.blocks import block_entry
-from framecost.models.outside.factories import factory_entry
 from framecost.models.outside.hub import transformers_entry
 from framecost.models.outside.onnx_file import onnx_entry
-from framecost.models.protocol import Protocol
+from framecost.models.outside.own_code import block_entry, factory_entry
 from framecost.models.publication import Publication
 
 _PREFIXES: dict[str, Callable[[str], Entry]] = {
@@ -41,7 +39,7 @@ _outside: dict[tuple[Path, str], Entry] = {}
 
 
 def outside_entry(reference: str) -> Entry:
-    """Imports the code that the reference names."""
+    """Make the entry for a model outside the registry. This imports the code that the reference names."""
     if reference.lower().endswith(".onnx"):
         return onnx_entry(reference)
     prefix, _, rest = reference.partition(":")
@@ -68,7 +66,21 @@ def register(
     scale. `time_layer` is the last layer that has a time axis, and that axis.
     `frames`, `size` and `classes` are its defaults.
     """
+    defaults = {"frames": frames, "size": size, "classes": classes, "min_frames": min_frames}
+    return _registering(name, baseline=baseline, claims=tuple(claims), growth=growth, time_layer=time_layer, **defaults)
 
+
+def modern(name: str, **fields: Any) -> Callable[[Builder], Builder]:
+    """Register an approach of `--preset modern`, with the arguments of `register`."""
+    return _registering(name, is_modern=True, **fields)
+
+
+def published(name: str, publication: Publication, **fields: Any) -> Callable[[Builder], Builder]:
+    """Register a published architecture. It takes the arguments of `register`, and `Entry`'s `needs` and `protocol`."""
+    return _registering(name, publication=publication, origin="zoo" if "needs" in fields else "ours", **fields)
+
+
+def _registering(name: str, **fields: Any) -> Callable[[Builder], Builder]:
     def decorate(builder: Builder) -> Builder:
         if is_outside(name):
             raise InputError(f"A colon or .onnx marks {name!r} as outside the registry. Choose another name.")
@@ -77,49 +89,8 @@ def register(
         # The same builder may come again, as when a notebook cell is run twice.
         if taken and _origin(taken.builder) != _origin(builder):
             raise InputError(f"{name!r} is registered by {_origin(taken.builder)}. Choose another name.")
-        summary = (inspect.getdoc(builder) or "").partition("\n")[0]
-        entry = Entry(
-            name,
-            builder,
-            summary,
-            baseline,
-            tuple(claims),
-            time_layer,
-            frames,
-            size,
-            classes,
-            min_frames,
-            growth=growth,
-        )
+        entry = Entry(name, builder, (inspect.getdoc(builder) or "").partition("\n")[0], **fields)
         _entries[name] = entry if ours else replace(entry, origin="user", layout="BCTHW")
-        return builder
-
-    return decorate
-
-
-def amend(name: str, **changes: Any) -> None:
-    _entries[name] = replace(_entries[name], **changes)
-
-
-def modern(name: str, **registration: Any) -> Callable[[Builder], Builder]:
-    """Register an approach of `--preset modern`."""
-
-    def decorate(builder: Builder) -> Builder:
-        register(name, **registration)(builder)
-        amend(name, is_modern=True)
-        return builder
-
-    return decorate
-
-
-def published(name: str, publication: Publication, **registration: Any) -> Callable[[Builder], Builder]:
-    """Register a published architecture. `needs` names the library that builds it, if one does, and
-    `protocol` says how its clips were cut."""
-    needs, protocol = registration.pop("needs", None), registration.pop("protocol", Protocol())
-
-    def decorate(builder: Builder) -> Builder:
-        register(name, **registration)(builder)
-        amend(name, publication=publication, needs=needs, protocol=protocol, origin="zoo" if needs else "ours")
         return builder
 
     return decorate

@@ -1,4 +1,4 @@
-"""Any model as a step from one frame to the next."""
+"""Put any module in a mode: training, eval, or streaming from one frame to the next."""
 
 from typing import Any
 
@@ -7,11 +7,21 @@ from torch import Tensor, nn
 
 from framecost.errors import InputError
 from framecost.models.layouts import layout_named, to_layout
-from framecost.models.modes import set_training
+
+
+def set_training(module: nn.Module, training: bool) -> None:
+    """Like `module.train(training)`, which in research code often returns nothing, and which an export refuses."""
+    try:
+        module.train() if training else module.eval()
+    except NotImplementedError:
+        # An export's mode is fixed, but it may have siblings that the call did not reach.
+        module.training = training
+        for child in module.children():
+            set_training(child, training)
 
 
 def carries_state(module: nn.Module) -> bool:
-    """Our layers can have a `step` that suits only some of their settings, and then say so."""
+    """Whether a module has a usable `step`. Ours set `carries_state` to False where their settings rule it out."""
     return callable(getattr(module, "step", None)) and bool(getattr(module, "carries_state", True))
 
 
@@ -46,6 +56,11 @@ class Stream(nn.Module):
     def step(self, frame: Tensor, state: Any = None) -> tuple[Any, Any]:
         result: tuple[Any, Any] = self(frame, state)
         return result
+
+
+def steps_with_state(module: nn.Module) -> bool:
+    """Whether it is a stream that runs the model's own step, and not a window."""
+    return isinstance(module, Stream) and module.method == "state"
 
 
 def stream(module: nn.Module, /, *, frames: int = 8, layout: str = "BCTHW") -> Stream:

@@ -51,7 +51,7 @@ def _fit(own: Mapping[str, Tensor], names: dict[str, str], saved: Mapping[str, T
 
 
 def _fits(own: Mapping[str, Tensor], saved: Any) -> list[Fit]:
-    """Every reading. A library's model may have been saved without our wrapper, or inside a trainer's."""
+    """List every way to read a checkpoint. A model may have been saved without our wrapper, or inside a trainer's."""
     plain = {key: _WRAPPERS.sub("", key) for key in own}
     first = next(iter(plain.values()), "")
     ends = (dot.end() for dot in re.finditer(r"\.", first))

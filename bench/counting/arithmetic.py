@@ -23,7 +23,7 @@ def _product(left: str) -> Formula:
 def _convolution(*, transposed: bool | None = False) -> Formula:
     def formula(given: dict[str, Any], result: Tensor) -> int:
         backwards = given["transposed"] if transposed is None else transposed
-        positions = next(iter(given.values())) if backwards else result
+        positions = _first(given) if backwards else result
         return int(positions.numel() * prod(given["weight"].shape[1:]))
 
     return formula
@@ -158,7 +158,7 @@ _MAY_MULTIPLY = re.compile(
     r"conv(?!ert)|mm(_|$)|matmul|(?<![a-z])(tri)?linear(?!\dd)|attention|rnn|lstm|gru|fft_[cr]2|dot|mv_?$"
     r"|[cp]dist|euclidean|linalg_(?!vector_norm|cross|check|_powsum)|(?<!re)solve|cholesky|(?<!s)qr|affine_grid"
 )
-_SOUNDS_LIKE_IT = re.compile(r"_thnn_fused_|flatten_weight|mkldnn_reorder")
+_ONLY_SOUNDS_LIKE_IT = re.compile(r"_thnn_fused_|flatten_weight|mkldnn_reorder")
 BOOKKEEPING_NAMESPACES = ("prim", "profiler", "c10d", "_c10d_functional")
 # Their operators' names say what they do.
 _TORCHS_NAMESPACES = ("aten", "quantized", "quantized_decomposed", "torchvision")
@@ -169,7 +169,7 @@ def may_multiply(operator: str) -> bool:
     """Whether an operator without a formula could hide a convolution or a matrix product."""
     namespace, _, name = operator.partition("::")
     if namespace in _TORCHS_NAMESPACES:
-        return bool(_MAY_MULTIPLY.search(name)) and not _SOUNDS_LIKE_IT.search(name)
+        return bool(_MAY_MULTIPLY.search(name)) and not _ONLY_SOUNDS_LIKE_IT.search(name)
     return not operator.startswith("mkldnn::_reorder") and namespace not in BOOKKEEPING_NAMESPACES
 
 

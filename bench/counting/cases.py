@@ -15,14 +15,14 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Counts, FvcoreCount, StageCost
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout
-from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.call import Call
 from framecost.bench.workload.holdings import identity_of
 from framecost.bench.workload.restore import frozen_graphs, has_own_kernels
 from framecost.bench.workload.training import training_step
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.registry import lookup
-from framecost.models.streaming import Stream
+from framecost.models.streaming import Stream, steps_with_state
 
 _WATCHED_STEPS, _WATCHING_S = 64, 3
 _FROZEN = "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
@@ -38,7 +38,7 @@ class Uncountable(UnsupportedError):
 
 
 def _shapes(call: Call) -> list[list[int]]:
-    return [list(tensor.shape) for tensor in tensors_in((call.args, call.kwargs))]
+    return [list(tensor.shape) for tensor in call.tensors()]
 
 
 def _count(case: Case) -> tuple[Cost, Workload]:
@@ -90,16 +90,16 @@ def _count(case: Case) -> tuple[Cost, Workload]:
 
 
 def _require_its_layout(case: Case, workload: Workload) -> None:
-    """Planning finds the layout of a factory's first case. Another, or a registered model, may need another still."""
+    """Refuse a model that expects another layout. Planning checks only a factory's first case."""
     module = workload.module
-    if isinstance(module, Stream) and module.method == "state":
+    if steps_with_state(module):
         return
     if layout := expected_layout(case, module.model if isinstance(module, Stream) else module, workload.own_inputs):
         raise UnsupportedError(f"{case.model} expects its clip's axes in another order. Give --layout {layout}.")
 
 
 def _without_counting(case: Case, workload: Workload, cost: Cost | None) -> Counts:
-    """What is known even of a model that cannot be counted."""
+    """Return the counts that are known even of a model that the counter cannot follow."""
     _require_its_layout(case, workload)
     return Counts(
         params=cost.params if cost else params_of(workload.module),
@@ -108,12 +108,12 @@ def _without_counting(case: Case, workload: Workload, cost: Cost | None) -> Coun
     )
 
 
-def _by_stage(workload: Workload, cost: Cost) -> Counts:
+def _by_part(workload: Workload, cost: Cost) -> Counts:
     if not isinstance(module := workload.module, VideoLanguage):
         return Counts()
-    macs = module.by_stage({name: part["macs"] for name, part in cost.by_module.items()})
+    macs = module.by_stage({name: layer["macs"] for name, layer in cost.by_module.items()})
     return Counts(
-        stages={stage: StageCost(macs=int(amount)) for stage, amount in macs.items()},
+        stages={part: StageCost(macs=int(amount)) for part, amount in macs.items()},
         tokens=workload.plain.kwargs["input_ids"].shape[1],
         cache_bytes=cost._cache_bytes or None,
     )
@@ -124,7 +124,7 @@ def count_case(case: Case) -> Cost:
 
 
 def _identity(workload: Workload, cost: Cost | None) -> str:
-    """The built model, and what a call of it does, since that may read things too."""
+    """Digest the built model and the cost of its call, since a call may read files or settings too."""
     inputs = workload.own_inputs and (workload.plain.args, workload.plain.kwargs)
     return identity_of(workload.module, inputs, cost and repr((cost, cost.by_module, cost.by_operator)))
 
@@ -145,7 +145,7 @@ def is_built_by_user(case: Case) -> bool:
 
 
 def _unequal_steps(workload: Workload) -> str | None:
-    """Why one step of a stream does not stand for the others, if its state grows or it has key frames."""
+    """Say why one step of a stream does not stand for the others, if its state grows or it has key frames."""
     live, (frame, state) = workload.module, workload.plain.args
     numbers = itertools.count(1)
 
@@ -176,15 +176,14 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
     counts = _without_counting(case, workload, cost).but(model_digest=digest)
     if cost is None:
         return counts.but(doubts={"counts": uncountable})
-    has_own_steps = isinstance(workload.module, Stream) and workload.module.method == "state" and is_built_by_user(case)
-    if has_own_steps and (cause := _unequal_steps(workload)):
+    if steps_with_state(workload.module) and is_built_by_user(case) and (cause := _unequal_steps(workload)):
         return counts.but(doubts={"counts": cause})
     if frozen_graphs(workload.module):
         counts = counts.but(params=None, doubts={"counts": _FROZEN})
         if has_own_kernels(workload.module):
             return counts.but(doubts={"counts": f"{_FROZEN} {_OWN_KERNELS}"})
     estimate_flow = workload.flow_call() if case.flow == "raft" else None
-    return counts.adding(_by_stage(workload, cost)).but(
+    return counts.adding(_by_part(workload, cost)).but(
         elementwise_ops=cost.elementwise_ops,
         macs=cost.macs,
         backward_macs=cost._backward_macs if case.mode == "train" else None,

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from framecost.bench.counting.dispatch import shapes_only
 from framecost.bench.counting.movement import bytes_written
-from framecost.bench.counting.shapes import shapes_only
 from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.records.measurements import OUTSIDE_TORCH
-from framecost.bench.workload.call import Call, map_tensors, tensors_in
+from framecost.bench.workload.call import Call
 from framecost.bench.workload.restore import borrowed, frozen_graphs, quantised_weights
 from framecost.bench.workload.training import loss_of
 from framecost.errors import InputError
-from framecost.models.modes import set_training
 from framecost.models.outside.video_language import VideoLanguage
+from framecost.models.streaming import set_training
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,9 @@ def params_of(module: nn.Module) -> int:
 
 def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "running"]) -> Cost:
     by_module = {
-        name: {"params": sum(p.numel() for p in layer.parameters()), "macs": 0, "bytes_moved": 0}
-        for name, layer in module.named_modules()
+        name: {"params": params_of(each), "macs": 0, "bytes_moved": 0} for name, each in module.named_modules()
     }
-    packed = {
-        name: {"params": sum(map(Tensor.numel, quantised_weights(each)))} for name, each in module.named_modules()
-    }
-    for name, amounts in (*tally.by_layer.items(), *packed.items()):
+    for name, amounts in tally.by_layer.items():
         path = name.split(".") if name else []
         for depth in range(len(path) + 1):
             for quantity, amount in amounts.items():
@@ -94,16 +90,12 @@ def tally_of(call: Call, train: bool) -> Tally:
 
 
 def _steady_tally(call: Call, train: bool) -> Tally:
-    """That of a second call, if the first one also built a table that the model keeps."""
-
-    def in_new_containers() -> Call:
-        # A model may replace the members of a list that it is given.
-        return Call(call.module, *map_tensors(lambda tensor: tensor, (call.args, call.kwargs)))
-
-    first = tally_of(in_new_containers(), train)
+    """Count the call. If it also built a table that the model keeps, count a second call instead."""
+    # Each call gets containers of its own, as a model may replace the members of a list that it is given.
+    first = tally_of(call.mapped(lambda tensor: tensor), train)
     if train or not first.fixed_macs:
         return first
-    second = tally_of(in_new_containers(), train)
+    second = tally_of(call.mapped(lambda tensor: tensor), train)
     return second if first.macs - first.fixed_macs <= second.macs < first.macs else first
 
 
@@ -114,7 +106,7 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
     with borrowed(call.module, restore_values=False), shapes_only(call.module, device) as mode:
         # A prompt's values say where the video's tokens go.
         reads_values = isinstance(call.module, VideoLanguage)
-        faked = call if reads_values else Call(call.module, *map_tensors(mode.fake, (call.args, call.kwargs)))
+        faked = call if reads_values else call.mapped(mode.fake)
         with mode:
             tally = _steady_tally(faked, train)
         # The model may have put its results into a list that it was given.
@@ -129,7 +121,7 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
 
 
 def count_running(call: Call, *, train: bool = False) -> Cost:
-    with borrowed(call.module, restore_values=True, inputs=tensors_in((call.args, call.kwargs))):
+    with borrowed(call.module, restore_values=True, inputs=call.tensors()):
         tally = _steady_tally(call, train)
     return _cost(call.module, tally, "running")
 

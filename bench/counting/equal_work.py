@@ -16,7 +16,7 @@ _MACS_TOLERANCE, _OPERATIONS_TOLERANCE = 0.05, 0.2
 
 
 class Amount(NamedTuple):
-    """The part that is `fixed` depends on no input, so a later call may leave it out."""
+    """An amount of work. Its `fixed` part depends on no input, so a later call may leave that part out."""
 
     total: int
     fixed: int
@@ -40,7 +40,7 @@ def work_of(module: nn.Module, call: Step) -> Work | None:
 
 
 def difference(first: Work | None, later: Work | None) -> str | None:
-    """Why the cost of such calls is withheld, if they do other work."""
+    """If the later call does other work than the first, say why their cost is withheld."""
     kinds = zip(Work._fields, (_MACS_TOLERANCE, _OPERATIONS_TOLERANCE), first or (), later or (), strict=False)
     for name, tolerance, a, b in kinds:
         if not (1 - tolerance) * (a.total - a.fixed) <= b.total <= a.total / (1 - tolerance):

@@ -10,7 +10,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from framecost.bench.records.measurements import FvcoreCount
-from framecost.bench.workload.call import Call, Flat, tensors_in
+from framecost.bench.workload.call import Call, Flat
 from framecost.bench.workload.restore import borrowed, uncompiled
 
 # fvcore scripts its loss functions on import, which torch now warns about.
@@ -46,7 +46,7 @@ def _cell(inputs: list[Any], outputs: list[Any]) -> Any:
 
 
 def _einsum(inputs: list[Any], outputs: list[Any]) -> Any:
-    """Stock fvcore parses numpy's printed estimate, which has four digits and counts transposes too."""
+    """Count an einsum exactly. Stock fvcore parses NumPy's estimate, which has four digits and counts transposes."""
     operands = [torch.empty(get_shape(value), device="meta") for value in inputs[1].node().inputs()]
     with FlopCounterMode(display=False) as counter:
         torch.einsum(inputs[0].toIValue(), *operands)
@@ -87,7 +87,7 @@ def _both_ways(operator: str) -> Handle:
 
 def count_with_fvcore(call: Call) -> FvcoreCount:
     arithmetic = sorted({*_STOCK_ARITHMETIC, *_COMPLETIONS})
-    analysis = FlopCountAnalysis(Flat(call), tuple(tensors_in((call.args, call.kwargs))))
+    analysis = FlopCountAnalysis(Flat(call), tuple(call.tensors()))
     analysis.set_op_handle(**{operator: _both_ways(operator) for operator in arithmetic})
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
     # fvcore traces with gradients on, which keeps attention layers off their fused path.

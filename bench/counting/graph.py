@@ -97,7 +97,7 @@ def _parameters(graph: Any) -> int | None:
 
 
 def _require_channels_fit(node: Any, shapes: Mapping[str, Sequence[int]]) -> None:
-    """ONNX infers a convolution's shape without looking at its channels."""
+    """Refuse a convolution that gets the wrong channels, which ONNX's inference of shapes does not check."""
     if node.op_type == "Conv" and node.input[0] in shapes:
         groups = next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
         if (given := shapes[node.input[0]][1]) != (wanted := shapes[node.input[1]][1] * groups):
@@ -107,7 +107,7 @@ def _require_channels_fit(node: Any, shapes: Mapping[str, Sequence[int]]) -> Non
 
 
 def count_graph(path: Path, input_shapes: Shapes) -> Counts:
-    """Macs are unknown, and not a lower bound, if any operator that may multiply cannot be counted."""
+    """Count an ONNX file. Its macs are unknown, and no lower bound, if an operator that may multiply has no formula."""
     params = _parameters((model := read_graph(path)).graph)
     graph = _with_shapes(model, input_shapes)
     typed = ((each.name, each.type.tensor_type) for each in (*graph.input, *graph.value_info, *graph.output))
@@ -129,10 +129,11 @@ def count_graph(path: Path, input_shapes: Shapes) -> Counts:
             else:
                 unknown.add(f"{node.op_type} on shapes that the graph leaves open")
     counts = Counts(params=params, counted_by="graph", own_inputs=list(map(list, input_shapes)))
-    doubts = [f"Its macs are unknown, as its graph holds {', '.join(sorted(unknown))}."] if unknown else []
-    doubts += (
-        ["Its parameters are unknown, as its graph does not tell weights from constants."] if params is None else []
-    )
+    doubts = []
+    if unknown:
+        doubts.append(f"Its macs are unknown, as its graph holds {', '.join(sorted(unknown))}.")
+    if params is None:
+        doubts.append("Its parameters are unknown, as its graph does not tell weights from constants.")
     if (precision := stored_precision(graph)) not in ("float32", "int8"):
         doubts.append(f"Its file stores most weights as {precision}, whatever dtype the row states.")
     return counts.but(macs=None if unknown else macs, doubts={"counts": " ".join(doubts)} if doubts else {})

@@ -31,9 +31,9 @@ from framecost.bench.counting.arithmetic import (
 from framecost.bench.counting.dispatch import OperatorWatcher
 from framecost.bench.counting.movement import MOVERS, is_dense
 from framecost.bench.records.measurements import OUTSIDE_TORCH
-from framecost.bench.workload.call import tensors_in
+from framecost.bench.workload.call import Marks, storages_in, tensors_in
 from framecost.bench.workload.restore import tensors_of, uncompiled
-from framecost.models.parts.scan import ELEMENTWISE_OPERATORS
+from framecost.models.parts.mamba import ELEMENTWISE_OPERATORS
 
 
 class LiveMemory:
@@ -43,15 +43,9 @@ class LiveMemory:
         self.bytes = self.peak_bytes = 0
 
     def note(self, result: Any, inputs: Any) -> None:
-        def storages(value: Any) -> dict[int, torch.UntypedStorage]:
-            strided = (t.untyped_storage() for t in tensors_in(value) if t.layout == torch.strided)
-            return {id(storage): storage for storage in strided}
-
-        old = storages(inputs)
-        for key, storage in storages(result).items():
-            if key not in old:
-                self.bytes += storage.nbytes()
-                weakref.finalize(storage, self._release, storage.nbytes())
+        for storage in set(storages_in(result)) - set(storages_in(inputs)):
+            self.bytes += storage.nbytes()
+            weakref.finalize(storage, self._release, storage.nbytes())
         self.peak_bytes = max(self.peak_bytes, self.bytes)
 
     def _release(self, size: int) -> None:
@@ -59,7 +53,7 @@ class LiveMemory:
 
 
 def _einsum(args: Sequence[Any], factors: list[Tensor], result: Tensor) -> int:
-    """An outer product, or a sum over an index of length one. Scaling by a broadcast factor is elementwise."""
+    """Count an einsum that is an outer product, or sums over an index of length one. Mere scaling has no macs."""
     inputs, arrow, output = args[0].replace(" ", "").partition("->")
     left, right = (set(term) - {"."} for term in inputs.split(","))
     kept = set(output) if arrow else left ^ right
@@ -132,7 +126,7 @@ class Tally(OperatorWatcher):
         self.uncounted: set[str] = set()
         self.memory = LiveMemory()
         # What depends on no input, such as a table of positions, and the macs and elements that go into it.
-        self._fixed = weakref.WeakSet(t.untyped_storage() for t in tensors_of(module) if t.layout == torch.strided)
+        self._fixed = Marks(tensors_of(module))
         self.fixed_macs = self.fixed_elements = 0
 
     def lose_sight_of(self, work: str) -> None:
@@ -152,7 +146,8 @@ class Tally(OperatorWatcher):
     def enter_layer(self, layer: nn.Module, args: Any) -> None:
         if threading.get_ident() != self.thread:
             # Dispatch modes belong to one thread.
-            self.uncounted |= {_OTHER_THREADS} if id(layer) in self.names else set()
+            if id(layer) in self.names:
+                self.uncounted.add(_OTHER_THREADS)
             return
         on_leaving = ExitStack()
         self.running.append((self.names.get(id(layer), self.running[-1][0]), on_leaving))
@@ -182,18 +177,17 @@ class Tally(OperatorWatcher):
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         macs, elements = self.macs, self.elements
         result = self._counted(name, given, run)
-        made = [tensor.untyped_storage() for tensor in tensors_in(result) if tensor.layout == torch.strided]
-        if all(t.layout == torch.strided and t.untyped_storage() in self._fixed for t in tensors_in(given)):
-            self._fixed.update(made)
+        if self._fixed.on_all(given):
+            self._fixed.add(result)
             self.fixed_macs += self.macs - macs
             self.fixed_elements += self.elements - elements
         else:
-            self._fixed.difference_update(made)
+            self._fixed.remove(result)
         return result
 
     @property
     def elements(self) -> int:
-        """All its work, with a moved float as one operation."""
+        """All the work so far, in which a moved float counts as one operation."""
         return self.macs + self.elementwise_ops + self._moved_bytes // 4
 
     def _counted(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:

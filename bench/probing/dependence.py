@@ -37,7 +37,7 @@ class Dependence:
         return bool((inside & (self.spans() == self.widest())).any())
 
     def time_axes(self, known: Sequence[int | None], batch: int, input_axis: int) -> list[int | None]:
-        """Each tensor's time axis, if it has one. Those of the first tensors may be `known`."""
+        """Find each tensor's time axis, if it has one. `known` gives those of the first tensors."""
         axes = [axis for axis, _ in zip([*known, *[None] * len(self.shapes)], self.shapes, strict=False)]
         for index, shape in enumerate(self.shapes):
             if axes[index] is None:

@@ -1,26 +1,93 @@
-"""A module made ready for probing: float64, random weights, and a tap on one layer."""
+"""Make a module ready for probing: it runs in float64, with random weights and fast convolutions on tiny frames."""
 
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import lru_cache
+from itertools import product
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from framecost.bench.counting.dispatch import Mode
-from framecost.bench.probing.convolution import Convolutions
 from framecost.bench.probing.thresholds import Thresholds
-from framecost.bench.workload.call import full_layer_name, map_tensors, tensors_in
+from framecost.bench.workload.call import map_tensors, tensors_in
 from framecost.bench.workload.restore import borrowed, tensors_of, uncompiled
-from framecost.errors import InputError
 from framecost.limits import MOST_FRAMES
+
+# Past this, the windows' copy costs more than torch's kernel loses.
+_MOST_WINDOW_ELEMENTS = 4_000_000
+
+
+def _depthwise(x: Tensor, taps: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]) -> Tensor:
+    """Convolve depthwise as a sum over the taps. torch would run one convolution for each channel."""
+    windows = nn.functional.pad(x, [pad for pad in reversed(padding) for _ in range(2)])
+    for axis, step in enumerate(stride):
+        windows = windows.unfold(axis + 2, taps.shape[axis + 2], step)
+    by_channel = (-1, *[1] * len(stride))
+    total = x.new_zeros(windows.shape[: x.dim()])
+    for tap in product(*map(range, taps.shape[2:])):
+        at: Any = (..., *tap)
+        total.addcmul_(windows[at], taps[at].view(by_channel))
+    return total if bias is None else total + bias.view(by_channel)
+
+
+class Convolutions:
+    """Runs aten::convolution as one matrix product, since torch's own float64 kernel is slow on tiny frames.
+
+    Each parameter is rearranged once, and kept with this object.
+    """
+
+    def __init__(self) -> None:
+        self._matrices: dict[tuple[Any, ...], tuple[Tensor, Tensor]] = {}
+
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        transposed: bool,
+        output_padding: Sequence[int],
+        groups: int,
+    ) -> Any:
+        axes, taps, padding = x.dim() - 2, weight, list(padding)
+        ordinary = not transposed and len(padding) == len(stride) == axes and set(dilation) == {1}
+        for axis, pad in enumerate(padding) if ordinary else ():
+            # Along an axis of length 1, all taps but the centre meet zeros.
+            if x.shape[axis + 2] == 1 and weight.shape[axis + 2] == 2 * pad + 1:
+                taps, padding[axis] = taps.narrow(axis + 2, pad, 1), 0
+        fits = all(x.shape[axis + 2] + 2 * pad >= taps.shape[axis + 2] for axis, pad in enumerate(padding))
+        small = 0 < x.numel() * taps.shape[2:].numel() <= _MOST_WINDOW_ELEMENTS * torch.Size(stride).numel()
+        if ordinary and fits and 1 < groups == x.shape[1] == len(taps):
+            return _depthwise(x, taps, bias, stride, padding)
+        if not (ordinary and fits and small and x.shape[1] == taps.shape[1] and groups == 1):
+            return torch.convolution(x, taps, bias, stride, padding, dilation, transposed, output_padding, groups)
+
+        # With the channels last, a window is copied in long runs.
+        windows = nn.functional.pad(x.movedim(1, -1), [0, 0, *(pad for pad in reversed(padding) for _ in range(2))])
+        for axis in range(axes):
+            windows = windows.unfold(axis + 1, taps.shape[axis + 2], stride[axis])
+        rows = windows.movedim(axes + 1, -1).flatten(0, axes).flatten(1)
+        # With few rows, BLAS is up to twice as fast in this order as in the other.
+        result = rows @ self._matrix(weight, taps).T
+        if bias is not None:
+            result += bias
+        return result.unflatten(0, windows.shape[: axes + 1]).movedim(-1, 1).contiguous()
+
+    def _matrix(self, weight: Tensor, taps: Tensor) -> Tensor:
+        if not isinstance(weight, nn.Parameter):
+            return taps.movedim(1, -1).flatten(1)
+        key = (weight.data_ptr(), weight._version, taps.shape, taps.stride())
+        if key not in self._matrices:
+            # Holding the data keeps its address from being used again.
+            self._matrices[key] = weight.data, taps.movedim(1, -1).flatten(1)
+        return self._matrices[key][1]
+
 
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _STOCKED_ELEMENTS, _STOCK_OFFSETS = range(10_000, 12_000_000), 4096
@@ -35,7 +102,7 @@ _CACHED = type(lru_cache(int))
 
 
 def _hardened(value: Any) -> Any:
-    """A mask of zeros and one large negative number, as one that lets nothing through. Anything else as it is."""
+    """Make a mask of zeros and one large negative number let nothing through. Other values come back unchanged."""
     if type(value) not in (Tensor, nn.Parameter) or not value.is_floating_point() or not value.numel():
         return value
     least, most = value.aminmax()
@@ -119,7 +186,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def _range_for(name: str, parameter: Tensor) -> tuple[float, float]:
-    """Values in it hide nothing: no zeros, no accidental symmetry, and a signal that keeps its scale."""
+    """Choose the range of a random weight: no zeros, no accidental symmetry, and a signal that keeps its scale."""
     if parameter.dim() > 1 and parameter.numel():
         centre, spread = 0, (3 * parameter.shape[0] / parameter.numel()) ** 0.5
     else:
@@ -128,7 +195,7 @@ def _range_for(name: str, parameter: Tensor) -> tuple[float, float]:
 
 
 def _drawn_afresh(module: nn.Module) -> dict[int, str]:
-    """The names of the weights, by id. A frozen parameter is structure, such as a mask or a fixed kernel."""
+    """Name, by id, the parameters to draw again. A frozen one is structure, such as a mask or a fixed kernel."""
     real = {name: p for name, p in module.named_parameters() if p.is_floating_point()}
     if any(parameter.requires_grad for parameter in real.values()):
         # A norm is frozen to be kept as it was trained, and until then may be all zeros.
@@ -190,69 +257,3 @@ def rerandomised(module: nn.Module, seed: int = 0, *, read_only: bool = False) -
         finally:
             _clear_caches(module)
             torch.set_default_dtype(default_dtype)
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A tensor that no layer need return: an argument of the call of `operator` that has `later_calls` after it."""
-
-    operator: str
-    later_calls: int
-    position: int
-
-
-@dataclass(frozen=True)
-class Tap:
-    """What to watch beside the output. `axes` are the time axes of the operands and then of the layer, where known."""
-
-    layer: str | None = None
-    operands: tuple[Operand, ...] = ()
-    axes: tuple[int | None, ...] = ()
-
-    @property
-    def name(self) -> str | None:
-        return "before pooling" if self.operands else self.layer
-
-
-def observe(module: nn.Module, run: Callable[[], Any], tap: Tap, mode: InFloat64, seed: int = 0) -> list[list[Tensor]]:
-    """The tensors of the output and, if there is a tap, of that."""
-    calls: list[list[Tensor]] = []
-    kept: dict[Operand, deque[list[Tensor]]] = {each: deque(maxlen=each.later_calls + 1) for each in tap.operands}
-
-    def note_layer(_: nn.Module, args: Any, result: Any) -> None:
-        # Out of the mode's sight, or these copies would count among the model's operators.
-        with _disable_current_modes():
-            calls.append([tensor.clone() for tensor in tensors_in(result)])
-
-    def note_operator(name: str, operands: list[Tensor], results: list[Tensor]) -> None:
-        for each, latest in kept.items():
-            if each.operator == name:
-                latest.append(operands[each.position : each.position + 1])
-
-    # A model that draws random numbers in eval mode gets the same ones each time.
-    torch.default_generator.manual_seed(seed)
-    with ExitStack() as hooks, mode, mode.thresholds.seeing_lists():
-        if tap.layer is not None:
-            layers = dict(module.named_modules())
-            hooks.enter_context(layers[full_layer_name(tap.layer, layers)].register_forward_hook(note_layer))
-        if kept:
-            hooks.enter_context(patch.object(mode, "listener", note_operator))
-        seen = [tensors_in(run())]
-    if tap.layer is not None and not calls:
-        raise InputError(f"The forward pass never calls {tap.layer!r}. Probe a layer that it calls.")
-    if tap.name is not None:
-        seen.append([*(tensor for latest in kept.values() for tensor in latest[0]), *_across_calls(calls)])
-    if not all(seen):
-        raise InputError("The probed output holds no tensor. Return tensors, or name a layer that does.")
-    return [[torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors] for tensors in seen]
-
-
-def _across_calls(calls: list[list[Tensor]]) -> list[Tensor]:
-    """A layer called once for each frame gets its calls as a first axis."""
-    if len(calls) > 1 and len({tuple(t.shape for t in call) for call in calls}) == 1:
-        return [torch.stack(tensors) for tensors in zip(*calls, strict=True)]
-    return [tensor for call in calls for tensor in call]
-
-
-def flattened(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.flatten().double() for tensor in tensors])

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from framecost.bench.host.user_errors import blaming
 from framecost.bench.probing.dependence import Dependence
-from framecost.bench.probing.observer import InFloat64, Tap, rerandomised, widened
-from framecost.bench.probing.prober import Prober
+from framecost.bench.probing.observer import InFloat64, rerandomised, widened
+from framecost.bench.probing.prober import Prober, Tap
 from framecost.bench.records.measurements import WHOLE_CLIP, Probed
 from framecost.bench.workload.call import Call
 from framecost.errors import InputError
@@ -38,7 +38,7 @@ def order_of(prober: Prober) -> Probed:
 
 
 def _confirming(found: Dependence, longer: Longer, mode: InFloat64) -> Prober | None:
-    """The longest clip that the model takes, where a far tap of a dilated layer shows. Ours have none."""
+    """Make a prober for a clip long enough to show a dilated layer's far taps. Our models have none."""
     longest = max(128, 2 * found.frames, min(2 * max(mode.longest_reach, mode.longest_shift), MOST_FRAMES))
     lengths = [found.frames + 8] if mode.ours else sorted({longest, 128, 64, 32, 2 * found.frames}, reverse=True)
     prober = next(filter(None, (longer(frames) for frames in lengths if frames > found.frames)), None)
@@ -71,14 +71,14 @@ def fitting(found: list[Dependence], longer: Longer, mode: InFloat64) -> tuple[l
 
 
 def _without_field(found: Probed, why: str) -> Probed:
-    """A look ahead that was seen stays proved, as does an output that sees the whole clip."""
+    """Withhold the field. A look ahead that was seen stays proved, as does an output that sees the whole clip."""
     output = found.output_receptive_field if found.output_receptive_field == WHOLE_CLIP else None
     withheld = Probed(receptive_field=None, dependence=None, output_receptive_field=output, doubts={"field": why})
     return found.adding(withheld).but(causal=False if found.causal is False else None)
 
 
 def behaviour_of(prober: Prober, longer: Longer, batch: int, *, beyond_whole_clip: bool = True) -> Probed:
-    """Everything about the prober's tap, or else about the output."""
+    """Find the order, the causality and the field at the prober's tap, or else at the output."""
     own = prober.dependence(every_frame=True)
     lengthen = beyond_whole_clip or own[-1].field() != WHOLE_CLIP
     found, is_proved = fitting(own, longer, prober.mode) if lengthen else (own, True)
@@ -105,7 +105,7 @@ def behaviour_of(prober: Prober, longer: Longer, batch: int, *, beyond_whole_cli
 
 
 def with_thresholds_open(find: Callable[[], Probed], mode: InFloat64) -> Probed:
-    """What `find` gives, less whatever changes once the model's thresholds let every change through."""
+    """Call `find`, and withhold any result that differs once the model's thresholds let every change through."""
     found = find()
     if not mode.thresholds.found or (found.order == "sensitive" and found.receptive_field is None):
         return found
@@ -129,7 +129,7 @@ def with_thresholds_open(find: Callable[[], Probed], mode: InFloat64) -> Probed:
 
 @contextmanager
 def blaming_the_probe() -> Iterator[None]:
-    """For a model that is known to run."""
+    """Report any error as a limit of the probe. The model must be known to run."""
     failure = "The probe needs the model in float64 with random weights, and it does not run so"
     with blaming(failure, "Probe the module as it is before it is quantised or optimised.", as_unsupported=True):
         yield

@@ -1,15 +1,87 @@
-"""Run a re-randomised module on variations of one clip, and watch what changes."""
+"""Run a re-randomised module on variations of one clip, and watch what changes in its output and at a tap."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from framecost.bench.probing.dependence import Dependence
-from framecost.bench.probing.observer import InFloat64, Tap, flattened, observe
+from framecost.bench.probing.observer import InFloat64
+from framecost.bench.workload.call import full_layer_name, tensors_in
 from framecost.errors import InputError
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that no layer need return: an argument of the call of `operator` that has `later_calls` after it."""
+
+    operator: str
+    later_calls: int
+    position: int
+
+
+@dataclass(frozen=True)
+class Tap:
+    """What to watch beside the output. `axes` are the time axes of the operands and then of the layer, where known."""
+
+    layer: str | None = None
+    operands: tuple[Operand, ...] = ()
+    axes: tuple[int | None, ...] = ()
+
+    @property
+    def name(self) -> str | None:
+        return "before pooling" if self.operands else self.layer
+
+
+def observe(module: nn.Module, run: Callable[[], Any], tap: Tap, mode: InFloat64, seed: int = 0) -> list[list[Tensor]]:
+    """Run the model. Returns the tensors of its output, and then those of the tap if there is one."""
+    calls: list[list[Tensor]] = []
+    kept: dict[Operand, deque[list[Tensor]]] = {each: deque(maxlen=each.later_calls + 1) for each in tap.operands}
+
+    def note_layer(_: nn.Module, args: Any, result: Any) -> None:
+        # Out of the mode's sight, or these copies would count among the model's operators.
+        with _disable_current_modes():
+            calls.append([tensor.clone() for tensor in tensors_in(result)])
+
+    def note_operator(name: str, operands: list[Tensor], results: list[Tensor]) -> None:
+        for each, latest in kept.items():
+            if each.operator == name:
+                latest.append(operands[each.position : each.position + 1])
+
+    # A model that draws random numbers in eval mode gets the same ones each time.
+    torch.default_generator.manual_seed(seed)
+    with ExitStack() as hooks, mode, mode.thresholds.seeing_lists():
+        if tap.layer is not None:
+            layers = dict(module.named_modules())
+            hooks.enter_context(layers[full_layer_name(tap.layer, layers)].register_forward_hook(note_layer))
+        if kept:
+            hooks.enter_context(patch.object(mode, "listener", note_operator))
+        seen = [tensors_in(run())]
+    if tap.layer is not None and not calls:
+        raise InputError(f"The forward pass never calls {tap.layer!r}. Probe a layer that it calls.")
+    if tap.name is not None:
+        seen.append([*(tensor for latest in kept.values() for tensor in latest[0]), *_across_calls(calls)])
+    if not all(seen):
+        raise InputError("The probed output holds no tensor. Return tensors, or name a layer that does.")
+    return [[torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors] for tensors in seen]
+
+
+def _across_calls(calls: list[list[Tensor]]) -> list[Tensor]:
+    """Join a layer's outputs. If it is called once for each frame, its calls become a first axis."""
+    if len(calls) > 1 and len({tuple(t.shape for t in call) for call in calls}) == 1:
+        return [torch.stack(tensors) for tensors in zip(*calls, strict=True)]
+    return [tensor for call in calls for tensor in call]
+
+
+def flattened(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten().double() for tensor in tensors])
+
 
 # Float64 rounding stays near 1e-15 of the output, and real effects of order lie above 1e-6.
 ORDER_TOLERANCE, _CLEAR_DIFFERENCE = 1e-10, 1e-6
@@ -170,7 +242,7 @@ class Prober:
         return clip
 
     def _affected(self, frames: Iterable[int]) -> Iterator[list[Tensor]]:
-        """The elements that change with these frames. Few or saturated outputs get more tries, as a change may hide."""
+        """Yield the elements that change with these frames. Few or saturated outputs get more tries."""
         few = min(map(len, self.plain)) < _FEW_OUTPUTS
         for sign in (1, -1, 0, 0) * 2 if self.is_sluggish else (1, -1) * 2 if few else (1,):
             changed = self._values(self.disturbed(frames, sign))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from framecost.bench.counting.cases import Uncountable, count_case
-from framecost.bench.probing.observer import InFloat64, Tap, rerandomised
+from framecost.bench.probing.observer import InFloat64, rerandomised
 from framecost.bench.probing.probe import (
     Longer,
     behaviour_of,
@@ -18,7 +18,7 @@ from framecost.bench.probing.probe import (
     order_of,
     with_thresholds_open,
 )
-from framecost.bench.probing.prober import Prober
+from framecost.bench.probing.prober import Prober, Tap
 from framecost.bench.probing.time_layer import last_with_time
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Probed
@@ -32,8 +32,8 @@ _SMALL_SIZES = (16, 32, 64, 96)
 _MOST_MACS_IN_A_PASS = 20e9
 
 
-def probe_case(case: Case, *, shrink: bool = True) -> Case:
-    """The case on the CPU, at the smallest size that it takes."""
+def _on_the_cpu(case: Case) -> Case:
+    """The case as the probe runs it: one clip in plain torch, with random weights."""
     if lookup(case.model).is_graph:
         raise UnsupportedError(
             "The probe runs a network in torch, with other weights. Probe the module that was exported."
@@ -43,31 +43,28 @@ def probe_case(case: Case, *, shrink: bool = True) -> Case:
             "A video-language model's processor rounds the frames to bytes, which hides the changes that a probe "
             "looks for. Probe its vision encoder, from a factory."
         )
-    case = case.but(
-        batch=1, device="cpu", dtype="float32", optimize="none", mode="inference", fps=None, video=None, flow=None
-    ).but(runtime="torch", weights=None)
-    for size in _SMALL_SIZES if shrink else ():
-        if size < case.size and _runs(case.resized(size)):
-            return case.resized(size)
-    return case
-
-
-def _runs(case: Case) -> bool:
-    # Every approach takes the smallest size, and asking would add a count to each probe.
-    if is_all_ours(case) and not lookup(case.model).publication:
-        return True
-    try:
-        count_case(case)
-    except InputError as error:
-        return isinstance(error, Uncountable)
-    return True
+    case = case.but(batch=1, device="cpu", dtype="float32", runtime="torch", optimize="none", mode="inference")
+    return case.but(fps=None, video=None, flow=None, weights=None)
 
 
 def _macs_per_frame(case: Case) -> float:
-    """Our networks all take small frames. Others may need their full size, and then a long clip takes hours."""
+    """Count the case, which raises if it does not run. The result is 0 if it runs but cannot be counted."""
+    # Every approach takes the smallest size and is cheap there, and asking would add a count to each probe.
+    if is_all_ours(case) and not lookup(case.model).publication:
+        return 0
     with suppress(Uncountable):
-        return 0 if is_all_ours(case) else count_case(case).macs / case.frames
+        macs = count_case(case).macs
+        return 0 if is_all_ours(case) else macs / case.frames
     return 0
+
+
+def smallest_case(case: Case) -> tuple[Case, float]:
+    """The case at the smallest size that its model takes. Also returns the macs that limit a longer clip."""
+    for size in _SMALL_SIZES:
+        if size < case.size:
+            with suppress(InputError):
+                return case.resized(size), _macs_per_frame(case.resized(size))
+    return case, _macs_per_frame(case)
 
 
 def _parameter_shapes(workload: Workload) -> list[torch.Size]:
@@ -77,10 +74,9 @@ def _parameter_shapes(workload: Workload) -> list[torch.Size]:
 class CaseProbe:
     """Keeps one re-randomised network for all the questions about a case."""
 
-    def __init__(self, case: Case, layer: str | None, stack: ExitStack) -> None:
+    def __init__(self, case: Case, layer: str | None, stack: ExitStack, macs_per_frame: float) -> None:
         self.case, self.stack, self.entry, self.asked_layer = case, stack, lookup(case.model), layer
-        # Before float64 becomes the default type.
-        self._macs_per_frame = _macs_per_frame(case)
+        self._macs_per_frame = macs_per_frame
         self.workload, self.mode = self._rerandomised(build_blank(case)), InFloat64(ours=is_all_ours(case))
 
     def _rerandomised(self, workload: Workload) -> Workload:
@@ -167,21 +163,23 @@ class CaseProbe:
 
 
 @contextmanager
-def probing(case: Case, layer: str | None = None) -> Iterator[CaseProbe]:
-    """Probe a case that is known to run, so that any failure is the probe's."""
+def probing(case: Case, layer: str | None = None, *, shrink: bool = False) -> Iterator[CaseProbe]:
+    """Probe a case that is known to run, so that any failure is the probe's. `shrink` allows smaller frames."""
+    case = _on_the_cpu(case)
     with ExitStack() as stack, blaming_the_probe():
-        yield CaseProbe(case, layer, stack)
+        case, macs_per_frame = smallest_case(case) if shrink else (case, _macs_per_frame(case))
+        yield CaseProbe(case, layer, stack, macs_per_frame)
 
 
 def find_behaviour(case: Case, layer: str | None = None, shrink: bool = True) -> Probed:
-    with probing(probe_case(case, shrink=shrink), layer) as probe:
+    with probing(case, layer, shrink=shrink) as probe:
         return probe.behaviour()
 
 
 def probe_order(case: Case) -> Probed:
     """Find the order alone. A stream of the user's is probed through its steps, as it may have no whole-clip form."""
     if lookup(case.model).origin != "user" or case.mode != "stream":
-        with probing(probe_case(case)) as probe:
+        with probing(case, shrink=True) as probe:
             return probe.order()
     live = build(case.but(batch=1, device="cpu", dtype="float32", runtime="torch")).module
 

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from framecost.bench.workload.call import tensors_in
+from framecost.bench.workload.call import Marks, tensors_in
 
 _COMPARISONS = {f"aten::{name}" for name in ("lt", "le", "gt", "ge", "eq", "ne", "equal", "allclose")}
 _FLAT_IN_PLACES = {
@@ -34,14 +33,13 @@ class Thresholds:
 
     def __init__(self) -> None:
         self.found = self.watching = self.open = False
-        self._from_clip: WeakSet[torch.UntypedStorage] = WeakSet()
+        self._from_clip = Marks()
 
     def start(self, clip: Tensor) -> None:
-        self._from_clip = WeakSet([clip.untyped_storage()])
+        self._from_clip = Marks(clip)
 
     def is_from_clip(self, value: Any) -> bool:
-        strided = (tensor for tensor in tensors_in(value) if tensor.layout == torch.strided and not tensor.is_nested)
-        return any(tensor.untyped_storage() in self._from_clip for tensor in strided)
+        return self._from_clip.on_any([tensor for tensor in tensors_in(value) if not tensor.is_nested])
 
     def run(self, name: str, args: Sequence[Any], call: Callable[[], Any]) -> Any:
         if not self.is_from_clip(args):
@@ -55,11 +53,11 @@ class Thresholds:
             result = self._compared(args[0], args[1], call())
         else:
             result = self._flattened(real, call) if name.removesuffix("_") in _FLAT_IN_PLACES else call()
-        self._from_clip.update(t.untyped_storage() for t in tensors_in(result) if t.layout == torch.strided)
+        self._from_clip.add(result)
         return result
 
     def handed_out(self, numbers: Any) -> Any:
-        """Numbers that Python reads, and may compare unseen. Opened, each falls far below or above what it was."""
+        """Note numbers that Python reads, and may compare unseen. When `open`, each becomes far smaller or larger."""
         if isinstance(numbers, list):
             return list(map(self.handed_out, numbers))
         self.found |= self.watching
@@ -69,7 +67,7 @@ class Thresholds:
 
     @contextmanager
     def seeing_lists(self) -> Iterator[None]:
-        """`tolist` passes the dispatcher by."""
+        """Watch `tolist` too, which bypasses the dispatcher."""
         plain = Tensor.tolist
 
         def tolist(tensor: Tensor) -> Any:

@@ -8,8 +8,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from framecost.bench.probing.observer import Operand, Tap
-from framecost.bench.probing.prober import Prober
+from framecost.bench.probing.prober import Operand, Prober, Tap
 from framecost.bench.workload.call import tensors_in
 
 # With fewer elements to a step, one that did not change may only have been clipped by a ReLU.
@@ -17,7 +16,7 @@ _FEWEST_ELEMENTS = 8
 
 
 def _watch(prober: Prober, clip: Tensor, keep: Callable[[Tensor], Any]) -> dict[str, list[Any]]:
-    """What to `keep` of each layer's first output, for each of its calls. The layer that ends last comes last."""
+    """Run the model, and apply `keep` to the first output of each layer's calls. Layers come in the order they end."""
     names = {id(layer): name for name, layer in prober.module.named_modules()}
     seen: dict[str, list[Any]] = {}
 
@@ -42,13 +41,13 @@ def _keeps_time(plain: Tensor, changed: Tensor, frames: int) -> bool:
 
 
 def _time_axis(shape: torch.Size, on_longer: torch.Size, frames: int) -> int | None:
-    """The one axis that grew. An axis of tokens may hold the frames in any order, and is left to be inferred."""
+    """Find the one axis that grew. An axis of tokens may hold the frames in any order, and is left to be inferred."""
     grown = [axis for axis, (length, longer) in enumerate(zip(shape, on_longer, strict=False)) if length != longer]
     return grown[0] if len(grown) == 1 and shape[grown[0]] <= frames else None
 
 
 def _last_layer(prober: Prober, longer: Prober | None) -> Tap | None:
-    """A layer has a time axis if its shape, or its number of calls, is another on a `longer` clip.
+    """Find the last layer whose shape, or number of calls, differs on a `longer` clip.
 
     A model of one length leaves only the layers' values to go by.
     """
@@ -104,7 +103,7 @@ def _pooled(prober: Prober, longer: Prober) -> dict[Operand, int | None]:
 
 
 def last_with_time(prober: Prober, longer: Prober | None) -> Tap:
-    """The last layer with a time axis, and whatever else is pooled over time: another branch, or a function's."""
+    """Tap the last layer with a time axis, and any tensor that another branch or a plain function pools over time."""
     layer = _last_layer(prober, longer)
     if longer is None or (layer and layer.layer is None) or not (pooled := _pooled(prober, longer)):
         return layer or Tap()

@@ -11,7 +11,7 @@ from framecost.bench.runtimes import Prepared, Purpose, Runtime
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.outputs import require_same_output, same_output
 from framecost.bench.workload.training import training_step
-from framecost.models.modes import set_training
+from framecost.models.streaming import set_training
 
 
 class Compile(Runtime):

@@ -17,7 +17,7 @@ from framecost.bench.workload.call import Call, map_tensors, tensors_in, with_no
 from framecost.bench.workload.outputs import require_same_output
 from framecost.bench.workload.restore import borrowed
 from framecost.errors import InputError
-from framecost.models.streaming import Stream
+from framecost.models.streaming import Stream, steps_with_state
 from framecost.models.tuning.tune import tune
 
 _STREAM_STEPS = _WARM_UP_CALLS = 3
@@ -25,9 +25,9 @@ _STREAM_STEPS = _WARM_UP_CALLS = 3
 
 def _exercise(call: Call) -> Any:
     """Run the call. A stream runs for several frames, since its step takes another path once it has a state."""
-    if not (isinstance(call.module, Stream) and call.module.method == "state"):
+    if not steps_with_state(call.module):
         return call.on_copies()()
-    frame, outputs, state = tensors_in((call.args, call.kwargs))[0], [], None
+    frame, outputs, state = call.tensors()[0], [], None
     for _ in range(_STREAM_STEPS):
         output, state = call.module(frame.clone(), state)
         outputs.append(map_tensors(Tensor.clone, output))
@@ -63,7 +63,7 @@ def _checked_copy(call: Call, *, graphs: bool, doubt_example: bool = False) -> P
             # A model may rightly refuse such inputs, and then the example must do.
             with suppress(RuntimeError, AssertionError):
                 require_same_output(_exercise(noisy), _exercise(replace(noisy, module=twin.module)), "tuned")
-        inputs = tensors_in((call.args, call.kwargs))
+        inputs = call.tensors()
         on_cuda = bool(inputs) and all(tensor.is_cuda for tensor in inputs)
         if graphs and on_cuda and not isinstance(call.module, Stream):
             try:
@@ -144,7 +144,7 @@ class Graphed(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if _signature((args, kwargs)) != self.signature:
             return self.model(*args, **kwargs)
-        for held, given in zip(tensors_in((self.call.args, self.call.kwargs)), tensors_in((args, kwargs)), strict=True):
+        for held, given in zip(self.call.tensors(), tensors_in((args, kwargs)), strict=True):
             held.copy_(given)
         self.graph.replay()
         return map_tensors(Tensor.clone, self.output)

@@ -16,18 +16,16 @@ from framecost.bench.records.case import Case
 from framecost.bench.video.preparing import to_pictures
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.clips import DRIFT_PIXELS, clip_of, drifting_texture
-from framecost.bench.workload.layout import layout_for, layout_of_own
-from framecost.bench.workload.own_inputs import OwnInputs, unpack
+from framecost.bench.workload.own_inputs import OwnInputs, layout_for, layout_of_own, unpack
 from framecost.bench.workload.restore import has_own_kernels, quantised_weights, tensors_of
 from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
-from framecost.models.modes import set_training
-from framecost.models.outside.blocks import Inserted
 from framecost.models.outside.hub import saved_model
+from framecost.models.outside.own_code import Inserted
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.parts.flow import NEEDS_OPENCV, FlowEstimator, FrameDifferences, TwoStream, has_opencv
 from framecost.models.registry import is_outside, lookup
-from framecost.models.streaming import stream
+from framecost.models.streaming import set_training, stream
 from framecost.models.tuning.packed import packed_bytes
 from framecost.models.weights import load_weights
 
@@ -55,7 +53,7 @@ class Workload:
         return self.plain.module
 
     def feed(self, clip: Tensor) -> Call:
-        """The call on another (B, C, T, H, W) clip."""
+        """Make the call on another (B, C, T, H, W) clip."""
         if self.own_inputs:
             return self.own_inputs.showing(clip)
         if isinstance(self.module, VideoLanguage):
@@ -64,7 +62,7 @@ class Workload:
 
     def held_bytes(self, *, inputs: bool = True) -> int:
         """The size of the weights, and of the inputs."""
-        tensors = [*tensors_of(self.module), *tensors_in((self.plain.args, self.plain.kwargs) if inputs else ())]
+        tensors = [*tensors_of(self.module), *(self.plain.tensors() if inputs else ())]
         tensors += [weight for layer in self.module.modules() for weight in quantised_weights(layer)]
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors) + packed_bytes(self.module)
 
@@ -79,13 +77,13 @@ class Workload:
         return Call(self.estimator, self.plain.args, {}) if self.estimator else None
 
     def call(self) -> Call:
-        """The networks alone: optical flow is estimated here, ahead of the call."""
+        """Make the call of the networks alone. Any optical flow is estimated here, ahead of that call."""
         estimate = self.flow_call()
         return Call(self.module, self.plain.args, {"flow": estimate()}) if estimate else self.plain
 
 
 def _prompted(module: VideoLanguage, clip: Tensor, device: torch.device | str, dtype: torch.dtype) -> Call:
-    """The call on what the model's own processor makes of the clip."""
+    """Make the call on what the model's own processor makes of the clip."""
     with torch.device("cpu"):
         inputs = module.inputs_for([to_pictures(each) for each in clip])
     return Call(module, (), map_tensors(lambda t: t.to(device, dtype if t.is_floating_point() else None), inputs))
@@ -197,16 +195,16 @@ def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
 
 
 def _streaming(case: Case, whole: Call, layout: str, own_inputs: OwnInputs | None) -> Workload:
-    """A stream's workload: one step, on a frame and the state that earlier ones have filled.
+    """Make a stream's workload: one step, on a frame and the state that earlier frames have filled.
 
-    A state that never stops growing is that of two frames.
+    If the state never stops growing, the step gets the state that two frames leave.
     """
     live = stream(whole.module, frames=case.frames, layout=layout)
     if own_inputs and live.method == "window":
         raise UnsupportedError(
             f"{case.model} brings its own inputs. To stream it, give it a step(frame, state) method."
         )
-    like = tensors_in((whole.args, whole.kwargs))[0]
+    like = whole.tensors()[0]
     shape = case.but(frames=1).clip_shape()
     picture = (torch.empty(shape, device="meta") if like.is_meta else drifting_texture(*shape))[:, :, 0]
 
@@ -215,15 +213,16 @@ def _streaming(case: Case, whole: Call, layout: str, own_inputs: OwnInputs | Non
         # A moved picture has the same sum, which a cache may take for its name.
         return (moved + number / 100).to(like.device, getattr(torch, case.tensor_type())).contiguous()
 
-    state, forms, steps = None, [], []
+    state, forms = None, []
     with torch.no_grad():
         for seen in range(1, max(_LONGEST_FILLING, 2 * case.frames)):
             _, state = live(frame(seen - 1), state)
             forms.append([tensor.shape for tensor in tensors_in(state)])
             if seen >= 2 and (forms[-1] == forms[-2] or lookup(case.model).origin != "user"):
                 return Workload(Call(live, (frame(seen), state), {}), layout, None, filling_frames=seen)
-            steps += [Call(live, (frame(seen), state), {}).on_copies()] if seen == 2 else []
-    return Workload(steps[0], layout, None, filling_frames=2)
+            if seen == 2:
+                third_step = Call(live, (frame(seen), state), {}).on_copies()
+    return Workload(third_step, layout, None, filling_frames=2)
 
 
 def expected_layout(case: Case, module: nn.Module, own_inputs: OwnInputs | None) -> str | None:

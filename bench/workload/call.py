@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +56,30 @@ def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:
     return convert(value) if isinstance(value, Tensor) else tree_map(visit, value)
 
 
+def storages_in(value: Any) -> list[torch.UntypedStorage]:
+    """The memory of a value's tensors. A sparse or a jagged tensor has none of its own."""
+    return [tensor.untyped_storage() for tensor in tensors_in(value) if tensor.layout == torch.strided]
+
+
+class Marks:
+    """Follows a value, such as the clip, through a call. A mark is on a tensor's memory, so its views share it."""
+
+    def __init__(self, value: Any = ()) -> None:
+        self._storages = WeakSet(storages_in(value))
+
+    def add(self, value: Any) -> None:
+        self._storages.update(storages_in(value))
+
+    def remove(self, value: Any) -> None:
+        self._storages.difference_update(storages_in(value))
+
+    def on_any(self, value: Any) -> bool:
+        return any(storage in self._storages for storage in storages_in(value))
+
+    def on_all(self, value: Any) -> bool:
+        return all(map(self.on_any, tensors_in(value)))
+
+
 def full_layer_name(name: str, layers: Iterable[str]) -> str:
     """The shallowest layer whose dotted name ends in `name`."""
     known = list(layers)
@@ -69,7 +94,7 @@ def full_layer_name(name: str, layers: Iterable[str]) -> str:
 
 
 def _finished(output: Any) -> Any:
-    """The output with any generators run to their end, since those do their work only when they are read."""
+    """Run any generators in an output to their end, since they do their work only when they are read."""
     if type(output) in _SEQUENCES:
         return type(output)([item if isinstance(item, Tensor) else _finished(item) for item in output])
     if type(output) is dict:
@@ -87,21 +112,29 @@ class Call:
         output = self.module(*self.args, **self.kwargs)
         return output if type(output) is Tensor else _finished(output)
 
+    def tensors(self) -> list[Tensor]:
+        """The tensors among its arguments."""
+        return tensors_in((self.args, self.kwargs))
+
+    def mapped(self, convert: Callable[[Tensor], Any]) -> "Call":
+        """The call with each of its tensors converted."""
+        return Call(self.module, *map_tensors(convert, (self.args, self.kwargs)))
+
     def get_ready(self) -> None:
         """Do what the next call needs and a clock should not see."""
 
     def on_copies(self, copy_of: Callable[[Tensor], Tensor] = lambda tensor: tensor.clone()) -> "Call":
-        """The call on copies of its inputs, for a model that may change them, as a stream's step may its state."""
+        """Make the call on copies of its inputs. A model may change those, as a stream's step may change its state."""
         # A tensor that is passed twice stays one tensor: attention takes another path if its query is its key.
-        tensors = {id(tensor): tensor for tensor in tensors_in((self.args, self.kwargs))}
+        tensors = {id(tensor): tensor for tensor in self.tensors()}
         copies = {key: copy_of(t).detach().requires_grad_(t.requires_grad) for key, t in tensors.items()}
-        return Call(self.module, *map_tensors(lambda tensor: copies[id(tensor)], (self.args, self.kwargs)))
+        return self.mapped(lambda tensor: copies[id(tensor)])
 
 
 def with_noise(call: Call, seed: int = 0) -> Call:
-    """The call on inputs that no layer can ignore. On zeros, a convolution's weights make no difference."""
+    """Add noise to a copy of the call's inputs. On zeros, a convolution's weights would make no difference."""
     noisy, generator = call.on_copies(), torch.Generator().manual_seed(seed)
-    for tensor in tensors_in((noisy.args, noisy.kwargs)):
+    for tensor in noisy.tensors():
         if tensor.is_floating_point() and not tensor.is_nested:
             tensor += torch.rand(tensor.shape, generator=generator).to(tensor)
     return noisy

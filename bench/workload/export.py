@@ -19,9 +19,8 @@ from framecost.bench.workload.build import Workload, build
 from framecost.bench.workload.call import Call, Flat, map_tensors, tensors_in, with_noise
 from framecost.bench.workload.clips import drifting_texture
 from framecost.errors import InputError, UnsupportedError
-from framecost.models.modes import set_training
 from framecost.models.outside.onnx_file import OnnxFile, remove_notes
-from framecost.models.streaming import Stream
+from framecost.models.streaming import Stream, set_training
 
 _STREAM_STEPS, _LONG_STREAM, _CALIBRATED_STEPS = 6, 300, 50
 
@@ -51,7 +50,7 @@ def stem_of(case: Case) -> str:
 
 
 def _flat(call: Call) -> list[Tensor]:
-    return [tensor.detach().contiguous().clone() for tensor in tensors_in((call.args, call.kwargs))]
+    return [tensor.detach().contiguous().clone() for tensor in call.tensors()]
 
 
 def calls_on(workload: Workload, clip: Tensor) -> Iterator[Call]:
@@ -68,10 +67,6 @@ def calls_on(workload: Workload, clip: Tensor) -> Iterator[Call]:
         state = call.on_copies()()[1]
 
 
-def inputs_on(workload: Workload, clip: Tensor) -> list[list[Tensor]]:
-    return list(map(_flat, islice(calls_on(workload, clip), _STREAM_STEPS)))
-
-
 def long_stream(clips: Sequence[Tensor], stream: Stream) -> Iterator[Tensor]:
     """The clips' frames over and over, for as long as it takes a state to drift."""
     frames = (frame.contiguous() for clip in cycle(clips) for frame in clip.unbind(2))
@@ -79,9 +74,9 @@ def long_stream(clips: Sequence[Tensor], stream: Stream) -> Iterator[Tensor]:
 
 
 def calibration_inputs(workload: Workload, clips: Sequence[Tensor]) -> list[list[Tensor]]:
-    """A stream's are from all along it, since its state may take hundreds of frames to reach its range."""
+    """List the inputs that calibrate int8. A stream's span a long run, as its state is slow to reach its range."""
     if not isinstance(workload.module, Stream):
-        return [inputs for clip in clips for inputs in inputs_on(workload, clip)]
+        return [_flat(call) for clip in clips for call in calls_on(workload, clip)]
     whole = torch.stack(list(long_stream(clips, workload.module)), 2)
     steps = islice(calls_on(workload, whole), 0, None, 1 + whole.shape[2] // _CALIBRATED_STEPS)
     return list(map(_flat, steps))
@@ -95,7 +90,7 @@ def other_clip(case: Case, seed: int) -> Tensor:
 
 
 def _cause(error: BaseException) -> BaseException:
-    """The exporter wraps the first error in pages of advice."""
+    """Find the first error, which the exporter wraps in pages of advice."""
     while error.__cause__:
         error = error.__cause__
     return error
@@ -166,6 +161,6 @@ def export_case(case: Case, folder: Path) -> Measurement:
 
 
 def examples_of(case: Case, folder: Path) -> list[list[Example]]:
-    """For the clip that was exported with, another, and its reversal."""
+    """Load the examples for three clips: the one that was exported with, another, and that one reversed."""
     saved = torch.load(folder / f"{stem_of(case)}.pt", weights_only=True)
     return [[Example(*each) for each in group] for group in saved]

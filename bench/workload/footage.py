@@ -26,7 +26,7 @@ _USUAL = Protocol("dense", 1, mean=(MEAN,), deviation=(DEVIATION,))
 
 
 def _sides_before_the_crop(protocol: Protocol, case: Case) -> tuple[int, ...]:
-    """The shorter side, or both. Nothing, if the picture is only to cover the crop."""
+    """Return the shorter side to resize to, or both sides, or none if the picture need only cover the crop."""
     scale = min(case.sides()) / protocol.crop if protocol.crop else 1
     return tuple(round(scale * side) for side in protocol.resize or ())
 
@@ -116,14 +116,14 @@ class Footage:
                 yield (crop.flip(4) if flipped else crop).contiguous()
 
     def _batches(self, case: Case, files: tuple[Path, ...], each: int) -> Iterator[Tensor]:
-        """A file that cannot be read is reported where it is measured."""
+        """Yield `each` batches from every file. An unreadable file is skipped, and reported when it is measured."""
         for path in files:
             with suppress(InputError):
                 clips = self.clips(self.read(path, case, (each, 1)), case, 1)
                 yield from (clip.repeat(case.batch, 1, 1, 1, 1) for clip in clips)
 
     def calibration_clips(self, case: Case) -> list[Tensor]:
-        """Batches from all over the files. A sole file keeps every other one for the check."""
+        """Cut batches from all over the files. If there is one file, every second batch is left for the check."""
         if self.other_files:
             return list(self._batches(case, self.files, max(1, CALIBRATION_CLIPS // len(self.files))))
         return list(self._batches(case, self.files, 2 * CALIBRATION_CLIPS))[::2]

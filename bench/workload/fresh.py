@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.call import Call
 
 # Enough to pass a test for a still picture, and too little to change what an adaptive model decides.
 _NOISE_SHARE = 0.03
@@ -27,7 +27,7 @@ class Variations:
 
     def __init__(self, call: Call, seed: int = 0) -> None:
         self._call, self._generator = call, torch.Generator().manual_seed(seed)
-        dense = [t for t in tensors_in((call.args, call.kwargs)) if t.layout == torch.strided and not t.is_nested]
+        dense = [t for t in call.tensors() if t.layout == torch.strided and not t.is_nested]
         self.bytes = sum({id(tensor): tensor.nbytes for tensor in dense}.values())
         real = [t for t in dense if t.numel() and (t.is_floating_point() or (t.dtype == torch.uint8 and t.dim() > 3))]
         clips = [*real[:1], *sorted(real, key=Tensor.numel)[-1:], *(tensor for tensor in real if tensor.dim() >= 5)]
@@ -80,7 +80,7 @@ class FreshCall(Call):
         del stock.tensors[: -1 - len(stock.unused)]
         while len(stock.unused) < stock.wanted:
             stock.unused.append(call := stock.variations())
-            stock.tensors.append(tensors_in((call.args, call.kwargs)))
+            stock.tensors.append(call.tensors())
 
     def __call__(self) -> object:
         if not self._stock.unused:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.host.user_files import is_users
-from framecost.bench.workload.call import Call, tensors_in
+from framecost.bench.workload.call import Call
 from framecost.bench.workload.restore import quantised_weights, tensors_of
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), range, Enum, PurePath, np.generic, torch.dtype)
@@ -89,7 +89,7 @@ def identity_of(*values: Any) -> str:
 
 
 def _members_in_memory(value: Any) -> list[Any]:
-    """Without the copies that a scripted or quantised layer would make to show its weights."""
+    """List a value's members, unless it is a scripted or quantised layer, which would copy its weights to show them."""
     makes_copies = isinstance(value, torch.jit.ScriptModule) or (
         isinstance(value, nn.Module) and quantised_weights(value)
     )
@@ -107,5 +107,5 @@ def loose_bytes(call: Call) -> int:
         return (array.untyped_storage().data_ptr(), array.untyped_storage().nbytes()) if is_plain else (0, 0)
 
     arrays = (each for each in _walk(call.module, _members_in_memory, {}) if isinstance(each, Tensor | np.ndarray))
-    known = dict(map(memory, [*tensors_of(call.module), *tensors_in((call.args, call.kwargs))]))
+    known = dict(map(memory, [*tensors_of(call.module), *call.tensors()]))
     return sum(size for address, size in dict(map(memory, arrays)).items() if address not in known)

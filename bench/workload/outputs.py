@@ -12,11 +12,7 @@ from framecost.errors import InputError
 
 # The largest difference from the plain output, as a share of its largest value.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
-
-
 _TF32_TOLERANCE = 1e-2
-
-
 _FLIPPED_SHARE = 0.01
 
 

@@ -1,18 +1,19 @@
-"""Inputs that a factory brings along: (module, args) or (module, args, kwargs)."""
+"""A model's inputs: those that a factory brings along, and the layout that its first layer shows it expects."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from framecost.bench.workload.call import Call, map_tensors, tensors_in
+from framecost.bench.workload.call import Call, Marks
+from framecost.bench.workload.restore import borrowed, uncompiled
 from framecost.errors import InputError
-from framecost.models.layouts import FOLDED, from_layout, to_layout
-
-FIVE_AXES = ("BCTHW", "BTCHW", "BTHWC")
+from framecost.models.layouts import FIVE_AXES, FOLDED, MOST_COLOURS, from_layout, to_layout
 
 
 def unpack(name: str, built: Any) -> tuple[nn.Module, Call | None]:
@@ -42,7 +43,7 @@ def _takes(module: nn.Module, args: Any, kwargs: Any) -> bool:
 
 
 def _first_view(tensor: Tensor) -> Tensor:
-    """Toolboxes give a video's clips an axis of their own, after the batch."""
+    """Take a video's first clip. Toolboxes give its clips an axis of their own, after the batch."""
     return tensor[:, 0] if tensor.dim() == 6 else tensor
 
 
@@ -74,7 +75,7 @@ class OwnInputs:
         return self.layout if self.layout in FIVE_AXES else self._readings(tensor)[0]
 
     def _longest_clip(self) -> tuple[torch.Size, Tensor] | None:
-        tensors = map(_first_view, tensors_in((self.call.args, self.call.kwargs)))
+        tensors = map(_first_view, self.call.tensors())
         clips = [(from_layout(t, layout, self.frames).shape, t) for t in tensors if (layout := self._layout_of(t))]
         return max(clips, key=lambda clip: clip[0][2], default=None)
 
@@ -116,7 +117,7 @@ class OwnInputs:
                 )
             return to_layout(picked, layout).contiguous()
 
-        return Call(self.call.module, *map_tensors(swap, (self.call.args, self.call.kwargs)))
+        return self.call.mapped(swap)
 
     def with_batch(self, batch: int) -> "OwnInputs":
         """Repeat or cut to `batch` every input whose first axis is the batch."""
@@ -131,5 +132,129 @@ class OwnInputs:
                 return tensor
             return tensor[torch.arange(batch * rows, device=tensor.device) % len(tensor)]
 
-        resized = Call(self.call.module, *map_tensors(resize, (self.call.args, self.call.kwargs)))
-        return replace(self, call=resized)
+        return replace(self, call=self.call.mapped(resize))
+
+
+# For each operator with weights: the positions of the two factors, and the axis of each that it sums over.
+_FACTORS = {
+    "aten::convolution": ((0, 1), (1, 1)),
+    "aten::_convolution": ((0, 1), (1, 1)),
+    "aten::mkldnn_rnn_layer": ((0, -1), (1, -1)),
+    **dict.fromkeys(["aten::mm", "aten::bmm"], ((0, -1), (1, -2))),
+    **dict.fromkeys(["aten::addmm", "aten::baddbmm"], ((1, -1), (2, -2))),
+}
+_VIEWS = ("aten::view", "aten::_unsafe_view")
+_VISIBLE_CHANGE = 0.05
+Feed = Callable[[Tensor], Call]
+
+
+class _Reached(BaseException):
+    """Ends the call, past any handler of the model's."""
+
+
+class _FirstLayer(TorchDispatchMode):
+    """Stops a call at the first layer that sums over `narrowest` or more of the clip's values. `fed` is what that
+    layer gets, with the summed axis last. With `folding`, a view as a batch of pictures counts as a layer."""
+
+    def __init__(self, call: Call, narrowest: int, *, folding: bool = False) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.fed: Tensor | None = None
+        self._narrowest, self._folding = narrowest, folding
+        # An exception that passes through TorchScript's interpreter can crash it.
+        self._may_stop = not any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
+        self._from_clip = Marks([tensor for tensor in call.tensors() if tensor.dim() >= 4])
+        try:
+            with borrowed(call.module, restore_values=True), torch.no_grad(), uncompiled(), self:
+                call()
+        except (_Reached, RuntimeError):
+            if self.fed is None:
+                raise
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result, name, is_from_clip = func(*args, **(kwargs or {})), func._schema.name, self._from_clip.on_any
+        fed = [args[at].movedim(axis, -1) for at, axis in _FACTORS.get(name, ()) if is_from_clip(args[at])]
+        if self._folding and name in _VIEWS and is_from_clip(args[0]) and (args[0].dim(), result.dim()) == (5, 4):
+            fed = [result.movedim(1, -1)] if result.shape[1] <= MOST_COLOURS else []
+        if self.fed is None and len(fed) == 1 and fed[0].shape[-1] >= self._narrowest:
+            self.fed = fed[0] if self._may_stop else fed[0].clone()
+            if self._may_stop:
+                raise _Reached
+        if is_from_clip((args, kwargs)):
+            self._from_clip.add(result)
+        return result
+
+
+def _random_clip(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Make a random clip. Each picture has its own brightness, so that pictures still differ after pooling."""
+    generator = torch.Generator().manual_seed(0)
+    clip = torch.rand(shape, generator=generator) + torch.rand(*shape[:3], 1, 1, generator=generator)
+    return (clip / 2 if like.is_floating_point() else 127 * clip).to(like.device, like.dtype)
+
+
+def _joins_colours(feed: Feed, clip: Tensor, fed: Tensor, *, folding: bool = False) -> bool:
+    """Whether the first layer reads the first and the last colour together, as it does if its frames are whole."""
+
+    def places_that_show(colour: int) -> Tensor:
+        # Moved and not changed, so that a normalisation over the whole clip stays as it was.
+        moved = clip.clone()
+        moved[:, colour] = clip[:, colour].roll((1, 1), (1, 2))
+        other = _FirstLayer(feed(moved), 2, folding=folding).fed
+        change = (other - fed).abs().amax(-1) if other is not None and other.shape == fed.shape else fed.new_zeros(())
+        return change > _VISIBLE_CHANGE * change.max()
+
+    first, last = places_that_show(0), places_that_show(-1)
+    return bool(2 * (first & last).sum() > (first | last).sum())
+
+
+def layout_for(module: nn.Module, shape: Sequence[int], like: Tensor) -> str:
+    """The layout for a (B, C, T, H, W) clip of `like`'s type: ours, unless the model shows that it expects another.
+
+    The TSN family folds a clip with `view`, so it runs on ours too, but on scrambled frames.
+    """
+    clip, (_, colours, frames, *_) = _random_clip(shape, like), shape
+    for layout in (*FIVE_AXES, FOLDED):
+
+        def feed(clip: Tensor, layout: str = layout) -> Call:
+            return Call(module, (to_layout(clip, layout).contiguous().clone(),), {})
+
+        with suppress(Exception, SystemExit):
+            fed = _FirstLayer(feed(clip), min(2, colours)).fed
+            # A model that makes its frames grey, or that has no weights, still shows how it folds them.
+            if folding := fed is None and colours > 1:
+                fed = _FirstLayer(feed(clip), 2, folding=True).fed
+            if layout == "BCTHW":
+                # A layer on each colour's run of frames is no scramble.
+                if fed is None or colours == 1 or colours != frames == fed.shape[-1]:
+                    return layout
+                # Nor is a layer on the clip as it came, which spares most 3D networks two more calls.
+                if colours != frames and torch.equal(fed.movedim(-1, 1), clip):
+                    return layout
+            if fed is not None and (
+                fed.shape[-1] == 1 if colours == 1 else _joins_colours(feed, clip, fed, folding=folding)
+            ):
+                return layout
+    return "BCTHW"
+
+
+def layout_of_own(inputs: OwnInputs) -> str | None:
+    """The layout of a factory's own clip, where its shape allows several. None if the model does not settle it."""
+    shapes = {layout: shape for layout in FIVE_AXES if (shape := inputs.read_as(layout).clip_shape())}
+    fed = None
+    with suppress(Exception, SystemExit):
+        fed = _FirstLayer(inputs.call.on_copies(), 1).fed
+    # A 2D layer that reads many planes at once has frames stacked as its channels.
+    fitting = [
+        layout
+        for layout, (_, colours, frames, *_) in shapes.items()
+        if fed is not None and fed.shape[-1] == colours and (colours <= MOST_COLOURS or frames > 1 or fed.dim() == 5)
+    ]
+    if len(fitting) > 1 and fed is not None and fed.shape[-1] > 1:
+        like = next(tensor for tensor in inputs.call.tensors() if tensor.dim() >= 5)
+        for layout in fitting:
+            feed, clip = inputs.read_as(layout).showing, _random_clip(shapes[layout], like)
+            with suppress(Exception, SystemExit):
+                if (fed := _FirstLayer(feed(clip), 2).fed) is not None and _joins_colours(feed, clip, fed):
+                    return layout
+    few_colours = [layout for layout, shape in shapes.items() if shape[1] <= MOST_COLOURS < shape[2]]
+    usual = ["BCTHW"] if shapes["BCTHW"][1] == 3 else []
+    return next((found[0] for found in (fitting, few_colours, usual) if found), None)

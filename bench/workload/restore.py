@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from framecost.bench.workload.call import tensors_in
 from framecost.errors import InputError
-from framecost.models.modes import set_training
+from framecost.models.streaming import set_training
 
 _STATE_DEPTH = 4
 _LARGEST_SEARCHED = 1000
@@ -119,7 +119,7 @@ def _refill(container: Any, contents: Any) -> None:
 
 
 def _saved(tensor: Tensor) -> Tensor:
-    """A copy outside the heap. One inside changes when freed memory goes back to the system, and so a call's time."""
+    """Copy a tensor outside the heap. A copy inside would change when memory is freed, and so a call's time."""
     if tensor.is_quantized:
         return tensor.clone()
     pages = mmap.mmap(-1, tensor.numel() * tensor.element_size())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.errors import UnsupportedError
-from framecost.models.modes import set_training
+from framecost.models.streaming import set_training
 
 # Small enough that many steps leave the weights, and so the timing, much as they were.
 _LEARNING_RATE = 1e-6
@@ -23,7 +23,7 @@ def loss_of(output: Any) -> Tensor:
 
 
 def training_step(call: Call) -> Callable[[], None]:
-    """Forward, backward, and a step of SGD with momentum."""
+    """Make a function that runs the call forward and backward, and takes a step of SGD with momentum."""
     set_training(call.module, True)
     optimiser = torch.optim.SGD(call.module.parameters(), _LEARNING_RATE, momentum=0.9)
 

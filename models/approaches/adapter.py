@@ -3,15 +3,22 @@
 from torch import Tensor, nn
 
 from framecost.models.backbones.catalog import ViTName, altered_blocks, vit_config
-from framecost.models.claims import LINEAR, Claim, Growth, Trial, altered_depth, order_is, token_width
-from framecost.models.parts.clips import Size
-from framecost.models.parts.options import Count
+from framecost.models.claims import (
+    LINEAR_IN_TOKENS,
+    Claim,
+    Trial,
+    altered_depth,
+    order_is,
+    token_width,
+)
+from framecost.models.entry import Count
+from framecost.models.layouts import Size
 from framecost.models.parts.timesformer import TOKENS, AfterTemporalLayer, TimeSformer
 from framecost.models.registry import modern
 
 
 class Adapter(nn.Module):
-    """On (B, T, n, D) tokens, which are a channels-last picture to the convolution, so that nothing is copied."""
+    """Convolves (B, T, n, D) tokens along time. It reads them as a channels-last picture, so nothing is copied."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -47,7 +54,7 @@ CLAIMS = [
 ]
 
 
-@modern("adapter", growth=Growth("NT", LINEAR.amount), baseline="attention-space", claims=CLAIMS, time_layer=TOKENS)
+@modern("adapter", growth=LINEAR_IN_TOKENS, baseline="attention-space", claims=CLAIMS, time_layer=TOKENS)
 def adapter(
     *, frames: int, size: Size, classes: int, backbone: ViTName = "vit-s16", blocks: Count | None = None
 ) -> TimeSformer:

@@ -4,14 +4,24 @@ from torch import Tensor
 
 from framecost.models.backbones.catalog import ViTName, vit_config
 from framecost.models.backbones.vit import Attention, Block
-from framecost.models.claims import SEVERAL_LENGTHS, Claim, Growth, Trial, order_is, token_width, vit_depth
-from framecost.models.parts.clips import Size
+from framecost.models.claims import (
+    JOINT_GROWTH,
+    SEVERAL_LENGTHS,
+    Claim,
+    Growth,
+    Trial,
+    field_is,
+    order_is,
+    sees_whole_clip,
+    token_width,
+    vit_depth,
+)
+from framecost.models.layouts import Size
 from framecost.models.parts.timesformer import TOKENS, TimeSformer
 from framecost.models.registry import register
 
 BASELINE = "attention-space"
 SPACE_GROWTH = Growth("products: TN²", lambda frames, patches: frames * patches**2)
-JOINT_GROWTH = Growth("products: (NT)²", lambda frames, patches: (frames * patches) ** 2)
 DIVIDED_GROWTH = Growth("products: NT(N + T)", lambda frames, patches: frames * patches * (frames + patches))
 SHAPES = {"frames": (4, 8, 32), "patches": (49, 196)}
 
@@ -39,12 +49,7 @@ ONLY_THE_EMBEDDING_GROWS = Claim(
     lambda trial: (trial.frames - 1) * token_width(trial),
     at=SEVERAL_LENGTHS,
 )
-WHOLE_CLIP_IN_ONE_LAYER = Claim(
-    "field is the whole clip in one layer",
-    lambda trial: trial.receptive_field_at("blocks.0"),
-    "whole clip",
-    at={"frames": (4, 8)},
-)
+WHOLE_CLIP_IN_ONE_LAYER = sees_whole_clip("field is the whole clip in one layer", "blocks.0")
 JOINT_CLAIMS = [
     ONLY_THE_EMBEDDING_GROWS,
     Claim(
@@ -81,7 +86,7 @@ DIVIDED_CLAIMS = [
     order_is("sensitive"),
 ]
 SPACE_CLAIMS = [
-    Claim("field is one frame before the pooling", "receptive_field", 1, at={"frames": (4, 8)}),
+    field_is("field is one frame before the pooling", 1),
     order_is("invariant"),
 ]
 

@@ -6,9 +6,18 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from framecost.models.backbones.catalog import ViTName, altered_blocks, vit_config
 from framecost.models.backbones.vit import Attention, ViTConfig
-from framecost.models.claims import NO_EXTRA_PARAMETERS, Claim, Growth, Trial, altered_depth, order_is, token_width
-from framecost.models.parts.clips import Size
-from framecost.models.parts.options import Count
+from framecost.models.claims import (
+    CAUSAL,
+    NO_EXTRA_PARAMETERS,
+    WINDOW_GROWTH,
+    Claim,
+    Trial,
+    altered_depth,
+    order_is,
+    token_width,
+)
+from framecost.models.entry import Count
+from framecost.models.layouts import Size
 from framecost.models.parts.timesformer import TOKENS, CausalViT, TemporalBlock
 from framecost.models.registry import modern
 
@@ -17,7 +26,7 @@ Cache = tuple[Tensor, Tensor, Tensor]
 
 
 class SlidingAttention(Attention):
-    """On (B, T, n, D) tokens. A frame's keys are an overlapping view of the clip's, so no score is masked."""
+    """Attends over (B, T, n, D) tokens. A frame's keys are an overlapping view of the clip's, so none is masked."""
 
     def __init__(self, config: ViTConfig, window: int) -> None:
         super().__init__(config)
@@ -38,7 +47,7 @@ class SlidingAttention(Attention):
         return self.join(attended.flatten(1, 2).unflatten(0, (batch, -1))).view(x.shape)
 
     def step(self, x: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
-        """One frame's (B, n, D) tokens. The cache has its full size at once, so that every step costs the same."""
+        """Attend from one frame's (B, n, D) tokens. The cache starts at its full size, so every step costs the same."""
         query, key, value = self.split(x)
         tokens = x.shape[1]
         own = torch.ones(1, tokens, dtype=torch.bool, device=x.device)
@@ -80,13 +89,12 @@ CLAIMS = [
         lambda trial: 1 + altered_depth(trial) * (trial.options["window"] - 1),
         at={"window": (2, 4), "blocks": (1, 2)},
     ),
-    Claim("causal", "causal", True, at={"frames": (4, 8)}),
+    CAUSAL,
     order_is("sensitive"),
 ]
-GROWTH = Growth("products: window × TN²", lambda frames, patches: frames * patches**2)
 
 
-@modern("attention-causal", growth=GROWTH, baseline="attention-space", claims=CLAIMS, time_layer=TOKENS)
+@modern("attention-causal", growth=WINDOW_GROWTH, baseline="attention-space", claims=CLAIMS, time_layer=TOKENS)
 def attention_causal(
     *,
     frames: int,

@@ -4,9 +4,16 @@ from torch import Tensor, nn
 
 from framecost.models.backbones.catalog import ViTName, vit_config
 from framecost.models.backbones.vit import Block, ViTConfig, embedding
-from framecost.models.claims import Claim, Growth, Trial, order_is, token_width
-from framecost.models.parts.clips import Size, require_frames
-from framecost.models.parts.options import Count
+from framecost.models.claims import (
+    Claim,
+    Growth,
+    Trial,
+    field_is,
+    order_is,
+    token_width,
+)
+from framecost.models.entry import Count
+from framecost.models.layouts import Size, require_frames
 from framecost.models.parts.timesformer import TimeSformer
 from framecost.models.registry import modern
 
@@ -44,7 +51,7 @@ CLAIMS = [
         at={"frames": (4, 16), "layers": (1, 4)},
     ),
     Claim("field is one frame before the temporal layers", lambda trial: trial.receptive_field_at("patch_tokens"), 1),
-    Claim("field is the whole clip after them", "receptive_field", "whole clip", at={"frames": (4, 8)}),
+    field_is("field is the whole clip after them"),
     order_is("sensitive"),
 ]
 GROWTH = Growth("products: TN² + T²", lambda frames, patches: frames * patches**2 + frames**2)

@@ -6,8 +6,8 @@ from torch.nn.functional import elu
 from framecost.models.backbones.catalog import ViTName, altered_blocks, vit_config
 from framecost.models.backbones.vit import Attention, Block
 from framecost.models.claims import Claim, Growth, Trial, order_is, token_width
-from framecost.models.parts.clips import Size
-from framecost.models.parts.options import Count
+from framecost.models.entry import Count
+from framecost.models.layouts import Size
 from framecost.models.parts.timesformer import TOKENS, TimeSformer
 from framecost.models.registry import modern
 

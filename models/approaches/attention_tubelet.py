@@ -7,9 +7,14 @@ from torch import Tensor, nn
 
 from framecost.models.backbones.catalog import ViTName, vit_config
 from framecost.models.backbones.vit import PATCH, ViTConfig
-from framecost.models.claims import Claim, Growth, order_is
-from framecost.models.parts.clips import Size, require_frames
-from framecost.models.parts.options import Count
+from framecost.models.claims import (
+    Claim,
+    Growth,
+    field_is,
+    order_is,
+)
+from framecost.models.entry import Count
+from framecost.models.layouts import Size, require_frames
 from framecost.models.parts.timesformer import TOKENS, TimeSformer
 from framecost.models.registry import modern
 
@@ -39,7 +44,7 @@ CLAIMS = [
         lambda trial: trial.other("attention-joint", frames=trial.frames // trial.options["tubelet"]).macs_in("blocks"),
         at={"frames": (8, 16), "tubelet": (2, 4)},
     ),
-    Claim("field is the whole clip", "receptive_field", "whole clip", at={"frames": (4, 8)}),
+    field_is("field is the whole clip"),
     order_is("sensitive"),
 ]
 GROWTH = Growth("products: (NT / tubelet)²", lambda frames, patches: (frames * patches) ** 2)

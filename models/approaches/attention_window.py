@@ -5,15 +5,23 @@ from torch import Tensor
 
 from framecost.models.backbones.catalog import ViTName, altered_blocks, vit_config
 from framecost.models.backbones.vit import ViTConfig
-from framecost.models.claims import NO_EXTRA_PARAMETERS, Claim, Growth, Trial, altered_depth, order_is, token_width
-from framecost.models.parts.clips import Size
-from framecost.models.parts.options import Count
+from framecost.models.claims import (
+    NO_EXTRA_PARAMETERS,
+    WINDOW_GROWTH,
+    Claim,
+    Trial,
+    altered_depth,
+    order_is,
+    token_width,
+)
+from framecost.models.entry import Count
+from framecost.models.layouts import Size
 from framecost.models.parts.timesformer import TOKENS, TemporalBlock, TimeSformer
 from framecost.models.registry import modern
 
 
 class WindowBlock(TemporalBlock):
-    """Its first window has `shift` frames, if that is not 0. Each window is a sequence, so no score is masked."""
+    """Attends inside windows, each as a sequence of its own. If `shift` is not 0, the first has that many frames."""
 
     def __init__(self, config: ViTConfig, window: int, shift: int) -> None:
         super().__init__(config)
@@ -33,7 +41,7 @@ class WindowBlock(TemporalBlock):
 
 
 class WindowViT(TimeSformer):
-    """Its time embedding is fixed sinusoids, so that one network takes a clip of any length."""
+    """A ViT whose time embedding is fixed sinusoids, so that one network takes a clip of any length."""
 
     def through_blocks(self, tokens: Tensor, frames: int) -> Tensor:
         exact = torch.promote_types(tokens.dtype, torch.float32)
@@ -71,10 +79,9 @@ CLAIMS = [
     ),
     order_is("sensitive"),
 ]
-GROWTH = Growth("products: window × TN²", lambda frames, patches: frames * patches**2)
 
 
-@modern("attention-window", growth=GROWTH, baseline="attention-space", claims=CLAIMS, time_layer=TOKENS)
+@modern("attention-window", growth=WINDOW_GROWTH, baseline="attention-space", claims=CLAIMS, time_layer=TOKENS)
 def attention_window(
     *,
     frames: int,

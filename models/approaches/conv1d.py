@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from framecost.models.backbones.catalog import image_network
 from framecost.models.claims import LINEAR, Claim, Trial, body_macs, feature_width, frame_macs, order_is
-from framecost.models.parts.clips import Size
+from framecost.models.entry import Count, OddKernel
+from framecost.models.layouts import Size
 from framecost.models.parts.framewise import Framewise
-from framecost.models.parts.options import Count, OddKernel
 from framecost.models.registry import register
 
 
@@ -53,7 +53,7 @@ class CausalConvolutions(nn.ModuleList):
         return x.transpose(1, 2)
 
     def step(self, features: Tensor, state: list[Tensor] | None) -> tuple[Tensor, list[Tensor]]:
-        """The state is each layer's latest inputs."""
+        """Convolve one frame's features. The state is each layer's latest inputs."""
         x, windows = features.unsqueeze(2), []
         for layer, conv in enumerate(self):
             earlier = x.new_zeros(*x.shape[:2], self.kernel) if state is None else state[layer]

@@ -7,9 +7,9 @@ from torch import nn
 from framecost.errors import UnsupportedError
 from framecost.models.backbones.catalog import ResNetName, resnet
 from framecost.models.claims import LINEAR, Claim, Growth, Trial, order_is
+from framecost.models.entry import Count, OddKernel
 from framecost.models.parts.framewise import Classifier
 from framecost.models.parts.inflation import Extent, inflate, spatial_convolutions
-from framecost.models.parts.options import Count, OddKernel
 from framecost.models.registry import register
 
 

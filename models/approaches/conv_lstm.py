@@ -5,9 +5,17 @@ from torch import Tensor, nn
 
 from framecost.models.backbones.catalog import ResNetName, resnet
 from framecost.models.backbones.resnet import ResNet
-from framecost.models.claims import LINEAR, Claim, Trial, feature_width, order_is
+from framecost.models.claims import (
+    CAUSAL,
+    LINEAR,
+    Claim,
+    Trial,
+    feature_width,
+    field_is,
+    order_is,
+)
+from framecost.models.entry import Count
 from framecost.models.parts.framewise import Framewise
-from framecost.models.parts.options import Count
 from framecost.models.registry import modern
 
 State = tuple[Tensor, Tensor]
@@ -62,8 +70,8 @@ CLAIMS = [
         lambda trial: trial.frames * 16 * _gate_weights(trial),
         at={"frames": (4, 16), "size": (128,)},
     ),
-    Claim("field is all earlier frames", "receptive_field", "whole clip", at={"frames": (4, 8)}),
-    Claim("causal", "causal", True, at={"frames": (4, 8)}),
+    field_is("field is all earlier frames"),
+    CAUSAL,
     order_is("sensitive"),
 ]
 

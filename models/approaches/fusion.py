@@ -15,9 +15,9 @@ from framecost.models.claims import (
     frame_macs,
     one_frame,
     order_is,
-    output_sees_whole_clip,
+    sees_whole_clip,
 )
-from framecost.models.parts.clips import Size, require_frames
+from framecost.models.layouts import Size, require_frames
 from framecost.models.parts.framewise import FrameFeatures, Stacked
 from framecost.models.parts.inflation import Extent, inflate
 from framecost.models.registry import register
@@ -94,19 +94,14 @@ EARLY_CLAIMS = [
         reason="The first layer runs on every stacked frame, so each frame after the first adds its cost.",
         gap=lambda trial: (trial.frames - 1) * one_frame(trial).macs_in("conv1"),
     ),
-    Claim(
-        "field is the T stacked frames after the first layer",
-        lambda trial: trial.receptive_field_at("conv1"),
-        "whole clip",
-        at={"frames": (4, 8)},
-    ),
+    sees_whole_clip("field is the T stacked frames after the first layer", "conv1"),
     order_is("sensitive"),
 ]
 LATE_CLAIMS = [
     Claim("computation is 2c", body_macs, lambda trial: 2 * frame_macs(trial), at=SEVERAL_LENGTHS),
     order_is("sensitive"),
 ]
-SLOW_CLAIMS = [output_sees_whole_clip("field reaches the whole clip"), order_is("sensitive")]
+SLOW_CLAIMS = [sees_whole_clip("field reaches the whole clip"), order_is("sensitive")]
 
 
 @register(

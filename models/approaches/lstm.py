@@ -4,19 +4,23 @@ from torch import Tensor, nn
 
 from framecost.models.backbones.catalog import image_network
 from framecost.models.claims import (
+    CAUSAL,
     LINEAR,
     SEVERAL_LENGTHS,
     Claim,
     Trial,
     body_macs,
     feature_width,
+    field_is,
     frame_macs,
     order_is,
 )
-from framecost.models.parts.clips import Size
+from framecost.models.entry import Count
+from framecost.models.layouts import Size
 from framecost.models.parts.framewise import Framewise
-from framecost.models.parts.options import Count
 from framecost.models.registry import register
+
+SECOND_LSTM_BIAS = "nn.LSTM keeps two bias vectors where the paper's has one, which adds 4h parameters."
 
 
 class Recurrence(nn.Module):
@@ -59,8 +63,8 @@ CLAIMS = [
         lambda trial: trial.frames * (frame_macs(trial) + _gate_weights(trial)),
         at=SEVERAL_LENGTHS,
     ),
-    Claim("field is all earlier frames", "receptive_field", "whole clip", at={"frames": (4, 8)}),
-    Claim("causal", "causal", True, at={"frames": (4, 8)}),
+    field_is("field is all earlier frames"),
+    CAUSAL,
     order_is("sensitive"),
 ]
 

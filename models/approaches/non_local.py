@@ -3,7 +3,14 @@
 from torch import Tensor, nn
 
 from framecost.models.backbones.catalog import ResNetName, resnet
-from framecost.models.claims import Claim, Growth, Trial, feature_width, order_is
+from framecost.models.claims import (
+    JOINT_GROWTH,
+    Claim,
+    Trial,
+    feature_width,
+    field_is,
+    order_is,
+)
 from framecost.models.parts.framewise import Framewise
 from framecost.models.registry import modern
 
@@ -37,15 +44,14 @@ def _macs(trial: Trial) -> int:
 CLAIMS = [
     Claim("2d² extra parameters, for the third stage's d", "extra_params", lambda trial: 2 * _width(trial) ** 2),
     Claim("costs 2NTd² + (NT)²d", "extra_macs", _macs, at={"frames": (4, 16), "patches": (49, 196)}),
-    Claim("field is the whole clip", "receptive_field", "whole clip", at={"frames": (4, 8)}),
+    field_is("field is the whole clip"),
     order_is("invariant"),
 ]
-GROWTH = Growth("products: (NT)²", lambda frames, patches: (frames * patches) ** 2)
 
 
-@modern("non-local", growth=GROWTH, baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
+@modern("non-local", growth=JOINT_GROWTH, baseline="pool-avg", claims=CLAIMS, time_layer=("features", 1))
 def non_local(*, classes: int, backbone: ResNetName = "resnet18") -> Framewise:
     """Add one attention layer over all positions of all frames, after the third stage."""
     network = resnet(backbone)
-    network.stages()[2].append(NonLocal(network.num_features // 2))
+    network.groups()[2].append(NonLocal(network.num_features // 2))
     return Framewise(network, network.num_features, classes)

@@ -8,11 +8,12 @@ from framecost.models.claims import (
     LINEAR,
     SEVERAL_LENGTHS,
     Claim,
+    field_is,
     one_frame,
     order_is,
-    output_sees_whole_clip,
+    sees_whole_clip,
 )
-from framecost.models.parts.clips import Size
+from framecost.models.layouts import Size
 from framecost.models.parts.framewise import Framewise
 from framecost.models.registry import register
 
@@ -26,8 +27,8 @@ CLAIMS = [
         at=SEVERAL_LENGTHS,
     ),
     COSTS_T_FRAMES,
-    Claim("field is one frame before the pooling", "receptive_field", 1, at={"frames": (4, 8)}),
-    output_sees_whole_clip("field is the whole clip at the end"),
+    field_is("field is one frame before the pooling", 1),
+    sees_whole_clip("field is the whole clip at the end"),
     order_is("invariant"),
 ]
 

@@ -5,8 +5,8 @@ from typing import Literal
 from framecost.errors import UnsupportedError
 from framecost.models.backbones.catalog import ResNetName, resnet
 from framecost.models.claims import COSTS_T_FRAMES, LINEAR, NO_EXTRA_PARAMETERS, SEVERAL_LENGTHS, Claim, order_is
+from framecost.models.entry import Count, Share
 from framecost.models.parts.framewise import Framewise
-from framecost.models.parts.options import Count, Share
 from framecost.models.parts.shifts import FusedShift, InPlaceShift, TemporalShift
 from framecost.models.registry import register
 

@@ -3,10 +3,17 @@
 import math
 
 from framecost.models.backbones.catalog import ViTName, altered_blocks, vit_config
-from framecost.models.claims import LINEAR, Claim, Growth, Trial, altered_depth, order_is, token_width
-from framecost.models.parts.clips import Size
+from framecost.models.claims import (
+    LINEAR_IN_TOKENS,
+    Claim,
+    Trial,
+    altered_depth,
+    order_is,
+    token_width,
+)
+from framecost.models.entry import Count
+from framecost.models.layouts import Size
 from framecost.models.parts.mamba import Mamba
-from framecost.models.parts.options import Count
 from framecost.models.parts.timesformer import TOKENS, AfterTemporalLayer, CausalViT, TimeSformer
 from framecost.models.registry import modern
 
@@ -40,7 +47,7 @@ CLAIMS = [
 ]
 
 
-@modern("state-space", growth=Growth("NT", LINEAR.amount), baseline="attention-space", claims=CLAIMS, time_layer=TOKENS)
+@modern("state-space", growth=LINEAR_IN_TOKENS, baseline="attention-space", claims=CLAIMS, time_layer=TOKENS)
 def state_space(
     *,
     frames: int,

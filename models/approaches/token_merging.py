@@ -9,9 +9,14 @@ from torch import Tensor, nn
 from framecost.errors import UnsupportedError
 from framecost.models.backbones.catalog import ViTName, altered_blocks, vit_config
 from framecost.models.backbones.vit import Block, ViTConfig
-from framecost.models.claims import Claim, Growth, order_is, output_sees_whole_clip
-from framecost.models.parts.clips import Size
-from framecost.models.parts.options import Count, Share
+from framecost.models.claims import (
+    JOINT_GROWTH,
+    Claim,
+    order_is,
+    sees_whole_clip,
+)
+from framecost.models.entry import Count, Share
+from framecost.models.layouts import Size
 from framecost.models.parts.timesformer import TimeSformer
 from framecost.models.registry import modern
 
@@ -54,7 +59,7 @@ class MergingBlock(Block):
 
 
 class MergingViT(TimeSformer):
-    """Each of the first `blocks` blocks merges as many tokens."""
+    """A joint ViT whose first `blocks` blocks each merge an equal number of tokens."""
 
     def __init__(self, config: ViTConfig, *, frames: int, size: Size, classes: int, keep: float, blocks: int) -> None:
         altered = (MergingBlock(config) for _ in range(config.depth))
@@ -86,13 +91,12 @@ CLAIMS = [
         AT_HALF,
         ">",
     ),
-    output_sees_whole_clip("field is the whole clip"),
+    sees_whole_clip("field is the whole clip"),
     order_is("sensitive"),
 ]
-GROWTH = Growth("products: (NT)²", lambda frames, patches: (frames * patches) ** 2)
 
 
-@modern("token-merging", growth=GROWTH, baseline="attention-space", claims=CLAIMS)
+@modern("token-merging", growth=JOINT_GROWTH, baseline="attention-space", claims=CLAIMS)
 def token_merging(
     *,
     frames: int,

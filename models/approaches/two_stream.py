@@ -2,8 +2,17 @@
 
 from framecost.models.approaches.pooling import pool_avg
 from framecost.models.backbones.catalog import ResNetName, resnet
-from framecost.models.claims import LINEAR, SEVERAL_LENGTHS, Claim, Trial, one_frame, order_is
-from framecost.models.parts.clips import Size
+from framecost.models.claims import (
+    LINEAR,
+    SEVERAL_LENGTHS,
+    Claim,
+    Trial,
+    field_is,
+    one_frame,
+    order_is,
+    sees_whole_clip,
+)
+from framecost.models.layouts import Size
 from framecost.models.parts.flow import TwoStream
 from framecost.models.parts.framewise import Stacked
 from framecost.models.registry import register
@@ -31,13 +40,8 @@ CLAIMS = [
         reason=WIDER_STEM,
         gap=lambda trial: _wider_stem(trial, one_frame(trial).macs_in("conv1")),
     ),
-    Claim("a flow field is local: it spans two frames", "receptive_field", 2, at={"frames": (4, 8)}),
-    Claim(
-        "the second network's first layer sees all L = T − 1 fields",
-        lambda trial: trial.receptive_field_at("motion.backbone.conv1"),
-        "whole clip",
-        at={"frames": (4, 8)},
-    ),
+    field_is("a flow field is local: it spans two frames", 2),
+    sees_whole_clip("the second network's first layer sees all L = T − 1 fields", "motion.backbone.conv1"),
     order_is("sensitive"),
 ]
 

@@ -7,8 +7,8 @@ from torch import nn
 from framecost.errors import InputError, UnsupportedError, suggest
 from framecost.models.backbones.resnet import RESNETS, ResNet
 from framecost.models.backbones.vit import VITS, ViT, ViTConfig
+from framecost.models.layouts import Size
 from framecost.models.outside.zoos import timm_network
-from framecost.models.parts.clips import Size
 
 ResNetName = Literal["resnet18", "resnet50"]
 ViTName = Literal["vit-ti16", "vit-s16", "vit-b16"]
@@ -22,7 +22,7 @@ def family(name: str | None) -> Literal["convolutional", "attention", "other"]:
 
 
 def image_network(name: str, size: Size) -> tuple[nn.Module, int]:
-    """A network from images to feature vectors, and the length of those."""
+    """Build a network from images to feature vectors. Also returns the length of those vectors."""
     if name.startswith("timm:"):
         outside = timm_network(name.removeprefix("timm:"), size, classes=0)
         return outside, getattr(outside, "head_hidden_size", None) or outside.num_features

@@ -13,7 +13,7 @@ class ResNetConfig:
     depths: tuple[int, int, int, int]
     bottleneck: bool
     width: int = 64
-    # Channels that something else joins to each stage's input.
+    # Channels that something else joins to each group's input.
     extra_inputs: tuple[int, ...] = (0, 0, 0, 0)
 
 
@@ -74,7 +74,9 @@ class Block(nn.Module):
         return result
 
 
-class Stage(nn.ModuleList):
+class BlockGroup(nn.ModuleList):
+    """The blocks at one resolution, which torchvision calls `layer1` to `layer4`."""
+
     def forward(self, x: Tensor, frames: int = 1) -> Tensor:
         for block in self:
             x = block(x, frames)
@@ -91,22 +93,22 @@ class ResNet(nn.Module):
         self.maxpool = nn.MaxPool2d(3, 2, 1)
         self.num_features = config.width
         for index, depth in enumerate(config.depths):
-            stage = Stage()
+            group = BlockGroup()
             self.num_features += config.extra_inputs[index]
             for position in range(depth):
                 stride = 2 if index > 0 and position == 0 else 1
                 block = Block(self.num_features, config.width << index, stride, config.bottleneck)
-                stage.append(block)
+                group.append(block)
                 self.num_features = block.out_channels
-            self.add_module(f"layer{index + 1}", stage)
+            self.add_module(f"layer{index + 1}", group)
         self.avgpool = nn.AdaptiveAvgPool2d(1)
         self.fc = nn.Linear(self.num_features, classes) if classes else nn.Identity()
 
-    def stages(self) -> list[Stage]:
-        return [child for child in self.children() if isinstance(child, Stage)]
+    def groups(self) -> list[BlockGroup]:
+        return [child for child in self.children() if isinstance(child, BlockGroup)]
 
     def blocks(self) -> Iterator[Block]:
-        return (block for stage in self.stages() for block in stage if isinstance(block, Block))
+        return (block for group in self.groups() for block in group if isinstance(block, Block))
 
     def stem(self, x: Tensor) -> Tensor:
         result: Tensor = self.maxpool(self.bn1(self.conv1(x)).relu_())
@@ -119,8 +121,8 @@ class ResNet(nn.Module):
     def forward(self, x: Tensor, frames: int = 1) -> Tensor:
         """`frames` says how many consecutive images form a clip."""
         x = self.stem(x)
-        for stage in self.stages():
-            x = stage(x, frames)
+        for group in self.groups():
+            x = group(x, frames)
         return self.pool(x)
 
     def step(self, x: Tensor, states: list[Any] | None) -> tuple[Tensor, list[Any]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.errors import UnsupportedError
-from framecost.models.parts.clips import Size, sides
+from framecost.models.layouts import Size, sides
 
 PATCH = 16
 

@@ -15,24 +15,23 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from framecost.errors import InputError, UnsupportedError
-from framecost.models.entry import Entry
+from framecost.models.entry import Count, Entry
+from framecost.models.layouts import Size
 from framecost.models.outside.video_language import PROMPT, VideoLanguage, processor_for
 from framecost.models.outside.zoos import library
-from framecost.models.parts.clips import Size
-from framecost.models.parts.options import Count
 
 _FRAMES, _SIDE = ("num_frames", "frames_per_clip"), ("crop_size", "image_size", "max_img_size")
 _USUAL_FRAMES, _USUAL_SIDE = 8, 224
 
 
 def source_of(name: str) -> str:
-    """The folder, or else the hub's name."""
+    """Return the folder of that name if there is one, and otherwise the name, for the hub."""
     local = Path(name).expanduser()
     return str(local) if local.exists() else name
 
 
 def _settings(config: Any, keys: tuple[str, ...]) -> list[tuple[Any, str]]:
-    """Where a config, or that of its vision or video tower, holds one of these keys."""
+    """Find each place where a config, or that of its vision or video tower, holds one of these keys."""
     parts = [config, *(getattr(config, f"{tower}_config", None) for tower in ("vision", "video"))]
     return [(part, key) for part in parts for key in keys if getattr(part, key, None)]
 
@@ -176,7 +175,7 @@ class Encoder(nn.Module):
 
 
 def transformers_entry(name: str, weights: str | None = None) -> Entry:
-    """With `weights`, a hub's name or a saved folder, the config is theirs too."""
+    """Make the entry for an hf: MODEL. If `weights` names a hub model or a folder, the config comes from there."""
     transformers = library("transformers")
     try:
         config = transformers.AutoConfig.from_pretrained(weights or source_of(name), trust_remote_code=False)

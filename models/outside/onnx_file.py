@@ -13,11 +13,9 @@ from torch import Tensor, nn
 
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.entry import Entry
-from framecost.models.layouts import FOLDED
+from framecost.models.layouts import FIVE_AXES, FOLDED, MOST_COLOURS, Size, sides
 from framecost.models.outside.zoos import library
-from framecost.models.parts.clips import Size, sides
 
-_MOST_COLOURS = 4
 # The one note of torch's exporter that is kept. It tells a parameter from a buffer.
 KIND_NOTE = "pkg.torch.export.graph_signature.InputSpec.kind"
 _QUANTISED = re.compile("[Qq]uantize|QLinear|QGemm|Integer")
@@ -35,7 +33,7 @@ class OnnxFile(nn.Module):
 
 
 def read_graph(path: Path) -> Any:
-    """The model, without any weights that lie in files beside it."""
+    """Load an ONNX model, without any weights that lie in files beside it."""
     onnx = library("onnx", "onnxruntime")
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -75,13 +73,13 @@ def remove_notes(path: Path) -> None:
 
 
 def inputs_of(graph: Any) -> list[Any]:
-    """Old exporters list the weights as inputs too."""
+    """List a graph's inputs, without the weights that old exporters list among them."""
     weights = {weight.name for weight in graph.initializer}
     return [each for each in graph.input if each.name not in weights]
 
 
 def stored_precision(graph: Any) -> str:
-    """The type of most of its weights. Whole numbers count only where an operator reads them as quantised."""
+    """Name the type of most of a graph's weights. Whole numbers count only if an operator reads them as quantised."""
     is_quantised = any(_QUANTISED.search(node.op_type) for node in graph.node)
     constants = (node.attribute[0].t for node in graph.node if node.op_type == "Constant")
     elements = Counter[str]()
@@ -95,20 +93,20 @@ def stored_precision(graph: Any) -> str:
 
 
 def _likeliest_layout(shape: list[int], names: list[str]) -> str:
-    """By the lengths that are fixed, and by the names of the open axes. An open one has length 0."""
+    """Choose a layout from the lengths of the fixed axes and the names of the open ones, whose length is 0."""
 
     def fit(layout: str) -> tuple[bool, bool, bool]:
         colours, time = layout.index("C"), layout.index("T")
         is_named = names[time] in ("t", "time", "frames", "num_frames") or names[colours] in ("c", "channels")
-        return is_named, shape[colours] == 3, 0 <= shape[colours] <= _MOST_COLOURS
+        return is_named, shape[colours] == 3, 0 <= shape[colours] <= MOST_COLOURS
 
-    return max(("BCTHW", "BTCHW", "BTHWC"), key=fit)
+    return max(FIVE_AXES, key=fit)
 
 
 def _axes(shape: list[int], layout: str | None) -> str:
     """What each axis of an input stands for: V is for views, and F for the frames of a whole batch."""
     if len(shape) in (5, 6):
-        return "BV"[: len(shape) - 4] + (layout if layout in ("BTCHW", "BTHWC") else "BCTHW")[1:]
+        return "BV"[: len(shape) - 4] + (layout if layout in FIVE_AXES else "BCTHW")[1:]
     if len(shape) == 4:
         return ("F" if layout == FOLDED else "B") + "CHW"
     return ("B" + "T" * len(shape))[: len(shape)]
@@ -124,7 +122,7 @@ def onnx_entry(reference: str) -> Entry:
         raise InputError(f"{path} takes {other[0]} inputs. Export it with float32 ones, and choose with --dtype.")
     main = max(range(len(shapes)), key=lambda at: len(shapes[at]), default=None)
     clip = [] if main is None else shapes[main]
-    own_layout = FOLDED if len(clip) == 4 and clip[1] <= _MOST_COLOURS else None
+    own_layout = FOLDED if len(clip) == 4 and clip[1] <= MOST_COLOURS else None
     if main is not None and len(clip) >= 5 and not all(clip[1:]):
         own_layout = _likeliest_layout(clip[-5:], [axis.dim_param.lower() for axis in tensors[main].shape.dim][-5:])
 

@@ -1,4 +1,4 @@
-"""A video-language model up to its first token, with its own processor, and its layers sorted into stages."""
+"""A video-language model up to its first token, with its own processor, and its layers sorted into parts."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from framecost.errors import InputError, UnsupportedError
+from framecost.models.layouts import Size, sides
 from framecost.models.outside.zoos import library
-from framecost.models.parts.clips import Size, sides
 
 PROMPT = "Describe this video."
-STAGES = ("vision", "connector", "language")
+PARTS = ("vision", "connector", "language")
 # transformers' names for the parts. What lies between vision and language is the connector, whatever its name.
-_STAGE_OF = {
+_PART_OF = {
     **dict.fromkeys(
         ["vision_model", "vision_tower", "video_tower", "vision_encoder", "vision_backbone", "visual"], "vision"
     ),
@@ -70,18 +70,18 @@ def _processed(processor: Any, prompt: str, videos: Sequence[Video]) -> dict[str
     return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
 
 
-def _stages_in(layer: nn.Module, name: str, stage: str) -> dict[str, str]:
-    """The layers where another stage begins. Qwen keeps its connector inside the vision encoder."""
+def _parts_in(layer: nn.Module, name: str, part: str) -> dict[str, str]:
+    """Find the layers where another part begins. Qwen keeps its connector inside the vision encoder."""
     found: dict[str, str] = {}
     for own_name, child in layer.named_children():
-        own = _STAGE_OF.get(own_name, stage) if stage == "connector" else stage
-        if stage == "vision" and "merger" in own_name:
+        own = _PART_OF.get(own_name, part) if part == "connector" else part
+        if part == "vision" and "merger" in own_name:
             members = [f"{own_name}.{i}" for i in range(len(child))] if isinstance(child, nn.ModuleList) else [own_name]
             found |= {f"{name}.{member}": "connector" for member in members}
-        elif stage != "language":
-            found |= ({f"{name}.{own_name}": own} if own != stage else {}) | _stages_in(
-                child, f"{name}.{own_name}", own
-            )
+        elif part != "language":
+            if own != part:
+                found[f"{name}.{own_name}"] = own
+            found |= _parts_in(child, f"{name}.{own_name}", own)
     return found
 
 
@@ -102,8 +102,8 @@ class VideoLanguage(nn.Module):
         self.model = make()
         takes = inspect.signature(self.model.forward).parameters
         self.settings = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
-        self.stage_of = {"": "connector"} | _stages_in(self.model, "model", "connector")
-        if set(self.stage_of.values()) != set(STAGES):
+        self.stage_of = {"": "connector"} | _parts_in(self.model, "model", "connector")
+        if set(self.stage_of.values()) != set(PARTS):
             raise UnsupportedError(
                 f"The vision encoder of {config.model_type} cannot be told from its language model by their names. "
                 "Load it in a factory."
@@ -138,7 +138,7 @@ class VideoLanguage(nn.Module):
 
     def forward(self, **inputs: Tensor) -> dict[str, Any]:
         output = self.model(**inputs, **self.settings)
-        layers = [layer for part in output.values() for layer in getattr(part, "layers", ())]
+        layers = [layer for value in output.values() for layer in getattr(value, "layers", ())]
         cache = [
             tensor
             for layer in layers
@@ -148,10 +148,10 @@ class VideoLanguage(nn.Module):
         return {"logits": output.logits[:, -1], "cache": cache}
 
     def by_stage(self, totals: Mapping[str, float]) -> dict[str, float]:
-        """Split an amount among the stages, given each layer's total with its children's."""
-        amounts: dict[str, float] = dict.fromkeys(STAGES, 0)
-        for name, stage in self.stage_of.items():
-            amounts[stage] += totals.get(name, 0)
+        """Split an amount among the parts, given each layer's total with its children's."""
+        amounts: dict[str, float] = dict.fromkeys(PARTS, 0)
+        for name, part in self.stage_of.items():
+            amounts[part] += totals.get(name, 0)
             if name:
                 outer = max((other for other in self.stage_of if not other or name.startswith(f"{other}.")), key=len)
                 amounts[self.stage_of[outer]] -= totals.get(name, 0)

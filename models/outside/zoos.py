@@ -8,11 +8,12 @@ from torch import nn
 
 from framecost.errors import InputError, UnsupportedError, missing_extra, suggest
 from framecost.models.entry import Entry
-from framecost.models.parts.clips import Size, sides
+from framecost.models.layouts import Size, sides
 from framecost.models.parts.framewise import EachFrame
 from framecost.models.protocol import Protocol, of_timm
 
-_EACH_FRAME = ("features", 1)
+_VIDEO_MODEL: dict[str, Any] = {"summary": "A video model.", "origin": "zoo"}
+_IMAGE_MODEL = _VIDEO_MODEL | {"summary": "An image model on each frame.", "time_layer": ("features", 1)}
 
 
 def library(name: str, extra: str = "zoo") -> Any:
@@ -60,17 +61,8 @@ def torchvision_entry(name: str) -> Entry:
         network: nn.Module = models.get_model(name, weights=None, num_classes=classes)
         return EachFrame(network) if name in images else network
 
-    summary, layer = ("An image model on each frame.", _EACH_FRAME) if name in images else ("A video model.", None)
-    return Entry(
-        f"torchvision:{name}",
-        build,
-        summary,
-        time_layer=layer,
-        frames=frames,
-        size=size,
-        origin="zoo",
-        protocol=protocol,
-    )
+    kind = _IMAGE_MODEL if name in images else _VIDEO_MODEL
+    return Entry(f"torchvision:{name}", build, frames=frames, size=size, protocol=protocol, **kind)
 
 
 def _timm_config(name: str) -> Any:
@@ -81,7 +73,7 @@ def _timm_config(name: str) -> Any:
 
 
 def timm_network(name: str, size: Size, classes: int) -> Any:
-    """With no classes it gives pooled features."""
+    """Build one of timm's networks. With no classes it gives pooled features."""
     config = _timm_config(name)
     resized = {"img_size": size} if config.fixed_input_size and sides(size) != config.input_size[-2:] else {}
     return library("timm").create_model(name, pretrained=False, num_classes=classes, **resized)
@@ -92,13 +84,4 @@ def timm_entry(name: str) -> Entry:
         return EachFrame(timm_network(name, size, classes))
 
     config = _timm_config(name)
-    size, protocol = config.input_size[-1], of_timm(config.to_dict())
-    return Entry(
-        f"timm:{name}",
-        build,
-        "An image model on each frame.",
-        time_layer=_EACH_FRAME,
-        size=size,
-        origin="zoo",
-        protocol=protocol,
-    )
+    return Entry(f"timm:{name}", build, size=config.input_size[-1], protocol=of_timm(config.to_dict()), **_IMAGE_MODEL)

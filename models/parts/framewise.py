@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.models.backbones.resnet import Block, ResNet
-from framecost.models.parts.clips import fold_frames, require_frames
+from framecost.models.layouts import fold_frames, require_frames
 from framecost.models.streaming import carries_state
 
 
@@ -26,8 +26,8 @@ class FrameFeatures(nn.Module):
 
     @property
     def carries_state(self) -> bool:
-        stages = self.backbone.stages() if isinstance(self.backbone, ResNet) else ()
-        temporal = (layer.temporal if isinstance(layer, Block) else layer for stage in stages for layer in stage)
+        groups = self.backbone.groups() if isinstance(self.backbone, ResNet) else ()
+        temporal = (layer.temporal if isinstance(layer, Block) else layer for group in groups for layer in group)
         return all(carries_state(layer) for layer in temporal if layer is not None)
 
     def step(self, frame: Tensor, state: Any) -> tuple[Tensor, Any]:
@@ -43,7 +43,7 @@ def pool_step(value: Tensor, state: tuple[Tensor, Tensor] | None, pool: str) -> 
 
 
 class Framewise(nn.Module):
-    """`temporal` maps (B, T, d) to (B, T, width); the result is pooled over time."""
+    """Runs a backbone on each frame, then `temporal` from (B, T, d) to (B, T, width), and pools over time."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Framewise(nn.Module):
         return self.features.carries_state and (isinstance(self.temporal, nn.Identity) or carries_state(self.temporal))
 
     def step(self, frame: Tensor, state: Any) -> tuple[Tensor, Any]:
-        """What `forward` gives for all the frames so far."""
+        """Take one more frame, and return what `forward` gives for all the frames so far."""
         in_backbone, in_temporal, in_pool = state or (None, None, None)
         x, in_backbone = self.features.step(frame, in_backbone)
         if not isinstance(self.temporal, nn.Identity):

@@ -25,7 +25,7 @@ def _move(target: Tensor, source: Tensor, offset: int) -> None:
 
 
 def _moved(x: Tensor, frames: int, offset: int) -> Tensor:
-    """The same without writing through a view, which one exporter turns into slow scatters, and the other loses."""
+    """Move frames without writing through a view, which one exporter turns into slow scatters and the other loses."""
     zeros, parts = x.new_zeros(1, *x.shape[1:]), []
     for start in range(0, int(x.shape[0]), int(frames)):
         parts += [x[start + 1 : start + frames], zeros] if offset > 0 else [zeros, x[start : start + frames - 1]]
@@ -42,7 +42,7 @@ class TemporalShift(AroundConvolution):
         self.carries_state = causal
 
     def moves(self, channels: int) -> tuple[list[Move], int]:
-        """The moves, and the number of channels that move, which are the first."""
+        """List the moves. Also returns how many of the first channels they cover."""
         half = int(channels * self.fraction / 2)
         both_ways = [(slice(0, half), 1), (slice(half, 2 * half), -1)]
         return [(slice(0, 2 * half), -1)] if self.causal else both_ways, 2 * half
@@ -100,7 +100,7 @@ def _shifted_for_now(x: Tensor, frames: int, moves: list[Move], moved: int) -> I
 
 
 class _ConvolveShifted(torch.autograd.Function):
-    """The weight's gradient needs the shifted input, so the backward pass shifts it again."""
+    """Convolves a tensor that is shifted in place. The backward pass shifts it again, for the weight's gradient."""
 
     @staticmethod
     def forward(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.models.backbones.vit import Attention, Block, ViT, ViTConfig, embedding, layer_norm
-from framecost.models.parts.clips import Size, fold_frames, require_frames
+from framecost.models.layouts import Size, fold_frames, require_frames
 from framecost.models.parts.framewise import pool_step
 
 # Where the last block's patch tokens can be read, and their time axis.
@@ -98,7 +98,7 @@ class TimeSformer(ViT):
         return tokens
 
     def pooled(self, class_tokens: Tensor) -> Tensor:
-        """The frames' (B, T, D) class tokens as one."""
+        """Pool the frames' (B, T, D) class tokens into one."""
         return class_tokens.mean(1)
 
     def _within_frames(self, tokens: Tensor, frames: int) -> Tensor:
@@ -122,7 +122,7 @@ class CausalViT(TimeSformer):
     """A frame-wise ViT whose temporal blocks look only back, and have a `step(x, state)`."""
 
     def step(self, frame: Tensor, state: Any) -> tuple[Tensor, Any]:
-        """What `forward` gives for all the frames so far."""
+        """Take one more frame, and return what `forward` gives for all the frames so far."""
         in_blocks, in_pool = state or (repeat(None), None)
         tokens, kept = self.embed(frame), []
         for block, earlier in zip(self.blocks, in_blocks, strict=False):

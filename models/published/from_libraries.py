@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from framecost.models.layouts import Size
 from framecost.models.outside.hub import classifier
 from framecost.models.outside.zoos import library, torchvision_entry
-from framecost.models.parts.clips import Size
 from framecost.models.protocol import Protocol, of_imagenet
 from framecost.models.publication import Publication
 from framecost.models.registry import published

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framecost.models.approaches.lstm import recurrent_network
+from framecost.models.approaches.lstm import SECOND_LSTM_BIAS, recurrent_network
 from framecost.models.parts.flow import TwoStream
 from framecost.models.parts.framewise import Framewise, MiddleFrame, Stacked
 from framecost.models.protocol import Protocol
-from framecost.models.publication import SECOND_LSTM_BIAS, Publication
+from framecost.models.publication import Publication
 from framecost.models.registry import published
 
 WIDTH = 1024
@@ -44,6 +44,9 @@ BOTH = Publication(
     note="216 G is twice the 108 G quoted for one stream. The RGB stream costs more than that, and the flow "
     "stream less, as its first layer has two channels.",
 )
+LSTM = Publication(TABLE_1, params_m="9", note=SECOND_LSTM_BIAS)
+TWO_STREAM = Publication(TABLE_1, params_m="12")
+PROTOCOL = Protocol(mean=(0.5,), deviation=(0.5,), resize=(256,), crop=224)
 
 
 class SamePadding(nn.Module):
@@ -137,14 +140,7 @@ class FlowI3D(I3D):
         return super().forward(torch.cat([clip, clip[:, :, -1:]], 2))
 
 
-@published(
-    "i3d",
-    RGB,
-    frames=64,
-    size=224,
-    time_layer=("mixed_5c", 2),
-    protocol=Protocol(mean=(0.5,), deviation=(0.5,), resize=(256,), crop=224),
-)
+@published("i3d", RGB, frames=64, size=224, time_layer=("mixed_5c", 2), protocol=PROTOCOL)
 def i3d(*, classes: int) -> I3D:
     """Inception-v1 inflated to 3D."""
     return I3D(classes)
@@ -156,26 +152,13 @@ def i3d_two_stream(*, classes: int) -> TwoStream:
     return TwoStream(I3D(classes), FlowI3D(classes, channels=2))
 
 
-@published(
-    "inception-lstm",
-    Publication(TABLE_1, params_m="9", note=SECOND_LSTM_BIAS),
-    frames=25,
-    size=224,
-    time_layer=("temporal", 1),
-)
+@published("inception-lstm", LSTM, frames=25, size=224, time_layer=("temporal", 1))
 def inception_lstm(*, classes: int) -> Framewise:
     """An LSTM of width 512 over Inception-v1 features."""
     return recurrent_network(inception_features(), WIDTH, 512, classes)
 
 
-@published(
-    "inception-two-stream",
-    Publication(TABLE_1, params_m="12"),
-    frames=11,
-    size=224,
-    min_frames=2,
-    time_layer=("estimate_flow", 2),
-)
+@published("inception-two-stream", TWO_STREAM, frames=11, size=224, min_frames=2, time_layer=("estimate_flow", 2))
 def inception_two_stream(*, frames: int, classes: int) -> TwoStream:
     """Inception-v1 on one frame, and again on the stacked flow fields."""
     motion = Stacked(inception_features(2 * (frames - 1)), WIDTH, classes, frames - 1)

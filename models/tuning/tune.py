@@ -1,19 +1,82 @@
-"""The tuned path, as changes to a module's layers."""
+"""The tuned path, as changes to a module's layers: folded batch norms, fused blocks and channels-last weights."""
 
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from framecost.models.backbones.resnet import Block
-from framecost.models.modes import set_training
-from framecost.models.tuning import folding
-from framecost.models.tuning.dataflow import Dataflow
-from framecost.models.tuning.folding import fold
-from framecost.models.tuning.merged import merge
-from framecost.models.tuning.packed import Packed, pack, use_winograd
+from framecost.models.parts.shifts import FusedShift, InPlaceShift, TemporalShift
+from framecost.models.streaming import set_training
+from framecost.models.tuning.merging import Dataflow, merge
+from framecost.models.tuning.packed import Packed, PackedConv, pack
+
+# Exact classes, as a subclass may do more: timm's batch norms hold an activation.
+_NORMS = {nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchNorm2d, nn.Conv3d: nn.BatchNorm3d}
+
+
+def fold(layer: Any, norm: Any) -> bool:
+    """Fold a batch norm into the layer before it. If this returns True, the caller must remove `norm`."""
+    if type(norm) is not _NORMS.get(type(layer)) or norm.running_var is None:
+        return False
+    # In float32 or better, since a half-precision scale would cost accuracy for nothing.
+    dtype, wide = layer.weight.dtype, torch.promote_types(layer.weight.dtype, torch.float32)
+    given = (layer.weight, layer.bias, norm.running_mean, norm.running_var, norm.weight, norm.bias)
+    widened: list[Any] = [tensor if tensor is None else tensor.to(wide) for tensor in given]
+    weight, bias, mean, variance, scale, offset = widened
+    folded = fuse_conv_bn_weights(weight, bias, mean, variance, norm.eps, scale, offset)
+    layer.weight, layer.bias = (nn.Parameter(tensor.to(dtype), requires_grad=False) for tensor in folded)
+    return True
+
+
+class FusedBlock(Block):
+    """Every activation rides on its convolution, and the last convolution adds itself to the shortcut in place."""
+
+    def finish(self, branch: Tensor, x: Tensor) -> Tensor:
+        shortcut = x if self.downsample is None else self.downsample(x)
+        result: Tensor = self.conv3(self.conv2(branch), shortcut) if self.bottleneck else self.conv2(branch, shortcut)
+        return result
+
+
+def _numbers(block: Block) -> str:
+    return "123" if block.bottleneck else "12"
+
+
+def convolutions_of(block: Block) -> list[Any]:
+    return [getattr(block, f"conv{number}") for number in _numbers(block)]
+
+
+def fold_block(block: Block) -> int:
+    """Fold a block's batch norms, and return how many."""
+    folded = [n for n in _numbers(block) if fold(getattr(block, f"conv{n}"), getattr(block, f"bn{n}"))]
+    for number in folded:
+        setattr(block, f"bn{number}", nn.Identity())
+    return len(folded)
+
+
+def fuse_block(block: Block) -> bool:
+    folded = all(type(getattr(block, f"bn{number}")) is nn.Identity for number in _numbers(block))
+    if not folded or not all(isinstance(conv, PackedConv) for conv in convolutions_of(block)):
+        return False
+    for conv in convolutions_of(block):
+        conv.activation = "relu"
+    block.__class__ = FusedBlock
+    return True
+
+
+def choose_shift(block: Block) -> str | None:
+    """Give a block the shift that suits its kernels. The fused shift needs strided matrix products, which oneDNN's
+    kernels do not take. Beside those it is faster to move the shifted channels and keep the kernel."""
+    shift = block.temporal
+    if not isinstance(shift, TemporalShift):
+        return None
+    fused = block.bottleneck and not isinstance(block.conv1, PackedConv)
+    shift.__class__ = FusedShift if fused else InPlaceShift
+    return "fused" if fused else "in-place"
+
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -49,16 +112,16 @@ def _activation_of(layer: nn.Module | None) -> Any:
 
 
 def tune(module: nn.Module, call: Callable[[], Any], *, channels_last: bool = True) -> list[str]:
-    """Changes `module` in place, and says how. `call` runs it once, to show which layers feed which."""
+    """Tune `module` in place, and list the changes. `call` runs it once, to show which layers feed which."""
     set_training(module, False)
     module.requires_grad_(False)
     done: Counter[str] = Counter()
     flow = Dataflow(module, call)
     layers = [layer for layer in module.modules() if layer in flow.called and layer not in flow.lending]
     blocks = [layer for layer in module.modules() if type(layer) is Block]
-    in_blocks = {conv for block in blocks for conv in folding.convolutions_of(block)}
+    in_blocks = {conv for block in blocks for conv in convolutions_of(block)}
 
-    done["batch norms folded"] = sum(map(folding.fold_block, blocks))
+    done["batch norms folded"] = sum(map(fold_block, blocks))
     norms = {layer: flow.only_reader(layer) for layer in set(layers) - in_blocks - flow.mentioned}
     folded = {layer: norm for layer, norm in norms.items() if norm is not None and fold(layer, norm)}
     done["batch norms folded"] += len(folded)
@@ -66,7 +129,6 @@ def tune(module: nn.Module, call: Callable[[], Any], *, channels_last: bool = Tr
 
     packed = [layer for layer in {*layers, *in_blocks} if pack(layer, convolutions=channels_last)]
     done["weights packed for oneDNN"] = len(packed)
-    done["Winograd convolutions"] = sum(use_winograd(layer, flow.called.get(layer)) for layer in packed)
     for layer in set(packed) - in_blocks:
         follower = flow.only_reader(folded.get(layer, layer))
         if isinstance(layer, Packed) and follower is not None and (activation := _activation_of(follower)):
@@ -75,8 +137,8 @@ def tune(module: nn.Module, call: Callable[[], Any], *, channels_last: bool = Tr
             done["activations fused"] += 1
     merge(module, followers)
 
-    done["residual blocks fused"] = sum(map(folding.fuse_block, blocks))
-    done.update(f"shifts made {kind}" for kind in map(folding.choose_shift, blocks) if kind)
+    done["residual blocks fused"] = sum(map(fuse_block, blocks))
+    done.update(f"shifts made {kind}" for kind in map(choose_shift, blocks) if kind)
     done["convolutions made channels-last"] = to_channels_last(module) if channels_last else 0
     done["attention switched to the fused kernel"] = _fuse_attention(module)
     return [f"{change}: {count}" for change, count in done.items() if count]

@@ -25,8 +25,7 @@ from framecost.models.approaches.conv_lstm import ConvLSTM
 from framecost.models.approaches.non_local import NonLocal
 from framecost.models.approaches.token_merging import MergingBlock, MergingViT, merge
 from framecost.models.backbones.vit import VITS, Attention, Block, ViT, ViTConfig
-from framecost.models.parts.mamba import Mamba
-from framecost.models.parts.scan import chunks_for, selective_scan
+from framecost.models.parts.mamba import Mamba, chunks_for, selective_scan
 from framecost.models.parts.timesformer import TimeSformer
 from framecost.models.published.videomamba import VideoMamba
 

@@ -104,7 +104,7 @@ def _error_on(clips: Sequence[Tensor], session: Session, case: Case) -> float:
     if case.mode == "stream":
         return _stream_error(session, workload.plain, clips)
     calls = (call for clip in clips for call in calls_on(workload, clip))
-    return max(largest_error(tensors_in(c.on_copies()()), session(tensors_in((c.args, c.kwargs)))) for c in calls)
+    return max(largest_error(tensors_in(c.on_copies()()), session(c.tensors())) for c in calls)
 
 
 def _synthetic_clips(case: Case) -> list[Tensor]:
@@ -112,7 +112,7 @@ def _synthetic_clips(case: Case) -> list[Tensor]:
 
 
 def _verify(session: Session, groups: list[list[Example]]) -> float:
-    """The error of a float32 export on another clip and on its reversal. It must be mere rounding."""
+    """Return a float32 export's error on another clip and on its reversal. Raises if that is more than rounding."""
     own, other, backwards = groups
     changes = (largest_error(other[-1].outputs, group[-1].outputs) for group in (own, backwards))
     allowed = min([_WRONG, *(max(_ROUNDING, _SHARE_OF_A_CHANGE * each) for each in changes if each > _ROUNDING)])
@@ -178,7 +178,7 @@ class Engine(Runtime):
                 self.quantise(source, target, [[tensor.numpy() for tensor in each] for each in inputs])
 
     def calibrated_on(self, case: Case, folder: Path, footage: Footage) -> Loaded:
-        """Another int8 model of a case whose files have been checked."""
+        """Make a second int8 model, calibrated on other footage, for a case whose files have been checked."""
         if not (footage.other_files and footage.files and (clips := footage.calibration_clips(case))):
             raise UnsupportedError("int8 is calibrated on other videos than the one that it scores. Give two or more.")
         target = self.file_of(case, folder).with_suffix(f".other{self.quantised_suffix}")
@@ -212,7 +212,7 @@ class Engine(Runtime):
         return found.but(output_error=error if error is None or error < float("inf") else None)
 
     def prepare(self, call: Call, purpose: Purpose) -> Prepared:
-        """The case's files must have been exported and checked. They are loaded late, so that memory can be metered."""
+        """Make a call of the case's checked export. The file is loaded late, so that its memory can be metered."""
         case, folder = purpose.case, purpose.exports
         assert folder is not None
         self.import_library()

@@ -7,7 +7,7 @@ from torch import nn
 
 import framecost
 from framecost.bench.planning.cases import Request, cases_for
-from framecost.bench.probing.search import find_behaviour, probe_case, probing
+from framecost.bench.probing.search import find_behaviour, probing, smallest_case
 from framecost.models.registry import select
 
 SEQUENCE = torch.zeros(1, 4, 12)
@@ -15,7 +15,7 @@ SEQUENCE = torch.zeros(1, 4, 12)
 
 def case_of(name, backbone=None, frames=None, **options):
     request = Request(frames=frames, backbones=[backbone] if backbone else [], options=options)
-    return probe_case(cases_for(select([name]), request)[0])
+    return smallest_case(cases_for(select([name]), request)[0])[0]
 
 
 @given(st.lists(st.tuples(st.sampled_from([1, 2, 3, 5]), st.integers(1, 2), st.integers(1, 2)), min_size=1, max_size=3))

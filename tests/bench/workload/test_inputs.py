@@ -1,5 +1,7 @@
 """Frames that are not square or not RGB, and which axis is time."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import Apply, case_of, slow_if_published, stored_rows, write
@@ -212,5 +214,5 @@ def test_a_blank_build_keeps_a_mask(own_case):
         return layer
 
     case = own_case(masked)
-    registry.amend(case.model, origin="ours")
+    registry._entries[case.model] = replace(registry.lookup(case.model), origin="ours")
     assert torch.equal(build_blank(case).module.mask, torch.ones(40, 40).tril())

@@ -1,19 +1,108 @@
-"""The user's temporal block, inserted into our backbone."""
+"""The user's own code: a factory that returns a model, or a temporal block to insert into our backbone."""
 
+import importlib
+import importlib.util
 import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from framecost.errors import InputError
+from framecost.errors import InputError, suggest
 from framecost.models.backbones.catalog import ResNetName, ViTName, image_network, resnet, vit_config
 from framecost.models.entry import SHARED_SETTINGS, Entry
-from framecost.models.layouts import from_layout, to_layout
-from framecost.models.outside.factories import load_object, summary_of
-from framecost.models.parts.clips import Size
+from framecost.models.layouts import Size, from_layout, to_layout
 from framecost.models.parts.framewise import Framewise
 from framecost.models.parts.timesformer import TimeSformer
+
+_IMPORTABLE = "Run from the folder that holds it, add that folder to PYTHONPATH, or install it."
+
+
+def load_object(reference: str) -> Callable[..., Any]:
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
+        raise InputError(f"{reference} names no function or class. Write FILE.py:NAME or package.module:NAME.")
+    # A script that parses its arguments on import must not see framecost's.
+    arguments, sys.argv = sys.argv, [source]
+    try:
+        _search_first(Path.cwd())
+        module = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import_module(source)
+    except ModuleNotFoundError as error:
+        error.add_note(_IMPORTABLE)
+        raise
+    finally:
+        sys.argv = arguments
+    found = getattr(module, name, None)
+    if not callable(found):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise InputError(f"{source} has no function or class {name!r}. {suggest(name, own)}")
+    return found  # type: ignore[no-any-return]
+
+
+def _search_first(folder: Path) -> None:
+    if str(folder) in sys.path:
+        sys.path.remove(str(folder))
+    sys.path.insert(0, str(folder))
+
+
+def _import_module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise InputError(f"There is no module {name!r}. {_IMPORTABLE} Or name its file, as in FILE.py:NAME.") from None
+
+
+def _import_file(given: Path) -> ModuleType:
+    """Import a file so that it finds both its siblings, as under `python FILE`, and the rest of its package."""
+    if not given.is_file():
+        nearby = [str(path) for path in given.parent.glob("*.py")]
+        raise InputError(f"There is no file {given}. {suggest(str(given), nearby) if nearby else 'Check its path.'}")
+    path = given.resolve()
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    _search_first(path.parent)
+    _search_first(root)
+    if root != path.parent:
+        return importlib.import_module(".".join(path.relative_to(root).with_suffix("").parts))
+    # A folder without __init__.py is still a package to a file that imports from `.`.
+    inside = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else Path(path.name)
+    name = ".".join(inside.with_suffix("").parts)
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def summary_of(thing: Any) -> str:
+    return (thing.__doc__ or "").strip().partition("\n")[0]
+
+
+def factory_entry(reference: str) -> Entry:
+    """Make the entry for a factory. Its own defaults for frames, size and classes come before framecost's."""
+    factory = load_object(reference)
+    if isinstance(factory, nn.Module):
+        raise InputError(f"{reference} is a module that is already built. Name a function that returns it.")
+    parameters = inspect.signature(factory).parameters
+    shape = {name: parameters[name].default for name in ("frames", "size", "classes") if name in parameters}
+    defaults: dict[str, Any] = {name: value for name, value in shape.items() if isinstance(value, int)}
+    # A builder that a notebook registered comes with what it was registered with.
+    defaults |= getattr(factory, "framecost_registration", {})
+    return Entry(reference, factory, summary_of(factory), origin="user", layout="BCTHW", **defaults)
+
 
 _TIME_LAYERS = {"features": "temporal", "residual": "features", "blocks": "patch_tokens"}
 
@@ -29,7 +118,7 @@ class Inserted(nn.Module):
         self.layout = "BCTHW"
 
     def forward(self, x: Tensor, frames: int | None = None) -> Tensor:
-        """On (B*T, C, H, W) maps with `frames`, or on (B, T, C) features without."""
+        """Run the block on (B*T, C, H, W) maps if `frames` is given, and otherwise on (B, T, C) features."""
         clip = (x[..., None, None] if frames is None else x.reshape(-1, frames, *x.shape[1:])).transpose(1, 2)
         given = to_layout(clip, self.layout).contiguous()
         try:
@@ -56,7 +145,7 @@ class WithBlocks(TimeSformer):
 
 
 def block_entry(insert: str, reference: str) -> Entry:
-    """A block is given its number of channels as its first argument, and `frames` if it names that."""
+    """Make the entry for a user's block. It gets its channels as its first argument, and `frames` if it names that."""
     make = load_object(reference)
     named = [p for p in inspect.signature(make).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     takes_frames = any(p.name == "frames" for p in named)
