@@ -45,7 +45,7 @@ class CaseTrial:
             raise UnsupportedError(f"{self.model} has no baseline. Register it with baseline=NAME.")
         return self.at(baseline)
 
-    @cached_property
+    @property
     def patches(self) -> int:
         return self.case.whole_patches() or 0
 
@@ -57,23 +57,23 @@ class CaseTrial:
     def _cost(self) -> Cost:
         return count_case(self.case)
 
-    @cached_property
+    @property
     def macs(self) -> int:
         return self._cost.macs
 
-    @cached_property
+    @property
     def attention_macs(self) -> int:
         return self._cost.attention_macs
 
-    @cached_property
+    @property
     def extra_params(self) -> int:
         return self.params_in("") - self.baseline.params_in("")
 
-    @cached_property
+    @property
     def extra_macs(self) -> int:
         return self.macs - self.baseline.macs
 
-    @cached_property
+    @property
     def extra_bytes_moved(self) -> int:
         return self._cost.bytes_moved - self.baseline._cost.bytes_moved
 

@@ -9,6 +9,8 @@ from torch import nn
 Value = int | float | str | bool | None
 
 
+# Frozen, so that type checkers let properties stand for these attributes.
+@dataclass(frozen=True)
 class Trial(Protocol):
     """One model at one setting. Each quantity is measured when a claim first asks for it."""
 
@@ -26,9 +28,7 @@ class Trial(Protocol):
     order: str | None
     causal: bool | None
     receptive_field: int | str
-
-    @property
-    def baseline(self) -> "Trial": ...
+    baseline: "Trial"
 
     def receptive_field_at(self, layer: str | None) -> int | str:
         """The field at a layer, or at the output for None."""
