@@ -9,26 +9,39 @@ from torch import nn
 Value = int | float | str | bool | None
 
 
-# Frozen, so that type checkers let properties stand for these attributes.
-@dataclass(frozen=True)
 class Trial(Protocol):
     """One model at one setting. Each quantity is measured when a claim first asks for it."""
 
-    model: str
-    frames: int
-    patches: int
-    options: Mapping[str, Any]
-    # The network, with shapes but no weights.
-    module: nn.Module
-    macs: int
-    attention_macs: int
-    extra_params: int
-    extra_macs: int
-    extra_bytes_moved: int
-    order: str | None
-    causal: bool | None
-    receptive_field: int | str
-    baseline: "Trial"
+    @property
+    def model(self) -> str: ...
+    @property
+    def frames(self) -> int: ...
+    @property
+    def patches(self) -> int: ...
+    @property
+    def options(self) -> Mapping[str, Any]: ...
+    @property
+    def module(self) -> nn.Module:
+        """The network, with shapes but no weights."""
+
+    @property
+    def baseline(self) -> "Trial": ...
+    @property
+    def extra_params(self) -> int: ...
+    @property
+    def extra_macs(self) -> int: ...
+    @property
+    def extra_bytes_moved(self) -> int: ...
+    @property
+    def macs(self) -> int: ...
+    @property
+    def attention_macs(self) -> int: ...
+    @property
+    def order(self) -> str | None: ...
+    @property
+    def causal(self) -> bool | None: ...
+    @property
+    def receptive_field(self) -> int | str: ...
 
     def receptive_field_at(self, layer: str | None) -> int | str:
         """The field at a layer, or at the output for None."""

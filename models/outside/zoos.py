@@ -12,8 +12,7 @@ from framecost.models.layouts import Size, sides
 from framecost.models.parts.framewise import EachFrame
 from framecost.models.protocol import Protocol, of_timm
 
-_VIDEO_MODEL: dict[str, Any] = {"summary": "A video model.", "origin": "zoo"}
-_IMAGE_MODEL = _VIDEO_MODEL | {"summary": "An image model on each frame.", "time_layer": ("features", 1)}
+_IMAGE_MODEL: dict[str, Any] = {"summary": "An image model on each frame.", "time_layer": ("features", 1)}
 
 
 def library(name: str, extra: str = "zoo") -> Any:
@@ -61,8 +60,8 @@ def torchvision_entry(name: str) -> Entry:
         network: nn.Module = models.get_model(name, weights=None, num_classes=classes)
         return EachFrame(network) if name in images else network
 
-    kind = _IMAGE_MODEL if name in images else _VIDEO_MODEL
-    return Entry(f"torchvision:{name}", build, frames=frames, size=size, protocol=protocol, **kind)
+    kind = _IMAGE_MODEL if name in images else {"summary": "A video model."}
+    return Entry(f"torchvision:{name}", build, frames=frames, size=size, origin="zoo", protocol=protocol, **kind)
 
 
 def _timm_config(name: str) -> Any:
@@ -84,4 +83,5 @@ def timm_entry(name: str) -> Entry:
         return EachFrame(timm_network(name, size, classes))
 
     config = _timm_config(name)
-    return Entry(f"timm:{name}", build, size=config.input_size[-1], protocol=of_timm(config.to_dict()), **_IMAGE_MODEL)
+    size, protocol = config.input_size[-1], of_timm(config.to_dict())
+    return Entry(f"timm:{name}", build, size=size, origin="zoo", protocol=protocol, **_IMAGE_MODEL)
