@@ -28,7 +28,7 @@ from framecost.bench.runtimes.engines import Engine, Session, _stream_error
 from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Flat, tensors_in
-from framecost.bench.workload.export import export_case, inputs_on, other_clip, stem_of
+from framecost.bench.workload.export import export_case, other_clip, stem_of
 from framecost.bench.workload.footage import Footage
 from framecost.bench.workload.outputs import largest_error
 from framecost.models.backbones.resnet import RESNETS, ResNetConfig
@@ -213,7 +213,7 @@ def test_an_exported_stream_carries_its_own_state(tmp_path):
     timeable, plain = ReadyWorkload(case, build(case), []), build(case).plain
     timeable.prepare(exports=tmp_path)
     exported, expected = None, plain.args[1]
-    for frame, *_ in inputs_on(build(case), other_clip(case, 5)):
+    for frame in other_clip(case, 5).unbind(2):
         (output,), exported = timeable.call.module(frame, exported)
         answer, expected = plain.module(frame, expected)
         torch.testing.assert_close(output, answer)
