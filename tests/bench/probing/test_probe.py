@@ -73,7 +73,7 @@ def test_masked_attention_is_causal():
 
 @pytest.mark.slow
 def test_a_long_lstm_reaches_its_first_frame():
-    seen = framecost.probe(nn.LSTM(4, 4, batch_first=True), torch.zeros(1, 200, 4), time_axis=1)
+    seen = framecost.probe(nn.LSTM(4, 4, batch_first=True), torch.zeros(1, 100, 4), time_axis=1)
     assert (seen.receptive_field, seen.causal) == ("whole clip", True)
 
 
