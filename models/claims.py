@@ -82,7 +82,11 @@ class Growth:
 
 
 LINEAR = Growth("Tc", lambda frames, patches: frames * patches)
+LINEAR_IN_TOKENS = Growth("NT", LINEAR.amount)
+WINDOW_GROWTH = Growth("products: window × TN²", lambda frames, patches: frames * patches**2)
+JOINT_GROWTH = Growth("products: (NT)²", lambda frames, patches: (frames * patches) ** 2)
 SEVERAL_LENGTHS = {"frames": (4, 8, 16)}
+_PROBED_LENGTHS = {"frames": (4, 8)}
 
 
 def body_macs(trial: Trial) -> int:
@@ -120,13 +124,20 @@ def altered_depth(trial: Trial) -> int:
 
 
 def order_is(order: str) -> Claim:
-    return Claim(f"order: {order}", "order", order, at={"frames": (4, 8)})
+    return Claim(f"order: {order}", "order", order, at=_PROBED_LENGTHS)
 
 
-def output_sees_whole_clip(says: str) -> Claim:
-    return Claim(says, lambda trial: trial.receptive_field_at(None), "whole clip", at={"frames": (4, 8)})
+def field_is(says: str, frames: int | str = "whole clip") -> Claim:
+    """Claim the receptive field of the last layer that has a time axis."""
+    return Claim(says, "receptive_field", frames, at=_PROBED_LENGTHS)
 
 
+def sees_whole_clip(says: str, layer: str | None = None) -> Claim:
+    """Claim that a layer, or else the output, depends on the whole clip."""
+    return Claim(says, lambda trial: trial.receptive_field_at(layer), "whole clip", at=_PROBED_LENGTHS)
+
+
+CAUSAL = Claim("causal", "causal", True, at=_PROBED_LENGTHS)
 NO_EXTRA_PARAMETERS = Claim("no extra parameters", "extra_params", 0, at=SEVERAL_LENGTHS)
 COSTS_T_FRAMES = Claim(
     "computation is Tc", body_macs, lambda trial: trial.frames * frame_macs(trial), at=SEVERAL_LENGTHS
