@@ -16,10 +16,9 @@ import numpy as np
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.records.statistics import of_logs
 from framecost.bench.runs.exporting import check_export
-from framecost.bench.runtimes import engine_names
+from framecost.bench.runtimes import export_runtimes
 from framecost.bench.timing import contestant
-from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.rounds import Round
+from framecost.bench.timing.rounds import Effort, Round
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.export import export_case
@@ -66,7 +65,7 @@ def start_worker(case):
 def exported(name, folder, size=None):
     """The model's case on torch, and then on each other runtime, with the file that each loads."""
     (plain,) = cases_for(select([name]), Request(device="cpu", size=size))
-    others = [plain.but(runtime=runtime) for runtime in engine_names()]
+    others = [plain.but(runtime=runtime) for runtime in export_runtimes()]
     with start_worker(plain) as worker:
         worker.call(export_case, plain, folder)
         return plain, {case: worker.call(check_export, case, folder, Footage()).exported_file for case in others}
@@ -94,7 +93,7 @@ def fastest(folder):
     for name, size in SIX.items():
         plain, others = exported(name, folder, size)
         ratios.append(race(dict.fromkeys(others, plain), Effort(3, 0.5, 0.05, 5), folder))
-    for runtime in engine_names():
+    for runtime in export_runtimes():
         print(f"Geometric mean on {runtime}: {geometric_mean(each[runtime] for each in ratios):.3f}")
     print(f"Of the fastest for each model: {geometric_mean(min(each.values()) for each in ratios):.3f}")
 

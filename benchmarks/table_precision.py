@@ -22,8 +22,7 @@ from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.presets import SMALL_BATCH, SMALL_SIZE
 from framecost.bench.records.statistics import half_width, of_logs
 from framecost.bench.timing import contestant
-from framecost.bench.timing.effort import EFFORTS
-from framecost.bench.timing.rounds import Round
+from framecost.bench.timing.rounds import EFFORTS, Round
 from framecost.bench.timing.turns import Runner, alternate
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workers.worker import Worker

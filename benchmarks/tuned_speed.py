@@ -9,8 +9,7 @@ from statistics import geometric_mean
 
 from framecost.bench.counting.cases import count_case
 from framecost.bench.planning.cases import Request, cases_for
-from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.rounds import Round
+from framecost.bench.timing.rounds import Effort, Round
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workers.worker import Worker
 from framecost.models.registry import select

@@ -19,7 +19,7 @@ import framecost
 from framecost.errors import suggest
 
 ROOT = Path(__file__).resolve().parents[1]
-DEVICE_TESTS = ["tests/bench/host", "tests/bench/runtimes/test_tuned.py", "tests/models/test_registry.py"]
+DEVICE_TESTS = ["tests/bench/host", "tests/bench/optimizations/test_tuned.py", "tests/models/test_registry.py"]
 MODELS = """
 import torch
 class Chain(torch.nn.Module):
@@ -126,13 +126,15 @@ def precision(device, quick):
 
 
 def runtimes_and_modes(device, quick):
-    from framecost.bench.runtimes import runtime_names
+    from framecost.bench.optimizations import optimization_names
 
-    runtimes = [name for name in runtime_names() if not (quick and name == "compile")]
-    rows = sweep("nets.py:small", "--size", "32", "--optimize", ",".join(runtimes), "--mode", "inference,train,stream")
+    optimizations = [name for name in optimization_names() if not (quick and name == "compile")]
+    rows = sweep(
+        "nets.py:small", "--size", "32", "--optimize", ",".join(optimizations), "--mode", "inference,train,stream"
+    )
     refused = [row for row in rows if row["status"] != "ok" and (row["optimize"], row["mode"]) != ("tuned", "train")]
     failures = "".join(f" {row['optimize']}, {row['mode']}: {row['error']}" for row in refused)
-    require(not refused and len(rows) == 3 * len(runtimes), f"{len(refused)} of {len(rows)} failed.{failures}")
+    require(not refused and len(rows) == 3 * len(optimizations), f"{len(refused)} of {len(rows)} failed.{failures}")
 
 
 def profile(device, quick):

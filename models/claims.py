@@ -81,6 +81,17 @@ class Growth:
     amount: Callable[[float, float], float]
 
 
+# The approaches in the article's table, with its names for them.
+ARTICLE_ROWS = {
+    "pool-avg": "Frame pooling",
+    "lstm": "Recurrence",
+    "fusion-early": "Early fusion",
+    "conv1d": "1D convolution",
+    "conv3d": "3D convolution",
+    "two-stream": "Optical flow",
+    "attention-divided": "Space-time attention",
+    "shift": "Temporal shift",
+}
 LINEAR = Growth("Tc", lambda frames, patches: frames * patches)
 LINEAR_IN_TOKENS = Growth("NT", LINEAR.amount)
 WINDOW_GROWTH = Growth("products: window × TN²", lambda frames, patches: frames * patches**2)

@@ -15,7 +15,23 @@ from framecost.errors import InputError, UnsupportedError, suggest
 from framecost.models.claims import Claim, Growth
 from framecost.models.parts.framewise import Stacked
 from framecost.models.protocol import Protocol
-from framecost.models.publication import Publication
+
+
+@dataclass(frozen=True)
+class Publication:
+    """What a paper says about its model. Printed figures are text, since their digits show how they were rounded.
+
+    `checked_against` is an independent implementation with the same counts; without one the network is a reconstruction
+    from the paper. `views` are clips and crops at test time. `note` explains a known difference.
+    """
+
+    source: str
+    params_m: str | None = None
+    gmacs: str | None = None
+    views: tuple[int, int] | None = None
+    checked_against: str | None = None
+    note: str = ""
+    accuracies: Mapping[str, float] = field(default_factory=dict)
 
 
 def _odd(kernel: int) -> int:

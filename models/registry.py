@@ -16,12 +16,11 @@ from torch import nn
 
 from framecost.errors import InputError, suggest
 from framecost.models.claims import Claim, Growth
-from framecost.models.entry import Entry
+from framecost.models.entry import Entry, Publication
 from framecost.models.outside import zoos
 from framecost.models.outside.hub import transformers_entry
 from framecost.models.outside.onnx_file import onnx_entry
 from framecost.models.outside.own_code import block_entry, factory_entry
-from framecost.models.publication import Publication
 
 _PREFIXES: dict[str, Callable[[str], Entry]] = {
     "torchvision": zoos.torchvision_entry,

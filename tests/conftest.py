@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from framecost.bench.host.telemetry import keep_telemetry_off
+from framecost.bench.host.machine import keep_telemetry_off
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.cli import main
 from framecost.models import registry

@@ -14,8 +14,7 @@ from framecost.bench.cluster import slurm
 from framecost.bench.cluster.slurm import Arrays
 from framecost.bench.host.devices import resolve_device
 from framecost.bench.host.machine import describe_machine
-from framecost.bench.planning.expansion import first_request, named_variants
-from framecost.bench.planning.plan import Plan
+from framecost.bench.planning.plan import Plan, first_request, named_variants
 from framecost.bench.planning.resolve import resolve
 from framecost.bench.planning.suite import Node, Suite, refuse_if_huge
 from framecost.bench.records.case import Case
@@ -23,7 +22,7 @@ from framecost.bench.records.journal import Journal
 from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.pipeline import Pipeline
 from framecost.bench.runs.resume import NodeKind, Worklist
-from framecost.bench.runs.stages import sweep_study
+from framecost.bench.runs.studies import sweep_study
 from framecost.bench.workers.worker import start_server
 from framecost.errors import InputError
 

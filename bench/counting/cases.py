@@ -6,23 +6,20 @@ from pathlib import Path
 
 import torch
 
-from framecost.bench.counting.counter import Cost, count_running, count_shapes, params_of
-from framecost.bench.counting.equal_work import difference_in_next, work_of
+from framecost.bench.counting.counter import Cost, count_running, count_shapes, difference_in_next, params_of, work_of
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.counting.graph import count_graph
-from framecost.bench.host.user_errors import blaming, describe, is_out_of_memory
+from framecost.bench.host.user_code import blaming, describe, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Counts, FvcoreCount, StageCost
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout
-from framecost.bench.workload.call import Call
-from framecost.bench.workload.holdings import identity_of
-from framecost.bench.workload.restore import frozen_graphs, has_own_kernels
-from framecost.bench.workload.training import training_step
+from framecost.bench.workload.call import Call, training_step
+from framecost.bench.workload.holdings import frozen_graphs, has_own_kernels, identity_of
 from framecost.errors import InputError, UnsupportedError
+from framecost.models.modes import Stream, steps_with_state
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.registry import lookup
-from framecost.models.streaming import Stream, steps_with_state
 
 _WATCHED_STEPS, _WATCHING_S = 64, 3
 _FROZEN = "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
@@ -111,7 +108,7 @@ def _without_counting(case: Case, workload: Workload, cost: Cost | None) -> Coun
 def _by_part(workload: Workload, cost: Cost) -> Counts:
     if not isinstance(module := workload.module, VideoLanguage):
         return Counts()
-    macs = module.by_stage({name: layer["macs"] for name, layer in cost.by_module.items()})
+    macs = module.by_part({name: layer["macs"] for name, layer in cost.by_module.items()})
     return Counts(
         stages={part: StageCost(macs=int(amount)) for part, amount in macs.items()},
         tokens=workload.plain.kwargs["input_ids"].shape[1],

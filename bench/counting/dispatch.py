@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from framecost.bench.workload.call import map_tensors, tensors_in
-from framecost.bench.workload.restore import tensors_of
+from framecost.bench.workload.holdings import tensors_of
 
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from framecost.bench.records.measurements import FvcoreCount
 from framecost.bench.workload.call import Call, Flat
-from framecost.bench.workload.restore import borrowed, uncompiled
+from framecost.bench.workload.holdings import borrowed, uncompiled
 
 # fvcore scripts its loss functions on import, which torch now warns about.
 with warnings.catch_warnings(action="ignore"):

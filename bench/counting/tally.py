@@ -17,22 +17,23 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from framecost.bench.counting.arithmetic import (
+from framecost.bench.counting.dispatch import OperatorWatcher
+from framecost.bench.counting.formulas import (
     ATTENTION_FORMULAS,
     BACKWARD_FORMULAS,
     FORWARD_FORMULAS,
     MODULE_FORMULAS,
+    MOVERS,
     OPERATOR_FORMULAS,
     apply_formula,
     elementwise_ops,
+    is_dense,
     may_multiply,
     touches_nothing,
 )
-from framecost.bench.counting.dispatch import OperatorWatcher
-from framecost.bench.counting.movement import MOVERS, is_dense
 from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.workload.call import Marks, storages_in, tensors_in
-from framecost.bench.workload.restore import tensors_of, uncompiled
+from framecost.bench.workload.holdings import tensors_of, uncompiled
 from framecost.models.parts.mamba import ELEMENTWISE_OPERATORS
 
 

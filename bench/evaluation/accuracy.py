@@ -29,8 +29,8 @@ from framecost.bench.records.record import Record, Run
 from framecost.bench.records.statistics import share_interval
 from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Stage, Study
-from framecost.bench.runs.stages import LATER_CALLS, InRounds, count_in_rows
-from framecost.bench.runs.untimed import refusal
+from framecost.bench.runs.stages import InRounds, refusal
+from framecost.bench.runs.studies import LATER_CALLS, count_in_rows
 from framecost.bench.timing.rounds import EFFORTS
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker

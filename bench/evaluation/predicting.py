@@ -14,27 +14,26 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.evaluation.class_map import ClassMap, Origin, class_map_in
-from framecost.bench.records.case import PRETRAINED, Case, Strict
+from framecost.bench.records.case import Case, Strict
 from framecost.bench.runtimes import runtime_of
-from framecost.bench.runtimes.engines import Engine, needs_quantising
+from framecost.bench.runtimes.exported import ExportRuntime, needs_quantising
 from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.export import other_clip
 from framecost.bench.workload.footage import Footage
+from framecost.bench.workload.holdings import borrowed, tensors_of
 from framecost.bench.workload.outputs import largest_error, same_output
-from framecost.bench.workload.restore import borrowed, tensors_of
 from framecost.errors import InputError, UnsupportedError
-from framecost.models.checkpoints import mappings_in, read_checkpoint
-from framecost.models.outside.hub import Encoder, class_names, saved_model
+from framecost.models.outside.hub import Encoder, class_names
 from framecost.models.outside.onnx_file import OnnxFile, read_graph
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.outside.zoos import torchvision_classes
 from framecost.models.registry import lookup
+from framecost.models.weights import noted_classes
 
 _SCORE_NAMES = ("logits", "scores", "cls_score", "cls_scores", "pred", "preds", "probs")
 TOP = 5
-_CLASS_KEYS = ("classes", "class_names", "class_to_idx", "idx_to_class", "id2label", "label2id", "categories")
 
 
 class Reading(NamedTuple):
@@ -160,9 +159,8 @@ def _from_a_fresh_state(module: nn.Module) -> Iterator[None]:
 def _names_for(case: Case, module: nn.Module) -> list[ClassMap]:
     """The model's own names, then those in its checkpoint, and then those of its zoo."""
     found = [ClassMap(names, Origin.MODEL)] if (names := class_names(module)) else []
-    if not found and case.weights and case.weights != PRETRAINED and not saved_model(case.model, case.weights):
-        notes = (item for _, mapping in mappings_in(read_checkpoint(case.weights)) for item in mapping.items())
-        found += filter(None, (class_map_in(v, Origin.CHECKPOINT) for k, v in notes if str(k).lower() in _CLASS_KEYS))
+    if not found:
+        found += filter(None, (class_map_in(noted, Origin.CHECKPOINT) for noted in noted_classes(module)))
     return [*found, *([ClassMap(zoos, Origin.ZOO)] if (zoos := torchvision_classes(case.model)) else [])]
 
 
@@ -174,9 +172,7 @@ class _Classifier:
             raise UnsupportedError(f"{case.model} gives no score for each class. Evaluate a classifier.")
         if self.workload.own_inputs and not self.workload.own_inputs.clip_shape():
             raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be fed a video.")
-        if not any(
-            each.is_floating_point() for each in tensors_in((self.workload.plain.args, self.workload.plain.kwargs))
-        ):
+        if not any(each.is_floating_point() for each in self.workload.plain.tensors()):
             raise UnsupportedError(f"{case.model} takes whole numbers. Evaluate a model that takes normalised frames.")
         if lookup(case.model).is_graph and any(each.dim() < 4 for each in self.workload.plain.args):
             raise UnsupportedError(
@@ -260,11 +256,11 @@ _others: dict[Case, nn.Module] = {}
 
 def _module_for(file: Path, showing: Showing) -> nn.Module:
     """The module to score a video with. If int8 was calibrated on that video, it is one calibrated on others."""
-    case, engine = showing.case, runtime_of(showing.case)
-    if not (isinstance(engine, Engine) and needs_quantising(case) and file in showing.footage.files):
+    case, runtime = showing.case, runtime_of(showing.case)
+    if not (isinstance(runtime, ExportRuntime) and needs_quantising(case) and file in showing.footage.files):
         return _classifier(case, showing.exports).module
     if case not in _others:
-        _others[case] = engine.calibrated_on(case, showing.exports, showing.footage.swapped())
+        _others[case] = runtime.calibrated_on(case, showing.exports, showing.footage.swapped())
     return _others[case]
 
 

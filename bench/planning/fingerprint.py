@@ -17,15 +17,15 @@ from typing import Any
 from unittest.mock import patch
 
 from framecost.bench.host.machine import describe_machine
-from framecost.bench.host.user_files import is_installed, is_users
+from framecost.bench.host.user_code import is_installed, is_users
 from framecost.bench.records.case import PRETRAINED, Case
 from framecost.bench.records.files import digest_of
 from framecost.bench.records.privacy import is_secret, mark, short_value
 from framecost.bench.video.folders import files_of
-from framecost.models.checkpoints import files_of as weight_files
 from framecost.models.entry import Entry
 from framecost.models.outside.hub import saved_model
 from framecost.models.registry import lookup
+from framecost.models.weights import files_of as weight_files
 
 _SMALL_BYTES = 10_000_000
 # The variables that change the speed or the kernels of torch and its libraries.

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from importlib.util import find_spec
 
+from framecost.bench.optimizations import optimization_named
 from framecost.bench.planning.cases import with_options
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
-from framecost.bench.runtimes import runtime_named
 from framecost.errors import InputError
 from framecost.models.backbones.catalog import family
-from framecost.models.publication import ARTICLE_ROWS
+from framecost.models.claims import ARTICLE_ROWS
 from framecost.models.registry import lookup, select
 
 PAPER_SIZE = 224
@@ -68,7 +68,7 @@ def shift_study(cases: Sequence[Case], fixed: Collection[str]) -> tuple[list[Cas
     """
     if any(case.runtime != "torch" for case in cases):
         raise InputError("An export has one form of the shift, and this preset compares three. Leave out --runtime.")
-    if not runtime_named(cases[0].optimize).shows_bytes:
+    if not optimization_named(cases[0].optimize).shows_bytes:
         raise InputError(
             f"The {cases[0].optimize} path replaces the shifts that this preset compares. Leave out --optimize."
         )

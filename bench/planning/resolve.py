@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from framecost.bench.host.user_errors import blaming
+from framecost.bench.host.user_code import blaming
 from framecost.bench.planning.cases import Request, cases_for, vary
 from framecost.bench.planning.fingerprint import files_used, with_code
 from framecost.bench.planning.option_values import text_annotation

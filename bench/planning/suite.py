@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, create_model
 
 from framecost.axes import LARGEST_SIZE, MOST_CASES, MOST_THREADS, SWEPT
+from framecost.bench.optimizations import optimization_choices, optimization_names
 from framecost.bench.planning.labels import Labels, split_label
 from framecost.bench.records.case import Size
-from framecost.bench.runtimes import engine_names, runtime_choices, runtime_names
+from framecost.bench.runtimes import export_runtimes
 from framecost.bench.workers.terms import Limits
 from framecost.errors import InputError
 
@@ -76,15 +77,15 @@ def _time_limit(value: Any) -> str:
     return text
 
 
-def _runtime(name: Any) -> Any:
-    if name not in runtime_names():
-        raise ValueError(f"Choose from {runtime_choices()}")
+def _optimization(name: Any) -> Any:
+    if name not in optimization_names():
+        raise ValueError(f"Choose from {optimization_choices()}")
     return name
 
 
-def _engine(name: Any) -> Any:
-    if name not in ("torch", *engine_names()):
-        raise ValueError(f"Choose from torch, {', '.join(engine_names())}")
+def _runtime(name: Any) -> Any:
+    if name not in ("torch", *export_runtimes()):
+        raise ValueError(f"Choose from torch, {', '.join(export_runtimes())}")
     return name
 
 
@@ -119,7 +120,7 @@ class Node(BaseModel):
 
 def _values_on(name: str) -> Any:
     """The type of one value on an axis, with its checks."""
-    axis, readers = SWEPT[name], {"size": (Size, _size), "runtime": (str, _engine), "optimize": (str, _runtime)}
+    axis, readers = SWEPT[name], {"size": (Size, _size), "runtime": (str, _runtime), "optimize": (str, _optimization)}
     if name in readers:
         kind, read = readers[name]
         return Annotated[kind, BeforeValidator(read)]

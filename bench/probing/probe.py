@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from framecost.axes import MOST_FRAMES
-from framecost.bench.host.user_errors import blaming
+from framecost.bench.host.user_code import blaming
 from framecost.bench.probing.dependence import Dependence
-from framecost.bench.probing.observer import InFloat64, rerandomised, widened
+from framecost.bench.probing.float64 import InFloat64, rerandomised, widened
 from framecost.bench.probing.prober import Prober, Tap
 from framecost.bench.records.measurements import WHOLE_CLIP, Probed
 from framecost.bench.workload.call import Call

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from framecost.bench.probing.dependence import Dependence
-from framecost.bench.probing.observer import InFloat64
+from framecost.bench.probing.float64 import InFloat64
 from framecost.bench.workload.call import full_layer_name, tensors_in
 from framecost.errors import InputError
 

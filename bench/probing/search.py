@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from framecost.bench.counting.cases import Uncountable, count_case
-from framecost.bench.probing.observer import InFloat64, rerandomised
+from framecost.bench.probing.float64 import InFloat64, rerandomised
 from framecost.bench.probing.probe import (
     Longer,
     behaviour_of,

@@ -18,7 +18,7 @@ from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.timing.rounds import Effort
 from framecost.bench.timing.stopwatch import conversions_ms
 from framecost.bench.workload.build import is_all_ours
-from framecost.bench.workload.fresh import FreshCall
+from framecost.bench.workload.clips import FreshCall
 
 _MOST_PASSES = 200
 _PLAIN_S = 0.03

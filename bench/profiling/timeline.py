@@ -12,8 +12,15 @@ import torch
 from torch import nn
 from torch.profiler import profile, record_function
 
-from framecost.bench.counting.arithmetic import FORWARD_FORMULAS, may_multiply, touches_nothing
-from framecost.bench.counting.movement import MOVERS, bytes_read, bytes_written, is_dense
+from framecost.bench.counting.formulas import (
+    FORWARD_FORMULAS,
+    MOVERS,
+    bytes_read,
+    bytes_written,
+    is_dense,
+    may_multiply,
+    touches_nothing,
+)
 from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.timing.stopwatch import following_layers, quiet_profile
 from framecost.bench.workload.call import Call, tensors_in

@@ -13,7 +13,7 @@ from framecost.bench.records.record import Record
 from framecost.bench.runs.pipeline import Pipeline, Stage
 from framecost.bench.runs.stages import Job, Untimed
 from framecost.bench.runtimes import runtime_of
-from framecost.bench.runtimes.engines import Engine
+from framecost.bench.runtimes.exported import ExportRuntime
 from framecost.bench.workload.export import as_exported, export_case
 from framecost.bench.workload.footage import Footage
 
@@ -21,9 +21,9 @@ _NOT_TO_SHIP = "Its int8 file is not kept, as it was calibrated on synthetic cli
 
 
 def check_export(case: Case, folder: Path, footage: Footage) -> Exported:
-    engine = runtime_of(case)
-    assert isinstance(engine, Engine)
-    return engine.check(case, folder, footage)
+    runtime = runtime_of(case)
+    assert isinstance(runtime, ExportRuntime)
+    return runtime.check(case, folder, footage)
 
 
 def _is_exported(case: Case) -> bool:

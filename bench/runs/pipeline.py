@@ -18,7 +18,7 @@ from framecost.bench.runs.resume import NodeKind, Worklist
 from framecost.bench.workers.pool import Pool
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.export import stem_of
-from framecost.models.publication import ARTICLE_ROWS
+from framecost.models.claims import ARTICLE_ROWS
 from framecost.models.registry import lookup
 
 # Told what is being done, and the share of it that is finished.

@@ -10,15 +10,14 @@ from pathlib import Path
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.devices import DEVICES
-from framecost.bench.host.user_files import is_users
+from framecost.bench.host.user_code import is_users
 from framecost.bench.planning.fingerprint import worker_files, worker_variables
 from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles
 from framecost.bench.records.measurements import Counts, Measurement, Outcome, Timing
 from framecost.bench.records.record import Record
 from framecost.bench.runs.pipeline import Groups, Pipeline, Stage
-from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.rounds import Round, rounds_of
+from framecost.bench.timing.rounds import Effort, Round, rounds_of
 from framecost.bench.timing.timings import levelled_across_rounds
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker

@@ -20,9 +20,9 @@ from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Progress, Stage, Study, all_together
 from framecost.bench.runs.stages import Count, InRounds, OneByOne, Untimed, control_case, sweep_batches
 from framecost.bench.runtimes import runtime_of
-from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.later_calls import check_later_calls
-from framecost.bench.timing.measure import measure
+from framecost.bench.timing.ready import measure
+from framecost.bench.timing.rounds import EFFORTS
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.build import build

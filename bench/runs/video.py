@@ -19,17 +19,17 @@ from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Study
 from framecost.bench.runs.stages import Count, Job, OneByOne
 from framecost.bench.runs.studies import LATER_CALLS
-from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.later_calls import require_equal_work
 from framecost.bench.timing.ready import ReadyWorkload
+from framecost.bench.timing.rounds import EFFORTS
 from framecost.bench.video import reading
-from framecost.bench.video.contact_sheet import contact_sheet
-from framecost.bench.video.pictures import Picture
+from framecost.bench.video.container import Picture
 from framecost.bench.video.preparing import cropped, ready_to_crop, to_input
+from framecost.bench.video.reading import contact_sheet
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.call import Call
+from framecost.bench.workload.clips import Variations
 from framecost.bench.workload.footage import Footage
-from framecost.bench.workload.fresh import Variations
 from framecost.errors import UnsupportedError
 from framecost.models.protocol import Protocol
 

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from framecost.bench.counting.movement import MOVERS
+from framecost.bench.counting.formulas import MOVERS
 from framecost.bench.host.allowance import allowed_cpus, usable_cores
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.load import busiest_since, cpu_by_thread, pin
@@ -197,9 +197,9 @@ def _turn() -> Turn:
     module = _own.ready.call.module
     if not isinstance(module, VideoLanguage):
         return _timed_calls()
-    with timing_layers(module, module.stage_of, _own.ready.sampler.now) as calls:
+    with timing_layers(module, module.part_of, _own.ready.sampler.now) as calls:
         turn = _timed_calls()
-    return replace(turn, parts_ms=list(map(module.by_stage, calls)))
+    return replace(turn, parts_ms=list(map(module.by_part, calls)))
 
 
 def _timed_calls() -> Turn:

@@ -12,7 +12,7 @@ from torch import nn
 
 from framecost.bench.records.measurements import Timing
 from framecost.bench.timing.stopwatch import Sampler, quiet_profile
-from framecost.bench.workload.restore import tensors_of
+from framecost.bench.workload.holdings import tensors_of
 
 # What torch falls back on where it does not give a convolution to oneDNN.
 _SLOW_KERNELS = ("aten::slow_conv", "aten::_slow_conv2d_forward")

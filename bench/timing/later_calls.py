@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
+from framecost.bench.counting.counter import Step, difference_in_next, work_of
 from framecost.bench.counting.dispatch import OperatorWatcher
-from framecost.bench.counting.equal_work import Step, difference_in_next, work_of
 from framecost.bench.host.user_code import is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import LaterCalls, Measurement
 from framecost.bench.timing.live import LiveFeed
 from framecost.bench.timing.stopwatch import without_collection
 from framecost.bench.workload.build import build
-from framecost.bench.workload.call import Call, tensors_in
-from framecost.bench.workload.fresh import Variations
-from framecost.bench.workload.restore import borrowed, uncompiled
+from framecost.bench.workload.call import Call
+from framecost.bench.workload.clips import Variations
+from framecost.bench.workload.holdings import borrowed, uncompiled
 from framecost.errors import InputError
 
 _MOST_CALLS, _CALLS_S, _GAP_PASSES = 40, 0.2, 3
@@ -90,7 +90,7 @@ def _check_calls(counted: Call, next_call: Callable[[], Step], *, on_cpu: bool) 
 def check_own_module(call: Call) -> LaterCalls:
     """Check the caller's own module, and hand it back as it was."""
     with borrowed(call.module, restore_values=True):
-        inputs = tensors_in((call.args, call.kwargs))
+        inputs = call.tensors()
         return _check_calls(call.on_copies(), Variations(call), on_cpu=all(tensor.is_cpu for tensor in inputs))
 
 

@@ -11,24 +11,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from framecost.bench.counting.equal_work import Work, difference, work_of
+from framecost.bench.counting.counter import Work, difference, work_of
 from framecost.bench.host.devices import DEVICES, synchroniser
 from framecost.bench.host.machine import on_one_thread
 from framecost.bench.host.memory import growth_without_imports, keep_pages, settle_allocator
+from framecost.bench.optimizations import Purpose
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import KEEPS_PAGES, Interval, Setup
 from framecost.bench.records.statistics import latency
-from framecost.bench.runtimes import Purpose, runtime_of
+from framecost.bench.runtimes import runtime_of
 from framecost.bench.timing.later_calls import check_own_module, require_equal_work
 from framecost.bench.timing.live import LiveFeed
 from framecost.bench.timing.stopwatch import Sampler, wait_for_threads_to_sleep
 from framecost.bench.workload.build import Workload, build, is_all_ours
-from framecost.bench.workload.call import Call, tensors_in
-from framecost.bench.workload.fresh import FreshCall
-from framecost.bench.workload.holdings import loose_bytes
-from framecost.bench.workload.own_inputs import OwnInputs
-from framecost.bench.workload.restore import borrowed, tensors_of, uncompiled
-from framecost.bench.workload.training import training_step
+from framecost.bench.workload.call import Call, training_step
+from framecost.bench.workload.clips import FreshCall
+from framecost.bench.workload.holdings import borrowed, loose_bytes, tensors_of, uncompiled
+from framecost.bench.workload.inputs import OwnInputs
 from framecost.errors import InputError
 from framecost.models.parts.flow import NEEDS_OPENCV
 from framecost.models.registry import lookup
@@ -191,7 +190,7 @@ def lent(call: Call, name: str = "") -> Iterator[ReadyWorkload]:
     # Freeing one large block settles glibc's thresholds as in a worker. Until then, chance decides whether
     # each call faults its pages in anew, which is a tenth of a small ResNet's time.
     torch.empty(_LARGE_BLOCK_BYTES, dtype=torch.uint8)
-    inputs = tensors_in((call.args, call.kwargs))
+    inputs = call.tensors()
     with borrowed(call.module, restore_values=True, inputs=inputs), torch.no_grad():
         tensors = [*inputs, *tensors_of(call.module)]
         if any(tensor.is_meta for tensor in tensors):

@@ -16,16 +16,16 @@ from framecost.bench.records.case import Case
 from framecost.bench.video.preparing import to_pictures
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.clips import DRIFT_PIXELS, clip_of, drifting_texture
-from framecost.bench.workload.own_inputs import OwnInputs, layout_for, layout_of_own, unpack
-from framecost.bench.workload.restore import has_own_kernels, quantised_weights, tensors_of
+from framecost.bench.workload.holdings import has_own_kernels, quantised_weights, tensors_of
+from framecost.bench.workload.inputs import OwnInputs, layout_for, layout_of_own, unpack
 from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
+from framecost.models.modes import set_training, stream
 from framecost.models.outside.hub import saved_model
 from framecost.models.outside.own_code import Inserted
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.parts.flow import NEEDS_OPENCV, FlowEstimator, FrameDifferences, TwoStream, has_opencv
 from framecost.models.registry import is_outside, lookup
-from framecost.models.streaming import set_training, stream
 from framecost.models.tuning.packed import packed_bytes
 from framecost.models.weights import load_weights
 

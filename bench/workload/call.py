@@ -1,4 +1,4 @@
-"""A module with its arguments, and the tensors and layers inside them."""
+"""A module with its arguments: the tensors and layers inside them, and the call as a step of training."""
 
 import copy
 import dataclasses
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from framecost.errors import InputError, suggest
+from framecost.errors import InputError, UnsupportedError, suggest
+from framecost.models.modes import set_training
 
 _SEQUENCES, _SCALARS = (tuple, list), (int, float, bool, str, type(None))
 
@@ -153,3 +154,29 @@ class Flat(nn.Module):
         traced = dict(zip(map(id, tensors_in(self._inputs())), tensors, strict=True))
         args, kwargs = map_tensors(lambda tensor: traced[id(tensor)], self._inputs())
         return tuple(tensors_in(Call(self.module, args, kwargs)()))
+
+
+# Small enough that many steps leave the weights, and so the timing, much as they were.
+_LEARNING_RATE = 1e-6
+
+
+def loss_of(output: Any) -> Tensor:
+    """The mean square of the outputs: it suits any model, and costs next to nothing."""
+    terms = [tensor.float().square().mean() for tensor in tensors_in(output) if tensor.requires_grad]
+    if not terms:
+        raise UnsupportedError("No output has a gradient, so there is nothing to train. Use --mode inference.")
+    return sum(terms[1:], terms[0])
+
+
+def training_step(call: Call) -> Callable[[], None]:
+    """Make a function that runs the call forward and backward, and takes a step of SGD with momentum."""
+    set_training(call.module, True)
+    optimiser = torch.optim.SGD(call.module.parameters(), _LEARNING_RATE, momentum=0.9)
+
+    def step() -> None:
+        with torch.enable_grad():
+            loss_of(call()).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return step

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from framecost.bench.host.user_errors import describe, is_out_of_memory
+from framecost.bench.host.user_code import describe, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Measurement
 from framecost.bench.workload.build import Workload, build
 from framecost.bench.workload.call import Call, Flat, map_tensors, tensors_in, with_noise
 from framecost.bench.workload.clips import drifting_texture
 from framecost.errors import InputError, UnsupportedError
+from framecost.models.modes import Stream, set_training
 from framecost.models.outside.onnx_file import OnnxFile, remove_notes
-from framecost.models.streaming import Stream, set_training
 
 _STREAM_STEPS, _LONG_STREAM, _CALIBRATED_STEPS = 6, 300, 50
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from framecost.bench.records.case import Case
-from framecost.bench.video.pictures import Picture
+from framecost.bench.video.container import Picture
 from framecost.bench.video.preparing import DEVIATION, MEAN, cropped, ready_to_crop, resized
 from framecost.bench.video.reading import FrameSampler, Sampled, sample
 from framecost.errors import InputError, UnsupportedError

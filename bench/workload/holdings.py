@@ -1,20 +1,163 @@
-"""All that a built model holds: a digest of it, and the size of the arrays that are no weights."""
+"""All that a module holds: hand it back as it was after a run, take its digest, and size its loose arrays."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+import mmap
+import random
+import sys
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from enum import Enum
 from functools import partial
 from pathlib import Path, PurePath
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framecost.bench.host.user_files import is_users
-from framecost.bench.workload.call import Call
-from framecost.bench.workload.restore import quantised_weights, tensors_of
+from framecost.bench.host.user_code import is_users
+from framecost.bench.workload.call import Call, tensors_in
+from framecost.errors import InputError
+from framecost.models.modes import set_training
+
+_STATE_DEPTH = 4
+_LARGEST_SEARCHED = 1000
+
+
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    """Parameters, buffers and tensors kept as plain attributes, each once."""
+    attributes = (v for layer in module.modules() for v in vars(layer).values() if isinstance(v, Tensor))
+    return list({id(t): t for t in (*module.parameters(), *module.buffers(), *attributes)}.values())
+
+
+def frozen_graphs(module: nn.Module) -> list[Any]:
+    """The TorchScript modules that torch.jit.freeze has made, which have no mode and no parameters."""
+    scripted: list[Any] = [layer for layer in module.modules() if isinstance(layer, torch.jit.ScriptModule)]
+    return [layer for layer in scripted if not layer._c.hasattr("training")]
+
+
+def has_own_kernels(module: nn.Module) -> bool:
+    """Whether TorchScript has optimised it. Those kernels bypass the dispatcher, and crash on a wrong shape."""
+    return any("prim::mkldnn_convolution" in str(layer.graph) for layer in frozen_graphs(module))
+
+
+def quantised_weights(layer: nn.Module) -> list[Tensor]:
+    """The weights and biases that a quantised layer keeps packed, where `parameters()` does not find them."""
+
+    def unpacker(each: nn.Module) -> Any:
+        is_quantised = any(kind.__module__.startswith("torch.ao.nn") for kind in type(each).__mro__)
+        return is_quantised and (getattr(each, "_weight_bias", None) or getattr(each, "_weight", None))
+
+    # A layer may hand on what a child of it holds.
+    unpack = unpacker(layer)
+    return tensors_in(unpack()) if callable(unpack) and not any(map(unpacker, layer.children())) else []
+
+
+@contextmanager
+def borrowed(module: nn.Module, *, restore_values: bool, inputs: Sequence[Tensor] = ()) -> Iterator[None]:
+    """Put the module in eval mode, and on exit undo what happened to it and to the random state.
+
+    `restore_values` also undoes in-place writes, to `inputs` too, at the price of a copy of every tensor.
+    """
+    if not isinstance(module, nn.Module):
+        raise InputError(f"Expected a torch.nn.Module, not {type(module).__name__}. Wrap it in one.")
+    if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(module)):
+        raise InputError("The module has lazy layers whose shapes are not known yet. Call it once first.")
+    # A frozen TorchScript module has no mode.
+    modes = [(layer, layer.training) for layer in module.modules() if hasattr(layer, "training")]
+    containers = [(container, container.copy()) for container in _containers(module)]
+    storage = [(tensor, tensor.data) for tensor in tensors_of(module)]
+    writable = [tensor.data for tensor in (*tensors_of(module), *inputs)] if restore_values else []
+    values = [
+        (data, _saved(data)) for data in writable if data.layout == torch.strided and data.numel() and not data.is_meta
+    ]
+    try:
+        with _same_random_state():
+            if modes:
+                set_training(module, False)
+            yield
+    finally:
+        for container, contents in containers:
+            _refill(container, contents)
+        for tensor, data in storage:
+            tensor.data = data
+        for data, saved in values:
+            _restore_values(data, saved)
+        # A scripted module keeps its mode outside __dict__.
+        for layer, training in modes:
+            if layer.training != training:
+                layer.training = training
+
+
+def _containers(module: nn.Module) -> Iterator[Any]:
+    """Where a forward pass may keep state: the layers' attributes, and containers and helper objects within them."""
+    seen = {id(layer) for layer in module.modules()}
+    level = [vars(layer) for layer in module.modules()]
+    for _ in range(_STATE_DEPTH):
+        yield from level
+        inside = (v for c in level if len(c) <= _LARGEST_SEARCHED for v in (c.values() if isinstance(c, dict) else c))
+        level = []
+        for value in inside:
+            if id(value) not in seen and (container := _as_container(value)) is not None:
+                seen.add(id(value))
+                level.append(container)
+
+
+def _as_container(value: Any) -> Any:
+    if type(value) in (dict, OrderedDict, defaultdict, list, set, deque):
+        return value
+    # Loggers, threads, queues and the like are shared with the rest of the program, and are not rolled back.
+    home = type(value).__module__.partition(".")[0]
+    is_helper = (
+        isinstance(value, SimpleNamespace)
+        or (home not in sys.stdlib_module_names and home != "torch")
+        or home == "__main__"
+    )
+    return getattr(value, "__dict__", None) if is_helper and not isinstance(value, type) else None
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list | deque) else container.update)(contents)
+
+
+def _saved(tensor: Tensor) -> Tensor:
+    """Copy a tensor outside the heap. A copy inside would change when memory is freed, and so a call's time."""
+    if tensor.is_quantized:
+        return tensor.clone()
+    pages = mmap.mmap(-1, tensor.numel() * tensor.element_size())
+    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def _restore_values(tensor: Tensor, saved: Tensor) -> None:
+    if not torch.equal(tensor.cpu(), saved.cpu()):
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.copy_(saved)
+
+
+@contextmanager
+def _same_random_state() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run compiled modules eagerly: their fused kernels never reach the dispatcher."""
+    with ExitStack() as stack:
+        # Nothing can be compiled before dynamo is imported, and importing it takes seconds.
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), range, Enum, PurePath, np.generic, torch.dtype)
 # From a layer to the helpers that it holds. Beyond lie loggers, threads and the rest of the program.

@@ -102,8 +102,8 @@ class VideoLanguage(nn.Module):
         self.model = make()
         takes = inspect.signature(self.model.forward).parameters
         self.settings = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
-        self.stage_of = {"": "connector"} | _parts_in(self.model, "model", "connector")
-        if set(self.stage_of.values()) != set(PARTS):
+        self.part_of = {"": "connector"} | _parts_in(self.model, "model", "connector")
+        if set(self.part_of.values()) != set(PARTS):
             raise UnsupportedError(
                 f"The vision encoder of {config.model_type} cannot be told from its language model by their names. "
                 "Load it in a factory."
@@ -147,12 +147,12 @@ class VideoLanguage(nn.Module):
         ]
         return {"logits": output.logits[:, -1], "cache": cache}
 
-    def by_stage(self, totals: Mapping[str, float]) -> dict[str, float]:
+    def by_part(self, totals: Mapping[str, float]) -> dict[str, float]:
         """Split an amount among the parts, given each layer's total with its children's."""
         amounts: dict[str, float] = dict.fromkeys(PARTS, 0)
-        for name, part in self.stage_of.items():
+        for name, part in self.part_of.items():
             amounts[part] += totals.get(name, 0)
             if name:
-                outer = max((other for other in self.stage_of if not other or name.startswith(f"{other}.")), key=len)
-                amounts[self.stage_of[outer]] -= totals.get(name, 0)
+                outer = max((other for other in self.part_of if not other or name.startswith(f"{other}.")), key=len)
+                amounts[self.part_of[outer]] -= totals.get(name, 0)
         return amounts

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from framecost.models.backbones.resnet import Block, ResNet
 from framecost.models.layouts import fold_frames, require_frames
-from framecost.models.streaming import carries_state
+from framecost.models.modes import carries_state
 
 
 class FrameFeatures(nn.Module):

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from framecost.errors import UnsupportedError
 from framecost.models.approaches.fusion import LateFusion, slow_fusion_extents
 from framecost.models.approaches.lstm import SECOND_LSTM_BIAS, recurrent_network
+from framecost.models.entry import Publication
 from framecost.models.layouts import Size, require_frames, sides
 from framecost.models.parts.flow import TwoStream
 from framecost.models.parts.framewise import Classifier, Framewise, MiddleFrame, Stacked
 from framecost.models.parts.inflation import inflate
-from framecost.models.publication import Publication
 from framecost.models.registry import published
 
 Layers = OrderedDict[str, nn.Module]

@@ -13,12 +13,11 @@ from framecost.models.approaches.pooling import pool_avg
 from framecost.models.approaches.shift import Implementation
 from framecost.models.approaches.shift import shift as shifted
 from framecost.models.claims import JOINT_GROWTH, LINEAR
-from framecost.models.entry import Share
+from framecost.models.entry import Publication, Share
 from framecost.models.layouts import Size
 from framecost.models.parts.framewise import Framewise
 from framecost.models.parts.timesformer import TOKENS, TimeSformer
 from framecost.models.protocol import Protocol, of_imagenet
-from framecost.models.publication import Publication
 from framecost.models.registry import published
 
 TSM_CODE = "mit-han-lab/temporal-shift-module"

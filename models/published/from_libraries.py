@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from framecost.models.entry import Publication
 from framecost.models.layouts import Size
 from framecost.models.outside.hub import classifier
 from framecost.models.outside.zoos import library, torchvision_entry
 from framecost.models.protocol import Protocol, of_imagenet
-from framecost.models.publication import Publication
 from framecost.models.registry import published
 
 _BY_TORCHVISION: dict[str, Any] = {"resize": (256,), "crop": 224, "rounds_as_torchvision": True}

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from framecost.models.approaches.lstm import SECOND_LSTM_BIAS, recurrent_network
+from framecost.models.entry import Publication
 from framecost.models.parts.flow import TwoStream
 from framecost.models.parts.framewise import Framewise, MiddleFrame, Stacked
 from framecost.models.protocol import Protocol
-from framecost.models.publication import Publication
 from framecost.models.registry import published
 
 WIDTH = 1024

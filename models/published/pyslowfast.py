@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from framecost.models.backbones.resnet import RESNETS, ResNet, ResNetConfig
+from framecost.models.entry import Publication
 from framecost.models.parts.framewise import Classifier
 from framecost.models.parts.inflation import Extent, inflate
 from framecost.models.protocol import Protocol
-from framecost.models.publication import Publication
 from framecost.models.registry import published
 
 PYSLOWFAST = "facebookresearch/SlowFast"

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from framecost.errors import UnsupportedError
 from framecost.models.backbones.vit import PATCH, embedding
+from framecost.models.entry import Publication
 from framecost.models.layouts import Size, fold_frames, require_frames, sides
 from framecost.models.parts.mamba import Mamba
-from framecost.models.publication import Publication
 from framecost.models.registry import published
 
 PAPER = Publication(

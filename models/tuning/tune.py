@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from framecost.models.backbones.resnet import Block
+from framecost.models.modes import set_training
 from framecost.models.parts.shifts import FusedShift, InPlaceShift, TemporalShift
-from framecost.models.streaming import set_training
 from framecost.models.tuning.merging import Dataflow, merge
 from framecost.models.tuning.packed import Packed, PackedConv, pack
 

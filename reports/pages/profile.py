@@ -31,7 +31,7 @@ METHOD = (
     "the sum of the parts, and is negative where profiling slows the operators. "
     "Elementwise covers normalisation, pooling and reductions. Conversions inside an operator are the copies that "
     "torch's profiler shows there and the reorders that oneDNN logs; other movement inside a kernel is not seen.",
-    "The tables show the macs that are performed, which for a fused shift or a Winograd convolution are fewer than the "
+    "The tables show the macs that are performed, which for a fused shift are fewer than the "
     "model's. The share of the ceiling uses the model's.",
     "Bytes are counted at operators, as the sizes of their inputs and outputs. They are not read from hardware "
     "counters. Intensity is macs for each such byte.",

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
-    from framecost.bench.counting.arithmetic import register_formula
     from framecost.bench.counting.counter import count
+    from framecost.bench.counting.formulas import register_formula
+    from framecost.bench.optimizations.tuned import optimize
     from framecost.bench.probing.probe import probe
-    from framecost.bench.runtimes.tuned import optimize
-    from framecost.bench.timing.measure import measure
+    from framecost.bench.timing.ready import measure
     from framecost.calls import list_models, report, run, table
     from framecost.models.claims import Claim
+    from framecost.models.modes import stream
     from framecost.models.registry import create, register
-    from framecost.models.streaming import stream
     from framecost.reports.data.dataframe import load
 
 __all__ = [
@@ -42,14 +42,14 @@ _HOMES = {
     "create": "models.registry",
     "list_models": "calls",
     "load": "reports.data.dataframe",
-    "measure": "bench.timing.measure",
-    "optimize": "bench.runtimes.tuned",
+    "measure": "bench.timing.ready",
+    "optimize": "bench.optimizations.tuned",
     "probe": "bench.probing.probe",
     "register": "models.registry",
-    "register_formula": "bench.counting.arithmetic",
+    "register_formula": "bench.counting.formulas",
     "report": "calls",
     "run": "calls",
-    "stream": "models.streaming",
+    "stream": "models.modes",
     "table": "calls",
 }
 

@@ -78,8 +78,8 @@ class CaseFields:
             ("float32", "tf32", "bfloat16", "float16", "int8"),
         ),
     ] = "float32"
-    # The choices of these two are the files that `bench/runtimes` holds.
-    runtime: Annotated[str, Axis("way", "torch, {engines}, or several. [default: torch]", in_captions=True)] = "torch"
+    # The choices of these two are the files in `bench/runtimes` and `bench/optimizations`.
+    runtime: Annotated[str, Axis("way", "torch, {runtimes}, or several. [default: torch]", in_captions=True)] = "torch"
     optimize: Annotated[str, Axis("way", "{optimizations}. [default: none]", in_captions=True)] = "none"
     allocator: Annotated[
         str,

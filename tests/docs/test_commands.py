@@ -11,7 +11,7 @@ from helpers import ROOT, write
 from manual import COMMANDS, PYTEST_COMMAND, REFERENCE_COMMAND, VALIDATE_COMMAND, blocks, commands
 
 from framecost.bench.planning import presets
-from framecost.bench.timing.effort import EFFORTS, Effort
+from framecost.bench.timing.rounds import EFFORTS, Effort
 from framecost.models import registry
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
@@ -93,6 +93,8 @@ def test_measuring_a_reference_run_writes_its_folder_and_the_front_page():
     assert f"]({report.relative_to('reports/reference')})" in Path("reports/reference/README.md").read_text()
 
 
-def test_validating_the_cpu():
+def test_validating_the_cpu(monkeypatch):
+    # The suite runs the tests of devices itself, so a few will do here.
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--ignore tests/bench/host/test_devices.py")
     done = run(str(ROOT / VALIDATE_COMMAND.split()[1]), "--quick")
     assert sum(line.startswith("passed ") for line in done.stdout.splitlines()) >= 6

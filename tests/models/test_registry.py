@@ -12,7 +12,7 @@ from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.plan import baseline_of
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call, full_layer_name
-from framecost.models.publication import ARTICLE_ROWS
+from framecost.models.claims import ARTICLE_ROWS
 from framecost.models.registry import entries, select
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]

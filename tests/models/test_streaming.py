@@ -7,10 +7,10 @@ from helpers import write
 
 import framecost
 from framecost.bench.records.measurements import Setup, Timing
-from framecost.bench.timing.live import Arrivals, on_the_clock
-from framecost.bench.timing.sampler import Sampler
+from framecost.bench.timing.live import on_the_clock
+from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.timing.timings import TurnsTaken
-from framecost.bench.timing.turns import Turn
+from framecost.bench.timing.turns import Arrivals, Turn
 
 CAUSAL = {"causal": True, "backbone": "resnet50"}
 TINY_VIT = {"backbone": "vit-ti16", "size": 16}

@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from framecost.bench.host.user_files import is_users
+from framecost.bench.host.user_code import is_users
 from framecost.errors import InputError
 
 # For each module, class and name: the pickled value, and a function's instructions if its file may have been edited.
@@ -153,13 +153,13 @@ def _registered_here(model: Any) -> Any:
 
 
 def _formulas() -> list[tuple[Any, Callable[..., int]]]:
-    counter = sys.modules.get("framecost.bench.counting.arithmetic")
+    counter = sys.modules.get("framecost.bench.counting.formulas")
     return [*counter.OPERATOR_FORMULAS.items(), *counter.MODULE_FORMULAS.items()] if counter else []
 
 
 def unpack(file: str) -> Any:
     """Load one object in a worker, with its program's formulas and the state of its modules."""
-    from framecost.bench.counting.arithmetic import register_formula
+    from framecost.bench.counting.formulas import register_formula
 
     data, state = pickle.loads(Path(file).read_bytes())
     restore(state)

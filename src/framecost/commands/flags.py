@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 from typer import Argument, Option
 
 from framecost.axes import DEFAULT_TIMEOUT_S, SWEPT
-from framecost.bench.runtimes import engine_names, runtime_choices
+from framecost.bench.optimizations import optimization_choices
+from framecost.bench.runtimes import export_runtimes
 from framecost.commands.values import model_options
 
 if TYPE_CHECKING:
@@ -156,7 +157,7 @@ class SuiteFlags(Group):
         for name, axis in SWEPT.items():
             if several or not axis.only_in_sweeps:
                 metavar = SEVERAL if several or name == "runtime" else "NUMBER" if axis.most else "NAME"
-                text = axis.help.format(engines=", ".join(engine_names()), optimizations=runtime_choices())
+                text = axis.help.format(runtimes=", ".join(export_runtimes()), optimizations=optimization_choices())
                 kinds[name] = Annotated[str | None, Option(metavar=metavar, help=text)]
         setting = Option(
             metavar=f"KEY={SEVERAL if several else 'VALUE'}", help="A model's own option. Repeat it for each."

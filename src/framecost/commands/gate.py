@@ -59,8 +59,7 @@ def gate(
     as_json: flags.Json = False,
 ) -> None:
     """Is the working tree slower or larger than a git revision?"""
-    from framecost.bench.gate.comparison import Comparison
-    from framecost.bench.gate.outcome import exit_status
+    from framecost.bench.gate.comparison import Comparison, exit_status
     from framecost.bench.gate.repository import Repository
     from framecost.bench.gate.settings import SettingsFiles
     from framecost.bench.records.gate import overall

@@ -32,13 +32,13 @@ def profile(
     with destination.journal("profile", run) as journal:
         case = cases_of_one_model(suite)[0].but(mode=mode)
 
+        from framecost.bench.optimizations import optimization_named
         from framecost.bench.records.files import OwnFiles
         from framecost.bench.runs.studies import profile_study
-        from framecost.bench.runtimes import runtime_named
 
         if case.runtime != "torch":
             raise InputError("A profile times torch's layers, and an ONNX file has none. Use `framecost table`.")
-        if not runtime_named(case.optimize).shows_operators:
+        if not optimization_named(case.optimize).shows_operators:
             raise InputError(
                 f"--optimize {case.optimize} hides the layers, so they cannot be timed apart. Use another."
             )

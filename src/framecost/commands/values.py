@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from framecost.axes import MOST_CLIPS
 from framecost.bench.planning.option_values import typed_value
-from framecost.bench.runtimes import engine_names
+from framecost.bench.runtimes import export_runtimes
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def export_folder(folder: Path | None, cases: Iterable["Case"]) -> Path | None:
 
     if folder and all(case.runtime == "torch" for case in cases):
         raise InputError(
-            f"torch runs the model as it is, so --export has no file to keep. Add --runtime {engine_names()[0]}."
+            f"torch runs the model as it is, so --export has no file to keep. Add --runtime {export_runtimes()[0]}."
         )
     if folder:
         require_writable(folder, "--export")

@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import framecost
-from framecost.bench.counting import arithmetic
+from framecost.bench.counting import formulas
 from framecost.bench.counting.counter import count_running
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.workload.call import Call
@@ -242,8 +242,8 @@ class Scan(nn.Linear):
 
 
 def test_formulas_for_an_operator_and_a_module(request):
-    request.addfinalizer(arithmetic.OPERATOR_FORMULAS.clear)
-    request.addfinalizer(arithmetic.MODULE_FORMULAS.clear)
+    request.addfinalizer(formulas.OPERATOR_FORMULAS.clear)
+    request.addfinalizer(formulas.MODULE_FORMULAS.clear)
     module = Apply(lambda x, a, b: b(a(x, state=5)), Scan(6, 6), nn.Linear(6, 1))
 
     def counted():

@@ -12,8 +12,8 @@ from torch.ao import quantization
 from torch.utils.checkpoint import checkpoint
 
 import framecost
-from framecost.bench.counting.arithmetic import may_multiply
 from framecost.bench.counting.cases import counts_of
+from framecost.bench.counting.formulas import may_multiply
 from framecost.bench.workload.build import build
 
 PIXELS = 8 * 16 * 16

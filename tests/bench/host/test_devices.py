@@ -16,11 +16,11 @@ from torch import nn
 from framecost import InputError
 from framecost.bench.host import devices
 from framecost.bench.host.devices import DEVICES, Cuda, Device, resolve_device
+from framecost.bench.optimizations import tuned
 from framecost.bench.planning import cases
 from framecost.bench.planning.plan import expand
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
-from framecost.bench.runtimes import tuned
 from framecost.bench.timing import contestant, ready
 from framecost.bench.timing.rounds import Effort, Round, rounds_of
 from framecost.bench.timing.stopwatch import Sampler
@@ -29,7 +29,7 @@ from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call
-from framecost.bench.workload.own_inputs import OwnInputs
+from framecost.bench.workload.inputs import OwnInputs
 from framecost.models.registry import select
 from framecost.reports.sections import provenance
 

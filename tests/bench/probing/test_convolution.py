@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from framecost.bench.probing.observer import InFloat64
+from framecost.bench.probing.float64 import InFloat64
 
 # Length, kernel, stride and padding.
 AXIS = st.tuples(st.integers(1, 6), st.integers(1, 3), st.integers(1, 2), st.integers(0, 2))

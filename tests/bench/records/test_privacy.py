@@ -8,7 +8,7 @@ from helpers import record, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from framecost.bench.host.user_errors import describe
+from framecost.bench.host.user_code import describe
 from framecost.bench.records.privacy import short_value
 from framecost.commands.destination import describe_run
 

@@ -19,9 +19,8 @@ from framecost.bench.runs.pipeline import Pipeline, Stage, Study
 from framecost.bench.runs.stages import sweep_batches
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.build import build
-from framecost.bench.workload.call import Call
+from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.outputs import require_same_output
-from framecost.bench.workload.training import training_step
 from framecost.models.registry import select
 
 EXAMPLE = ROOT / "examples/scaling.toml"

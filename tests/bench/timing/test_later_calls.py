@@ -16,8 +16,7 @@ from framecost.bench.timing.later_calls import check_later_calls, require_equal_
 from framecost.bench.timing.ready import lent
 from framecost.bench.timing.rounds import EFFORTS, Effort
 from framecost.bench.workload.call import Call
-from framecost.bench.workload.clips import camera
-from framecost.bench.workload.fresh import Variations
+from framecost.bench.workload.clips import Variations, camera
 from framecost.reports.data import figures
 from framecost.reports.data.figures import PARAMS
 

@@ -1,4 +1,4 @@
-"""The runtimes that run an exported model. Each file here is one: it sets `RUNTIME`, and is a value of --runtime."""
+"""What the runtimes that run an exported model share: checking the export, quantising it, and calling it."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,10 +12,11 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from framecost.bench.host.user_errors import blaming
+from framecost.bench.host.user_code import blaming
+from framecost.bench.optimizations import Prepared, Purpose
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Exported
-from framecost.bench.runtimes import Prepared, Purpose, Runtime
+from framecost.bench.runtimes import Runtime
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.export import (
@@ -32,8 +33,8 @@ from framecost.bench.workload.export import (
 from framecost.bench.workload.footage import Footage
 from framecost.bench.workload.outputs import largest_error
 from framecost.errors import UnsupportedError
+from framecost.models.modes import Stream
 from framecost.models.registry import lookup
-from framecost.models.streaming import Stream
 
 Arrays = Sequence[NDArray[Any]]
 # Shares of the largest output. Correct exports stay near 1e-6.
@@ -131,10 +132,9 @@ def needs_quantising(case: Case) -> bool:
     return case.dtype == "int8" and not lookup(case.model).is_quantised
 
 
-class Engine(Runtime):
+class ExportRuntime(Runtime):
     """Runs the ONNX file of a case, on the CPU."""
 
-    trains = shows_operators = shows_bytes = runs_on_torch = False
     typical_preparation_s = 15
     title: str
     dtypes: tuple[str, ...]

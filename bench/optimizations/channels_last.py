@@ -2,13 +2,13 @@
 
 from torch import nn
 
-from framecost.bench.runtimes import Prepared, Purpose, Runtime
+from framecost.bench.optimizations import Optimization, Prepared, Purpose
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.outputs import require_same_output
 from framecost.models.tuning.tune import to_channels_last
 
 
-class ChannelsLast(Runtime):
+class ChannelsLast(Optimization):
     def arrange(self, module: nn.Module) -> None:
         to_channels_last(module)
 
@@ -19,4 +19,4 @@ class ChannelsLast(Runtime):
         return Prepared(call)
 
 
-RUNTIME = ChannelsLast()
+OPTIMIZATION = ChannelsLast()

@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
-from framecost.bench.host.telemetry import keep_telemetry_off
-from framecost.bench.runtimes.engines import Arrays, Engine, Session
+from framecost.bench.host.machine import keep_telemetry_off
+from framecost.bench.runtimes.exported import Arrays, ExportRuntime, Session
 from framecost.models.outside.onnx_file import inputs_of, read_graph, remove_notes
 from framecost.models.outside.zoos import library
 
@@ -16,7 +16,7 @@ _ERRORS_ONLY = 3
 _LARGEST_SINGLE_FILE = 2e9
 
 
-class OnnxRuntime(Engine):
+class OnnxRuntime(ExportRuntime):
     title, dtypes, quantised_suffix = "ONNX Runtime", ("float32", "int8"), ".onnx"
 
     def import_library(self) -> Any:

@@ -7,14 +7,13 @@ from typing import cast
 import torch
 from torch import nn
 
-from framecost.bench.runtimes import Prepared, Purpose, Runtime
-from framecost.bench.workload.call import Call
+from framecost.bench.optimizations import Optimization, Prepared, Purpose
+from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.outputs import require_same_output, same_output
-from framecost.bench.workload.training import training_step
-from framecost.models.streaming import set_training
+from framecost.models.modes import set_training
 
 
-class Compile(Runtime):
+class Compile(Optimization):
     shows_operators = shows_bytes = False
     typical_preparation_s = 60
 
@@ -38,4 +37,4 @@ class Compile(Runtime):
         return Prepared(fast, compile_s=seconds)
 
 
-RUNTIME = Compile()
+OPTIMIZATION = Compile()

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from framecost.bench.host.devices import DEVICES
-from framecost.bench.host.user_errors import blaming, is_out_of_memory
-from framecost.bench.runtimes import Prepared, Purpose, Runtime
+from framecost.bench.host.user_code import blaming, is_out_of_memory
+from framecost.bench.optimizations import Optimization, Prepared, Purpose
 from framecost.bench.workload.call import Call, map_tensors, tensors_in, with_noise
+from framecost.bench.workload.holdings import borrowed
 from framecost.bench.workload.outputs import require_same_output
-from framecost.bench.workload.restore import borrowed
 from framecost.errors import InputError
-from framecost.models.streaming import Stream, steps_with_state
+from framecost.models.modes import Stream, steps_with_state
 from framecost.models.tuning.tune import tune
 
 _STREAM_STEPS = _WARM_UP_CALLS = 3
@@ -78,7 +78,7 @@ def _checked_copy(call: Call, *, graphs: bool, doubt_example: bool = False) -> P
     return Prepared(twin, applied)
 
 
-class Tuned(Runtime):
+class Tuned(Optimization):
     # Its layers exist only once it has run, and shapes would give the plain model's bytes.
     trains = shows_bytes = False
 
@@ -86,7 +86,7 @@ class Tuned(Runtime):
         return _checked_copy(call, graphs=not purpose.observed)
 
 
-RUNTIME = Tuned()
+OPTIMIZATION = Tuned()
 
 
 def optimize(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:

@@ -1,12 +1,12 @@
 """Plain torch, which --optimize calls `none`."""
 
-from framecost.bench.runtimes import Prepared, Purpose, Runtime
+from framecost.bench.optimizations import Optimization, Prepared, Purpose
 from framecost.bench.workload.call import Call
 
 
-class Eager(Runtime):
+class Eager(Optimization):
     def prepare(self, call: Call, purpose: Purpose) -> Prepared:
         return Prepared(call)
 
 
-RUNTIME = Eager()
+OPTIMIZATION = Eager()

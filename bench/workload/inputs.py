@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from framecost.bench.workload.call import Call, Marks
-from framecost.bench.workload.restore import borrowed, uncompiled
+from framecost.bench.workload.holdings import borrowed, uncompiled
 from framecost.errors import InputError
 from framecost.models.layouts import FIVE_AXES, FOLDED, MOST_COLOURS, from_layout, to_layout
 

@@ -15,8 +15,7 @@ from framecost.axes import MOST_FRAMES
 from framecost.bench.counting.dispatch import Mode
 from framecost.bench.probing.thresholds import Thresholds
 from framecost.bench.workload.call import map_tensors, tensors_in
-from framecost.bench.workload.restore import borrowed, tensors_of, uncompiled
-from framecost.limits import MOST_FRAMES
+from framecost.bench.workload.holdings import borrowed, tensors_of, uncompiled
 
 # Past this, the windows' copy costs more than torch's kernel loses.
 _MOST_WINDOW_ELEMENTS = 4_000_000

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from framecost.bench.host.telemetry import keep_telemetry_off
-from framecost.bench.runtimes.engines import Arrays, Engine, Session
+from framecost.bench.host.machine import keep_telemetry_off
+from framecost.bench.runtimes.exported import Arrays, ExportRuntime, Session
 from framecost.errors import UnsupportedError
 from framecost.models.outside.zoos import library
 
@@ -17,7 +17,7 @@ _PRECISIONS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int8": "
 _CAPABILITIES = {"bfloat16": "BF16", "float16": "FP16"}
 
 
-class OpenVino(Engine):
+class OpenVino(ExportRuntime):
     title, dtypes, quantised_suffix = "OpenVINO", tuple(_PRECISIONS), ".xml"
 
     def import_library(self) -> Any:
