@@ -11,7 +11,7 @@ from framecost.bench.records.record import Record
 from framecost.bench.records.store import RESULTS, read_records
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Block
-from framecost.reports.formats.folder import write_report
+from framecost.reports.formats.exports import write_report
 from framecost.reports.formats.markdown import escape
 from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View

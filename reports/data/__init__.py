@@ -1,1 +1,1 @@
-"""Records grouped, joined, and turned into cells."""
+"""Records joined, named and compared, and their figures as text."""

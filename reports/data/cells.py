@@ -1,124 +1,207 @@
-"""Numbers, names and marks as short text."""
+"""A record as the cells of a table: its figures, the marks that qualify them, and its input and behaviour."""
 
 import math
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from framecost.axes import SWEPT
-from framecost.bench.records.measurements import Interval
+from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.records.record import Record
-from framecost.reports.formats.document import MISSING as MISSING
+from framecost.errors import InputError, suggest
+from framecost.reports.data.figures import Figure, Kind, change, exact, number
+from framecost.reports.formats.document import MISSING, Columns
 
 SHARED_MARK, KERNEL_MARK = "*", "‡"
-SLOW_KERNEL = f"{KERNEL_MARK} ran on torch's slow convolution kernel at this shape, which overstates the model's cost."
 WITHHELD = "withheld"
-_SYMBOLS = {name: axis.symbol for name, axis in SWEPT.items() if axis.symbol}
+_FROM_MACS = ("macs", "flops", "gmacs_per_s", "ceiling_share")
+# An elementwise operation takes many times as long as a mac inside a matrix product.
+_NOTICEABLE_ELEMENTWISE = 0.05
 
 
-def number(value: float | None, unit: float = 1, *, signed: bool = False, digits: int = 3) -> str:
-    """`digits` significant digits of value / unit. Only a true zero reads 0."""
-    if value is None:
+@dataclass(frozen=True)
+class Metric:
+    """A field of a record as a figure. Calling it gives a cell without marks."""
+
+    field: str
+    title: str
+    kind: Kind = "measured"
+    unit: float = 1
+    digits: int = 3
+    interval_field: str | None = None
+
+    @property
+    def timed(self) -> bool:
+        return self.kind == "timed"
+
+    def figure(self, record: Record, *, says_why: bool = False) -> Figure:
+        """Read the figure from a record. With `says_why`, a failed row or a withheld time says so in its place."""
+        amount, unseen = getattr(record, self.field), OUTSIDE_TORCH in record.uncounted
+        # The count saw none of the work, so even its zero says nothing.
+        if amount == 0 and record.macs == 0 and unseen and self.field in (*_FROM_MACS, "params"):
+            return Figure(None, absence="unknown")
+        if amount is None:
+            is_withheld = self.timed and "latency" in record.doubts
+            cause = record.status if record.status != "ok" else WITHHELD if is_withheld else ""
+            return Figure(None, absence=cause if says_why else "")
+        is_bound = (
+            unseen if self.field in ("peak_memory_mb", "params") else record.uncounted and self.field in _FROM_MACS
+        )
+        interval = getattr(record, self.interval_field) if self.interval_field else None
+        return Figure(amount / self.unit, self.kind, interval, self.digits, "extra" in self.field, bool(is_bound))
+
+    def __call__(self, record: Record) -> str:
+        return str(self.figure(record))
+
+    def in_full(self, record: Record) -> str:
+        return self.figure(record).in_full()
+
+    def of(self, record: Record) -> float | None:
+        return self.figure(record).value
+
+    def with_marks(self, record: Record, *, says_why: bool = True) -> str:
+        """A cell that stands alone, and so carries its interval and its row's marks."""
+        figure = self.figure(record, says_why=says_why)
+        if figure.value is None:
+            return str(figure)
+        if self.field == "latency_ms":
+            return figure.with_margin() + latency_marks(record) + flow(record)
+        if self.field == "latency_ratio":
+            return str(figure) + clock(record)
+        return str(figure) + (busy(record) if self.timed else "")
+
+
+METRICS = {
+    metric.field: metric
+    for metric in [
+        Metric("latency_ms", "Latency (ms)", "timed", interval_field="interval_ms"),
+        Metric("p90_ms", "p90 (ms)", "timed"),
+        Metric("flow_ms", "Flow (ms)"),
+        Metric("flow_macs", "Flow GMACs", "counted", 1e9, digits=4),
+        Metric("macs", "GMACs", "counted", 1e9, digits=4),
+        Metric("flops", "GFLOPs (2 × macs)", "counted", 1e9, digits=4),
+        Metric("elementwise_ops", "Elementwise (G)", "counted", 1e9),
+        Metric("params", "Params (M)", "counted", 1e6, digits=4),
+        Metric("bytes_moved", "Moved (MB)", "counted", 1e6),
+        Metric("extra_params", "Extra params (M)", "counted", 1e6),
+        Metric("extra_macs", "Extra GMACs", "counted", 1e9),
+        Metric("extra_bytes_moved", "Extra moved (MB)", "counted", 1e6),
+        Metric("movement_ms", "Moving (ms)", "timed", digits=2),
+        Metric("extra_movement_ms", "Extra moving (ms)", "timed", digits=2),
+        Metric("conversion_ms", "Converting (ms)", "timed", digits=2),
+        Metric("movement_share", "In movement (%)", unit=0.01, digits=2),
+        Metric("ceiling_share", "Of ceiling (%)", unit=0.01, digits=2),
+        Metric("p99_ms", "p99 (ms)", "timed"),
+        Metric("sustainable_fps", "Sustainable fps", "timed"),
+        Metric("state_bytes", "State (MB)", "counted", 1e6),
+        Metric("cache_bytes", "Cache (MB)", "counted", 1e6),
+        Metric("peak_memory_mb", "Peak memory (MB)"),
+        Metric("resident_mb", "Resident (MB)"),
+        Metric("clips_per_s", "Clips/s", "timed"),
+        Metric("frames_per_s", "Frames/s", "timed"),
+        Metric("gmacs_per_s", "GMAC/s", "timed"),
+        Metric("latency_ratio", "× baseline", "ratio", interval_field="ratio_interval"),
+        Metric("whole_call_ratio", "× baseline, whole calls"),
+        Metric("output_error", "Output error", "error"),
+        Metric("compile_s", "Compile (s)"),
+        Metric("page_faults", "Page faults", digits=1),
+    ]
+}
+LATENCY, MACS, PARAMS, PEAK_MEMORY = (METRICS[name] for name in ("latency_ms", "macs", "params", "peak_memory_mb"))
+RATIO, OUTPUT_ERROR = METRICS["latency_ratio"], METRICS["output_error"]
+
+
+def metric_named(name: str) -> Metric:
+    if name not in METRICS:
+        raise InputError(f"No metric is named {name!r}. {suggest(name, METRICS)}")
+    return METRICS[name]
+
+
+def main_metric(records: Sequence[Record]) -> Metric:
+    """The latency, or the macs if nothing was timed."""
+    return LATENCY if any(record.latency_ms for record in records) else MACS
+
+
+def columns_of(*fields: str) -> Columns[Record]:
+    return {METRICS[field].title: METRICS[field] for field in fields}
+
+
+def plain_columns(fields: Iterable[str]) -> Columns[Record]:
+    """Figures in full, for CSV. The ends of an interval have columns of their own, and so do a latency's marks."""
+
+    def end(metric: Metric, index: int, record: Record) -> str:
+        interval = metric.figure(record).interval
+        return Figure(interval[index] if interval else None).in_full()
+
+    def marks(record: Record) -> str:
+        withheld = f"time {WITHHELD}" if "latency" in record.doubts else None
+        return ", ".join(filter(None, [*flags(record), record.slow_kernel, withheld]))
+
+    columns: Columns[Record] = {}
+    for metric in map(METRICS.__getitem__, fields):
+        columns[metric.title] = metric.in_full
+        if metric.interval_field:
+            unit = "ms" if metric.timed else "×"
+            columns |= {f"95% low ({unit})": partial(end, metric, 0), f"95% high ({unit})": partial(end, metric, 1)}
+        if metric is LATENCY:
+            columns["Marks"] = marks
+    return columns
+
+
+def has_much_elementwise(record: Record) -> bool:
+    return (record.elementwise_ops or 0) > _NOTICEABLE_ELEMENTWISE * (record.macs or 0)
+
+
+def all_arithmetic(record: Record) -> str:
+    """GMACs, with any other arithmetic that matters."""
+    others = {"elementwise_ops": has_much_elementwise(record), "flow_macs": record.flow_macs}
+    parts = (f"{METRICS[name](record)} {name.partition('_')[0]}" for name, matters in others.items() if matters)
+    return " + ".join([MACS(record), *parts])
+
+
+def views_per_video(record: Record) -> int:
+    return math.prod(record.views or (1, 1))
+
+
+def per_view(record: Record) -> str:
+    return str(MACS.figure(record).times(1 / record.batch))
+
+
+def per_video(record: Record) -> str:
+    """GMACs for all the views of one video."""
+    return str(MACS.figure(record).times(views_per_video(record) / record.batch))
+
+
+def time_alone(record: Record) -> str:
+    """The latency with its marks, where there is no room for its margin and its optical flow."""
+    figure = LATENCY.figure(record, says_why=True)
+    return str(figure) + (latency_marks(record) if figure.value else "")
+
+
+def time_with_flow(record: Record) -> str:
+    return time_alone(record) + (flow(record) if record.latency_ms else "")
+
+
+def is_baseline(record: Record) -> bool:
+    same_counts = record.baseline == record.model and not (record.extra_macs or record.extra_params)
+    return record.ratio_interval == (1, 1) or (same_counts and not record.latency_ratio)
+
+
+def added_time(record: Record) -> str:
+    if is_baseline(record):
+        return "baseline" if record.latency_ms else MISSING
+    if record.latency_ratio is None:
         return MISSING
-    if value == 0:
-        return "0"
-    scaled = value / unit
-    decimals = max(0, digits - 1 - math.floor(math.log10(abs(scaled))))
-    return f"{scaled:{'+' if signed else ''}.{decimals}f}"
-
-
-def exact(value: Any) -> str:
-    if value is None:
-        return MISSING
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return f"{value:,}" if isinstance(value, int | float) else str(value)
-
-
-def cases(count: int) -> str:
-    return f"{count:,} case{'' if count == 1 else 's'}"
-
-
-def span(interval: Interval | None, *, digits: int = 3) -> str:
-    return MISSING if interval is None else "–".join(number(end, digits=digits) for end in interval)
-
-
-def percent(share: float) -> str:
-    """Only the whole of a thing reads -100%."""
-    digits = max(2, math.ceil(-math.log10(1 + share))) if -1 < share < 0 else 2
-    return f"{number(100 * share, signed=True, digits=digits)}%"
-
-
-def more(quotient: float, than: str = "") -> str:
-    """How much larger something is. A percentage in the hundreds is easily misread."""
-    if quotient < 2:
-        amount, link = f"{percent(quotient - 1).lstrip('+')} more", "than"
-    else:
-        amount, link = f"{quotient:,.{1 if round(quotient, 1) < 10 else 0}f} times as many", "as"
-    return f"{amount} {link} {than}" if than else amount
-
-
-def share(part: float | None) -> str:
-    return MISSING if part is None else f"{100 * part:.{1 if abs(part) < 0.1 else 0}f}%"
-
-
-def share_of_call(part: float) -> str:
-    """A part that was timed in other calls than the whole can seem to exceed it."""
-    return "about all" if round(part, 2) > 1 else share(part)
-
-
-def settings(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{_SYMBOLS.get(key, key)}={value}" for key, value in values.items())
-
-
-def name(record: Record) -> str:
-    return record.label or record.model
-
-
-def label(record: Record) -> str:
-    """The user's label, or else the model with its options."""
-    return (
-        record.shown_label
-        or record.label
-        or (f"{record.model} ({settings(record.options)})" if record.options else record.model)
-    )
-
-
-def baseline(record: Record) -> str:
-    return exact(record.baseline_label or record.baseline).removeprefix("python:")
-
-
-def listed(names: Iterable[str], most: int = 4) -> str:
-    """Names as a part of a sentence: "a, b and c"."""
-    *others, last = distinct = list(dict.fromkeys(names))
-    if len(distinct) > most:
-        others, last = distinct[: most - 1], f"{len(distinct) - most + 1:,} more"
-    if len(distinct) > 1 and any(", " in re.sub(r"\(.*?\)", "", name) for name in distinct):
-        return f"{'; '.join(others)}; and {last}"
-    return f"{', '.join(others)} and {last}" if others else last
+    return change(record.latency_ratio, record.ratio_interval) + clock(record)
 
 
 def accuracy(record: Record) -> str:
-    """As it was typed. The first release kept only the number."""
+    """The supplied accuracy as it was typed, if the record kept that."""
     if record.accuracy is None:
         return MISSING
     # Someone may have changed the number since.
     is_current = record.accuracy_text and float(record.accuracy_text) == record.accuracy
     return str(record.accuracy_text if is_current else round(record.accuracy, 10))
-
-
-def output_error(record: Record) -> str:
-    return MISSING if record.output_error is None else f"{record.output_error:.2g}"
-
-
-def size(record: Record) -> int | str:
-    return "{}x{}".format(*record.sides()) if record.frame_width else record.size
-
-
-def published_label(record: Record) -> str:
-    return label(record) + (" †" if record.is_reconstruction() else "")
 
 
 def kernel(record: Record) -> str:
@@ -137,23 +220,9 @@ def flags(record: Record) -> list[str]:
     return [name for name in ("noisy", "busy") if getattr(record, name)]
 
 
-def movement_share(record: Record) -> str:
-    return share(record.movement_share)
-
-
 def clock(record: Record) -> str:
     """The mark of a stored ratio that was not found from whole calls."""
     return SHARED_MARK if record.ratio_method == "shared layers" else ""
-
-
-def legend(records: Sequence[Record], *, ratios: bool = True) -> str:
-    """Sentences for a caption, about the marks that its cells have."""
-    shared = (
-        f"{SHARED_MARK} is timed against the layers that the model shares with its baseline, and assumes that "
-        "those run equally fast in both."
-    )
-    uses = (ratios and any(map(clock, records)), any(map(kernel, records)))
-    return "".join(f" {said}" for said, used in zip((shared, SLOW_KERNEL), uses, strict=True) if used)
 
 
 def reads_flow(record: Record) -> bool:
@@ -164,48 +233,11 @@ def flow(record: Record) -> str:
     return f" + {number(record.flow_ms)} flow" if record.flow_ms else (" + flow" if "flow" in record.doubts else "")
 
 
-def with_interval(quotient: float | None, interval: Interval | None) -> str:
-    """A ratio and its interval, with the decimals that it takes to show the interval's width."""
-    if quotient is None or interval is None:
-        return MISSING
-    if interval == (1, 1):
-        return "1"
-    low, high = interval
-    decimals = 4 if high - low < 0.002 else 3 if high - low < 0.02 or low < 0.1 else 2
-    return f"{quotient:.{decimals}f} ({low:.{decimals}f}–{high:.{decimals}f})"
-
-
-def is_baseline(record: Record) -> bool:
-    same_counts = record.baseline == record.model and not (record.extra_macs or record.extra_params)
-    return record.ratio_interval == (1, 1) or (same_counts and not record.latency_ratio)
-
-
-def _percent_decimals(quotient: float, interval: Interval) -> int:
-    """As many as it takes to show the interval's width."""
-    middle, low, high = (100 * (each - 1) for each in (quotient, *interval))
-    return 2 if high - low < 0.2 else 1 if high - low < 2 or abs(middle) < 10 else 0
-
-
-def change_alone(quotient: float, interval: Interval | None = None) -> str:
-    """A ratio as a percentage more or less, as precise as its interval."""
-    if interval is None:
-        return percent(quotient - 1) if quotient != 1 else "0%"
-    return f"{100 * (quotient - 1):+z.{_percent_decimals(quotient, interval)}f}%"
-
-
-def change(quotient: float, interval: Interval | None = None) -> str:
-    if interval is None:
-        return change_alone(quotient)
-    low, high = (f"{100 * (end - 1):z.{_percent_decimals(quotient, interval)}f}" for end in interval)
-    return f"{change_alone(quotient, interval)} ({low} to {high})"
-
-
-def added_time(record: Record) -> str:
-    if is_baseline(record):
-        return "baseline" if record.latency_ms else MISSING
-    if record.latency_ratio is None:
-        return MISSING
-    return change(record.latency_ratio, record.ratio_interval) + clock(record)
+def caveats(records: Sequence[Record]) -> str:
+    """What a figure drawn from these records leaves out."""
+    notes = ["macs are a lower bound"] if any(record.uncounted for record in records) else []
+    notes += ["without flow"] if any(map(reads_flow, records)) else []
+    return f" ({'; '.join(notes)})" if notes else ""
 
 
 def field(record: Record) -> str:
@@ -225,8 +257,8 @@ def order(record: Record) -> str:
     return exact(record.order) + (", causal" if causal else "")
 
 
-def has_clip(record: Record) -> bool:
-    return record.own_inputs is None or any(len(dims) >= 4 for dims in record.own_inputs)
+def size(record: Record) -> int | str:
+    return "{}x{}".format(*record.sides()) if record.frame_width else record.size
 
 
 def shape(record: Record) -> str:
@@ -238,13 +270,22 @@ def shape(record: Record) -> str:
 
 
 def same_input(record: Record) -> tuple[str, int]:
-    """Equal for the rows whose costs may be ranked."""
+    """A key that is equal for the rows whose costs may be ranked."""
     return shape(record), record.batch
 
 
-def backbones_differ(records: Sequence[Record]) -> bool:
-    return len({record.backbone for record in records} - {None}) > 1
+def baseline(record: Record) -> str:
+    return exact(record.baseline_label or record.baseline).removeprefix("python:")
 
 
-def views(clips_and_crops: tuple[int, int] | None) -> str:
-    return "{} × {}".format(*clips_and_crops) if clips_and_crops else MISSING
+def views(record: Record) -> str:
+    return "{} × {}".format(*record.views) if record.views else MISSING
+
+
+def sampler(record: Record) -> str:
+    return f"dense clips at stride {record.stride}" if record.sampler == "dense" else "segments"
+
+
+def options(record: Record) -> dict[str, Any]:
+    """The model's options, with the defaults of those that were not set."""
+    return record.default_options | record.options

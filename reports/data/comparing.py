@@ -1,5 +1,6 @@
-"""The one comparison of two rows, on which every finding rests. Times from different rounds allow for drift."""
+"""The comparisons of rows, on which every finding rests. Times from different rounds allow for drift."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from itertools import accumulate
@@ -9,10 +10,9 @@ from typing import NamedTuple
 from framecost.bench.records.measurements import Interval
 from framecost.bench.records.record import Record
 from framecost.bench.records.statistics import of_logs
-from framecost.reports.data import cells
-from framecost.reports.data.figures import LATENCY, Metric
-from framecost.reports.data.grouping import group
-from framecost.reports.formats.document import Block, Heading, table_of
+from framecost.reports.data import cells, figures
+from framecost.reports.data.cells import LATENCY, Metric
+from framecost.reports.data.naming import group
 
 _SAME_MEASUREMENT = 1.01
 CROSSES = "†"
@@ -34,6 +34,10 @@ def crosses_rounds(records: Sequence[Record]) -> bool:
     return len({round_of(record) for record in timed}) > len({record.column for record in timed})
 
 
+def mark(*records: Record) -> str:
+    return f" {CROSSES}" if crosses_rounds(records) else ""
+
+
 def comparable(records: Sequence[Record]) -> list[Time]:
     """The times of timed records from one machine: as measured within a round, and else at the typical speed.
 
@@ -46,6 +50,26 @@ def comparable(records: Sequence[Record]) -> list[Time]:
     return [
         Time(*(typical * part for part in (r.reference_ratio or 0, *(r.reference_interval or (0, 0))))) for r in records
     ]
+
+
+def plotted(records: Sequence[Record], metric: Metric) -> dict[int, Time]:
+    """Each known figure with its interval, by its record's id. Latencies are comparable within a machine."""
+    known = [record for record in records if metric.of(record)]
+    found: dict[int, Time] = {}
+    if metric is LATENCY:
+        for members in group(known, lambda record: (record.column, record.device)).values():
+            found.update(zip(map(id, members), comparable(members), strict=True))
+        return found
+    for record in known:
+        figure = metric.figure(record)
+        middle = figure.value or 0
+        found[id(record)] = Time(middle, *(figure.interval or (middle, middle)))
+    return found
+
+
+def total_time(record: Record) -> Time:
+    """A timed record's latency as measured, with any optical flow."""
+    return Time(*map(record.with_flow, (record.latency_ms or 0, *(record.interval_ms or (0, 0)))))
 
 
 def _process_medians(record: Record) -> list[float]:
@@ -74,21 +98,15 @@ class Comparison(NamedTuple):
     interval: Interval | None = None
 
     def __str__(self) -> str:
-        return cells.with_interval(self.ratio, self.interval) if self.interval else f"{self.ratio:.2f}"
+        return figures.ratio(self.ratio, self.interval)
 
 
 def _sign(low: float, high: float) -> int:
     return 1 if low > 1 else -1 if high < 1 else 0
 
 
-def against_baseline(record: Record) -> Comparison | None:
-    if not (record.latency_ratio and record.ratio_interval):
-        return None
-    return Comparison(record.latency_ratio, _sign(*record.ratio_interval), record.ratio_interval)
-
-
 def compare(first: Record, second: Record, metric: Metric = LATENCY, *, any_input: bool = False) -> Comparison | None:
-    """None if either lacks the figure or has only a bound, or if their inputs differ and that is not the question."""
+    """Compare a figure of two rows. None if either has no exact one, or their inputs differ without `any_input`."""
     own, other = metric.figure(first), metric.figure(second)
     if not (own.value and other.value) or own.is_lower_bound or other.is_lower_bound:
         return None
@@ -110,32 +128,37 @@ def is_slower(first: Record, second: Record, *, any_input: bool = False) -> bool
     return found is not None and found.sign > 0
 
 
-def mark(*records: Record) -> str:
-    return f" {CROSSES}" if crosses_rounds(records) else ""
+def across_machines(first: Record, second: Record) -> float:
+    """The first's total time over the second's. A control case would cancel the difference that is asked about."""
+    return total_time(first).middle / total_time(second).middle
 
 
-def legend(records: Sequence[Record], *, ratios: bool = False) -> str:
-    notes = ["Times are as measured; ± is the 95% interval."]
-    if crosses_rounds(records):
-        notes.append("They come from several rounds, so they also differ by the machine's drift.")
-    if any(record.busy for record in records):
-        notes.append("Those marked busy shared the machine with other work, and are too high.")
-    return " ".join(notes) + cells.legend(records, ratios=ratios)
+def against_baseline(record: Record) -> Comparison | None:
+    if not (record.latency_ratio and record.ratio_interval):
+        return None
+    return Comparison(record.latency_ratio, _sign(*record.ratio_interval), record.ratio_interval)
 
 
-def rounds_section(records: Sequence[Record]) -> list[Block]:
-    if not crosses_rounds(records):
-        return []
-    rounds = list(group((record for record in records if record.reference_ms), round_of).values())
-    table = table_of(
-        "rounds",
-        rounds,
-        {
-            "Round": lambda members: str(members[0].round),
-            "Machine": lambda members: members[0].column,
-            "Cases": lambda members: str(len(members)),
-            "Control (ms)": lambda members: cells.number(members[0].reference_ms),
-        },
-        "The control case is ResNet-18 on two frames of 112 × 112, timed in every round. Its changes are the drift.",
-    )
-    return [Heading("Rounds"), table]
+def macs_over_baseline(record: Record) -> float | None:
+    """A row's macs over its baseline's. None if either count is only a lower bound."""
+    theirs = (record.macs or 0) - (record.extra_macs or 0)
+    is_exact = record.extra_macs is not None and not (record.uncounted or record.baseline_is_undercounted)
+    return (record.macs or 0) / theirs if theirs and is_exact else None
+
+
+def quotient_of(first: Record, second: Record, metric: Metric = LATENCY) -> float:
+    """The first's figure over the second's, whatever their inputs. It is 1 if they cannot be compared."""
+    found = compare(first, second, metric, any_input=True)
+    return found.ratio if found else 1
+
+
+def wrongly_ranked(members: Sequence[Record]) -> list[tuple[Record, Record]]:
+    """Find pairs whose first has fewer macs, yet is slower. Across rounds, each case gets only its worst pair."""
+    candidates = [pair for same in group(members, round_of).values() for pair in itertools.permutations(same, 2)]
+    by_macs = sorted(zip(members, comparable(members), strict=True), key=lambda each: -(each[0].macs or 0))
+    fastest = by_macs[0]
+    for _, equals in itertools.groupby(by_macs, lambda each: each[0].macs):
+        tied = list(equals)
+        candidates += [(record, fastest[0]) for record, _ in tied if round_of(record) != round_of(fastest[0])]
+        fastest = min([fastest, *tied], key=lambda each: each[1].high)
+    return [(a, b) for a, b in candidates if (a.macs or 0) < (b.macs or 0) and is_slower(a, b, any_input=True)]

@@ -1,11 +1,12 @@
-"""Several folders' records as one set, with a name for each machine."""
+"""Several runs' records as one set, with a name for each machine and a label for each network."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import pandas as pd
 
 from framecost.bench.records.record import Machine, Record
+from framecost.reports.data.naming import group
 
 
 def _names(machine: Machine, among: Collection[Machine]) -> list[str]:
@@ -18,7 +19,7 @@ def _names(machine: Machine, among: Collection[Machine]) -> list[str]:
 
 
 def _row_of(record: Record) -> Hashable:
-    """An evaluation has a row for each of a case's views."""
+    """What tells a record from a repeat of it: its case, and in an evaluation also its views."""
     return (record.case(), record.views) if record.run.kind == "evaluation" else record.case()
 
 
@@ -65,3 +66,80 @@ def _rounds(frame: pd.DataFrame) -> list[int]:
             rounds[own.index] = own + max(taken[column])
         taken[column].update(rounds[own.index])
     return list(map(int, rounds))
+
+
+def _are_two_networks(first: Sequence[Record], second: Sequence[Record]) -> bool:
+    """Tell whether two runs of one model measured different networks.
+
+    They did if one case has two labels on one machine, or if the counts of a model from outside changed.
+    """
+
+    def counts(records: Sequence[Record]) -> dict[Hashable, tuple[int | None, int | None]]:
+        return {r.case().but(device="", threads=0): (r.params, r.macs) for r in records if r.params is not None}
+
+    def parameters(records: Sequence[Record]) -> dict[Hashable, int]:
+        return {(str(r.options), r.backbone, r.classes, r.channels): r.params for r in records if r.params}
+
+    ours, theirs = counts(first), counts(second)
+    both, one, other = ours.keys() & theirs.keys(), first[0], second[0]
+    if both and one.machine == other.machine and one.label and other.label and one.label != other.label:
+        return True
+    # The digest of the code also changes with the machine's libraries, so it proves nothing by itself.
+    if one.code == other.code or not one.is_outside():
+        return False
+    if both:
+        return any(ours[case] != theirs[case] for case in both)
+    known = parameters(second)
+    return one.machine == other.machine and any(known.get(form, n) != n for form, n in parameters(first).items())
+
+
+def _versions(records: Sequence[Record]) -> list[list[Record]]:
+    """One model's records, by the network that its name stood for."""
+    found: list[list[list[Record]]] = []
+    for run in group(records, lambda record: (record.code, record.label)).values():
+        same = next((runs for runs in found if not any(_are_two_networks(run, other) for other in runs)), None)
+        if same:
+            same.append(run)
+        else:
+            found.append([run])
+    return [[record for run in runs for record in run] for runs in found]
+
+
+def with_one_label_each(records: Sequence[Record]) -> Sequence[Record]:
+    """Give each network the last label that any run gave it, and make sure that no two networks share one."""
+    named: list[tuple[str | None, list[Record]]] = []
+    for model, members in group(records, lambda record: record.model).items():
+        versions = _versions(members)
+        labels = [next((r.label for r in reversed(version) if r.label), None) for version in versions]
+        if len(set(labels)) < len(labels):
+            labels = [f"{label or model} [version {number}]" for number, label in enumerate(labels, 1)]
+        named += zip(labels, versions, strict=True)
+    owners = Counter(label or version[0].model for label, version in named)
+    new = {
+        id(record): record.but(label=label if owners[label] == 1 else f"{label} ({record.model})")
+        for label, version in named
+        for record in version
+        if label
+    }
+    return [new.get(id(record), record) for record in records]
+
+
+def knowing_their_baselines(records: Sequence[Record]) -> Sequence[Record]:
+    """Give each row its baseline's label, and what is wrong with that baseline's figures."""
+    named = {(record.model, record.label) for record in records if record.label}
+    # Where a model has several versions, a record does not say which was its baseline.
+    versions = Counter(model for model, _ in named)
+    labels = {model: label for model, label in named if versions[model] == 1}
+    baselines = [record for record in records if record.baseline == record.model]
+    untimed = {(record.model, record.round) for record in baselines if "latency" in record.doubts}
+    records = [record.without_ratio() if (record.baseline, record.round) in untimed else record for record in records]
+    undercounted = {record.model for record in baselines if record.uncounted}
+    return [
+        record.but(
+            baseline_label=labels.get(record.baseline),
+            baseline_is_undercounted=record.baseline in undercounted,
+        )
+        if record.baseline
+        else record
+        for record in records
+    ]

@@ -1,81 +1,153 @@
-"""Names that tell the rows of a report apart."""
+"""The axes on which records differ, and the names that tell their rows apart.
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+A report names its rows once, by `told_apart` or `with_names`. Its tables, plots and findings then ask `row_name`.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from framecost.axes import axes_of
 from framecost.bench.records.record import Record
+from framecost.errors import InputError, suggest
 from framecost.reports.data import cells
-from framecost.reports.data.grouping import group
+from framecost.reports.data.words import settings
 
+Key = TypeVar("Key", bound=Hashable)
+Member = TypeVar("Member")
+INPUT, CONDITIONS = axes_of("input"), ("machine", *axes_of("way", "condition"))
+_FIXED = ("model", *axes_of("model"), *INPUT, *CONDITIONS)
+_OPTION = "set."
 _TELLING_AXES = ("backbone", *axes_of("input"), "frame_width", "runtime", "weights")
 
 
+def group(members: Iterable[Member], key: Callable[[Member], Key]) -> dict[Key, list[Member]]:
+    """The members that share each key, in the order in which the keys first appear."""
+    groups: dict[Key, list[Member]] = {}
+    for member in members:
+        groups.setdefault(key(member), []).append(member)
+    return groups
+
+
+def model_name(record: Record) -> str:
+    """The user's label, or else the model."""
+    return record.label or record.model
+
+
+def with_settings(name: str, own: str) -> str:
+    return f"{name} ({own})" if own else name
+
+
+def row_name(record: Record) -> str:
+    """The name that the report gave this row. Without one, it is the user's label, or the model with its options."""
+    return record.shown_label or record.label or with_settings(model_name(record), settings(record.options))
+
+
+def approach(record: Record) -> str:
+    """A row's name, after the article's name for its approach unless the user gave it a label."""
+    return (
+        f"{record.article_row[1]}: {row_name(record)}" if record.article_row and not record.label else row_name(record)
+    )
+
+
+def published_name(record: Record) -> str:
+    """A row's name, with a dagger if the network is reconstructed from its paper."""
+    return row_name(record) + (" †" if record.is_reconstruction() else "")
+
+
+def with_names(records: Iterable[Record], name: Callable[[Record], str]) -> list[Record]:
+    return [record.but(shown_label=name(record)) for record in records]
+
+
 def told_apart(records: Sequence[Record]) -> list[Record]:
-    """Have the rows of one model show the axes on which they differ. A label gets only the options that differ."""
+    """Name the rows of a table by the axes on which one model's rows differ. A label gets only differing options."""
     namesakes = group(records, lambda record: record.model)
     # A quantised file brings its own.
-    dtype = ["dtype"] if len({record.dtype for record in records}) > 1 else []
+    dtype = ["dtype"] if varies(records, "dtype") else []
 
-    def shown(record: Record) -> Record:
+    def name(record: Record) -> str:
         others = namesakes[record.model]
         axes = [axis for axis in _TELLING_AXES if len({getattr(other, axis) for other in others}) > 1] + dtype
         telling = {axis: getattr(record, axis) for axis in axes if getattr(record, axis) or axis != "weights"}
         differing = {k: v for k, v in record.options.items() if any(other.options.get(k) != v for other in others)}
-        settings = cells.settings((differing if record.label else record.options) | telling)
-        return record.but(shown_label=cells.name(record) + (f" ({settings})" if settings else ""))
+        return with_settings(model_name(record), settings((differing if record.label else record.options) | telling))
 
-    return [shown(record) for record in records]
-
-
-def _are_two_networks(first: Sequence[Record], second: Sequence[Record]) -> bool:
-    """Whether the user says so, by two labels for one case on one machine, or the counts of an outside model do."""
-
-    def counts(records: Sequence[Record]) -> dict[Hashable, tuple[int | None, int | None]]:
-        return {r.case().but(device="", threads=0): (r.params, r.macs) for r in records if r.params is not None}
-
-    def parameters(records: Sequence[Record]) -> dict[Hashable, int]:
-        return {(str(r.options), r.backbone, r.classes, r.channels): r.params for r in records if r.params}
-
-    ours, theirs = counts(first), counts(second)
-    both, one, other = ours.keys() & theirs.keys(), first[0], second[0]
-    if both and one.machine == other.machine and one.label and other.label and one.label != other.label:
-        return True
-    # The digest of the code also changes with the machine's libraries, so it proves nothing by itself.
-    if one.code == other.code or not one.is_outside():
-        return False
-    if both:
-        return any(ours[case] != theirs[case] for case in both)
-    known = parameters(second)
-    return one.machine == other.machine and any(known.get(form, n) != n for form, n in parameters(first).items())
+    return with_names(records, name)
 
 
-def _versions(records: Sequence[Record]) -> list[list[Record]]:
-    """One model's records, by the network that its name stood for."""
-    found: list[list[list[Record]]] = []
-    for run in group(records, lambda record: (record.code, record.label)).values():
-        same = next((runs for runs in found if not any(_are_two_networks(run, other) for other in runs)), None)
-        if same:
-            same.append(run)
-        else:
-            found.append([run])
-    return [[record for run in runs for record in run] for runs in found]
+def _option_axis(key: str) -> str:
+    """The axis of a model's option. It gets a prefix if one of our axes has its name."""
+    return _OPTION + key if key in (*_FIXED, "patches") else key
 
 
-def with_one_label_each(records: Sequence[Record]) -> Sequence[Record]:
-    """Runs that were labelled apart may disagree. A network gets its last label, and no two networks get the same."""
-    named: list[tuple[str | None, list[Record]]] = []
-    for model, members in group(records, lambda record: record.model).items():
-        versions = _versions(members)
-        labels = [next((r.label for r in reversed(version) if r.label), None) for version in versions]
-        if len(set(labels)) < len(labels):
-            labels = [f"{label or model} [version {number}]" for number, label in enumerate(labels, 1)]
-        named += zip(labels, versions, strict=True)
-    owners = Counter(label or version[0].model for label, version in named)
-    new = {
-        id(record): record.but(label=label if owners[label] == 1 else f"{label} ({record.model})")
-        for label, version in named
-        for record in version
-        if label
-    }
-    return [new.get(id(record), record) for record in records]
+def value(record: Record, axis: str) -> Any:
+    if axis == "machine":
+        return record.column
+    if axis == "model":
+        return model_name(record)
+    if axis == "size":
+        return cells.size(record)
+    if axis == "channels":
+        return record.channels or 3
+    if axis in _FIXED or axis == "patches":
+        return getattr(record, axis)
+    axis = axis.removeprefix(_OPTION)
+    option = record.options.get(axis, record.default_options.get(axis))
+    return option if isinstance(option, Hashable) else str(option)
+
+
+def varies(records: Iterable[Record], axis: str) -> bool:
+    return len({value(record, axis) for record in records}) > 1
+
+
+def rank(record: Record, axis: str) -> float:
+    """Where a record comes along an axis. Text has no order."""
+    found = record.area_in_patches() if axis == "size" else value(record, axis)
+    return found if isinstance(found, int | float) else 0
+
+
+class Axes:
+    """The axes on which a set of records differ. A backbone or an option that follows from the model is not one."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.options = list(dict.fromkeys(_option_axis(key) for record in records for key in record.options))
+        models = group(records, model_name)
+        within_a_model = {axis: any(varies(members, axis) for members in models.values()) for axis in _FIXED}
+        overall = {axis: varies(records, axis) for axis in _FIXED}
+        # A factory that is not told the classes has its own, at every value of this axis.
+        overall["classes"] = within_a_model["classes"] or len({record.classes for record in records} - {None}) > 1
+        # In stored results the tuned path may have brought its own allocator, which is then no axis.
+        overall["allocator"] = any(varies(each, "allocator") for each in group(records, lambda r: r.optimize).values())
+        self.own = [axis for axis in axes_of("model") if within_a_model[axis]] + self.options
+        self.shared = [axis for axis in (*INPUT, *CONDITIONS) if overall[axis]]
+        self.swept = [axis for axis in self.shared if within_a_model[axis]]
+        # For each model, those of its own axes on which its records differ.
+        self.varied = {name: [axis for axis in self.own if varies(members, axis)] for name, members in models.items()}
+        self._as_patches = all(record.patches and not record.frame_width for record in records)
+
+    def named(self, names: Iterable[str]) -> list[str]:
+        known = [*_FIXED, "patches", *self.options]
+        for name in names:
+            if name not in known:
+                raise InputError(f"The results have no axis {name!r}. {suggest(name, known)}")
+        return [name if self._as_patches or name != "patches" else "size" for name in names]
+
+    def describe(self, record: Record, axes: Iterable[str]) -> str:
+        shown = ("patches" if axis == "size" and self._as_patches else axis for axis in axes)
+        return settings({axis: v for axis in shown if (v := value(record, axis)) is not None})
+
+    def variant(self, record: Record) -> str:
+        """The model with its own settings. A label gets only those that tell its rows apart."""
+        own = self.varied[model_name(record)] if record.label else self.own
+        return with_settings(model_name(record), self.describe(record, own))
+
+    def context(self, record: Record, *without: str) -> str:
+        return self.describe(record, (axis for axis in self.shared if axis not in without))
+
+    def name(self, record: Record, *without: str) -> str:
+        """Name a row of a sweep by every axis that varies, except those that stand beside it."""
+        return ", ".join(filter(None, [self.variant(record), self.context(record, *without)]))
+
+    def series(self, records: Iterable[Record], along: str) -> dict[str, list[Record]]:
+        """Records that differ only in `along`, in its order."""
+        groups = group(records, lambda record: self.name(record, along))
+        return {name: sorted(members, key=lambda record: rank(record, along)) for name, members in groups.items()}

@@ -1,7 +1,7 @@
 """A report, apart from the format that it is written in. All strings are plain text."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Row = TypeVar("Row")
+# Each header, with the function that writes a row's cell under it.
+Columns = dict[str, Callable[[Row], str]]
 MISSING = "–"
 _STARTS_WITH_A_FIGURE = re.compile(r"[\d,.%–]+\*?( [^a-z]|$)")
 
@@ -110,5 +112,22 @@ def unfolded(document: Sequence[Block]) -> Iterator[Block]:
         yield from unfolded(block.blocks) if isinstance(block, Folded) else [block]
 
 
-def table_of(name: str, rows: Sequence[Row], columns: Mapping[str, Callable[[Row], str]], caption: str = "") -> Table:
-    return Table(name, list(columns), [[cell(row) for cell in columns.values()] for row in rows], caption)
+def table_of(
+    name: str,
+    rows: Sequence[Row],
+    columns: Columns[Row],
+    caption: str = "",
+    *,
+    plain: Columns[Row] | None = None,
+    notes: str = "",
+    spare: Sequence[str] = (),
+) -> Table:
+    cells = [[cell(row) for cell in columns.values()] for row in rows]
+    return Table(name, list(columns), cells, caption, table_of(name, rows, plain) if plain else None, notes, spare)
+
+
+def section(title: str, *blocks: Block, level: int = 2) -> list[Block]:
+    """A heading with its blocks. A section is left out if it has no blocks, or if its first is empty."""
+    first = blocks[0] if blocks else ""
+    content = first.rows if isinstance(first, Table) else first.items if isinstance(first, Bullets) else first
+    return [Heading(title, level), *blocks] if content else []

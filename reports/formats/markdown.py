@@ -23,7 +23,7 @@ def escape(text: str) -> str:
 
 
 def _line(text: str) -> str:
-    """Text that starts a line, where a label such as "1. Ours" would start a list."""
+    """Escape text that starts a line, where a label such as "1. Ours" would start a list."""
     return _LIST_MARKER.sub(r"\g<0>\\", escape(text))
 
 

@@ -1,11 +1,13 @@
-"""What all plots share: their sizes and fonts, their axes, and labels that stand beside the data."""
+"""What all plots share: their sizes, colours and axes, and labels that stand beside the data."""
 
+import re
 import textwrap
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from io import BytesIO
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import rc_context, rcParams, rcParamsDefault
@@ -16,6 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from framecost.bench.records.record import Record
 from framecost.reports.formats.document import Plot
 
 # Okabe and Ito's palette, with Tol's wine in place of its faint yellow.
@@ -29,6 +32,17 @@ COLOURS = {
     "wine": "#882255",
     "grey": "#BBBBBB",
     "black": "#000000",
+}
+# By words in a registered name, so that stored results and new approaches need no more. The first match counts.
+FAMILIES = {
+    "optical flow": ("wine", "two-stream|flow"),
+    "temporal shift": ("pink", "shift|tsm"),
+    "recurrence": ("green", "lstm|gru|lrcn|state-space|mamba"),
+    "attention": ("vermilion", "attention|former|vit|swin|videomae|jepa|non-local|token"),
+    "fusion": ("orange", "fusion|karpathy"),
+    "3D convolution": ("blue", "3d|2plus1d|slowfast"),
+    "1D convolution": ("sky", "1d|adapter"),
+    "pooling": ("grey", "pool|tsn"),
 }
 MARKERS = "osD^vP<X>*"
 LEADER = "#999999"
@@ -77,28 +91,89 @@ def make_room(figure: Figure, lines: float, *, exactly: bool = False) -> None:
 
 
 def plain(text: str, width: int = 0) -> str:
-    """A label, wrapped to `width`. Matplotlib reads $ as mathematics, and hides legend labels that start with _."""
+    """Wrap a label to `width`, and escape it: matplotlib reads $ as mathematics, and hides a leading _ from legends."""
     text = textwrap.fill(text, width, max_lines=4, placeholder="…") if width else text
     return ("\u200b" if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
-def style(index: int) -> dict[str, Any]:
-    """A colour and a marker for something that is no model."""
-    return {"color": list(COLOURS.values())[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+def family(record: Record) -> str | None:
+    """The family that gives a model its colour. One from outside has none, since its name is the user's choice."""
+    if record.is_outside():
+        return None
+    return next((name for name, (_, words) in FAMILIES.items() if re.search(words, record.model)), None)
 
 
-def log_axis(axis: Axis, low: float, high: float) -> None:
+def colour(record: Record) -> str:
+    name = family(record)
+    return COLOURS[FAMILIES[name][0] if name else "black"]
+
+
+def nth_colour(index: int) -> str:
+    """A colour for something that is no model."""
+    return list(COLOURS.values())[index % len(COLOURS)]
+
+
+def log_x(axes: Axes, x_label: str, y_label: str) -> None:
+    axes.set(xscale="log", xlabel=x_label, ylabel=y_label)
+    _log_ticks(axes.xaxis, *axes.get_xlim())
+
+
+def log_log(axes: Axes, x_label: str, y_label: str) -> None:
+    axes.set(yscale="log")
+    log_x(axes, x_label, y_label)
+    _log_ticks(axes.yaxis, *axes.get_ylim())
+    axes.grid()
+
+
+def _log_ticks(axis: Axis, low: float, high: float) -> None:
     steps = (1,) if high / low > 300 else (1, 2, 5) if high / low > 6 else (1, 1.5, 2, 3, 4, 5, 7)
     axis.set_major_locator(LogLocator(subs=tuple(steps)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_locator(NullLocator())
 
 
-def log_log(axes: Axes, x_label: str, y_label: str) -> None:
-    axes.set(xscale="log", yscale="log", xlabel=x_label, ylabel=y_label)
-    log_axis(axes.xaxis, *axes.get_xlim())
-    log_axis(axes.yaxis, *axes.get_ylim())
-    axes.grid()
+class Line(NamedTuple):
+    """A line in the colour of `record`. Each point is x, y, and the two ends of y's interval."""
+
+    name: str
+    record: Record
+    points: Sequence[tuple[float, float, float, float]]
+
+
+def draw_lines(axes: Axes, lines: Sequence[Line]) -> list[tuple[float, float, str]]:
+    """Draw the lines, with markers that tell those of one family apart. Returns their ends, for `label_lines`."""
+    seen: Counter[str] = Counter()
+    for _, record, points in lines:
+        shade = colour(record)
+        marker = MARKERS[seen[shade] % len(MARKERS)]
+        seen[shade] += 1
+        if points:
+            x, y, low, high = np.transpose(points)
+            errors = [y - low, high - y] if (high > low).any() else None
+            axes.errorbar(x, y, errors, capsize=2, fillstyle="none", color=shade, marker=marker)
+    return [(*points[-1][:2], name) for name, _, points in lines if points]
+
+
+def label_lines(figure: Figure, axes: Axes, ends: Sequence[tuple[float, float, str]]) -> None:
+    """Write each line's name to the right of the axes, as near to its end as the others allow."""
+    from scipy.optimize import isotonic_regression
+
+    ends = sorted(ends, key=lambda end: end[1])
+    names = [plain(name, 22 if is_narrow(figure) else 32) for *_, name in ends]
+    # A gap sets a name of several lines off from its neighbours.
+    lines = np.array([1.6 + name.count("\n") if "\n" in name else 1 for name in names])
+    make_room(figure, max(19, 1.1 * lines.sum() + 5))
+    leader = {"arrowstyle": "-", "color": LEADER, "lw": 0.5, "ls": ":", "relpos": (0, 0.5), "shrinkA": 0, "shrinkB": 4}
+    place: dict[str, Any] = {"xytext": (1.05, 0.5), "textcoords": "axes fraction", "va": "center"}
+    labels = [axes.annotate(name, end[:2], arrowprops=leader, **place) for name, end in zip(names, ends, strict=True)]
+    _lay_out(figure)
+    heights = lines * 1.25 * rcParams["font.size"] / 72 * figure.dpi / axes.bbox.height
+    wanted = (axes.transData + axes.transAxes.inverted()).transform([end[:2] for end in ends])[:, 1]
+    # Less the room that the labels below need, the places only have to be in order.
+    below = np.cumsum(heights) - heights / 2
+    places = isotonic_regression(wanted - below).x.clip(0, max(0, 1 - heights.sum())) + below
+    for label, y in zip(labels, places, strict=True):
+        label.set_y(y)
 
 
 def _lay_out(figure: Figure) -> None:
@@ -166,25 +241,3 @@ def _points_crossed(leader: Line2D, spots: np.ndarray[Any, Any], radius: float) 
     others, way = spots[np.hypot(*(spots - own).T) > 1.5 * radius] - own, label - own
     nearest = np.outer(np.clip(others @ way / (way @ way or 1), 0, 1), way)
     return int((np.hypot(*(others - nearest).T) < radius).sum())
-
-
-def label_lines(figure: Figure, axes: Axes, ends: Sequence[tuple[float, float, str]]) -> None:
-    """Write each line's name to the right of the axes, as near to its end as the others allow."""
-    from scipy.optimize import isotonic_regression
-
-    ends = sorted(ends, key=lambda end: end[1])
-    names = [plain(name, 22 if is_narrow(figure) else 32) for *_, name in ends]
-    # A gap sets a name of several lines off from its neighbours.
-    lines = np.array([1.6 + name.count("\n") if "\n" in name else 1 for name in names])
-    make_room(figure, max(19, 1.1 * lines.sum() + 5))
-    leader = {"arrowstyle": "-", "color": LEADER, "lw": 0.5, "ls": ":", "relpos": (0, 0.5), "shrinkA": 0, "shrinkB": 4}
-    place: dict[str, Any] = {"xytext": (1.05, 0.5), "textcoords": "axes fraction", "va": "center"}
-    labels = [axes.annotate(name, end[:2], arrowprops=leader, **place) for name, end in zip(names, ends, strict=True)]
-    _lay_out(figure)
-    heights = lines * 1.25 * rcParams["font.size"] / 72 * figure.dpi / axes.bbox.height
-    wanted = (axes.transData + axes.transAxes.inverted()).transform([end[:2] for end in ends])[:, 1]
-    # Less the room that the labels below need, the places only have to be in order.
-    below = np.cumsum(heights) - heights / 2
-    places = isotonic_regression(wanted - below).x.clip(0, max(0, 1 - heights.sum())) + below
-    for label, y in zip(labels, places, strict=True):
-        label.set_y(y)

@@ -1,18 +1,27 @@
-"""The article's comparison table, measured, and today's approaches beside it."""
+"""The pages of `framecost table`: the article's comparison, today's approaches, and the efficiency table of a paper."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells, figures
-from framecost.reports.data.cells import label
-from framecost.reports.data.figures import columns_of
-from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
-from framecost.reports.sections import claims, findings
-from framecost.reports.sections.added import added_to_baseline
-from framecost.reports.sections.dependence import dependence_section
-from framecost.reports.sections.details import details, latency_against_macs, table_page
-from framecost.reports.sections.differences import caption, csv_columns, differences, on_screen
+from framecost.reports.data import cells
+from framecost.reports.data.cells import LATENCY, PARAMS, PEAK_MEMORY, columns_of, plain_columns
+from framecost.reports.data.figures import exact, number
+from framecost.reports.data.naming import approach, published_name, row_name
+from framecost.reports.data.words import due, sentences
+from framecost.reports.formats.document import MISSING, Block, Columns, Heading, Report, Table, section, table_of
+from framecost.reports.sections import accuracy, findings, provenance
+from framecost.reports.sections.claims import claim_findings, tally
+from framecost.reports.sections.details import table_page
+from framecost.reports.sections.pictures import added_to_baseline, dependence_section, latency_against_macs
+from framecost.reports.sections.tables import (
+    baselines_caption,
+    csv_columns,
+    differences,
+    on_screen,
+    parts_findings,
+    parts_section,
+)
 
 # What the article gives for extra parameters, computation, receptive field and order.
 _FORMULAS = {
@@ -32,40 +41,34 @@ _SYMBOLS = (
 )
 
 
-def _approach(record: Record) -> str:
-    return (
-        label(record) if record.label else (f"{record.article_row[1]}: {label(record)}" if record.article_row else "")
-    )
-
-
 def article_table(records: Sequence[Record]) -> Table:
     """The article's rows in its order, with each formula beside its measurement."""
     rows = sorted((record for record in records if record.article_row), key=lambda r: r.article_row or ())
 
     def formula(column: int) -> Callable[[Record], str]:
-        return lambda r: _FORMULAS.get(r.article_row[1] if r.article_row else "", [cells.MISSING] * 4)[column]
+        return lambda r: _FORMULAS.get(r.article_row[1] if r.article_row else "", [MISSING] * 4)[column]
 
-    columns: dict[str, Callable[[Record], str]] = {
-        "Approach": _approach,
+    columns: Columns[Record] = {
+        "Approach": approach,
         "Extra params: formula": formula(0),
         **columns_of("extra_params"),
         "Computation: formula": formula(1),
-        "GMACs": figures.all_arithmetic,
-        "Latency (ms)": figures.time_with_flow,
+        "GMACs": cells.all_arithmetic,
+        "Latency (ms)": cells.time_with_flow,
         "Added time": cells.added_time,
         "Field: formula": formula(2),
         "Field": cells.field,
         "Order: article": formula(3),
         "Order": cells.order,
-        "Claims": claims.tally,
+        "Claims": tally,
     }
-    table = table_of("comparison", rows, columns, caption(records)).without_empty_columns()
-    plain = table_of("comparison", rows, {"Approach": _approach, **csv_columns(records)})
-    return replace(table, notes=_SYMBOLS, plain=plain)
+    plain: Columns[Record] = {"Approach": approach, **csv_columns(records)}
+    table = table_of("comparison", rows, columns, baselines_caption(records), plain=plain, notes=_SYMBOLS)
+    return table.without_empty_columns()
 
 
 def _by_added_time(records: Sequence[Record]) -> list[Record]:
-    """Each baseline, and then its rows from the cheapest."""
+    """Sort the rows: each baseline comes first, and then its own rows from the cheapest."""
     baselines = [(record.baseline, record.runtime) for record in records]
 
     def place(r: Record) -> tuple[float, ...]:
@@ -74,23 +77,107 @@ def _by_added_time(records: Sequence[Record]) -> list[Record]:
     return sorted(records, key=place)
 
 
-def _findings(records: Sequence[Record]) -> list[str]:
-    return [*findings.of_models(records), *findings.claims(records)]
+def _page(title: str, records: Sequence[Record], body: Sequence[Block], main: Table) -> Report:
+    found = [*findings.of_models(records), *claim_findings(records)]
+    body = [*body, *dependence_section(records), *latency_against_macs(records)]
+    return table_page(title, records, found, body, main, on_screen(_by_added_time(records)))
 
 
 def comparison(records: Sequence[Record]) -> Report:
-    rows, article = _by_added_time(records), article_table(records)
-    every = differences("variants", rows)
-    body: list[Block] = [Heading("The article's table, measured"), article] if article.rows else []
-    body += [Heading("What each approach adds"), *added_to_baseline(records)]
-    body += [replace(every, caption="") if article.rows else every, *dependence_section(records)]
-    body += [*latency_against_macs(records), *details(records)]
-    main, title = article if article.rows else every, "What each way of modelling time costs"
-    return table_page(title, records, _findings(records), body, main, on_screen(rows))
+    article, every = article_table(records), differences("variants", _by_added_time(records))
+    body = [*section("The article's table, measured", article), Heading("What each approach adds")]
+    body += [*added_to_baseline(records), replace(every, caption="") if article.rows else every]
+    return _page("What each way of modelling time costs", records, body, article if article.rows else every)
 
 
 def modern(records: Sequence[Record]) -> Report:
-    rows = _by_added_time(records)
-    main, title = differences("modern", rows), "What today's ways of modelling time cost"
-    body = [main, *added_to_baseline(records), *dependence_section(records), *latency_against_macs(records)]
-    return table_page(title, records, _findings(records), [*body, *details(records)], main, on_screen(rows))
+    main = differences("modern", _by_added_time(records))
+    return _page("What today's ways of modelling time cost", records, [main, *added_to_baseline(records)], main)
+
+
+def _caption(records: Sequence[Record]) -> str:
+    """Two sentences: one about the counts and the accuracy, and one about the times or else the input."""
+    has_views, is_timed = any(r.views for r in records), any(r.latency_ms for r in records)
+    classes = provenance.classes(records)
+    counts = f"GMACs are 10⁹ multiply-accumulates for one {'view (of clips × crops)' if has_views else 'clip'}"
+    counts += f", with {classes}" if classes else ""
+    counts += "; accuracy is supplied by the author" if any(record.accuracy is not None for record in records) else ""
+    if not is_timed:
+        return f"{counts}. Parameters are in millions."
+    batch = " of a whole batch" if any(record.batch > 1 for record in records) else ""
+    setting = provenance.conditions(records, clip=False)
+    return f"{counts}. Latency is the median{batch} with its 95% interval, and memory the peak, at {setting}."
+
+
+def _notes(records: Sequence[Record]) -> str:
+    notes = {
+        "≥ leaves out some of the work.": any(record.uncounted for record in records),
+        "† is reconstructed from the paper.": any(record.is_reconstruction() for record in records),
+        "GMACs leave out optical flow.": any(record.flow_ms or "two-stream" in record.model for record in records),
+    }
+    return sentences(*due(notes), provenance.mark_notes(records))
+
+
+def _backbones(records: Sequence[Record]) -> Columns[Record]:
+    differ = len({record.backbone for record in records} - {None}) > 1
+    return {"Backbone": lambda r: exact(r.backbone)} if differ else {}
+
+
+def paper_table(records: Sequence[Record]) -> Table:
+    def frames(record: Record) -> str:
+        has_clip = record.own_inputs is None or any(len(dims) >= 4 for dims in record.own_inputs)
+        return str(record.frames) if has_clip else MISSING
+
+    side: Columns[Record] = {
+        **_backbones(records),
+        "Frames": frames,
+        "Size": lambda r: str(cells.size(r)) if r.own_inputs is None else cells.shape(r),
+    }
+    last: Columns[Record] = {}
+    if any(map(cells.has_much_elementwise, records)):
+        last["Elementwise (G)"] = lambda r: number(r.elementwise_ops and r.elementwise_ops / r.batch, 1e9)
+    if any(record.channels for record in records):
+        last["Channels"] = lambda r: str(r.channels or 3)
+    if any(record.batch > 1 for record in records):
+        last["Batch"] = lambda r: str(r.batch)
+    if any(record.accuracy is not None for record in records):
+        last["Accuracy (supplied)"] = cells.accuracy
+    with_views: Columns[Record] = {
+        "GMACs × views": lambda r: f"{cells.per_view(r)} × {cells.views(r) if r.views else 1}",
+        "GMACs per video": cells.per_video,
+    }
+    shown: Columns[Record] = {
+        "Model": published_name,
+        **side,
+        "Params (M)": PARAMS,
+        **(with_views if any(record.views for record in records) else {"GMACs": cells.per_view}),
+        "Latency (ms)": LATENCY.with_marks,
+        "Memory (MB)": PEAK_MEMORY,
+    }
+    plain: Columns[Record] = {
+        "Model": row_name,
+        **side,
+        **plain_columns(["params"]),
+        "GMACs per view": cells.per_view,
+        "Clips": lambda r: str(r.views[0] if r.views else 1),
+        "Crops": lambda r: str(r.views[1] if r.views else 1),
+        "GMACs per video": cells.per_video,
+        **plain_columns(
+            ["latency_ms", *(["flow_ms"] if any(map(cells.reads_flow, records)) else []), "peak_memory_mb"]
+        ),
+    }
+    table = table_of("efficiency", records, shown | last, _caption(records), plain=plain | last, notes=_notes(records))
+    return table.without_empty_columns()
+
+
+def efficiency(records: Sequence[Record]) -> Report:
+    main, scored = paper_table(records), accuracy.supplied(records)
+    body: list[Block] = [main, *parts_section(records), *accuracy.accuracy_section(scored)]
+    body += [Heading("Beside the baseline"), *added_to_baseline(records), differences("differences", records)]
+    body += [*dependence_section(records), *latency_against_macs(records)]
+    found = [*accuracy.front_findings(scored), *findings.of_models(records), *parts_findings(records)]
+    more = _backbones(records) | {"Views": cells.views, "Accuracy": cells.accuracy}
+    screen = on_screen(records, more, ["Views", "Sees order"])
+    if scored:
+        screen = replace(screen, caption=f"{screen.caption} Accuracy is as supplied.")
+    return table_page("Efficiency", records, found, body, main, screen)

@@ -1,19 +1,21 @@
 """The cases of a sweep that has not run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from framecost.axes import AXES
 from framecost.bench.records.measurements import Estimate
 from framecost.bench.records.record import Record
-from framecost.reports.data.cells import cases, exact, number, settings
-from framecost.reports.formats.document import Table, table_of
+from framecost.reports.data.cells import MACS
+from framecost.reports.data.figures import exact, number
+from framecost.reports.data.naming import with_settings
+from framecost.reports.data.words import cases, settings
+from framecost.reports.formats.document import Table
 
 _COUNTED = {"params", "macs", "uncounted", "estimated_memory_mb", "status"}
-Row = Mapping[str, Any]
 
 
-def dry_run_json(estimated: Sequence[tuple[Record, Estimate]]) -> list[Row]:
+def dry_run_json(estimated: Sequence[tuple[Record, Estimate]]) -> list[dict[str, Any]]:
     return [
         record.case().model_dump()
         | record.model_dump(include=_COUNTED if record.macs is not None else {"status", "error"})
@@ -26,20 +28,21 @@ def dry_run_table(estimated: Sequence[tuple[Record, Estimate]], labels: Mapping[
     rows = dry_run_json(estimated)
     varying = ["frames", "size", *(["frame_width"] if any(row["frame_width"] for row in rows) else [])]
     varying += [axis for axis in AXES if axis not in varying and len({row[axis] for row in rows}) > 1]
-    columns: dict[str, Callable[[Row], str]] = {
-        "Model": lambda row: (
-            labels.get(row["model"], row["model"]) + (f" ({settings(row['options'])})" if row["options"] else "")
-        ),
-        **{axis: lambda row, axis=axis: exact(row[axis]) for axis in varying},
-        "GMACs": lambda row: ("≥" if row.get("uncounted") else "") + number(row.get("macs"), 1e9, digits=4),
-        "Estimated latency (ms)": lambda row: number(row.get("estimated_latency_ms"), digits=1),
-        "Estimated memory (MB)": lambda row: number(row.get("estimated_memory_mb"), digits=1),
-        "Estimated time (s)": lambda row: number(row.get("estimated_case_s"), digits=1),
-        "Expected status": lambda row: row["status"],
-    }
+    estimates = ["estimated_latency_ms", "estimated_memory_mb", "estimated_case_s"]
+    texts = [
+        [
+            with_settings(labels.get(record.model, record.model), settings(record.options)),
+            *(exact(row[axis]) for axis in varying),
+            MACS(record),
+            *(number(row.get(name), digits=1) for name in estimates),
+            row["status"],
+        ]
+        for (record, _), row in zip(estimated, rows, strict=True)
+    ]
+    headers = ["GMACs", "Estimated latency (ms)", "Estimated memory (MB)", "Estimated time (s)", "Expected status"]
     minutes = sum(row.get("estimated_case_s", 0) for row in rows) / 60
     caption = (
         f"{cases(len(rows))}, about {number(minutes, digits=2)} minutes. These are estimates: latency is "
         "macs at a small ResNet's rate on this machine, and memory is the weights and live tensors alone."
     )
-    return table_of("dry-run", rows, columns, caption)
+    return Table("dry-run", ["Model", *varying, *headers], texts, caption)

@@ -1,7 +1,8 @@
 """The article's experiments, printed beside measured, and the reversal task on whole networks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -9,21 +10,24 @@ from matplotlib.figure import Figure
 from framecost.bench.records.measurements import Score
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells, figures
-from framecost.reports.data.cells import exact, number
-from framecost.reports.data.families import colour
-from framecost.reports.data.figures import LATENCY
-from framecost.reports.formats.document import Plot, Report, Table, table_of
+from framecost.reports.data.cells import LATENCY
+from framecost.reports.data.comparing import total_time
+from framecost.reports.data.figures import exact, fixed, number
+from framecost.reports.data.naming import row_name
+from framecost.reports.data.words import listed, sentences
+from framecost.reports.formats.document import Columns, Plot, Report, Table, table_of
 from framecost.reports.formats.plots import (
     COLOURS,
+    colour,
     is_narrow,
     label_lines,
     label_points,
-    log_axis,
+    log_x,
     make_room,
+    nth_colour,
     plain,
-    style,
 )
-from framecost.reports.sections import method, provenance
+from framecost.reports.sections import provenance
 from framecost.reports.sections.page import failures, page
 
 SYNTHETIC = "The task is synthetic, and is no evidence of accuracy on real data sets. Chance is 0.5."
@@ -55,6 +59,7 @@ TASKS = {
         "cannot see order. A low score with a gap means that it can, and would need training to use that.",
     ),
 }
+_three = partial(fixed, decimals=3)
 
 
 def _scores(records: Sequence[Record]) -> list[Score]:
@@ -65,23 +70,19 @@ def _task(records: Sequence[Record]) -> str:
     return records[0].run.kind.removeprefix("experiment ")
 
 
-def _three(value: float | None) -> str:
-    return cells.MISSING if value is None else f"{value:.3f}"
-
-
 def _gap(score: Score | None) -> str:
-    return cells.MISSING if score is None or score.reversal_gap is None else f"{score.reversal_gap:.2g}"
+    return str(figures.Figure(score.reversal_gap if score else None, "error"))
 
 
 def _article_table(scores: Sequence[Score]) -> Table:
     first = scores[0]
-    columns: dict[str, Callable[[Score], str]] = {"Name": lambda s: s.name}
+    columns: Columns[Score] = {"Name": lambda s: s.name}
     if first.frames_read:
         columns["Frames read"] = lambda s: exact(s.frames_read)
     columns["Accuracy, printed"] = lambda s: _three(s.printed_accuracy)
     columns["Accuracy, measured"] = lambda s: _three(s.accuracy)
     if first.accuracy_range:
-        columns["Range over seeds"] = lambda s: "–".join(map(_three, s.accuracy_range or ()))
+        columns["Range over seeds"] = lambda s: figures.span(s.accuracy_range, _three)
     if first.losses:
         columns |= {"Loss, printed": lambda s: _three(s.printed_loss), "Loss, measured": lambda s: _three(s.loss)}
     caption = f"Printed figures are the article's. Seeds: {', '.join(map(str, first.seeds))}."
@@ -91,46 +92,48 @@ def _article_table(scores: Sequence[Score]) -> Table:
     return table_of("scores", scores, columns, caption)
 
 
-def _total_ms(record: Record) -> float:
-    return record.with_flow(record.latency_ms) if record.latency_ms else math.inf
+def _by_time(records: Sequence[Record]) -> list[Record]:
+    return sorted(records, key=lambda record: total_time(record).middle if record.latency_ms else math.inf)
 
 
 def _network_table(records: Sequence[Record]) -> Table:
-    rows = sorted(records, key=_total_ms)
-    columns: dict[str, Callable[[Record], str]] = {
-        "Model": cells.label,
+    columns: Columns[Record] = {
+        "Model": row_name,
         "Accuracy": lambda r: _three(r.score.accuracy if r.score else None),
         "Gap": lambda r: _gap(r.score),
         "Latency (ms)": LATENCY.with_marks,
-        "GMACs": figures.all_arithmetic,
+        "GMACs": cells.all_arithmetic,
     }
-    caption = f"All measured: {provenance.conditions(records)}.{cells.legend(rows, ratios=False)}"
-    return table_of("scores", rows, columns, caption)
+    caption = sentences(f"All measured: {provenance.conditions(records)}.", provenance.mark_notes(records))
+    return table_of("scores", _by_time(records), columns, caption)
 
 
 def _cheapest_seeing(records: Sequence[Record]) -> str:
-    rows = sorted(records, key=_total_ms)
-    seeing = [(r, r.interval_ms) for r in rows if r.score and r.score.accuracy >= SEES_ORDER and r.interval_ms]
+    seeing = [r for r in _by_time(records) if r.score and r.score.accuracy >= SEES_ORDER and r.interval_ms]
     if not seeing:
         return f"No model reaches {SEES_ORDER}."
-    (best, (_, high)), *rest = seeing
-    close = [cells.label(record) for record, (low, _) in rest if record.with_flow(low) < best.with_flow(high)]
-    tie = f" Within the noise of that: {cells.listed(close)}." if close else ""
-    takes = f"{number(_total_ms(best))} ms"
-    return f"The cheapest that reaches {SEES_ORDER} is {cells.label(best)}, at {takes}.{tie}"
+    best, *rest = seeing
+    close = [row_name(record) for record in rest if total_time(record).low < total_time(best).high]
+    tie = f" Within the noise of that: {listed(close)}." if close else ""
+    return f"The cheapest that reaches {SEES_ORDER} is {row_name(best)}, at {number(total_time(best).middle)} ms.{tie}"
+
+
+def against_the_article(records: Sequence[Record]) -> list[str]:
+    gaps = [abs(score.accuracy - score.printed_accuracy) for score in _scores(records) if score.printed_accuracy]
+    if not gaps:
+        return []
+    return [f"Each accuracy {f'is within {_three(max(gaps))} of' if max(gaps) else 'equals'} the article's."]
 
 
 def _findings(records: Sequence[Record]) -> list[str]:
     scores, is_networks = _scores(records), _task(records) == "networks"
-    names = [cells.label(r) if is_networks else r.score.name for r in records if r.score]
+    names = [row_name(r) if is_networks else r.score.name for r in records if r.score]
     solving = [name for name, score in zip(names, scores, strict=True) if score.accuracy >= SEES_ORDER]
     guessing = [name for name, score in zip(names, scores, strict=True) if abs(score.accuracy - 0.5) < 0.05]
     found = [_cheapest_seeing(records)] if is_networks else []
-    found += [f"Reaching {SEES_ORDER}: {cells.listed(solving, 6)}."] if solving else []
-    found += [f"Within 0.05 of chance: {cells.listed(guessing, 6)}."] if guessing else []
-    if gaps := [abs(score.accuracy - score.printed_accuracy) for score in scores if score.printed_accuracy]:
-        found.append(f"Each accuracy {f'is within {max(gaps):.3f} of' if max(gaps) else 'equals'} the article's.")
-    return [*failures(records), *found, SYNTHETIC]
+    found += [f"Reaching {SEES_ORDER}: {listed(solving, 6)}."] if solving else []
+    found += [f"Within 0.05 of chance: {listed(guessing, 6)}."] if guessing else []
+    return [*failures(records), *found, *against_the_article(records), SYNTHETIC]
 
 
 def _bars(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:
@@ -152,9 +155,8 @@ def _against_frames(figure: Figure, axes: Axes, records: Sequence[Record]) -> No
     frames = [score.frames_read or 0 for score in scores]
     axes.plot(frames, [score.accuracy for score in scores], "o", color=COLOURS["blue"], label="Measured")
     axes.plot(frames, [score.printed_accuracy or 0 for score in scores], "x", color="black", label="Printed")
-    axes.set(xscale="log", xlabel="Frames read from a video", ylabel="Test accuracy, and its range")
     axes.margins(x=0.3, y=0.1)
-    log_axis(axes.xaxis, *axes.get_xlim())
+    log_x(axes, "Frames read from a video", "Test accuracy, and its range")
     make_room(figure, 22)
     figure.legend(loc="outside upper center", ncols=2)
     label_points(figure, axes, [(x, score.accuracy, score.name) for x, score in zip(frames, scores, strict=True)])
@@ -163,7 +165,7 @@ def _against_frames(figure: Figure, axes: Axes, records: Sequence[Record]) -> No
 def _losses(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:
     scores = _scores(records)
     for index, score in enumerate(scores):
-        axes.plot(score.losses, color=style(index)["color"])
+        axes.plot(score.losses, color=nth_colour(index))
     axes.set(xlabel="Step", ylabel="Training loss (measured)")
     label_lines(figure, axes, [(len(score.losses) - 1, score.losses[-1], score.name) for score in scores])
 
@@ -172,16 +174,15 @@ def _against_latency(figure: Figure, axes: Axes, records: Sequence[Record]) -> N
     points, colours = [], []
     for record in records:
         if record.score and record.latency_ms and record.interval_ms:
-            low, high = map(record.with_flow, record.interval_ms)
-            axes.hlines(record.score.accuracy, low, high, colour(record), lw=0.8)
-            axes.plot(_total_ms(record), record.score.accuracy, "o", color=colour(record))
-            points.append((_total_ms(record), record.score.accuracy, cells.label(record)))
+            time = total_time(record)
+            axes.hlines(record.score.accuracy, time.low, time.high, colour(record), lw=0.8)
+            axes.plot(time.middle, record.score.accuracy, "o", color=colour(record))
+            points.append((time.middle, record.score.accuracy, row_name(record)))
             colours.append(colour(record))
-    axes.set(xscale="log", xlabel="Latency with any flow, ms (measured)", ylabel="Test accuracy", ylim=(0.35, 1.15))
-    axes.set_yticks([0.5, 0.75, 1], ["chance", "0.75", "1"])
+    axes.set(ylim=(0.35, 1.15), yticks=[0.5, 0.75, 1], yticklabels=["chance", "0.75", "1"])
     axes.margins(x=0.2)
+    log_x(axes, "Latency with any flow, ms (measured)", "Test accuracy")
     axes.grid()
-    log_axis(axes.xaxis, *axes.get_xlim())
     make_room(figure, 22)
     if points:
         label_points(figure, axes, points, colours)
@@ -195,5 +196,5 @@ def experiment_report(records: Sequence[Record]) -> Report:
     title, description = TASKS[task]
     table = _network_table(records) if task == "networks" else _article_table(_scores(records))
     plot = Plot(task, title, lambda figure: _PLOTS[task](figure, figure.subplots(), records))
-    closing = provenance.closing(records, [description, *method.timing(records)])
-    return page(title, _findings(records), [table, plot, *closing], table)
+    closing = provenance.closing(records, [description, *provenance.timing(records)])
+    return page(title, records, _findings(records), [table, plot, *closing], table)

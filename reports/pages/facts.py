@@ -5,26 +5,27 @@ from collections.abc import Mapping, Sequence
 from framecost.bench.records.measurements import Measurement, Probed
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
-from framecost.reports.data.cells import exact
-from framecost.reports.data.figures import MACS
-from framecost.reports.formats.document import Block, Heading, Report, Table
-from framecost.reports.sections import findings, method, provenance
-from framecost.reports.sections.dependence import dependence_section
-from framecost.reports.sections.differences import on_screen
-from framecost.reports.sections.page import failures, page
+from framecost.reports.data.cells import MACS
+from framecost.reports.data.figures import exact, share
+from framecost.reports.data.naming import model_name, row_name
+from framecost.reports.formats.document import MISSING, Block, Heading, Report, Table
+from framecost.reports.sections import findings, provenance
+from framecost.reports.sections.page import failures, page, summaries
+from framecost.reports.sections.pictures import dependence_section
+from framecost.reports.sections.tables import on_screen
 
 _DEPTH, _MOST_FINDINGS = 3, 6
 
 
 def _case_facts(record: Record) -> dict[str, str]:
     details = {"backbone": record.backbone, "classes": record.classes, **record.options}
-    details |= {"prompt": f'"{(record.default_options | record.options).get("prompt")}"'} if record.tokens else {}
+    details |= {"prompt": f'"{cells.options(record).get("prompt")}"'} if record.tokens else {}
     given = ", ".join(f"{key}={value}" for key, value in details.items() if value is not None)
     shapes = " and ".join(" x ".join(map(str, shape)) for shape in record.own_inputs or [list(record.clip_shape())])
     axes = "the model's own" if record.own_inputs else "B x C x T x H x W"
     axes += f", {'read' if record.own_inputs else 'fed'} as {record.layout}" if record.layout else ""
     return {
-        "model": cells.name(record) + (f"  ({given})" if given else ""),
+        "model": model_name(record) + (f"  ({given})" if given else ""),
         "input": f"{shapes}  ({axes}, {record.dtype}, {record.device})",
     }
 
@@ -35,7 +36,8 @@ def count_facts(record: Record) -> dict[str, str]:
         if amount is None or (amount == 0 and MACS.figure(record).absence):
             return "unknown"
         bound = "at least " if record.uncounted and name in ("macs", "flops") else ""
-        return f"{bound}{amount:,}" + ("" if extra is None else f"  ({extra:+,} over {cells.baseline(record)})")
+        over = "" if extra is None else f"  ({exact(extra, signed=True)} over {cells.baseline(record)})"
+        return bound + exact(amount) + over
 
     facts = _case_facts(record) | {
         "params": with_extra("params"),
@@ -44,17 +46,16 @@ def count_facts(record: Record) -> dict[str, str]:
         **({} if record.elementwise_ops is None else {"elementwise_ops": with_extra("elementwise_ops")}),
         "bytes_moved": with_extra("bytes_moved"),
     }
-    for stage, cost in (record.stages or {}).items():
-        facts[f"{stage}_macs"] = exact(cost.macs)
+    facts |= {f"{part}_macs": exact(cost.macs) for part, cost in (record.stages or {}).items()}
     if record.tokens:
         facts |= {"tokens": exact(record.tokens), "cache_bytes": exact(record.cache_bytes)}
     if record.uncounted:
         facts["uncounted"] = ", ".join(record.uncounted)
     if record.fvcore_macs is not None:
         misses = ", ".join(record.stock_fvcore_misses) or "nothing"
-        facts["fvcore_macs"] = f"{record.fvcore_macs:,}"
-        facts["fvcore_total"] = f"{record.fvcore_total:,}  (with normalisation and pooling)"
-        facts["stock_fvcore_macs"] = f"{record.stock_fvcore_macs:,}  (misses {misses})"
+        facts["fvcore_macs"] = exact(record.fvcore_macs)
+        facts["fvcore_total"] = f"{exact(record.fvcore_total)}  (with normalisation and pooling)"
+        facts["stock_fvcore_macs"] = f"{exact(record.stock_fvcore_macs)}  (misses {misses})"
     return facts
 
 
@@ -76,7 +77,7 @@ def _breakdown(prefix: str, parts: Mapping[str, Mapping[str, int]], by: str, mac
             name or "(all)",
             exact(parts[name][first]),
             exact(parts[name]["macs"]),
-            f"{parts[name]['macs'] / (macs or 1):.1%}",
+            share(parts[name]["macs"] / (macs or 1), 1),
             exact(parts[name]["bytes_moved"]),
         ]
         for name in names
@@ -94,14 +95,14 @@ def _table(records: Sequence[Record]) -> Table:
     facts_of = count_facts if records[0].run.kind == "count" else probe_facts
     rows = [facts_of(r) if r.status == "ok" else _case_facts(r) | {"status": r.status} for r in records]
     names = list(dict.fromkeys(name for row in rows for name in row))
-    return Table(records[0].run.kind, names, [[row.get(name, cells.MISSING) for name in names] for row in rows])
+    return Table(records[0].run.kind, names, [[row.get(name, MISSING) for name in names] for row in rows])
 
 
 def _seen(records: Sequence[Record]) -> list[str]:
     return [
-        f"{cells.label(r)} is {cells.order(r)} as to order, and its receptive field is {cells.field(r)}."
+        f"{row_name(r)} is {cells.order(r)} as to order, and its receptive field is {cells.field(r)}."
         if r.order
-        else f"The receptive field of {cells.label(r)} is {cells.field(r)}."
+        else f"The receptive field of {row_name(r)} is {cells.field(r)}."
         for r in records
         if r.receptive_field
     ][:_MOST_FINDINGS]
@@ -112,8 +113,8 @@ def facts_report(records: Sequence[Record]) -> Report:
     body: list[Block] = [table, *dependence_section(records)]
     for position, record in enumerate(records, 1):
         for breakdown in breakdown_tables(record, _DEPTH, f"{position}-"):
-            body += [Heading(cells.label(record)), breakdown]
-    steps = [provenance.counting(records), *method.summaries("Data movement")] if counted else method.probing(records)
-    found = [*failures(records), *(findings.fewest_macs(records, cells.label) if counted else _seen(records))]
+            body += [Heading(row_name(record)), breakdown]
+    steps = [provenance.counting(records), *summaries("Data movement")] if counted else provenance.probing(records)
+    found = [*failures(records), *(findings.fewest_macs(records) if counted else _seen(records))]
     title = "Counts" if counted else "Order and receptive field"
-    return page(title, found, [*body, *provenance.closing(records, steps)], table, on_screen(records))
+    return page(title, records, found, [*body, *provenance.closing(records, steps)], table, on_screen(records))

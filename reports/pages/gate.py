@@ -1,53 +1,71 @@
-"""A gate's summary, short enough for a pull request."""
+"""A gate's summary, short enough for a pull request, with what its search of the commits found."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from framecost.bench.records.gate import Gate, Grown, overall
+from framecost.bench.records.gate import WORKING_TREE, Conclusion, Finding, Gate, Grown, Searched, Step, Visit, overall
 from framecost.bench.records.measurements import EXACT_METRICS
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
-from framecost.reports.data.cells import exact, number
-from framecost.reports.formats.document import Block, Heading, Problems, Report, Table, table_of
+from framecost.reports.data.figures import change, exact, fixed, number, share
+from framecost.reports.data.naming import model_name
+from framecost.reports.data.words import distinct
+from framecost.reports.formats.document import (
+    MISSING,
+    Block,
+    Bullets,
+    Columns,
+    Heading,
+    Problems,
+    Report,
+    Table,
+    section,
+    table_of,
+)
 from framecost.reports.sections import provenance
-from framecost.reports.sections.commits import COUNT_WORDS, change, commits_measured, conclusions, short, signed_percent
 
-_Row = tuple[Record, Gate]
-
-
-def _times(row: _Row) -> str:
-    """The base's median, and that times the paired ratio: each side's own median would drift with the machine."""
-    before, time = row[1].base.get("latency_ms"), row[1].time
-    return f"{number(before, digits=4)} → {number(before * time.ratio, digits=4)}" if before and time else cells.MISSING
+COUNT_WORDS = {"params": "parameters", "macs": "macs", "bytes_moved": "bytes moved"}
+_QUANTITIES = {"counts": "counts", "time": "time", "memory": "peak memory", "resident": "resident memory"}
+_READINGS = {"up": "up", "down": "down", "unchanged": "no step", "inconclusive": "unclear"}
 
 
-def _both(name: str) -> Callable[[_Row], str]:
-    def cell(row: _Row) -> str:
-        before, after = row[1].base.get(name), getattr(row[0], name)
-        return cells.MISSING if before is None or after is None else f"{number(before)} → {number(after)}"
+class _Row(NamedTuple):
+    record: Record
+    gate: Gate
 
-    return cell
+    def before_and_after(self, field: str) -> str:
+        before, after = self.gate.base.get(field), getattr(self.record, field)
+        return MISSING if before is None or after is None else f"{number(before)} → {number(after)}"
 
+    def times(self) -> str:
+        """The base's median, and that times the paired ratio: each side's own median would drift with the machine."""
+        before, time = self.gate.base.get("latency_ms"), self.gate.time
+        return f"{number(before, digits=4)} → {number(before * time.ratio, digits=4)}" if before and time else MISSING
 
-def _exact_change(name: str) -> Callable[[_Row], str]:
-    def cell(row: _Row) -> str:
-        before, after = row[1].base.get(name), getattr(row[0], name)
+    def count_change(self, field: str) -> str:
+        before, after = self.gate.base.get(field), getattr(self.record, field)
         if before is None or after is None:
-            return cells.MISSING
-        share = f" ({cells.percent(after / before - 1)})" if before and after != before else ""
-        return "same" if after == before else f"{after - int(before):+,}{share}"
-
-    return cell
+            return MISSING
+        if after == before:
+            return "same"
+        return exact(after - int(before), signed=True) + (f" ({change(after / before)})" if before else "")
 
 
 def _rows(records: Sequence[Record]) -> list[_Row]:
     def named(record: Record, gate: Gate) -> Gate:
-        """A label may have been given after the gate ran."""
+        """Put the model's label into the case's name, since it may have been given after the gate ran."""
         is_bare = record.label and f"{gate.name} ".startswith(f"{record.model} ")
-        return gate.but(name=cells.name(record) + gate.name.removeprefix(record.model)) if is_bare else gate
+        return gate.but(name=model_name(record) + gate.name.removeprefix(record.model)) if is_bare else gate
 
-    rows = [(record, named(record, record.gate)) for record in records if record.gate]
-    return sorted(rows, key=lambda row: (not row[1].fails(), row[1].verdict == "unchanged"))
+    rows = [_Row(record, named(record, record.gate)) for record in records if record.gate]
+    return sorted(rows, key=lambda row: (not row.gate.fails(), row.gate.verdict == "unchanged"))
+
+
+def _change(finding: Finding | None) -> str:
+    return change(finding.ratio, finding.interval) if finding else MISSING
 
 
 def _verdict(gate: Gate) -> str:
@@ -55,68 +73,39 @@ def _verdict(gate: Gate) -> str:
     return gate.verdict + (" and larger" if also_larger else "") + (", accepted" if gate.accepted else "")
 
 
-def _table(records: Sequence[Record]) -> Table:
-    rows = _rows(records)
-    columns: dict[str, Callable[[_Row], str]] = {
-        "Case": lambda row: row[1].name,
-        "Verdict": lambda row: _verdict(row[1]),
-        "Input": lambda row: cells.shape(row[0]),
+def _table(rows: Sequence[_Row]) -> Table:
+    columns: Columns[_Row] = {
+        "Case": lambda row: row.gate.name,
+        "Verdict": lambda row: _verdict(row.gate),
+        "Input": lambda row: cells.shape(row.record),
     }
     if any(gate.time for _, gate in rows):
-        columns["Time"] = lambda row: change(row[1].time)
-        columns["Time (ms)"] = _times
-        columns["Pairs"] = lambda row: exact(len(row[0].samples_per_process) or None)
-        columns["Peak memory (MB)"] = _both("peak_memory_mb")
-    columns |= {COUNT_WORDS[name].capitalize(): _exact_change(name) for name in EXACT_METRICS}
+        columns["Time"] = lambda row: _change(row.gate.time)
+        columns["Time (ms)"] = _Row.times
+        columns["Pairs"] = lambda row: exact(len(row.record.samples_per_process) or None)
+        columns["Peak memory (MB)"] = lambda row: row.before_and_after("peak_memory_mb")
+    columns |= {COUNT_WORDS[name].capitalize(): partial(_Row.count_change, field=name) for name in EXACT_METRICS}
     return table_of("gate", rows, columns)
-
-
-def _growth(rows: Sequence[_Row]) -> list[Block]:
-    """The parts that grew: at each commit that was found, or else since the base."""
-    parts: list[tuple[str, str, Grown]] = []
-    for _, gate in rows:
-        steps = [step for each in gate.search.conclusions for step in each.steps] if gate.search else []
-        found = [(gate.name, short(step.commit), part) for step in steps for part in step.grown]
-        located = {part.quantity for *_, part in found}
-        parts += found + [(gate.name, "", part) for part in gate.grown if part.quantity not in located]
-
-    def amount(part: Grown, value: float, sign: str = "") -> str:
-        return f"{value:{sign}.{2 if part.now >= 0.1 else 4}f}" if part.quantity == "ms" else f"{int(value):{sign},}"
-
-    columns: dict[str, Callable[[tuple[str, str, Grown]], str]] = {"Case": lambda each: each[0]}
-    columns |= {"Commit": lambda each: each[1]} if any(commit for _, commit, _ in parts) else {}
-    columns |= {
-        "Part": lambda each: each[2].part,
-        "Before": lambda each: amount(each[2], each[2].base),
-        "Growth": lambda each: amount(each[2], each[2].now - each[2].base, "+"),
-        "In": lambda each: COUNT_WORDS.get(each[2].quantity, "ms"),
-    }
-    caption = (
-        "A layer's time includes its operators'." if any(part.part.startswith("operator") for *_, part in parts) else ""
-    )
-    return [Heading("What grew", 3), table_of("grown", parts, columns, caption)] if parts else []
 
 
 def _doubt(gate: Gate) -> str:
     if gate.time and gate.time.verdict == "inconclusive":
-        ruled_out = signed_percent(gate.time.interval[1]).replace("+", "")
+        ruled_out = share(gate.time.interval[1] - 1, 1)
         return f"Undecided when the time ran out. A slowdown of more than {ruled_out} is ruled out. Raise --max-time."
-    return f"Its peak memory may have grown: {change(gate.memory)}. Raise --max-time."
+    return f"Its peak memory may have grown: {_change(gate.memory)}. Raise --max-time."
 
 
 def remarks(records: Sequence[Record]) -> list[str]:
     found = []
-    for record, gate in _rows(records):
+    for row in _rows(records):
+        record, gate = row
         notes = [record.error] if record.error else []
         if gate.memory and gate.memory.verdict == "up":
             notes.append("Its peak memory grew.")
         elif "memory" in gate.increases:
-            notes.append(f"The process's resident peak grew: {_both('resident_mb')((record, gate))} MB.")
-        if (
-            gate.verdict == "slower"
-            and record.runtime == "torch"
-            and not any(part.quantity == "ms" for part in gate.grown)
-        ):
+            notes.append(f"The process's resident peak grew: {row.before_and_after('resident_mb')} MB.")
+        is_located = any(part.quantity == "ms" for part in gate.grown)
+        if gate.verdict == "slower" and record.runtime == "torch" and not is_located:
             notes.append("No single layer or operator stands out.")
         if gate.verdict == "inconclusive" and "latency" not in record.doubts:
             notes.append(_doubt(gate))
@@ -128,8 +117,116 @@ def remarks(records: Sequence[Record]) -> list[str]:
     return found
 
 
+def _growth(rows: Sequence[_Row]) -> list[Block]:
+    """The parts that grew: at each commit that was found, or else since the base."""
+    parts: list[tuple[str, str, Grown]] = []
+    for _, gate in rows:
+        steps = [step for each in gate.search.conclusions for step in each.steps] if gate.search else []
+        found = [(gate.name, short(step.commit), part) for step in steps for part in step.grown]
+        located = {part.quantity for *_, part in found}
+        parts += found + [(gate.name, "", part) for part in gate.grown if part.quantity not in located]
+
+    def amount(part: Grown, value: float, *, signed: bool = False) -> str:
+        if part.quantity == "ms":
+            return fixed(value, 2 if part.now >= 0.1 else 4, signed=signed)
+        return exact(int(value), signed=signed)
+
+    columns: Columns[tuple[str, str, Grown]] = {"Case": lambda each: each[0]}
+    columns |= {"Commit": lambda each: each[1]} if any(commit for _, commit, _ in parts) else {}
+    columns |= {
+        "Part": lambda each: each[2].part,
+        "Before": lambda each: amount(each[2], each[2].base),
+        "Growth": lambda each: amount(each[2], each[2].now - each[2].base, signed=True),
+        "In": lambda each: COUNT_WORDS.get(each[2].quantity, "ms"),
+    }
+    has_operators = any(part.part.startswith("operator") for *_, part in parts)
+    caption = "A layer's time includes its operators'." if has_operators else ""
+    return section("What grew", table_of("grown", parts, columns, caption), level=3)
+
+
+def short(commit: str) -> str:
+    return commit if commit == WORKING_TREE else commit[:10]
+
+
+def _counts(changes: Mapping[str, int]) -> str:
+    return ", ".join(f"{exact(amount, signed=True)} {COUNT_WORDS[name]}" for name, amount in changes.items())
+
+
+def _step(step: Step, search: Searched, quantity: str) -> str:
+    def named(commit: str) -> str:
+        if commit == WORKING_TREE:
+            return "the uncommitted changes"
+        return f'{short(commit)} "{search.commits[commit].subject}"'
+
+    size = f"{_change(step.finding)} in {_QUANTITIES[quantity]}" if step.finding else _counts(step.changes)
+    found = f"{named(step.commit)}: {size} over {short(step.parent)}"
+    found += ", confirmed with fresh pairs." if step.finding else "."
+    if step.or_skipped:
+        others = ", ".join(map(named, step.or_skipped))
+        found += f" It may as well be a commit between the two, which could not be run: {others}."
+    return found + (f" It came in with the merge {short(step.merged_by)}." if step.merged_by else "")
+
+
+def _sentences(gate: Gate, search: Searched, found: Conclusion) -> list[str]:
+    grew = "slower" if found.quantity == "time" else f"larger in {_QUANTITIES[found.quantity]}"
+    if found.kind == "elsewhere":
+        return [
+            f"{gate.name} is {grew} than {gate.revision}, but not than the commit where this branch left it. So "
+            f"{gate.revision} has improved since. Merge it, or rebase."
+        ]
+    steps = list(found.steps)
+    if found.kind == "found":
+        steps.remove(culprit := next(step for step in steps if step.is_rise()))
+        lead = f"{gate.name} became {grew} with {_step(culprit, search, found.quantity)}"
+    elif found.kind == "undecided":
+        lead = f"{gate.name} became {grew}, and no commit could be shown to account for that. "
+        lead += "Raise --max-time, or choose a nearer --base."
+    else:
+        lead = f"{gate.name} became {grew} over several commits: it crept in."
+        lead += " No single commit was found to add much." if not steps else ""
+        lead += " Not every span was settled." if not found.is_complete else ""
+    confirmed = math.prod(step.finding.ratio for step in found.steps if step.finding)
+    if found.total and found.steps and abs(confirmed - found.total.ratio) > found.total.threshold:
+        lead += f" What was confirmed comes to {change(confirmed)}, and the whole change is {_change(found.total)}."
+    starts = {True: "One step is", False: "Some was taken back by"}
+    return [lead, *(f"{starts[step.is_rise()]} {_step(step, search, found.quantity)}" for step in steps)]
+
+
+def _result(visit: Visit) -> str:
+    if visit.skipped:
+        return f"skipped: {visit.skipped}"
+    if not visit.finding:
+        return _counts(visit.changes) or "same counts"
+    return f"{_QUANTITIES[visit.quantity or 'time']} {_change(visit.finding)}: {_READINGS[visit.finding.verdict]}"
+
+
+def _pairs(visit: Visit) -> str:
+    pairs = sum(map(len, visit.finding.log_ratios)) if visit.finding else 0
+    return f"{pairs}{' fresh' if visit.confirms else ''}" if pairs else MISSING
+
+
+def _visits(name: str, search: Searched) -> list[list[str]]:
+    def position(commit: str | None) -> float:
+        return search.commits[commit].number if commit in search.commits else math.inf
+
+    rows = []
+    for visit in sorted(search.visits, key=lambda visit: (position(visit.commit), position(visit.against))):
+        known = search.commits.get(visit.commit)
+        commit = [str(known.number) if known else "", short(visit.commit), known.subject if known else ""]
+        rows.append([name, *commit, short(visit.against or MISSING), _result(visit), _pairs(visit)])
+    return rows
+
+
+def _commits_measured(gates: Sequence[Gate]) -> list[Block]:
+    rows = [row for gate in gates if gate.search for row in _visits(gate.name, gate.search)]
+    headers = ["Case", "No.", "Commit", "Subject", "Against", "Result", "Pairs"]
+    table = Table("commits", headers, rows, "Oldest first. The number counts the commits since the base.")
+    is_one_case = len({name for name, *_ in rows}) == 1
+    return section("Commits measured", table.with_columns(range(1, len(headers))) if is_one_case else table, level=3)
+
+
 def _method(rows: Sequence[_Row]) -> str:
-    record, gate = next((row for row in rows if row[1].time), rows[0])
+    record, gate = next((row for row in rows if row.gate.time), rows[0])
     versions = record.machine.versions
     changed = [
         f"{name} {old} → {versions[name]}" for name, old in gate.base_versions.items() if versions.get(name, old) != old
@@ -143,10 +240,10 @@ def _method(rows: Sequence[_Row]) -> str:
             f"Thresholds: {100 * gate.time.threshold:g}% for time, "
             f"{100 * gate.memory.threshold:g}% for memory. "
         )
-    threads = " or ".join(dict.fromkeys(str(r.threads) for r, _ in rows))
+    threads = distinct(r.threads for r, _ in rows)
     libraries = ", ".join(changed) or f"torch {versions.get('torch')}"
-    ways = dict.fromkeys(f"{r.dtype} on {r.runtime}" for r, _ in rows)
-    way = "" if list(ways) == ["float32 on torch"] else f"; {' or '.join(ways)}"
+    ways = distinct(f"{r.dtype} on {r.runtime}" for r, _ in rows)
+    way = "" if ways == "float32 on torch" else f"; {ways}"
     return f"{text}Measured on {provenance.hardware(record.machine)}{way}; threads: {threads}; {libraries}."
 
 
@@ -156,22 +253,24 @@ def summary(records: Sequence[Record]) -> list[Block]:
     tally = ", ".join(f"{count} {verdict}" for verdict, count in Counter(gate.verdict for gate in gates).items())
     revision, commit = gates[0].revision, gates[0].commit[:10]
     base = commit if gates[0].commit.startswith(revision) else f"{revision} ({commit})"
+    found = [(gate, gate.search, each) for gate in gates if gate.search for each in gate.search.conclusions]
     notes = remarks(records)
     if any((gate.fails() and gate.verdict != "broke") or gate.is_owed() for gate in gates):
         notes.append("If a change is intended, run the gate with --accept CASE.")
     return [
         Heading(f"Speed gate: {overall(gates)}"),
         f"The working tree against {base}: {tally}.",
-        *conclusions(gates),
-        _table(records),
+        Bullets([line for each in found for line in _sentences(*each)]),
+        _table(rows),
         Problems(notes),
         *_growth(rows),
-        *commits_measured(gates),
+        *_commits_measured(gates),
         _method(rows),
     ]
 
 
 def gate_report(records: Sequence[Record]) -> Report:
     """The summary, which opens with its verdict."""
-    verdict = f"Speed gate: {overall([gate for _, gate in _rows(records)])}."
-    return Report(summary(records), [verdict], _table(records), _table(records))
+    rows = _rows(records)
+    table = _table(rows)
+    return Report(summary(records), [f"Speed gate: {overall([gate for _, gate in rows])}."], table, table)

@@ -1,16 +1,15 @@
 """The report that suits a set of records."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Literal, NamedTuple
 
 from framecost.bench.records.record import Record
 from framecost.errors import InputError
-from framecost.reports.data.naming import told_apart, with_one_label_each
+from framecost.reports.data.joining import knowing_their_baselines, with_one_label_each
+from framecost.reports.data.naming import told_apart
 from framecost.reports.formats.document import Report
 from framecost.reports.pages import (
     comparison,
-    efficiency,
     evaluation,
     experiments,
     facts,
@@ -54,7 +53,7 @@ class Kind(NamedTuple):
 _KINDS = {
     "comparison": Kind(comparison.comparison),
     "modern": Kind(comparison.modern),
-    "efficiency": Kind(efficiency.efficiency),
+    "efficiency": Kind(comparison.efficiency),
     "published": Kind(published.published),
     "movement": Kind(movement.movement),
     "count": Kind(facts.facts_report, rows_show_input=True),
@@ -71,31 +70,10 @@ _KINDS = {
 _BECOME_A_PAPERS = ("comparison", "modern", "count")
 
 
-def _knowing_their_baselines(records: Sequence[Record]) -> Sequence[Record]:
-    """Give each row its baseline's label, and what is wrong with that baseline's figures."""
-    named = {(record.model, record.label) for record in records if record.label}
-    # Where a model has several versions, a record does not say which was its baseline.
-    versions = Counter(model for model, _ in named)
-    labels = {model: label for model, label in named if versions[model] == 1}
-    baselines = [record for record in records if record.baseline == record.model]
-    untimed = {(record.model, record.round) for record in baselines if "latency" in record.doubts}
-    records = [record.without_ratio() if (record.baseline, record.round) in untimed else record for record in records]
-    undercounted = {record.model for record in baselines if record.uncounted}
-    return [
-        record.but(
-            baseline_label=labels.get(record.baseline),
-            baseline_is_undercounted=record.baseline in undercounted,
-        )
-        if record.baseline
-        else record
-        for record in records
-    ]
-
-
 def report_of(records: Sequence[Record], view: View | None = None) -> Report:
-    """Every record is shown, or the set is refused. Joined runs, chosen views and drafts are shown as a sweep is."""
+    """Make the page that shows every record, or refuse. Joined runs, chosen views and drafts get a sweep's page."""
     # A stored record may hold a figure that is withheld today.
-    view, records = view or View(), _knowing_their_baselines(with_one_label_each([r.withheld() for r in records]))
+    view, records = view or View(), knowing_their_baselines(with_one_label_each([r.withheld() for r in records]))
     if any(record.finished_stages is not None for record in records):
         return sweep_report(records, view)
     names = list(dict.fromkeys(record.run.kind.partition(" ")[0] for record in records))

@@ -9,10 +9,11 @@ from matplotlib.figure import Figure
 from framecost.bench.records.measurements import Ceilings, Part, Profile
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells, figures
-from framecost.reports.data.cells import number, share
-from framecost.reports.data.figures import LATENCY
-from framecost.reports.data.grouping import group
-from framecost.reports.formats.document import Block, Heading, Plot, Report, Table, table_of
+from framecost.reports.data.cells import LATENCY, MACS
+from framecost.reports.data.figures import fixed, number, share
+from framecost.reports.data.naming import group, row_name
+from framecost.reports.data.words import distinct
+from framecost.reports.formats.document import MISSING, Block, Columns, Plot, Report, Table, section, table_of
 from framecost.reports.formats.plots import COLOURS, is_narrow, label_points, log_log, make_room
 from framecost.reports.sections import provenance
 from framecost.reports.sections.page import page
@@ -78,6 +79,9 @@ class Total:
     def ms(self) -> float:
         return self.of("ms")
 
+    def gmacs_per_s(self) -> float | None:
+        return self.of("macs") / self.ms / 1e6 if self.ms > 0 and self.of("macs") else None
+
     def intensity(self) -> float | None:
         touched = self.of("bytes_read") + self.of("bytes_written")
         return self.of("macs") / touched if touched else None
@@ -87,39 +91,42 @@ def totals(parts: Iterable[Part], name: Callable[[Part], str]) -> list[Total]:
     return [Total(key, members) for key, members in group(parts, name).items()]
 
 
-def _longest(rows: Iterable[Total]) -> list[Total]:
-    return sorted(rows, key=lambda row: -row.ms)
+def _longest(parts: Iterable[Part], name: Callable[[Part], str]) -> list[Total]:
+    return sorted(totals(parts, name), key=lambda row: -row.ms)
+
+
+def _kinds(profile: Profile) -> dict[str, Total]:
+    return {kind: Total(title, [part for part in profile.parts if part.kind == kind]) for kind, title in KINDS.items()}
 
 
 def _table(name: str, title: str, rows: Sequence[Total], record: Record, caption: str = "") -> Table:
     def counted(field: str, unit: float) -> Callable[[Total], str]:
-        return lambda row: number(row.of(field), unit) if row.of("calls") or row.of("macs") else cells.MISSING
+        return lambda row: number(row.of(field), unit) if row.of("calls") or row.of("macs") else MISSING
 
-    columns: dict[str, Callable[[Total], str]] = {title: lambda row: row.name}
+    columns: Columns[Total] = {title: lambda row: row.name}
     if name == "operators":
-        columns["Class"] = lambda row: "/".join(dict.fromkeys(part.kind for part in row.parts))
+        columns["Class"] = lambda row: distinct((part.kind for part in row.parts), "/")
     columns |= {
         "Time (ms)": lambda row: number(round(row.ms, 6)),
-        "Share": lambda row: cells.share_of_call(row.ms / (record.latency_ms or 1)),
+        "Share": lambda row: figures.share_of_call(row.ms / (record.latency_ms or 1)),
         "GMACs": counted("macs", 1e9),
         "Read (MB)": counted("bytes_read", 1e6),
         "Written (MB)": counted("bytes_written", 1e6),
         "Macs/byte": lambda row: number(row.intensity()),
-        "GMAC/s": lambda row: number(row.of("macs") / row.ms / 1e6 if row.ms > 0 and row.of("macs") else None),
+        "GMAC/s": lambda row: number(row.gmacs_per_s()),
     }
     return table_of(name, rows, columns, caption)
 
 
 def _by_kind(record: Record, profile: Profile) -> Table:
-    rows = [Total(title, [part for part in profile.parts if part.kind == kind]) for kind, title in KINDS.items()]
     rest = Total("Remainder", [Part(layer="", operator="", kind="python", ms=profile.remainder_ms)])
     whole = Total("Unprofiled call", [*profile.parts, *rest.parts])
-    caption = f"{cells.label(record)}, measured: {provenance.conditions([record])}."
-    return _table("classes", "Class", [*rows, rest, whole], record, caption)
+    caption = f"{row_name(record)}, measured: {provenance.conditions([record])}."
+    return _table("classes", "Class", [*_kinds(profile).values(), rest, whole], record, caption)
 
 
 def _by_operator(record: Record, profile: Profile) -> Table:
-    rows = _longest(totals(profile.parts, lambda part: part.operator.replace("aten::", "")))
+    rows = _longest(profile.parts, lambda part: part.operator.replace("aten::", ""))
     large = [row for row in rows if row.ms > _LEAST_SHARE * (record.latency_ms or 0) or row.of("macs")]
     rest = [part for row in rows if row not in large for part in row.parts]
     return _table("operators", "Operator", [*large, *([Total("all others", rest)] if rest else [])], record)
@@ -136,29 +143,25 @@ def _by_module(record: Record, profile: Profile) -> Table:
     return _table("modules", "Module", rows, record, "A row leaves out the modules that have a row of their own.")
 
 
-def _layers(profile: Profile) -> list[Total]:
-    return _longest(totals(profile.parts, lambda part: part.layer or "(top level)"))
-
-
-def _findings(record: Record, profile: Profile) -> list[str]:
+def _findings(record: Record, profile: Profile, layers: Sequence[Total]) -> list[str]:
     latency, ceiling = record.latency_ms or 1, record.ceiling_gmacs_per_s or 1
-    kinds = {kind: Total(kind, [part for part in profile.parts if part.kind == kind]) for kind in KINDS}
+    kinds = _kinds(profile)
     arithmetic = kinds["arithmetic"]
-    found = [f"A call takes {number(latency)} ms {LATENCY.figure(record).margin()}{cells.flow(record)}."]
+    found = [f"A call takes {LATENCY.figure(record).with_margin('ms')}{cells.flow(record)}."]
     if profile.lower_bound_ms:
         found[0] += (
             f" The lower bound on this machine is {number(profile.lower_bound_ms)} ms, so it takes "
             f"{number(latency / profile.lower_bound_ms, digits=2)} times that."
         )
-        found[0] += f" It reaches {figures.ceiling_share(record)} of the matrix-product ceiling." if record.macs else ""
-    rate = arithmetic.of("macs") / arithmetic.ms / 1e6 if arithmetic.ms else 0
-    hidden = (
-        f", {number(record.conversion_ms)} ms of that inside convolutions and products" if record.conversion_ms else ""
-    )
+        if record.ceiling_share:
+            reached = MACS.figure(record).bound() + share(record.ceiling_share)
+            found[0] += f" It reaches {reached} of the matrix-product ceiling."
+    rate, converting = number(arithmetic.gmacs_per_s() or 0), record.conversion_ms
+    hidden = f", {number(converting)} ms of that inside convolutions and products" if converting else ""
     causes = [
         (
             arithmetic.ms - arithmetic.of("macs") / ceiling / 1e6,
-            f"Convolutions and matrix products run at {number(rate)} of a possible {number(ceiling)} GMAC/s",
+            f"Convolutions and matrix products run at {rate} of a possible {number(ceiling)} GMAC/s",
         ),
         (kinds["movement"].ms, f"Data is copied or converted between layouts{hidden}"),
         (kinds["elementwise"].ms, "Elementwise operators pass over memory and add no macs"),
@@ -167,8 +170,8 @@ def _findings(record: Record, profile: Profile) -> list[str]:
     for position, (lost, cause) in enumerate(sorted(causes, reverse=True)):
         if lost > 0.03 * latency:
             lead = f"What holds it back most: {cause}" if position == 0 else cause
-            found.append(f"{lead}. That costs {number(lost)} ms, {cells.share_of_call(lost / latency)} of the call.")
-    for worst in sorted(_layers(profile), key=lambda row: row.of("bound_ms") - row.ms)[:1]:
+            found.append(f"{lead}. That costs {number(lost)} ms, {figures.share_of_call(lost / latency)} of the call.")
+    for worst in sorted(layers, key=lambda row: row.of("bound_ms") - row.ms)[:1]:
         found.append(
             f"The layer furthest from its bound is {worst.name}: {number(worst.ms)} ms against "
             f"{number(worst.of('bound_ms'))}."
@@ -190,34 +193,31 @@ def _ceilings(profile: Profile) -> list[Block]:
     rows += [["Copy, out of cache", number(limits.memory_gb_per_s), "GB/s"]]
     caption = (
         f"Measured with the same threads. A copy counts bytes read plus written. The cache is taken as "
-        f"{limits.cache_bytes / 1e6:.0f} MB."
+        f"{fixed(limits.cache_bytes / 1e6, 0)} MB."
     )
     sent = [
         [t.dtype, "pinned" if t.pinned else "pageable", number(t.bytes, 1e6), number(t.ms), number(t.bytes / t.ms, 1e6)]
         for t in profile.transfers
     ]
     transfers = Table("transfers", ["Clip", "Host memory", "MB", "Time (ms)", "GB/s"], sent, "No part of the latency.")
-    blocks: list[Block] = [Heading("Ceilings"), Table("ceilings", ["Ceiling", "Rate", "Unit"], rows, caption)]
-    return blocks + ([Heading("Host to device"), transfers] if sent else [])
+    ceilings = Table("ceilings", ["Ceiling", "Rate", "Unit"], rows, caption)
+    return [*section("Ceilings", ceilings), *section("Host to device", transfers)]
 
 
 def profile_report(records: Sequence[Record]) -> Report:
     record = records[-1]
     profile = record.profile
     assert profile is not None
-    layers = _layers(profile)
+    layers = _longest(profile.parts, lambda part: part.layer or "(top level)")
     points = [(row.name, row.intensity() or 0, row.of("macs"), row.ms) for row in layers if row.of("macs") and row.ms]
     main = _by_kind(record, profile)
     body = [
         main,
         *roofline(record, profile.ceilings, [point for point in points if point[1]]),
-        Heading("By operator"),
-        _by_operator(record, profile),
-        Heading("By module"),
-        _by_module(record, profile),
-        Heading("The slowest layers"),
-        _table("layers", "Layer", layers[:_MOST_LAYERS], record),
+        *section("By operator", _by_operator(record, profile)),
+        *section("By module", _by_module(record, profile)),
+        *section("The slowest layers", _table("layers", "Layer", layers[:_MOST_LAYERS], record)),
         *_ceilings(profile),
         *provenance.closing(records, [provenance.counting(records), *METHOD]),
     ]
-    return page(f"Where the time of {cells.label(record)} goes", _findings(record, profile), body, main)
+    return page(f"Where the time of {row_name(record)} goes", records, _findings(record, profile, layers), body, main)

@@ -1,13 +1,13 @@
 """The comparison table of pytest --benchmark."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells, figures
-from framecost.reports.data.figures import METRICS, PARAMS
-from framecost.reports.data.grouping import group
-from framecost.reports.formats.document import Block, Heading, Report, Table, table_of
-from framecost.reports.sections import method, provenance
+from framecost.reports.data.cells import columns_of
+from framecost.reports.data.naming import approach, group, row_name
+from framecost.reports.formats.document import Block, Columns, Heading, Report, Table, table_of
+from framecost.reports.sections import provenance
 from framecost.reports.sections.page import page
 
 TIMING = (
@@ -17,44 +17,39 @@ TIMING = (
 )
 
 
-def _name(record: Record) -> str:
-    return record.label or (f"{record.article_row[1]}: {record.model}" if record.article_row else record.model)
-
-
 def _input(record: Record) -> str:
     return "" if record.own_inputs is not None else f"T={record.frames}, N={record.patches}"
 
 
 def _table(position: int, records: Sequence[Record]) -> Table:
-    columns: dict[str, Callable[[Record], str]] = {"Model": _name, "Input": cells.shape}
-    columns["Params (M)"] = PARAMS
-    if any(record.baseline for record in records):
-        columns["Extra params (M)"] = METRICS["extra_params"]
-    columns["GMACs"] = figures.all_arithmetic
-    columns["Moved (MB)"] = METRICS["bytes_moved"]
-    columns["Latency (ms)"] = figures.time_with_flow
-    columns["Quartiles (ms)"] = lambda r: cells.span(r.quartiles_ms)
+    columns: Columns[Record] = {
+        "Model": approach,
+        "Input": cells.shape,
+        **columns_of("params", *(["extra_params"] if any(record.baseline for record in records) else [])),
+        "GMACs": cells.all_arithmetic,
+        **columns_of("bytes_moved"),
+        "Latency (ms)": cells.time_with_flow,
+        "Quartiles (ms)": lambda r: figures.span(r.quartiles_ms),
+    }
     if any(record.order for record in records):
         columns |= {"Field": cells.field, "Order": cells.order}
     rows = sorted(records, key=lambda record: (record.article_row is None, record.article_row or ()))
     return table_of(f"benchmarks-{position}", rows, columns, f"All measured: {provenance.conditions(records)}.")
 
 
-def _by_input(records: Sequence[Record]) -> dict[str, Table]:
-    ordered = sorted(records, key=lambda r: (0, 0) if r.own_inputs is not None else (-r.size, -r.frames))
-    return {name: _table(n, members) for n, (name, members) in enumerate(group(ordered, _input).items(), 1)}
+def _findings(given: str, records: Sequence[Record]) -> list[str]:
+    timed = sorted((record for record in records if record.latency_ms), key=lambda record: record.latency_ms or 0)
+    ends = dict.fromkeys(f"{cells.time_with_flow(r)} ms for {row_name(r)}" for r in timed[:1] + timed[-1:])
+    subject = f"At {given}, a call" if given else "A call"
+    return [f"{subject} takes {'from ' if len(ends) > 1 else ''}{' to '.join(ends)}."] if ends else []
 
 
 def pytest_report(records: Sequence[Record]) -> Report:
-    tables, body, found = _by_input(records), list[Block](), []
-    for name, table in tables.items():
-        body += [Heading(name), table] if name else [table]
-        timed = sorted((r for r in records if _input(r) == name and r.latency_ms), key=lambda r: r.latency_ms or 0)
-        ends = dict.fromkeys(f"{figures.time_with_flow(r)} ms for {cells.name(r)}" for r in timed[:1] + timed[-1:])
-        found += (
-            [f"{f'At {name}, a' if name else 'A'} call takes {'from ' if len(ends) > 1 else ''}{' to '.join(ends)}."]
-            if ends
-            else []
-        )
-    steps = [provenance.counting(records), TIMING, *method.probing(records)]
-    return page("Benchmarks", found, [*body, *provenance.closing(records, steps)], next(iter(tables.values())))
+    largest_first = sorted(records, key=lambda r: (0, 0) if r.own_inputs is not None else (-r.size, -r.frames))
+    tables, body, found = [], list[Block](), []
+    for position, (given, members) in enumerate(group(largest_first, _input).items(), 1):
+        tables.append(table := _table(position, members))
+        body += [Heading(given), table] if given else [table]
+        found += _findings(given, members)
+    body += provenance.closing(records, [provenance.counting(records), TIMING, *provenance.probing(records)])
+    return page("Benchmarks", records, found, body, tables[0], terms=["T and N"] if any(map(_input, records)) else [])

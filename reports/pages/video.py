@@ -1,23 +1,22 @@
-"""What real videos cost, stage by stage."""
+"""What real videos cost, step by step: from decoding to the forward pass."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
-import pandas as pd
 from matplotlib.figure import Figure
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
-from framecost.reports.data.cells import exact, number, share
-from framecost.reports.data.figures import MACS
-from framecost.reports.data.grouping import group
-from framecost.reports.formats.document import Block, Image, Plot, Report, Table, table_of
-from framecost.reports.formats.plots import is_narrow, make_room, plain, style
-from framecost.reports.sections import method, provenance
+from framecost.reports.data import cells, figures
+from framecost.reports.data.cells import MACS, OUTPUT_ERROR
+from framecost.reports.data.figures import exact, number, share
+from framecost.reports.data.naming import group, model_name, row_name, with_names
+from framecost.reports.data.words import sentences
+from framecost.reports.formats.document import MISSING, Block, Columns, Image, Plot, Report, Table, table_of
+from framecost.reports.formats.plots import is_narrow, make_room, nth_colour, plain
+from framecost.reports.sections import provenance
 from framecost.reports.sections.page import page
 
-STAGES = {
+STEPS = {
     "decode": "Decode",
     "resize": "Resize and crop",
     "flow": "Optical flow",
@@ -39,70 +38,58 @@ def _done(records: Sequence[Record]) -> list[Record]:
 
 
 def _name(record: Record) -> str:
-    return (record.video or cells.name(record)) + ("" if record.runtime == "torch" else f", {record.runtime}")
-
-
-def _views(record: Record) -> int:
-    return math.prod(record.views or (1, 1))
+    return (record.video or model_name(record)) + ("" if record.runtime == "torch" else f", {record.runtime}")
 
 
 def _means(done: Sequence[Record]) -> dict[str, float]:
-    return dict(pd.DataFrame(record.stages_ms for record in done).mean())
+    """The mean time of each step, over the videos."""
+    steps = dict.fromkeys(step for record in done for step in record.stages_ms)
+    return {step: fmean(r.stages_ms[step] for r in done if step in r.stages_ms) for step in steps}
 
 
-def _stages(done: Sequence[Record]) -> Table:
+def _steps_table(done: Sequence[Record]) -> Table:
     means, first = _means(done), done[0]
-    total, views = sum(means.values()), _views(first)
-    macs = {"forward": first.macs, "flow": first.flow_macs}
-    rows = [(STAGES[stage], ms, macs.get(stage)) for stage, ms in means.items()]
-    rows.append(("Total", total, (first.macs or 0) + (first.flow_macs or 0)))
-    bound = MACS.figure(first).bound()
-    texts = [
-        [
-            name,
-            number(ms),
-            share(ms / total),
-            number(ms / views),
-            bound + number(count and count * views, 1e9, digits=4),
-        ]
-        for name, ms, count in rows
-    ]
-    sampler = f"dense clips at stride {first.stride}" if first.sampler == "dense" else "segments"
-    caption = (
-        f"{cells.label(first)} on {cells.views(first.views)} views (clips × crops), from {sampler}. "
-        f"{'Means over the videos, measured' if len(done) > 1 else 'Measured'}: "
-        f"{provenance.conditions(done, name_videos=False)}."
+    total, views = sum(means.values()), cells.views_per_video(first)
+    macs = {"forward": first.macs, "flow": first.flow_macs, "total": (first.macs or 0) + (first.flow_macs or 0)}
+    means["total"] = total
+
+    def gmacs(step: str) -> str:
+        count = macs.get(step)
+        bound = MACS.figure(first).is_lower_bound
+        return str(figures.Figure(count and count * views / MACS.unit, digits=MACS.digits, is_lower_bound=bound))
+
+    columns: Columns[str] = {
+        "Stage": lambda step: STEPS.get(step, "Total"),
+        "Per video (ms)": lambda step: number(means[step]),
+        "Share": lambda step: share(means[step] / total),
+        "Per view (ms)": lambda step: number(means[step] / views),
+        "GMACs per video": gmacs,
+    }
+    caption = sentences(
+        f"{row_name(first)} on {cells.views(first)} views (clips × crops), from {cells.sampler(first)}.",
+        "Means over the videos, measured:" if len(done) > 1 else "Measured:",
+        f"{provenance.conditions(done, name_videos=False)}.",
+        "" if first.output_error is None else f"Output error: {OUTPUT_ERROR(first)}.",
     )
-    caption += "" if first.output_error is None else f" Output error: {cells.output_error(first)}."
-    return Table(
-        "stages" if first.runtime == "torch" else f"stages-{first.runtime}",
-        ["Stage", "Per video (ms)", "Share", "Per view (ms)", "GMACs per video"],
-        texts,
-        caption,
-    )
+    return table_of("stages" if first.runtime == "torch" else f"stages-{first.runtime}", list(means), columns, caption)
 
 
 def _files(records: Sequence[Record]) -> Table:
-    columns: dict[str, Callable[[Record], str]] = {
-        "Video": _name,
+    columns: Columns[Record] = {
+        "Video": row_name,
         "Frames": lambda r: exact(r.frame_count),
-        "Size": lambda r: f"{r.width} × {r.height}" if r.width else cells.MISSING,
+        "Size": lambda r: f"{r.width} × {r.height}" if r.width else MISSING,
         "Codec": lambda r: exact(r.codec),
         "Read by": lambda r: exact(r.decoded_by),
         "Cost (ms)": lambda r: number(r.video_ms) if r.status == "ok" else r.status,
         "Passes (ms)": lambda r: (
-            f"{len(r.passes_ms)}: {cells.span((min(r.passes_ms), max(r.passes_ms)))}" if r.passes_ms else cells.MISSING
+            f"{len(r.passes_ms)}: {figures.span((min(r.passes_ms), max(r.passes_ms)))}" if r.passes_ms else MISSING
         ),
         "Videos/s": lambda r: number(r.videos_per_s),
         "× real time": lambda r: number(r.real_time_factor),
         "Dominant stage": lambda r: exact(r.dominant_stage),
     }
     return table_of("videos", records, columns)
-
-
-def _tables(records: Sequence[Record]) -> list[Table]:
-    done = _done(records)
-    return [*map(_stages, group(done, lambda record: record.runtime).values()), _files(records)]
 
 
 def _findings(records: Sequence[Record]) -> list[str]:
@@ -118,7 +105,7 @@ def _findings(records: Sequence[Record]) -> list[str]:
     if all(record.duration_s for record in done):
         playing_ms = 1000 * fmean(record.duration_s or 0 for record in done)
         found[0] += f" That is {number(playing_ms / total)} times real time."
-    found.append(f"The stage that dominates is {STAGES[dominant].lower()}, with {share(means[dominant] / total)}.")
+    found.append(f"The stage that dominates is {STEPS[dominant].lower()}, with {share(means[dominant] / total)}.")
     return found + ([f"{len(done)} of {len(records)} videos could be read."] if len(records) > 1 else [])
 
 
@@ -128,14 +115,12 @@ def _plot(done: Sequence[Record]) -> list[Plot]:
     def draw(figure: Figure) -> None:
         make_room(figure, 7 + 2 * len(shown), exactly=True)
         axes, left = figure.subplots(), [0.0] * len(shown)
-        for stage in shown[0].stages_ms:
-            widths = [record.stages_ms[stage] for record in shown]
-            colour = style(list(STAGES).index(stage))["color"]
-            axes.barh(range(len(shown)), widths, left=left, label=STAGES[stage], color=colour)
+        for step in shown[0].stages_ms:
+            widths, shade = [record.stages_ms[step] for record in shown], nth_colour(list(STEPS).index(step))
+            axes.barh(range(len(shown)), widths, left=left, label=STEPS[step], color=shade)
             left = [start + width for start, width in zip(left, widths, strict=True)]
-        axes.set_yticks(
-            range(len(shown)), [plain(_name(record)[-32:], 18 if is_narrow(figure) else 0) for record in shown]
-        )
+        names = [plain(row_name(record)[-32:], 18 if is_narrow(figure) else 0) for record in shown]
+        axes.set_yticks(range(len(shown)), names)
         axes.invert_yaxis()
         axes.set_xlabel("Time for one video, ms (measured)")
         figure.legend(loc="outside upper center", ncols=3 if is_narrow(figure) else 5)
@@ -144,12 +129,14 @@ def _plot(done: Sequence[Record]) -> list[Plot]:
 
 
 def video_report(records: Sequence[Record]) -> Report:
-    *stages, files = _tables(records)
+    steps = [_steps_table(done) for done in group(_done(records), lambda record: record.runtime).values()]
+    videos = with_names(records, _name)
+    files = _files(videos)
     sheets: list[Block] = [
         Image(record.contact_sheet, f"The frames sampled from {record.video}, with their indices")
         for record in records
         if record.contact_sheet
     ]
-    steps = [METHOD, provenance.counting(records), *method.flow(records)]
-    body = [*stages, *_plot(_done(records)), files, *sheets, *provenance.closing(records, steps, _name)]
-    return page("What a video costs", _findings(records), body, [*stages, files][0])
+    method = [METHOD, provenance.counting(records), *provenance.flow(records)]
+    body = [*steps, *_plot(_done(videos)), files, *sheets, *provenance.closing(videos, method)]
+    return page("What a video costs", records, _findings(records), body, [*steps, files][0])

@@ -1,6 +1,5 @@
 """Accuracy against the cost of a video, with its Pareto front. The accuracies are measured, or supplied."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -10,14 +9,14 @@ from matplotlib.figure import Figure
 from framecost.bench.records.measurements import Interval
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
-from framecost.reports.data.families import colour
+from framecost.reports.data.naming import row_name
+from framecost.reports.data.words import listed
 from framecost.reports.formats.document import Block, Heading, Plot
-from framecost.reports.formats.plots import LEADER, label_points, log_axis, make_room
+from framecost.reports.formats.plots import LEADER, colour, label_points, log_x, make_room
 
 
 class Scored(NamedTuple):
     record: Record
-    name: str
     accuracy: float
     interval: Interval | None = None
 
@@ -25,12 +24,11 @@ class Scored(NamedTuple):
 def video_ms(record: Record) -> float | None:
     if "flow" in record.doubts:
         return None
-    return record.latency_ms and record.with_flow(record.latency_ms) * math.prod(record.views or (1, 1)) / record.batch
+    return record.latency_ms and record.with_flow(record.latency_ms) * cells.views_per_video(record) / record.batch
 
 
 def video_gmacs(record: Record) -> float | None:
-    macs = record.macs and record.macs + (record.flow_macs or 0)
-    return macs and macs * math.prod(record.views or (1, 1)) / record.batch / 1e9
+    return record.macs and (record.macs + (record.flow_macs or 0)) * cells.views_per_video(record) / record.batch / 1e9
 
 
 class Cost(NamedTuple):
@@ -38,12 +36,14 @@ class Cost(NamedTuple):
     noun: str
     title: str
     of: Callable[[Record], float | None]
-    mark: Callable[[Record], str]
+
+    def is_bound(self, record: Record) -> bool:
+        return self.of is video_gmacs and bool(record.uncounted)
 
 
 _COSTS = (
-    Cost("accuracy-against-cost", "macs", "GMACs per video", video_gmacs, lambda r: " (≥)" if r.uncounted else ""),
-    Cost("accuracy-against-time", "median time", "Time per video, ms", video_ms, lambda r: ""),
+    Cost("accuracy-against-cost", "macs", "GMACs per video", video_gmacs),
+    Cost("accuracy-against-time", "median time", "Time per video, ms", video_ms),
 )
 
 
@@ -57,25 +57,25 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
 
 
 def _front(scored: Sequence[Scored], cost: Cost) -> list[Scored]:
-    sure = [each for each in scored if cost.of(each.record) and not cost.mark(each.record)]
+    sure = [each for each in scored if cost.of(each.record) and not cost.is_bound(each.record)]
     return [sure[at] for at in pareto_front([(cost.of(each.record) or 0, each.accuracy) for each in sure])]
 
 
 def _draw(scored: Sequence[Scored], cost: Cost, title: str, figure: Figure) -> None:
     make_room(figure, 16 + 0.9 * len(scored))
-    axes, front = figure.subplots(), _front(scored, cost)
-    points = [(cost.of(each.record) or 0, each.accuracy, each.name + cost.mark(each.record)) for each in scored]
-    for (x, y, _), each in zip(points, scored, strict=True):
+    axes, front, points = figure.subplots(), _front(scored, cost), []
+    for each in scored:
+        x, shade = cost.of(each.record) or 0, colour(each.record)
         if each.interval:
-            axes.vlines(x, *each.interval, colour(each.record), lw=0.7, alpha=0.5)
-        axes.plot(x, y, "o", color=colour(each.record), mfc=None if each in front else "white", zorder=3)
-    xs, ys = [cost.of(each.record) or 0 for each in front], [each.accuracy for each in front]
+            axes.vlines(x, *each.interval, shade, lw=0.7, alpha=0.5)
+        axes.plot(x, each.accuracy, "o", color=shade, mfc=None if each in front else "white", zorder=3)
+        points.append((x, each.accuracy, row_name(each.record) + (" (≥)" if cost.is_bound(each.record) else "")))
     if len(front) > 1:
+        xs, ys = [cost.of(each.record) or 0 for each in front], [each.accuracy for each in front]
         axes.plot(xs, ys, drawstyle="steps-post", color=LEADER, ls="--")
-    axes.set(xscale="log", xlabel=f"{cost.title} (derived)", ylabel=title)
     axes.set_title("Filled points are on the Pareto front", size="small", loc="left")
     axes.margins(x=0.25, y=0.15)
-    log_axis(axes.xaxis, *axes.get_xlim())
+    log_x(axes, f"{cost.title} (derived)", title)
     axes.grid()
     label_points(figure, axes, points, [colour(each.record) for each in scored])
 
@@ -90,8 +90,8 @@ def accuracy_plots(scored: Sequence[Scored], title: str) -> list[Plot]:
 
 
 def front_findings(scored: Sequence[Scored]) -> list[str]:
-    fronts = {cost.noun: [each.name for each in _front(scored, cost)] for cost in _COSTS}
-    by_macs, by_time = (names and cells.listed(names, 5) for names in fronts.values())
+    fronts = {cost.noun: [row_name(each.record) for each in _front(scored, cost)] for cost in _COSTS}
+    by_macs, by_time = (names and listed(names, 5) for names in fronts.values())
     if len(scored) < 2 or not (by_macs or by_time):
         return []
     if not (by_macs and by_time) or set(fronts["macs"]) == set(fronts["median time"]):
@@ -100,8 +100,8 @@ def front_findings(scored: Sequence[Scored]) -> list[str]:
     return [f"On the Pareto front of accuracy against macs: {by_macs}. Against median time: {by_time}."]
 
 
-def supplied(records: Sequence[Record], name: Callable[[Record], str] = cells.label) -> list[Scored]:
-    return [Scored(record, name(record), record.accuracy) for record in records if record.accuracy is not None]
+def supplied(records: Sequence[Record]) -> list[Scored]:
+    return [Scored(record, record.accuracy) for record in records if record.accuracy is not None]
 
 
 def accuracy_section(scored: Sequence[Scored]) -> list[Block]:

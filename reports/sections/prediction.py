@@ -1,6 +1,5 @@
 """How well macs predict latency."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,18 +7,19 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from framecost.bench.records.record import Record
-from framecost.reports.data.cells import MISSING, number
+from framecost.reports.data import cells, figures
+from framecost.reports.data.cells import MACS
 from framecost.reports.data.comparing import (
     CROSSING_NOTE,
     comparable,
-    compare,
     crosses_rounds,
-    is_slower,
     mark,
-    round_of,
+    quotient_of,
+    wrongly_ranked,
 )
-from framecost.reports.data.grouping import CONDITIONS, Axes, caveats, group, value
-from framecost.reports.formats.document import Block, Heading, Table
+from framecost.reports.data.figures import fixed, ratio
+from framecost.reports.data.naming import CONDITIONS, Axes, group, row_name, value
+from framecost.reports.formats.document import Block, Columns, Heading, Table, table_of
 
 _PAIRS_SHOWN = 20
 
@@ -36,27 +36,10 @@ def _summary(name: str, members: Sequence[Record]) -> list[str]:
     return [
         name + mark(*members),
         str(len(members)),
-        f"{_correlation(macs, times, 'spearman'):.2f}" if fits else MISSING,
-        f"{_correlation(np.log(macs), np.log(times), 'pearson') ** 2:.2f}" if fits else MISSING,
-        f"{number(rates.min())}–{number(rates.max())}",
+        fixed(_correlation(macs, times, "spearman") if fits else None),
+        fixed(_correlation(np.log(macs), np.log(times), "pearson") ** 2 if fits else None),
+        figures.span((rates.min(), rates.max())),
     ]
-
-
-def wrongly_ranked(members: Sequence[Record]) -> list[tuple[Record, Record]]:
-    """Pairs whose first has fewer macs and is slower: all within a round, and each case's worst beyond it."""
-    candidates = [pair for same in group(members, round_of).values() for pair in itertools.permutations(same, 2)]
-    by_macs = sorted(zip(members, comparable(members), strict=True), key=lambda each: -(each[0].macs or 0))
-    fastest = by_macs[0]
-    for _, equals in itertools.groupby(by_macs, lambda each: each[0].macs):
-        tied = list(equals)
-        candidates += [(record, fastest[0]) for record, _ in tied if round_of(record) != round_of(fastest[0])]
-        fastest = min([fastest, *tied], key=lambda each: each[1].high)
-    return [(a, b) for a, b in candidates if (a.macs or 0) < (b.macs or 0) and is_slower(a, b, any_input=True)]
-
-
-def _slowdown(pair: tuple[Record, Record]) -> float:
-    found = compare(*pair, any_input=True)
-    return found.ratio if found else 1
 
 
 def prediction_section(records: Sequence[Record], axes: Axes) -> list[Block]:
@@ -72,19 +55,16 @@ def prediction_section(records: Sequence[Record], axes: Axes) -> list[Block]:
         [_summary(axes.describe(members[0], conditions) or "all", members) for members in groups],
         f"If macs alone set the time, both figures would be 1 and the rate would be constant. {note}",
     )
-    wrong = sorted((pair for members in groups for pair in wrongly_ranked(members)), key=_slowdown, reverse=True)
-    rows = [
-        [
-            axes.name(a) + caveats([a]),
-            axes.name(b) + caveats([b]),
-            f"{(a.macs or 0) / (b.macs or 1):.3f}",
-            f"{_slowdown((a, b)):.2f}{mark(a, b)}",
-        ]
-        for a, b in wrong[:_PAIRS_SHOWN]
-    ]
+    wrong = sorted((pair for members in groups for pair in wrongly_ranked(members)), key=lambda p: -quotient_of(*p))
+    columns: Columns[tuple[Record, Record]] = {
+        "Fewer macs, but slower": lambda pair: row_name(pair[0]) + cells.caveats(pair[:1]),
+        "Than": lambda pair: row_name(pair[1]) + cells.caveats(pair[1:]),
+        "× macs": lambda pair: fixed(quotient_of(*pair, MACS), 3),
+        "× latency": lambda pair: ratio(quotient_of(*pair)) + mark(*pair),
+    }
     caption = (
         f"Ranked wrongly by macs, beyond their intervals: {len(wrong)} found, the worst first. "
         "Every pair within a round is tried, and beyond it each case against the fastest with more macs."
     )
-    pairs = Table("ranked-wrongly", ["Fewer macs, but slower", "Than", "× macs", "× latency"], rows, caption)
-    return [Heading("Do macs predict latency?"), summary, pairs if rows else "Macs rank no pair clearly wrongly."]
+    pairs = table_of("ranked-wrongly", wrong[:_PAIRS_SHOWN], columns, caption)
+    return [Heading("Do macs predict latency?"), summary, pairs if wrong else "Macs rank no pair clearly wrongly."]

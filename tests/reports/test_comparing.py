@@ -3,8 +3,8 @@
 import pytest
 from helpers import record
 
+from framecost.reports.data.cells import LATENCY, MACS, PEAK_MEMORY, plain_columns
 from framecost.reports.data.comparing import compare
-from framecost.reports.data.figures import LATENCY, MACS, PEAK_MEMORY, plain_columns
 
 
 def timed(ms, **fields):

@@ -10,15 +10,16 @@ from hypothesis import strategies as st
 from reference_pages import records_in, stored_runs
 
 from framecost.cli.output import screenful
-from framecost.reports.data import cells
+from framecost.reports.data import figures
 from framecost.reports.data.joining import join
+from framecost.reports.data.words import listed
 from framecost.reports.formats.document import Bullets, Folded, Heading, Table
 from framecost.reports.formats.exports import latex_table
 from framecost.reports.formats.markdown import render
-from framecost.reports.pages.efficiency import paper_table
+from framecost.reports.pages.comparison import paper_table
 from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View
-from framecost.reports.sections import findings, method, runtimes
+from framecost.reports.sections import findings, ways
 
 STORED = [*stored_runs(), *(path for path in FORMAT_1.iterdir() if path.is_dir() and path.name != "gate")]
 each_report = pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -43,7 +44,7 @@ def test_the_findings_of_a_comparison_follow_its_intervals():
         beside("near", 1.7, 1.95, 200),
         beside("doubted", 8, 10, doubts={"latency": "It caches."}).withheld(),
     ]
-    assert findings.against_baselines(rows, cells.label) == [
+    assert findings.against_baselines(rows) == [
         "Seeing order can cost under 5% of the baseline's time: cheap +2.0% (1.0 to 3.0).",
         "heavy adds the largest share to its baseline's time: +100% (90 to 110), for +200% in macs. "
         "Within the noise of that: near.",
@@ -55,13 +56,13 @@ def test_the_findings_of_a_comparison_follow_its_intervals():
 def test_order_is_cheap_only_as_a_cost_that_whole_calls_bound_over_a_blind_baseline():
     cheap = beside("cheap", 1.01, 1.03, order="sensitive")
     baseline = beside(cheap.baseline, 1, 1, order="invariant")
-    assert findings.cheap_order([baseline, cheap], cells.label)
+    assert findings.cheap_order([baseline, cheap])
     for rows in (
         [baseline.but(order="sensitive"), cheap],
         [baseline, beside("saving", 0.1, 0.2, order="sensitive")],
         [baseline, cheap.but(whole_call_interval=(1.0, 1.13))],
     ):
-        assert findings.cheap_order(rows, cells.label) == []
+        assert findings.cheap_order(rows) == []
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_order_is_cheap_only_as_a_cost_that_whole_calls_bound_over_a_blind_basel
     [(1.1, 1.2, "is slower than"), (0.8, 0.9, "is faster than"), (0.9, 1.3, "cannot be told")],
 )
 def test_a_verdict_needs_the_whole_interval(low, high, verdict):
-    (sentence,) = findings.against_baselines([beside("m", low, high)], cells.label)
+    (sentence,) = findings.against_baselines([beside("m", low, high)])
     assert sentence.startswith(f"m {verdict}")
 
 
@@ -77,13 +78,13 @@ def test_the_fastest_is_named_only_if_it_is_clear():
     def timed(model, ms, margin):
         return record(model, latency_ms=ms, interval_ms=(ms - margin, ms + margin))
 
-    (clear,) = findings.fastest([timed("b", 30, 1), timed("a", 10, 1), timed("c", 11, 1)], cells.label)
+    (clear,) = findings.fastest([timed("b", 30, 1), timed("a", 10, 1), timed("c", 11, 1)])
     assert re.fullmatch(r"a is the fastest, at 10.0 ms ±1\d%, within the noise of c. b takes 3.0 times as long.", clear)
-    assert "cannot be told" in findings.fastest([timed("b", 12, 3), timed("a", 10, 3)], cells.label)[0]
+    assert "cannot be told" in findings.fastest([timed("b", 12, 3), timed("a", 10, 3)])[0]
 
 
 @each_report
-def test_a_report_opens_with_findings_and_explains_each_term_at_its_first_use(folder):
+def test_a_report_opens_with_findings_and_explains_the_main_terms_at_once(folder):
     title, found, *_ = document = report_of(records_in(folder)).document
     assert isinstance(title, Heading) and isinstance(found, Bullets) and found.items
     paragraphs = [part for part in render(document).split("\n\n") if not part.startswith(("#", "<", "```"))]
@@ -97,10 +98,20 @@ def test_a_report_opens_with_findings_and_explains_each_term_at_its_first_use(fo
 def test_the_screen_is_one_table_and_fits(folder, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     report = report_of(records_in(folder))
-    lines = screenful(report, method.key).splitlines()
+    lines = screenful(report).splitlines()
     assert max(map(len, lines)) <= 80 and len(lines) <= (36 if len(report.screen.rows) <= 20 else 42)
     assert sum(set(line) == {"─"} for line in lines) == 1
     assert "".join(report.findings[0].split()) in "".join("".join(lines).split())
+
+
+def test_the_screen_explains_only_the_baselines_and_marks_that_it_shows():
+    def caption(kind, **fields):
+        rows = [beside("m", 1.1, 1.2, kind=kind, frames=t, ratio_method="shared layers", **fields) for t in (2, 4)]
+        return report_of(join({"": rows})).screen.caption
+
+    assert all(said in caption("comparison") for said in ("default baseline", "* is timed", "T is the frames"))
+    assert not any(said in caption("sweep") for said in ("default baseline", "* is timed", "≥", "‡"))
+    assert "‡ ran on a slow kernel. ≥ leaves out some work." in caption("sweep", uncounted=["a::b"], slow_kernel="k")
 
 
 def test_a_wider_terminal_gets_more_columns_and_no_figure_is_cut(monkeypatch):
@@ -108,7 +119,7 @@ def test_a_wider_terminal_gets_more_columns_and_no_figure_is_cut(monkeypatch):
     shown = {}
     for width in (80, 200):
         monkeypatch.setenv("COLUMNS", str(width))
-        shown[width] = screenful(report, method.key)
+        shown[width] = screenful(report)
     for row in report.screen.rows:
         assert all(cell in shown[200] for cell in row)
         assert row[0] in shown[80] and row[report.screen.headers.index("Added time")] in shown[80]
@@ -214,7 +225,7 @@ def test_only_rows_with_the_same_input_are_ranked():
     ranks = {row[0]: [cell.partition("#")[2] for cell in row[2:]] for row in report.screen.rows}
     assert ranks == {"a": ["2", "1"], "b": ["1", "2"], "short": ["", ""]} and report.screen.headers[1] == "Input"
     on_torch = [row.but(macs=int(row.latency_ms)) for row in rows if row.runtime == "torch"]
-    said = report.findings + findings.fastest(on_torch, cells.name) + findings.fewest_macs(on_torch, cells.name)
+    said = report.findings + findings.fastest(on_torch) + findings.fewest_macs(on_torch)
     assert "short" not in " ".join(said) and "b is the fastest at " in " ".join(said)
 
 
@@ -230,7 +241,7 @@ def test_one_finding_covers_every_row_with_optical_flow():
     report = report_of(join({"": rows}))
     assert report.findings[2:] == ["a also needs optical flow, which takes another 12.0 to 21.0 ms."]
     assert "Ranks leave out optical flow." in report.screen.caption
-    three = [(name, rows[0]) for name in "abc"]
+    three = [rows[0].but(model=name) for name in "abc"]
     assert findings.flow_findings(three) == ["a, b and c also need optical flow, which takes another 16.0 ms."]
 
 
@@ -286,7 +297,7 @@ def test_a_busy_time_is_marked_and_is_not_ranked_against_a_quiet_one():
             record("lean", macs=1, latency_ms=300, interval_ms=(290, 310), busy=busy),
             record("heavy", macs=40, latency_ms=60, interval_ms=(59, 61), busy=False),
         ]
-        return findings.fastest(rows, cells.name) + findings.macs_mislead(rows, cells.name), paper_table(rows)
+        return findings.fastest(rows) + findings.macs_mislead(rows), paper_table(rows)
 
     assert said(False)[0][-1] == "Macs can mislead: heavy has 40 times as many as lean, and is faster."
     found, table = said(True)
@@ -295,12 +306,17 @@ def test_a_busy_time_is_marked_and_is_not_ranked_against_a_quiet_one():
 
 @pytest.mark.parametrize(("quotient", "text"), [(0.004, "-99.6%"), (0.00002, "-99.998%"), (0, "-100%"), (0.5, "-50%")])
 def test_only_a_whole_saving_reads_as_a_hundred_percent(quotient, text):
-    assert cells.change(quotient) == text
+    assert figures.change(quotient) == text
+
+
+def test_an_absurd_end_of_an_interval_is_capped_unless_the_change_itself_is_that_large():
+    assert figures.change(1.2, (0.5, 1e12)) == "+20% (-50 to over 9900)"
+    assert figures.change(150, (140, 160)) == "+14900% (13900 to 15900)"
 
 
 def test_names_that_hold_commas_are_listed_with_semicolons():
-    assert cells.listed(["a, T=2", "a, T=4"]) == "a, T=2; and a, T=4"
-    assert cells.listed(["a (k=1, n=2)", "b"]) == "a (k=1, n=2) and b"
+    assert listed(["a, T=2", "a, T=4"]) == "a, T=2; and a, T=4"
+    assert listed(["a (k=1, n=2)", "b"]) == "a (k=1, n=2) and b"
 
 
 @pytest.mark.parametrize(("accuracies", "warns"), [((0.741, 75.2), True), ((0.7, 0.8), False), ((70, 80), False)])
@@ -328,7 +344,7 @@ def test_a_wide_latex_table_spans_both_columns(columns, environment):
 
 
 def test_a_large_excess_is_a_multiple_and_not_a_percentage():
-    assert [cells.more(quotient) for quotient in (1.5, 6.83, 9.97, 1234.2)] == [
+    assert [figures.more(quotient) for quotient in (1.5, 6.83, 9.97, 1234.2)] == [
         "50% more",
         "6.8 times as many",
         "10 times as many",
@@ -339,4 +355,4 @@ def test_a_large_excess_is_a_multiple_and_not_a_percentage():
 def test_the_worst_export_is_given_with_its_calibration():
     rows = [record(output_error=2e-7), record(output_error=0.034, calibrated_on="4 synthetic clips"), record()]
     worst = "The worst export is off by 0.034 of its largest output. int8 was calibrated on 4 synthetic clips."
-    assert (runtimes.export_findings(rows), runtimes.export_findings(rows[2:])) == ([worst], [])
+    assert (ways.export_findings(rows), ways.export_findings(rows[2:])) == ([worst], [])

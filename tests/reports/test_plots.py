@@ -12,16 +12,14 @@ from matplotlib.text import Text
 from reference_pages import records_in, stored_runs
 
 from framecost.models.registry import entries
-from framecost.reports.data import cells
-from framecost.reports.data.families import FAMILIES, family
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Plot
-from framecost.reports.formats.folder import write_report
-from framecost.reports.formats.plots import COLOURS, label_points, picture
+from framecost.reports.formats.exports import write_report
+from framecost.reports.formats.plots import COLOURS, FAMILIES, family, label_points, picture
 from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View
 from framecost.reports.sections.accuracy import pareto_front
-from framecost.reports.sections.added import added_to_baseline, bars_of
+from framecost.reports.sections.pictures import added_to_baseline, bars_of
 
 # Machado, Oliveira and Fernandes (2009) at full severity, on linear RGB.
 VISION = {
@@ -72,7 +70,6 @@ def test_a_bar_is_split_by_the_extra_time_in_moving_data():
             record("b", bytes_moved=100, extra_bytes_moved=1, **timing),
             record("c", **timing),
         ],
-        cells.label,
     )
     assert (moving.amount, *moving.interval, moving.moving, moving.flow) == pytest.approx((10, 8, 12, 0.4, 25))
     assert (same_bytes.moving, unknown.moving) == (0, None)
@@ -183,7 +180,7 @@ def test_bars_stand_under_what_their_intervals_show():
         for name, span in spans.items()
     ]
     figure = Figure()
-    next(block for block in added_to_baseline(rows, cells.name) if isinstance(block, Plot)).draw(figure)
+    next(block for block in added_to_baseline(rows) if isinstance(block, Plot)).draw(figure)
     axes = figure.axes[0]
     lines = [(text.xy[1], text.get_text()) for text in axes.texts if text.get_weight() == "bold"]
     lines += [(label.get_position()[1], label.get_text()) for label in axes.get_yticklabels()]

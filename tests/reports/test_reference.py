@@ -6,11 +6,12 @@ import shlex
 import pytest
 from helpers import record as make_record
 from reference_counts import CASES_BY_MODEL, check_counts
-from reference_findings import macs_and_time, worst_ranking
+from reference_findings import macs_and_time
 from reference_pages import HOME, ROOT, RUNS, command_of, front_page, records_in, report_in, stored_runs
 
 from framecost.bench.planning.suite import make_suite
 from framecost.reports.formats.markdown import render
+from framecost.reports.sections.findings import macs_mislead
 
 MEND = "Run: python benchmarks/reference.py --render-only"
 each_run = pytest.mark.parametrize("run", stored_runs(), ids=lambda run: f"{run.parent.name}/{run.name}")
@@ -68,9 +69,7 @@ def test_the_worst_ranking_has_the_largest_factor_in_macs():
         make_record(name, macs=g * 10**9, latency_ms=ms, interval_ms=(ms - 1, ms + 1))
         for name, (g, ms) in figures.items()
     ]
-    (found,) = worst_ranking(records)
-    assert "20.0 to 300 GMAC/s: lean takes 50.0 ms for 1.00 GMACs, and middle 10.0 ms for 3.00." in found
-    assert "heavy has 8.0 times the macs of lean" in found
+    assert macs_mislead(records) == ["Macs can mislead: heavy has 8.0 times as many as lean, and is faster."]
 
 
 def test_the_readmes_findings_are_those_of_the_run_whose_picture_it_shows():

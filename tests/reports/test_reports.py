@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from framecost.reports.data import cells
+from framecost.reports.data import figures
 from framecost.reports.formats.document import Table
-from framecost.reports.formats.folder import write_report
+from framecost.reports.formats.exports import write_report
 from framecost.reports.formats.markdown import markdown_table
 from framecost.reports.pages.comparison import comparison
 
@@ -22,7 +22,7 @@ def test_users_text_stays_text_in_markdown(text):
 
 @pytest.mark.parametrize(("value", "text"), [(0, "0"), (1024, "0.00102"), (-786_432, "-0.786"), (123.4e6, "123")])
 def test_only_zero_reads_as_zero(value, text):
-    assert cells.number(value, 1e6) == text
+    assert figures.number(value, 1e6) == text
 
 
 def test_the_articles_rows_come_first_and_in_its_order():

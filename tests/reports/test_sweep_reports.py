@@ -13,10 +13,9 @@ from helpers import FORMAT_1, MACHINE, record
 from framecost.bench.records.store import write_records
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Table
-from framecost.reports.formats.exports import csv_table, latex_table
-from framecost.reports.formats.folder import write_report
+from framecost.reports.formats.exports import csv_table, latex_table, write_report
 from framecost.reports.formats.markdown import render
-from framecost.reports.pages import efficiency
+from framecost.reports.pages.comparison import paper_table
 from framecost.reports.pages.sweep import View, sweep_report
 
 
@@ -120,18 +119,18 @@ def test_timed_and_untimed_series_plot_together(tmp_path):
 
 
 def test_a_batch_does_not_multiply_the_cost_of_a_view():
-    row = efficiency.paper_table([record(batch=2, params=1, macs=4 * 10**9, views=(10, 3))]).rows[0]
+    row = paper_table([record(batch=2, params=1, macs=4 * 10**9, views=(10, 3))]).rows[0]
     assert row[4:6] == ["2.000 × 10 × 3", "60.00"]
 
 
 def test_a_papers_table_as_csv_has_one_figure_in_each_cell():
     timing = {"latency_ms": 5, "interval_ms": (4, 6.25), "noisy": True, "peak_memory_mb": 7}
-    table = efficiency.paper_table([record(params=10**6, macs=2 * 10**9, views=(10, 3), accuracy=70, **timing)])
+    table = paper_table([record(params=10**6, macs=2 * 10**9, views=(10, 3), accuracy=70, **timing)])
     assert csv_table(table).splitlines()[1] == "pool-avg,8,112,1,2.000,10,3,60.00,5,4,6.25,noisy,7,70.0"
 
 
 def test_a_papers_caption_names_the_classes():
-    caption = efficiency.paper_table([record("a", classes=51, baseline="b"), record("my.py:f")]).caption
+    caption = paper_table([record("a", classes=51, baseline="b"), record("my.py:f")]).caption
     assert "with 51 classes except in my.py:f." in caption
 
 

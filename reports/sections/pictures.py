@@ -1,23 +1,29 @@
-"""The picture of what each model adds to its baseline, split into arithmetic and data movement."""
+"""The pictures of a table of models: what each adds to its baseline, the frames that it sees, and time against macs."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
-from framecost.reports.data.families import colour
-from framecost.reports.data.grouping import group
-from framecost.reports.formats.document import Plot
-from framecost.reports.formats.plots import is_narrow, make_room, plain
-from framecost.reports.sections.findings import times_the_macs
+from framecost.reports.data.cells import MACS, main_metric
+from framecost.reports.data.comparing import macs_over_baseline, total_time
+from framecost.reports.data.figures import change, percent, share
+from framecost.reports.data.naming import group, row_name
+from framecost.reports.data.words import due
+from framecost.reports.formats.document import Block, Heading, Plot
+from framecost.reports.formats.plots import colour, is_narrow, label_points, log_log, make_room, plain
 
-_MOST_BARS = 64
+_MOST_BARS, _MOST_PANELS, _MOST_POINTS = 64, 36, 40
+# A finer grid has no lines between its cells.
+_MOST_RULED = 16
 # Percent. The axis is logarithmic, so bars start here.
 _FLOOR = 0.04
 _THICKNESS = 0.74
@@ -31,7 +37,6 @@ class Bar(NamedTuple):
     """Percentages of the baseline's cost. `moving` is the share of `amount` that goes to moving data, if known."""
 
     record: Record
-    name: str
     amount: float
     interval: tuple[float, float] | None
     moving: float | None
@@ -49,19 +54,19 @@ def moving_share(record: Record) -> float | None:
     return min(1, max(0, record.extra_movement_ms / added_ms))
 
 
-def bars_of(records: Sequence[Record], name: Callable[[Record], str]) -> list[Bar]:
-    """Of time, or of macs if nothing was timed."""
+def bars_of(records: Sequence[Record]) -> list[Bar]:
+    """The bars show time, or macs if nothing was timed."""
     rows, bars = [record for record in records if not cells.is_baseline(record)], []
+    if main_metric(records) is MACS:
+        counted = ((r, times) for r in rows if (times := macs_over_baseline(r)) is not None)
+        return [Bar(r, 100 * (times - 1), None, 0, 0, change(times)) for r, times in counted]
     for r in rows:
         if r.latency_ratio and r.ratio_interval and r.latency_ms:
             low, high = (100 * (end - 1) for end in r.ratio_interval)
             flow = 100 * (r.flow_ms or 0) * r.latency_ratio / r.latency_ms
-            text = cells.change_alone(r.latency_ratio, r.ratio_interval) + cells.kernel(r)
-            bars.append(Bar(r, name(r), 100 * (r.latency_ratio - 1), (low, high), moving_share(r), flow, text))
-    if any(record.latency_ms for record in records):
-        return bars
-    counted = ((r, times) for r in rows if (times := times_the_macs(r)) is not None)
-    return [Bar(r, name(r), 100 * (times - 1), None, 0, 0, cells.change(times)) for r, times in counted]
+            text = change(r.latency_ratio, r.ratio_interval, brackets=False) + cells.kernel(r)
+            bars.append(Bar(r, 100 * (r.latency_ratio - 1), (low, high), moving_share(r), flow, text))
+    return bars
 
 
 def _heading(bar: Bar) -> str:
@@ -89,16 +94,16 @@ def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> float:
     if bar.interval:
         axes.errorbar(length, y, xerr=[[length - ends[0]], [ends[-1] - length]], color="#444444", lw=0.9, capsize=2)
     if (bar.moving or 0) >= 0.1 and bar.interval and bar.interval[0] > 0 and not is_brief:
-        text += f", {bar.moving:.0%} of it movement"
+        text += f", {share(bar.moving)} of it movement"
     if bar.flow and sign > 0:
         axes.barh(y, bar.flow, _THICKNESS, length, edgecolor=shade, **_FLOW)
         reach = max(reach, length + bar.flow)
-    text += f", flow {cells.percent(bar.flow / 100)}" if bar.flow else ""
+    text += f", flow {percent(bar.flow / 100)}" if bar.flow else ""
     axes.annotate(text, (reach, y), (4, 0), textcoords="offset points", va="center", size="small")
     return reach
 
 
-def _draw(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
+def _draw_bars(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
     axes, y, reach, names = figure.subplots(), 0.0, 10.0, {}
     by_baseline = group(bars, lambda bar: cells.baseline(bar.record))
     for baseline, own in by_baseline.items():
@@ -106,7 +111,7 @@ def _draw(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
             heading = f"{words} {baseline}"
             axes.annotate(plain(heading), (_FLOOR, y), (3, 0), textcoords="offset points", va="center", weight="bold")
             for bar in sorted(members, key=lambda bar: -abs(bar.amount)):
-                name = plain(bar.name, 22 if is_narrow(figure) else 36)
+                name = plain(row_name(bar.record), 22 if is_narrow(figure) else 36)
                 room = max(1, 0.8 * (1 + name.count("\n")))
                 names[y + (1 + room) / 2] = name
                 reach = max(reach, _draw_bar(axes, y + (1 + room) / 2, bar, is_brief=is_narrow(figure)))
@@ -127,17 +132,80 @@ def _draw(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
         figure.legend(handles=keys, loc="outside upper right", ncols=columns, handlelength=1.4, columnspacing=1)
 
 
-def added_to_baseline(records: Sequence[Record], name: Callable[[Record], str] = cells.label) -> list[Plot]:
-    bars = bars_of(records, name)
+def added_to_baseline(records: Sequence[Record]) -> list[Plot]:
+    bars = bars_of(records)
     if not 0 < len(bars) <= _MOST_BARS:
         return []
     if bars[0].interval is None:
-        draw = partial(_draw, bars, "Share of the baseline's macs (counted)")
+        draw = partial(_draw_bars, bars, "Share of the baseline's macs (counted)")
         return [Plot("added-to-baseline", "The macs that each model adds to its baseline", draw)]
     caption = (
         "Each bar is the measured time that a model adds to its baseline, or saves, with its 95% interval. The axis "
         "is logarithmic. The hatched share of a bar's thickness is data movement. The rest counts as arithmetic, with "
         "any overheads. It is pale where the macs cannot account for it, or where movement was not measured."
     )
-    draw = partial(_draw, bars, "Share of the baseline's time (measured)")
+    draw = partial(_draw_bars, bars, "Share of the baseline's time (measured)")
     return [Plot("added-to-baseline", "The time that each model adds to its baseline", draw, caption)]
+
+
+def _draw_grids(records: Sequence[Record], figure: Figure) -> None:
+    most = 4 if is_narrow(figure) else 8 if len(records) > 12 else 6
+    rows = math.ceil(len(records) / most)
+    columns = math.ceil(len(records) / rows)
+    # A few panels would be huge.
+    panels = figure.subplots(rows, max(columns, most // 2), squeeze=False)
+    titles = [plain(row_name(r), 104 // most if most > 4 else 13) for r in records]
+    title_lines = max(1 + title.count("\n") for title in titles)
+    make_room(figure, rows * (title_lines + 2.2) + 2, exactly=True)
+    figure.set_figheight(figure.get_figheight() + rows * 0.75 * figure.get_figwidth() / panels.shape[1])
+    for panel in panels.flat[len(records) :]:
+        panel.set_axis_off()
+    for record, title, panel in zip(records, titles, panels.flat, strict=False):
+        grid = [list(map(int, step)) for step in record.dependence or ()]
+        steps, frames, shades = len(grid), len(grid[0]), ListedColormap(["#F3F3F3", colour(record)])
+        ruled = 0.4 if max(steps, frames) <= _MOST_RULED else 0
+        panel.pcolormesh(grid, cmap=shades, vmin=0, vmax=1, edgecolors="white" if ruled else "face", linewidth=ruled)
+        for axis, count in ((panel.xaxis, frames), (panel.yaxis, steps)):
+            axis.set_ticks([end - 0.5 for end in {1, count}], [str(end) for end in {1, count}], size="small")
+        panel.set(ylim=(steps, 0), box_aspect=1)
+        panel.set_title(title, size="small", pad=2)
+        panel.tick_params(length=0, pad=1)
+        panel.spines[:].set_visible(False)
+    figure.supxlabel("Input frame", size="medium")
+    figure.supylabel("Step", size="medium")
+
+
+def dependence_section(records: Sequence[Record]) -> list[Block]:
+    # A model's rows on several runtimes have one probe.
+    once = group((r for r in records if r.dependence), lambda r: (r.model, r.frames, str(r.dependence), r.backbone))
+    shown = [first for first, *_ in once.values()][:_MOST_PANELS]
+    caption = (
+        "A row is one step in time of the probed layer, by default the last that has such steps. A cell is filled if "
+        "changing that input frame changed the step. A row's filled span is its receptive field, as far as the clip "
+        "goes. A model is causal if no step reads past its own part of the clip. With a step for each frame, that "
+        "leaves nothing above the diagonal."
+    )
+    plot = Plot("frames-seen", "The input frames that each step depends on", partial(_draw_grids, shown), caption)
+    return [Heading("Which frames each step sees"), plot] if shown else []
+
+
+def _draw_points(records: Sequence[Record], figure: Figure) -> None:
+    make_room(figure, 16 + 0.9 * len(records))
+    axes, points = figure.subplots(), []
+    for record in records:
+        gmacs, time = (record.macs or 0) / 1e9, total_time(record)
+        axes.vlines(gmacs, time.low, time.high, colour(record), lw=0.8)
+        axes.plot(gmacs, time.middle, "o", color=colour(record), zorder=3, mec="white", mew=0.4)
+        marks = "".join(due({" + flow": cells.reads_flow(record), " (≥)": record.uncounted}))
+        # A runtime's name explains itself, and there are as many more points to label as runtimes.
+        short = row_name(record).replace(f"runtime={record.runtime}", record.runtime)
+        points.append((gmacs, time.middle, short + marks + cells.latency_marks(record)))
+    axes.margins(x=0.22, y=0.12)
+    log_log(axes, "GMACs (counted)", "Latency, ms (measured, with 95% interval)")
+    label_points(figure, axes, points, list(map(colour, records)))
+
+
+def latency_against_macs(records: Sequence[Record]) -> list[Block]:
+    shown = [record for record in records if record.macs and record.latency_ms and record.interval_ms]
+    plot = Plot("latency-against-macs", "Latency against macs", partial(_draw_points, shown))
+    return [Heading("Time against arithmetic"), plot] if 0 < len(shown) <= _MOST_POINTS else []

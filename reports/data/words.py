@@ -1,0 +1,42 @@
+"""Lists and optional parts, as they stand in a sentence."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from framecost.axes import SWEPT
+
+_SYMBOLS = {name: axis.symbol for name, axis in SWEPT.items() if axis.symbol}
+
+
+def cases(count: int) -> str:
+    return f"{count:,} case{'' if count == 1 else 's'}"
+
+
+def settings(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{_SYMBOLS.get(key, key)}={value}" for key, value in values.items())
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    """Write names as "a, b and c". Beyond `most`, the rest are only counted."""
+    *others, last = every = list(dict.fromkeys(names))
+    if len(every) > most:
+        others, last = every[: most - 1], f"{len(every) - most + 1:,} more"
+    if len(every) > 1 and any(", " in re.sub(r"\(.*?\)", "", name) for name in every):
+        return f"{'; '.join(others)}; and {last}"
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def distinct(values: Iterable[object], separator: str = " or ") -> str:
+    """Name each value once, as in "float32 or int8"."""
+    return separator.join(dict.fromkeys(map(str, values)))
+
+
+def sentences(*parts: str) -> str:
+    """Join the parts that are not empty."""
+    return " ".join(filter(None, parts))
+
+
+def due(conditions: Mapping[str, object]) -> list[str]:
+    """The texts whose conditions hold."""
+    return [text for text, holds in conditions.items() if holds]

@@ -1,0 +1,184 @@
+"""What is fast enough: the longest clip that fits a budget, and the streams that keep up with their frames."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from framecost.bench.records.measurements import OUTSIDE_TORCH
+from framecost.bench.records.record import Record
+from framecost.reports.data.cells import LATENCY, METRICS, columns_of
+from framecost.reports.data.comparing import total_time
+from framecost.reports.data.figures import exact, fixed, number
+from framecost.reports.data.naming import Axes, group, model_name, row_name
+from framecost.reports.data.words import distinct, due, listed, sentences
+from framecost.reports.formats.document import MISSING, Columns, Table, table_of
+from framecost.reports.sections import provenance
+
+_BLIND = {"invariant": "blind to order", "reversal-blind": "blind to reversal"}
+_FRAMES_FOR_P99 = 100
+STREAM_METHOD = (
+    "In a stream, a call takes one frame, 1280 × 720 or from --video, to an answer: "
+    "resizing, transfer, any optical flow, and the model. "
+    "Macs are for that one step. With --fps, frames arrive on the clock, a model that falls behind skips to the "
+    "newest, and p99 runs from a frame's arrival. A frame misses if it is skipped or is answered after the next "
+    "arrives, and a model keeps up if at most 1% miss. Look-ahead is derived: a window's answer is about its middle."
+)
+
+
+def _memory_mb(record: Record) -> float:
+    """The peak memory. For work outside torch it is the resident peak, which covers what a native library allocates."""
+    unseen = record.resident_mb if OUTSIDE_TORCH in record.uncounted and record.device == "cpu" else None
+    return max(record.peak_memory_mb or 0, unseen or 0)
+
+
+def _total_ms(record: Record) -> float:
+    # Every frame of a stream has the deadline, so a median would let half of them miss it.
+    return record.p99_ms or total_time(record).middle
+
+
+class Fit(NamedTuple):
+    """A model's `best` record within the budget, and the next one `beyond` it. With a state, T sets no cost."""
+
+    name: str
+    best: Record | None
+    beyond: Record | None
+    order: str | None
+    carries_state: bool
+
+
+@dataclass(frozen=True)
+class Budget:
+    ms: float | None
+    mb: float | None
+
+    def _is_uncertain(self, record: Record) -> bool:
+        _, low, high = total_time(record)
+        return bool(self.ms and not record.p99_ms and low <= self.ms < high)
+
+    def _time(self, record: Record, unit: str = "") -> str:
+        qualifier = " (p99)" if record.p99_ms else " (uncertain)" if self._is_uncertain(record) else ""
+        return f"{number(_total_ms(record))}{unit}{qualifier}"
+
+    def _unknown(self, record: Record) -> str | None:
+        """Why the record says nothing about the budget."""
+        if record.latency_ms is None:
+            return LATENCY.figure(record, says_why=True).absence or "not timed"
+        return "flow not timed" if self.ms and "flow" in record.doubts else None
+
+    def _obstacle(self, record: Record) -> str | None:
+        if unknown := self._unknown(record):
+            return unknown
+        if self.ms and _total_ms(record) > self.ms:
+            return self._time(record, " ms")
+        return f"{number(_memory_mb(record))} MB" if self.mb and _memory_mb(record) > self.mb else None
+
+    def _fit(self, name: str, members: Sequence[Record]) -> Fit:
+        if any(record.stream_method == "state" for record in members):
+            # It has no window to choose, so its worst record speaks for it.
+            worst = max(members, key=lambda record: (bool(self._obstacle(record)), _total_ms(record)))
+            best, beyond = (None, worst) if self._obstacle(worst) else (worst, None)
+            return Fit(name, best, beyond, worst.order, carries_state=True)
+        best = next((record for record in reversed(members) if not self._obstacle(record)), None)
+        beyond = next((record for record in members if not best or record.frames > best.frames), None)
+        return Fit(name, best, beyond, (best or members[0]).order, carries_state=False)
+
+    def fits(self, records: Sequence[Record], axes: Axes) -> list[Fit]:
+        return [self._fit(name, members) for name, members in axes.series(records, "frames").items()]
+
+    def findings(self, fits: Sequence[Fit]) -> list[str]:
+        def named(fit: Fit) -> str:
+            assert fit.best
+            length = None if fit.carries_state else f"T={fit.best.frames}"
+            notes = [length, _BLIND.get(fit.order or ""), "uncertain" if self._is_uncertain(fit.best) else None]
+            return f"{fit.name} ({', '.join(filter(None, notes))})" if any(notes) else fit.name
+
+        windowed = [(fit.best.frames, fit) for fit in fits if fit.best and not fit.carries_state]
+        answers = {
+            "The longest clips within the budget: {}.": [named(f) for _, f in sorted(windowed, key=lambda e: -e[0])],
+            "Any length fits for {}.": [named(fit) for fit in fits if fit.best and fit.carries_state],
+            "No measured clip fits for {}.": [
+                fit.name for fit in fits if not fit.best and fit.beyond and not self._unknown(fit.beyond)
+            ],
+        }
+        return [sentence.format(listed(names, 6)) for sentence, names in answers.items() if names]
+
+    def _next(self, fit: Fit) -> str:
+        if fit.carries_state:
+            return str(self._obstacle(fit.beyond)) if fit.beyond else "it carries state, so T sets no cost"
+        return f"T={fit.beyond.frames}: {self._obstacle(fit.beyond)}" if fit.beyond else "no larger T was measured"
+
+    def table(self, fits: Sequence[Fit], records: Sequence[Record]) -> Table:
+        columns: Columns[Fit] = {
+            "Model": lambda fit: fit.name,
+            "Largest T": lambda fit: "none" if not fit.best else "any" if fit.carries_state else str(fit.best.frames),
+            "Latency (ms)": lambda fit: self._time(fit.best) if fit.best else MISSING,
+            "Peak memory (MB)": lambda fit: number((_memory_mb(fit.best) or None) if fit.best else None),
+        }
+        if any(record.order for record in records):
+            columns["Order"] = lambda fit: exact(fit.order)
+        columns["Next"] = self._next
+
+        has_clips = any(record.mode != "stream" for record in records)
+        measures = {
+            "the median latency with any optical flow": has_clips,
+            "the 99th percentile of a stream's time for each frame": any(r.mode == "stream" for r in records),
+        }
+        lacks_order = not all(record.order for record in records if record.latency_ms and record.frames > 1)
+        limits = " and ".join(f"{amount:g} {unit}" for amount, unit in ((self.ms, "ms"), (self.mb, "MB")) if amount)
+        caption = sentences(
+            f"The largest measured T within {limits}, by {distinct(due(measures))}.",
+            "Uncertain: the budget lies inside the 95% interval." if has_clips else "",
+            "Where the order is not given, framecost probe finds it." if lacks_order else "",
+        )
+        return table_of("budget", fits, columns, caption)
+
+
+def keeps_up(record: Record) -> bool:
+    return (record.frames_missed or 0) <= 0.01 * (record.frames_arrived or 0)
+
+
+def _look_ahead(record: Record) -> str:
+    frames = record.look_ahead_frames or 0
+    return f"{frames:g} ({fixed(1000 * frames / record.fps, 0)} ms)" if record.fps and frames else f"{frames:g}"
+
+
+def live_table(records: Sequence[Record]) -> list[Table]:
+    """The streams' table. Those that keep up come first, ranked by p99 within each frame rate."""
+    rows = sorted((r for r in records if r.p99_ms), key=lambda r: (r.fps or 0, not keeps_up(r), r.p99_ms))
+    few = [record for record in rows if len(record.samples_ms) < _FRAMES_FOR_P99]
+    columns: Columns[Record] = {
+        "Model": row_name,
+        "Streams by": lambda r: "carrying state" if r.stream_method == "state" else f"recomputing {r.frames} frames",
+        "Median (ms)": LATENCY.with_marks,
+        "p99 (ms)": lambda r: number(r.p99_ms) + ("*" if r in few else ""),
+        **columns_of("sustainable_fps", "state_bytes"),
+        "Look-ahead (frames)": _look_ahead,
+        "Order": lambda r: exact(r.order),
+    }
+    caption = "Time for each new frame."
+    if rates := distinct(f"{record.fps:g}" for record in rows if record.fps):
+        columns["Missed"] = lambda r: f"{r.frames_missed} of {r.frames_arrived}" if r.fps else MISSING
+        columns["Keeps up"] = lambda r: exact(keeps_up(r) if r.fps else None)
+        caption += f" Frames arrive at {rates} a second."
+    if few:
+        caption += f" * is from fewer than {_FRAMES_FOR_P99} frames, and so close to the slowest of them."
+    windowed = (r for r in rows if r.default_options.get("causal") is False and r.stream_method == "window")
+    if causal := distinct(map(model_name, windowed), ", "):
+        caption += f" With --set causal=true, these carry state: {causal}."
+    spare = ["State (MB)", "Look-ahead (frames)", "Streams by", "Sustainable fps", "Missed", "Order"]
+    return (
+        [table_of("live", rows, columns, sentences(caption, provenance.mark_notes(rows)), spare=spare)] if rows else []
+    )
+
+
+def stream_findings(records: Sequence[Record], axes: Axes) -> list[str]:
+    found = []
+    for fps, members in group((record for record in records if record.p99_ms), lambda record: record.fps).items():
+        if fps:
+            names = [axes.name(record, "fps") for record in members if keeps_up(record)]
+            which = f": {listed(names)}" if names else ""
+            found.append(f"At {fps:g} frames a second, {len(names)} of {len(members)} keep up{which}.")
+        else:
+            best = max(members, key=lambda record: record.sustainable_fps or 0)
+            found.append(f"{row_name(best)} sustains the most frames a second: {METRICS['sustainable_fps'](best)}.")
+    return found

@@ -1,0 +1,204 @@
+"""The same models, run in several ways: on other runtimes, with other threads or precisions, or on other machines."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import partial
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from framecost.axes import axes_of
+from framecost.bench.records.record import Record
+from framecost.reports.data import cells
+from framecost.reports.data.cells import LATENCY, OUTPUT_ERROR, columns_of
+from framecost.reports.data.comparing import CROSSES, CROSSING_NOTE, Comparison, across_machines, compare
+from framecost.reports.data.figures import exact, ratio
+from framecost.reports.data.naming import Axes, group, row_name, value, varies, with_names
+from framecost.reports.data.words import cases, listed, sentences
+from framecost.reports.formats.document import MISSING, Block, Bullets, Columns, Heading, Table, section, table_of
+from framecost.reports.sections import provenance
+from framecost.reports.sections.findings import flow_findings
+
+Models = dict[str, dict[str, Record]]
+_MOST_SWAPS = 8
+# A change of places that the intervals do not confirm is mentioned only if the ratio moves by this factor.
+_WIDE_SWAP = 1.35
+
+
+def _by_runtime(records: Sequence[Record]) -> Models:
+    """Each model's timed records, by their runtime. They are named without it."""
+    axes = Axes(records)
+    # --optimize is torch's alone, and one value of it makes no other model.
+    apart = [] if varies((record for record in records if record.runtime == "torch"), "optimize") else ["optimize"]
+    timed = (record for record in records if record.latency_ms)
+    models = group(with_names(timed, lambda r: axes.name(r, "runtime", "classes", "frames", "size", *apart)), row_name)
+    return {name: {record.runtime: record for record in members} for name, members in models.items()}
+
+
+def ranking_table(records: Sequence[Record]) -> Table | None:
+    runtimes, models = list(dict.fromkeys(record.runtime for record in records)), _by_runtime(records)
+    if len(runtimes) < 2 or not models:
+        return None
+    inputs = {name: cells.same_input(next(iter(each.values()))) for name, each in models.items()}
+    inputs_differ = len(set(inputs.values())) > 1
+
+    def cell(runtime: str, name: str) -> str:
+        if not (record := models[name].get(runtime)):
+            return MISSING
+        rivals = [each[runtime] for other, each in models.items() if runtime in each and inputs[other] == inputs[name]]
+        place = 1 + sum((rival.latency_ms or 0) < (record.latency_ms or 0) for rival in rivals)
+        return LATENCY.with_marks(record) + (f" #{place}" if len(rivals) > 1 or not inputs_differ else "")
+
+    columns: Columns[str] = {"Model": str}
+    columns |= {"Input": lambda name: inputs[name][0]} if inputs_differ else {}
+    columns |= {f"{runtime} (ms)": partial(cell, runtime) for runtime in runtimes}
+    among = ", among rows with the same input" if inputs_differ else ""
+    caption = sentences(
+        f"Measured latency, and after # the rank on that runtime{among}. Close ranks may be chance.",
+        "Ranks leave out optical flow." if any(map(cells.reads_flow, records)) else "",
+        provenance.mark_notes(records),
+    )
+    return table_of("runtimes", list(models), columns, caption)
+
+
+def ranking_changes(records: Sequence[Record]) -> list[str]:
+    """The pairs that change places between the first runtime and another. The clear and the widest come first."""
+    models, (first, *others) = _by_runtime(records), dict.fromkeys(record.runtime for record in records)
+    found = []
+    for other, ((name, own), (rival, theirs)) in itertools.product(others, itertools.permutations(models.items(), 2)):
+        if not {first, other} <= own.keys() & theirs.keys():
+            continue
+        before, after = (compare(own[each], theirs[each]) for each in (first, other))
+        if not (before and after and before.ratio > 1 > after.ratio):
+            continue
+        is_clear, width = before.sign > 0 > after.sign, before.ratio / after.ratio
+        if is_clear or width > _WIDE_SWAP:
+            sentence = sentences(
+                f"{name} takes {ratio(before.ratio)} times as long as {rival} on {first},",
+                f"and {ratio(after.ratio)} times on {other}.",
+                "" if is_clear else "That is by the medians, and their intervals do not confirm it.",
+            )
+            found.append((is_clear, width, sentence))
+    return [sentence for *_, sentence in sorted(found, reverse=True)]
+
+
+def swaps(records: Sequence[Record]) -> list[Block]:
+    found = ranking_changes(records)
+    more = [f"{len(found) - _MOST_SWAPS} more pairs change places."] if len(found) > _MOST_SWAPS else []
+    return ["Where the ranking changes:", Bullets([*found[:_MOST_SWAPS], *more])] if found else []
+
+
+def runtime_findings(records: Sequence[Record]) -> list[str]:
+    models, (first, *others) = _by_runtime(records).values(), dict.fromkeys(record.runtime for record in records)
+    lines = []
+    for other in others:
+        both = (each for each in models if {first, other} <= each.keys())
+        if ratios := [found.ratio for each in both if (found := compare(each[other], each[first]))]:
+            over = f", in geometric mean over {len(ratios)} models" if len(ratios) > 1 else ""
+            lines.append(f"{other} takes {ratio(geometric_mean(ratios))} times as long as {first}{over}.")
+    inputs = [cells.same_input(each[first]) for each in models if first in each and len(each) > 1]
+    if len(set(inputs)) < len(inputs):
+        changes = [f"The ranking changes: {swap}" for swap in ranking_changes(records)[:1]]
+        lines += changes or ["No two models change places beyond their intervals."]
+    return lines + export_findings(records) + flow_findings([record for each in models for record in each.values()])
+
+
+def export_findings(records: Sequence[Record]) -> list[str]:
+    if not (checked := [record for record in records if record.output_error is not None]):
+        return []
+    worst = max(checked, key=lambda record: record.output_error or 0)
+    clips = [record.calibrated_on for record in records if record.calibrated_on]
+    calibration = f" int8 was calibrated on {listed(clips)}." if clips else ""
+    return [f"The worst export is off by {OUTPUT_ERROR(worst)} of its largest output.{calibration}"]
+
+
+def export_section(records: Sequence[Record]) -> list[Block]:
+    columns: Columns[Record] = {
+        "Model": row_name,
+        **columns_of("output_error", "peak_memory_mb"),
+        "File": lambda r: exact(r.exported_file),
+    }
+    exported = [record for record in records if record.exported_file or record.calibrated_on]
+    if any(record.calibrated_on for record in exported):
+        columns["Calibrated on"] = lambda r: exact(r.calibrated_on)
+    caption = "The error is the largest difference from plain float32 torch, over the largest output."
+    return section("Exports", table_of("exports", exported, columns, caption))
+
+
+class Speedup(NamedTuple):
+    name: str
+    before: Record
+    after: Record
+    gain: Comparison
+
+    def __str__(self) -> str:
+        return str(self.gain) if self.gain.interval else f"{self.gain} {CROSSES}"
+
+
+def speedups_along(records: Sequence[Record], axes: Axes, way: str) -> list[Speedup]:
+    """Each case's speed-up over the value of `way` that the records name first."""
+    timed = [record for record in records if record.latency_ms]
+    first = value(timed[0], way) if timed else None
+    found = []
+    for name, members in group(timed, lambda record: axes.name(record, way)).items():
+        before = next((record for record in members if value(record, way) == first), None)
+        for after in members:
+            if before and after is not before and (gain := compare(before, after)):
+                found.append(Speedup(name, before, after, gain))
+    return found
+
+
+def _speedup_table(way: str, found: Sequence[Speedup]) -> Table:
+    first = value(found[0].before, way)
+    columns: Columns[Speedup] = {
+        "Model": lambda each: each.name + cells.caveats([each.after]),
+        way: lambda each: str(value(each.after, way)),
+        f"Latency at {way}={first} (ms)": lambda each: LATENCY(each.before),
+        "Latency (ms)": lambda each: LATENCY(each.after),
+        "Speed-up": str,
+    }
+    caption = f"The speed-up over {way}={first}, with its 95% interval where the two were timed in alternation."
+    caption += "" if all(each.gain.interval for each in found) else f" {CROSSING_NOTE}"
+    return table_of(f"speedup-by-{way}", found, columns, caption)
+
+
+def speedups_of(records: Sequence[Record], axes: Axes) -> dict[str, list[Speedup]]:
+    ways = (way for way in axes_of("way") if way in axes.swept)
+    return {way: found for way in ways if (found := speedups_along(records, axes, way))}
+
+
+def speedup_findings(by_way: Mapping[str, Sequence[Speedup]]) -> list[str]:
+    lines = []
+    for way, found in by_way.items():
+        than = f"times the speed of {way}={value(found[0].before, way)}"
+        for setting in dict.fromkeys(value(each.after, way) for each in found):
+            gains = [each.gain for each in found if value(each.after, way) == setting]
+            ratios = [gain.ratio for gain in gains]
+            mean = (
+                f"{ratio(geometric_mean(ratios))} {than}, in geometric mean over {cases(len(ratios))}. "
+                f"The least is {ratio(min(ratios))}, and the most {ratio(max(ratios))}."
+            )
+            lines.append(f"{way}={setting} runs at {mean if len(gains) > 1 else f'{gains[0]} {than}.'}")
+    return lines
+
+
+def speedup_section(by_way: Mapping[str, Sequence[Speedup]]) -> list[Block]:
+    return [
+        block for way, found in by_way.items() for block in (Heading(f"Speed-up by {way}"), _speedup_table(way, found))
+    ]
+
+
+def machine_findings(records: Sequence[Record], axes: Axes) -> list[str]:
+    """Compare each machine with the first. A machine's own device and threads count as a part of it."""
+    columns = group(records, lambda record: record.column)
+    own = [axis for axis in ("device", "threads") if not any(varies(each, axis) for each in columns.values())]
+    machines = {}
+    for column, members in columns.items():
+        at = "".join(f" at {axes.describe(members[0], [axis])}" for axis in own if axis in axes.shared)
+        machines[column + at] = {axes.name(r, "machine", *own): r for r in members if r.latency_ms}
+    (first, theirs), *others = machines.items()
+    return [
+        f"{other} takes {ratio(geometric_mean(ratios))} times as long as {first}, in geometric mean over "
+        f"{cases(len(ratios))} that both have."
+        for other, timed in others
+        if (ratios := [across_machines(record, theirs[name]) for name, record in timed.items() if name in theirs])
+    ]
