@@ -91,7 +91,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     from framecost.bench.records.journal import Journal, locked
     from framecost.bench.records.store import records_of
     from framecost.commands.destination import new_folder
-    from framecost.reports.formats.folder import write_report
+    from framecost.reports.formats.exports import write_report
     from framecost.reports.pages.pytest_run import pytest_report
 
     say = terminalreporter.write_line

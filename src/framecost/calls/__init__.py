@@ -111,9 +111,8 @@ class ShownReport:
         return as_html(self._report.document)
 
     def __repr__(self) -> str:
-        from framecost.reports.sections.method import key
 
-        return "\nwarning: ".join([screenful(self._report, key), *last_problems(self._report)])
+        return "\nwarning: ".join([screenful(self._report), *last_problems(self._report)])
 
 
 def report(results: pd.DataFrame | Folder | Sequence[Folder], **options: Any) -> ShownReport:

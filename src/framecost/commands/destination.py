@@ -97,18 +97,18 @@ class Destination:
         """Run whatever the journal lacks of a study, and return all of its records."""
         from framecost.bench.records.journal import NotSaved
         from framecost.bench.runs.pipeline import Pipeline, silent
-        from framecost.reports.data import cells
+        from framecost.reports.data import words
 
         work = study.worklist(journal, overwrite=self.overwrite)
         total = len(work.keys)
         if journal.folder and (work.is_sweep or len(work.todo) < total):
             again = "" if work.todo or work.is_sweep else " --overwrite measures again."
-            say(f"{cells.cases(total)}, {total - len(work.todo):,} already in {journal.folder}.{again}")
+            say(f"{words.cases(total)}, {total - len(work.todo):,} already in {journal.folder}.{again}")
         try:
             with journal.undone_if_refused(), progress_bar() as progress:
                 work.clear_the_way()
                 if begun := sum(bool(draft.finished_stages) for draft in journal.drafts.values()):
-                    say(f"Carrying on with {cells.cases(begun)} begun in {journal.folder}.")
+                    say(f"Carrying on with {words.cases(begun)} begun in {journal.folder}.")
                 Pipeline(study, work, silent if quietly else progress).run()
         except Stopped:
             if journal.folder:
@@ -161,7 +161,7 @@ class Destination:
     ) -> None:
         """Write the report, and print its main parts and its problems. `changed` results outdate earlier exports."""
         from framecost.reports.data.joining import join
-        from framecost.reports.formats.folder import TABLES, write_report
+        from framecost.reports.formats.exports import TABLES, write_report
         from framecost.reports.pages.kinds import report_of
 
         records = join(folders)
@@ -192,7 +192,6 @@ class Destination:
         from framecost.reports.data.joining import join
         from framecost.reports.formats.exports import FORMATS
         from framecost.reports.pages.kinds import report_of
-        from framecost.reports.sections.method import key
 
         report = report or report_of(join({"": records}))
         if self.as_json:
@@ -200,7 +199,7 @@ class Destination:
         elif self.format:
             show(FORMATS[self.format][1](report.main))
         else:
-            show(screenful(report, key))
+            show(screenful(report))
 
 
 DestinationFlags = Annotated[Destination, flags.Group(Destination)]
@@ -209,8 +208,7 @@ WithoutOverwrite = Annotated[Destination, flags.Group(Destination, without=("ove
 
 def annotated(records: Sequence["Record"], said: "Annotations", journal: "Journal | None" = None) -> list["Record"]:
     """The records with what the user says about them. A journal that holds them keeps that too."""
-    from framecost.reports.data.grouping import Axes
-    from framecost.reports.data.naming import told_apart
+    from framecost.reports.data.naming import Axes, told_apart
 
     names: list[tuple[str, ...]] = [()] * len(records)
     if said.says_anything():

@@ -39,7 +39,8 @@ def list_models(
     pattern: Annotated[str, Argument(help="A glob, or part of a name.")] = "*", as_json: flags.Json = False
 ) -> None:
     """Show the registered models."""
-    from framecost.reports.data.cells import exact, settings
+    from framecost.reports.data.figures import exact
+    from framecost.reports.data.words import settings
     from framecost.reports.formats.document import Table
 
     found = matching(pattern)

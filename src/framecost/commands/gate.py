@@ -93,7 +93,7 @@ def gate(
 
 
 def _present(records: Sequence["Record"], journal: "Journal", as_json: bool) -> None:
-    from framecost.reports.formats.folder import write_report
+    from framecost.reports.formats.exports import write_report
     from framecost.reports.formats.markdown import render
     from framecost.reports.pages.gate import remarks, summary
 

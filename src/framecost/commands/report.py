@@ -87,7 +87,7 @@ def report_from(
 ) -> "Report":
     """Make the report of folders, or else of records. It is not printed, and is written only to a named folder."""
     from framecost.reports.data.joining import join
-    from framecost.reports.formats.folder import write_report
+    from framecost.reports.formats.exports import write_report
     from framecost.reports.pages.kinds import report_of
 
     said, view, target = changes.annotations(), changes.view(), destination.out

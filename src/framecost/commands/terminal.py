@@ -109,8 +109,8 @@ def _narrowed(table: Table, width: int) -> tuple[Table, list[int]]:
     return table, widths
 
 
-def screenful(report: Report, key: Callable[[Table, Sequence[str]], str]) -> str:
-    """One table and the findings, within the terminal's width and one screen. `key` explains what is shown."""
+def screenful(report: Report) -> str:
+    """One table and the findings, within the terminal's width and one screen."""
     width, whole = shutil.get_terminal_size().columns, report.screen
 
     def wrapped(text: str, indent: str = "") -> list[str]:
@@ -121,7 +121,7 @@ def screenful(report: Report, key: Callable[[Table, Sequence[str]], str]) -> str
         table, widths = _narrowed(replace(whole, rows=whole.rows[:rows]), width)
         more = [f"The report has all {len(whole.rows):,} rows."] if rows < len(whole.rows) else []
         more += ["A wider terminal shows more columns."] if len(table.headers) < len(whole.headers) else []
-        below = wrapped(" ".join(filter(None, [table.caption, key(table, findings), *more])))
+        below = wrapped(" ".join(filter(None, [table.caption, *more])))
         found = [line for finding in findings for line in wrapped(finding, "- ")]
         return [*map(str.rstrip, _drawn(table, widths, _console(width)).splitlines()), "", *below, "", *found]
 

@@ -26,7 +26,7 @@ def test_an_array_stays_under_slurms_limit():
 
 
 def test_each_kind_of_node_has_its_own_settings_over_the_shared_ones():
-    cpu, gpu = make_suite(EXAMPLE, {"account": "lab"}).kinds_of_node().values()
+    cpu, gpu = make_suite(EXAMPLE, {"account": "lab", "executor": "slurm"}).kinds_of_node().values()
     assert (cpu.device, cpu.threads, cpu.exclusive, cpu.time_limit) == (["cpu"], [8], True, "30")
     assert (gpu.device, gpu.threads, gpu.exclusive, gpu.account) == (["cuda"], [4], False, "lab")
 

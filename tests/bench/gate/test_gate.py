@@ -115,7 +115,7 @@ def gated(verdict, accepted=False, **fields):
 def test_the_figures_in_a_row_agree():
     time = {"verdict": "up", "ratio": 1.116, "interval": (1.063, 1.172), "threshold": 0.03, "log_ratios": []}
     text = render(summary([gated("slower", time=time, base={"latency_ms": 31.6}).but(latency_ms=32.9)]))
-    assert "+11.6% (+6.3% to +17.2%)" in text and "31.60 → 35.27" in text
+    assert "+12% (6 to 17)" in text and "31.60 → 35.27" in text
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_the_movement_study_varies_what_was_not_set():
     assert shift_study([shift.but(options={"shift": "fused"})], ["shift"])[1] == []
     timed = {"latency_ratio": 1.06, "ratio_interval": (1.04, 1.08), "default_options": {"fraction": 0.25}}
     report = render(movement([record("shift", "movement", options={"shift": "inplace"}, **timed)]).document)
-    assert "+6.0% (+4.0 to +8.0)" in report
+    assert "+6.0% (4.0 to 8.0)" in report
 
 
 def test_the_lower_bound_is_the_slower_of_arithmetic_and_copying():

@@ -69,7 +69,7 @@ def test_options_take_the_place_of_the_suites():
 
 def test_a_suite_saved_on_windows_reads_the_same(tmp_path):
     (tmp_path / "suite.toml").write_text(EXAMPLE.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert make_suite(tmp_path / "suite.toml", {}) == make_suite(EXAMPLE, {})
+    assert make_suite(tmp_path / "suite.toml", {}).model_dump() == make_suite(EXAMPLE, {}).model_dump()
 
 
 @pytest.mark.parametrize(

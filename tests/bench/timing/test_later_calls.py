@@ -17,8 +17,8 @@ from framecost.bench.timing.ready import lent
 from framecost.bench.timing.rounds import EFFORTS, Effort
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.clips import Variations, camera
-from framecost.reports.data import figures
-from framecost.reports.data.figures import PARAMS
+from framecost.reports.data import cells
+from framecost.reports.data.cells import PARAMS
 
 
 def through_data(clips):
@@ -180,7 +180,7 @@ def test_time_outside_torch_marks_the_counts(own_case):
     outside, inside = (check_later_calls(own_case(lambda f=f: Apply(f))) for f in (waits, many_small_steps))
     assert inside.outside_torch_share is None
     row = record(macs=0, params=0).adding(outside)
-    assert (row.uncounted, figures.all_arithmetic(row), PARAMS(row)) == (["work outside torch"], "unknown", "unknown")
+    assert (row.uncounted, cells.all_arithmetic(row), PARAMS(row)) == (["work outside torch"], "unknown", "unknown")
 
 
 @pytest.mark.parametrize(("part", "share"), [(0.5, 0.5), (1.5, None)])
