@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import LATENCY, MACS, PEAK_MEMORY, RATIO, Metric
 from framecost.reports.data.comparing import compare, is_slower, macs_over_baseline, quotient_of
-from framecost.reports.data.figures import fixed, number, ratio
+from framecost.reports.data.figures import Figure, fixed, number, ratio
 from framecost.reports.data.naming import Axes, group, value
+from framecost.reports.data.words import listed
 from framecost.reports.pages.experiments import against_the_article
 from framecost.reports.pages.movement import shift_findings
 from framecost.reports.pages.published import printed_findings
@@ -107,6 +108,27 @@ def videomambas_claim(records: Records) -> list[str]:
     ]
 
 
+def on_gpus(records: Records) -> list[str]:
+    by_model = {record.model: record for record in records}
+
+    def times(model: str) -> str:
+        return listed(
+            f"{Figure(on.latency_ms, 'estimated', on.latency_range, 2)} ms on {on.gpu}"
+            for on in by_model[model].estimates
+        )
+
+    return [
+        f"These are estimates, and no GPU was measured. For {records[0].batch} clips under autocast, "
+        f"shift would take {times('shift')}.",
+        f"conv3d would take {times('conv3d')}, and attention-divided {times('attention-divided')}.",
+    ]
+
+
+def experiment(records: Records) -> list[str]:
+    name = records[0].run.kind.partition(" ")[2]
+    return [f"In the {name} experiment, {line[0].lower()}{line[1:]}" for line in against_the_article(records)]
+
+
 def pans(records: Records) -> list[str]:
     def right(record: Record, field: str) -> int:
         return round(getattr(record.evaluation, field) * record.evaluation.clips)
@@ -134,9 +156,9 @@ SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
         ("paper", claims.claim_findings),
         ("modern", claims.claim_findings),
         ("published", printed_findings),
-        ("reversal", against_the_article),
-        ("position", against_the_article),
-        ("sampling", against_the_article),
+        ("reversal", experiment),
+        ("position", experiment),
+        ("sampling", experiment),
     ],
     "What did not hold": [("paper", claims_that_failed)],
     "Where operations mislead about time": [
@@ -148,6 +170,7 @@ SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
         ("frames", divided_against_joint),
     ],
     "Long clips": [("long", linear_against_joint), ("videomamba", videomambas_claim)],
+    "Estimates for GPUs": [("gpus", on_gpus)],
     "Runtimes": [("runtimes", ways.runtime_findings)],
     "What the cost buys": [("pans", pans)],
     "Threads": [("threads", second_thread)],

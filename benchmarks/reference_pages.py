@@ -24,7 +24,8 @@ INTRODUCTION = """# Reference results
 
 Real runs, with a folder for each machine. Each finding links to its report, which states the input and the method.
 A virtual machine's processor can be of another generation from one run to the next, so compare times within a report.
-Counts are exact, and times are measured. Brackets hold 95% intervals. Printed figures are the article's or a paper's.
+Counts are exact, and times are measured unless a ~ marks them as estimates.
+Brackets hold 95% intervals. Printed figures are the article's or a paper's.
 Macs are multiply-accumulates, T is frames, and N is patches in a frame.
 The manual has [the other terms](../../docs/method.md#terms).
 A ratio marked \\* assumes that [shared layers](../../docs/results-format.md) run equally fast in both models.
@@ -76,7 +77,7 @@ def _machine_page(folder: Path) -> list[str]:
     page = [
         f"## {escape(first.column)}",
         f"With torch {escape(first.machine.versions['torch'])}. Of {len(timed)} timed cases, "
-        f"{sum(r.noisy for r in timed)} have a wider interval than their effort aims for, and "
+        f"{sum(bool(r.noisy) for r in timed)} have a wider interval than their effort aims for, and "
         f"{sum(r.busy for r in timed)} were timed while the machine was busy.",
     ]
     for heading, findings in SECTIONS.items():

@@ -7,6 +7,8 @@ python benchmarks/validate.py memory     # only these
 
 import argparse
 import json
+import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -115,6 +117,38 @@ def memory_against_torch(device, quick):
     require(abs(ours / theirs - 1) < 0.05, f"Ours is {ours:.1f} MB, and torch's {theirs:.1f} MB.")
 
 
+def estimates(device, quick):
+    """Our estimates for this GPU against its measurements. A GPU that we do not list needs FRAMECOST_GPU=FILE.toml."""
+    import torch
+
+    from framecost.bench.planning.gpus import gpus_named
+
+    card, total_mib = torch.cuda.get_device_name(), torch.cuda.get_device_properties().total_memory / 2**20
+    words = re.sub(r"(?<=rtx) |(?<=\d) (?=ti)", "", card.lower().replace("-", " ")).split()
+    listed = (gpu for gpu in gpus_named(["all"]) if gpu.name.partition("-")[0] in words)
+    name = os.environ.get("FRAMECOST_GPU") or next(
+        (g.name for g in listed if abs(g.memory_mib / total_mib - 1) < 0.1), None
+    )
+    if name is None:
+        require(False, f"There is no data sheet for the {card}. Name yours with FRAMECOST_GPU=FILE.toml.")
+    axes = ["--batch", "4", "--size", "224", "--mode", "inference,train", "--dtype", "float32,autocast"]
+    rows = sweep(
+        "shift", "conv3d", "attention-divided", *axes, "--gpu", str(Path(name).resolve()) if ".toml" in name else name
+    )
+    errors, covered = [], 0
+    for row in rows:
+        estimate = row["estimates"][0]
+        low, high = estimate["latency_range"]
+        errors.append(estimate["memory_mb"] / row["peak_memory_mb"] - 1)
+        covered += low <= row["latency_ms"] <= high
+        time_ratio = row["latency_ms"] / estimate["latency_ms"]
+        print(f"{row['model']} {row['mode']} {row['dtype']}: memory {errors[-1]:+.1%}, time {time_ratio:.2f} of ours")
+    require(
+        median(map(abs, errors)) < 0.1 and covered >= 0.75 * len(rows),
+        f"Memory is off by {min(errors):+.1%} to {max(errors):+.1%}. The range covers {covered} of {len(rows)} times.",
+    )
+
+
 def precision(device, quick):
     rows = [row for row in sweep("conv3d", "--dtype", "float32,tf32") if row["status"] != "unsupported"]
     found = {row["dtype"]: (row["backend"]["matmul_tf32"], row["backend"]["cudnn_tf32"]) for row in rows}
@@ -169,13 +203,14 @@ CHECKS = {
         timer_against_triton,
         memory,
         memory_against_torch,
+        estimates,
         precision,
         runtimes_and_modes,
         profile,
         paper_table,
     )
 }
-CUDA_ONLY = (timer_against_events, timer_against_triton, memory_against_torch, precision)
+CUDA_ONLY = (timer_against_events, timer_against_triton, memory_against_torch, estimates, precision)
 
 
 def main():

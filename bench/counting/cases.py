@@ -80,7 +80,7 @@ def _count(case: Case) -> tuple[Cost, Workload]:
             cause = describe(error)
         # Only a failure in plain torch is the model's or the clip's.
         with torch.no_grad():
-            (training_step(call) if train else call)()
+            (training_step(call, case.optimizer) if train else call)()
     raise Uncountable(
         f"It runs, but the counter cannot follow it, so its macs and bytes are unknown. {cause}", workload
     )
@@ -100,19 +100,20 @@ def _without_counting(case: Case, workload: Workload, cost: Cost | None) -> Coun
     _require_its_layout(case, workload)
     return Counts(
         params=cost.params if cost else params_of(workload.module),
-        estimated_memory_mb=(workload.held_bytes() + (cost._activation_bytes if cost else 0)) / 1e6,
+        estimated_memory_mb=(workload.held_bytes() + (cost._memory.peak(case.optimizer).total() if cost else 0)) / 1e6,
         own_inputs=_shapes(workload.plain) if workload.own_inputs else None,
     )
 
 
-def _by_part(workload: Workload, cost: Cost) -> Counts:
-    if not isinstance(module := workload.module, VideoLanguage):
+def _by_part(case: Case, workload: Workload, cost: Cost) -> Counts:
+    if not isinstance(module := workload.module, VideoLanguage) or (cache := cost._cache) is None:
         return Counts()
     macs = module.by_part({name: layer["macs"] for name, layer in cost.by_module.items()})
     return Counts(
         stages={part: StageCost(macs=int(amount)) for part, amount in macs.items()},
         tokens=workload.plain.kwargs["input_ids"].shape[1],
-        cache_bytes=cost._cache_bytes or None,
+        cache_bytes=cache.bytes + cache.growth_bytes(case.new_tokens or 0) or None,
+        cache_bytes_per_token=cache.growth_bytes(1) or None,
     )
 
 
@@ -180,7 +181,7 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
         if has_own_kernels(workload.module):
             return counts.but(doubts={"counts": f"{_FROZEN} {_OWN_KERNELS}"})
     estimate_flow = workload.flow_call() if case.flow == "raft" else None
-    return counts.adding(_by_part(workload, cost)).but(
+    return counts.adding(_by_part(case, workload, cost)).but(
         elementwise_ops=cost.elementwise_ops,
         macs=cost.macs,
         backward_macs=cost._backward_macs if case.mode == "train" else None,

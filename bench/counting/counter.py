@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from framecost.bench.counting.dispatch import shapes_only
-from framecost.bench.counting.formulas import bytes_written
+from framecost.bench.counting.memory import LiveMemory
 from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.host.user_code import is_out_of_memory
 from framecost.bench.records.measurements import OUTSIDE_TORCH
@@ -18,7 +18,7 @@ from framecost.bench.workload.call import Call, loss_of
 from framecost.bench.workload.holdings import borrowed, frozen_graphs, quantised_weights
 from framecost.errors import InputError
 from framecost.models.modes import set_training
-from framecost.models.outside.video_language import VideoLanguage
+from framecost.models.outside.video_language import Cache, VideoLanguage
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Cost:
     by_module: dict[str, dict[str, int]] = field(repr=False)
     by_operator: dict[str, dict[str, int]] = field(repr=False)
     _backward_macs: int = field(repr=False)
-    _activation_bytes: int = field(repr=False, compare=False)
-    _cache_bytes: int | None = field(repr=False, compare=False)
+    _memory: LiveMemory = field(repr=False, compare=False)
+    _cache: Cache | None = field(repr=False, compare=False)
 
     @property
     def flops(self) -> int:
@@ -67,9 +67,9 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
         attention_macs=tally.attention_macs,
         counted_by=counted_by,
         by_module=by_module,
-        _cache_bytes=tally.cache_bytes,
+        _cache=tally.cache,
         _backward_macs=tally.backward_macs,
-        _activation_bytes=tally.memory.peak_bytes,
+        _memory=tally.memory,
         by_operator={
             name: {quantity: amounts[quantity] for quantity in ("calls", "macs", "bytes_moved")}
             for name, amounts in tally.by_operator.items()
@@ -83,7 +83,7 @@ def tally_of(call: Call, train: bool) -> Tally:
     with torch.set_grad_enabled(train), tallying(call.module, Tally) as tally:
         output = call()
         if isinstance(call.module, VideoLanguage):
-            tally.cache_bytes = bytes_written(output["cache"])
+            tally.cache = call.module.cache_of(output["cache"])
             # It reads its prompt's tokens in Python, to number their positions.
             tally.uncounted.discard(OUTSIDE_TORCH)
         if train:

@@ -137,7 +137,8 @@ class ShapesOnly(Mode):
             self.made.update((id(tensor), tensor) for tensor in tensors_in(result))
         given = by_name(func, args, kwargs)
         written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-        self.opaque |= {id(s): s for s in (tensor.untyped_storage() for tensor in tensors_in(written))}
+        real = (tensor for tensor in tensors_in(written) if not isinstance(tensor, FakeTensor))
+        self.opaque |= {id(s): s for s in (tensor.untyped_storage() for tensor in real)}
         return result
 
 

@@ -2,12 +2,12 @@
 
 import threading
 import warnings
-import weakref
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from math import prod
 from typing import Any, TypeVar
 from unittest.mock import patch
@@ -31,26 +31,12 @@ from framecost.bench.counting.formulas import (
     may_multiply,
     touches_nothing,
 )
+from framecost.bench.counting.memory import LiveMemory, Use
 from framecost.bench.records.measurements import OUTSIDE_TORCH
-from framecost.bench.workload.call import Marks, storages_in, tensors_in
+from framecost.bench.workload.call import Marks, tensors_in
 from framecost.bench.workload.holdings import tensors_of, uncompiled
+from framecost.models.outside.video_language import Cache
 from framecost.models.parts.mamba import ELEMENTWISE_OPERATORS
-
-
-class LiveMemory:
-    """Estimates memory from the tensors that are alive at once. Scratch space inside an operator is not seen."""
-
-    def __init__(self) -> None:
-        self.bytes = self.peak_bytes = 0
-
-    def note(self, result: Any, inputs: Any) -> None:
-        for storage in set(storages_in(result)) - set(storages_in(inputs)):
-            self.bytes += storage.nbytes()
-            weakref.finalize(storage, self._release, storage.nbytes())
-        self.peak_bytes = max(self.peak_bytes, self.bytes)
-
-    def _release(self, size: int) -> None:
-        self.bytes -= size
 
 
 def _einsum(args: Sequence[Any], factors: list[Tensor], result: Tensor) -> int:
@@ -110,6 +96,11 @@ _OTHER_THREADS = "layers run in other threads"
 _FUSED_FORWARDS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward)
 
 
+@cache
+def _returns_an_input(operator: Any) -> bool:
+    return hasattr(operator, "_schema") and any(each.alias_info for each in operator._schema.returns)
+
+
 class Tally(OperatorWatcher):
     # Whether a layer with a `plain_macs` method is counted by that, like the layer that it stands for.
     counts_as_plain = True
@@ -118,17 +109,36 @@ class Tally(OperatorWatcher):
         super().__init__()
         self.names = {id(layer): name for name, layer in module.named_modules()}
         self.running = [("", ExitStack())]
+        # The number of the first autograd node of each stretch that one layer makes.
+        self._layer_starts = [(0, "")]
         self.in_formula = False
         self.thread = threading.get_ident()
         self.by_layer: dict[str, Counter[str]] = defaultdict(Counter)
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
         self.macs = self.attention_macs = self.backward_macs = self.elementwise_ops = self._moved_bytes = 0
-        self.cache_bytes: int | None = None
+        self.cache: Cache | None = None
         self.uncounted: set[str] = set()
         self.memory = LiveMemory()
         # What depends on no input, such as a table of positions, and the macs and elements that go into it.
         self._fixed = Marks(tensors_of(module))
         self.fixed_macs = self.fixed_elements = 0
+
+    def note_memory(self, name: str, given: dict[str, Any], run: partial[Any], result: Any) -> None:
+        # A view of a real weight is a fake tensor with a storage of its own, which a real run would not allocate.
+        if not _returns_an_input(run.func):
+            self.memory.note(name, given, result, self._use())
+
+    def _use(self) -> Use:
+        """What new memory is for. In the backward pass it belongs to the layer that made the running node."""
+        node = torch._C._current_autograd_node()
+        if node is None or len(self.running) > 1:
+            return Use("activations", self.running[-1][0])
+        made_at = bisect_right(self._layer_starts, node._sequence_nr(), key=lambda start: start[0]) - 1
+        return Use("backward pass", self._layer_starts[made_at][1])
+
+    def _note_layer(self) -> None:
+        if torch.is_grad_enabled():
+            self._layer_starts.append((torch.autograd._get_sequence_nr(), self.running[-1][0]))  # type: ignore[attr-defined]
 
     def lose_sight_of(self, work: str) -> None:
         if not self.in_formula:
@@ -152,12 +162,14 @@ class Tally(OperatorWatcher):
             return
         on_leaving = ExitStack()
         self.running.append((self.names.get(id(layer), self.running[-1][0]), on_leaving))
+        self._note_layer()
         if getattr(type(layer), "forward", None) in _FUSED_FORWARDS:
             on_leaving.enter_context(torch._C.DisableTorchFunction())
 
     def leave_layer(self, layer: nn.Module, args: Any, result: Any) -> None:
         if threading.get_ident() == self.thread:
             self.running.pop()[1].close()
+            self._note_layer()
 
     def by_formula(self, kind: type[nn.Module], formula: Callable[..., int]) -> Callable[..., Any]:
         """A forward() for `kind` that counts its formula, and no macs inside it."""
@@ -193,7 +205,7 @@ class Tally(OperatorWatcher):
 
     def _counted(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         result = run()
-        self.memory.note(result, given)
+        self.note_memory(name, given, run, result)
         if name in ELEMENTWISE_OPERATORS:
             self.elementwise_ops += ELEMENTWISE_OPERATORS[name](given)
             return result
@@ -220,9 +232,13 @@ class Tally(OperatorWatcher):
         self.uncounted |= {f"backward of {name}" for name in self.by_operator if name not in FORMULAS | MOVERS}
         # Reentrant checkpoints allow only backward(), and the parameters must not keep what it gives them.
         with ExitStack() as hooks:
-            stores = [get_gradient_edge(p).node for p in module.parameters() if p.requires_grad]
-            for store in stores:
-                hooks.enter_context(store.register_prehook(lambda gradients: (None,)))
+            stores = {
+                get_gradient_edge(weight).node: partial(self.memory.keep_gradient, name.rpartition(".")[0], weight)
+                for name, weight in module.named_parameters()
+                if weight.requires_grad
+            }
+            for store, hook in stores.items():
+                hooks.enter_context(store.register_prehook(hook))
             loss.backward()
         self.backward_macs = self.macs - forward
 

@@ -22,7 +22,7 @@ class Compile(Optimization):
         if purpose.cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = purpose.cache
         fast = Call(cast(nn.Module, torch.compile(call.module)), call.args, call.kwargs)
-        first = training_step(fast.on_copies()) if purpose.train else fast.on_copies()
+        first = training_step(fast.on_copies(), purpose.case.optimizer) if purpose.train else fast.on_copies()
         start = time.perf_counter()
         first()
         purpose.synchronise()

@@ -90,11 +90,18 @@ def _weights(entries: Sequence[Entry], texts: Sequence[str]) -> dict[str, str]:
 
 
 def on_its_runtime(case: Case) -> Case:
-    """The case as it can run: an ONNX file in ONNX Runtime and its own precision, and only torch with --optimize."""
+    """The case as it can run, without the settings that cannot act on it.
+
+    An ONNX file runs in ONNX Runtime and in its own precision, and only torch has optimizations.
+    """
     if case.runtime == "torch" and lookup(case.model).is_graph:
         case = case.but(runtime="onnxruntime")
     if case.dtype == "float32" and lookup(case.model).is_quantised:
         case = case.but(dtype="int8")
+    if case.mode != "train":
+        case = case.but(optimizer="sgd")
+    if case.new_tokens and not lookup(case.model).is_video_language:
+        case = case.but(new_tokens=None)
     return case if case.runtime == "torch" else case.but(optimize="none")
 
 

@@ -86,6 +86,14 @@ def _combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
+def _require_settings_act(suite: Suite, cases: Sequence[Case]) -> None:
+    if suite.along("optimizer") and "train" not in suite.along("mode"):
+        raise InputError("--optimizer is for training. Add --mode train.")
+    if suite.along("new_tokens") and not any(case.new_tokens for case in cases):
+        raise InputError("--new-tokens is for a video-language model, named as hf:NAME. Leave it out.")
+    require_runtimes(cases)
+
+
 def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
     """Cases in groups that share an input and conditions, since those are compared most."""
     variants = sum(math.prod(map(len, _own_axes(entry, suite).values())) for entry in entries)
@@ -106,7 +114,7 @@ def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
         for own in _combinations(_own_axes(entry, suite))
     )
     groups = [[with_axes(case, shared) for case in models] for shared in _combinations(suite.shared_axes())]
-    require_runtimes(itertools.chain(*groups))
+    _require_settings_act(suite, list(itertools.chain(*groups)))
     # --optimize gives another runtime the same case again.
     first_in = {case: id(group) for group in reversed(groups) for case in group}
     return [own for group in groups if (own := [case for case in group if first_in[case] == id(group)])]
@@ -127,7 +135,7 @@ def one_case_each(suite: Suite, default_backbones: Sequence[str], warn: Callable
     cases = list(dict.fromkeys(with_axes(case, way) for case in models for way in ways))
     if set(suite.along("optimize")) - {"none"} and all(case.runtime != "torch" for case in cases):
         raise InputError("--optimize is for --runtime torch. Leave one of them out.")
-    require_runtimes(cases)
+    _require_settings_act(suite, cases)
     return cases
 
 

@@ -56,10 +56,10 @@ def _spelled_axis(values: Any) -> Any:
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _LARGEST_FILE_BYTES:
-            raise InputError(f"{path} is over 1 MB, which is too large for a suite file. Name a TOML file.")
+            raise InputError(f"{path} is over 1 MB, which is too large for settings. Name a TOML file.")
         return tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=_TomlFloat)
     except OSError as error:
-        raise InputError(f"Cannot read the suite {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:

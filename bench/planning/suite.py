@@ -22,7 +22,7 @@ _SHARED_AXES = [
     *(name for name, axis in reversed(SWEPT.items()) if axis.role == "input"),
 ]
 JOB_KEYS = ("partition", "constraint", "account", "gpus", "cpus", "memory", "time_limit", "exclusive")
-_FOR_SWEEPS = ("budget_ms", "budget_mb", "baseline", "executor", "nodes", *JOB_KEYS)
+_FOR_SWEEPS = ("budget_ms", "budget_mb", "baseline", "gpu", "new_tokens", "executor", "nodes", *JOB_KEYS)
 _MEGABYTES = {"": 1, "mb": 1, "m": 1, "gb": 1000, "g": 1000, "mib": 1.048576, "gib": 1073.741824}
 
 
@@ -155,6 +155,7 @@ class Suite(_WithAxes):
     temporal: Several[str] | None = None
     insert: Literal["residual", "features", "blocks"] | None = None
     baseline: str | None = None
+    gpu: Several[str] | None = None
     counts_only: bool = False
     effort: Literal["quick", "normal", "careful"] = "normal"
     timeout: Annotated[Amount, Field(le=10**6)] | None = None

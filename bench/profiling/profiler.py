@@ -90,7 +90,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
         # Reading the last profile has emptied the caches.
         sampler.samples_ms(0)
         plain.append(sampler.samples_ms(_PLAIN_S))
-        rates.append(ceilings.product_gmacs_per_s(case.dtype, case.device))
+        rates.append(ceilings.product_gmacs_per_s(case.product_type(), case.device))
 
     # CUDA's profiler stays attached and slows every later launch, so there all plain calls come first.
     for _ in range(4 * effort.min_processes if ready.device.is_accelerator else 0):
@@ -115,7 +115,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     _discount_the_profiler(times, latency_ms)
     _split_conversions(times, _typical(converting))
     limits = _ceilings(case, max(rates))
-    parts = _parts(traffic, times, limits, case.dtype)
+    parts = _parts(traffic, times, limits, case.product_type())
     return Profiled(
         **dict(setup),
         latency_ms=latency_ms,
@@ -125,7 +125,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
         flow_ms=ready.time_flow(),
         movement_ms=sum(part.ms for part in parts if part.kind == "movement" and part.calls),
         conversion_ms=sum(part.ms for part in parts if part.kind == "movement" and not part.calls),
-        ceiling_gmacs_per_s=limits.gmacs_per_s[case.dtype],
+        ceiling_gmacs_per_s=limits.gmacs_per_s[case.product_type()],
         profile=Profile(
             parts=parts,
             remainder_ms=round(latency_ms - sum(part.ms for part in parts), 9) + 0.0,
@@ -140,7 +140,7 @@ def _ceilings(case: Case, own_rate: float) -> Ceilings:
     cache = ceilings.cache_bytes(case.device)
     cached, memory = ceilings.copy_rates(cache, case.device)
     rates = {
-        dtype: own_rate if dtype == case.dtype else ceilings.product_gmacs_per_s(dtype, case.device)
+        dtype: own_rate if dtype == case.product_type() else ceilings.product_gmacs_per_s(dtype, case.device)
         for dtype in DEVICES[case.device].dtypes()
     }
     return Ceilings(gmacs_per_s=rates, cached_gb_per_s=cached, memory_gb_per_s=memory, cache_bytes=cache)

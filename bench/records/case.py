@@ -35,8 +35,14 @@ class Case(Strict, CaseFields):
         return hash(tuple(str(sorted(v.items())) if isinstance(v, dict) else v for v in vars(self).values()))
 
     def tensor_type(self) -> str:
-        """TF32 is a way to multiply float32 tensors, and another runtime converts float32 itself."""
-        return "float32" if self.dtype == "tf32" or self.runtime != "torch" else self.dtype
+        """The type of its weights and inputs. TF32, autocast and other runtimes all start from float32."""
+        return "float32" if self.dtype in ("tf32", "autocast") or self.runtime != "torch" else self.dtype
+
+    def product_type(self) -> str:
+        """The type in which it multiplies. Autocast takes torch's default for the device."""
+        if self.dtype != "autocast":
+            return self.dtype
+        return "bfloat16" if self.device == "cpu" else "float16"
 
     def sides(self) -> tuple[int, int]:
         return self.size, self.frame_width or self.size

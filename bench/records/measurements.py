@@ -14,7 +14,7 @@ EXACT_METRICS = ("params", "macs", "bytes_moved")
 Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
 Interval = tuple[float, float]
 # The figures that can be withheld. `input` is all that is probed, and stands only in stored results.
-Doubted = Literal["input", "counts", "latency", "order", "field", "flow", "accuracy"]
+Doubted = Literal["input", "counts", "latency", "order", "field", "flow", "accuracy", "estimates"]
 Value = bool | int | float | str | None
 
 
@@ -70,6 +70,7 @@ class Counts(Staged):
     own_inputs: list[list[int]] | None = None
     tokens: int | None = None
     cache_bytes: int | None = None
+    cache_bytes_per_token: int | None = None
     by_module: dict[str, dict[str, int]] | None = None
     by_operator: dict[str, dict[str, int]] | None = None
     model_digest: str | None = None
@@ -160,6 +161,14 @@ class Timing(Setup, Staged):
     sustainable_fps: float | None = None
     frames_arrived: int | None = None
     frames_missed: int | None = None
+
+
+class Generated(Measurement):
+    """The mean time of a token after the first, and the peak memory while the last is generated."""
+
+    token_ms: float | None = None
+    token_interval_ms: Interval | None = None
+    token_memory_mb: float | None = None
 
 
 class VideoCost(Setup, Outcome):
@@ -303,6 +312,29 @@ class Evaluation(Strict):
 
 class Evaluated(Measurement):
     evaluation: Evaluation | None = None
+
+
+class GpuEstimate(Strict):
+    """A case on a GPU that it did not run on. `needed_mb` is `memory_mb` with all that `fits` allows for."""
+
+    gpu: str
+    memory_mb: float | None = None
+    needed_mb: float | None = None
+    capacity_mb: float | None = None
+    fits: bool | None = None
+    largest_batch: int | None = None
+    most_frames: int | None = None
+    latency_ms: float | None = None
+    latency_range: Interval | None = None
+    waits_for_launches: bool | None = None
+    token_ms: float | None = None
+    token_range: Interval | None = None
+    memory_by_kind: dict[str, float] = {}
+    memory_by_layer: dict[str, float] = {}
+
+
+class Estimated(Measurement):
+    estimates: list[GpuEstimate] = []
 
 
 class Estimate(Strict):

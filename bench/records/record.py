@@ -15,10 +15,12 @@ from framecost.bench.records.measurements import (
     Claimed,
     Counts,
     Doubted,
+    Estimated,
     Evaluated,
     Exported,
     Extras,
     FvcoreCount,
+    Generated,
     LaterCalls,
     Measurement,
     Profiled,
@@ -84,7 +86,20 @@ class Published(Strict):
 
 
 class Record(
-    Scored, Evaluated, Exported, Supplied, Claimed, VideoCost, Profiled, FvcoreCount, LaterCalls, Extras, Counts, Case
+    Estimated,
+    Generated,
+    Scored,
+    Evaluated,
+    Exported,
+    Supplied,
+    Claimed,
+    VideoCost,
+    Profiled,
+    FvcoreCount,
+    LaterCalls,
+    Extras,
+    Counts,
+    Case,
 ):
     format: int = FORMAT
     summary: str = ""

@@ -14,9 +14,11 @@ from framecost.bench.host.user_code import is_users
 from framecost.bench.planning.fingerprint import worker_files, worker_variables
 from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles
-from framecost.bench.records.measurements import Counts, Measurement, Outcome, Timing
+from framecost.bench.records.measurements import Counts, Generated, Measurement, Outcome, Timing
 from framecost.bench.records.record import Record
+from framecost.bench.records.statistics import latency
 from framecost.bench.runs.pipeline import Groups, Pipeline, Stage
+from framecost.bench.timing.generation import time_tokens
 from framecost.bench.timing.rounds import Effort, Round, rounds_of
 from framecost.bench.timing.timings import levelled_across_rounds
 from framecost.bench.workers.terms import CaseFailure, Limits
@@ -223,6 +225,33 @@ class OneByOne(Stage):
                     measured = [failure.outcome()]
                 pipeline.add({case: measured})
                 pipeline.progress(done / len(cases))
+
+
+@dataclass
+class Generate(Stage):
+    """Times the tokens after a video-language model's first, in several fresh workers, one at a time."""
+
+    effort: Effort
+    name, title = "generate", "Timing new tokens"
+
+    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        pipeline.add({case: [] for case in cases if not case.new_tokens})
+        generating = [case for case in cases if case.new_tokens]
+        for done, case in enumerate(generating, 1):
+            pipeline.pool.end_workers()
+            try:
+                pipeline.add({case: [self._timed(case, pipeline.study.limits)]})
+            except CaseFailure as failure:
+                pipeline.add({case: [failure.outcome()]})
+            pipeline.progress(done / len(generating))
+
+    def _timed(self, case: Case, limits: Limits) -> Generated:
+        answers = []
+        for _ in range(self.effort.min_processes):
+            with Worker(case.threads, limits, case.device) as worker:
+                answers.append(worker.call(time_tokens, case))
+        token_ms, interval = latency([[answer.token_ms or 0] for answer in answers])
+        return answers[0].but(token_ms=token_ms, token_interval_ms=interval)
 
 
 def sweep_batches(groups: Groups) -> Iterator[list[Case]]:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from framecost.bench.claims import probe_and_check
 from framecost.bench.counting.cases import count_case, counts_of, is_built_by_user, trace_case
+from framecost.bench.estimating.estimate import estimate_case
 from framecost.bench.host.machine import memory_limit_mb
+from framecost.bench.planning.gpus import gpus_named
 from framecost.bench.planning.plan import Plan
 from framecost.bench.planning.suite import Suite
 from framecost.bench.probing.search import find_behaviour, probe_order
@@ -18,7 +20,7 @@ from framecost.bench.records.measurements import Estimate, Outcome, Supplied
 from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Progress, Stage, Study, all_together
-from framecost.bench.runs.stages import Count, InRounds, OneByOne, Untimed, control_case, sweep_batches
+from framecost.bench.runs.stages import Count, Generate, InRounds, OneByOne, Untimed, control_case, sweep_batches
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.ready import measure
@@ -36,7 +38,9 @@ _TYPICAL_COUNT_S = 0.3
 
 
 def _plain(case: Case) -> Case:
-    return case.but(runtime="torch", optimize="none", allocator="keep", dtype="float32", threads=1, fps=None)
+    """The case without the settings that change neither its forward pass nor what it sees."""
+    ways = {"runtime": "torch", "optimize": "none", "allocator": "keep", "dtype": "float32", "threads": 1}
+    return case.but(**ways, fps=None, optimizer="sgd", new_tokens=None)
 
 
 def _refuse_if_too_large(case: Case, need_mb: float) -> list[Outcome]:
@@ -85,11 +89,34 @@ def _can_be_probed(case: Case) -> bool:
 _CLAIMS = Untimed("claims", "Probing and checking claims", probe_and_check, _plain, _can_be_probed, _NOT_PROBED)
 
 
+def _as_counted(case: Case) -> Case:
+    """TF32 changes no count, so a machine without it can still estimate it."""
+    return case.but(dtype="float32") if case.dtype == "tf32" else case
+
+
+def _with_estimates(study: Study, suite: Suite) -> Study:
+    """Add the estimates for the suite's GPUs, if it names any, after the count."""
+    if not (gpus := gpus_named(suite.gpu or ())):
+        return study
+    count, *others = study.stages
+    assert isinstance(count, Count)
+    if not any(isinstance(stage, InRounds) for stage in others):
+        count = replace(count, stand_in=_as_counted)
+    job = partial(estimate_case, gpus=gpus)
+    estimate = Untimed("estimate", "Estimating", job, lambda case: case.but(threads=1), excuse="It has no estimate.")
+    return replace(study, stages=[count, estimate, *others], manners=[f"{each} {gpus}" for each in study.manners])
+
+
+def _generating(plan: Plan, effort: str) -> list[Stage]:
+    return [Generate(EFFORTS[effort])] if any(case.new_tokens for case in plan.cases) else []
+
+
 def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) -> Study:
     """Count, trace and time. Any failure is a row, and a record from a more thorough run is as good as done."""
     limits, efforts = suite.limits(), list(EFFORTS)
     if suite.counts_only:
-        return Study(plan, [Count(refuses=lambda *_: False)], run, limits, ["counts", *efforts])
+        study = Study(plan, [Count(refuses=lambda *_: False)], run, limits, ["counts", *efforts])
+        return _with_estimates(study, suite)
 
     def needs_order(case: Case) -> bool:
         """Whether to probe order: a model that keeps up, or fits a budget, is of little use if it cannot see it."""
@@ -102,9 +129,11 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
         LATER_CALLS,
         order,
         *export_stages(plan.cases, keep=export),
+        *_generating(plan, suite.effort),
         InRounds(EFFORTS[suite.effort]),
     ]
-    return Study(plan, stages, run, limits, efforts[efforts.index(suite.effort) :], batches=sweep_batches)
+    study = Study(plan, stages, run, limits, efforts[efforts.index(suite.effort) :], batches=sweep_batches)
+    return _with_estimates(study, suite)
 
 
 def _refuses(optional: Collection[Case], case: Case, failure: CaseFailure) -> bool:
@@ -112,11 +141,11 @@ def _refuses(optional: Collection[Case], case: Case, failure: CaseFailure) -> bo
 
 
 def table_stages(
-    effort: str, *, claims: bool, optional: Collection[Case] = (), exporting: Sequence[Stage] = ()
+    effort: str, *, claims: bool, optional: Collection[Case] = (), before_timing: Sequence[Stage] = ()
 ) -> list[Stage]:
     """A sweep's stages plus claims. Bad input is refused before any long work, unless the case is `optional`."""
     count = Count(refuses=partial(_refuses, optional), lacks_room=_refuse_if_too_large)
-    return [count, TRACE, LATER_CALLS, *([_CLAIMS] if claims else []), *exporting, InRounds(EFFORTS[effort])]
+    return [count, TRACE, LATER_CALLS, *([_CLAIMS] if claims else []), *before_timing, InRounds(EFFORTS[effort])]
 
 
 def table_study(
@@ -129,19 +158,21 @@ def table_study(
 ) -> Study:
     limits = suite.limits()
     if suite.counts_only:
-        return Study(plan, [Count(refuses=partial(_refuses, optional))], run, limits, ["counts"], supplied)
+        study = Study(plan, [Count(refuses=partial(_refuses, optional))], run, limits, ["counts"], supplied)
+        return _with_estimates(study, suite)
     stages = table_stages(
         run.effort,
         claims=run.kind in ("comparison", "efficiency", "modern"),
         optional=optional,
-        exporting=export_stages(plan.cases, keep=export),
+        before_timing=[*export_stages(plan.cases, keep=export), *_generating(plan, run.effort)],
     )
-    return Study(plan, stages, run, limits, [run.effort], supplied)
+    return _with_estimates(Study(plan, stages, run, limits, [run.effort], supplied), suite)
 
 
-def count_study(plan: Plan, run: Run, limits: Limits, by: str | None, fvcore: bool) -> Study:
+def count_study(plan: Plan, suite: Suite, run: Run, by: str | None, fvcore: bool) -> Study:
     trace = [Untimed("trace", TRACE.title, trace_case)] if fvcore else []
-    return Study(plan, [Count(job=partial(counts_of, identify=True, by=by)), *trace], run, limits, [f"{by} {fvcore}"])
+    stages = [Count(job=partial(counts_of, identify=True, by=by)), *trace]
+    return _with_estimates(Study(plan, stages, run, suite.limits(), [f"{by} {fvcore}"]), suite)
 
 
 def probe_study(plan: Plan, run: Run, limits: Limits, layer: str | None, shrink: bool) -> Study:

@@ -52,6 +52,10 @@ class Torch(Runtime):
             raise UnsupportedError(
                 f"The {case.optimize} path is for inference. Use another --optimize with --mode train."
             )
+        if case.dtype == "autocast" and not self.optimization.trains:
+            raise UnsupportedError(f"The {case.optimize} path fixes each layer's type. Use --dtype bfloat16 with it.")
+        if case.new_tokens and case.optimize != "none":
+            raise UnsupportedError("New tokens are timed in plain torch. Leave out --optimize.")
         if case.dtype == "int8":
             others = " or ".join(export_runtimes())
             raise UnsupportedError(f"torch no longer has a static quantiser of its own. Add --runtime {others}.")

@@ -222,7 +222,7 @@ def time_flow() -> float | None:
 
 
 def ceiling() -> float:
-    return product_gmacs_per_s(_own.ready.case.dtype, _own.ready.case.device)
+    return product_gmacs_per_s(_own.ready.case.product_type(), _own.ready.case.device)
 
 
 def in_turn(case: Case, job: Callable[..., Result], *args: Any) -> Result:

@@ -119,7 +119,7 @@ class ReadyWorkload:
             self.call = FreshCall.of(self.call)
         self.shows_operators = runtime.shows_operators and not self.prepared.hides_operators
         self._forward: Call | LiveFeed = LiveFeed(self.call.module, case) if case.mode == "stream" else self.call
-        step: Callable[[], Any] = training_step(self.call) if case.mode == "train" else self._forward
+        step: Callable[[], Any] = training_step(self.call, case.optimizer) if case.mode == "train" else self._forward
         self.sampler = Sampler(step, self.synchronise, get_ready=self._forward.get_ready)
         estimate_flow = None if self.workload.lacks_flow() else self.workload.flow_call()
         self._flow = Sampler(estimate_flow, self.synchronise) if estimate_flow else None

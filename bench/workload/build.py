@@ -2,8 +2,10 @@
 
 import math
 import random
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial, update_wrapper
 from typing import Any
 from unittest.mock import patch
 
@@ -107,7 +109,7 @@ def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
     return module, OwnInputs(own_call, case.layout, case.frames, case.channels or 3, told) if own_call else None
 
 
-def _matching(own_inputs: OwnInputs, case: Case) -> OwnInputs:
+def _matching(own_inputs: OwnInputs, case: Case, *, pixels: bool) -> OwnInputs:
     """Fit a factory's own inputs to the case, or refuse: a record must show the shape that was fed."""
     shape = own_inputs.clip_shape()
     entry = lookup(case.model)
@@ -135,6 +137,9 @@ def _matching(own_inputs: OwnInputs, case: Case) -> OwnInputs:
             f"{case.model} brings inputs with {shape[1] if shape else 'no clip, and so no'} channels, not "
             f"{case.channels}. {advice.format('channels')}, or correct --layout."
         )
+    # A count needs no memory for a large batch.
+    if not pixels and shape and case.batch > shape[0] and math.prod(case.clip_shape()) > _LARGEST_TRIED_CLIP:
+        own_inputs = replace(own_inputs, call=own_inputs.call.mapped(lambda tensor: tensor.to("meta")))
     return own_inputs.with_batch(case.batch)
 
 
@@ -147,7 +152,33 @@ def _cast(module: nn.Module, dtype: torch.dtype) -> bool:
     return True
 
 
+def _under_autocast(device: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(device):
+        return forward(*args, **kwargs)
+
+
 def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
+    workload = _in_its_type(case, device, pixels=pixels)
+    module = workload.module
+    if case.dtype == "autocast":
+        # On the module itself, so that every call of it is covered, and its layers keep their names.
+        outermost = module.model if isinstance(module, VideoLanguage) else module
+        wrapped = partial(_under_autocast, case.device, outermost.forward)
+        vars(outermost)["forward"] = update_wrapper(wrapped, outermost.forward, assigned=(), updated=())
+    if case.new_tokens and isinstance(module, VideoLanguage):
+        _require_room_to_answer(module, workload.plain, case.new_tokens)
+    return workload
+
+
+def _require_room_to_answer(module: VideoLanguage, prompted: Call, new_tokens: int) -> None:
+    if module.context_share(prompted.kwargs, new_tokens) > 1:
+        raise UnsupportedError(
+            f"The prompt and {new_tokens:,} new tokens are longer than the model's context of {module.context:,} "
+            "tokens. Lower --new-tokens or --frames."
+        )
+
+
+def _in_its_type(case: Case, device: str, *, pixels: bool) -> Workload:
     if case.dtype == "tf32" and "tf32" not in DEVICES[case.device].dtypes():
         raise UnsupportedError("Only NVIDIA's GPUs since Ampere multiply in TF32. Use --dtype float32.")
     dtype = getattr(torch, case.tensor_type())
@@ -167,9 +198,10 @@ def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
     lazy = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
     input_device = device
     if own_inputs:
-        own_inputs = _matching(own_inputs, case)
+        own_inputs = _matching(own_inputs, case, pixels=pixels or lazy)
         own = own_inputs.showing(clip_of(case)) if case.video and pixels else own_inputs.call
         inputs: Any = (own.args, own.kwargs)
+        input_device = "meta" if any(tensor.is_meta for tensor in own.tensors()) else device
     elif pixels or lazy:
         inputs = ((to_layout(clip_of(case), layout).contiguous(),), {})
     else:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -168,10 +169,11 @@ def loss_of(output: Any) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
-def training_step(call: Call) -> Callable[[], None]:
-    """Make a function that runs the call forward and backward, and takes a step of SGD with momentum."""
+def training_step(call: Call, optimizer: str = "sgd") -> Callable[[], None]:
+    """Make a function that runs the call forward and backward, and takes a step of SGD with momentum or AdamW."""
     set_training(call.module, True)
-    optimiser = torch.optim.SGD(call.module.parameters(), _LEARNING_RATE, momentum=0.9)
+    kind = torch.optim.AdamW if optimizer == "adamw" else partial(torch.optim.SGD, momentum=0.9)
+    optimiser = kind(call.module.parameters(), _LEARNING_RATE)
 
     def step() -> None:
         with torch.enable_grad():

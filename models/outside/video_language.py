@@ -1,7 +1,9 @@
 """A video-language model up to its first token, with its own processor, and its layers sorted into parts."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -85,6 +87,34 @@ def _parts_in(layer: nn.Module, name: str, part: str) -> dict[str, str]:
     return found
 
 
+@dataclass(frozen=True)
+class Cache:
+    """The size of a key-value cache. Each tensor has its tokens, its bytes for each, and any sliding window."""
+
+    tensors: list[tuple[int, int, int | None]]
+
+    @property
+    def bytes(self) -> int:
+        return sum(tokens * size for tokens, size, _ in self.tensors)
+
+    def growth_bytes(self, more: int) -> int:
+        """What `more` tokens add. A sliding window keeps one token fewer than it is long."""
+        return sum(
+            size * (max(0, min(more, window - 1 - tokens)) if window else more) for tokens, size, window in self.tensors
+        )
+
+
+def _cache_in(output: Mapping[str, Any]) -> Any:
+    """transformers' cache in a model's output, or in that of its language model."""
+    found = (_cache_in(value) if isinstance(value, Mapping) else value for value in output.values())
+    return next((value for value in found if hasattr(value, "layers")), None)
+
+
+def _keys_and_values(cache: Any) -> list[Tensor]:
+    stored = (getattr(layer, name, None) for layer in getattr(cache, "layers", ()) for name in ("keys", "values"))
+    return [tensor for tensor in stored if tensor is not None]
+
+
 class VideoLanguage(nn.Module):
     """Takes its processor's tensors, and returns the first token's `logits` and the key-value `cache`."""
 
@@ -97,6 +127,8 @@ class VideoLanguage(nn.Module):
             processor, prompt, videos
         )
         self.context = getattr(config.get_text_config(), "max_position_embeddings", None)
+        empty_cache = library("transformers").DynamicCache(config=config)
+        self._windows = [getattr(layer, "sliding_window", None) for layer in empty_cache.layers]
         with torch.device("cpu"):
             self._require_room(frames, size)
         self.model = make()
@@ -136,16 +168,42 @@ class VideoLanguage(nn.Module):
             raise UnsupportedError("A video-language model's processor takes colour frames. Leave out --channels.")
         return self._process(videos)
 
+    def context_share(self, inputs: Mapping[str, Tensor], new_tokens: int) -> float:
+        """The share of the context that a prompt and its answer take."""
+        return (inputs["input_ids"].shape[1] + new_tokens) / self.context if self.context else 0
+
     def forward(self, **inputs: Tensor) -> dict[str, Any]:
         output = self.model(**inputs, **self.settings)
-        layers = [layer for value in output.values() for layer in getattr(value, "layers", ())]
-        cache = [
-            tensor
-            for layer in layers
-            for name in ("keys", "values")
-            if (tensor := getattr(layer, name, None)) is not None
-        ]
-        return {"logits": output.logits[:, -1], "cache": cache}
+        return {"logits": output.logits[:, -1], "cache": _keys_and_values(_cache_in(output))}
+
+    def cache_of(self, tensors: Sequence[Tensor]) -> Cache:
+        """Describe the keys and values that a call has returned."""
+        windows = [window for window in self._windows for _ in ("keys", "values")] or [None] * len(tensors)
+        return Cache(
+            [
+                (tensor.shape[-2], tensor[..., :1, :].numel() * tensor.element_size(), window)
+                for tensor, window in zip(tensors, windows, strict=False)
+            ]
+        )
+
+    def generating(self, **inputs: Tensor) -> Iterator[Cache]:
+        """Read the prompt, and then take one step for each further token. Yields the cache after each.
+
+        Every step is fed the prompt's last token, since no cost depends on which token was chosen.
+        """
+        cache = _cache_in(self.model(**inputs, **self.settings))
+        token, length = inputs["input_ids"][:, -1:], inputs["input_ids"].shape[1]
+        video = inspect.signature(self.model.forward).parameters.get("pixel_values")
+        # Some models insist on a video, and then only their language model can go on from a cache.
+        step = self.model.language_model if video and video.default is video.empty else self.model
+        takes = inspect.signature(step.forward).parameters
+        # transformers' releases differ in these arguments.
+        settings = {"cache" if "cache" in takes else "past_key_values": cache, "use_cache": True}
+        for position in itertools.count(length):
+            yield self.cache_of(_keys_and_values(cache))
+            if "cache_position" in takes:
+                settings["cache_position"] = torch.tensor([position], device=token.device)
+            step(input_ids=token, **settings).logits[:, -1].argmax(-1)
 
     def by_part(self, totals: Mapping[str, float]) -> dict[str, float]:
         """Split an amount among the parts, given each layer's total with its children's."""

@@ -132,6 +132,11 @@ ELEMENTWISE_OPERATORS = {
     "framecost::selective_scan": lambda given: 4 * _state_updates(given),
     "framecost::selective_scan_backward": lambda given: 8 * _state_updates(given),
 }
+# The bytes that each operator allocates for a while: about so many tensors of the signal's size, or of all its states'.
+SCRATCH_BYTES = {
+    "framecost::selective_scan": lambda given: 5 * given["signal"].nbytes,
+    "framecost::selective_scan_backward": lambda given: 10 * given["signal"].nbytes * given["rates"].shape[0],
+}
 
 
 def selective_scan(

@@ -95,6 +95,9 @@ METRICS = {
         Metric("sustainable_fps", "Sustainable fps", "timed"),
         Metric("state_bytes", "State (MB)", "counted", 1e6),
         Metric("cache_bytes", "Cache (MB)", "counted", 1e6),
+        Metric("cache_bytes_per_token", "Cache per token (kB)", "counted", 1e3),
+        Metric("token_ms", "Each new token (ms)", "timed", interval_field="token_interval_ms"),
+        Metric("token_memory_mb", "Memory at the last token (MB)"),
         Metric("peak_memory_mb", "Peak memory (MB)"),
         Metric("resident_mb", "Resident (MB)"),
         Metric("clips_per_s", "Clips/s", "timed"),
@@ -130,8 +133,7 @@ def plain_columns(fields: Iterable[str]) -> Columns[Record]:
     """Figures in full, for CSV. The ends of an interval have columns of their own, and so do a latency's marks."""
 
     def end(metric: Metric, index: int, record: Record) -> str:
-        interval = metric.figure(record).interval
-        return Figure(interval[index] if interval else None).in_full()
+        return metric.figure(record).end(index).in_full()
 
     def marks(record: Record) -> str:
         withheld = f"time {WITHHELD}" if "latency" in record.doubts else None

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from framecost.bench.records.measurements import Interval
 from framecost.reports.formats.document import MISSING
 
-Kind = Literal["counted", "timed", "measured", "ratio", "score", "error"]
+Kind = Literal["counted", "timed", "measured", "estimated", "ratio", "score", "error"]
 # An interval from very few pairs can end at an absurd ratio.
 _LARGEST_END = 100
 
@@ -111,9 +111,19 @@ class Figure:
             return ratio(self.value, self.interval)
         if self.kind == "score":
             return f"{fixed(self.value, 1)} ({span(self.interval, partial(fixed, decimals=0))})"
+        if self.kind == "estimated":
+            return "~" + (span(self.interval, self._rounded) if self.interval else self._rounded(self.value))
         if self.kind == "error":
             return f"{self.value:.2g}"
         return self.bound() + number(self.value, signed=self.is_signed, digits=self.digits)
+
+    def _rounded(self, value: float) -> str:
+        """An estimate shows none of the digits that it cannot know, even before the point."""
+        return number(float(f"{value:.{self.digits}g}"), digits=self.digits)
+
+    def end(self, index: int) -> "Figure":
+        """The low or the high end of its interval."""
+        return Figure(self.interval[index] if self.interval and self.value is not None else None)
 
     def bound(self) -> str:
         return "≥" if self.is_lower_bound else ""

@@ -66,7 +66,7 @@ class Table:
         ]
 
     def is_numeric(self, column: int) -> bool:
-        cells = [row[column].lstrip("+-≥") for row in self.rows if row[column] not in ("", MISSING)]
+        cells = [row[column].lstrip("+-≥~") for row in self.rows if row[column] not in ("", MISSING)]
         return 2 * sum(bool(_STARTS_WITH_A_FIGURE.match(cell)) for cell in cells) > len(cells)
 
 
@@ -105,6 +105,8 @@ class Report:
     findings: Sequence[str]
     main: Table
     screen: Table
+    # Printed before `screen`, as they must not share a table with measurements.
+    estimates: Table | None = None
 
 
 def unfolded(document: Sequence[Block]) -> Iterator[Block]:

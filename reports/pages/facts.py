@@ -10,6 +10,7 @@ from framecost.reports.data.figures import exact, share
 from framecost.reports.data.naming import model_name, row_name
 from framecost.reports.formats.document import MISSING, Block, Heading, Report, Table
 from framecost.reports.sections import findings, provenance
+from framecost.reports.sections.estimates import with_estimates
 from framecost.reports.sections.page import failures, page, summaries
 from framecost.reports.sections.pictures import dependence_section
 from framecost.reports.sections.tables import on_screen
@@ -24,9 +25,10 @@ def _case_facts(record: Record) -> dict[str, str]:
     shapes = " and ".join(" x ".join(map(str, shape)) for shape in record.own_inputs or [list(record.clip_shape())])
     axes = "the model's own" if record.own_inputs else "B x C x T x H x W"
     axes += f", {'read' if record.own_inputs else 'fed'} as {record.layout}" if record.layout else ""
+    step = f", a training step with {record.optimizer}" if record.mode == "train" else ""
     return {
         "model": model_name(record) + (f"  ({given})" if given else ""),
-        "input": f"{shapes}  ({axes}, {record.dtype}, {record.device})",
+        "input": f"{shapes}  ({axes}, {record.dtype}, {record.device}{step})",
     }
 
 
@@ -49,6 +51,12 @@ def count_facts(record: Record) -> dict[str, str]:
     facts |= {f"{part}_macs": exact(cost.macs) for part, cost in (record.stages or {}).items()}
     if record.tokens:
         facts |= {"tokens": exact(record.tokens), "cache_bytes": exact(record.cache_bytes)}
+    if record.new_tokens:
+        facts["cache_bytes"] += (
+            f"  (after {record.new_tokens:,} new tokens of {exact(record.cache_bytes_per_token)} each)"
+        )
+    if record.backward_macs is not None:
+        facts["backward_macs"] = f"{exact(record.backward_macs)}  (a part of the macs)"
     if record.uncounted:
         facts["uncounted"] = ", ".join(record.uncounted)
     if record.fvcore_macs is not None:
@@ -117,4 +125,5 @@ def facts_report(records: Sequence[Record]) -> Report:
     steps = [provenance.counting(records), *summaries("Data movement")] if counted else provenance.probing(records)
     found = [*failures(records), *(findings.fewest_macs(records) if counted else _seen(records))]
     title = "Counts" if counted else "Order and receptive field"
-    return page(title, records, found, [*body, *provenance.closing(records, steps)], table, on_screen(records))
+    report = page(title, records, found, [*body, *provenance.closing(records, steps)], table, on_screen(records))
+    return with_estimates(report, records)

@@ -46,7 +46,7 @@ def roofline(record: Record, ceilings: Ceilings, layers: Sequence[tuple[str, flo
 
     def draw(figure: Figure) -> None:
         make_room(figure, 24)
-        axes, peak = figure.subplots(), ceilings.gmacs_per_s[record.dtype]
+        axes, peak = figure.subplots(), ceilings.gmacs_per_s[record.product_type()]
         names, *columns = zip(*layers, strict=True)
         intensity, macs, ms = map(np.array, columns)
         rate, area = macs / ms / 1e6, (12 + 150 * ms / ms.max()) / (2 if is_narrow(figure) else 1)

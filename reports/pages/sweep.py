@@ -17,6 +17,7 @@ from framecost.reports.formats.document import Block, Columns, Command, Heading,
 from framecost.reports.sections import accuracy, findings, provenance, ways
 from framecost.reports.sections.ablation import Ablation, ablation_section, ablations, paper_tables
 from framecost.reports.sections.deadlines import STREAM_METHOD, Budget, live_table, stream_findings
+from framecost.reports.sections.estimates import with_estimates
 from framecost.reports.sections.page import failures, page, summaries
 from framecost.reports.sections.pictures import added_to_baseline, latency_against_macs
 from framecost.reports.sections.prediction import prediction_section
@@ -137,8 +138,8 @@ def _chosen_pivot(records: Sequence[Record], axes: Axes, view: View) -> list[Tab
 
 def _budget(records: Sequence[Record], view: View) -> Budget:
     is_timed = any(record.latency_ms or "latency" in record.doubts for record in records)
-    if (view.budget_ms or view.budget_mb) and not is_timed and any(record.status == "ok" for record in records):
-        raise InputError("A budget needs timings, and these results hold only counts. Leave out the budget.")
+    if view.budget_ms and not is_timed and any(record.status == "ok" for record in records):
+        raise InputError("--budget-ms needs timings, and these results hold only counts. Leave out the budget.")
     return Budget(view.budget_ms or records[-1].run.budget_ms, view.budget_mb or records[-1].run.budget_mb)
 
 
@@ -202,4 +203,5 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     screen = next(iter([*chosen, *budget, *all_stream]), None) or _at_a_glance(records, axes, swept, ablated)
     main = [*chosen, *streams, *(replace(table, plain=every.plain) for table in forms), every][0]
     shows_symbols = budget or SYMBOLS.keys() & {*axes.shared, *view.rows, *view.columns} or "patches" in view.columns
-    return page("Sweep", records, found, body, main, screen, ["T and N"] if shows_symbols else [])
+    report = page("Sweep", records, found, body, main, screen, ["T and N"] if shows_symbols else [])
+    return with_estimates(report, records, may_lead=not (chosen or budget))

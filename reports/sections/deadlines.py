@@ -8,7 +8,7 @@ from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import LATENCY, METRICS, columns_of
 from framecost.reports.data.comparing import total_time
-from framecost.reports.data.figures import exact, fixed, number
+from framecost.reports.data.figures import Figure, exact, fixed, number
 from framecost.reports.data.naming import Axes, group, model_name, row_name
 from framecost.reports.data.words import distinct, due, listed, sentences
 from framecost.reports.formats.document import MISSING, Columns, Table, table_of
@@ -25,10 +25,18 @@ STREAM_METHOD = (
 )
 
 
-def _memory_mb(record: Record) -> float:
-    """The peak memory. For work outside torch it is the resident peak, which covers what a native library allocates."""
+def _memory(record: Record) -> Figure:
+    """The peak memory. Where nothing was timed it is estimated: for the named GPUs, or else for this machine."""
+    if _is_only_counted(record):
+        on_gpus = [on.memory_mb or 0 for on in record.estimates]
+        return Figure(max(on_gpus, default=record.estimated_memory_mb or 0) or None, "estimated")
+    # Only the resident peak covers what a native library allocates.
     unseen = record.resident_mb if OUTSIDE_TORCH in record.uncounted and record.device == "cpu" else None
-    return max(record.peak_memory_mb or 0, unseen or 0)
+    return Figure(max(record.peak_memory_mb or 0, record.token_memory_mb or 0, unseen or 0) or None)
+
+
+def _is_only_counted(record: Record) -> bool:
+    return record.status == "ok" and record.latency_ms is None and "latency" not in record.doubts
 
 
 def _total_ms(record: Record) -> float:
@@ -61,6 +69,9 @@ class Budget:
 
     def _unknown(self, record: Record) -> str | None:
         """Why the record says nothing about the budget."""
+        if _is_only_counted(record) and not self.ms:
+            is_known = _memory(record).value and record.macs is not None and OUTSIDE_TORCH not in record.uncounted
+            return None if is_known and record.counted_by != "graph" else "no estimate"
         if record.latency_ms is None:
             return LATENCY.figure(record, says_why=True).absence or "not timed"
         return "flow not timed" if self.ms and "flow" in record.doubts else None
@@ -70,7 +81,7 @@ class Budget:
             return unknown
         if self.ms and _total_ms(record) > self.ms:
             return self._time(record, " ms")
-        return f"{number(_memory_mb(record))} MB" if self.mb and _memory_mb(record) > self.mb else None
+        return f"{_memory(record)} MB" if self.mb and (_memory(record).value or 0) > self.mb else None
 
     def _fit(self, name: str, members: Sequence[Record]) -> Fit:
         if any(record.stream_method == "state" for record in members):
@@ -96,27 +107,35 @@ class Budget:
         answers = {
             "The longest clips within the budget: {}.": [named(f) for _, f in sorted(windowed, key=lambda e: -e[0])],
             "Any length fits for {}.": [named(fit) for fit in fits if fit.best and fit.carries_state],
-            "No measured clip fits for {}.": [
+            "None of the clips fits for {}.": [
                 fit.name for fit in fits if not fit.best and fit.beyond and not self._unknown(fit.beyond)
             ],
         }
-        return [sentence.format(listed(names, 6)) for sentence, names in answers.items() if names]
+        found = [sentence.format(listed(names, 6)) for sentence, names in answers.items() if names]
+        is_estimated = any(_is_only_counted(record) for fit in fits for record in (fit.best, fit.beyond) if record)
+        return [f"By estimate, {each[0].lower()}{each[1:]}" for each in found] if is_estimated else found
 
     def _next(self, fit: Fit) -> str:
         if fit.carries_state:
             return str(self._obstacle(fit.beyond)) if fit.beyond else "it carries state, so T sets no cost"
-        return f"T={fit.beyond.frames}: {self._obstacle(fit.beyond)}" if fit.beyond else "no larger T was measured"
+        return f"T={fit.beyond.frames}: {self._obstacle(fit.beyond)}" if fit.beyond else "no larger T was tried"
 
     def table(self, fits: Sequence[Fit], records: Sequence[Record]) -> Table:
         columns: Columns[Fit] = {
             "Model": lambda fit: fit.name,
             "Largest T": lambda fit: "none" if not fit.best else "any" if fit.carries_state else str(fit.best.frames),
             "Latency (ms)": lambda fit: self._time(fit.best) if fit.best else MISSING,
-            "Peak memory (MB)": lambda fit: number((_memory_mb(fit.best) or None) if fit.best else None),
+            "Peak memory (MB)": lambda fit: str(_memory(fit.best)) if fit.best else MISSING,
         }
         if any(record.order for record in records):
             columns["Order"] = lambda fit: exact(fit.order)
         columns["Next"] = self._next
+        if not any(record.latency_ms for record in records):
+            where = "on CUDA" if any(record.estimates for record in records) else "on this machine"
+            names = {"Peak memory (MB)": "Estimated memory (MB)"}
+            columns = {names.get(name, name): cell for name, cell in columns.items() if name != "Latency (ms)"}
+            caption = f"The largest counted T within {self.mb:g} MB, by torch's peak {where}, estimated from shapes."
+            return table_of("budget", fits, columns, caption)
 
         has_clips = any(record.mode != "stream" for record in records)
         measures = {

@@ -35,17 +35,19 @@ def _clip(records: Sequence[Record]) -> list[str]:
     return parts
 
 
-def conditions(records: Sequence[Record], *, name_videos: bool = True, clip: bool = True) -> str:
-    """The input, the way of running it, and the hardware."""
+def conditions(records: Sequence[Record], *, name_videos: bool = True, clip: bool = True, here: bool = True) -> str:
+    """The input, the way of running it, and with `here` the hardware."""
 
     def each(field: str) -> str:
-        return distinct(getattr(record, field) for record in records)
+        return distinct(value for record in records if (value := getattr(record, field)) is not None)
 
     given = [*(_clip(records) if clip else []), *([each("video")] if records[0].video and name_videos else [])]
     parts = [" of ".join(given), f"batch {each('batch')}", distinct(map(_precision, records))]
     for name in (name for name in (*axes_of("condition"), *axes_of("way")) if AXES[name].in_captions):
         if any(getattr(record, name) != Record.model_fields[name].default for record in records):
-            parts.append(f"{name} {each(name)}")
+            parts.append(f"{name.replace('_', ' ')} {each(name)}")
+    if not here:
+        return ", ".join(filter(None, parts))
     if any(r.allocator != "keep" and r.device == "cpu" and (r.latency_ms or r.stages_ms) for r in records):
         parts.append(f"allocator {each('allocator')}")
     parts.append("1 thread" if each("threads") == "1" else f"{each('threads')} threads")

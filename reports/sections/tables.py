@@ -140,7 +140,7 @@ def parts_section(records: Sequence[Record]) -> list[Block]:
         "Model": row_name,
         "Frames": lambda r: str(r.frames),
         "Tokens": lambda r: exact(r.tokens),
-        **columns_of("cache_bytes"),
+        **columns_of("cache_bytes", *(["cache_bytes_per_token"] if any(r.new_tokens for r in rows) else [])),
         **{f"{part.title()} (GMACs)": partial(_cost, part, "macs", 1e9) for part in parts},
     }
     prompts = distinct(f'"{cells.options(record).get("prompt")}"' for record in rows)
@@ -152,6 +152,11 @@ def parts_section(records: Sequence[Record]) -> list[Block]:
     if any(record.latency_ms for record in rows):
         columns |= {f"{part.title()} (ms)": partial(_cost, part, "latency_ms", 1) for part in parts}
         caption += " The three times add up to the latency: the time to the first token, without the processor's."
+    if any(record.new_tokens for record in rows):
+        caption += " The cache is that after the last new token."
+    if any(record.token_ms for record in rows):
+        columns[METRICS["token_ms"].title] = lambda r: METRICS["token_ms"].figure(r).with_margin()
+        columns |= columns_of("token_memory_mb")
     return section("Vision and language", table_of("stages", rows, columns, caption))
 
 
@@ -161,4 +166,8 @@ def parts_findings(records: Sequence[Record]) -> list[str]:
         return []
     r = max(reversed(rows), key=lambda record: record.frames)
     shares = listed(f"{part} ({share((cost.macs or 0) / (r.macs or 1))})" for part, cost in (r.stages or {}).items())
-    return [f"At T={r.frames}, {row_name(r)} reads {exact(r.tokens)} tokens. Its macs go to {shares}."]
+    found = [f"At T={r.frames}, {row_name(r)} reads {exact(r.tokens)} tokens. Its macs go to {shares}."]
+    if r.token_ms:
+        time, growth = METRICS["token_ms"].figure(r).with_margin("ms"), METRICS["cache_bytes_per_token"](r)
+        found.append(f"Each new token then takes {time}, and adds {growth} kB to the cache.")
+    return found

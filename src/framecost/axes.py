@@ -16,6 +16,7 @@ MOST_CLASSES = 10**7
 MOST_THREADS = 1024
 MOST_CASES = 100_000
 MOST_CLIPS = 1000
+MOST_NEW_TOKENS = 100_000
 DEFAULT_TIMEOUT_S = 600.0
 
 # A `way` leaves the work as it is, so reports give speed-ups along it. Any other `condition` may change the work.
@@ -35,6 +36,7 @@ class Axis:
     most: int | float | None = None
     # What row names call it, if not by its own name.
     symbol: str | None = None
+    # A command that is no sweep has it only if it names it.
     only_in_sweeps: bool = False
     # Whether captions name it when it is not at its default. The others they always state, or leave to the rows.
     in_captions: bool = False
@@ -74,8 +76,9 @@ class CaseFields:
         str,
         Axis(
             "way",
-            "float32, tf32 (on CUDA), bfloat16, float16, or int8 with another --runtime. [default: float32]",
-            ("float32", "tf32", "bfloat16", "float16", "int8"),
+            "float32, tf32 (on CUDA), bfloat16, float16, autocast (float32 weights, half-precision products), "
+            "or int8 with another --runtime. [default: float32]",
+            ("float32", "tf32", "bfloat16", "float16", "autocast", "int8"),
         ),
     ] = "float32"
     # The choices of these two are the files in `bench/runtimes` and `bench/optimizations`.
@@ -99,6 +102,26 @@ class CaseFields:
             in_captions=True,
         ),
     ] = "inference"
+    optimizer: Annotated[
+        str,
+        Axis(
+            "condition",
+            "With --mode train: sgd (with momentum) or adamw. [default: sgd]",
+            ("sgd", "adamw"),
+            only_in_sweeps=True,
+            in_captions=True,
+        ),
+    ] = "sgd"
+    new_tokens: Annotated[
+        int | None,
+        Axis(
+            "condition",
+            "For a video-language model: the tokens to generate after the first.",
+            most=MOST_NEW_TOKENS,
+            only_in_sweeps=True,
+            in_captions=True,
+        ),
+    ] = None
     fps: Annotated[
         float | None,
         Axis("condition", "With --mode stream: frames arrive at this rate.", most=1000.0, only_in_sweeps=True),

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from framecost.bench.records.case import Case
     from framecost.bench.runs.pipeline import Study
 
-_NOT_EVALUATED = ("batch", "mode", "fps", "video")
+_NOT_EVALUATED = ("batch", "mode", "optimizer", "new_tokens", "fps", "video")
 
 
 def evaluate(

@@ -1,5 +1,7 @@
 """framecost list, count and probe: facts about models that need no clock. Without --out they write nothing."""
 
+import shutil
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -12,7 +14,7 @@ from framecost.commands.destination import (
 )
 from framecost.commands.flags import SuiteFlags
 from framecost.commands.planning import cases_of
-from framecost.commands.terminal import print_facts, print_json, print_table, warn
+from framecost.commands.terminal import print_facts, print_json, print_table, show, warn
 
 if TYPE_CHECKING:
     from framecost.bench.planning.suite import Suite
@@ -62,7 +64,9 @@ def list_models(
 
 def count(
     *,
-    suite: Annotated["Suite", SuiteFlags("baseline", without=_ONLY_FOR_TIMING)],
+    suite: Annotated[
+        "Suite", SuiteFlags("mode", "optimizer", "new_tokens", "baseline", "gpu", without=_ONLY_FOR_TIMING)
+    ],
     by: Annotated[Literal["module", "operator"] | None, Option(help="Break the total down.")] = None,
     depth: Annotated[int, Option(min=1, metavar="NUMBER", help="Levels of modules that --by module prints.")] = 3,
     fvcore: Annotated[bool, Option("--fvcore", help="Also run the model under fvcore's trace.")] = False,
@@ -79,17 +83,21 @@ def count(
         from framecost.bench.records.measurements import Counts, Extras, FvcoreCount
         from framecost.bench.runs.studies import count_study
         from framecost.reports.pages.facts import breakdown_tables, count_facts
+        from framecost.reports.sections.estimates import estimate_findings, estimate_tables
 
         def fields(record: "Record") -> dict[str, Any]:
             names = {*Counts.model_fields, *Extras.model_fields, "flops", *(FvcoreCount.model_fields if fvcore else ())}
-            return record.model_dump(include=names - {"model_digest"}, exclude_none=True)
+            estimates = record.model_dump(include={"estimates"}) if record.estimates else {}
+            return record.model_dump(include=names - {"model_digest"}, exclude_none=True) | estimates
 
         def print_one(record: "Record") -> None:
             print_facts(count_facts(record))
-            for table in breakdown_tables(record, depth):
+            for table in [*breakdown_tables(record, depth), *estimate_tables(record)]:
                 print_table(table)
+            for finding in estimate_findings([record]):
+                show(textwrap.fill(finding, shutil.get_terminal_size().columns) + "\n")
 
-        study = count_study(Plan([cases], baselines_of(cases, suite)), run, suite.limits(), by, fvcore)
+        study = count_study(Plan([cases], baselines_of(cases, suite)), suite, run, by, fvcore)
         _deliver(destination.measure(study, journal, quietly=True), journal, suite, destination, fields, print_one)
 
 

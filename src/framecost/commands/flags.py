@@ -121,6 +121,12 @@ _OTHER_KEYS: dict[str, Any] = ALLOCATION | {
     "counts_only": Annotated[
         bool, Option("--counts-only", help="Count parameters, operations and bytes, and time nothing.")
     ],
+    "gpu": Annotated[
+        str | None,
+        Option(
+            metavar="NAME,...", help="Estimate memory and time on GPUs that are not here: names, all, or FILE.toml."
+        ),
+    ],
     "budget_ms": BudgetMs,
     "budget_mb": BudgetMb,
     "executor": Annotated[Literal["local", "slurm"] | None, Option(help="Where the cases run. [default: local]")],
@@ -155,7 +161,7 @@ class SuiteFlags(Group):
         if several:
             kinds["suite"] = Annotated[Path | None, Option(metavar="FILE.toml", help="A file with these settings.")]
         for name, axis in SWEPT.items():
-            if several or not axis.only_in_sweeps:
+            if several or not axis.only_in_sweeps or name in keys:
                 metavar = SEVERAL if several or name == "runtime" else "NUMBER" if axis.most else "NAME"
                 text = axis.help.format(runtimes=", ".join(export_runtimes()), optimizations=optimization_choices())
                 kinds[name] = Annotated[str | None, Option(metavar=metavar, help=text)]
@@ -163,7 +169,7 @@ class SuiteFlags(Group):
             metavar=f"KEY={SEVERAL if several else 'VALUE'}", help="A model's own option. Repeat it for each."
         )
         kinds["set"] = Annotated[list[str] | None, setting]
-        kinds |= _USUAL_KEYS | {key: _OTHER_KEYS[key] for key in keys}
+        kinds |= _USUAL_KEYS | {key: _OTHER_KEYS[key] for key in keys if key not in SWEPT}
         # Where there may be a file, a flag that is not given leaves its key to that file.
         defaults = {"model": inspect.Parameter.empty, "counts_only": False, "effort": None if several else "normal"}
         self.flags = [

@@ -53,7 +53,9 @@ def gate(
     accept: Annotated[
         list[str] | None, Option(metavar="CASE", help="An intended change: a case, a model or a glob.")
     ] = None,
-    cases: Annotated[dict[str, Any], _CaseFlags(without=("threads", "fps", "video", "flow"), several=True)],
+    cases: Annotated[
+        dict[str, Any], _CaseFlags(without=("threads", "new_tokens", "fps", "video", "flow"), several=True)
+    ],
     threads: Annotated[str | None, Option(metavar=SEVERAL, help="CPU threads. [default: 1]")] = None,
     out: flags.Keep = None,
     as_json: flags.Json = False,

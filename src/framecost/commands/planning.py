@@ -14,8 +14,11 @@ if TYPE_CHECKING:
 
 
 def start_workers(suite: "Suite") -> None:
+    from framecost.bench.planning.gpus import gpus_named
     from framecost.bench.workers.worker import start_server
 
+    # A mistyped name is refused before any import of torch.
+    gpus_named(suite.gpu or ())
     start_server([*suite.model_names(), *suite.along("backbone")])
 
 

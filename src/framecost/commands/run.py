@@ -26,7 +26,17 @@ if TYPE_CHECKING:
     from framecost.bench.records.record import Record, Run
 
 
-_KEYS = ("baseline", "effort", "max_memory", "counts_only", "budget_ms", "budget_mb", "executor", *flags.ALLOCATION)
+_KEYS = (
+    "baseline",
+    "gpu",
+    "effort",
+    "max_memory",
+    "counts_only",
+    "budget_ms",
+    "budget_mb",
+    "executor",
+    *flags.ALLOCATION,
+)
 _MOST_WARNINGS = 5
 
 
@@ -46,8 +56,8 @@ def run(
 
     suite.require_models()
     refuse_if_huge(len(set(suite.model_names())) * suite.cases_per_model(), exact=False)
-    if suite.counts_only and (suite.budget_ms or suite.budget_mb):
-        raise InputError("A budget needs timings. Leave out --counts-only, or the budget.")
+    if suite.counts_only and suite.budget_ms:
+        raise InputError("--budget-ms needs timings. Leave out --counts-only, or the budget.")
     if export and (suite.executor == "slurm" or suite.counts_only):
         raise InputError("--export keeps the files that are timed here. Leave out --executor and --counts-only.")
     if suite.executor == "slurm" and not dry_run:

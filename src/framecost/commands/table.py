@@ -32,7 +32,7 @@ def table(
             "published: the architectures of the papers. movement: what the shift and other data movement cost."
         ),
     ] = "small",
-    suite: Annotated["Suite", SuiteFlags("baseline", "counts_only", "effort")],
+    suite: Annotated["Suite", SuiteFlags("new_tokens", "baseline", "gpu", "counts_only", "effort")],
     views: flags.Views = None,
     accuracy: flags.Accuracy = None,
     export: flags.Export = None,

@@ -130,7 +130,8 @@ def screenful(report: Report) -> str:
         findings.pop()
     while rows > 1 and len(lines(rows, findings)) > _MOST_LINES:
         rows -= 1
-    return "\n".join(lines(rows, findings))
+    estimates = [screenful(Report([], [], report.estimates, report.estimates))] if report.estimates else []
+    return "\n".join([*estimates, *lines(rows, findings)])
 
 
 def last_problems(report: Report) -> list[str]:

@@ -1,0 +1,85 @@
+"""The GPUs that --gpu names: ours in gpus.toml, and the user's in files of the same form. It needs no torch."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from framecost.bench.planning.reading import bad_value, read_toml
+from framecost.bench.records.case import Strict
+from framecost.errors import InputError, suggest
+
+_OURS = Path(__file__).with_name("gpus.toml")
+_MOST_GPUS = 100
+
+
+class Gpu(Strict):
+    """A GPU's data sheet. The limits refuse a figure in the wrong unit."""
+
+    model_config = ConfigDict(frozen=True, strict=True)
+
+    name: str
+    memory_mib: Annotated[float, Field(ge=1024, le=10**7)]
+    gb_per_s: Annotated[float, Field(ge=10, le=10**6)]
+    float32_tflops: Annotated[float, Field(gt=0, le=1000)]
+    tf32_tflops: Annotated[float, Field(gt=0, le=10**5)] | None = None
+    half_tflops: Annotated[float, Field(gt=0, le=10**5)]
+    watts: Annotated[float, Field(ge=5, le=10**4)]
+    # Measured time over the time that the data sheet gives. Only a GPU with measurements has one.
+    time_factor: Annotated[float, Field(ge=0.1, le=10)] | None = None
+    source: str = ""
+
+    @property
+    def is_ampere_or_later(self) -> bool:
+        """Whether it has TF32, bfloat16 and flash attention, which all came with Ampere."""
+        return self.tf32_tflops is not None
+
+
+def _read(file: Path) -> list[Gpu]:
+    found = []
+    for name, sheet in read_toml(file).items():
+        if not isinstance(sheet, dict):
+            raise InputError(f"{file}: {name} belongs to no GPU. Put a line such as [my-gpu] above it.")
+        sheet = {key.replace("-", "_"): value for key, value in sheet.items()}
+        if unknown := sorted(sheet.keys() - (Gpu.model_fields.keys() - {"name"})):
+            raise InputError(f"{file}: {unknown[0]} is not a key of a GPU. {suggest(unknown[0], Gpu.model_fields)}")
+        try:
+            found.append(Gpu(name=name, **sheet))
+        except ValidationError as error:
+            key = error.errors()[0]["loc"][0]
+            if key not in sheet:
+                raise InputError(f"{file}: [{name}] lacks {key}. Add it from the GPU's data sheet.") from None
+            raise bad_value(f"{file}: {key} of [{name}]", error) from None
+    if not found:
+        raise InputError(f"{file} holds no GPU. Start each with a line such as [my-gpu].")
+    return found
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())
+
+
+def _named(name: str) -> list[Gpu]:
+    if name.lower().endswith(".toml"):
+        return _read(Path(name).expanduser())
+    ours, wanted = _read(_OURS), _plain(name)
+    if wanted == "all":
+        return ours
+    if found := [gpu for gpu in ours if _plain(gpu.name) in (wanted, f"rtx{wanted}")]:
+        return found
+    sizes = [gpu.name for gpu in ours if gpu.name.startswith(f"{wanted}-")]
+    advice = f"Did you mean {' or '.join(sizes)}?" if sizes else suggest(wanted, [gpu.name for gpu in ours])
+    raise InputError(f"--gpu {name} is not a known GPU. {advice} For any other, name a FILE.toml with its data sheet.")
+
+
+def gpus_named(names: Iterable[str]) -> list[Gpu]:
+    """The GPUs for names in any letter case, for `all`, and for files."""
+    gpus = list(dict.fromkeys(gpu for name in names for gpu in _named(name)))
+    if len(gpus) > _MOST_GPUS:
+        raise InputError(f"--gpu names {len(gpus):,} GPUs, and the limit is {_MOST_GPUS}. Name fewer.")
+    shown = [gpu.name for gpu in gpus]
+    if twice := [name for name in shown if shown.count(name) > 1]:
+        raise InputError(f"--gpu has two data sheets for {twice[0]}. Give yours another name.")
+    return gpus
