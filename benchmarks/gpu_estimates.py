@@ -49,7 +49,7 @@ def here(patterns):
             batch = 2 if mode == "train" and entry.name == "c3d-bn" else None
             case = case_of(entry.name, mode, batch=batch).but(optimizer=optimizer)
             estimate = counts_of(case).estimated_memory_mb
-            if estimate > 8000:
+            if estimate > 5000:
                 print(f"{mode:10} {entry.name:26} left out, as it needs {estimate:.0f} MB")
                 continue
             with Worker(case.threads, Limits()) as worker:

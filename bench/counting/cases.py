@@ -13,7 +13,7 @@ from framecost.bench.host.user_code import blaming, describe, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Counts, FvcoreCount, StageCost
 from framecost.bench.runtimes import runtime_of
-from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout
+from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout, seed_all
 from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.holdings import frozen_graphs, has_own_kernels, identity_of
 from framecost.errors import InputError, UnsupportedError
@@ -23,6 +23,8 @@ from framecost.models.registry import lookup
 
 _WATCHED_STEPS, _WATCHING_S = 64, 3
 _FROZEN = "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
+_DRAWS = 6
+BY_CHANCE = "It draws the layers that it runs at random, so no one step stands for all. Set that chance to 0."
 _OWN_KERNELS = "TorchScript has optimised it into kernels of its own, so its macs are unknown too."
 
 
@@ -142,6 +144,16 @@ def is_built_by_user(case: Case) -> bool:
     return lookup(case.model).origin == "user" and not lookup(case.model).is_graph
 
 
+def depends_on_chance(case: Case, workload: Workload) -> bool:
+    """Whether calls differ in their macs by the numbers that they draw, as when layers are dropped in training."""
+    found = set()
+    for number in range(_DRAWS):
+        seed_all(number)
+        with suppress(Exception):
+            found.add(count_shapes(workload.call(), case.device, train=case.mode == "train").macs)
+    return len(found) > 1
+
+
 def _unequal_steps(workload: Workload) -> str | None:
     """Say why one step of a stream does not stand for the others, if its state grows or it has key frames."""
     live, (frame, state) = workload.module, workload.plain.args
@@ -174,6 +186,8 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
     counts = _without_counting(case, workload, cost).but(model_digest=digest)
     if cost is None:
         return counts.but(doubts={"counts": uncountable})
+    if cost._draws_numbers and case.mode == "train" and depends_on_chance(case, workload):
+        return counts.but(doubts={"counts": BY_CHANCE})
     if steps_with_state(workload.module) and is_built_by_user(case) and (cause := _unequal_steps(workload)):
         return counts.but(doubts={"counts": cause})
     if frozen_graphs(workload.module):

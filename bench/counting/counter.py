@@ -35,6 +35,7 @@ class Cost:
     by_module: dict[str, dict[str, int]] = field(repr=False)
     by_operator: dict[str, dict[str, int]] = field(repr=False)
     _backward_macs: int = field(repr=False)
+    _draws_numbers: bool = field(repr=False, compare=False)
     _memory: LiveMemory = field(repr=False, compare=False)
     _cache: Cache | None = field(repr=False, compare=False)
 
@@ -69,6 +70,7 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
         by_module=by_module,
         _cache=tally.cache,
         _backward_macs=tally.backward_macs,
+        _draws_numbers=tally.draws_numbers,
         _memory=tally.memory,
         by_operator={
             name: {quantity: amounts[quantity] for quantity in ("calls", "macs", "bytes_moved")}

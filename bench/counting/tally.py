@@ -1,5 +1,6 @@
 """Add up macs, bytes and live memory, by layer and by operator, while a model runs."""
 
+import random
 import threading
 import warnings
 from bisect import bisect_right
@@ -12,6 +13,7 @@ from math import prod
 from typing import Any, TypeVar
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
@@ -96,6 +98,11 @@ _OTHER_THREADS = "layers run in other threads"
 _FUSED_FORWARDS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward)
 
 
+def _random_state() -> tuple[Any, ...]:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position
+
+
 @cache
 def _returns_an_input(operator: Any) -> bool:
     return hasattr(operator, "_schema") and any(each.alias_info for each in operator._schema.returns)
@@ -111,7 +118,9 @@ class Tally(OperatorWatcher):
         self.running = [("", ExitStack())]
         # The number of the first autograd node of each stretch that one layer makes.
         self._layer_starts = [(0, "")]
-        self.in_formula = False
+        # Whether Python has seen a random number, by which it may have chosen its path.
+        self.draws_numbers = False
+        self.in_formula = self._has_drawn = False
         self.thread = threading.get_ident()
         self.by_layer: dict[str, Counter[str]] = defaultdict(Counter)
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
@@ -127,6 +136,10 @@ class Tally(OperatorWatcher):
         # A view of a real weight is a fake tensor with a storage of its own, which a real run would not allocate.
         if not _returns_an_input(run.func):
             self.memory.note(name, given, result, self._use())
+
+    def note_chance(self, name: str, run: partial[Any]) -> None:
+        self._has_drawn |= torch.Tag.nondeterministic_seeded in getattr(run.func, "tags", ())
+        self.draws_numbers |= self._has_drawn and name == "aten::_local_scalar_dense"
 
     def _use(self) -> Use:
         """What new memory is for. In the backward pass it belongs to the layer that made the running node."""
@@ -206,6 +219,7 @@ class Tally(OperatorWatcher):
     def _counted(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         result = run()
         self.note_memory(name, given, run, result)
+        self.note_chance(name, run)
         if name in ELEMENTWISE_OPERATORS:
             self.elementwise_ops += ELEMENTWISE_OPERATORS[name](given)
             return result
@@ -268,4 +282,6 @@ def tallying(module: nn.Module, make: Callable[[nn.Module], Kind]) -> Iterator[K
         for kind, name in ((threading.Thread, "start"), (ThreadPoolExecutor, "submit")):
             stack.enter_context(patch.object(kind, name, tally.handing_over(getattr(kind, name))))
         with uncompiled(), warnings.catch_warnings(action="ignore"), BeforeDispatch(tally), tally:
+            before = _random_state()
             yield tally
+            tally.draws_numbers |= _random_state() != before

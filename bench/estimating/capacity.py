@@ -22,7 +22,7 @@ def _crossing(first: Point, second: Point, memory: float) -> float:
 
 
 class Search:
-    """Searches the multiples of `step`, up to `most`, for the largest that fits.
+    """Searches the sizes that lie whole `step`s from the known one, up to `most`, for the largest that fits.
 
     `need_at` replays one size, and returns infinity if the model refuses it. `fixed` is the part of the need that
     no size changes. A replay beyond `reach` would take too long, so the curve is extended from there.
@@ -32,7 +32,7 @@ class Search:
         self, need_at: Callable[[int], float], known: dict[int, float], fixed: float, step: int, most: int, reach: int
     ) -> None:
         self._need_at, self._known, self._fixed = need_at, dict(known), fixed
-        self._step, self._most = step, most
+        self._step, self._most, self._smallest = step, most, min(known) % step or step
         self._reach = self._rounded(reach)
         self._replays_left = _MOST_REPLAYS
 
@@ -44,7 +44,8 @@ class Search:
         return {memory: self._largest(memory) for memory in ordered}
 
     def _rounded(self, size: float) -> int:
-        return int(min(size, self._most) + 1e-6) // self._step * self._step
+        steps = (int(min(size, self._most) + 1e-6) - self._smallest) // self._step
+        return self._smallest + steps * self._step if steps >= 0 else 0
 
     def _largest(self, memory: float) -> int | None:
         if self._fixed > memory:
@@ -95,13 +96,13 @@ class Search:
             first, second = ((math.log(n), math.log(max(1, need - self._fixed))) for n, need in (nearest, over[0]))
             power_law = math.exp(_crossing(first, second, math.log(max(1, memory - self._fixed))))
             size = min(max(power_law, low + self._step), high)
-        rounded = max(self._step, self._rounded(size))
+        rounded = max(self._smallest, self._rounded(size))
         return rounded + self._step if rounded in self._known and rounded < high else rounded
 
     def _beyond_reach(self, memory: float) -> int | None:
         """Extend the last three replays, if they lie nearly on a line, or on a parabola that a fourth confirms."""
         for share in (1 / 2, 3 / 4, 1 / 4):
-            if (size := max(self._step, self._rounded(share * max(self._known)))) not in self._known:
+            if (size := max(self._smallest, self._rounded(share * max(self._known)))) not in self._known:
                 self._known[size] = self._need_at(size)
             points = sorted(point for point in self._known.items() if point[1] < math.inf)
             if len(points) < 3:

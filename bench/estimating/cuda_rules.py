@@ -5,15 +5,18 @@ streams. So the few operators that allocate differently there are replaced in to
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.library import _scoped_library, fallthrough_kernel
+from torch.nn.functional import linear
 
 from framecost.bench.workload.call import map_tensors
 
@@ -57,21 +60,64 @@ def _dropout(tensor: Tensor, share: float, train: bool) -> Tensor:
     return dropped
 
 
+@contextmanager
+def _autocast_here() -> Iterator[None]:
+    """Let a model's own torch.autocast("cuda") act on the CPU, where its fake tensors are."""
+    start, enter, leave = torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__
+
+    def started(context: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        start(context, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
+
+    def on_the_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
+        """For a context that was made before these rules, as a decorator is."""
+
+        def moved(context: Any, *args: Any) -> Any:
+            with patch.object(context, "device", "cpu" if context.device == "cuda" else context.device):
+                return method(context, *args)
+
+        return moved
+
+    with patch.multiple(torch.autocast, __init__=started, __enter__=on_the_cpu(enter), __exit__=on_the_cpu(leave)):
+        yield
+
+
 class CudaRules:
     """The rules of a GPU with flash attention, or of an older one. `flash_mattered` says whether they would differ."""
 
     def __init__(self, *, has_flash: bool = True) -> None:
         self.has_flash, self.flash_mattered = has_flash, False
+        # The steps that recurrent layers take one after another, by the bytes of the weight that each reads.
+        self.recurrent_steps: Counter[int] = Counter()
+
+    def _recurrent(self, sequence: Tensor, state: Any, weights: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
+        """Stand in for cuDNN, which takes a whole layer at once. The CPU unrolls some layers and not others."""
+        has_biases, layers, _, _, is_bidirectional, batch_first = settings
+        states, directions = state if isinstance(state, list | tuple) else [state], 1 + is_bidirectional
+        each, (hidden, width) = len(weights) // (layers * directions), (states[-1].shape[-1], states[0].shape[-1])
+        for layer in range(layers):
+            outputs = []
+            for start in range(layer * directions * each, (layer + 1) * directions * each, each):
+                of_input, of_state, *others = weights[start : start + each]
+                gates = linear(sequence, of_input, others[0] if has_biases else None)
+                gates = gates + linear(gates[..., :width], of_state, others[1] if has_biases else None)
+                output = gates.sigmoid_()[..., :hidden].tanh()
+                outputs.append(output if width == hidden else linear(output, others[-1]))
+                self.recurrent_steps[of_state.numel() * gates.element_size()] += sequence.shape[int(batch_first)]
+            sequence = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
+        # The last states depend on all of it, and have their own shapes.
+        return sequence, *(first.to(sequence.dtype) + sequence.mean() for first in states)
 
     def _fuses(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
         tensors = (query, key, value)
         if any(each.dim() != 4 or each.stride(-1) != 1 or len(each) != len(query) for each in tensors):
             return False
         is_aligned = all(each.shape[-1] * each.element_size() % _ALIGNMENT_BYTES == 0 for each in tensors)
-        if is_aligned and query.shape[1] == key.shape[1]:
+        # The model may have switched kernels off, with sdpa_kernel.
+        if is_aligned and query.shape[1] == key.shape[1] and torch.backends.cuda.mem_efficient_sdp_enabled():
             return True
         # Only flash attention takes heads of any width, or fewer heads of keys than of queries.
         suits_flash = query.dtype in _HALF_TYPES and mask is None and query.shape[-1] <= _WIDEST_FLASH_HEAD
+        suits_flash &= torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.cudnn_sdp_enabled()
         self.flash_mattered |= suits_flash
         return suits_flash and self.has_flash
 
@@ -101,11 +147,11 @@ class CudaRules:
         casts: dict[str, Callable[..., Any]] = {
             _IN_FLOAT32: partial(_on_inputs_of, torch.float32),
             _RESULT_IN_FLOAT32: _with_float32_result,
-            _IN_HALF: partial(_on_inputs_of, torch.get_autocast_dtype("cpu")),
+            _IN_HALF: lambda *args, **kwargs: _on_inputs_of(torch.get_autocast_dtype("cpu"), *args, **kwargs),
         }
         had_fast_path = torch.backends.mha.get_fastpath_enabled()
         # torch warns that a kernel is being replaced.
-        with warnings.catch_warnings(action="ignore"), _scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"), _scoped_library("aten", "IMPL") as library, _autocast_here():
             for names, cast in casts.items():
                 for name in names.split():
                     packet, _, overload = name.partition(".")
@@ -114,6 +160,8 @@ class CudaRules:
             for name in _AS_GIVEN.split():
                 library.impl(name, fallthrough_kernel, "AutocastCPU")
             for key in ("CPU", "AutogradCPU"):
+                for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+                    library.impl(f"{layer}.input", self._recurrent, key)
                 library.impl("dropout", _dropout, key)
                 library.impl("scaled_dot_product_attention", self._attention, key)
             # The fast path is one operator, which would hide its allocations.

@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from framecost.axes import LARGEST_BATCH, MOST_FRAMES
+from framecost.bench.counting.cases import BY_CHANCE, depends_on_chance
 from framecost.bench.counting.memory import Use
 from framecost.bench.estimating.capacity import Search
 from framecost.bench.estimating.latency import latency_of
-from framecost.bench.estimating.replay import Replay, replay_case
+from framecost.bench.estimating.replay import Replay, on_the_cpu, replay_case
 from framecost.bench.host.user_code import describe
 from framecost.bench.planning.gpus import Gpu
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Estimated, GpuEstimate
+from framecost.bench.workload.build import build_shapes
 from framecost.models.registry import lookup
 
 # Assumed: what the driver, the context and the libraries take, and the gaps that the caching allocator leaves.
@@ -60,12 +62,13 @@ class _Sizes:
         return search.largest_in(map(_capacity, gpus))
 
     def _reach(self, step: int) -> int:
-        """The largest size that is quick to replay. A loop over frames has more operators for each."""
-        own, nearest = self._own_replay, self.replays.get(self.own + step) or self._own_replay
-        by_bytes = _MOST_REAL_BYTES * self.own / max(1, own.real_bytes)
-        more_operators = max(0, nearest.operators - own.operators) / step
-        by_operators = self.own + _MOST_OPERATORS / more_operators if more_operators else math.inf
-        return int(max(4 * step, min(by_bytes, by_operators, LARGEST_BATCH)))
+        """The largest size that is quick to replay. A loop over frames or clips has more operators for each."""
+        self.need_at(self.own + step)
+        own, next_one = self._own_replay, self.replays[self.own + step] or self._own_replay
+        by_bytes = _MOST_REAL_BYTES / max(1, next_one.real_bytes - own.real_bytes)
+        more_operators = next_one.operators - own.operators
+        by_operators = _MOST_OPERATORS / more_operators if more_operators > 0 else math.inf
+        return int(max(4 * step, self.own + step * min(by_bytes, by_operators, LARGEST_BATCH)))
 
 
 def _frame_step(frames: _Sizes) -> int | None:
@@ -173,6 +176,8 @@ def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:
     except (Exception, SystemExit) as error:
         cause = f"It has no estimate, as it does not run on shapes alone. Measure it on the GPU. {describe(error)}"
         return Estimated(estimates=unknown, doubts={"estimates": cause})
+    if with_flash(case).draws_numbers and depends_on_chance(here := on_the_cpu(case), build_shapes(here)):
+        return Estimated(estimates=unknown, doubts={"estimates": f"It has no estimate. {BY_CHANCE}"})
     older = [gpu for gpu in gpus if flash_matters and not gpu.is_ampere_or_later]
     others = [gpu for gpu in gpus if gpu not in older]
     parts = [_estimates(case, others, with_flash)] if others else []

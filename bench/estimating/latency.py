@@ -17,6 +17,10 @@ from framecost.bench.workload.call import tensors_in
 Precision = Literal["half", "tf32", "float32"]
 
 
+# cuDNN launches these itself, so they do not wait for Python.
+RECURRENT_STEP = "recurrent step"
+
+
 class Kernel(NamedTuple):
     kind: str
     macs: int
@@ -125,11 +129,14 @@ class Latency(NamedTuple):
 def latency_of(kernels: Counter[Kernel], gpu: Gpu, slowdowns: Mapping[str, float] = SLOWDOWNS) -> Latency:
     """The time of a call: that of its kernels, or of launching them if that takes longer."""
     times = {kernel: calls * kernel_ms(kernel, gpu, slowdowns) for kernel, calls in kernels.items()}
-    busy_ms, launches = sum(times.values()), kernels.total()
+    busy_ms, launches = (
+        sum(times.values()),
+        sum(calls for kernel, calls in kernels.items() if kernel.kind != RECURRENT_STEP),
+    )
 
     def is_unconfirmed(kernel: Kernel) -> bool:
         in_full_precision = bool(kernel.macs) and kernel.precision != "half" and "depthwise" not in kernel.kind
-        return kernel.kind.startswith("3D") or in_full_precision
+        return kernel.kind.startswith(("3D", RECURRENT_STEP)) or in_full_precision
 
     unconfirmed_ms = sum(ms for kernel, ms in times.items() if is_unconfirmed(kernel))
     low, high = CONFIRMED_RANGE if gpu.time_factor and unconfirmed_ms < _NOTICEABLE_SHARE * busy_ms else WIDE_RANGE

@@ -13,7 +13,7 @@ from framecost.bench.counting.formulas import bytes_written, may_multiply, touch
 from framecost.bench.counting.memory import LiveMemory, Use
 from framecost.bench.counting.tally import FORMULAS, Tally, tallying
 from framecost.bench.estimating.cuda_rules import CudaRules
-from framecost.bench.estimating.latency import Kernel, kernel_of
+from framecost.bench.estimating.latency import RECURRENT_STEP, Kernel, kernel_of
 from framecost.bench.records.case import Case
 from framecost.bench.workload.build import Workload, build_shapes
 from framecost.bench.workload.call import Call, loss_of, tensors_in
@@ -39,6 +39,7 @@ class Replay:
     # Work whose time cannot be estimated.
     unknown: set[str] = field(default_factory=set)
     flash_mattered: bool = False
+    draws_numbers: bool = False
     # What a replay costs here: its operators, and the inputs that had to be real.
     operators: int = 0
     real_bytes: int = 0
@@ -64,6 +65,7 @@ class _Launches(Tally):
         result, replay = run(), self._replay
         replay.operators += 1
         self.note_memory(name, given, run, result)
+        self.note_chance(name, run)
         if touches_nothing(name, run.func) or not tensors_in(result):
             return result
         macs = FORMULAS[name](given, result) if name in FORMULAS else None if may_multiply(name) else 0
@@ -126,15 +128,21 @@ def replay_call(call: Call, case: Case, *, has_flash: bool = True) -> Replay:
         replay.context_share = module.context_share(call.kwargs, case.new_tokens or 0)
     else:
         replay.unknown |= {work for work in tally.uncounted if "::" not in work}
-    replay.flash_mattered = rules.flash_mattered
+    for size, steps in rules.recurrent_steps.items():
+        # A product and its gates, and in training their gradients.
+        replay.kernels[Kernel(RECURRENT_STEP, 0, size // 2)] += steps * (4 if train else 2)
+    replay.draws_numbers, replay.flash_mattered = tally.draws_numbers, rules.flash_mattered
     replay.real_bytes = bytes_written([tensor for tensor in call.tensors() if not tensor.is_meta])
     return replay
 
 
+def on_the_cpu(case: Case) -> Case:
+    """The case that is built for a replay. TF32 changes no tensor, and the CPU would refuse it."""
+    return case.but(device="cpu", dtype="float32" if case.dtype == "tf32" else case.dtype, video=None, new_tokens=None)
+
+
 def replay_case(case: Case, *, has_flash: bool = True) -> Replay:
-    # TF32 changes no tensor, and the CPU would refuse it.
-    dtype = "float32" if case.dtype == "tf32" else case.dtype
-    workload = build_shapes(case.but(device="cpu", dtype=dtype, video=None, new_tokens=None))
+    workload = build_shapes(on_the_cpu(case))
     replay = replay_call(workload.call(), case, has_flash=has_flash)
     replay.peak += _held(workload)
     return replay

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from framecost.errors import InputError, suggest
 
 _OURS = Path(__file__).with_name("gpus.toml")
 _MOST_GPUS = 100
+_EXAMPLE = "[my-gpu], with no space or dot in the name, and memory_mib = 12288, with no unit."
 
 
 class Gpu(Strict):
@@ -39,12 +41,16 @@ class Gpu(Strict):
 
 def _read(file: Path) -> list[Gpu]:
     found = []
-    for name, sheet in read_toml(file).items():
+    for name, sheet in read_toml(file, _EXAMPLE).items():
         if not isinstance(sheet, dict):
             raise InputError(f"{file}: {name} belongs to no GPU. Put a line such as [my-gpu] above it.")
         sheet = {key.replace("-", "_"): value for key, value in sheet.items()}
-        if unknown := sorted(sheet.keys() - (Gpu.model_fields.keys() - {"name"})):
-            raise InputError(f"{file}: {unknown[0]} is not a key of a GPU. {suggest(unknown[0], Gpu.model_fields)}")
+        if parts := [key for key, value in sheet.items() if isinstance(value, dict)]:
+            raise InputError(f'{file}: a dot divides a name in TOML. Write ["{name}.{parts[0]}"].')
+        keys = [key for key in Gpu.model_fields if key != "name"]
+        if unknown := [key for key in sheet if key not in keys]:
+            advice = "The name goes in the brackets." if unknown[0] == "name" else suggest(unknown[0], keys)
+            raise InputError(f"{file}: {unknown[0]} is not a key of a GPU. {advice}")
         try:
             found.append(Gpu(name=name, **sheet))
         except ValidationError as error:
@@ -69,14 +75,18 @@ def _named(name: str) -> list[Gpu]:
         return ours
     if found := [gpu for gpu in ours if _plain(gpu.name) in (wanted, f"rtx{wanted}")]:
         return found
-    sizes = [gpu.name for gpu in ours if gpu.name.startswith(f"{wanted}-")]
-    advice = f"Did you mean {' or '.join(sizes)}?" if sizes else suggest(wanted, [gpu.name for gpu in ours])
+    names = [gpu.name for gpu in ours]
+    # A longer name, such as nvidia-smi's, starts with the model.
+    near = [each for each in names if re.match(rf"{each.partition('-')[0]}(?!\d$|0)", wanted)]
+    near = near or get_close_matches(wanted, names, cutoff=0.7)
+    advice = f"Did you mean {' or '.join(near)}?" if near else f"Choose from {', '.join(names)}."
     raise InputError(f"--gpu {name} is not a known GPU. {advice} For any other, name a FILE.toml with its data sheet.")
 
 
 def gpus_named(names: Iterable[str]) -> list[Gpu]:
     """The GPUs for names in any letter case, for `all`, and for files."""
-    gpus = list(dict.fromkeys(gpu for name in names for gpu in _named(name)))
+    each = (name.strip() for text in names for name in text.split(","))
+    gpus = list(dict.fromkeys(gpu for name in each if name for gpu in _named(name)))
     if len(gpus) > _MOST_GPUS:
         raise InputError(f"--gpu names {len(gpus):,} GPUs, and the limit is {_MOST_GPUS}. Name fewer.")
     shown = [gpu.name for gpu in gpus]

@@ -53,7 +53,7 @@ def _spelled_axis(values: Any) -> Any:
     return list(map(keep, values)) if isinstance(values, list) else keep(values)
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, example: str = 'models = ["shift", "lstm"]') -> dict[str, Any]:
     try:
         if path.stat().st_size > _LARGEST_FILE_BYTES:
             raise InputError(f"{path} is over 1 MB, which is too large for settings. Name a TOML file.")
@@ -63,7 +63,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f'{path} is not valid TOML: {error}. Lines read like: models = ["shift", "lstm"]') from None
+        raise InputError(f"{path} is not valid TOML: {error}. Lines read like: {example}") from None
 
 
 def settings_in(table: Mapping[str, Any], path: Path) -> dict[str, Any]:

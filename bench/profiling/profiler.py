@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 from framecost.bench.host.devices import DEVICES
+from framecost.bench.host.load import CpuReading
 from framecost.bench.profiling import timeline
 from framecost.bench.profiling.timeline import Site, Traffic, kind_of, traffic_of
 from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles
-from framecost.bench.records.measurements import Ceilings, Part, Profile, Profiled
+from framecost.bench.records.profiles import Ceilings, Part, Profile, Profiled
 from framecost.bench.records.statistics import timing_of
 from framecost.bench.timing import ceilings
 from framecost.bench.timing.later_calls import require_equal_work
 from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.timing.rounds import Effort
 from framecost.bench.timing.stopwatch import conversions_ms
+from framecost.bench.timing.timings import BUSY_SHARE
 from framecost.bench.workload.build import is_all_ours
 from framecost.bench.workload.clips import FreshCall
 
@@ -95,9 +97,9 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     # CUDA's profiler stays attached and slows every later launch, so there all plain calls come first.
     for _ in range(4 * effort.min_processes if ready.device.is_accelerator else 0):
         time_plain_calls()
-    start = time.monotonic()
+    start, load = time.monotonic(), CpuReading.now()
     while len(profiled) < 2 * effort.min_processes or (
-        time.monotonic() - start < 2 * effort.seconds_per_case and len(profiled) < _MOST_PASSES
+        time.monotonic() - start < effort.seconds_per_case and len(profiled) < _MOST_PASSES
     ):
         if not ready.device.is_accelerator:
             time_plain_calls()
@@ -106,6 +108,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
         call.get_ready()
         converting.append({} if cuda else conversions_ms(call.module, call))
         profiled.append(timeline.times_ms(recording, traffic.sites, cuda=cuda))
+    busy = load.lost_share(CpuReading.now(), case.threads) > BUSY_SHARE
     require_equal_work(setup := ready.setup())
     if trace:
         OwnFiles(trace.parent).write(trace.name, timeline.trace_of(recording))
@@ -118,6 +121,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     parts = _parts(traffic, times, limits, case.product_type())
     return Profiled(
         **dict(setup),
+        busy=busy,
         latency_ms=latency_ms,
         interval_ms=timing.interval_ms,
         samples_ms=timing.samples_ms,

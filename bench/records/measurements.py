@@ -14,7 +14,7 @@ EXACT_METRICS = ("params", "macs", "bytes_moved")
 Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
 Interval = tuple[float, float]
 # The figures that can be withheld. `input` is all that is probed, and stands only in stored results.
-Doubted = Literal["input", "counts", "latency", "order", "field", "flow", "accuracy", "estimates"]
+Doubted = Literal["input", "counts", "latency", "order", "field", "flow", "accuracy", "estimates", "advice"]
 Value = bool | int | float | str | None
 
 
@@ -227,46 +227,6 @@ class ClaimCheck(Strict):
 
 class Claimed(Probed):
     claims: list[ClaimCheck] = []
-
-
-class Part(Strict):
-    """One operator's calls in one layer. Time that is found inside or between operators has no calls and no bytes."""
-
-    layer: str
-    operator: str
-    kind: Literal["arithmetic", "elementwise", "movement", "python"]
-    ms: float
-    calls: int = 0
-    macs: int = 0
-    bytes_read: int = 0
-    bytes_written: int = 0
-    bound_ms: float = 0
-
-
-class Ceilings(Strict):
-    gmacs_per_s: dict[str, float]
-    cached_gb_per_s: float
-    memory_gb_per_s: float
-    cache_bytes: int
-
-
-class Transfer(Strict):
-    dtype: str
-    pinned: bool
-    bytes: int
-    ms: float
-
-
-class Profile(Strict):
-    parts: list[Part]
-    remainder_ms: float
-    lower_bound_ms: float
-    ceilings: Ceilings
-    transfers: list[Transfer]
-
-
-class Profiled(Timing):
-    profile: Profile | None = None
 
 
 class Score(Strict):

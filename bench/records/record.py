@@ -23,12 +23,12 @@ from framecost.bench.records.measurements import (
     Generated,
     LaterCalls,
     Measurement,
-    Profiled,
     Scored,
     Supplied,
     VideoCost,
 )
 from framecost.bench.records.privacy import source_line_in, without_private
+from framecost.bench.records.profiles import Advised, Profiled
 
 FORMAT = 1
 _RATIO = ("latency_ratio", "ratio_interval", "whole_call_ratio", "whole_call_interval", "extra_movement_ms")
@@ -86,6 +86,7 @@ class Published(Strict):
 
 
 class Record(
+    Advised,
     Estimated,
     Generated,
     Scored,

@@ -198,6 +198,8 @@ class OneByOne(Stage):
     sole_case: bool = True
     # A file that the job writes.
     leaves: Path | None = None
+    # With this, a failure is only a note.
+    excuse: str | None = None
 
     def has_left_its_files(self, record: Record) -> bool:
         return self.leaves is None or bool(OwnFiles(self.leaves.parent).matching(self.leaves.name))
@@ -220,9 +222,9 @@ class OneByOne(Stage):
                         raise CaseFailure("error", cause, bad_input=True)
                     measured = [*shared, worker.call(self.job_for(pipeline, case), case)]
                 except CaseFailure as failure:
-                    if self.sole_case and failure.bad_input:
+                    if self.sole_case and failure.bad_input and not self.excuse:
                         raise InputError(failure.cause) from None
-                    measured = [failure.outcome()]
+                    measured = [Outcome(notes=[f"{self.excuse} {failure.cause}"]) if self.excuse else failure.outcome()]
                 pipeline.add({case: measured})
                 pipeline.progress(done / len(cases))
 

@@ -9,7 +9,7 @@ import cpuinfo
 import torch
 
 from framecost.bench.host.devices import DEVICES, synchroniser
-from framecost.bench.records.measurements import Transfer
+from framecost.bench.records.profiles import Transfer
 from framecost.bench.timing.stopwatch import Sampler
 
 # Without hardware for a dtype, the next size would take many seconds.

@@ -12,7 +12,7 @@ from framecost.bench.records.measurements import Setup, StageCost, Timing
 from framecost.bench.timing.turns import Turn
 
 # The system counts CPU time in ticks of 10 ms, so a smaller share cannot be told from none.
-_BUSY_SHARE = 0.15
+BUSY_SHARE = 0.15
 _OTHER_TIMES = ("movement_ms", "conversion_ms", "extra_movement_ms", "flow_ms")
 Levelled = TypeVar("Levelled", bound=Timing)
 
@@ -111,7 +111,7 @@ class TurnsTaken:
         parts = (self.setup, self.first_calls, statistics.typical_memory(self.memory))
         timing = statistics.timing_of(groups).adding(*parts)
         timing.p90_ms = float(np.percentile(np.concatenate(groups), 90))
-        timing.busy = median(self.lost_shares) > _BUSY_SHARE
+        timing.busy = median(self.lost_shares) > BUSY_SHARE
         timing.flow_ms = median(self.flow_ms) if self.flow_ms else None
         timing.page_faults = median(turn.page_faults for turn in turns)
         timing.movement_ms = self.movement_ms()

@@ -291,7 +291,7 @@ def _repeating_draws(weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return weight
 
 
-def _seed(seed: int = 0) -> None:
+def seed_all(seed: int = 0) -> None:
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
@@ -299,7 +299,7 @@ def _seed(seed: int = 0) -> None:
 
 def build(case: Case, seed: int = 0) -> Workload:
     """Build the case with real weights and inputs, the same ones every time."""
-    _seed(seed)
+    seed_all(seed)
     with patch.object(Tensor, "uniform_", _repeating_draws) if is_all_ours(case) else nullcontext():
         return _assemble(case, case.device, pixels=True)
 
@@ -307,7 +307,7 @@ def build(case: Case, seed: int = 0) -> Workload:
 def build_shapes(case: Case) -> Workload:
     """Build on the meta device. The user's code may read values or fill caches as it builds, so it gets weights."""
     if lookup(case.model).origin == "user":
-        _seed()
+        seed_all()
         return _assemble(case, case.device, pixels=case.mode == "stream")
     with torch.device("meta"):
         return _assemble(case, "meta", pixels=False)

@@ -1,8 +1,8 @@
 """The tuned path, as changes to a module's layers: folded batch norms, fused blocks and channels-last weights."""
 
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,17 +18,27 @@ from framecost.models.tuning.packed import Packed, PackedConv, pack
 _NORMS = {nn.Conv1d: nn.BatchNorm1d, nn.Conv2d: nn.BatchNorm2d, nn.Conv3d: nn.BatchNorm3d}
 
 
+def folded_weights(tensors: Sequence[Tensor | None], eps: float) -> tuple[Tensor, Tensor]:
+    """The weight and the bias of a convolution that also does its batch norm's work.
+
+    The `tensors` are the convolution's weight and bias, and the norm's mean, variance, weight and bias.
+    """
+    # In float32 or better, since a half-precision scale would cost accuracy for nothing.
+    dtype = cast(Tensor, tensors[0]).dtype
+    widened: list[Any] = [
+        each if each is None else each.to(torch.promote_types(dtype, torch.float32)) for each in tensors
+    ]
+    weight, bias, mean, variance, scale, offset = widened
+    weight, bias = fuse_conv_bn_weights(weight, bias, mean, variance, eps, scale, offset)
+    return weight.detach().to(dtype), bias.detach().to(dtype)
+
+
 def fold(layer: Any, norm: Any) -> bool:
     """Fold a batch norm into the layer before it. If this returns True, the caller must remove `norm`."""
     if type(norm) is not _NORMS.get(type(layer)) or norm.running_var is None:
         return False
-    # In float32 or better, since a half-precision scale would cost accuracy for nothing.
-    dtype, wide = layer.weight.dtype, torch.promote_types(layer.weight.dtype, torch.float32)
-    given = (layer.weight, layer.bias, norm.running_mean, norm.running_var, norm.weight, norm.bias)
-    widened: list[Any] = [tensor if tensor is None else tensor.to(wide) for tensor in given]
-    weight, bias, mean, variance, scale, offset = widened
-    folded = fuse_conv_bn_weights(weight, bias, mean, variance, norm.eps, scale, offset)
-    layer.weight, layer.bias = (nn.Parameter(tensor.to(dtype), requires_grad=False) for tensor in folded)
+    tensors = (layer.weight, layer.bias, norm.running_mean, norm.running_var, norm.weight, norm.bias)
+    layer.weight, layer.bias = (nn.Parameter(each, requires_grad=False) for each in folded_weights(tensors, norm.eps))
     return True
 
 
@@ -78,17 +88,17 @@ def choose_shift(block: Block) -> str | None:
     return "fused" if fused else "in-place"
 
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def to_channels_last(module: nn.Module) -> int:
     """Make convolutions' weights channels-last, which keeps their outputs, and the layers after them, in that
     format."""
     convolutions = [m for m in module.modules() if isinstance(m, nn.modules.conv._ConvNd)]
-    convolutions = [layer for layer in convolutions if layer.weight.dim() in _CHANNELS_LAST]
+    convolutions = [layer for layer in convolutions if layer.weight.dim() in CHANNELS_LAST]
     for layer in convolutions:
         if not isinstance(layer, Packed):
-            layer.weight.data = layer.weight.data.to(memory_format=_CHANNELS_LAST[layer.weight.dim()])
+            layer.weight.data = layer.weight.data.to(memory_format=CHANNELS_LAST[layer.weight.dim()])
     return len(convolutions)
 
 

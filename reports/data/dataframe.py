@@ -34,6 +34,8 @@ def frame_of(records: Sequence[Record], asked: Iterable[str] = ()) -> pd.DataFra
 
 def load(folder: str | os.PathLike[str]) -> pd.DataFrame:
     """A results folder as a DataFrame: a row for each record, and a column for each field and each option."""
+    if not isinstance(folder, str | os.PathLike):
+        raise InputError(f"framecost.load takes the path of a results folder, and not {folder!r}.")
     return frame_of(read_records(Path(folder).expanduser(), lambda message: warnings.warn(message, stacklevel=4)))
 
 

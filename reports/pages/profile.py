@@ -1,21 +1,23 @@
 """Where one model's time and bytes go."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from framecost.bench.records.measurements import Ceilings, Part, Profile
+from framecost.bench.records.profiles import Ceilings, Part, Profile
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells, figures
 from framecost.reports.data.cells import LATENCY, MACS
 from framecost.reports.data.figures import fixed, number, share
 from framecost.reports.data.naming import group, row_name
 from framecost.reports.data.words import distinct
-from framecost.reports.formats.document import MISSING, Block, Columns, Plot, Report, Table, section, table_of
+from framecost.reports.formats.document import MISSING, Block, Columns, Heading, Plot, Report, Table, section, table_of
 from framecost.reports.formats.plots import COLOURS, is_narrow, label_points, log_log, make_room
 from framecost.reports.sections import provenance
+from framecost.reports.sections.advice import METHOD as FIXES
+from framecost.reports.sections.advice import advice_findings, advice_sections, advice_table, lines_table
 from framecost.reports.sections.page import page
 
 _NAMED = 5
@@ -212,12 +214,17 @@ def profile_report(records: Sequence[Record]) -> Report:
     points = [(row.name, row.intensity() or 0, row.of("macs"), row.ms) for row in layers if row.of("macs") and row.ms]
     main = _by_kind(record, profile)
     body = [
+        *advice_sections(record),
+        Heading("By class of operator"),
         main,
         *roofline(record, profile.ceilings, [point for point in points if point[1]]),
         *section("By operator", _by_operator(record, profile)),
         *section("By module", _by_module(record, profile)),
         *section("The slowest layers", _table("layers", "Layer", layers[:_MOST_LAYERS], record)),
         *_ceilings(profile),
-        *provenance.closing(records, [provenance.counting(records), *METHOD]),
+        *provenance.closing(records, [provenance.counting(records), *METHOD, *([FIXES] if record.lines else [])]),
     ]
-    return page(f"Where the time of {row_name(record)} goes", records, _findings(record, profile, layers), body, main)
+    found = [*advice_findings(record), *_findings(record, profile, layers)]
+    screen = advice_table(record) if record.advice else lines_table(record) if record.lines else main
+    screen = screen if screen is main else replace(screen, caption=f"{main.caption} {screen.caption}")
+    return page(f"Where the time of {row_name(record)} goes", records, found, body, main, screen)

@@ -130,7 +130,7 @@ class Budget:
         if any(record.order for record in records):
             columns["Order"] = lambda fit: exact(fit.order)
         columns["Next"] = self._next
-        if not any(record.latency_ms for record in records):
+        if self.mb and not self.ms and any(map(_is_only_counted, records)) and not any(r.latency_ms for r in records):
             where = "on CUDA" if any(record.estimates for record in records) else "on this machine"
             names = {"Peak memory (MB)": "Estimated memory (MB)"}
             columns = {names.get(name, name): cell for name, cell in columns.items() if name != "Latency (ms)"}

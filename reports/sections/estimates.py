@@ -7,6 +7,7 @@ from typing import NamedTuple
 from framecost.axes import LARGEST_BATCH, MOST_FRAMES
 from framecost.bench.records.measurements import GpuEstimate, Interval
 from framecost.bench.records.record import Record
+from framecost.reports.data.cells import same_input, shape, size
 from framecost.reports.data.figures import Figure, exact, share
 from framecost.reports.data.naming import row_name
 from framecost.reports.data.words import due, listed, sentences
@@ -43,16 +44,16 @@ def _token_time(row: _Row) -> Figure:
     return _time(row, row.on.token_ms, row.on.token_range)
 
 
-def _most(size: int | None, limit: int) -> str:
+def _most(count: int | None, limit: int) -> str:
     """The search stops at the largest size that a case may have."""
-    return "none" if size == 0 else f"≥{exact(size)}" if size and size > limit - 8 else exact(size)
+    return "none" if count == 0 else f"≥{exact(count)}" if count and count > limit - 8 else exact(count)
 
 
 def _caption(rows: Sequence[_Row]) -> str:
     waiting = any(row.on.waits_for_launches and row.on.fits for row in rows)
     notes = {
         "Memory is torch's peak, and a fit also allows for CUDA's own needs.": True,
-        "The largest batch is at these frames, and the most frames at this batch.": True,
+        "The largest batch is at the given frames, and the most frames at the given batch.": True,
         "Nothing multiplies in TF32, which torch allows by default for convolutions.": any(
             r.dtype == "float32" for r, _ in rows
         ),
@@ -67,6 +68,9 @@ def _caption(rows: Sequence[_Row]) -> str:
 def estimates_table(records: Sequence[Record]) -> Table:
     rows = _rows(records)
     side: Columns[_Row] = {"Model": lambda row: row_name(row.record), "GPU": lambda row: row.on.gpu}
+    # The caption states only what all rows share.
+    is_stated = len({same_input(record) for record, _ in rows}) == 1 and not rows[0].record.own_inputs
+    inputs: Columns[_Row] = {"Input": lambda row: f"{shape(row.record)}, batch {row.record.batch}"}
     shown: Columns[_Row] = {
         "Fits": lambda row: exact(row.on.fits),
         "Est. memory (GB)": lambda row: str(_gigabytes(row.on.memory_mb)),
@@ -76,6 +80,11 @@ def estimates_table(records: Sequence[Record]) -> Table:
         "Most frames": lambda row: _most(row.on.most_frames, MOST_FRAMES),
     }
     plain: Columns[_Row] = {
+        "Batch": lambda row: str(row.record.batch),
+        "Frames": lambda row: str(row.record.frames),
+        "Size": lambda row: str(size(row.record)),
+        "Type": lambda row: row.record.dtype,
+        "Mode": lambda row: row.record.mode,
         "Estimated to fit": shown["Fits"],
         "Estimated memory (MB)": lambda row: Figure(row.on.memory_mb).in_full(),
         "Estimated largest batch": lambda row: Figure(row.on.largest_batch).in_full(),
@@ -86,7 +95,14 @@ def estimates_table(records: Sequence[Record]) -> Table:
     if any(row.on.token_ms for row in rows):
         plain["Estimated token, low (ms)"] = lambda row: _token_time(row).end(0).in_full()
         plain["Estimated token, high (ms)"] = lambda row: _token_time(row).end(1).in_full()
-    table = table_of("estimates", rows, side | shown, _caption(rows), plain=side | plain, spare=["Est. memory (GB)"])
+    table = table_of(
+        "estimates",
+        rows,
+        side | ({} if is_stated else inputs) | shown,
+        _caption(rows),
+        plain=side | plain,
+        spare=["Est. memory (GB)"],
+    )
     return table.without_empty_columns()
 
 

@@ -157,7 +157,10 @@ def test_bad_input_gets_one_line_and_status_2(cli, tmp_path, words, message):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("shift --dtype fp16", "--dtype cannot be 'fp16'. Choose from float32, tf32, bfloat16, float16 or int8."),
+        (
+            "shift --dtype fp16",
+            "--dtype cannot be 'fp16'. Choose from float32, tf32, bfloat16, float16, autocast or int8.",
+        ),
         ("shift --frames 0", "--frames cannot be '0'. Input should be greater than or equal to 1."),
         ("net.py:build", "net.py:build needs a value for width. Add --set width=VALUE, or give it a default."),
     ],

@@ -75,7 +75,7 @@ def test_smolvlms_stages_follow_from_its_config():
 def test_a_real_run_has_the_counts_from_shapes(folders, family):
     case = case_of(folders[family], frames=4, size=56, batch=2)
     counts, real = counts_of(case), count_running(build(case).call())
-    assert (real.macs, real.params, real._cache_bytes) == (counts.macs, counts.params, counts.cache_bytes)
+    assert (real.macs, real.params, real._cache.bytes) == (counts.macs, counts.params, counts.cache_bytes)
 
 
 @pytest.mark.parametrize("frames", [24, 4096])

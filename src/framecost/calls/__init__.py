@@ -96,7 +96,7 @@ def run(*models: Any, **options: Any) -> pd.DataFrame:
 
 def list_models(pattern: str = "*") -> pd.DataFrame:
     """The registered models, or those that match a glob or a part of a name."""
-    return pd.DataFrame(map(described, matching(pattern)))
+    return pd.DataFrame(map(described, matching(str(pattern))))
 
 
 class ShownReport:

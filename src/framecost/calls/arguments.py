@@ -9,6 +9,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
+from framecost.axes import SWEPT
 from framecost.bench.planning.option_values import typed_value
 from framecost.bench.planning.reading import bad_value, validated
 from framecost.bench.planning.suite import Suite
@@ -97,6 +98,7 @@ class Call:
         for name, value in options.items():
             if name not in known:
                 own = f" A model's own option goes in set={{{name!r}: ...}}." if "set" in known else ""
+                own = " framecost.run has it." if name in SWEPT and "set" in known else own
                 raise InputError(f"framecost.{command.__name__} has no option {name!r}. {suggest(name, known)}{own}")
             if value is not None:
                 self._given[name] = self._read(known[name], value)
@@ -131,6 +133,8 @@ class Call:
         if name in ("baseline", "temporal"):
             return list(_model_names([value], self.objects))
         if not isinstance(value, Mapping):
+            if name in _PATHS and not isinstance(value, str | os.PathLike):
+                raise InputError(f"{name} cannot be {value!r}. Give a path.")
             return _texts(name, Path(value).expanduser() if name in _PATHS else value)
         if self.command.__name__ == "report" and any(map(callable, [*value, *value.values()])):
             raise InputError(f"{name} cannot tell which row an object had. Name the row by its label or its model.")

@@ -122,7 +122,7 @@ _OTHER_KEYS: dict[str, Any] = ALLOCATION | {
         bool, Option("--counts-only", help="Count parameters, operations and bytes, and time nothing.")
     ],
     "gpu": Annotated[
-        str | None,
+        list[str] | None,
         Option(
             metavar="NAME,...", help="Estimate memory and time on GPUs that are not here: names, all, or FILE.toml."
         ),

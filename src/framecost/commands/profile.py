@@ -25,9 +25,10 @@ def profile(
     suite: Annotated["Suite", SuiteFlags("effort", without=("runtime", "video", "flow"))],
     mode: Annotated[Literal["inference", "stream"], Option(help="A whole clip, or one new frame.")] = "inference",
     trace: Annotated[bool, Option("--trace", help=f"Also write {TRACE} beside the report, for Perfetto.")] = False,
+    no_advice: Annotated[bool, Option("--no-advice", help="Try no fixes.")] = False,
     destination: DestinationFlags,
 ) -> None:
-    """Show where one model's time and bytes go."""
+    """Show where one model's time goes, and which edits would save some."""
     run = describe_run("profile", suite.effort)
     with destination.journal("profile", run) as journal:
         case = cases_of_one_model(suite)[0].but(mode=mode)
@@ -45,7 +46,8 @@ def profile(
         if case.device == "mps":
             raise InputError("torch's profiler does not time MPS kernels. Use --device cpu.")
         file = (journal.folder / TRACE).absolute() if trace and journal.folder else None
-        records = list(destination.measure(profile_study(case, run, suite.limits(), file), journal).values())
+        study = profile_study(case, run, suite.limits(), file, tries_fixes=not no_advice)
+        records = list(destination.measure(study, journal).values())
         own = OwnFiles(journal.folder) if journal.folder else None
         if own and not trace:
             own.remove(own.matching(TRACE))

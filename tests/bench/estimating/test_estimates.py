@@ -1,8 +1,10 @@
 """Estimates for GPUs: the search for what fits, the time, the data sheets, and the commands."""
 
 import csv
+import functools
 import json
 import math
+import random
 from collections import Counter
 from pathlib import Path
 
@@ -76,6 +78,47 @@ def test_frames_come_in_the_steps_that_the_model_takes_and_a_fixed_clip_has_no_m
     assert only.most_frames is None and only.largest_batch > 1
 
 
+def test_a_model_that_takes_4k_plus_1_frames_gets_such_a_number(own_case):
+    causal = own_case(
+        lambda: Apply(lambda x: x[:, :, 1:].unflatten(2, (-1, 4)).exp().exp()), frames=17, size=448, batch=3
+    )
+    (found,) = estimate_case(causal, gpus_named(["t4"])).estimates
+    assert found.most_frames % 4 == 1 and found.most_frames > 400
+
+
+@pytest.mark.parametrize("draw", [random.random, lambda: torch.rand([])], ids=["python", "torch"])
+@pytest.mark.parametrize(("chance", "is_known"), [(0.5, False), (0, True)])
+def test_layers_that_are_dropped_at_random_have_no_count_and_no_estimate(own_case, draw, chance, is_known):
+    def forward(x, first, *layers):
+        x = first(x)
+        for layer in layers:
+            x = x if draw() < chance else layer(x)
+        return x
+
+    case = own_case(lambda: Apply(forward, *(nn.Conv3d(3, 3, 1) for _ in range(9)))).but(mode="train")
+    assert (counts_of(case).macs is not None) == is_known
+    assert (estimate_case(case, gpus_named(["t4"])).estimates[0].fits is not None) == is_known
+
+
+def test_rows_on_other_inputs_say_so(cli):
+    write({"net.py": NET + "\ndef long(frames=16): return build()"})
+    shown = cli("table", "net.py:build", "net.py:long", "--counts-only", "--gpu", "t4", "--gpu", "l4").out
+    assert shown.count("16 × 112², batch 1") == shown.count(" 8 × 112², batch 1") == 2
+
+
+def test_a_loop_over_clips_is_extended_from_a_small_batch(own_case):
+    batches = []
+
+    def forward(x):
+        batches.append(len(x))
+        return [functools.reduce(lambda clip, _: clip + 1, range(100), clip) for clip in x]
+
+    (found,) = estimate_case(own_case(lambda: Apply(forward), size=224), gpus_named(["t4"])).estimates
+    # Each clip and its result, with a tenth more, in what CUDA leaves of the memory.
+    assert found.largest_batch == pytest.approx((15360 * 2**20 - 1e9) / 1.1 / (2 * 3 * 8 * 224**2 * 4), abs=2)
+    assert max(batches) < 40
+
+
 def test_a_factorys_own_inputs_need_no_memory_for_a_large_batch(own_case):
     case = own_case(lambda: (nn.Conv3d(3, 3, 1), torch.zeros(1, 3, 8, 224, 224)), size=224, batch=60_000)
     assert counts_of(case).macs == 60_000 * 9 * 8 * 224**2
@@ -127,6 +170,11 @@ def test_names_take_any_letter_case_and_spacing():
     [
         ("--gpu rtx409", "", "Did you mean rtx4090"),
         ("--gpu A100", "", "Did you mean a100-40gb or a100-80gb"),
+        ("--gpu NVIDIA-H100-80GB-HBM3", "", "Did you mean h100?"),
+        ("--gpu 0", "", "rtx5090"),
+        ("--gpu my.toml", SHEET + 'name = "x"', "The name goes in the brackets"),
+        ("--gpu my.toml", SHEET.replace("mine", "RTX 3060"), "no space or dot"),
+        ("--gpu my.toml", SHEET.replace("mine", "orin.64"), 'Write ["orin.64"]'),
         ("--gpu none.toml", "", "Cannot read none.toml"),
         ("--gpu my.toml", SHEET.replace("watts = 50", ""), "[mine] lacks watts"),
         ("--gpu my.toml", SHEET.replace("2048", "24"), "memory_mib of [mine] cannot be 24"),
@@ -163,7 +211,10 @@ def test_a_tables_exports_keep_estimates_apart_and_other_gpus_are_another_run(cl
     write({"net.py": NET})
     words = ["table", "net.py:build", "--counts-only", "--out", "out", "--format", "csv"]
     (row,) = csv.DictReader(cli(*words, "--gpu", "t4").out.splitlines())
-    assert all(name.startswith("Estimated") for name in row.keys() - {"Model", "GPU"})
+    assert all(
+        name.startswith("Estimated")
+        for name in row.keys() - {"Model", "GPU", "Batch", "Frames", "Size", "Type", "Mode"}
+    )
     assert (
         stored_rows("out")[0]["latency_ms"] is None and "Estimates for other GPUs" in Path("out/report.md").read_text()
     )

@@ -1,19 +1,23 @@
 """What a replay allocates and launches, against derivations from shapes and against torch's own instruments."""
 
+from functools import partial
+
 import pytest
 import torch
 from helpers import Apply, case_of
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.estimating.cuda_rules import CudaRules
+from framecost.bench.estimating.latency import RECURRENT_STEP
 from framecost.bench.estimating.replay import replay_call, replay_case
 from framecost.bench.records.case import Case
 from framecost.bench.timing.first_calls import inspect_first_calls
 from framecost.bench.workload.build import build
-from framecost.bench.workload.call import Call, training_step
+from framecost.bench.workload.call import Call, tensors_in, training_step
 
 ROWS, WIDTH = 4096, 256
 ACTIVATION, WEIGHT = 4 * ROWS * WIDTH, 4 * WIDTH * WIDTH
@@ -138,6 +142,50 @@ def test_autocast_follows_the_lists_in_cudas_documentation(function, size):
 
     replayed(Apply(forward), (2, 2, 4, 4, 4), dtype=torch.bfloat16)
     assert found == [size]
+
+
+def test_a_model_that_asks_for_unfused_attention_stores_its_scores():
+    def forward(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return functional.scaled_dot_product_attention(x, x, x)
+
+    assert replayed(Apply(forward), (1, 2, 2048, 32), dtype=torch.float16).peak.total() > 2 * 2 * 2048**2
+
+
+def test_a_models_own_autocast_for_cuda_is_followed():
+    found, layer = [], nn.Linear(8, 8)
+    in_float32 = torch.autocast("cuda", enabled=False)(lambda x: layer(x))
+
+    def forward(x, layer):
+        with torch.autocast("cuda", torch.float16):
+            found.extend([layer(x).dtype, in_float32(x).dtype, torch.einsum("ij,ij->i", x, x).dtype])
+
+    replayed(Apply(forward, layer), (2, 8))
+    assert found == [torch.float16, torch.float32, torch.float16]
+
+
+@pytest.mark.parametrize("mode", ["inference", "train"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    "make", [nn.GRU, nn.RNN, partial(nn.LSTM, bidirectional=True), partial(nn.LSTM, proj_size=8, bias=False)]
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_a_recurrent_layer_is_a_few_launches_and_a_step_for_each_frame_in_every_type(make, dtype, mode):
+    layer = make(12, 16, 2, batch_first=True)
+    real, shapes = [each.shape for each in tensors_in(layer(torch.zeros(3, 50, 12)))], []
+
+    def forward(x, layer):
+        outputs = layer(x)
+        shapes.extend(each.shape for each in tensors_in(outputs))
+        return outputs
+
+    kernels = replayed(Apply(forward, layer.to(dtype)), (3, 50, 12), dtype=dtype, mode=mode).kernels
+    steps = sum(calls for kernel, calls in kernels.items() if kernel.kind == RECURRENT_STEP)
+    assert shapes == real and kernels.total() - steps < 250
+    assert steps == 50 * 2 * (1 + layer.bidirectional) * (4 if mode == "train" else 2)
+    if mode == "inference":
+        weights = sum(weight.numel() for weight in layer.parameters() if weight.dim() == 2)
+        assert sum(kernel.macs * calls for kernel, calls in kernels.items()) == 3 * 50 * weights
 
 
 def test_the_rules_leave_torch_as_it_was():

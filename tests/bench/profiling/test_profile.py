@@ -10,7 +10,7 @@ from framecost.bench.planning.presets import shift_study
 from framecost.bench.profiling import profiler
 from framecost.bench.profiling.timeline import PYTHON, traffic_of
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Ceilings
+from framecost.bench.records.profiles import Ceilings
 from framecost.bench.timing import ceilings
 from framecost.bench.timing.stopwatch import reorders_in
 from framecost.bench.workload.call import Call

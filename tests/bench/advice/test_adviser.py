@@ -1,0 +1,167 @@
+"""What is offered and what is not, on a clock that charges each step a set time."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import Apply, case_of, write
+from torch import nn
+
+from framecost.bench.advice import adviser as module
+from framecost.bench.advice import case as advising
+from framecost.bench.advice.adviser import Adviser
+from framecost.bench.advice.fixes import Edit, all_fixes
+from framecost.bench.advice.racing import Race, Racer
+from framecost.bench.advice.recording import record
+from framecost.bench.host.load import CpuReading
+from framecost.bench.records.case import Case
+from framecost.bench.timing.rounds import EFFORTS
+from framecost.bench.workload.build import build
+from framecost.bench.workload.call import Call, tensors_in, with_noise
+from framecost.bench.workload.outputs import largest_error
+from framecost.models.registry import select
+
+CASE = Case(model="", frames=1, size=1)
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+class Scripted(Race):
+    """The first racer is the model against its trace. Each gets its ratio, give or take 1%."""
+
+    def __init__(self, call, *ratios):
+        super().__init__(call, lambda: None, EFFORTS["quick"])
+        self.ratios = iter(ratios)
+
+    def enter(self, own, other):
+        ratio = next(self.ratios)
+        return Racer(own, other, [math.log(ratio) + noise for noise in (-0.01, 0.01) * 4])
+
+    def run(self, racers, deadline):
+        pass
+
+
+def advised(monkeypatch, forward, fixes, *ratios):
+    call = Call(Apply(forward), (torch.randn(4, 64),), {})
+    monkeypatch.setattr(module, "all_fixes", lambda: fixes)
+    monkeypatch.setattr(module, "_WORTH_TRYING", 0)
+    adviser = Adviser(call, CASE, Scripted(call, *ratios))
+    return *adviser.advise(1), adviser.tried
+
+
+def swapping(name, function):
+    def edits(trace):
+        for step in (step for step in trace.steps if step.name == name):
+            yield Edit(f"Swap {name}.", step, {step: [step.instead(function, *step.args)]})
+
+    return edits
+
+
+SAME = {"exp": swapping("exp", lambda x: math.e**x), "sin": swapping("sin", lambda x: (x - math.pi / 2).cos())}
+
+
+def test_fixes_are_ranked_by_gain_and_combined(monkeypatch):
+    advice, together, tried = advised(monkeypatch, lambda x: x.exp().sin(), SAME, 1, 0.9, 0.7, 0.6)
+    assert [round(each.ratio, 6) for each in (*advice, together)] == [0.7, 0.9, 0.6] and not tried
+    assert all(each.interval[0] < each.ratio < each.interval[1] and each.output_error < 1e-4 for each in advice)
+    assert advice[0].where.startswith("tests/bench/advice/test_adviser.py:") and not advice[0].is_derived
+
+
+@pytest.mark.parametrize(
+    ("function", "ratio", "why"),
+    [
+        (torch.exp, 0.995, "no sure gain"),
+        (torch.exp, 1.2, "no sure gain"),
+        (torch.exp2, 0.5, "it changes the output"),
+        (lambda x: x[:, :3], 0.5, "the model then fails"),
+    ],
+)
+def test_a_fix_that_does_not_help_or_is_wrong_is_not_offered(monkeypatch, function, ratio, why):
+    advice, _, tried = advised(monkeypatch, lambda x: x.exp() + x, {"swap": swapping("exp", function)}, 1, ratio)
+    assert advice == [] and why in tried[0]
+
+
+def test_a_wrong_fix_behind_a_gate_that_starts_at_zero_is_not_offered(monkeypatch):
+    advice, _, tried = advised(monkeypatch, lambda x: x + 0 * x.exp(), {"swap": swapping("exp", torch.exp2)}, 1, 0.5)
+    assert advice == [] and "changes the output" in tried[0]
+
+
+def test_pythons_own_time_stays_in_the_call(monkeypatch):
+    # The model takes twice as long as its trace, so halving the trace saves a quarter.
+    (advice,), *_ = advised(monkeypatch, lambda x: x.exp(), {"exp": SAME["exp"]}, 2, 0.5)
+    assert advice.ratio == pytest.approx(0.75) and advice.is_derived
+
+
+def test_a_path_that_depends_on_the_clip_makes_a_gain_derived(monkeypatch):
+    (advice,), *_ = advised(monkeypatch, lambda x: x.exp() * x.mean().item(), {"exp": SAME["exp"]}, 1, 0.5)
+    assert advice.is_derived
+
+
+def test_a_fix_that_cannot_read_a_trace_leaves_the_others(monkeypatch):
+    advice, *_ = advised(monkeypatch, lambda x: x.exp(), {"odd": lambda trace: [][0], "exp": SAME["exp"]}, 1, 0.5)
+    assert len(advice) == 1
+
+
+def test_a_race_finds_a_ratio_on_a_clock_that_drifts():
+    clock = [0.0]
+
+    def taking(seconds):
+        return lambda call: clock.append(clock[-1] + seconds * (1 + len(clock) / 100))
+
+    race = Race(Call(nn.Identity(), (torch.rand(2, 2),), {}), lambda: None, EFFORTS["normal"])
+    race.now = lambda: clock[-1]
+    race.run([racer := race.enter(taking(0.6), taking(1))], math.inf)
+    assert racer.ratio()[0] == pytest.approx(0.6, rel=0.002)
+
+
+def test_on_crowded_cores_the_fixes_are_withheld(monkeypatch, own_case, tmp_path):
+    monkeypatch.setattr(CpuReading, "lost_share", lambda *_: 0.5)
+    monkeypatch.setattr(advising.ReadyWorkload, "built", lambda case: advising.ReadyWorkload(case, build(case), []))
+    found = advising.advise_case(own_case(nn.ReLU).but(threads=2), EFFORTS["quick"], 1, tmp_path, tries_fixes=True)
+    assert not found.advice and "--threads 1" in found.doubts["advice"]
+
+
+SLEEPY = """import time, torch
+class Net(torch.nn.Module):
+    def forward(self, x):
+        x = x.flip(2)
+        time.sleep(0.02)
+        table = torch.arange(x.shape[-1]).cos()  # a-private-comment
+        return x + table
+def build(): return Net()
+"""
+
+
+def test_a_profile_names_the_line_and_stores_no_source(cli):
+    write({"src/net.py": SLEEPY})
+    done = cli("profile", "src/net.py:build", "--size", 8, "--threads", 1, "--effort", "quick", "--out", "out")
+    text = Path("out/results.jsonl").read_text()
+    row = json.loads(text)
+    lines = {line["where"]: line for line in row["lines"]}
+    assert (lines["src/net.py:4"]["calls"], lines["src/net.py:4"]["bytes"]) == (1, 2 * 3 * 8 * 8**2 * 4)
+    assert row["lines"][0]["where"] == row["advice"][0]["where"] == "src/net.py:6" and row["advice"][0]["is_derived"]
+    assert "a-private-comment" not in text and "src/net.py:6" in done.out and row["busy"] in (True, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [entry.name for entry in select(["*"]) if not entry.publication])
+def test_every_edit_to_an_approach_that_runs_keeps_its_output(model):
+    call = build(case_of(model, size=32, backbones=[])).call()
+    trace, other = record(call, "cpu")[0].observe(), with_noise(call)
+    expected = tensors_in(other.on_copies()())
+    assert largest_error(expected, trace.run(other.on_copies().tensors())) < 1e-5
+    for fix in all_fixes():
+        for candidate in module._candidates(fix, trace):
+            try:
+                outputs = module._edited(trace, candidate.edits).run(other.on_copies().tensors())
+            except RuntimeError as error:
+                # Such an edit is never offered.
+                assert "view size is not compatible" in str(error), fix
+            else:
+                assert largest_error(expected, outputs) < 1e-4, fix
