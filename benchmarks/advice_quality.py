@@ -2,6 +2,7 @@
 
 python benchmarks/advice_quality.py           # every model in planted.py
 python benchmarks/advice_quality.py STYLE...  # only these
+python benchmarks/advice_quality.py --in-turn # time the edit by hand in turn with the fix, so that no drift parts them
 """
 
 import json
@@ -11,6 +12,14 @@ import time
 from pathlib import Path
 
 import planted
+import torch
+
+from framecost.bench.advice.adviser import Adviser
+from framecost.bench.advice.racing import Race
+from framecost.bench.host.memory import keep_pages
+from framecost.bench.records.case import Case
+from framecost.bench.timing.rounds import EFFORTS
+from framecost.bench.workload.call import Call
 
 FILE = Path(planted.__file__)
 
@@ -45,5 +54,33 @@ def main(styles):
     print(f"{sum(close)} of {len(close)} gains were within 5 points of the edit by hand, and {vain} were in vain.")
 
 
+class RaceWithTheEditByHand(Race):
+    def __init__(self, call, cured):
+        super().__init__(call, lambda: None, EFFORTS["normal"])
+        self.by_hand = self.enter(lambda clip: cured(*clip.args), lambda clip: clip())
+
+    def run(self, racers, deadline):
+        super().run([*racers, self.by_hand], deadline)
+
+
+@torch.no_grad()
+def in_turn(styles):
+    keep_pages()
+    gaps = []
+    for style in styles:
+        call = Call(planted.build(style).eval(), (torch.randn(1, 3, 8, 112, 112),), {})
+        call()
+        race = RaceWithTheEditByHand(call, planted.by_hand(style).eval())
+        adviser = Adviser(call, Case(model=style, frames=8, size=112), race)
+        race.run([adviser.model], 0)
+        by_fix = {advice.fix: advice.ratio for advice in adviser.advise(8)[0]}
+        if stated := by_fix.get(planted.STYLES[style].fix):
+            gaps.append(abs(stated - (by_hand := race.by_hand.ratio()[0])))
+            print(f"{style:26} stated {stated:.2f}, by hand {by_hand:.2f}", flush=True)
+    close = sum(gap <= 0.05 for gap in gaps)
+    print(f"{close} of {len(gaps)} gains were within 5 points, and the worst was {100 * max(gaps):.0f} off.")
+
+
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(planted.STYLES))
+    check = in_turn if "--in-turn" in sys.argv else main
+    check([word for word in sys.argv[1:] if word != "--in-turn"] or list(planted.STYLES))

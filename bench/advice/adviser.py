@@ -203,7 +203,10 @@ class Adviser:
             return offered, None
         everything.racer = self._race.enter(self._runner(everything.trace), self.replay)
         self._race.run([everything.racer], deadline)
-        return offered, self._advice(everything, "Make all of these edits.", [])
+        together = self._advice(everything, "Make all of them.", [])
+        if together.ratio > offered[0].interval[1]:
+            together = together.but(what="They get in each other's way, so make only the first.")
+        return offered, together
 
     def lines(self, latency_ms: float) -> Iterator[Line]:
         shares, trace, by_place = self.step_shares(), self.trace, defaultdict(list)

@@ -26,12 +26,12 @@ def _edit(advice: Advice) -> str:
 
 
 def advice_findings(record: Record) -> list[str]:
-    """The best edits, then what they give together, then another runtime."""
+    """The best edit, then what all the edits give together, then the next edits and another runtime."""
     edits = [advice for advice in record.advice if advice.where]
     found = [f"{advice.where}, {_gain(advice)}: {_edit(advice)}" for advice in edits[:_MOST_FINDINGS]]
     found += [f"{advice.what} That gives {_gain(advice)}." for advice in record.advice if not advice.where]
     if together := record.advice_together:
-        found.insert(0, f"{len(edits)} edits together change the time by {_gain(together)}.")
+        found.insert(1, f"{len(edits)} edits together change the time by {_gain(together)}. {together.what}")
     return found
 
 

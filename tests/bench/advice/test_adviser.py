@@ -73,6 +73,12 @@ def test_fixes_are_ranked_by_gain_and_combined(monkeypatch):
     assert advice[0].where.startswith("tests/bench/advice/test_adviser.py:") and not advice[0].is_derived
 
 
+@pytest.mark.parametrize(("ratio", "what"), [(0.6, "Make all of them."), (0.8, "make only the first.")])
+def test_edits_that_gain_less_together_than_the_best_alone_are_not_all_advised(monkeypatch, ratio, what):
+    _, together, _ = advised(monkeypatch, lambda x: x.exp().sin(), SAME, 1, 0.9, 0.7, ratio)
+    assert together.what.endswith(what)
+
+
 @pytest.mark.parametrize(
     ("function", "ratio", "why"),
     [
