@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from torch import Tensor
 
@@ -26,6 +26,13 @@ _MOST_TRIED, _CHECKED_VALUES = 10, 4
 _ALLOWED_ERROR, _ALLOWED_IN_HALF = 1e-4, 3e-2
 # A gain is derived once this share of the call is Python's own time that a fix may or may not save.
 _NOTICEABLE_PYTHON = 0.05
+# A piece of advice has the same name in every process: its fix, its key and its sentence.
+Name = tuple[str, str, str]
+TOGETHER: Name = ("all together", "", "")
+
+
+def is_sure_gain(advice: Advice) -> bool:
+    return advice.interval[1] < 1 and advice.ratio <= 1 - _WORTH_OFFERING
 
 
 @dataclass
@@ -39,7 +46,7 @@ class _Candidate:
     racer: Racer = field(init=False)
 
     @property
-    def name(self) -> tuple[str, str, str]:
+    def name(self) -> Name:
         return self.fix, self.edits[0].key, self.edits[0].what
 
 
@@ -55,25 +62,37 @@ def _edited(trace: Trace, edits: Sequence[Edit]) -> Trace:
 
 
 class Adviser:
-    """Records a call. `tried` collects a sentence for each fix that is not offered."""
+    """Records a call. `offered` collects the names of the fixes that worked, and `tried` a sentence for each other."""
 
     def __init__(self, call: Call, case: Case, race: Race) -> None:
         self._call, self._race = call, race
         self.tried: list[str] = []
-        trace, outputs = record(call, case.device)
+        self.offered: list[Name] = []
+        trace, self._outputs = record(call, case.device)
         self.trace = trace.observe(race.now).observe(race.now)
         is_half = any(form.dtype.itemsize == 2 and form.dtype.is_floating_point for form in trace.form.values())
         self._allowed = _ALLOWED_IN_HALF if is_half or case.dtype == "tf32" else _ALLOWED_ERROR
-        self.is_repeatable = bool(outputs) and largest_error(outputs, self._on(trace, call)) <= self._allowed
-        self._others = [with_noise(call, seed) for seed in (1, 2)]
-        self._expected = [self._on(trace, other) for other in self._others]
-        # If not, the model's path depends on its clip, and the trace is only the path that this clip took.
-        self.is_the_model = all(
+        self.replay = self._runner(trace)
+        self.model = race.enter(lambda inputs: inputs(), self.replay)
+
+    def is_repeatable(self) -> bool:
+        return bool(self._outputs) and largest_error(self._outputs, self._on(self.trace, self._call)) <= self._allowed
+
+    @cached_property
+    def _others(self) -> list[Call]:
+        return [with_noise(self._call, seed) for seed in (1, 2)]
+
+    @cached_property
+    def _expected(self) -> list[list[Tensor]]:
+        return [self._on(self.trace, other) for other in self._others]
+
+    @cached_property
+    def is_the_model(self) -> bool:
+        """If not, the model's path depends on its clip, and the trace is only the path that this clip took."""
+        return all(
             largest_error(tensors_in(other.on_copies()()), expected) <= self._allowed
             for other, expected in zip(self._others, self._expected, strict=True)
         )
-        self.replay = self._runner(trace)
-        self.model = race.enter(lambda inputs: inputs(), self.replay)
 
     @staticmethod
     def _on(trace: Trace, call: Call) -> list[Tensor]:
@@ -150,13 +169,16 @@ class Adviser:
         ranked = sorted(found.values(), key=lambda pair: -pair[0])
         return [candidate for share, candidate in ranked if share >= _WORTH_TRYING][:_MOST_TRIED]
 
-    def _advice(self, candidate: _Candidate, what: str, places: Sequence[str]) -> Advice:
-        """The ratio over the whole call. Python's own time stays, except that which led up to the steps that went."""
-        python, (ratio, interval) = self.python_share(), candidate.racer.ratio()
-        traces = self.trace, candidate.trace
+    def _over_whole_call(self, ratio: float, edited: Trace) -> float:
+        """Add Python's own time to a ratio of traces. It stays, except that which led up to the steps that went."""
+        python = self.python_share()
         # What a trace adds of its own goes with the number of its steps.
-        before, after = (sum(step.python_s if python > 0 else 1 for step in trace.steps) for trace in traces)
-        whole = [each * (1 - python) + python * min(1, after / before) for each in (ratio, *interval)]
+        before, after = (sum(step.python_s if python > 0 else 1 for step in t.steps) for t in (self.trace, edited))
+        return ratio * (1 - python) + python * min(1, after / before)
+
+    def _advice(self, candidate: _Candidate, what: str, places: Sequence[str]) -> Advice:
+        ratio, interval = candidate.racer.ratio()
+        whole = [self._over_whole_call(each, candidate.trace) for each in (ratio, *interval)]
         layers = dict.fromkeys(edit.at.layer_place for edit in candidate.edits if not edit.place)
         return Advice(
             fix=candidate.fix,
@@ -170,7 +192,7 @@ class Adviser:
             is_derived=not self.is_the_model or abs(whole[0] - ratio) > _NOTICEABLE_PYTHON * ratio,
         )
 
-    def _together(self, offered: Collection[tuple[str, str, str]]) -> Trace:
+    def _together(self, offered: Collection[Name]) -> Trace:
         trace = self.trace
         for fix in (fix for fix in all_fixes() if any(name[0] == fix for name in offered)):
             if edits := [edit for each in _candidates(fix, trace) if each.name in offered for edit in each.edits]:
@@ -186,15 +208,16 @@ class Adviser:
         advice = {each.name: self._advice(each, each.edits[0].what, self._places(each)) for each in sound}
         best: dict[tuple[str, str], _Candidate] = {}
         for each in sorted(sound, key=lambda each: advice[each.name].ratio):
-            if advice[each.name].interval[1] < 1 and advice[each.name].ratio <= 1 - _WORTH_OFFERING:
+            if is_sure_gain(advice[each.name]):
                 best.setdefault(each.name[:2], each)
             elif each.name[:2] not in best:
                 self._reject(each, "no sure gain")
-        offered, everything = [advice[each.name] for each in best.values()], _Candidate("all together", [])
+        self.offered = [each.name for each in best.values()]
+        offered, everything = [advice[name] for name in self.offered], _Candidate(TOGETHER[0], [])
         if len(offered) < 2:
             return offered, None
         try:
-            everything.trace = self._together({each.name for each in best.values()})
+            everything.trace = self._together(self.offered)
             everything.error = self._error_of(everything.trace, [])
         except Exception:
             everything.error = math.inf
@@ -203,10 +226,15 @@ class Adviser:
             return offered, None
         everything.racer = self._race.enter(self._runner(everything.trace), self.replay)
         self._race.run([everything.racer], deadline)
-        together = self._advice(everything, "Make all of them.", [])
-        if together.ratio > offered[0].interval[1]:
-            together = together.but(what="They get in each other's way, so make only the first.")
-        return offered, together
+        return offered, self._advice(everything, "Make all of them.", [])
+
+    def retime(self, alone: Sequence[Name], combined: Sequence[Name], seconds: float) -> dict[Name, float]:
+        """The ratios of fixes that another process has checked: some one by one, and some together."""
+        traces = {name: self._together([name]) for name in alone}
+        traces |= {TOGETHER: self._together(combined)} if combined else {}
+        racers = {name: self._race.enter(self._runner(trace), self.replay) for name, trace in traces.items()}
+        self._race.run([self.model, *racers.values()], time.monotonic() + seconds)
+        return {name: self._over_whole_call(racer.ratio()[0], traces[name]) for name, racer in racers.items()}
 
     def lines(self, latency_ms: float) -> Iterator[Line]:
         shares, trace, by_place = self.step_shares(), self.trace, defaultdict(list)

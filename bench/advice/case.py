@@ -2,18 +2,21 @@
 
 import signal
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
-from framecost.bench.advice.adviser import Adviser
+from framecost.bench.advice.adviser import Adviser, Name
 from framecost.bench.advice.racing import Race
 from framecost.bench.advice.recording import noting_where_layers_are_built
 from framecost.bench.host.load import CpuReading
 from framecost.bench.host.user_code import describe
 from framecost.bench.optimizations import Purpose
 from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Interval
 from framecost.bench.records.profiles import Advice, Advised
 from framecost.bench.runtimes import export_runtimes, runtime_of
 from framecost.bench.runtimes.exported import ExportRuntime
@@ -23,6 +26,7 @@ from framecost.bench.timing.stopwatch import wait_for_threads_to_sleep
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.export import export_case
 from framecost.bench.workload.footage import Footage
+from framecost.errors import InputError
 from framecost.models.registry import lookup
 
 _MOST_LINES = 40
@@ -33,23 +37,38 @@ _WORTH_A_RUNTIME = 0.95
 # Threads that wait for each other's cores slow some operators a hundredfold, and others not at all.
 _CROWDED_SHARE = 0.25
 _CANNOT_RECORD = "No fix was tried, as the call cannot be run again from its torch functions alone."
+_RUNTIME = "another runtime"
 _CROWDED = "Its fixes are withheld, as other work took the cores. Repeat it when it is quiet, or with --threads 1."
 
 
-def _edits(ready: ReadyWorkload, effort: Effort, latency_ms: float, *, tries_fixes: bool) -> Advised:
+class Found(NamedTuple):
+    """What one process found, and the name of each piece of its advice."""
+
+    advised: Advised
+    names: Sequence[Name] = ()
+
+
+def _adviser(ready: ReadyWorkload, effort: Effort) -> Adviser:
     call = ready.workload.call()
     race = Race(call, ready.synchronise, effort)
-    try:
-        call.on_copies()()
-        adviser = Adviser(call, ready.case, race)
-    except Exception as error:
-        return Advised(tried=[f"{_CANNOT_RECORD} {describe(error)}"])
-    if not (adviser.is_repeatable and adviser.trace.steps):
-        return Advised(tried=[f"{_CANNOT_RECORD} It may be TorchScript, draw random numbers, or keep a state."])
+    call.on_copies()()
+    adviser = Adviser(call, ready.case, race)
     race.run([adviser.model], 0)
-    advice, together = adviser.advise(3 * effort.seconds_per_case) if tries_fixes else ([], None)
+    return adviser
+
+
+def _edits(ready: ReadyWorkload, effort: Effort, latency_ms: float, *, tries_fixes: bool) -> Found:
+    try:
+        adviser = _adviser(ready, effort)
+    except Exception as error:
+        return Found(Advised(tried=[f"{_CANNOT_RECORD} {describe(error)}"]))
+    if not (adviser.is_repeatable() and adviser.trace.steps):
+        causes = "It may be TorchScript, draw random numbers, or keep a state."
+        return Found(Advised(tried=[f"{_CANNOT_RECORD} {causes}"]))
+    advice, together = adviser.advise(effort.seconds_per_case) if tries_fixes else ([], None)
     lines = sorted(adviser.lines(latency_ms), key=lambda line: -line.ms)[:_MOST_LINES]
-    return Advised(lines=lines, advice=advice, advice_together=together, tried=list(dict.fromkeys(adviser.tried)))
+    tried = list(dict.fromkeys(adviser.tried))
+    return Found(Advised(lines=lines, advice=advice, advice_together=together, tried=tried), adviser.offered)
 
 
 class _TooLong(BaseException):
@@ -72,30 +91,33 @@ def _within(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGALRM, before)
 
 
+def _race_on_its_runtime(case: Case, ready: ReadyWorkload, effort: Effort, folder: Path) -> tuple[float, Interval]:
+    call = ready.workload.call()
+    loaded = runtime_of(case).prepare(call, Purpose(case, ready.synchronise, exports=folder)).call.module
+    race = Race(call, ready.synchronise, effort, wait_for_threads_to_sleep)
+    call.on_copies()()
+    racer = race.enter(lambda clip: Call(loaded, clip.args, clip.kwargs)(), lambda clip: clip())
+    race.run([racer], time.monotonic() + effort.seconds_per_case / 8)
+    return racer.ratio()
+
+
 def _on_its_runtime(case: Case, ready: ReadyWorkload, effort: Effort, folder: Path) -> Advice:
-    runtime, call = runtime_of(case), ready.workload.call()
+    runtime = runtime_of(case)
     assert isinstance(runtime, ExportRuntime)
     with _within(_EXPORT_BUDGETS * effort.seconds_per_case):
         export_case(case, folder)
     error = runtime.check(case, folder, Footage()).output_error
-    loaded = runtime.prepare(call, Purpose(case, ready.synchronise, exports=folder)).call.module
-    race = Race(call, ready.synchronise, effort, wait_for_threads_to_sleep)
-    call.on_copies()()
-    racer = race.enter(lambda clip: Call(loaded, clip.args, clip.kwargs)(), lambda clip: clip())
-    race.run([racer], time.monotonic() + effort.seconds_per_case / 3)
-    ratio, interval = racer.ratio()
-    what = (
-        f"Run the model as it is on {runtime.title}. framecost table --runtime {case.runtime} --export DIR writes it."
-    )
-    return Advice(fix="another runtime", what=what, ratio=ratio, interval=interval, output_error=error or 0)
+    ratio, interval = _race_on_its_runtime(case, ready, effort, folder)
+    what = f"Run the model as it is on {runtime.title}. framecost table MODEL --runtime {case.runtime} --export DIR"
+    return Advice(fix=_RUNTIME, what=f"{what} writes it.", ratio=ratio, interval=interval, output_error=error or 0)
 
 
-def _other_runtimes(ready: ReadyWorkload, effort: Effort, folder: Path) -> Advised:
+def _other_runtimes(ready: ReadyWorkload, effort: Effort, folder: Path) -> Found:
     """The advice to use the fastest other runtime that is installed, if that is surely faster than torch."""
-    case, faster, tried = ready.case, [], []
+    case, faster, tried = ready.case, {}, []
     suits = (case.device, case.dtype) == ("cpu", "float32") and not lookup(case.model).is_video_language
     if _EXPORT_BUDGETS * effort.seconds_per_case < _SHORTEST_EXPORT_S:
-        return Advised(tried=["Other runtimes: an export takes too long for --effort quick."])
+        return Found(Advised(tried=["Other runtimes: an export takes too long for --effort quick."]))
     for name in (name for name in export_runtimes() if suits and find_spec(name) and find_spec("onnxscript")):
         try:
             advice = _on_its_runtime(case.but(runtime=name), ready, effort, folder)
@@ -105,22 +127,49 @@ def _other_runtimes(ready: ReadyWorkload, effort: Effort, folder: Path) -> Advis
                 break
         else:
             if advice.interval[1] < _WORTH_A_RUNTIME:
-                faster.append(advice)
+                faster[_RUNTIME, name, ""] = advice
             else:
                 tried.append(f"The runtime {name}: no sure gain.")
-    return Advised(advice=sorted(faster, key=lambda advice: advice.ratio)[:1], tried=tried)
+    best = sorted(faster, key=lambda name: faster[name].ratio)[:1]
+    return Found(Advised(advice=[faster[name] for name in best], tried=tried), best)
 
 
-def advise_case(case: Case, effort: Effort, latency_ms: float, exports: Path, *, tries_fixes: bool) -> Advised:
-    if (case.mode, case.optimize) != ("inference", "none"):
-        return Advised(tried=["Lines and fixes are for a whole clip in plain torch. Leave out --optimize and --mode."])
+def _was_crowded(case: Case, since: CpuReading) -> bool:
+    is_threaded = case.threads > 1 and case.device == "cpu"
+    return is_threaded and since.lost_share(CpuReading.now(), case.threads) > _CROWDED_SHARE
+
+
+def _built(case: Case) -> ReadyWorkload:
+    # What torch says of an edited trace is no news about the user's model.
+    warnings.simplefilter("ignore")
     with noting_where_layers_are_built():
-        ready = ReadyWorkload.built(case)
-    load = CpuReading.now()
-    found = _edits(ready, effort, latency_ms, tries_fixes=tries_fixes)
+        return ReadyWorkload.built(case)
+
+
+def advise_case(case: Case, effort: Effort, latency_ms: float, exports: Path, tries_fixes: bool) -> Found:
+    if (case.mode, case.optimize) != ("inference", "none"):
+        only = "Lines and fixes are for a whole clip in plain torch. Leave out --optimize and --mode."
+        return Found(Advised(tried=[only]))
+    ready, load = _built(case), CpuReading.now()
+    own, names = _edits(ready, effort, latency_ms, tries_fixes=tries_fixes)
     if not tries_fixes:
-        return found
-    elsewhere = _other_runtimes(ready, effort, exports)
-    if case.threads > 1 and case.device == "cpu" and load.lost_share(CpuReading.now(), case.threads) > _CROWDED_SHARE:
-        return Advised(lines=found.lines, doubts={"advice": _CROWDED})
-    return found.but(advice=[*found.advice, *elsewhere.advice], tried=[*found.tried, *elsewhere.tried])
+        return Found(own)
+    other, runtimes = _other_runtimes(ready, effort, exports)
+    if _was_crowded(case, load):
+        return Found(Advised(lines=own.lines, doubts={"advice": _CROWDED}))
+    return Found(own.but(advice=[*own.advice, *other.advice], tried=[*own.tried, *other.tried]), [*names, *runtimes])
+
+
+def retime_case(
+    case: Case, effort: Effort, exports: Path, alone: Sequence[Name], combined: Sequence[Name]
+) -> dict[Name, float]:
+    """The ratios of fixes that `advise_case` found, in this process."""
+    ready, load = _built(case), CpuReading.now()
+    edits, ratios = [name for name in alone if name[0] != _RUNTIME], {}
+    if edits or combined:
+        ratios = _adviser(ready, effort).retime(edits, combined, effort.seconds_per_case / 4)
+    for name in (name for name in alone if name[0] == _RUNTIME):
+        ratios[name], _ = _race_on_its_runtime(case.but(runtime=name[1]), ready, effort, exports)
+    if _was_crowded(case, load):
+        raise InputError(_CROWDED)
+    return ratios

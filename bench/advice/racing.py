@@ -36,7 +36,7 @@ class Race:
         self, call: Call, synchronise: Callable[[], None], effort: Effort, rest: Callable[[], None] = lambda: None
     ) -> None:
         self._clips, self._synchronise, self._rest = Variations(call), synchronise, rest
-        self._fewest_pairs = effort.min_processes + 2
+        self._fewest_pairs = effort.min_processes + 1
 
     def now(self) -> float:
         self._synchronise()

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from framecost.bench.advice.trace import Frame, Step, Trace, Value, substitute
+from framecost.bench.advice.trace import AttentionLayer, Frame, Step, Trace, Value, substitute
 from framecost.bench.host.user_code import is_users, package_folder
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.holdings import uncompiled
@@ -133,6 +133,24 @@ class _Recorder(TorchFunctionMode):
         return self.note(func, *args, **(kwargs or {}))
 
 
+@contextmanager
+def _keeping_attention_layers_whole(recorder: _Recorder) -> Iterator[None]:
+    def whole(forward: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            is_torchs = all(type(part).__module__.startswith("torch.nn.") for part in layer.modules())
+            if not (is_torchs and torch._C._is_torch_function_mode_enabled()):
+                return forward(layer, *args, **kwargs)
+            with torch._C.DisableTorchFunction():
+                return recorder.note(AttentionLayer(layer, forward), *args, **kwargs)
+
+        return noted
+
+    with ExitStack() as patches:
+        for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
+            patches.enter_context(patch.object(kind, "forward", whole(kind.forward)))
+        yield
+
+
 def record(call: Call, device: str) -> tuple[Trace, list[Tensor]]:
     """Make the call on copies of its inputs, and return its trace and its outputs."""
     copy = call.on_copies()
@@ -143,6 +161,7 @@ def record(call: Call, device: str) -> tuple[Trace, list[Tensor]]:
         nn.modules.module.register_module_forward_hook(recorder.leave, always_call=True),
         # torch does not show this function to a mode, and a table that NumPy builds comes in through it.
         patch.object(torch, "from_numpy", partial(recorder.note, torch.from_numpy)),
+        _keeping_attention_layers_whole(recorder),
         recorder,
     ):
         outputs = tensors_in(copy())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from framecost.bench.workload.call import tensors_in
 
@@ -79,6 +79,22 @@ class Step:
             return tensors_in(self.function(*args, **kwargs))
         with torch.autocast(*self.autocast):
             return tensors_in(self.function(*args, **kwargs))
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """One of torch's own attention layers as a step's function. Taken apart, it would lose its fused path."""
+
+    layer: nn.Module
+    forward: Callable[..., Any]
+    __name__ = "attention layer"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self.forward(self.layer, *args, **kwargs)
+
+    def batch_axis(self) -> int:
+        return 0 if any(getattr(part, "batch_first", False) for part in self.layer.modules()) else 1
 
 
 def substitute(nested: Any, kind: type, convert: Callable[[Any], Any]) -> Any:

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
+from framecost.bench.advice.case import advise_case, retime_case
+from framecost.bench.advice.confirming import confirmed
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.devices import DEVICES
@@ -15,6 +18,7 @@ from framecost.bench.planning.fingerprint import worker_files, worker_variables
 from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles
 from framecost.bench.records.measurements import Counts, Generated, Measurement, Outcome, Timing
+from framecost.bench.records.profiles import Advised
 from framecost.bench.records.record import Record
 from framecost.bench.records.statistics import latency
 from framecost.bench.runs.pipeline import Groups, Pipeline, Stage
@@ -198,8 +202,6 @@ class OneByOne(Stage):
     sole_case: bool = True
     # A file that the job writes.
     leaves: Path | None = None
-    # With this, a failure is only a note.
-    excuse: str | None = None
 
     def has_left_its_files(self, record: Record) -> bool:
         return self.leaves is None or bool(OwnFiles(self.leaves.parent).matching(self.leaves.name))
@@ -222,11 +224,41 @@ class OneByOne(Stage):
                         raise CaseFailure("error", cause, bad_input=True)
                     measured = [*shared, worker.call(self.job_for(pipeline, case), case)]
                 except CaseFailure as failure:
-                    if self.sole_case and failure.bad_input and not self.excuse:
+                    if self.sole_case and failure.bad_input:
                         raise InputError(failure.cause) from None
-                    measured = [Outcome(notes=[f"{self.excuse} {failure.cause}"]) if self.excuse else failure.outcome()]
+                    measured = [failure.outcome()]
                 pipeline.add({case: measured})
                 pipeline.progress(done / len(cases))
+
+
+@dataclass
+class Advise(Stage):
+    """Finds the slow lines and tries fixes in one process, and confirms their gains in several others."""
+
+    effort: Effort
+    tries_fixes: bool
+    name = "advise"
+
+    def __post_init__(self) -> None:
+        self.title = "Trying fixes" if self.tries_fixes else "Timing lines"
+
+    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        for case in cases:
+            pipeline.add({case: [self._advised(pipeline, case)]})
+
+    def _advised(self, pipeline: Pipeline, case: Case) -> Advised:
+        def in_fresh_process(job: Callable[..., Any], *arguments: Any) -> Any:
+            with Worker(case.threads, pipeline.study.limits, case.device) as worker:
+                return worker.call(job, case, self.effort, *arguments)
+
+        found, latency_ms = Advised(), pipeline.rows[case].latency_ms or 0
+        try:
+            found, names = in_fresh_process(advise_case, latency_ms, pipeline.exports, self.tries_fixes)
+            retime = partial(in_fresh_process, retime_case, pipeline.exports)
+            return confirmed(found, names, retime, self.effort.min_processes)
+        except CaseFailure as failure:
+            cause = failure.cause if failure.bad_input else f"No fix could be tried. {failure.cause}"
+            return Advised(lines=found.lines, doubts={"advice": cause})
 
 
 @dataclass

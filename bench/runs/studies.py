@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from framecost.bench.advice.case import advise_case
 from framecost.bench.claims import probe_and_check
 from framecost.bench.counting.cases import count_case, counts_of, is_built_by_user, trace_case
 from framecost.bench.estimating.estimate import estimate_case
@@ -21,7 +20,16 @@ from framecost.bench.records.measurements import Estimate, Outcome, Supplied
 from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Progress, Stage, Study, all_together
-from framecost.bench.runs.stages import Count, Generate, InRounds, Job, OneByOne, Untimed, control_case, sweep_batches
+from framecost.bench.runs.stages import (
+    Advise,
+    Count,
+    Generate,
+    InRounds,
+    OneByOne,
+    Untimed,
+    control_case,
+    sweep_batches,
+)
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.ready import measure
@@ -185,18 +193,10 @@ def probe_study(plan: Plan, run: Run, limits: Limits, layer: str | None, shrink:
 
 def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None, *, tries_fixes: bool) -> Study:
     effort = EFFORTS[run.effort]
-
-    def advising(pipeline: Pipeline, case: Case) -> Job:
-        latency_ms = pipeline.rows[case].latency_ms or 0
-        return partial(
-            advise_case, effort=effort, latency_ms=latency_ms, exports=pipeline.exports, tries_fixes=tries_fixes
-        )
-
     profiling = OneByOne(
         "profile", "Profiling", lambda *_: partial(profile_case, effort=effort, trace=trace), leaves=trace
     )
-    title = "Trying fixes" if tries_fixes else "Timing lines"
-    stages = [Count(), LATER_CALLS, profiling, OneByOne("advise", title, advising, excuse="No fix could be tried.")]
+    stages = [Count(), LATER_CALLS, profiling, Advise(effort, tries_fixes)]
     return Study(Plan.alone([case]), stages, run, limits, [f"{run.effort} {bool(trace)} {tries_fixes}"])
 
 

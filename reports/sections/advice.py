@@ -9,9 +9,9 @@ from framecost.reports.formats.document import Block, Bullets, Columns, Folded, 
 _SHOWN_LINES, _MOST_FINDINGS = 12, 3
 METHOD = (
     "Fixes are made on a recording of the call's torch functions, and timed over the whole call, in pairs with the "
-    "unedited recording. A fix is offered only if its 95% interval shows a gain, and if the output on other clips "
-    "stays the same. Python's own time between the functions is measured against the real call. A gain is "
-    "derived if a noticeable part of it is that time, or if the model's path depends on its clip."
+    "unedited recording. A fix is offered only if its 95% interval over several fresh processes shows a gain, and if "
+    "the output on other clips stays the same. Python's own time between the functions is measured against the real "
+    "call. A gain is derived if a noticeable part of it is that time, or if the model's path depends on its clip."
 )
 
 

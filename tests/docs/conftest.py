@@ -21,6 +21,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     shutil.copytree(ROOT / "examples", "examples", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy("examples/my_net.py", "my.py")
+    shutil.copy("examples/slow_net.py", ".")
     Path("clips").mkdir()
     for file in ("clip.mp4", "clips/a.mp4", "clips/b.mkv"):
         make_video(file)

@@ -76,3 +76,9 @@ def convolution_in(step: Step | None, trace: Trace) -> Convolution | None:
 
 def convolutions(trace: Trace) -> Iterator[tuple[Step, Convolution]]:
     return ((step, found) for step in trace.steps if (found := convolution_in(step, trace)))
+
+
+def has_padding_mode(step: Step, trace: Trace) -> bool:
+    """Whether a convolution's input was padded inside its layer, as for a `padding_mode` other than zeros."""
+    before = trace.maker.get(step.inputs[0])
+    return bool(before and before.name == "pad" and before.stack == step.stack and before.layer_place)

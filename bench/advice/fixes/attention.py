@@ -15,7 +15,7 @@ from framecost.bench.advice.trace import Step, Trace, Value
 _WHAT = (
     "This attention stores every score. Replace its two products and its softmax with "
     "F.scaled_dot_product_attention(q, k, v, attn_mask=..., scale=...), on (batch, heads, tokens, width) tensors "
-    "whose last axis is contiguous."
+    "whose last axis is contiguous. Give any mask or bias four axes too, as by bias[None]."
 )
 _PRODUCTS = ("matmul", "bmm", "einsum")
 _NO_CHANGE = ("dropout", "to", "type", "type_as", "float", "contiguous", "view", "reshape", "detach")

@@ -10,9 +10,10 @@ from framecost.bench.advice.fixes import Convolution, Edit, convolutions
 from framecost.bench.advice.trace import Trace
 
 _WHAT = (
-    "This Conv3d has a temporal kernel of 1. Make it a Conv2d with weight[:, :, 0], and run it on the frames as a "
-    "batch: conv(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (B, T)).transpose(1, 2){}."
+    "This Conv3d has a temporal kernel of 1. Make it a Conv2d with weight[:, :, 0] and the same settings in space, and "
+    "run it on the frames as a batch: conv(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (B, -1)).transpose(1, 2){}."
 )
+_STRIDED = " Where the layer has a temporal stride s, first take x[:, :, ::s]."
 
 
 def _on_frames(given: Convolution, copies: bool, clip: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -24,9 +25,14 @@ def _on_frames(given: Convolution, copies: bool, clip: Tensor, weight: Tensor, b
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    for step, given in convolutions(trace):
-        if step.name == "conv3d" and trace.form[given.weight].shape[2] == 1 and given.padding[0] == 0:
-            # The layers that follow may be faster on either layout.
-            for copies, ending in ((False, ""), (True, ".contiguous()")):
-                flat = step.instead(partial(_on_frames, given, copies), *given[:3])
-                yield Edit(_WHAT.format(ending), step, {step: [flat]})
+    flat = {
+        step: given
+        for step, given in convolutions(trace)
+        if step.name == "conv3d" and trace.form[given.weight].shape[2] == 1 and given.padding[0] == 0
+    }
+    strided = _STRIDED if any(given.stride[0] > 1 for given in flat.values()) else ""
+    for step, given in flat.items():
+        # The layers that follow may be faster on either layout.
+        for copies, ending in ((False, ""), (True, ".contiguous()")):
+            on_frames = step.instead(partial(_on_frames, given, copies), *given[:3])
+            yield Edit(_WHAT.format(ending) + strided, step, {step: [on_frames]})

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from framecost.bench.advice.fixes import Edit
 from framecost.bench.advice.recording import place_in
-from framecost.bench.advice.trace import Step, Trace, Value, substitute
+from framecost.bench.advice.trace import AttentionLayer, Step, Trace, Value, substitute
 
 # Before the others, which then see each layer once.
 ORDER = -1
@@ -37,7 +37,8 @@ def _repeated(trace: Trace) -> list[Rounds]:
     alike: dict[Hashable, list[Step]] = defaultdict(list)
     for step in trace.steps:
         lines = tuple(frame[:2] for frame in step.stack)
-        alike[lines, step.name, repr(substitute((step.args, step.kwargs), Value, described))].append(step)
+        function = step.function if isinstance(step.function, AttentionLayer) else step.name
+        alike[lines, function, repr(substitute((step.args, step.kwargs), Value, described))].append(step)
     return [tuple(steps) for steps in alike.values() if len(steps) > 1]
 
 
@@ -66,6 +67,12 @@ def _for_all_rounds(step: Step, stacked: Sequence[bool], *tensors: Tensor) -> li
         return step.run(dict(zip(step.inputs, given, strict=True)).__getitem__)
 
     ranks = [tensor.dim() - is_stacked for tensor, is_stacked in zip(tensors, stacked, strict=True)]
+    if isinstance(step.function, AttentionLayer) and list(stacked) == [rank == 3 for rank in ranks]:
+        axis, shape = step.function.batch_axis(), (len(tensors[0]), -1)
+        # The layer takes its fused path only if queries, keys and values are one tensor.
+        joined = {id(each): each.movedim(0, axis).flatten(axis, axis + 1) for each in compress(tensors, stacked)}
+        tokens, *weights = run(*(joined.get(id(each), each) for each in tensors))
+        return [tokens.unflatten(axis, shape).movedim(axis, 0), *(each.unflatten(0, shape) for each in weights)]
     if _ELEMENTWISE.fullmatch(step.name) and set(compress(ranks, stacked)) == {max(ranks)}:
         return run(*tensors)
     rounds, rows, *others = tensors[0].shape if stacked[0] and tensors[0].dim() > 1 else (0, 0)
@@ -127,7 +134,7 @@ def edits(trace: Trace) -> Iterator[Edit]:
     repeated, taken = _repeated(trace), set[Step]()
     for first in repeated:
         has_weights = first[0].name.startswith(_WITH_WEIGHTS) and any(v.held is not None for v in first[0].inputs)
-        if not has_weights or first[0] in taken:
+        if not (has_weights or isinstance(first[0].function, AttentionLayer)) or first[0] in taken:
             continue
         feeding = _ancestors(trace, [value for step in first for value in step.inputs], trace.position[first[0]])
         if not (feeding.isdisjoint(first) and feeding.isdisjoint(taken)):

@@ -12,7 +12,8 @@ from framecost.bench.advice.trace import Step, Trace, Value
 ORDER = -0.7
 _WHAT = (
     "This copies the whole tensor to pad it. Give the convolution that padding instead, on both sides. If it was on "
-    "one side only, cut off the extra outputs, as in conv(x)[:, :, :T]."
+    "one side only, keep as many outputs along that axis as before: the first for padding in front, as in "
+    "conv(x)[:, :, :T], and the last for padding behind, as in conv(x)[:, :, -T:]."
 )
 _ZEROS = ("zeros", "zeros_like", "new_zeros")
 

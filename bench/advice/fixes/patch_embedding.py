@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor
 from torch.nn.functional import linear
 
-from framecost.bench.advice.fixes import Edit, convolutions
+from framecost.bench.advice.fixes import Edit, convolutions, has_padding_mode
 from framecost.bench.advice.trace import Trace
 
 # Before `flat_convolution`, which suits some of the same layers less well.
@@ -27,5 +27,5 @@ def edits(trace: Trace) -> Iterator[Edit]:
     for step, given in convolutions(trace):
         window = tuple(trace.form[given.weight].shape[2:])
         is_plain = given.groups == max(given.dilation) == 1 and not any(given.padding)
-        if is_plain and window == given.stride and max(window) > 1:
+        if is_plain and window == given.stride and max(window) > 1 and not has_padding_mode(step, trace):
             yield Edit(_WHAT, step, {step: [step.instead(_as_product, *given[:3])]})

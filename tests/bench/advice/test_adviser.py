@@ -4,23 +4,28 @@ import json
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import Apply, case_of, write
+from scipy import stats
 from torch import nn
 
 from framecost.bench.advice import adviser as module
 from framecost.bench.advice import case as advising
-from framecost.bench.advice.adviser import Adviser
+from framecost.bench.advice.adviser import TOGETHER, Adviser
+from framecost.bench.advice.confirming import confirmed
 from framecost.bench.advice.fixes import Edit, all_fixes
 from framecost.bench.advice.racing import Race, Racer
 from framecost.bench.advice.recording import record
 from framecost.bench.host.load import CpuReading
 from framecost.bench.records.case import Case
+from framecost.bench.records.profiles import Advice, Advised
 from framecost.bench.timing.rounds import EFFORTS
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call, tensors_in, with_noise
 from framecost.bench.workload.outputs import largest_error
+from framecost.errors import InputError
 from framecost.models.registry import select
 
 CASE = Case(model="", frames=1, size=1)
@@ -73,10 +78,38 @@ def test_fixes_are_ranked_by_gain_and_combined(monkeypatch):
     assert advice[0].where.startswith("tests/bench/advice/test_adviser.py:") and not advice[0].is_derived
 
 
-@pytest.mark.parametrize(("ratio", "what"), [(0.6, "Make all of them."), (0.8, "make only the first.")])
-def test_edits_that_gain_less_together_than_the_best_alone_are_not_all_advised(monkeypatch, ratio, what):
-    _, together, _ = advised(monkeypatch, lambda x: x.exp().sin(), SAME, 1, 0.9, 0.7, ratio)
-    assert together.what.endswith(what)
+def confirmed_with(*readings):
+    """Each fix has a ratio in each of four processes. Any fixes together have the product of their first ratios."""
+    names = [(f"fix {number}", "", "") for number in range(len(readings))]
+    later = {name: iter(ratios[1:]) for name, ratios in zip(names, readings, strict=True)}
+
+    def advice(fix, ratio):
+        return Advice(fix=fix, what="Edit.", where="a.py:1", ratio=ratio, interval=(ratio, ratio), output_error=0)
+
+    def retime(alone, combined):
+        product = math.prod(readings[names.index(name)][0] for name in combined)
+        return {name: next(later[name]) for name in alone} | {TOGETHER: product}
+
+    first = [advice(name[0], ratios[0]) for name, ratios in zip(names, readings, strict=True)]
+    together = advice("all", math.prod(each.ratio for each in first))
+    return confirmed(Advised(advice=first, advice_together=together), names, retime, 4)
+
+
+def test_an_interval_is_over_the_processes():
+    ratios = [0.7, 0.8, 0.75, 0.72]
+    (advice,) = confirmed_with(ratios).advice
+    logs = np.log(ratios)
+    assert advice.interval == pytest.approx(np.exp(stats.t.interval(0.95, 3, logs.mean(), stats.sem(logs))))
+
+
+def test_a_gain_that_other_processes_do_not_show_is_dropped_and_leaves_the_sum():
+    found = confirmed_with([0.5, 1.1, 0.9, 1.0], [0.8] * 4, [0.7] * 4)
+    assert [advice.fix for advice in found.advice] == ["fix 2", "fix 1"] and "Fix 0 at a.py:1" in found.tried[0]
+    assert found.advice_together.ratio == pytest.approx(0.56) and found.advice_together.what == "Edit."
+
+
+def test_edits_that_gain_no_more_together_than_the_best_alone_are_not_all_advised():
+    assert "make only that one" in confirmed_with([0.9, 0.7, 0.7, 0.7], [0.95, 0.9, 0.9, 0.9]).advice_together.what
 
 
 @pytest.mark.parametrize(
@@ -129,7 +162,10 @@ def test_a_race_finds_a_ratio_on_a_clock_that_drifts():
 def test_on_crowded_cores_the_fixes_are_withheld(monkeypatch, own_case, tmp_path):
     monkeypatch.setattr(CpuReading, "lost_share", lambda *_: 0.5)
     monkeypatch.setattr(advising.ReadyWorkload, "built", lambda case: advising.ReadyWorkload(case, build(case), []))
-    found = advising.advise_case(own_case(nn.ReLU).but(threads=2), EFFORTS["quick"], 1, tmp_path, tries_fixes=True)
+    case = own_case(nn.ReLU).but(threads=2)
+    found, _ = advising.advise_case(case, EFFORTS["quick"], 1, tmp_path, tries_fixes=True)
+    with pytest.raises(InputError, match="other work took the cores"):
+        advising.retime_case(case, EFFORTS["quick"], tmp_path, [], [])
     assert not found.advice and "--threads 1" in found.doubts["advice"]
 
 

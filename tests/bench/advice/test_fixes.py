@@ -141,3 +141,41 @@ def test_a_layer_in_a_sequential_has_the_line_that_built_it():
     places = [step.place.rpartition(":") for step in traced(module, 2).steps]
     assert [linecache.getline(__file__, int(line)).strip() for *_, line in places] == ["nn.ReLU(),", "nn.Tanh(),"]
     assert not places[0][0].startswith("/")
+
+
+def test_a_layer_that_has_another_use_is_not_folded():
+    conv, other, norm, second = nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.BatchNorm2d(3)
+    for layers in ([conv, norm, conv, second], [conv, norm, other, norm], [conv, norm, conv]):
+        assert not edited(traced(nn.Sequential(*layers), 1, 3, 4, 4), "batch norm")[1]
+    assert len(check(nn.Sequential(conv, norm, conv, norm).eval(), "batch norm", 1, 3, 4, 4)[1]) == 2
+
+
+@pytest.mark.parametrize(
+    ("fix", "settings", "words"),
+    [
+        ("slow kernel", {"kernel_size": 3, "padding": "same"}, "as a number"),
+        ("slow kernel", {"kernel_size": 3, "padding": 1, "padding_mode": "replicate"}, "padding_mode"),
+        ("flat convolution", {"kernel_size": 1, "stride": 2}, "x[:, :, ::s]"),
+    ],
+)
+def test_the_sentence_names_a_setting_that_the_edit_must_allow_for(fix, settings, words):
+    for given, is_named in ((settings, True), ({"kernel_size": settings["kernel_size"]}, False)):
+        with noting_where_layers_are_built():
+            layer = nn.Conv3d(3, 4, **given)
+        assert all((words in edit.what) == is_named for edit in check(layer, fix, 1, 3, 4, 8, 8)[1])
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_a_loop_over_torchs_attention_layers_is_batched(batch_first):
+    def forward(x, encoder, attention):
+        encoded = (encoder(tokens) for tokens in x)
+        return torch.cat([part.flatten() for each in encoded for part in attention(each, each, each)])
+
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first)
+    layers = (
+        nn.TransformerEncoder(layer, 2, enable_nested_tensor=False),
+        nn.MultiheadAttention(8, 2, 0, True, False, False, None, None, batch_first),
+    )
+    module = Apply(forward, *layers)
+    assert names(traced(module, 3, 2, 5, 8)).count("attention layer") == 6
+    assert "attention layer" not in names(check(module, "frame loop", 3, 2, 5, 8)[0])
