@@ -9,6 +9,7 @@ from framecost.bench.records.statistics import of_logs
 
 # Times the first fixes one by one and the second all together, in a fresh process. Gives each one's ratio.
 Retime = Callable[[Sequence[Name], Sequence[Name]], Mapping[Name, float]]
+_WORTH_MORE_EDITS = 0.01
 
 
 def _over_processes(advice: Advice, ratios: Sequence[float]) -> Advice:
@@ -39,7 +40,7 @@ def confirmed(found: Advised, names: Sequence[Name], retime: Retime, processes: 
         else:
             ratios = [retime([], kept)[TOGETHER] for _ in range(processes - 1)]
         together = _over_processes(together, ratios)
-        if together.ratio >= ranked[0].ratio:
+        if together.ratio > ranked[0].ratio - _WORTH_MORE_EDITS:
             together = together.but(what="That is no better than the first alone, so make only that one.")
     else:
         together = None

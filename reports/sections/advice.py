@@ -6,7 +6,7 @@ from framecost.reports.data.figures import Figure, change, exact, number, share_
 from framecost.reports.data.words import listed, sentences
 from framecost.reports.formats.document import Block, Bullets, Columns, Folded, Table, section, table_of
 
-_SHOWN_LINES, _MOST_FINDINGS = 12, 3
+_SHOWN_LINES, _MOST_FINDINGS, _MOST_PLACES = 12, 3, 30
 METHOD = (
     "Fixes are made on a recording of the call's torch functions, and timed over the whole call, in pairs with the "
     "unedited recording. A fix is offered only if its 95% interval over several fresh processes shows a gain, and if "
@@ -20,8 +20,8 @@ def _gain(advice: Advice) -> str:
 
 
 def _edit(advice: Advice) -> str:
-    others = f"Also at {listed(advice.also_at)}." if advice.also_at else ""
-    built = f"The layers are built at {listed(advice.layers_built_at)}." if advice.layers_built_at else ""
+    others = f"Also at {listed(advice.also_at, _MOST_PLACES)}." if advice.also_at else ""
+    built = f"The layers are built at {listed(advice.layers_built_at, _MOST_PLACES)}." if advice.layers_built_at else ""
     return sentences(advice.what, others, built)
 
 

@@ -81,4 +81,6 @@ def convolutions(trace: Trace) -> Iterator[tuple[Step, Convolution]]:
 def has_padding_mode(step: Step, trace: Trace) -> bool:
     """Whether a convolution's input was padded inside its layer, as for a `padding_mode` other than zeros."""
     before = trace.maker.get(step.inputs[0])
-    return bool(before and before.name == "pad" and before.stack == step.stack and before.layer_place)
+    if not (before and before.name == "pad" and before.stack == step.stack):
+        return False
+    return bool(before.given(2, "mode", "constant") != "constant")

@@ -172,10 +172,7 @@ def test_a_loop_over_torchs_attention_layers_is_batched(batch_first):
         return torch.cat([part.flatten() for each in encoded for part in attention(each, each, each)])
 
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first)
-    layers = (
-        nn.TransformerEncoder(layer, 2, enable_nested_tensor=False),
-        nn.MultiheadAttention(8, 2, 0, True, False, False, None, None, batch_first),
-    )
-    module = Apply(forward, *layers)
+    encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    module = Apply(forward, encoder, nn.MultiheadAttention(8, 2, batch_first=batch_first))
     assert names(traced(module, 3, 2, 5, 8)).count("attention layer") == 6
     assert "attention layer" not in names(check(module, "frame loop", 3, 2, 5, 8)[0])
