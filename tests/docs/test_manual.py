@@ -63,6 +63,7 @@ def test_options_in_the_text_exist(page):
         "--framecost-out",
         "--render-only",
         "--quick",
+        "--in-turn",
         "--force-reinstall",
         "--no-deps",
         "--wheel",

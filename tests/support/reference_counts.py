@@ -31,7 +31,9 @@ def release(version):
 def check_counts(case, records):
     cost = count_case(case)
     for record in records:
-        assert (record.params, record.macs, record.fvcore_macs) == (cost.params, cost.macs, cost.macs), case
+        assert (record.params, record.macs) == (cost.params, cost.macs), case
+        # A run that only counts has no trace.
+        assert record.fvcore_macs == cost.macs or (record.fvcore_macs, record.latency_ms) == (None, None), case
         # Bytes depend on the device and on torch.
         if (record.device, record.runtime) == ("cpu", "torch") and release(record.machine.versions["torch"]) == release(
             torch.__version__
