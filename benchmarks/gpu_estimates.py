@@ -3,15 +3,19 @@
 python benchmarks/gpu_estimates.py here         # memory by the CPU's rules against torch's own peak, over the registry
 python benchmarks/gpu_estimates.py memory DIR   # memory against the figures in DIR/video.csv
 python benchmarks/gpu_estimates.py time DIR     # fit the constants of time, and test them on what was left out
+python benchmarks/gpu_estimates.py measure FILE # measure some video models on this GPU, with torch's own instruments
+python benchmarks/gpu_estimates.py against FILE # compare the estimates with such a file, as benchmarks/h100.csv is
 
 DIR holds timm's results/benchmark-*-amp-nchw-*.csv, renamed to start with timm-, and a video.csv with the columns
 model, mode, batch, frames, size, gpu, memory_mib, clips_per_s and note. docs/gpus.md names the sources.
 """
 
+import gc
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import pairwise, product
 from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
@@ -24,17 +28,31 @@ from scipy.optimize import least_squares
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.estimating.latency import SLOWDOWNS, kernel_ms, latency_of
 from framecost.bench.estimating.replay import replay_call, replay_case
+from framecost.bench.host.devices import DEVICES
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.gpus import Gpu, gpus_named
 from framecost.bench.records.case import Case
 from framecost.bench.timing import contestant
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workers.worker import Worker
-from framecost.bench.workload.call import Call
+from framecost.bench.workload.build import build
+from framecost.bench.workload.call import Call, training_step
 from framecost.models.registry import select
 
 TIMM_GPUS = {"rtx3090": "rtx3090", "4090": "rtx4090", "5090": "rtx5090", "pro6000maxq": "rtxpro6000-maxq"}
 FOLDS, TRACED_BATCH = 5, 256
+VIDEO_MODELS = [
+    "tsm-r50",
+    "lrcn",
+    "c3d",
+    "i3d-r50",
+    "slowfast-4x16",
+    "x3d-m",
+    "timesformer-divided",
+    "swin3d-t",
+    "attention-joint",
+]
+WAYS = ("inference", 1), ("inference", 16), ("train", 8)
 
 
 def case_of(model, mode="inference", **request):
@@ -58,6 +76,54 @@ def here(patterns):
             errors.append(estimate / measured - 1)
             print(f"{mode:10} {entry.name:26} {estimate:8.1f} {measured:8.1f} MB {errors[-1]:+.1%}", flush=True)
         print(f"{mode}: {sum(abs(error) <= 0.05 for error in errors)} of {len(errors)} within 5%")
+
+
+def measured_with_torch(case):
+    """The median of several calls between CUDA events, and the allocator's peaks."""
+    DEVICES["cuda"].set_precision(case.dtype)
+    torch.cuda.empty_cache()
+    before, call = torch.cuda.memory_allocated(), build(case).call()
+    step = training_step(call, case.optimizer) if case.mode == "train" else call
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
+    with torch.no_grad():
+        step(), step()
+        torch.cuda.reset_peak_memory_stats()
+        for event in events:
+            step()
+            event.record()
+            torch.cuda.synchronize()
+    return {
+        "ms": round(np.median([start.elapsed_time(end) for start, end in pairwise(events)]), 2),
+        "allocated_mb": round((torch.cuda.max_memory_allocated() - before) / 1e6),
+        "reserved_mb": round(torch.cuda.max_memory_reserved() / 1e6),
+    }
+
+
+def measure(file):
+    """The file's stem names the GPU."""
+    DEVICES["cuda"].take_workspaces()
+    rows = []
+    for model, dtype, (mode, batch) in product(VIDEO_MODELS, ("float32", "autocast"), WAYS):
+        row = {"model": model, "dtype": dtype, "mode": mode, "batch": batch}
+        rows.append(row | measured_with_torch(video_case(**row).but(device="cuda")))
+        gc.collect()
+        pd.DataFrame(rows).to_csv(file, index=False)
+
+
+def video_case(model, dtype, mode, batch):
+    return case_of(model, mode, batch=batch).but(dtype=dtype, optimizer="adamw" if mode == "train" else "sgd")
+
+
+def against(file):
+    (gpu,), rows = gpus_named([file.stem]), pd.read_csv(file)
+    for row in rows.itertuples():
+        case = video_case(row.model, row.dtype, row.mode, row.batch)
+        replayed = replay_case(case)
+        found = latency_of(replayed.kernels, gpu)
+        rows.loc[row.Index, ["time_error", "low", "high"]] = found.ms / row.ms - 1, *found.range
+        rows.loc[row.Index, "memory_error"] = replayed.peak.total() / 1e6 / row.allocated_mb - 1
+    rows["covered"] = rows.ms.between(rows.low, rows.high)
+    print(rows.round(2).to_string())
 
 
 def video_rows(folder, column):
@@ -242,4 +308,4 @@ if __name__ == "__main__":
     if check == "here":
         here(rest)
     else:
-        {"memory": memory, "time": time}[check](Path(*rest))
+        {"memory": memory, "time": time, "measure": measure, "against": against}[check](Path(*rest))

@@ -119,6 +119,9 @@ class ShapesOnly(Mode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
+        if func is torch.ops.aten.cudnn_grid_sampler.default:
+            # It cannot run on shapes, and is the same as bilinear sampling with zeros outside and aligned corners.
+            func, args = torch.ops.aten.grid_sampler_2d.default, (*args, 0, 0, True)
         if func._schema.name in _BORROWS_ONLY_A_TYPE:
             args = (torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:])
         constant = all(map(self._is_constant, tensors_in((args, kwargs))))

@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from typing import cast
 
 import torch
@@ -21,6 +22,8 @@ class Compile(Optimization):
         """Compile the call. Its compile time is that of its first call."""
         if purpose.cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = purpose.cache
+        # The compiler would advise TF32, which --dtype decides.
+        warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
         fast = Call(cast(nn.Module, torch.compile(call.module)), call.args, call.kwargs)
         first = training_step(fast.on_copies(), purpose.case.optimizer) if purpose.train else fast.on_copies()
         start = time.perf_counter()

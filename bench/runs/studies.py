@@ -52,6 +52,10 @@ def _plain(case: Case) -> Case:
     return case.but(**ways, fps=None, optimizer="sgd", new_tokens=None)
 
 
+def _as_probed(case: Case) -> Case:
+    return _plain(case).but(device="cpu")
+
+
 def _refuse_if_too_large(case: Case, need_mb: float) -> list[Outcome]:
     if need_mb > (free := memory_limit_mb(None, case.device)):
         raise InputError(
@@ -95,7 +99,7 @@ def _can_be_probed(case: Case) -> bool:
     return not (lookup(case.model).is_video_language or lookup(case.model).is_graph)
 
 
-_CLAIMS = Untimed("claims", "Probing and checking claims", probe_and_check, _plain, _can_be_probed, _NOT_PROBED)
+_CLAIMS = Untimed("claims", "Probing and checking claims", probe_and_check, _as_probed, _can_be_probed, _NOT_PROBED)
 
 
 def _as_counted(case: Case) -> Case:
@@ -131,7 +135,7 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
         """Whether to probe order: a model that keeps up, or fits a budget, is of little use if it cannot see it."""
         return _can_be_probed(case) and (case.mode == "stream" or bool(suite.budget_ms or suite.budget_mb))
 
-    order = Untimed("order", "Probing", probe_order, _plain, needs_order, _NOT_PROBED)
+    order = Untimed("order", "Probing", probe_order, _as_probed, needs_order, _NOT_PROBED)
     stages = [
         count_in_rows(limits),
         TRACE,

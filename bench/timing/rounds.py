@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
+from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.load import CpuReading
 from framecost.bench.host.machine import memory_limit_mb
@@ -30,7 +31,7 @@ _FIRST_CASES = 4
 # An interval should tell the time that a case adds to within this share of it.
 _OF_THE_DIFFERENCE = 0.25
 _WATCHED_CALLS = 2
-_BUILDERS = 2
+_MOST_BUILDERS = 8
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ class Round:
                 self.workers[case] = self.start_worker(case)
                 stack.callback(self.workers[case].close)
             # Building is mostly one thread's work, and nothing is being timed yet.
-            builders = ThreadPoolExecutor(_BUILDERS)
+            builders = ThreadPoolExecutor(min(usable_cores(), _MOST_BUILDERS))
             stack.callback(builders.shutdown, wait=False, cancel_futures=True)
             # The first to take memory gets other pages than the last, which can be worth several percent.
             order = random.sample(cases, len(cases))

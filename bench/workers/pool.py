@@ -23,6 +23,7 @@ class Pool:
         self.device = next((case.device for case in cases if case.device != "cpu"), "cpu")
         # Workers on one accelerator would compete for its memory.
         size = min(usable_cores(), _MOST_WORKERS, len(cases) or 1) if self.device == "cpu" else 1
+        self._limits = limits
         self._start_worker = partial(Worker, usable_cores() // size, limits, self.device)
         self._started: list[Worker] = []
         self._closing = False
@@ -39,6 +40,11 @@ class Pool:
 
         A user's model that `reads_values` may remember the clip outside its module, so its worker serves no more.
         """
+        if self.device != "cpu" and all(case.device == "cpu" for case in cases):
+            # Probing stays on the CPU, and need not queue for the accelerator's one worker.
+            with Pool(self._limits, cases) as on_cpu:
+                yield from on_cpu.map(job, cases, reads_values)
+            return
         futures = {self._threads.submit(self._run, job, case, reads_values): case for case in cases}
         for future in as_completed(futures):
             yield futures.pop(future), future.result()

@@ -73,7 +73,7 @@ def more(quotient: float, than: str = "") -> str:
 def ratio(quotient: float, interval: Interval | None = None) -> str:
     """Write a ratio and any interval, with the decimals that it takes to show the interval's width."""
     if interval is None:
-        return fixed(quotient)
+        return number(quotient, digits=2) if quotient < 0.1 else fixed(quotient)
     if interval == (1, 1):
         return "1"
     low, high = interval

@@ -169,6 +169,9 @@ def _findings(record: Record, profile: Profile, layers: Sequence[Total]) -> list
         (kinds["elementwise"].ms, "Elementwise operators pass over memory and add no macs"),
         (kinds["python"].ms, "Python and other libraries run between the operators"),
     ]
+    is_on_gpu = record.device != "cpu"
+    if is_on_gpu:
+        causes.append((profile.remainder_ms, "The GPU waits for Python to launch its kernels, as the batch is small"))
     for position, (lost, cause) in enumerate(sorted(causes, reverse=True)):
         if lost > 0.03 * latency:
             lead = f"What holds it back most: {cause}" if position == 0 else cause
@@ -180,10 +183,10 @@ def _findings(record: Record, profile: Profile, layers: Sequence[Total]) -> list
         )
     if round(1 - profile.remainder_ms / latency, 2) > 1:
         found.append("The profiled calls were slower than the plain ones, so the shares add up to more than the call.")
-    if abs(profile.remainder_ms) > 0.1 * latency:
+    if abs(profile.remainder_ms) > 0.1 * latency and not is_on_gpu:
         found.append(
             f"The parts miss the unprofiled latency by {share(abs(profile.remainder_ms) / latency)}, so read them "
-            "with care. On a GPU that is time in which it waits for the host; on the CPU, try --effort careful."
+            "with care. --effort careful samples for longer."
         )
     return found
 

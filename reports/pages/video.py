@@ -97,7 +97,7 @@ def _findings(records: Sequence[Record]) -> list[str]:
         return [f"On {runtime}: {' '.join(_findings(own))}" for runtime, own in runtimes.items()]
     done = _done(records)
     if not done:
-        return ["No video could be read."]
+        return ["No video gave a result."]
     means = _means(done)
     total, dominant = sum(means.values()), max(means, key=means.__getitem__)
     cost = f"{number(total)} ms"

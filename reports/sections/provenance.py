@@ -21,7 +21,7 @@ def hardware(machine: Machine) -> str:
 def _precision(record: Record) -> str:
     if record.dtype != "float32" or "cudnn_tf32" not in record.backend:
         return record.dtype
-    return f"float32 with{'' if record.backend['cudnn_tf32'] or record.backend['matmul_tf32'] else 'out'} TF32"
+    return f"float32 ({'with' if record.backend['cudnn_tf32'] or record.backend['matmul_tf32'] else 'no'} TF32)"
 
 
 def _clip(records: Sequence[Record]) -> list[str]:

@@ -30,7 +30,9 @@ def test_contract(name, device):
     call, module, (clip,) = workload.call(), workload.module, workload.plain.args
 
     from_shapes, from_running = count_case(case), count_running(call)
-    assert from_shapes.counted_by == "shapes"
+    # cuDNN's recurrent layers do not run on shapes alone.
+    uses_cudnn_rnn = device == "cuda" and any(isinstance(layer, torch.nn.RNNBase) for layer in module.modules())
+    assert from_shapes.counted_by == "shapes" or uses_cudnn_rnn
     assert from_shapes.uncounted == ()
     assert from_shapes.macs == from_running.macs == count_with_fvcore(call).fvcore_macs
     assert from_shapes.bytes_moved == from_running.bytes_moved

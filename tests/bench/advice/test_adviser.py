@@ -182,7 +182,8 @@ def build(): return Net()
 
 def test_a_profile_names_the_line_and_stores_no_source(cli):
     write({"src/net.py": SLEEPY})
-    done = cli("profile", "src/net.py:build", "--size", 8, "--threads", 1, "--effort", "quick", "--out", "out")
+    options = ["--size", 8, "--threads", 1, "--device", "cpu", "--effort", "quick", "--out", "out"]
+    done = cli("profile", "src/net.py:build", *options)
     text = Path("out/results.jsonl").read_text()
     row = json.loads(text)
     lines = {line["where"]: line for line in row["lines"]}

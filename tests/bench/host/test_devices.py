@@ -224,7 +224,7 @@ def test_tf32_is_not_for_the_cpu():
         build(Case(model="pool-avg", frames=1, size=16, dtype="tf32"))
 
 
-@pytest.mark.parametrize(("convolutions", "says"), [(False, "float32 without TF32"), (True, "float32 with TF32")])
+@pytest.mark.parametrize(("convolutions", "says"), [(False, "float32 (no TF32)"), (True, "float32 (with TF32)")])
 def test_a_caption_names_the_precision_that_ran(convolutions, says):
     row = record(device="cuda", backend={"matmul_tf32": False, "cudnn_tf32": convolutions})
     assert says in provenance.conditions([row])

@@ -34,7 +34,7 @@ def build():
 def test_a_profile_counts_each_part_and_finds_the_slow_layer(cli):
     write({"net.py": NET})
     options = ["--frames", 4, "--size", 16, "--batch", 2, "--effort", "quick", "--trace", "--out", "out", "--json"]
-    (row,) = json.loads(cli("profile", "net.py:build", *options).out)
+    (row,) = json.loads(cli("profile", "net.py:build", "--device", "cpu", *options).out)
     parts = {(part["layer"], part["operator"]): part for part in row["profile"]["parts"]}
     positions = 2 * 4 * 16 * 16
     maps, clip, weights = 4 * 16 * positions, 4 * 3 * positions, 4 * 16 * 3 * 27

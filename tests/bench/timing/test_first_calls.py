@@ -88,7 +88,7 @@ def build(): return Net()
 def test_the_allocator_is_an_axis_that_changes_page_faults_and_not_the_peak(cli, monkeypatch):
     monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0, 10, 0.01))
     write({"large.py": LARGE})
-    options = ["--frames", 1, "--size", 10, "--effort", "quick", "--out", "out", "--json"]
+    options = ["--frames", 1, "--size", 10, "--device", "cpu", "--effort", "quick", "--out", "out", "--json"]
     keep, system = json.loads(cli("run", "large.py:build", "--allocator", "keep,system", *options).out)
     # 40 MB is above glibc's highest threshold, and takes 20 faults even with huge pages.
     assert keep["page_faults"] < 19 <= system["page_faults"]

@@ -236,6 +236,7 @@ def test_a_cache_of_clips_is_missed_and_memory_outside_torch_is_counted(cli, mon
     monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0, 10, 0.01))
     write({"my.py": AWKWARD})
     asked = ["--size", 4, "--allocator", "keep,system", "--effort", "quick", "--budget-mb", 90, "--out", "out"]
+    asked += ["--device", "cpu"]
     assert "None of the clips fits for my.py:tabled" in cli("run", "my.py:seen", "my.py:tabled", *asked).out
     rows = stored_rows("out")
     assert {(row["macs"], row["latency_ms"] > 0) for row in rows} == {(8 * 4 * 4 * 3 * 8, True)}

@@ -50,7 +50,7 @@ def sleep(): return Net(lambda call: time.sleep(0.04))
 def helper(): return Net(on_a_thread)
 def wall_clock(): return Net(lambda call: call % 5 and spin(time.perf_counter))
 """
-INPUT = ["--threads", 1, "--frames", 2, "--size", 8, "--out", "out"]
+INPUT = ["--device", "cpu", "--threads", 1, "--frames", 2, "--size", 8, "--out", "out"]
 
 
 def rows_of(cli, monkeypatch, *names):
