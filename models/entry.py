@@ -140,7 +140,9 @@ class Entry:
         checked = {}
         for key, value in options.items():
             if key not in self.options:
-                raise InputError(f"{self.name} has no option {key!r}. {suggest(key, self.options)}")
+                raise InputError(
+                    f"{self.name} has no option {key!r}. {suggest(key, [*self.options, *SHARED_SETTINGS])}"
+                )
             annotation, default = self.parameters[key].annotation, self.options[key]
             if annotation is inspect.Parameter.empty and isinstance(value, str):
                 # The default shows the type, and "no" must not count as true.
@@ -156,15 +158,18 @@ class Entry:
                 checked[key] = value
             except ValidationError as error:
                 problem = error.errors()[0]["msg"]
-                hint = f" Write a list in brackets, as in {key}=[1,2]." if isinstance(default, tuple | list) else ""
+                hint = " Only `framecost run` takes several values." if isinstance(value, str) and "," in value else ""
+                hint = f" Write a list in brackets, as in {key}=[1,2]." if isinstance(default, tuple | list) else hint
                 raise InputError(f"{self.name} cannot take {key}={value}. {problem}.{hint}") from None
         return checked
 
     def require_arguments(self, given: Collection[str]) -> None:
-        for name, parameter in self.parameters.items():
-            if parameter.default is parameter.empty and name not in given:
-                flag = "--backbone NAME" if name == "backbone" else f"--set {name}=VALUE"
-                raise InputError(f"{self.name} needs a value for {name}. Add {flag}, or give it a default.")
+        if missing := [name for name, p in self.parameters.items() if p.default is p.empty and name not in given]:
+            flags = " ".join("--backbone NAME" if name == "backbone" else f"--set {name}=VALUE" for name in missing)
+            raise InputError(
+                f"{self.name} needs a value for {' and '.join(missing)}. "
+                f"Add {flags}, or name a function that builds it."
+            )
 
     def build(self, **settings: Any) -> Any:
         """Call the builder with its options and those shared settings that it names."""
@@ -172,7 +177,8 @@ class Entry:
         shared |= {key: settings[key] for key in SHARED_SETTINGS if settings.get(key) is not None}
         if shared["frames"] < self.min_frames:
             raise UnsupportedError(
-                f"{self.name} needs at least {self.min_frames} frames, not {shared['frames']}. Raise --frames."
+                f"{self.name} needs at least {self.min_frames} frames, not {shared['frames']}. "
+                f"Use --frames {self.min_frames} or more."
             )
         channels = settings.pop("channels", 3) if self._adapts_channels and "channels" not in self.options else 3
         of_a_graph = {"layout": settings.pop("layout", None)} if self.is_graph else {}

@@ -48,7 +48,9 @@ def _all_axes(layout: str) -> str:
 def to_layout(clip: Tensor, layout: str) -> Tensor:
     arranged = clip.permute(["BCTHW".index(axis) for axis in _all_axes(layout)])
     if len(layout) == 3 and clip.shape[3:] != (1, 1):
-        raise UnsupportedError(f"--layout {layout} has no height and width. It is for --insert features.")
+        raise UnsupportedError(
+            f"--layout {layout} has no height and width. Only a block with --insert features takes it."
+        )
     if layout == FOLDED:
         return arranged.flatten(0, 1)
     return arranged[..., 0, 0] if len(layout) == 3 else arranged

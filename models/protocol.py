@@ -75,6 +75,7 @@ def stated_by(module: nn.Module) -> Protocol:
 def require_unit_range(protocol: Protocol, model: str) -> None:
     if max(protocol.mean or (0,)) > 1:
         raise InputError(
-            f"{model} states its mean for pixels up to 255, which may also mean BGR. Give --mean and --std for RGB "
-            "from 0 to 1, and reorder the colours in its forward if need be."
+            f"{model} states its mean for pixels up to 255, which may also mean BGR. State input_mean and input_std "
+            "for RGB from 0 to 1, or give those to `framecost evaluate` as --mean and --std. Reorder the colours in "
+            "its forward if need be."
         )

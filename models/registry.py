@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from framecost.errors import InputError, suggest
+from framecost.errors import InputError, did_you_mean, in_keywords
 from framecost.models.claims import Claim, Growth
-from framecost.models.entry import Entry, Publication
+from framecost.models.entry import SHARED_SETTINGS, Entry, Publication
 from framecost.models.outside import zoos
 from framecost.models.outside.hub import transformers_entry
 from framecost.models.outside.onnx_file import onnx_entry
-from framecost.models.outside.own_code import block_entry, factory_entry
+from framecost.models.outside.own_code import block_entry, factories_in, factory_entry
 
 _PREFIXES: dict[str, Callable[[str], Entry]] = {
     "torchvision": zoos.torchvision_entry,
@@ -141,11 +141,22 @@ def lookup(name: str) -> Entry:
         return _outside[Path.cwd(), name]
     known = entries()
     if name not in known:
-        advice = f"Name its factory, as in {name}:build." if name.endswith(".py") else suggest(name, known)
-        if name.lower().endswith((".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".xml")):
-            advice = "Name a factory, as in my.py:build, and load a checkpoint with --weights; or name an ONNX file."
-        raise InputError(f"No model is named {name!r}. {advice} `framecost list` shows all.")
+        raise InputError(f"No model is named {name!r}. {_instead_of(name)}")
     return known[name]
+
+
+def _instead_of(name: str) -> str:
+    module, _, factory = name.rpartition(".")
+    if name.endswith(".py") or Path(f"{module}.py").is_file():
+        file, named = (name, []) if name.endswith(".py") else (f"{module}.py", [factory])
+        if found := [each for each in factories_in(Path(file).expanduser()) if each in named or not named]:
+            return f"Name a factory in it: {' or '.join(f'{file}:{each}' for each in found[:4])}."
+    if name.lower().endswith((".py", ".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".xml")):
+        return "Name a function that returns it, as FILE.py:NAME, or an ONNX file. --weights loads a checkpoint."
+    if "," in name or name.isdigit():
+        return "Put spaces between models, and commas between the values of an option."
+    others = "`framecost list` shows ours. Others are torchvision:NAME, timm:NAME, hf:NAME or FILE.py:NAME."
+    return f"{did_you_mean(name, entries())} {others}".strip()
 
 
 def select(patterns: Sequence[str]) -> list[Entry]:
@@ -156,6 +167,7 @@ def select(patterns: Sequence[str]) -> list[Entry]:
 
 def create(name: str, **settings: Any) -> nn.Module:
     """Build a model with random weights. Settings are frames, size, channels, classes, backbone and its options."""
-    built = lookup(name).build(**settings)
+    with in_keywords((*SHARED_SETTINGS, "channels")):
+        built = lookup(name).build(**settings)
     module: nn.Module = built[0] if isinstance(built, tuple) else built
     return module

@@ -1,8 +1,10 @@
 """Count a case."""
 
 import itertools
+import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,13 +19,14 @@ from framecost.bench.workload.build import Workload, build, build_shapes, expect
 from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.holdings import frozen_graphs, has_own_kernels, identity_of
 from framecost.errors import InputError, UnsupportedError
+from framecost.models.layouts import FIVE_AXES, FOLDED
 from framecost.models.modes import Stream, steps_with_state
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.registry import lookup
 
 _WATCHED_STEPS, _WATCHING_S = 64, 3
 _FROZEN = "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
-_DRAWS = 6
+_DRAWS, _TRYING_S, _USUAL_SIZES = 6, 5, (None, 224, 256, 160, 128, 64, 32)
 BY_CHANCE = "It draws the layers that it runs at random, so no one step stands for all. Set that chance to 0."
 _OWN_KERNELS = "TorchScript has optimised it into kernels of its own, so its macs are unknown too."
 
@@ -40,7 +43,28 @@ def _shapes(call: Call) -> list[list[int]]:
     return [list(tensor.shape) for tensor in call.tensors()]
 
 
-def _count(case: Case) -> tuple[Cost, Workload]:
+def _clip_that_fits(case: Case) -> str | None:
+    """Try the usual inputs on shapes alone, for a few seconds, and name the first that the model takes."""
+    tries: list[dict[str, Any]] = [{"layout": layout} for layout in (*FIVE_AXES, FOLDED)]
+    if lookup(case.model).has_our_backbone:
+        tries += [{"insert": "features", "layout": layout} for layout in ("BCT", "BTC")]
+    else:
+        sizes = [{"size": size, "frames": frames} for size in _USUAL_SIZES for frames in (None, 16, 32)]
+        tries = [*sizes[1:6], {"channels": 1}, {"channels": 2}, *(tries if case.layout else ()), *sizes[6:]]
+    deadline = time.monotonic() + _TRYING_S
+    for each in itertools.takewhile(lambda _: time.monotonic() < deadline, tries):
+        flags = {name: value for name, value in each.items() if value}
+        other = case.but(**{name: value for name, value in flags.items() if name not in ("size", "insert")})
+        other = other.but(model=f"features:{case.model.partition(':')[2]}") if "insert" in flags else other
+        with suppress(Exception, SystemExit):
+            workload = build_shapes(other := other.resized(flags.get("size", case.given_size())))
+            count_shapes(workload.call(), case.device, train=case.mode == "train")
+            _require_its_layout(other, workload)
+            return f"It runs with {' '.join(f'--{name} {value}' for name, value in flags.items())}."
+    return None
+
+
+def _count(case: Case, *, seeks_a_clip: bool = False) -> tuple[Cost, Workload]:
     users_code = lookup(case.model).origin == "user"
     train = case.mode == "train"
 
@@ -71,8 +95,14 @@ def _count(case: Case) -> tuple[Cost, Workload]:
         what, advice = f"its own inputs, {fed}", "Change them in the factory."
     else:
         what = f"a {fed} clip ({workload.layout})"
-        advice = f"Change the clip with --frames, --size{', --channels or --layout' if users_code else ' or --batch'}."
-    with blaming(f"{case.model} rejected {what}", advice, as_unsupported=not users_code):
+        advice = f"Change the clip with --frames{', --size, --channels or --layout' if users_code else ' or --size'}."
+        if users_code and lookup(case.model).has_our_backbone:
+            advice = "A block is told its width in an argument named `channels`, and --layout orders its axes."
+
+    def fix() -> str:
+        return (seeks_a_clip and users_code and not workload.own_inputs and _clip_that_fits(case)) or advice
+
+    with blaming(f"{case.model} rejected {what}", fix, as_unsupported=not users_code):
         call = call_of(workload)
         try:
             return count_running(call, train=train), workload
@@ -177,7 +207,7 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
         return counts.but(estimated_memory_mb=held_mb)
     uncountable, cost = None, None
     try:
-        cost, workload = _count(case)
+        cost, workload = _count(case, seeks_a_clip=True)
     except Uncountable as failure:
         uncountable, workload = str(failure), failure.workload
     digest = None

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from framecost.errors import InputError
+from framecost.errors import InputError, suggest
 
 _SUBMODULE_MODE, _LINK_MODE = "160000", "120000"
 # Git LFS would download, which needs a server and credentials.
@@ -74,13 +74,16 @@ class Repository:
             return _git(self.root, "rev-parse", "--verify", f"{named}^{{commit}}")
         except subprocess.CalledProcessError:
             pass
-        if _git(self.root, "rev-parse", "--is-shallow-repository") == "true":
-            raise InputError(
-                f"This is a shallow clone, and it lacks {revision}. Run `git fetch --unshallow`, or "
-                "`git fetch origin BRANCH` and then use --base FETCH_HEAD. On GitHub Actions, set fetch-depth: 0."
-            )
-        remote = _git(self.root, "for-each-ref", "--format=%(refname:short)", f"refs/remotes/*/{revision}").split()
-        advice = f"Use --base {remote[0]}." if remote else "Name one that `git log --all` shows, or `git fetch` it."
+        refs = _git(self.root, "for-each-ref", "--format=%(refname:short)").split()
+        advice = f"For a branch that is not here, run `git fetch origin {revision}` and use --base FETCH_HEAD."
+        if remote := [ref for ref in refs if ref.partition("/")[2] == revision]:
+            advice = f"Use --base {remote[0]}."
+        elif _git(self.root, "rev-parse", "--is-shallow-repository") == "true":
+            # A shallow clone follows one branch, so --unshallow brings no other.
+            advice += " This is a shallow clone, so for an earlier commit run `git fetch --unshallow`."
+            advice += " On GitHub Actions, set fetch-depth: 0."
+        else:
+            advice = f"{suggest(revision, refs)} {advice}" if refs else "Commit first, and use --base HEAD."
         raise InputError(f"This repository has no commit, branch or tag {revision!r}. {advice}")
 
     def is_same_project(self, other: "Repository") -> bool:

@@ -6,7 +6,7 @@ import re
 import sysconfig
 import textwrap
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -85,7 +85,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def blaming(what: str, advice: str = "", *, as_unsupported: bool = False) -> Iterator[None]:
+def blaming(what: str, advice: str | Callable[[], str] = "", *, as_unsupported: bool = False) -> Iterator[None]:
     """Turn an exception into an error about `what`. A NotImplementedError means that a setting is not supported."""
     try:
         yield
@@ -97,4 +97,4 @@ def blaming(what: str, advice: str = "", *, as_unsupported: bool = False) -> Ite
         kind = UnsupportedError if as_unsupported or isinstance(error, NotImplementedError) else InputError
         advice = "" if isinstance(error, _MISTAKES_IN_CODE) else advice
         advice = next((fix for cause, fix in _FIXES.items() if re.search(cause, str(error))), advice)
-        raise kind(f"{what}. {describe(error)} {advice}".strip()) from error
+        raise kind(f"{what}. {describe(error)} {advice() if callable(advice) else advice}".strip()) from error

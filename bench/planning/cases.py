@@ -13,7 +13,7 @@ from framecost.bench.planning.option_values import value_for
 from framecost.bench.records.case import PATCH_SIDE, PRETRAINED, Case, Size
 from framecost.errors import InputError, missing_extra, suggest
 from framecost.models.backbones.catalog import family
-from framecost.models.entry import Entry
+from framecost.models.entry import SHARED_SETTINGS, Entry
 from framecost.models.layouts import layout_named
 from framecost.models.registry import is_outside, lookup
 
@@ -161,18 +161,19 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
     if request.size and request.patches:
         raise InputError("--size and --patches both set the frame's side. Give one of them.")
     known_options = sorted({key for entry in entries for key in entry.options})
-    for key in request.options:
+    for key, value in request.options.items():
         if key not in known_options:
-            mistyped = known_options and "." not in key
-            advice = (
-                suggest(key, known_options)
-                if mistyped
-                else "A factory's options are its own arguments, so add it there."
-            )
+            advice = "Leave it out. A factory's options are its own arguments, so you can add it there."
+            if key in (*SHARED_SETTINGS, "channels"):
+                advice = f"Use --{key} {value} in its place."
+            elif known_options and "." not in key:
+                advice = suggest(key, known_options)
             raise InputError(f"--set {key} is no option of {_names(entries)}. {advice}")
     _require_layouts_apply(entries, request)
     if request.classes and not any("classes" in entry.parameters for entry in entries):
-        raise InputError(f"--classes has no effect on {_names(entries)}. Give the factory a `classes` argument.")
+        own = (f"Use --set {key}={request.classes} in its place." for key in known_options if "class" in key)
+        advice = next(own, "Leave it out, or name a factory with a `classes` argument.")
+        raise InputError(f"--classes has no effect on {_names(entries)}. {advice}")
     size = size_for(request.patches) if request.patches else request.size
     has_a_graph = any(entry.is_graph for entry in entries) or (request.baseline or "").lower().endswith(".onnx")
     device = resolve_device(request.device or ("cpu" if has_a_graph else None))

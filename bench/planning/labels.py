@@ -49,7 +49,7 @@ class Labels:
             if self.of_model.setdefault(model, label) != label:
                 raise InputError(
                     f"{model} is labelled both {self.of_model[model]} and {label}. Keep one. To compare two forms "
-                    "of a model, give each its own factory, or use `framecost run --set KEY=A,B`."
+                    "of a model, give each its own factory, or sweep its options with `framecost run`."
                 )
         self.require_distinct(dict.fromkeys(model for _, model in pairs) | self.of_model)
         return [model for _, model in pairs]

@@ -8,7 +8,7 @@ from framecost.bench.optimizations import optimization_named
 from framecost.bench.planning.cases import with_options
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
-from framecost.errors import InputError
+from framecost.errors import InputError, how_to_install
 from framecost.models.backbones.catalog import family
 from framecost.models.claims import ARTICLE_ROWS
 from framecost.models.registry import lookup, select
@@ -44,7 +44,7 @@ def preset_models(preset: str, backbones: Sequence[str], warn: Callable[[str], N
         ]
     if missing := [entry for entry in found if entry.needs and not find_spec(entry.needs)]:
         names = ", ".join(entry.name for entry in missing)
-        warn(f'Left out, as their libraries are not installed: {names}. Run: pip install "framecost[zoo]"')
+        warn(f"Left out, as their libraries are not installed: {names}. {how_to_install('zoo')}")
         found = [entry for entry in found if entry not in missing]
     for backbone in backbones:
         unfit = [

@@ -21,7 +21,7 @@ def make_suite(path: Path | None, given: Mapping[str, Any], spelling: str = "--{
     suite = (from_file(path, path) if path else Suite()).overlaid_with(options)
     suite._file = path
     if suite.executor == "local" and (asked := [key for key in JOB_KEYS if key in options.model_fields_set]):
-        raise InputError(f"--{asked[0].replace('_', '-')} is for a cluster. Add --executor slurm.")
+        raise InputError(f"--{asked[0].replace('_', '-')} is for a cluster. Leave it out, or add --executor slurm.")
     return suite
 
 
@@ -59,7 +59,7 @@ def read_toml(path: Path, example: str = 'models = ["shift", "lstm"]') -> dict[s
             raise InputError(f"{path} is over 1 MB, which is too large for settings. Name a TOML file.")
         return tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=_TomlFloat)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its path.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
@@ -86,8 +86,11 @@ def validated(kind: type[Kind], values: dict[str, Any], where: str) -> Kind:
     else:
         known = kind.model_fields
     place = where.replace("{}", key.replace("_", "-") if where.startswith("--") else key)
-    if key in ("out", "format", "json", "dry_run"):
+    if key in ("out", "format", "figures", "export", "json", "dry_run"):
         raise InputError(f"{place} is not a key of a suite. Give --{key.replace('_', '-')} on the command line.")
+    if key == "gpus" and first["type"] == "int_parsing":
+        name, gpu = first["input"], where.replace("{}", "gpu")
+        raise InputError(f"{place} counts a Slurm job's GPUs. For estimates on {name}, use {gpu} in its place.")
     if first["type"] == "extra_forbidden":
         raise InputError(f"{place} is not a key of a suite. {suggest(key.rpartition('.')[2], known)}")
     raise bad_value(place, cause)

@@ -113,7 +113,7 @@ class Node(BaseModel):
     def settled(self) -> "Node":
         cpus = self.cpus or max(self.threads or [1])
         if max(self.threads or [1]) > cpus:
-            raise InputError(f"A job with {cpus} CPUs cannot time more threads than that. Raise cpus.")
+            raise InputError(f"A job with {cpus} CPUs cannot time more threads than that. Raise --cpus.")
         device = self.device or ["cuda" if self.gpus else "cpu"]
         return self.model_copy(update={"cpus": cpus, "threads": self.threads or [cpus], "device": device})
 
@@ -214,8 +214,8 @@ class Suite(_WithAxes):
 
     def require_one_value_each(self) -> None:
         for name, values in self.shared_axes().items():
-            if len(values) > 1 and name != "runtime":
-                raise InputError(f"--{name} takes one value in this command. `framecost run` takes several.")
+            if len(values) > 1 and (flag := name.replace("_", "-")) != "runtime":
+                raise InputError(f"--{flag} takes one value in this command. `framecost run` takes several.")
 
     def refuse_keys_of_sweeps(self, command: str, *more: str) -> None:
         """For a command that would otherwise drop them, and `more`, without a word."""

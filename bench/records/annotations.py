@@ -50,7 +50,9 @@ class Annotations:
             if not found and any(name in printed for printed in row_names):
                 raise InputError(f"{option} is for all the rows of a model, and {name!r} is one row. Name its model.")
             if not found:
-                known = dict.fromkeys(record.label or record.model for record in records)
+                known = dict.fromkeys(
+                    new.get("label", r.label) or r.model for r, new in zip(records, changes, strict=True)
+                )
                 raise InputError(f"{option} names {name!r}, which is not in the table. {suggest(name, known)}")
             return found
 

@@ -82,8 +82,8 @@ def _failure(error: BaseException) -> CaseFailure:
     if is_out_of_memory(error):
         return CaseFailure(
             "out-of-memory",
-            "Out of memory. Lower --batch, --frames or --size, or in a sweep raise --max-memory. "
-            "On the CPU, --allocator system needs less.",
+            "Out of memory. Lower --frames, --size or the batch. `framecost run` can also raise --max-memory, "
+            "and on the CPU needs less with --allocator system.",
         )
     return CaseFailure("unsupported" if isinstance(error, NotImplementedError) else "error", describe(error))
 

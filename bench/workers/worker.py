@@ -159,7 +159,7 @@ class Worker:
             return CaseFailure(
                 "out-of-memory",
                 "The worker was killed, as the system does when memory runs out. "
-                "It may fit with --allocator system, or with fewer cases beside it.",
+                "Lower --frames or --size, or measure fewer cases at once.",
             )
         ending = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         return CaseFailure("error", f"The worker {ending}.")

@@ -129,8 +129,8 @@ def _matching(own_inputs: OwnInputs, case: Case, *, pixels: bool) -> OwnInputs:
     if shape and tuple(shape[2:]) != (case.frames, case.size, case.frame_width or shape[4]):
         raise UnsupportedError(
             f"{case.model} brings inputs with {shape[2]} frames of {shape[3]} x {shape[4]}, not {case.frames} of "
-            f"{' x '.join(map(str, case.sides()))}. "
-            f"{advice.format('frames` and `size')}, or correct --layout."
+            f"{' x '.join(map(str, case.sides()))}. Use --frames {shape[2]} --size {shape[3]}x{shape[4]}. "
+            f"For another clip: {advice.format('frames` and `size').lower()}, or correct --layout."
         )
     if case.channels and (shape is None or shape[1] != case.channels):
         raise UnsupportedError(

@@ -62,7 +62,8 @@ def borrowed(module: nn.Module, *, restore_values: bool, inputs: Sequence[Tensor
     `restore_values` also undoes in-place writes, to `inputs` too, at the price of a copy of every tensor.
     """
     if not isinstance(module, nn.Module):
-        raise InputError(f"Expected a torch.nn.Module, not {type(module).__name__}. Wrap it in one.")
+        fix = f"Give framecost.create({module!r})" if isinstance(module, str) else "Call a factory first"
+        raise InputError(f"Expected a torch.nn.Module, not {type(module).__name__}. {fix}, or wrap code in a module.")
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(module)):
         raise InputError("The module has lazy layers whose shapes are not known yet. Call it once first.")
     # A frozen TorchScript module has no mode.

@@ -44,7 +44,7 @@ def altered_blocks(name: str, blocks: int | None) -> range:
     """The positions of a ViT's first `blocks` blocks, or of all."""
     depth = vit_config(name).depth
     if blocks is not None and blocks > depth:
-        raise UnsupportedError(f"{name} has {depth} blocks to alter. Lower blocks={blocks}.")
+        raise UnsupportedError(f"{name} has {depth} blocks to alter. Use --set blocks={depth}.")
     return range(blocks or depth)
 
 

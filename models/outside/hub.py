@@ -134,8 +134,8 @@ def processor_source(model: str, weights: str | None) -> str | None:
     )
     if weights and not found:
         raise UnsupportedError(
-            f"{model} has no processor, which says how to prepare its frames. Save one beside it, or give --mean "
-            "and --std."
+            f"{model} has no processor, which says how to prepare its frames. Save one beside it, or give "
+            "`framecost evaluate` --mean and --std."
         )
     return found
 

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -24,7 +25,7 @@ _IMPORTABLE = "Run from the folder that holds it, add that folder to PYTHONPATH,
 
 def load_object(reference: str) -> Callable[..., Any]:
     source, _, name = reference.rpartition(":")
-    if not source or not name:
+    if not source or not name or source.endswith(":"):
         raise InputError(f"{reference} names no function or class. Write FILE.py:NAME or package.module:NAME.")
     # A script that parses its arguments on import must not see framecost's.
     arguments, sys.argv = sys.argv, [source]
@@ -39,6 +40,7 @@ def load_object(reference: str) -> Callable[..., Any]:
     found = getattr(module, name, None)
     if not callable(found):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        own = [key for key in own if inspect.isroutine(vars(module)[key]) or inspect.isclass(vars(module)[key])]
         raise InputError(f"{source} has no function or class {name!r}. {suggest(name, own)}")
     return found  # type: ignore[no-any-return]
 
@@ -58,12 +60,22 @@ def _import_module(name: str) -> ModuleType:
         raise InputError(f"There is no module {name!r}. {_IMPORTABLE} Or name its file, as in FILE.py:NAME.") from None
 
 
+def _existing(file: Path) -> Path:
+    if not file.is_file():
+        nearby = [str(path) for path in file.parent.glob("*.py")]
+        raise InputError(f"There is no file {file}. {suggest(str(file), nearby) if nearby else 'Check its path.'}")
+    return file.resolve()
+
+
+def factories_in(file: Path) -> list[str]:
+    """A file's public functions and then its classes, found without running it."""
+    text = _existing(file).read_text(errors="replace")
+    return [name for kind in ("def", "class") for name in re.findall(rf"(?m)^{kind} (?!_|main\b)(\w+)", text)]
+
+
 def _import_file(given: Path) -> ModuleType:
     """Import a file so that it finds both its siblings, as under `python FILE`, and the rest of its package."""
-    if not given.is_file():
-        nearby = [str(path) for path in given.parent.glob("*.py")]
-        raise InputError(f"There is no file {given}. {suggest(str(given), nearby) if nearby else 'Check its path.'}")
-    path = given.resolve()
+    path = _existing(given)
     root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
     _search_first(path.parent)
     _search_first(root)
@@ -124,7 +136,7 @@ class Inserted(nn.Module):
         try:
             result = self.block(given)
         except Exception as error:
-            error.add_note(f"The block was fed {tuple(given.shape)} ({self.layout}); features also take BTC or BCT.")
+            error.add_note(f"The block was fed {tuple(given.shape)} ({self.layout}).")
             raise
         if not isinstance(result, Tensor) or result.shape != given.shape:
             got = tuple(result.shape) if isinstance(result, Tensor) else f"a {type(result).__name__}"

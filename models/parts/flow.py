@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from framecost.errors import UnsupportedError, missing_extra
+from framecost.errors import UnsupportedError, how_to_install, missing_extra
 
 _SMALLEST_SIDE, _STEP = 128, 8
 _PAIRS_AT_ONCE = 4
@@ -15,7 +15,7 @@ _WHITE = 2.5
 _LARGE_MOTION_PIXELS = 20.0
 _SMALLEST_FOR_DIS = 16
 # No requirement of ours, since installing one OpenCV package overwrites any other.
-NEEDS_OPENCV = 'Optical flow needs OpenCV. Run: pip install "framecost[opencv]", or give --flow raft.'
+NEEDS_OPENCV = f"Optical flow needs OpenCV. {how_to_install('opencv')}"
 
 
 class Raft(nn.Module):
@@ -79,7 +79,7 @@ class FlowEstimator(nn.Module):
 
     def forward(self, clip: Tensor) -> Tensor:
         if self.method == "dis" and min(clip.shape[3:]) < _SMALLEST_FOR_DIS:
-            raise UnsupportedError(f"DIS needs frames of at least {_SMALLEST_FOR_DIS} pixels. Raise --size.")
+            raise UnsupportedError(f"The frames are too small for DIS. Use --size {_SMALLEST_FOR_DIS} or more.")
         flow: Tensor = self.raft(clip) if self.raft else optical_flow(clip.detach(), self.method)
         return flow / _LARGE_MOTION_PIXELS
 

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from framecost.commands import evaluate, experiment, facts, gate, profile, report, run, table, video
 from framecost.commands.flags import flags_of, group_of
 from framecost.commands.process import running_a_command
 from framecost.commands.terminal import say, show
-from framecost.errors import Failed, InputError
+from framecost.errors import Failed, InputError, did_you_mean
 
 app = typer.Typer(
     help="Measure what each way of modelling time costs in a video network.",
@@ -21,6 +22,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Say which commands have a flag that this one lacks. typer would offer flags that only look like it."""
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            flag, commands = getattr(error, "option_name", ""), ctx.parent.command.commands.items()
+            flags = {name: [word for each in command.params for word in each.opts] for name, command in commands}
+            own, others = flags[self.name], [name for name in flags if flag in flags[name]]
+            if flag in own or not others:
+                raise
+            advice = did_you_mean(flag, own, 0.85) or f"Leave it out, or use a command that has: {', '.join(others)}."
+            raise InputError(f"This command has no {flag}. {advice}") from None
 
 
 def _add(name: str, command: Callable[..., None]) -> None:
@@ -38,7 +54,7 @@ def _add(name: str, command: Callable[..., None]) -> None:
     flags = [flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags_of(command)]
     with_flags.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
     with_flags.__annotations__ = {flag.name: flag.annotation for flag in flags}
-    app.command(name, help=inspect.getdoc(command))(with_flags)
+    app.command(name, cls=_Command, help=inspect.getdoc(command))(with_flags)
 
 
 _add("table", table.table)

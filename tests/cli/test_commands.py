@@ -138,7 +138,7 @@ def test_list(cli):
         ("table --preset movement --optimize tuned", "Leave out --optimize"),
         ("table --set kernel", "NAME=VALUE"),
         ("table --out a-file/below", "Choose another --out"),
-        ("count two-stream --frames 1", "Raise --frames"),
+        ("count two-stream --frames 1", "Use --frames 2"),
         ("report nowhere", "a measurement wrote"),
         pytest.param(
             "table --device cuda", "no cuda device", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="GPU")
@@ -162,7 +162,7 @@ def test_bad_input_gets_one_line_and_status_2(cli, tmp_path, words, message):
             "--dtype cannot be 'fp16'. Choose from float32, tf32, bfloat16, float16, autocast or int8.",
         ),
         ("shift --frames 0", "--frames cannot be '0'. Input should be greater than or equal to 1."),
-        ("net.py:build", "net.py:build needs a value for width. Add --set width=VALUE, or give it a default."),
+        ("net.py:build", "net.py:build needs a value for width. Add --set width=VALUE, or name a function that builds it."),
     ],
 )
 def test_a_mistake_reads_the_same_in_every_command(cli, tmp_path, words, message):

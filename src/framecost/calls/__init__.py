@@ -25,7 +25,7 @@ from framecost.commands import run as run_command
 from framecost.commands import table as table_command
 from framecost.commands.facts import described, matching
 from framecost.commands.terminal import last_problems, screenful
-from framecost.errors import InputError
+from framecost.errors import InputError, in_keywords, in_python
 from framecost.reports.data.dataframe import frame_of, records_in
 from framecost.reports.formats.document import Report
 
@@ -46,6 +46,7 @@ def _answer(call: Call, scratch: Path) -> list[dict[str, Any]]:
     with printed.open("w") as out, subprocess.Popen(command, env=env, stdout=out, encoding="utf-8", **pipes) as process:
         try:
             for line in filter(str.strip, process.stderr or ()):
+                line = in_python(line, call.options) if line.startswith("warning: ") else line
                 print(line, end="", file=sys.stderr, flush=True)
         except BaseException:
             # It saves what it has, and ends its workers.
@@ -68,7 +69,7 @@ def _measure(command: Callable[..., None], models: Sequence[Any], options: Mappi
     call = Call(command, models, options)
     if len(call.objects) and options.get("executor") == "slurm":
         raise InputError("A cluster's nodes cannot see this program's objects. Name the factory as FILE.py:NAME.")
-    with TemporaryDirectory(prefix="framecost-") as scratch:
+    with TemporaryDirectory(prefix="framecost-") as scratch, in_keywords(call.options):
         rows = _answer(call, Path(scratch))
     if options.get("dry_run"):
         return pd.DataFrame([row["options"] | row for row in rows])
@@ -120,13 +121,15 @@ def report(results: pd.DataFrame | Folder | Sequence[Folder], **options: Any) ->
 
     It takes the options of `framecost report`, such as `label={"Ours": "my.py:build"}` and `accuracy={"Ours": 79.1}`.
     """
-    arguments = Call(report_command.report, (), options).arguments()
+    call, records, folders = Call(report_command.report, (), options), [], list[Any]()
     if isinstance(results, pd.DataFrame | pd.Series):
         records = records_in(pd.DataFrame([results]) if isinstance(results, pd.Series) else results)
         if not records:
             raise InputError("There are no results to report. Give at least one row.")
-        return ShownReport(report_command.report_from(records, [], **arguments))
-    folders: Any = results if isinstance(results, list | tuple) else [results]
-    if not (folders and all(isinstance(folder, str | os.PathLike) for folder in folders)):
-        raise InputError("Give framecost.report one DataFrame, or folders. pandas.concat joins several DataFrames.")
-    return ShownReport(report_command.report_from([], [Path(each).expanduser() for each in folders], **arguments))
+    else:
+        folders += results if isinstance(results, list | tuple) else [results]
+        if not (folders and all(isinstance(folder, str | os.PathLike) for folder in folders)):
+            raise InputError("Give framecost.report one DataFrame, or folders. pandas.concat joins several DataFrames.")
+    with in_keywords(call.options):
+        paths = [Path(each).expanduser() for each in folders]
+        return ShownReport(report_command.report_from(records, paths, **call.arguments()))

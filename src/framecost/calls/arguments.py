@@ -9,18 +9,17 @@ from typing import Any, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
-from framecost.axes import SWEPT
 from framecost.bench.planning.option_values import typed_value
 from framecost.bench.planning.reading import bad_value, validated
 from framecost.bench.planning.suite import Suite
 from framecost.calls.objects import Objects
 from framecost.commands.flags import SuiteFlags, flags_of, group_of
-from framecost.errors import InputError, suggest
+from framecost.commands.run import run
+from framecost.commands.table import table
+from framecost.errors import InputError, did_you_mean, suggest
 
 _PAIRS = ("size", "views")
 _PATHS = ("out", "export", "suite")
-# A call sets these itself.
-_NO_OPTIONS = ("models", "folders", "as_json")
 
 
 def _each(value: Any) -> list[Any]:
@@ -76,12 +75,18 @@ def _texts(name: str, value: Any) -> list[str]:
         raise InputError(f'views cannot be {value!r}. Write views=(10, 3) or views="10x3", or give a dict by model.')
     if not values:
         raise InputError(f"{name} is empty. Give it a value, or leave it out.")
+    values = [str(each).removeprefix("torch.") for each in values] if name == "dtype" else values
     return ["{}x{}".format(*each) if is_pair(each) else str(each) for each in values]
 
 
 def _takes_a_list(flag: inspect.Parameter) -> bool:
     kind = get_args(flag.annotation)[0]
     return any(get_origin(each) is list for each in get_args(kind))
+
+
+def _options_of(command: Callable[..., None]) -> dict[str, inspect.Parameter]:
+    # A call sets these itself.
+    return {flag.name: flag for flag in flags_of(command) if flag.name not in ("models", "folders", "as_json")}
 
 
 class Call:
@@ -94,12 +99,14 @@ class Call:
             raise InputError("The list of models is empty. Give at least one.")
         self._given: dict[str, Any] = {"models": names, "as_json": True}
         self._flag_words: list[str] = []
-        known = {flag.name: flag for flag in flags_of(command) if flag.name not in _NO_OPTIONS}
+        self.options = known = _options_of(command)
         for name, value in options.items():
             if name not in known:
-                own = f" A model's own option goes in set={{{name!r}: ...}}." if "set" in known else ""
-                own = " framecost.run has it." if name in SWEPT and "set" in known else own
-                raise InputError(f"framecost.{command.__name__} has no option {name!r}. {suggest(name, known)}{own}")
+                others = (f"framecost.{each.__name__} has it." for each in (run, table) if name in _options_of(each))
+                own = f"A model's own option goes in set={{{name!r}: ...}}." if "set" in known else ""
+                advice = did_you_mean(name, known, 0.85) or next(others, f"{did_you_mean(name, known, 0.65)} {own}")
+                advice = advice.strip() or suggest(name, known)
+                raise InputError(f"framecost.{command.__name__} has no option {name!r}. {advice}")
             if value is not None:
                 self._given[name] = self._read(known[name], value)
         if not options.get("out") and (writing := [name for name in ("format", "figures") if options.get(name)]):

@@ -84,7 +84,8 @@ def evaluate(
     if any(normalising) and not all(normalising) and any(case.model.startswith("hf:") for case in plain):
         raise InputError("--mean and --std take the place of the model's own processor. Give both, or neither.")
     if resize and (too_large := [case for case in plain if min(case.sides()) > resize]):
-        raise InputError(f"A crop of {min(too_large[0].sides())} does not fit in --resize {resize}. Lower --size.")
+        side = max(min(case.sides()) for case in too_large)
+        raise InputError(f"A crop of {side} does not fit in --resize {resize}. Use --resize {side} or more.")
     # Random weights have no accuracy.
     is_bare = {case: case.model.startswith("hf:") and not case.weights and has_weights(case.model) for case in plain}
     plain = [case.but(weights=PRETRAINED) if is_bare[case] else case for case in plain]

@@ -92,7 +92,7 @@ _USUAL_KEYS: dict[str, Any] = {
 ALLOCATION: dict[str, Any] = {
     "partition": Annotated[str | None, Option(metavar="NAME", help="Slurm: the partition.")],
     "gpus": Annotated[
-        int | None, Option(metavar="NUMBER", help="Slurm: GPUs for each job. With any, the device is cuda.")
+        str | None, Option(metavar="NUMBER", help="Slurm: GPUs for each job. With any, the device is cuda.")
     ],
     "cpus": Annotated[
         int | None, Option(metavar="NUMBER", help="Slurm: CPUs for each job. [default: the most --threads, or 1]")

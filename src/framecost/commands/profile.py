@@ -41,7 +41,7 @@ def profile(
             raise InputError("A profile times torch's layers, and an ONNX file has none. Use `framecost table`.")
         if not optimization_named(case.optimize).shows_operators:
             raise InputError(
-                f"--optimize {case.optimize} hides the layers, so they cannot be timed apart. Use another."
+                f"--optimize {case.optimize} hides the layers, so they cannot be timed apart. Leave it out."
             )
         if case.device == "mps":
             raise InputError("torch's profiler does not time MPS kernels. Use --device cpu.")
