@@ -82,7 +82,7 @@ class FrameFolder:
         if len(series) > 1:
             raise InputError(
                 f"{path} holds several series of frames: {', '.join(series[:4])}. "
-                f"Choose one, in quotes, as in 'FOLDER/{series[0]}{numbered[0][1].suffix}'."
+                f"Choose one, in quotes, as in '{path / series[0]}{numbered[0][1].suffix}'."
             )
         self.files = [file for _, file in sorted(numbered, key=lambda pair: int(pair[0][2]))]
         if len({int(match[2]) for match, _ in numbered}) < len(numbered):

@@ -57,5 +57,6 @@ def _require(name: str, allowed: list[str]) -> None:
     require_known(name)
     if name not in allowed:
         raise UnsupportedError(
-            f"This approach alters its backbone's layers and cannot take {name}. Use --backbone {' or '.join(allowed)}."
+            f"This approach alters its backbone's layers and cannot take {name}. "
+            f"Use --backbone {' or --backbone '.join(allowed)}."
         )

@@ -158,7 +158,9 @@ def test_an_extra_is_installed_by_this_environments_pip_even_if_it_is_not_active
 def test_every_flag_command_call_and_extra_that_a_message_names_exists():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     flags = {name: {word for each in command.params for word in each.opts} for name, command in COMMANDS.items()}
-    known = set().union(*flags.values(), ["--benchmark", "--benchmark-json", "--framecost-out", "--name", "--help"])
+    known = set().union(
+        *flags.values(), ["--benchmark", "--benchmark-json", "--framecost-out", "--name", "--help", "--benchmark-save"]
+    )
     folders = ("src/framecost/calls", "src/framecost/commands", "bench", "models", "reports")
     files = [*ROOT.glob("src/framecost/*.py"), *(f for folder in folders for f in (ROOT / folder).rglob("*.py"))]
     for file in files:

@@ -129,7 +129,7 @@ def test_list(cli):
     [
         ("table lsmt", "Did you mean lstm"),
         ("table attention-joint --size 100", "--size 96"),
-        ("table best.ckpt", "load a checkpoint with --weights"),
+        ("table best.ckpt", "--weights loads a checkpoint"),
         ("table --patches 50", "49 or 64"),
         ("table --patches 49 --size 112", "one of them"),
         ("table --device gpu", "cpu"),
@@ -162,7 +162,10 @@ def test_bad_input_gets_one_line_and_status_2(cli, tmp_path, words, message):
             "--dtype cannot be 'fp16'. Choose from float32, tf32, bfloat16, float16, autocast or int8.",
         ),
         ("shift --frames 0", "--frames cannot be '0'. Input should be greater than or equal to 1."),
-        ("net.py:build", "net.py:build needs a value for width. Add --set width=VALUE, or name a function that builds it."),
+        (
+            "net.py:build",
+            "net.py:build needs a value for width. Add --set width=VALUE, or name a function that builds it.",
+        ),
     ],
 )
 def test_a_mistake_reads_the_same_in_every_command(cli, tmp_path, words, message):

@@ -136,7 +136,7 @@ def test_probing_factories(cli, repository, words, order, field):
     ("words", "expected"),
     [
         ("tools/zo.py:broken", ["no file tools/zo.py", "tools/zoo.py"]),
-        ("tools/zoo.py", ["tools/zoo.py:build"]),
+        ("tools/zoo.py", ["Name a factory in it: tools/zoo.py:"]),
         ("tools/zoo.py:brokne", ["Did you mean broken"]),
         ("modles.net:Net", ["no module 'modles.net'"]),
         ("tools/zoo.py:broken", ["zoo.py, line 33, `return 1 / 0`", "ZeroDivisionError"]),
@@ -145,7 +145,10 @@ def test_probing_factories(cli, repository, words, order, field):
         ("tools/zoo.py:wide --baseline pool-avg", ["no clip of the size that it was told"]),
         ("tools/zoo.py:flag --set dims=4,4", ["dims=[1,2]"]),
         ("tools/zoo.py:flag --classes 5", ["`classes` argument"]),
-        ("--temporal torch.nn:BatchNorm1d --insert features", ["fed (1, 512, 8, 1, 1)", "BTC"]),
+        (
+            "--temporal torch.nn:BatchNorm1d --insert features",
+            ["fed (1, 512, 8, 1, 1)", "It runs with --insert features --layout BCT"],
+        ),
         ("tools/zoo.py:needy", ["--set width=VALUE"]),
         ("tools/zoo.py:fixed --frames 4", ["6 frames of 10 x 10, not 4"]),
         ("models.net:Net --set kernal=3", ["Did you mean kernel"]),

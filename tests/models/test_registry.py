@@ -80,10 +80,10 @@ def test_stock_fvcore_misses_recurrence_and_attention():
         ("conv1d", {"kernel": 4}, "must be odd"),
         ("conv1d", {"layers": "many"}, "valid integer"),
         ("pool-avg", {"over": "time"}, "'features' or 'predictions'"),
-        ("shift", {"backbone": "vit-s16"}, "resnet18 or resnet50"),
+        ("shift", {"backbone": "vit-s16"}, '"resnet18" or backbone="resnet50"'),
         ("shift", {"backbone": "resnet-50"}, "Did you mean resnet50"),
         ("two-stream", {"frames": 1}, "at least 2 frames"),
-        ("attention-joint", {"size": 100}, "--size 96"),
+        ("attention-joint", {"size": 100}, "size=96"),
         ("conv3d", {"depth": 18}, "has 17 convolutions"),
     ],
 )

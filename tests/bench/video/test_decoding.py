@@ -142,7 +142,7 @@ def test_a_folder_of_frames_is_read_in_numeric_order(tmp_path):
     chosen = sample(folder / "flow_y_*.png", FrameSampler(2), lambda picture: picture)
     assert [int(each[0, 0, 0]) for each in chosen.pictures.values()] == [ord("y") + 1, ord("y") + 2]
     (folder / "depth_1.png").touch()
-    with pytest.raises(InputError, match=r"several series.*'FOLDER/depth_\*.png'"):
+    with pytest.raises(InputError, match=r"several series.*/depth_\*.png'"):
         read(folder)
 
 
