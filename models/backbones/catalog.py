@@ -44,7 +44,7 @@ def altered_blocks(name: str, blocks: int | None) -> range:
     """The positions of a ViT's first `blocks` blocks, or of all."""
     depth = vit_config(name).depth
     if blocks is not None and blocks > depth:
-        raise UnsupportedError(f"{name} has {depth} blocks to alter. Lower blocks={blocks}.")
+        raise UnsupportedError(f"{name} has {depth} blocks to alter. Use --set blocks={depth}.")
     return range(blocks or depth)
 
 
@@ -57,5 +57,6 @@ def _require(name: str, allowed: list[str]) -> None:
     require_known(name)
     if name not in allowed:
         raise UnsupportedError(
-            f"This approach alters its backbone's layers and cannot take {name}. Use --backbone {' or '.join(allowed)}."
+            f"This approach alters its backbone's layers and cannot take {name}. "
+            f"Use --backbone {' or --backbone '.join(allowed)}."
         )
