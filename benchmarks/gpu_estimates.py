@@ -5,15 +5,18 @@ python benchmarks/gpu_estimates.py memory DIR   # memory against the figures in 
 python benchmarks/gpu_estimates.py time DIR     # fit the constants of time, and test them on what was left out
 python benchmarks/gpu_estimates.py measure FILE # measure some video models on this GPU, with torch's own instruments
 python benchmarks/gpu_estimates.py against FILE # compare the estimates with such a file, as benchmarks/h100.csv is
+python benchmarks/gpu_estimates.py fits GPU     # cut this GPU's memory to that one's, and run the largest batches
 
 DIR holds timm's results/benchmark-*-amp-nchw-*.csv, renamed to start with timm-, and a video.csv with the columns
 model, mode, batch, frames, size, gpu, memory_mib, clips_per_s and note. docs/gpus.md names the sources.
 """
 
 import gc
+import math
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise, product
 from multiprocessing import get_context
@@ -26,7 +29,8 @@ import torch
 from scipy.optimize import least_squares
 
 from framecost.bench.counting.cases import counts_of
-from framecost.bench.estimating.latency import SLOWDOWNS, kernel_ms, latency_of
+from framecost.bench.estimating.estimate import CONTEXT_BYTES, estimate_case
+from framecost.bench.estimating.latency import SLOWDOWNS, kernel_ms, latency_of, trains_3d_convolutions
 from framecost.bench.estimating.replay import replay_call, replay_case
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.planning.cases import Request, cases_for
@@ -78,13 +82,13 @@ def here(patterns):
         print(f"{mode}: {sum(abs(error) <= 0.05 for error in errors)} of {len(errors)} within 5%")
 
 
-def measured_with_torch(case):
+def measured_with_torch(case, calls=8):
     """The median of several calls between CUDA events, and the allocator's peaks."""
     DEVICES["cuda"].set_precision(case.dtype)
     torch.cuda.empty_cache()
     before, call = torch.cuda.memory_allocated(), build(case).call()
     step = training_step(call, case.optimizer) if case.mode == "train" else call
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(calls)]
     with torch.no_grad():
         step(), step()
         torch.cuda.reset_peak_memory_stats()
@@ -110,20 +114,49 @@ def measure(file):
         pd.DataFrame(rows).to_csv(file, index=False)
 
 
+def fits(name):
+    """Give torch only what a smaller GPU would leave it, and run the largest batch that is said to fit."""
+    (gpu,), (free, total) = gpus_named([str(name)]), torch.cuda.mem_get_info()
+    torch.cuda.set_per_process_memory_fraction((gpu.memory_mib * 2**20 - CONTEXT_BYTES) / total)
+    print(f"Before any model, {(total - free) / 1e6:.0f} MB of this GPU are taken.")
+
+    def runs(case):
+        gc.collect()
+        with suppress(torch.OutOfMemoryError):
+            return bool(measured_with_torch(case.but(device="cuda"), calls=2))
+        return False
+
+    for model, (dtype, mode) in product(VIDEO_MODELS, (("float32", "inference"), ("autocast", "train"))):
+        case = video_case(model, dtype, mode, 2)
+        most = estimate_case(case, [gpu]).estimates[0].largest_batch
+        ran = [runs(case.but(batch=batch)) for batch in (most, math.ceil(1.3 * most))]
+        print(f"{model:20} {mode:10} batch {most:4} runs: {ran[0]}. 30% more runs: {ran[1]}.", flush=True)
+
+
 def video_case(model, dtype, mode, batch):
     return case_of(model, mode, batch=batch).but(dtype=dtype, optimizer="adamw" if mode == "train" else "sgd")
 
 
 def against(file):
     (gpu,), rows = gpus_named([file.stem]), pd.read_csv(file)
+    errors, samples = [], []
     for row in rows.itertuples():
-        case = video_case(row.model, row.dtype, row.mode, row.batch)
-        replayed = replay_case(case)
-        found = latency_of(replayed.kernels, gpu)
-        rows.loc[row.Index, ["time_error", "low", "high"]] = found.ms / row.ms - 1, *found.range
-        rows.loc[row.Index, "memory_error"] = replayed.peak.total() / 1e6 / row.allocated_mb - 1
-    rows["covered"] = rows.ms.between(rows.low, rows.high)
-    print(rows.round(2).to_string())
+        replayed = replay_case(video_case(row.model, row.dtype, row.mode, row.batch))
+        errors.append(replayed.peak.total() / 1e6 / row.allocated_mb - 1)
+        if not trains_3d_convolutions(replayed.kernels, gpu):
+            samples.append(Sample(row.model, row.model, gpu, f"{row.mode} {row.batch}", replayed.kernels, row.ms))
+    print(f"Memory is within 5% for {sum(abs(error) <= 0.05 for error in errors)} of {len(errors)}.")
+    print(f"Its median error is {np.median(errors):+.1%}, and the worst are", np.round(sorted(errors, key=abs)[-4:], 2))
+    show("By the data sheet alone", [judged(sample, SLOWDOWNS, {}) for sample in samples])
+
+    def factor_without(model):
+        plain = {at: latency_of(each.kernels, gpu.but(time_factor=None)) for at, each in enumerate(samples)}
+        used = (at for at, each in enumerate(samples) if each.name != model and not plain[at].waits_for_launches)
+        return {gpu.name: np.median([samples[at].ms / plain[at].ms for at in used])}
+
+    factors = {model: factor_without(model) for model in VIDEO_MODELS}
+    show("With a factor from the other models", [judged(each, SLOWDOWNS, factors[each.name]) for each in samples])
+    print("time_factor:", factor_without(None))
 
 
 def video_rows(folder, column):
@@ -308,4 +341,4 @@ if __name__ == "__main__":
     if check == "here":
         here(rest)
     else:
-        {"memory": memory, "time": time, "measure": measure, "against": against}[check](Path(*rest))
+        {"memory": memory, "time": time, "measure": measure, "against": against, "fits": fits}[check](Path(*rest))

@@ -135,17 +135,18 @@ def estimates(device, quick):
     rows = sweep(
         "shift", "conv3d", "attention-divided", *axes, "--gpu", str(Path(name).resolve()) if ".toml" in name else name
     )
-    errors, covered = [], 0
+    errors, covered = [], []
     for row in rows:
         estimate = row["estimates"][0]
-        low, high = estimate["latency_range"]
         errors.append(estimate["memory_mb"] / row["peak_memory_mb"] - 1)
-        covered += low <= row["latency_ms"] <= high
-        time_ratio = row["latency_ms"] / estimate["latency_ms"]
-        print(f"{row['model']} {row['mode']} {row['dtype']}: memory {errors[-1]:+.1%}, time {time_ratio:.2f} of ours")
+        if span := estimate["latency_range"]:
+            covered.append(span[0] <= row["latency_ms"] <= span[1])
+        print(
+            f"{row['model']} {row['mode']} {row['dtype']}: memory {errors[-1]:+.1%}, {row['latency_ms']} ms in {span}"
+        )
     require(
-        median(map(abs, errors)) < 0.1 and covered >= 0.75 * len(rows),
-        f"Memory is off by {min(errors):+.1%} to {max(errors):+.1%}. The range covers {covered} of {len(rows)} times.",
+        median(map(abs, errors)) < 0.1 and sum(covered) >= 0.75 * len(covered),
+        f"Memory is off by {min(errors):+.1%} to {max(errors):+.1%}. The range covers {sum(covered)} of {len(covered)}.",
     )
 
 

@@ -108,7 +108,7 @@ def _on_its_runtime(case: Case, ready: ReadyWorkload, effort: Effort, folder: Pa
         export_case(case, folder)
     error = runtime.check(case, folder, Footage()).output_error
     ratio, interval = _race_on_its_runtime(case, ready, effort, folder)
-    what = f"Run the model as it is on {runtime.title}. framecost table MODEL --runtime {case.runtime} --export DIR"
+    what = f"Run the model as it is on {runtime.title}. In `framecost table`, --runtime {case.runtime} --export DIR"
     return Advice(fix=_RUNTIME, what=f"{what} writes it.", ratio=ratio, interval=interval, output_error=error or 0)
 
 

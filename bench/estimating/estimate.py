@@ -9,7 +9,7 @@ from framecost.axes import LARGEST_BATCH, MOST_FRAMES
 from framecost.bench.counting.cases import BY_CHANCE, depends_on_chance
 from framecost.bench.counting.memory import Use
 from framecost.bench.estimating.capacity import Search
-from framecost.bench.estimating.latency import latency_of
+from framecost.bench.estimating.latency import latency_of, trains_3d_convolutions
 from framecost.bench.estimating.replay import Replay, on_the_cpu, replay_case
 from framecost.bench.host.user_code import describe
 from framecost.bench.planning.gpus import Gpu
@@ -132,6 +132,8 @@ def _memory_on(gpu: Gpu, replay: Replay) -> GpuEstimate:
 def _why_no_time(case: Case, gpu: Gpu, replay: Replay) -> str | None:
     if replay.unknown:
         return f"Its time on a GPU is not estimated, as there is no cost for {', '.join(sorted(replay.unknown))}."
+    if trains_3d_convolutions(replay.kernels, gpu):
+        return "Training 3D convolutions gets no time, as cuDNN's kernels for it vary fivefold. Measure it on the GPU."
     if case.dtype in ("bfloat16", "tf32") and not gpu.is_ampere_or_later:
         return f"GPUs before Ampere have no {case.dtype}, so they get no time. Use --dtype float16 or autocast."
     return None

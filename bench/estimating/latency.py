@@ -56,8 +56,10 @@ _ENERGY: dict[Precision, int] = {"half": 1, "tf32": 2, "float32": 4}
 # The range, as factors of the estimate, where published times have confirmed it, and anywhere else.
 CONFIRMED_RANGE, WIDE_RANGE = (0.72, 1.43), (0.6, 1.78)
 _NOTICEABLE_SHARE = 0.1
-# Assumed: what a kernel takes however small it is, and what Python and torch take to launch one.
-_SHORTEST_KERNEL_MS, _LAUNCH_MS, _LAUNCH_RANGE_MS = 0.003, 0.02, (0.012, 0.035)
+# Assumed: what a kernel takes however small it is.
+_SHORTEST_KERNEL_MS = 0.003
+# What Python and torch take to launch one. A Xeon server took 19 to 37 µs, and a desktop's cores are faster.
+_LAUNCH_MS, _LAUNCH_RANGE_MS = 0.024, (0.013, 0.039)
 # Tensor cores work on whole tiles of input and output channels.
 _INPUT_TILE, _OUTPUT_TILE = 8, 32
 _KINDS_BY_NAME = {
@@ -126,6 +128,13 @@ class Latency(NamedTuple):
     waits_for_launches: bool
 
 
+def trains_3d_convolutions(kernels: Counter[Kernel], gpu: Gpu) -> bool:
+    """Whether their backward pass is a noticeable part of the call. Its time depends on cuDNN's choice of kernel."""
+    times = {kernel: calls * kernel_ms(kernel, gpu) for kernel, calls in kernels.items()}
+    backward_ms = sum(ms for kernel, ms in times.items() if re.fullmatch("3D .* backward", kernel.kind))
+    return backward_ms > _NOTICEABLE_SHARE * sum(times.values())
+
+
 def latency_of(kernels: Counter[Kernel], gpu: Gpu, slowdowns: Mapping[str, float] = SLOWDOWNS) -> Latency:
     """The time of a call: that of its kernels, or of launching them if that takes longer."""
     times = {kernel: calls * kernel_ms(kernel, gpu, slowdowns) for kernel, calls in kernels.items()}
@@ -139,7 +148,8 @@ def latency_of(kernels: Counter[Kernel], gpu: Gpu, slowdowns: Mapping[str, float
         return kernel.kind.startswith(("3D", RECURRENT_STEP)) or in_full_precision
 
     unconfirmed_ms = sum(ms for kernel, ms in times.items() if is_unconfirmed(kernel))
-    low, high = CONFIRMED_RANGE if gpu.time_factor and unconfirmed_ms < _NOTICEABLE_SHARE * busy_ms else WIDE_RANGE
+    is_confirmed = gpu.time_factor and not gpu.keeps_wide_range and unconfirmed_ms < _NOTICEABLE_SHARE * busy_ms
+    low, high = CONFIRMED_RANGE if is_confirmed else WIDE_RANGE
     fastest_launch, slowest_launch = _LAUNCH_RANGE_MS
     return Latency(
         max(busy_ms, launches * _LAUNCH_MS),

@@ -31,6 +31,7 @@ class Gpu(Strict):
     watts: Annotated[float, Field(ge=5, le=10**4)]
     # Measured time over the time that the data sheet gives. Only a GPU with measurements has one.
     time_factor: Annotated[float, Field(ge=0.1, le=10)] | None = None
+    keeps_wide_range: bool = False
     source: str = ""
 
     @property

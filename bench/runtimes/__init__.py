@@ -50,7 +50,7 @@ class Torch(Runtime):
     def require(self, case: "Case") -> None:
         if case.mode == "train" and not self.optimization.trains:
             raise UnsupportedError(
-                f"The {case.optimize} path is for inference. Use another --optimize with --mode train."
+                f"The {case.optimize} path is for inference. Leave out --optimize with --mode train."
             )
         if case.dtype == "autocast" and not self.optimization.trains:
             raise UnsupportedError(f"The {case.optimize} path fixes each layer's type. Use --dtype bfloat16 with it.")

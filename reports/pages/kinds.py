@@ -84,10 +84,12 @@ def report_of(records: Sequence[Record], view: View | None = None) -> Report:
     for name in (name for name in names if name in _KINDS):
         if _KINDS[name].joins == "never":
             others = f"of {' and '.join(names)}" if len(names) > 1 else "of several runs"
-            raise InputError(
-                f"The results of `framecost {name}` cannot be joined or pivoted"
-                f"{f', and these are {others}' if view.is_default() else ''}. Name that run's own folder alone."
+            fix = (
+                f", and these are {others}. Name that run's own folder alone."
+                if view.is_default()
+                else ". Name one folder, and leave out --rows, --columns, --metric and any budget."
             )
+            raise InputError(f"The results of `framecost {name}` cannot be joined or pivoted{fix}")
         if _KINDS[name].joins == "own" and len(names) > 1:
             raise InputError(
                 f"These results are of {' and '.join(names)}. `framecost {name}` times in its own way, so its "

@@ -31,7 +31,7 @@ def baselines_caption(records: Sequence[Record]) -> str:
     names = distinct((f"{model_name(r)} on {r.backbone}" if r.backbone else model_name(r) for r in own), ", ")
     return sentences(
         f"Measured on {provenance.conditions(records)}.",
-        f"Baselines, each on its row's input: {names}." if names else "--baseline MODEL adds ratios.",
+        f"Baselines, each on its row's input: {names}." if names else "Measuring with --baseline MODEL adds ratios.",
         "Added time leaves out optical flow." if any(map(cells.reads_flow, records)) else "",
         provenance.mark_notes(records, ratios=True),
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import tiny_hub
 import torch
-from helpers import Apply, case_of, commit, stored_rows, write
+from helpers import ROOT, Apply, case_of, commit, stored_rows, write
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -20,7 +20,8 @@ import framecost
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.estimating.capacity import Search
 from framecost.bench.estimating.estimate import estimate_case
-from framecost.bench.estimating.latency import Kernel, latency_of
+from framecost.bench.estimating.latency import Kernel, latency_of, trains_3d_convolutions
+from framecost.bench.estimating.replay import replay_case
 from framecost.bench.planning.gpus import gpus_named
 from framecost.bench.workload.build import build
 from framecost.models.outside.video_language import Cache
@@ -158,6 +159,18 @@ def test_small_kernels_wait_for_their_launches_on_any_gpu():
 def test_the_range_covers_co3ds_time_for_i3d():
     (found,) = estimate_case(case_of("i3d-r50", batch=8, frames=8), gpus_named(["RTX 2080 Ti"])).estimates
     assert found.latency_range[0] < 1000 * 8 / 77.15 < found.latency_range[1] <= 3 * found.latency_range[0]
+
+
+@pytest.mark.parametrize("model", ["tsm-r50", "slowfast-4x16"])
+def test_the_estimates_of_a_training_step_against_those_measured_on_an_h100(model):
+    rows = csv.DictReader((ROOT / "benchmarks/h100.csv").read_text().splitlines())
+    (row,) = (row for row in rows if (row["model"], row["dtype"], row["mode"]) == (model, "autocast", "train"))
+    case = case_of(model, batch=int(row["batch"])).but(dtype="autocast", mode="train", optimizer="adamw")
+    replay, (gpu,) = replay_case(case), gpus_named(["h100"])
+    assert replay.peak.total() / 1e6 == pytest.approx(float(row["allocated_mb"]), rel=0.02)
+    # A range that would miss the measurement is not given.
+    low, high = latency_of(replay.kernels, gpu).range
+    assert (low < float(row["ms"]) < high) == (not trains_3d_convolutions(replay.kernels, gpu)) == (model == "tsm-r50")
 
 
 def test_names_take_any_letter_case_and_spacing():
