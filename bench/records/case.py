@@ -34,6 +34,11 @@ class Case(Strict, CaseFields):
     def __hash__(self) -> int:
         return hash(tuple(str(sorted(v.items())) if isinstance(v, dict) else v for v in vars(self).values()))
 
+    def is_block(self) -> bool:
+        """Whether its model is a temporal block in one of our backbones."""
+        insert, _, reference = self.model.partition(":")
+        return insert in ("residual", "features", "blocks") and ":" in reference
+
     def tensor_type(self) -> str:
         """The type of its weights and inputs. TF32, autocast and other runtimes all start from float32."""
         return "float32" if self.dtype in ("tf32", "autocast") or self.runtime != "torch" else self.dtype

@@ -14,6 +14,7 @@ from framecost.reports.sections import accuracy, findings, provenance
 from framecost.reports.sections.claims import claim_findings, tally
 from framecost.reports.sections.details import table_page
 from framecost.reports.sections.pictures import added_to_baseline, dependence_section, latency_against_macs
+from framecost.reports.sections.published_accuracy import published_section
 from framecost.reports.sections.tables import (
     baselines_caption,
     csv_columns,
@@ -79,7 +80,7 @@ def _by_added_time(records: Sequence[Record]) -> list[Record]:
 
 def _page(title: str, records: Sequence[Record], body: Sequence[Block], main: Table) -> Report:
     found = [*findings.of_models(records), *claim_findings(records)]
-    body = [*body, *dependence_section(records), *latency_against_macs(records)]
+    body = [*body, *published_section(records), *dependence_section(records), *latency_against_macs(records)]
     return table_page(title, records, found, body, main, on_screen(_by_added_time(records)))
 
 
@@ -174,7 +175,7 @@ def efficiency(records: Sequence[Record]) -> Report:
     main, scored = paper_table(records), accuracy.supplied(records)
     body: list[Block] = [main, *parts_section(records), *accuracy.accuracy_section(scored)]
     body += [Heading("Beside the baseline"), *added_to_baseline(records), differences("differences", records)]
-    body += [*dependence_section(records), *latency_against_macs(records)]
+    body += [*published_section(records), *dependence_section(records), *latency_against_macs(records)]
     found = [*accuracy.front_findings(scored), *findings.of_models(records), *parts_findings(records)]
     more = _backbones(records) | {"Views": cells.views, "Accuracy": cells.accuracy}
     screen = on_screen(records, more, ["Views", "Sees order"])
