@@ -1,1 +1,1 @@
-"""The article's synthetic tasks, which show what each approach and each sampler can see."""
+"""Synthetic tasks, which show what each approach and each sampler can see."""

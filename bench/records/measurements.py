@@ -244,8 +244,21 @@ class Score(Strict):
     losses: list[float] = []
 
 
+class TaskScore(Strict):
+    """A block's result on one trained task. `responds` says whether its output depends on what the task varies."""
+
+    seeds: list[int]
+    width: int
+    steps: list[int]
+    responds: bool
+    accuracy: float | None = None
+    accuracies: list[float] = []
+    withheld: str | None = None
+
+
 class Scored(Measurement):
     score: Score | None = None
+    tasks: dict[str, TaskScore] = {}
 
 
 class Evaluation(Strict):

@@ -5,13 +5,15 @@ from typing import Literal
 from torch import nn
 
 from framecost.errors import InputError, UnsupportedError, suggest
-from framecost.models.backbones.resnet import RESNETS, ResNet
+from framecost.models.backbones.resnet import RESNETS, ResNet, TinyResNet
 from framecost.models.backbones.vit import VITS, ViT, ViTConfig
 from framecost.models.layouts import Size
 from framecost.models.outside.zoos import timm_network
 
 ResNetName = Literal["resnet18", "resnet50"]
 ViTName = Literal["vit-ti16", "vit-s16", "vit-b16"]
+# With a width after it, this names the backbone of `framecost experiment tasks`.
+TINY = "tiny:"
 
 
 def family(name: str | None) -> Literal["convolutional", "attention", "other"]:
@@ -31,6 +33,8 @@ def image_network(name: str, size: Size) -> tuple[nn.Module, int]:
 
 
 def resnet(name: str, channels: int = 3, kind: type[ResNet] = ResNet) -> ResNet:
+    if name.startswith(TINY):
+        return TinyResNet(int(name.removeprefix(TINY)))
     _require(name, list(RESNETS))
     return kind(RESNETS[name], channels=channels)
 

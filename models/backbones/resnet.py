@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class ResNetConfig:
-    depths: tuple[int, int, int, int]
+    depths: tuple[int, ...]
     bottleneck: bool
     width: int = 64
     # Channels that something else joins to each group's input.
@@ -132,3 +132,15 @@ class ResNet(nn.Module):
             x, state = block.step(x, earlier)
             kept.append(state)
         return self.pool(x), kept
+
+
+class TinyResNet(ResNet):
+    """Two residual blocks on patches of 4 x 4 pixels, which train in seconds."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(ResNetConfig((2,), bottleneck=False, width=width))
+        self.conv1 = nn.Conv2d(3, width, 4, 4, bias=False)
+
+    def stem(self, x: Tensor) -> Tensor:
+        result: Tensor = self.bn1(self.conv1(x)).relu_()
+        return result

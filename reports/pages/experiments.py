@@ -27,6 +27,7 @@ from framecost.reports.formats.plots import (
     nth_colour,
     plain,
 )
+from framecost.reports.pages.tasks import tasks_report
 from framecost.reports.sections import provenance
 from framecost.reports.sections.page import failures, page
 
@@ -193,6 +194,8 @@ _PLOTS = {"reversal": _bars, "sampling": _against_frames, "position": _losses, "
 
 def experiment_report(records: Sequence[Record]) -> Report:
     task = _task(records)
+    if task == "tasks":
+        return tasks_report(records)
     title, description = TASKS[task]
     table = _network_table(records) if task == "networks" else _article_table(_scores(records))
     plot = Plot(task, title, lambda figure: _PLOTS[task](figure, figure.subplots(), records))

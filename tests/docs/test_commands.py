@@ -55,6 +55,7 @@ def has_a_test_of_its_own(words):
         or "slurm" in words
         or any(word.startswith("hf:") for word in words)
         or (words[0] == "experiment" and words[1:] in (["reversal"], ["sampling"], ["position"]))
+        or words[:2] == ["experiment", "tasks"]
     )
 
 

@@ -5,39 +5,73 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from framecost.axes import SWEPT
-from framecost.commands.destination import (
-    DestinationFlags,
-    describe_run,
-)
+from framecost.commands.destination import Destination, DestinationFlags, describe_run
 from framecost.commands.flags import SuiteFlags
-from framecost.commands.planning import cases_of
-from framecost.commands.terminal import say
+from framecost.commands.planning import cases_of, start_workers
+from framecost.commands.terminal import say, warn
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
     from framecost.bench.planning.suite import Suite
     from framecost.bench.records.record import Record
 
-NETWORK_SIZE, _SIDES = 48, range(8, 513)
+NETWORK_SIZE, TASK_WIDTH, _SIDES = 48, 32, range(8, 513)
 _FIXED_BY_THE_TASK = ("size", "patches", "batch", "classes", "weights", "video", "flow")
 _ONLY_FOR_INFERENCE = ("dtype", "runtime", "optimize", "allocator")
 
 
 def experiment(
     *,
-    name: Annotated[Literal["reversal", "sampling", "position"], Argument(help="The article's experiment.")],
+    name: Annotated[
+        Literal["tasks", "reversal", "sampling", "position"],
+        Argument(help="The trained tasks, or one of the article's experiments."),
+    ],
     seed: Annotated[int, Option(min=0, max=2**31, metavar="NUMBER", help="The same seed gives the same scores.")] = 0,
     size: Annotated[
         str | None,
-        Option(metavar="NUMBER", help=f"For MODELs: a frame's side, or HEIGHTxWIDTH. [default: {NETWORK_SIZE}]"),
+        Option(metavar="NUMBER", help=f"For reversal: a frame's side, or HEIGHTxWIDTH. [default: {NETWORK_SIZE}]"),
+    ] = None,
+    width: Annotated[
+        int | None,
+        Option(min=8, max=128, metavar="NUMBER", help=f"For tasks: the backbone's channels. [default: {TASK_WIDTH}]"),
     ] = None,
     suite: Annotated["Suite", SuiteFlags("effort", without=(*_FIXED_BY_THE_TASK, *_ONLY_FOR_INFERENCE))],
     destination: DestinationFlags,
 ) -> None:
     """Show what each approach can see, on synthetic clips.
 
+    `tasks` trains your temporal block beside ours, and shows what each learns and costs.
     `reversal` also takes whole networks as MODELs.
     """
+    if name == "tasks":
+        if fixed := [axis for axis in SWEPT if suite.has_any(axis) or (axis == "size" and size)]:
+            raise InputError(f"The tasks fix their own clips and backbone, and run on the CPU. Leave out --{fixed[0]}.")
+        _tasks(suite, seed, width or TASK_WIDTH, destination)
+    elif width:
+        raise InputError("--width is for `framecost experiment tasks`. Leave it out.")
+    else:
+        _of_the_article(name, suite, seed, size, destination)
+
+
+def _tasks(suite: "Suite", seed: int, width: int, destination: Destination) -> None:
+    if suite.has_any("set", "layout") and not suite.model_names():
+        raise InputError("--set and --layout are for the blocks that you name. Add a MODEL, or --temporal.")
+    if width % 8:
+        raise InputError(f"A shift and attention divide the channels into eighths. Use --width {width + -width % 8}.")
+    run = describe_run("experiment tasks", suite.effort)
+    with destination.journal("tasks", run) as journal:
+        start_workers(suite)
+
+        from framecost.bench.experiments.tasks import tasks_study
+        from framecost.bench.records.tasks import control_failures, with_controls_checked
+
+        measured = list(destination.measure(tasks_study(suite, seed, width, run, warn), journal).values())
+        if (records := with_controls_checked(measured)) != measured:
+            journal.replace_all(records)
+        destination.deliver(journal.records, journal, suite.labels, problems=list(control_failures(records).values()))
+
+
+def _of_the_article(name: str, suite: "Suite", seed: int, size: str | None, destination: Destination) -> None:
     names = suite.model_names()
     if names and name != "reversal":
         raise InputError(f"The {name} experiment takes no MODEL. Use `framecost experiment reversal MODEL...`.")
