@@ -171,9 +171,9 @@ def _draw(records: Sequence[Record], figure: Figure) -> None:
 def tasks_report(records: Sequence[Record]) -> Report:
     records = sorted(with_controls_checked(records), key=lambda record: not _is_users(record))
     scores = [score for record in records for score in record.tasks.values()]
-    seeds, width = (len(scores[0].seeds), scores[0].width) if scores else (0, MISSING)
+    seeds, width = (len(scores[0].seeds), scores[0].width) if scores else ("no", MISSING)
     backbones = " or ".join(sorted({record.backbone or "" for record in records}))
-    setting = f"% right, mean ± SD of {seeds} seeds on a tiny network; chance is 50. Cost: {backbones}."
+    setting = f"% right on a tiny network, mean ± SD of {seeds} seeds; chance 50. Costs on {backbones}."
     caption = (
         f"Percent right on the tiny network: the mean and standard deviation of {seeds} seeds. Chance is 50. Costs are "
         f"what a block adds to the full-size {backbones} at {provenance.conditions(records, here=False)}. Macs are not "
