@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from operator import le
 from statistics import stdev
 
 from matplotlib.figure import Figure
@@ -86,13 +87,14 @@ def _verdict(block: Record, ours: Sequence[Record]) -> str:
         return start
     if not rivals:
         return f"{start} None of ours in this run solves as much."
-    best = min(rivals, key=_price)
+    no_dearer = [record for record in rivals if all(map(le, _price(record), _price(block)))]
+    best = min(no_dearer or rivals, key=_price)
     if best.backbone != block.backbone or macs_over_baseline(block) is None:
         return f"{start} {row_name(best)} solves as much, but their costs cannot be compared."
-    if _price(block) < _price(best):
-        return f"{start} That is less than the cheapest of ours that solves as much, {row_name(best)}."
-    more = "more" if len(_solved(best)) > len(_solved(block)) else "the same"
-    return f"{start} These tasks show no gain over {row_name(best)}, which solves {more} and {_cost(best)}."
+    rival = f"solves {'more' if len(_solved(best)) > len(_solved(block)) else 'the same'} and {_cost(best)}"
+    if no_dearer:
+        return f"{start} These tasks show no gain over {row_name(best)}, which {rival}."
+    return f"{start} None of ours does as much for less of both: {row_name(best)} {rival}."
 
 
 def _best_buys(ours: Sequence[Record]) -> list[str]:

@@ -126,7 +126,7 @@ OURS = [scored("pool-avg", 0), scored("conv1d", 20, order=[1, 1])]
 
 @pytest.mark.parametrize(
     ("extra", "verdict"),
-    [(50, "5.0% in macs. These tasks show no gain over conv1d"), (10, "1.0% in macs. That is less than the cheapest")],
+    [(50, "5.0% in macs. These tasks show no gain over conv1d"), (10, "1.0% in macs. None of ours does as much for")],
 )
 def test_the_first_finding_weighs_the_users_block_against_ours(extra, verdict):
     first = report_of([*OURS, scored("residual:my.py:Block", extra, order=[1, 1])]).findings[0]
