@@ -103,7 +103,7 @@ def _best_buys(ours: Sequence[Record]) -> list[str]:
     for record in sorted(ours, key=_price):
         if len(_solved(record)) > (len(_solved(front[0])) if front else 0):
             front.insert(0, record)
-    buys = (f"The cheapest way to solve {listed(_solved(r))} is {row_name(r)}, which {_cost(r)}." for r in front)
+    buys = (f"The cheapest in macs to solve {listed(_solved(r))} is {row_name(r)}, which {_cost(r)}." for r in front)
     return [sentences(*buys)]
 
 
@@ -156,6 +156,7 @@ def _draw(records: Sequence[Record], figure: Figure) -> None:
     for task, axes in zip(CONTROLS, panels, strict=True):
         axes.axvline(100 * _CHANCE, color=LEADER, ls="--", lw=0.8)
         axes.set(title=task.title(), xlim=(20, 112), xticks=[50, 100])
+        axes.tick_params("x", labelsize="x-small" if is_narrow(figure) else "medium")
         axes.grid(axis="y")
         for row, record in enumerate(records):
             seeds = [100 * each for each in record.tasks[task].accuracies] if task in record.tasks else []
