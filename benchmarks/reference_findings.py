@@ -11,6 +11,7 @@ from framecost.reports.data.words import listed
 from framecost.reports.pages.experiments import against_the_article
 from framecost.reports.pages.movement import shift_findings
 from framecost.reports.pages.published import printed_findings
+from framecost.reports.pages.tasks import task_findings
 from framecost.reports.sections import claims, findings, scaling, ways
 
 Records = Sequence[Record]
@@ -172,11 +173,12 @@ SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
     "Long clips": [("long", linear_against_joint), ("videomamba", videomambas_claim)],
     "Estimates for GPUs": [("gpus", on_gpus)],
     "Runtimes": [("runtimes", ways.runtime_findings)],
-    "What the cost buys": [("pans", pans)],
+    "What the cost buys": [("tasks", task_findings), ("pans", pans)],
     "Threads": [("threads", second_thread)],
 }
 PICTURES = {
     "What each approach costs": ["modern/added-to-baseline", "paper/frames-seen"],
     "Where operations mislead about time": ["published/latency-against-macs"],
     "Long clips": ["long/against-T-1"],
+    "What the cost buys": ["tasks/tasks"],
 }
