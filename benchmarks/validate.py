@@ -146,7 +146,7 @@ def estimates(device, quick):
         )
     require(
         median(map(abs, errors)) < 0.1 and sum(covered) >= 0.75 * len(covered),
-        f"Memory is off by {min(errors):+.1%} to {max(errors):+.1%}. The range covers {sum(covered)} of {len(covered)}.",
+        f"Memory is off by {min(errors):+.1%} to {max(errors):+.1%}. Ranges cover {sum(covered)} of {len(covered)}.",
     )
 
 

@@ -18,8 +18,8 @@ from framecost.bench.records.measurements import Estimated, GpuEstimate
 from framecost.bench.workload.build import build_shapes
 from framecost.models.registry import lookup
 
-# Assumed: what the driver, the context and the libraries take, and the gaps that the caching allocator leaves.
-CONTEXT_BYTES, SLACK = 1e9, 1.1
+# What the driver, the context and the libraries take, and the caching allocator's gaps. A tenth was too little.
+CONTEXT_BYTES, SLACK = 1e9, 1.2
 # A replay should take seconds, and little memory.
 _MOST_OPERATORS, _MOST_REAL_BYTES = 3000, 60e6
 _FRAME_STEPS = (1, 2, 4, 8)

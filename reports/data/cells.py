@@ -12,7 +12,6 @@ from framecost.errors import InputError, suggest
 from framecost.reports.data.figures import Figure, Kind, change, exact, number
 from framecost.reports.formats.document import MISSING, Columns
 
-SHARED_MARK, KERNEL_MARK = "*", "‡"
 WITHHELD = "withheld"
 _FROM_MACS = ("macs", "flops", "gmacs_per_s", "ceiling_share")
 # An elementwise operation takes many times as long as a mac inside a matrix product.
@@ -207,7 +206,7 @@ def accuracy(record: Record) -> str:
 
 
 def kernel(record: Record) -> str:
-    return f" {KERNEL_MARK}" if record.slow_kernel else ""
+    return " (slow kernel)" if record.slow_kernel else ""
 
 
 def busy(record: Record) -> str:
@@ -223,8 +222,8 @@ def flags(record: Record) -> list[str]:
 
 
 def clock(record: Record) -> str:
-    """The mark of a stored ratio that was not found from whole calls."""
-    return SHARED_MARK if record.ratio_method == "shared layers" else ""
+    """The remark on a stored ratio that was not found from whole calls."""
+    return " (shared layers)" if record.ratio_method == "shared layers" else ""
 
 
 def reads_flow(record: Record) -> bool:

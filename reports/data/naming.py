@@ -17,6 +17,7 @@ Member = TypeVar("Member")
 INPUT, CONDITIONS = axes_of("input"), ("machine", *axes_of("way", "condition"))
 _FIXED = ("model", *axes_of("model"), *INPUT, *CONDITIONS)
 _OPTION = "set."
+_LIBRARIES = ("torchvision:", "timm:", "hf:")
 _TELLING_AXES = ("backbone", *axes_of("input"), "frame_width", "runtime", "weights")
 
 
@@ -52,6 +53,17 @@ def approach(record: Record) -> str:
 def published_name(record: Record) -> str:
     """A row's name, with a dagger if the network is reconstructed from its paper."""
     return row_name(record) + (" †" if record.is_reconstruction() else "")
+
+
+def users_rows(records: Sequence[Record]) -> list[Record]:
+    """The rows of the user's own models, or else of those that the user brought from a library."""
+    outside = [record for record in records if record.is_outside() and ":framecost." not in record.model]
+    return [record for record in outside if not record.model.startswith(_LIBRARIES)] or outside
+
+
+def without_flow(record: Record) -> str:
+    """A row's name, beside a time that leaves out its optical flow."""
+    return row_name(record) + (" (without flow)" if cells.reads_flow(record) else "")
 
 
 def with_names(records: Iterable[Record], name: Callable[[Record], str]) -> list[Record]:

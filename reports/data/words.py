@@ -13,6 +13,11 @@ def cases(count: int) -> str:
     return f"{count:,} case{'' if count == 1 else 's'}"
 
 
+def ordinal(place: int) -> str:
+    ending = "th" if place % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(place % 10, "th")
+    return f"{place}{ending}"
+
+
 def settings(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{_SYMBOLS.get(key, key)}={value}" for key, value in values.items())
 

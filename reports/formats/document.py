@@ -12,7 +12,7 @@ Row = TypeVar("Row")
 # Each header, with the function that writes a row's cell under it.
 Columns = dict[str, Callable[[Row], str]]
 MISSING = "–"
-_STARTS_WITH_A_FIGURE = re.compile(r"[\d,.%–]+\*?( [^a-z]|$)")
+_STARTS_WITH_A_FIGURE = re.compile(r"[\d,.%–]+( [^a-z]|$)")
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,14 @@ class Table:
     caption: str = ""
     # One bare figure in each cell, for CSV, where these rows carry intervals and marks.
     plain: "Table | None" = None
-    # What the marks in its cells mean.
+    # What the symbols and remarks in its cells mean.
     notes: str = ""
     # The headers of the columns that a narrow terminal leaves out first. After those it cuts from the right.
     spare: Sequence[str] = ()
+    # The one line that the terminal prints in place of the caption. Its clauses are cut from the end to fit.
+    setting: str = ""
+    # What each row was written from: a record, or a tuple that holds some.
+    sources: Sequence[object] = ()
 
     def with_columns(self, columns: Sequence[int]) -> "Table":
         headers = [self.headers[column] for column in columns]
@@ -123,9 +127,11 @@ def table_of(
     plain: Columns[Row] | None = None,
     notes: str = "",
     spare: Sequence[str] = (),
+    setting: str = "",
 ) -> Table:
     cells = [[cell(row) for cell in columns.values()] for row in rows]
-    return Table(name, list(columns), cells, caption, table_of(name, rows, plain) if plain else None, notes, spare)
+    bare = table_of(name, rows, plain) if plain else None
+    return Table(name, list(columns), cells, caption, bare, notes, spare, setting, rows)
 
 
 def section(title: str, *blocks: Block, level: int = 2) -> list[Block]:

@@ -5,10 +5,12 @@ import io
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from framecost.bench.records.files import OwnFiles
+from framecost.bench.records.record import Record
 from framecost.reports.formats.document import MISSING, Block, Image, Table, unfolded
 from framecost.reports.formats.markdown import markdown_table, pictures, render
 
@@ -16,6 +18,14 @@ TABLES = "tables"
 _NUMBER = re.compile(r"[+-]?(\d+|\d{1,3}(,\d{3})+)(\.\d+)?(e[+-]?\d+)?%?")
 # A table of more characters than this would shrink below 7 points in one of a paper's two columns.
 _COLUMN_CHARACTERS = 62
+# How to write each part of a row's setting, and the other headers under which it may stand.
+_SETTING: dict[str, tuple[Callable[[Record], str], *tuple[str, ...]]] = {
+    "Backbone": (lambda r: r.backbone or MISSING,),
+    "Frames": (lambda r: str(r.frames), "input", "largest t", "over"),
+    "Size": (lambda r: str(r.own_inputs or "{} × {}".format(*r.sides())), "input", "patches", "over"),
+    "Channels": (lambda r: str(r.channels or 3), "input"),
+    "Batch": (lambda r: str(r.batch),),
+}
 _GREEK = (
     "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi "
     "omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
@@ -86,7 +96,25 @@ def _latex_header(header: str, cells: Sequence[str], alignment: str) -> str:
     return rf"\shortstack[{alignment}]{{{_latex(header[:middle])}\\{_latex(header[middle:])}}}"
 
 
+def _records_in(source: object) -> list[Record]:
+    if isinstance(source, tuple | list):
+        return [record for part in source for record in _records_in(part)]
+    return [source] if isinstance(source, Record) else []
+
+
+def _with_what_differs(table: Table) -> Table:
+    """Add a column for each part of the setting that differs between the rows, unless one shows it already."""
+    rows, headers = list(map(_records_in, table.sources)), {header.lower() for header in table.headers}
+    for header, (text_of, *shown_by) in reversed(_SETTING.items()):
+        cells = [" or ".join(dict.fromkeys(map(text_of, row))) for row in rows]
+        if len(set(cells)) > 1 and headers.isdisjoint([header.lower(), *shown_by]):
+            with_cell = [[name, cell, *others] for (name, *others), cell in zip(table.rows, cells, strict=True)]
+            table = replace(table, headers=[table.headers[0], header, *table.headers[1:]], rows=with_cell)
+    return table
+
+
 def latex_table(table: Table) -> str:
+    table = _with_what_differs(table)
     # table* spans both columns of a paper, and is a plain table where there is one.
     environment = "table*" if sum(table.widths(gap=2)) > _COLUMN_CHARACTERS else "table"
     alignments = ["r" if table.is_numeric(column) else "l" for column in range(len(table.headers))]

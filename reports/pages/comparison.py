@@ -176,9 +176,8 @@ def efficiency(records: Sequence[Record]) -> Report:
     body: list[Block] = [main, *parts_section(records), *accuracy.accuracy_section(scored)]
     body += [Heading("Beside the baseline"), *added_to_baseline(records), differences("differences", records)]
     body += [*published_section(records), *dependence_section(records), *latency_against_macs(records)]
-    found = [*accuracy.front_findings(scored), *findings.of_models(records), *parts_findings(records)]
-    more = _backbones(records) | {"Views": cells.views, "Accuracy": cells.accuracy}
+    found = [*findings.users_model(records), *accuracy.front_findings(scored), *findings.of_models(records)]
+    found += parts_findings(records)
+    more = _backbones(records) | {"Views": cells.views, "Supplied accuracy": cells.accuracy}
     screen = on_screen(records, more, ["Views", "Sees order"])
-    if scored:
-        screen = replace(screen, caption=f"{screen.caption} Accuracy is as supplied.")
     return table_page("Efficiency", records, found, body, main, screen)

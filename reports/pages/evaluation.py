@@ -9,12 +9,13 @@ from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import LATENCY, OUTPUT_ERROR
 from framecost.reports.data.figures import Figure, exact, number, share
-from framecost.reports.data.naming import Axes, group, model_name, row_name, varies, with_names
+from framecost.reports.data.naming import Axes, group, model_name, row_name, users_rows, varies, with_names
 from framecost.reports.data.words import distinct, listed, sentences
 from framecost.reports.formats.document import MISSING, Block, Columns, Report, Table, section, table_of
 from framecost.reports.sections import provenance
 from framecost.reports.sections.accuracy import Scored, accuracy_plots, front_findings, video_ms
-from framecost.reports.sections.page import failures, page, summaries
+from framecost.reports.sections.manual import summaries
+from framecost.reports.sections.page import page
 
 _SHARES = {"top1": "Top-1", "top5": "Top-5", "agreement": "Agreement"}
 _ORDERS = {"top1": "In order", "top1_reversed": "Reversed", "top1_shuffled": "Shuffled", "top1_one_frame": "One frame"}
@@ -41,12 +42,15 @@ def _score(field: str, record: Record) -> Figure:
     return Figure(part, "score", record.evaluation.intervals[field]).times(100)
 
 
+def _is_plain_torch(record: Record) -> bool:
+    return (record.runtime, record.optimize, record.dtype) == ("torch", "none", "float32")
+
+
 def _cell(field: str, record: Record) -> str:
     score = _score(field, record)
     if score.value is None and field == "top1":
         return record.status if record.status != "ok" else cells.WITHHELD if "accuracy" in record.doubts else MISSING
-    is_plain_torch = (record.runtime, record.optimize, record.dtype) == ("torch", "none", "float32")
-    return "reference" if field == "agreement" and is_plain_torch and score.value is not None else str(score)
+    return "reference" if field == "agreement" and _is_plain_torch(record) and score.value is not None else str(score)
 
 
 def _scores_table(
@@ -104,7 +108,33 @@ def _accuracy_table(records: Sequence[Record]) -> Table:
     return _scores_table("accuracy", records, _SHARES, costs, caption)
 
 
-def _findings(records: Sequence[Record]) -> list[str]:
+def _best(records: Sequence[Record]) -> list[str]:
+    """Name the fastest of the most accurate rows: of the user's own models, if they have an accuracy."""
+    scored = [record for record in records if record.evaluation and record.evaluation.top1 is not None]
+    own = users_rows(scored) or scored
+    if not own:
+        return []
+    best = max(own, key=lambda record: (_score("top1", record).value, -(video_ms(record) or math.inf)))
+    each, takes = best.evaluation, f", for {number(video_ms(best))} ms a video" if best.latency_ms else ""
+    assert each
+    lead = "Your fastest" if len(own) < len(scored) else "The fastest"
+    return [
+        f"{f'{lead} of the most accurate is ' if len(own) > 1 else ''}{row_name(best)}: it gets {share(each.top1, 1)} "
+        f"right{takes}. With the frames reversed it gets {share(each.top1_reversed, 1)}, and from one frame "
+        f"{share(each.top1_one_frame, 1)}."
+    ]
+
+
+def _least_agreement(records: Sequence[Record]) -> list[str]:
+    changed = [r for r in records if _score("agreement", r).value is not None and not _is_plain_torch(r)]
+    return [
+        f"{row_name(record)} gives plain torch's answer for {share(record.evaluation.agreement, 1)} of the videos."
+        for record in sorted(changed, key=lambda record: _score("agreement", record).value or 0)[:1]
+        if record.evaluation
+    ]
+
+
+def _videos(records: Sequence[Record]) -> list[str]:
     done = [(record, record.evaluation) for record in records if record.evaluation]
     if not done:
         return ["No model could be evaluated."]
@@ -113,15 +143,7 @@ def _findings(records: Sequence[Record]) -> list[str]:
     found = [f"{first.clips:,} videos were evaluated{unread}."]
     for how, members in group((pair for pair in done if pair[1].matched_by), lambda pair: pair[1].matched_by).items():
         found.append(f"Classes were matched by {how} for {distinct((model_name(r) for r, _ in members), ', ')}.")
-    if scored := [(record, each) for record, each in done if each.top1 is not None]:
-        best, each = max(scored, key=lambda pair: (pair[1].top1, -(video_ms(pair[0]) or math.inf)))
-        takes = f", for {number(video_ms(best))} ms a video" if best.latency_ms else ""
-        found.append(
-            f"{'The fastest of the most accurate is ' if len(scored) > 1 else ''}{row_name(best)}: "
-            f"it gets {share(each.top1, 1)} right{takes}. With the frames reversed it gets "
-            f"{share(each.top1_reversed, 1)}, and from one frame {share(each.top1_one_frame, 1)}."
-        )
-    return found
+    return [sentences(*found)]
 
 
 def _scored(records: Sequence[Record], field: str) -> list[Scored]:
@@ -161,7 +183,7 @@ def evaluation_report(records: Sequence[Record]) -> Report:
         *_files(records),
         *provenance.closing(records, [*steps, *summaries("Counts", "Latency"), *provenance.flow(records)]),
     ]
-    found = [*failures(records), *_findings(records), *(front_findings(scored) if labelled else [])]
-    caption = f"At {provenance.conditions(records)}. {_preparation(records)}"
-    screen = replace(main, caption=caption, spare=["Top-5 (%)", "GMACs per video"])
+    found = [*_best(records), *_least_agreement(records), *_videos(records)]
+    found += front_findings(scored) if labelled else []
+    screen = replace(main, spare=["Top-5 (%)", "GMACs per video"])
     return page("What the cost buys", records, found, body, main, screen)

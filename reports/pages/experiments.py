@@ -13,7 +13,7 @@ from framecost.reports.data import cells, figures
 from framecost.reports.data.cells import LATENCY
 from framecost.reports.data.comparing import total_time
 from framecost.reports.data.figures import exact, fixed, number
-from framecost.reports.data.naming import row_name
+from framecost.reports.data.naming import row_name, users_rows
 from framecost.reports.data.words import listed, sentences
 from framecost.reports.formats.document import Columns, Plot, Report, Table, table_of
 from framecost.reports.formats.plots import (
@@ -29,7 +29,7 @@ from framecost.reports.formats.plots import (
 )
 from framecost.reports.pages.tasks import tasks_report
 from framecost.reports.sections import provenance
-from framecost.reports.sections.page import failures, page
+from framecost.reports.sections.page import page
 
 SYNTHETIC = "The task is synthetic, and is no evidence of accuracy on real data sets. Chance is 0.5."
 SEES_ORDER = 0.9
@@ -90,7 +90,7 @@ def _article_table(scores: Sequence[Score]) -> Table:
     if first.reversal_gap is not None:
         columns["Gap"] = _gap
         caption += " The gap is the most that reversing a clip changes an output, relative to the largest output."
-    return table_of("scores", scores, columns, caption)
+    return table_of("scores", scores, columns, caption, setting="On a synthetic task, not real video; chance is 0.5")
 
 
 def _by_time(records: Sequence[Record]) -> list[Record]:
@@ -105,8 +105,9 @@ def _network_table(records: Sequence[Record]) -> Table:
         "Latency (ms)": LATENCY.with_marks,
         "GMACs": cells.all_arithmetic,
     }
+    setting = provenance.setting(records, "On a synthetic task")
     caption = sentences(f"All measured: {provenance.conditions(records)}.", provenance.mark_notes(records))
-    return table_of("scores", _by_time(records), columns, caption)
+    return table_of("scores", _by_time(records), columns, caption, setting=setting)
 
 
 def _cheapest_seeing(records: Sequence[Record]) -> str:
@@ -131,10 +132,12 @@ def _findings(records: Sequence[Record]) -> list[str]:
     names = [row_name(r) if is_networks else r.score.name for r in records if r.score]
     solving = [name for name, score in zip(names, scores, strict=True) if score.accuracy >= SEES_ORDER]
     guessing = [name for name, score in zip(names, scores, strict=True) if abs(score.accuracy - 0.5) < 0.05]
-    found = [_cheapest_seeing(records)] if is_networks else []
+    own = [(row_name(record), record.score) for record in users_rows(records) if record.score]
+    found = [f"{name} scores {_three(score.accuracy)} at telling a clip's direction." for name, score in own[:1]]
+    found += [_cheapest_seeing(records)] if is_networks else []
     found += [f"Reaching {SEES_ORDER}: {listed(solving, 6)}."] if solving else []
     found += [f"Within 0.05 of chance: {listed(guessing, 6)}."] if guessing else []
-    return [*failures(records), *found, *against_the_article(records), SYNTHETIC]
+    return [*found, *against_the_article(records), SYNTHETIC]
 
 
 def _bars(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:

@@ -11,7 +11,8 @@ from framecost.reports.data.naming import model_name, row_name
 from framecost.reports.formats.document import MISSING, Block, Heading, Report, Table
 from framecost.reports.sections import findings, provenance
 from framecost.reports.sections.estimates import with_estimates
-from framecost.reports.sections.page import failures, page, summaries
+from framecost.reports.sections.manual import summaries
+from framecost.reports.sections.page import page
 from framecost.reports.sections.pictures import dependence_section
 from framecost.reports.sections.tables import on_screen
 
@@ -103,7 +104,8 @@ def _table(records: Sequence[Record]) -> Table:
     facts_of = count_facts if records[0].run.kind == "count" else probe_facts
     rows = [facts_of(r) if r.status == "ok" else _case_facts(r) | {"status": r.status} for r in records]
     names = list(dict.fromkeys(name for row in rows for name in row))
-    return Table(records[0].run.kind, names, [[row.get(name, MISSING) for name in names] for row in rows])
+    texts = [[row.get(name, MISSING) for name in names] for row in rows]
+    return Table(records[0].run.kind, names, texts, sources=records)
 
 
 def _seen(records: Sequence[Record]) -> list[str]:
@@ -123,7 +125,7 @@ def facts_report(records: Sequence[Record]) -> Report:
         for breakdown in breakdown_tables(record, _DEPTH, f"{position}-"):
             body += [Heading(row_name(record)), breakdown]
     steps = [provenance.counting(records), *summaries("Data movement")] if counted else provenance.probing(records)
-    found = [*failures(records), *(findings.fewest_macs(records) if counted else _seen(records))]
+    found = [*findings.users_model(records), *findings.fewest_macs(records)] if counted else _seen(records)
     title = "Counts" if counted else "Order and receptive field"
     report = page(title, records, found, [*body, *provenance.closing(records, steps)], table, on_screen(records))
     return with_estimates(report, records)

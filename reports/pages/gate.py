@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,12 +13,13 @@ from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.figures import change, exact, fixed, number, share
 from framecost.reports.data.naming import model_name
-from framecost.reports.data.words import distinct
+from framecost.reports.data.words import distinct, listed, sentences
 from framecost.reports.formats.document import (
     MISSING,
     Block,
     Bullets,
     Columns,
+    Folded,
     Heading,
     Problems,
     Report,
@@ -27,6 +29,7 @@ from framecost.reports.formats.document import (
 )
 from framecost.reports.sections import provenance
 
+_MOST_POINTS, _MOST_COMMITS = 5, 2
 COUNT_WORDS = {"params": "parameters", "macs": "macs", "bytes_moved": "bytes moved"}
 _QUANTITIES = {"counts": "counts", "time": "time", "memory": "peak memory", "resident": "resident memory"}
 _READINGS = {"up": "up", "down": "down", "unchanged": "no step", "inconclusive": "unclear"}
@@ -247,30 +250,45 @@ def _method(rows: Sequence[_Row]) -> str:
     return f"{text}Measured on {provenance.hardware(record.machine)}{way}; threads: {threads}; {libraries}."
 
 
+def _in_a_sentence(row: _Row) -> str:
+    """A case's verdict, with what changed, and the part that grew the most."""
+    record, gate = row
+    changes = [f"{_change(gate.time)} in time"] if gate.time else []
+    changes += [f"{_change(gate.memory)} in peak memory"] if gate.memory and "memory" in gate.increases else []
+    counts = {word: row.count_change(name) for name, word in COUNT_WORDS.items()}
+    changes += [f"{amount} {word}" for word, amount in counts.items() if amount not in ("same", MISSING)]
+    figures = f", {listed(changes, len(changes))}" if changes else ""
+    where = f" The most growth is in {gate.grown[0].part}." if gate.grown else ""
+    return sentences(f"{gate.name}: {_verdict(gate)}{figures}.{where}", record.error or "")
+
+
 def summary(records: Sequence[Record]) -> list[Block]:
+    """The verdict in at most twelve lines of Markdown, and then the folded details."""
     rows = _rows(records)
     gates = [gate for _, gate in rows]
     tally = ", ".join(f"{count} {verdict}" for verdict, count in Counter(gate.verdict for gate in gates).items())
     revision, commit = gates[0].revision, gates[0].commit[:10]
     base = commit if gates[0].commit.startswith(revision) else f"{revision} ({commit})"
-    found = [(gate, gate.search, each) for gate in gates if gate.search for each in gate.search.conclusions]
-    notes = remarks(records)
+    found = [_sentences(gate, gate.search, each) for gate in gates if gate.search for each in gate.search.conclusions]
+    points = [lead for lead, *_ in found[:_MOST_COMMITS]]
+    notable = [row for row in rows if row.gate.verdict != "unchanged"] or rows
+    shown = notable[: _MOST_POINTS - len(points)]
+    points += map(_in_a_sentence, shown)
+    last = [f"The details have {len(notable) - len(shown)} more."] if len(shown) < len(notable) else []
     if any((gate.fails() and gate.verdict != "broke") or gate.is_owed() for gate in gates):
-        notes.append("If a change is intended, run the gate with --accept CASE.")
+        last.append("If a change is intended, run the gate with --accept CASE.")
+    steps = [line for at, lines in enumerate(found) for line in lines[at < _MOST_COMMITS :]]
+    details = [_table(rows), Bullets(steps), Problems(remarks(records)), *_growth(rows), *_commits_measured(gates)]
     return [
         Heading(f"Speed gate: {overall(gates)}"),
         f"The working tree against {base}: {tally}.",
-        Bullets([line for each in found for line in _sentences(*each)]),
-        _table(rows),
-        Problems(notes),
-        *_growth(rows),
-        *_commits_measured(gates),
-        _method(rows),
+        Bullets([*points, *([sentences(*last)] if last else [])]),
+        Folded("Details", [*details, _method(rows)]),
     ]
 
 
 def gate_report(records: Sequence[Record]) -> Report:
     """The summary, which opens with its verdict."""
     rows = _rows(records)
-    table = _table(rows)
+    table = replace(_table(rows), setting=provenance.setting(records))
     return Report(summary(records), [f"Speed gate: {overall([gate for _, gate in rows])}."], table, table)

@@ -1,7 +1,6 @@
 """What moving data costs: the shift's implementations, beside other approaches."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 
@@ -103,5 +102,4 @@ def movement(records: Sequence[Record]) -> Report:
     body: list[Block] = [shifts, *([plot] if timed else []), Heading("Beside other approaches"), others]
     found = shift_findings(records) + _share_findings(records) or findings.fewest_macs(records)
     main = shifts if shifts.rows else others
-    screen = replace(main.without_empty_columns(), caption=provenance.at_a_glance(records))
-    return table_page("What moving data costs", records, found, body, main, screen)
+    return table_page("What moving data costs", records, found, body, main, main.without_empty_columns())

@@ -1,7 +1,7 @@
 """Where one model's time and bytes go."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -229,5 +229,4 @@ def profile_report(records: Sequence[Record]) -> Report:
     ]
     found = [*advice_findings(record), *_findings(record, profile, layers)]
     screen = advice_table(record) if record.advice else lines_table(record) if record.lines else main
-    screen = screen if screen is main else replace(screen, caption=f"{main.caption} {screen.caption}")
     return page(f"Where the time of {row_name(record)} goes", records, found, body, main, screen)

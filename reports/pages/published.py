@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from framecost.bench.records.record import Published, Record
 from framecost.reports.data import cells
-from framecost.reports.data.cells import LATENCY, METRICS, PARAMS, PEAK_MEMORY, columns_of
+from framecost.reports.data.cells import LATENCY, PARAMS, PEAK_MEMORY, columns_of
 from framecost.reports.data.figures import change, exact, fixed
 from framecost.reports.data.naming import model_name, published_name, row_name
 from framecost.reports.data.words import listed, sentences
@@ -121,11 +121,10 @@ def _on_screen(records: Sequence[Record]) -> Table:
         "printed ": lambda r: exact(_printed(r).params_m),
         "GMACs": cells.per_view,
         "printed": lambda r: exact(_printed(r).gmacs),
-        "ms": cells.time_alone,
-        "Flow ms": METRICS["flow_ms"],
+        "ms": cells.time_with_flow,
         "Memory (MB)": PEAK_MEMORY,
     }
-    table = table_of("screen", records, columns, provenance.at_a_glance(records), spare=["Memory (MB)", "Input"])
+    table = table_of("screen", records, columns, spare=["Memory (MB)", "Input"])
     return table.without_empty_columns()
 
 
@@ -146,7 +145,8 @@ def published(records: Sequence[Record]) -> Report:
         *_accuracies(records),
         *section("Independent implementations", table_of("implementations", ours, checked)),
     ]
-    found = [*printed_findings(records), *accuracy.front_findings(scored), *findings.macs_mislead(records)]
+    found = [*findings.users_model(records), *printed_findings(records), *accuracy.front_findings(scored)]
+    found += findings.macs_mislead(records)
     found += findings.fastest(records) or findings.fewest_macs(records)
     title = "Published architectures, printed and measured"
     return table_page(title, records, found, body, counts, _on_screen(records))

@@ -18,7 +18,8 @@ from framecost.reports.sections import accuracy, findings, provenance, ways
 from framecost.reports.sections.ablation import Ablation, ablation_section, ablations, paper_tables
 from framecost.reports.sections.deadlines import STREAM_METHOD, Budget, live_table, stream_findings
 from framecost.reports.sections.estimates import with_estimates
-from framecost.reports.sections.page import failures, page, summaries
+from framecost.reports.sections.manual import summaries
+from framecost.reports.sections.page import failures, page
 from framecost.reports.sections.pictures import added_to_baseline, latency_against_macs
 from framecost.reports.sections.prediction import prediction_section
 from framecost.reports.sections.scaling import (
@@ -157,8 +158,7 @@ def _at_a_glance(records: Sequence[Record], axes: Axes, swept: Sequence[str], ab
     # The ends of the range say the most.
     values = len({value(record, across[0]) for record in records})
     inner = table.headers[len(table.headers) - values + 1 : -1]
-    caption = sentences(*(f"{each.title()}." for each in ablated), f"{metric.title}.", provenance.at_a_glance(records))
-    return replace(table, caption=caption, spare=[*inner[::2], *inner[1::2]])
+    return replace(table, spare=[*inner[::2], *inner[1::2]])
 
 
 def sweep_report(records: Sequence[Record], view: View) -> Report:

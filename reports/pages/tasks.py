@@ -18,7 +18,7 @@ from framecost.reports.data.words import listed, sentences
 from framecost.reports.formats.document import MISSING, Bullets, Columns, Folded, Plot, Report, Table, section, table_of
 from framecost.reports.formats.plots import COLOURS, LEADER, is_narrow, make_room, plain
 from framecost.reports.sections import provenance
-from framecost.reports.sections.page import failures, page
+from framecost.reports.sections.page import page
 from framecost.reports.sections.published_accuracy import lesson, published_section
 
 _SOLVED, _CHANCE = 0.9, 0.5
@@ -126,7 +126,7 @@ def task_findings(records: Sequence[Record]) -> list[str]:
     ours = [record for record in records if not _is_users(record)]
     answers = [_verdict(record, ours) for record in records if _is_users(record)] or _best_buys(ours)
     withheld = dict.fromkeys(score.withheld or "" for record in records for score in record.tasks.values())
-    doubts = sentences(*withheld, *failures(records), *_unreliable(records))
+    doubts = sentences(*withheld, *_unreliable(records))
     return list(filter(None, [*answers[:1], doubts, *answers[1:], f"{_ABILITY} {lesson()}"]))
 
 
@@ -176,7 +176,7 @@ def tasks_report(records: Sequence[Record]) -> Report:
     scores = [score for record in records for score in record.tasks.values()]
     seeds, width = (len(scores[0].seeds), scores[0].width) if scores else ("no", MISSING)
     backbones = " or ".join(sorted({record.backbone or "" for record in records}))
-    setting = f"% right on a tiny network, mean ± SD of {seeds} seeds; chance 50. Costs on {backbones}."
+    setting = f"% right on a tiny network, mean ± SD of {seeds} seeds; chance 50. Costs on {backbones}"
     caption = (
         f"Percent right on the tiny network: the mean and standard deviation of {seeds} seeds. Chance is 50. Costs are "
         f"what a block adds to the full-size {backbones} at {provenance.conditions(records, here=False)}. Macs are not "
@@ -192,6 +192,6 @@ def tasks_report(records: Sequence[Record]) -> Report:
         *published_section(records),
         *provenance.closing(records, [_METHOD.format(width=width)]),
     ]
-    found = task_findings(records)
-    report = page(title, records, found, body, table)
-    return replace(report, findings=[*found[:-1][:2], found[-1]], screen=replace(table, caption=setting))
+    report = page(title, records, task_findings(records), body, replace(table, setting=setting))
+    # The terminal shows three, and the last says what the scores are no evidence of.
+    return replace(report, findings=[*report.findings[:-1][:2], report.findings[-1]])

@@ -71,7 +71,9 @@ def _steps_table(done: Sequence[Record]) -> Table:
         f"{provenance.conditions(done, name_videos=False)}.",
         "" if first.output_error is None else f"Output error: {OUTPUT_ERROR(first)}.",
     )
-    return table_of("stages" if first.runtime == "torch" else f"stages-{first.runtime}", list(means), columns, caption)
+    name = "stages" if first.runtime == "torch" else f"stages-{first.runtime}"
+    setting = provenance.setting(done, f"{row_name(first)} on {cells.views(first)} views")
+    return table_of(name, list(means), columns, caption, setting=setting)
 
 
 def _files(records: Sequence[Record]) -> Table:
@@ -139,4 +141,4 @@ def video_report(records: Sequence[Record]) -> Report:
     ]
     method = [METHOD, provenance.counting(records), *provenance.flow(records)]
     body = [*steps, *_plot(_done(videos)), files, *sheets, *provenance.closing(videos, method)]
-    return page("What a video costs", records, _findings(records), body, [*steps, files][0])
+    return page("What a video costs", _done(records) or records, _findings(records), body, [*steps, files][0])

@@ -26,12 +26,16 @@ def _edit(advice: Advice) -> str:
 
 
 def advice_findings(record: Record) -> list[str]:
-    """The best edit, then what all the edits give together, then the next edits and another runtime."""
+    """The best edit, then what all the edits give together, then the others. Without edits, the slowest line."""
     edits = [advice for advice in record.advice if advice.where]
     found = [f"{advice.where}, {_gain(advice)}: {_edit(advice)}" for advice in edits[:_MOST_FINDINGS]]
     found += [f"{advice.what} That gives {_gain(advice)}." for advice in record.advice if not advice.where]
     if together := record.advice_together:
         found.insert(1, f"{len(edits)} edits together change the time by {_gain(together)}. {together.what}")
+    if record.lines and not edits:
+        line = record.lines[0]
+        part = share_of_call(line.ms / (record.latency_ms or 1))
+        found.insert(0, f"The slowest line is {line.where}, with {part} of the call, mostly in {line.mostly}.")
     return found
 
 

@@ -87,7 +87,7 @@ def claim_section(records: Sequence[Record]) -> list[Block]:
         f"every combination of the values shown. Approximately means within {APPROXIMATE_WITHIN:.0%} at all of them. "
         "T is frames, N patches per frame, c the image network's macs on one frame, d and D feature widths, "
         "h the LSTM's width, k and t temporal kernels, and L layers. Formulas in c leave out the classifier." + ours,
-        Table("claims", headers, rows),
+        Table("claims", headers, rows, sources=claims),
     ]
     if gaps:
         blocks.append(Heading("Where measurement and formula part", 3))

@@ -23,7 +23,7 @@ from framecost.reports.sections import provenance, ways
 from framecost.reports.sections.accuracy import front_findings, supplied
 from framecost.reports.sections.claims import claim_section
 from framecost.reports.sections.estimates import with_estimates
-from framecost.reports.sections.page import failures, page
+from framecost.reports.sections.page import page
 
 
 def _counts(records: Sequence[Record]) -> Table:
@@ -145,5 +145,5 @@ def table_page(
         body = [Heading("Across runtimes"), ranking, *ways.swaps(records), Heading("Each model on each runtime"), *body]
     steps = [provenance.counting(records), *provenance.timing(records), *provenance.probing(records)]
     body = [*body, *ways.export_section(records), *provenance.closing(records, steps), *_details(records)]
-    report = page(title, records, [*failures(records), *findings], [*body, *claim_section(records)], main, screen)
+    report = page(title, records, findings, [*body, *claim_section(records)], main, screen)
     return with_estimates(report, records)

@@ -9,11 +9,11 @@ from framecost.bench.records.measurements import GpuEstimate, Interval
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import same_input, shape, size
 from framecost.reports.data.figures import Figure, exact, share
-from framecost.reports.data.naming import row_name
+from framecost.reports.data.naming import row_name, users_rows
 from framecost.reports.data.words import due, listed, sentences
 from framecost.reports.formats.document import Bullets, Columns, Folded, Heading, Report, Table, section, table_of
 from framecost.reports.sections import provenance
-from framecost.reports.sections.page import summaries
+from framecost.reports.sections.manual import summaries
 
 _MOST_PEAKS = 40
 
@@ -102,6 +102,7 @@ def estimates_table(records: Sequence[Record]) -> Table:
         _caption(rows),
         plain=side | plain,
         spare=["Est. memory (GB)"],
+        setting=provenance.setting([row.record for row in rows], "Estimated", here=False),
     )
     return table.without_empty_columns()
 
@@ -120,7 +121,7 @@ def _peak_table(name: str, record: Record) -> list[Table]:
 
     length = max(len(on.memory_by_kind), len(on.memory_by_layer))
     pairs = zip(cells(on.memory_by_kind, length), cells(on.memory_by_layer, length), strict=True)
-    headers = ["Kind", "Est. MB", "Share", "Layer", "Its est. MB", "Its share"]
+    headers = ["Peak by kind", "Est. MB", "Share", "Peak by layer", "Its est. MB", "Its share"]
     caption = f"The estimated peak of {row_name(record)} on {on.gpu}, by kind and by layer."
     return [Table(name, headers, [kind + layer for kind, layer in pairs], caption)]
 
@@ -135,7 +136,8 @@ def estimate_tables(record: Record) -> list[Table]:
     if not _typical(record):
         return []
     table = estimates_table([record])
-    return [table.with_columns(range(1, len(table.headers))), *_peak_table("peak", record)]
+    peaks = [replace(peak, caption=f"{table.setting}.") for peak in _peak_table("peak", record)]
+    return [replace(table.with_columns(range(1, len(table.headers))), caption=""), *peaks]
 
 
 def _room(on: GpuEstimate, wording: str) -> str:
@@ -161,9 +163,10 @@ def estimate_findings(records: Sequence[Record]) -> list[str]:
     for record, on in _rows(known):
         if not on.fits:
             too_large.setdefault(on.gpu, []).append(row_name(record))
+    own = list(map(_of_one, users_rows(known)[:1]))
     found = [f"By estimate, {gpu} is too small for {listed(names)}." for gpu, names in too_large.items()]
     gpus = listed(on.gpu for _, on in _rows(known))
-    return found[:3] or [f"By estimate, all {len(known)} cases fit {gpus}."]
+    return own + (found[:3] or [f"By estimate, all {len(known)} cases fit {gpus}."])
 
 
 def with_estimates(report: Report, records: Sequence[Record], *, may_lead: bool = True) -> Report:

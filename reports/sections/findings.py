@@ -10,13 +10,14 @@ from framecost.reports.data.cells import LATENCY, MACS, PARAMS, PEAK_MEMORY
 from framecost.reports.data.comparing import (
     against_baseline,
     comparable,
+    compare,
     is_slower,
     macs_over_baseline,
     quotient_of,
     wrongly_ranked,
 )
 from framecost.reports.data.figures import change, number, share
-from framecost.reports.data.naming import CONDITIONS, group, row_name, value
+from framecost.reports.data.naming import CONDITIONS, group, row_name, users_rows, value, without_flow
 from framecost.reports.data.words import distinct, listed
 
 _NEARLY_FREE = 0.05
@@ -60,7 +61,7 @@ def _in_macs(record: Record) -> str:
 
 def _marked(record: Record) -> str:
     """A row's name, with what its time leaves out or overstates."""
-    return row_name(record) + (" (without flow)" if cells.reads_flow(record) else "") + cells.kernel(record)
+    return without_flow(record) + cells.kernel(record)
 
 
 def cheap_order(records: Sequence[Record]) -> list[str]:
@@ -72,7 +73,8 @@ def cheap_order(records: Sequence[Record]) -> list[str]:
     if free := [row for row in rows if 1 <= (row.record.whole_call_interval or row.interval)[1] < 1 + _NEARLY_FREE]:
         each = listed(f"{_marked(row.record)} {row}" for row in free)
         return [f"Seeing order can cost under {_NEARLY_FREE:.0%} of the baseline's time: {each}."]
-    return []
+    least = [row for row in rows if row.sign > 0][:1]
+    return [f"Of the models that see order, {_marked(row.record)} adds the least time: {row}." for row in least]
 
 
 def _dearest(rows: Sequence[_Beside]) -> list[str]:
@@ -99,16 +101,17 @@ def _savers(rows: Sequence[_Beside]) -> list[str]:
     return [f"Less arithmetic saves time in {names}: {'up to ' if len(rows) > 1 else ''}{saved}."]
 
 
+def _verdict(row: _Beside) -> str:
+    words = {1: "is slower than", -1: "is faster than", 0: "cannot be told from"}[row.sign]
+    return f"{_marked(row.record)} {words} {cells.baseline(row.record)}: {row} in time{_in_macs(row.record)}."
+
+
 def against_baselines(records: Sequence[Record]) -> list[str]:
     """A sentence for each of a few rows, and the main points about more."""
     rows = _beside_a_baseline(records)
     if len(rows) > _FEW:
         return [*cheap_order(records), *_dearest(rows), *_moves_for_no_macs(rows), *_savers(rows)]
-    verdicts = {1: "is slower than", -1: "is faster than", 0: "cannot be told from"}
-    return [
-        f"{_marked(row.record)} {verdicts[row.sign]} {cells.baseline(row.record)}: {row} in time{_in_macs(row.record)}."
-        for row in rows
-    ]
+    return list(map(_verdict, rows))
 
 
 def flow_findings(records: Sequence[Record]) -> list[str]:
@@ -176,9 +179,29 @@ def macs_mislead(records: Sequence[Record]) -> list[str]:
     return [f"Macs can mislead: {_marked(fast)} has {figures.more(times, than=_marked(slow))}, and is faster."]
 
 
+def users_model(records: Sequence[Record]) -> list[str]:
+    """Say how the user's own model stands: beside its baseline, or else beside the cheapest of the other rows."""
+    own = [record for record in users_rows(records) if record.status == "ok"]
+    if rows := _beside_a_baseline(own):
+        return [_verdict(rows[0])]
+    if not own or len(own) == len(records):
+        return []
+    record, metric = own[0], cells.main_metric(own[:1])
+    rivals = [(found, r) for r in records if r not in own and (found := compare(record, r, metric))]
+    named = [(found, r) for found, r in rivals if r.model == record.baseline]
+    if not rivals:
+        return fastest([record]) or fewest_macs([record])
+    found, rival = max(named or rivals, key=lambda each: each[0].ratio)
+    rank = "" if named or len(rivals) == 1 else f", the {'fastest' if metric.timed else 'cheapest'} of the others"
+    if not metric.timed:
+        return [f"{row_name(record)} takes {MACS(record)} GMACs: {change(found.ratio)} beside {row_name(rival)}{rank}."]
+    beside = f"{found} times as long as" if found.sign else "which cannot be told from"
+    return [f"{_marked(record)} takes {LATENCY.figure(record).with_margin('ms')}, {beside} {_marked(rival)}{rank}."]
+
+
 def of_models(records: Sequence[Record]) -> list[str]:
     """The findings of any table with a row for each model."""
     compared = against_baselines(records)
     says_it_all = compared and all(record.baseline for record in records)
     ranking = [] if says_it_all else fastest(records) or fewest_macs(records)
-    return [*ranking, *compared, *flow_findings(records), *macs_mislead(records)]
+    return [*users_model(records), *ranking, *compared, *flow_findings(records), *macs_mislead(records)]

@@ -1,68 +1,30 @@
-"""The frame of every report: its title, its findings and its terms. Terms and method are quoted from the manual."""
+"""The frame of every report: its title, its findings and its terms."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
-from importlib.resources import files
-
-from markdown_it import MarkdownIt
-from markdown_it.tree import SyntaxTreeNode
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
-from framecost.reports.data.naming import group, model_name, varies
+from framecost.reports.data.naming import group, model_name, users_rows, varies
 from framecost.reports.data.words import cases, due, listed, sentences
 from framecost.reports.formats.document import Block, Bullets, Folded, Heading, Report, Table
-
-_BESIDE_A_BASELINE = {"Added time", "Extra GMACs", "Overhead"}
-
-
-def _text(node: SyntaxTreeNode) -> str:
-    return "".join(" " if leaf.type == "softbreak" else leaf.content for leaf in node.walk() if not leaf.children)
+from framecost.reports.sections import provenance
+from framecost.reports.sections.manual import meanings
 
 
-@cache
-def _manual() -> dict[str, list[SyntaxTreeNode]]:
-    """The blocks under each heading."""
-    page = files(__package__).joinpath("method.md").read_text(encoding="utf-8")
-    sections: dict[str, list[SyntaxTreeNode]] = {}
-    for node in SyntaxTreeNode(MarkdownIt("commonmark").enable("table").parse(page)).children:
-        if node.type == "heading":
-            blocks = sections.setdefault(_text(node), [])
-        else:
-            blocks.append(node)
-    return sections
-
-
-def summaries(*headings: str) -> list[str]:
-    """The first paragraph under each of these headings."""
-    return [_text(_manual()[heading][0]) for heading in headings]
-
-
-@cache
-def _meanings() -> dict[str, str]:
-    (table,) = (node for node in _manual()["Terms"] if node.type == "table")
-    return {_text(term): _text(meaning) for term, meaning in (row.children for row in table.children[1].children)}
-
-
-def _key(records: Sequence[Record], more: Sequence[str], *, ratios: bool = True, caption: str = "") -> str:
-    """Explain the records' main terms, and the marks that `caption` does not. `ratios` adds those about baselines."""
+def _key(records: Sequence[Record], more: Sequence[str]) -> str:
+    """Explain the main terms that the records use, and any `more`."""
     has_lengths = any(varies(members, "frames") for members in group(records, model_name).values())
     terms = {
         "Macs": any(record.macs is not None for record in records),
-        "Baseline": ratios and any(record.baseline for record in records),
+        "Baseline": any(record.baseline for record in records),
         "Interval": any(record.interval_ms or record.evaluation for record in records),
         "T and N": has_lengths or any(record.tokens for record in records),
         "Pareto front": sum(bool(record.evaluation) or record.accuracy is not None for record in records) > 1,
         "p99": any(record.p99_ms for record in records),
+        "Slow kernel": any(record.slow_kernel for record in records),
+        "Lower bound": any(record.uncounted for record in records),
     }
-    marks = {
-        f"{cells.SHARED_MARK} is timed against the shared layers.": ratios and any(map(cells.clock, records)),
-        f"{cells.KERNEL_MARK} ran on a slow kernel.": any(map(cells.kernel, records)),
-        "≥ leaves out some work.": any(record.uncounted for record in records),
-    }
-    meanings = (_meanings()[term] for term, is_used in terms.items() if is_used or term in more)
-    return sentences(*meanings, *(note for note in due(marks) if f"{note[0]} " not in caption))
+    return sentences(*(meanings()[term] for term, is_used in terms.items() if is_used or term in more))
 
 
 def _other_terms(records: Sequence[Record]) -> list[Block]:
@@ -79,7 +41,7 @@ def _other_terms(records: Sequence[Record]) -> list[Block]:
         "Elementwise": ["elementwise_ops", "profile"],
     }
     used = due({term: any(getattr(r, name) for r in records for name in names) for term, names in fields.items()})
-    return [Folded("Other terms", [Bullets([_meanings()[term] for term in used])])] if used else []
+    return [Folded("Other terms", [Bullets([meanings()[term] for term in used])])] if used else []
 
 
 def failures(records: Sequence[Record]) -> list[str]:
@@ -97,8 +59,13 @@ def page(
     screen: Table | None = None,
     terms: Sequence[str] = (),
 ) -> Report:
-    """Put a report together. `terms` are those that the page uses whatever its records hold."""
+    """Put a report together. The first of the `findings` answers the command's question.
+
+    `terms` are those that the page uses whatever its records hold.
+    """
+    # That the user's own model failed is the answer.
+    at = int(all(record.status == "ok" for record in users_rows(records)))
+    findings = list(dict.fromkeys([*findings[:at], *failures(records), *findings[at:]]))
     document = [Heading(title, 1), Bullets(findings), _key(records, terms), *_other_terms(records), *body]
     screen = screen or main
-    key = _key(records, terms, ratios=not _BESIDE_A_BASELINE.isdisjoint(screen.headers), caption=screen.caption)
-    return Report(document, findings, main, replace(screen, caption=sentences(screen.caption, key)))
+    return Report(document, findings, main, replace(screen, setting=screen.setting or provenance.setting(records)))

@@ -11,7 +11,7 @@ from framecost.reports.data.figures import share
 from framecost.reports.data.naming import group, model_name, row_name, varies
 from framecost.reports.data.words import distinct, due, listed, sentences, settings
 from framecost.reports.formats.document import Block, Bullets, Command, Problems, section
-from framecost.reports.sections.page import summaries
+from framecost.reports.sections.manual import summaries
 
 
 def hardware(machine: Machine) -> str:
@@ -50,17 +50,18 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True, clip: boo
         return ", ".join(filter(None, parts))
     if any(r.allocator != "keep" and r.device == "cpu" and (r.latency_ms or r.stages_ms) for r in records):
         parts.append(f"allocator {each('allocator')}")
-    parts.append("1 thread" if each("threads") == "1" else f"{each('threads')} threads")
+    if any(record.device == "cpu" for record in records):
+        parts.append("1 thread" if each("threads") == "1" else f"{each('threads')} threads")
     parts.append(distinct(hardware(record.machine) for record in records))
     if any(record.busy for record in records):
         parts.append("which was busy, so latencies are too high")
     return ", ".join(filter(None, parts))
 
 
-def at_a_glance(records: Sequence[Record]) -> str:
-    """The caption of a table in the terminal, which may have no room for a column of optical flow."""
-    flow = "Times leave out optical flow." if any(map(cells.reads_flow, records)) else ""
-    return sentences(f"At {conditions(records)}.", flow)
+def setting(records: Sequence[Record], shows: str = "", *, here: bool = True) -> str:
+    """The line under a table in the terminal. `shows` says what the table holds, where its headers do not."""
+    brief = conditions(records, name_videos=False, here=here).replace(" pixels", "")
+    return f"{shows}, at {brief}" if shows else f"At {brief}"
 
 
 def classes(records: Sequence[Record]) -> str:
@@ -71,14 +72,9 @@ def classes(records: Sequence[Record]) -> str:
 
 
 def mark_notes(records: Sequence[Record], *, ratios: bool = False) -> str:
-    """Explain the marks on the records' times, and on their `ratios` if the table shows those."""
-    shared = (
-        f"{cells.SHARED_MARK} is timed against the layers that the model shares with its baseline, and assumes that "
-        "those run equally fast in both."
-    )
-    slow = (
-        f"{cells.KERNEL_MARK} ran on torch's slow convolution kernel at this shape, which overstates the model's cost."
-    )
+    """Explain the remarks on the records' times, and on their `ratios` if the table shows those."""
+    shared = "Shared layers: timed against the layers that it shares with its baseline, as if those ran equally fast."
+    slow = "Slow kernel: torch chose its slow convolution kernel at this shape, which overstates the model's cost."
     return sentences(*due({shared: ratios and any(map(cells.clock, records)), slow: any(map(cells.kernel, records))}))
 
 

@@ -147,12 +147,8 @@ def _exponents_row(name: str, members: Sequence[Record], along: str) -> list[str
 
 def exponents_section(records: Sequence[Record], axes: Axes, swept: Sequence[str]) -> list[Block]:
     counted = [record for record in records if record.macs]
-    rows = [
-        _exponents_row(name, members, along)
-        for along in swept
-        for name, members in axes.series(counted, along).items()
-        if len(members) > 1
-    ]
+    series = [(*each, along) for along in swept for each in axes.series(counted, along).items() if len(each[1]) > 1]
+    rows = list(itertools.starmap(_exponents_row, series))
     headers = ["Model", "Over", "Formula", "Its exponent", "Attention products", "Macs", "Latency", "Memory"]
     caption = (
         "Slopes on log-log axes, fitted over the range shown. "
@@ -162,7 +158,7 @@ def exponents_section(records: Sequence[Record], axes: Axes, swept: Sequence[str
         "of the macs. The other columns are fitted to measurements."
     )
     caption = sentences(caption, CROSSING_NOTE if crosses_rounds(records) else "")
-    return section("Fitted exponents", Table("exponents", headers, rows, caption))
+    return section("Fitted exponents", Table("exponents", headers, rows, caption, sources=series))
 
 
 class Crossing(NamedTuple):
@@ -232,6 +228,7 @@ class Crossover(NamedTuple):
     by_memory: Crossing
     crosses_rounds: bool
     rival_is_joint: bool
+    pairs: Pairs
 
 
 def _is_divided_and_joint(first: Record, second: Record) -> bool:
@@ -254,7 +251,7 @@ def crossovers_of(records: Sequence[Record], axes: Axes) -> list[Crossover]:
             if _is_divided_and_joint(*pairs[0]) or macs.bracket() or clock.bracket() or memory.bracket():
                 model, rival = (axes.variant(record) + cells.caveats([record]) for record in pairs[0])
                 is_apart, is_joint = any(map(crosses_rounds, pairs)), pairs[0][1].model.endswith("-joint")
-                found.append(Crossover(model, rival, context, macs, clock, memory, is_apart, is_joint))
+                found.append(Crossover(model, rival, context, macs, clock, memory, is_apart, is_joint, pairs))
     return found
 
 

@@ -19,7 +19,7 @@ from framecost.reports.data.cells import (
     plain_columns,
 )
 from framecost.reports.data.figures import exact, number, share
-from framecost.reports.data.naming import Axes, group, model_name, rank, row_name, value
+from framecost.reports.data.naming import Axes, group, model_name, rank, row_name, value, without_flow
 from framecost.reports.data.words import distinct, listed, sentences
 from framecost.reports.formats.document import MISSING, Block, Columns, Table, section, table_of
 from framecost.reports.sections import provenance
@@ -70,7 +70,7 @@ def on_screen(records: Sequence[Record], more: Columns[Record] | None = None, sp
     """A table whose first few columns fit 80 characters. `more` are columns to add, of which `spare` go first."""
     is_timed = any(record.latency_ms for record in records)
     columns: Columns[Record] = {
-        "Model": row_name,
+        "Model": without_flow if is_timed else row_name,
         "Input": cells.shape if len({cells.shape(record) for record in records}) > 1 else lambda r: "",
         "Params (M)": PARAMS,
         "GMACs per batch" if any(r.batch > 1 for r in records) else "GMACs": MACS,
@@ -87,7 +87,7 @@ def on_screen(records: Sequence[Record], more: Columns[Record] | None = None, sp
     }
     first, last = ["Moved (MB)", "Output error", "Flow (ms)", "Frames seen"], ["Sees order", "Input", "Added time"]
     spare = [*first, *spare, "Memory (MB)", "Params (M)", *last]
-    return table_of("screen", records, columns, provenance.at_a_glance(records), spare=spare).without_empty_columns()
+    return table_of("screen", records, columns, spare=spare).without_empty_columns()
 
 
 def pivot(
@@ -109,13 +109,14 @@ def pivot(
     grid = {side: group(members, heading) for side, members in group(records, side_of).items()}
     # Records that no axis tells apart each get a numbered row.
     repeats = any(len(cell) > 1 for row in grid.values() for cell in row.values())
-    shown, plain = [], []
+    shown, plain, sources = [], [], []
     for key, row in grid.items():
         for repeat, found in enumerate(zip_longest(*(row.get(each, []) for each in headings)), 1):
             side = [*key, str(repeat)] if repeats else list(key)
             shown.append([*side, *(metric.with_marks(record) if record else MISSING for record in found)])
             if side and metric.timed and any(record and record.flow_ms for record in found):
                 side[0] += " (without flow)"
+            sources.append(found)
             plain.append([*side, *(metric.figure(r, says_why=True).in_full() if r else "" for r in found)])
     headers = [*rows, *(["record"] if repeats else []), *headings]
     notes = (
@@ -125,7 +126,8 @@ def pivot(
         if metric is RATIO
         else ""
     )
-    return Table(name, headers, shown, sentences(f"{metric.title}.", notes), Table(name, headers, plain))
+    caption, setting = sentences(f"{metric.title}.", notes), provenance.setting(records, metric.title)
+    return Table(name, headers, shown, caption, Table(name, headers, plain), setting=setting, sources=sources)
 
 
 def _cost(part: str, field: str, unit: float, record: Record) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -12,8 +13,8 @@ from framecost.reports.data import cells
 from framecost.reports.data.cells import LATENCY, OUTPUT_ERROR, columns_of
 from framecost.reports.data.comparing import CROSSES, CROSSING_NOTE, Comparison, across_machines, compare
 from framecost.reports.data.figures import exact, ratio
-from framecost.reports.data.naming import Axes, group, row_name, value, varies, with_names
-from framecost.reports.data.words import cases, listed, sentences
+from framecost.reports.data.naming import Axes, group, row_name, users_rows, value, varies, with_names
+from framecost.reports.data.words import cases, listed, ordinal, sentences
 from framecost.reports.formats.document import MISSING, Block, Bullets, Columns, Heading, Table, section, table_of
 from framecost.reports.sections import provenance
 from framecost.reports.sections.findings import flow_findings
@@ -46,18 +47,19 @@ def ranking_table(records: Sequence[Record]) -> Table | None:
             return MISSING
         rivals = [each[runtime] for other, each in models.items() if runtime in each and inputs[other] == inputs[name]]
         place = 1 + sum((rival.latency_ms or 0) < (record.latency_ms or 0) for rival in rivals)
-        return LATENCY.with_marks(record) + (f" #{place}" if len(rivals) > 1 or not inputs_differ else "")
+        return LATENCY.with_marks(record) + (f", {ordinal(place)}" if len(rivals) > 1 else "")
 
     columns: Columns[str] = {"Model": str}
     columns |= {"Input": lambda name: inputs[name][0]} if inputs_differ else {}
     columns |= {f"{runtime} (ms)": partial(cell, runtime) for runtime in runtimes}
     among = ", among rows with the same input" if inputs_differ else ""
     caption = sentences(
-        f"Measured latency, and after # the rank on that runtime{among}. Close ranks may be chance.",
+        f"Measured latency, with the rank on that runtime{among}. Close ranks may be chance.",
         "Ranks leave out optical flow." if any(map(cells.reads_flow, records)) else "",
         provenance.mark_notes(records),
     )
-    return table_of("runtimes", list(models), columns, caption)
+    table = table_of("runtimes", list(models), columns, caption)
+    return replace(table, sources=[tuple(each.values()) for each in models.values()])
 
 
 def ranking_changes(records: Sequence[Record]) -> list[str]:
@@ -87,10 +89,21 @@ def swaps(records: Sequence[Record]) -> list[Block]:
     return ["Where the ranking changes:", Bullets([*found[:_MOST_SWAPS], *more])] if found else []
 
 
+def _best_runtime(own: Mapping[str, Record]) -> str:
+    first, best = next(iter(own.values())), min(own.values(), key=lambda record: record.latency_ms or 0)
+    gain = compare(best, first) if best is not first else None
+    beside = f": {gain} times as long as on {first.runtime}" if gain else ""
+    close = [name for name, r in own.items() if r is not best and (found := compare(r, best)) and found.sign <= 0]
+    tie = f" Within the noise of that: {listed(close)}." if close else ""
+    return f"{row_name(best)} is fastest on {best.runtime}, at {LATENCY.figure(best).with_margin('ms')}{beside}.{tie}"
+
+
 def runtime_findings(records: Sequence[Record]) -> list[str]:
     models, (first, *others) = _by_runtime(records).values(), dict.fromkeys(record.runtime for record in records)
-    lines = []
-    for other in others:
+    users = {record.model for record in users_rows(records)}
+    own = [each for each in models if len(models) == 1 or users.intersection(r.model for r in each.values())]
+    lines = [_best_runtime(each) for each in own[:1] if len(each) > 1]
+    for other in others if len(models) > 1 else ():
         both = (each for each in models if {first, other} <= each.keys())
         if ratios := [found.ratio for each in both if (found := compare(each[other], each[first]))]:
             over = f", in geometric mean over {len(ratios)} models" if len(ratios) > 1 else ""

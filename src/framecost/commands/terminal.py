@@ -16,15 +16,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Table as RichTable
 
-from framecost.reports.formats.document import Problems, Report, Table
+from framecost.reports.formats.document import Problems, Report, Table, unfolded
 
 _UNLIMITED_COLUMNS = 10_000
 _QUIET_S = 30
 _MOST_WARNINGS = 12
-# With the progress, a warning and the report's path, this makes 45 lines.
-_SCREEN_LINES, _FEWEST_FINDINGS = 36, 3
-# A long table may take a few more before it loses rows.
-_MOST_LINES = 42
+_MOST_ROWS, _MOST_FINDINGS = 30, 3
 _GAP, _NAME_ROOM = 2, 24
 
 
@@ -62,7 +59,7 @@ def print_facts(facts: Mapping[str, str]) -> None:
 
 
 def _console(width: int) -> Console:
-    return Console(markup=False, emoji=False, highlight=False, width=width, height=_SCREEN_LINES)
+    return Console(markup=False, emoji=False, highlight=False, width=width, height=_MOST_ROWS)
 
 
 def _drawn(table: Table, widths: Sequence[int], console: Console) -> str:
@@ -109,33 +106,33 @@ def _narrowed(table: Table, width: int) -> tuple[Table, list[int]]:
     return table, widths
 
 
+def _one_line(setting: str, width: int) -> str:
+    """The setting without its last clauses, as far as they do not fit."""
+    while len(setting) >= width and ", " in setting:
+        setting = setting.rpartition(", ")[0]
+    return f"{setting}."
+
+
+def _table_lines(whole: Table, width: int) -> list[str]:
+    table, widths = _narrowed(replace(whole, rows=whole.rows[:_MOST_ROWS]), width)
+    more = [f"... and {len(whole.rows) - _MOST_ROWS:,} more in the report"] if len(whole.rows) > _MOST_ROWS else []
+    drawn = map(str.rstrip, _drawn(table, widths, _console(width)).splitlines())
+    return [*drawn, *more, "", _one_line(whole.setting, width), ""]
+
+
 def screenful(report: Report) -> str:
-    """One table and the findings, within the terminal's width and one screen."""
-    width, whole = shutil.get_terminal_size().columns, report.screen
-
-    def wrapped(text: str, indent: str = "") -> list[str]:
-        hanging = " " * len(indent)
-        return textwrap.wrap(text, width, initial_indent=indent, subsequent_indent=hanging, break_on_hyphens=False)
-
-    def lines(rows: int, findings: Sequence[str]) -> list[str]:
-        table, widths = _narrowed(replace(whole, rows=whole.rows[:rows]), width)
-        more = [f"The report has all {len(whole.rows):,} rows."] if rows < len(whole.rows) else []
-        more += ["A wider terminal shows more columns."] if len(table.headers) < len(whole.headers) else []
-        below = wrapped(" ".join(filter(None, [table.caption, *more])))
-        found = [line for finding in findings for line in wrapped(finding, "- ")]
-        return [*map(str.rstrip, _drawn(table, widths, _console(width)).splitlines()), "", *below, "", *found]
-
-    rows, findings = min(len(whole.rows), _MOST_LINES), list(report.findings)
-    while len(findings) > _FEWEST_FINDINGS and len(lines(rows, findings)) > _SCREEN_LINES:
-        findings.pop()
-    while rows > 1 and len(lines(rows, findings)) > _MOST_LINES:
-        rows -= 1
-    estimates = [screenful(Report([], [], report.estimates, report.estimates))] if report.estimates else []
-    return "\n".join([*estimates, *lines(rows, findings)])
+    """The table, a line for its setting, and the first findings, within the terminal's width."""
+    width = shutil.get_terminal_size().columns
+    lines = [line for table in (report.estimates, report.screen) if table for line in _table_lines(table, width)]
+    for finding in report.findings[:_MOST_FINDINGS]:
+        lines += textwrap.wrap(finding, width, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False)
+    return "\n".join(lines)
 
 
 def last_problems(report: Report) -> list[str]:
-    problems = [problem for block in report.document if isinstance(block, Problems) for problem in block.items]
+    problems = [
+        problem for block in unfolded(report.document) if isinstance(block, Problems) for problem in block.items
+    ]
     more = len(problems) - _MOST_WARNINGS
     return problems[-_MOST_WARNINGS:] + ([f"The report lists {more:,} more problems."] if more > 0 else [])
 
