@@ -12,7 +12,7 @@ Row = TypeVar("Row")
 # Each header, with the function that writes a row's cell under it.
 Columns = dict[str, Callable[[Row], str]]
 MISSING = "–"
-_STARTS_WITH_A_FIGURE = re.compile(r"[\d,.%–]+( [^a-z]|$)")
+_STARTS_WITH_A_FIGURE = re.compile(r"[\d,.%–]+(\s[^a-z]|$)")
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Table:
     def widths(self, gap: int, *, whole_headers: bool = False) -> list[int]:
         """The characters that each column takes, with the gap before the next. A header may break between its words."""
         return [
-            max(map(len, [*([header] if whole_headers else header.split()), *column]), default=0) + gap
+            max(map(len, [*([header] if whole_headers else header.split()), *"\n".join(column).split("\n")])) + gap
             for header, *column in zip(self.headers, *self.rows, strict=True)
         ]
 

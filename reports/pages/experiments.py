@@ -147,7 +147,7 @@ def _bars(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:
     axes.scatter([s.printed_accuracy or 0 for s in scores], names, 90, "black", marker="|", label="Printed", zorder=3)
     axes.set(xlabel="Test accuracy", xlim=(0, 1.05))
     axes.invert_yaxis()
-    make_room(figure, 4 + 2.2 * len(scores), exactly=True)
+    make_room(figure, 4 + (2.8 if is_narrow(figure) else 2.2) * len(scores), exactly=True)
     figure.legend(loc="outside upper center", ncols=2)
 
 

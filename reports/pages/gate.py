@@ -258,7 +258,7 @@ def _in_a_sentence(row: _Row) -> str:
     counts = {word: row.count_change(name) for name, word in COUNT_WORDS.items()}
     changes += [f"{amount} {word}" for word, amount in counts.items() if amount not in ("same", MISSING)]
     figures = f", {listed(changes, len(changes))}" if changes else ""
-    where = f" The most growth is in {gate.grown[0].part}." if gate.grown else ""
+    where = f" What grew most is {gate.grown[0].part}." if gate.grown else ""
     return sentences(f"{gate.name}: {_verdict(gate)}{figures}.{where}", record.error or "")
 
 

@@ -73,8 +73,12 @@ def cheap_order(records: Sequence[Record]) -> list[str]:
     if free := [row for row in rows if 1 <= (row.record.whole_call_interval or row.interval)[1] < 1 + _NEARLY_FREE]:
         each = listed(f"{_marked(row.record)} {row}" for row in free)
         return [f"Seeing order can cost under {_NEARLY_FREE:.0%} of the baseline's time: {each}."]
-    least = [row for row in rows if row.sign > 0][:1]
-    return [f"Of the models that see order, {_marked(row.record)} adds the least time: {row}." for row in least]
+    if not (adding := [row for row in rows if row.sign >= 0]):
+        return []
+    least, *others = adding
+    close = [_marked(row.record) for row in others if row.interval[0] <= least.interval[1]]
+    tie = f" Within the noise of that: {listed(close, _FEW)}." if close else ""
+    return [f"The cheapest addition that lets a baseline see order is {_marked(least.record)}: {least}.{tie}"]
 
 
 def _dearest(rows: Sequence[_Beside]) -> list[str]:

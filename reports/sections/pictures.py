@@ -112,7 +112,7 @@ def _draw_bars(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
             axes.annotate(plain(heading), (_FLOOR, y), (3, 0), textcoords="offset points", va="center", weight="bold")
             for bar in sorted(members, key=lambda bar: -abs(bar.amount)):
                 name = plain(row_name(bar.record), 22 if is_narrow(figure) else 36)
-                room = max(1, 0.8 * (1 + name.count("\n")))
+                room = max(1, 0.9 * (1 + name.count("\n")))
                 names[y + (1 + room) / 2] = name
                 reach = max(reach, _draw_bar(axes, y + (1 + room) / 2, bar, is_brief=is_narrow(figure)))
                 y += room
@@ -123,6 +123,7 @@ def _draw_bars(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
     axes.xaxis.set_major_formatter(FuncFormatter(lambda percent, _: f"{percent:g}%"))
     axes.set_yticks(list(names), list(names.values()))
     axes.tick_params(axis="y", length=0)
+    axes.tick_params(axis="x", labelsize="x-small" if is_narrow(figure) else "medium")
     axes.grid(axis="x")
     keys = [Patch(color="#777777", label="Arithmetic"), Patch(edgecolor="#777777", label="Data movement", **_MOVING)]
     keys += [Patch(edgecolor="#777777", label="Optical flow", **_FLOW)] if any(bar.flow for bar in bars) else []

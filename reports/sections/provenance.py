@@ -28,7 +28,9 @@ def _clip(records: Sequence[Record]) -> list[str]:
     """The frames and their size, as far as all records share them."""
     if any(record.own_inputs for record in records):
         return []
-    parts = [] if varies(records, "frames") else [f"{records[0].frames} frames"]
+    parts = (
+        [] if varies(records, "frames") else ["1 frame" if records[0].frames == 1 else f"{records[0].frames} frames"]
+    )
     if len(frames := {record.clip_shape()[1:2] + record.sides() for record in records}) == 1:
         channels, height, width = frames.pop()
         parts.append(f"{height} × {width} pixels" + ("" if channels == 3 else f" with C={channels}"))

@@ -47,7 +47,7 @@ def ranking_table(records: Sequence[Record]) -> Table | None:
             return MISSING
         rivals = [each[runtime] for other, each in models.items() if runtime in each and inputs[other] == inputs[name]]
         place = 1 + sum((rival.latency_ms or 0) < (record.latency_ms or 0) for rival in rivals)
-        return LATENCY.with_marks(record) + (f", {ordinal(place)}" if len(rivals) > 1 else "")
+        return sentences(f"{ordinal(place)}:" if len(rivals) > 1 else "", LATENCY.with_marks(record))
 
     columns: Columns[str] = {"Model": str}
     columns |= {"Input": lambda name: inputs[name][0]} if inputs_differ else {}

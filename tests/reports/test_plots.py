@@ -1,5 +1,6 @@
 import itertools
 import re
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -93,16 +94,46 @@ def labels_in(plot, suffix="png"):
     return found
 
 
-@pytest.mark.parametrize(
-    ("run", "plot"), [("paper", "latency-against-macs"), ("paper", "added-to-baseline"), ("frames", "against-T-1")]
-)
+@pytest.mark.parametrize(("run", "plot"), [("paper", "latency-against-macs"), ("frames", "against-T-1")])
 @pytest.mark.parametrize("suffix", ["png", "pdf"])
 def test_every_model_is_named_in_the_plot_and_no_name_covers_another(run, plot, suffix):
     records = records_in(next(each for each in stored_runs() if each.name == run))
     labels = labels_in(plots_of(records)[plot], suffix)
     assert [(a, b) for (a, one), (b, other) in itertools.combinations(labels, 2) if one.overlaps(other)] == []
-    if plot != "added-to-baseline":
-        assert {text.split()[0] for text, _ in labels} == {each.model for each in records}
+    assert {text.split()[0] for text, _ in labels} == {each.model for each in records}
+
+
+def overlaps_in(plot, suffix):
+    """The pairs of texts that overlap, among all that are drawn: names, ticks, titles and legends."""
+    boxes, draw_text = {}, Text.draw
+
+    def noting(text, renderer):
+        if text.get_visible() and text.get_text().strip():
+            boxes[text] = Text.get_window_extent(text, renderer).padded(-0.5)
+        draw_text(text, renderer)
+
+    def draw(figure):
+        plot.draw(figure)
+        with patch.object(Text, "draw", noting):
+            figure.draw_without_rendering()
+
+    picture(Plot("", "", draw), suffix)
+    return [(a.get_text(), b.get_text()) for a, b in itertools.combinations(boxes, 2) if boxes[a].overlaps(boxes[b])]
+
+
+def test_the_check_of_overlaps_finds_one():
+    def draw(figure):
+        figure.text(0.5, 0.5, "one")
+        figure.text(0.51, 0.5, "two")
+
+    assert overlaps_in(Plot("", "", draw), "png") == [("one", "two")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", stored_runs(), ids=lambda run: f"{run.parent.name}/{run.name}")
+def test_no_labels_overlap_in_any_reference_plot(run):
+    plots = itertools.product(plots_of(records_in(run)).values(), ("png", "pdf"))
+    assert {(plot.name, suffix): pairs for plot, suffix in plots if (pairs := overlaps_in(plot, suffix))} == {}
 
 
 def test_a_point_is_named_by_its_runtime_alone():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import textwrap
@@ -22,7 +23,8 @@ _UNLIMITED_COLUMNS = 10_000
 _QUIET_S = 30
 _MOST_WARNINGS = 12
 _MOST_ROWS, _MOST_FINDINGS = 30, 3
-_GAP, _NAME_ROOM = 2, 24
+_GAP, _NAME_ROOM = 2, 25
+_REMARK = re.compile(r" (?=\([a-z]|\+ )")
 
 
 def _write(text: str, stream: TextIO) -> None:
@@ -90,6 +92,9 @@ def print_table(table: Table) -> None:
 
 def _narrowed(table: Table, width: int) -> tuple[Table, list[int]]:
     """The table without the columns that do not fit, and its columns' widths. A long name is folded before that."""
+    if sum(table.widths(_GAP)) - _GAP > width:
+        # A remark in words, or what is added to a figure, goes under it.
+        table = replace(table, rows=[[name, *(_REMARK.sub("\n", cell) for cell in row)] for name, *row in table.rows])
     needs, kept = table.widths(_GAP), list(range(len(table.headers)))
     name = needs[0]
     needs[0] = min(name, max(_NAME_ROOM, width // 3))
@@ -130,9 +135,8 @@ def screenful(report: Report) -> str:
 
 
 def last_problems(report: Report) -> list[str]:
-    problems = [
-        problem for block in unfolded(report.document) if isinstance(block, Problems) for problem in block.items
-    ]
+    lists = (block for block in unfolded(report.document) if isinstance(block, Problems))
+    problems = [problem for block in lists for problem in block.items]
     more = len(problems) - _MOST_WARNINGS
     return problems[-_MOST_WARNINGS:] + ([f"The report lists {more:,} more problems."] if more > 0 else [])
 
