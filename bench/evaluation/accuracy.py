@@ -186,7 +186,7 @@ class Accuracy(Stage):
         found = self._scored(record.evaluation, self.folder / record.evaluation.predictions, ())
         return record.but(doubts={k: why for k, why in record.doubts.items() if k != "accuracy"}).adding(found)
 
-    def has_left_its_files(self, record: Record) -> bool:
+    def is_complete(self, record: Record) -> bool:
         if not (self.folder and record.evaluation):
             return True
         if not self.class_map:

@@ -12,6 +12,8 @@ APPROXIMATE_WITHIN = 0.05
 EXACT_METRICS = ("params", "macs", "bytes_moved")
 
 Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
+# What stood in the way of one more stream. `search` is the most that the effort tries.
+Limit = Literal["time", "memory", "search"]
 Interval = tuple[float, float]
 # The figures that can be withheld. `input` is all that is probed, and stands only in stored results.
 Doubted = Literal["input", "counts", "latency", "order", "field", "flow", "accuracy", "estimates", "advice"]
@@ -109,6 +111,9 @@ class Exported(Measurement):
 
     output_error: float | None = None
     exported_file: str | None = None
+    export_folder: str | None = None
+    # The script that runs a kept stream, its settings, and its first state or first step.
+    stream_files: list[str] = []
     calibrated_on: str | None = None
 
 
@@ -161,6 +166,32 @@ class Timing(Setup, Staged):
     sustainable_fps: float | None = None
     frames_arrived: int | None = None
     frames_missed: int | None = None
+
+
+def keeps_up(missed: int, arrived: int) -> bool:
+    return missed <= 0.01 * arrived
+
+
+class Capacity(Strict):
+    """The most streams that kept up together, each in a process of its own, and how their frames fared.
+
+    If not even one did, the frames are those of one alone. On a `busy` machine the count is only a lower bound.
+    """
+
+    streams: int
+    limit: Limit
+    busy: bool
+    threads: int
+    # For each process, which serves as many streams as the batch holds.
+    memory_mb: float
+    deadline_ms: float
+    frames_arrived: int
+    frames_missed: int
+    p99_ms: float
+
+
+class Sustained(Measurement):
+    capacity: Capacity | None = None
 
 
 class Generated(Measurement):

@@ -25,6 +25,7 @@ from framecost.bench.records.measurements import (
     Measurement,
     Scored,
     Supplied,
+    Sustained,
     VideoCost,
 )
 from framecost.bench.records.privacy import source_line_in, without_private
@@ -37,7 +38,7 @@ _WITHHELD: dict[Doubted, tuple[str, ...]] = {
     "latency": (
         *(*_RATIO, "latency_ms", "interval_ms", "quartiles_ms", "p90_ms", "samples_ms", "samples_per_process"),
         *("levelled_by", "reference_ratio", "reference_interval", "movement_ms", "conversion_ms", "noisy", "busy"),
-        *("p99_ms", "sustainable_fps", "frames_arrived", "frames_missed", "peak_memory_mb"),
+        *("p99_ms", "sustainable_fps", "frames_arrived", "frames_missed", "capacity", "peak_memory_mb"),
     ),
     "order": ("order",),
     "field": _FIELD,
@@ -89,6 +90,7 @@ class Record(
     Advised,
     Estimated,
     Generated,
+    Sustained,
     Scored,
     Evaluated,
     Exported,
@@ -176,6 +178,18 @@ class Record(
 
     def is_reconstruction(self) -> bool:
         return self.published is not None and not self.published.checked_against
+
+    def streams_within(self, budget_mb: float | None) -> int:
+        """The streams that kept up together, as far as they all fit in a budget. Without a count there are none."""
+        if not (found := self.capacity):
+            return 0
+        fitting = int(budget_mb / found.memory_mb) * self.batch if budget_mb and found.memory_mb else found.streams
+        return min(found.streams, fitting)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def streams(self) -> int | None:
+        return self.streams_within(self.run.budget_mb) if self.capacity and not self.capacity.busy else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from framecost.bench.records.case import Case
-from framecost.bench.records.files import OwnFiles, digest_of, unnumbered
+from framecost.bench.records.files import OwnFiles, unnumbered
 from framecost.bench.records.measurements import Exported
 from framecost.bench.records.record import Record
 from framecost.bench.runs.pipeline import Pipeline, Stage
+from framecost.bench.runs.shipping import keep_export, keep_stream, prepare_stream
 from framecost.bench.runs.stages import Job, Untimed
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.runtimes.exported import ExportRuntime
@@ -45,43 +46,39 @@ class Export(Stage):
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         # The frames that it calibrates on are no part of the model.
         sources = {case: pipeline.rows[case].sources for case in cases}
-        jobs: list[tuple[Job, Callable[[Case], Case]]] = [
-            (partial(export_case, folder=pipeline.exports), as_exported),
-            (partial(check_export, folder=pipeline.exports, footage=self.footage), _as_checked),
+        jobs: list[tuple[Job, Callable[[Case], Case], Callable[[Case], bool]]] = [
+            (partial(export_case, folder=pipeline.exports), as_exported, _is_exported),
+            (partial(check_export, folder=pipeline.exports, footage=self.footage), _as_checked, _is_exported),
+            (partial(prepare_stream, folder=pipeline.exports, footage=self.footage), _as_checked, self._ships_stream),
         ]
-        for job, stand_in in jobs:
+        for job, stand_in, applies in jobs:
             cases = [case for case in cases if pipeline.rows[case].status == "ok"]
-            Untimed(self.name, self.title, job, stand_in, _is_exported, refuses=lambda *_: False).run(pipeline, cases)
+            Untimed(self.name, self.title, job, stand_in, applies, refuses=lambda *_: False).run(pipeline, cases)
         for case in cases:
             row = pipeline.rows[case] = pipeline.rows[case].but(sources=sources[case])
             if self.keep and row.status == "ok" and not row.exported_file and row.calibrated_on:
                 pipeline.rows[case] = row.adding(Exported(notes=[_NOT_TO_SHIP]))
             if self.keep and row.status == "ok" and _has_an_export(row):
-                file = pipeline.exports / (row.exported_file or "")
-                pipeline.rows[case] = row.but(exported_file=_kept(file, OwnFiles(self.keep)))
+                own = OwnFiles(self.keep)
+                name = keep_export(pipeline.exports / (row.exported_file or ""), own)
+                beside = keep_stream(case, pipeline.exports, name, own) if self._ships_stream(case) else []
+                pipeline.rows[case] = row.but(exported_file=name, export_folder=str(self.keep), stream_files=beside)
 
-    def has_left_its_files(self, record: Record) -> bool:
+    def _ships_stream(self, case: Case) -> bool:
+        return bool(self.keep) and _is_exported(case) and case.mode == "stream"
+
+    def is_complete(self, record: Record) -> bool:
         if not (self.keep and record.status == "ok" and _has_an_export(record)):
             return True
+        # The script and its settings are there to be edited.
+        if not all((self.keep / name).exists() for name in record.stream_files):
+            return False
         return bool(OwnFiles(self.keep).matching(re.escape(unnumbered(record.exported_file or ""))))
 
 
 def _has_an_export(record: Record) -> bool:
     """An ONNX file that runs as it is needs no copy."""
     return bool(record.exported_file and (record.calibrated_on or record.counted_by != "graph"))
-
-
-def _kept(file: Path, own: OwnFiles) -> str:
-    """Copy an export, and return its name. That holds a digest of its contents, so no other export takes its place."""
-    stem, _, suffixes = file.name.partition(".")
-    # OpenVINO's weights lie in a second file, as do those of a large graph.
-    weights = [part for part in (file.with_suffix(".bin"), file.with_name(f"{file.name}.data")) if part.exists()]
-    name = f"{stem.rpartition('-')[0]}-{digest_of(''.join(map(digest_of, [file, *weights])).encode())[:8]}"
-    # A large graph names its second file, so the two keep their names, in a folder.
-    name += f"/{stem}" if any(part.suffix == ".data" for part in weights) else ""
-    for part in weights:
-        own.write(name + part.name.removeprefix(stem), part)
-    return own.write(f"{name}.{suffixes}", file)
 
 
 def export_stages(cases: list[Case], footage: Footage | None = None, keep: Path | None = None) -> list[Stage]:

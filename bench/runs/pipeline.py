@@ -46,8 +46,8 @@ class Stage(ABC):
     def run(self, pipeline: "Pipeline", cases: list[Case]) -> None:
         """Measure the cases, and give every one to `pipeline.add` as soon as it is measured or has failed."""
 
-    def has_left_its_files(self, record: Record) -> bool:
-        """Whether any files that were asked for beside a stored record are there. If not, it is measured again."""
+    def is_complete(self, record: Record) -> bool:
+        """Whether a stored record has all that this stage owes, such as files. If not, it is measured again."""
         return True
 
 
@@ -69,7 +69,7 @@ class Study:
 
     def worklist(self, journal: Journal, node: NodeKind | None = None, *, overwrite: bool = False) -> Worklist:
         def is_complete(record: Record) -> bool:
-            return all(stage.has_left_its_files(record) for stage in self.stages)
+            return all(stage.is_complete(record) for stage in self.stages)
 
         return Worklist(
             self.plan,

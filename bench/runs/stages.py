@@ -203,7 +203,7 @@ class OneByOne(Stage):
     # A file that the job writes.
     leaves: Path | None = None
 
-    def has_left_its_files(self, record: Record) -> bool:
+    def is_complete(self, record: Record) -> bool:
         return self.leaves is None or bool(OwnFiles(self.leaves.parent).matching(self.leaves.name))
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:

@@ -18,6 +18,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.measurements import Estimate, Outcome, Supplied
 from framecost.bench.records.record import Record, Run
+from framecost.bench.runs.capacity import CountStreams
 from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Progress, Stage, Study, all_together
 from framecost.bench.runs.stages import (
@@ -139,9 +140,13 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
         order,
         *export_stages(plan.cases, keep=export),
         *_generating(plan, suite.effort),
+        *([CountStreams(EFFORTS[suite.effort], not suite.threads, suite.budget_ms)] if suite.along("fps") else []),
         InRounds(EFFORTS[suite.effort]),
     ]
-    study = Study(plan, stages, run, limits, efforts[efforts.index(suite.effort) :], batches=sweep_batches)
+    # A count of streams also depends on whether it may choose their threads, and on their deadline.
+    live = f" {not suite.threads} {suite.budget_ms}" if suite.along("fps") else ""
+    manners = [effort + live for effort in efforts[efforts.index(suite.effort) :]]
+    study = Study(plan, stages, run, limits, manners, batches=sweep_batches)
     return _with_estimates(study, suite)
 
 

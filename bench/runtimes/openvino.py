@@ -17,6 +17,19 @@ _PRECISIONS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int8": "
 _CAPABILITIES = {"bfloat16": "BF16", "float16": "FP16"}
 
 
+def properties(dtype: str) -> dict[str, Any]:
+    """The settings under which a model is timed, and under which a stream's script runs it."""
+    return {
+        "PERFORMANCE_HINT": "LATENCY",
+        "NUM_STREAMS": 1,
+        # Left to itself it takes one thread for each physical core, and bfloat16 wherever there is that.
+        "ENABLE_HYPER_THREADING": True,
+        "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype],
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "ENABLE_CPU_PINNING": False,
+    }
+
+
 class OpenVino(ExportRuntime):
     title, dtypes, quantised_suffix = "OpenVINO", tuple(_PRECISIONS), ".xml"
 
@@ -30,16 +43,7 @@ class OpenVino(ExportRuntime):
             raise UnsupportedError(f"OpenVINO has no {dtype} kernels for this processor. Use --dtype float32.")
         # Mapped weights would not count as the process's memory.
         core.set_property({"ENABLE_MMAP": False})
-        asked = {
-            "PERFORMANCE_HINT": "LATENCY",
-            "NUM_STREAMS": 1,
-            "INFERENCE_NUM_THREADS": threads,
-            # Left to itself it takes one thread for each physical core, and bfloat16 wherever there is that.
-            "ENABLE_HYPER_THREADING": True,
-            "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype],
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-            "ENABLE_CPU_PINNING": False,
-        }
+        asked = properties(dtype) | {"INFERENCE_NUM_THREADS": threads}
         compiled = core.compile_model(core.read_model(str(file)), "CPU", asked)
         settings = {
             "threads": compiled.get_property("INFERENCE_NUM_THREADS"),

@@ -3,11 +3,13 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from framecost.bench.host.machine import on_one_thread
 from framecost.bench.records.case import Case
 from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.timing.turns import Arrivals
@@ -32,8 +34,10 @@ class LiveFeed:
         """The model's step on the next frame, which is resized and transferred here."""
         self.get_ready()
         picture = self._arrived.pop()
-        pictures = np.stack([centred(picture, self.case) for _ in range(self.case.batch)])
-        frame = to_input(pictures, self.case.device, self.case.tensor_type())
+        # torch's threads spin after their work, and would take the cores from another runtime's.
+        with nullcontext() if self.case.runtime == "torch" else on_one_thread():
+            pictures = np.stack([centred(picture, self.case) for _ in range(self.case.batch)])
+            frame = to_input(pictures, self.case.device, self.case.tensor_type())
 
         def step() -> None:
             _, self.state = self.stream(frame, self.state)

@@ -40,6 +40,7 @@ class Effort:
     A case gets at least `min_processes`, which each sample for `sample_s`, and more until it is within `precision`.
     A ratio near 1 aims finer, down to `close_precision`. A round's budget is `seconds_per_case` for each of its first
     cases, and `seconds_per_further_case` for each of the rest. Ratios may take `patience` times the budget.
+    A number of live streams is confirmed for `live_s`, and at most `streams_per_core` are tried.
     """
 
     min_processes: int
@@ -49,6 +50,8 @@ class Effort:
     close_precision: float | None = None
     seconds_per_further_case: float = 0
     patience: float = 1
+    live_s: float = 0
+    streams_per_core: int = 1
 
     def budget_s(self, cases: int) -> float:
         first = min(cases, _FIRST_CASES)
@@ -60,9 +63,21 @@ class Effort:
 
 
 EFFORTS = {
-    "quick": Effort(3, 0.1, 0.10, seconds_per_case=1.5, seconds_per_further_case=0.5),
-    "normal": Effort(4, 0.3, 0.05, 6.5, close_precision=0.005, seconds_per_further_case=0.7, patience=3.3),
-    "careful": Effort(8, 1, 0.02, 30, close_precision=0.002, seconds_per_further_case=25, patience=1.5),
+    "quick": Effort(3, 0.1, 0.10, seconds_per_case=1.5, seconds_per_further_case=0.5, live_s=1, streams_per_core=4),
+    "normal": Effort(
+        4,
+        0.3,
+        0.05,
+        6.5,
+        close_precision=0.005,
+        seconds_per_further_case=0.7,
+        patience=3.3,
+        live_s=3,
+        streams_per_core=24,
+    ),
+    "careful": Effort(
+        8, 1, 0.02, 30, close_precision=0.002, seconds_per_further_case=25, patience=1.5, live_s=15, streams_per_core=64
+    ),
 }
 
 

@@ -17,11 +17,16 @@ _OTHER_TIMES = ("movement_ms", "conversion_ms", "extra_movement_ms", "flow_ms")
 Levelled = TypeVar("Levelled", bound=Timing)
 
 
+def p99(delays_ms: list[float]) -> float:
+    """The time within which 99% of the frames were answered. Of fewer than 100, that is the slowest."""
+    return float(np.percentile(delays_ms, 99, method="inverted_cdf"))
+
+
 def _add_deadlines(timing: Timing, turns: list[Turn]) -> None:
     samples = [sample for turn in turns for sample in turn.samples_ms]
     paced = [turn.arrivals for turn in turns if turn.arrivals]
     delays = [delay for arrivals in paced for delay in arrivals.delays_ms] or samples
-    timing.p99_ms, timing.sustainable_fps = float(np.percentile(delays, 99)), 1000 / float(np.mean(samples))
+    timing.p99_ms, timing.sustainable_fps = p99(delays), 1000 / float(np.mean(samples))
     if paced:
         timing.frames_arrived, timing.frames_missed = sum(a.arrived for a in paced), sum(a.missed for a in paced)
 

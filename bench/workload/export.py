@@ -96,14 +96,17 @@ def _cause(error: BaseException) -> BaseException:
     return error
 
 
-def _write(call: Call, file: Path) -> None:
+def stream_names(step: Call) -> tuple[list[str], list[str]]:
+    """Name a step's inputs and its outputs. Each `next_state_N` is the next step's `state_N`."""
+    outputs, states = (range(len(tensors_in(part))) for part in step.on_copies()())
+    inputs = ["frame", *(f"state_{n}" for n in range(len(step.tensors()) - 1))]
+    return inputs, [*(f"output_{n}" for n in outputs), *(f"next_state_{n}" for n in states)]
+
+
+def write_graph(call: Call, file: Path) -> None:
     inputs = _flat(call)
-    is_stream = isinstance(call.module, Stream)
-    names = (
-        ["frame", *(f"state_{n}" for n in range(len(inputs) - 1))]
-        if is_stream
-        else [f"input_{n}" for n in range(len(inputs))]
-    )
+    numbered = [f"input_{n}" for n in range(len(inputs))], None
+    names: Any = stream_names(call) if isinstance(call.module, Stream) else numbered
     # Only the tracing exporter reads TorchScript.
     scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
     flat: nn.Module = Flat(call)
@@ -113,7 +116,14 @@ def _write(call: Call, file: Path) -> None:
         with warnings.catch_warnings(action="ignore"):
             flat = torch.jit.trace(flat, tuple(inputs)) if scripted else flat
             torch.onnx.export(
-                flat, tuple(inputs), file, input_names=names, dynamo=not scripted, external_data=False, verbose=False
+                flat,
+                tuple(inputs),
+                file,
+                input_names=names[0],
+                output_names=names[1],
+                dynamo=not scripted,
+                external_data=False,
+                verbose=False,
             )
     except Exception as error:
         if isinstance(cause := _cause(error), InputError) or is_out_of_memory(cause):
@@ -124,11 +134,13 @@ def _write(call: Call, file: Path) -> None:
     remove_notes(file)
 
 
-def _require_fixed_state(step: Call) -> None:
-    def form(state: Any) -> Any:
-        return map_tensors(lambda tensor: (tuple(tensor.shape), tensor.dtype), state)
+def form_of(state: Any) -> Any:
+    """All that a graph fixes of a state: its nesting, its Python values, and its tensors' shapes and types."""
+    return map_tensors(lambda tensor: (tuple(tensor.shape), tensor.dtype), state)
 
-    if form(step.args[1]) != form(step.on_copies()()[1]):
+
+def _require_fixed_state(step: Call) -> None:
+    if form_of(step.args[1]) != form_of(step.on_copies()()[1]):
         raise UnsupportedError(
             "An exported step needs a state of tensors whose shapes stay the same, and this one grows, or holds a "
             "changing Python value. Fill it to its full size at the first step, or use --runtime torch."
@@ -156,7 +168,7 @@ def export_case(case: Case, folder: Path) -> Measurement:
         if not examples[0][0][1]:
             raise ExportFailed("The model returns no tensor, so its export cannot be checked. Return its output.")
         torch.save(examples, file.with_suffix(".pt"))
-        _write(call, file)
+        write_graph(call, file)
     return Measurement()
 
 

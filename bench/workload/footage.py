@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from framecost.bench.video.container import Picture
 from framecost.bench.video.preparing import DEVIATION, MEAN, cropped, ready_to_crop, resized
 from framecost.bench.video.reading import FrameSampler, Sampled, sample
 from framecost.errors import InputError, UnsupportedError
-from framecost.models.outside.hub import preprocessed, processor_source
+from framecost.models.outside.hub import preprocessed, processor_source, protocol_of_processor
 from framecost.models.protocol import Protocol, require_unit_range
 from framecost.models.registry import lookup
 from framecost.sampling import crops
@@ -95,6 +96,31 @@ class Footage:
             return f"{frames}, and the model's own processor" + (f" with a resize to {sides}" if sides else "")
         mean, deviation = (", ".join(f"{n:g}" for n in each or ()) for each in (protocol.mean, protocol.deviation))
         return f"{frames}, {resizing}, and RGB from 0 to 1 less {mean}, over {deviation}"
+
+    def preprocessing(self, case: Case) -> dict[str, Any]:
+        """Describe how one picture becomes a stream's frame, for a program that has no framecost."""
+        channels = case.channels or 3
+        try:
+            source = self.processor(case)
+            protocol = protocol_of_processor(source, min(case.sides())) if source else self.protocol(case)
+            _normalised(np.zeros((1, 1, 1, channels), np.uint8), protocol)
+        except InputError:
+            # Those errors advise options that a sweep does not have.
+            raise InputError(
+                "Its export needs a mean and a deviation for each channel, for RGB from 0 to 1. Set the module's "
+                "input_mean and input_std to those, or save an hf: model's processor beside it."
+            ) from None
+        return {
+            "layout": "BCHW",
+            "batch": case.batch,
+            "channels": channels,
+            "resize": _sides_before_the_crop(protocol, case),
+            "antialiased_by": protocol.filter and protocol.filter.upper(),
+            "crop": case.sides(),
+            "rounds_as_torchvision": bool(protocol.rounds_as_torchvision),
+            "mean": protocol.mean,
+            "std": protocol.deviation,
+        }
 
     def read(self, path: Path, case: Case, views: tuple[int, int]) -> Sampled:
         protocol = self.protocol(case)

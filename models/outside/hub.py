@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
@@ -19,6 +20,7 @@ from framecost.models.entry import Count, Entry
 from framecost.models.layouts import Size
 from framecost.models.outside.video_language import PROMPT, VideoLanguage, processor_for
 from framecost.models.outside.zoos import library
+from framecost.models.protocol import Protocol
 
 _FRAMES, _SIDE = ("num_frames", "frames_per_clip"), ("crop_size", "image_size", "max_img_size")
 _USUAL_FRAMES, _USUAL_SIDE = 8, 224
@@ -152,6 +154,16 @@ def preprocessed(source: str, pictures: Sequence[NDArray[np.uint8]], side: int, 
     processed = processor(list(pictures), return_tensors="pt", input_data_format="channels_last", **settings)
     frames: Tensor = next(value for key, value in processed.items() if key.startswith("pixel_values"))
     return frames.reshape(1, -1, *frames.shape[-3:]).transpose(1, 2).float()
+
+
+def protocol_of_processor(source: str, side: int) -> Protocol:
+    """Find how a processor resizes and normalises for a crop of `side`, by showing it a black and a white picture."""
+    black, white = (preprocessed(source, [np.full((side, 2 * side, 3), level, np.uint8)], side) for level in (0, 255))
+    low, high, (height, width) = black[0, :, 0, 0, 0], white[0, :, 0, 0, 0], black.shape[3:]
+    mean, deviation = (tuple(round(n, 6) for n in each.tolist()) for each in (low / (low - high), 1 / (high - low)))
+    resize = (height,) if width == 2 * height else (height, width)
+    kind = Image.Resampling(_frame_processor(source).resample).name
+    return Protocol(mean=mean, deviation=deviation, resize=resize, filter=kind)
 
 
 class Encoder(nn.Module):

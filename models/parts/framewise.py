@@ -34,12 +34,23 @@ class FrameFeatures(nn.Module):
         return self.backbone.step(frame, state) if isinstance(self.backbone, ResNet) else (self.backbone(frame), None)
 
 
+# A float32 mean of many more values could no longer take in a new one. At 30 frames a second this is 36 minutes.
+_MOST_POOLED = 2**16
+
+
 def pool_step(value: Tensor, state: tuple[Tensor, Tensor] | None, pool: str) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """The mean or maximum of all values so far. Their total is kept in float32 or better, or it would stop growing."""
-    total, count = value.to(torch.promote_types(value.dtype, torch.float32)), torch.ones((), dtype=torch.int64)
+    """Pool one more value into the mean or the maximum of all so far. A state of zeros means none yet.
+
+    The state is bounded and kept in float32 or better. Once its count is full, old values fade from the mean.
+    """
+    pooled, count = value.to(torch.promote_types(value.dtype, torch.float32)), value.new_ones((), dtype=torch.int64)
     if state is not None:
-        total, count = total + state[0] if pool == "avg" else total.maximum(state[0]), state[1] + 1
-    return (total / count if pool == "avg" else total).to(value.dtype), (total, count)
+        earlier, count = state[0], (state[1] + 1).clamp(max=_MOST_POOLED)
+        if pool == "avg":
+            pooled = earlier - (earlier - pooled) / count
+        else:
+            pooled = pooled.maximum(earlier).where(count > 1, pooled)
+    return pooled.to(value.dtype, copy=True), (pooled, count)
 
 
 class Framewise(nn.Module):

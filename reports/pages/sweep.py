@@ -16,6 +16,7 @@ from framecost.reports.data.words import cases, distinct, due, sentences
 from framecost.reports.formats.document import Block, Columns, Command, Heading, Report, Table, section, table_of
 from framecost.reports.sections import accuracy, findings, provenance, ways
 from framecost.reports.sections.ablation import Ablation, ablation_section, ablations, paper_tables
+from framecost.reports.sections.cameras import Candidates
 from framecost.reports.sections.deadlines import STREAM_METHOD, Budget, live_table, stream_findings
 from framecost.reports.sections.estimates import with_estimates
 from framecost.reports.sections.page import failures, page, summaries
@@ -166,7 +167,8 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     records = with_names(_by_model(records, axes), axes.name)
     swept, ablated = [axis for axis in SYMBOLS if axis in axes.swept], ablations(records, axes)
     chosen, streams, most = _chosen_pivot(records, axes, view), live_table(records), _budget(records, view)
-    fits = most.fits(records, axes) if most.ms or most.mb else []
+    cameras = Candidates(records, axes, most.ms, most.mb)
+    fits = most.fits(records, axes) if (most.ms or most.mb) and (not cameras.rivals or "frames" in swept) else []
     budget = [most.table(fits, records)] if fits else []
     every, speedups = _cases(records, axes, ablated), ways.speedups_of(records, axes)
     crossovers = crossovers_of(records, axes) if "frames" in swept else []
@@ -175,6 +177,7 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     with_language = with_names((record for record in records if record.stages), lambda r: axes.name(r, "frames"))
 
     found = [
+        *cameras.findings(),
         *failures(records),
         *most.findings(fits),
         *stream_findings(records, axes),
@@ -188,7 +191,7 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     if not (axes.swept or streams) or not found:
         found += findings.of_models(records) or findings.fewest_macs(records)
 
-    body: list[Block] = [f"{cases(len(records))}. {_conditions(records)}", *chosen, *streams, *forms]
+    body: list[Block] = [f"{cases(len(records))}. {_conditions(records)}", *chosen, *cameras.tables(), *streams, *forms]
     body += [*section("What fits the budget", *budget), *ablation_section(ablated), *accuracy.accuracy_section(scored)]
     body += [*parts_section(with_language), *ways.speedup_section(speedups)]
     body += [block for along in swept for block in scaling_section(records, axes, along, most.ms)]
@@ -200,8 +203,10 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     body += [] if view.is_default() else [Command(view.command())]
 
     all_stream = streams if all(record.p99_ms or record.status != "ok" for record in records) else []
-    screen = next(iter([*chosen, *budget, *all_stream]), None) or _at_a_glance(records, axes, swept, ablated)
-    main = [*chosen, *streams, *(replace(table, plain=every.plain) for table in forms), every][0]
+    screen = next(iter([*chosen, *cameras.screens(), *budget, *all_stream]), None) or _at_a_glance(
+        records, axes, swept, ablated
+    )
+    main = [*chosen, *cameras.tables(), *streams, *(replace(table, plain=every.plain) for table in forms), every][0]
     shows_symbols = budget or SYMBOLS.keys() & {*axes.shared, *view.rows, *view.columns} or "patches" in view.columns
     report = page("Sweep", records, found, body, main, screen, ["T and N"] if shows_symbols else [])
     return with_estimates(report, records, may_lead=not (chosen or budget))

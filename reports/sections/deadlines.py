@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from framecost.bench.records.measurements import OUTSIDE_TORCH
+from framecost.bench.records.measurements import OUTSIDE_TORCH, keeps_up
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import LATENCY, METRICS, columns_of
 from framecost.reports.data.comparing import total_time
@@ -152,8 +152,14 @@ class Budget:
         return table_of("budget", fits, columns, caption)
 
 
-def keeps_up(record: Record) -> bool:
-    return (record.frames_missed or 0) <= 0.01 * (record.frames_arrived or 0)
+def _keeps_up(record: Record) -> bool:
+    return keeps_up(record.frames_missed or 0, record.frames_arrived or 0)
+
+
+def _p99(record: Record) -> str:
+    """Of few frames it is about the slowest, so the cell says how few."""
+    frames = len(record.samples_ms)
+    return number(record.p99_ms) + (f" ({frames} frames)" if 0 < frames < _FRAMES_FOR_P99 else "")
 
 
 def _look_ahead(record: Record) -> str:
@@ -163,27 +169,21 @@ def _look_ahead(record: Record) -> str:
 
 def live_table(records: Sequence[Record]) -> list[Table]:
     """The streams' table. Those that keep up come first, ranked by p99 within each frame rate."""
-    rows = sorted((r for r in records if r.p99_ms), key=lambda r: (r.fps or 0, not keeps_up(r), r.p99_ms))
-    few = [record for record in rows if len(record.samples_ms) < _FRAMES_FOR_P99]
+    rows = sorted((r for r in records if r.p99_ms), key=lambda r: (r.fps or 0, not _keeps_up(r), r.p99_ms))
     columns: Columns[Record] = {
         "Model": row_name,
         "Streams by": lambda r: "carrying state" if r.stream_method == "state" else f"recomputing {r.frames} frames",
         "Median (ms)": LATENCY.with_marks,
-        "p99 (ms)": lambda r: number(r.p99_ms) + ("*" if r in few else ""),
+        "p99 (ms)": _p99,
         **columns_of("sustainable_fps", "state_bytes"),
         "Look-ahead (frames)": _look_ahead,
         "Order": lambda r: exact(r.order),
     }
-    caption = "Time for each new frame."
+    caption = "Time for each new frame of one stream alone."
     if rates := distinct(f"{record.fps:g}" for record in rows if record.fps):
         columns["Missed"] = lambda r: f"{r.frames_missed} of {r.frames_arrived}" if r.fps else MISSING
-        columns["Keeps up"] = lambda r: exact(keeps_up(r) if r.fps else None)
+        columns["Keeps up"] = lambda r: exact(_keeps_up(r) if r.fps else None)
         caption += f" Frames arrive at {rates} a second."
-    if few:
-        caption += f" * is from fewer than {_FRAMES_FOR_P99} frames, and so close to the slowest of them."
-    windowed = (r for r in rows if r.default_options.get("causal") is False and r.stream_method == "window")
-    if causal := distinct(map(model_name, windowed), ", "):
-        caption += f" With --set causal=true, these carry state: {causal}."
     spare = ["State (MB)", "Look-ahead (frames)", "Streams by", "Sustainable fps", "Missed", "Order"]
     return (
         [table_of("live", rows, columns, sentences(caption, provenance.mark_notes(rows)), spare=spare)] if rows else []
@@ -192,12 +192,17 @@ def live_table(records: Sequence[Record]) -> list[Table]:
 
 def stream_findings(records: Sequence[Record], axes: Axes) -> list[str]:
     found = []
-    for fps, members in group((record for record in records if record.p99_ms), lambda record: record.fps).items():
+    # Where streams were counted, the choice among them says more.
+    alone = (record for record in records if record.p99_ms and not record.capacity)
+    for fps, members in group(alone, lambda record: record.fps).items():
         if fps:
-            names = [axes.name(record, "fps") for record in members if keeps_up(record)]
+            names = [axes.name(record, "fps") for record in members if _keeps_up(record)]
             which = f": {listed(names)}" if names else ""
             found.append(f"At {fps:g} frames a second, {len(names)} of {len(members)} keep up{which}.")
         else:
             best = max(members, key=lambda record: record.sustainable_fps or 0)
             found.append(f"{row_name(best)} sustains the most frames a second: {METRICS['sustainable_fps'](best)}.")
+    windowed = (r for r in records if r.default_options.get("causal") is False and r.stream_method == "window")
+    if causal := list(map(model_name, windowed)):
+        found.append(f"With --set causal=true, {listed(causal)} would carry state and not recompute a window.")
     return found

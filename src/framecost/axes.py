@@ -124,7 +124,12 @@ class CaseFields:
     ] = None
     fps: Annotated[
         float | None,
-        Axis("condition", "With --mode stream: frames arrive at this rate.", most=1000.0, only_in_sweeps=True),
+        Axis(
+            "condition",
+            "With --mode stream: frames arrive at this rate, and streams are counted.",
+            most=1000.0,
+            only_in_sweeps=True,
+        ),
     ] = None
     video: Annotated[str | None, Axis("condition")] = None
     flow: Annotated[str | None, Axis("condition")] = None

@@ -7,7 +7,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -129,6 +129,7 @@ class Destination:
         view: "View | None" = None,
         printer: Printer | None = None,
         problems: Sequence[str] = (),
+        accuracies: Mapping[str, str | None] | None = None,
     ) -> None:
         """Label a command's records, write their report, and print them, with `printer` if there is one.
 
@@ -139,7 +140,7 @@ class Destination:
         if not isinstance(labels, Annotations):
             measured = {record.model for record in records}
             known = {model: label for model, label in labels.of_model.items() if short_value(model) in measured}
-            labels = Annotations(known)
+            labels = Annotations(known, accuracies or {})
         records = annotated(records, labels, journal)
         self.present({"": records}, journal.folder, view, printer, changed=journal.changed)
         journal.keep_drafts([])
@@ -218,3 +219,17 @@ def annotated(records: Sequence["Record"], said: "Annotations", journal: "Journa
     if journal:
         journal.amend(changes)
     return [record.but(**fields) for record, fields in changes]
+
+
+def checked(said: "Annotations", rows: list["Record"]) -> "Annotations":
+    """Refuse a wrong name before any work. An accuracy that cannot be true of all its rows is left out."""
+    from framecost.bench.records.annotations import SeveralNetworks
+
+    for name, typed in dict(said.accuracies).items():
+        try:
+            annotated(rows, replace(said, accuracies={name: typed}))
+        except SeveralNetworks as error:
+            warn(f"{error} It is left out.")
+            said = replace(said, accuracies={key: each for key, each in said.accuracies.items() if key != name})
+    annotated(rows, said)
+    return said

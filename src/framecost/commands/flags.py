@@ -32,8 +32,18 @@ Stride = Annotated[
         help="Between a dense clip's frames. [default: 1, or in evaluate the model's]",
     ),
 ]
-BudgetMs = Annotated[float | None, Option(min=0.001, metavar="MS", help="Show the largest T within this latency.")]
-BudgetMb = Annotated[float | None, Option(min=0.001, metavar="MB", help="Show the largest T within this peak memory.")]
+BudgetMs = Annotated[
+    float | None,
+    Option(min=0.001, metavar="MS", help="Show the largest T within this latency, or with --fps the streams."),
+]
+BudgetMb = Annotated[
+    float | None,
+    Option(
+        min=0.001,
+        metavar="MB",
+        help="Show the largest T within this peak memory, or with --fps the streams that fit in it together.",
+    ),
+]
 Format = Annotated[
     Literal["markdown", "csv", "latex"] | None,
     Option("--format", help="Print the main table in this format, and write every table to tables/."),

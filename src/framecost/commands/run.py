@@ -12,6 +12,7 @@ from framecost.commands import flags, values
 from framecost.commands.destination import (
     Destination,
     WithoutOverwrite,
+    checked,
     describe_run,
 )
 from framecost.commands.flags import SuiteFlags
@@ -22,6 +23,7 @@ from framecost.errors import Failed, InputError
 
 if TYPE_CHECKING:
     from framecost.bench.planning.suite import Suite
+    from framecost.bench.records.annotations import Annotations
     from framecost.bench.records.journal import Journal
     from framecost.bench.records.record import Record, Run
 
@@ -44,6 +46,7 @@ def run(
     *,
     suite: Annotated["Suite", SuiteFlags(*_KEYS, several=True)],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cases, with estimates.")] = False,
+    accuracy: flags.Accuracy = None,
     export: flags.Export = None,
     destination: WithoutOverwrite,
 ) -> None:
@@ -68,7 +71,8 @@ def run(
     if dry_run:
         _list_cases(suite, run, destination.as_json)
     else:
-        _sweep(suite, run, export, replace(destination, out=destination.out or _default_folder(suite)))
+        said = values.annotations({}, suite.labels.by_model(accuracy), None)
+        _sweep(suite, run, said, export, replace(destination, out=destination.out or _default_folder(suite)))
 
 
 def _default_folder(suite: "Suite") -> Path:
@@ -93,15 +97,18 @@ def _list_cases(suite: "Suite", run: "Run", as_json: bool) -> None:
         print_table(dry_run_table(rows, suite.labels.of_model))
 
 
-def _sweep(suite: "Suite", run: "Run", export: Path | None, destination: Destination) -> None:
+def _sweep(suite: "Suite", run: "Run", said: "Annotations", export: Path | None, destination: Destination) -> None:
     with destination.journal(None, run) as journal:
         if suite.executor == "slurm":
             records, problems = _sweep_on_cluster(suite, run, journal)
         else:
             plan = sweep_of(suite)
 
+            from framecost.bench.runs.pipeline import blank_record
             from framecost.bench.runs.studies import sweep_study
 
+            if said.accuracies:
+                said = checked(said, [blank_record(case, run).shareable() for case in plan.cases])
             study = sweep_study(plan, suite, run, values.export_folder(export, plan.cases))
             records, problems = list(destination.measure(study, journal).values()), []
 
@@ -111,7 +118,7 @@ def _sweep(suite: "Suite", run: "Run", export: Path | None, destination: Destina
             # Records that were resumed may hold another budget.
             stored = {(r.run.budget_ms, r.run.budget_mb) for r in records} == {(suite.budget_ms, suite.budget_mb)}
             view = View() if stored else View(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
-            destination.deliver(records, journal, suite.labels, view, problems=problems)
+            destination.deliver(records, journal, suite.labels, view, accuracies=said.accuracies, problems=problems)
     if problems:
         raise Failed(*problems)
 

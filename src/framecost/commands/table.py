@@ -1,6 +1,5 @@
 """framecost table"""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
@@ -8,7 +7,7 @@ from typer import Option
 from framecost.commands import flags, values
 from framecost.commands.destination import (
     DestinationFlags,
-    annotated,
+    checked,
     describe_run,
 )
 from framecost.commands.flags import SuiteFlags
@@ -18,8 +17,6 @@ from framecost.errors import InputError
 
 if TYPE_CHECKING:
     from framecost.bench.planning.suite import Suite
-    from framecost.bench.records.annotations import Annotations
-    from framecost.bench.records.record import Record
 
 
 def table(
@@ -64,24 +61,10 @@ def table(
 
         asked = {case.model for case in cases}
         supplied = {case: Supplied(only_a_baseline=case not in cases and case.model in asked) for case in baselines}
-        said = _checked(said, [blank_record(case, run).adding(each).shareable() for case, each in supplied.items()])
+        said = checked(said, [blank_record(case, run).adding(each).shareable() for case, each in supplied.items()])
         for line in repeated_baselines(cases, baselines, labels.of_model):
             warn(line)
 
         plan, export = Plan([list(baselines)], baselines), values.export_folder(export, cases)
         study = table_study(plan, suite, run, supplied, optional, export)
         destination.deliver(list(destination.measure(study, journal).values()), journal, said)
-
-
-def _checked(said: "Annotations", rows: list["Record"]) -> "Annotations":
-    """Refuse a wrong name before any work. An accuracy that cannot be true of all its rows is left out."""
-    from framecost.bench.records.annotations import SeveralNetworks
-
-    for name, typed in dict(said.accuracies).items():
-        try:
-            annotated(rows, replace(said, accuracies={name: typed}))
-        except SeveralNetworks as error:
-            warn(f"{error} It is left out.")
-            said = replace(said, accuracies={key: each for key, each in said.accuracies.items() if key != name})
-    annotated(rows, said)
-    return said

@@ -1,0 +1,154 @@
+"""Hand exports to the user. A stream also gets a way to start, its preprocessing, and a script that runs it."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from framecost.bench.host.user_code import blaming
+from framecost.bench.records.case import Case
+from framecost.bench.records.files import OwnFiles, digest_of
+from framecost.bench.records.measurements import Measurement
+from framecost.bench.runs import stream_script
+from framecost.bench.runtimes.openvino import properties
+from framecost.bench.workload.build import Workload, build
+from framecost.bench.workload.call import Call, map_tensors, tensors_in
+from framecost.bench.workload.export import (
+    ExportFailed,
+    as_exported,
+    form_of,
+    other_clip,
+    stem_of,
+    stream_names,
+    write_graph,
+)
+from framecost.bench.workload.footage import Footage
+from framecost.bench.workload.outputs import largest_error
+from framecost.models.modes import Stream
+from framecost.models.registry import lookup
+
+# Shares of the largest value.
+_SAME, _WRONG = 1e-6, 1e-3
+_STEPS_BETWEEN_READINGS = 10
+
+
+def _replayed(stream: Stream, frames: Sequence[Tensor], state: Any) -> list[Tensor]:
+    """List torch's answers to the frames, and then its last state."""
+    answers = []
+    for frame in frames:
+        output, state = stream(frame.contiguous().clone(), state)
+        answers += [tensor.clone() for tensor in tensors_in(output)]
+    return answers + tensors_in(state)
+
+
+def _starts_from_zeros(workload: Workload, stream: Stream, case: Case) -> bool:
+    """Whether a state of zeros does what None does. Frames of both signs tell, as zero also starts some maxima."""
+
+    def error_on(clip: Tensor) -> float:
+        frames = [clip[:, :, step % clip.shape[2]] for step in range(workload.filling_frames)]
+        zeros = map_tensors(torch.zeros_like, workload.plain.args[1])
+        return largest_error(_replayed(stream, frames, None), _replayed(stream, frames, zeros))
+
+    clip = other_clip(case, 1) + 1
+    # The user's step was not written for zeros, and may raise anything.
+    with suppress(Exception):
+        return max(error_on(clip), error_on(-clip)) <= _SAME
+    return False
+
+
+def _write_start(workload: Workload, case: Case, folder: Path) -> dict[str, Any]:
+    """Write the first state, or else a graph of the first step. Returns the settings that name it."""
+    stream, (frame, state) = workload.module, workload.plain.args
+    assert isinstance(stream, Stream)
+    if stream.method == "window" or _starts_from_zeros(workload, stream, case):
+        file = folder / f"{stem_of(case)}.first-state.npz"
+        zeros: Any = {f"state_{n}": np.zeros_like(each.numpy()) for n, each in enumerate(tensors_in(state))}
+        if not file.exists():
+            np.savez_compressed(file, **zeros)
+        return {"first_state": str(file), "first_frame_repeats": stream.frames - 1 if stream.method == "window" else 0}
+    first, file = Call(stream, (frame, None), {}), folder / f"{stem_of(case)}.first-step.onnx"
+    if form_of(first.on_copies()()[1]) != form_of(state):
+        raise ExportFailed(
+            "Its stream has no first state to export: the state takes several frames to reach its full size, and "
+            "zeros in the place of the missing ones change the answer. Fill it to its full size at the first step, "
+            "or leave out --export."
+        )
+    if not file.exists():
+        write_graph(first, file)
+    return {"first_step": str(file)}
+
+
+def _growth_notes(shipped: stream_script.Stream, frame: Tensor) -> list[str]:
+    """Name the states that grow steadily on a still picture, as a sum or a counter does."""
+    readings = []
+    for _ in range(4):
+        for _ in range(_STEPS_BETWEEN_READINGS):
+            shipped(frame.contiguous().numpy())
+        readings.append([np.abs(each.astype(float)).max(initial=0) for each in (shipped.state or {}).values()])
+    return [
+        f"Its exported {name} grows with every frame, as a sum or a counter does. Unless its step caps or wraps that, "
+        "it loses precision or overflows on a camera. Keep a running mean, and clamp any counter."
+        for name, (early, *_, late) in zip(shipped.state or {}, np.diff(readings, axis=0).T, strict=True)
+        if late >= (1 - _WRONG) * early > 0
+    ]
+
+
+def _settings_file(case: Case, folder: Path) -> Path:
+    return folder / f"{stem_of(case)}.{case.runtime}-{case.dtype}-{case.threads}.json"
+
+
+@torch.no_grad()
+def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
+    """Write a stream's start and settings, and check that the script then answers as torch does from the start."""
+    workload, graph = build(as_exported(case)), folder / f"{stem_of(case)}.onnx"
+    (_, *states), outputs = stream_names(workload.plain)
+    # Other runtimes' cases share these files, and are prepared side by side.
+    with FileLock(f"{graph}.lock"):
+        start = _write_start(workload, case, folder)
+    settings = {"runtime": case.runtime, "model": str(graph), **start, "states": states, "outputs": outputs}
+    shipped = stream_script.Stream(settings | {"openvino": properties("float32")}, case.threads)
+    frames, stream = other_clip(case, 2).unbind(2), workload.module
+    assert isinstance(stream, Stream)
+    with blaming(f"{case.runtime} could not start its stream", "Use another --runtime, or leave out --export."):
+        got = [torch.tensor(each) for frame in frames for each in shipped(frame.contiguous().numpy()).values()]
+    if not (error := largest_error(_replayed(stream, frames, None)[: len(got)], got)) <= _WRONG:
+        raise ExportFailed(
+            f"From its first frame on, its exported stream differs from plain torch by {error:.2g} of the largest "
+            "output. Keep all state in the value that step returns, in the same order each time."
+        )
+    settings |= {"preprocessing": footage.preprocessing(case)}
+    settings |= {"openvino": properties(case.dtype)} if case.runtime == "openvino" else {}
+    _settings_file(case, folder).write_text(json.dumps(settings))
+    is_users_step = lookup(case.model).origin == "user" and stream.method == "state"
+    return Measurement(notes=_growth_notes(shipped, frames[-1]) if is_users_step else [])
+
+
+def keep_export(file: Path, own: OwnFiles) -> str:
+    """Copy an export, and return its name. That holds a digest of its contents, so no other export takes its place."""
+    stem, _, suffixes = file.name.partition(".")
+    # OpenVINO's weights lie in a second file, as do those of a large graph.
+    weights = [part for part in (file.with_suffix(".bin"), file.with_name(f"{file.name}.data")) if part.exists()]
+    name = f"{stem.rpartition('-')[0]}-{digest_of(''.join(map(digest_of, [file, *weights])).encode())[:8]}"
+    # A large graph names its second file, so the two keep their names, in a folder.
+    name += f"/{stem}" if any(part.suffix == ".data" for part in weights) else ""
+    for part in weights:
+        own.write(name + part.name.removeprefix(stem), part)
+    return own.write(f"{name}.{suffixes}", file)
+
+
+def keep_stream(case: Case, folder: Path, model: str, own: OwnFiles) -> list[str]:
+    """Write what goes with a kept `model`, and return the names: the script, its settings and the start."""
+    settings = json.loads(_settings_file(case, folder).read_text()) | {"model": model}
+    kind = "first_state" if "first_state" in settings else "first_step"
+    settings[kind] = keep_export(Path(settings[kind]), own)
+    text = (json.dumps(settings, indent=2) + "\n").encode()
+    name = f"{stem_of(case).rpartition('-')[0]}-{case.runtime}-{digest_of(text)[:8]}"
+    written = own.write(f"{name}.json", text)
+    script = Path(stream_script.__file__).read_text().replace(f'"{stream_script.SETTINGS}"', json.dumps(written))
+    return [own.write(f"{name}.py", script.encode()), written, settings[kind]]

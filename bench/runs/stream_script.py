@@ -1,0 +1,130 @@
+"""Run an exported stream on a video file or a camera, and print its answer to each frame.
+
+It needs numpy, opencv-python-headless, and the runtime that its settings name. Start it once for each camera.
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+HERE = Path(__file__).parent
+SETTINGS = "stream.json"
+Arrays = dict[str, np.ndarray]
+
+
+def load(file: Path, settings: dict[str, Any], threads: int) -> Callable[[Arrays], Any]:
+    """Load a graph as it was timed, with the runtime's telemetry off. The result gives its outputs in order."""
+    if settings["runtime"] == "onnxruntime":
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
+        return lambda inputs: session.run(None, inputs)
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    asked = settings["openvino"] | {"INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(str(file), "CPU", asked).create_infer_request()
+    return lambda inputs: request.infer(inputs, share_inputs=True).to_tuple()
+
+
+class Stream:
+    """Answers one camera's frames in turn. Set `state` to None to start afresh."""
+
+    def __init__(self, settings: dict[str, Any], threads: int = 1) -> None:
+        self.settings, self.threads = settings, threads
+        self.state: Arrays | None = None
+
+    @cached_property
+    def step(self) -> Callable[[Arrays], Any]:
+        return load(HERE / self.settings["model"], self.settings, self.threads)
+
+    def __call__(self, frame: np.ndarray) -> Arrays:
+        if self.state is None and "first_step" in self.settings:
+            # This model treats its first frame apart, so that frame has a graph of its own.
+            return self._advance(load(HERE / self.settings["first_step"], self.settings, self.threads), frame)
+        if self.state is None:
+            self.state = dict(np.load(HERE / self.settings["first_state"]))
+            # A window of frames starts out full of the first one.
+            for _ in range(self.settings["first_frame_repeats"]):
+                self._advance(self.step, frame)
+        return self._advance(self.step, frame)
+
+    def _advance(self, graph: Callable[[Arrays], Any], frame: np.ndarray) -> Arrays:
+        results = dict(zip(self.settings["outputs"], graph({"frame": frame, **(self.state or {})}), strict=True))
+        self.state = {name: results.pop(f"next_{name}") for name in self.settings["states"]}
+        return results
+
+
+def resized(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
+    """Scale to `resize`, which is the shorter side or both sides. At the least, the picture covers the crop."""
+    import cv2
+
+    sides, (height, width) = picture.shape[:2], how["crop"]
+    rounded = int if how["rounds_as_torchvision"] else round
+    wanted = how["resize"] or [0, 0]
+    down, across = wanted if len(wanted) == 2 else (rounded(wanted[0] * side / min(sides)) for side in sides)
+    if down < height or across < width:
+        scale = max(height / sides[0], width / sides[1])
+        down, across = (round(side * scale) for side in sides)
+    elif how["antialiased_by"]:
+        from PIL import Image
+
+        return np.asarray(Image.fromarray(picture).resize((across, down), Image.Resampling[how["antialiased_by"]]))
+    return cv2.resize(picture, (across, down), interpolation=cv2.INTER_LINEAR)
+
+
+def prepared(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
+    """Make the (B, C, H, W) frame of an RGB picture: resize, crop the middle, and normalise."""
+    picture, (height, width) = resized(picture, how), how["crop"]
+    rounded = round if how["rounds_as_torchvision"] else int
+    top, left = rounded((picture.shape[0] - height) / 2), rounded((picture.shape[1] - width) / 2)
+    pixels = picture[top : top + height, left : left + width] / 255
+    # One channel is the grey picture. Any other number takes red, green and blue in turn.
+    pixels = pixels @ [[0.299], [0.587], [0.114]] if how["channels"] == 1 else pixels
+    pixels = (pixels[..., np.arange(how["channels"]) % 3] - how["mean"]) / how["std"]
+    return np.ascontiguousarray([pixels.transpose(2, 0, 1)] * how["batch"], np.float32)
+
+
+def pictures(source: str) -> Iterator[np.ndarray]:
+    import cv2
+
+    capture = cv2.VideoCapture(int(source) if source.isdigit() else source)
+    has_picture, picture = capture.read()
+    if not has_picture:
+        sys.exit(f"No frame could be read from {source}. Name a video file, or a camera's number or address.")
+    while has_picture:
+        yield cv2.cvtColor(picture, cv2.COLOR_BGR2RGB)
+        has_picture, picture = capture.read()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("video", help="a video file, or a camera's number or address")
+    parser.add_argument("--threads", type=int, default=1, help="for the runtime (default: 1)")
+    parser.add_argument("--all", action="store_true", help="print every output in full, and not the top class")
+    asked, settings = parser.parse_args(), json.loads((HERE / SETTINGS).read_text())
+    stream = Stream(settings, asked.threads)
+    for number, picture in enumerate(pictures(asked.video)):
+        outputs = stream(prepared(picture, settings["preprocessing"]))
+        answer = outputs if asked.all else {"top": outputs["output_0"].argmax(), "score": outputs["output_0"].max()}
+        print(json.dumps({"frame": number} | {name: value.tolist() for name, value in answer.items()}), flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ModuleNotFoundError as error:
+        package = {"cv2": "opencv-python-headless", "PIL": "pillow"}.get(error.name or "", error.name)
+        sys.exit(f"{error}. Run: pip install {package}")
+    except (KeyboardInterrupt, BrokenPipeError):
+        sys.exit(1)
