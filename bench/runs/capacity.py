@@ -68,7 +68,7 @@ def most_that_keep_up(run: Callable[[int, float], Trial], most: int, seconds: fl
             trial = trial.followed_by(run(low, 2 * seconds))
         if trial.keeps_up() or low == 1:
             return low if trial.keeps_up() else 0, trial
-        low -= max(1, low // 10)
+        low -= max(1, low // 25)
 
 
 def _enter(case: Case, exports: Path) -> None:

@@ -70,7 +70,7 @@ def resized(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
     import cv2
 
     sides, (height, width) = picture.shape[:2], how["crop"]
-    rounded = int if how["rounds_as_torchvision"] else round
+    rounded = int if how["resize_rounds_down"] else round
     wanted = how["resize"] or [0, 0]
     down, across = wanted if len(wanted) == 2 else (rounded(wanted[0] * side / min(sides)) for side in sides)
     if down < height or across < width:
@@ -86,7 +86,7 @@ def resized(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
 def prepared(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
     """Make the (B, C, H, W) frame of an RGB picture: resize, crop the middle, and normalise."""
     picture, (height, width) = resized(picture, how), how["crop"]
-    rounded = round if how["rounds_as_torchvision"] else int
+    rounded = int if how["crop_rounds_down"] else round
     top, left = rounded((picture.shape[0] - height) / 2), rounded((picture.shape[1] - width) / 2)
     pixels = picture[top : top + height, left : left + width] / 255
     # One channel is the grey picture. Any other number takes red, green and blue in turn.

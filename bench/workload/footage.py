@@ -116,8 +116,9 @@ class Footage:
             "channels": channels,
             "resize": _sides_before_the_crop(protocol, case),
             "antialiased_by": protocol.filter and protocol.filter.upper(),
+            "resize_rounds_down": bool(protocol.rounds_as_torchvision or source),
             "crop": case.sides(),
-            "rounds_as_torchvision": bool(protocol.rounds_as_torchvision),
+            "crop_rounds_down": not protocol.rounds_as_torchvision,
             "mean": protocol.mean,
             "std": protocol.deviation,
         }

@@ -28,7 +28,11 @@ def lowered(words):
     small = {"--size": "32"}
     if "--patches" in words or "published" in words or words[0] in ("count", "probe", "experiment"):
         small = {}
-    if words[0] == "run" and any("," in word or word.endswith("scaling.toml") for word in words):
+    if (
+        words[0] == "run"
+        and "--fps" not in words
+        and any("," in word or word.endswith("scaling.toml") for word in words)
+    ):
         small |= {"--frames": "4,8"}
     brief = {"--effort": "quick", "--max-time": "1"}
     added = {option: value for option, value in (small | brief).items() if option in taken}

@@ -11,6 +11,7 @@ from framecost.bench.timing.live import on_the_clock
 from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.timing.timings import TurnsTaken
 from framecost.bench.timing.turns import Arrivals, Turn
+from framecost.models.parts.framewise import pool_step
 
 CAUSAL = {"causal": True, "backbone": "resnet50"}
 TINY_VIT = {"backbone": "vit-ti16", "size": 16}
@@ -55,6 +56,23 @@ def test_other_models_recompute_their_window(name):
     assert (live.method, live.look_ahead) == ("window", 1)
     torch.testing.assert_close(first, module(clip[:, :, [0, 0, 0]]))
     torch.testing.assert_close(last, module(clip[:, :, 2:]))
+
+
+def test_a_pooled_mean_stays_exact_and_then_follows_the_scene():
+    values, state = 100 + torch.rand(10_000, 4), None
+    for value in values:
+        mean, state = pool_step(value, state, "avg")
+    torch.testing.assert_close(mean, values.double().mean(0).float(), rtol=1e-5, atol=0)
+    # Once the count is full, each frame closes one part in 65,536 of the gap.
+    state = torch.ones(1), torch.tensor(65_536)
+    for _ in range(1000):
+        mean, state = pool_step(torch.tensor([3.0]), state, "avg")
+    assert (mean.item(), state[1]) == (pytest.approx(3 - 2 * (1 - 1 / 65_536) ** 1000, rel=1e-4), 65_536)
+
+
+@pytest.mark.parametrize("pool", ["avg", "max"])
+def test_a_pooled_state_of_zeros_holds_no_frame(pool):
+    assert pool_step(torch.tensor([-2.0]), (torch.zeros(1), torch.tensor(0)), pool)[0] == -2
 
 
 @torch.no_grad()

@@ -28,7 +28,7 @@ def shipped_stream(case, folder):
 
 @torch.no_grad()
 def error_as_shipped(case, folder, frames):
-    """The worst difference from torch on either runtime, in any answer and in the last state, over the largest value."""
+    """The worst difference from torch on either runtime, in any answer or the last state, over the largest value."""
     streams = [shipped_stream(case.but(runtime=runtime), folder) for runtime in export_runtimes()]
     plain, state, errors = build(case).module, None, []
 

@@ -90,11 +90,11 @@ def build(): return Steps(3, 5, 1)
 @pytest.mark.slow
 def test_one_command_ends_in_a_choice_that_a_report_and_a_rerun_repeat(cli, monkeypatch):
     write({"net.py": NET})
-    # Its frames are a second apart, and no load counts as busy, so that any machine gives an answer.
-    monkeypatch.setitem(EFFORTS, "quick", Effort(1, 0, 0.1, 0.1))
+    # Its frames are half a second apart, and no load counts as busy, so that any machine gives an answer.
+    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0, 0.1, 0.1))
     monkeypatch.setattr(capacity, "BUSY_SHARE", 100)
     monkeypatch.setattr(capacity, "usable_cores", lambda: 2)
-    words = ["run", "Mine=net.py:build", "--mode", "stream", "--fps", 1, "--size", 8, "--effort", "quick"]
+    words = ["run", "Mine=net.py:build", "--mode", "stream", "--fps", 2, "--size", 8, "--effort", "quick"]
     words += ["--runtime", "onnxruntime", "--budget-mb", 900, "--accuracy", "Mine=70", "--export", "ex", "--out", "out"]
     done = cli(*words)
     (row,) = stored_rows("out")

@@ -14,6 +14,7 @@ import pytest
 import torch
 from helpers import case_of, commit, write
 from onnx import TensorProto, helper, numpy_helper
+from shipped import error_as_shipped
 from torch import nn
 from videos import make_video
 
@@ -181,7 +182,7 @@ FORMS += [
     ("shift", {"options": {"shift": way}, "backbones": ["resnet50"], "batch": 2}, "inference")
     for way in ("inplace", "fused")
 ]
-FORMS += [(name, {}, "stream") for name in ("pool-max", "lstm", "conv-lstm", "attention-causal", "conv3d")]
+FORMS += [(name, {}, "stream") for name in ("pool-avg", "pool-max", "lstm", "conv-lstm", "attention-causal", "conv3d")]
 FORMS += [(name, CAUSAL, "stream") for name in ("shift", "conv1d", "state-space")]
 
 
@@ -192,6 +193,8 @@ def test_every_approach_exports_correctly_by_either_exporter(tmp_path, name, req
     case = case_of(name, frames=5, size=32, classes=7, threads=1, **request_).but(mode=mode)
     for runtime in export_runtimes():
         assert checked(case.but(runtime=runtime), tmp_path).output_error < 2e-5
+    if mode == "stream":
+        assert error_as_shipped(case, tmp_path, frames=40) < 1e-4
 
     # The same check, on a file from the tracing exporter.
     with torch.no_grad():
