@@ -125,7 +125,7 @@ def secrets_in_environment() -> set[str]:
 
 
 # The fields that hold what the user typed, where a path runs to the end of the value whatever it contains.
-_TYPED = ("model", "baseline", "backbone", "video", "weights", "options", "default_options")
+_TYPED = ("model", "baseline", "backbone", "video", "weights", "export_folder", "options", "default_options")
 # The fields that may repeat any text.
 _MESSAGES = ("error", "notes", "doubts", "gate", "run", "summary", "evaluation", "tried")
 _SOURCE_LINE = re.compile(r"([^\s/]+, line \d+), `([^`]*)`(?=: )")

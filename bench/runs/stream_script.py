@@ -88,16 +88,18 @@ def prepared(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
     picture, (height, width) = resized(picture, how), how["crop"]
     rounded = int if how["crop_rounds_down"] else round
     top, left = rounded((picture.shape[0] - height) / 2), rounded((picture.shape[1] - width) / 2)
-    pixels = picture[top : top + height, left : left + width] / 255
+    planes = picture[top : top + height, left : left + width].transpose(2, 0, 1)
     # One channel is the grey picture. Any other number takes red, green and blue in turn.
-    pixels = pixels @ [[0.299], [0.587], [0.114]] if how["channels"] == 1 else pixels
-    pixels = (pixels[..., np.arange(how["channels"]) % 3] - how["mean"]) / how["std"]
-    return np.ascontiguousarray([pixels.transpose(2, 0, 1)] * how["batch"], np.float32)
+    planes = np.tensordot([[0.299, 0.587, 0.114]], planes, 1) if how["channels"] == 1 else planes
+    mean, std = (np.array(how[name], np.float32)[:, None, None] for name in ("mean", "std"))
+    frame = (planes[np.arange(how["channels"]) % 3].astype(np.float32, order="C") / 255 - mean) / std
+    return np.stack([frame] * how["batch"])
 
 
 def pictures(source: str) -> Iterator[np.ndarray]:
     import cv2
 
+    cv2.setNumThreads(1)
     capture = cv2.VideoCapture(int(source) if source.isdigit() else source)
     has_picture, picture = capture.read()
     if not has_picture:

@@ -44,8 +44,10 @@ def _how_to_run(record: Record) -> str:
         return "It needs no export: framecost.stream runs it."
     if not record.stream_files:
         return "--export DIR keeps it, with a script that runs it." if record.exported_file else ""
-    script, threads = PurePosixPath(record.export_folder or "", record.stream_files[0]), _found(record).threads
-    return f"Run its export with: python {quote(str(script))} VIDEO" + (f" --threads {threads}" if threads > 1 else "")
+    # A shell expands no ~ inside quotes.
+    script = quote(str(PurePosixPath(record.export_folder or "", record.stream_files[0]))).replace("'~/", "~/'")
+    threads = _found(record).threads
+    return f"Run its export with: python {script} VIDEO" + (f" --threads {threads}" if threads > 1 else "")
 
 
 class Candidates:
