@@ -166,7 +166,7 @@ class CountStreams(Stage):
     effort: Effort
     chooses_threads: bool
     budget_ms: float | None
-    name, title = "streams", "Counting streams"
+    name, title, is_long = "streams", "Counting streams", True
 
     def is_complete(self, record: Record) -> bool:
         return not (record.capacity and record.capacity.busy)

@@ -41,6 +41,8 @@ class Stage(ABC):
     title: str
     # It leaves files for later stages, so it runs for mere baselines too, and again after a stop.
     prepares = False
+    # It takes about as long as the last stage, so a sweep's progress shows it too.
+    is_long = False
 
     @abstractmethod
     def run(self, pipeline: "Pipeline", cases: list[Case]) -> None:
@@ -163,8 +165,9 @@ class Pipeline:
     def progress(self, share: float, position: int = 1, rounds: int = 1) -> None:
         """Report how far the current stage is in one of its rounds. A sweep shows one bar for all its batches."""
         if self.work.is_sweep:
-            # The last stage takes most of a batch's time.
-            of_batch = (position - 1 + share) / rounds if self._stage is self.study.stages[-1] else 0
+            long = [stage for stage in self.study.stages if stage.is_long or stage is self.study.stages[-1]]
+            of_stage = (position - 1 + share) / rounds
+            of_batch = (long.index(self._stage) + of_stage) / len(long) if self._stage in long else 0
             self._progress("Measuring", 1 - (self._owed_before - of_batch * self._batch_size) / len(self.work.keys))
         else:
             self._progress(self._stage.title + (f", round {position} of {rounds}" if rounds > 1 else ""), share)
