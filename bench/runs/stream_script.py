@@ -4,10 +4,12 @@ It needs numpy, opencv-python-headless, and the runtime that its settings name. 
 """
 
 import argparse
+import ctypes
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -46,7 +48,11 @@ class Stream:
 
     @cached_property
     def step(self) -> Callable[[Arrays], Any]:
-        return load(HERE / self.settings["model"], self.settings, self.threads)
+        graph = load(HERE / self.settings["model"], self.settings, self.threads)
+        # glibc would keep what loading took for a moment, which can be twice the model.
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL("libc.so.6").malloc_trim(0)
+        return graph
 
     def __call__(self, frame: np.ndarray) -> Arrays:
         if self.state is None and "first_step" in self.settings:

@@ -135,7 +135,7 @@ class Candidates:
         budget = f" of the {self.budget_mb:g} MB" if self.budget_mb else " MB"
         return sentences(
             f"Choose {self._name(best)}: {machine} sustains {at_least}{_counted(streams, 'stream')} {rate}, with",
-            f"{_counted(found.threads, 'thread')} each, and together they take",
+            f"{_counted(found.threads, 'thread')} each. Their models take",
             f"{number(found.memory_mb * streams / best.batch)}{budget}.",
             _how_to_run(best),
         )
@@ -179,7 +179,7 @@ class Candidates:
             "The budget holds no more.": self._limit(best) == "budget",
             "The machine's memory holds no more.": self._limit(best) == "memory",
             "More --effort tries more.": self._limit(best) == "search" and best.run.effort != "careful",
-            "Decoding, and the memory of Python and its libraries, come on top.": True,
+            "Decoding comes on top, as does each process's memory for Python and its libraries.": True,
             "The export has random weights: give --weights.": best.stream_files and not (best.weights or is_factory),
         }
         ran = f"{_counted(found.streams, 'stream')} of {self._name(best)} ran at once"
