@@ -150,5 +150,5 @@ class Worklist:
         if (moved := journal.set_aside(is_outdated)) and not self.starts_afresh:
             journal.warn(
                 f"{moved} earlier records failed, or were made by other code or from other files, on another "
-                f"machine or at a lower effort. They are measured again, and kept in {REPLACED}."
+                f"or a busy machine, or at a lower effort. They are measured again, and kept in {REPLACED}."
             )

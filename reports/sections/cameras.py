@@ -104,7 +104,7 @@ class Candidates:
             "Model": lambda r: self.axes.name(r, "runtime"),
             "Runtime": lambda r: r.runtime,
             "Streams": self._cell,
-            "Memory each (MB)": lambda r: number(r.capacity and r.capacity.memory_mb / r.batch),
+            "Memory each (MB)": lambda r: number(r.capacity.memory_mb / r.batch if r.capacity else None),
             "Sees order": cells.sees_order,
             "Accuracy": cells.accuracy,
             "Threads each": _column(lambda found: found.threads),
@@ -135,7 +135,8 @@ class Candidates:
         budget = f" of the {self.budget_mb:g} MB" if self.budget_mb else " MB"
         return sentences(
             f"Choose {self._name(best)}: {machine} sustains {at_least}{_counted(streams, 'stream')} {rate}, with",
-            f"{_counted(found.threads, 'thread')} each. Their models take",
+            f"{_counted(found.threads, 'thread')} each.",
+            "Its model takes" if streams == 1 else "Their models take",
             f"{number(found.memory_mb * streams / best.batch)}{budget}.",
             _how_to_run(best),
         )
