@@ -16,6 +16,20 @@ _ERRORS_ONLY = 3
 _LARGEST_SINGLE_FILE = 2e9
 
 
+def _unround_states(file: Path) -> None:
+    """Hand a stream's state on as it was computed. Rounded to 8 bits in each step, a mean would stop moving."""
+    model = read_graph(file)
+    makers = {name: node for node in model.graph.node for name in node.output}
+    for name in (output.name for output in model.graph.output if output.name.startswith("next_state_")):
+        node = makers.get(name)
+        if node and node.op_type == "DequantizeLinear" and (rounding := makers.get(node.input[0])):
+            for each in model.graph.node:
+                each.input[:] = [f"{name}_rounded" if given == name else given for given in each.input]
+            node.output[0] = f"{name}_rounded"
+            model.graph.node.add(op_type="Identity", input=rounding.input[:1], output=[name])
+    file.write_bytes(model.SerializeToString())
+
+
 class OnnxRuntime(ExportRuntime):
     title, dtypes, quantised_suffix = "ONNX Runtime", ("float32", "int8"), ".onnx"
 
@@ -57,6 +71,7 @@ class OnnxRuntime(ExportRuntime):
                 activation_type=tools.QuantType.QUInt8,
                 use_external_data_format=is_large,
             )
+        _unround_states(target)
         remove_notes(target)
 
 

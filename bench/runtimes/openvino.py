@@ -76,6 +76,10 @@ class OpenVino(ExportRuntime):
                 nncf.Dataset(feeds),
                 subset_size=len(feeds),
                 model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
+                # A stream's running mean is made of these. Rounded to 8 bits in each step, it would stop moving.
+                ignored_scope=nncf.IgnoredScope(
+                    types=["Subtract", "Divide"] if "state_0" in names else [], validate=False
+                ),
                 advanced_parameters=nncf.AdvancedQuantizationParameters(
                     # Weights of 7 bits, or pairs of products would saturate on processors without VNNI.
                     overflow_fix=nncf.OverflowFix.ENABLE,

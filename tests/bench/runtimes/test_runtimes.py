@@ -34,6 +34,7 @@ from framecost.bench.workload.footage import Footage
 from framecost.bench.workload.outputs import largest_error
 from framecost.models.backbones.resnet import RESNETS, ResNetConfig
 from framecost.models.backbones.vit import VITS, ViTConfig
+from framecost.models.parts.framewise import pool_step
 from framecost.models.registry import entries
 
 EXPORT_RUNTIMES = pytest.mark.parametrize("runtime", export_runtimes())
@@ -220,6 +221,25 @@ def test_an_exported_stream_carries_its_own_state(tmp_path):
         (output,), exported = timeable.call.module(frame, exported)
         answer, expected = plain.module(frame, expected)
         torch.testing.assert_close(output, answer)
+
+
+@pytest.mark.slow
+@EXPORT_RUNTIMES
+@torch.no_grad()
+def test_a_running_mean_keeps_moving_in_int8(own_case, exports, runtime):
+    class Pooling(nn.Sequential):
+        def step(self, frame, state):
+            mean, state = pool_step(self[0](frame).mean((2, 3)), state, "avg")
+            return self[1](mean), state
+
+    case = own_case(lambda: Pooling(nn.Conv2d(3, 8, 1), nn.Linear(8, 4))).but(mode="stream", runtime=runtime, threads=1)
+    checked(case := case.but(dtype="int8"), exports)
+    session = runtime_of(case).load(runtime_of(case).file_of(case, exports), 1, "int8")
+    state, dark = [torch.zeros(1, 8), torch.tensor(0)], -torch.ones(1, 3, 16, 16)
+    for frame in [dark] * 500 + [-dark] * 500:
+        _, *state = session([frame, *state])
+    # The two halves cancel, and leave the convolution's bias.
+    torch.testing.assert_close(state[0][0], build(case).module.model[0].bias, atol=0.03, rtol=0)
 
 
 def test_a_state_that_grows_cannot_be_exported(own_case, tmp_path):
