@@ -17,6 +17,19 @@ _PRECISIONS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int8": "
 _CAPABILITIES = {"bfloat16": "BF16", "float16": "FP16"}
 
 
+def properties(dtype: str) -> dict[str, Any]:
+    """The settings under which a model is timed, and under which a stream's script runs it."""
+    return {
+        "PERFORMANCE_HINT": "LATENCY",
+        "NUM_STREAMS": 1,
+        # Left to itself it takes one thread for each physical core, and bfloat16 wherever there is that.
+        "ENABLE_HYPER_THREADING": True,
+        "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype],
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "ENABLE_CPU_PINNING": False,
+    }
+
+
 class OpenVino(ExportRuntime):
     title, dtypes, quantised_suffix = "OpenVINO", tuple(_PRECISIONS), ".xml"
 
@@ -30,16 +43,7 @@ class OpenVino(ExportRuntime):
             raise UnsupportedError(f"OpenVINO has no {dtype} kernels for this processor. Use --dtype float32.")
         # Mapped weights would not count as the process's memory.
         core.set_property({"ENABLE_MMAP": False})
-        asked = {
-            "PERFORMANCE_HINT": "LATENCY",
-            "NUM_STREAMS": 1,
-            "INFERENCE_NUM_THREADS": threads,
-            # Left to itself it takes one thread for each physical core, and bfloat16 wherever there is that.
-            "ENABLE_HYPER_THREADING": True,
-            "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype],
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-            "ENABLE_CPU_PINNING": False,
-        }
+        asked = properties(dtype) | {"INFERENCE_NUM_THREADS": threads}
         compiled = core.compile_model(core.read_model(str(file)), "CPU", asked)
         settings = {
             "threads": compiled.get_property("INFERENCE_NUM_THREADS"),
@@ -72,6 +76,10 @@ class OpenVino(ExportRuntime):
                 nncf.Dataset(feeds),
                 subset_size=len(feeds),
                 model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
+                # A stream's running mean is made of these. Rounded to 8 bits in each step, it would stop moving.
+                ignored_scope=nncf.IgnoredScope(
+                    types=["Subtract", "Divide"] if "state_0" in names else [], validate=False
+                ),
                 advanced_parameters=nncf.AdvancedQuantizationParameters(
                     # Weights of 7 bits, or pairs of products would saturate on processors without VNNI.
                     overflow_fix=nncf.OverflowFix.ENABLE,
