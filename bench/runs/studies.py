@@ -61,7 +61,7 @@ def _refuse_if_too_large(case: Case, need_mb: float) -> list[Outcome]:
     if need_mb > (free := memory_limit_mb(None, case.device)):
         raise InputError(
             f"{case.model} needs at least {need_mb / 1000:.1f} GB, and {free / 1000:.1f} GB can be spared. "
-            "Lower --frames, --size or --batch, or use `framecost count`, which needs no memory."
+            "Lower --frames, --size or the batch, or use `framecost count`, which needs no memory."
         )
     return []
 

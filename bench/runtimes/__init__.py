@@ -58,7 +58,8 @@ class Torch(Runtime):
             raise UnsupportedError("New tokens are timed in plain torch. Leave out --optimize.")
         if case.dtype == "int8":
             others = " or ".join(export_runtimes())
-            raise UnsupportedError(f"torch no longer has a static quantiser of its own. Add --runtime {others}.")
+            fix = f"Use `framecost table` or `framecost run` with --runtime {others}."
+            raise UnsupportedError(f"torch no longer has a static quantiser of its own. {fix}")
 
     def arrange(self, module: "nn.Module") -> None:
         self.optimization.arrange(module)

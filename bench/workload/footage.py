@@ -165,6 +165,7 @@ def _normalised(pictures: Picture, protocol: Protocol) -> Tensor:
     mean, deviation = torch.tensor(protocol.mean), torch.tensor(protocol.deviation)
     if {len(mean), len(deviation)} - {1, pictures.shape[-1]}:
         raise UnsupportedError(
-            f"Give --mean and --std with one value, or one for each of {pictures.shape[-1]} channels."
+            f"Its mean and deviation need one value, or one for each of {pictures.shape[-1]} channels. "
+            "`framecost evaluate` takes --mean and --std."
         )
     return ((torch.from_numpy(pictures) / 255 - mean) / deviation).permute(3, 0, 1, 2)[None].contiguous()

@@ -11,8 +11,8 @@ from framecost.reports.data import cells
 from framecost.reports.data.cells import LATENCY, METRICS, RATIO, columns_of, main_metric, metric_named, plain_columns
 from framecost.reports.data.comparing import crosses_rounds, round_of
 from framecost.reports.data.figures import exact, number
-from framecost.reports.data.naming import Axes, group, model_name, value, with_names
-from framecost.reports.data.words import cases, distinct, due, sentences
+from framecost.reports.data.naming import Axes, group, model_name, users_rows, value, with_names
+from framecost.reports.data.words import cases, distinct, due, listed, sentences
 from framecost.reports.formats.document import Block, Columns, Command, Heading, Report, Table, section, table_of
 from framecost.reports.sections import accuracy, findings, provenance, ways
 from framecost.reports.sections.ablation import Ablation, ablation_section, ablations, paper_tables
@@ -20,7 +20,7 @@ from framecost.reports.sections.cameras import Candidates
 from framecost.reports.sections.deadlines import STREAM_METHOD, Budget, live_table, stream_findings
 from framecost.reports.sections.estimates import with_estimates
 from framecost.reports.sections.manual import summaries
-from framecost.reports.sections.page import failures, page
+from framecost.reports.sections.page import page
 from framecost.reports.sections.pictures import added_to_baseline, latency_against_macs
 from framecost.reports.sections.prediction import prediction_section
 from framecost.reports.sections.scaling import (
@@ -162,6 +162,17 @@ def _at_a_glance(records: Sequence[Record], axes: Axes, swept: Sequence[str], ab
     return replace(table, spare=[*inner[::2], *inner[1::2]])
 
 
+def _of_the_users_model(records: Sequence[Record], axes: Axes, swept: Sequence[str]) -> list[str]:
+    """The sweep's main finding for the user's own model alone, if other models stand beside it."""
+    own = users_rows(records)
+    if len(own) in (0, len(records)):
+        return []
+    found = ways.speedup_findings(ways.speedups_of(own, axes))
+    found = [f"For {listed(map(model_name, own))}, {line}" for line in found]
+    found += [line for along in swept for line in growth_findings(own, axes, along)]
+    return found[:1] or findings.users_model(records)
+
+
 def sweep_report(records: Sequence[Record], view: View) -> Report:
     axes = Axes(records)
     records = with_names(_by_model(records, axes), axes.name)
@@ -176,13 +187,9 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     # Their table has a column for the frames.
     with_language = with_names((record for record in records if record.stages), lambda r: axes.name(r, "frames"))
 
-    found = [
-        *cameras.findings(),
-        *failures(records),
-        *most.findings(fits),
-        *stream_findings(records, axes),
-        *accuracy.front_findings(scored),
-    ]
+    found = [*cameras.findings(), *most.findings(fits), *stream_findings(records, axes)]
+    found = found or _of_the_users_model(records, axes, swept)
+    found += accuracy.front_findings(scored)
     found += ways.machine_findings(records, axes) if "machine" in axes.shared else []
     found += ways.speedup_findings(speedups)
     found += ways.export_findings([record for record in records if record.dtype != "float32"])

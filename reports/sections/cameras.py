@@ -1,7 +1,6 @@
 """Which model goes on the cameras: how many streams each candidate sustains, and the choice among them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import PurePosixPath
 from shlex import quote
 
@@ -117,7 +116,7 @@ class Candidates:
 
     def screens(self) -> list[Table]:
         """The same table, as far as it fits a terminal."""
-        return [replace(t.with_columns(range(t.headers.index("Ran at once"))), caption="") for t in self.tables()]
+        return [t.with_columns(range(t.headers.index("Ran at once"))) for t in self.tables()]
 
     def _answer(self, rivals: Sequence[Record]) -> str:
         best, streams = rivals[0], self._streams(rivals[0])

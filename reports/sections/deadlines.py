@@ -9,7 +9,7 @@ from framecost.bench.records.record import Record
 from framecost.reports.data.cells import LATENCY, METRICS, columns_of
 from framecost.reports.data.comparing import total_time
 from framecost.reports.data.figures import Figure, exact, fixed, number
-from framecost.reports.data.naming import Axes, group, model_name, row_name
+from framecost.reports.data.naming import Axes, group, model_name, row_name, users_rows
 from framecost.reports.data.words import distinct, due, listed, sentences
 from framecost.reports.formats.document import MISSING, Columns, Table, table_of
 from framecost.reports.sections import provenance
@@ -97,6 +97,12 @@ class Budget:
         return [self._fit(name, members) for name, members in axes.series(records, "frames").items()]
 
     def findings(self, fits: Sequence[Fit]) -> list[str]:
+        """What fits. If the user's models stand among others, they have a finding of their own first."""
+        models = {record.model for record in users_rows([r for fit in fits for r in (fit.best, fit.beyond) if r])}
+        own = [fit for fit in fits if any(record and record.model in models for record in (fit.best, fit.beyond))]
+        return [*self._answers(own)[:1], *self._answers(fits)] if len(own) < len(fits) else self._answers(fits)
+
+    def _answers(self, fits: Sequence[Fit]) -> list[str]:
         def named(fit: Fit) -> str:
             assert fit.best
             length = None if fit.carries_state else f"T={fit.best.frames}"
@@ -135,7 +141,8 @@ class Budget:
             names = {"Peak memory (MB)": "Estimated memory (MB)"}
             columns = {names.get(name, name): cell for name, cell in columns.items() if name != "Latency (ms)"}
             caption = f"The largest counted T within {self.mb:g} MB, by torch's peak {where}, estimated from shapes."
-            return table_of("budget", fits, columns, caption)
+            setting = provenance.setting(records, f"Within {self.mb:g} MB, estimated", here=False)
+            return table_of("budget", fits, columns, caption, setting=setting)
 
         has_clips = any(record.mode != "stream" for record in records)
         measures = {
@@ -149,7 +156,7 @@ class Budget:
             "Uncertain: the budget lies inside the 95% interval." if has_clips else "",
             "Where the order is not given, framecost probe finds it." if lacks_order else "",
         )
-        return table_of("budget", fits, columns, caption)
+        return table_of("budget", fits, columns, caption, setting=provenance.setting(records, f"Within {limits}"))
 
 
 def _keeps_up(record: Record) -> bool:
