@@ -32,6 +32,7 @@ def test_the_terminal_has_a_table_one_line_of_setting_three_findings_and_no_lege
     screen = screenful(report_of(records_in(run)))
     _, setting, findings = screen.split("\n\n")
     assert "\n" not in setting and 1 <= len(re.findall(r"(?m)^- ", findings)) <= 3
+    assert sum(set(line) == {"─"} for line in screen.splitlines()) == 1
     assert max(map(len, screen.splitlines())) <= 80 and not re.search(r"[*‡†?#]|multiply-accumulates", screen)
 
 

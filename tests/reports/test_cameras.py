@@ -71,4 +71,4 @@ def test_the_table_fits_a_terminal_and_shows_what_failed(monkeypatch):
     late = counted("shift", 0, options={"causal": True}, runtime="onnxruntime", accuracy=74.1)
     found = report(late, SEEING, counted("broken", 5, status="error", error="It raised."))
     assert [row[2] for row in found.screen.rows] == ["6", "0 (too slow)", "error"]
-    assert "wider terminal" not in screenful(found)
+    assert all(word in screenful(found) for header in found.screen.headers for word in header.split())

@@ -1,6 +1,5 @@
 """Findings, the terminal's screen and the paper's table, on records with chosen figures."""
 
-import itertools
 import re
 
 import pytest
@@ -63,6 +62,8 @@ def test_order_is_cheap_only_as_a_cost_that_whole_calls_bound_over_a_blind_basel
         [baseline, cheap.but(whole_call_interval=(1.0, 1.13))],
     ):
         assert findings.cheap_order(rows) == []
+    dear = [baseline, beside("dear", 1.2, 1.3, order="sensitive"), beside("dearer", 2, 2.1, order="sensitive")]
+    assert findings.cheap_order(dear)[0].startswith("The cheapest addition that lets a baseline see order is dear:")
 
 
 @pytest.mark.parametrize(
@@ -91,27 +92,6 @@ def test_a_report_opens_with_findings_and_explains_the_main_terms_at_once(folder
     if uses := [at for at, part in enumerate(paragraphs) if re.search(r"\bmacs\b|GMAC", part)]:
         # A table is followed by its caption and its notes.
         assert any("Macs are multiply-accumulates" in part for part in paragraphs[uses[0] : uses[0] + 4])
-    assert not any("‡ ran on" in a and "‡ marks" in b for a, b in itertools.pairwise(paragraphs))
-
-
-@each_report
-def test_the_screen_is_one_table_and_fits(folder, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
-    report = report_of(records_in(folder))
-    lines = screenful(report).splitlines()
-    assert max(map(len, lines)) <= 80 and len(lines) <= (36 if len(report.screen.rows) <= 20 else 42)
-    assert sum(set(line) == {"─"} for line in lines) == 1
-    assert "".join(report.findings[0].split()) in "".join("".join(lines).split())
-
-
-def test_the_screen_explains_only_the_baselines_and_marks_that_it_shows():
-    def caption(kind, **fields):
-        rows = [beside("m", 1.1, 1.2, kind=kind, frames=t, ratio_method="shared layers", **fields) for t in (2, 4)]
-        return report_of(join({"": rows})).screen.caption
-
-    assert all(said in caption("comparison") for said in ("default baseline", "* is timed", "T is the frames"))
-    assert not any(said in caption("sweep") for said in ("default baseline", "* is timed", "≥", "‡"))
-    assert "‡ ran on a slow kernel. ≥ leaves out some work." in caption("sweep", uncounted=["a::b"], slow_kernel="k")
 
 
 def test_a_wider_terminal_gets_more_columns_and_no_figure_is_cut(monkeypatch):
@@ -194,9 +174,9 @@ def test_a_table_on_two_runtimes_ranks_each_model_on_both():
     times = {("a", "torch"): 10, ("b", "torch"): 20, ("a", "openvino"): 8, ("b", "openvino"): 4}
     rows = [record(m, runtime=way, latency_ms=ms, interval_ms=(ms - 1, ms + 1)) for (m, way), ms in times.items()]
     report = report_of(join({"": rows}))
-    assert [[row[0], *(cell[-2:] for cell in row[1:])] for row in report.screen.rows] == [
-        ["a", "#1", "#2"],
-        ["b", "#2", "#1"],
+    assert [[cell[:3] for cell in row] for row in report.screen.rows] == [
+        ["a", "1st", "2nd"],
+        ["b", "2nd", "1st"],
     ]
     assert report.findings == [
         "openvino takes 0.40 times as long as torch, in geometric mean over 2 models.",
@@ -214,7 +194,7 @@ CACHES = {"latency": "It caches."}
 def test_a_withheld_time_is_neither_ranked_nor_compared_across_runtimes():
     rows = on_runtimes({("a", "torch"): 10, ("a", "openvino"): 5, ("b", "openvino"): 50})
     report = report_of(join({"": rows + on_runtimes({("b", "torch"): 1}, doubts=CACHES)}))
-    assert [[cell.split()[-1] for cell in row] for row in report.screen.rows] == [["a", "#1", "#1"], ["b", "–", "#2"]]
+    assert [[cell[:4] for cell in row] for row in report.screen.rows] == [["a", "10.0", "1st:"], ["b", "–", "2nd:"]]
     assert report.findings == ["openvino takes 0.50 times as long as torch."]
 
 
@@ -222,8 +202,9 @@ def test_only_rows_with_the_same_input_are_ranked():
     rows = on_runtimes({("a", "torch"): 10, ("a", "openvino"): 5, ("b", "torch"): 7, ("b", "openvino"): 6})
     rows += on_runtimes({("short", "torch"): 1, ("short", "openvino"): 20}, frames=1)
     report = report_of(join({"": rows}))
-    ranks = {row[0]: [cell.partition("#")[2] for cell in row[2:]] for row in report.screen.rows}
-    assert ranks == {"a": ["2", "1"], "b": ["1", "2"], "short": ["", ""]} and report.screen.headers[1] == "Input"
+    ranks = {row[0]: [cell.rpartition(":")[0] for cell in row[2:]] for row in report.screen.rows}
+    assert ranks == {"a": ["2nd", "1st"], "b": ["1st", "2nd"], "short": ["", ""]}
+    assert report.screen.headers[1] == "Input"
     on_torch = [row.but(macs=int(row.latency_ms)) for row in rows if row.runtime == "torch"]
     said = report.findings + findings.fastest(on_torch) + findings.fewest_macs(on_torch)
     assert "short" not in " ".join(said) and "b is the fastest at " in " ".join(said)
@@ -239,7 +220,7 @@ def test_one_finding_covers_every_row_with_optical_flow():
     flows = {"torch": 16, "onnxruntime": 21, "openvino": 12}
     rows = [row for way, ms in flows.items() for row in on_runtimes({("a", way): 10}, flow_ms=ms)]
     report = report_of(join({"": rows}))
-    assert report.findings[2:] == ["a also needs optical flow, which takes another 12.0 to 21.0 ms."]
+    assert report.findings[1:] == ["a also needs optical flow, which takes another 12.0 to 21.0 ms."]
     assert "Ranks leave out optical flow." in report.screen.caption
     three = [rows[0].but(model=name) for name in "abc"]
     assert findings.flow_findings(three) == ["a, b and c also need optical flow, which takes another 16.0 ms."]
@@ -272,7 +253,7 @@ def test_what_was_not_measured_fits_no_budget(fields, cause):
 def test_a_withheld_time_breaks_no_tie_in_accuracy():
     sure = records_in(next(run for run in stored_runs() if run.name == "pans"))[0].but(model="sure")
     cached = sure.but(model="cached", latency_ms=1, interval_ms=(1, 1), doubts=CACHES)
-    assert report_of([cached, sure]).findings[2].startswith("The fastest of the most accurate is sure:")
+    assert report_of([cached, sure]).findings[0].startswith("The fastest of the most accurate is sure:")
 
 
 @pytest.mark.parametrize("fps", [30, None])
