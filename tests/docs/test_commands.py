@@ -90,7 +90,9 @@ def test_pytest_benchmark():
     assert "my_net" in next(Path("results").glob("*/report.md")).read_text(encoding="utf-8")
 
 
-def test_measuring_a_reference_run_writes_its_folder_and_the_front_page():
+def test_measuring_a_reference_run_writes_its_folder_and_the_front_page(monkeypatch):
+    # That run is for the CPU.
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     shutil.copytree(ROOT / "benchmarks", "benchmarks")
     shutil.copytree(ROOT / "reports/reference/suites", "reports/reference/suites")
     run(*REFERENCE_COMMAND.split()[1:], "reversal")

@@ -76,7 +76,7 @@ def heed_ctrl_c():
 @pytest.mark.slow
 def test_each_fault_becomes_a_row_and_the_sweep_goes_on(cli):
     names = ["raises", "crashes", "exits", "hangs", "hogs", "declines", "fine"]
-    limits = ["--timeout", "5", "--max-memory", "500MB", "--effort", "quick"]
+    limits = ["--device", "cpu", "--timeout", "5", "--max-memory", "500MB", "--effort", "quick"]
     done = cli("run", *(f"net.py:{name}" for name in names), *limits, *TINY)
     rows = {row["model"].removeprefix("net.py:"): row for row in stored_rows("out")}
     assert done.status == 1
