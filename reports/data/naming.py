@@ -17,7 +17,7 @@ Member = TypeVar("Member")
 INPUT, CONDITIONS = axes_of("input"), ("machine", *axes_of("way", "condition"))
 _FIXED = ("model", *axes_of("model"), *INPUT, *CONDITIONS)
 _OPTION = "set."
-_LIBRARIES = ("torchvision:", "timm:", "hf:")
+LIBRARIES = ("torchvision:", "timm:", "hf:")
 _TELLING_AXES = ("backbone", *axes_of("input"), "frame_width", "runtime", "weights")
 
 
@@ -58,7 +58,7 @@ def published_name(record: Record) -> str:
 def users_rows(records: Sequence[Record]) -> list[Record]:
     """The rows of the user's own models, or else of those that the user brought from a library."""
     outside = [record for record in records if record.is_outside() and ":framecost." not in record.model]
-    return [record for record in outside if not record.model.startswith(_LIBRARIES)] or outside
+    return [record for record in outside if not record.model.startswith(LIBRARIES)] or outside
 
 
 def without_flow(record: Record) -> str:

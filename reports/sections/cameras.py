@@ -8,13 +8,12 @@ from framecost.bench.records.measurements import Capacity
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.figures import number
-from framecost.reports.data.naming import Axes, group
+from framecost.reports.data.naming import LIBRARIES, Axes, group
 from framecost.reports.data.words import due, listed, sentences
 from framecost.reports.formats.document import MISSING, Columns, Table, table_of
 
 _ORDER_RANKS = {"sensitive": 2, "invariant": 0}
 _BLIND = {"invariant": "is blind to order", "reversal-blind": "is blind to reversal"}
-_ZOOS = ("torchvision:", "timm:", "hf:")
 # A rate or a deadline that is advised leaves this share of the time unused.
 _SLACK = 0.2
 _RULE = (
@@ -43,10 +42,13 @@ def _how_to_run(record: Record) -> str:
         return "It needs no export: framecost.stream runs it."
     if not record.stream_files:
         return "--export DIR keeps it, with a script that runs it." if record.exported_file else ""
+    # Records hide a folder that lies outside the working folder and home.
+    is_hidden = ".../" in (record.export_folder or "")
+    path = PurePosixPath("" if is_hidden else record.export_folder or "", record.stream_files[0])
     # A shell expands no ~ inside quotes.
-    script = quote(str(PurePosixPath(record.export_folder or "", record.stream_files[0]))).replace("'~/", "~/'")
-    threads = _found(record).threads
-    return f"Run its export with: python {script} VIDEO" + (f" --threads {threads}" if threads > 1 else "")
+    script, threads = quote(str(path)).replace("'~/", "~/'"), _found(record).threads
+    where = "In the folder of --export, run" if is_hidden else "Run its export with"
+    return f"{where}: python {script} VIDEO" + (f" --threads {threads}" if threads > 1 else "")
 
 
 class Candidates:
@@ -174,7 +176,7 @@ class Candidates:
 
     def _evidence(self, best: Record) -> str:
         # A factory may load weights of its own.
-        found, is_factory = _found(best), best.is_outside() and not best.model.startswith(_ZOOS)
+        found, is_factory = _found(best), best.is_outside() and not best.model.startswith(LIBRARIES)
         notes = {
             "The budget holds no more.": self._limit(best) == "budget",
             "The machine's memory holds no more.": self._limit(best) == "memory",

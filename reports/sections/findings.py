@@ -73,9 +73,8 @@ def cheap_order(records: Sequence[Record]) -> list[str]:
     if free := [row for row in rows if 1 <= (row.record.whole_call_interval or row.interval)[1] < 1 + _NEARLY_FREE]:
         each = listed(f"{_marked(row.record)} {row}" for row in free)
         return [f"Seeing order can cost under {_NEARLY_FREE:.0%} of the baseline's time: {each}."]
-    if not (
-        adding := [row for row in rows if row.sign >= 0 and row.record.whole_call_interval in (None, row.interval)]
-    ):
+    of_whole_calls = (row for row in rows if row.record.whole_call_interval in (None, row.interval))
+    if not (adding := [row for row in of_whole_calls if row.sign >= 0]):
         return []
     least, *others = adding
     close = [_marked(row.record) for row in others if row.interval[0] <= least.interval[1]]

@@ -37,14 +37,18 @@ def _clip(records: Sequence[Record]) -> list[str]:
     return parts
 
 
-def conditions(records: Sequence[Record], *, name_videos: bool = True, clip: bool = True, here: bool = True) -> str:
+def conditions(
+    records: Sequence[Record], *, name_videos: bool = True, clip: bool = True, here: bool = True, threads: bool = True
+) -> str:
     """The input, the way of running it, and with `here` the hardware."""
 
     def each(field: str) -> str:
         return distinct(value for record in records if (value := getattr(record, field)) is not None)
 
+    # A case that failed has no settings of its device.
+    ran = [record for record in records if record.status == "ok"]
     given = [*(_clip(records) if clip else []), *([each("video")] if records[0].video and name_videos else [])]
-    parts = [" of ".join(given), f"batch {each('batch')}", distinct(map(_precision, records))]
+    parts = [" of ".join(given), f"batch {each('batch')}", distinct(map(_precision, ran or records))]
     for name in (name for name in (*axes_of("condition"), *axes_of("way")) if AXES[name].in_captions):
         if any(getattr(record, name) != Record.model_fields[name].default for record in records):
             parts.append(f"{name.replace('_', ' ')} {each(name)}")
@@ -52,7 +56,7 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True, clip: boo
         return ", ".join(filter(None, parts))
     if any(r.allocator != "keep" and r.device == "cpu" and (r.latency_ms or r.stages_ms) for r in records):
         parts.append(f"allocator {each('allocator')}")
-    if any(record.device == "cpu" for record in records):
+    if any(record.device == "cpu" for record in records) and threads:
         parts.append("1 thread" if each("threads") == "1" else f"{each('threads')} threads")
     parts.append(distinct(hardware(record.machine) for record in records))
     if any(record.busy for record in records):
@@ -62,7 +66,9 @@ def conditions(records: Sequence[Record], *, name_videos: bool = True, clip: boo
 
 def setting(records: Sequence[Record], shows: str = "", *, here: bool = True) -> str:
     """The line under a table in the terminal. `shows` says what the table holds, where its headers do not."""
-    brief = conditions(records, name_videos=False, here=here).replace(" pixels", "")
+    # The table of streams has a column for their threads.
+    threads = not any(record.capacity for record in records)
+    brief = conditions(records, name_videos=False, here=here, threads=threads).replace(" pixels", "")
     return f"{shows}, at {brief}" if shows else f"At {brief}"
 
 
