@@ -28,7 +28,6 @@ Counts are exact, and times are measured unless a ~ marks them as estimates.
 Brackets hold 95% intervals. Printed figures are the article's or a paper's.
 Macs are multiply-accumulates, T is frames, and N is patches in a frame.
 The manual has [the other terms](../../docs/method.md#terms).
-A ratio marked \\* assumes that [shared layers](../../docs/results-format.md) run equally fast in both models.
 """
 REPEATING = """## Measuring them again
 

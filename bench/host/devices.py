@@ -1,6 +1,6 @@
 """All that differs between devices: waiting, clocks, memory, precision and description.
 
-Only the CPU has run on real hardware. Nothing here but `take_workspaces` and below makes a CUDA context, so a
+MPS has not run on real hardware. Nothing here but `take_workspaces` and below makes a CUDA context, so a
 command's own process can ask the rest and leave the GPU to its workers.
 """
 

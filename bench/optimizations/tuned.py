@@ -112,7 +112,7 @@ def _ungraphed(module: nn.Module, optimizations: list[str]) -> nn.Module:
 
 
 class Graphed(nn.Module):
-    """Replays a call's CUDA kernels without Python. This has not run on real hardware.
+    """Replays a call's CUDA kernels without Python.
 
     Inputs unlike the example run as usual. Copying the inputs in and the outputs out is part of every call.
     """

@@ -43,7 +43,7 @@ def _how_to_run(record: Record) -> str:
     if not record.stream_files:
         return "--export DIR keeps it, with a script that runs it." if record.exported_file else ""
     # Records hide a folder that lies outside the working folder and home.
-    is_hidden = ".../" in (record.export_folder or "")
+    is_hidden = "..." in (record.export_folder or "")
     path = PurePosixPath("" if is_hidden else record.export_folder or "", record.stream_files[0])
     # A shell expands no ~ inside quotes.
     script, threads = quote(str(path)).replace("'~/", "~/'"), _found(record).threads

@@ -10,6 +10,7 @@ from reference_findings import macs_and_time
 from reference_pages import HOME, ROOT, RUNS, command_of, front_page, records_in, report_in, stored_runs
 
 from framecost.bench.planning.reading import make_suite
+from framecost.reports.data.cells import MACS, PARAMS, added_time, sees_order
 from framecost.reports.formats.markdown import render
 from framecost.reports.sections.findings import macs_mislead
 
@@ -72,9 +73,13 @@ def test_the_worst_ranking_has_the_largest_factor_in_macs():
     assert macs_mislead(records) == ["Macs can mislead: heavy has 8.0 times as many as lean, and is faster."]
 
 
-def test_the_readmes_findings_are_those_of_the_run_whose_picture_it_shows():
+def test_the_readmes_table_is_what_the_reference_runs_measured():
     opening = (ROOT / "README.md").read_text(encoding="utf-8").partition("\n## ")[0]
     (picture,) = re.findall(r"\]\((.+\.png)\)", opening)
-    report = (ROOT / picture).with_name("report.md").read_text(encoding="utf-8")
-    findings = re.findall(r"(?m)^- .*\n", opening)
-    assert len(findings) == 3 and all(finding in report for finding in findings)
+    runs = (ROOT / picture).parent, HOME / "nvidia-h100-80gb-hbm3/paper"
+    on_cpu, on_gpu = ({record.model: record for record in records_in(run)} for run in runs)
+    rows = [line.strip("| ").split(" | ") for line in opening.splitlines() if line.startswith("| `")]
+    assert len(rows) >= 8
+    for name, *shown in rows:
+        cpu, gpu = on_cpu[name.strip("`")], on_gpu[name.strip("`")]
+        assert shown == [PARAMS(cpu), MACS(cpu), added_time(cpu), added_time(gpu), sees_order(cpu)]

@@ -1,14 +1,21 @@
 """The reference results' exact counts, beside what the code counts today."""
 
+from importlib.metadata import version
+
 import torch
 from reference_pages import records_in, stored_runs
 
 from framecost.bench.counting.cases import count_case
+from framecost.models.registry import lookup
 
 
 def is_counted_here(record):
     """A hub model's count needs a download."""
-    return record.macs and not record.model.startswith("hf:")
+    if not record.macs or record.model.startswith("hf:"):
+        return False
+    # Another version of a library may build another network.
+    library = lookup(record.model).needs
+    return not library or record.device == "cpu" or record.machine.versions.get(library) == version(library)
 
 
 def cases_by_model():
@@ -24,8 +31,8 @@ def cases_by_model():
 CASES_BY_MODEL = cases_by_model()
 
 
-def release(version):
-    return version.partition("+")[0]
+def release(text):
+    return text.partition("+")[0]
 
 
 def check_counts(case, records):
