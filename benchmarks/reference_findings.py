@@ -119,8 +119,7 @@ def on_gpus(records: Records) -> list[str]:
         )
 
     return [
-        f"These are estimates. For {records[0].batch} clips under autocast, "
-        f"shift would take {times('shift')}.",
+        f"These are estimates. For {records[0].batch} clips under autocast, shift would take {times('shift')}.",
         f"conv3d would take {times('conv3d')}, and attention-divided {times('attention-divided')}.",
     ]
 

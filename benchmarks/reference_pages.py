@@ -65,7 +65,8 @@ def report_in(run: Path) -> list[Block]:
     return report_of(records_in(run), View()).document
 
 
-def _machine_page(folder: Path) -> list[str]:
+def _machine_page(folder: Path, said: set[str]) -> list[str]:
+    """The findings of one machine, without those that are `said` already, as the exact ones are on any machine."""
     runs = {run.name: records_in(run) for run in stored_runs() if run.parent == folder}
     first = next(iter(runs.values()))[0]
     timed = [record for records in runs.values() for record in records if record.latency_ms]
@@ -80,14 +81,12 @@ def _machine_page(folder: Path) -> list[str]:
         f"{sum(r.busy for r in timed)} were timed while the machine was busy.",
     ]
     for heading, findings in SECTIONS.items():
-        lines = [
-            f"- {escape(line)} ({link(name, name)})"
-            for name, find in findings
-            if name in runs
-            for line in find(runs[name])
-        ]
+        found = {line: name for name, find in findings if name in runs for line in find(runs[name])}
+        lines = [f"- {escape(line)} ({link(name, name)})" for line, name in found.items() if line not in said]
         page += [f"### {heading}", "\n".join(lines)] if lines else []
-        pictures = (picture for picture in PICTURES.get(heading, ()) if picture.partition("/")[0] in runs)
+        pictures = [each for each in PICTURES.get(heading, ()) if each.partition("/")[0] in runs]
+        pictures = [each for each in pictures if not (each.endswith("frames-seen") and each in said)]
+        said.update(found, pictures)
         page += [f"![{RUNS[each.partition('/')[0]]['title']}]({folder.name}/{each}.png)" for each in pictures]
     rows = [
         f"| {link(RUNS[name]['title'], name)} | {len(records)} | {records[0].run.date} |"
@@ -99,7 +98,9 @@ def _machine_page(folder: Path) -> list[str]:
 def front_page() -> str:
     # The machine with the main table comes first.
     machines = dict.fromkeys(run.parent for name in RUNS for run in stored_runs() if run.name == name)
-    return "\n\n".join([INTRODUCTION.strip(), *(part for each in machines for part in _machine_page(each)), REPEATING])
+    said: set[str] = set()
+    parts = [part for each in machines for part in _machine_page(each, said)]
+    return "\n\n".join([INTRODUCTION.strip(), *parts, REPEATING])
 
 
 def write_pages() -> None:

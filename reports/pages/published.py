@@ -76,7 +76,8 @@ def _costs(records: Sequence[Record]) -> Table:
     caption = (
         "Views are clips × crops, as published or given with --views. Cost per video is derived: measured "
         "GMACs times views, or one view where none is known. "
-        f"Latency is measured, with its 95% interval: {provenance.conditions(records)}."
+        f"Latency is measured, with its 95% interval: {provenance.conditions(records)}. All run on torch's own "
+        "operators. A network whose paper has a CUDA kernel of its own, as VideoMamba's does, is far faster with that."
     )
     return table_of(
         "per-video", records, columns, sentences(caption, provenance.mark_notes(records))

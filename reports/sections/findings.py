@@ -176,7 +176,7 @@ def macs_mislead(records: Sequence[Record]) -> list[str]:
         (quotient_of(fast, slow, MACS), slow, fast)
         for members in alike.values()
         for slow, fast in wrongly_ranked(members)
-        if not (slow.slow_kernel or cells.reads_flow(fast))
+        if not (slow.slow_kernel or cells.has_much_elementwise(slow) or cells.reads_flow(fast))
     ]
     if not (clear := [pair for pair in pairs if pair[0] > _CLEARLY_MORE]):
         return []
