@@ -165,6 +165,9 @@ class Record(
         changes: dict[str, Any] = {"causal": None} if "field" in causes and self.causal else {}
         for name in (name for cause in causes for name in _WITHHELD.get(cause, ())):
             changes[name] = Record.model_fields[name].get_default(call_default_factory=True)
+        if self.device != "cpu" and not self.profile:
+            # A stored one is mostly the time of waiting for the device.
+            changes |= {"movement_ms": None, "extra_movement_ms": None}
         if "accuracy" in causes and self.evaluation:
             shares = (name for name in type(self.evaluation).model_fields if name.startswith("top"))
             changes["evaluation"] = self.evaluation.but(**dict.fromkeys(shares))

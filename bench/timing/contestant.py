@@ -127,6 +127,9 @@ def memory() -> Timing:
 
 def watch() -> Watched | None:
     """Time the operators that move data and the conversions inside convolutions, if they can be seen."""
+    # Waiting for an accelerator around each operator takes many times as long as a copy does there.
+    if _own.ready.device.is_accelerator:
+        return None
     try:
         return _watch() if _own.ready.shows_operators else None
     except Exception as error:
@@ -144,12 +147,7 @@ def _watch() -> Watched:
     network, module = _own.ready.sampler, _own.ready.call.module
     network.get_ready()
     operators = OperatorClock(network.now, MOVERS)
-    call = partial(operators.run, network.call)
-    if not _own.ready.device.is_accelerator:
-        converting = sum(conversions_ms(module, call).values())
-    else:
-        converting = None
-        call()
+    converting = sum(conversions_ms(module, partial(operators.run, network.call)).values())
     return Watched(sum(operators.times_ms.values()), converting)
 
 

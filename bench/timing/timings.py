@@ -82,7 +82,7 @@ class Watched:
     """One call, seen operator by operator."""
 
     movement_ms: float
-    conversion_ms: float | None
+    conversion_ms: float
 
 
 @dataclass
@@ -120,7 +120,7 @@ class TurnsTaken:
         timing.flow_ms = median(self.flow_ms) if self.flow_ms else None
         timing.page_faults = median(turn.page_faults for turn in turns)
         timing.movement_ms = self.movement_ms()
-        timing.conversion_ms = min((w.conversion_ms for w in self.watched if w.conversion_ms is not None), default=None)
+        timing.conversion_ms = min((watched.conversion_ms for watched in self.watched), default=None)
         # The best, as a reading taken during a stall would flatter the model.
         timing.ceiling_gmacs_per_s = max(self.ceilings, default=None)
         if calls := [call for turn in turns for call in turn.parts_ms]:

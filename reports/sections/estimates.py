@@ -102,7 +102,7 @@ def estimates_table(records: Sequence[Record]) -> Table:
         _caption(rows),
         plain=side | plain,
         spare=["Est. memory (GB)"],
-        setting=provenance.setting([row.record for row in rows], "Estimated", here=False),
+        setting=provenance.setting([row.record for row in rows], "Estimated and not measured", here=False),
     )
     return table.without_empty_columns()
 

@@ -12,11 +12,11 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells
+from framecost.reports.data import cells, naming
 from framecost.reports.data.cells import MACS, main_metric
 from framecost.reports.data.comparing import macs_over_baseline, total_time
 from framecost.reports.data.figures import change, percent, share
-from framecost.reports.data.naming import group, row_name
+from framecost.reports.data.naming import group, row_name, with_names
 from framecost.reports.data.words import due
 from framecost.reports.formats.document import Block, Heading, Plot
 from framecost.reports.formats.plots import colour, is_narrow, label_points, log_log, make_room, plain
@@ -46,12 +46,12 @@ class Bar(NamedTuple):
 
 def moving_share(record: Record) -> float | None:
     """The part of the added time that is spent in operators that only move data."""
-    if record.extra_movement_ms is None or record.extra_bytes_moved is None:
+    if record.extra_bytes_moved is None:
         return None
     added_ms = (record.latency_ms or 0) * (1 - 1 / (record.latency_ratio or 1))
     if added_ms <= 0 or record.extra_bytes_moved <= _SAME_BYTES * (record.bytes_moved or 0):
         return 0
-    return min(1, max(0, record.extra_movement_ms / added_ms))
+    return None if record.extra_movement_ms is None else min(1, max(0, record.extra_movement_ms / added_ms))
 
 
 def bars_of(records: Sequence[Record]) -> list[Bar]:
@@ -198,15 +198,23 @@ def _draw_points(records: Sequence[Record], figure: Figure) -> None:
         axes.vlines(gmacs, time.low, time.high, colour(record), lw=0.8)
         axes.plot(gmacs, time.middle, "o", color=colour(record), zorder=3, mec="white", mew=0.4)
         marks = "".join(due({" + flow": cells.reads_flow(record), " (≥)": record.uncounted}))
-        # A runtime's name explains itself, and there are as many more points to label as runtimes.
-        short = row_name(record).replace(f"runtime={record.runtime}", record.runtime)
-        points.append((gmacs, time.middle, short + marks + cells.latency_marks(record)))
+        points.append((gmacs, time.middle, row_name(record) + marks + cells.latency_marks(record)))
     axes.margins(x=0.22, y=0.12)
+    axes.set_title("" if records[0].runtime == "torch" else f"On {records[0].runtime}", loc="left")
     log_log(axes, "GMACs (counted)", "Latency, ms (measured, with 95% interval)")
     label_points(figure, axes, points, list(map(colour, records)))
 
 
 def latency_against_macs(records: Sequence[Record]) -> list[Block]:
     shown = [record for record in records if record.macs and record.latency_ms and record.interval_ms]
-    plot = Plot("latency-against-macs", "Latency against macs", partial(_draw_points, shown))
-    return [Heading("Time against arithmetic"), plot] if 0 < len(shown) <= _MOST_POINTS else []
+    runtimes, plots = group(shown, lambda record: record.runtime), []
+    # A model has the same macs on every runtime, so in one plot its points would crowd into a column.
+    for runtime, own in runtimes.items():
+        name, title = "latency-against-macs" + (f"-{runtime}" if plots else ""), "Latency against macs"
+        if len(runtimes) > 1:
+            plots += [
+                Plot(name, title, partial(_draw_points, with_names(own, naming.Axes(own).name)), f"On {runtime}.")
+            ]
+        else:
+            plots += [Plot(name, title, partial(_draw_points, own))]
+    return [Heading("Time against arithmetic"), *plots] if 0 < len(shown) <= _MOST_POINTS else []

@@ -136,11 +136,17 @@ def test_no_labels_overlap_in_any_reference_plot(run):
     assert {(plot.name, suffix): pairs for plot, suffix in plots if (pairs := overlaps_in(plot, suffix))} == {}
 
 
-def test_a_point_is_named_by_its_runtime_alone():
+def test_each_runtime_has_a_plot_of_its_own():
     rows = [record("a", runtime=way, macs=10**9, latency_ms=5, interval_ms=(4, 6)) for way in ("torch", "openvino")]
-    document = report_of(join({"": [each.but(run=each.run.but(kind="efficiency")) for each in rows]})).document
-    (plot,) = (block for block in document if isinstance(block, Plot) and block.name == "latency-against-macs")
-    assert {text for text, _ in labels_in(plot) if text} == {"a (torch)", "a (openvino)"}
+    plots = plots_of([each.but(run=each.run.but(kind="efficiency")) for each in rows])
+    for name in ("latency-against-macs", "latency-against-macs-openvino"):
+        assert {text for text, _ in labels_in(plots[name]) if text} == {"a"}
+
+
+def test_a_gpus_stored_time_in_movement_splits_no_bar():
+    timing = {"latency_ms": 11, "latency_ratio": 1.1, "ratio_interval": (1.08, 1.12), "extra_movement_ms": 4}
+    row = record("a", bytes_moved=100, extra_bytes_moved=90, device="cuda", **timing)
+    assert [bar.moving for bar in bars_of([row.withheld(), row.but(device="cpu").withheld()])] == [None, 1]
 
 
 def test_no_leader_runs_through_another_point():

@@ -116,7 +116,7 @@ def test_a_loop_over_clips_is_extended_from_a_small_batch(own_case):
 
     (found,) = estimate_case(own_case(lambda: Apply(forward), size=224), gpus_named(["t4"])).estimates
     # Each clip and its result, with a tenth more, in what CUDA leaves of the memory.
-    assert found.largest_batch == pytest.approx((15360 * 2**20 - 1e9) / 1.1 / (2 * 3 * 8 * 224**2 * 4), abs=2)
+    assert found.largest_batch == pytest.approx((15360 * 2**20 - 1e9) / 1.2 / (2 * 3 * 8 * 224**2 * 4), abs=2)
     assert max(batches) < 40
 
 

@@ -139,7 +139,7 @@ def test_a_failure_to_train_does_not_read_as_inability(monkeypatch):
     report = report_of([*OURS, scored(name, 5, speed=[1, 0.5], order=[1, 1], memory=[0.6, 0.5])])
     assert "speed in 1 of 2 seeds" in report.findings[1] and "responds to memory" in report.findings[1]
     # The deviation of 100 and 50 is 25 times the root of 2.
-    assert "75 ±35" in screenful(report) and "Extra macs" in screenful(report) and len(report.findings) == 3
+    assert "75 ±35" in screenful(report) and "macs" in screenful(report).partition("─")[0] and len(report.findings) == 3
 
 
 def test_a_control_that_passes_withholds_its_task_and_no_other():
