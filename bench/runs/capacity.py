@@ -1,11 +1,14 @@
 """Count the live streams that this machine sustains, by running them all at once."""
 
 import math
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +35,16 @@ _LEAD_S = 0.05
 _NEAR_MISS = 0.05
 # A stream alone pays for cold caches and for waking its core, so several can cost less each.
 _SAVING_TOGETHER = 1.25
+# Libraries' code is shared between processes, so it is left out.
+_IDLE_PROCESS = """
+import contextlib, os, sys, numpy, psutil
+os.environ["ORT_DISABLE_TELEMETRY"], sys.modules["openvino_telemetry"] = "1", None
+__import__(sys.argv[1])
+with contextlib.suppress(ImportError):
+    import cv2
+memory = psutil.Process().memory_info()
+print(memory.rss - getattr(memory, "shared", 0))
+"""
 
 
 @dataclass(frozen=True)
@@ -69,6 +82,15 @@ def most_that_keep_up(run: Callable[[int, float], Trial], most: int, seconds: fl
         if trial.keeps_up() or low == 1:
             return low if trial.keeps_up() else 0, trial
         low -= max(1, low // 25)
+
+
+@cache
+def process_mb(runtime: str, device: str) -> float:
+    """What a stream's process takes before it has a model: Python, the runtime and a decoder, or a GPU's context."""
+    if DEVICES[device].is_accelerator:
+        return DEVICES[device].worker_mb[1]
+    command = [sys.executable, "-P", "-c", _IDLE_PROCESS, runtime]
+    return int(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1]) / 1e6
 
 
 def _enter(case: Case, exports: Path) -> None:
@@ -125,7 +147,7 @@ class Cameras(ExitStack):
         return trial
 
     def memory_mb(self) -> float:
-        """One stream's peak. On the CPU it is the resident one, which means the same on every runtime."""
+        """The peak of one stream's model. On the CPU it is the resident one, which means the same on every runtime."""
         peaks = (worker.call(contestant.memory) for worker in self.workers)
         return max(peak.peak_memory_mb or peak.resident_mb or 0 for peak in peaks)
 
@@ -148,7 +170,7 @@ def _capacity(cameras: Cameras, effort: Effort) -> Capacity:
         limit=next((name for name, bound in most.items() if count == bound), "time"),
         busy=cameras.busy,
         threads=case.threads,
-        memory_mb=cameras.memory_mb(),
+        memory_mb=cameras.memory_mb() + process_mb(case.runtime, case.device),
         deadline_ms=cameras.deadline_ms,
         frames_arrived=trial.arrived * case.batch,
         frames_missed=trial.missed * case.batch,

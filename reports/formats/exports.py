@@ -83,7 +83,8 @@ def csv_table(table: Table) -> str:
 
 
 def _latex(text: str) -> str:
-    unligated = re.sub("-(?=-)", "-\0", " ".join(text.split()))
+    signed = re.sub(r"(?<![^ (])-(?=\d)", "−", " ".join(text.split()))
+    unligated = re.sub("-(?=-)", "-\0", signed)
     return unligated.translate(str.maketrans(_LATEX | {"\0": "{}"}))
 
 

@@ -105,7 +105,7 @@ def _caption(records: Sequence[Record]) -> str:
     counts += "; accuracy is supplied by the author" if any(record.accuracy is not None for record in records) else ""
     if not is_timed:
         return f"{counts}. Parameters are in millions."
-    batch = " of a whole batch" if any(record.batch > 1 for record in records) else ""
+    batch = " of a whole batch" if any(r.batch > 1 for r in records) else " of one view" if has_views else ""
     setting = provenance.conditions(records, clip=False)
     return f"{counts}. Latency is the median{batch} with its 95% interval, and memory the peak, at {setting}."
 

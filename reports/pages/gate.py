@@ -1,6 +1,7 @@
 """A gate's summary, short enough for a pull request, with what its search of the commits found."""
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -275,8 +276,9 @@ def summary(records: Sequence[Record]) -> list[Block]:
     shown = notable[: _MOST_POINTS - len(points)]
     points += map(_in_a_sentence, shown)
     last = [f"The details have {len(notable) - len(shown)} more."] if len(shown) < len(notable) else []
-    if any((gate.fails() and gate.verdict != "broke") or gate.is_owed() for gate in gates):
-        last.append("If a change is intended, run the gate with --accept CASE.")
+    if owed := [gate.name for gate in gates if (gate.fails() and gate.verdict != "broke") or gate.is_owed()]:
+        others = ", and so for the others" if len(owed) > 1 else ""
+        last.append(f"If the change is intended, run the gate with --accept {shlex.quote(owed[0])}{others}.")
     steps = [line for at, lines in enumerate(found) for line in lines[at < _MOST_COMMITS :]]
     details = [_table(rows), Bullets(steps), Problems(remarks(records)), *_growth(rows), *_commits_measured(gates)]
     return [

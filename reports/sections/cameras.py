@@ -19,7 +19,8 @@ _SLACK = 0.2
 _RULE = (
     "Each stream ran in a process of its own, and all their frames arrived at the same moments. The count is the most "
     "that missed at most 1% of their frames together, and that fit in any budget together. Memory is a stream's "
-    "resident peak beyond Python and its libraries, or its peak on an accelerator. The choice is the most accurate, "
+    "resident peak with its process's Python and runtime, or on a GPU its peak with CUDA's context. "
+    "The choice is the most accurate, "
     "if accuracies were supplied. Otherwise it is one that sees order, and then the one with the most streams."
 )
 
@@ -96,7 +97,7 @@ class Candidates:
             return f"{streams}+ (busy)" if streams else "busy"
         if self._is_late(record) or not found.streams:
             return "over budget" if found.streams else "0 (too slow)"
-        return f"{streams}" + {"time": "", "search": " or more"}.get(self._limit(record), " (memory)")
+        return f"{streams}" + {"time": "", "search": " or more"}.get(self._limit(record), " (by memory)")
 
     def tables(self) -> list[Table]:
         """The table for the report, if any streams were counted."""
@@ -137,7 +138,7 @@ class Candidates:
         return sentences(
             f"Choose {self._name(best)}: {machine} sustains {at_least}{_counted(streams, 'stream')} {rate}, with",
             f"{_counted(found.threads, 'thread')} each.",
-            "Its model takes" if streams == 1 else "Their models take",
+            "Its process takes" if streams == 1 else "Their processes take",
             f"{number(found.memory_mb * streams / best.batch)}{budget}.",
             _how_to_run(best),
         )
@@ -163,6 +164,8 @@ class Candidates:
         fit = [record for record in rivals if self._streams(record)]
         best, most = fit[0], max(fit, key=self._streams)
         reason = "No other candidate sustains more streams."
+        if self._limit(best) == "search" and any(self._limit(record) == "search" for record in fit[1:]):
+            reason = "Others also kept up with all the streams that were tried, and it answered the soonest."
         if best.accuracy is not None:
             unscored = [self._model(record) for record in fit if record.accuracy is None]
             reason = "It is the most accurate of those that keep up and fit"
@@ -175,14 +178,14 @@ class Candidates:
         return sentences(reason, own, rival if most is not best else "")
 
     def _evidence(self, best: Record) -> str:
-        # A factory may load weights of its own.
         found, is_factory = _found(best), best.is_outside() and not best.model.startswith(LIBRARIES)
+        unless = ", unless your factory loads its own" if is_factory else ""
         notes = {
             "The budget holds no more.": self._limit(best) == "budget",
             "The machine's memory holds no more.": self._limit(best) == "memory",
-            "More --effort tries more.": self._limit(best) == "search" and best.run.effort != "careful",
-            "Decoding comes on top, as does each process's memory for Python and its libraries.": True,
-            "The export has random weights: give --weights.": best.stream_files and not (best.weights or is_factory),
+            "A higher --effort tries more streams.": self._limit(best) == "search" and best.run.effort != "careful",
+            "Decoding takes time and memory on top.": True,
+            f"The export has random weights{unless}: give --weights.": best.stream_files and not best.weights,
         }
         ran = f"{_counted(found.streams, 'stream')} of {self._name(best)} ran at once"
         return sentences(f"{ran}, and missed {found.frames_missed} of {found.frames_arrived:,} frames.", *due(notes))

@@ -187,10 +187,12 @@ def live_table(records: Sequence[Record]) -> list[Table]:
         "Order": lambda r: exact(r.order),
     }
     caption = "Time for each new frame of one stream alone."
-    if rates := distinct(f"{record.fps:g}" for record in rows if record.fps):
+    rates = distinct(f"{record.fps:g}" for record in rows if record.fps)
+    # Where streams were counted, perhaps on other threads, that count says whether they keep up.
+    if rates and not all(record.capacity for record in rows):
         columns["Missed"] = lambda r: f"{r.frames_missed} of {r.frames_arrived}" if r.fps else MISSING
         columns["Keeps up"] = lambda r: exact(_keeps_up(r) if r.fps else None)
-        caption += f" Frames arrive at {rates} a second."
+    caption += f" Frames arrive at {rates} a second." if rates else ""
     spare = ["State (MB)", "Look-ahead (frames)", "Streams by", "Sustainable fps", "Missed", "Order"]
     return (
         [table_of("live", rows, columns, sentences(caption, provenance.mark_notes(rows)), spare=spare)] if rows else []

@@ -108,22 +108,16 @@ def estimates_table(records: Sequence[Record]) -> Table:
 
 
 def _peak_table(name: str, record: Record) -> list[Table]:
-    """What the peak is made of, by kind beside by layer."""
+    """What the peak is made of: by kind, and again by layer."""
     if not (on := _typical(record)):
         return []
-
-    def cells(sizes: dict[str, float], length: int) -> list[list[str]]:
-        found = [
-            [name, str(Figure(mb, "estimated", digits=2)), share(mb / (on.memory_mb or 1))]
-            for name, mb in sizes.items()
-        ]
-        return found + [["", "", ""]] * (length - len(found))
-
-    length = max(len(on.memory_by_kind), len(on.memory_by_layer))
-    pairs = zip(cells(on.memory_by_kind, length), cells(on.memory_by_layer, length), strict=True)
-    headers = ["Peak by kind", "Est. MB", "Share", "Peak by layer", "Its est. MB", "Its share"]
+    rows = [
+        [by, part, str(Figure(mb, "estimated", digits=2)), share(mb / (on.memory_mb or 1))]
+        for by, sizes in (("kind", on.memory_by_kind), ("layer", on.memory_by_layer))
+        for part, mb in sizes.items()
+    ]
     caption = f"The estimated peak of {row_name(record)} on {on.gpu}, by kind and by layer."
-    return [Table(name, headers, [kind + layer for kind, layer in pairs], caption)]
+    return [Table(name, ["Peak by", "Part", "Est. MB", "Share"], rows, caption)]
 
 
 def _typical(record: Record) -> GpuEstimate | None:
@@ -152,7 +146,9 @@ def _of_one(record: Record) -> str:
     too_small = [_room(on, "which holds {}") for on in record.estimates if on.fits is False]
     parts = [f"fits {listed(fitting, 3)}"] if fitting else []
     parts += [f"does not fit {listed(too_small, 3)}"] if too_small else []
-    return f"By estimate, {row_name(record)} {', and '.join(parts)}."
+    waiting = [on.gpu for on in record.estimates if on.fits and on.waits_for_launches]
+    why = f" On {listed(waiting, 3)} its time is that of launching kernels, not of running them." if waiting else ""
+    return f"By estimate, {row_name(record)} {', and '.join(parts)}.{why}"
 
 
 def estimate_findings(records: Sequence[Record]) -> list[str]:

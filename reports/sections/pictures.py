@@ -29,6 +29,8 @@ _FLOOR = 0.04
 _THICKNESS = 0.74
 # With so few more bytes, a difference in the time of moving them is noise.
 _SAME_BYTES = 0.05
+# Added macs can run several times slower than the baseline's, and still be the cause.
+_ACCOUNTS_FOR = 0.25
 _MOVING: dict[str, Any] = {"facecolor": "white", "hatch": "//////", "lw": 0.6}
 _FLOW: dict[str, Any] = {"facecolor": "none", "lw": 0.7, "ls": ":"}
 
@@ -75,8 +77,11 @@ def _heading(bar: Bar) -> str:
 
 
 def _is_arithmetic(bar: Bar) -> bool:
-    """Whether the macs changed as the time did, and so can account for what is not data movement."""
-    return bar.moving is not None and ((bar.record.extra_macs or 0) * bar.amount > 0 or abs(bar.amount) < _FLOOR)
+    """Whether the macs changed enough to account for the part of the time that is not data movement."""
+    if bar.moving is None:
+        return False
+    in_macs = 100 * ((macs_over_baseline(bar.record) or 1) - 1)
+    return abs(bar.amount) < _FLOOR or in_macs / bar.amount >= _ACCOUNTS_FOR * (1 - bar.moving)
 
 
 def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> float:
@@ -92,7 +97,7 @@ def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> float:
         part(top + _THICKNESS - moving, height=moving, **_MOVING)
     text, reach = bar.text, ends[-1]
     if bar.interval:
-        axes.errorbar(length, y, xerr=[[length - ends[0]], [ends[-1] - length]], color="#444444", lw=0.9, capsize=2)
+        axes.errorbar(length, y, xerr=[[length - ends[0]], [ends[-1] - length]], color="#777777", lw=0.9, capsize=2)
     if (bar.moving or 0) >= 0.1 and bar.interval and bar.interval[0] > 0 and not is_brief:
         text += f", {share(bar.moving)} of it movement"
     if bar.flow and sign > 0:
@@ -207,7 +212,7 @@ def _draw_points(records: Sequence[Record], figure: Figure) -> None:
 
 def latency_against_macs(records: Sequence[Record]) -> list[Block]:
     shown = [record for record in records if record.macs and record.latency_ms and record.interval_ms]
-    runtimes, plots = group(shown, lambda record: record.runtime), []
+    runtimes, plots = group(shown, lambda record: record.runtime), list[Block]()
     # A model has the same macs on every runtime, so in one plot its points would crowd into a column.
     for runtime, own in runtimes.items():
         name, title = "latency-against-macs" + (f"-{runtime}" if plots else ""), "Latency against macs"

@@ -28,9 +28,8 @@ def _clip(records: Sequence[Record]) -> list[str]:
     """The frames and their size, as far as all records share them."""
     if any(record.own_inputs for record in records):
         return []
-    parts = (
-        [] if varies(records, "frames") else ["1 frame" if records[0].frames == 1 else f"{records[0].frames} frames"]
-    )
+    has_one_length = not (varies(records, "frames") or all(record.stream_method == "state" for record in records))
+    parts = [f"{records[0].frames} frame{'' if records[0].frames == 1 else 's'}"] if has_one_length else []
     if len(frames := {record.clip_shape()[1:2] + record.sides() for record in records}) == 1:
         channels, height, width = frames.pop()
         parts.append(f"{height} × {width} pixels" + ("" if channels == 3 else f" with C={channels}"))
@@ -76,7 +75,7 @@ def classes(records: Sequence[Record]) -> str:
     """Say how many classes the models have, since the classifier is a part of the counts."""
     told = distinct(record.classes for record in records if record.classes)
     own = distinct((model_name(record) for record in records if record.classes is None), ", ")
-    return f"{told} classes{f' except in {own}' if own else ''}" if told else ""
+    return f"{told} classes{f' (or for {own} its own)' if own else ''}" if told else ""
 
 
 def mark_notes(records: Sequence[Record], *, ratios: bool = False) -> str:

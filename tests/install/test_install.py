@@ -66,8 +66,7 @@ def test_the_readmes_command_gives_the_whole_table_and_an_error_names_the_extra(
     assert all(row["latency_ms"] and row["order"] and row["macs"] == row["fvcore_macs"] for row in rows)
     assert not any(row["notes"] or "torchvision" in row["machine"]["versions"] for row in rows)
     screen = done.stdout[done.stdout.index("\nModel ") :]
-    assert all(f"\n{row['model']} " in screen for row in rows) and screen.count("\n- ") >= 3
-    # A screen has no room for the last finding if the others name many ties.
+    assert all(f"\n{row['model']} " in screen for row in rows) and screen.count("\n- ") == 3
     assert "formulas checked" in (folder / "report.md").read_text()
 
     shell('.venv/bin/pip install ".[pytest]"')
@@ -79,7 +78,7 @@ def test_the_readmes_command_gives_the_whole_table_and_an_error_names_the_extra(
 
     from_the_zoo = f".venv/bin/framecost table torchvision:r3d_18 {SMALL} --out zoo"
     advice = re.search("Run: (.*)", shell(from_the_zoo, status=2).stderr)[1]
-    shell(f".venv/bin/{advice} && {from_the_zoo}")
+    shell(f"{advice} && {from_the_zoo}")
     assert stored_rows("zoo")[0]["status"] == "ok"
 
 

@@ -81,3 +81,8 @@ def test_no_stored_table_in_latex_mixes_backbones_without_saying_so(run):
         named = {backbones.get(re.split(r"[ ,]", row[0].rpartition(": ")[2])[0]) for row in table.rows}
         if len(named - {None}) > 1:
             assert "Backbone" in latex_table(table), table.name
+
+
+def test_latex_has_minus_signs_and_keeps_hyphens():
+    shown = latex_table(Table("t", ["Model", "Change"], [["ResNet-50", "-2% (-3 to -1)"]]))
+    assert r"ResNet-50 & $-$2\% ($-$3 to $-$1)" in shown

@@ -40,7 +40,7 @@ def test_accuracy_decides_among_those_that_qualify():
 
 def test_the_budget_is_for_all_streams_together():
     found = report(SEEING, counted("lean", 4, 110, limit="search"), counted("large", 9, 600), budget_mb=500)
-    assert [row[2] for row in found.screen.rows] == ["4 (memory)", "2 (memory)", "0 (memory)"]
+    assert [row[2] for row in found.screen.rows] == ["4 (by memory)", "2 (by memory)", "0 (by memory)"]
     assert "sustains 4 streams" in found.findings[0] and "440 of the 500 MB" in found.findings[0]
     assert SEEING.but(run=SEEING.run.but(budget_mb=500)).streams == 2
 

@@ -20,7 +20,7 @@ from framecost.reports.formats.plots import COLOURS, FAMILIES, family, label_poi
 from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View
 from framecost.reports.sections.accuracy import pareto_front
-from framecost.reports.sections.pictures import added_to_baseline, bars_of
+from framecost.reports.sections.pictures import _is_arithmetic, added_to_baseline, bars_of
 
 # Machado, Oliveira and Fernandes (2009) at full severity, on linear RGB.
 VISION = {
@@ -74,6 +74,13 @@ def test_a_bar_is_split_by_the_extra_time_in_moving_data():
     )
     assert (moving.amount, *moving.interval, moving.moving, moving.flow) == pytest.approx((10, 8, 12, 0.4, 25))
     assert (same_bytes.moving, unknown.moving) == (0, None)
+
+
+@pytest.mark.parametrize(("extra_macs", "is_arithmetic"), [(1, False), (15, True)])
+def test_a_bar_is_arithmetic_only_if_the_macs_can_account_for_it(extra_macs, is_arithmetic):
+    timing = {"latency_ms": 12, "latency_ratio": 1.2, "ratio_interval": (1.1, 1.3), "extra_bytes_moved": 0}
+    (bar,) = bars_of([record("a", macs=100 + extra_macs, extra_macs=extra_macs, **timing)])
+    assert _is_arithmetic(bar) == is_arithmetic
 
 
 def plots_of(records):

@@ -131,7 +131,7 @@ def test_a_papers_table_as_csv_has_one_figure_in_each_cell():
 
 def test_a_papers_caption_names_the_classes():
     caption = paper_table([record("a", classes=51, baseline="b"), record("my.py:f")]).caption
-    assert "with 51 classes except in my.py:f." in caption
+    assert "with 51 classes (or for my.py:f its own)." in caption
 
 
 def test_joined_runs_do_not_share_a_round():

@@ -9,7 +9,7 @@ from helpers import case_of, stored_rows, write
 
 from framecost.bench.host.load import CpuReading
 from framecost.bench.runs import capacity
-from framecost.bench.runs.capacity import Cameras, CountStreams, Trial, most_that_keep_up
+from framecost.bench.runs.capacity import Cameras, CountStreams, Trial, most_that_keep_up, process_mb
 from framecost.bench.timing.rounds import EFFORTS, Effort
 from framecost.bench.timing.turns import Arrivals
 
@@ -104,3 +104,8 @@ def test_one_command_ends_in_a_choice_that_a_report_and_a_rerun_repeat(cli, monk
     assert json.loads(Path("ex", row["stream_files"][1]).read_text())["model"] == row["exported_file"]
     again = cli(*words)
     assert cli("report", "out").out == again.out == done.out and "1 already" in again.err
+
+
+def test_a_streams_memory_has_its_process_and_torch_takes_more_than_a_runtime():
+    # An idle Python takes about 5 MB, and torch's modules alone over 100.
+    assert 10 < process_mb("onnxruntime", "cpu") < 100 < process_mb("torch", "cpu")
