@@ -13,6 +13,7 @@ from framecost.reports.data.figures import Figure, Kind, change, exact, number
 from framecost.reports.formats.document import MISSING, Columns
 
 WITHHELD = "withheld"
+BLIND = {"invariant": "blind to order", "reversal-blind": "blind to reversal"}
 _FROM_MACS = ("macs", "flops", "gmacs_per_s", "ceiling_share")
 # An elementwise operation takes many times as long as a mac inside a matrix product.
 _NOTICEABLE_ELEMENTWISE = 0.05

@@ -1,7 +1,7 @@
 """Lists and optional parts, as they stand in a sentence."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from framecost.axes import SWEPT
@@ -9,8 +9,12 @@ from framecost.axes import SWEPT
 _SYMBOLS = {name: axis.symbol for name, axis in SWEPT.items() if axis.symbol}
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def cases(count: int) -> str:
-    return f"{count:,} case{'' if count == 1 else 's'}"
+    return counted(count, "case")
 
 
 def ordinal(place: int) -> str:
@@ -30,6 +34,11 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     if len(every) > 1 and any(", " in re.sub(r"\(.*?\)", "", name) for name in every):
         return f"{'; '.join(others)}; and {last}"
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def within_the_noise(names: Sequence[str], most: int = 4) -> str:
+    """The sentence that follows a winner, with the rows that tie with it. It is empty if none does."""
+    return f" Within the noise of that: {listed(names, most)}." if names else ""
 
 
 def distinct(values: Iterable[object], separator: str = " or ") -> str:

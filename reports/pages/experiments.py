@@ -14,7 +14,7 @@ from framecost.reports.data.cells import LATENCY
 from framecost.reports.data.comparing import total_time
 from framecost.reports.data.figures import exact, fixed, number
 from framecost.reports.data.naming import row_name, users_rows
-from framecost.reports.data.words import listed, sentences
+from framecost.reports.data.words import listed, sentences, within_the_noise
 from framecost.reports.formats.document import Columns, Plot, Report, Table, table_of
 from framecost.reports.formats.plots import (
     COLOURS,
@@ -116,7 +116,7 @@ def _cheapest_seeing(records: Sequence[Record]) -> str:
         return f"No model reaches {SEES_ORDER}."
     best, *rest = seeing
     close = [row_name(record) for record in rest if total_time(record).low < total_time(best).high]
-    tie = f" Within the noise of that: {listed(close)}." if close else ""
+    tie = within_the_noise(close)
     return f"The cheapest that reaches {SEES_ORDER} is {row_name(best)}, at {number(total_time(best).middle)} ms.{tie}"
 
 

@@ -279,7 +279,8 @@ def summary(records: Sequence[Record]) -> list[Block]:
     if owed := [gate.name for gate in gates if (gate.fails() and gate.verdict != "broke") or gate.is_owed()]:
         others = ", and so for the others" if len(owed) > 1 else ""
         last.append(f"If the change is intended, run the gate with --accept {shlex.quote(owed[0])}{others}.")
-    steps = [line for at, lines in enumerate(found) for line in lines[at < _MOST_COMMITS :]]
+    steps = [line for _, *others in found[:_MOST_COMMITS] for line in others]
+    steps += [line for lines in found[_MOST_COMMITS:] for line in lines]
     details = [_table(rows), Bullets(steps), Problems(remarks(records)), *_growth(rows), *_commits_measured(gates)]
     return [
         Heading(f"Speed gate: {overall(gates)}"),

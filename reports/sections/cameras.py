@@ -9,11 +9,10 @@ from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.figures import number
 from framecost.reports.data.naming import LIBRARIES, Axes, group
-from framecost.reports.data.words import due, listed, sentences
+from framecost.reports.data.words import counted, due, listed, sentences
 from framecost.reports.formats.document import MISSING, Columns, Table, table_of
 
 _ORDER_RANKS = {"sensitive": 2, "invariant": 0}
-_BLIND = {"invariant": "is blind to order", "reversal-blind": "is blind to reversal"}
 # A rate or a deadline that is advised leaves this share of the time unused.
 _SLACK = 0.2
 _RULE = (
@@ -23,10 +22,6 @@ _RULE = (
     "The choice is the most accurate, "
     "if accuracies were supplied. Otherwise it is one that sees order, and then the one with the most streams."
 )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _found(record: Record) -> Capacity:
@@ -60,8 +55,8 @@ class Candidates:
 
     def __init__(self, records: Sequence[Record], axes: Axes, budget_ms: float | None, budget_mb: float | None) -> None:
         self.axes, self.budget_ms, self.budget_mb = axes, budget_ms, budget_mb
-        counted = (record for record in records if record.capacity and record.status == "ok")
-        groups = group(counted, lambda record: (record.column, record.fps)).values()
+        measured = (record for record in records if record.capacity and record.status == "ok")
+        groups = group(measured, lambda record: (record.column, record.fps)).values()
         self.rivals = [sorted(members, key=self._merit, reverse=True) for members in groups]
         self._uncounted = [r.but(capacity=None) for r in records if r.fps and not (r.capacity and r.status == "ok")]
 
@@ -136,8 +131,8 @@ class Candidates:
         at_least = "at least " if self._limit(best) == "search" else ""
         budget = f" of the {self.budget_mb:g} MB" if self.budget_mb else " MB"
         return sentences(
-            f"Choose {self._name(best)}: {machine} sustains {at_least}{_counted(streams, 'stream')} {rate}, with",
-            f"{_counted(found.threads, 'thread')} each.",
+            f"Choose {self._name(best)}: {machine} sustains {at_least}{counted(streams, 'stream')} {rate}, with",
+            f"{counted(found.threads, 'thread')} each.",
             "Its process takes" if streams == 1 else "Their processes take",
             f"{number(found.memory_mb * streams / best.batch)}{budget}.",
             _how_to_run(best),
@@ -172,9 +167,9 @@ class Candidates:
             reason += f", leaving out {listed(unscored)} for lack of an --accuracy." if unscored else "."
         elif most is not best:
             reason = f"Of those that {'' if best.order == 'sensitive' else 'may '}see order, it sustains the most."
-        own = f"It {_BLIND[best.order]}." if best.order in _BLIND else ""
+        own = f"It is {cells.BLIND[best.order]}." if best.order in cells.BLIND else ""
         rival = f"{self._name(most)} sustains {self._streams(most)}"
-        rival += f", but {_BLIND[most.order]}." if most.order in _BLIND else "."
+        rival += f", but is {cells.BLIND[most.order]}." if most.order in cells.BLIND else "."
         return sentences(reason, own, rival if most is not best else "")
 
     def _evidence(self, best: Record) -> str:
@@ -187,7 +182,7 @@ class Candidates:
             "Decoding takes time and memory on top.": True,
             f"The export has random weights{unless}: give --weights.": best.stream_files and not best.weights,
         }
-        ran = f"{_counted(found.streams, 'stream')} of {self._name(best)} ran at once"
+        ran = f"{counted(found.streams, 'stream')} of {self._name(best)} ran at once"
         return sentences(f"{ran}, and missed {found.frames_missed} of {found.frames_arrived:,} frames.", *due(notes))
 
     def findings(self) -> list[str]:

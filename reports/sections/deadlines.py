@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from framecost.bench.records.measurements import OUTSIDE_TORCH, keeps_up
 from framecost.bench.records.record import Record
-from framecost.reports.data.cells import LATENCY, METRICS, columns_of
+from framecost.reports.data.cells import BLIND, LATENCY, METRICS, columns_of
 from framecost.reports.data.comparing import total_time
 from framecost.reports.data.figures import Figure, exact, fixed, number
 from framecost.reports.data.naming import Axes, group, model_name, row_name, users_rows
@@ -14,7 +14,6 @@ from framecost.reports.data.words import distinct, due, listed, sentences
 from framecost.reports.formats.document import MISSING, Columns, Table, table_of
 from framecost.reports.sections import provenance
 
-_BLIND = {"invariant": "blind to order", "reversal-blind": "blind to reversal"}
 _FRAMES_FOR_P99 = 100
 STREAM_METHOD = (
     "In a stream, a call takes one frame, 1280 × 720 or from --video, to an answer: "
@@ -106,7 +105,7 @@ class Budget:
         def named(fit: Fit) -> str:
             assert fit.best
             length = None if fit.carries_state else f"T={fit.best.frames}"
-            notes = [length, _BLIND.get(fit.order or ""), "uncertain" if self._is_uncertain(fit.best) else None]
+            notes = [length, BLIND.get(fit.order or ""), "uncertain" if self._is_uncertain(fit.best) else None]
             return f"{fit.name} ({', '.join(filter(None, notes))})" if any(notes) else fit.name
 
         windowed = [(fit.best.frames, fit) for fit in fits if fit.best and not fit.carries_state]

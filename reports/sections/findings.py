@@ -18,7 +18,7 @@ from framecost.reports.data.comparing import (
 )
 from framecost.reports.data.figures import change, number, share
 from framecost.reports.data.naming import CONDITIONS, group, row_name, users_rows, value, without_flow
-from framecost.reports.data.words import distinct, listed
+from framecost.reports.data.words import distinct, listed, within_the_noise
 
 _NEARLY_FREE = 0.05
 _FEW, _CLEARLY_MORE = 3, 1.1
@@ -78,7 +78,7 @@ def cheap_order(records: Sequence[Record]) -> list[str]:
         return []
     least, *others = adding
     close = [_marked(row.record) for row in others if row.interval[0] <= least.interval[1]]
-    tie = f" Within the noise of that: {listed(close, _FEW)}." if close else ""
+    tie = within_the_noise(close, _FEW)
     return [f"The cheapest addition that lets a baseline see order is {_marked(least.record)}: {least}.{tie}"]
 
 
@@ -87,7 +87,7 @@ def _dearest(rows: Sequence[_Beside]) -> list[str]:
     if top.sign <= 0:
         return []
     close = [_marked(row.record) for row in others if row.interval[1] >= top.interval[0]]
-    tie = f" Within the noise of that: {listed(close, _FEW)}." if close else ""
+    tie = within_the_noise(close, _FEW)
     return [f"{_marked(top.record)} adds the largest share to its baseline's time: {top}{_in_macs(top.record)}.{tie}"]
 
 
@@ -192,7 +192,8 @@ def users_model(records: Sequence[Record]) -> list[str]:
     if not own or len(own) == len(records):
         return []
     record, metric = own[0], cells.main_metric(own[:1])
-    rivals = [(found, r) for r in records if r not in own and (found := compare(record, r, metric))]
+    own_ids = set(map(id, own))
+    rivals = [(found, r) for r in records if id(r) not in own_ids and (found := compare(record, r, metric))]
     named = [(found, r) for found, r in rivals if r.model == record.baseline]
     if not rivals:
         return fastest([record]) or fewest_macs([record])

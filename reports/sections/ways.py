@@ -14,7 +14,7 @@ from framecost.reports.data.cells import LATENCY, OUTPUT_ERROR, columns_of
 from framecost.reports.data.comparing import CROSSES, CROSSING_NOTE, Comparison, across_machines, compare
 from framecost.reports.data.figures import exact, ratio
 from framecost.reports.data.naming import Axes, group, row_name, users_rows, value, varies, with_names
-from framecost.reports.data.words import cases, listed, ordinal, sentences
+from framecost.reports.data.words import cases, listed, ordinal, sentences, within_the_noise
 from framecost.reports.formats.document import MISSING, Block, Bullets, Columns, Heading, Table, section, table_of
 from framecost.reports.sections import provenance
 from framecost.reports.sections.findings import flow_findings
@@ -94,7 +94,7 @@ def _best_runtime(own: Mapping[str, Record]) -> str:
     gain = compare(best, first) if best is not first else None
     beside = f": {gain} times as long as on {first.runtime}" if gain else ""
     close = [name for name, r in own.items() if r is not best and (found := compare(r, best)) and found.sign <= 0]
-    tie = f" Within the noise of that: {listed(close)}." if close else ""
+    tie = within_the_noise(close)
     return f"{row_name(best)} is fastest on {best.runtime}, at {LATENCY.figure(best).with_margin('ms')}{beside}.{tie}"
 
 
