@@ -29,6 +29,11 @@ Brackets hold 95% intervals. Printed figures are the article's or a paper's.
 Macs are multiply-accumulates, T is frames, and N is patches in a frame.
 The manual has [the other terms](../../docs/method.md#terms).
 """
+LAUNCH_BOUND = (
+    "These runs are of one clip in float32, where the GPU mostly waits for Python to launch its kernels. "
+    "Their times do not compare the approaches, so no finding here rests on them."
+)
+WITHOUT_TIMES = ("What held", "What did not hold")
 REPEATING = """## Measuring them again
 
 ```sh
@@ -80,7 +85,11 @@ def _machine_page(folder: Path, said: set[str]) -> list[str]:
         f"{sum(bool(r.noisy) for r in timed)} have a wider interval than their effort aims for, and "
         f"{sum(r.busy for r in timed)} were timed while the machine was busy.",
     ]
-    for heading, findings in SECTIONS.items():
+    sections = SECTIONS
+    if first.device != "cpu":
+        page.append(LAUNCH_BOUND)
+        sections = {heading: SECTIONS[heading] for heading in WITHOUT_TIMES}
+    for heading, findings in sections.items():
         found = {line: name for name, find in findings if name in runs for line in find(runs[name])}
         lines = [f"- {escape(line)} ({link(name, name)})" for line, name in found.items() if line not in said]
         page += [f"### {heading}", "\n".join(lines)] if lines else []

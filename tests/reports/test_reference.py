@@ -76,10 +76,9 @@ def test_the_worst_ranking_has_the_largest_factor_in_macs():
 def test_the_readmes_table_is_what_the_reference_runs_measured():
     opening = (ROOT / "README.md").read_text(encoding="utf-8").partition("\n## ")[0]
     (picture,) = re.findall(r"\]\((.+\.png)\)", opening)
-    runs = (ROOT / picture).parent, HOME / "nvidia-h100-80gb-hbm3/paper"
-    on_cpu, on_gpu = ({record.model: record for record in records_in(run)} for run in runs)
+    on_cpu = {record.model: record for record in records_in((ROOT / picture).parent)}
     rows = [line.strip("| ").split(" | ") for line in opening.splitlines() if line.startswith("| `")]
     assert len(rows) >= 8
     for name, *shown in rows:
-        cpu, gpu = on_cpu[name.strip("`")], on_gpu[name.strip("`")]
-        assert shown == [PARAMS(cpu), MACS(cpu), added_time(cpu), added_time(gpu), sees_order(cpu)]
+        cpu = on_cpu[name.strip("`")]
+        assert shown == [PARAMS(cpu), MACS(cpu), added_time(cpu), sees_order(cpu)]
