@@ -18,7 +18,7 @@ from framecost.bench.advice.adviser import Adviser
 from framecost.bench.advice.racing import Race
 from framecost.bench.host.memory import keep_pages
 from framecost.bench.records.case import Case
-from framecost.bench.timing.rounds import EFFORTS
+from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.workload.call import Call
 
 FILE = Path(planted.__file__)

@@ -36,7 +36,7 @@ from framecost.bench.host.devices import DEVICES
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.gpus import Gpu, gpus_named
 from framecost.bench.records.case import Case
-from framecost.bench.timing import contestant
+from framecost.bench.timing import timed_case
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.build import build
@@ -75,8 +75,8 @@ def here(patterns):
                 print(f"{mode:10} {entry.name:26} left out, as it needs {estimate:.0f} MB")
                 continue
             with Worker(case.threads, Limits()) as worker:
-                worker.call(contestant.enter, case)
-                measured = worker.call(contestant.warm_up, None, True).peak_memory_mb
+                worker.call(timed_case.build, case)
+                measured = worker.call(timed_case.warm_up, None, True).peak_memory_mb
             errors.append(estimate / measured - 1)
             print(f"{mode:10} {entry.name:26} {estimate:8.1f} {measured:8.1f} MB {errors[-1]:+.1%}", flush=True)
         print(f"{mode}: {sum(abs(error) <= 0.05 for error in errors)} of {len(errors)} within 5%")

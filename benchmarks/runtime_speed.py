@@ -17,8 +17,9 @@ from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.records.statistics import of_logs
 from framecost.bench.runs.exporting import check_export
 from framecost.bench.runtimes import export_runtimes
-from framecost.bench.timing import contestant
-from framecost.bench.timing.rounds import Effort, Round
+from framecost.bench.timing import timed_case
+from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.rounds import Round
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.export import export_case
@@ -58,21 +59,17 @@ def fail(case, failure):
     sys.exit(f"{case.model}: {failure.cause}")
 
 
-def start_worker(case):
-    return Worker(case.threads, Limits())
-
-
 def exported(name, folder, size=None):
     """The model's case on torch, and then on each other runtime, with the file that each loads."""
     (plain,) = cases_for(select([name]), Request(device="cpu", size=size))
     others = [plain.but(runtime=runtime) for runtime in export_runtimes()]
-    with start_worker(plain) as worker:
+    with Worker(plain.threads, Limits()) as worker:
         worker.call(export_case, plain, folder)
         return plain, {case: worker.call(check_export, case, folder, Footage()).exported_file for case in others}
 
 
 def race(baselines, effort, folder):
-    timed = Round(baselines, effort, start_worker, exports=folder).run(on_failure=fail)
+    timed = Round(baselines, effort, exports=folder).run(on_failure=fail)
     for case, baseline in baselines.items():
         row = timed[case]
         print(
@@ -85,7 +82,7 @@ def race(baselines, effort, folder):
 
 def shift(folder):
     tsm, tsn = (exported(name, folder)[1] for name in ("tsm-r50", "tsn-r50"))
-    race(dict(zip(tsm, tsn, strict=True)), Effort(5, 1, 0.02, 18), folder)
+    race(dict(zip(tsm, tsn, strict=True)), Effort(5, 1, 0.02, 18, max_processes=16), folder)
 
 
 def fastest(folder):
@@ -102,12 +99,12 @@ def against_a_bare_loop(case, folder, file):
     """The log of our time over the bare loop's, in one pair of processes."""
     command = [sys.executable, "-c", BARE_LOOP, case.runtime, folder / file, case.threads, *case.clip_shape()]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with start_worker(case) as worker, subprocess.Popen(list(map(str, command)), **pipes) as loop:
-        worker.call(contestant.enter, case)
-        worker.call(contestant.warm_up, "", False, folder)
+    with Worker(case.threads, Limits()) as worker, subprocess.Popen(list(map(str, command)), **pipes) as loop:
+        worker.call(timed_case.build, case)
+        worker.call(timed_case.warm_up, "", False, folder)
         ratios = []
         for _ in range(10):
-            ours = median(sample for _ in range(3) for sample in worker.call(contestant.take_turn).samples_ms)
+            ours = median(sample for _ in range(3) for sample in worker.call(timed_case.take_turn).samples_ms)
             worker.pause()
             print(file=loop.stdin, flush=True)
             ratios.append(ours / float(loop.stdout.readline()))

@@ -1,6 +1,6 @@
 """How fast, narrow and trustworthy the ratios are. Name the checks to run, or none for all.
 
-python benchmarks/table_precision.py table planted slicing copies
+python benchmarks/table_precision.py table jumps coverage surroundings planted slicing copies
 """
 
 import random
@@ -16,13 +16,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scripted_rounds import OURS, SLICED, covers
 
 import framecost
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.presets import SMALL_BATCH, SMALL_SIZE
 from framecost.bench.records.statistics import half_width, of_logs
-from framecost.bench.timing import contestant
-from framecost.bench.timing.rounds import EFFORTS, Round
+from framecost.bench.timing import timed_case
+from framecost.bench.timing.effort import EFFORTS
+from framecost.bench.timing.rounds import Round
 from framecost.bench.timing.turns import Runner, alternate
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workers.worker import Worker
@@ -30,6 +32,7 @@ from framecost.models.registry import select
 
 TABLES, WHOLE_CALLS_S, PROCESSES_PER_TABLE = 5, 600, 3
 COPIES = 40
+SIMULATED_ROUNDS = 2000
 # It works in bursts, on more memory than a cache holds.
 LOAD = """
 import numpy, random, time
@@ -84,8 +87,8 @@ def warm_workers(models):
         workers = {}
         for case in cases_for(select(random.sample(models, len(models))), Request(device="cpu")):
             worker = workers[case.model] = stack.enter_context(Worker(case.threads, Limits()))
-            worker.call(contestant.enter, case.but(size=SMALL_SIZE, batch=SMALL_BATCH))
-            worker.call(contestant.warm_up, "", False)
+            worker.call(timed_case.build, case.but(size=SMALL_SIZE, batch=SMALL_BATCH))
+            worker.call(timed_case.warm_up, "", False)
             worker.pause()
         yield workers
 
@@ -96,7 +99,7 @@ def whole_calls(baselines, seconds):
     with warm_workers([*baselines, *set(baselines.values())]) as workers:
 
         def log_ms(model):
-            return np.log(np.median(workers[model].run_for(None, contestant.take_turn).samples_ms))
+            return np.log(np.median(workers[model].run_for(None, timed_case.take_turn).samples_ms))
 
         end = time.monotonic() + seconds
         while time.monotonic() < end:
@@ -119,6 +122,7 @@ def table():
         print(
             f"{seconds:.0f} s, pool-avg {rows.latency_ms['pool-avg']:.0f} ms, {rows.noisy.sum()} noisy, "
             f"{rows.slow_kernel.notna().sum()} on a slow kernel, widest ±{widths.max():.1%}, "
+            f"{', '.join(f'{model} ±{widths[model]:.1%}' for model in ('lstm', 'conv1d', 'shift'))}, "
             f"joint attention {100 * abs(gap):.1f} points from no-position",
             flush=True,
         )
@@ -138,6 +142,42 @@ def table():
     print("The worst ratio of two runs in a row is apart by", ", ".join(f"{each:.1%}" for each in worst))
 
 
+def jumps():
+    """Three default tables beside a process that takes a part of the machine in bursts."""
+    with subprocess.Popen([sys.executable, "-c", LOAD]) as load:
+        try:
+            for _ in range(3):
+                rows, seconds = command("table")
+                close = ", ".join(f"{model} {describe(rows.loc[model])}" for model in ("lstm", "conv1d", "shift"))
+                widest = rows.ratio_interval.map(half_width).max()
+                print(f"{seconds:.0f} s, {rows.busy.sum()} busy, widest ±{widest:.1%}, {close}", flush=True)
+        finally:
+            load.kill()
+
+
+def coverage():
+    """How often an interval holds the true ratio, in simulated rounds that follow the real rule."""
+    for name, traits in (("one process", OURS), ("slices", SLICED)):
+        for effort in ("quick", "normal"):
+            share = np.mean([covers(seed, EFFORTS[effort], traits) for seed in range(SIMULATED_ROUNDS)])
+            print(f"{name}, {effort} effort: {share:.1%} of {SIMULATED_ROUNDS:,} intervals", flush=True)
+
+
+def surroundings():
+    """Models that a harness can misjudge, each against a loop in a plain process."""
+    Path("awkward.py").write_text(Path(__file__).with_name("awkward_models.py").read_text())
+    for name in ("overlapped", "collects", "housekeeping", "locked", "waits_for_a_tick", "sets_threads"):
+        model, threads = f"awkward.py:{name}", "2" if name == "sets_threads" else "1"
+        row = command("run", model, "--baseline", "awkward.py:plain", "--threads", threads)[0].loc[model]
+        loop = subprocess.run([sys.executable, "awkward.py", name, threads], check=True, capture_output=True)
+        median_ms, mean_ms = map(float, loop.stdout.split())
+        print(
+            f"{name}: {row.latency_ms:.1f} ms for {median_ms:.1f} in a plain loop, and {row.clips_per_s:.1f} clips "
+            f"a second for {1000 / mean_ms:.1f}, in {row.ratio_method}",
+            flush=True,
+        )
+
+
 def slicing():
     """What being stopped and continued does to a call's time: slices against whole calls, in alternation."""
     logs = defaultdict(list)
@@ -148,8 +188,8 @@ def slicing():
                 for in_slices in random.sample([True, False], 2):
                     runners = {
                         model: Runner(
-                            partial(worker.run_for, job=contestant.take_turn),
-                            *worker.call(contestant.start_turns, in_slices, number),
+                            partial(worker.run_for, job=timed_case.take_turn),
+                            *worker.call(timed_case.start_turns, in_slices, number),
                             0.25,
                         )
                         for model, worker in workers.items()
@@ -172,7 +212,7 @@ def copies():
         with ExitStack() as stack:
             for _ in range(2 * (machine == "busy")):
                 stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", LOAD])).kill)
-            row = Round({copy: plain}, EFFORTS["normal"], lambda case: Worker(case.threads, Limits())).run()[copy]
+            row = Round({copy: plain}, EFFORTS["normal"]).run()[copy]
         covered[machine].append(row.ratio_interval[0] <= 1 <= row.ratio_interval[1])
         print(f"{machine}: {describe(row)}", flush=True)
     for machine, runs in covered.items():
@@ -180,7 +220,7 @@ def copies():
 
 
 def planted():
-    """5% more in every layer, in all calls or in four of five. A model that reads the wall clock runs whole."""
+    """5% more in every layer, in all calls or in four of five, spent by the processor's clock or the wall's."""
     for clock in ("thread_time", "perf_counter"):
         Path(f"{clock}.py").write_text(PLANTED.format(clock=clock))
         *slowed, plain = (f"{clock}.py:{name}" for name in ("every_layer", "four_of_five", "plain"))
@@ -189,7 +229,7 @@ def planted():
             print(f"{model}: {describe(rows.loc[model])}, in {seconds:.0f} s", flush=True)
 
 
-CHECKS = {check.__name__: check for check in (table, planted, slicing, copies)}
+CHECKS = {check.__name__: check for check in (table, jumps, coverage, surroundings, planted, slicing, copies)}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):

@@ -9,9 +9,8 @@ from statistics import geometric_mean
 
 from framecost.bench.counting.cases import count_case
 from framecost.bench.planning.cases import Request, cases_for
-from framecost.bench.timing.rounds import Effort, Round
-from framecost.bench.workers.terms import Limits
-from framecost.bench.workers.worker import Worker
+from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.rounds import Round
 from framecost.models.registry import select
 
 
@@ -21,9 +20,7 @@ def fail(case, failure):
 
 def race(baseline, variants, effort):
     """Yields each variant's ratio to the baseline."""
-    timed = Round(dict.fromkeys(variants, baseline), effort, lambda case: Worker(case.threads, Limits())).run(
-        on_failure=fail
-    )
+    timed = Round(dict.fromkeys(variants, baseline), effort).run(on_failure=fail)
     macs = count_case(baseline).macs
     for case in variants:
         row = timed[case]
@@ -46,7 +43,9 @@ def cases(*patterns):
 if __name__ == "__main__":
     if sys.argv[1] == "tsm":
         (tsm,) = cases("tsm-r50")
-        list(race(tsm, [tsm.but(optimize=way) for way in ("tuned", "compile")], Effort(5, 2, 0.01, 75)))
+        list(
+            race(tsm, [tsm.but(optimize=way) for way in ("tuned", "compile")], Effort(5, 2, 0.01, 75, max_processes=16))
+        )
     else:
         ratios = {}
         for case in cases(*sys.argv[2:] or "*"):

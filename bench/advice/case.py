@@ -20,8 +20,8 @@ from framecost.bench.records.measurements import Interval
 from framecost.bench.records.profiles import Advice, Advised
 from framecost.bench.runtimes import export_runtimes, runtime_of
 from framecost.bench.runtimes.exported import ExportRuntime
+from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.ready import ReadyWorkload
-from framecost.bench.timing.rounds import Effort
 from framecost.bench.timing.stopwatch import wait_for_threads_to_sleep
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.export import export_case

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 from framecost.bench.records.measurements import Interval
 from framecost.bench.records.statistics import half_width, of_logs
-from framecost.bench.timing.rounds import Effort
-from framecost.bench.timing.stopwatch import without_collection
+from framecost.bench.timing.effort import Effort
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.clips import Variations
 
@@ -44,10 +43,9 @@ class Race:
 
     def _seconds(self, way: Way) -> float:
         call = self._clips()
-        with without_collection():
-            start = self.now()
-            way(call)
-            seconds = self.now() - start
+        start = self.now()
+        way(call)
+        seconds = self.now() - start
         self._rest()
         return seconds
 

@@ -31,7 +31,7 @@ from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Stage, Study
 from framecost.bench.runs.stages import InRounds, refusal
 from framecost.bench.runs.studies import LATER_CALLS, count_in_rows
-from framecost.bench.timing.rounds import EFFORTS
+from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.footage import Footage

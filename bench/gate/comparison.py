@@ -20,8 +20,9 @@ from framecost.bench.planning.suite import block_names
 from framecost.bench.records.gate import Finding, Gate, Grown, overall
 from framecost.bench.records.measurements import EXACT_METRICS, Exported, Extras, LaterCalls, Outcome, Timing
 from framecost.bench.records.record import Record, Run
+from framecost.bench.records.scaling import levelled
 from framecost.bench.records.statistics import of_logs, timing_of, typical_memory
-from framecost.bench.timing.timings import levelled
+from framecost.bench.timing.rare_costs import mean_with_rare_costs
 from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError
 
@@ -195,11 +196,12 @@ def _absence(match: Match) -> str | None:
 
 def _verdict(increases: Sequence[str], timed: PairsTaken | None) -> str:
     time = timed.time.verdict if timed and timed.time else "inconclusive" if timed else "unchanged"
-    if time == "up" or increases:
-        return "slower" if time == "up" else "larger"
-    if timed and timed.memory_is_in_doubt():
+    if increases:
+        return "slower" if {"time", "mean"} & set(increases) else "larger"
+    if timed and timed.is_in_doubt():
         return "inconclusive"
-    return "faster" if time == "down" else time
+    mean = timed.mean.verdict if timed and timed.mean else None
+    return "faster" if time == "down" or (time, mean) == ("unchanged", "down") else time
 
 
 def _notes(match: Match, same_python: bool) -> list[str]:
@@ -231,13 +233,18 @@ def judged(record: Record, gate: Gate, match: Match, timed: PairsTaken | None, *
         clock = Timing(backend={"clock": "cpu" if timed.in_slices else "wall"})
         base, own = map(timing_of, timed.samples_ms)
         _, interval = of_logs([log for batch in timed.time_logs for log in batch])
+        base.mean_ms, own.mean_ms = map(mean_with_rare_costs, timed.loops, (base.latency_ms, own.latency_ms))
         own = levelled(own.but(latency_ratio=timed.time.ratio, ratio_interval=interval), base)
         # The gate's ratio has a stricter interval, and stands under `gate`.
         record = record.adding(own.but(latency_ratio=None, ratio_interval=None), after, clock)
-        gate.base |= {"latency_ms": base.latency_ms}
+        gate.base |= {"latency_ms": base.latency_ms} | ({"mean_ms": base.mean_ms} if base.mean_ms else {})
         gate.base |= before.model_dump(include={"peak_memory_mb", "resident_mb"})
-        gate.time, gate.memory, gate.resident = timed.time, timed.memory, timed.resident
-        findings: dict[str, list[Finding | None]] = {"time": [gate.time], "memory": [gate.memory, gate.resident]}
+        gate = gate.but(time=timed.time, mean=timed.mean, memory=timed.memory, resident=timed.resident)
+        findings: dict[str, list[Finding | None]] = {
+            "time": [gate.time],
+            "mean": [gate.mean],
+            "memory": [gate.memory, gate.resident],
+        }
         gate.increases += [name for name, each in findings.items() if any(f and f.verdict == "up" for f in each)]
     verdict = _absence(match) or _verdict(gate.increases, timed)
     if "latency" in record.doubts and verdict in ("unchanged", "faster"):

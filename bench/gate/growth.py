@@ -61,7 +61,7 @@ def timed_growth(sides: Sequence[Side], timed: PairsTaken) -> list[Grown]:
     base_ms = float(np.median(np.concatenate(timed.samples_ms[0])))
     count = max(_FEWEST_PASSES, min(_PASSES, int(_PASSES_MS / base_ms)))
     try:
-        Pair(sides, PairsTaken(timed.case)).enter(0)
+        Pair(sides, PairsTaken(timed.case)).build()
         _, *passes = (_at_the_bases_speed(*(side.call("time_parts") for side in sides)) for _ in range(1 + count))
     except CaseFailure:
         return []

@@ -1,6 +1,7 @@
 """What a side's workers do. Arguments and results are plain data."""
 
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Timing
 from framecost.bench.runs.exporting import check_export
-from framecost.bench.timing import contestant
+from framecost.bench.timing import timed_case
+from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.stopwatch import OperatorClock, layer_times_ms, wait_for_threads_to_sleep
 from framecost.bench.workers.worker import ZOOS
@@ -23,6 +25,7 @@ from framecost.bench.workload.footage import Footage
 from framecost.errors import InputError
 from framecost.models.entry import Entry
 
+_CALLS_FOR_MEMORY = 2
 _first_calls: Timing
 
 
@@ -93,33 +96,52 @@ def export(fields: dict[str, Any], folder: str) -> dict[str, Any]:
 def enter(fields: dict[str, Any], scratch: str) -> None:
     """Build and warm up."""
     global _first_calls
-    contestant.enter(Case(**fields))
-    _first_calls = contestant.warm_up(f"{scratch}/compiled", inspect=True, exports=Path(scratch))
+    timed_case.build(Case(**fields))
+    _first_calls = timed_case.warm_up(f"{scratch}/compiled", inspect=True, exports=Path(scratch))
 
 
-can_be_sliced = contestant.can_be_sliced
+def traits() -> dict[str, Any]:
+    return asdict(timed_case.traits())
+
+
+def plain_loop() -> dict[str, Any]:
+    loop = timed_case.plain_loop(EFFORTS["normal"].loop_s, EFFORTS["normal"].loop_calls)
+    wait_for_threads_to_sleep()
+    return asdict(loop)
+
+
+def uninterrupted_ms() -> float:
+    return timed_case.uninterrupted_ms() + (timed_case.time_flow() or 0)
 
 
 def start_turns(in_slices: bool, pair: int) -> tuple[float, int]:
-    pace = contestant.start_turns(in_slices, pair)
+    pace = timed_case.start_turns(in_slices, pair)
     wait_for_threads_to_sleep()
     return pace
 
 
 def take_turn() -> tuple[list[float], tuple[float, float]]:
     """Take a turn. Returns its samples, which include any optical flow, and when it began and ended."""
-    turn, flow_ms = contestant.take_turn(), contestant.time_flow()
+    turn, flow_ms = timed_case.take_turn(), timed_case.time_flow()
     return [sample + (flow_ms or 0) for sample in turn.samples_ms], turn.span
 
 
 def memory() -> dict[str, Any]:
     """Read the peak memory. Also returns any reason to withhold the time."""
-    found = _first_calls.adding(contestant.memory(), Timing(doubts=contestant.setup().doubts))
+    found = _first_calls.adding(timed_case.memory(), Timing(doubts=timed_case.setup().doubts))
     return found.model_dump(exclude_unset=True, exclude={"compile_s"})
 
 
+def resident_mb(fields: dict[str, Any], scratch: str) -> float | None:
+    """Build the case in this fresh worker, and read the resident peak of its calls without the gaps of a heap."""
+    timed_case.build(Case(**fields), gives_memory_back=True)
+    timed_case.warm_up(f"{scratch}/compiled", inspect=False, exports=Path(scratch))
+    timed_case.workload().sampler.samples_ms(0, at_least=_CALLS_FOR_MEMORY)
+    return timed_case.memory().resident_mb
+
+
 def time_parts() -> dict[str, float]:
-    if not (ready := contestant.workload()).shows_operators:
+    if not (ready := timed_case.workload()).shows_operators:
         return {}
     sampler = ready.sampler
     sampler.get_ready()

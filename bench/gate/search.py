@@ -314,7 +314,8 @@ def find_commits(context: SearchContext, match: Match, gate: Gate, suspects: set
     history = History(context, match, [name for name in gate.increases if name in EXACT_METRICS])
     memory: Quantity = "memory" if gate.memory and gate.memory.verdict == "up" else "resident"
     totals: dict[Quantity, Finding | None] = {"counts": None} if history.metrics else {}
-    totals |= {name: each for name in ("time", memory) if (each := getattr(gate, name)) and each.verdict == "up"}
+    time: Quantity = "time" if "time" in gate.increases else "mean"
+    totals |= {name: each for name in (time, memory) if (each := getattr(gate, name)) and each.verdict == "up"}
     line = [*repository.line(context.base, "HEAD"), WORKING_TREE]
     conclusions = [
         Search(history, quantity, suspects).explain(line, total, is_measured=line[0] == context.base)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +16,23 @@ _BUSY_SHARE = 0.05
 
 
 def cpu_by_thread() -> dict[int, int]:
-    """The nanoseconds that each thread has run for. Outside Linux no thread is known."""
-    found = {}
-    for file in Path("/proc/self/task").glob("*/schedstat"):
-        with suppress(OSError):  # it has just ended
-            found[int(file.parent.name)] = int(file.read_text().split()[0])
+    """The nanoseconds that each thread of this process and of its children has run for. Only Linux tells them."""
+    own, found = psutil.Process(), {}
+    for process in (own, *own.children(recursive=True)):
+        # A process or a thread may end at any moment.
+        with suppress(OSError):
+            for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
+                found[int(file.parent.name)] = int(file.read_text().split()[0])
     return found
+
+
+def queued_s(threads: Iterable[int]) -> float:
+    """The seconds for which these threads have waited for a core so far."""
+    nanoseconds = 0
+    for thread in threads:
+        with suppress(OSError):  # it has ended
+            nanoseconds += int(Path(f"/proc/{thread}/schedstat").read_bytes().split()[1])
+    return nanoseconds / 1e9
 
 
 def busiest_since(before: dict[int, int]) -> list[int]:

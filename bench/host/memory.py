@@ -19,6 +19,7 @@ from framecost.bench.host.devices import DEVICES
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MMAP_CEILING = 32 << 20
+_SMALLEST_MAPPED_BLOCK = 32 << 10
 _STATUS, _RESET_PEAK = Path("/proc/self/status"), Path("/proc/self/clear_refs")
 
 
@@ -53,6 +54,18 @@ def keep_pages() -> bool:
     if not hasattr(libc, "gnu_get_libc_version") or "malloc" in os.environ.get("LD_PRELOAD", ""):
         return False
     return bool(libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
+
+
+def give_memory_back() -> str:
+    """Have glibc return every block but the smallest when it is freed. Returns the allocator's name.
+
+    This is slow, but the process's size is then the memory in use, without the gaps that a heap leaves.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "gnu_get_libc_version"):
+        libc.mallopt(_M_MMAP_THRESHOLD, _SMALLEST_MAPPED_BLOCK)
+        _return_freed_memory()
+    return "the system's"
 
 
 def _return_freed_memory() -> None:

@@ -14,9 +14,9 @@ from framecost.bench.records.files import OwnFiles
 from framecost.bench.records.profiles import Ceilings, Part, Profile, Profiled
 from framecost.bench.records.statistics import timing_of
 from framecost.bench.timing import ceilings
+from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.later_calls import require_equal_work
 from framecost.bench.timing.ready import ReadyWorkload
-from framecost.bench.timing.rounds import Effort
 from framecost.bench.timing.stopwatch import conversions_ms
 from framecost.bench.timing.timings import BUSY_SHARE
 from framecost.bench.workload.build import is_all_ours

@@ -5,7 +5,7 @@ from typing import Literal
 
 from framecost.bench.records.case import Strict
 
-Quantity = Literal["counts", "time", "memory", "resident"]
+Quantity = Literal["counts", "time", "mean", "memory", "resident"]
 Kind = Literal["found", "crept", "elsewhere", "undecided"]
 # Stands for a commit, in a search.
 WORKING_TREE = "working tree"
@@ -20,6 +20,10 @@ class Finding(Strict):
     threshold: float
     log_ratios: list[list[float]]
     method: str | None = None
+
+    def may_be_up(self) -> bool:
+        """Whether the estimate is past the threshold, while the interval is too wide for a verdict."""
+        return self.verdict == "inconclusive" and self.ratio > 1 + self.threshold
 
 
 class Grown(Strict):
@@ -91,6 +95,8 @@ class Gate(Strict):
     base: dict[str, int | float | None]
     base_versions: dict[str, str]
     time: Finding | None = None
+    # The mean call, where either side has slow calls in every process.
+    mean: Finding | None = None
     memory: Finding | None = None
     resident: Finding | None = None
     # Only in stored results, where another method may have given `time`.

@@ -132,6 +132,8 @@ class Timing(Setup, Staged):
 
     latency_ms: float | None = None
     interval_ms: Interval | None = None
+    # Only where some calls are slow in every process. Otherwise the median stands for the mean.
+    mean_ms: float | None = None
     quartiles_ms: Interval | None = None
     p90_ms: float | None = None
     samples_ms: list[float] = []

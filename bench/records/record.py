@@ -37,6 +37,7 @@ _FIELD = ("receptive_field", "dependence")
 _WITHHELD: dict[Doubted, tuple[str, ...]] = {
     "latency": (
         *(*_RATIO, "latency_ms", "interval_ms", "quartiles_ms", "p90_ms", "samples_ms", "samples_per_process"),
+        "mean_ms",
         *("levelled_by", "reference_ratio", "reference_interval", "movement_ms", "conversion_ms", "noisy", "busy"),
         *("p99_ms", "sustainable_fps", "frames_arrived", "frames_missed", "capacity", "peak_memory_mb"),
     ),
@@ -131,6 +132,7 @@ class Record(
     folder: str = Field(default="", exclude=True)
     shown_label: str | None = Field(default=None, exclude=True)
     baseline_label: str | None = Field(default=None, exclude=True)
+    drift_factor: float | None = Field(default=None, exclude=True)
     baseline_is_undercounted: bool = Field(default=False, exclude=True)
 
     def adding(self, *others: Measurement) -> "Record":
@@ -207,7 +209,8 @@ class Record(
     @computed_field  # type: ignore[prop-decorator]
     @property
     def clips_per_s(self) -> float | None:
-        return 1000 * self.batch / self.latency_ms if self.latency_ms and self.mode != "stream" else None
+        call_ms = self.mean_ms or self.latency_ms
+        return 1000 * self.batch / call_ms if call_ms and self.mode != "stream" else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -20,9 +20,9 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Capacity, Limit, Sustained, keeps_up
 from framecost.bench.records.record import Record
 from framecost.bench.runs.pipeline import Pipeline, Stage
-from framecost.bench.timing import contestant
+from framecost.bench.timing import timed_case
+from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.live import on_the_clock
-from framecost.bench.timing.rounds import Effort
 from framecost.bench.timing.timings import BUSY_SHARE, p99
 from framecost.bench.timing.turns import Arrivals
 from framecost.bench.workers.terms import CaseFailure, Limits
@@ -94,13 +94,13 @@ def process_mb(runtime: str, device: str) -> float:
 
 
 def _enter(case: Case, exports: Path) -> None:
-    contestant.enter(case)
-    contestant.warm_up(str(exports / "compiled"), False, exports)
+    timed_case.build(case)
+    timed_case.warm_up(str(exports / "compiled"), False, exports)
 
 
 def _serve(start: float, seconds: float) -> tuple[Arrivals, float]:
     """Answer frames on the clock from `start` on. Also returns the processor time that it took."""
-    ready, before = contestant.workload(), time.process_time()
+    ready, before = timed_case.workload(), time.process_time()
     ready.sampler.get_ready()
     time.sleep(max(0, start - time.time()))
     return on_the_clock(ready.sampler, ready.case.fps or 1, seconds)[1], time.process_time() - before
@@ -148,7 +148,7 @@ class Cameras(ExitStack):
 
     def memory_mb(self) -> float:
         """The peak of one stream's model. On the CPU it is the resident one, which means the same on every runtime."""
-        peaks = (worker.call(contestant.memory) for worker in self.workers)
+        peaks = (worker.call(timed_case.memory) for worker in self.workers)
         return max(peak.peak_memory_mb or peak.resident_mb or 0 for peak in peaks)
 
     def room(self) -> int:

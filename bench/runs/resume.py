@@ -1,6 +1,5 @@
 """Which of a study's cases a folder already holds, and whether the study may write to it."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -87,7 +86,6 @@ class Worklist:
         stored = {case: found for case, key in self.keys.items() if (found := finished.get(key) or drafts.get(key))}
         self._rebuilt = _built_differently(stored, plan, limits)
         self.todo = {case for case, key in self.keys.items() if key not in finished or case in self._rebuilt}
-        self._earlier_ms = {record.case(): record.latency_ms for record in usable}
         # The keys of the stored records that this study could have made.
         self._own = {key for case, key in self.keys.items() if case not in self.todo}
         self.todo |= {case for case, key in self.keys.items() if key in self._own and not is_complete(finished[key])}
@@ -118,16 +116,6 @@ class Worklist:
         """The records so far, in the plan's order."""
         saved = {record.key: record for record in self.journal.records}
         return {case: saved[key] for case, key in self.keys.items() if key in saved}
-
-    def record_of(self, case: Case) -> Record | None:
-        key = self.keys.get(case) if case not in self.todo else None
-        return next((record for record in self.journal.records if key and record.key == key), None)
-
-    def scaled_to_an_earlier(self, case: Case) -> list[Record]:
-        """The stored rows whose time is a ratio times that of this case's earlier record."""
-        earlier_ms = self._earlier_ms.get(type(case)(**without_private(dict(case))))
-        rows = [record for record in self.journal.records if record.levelled_by] if earlier_ms else []
-        return [row for row in rows if math.isclose(row.latency_ms or 0, (row.latency_ratio or 0) * (earlier_ms or 0))]
 
     def clear_the_way(self) -> None:
         """Set aside the records that are about to be measured again, and the drafts that cannot be carried on."""

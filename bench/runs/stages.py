@@ -1,6 +1,6 @@
 """The stages that cases go through: those without a clock, those timed in rounds, and those that run alone."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,6 @@ from framecost.bench.advice.case import advise_case, retime_case
 from framecost.bench.advice.confirming import confirmed
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.host.allowance import usable_cores
-from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.user_code import is_users
 from framecost.bench.planning.fingerprint import worker_files, worker_variables
 from framecost.bench.records.case import Case
@@ -22,9 +21,9 @@ from framecost.bench.records.profiles import Advised
 from framecost.bench.records.record import Record
 from framecost.bench.records.statistics import latency
 from framecost.bench.runs.pipeline import Groups, Pipeline, Stage
+from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.generation import time_tokens
-from framecost.bench.timing.rounds import Effort, Round, rounds_of
-from framecost.bench.timing.timings import levelled_across_rounds
+from framecost.bench.timing.rounds import Round, rounds_of
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 from framecost.errors import InputError
@@ -75,6 +74,8 @@ class Untimed(Stage):
     applies: Callable[[Case], bool] = bool
     excuse: str | None = None
     refuses: Callable[[Case, CaseFailure], bool] = lambda case, failure: failure.bad_input
+    # Whether another case's job may have caused this result, as by holding a lock. It is then run again alone.
+    needs_second_look: Callable[[Measurement], bool] = lambda measurement: False
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         sharing: dict[Case, list[Case]] = {}
@@ -86,8 +87,17 @@ class Untimed(Stage):
         def reads_values(stand_in: Case, done: Done) -> bool:
             return getattr(done[0], "counted_by", pipeline.rows[sharing[stand_in][0]].counted_by) == "running"
 
-        results = pipeline.pool.map(partial(_with_users_files, self.job), list(sharing), reads_values)
-        for done, (stand_in, result) in enumerate(results, 1):
+        def results() -> Iterator[tuple[Case, Done | CaseFailure]]:
+            job, again = partial(_with_users_files, self.job), []
+            for stand_in, result in pipeline.pool.map(job, list(sharing), reads_values):
+                if len(sharing) > 1 and not isinstance(result, CaseFailure) and self.needs_second_look(result[0]):
+                    again.append(stand_in)
+                else:
+                    yield stand_in, result
+            for stand_in in again:
+                yield from pipeline.pool.map(job, [stand_in], reads_values)
+
+        for done, (stand_in, result) in enumerate(results(), 1):
             pipeline.add({case: self._taken(pipeline, case, result) for case in sharing[stand_in]})
             pipeline.progress(done / len(sharing))
 
@@ -165,10 +175,9 @@ class InRounds(Stage):
     ) -> None:
         number = Timing(round=pipeline.journal.last_round + 1)
 
-        def start_worker(case: Case) -> Worker:
-            # The control case comes first, and so starts any worker that is shared.
-            is_apart = case == control and not DEVICES[case.device].is_exclusive()
-            return Worker(case.threads, Limits() if is_apart else pipeline.study.limits, case.device)
+        def start_worker(case: Case, environment: Mapping[str, str] | None = None) -> Worker:
+            limits = Limits() if case == control else pipeline.study.limits
+            return Worker(case.threads, limits, case.device, environment)
 
         def save_failure(case: Case, failure: CaseFailure) -> None:
             if case in baselines:
@@ -177,14 +186,7 @@ class InRounds(Stage):
         timing = Round(baselines, self.effort, start_worker, control=control, exports=pipeline.exports)
         timed = timing.run(progress, save_failure)
         done = [case for case in baselines if case in timed]
-        for case in done:
-            # A baseline is timed in each round of its followers, and its row shows only one of them.
-            if (baseline := baselines[case]) and baseline not in baselines:
-                timed[case] = levelled_across_rounds(timed[case], pipeline.work.record_of(baseline) or Timing())
         pipeline.add({each: [timed[case], number] for case in done for each in self._alike[self.call_of(case)]})
-        for case in done:
-            if stored := pipeline.work.scaled_to_an_earlier(case):
-                pipeline.journal.replace(stored, [levelled_across_rounds(row, timed[case]) for row in stored])
         progress(1)
 
 

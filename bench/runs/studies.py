@@ -16,7 +16,7 @@ from framecost.bench.probing.search import find_behaviour, probe_order
 from framecost.bench.profiling.profiler import profile_case
 from framecost.bench.records.case import Case
 from framecost.bench.records.journal import Journal
-from framecost.bench.records.measurements import Estimate, Outcome, Supplied
+from framecost.bench.records.measurements import Estimate, LaterCalls, Outcome, Supplied
 from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.capacity import CountStreams
 from framecost.bench.runs.exporting import export_stages
@@ -32,9 +32,9 @@ from framecost.bench.runs.stages import (
     sweep_batches,
 )
 from framecost.bench.runtimes import runtime_of
+from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.ready import measure
-from framecost.bench.timing.rounds import EFFORTS
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.build import build
@@ -92,6 +92,7 @@ LATER_CALLS = Untimed(
     lambda case: _plain(case).but(video=None, mode="stream" if case.mode == "stream" else "inference"),
     applies=is_built_by_user,
     excuse="Its later calls could not be checked against the counted one.",
+    needs_second_look=lambda found: isinstance(found, LaterCalls) and found.outside_torch_share is not None,
 )
 _NOT_PROBED = "It could not be probed."
 

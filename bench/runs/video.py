@@ -19,9 +19,9 @@ from framecost.bench.runs.exporting import export_stages
 from framecost.bench.runs.pipeline import Pipeline, Study
 from framecost.bench.runs.stages import Count, Job, OneByOne
 from framecost.bench.runs.studies import LATER_CALLS
+from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.later_calls import require_equal_work
 from framecost.bench.timing.ready import ReadyWorkload
-from framecost.bench.timing.rounds import EFFORTS
 from framecost.bench.video import reading
 from framecost.bench.video.container import Picture
 from framecost.bench.video.preparing import cropped, ready_to_crop, to_input

@@ -14,7 +14,6 @@ from framecost.bench.host.user_code import is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import LaterCalls, Measurement
 from framecost.bench.timing.live import LiveFeed
-from framecost.bench.timing.stopwatch import without_collection
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.clips import Variations
@@ -72,7 +71,7 @@ def _check_calls(counted: Call, next_call: Callable[[], Step], *, on_cpu: bool) 
     """Run the call that is counted, and the ones that follow it. What cannot be watched is not judged."""
     doubt = share = None
     try:
-        with without_collection(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             first, times = work_of(counted.module, counted), list[float]()
             while len(times) < _MOST_CALLS and sum(times) < _CALLS_S:
                 call, start = next_call(), time.perf_counter()

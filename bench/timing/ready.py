@@ -1,11 +1,9 @@
 """Make a workload ready to time. Every timer starts here: rounds, the gate, profiles, videos, pytest and `measure`."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -14,7 +12,7 @@ from torch import nn
 from framecost.bench.counting.counter import Work, difference, work_of
 from framecost.bench.host.devices import DEVICES, synchroniser
 from framecost.bench.host.machine import on_one_thread
-from framecost.bench.host.memory import growth_without_imports, keep_pages, settle_allocator
+from framecost.bench.host.memory import give_memory_back, growth_without_imports, keep_pages, settle_allocator
 from framecost.bench.optimizations import Purpose
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import KEEPS_PAGES, Interval, Setup
@@ -22,53 +20,23 @@ from framecost.bench.records.statistics import latency
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.timing.later_calls import check_own_module, require_equal_work
 from framecost.bench.timing.live import LiveFeed
-from framecost.bench.timing.stopwatch import Sampler, wait_for_threads_to_sleep
+from framecost.bench.timing.stopwatch import WARM_UP_S, Sampler, wait_for_threads_to_sleep
+from framecost.bench.workers.collector import thaw_plain_objects
 from framecost.bench.workload.build import Workload, build, is_all_ours
 from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.clips import FreshCall
-from framecost.bench.workload.holdings import borrowed, loose_bytes, tensors_of, uncompiled
+from framecost.bench.workload.holdings import borrowed, loose_bytes, tensors_of
 from framecost.bench.workload.inputs import OwnInputs
-from framecost.errors import InputError
+from framecost.errors import InputError, UnsupportedError
 from framecost.models.parts.flow import NEEDS_OPENCV
 from framecost.models.registry import lookup
 
-# What a model does in most calls, it does in one of any three in a row.
-_CALLS = 3
-_MODULES = {"time", "datetime", "_thread", "select", "_queue"}
-_CPU_CLOCKS = ("thread_time", "process_time")
 _LARGE_BLOCK_BYTES = 31 << 20
 # Building any model starts thread pools and fills caches of torch's.
 _NOTICEABLE_GROWTH_BYTES = 20e6
 _CALLS_BETWEEN_CHECKS, _GROWTH_BETWEEN_CHECKS = 10, 1.25
 _STRETCHES = 8
 _STRETCH_S = 0.15
-
-
-def _is_about_time(builtin: Any) -> bool:
-    owner = getattr(builtin, "__self__", None)
-    module = builtin.__module__ or (owner if isinstance(owner, type) else type(owner)).__module__
-    return module in _MODULES and not builtin.__name__.startswith((*_CPU_CLOCKS, "get_ident"))
-
-
-def uses_clocks_or_threads(call: Callable[[], Any], get_ready: Callable[[], None] = lambda: None) -> bool:
-    """Whether Python code in the next few calls reads the wall clock, sleeps, or deals with other threads."""
-    found = False
-
-    def notice(frame: FrameType, event: str, builtin: Any) -> None:
-        nonlocal found
-        found = found or (event == "c_call" and _is_about_time(builtin))
-
-    with uncompiled():
-        for _ in range(_CALLS):
-            get_ready()
-            sys.setprofile(notice)
-            try:
-                call()
-            finally:
-                sys.setprofile(None)
-            if found:
-                break
-    return found
 
 
 def _outside_bytes(workload: Workload, grown_bytes: int) -> int:
@@ -85,7 +53,7 @@ class ReadyWorkload:
         self.device = DEVICES.get(case.device, DEVICES["cpu"])
         self.keeps_pages = allocator == KEEPS_PAGES and not self.device.is_accelerator
         self.synchronise = synchroniser(devices)
-        self._is_foreign = self.is_users = True
+        self.is_foreign = self.is_users = True
         # What building it took outside torch.
         self.outside_bytes = 0
         self._first_work: Work | None = None
@@ -94,10 +62,15 @@ class ReadyWorkload:
         self.notes: list[str] = []
 
     @classmethod
-    def built(cls, case: Case) -> "ReadyWorkload":
+    def built(cls, case: Case, *, gives_memory_back: bool = False) -> "ReadyWorkload":
         """Build the case in a worker, whose gradient mode and allocator are ours to set."""
         torch.set_grad_enabled(False)
-        allocator = KEEPS_PAGES if case.allocator == "keep" and keep_pages() else settle_allocator()
+        if not is_all_ours(case):
+            thaw_plain_objects()
+        if gives_memory_back:
+            allocator = give_memory_back()
+        else:
+            allocator = KEEPS_PAGES if case.allocator == "keep" and keep_pages() else settle_allocator()
         # Other people's code may size its own pools by torch's threads.
         # This also imports its file, which may hold other models' data too.
         is_users = lookup(case.model).origin == "user"
@@ -106,16 +79,32 @@ class ReadyWorkload:
             outside_bytes = _outside_bytes(workload, grown_bytes()) if is_users else 0
         DEVICES[case.device].set_precision(case.dtype)
         ready = cls(case, workload, [torch.device(case.device)], allocator)
-        ready._is_foreign, ready.is_users = not is_all_ours(case), is_users
+        ready.is_foreign, ready.is_users = not is_all_ours(case), is_users
         ready.outside_bytes = outside_bytes
+        ready._set_threads()
         return ready
+
+    def _set_threads(self) -> None:
+        """Run on the case's threads, whatever number the model's code chose while it was imported and built."""
+        chosen, threads = torch.get_num_threads(), self.case.threads
+        if chosen != threads:
+            torch.set_num_threads(threads)
+            self.notes.append(f"Its code sets torch's threads to {chosen}, and it was timed with --threads {threads}.")
+
+    def _require_own_threads(self) -> None:
+        chosen, threads = torch.get_num_threads(), self.case.threads
+        if self.runs_on_torch and chosen != threads:
+            raise UnsupportedError(
+                f"Its calls set torch's threads to {chosen}, so it cannot be timed on {threads}. "
+                f"Give --threads {chosen}, or take torch.set_num_threads out of its forward pass."
+            )
 
     def prepare(self, *, observed: bool = False, cache: str | None = None, exports: Path | None = None) -> None:
         case, runtime = self.case, runtime_of(self.case)
         self.runs_on_torch = runtime.runs_on_torch
         self.prepared = runtime.prepare(self.workload.call(), Purpose(case, self.synchronise, observed, cache, exports))
         self.call = self.prepared.call
-        if self._is_foreign and case.mode != "stream":
+        if self.is_foreign and case.mode != "stream":
             self.call = FreshCall.of(self.call)
         self.shows_operators = runtime.shows_operators and not self.prepared.hides_operators
         self._forward: Call | LiveFeed = LiveFeed(self.call.module, case) if case.mode == "stream" else self.call
@@ -128,12 +117,14 @@ class ReadyWorkload:
         """Free the model that a runtime made its own from, which must not count as the runtime's memory."""
         self.workload = replace(self.workload, plain=self.call, own_inputs=None)
 
-    def warm_up(self) -> None:
+    def warm_up(self, seconds: float = WARM_UP_S) -> None:
         for _ in range(self.workload.filling_frames):
             self._forward()
         self._first_work = self._work()
         # cuDNN chooses its kernels in the first call, and other people's code may set itself up there.
-        self.sampler.warm_up(slow_start=self.device.is_accelerator or self._is_foreign or not self.runs_on_torch)
+        slow_start = self.device.is_accelerator or self.is_foreign or not self.runs_on_torch
+        self.sampler.warm_up(slow_start=slow_start, seconds=seconds)
+        self._require_own_threads()
         if self.case.mode == "stream":
             self.sampler.block = 1
         elif isinstance(self.call, FreshCall):
@@ -155,12 +146,6 @@ class ReadyWorkload:
     def spare_bytes(self) -> int:
         return self.call.spare_bytes() if isinstance(self.call, FreshCall) else 0
 
-    def minds_the_clock(self) -> bool:
-        """Whether stopping it in mid-call could change what it does. Our own models only compute."""
-        if not (self._is_foreign and self.runs_on_torch):
-            return False
-        return uses_clocks_or_threads(self.sampler.call, self.sampler.get_ready)
-
     def time_flow(self) -> float | None:
         if self._flow is None:
             return None
@@ -171,6 +156,7 @@ class ReadyWorkload:
     def setup(self) -> Setup:
         """Describe how it ran. Call this after the last sample, since it checks that calls still do the same work."""
         self.check_work(now=True)
+        self._require_own_threads()
         backend = self.device.settings() or {"allocator": self._allocator}
         backend |= {f"{self.case.runtime}_{name}": value for name, value in self.prepared.load().items()}
         setup = Setup(backend=backend, optimizations=self.prepared.optimizations, notes=self.notes)

@@ -3,14 +3,19 @@
 import math
 import random
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import Any, Protocol
+
+from scipy.cluster.hierarchy import DisjointSet
 
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.devices import DEVICES
@@ -18,72 +23,58 @@ from framecost.bench.host.load import CpuReading
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.records import statistics
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import SLICES, WHOLE_CALLS, Timing
-from framecost.bench.timing import contestant
-from framecost.bench.timing.contestant import Seat, SharedWorker
+from framecost.bench.records.measurements import SLICES, WHOLE_CALLS, Setup, Timing
+from framecost.bench.records.scaling import levelled
+from framecost.bench.timing import shared_worker, timed_case
+from framecost.bench.timing.clock_check import SlicedWorker, slices_are_true, slices_may_have_caused
+from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.rare_costs import all_uneven
+from framecost.bench.timing.ratios import log_ratio
+from framecost.bench.timing.shared_worker import Seat, SharedWorker
 from framecost.bench.timing.stopwatch import wait_for_threads_to_sleep
-from framecost.bench.timing.timings import TurnsTaken, levelled
-from framecost.bench.timing.turns import Runner, alternate, log_ratio
-from framecost.bench.workers.terms import CaseFailure
+from framecost.bench.timing.timings import Traits, TurnsTaken
+from framecost.bench.timing.turns import Runner, alternate
+from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 
-_FIRST_CASES = 4
-# An interval should tell the time that a case adds to within this share of it.
-_OF_THE_DIFFERENCE = 0.25
 _WATCHED_CALLS = 2
+_FEWEST_SHARED_TURNS = 2
+# In one process a few calls settle a ratio, so it samples for this share of the time, and more processes fit.
+_SHARED_SAMPLING = 0.5
 _MOST_BUILDERS = 8
+# A shared machine keeps its speed for about a second, so longer calls than this are better compared in slices.
+_LONGEST_SHARED_CALL_S = 0.4
+_EXCLUSIVE_GPU = "Only one process may hold this GPU, so the cases took turns in one worker."
 
 
-@dataclass(frozen=True)
-class Effort:
-    """How long cases are timed, and how narrow their intervals should get.
-
-    A case gets at least `min_processes`, which each sample for `sample_s`, and more until it is within `precision`.
-    A ratio near 1 aims finer, down to `close_precision`. A round's budget is `seconds_per_case` for each of its first
-    cases, and `seconds_per_further_case` for each of the rest. Ratios may take `patience` times the budget.
-    A number of live streams is confirmed for `live_s`, and at most `streams_per_core` are tried.
-    """
-
-    min_processes: int
-    sample_s: float
-    precision: float
-    seconds_per_case: float
-    close_precision: float | None = None
-    seconds_per_further_case: float = 0
-    patience: float = 1
-    live_s: float = 0
-    streams_per_core: int = 1
-
-    def budget_s(self, cases: int) -> float:
-        first = min(cases, _FIRST_CASES)
-        return first * self.seconds_per_case + (cases - first) * self.seconds_per_further_case
-
-    def aim(self, log_ratio: float) -> float:
-        """The half-width that the interval of this ratio should reach."""
-        return min(self.precision, max(self.close_precision or self.precision, _OF_THE_DIFFERENCE * abs(log_ratio)))
+class StartWorker(Protocol):
+    def __call__(self, case: Case, environment: Mapping[str, str] | None = None) -> Worker: ...
 
 
-EFFORTS = {
-    "quick": Effort(3, 0.1, 0.10, seconds_per_case=1.5, seconds_per_further_case=0.5, live_s=1, streams_per_core=4),
-    "normal": Effort(
-        4,
-        0.3,
-        0.05,
-        6.5,
-        close_precision=0.005,
-        seconds_per_further_case=0.7,
-        patience=3.3,
-        live_s=3,
-        streams_per_core=24,
-    ),
-    "careful": Effort(
-        8, 1, 0.02, 30, close_precision=0.002, seconds_per_further_case=25, patience=1.5, live_s=15, streams_per_core=64
-    ),
-}
+def _unlimited_worker(case: Case, environment: Mapping[str, str] | None = None) -> Worker:
+    return Worker(case.threads, Limits(), case.device, environment)
+
+
+class Method(Enum):
+    """How the cases of a round take turns."""
+
+    # Each case has a process, which is paused in mid-call for the next.
+    SLICES = auto()
+    # Each case has a process, and its calls are not interrupted.
+    WHOLE_CALLS = auto()
+    # All cases are in one process, where they share a heap and threads. That makes their ratios vary less.
+    ONE_PROCESS = auto()
+
+
+class _ChangeMethod(Exception):
+    """Ends a generation whose method does not suit its cases. Its samples are dropped."""
+
+    def __init__(self, method: Method) -> None:
+        self.method = method
 
 
 class Round:
-    """Cases that are timed together. Each generation starts a fresh process for every case, and they take turns.
+    """Cases that are timed together. In each generation they get fresh processes, and take turns.
 
     `baselines` maps each case of the round to the one that it is compared with, if any, which is timed too.
     `control` is a case that other rounds time as well. `exports` holds the files that other runtimes load.
@@ -93,76 +84,67 @@ class Round:
         self,
         baselines: Mapping[Case, Case | None],
         effort: Effort,
-        start_worker: Callable[[Case], Worker],
+        start_worker: StartWorker = _unlimited_worker,
         clock: Callable[[], float] = time.monotonic,
         control: Case | None = None,
         exports: Path | None = None,
     ) -> None:
-        self.effort, self.clock, self.exports = effort, clock, exports
-        is_exclusive = any(DEVICES[device].is_exclusive() for device in {case.device for case in baselines})
-        self.start_worker: Callable[[Case], Worker | Seat] = (
-            SharedWorker(start_worker).seat if is_exclusive else start_worker
-        )
+        self.effort = effort
+        self.start_worker = start_worker
+        self.clock = clock
         self.control = control
+        self.exports = exports
         self.baselines = dict.fromkeys(filter(None, [control, *baselines.values()])) | dict(baselines)
+        # A case that fails is taken out of these.
         self.timings = {case: TurnsTaken() for case in self.baselines}
         self.workers: dict[Case, Worker | Seat] = {}
-        self.budget_s = effort.budget_s(len(self.baselines.keys() - {control}))
         self.generations = 0
-        # All or none, as the two ways have different clocks. A lone case has nothing to alternate with.
-        self.in_slices = len(self.baselines) > 1
+        self.is_exclusive = any(DEVICES[device].is_exclusive() for device in {case.device for case in baselines})
+        # The first generation chooses the method, once it has seen the cases run.
+        self.method = Method.ONE_PROCESS if self.is_exclusive else None
 
     def run(
         self,
         progress: Callable[[float], None] = lambda share: None,
         on_failure: Callable[[Case, CaseFailure], None] = lambda case, failure: None,
     ) -> dict[Case, Timing]:
-        """Time the cases. One that fails goes to `on_failure` at once, and has no timing."""
+        """Time the cases. One that fails goes to `on_failure` at once, and has no timing.
+
+        The number of generations depends on the budget alone. Stopping when an interval first looks narrow would
+        favour the samples that agree by chance, and the intervals would cover less than they claim.
+        """
         self.on_failure = on_failure
-        start, fewest = self.clock(), self.effort.min_processes
-        cases = [case for case in self.timings if case != self.control]
+        start = self.clock()
+        budget_s = self.effort.budget_s(len(self._measured()))
+        fewest, most = self.effort.min_processes, max(self.effort.min_processes, self.effort.max_processes)
         with TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as self.compiler_caches:
-            while cases := self._alive(cases):
+            while self._measured():
                 began = self.clock()
-                self._generation(cases)
+                try:
+                    self._generation()
+                except _ChangeMethod as change:
+                    self.method = change.method
+                    continue
                 self.generations += 1
                 spent_s = self.clock() - start
-                progress(min(self.generations / fewest, spent_s / (self.effort.patience * self.budget_s)))
-                if self.generations >= fewest:
-                    cases = self._going_on(self._alive(cases), spent_s + self.clock() - began)
-        return {case: self._result(case) for case in self.timings if case != self.control}
+                progress(min(self.generations / fewest, max(spent_s / budget_s, self.generations / most)))
+                has_time = spent_s + (self.clock() - began) <= budget_s
+                if self.generations >= (most if has_time else fewest):
+                    break
+        return {case: self._result(case) for case in self._measured()}
 
-    def _alive(self, cases: Iterable[Case | None]) -> list[Case]:
-        return [case for case in cases if case and case in self.timings]
-
-    def _with_yardsticks(self, cases: list[Case]) -> list[Case]:
-        return self._alive(dict.fromkeys([self.control, *map(self.baselines.get, cases), *cases]))
+    def _measured(self) -> list[Case]:
+        """The cases that have not failed, without the control."""
+        return [case for case in self.timings if case != self.control]
 
     def _baseline(self, case: Case) -> Case | None:
         """The other case that this one is compared with, unless that has failed."""
         baseline = self.baselines[case]
         return baseline if baseline != case and baseline in self.timings else None
 
-    def _going_on(self, cases: list[Case], next_end_s: float) -> list[Case]:
-        """The cases that need another process, and have time for it.
-
-        Times are only comparable if they are of the same generations, so for a time's sake all go on, or none.
-        """
-        effort, paired = self.effort, [case for case in cases if self._baseline(case)]
-        others = set(cases).difference(self._with_yardsticks(paired))
-        times = (statistics.latency(self.timings[case].samples())[1] for case in others)
-        if next_end_s <= self.budget_s and any(statistics.half_width(ends) > effort.precision for ends in times):
-            return cases
-
-        def is_wide(case: Case) -> bool:
-            ratio, ends = statistics.of_logs(self.timings[case].logs_over_baseline)
-            return statistics.half_width(ends) > effort.aim(math.log(ratio))
-
-        return list(filter(is_wide, paired)) if next_end_s <= effort.patience * self.budget_s else []
-
     def _result(self, case: Case) -> Timing:
         timings, baseline = self.timings[case], self._baseline(case)
-        timing = timings.result(generations=min(len(each.processes) for each in self.timings.values()))
+        timing = timings.result().adding(Setup(notes=[_EXCLUSIVE_GPU] if self.is_exclusive else []))
         if self.control in self.timings:
             timing.reference_ms = statistics.latency(self.timings[self.control].samples())[0]
             timing.reference_ratio, timing.reference_interval = statistics.of_logs(timings.logs_over_control)
@@ -170,120 +152,208 @@ class Round:
             ratio, interval = statistics.of_logs(timings.logs_over_baseline) if baseline else (1, (1, 1))
             timing = timing.but(latency_ratio=ratio, ratio_interval=interval)
             timing = timing.but(whole_call_ratio=ratio, whole_call_interval=interval)
-            timing.ratio_method = SLICES if self.in_slices else WHOLE_CALLS
-            if None not in (moving := (timing.movement_ms, self.timings[theirs].movement_ms())):
-                timing.extra_movement_ms = (moving[0] or 0) - (moving[1] or 0)
+            timing.ratio_method = SLICES if self.method is Method.SLICES else WHOLE_CALLS
+            their_movement_ms = self.timings[theirs].movement_ms()
+            if timing.movement_ms is not None and their_movement_ms is not None:
+                timing.extra_movement_ms = timing.movement_ms - their_movement_ms
         judged = timing.ratio_interval if baseline else timing.interval_ms
         timing.noisy = judged is not None and statistics.half_width(judged) > self.effort.precision
         return levelled(timing, self._result(baseline)) if baseline and self._baseline(baseline) != case else timing
 
-    def _generation(self, due: list[Case]) -> None:
-        cases = self._with_yardsticks(due)
-        self._device_load = max(DEVICES[name].share_in_other_use() for name in {case.device for case in cases})
+    def _generation(self) -> None:
+        devices = {case.device for case in self.timings}
+        self._device_load = max(DEVICES[name].share_in_other_use() for name in devices)
+        # The first to take memory gets other pages than the last, which can be worth several percent.
+        order = random.sample(list(self.timings), len(self.timings))
+        with self._fresh_workers(order):
+            self._each(self._warm_up, order)
+            self._each(self._watch, self._measured())
+            self._each(self._look_for_rare_costs, self._measured())
+            if self.method is None:
+                self._choose_method()
+            self._take_turns()
+            self._each(self._finish, self.timings)
+            if self.generations < self.effort.min_processes:
+                self._measure_ceilings()
+
+    @contextmanager
+    def _fresh_workers(self, cases: list[Case]) -> Iterator[None]:
+        """Start new processes, and build the cases in them."""
         with ExitStack() as stack:
+            shared = None
+            if self.method is Method.ONE_PROCESS:
+                shared = SharedWorker(self.start_worker(self._measured()[0], shared_worker.ENVIRONMENT))
             self.workers = {}
             for case in cases:
-                self.workers[case] = self.start_worker(case)
+                self.workers[case] = Seat(shared, case) if shared else self.start_worker(case)
                 stack.callback(self.workers[case].close)
             # Building is mostly one thread's work, and nothing is being timed yet.
             builders = ThreadPoolExecutor(min(usable_cores(), _MOST_BUILDERS))
             stack.callback(builders.shutdown, wait=False, cancel_futures=True)
-            # The first to take memory gets other pages than the last, which can be worth several percent.
-            order = random.sample(cases, len(cases))
-            built = {case: builders.submit(self.workers[case].call, contestant.enter, case) for case in order}
+            built = {case: builders.submit(self.workers[case].call, timed_case.build, case) for case in cases}
             self._each(lambda case: built[case].result(), cases)
-            self._each(self._warm_up, order)
-            self._each(self._watch, [case for case in cases if case != self.control])
-            self._take_turns(self._alive(due))
-            self._each(self._finish, cases)
-            if self.generations < self.effort.min_processes:
-                self._measure_ceilings([case for case in self._alive(cases) if case != self.control])
+            yield
             list(builders.map(lambda worker: worker.close(), self.workers.values()))
 
     def _warm_up(self, case: Case) -> None:
-        # Empty at first, so that the first compile is a whole one; later processes reuse it.
-        cache, timings = f"{self.compiler_caches}/{list(self.baselines).index(case)}", self.timings[case]
-        found = self.workers[case].call(
-            contestant.warm_up, cache, not timings.processes and case != self.control, self.exports
-        )
-        if not timings.processes:
+        # The cache is empty at first, so the first compile is a whole one. Later processes reuse it.
+        cache = f"{self.compiler_caches}/{list(self.baselines).index(case)}"
+        timings, worker = self.timings[case], self.workers[case]
+        is_first = timings.first_calls is None
+        found = worker.call(timed_case.warm_up, cache, is_first and case != self.control, self.exports)
+        if is_first:
             timings.first_calls = found
-            self.in_slices = self.in_slices and self.workers[case].call(contestant.can_be_sliced)
+            timings.traits = worker.call(timed_case.traits)
 
     def _watch(self, case: Case) -> None:
         seen = self.timings[case].watched
-        if len(seen) < _WATCHED_CALLS and (watched := self.workers[case].call(contestant.watch)):
+        if len(seen) < _WATCHED_CALLS and (watched := self.workers[case].call(timed_case.watch)):
             seen.append(watched)
 
-    def _seconds(self, case: Case, due: list[Case]) -> float:
-        """How long a case samples. A baseline's noise enters all its ratios, so its time grows with their root."""
-        ratios = sum(case in (self.control, self._baseline(each)) for each in due)
-        return self.effort.sample_s * math.sqrt(ratios or 1)
+    def _look_for_rare_costs(self, case: Case) -> None:
+        """Run a model from outside in a plain loop. One process with even calls shows that no cost returns in all."""
+        timings = self.timings[case]
+        if timings.traits.is_foreign and all_uneven(timings.loops):
+            timings.loops.append(
+                self.workers[case].call(timed_case.plain_loop, self.effort.loop_s, self.effort.loop_calls)
+            )
 
-    def _take_turns(self, due: list[Case]) -> None:
+    def _choose_method(self) -> None:
+        if len(self.timings) > 1 and _may_share_a_process({case: each.traits for case, each in self.timings.items()}):
+            # Resident memory is a figure of a process, so it is read now, while each case has its own.
+            self._each(self._read_memory, self.timings)
+            raise _ChangeMethod(Method.ONE_PROCESS)
+        can_be_sliced = len(self.timings) > 1 and all(each.traits.can_be_sliced for each in self.timings.values())
+        self.method = Method.SLICES if can_be_sliced else Method.WHOLE_CALLS
+        if can_be_sliced and not self._slices_are_true():
+            raise _ChangeMethod(Method.WHOLE_CALLS)
+
+    def _slices_are_true(self) -> bool:
+        """Check the clock of the cases, two at a time, so that both readings of a case are close in time."""
+
+        def sliced(case: Case, runner: Runner) -> SlicedWorker:
+            run_for: Callable[..., Any] = self.workers[case].run_for
+            uninterrupted_ms = partial(run_for, None, timed_case.uninterrupted_ms)
+            is_checked = self.timings[case].traits.needs_clock_check
+            return SlicedWorker(runner.run_for, runner.call_s, uninterrupted_ms if is_checked else None)
+
+        workers = [sliced(case, runner) for case, runner in self._runners().items()]
+        if len(workers) % 2:
+            workers.append(replace(workers[0], uninterrupted_ms=None))
+        try:
+            return all(slices_are_true(pair, self.clock) for pair in zip(workers[::2], workers[1::2], strict=True))
+        except CaseFailure:
+            # A failure that slices did not cause happens again in whole calls, and is reported there.
+            return False
+
+    def _runners(self) -> dict[Case, Runner]:
+        """Get the workers ready for their turns."""
         runners: dict[Case, Runner] = {}
 
         def start(case: Case) -> None:
             worker = self.workers[case]
-            call_s, fewest_turns = worker.call(contestant.start_turns, self.in_slices, self.generations)
+            call_s, fewest_turns = worker.call(timed_case.start_turns, self.method is Method.SLICES, self.generations)
             # The warm-up may have been one call, and a first call is slow.
             if earlier := self.timings[case].samples():
                 call_s = min(call_s, median(earlier[0]) / 1000)
-            run_for = partial(worker.run_for, job=contestant.take_turn)
-            runners[case] = Runner(run_for, call_s, fewest_turns, self._seconds(case, due))
+            # A baseline's noise enters all its ratios, so its time grows with the root of their number.
+            ratios = sum(case in (self.control, self._baseline(each)) for each in self._measured())
+            seconds = self.effort.sample_s * math.sqrt(max(1, ratios))
+            if self.method is Method.ONE_PROCESS:
+                fewest_turns = max(fewest_turns, _FEWEST_SHARED_TURNS)
+                seconds *= _SHARED_SAMPLING
+            runners[case] = Runner(partial(worker.run_for, job=timed_case.take_turn), call_s, fewest_turns, seconds)
 
-        self._each(start, self._with_yardsticks(due))
-        before = CpuReading.now()
-        alternate(list(runners.values()), self.in_slices, self.clock)
-        after = CpuReading.now()
-        after = replace(after, own_s=after.own_s + sum(t.cpu_s for runner in runners.values() for t in runner.turns))
+        self._each(start, self.timings)
+        return runners
+
+    def _groups(self) -> list[list[Case]]:
+        """The cases that alternate with each other. Whole calls are grouped by baseline, to stay close to its calls."""
+        if self.method is Method.SLICES or self.control:
+            return [list(self.timings)]
+        groups = DisjointSet(self.timings)
+        compared = {case: baseline for case in self.timings if (baseline := self._baseline(case))}
+        alone = [case for case in self.timings if case not in compared and case not in compared.values()]
+        for case, other in (*compared.items(), *pairwise(alone)):
+            groups.merge(case, other)
+        return [list(group) for group in groups.subsets()]
+
+    def _cpu_reading(self) -> CpuReading:
+        """The use of the cores so far, in which the workers' use counts as our own."""
+        reading = CpuReading.now()
+        return replace(reading, own_s=reading.own_s + sum(self.workers[case].cpu_s() for case in self.timings))
+
+    def _take_turns(self) -> None:
+        runners = self._runners()
+        in_slices = self.method is Method.SLICES
+        before = self._cpu_reading()
+        for group in self._groups():
+            alternate([runners[case] for case in group], in_slices, self.clock)
+        after = self._cpu_reading()
         for case, runner in runners.items():
+            if runner.failure and in_slices and slices_may_have_caused(runner.failure):
+                raise _ChangeMethod(Method.WHOLE_CALLS)
             if runner.failure:
                 self._fail(case, runner.failure)
-        for case in self._alive(runners):
-            timings, turns = self.timings[case], runners[case].turns
+        for case, timings in self.timings.items():
+            turns = runners[case].turns
             timings.processes.append(turns)
             timings.lost_shares.append(max(before.lost_share(after, case.threads), self._device_load))
-            if case in due and (baseline := self._baseline(case)):
-                timings.logs_over_baseline.append(log_ratio(turns, runners[baseline].turns))
+            if baseline := self._baseline(case):
+                timings.logs_over_baseline.append(log_ratio(turns, runners[baseline].turns, in_slices=in_slices))
             if self.control in self.timings:
-                timings.logs_over_control.append(log_ratio(turns, runners[self.control].turns))
+                timings.logs_over_control.append(log_ratio(turns, runners[self.control].turns, in_slices=in_slices))
+
+    def _read_memory(self, case: Case) -> None:
+        self.timings[case].memory.append(self.workers[case].call(timed_case.memory))
 
     def _finish(self, case: Case) -> None:
         timings, worker = self.timings[case], self.workers[case]
-        timings.flow_ms += filter(None, [worker.call(contestant.time_flow)])
-        timings.memory.append(worker.call(contestant.memory))
-        timings.setup = timings.setup.adding(worker.call(contestant.setup))
+        timings.flow_ms += filter(None, [worker.call(timed_case.time_flow)])
+        if self.method is not Method.ONE_PROCESS or self.is_exclusive:
+            self._read_memory(case)
+        timings.setup = timings.setup.adding(worker.call(timed_case.setup))
 
-    def _measure_ceilings(self, cases: list[Case]) -> None:
+    def _measure_ceilings(self) -> None:
         """Read the ceiling once for each way of running, in a worker whose peak memory has been read."""
         rates: dict[tuple[str, int, str], float] = {}
-        for case in (case for case in cases if case.runtime == "torch"):
+        for case in (case for case in self._measured() if case.runtime == "torch"):
             way = (case.device, case.threads, case.dtype)
             # A tight --max-memory may leave no room for the matrices, and the case is none the worse.
             with suppress(CaseFailure):
                 if way not in rates:
-                    rates[way] = self.workers[case].call(contestant.ceiling)
-                    self._quieten(case)
+                    rates[way] = self.workers[case].call(timed_case.ceiling)
+                    self._pause_worker(case)
                 self.timings[case].ceilings.append(rates[way])
 
-    def _quieten(self, case: Case) -> None:
+    def _pause_worker(self, case: Case) -> None:
         if not self.workers[case].pause():
             self.workers[case].call(wait_for_threads_to_sleep)
 
-    def _each(self, step: Callable[[Case], None], cases: list[Case]) -> None:
+    def _each(self, step: Callable[[Case], None], cases: Iterable[Case]) -> None:
         """Take the cases through a step, one at a time. A case that fails leaves the round."""
-        for case in filter(self.timings.__contains__, cases):
+        for case in filter(self.timings.__contains__, list(cases)):
             try:
                 step(case)
-                self._quieten(case)
+                self._pause_worker(case)
             except CaseFailure as failure:
                 self._fail(case, failure)
 
     def _fail(self, case: Case, failure: CaseFailure) -> None:
+        if self.method is Method.ONE_PROCESS and not self.is_exclusive:
+            # Another case may be the cause. In processes of their own, only the one that fails is lost.
+            raise _ChangeMethod(Method.WHOLE_CALLS)
         del self.timings[case]
         self.workers[case].close()
         self.on_failure(case, failure)
+
+
+def _may_share_a_process(traits: Mapping[Case, Traits]) -> bool:
+    """Whether the cases can be in one process without changing each other, and are short enough for whole calls."""
+    settings = {(case.threads, case.allocator) for case in traits}
+    return len(settings) == 1 and all(
+        each.can_share and each.call_s < _LONGEST_SHARED_CALL_S for each in traits.values()
+    )
 
 
 def rounds_of(

@@ -3,7 +3,6 @@
 Wherever a function takes `now`, that waits for the device and reads the clock.
 """
 
-import gc
 import math
 import os
 import time
@@ -22,7 +21,7 @@ from torch.profiler import ProfilerActivity, profile
 from framecost.bench.counting.dispatch import OperatorWatcher
 
 _SHORTEST_SAMPLE_S = 0.5e-3
-_WARM_UP_S = 0.1
+WARM_UP_S = 0.1
 _LONGEST_SPIN_MS = 300
 _ENTER, _LEAVE = "framecost enters ", "framecost leaves"
 
@@ -34,18 +33,6 @@ def wait_for_threads_to_sleep() -> None:
         time.sleep(0.005)
         if time.process_time() - before < 0.001:
             return
-
-
-@contextmanager
-def without_collection() -> Iterator[None]:
-    """Hold the garbage collector back, as its pauses are no part of a model's time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Sampler:
@@ -63,23 +50,22 @@ class Sampler:
         self.calls = 0
         self.typical_s = 0.0
 
-    def warm_up(self, *, slow_start: bool = False) -> None:
-        """Make the first calls, which choose kernels and grow the heap. After a `slow_start`, warming only begins."""
+    def warm_up(self, *, slow_start: bool = False, seconds: float = WARM_UP_S) -> None:
+        """Make the first calls, which choose kernels and grow the heap. With `slow_start`, one more comes first."""
         if slow_start:
             self._sample_s()
         times = [self._sample_s()]
-        while sum(times) < _WARM_UP_S:
+        while sum(times) < seconds:
             times.append(self._sample_s())
         self.typical_s = min(times)
         self.block = math.ceil(_SHORTEST_SAMPLE_S / self.typical_s)
 
-    def samples_ms(self, seconds: float) -> list[float]:
-        """At least one sample, and more until `seconds` have passed."""
-        with without_collection():
-            deadline = self.clock() + seconds
-            samples = [self._sample_s()]
-            while self.clock() < deadline:
-                samples.append(self._sample_s())
+    def samples_ms(self, seconds: float, at_least: int = 1) -> list[float]:
+        """Take `at_least` so many samples, and more until `seconds` have passed."""
+        deadline = self.clock() + seconds
+        samples = [self._sample_s() for _ in range(at_least)]
+        while self.clock() < deadline:
+            samples.append(self._sample_s())
         return [1000 * sample for sample in samples]
 
     def now(self) -> float:

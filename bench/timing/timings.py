@@ -1,20 +1,17 @@
 """What a round collects about one case, and the timing that follows from it."""
 
-import math
 from dataclasses import dataclass, field
 from statistics import median
-from typing import TypeVar
 
 import numpy as np
 
 from framecost.bench.records import statistics
 from framecost.bench.records.measurements import Setup, StageCost, Timing
+from framecost.bench.timing.rare_costs import PlainLoop, mean_with_rare_costs
 from framecost.bench.timing.turns import Turn
 
 # The system counts CPU time in ticks of 10 ms, so a smaller share cannot be told from none.
 BUSY_SHARE = 0.15
-_OTHER_TIMES = ("movement_ms", "conversion_ms", "extra_movement_ms", "flow_ms")
-Levelled = TypeVar("Levelled", bound=Timing)
 
 
 def p99(delays_ms: list[float]) -> float:
@@ -37,52 +34,25 @@ def _parts(calls: list[dict[str, float]], latency_ms: float) -> dict[str, StageC
     return {part: StageCost(latency_ms=latency_ms * share / sum(shares.values())) for part, share in shares.items()}
 
 
-def levelled(timing: Levelled, baseline: Timing) -> Levelled:
-    """Scale a case's times to its baseline's time multiplied by the ratio, so that the three figures agree.
-
-    Two medians from a drifting machine have a noisier quotient than the ratio, which compares moment by moment.
-    """
-    ratio, interval = timing.latency_ratio, timing.ratio_interval
-    if not (ratio and interval and timing.latency_ms and baseline.latency_ms and baseline.interval_ms):
-        return timing
-    latency_ms = ratio * baseline.latency_ms
-    factor = latency_ms / timing.latency_ms
-    margin = math.exp(math.hypot(*(math.log(high / low) / 2 for low, high in (interval, baseline.interval_ms))))
-    scaled = timing.but(
-        levelled_by=factor * (timing.levelled_by or 1),
-        latency_ms=latency_ms,
-        interval_ms=(latency_ms / margin, latency_ms * margin),
-        busy=timing.busy or baseline.busy,
-        samples_ms=[float(f"{factor * sample:.6g}") for sample in timing.samples_ms],
-        p90_ms=timing.p90_ms and factor * timing.p90_ms,
-    )
-    if timing.p99_ms and timing.sustainable_fps:
-        # The delays of paced frames hold queueing, which does not scale.
-        p99_ms = timing.p99_ms * (1 if timing.frames_arrived else factor)
-        scaled = scaled.but(p99_ms=p99_ms, sustainable_fps=timing.sustainable_fps / factor)
-    if timing.stages:
-        parts = {name: cost.but(latency_ms=factor * (cost.latency_ms or 0)) for name, cost in timing.stages.items()}
-        scaled = scaled.but(stages=parts)
-    if baseline.reference_ratio and baseline.reference_interval:
-        low, high = np.multiply(baseline.reference_interval, interval).tolist()
-        scaled = scaled.but(reference_ratio=ratio * baseline.reference_ratio, reference_interval=(low, high))
-    return scaled
-
-
-def levelled_across_rounds(timing: Levelled, baseline: Timing) -> Levelled:
-    """Level a case to a baseline from another round. The machine's speed differed there, so all its times scale."""
-    scaled = levelled(timing, baseline)
-    factor = (scaled.latency_ms or 1) / (timing.latency_ms or 1)
-    times = {name: factor * ms for name in _OTHER_TIMES if (ms := getattr(timing, name))}
-    return scaled.but(**times, ceiling_gmacs_per_s=timing.ceiling_gmacs_per_s and timing.ceiling_gmacs_per_s / factor)
-
-
 @dataclass(frozen=True)
 class Watched:
     """One call, seen operator by operator."""
 
     movement_ms: float
     conversion_ms: float
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a case's first calls have shown, as far as it decides how the case is timed."""
+
+    call_s: float = 0
+    # Some of its code is the user's or a zoo's, so its calls may do more than compute.
+    is_foreign: bool = False
+    can_be_sliced: bool = False
+    needs_clock_check: bool = False
+    # It changes nothing in its process that another case would feel.
+    can_share: bool = False
 
 
 @dataclass
@@ -95,7 +65,9 @@ class TurnsTaken:
     processes: list[list[Turn]] = field(default_factory=list)
     logs_over_baseline: list[float] = field(default_factory=list)
     logs_over_control: list[float] = field(default_factory=list)
-    first_calls: Timing = field(default_factory=Timing)
+    first_calls: Timing | None = None
+    traits: Traits = field(default_factory=Traits)
+    loops: list[PlainLoop] = field(default_factory=list)
     watched: list[Watched] = field(default_factory=list)
     lost_shares: list[float] = field(default_factory=list)
     flow_ms: list[float] = field(default_factory=list)
@@ -103,18 +75,20 @@ class TurnsTaken:
     ceilings: list[float] = field(default_factory=list)
     setup: Setup = field(default_factory=Setup)
 
-    def samples(self, generations: int | None = None) -> list[list[float]]:
-        return [[sample for turn in turns for sample in turn.samples_ms] for turns in self.processes[:generations]]
+    def samples(self) -> list[list[float]]:
+        return [[sample for turn in turns for sample in turn.samples_ms] for turns in self.processes]
 
     def movement_ms(self) -> float | None:
         # The best, as these are short and one stall would be most of a pass.
         return min((watched.movement_ms for watched in self.watched), default=None)
 
-    def result(self, generations: int) -> Timing:
-        """The case's timing, without its ratios. The samples are those of the first `generations`."""
-        groups, turns = self.samples(generations), [turn for turns in self.processes[:generations] for turn in turns]
-        parts = (self.setup, self.first_calls, statistics.typical_memory(self.memory))
+    def result(self) -> Timing:
+        """The case's timing, without its ratios."""
+        groups = self.samples()
+        turns = [turn for turns in self.processes for turn in turns]
+        parts = (self.setup, self.first_calls or Timing(), statistics.typical_memory(self.memory))
         timing = statistics.timing_of(groups).adding(*parts)
+        timing.mean_ms = mean_with_rare_costs(self.loops, timing.latency_ms)
         timing.p90_ms = float(np.percentile(np.concatenate(groups), 90))
         timing.busy = median(self.lost_shares) > BUSY_SHARE
         timing.flow_ms = median(self.flow_ms) if self.flow_ms else None

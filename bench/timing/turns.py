@@ -1,23 +1,14 @@
 """Workers take turns at the machine, so that changes in its speed fall on all alike. Rounds and the gate share this."""
 
-import math
 import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from statistics import median, median_low
-
-import numpy as np
-from numpy.typing import NDArray
-from scipy.ndimage import uniform_filter1d
 
 from framecost.bench.workers.terms import CaseFailure
 
 # A shared machine keeps its speed for about a second. Shorter slices would follow it better, but each costs a switch.
 SLICE_S = 0.015
-_MOMENTS = 2001
-# A call or a moment's ratio this far from the median is a stall, or a cost of few calls.
-_UNTYPICAL_CALL, _UNTYPICAL_MOMENT = math.log(2), math.log(1.25)
 
 
 @dataclass(frozen=True)
@@ -38,7 +29,6 @@ class Turn:
 
     samples_ms: list[float]
     span: tuple[float, float]
-    cpu_s: float = 0
     page_faults: float = 0
     arrivals: Arrivals | None = None
     # The time in each part of a video-language model, call by call.
@@ -99,41 +89,3 @@ def alternate(runners: Sequence[Runner], in_slices: bool, clock: Callable[[], fl
         due[pace] = pace.due(random.random())
         if pace.is_done():
             del due[pace]
-
-
-def _rates_at(moments: NDArray[np.float64], turns: Sequence[Turn], window_s: float) -> NDArray[np.float64]:
-    """The calls a millisecond in the nearest turn to each moment, averaged over `window_s` if turns are shorter."""
-    starts, ends = np.array([turn.span for turn in turns]).T
-    rates = np.array([1 / median(turn.samples_ms) for turn in turns])
-    nearest = rates[np.searchsorted((ends[:-1] + starts[1:]) / 2, moments)]
-    share = min(1, (window_s - _mean_span_s(turns)) / (moments[-1] - moments[0] or 1))
-    return np.asarray(uniform_filter1d(nearest, 1 + 2 * int(share * _MOMENTS / 2), mode="reflect"))
-
-
-def _mean_span_s(turns: Sequence[Turn]) -> float:
-    return sum(turn.span[1] - turn.span[0] for turn in turns) / len(turns)
-
-
-def _typical(turns: Sequence[Turn]) -> list[Turn]:
-    times = [median(turn.samples_ms) for turn in turns]
-    middle = median_low(times)
-    return [turn for turn, ms in zip(turns, times, strict=True) if abs(math.log(ms / middle)) < _UNTYPICAL_CALL]
-
-
-def log_ratio(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
-    """The log of one runner's time over another's: the mean, over typical moments, of what the two took just then.
-
-    A long call averages over the machine's changes, so the shorter calls are averaged over as long.
-    """
-    own, theirs = _typical(own), _typical(theirs)
-    # While both were under way, or else between the two.
-    _, start, end, _ = sorted(moment for turns in (own, theirs) for moment in (turns[0].span[0], turns[-1].span[1]))
-    moments, window_s = np.linspace(start, end, _MOMENTS), max(_mean_span_s(own), _mean_span_s(theirs))
-    own_rates, their_rates = (_rates_at(moments, turns, window_s) for turns in (own, theirs))
-    logs = np.log(their_rates / own_rates)
-    # The median is over calls: a slow one fills more moments, so each of them counts for less.
-    order = np.argsort(logs)
-    calls = (own_rates * their_rates)[order].cumsum()
-    middle = logs[order][np.searchsorted(calls, calls[-1] / 2)]
-    # A change of speed falls into the two's calls at different moments. That cancels in a mean, but not in a median.
-    return float(logs[np.abs(logs - middle) < _UNTYPICAL_MOMENT].mean())

@@ -35,6 +35,8 @@ def serve(
     global stops
     stops = own_stops
     gc.enable()
+    # A worker inherits the start method that made it. A model's own processes get the platform's default.
+    multiprocessing.set_start_method(None, force=True)
     os.setsid()
     _die_with_parent()
     # Standard output is for results, whatever a model prints.

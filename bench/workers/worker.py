@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from multiprocessing import forkserver, resource_tracker, util
 from multiprocessing.connection import wait
@@ -15,12 +15,18 @@ from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar, cast
 from unittest.mock import patch
 
+import psutil
+
 from framecost.bench.workers.terms import CaseFailure, Limits
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _LONGEST_SOCKET_FOLDER = 60
-_ASLEEP_POLL_S, _STOPPING_POLL_S, _LONGEST_STOPPING_S = 0.002, 2e-5, 0.1
+_ASLEEP_POLL_S = 0.002
+_LONGEST_SLEEP_IN_A_SLICE_S = 0.1
+_STOPPING_POLL_S = 2e-5
+_LONGEST_STOPPING_S = 0.1
+_PLAIN_IMPORTS = "framecost.bench.workers.plain_imports"
 # On macOS the system's libraries can crash after a fork, and a forked process cannot use the GPU.
 START_METHOD = "spawn" if sys.platform == "darwin" else "forkserver"
 # The module that every worker starts with, which is the first that was asked for.
@@ -40,7 +46,7 @@ def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.runs
     if START_METHOD == "spawn":
         return
     zoos = [module for prefix, module in ZOOS.items() if any(name.startswith(prefix) for name in names)]
-    multiprocessing.set_forkserver_preload([f"{__package__}.no_collection", *zoos, preload])
+    multiprocessing.set_forkserver_preload([f"{__package__}.collector", *zoos, _PLAIN_IMPORTS, preload])
     # Workers end by being killed. The tracker frees the locks that torch.compile made, and need not say so.
     with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
         resource_tracker.ensure_running()
@@ -55,7 +61,9 @@ def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.runs
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _serve(preload: str, *args: Any) -> None:
+def _serve(preload: str, environment: Mapping[str, str], *args: Any) -> None:
+    os.environ.update(environment)
+    import_module(_PLAIN_IMPORTS)
     import_module(preload)
     # Imported here so that a parent can start the server before it spends seconds on torch itself.
     from framecost.bench.workers.serving import serve
@@ -66,7 +74,9 @@ def _serve(preload: str, *args: Any) -> None:
 class Worker:
     """Runs functions in a process of its own. After a crash or a timeout it is closed."""
 
-    def __init__(self, threads: int, limits: Limits, device: str = "cpu") -> None:
+    def __init__(
+        self, threads: int, limits: Limits, device: str = "cpu", environment: Mapping[str, str] | None = None
+    ) -> None:
         start_server()
         self.timeout_s = limits.timeout_s
         self.closed = False
@@ -77,7 +87,8 @@ class Worker:
         # Elsewhere a stopped worker would outlive its parent, and a device's driver may need its threads.
         self._stops = context.RawArray("d", 2) if sys.platform == "linux" and device == "cpu" else None
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(_preload, theirs, threads, limits, device, self._stops))
+        arguments = (_preload, environment or {}, theirs, threads, limits, device, self._stops)
+        self._process = context.Process(target=_serve, args=arguments)
         self._process.start()
         theirs.close()
 
@@ -97,8 +108,12 @@ class Worker:
                 self._connection.send(request)
                 self._left_s = self.timeout_s
             has_answered = self._answers_within(seconds or self.timeout_s)
-            # A sleep would run on through a pause, and so go unseen.
+            slice_end = time.perf_counter()
+            # A sleeping worker is not paused, because its sleep would run out unseen during the pause.
             while not has_answered and (seconds is None or self._state() in "SD"):
+                if seconds and time.perf_counter() - slice_end > _LONGEST_SLEEP_IN_A_SLICE_S:
+                    self.close()
+                    raise CaseFailure("error", "It waits for something that a paused worker may hold.")
                 has_answered = self._answers_within(_ASLEEP_POLL_S)
             if not has_answered:
                 return None
@@ -128,6 +143,16 @@ class Worker:
         with contextlib.suppress(OSError):
             return chr(Path(f"/proc/{self._process.pid}/stat").read_bytes().rpartition(b") ")[2][0])
         return "gone"
+
+    def cpu_s(self) -> float:
+        """The processor time that the worker has used so far, with the processes that its model started."""
+        total = 0.0
+        with contextlib.suppress(psutil.Error):
+            own = psutil.Process(self._process.pid)
+            for process in (own, *own.children(recursive=True)):
+                times = process.cpu_times()
+                total += times.user + times.system + times.children_user + times.children_system
+        return total
 
     def pause(self) -> bool:
         """Stop all its threads until the next call, so that they take no time from others. Returns whether it could."""

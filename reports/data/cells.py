@@ -75,6 +75,7 @@ METRICS = {
     metric.field: metric
     for metric in [
         Metric("latency_ms", "Latency (ms)", "timed", interval_field="interval_ms"),
+        Metric("mean_ms", "Mean (ms)", "timed"),
         Metric("p90_ms", "p90 (ms)", "timed"),
         Metric("flow_ms", "Flow (ms)"),
         Metric("flow_macs", "Flow GMACs", "counted", 1e9, digits=4),
@@ -137,7 +138,8 @@ def plain_columns(fields: Iterable[str]) -> Columns[Record]:
 
     def marks(record: Record) -> str:
         withheld = f"time {WITHHELD}" if "latency" in record.doubts else None
-        return ", ".join(filter(None, [*flags(record), record.slow_kernel, withheld]))
+        uneven = f"mean {METRICS['mean_ms'].in_full(record)} ms" if record.mean_ms else None
+        return ", ".join(filter(None, [*flags(record), uneven, record.slow_kernel, withheld]))
 
     columns: Columns[Record] = {}
     for metric in map(METRICS.__getitem__, fields):
@@ -214,8 +216,13 @@ def busy(record: Record) -> str:
     return " (busy)" if record.busy else ""
 
 
+def mean(record: Record) -> str:
+    """The remark on a latency that leaves out a cost of few calls."""
+    return f" (mean {number(record.mean_ms)})" if record.mean_ms else ""
+
+
 def latency_marks(record: Record) -> str:
-    return kernel(record) + busy(record)
+    return mean(record) + kernel(record) + busy(record)
 
 
 def flags(record: Record) -> list[str]:

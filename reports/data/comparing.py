@@ -1,4 +1,4 @@
-"""The comparisons of rows, on which every finding rests. Times from different rounds allow for drift."""
+"""The comparisons of rows, on which every finding rests."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from framecost.reports.data.naming import group
 
 _SAME_MEASUREMENT = 1.01
 CROSSES = "†"
-CROSSING_NOTE = f"{CROSSES} crosses rounds, and is corrected for drift where the rounds share a control case."
+CROSSING_NOTE = f"{CROSSES} crosses rounds, between which the machine's speed may have changed."
 
 
 class Time(NamedTuple):
@@ -38,42 +38,30 @@ def mark(*records: Record) -> str:
     return f" {CROSSES}" if crosses_rounds(records) else ""
 
 
-def comparable(records: Sequence[Record]) -> list[Time]:
-    """The times of timed records from one machine: as measured within a round, and else at the typical speed.
-
-    Across rounds each is its ratio to the control case, with that ratio's interval, times the typical control.
-    """
-    controls = [record.reference_ms for record in records if record.reference_ms]
-    if len({round_of(record) for record in records}) < 2 or len(controls) < len(records):
-        return [Time(r.latency_ms or 0, *(r.interval_ms or (0, 0))) for r in records]
-    typical = median(controls)
-    return [
-        Time(*(typical * part for part in (r.reference_ratio or 0, *(r.reference_interval or (0, 0))))) for r in records
-    ]
+def time_of(record: Record) -> Time:
+    """A timed record's latency, with the ends of its interval. A record of pytest's has no interval."""
+    assert record.latency_ms is not None
+    return Time(record.latency_ms, *(record.interval_ms or record.quartiles_ms or (record.latency_ms,) * 2))
 
 
 def plotted(records: Sequence[Record], metric: Metric) -> dict[int, Time]:
-    """Each known figure with its interval, by its record's id. Latencies are comparable within a machine."""
-    known = [record for record in records if metric.of(record)]
+    """Each known figure with its interval, by its record's id."""
     found: dict[int, Time] = {}
-    if metric is LATENCY:
-        for members in group(known, lambda record: (record.column, record.device)).values():
-            found.update(zip(map(id, members), comparable(members), strict=True))
-        return found
-    for record in known:
+    for record in records:
         figure = metric.figure(record)
-        middle = figure.value or 0
-        found[id(record)] = Time(middle, *(figure.interval or (middle, middle)))
+        if figure.value:
+            found[id(record)] = Time(figure.value, *(figure.interval or (figure.value, figure.value)))
     return found
 
 
 def total_time(record: Record) -> Time:
-    """A timed record's latency as measured, with any optical flow."""
-    return Time(*map(record.with_flow, (record.latency_ms or 0, *(record.interval_ms or (0, 0)))))
+    """A timed record's latency, with any optical flow."""
+    return Time(*map(record.with_flow, time_of(record)))
 
 
 def _process_medians(record: Record) -> list[float]:
-    sizes = record.samples_per_process
+    """The median of each process. A file from --benchmark-save keeps no samples, and so has none."""
+    sizes = record.samples_per_process if record.samples_ms else []
     return [median(record.samples_ms[end - size : end]) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
@@ -117,7 +105,7 @@ def compare(first: Record, second: Record, metric: Metric = LATENCY, *, any_inpu
         return Comparison(ratio, _sign(ratio / slack, ratio * slack))
     if paired := _paired_ratio(first, second):
         return Comparison(paired[0], _sign(*paired[1]), paired[1])
-    a, b = comparable([first, second])
+    a, b = time_of(first), time_of(second)
     # Other work may have slowed the slower one.
     sign = 1 if a.low > b.high and not first.busy else -1 if b.low > a.high and not second.busy else 0
     return Comparison(a.middle / b.middle, sign)
@@ -155,7 +143,7 @@ def quotient_of(first: Record, second: Record, metric: Metric = LATENCY) -> floa
 def wrongly_ranked(members: Sequence[Record]) -> list[tuple[Record, Record]]:
     """Find pairs whose first has fewer macs, yet is slower. Across rounds, each case gets only its worst pair."""
     candidates = [pair for same in group(members, round_of).values() for pair in itertools.permutations(same, 2)]
-    by_macs = sorted(zip(members, comparable(members), strict=True), key=lambda each: -(each[0].macs or 0))
+    by_macs = sorted(zip(members, map(time_of, members), strict=True), key=lambda each: -(each[0].macs or 0))
     fastest = by_macs[0]
     for _, equals in itertools.groupby(by_macs, lambda each: each[0].macs):
         tied = list(equals)

@@ -32,7 +32,13 @@ from framecost.reports.sections import provenance
 
 _MOST_POINTS, _MOST_COMMITS = 5, 2
 COUNT_WORDS = {"params": "parameters", "macs": "macs", "bytes_moved": "bytes moved"}
-_QUANTITIES = {"counts": "counts", "time": "time", "memory": "peak memory", "resident": "resident memory"}
+_QUANTITIES = {
+    "counts": "counts",
+    "time": "time",
+    "mean": "the mean call",
+    "memory": "peak memory",
+    "resident": "resident memory",
+}
 _READINGS = {"up": "up", "down": "down", "unchanged": "no step", "inconclusive": "unclear"}
 
 
@@ -73,7 +79,7 @@ def _change(finding: Finding | None) -> str:
 
 
 def _verdict(gate: Gate) -> str:
-    also_larger = gate.verdict == "slower" and set(gate.increases) - {"time"}
+    also_larger = gate.verdict == "slower" and set(gate.increases) - {"time", "mean"}
     return gate.verdict + (" and larger" if also_larger else "") + (", accepted" if gate.accepted else "")
 
 
@@ -86,6 +92,8 @@ def _table(rows: Sequence[_Row]) -> Table:
     if any(gate.time for _, gate in rows):
         columns["Time"] = lambda row: _change(row.gate.time)
         columns["Time (ms)"] = _Row.times
+        if any(gate.mean for _, gate in rows):
+            columns["Mean call"] = lambda row: _change(row.gate.mean)
         columns["Pairs"] = lambda row: exact(len(row.record.samples_per_process) or None)
         columns["Peak memory (MB)"] = lambda row: row.before_and_after("peak_memory_mb")
     columns |= {COUNT_WORDS[name].capitalize(): partial(_Row.count_change, field=name) for name in EXACT_METRICS}
@@ -96,6 +104,8 @@ def _doubt(gate: Gate) -> str:
     if gate.time and gate.time.verdict == "inconclusive":
         ruled_out = share(gate.time.interval[1] - 1, 1)
         return f"Undecided when the time ran out. A slowdown of more than {ruled_out} is ruled out. Raise --max-time."
+    if gate.mean and gate.mean.may_be_up():
+        return f"Its mean call may have grown: {_change(gate.mean)}. Raise --max-time."
     return f"Its peak memory may have grown: {_change(gate.memory)}. Raise --max-time."
 
 
@@ -109,7 +119,9 @@ def remarks(records: Sequence[Record]) -> list[str]:
         elif "memory" in gate.increases:
             notes.append(f"The process's resident peak grew: {row.before_and_after('resident_mb')} MB.")
         is_located = any(part.quantity == "ms" for part in gate.grown)
-        if gate.verdict == "slower" and record.runtime == "torch" and not is_located:
+        if "mean" in gate.increases and record.mean_ms:
+            notes.append(f"Some of its calls are slow in every process, so the mean is {number(record.mean_ms)} ms.")
+        if "time" in gate.increases and record.runtime == "torch" and not is_located:
             notes.append("No single layer or operator stands out.")
         if gate.verdict == "inconclusive" and "latency" not in record.doubts:
             notes.append(_doubt(gate))
@@ -172,7 +184,7 @@ def _step(step: Step, search: Searched, quantity: str) -> str:
 
 
 def _sentences(gate: Gate, search: Searched, found: Conclusion) -> list[str]:
-    grew = "slower" if found.quantity == "time" else f"larger in {_QUANTITIES[found.quantity]}"
+    grew = "slower" if found.quantity in ("time", "mean") else f"larger in {_QUANTITIES[found.quantity]}"
     if found.kind == "elsewhere":
         return [
             f"{gate.name} is {grew} than {gate.revision}, but not than the commit where this branch left it. So "
@@ -255,7 +267,11 @@ def _in_a_sentence(row: _Row) -> str:
     """A case's verdict, with what changed, and the part that grew the most."""
     record, gate = row
     changes = [f"{_change(gate.time)} in time"] if gate.time else []
-    changes += [f"{_change(gate.memory)} in peak memory"] if gate.memory and "memory" in gate.increases else []
+    changes += [f"{_change(gate.mean)} in the mean call"] if gate.mean else []
+    if gate.memory and gate.memory.verdict == "up":
+        changes.append(f"{_change(gate.memory)} in peak memory")
+    elif "memory" in gate.increases:
+        changes.append(f"{row.before_and_after('resident_mb')} MB in resident memory")
     counts = {word: row.count_change(name) for name, word in COUNT_WORDS.items()}
     changes += [f"{amount} {word}" for word, amount in counts.items() if amount not in ("same", MISSING)]
     figures = f", {listed(changes, len(changes))}" if changes else ""

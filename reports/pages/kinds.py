@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from framecost.bench.records.record import Record
 from framecost.errors import InputError
+from framecost.reports.data.drift import corrected_for_drift
 from framecost.reports.data.joining import knowing_their_baselines, with_one_label_each
 from framecost.reports.data.naming import told_apart
 from framecost.reports.formats.document import Report
@@ -74,7 +75,10 @@ def report_of(records: Sequence[Record], view: View | None = None) -> Report:
     """Make the page that shows every record, or refuse. Joined runs, chosen views and drafts get a sweep's page."""
     # A stored record may hold a figure that is withheld today.
     view, records = view or View(), knowing_their_baselines(with_one_label_each([r.withheld() for r in records]))
-    if any(record.finished_stages is not None for record in records):
+    records = corrected_for_drift(records)
+    # A profile that failed has nothing for its own page, and a sweep's page gives the cause.
+    has_no_profile = any(record.run.kind == "profile" and record.profile is None for record in records)
+    if has_no_profile or any(record.finished_stages is not None for record in records):
         return sweep_report(records, view)
     names = list(dict.fromkeys(record.run.kind.partition(" ")[0] for record in records))
     is_papers = names[0] in _BECOME_A_PAPERS and any(r.views or r.accuracy is not None for r in records)

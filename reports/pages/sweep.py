@@ -38,7 +38,7 @@ GATE_TIMING = (
     "Latency is the gate's, for the working tree: it includes any optical flow, and on one thread it is CPU time."
 )
 _CASE_METRICS = (
-    *("params", "macs", "elementwise_ops", "latency_ms", "p90_ms", "flow_ms", "flow_macs"),
+    *("params", "macs", "elementwise_ops", "latency_ms", "mean_ms", "p90_ms", "flow_ms", "flow_macs"),
     *("clips_per_s", "frames_per_s", "gmacs_per_s", "movement_share", "ceiling_share", "latency_ratio"),
     *("peak_memory_mb", "resident_mb", "output_error", "compile_s"),
 )
@@ -97,12 +97,17 @@ def _cases(records: Sequence[Record], axes: Axes, ablated: Sequence[Ablation]) -
 
 def _rounds(records: Sequence[Record]) -> list[Block]:
     rounds = list(group((record for record in records if record.reference_ms), round_of).values())
-    rows = [[str(each[0].round), each[0].column, str(len(each)), number(each[0].reference_ms)] for each in rounds]
+    columns: Columns[list[Record]] = {
+        "Round": lambda members: str(members[0].round),
+        "Machine": lambda members: members[0].column,
+        "Cases": lambda members: str(len(members)),
+        "Control (ms)": lambda members: number(members[0].reference_ms),
+        "Times multiplied by": lambda members: number(members[0].drift_factor or 1),
+    }
     caption = (
         "The control case is ResNet-18 on two frames of 112 × 112, timed in every round. Its changes are the drift."
     )
-    table = Table("rounds", ["Round", "Machine", "Cases", "Control (ms)"], rows, caption)
-    return section("Rounds", table) if crosses_rounds(records) else []
+    return section("Rounds", table_of("rounds", rounds, columns, caption)) if crosses_rounds(records) else []
 
 
 def _by_model(records: Sequence[Record], axes: Axes) -> list[Record]:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import LATENCY, MACS, PARAMS, RATIO, Metric, main_metric
-from framecost.reports.data.comparing import crosses_rounds, plotted
+from framecost.reports.data.comparing import plotted
 from framecost.reports.data.figures import exact
 from framecost.reports.data.naming import Axes, group, model_name, rank, value
 from framecost.reports.data.words import listed, sentences
@@ -58,7 +58,7 @@ def _draw(ablation: Ablation, series: dict[str, list[Record]], figure: Figure) -
         lines.append(Line((name or model_name(members[0])) + cells.caveats(members), members[0], points))
     ends = draw_lines(axes, lines)
     title = f"Time over {cells.baseline(shown[0])}'s" if metric is RATIO else metric.title
-    title += ", corrected for drift" if metric.timed and crosses_rounds(shown) else ""
+    title += ", corrected for drift" if metric.timed and any(record.drift_factor for record in shown) else ""
     axes.set(xlabel=plain(along), ylabel=plain(title, 30))
     axes.set_xticks(range(len(places)), [plain(place, 12) for place in places])
     axes.set_ylim(bottom=None if metric is RATIO else 0)

@@ -1,5 +1,6 @@
 """What is fast enough: the longest clip that fits a budget, and the streams that keep up with their frames."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -59,8 +60,10 @@ class Budget:
     mb: float | None
 
     def _is_uncertain(self, record: Record) -> bool:
+        if not self.ms or record.p99_ms or record.latency_ms is None:
+            return False
         _, low, high = total_time(record)
-        return bool(self.ms and not record.p99_ms and low <= self.ms < high)
+        return low <= self.ms < high
 
     def _time(self, record: Record, unit: str = "") -> str:
         qualifier = " (p99)" if record.p99_ms else " (uncertain)" if self._is_uncertain(record) else ""
@@ -85,7 +88,7 @@ class Budget:
     def _fit(self, name: str, members: Sequence[Record]) -> Fit:
         if any(record.stream_method == "state" for record in members):
             # It has no window to choose, so its worst record speaks for it.
-            worst = max(members, key=lambda record: (bool(self._obstacle(record)), _total_ms(record)))
+            worst = max(members, key=lambda r: (bool(self._obstacle(r)), _total_ms(r) if r.latency_ms else -math.inf))
             best, beyond = (None, worst) if self._obstacle(worst) else (worst, None)
             return Fit(name, best, beyond, worst.order, carries_state=True)
         best = next((record for record in reversed(members) if not self._obstacle(record)), None)
@@ -129,7 +132,7 @@ class Budget:
         columns: Columns[Fit] = {
             "Model": lambda fit: fit.name,
             "Largest T": lambda fit: "none" if not fit.best else "any" if fit.carries_state else str(fit.best.frames),
-            "Latency (ms)": lambda fit: self._time(fit.best) if fit.best else MISSING,
+            "Latency (ms)": lambda fit: self._time(fit.best) if fit.best and fit.best.latency_ms else MISSING,
             "Peak memory (MB)": lambda fit: str(_memory(fit.best)) if fit.best else MISSING,
         }
         if any(record.order for record in records):

@@ -9,11 +9,11 @@ from framecost.reports.data import cells, figures
 from framecost.reports.data.cells import LATENCY, MACS, PARAMS, PEAK_MEMORY
 from framecost.reports.data.comparing import (
     against_baseline,
-    comparable,
     compare,
     is_slower,
     macs_over_baseline,
     quotient_of,
+    time_of,
     wrongly_ranked,
 )
 from framecost.reports.data.figures import change, number, share
@@ -108,7 +108,21 @@ def _savers(rows: Sequence[_Beside]) -> list[str]:
 
 def _verdict(row: _Beside) -> str:
     words = {1: "is slower than", -1: "is faster than", 0: "cannot be told from"}[row.sign]
-    return f"{_marked(row.record)} {words} {cells.baseline(row.record)}: {row} in time{_in_macs(row.record)}."
+    quantity = "its median call" if row.record.mean_ms else "time"
+    return f"{_marked(row.record)} {words} {cells.baseline(row.record)}: {row} in {quantity}{_in_macs(row.record)}."
+
+
+def rare_costs(records: Sequence[Record]) -> list[str]:
+    """Name the row whose mean call is furthest from its median, if any has slow calls in every process."""
+    uneven = [(r.mean_ms / r.latency_ms, r) for r in records if r.mean_ms and r.latency_ms]
+    if not uneven:
+        return []
+    _, record = max(uneven, key=lambda each: max(each[0], 1 / each[0]))
+    rate = f", so it serves {number(record.clips_per_s)} clips a second" if record.clips_per_s else ""
+    return [
+        f"{row_name(record)} has slow calls in every process. Its median call takes {number(record.latency_ms)} ms, "
+        f"and its mean call {number(record.mean_ms)}{rate}."
+    ]
 
 
 def against_baselines(records: Sequence[Record]) -> list[str]:
@@ -142,7 +156,7 @@ def fastest(records: Sequence[Record]) -> list[str]:
     # Times from a busy spell and a quiet one cannot be ranked.
     if len({(record.column, bool(record.busy)) for record in timed}) != 1:
         return []
-    ranked = [r for r, _ in sorted(zip(timed, comparable(timed), strict=True), key=lambda each: each[1].middle)]
+    ranked = sorted(timed, key=time_of)
     quick, slow = ranked[0], ranked[-1]
     takes = LATENCY.figure(quick).with_margin("ms")
     if quick is slow:

@@ -8,6 +8,7 @@ from framecost.reports.data.naming import group, model_name, users_rows, varies
 from framecost.reports.data.words import cases, due, listed, sentences
 from framecost.reports.formats.document import Block, Bullets, Folded, Heading, Report, Table
 from framecost.reports.sections import provenance
+from framecost.reports.sections.findings import rare_costs
 from framecost.reports.sections.manual import meanings
 
 
@@ -65,7 +66,7 @@ def page(
     """
     # That the user's own model failed is the answer.
     at = int(all(record.status == "ok" for record in users_rows(records)))
-    findings = list(dict.fromkeys([*findings[:at], *failures(records), *findings[at:]]))
+    findings = list(dict.fromkeys([*findings[:at], *failures(records), *rare_costs(records), *findings[at:]]))
     document = [Heading(title, 1), Bullets(findings), _key(records, terms), *_other_terms(records), *body]
     screen = screen or main
     return Report(document, findings, main, replace(screen, setting=screen.setting or provenance.setting(records)))

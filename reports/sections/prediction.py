@@ -11,7 +11,6 @@ from framecost.reports.data import cells, figures
 from framecost.reports.data.cells import MACS
 from framecost.reports.data.comparing import (
     CROSSING_NOTE,
-    comparable,
     crosses_rounds,
     mark,
     quotient_of,
@@ -30,7 +29,7 @@ def _correlation(first: ArrayLike, second: ArrayLike, method: str) -> float:
 
 def _summary(name: str, members: Sequence[Record]) -> list[str]:
     macs = np.array([record.macs for record in members], float)
-    times = np.array([time.middle for time in comparable(members)])
+    times = np.array([record.latency_ms for record in members])
     rates = macs / times / 1e6
     fits = len(members) > 2 and np.ptp(macs) > 0 and np.ptp(times) > 0
     return [

@@ -58,6 +58,8 @@ def conditions(
     if any(record.device == "cpu" for record in records) and threads:
         parts.append("1 thread" if each("threads") == "1" else f"{each('threads')} threads")
     parts.append(distinct(hardware(record.machine) for record in records))
+    if any(record.drift_factor for record in records):
+        parts.insert(-1, "corrected for drift")
     if any(record.busy for record in records):
         parts.append("which was busy, so latencies are too high")
     return ", ".join(filter(None, parts))
@@ -82,16 +84,26 @@ def mark_notes(records: Sequence[Record], *, ratios: bool = False) -> str:
     """Explain the remarks on the records' times, and on their `ratios` if the table shows those."""
     shared = "Shared layers: timed against the layers that it shares with its baseline, as if those ran equally fast."
     slow = "Slow kernel: torch chose its slow convolution kernel at this shape, which overstates the model's cost."
-    return sentences(*due({shared: ratios and any(map(cells.clock, records)), slow: any(map(cells.kernel, records))}))
+    mean = "Mean: some calls are slow in every process, which the median leaves out. Throughput follows the mean."
+    notes = {
+        shared: ratios and any(map(cells.clock, records)),
+        slow: any(map(cells.kernel, records)),
+        mean: any(record.mean_ms for record in records),
+    }
+    return sentences(*due(notes))
 
 
 def time_notes(records: Sequence[Record], *, ratios: bool = False) -> str:
     """Say how to read a sweep's times, which may come from several rounds."""
+    is_corrected = any(record.drift_factor for record in records)
+    origin = "Times are corrected for the drift between rounds" if is_corrected else "Times are as measured"
     notes = {
-        "They come from several rounds, so they also differ by the machine's drift.": crosses_rounds(records),
+        "They come from several rounds, so they also differ by the machine's drift.": (
+            crosses_rounds(records) and not is_corrected
+        ),
         "Those marked busy shared the machine with other work, and are too high.": any(r.busy for r in records),
     }
-    return sentences("Times are as measured; ± is the 95% interval.", *due(notes), mark_notes(records, ratios=ratios))
+    return sentences(f"{origin}; ± is the 95% interval.", *due(notes), mark_notes(records, ratios=ratios))
 
 
 def against_noise(records: Sequence[Record]) -> str:
@@ -186,6 +198,7 @@ def timing(records: Sequence[Record]) -> list[str]:
         "Latency": timed,
         "Ratios": any(record.latency_ratio for record in timed),
         "A row's time": any(record.levelled_by for record in timed),
+        "Rare costs": any(record.mean_ms for record in timed),
         "Slices": any(record.ratio_method == SLICES for record in timed),
         "Data movement": any(record.movement_ms is not None for record in timed),
         "The ceiling": any(record.ceiling_share is not None for record in timed),

@@ -16,7 +16,6 @@ from framecost.reports.data.cells import LATENCY, MACS, PEAK_MEMORY, Metric, mai
 from framecost.reports.data.comparing import (
     CROSSES,
     CROSSING_NOTE,
-    comparable,
     compare,
     crosses_rounds,
     mark,
@@ -82,7 +81,7 @@ def _draw(series: Series, along: str, metric: Metric, budget_ms: float | None, f
     if budget_ms and metric is LATENCY and ends:
         panel.axhline(budget_ms, color=LEADER, ls="--")
         ends.append((max(x for x, *_ in ends), budget_ms, f"Budget, {budget_ms:g} ms"))
-    corrected = metric.timed and crosses_rounds(everything)
+    corrected = metric.timed and any(record.drift_factor for record in everything)
     log_log(panel, _LABELS[along], metric.title + (", corrected for drift" if corrected else ""))
     ticks = sorted({position(record, along) for record in everything})
     if len(ticks) <= 8:
@@ -140,7 +139,7 @@ def _exponents_row(name: str, members: Sequence[Record], along: str) -> list[str
         _exponent(members, along, (record.growth.amount if record.growth else None for record in members)),
         _exponent(members, along, (record.attention_macs for record in members)),
         _exponent(members, along, (record.macs for record in members)),
-        _exponent(timed, along, (time.middle for time in comparable(timed))) + noisy + mark(*timed),
+        _exponent(timed, along, (record.latency_ms for record in timed)) + noisy + mark(*timed),
         _exponent(members, along, (record.peak_memory_mb for record in members)),
     ]
 

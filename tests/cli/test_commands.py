@@ -88,11 +88,14 @@ def test_only_a_presets_own_input_has_two_clips(cli, monkeypatch, words, given):
 
 def test_a_time_agrees_with_its_ratio_though_the_baselines_row_is_of_another_round(cli, monkeypatch):
     monkeypatch.setattr("framecost.bench.runs.stages._LARGEST_TABLE_ROUND", 2)
-    rows = {row["model"]: row for row in json.loads(cli("table", "pool-max", "fusion-late", *SMALL, "--json").out)}
-    baseline = rows.pop("pool-avg")
-    assert any(row["round"] != baseline["round"] for row in rows.values())
-    for row in rows.values():
-        assert row["latency_ms"] / baseline["latency_ms"] == pytest.approx(row["latency_ratio"])
+    rows = json.loads(cli("table", "pool-max", "fusion-late", *SMALL, "--json", "--out", "out").out)
+    assert len({row["round"] for row in rows}) == 2
+    shown = dict(
+        line.split(",")
+        for line in cli("report", "out", "--metric=latency_ms", "--columns=threads", "--format=csv").out.split()
+    )
+    for row in rows:
+        assert float(shown[row["model"]]) / float(shown["pool-avg"]) == pytest.approx(row["latency_ratio"])
 
 
 def test_a_table_in_another_dtype_says_so_and_keeps_its_macs(cli, tmp_path):

@@ -11,7 +11,7 @@ from helpers import ROOT, write
 from manual import COMMANDS, PYTEST_COMMAND, REFERENCE_COMMAND, VALIDATE_COMMAND, blocks, commands
 
 from framecost.bench.planning import presets
-from framecost.bench.timing.rounds import EFFORTS, Effort
+from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.models import registry
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]

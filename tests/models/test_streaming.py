@@ -103,7 +103,7 @@ def test_p99_runs_from_arrival_and_the_frame_rate_from_the_mean_time():
     turn = Turn([10.0, 30.0], (0, 1), arrivals=Arrivals(list(range(101)), arrived=110, missed=9))
     timing = TurnsTaken(
         [[turn], [turn]], lost_shares=[0], memory=[Timing()], setup=Setup(stream_method="state")
-    ).result(2)
+    ).result()
     assert (timing.p99_ms, timing.sustainable_fps, timing.frames_arrived, timing.frames_missed) == (99, 50, 220, 18)
 
 

@@ -5,10 +5,13 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from framecost.reports.data import figures
+from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Table
 from framecost.reports.formats.exports import write_report
-from framecost.reports.formats.markdown import markdown_table
+from framecost.reports.formats.markdown import markdown_table, render
 from framecost.reports.pages.comparison import comparison
+from framecost.reports.pages.kinds import report_of
+from framecost.reports.pages.sweep import View
 
 
 @given(st.text("ab_*|`[]()<>\\$&~#;! ", min_size=1).filter(str.strip))
@@ -39,3 +42,17 @@ def test_failures_and_lower_bounds_are_visible(tmp_path):
     assert "≥1.000" in report
     assert "no formula for my::scan" in report
     assert "pool-avg: timeout. Slow." in report
+
+
+def test_a_profile_that_failed_gets_a_report_with_its_cause():
+    failed = record(kind="profile", status="timeout", error="No answer within 4 s.")
+    assert "No answer within 4 s." in render(report_of(join({"": [failed]})).document)
+
+
+def test_benchmarks_that_were_saved_without_their_samples_can_be_compared():
+    rows = [
+        record(name, "pytest", macs=10, latency_ms=ms, quartiles_ms=(ms - 1, ms + 1), samples_per_process=[50])
+        for name, ms in (("small", 10), ("large", 30))
+    ]
+    shown = report_of(join({"": rows}), View(metric="latency_ms")).main
+    assert [row[-1] for row in shown.rows] == ["10.0", "30.0"]

@@ -9,13 +9,17 @@ from pathlib import Path
 
 import pytest
 from helpers import FORMAT_1, MACHINE, record
+from hypothesis import given
+from hypothesis import strategies as st
 
 from framecost.bench.records.store import write_records
+from framecost.reports.data.drift import corrected_for_drift
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Table
 from framecost.reports.formats.exports import csv_table, latex_table, write_report
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.comparison import paper_table
+from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View, sweep_report
 
 
@@ -26,7 +30,7 @@ def timed(model, frames, macs, ms, *, round=1, drift=1, **fields):
 
 
 def tables(records, **view):
-    return {b.name: b for b in sweep_report(join({"": records}), View(**view)).document if isinstance(b, Table)}
+    return {b.name: b for b in report_of(join({"": records}), View(**view)).document if isinstance(b, Table)}
 
 
 def test_exponents_see_through_drift():
@@ -36,9 +40,31 @@ def test_exponents_see_through_drift():
     ]
     found = tables(records)
     assert found["exponents"].rows == [["m", "T = 2–8", "T²", "2.00", "–", "2.00", "1.50 †", "–"]]
-    assert found["latency_ms-against-T"].rows[0][2].startswith("32.0 ±")
-    assert "several rounds" in found["latency_ms-against-T"].caption
+    # The typical round is four times as slow as the model's formula.
+    assert [cell.split()[0] for cell in found["latency_ms-against-T"].rows[0][1:]] == ["11.3", "32.0", "90.5"]
+    assert "corrected for the drift" in found["latency_ms-against-T"].caption
     assert [row[found["cases"].headers.index("Round")] for row in found["cases"].rows] == ["2", "4", "8"]
+
+
+@given(st.lists(st.tuples(st.floats(1, 100), st.integers(1, 3), st.floats(0.7, 1.4)), min_size=2, max_size=9))
+def test_a_correction_keeps_the_ratios_within_each_round(rows):
+    records = [
+        # A row's own ratio to the control is noisy, and must not move it past its neighbours.
+        timed(f"m{at}", 8, 100, ms, round=number, drift=number).but(reference_ratio=noise * ms / 10)
+        for at, (ms, number, noise) in enumerate(rows)
+    ]
+    factors = {}
+    for before, after in zip(records, corrected_for_drift(records), strict=True):
+        factor = after.latency_ms / before.latency_ms
+        assert factor == pytest.approx(factors.setdefault(before.round, factor))
+
+
+def test_a_row_follows_a_baseline_that_was_measured_again_and_keeps_its_shares():
+    compared = {"baseline": "base", "extra_macs": 0, "reference_ms": None}
+    row = timed("m", 8, 100, 30, latency_ratio=1.5, movement_ms=3, ceiling_gmacs_per_s=100).but(**compared)
+    baseline = timed("base", 8, 100, 40, round=2, latency_ratio=1, ratio_interval=(1, 1)).but(**compared)
+    row, baseline = corrected_for_drift([row, baseline])
+    assert (baseline.latency_ms, row.latency_ms, row.movement_ms, row.ceiling_gmacs_per_s) == (40, 60, 6, 50)
 
 
 def test_the_crossover_by_macs_and_by_the_clock():
@@ -79,7 +105,7 @@ def test_a_speed_up_is_the_quotient_of_its_times_with_an_interval_that_holds_for
 
 def test_a_speed_up_across_rounds_is_corrected_and_marked():
     found = tables([timed("m", 8, 100, 30), timed("m", 8, 100, 10, optimize="tuned", round=2, drift=3)])
-    assert found["speedup-by-optimize"].rows == [["m", "tuned", "30.0", "30.0", "3.00 †"]]
+    assert found["speedup-by-optimize"].rows == [["m", "tuned", "60.0", "20.0", "3.00 †"]]
 
 
 def test_a_caption_names_an_unusual_way_of_running():

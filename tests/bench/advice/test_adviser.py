@@ -21,7 +21,7 @@ from framecost.bench.advice.recording import record
 from framecost.bench.host.load import CpuReading
 from framecost.bench.records.case import Case
 from framecost.bench.records.profiles import Advice, Advised
-from framecost.bench.timing.rounds import EFFORTS
+from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call, tensors_in, with_noise
 from framecost.bench.workload.outputs import largest_error

@@ -13,7 +13,7 @@ from helpers import case_of, write
 from framecost import InputError
 from framecost.bench.evaluation.predicting import shuffle_for
 from framecost.bench.planning.fingerprint import code_of
-from framecost.bench.timing.rounds import EFFORTS, Effort
+from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.workload.build import build
 from framecost.bench.workload.footage import Footage
 from framecost.models.outside.hub import class_names

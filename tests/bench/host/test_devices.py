@@ -21,8 +21,9 @@ from framecost.bench.planning import cases
 from framecost.bench.planning.plan import expand
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
-from framecost.bench.timing import contestant, ready
-from framecost.bench.timing.rounds import Effort, Round, rounds_of
+from framecost.bench.timing import ready, timed_case
+from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.rounds import Round, rounds_of
 from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.workers import worker as worker_module
 from framecost.bench.workers.terms import CaseFailure, Limits
@@ -80,22 +81,25 @@ def test_on_an_exclusive_device_cases_share_a_worker_and_keep_their_own_memory(o
     device, started = Scripted(exclusive=True), []
     monkeypatch.setitem(DEVICES, "cpu", device)
     monkeypatch.setattr(ready, "settle_allocator", lambda: "")
-    monkeypatch.setattr(contestant, "_seated", {})
+    monkeypatch.setattr(timed_case, "_seated", {})
     # Nor is any row charged for what a library keeps for itself.
     monkeypatch.setattr(device, "take_workspaces", lambda: 0 if device.allocated else device.take(32) or 32 * MB)
     # The scripted device does not see the copies of the clip.
     monkeypatch.setattr(ready.ReadyWorkload, "spare_bytes", lambda _: 0)
 
     class InThisProcess:
-        def __init__(self, case):
+        def __init__(self, case, environment):
             assert all(worker.closed for worker in started)
             started.append(self)
             self.closed, device.allocated = False, 0
-            contestant._seated.clear()
+            timed_case._seated.clear()
 
         def call(self, job, *args):
             with torch.no_grad():
                 return job(*args)
+
+        def cpu_s(self):
+            return 0
 
         def close(self):
             self.closed = True

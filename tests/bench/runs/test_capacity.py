@@ -10,7 +10,7 @@ from helpers import case_of, stored_rows, write
 from framecost.bench.host.load import CpuReading
 from framecost.bench.runs import capacity
 from framecost.bench.runs.capacity import Cameras, CountStreams, Trial, most_that_keep_up, process_mb
-from framecost.bench.timing.rounds import EFFORTS, Effort
+from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.turns import Arrivals
 
 

@@ -18,7 +18,7 @@ from framecost.bench.planning.fingerprint import digest_of_files
 from framecost.bench.records import journal
 from framecost.bench.records.journal import Journal, locked
 from framecost.bench.runs.stages import InRounds
-from framecost.bench.timing.rounds import EFFORTS, Effort
+from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.workload.holdings import identity_of
 
 NETS = """

@@ -12,8 +12,8 @@ from torch import nn
 import framecost
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.presets import SMALL_BATCH, SMALL_SIZE, preset_models
+from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.first_calls import inspect_first_calls
-from framecost.bench.timing.rounds import EFFORTS, Effort
 from framecost.bench.workload.build import build
 from framecost.models.registry import select
 

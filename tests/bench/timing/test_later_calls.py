@@ -11,10 +11,10 @@ from torch import nn
 import framecost
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.records.case import Case
+from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.first_calls import inspect_first_calls
 from framecost.bench.timing.later_calls import check_later_calls, require_equal_work
 from framecost.bench.timing.ready import lent
-from framecost.bench.timing.rounds import EFFORTS, Effort
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.clips import Variations, camera
 from framecost.reports.data import cells

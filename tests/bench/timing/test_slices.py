@@ -1,6 +1,5 @@
 """What must be seen though real workers are stopped and continued. The costs are large, as tests share cores."""
 
-import gc
 import json
 import os
 import subprocess
@@ -8,34 +7,32 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
 from statistics import median
 
 import pytest
-import torch
 from helpers import write
 
-import framecost
 from framecost.bench.host.load import busiest_since, cpu_by_thread
-from framecost.bench.timing.ready import uses_clocks_or_threads
-from framecost.bench.timing.rounds import EFFORTS, Effort
+from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.workers.serving import OwnTime
 
 on_linux = pytest.mark.skipif(not OwnTime.available, reason="needs Linux's scheduler statistics")
 
 # The baseline computes for 40 ms, and each of the others adds as much.
 PLANTED = """
-import ctypes, itertools, threading, time, torch
-def spin(clock=time.thread_time):
-    end = clock() + 0.04
+import ctypes, fcntl, itertools, sqlite3, subprocess, sys, threading, time, torch
+LIBC = ctypes.CDLL(None)
+def spin(clock=time.thread_time, seconds=0.04):
+    end = clock() + seconds
     while clock() < end:
         pass
 class Net(torch.nn.Module):
-    def __init__(self, extra):
+    def __init__(self, extra=lambda call: None, before=lambda: None):
         super().__init__()
-        self.extra, self.calls = extra, itertools.count()
+        self.extra, self.before, self.calls = extra, before, itertools.count()
     def forward(self, x):
         if type(x) is torch.Tensor:
+            held = self.before()
             spin()
             self.extra(next(self.calls))
         return x + 1
@@ -43,67 +40,71 @@ def on_a_thread(call):
     helper = threading.Thread(target=spin)
     helper.start()
     helper.join()
-def base(): return Net(lambda call: None)
+def native_clock():
+    reading = (ctypes.c_long * 2)()
+    LIBC.clock_gettime(time.CLOCK_MONOTONIC, reading)
+    return reading[0] + reading[1] / 1e9
+def answers_after(seconds):
+    code = f"import sys, time\\nfor line in sys.stdin:\\n    time.sleep({seconds})\\n    print(flush=True)"
+    return subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, bufsize=0)
+def base(): return Net()
 def most_calls(): return Net(lambda call: call % 5 and spin())
-def native_sleep(): return Net(lambda call, libc=ctypes.CDLL(None): libc.usleep(40_000))
-def sleep(): return Net(lambda call: time.sleep(0.04))
+def native_sleep(): return Net(lambda call: LIBC.usleep(40_000))
 def helper(): return Net(on_a_thread)
-def wall_clock(): return Net(lambda call: call % 5 and spin(time.perf_counter))
+def wall_clock(): return Net(lambda call: call % 5 and spin(native_clock))
+def overlapped():
+    other = answers_after(0.08)
+    return Net(lambda call: other.stdout.readline(), lambda: other.stdin.write(b"\\n"))
+def pipelined():
+    other = answers_after(0.04)
+    other.stdin.write(b"\\n")
+    return Net(lambda call: other.stdin.write(b"\\n"), other.stdout.readline)
+def lock():
+    fcntl.flock(file := open("model.lock", "w"), fcntl.LOCK_EX)
+    return file
+def locked(copy=0): return Net(before=lock)
+def logs(copy=0):
+    run = lambda statement, log=sqlite3.connect("log.db", 1, isolation_level=None): log.execute(statement)
+    run("pragma synchronous = off")
+    return Net(lambda call: run("commit"), lambda: run("begin exclusive"))
 """
 INPUT = ["--device", "cpu", "--threads", 1, "--frames", 2, "--size", 8, "--out", "out"]
 
 
-def rows_of(cli, monkeypatch, *names):
+@pytest.fixture
+def run(cli, monkeypatch):
     monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0.35, 10, 0.01))
     write({"nets.py": PLANTED})
-    models = [*(f"nets.py:{name}" for name in names), "--baseline", "nets.py:base"]
-    done = cli("run", *models, *INPUT, "--effort", "quick", "--json")
-    return {row["model"].removeprefix("nets.py:"): row for row in json.loads(done.out)}
+    return lambda *words: json.loads(cli("run", *words, *INPUT, "--effort", "quick", "--json").out)
 
 
 @on_linux
-def test_in_slices_a_cost_in_most_calls_and_a_sleep_outside_python_are_seen(cli, monkeypatch):
-    rows = rows_of(cli, monkeypatch, "most_calls", "native_sleep")
-    assert rows["base"]["latency_ms"] == pytest.approx(40, rel=0.05)
-    for name in ("most_calls", "native_sleep"):
-        assert (rows[name]["ratio_method"], rows[name]["latency_ratio"]) == ("slices", pytest.approx(2, rel=0.1))
-        assert rows[name]["latency_ms"] == pytest.approx(rows["base"]["latency_ms"] * rows[name]["latency_ratio"])
+def test_in_slices_a_sleep_outside_python_is_seen(run):
+    base, row = run("nets.py:base", "nets.py:native_sleep", "--baseline", "nets.py:base")
+    assert base["latency_ms"] == pytest.approx(40, rel=0.05)
+    assert (row["ratio_method"], row["latency_ratio"]) == ("slices", pytest.approx(2, rel=0.1))
 
 
-def test_a_sleep_a_helper_thread_and_a_wait_for_the_clock_are_seen_in_whole_calls(cli, monkeypatch):
-    rows = rows_of(cli, monkeypatch, "sleep", "helper", "wall_clock")
-    for name in ("sleep", "helper", "wall_clock"):
-        assert rows[name]["ratio_method"] == "whole calls"
-        # Other tests may slow any call, and can speed up none.
-        assert median(rows[name]["samples_ms"]) / rows[name]["levelled_by"] >= 79
-        assert 1.3 < rows[name]["latency_ratio"] < 3
+@pytest.mark.parametrize(
+    "name",
+    [
+        "overlapped",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("most_calls", "helper", "wall_clock", "pipelined")),
+    ],
+)
+def test_a_wait_that_would_run_out_during_a_pause_is_seen(run, name):
+    (row,) = (row for row in run(f"nets.py:{name}", "--baseline", "nets.py:base") if row["model"].endswith(name))
+    # Other tests may slow any call, and can speed up none.
+    assert median(row["samples_ms"]) / row["levelled_by"] >= 76
+    assert 1.3 < row["latency_ratio"] < 3
 
 
-def test_a_sweeps_rows_follow_a_baseline_that_is_measured_again(cli, monkeypatch):
-    monkeypatch.setitem(EFFORTS, "normal", Effort(2, 0.05, 10, 0.01))
-    before = rows_of(cli, monkeypatch, "most_calls")["most_calls"]
-    cli("run", "nets.py:base", "--baseline", "nets.py:base", *INPUT, "--effort", "normal")
-    base, row = framecost.load("out").sort_values("model").itertuples()
-    assert (base.run["effort"], row.latency_ratio) == ("normal", before["latency_ratio"])
-    assert row.latency_ms / base.latency_ms == pytest.approx(row.latency_ratio, rel=1e-12)
-
-
-def on_a_new_thread():
-    helper = threading.Thread(target=int)
-    helper.start()
-    helper.join()
-
-
-def test_clocks_and_threads_are_noticed_however_they_are_reached(request):
-    # hypothesis reads the clock in every collection.
-    gc.disable()
-    request.addfinalizer(gc.enable)
-    read, network, clip = time.monotonic_ns, framecost.create("lstm"), torch.ones(1, 3, 2, 16, 16)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        minding = [read, datetime.now, lambda: time.sleep(0), on_a_new_thread, lambda: pool.submit(int).result()]
-        assert [uses_clocks_or_threads(lambda call=call: call()) for call in minding] == [True] * 5
-    assert not uses_clocks_or_threads(lambda: (network(clip), time.thread_time()))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["locked", "logs"])
+def test_cases_that_share_a_lock_do_not_wait_for_each_other(run, name):
+    rows = run(f"nets.py:{name}", "--set", "copy=0,1", "--timeout", 20)
+    assert [row["status"] for row in rows] == ["ok", "ok"]
+    assert all(39 < min(row["samples_ms"]) < 48 for row in rows)
 
 
 @on_linux

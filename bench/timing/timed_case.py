@@ -1,6 +1,6 @@
 """The jobs that a round gives to a worker, in the order in which it gives them.
 
-A worker holds one case. Where a GPU admits only one process, the cases have seats in a `SharedWorker` instead.
+A worker holds one case. In a `SharedWorker` it holds several, and every job goes through `for_case`.
 """
 
 import threading
@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import repeat
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from statistics import median
+from typing import Any, TypeVar
 
 import torch
 
@@ -25,28 +26,32 @@ from framecost.bench.records.measurements import Setup, Timing
 from framecost.bench.timing.ceilings import product_gmacs_per_s
 from framecost.bench.timing.first_calls import inspect_first_calls, with_arrays
 from framecost.bench.timing.live import on_the_clock
+from framecost.bench.timing.rare_costs import PlainLoop, run_plain_loop
 from framecost.bench.timing.ready import ReadyWorkload
-from framecost.bench.timing.stopwatch import OperatorClock, conversions_ms, timing_layers, wait_for_threads_to_sleep
-from framecost.bench.timing.timings import Watched
+from framecost.bench.timing.stopwatch import (
+    WARM_UP_S,
+    OperatorClock,
+    conversions_ms,
+    timing_layers,
+    wait_for_threads_to_sleep,
+)
+from framecost.bench.timing.timings import Traits, Watched
 from framecost.bench.timing.turns import SLICE_S, Turn
 from framecost.bench.workers import serving
-from framecost.bench.workers.terms import CaseFailure
-from framecost.bench.workers.worker import Worker
 from framecost.models.outside.video_language import VideoLanguage
 
 # Enough frames for a 99th percentile, even at quick effort.
 _STREAM_TURN_S = 0.6
 _MOST_INSPECTED_CALLS = 3
-# Its calls may differ, and every process would sample the same one.
-_TURNS_OF_A_USERS_MODEL = 3
+# Other people's models may have slow calls, and the median of three is a typical one.
+_FOREIGN_CALLS = 3
 # About half a percent of the time.
 _FAULTS_PER_MS = 4
-_SHARED_WORKER = "Only one process may hold this GPU, so the cases took turns in one worker."
 Result = TypeVar("Result")
 
 
 @dataclass
-class _Contestant:
+class _TimedCase:
     ready: ReadyWorkload
     # What the libraries and the worker's other cases hold on an accelerator.
     others_bytes: int = 0
@@ -57,18 +62,18 @@ class _Contestant:
     repeats: Iterator[bool] = field(default_factory=lambda: repeat(True, 8))
     busy_threads: list[int] = field(default_factory=list)
     cores: set[int] = field(default_factory=allowed_cpus)
-    cpu_s: float = 0
+    in_slices: bool = False
 
 
-_own: _Contestant
-_seated: dict[Case, _Contestant] = {}
+_own: _TimedCase
+_seated: dict[Case, _TimedCase] = {}
 
 
-def enter(case: Case) -> None:
+def build(case: Case, gives_memory_back: bool = False) -> None:
     """Build the case that this worker will time."""
     global _own
     workspace_bytes = DEVICES[case.device].take_workspaces()
-    _own = _Contestant(ReadyWorkload.built(case), others_bytes=workspace_bytes)
+    _own = _TimedCase(ReadyWorkload.built(case, gives_memory_back=gives_memory_back), others_bytes=workspace_bytes)
 
 
 def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
@@ -96,7 +101,8 @@ def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
         inspect_calls = partial(inspect_first_calls, sampler.call, module, held_bytes, calls, sampler.get_ready)
         found = with_arrays(inspect_calls, sampler, outside_bytes) if ready.is_users else inspect_calls()
     before = cpu_by_thread()
-    ready.warm_up()
+    # In a shared worker, the cases before this one have already started the threads and grown the heap.
+    ready.warm_up(SLICE_S if _seated and not ready.device.is_accelerator else WARM_UP_S)
     _own.busy_threads = busiest_since(before)
     return found.but(compile_s=ready.prepared.compile_s)
 
@@ -106,7 +112,7 @@ def workload() -> ReadyWorkload:
 
 
 def setup() -> Setup:
-    return _own.ready.setup().adding(Setup(notes=[_SHARED_WORKER] if _seated else []))
+    return _own.ready.setup()
 
 
 def memory() -> Timing:
@@ -151,16 +157,39 @@ def _watch() -> Watched:
     return Watched(sum(operators.times_ms.values()), converting)
 
 
-def can_be_sliced() -> bool:
-    """Whether its calls may be stopped and continued, and timed by their own thread's clock.
+def _has_own_clock() -> bool:
+    """Whether `OwnTime` can time the case. It leaves out waits for a core, so the case must not crowd its own cores."""
+    has_room = len(_own.busy_threads) <= _own.ready.case.threads <= usable_cores()
+    return serving.stops is not None and serving.OwnTime.available and has_room
 
-    That clock leaves out waits for a core, so the case's threads must not crowd each other. A stream's delays would
-    not be those of a live one.
-    """
-    case = _own.ready.case
-    has_clock = serving.stops is not None and serving.OwnTime.available
-    has_room = len(_own.busy_threads) <= case.threads <= usable_cores()
-    return has_clock and has_room and case.mode != "stream" and not _own.ready.minds_the_clock()
+
+def traits() -> Traits:
+    ready, case = _own.ready, _own.ready.case
+    only_computes = not ready.is_foreign and ready.runs_on_torch
+    return Traits(
+        call_s=ready.sampler.typical_s,
+        is_foreign=ready.is_foreign,
+        # A paused stream would not have the delays of a live one.
+        can_be_sliced=_has_own_clock() and case.mode != "stream",
+        needs_clock_check=not only_computes,
+        can_share=only_computes and case.device == "cpu" and case.optimize == "none" and case.mode != "stream",
+    )
+
+
+def plain_loop(seconds: float, samples: int) -> PlainLoop:
+    """Make consecutive calls. Where that is possible, they are timed without the waits for a core that others held."""
+    sampler = _own.ready.sampler
+    sampler.clock = serving.OwnTime() if _has_own_clock() else time.perf_counter
+    sampler.samples_ms(0)
+    other_threads = [thread for thread in _own.busy_threads if thread != threading.get_native_id()]
+    return run_plain_loop(sampler, seconds, samples, other_threads)
+
+
+def uninterrupted_ms() -> float:
+    """Time a call that directly follows another and is not paused, for comparison with calls in slices."""
+    sampler = _own.ready.sampler
+    sampler.samples_ms(0)
+    return median(sampler.samples_ms(SLICE_S))
 
 
 def start_turns(in_slices: bool, number: int) -> tuple[float, int]:
@@ -169,10 +198,19 @@ def start_turns(in_slices: bool, number: int) -> tuple[float, int]:
     if serving.stops is not None:
         pin(_own.busy_threads, _own.cores, number if in_slices else None)
     ready.sampler.clock = serving.OwnTime() if in_slices else time.perf_counter
-    _own.cpu_s = time.process_time()
+    _own.in_slices = in_slices
     if ready.case.mode == "stream":
         return _STREAM_TURN_S, 1
-    return ready.sampler.typical_s, _TURNS_OF_A_USERS_MODEL if ready.is_users else 1
+    return ready.sampler.typical_s, _FOREIGN_CALLS if ready.is_foreign and not _turns_are_loops() else 1
+
+
+def _turns_are_loops() -> bool:
+    """Whether each turn is several calls after an untimed one, so that it finds the state that a plain loop leaves.
+
+    A short call would otherwise feel the caches that the other cases emptied. A model from outside may have asked for
+    something in one call that it waits for in the next, and that wait would run out between two turns.
+    """
+    return _own.ready.sampler.typical_s < SLICE_S or (_own.ready.is_foreign and not _own.in_slices)
 
 
 def take_turn() -> Turn:
@@ -187,8 +225,7 @@ def take_turn() -> Turn:
     _own.ready.check_work()
     if serving.stops is None:
         wait_for_threads_to_sleep()
-    before, _own.cpu_s = _own.cpu_s, time.process_time()
-    return replace(turn, cpu_s=_own.cpu_s - before)
+    return turn
 
 
 def _turn() -> Turn:
@@ -202,15 +239,17 @@ def _turn() -> Turn:
 
 def _timed_calls() -> Turn:
     network, case = _own.ready.sampler, _own.ready.case
-    is_short = network.typical_s < SLICE_S
-    # The other workers have emptied the caches, which matters only to a short call.
-    if is_short:
+    if _turns_are_loops():
         network.samples_ms(0)
     calls, faults, start, arrivals = network.calls, page_faults(), time.monotonic(), None
     if case.fps:
         samples, arrivals = on_the_clock(network, case.fps, _STREAM_TURN_S)
+    elif case.mode == "stream":
+        samples = network.samples_ms(_STREAM_TURN_S)
+    elif _turns_are_loops():
+        samples = network.samples_ms(SLICE_S, at_least=_FOREIGN_CALLS if _own.ready.is_foreign else 1)
     else:
-        samples = network.samples_ms(_STREAM_TURN_S if case.mode == "stream" else (SLICE_S if is_short else 0))
+        samples = network.samples_ms(0)
     faults_per_call = (page_faults() - faults) / (network.calls - calls)
     return Turn(samples, (start, time.monotonic()), page_faults=faults_per_call, arrivals=arrivals)
 
@@ -223,11 +262,13 @@ def ceiling() -> float:
     return product_gmacs_per_s(_own.ready.case.product_type(), _own.ready.case.device)
 
 
-def in_turn(case: Case, job: Callable[..., Result], *args: Any) -> Result:
+def for_case(case: Case, job: Callable[..., Result], *args: Any) -> Result:
     """Run a job for one of several cases that share this worker, and keep their memory apart."""
     global _own
     device = DEVICES[case.device]
-    torch.set_num_threads(case.threads)
+    # Setting the threads empties a cache of oneDNN's kernels, even if their number stays the same.
+    if torch.get_num_threads() != case.threads:
+        torch.set_num_threads(case.threads)
     device.set_precision(case.dtype)
     device.take_workspaces()
     others_bytes = device.allocated_bytes()
@@ -237,52 +278,6 @@ def in_turn(case: Case, job: Callable[..., Result], *args: Any) -> Result:
     device.reset_peak()
     result = job(*args)
     _seated[case], _own.own_bytes = _own, device.allocated_bytes() - others_bytes
-    if job is not enter:
+    if job is not build:
         _own.peak_bytes = max(_own.peak_bytes, device.peak_bytes() - others_bytes)
     return result
-
-
-class SharedWorker:
-    """Hands out seats in one worker. It ends when all are left, and the next seat starts a fresh one."""
-
-    def __init__(self, start_worker: Callable[[Case], Worker]) -> None:
-        self._start_worker = start_worker
-        self.seats: set[Seat] = set()
-        self.lock = threading.Lock()
-
-    def seat(self, case: Case) -> "Seat":
-        if not self.seats:
-            self.worker = self._start_worker(case)
-        return Seat(self, case)
-
-
-class Seat:
-    """Stands in for a case's own worker."""
-
-    def __init__(self, shared: SharedWorker, case: Case) -> None:
-        self._shared, self._worker, self._case = shared, shared.worker, case
-        shared.seats.add(self)
-
-    def call(self, job: Callable[..., Any], *args: Any) -> Any:
-        with self._shared.lock:
-            if self._worker.closed:
-                raise CaseFailure("error", "Another case brought down the worker that they shared. Leave that one out.")
-            return self._worker.call(in_turn, self._case, job, *args)
-
-    def run_for(self, seconds: float | None, job: Callable[..., Any], *args: Any) -> Any:
-        return self.call(job, *args)
-
-    def pause(self) -> bool:
-        # No other process is being timed.
-        return True
-
-    def close(self) -> None:
-        self._shared.seats.discard(self)
-        if not self._shared.seats:
-            self._worker.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

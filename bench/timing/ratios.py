@@ -1,0 +1,81 @@
+"""The ratio of two cases' typical calls, from turns that they took at nearly the same moments."""
+
+import math
+from collections.abc import Sequence
+from statistics import median, median_low
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import uniform_filter1d
+
+from framecost.bench.timing.turns import Turn
+
+# The time in which both cases ran is divided into this many moments.
+_MOMENTS = 2001
+# A call this far from its process's median is a stall, or has a cost that few calls have.
+_UNTYPICAL_CALL = math.log(2)
+# The same holds for a moment whose ratio is this far from the median ratio.
+_UNTYPICAL_MOMENT = math.log(1.25)
+# A whole call is compared with the other case's two nearest calls, which are mostly the ones before and after it.
+_NEIGHBOURS = 2
+
+
+def log_ratio(own: Sequence[Turn], theirs: Sequence[Turn], *, in_slices: bool) -> float:
+    """The log of one case's typical call over another's."""
+    return _of_slices(own, theirs) if in_slices else _of_whole_calls(own, theirs)
+
+
+def _logs_over_neighbours(own: Sequence[Turn], theirs: Sequence[Turn]) -> list[float]:
+    """The log of each of one case's turns over each of the other case's nearest turns."""
+    their_middles = np.array([sum(turn.span) / 2 for turn in theirs])
+    logs = []
+    for turn in own:
+        nearest = np.argsort(np.abs(their_middles - sum(turn.span) / 2))[:_NEIGHBOURS]
+        logs += [math.log(median(turn.samples_ms) / median(theirs[index].samples_ms)) for index in nearest]
+    return logs
+
+
+def _of_whole_calls(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
+    """The median over pairs of neighbouring turns. It ignores the pairs that a stall or a change of speed divides."""
+    # The case with fewer turns has the nearer neighbours, so the pairs start from its turns.
+    logs = _logs_over_neighbours(own, theirs) if len(own) <= len(theirs) else []
+    if len(theirs) <= len(own):
+        logs += [-log for log in _logs_over_neighbours(theirs, own)]
+    return median(logs)
+
+
+def _typical(turns: Sequence[Turn]) -> list[Turn]:
+    times = [median(turn.samples_ms) for turn in turns]
+    middle = median_low(times)
+    return [turn for turn, ms in zip(turns, times, strict=True) if abs(math.log(ms / middle)) < _UNTYPICAL_CALL]
+
+
+def _mean_span_s(turns: Sequence[Turn]) -> float:
+    return sum(turn.span[1] - turn.span[0] for turn in turns) / len(turns)
+
+
+def _rates_at(moments: NDArray[np.float64], turns: Sequence[Turn], window_s: float) -> NDArray[np.float64]:
+    """The calls a millisecond in the nearest turn to each moment, averaged over `window_s` if turns are shorter."""
+    starts, ends = np.array([turn.span for turn in turns]).T
+    rates = np.array([1 / median(turn.samples_ms) for turn in turns])
+    nearest = rates[np.searchsorted((ends[:-1] + starts[1:]) / 2, moments)]
+    share = min(1, (window_s - _mean_span_s(turns)) / (moments[-1] - moments[0] or 1))
+    return np.asarray(uniform_filter1d(nearest, 1 + 2 * int(share * _MOMENTS / 2), mode="reflect"))
+
+
+def _of_slices(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
+    """The mean, over typical moments, of the ratio of the two calls that were under way.
+
+    A long call averages over the changes in the machine's speed, so the shorter calls are averaged over as long.
+    """
+    own, theirs = _typical(own), _typical(theirs)
+    # The middle two of these four moments bound the time in which both cases ran, or else the gap between them.
+    _, start, end, _ = sorted(moment for turns in (own, theirs) for moment in (turns[0].span[0], turns[-1].span[1]))
+    moments = np.linspace(start, end, _MOMENTS)
+    window_s = max(_mean_span_s(own), _mean_span_s(theirs))
+    own_rates, their_rates = (_rates_at(moments, turns, window_s) for turns in (own, theirs))
+    logs = np.log(their_rates / own_rates)
+    # A slow call fills more moments than a fast one. Weighting each moment by its rates gives a median over calls.
+    middle = np.quantile(logs, 0.5, weights=own_rates * their_rates, method="inverted_cdf")
+    # A change of speed falls into the two cases' calls at different moments, which cancels only in a mean.
+    return float(logs[np.abs(logs - middle) < _UNTYPICAL_MOMENT].mean())

@@ -1,0 +1,55 @@
+"""One worker process that holds several cases, and calls each in its turn."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from framecost.bench.records.case import Case
+from framecost.bench.timing import timed_case
+from framecost.bench.workers.terms import CaseFailure
+from framecost.bench.workers.worker import Worker
+
+# oneDNN and torch each keep 1,024 prepared kernels. Several models may have more, and would then prepare them anew
+# in every call.
+ENVIRONMENT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "65536", "LRU_CACHE_CAPACITY": "65536"}
+
+
+class SharedWorker:
+    """Hands out seats in a worker. The worker ends when all seats are closed."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.seats: set[Seat] = set()
+        self.lock = threading.Lock()
+
+
+class Seat:
+    """A case's place in a shared worker. It stands in for a worker of the case's own."""
+
+    def __init__(self, shared: SharedWorker, case: Case) -> None:
+        self._shared = shared
+        self._case = case
+        shared.seats.add(self)
+
+    def call(self, job: Callable[..., Any], *args: Any) -> Any:
+        with self._shared.lock:
+            if self._shared.worker.closed:
+                raise CaseFailure("error", "Another case brought down the worker that they shared. Leave that one out.")
+            return self._shared.worker.call(timed_case.for_case, self._case, job, *args)
+
+    def run_for(self, seconds: float | None, job: Callable[..., Any], *args: Any) -> Any:
+        """Run the job to its end, since a call cannot be paused for another in the same process."""
+        return self.call(job, *args)
+
+    def cpu_s(self) -> float:
+        """This seat's equal share of the worker's processor time."""
+        return self._shared.worker.cpu_s() / max(1, len(self._shared.seats))
+
+    def pause(self) -> bool:
+        # No other process is being timed, so this one need not be stopped.
+        return True
+
+    def close(self) -> None:
+        self._shared.seats.discard(self)
+        if not self._shared.seats:
+            self._shared.worker.close()
