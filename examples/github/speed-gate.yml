@@ -1,11 +1,15 @@
 # 1. List your factory's cases under [tool.framecost.gate] in pyproject.toml.
-# 2. Set the repository variable FRAMECOST_URL to framecost's git URL, with @COMMIT at its end to pin it.
+# 2. Set FRAMECOST_URL below to framecost's git URL, with @COMMIT at its end to pin it.
 # 3. Copy this file to .github/workflows/.
 name: Speed gate
 
 on:
   pull_request:
     types: [opened, synchronize, reopened, labeled, unlabeled]
+
+env:
+  # Written here, because a pull request from a fork gets no repository variables.
+  FRAMECOST_URL: ""
 
 permissions:
   contents: read
@@ -51,9 +55,7 @@ jobs:
 
       # From git, since framecost is not on PyPI.
       - name: Install framecost
-        env:
-          FRAMECOST_URL: ${{ vars.FRAMECOST_URL }}
-        run: pip install "framecost @ git+${FRAMECOST_URL:?Set this repository variable}"
+        run: pip install "framecost @ git+${FRAMECOST_URL:?Set it at the top of this workflow}"
 
       # If the project is no package, install its requirements instead.
       - name: Install the project
