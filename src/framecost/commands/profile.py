@@ -10,14 +10,27 @@ from framecost.commands.destination import (
     describe_run,
 )
 from framecost.commands.flags import SuiteFlags
-from framecost.commands.planning import cases_of_one_model
-from framecost.commands.terminal import say
+from framecost.commands.planning import cases_of_one_model, start_workers
+from framecost.commands.terminal import say, warn
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
     from framecost.bench.planning.suite import Suite
 
 TRACE = "trace.json"
+
+
+def _avoiding_mps(suite: "Suite") -> "Suite":
+    """Choose the CPU where the default device would be MPS, as on a Mac."""
+    suite.require_models()
+    start_workers(suite)
+
+    from framecost.bench.host.devices import resolve_device
+
+    if suite.has_any("device") or resolve_device(None) != "mps":
+        return suite
+    warn("torch's profiler does not time MPS kernels, so this profile is of the CPU.")
+    return suite.but(device="cpu")
 
 
 def profile(
@@ -31,7 +44,7 @@ def profile(
     """Show where one model's time goes, and which edits would save some."""
     run = describe_run("profile", suite.effort)
     with destination.journal("profile", run) as journal:
-        case = cases_of_one_model(suite)[0].but(mode=mode)
+        case = cases_of_one_model(_avoiding_mps(suite))[0].but(mode=mode)
 
         from framecost.bench.optimizations import optimization_named
         from framecost.bench.records.files import OwnFiles
