@@ -14,13 +14,19 @@ def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
     copy = tmp_path / "copy"
     skipped = shutil.ignore_patterns(".*", "build", "dist", "results", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, copy, symlinks=True, ignore=skipped)
+    # Git on Windows writes a symbolic link as a file that holds its target's name.
+    for link in [path for path in copy.rglob("*") if path.is_symlink()]:
+        target = link.readlink()
+        link.unlink()
+        link.write_text(str(target))
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=copy, check=True)
     (wheel,) = (copy / "dist").glob("*.whl")
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    assert zipfile.ZipFile(wheel).read("framecost/docs/method.md") == (ROOT / "docs/method.md").read_bytes()
     assert packed == {
         "framecost/py.typed",
         "framecost/bench/planning/gpus.toml",
-        "framecost/reports/sections/method.md",
+        "framecost/docs/method.md",
     } | {
         f"{package}/{path.relative_to(copy / folder)}"
         for folder, package in FOLDERS.items()

@@ -5,7 +5,6 @@ import ctypes
 import gc
 import os
 import re
-import resource
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ import psutil
 import torch
 
 from framecost.bench.host.devices import DEVICES
+from framecost.bench.host.system import limit_data_bytes, peak_resident_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MMAP_CEILING = 32 << 20
@@ -27,11 +27,6 @@ def status_bytes(key: str) -> int:
     """A size that Linux gives for this process, or 0."""
     match = re.search(rf"{key}:\s+(\d+) kB", _STATUS.read_text() if _STATUS.exists() else "")
     return 1024 * int(match[1]) if match else 0
-
-
-def page_faults() -> int:
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    return usage.ru_minflt + usage.ru_majflt
 
 
 def settle_allocator() -> str:
@@ -99,6 +94,7 @@ def growth_without_imports() -> Iterator[Callable[[], int]]:
         return status_bytes("RssAnon") - start - libraries_bytes
 
     start = status_bytes("RssAnon")
+    # Python has a hook for the start of an import and none for its end, so importlib's own function is wrapped.
     with patch.object(bootstrap, "_find_and_load", metered_load):
         yield grown_bytes
 
@@ -122,11 +118,8 @@ class ResidentMeter:
 
     def peak_mb(self, spare_bytes: int = 0) -> float:
         """The peak above the idle level, without the harness's own `spare_bytes`."""
-        if status_bytes("RssAnon"):
-            # Library code is paged in as a forked worker first runs it, and is no part of a model either.
-            peak = status_bytes("VmHWM") - status_bytes("RssFile")
-        else:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        # Library code is paged in as a forked worker first runs it, and is no part of a model either.
+        peak = status_bytes("VmHWM") - status_bytes("RssFile") if status_bytes("RssAnon") else peak_resident_bytes()
         return max(0, peak - self.idle - spare_bytes) / 1e6
 
 
@@ -136,9 +129,7 @@ def limit_memory(megabytes: float, device: str) -> None:
     if not DEVICES[device].is_accelerator and status_bytes("VmData"):
         # Thread stacks count as data, and a thread that cannot start aborts the process.
         warm_libraries()
-        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        wanted = status_bytes("VmData") + int(megabytes * 1e6)
-        resource.setrlimit(resource.RLIMIT_DATA, (wanted if hard < 0 else min(wanted, hard), hard))
+        limit_data_bytes(status_bytes("VmData") + int(megabytes * 1e6))
 
 
 def volunteer_for_the_oom_killer() -> None:

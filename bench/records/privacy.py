@@ -132,6 +132,8 @@ _SOURCE_LINE = re.compile(r"([^\s/]+, line \d+), `([^`]*)`(?=: )")
 _SHORTEST_REPEATED = 6
 _HOLDS_HOMES = re.compile(r"homes?\d*|u|users?|people|scratch|work", re.IGNORECASE)
 
+# A path with a folder on a drive or on a server, up to the next quote. A repr doubles its backslashes.
+_WINDOWS_PATH = re.compile(r"""(?<![\w\\])(?:[A-Za-z]:\\|\\\\)\\*[^\\'"`{\n]+\\(?:[^'"`\n]|'(?=\w))*""")
 _START = r"(?<![\w.~/)\]])(?:~[A-Za-z][\w.-]*)?/(?![/\s])"
 _WORD = r"""[^\s/'"`,:]+(?:'\w[^\s/'"`,:]*)?"""
 # A folder's name may have several words, but it does not go on after a file's suffix.
@@ -155,13 +157,14 @@ def _hashed(found: re.Match[str]) -> str:
 def _shortened(text: str, paths: re.Pattern[str]) -> str:
     # A file's name need not be UTF-8, and JSON must be.
     text = hidden_in(text.encode(errors="replace").decode())
+    text = _WINDOWS_PATH.sub(lambda found: re.sub(r"\\+", "/", found[0]), text)
     if "/" not in text:
         return text
     text = re.sub(r"(?<=\bfile:)//[\w.-]*(?=/)", "", text)
     for folder, inside, itself in ((Path.cwd(), "", "."), (Path.home(), "~/", "~")):
         # From /home, a relative path would start with a name.
         if folder != folder.parent and folder != Path.home().parent:
-            start = rf"(?<![\w.~/]){re.escape(str(folder))}"
+            start = rf"(?<![\w.~/]){re.escape(folder.as_posix())}"
             text = re.sub(rf"""{start}/?(?=$|[,:'"])""", itself, text)
             text = re.sub(f"{start}/", inside, text)
     return paths.sub(_hashed, text)

@@ -19,7 +19,8 @@ from framecost.bench.counting.formulas import MOVERS
 from framecost.bench.host.allowance import allowed_cpus, usable_cores
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.load import busiest_since, cpu_by_thread, pin
-from framecost.bench.host.memory import ResidentMeter, page_faults
+from framecost.bench.host.memory import ResidentMeter
+from framecost.bench.host.system import page_faults
 from framecost.bench.host.user_code import describe, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Timing

@@ -1,13 +1,9 @@
 """The life of a worker process, and its clock, which stands still while its parent has it stopped."""
 
-import fcntl
 import gc
 import multiprocessing
 import os
-import resource
-import signal
 import sys
-import threading
 import time
 from collections.abc import MutableSequence
 from multiprocessing.connection import Connection
@@ -18,6 +14,7 @@ import torch
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import keep_telemetry_off, memory_limit_mb
 from framecost.bench.host.memory import limit_memory, volunteer_for_the_oom_killer
+from framecost.bench.host.system import voluntary_switches
 from framecost.bench.host.user_code import describe, is_out_of_memory
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.errors import InputError, UnsupportedError
@@ -37,10 +34,6 @@ def serve(
     gc.enable()
     # A worker inherits the start method that made it. A model's own processes get the platform's default.
     multiprocessing.set_start_method(None, force=True)
-    os.setsid()
-    _die_with_parent()
-    # Standard output is for results, whatever a model prints.
-    os.dup2(2, 1)
     torch.set_num_threads(threads)
     os.environ["OPENCV_FOR_THREADS_NUM"] = str(threads)
     # A factory may import a runtime too.
@@ -59,23 +52,6 @@ def serve(
             reply.ends_worker |= DEVICES[device].is_broken()
         sys.stdout.flush()
         connection.send(reply)
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    if sys.platform == "linux":
-        # The kernel kills the group when the parent's pipe closes, even if a hung model holds the GIL.
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
-        return
-
-    def watch() -> None:
-        parent.join()
-        os.killpg(os.getpid(), signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _failure(error: BaseException) -> CaseFailure:
@@ -108,9 +84,9 @@ class OwnTime:
         # Losing the core between two of these readings would charge the wait to the wrong stretch.
         while True:
             lost_s, stopped = self._losses()
-            wall, switches = time.perf_counter(), resource.getrusage(resource.RUSAGE_THREAD)
+            wall, switches = time.perf_counter(), voluntary_switches()
             if (lost_s, stopped) == self._losses():
-                return wall - lost_s, switches.ru_nvcsw - stopped
+                return wall - lost_s, switches - stopped
 
     def _losses(self) -> tuple[float, float]:
         stopped_s, stopped = stops or (0, 0)

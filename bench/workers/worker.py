@@ -9,14 +9,14 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
-from multiprocessing import forkserver, resource_tracker, util
+from multiprocessing import resource_tracker, util
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar, cast
-from unittest.mock import patch
 
 import psutil
 
+from framecost.bench.host import system
 from framecost.bench.workers.terms import CaseFailure, Limits
 
 Arguments = ParamSpec("Arguments")
@@ -27,32 +27,47 @@ _LONGEST_SLEEP_IN_A_SLICE_S = 0.1
 _STOPPING_POLL_S = 2e-5
 _LONGEST_STOPPING_S = 0.1
 _PLAIN_IMPORTS = "framecost.bench.workers.plain_imports"
-# On macOS the system's libraries can crash after a fork, and a forked process cannot use the GPU.
-START_METHOD = "spawn" if sys.platform == "darwin" else "forkserver"
 # The module that every worker starts with, which is the first that was asked for.
 _preload = ""
 ZOOS = {"torchvision:": "torchvision", "timm:": "timm", "hf:": "transformers.modeling_utils"}
 
 
-def _folder_for_sockets() -> str:
+def _start_resource_tracker() -> None:
+    """Start multiprocessing's tracker with warnings off.
+
+    Workers end by being killed, so the tracker frees the locks that torch.compile made. It need not say so.
+    """
+    # Python passes these options on to the interpreters that it starts.
+    sys.warnoptions.append("ignore")
+    try:
+        resource_tracker.ensure_running()
+    finally:
+        sys.warnoptions.pop()
+
+
+def _make_folder_for_sockets() -> None:
+    """Have multiprocessing make its temporary folder where a socket's path stays under the limit of about 100 bytes."""
     usual = tempfile.gettempdir()
-    return usual if len(os.fsencode(usual)) <= _LONGEST_SOCKET_FOLDER else "/tmp"
+    if len(os.fsencode(usual)) > _LONGEST_SOCKET_FOLDER:
+        tempfile.tempdir = "/tmp"
+    try:
+        util.get_temp_dir()
+    finally:
+        tempfile.tempdir = usual
 
 
 def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.runs.preload") -> None:
     """Start the process that workers are forked from. It imports torch, and the zoos in `names`, once."""
     global _preload
     _preload = _preload or preload
-    if START_METHOD == "spawn":
+    if system.START_METHOD == "spawn":
         return
+    from multiprocessing import forkserver
+
     zoos = [module for prefix, module in ZOOS.items() if any(name.startswith(prefix) for name in names)]
     multiprocessing.set_forkserver_preload([f"{__package__}.collector", *zoos, _PLAIN_IMPORTS, preload])
-    # Workers end by being killed. The tracker frees the locks that torch.compile made, and need not say so.
-    with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
-        resource_tracker.ensure_running()
-    # The server's socket goes in a temporary folder, and a socket's path is limited to about 100 bytes.
-    with patch.object(tempfile, "tempdir", _folder_for_sockets()):
-        util.get_temp_dir()
+    _start_resource_tracker()
+    _make_folder_for_sockets()
     # The server inherits the mask, so Ctrl-C during its imports cannot make it print a traceback.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
@@ -62,6 +77,8 @@ def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.runs
 
 
 def _serve(preload: str, environment: Mapping[str, str], *args: Any) -> None:
+    system.detach_worker()
+    system.die_with_parent()
     os.environ.update(environment)
     import_module(_PLAIN_IMPORTS)
     import_module(preload)
@@ -83,9 +100,9 @@ class Worker:
         self._paused_at: float | None = None
         # Of the timeout, while a job is under way.
         self._left_s: float | None = None
-        context: Any = multiprocessing.get_context(START_METHOD)
+        context: Any = multiprocessing.get_context(system.START_METHOD)
         # Elsewhere a stopped worker would outlive its parent, and a device's driver may need its threads.
-        self._stops = context.RawArray("d", 2) if sys.platform == "linux" and device == "cpu" else None
+        self._stops = context.RawArray("d", 2) if system.IS_LINUX and device == "cpu" else None
         self._connection, theirs = context.Pipe()
         arguments = (_preload, environment or {}, theirs, threads, limits, device, self._stops)
         self._process = context.Process(target=_serve, args=arguments)
@@ -158,7 +175,7 @@ class Worker:
         """Stop all its threads until the next call, so that they take no time from others. Returns whether it could."""
         if self._stops is not None and self._paused_at is None and not self.closed:
             self._paused_at = time.perf_counter()
-            self._signal(signal.SIGSTOP)
+            system.signal_worker(self._process.pid, signal.SIGSTOP)
             # It needs a core to stop, and would else queue for one behind the next worker.
             while self._state() in "RS" and time.perf_counter() < self._paused_at + _LONGEST_STOPPING_S:
                 time.sleep(_STOPPING_POLL_S)
@@ -169,18 +186,13 @@ class Worker:
             self._stops[0] += time.perf_counter() - self._paused_at
             self._stops[1] += 1
             self._paused_at = None
-            self._signal(signal.SIGCONT)
-
-    def _signal(self, number: signal.Signals) -> None:
-        # The worker leads a process group, which holds whatever the model started.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(cast(int, self._process.pid), number)
+            system.signal_worker(self._process.pid, signal.SIGCONT)
 
     def _death(self) -> CaseFailure:
         self._process.join(5)
         code = self._process.exitcode or 0
         self.close()
-        if code == -signal.SIGKILL:
+        if system.was_killed(code):
             return CaseFailure(
                 "out-of-memory",
                 "The worker was killed, as the system does when memory runs out. "
@@ -193,9 +205,7 @@ class Worker:
         if self.closed:
             return
         self.closed = True
-        self._signal(signal.SIGKILL)
-        self._process.kill()
-        self._process.join()
+        system.close_worker(self._process)
         self._connection.close()
 
     def __enter__(self) -> Self:

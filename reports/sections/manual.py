@@ -1,10 +1,13 @@
 """What reports quote from the manual's page on method: the meaning of terms, and each section's first paragraph."""
 
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
+
+# docs/ lies beside reports/ in a clone and in the wheel. A symbolic link would not do, as git on Windows makes none.
+_PAGE = Path(__file__).resolve().parents[2] / "docs" / "method.md"
 
 
 def _text(node: SyntaxTreeNode) -> str:
@@ -14,7 +17,7 @@ def _text(node: SyntaxTreeNode) -> str:
 @cache
 def _manual() -> dict[str, list[SyntaxTreeNode]]:
     """The blocks under each heading."""
-    page = files(__package__).joinpath("method.md").read_text(encoding="utf-8")
+    page = _PAGE.read_text(encoding="utf-8")
     sections: dict[str, list[SyntaxTreeNode]] = {}
     for node in SyntaxTreeNode(MarkdownIt("commonmark").enable("table").parse(page)).children:
         if node.type == "heading":

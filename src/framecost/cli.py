@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from framecost.bench.host.system import require_supported
 from framecost.commands import evaluate, experiment, facts, gate, profile, report, run, table, video
 from framecost.commands.flags import flags_of, group_of
 from framecost.commands.process import running_a_command
@@ -43,6 +44,7 @@ def _add(name: str, command: Callable[..., None]) -> None:
     """Add a command to the program, with a flag for each member of its groups."""
 
     def with_flags(**given: Any) -> None:
+        require_supported(name)
         arguments = {}
         for argument, parameter in inspect.signature(command).parameters.items():
             if group := group_of(parameter):

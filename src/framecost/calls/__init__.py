@@ -18,6 +18,7 @@ from typing import Any
 
 import pandas as pd
 
+from framecost.bench.host.system import require_supported
 from framecost.bench.records.record import stored_record
 from framecost.calls.arguments import Call
 from framecost.commands import report as report_command
@@ -66,6 +67,7 @@ def _answer(call: Call, scratch: Path) -> list[dict[str, Any]]:
 
 
 def _measure(command: Callable[..., None], models: Sequence[Any], options: Mapping[str, Any]) -> pd.DataFrame:
+    require_supported(command.__name__)
     call = Call(command, models, options)
     if len(call.objects) and options.get("executor") == "slurm":
         raise InputError("A cluster's nodes cannot see this program's objects. Name the factory as FILE.py:NAME.")

@@ -14,10 +14,10 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
+from framecost.bench.host.system import ENDING_SIGNALS
 from framecost.errors import Failed, InputError
 
 _CALLER_POLL_S = 0.5
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Stopped(SystemExit):
@@ -63,7 +63,7 @@ def running_a_command() -> Iterator[None]:
     A signal that was ignored, as under nohup, still is.
     """
     _settle_streams()
-    heeded = [number for number in _STOPPING if signal.getsignal(number) != signal.SIG_IGN]
+    heeded = [number for number in ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     before = {number: signal.signal(number, _stop) for number in heeded}
     try:
         yield

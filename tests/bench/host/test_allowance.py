@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from helpers import write
 
-from framecost.bench.host import allowance, memory
+from framecost.bench.host import allowance, memory, system
 from framecost.bench.host.load import CpuReading
 from framecost.bench.host.machine import describe_machine, memory_limit_mb
 
@@ -100,6 +100,6 @@ def test_resident_memory_without_linuxs_files(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "_RESET_PEAK", tmp_path / "missing/clear_refs")
     monkeypatch.setattr(memory, "_STATUS", tmp_path / "status")
     monkeypatch.setattr(memory.psutil.Process, "memory_info", lambda self: SimpleNamespace(rss=300_000_000))
-    monkeypatch.setattr(memory.resource, "getrusage", lambda who: SimpleNamespace(ru_maxrss=500_000))
-    monkeypatch.setattr(memory.sys, "platform", "linux")
+    monkeypatch.setattr(system.resource, "getrusage", lambda who: SimpleNamespace(ru_maxrss=500_000))
+    monkeypatch.setattr(system, "_IS_MACOS", False)
     assert memory.ResidentMeter(held_bytes=20_000_000).peak_mb() == 512 - 300 + 20

@@ -14,7 +14,7 @@ from helpers import record
 from torch import nn
 
 from framecost import InputError
-from framecost.bench.host import devices
+from framecost.bench.host import devices, system
 from framecost.bench.host.devices import DEVICES, Cuda, Device, resolve_device
 from framecost.bench.optimizations import tuned
 from framecost.bench.planning import cases
@@ -25,7 +25,6 @@ from framecost.bench.timing import ready, timed_case
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round, rounds_of
 from framecost.bench.timing.stopwatch import Sampler
-from framecost.bench.workers import worker as worker_module
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 from framecost.bench.workload.build import build
@@ -196,9 +195,29 @@ def test_own_inputs_are_filled_on_the_clips_device(monkeypatch):
     assert own.showing(torch.ones(1, 3, 2, 8, 8, device="meta")).args[0].is_meta
 
 
+@pytest.fixture
+def a_mac(monkeypatch):
+    monkeypatch.setattr(DEVICES["cuda"], "is_present", lambda: False)
+    monkeypatch.setattr(DEVICES["mps"], "is_present", lambda: True)
+    assert resolve_device(None) == "mps"
+
+
+@pytest.mark.slow
+def test_a_profile_on_a_mac_is_of_the_cpu_and_says_so(cli, a_mac):
+    done = cli("profile", "pool-avg", "--frames", 1, "--size", 16, "--effort", "quick", "--no-advice", "--json")
+    (row,) = json.loads(done.out)
+    assert (done.status, row["status"], row["device"]) == (0, "ok", "cpu")
+    assert "MPS" in done.err
+
+
+def test_a_profile_of_mps_is_refused(cli, a_mac):
+    done = cli("profile", "pool-avg", "--device", "mps")
+    assert (done.status, done.out, "--device cpu" in done.err) == (2, "", True)
+
+
 @pytest.mark.slow
 def test_workers_can_be_spawned_as_on_macos(cli, monkeypatch):
-    monkeypatch.setattr(worker_module, "START_METHOD", "spawn")
+    monkeypatch.setattr(system, "START_METHOD", "spawn")
     done = cli("run", "pool-avg", "--frames", 1, "--size", 16, "--effort", "quick", "--json")
     assert done.status == 0 and json.loads(done.out)[0]["latency_ms"] > 0
 
