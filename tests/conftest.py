@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import torch
 
 from framecost.bench.host.machine import keep_telemetry_off
 from framecost.bench.planning.cases import Request, cases_for
+from framecost.bench.timing import timings
 from framecost.cli import main
 from framecost.models import registry
 
@@ -81,6 +83,8 @@ class Finished:
 def cli(monkeypatch, capsys, tmp_path):
     """Runs the command line in this process, in an empty folder. Workers are real."""
     monkeypatch.chdir(tmp_path)
+    # The other test process would make rows busy, and those are measured again.
+    monkeypatch.setattr(timings, "BUSY_SHARE", math.inf)
     # So that no sentence is wrapped.
     monkeypatch.setenv("COLUMNS", "400")
 

@@ -7,6 +7,7 @@ import secrets
 import shutil
 import subprocess
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 from framecost.bench.planning.suite import Node
 from framecost.bench.records.files import replace_file
 from framecost.bench.records.journal import Journal
+from framecost.bench.records.measurements import Supplied
+from framecost.bench.records.record import Record
 from framecost.bench.records.store import RESULTS, read_records
 from framecost.errors import InputError, missing_extra
 
@@ -82,6 +85,14 @@ def in_queue(names: Collection[str]) -> set[tuple[str, int]]:
     return {(name, int(index) if index.isdigit() else 0) for name, index in map(str.split, done.stdout.splitlines())}
 
 
+_RowsByKey = dict[str | None, list[Record]]
+
+
+def _as_measured(record: Record) -> Record:
+    """A row without its round's number and its labels, which the journal's copy of a job's row has of its own."""
+    return record.without(Supplied).but(round=None)
+
+
 class Arrays:
     """The job arrays of a results folder. Each has a folder, named as its jobs are, that outlives the submitting shell.
 
@@ -109,20 +120,22 @@ class Arrays:
         arrays = [file.parent for file in sorted(self.home.glob(f"framecost-*/{_TASKS}"))]
         # Asked first: a task that is gone by now has written all that it will, though that may not show yet.
         queued = in_queue([array.name for array in arrays])
-        saved, self.running = {record.key for record in self.journal.records}, {}
+        self.running = {}
+        saved: _RowsByKey = defaultdict(list)
+        for record in self.journal.records:
+            saved[record.key].append(record)
         for array in arrays:
             self._collect_array(array, {index for name, index in queued if name == array.name}, saved)
 
-    def _collect_array(self, array: Path, queued: set[int], saved: set[str | None]) -> None:
+    def _collect_array(self, array: Path, queued: set[int], saved: _RowsByKey) -> None:
         tasks: list[list[str]] = json.loads((array / _TASKS).read_bytes())
         for index, keys in enumerate(tasks):
-            if keys:
-                self._copy(array / str(index), saved)
-            if index not in queued and set(keys) - saved and self._may_yet_appear(array, index):
+            missing = len(keys) - self._copy(array / str(index), saved) if keys else 0
+            if index not in queued and missing and self._may_yet_appear(array, index):
                 queued = queued | {index}
             if index in queued:
                 self.running[array / str(index)] = keys
-            elif missing := len(set(keys) - saved):
+            elif missing:
                 self.stopped.append(f"A job ended with {missing} cases left. {_last_words(array, index)}")
                 (array / _KEEP_LOGS).touch()
         left = [keys if index in queued else [] for index, keys in enumerate(tasks)]
@@ -140,15 +153,18 @@ class Arrays:
             replace_file(seen, str(self._clock()).encode())
         return self._clock() - float(seen.read_text()) < _LATE_FILES_S and not _causes(_log_lines(array, index))
 
-    def _copy(self, task: Path, saved: set[str | None]) -> None:
+    def _copy(self, task: Path, saved: _RowsByKey) -> int:
+        """Add a task's new rows to the journal. Returns the number of cases that the task has finished."""
         # A last line that is still being written reads as damaged, and is whole the next time.
-        for record in read_records(task, lambda message: None) if (task / RESULTS).exists() else ():
-            if record.key not in saved:
+        records = read_records(task, lambda message: None) if (task / RESULTS).exists() else []
+        for record in records:
+            if _as_measured(record) not in map(_as_measured, saved[record.key]):
                 # Every job counts its rounds from 1.
                 if record.round and (task, record.round) not in self._rounds:
                     self._rounds[task, record.round] = self.journal.last_round + 1
                 self.journal.add([record.but(round=record.round and self._rounds[task, record.round])])
-                saved.add(record.key)
+                saved[record.key].append(record)
+        return len({record.key for record in records})
 
 
 def _logs(array: Path, index: int) -> list[Path]:

@@ -14,13 +14,14 @@ from framecost.bench.cluster import slurm
 from framecost.bench.cluster.slurm import Arrays
 from framecost.bench.host.devices import resolve_device
 from framecost.bench.host.machine import describe_machine
+from framecost.bench.planning.digests import digest_of_parts
 from framecost.bench.planning.plan import Plan, first_request, named_variants
 from framecost.bench.planning.resolve import resolve
 from framecost.bench.planning.suite import Node, Suite, refuse_if_huge
 from framecost.bench.records.case import Case
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.record import Record, Run
-from framecost.bench.runs.pipeline import Pipeline
+from framecost.bench.runs.pipeline import measure
 from framecost.bench.runs.resume import NodeKind, Worklist
 from framecost.bench.runs.studies import sweep_study
 from framecost.bench.workers.worker import start_server
@@ -55,10 +56,9 @@ def run_task(task: Task) -> None:
     task.folder.mkdir(exist_ok=True)
     study = sweep_study(task.plan, suite, task.run)
     # The folder holds records already if Slurm has requeued the job.
-    work = study.worklist(Journal(task.folder, print), task.node)
-    work.clear_the_way()
-    Pipeline(study, work).run()
-    work.journal.keep_drafts([])
+    journal = Journal(task.folder, print)
+    measure(Worklist(study, journal, task.node))
+    journal.keep_drafts()
 
 
 def plan_on(node: Node, suite: Suite, plan: Callable[[Suite], Plan]) -> tuple[Suite, Plan]:
@@ -88,6 +88,11 @@ def _kind(name: str, node: Node) -> NodeKind:
     return NodeKind(name, json.dumps([name, hardware, describe_machine("cpu").versions], sort_keys=True))
 
 
+def _request(work: Worklist, case: Case) -> str:
+    """A case's key and what is asked of it, by which a later command knows a job that is still in the queue."""
+    return f"{work.keys[case]} {digest_of_parts([json.dumps(work.study.scope(case)).encode()])}"
+
+
 class ClusterSweep:
     def __init__(self, suite: Suite, plan: Callable[[Suite], Plan], run: Run) -> None:
         self.run, self.nodes = run, suite.kinds_of_node()
@@ -97,20 +102,22 @@ class ClusterSweep:
 
     def start(self, journal: Journal, say: Callable[[str], None]) -> None:
         """Pick up the jobs that are still in the queue, and submit what neither they nor the results cover."""
-        if any(record.run.kind != self.run.kind for record in journal.records):
-            raise journal.refuse(overwritable=False)
+        journal.require_only(self.run.kind)
         folder = journal.folder or Path()
         self.arrays = Arrays(folder, journal)
-        journal.set_aside(lambda record: False)
+        # Damaged lines go first, since new rows are appended after them.
+        journal.retire([])
         self.arrays.collect()
         self.arrays.stopped.clear()
         queued = {key for keys in self.arrays.running.values() for key in keys}
         self.work: dict[str, Worklist] = {}
         for name, (suite, plan) in self.plans.items():
-            self.work[name] = work = sweep_study(plan, suite, self.run).worklist(journal, _kind(name, self.nodes[name]))
-            done, waiting = len(work.keys) - len(work.todo), {case for case in work.todo if work.keys[case] in queued}
+            work = Worklist(sweep_study(plan, suite, self.run), journal, _kind(name, self.nodes[name]))
+            self.work[name] = work
+            done = len(work.keys) - len(work.todo)
+            waiting = {case for case in work.todo if _request(work, case) in queued}
             work.todo -= waiting
-            work.clear_the_way()
+            work.start()
             ids = self._submit(suite, work, self.nodes[name])
             submitted = f"{len(work.todo):,} submitted" + (f" as job {ids[0].partition('_')[0]}" if ids else "")
             say(
@@ -121,9 +128,9 @@ class ClusterSweep:
         jobs = jobs_of(work.remaining(), _COUNTS_JOB if suite.counts_only else _USUAL_JOB)
         if not jobs or work.node is None:
             return []
-        array = self.arrays.new([[work.keys[case] for group in job for case in group] for job in jobs])
+        array = self.arrays.new([[_request(work, case) for group in job for case in group] for job in jobs])
         tasks = [
-            Task(Plan(job, work.plan.beside_baselines(chain(*job))), suite, self.run, work.node, array / str(index))
+            Task(Plan(job, work.study.plan.beside_baselines(chain(*job))), suite, self.run, work.node, array / str(index))
             for index, job in enumerate(jobs)
         ]
         try:
@@ -145,6 +152,8 @@ class ClusterSweep:
             else:
                 failures = 0
                 if not self.arrays.running:
+                    for work in self.work.values():
+                        work.finish()
                     return self.arrays.stopped
             progress(len(self.records()) / self.total)
             time.sleep(pause)

@@ -28,7 +28,7 @@ from framecost.bench.records.privacy import short_value
 from framecost.bench.records.record import Record, Run
 from framecost.bench.records.statistics import share_interval
 from framecost.bench.runs.exporting import export_stages
-from framecost.bench.runs.pipeline import Pipeline, Stage, Study
+from framecost.bench.runs.study import Pipeline, Stage, Study
 from framecost.bench.runs.stages import InRounds, refusal
 from framecost.bench.runs.studies import LATER_CALLS, count_in_rows
 from framecost.bench.timing.effort import EFFORTS
@@ -186,7 +186,7 @@ class Accuracy(Stage):
         found = self._scored(record.evaluation, self.folder / record.evaluation.predictions, ())
         return record.but(doubts={k: why for k, why in record.doubts.items() if k != "accuracy"}).adding(found)
 
-    def is_complete(self, record: Record) -> bool:
+    def is_still_good(self, record: Record) -> bool:
         if not (self.folder and record.evaluation):
             return True
         if not self.class_map:
@@ -254,7 +254,7 @@ class Accuracy(Stage):
             PREDICTIONS,
             f"{key_of(case, None, [self.digest, labelled, sources, outputs.reading])}.jsonl",
         )
-        if pipeline.work.starts_afresh and file not in self._begun:
+        if pipeline.starts_afresh and file not in self._begun:
             file.unlink(missing_ok=True)
         self._begun.add(file)
         done, showing = _whole_lines(file), Showing(case, pipeline.exports, self.footage, case.views, outputs.reading)
@@ -282,5 +282,5 @@ def evaluation_study(cases: list[Case], accuracy: Accuracy, run: Run, limits: Li
         accuracy,
         InRounds(EFFORTS[run.effort], lambda case: case.but(views=(1, 1))),
     ]
-    manner = f"{run.effort} {accuracy.digest} {accuracy.dataset.numbers} {accuracy.dataset.indexes}"
-    return Study(Plan.alone(cases), stages, run, limits, [manner], supplied)
+    settings = f"{run.effort} {accuracy.digest} {accuracy.dataset.numbers} {accuracy.dataset.indexes}"
+    return Study(Plan.alone(cases), stages, run, limits, settings, supplied)

@@ -14,7 +14,7 @@ from framecost.bench.probing.float64 import rerandomised
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Score, Scored
 from framecost.bench.records.record import Record, Run
-from framecost.bench.runs.pipeline import Study
+from framecost.bench.runs.study import Study
 from framecost.bench.runs.stages import Untimed
 from framecost.bench.runs.studies import table_stages
 from framecost.bench.workers.terms import Limits
@@ -85,5 +85,5 @@ def networks_study(cases: Sequence[Case], seed: int, run: Run, limits: Limits) -
         raise InputError("A clip of one frame is its own reversal. Use --frames 2 or more.")
     score = Untimed("score", "Showing the task", partial(score_network, seed=seed), refuses=lambda *_: False)
     return Study(
-        Plan.alone(cases), [*table_stages(run.effort, claims=False), score], run, limits, [f"{run.effort} {seed}"]
+        Plan.alone(cases), [*table_stages(run.effort, claims=False), score], run, limits, f"{run.effort} {seed}"
     )

@@ -17,7 +17,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Counts, Scored, TaskScore
 from framecost.bench.records.record import Run
 from framecost.bench.records.tasks import CONTROLS
-from framecost.bench.runs.pipeline import Study
+from framecost.bench.runs.study import Study
 from framecost.bench.runs.stages import Count, Untimed
 from framecost.errors import InputError
 
@@ -79,4 +79,4 @@ def tasks_study(suite: Suite, seed: int, width: int, run: Run, warn: Callable[[s
         Untimed("tasks", "Training", job, refuses=lambda *_: False),
     ]
     plan = Plan([cases], with_baselines(cases, None))
-    return Study(plan, stages, run, suite.limits(), [f"{suite.effort} {seed} {width}"])
+    return Study(plan, stages, run, suite.limits(), f"{suite.effort} {seed} {width}")

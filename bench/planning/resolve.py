@@ -9,8 +9,8 @@ from typing import Any
 
 from framecost.bench.host.user_code import blaming
 from framecost.bench.planning.cases import Request, cases_for, vary
-from framecost.bench.planning.fingerprint import files_used, with_code
 from framecost.bench.planning.option_values import text_annotation
+from framecost.bench.planning.sources import files_used, with_code
 from framecost.bench.records.case import Case
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker

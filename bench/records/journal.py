@@ -1,7 +1,7 @@
 """A results folder while a command writes to it: locked, appended to record by record, and resumable."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from framecost.bench.records.files import append_to_file, replace_file
+from framecost.bench.records.measurements import Supplied
 from framecost.bench.records.record import Record
 from framecost.bench.records.store import RESULTS, UNFINISHED, line_of, read_drafts, read_lines, require_writable
 from framecost.errors import InputError
@@ -58,72 +59,78 @@ def _require_ours(file: Path) -> None:
         raise InputError(f"{file} holds no record of framecost's, and would be changed. Choose another --out.")
 
 
-class Journal:
-    """The finished records of a locked folder, and the drafts of its unfinished ones. Nothing is ever deleted:
-    what must go is moved to replaced.jsonl. Without a folder, it keeps records in memory alone."""
+class Drafts:
+    """The latest state of each case that a command has begun and not finished, by its key."""
 
     def __init__(self, folder: Path | None, warn: Callable[[str], None]) -> None:
-        self.folder, self.warn = folder, warn
-        for file in (folder / name for name in (RESULTS, UNFINISHED, REPLACED) if folder):
-            _require_ours(file)
+        self._folder = folder
+        self._warn = warn
+        self._can_write = True
+        self.by_key = read_drafts(folder) if folder else {}
+
+    def save(self, drafts: Sequence[Record]) -> None:
+        self.by_key |= {draft.key: draft for draft in drafts}
+        if not (self._folder and drafts and self._can_write):
+            return
+        try:
+            append_to_file(self._folder / UNFINISHED, b"".join(map(line_of, drafts)))
+        except OSError as error:
+            # The measurement is still worth finishing and printing.
+            self._can_write = False
+            self._warn(f"Unfinished cases cannot be kept in {self._folder}: {error.strerror}.")
+
+    def keep_only(self, kept: Sequence[Record], finished_keys: Container[str | None]) -> None:
+        """Drop all other drafts. One with a measurement that no finished row has goes to replaced.jsonl."""
+        earlier = self.by_key
+        self.by_key = {draft.key: draft for draft in kept}
+        if self._folder is None:
+            return
+        dropped = (draft for key, draft in earlier.items() if key not in self.by_key and key not in finished_keys)
+        if lost := [draft for draft in dropped if draft.finished_stages]:
+            append_to_file(self._folder / REPLACED, b"".join(map(line_of, lost)))
+        if kept:
+            replace_file(self._folder / UNFINISHED, b"".join(map(line_of, kept)))
+        else:
+            (self._folder / UNFINISHED).unlink(missing_ok=True)
+
+
+class Journal:
+    """The rows of a locked folder. Without a folder, it keeps them in memory alone.
+
+    A finished row is added, retired or relabelled, and its measurements never change. Nothing is deleted: a retired
+    row moves to replaced.jsonl.
+    """
+
+    def __init__(self, folder: Path | None, warn: Callable[[str], None]) -> None:
+        self.folder = folder
+        self.warn = warn
+        if folder:
+            for name in (RESULTS, UNFINISHED, REPLACED):
+                _require_ours(folder / name)
+        # Each line as it is stored, with its record unless the line is damaged.
         self._lines = read_lines(folder / RESULTS, warn) if folder and (folder / RESULTS).exists() else []
         self.records = [record for _, record in self._lines if record]
-        self.drafts = read_drafts(folder) if folder else {}
+        self.drafts = Drafts(folder, warn)
         # Whether the results are newer than the folder's report.
-        self.changed = bool(self.drafts)
-        self._keeps_drafts = True
+        self.changed = bool(self.drafts.by_key)
 
     @property
     def last_round(self) -> int:
-        return max((record.round or 0 for record in (*self.records, *self.drafts.values())), default=0)
+        rounds = (record.round for record in (*self.records, *self.drafts.by_key.values()))
+        return max(filter(None, rounds), default=0)
 
-    def refuse(self, *, overwritable: bool) -> InputError:
+    def refusal(self, *, overwritable: bool) -> InputError:
         fix = "Choose another --out, or add --overwrite" if overwritable else "Choose another --out"
         return InputError(f"{self.folder} already holds other results. {fix}.")
 
     def require_only(self, kind: str) -> None:
-        """Refuse a folder with any other kind of results, for a command that replaces its own kind unasked."""
+        """Refuse a folder that holds any other kind of results."""
         if any(record.run.kind != kind for record in self.records):
-            raise self.refuse(overwritable=False)
-
-    def set_aside(self, outdated: Callable[[Record], bool]) -> int:
-        """Move outdated records and damaged lines to replaced.jsonl, and say how many records went."""
-        stay = [record is not None and not outdated(record) for _, record in self._lines]
-        moved = b"".join(line + b"\n" for (line, _), stays in zip(self._lines, stay, strict=True) if not stays)
-        if moved and self.folder:
-            append_to_file(self.folder / REPLACED, moved)
-            self.changed = True
-        before = len(self.records)
-        self._rewrite([entry for entry, stays in zip(self._lines, stay, strict=True) if stays])
-        return before - len(self.records)
-
-    def put_in_order(self, keys: Sequence[str]) -> None:
-        positions: dict[str | None, int] = {key: position for position, key in enumerate(keys)}
-        self._rewrite(sorted(self._lines, key=lambda entry: positions.get(entry[1].key, -1) if entry[1] else -1))
-
-    def amend(self, changes: Sequence[tuple[Record, Mapping[str, Any]]]) -> None:
-        """Change some fields of these records. Each line keeps the rest, even what this release does not know."""
-        new = {id(old): fields for old, fields in changes if any(getattr(old, k) != v for k, v in fields.items())}
-
-        def amended(line: bytes, record: Record | None) -> tuple[bytes, Record | None]:
-            if record is None or id(record) not in new:
-                return line, record
-            text = json.dumps(json.loads(line) | new[id(record)], separators=(",", ":"))
-            return text.encode(), record.but(**new[id(record)])
-
-        if new:
-            self._rewrite([amended(*entry) for entry in self._lines])
-            self.changed = True
-
-    def _rewrite(self, lines: list[tuple[bytes, Record | None]]) -> None:
-        # This also restores a last newline that an editor dropped.
-        data = b"".join(line + b"\n" for line, _ in lines)
-        if self.folder and self._lines and data != (self.folder / RESULTS).read_bytes():
-            replace_file(self.folder / RESULTS, data)
-        self._lines, self.records = lines, [record for _, record in lines if record]
+            raise self.refusal(overwritable=False)
 
     def add(self, records: Sequence[Record]) -> None:
-        lines, safe = list(map(line_of, records)), len(self.records)
+        lines = list(map(line_of, records))
+        safe_count = len(self.records)
         self.records += records
         self._lines += zip(map(bytes.rstrip, lines), records, strict=True)
         if not (self.folder and records):
@@ -133,41 +140,49 @@ class Journal:
             append_to_file(self.folder / RESULTS, b"".join(lines))
         except OSError as error:
             raise NotSaved(
-                f"Cannot write to {self.folder / RESULTS}: {error.strerror}. Its {safe} records are safe. "
+                f"Cannot write to {self.folder / RESULTS}: {error.strerror}. Its {safe_count} records are safe. "
                 "Free some space, and the same command carries on."
             ) from None
 
-    def replace(self, old: Sequence[Record], new: Sequence[Record]) -> None:
-        self.set_aside(lambda record: any(record is each for each in old))
-        self.add(new)
+    def retire(self, records: Iterable[Record]) -> None:
+        """Move these rows, and any damaged lines, to replaced.jsonl."""
+        retired = {id(record) for record in (*records, None)}
+        moved = b"".join(line + b"\n" for line, record in self._lines if id(record) in retired)
+        if moved and self.folder:
+            append_to_file(self.folder / REPLACED, moved)
+            self.changed = True
+        self._rewrite([(line, record) for line, record in self._lines if id(record) not in retired])
 
-    def replace_all(self, records: Sequence[Record]) -> None:
-        """Set every record aside for these, for a command whose records all come at once."""
-        self.set_aside(lambda record: True)
-        self.keep_drafts([])
-        self.add(records)
+    def relabel(self, changes: Sequence[tuple[Record, Mapping[str, Any]]]) -> None:
+        """Change what the user has said about some rows. A line keeps all else, even what this release cannot read."""
+        new = {id(old): fields for old, fields in changes if any(getattr(old, k) != v for k, v in fields.items())}
+        assert all(fields.keys() <= Supplied.model_fields.keys() for fields in new.values())
 
-    def add_drafts(self, drafts: Sequence[Record]) -> None:
-        self.drafts |= {draft.key: draft for draft in drafts}
-        try:
-            if self.folder and drafts and self._keeps_drafts:
-                append_to_file(self.folder / UNFINISHED, b"".join(map(line_of, drafts)))
-        except OSError as error:  # the measurement is still worth finishing, and printing
-            self._keeps_drafts = False
-            self.warn(f"Unfinished cases cannot be kept in {self.folder}: {error.strerror}.")
+        def relabelled(line: bytes, record: Record | None) -> tuple[bytes, Record | None]:
+            if record is None or id(record) not in new:
+                return line, record
+            text = json.dumps(json.loads(line) | new[id(record)], separators=(",", ":"))
+            return text.encode(), record.but(**new[id(record)])
 
-    def keep_drafts(self, keys: Iterable[str]) -> None:
-        """Keep these drafts, and set aside any other that holds a measurement of an unfinished case."""
-        kept = {key: self.drafts.pop(key) for key in keys if key in self.drafts}
-        finished = {record.key for record in self.records}
-        moved = [draft for key, draft in self.drafts.items() if draft.finished_stages and key not in finished]
-        if self.folder and moved:
-            append_to_file(self.folder / REPLACED, b"".join(map(line_of, moved)))
-        if self.folder and kept:
-            replace_file(self.folder / UNFINISHED, b"".join(map(line_of, kept.values())))
-        elif self.folder:
-            (self.folder / UNFINISHED).unlink(missing_ok=True)
-        self.drafts = dict(kept.items())
+        if new:
+            self._rewrite([relabelled(*entry) for entry in self._lines])
+            self.changed = True
+
+    def sort(self, keys: Sequence[str]) -> None:
+        """Put the rows in the order of their keys, which is the order that a report shows."""
+        positions: dict[str | None, int] = {key: position for position, key in enumerate(keys)}
+        self._rewrite(sorted(self._lines, key=lambda entry: positions.get(entry[1].key, -1) if entry[1] else -1))
+
+    def keep_drafts(self, kept: Sequence[Record] = ()) -> None:
+        self.drafts.keep_only(kept, {record.key for record in self.records})
+
+    def _rewrite(self, lines: list[tuple[bytes, Record | None]]) -> None:
+        # This also restores a last newline that an editor dropped.
+        data = b"".join(line + b"\n" for line, _ in lines)
+        if self.folder and self._lines and data != (self.folder / RESULTS).read_bytes():
+            replace_file(self.folder / RESULTS, data)
+        self._lines = lines
+        self.records = [record for _, record in lines if record]
 
     @contextmanager
     def undone_if_refused(self) -> Iterator[None]:
@@ -183,5 +198,8 @@ class Journal:
             known = set(map(id, earlier))
             if all(id(record) in known or record.status != "ok" for record in self.records):
                 for file, data in reversed(before.items()):
-                    file.unlink(missing_ok=True) if data is None else replace_file(file, data)
+                    if data is None:
+                        file.unlink(missing_ok=True)
+                    else:
+                        replace_file(file, data)
             raise

@@ -122,6 +122,8 @@ class Record(
     sources: dict[str, str] = {}
     baseline_digest: str | None = None
     key: str | None = None
+    # What has been measured, each with the settings that it was measured with. It decides what can be reused.
+    scope: dict[str, str] = {}
     # None once the record is finished.
     finished_stages: list[str] | None = None
 
@@ -144,6 +146,11 @@ class Record(
         """A copy as it is stored: without local paths, secrets, lines of source, and figures that would be wrong."""
         fields = without_private(self.withheld().model_dump(exclude=set(Record.model_computed_fields)))
         return Record.model_validate(fields | {"source_line": source_line_in(self.error or "") or self.source_line})
+
+    def without(self, kind: type[Measurement]) -> "Record":
+        """A copy without the figures of one kind of measurement."""
+        own_fields = kind.model_fields.keys() - Counts.model_fields.keys()
+        return self.but(**{name: kind.model_fields[name].get_default(call_default_factory=True) for name in own_fields})
 
     def has_failed(self) -> bool:
         return self.status not in ("ok", "unsupported")

@@ -19,7 +19,8 @@ from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Capacity, Limit, Sustained, keeps_up
 from framecost.bench.records.record import Record
-from framecost.bench.runs.pipeline import Pipeline, Stage
+from framecost.bench.records.superseding import scope_at_effort
+from framecost.bench.runs.study import Pipeline, Stage
 from framecost.bench.timing import timed_case
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.live import on_the_clock
@@ -188,9 +189,15 @@ class CountStreams(Stage):
     effort: Effort
     chooses_threads: bool
     budget_ms: float | None
-    name, title, is_long = "streams", "Counting streams", True
+    name = "streams"
+    title = "Counting streams"
+    is_long = True
+    fills = Sustained
 
-    def is_complete(self, record: Record) -> bool:
+    def scope(self, case: Case) -> dict[str, str]:
+        return dict.fromkeys(scope_at_effort(self.name, self.effort.name), f"{self.chooses_threads} {self.budget_ms}")
+
+    def is_still_good(self, record: Record) -> bool:
         return not (record.capacity and record.capacity.busy)
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:

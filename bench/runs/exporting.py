@@ -10,7 +10,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles, unnumbered
 from framecost.bench.records.measurements import Exported
 from framecost.bench.records.record import Record
-from framecost.bench.runs.pipeline import Pipeline, Stage
+from framecost.bench.runs.study import Pipeline, Stage
 from framecost.bench.runs.shipping import keep_export, keep_stream, prepare_stream
 from framecost.bench.runs.stages import Job, Untimed
 from framecost.bench.runtimes import runtime_of
@@ -64,10 +64,13 @@ class Export(Stage):
                 beside = keep_stream(case, pipeline.exports, name, own) if self._ships_stream(case) else []
                 pipeline.rows[case] = row.but(exported_file=name, export_folder=str(self.keep), stream_files=beside)
 
+    def scope(self, case: Case) -> dict[str, str]:
+        return super().scope(case) if _is_exported(case) else {}
+
     def _ships_stream(self, case: Case) -> bool:
         return bool(self.keep) and _is_exported(case) and case.mode == "stream"
 
-    def is_complete(self, record: Record) -> bool:
+    def is_still_good(self, record: Record) -> bool:
         if not (self.keep and record.status == "ok" and _has_an_export(record)):
             return True
         # The script and its settings are there to be edited.

@@ -1,89 +1,28 @@
 """The one driver: it takes a study's cases through its stages, and saves each case's progress in a journal."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from itertools import chain
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.planning.fingerprint import code_of
-from framecost.bench.planning.plan import Plan
 from framecost.bench.records.case import Case
-from framecost.bench.records.journal import Journal
 from framecost.bench.records.measurements import Extras, Measurement, Outcome, Supplied
 from framecost.bench.records.record import Growth, Published, Record, Run
-from framecost.bench.runs.resume import NodeKind, Worklist
+from framecost.bench.runs.resume import Worklist
+from framecost.bench.runs.study import Stage
 from framecost.bench.workers.pool import Pool
-from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.export import stem_of
 from framecost.models.claims import ARTICLE_ROWS
 from framecost.models.registry import lookup
 
-# Told what is being done, and the share of it that is finished.
+# A function that is told what is being done, and the share of it that is finished.
 Progress = Callable[[str, float], None]
-Groups = Sequence[Sequence[Case]]
 
 
 def silent(title: str, share: float) -> None:
     pass
-
-
-def all_together(groups: Groups) -> Iterator[list[Case]]:
-    yield list(chain(*groups))
-
-
-class Stage(ABC):
-    """One kind of measurement. `name` is what a draft lists it as, and `title` what the progress bar shows."""
-
-    name: str
-    title: str
-    # It leaves files for later stages, so it runs for mere baselines too, and again after a stop.
-    prepares = False
-    # It takes about as long as the last stage, so a sweep's progress shows it too.
-    is_long = False
-
-    @abstractmethod
-    def run(self, pipeline: "Pipeline", cases: list[Case]) -> None:
-        """Measure the cases, and give every one to `pipeline.add` as soon as it is measured or has failed."""
-
-    def is_complete(self, record: Record) -> bool:
-        """Whether a stored record has all that this stage owes, such as files. If not, it is measured again."""
-        return True
-
-
-@dataclass(frozen=True)
-class Study:
-    """What a command wants measured. The first stage counts, and is the only one that a mere baseline goes through.
-
-    `manners` says what else decides a record, such as the effort: first this study's own, then any that are as good.
-    `batches` splits the cases into lots, each of which goes through all the stages before the next starts.
-    """
-
-    plan: Plan
-    stages: Sequence[Stage]
-    run: Run
-    limits: Limits
-    manners: Sequence[str]
-    supplied: Mapping[Case, Supplied] = field(default_factory=dict)
-    batches: Callable[[Groups], Iterator[list[Case]]] = all_together
-
-    def worklist(self, journal: Journal, node: NodeKind | None = None, *, overwrite: bool = False) -> Worklist:
-        def is_complete(record: Record) -> bool:
-            return all(stage.is_complete(record) for stage in self.stages)
-
-        return Worklist(
-            self.plan,
-            self.run,
-            self.manners,
-            self.supplied,
-            journal,
-            node,
-            self.limits,
-            is_complete,
-            overwrite=overwrite,
-        )
 
 
 def blank_record(case: Case, run: Run) -> Record:
@@ -105,91 +44,118 @@ def blank_record(case: Case, run: Run) -> Record:
     return record
 
 
-class Pipeline:
-    """Runs what a worklist still owes. `rows` holds the current batch's records as they grow.
+def measure(work: Worklist, progress: Progress = silent) -> dict[Case, Record]:
+    """Measure what a worklist still has to do, and return all of its study's rows."""
+    work.start()
+    _Pipeline(work, progress).run()
+    work.finish()
+    return work.saved()
 
-    `exports` is the folder of the files that other runtimes load.
-    """
 
-    def __init__(self, study: Study, work: Worklist, progress: Progress = silent) -> None:
-        self.study, self.work, self.journal, self._progress = study, work, work.journal, progress
+class _Pipeline:
+    """Runs the stages, batch by batch. `study.Pipeline` describes what a stage may use of it."""
+
+    def __init__(self, work: Worklist, progress: Progress) -> None:
+        self.study = work.study
+        self.journal = work.journal
+        self.sources = work.sources
+        self.starts_afresh = work.starts_afresh
         self.rows: dict[Case, Record] = {}
+        self._work = work
+        self._progress = progress
+        # The cases that have passed their last stage or have failed, and are not yet saved.
         self._complete: list[Case] = []
 
     def run(self) -> None:
-        plan, todo = self.study.plan, self.work.todo
         with (
             TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as scratch,
-            Pool(self.study.limits, plan.beside_baselines(todo)) as self.pool,
+            Pool(self.study.limits, self.study.plan.beside_baselines(self._work.todo)) as self.pool,
         ):
             self.exports = Path(scratch)
-            for batch in self.study.batches(self.work.remaining()):
-                due = plan.beside_baselines(case for case in batch if case in todo)
-                self.rows = {case: self._row(case) for case in due}
-                self._owed_before, self._batch_size = len(todo), len(todo.intersection(batch))
-                if not self.work.is_sweep:
-                    # From now on the folder shows whose it is, and that it is unfinished.
-                    self.journal.add_drafts([row.shareable() for case, row in self.rows.items() if case in todo])
-                for stage in self.study.stages:
-                    self._run_stage(stage)
+            for batch in self.study.batches(self._work.remaining()):
+                self._run_batch([case for case in batch if case in self._work.todo])
                 self._drop_unneeded_exports()
-        if not self.work.is_sweep:
-            self.journal.put_in_order(list(self.work.keys.values()))
+
+    def _run_batch(self, cases: list[Case]) -> None:
+        self.rows = {case: self._first_row(case) for case in self.study.plan.beside_baselines(cases)}
+        self._todo_before_batch = len(self._work.todo)
+        self._batch_size = len(cases)
+        if not self.study.is_sweep:
+            # From now on the folder shows which command it belongs to, and that the command has not finished.
+            self.journal.drafts.save([self.rows[case].shareable() for case in cases])
+        for stage in self.study.stages:
+            self._run_stage(stage)
+        # A row that was carried on may not have needed the last stage.
+        self._complete += self.rows
+        self._save_complete()
 
     def _drop_unneeded_exports(self) -> None:
         if files := list(self.exports.iterdir()):
-            needed = set(map(stem_of, self.study.plan.beside_baselines(self.work.todo)))
+            needed = set(map(stem_of, self.study.plan.beside_baselines(self._work.todo)))
             for file in files:
                 if file.is_file() and file.name.partition(".")[0] not in needed:
                     file.unlink()
 
-    def _row(self, case: Case) -> Record:
-        key, node = self.work.keys.get(case), self.work.node
-        if case in self.work.todo and key in self.journal.drafts:
-            return self.journal.drafts[key].but(run=self.study.run)
-        record = blank_record(case, self.study.run).adding(self.study.supplied.get(case, Supplied()))
-        return record.but(key=key, code=code_of(case), node=node.name if node else None, finished_stages=[])
+    def _first_row(self, case: Case) -> Record:
+        """A case's record before the first stage: a blank one, or a copy of a stored one that is carried on."""
+        work = self._work
+        row = work.row_to_carry_on(case) if case in work.todo else None
+        if row is None:
+            row = blank_record(case, self.study.run).adding(self.study.supplied.get(case, Supplied()))
+            node = work.node.name if work.node else None
+            return row.but(key=work.keys.get(case), code=code_of(case), node=node, finished_stages=[])
+        # The count always runs, since it also checks that the case has room and gives its baseline's counts.
+        done = [stage.name for stage in self.study.stages[1:] if stage.is_done(case, row)]
+        for stage in self.study.stages:
+            if stage.name not in done:
+                row = stage.undone(row)
+        # A row's command, date and effort are those of its times.
+        return row.but(finished_stages=done, run=row.run if row.latency_ms is not None else self.study.run)
 
     def _run_stage(self, stage: Stage) -> None:
+        def is_due(case: Case, row: Record) -> bool:
+            if row.status != "ok":
+                return False
+            if stage.prepares or stage is self.study.stages[0]:
+                return True
+            return case in self._work.todo and stage.name not in (row.finished_stages or ())
+
         self._stage = stage
-        cases = [
-            case
-            for case, row in self.rows.items()
-            if row.status == "ok" and (stage.prepares or stage.name not in (row.finished_stages or ()))
-            if case in self.work.todo or stage.prepares or stage is self.study.stages[0]
-        ]
-        if cases:
+        if cases := [case for case, row in self.rows.items() if is_due(case, row)]:
             self.progress(0)
             stage.run(self, cases)
 
     def progress(self, share: float, position: int = 1, rounds: int = 1) -> None:
-        """Report how far the current stage is in one of its rounds. A sweep shows one bar for all its batches."""
-        if self.work.is_sweep:
-            long = [stage for stage in self.study.stages if stage.is_long or stage is self.study.stages[-1]]
-            of_stage = (position - 1 + share) / rounds
-            of_batch = (long.index(self._stage) + of_stage) / len(long) if self._stage in long else 0
-            self._progress("Measuring", 1 - (self._owed_before - of_batch * self._batch_size) / len(self.work.keys))
-        else:
+        if not self.study.is_sweep:
             self._progress(self._stage.title + (f", round {position} of {rounds}" if rounds > 1 else ""), share)
+            return
+        # A sweep shows one bar for all its batches.
+        long = [stage for stage in self.study.stages if stage.is_long or stage is self.study.stages[-1]]
+        of_stage = (position - 1 + share) / rounds
+        of_batch = (long.index(self._stage) + of_stage) / len(long) if self._stage in long else 0
+        cases_left = self._todo_before_batch - of_batch * self._batch_size
+        self._progress("Measuring", 1 - cases_left / len(self._work.keys))
 
     def add(self, measured: Mapping[Case, Sequence[Measurement]]) -> None:
-        """Take the current stage's results. A case is saved if it failed or is complete, and as a draft if not."""
+        # Results that may be of an edited model are not saved.
+        self.sources.require_unchanged()
         drafts = []
         for case, measurements in measured.items():
             row = self.rows[case].adding(*measurements)
-            self.rows[case] = row.but(
-                finished_stages=list(dict.fromkeys([*(row.finished_stages or ()), self._stage.name]))
-            )
+            finished_stages = list(dict.fromkeys([*(row.finished_stages or ()), self._stage.name]))
+            self.rows[case] = row.but(finished_stages=finished_stages, scope=row.scope | self._stage.scope(case))
             if row.status != "ok" or self._stage is self.study.stages[-1]:
                 self._complete.append(case)
-            elif case in self.work.todo:
+            elif case in self._work.todo:
                 drafts.append(self.rows[case].shareable())
-        self.journal.add_drafts(drafts)
+        self.journal.drafts.save(drafts)
         self._save_complete()
 
     def _save_complete(self) -> None:
-        complete, self._complete, records = self._complete, [], []
-        for case in (case for case in dict.fromkeys(complete) if case in self.work.todo):
+        complete = [case for case in dict.fromkeys(self._complete) if case in self._work.todo]
+        self._complete = []
+        records = []
+        for case in complete:
             baseline = self.study.plan.baselines[case]
             theirs = self.rows.get(baseline) if baseline else None
             if theirs and not theirs.finished_stages:
@@ -197,11 +163,12 @@ class Pipeline:
                 self._complete.append(case)
             else:
                 records.append(_compared(self.rows[case], theirs).but(finished_stages=None).shareable())
-                self.work.todo.remove(case)
+                self._work.todo.remove(case)
         self.journal.add(records)
 
 
 def _compared(own: Record, baseline: Record | None) -> Record:
+    """A row with its counts less its baseline's, or with a note if the baseline has none."""
     if baseline is None or own.estimated_memory_mb is None:
         return own
     if baseline.estimated_memory_mb is None:

@@ -1,18 +1,18 @@
 """Which of a study's cases a folder already holds, and whether the study may write to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from framecost.bench.counting.cases import is_built_by_user, model_digest
-from framecost.bench.host.machine import describe_machine
-from framecost.bench.planning.fingerprint import Sources, key_of, video_digest
-from framecost.bench.planning.plan import Plan
+from framecost.bench.planning.fingerprint import key_of, video_digest
+from framecost.bench.planning.sources import Sources
 from framecost.bench.records.case import Case
 from framecost.bench.records.journal import REPLACED, Journal
-from framecost.bench.records.measurements import Supplied
-from framecost.bench.records.privacy import without_private
-from framecost.bench.records.record import Record, Run
+from framecost.bench.records.record import Record
+from framecost.bench.records.superseding import supersedes
+from framecost.bench.runs.study import Study
 from framecost.bench.workers.pool import Pool
 from framecost.bench.workers.terms import Limits
 
@@ -25,118 +25,143 @@ class NodeKind:
     identity: str
 
 
-def _built_differently(stored: Mapping[Case, Record], plan: Plan, limits: Limits) -> set[Case]:
-    """The cases whose model or baseline is the user's, and is not built now as it was. No list of files can show
-    that, since a factory may read anything, by any library."""
-    digests: dict[Case, dict[Case, str | None]] = {}
-    for case, record in stored.items():
-        digests[case] = {case: record.model_digest} if record.estimated_memory_mb is not None else {}
-        if record.baseline and (baseline := plan.baselines[case]):
-            digests[case][baseline] = record.baseline_digest
-    users = list(dict.fromkeys(each for pairs in digests.values() for each in pairs if is_built_by_user(each)))
-    with Pool(limits, [case.but(device="cpu") for case in users]) as pool:
-        now = dict(
-            pool.map(model_digest, users, lambda case, _: case not in stored or stored[case].counted_by == "running")
-        )
-    return {
-        case
-        for case, pairs in digests.items()
-        if any(each in now and (digest is None or now[each] != digest) for each, digest in pairs.items())
-    }
+def is_reused(study: Study, case: Case, row: Record, *, baseline_is_due: bool) -> bool:
+    """Whether a finished row of this case, model and machine answers the study, so that nothing is measured."""
+    if row.status != "ok":
+        return row.status == "unsupported"
+    if baseline_is_due and _lacks_comparison(study, case, row):
+        return False
+    return all(stage.is_done(case, row) for stage in study.stages)
+
+
+def _lacks_comparison(study: Study, case: Case, row: Record) -> bool:
+    """Whether the row lacks figures because its baseline failed."""
+    is_timed = any(name.startswith("time ") for name in study.scope(case))
+    return row.baseline is None or (is_timed and row.latency_ms is not None and row.latency_ratio is None)
+
+
+def current_digests(cases: Sequence[Case], limits: Limits) -> dict[Case, object]:
+    """Build the user's models again, and digest them. A factory may read anything, so no list of files would do."""
+    with Pool(limits, [case.but(device="cpu") for case in cases]) as pool:
+        # A model may remember its clip outside its module, so each gets a fresh worker.
+        return dict(pool.map(model_digest, cases, lambda case, digest: True))
 
 
 class Worklist:
-    """The key of each case, and the cases that are still to do. Without `node`, they are this machine's.
+    """The cases of a study that are still to do, and the stored rows that the others have.
 
-    A sweep adds to a folder of sweeps. Any other command has its folder to itself, and is refused by one that holds
-    anything but its own records, unless it is to `overwrite` them or is carrying on after a stop.
+    The rows are this machine's, or those of a kind of `node`. With `overwrite`, no stored row is used, unless the
+    same command was stopped and now carries on.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        run: Run,
-        manners: Sequence[str],
-        supplied: Mapping[Case, Supplied],
-        journal: Journal,
-        node: NodeKind | None,
-        limits: Limits,
-        is_complete: Callable[[Record], bool],
-        *,
-        overwrite: bool = False,
-    ) -> None:
-        self.plan, self.journal, self.node, self.is_sweep = plan, journal, node, run.kind == "sweep"
-        self.sources = Sources(case.model for case in plan.baselines)
-        carries_on = any((d.run.kind, d.run.command) == (run.kind, run.command) for d in journal.drafts.values())
-        self.starts_afresh = overwrite and not carries_on
-        usable = [] if self.starts_afresh else [r for r in journal.records if r.run.kind == run.kind]
-        finished = {r.key: r for r in usable if not r.has_failed() and self.sources.unchanged(r.sources)}
-        digest_of_video = cache(video_digest)
+    def __init__(self, study: Study, journal: Journal, node: NodeKind | None = None, *, overwrite: bool = False) -> None:
+        self.study = study
+        self.journal = journal
+        self.node = node
+        self.sources = Sources(study.plan.baselines)
+        self.keys = self._keys()
+        was_stopped = any(draft.run.command == study.run.command for draft in journal.drafts.by_key.values())
+        self.starts_afresh = overwrite and not was_stopped
+        # For each case, the finished rows and the draft that are of the same model and machine.
+        self._stored = {} if self.starts_afresh else self._stored_rows()
+        self._reused = self._reused_rows()
+        self.todo = self.keys.keys() - self._reused.keys()
+        self._earlier_rows = list(journal.records)
+        if study.is_sweep:
+            journal.require_only(study.run.kind)
+        elif not (overwrite or was_stopped) and not all(row.has_failed() for row in self._foreign_rows()):
+            raise journal.refusal(overwritable=True)
 
-        def key(case: Case, manner: str) -> str:
-            how = [run.kind, manner, supplied.get(case), case.video and digest_of_video(case.video)]
-            return key_of(case, plan.baselines[case], how, node.identity if node else None)
+    def _keys(self) -> dict[Case, str]:
+        study, digest_of_video = self.study, cache(video_digest)
+        keys = {}
+        for case in study.plan.cases:
+            how = [study.run.kind, study.settings, study.supplied.get(case), case.video and digest_of_video(case.video)]
+            keys[case] = key_of(case, study.plan.baselines[case], how, self.node.identity if self.node else None)
+        return keys
 
-        def best_key(case: Case) -> str:
-            keys = (key(case, manner) for manner in manners if finished)
-            return next((each for each in keys if each in finished), None) or key(case, manners[0])
+    def _stored_rows(self) -> dict[Case, list[Record]]:
+        """The rows that have a case's key, and whose model is still as it was."""
+        cases = {key: case for case, key in self.keys.items()}
+        candidates = [
+            (cases[row.key], row)
+            for row in (*self.journal.records, *self.journal.drafts.by_key.values())
+            if row.key in cases and not row.has_failed() and self.sources.are_unchanged(row.sources)
+        ]
+        built = (each for case, row in candidates for each in self._stored_digests(case, row))
+        now = current_digests(list(dict.fromkeys(built)), self.study.limits)
+        stored = defaultdict(list)
+        for case, row in candidates:
+            if all(digest and digest == now[each] for each, digest in self._stored_digests(case, row).items()):
+                stored[case].append(row)
+        return dict(stored)
 
-        self.keys = {case: best_key(case) for case in plan.cases}
-        drafts = {} if self.starts_afresh else journal.drafts
-        stored = {case: found for case, key in self.keys.items() if (found := finished.get(key) or drafts.get(key))}
-        self._rebuilt = _built_differently(stored, plan, limits)
-        self.todo = {case for case, key in self.keys.items() if key not in finished or case in self._rebuilt}
-        # The keys of the stored records that this study could have made.
-        self._own = {key for case, key in self.keys.items() if case not in self.todo}
-        self.todo |= {case for case, key in self.keys.items() if key in self._own and not is_complete(finished[key])}
-        self.keys |= {case: key(case, manners[0]) for case in self.todo}
-        for case in self.keys.keys() - self.todo:
-            baseline, done = plan.baselines[case], finished[self.keys[case]]
-            # Its baseline failed last time, so the comparison is still owed.
-            owed = done.baseline is None or (done.latency_ms and not done.latency_ratio)
-            if done.status == "ok" and owed and (baseline in self.todo or (baseline and baseline not in self.keys)):
-                self.todo.add(case)
-                self.keys[case] = key(case, manners[0])
-        if not (overwrite or carries_on) or self.is_sweep:
-            self._require_own_folder(run)
+    def _stored_digests(self, case: Case, row: Record) -> dict[Case, str | None]:
+        """The digest of each of the user's models that went into a row: its own, and its baseline."""
+        digests = {}
+        if row.estimated_memory_mb is not None:
+            digests[case] = row.model_digest
+        if row.baseline and (baseline := self.study.plan.baselines[case]):
+            digests[baseline] = row.baseline_digest
+        return {each: digest for each, digest in digests.items() if is_built_by_user(each)}
 
-    def _require_own_folder(self, run: Run) -> None:
-        others = [record for record in self.journal.records if record.run.kind != run.kind]
-        if not self.is_sweep:
-            others += [
-                record for record in self.journal.records if record.key not in self._own and not record.has_failed()
-            ]
-        if others:
-            raise self.journal.refuse(overwritable=not self.is_sweep)
+    def _reused_rows(self) -> dict[Case, Record]:
+        reused: dict[Case, Record] = {}
+        # Each baseline comes before the cases that are compared with it.
+        for case, baseline in self.study.plan.beside_baselines(self.keys).items():
+            baseline_is_due = baseline not in (None, case) and baseline not in reused
+            for row in self._stored.get(case, ()):
+                if row.finished_stages is None and is_reused(self.study, case, row, baseline_is_due=baseline_is_due):
+                    reused[case] = row
+        return reused
+
+    def _foreign_rows(self) -> list[Record]:
+        """The folder's rows that this study could not have made."""
+        own = {id(row) for rows in self._stored.values() for row in rows}
+        return [row for row in self.journal.records if id(row) not in own]
+
+    def row_to_carry_on(self, case: Case) -> Record | None:
+        """The stored row or draft that has the most of what the case needs. A copy of it gets the missing stages."""
+
+        def can_be_completed(row: Record) -> bool:
+            is_compared = self.study.plan.baselines[case] is None or not _lacks_comparison(self.study, case, row)
+            return row.status == "ok" and (is_compared or row.finished_stages is not None)
+
+        def worth(row: Record) -> tuple[int, int]:
+            return sum(stage.is_done(case, row) for stage in self.study.stages), len(row.scope)
+
+        return max(filter(can_be_completed, self._stored.get(case, ())), key=worth, default=None)
 
     def remaining(self) -> list[list[Case]]:
-        return [[case for case in group if case in self.todo] for group in self.plan.groups]
+        return [[case for case in group if case in self.todo] for group in self.study.plan.groups]
 
     def saved(self) -> dict[Case, Record]:
-        """The records so far, in the plan's order."""
-        saved = {record.key: record for record in self.journal.records}
-        return {case: saved[key] for case, key in self.keys.items() if key in saved}
+        """The study's rows so far, in the plan's order."""
+        earlier = set(map(id, self._earlier_rows))
+        added = {row.key: row for row in self.journal.records if id(row) not in earlier}
+        rows = {case: self._reused.get(case) or added.get(key) for case, key in self.keys.items()}
+        return {case: row for case, row in rows.items() if row}
 
-    def clear_the_way(self) -> None:
-        """Set aside the records that are about to be measured again, and the drafts that cannot be carried on."""
-        journal, done = self.journal, {key for case, key in self.keys.items() if case not in self.todo}
-        again = {type(case)(**without_private(dict(case))) for case in self.todo} if journal.records else set()
+    def start(self) -> None:
+        """Retire the rows that must not stand beside the new ones, and drop the drafts that cannot be carried on."""
+        drafts = (row for case in self.todo for row in self._stored.get(case, ()) if row.finished_stages is not None)
+        self.journal.keep_drafts(list(drafts))
+        if self.study.is_sweep:
+            due = {self.keys[case] for case in self.todo}
+            self.journal.retire(row for row in self.journal.records if row.has_failed() and row.key in due)
+        else:
+            self.journal.retire(self._foreign_rows())
 
-        def is_outdated(record: Record) -> bool:
-            if record.key in done or not self.is_sweep:
-                return record.key not in done
-            if self.node or record.node:
-                return self.node is not None and record.node == self.node.name and record.case() in again
-            here = describe_machine(record.device)
-            # Older records do not hold the processor's model.
-            machines = (here, here.model_copy(update={"cpu_model": None}))
-            return record.machine in machines and record.case() in again
-
-        drafts = {} if self.starts_afresh else journal.drafts
-        keys = [self.keys[case] for case in self.todo - self._rebuilt if self.keys[case] in drafts]
-        journal.keep_drafts([key for key in keys if self.sources.unchanged(drafts[key].sources)])
-        if (moved := journal.set_aside(is_outdated)) and not self.starts_afresh:
-            journal.warn(
-                f"{moved} earlier records failed, or were made by other code or from other files, on another "
-                f"or a busy machine, or at a lower effort. They are measured again, and kept in {REPLACED}."
-            )
+    def finish(self) -> None:
+        """Retire the earlier rows that one of the study's rows supersedes."""
+        new_rows = defaultdict(list)
+        for row in self.saved().values():
+            new_rows[row.case()].append(row)
+        saved = {id(row) for rows in new_rows.values() for row in rows}
+        others = (row for row in self.journal.records if id(row) not in saved)
+        superseded = [old for old in others if any(supersedes(new, old) for new in new_rows.get(old.case(), ()))]
+        if superseded:
+            self.journal.retire(superseded)
+            self.journal.warn(f"Newer rows take the place of {len(superseded):,} earlier ones, now in {REPLACED}.")
+        if not self.study.is_sweep:
+            self.journal.sort(list(self.keys.values()))

@@ -13,14 +13,15 @@ from framecost.bench.advice.confirming import confirmed
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.user_code import is_users
-from framecost.bench.planning.fingerprint import worker_files, worker_variables
+from framecost.bench.planning.sources import worker_files
 from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles
 from framecost.bench.records.measurements import Counts, Generated, Measurement, Outcome, Timing
 from framecost.bench.records.profiles import Advised
 from framecost.bench.records.record import Record
 from framecost.bench.records.statistics import latency
-from framecost.bench.runs.pipeline import Groups, Pipeline, Stage
+from framecost.bench.records.superseding import scope_at_effort
+from framecost.bench.runs.study import Groups, Pipeline, Stage
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.generation import time_tokens
 from framecost.bench.timing.rounds import Round, rounds_of
@@ -35,7 +36,7 @@ _CONTROL_THREADS = 4
 
 
 Job = Callable[[Case], Measurement]
-Done = tuple[Measurement, set[Path], set[str]]
+Done = tuple[Measurement, set[Path]]
 
 
 def refusal(case: Case, failure: CaseFailure) -> InputError:
@@ -48,15 +49,13 @@ def _as_it_is(case: Case) -> Case:
 
 
 def _with_users_files(job: Job, case: Case) -> Done:
-    """Run a job in a worker, and say which of the user's files and variables that worker has used."""
-    # First, since looking a model up imports it.
-    variables = worker_variables()
+    """Run a job in a worker, and say which of the user's files that worker has used."""
     if lookup(case.model).origin != "user":
-        return job(case), set(), set()
+        return job(case), set()
     used = worker_files()
     measurement, video = job(case), case.video and Path(case.video).absolute()
     files = {file for file in used() if is_users(file) and not (video and file.is_relative_to(video))}
-    return measurement, files, variables
+    return measurement, files
 
 
 @dataclass
@@ -76,6 +75,9 @@ class Untimed(Stage):
     refuses: Callable[[Case, CaseFailure], bool] = lambda case, failure: failure.bad_input
     # Whether another case's job may have caused this result, as by holding a lock. It is then run again alone.
     needs_second_look: Callable[[Measurement], bool] = lambda measurement: False
+
+    def scope(self, case: Case) -> dict[str, str]:
+        return super().scope(case) if self.applies(case) else {}
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         sharing: dict[Case, list[Case]] = {}
@@ -103,21 +105,21 @@ class Untimed(Stage):
 
     def _taken(self, pipeline: Pipeline, case: Case, result: Done | CaseFailure) -> list[Measurement]:
         if not isinstance(result, CaseFailure):
-            row, (measurement, files, variables) = pipeline.rows[case], result
+            row, (measurement, files) = pipeline.rows[case], result
             files = {file for file in files if not file.is_relative_to(pipeline.exports)}
             pipeline.rows[case] = row.but(
-                sources=row.sources | pipeline.work.sources.describe(case.model, files, variables)
+                sources=row.sources | pipeline.sources.describe(case.model, files)
             )
-            return [measurement, *self.verdict(case, measurement)]
+            return self.to_add(case, row, measurement)
         if self.excuse:
             return [Outcome(notes=[f"{self.excuse} {result.cause}"])]
         if self.refuses(case, result):
             raise refusal(case, result)
         return [result.outcome()]
 
-    def verdict(self, case: Case, measurement: Measurement) -> list[Outcome]:
-        """Any failure that follows from what was measured."""
-        return []
+    def to_add(self, case: Case, row: Record, measurement: Measurement) -> list[Measurement]:
+        """What a row gets from the job's result."""
+        return [measurement]
 
 
 @dataclass
@@ -129,9 +131,9 @@ class Count(Untimed):
     job: Job = partial(counts_of, identify=True)  # noqa: RUF009
     lacks_room: Callable[[Case, float], list[Outcome]] = lambda case, need_mb: []
 
-    def verdict(self, case: Case, measurement: Measurement) -> list[Outcome]:
-        assert isinstance(measurement, Counts)
-        return self.lacks_room(case, measurement.estimated_memory_mb or 0)
+    def to_add(self, case: Case, row: Record, measurement: Measurement) -> list[Measurement]:
+        assert isinstance(measurement, Counts) and measurement.estimated_memory_mb is not None
+        return [measurement, *self.lacks_room(case, measurement.estimated_memory_mb)]
 
 
 def control_case(device: str) -> Case:
@@ -147,10 +149,18 @@ class InRounds(Stage):
     effort: Effort
     # Cases for which this is equal make the same call, and are timed once.
     call_of: Callable[[Case], Hashable] = lambda case: case
-    name, title = "time", "Timing"
+    name = "time"
+    title = "Timing"
+    fills = Timing
+
+    def scope(self, case: Case) -> dict[str, str]:
+        return scope_at_effort(self.name, self.effort.name)
+
+    def is_still_good(self, record: Record) -> bool:
+        return not record.busy
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
-        is_sweep, rows = pipeline.work.is_sweep, pipeline.rows
+        is_sweep, rows = pipeline.study.is_sweep, pipeline.rows
         self._alike: dict[Hashable, list[Case]] = {}
         for case in cases:
             self._alike.setdefault(self.call_of(case), []).append(case)
@@ -205,7 +215,7 @@ class OneByOne(Stage):
     # A file that the job writes.
     leaves: Path | None = None
 
-    def is_complete(self, record: Record) -> bool:
+    def is_still_good(self, record: Record) -> bool:
         return self.leaves is None or bool(OwnFiles(self.leaves.parent).matching(self.leaves.name))
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
@@ -239,7 +249,12 @@ class Advise(Stage):
 
     effort: Effort
     tries_fixes: bool
+    # The stage that measures the latency, of which the gains are shares.
+    follows: Stage
     name = "advise"
+
+    def is_still_good(self, record: Record) -> bool:
+        return self.follows.is_still_good(record)
 
     def __post_init__(self) -> None:
         self.title = "Trying fixes" if self.tries_fixes else "Timing lines"
@@ -268,7 +283,12 @@ class Generate(Stage):
     """Times the tokens after a video-language model's first, in several fresh workers, one at a time."""
 
     effort: Effort
-    name, title = "generate", "Timing new tokens"
+    name = "generate"
+    title = "Timing new tokens"
+    fills = Generated
+
+    def scope(self, case: Case) -> dict[str, str]:
+        return scope_at_effort(self.name, self.effort.name) if case.new_tokens else {}
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         pipeline.add({case: [] for case in cases if not case.new_tokens})

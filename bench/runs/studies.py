@@ -7,7 +7,6 @@ from pathlib import Path
 
 from framecost.bench.claims import probe_and_check
 from framecost.bench.counting.cases import count_case, counts_of, is_built_by_user, trace_case
-from framecost.bench.estimating.estimate import estimate_case
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.planning.gpus import gpus_named
 from framecost.bench.planning.plan import Plan
@@ -20,7 +19,10 @@ from framecost.bench.records.measurements import Estimate, LaterCalls, Outcome, 
 from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.capacity import CountStreams
 from framecost.bench.runs.exporting import export_stages
-from framecost.bench.runs.pipeline import Pipeline, Progress, Stage, Study, all_together
+from framecost.bench.runs.estimates import Estimates
+from framecost.bench.runs.pipeline import Progress, measure as measure_study
+from framecost.bench.runs.resume import Worklist
+from framecost.bench.runs.study import Stage, Study, all_together
 from framecost.bench.runs.stages import (
     Advise,
     Count,
@@ -117,9 +119,7 @@ def _with_estimates(study: Study, suite: Suite) -> Study:
     assert isinstance(count, Count)
     if not any(isinstance(stage, InRounds) for stage in others):
         count = replace(count, stand_in=_as_counted)
-    job = partial(estimate_case, gpus=gpus)
-    estimate = Untimed("estimate", "Estimating", job, lambda case: case.but(threads=1), excuse="It has no estimate.")
-    return replace(study, stages=[count, estimate, *others], manners=[f"{each} {gpus}" for each in study.manners])
+    return replace(study, stages=[count, Estimates(gpus), *others])
 
 
 def _generating(plan: Plan, effort: str) -> list[Stage]:
@@ -127,10 +127,10 @@ def _generating(plan: Plan, effort: str) -> list[Stage]:
 
 
 def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) -> Study:
-    """Count, trace and time. Any failure is a row, and a record from a more thorough run is as good as done."""
-    limits, efforts = suite.limits(), list(EFFORTS)
+    """Count, trace and time. Any failure is a row."""
+    limits = suite.limits()
     if suite.counts_only:
-        study = Study(plan, [Count(refuses=lambda *_: False)], run, limits, ["counts", *efforts])
+        study = Study(plan, [Count(refuses=lambda *_: False)], run, limits)
         return _with_estimates(study, suite)
 
     def needs_order(case: Case) -> bool:
@@ -148,10 +148,7 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
         *([CountStreams(EFFORTS[suite.effort], not suite.threads, suite.budget_ms)] if suite.along("fps") else []),
         InRounds(EFFORTS[suite.effort]),
     ]
-    # A count of streams also depends on whether it may choose their threads, and on their deadline.
-    live = f" {not suite.threads} {suite.budget_ms}" if suite.along("fps") else ""
-    manners = [effort + live for effort in efforts[efforts.index(suite.effort) :]]
-    study = Study(plan, stages, run, limits, manners, batches=sweep_batches)
+    study = Study(plan, stages, run, limits, batches=sweep_batches)
     return _with_estimates(study, suite)
 
 
@@ -177,7 +174,7 @@ def table_study(
 ) -> Study:
     limits = suite.limits()
     if suite.counts_only:
-        study = Study(plan, [Count(refuses=partial(_refuses, optional))], run, limits, ["counts"], supplied)
+        study = Study(plan, [Count(refuses=partial(_refuses, optional))], run, limits, supplied=supplied)
         return _with_estimates(study, suite)
     stages = table_stages(
         run.effort,
@@ -185,20 +182,20 @@ def table_study(
         optional=optional,
         before_timing=[*export_stages(plan.cases, keep=export), *_generating(plan, run.effort)],
     )
-    return _with_estimates(Study(plan, stages, run, limits, [run.effort], supplied), suite)
+    return _with_estimates(Study(plan, stages, run, limits, supplied=supplied), suite)
 
 
 def count_study(plan: Plan, suite: Suite, run: Run, by: str | None, fvcore: bool) -> Study:
     trace = [Untimed("trace", TRACE.title, trace_case)] if fvcore else []
     stages = [Count(job=partial(counts_of, identify=True, by=by)), *trace]
-    return _with_estimates(Study(plan, stages, run, suite.limits(), [f"{by} {fvcore}"]), suite)
+    return _with_estimates(Study(plan, stages, run, suite.limits(), f"{by} {fvcore}"), suite)
 
 
 def probe_study(plan: Plan, run: Run, limits: Limits, layer: str | None, shrink: bool) -> Study:
     # Counting first gives a model that rejects the clip its clear error.
     job, alone = partial(find_behaviour, layer=layer, shrink=shrink), len(plan.cases) == 1
     stages = [Count(), Untimed("probe", "Probing", job, refuses=lambda case, failure: alone and failure.bad_input)]
-    return Study(plan, stages, run, limits, [f"{layer} {shrink}"])
+    return Study(plan, stages, run, limits, f"{layer} {shrink}")
 
 
 def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None, *, tries_fixes: bool) -> Study:
@@ -206,8 +203,8 @@ def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None, *, t
     profiling = OneByOne(
         "profile", "Profiling", lambda *_: partial(profile_case, effort=effort, trace=trace), leaves=trace
     )
-    stages = [Count(), LATER_CALLS, profiling, Advise(effort, tries_fixes)]
-    return Study(Plan.alone([case]), stages, run, limits, [f"{run.effort} {bool(trace)} {tries_fixes}"])
+    stages = [Count(), LATER_CALLS, profiling, Advise(effort, tries_fixes, profiling)]
+    return Study(Plan.alone([case]), stages, run, limits, f"{run.effort} {bool(trace)} {tries_fixes}")
 
 
 def _macs_per_second(case: Case) -> float:
@@ -218,8 +215,7 @@ def _macs_per_second(case: Case) -> float:
 def dry_run(sweep: Study, progress: Progress) -> list[tuple[Record, Estimate]]:
     """Count the sweep's cases, saving nothing, and estimate their times from a small ResNet's rate on this machine."""
     counting = replace(sweep, stages=sweep.stages[:1], batches=all_together)
-    work = counting.worklist(Journal(None, print))
-    Pipeline(counting, work, progress).run()
+    counted = measure_study(Worklist(counting, Journal(None, print)), progress)
     per_round = len(next(sweep.batches(sweep.plan.groups)))
     effort = next((stage.effort for stage in sweep.stages if isinstance(stage, InRounds)), None)
 
@@ -239,4 +235,4 @@ def dry_run(sweep: Study, progress: Progress) -> list[tuple[Record, Estimate]]:
         preparation_s = runtime_of(record).typical_preparation_s
         return Estimate(estimated_latency_ms=1000 * call_s, estimated_case_s=case_s + preparation_s)
 
-    return [(record, estimate(record)) for record in work.saved().values()]
+    return [(record, estimate(record)) for record in counted.values()]

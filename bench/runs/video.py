@@ -16,7 +16,7 @@ from framecost.bench.records.files import OwnFiles, unnumbered
 from framecost.bench.records.measurements import Setup, Supplied, VideoCost
 from framecost.bench.records.record import Run
 from framecost.bench.runs.exporting import export_stages
-from framecost.bench.runs.pipeline import Pipeline, Study
+from framecost.bench.runs.study import Pipeline, Study
 from framecost.bench.runs.stages import Count, Job, OneByOne
 from framecost.bench.runs.studies import LATER_CALLS
 from framecost.bench.timing.effort import EFFORTS
@@ -164,4 +164,4 @@ def video_study(
         *exporting,
         OneByOne("video", "Timing", job_for, _get_ready, alone),
     ]
-    return Study(Plan.alone(cases), stages, run, limits, [run.effort], dict.fromkeys(cases, supplied))
+    return Study(Plan.alone(cases), stages, run, limits, run.effort, dict.fromkeys(cases, supplied))

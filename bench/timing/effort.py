@@ -27,6 +27,8 @@ class Effort:
     live_s: float = 0
     # The most live streams that are tried.
     streams_per_core: int = 1
+    # Its value of --effort.
+    name: str = "quick"
 
     def budget_s(self, cases: int) -> float:
         """The seconds that a round of so many cases may take."""
@@ -36,6 +38,7 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(
+        name="quick",
         min_processes=3,
         sample_s=0.1,
         precision=0.10,
@@ -47,6 +50,7 @@ EFFORTS = {
         streams_per_core=4,
     ),
     "normal": Effort(
+        name="normal",
         min_processes=4,
         sample_s=0.3,
         precision=0.05,
@@ -59,6 +63,7 @@ EFFORTS = {
         streams_per_core=24,
     ),
     "careful": Effort(
+        name="careful",
         min_processes=8,
         sample_s=1,
         precision=0.02,

@@ -104,7 +104,8 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
             with locked(folder):
                 journal = Journal(folder, say)
                 journal.require_only("pytest")
-                journal.replace_all(records)
+                journal.retire(journal.records)
+                journal.add(records)
                 report, warnings = write_report(document, folder, changed=True)
                 say("\n".join([*warnings, f"framecost report: {report}"]))
             return

@@ -63,7 +63,7 @@ def test_a_busy_count_is_no_capacity_and_is_measured_again():
     busy = counted("busy", 2, busy=True)
     found = report(SEEING, busy)
     assert "unknown" in found.findings[0] and "Choose" not in str(found.findings) and busy.streams is None
-    assert [CountStreams(None, True, None).is_complete(row) for row in (SEEING, busy)] == [True, False]
+    assert [CountStreams(None, True, None).is_still_good(row) for row in (SEEING, busy)] == [True, False]
 
 
 def test_the_table_fits_a_terminal_and_shows_what_failed(monkeypatch):

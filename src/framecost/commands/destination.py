@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from framecost.bench.records.case import Case
     from framecost.bench.records.journal import Journal
     from framecost.bench.records.record import Record, Run
-    from framecost.bench.runs.pipeline import Study
+    from framecost.bench.runs.study import Study
     from framecost.reports.formats.document import Report
     from framecost.reports.pages.sweep import View
 
@@ -96,20 +96,20 @@ class Destination:
     def measure(self, study: "Study", journal: "Journal", *, quietly: bool = False) -> dict["Case", "Record"]:
         """Run whatever the journal lacks of a study, and return all of its records."""
         from framecost.bench.records.journal import NotSaved
-        from framecost.bench.runs.pipeline import Pipeline, silent
+        from framecost.bench.runs.pipeline import measure, silent
+        from framecost.bench.runs.resume import Worklist
         from framecost.reports.data import words
 
-        work = study.worklist(journal, overwrite=self.overwrite)
+        work = Worklist(study, journal, overwrite=self.overwrite)
         total = len(work.keys)
-        if journal.folder and (work.is_sweep or len(work.todo) < total):
-            again = "" if work.todo or work.is_sweep else " --overwrite measures again."
+        if journal.folder and (study.is_sweep or len(work.todo) < total):
+            again = "" if work.todo or study.is_sweep else " --overwrite measures again."
             say(f"{words.cases(total)}, {total - len(work.todo):,} already in {journal.folder}.{again}")
+        if begun := sum(bool(row and row.scope) for row in map(work.row_to_carry_on, work.todo)):
+            say(f"Carrying on with {words.cases(begun)} begun in {journal.folder}.")
         try:
             with journal.undone_if_refused(), progress_bar() as progress:
-                work.clear_the_way()
-                if begun := sum(bool(draft.finished_stages) for draft in journal.drafts.values()):
-                    say(f"Carrying on with {words.cases(begun)} begun in {journal.folder}.")
-                Pipeline(study, work, silent if quietly else progress).run()
+                return measure(work, silent if quietly else progress)
         except Stopped:
             if journal.folder:
                 saved = f"{total - len(work.todo):,} of {total:,} cases saved"
@@ -119,7 +119,6 @@ class Destination:
             if not quietly:
                 self._print(list(work.saved().values()))
             raise
-        return work.saved()
 
     def deliver(
         self,
@@ -143,7 +142,7 @@ class Destination:
             labels = Annotations(known, accuracies or {})
         records = annotated(records, labels, journal)
         self.present({"": records}, journal.folder, view, printer, changed=journal.changed)
-        journal.keep_drafts([])
+        journal.keep_drafts()
         if (
             problems
             or any(record.has_failed() for record in records)
@@ -217,7 +216,7 @@ def annotated(records: Sequence["Record"], said: "Annotations", journal: "Journa
         names = [(axes.name(record), record.shown_label or "") for record in told_apart(records)]
     changes = list(zip(records, said.changes(records, names), strict=True))
     if journal:
-        journal.amend(changes)
+        journal.relabel(changes)
     return [record.but(**fields) for record, fields in changes]
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from framecost.bench.evaluation.accuracy import Accuracy
     from framecost.bench.planning.suite import Suite
     from framecost.bench.records.case import Case
-    from framecost.bench.runs.pipeline import Study
+    from framecost.bench.runs.study import Study
 
 _NOT_EVALUATED = ("batch", "mode", "optimizer", "new_tokens", "fps", "video")
 
@@ -100,17 +100,20 @@ def evaluate(
         accuracy.folder = journal.folder
         stored = list(destination.measure(study, journal).values())
         if (records := list(map(accuracy.rescored, stored))) != stored:
-            journal.replace(stored, records := [record.but(run=run) for record in records])
+            records = [record.but(run=run) for record in records]
+            journal.add(records)
+            journal.retire(stored)
         destination.deliver(records, journal, suite.labels)
 
 
 def _folder_with_the_answers(study: "Study", accuracy: "Accuracy") -> Path | None:
     """The latest default folder that needs only to be scored again."""
     from framecost.bench.records.journal import Journal
+    from framecost.bench.runs.resume import Worklist
 
     for accuracy.folder in sorted(Path("results").glob("evaluate-*"), reverse=True):
         with suppress(InputError):
-            if not study.worklist(Journal(accuracy.folder, lambda _: None)).todo:
+            if not Worklist(study, Journal(accuracy.folder, lambda _: None)).todo:
                 return accuracy.folder
     return None
 

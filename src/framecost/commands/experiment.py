@@ -67,7 +67,8 @@ def _tasks(suite: "Suite", seed: int, width: int, destination: Destination) -> N
 
         measured = list(destination.measure(tasks_study(suite, seed, width, run, warn), journal).values())
         if (records := with_controls_checked(measured)) != measured:
-            journal.replace_all(records)
+            journal.retire(measured)
+            journal.add(records)
         destination.deliver(journal.records, journal, suite.labels, problems=list(control_failures(records).values()))
 
 
@@ -88,11 +89,12 @@ def _of_the_article(name: str, suite: "Suite", seed: int, size: str | None, dest
         if cases:
             records = list(destination.measure(networks_study(cases, seed, run, suite.limits()), journal).values())
         elif journal.records and not destination.overwrite:
-            raise journal.refuse(overwritable=True)
+            raise journal.refusal(overwritable=True)
         else:
             say("Running...")
             records = article_records(name, seed, run)
-            journal.replace_all(records)
+            journal.retire(journal.records)
+            journal.add(records)
         destination.deliver(
             records, journal, suite.labels, printer=destination.json_printer(lambda rows: list(map(_row, rows)))
         )

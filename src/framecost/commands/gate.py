@@ -111,7 +111,8 @@ def _present(records: Sequence["Record"], journal: "Journal", as_json: bool) -> 
     for line in dict.fromkeys(record.source_line for record in records if record.source_line):
         say(line)
     if journal.folder:
-        journal.replace_all(records)
+        journal.retire(journal.records)
+        journal.add(records)
         report, warnings = write_report(document, journal.folder, changed=True)
         for warning in warnings:
             warn(warning)

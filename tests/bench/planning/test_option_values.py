@@ -3,7 +3,7 @@ import json
 import pytest
 from helpers import write
 
-from framecost.bench.planning.fingerprint import digest_of_files
+from framecost.bench.planning.digests import digest_of_files
 
 NET = """
 import pathlib, typing, torch

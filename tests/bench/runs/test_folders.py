@@ -14,7 +14,7 @@ import pytest
 from helpers import FORMAT_1, git, stored_rows, write
 from videos import make_video
 
-from framecost.bench.planning.fingerprint import digest_of_files
+from framecost.bench.planning.digests import digest_of_files
 from framecost.bench.records import journal
 from framecost.bench.records.journal import Journal, locked
 from framecost.bench.runs.stages import InRounds

@@ -15,7 +15,9 @@ from framecost.bench.planning.reading import make_suite
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.record import Run
-from framecost.bench.runs.pipeline import Pipeline, Stage, Study
+from framecost.bench.runs.pipeline import measure
+from framecost.bench.runs.resume import Worklist
+from framecost.bench.runs.study import Stage, Study
 from framecost.bench.runs.stages import sweep_batches
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.build import build
@@ -56,8 +58,8 @@ def test_a_sweeps_progress_moves_while_a_batch_is_timed():
 
     plan = Plan.alone(cases_of("pool-avg", frames=[2, 3, 4, 5]))
     run, shares = Run(kind="sweep", command="", date="", effort="quick"), []
-    study = Study(plan, [TwoRounds()], run, Limits(), ["quick"], batches=lambda _: [plan.cases[:2], plan.cases[2:]])
-    Pipeline(study, study.worklist(Journal(None, print)), lambda _, share: shares.append(8 * share)).run()
+    study = Study(plan, [TwoRounds()], run, Limits(), batches=lambda _: [plan.cases[:2], plan.cases[2:]])
+    measure(Worklist(study, Journal(None, print)), lambda _, share: shares.append(8 * share))
     assert shares == [0, 1, 3, 4, 5, 7]
 
 

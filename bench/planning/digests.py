@@ -1,0 +1,50 @@
+"""Short digests of files, which show whether they have changed."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from framecost.bench.host.user_code import is_installed
+from framecost.bench.records.files import digest_of
+
+_SMALL_BYTES = 10_000_000
+# A file's size, and the times at which its contents and its attributes last changed.
+Stamp = tuple[int, int, int]
+
+
+def digest_of_parts(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:16]
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    """What changes whenever a file is written, even with its old contents. A missing file has none."""
+    if not path.is_file():
+        return None
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+@cache
+def _digest_of_large_file(path: Path, stamp: Stamp | None) -> str:
+    """Read a large file only once, unless its stamp changes."""
+    return digest_of(path)
+
+
+def digest_of_files(paths: Iterable[Path], *, read: bool = True) -> str:
+    """A digest of names and contents, which a moved checkout keeps.
+
+    A library's large files, and all files unless they are to be `read`, go by their stamps.
+    """
+
+    def content(path: Path) -> str:
+        if read and path.stat().st_size <= _SMALL_BYTES:
+            return digest_of(path)
+        if read and not is_installed(path):
+            return _digest_of_large_file(path, stamp_of(path))
+        return str(stamp_of(path))
+
+    # Folders are no part of the digest, so the order is what tells a/net.py from b/net.py.
+    files = sorted((path for path in set(paths) if path.is_file()), key=lambda path: (is_installed(path), path))
+    return digest_of_parts(part for path in files for part in (os.fsencode(path.name), content(path).encode()))

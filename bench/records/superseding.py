@@ -1,0 +1,40 @@
+"""When a newer row takes the place of an older one."""
+
+from framecost.bench.records.record import Record
+
+# The efforts, from the least to the most.
+EFFORT_NAMES = ("quick", "normal", "careful")
+
+
+def scope_at_effort(name: str, effort: str) -> dict[str, str]:
+    """The scope of a measurement at some effort, which includes the scope of every lower effort."""
+    return {f"{name} {each}": "" for each in EFFORT_NAMES[: EFFORT_NAMES.index(effort) + 1]}
+
+
+def _measurements(record: Record) -> set[str]:
+    """The names in a row's scope. A row of an earlier release has no scope, so its figures tell what it holds."""
+    if record.scope:
+        return set(record.scope)
+    names = {f"estimate {estimate.gpu}" for estimate in record.estimates}
+    if record.latency_ms is not None and record.run.effort in EFFORT_NAMES:
+        names |= scope_at_effort("time", record.run.effort).keys()
+    if record.order is not None:
+        names.add("order")
+    return names
+
+
+def _same_hardware(new: Record, old: Record) -> bool:
+    if new.node or old.node:
+        return new.node == old.node
+    # Rows of the first release do not hold the processor's model.
+    return old.machine in (new.machine, new.machine.but(cpu_model=None))
+
+
+def supersedes(new: Record, old: Record) -> bool:
+    """Whether `new` is of the same case on the same hardware, and holds every kind of figure that `old` does."""
+    is_same_case = new.run.kind == old.run.kind == "sweep" and new.case() == old.case() and _same_hardware(new, old)
+    if not (is_same_case or new.key == old.key):
+        return False
+    if old.status != "ok":
+        return True
+    return new.status == "ok" and old.baseline in (None, new.baseline) and _measurements(old) <= _measurements(new)

@@ -1,0 +1,107 @@
+"""What a command wants measured: its cases, and the stages that they go through."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Protocol
+
+from framecost.bench.planning.plan import Plan
+from framecost.bench.planning.sources import Sources
+from framecost.bench.records.case import Case
+from framecost.bench.records.journal import Journal
+from framecost.bench.records.measurements import Measurement, Supplied
+from framecost.bench.records.record import Record, Run
+from framecost.bench.workers.pool import Pool
+from framecost.bench.workers.terms import Limits
+
+Groups = Sequence[Sequence[Case]]
+
+
+class Pipeline(Protocol):
+    """What a stage sees of the pipeline that runs it."""
+
+    study: "Study"
+    journal: Journal
+    # The current batch's records, as far as they have been measured.
+    rows: dict[Case, Record]
+    pool: Pool
+    # The folder of the files that other runtimes load.
+    exports: Path
+    sources: Sources
+    # The user has asked for everything to be measured again.
+    starts_afresh: bool
+
+    def add(self, measured: Mapping[Case, Sequence[Measurement]]) -> None:
+        """Take the current stage's results for some cases."""
+
+    def progress(self, share: float, position: int = 1, rounds: int = 1) -> None:
+        """Report how far the current stage is in the round at `position`, of so many `rounds`."""
+
+
+class Stage(ABC):
+    """One kind of measurement."""
+
+    # What a draft lists the stage as.
+    name: str
+    # What the progress bar shows.
+    title: str
+    # The stage leaves files for later ones. So it also runs for a baseline that gets no row, and again after a stop.
+    prepares = False
+    # The stage takes about as long as the last one, so a sweep's progress bar moves during it too.
+    is_long = False
+    # The fields that the stage fills, if a row must lose them before the stage runs again.
+    fills: type[Measurement] | None = None
+
+    @abstractmethod
+    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        """Measure the cases, and give every one to `pipeline.add` as soon as it is measured or has failed."""
+
+    def scope(self, case: Case) -> dict[str, str]:
+        """What the stage adds to a row's scope: the names of its measurements, each with its settings.
+
+        Each name is the stage's own, or starts with that and a space.
+        """
+        return {self.name: ""}
+
+    def is_still_good(self, record: Record) -> bool:
+        """Whether what the stage measured for a stored row can be used, as when its files are still there."""
+        return True
+
+    def is_done(self, case: Case, record: Record) -> bool:
+        return self.scope(case).items() <= record.scope.items() and self.is_still_good(record)
+
+    def undone(self, record: Record) -> Record:
+        """The row as it was before this stage, so that the stage can run again."""
+        if self.fills is None:
+            return record
+        others = {name: settings for name, settings in record.scope.items() if name.split()[0] != self.name}
+        return record.without(self.fills).but(scope=others)
+
+
+def all_together(groups: Groups) -> Iterator[list[Case]]:
+    yield list(chain(*groups))
+
+
+@dataclass(frozen=True)
+class Study:
+    """A command's cases and stages. The first stage counts. A baseline that gets no row goes through that one alone."""
+
+    plan: Plan
+    stages: Sequence[Stage]
+    run: Run
+    limits: Limits
+    # Anything else that changes what a row means, such as a seed. Rows with other settings are never reused.
+    settings: str = ""
+    supplied: Mapping[Case, Supplied] = field(default_factory=dict)
+    # Splits the cases into lots, each of which goes through all the stages before the next starts.
+    batches: Callable[[Groups], Iterator[list[Case]]] = all_together
+
+    @property
+    def is_sweep(self) -> bool:
+        """Whether it shares its folder with other sweeps. Any other study has its folder to itself."""
+        return self.run.kind == "sweep"
+
+    def scope(self, case: Case) -> dict[str, str]:
+        return {name: settings for stage in self.stages for name, settings in stage.scope(case).items()}
