@@ -15,8 +15,8 @@ import numpy as np
 
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.records.statistics import of_logs
-from framecost.bench.runs.exporting import check_export
 from framecost.bench.runtimes import export_runtimes
+from framecost.bench.studies.exporting import check_export
 from framecost.bench.timing import timed_case
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.rounds import Round

@@ -89,6 +89,8 @@ class Entry:
     # A library that builds it, and may not be installed.
     needs: str | None = None
     is_video_language: bool = False
+    # The axes that act on few models, and on this one.
+    own_axes: tuple[str, ...] = ()
     # An ONNX file, which torch cannot run.
     is_graph: bool = False
     # A graph whose weights are stored in int8.

@@ -37,7 +37,7 @@ def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
 WITHOUT_OPENCV = """
 import sys
 sys.modules["cv2"] = None
-import framecost.bench.runs.preload
+import framecost.bench.studies.preload
 from framecost.bench.records.case import Case
 from framecost.bench.timing.ready import ReadyWorkload
 for case in (Case(model="two-stream", frames=2, size=16), Case(model="lstm", frames=2, size=16, mode="stream")):

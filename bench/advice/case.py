@@ -16,7 +16,7 @@ from framecost.bench.host.load import CpuReading
 from framecost.bench.host.user_code import describe
 from framecost.bench.optimizations import Purpose
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Interval
+from framecost.bench.records.measurement import Interval
 from framecost.bench.records.profiles import Advice, Advised
 from framecost.bench.runtimes import export_runtimes, runtime_of
 from framecost.bench.runtimes.exported import ExportRuntime

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from framecost.bench.records.measurements import Interval
+from framecost.bench.records.measurement import Interval
 from framecost.bench.records.statistics import half_width, of_logs
 from framecost.bench.timing.effort import Effort
 from framecost.bench.workload.call import Call

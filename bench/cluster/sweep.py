@@ -23,7 +23,7 @@ from framecost.bench.records.journal import Journal
 from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.pipeline import measure
 from framecost.bench.runs.resume import NodeKind, Worklist
-from framecost.bench.runs.studies import sweep_study
+from framecost.bench.studies.studies import sweep_study
 from framecost.bench.workers.worker import start_server
 from framecost.errors import InputError
 
@@ -130,7 +130,9 @@ class ClusterSweep:
             return []
         array = self.arrays.new([[_request(work, case) for group in job for case in group] for job in jobs])
         tasks = [
-            Task(Plan(job, work.study.plan.beside_baselines(chain(*job))), suite, self.run, work.node, array / str(index))
+            Task(
+                Plan(job, work.study.plan.beside_baselines(chain(*job))), suite, self.run, work.node, array / str(index)
+            )
             for index, job in enumerate(jobs)
         ]
         try:

@@ -13,7 +13,8 @@ from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.counting.graph import count_graph
 from framecost.bench.host.user_code import blaming, describe, is_out_of_memory
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Counts, FvcoreCount, StageCost
+from framecost.bench.records.language import StageCost
+from framecost.bench.records.measurements import Counts, FvcoreCount
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout, seed_all
 from framecost.bench.workload.call import Call, training_step

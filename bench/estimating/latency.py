@@ -11,7 +11,7 @@ from torch import Tensor
 
 from framecost.bench.counting.formulas import bytes_read, bytes_written
 from framecost.bench.planning.gpus import Gpu
-from framecost.bench.records.measurements import Interval
+from framecost.bench.records.measurement import Interval
 from framecost.bench.workload.call import tensors_in
 
 Precision = Literal["half", "tf32", "float32"]

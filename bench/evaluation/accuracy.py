@@ -23,14 +23,15 @@ from framecost.bench.evaluation.predicting import Outputs, Prediction, Showing, 
 from framecost.bench.planning.fingerprint import key_of, video_digest
 from framecost.bench.planning.plan import Plan
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Evaluated, Evaluation, Exported, Measurement, Outcome, Supplied
+from framecost.bench.records.measurement import Measurement
+from framecost.bench.records.measurements import Evaluated, Evaluation, Exported, Outcome, Supplied
 from framecost.bench.records.privacy import short_value
 from framecost.bench.records.record import Record, Run
 from framecost.bench.records.statistics import share_interval
-from framecost.bench.runs.exporting import export_stages
-from framecost.bench.runs.study import Pipeline, Stage, Study
 from framecost.bench.runs.stages import InRounds, refusal
-from framecost.bench.runs.studies import LATER_CALLS, count_in_rows
+from framecost.bench.runs.study import Pipeline, Stage, Study
+from framecost.bench.studies.exporting import export_stages
+from framecost.bench.studies.studies import LATER_CALLS, count_in_rows
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker

@@ -14,9 +14,9 @@ from framecost.bench.probing.float64 import rerandomised
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Score, Scored
 from framecost.bench.records.record import Record, Run
-from framecost.bench.runs.study import Study
 from framecost.bench.runs.stages import Untimed
-from framecost.bench.runs.studies import table_stages
+from framecost.bench.runs.study import Study
+from framecost.bench.studies.studies import table_stages
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.build import Workload, build
 from framecost.bench.workload.call import tensors_in

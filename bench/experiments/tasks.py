@@ -17,8 +17,8 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Counts, Scored, TaskScore
 from framecost.bench.records.record import Run
 from framecost.bench.records.tasks import CONTROLS
-from framecost.bench.runs.study import Study
 from framecost.bench.runs.stages import Count, Untimed
+from framecost.bench.runs.study import Study
 from framecost.errors import InputError
 
 # The seeds, and the most steps of training.

@@ -14,7 +14,7 @@ from framecost.bench.planning.resolve import resolve_here
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Timing
-from framecost.bench.runs.exporting import check_export
+from framecost.bench.studies.exporting import check_export
 from framecost.bench.timing import timed_case
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.later_calls import check_later_calls
@@ -100,8 +100,8 @@ def enter(fields: dict[str, Any], scratch: str) -> None:
     _first_calls = timed_case.warm_up(f"{scratch}/compiled", inspect=True, exports=Path(scratch))
 
 
-def traits() -> dict[str, Any]:
-    return asdict(timed_case.traits())
+def can_be_sliced() -> bool:
+    return timed_case.traits().can_be_sliced
 
 
 def plain_loop() -> dict[str, Any]:

@@ -20,7 +20,6 @@ from framecost.bench.records.measurements import SLICES, WHOLE_CALLS, Exported, 
 from framecost.bench.timing.clock_check import SlicedWorker, slices_are_true, slices_may_have_caused
 from framecost.bench.timing.rare_costs import PlainLoop, all_uneven
 from framecost.bench.timing.ratios import log_ratio
-from framecost.bench.timing.timings import Traits
 from framecost.bench.timing.turns import Runner, Turn, alternate
 from framecost.bench.workers.terms import CaseFailure
 
@@ -224,7 +223,7 @@ class Pair:
     def _take_turns(self) -> list[Runner]:
         timed = self.timed
         if timed.in_slices is None:
-            timed.in_slices = all(Traits(**self.call(side, "traits")).can_be_sliced for side in self.sides)
+            timed.in_slices = all(self.call(side, "can_be_sliced") for side in self.sides)
             timed.in_slices = timed.in_slices and self._slices_are_true()
         runners = self._runners()
         alternate(runners, timed.in_slices)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from framecost.axes import AXES
 from framecost.bench.host.devices import resolve_device
 from framecost.bench.host.machine import default_threads
 from framecost.bench.planning.option_values import value_for
@@ -98,10 +99,9 @@ def on_its_runtime(case: Case) -> Case:
         case = case.but(runtime="onnxruntime")
     if case.dtype == "float32" and lookup(case.model).is_quantised:
         case = case.but(dtype="int8")
-    if case.mode != "train":
-        case = case.but(optimizer="sgd")
-    if case.new_tokens and not lookup(case.model).is_video_language:
-        case = case.but(new_tokens=None)
+    for name, axis in AXES.items():
+        if axis.mode not in (None, case.mode) or (axis.is_for and name not in lookup(case.model).own_axes):
+            case = case.but(**{name: Case.model_fields[name].default})
     return case if case.runtime == "torch" else case.but(optimize="none")
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from inspect import Parameter
 from typing import Any
 
-from framecost.axes import axes_of
+from framecost.axes import AXES, axes_of
 from framecost.bench.host.devices import resolve_device
 from framecost.bench.planning.cases import (
     Request,
@@ -87,10 +87,15 @@ def _combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
 
 
 def _require_settings_act(suite: Suite, cases: Sequence[Case]) -> None:
-    if suite.along("optimizer") and "train" not in suite.along("mode"):
-        raise InputError("--optimizer is for training. Add --mode train.")
-    if suite.along("new_tokens") and not any(case.new_tokens for case in cases):
-        raise InputError("--new-tokens is for a video-language model, named as hf:NAME. Leave it out.")
+    """Refuse an axis that was given and acts on none of the cases."""
+    for name, axis in AXES.items():
+        if not (axis.mode or axis.is_for) or not suite.along(name):
+            continue
+        flag = f"--{name.replace('_', '-')}"
+        if axis.mode and axis.mode not in suite.along("mode"):
+            raise InputError(f"{flag} acts only in one mode. Add --mode {axis.mode}.")
+        if axis.is_for and not any(name in lookup(case.model).own_axes for case in cases):
+            raise InputError(f"{flag} is for {axis.is_for}. Leave it out.")
     require_runtimes(cases)
 
 
@@ -98,8 +103,6 @@ def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
     """Cases in groups that share an input and conditions, since those are compared most."""
     variants = sum(math.prod(map(len, _own_axes(entry, suite).values())) for entry in entries)
     refuse_if_huge(variants * suite.cases_per_model(), exact=True)
-    if suite.along("fps") and set(suite.along("mode")) != {"stream"}:
-        raise InputError("--fps is the rate of live video. Use it with --mode stream alone.")
     for device in suite.device or []:
         resolve_device(device)
     for entry in (entry for entry in entries if entry.origin == "user"):

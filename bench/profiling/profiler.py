@@ -79,8 +79,8 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     ready.drop_plain_model()
     ready.warm_up()
     call, sampler, cuda = ready.call, ready.sampler, case.device == "cuda"
-    if case.mode == "stream":
-        # Not the sampler's own call, which also prepares the frame.
+    if ready.scenario.forward is not call:
+        # The scenario does more than call the model, as by resizing a frame, and a profile is of the model alone.
         sampler.call = call = call if is_all_ours(case) else FreshCall.of(call)
         sampler.get_ready = call.get_ready
     traffic = traffic_of(call)

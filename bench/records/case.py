@@ -39,6 +39,10 @@ class Case(Strict, CaseFields):
         insert, _, reference = self.model.partition(":")
         return insert in ("residual", "features", "blocks") and ":" in reference
 
+    def takes_whole_clips(self) -> bool:
+        """Whether each call gets a whole clip, and not one new frame."""
+        return self.mode != "stream"
+
     def tensor_type(self) -> str:
         """The type of its weights and inputs. TF32, autocast and other runtimes all start from float32."""
         return "float32" if self.dtype in ("tf32", "autocast") or self.runtime != "torch" else self.dtype

@@ -1,8 +1,11 @@
 """What each stage measures, as typed values. A record is a case with all of them, and None is "not measured"."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from framecost.bench.records.case import Strict
+from framecost.bench.records.language import PromptCounts, Staged
+from framecost.bench.records.measurement import Interval, Measurement
+from framecost.bench.records.streams import Deadlines, StreamSetup
 
 WHOLE_CLIP = "whole clip"
 SLICES, WHOLE_CALLS = "slices", "whole calls"
@@ -12,27 +15,7 @@ APPROXIMATE_WITHIN = 0.05
 EXACT_METRICS = ("params", "macs", "bytes_moved")
 
 Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
-# What stood in the way of one more stream. `search` is the most that the effort tries.
-Limit = Literal["time", "memory", "search"]
-Interval = tuple[float, float]
-# The figures that can be withheld. `input` is all that is probed, and stands only in stored results.
-Doubted = Literal["input", "counts", "latency", "order", "field", "flow", "accuracy", "estimates", "advice"]
 Value = bool | int | float | str | None
-
-
-class Measurement(Strict):
-    """What a stage adds to a record. `doubts` say why a figure is withheld."""
-
-    notes: list[str] = []
-    doubts: dict[Doubted, str] = {}
-
-    def adding(self, *others: "Measurement") -> Self:
-        """A copy with the fields that the others were given. Notes and doubts add up, and the rest is replaced."""
-        changes = {name: getattr(each, name) for each in others for name in each.model_fields_set}
-        every: list[Measurement] = [self, *others]
-        changes["notes"] = list(dict.fromkeys(note for each in every for note in each.notes))
-        changes["doubts"] = {figure: why for each in every for figure, why in each.doubts.items()}
-        return self.but(**changes)
 
 
 class Outcome(Measurement):
@@ -40,25 +23,7 @@ class Outcome(Measurement):
     error: str | None = None
 
 
-class StageCost(Strict):
-    macs: int | None = None
-    latency_ms: float | None = None
-
-
-class Staged(Measurement):
-    """For a video-language model: `vision`, `connector` and `language`. Counting and timing each add their part."""
-
-    stages: dict[str, StageCost] | None = None
-
-    def adding(self, *others: Measurement) -> Self:
-        merged: dict[str, StageCost] = {}
-        for each in (self, *others):
-            for name, cost in (getattr(each, "stages", None) or {}).items():
-                merged[name] = merged.get(name, cost).but(**cost.model_dump(exclude_none=True))
-        return super().adding(*others).but(**{"stages": merged} if merged else {})
-
-
-class Counts(Staged):
+class Counts(PromptCounts):
     params: int | None = None
     macs: int | None = None
     backward_macs: int | None = None
@@ -70,9 +35,6 @@ class Counts(Staged):
     counted_by: str | None = None
     estimated_memory_mb: float | None = None
     own_inputs: list[list[int]] | None = None
-    tokens: int | None = None
-    cache_bytes: int | None = None
-    cache_bytes_per_token: int | None = None
     by_module: dict[str, dict[str, int]] | None = None
     by_operator: dict[str, dict[str, int]] | None = None
     model_digest: str | None = None
@@ -117,17 +79,14 @@ class Exported(Measurement):
     calibrated_on: str | None = None
 
 
-class Setup(Measurement):
+class Setup(StreamSetup):
     """How a workload was run. None of this needs a clock."""
 
     backend: dict[str, Any] = {}
     optimizations: list[str] = []
-    stream_method: str | None = None
-    state_bytes: int | None = None
-    look_ahead_frames: float | None = None
 
 
-class Timing(Setup, Staged):
+class Timing(Setup, Deadlines, Staged):
     """What timing a case gives. The `reference_` fields are about the round's control case."""
 
     latency_ms: float | None = None
@@ -164,44 +123,6 @@ class Timing(Setup, Staged):
     resident_mb: float | None = None
     slow_kernel: str | None = None
     page_faults: float | None = None
-    p99_ms: float | None = None
-    sustainable_fps: float | None = None
-    frames_arrived: int | None = None
-    frames_missed: int | None = None
-
-
-def keeps_up(missed: int, arrived: int) -> bool:
-    return missed <= 0.01 * arrived
-
-
-class Capacity(Strict):
-    """The most streams that kept up together, each in a process of its own, and how their frames fared.
-
-    If not even one did, the frames are those of one alone. On a `busy` machine the count is only a lower bound.
-    """
-
-    streams: int
-    limit: Limit
-    busy: bool
-    threads: int
-    # For each process, which serves as many streams as the batch holds.
-    memory_mb: float
-    deadline_ms: float
-    frames_arrived: int
-    frames_missed: int
-    p99_ms: float
-
-
-class Sustained(Measurement):
-    capacity: Capacity | None = None
-
-
-class Generated(Measurement):
-    """The mean time of a token after the first, and the peak memory while the last is generated."""
-
-    token_ms: float | None = None
-    token_interval_ms: Interval | None = None
-    token_memory_mb: float | None = None
 
 
 class VideoCost(Setup, Outcome):

@@ -3,7 +3,8 @@
 from typing import Literal
 
 from framecost.bench.records.case import Strict
-from framecost.bench.records.measurements import Interval, Measurement, Timing
+from framecost.bench.records.measurement import Interval, Measurement
+from framecost.bench.records.measurements import Timing
 
 
 class Part(Strict):

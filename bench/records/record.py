@@ -9,27 +9,26 @@ from pydantic import Field, ValidationError, computed_field
 
 from framecost.bench.records.case import Case, Strict
 from framecost.bench.records.gate import Gate
+from framecost.bench.records.language import Generated
+from framecost.bench.records.measurement import Doubted, Measurement
 from framecost.bench.records.measurements import (
     OUTSIDE_TORCH,
     WHOLE_CALLS,
     Claimed,
     Counts,
-    Doubted,
     Estimated,
     Evaluated,
     Exported,
     Extras,
     FvcoreCount,
-    Generated,
     LaterCalls,
-    Measurement,
     Scored,
     Supplied,
-    Sustained,
     VideoCost,
 )
 from framecost.bench.records.privacy import source_line_in, without_private
 from framecost.bench.records.profiles import Advised, Profiled
+from framecost.bench.records.streams import Sustained
 
 FORMAT = 1
 _RATIO = ("latency_ratio", "ratio_interval", "whole_call_ratio", "whole_call_interval", "extra_movement_ms")
@@ -39,7 +38,7 @@ _WITHHELD: dict[Doubted, tuple[str, ...]] = {
         *(*_RATIO, "latency_ms", "interval_ms", "quartiles_ms", "p90_ms", "samples_ms", "samples_per_process"),
         "mean_ms",
         *("levelled_by", "reference_ratio", "reference_interval", "movement_ms", "conversion_ms", "noisy", "busy"),
-        *("p99_ms", "sustainable_fps", "frames_arrived", "frames_missed", "capacity", "peak_memory_mb"),
+        "peak_memory_mb",
     ),
     "order": ("order",),
     "field": _FIELD,
@@ -180,8 +179,8 @@ class Record(
         if "accuracy" in causes and self.evaluation:
             shares = (name for name in type(self.evaluation).model_fields if name.startswith("top"))
             changes["evaluation"] = self.evaluation.but(**dict.fromkeys(shares))
-        if "latency" in causes and self.stages:
-            changes["stages"] = {name: cost.but(latency_ms=None) for name, cost in self.stages.items()}
+        if "latency" in causes:
+            changes |= self.call_times_withheld()
         return self.but(**changes) if changes else self
 
     def without_ratio(self) -> "Record":
@@ -217,12 +216,12 @@ class Record(
     @property
     def clips_per_s(self) -> float | None:
         call_ms = self.mean_ms or self.latency_ms
-        return 1000 * self.batch / call_ms if call_ms and self.mode != "stream" else None
+        return 1000 * self.batch / call_ms if call_ms and self.takes_whole_clips() else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def frames_per_s(self) -> float | None:
-        if self.mode == "stream":
+        if not self.takes_whole_clips():
             return self.sustainable_fps and self.sustainable_fps * self.batch
         return self.clips_per_s and self.clips_per_s * self.frames
 

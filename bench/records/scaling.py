@@ -16,23 +16,13 @@ def _times(timing: Timing, names: tuple[str, ...], factor: float) -> dict[str, f
 
 def _with_calls_scaled(timing: AnyTiming, factor: float) -> AnyTiming:
     """Scale the figures that come from the timed calls."""
-    scaled = timing.but(
+    return timing.but(
         **_times(timing, _CALL_TIMES, factor),
+        **timing.call_times_scaled(factor),
         interval_ms=timing.interval_ms and (factor * timing.interval_ms[0], factor * timing.interval_ms[1]),
         samples_ms=[float(f"{factor * sample:.6g}") for sample in timing.samples_ms],
         levelled_by=factor * (timing.levelled_by or 1),
     )
-    if timing.p99_ms and timing.sustainable_fps:
-        # The delays of paced frames include queueing, which does not scale.
-        p99_ms = timing.p99_ms * (1 if timing.frames_arrived else factor)
-        scaled = scaled.but(p99_ms=p99_ms, sustainable_fps=timing.sustainable_fps / factor)
-    if timing.stages:
-        parts = {
-            name: cost.but(latency_ms=cost.latency_ms and factor * cost.latency_ms)
-            for name, cost in timing.stages.items()
-        }
-        scaled = scaled.but(stages=parts)
-    return scaled
 
 
 def at_another_speed(timing: AnyTiming, factor: float) -> AnyTiming:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from framecost.bench.records.measurements import Interval, Timing
+from framecost.bench.records.measurement import Interval
+from framecost.bench.records.measurements import Timing
 
 Groups = Sequence[Sequence[float]]
 

@@ -3,59 +3,17 @@
 import json
 import os
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
 from framecost.bench.records.files import replace_file
-from framecost.bench.records.measurements import Timing
 from framecost.bench.records.record import FORMAT, Record, stored_record
 from framecost.errors import InputError
 
 RESULTS = "results.jsonl"
 UNFINISHED = "unfinished.jsonl"
-
-
-def records_of(benchmarks: Sequence[dict[str, Any]], warn: Callable[[str], None]) -> list[Record]:
-    records = []
-    for benchmark in benchmarks:
-        stats = benchmark["stats"]
-        timing = Timing(
-            latency_ms=1000 * stats["median"],
-            quartiles_ms=(1000 * stats["q1"], 1000 * stats["q3"]),
-            samples_ms=[float(f"{1000 * seconds:.6g}") for seconds in stats.get("data", [])],
-            samples_per_process=[stats["rounds"]],
-        )
-        records.append(stored_record(benchmark["extra_info"]["framecost"], benchmark["name"], warn).adding(timing))
-    # Tests in two files may share a name.
-    uses = Counter(record.case() for record in records)
-    return [
-        record.but(model=benchmark["fullname"]) if uses[record.case()] > 1 else record
-        for record, benchmark in zip(records, benchmarks, strict=True)
-    ]
-
-
-def read_benchmark_json(path: Path, warn: Callable[[str], None]) -> list[Record]:
-    """The records in a file from --benchmark-json or --benchmark-save."""
-    try:
-        benchmarks = json.loads(path.read_bytes())["benchmarks"]
-        ours = [benchmark for benchmark in benchmarks if "framecost" in benchmark["extra_info"]]
-        newer = any(benchmark["extra_info"]["framecost"]["format"] > FORMAT for benchmark in ours)
-        records = [] if newer else records_of(ours, warn)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Name a file that --benchmark-json wrote.") from None
-    except (ValueError, TypeError, KeyError):
-        raise InputError(f"{path} is not a whole file from pytest's --benchmark-json. Write it again.") from None
-    if newer:
-        raise InputError(f"{path} is from a later framecost. Upgrade this one.")
-    if not records:
-        raise InputError(f"No benchmark in {path} used the benchmark_module fixture, so it holds no counts. Use that.")
-    if len(ours) < len(benchmarks):
-        warn(f"{len(benchmarks) - len(ours)} benchmarks in {path} did not use benchmark_module, and were left out.")
-    return records
 
 
 def require_writable(folder: Path, option: str = "--out") -> None:
@@ -78,8 +36,6 @@ def line_of(record: Record) -> bytes:
 
 def read_records(source: Path, warn: Callable[[str], None]) -> list[Record]:
     """The records in a results folder or file. A damaged line is reported and skipped."""
-    if source.suffix == ".json" and not source.is_dir():
-        return read_benchmark_json(source, warn)
     if source.name == UNFINISHED and source.is_file():
         return list(read_drafts(source.parent).values())
     drafts = read_drafts(source)

@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.planning.fingerprint import code_of
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Extras, Measurement, Outcome, Supplied
+from framecost.bench.records.measurement import Measurement
+from framecost.bench.records.measurements import Extras, Outcome, Supplied
 from framecost.bench.records.record import Growth, Published, Record, Run
 from framecost.bench.runs.resume import Worklist
 from framecost.bench.runs.study import Stage

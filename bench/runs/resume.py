@@ -54,7 +54,9 @@ class Worklist:
     same command was stopped and now carries on.
     """
 
-    def __init__(self, study: Study, journal: Journal, node: NodeKind | None = None, *, overwrite: bool = False) -> None:
+    def __init__(
+        self, study: Study, journal: Journal, node: NodeKind | None = None, *, overwrite: bool = False
+    ) -> None:
         self.study = study
         self.journal = journal
         self.node = node

@@ -6,24 +6,19 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from framecost.bench.advice.case import advise_case, retime_case
-from framecost.bench.advice.confirming import confirmed
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.user_code import is_users
 from framecost.bench.planning.sources import worker_files
 from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles
-from framecost.bench.records.measurements import Counts, Generated, Measurement, Outcome, Timing
-from framecost.bench.records.profiles import Advised
+from framecost.bench.records.measurement import Measurement
+from framecost.bench.records.measurements import Counts, Outcome, Timing
 from framecost.bench.records.record import Record
-from framecost.bench.records.statistics import latency
 from framecost.bench.records.superseding import scope_at_effort
 from framecost.bench.runs.study import Groups, Pipeline, Stage
 from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.generation import time_tokens
 from framecost.bench.timing.rounds import Round, rounds_of
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
@@ -107,9 +102,7 @@ class Untimed(Stage):
         if not isinstance(result, CaseFailure):
             row, (measurement, files) = pipeline.rows[case], result
             files = {file for file in files if not file.is_relative_to(pipeline.exports)}
-            pipeline.rows[case] = row.but(
-                sources=row.sources | pipeline.sources.describe(case.model, files)
-            )
+            pipeline.rows[case] = row.but(sources=row.sources | pipeline.sources.describe(case.model, files))
             return self.to_add(case, row, measurement)
         if self.excuse:
             return [Outcome(notes=[f"{self.excuse} {result.cause}"])]
@@ -241,73 +234,6 @@ class OneByOne(Stage):
                     measured = [failure.outcome()]
                 pipeline.add({case: measured})
                 pipeline.progress(done / len(cases))
-
-
-@dataclass
-class Advise(Stage):
-    """Finds the slow lines and tries fixes in one process, and confirms their gains in several others."""
-
-    effort: Effort
-    tries_fixes: bool
-    # The stage that measures the latency, of which the gains are shares.
-    follows: Stage
-    name = "advise"
-
-    def is_still_good(self, record: Record) -> bool:
-        return self.follows.is_still_good(record)
-
-    def __post_init__(self) -> None:
-        self.title = "Trying fixes" if self.tries_fixes else "Timing lines"
-
-    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
-        for case in cases:
-            pipeline.add({case: [self._advised(pipeline, case)]})
-
-    def _advised(self, pipeline: Pipeline, case: Case) -> Advised:
-        def in_fresh_process(job: Callable[..., Any], *arguments: Any) -> Any:
-            with Worker(case.threads, pipeline.study.limits, case.device) as worker:
-                return worker.call(job, case, self.effort, *arguments)
-
-        found, latency_ms = Advised(), pipeline.rows[case].latency_ms or 0
-        try:
-            found, names = in_fresh_process(advise_case, latency_ms, pipeline.exports, self.tries_fixes)
-            retime = partial(in_fresh_process, retime_case, pipeline.exports)
-            return confirmed(found, names, retime, self.effort.min_processes)
-        except CaseFailure as failure:
-            cause = failure.cause if failure.bad_input else f"No fix could be tried. {failure.cause}"
-            return Advised(lines=found.lines, doubts={"advice": cause})
-
-
-@dataclass
-class Generate(Stage):
-    """Times the tokens after a video-language model's first, in several fresh workers, one at a time."""
-
-    effort: Effort
-    name = "generate"
-    title = "Timing new tokens"
-    fills = Generated
-
-    def scope(self, case: Case) -> dict[str, str]:
-        return scope_at_effort(self.name, self.effort.name) if case.new_tokens else {}
-
-    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
-        pipeline.add({case: [] for case in cases if not case.new_tokens})
-        generating = [case for case in cases if case.new_tokens]
-        for done, case in enumerate(generating, 1):
-            pipeline.pool.end_workers()
-            try:
-                pipeline.add({case: [self._timed(case, pipeline.study.limits)]})
-            except CaseFailure as failure:
-                pipeline.add({case: [failure.outcome()]})
-            pipeline.progress(done / len(generating))
-
-    def _timed(self, case: Case, limits: Limits) -> Generated:
-        answers = []
-        for _ in range(self.effort.min_processes):
-            with Worker(case.threads, limits, case.device) as worker:
-                answers.append(worker.call(time_tokens, case))
-        token_ms, interval = latency([[answer.token_ms or 0] for answer in answers])
-        return answers[0].but(token_ms=token_ms, token_interval_ms=interval)
 
 
 def sweep_batches(groups: Groups) -> Iterator[list[Case]]:

@@ -11,7 +11,8 @@ from framecost.bench.planning.plan import Plan
 from framecost.bench.planning.sources import Sources
 from framecost.bench.records.case import Case
 from framecost.bench.records.journal import Journal
-from framecost.bench.records.measurements import Measurement, Supplied
+from framecost.bench.records.measurement import Measurement
+from framecost.bench.records.measurements import Supplied
 from framecost.bench.records.record import Record, Run
 from framecost.bench.workers.pool import Pool
 from framecost.bench.workers.terms import Limits

@@ -12,8 +12,9 @@ from framecost.bench.counting.counter import Step, difference_in_next, work_of
 from framecost.bench.counting.dispatch import OperatorWatcher
 from framecost.bench.host.user_code import is_out_of_memory
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import LaterCalls, Measurement
-from framecost.bench.timing.live import LiveFeed
+from framecost.bench.records.measurement import Measurement
+from framecost.bench.records.measurements import LaterCalls
+from framecost.bench.timing.scenario import scenario_for
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.clips import Variations
@@ -95,6 +96,5 @@ def check_own_module(call: Call) -> LaterCalls:
 
 def check_later_calls(case: Case) -> LaterCalls:
     call = build(case).call()
-    is_stream = case.mode == "stream"
-    later = LiveFeed(call.module, case, call.on_copies().args[1]).next_step if is_stream else Variations(call)
+    later = scenario_for(case, call.module).later_calls(case, call)
     return _check_calls(call.on_copies(), later, on_cpu=case.device == "cpu")

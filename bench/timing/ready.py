@@ -15,11 +15,12 @@ from framecost.bench.host.machine import on_one_thread
 from framecost.bench.host.memory import give_memory_back, growth_without_imports, keep_pages, settle_allocator
 from framecost.bench.optimizations import Purpose
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import KEEPS_PAGES, Interval, Setup
+from framecost.bench.records.measurement import Interval
+from framecost.bench.records.measurements import KEEPS_PAGES, Setup
 from framecost.bench.records.statistics import latency
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.timing.later_calls import check_own_module, require_equal_work
-from framecost.bench.timing.live import LiveFeed
+from framecost.bench.timing.scenario import scenario_for
 from framecost.bench.timing.stopwatch import WARM_UP_S, Sampler, wait_for_threads_to_sleep
 from framecost.bench.workers.collector import thaw_plain_objects
 from framecost.bench.workload.build import Workload, build, is_all_ours
@@ -103,11 +104,11 @@ class ReadyWorkload:
         case, runtime = self.case, runtime_of(self.case)
         self.runs_on_torch = runtime.runs_on_torch
         self.prepared = runtime.prepare(self.workload.call(), Purpose(case, self.synchronise, observed, cache, exports))
-        self.call = self.prepared.call
-        if self.is_foreign and case.mode != "stream":
-            self.call = FreshCall.of(self.call)
+        call = self.prepared.call
+        self.scenario = scenario_for(case, call.module)(case, call, is_foreign=self.is_foreign)
+        self.call = self.scenario.call
         self.shows_operators = runtime.shows_operators and not self.prepared.hides_operators
-        self._forward: Call | LiveFeed = LiveFeed(self.call.module, case) if case.mode == "stream" else self.call
+        self._forward = self.scenario.forward
         step: Callable[[], Any] = training_step(self.call, case.optimizer) if case.mode == "train" else self._forward
         self.sampler = Sampler(step, self.synchronise, get_ready=self._forward.get_ready)
         estimate_flow = None if self.workload.lacks_flow() else self.workload.flow_call()
@@ -125,10 +126,7 @@ class ReadyWorkload:
         slow_start = self.device.is_accelerator or self.is_foreign or not self.runs_on_torch
         self.sampler.warm_up(slow_start=slow_start, seconds=seconds)
         self._require_own_threads()
-        if self.case.mode == "stream":
-            self.sampler.block = 1
-        elif isinstance(self.call, FreshCall):
-            self.sampler.block = self.call.stock_for(self.sampler.block)
+        self.sampler.block = self.scenario.calls_in_a_sample(self.sampler.block)
 
     def _work(self) -> Work | None:
         """Watch the work of one call, if the code is the user's. No other can keep a cache, or change with time."""
@@ -162,12 +160,7 @@ class ReadyWorkload:
         setup = Setup(backend=backend, optimizations=self.prepared.optimizations, notes=self.notes)
         setup.doubts = {"latency": self._unequal_work} if self._unequal_work else {}
         setup.doubts |= {"flow": f"Its flow was not timed. {NEEDS_OPENCV}"} if self.workload.lacks_flow() else {}
-        if not isinstance(feed := self._forward, LiveFeed):
-            return setup
-        stream = feed.stream
-        return setup.but(
-            stream_method=stream.method, look_ahead_frames=stream.look_ahead, state_bytes=feed.state_bytes()
-        )
+        return setup.adding(self.scenario.setup())
 
 
 @contextmanager

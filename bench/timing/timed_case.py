@@ -6,7 +6,7 @@ A worker holds one case. In a `SharedWorker` it holds several, and every job goe
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
 from pathlib import Path
@@ -26,23 +26,18 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Timing
 from framecost.bench.timing.ceilings import product_gmacs_per_s
 from framecost.bench.timing.first_calls import inspect_first_calls, with_arrays
-from framecost.bench.timing.live import on_the_clock
 from framecost.bench.timing.rare_costs import PlainLoop, run_plain_loop
 from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.timing.stopwatch import (
     WARM_UP_S,
     OperatorClock,
     conversions_ms,
-    timing_layers,
     wait_for_threads_to_sleep,
 )
 from framecost.bench.timing.timings import Traits, Watched
 from framecost.bench.timing.turns import SLICE_S, Turn
 from framecost.bench.workers import serving
-from framecost.models.outside.video_language import VideoLanguage
 
-# Enough frames for a 99th percentile, even at quick effort.
-_STREAM_TURN_S = 0.6
 _MOST_INSPECTED_CALLS = 3
 # Other people's models may have slow calls, and the median of three is a typical one.
 _FOREIGN_CALLS = 3
@@ -82,7 +77,8 @@ def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
     ready = _own.ready
     ready.prepare(cache=cache, exports=exports)
     ready.drop_plain_model()
-    case, held_bytes, found = ready.case, ready.workload.held_bytes(), Timing()
+    held_bytes = ready.workload.held_bytes()
+    found = Timing()
     outside_bytes = ready.outside_bytes if ready.runs_on_torch else 0
     _own.resident = ResidentMeter(0 if ready.device.is_accelerator else held_bytes + outside_bytes)
     ready.device.reset_peak()
@@ -91,13 +87,8 @@ def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
         ready.prepared.load()
         _own.resident.forget_peak()
     elif inspect and not ready.device.is_accelerator:
-        calls = _MOST_INSPECTED_CALLS
-        if case.mode == "stream":
-            # A stream makes its own frames and state, and may take a whole window to fill that.
-            calls, held_bytes = (
-                calls + max(case.frames, ready.workload.filling_frames),
-                ready.workload.held_bytes(inputs=False),
-            )
+        calls = _MOST_INSPECTED_CALLS + ready.scenario.calls_to_fill(ready.workload.filling_frames)
+        held_bytes = ready.workload.held_bytes(inputs=ready.scenario.holds_inputs)
         sampler, module = ready.sampler, ready.call.module
         inspect_calls = partial(inspect_first_calls, sampler.call, module, held_bytes, calls, sampler.get_ready)
         found = with_arrays(inspect_calls, sampler, outside_bytes) if ready.is_users else inspect_calls()
@@ -167,13 +158,14 @@ def _has_own_clock() -> bool:
 def traits() -> Traits:
     ready, case = _own.ready, _own.ready.case
     only_computes = not ready.is_foreign and ready.runs_on_torch
+    can_wait = ready.scenario.real_time_s is None
     return Traits(
         call_s=ready.sampler.typical_s,
         is_foreign=ready.is_foreign,
-        # A paused stream would not have the delays of a live one.
-        can_be_sliced=_has_own_clock() and case.mode != "stream",
+        can_be_sliced=_has_own_clock() and can_wait,
         needs_clock_check=not only_computes,
-        can_share=only_computes and case.device == "cpu" and case.optimize == "none" and case.mode != "stream",
+        can_share=only_computes and case.device == "cpu" and case.optimize == "none" and can_wait,
+        scenario=type(ready.scenario),
     )
 
 
@@ -200,8 +192,8 @@ def start_turns(in_slices: bool, number: int) -> tuple[float, int]:
         pin(_own.busy_threads, _own.cores, number if in_slices else None)
     ready.sampler.clock = serving.OwnTime() if in_slices else time.perf_counter
     _own.in_slices = in_slices
-    if ready.case.mode == "stream":
-        return _STREAM_TURN_S, 1
+    if ready.scenario.real_time_s is not None:
+        return ready.scenario.real_time_s, 1
     return ready.sampler.typical_s, _FOREIGN_CALLS if ready.is_foreign and not _turns_are_loops() else 1
 
 
@@ -220,7 +212,7 @@ def take_turn() -> Turn:
     A heap that keeps its pages takes some calls to stop growing, so a turn in which it grew is taken again.
     """
     turn = _turn()
-    may_repeat = _own.ready.keeps_pages and _own.ready.case.mode != "stream"
+    may_repeat = _own.ready.keeps_pages and _own.ready.scenario.real_time_s is None
     while may_repeat and turn.page_faults > _FAULTS_PER_MS * min(turn.samples_ms) and next(_own.repeats, False):
         turn = _turn()
     _own.ready.check_work()
@@ -230,29 +222,21 @@ def take_turn() -> Turn:
 
 
 def _turn() -> Turn:
-    module = _own.ready.call.module
-    if not isinstance(module, VideoLanguage):
-        return _timed_calls()
-    with timing_layers(module, module.part_of, _own.ready.sampler.now) as calls:
-        turn = _timed_calls()
-    return replace(turn, parts_ms=list(map(module.by_part, calls)))
-
-
-def _timed_calls() -> Turn:
-    network, case = _own.ready.sampler, _own.ready.case
+    sampler = _own.ready.sampler
     if _turns_are_loops():
-        network.samples_ms(0)
-    calls, faults, start, arrivals = network.calls, page_faults(), time.monotonic(), None
-    if case.fps:
-        samples, arrivals = on_the_clock(network, case.fps, _STREAM_TURN_S)
-    elif case.mode == "stream":
-        samples = network.samples_ms(_STREAM_TURN_S)
-    elif _turns_are_loops():
-        samples = network.samples_ms(SLICE_S, at_least=_FOREIGN_CALLS if _own.ready.is_foreign else 1)
-    else:
-        samples = network.samples_ms(0)
-    faults_per_call = (page_faults() - faults) / (network.calls - calls)
-    return Turn(samples, (start, time.monotonic()), page_faults=faults_per_call, arrivals=arrivals)
+        sampler.samples_ms(0)
+    calls_before = sampler.calls
+    faults_before = page_faults()
+    start = time.monotonic()
+    samples, details = _own.ready.scenario.take_turn(sampler, _samples_of_a_turn)
+    faults_per_call = (page_faults() - faults_before) / (sampler.calls - calls_before)
+    return Turn(samples, (start, time.monotonic()), faults_per_call, details)
+
+
+def _samples_of_a_turn() -> list[float]:
+    if not _turns_are_loops():
+        return _own.ready.sampler.samples_ms(0)
+    return _own.ready.sampler.samples_ms(SLICE_S, at_least=_FOREIGN_CALLS if _own.ready.is_foreign else 1)
 
 
 def time_flow() -> float | None:

@@ -6,32 +6,13 @@ from statistics import median
 import numpy as np
 
 from framecost.bench.records import statistics
-from framecost.bench.records.measurements import Setup, StageCost, Timing
+from framecost.bench.records.measurements import Setup, Timing
 from framecost.bench.timing.rare_costs import PlainLoop, mean_with_rare_costs
+from framecost.bench.timing.scenario import Scenario
 from framecost.bench.timing.turns import Turn
 
 # The system counts CPU time in ticks of 10 ms, so a smaller share cannot be told from none.
 BUSY_SHARE = 0.15
-
-
-def p99(delays_ms: list[float]) -> float:
-    """The time within which 99% of the frames were answered. Of fewer than 100, that is the slowest."""
-    return float(np.percentile(delays_ms, 99, method="inverted_cdf"))
-
-
-def _add_deadlines(timing: Timing, turns: list[Turn]) -> None:
-    samples = [sample for turn in turns for sample in turn.samples_ms]
-    paced = [turn.arrivals for turn in turns if turn.arrivals]
-    delays = [delay for arrivals in paced for delay in arrivals.delays_ms] or samples
-    timing.p99_ms, timing.sustainable_fps = p99(delays), 1000 / float(np.mean(samples))
-    if paced:
-        timing.frames_arrived, timing.frames_missed = sum(a.arrived for a in paced), sum(a.missed for a in paced)
-
-
-def _parts(calls: list[dict[str, float]], latency_ms: float) -> dict[str, StageCost]:
-    """Divide the latency among a model's parts, by each one's median share of a call."""
-    shares = {part: median(call[part] / sum(call.values()) for call in calls) for part in calls[0]}
-    return {part: StageCost(latency_ms=latency_ms * share / sum(shares.values())) for part, share in shares.items()}
 
 
 @dataclass(frozen=True)
@@ -53,6 +34,7 @@ class Traits:
     needs_clock_check: bool = False
     # It changes nothing in its process that another case would feel.
     can_share: bool = False
+    scenario: type[Scenario] = Scenario
 
 
 @dataclass
@@ -97,8 +79,4 @@ class TurnsTaken:
         timing.conversion_ms = min((watched.conversion_ms for watched in self.watched), default=None)
         # The best, as a reading taken during a stall would flatter the model.
         timing.ceiling_gmacs_per_s = max(self.ceilings, default=None)
-        if calls := [call for turn in turns for call in turn.parts_ms]:
-            timing.stages = _parts(calls, timing.latency_ms or 0)
-        if self.setup.stream_method:
-            _add_deadlines(timing, turns)
-        return timing
+        return self.traits.scenario.with_details(timing, turns)

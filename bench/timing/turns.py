@@ -4,23 +4,12 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from framecost.bench.workers.terms import CaseFailure
 
 # A shared machine keeps its speed for about a second. Shorter slices would follow it better, but each costs a switch.
 SLICE_S = 0.015
-
-
-@dataclass(frozen=True)
-class Arrivals:
-    """How a live feed's frames fared. `delays_ms` run from a frame's arrival to its answer.
-
-    A frame is missed if it is dropped, or if the next one arrives before its answer.
-    """
-
-    delays_ms: list[float]
-    arrived: int
-    missed: int
 
 
 @dataclass(frozen=True)
@@ -30,9 +19,8 @@ class Turn:
     samples_ms: list[float]
     span: tuple[float, float]
     page_faults: float = 0
-    arrivals: Arrivals | None = None
-    # The time in each part of a video-language model, call by call.
-    parts_ms: list[dict[str, float]] = field(default_factory=list)
+    # Whatever else the workload's scenario noted, such as the frames that were missed.
+    details: Any = None
 
 
 @dataclass(eq=False)

@@ -56,7 +56,7 @@ def _make_folder_for_sockets() -> None:
         tempfile.tempdir = usual
 
 
-def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.runs.preload") -> None:
+def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.studies.preload") -> None:
     """Start the process that workers are forked from. It imports torch, and the zoos in `names`, once."""
     global _preload
     _preload = _preload or preload

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from framecost.bench.host.user_code import describe, is_out_of_memory
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Measurement
+from framecost.bench.records.files import OwnFiles, digest_of
+from framecost.bench.records.measurement import Measurement
 from framecost.bench.workload.build import Workload, build
 from framecost.bench.workload.call import Call, Flat, map_tensors, tensors_in, with_noise
 from framecost.bench.workload.clips import drifting_texture
@@ -176,3 +177,16 @@ def examples_of(case: Case, folder: Path) -> list[list[Example]]:
     """Load the examples for three clips: the one that was exported with, another, and that one reversed."""
     saved = torch.load(folder / f"{stem_of(case)}.pt", weights_only=True)
     return [[Example(*each) for each in group] for group in saved]
+
+
+def keep_export(file: Path, own: OwnFiles) -> str:
+    """Copy an export, and return its name. That holds a digest of its contents, so no other export takes its place."""
+    stem, _, suffixes = file.name.partition(".")
+    # OpenVINO's weights lie in a second file, as do those of a large graph.
+    weights = [part for part in (file.with_suffix(".bin"), file.with_name(f"{file.name}.data")) if part.exists()]
+    name = f"{stem.rpartition('-')[0]}-{digest_of(''.join(map(digest_of, [file, *weights])).encode())[:8]}"
+    # A large graph names its second file, so the two keep their names, in a folder.
+    name += f"/{stem}" if any(part.suffix == ".data" for part in weights) else ""
+    for part in weights:
+        own.write(name + part.name.removeprefix(stem), part)
+    return own.write(f"{name}.{suffixes}", file)

@@ -223,7 +223,7 @@ def transformers_entry(name: str, weights: str | None = None) -> Entry:
         )
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         processor_for(source_of(name))
-        return entry(video_language, "a video-language model", is_video_language=True)
+        return entry(video_language, "a video-language model", is_video_language=True, own_axes=("new_tokens",))
     kind = transformers.MODEL_MAPPING.get(type(config), None)
     takes = inspect.signature(kind.forward).parameters if isinstance(kind, type) and issubclass(kind, nn.Module) else {}
     if "pixel_values_videos" not in takes and not ("pixel_values" in takes and _settings(config, _FRAMES)):

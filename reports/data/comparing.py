@@ -7,7 +7,7 @@ from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
-from framecost.bench.records.measurements import Interval
+from framecost.bench.records.measurement import Interval
 from framecost.bench.records.record import Record
 from framecost.bench.records.statistics import of_logs
 from framecost.reports.data import cells, figures

@@ -8,8 +8,8 @@ from pathlib import Path
 import pandas as pd
 from pydantic import ValidationError
 
+from framecost.bench.pytest_run.saved import read_results
 from framecost.bench.records.record import Record
-from framecost.bench.records.store import read_records
 from framecost.errors import InputError
 
 # pandas prints the first ten columns of a wide frame.
@@ -36,7 +36,7 @@ def load(folder: str | os.PathLike[str]) -> pd.DataFrame:
     """A results folder as a DataFrame: a row for each record, and a column for each field and each option."""
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"framecost.load takes the path of a results folder, and not {folder!r}.")
-    return frame_of(read_records(Path(folder).expanduser(), lambda message: warnings.warn(message, stacklevel=4)))
+    return frame_of(read_results(Path(folder).expanduser(), lambda message: warnings.warn(message, stacklevel=4)))
 
 
 def records_in(frame: pd.DataFrame) -> list[Record]:

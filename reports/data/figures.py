@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from framecost.bench.records.measurements import Interval
+from framecost.bench.records.measurement import Interval
 from framecost.reports.formats.document import MISSING
 
 Kind = Literal["counted", "timed", "measured", "estimated", "ratio", "score", "error"]

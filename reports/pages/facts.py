@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from framecost.bench.records.measurements import Measurement, Probed
+from framecost.bench.records.measurement import Measurement
+from framecost.bench.records.measurements import Probed
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import MACS

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from framecost.bench.records.measurements import Interval
+from framecost.bench.records.measurement import Interval
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.naming import row_name

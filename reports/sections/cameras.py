@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 from shlex import quote
 
-from framecost.bench.records.measurements import Capacity
 from framecost.bench.records.record import Record
+from framecost.bench.records.streams import Capacity
 from framecost.reports.data import cells
 from framecost.reports.data.figures import number
 from framecost.reports.data.naming import LIBRARIES, Axes, group

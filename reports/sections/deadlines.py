@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from framecost.bench.records.measurements import OUTSIDE_TORCH, keeps_up
+from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.records.record import Record
+from framecost.bench.records.streams import keeps_up
 from framecost.reports.data.cells import BLIND, LATENCY, METRICS, columns_of
 from framecost.reports.data.comparing import total_time
 from framecost.reports.data.figures import Figure, exact, fixed, number

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from framecost.axes import LARGEST_BATCH, MOST_FRAMES
-from framecost.bench.records.measurements import GpuEstimate, Interval
+from framecost.bench.records.measurement import Interval
+from framecost.bench.records.measurements import GpuEstimate
 from framecost.bench.records.record import Record
 from framecost.reports.data.cells import same_input, shape, size
 from framecost.reports.data.figures import Figure, exact, share

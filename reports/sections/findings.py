@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from framecost.bench.records.measurements import Interval
+from framecost.bench.records.measurement import Interval
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells, figures
 from framecost.reports.data.cells import LATENCY, MACS, PARAMS, PEAK_MEMORY

@@ -40,6 +40,10 @@ class Axis:
     only_in_sweeps: bool = False
     # Whether captions name it when it is not at its default. The others they always state, or leave to the rows.
     in_captions: bool = False
+    # The only value of --mode that it acts in. In any other, a case has its default.
+    mode: str | None = None
+    # Only a model whose entry lists it among its `own_axes` takes it. For the others, this names the kind that does.
+    is_for: str | None = None
 
 
 @dataclass(kw_only=True, init=False, repr=False, eq=False)
@@ -108,6 +112,7 @@ class CaseFields:
             "condition",
             "With --mode train: sgd (with momentum) or adamw. [default: sgd]",
             ("sgd", "adamw"),
+            mode="train",
             only_in_sweeps=True,
             in_captions=True,
         ),
@@ -118,6 +123,7 @@ class CaseFields:
             "condition",
             "For a video-language model: the tokens to generate after the first.",
             most=MOST_NEW_TOKENS,
+            is_for="a video-language model, named as hf:NAME",
             only_in_sweeps=True,
             in_captions=True,
         ),
@@ -128,6 +134,7 @@ class CaseFields:
             "condition",
             "With --mode stream: frames arrive at this rate, and streams are counted.",
             most=1000.0,
+            mode="stream",
             only_in_sweeps=True,
         ),
     ] = None

@@ -68,7 +68,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 @pytest.fixture
 def benchmark_module(benchmark: Any, request: pytest.FixtureRequest) -> Iterator[Callable[..., Any]]:
     """Call it as `benchmark_module(module, *args, **kwargs)`. It counts and times that call, and returns its output."""
-    from framecost.bench.runs.pytest import benchmark_call
+    from framecost.bench.pytest_run.fixture import benchmark_call
     from framecost.commands.destination import describe_run
 
     run = describe_run("pytest", "", ["pytest", *request.config.invocation_params.args])
@@ -88,8 +88,8 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if not config.stash.get(_FINISHED, None):
         return
+    from framecost.bench.pytest_run.saved import records_of
     from framecost.bench.records.journal import Journal, locked
-    from framecost.bench.records.store import records_of
     from framecost.commands.destination import new_folder
     from framecost.reports.formats.exports import write_report
     from framecost.reports.pages.pytest_run import pytest_report

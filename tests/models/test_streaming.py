@@ -6,11 +6,11 @@ import torch
 from helpers import write
 
 import framecost
-from framecost.bench.records.measurements import Setup, Timing
-from framecost.bench.timing.live import on_the_clock
+from framecost.bench.records.measurements import Timing
+from framecost.bench.streams.live import Arrivals, on_the_clock
+from framecost.bench.streams.scenario import LiveStream
 from framecost.bench.timing.stopwatch import Sampler
-from framecost.bench.timing.timings import TurnsTaken
-from framecost.bench.timing.turns import Arrivals, Turn
+from framecost.bench.timing.turns import Turn
 from framecost.models.parts.framewise import pool_step
 
 CAUSAL = {"causal": True, "backbone": "resnet50"}
@@ -100,10 +100,8 @@ def test_frames_on_a_fake_clock(costs_ms, delays_ms, missed):
 
 def test_p99_runs_from_arrival_and_the_frame_rate_from_the_mean_time():
     # Of the delays 0 to 100, the 99th percentile is 99. Frames that take 10 and 30 ms come 50 to a second.
-    turn = Turn([10.0, 30.0], (0, 1), arrivals=Arrivals(list(range(101)), arrived=110, missed=9))
-    timing = TurnsTaken(
-        [[turn], [turn]], lost_shares=[0], memory=[Timing()], setup=Setup(stream_method="state")
-    ).result()
+    turn = Turn([10.0, 30.0], (0, 1), details=Arrivals(list(range(101)), arrived=110, missed=9))
+    timing = LiveStream.with_details(Timing(), [turn, turn])
     assert (timing.p99_ms, timing.sustainable_fps, timing.frames_arrived, timing.frames_missed) == (99, 50, 220, 18)
 
 

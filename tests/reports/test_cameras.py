@@ -3,8 +3,8 @@
 import pytest
 from helpers import record
 
-from framecost.bench.records.measurements import Capacity
-from framecost.bench.runs.capacity import CountStreams
+from framecost.bench.records.streams import Capacity
+from framecost.bench.streams.capacity import CountStreams
 from framecost.commands.terminal import screenful
 from framecost.reports.data.joining import join
 from framecost.reports.pages.sweep import View, sweep_report

@@ -6,11 +6,11 @@ import runpy
 import torch
 
 from framecost.bench.records.files import OwnFiles
-from framecost.bench.runs.shipping import keep_export, keep_stream, prepare_stream
 from framecost.bench.runtimes import export_runtimes
+from framecost.bench.streams.shipping import keep_stream, prepare_stream
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import tensors_in
-from framecost.bench.workload.export import export_case, stem_of
+from framecost.bench.workload.export import export_case, keep_export, stem_of
 from framecost.bench.workload.footage import Footage
 
 

@@ -81,7 +81,7 @@ def count(
 
         from framecost.bench.planning.plan import Plan, baselines_of
         from framecost.bench.records.measurements import Counts, Extras, FvcoreCount
-        from framecost.bench.runs.studies import count_study
+        from framecost.bench.studies.studies import count_study
         from framecost.reports.pages.facts import breakdown_tables, count_facts
         from framecost.reports.sections.estimates import estimate_findings, estimate_tables
 
@@ -119,7 +119,7 @@ def probe(
 
         from framecost.bench.planning.plan import Plan
         from framecost.bench.records.measurements import Probed
-        from framecost.bench.runs.studies import probe_study
+        from framecost.bench.studies.studies import probe_study
         from framecost.reports.pages.facts import probe_facts
 
         study = probe_study(Plan.alone(cases), run, suite.limits(), at, not suite.has_any("size", "patches"))

@@ -48,7 +48,7 @@ def profile(
 
         from framecost.bench.optimizations import optimization_named
         from framecost.bench.records.files import OwnFiles
-        from framecost.bench.runs.studies import profile_study
+        from framecost.bench.studies.studies import profile_study
 
         if case.runtime != "torch":
             raise InputError("A profile times torch's layers, and an ONNX file has none. Use `framecost table`.")

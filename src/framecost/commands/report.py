@@ -103,13 +103,13 @@ def report_from(
 
 
 def _read(folders: Sequence[Path]) -> Found:
-    from framecost.bench.records.store import read_records
+    from framecost.bench.pytest_run.saved import read_results
 
     homes = [(folder if folder.is_dir() else folder.parent).resolve() for folder in folders]
     names = [f.stem if f.suffix == ".json" else home.name for f, home in zip(folders, homes, strict=True)]
     found = {}
     for number, (folder, name) in enumerate(zip(folders, names, strict=True), 1):
-        records = read_records(folder, warn)
+        records = read_results(folder, warn)
         if not records:
             raise InputError(f"{folder} holds no finished, readable record. Measure again with --out.")
         found[name if names.count(name) == 1 else f"{name} {number}"] = records

@@ -86,7 +86,7 @@ def _default_folder(suite: "Suite") -> Path:
 def _list_cases(suite: "Suite", run: "Run", as_json: bool) -> None:
     plan = sweep_of(suite)
 
-    from framecost.bench.runs.studies import dry_run, sweep_study
+    from framecost.bench.studies.studies import dry_run, sweep_study
     from framecost.reports.pages.dry_run import dry_run_json, dry_run_table
 
     with progress_bar() as progress:
@@ -105,7 +105,7 @@ def _sweep(suite: "Suite", run: "Run", said: "Annotations", export: Path | None,
             plan = sweep_of(suite)
 
             from framecost.bench.runs.pipeline import blank_record
-            from framecost.bench.runs.studies import sweep_study
+            from framecost.bench.studies.studies import sweep_study
 
             if said.accuracies:
                 said = checked(said, [blank_record(case, run).shareable() for case in plan.cases])

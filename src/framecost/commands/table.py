@@ -50,7 +50,7 @@ def table(
         from framecost.bench.planning.plan import Plan, baselines_of, repeated_baselines
         from framecost.bench.records.measurements import Supplied
         from framecost.bench.runs.pipeline import blank_record
-        from framecost.bench.runs.studies import table_study
+        from framecost.bench.studies.studies import table_study
 
         cases = cases_of(presets.filled_in(suite, preset, warn), presets.BACKBONES.get(preset, ()))
         cases, optional = presets.shift_study(cases, suite.set) if preset == "movement" else (cases, [])

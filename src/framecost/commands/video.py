@@ -43,7 +43,7 @@ def video(
     with destination.journal("video", run) as journal:
         ways = cases_of_one_model(suite.but(batch=1))
 
-        from framecost.bench.runs.video import Views, video_study
+        from framecost.bench.studies.video import Views, video_study
 
         chosen = Views(FrameSampler(ways[0].frames, sampler, stride, clips), crops)
         study = video_study(

@@ -49,7 +49,7 @@ class Killed(BaseException):
 
 
 class Lab:
-    """A folder, a model's file and a machine. Each stage reads the file, so a row's figures show the versions it saw."""
+    """A folder, a model's file and a machine. Each stage reads the file, so a row shows the versions that it saw."""
 
     def __init__(self, home, patch):
         self.file, self.folder, self.version, self.torch = home / "net.py", home / "out", 1, 1

@@ -17,8 +17,8 @@ from framecost.bench.records.journal import Journal
 from framecost.bench.records.record import Run
 from framecost.bench.runs.pipeline import measure
 from framecost.bench.runs.resume import Worklist
-from framecost.bench.runs.study import Stage, Study
 from framecost.bench.runs.stages import sweep_batches
+from framecost.bench.runs.study import Stage, Study
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call, training_step

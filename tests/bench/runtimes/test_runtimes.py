@@ -23,9 +23,9 @@ from framecost.bench.counting.cases import counts_of
 from framecost.bench.evaluation import predicting
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.resolve import resolve_here
-from framecost.bench.runs.exporting import check_export
 from framecost.bench.runtimes import export_runtimes, runtime_of
 from framecost.bench.runtimes.exported import ExportRuntime, Session, _stream_error
+from framecost.bench.studies.exporting import check_export
 from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Flat

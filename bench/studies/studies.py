@@ -8,6 +8,7 @@ from pathlib import Path
 from framecost.bench.claims import probe_and_check
 from framecost.bench.counting.cases import count_case, counts_of, is_built_by_user, trace_case
 from framecost.bench.host.machine import memory_limit_mb
+from framecost.bench.language.generation import Generate
 from framecost.bench.planning.gpus import gpus_named
 from framecost.bench.planning.plan import Plan
 from framecost.bench.planning.suite import Suite
@@ -17,23 +18,16 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.measurements import Estimate, LaterCalls, Outcome, Supplied
 from framecost.bench.records.record import Record, Run
-from framecost.bench.runs.capacity import CountStreams
-from framecost.bench.runs.exporting import export_stages
-from framecost.bench.runs.estimates import Estimates
-from framecost.bench.runs.pipeline import Progress, measure as measure_study
+from framecost.bench.runs.pipeline import Progress
+from framecost.bench.runs.pipeline import measure as measure_study
 from framecost.bench.runs.resume import Worklist
+from framecost.bench.runs.stages import Count, InRounds, OneByOne, Untimed, control_case, sweep_batches
 from framecost.bench.runs.study import Stage, Study, all_together
-from framecost.bench.runs.stages import (
-    Advise,
-    Count,
-    Generate,
-    InRounds,
-    OneByOne,
-    Untimed,
-    control_case,
-    sweep_batches,
-)
 from framecost.bench.runtimes import runtime_of
+from framecost.bench.streams.capacity import CountStreams
+from framecost.bench.studies.advising import Advise
+from framecost.bench.studies.estimates import Estimates
+from framecost.bench.studies.exporting import export_stages
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.ready import measure

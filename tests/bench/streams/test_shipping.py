@@ -15,7 +15,7 @@ from torch import nn
 from videos import every_frame, make_video
 
 import framecost
-from framecost.bench.runs import stream_script
+from framecost.bench.streams import stream_script
 from framecost.bench.video.reading import FrameSampler, sample
 from framecost.bench.workload.build import build
 from framecost.bench.workload.footage import Footage

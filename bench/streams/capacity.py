@@ -17,15 +17,14 @@ from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.load import CpuReading
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Capacity, Limit, Sustained, keeps_up
 from framecost.bench.records.record import Record
+from framecost.bench.records.streams import Capacity, Limit, Sustained, keeps_up
 from framecost.bench.records.superseding import scope_at_effort
 from framecost.bench.runs.study import Pipeline, Stage
+from framecost.bench.streams.live import Arrivals, on_the_clock, p99
 from framecost.bench.timing import timed_case
 from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.live import on_the_clock
-from framecost.bench.timing.timings import BUSY_SHARE, p99
-from framecost.bench.timing.turns import Arrivals
+from framecost.bench.timing.timings import BUSY_SHARE
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 
@@ -195,6 +194,8 @@ class CountStreams(Stage):
     fills = Sustained
 
     def scope(self, case: Case) -> dict[str, str]:
+        if case.fps is None:
+            return {}
         return dict.fromkeys(scope_at_effort(self.name, self.effort.name), f"{self.chooses_threads} {self.budget_ms}")
 
     def is_still_good(self, record: Record) -> bool:
@@ -202,6 +203,8 @@ class CountStreams(Stage):
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         pipeline.pool.end_workers()
+        pipeline.add({case: [] for case in cases if case.fps is None})
+        cases = [case for case in cases if case.fps is not None]
         for done, case in enumerate(cases, 1):
             try:
                 is_withheld = "latency" in pipeline.rows[case].doubts

@@ -10,12 +10,12 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles, unnumbered
 from framecost.bench.records.measurements import Exported
 from framecost.bench.records.record import Record
-from framecost.bench.runs.study import Pipeline, Stage
-from framecost.bench.runs.shipping import keep_export, keep_stream, prepare_stream
 from framecost.bench.runs.stages import Job, Untimed
+from framecost.bench.runs.study import Pipeline, Stage
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.runtimes.exported import ExportRuntime
-from framecost.bench.workload.export import as_exported, export_case
+from framecost.bench.streams.shipping import keep_stream, prepare_stream
+from framecost.bench.workload.export import as_exported, export_case, keep_export
 from framecost.bench.workload.footage import Footage
 
 _NOT_TO_SHIP = "Its int8 file is not kept, as it was calibrated on synthetic clips. Give --video FILE."

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,27 @@ from torch import nn
 from framecost.bench.host.machine import on_one_thread
 from framecost.bench.records.case import Case
 from framecost.bench.timing.stopwatch import Sampler
-from framecost.bench.timing.turns import Arrivals
 from framecost.bench.video.container import Picture
 from framecost.bench.video.preparing import centred, to_input
 from framecost.bench.workload.call import tensors_in
 from framecost.bench.workload.clips import camera
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """How a live feed's frames fared. `delays_ms` run from a frame's arrival to its answer.
+
+    A frame is missed if it is dropped, or if the next one arrives before its answer.
+    """
+
+    delays_ms: list[float]
+    arrived: int
+    missed: int
+
+
+def p99(delays_ms: list[float]) -> float:
+    """The time within which 99% of the frames were answered. Of fewer than 100, that is the slowest."""
+    return float(np.percentile(delays_ms, 99, method="inverted_cdf"))
 
 
 class LiveFeed:

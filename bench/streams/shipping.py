@@ -1,4 +1,4 @@
-"""Hand exports to the user. A stream also gets a way to start, its preprocessing, and a script that runs it."""
+"""Hand an exported stream to the user, with its first state, its preprocessing, and a script that runs it."""
 
 import json
 from collections.abc import Sequence
@@ -14,15 +14,16 @@ from torch import Tensor
 from framecost.bench.host.user_code import blaming
 from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles, digest_of
-from framecost.bench.records.measurements import Measurement
-from framecost.bench.runs import stream_script
+from framecost.bench.records.measurement import Measurement
 from framecost.bench.runtimes.openvino import properties
+from framecost.bench.streams import stream_script
 from framecost.bench.workload.build import Workload, build
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.export import (
     ExportFailed,
     as_exported,
     form_of,
+    keep_export,
     other_clip,
     stem_of,
     stream_names,
@@ -127,19 +128,6 @@ def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
     _settings_file(case, folder).write_text(json.dumps(settings))
     is_users_step = lookup(case.model).origin == "user" and stream.method == "state"
     return Measurement(notes=_growth_notes(shipped, frames[-1]) if is_users_step else [])
-
-
-def keep_export(file: Path, own: OwnFiles) -> str:
-    """Copy an export, and return its name. That holds a digest of its contents, so no other export takes its place."""
-    stem, _, suffixes = file.name.partition(".")
-    # OpenVINO's weights lie in a second file, as do those of a large graph.
-    weights = [part for part in (file.with_suffix(".bin"), file.with_name(f"{file.name}.data")) if part.exists()]
-    name = f"{stem.rpartition('-')[0]}-{digest_of(''.join(map(digest_of, [file, *weights])).encode())[:8]}"
-    # A large graph names its second file, so the two keep their names, in a folder.
-    name += f"/{stem}" if any(part.suffix == ".data" for part in weights) else ""
-    for part in weights:
-        own.write(name + part.name.removeprefix(stem), part)
-    return own.write(f"{name}.{suffixes}", file)
 
 
 def keep_stream(case: Case, folder: Path, model: str, own: OwnFiles) -> list[str]:

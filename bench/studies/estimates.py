@@ -7,7 +7,8 @@ from framecost.bench.estimating.estimate import estimate_case
 from framecost.bench.planning.digests import digest_of_parts
 from framecost.bench.planning.gpus import Gpu
 from framecost.bench.records.case import Case
-from framecost.bench.records.measurements import Estimated, Measurement
+from framecost.bench.records.measurement import Measurement
+from framecost.bench.records.measurements import Estimated
 from framecost.bench.records.record import Record
 from framecost.bench.runs.stages import Untimed
 

@@ -9,9 +9,9 @@ from helpers import case_of, stored_rows, write
 
 from framecost.bench.host.load import CpuReading
 from framecost.bench.runs import capacity
-from framecost.bench.runs.capacity import Cameras, CountStreams, Trial, most_that_keep_up, process_mb
+from framecost.bench.streams.capacity import Cameras, CountStreams, Trial, most_that_keep_up, process_mb
+from framecost.bench.streams.live import Arrivals
 from framecost.bench.timing.effort import EFFORTS, Effort
-from framecost.bench.timing.turns import Arrivals
 
 
 def trial(count, seconds, missed_share, cores=0.01):

@@ -15,10 +15,10 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles, unnumbered
 from framecost.bench.records.measurements import Setup, Supplied, VideoCost
 from framecost.bench.records.record import Run
-from framecost.bench.runs.exporting import export_stages
-from framecost.bench.runs.study import Pipeline, Study
 from framecost.bench.runs.stages import Count, Job, OneByOne
-from framecost.bench.runs.studies import LATER_CALLS
+from framecost.bench.runs.study import Pipeline, Study
+from framecost.bench.studies.exporting import export_stages
+from framecost.bench.studies.studies import LATER_CALLS
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.later_calls import require_equal_work
 from framecost.bench.timing.ready import ReadyWorkload

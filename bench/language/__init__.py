@@ -1,0 +1,1 @@
+"""Video-language models: the time of each part, and of the tokens after the first."""

@@ -1,0 +1,75 @@
+"""Time the tokens that a video-language model generates after its first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from framecost.bench.records.case import Case
+from framecost.bench.records.language import Generated
+from framecost.bench.records.statistics import latency
+from framecost.bench.records.superseding import scope_at_effort
+from framecost.bench.runs.study import Pipeline, Stage
+from framecost.bench.timing.effort import Effort
+from framecost.bench.timing.first_calls import inspect_first_calls
+from framecost.bench.timing.ready import ReadyWorkload
+from framecost.bench.timing.stopwatch import Sampler
+from framecost.bench.workers.terms import CaseFailure, Limits
+from framecost.bench.workers.worker import Worker
+from framecost.models.outside.video_language import Cache, VideoLanguage
+
+
+def time_tokens(case: Case) -> Generated:
+    """Generate the case's tokens in this worker. Returns their mean time, and the peak memory at the last of them."""
+    ready = ReadyWorkload.built(case)
+    module, inputs, device = ready.workload.module, ready.workload.plain.kwargs, ready.device
+    assert isinstance(module, VideoLanguage)
+    workspace_bytes = device.take_workspaces()
+
+    def take(steps: Iterator[Cache], count: int) -> None:
+        for _ in range(count):
+            next(steps)
+
+    # A first answer chooses the kernels and grows the heap.
+    take(module.generating(**inputs), 3)
+    take(steps := module.generating(**inputs), 1)
+    device.reset_peak()
+    sampler = Sampler(partial(take, steps, 1), ready.synchronise)
+    sampler.block = case.new_tokens or 1
+    found = Generated(token_ms=sampler.samples_ms(0)[0])
+    if device.is_accelerator:
+        return found.but(token_memory_mb=(device.peak_bytes() - workspace_bytes) / 1e6)
+    # Each step allocates the cache anew, so the profiler sees all of it in the second.
+    seen = inspect_first_calls(partial(take, steps, 2), module, ready.workload.held_bytes(), 1)
+    return found.but(token_memory_mb=seen.peak_memory_mb)
+
+
+@dataclass
+class Generate(Stage):
+    """Times the tokens after a video-language model's first, in several fresh workers, one at a time."""
+
+    effort: Effort
+    name = "generate"
+    title = "Timing new tokens"
+    fills = Generated
+
+    def scope(self, case: Case) -> dict[str, str]:
+        return scope_at_effort(self.name, self.effort.name) if case.new_tokens else {}
+
+    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        pipeline.add({case: [] for case in cases if not case.new_tokens})
+        generating = [case for case in cases if case.new_tokens]
+        for done, case in enumerate(generating, 1):
+            pipeline.pool.end_workers()
+            try:
+                pipeline.add({case: [self._timed(case, pipeline.study.limits)]})
+            except CaseFailure as failure:
+                pipeline.add({case: [failure.outcome()]})
+            pipeline.progress(done / len(generating))
+
+    def _timed(self, case: Case, limits: Limits) -> Generated:
+        answers = []
+        for _ in range(self.effort.min_processes):
+            with Worker(case.threads, limits, case.device) as worker:
+                answers.append(worker.call(time_tokens, case))
+        token_ms, interval = latency([[answer.token_ms] for answer in answers if answer.token_ms is not None])
+        return answers[0].but(token_ms=token_ms, token_interval_ms=interval)

@@ -1,0 +1,42 @@
+"""A video-language model's scenario: the time to the first token, divided among the model's parts."""
+
+from collections.abc import Callable, Sequence
+from statistics import median
+
+from torch import nn
+
+from framecost.bench.records.case import Case
+from framecost.bench.records.language import StageCost
+from framecost.bench.records.measurements import Timing
+from framecost.bench.timing.scenario import Scenario
+from framecost.bench.timing.stopwatch import Sampler, timing_layers
+from framecost.bench.timing.turns import Turn
+from framecost.models.outside.video_language import VideoLanguage
+
+# The milliseconds that one call spent in each part: vision, connector and language.
+PartTimes = dict[str, float]
+
+
+class Prefill(Scenario):
+    @staticmethod
+    def suits(case: Case, module: nn.Module) -> bool:
+        return isinstance(module, VideoLanguage)
+
+    def take_turn(self, sampler: Sampler, sample: Callable[[], list[float]]) -> tuple[list[float], list[PartTimes]]:
+        module = self.call.module
+        assert isinstance(module, VideoLanguage)
+        with timing_layers(module, module.part_of, sampler.now) as calls:
+            samples = sample()
+        return samples, list(map(module.by_part, calls))
+
+    @staticmethod
+    def with_details(timing: Timing, turns: Sequence[Turn]) -> Timing:
+        """Divide the latency among the parts, by each part's median share of a call."""
+        assert timing.latency_ms is not None
+        calls: list[PartTimes] = [call for turn in turns for call in turn.details]
+        shares = {part: median(call[part] / sum(call.values()) for call in calls) for part in calls[0]}
+        ms_per_share = timing.latency_ms / sum(shares.values())
+        return timing.but(stages={part: StageCost(latency_ms=ms_per_share * share) for part, share in shares.items()})
+
+
+SCENARIO = Prefill

@@ -1,0 +1,74 @@
+"""A live stream's scenario: one new frame in each call, as fast as the model takes them or at the case's rate."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any
+
+from torch import nn
+
+from framecost.bench.records.case import Case
+from framecost.bench.records.measurements import Setup, Timing
+from framecost.bench.streams.live import Arrivals, LiveFeed, on_the_clock, p99
+from framecost.bench.timing.scenario import Scenario
+from framecost.bench.timing.stopwatch import Sampler
+from framecost.bench.timing.turns import Turn
+from framecost.bench.workload.call import Call
+
+# This gives enough frames for a 99th percentile, even at quick effort.
+_TURN_S = 0.6
+
+
+class LiveStream(Scenario):
+    # A paused stream would not have the delays of a live one.
+    real_time_s = _TURN_S
+    # The camera makes the frames, and the stream makes its own state.
+    holds_inputs = False
+
+    def __init__(self, case: Case, call: Call, *, is_foreign: bool) -> None:
+        # No frame comes twice, so even a model from outside needs no variations of its input.
+        super().__init__(case, call, is_foreign=False)
+        self._feed = LiveFeed(call.module, case)
+        self.forward = self._feed
+
+    @staticmethod
+    def suits(case: Case, module: nn.Module) -> bool:
+        return case.mode == "stream"
+
+    @staticmethod
+    def later_calls(case: Case, call: Call) -> Callable[[], Callable[[], Any]]:
+        _, state = call.on_copies().args
+        return LiveFeed(call.module, case, state).next_step
+
+    def calls_to_fill(self, filling_frames: int) -> int:
+        return max(self.case.frames, filling_frames)
+
+    def calls_in_a_sample(self, wanted: int) -> int:
+        # Each frame has a deadline of its own, so each is timed alone.
+        return 1
+
+    def take_turn(self, sampler: Sampler, sample: Callable[[], list[float]]) -> tuple[list[float], Arrivals | None]:
+        if self.case.fps is None:
+            return sampler.samples_ms(_TURN_S), None
+        return on_the_clock(sampler, self.case.fps, _TURN_S)
+
+    def setup(self) -> Setup:
+        stream: Any = self._feed.stream
+        return Setup(
+            stream_method=stream.method, look_ahead_frames=stream.look_ahead, state_bytes=self._feed.state_bytes()
+        )
+
+    @staticmethod
+    def with_details(timing: Timing, turns: Sequence[Turn]) -> Timing:
+        samples = [sample for turn in turns for sample in turn.samples_ms]
+        timing = timing.but(p99_ms=p99(samples), sustainable_fps=1000 / fmean(samples))
+        paced: list[Arrivals] = [turn.details for turn in turns if turn.details]
+        if not paced:
+            return timing
+        return timing.but(
+            p99_ms=p99([delay for arrivals in paced for delay in arrivals.delays_ms]),
+            frames_arrived=sum(arrivals.arrived for arrivals in paced),
+            frames_missed=sum(arrivals.missed for arrivals in paced),
+        )
+
+
+SCENARIO = LiveStream

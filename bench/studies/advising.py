@@ -1,0 +1,51 @@
+"""The stage of a profile that tries fixes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from framecost.bench.advice.case import advise_case, retime_case
+from framecost.bench.advice.confirming import confirmed
+from framecost.bench.records.case import Case
+from framecost.bench.records.profiles import Advised
+from framecost.bench.records.record import Record
+from framecost.bench.runs.study import Pipeline, Stage
+from framecost.bench.timing.effort import Effort
+from framecost.bench.workers.terms import CaseFailure
+from framecost.bench.workers.worker import Worker
+
+
+@dataclass
+class Advise(Stage):
+    """Finds the slow lines and tries fixes in one process, and confirms their gains in several others."""
+
+    effort: Effort
+    tries_fixes: bool
+    # The stage that measures the latency, of which the gains are shares.
+    follows: Stage
+    name = "advise"
+
+    def is_still_good(self, record: Record) -> bool:
+        return self.follows.is_still_good(record)
+
+    def __post_init__(self) -> None:
+        self.title = "Trying fixes" if self.tries_fixes else "Timing lines"
+
+    def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        for case in cases:
+            pipeline.add({case: [self._advised(pipeline, case)]})
+
+    def _advised(self, pipeline: Pipeline, case: Case) -> Advised:
+        def in_fresh_process(job: Callable[..., Any], *arguments: Any) -> Any:
+            with Worker(case.threads, pipeline.study.limits, case.device) as worker:
+                return worker.call(job, case, self.effort, *arguments)
+
+        found, latency_ms = Advised(), pipeline.rows[case].latency_ms or 0
+        try:
+            found, names = in_fresh_process(advise_case, latency_ms, pipeline.exports, self.tries_fixes)
+            retime = partial(in_fresh_process, retime_case, pipeline.exports)
+            return confirmed(found, names, retime, self.effort.min_processes)
+        except CaseFailure as failure:
+            cause = failure.cause if failure.bad_input else f"No fix could be tried. {failure.cause}"
+            return Advised(lines=found.lines, doubts={"advice": cause})
