@@ -15,7 +15,9 @@ from framecost.bench.gate.repository import Repository
 from framecost.bench.gate.search import SearchContext, find_commits
 from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFiles, require_complete
 from framecost.bench.gate.side import Side, on_both
+from framecost.bench.planning.digests import stamp_of
 from framecost.bench.planning.labels import Labels
+from framecost.bench.planning.sources import saved_meanwhile
 from framecost.bench.planning.suite import block_names
 from framecost.bench.records.gate import Finding, Gate, Grown, overall
 from framecost.bench.records.measurements import EXACT_METRICS, Exported, Extras, LaterCalls, Outcome, Timing
@@ -101,6 +103,7 @@ class Comparison:
         plans = on_both(self.sides, self._plan)
         matching.require_usable(*plans)
         matches = matching.match(self.sides, *plans)
+        stamps = {Path(file): stamp_of(Path(file)) for match in matches for file in match.imports.get("files", ())}
         labels = {self._portable(model): label for model, label in self.labels.of_model.items()}
         Labels.require_distinct({match.case.model: labels.get(match.case.model) for match in matches})
         for match in matches:
@@ -138,6 +141,8 @@ class Comparison:
                 blank = blank.adding(later_calls, timed.exported.get(self.now, Exported()))
             record = judged(blank, gate, match, timed, same_python=not self.settings.base_python)
             records.append(record.adding(Outcome(notes=self.notes)).shareable())
+        if saved := [file for file, stamp in stamps.items() if stamp_of(file) != stamp]:
+            raise saved_meanwhile(saved[0])
         return self._with_commits(records, matches, progress) if self.settings.find_commit else records
 
     def _with_commits(

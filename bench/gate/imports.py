@@ -124,5 +124,6 @@ class OwnImports:
                 )
         return {
             "own": sum(file.is_relative_to(self.tree) for file in files),
+            "files": [str(file) for file in files if file.is_relative_to(self.tree)],
             "shared": [str(file.relative_to(self.root)) for file in shared],
         }

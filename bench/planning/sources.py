@@ -94,6 +94,13 @@ def _variables_digest(file: Path) -> str | None:
     return f"{zlib.crc32(ascii(values).encode()) % 0x10000:04x}"
 
 
+def saved_meanwhile(file: Path) -> InputError:
+    return InputError(
+        f"{short_value(str(file))} was saved while its model was being measured, so a row would mix two versions. "
+        "Run the same command again, and leave the file alone until it ends."
+    )
+
+
 class Sources:
     """The user's files behind some cases, during one command.
 
@@ -128,10 +135,7 @@ class Sources:
                 continue
             # Another library may write a cache of data again. Code may have been edited, imported, and changed back.
             if file.suffix == ".py" or not stamp or digest_of_files([file]) != self._digest_of(file):
-                raise InputError(
-                    f"{short_value(str(file))} was saved while its model was being measured, so a row would mix two "
-                    "versions. Run the same command again, and leave the file alone until it ends."
-                )
+                raise saved_meanwhile(file)
 
     def _find(self, name: str) -> Path | None:
         return next((folder / name for folder in self._folders if (folder / name).is_file()), None)

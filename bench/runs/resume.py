@@ -164,6 +164,6 @@ class Worklist:
         superseded = [old for old in others if any(supersedes(new, old) for new in new_rows.get(old.case(), ()))]
         if superseded:
             self.journal.retire(superseded)
-            self.journal.warn(f"Newer rows take the place of {len(superseded):,} earlier ones, now in {REPLACED}.")
+            self.journal.warn(f"Rows that newer ones supersede have moved to {REPLACED}: {len(superseded):,}.")
         if not self.study.is_sweep:
             self.journal.sort(list(self.keys.values()))

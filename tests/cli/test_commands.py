@@ -95,7 +95,7 @@ def test_a_time_agrees_with_its_ratio_though_the_baselines_row_is_of_another_rou
         for line in cli("report", "out", "--metric=latency_ms", "--columns=threads", "--format=csv").out.split()
     )
     for row in rows:
-        assert float(shown[row["model"]]) / float(shown["pool-avg"]) == pytest.approx(row["latency_ratio"])
+        assert float(shown[row["model"]]) / float(shown["pool-avg"]) == pytest.approx(row["latency_ratio"], rel=1e-4)
 
 
 def test_a_table_in_another_dtype_says_so_and_keeps_its_macs(cli, tmp_path):

@@ -220,7 +220,7 @@ def test_count_prints_estimates_as_estimates_and_writes_nothing(cli):
     assert not Path("results").exists()
 
 
-def test_a_tables_exports_keep_estimates_apart_and_other_gpus_are_another_run(cli):
+def test_a_tables_exports_keep_estimates_apart_and_other_gpus_are_added(cli):
     write({"net.py": NET})
     words = ["table", "net.py:build", "--counts-only", "--out", "out", "--format", "csv"]
     (row,) = csv.DictReader(cli(*words, "--gpu", "t4").out.splitlines())
@@ -232,7 +232,8 @@ def test_a_tables_exports_keep_estimates_apart_and_other_gpus_are_another_run(cl
         stored_rows("out")[0]["latency_ms"] is None and "Estimates for other GPUs" in Path("out/report.md").read_text()
     )
     assert "~" in repr(framecost.report(framecost.load("out")))
-    assert "holds other results" in cli(*words, "--gpu", "h100").err
+    added = json.loads(cli(*words[: words.index("--out") + 2], "--gpu", "h100", "--json").out)
+    assert {len({estimate["gpu"] for estimate in row["estimates"]} - {"h100"}) > 0 for row in added} == {True}
 
 
 def test_the_gate_takes_no_estimates(cli):

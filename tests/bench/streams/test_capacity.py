@@ -8,7 +8,7 @@ import pytest
 from helpers import case_of, stored_rows, write
 
 from framecost.bench.host.load import CpuReading
-from framecost.bench.runs import capacity
+from framecost.bench.streams import capacity
 from framecost.bench.streams.capacity import Cameras, CountStreams, Trial, most_that_keep_up, process_mb
 from framecost.bench.streams.live import Arrivals
 from framecost.bench.timing.effort import EFFORTS, Effort
