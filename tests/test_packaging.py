@@ -22,11 +22,9 @@ def test_the_wheel_holds_every_source_file_under_one_name(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation"], cwd=copy, check=True)
     (wheel,) = (copy / "dist").glob("*.whl")
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert zipfile.ZipFile(wheel).read("framecost/docs/method.md") == (ROOT / "docs/method.md").read_bytes()
     assert packed == {
         "framecost/py.typed",
         "framecost/bench/planning/gpus.toml",
-        "framecost/docs/method.md",
     } | {
         f"{package}/{path.relative_to(copy / folder)}"
         for folder, package in FOLDERS.items()

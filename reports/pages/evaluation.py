@@ -14,7 +14,7 @@ from framecost.reports.data.words import distinct, listed, sentences
 from framecost.reports.formats.document import MISSING, Block, Columns, Report, Table, section, table_of
 from framecost.reports.sections import provenance
 from framecost.reports.sections.accuracy import Scored, accuracy_plots, front_findings, video_ms
-from framecost.reports.sections.manual import summaries
+from framecost.reports.sections.explanations import Method
 from framecost.reports.sections.page import page
 
 _SHARES = {"top1": "Top-1", "top5": "Top-5", "agreement": "Agreement"}
@@ -181,7 +181,7 @@ def evaluation_report(records: Sequence[Record]) -> Report:
         *accuracy_plots(scored, f"{_SHARES[field]}, % (measured)"),
         *section("Does it use the order of the frames?", _scores_table("order", labelled, _ORDERS, {}, caption)),
         *_files(records),
-        *provenance.closing(records, [*steps, *summaries("Counts", "Latency"), *provenance.flow(records)]),
+        *provenance.closing(records, [*steps, Method.COUNTS, Method.LATENCY, *provenance.flow(records)]),
     ]
     found = [*_best(records), *_least_agreement(records), *_videos(records)]
     found += front_findings(scored) if labelled else []

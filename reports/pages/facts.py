@@ -12,7 +12,7 @@ from framecost.reports.data.naming import model_name, row_name
 from framecost.reports.formats.document import MISSING, Block, Heading, Report, Table
 from framecost.reports.sections import findings, provenance
 from framecost.reports.sections.estimates import with_estimates
-from framecost.reports.sections.manual import summaries
+from framecost.reports.sections.explanations import Method
 from framecost.reports.sections.page import page
 from framecost.reports.sections.pictures import dependence_section
 from framecost.reports.sections.tables import on_screen
@@ -125,7 +125,7 @@ def facts_report(records: Sequence[Record]) -> Report:
     for position, record in enumerate(records, 1):
         for breakdown in breakdown_tables(record, _DEPTH, f"{position}-"):
             body += [Heading(row_name(record)), breakdown]
-    steps = [provenance.counting(records), *summaries("Data movement")] if counted else provenance.probing(records)
+    steps = [provenance.counting(records), Method.DATA_MOVEMENT] if counted else provenance.probing(records)
     found = [*findings.users_model(records), *findings.fewest_macs(records)] if counted else _seen(records)
     title = "Counts" if counted else "Order and receptive field"
     report = page(title, records, found, [*body, *provenance.closing(records, steps)], table, on_screen(records))

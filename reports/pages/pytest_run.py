@@ -8,6 +8,7 @@ from framecost.reports.data.cells import columns_of
 from framecost.reports.data.naming import approach, group, row_name
 from framecost.reports.formats.document import Block, Columns, Heading, Report, Table, table_of
 from framecost.reports.sections import provenance
+from framecost.reports.sections.explanations import Term
 from framecost.reports.sections.page import page
 
 TIMING = (
@@ -52,4 +53,6 @@ def pytest_report(records: Sequence[Record]) -> Report:
         body += [Heading(given), table] if given else [table]
         found += _findings(given, members)
     body += provenance.closing(records, [provenance.counting(records), TIMING, *provenance.probing(records)])
-    return page("Benchmarks", records, found, body, tables[0], terms=["T and N"] if any(map(_input, records)) else [])
+    return page(
+        "Benchmarks", records, found, body, tables[0], terms=[Term.T_AND_N] if any(map(_input, records)) else []
+    )

@@ -19,7 +19,7 @@ from framecost.reports.sections.ablation import Ablation, ablation_section, abla
 from framecost.reports.sections.cameras import Candidates
 from framecost.reports.sections.deadlines import STREAM_METHOD, Budget, live_table, stream_findings
 from framecost.reports.sections.estimates import with_estimates
-from framecost.reports.sections.manual import summaries
+from framecost.reports.sections.explanations import Method, Term
 from framecost.reports.sections.page import page
 from framecost.reports.sections.pictures import added_to_baseline, latency_against_macs
 from framecost.reports.sections.prediction import prediction_section
@@ -129,8 +129,8 @@ def _method(records: Sequence[Record], axes: Axes) -> list[str]:
     steps += [GATE_TIMING] if records[0].gate and any(r.latency_ms for r in records) else provenance.timing(records)
     steps += [STREAM_METHOD] if any(record.p99_ms for record in records) else []
     steps += provenance.probing(records)
-    steps += summaries("Training") if any(record.mode == "train" for record in records) else []
-    steps += summaries("Compiling") if any(record.compile_s for record in records) else []
+    steps += [Method.TRAINING] if any(record.mode == "train" for record in records) else []
+    steps += [Method.COMPILING] if any(record.compile_s for record in records) else []
     return list(filter(None, steps))
 
 
@@ -220,5 +220,5 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     )
     main = [*chosen, *cameras.tables(), *streams, *(replace(table, plain=every.plain) for table in forms), every][0]
     shows_symbols = budget or SYMBOLS.keys() & {*axes.shared, *view.rows, *view.columns} or "patches" in view.columns
-    report = page("Sweep", records, found, body, main, screen, ["T and N"] if shows_symbols else [])
+    report = page("Sweep", records, found, body, main, screen, [Term.T_AND_N] if shows_symbols else [])
     return with_estimates(report, records, may_lead=not (chosen or budget))

@@ -14,7 +14,7 @@ from framecost.reports.data.naming import row_name, users_rows
 from framecost.reports.data.words import due, listed, sentences
 from framecost.reports.formats.document import Bullets, Columns, Folded, Heading, Report, Table, section, table_of
 from framecost.reports.sections import provenance
-from framecost.reports.sections.manual import summaries
+from framecost.reports.sections.explanations import Method
 
 _MOST_PEAKS = 40
 
@@ -173,7 +173,7 @@ def with_estimates(report: Report, records: Sequence[Record], *, may_lead: bool 
     table, findings = estimates_table(records), [*estimate_findings(records), *report.findings]
     peaks = [each for number, r in enumerate(records[:_MOST_PEAKS], 1) for each in _peak_table(f"peak-{number}", r)]
     title = "Estimates for other GPUs"
-    blocks = section(title, table, *summaries(title), Folded("What each peak is made of", peaks))
+    blocks = section(title, table, Method.ESTIMATES, Folded("What each peak is made of", peaks))
     document = [report.document[0], Bullets(findings), *report.document[2:]]
     at = next(at for at, block in enumerate(document) if at and isinstance(block, Heading))
     report = replace(report, document=[*document[:at], *blocks, *document[at:]], findings=findings)

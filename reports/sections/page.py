@@ -8,41 +8,41 @@ from framecost.reports.data.naming import group, model_name, users_rows, varies
 from framecost.reports.data.words import cases, due, listed, sentences
 from framecost.reports.formats.document import Block, Bullets, Folded, Heading, Report, Table
 from framecost.reports.sections import provenance
+from framecost.reports.sections.explanations import Term
 from framecost.reports.sections.findings import rare_costs
-from framecost.reports.sections.manual import meanings
 
 
-def _key(records: Sequence[Record], more: Sequence[str]) -> str:
+def _key(records: Sequence[Record], more: Sequence[Term]) -> str:
     """Explain the main terms that the records use, and any `more`."""
     has_lengths = any(varies(members, "frames") for members in group(records, model_name).values())
     terms = {
-        "Macs": any(record.macs is not None for record in records),
-        "Baseline": any(record.baseline for record in records),
-        "Interval": any(record.interval_ms or record.evaluation for record in records),
-        "T and N": has_lengths or any(record.tokens for record in records),
-        "Pareto front": sum(bool(record.evaluation) or record.accuracy is not None for record in records) > 1,
-        "p99": any(record.p99_ms for record in records),
-        "Slow kernel": any(record.slow_kernel for record in records),
-        "Lower bound": any(record.uncounted for record in records),
+        Term.MACS: any(record.macs is not None for record in records),
+        Term.BASELINE: any(record.baseline for record in records),
+        Term.INTERVAL: any(record.interval_ms or record.evaluation for record in records),
+        Term.T_AND_N: has_lengths or any(record.tokens for record in records),
+        Term.PARETO_FRONT: sum(bool(record.evaluation) or record.accuracy is not None for record in records) > 1,
+        Term.P99: any(record.p99_ms for record in records),
+        Term.SLOW_KERNEL: any(record.slow_kernel for record in records),
+        Term.LOWER_BOUND: any(record.uncounted for record in records),
     }
-    return sentences(*(meanings()[term] for term, is_used in terms.items() if is_used or term in more))
+    return sentences(*(term for term, is_used in terms.items() if is_used or term in more))
 
 
 def _other_terms(records: Sequence[Record]) -> list[Block]:
     """Define the other figures that the records hold."""
     fields = {
-        "Latency": ["latency_ms"],
-        "Order": ["order"],
-        "Causal": ["order", "receptive_field"],
-        "Field": ["receptive_field"],
-        "Data movement": ["bytes_moved", "movement_ms", "profile"],
-        "Ceiling": ["ceiling_gmacs_per_s"],
-        "View": ["views", "accuracy"],
-        "Round": ["round"],
-        "Elementwise": ["elementwise_ops", "profile"],
+        Term.LATENCY: ["latency_ms"],
+        Term.ORDER: ["order"],
+        Term.CAUSAL: ["order", "receptive_field"],
+        Term.FIELD: ["receptive_field"],
+        Term.DATA_MOVEMENT: ["bytes_moved", "movement_ms", "profile"],
+        Term.CEILING: ["ceiling_gmacs_per_s"],
+        Term.VIEW: ["views", "accuracy"],
+        Term.ROUND: ["round"],
+        Term.ELEMENTWISE: ["elementwise_ops", "profile"],
     }
     used = due({term: any(getattr(r, name) for r in records for name in names) for term, names in fields.items()})
-    return [Folded("Other terms", [Bullets([meanings()[term] for term in used])])] if used else []
+    return [Folded("Other terms", [Bullets(used)])] if used else []
 
 
 def failures(records: Sequence[Record]) -> list[str]:
@@ -58,7 +58,7 @@ def page(
     body: Sequence[Block],
     main: Table,
     screen: Table | None = None,
-    terms: Sequence[str] = (),
+    terms: Sequence[Term] = (),
 ) -> Report:
     """Put a report together. The first of the `findings` answers the command's question.
 

@@ -11,7 +11,7 @@ from framecost.reports.data.figures import share
 from framecost.reports.data.naming import group, model_name, row_name, varies
 from framecost.reports.data.words import distinct, due, listed, sentences, settings
 from framecost.reports.formats.document import Block, Bullets, Command, Problems, section
-from framecost.reports.sections.manual import summaries
+from framecost.reports.sections.explanations import Method
 
 
 def hardware(machine: Machine) -> str:
@@ -188,38 +188,38 @@ def counting(records: Sequence[Record]) -> str:
         is_users = any(".py:" in record.model or record.model.startswith("python:") for record in records)
         unless = ", unless a factory loads its own" if is_users else ""
         notes.append(f"{'Other weights' if notes else 'Weights'} are random{unless}.")
-    return sentences(*summaries("Counts"), *notes)
+    return sentences(Method.COUNTS, *notes)
 
 
 def timing(records: Sequence[Record]) -> list[str]:
     """How these records were timed, if any was."""
     timed = [record for record in records if record.latency_ms]
     used = {
-        "Latency": timed,
-        "Ratios": any(record.latency_ratio for record in timed),
-        "A row's time": any(record.levelled_by for record in timed),
-        "Rare costs": any(record.mean_ms for record in timed),
-        "Slices": any(record.ratio_method == SLICES for record in timed),
-        "Data movement": any(record.movement_ms is not None for record in timed),
-        "The ceiling": any(record.ceiling_share is not None for record in timed),
-        "Memory": any(record.peak_memory_mb for record in timed),
+        Method.LATENCY: timed,
+        Method.RATIOS: any(record.latency_ratio for record in timed),
+        Method.ROW_TIME: any(record.levelled_by for record in timed),
+        Method.RARE_COSTS: any(record.mean_ms for record in timed),
+        Method.SLICES: any(record.ratio_method == SLICES for record in timed),
+        Method.DATA_MOVEMENT: any(record.movement_ms is not None for record in timed),
+        Method.CEILING: any(record.ceiling_share is not None for record in timed),
+        Method.MEMORY: any(record.peak_memory_mb for record in timed),
     }
-    return summaries(*due(used)) + flow(records)
+    return due(used) + flow(records)
 
 
 def probing(records: Sequence[Record]) -> list[str]:
-    return summaries("Order, causality and receptive field") if any(r.order or r.probe_frames for r in records) else []
+    return [Method.PROBING] if any(r.order or r.probe_frames for r in records) else []
 
 
 def flow(records: Sequence[Record]) -> list[str]:
     used = distinct(r.flow or "farneback" for r in records if r.flow_ms or "flow" in r.stages_ms)
-    return [f"{summaries('Optical flow')[0]} Here it is {used}."] if used else []
+    return [f"{Method.OPTICAL_FLOW} Here it is {used}."] if used else []
 
 
 def closing(records: Sequence[Record], steps: Sequence[str]) -> list[Block]:
     """The last sections of a report. `steps` are the paragraphs of its method."""
     tuned = (f"Tuning of {model_name(r)}: {'; '.join(r.optimizations)}." for r in records if r.optimizations)
-    exporting = summaries("Other runtimes") if any(record.runtime != "torch" for record in records) else []
+    exporting = [Method.OTHER_RUNTIMES] if any(record.runtime != "torch" for record in records) else []
     in_python = [r.model for r in records if r.model.startswith("python:") or ":python:" in r.model]
     return [
         *section("Problems", Problems(_problems(records))),
