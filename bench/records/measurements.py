@@ -9,6 +9,8 @@ from framecost.bench.records.streams import Deadlines, StreamSetup
 
 WHOLE_CLIP = "whole clip"
 SLICES, WHOLE_CALLS = "slices", "whole calls"
+# An earlier release found some ratios by this method, so it stands only in stored results.
+SHARED_LAYERS = "shared layers"
 KEEPS_PAGES = "glibc, keeping its pages"
 OUTSIDE_TORCH = "work outside torch"
 APPROXIMATE_WITHIN = 0.05
@@ -101,10 +103,10 @@ class Timing(Setup, Deadlines, Staged):
     latency_ratio: float | None = None
     ratio_interval: Interval | None = None
     ratio_method: str | None = None
+    levelled_by: float | None = None
+    # These four stand only in the stored results of earlier releases.
     whole_call_ratio: float | None = None
     whole_call_interval: Interval | None = None
-    levelled_by: float | None = None
-    # Only in stored results, whose `ratio_method` may be "shared layers".
     shared_layers_ratio: float | None = None
     shared_layers_share: float | None = None
     reference_ms: float | None = None

@@ -269,12 +269,8 @@ class Record(
 def _from_before_allocators(stored: dict[str, Any]) -> dict[str, Any]:
     """What a record of the first release implies for the fields that it lacks. Nothing that it holds is changed."""
     implied: dict[str, Any] = {"allocator": "keep" if stored.get("optimize") == "tuned" else "system"}
-    if ratio := stored.get("latency_ratio"):
-        implied |= {
-            "ratio_method": WHOLE_CALLS,
-            "whole_call_ratio": ratio,
-            "whole_call_interval": stored.get("ratio_interval"),
-        }
+    if stored.get("latency_ratio") is not None:
+        implied["ratio_method"] = WHOLE_CALLS
     if (peak := stored.get("peak_memory_mb")) is not None:
         method = {"cuda": "allocations", "mps": "driver"}.get(stored.get("device", "cpu"), "resident")
         implied |= {"peak_memory_method": method, "resident_mb": peak if method == "resident" else None}

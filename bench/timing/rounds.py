@@ -151,7 +151,6 @@ class Round:
         if (theirs := self.baselines[case]) and theirs in self.timings:
             ratio, interval = statistics.of_logs(timings.logs_over_baseline) if baseline else (1, (1, 1))
             timing = timing.but(latency_ratio=ratio, ratio_interval=interval)
-            timing = timing.but(whole_call_ratio=ratio, whole_call_interval=interval)
             timing.ratio_method = SLICES if self.method is Method.SLICES else WHOLE_CALLS
             their_movement_ms = self.timings[theirs].movement_ms()
             if timing.movement_ms is not None and their_movement_ms is not None:

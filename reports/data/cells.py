@@ -67,7 +67,7 @@ class Metric:
         if self.field == "latency_ms":
             return figure.with_margin() + latency_marks(record) + flow(record)
         if self.field == "latency_ratio":
-            return str(figure) + clock(record)
+            return str(figure)
         return str(figure) + (busy(record) if self.timed else "")
 
 
@@ -105,7 +105,6 @@ METRICS = {
         Metric("frames_per_s", "Frames/s", "timed"),
         Metric("gmacs_per_s", "GMAC/s", "timed"),
         Metric("latency_ratio", "× baseline", "ratio", interval_field="ratio_interval"),
-        Metric("whole_call_ratio", "× baseline, whole calls"),
         Metric("output_error", "Output error", "error"),
         Metric("compile_s", "Compile (s)"),
         Metric("page_faults", "Page faults", digits=1),
@@ -196,7 +195,7 @@ def added_time(record: Record) -> str:
         return "baseline" if record.latency_ms else MISSING
     if record.latency_ratio is None:
         return MISSING
-    return change(record.latency_ratio, record.ratio_interval) + clock(record)
+    return change(record.latency_ratio, record.ratio_interval)
 
 
 def accuracy(record: Record) -> str:
@@ -227,11 +226,6 @@ def latency_marks(record: Record) -> str:
 
 def flags(record: Record) -> list[str]:
     return [name for name in ("noisy", "busy") if getattr(record, name)]
-
-
-def clock(record: Record) -> str:
-    """The remark on a stored ratio that was not found from whole calls."""
-    return " (shared layers)" if record.ratio_method == "shared layers" else ""
 
 
 def reads_flow(record: Record) -> bool:

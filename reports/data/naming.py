@@ -17,7 +17,7 @@ Member = TypeVar("Member")
 INPUT, CONDITIONS = axes_of("input"), ("machine", *axes_of("way", "condition"))
 _FIXED = ("model", *axes_of("model"), *INPUT, *CONDITIONS)
 _OPTION = "set."
-LIBRARIES = ("torchvision:", "timm:", "hf:")
+_LIBRARIES = ("torchvision:", "timm:", "hf:")
 _TELLING_AXES = ("backbone", *axes_of("input"), "frame_width", "runtime", "weights")
 
 
@@ -55,10 +55,16 @@ def published_name(record: Record) -> str:
     return row_name(record) + (" †" if record.is_reconstruction() else "")
 
 
+def is_users_model(record: Record) -> bool:
+    """Whether the row's model is the user's own factory, block or ONNX file, and neither ours nor a library's."""
+    is_our_block = ":framecost." in record.model
+    return record.is_outside() and not is_our_block and not record.model.startswith(_LIBRARIES)
+
+
 def users_rows(records: Sequence[Record]) -> list[Record]:
     """The rows of the user's own models, or else of those that the user brought from a library."""
-    outside = [record for record in records if record.is_outside() and ":framecost." not in record.model]
-    return [record for record in outside if not record.model.startswith(LIBRARIES)] or outside
+    own = [record for record in records if is_users_model(record)]
+    return own or [record for record in records if record.model.startswith(_LIBRARIES)]
 
 
 def without_flow(record: Record) -> str:

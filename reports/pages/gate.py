@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from framecost.bench.records.gate import WORKING_TREE, Conclusion, Finding, Gate, Grown, Searched, Step, Visit, overall
-from framecost.bench.records.measurements import EXACT_METRICS
+from framecost.bench.records.measurements import EXACT_METRICS, SHARED_LAYERS
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.figures import change, exact, fixed, number, share
@@ -128,6 +128,10 @@ def remarks(records: Sequence[Record]) -> list[str]:
         if record.uncounted:
             notes.append(f"Its macs leave out {', '.join(record.uncounted)}.")
         notes += record.doubts.values()
+        if gate.time and gate.time.method == SHARED_LAYERS:
+            whole = gate.whole_calls
+            figures = (whole.ratio, whole.interval) if whole else (None, None)
+            notes.append(provenance.shared_layers_note(*figures))
         if notes or record.notes:
             found.append(f"{gate.name}: {' '.join([*notes, *record.notes])}")
     return found

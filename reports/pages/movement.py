@@ -35,7 +35,7 @@ def _shifts_table(records: Sequence[Record]) -> Table:
     caption = sentences(
         f"Overhead is the time over {distinct(r.backbone for r in shifts)} without a shift, with its 95% interval.",
         f"Fraction is the share of channels that move, half each way. All measured: {provenance.conditions(records)}.",
-        provenance.mark_notes(shifts, ratios=True),
+        provenance.mark_notes(shifts),
         f"{blurred} of these overheads cannot be told from none. {provenance.against_noise(records)}"
         if blurred
         else "",

@@ -90,7 +90,7 @@ def _cases(records: Sequence[Record], axes: Axes, ablated: Sequence[Ablation]) -
         last["Accuracy (supplied)"] = cells.accuracy
     if any(record.status != "ok" for record in records):
         last["Status"] = lambda record: record.status
-    timing = provenance.time_notes(records, ratios=True) if main_metric(records).timed else ""
+    timing = provenance.time_notes(records) if main_metric(records).timed else ""
     caption = sentences(*(f"{each.title()}." for each in ablated), _conditions(records), timing)
     return table_of("cases", records, columns | last, caption, plain=side | plain_columns(fields) | last)
 

@@ -13,7 +13,7 @@ from framecost.bench.records.tasks import CONTROLS, control_failures, with_contr
 from framecost.reports.data.cells import WITHHELD, columns_of, plain_columns
 from framecost.reports.data.comparing import macs_over_baseline
 from framecost.reports.data.figures import exact, fixed, percent
-from framecost.reports.data.naming import row_name
+from framecost.reports.data.naming import is_users_model, row_name
 from framecost.reports.data.words import listed, sentences
 from framecost.reports.formats.document import MISSING, Bullets, Columns, Folded, Plot, Report, Table, section, table_of
 from framecost.reports.formats.plots import COLOURS, LEADER, is_narrow, make_room, plain
@@ -39,10 +39,6 @@ _METHOD = (
     "others. Training stops once 128 more are all clearly right, or after a third of its steps if the output has never "
     "responded to what the task varies. A task is solved if every seed reaches 90%."
 )
-
-
-def _is_users(record: Record) -> bool:
-    return record.is_block() and ":framecost." not in record.model
 
 
 def _passes(record: Record) -> dict[str, list[bool]]:
@@ -123,8 +119,8 @@ def _unreliable(records: Sequence[Record]) -> list[str]:
 
 def task_findings(records: Sequence[Record]) -> list[str]:
     """List the answers, then any reasons for doubt as one finding, and last how far the answers carry."""
-    ours = [record for record in records if not _is_users(record)]
-    answers = [_verdict(record, ours) for record in records if _is_users(record)] or _best_buys(ours)
+    ours = [record for record in records if not is_users_model(record)]
+    answers = [_verdict(record, ours) for record in records if is_users_model(record)] or _best_buys(ours)
     withheld = dict.fromkeys(score.withheld or "" for record in records for score in record.tasks.values())
     doubts = sentences(*withheld, *_unreliable(records))
     return list(filter(None, [*answers[:1], doubts, *answers[1:], f"{_ABILITY} {lesson()}"]))
@@ -161,7 +157,11 @@ def _draw(records: Sequence[Record], figure: Figure) -> None:
         for row, record in enumerate(records):
             seeds = [100 * each for each in record.tasks[task].accuracies] if task in record.tasks else []
             axes.plot(
-                seeds, [row] * len(seeds), "o", color=COLOURS["vermilion" if _is_users(record) else "blue"], alpha=0.6
+                seeds,
+                [row] * len(seeds),
+                "o",
+                color=COLOURS["vermilion" if is_users_model(record) else "blue"],
+                alpha=0.6,
             )
     for row, record in enumerate(records):
         cost.text(0.5, row, _added_macs(record), ha="center", va="center")
@@ -172,7 +172,7 @@ def _draw(records: Sequence[Record], figure: Figure) -> None:
 
 
 def tasks_report(records: Sequence[Record]) -> Report:
-    records = sorted(with_controls_checked(records), key=lambda record: not _is_users(record))
+    records = sorted(with_controls_checked(records), key=lambda record: not is_users_model(record))
     scores = [score for record in records for score in record.tasks.values()]
     seeds, width = (len(scores[0].seeds), scores[0].width) if scores else ("no", MISSING)
     backbones = " or ".join(sorted({record.backbone or "" for record in records}))

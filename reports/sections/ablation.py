@@ -81,7 +81,7 @@ def paper_tables(records: Sequence[Record], axes: Axes, found: Sequence[Ablation
         "Accuracy (supplied)": cells.accuracy,
     }
     caption = sentences(*(f"{each.title()}." for each in found), f"At {provenance.conditions(records)}.")
-    notes = provenance.time_notes(records, ratios=True) if is_timed else ""
+    notes = provenance.time_notes(records) if is_timed else ""
     return [table_of("ablation", records, columns, caption, notes=notes).without_empty_columns()]
 
 

@@ -8,7 +8,7 @@ from framecost.bench.records.record import Record
 from framecost.bench.records.streams import Capacity
 from framecost.reports.data import cells
 from framecost.reports.data.figures import number
-from framecost.reports.data.naming import LIBRARIES, Axes, group
+from framecost.reports.data.naming import Axes, group, is_users_model
 from framecost.reports.data.words import counted, due, listed, sentences
 from framecost.reports.formats.document import MISSING, Columns, Table, table_of
 
@@ -173,8 +173,8 @@ class Candidates:
         return sentences(reason, own, rival if most is not best else "")
 
     def _evidence(self, best: Record) -> str:
-        found, is_factory = _found(best), best.is_outside() and not best.model.startswith(LIBRARIES)
-        unless = ", unless your factory loads its own" if is_factory else ""
+        found = _found(best)
+        unless = ", unless your factory loads its own" if is_users_model(best) else ""
         notes = {
             "The budget holds no more.": self._limit(best) == "budget",
             "The machine's memory holds no more.": self._limit(best) == "memory",

@@ -69,12 +69,11 @@ def cheap_order(records: Sequence[Record]) -> list[str]:
     sighted = {record.model for record in records if record.order == "sensitive" and cells.is_baseline(record)}
     seeing = [r for r in records if r.order == "sensitive" and r.baseline not in sighted]
     rows = _beside_a_baseline([r for r in seeing if (r.extra_macs or 0) >= 0 and not cells.reads_flow(r)])
-    # An interval that ends below 1 is a saving. A stored ratio's own interval may leave out the shared layers.
-    if free := [row for row in rows if 1 <= (row.record.whole_call_interval or row.interval)[1] < 1 + _NEARLY_FREE]:
+    # An interval that ends below 1 is a saving.
+    if free := [row for row in rows if 1 <= row.interval[1] < 1 + _NEARLY_FREE]:
         each = listed(f"{_marked(row.record)} {row}" for row in free)
         return [f"Seeing order can cost under {_NEARLY_FREE:.0%} of the baseline's time: {each}."]
-    of_whole_calls = (row for row in rows if row.record.whole_call_interval in (None, row.interval))
-    if not (adding := [row for row in of_whole_calls if row.sign >= 0]):
+    if not (adding := [row for row in rows if row.sign >= 0]):
         return []
     least, *others = adding
     close = [_marked(row.record) for row in others if row.interval[0] <= least.interval[1]]

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from framecost.axes import AXES, axes_of
-from framecost.bench.records.measurements import KEEPS_PAGES, OUTSIDE_TORCH, SLICES
+from framecost.bench.records.measurements import KEEPS_PAGES, OUTSIDE_TORCH, SHARED_LAYERS, SLICES, Interval
 from framecost.bench.records.record import Machine, Record
 from framecost.reports.data import cells
 from framecost.reports.data.comparing import crosses_rounds
-from framecost.reports.data.figures import share
-from framecost.reports.data.naming import group, model_name, row_name, varies
+from framecost.reports.data.figures import change, share
+from framecost.reports.data.naming import group, is_users_model, model_name, row_name, varies
 from framecost.reports.data.words import distinct, due, listed, sentences, settings
 from framecost.reports.formats.document import Block, Bullets, Command, Problems, section
 from framecost.reports.sections.explanations import Method
@@ -80,20 +80,18 @@ def classes(records: Sequence[Record]) -> str:
     return f"{told} classes{f' (or for {own} its own)' if own else ''}" if told else ""
 
 
-def mark_notes(records: Sequence[Record], *, ratios: bool = False) -> str:
-    """Explain the remarks on the records' times, and on their `ratios` if the table shows those."""
-    shared = "Shared layers: timed against the layers that it shares with its baseline, as if those ran equally fast."
+def mark_notes(records: Sequence[Record]) -> str:
+    """Explain the remarks on the records' times."""
     slow = "Slow kernel: torch chose its slow convolution kernel at this shape, which overstates the model's cost."
     mean = "Mean: some calls are slow in every process, which the median leaves out. Throughput follows the mean."
     notes = {
-        shared: ratios and any(map(cells.clock, records)),
         slow: any(map(cells.kernel, records)),
         mean: any(record.mean_ms for record in records),
     }
     return sentences(*due(notes))
 
 
-def time_notes(records: Sequence[Record], *, ratios: bool = False) -> str:
+def time_notes(records: Sequence[Record]) -> str:
     """Say how to read a sweep's times, which may come from several rounds."""
     is_corrected = any(record.drift_factor for record in records)
     origin = "Times are corrected for the drift between rounds" if is_corrected else "Times are as measured"
@@ -103,13 +101,21 @@ def time_notes(records: Sequence[Record], *, ratios: bool = False) -> str:
         ),
         "Those marked busy shared the machine with other work, and are too high.": any(r.busy for r in records),
     }
-    return sentences(f"{origin}; ± is the 95% interval.", *due(notes), mark_notes(records, ratios=ratios))
+    return sentences(f"{origin}; ± is the 95% interval.", *due(notes), mark_notes(records))
 
 
 def against_noise(records: Sequence[Record]) -> str:
     if all(record.run.effort == "careful" for record in records):
         return "A quieter machine would narrow the intervals."
     return "--effort careful samples for longer."
+
+
+def shared_layers_note(whole_call_ratio: float | None, interval: Interval | None) -> str:
+    """The note on a stored ratio that was found by a method which framecost no longer uses."""
+    note = "An earlier release found its ratio by assuming that the layers which both models share run equally fast."
+    if whole_call_ratio is not None:
+        note += f" Whole calls gave {change(whole_call_ratio, interval)}."
+    return f"{note} Measure it again."
 
 
 def _notes_on(record: Record) -> list[str]:
@@ -119,6 +125,8 @@ def _notes_on(record: Record) -> list[str]:
     if record.error:
         notes.append(f"{record.status}. {record.error}")
     notes += record.doubts.values()
+    if record.ratio_method == SHARED_LAYERS and record.latency_ratio is not None:
+        notes.append(shared_layers_note(record.whole_call_ratio, record.whole_call_interval))
     if OUTSIDE_TORCH in record.uncounted:
         works = f"spends {share(record.outside_torch_share)} of its time" if record.outside_torch_share else "works"
         notes.append(
@@ -184,9 +192,9 @@ def _machines(records: Sequence[Record]) -> list[str]:
 def counting(records: Sequence[Record]) -> str:
     """Say how the records were counted, and with which weights."""
     notes = list(dict.fromkeys(f"{model_name(r)} has the weights {r.weights}." for r in records if r.weights))
-    if not all(record.weights or record.counted_by == "graph" for record in records):
-        is_users = any(".py:" in record.model or record.model.startswith("python:") for record in records)
-        unless = ", unless a factory loads its own" if is_users else ""
+    without_weights = [record for record in records if not record.weights and record.counted_by != "graph"]
+    if without_weights:
+        unless = ", unless a factory loads its own" if any(map(is_users_model, without_weights)) else ""
         notes.append(f"{'Other weights' if notes else 'Weights'} are random{unless}.")
     return sentences(Method.COUNTS, *notes)
 

@@ -33,7 +33,7 @@ def baselines_caption(records: Sequence[Record]) -> str:
         f"Measured on {provenance.conditions(records)}.",
         f"Baselines, each on its row's input: {names}." if names else "Measuring with --baseline MODEL adds ratios.",
         "Added time leaves out optical flow." if any(map(cells.reads_flow, records)) else "",
-        provenance.mark_notes(records, ratios=True),
+        provenance.mark_notes(records),
     )
 
 
@@ -120,11 +120,7 @@ def pivot(
             plain.append([*side, *(metric.figure(r, says_why=True).in_full() if r else "" for r in found)])
     headers = [*rows, *(["record"] if repeats else []), *headings]
     notes = (
-        provenance.time_notes(records)
-        if metric.timed
-        else provenance.mark_notes(records, ratios=True)
-        if metric is RATIO
-        else ""
+        provenance.time_notes(records) if metric.timed else provenance.mark_notes(records) if metric is RATIO else ""
     )
     caption, setting = sentences(f"{metric.title}.", notes), provenance.setting(records, metric.title)
     return Table(name, headers, shown, caption, Table(name, headers, plain), setting=setting, sources=sources)

@@ -52,14 +52,13 @@ def test_the_findings_of_a_comparison_follow_its_intervals():
     ]
 
 
-def test_order_is_cheap_only_as_a_cost_that_whole_calls_bound_over_a_blind_baseline():
+def test_order_is_cheap_only_as_a_small_cost_over_a_blind_baseline():
     cheap = beside("cheap", 1.01, 1.03, order="sensitive")
     baseline = beside(cheap.baseline, 1, 1, order="invariant")
     assert findings.cheap_order([baseline, cheap])
     for rows in (
         [baseline.but(order="sensitive"), cheap],
         [baseline, beside("saving", 0.1, 0.2, order="sensitive")],
-        [baseline, cheap.but(whole_call_interval=(1.0, 1.13))],
     ):
         assert findings.cheap_order(rows) == []
     dear = [baseline, beside("dear", 1.2, 1.3, order="sensitive"), beside("dearer", 2, 2.1, order="sensitive")]

@@ -104,4 +104,4 @@ def test_the_first_releases_records_say_how_they_were_measured():
             if stored["peak_memory_mb"]:
                 assert (row.peak_memory_method, row.resident_mb) == ("resident", stored["peak_memory_mb"])
             if stored["latency_ratio"]:
-                assert (row.ratio_method, row.whole_call_ratio) == ("whole calls", stored["latency_ratio"])
+                assert (row.ratio_method, row.latency_ratio) == ("whole calls", stored["latency_ratio"])
