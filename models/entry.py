@@ -11,7 +11,7 @@ import torch
 from pydantic import AfterValidator, BeforeValidator, Field, PydanticSchemaGenerationError, TypeAdapter, ValidationError
 from torch import nn
 
-from framecost.errors import InputError, UnsupportedError, suggest
+from framecost.errors import InputError, UnknownOptionError, UnsupportedError, suggest
 from framecost.models.claims import Claim, Growth
 from framecost.models.parts.framewise import Stacked
 from framecost.models.protocol import Protocol
@@ -142,7 +142,7 @@ class Entry:
         checked = {}
         for key, value in options.items():
             if key not in self.options:
-                raise InputError(
+                raise UnknownOptionError(
                     f"{self.name} has no option {key!r}. {suggest(key, [*self.options, *SHARED_SETTINGS])}"
                 )
             annotation, default = self.parameters[key].annotation, self.options[key]

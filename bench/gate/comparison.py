@@ -19,7 +19,7 @@ from framecost.bench.planning.digests import stamp_of
 from framecost.bench.planning.labels import Labels
 from framecost.bench.planning.sources import saved_meanwhile
 from framecost.bench.planning.suite import block_names
-from framecost.bench.records.gate import Finding, Gate, Grown, overall
+from framecost.bench.records.gate import Finding, Gate, Grown, Overall, overall
 from framecost.bench.records.measurements import EXACT_METRICS, Exported, Extras, LaterCalls, Outcome, Timing
 from framecost.bench.records.record import Record, Run
 from framecost.bench.records.scaling import levelled
@@ -213,6 +213,12 @@ def _notes(match: Match, same_python: bool) -> list[str]:
     notes = [f"It is compared with the base's {match.formerly}, which has gone."] if match.formerly else []
     if match.is_first:
         notes.append("The base does not have it yet, so the next change will be the first to be compared.")
+    elif match.may_replace:
+        removed = ", ".join(match.may_replace[:3]) + (" and more" if len(match.may_replace) > 3 else "")
+        notes.append(
+            f"It was not compared. The base does not have it, and it may replace what this change removes: {removed}. "
+            "If it is new, accept it. If it is renamed, keep its name or its file as it was."
+        )
     elif isinstance(match.base, CaseFailure):
         same = isinstance(match.now, CaseFailure) and match.now.cause == match.base.cause
         cause = "The cause is the same." if same else f"There: {match.base.cause}"
@@ -261,6 +267,6 @@ def judged(record: Record, gate: Gate, match: Match, timed: PairsTaken | None, *
 
 
 def exit_status(records: Sequence[Record], *, fail_if_inconclusive: bool) -> int:
-    statuses = {"failed": 1, "nothing was compared": 3, "not all was compared": 3}
-    statuses["inconclusive"] = 3 if fail_if_inconclusive else 0
+    statuses = {Overall.FAILED: 1, Overall.NONE_COMPARED: 3, Overall.SOME_UNCOMPARED: 3}
+    statuses[Overall.INCONCLUSIVE] = 3 if fail_if_inconclusive else 0
     return statuses.get(overall([record.gate for record in records if record.gate]), 0)

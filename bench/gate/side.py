@@ -91,8 +91,8 @@ class Side:
         except (EOFError, OSError):
             raise InputError(f"The workers of {self.python} stopped. Check that it can import torch.") from None
         if not worked:
-            status, cause, bad_input = reply
-            raise CaseFailure(status, cause.replace(f"{self.tree}/", ""), bad_input)
+            status, cause, bad_input, unknown_option = reply
+            raise CaseFailure(status, cause.replace(f"{self.tree}/", ""), bad_input, unknown_option)
         return reply
 
     def ask(self, device: str, job: str, *args: Any) -> Any:

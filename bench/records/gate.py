@@ -1,6 +1,7 @@
 """What a gate adds to a record."""
 
 from collections.abc import Sequence
+from enum import StrEnum
 from typing import Literal
 
 from framecost.bench.records.case import Strict
@@ -118,16 +119,25 @@ class Gate(Strict):
         return self.verdict not in ("new", "vanished", "broke", "unsupported")
 
 
-def overall(
-    gates: Sequence[Gate],
-) -> Literal[
-    "failed", "nothing to compare yet", "nothing was compared", "not all was compared", "inconclusive", "passed"
-]:
+class Overall(StrEnum):
+    """The result of a whole gate. Each value is what the summary's heading shows."""
+
+    FAILED = "failed"
+    ALL_NEW = "nothing to compare yet"
+    NONE_COMPARED = "nothing was compared"
+    SOME_UNCOMPARED = "not all was compared"
+    INCONCLUSIVE = "inconclusive"
+    PASSED = "passed"
+
+
+def overall(gates: Sequence[Gate]) -> Overall:
     if any(gate.fails() for gate in gates):
-        return "failed"
+        return Overall.FAILED
     if not any(gate.compared() for gate in gates):
         new = [gate.is_first or gate.accepted for gate in gates if gate.verdict == "new"]
-        return "nothing to compare yet" if new and all(new) else "nothing was compared"
+        return Overall.ALL_NEW if new and all(new) else Overall.NONE_COMPARED
     if any(gate.is_owed() for gate in gates):
-        return "not all was compared"
-    return "inconclusive" if any(g.verdict == "inconclusive" and not g.accepted for g in gates) else "passed"
+        return Overall.SOME_UNCOMPARED
+    if any(gate.verdict == "inconclusive" and not gate.accepted for gate in gates):
+        return Overall.INCONCLUSIVE
+    return Overall.PASSED

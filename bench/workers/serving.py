@@ -17,7 +17,7 @@ from framecost.bench.host.memory import limit_memory, volunteer_for_the_oom_kill
 from framecost.bench.host.system import voluntary_switches
 from framecost.bench.host.user_code import describe, is_out_of_memory
 from framecost.bench.workers.terms import CaseFailure, Limits
-from framecost.errors import InputError, UnsupportedError
+from framecost.errors import InputError, UnknownOptionError, UnsupportedError
 
 _SCHEDULER = Path("/proc/thread-self/schedstat")
 # The seconds for which this process has been stopped, and how often. Its parent adds to both before it goes on.
@@ -56,7 +56,12 @@ def serve(
 
 def _failure(error: BaseException) -> CaseFailure:
     if isinstance(error, InputError):
-        return CaseFailure("unsupported" if isinstance(error, UnsupportedError) else "error", str(error), True)
+        return CaseFailure(
+            "unsupported" if isinstance(error, UnsupportedError) else "error",
+            str(error),
+            bad_input=True,
+            unknown_option=isinstance(error, UnknownOptionError),
+        )
     if is_out_of_memory(error):
         return CaseFailure(
             "out-of-memory",

@@ -20,6 +20,10 @@ class UnsupportedError(InputError):
     """The request is well formed, but this model or device cannot take it."""
 
 
+class UnknownOptionError(InputError):
+    """A model was given an option that it does not have."""
+
+
 class Failed(Exception):
     """A command has delivered its results, and they call for an exit status other than 0."""
 

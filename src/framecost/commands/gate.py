@@ -64,7 +64,7 @@ def gate(
     from framecost.bench.gate.comparison import Comparison, exit_status
     from framecost.bench.gate.repository import Repository
     from framecost.bench.gate.settings import SettingsFiles
-    from framecost.bench.records.gate import overall
+    from framecost.bench.records.gate import Overall, overall
 
     given = cases | {"threads": threads, "accept": accept}
     given |= {"base": base, "base_python": base_python, "threshold": threshold, "memory_threshold": memory_threshold}
@@ -83,12 +83,15 @@ def gate(
         if records:
             _present(records, journal, as_json)
     problems = []
-    if (result := overall([record.gate for record in records if record.gate])).endswith("was compared"):
+    result = overall([record.gate for record in records if record.gate])
+    if result in (Overall.NONE_COMPARED, Overall.SOME_UNCOMPARED):
         weights = (
             " If the layers have changed, leave out --weights." if any(record.weights for record in records) else ""
         )
-        which = "No case ran" if result == "nothing was compared" else "A case did not run"
-        problems.append(f"{which} on both sides, so {result}. Choose a --base that can run it.{weights}")
+        which = "No case ran" if result is Overall.NONE_COMPARED else "A case did not run"
+        problems.append(
+            f"{which} on both sides, so {result}. Choose a --base that can run it, or --accept it.{weights}"
+        )
     status = exit_status(records, fail_if_inconclusive=comparison.settings.on_inconclusive == "fail")
     if status or problems:
         raise Failed(*problems, status=status)
