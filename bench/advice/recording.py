@@ -3,13 +3,12 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +19,7 @@ from framecost.bench.advice.trace import AttentionLayer, Frame, Step, Trace, Val
 from framecost.bench.host.user_code import is_users, package_folder
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.holdings import uncompiled
+from framecost.bench.workload.torch_patches import replacing_forwards, replacing_from_numpy, replacing_module_init
 
 # The line that built each layer.
 _built_at: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -69,7 +69,7 @@ def noting_where_layers_are_built() -> Iterator[None]:
         frames = _models_frames(sys._getframe(1))[-1:]
         _built_at[layer] = [Frame(each.f_code.co_filename, each.f_lineno, "", 0) for each in frames]
 
-    with patch.object(nn.Module, "__init__", noted):
+    with replacing_module_init(noted):
         yield
 
 
@@ -145,9 +145,8 @@ def _keeping_attention_layers_whole(recorder: _Recorder) -> Iterator[None]:
 
         return noted
 
-    with ExitStack() as patches:
-        for kind in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
-            patches.enter_context(patch.object(kind, "forward", whole(kind.forward)))
+    kinds = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+    with replacing_forwards({kind: whole(kind.forward) for kind in kinds}):
         yield
 
 
@@ -159,8 +158,8 @@ def record(call: Call, device: str) -> tuple[Trace, list[Tensor]]:
         uncompiled(),
         nn.modules.module.register_module_forward_pre_hook(recorder.enter),
         nn.modules.module.register_module_forward_hook(recorder.leave, always_call=True),
-        # torch does not show this function to a mode, and a table that NumPy builds comes in through it.
-        patch.object(torch, "from_numpy", partial(recorder.note, torch.from_numpy)),
+        # A table that NumPy builds comes in through this function.
+        replacing_from_numpy(partial(recorder.note, torch.from_numpy)),
         _keeping_attention_layers_whole(recorder),
         recorder,
     ):

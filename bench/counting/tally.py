@@ -6,12 +6,10 @@ import warnings
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from math import prod
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -34,9 +32,11 @@ from framecost.bench.counting.formulas import (
     touches_nothing,
 )
 from framecost.bench.counting.memory import LiveMemory, Use
+from framecost.bench.counting.thread_patches import noticing_other_threads
 from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.workload.call import Marks, tensors_in
 from framecost.bench.workload.holdings import tensors_of, uncompiled
+from framecost.bench.workload.torch_patches import replacing_forwards
 from framecost.models.outside.video_language import Cache
 from framecost.models.parts.mamba import ELEMENTWISE_OPERATORS
 
@@ -157,16 +157,6 @@ class Tally(OperatorWatcher):
         if not self.in_formula:
             self.uncounted.add(work)
 
-    def handing_over(self, start: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap a way to give work to another thread."""
-
-        def noted(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == self.thread:
-                self.lose_sight_of(_OTHER_THREADS)
-            return start(*args, **kwargs)
-
-        return noted
-
     def enter_layer(self, layer: nn.Module, args: Any) -> None:
         if threading.get_ident() != self.thread:
             # Dispatch modes belong to one thread.
@@ -277,10 +267,9 @@ def tallying(module: nn.Module, make: Callable[[nn.Module], Kind]) -> Iterator[K
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(tally.enter_layer))
         stack.enter_context(nn.modules.module.register_module_forward_hook(tally.leave_layer, always_call=True))
         # On the class, so that a layer in a plain list or a direct call to forward() is caught too.
-        for kind, formula in formulas.items():
-            stack.enter_context(patch.object(kind, "forward", tally.by_formula(kind, formula)))
-        for kind, name in ((threading.Thread, "start"), (ThreadPoolExecutor, "submit")):
-            stack.enter_context(patch.object(kind, name, tally.handing_over(getattr(kind, name))))
+        forwards = {kind: tally.by_formula(kind, formula) for kind, formula in formulas.items()}
+        stack.enter_context(replacing_forwards(forwards))
+        stack.enter_context(noticing_other_threads(lambda: tally.lose_sight_of(_OTHER_THREADS)))
         with uncompiled(), warnings.catch_warnings(action="ignore"), BeforeDispatch(tally), tally:
             before = _random_state()
             yield tally

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from torch.library import _scoped_library, fallthrough_kernel
 from torch.nn.functional import linear
 
 from framecost.bench.workload.call import map_tensors
+from framecost.bench.workload.torch_patches import cuda_autocast_on_cpu
 
 aten = torch.ops.aten
 # From torch's ATen/autocast_mode.h. The CPU's autocast leaves all of these alone.
@@ -58,27 +58,6 @@ def _dropout(tensor: Tensor, share: float, train: bool) -> Tensor:
     """CUDA keeps a mask of bytes for the backward pass, where the CPU keeps one of floats."""
     dropped: Tensor = aten.native_dropout(tensor, share, True)[0] if train and share else tensor
     return dropped
-
-
-@contextmanager
-def _autocast_here() -> Iterator[None]:
-    """Let a model's own torch.autocast("cuda") act on the CPU, where its fake tensors are."""
-    start, enter, leave = torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__
-
-    def started(context: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-        start(context, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
-
-    def on_the_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
-        """For a context that was made before these rules, as a decorator is."""
-
-        def moved(context: Any, *args: Any) -> Any:
-            with patch.object(context, "device", "cpu" if context.device == "cuda" else context.device):
-                return method(context, *args)
-
-        return moved
-
-    with patch.multiple(torch.autocast, __init__=started, __enter__=on_the_cpu(enter), __exit__=on_the_cpu(leave)):
-        yield
 
 
 class CudaRules:
@@ -151,7 +130,11 @@ class CudaRules:
         }
         had_fast_path = torch.backends.mha.get_fastpath_enabled()
         # torch warns that a kernel is being replaced.
-        with warnings.catch_warnings(action="ignore"), _scoped_library("aten", "IMPL") as library, _autocast_here():
+        with (
+            warnings.catch_warnings(action="ignore"),
+            _scoped_library("aten", "IMPL") as library,
+            cuda_autocast_on_cpu(),
+        ):
             for names, cast in casts.items():
                 for name in names.split():
                     packet, _, overload = name.partition(".")

@@ -17,6 +17,8 @@ from framecost.bench.probing.thresholds import Thresholds
 from framecost.bench.workload.call import map_tensors, tensors_in
 from framecost.bench.workload.holdings import borrowed, tensors_of, uncompiled
 
+# It is given an operator's name, its operands and its results.
+Listener = Callable[[str, list[Tensor], list[Tensor]], None]
 # Past this, the windows' copy costs more than torch's kernel loses.
 _MOST_WINDOW_ELEMENTS = 4_000_000
 
@@ -126,7 +128,17 @@ class InFloat64(Mode):
         self.declined_a_clip = False
         # Stands for the time of the calls so far, and repeats exactly.
         self.effort = 0
-        self.listener: Callable[[str, list[Tensor], list[Tensor]], None] | None = None
+        self._listener: Listener | None = None
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        """Show every operator in this block to `listener`."""
+        earlier = self._listener
+        self._listener = listener
+        try:
+            yield
+        finally:
+            self._listener = earlier
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -146,8 +158,8 @@ class InFloat64(Mode):
             self.effort += _ELEMENTS_PER_OPERATOR + (
                 sum(map(Tensor.numel, tensors_in(result))) if not func.is_view else 0
             )
-        if self.listener:
-            self.listener(func.name(), tensors_in(args), tensors_in(result))
+        if self._listener is not None:
+            self._listener(func.name(), tensors_in(args), tensors_in(result))
         return result
 
     def _note_reach(self, name: str, args: Sequence[Any]) -> None:

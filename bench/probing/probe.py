@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -110,7 +109,7 @@ def with_thresholds_open(find: Callable[[], Probed], mode: InFloat64) -> Probed:
     if not mode.thresholds.found or (found.order == "sensitive" and found.receptive_field is None):
         return found
     try:
-        with patch.object(mode.thresholds, "open", True):
+        with mode.thresholds.opened():
             opened = find()
     except Exception:
         # The comparison only guards an assertion.

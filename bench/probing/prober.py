@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -61,7 +60,7 @@ def observe(module: nn.Module, run: Callable[[], Any], tap: Tap, mode: InFloat64
             layers = dict(module.named_modules())
             hooks.enter_context(layers[full_layer_name(tap.layer, layers)].register_forward_hook(note_layer))
         if kept:
-            hooks.enter_context(patch.object(mode, "listener", note_operator))
+            hooks.enter_context(mode.listening(note_operator))
         seen = [tensors_in(run())]
     if tap.layer is not None and not calls:
         raise InputError(f"The forward pass never calls {tap.layer!r}. Probe a layer that it calls.")
@@ -164,11 +163,15 @@ class Prober:
         self.shapes = [[tensor.shape for tensor in tensors] for tensors in seen]
         self.plain = [flattened(tensors) for tensors in seen]
 
-    def observe(self, clip: Tensor, *, gradients: bool = False, seed: int = 0) -> list[list[Tensor]]:
+    def observe(
+        self, clip: Tensor, *, gradients: bool = False, seed: int = 0, tap: Tap | None = None
+    ) -> list[list[Tensor]]:
+        """Run the model on a clip, and watch it at `tap`, which by default is the prober's own."""
+        tap = self.tap if tap is None else tap
         self.mode.thresholds.start(clip)
         before = self.mode.effort
         with torch.set_grad_enabled(gradients):
-            seen = observe(self.module, lambda: self.run(clip.clone()), self.tap, self.mode, seed)
+            seen = observe(self.module, lambda: self.run(clip.clone()), tap, self.mode, seed)
         self.effort = self.mode.effort - before
         return seen
 
@@ -183,7 +186,7 @@ class Prober:
 
     def calibrate(self) -> None:
         """Find a scale of input at which the model follows small changes, since only then is no change evidence."""
-        with patch.object(self.mode.thresholds, "watching", True):
+        with self.mode.thresholds.watched():
             repeated = self._values(self.clip)
         if self.is_finite() and not all(map(torch.equal, repeated, self.plain)):
             raise InputError(

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from framecost.bench.workload.call import Marks, tensors_in
+from framecost.bench.workload.torch_patches import replacing_tolist
 
 _COMPARISONS = {f"aten::{name}" for name in ("lt", "le", "gt", "ge", "eq", "ne", "equal", "allclose")}
 _FLAT_IN_PLACES = {
@@ -32,8 +32,29 @@ class Thresholds:
     its values, while `watching`. Once they are `open`, each of those responds to every change in its operands."""
 
     def __init__(self) -> None:
-        self.found = self.watching = self.open = False
+        self.found = False
+        self.watching = False
+        self.open = False
         self._from_clip = Marks()
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Look for thresholds in the calls of this block."""
+        self.watching = True
+        try:
+            yield
+        finally:
+            self.watching = False
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Let every change through the thresholds in the calls of this block."""
+        was_open = self.open
+        self.open = True
+        try:
+            yield
+        finally:
+            self.open = was_open
 
     def start(self, clip: Tensor) -> None:
         self._from_clip = Marks(clip)
@@ -74,7 +95,7 @@ class Thresholds:
             is_few = tensor.is_floating_point() and tensor.numel() <= _MOST_READ
             return self.handed_out(plain(tensor)) if is_few and self.is_from_clip(tensor) else plain(tensor)
 
-        with patch.object(Tensor, "tolist", tolist):
+        with replacing_tolist(tolist):
             yield
 
     def _compared(self, first: Tensor, second: Any, result: Any) -> Any:

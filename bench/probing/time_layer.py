@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -80,7 +79,7 @@ def _operators(prober: Prober) -> list[tuple[str, list[torch.Size], list[torch.S
         shapes = [[torch.Size() if t.is_nested else t.shape for t in tensors] for tensors in (operands, results)]
         seen.append((name, shapes[0], shapes[1]))
 
-    with patch.object(prober.mode, "listener", note):
+    with prober.mode.listening(note):
         prober.observe(prober.clip)
     return seen
 
@@ -109,8 +108,8 @@ def last_with_time(prober: Prober, longer: Prober | None) -> Tap:
         return layer or Tap()
     layer = layer or Tap()
     both = Tap(layer.layer, tuple(pooled), (*pooled.values(), *layer.axes))
-    with patch.object(prober, "tap", both):
-        plain, changed = (prober.observe(clip)[1] for clip in (prober.clip, prober.disturbed(range(prober.frames))))
+    plain = prober.observe(prober.clip, tap=both)[1]
+    changed = prober.observe(prober.disturbed(range(prober.frames)), tap=both)[1]
     # Weights and masks may grow with the clip too.
     kept = [
         (operand, axis)

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, update_wrapper
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.clips import DRIFT_PIXELS, clip_of, drifting_texture
 from framecost.bench.workload.holdings import has_own_kernels, quantised_weights, tensors_of
 from framecost.bench.workload.inputs import OwnInputs, layout_for, layout_of_own, unpack
+from framecost.bench.workload.torch_patches import replacing_uniform
 from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
 from framecost.models.modes import set_training, stream
@@ -300,7 +300,7 @@ def seed_all(seed: int = 0) -> None:
 def build(case: Case, seed: int = 0) -> Workload:
     """Build the case with real weights and inputs, the same ones every time."""
     seed_all(seed)
-    with patch.object(Tensor, "uniform_", _repeating_draws) if is_all_ours(case) else nullcontext():
+    with replacing_uniform(_repeating_draws) if is_all_ours(case) else nullcontext():
         return _assemble(case, case.device, pixels=True)
 
 

@@ -5,7 +5,6 @@ import re
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from unittest.mock import patch
 from urllib.parse import quote
 
 import tabulate
@@ -29,12 +28,12 @@ def _line(text: str) -> str:
 
 def markdown_table(table: Table) -> str:
     alignments = ["right" if table.is_numeric(column) else "left" for column in range(len(table.headers))]
-    rows = [list(map(escape, row)) for row in table.rows]
+    # tabulate pads a header with two more spaces than its column needs, so the header goes in as the first row.
+    rows = [list(map(escape, row)) for row in [table.headers, *table.rows]]
     # Cells are formatted already, and guessing their types would take a fifth of a large report's time.
-    with patch.object(tabulate, "MIN_PADDING", 0):
-        body = tabulate.tabulate(
-            rows, list(map(escape, table.headers)), "pipe", disable_numparse=True, colalign=alignments
-        )
+    text = tabulate.tabulate(rows, tablefmt="pipe", disable_numparse=True, colalign=alignments)
+    rule, header, *lines = text.split("\n")
+    body = "\n".join([header, rule, *lines])
     return "\n\n".join(filter(None, [body, _line(table.caption), _line(table.notes)]))
 
 

@@ -1,0 +1,31 @@
+"""Notice when a model hands work to another thread, where a dispatch mode cannot count it.
+
+Python has no hook in the thread that starts another or submits work to a pool, so those two methods are patched.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+
+@contextmanager
+def noticing_other_threads(notice: Callable[[], None]) -> Iterator[None]:
+    """Call `notice` whenever this thread starts a thread or submits work to a pool."""
+    this_thread = threading.get_ident()
+
+    def noticed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == this_thread:
+                notice()
+            return method(*args, **kwargs)
+
+        return wrapper
+
+    with (
+        patch.object(threading.Thread, "start", noticed(threading.Thread.start)),
+        patch.object(ThreadPoolExecutor, "submit", noticed(ThreadPoolExecutor.submit)),
+    ):
+        yield
