@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from framecost.axes import SWEPT
 
 _SYMBOLS = {name: axis.symbol for name, axis in SWEPT.items() if axis.symbol}
+
+Text = TypeVar("Text", bound=str)
 
 
 def counted(count: int, noun: str) -> str:
@@ -51,6 +53,6 @@ def sentences(*parts: str) -> str:
     return " ".join(filter(None, parts))
 
 
-def due(conditions: Mapping[str, object]) -> list[str]:
+def due(conditions: Mapping[Text, object]) -> list[str]:
     """The texts whose conditions hold."""
     return [text for text, holds in conditions.items() if holds]
