@@ -170,7 +170,7 @@ class Entry:
             flags = " ".join("--backbone NAME" if name == "backbone" else f"--set {name}=VALUE" for name in missing)
             raise InputError(
                 f"{self.name} needs a value for {' and '.join(missing)}. "
-                f"Add {flags}, or name a function that builds it."
+                f"Add `{flags}`, or name a function that builds it."
             )
 
     def build(self, **settings: Any) -> Any:
@@ -180,7 +180,7 @@ class Entry:
         if shared["frames"] < self.min_frames:
             raise UnsupportedError(
                 f"{self.name} needs at least {self.min_frames} frames, not {shared['frames']}. "
-                f"Use --frames {self.min_frames} or more."
+                f"Use `--frames {self.min_frames}` or more."
             )
         channels = settings.pop("channels", 3) if self._adapts_channels and "channels" not in self.options else 3
         of_a_graph = {"layout": settings.pop("layout", None)} if self.is_graph else {}

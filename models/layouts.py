@@ -49,7 +49,7 @@ def to_layout(clip: Tensor, layout: str) -> Tensor:
     arranged = clip.permute(["BCTHW".index(axis) for axis in _all_axes(layout)])
     if len(layout) == 3 and clip.shape[3:] != (1, 1):
         raise UnsupportedError(
-            f"--layout {layout} has no height and width. Only a block with --insert features takes it."
+            f"`--layout {layout}` has no height and width. Only a block with `--insert features` takes it."
         )
     if layout == FOLDED:
         return arranged.flatten(0, 1)

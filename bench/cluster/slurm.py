@@ -31,13 +31,13 @@ _LATE_FILES_S = 75
 def require_slurm() -> None:
     if missing := [name for name in ("sbatch", "srun", "squeue") if shutil.which(name) is None]:
         raise InputError(
-            f"There is no {missing[0]} on the PATH. Run this on a cluster's login node, or leave out --executor slurm "
+            f"There is no {missing[0]} on the PATH. Run this on a cluster's login node, or leave out --executor "
             "and the options for its jobs."
         )
     try:
         import submitit  # noqa: F401
     except ImportError:
-        raise missing_extra("--executor slurm", "submitit", "slurm") from None
+        raise missing_extra("`--executor slurm`", "submitit", "slurm") from None
 
 
 def submit(name: str, node: Node, logs: Path, job: Callable[[Any], None], tasks: Sequence[Any]) -> list[str]:

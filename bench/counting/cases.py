@@ -61,7 +61,7 @@ def _clip_that_fits(case: Case) -> str | None:
             workload = build_shapes(other := other.resized(flags.get("size", case.given_size())))
             count_shapes(workload.call(), case.device, train=case.mode == "train")
             _require_its_layout(other, workload)
-            return f"It runs with {' '.join(f'--{name} {value}' for name, value in flags.items())}."
+            return f"It runs with `{' '.join(f'--{name} {value}' for name, value in flags.items())}`."
     return None
 
 
@@ -125,7 +125,7 @@ def _require_its_layout(case: Case, workload: Workload) -> None:
     if steps_with_state(module):
         return
     if layout := expected_layout(case, module.model if isinstance(module, Stream) else module, workload.own_inputs):
-        raise UnsupportedError(f"{case.model} expects its clip's axes in another order. Give --layout {layout}.")
+        raise UnsupportedError(f"{case.model} expects its clip's axes in another order. Give `--layout {layout}`.")
 
 
 def _without_counting(case: Case, workload: Workload, cost: Cost | None) -> Counts:

@@ -135,7 +135,7 @@ def _why_no_time(case: Case, gpu: Gpu, replay: Replay) -> str | None:
     if trains_3d_convolutions(replay.kernels, gpu):
         return "Training 3D convolutions gets no time, as cuDNN's kernels for it vary fivefold. Measure it on the GPU."
     if case.dtype in ("bfloat16", "tf32") and not gpu.is_ampere_or_later:
-        return f"GPUs before Ampere have no {case.dtype}, so they get no time. Use --dtype float16 or autocast."
+        return f"GPUs before Ampere have no {case.dtype}, so they get no time. Use `--dtype float16` or autocast."
     return None
 
 
@@ -164,7 +164,7 @@ def _estimates(case: Case, gpus: Sequence[Gpu], replay: Callable[[Case], Replay]
 def _why_no_estimate(case: Case) -> str | None:
     if lookup(case.model).is_graph or (case.runtime, case.optimize) != ("torch", "none"):
         return "Estimates are for a torch module in plain torch. Leave out --runtime and --optimize."
-    return "A stream has no estimate. Use --mode inference for one window." if case.mode == "stream" else None
+    return "A stream has no estimate. Use `--mode inference` for one window." if case.mode == "stream" else None
 
 
 def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:

@@ -242,9 +242,9 @@ def resolve_device(name: str | None) -> str:
         if not (fault := device.fault()):
             return candidate
         if name:
-            raise InputError(f"{fault} Install a build that has, or use --device cpu.")
-        _warn_once(f"{fault} Using the CPU, as --device cpu does.")
-    raise InputError(f"torch finds no {name} device on this machine. Use --device {resolve_device(None)}.")
+            raise InputError(f"{fault} Install a build that has, or use `--device cpu`.")
+        _warn_once(f"{fault} Using the CPU, as `--device cpu` does.")
+    raise InputError(f"torch finds no {name} device on this machine. Use `--device {resolve_device(None)}`.")
 
 
 def synchroniser(devices: Iterable[torch.device]) -> Callable[[], None]:

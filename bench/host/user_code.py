@@ -16,7 +16,7 @@ from framecost.errors import InputError, UnsupportedError
 _LONGEST_CAUSE, _SHORTEST_QUOTE = 400, 8
 # Causes that have one fix, whatever was being done.
 _FIXES = {
-    "more than 1 value per channel when training": "A batch norm needs two clips to train. Give --batch 2.",
+    "more than 1 value per channel when training": "A batch norm needs two clips to train. Give `--batch 2`.",
     "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver|on a CUDA device|on the same device": (
         "It names a device of its own. Create tensors on the input's device, and load files with map_location='cpu'."
     ),

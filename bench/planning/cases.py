@@ -78,12 +78,14 @@ def _weights(entries: Sequence[Entry], texts: Sequence[str]) -> dict[str, str]:
             )
             raise InputError(f"--weights: there is no file {file}. {advice}")
         if given.setdefault(name, file) != file:
-            raise InputError(f"--weights gives {name or 'all models'} two files. Write --weights MODEL=FILE for each.")
+            raise InputError(
+                f"--weights gives {name or 'all models'} two files. Write `--weights MODEL=FILE` for each."
+            )
     chosen = {e.name: file for e in entries if (file := given.get(e.name) or ("" if e.is_graph else given.get("", "")))}
     for entry in entries:
         if chosen.get(entry.name) == PRETRAINED and not entry.pretrained:
             raise InputError(
-                f"{entry.name} has no weights of its own; only hf: models do. Give --weights {entry.name}=FILE."
+                f"{entry.name} has no weights of its own; only hf: models do. Give `--weights {entry.name}=FILE`."
             )
         if entry.is_graph and entry.name in chosen:
             raise InputError(f"{entry.name} holds its weights. Leave out --weights for it.")
@@ -110,7 +112,7 @@ def require_runtimes(cases: Iterable[Case]) -> None:
     for runtime in {case.runtime for case in cases} - {"torch"}:
         for library in (runtime, "onnxscript"):
             if not find_spec(library):
-                raise missing_extra(f"--runtime {runtime}", library, runtime)
+                raise missing_extra(f"`--runtime {runtime}`", library, runtime)
 
 
 def size_for(patches: int) -> int:
@@ -171,7 +173,7 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
             raise InputError(f"--set {key} is no option of {_names(entries)}. {advice}")
     _require_layouts_apply(entries, request)
     if request.classes and not any("classes" in entry.parameters for entry in entries):
-        own = (f"Use --set {key}={request.classes} in its place." for key in known_options if "class" in key)
+        own = (f"Use `--set {key}={request.classes}` in its place." for key in known_options if "class" in key)
         advice = next(own, "Leave it out, or name a factory with a `classes` argument.")
         raise InputError(f"--classes has no effect on {_names(entries)}. {advice}")
     size = size_for(request.patches) if request.patches else request.size
@@ -224,8 +226,8 @@ def unreached(cases: Sequence[Case], request: Request) -> list[str]:
     for kept in dict.fromkeys(case.backbone for case in others):
         names = models(case for case in others if case.backbone == kept)
         advice = f"left on {kept}. Name one backbone of each family." if kept else "for lack of a choice of one."
-        advice += " --insert blocks puts a block into a ViT." if "residual:" in names else ""
-        found.append(f"--backbone {','.join(request.backbones)} does not reach {names}, {advice}")
+        advice += " `--insert blocks` puts a block into a ViT." if "residual:" in names else ""
+        found.append(f"`--backbone {','.join(request.backbones)}` does not reach {names}, {advice}")
     for key in request.options:
         taking = [case for case in cases if key in lookup(case.model).options]
         found += [f"--set {key} reaches only {models(taking)}."] if len(taking) < len(cases) else []
@@ -236,7 +238,7 @@ def _backbones(entries: Sequence[Entry], names: Sequence[str]) -> dict[str, str]
     """The backbone to use in place of each family's default."""
     chosen: dict[str, str] = {family(name): name for name in names}
     if len(chosen) < len(set(names)):
-        raise InputError("A table takes one backbone of each family, as in --backbone resnet50,vit-b16.")
+        raise InputError("A table takes one backbone of each family, as in `--backbone resnet50,vit-b16`.")
     present = {family(entry.backbone) for entry in entries if "backbone" in entry.parameters}
     if names and not present:
         raise InputError(f"There is no choice of backbone in {_names(entries)}. Leave out --backbone.")

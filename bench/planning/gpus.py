@@ -81,7 +81,9 @@ def _named(name: str) -> list[Gpu]:
     near = [each for each in names if re.match(rf"{each.partition('-')[0]}(?!\d$|0)", wanted)]
     near = near or get_close_matches(wanted, names, cutoff=0.7)
     advice = f"Did you mean {' or '.join(near)}?" if near else f"Choose from {', '.join(names)}."
-    raise InputError(f"--gpu {name} is not a known GPU. {advice} For any other, name a FILE.toml with its data sheet.")
+    raise InputError(
+        f"`--gpu {name}` is not a known GPU. {advice} For any other, name a FILE.toml with its data sheet."
+    )
 
 
 def gpus_named(names: Iterable[str]) -> list[Gpu]:

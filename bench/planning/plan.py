@@ -93,7 +93,7 @@ def _require_settings_act(suite: Suite, cases: Sequence[Case]) -> None:
             continue
         flag = f"--{name.replace('_', '-')}"
         if axis.mode and axis.mode not in suite.along("mode"):
-            raise InputError(f"{flag} acts only in one mode. Add --mode {axis.mode}.")
+            raise InputError(f"{flag} acts only in one mode. Add `--mode {axis.mode}`.")
         if axis.is_for and not any(name in lookup(case.model).own_axes for case in cases):
             raise InputError(f"{flag} is for {axis.is_for}. Leave it out.")
     require_runtimes(cases)
@@ -137,7 +137,7 @@ def one_case_each(suite: Suite, default_backbones: Sequence[str], warn: Callable
     ways = _combinations({name: values for name, values in suite.shared_axes().items() if not hasattr(request, name)})
     cases = list(dict.fromkeys(with_axes(case, way) for case in models for way in ways))
     if set(suite.along("optimize")) - {"none"} and all(case.runtime != "torch" for case in cases):
-        raise InputError("--optimize is for --runtime torch. Leave one of them out.")
+        raise InputError("--optimize is for `--runtime torch`. Leave one of them out.")
     _require_settings_act(suite, cases)
     return cases
 
@@ -147,7 +147,7 @@ def _chosen_baseline(suite: Suite, request: Request) -> str | None:
         return None
     first, *others = resolve([suite.baseline], request, suite.limits())
     if others:
-        raise InputError(f"--baseline {suite.baseline} matches {1 + len(others)} models. Name one.")
+        raise InputError(f"`--baseline {suite.baseline}` matches {1 + len(others)} models. Name one.")
     return first.name
 
 
@@ -204,7 +204,7 @@ def repeated_baselines(
         if base and base not in cases and (named := asked.get(base.model)):
             flags = " ".join(f"--{axis} {n}" for axis, n in axes(base).items() if n and n != axes(named)[axis])
             name, other = (labels.get(each.model, each.model) for each in (base, case))
-            found += [f"{name} gets a second row, to match {other}. For one row, add {flags}."] if flags else []
+            found += [f"{name} gets a second row, to match {other}. For one row, add `{flags}`."] if flags else []
     return list(dict.fromkeys(found))
 
 

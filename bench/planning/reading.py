@@ -21,7 +21,7 @@ def make_suite(path: Path | None, given: Mapping[str, Any], spelling: str = "--{
     suite = (from_file(path, path) if path else Suite()).overlaid_with(options)
     suite._file = path
     if suite.executor == "local" and (asked := [key for key in JOB_KEYS if key in options.model_fields_set]):
-        raise InputError(f"--{asked[0].replace('_', '-')} is for a cluster. Leave it out, or add --executor slurm.")
+        raise InputError(f"--{asked[0].replace('_', '-')} is for a cluster. Leave it out, or add `--executor slurm`.")
     return suite
 
 

@@ -255,10 +255,10 @@ def refuse_if_huge(cases: int, *, exact: bool) -> None:
 def block_names(temporal: list[str] | None, insert: str | None) -> list[str]:
     """The MODEL that each --temporal block stands for."""
     if insert and not temporal:
-        raise InputError("--insert says where a block goes. Add --temporal FILE.py:BLOCK.")
+        raise InputError("--insert says where a block goes. Add `--temporal FILE.py:BLOCK`.")
     for block in temporal or []:
         if ":" not in block:
-            raise InputError(f"--temporal {block} names no class. Write --temporal {block}:NAME.")
+            raise InputError(f"`--temporal {block}` names no class. Write `--temporal {block}:NAME`.")
     return [f"{insert or 'residual'}:{block}" for block in temporal or []]
 
 

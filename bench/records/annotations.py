@@ -71,7 +71,7 @@ class Annotations:
             if typed and len({_trained_form(records[at]) for at in found}) > 1:
                 raise SeveralNetworks(
                     f"{name} has several rows, and one accuracy cannot be true of all. Name the row, as in "
-                    f"--accuracy '{row_names[found[-1]][0]}={typed}'."
+                    f"`--accuracy '{row_names[found[-1]][0]}={typed}'`."
                 )
             for at in found:
                 changes[at] |= {"accuracy": float(typed) if typed else None, "accuracy_text": typed}

@@ -50,15 +50,15 @@ class Torch(Runtime):
     def require(self, case: "Case") -> None:
         if case.mode == "train" and not self.optimization.trains:
             raise UnsupportedError(
-                f"The {case.optimize} path is for inference. Leave out --optimize with --mode train."
+                f"The {case.optimize} path is for inference. Leave out --optimize with `--mode train`."
             )
         if case.dtype == "autocast" and not self.optimization.trains:
-            raise UnsupportedError(f"The {case.optimize} path fixes each layer's type. Use --dtype bfloat16 with it.")
+            raise UnsupportedError(f"The {case.optimize} path fixes each layer's type. Use `--dtype bfloat16` with it.")
         if case.new_tokens and case.optimize != "none":
             raise UnsupportedError("New tokens are timed in plain torch. Leave out --optimize.")
         if case.dtype == "int8":
             others = " or ".join(export_runtimes())
-            fix = f"Use `framecost table` or `framecost run` with --runtime {others}."
+            fix = f"Use `framecost table` or `framecost run` with `--runtime {others}`."
             raise UnsupportedError(f"torch no longer has a static quantiser of its own. {fix}")
 
     def arrange(self, module: "nn.Module") -> None:

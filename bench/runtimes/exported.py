@@ -154,15 +154,15 @@ class ExportRuntime(Runtime):
 
     def require(self, case: Case) -> None:
         if case.device != "cpu":
-            raise UnsupportedError(f"framecost runs {self.title} on the CPU alone. Add --device cpu.")
+            raise UnsupportedError(f"framecost runs {self.title} on the CPU alone. Add `--device cpu`.")
         if case.dtype not in self.dtypes:
             raise UnsupportedError(
-                f"{self.title} has no {case.dtype} on the CPU. Use --dtype {' or '.join(self.dtypes)}."
+                f"{self.title} has no {case.dtype} on the CPU. Use `--dtype {'` or `--dtype '.join(self.dtypes)}`."
             )
         if case.mode == "train":
-            raise UnsupportedError(f"{self.title} runs inference. Use --runtime torch with --mode train.")
+            raise UnsupportedError(f"{self.title} runs inference. Use `--runtime torch` with `--mode train`.")
         if case.mode == "stream" and lookup(case.model).is_graph:
-            raise UnsupportedError("An ONNX file is timed call by call. Use --mode inference.")
+            raise UnsupportedError("An ONNX file is timed call by call. Use `--mode inference`.")
 
     def file_of(self, case: Case, folder: Path) -> Path:
         if needs_quantising(case):
@@ -171,7 +171,7 @@ class ExportRuntime(Runtime):
 
     def _quantise_once(self, case: Case, folder: Path, target: Path, clips: Sequence[Tensor]) -> None:
         # Cases that differ only in their threads are checked side by side.
-        with FileLock(f"{target}.lock"), blaming(f"{self.title} could not quantise it", "Use --dtype float32."):
+        with FileLock(f"{target}.lock"), blaming(f"{self.title} could not quantise it", "Use `--dtype float32`."):
             if not target.exists():
                 inputs = calibration_inputs(build(as_exported(case)), clips)
                 source = self.file_of(case.but(dtype="float32"), folder)

@@ -40,7 +40,7 @@ class OpenVino(ExportRuntime):
     def load(self, file: Path, threads: int, dtype: str) -> Session:
         core = self.import_library().Core()
         if dtype in _CAPABILITIES and _CAPABILITIES[dtype] not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-            raise UnsupportedError(f"OpenVINO has no {dtype} kernels for this processor. Use --dtype float32.")
+            raise UnsupportedError(f"OpenVINO has no {dtype} kernels for this processor. Use `--dtype float32`.")
         # Mapped weights would not count as the process's memory.
         core.set_property({"ENABLE_MMAP": False})
         asked = properties(dtype) | {"INFERENCE_NUM_THREADS": threads}

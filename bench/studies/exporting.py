@@ -18,7 +18,7 @@ from framecost.bench.streams.shipping import keep_stream, prepare_stream
 from framecost.bench.workload.export import as_exported, export_case, keep_export
 from framecost.bench.workload.footage import Footage
 
-_NOT_TO_SHIP = "Its int8 file is not kept, as it was calibrated on synthetic clips. Give --video FILE."
+_NOT_TO_SHIP = "Its int8 file is not kept, as it was calibrated on synthetic clips. Give `--video FILE`."
 
 
 def check_export(case: Case, folder: Path, footage: Footage) -> Exported:

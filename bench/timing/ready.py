@@ -90,14 +90,16 @@ class ReadyWorkload:
         chosen, threads = torch.get_num_threads(), self.case.threads
         if chosen != threads:
             torch.set_num_threads(threads)
-            self.notes.append(f"Its code sets torch's threads to {chosen}, and it was timed with --threads {threads}.")
+            self.notes.append(
+                f"Its code sets torch's threads to {chosen}, and it was timed with `--threads {threads}`."
+            )
 
     def _require_own_threads(self) -> None:
         chosen, threads = torch.get_num_threads(), self.case.threads
         if self.runs_on_torch and chosen != threads:
             raise UnsupportedError(
                 f"Its calls set torch's threads to {chosen}, so it cannot be timed on {threads}. "
-                f"Give --threads {chosen}, or take torch.set_num_threads out of its forward pass."
+                f"Give `--threads {chosen}`, or take torch.set_num_threads out of its forward pass."
             )
 
     def prepare(self, *, observed: bool = False, cache: str | None = None, exports: Path | None = None) -> None:

@@ -66,7 +66,7 @@ def _failure(error: BaseException) -> CaseFailure:
         return CaseFailure(
             "out-of-memory",
             "Out of memory. Lower --frames, --size or the batch. `framecost run` can also raise --max-memory, "
-            "and on the CPU needs less with --allocator system.",
+            "and on the CPU needs less with `--allocator system`.",
         )
     return CaseFailure("unsupported" if isinstance(error, NotImplementedError) else "error", describe(error))
 

@@ -129,7 +129,7 @@ def _matching(own_inputs: OwnInputs, case: Case, *, pixels: bool) -> OwnInputs:
     if shape and tuple(shape[2:]) != (case.frames, case.size, case.frame_width or shape[4]):
         raise UnsupportedError(
             f"{case.model} brings inputs with {shape[2]} frames of {shape[3]} x {shape[4]}, not {case.frames} of "
-            f"{' x '.join(map(str, case.sides()))}. Use --frames {shape[2]} --size {shape[3]}x{shape[4]}. "
+            f"{' x '.join(map(str, case.sides()))}. Use `--frames {shape[2]} --size {shape[3]}x{shape[4]}`. "
             f"For another clip: {advice.format('frames` and `size').lower()}, or correct --layout."
         )
     if case.channels and (shape is None or shape[1] != case.channels):
@@ -180,13 +180,13 @@ def _require_room_to_answer(module: VideoLanguage, prompted: Call, new_tokens: i
 
 def _in_its_type(case: Case, device: str, *, pixels: bool) -> Workload:
     if case.dtype == "tf32" and "tf32" not in DEVICES[case.device].dtypes():
-        raise UnsupportedError("Only NVIDIA's GPUs since Ampere multiply in TF32. Use --dtype float32.")
+        raise UnsupportedError("Only NVIDIA's GPUs since Ampere multiply in TF32. Use `--dtype float32`.")
     dtype = getattr(torch, case.tensor_type())
     module, own_inputs = create(case)
     layout = case.layout or lookup(case.model).layout or "BCTHW"
     if isinstance(module, VideoLanguage):
         if case.mode != "inference":
-            raise UnsupportedError("A video-language model is timed to its first token. Use --mode inference.")
+            raise UnsupportedError("A video-language model is timed to its first token. Use `--mode inference`.")
         _cast(module.to(device), dtype)
         # Its control flow reads the prompt, so even a count needs real inputs.
         clip = clip_of(case) if pixels else torch.zeros((), device="cpu").expand(case.clip_shape())
@@ -266,7 +266,7 @@ def expected_layout(case: Case, module: nn.Module, own_inputs: OwnInputs | None)
         if (guessed := own_inputs.guessed_layout()) and not (found := layout_of_own(own_inputs)):
             raise UnsupportedError(
                 f"Neither the shape of {case.model}'s input nor its first layer shows which axis is time. "
-                "Give --layout BCTHW, BTCHW or BTHWC."
+                "Give `--layout BCTHW`, BTCHW or BTHWC."
             )
         return found if guessed and found != guessed else None
     if math.prod(case.clip_shape()[1:]) > _LARGEST_TRIED_CLIP:

@@ -165,7 +165,7 @@ def loss_of(output: Any) -> Tensor:
     """The mean square of the outputs: it suits any model, and costs next to nothing."""
     terms = [tensor.float().square().mean() for tensor in tensors_in(output) if tensor.requires_grad]
     if not terms:
-        raise UnsupportedError("No output has a gradient, so there is nothing to train. Use --mode inference.")
+        raise UnsupportedError("No output has a gradient, so there is nothing to train. Use `--mode inference`.")
     return sum(terms[1:], terms[0])
 
 

@@ -129,7 +129,7 @@ def write_graph(call: Call, file: Path) -> None:
     except Exception as error:
         if isinstance(cause := _cause(error), InputError) or is_out_of_memory(cause):
             raise cause from None
-        raise ExportFailed(f"torch could not export it to ONNX. {describe(cause)} Use --runtime torch.") from None
+        raise ExportFailed(f"torch could not export it to ONNX. {describe(cause)} Use `--runtime torch`.") from None
     finally:
         logging.disable(logging.NOTSET)
     remove_notes(file)
@@ -144,7 +144,7 @@ def _require_fixed_state(step: Call) -> None:
     if form_of(step.args[1]) != form_of(step.on_copies()()[1]):
         raise UnsupportedError(
             "An exported step needs a state of tensors whose shapes stay the same, and this one grows, or holds a "
-            "changing Python value. Fill it to its full size at the first step, or use --runtime torch."
+            "changing Python value. Fill it to its full size at the first step, or use `--runtime torch`."
         )
 
 

@@ -47,7 +47,7 @@ def largest_error(expected: Sequence[Tensor], got: Sequence[Tensor]) -> float:
 
 def require_same_output(plain: Any, optimised: Any, name: str) -> None:
     if not tensors_in(plain):
-        raise InputError(f"The model returns no tensor, so --optimize {name} cannot be checked. Return its output.")
+        raise InputError(f"The model returns no tensor, so `--optimize {name}` cannot be checked. Return its output.")
     if not same_output(plain, optimised):
         raise InputError(
             f"The {name} model's output differs from the plain model's, so it cannot be used. The model may draw "

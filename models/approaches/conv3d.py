@@ -94,7 +94,7 @@ def conv3d(
     network = resnet(backbone)
     names = spatial_convolutions(network)
     if depth is not None and depth > len(names):
-        raise UnsupportedError(f"{backbone} has {len(names)} convolutions to inflate. Use --set depth={len(names)}.")
+        raise UnsupportedError(f"{backbone} has {len(names)} convolutions to inflate. Use `--set depth={len(names)}`.")
     inflate(network, {name: Extent(kernel) for name in names[:depth]} | {"conv1": Extent(kernel, stride)})
     return Classifier(network, network.num_features, classes)
 

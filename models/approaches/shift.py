@@ -40,11 +40,13 @@ def shift(
     network = resnet(backbone)
     available = list(network.blocks())
     if blocks is not None and blocks > len(available):
-        raise UnsupportedError(f"{backbone} has {len(available)} blocks to shift. Use --set blocks={len(available)}.")
+        raise UnsupportedError(f"{backbone} has {len(available)} blocks to shift. Use `--set blocks={len(available)}`.")
     if shift == "fused" and not available[0].bottleneck:
-        raise UnsupportedError(f"No 1 x 1 convolution follows the shift in {backbone}. Use --backbone resnet50.")
+        raise UnsupportedError(f"No 1 x 1 convolution follows the shift in {backbone}. Use `--backbone resnet50`.")
     if fraction * available[0].in_channels < 2:
-        raise UnsupportedError(f"fraction={fraction:g} moves no channel at first. Use --set fraction=0.03125 or more.")
+        raise UnsupportedError(
+            f"fraction={fraction:g} moves no channel at first. Use `--set fraction=0.03125` or more."
+        )
     for block in available[:blocks]:
         block.temporal = _IMPLEMENTATIONS[shift](fraction, causal)
     return Framewise(network, network.num_features, classes)

@@ -70,7 +70,7 @@ class MergingViT(TimeSformer):
         if any(2 * after < before for before, after in pairwise(left)):
             raise UnsupportedError(
                 f"A block can merge at most half its tokens, so {blocks} cannot get down to keep={keep:g}. "
-                f"Use --set keep={math.ceil(100 / (blocks + 1)) / 100:g}, or alter more blocks."
+                f"Use `--set keep={math.ceil(100 / (blocks + 1)) / 100:g}`, or alter more blocks."
             )
         self.merged = [before - after for before, after in pairwise(left)] + [0] * (config.depth - blocks)
 

@@ -48,7 +48,7 @@ def altered_blocks(name: str, blocks: int | None) -> range:
     """The positions of a ViT's first `blocks` blocks, or of all."""
     depth = vit_config(name).depth
     if blocks is not None and blocks > depth:
-        raise UnsupportedError(f"{name} has {depth} blocks to alter. Use --set blocks={depth}.")
+        raise UnsupportedError(f"{name} has {depth} blocks to alter. Use `--set blocks={depth}`.")
     return range(blocks or depth)
 
 
@@ -62,5 +62,5 @@ def _require(name: str, allowed: list[str]) -> None:
     if name not in allowed:
         raise UnsupportedError(
             f"This approach alters its backbone's layers and cannot take {name}. "
-            f"Use --backbone {' or --backbone '.join(allowed)}."
+            f"Use `--backbone {'` or `--backbone '.join(allowed)}`."
         )

@@ -84,7 +84,7 @@ class ViT(nn.Module):
             nearest = dict.fromkeys(str(max(1, round(side / PATCH)) * PATCH) for side in sides(size))
             raise UnsupportedError(
                 f"A ViT cuts frames into patches of {PATCH} pixels, and {uneven[0]} is not a multiple of that. "
-                f"Use --size {'x'.join(nearest)}."
+                f"Use `--size {'x'.join(nearest)}`."
             )
         self.num_features = config.width
         self.grid = (sides(size)[0] // PATCH, sides(size)[1] // PATCH)

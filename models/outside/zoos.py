@@ -56,7 +56,7 @@ def torchvision_entry(name: str) -> Entry:
 
     def build(*, frames: int, size: Size, classes: int) -> nn.Module:
         if fixed_shape and (frames, size) != fixed_shape:
-            raise UnsupportedError("torchvision's MViT takes only --frames {} --size {}.".format(*fixed_shape))
+            raise UnsupportedError("torchvision's MViT takes only `--frames {} --size {}`.".format(*fixed_shape))
         network: nn.Module = models.get_model(name, weights=None, num_classes=classes)
         return EachFrame(network) if name in images else network
 

@@ -26,7 +26,7 @@ class Raft(nn.Module):
         try:
             from torchvision.models.optical_flow import raft_large
         except ImportError:
-            raise missing_extra("--flow raft", "torchvision", "zoo") from None
+            raise missing_extra("`--flow raft`", "torchvision", "zoo") from None
         self.network = raft_large()
 
     def forward(self, clip: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class FlowEstimator(nn.Module):
 
     def forward(self, clip: Tensor) -> Tensor:
         if self.method == "dis" and min(clip.shape[3:]) < _SMALLEST_FOR_DIS:
-            raise UnsupportedError(f"The frames are too small for DIS. Use --size {_SMALLEST_FOR_DIS} or more.")
+            raise UnsupportedError(f"The frames are too small for DIS. Use `--size {_SMALLEST_FOR_DIS}` or more.")
         flow: Tensor = self.raft(clip) if self.raft else optical_flow(clip.detach(), self.method)
         return flow / _LARGE_MOTION_PIXELS
 

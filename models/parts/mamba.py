@@ -152,7 +152,7 @@ def selective_scan(
     if exporting and signal.shape[1] > _LONGEST_EXPORTED:
         raise UnsupportedError(
             f"An export spells out every step of a selective scan, and {signal.shape[1]} are over the limit of "
-            f"{_LONGEST_EXPORTED}. Use --runtime torch, or a smaller clip."
+            f"{_LONGEST_EXPORTED}. Use `--runtime torch`, or a smaller clip."
         )
     inputs.append(state)
     output, last = (_scan if exporting else _operator)(*inputs)

@@ -28,7 +28,7 @@ class VideoMamba(nn.Module):
         down, across = (side // PATCH for side in sides(size))
         if not down * across:
             raise UnsupportedError(
-                f"VideoMamba cuts frames into patches of {PATCH} pixels. Use --size {PATCH} or more."
+                f"VideoMamba cuts frames into patches of {PATCH} pixels. Use `--size {PATCH}` or more."
             )
         self.patch_embed = nn.Conv2d(3, width, PATCH, PATCH)
         self.cls_token, self.pos_embed = embedding(1, width), embedding(1 + down * across, width)

@@ -107,7 +107,7 @@ def time_notes(records: Sequence[Record]) -> str:
 def against_noise(records: Sequence[Record]) -> str:
     if all(record.run.effort == "careful" for record in records):
         return "A quieter machine would narrow the intervals."
-    return "--effort careful samples for longer."
+    return "Raise --effort to careful, which samples for longer."
 
 
 def shared_layers_note(whole_call_ratio: float | None, interval: Interval | None) -> str:

@@ -1,4 +1,8 @@
-"""Errors that the user can fix. The command line prints them without a traceback."""
+"""Errors that the user can fix. The command line prints them without a traceback.
+
+A message names an option by its flag, as in "Raise --frames". Options with values go in backticks, as in
+"Use `--frames 4 --size 64`". `in_python` turns both forms into keyword arguments for a Python caller.
+"""
 
 import re
 import shlex
@@ -8,8 +12,6 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from difflib import SequenceMatcher
 from pathlib import Path
-
-from framecost.axes import AXES
 
 
 class InputError(ValueError):
@@ -56,31 +58,49 @@ def missing_extra(what: str, library: str, extra: str) -> InputError:
     return InputError(f"{what} needs {library}, which is not installed. {how_to_install(extra)}")
 
 
-# The word after a flag is its value if it is one of these, or if it has a digit, a capital or a sign.
-_CHOICES = "|".join(choice for axis in AXES.values() for choice in axis.choices)
-_CHOICES += "|torch|onnxruntime|openvino|slurm|features|blocks|folded|raft|careful|compile|tuned|channels-last"
-_FLAG = re.compile(rf"(?<![\w-])--([a-z-]+)(?: ('[^']+'|(?:{_CHOICES}|\S*?[\dA-Z=:]\S*?)(?=[.,;:]?(?:\s|$))))?")
+_CODE_OR_FLAG = re.compile(r"`(?P<code>[^`]+)`|(?<![\w-])--(?P<flag>[a-z-]+)")
+_CALLS = {"framecost list": "framecost.list_models()", "framecost run": "framecost.run"}
+
+
+def _literal(value: str) -> str:
+    """A value as Python writes it. VALUE stands for one that the user must choose."""
+    return value if re.fullmatch(r"[\d.]+|VALUE", value) else f'"{value}"'
+
+
+def _as_arguments(options: str, keywords: Collection[str]) -> str | None:
+    """Turn options such as `--size 8 --set a=1` into keyword arguments, or return None if the call lacks one."""
+    arguments = []
+    dictionaries: dict[str, list[str]] = {}
+    for option in options.removeprefix("--").split(" --"):
+        flag, _, value = option.partition(" ")
+        name = flag.replace("-", "_")
+        key, _, value = value.strip("'").rpartition("=")
+        if name in keywords and key:
+            dictionaries.setdefault(name, []).append(f'"{key}": {_literal(value)}')
+        elif name in keywords:
+            arguments.append(f"{name}={_literal(value)}")
+        elif name == "set":
+            # framecost.create takes a model's options as arguments of its own.
+            arguments.append(f"{key}={_literal(value)}")
+        else:
+            return None
+    arguments += [f"{name}={{{', '.join(items)}}}" for name, items in dictionaries.items()]
+    return ", ".join(arguments)
 
 
 def in_python(message: str, keywords: Collection[str]) -> str:
-    """The message with each flag that is one of a call's `keywords` written as that argument."""
+    """The message with each option that is one of a call's `keywords` written as that argument."""
 
-    def literal(text: str) -> str:
-        return text if re.fullmatch(r"[\d.]+|VALUE", text) else f'"{text}"'
-
-    def argument(match: re.Match[str]) -> str:
-        name, value = match[1].replace("-", "_"), (match[2] or "").strip("'")
-        key, _, own = value.rpartition("=")
-        if name == "set" and key and name not in keywords:
-            return f"{key}={literal(own)}"
+    def translated(match: re.Match[str]) -> str:
+        if (code := match["code"]) is not None:
+            python = _as_arguments(code, keywords) if code.startswith("--") else _CALLS.get(code)
+            return match[0] if python is None else python
+        name = match["flag"].replace("-", "_")
         if name not in keywords:
             return match[0]
-        if key:
-            return f'{name}={{"{key}": {literal(own)}}}'
-        return f"{name}={literal(value)}" if value else "overwrite=True" if name == "overwrite" else f"`{name}`"
+        return "overwrite=True" if name == "overwrite" else f"`{name}`"
 
-    message = message.replace("`framecost list`", "framecost.list_models()").replace("`framecost run`", "framecost.run")
-    return re.sub(r'(=[\w.]+|=".*?"|\}) (?=\w+=)', r"\1, ", _FLAG.sub(argument, message)).replace("}, set={", ", ")
+    return _CODE_OR_FLAG.sub(translated, message)
 
 
 @contextmanager

@@ -98,7 +98,7 @@ def test_following_the_advice_succeeds(cli, line):
     wrong, line = "".join(re.findall("<(.*)>", line)), re.sub("[<>]", "", line)
     refused = cli(*shlex.split(line))
     assert refused.status == 2 and refused.err.count("error:") == 1 and "Traceback" not in refused.err
-    mended = followed(line, wrong, refused.err)
+    mended = followed(line, wrong, refused.err.replace("`", ""))
     assert (done := cli(*shlex.split(mended))).status == 0, f"{refused.err}{mended}\n{done.err}"
 
 
@@ -145,8 +145,10 @@ def test_calls_advise_in_python(call, options, advice):
 
 
 def test_flags_become_arguments_and_other_text_stays():
-    said = "Add --set a=VALUE --set b=c --size 96 --mode stream, or lower --size and see --help."
-    expected = 'Add set={"a": VALUE, "b": "c"}, size=96, mode="stream", or lower `size` and see --help.'
+    said = "Add `--size 96 --mode any --set a=VALUE --set b=c`, or lower --size 2 times. See --help or `git --size`."
+    expected = (
+        'Add size=96, mode="any", set={"a": VALUE, "b": "c"}, or lower `size` 2 times. See --help or `git --size`.'
+    )
     assert in_python(said, ["set", "size", "mode"]) == expected
 
 

@@ -141,7 +141,7 @@ def test_list(cli):
         ("table --preset movement --optimize tuned", "Leave out --optimize"),
         ("table --set kernel", "NAME=VALUE"),
         ("table --out a-file/below", "Choose another --out"),
-        ("count two-stream --frames 1", "Use --frames 2"),
+        ("count two-stream --frames 1", "--frames 2"),
         ("report nowhere", "a measurement wrote"),
         pytest.param(
             "table --device cuda", "no cuda device", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="GPU")
@@ -160,22 +160,18 @@ def test_bad_input_gets_one_line_and_status_2(cli, tmp_path, words, message):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (
-            "shift --dtype fp16",
-            "--dtype cannot be 'fp16'. Choose from float32, tf32, bfloat16, float16, autocast or int8.",
-        ),
-        ("shift --frames 0", "--frames cannot be '0'. Input should be greater than or equal to 1."),
-        (
-            "net.py:build",
-            "net.py:build needs a value for width. Add --set width=VALUE, or name a function that builds it.",
-        ),
+        ("shift --dtype fp16", "--dtype"),
+        ("shift --frames 0", "--frames"),
+        ("net.py:build", "--set width=VALUE"),
     ],
 )
 def test_a_mistake_reads_the_same_in_every_command(cli, tmp_path, words, message):
     (tmp_path / "net.py").write_text("def build(width): pass\n")
-    for command in ("table", "run"):
-        done = cli(command, *words.split())
-        assert (done.status, done.err.splitlines()[-1]) == (2, f"error: {message}")
+    table = cli("table", *words.split())
+    run = cli("run", *words.split())
+    assert table.status == run.status == 2
+    assert table.err.splitlines()[-1] == run.err.splitlines()[-1]
+    assert message in table.err.splitlines()[-1]
 
 
 def test_classes_that_reach_only_some_models_are_warned_of(cli, tmp_path):

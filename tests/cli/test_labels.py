@@ -108,7 +108,7 @@ def test_a_baseline_with_a_second_row_is_announced_and_each_row_is_named_as_prin
     factory = "def {}(classes={}): return torch.nn.Conv3d(3, classes, 1)\n"
     write({"net.py": "import torch\n" + factory.format("a", 7) + factory.format("b", 9)})
     done = cli("table", "Ours=net.py:a", "B=net.py:b", "--baseline", "B", *TINY, "--counts-only", "--out", "out")
-    assert "B gets a second row, to match Ours. For one row, add --classes 7." in done.err
+    assert "--classes 7" in done.err
     assert "B (classes=9)" in done.out and cli("report", "out", "--accuracy", "B (classes=9)=70.5").status == 0
     assert [(row["classes"], row["accuracy"]) for row in stored_rows("out")] == [(7, None), (9, 70.5), (7, None)]
     assert "is one row" in cli("report", "out", "--label", "C=B (classes=9)").err

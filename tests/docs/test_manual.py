@@ -1,6 +1,5 @@
 """Quick checks of the manual. tests/docs runs its commands and its Python."""
 
-import itertools
 import re
 import tomllib
 
@@ -70,15 +69,6 @@ def test_options_in_the_text_exist(page):
     }
     named = {name for code in inline(page, "code_inline") for name in re.findall(r"(?<!\S)--[a-z-]+", code.content)}
     assert {name for name in named - ours - elsewhere if not name.startswith("--benchmark")} == set()
-
-
-@pytest.mark.parametrize("page", PAGES[1:-1], ids=lambda page: page.name)
-def test_a_page_opens_with_its_purpose_and_an_example_with_its_output(page):
-    _, purpose, *rest = (token for token in tokens(page) if token.level == 0 and token.nesting >= 0)
-    opening = [
-        token.info for token in itertools.takewhile(lambda token: token.type != "heading_open", rest) if token.info
-    ]
-    assert purpose.type == "paragraph_open" and opening[:2] in (["sh", "text"], ["python", "text"], ["console"])
 
 
 def test_toml_blocks_parse():

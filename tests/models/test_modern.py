@@ -139,7 +139,7 @@ def test_a_merged_token_weighs_as_much_as_its_parts():
 def test_merging_ends_at_its_share_or_refuses():
     network = MergingViT(TINY, frames=5, size=32, classes=3, keep=0.3, blocks=3)
     assert network.through_blocks(torch.randn(1, 21, 8), 5).shape == (1, 1 + 6, 8)
-    with pytest.raises(framecost.InputError, match=r"Use --set keep=0\.5"):
+    with pytest.raises(framecost.InputError, match=r"--set keep=0\.5"):
         MergingViT(TINY, frames=5, size=32, classes=3, keep=0.3, blocks=1)
 
 

@@ -147,7 +147,7 @@ def test_probing_factories(cli, repository, words, order, field):
         ("tools/zoo.py:flag --classes 5", ["`classes` argument"]),
         (
             "--temporal torch.nn:BatchNorm1d --insert features",
-            ["fed (1, 512, 8, 1, 1)", "It runs with --insert features --layout BCT"],
+            ["fed (1, 512, 8, 1, 1)", "--insert features --layout BCT"],
         ),
         ("tools/zoo.py:needy", ["--set width=VALUE"]),
         ("tools/zoo.py:fixed --frames 4", ["6 frames of 10 x 10, not 4"]),

@@ -83,7 +83,7 @@ def test_a_librarys_model_of_one_length_is_built_again_for_another(name, class_t
 
 
 def test_mvit_says_what_it_takes():
-    with pytest.raises(framecost.InputError, match="only --frames 16 --size 224"):
+    with pytest.raises(framecost.InputError, match="--frames 16 --size 224"):
         count_case(case_of("mvit-v2-s", frames=8))
 
 

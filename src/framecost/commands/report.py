@@ -56,7 +56,7 @@ class Changes:
 
         pairs = [split_label(word) for word in self.label or ()]
         if bare := [model for name, model in pairs if name is None]:
-            raise InputError(f"--label {bare[0]} lacks a name. Write --label NAME={bare[0]}.")
+            raise InputError(f"`--label {bare[0]}` lacks a name. Write `--label NAME={bare[0]}`.")
         return values.annotations({model: name or "" for name, model in pairs}, self.accuracy, self.views)
 
 

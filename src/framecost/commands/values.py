@@ -53,7 +53,7 @@ def model_options(pairs: list[str] | None, *, several: bool) -> dict[str, list[A
 def views(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"\s*([1-9]\d{0,5})\s*(?:[x×*]\s*([1-9]\d{0,5}))?\s*", text, re.IGNORECASE)
     if not match:
-        raise InputError(f"--views {text} is not CLIPSxCROPS. Write, for example, --views 10x3.")
+        raise InputError(f"`--views {text}` is not CLIPSxCROPS. Write, for example, `--views 10x3`.")
     return int(match[1]), int(match[2] or 1)
 
 
@@ -63,7 +63,7 @@ def views_to_cut(text: str) -> tuple[int, int]:
 
     clips, crops = views(text)
     if crops not in CROP_COUNTS or clips > MOST_CLIPS:
-        raise InputError(f"--views takes up to {MOST_CLIPS} clips and 1, 3, 5 or 10 crops, as in --views 10x3.")
+        raise InputError(f"--views takes up to {MOST_CLIPS} clips and 1, 3, 5 or 10 crops, as in `--views 10x3`.")
     return clips, crops
 
 
@@ -78,7 +78,7 @@ def export_folder(folder: Path | None, cases: Iterable["Case"]) -> Path | None:
 
     if folder and all(case.runtime == "torch" for case in cases):
         raise InputError(
-            f"torch runs the model as it is, so --export has no file to keep. Add --runtime {export_runtimes()[0]}."
+            f"torch runs the model as it is, so --export has no file to keep. Add `--runtime {export_runtimes()[0]}`."
         )
     if folder:
         require_writable(folder, "--export")
@@ -87,7 +87,7 @@ def export_folder(folder: Path | None, cases: Iterable["Case"]) -> Path | None:
 
 def _accuracy(text: str) -> str:
     if not re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*%?", text):
-        raise InputError(f"--accuracy {text} is not a number. Write, for example, --accuracy MODEL=74.1.")
+        raise InputError(f"`--accuracy {text}` is not a number. Write, for example, `--accuracy MODEL=74.1`.")
     return text.rstrip("% ")
 
 

@@ -42,7 +42,7 @@ def test_mistakes_in_a_suite_are_named(tmp_path, text, message):
 
 
 def test_without_slurm(cli, monkeypatch):
-    assert "add --executor slurm" in cli("run", "shift", "--partition", "gpu").err
+    assert "--executor slurm" in cli("run", "shift", "--partition", "gpu").err
     monkeypatch.setenv("PATH", "")
     done = cli("run", "shift", "--executor", "slurm")
     assert done.status == 2 and "no sbatch" in done.err

@@ -194,7 +194,7 @@ def test_names_take_any_letter_case_and_spacing():
         ("--gpu my.toml", SHEET.replace("watts", "wats"), "Did you mean watts"),
         ("--gpu my.toml", SHEET.replace("[mine]", ""), "belongs to no GPU"),
         ("--gpu my.toml,t4", SHEET.replace("mine", "t4"), "two data sheets for t4"),
-        ("--optimizer adamw", "", "Add --mode train"),
+        ("--optimizer adamw", "", "--mode train"),
         ("--new-tokens 4", "", "is for a video-language model"),
     ],
 )
