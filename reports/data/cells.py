@@ -34,8 +34,8 @@ class Metric:
     def timed(self) -> bool:
         return self.kind == "timed"
 
-    def figure(self, record: Record, *, says_why: bool = False) -> Figure:
-        """Read the figure from a record. With `says_why`, a failed row or a withheld time says so in its place."""
+    def figure(self, record: Record, *, with_cause: bool = False) -> Figure:
+        """Read the figure from a record. With `with_cause`, a failed row or a withheld time says so in its place."""
         amount, unseen = getattr(record, self.field), OUTSIDE_TORCH in record.uncounted
         # The count saw none of the work, so even its zero says nothing.
         if amount == 0 and record.macs == 0 and unseen and self.field in (*_FROM_MACS, "params"):
@@ -43,7 +43,7 @@ class Metric:
         if amount is None:
             is_withheld = self.timed and "latency" in record.doubts
             cause = record.status if record.status != "ok" else WITHHELD if is_withheld else ""
-            return Figure(None, absence=cause if says_why else "")
+            return Figure(None, absence=cause if with_cause else "")
         is_bound = (
             unseen if self.field in ("peak_memory_mb", "params") else record.uncounted and self.field in _FROM_MACS
         )
@@ -59,9 +59,9 @@ class Metric:
     def of(self, record: Record) -> float | None:
         return self.figure(record).value
 
-    def with_marks(self, record: Record, *, says_why: bool = True) -> str:
+    def with_marks(self, record: Record, *, with_cause: bool = True) -> str:
         """A cell that stands alone, and so carries its interval and its row's marks."""
-        figure = self.figure(record, says_why=says_why)
+        figure = self.figure(record, with_cause=with_cause)
         if figure.value is None:
             return str(figure)
         if self.field == "latency_ms":
@@ -177,7 +177,7 @@ def per_video(record: Record) -> str:
 
 def time_alone(record: Record) -> str:
     """The latency with its marks, where there is no room for its margin and its optical flow."""
-    figure = LATENCY.figure(record, says_why=True)
+    figure = LATENCY.figure(record, with_cause=True)
     return str(figure) + (latency_marks(record) if figure.value else "")
 
 
@@ -207,7 +207,7 @@ def accuracy(record: Record) -> str:
     return str(record.accuracy_text if is_current else round(record.accuracy, 10))
 
 
-def kernel(record: Record) -> str:
+def slow_kernel_mark(record: Record) -> str:
     return " (slow kernel)" if record.slow_kernel else ""
 
 
@@ -221,7 +221,7 @@ def mean(record: Record) -> str:
 
 
 def latency_marks(record: Record) -> str:
-    return mean(record) + kernel(record) + busy(record)
+    return mean(record) + slow_kernel_mark(record) + busy(record)
 
 
 def flags(record: Record) -> list[str]:

@@ -34,7 +34,7 @@ def crosses_rounds(records: Sequence[Record]) -> bool:
     return len({round_of(record) for record in timed}) > len({record.column for record in timed})
 
 
-def mark(*records: Record) -> str:
+def crossing_mark(*records: Record) -> str:
     return f" {CROSSES}" if crosses_rounds(records) else ""
 
 
@@ -44,7 +44,7 @@ def time_of(record: Record) -> Time:
     return Time(record.latency_ms, *(record.interval_ms or record.quartiles_ms or (record.latency_ms,) * 2))
 
 
-def plotted(records: Sequence[Record], metric: Metric) -> dict[int, Time]:
+def figures_by_record_id(records: Sequence[Record], metric: Metric) -> dict[int, Time]:
     """Each known figure with its interval, by its record's id."""
     found: dict[int, Time] = {}
     for record in records:

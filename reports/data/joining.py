@@ -124,7 +124,7 @@ def with_one_label_each(records: Sequence[Record]) -> Sequence[Record]:
     return [new.get(id(record), record) for record in records]
 
 
-def knowing_their_baselines(records: Sequence[Record]) -> Sequence[Record]:
+def with_baseline_details(records: Sequence[Record]) -> Sequence[Record]:
     """Give each row its baseline's label, and what is wrong with that baseline's figures."""
     named = {(record.model, record.label) for record in records if record.label}
     # Where a model has several versions, a record does not say which was its baseline.

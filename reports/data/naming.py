@@ -1,6 +1,7 @@
 """The axes on which records differ, and the names that tell their rows apart.
 
-A report names its rows once, by `told_apart` or `with_names`. Its tables, plots and findings then ask `row_name`.
+A report names its rows once, by `with_distinct_names` or `with_names`.
+Its tables, plots and findings then ask `row_name`.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -76,7 +77,7 @@ def with_names(records: Iterable[Record], name: Callable[[Record], str]) -> list
     return [record.but(shown_label=name(record)) for record in records]
 
 
-def told_apart(records: Sequence[Record]) -> list[Record]:
+def with_distinct_names(records: Sequence[Record]) -> list[Record]:
     """Name the rows of a table by the axes on which one model's rows differ. A label gets only differing options."""
     namesakes = group(records, lambda record: record.model)
     # A quantised file brings its own.
@@ -135,11 +136,13 @@ class Axes:
         overall["classes"] = within_a_model["classes"] or len({record.classes for record in records} - {None}) > 1
         # In stored results the tuned path may have brought its own allocator, which is then no axis.
         overall["allocator"] = any(varies(each, "allocator") for each in group(records, lambda r: r.optimize).values())
-        self.own = [axis for axis in axes_of("model") if within_a_model[axis]] + self.options
+        self.of_models = [axis for axis in axes_of("model") if within_a_model[axis]] + self.options
         self.shared = [axis for axis in (*INPUT, *CONDITIONS) if overall[axis]]
         self.swept = [axis for axis in self.shared if within_a_model[axis]]
         # For each model, those of its own axes on which its records differ.
-        self.varied = {name: [axis for axis in self.own if varies(members, axis)] for name, members in models.items()}
+        self.varied = {
+            name: [axis for axis in self.of_models if varies(members, axis)] for name, members in models.items()
+        }
         self._as_patches = all(record.patches and not record.frame_width for record in records)
 
     def named(self, names: Iterable[str]) -> list[str]:
@@ -155,7 +158,7 @@ class Axes:
 
     def variant(self, record: Record) -> str:
         """The model with its own settings. A label gets only those that tell its rows apart."""
-        own = self.varied[model_name(record)] if record.label else self.own
+        own = self.varied[model_name(record)] if record.label else self.of_models
         return with_settings(model_name(record), self.describe(record, own))
 
     def context(self, record: Record, *without: str) -> str:

@@ -53,6 +53,6 @@ def sentences(*parts: str) -> str:
     return " ".join(filter(None, parts))
 
 
-def due(conditions: Mapping[Text, object]) -> list[str]:
+def texts_that_apply(conditions: Mapping[Text, object]) -> list[str]:
     """The texts whose conditions hold."""
     return [text for text, holds in conditions.items() if holds]

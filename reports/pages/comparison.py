@@ -8,7 +8,7 @@ from framecost.reports.data import cells
 from framecost.reports.data.cells import LATENCY, PARAMS, PEAK_MEMORY, columns_of, plain_columns
 from framecost.reports.data.figures import exact, number
 from framecost.reports.data.naming import approach, published_name, row_name
-from framecost.reports.data.words import due, sentences
+from framecost.reports.data.words import sentences, texts_that_apply
 from framecost.reports.formats.document import MISSING, Block, Columns, Heading, Report, Table, section, table_of
 from framecost.reports.sections import accuracy, findings, provenance
 from framecost.reports.sections.claims import claim_findings, tally
@@ -116,7 +116,7 @@ def _notes(records: Sequence[Record]) -> str:
         "† is reconstructed from the paper.": any(record.is_reconstruction() for record in records),
         "GMACs leave out optical flow.": any(record.flow_ms or "two-stream" in record.model for record in records),
     }
-    return sentences(*due(notes), provenance.mark_notes(records))
+    return sentences(*texts_that_apply(notes), provenance.mark_notes(records))
 
 
 def _backbones(records: Sequence[Record]) -> Columns[Record]:

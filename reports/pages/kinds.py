@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 from framecost.bench.records.record import Record
 from framecost.errors import InputError
 from framecost.reports.data.drift import corrected_for_drift
-from framecost.reports.data.joining import knowing_their_baselines, with_one_label_each
-from framecost.reports.data.naming import told_apart
+from framecost.reports.data.joining import with_baseline_details, with_one_label_each
+from framecost.reports.data.naming import with_distinct_names
 from framecost.reports.formats.document import Report
 from framecost.reports.pages import (
     comparison,
@@ -74,7 +74,7 @@ _BECOME_A_PAPERS = ("comparison", "modern", "count")
 def report_of(records: Sequence[Record], view: View | None = None) -> Report:
     """Make the page that shows every record, or refuse. Joined runs, chosen views and drafts get a sweep's page."""
     # A stored record may hold a figure that is withheld today.
-    view, records = view or View(), knowing_their_baselines(with_one_label_each([r.withheld() for r in records]))
+    view, records = view or View(), with_baseline_details(with_one_label_each([r.withheld() for r in records]))
     records = corrected_for_drift(records)
     # A profile that failed has nothing for its own page, and a sweep's page gives the cause.
     has_no_profile = any(record.run.kind == "profile" and record.profile is None for record in records)
@@ -84,7 +84,7 @@ def report_of(records: Sequence[Record], view: View | None = None) -> Report:
     is_papers = names[0] in _BECOME_A_PAPERS and any(r.views or r.accuracy is not None for r in records)
     kind = _KINDS.get("efficiency" if is_papers else names[0]) if len(names) == 1 and view.is_default() else None
     if kind and len({(record.folder, kind.share(record)) for record in records}) == 1:
-        return kind.page(records if kind.rows_show_input else told_apart(records))
+        return kind.page(records if kind.rows_show_input else with_distinct_names(records))
     for name in (name for name in names if name in _KINDS):
         if _KINDS[name].joins == "never":
             others = f"of {' and '.join(names)}" if len(names) > 1 else "of several runs"

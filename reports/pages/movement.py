@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import LATENCY, RATIO, columns_of
-from framecost.reports.data.comparing import against_baseline, plotted
+from framecost.reports.data.comparing import against_baseline, figures_by_record_id
 from framecost.reports.data.figures import number, share
 from framecost.reports.data.naming import group, row_name, value
 from framecost.reports.data.words import distinct, listed, sentences
@@ -56,7 +56,7 @@ def _others_table(records: Sequence[Record]) -> Table:
 
 
 def _draw(timed: Sequence[Record], figure: Figure) -> None:
-    axes, ratios, lines = figure.subplots(), plotted(timed, RATIO), []
+    axes, ratios, lines = figure.subplots(), figures_by_record_id(timed, RATIO), []
     for index, (way, members) in enumerate(group(timed, lambda record: value(record, "shift")).items()):
         # Nudged apart, so that the intervals do not hide each other.
         nudge, points = 0.008 * (index - 1), []

@@ -12,7 +12,7 @@ from framecost.reports.data.cells import LATENCY, METRICS, RATIO, columns_of, ma
 from framecost.reports.data.comparing import crosses_rounds, round_of
 from framecost.reports.data.figures import exact, number
 from framecost.reports.data.naming import Axes, group, model_name, users_rows, value, with_names
-from framecost.reports.data.words import cases, distinct, due, listed, sentences
+from framecost.reports.data.words import cases, distinct, listed, sentences, texts_that_apply
 from framecost.reports.formats.document import Block, Columns, Command, Heading, Report, Table, section, table_of
 from framecost.reports.sections import accuracy, findings, provenance, ways
 from framecost.reports.sections.ablation import Ablation, ablation_section, ablations, paper_tables
@@ -70,7 +70,7 @@ class View:
 
 def _conditions(records: Sequence[Record]) -> str:
     backbones, classes = distinct(record.backbone for record in records if record.backbone), provenance.classes(records)
-    more = due({f"Backbones: {backbones}.": backbones, f"With {classes}.": classes})
+    more = texts_that_apply({f"Backbones: {backbones}.": backbones, f"With {classes}.": classes})
     return sentences(f"Conditions: {provenance.conditions(records)}.", *more)
 
 
@@ -82,7 +82,7 @@ def _cases(records: Sequence[Record], axes: Axes, ablated: Sequence[Ablation]) -
         fields = [name for name in fields if name != "elementwise_ops"]
     columns = side | columns_of(*fields)
     # The marks are for the whole row, so only the latency and its ratio carry them.
-    columns |= {m.title: partial(m.with_marks, says_why=False) for m in (LATENCY, RATIO) if m.field in fields}
+    columns |= {m.title: partial(m.with_marks, with_cause=False) for m in (LATENCY, RATIO) if m.field in fields}
     if crosses_rounds(records):
         columns["Round"] = lambda record: exact(record.round)
     last: Columns[Record] = {}

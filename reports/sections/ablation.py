@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import LATENCY, MACS, PARAMS, RATIO, Metric, main_metric
-from framecost.reports.data.comparing import plotted
+from framecost.reports.data.comparing import figures_by_record_id
 from framecost.reports.data.figures import exact
 from framecost.reports.data.naming import Axes, group, model_name, rank, value
 from framecost.reports.data.words import listed, sentences
@@ -51,7 +51,7 @@ def ablations(records: Sequence[Record], axes: Axes) -> list[Ablation]:
 def _draw(ablation: Ablation, series: dict[str, list[Record]], figure: Figure) -> None:
     along, metric, axes = ablation.options[0], ablation.metric(), figure.subplots()
     shown = [record for members in series.values() for record in members]
-    amounts, lines = plotted(shown, metric), []
+    amounts, lines = figures_by_record_id(shown, metric), []
     places = list(dict.fromkeys(str(value(r, along)) for r in sorted(shown, key=lambda r: rank(r, along))))
     for name, members in series.items():
         points = sorted((places.index(str(value(record, along))), *amounts[id(record)]) for record in members)
@@ -72,7 +72,7 @@ def paper_tables(records: Sequence[Record], axes: Axes, found: Sequence[Ablation
         return []
     is_timed = any(record.latency_ms for record in records)
     columns: Columns[Record] = {"Model": model_name}
-    columns |= {axis: lambda r, axis=axis: exact(value(r, axis)) for axis in axes.own}
+    columns |= {axis: lambda r, axis=axis: exact(value(r, axis)) for axis in axes.of_models}
     columns |= {
         "Params (M)": PARAMS,
         "GMACs": lambda r: cells.all_arithmetic(r) if is_timed or r.status == "ok" else r.status,

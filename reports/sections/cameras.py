@@ -9,7 +9,7 @@ from framecost.bench.records.streams import Capacity
 from framecost.reports.data import cells
 from framecost.reports.data.figures import number
 from framecost.reports.data.naming import Axes, group, is_users_model
-from framecost.reports.data.words import counted, due, listed, sentences
+from framecost.reports.data.words import counted, listed, sentences, texts_that_apply
 from framecost.reports.formats.document import MISSING, Columns, Table, table_of
 
 _ORDER_RANKS = {"sensitive": 2, "invariant": 0}
@@ -152,7 +152,7 @@ class Candidates:
             f"raise --budget-ms to {int(period_ms) + 1}": self.budget_ms and self.budget_ms < period_ms,
         }
         smaller = "lower --size or --frames" if near.stream_method == "window" else "lower --size"
-        advice = ", or ".join(filter(None, [" and ".join(due(changes)), smaller]))
+        advice = ", or ".join(filter(None, [" and ".join(texts_that_apply(changes)), smaller]))
         return f"The nearest is {self._name(near)}, at up to {number(frame_ms)} ms a frame: {advice}."
 
     def _reason(self, rivals: Sequence[Record]) -> str:
@@ -183,7 +183,9 @@ class Candidates:
             f"The export has random weights{unless}: give --weights.": best.stream_files and not best.weights,
         }
         ran = f"{counted(found.streams, 'stream')} of {self._name(best)} ran at once"
-        return sentences(f"{ran}, and missed {found.frames_missed} of {found.frames_arrived:,} frames.", *due(notes))
+        return sentences(
+            f"{ran}, and missed {found.frames_missed} of {found.frames_arrived:,} frames.", *texts_that_apply(notes)
+        )
 
     def findings(self) -> list[str]:
         """The answer, its reason and its evidence. Several machines or frame rates get one finding each."""

@@ -12,7 +12,7 @@ from framecost.reports.data.cells import BLIND, LATENCY, METRICS, columns_of
 from framecost.reports.data.comparing import total_time
 from framecost.reports.data.figures import Figure, exact, fixed, number
 from framecost.reports.data.naming import Axes, group, model_name, row_name, users_rows
-from framecost.reports.data.words import distinct, due, listed, sentences
+from framecost.reports.data.words import distinct, listed, sentences, texts_that_apply
 from framecost.reports.formats.document import MISSING, Columns, Table, table_of
 from framecost.reports.sections import provenance
 
@@ -76,7 +76,7 @@ class Budget:
             is_known = _memory(record).value and record.macs is not None and OUTSIDE_TORCH not in record.uncounted
             return None if is_known and record.counted_by != "graph" else "no estimate"
         if record.latency_ms is None:
-            return LATENCY.figure(record, says_why=True).absence or "not timed"
+            return LATENCY.figure(record, with_cause=True).absence or "not timed"
         return "flow not timed" if self.ms and "flow" in record.doubts else None
 
     def _obstacle(self, record: Record) -> str | None:
@@ -155,7 +155,7 @@ class Budget:
         lacks_order = not all(record.order for record in records if record.latency_ms and record.frames > 1)
         limits = " and ".join(f"{amount:g} {unit}" for amount, unit in ((self.ms, "ms"), (self.mb, "MB")) if amount)
         caption = sentences(
-            f"The largest measured T within {limits}, by {distinct(due(measures))}.",
+            f"The largest measured T within {limits}, by {distinct(texts_that_apply(measures))}.",
             "Uncertain: the budget lies inside the 95% interval." if has_clips else "",
             "Where the order is not given, framecost probe finds it." if lacks_order else "",
         )

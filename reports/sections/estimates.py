@@ -11,7 +11,7 @@ from framecost.bench.records.record import Record
 from framecost.reports.data.cells import same_input, shape, size
 from framecost.reports.data.figures import Figure, exact, share
 from framecost.reports.data.naming import row_name, users_rows
-from framecost.reports.data.words import due, listed, sentences
+from framecost.reports.data.words import listed, sentences, texts_that_apply
 from framecost.reports.formats.document import Bullets, Columns, Folded, Heading, Report, Table, section, table_of
 from framecost.reports.sections import provenance
 from framecost.reports.sections.explanations import Method
@@ -63,7 +63,7 @@ def _caption(rows: Sequence[_Row]) -> str:
         "Some times are those of launching kernels, which a larger batch would share.": waiting,
     }
     setting = provenance.conditions([row.record for row in rows], here=False)
-    return sentences(f"Estimated from shapes, not measured, at {setting}.", *due(notes))
+    return sentences(f"Estimated from shapes, not measured, at {setting}.", *texts_that_apply(notes))
 
 
 def estimates_table(records: Sequence[Record]) -> Table:
@@ -138,7 +138,7 @@ def estimate_tables(record: Record) -> list[Table]:
 def _room(on: GpuEstimate, wording: str) -> str:
     """The GPU, with the largest batch and the most frames that it holds."""
     batch, frames = _most(on.largest_batch, LARGEST_BATCH), _most(on.most_frames, MOST_FRAMES)
-    ways = due({f"batch {batch}": on.largest_batch, f"{frames} frames": on.most_frames})
+    ways = texts_that_apply({f"batch {batch}": on.largest_batch, f"{frames} frames": on.most_frames})
     return f"{on.gpu} ({wording.format(', or '.join(ways))})" if ways else on.gpu
 
 

@@ -61,7 +61,7 @@ def _in_macs(record: Record) -> str:
 
 def _marked(record: Record) -> str:
     """A row's name, with what its time leaves out or overstates."""
-    return without_flow(record) + cells.kernel(record)
+    return without_flow(record) + cells.slow_kernel_mark(record)
 
 
 def cheap_order(records: Sequence[Record]) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from framecost.bench.records.record import Record
 from framecost.reports.data.naming import group, model_name, users_rows, varies
-from framecost.reports.data.words import cases, due, listed, sentences
+from framecost.reports.data.words import cases, listed, sentences, texts_that_apply
 from framecost.reports.formats.document import Block, Bullets, Folded, Heading, Report, Table
 from framecost.reports.sections import provenance
 from framecost.reports.sections.explanations import Term
@@ -41,7 +41,9 @@ def _other_terms(records: Sequence[Record]) -> list[Block]:
         Term.ROUND: ["round"],
         Term.ELEMENTWISE: ["elementwise_ops", "profile"],
     }
-    used = due({term: any(getattr(r, name) for r in records for name in names) for term, names in fields.items()})
+    used = texts_that_apply(
+        {term: any(getattr(r, name) for r in records for name in names) for term, names in fields.items()}
+    )
     return [Folded("Other terms", [Bullets(used)])] if used else []
 
 

@@ -17,7 +17,7 @@ from framecost.reports.data.cells import MACS, main_metric
 from framecost.reports.data.comparing import macs_over_baseline, total_time
 from framecost.reports.data.figures import change, percent, share
 from framecost.reports.data.naming import group, row_name, with_names
-from framecost.reports.data.words import due
+from framecost.reports.data.words import texts_that_apply
 from framecost.reports.formats.document import Block, Heading, Plot
 from framecost.reports.formats.plots import colour, is_narrow, label_points, log_log, make_room, plain
 
@@ -66,7 +66,7 @@ def bars_of(records: Sequence[Record]) -> list[Bar]:
         if r.latency_ratio and r.ratio_interval and r.latency_ms:
             low, high = (100 * (end - 1) for end in r.ratio_interval)
             flow = 100 * (r.flow_ms or 0) * r.latency_ratio / r.latency_ms
-            text = change(r.latency_ratio, r.ratio_interval, brackets=False) + cells.kernel(r)
+            text = change(r.latency_ratio, r.ratio_interval, brackets=False) + cells.slow_kernel_mark(r)
             bars.append(Bar(r, 100 * (r.latency_ratio - 1), (low, high), moving_share(r), flow, text))
     return bars
 
@@ -202,7 +202,7 @@ def _draw_points(records: Sequence[Record], figure: Figure) -> None:
         gmacs, time = (record.macs or 0) / 1e9, total_time(record)
         axes.vlines(gmacs, time.low, time.high, colour(record), lw=0.8)
         axes.plot(gmacs, time.middle, "o", color=colour(record), zorder=3, mec="white", mew=0.4)
-        marks = "".join(due({" + flow": cells.reads_flow(record), " (≥)": record.uncounted}))
+        marks = "".join(texts_that_apply({" + flow": cells.reads_flow(record), " (≥)": record.uncounted}))
         points.append((gmacs, time.middle, row_name(record) + marks + cells.latency_marks(record)))
     axes.margins(x=0.22, y=0.12)
     axes.set_title("" if records[0].runtime == "torch" else f"On {records[0].runtime}", loc="left")

@@ -12,7 +12,7 @@ from framecost.reports.data.cells import MACS
 from framecost.reports.data.comparing import (
     CROSSING_NOTE,
     crosses_rounds,
-    mark,
+    crossing_mark,
     quotient_of,
     wrongly_ranked,
 )
@@ -33,7 +33,7 @@ def _summary(name: str, members: Sequence[Record]) -> list[str]:
     rates = macs / times / 1e6
     fits = len(members) > 2 and np.ptp(macs) > 0 and np.ptp(times) > 0
     return [
-        name + mark(*members),
+        name + crossing_mark(*members),
         str(len(members)),
         fixed(_correlation(macs, times, "spearman") if fits else None),
         fixed(_correlation(np.log(macs), np.log(times), "pearson") ** 2 if fits else None),
@@ -59,7 +59,7 @@ def prediction_section(records: Sequence[Record], axes: Axes) -> list[Block]:
         "Fewer macs, but slower": lambda pair: row_name(pair[0]) + cells.caveats(pair[:1]),
         "Than": lambda pair: row_name(pair[1]) + cells.caveats(pair[1:]),
         "× macs": lambda pair: fixed(quotient_of(*pair, MACS), 3),
-        "× latency": lambda pair: ratio(quotient_of(*pair)) + mark(*pair),
+        "× latency": lambda pair: ratio(quotient_of(*pair)) + crossing_mark(*pair),
     }
     caption = (
         f"Ranked wrongly by macs, beyond their intervals: {len(wrong)} found, the worst first. "

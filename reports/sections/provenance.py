@@ -9,7 +9,7 @@ from framecost.reports.data import cells
 from framecost.reports.data.comparing import crosses_rounds
 from framecost.reports.data.figures import change, share
 from framecost.reports.data.naming import group, is_users_model, model_name, row_name, varies
-from framecost.reports.data.words import distinct, due, listed, sentences, settings
+from framecost.reports.data.words import distinct, listed, sentences, settings, texts_that_apply
 from framecost.reports.formats.document import Block, Bullets, Command, Problems, section
 from framecost.reports.sections.explanations import Method
 
@@ -85,10 +85,10 @@ def mark_notes(records: Sequence[Record]) -> str:
     slow = "Slow kernel: torch chose its slow convolution kernel at this shape, which overstates the model's cost."
     mean = "Mean: some calls are slow in every process, which the median leaves out. Throughput follows the mean."
     notes = {
-        slow: any(map(cells.kernel, records)),
+        slow: any(map(cells.slow_kernel_mark, records)),
         mean: any(record.mean_ms for record in records),
     }
-    return sentences(*due(notes))
+    return sentences(*texts_that_apply(notes))
 
 
 def time_notes(records: Sequence[Record]) -> str:
@@ -101,7 +101,7 @@ def time_notes(records: Sequence[Record]) -> str:
         ),
         "Those marked busy shared the machine with other work, and are too high.": any(r.busy for r in records),
     }
-    return sentences(f"{origin}; ± is the 95% interval.", *due(notes), mark_notes(records))
+    return sentences(f"{origin}; ± is the 95% interval.", *texts_that_apply(notes), mark_notes(records))
 
 
 def against_noise(records: Sequence[Record]) -> str:
@@ -212,7 +212,7 @@ def timing(records: Sequence[Record]) -> list[str]:
         Method.CEILING: any(record.ceiling_share is not None for record in timed),
         Method.MEMORY: any(record.peak_memory_mb for record in timed),
     }
-    return due(used) + flow(records)
+    return texts_that_apply(used) + flow(records)
 
 
 def probing(records: Sequence[Record]) -> list[str]:

@@ -18,8 +18,8 @@ from framecost.reports.data.comparing import (
     CROSSING_NOTE,
     compare,
     crosses_rounds,
-    mark,
-    plotted,
+    crossing_mark,
+    figures_by_record_id,
     quotient_of,
 )
 from framecost.reports.data.figures import fixed, number
@@ -73,7 +73,7 @@ def growth_findings(records: Sequence[Record], axes: Axes, along: str) -> list[s
 
 def _draw(series: Series, along: str, metric: Metric, budget_ms: float | None, figure: Figure) -> None:
     everything = [record for members in series.values() for record in members]
-    amounts, panel, lines = plotted(everything, metric), figure.subplots(), []
+    amounts, panel, lines = figures_by_record_id(everything, metric), figure.subplots(), []
     for name, members in series.items():
         points = [(position(record, along), *amounts[id(record)]) for record in members if id(record) in amounts]
         lines.append(Line(name + cells.caveats(members), members[0], points))
@@ -139,7 +139,7 @@ def _exponents_row(name: str, members: Sequence[Record], along: str) -> list[str
         _exponent(members, along, (record.growth.amount if record.growth else None for record in members)),
         _exponent(members, along, (record.attention_macs for record in members)),
         _exponent(members, along, (record.macs for record in members)),
-        _exponent(timed, along, (record.latency_ms for record in timed)) + noisy + mark(*timed),
+        _exponent(timed, along, (record.latency_ms for record in timed)) + noisy + crossing_mark(*timed),
         _exponent(members, along, (record.peak_memory_mb for record in members)),
     ]
 

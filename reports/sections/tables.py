@@ -95,7 +95,7 @@ def pivot(
 ) -> Table:
     """Lay out one metric. Nothing is averaged or dropped: an axis that varies and was not placed joins the rows."""
     placed = {"size" if axis == "patches" else axis for axis in (*rows, *columns)}
-    rows = [*rows, *(axis for axis in ("model", *axes.own, *axes.shared) if axis not in placed)]
+    rows = [*rows, *(axis for axis in ("model", *axes.of_models, *axes.shared) if axis not in placed)]
 
     def heading(record: Record) -> str:
         if len(columns) == 1 and columns[0] in ("model", "machine"):
@@ -117,7 +117,7 @@ def pivot(
             if side and metric.timed and any(record and record.flow_ms for record in found):
                 side[0] += " (without flow)"
             sources.append(found)
-            plain.append([*side, *(metric.figure(r, says_why=True).in_full() if r else "" for r in found)])
+            plain.append([*side, *(metric.figure(r, with_cause=True).in_full() if r else "" for r in found)])
     headers = [*rows, *(["record"] if repeats else []), *headings]
     notes = (
         provenance.time_notes(records) if metric.timed else provenance.mark_notes(records) if metric is RATIO else ""

@@ -208,12 +208,12 @@ WithoutOverwrite = Annotated[Destination, flags.Group(Destination, without=("ove
 
 def annotated(records: Sequence["Record"], said: "Annotations", journal: "Journal | None" = None) -> list["Record"]:
     """The records with what the user says about them. A journal that holds them keeps that too."""
-    from framecost.reports.data.naming import Axes, told_apart
+    from framecost.reports.data.naming import Axes, with_distinct_names
 
     names: list[tuple[str, ...]] = [()] * len(records)
     if said.says_anything():
         axes = Axes(records)
-        names = [(axes.name(record), record.shown_label or "") for record in told_apart(records)]
+        names = [(axes.name(record), record.shown_label or "") for record in with_distinct_names(records)]
     changes = list(zip(records, said.changes(records, names), strict=True))
     if journal:
         journal.relabel(changes)
