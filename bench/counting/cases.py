@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from framecost.bench.counting.counter import Cost, count_running, count_shapes, difference_in_next, params_of, work_of
+from framecost.bench.counting.counter import Cost, count_running, count_shapes, params_of
+from framecost.bench.counting.equal_work import find_unequal_call, work_of
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.counting.graph import count_graph
 from framecost.bench.host.user_code import blaming, describe, is_out_of_memory
@@ -194,7 +195,7 @@ def _unequal_steps(workload: Workload) -> str | None:
         nonlocal state
         _, state = live(frame.roll(number := next(numbers), -1) + number / 100, state)
 
-    return difference_in_next(work_of(live, step), live, lambda: step, _WATCHED_STEPS, _WATCHING_S)
+    return find_unequal_call(work_of(live, step), live, lambda: step, _WATCHED_STEPS, _WATCHING_S)
 
 
 def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> Counts:

@@ -286,7 +286,7 @@ _OPERATORS: dict[Callable[[dict[str, Any], Any], int], str] = {
         permute_copy transpose_copy""",
     _scatters: "index_put_ _index_put_impl_ index_copy_ scatter_",
 }
-MOVERS = {f"aten::{name}": formula for formula, names in _OPERATORS.items() for name in names.split()}
+MOVEMENT_FORMULAS = {f"aten::{name}": formula for formula, names in _OPERATORS.items() for name in names.split()}
 
 
 def is_dense(tensor: Tensor) -> bool:

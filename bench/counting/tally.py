@@ -23,7 +23,7 @@ from framecost.bench.counting.formulas import (
     BACKWARD_FORMULAS,
     FORWARD_FORMULAS,
     MODULE_FORMULAS,
-    MOVERS,
+    MOVEMENT_FORMULAS,
     OPERATOR_FORMULAS,
     apply_formula,
     elementwise_ops,
@@ -213,11 +213,11 @@ class Tally(OperatorWatcher):
         if name in ELEMENTWISE_OPERATORS:
             self.elementwise_ops += ELEMENTWISE_OPERATORS[name](given)
             return result
-        if not (name in FORMULAS or name in MOVERS or may_multiply(name) or touches_nothing(name, run.func)):
+        if not (name in FORMULAS or name in MOVEMENT_FORMULAS or may_multiply(name) or touches_nothing(name, run.func)):
             self.elementwise_ops += elementwise_ops(given, result)
-        dense = (name in FORMULAS or name in MOVERS) and all(map(is_dense, tensors_in(given)))
-        if dense and name in MOVERS:
-            self._record(name, bytes_moved=MOVERS[name](given, result))
+        dense = (name in FORMULAS or name in MOVEMENT_FORMULAS) and all(map(is_dense, tensors_in(given)))
+        if dense and name in MOVEMENT_FORMULAS:
+            self._record(name, bytes_moved=MOVEMENT_FORMULAS[name](given, result))
         elif self.in_formula:
             pass
         elif name in OPERATOR_FORMULAS:
@@ -233,7 +233,9 @@ class Tally(OperatorWatcher):
     def backward(self, loss: torch.Tensor, module: nn.Module) -> None:
         forward = self.macs
         # Products that only a special formula could count have gradients that nothing counts.
-        self.uncounted |= {f"backward of {name}" for name in self.by_operator if name not in FORMULAS | MOVERS}
+        self.uncounted |= {
+            f"backward of {name}" for name in self.by_operator if name not in FORMULAS | MOVEMENT_FORMULAS
+        }
         # Reentrant checkpoints allow only backward(), and the parameters must not keep what it gives them.
         with ExitStack() as hooks:
             stores = {

@@ -14,7 +14,7 @@ from torch.profiler import profile, record_function
 
 from framecost.bench.counting.formulas import (
     FORWARD_FORMULAS,
-    MOVERS,
+    MOVEMENT_FORMULAS,
     bytes_read,
     bytes_written,
     is_dense,
@@ -32,7 +32,7 @@ _LAYER = "layer "
 
 def kind_of(operator: str, macs: int = 0) -> str:
     """An operator's kind of work. Normalisation, pooling and reductions count as elementwise."""
-    if operator in MOVERS:
+    if operator in MOVEMENT_FORMULAS:
         return "movement"
     return "arithmetic" if macs or operator in FORWARD_FORMULAS or may_multiply(operator) else "elementwise"
 
@@ -57,8 +57,8 @@ class Traffic(Tally):
             return result
         dense = all(map(is_dense, tensors_in((given, result))))
         written = bytes_written(result) if dense else 0
-        if dense and name in MOVERS:
-            total = MOVERS[name](given, result)
+        if dense and name in MOVEMENT_FORMULAS:
+            total = MOVEMENT_FORMULAS[name](given, result)
             # A scatter returns all of its target, and writes only a part.
             written = written if written <= total else total // 2
             read = total - written
@@ -103,7 +103,7 @@ def times_ms(recording: profile, known: Container[Site], *, cuda: bool = False) 
         return float(event.device_time_total if cuda else event.cpu_time_total)
 
     def moving(event: Any) -> float:
-        return sum(total(child) if child.name in MOVERS else moving(child) for child in event.cpu_children)
+        return sum(total(child) if child.name in MOVEMENT_FORMULAS else moving(child) for child in event.cpu_children)
 
     def visit(event: Any, layer: str) -> None:
         if (layer, event.name) in known:

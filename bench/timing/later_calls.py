@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from framecost.bench.counting.counter import Step, difference_in_next, work_of
 from framecost.bench.counting.dispatch import OperatorWatcher
+from framecost.bench.counting.equal_work import Step, find_unequal_call, work_of
 from framecost.bench.host.user_code import is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurement import Measurement
@@ -79,7 +79,7 @@ def _check_calls(counted: Call, next_call: Callable[[], Step], *, on_cpu: bool) 
                 with uncompiled():
                     call()
                 times.append(time.perf_counter() - start)
-            doubt = difference_in_next(first, counted.module, next_call, _WATCHED_CALLS, _WATCHING_S)
+            doubt = find_unequal_call(first, counted.module, next_call, _WATCHED_CALLS, _WATCHING_S)
             share = _outside_share(next_call, min(times)) if on_cpu else None
     except Exception as error:
         if is_out_of_memory(error):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from framecost.bench.counting.counter import Work, difference, work_of
+from framecost.bench.counting.equal_work import Work, explain_unequal_work, work_of
 from framecost.bench.host.devices import DEVICES, synchroniser
 from framecost.bench.host.machine import on_one_thread
 from framecost.bench.host.memory import give_memory_back, growth_without_imports, keep_pages, settle_allocator
@@ -141,7 +141,10 @@ class ReadyWorkload:
         """Compare the next call's work with the first one's: `now`, or if there have been many calls since."""
         is_due = self.sampler.calls > _GROWTH_BETWEEN_CHECKS * self._calls_at_check + _CALLS_BETWEEN_CHECKS
         if (now or is_due) and self._first_work and not self._unequal_work:
-            self._calls_at_check, self._unequal_work = self.sampler.calls, difference(self._first_work, self._work())
+            self._calls_at_check, self._unequal_work = (
+                self.sampler.calls,
+                explain_unequal_work(self._first_work, self._work()),
+            )
 
     def spare_bytes(self) -> int:
         return self.call.spare_bytes() if isinstance(self.call, FreshCall) else 0

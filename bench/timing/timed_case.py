@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from framecost.bench.counting.formulas import MOVERS
+from framecost.bench.counting.formulas import MOVEMENT_FORMULAS
 from framecost.bench.host.allowance import allowed_cpus, usable_cores
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.load import busiest_since, cpu_by_thread, pin
@@ -144,7 +144,7 @@ def watch() -> Watched | None:
 def _watch() -> Watched:
     network, module = _own.ready.sampler, _own.ready.call.module
     network.get_ready()
-    operators = OperatorClock(network.now, MOVERS)
+    operators = OperatorClock(network.now, MOVEMENT_FORMULAS)
     converting = sum(conversions_ms(module, partial(operators.run, network.call)).values())
     return Watched(sum(operators.times_ms.values()), converting)
 
