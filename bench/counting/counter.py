@@ -12,7 +12,7 @@ from framecost.bench.counting.memory import LiveMemory
 from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.records.measurements import OUTSIDE_TORCH
 from framecost.bench.workload.call import Call, loss_of
-from framecost.bench.workload.holdings import borrowed, frozen_graphs, quantised_weights
+from framecost.bench.workload.holdings import frozen_graphs, quantised_weights, restoring_state
 from framecost.errors import InputError
 from framecost.models.modes import set_training
 from framecost.models.outside.video_language import Cache, VideoLanguage
@@ -104,7 +104,7 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
     """Count without computing. Tensors on the meta device are taken to be on `device`."""
     if isinstance(call.module, nn.Module) and frozen_graphs(call.module):
         raise NotImplementedError("A frozen graph's own kernels would read a fake tensor's missing values.")
-    with borrowed(call.module, restore_values=False), shapes_only(call.module, device) as mode:
+    with restoring_state(call.module, restore_values=False), shapes_only(call.module, device) as mode:
         # A prompt's values say where the video's tokens go.
         reads_values = isinstance(call.module, VideoLanguage)
         faked = call if reads_values else call.mapped(mode.fake)
@@ -122,7 +122,7 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
 
 
 def count_running(call: Call, *, train: bool = False) -> Cost:
-    with borrowed(call.module, restore_values=True, inputs=call.tensors()):
+    with restoring_state(call.module, restore_values=True, inputs=call.tensors()):
         tally = _steady_tally(call, train)
     return _cost(call.module, tally, "running")
 

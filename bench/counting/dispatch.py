@@ -147,7 +147,7 @@ class ShapesOnly(Mode):
 
 @contextmanager
 def shapes_only(module: nn.Module, device: str) -> Iterator[ShapesOnly]:
-    """Run the module without values. Its meta tensors are swapped for fake ones, so it must be borrowed."""
+    """Run the module without values. Its meta tensors are swapped for fake ones, so use `restoring_state`."""
     # Fake tensors log a traceback for every shape error before raising it.
     logger = logging.getLogger(FakeTensorMode.__module__)
     was_disabled, logger.disabled = logger.disabled, True

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from framecost.bench.records.measurements import FvcoreCount
 from framecost.bench.workload.call import Call, Flat
-from framecost.bench.workload.holdings import borrowed, uncompiled
+from framecost.bench.workload.holdings import restoring_state, uncompiled
 
 # fvcore scripts its loss functions on import, which torch now warns about.
 with warnings.catch_warnings(action="ignore"):
@@ -94,7 +94,7 @@ def count_with_fvcore(call: Call) -> FvcoreCount:
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with borrowed(call.module, restore_values=False), uncompiled(), torch.no_grad():
+        with restoring_state(call.module, restore_values=False), uncompiled(), torch.no_grad():
             counts = analysis.by_operator()
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)

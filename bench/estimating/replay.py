@@ -17,7 +17,7 @@ from framecost.bench.estimating.latency import RECURRENT_STEP, Kernel, kernel_of
 from framecost.bench.records.case import Case
 from framecost.bench.workload.build import Workload, build_shapes
 from framecost.bench.workload.call import Call, loss_of, tensors_in
-from framecost.bench.workload.holdings import borrowed
+from framecost.bench.workload.holdings import restoring_state
 from framecost.models.modes import set_training
 from framecost.models.outside.video_language import VideoLanguage
 
@@ -107,7 +107,7 @@ def replay_call(call: Call, case: Case, *, has_flash: bool = True) -> Replay:
     module, train = call.module, case.mode == "train"
     rules, replay = CudaRules(has_flash=has_flash), Replay()
     launches = partial(_Launches, replay=replay, tf32=case.dtype == "tf32")
-    with rules.applied(), borrowed(module, restore_values=False), shapes_only(module, "cpu") as mode:
+    with rules.applied(), restoring_state(module, restore_values=False), shapes_only(module, "cpu") as mode:
         # A prompt's values say where the video's tokens go.
         faked = call if isinstance(module, VideoLanguage) else call.mapped(mode.fake)
         set_training(module, train)

@@ -22,7 +22,7 @@ from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.export import other_clip
 from framecost.bench.workload.footage import Footage
-from framecost.bench.workload.holdings import borrowed, tensors_of
+from framecost.bench.workload.holdings import restoring_state, tensors_of
 from framecost.bench.workload.outputs import largest_error, same_output
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.outside.hub import Encoder, class_names
@@ -149,7 +149,7 @@ def _from_a_fresh_state(module: nn.Module) -> Iterator[None]:
     """Undo what a call leaves in the module, so that no clip's answer depends on those before it."""
     weights = set(map(id, module.parameters()))
     kept = [(tensor, tensor.clone()) for tensor in tensors_of(module) if id(tensor) not in weights]
-    with borrowed(module, restore_values=False):
+    with restoring_state(module, restore_values=False):
         yield
     for tensor, values in kept:
         if not torch.equal(tensor, values):

@@ -14,7 +14,7 @@ from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.user_code import blaming, is_out_of_memory
 from framecost.bench.optimizations import Optimization, Prepared, Purpose
 from framecost.bench.workload.call import Call, map_tensors, tensors_in, with_noise
-from framecost.bench.workload.holdings import borrowed
+from framecost.bench.workload.holdings import restoring_state
 from framecost.bench.workload.outputs import require_same_output
 from framecost.errors import InputError
 from framecost.models.modes import Stream, steps_with_state
@@ -96,7 +96,7 @@ def optimize(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
     """
     if not isinstance(module, nn.Module) or not tensors_in((args, kwargs)):
         raise InputError("framecost.optimize needs a module and example inputs, as in optimize(model, clip).")
-    with borrowed(module, restore_values=True):
+    with restoring_state(module, restore_values=True):
         prepared = _checked_copy(Call(module, args, kwargs), graphs=True, doubt_example=True)
     vars(prepared.call.module)["optimizations"] = prepared.optimizations
     return prepared.call.module

@@ -15,7 +15,7 @@ from framecost.axes import MOST_FRAMES
 from framecost.bench.counting.dispatch import Mode
 from framecost.bench.probing.thresholds import Thresholds
 from framecost.bench.workload.call import map_tensors, tensors_in
-from framecost.bench.workload.holdings import borrowed, tensors_of, uncompiled
+from framecost.bench.workload.holdings import restoring_state, tensors_of, uncompiled
 
 # It is given an operator's name, its operands and its results.
 Listener = Callable[[str, list[Tensor], list[Tensor]], None]
@@ -244,7 +244,7 @@ def rerandomised(module: nn.Module, seed: int = 0, *, read_only: bool = False) -
     If its weights are `read_only`, each is a different stretch of numbers that this process has drawn before.
     """
     default_dtype = torch.get_default_dtype()
-    with borrowed(module, restore_values=False), uncompiled():
+    with restoring_state(module, restore_values=False), uncompiled():
         generator = np.random.default_rng(seed)
         names = _drawn_afresh(module)
         for position, tensor in enumerate(tensors_of(module)):

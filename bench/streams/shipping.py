@@ -22,11 +22,11 @@ from framecost.bench.workload.call import Call, map_tensors, tensors_in
 from framecost.bench.workload.export import (
     ExportFailed,
     as_exported,
-    form_of,
     keep_export,
     other_clip,
     stem_of,
     stream_names,
+    structure_of,
     write_graph,
 )
 from framecost.bench.workload.footage import Footage
@@ -74,7 +74,7 @@ def _write_start(workload: Workload, case: Case, folder: Path) -> dict[str, Any]
             np.savez_compressed(file, **zeros)
         return {"first_state": str(file), "first_frame_repeats": stream.frames - 1 if stream.method == "window" else 0}
     first, file = Call(stream, (frame, None), {}), folder / f"{stem_of(case)}.first-step.onnx"
-    if form_of(first.on_copies()()[1]) != form_of(state):
+    if structure_of(first.on_copies()()[1]) != structure_of(state):
         raise ExportFailed(
             "Its stream has no first state to export: the state takes several frames to reach its full size, and "
             "zeros in the place of the missing ones change the answer. Fill it to its full size at the first step, "

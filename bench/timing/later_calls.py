@@ -18,7 +18,7 @@ from framecost.bench.timing.scenario import scenario_for
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.clips import Variations
-from framecost.bench.workload.holdings import borrowed, uncompiled
+from framecost.bench.workload.holdings import restoring_state, uncompiled
 from framecost.errors import InputError
 
 _MOST_CALLS, _CALLS_S, _GAP_PASSES = 40, 0.2, 3
@@ -89,7 +89,7 @@ def _check_calls(counted: Call, next_call: Callable[[], Step], *, on_cpu: bool) 
 
 def check_own_module(call: Call) -> LaterCalls:
     """Check the caller's own module, and hand it back as it was."""
-    with borrowed(call.module, restore_values=True):
+    with restoring_state(call.module, restore_values=True):
         inputs = call.tensors()
         return _check_calls(call.on_copies(), Variations(call), on_cpu=all(tensor.is_cpu for tensor in inputs))
 

@@ -26,7 +26,7 @@ from framecost.bench.workers.collector import thaw_plain_objects
 from framecost.bench.workload.build import Workload, build, is_all_ours
 from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.clips import FreshCall
-from framecost.bench.workload.holdings import borrowed, loose_bytes, tensors_of
+from framecost.bench.workload.holdings import other_array_bytes, restoring_state, tensors_of
 from framecost.bench.workload.inputs import OwnInputs
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.parts.flow import NEEDS_OPENCV
@@ -43,7 +43,7 @@ _STRETCH_S = 0.15
 def _outside_bytes(workload: Workload, grown_bytes: int) -> int:
     """What a model holds beside its weights and inputs: arrays that it can reach, or whatever building it took."""
     unexplained = grown_bytes - workload.held_bytes()
-    return max(loose_bytes(workload.plain), unexplained if unexplained > _NOTICEABLE_GROWTH_BYTES else 0)
+    return max(other_array_bytes(workload.plain), unexplained if unexplained > _NOTICEABLE_GROWTH_BYTES else 0)
 
 
 class ReadyWorkload:
@@ -175,7 +175,7 @@ def lent(call: Call, name: str = "") -> Iterator[ReadyWorkload]:
     # each call faults its pages in anew, which is a tenth of a small ResNet's time.
     torch.empty(_LARGE_BLOCK_BYTES, dtype=torch.uint8)
     inputs = call.tensors()
-    with borrowed(call.module, restore_values=True, inputs=inputs), torch.no_grad():
+    with restoring_state(call.module, restore_values=True, inputs=inputs), torch.no_grad():
         tensors = [*inputs, *tensors_of(call.module)]
         if any(tensor.is_meta for tensor in tensors):
             raise InputError("Meta tensors compute nothing, so there is nothing to time. Use a real device.")

@@ -56,7 +56,7 @@ class Scenario:
 
     def calls_in_a_sample(self, wanted: int) -> int:
         """Get ready for samples of up to `wanted` calls, and say how many calls a sample can have."""
-        return self.call.stock_for(wanted) if isinstance(self.call, FreshCall) else wanted
+        return self.call.prepare_up_to(wanted) if isinstance(self.call, FreshCall) else wanted
 
     def take_turn(self, sampler: Sampler, sample: Callable[[], list[float]]) -> tuple[list[float], Any]:
         """Returns a turn's samples and its `details`. `sample` takes the samples of a usual turn."""

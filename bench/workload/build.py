@@ -57,7 +57,7 @@ class Workload:
     def feed(self, clip: Tensor) -> Call:
         """Make the call on another (B, C, T, H, W) clip."""
         if self.own_inputs:
-            return self.own_inputs.showing(clip)
+            return self.own_inputs.with_clip(clip)
         if isinstance(self.module, VideoLanguage):
             return _prompted(self.module, clip, clip.device, clip.dtype)
         return Call(self.module, (to_layout(clip, self.layout).contiguous(),), {})
@@ -199,7 +199,7 @@ def _in_its_type(case: Case, device: str, *, pixels: bool) -> Workload:
     input_device = device
     if own_inputs:
         own_inputs = _matching(own_inputs, case, pixels=pixels or lazy)
-        own = own_inputs.showing(clip_of(case)) if case.video and pixels else own_inputs.call
+        own = own_inputs.with_clip(clip_of(case)) if case.video and pixels else own_inputs.call
         inputs: Any = (own.args, own.kwargs)
         input_device = "meta" if any(tensor.is_meta for tensor in own.tensors()) else device
     elif pixels or lazy:

@@ -114,7 +114,7 @@ class FreshCall(Call):
     def of(call: Call) -> "FreshCall":
         return FreshCall(call.module, call.args, call.kwargs, _Stock(Variations(call)))
 
-    def stock_for(self, calls: int) -> int:
+    def prepare_up_to(self, calls: int) -> int:
         """Have `get_ready` provide for so many calls, or for as many as stay in a cache. Returns how many."""
         self._stock.wanted = max(1, min(calls, int(_MOST_BYTES_AHEAD / (self._stock.variations.bytes or 1))))
         return self._stock.wanted

@@ -135,13 +135,13 @@ def write_graph(call: Call, file: Path) -> None:
     remove_notes(file)
 
 
-def form_of(state: Any) -> Any:
+def structure_of(state: Any) -> Any:
     """All that a graph fixes of a state: its nesting, its Python values, and its tensors' shapes and types."""
     return map_tensors(lambda tensor: (tuple(tensor.shape), tensor.dtype), state)
 
 
 def _require_fixed_state(step: Call) -> None:
-    if form_of(step.args[1]) != form_of(step.on_copies()()[1]):
+    if structure_of(step.args[1]) != structure_of(step.on_copies()()[1]):
         raise UnsupportedError(
             "An exported step needs a state of tensors whose shapes stay the same, and this one grows, or holds a "
             "changing Python value. Fill it to its full size at the first step, or use `--runtime torch`."

@@ -56,7 +56,7 @@ def quantised_weights(layer: nn.Module) -> list[Tensor]:
 
 
 @contextmanager
-def borrowed(module: nn.Module, *, restore_values: bool, inputs: Sequence[Tensor] = ()) -> Iterator[None]:
+def restoring_state(module: nn.Module, *, restore_values: bool, inputs: Sequence[Tensor] = ()) -> Iterator[None]:
     """Put the module in eval mode, and on exit undo what happened to it and to the random state.
 
     `restore_values` also undoes in-place writes, to `inputs` too, at the price of a copy of every tensor.
@@ -240,7 +240,7 @@ def _members_in_memory(value: Any) -> list[Any]:
     return [] if makes_copies else _members(value)
 
 
-def loose_bytes(call: Call) -> int:
+def other_array_bytes(call: Call) -> int:
     """The size of the arrays and tensors that a module can reach, beside its own tensors and its inputs."""
 
     def memory(array: Any) -> tuple[int, int]:

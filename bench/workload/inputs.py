@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from framecost.bench.workload.call import Call, Marks
-from framecost.bench.workload.holdings import borrowed, uncompiled
+from framecost.bench.workload.holdings import restoring_state, uncompiled
 from framecost.errors import InputError
 from framecost.models.layouts import FIVE_AXES, FOLDED, MOST_COLOURS, from_layout, to_layout
 
@@ -101,7 +101,7 @@ class OwnInputs:
             return None
         return self._readings(tensor)[0]
 
-    def showing(self, clip: Tensor) -> Call:
+    def with_clip(self, clip: Tensor) -> Call:
         """The call with each of its clips replaced by evenly spaced frames of `clip`."""
 
         def swap(tensor: Tensor) -> Tensor:
@@ -164,7 +164,7 @@ class _FirstLayer(TorchDispatchMode):
         self._may_stop = not any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
         self._from_clip = Marks([tensor for tensor in call.tensors() if tensor.dim() >= 4])
         try:
-            with borrowed(call.module, restore_values=True), torch.no_grad(), uncompiled(), self:
+            with restoring_state(call.module, restore_values=True), torch.no_grad(), uncompiled(), self:
                 call()
         except (_Reached, RuntimeError):
             if self.fed is None:
@@ -251,7 +251,7 @@ def layout_of_own(inputs: OwnInputs) -> str | None:
     if len(fitting) > 1 and fed is not None and fed.shape[-1] > 1:
         like = next(tensor for tensor in inputs.call.tensors() if tensor.dim() >= 5)
         for layout in fitting:
-            feed, clip = inputs.read_as(layout).showing, _random_clip(shapes[layout], like)
+            feed, clip = inputs.read_as(layout).with_clip, _random_clip(shapes[layout], like)
             with suppress(Exception, SystemExit):
                 if (fed := _FirstLayer(feed(clip), 2).fed) is not None and _joins_colours(feed, clip, fed):
                     return layout

@@ -192,7 +192,7 @@ def test_own_inputs_are_filled_on_the_clips_device(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "index_select", on_one_device)
     own = OwnInputs(Call(nn.ReLU(), (torch.ones(1, 3, 2, 8, 8),), {}), "BCTHW", 2)
-    assert own.showing(torch.ones(1, 3, 2, 8, 8, device="meta")).args[0].is_meta
+    assert own.with_clip(torch.ones(1, 3, 2, 8, 8, device="meta")).args[0].is_meta
 
 
 @pytest.fixture
