@@ -26,6 +26,7 @@ _KEEP_LOGS = "incomplete"
 _LAST_WORDS = 300
 # NFS may hide a new file from another machine for a minute.
 _LATE_FILES_S = 75
+_FULL_MESSAGES = "full-messages.json"
 
 
 def require_slurm() -> None:
@@ -85,6 +86,12 @@ def in_queue(names: Collection[str]) -> set[tuple[str, int]]:
     return {(name, int(index) if index.isdigit() else 0) for name, index in map(str.split, done.stdout.splitlines())}
 
 
+def leave_full_messages(task: Path, records: Sequence[Record]) -> None:
+    """Leave the messages that records do not store whole. The submitting command shows them, and deletes the file."""
+    if messages := [f"In full: {message}" for record in records for message in record.full_messages]:
+        replace_file(task / _FULL_MESSAGES, json.dumps(messages).encode())
+
+
 _RowsByKey = dict[str | None, list[Record]]
 
 
@@ -104,6 +111,7 @@ class Arrays:
         self.home, self.journal = results.absolute() / "slurm", journal
         self.running: dict[Path, list[str]] = {}
         self.stopped: list[str] = []
+        self.full_messages: list[str] = []
         self._rounds: dict[tuple[Path, int], int] = {}
 
     def new(self, keys: Sequence[Sequence[str]]) -> Path:
@@ -130,6 +138,9 @@ class Arrays:
     def _collect_array(self, array: Path, queued: set[int], saved: _RowsByKey) -> None:
         tasks: list[list[str]] = json.loads((array / _TASKS).read_bytes())
         for index, keys in enumerate(tasks):
+            if (file := array / str(index) / _FULL_MESSAGES).exists():
+                self.full_messages += json.loads(file.read_bytes())
+                file.unlink()
             missing = len(keys) - self._copy(array / str(index), saved) if keys else 0
             if index not in queued and missing and self._may_yet_appear(array, index):
                 queued = queued | {index}

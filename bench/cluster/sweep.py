@@ -59,6 +59,7 @@ def run_task(task: Task) -> None:
     journal = Journal(task.folder, print)
     measure(Worklist(study, journal, task.node))
     journal.keep_drafts()
+    slurm.leave_full_messages(task.folder, journal.records)
 
 
 def plan_on(node: Node, suite: Suite, plan: Callable[[Suite], Plan]) -> tuple[Suite, Plan]:
@@ -142,7 +143,7 @@ class ClusterSweep:
             raise
 
     def wait(self, progress: Callable[[float], None]) -> list[str]:
-        """Wait for the jobs. Returns what is known of each job that ended early."""
+        """Wait for the jobs. Returns what is known of each job that ended early, and the causes that records omit."""
         pause, failures = _FIRST_POLL_S, 0
         while True:
             try:
@@ -156,7 +157,7 @@ class ClusterSweep:
                 if not self.arrays.running:
                     for work in self.work.values():
                         work.finish()
-                    return self.arrays.stopped
+                    return [*self.arrays.stopped, *dict.fromkeys(self.arrays.full_messages)]
             progress(len(self.records()) / self.total)
             time.sleep(pause)
             pause = min(_LAST_POLL_S, 1.1 * pause)

@@ -12,7 +12,7 @@ from framecost.bench.counting.counter import Cost, count_running, count_shapes, 
 from framecost.bench.counting.equal_work import find_unequal_call, work_of
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.counting.graph import count_graph
-from framecost.bench.host.user_code import blaming, describe, is_out_of_memory
+from framecost.bench.host.user_code import blaming, describe, is_our_refusal, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.language import StageCost
 from framecost.bench.records.measurements import Counts, FvcoreCount
@@ -80,11 +80,10 @@ def _count(case: Case, *, seeks_a_clip: bool = False) -> tuple[Cost, Workload]:
     try:
         workload = build_shapes(case)
         return count_shapes(call_of(workload), case.device, train=train), workload
-    except InputError:
-        raise
-    except (Exception, SystemExit):
-        # The model needs values. If it is simply broken, the real run gives the clearer error.
-        pass
+    except (Exception, SystemExit) as error:
+        # Otherwise the model needs values. If it is simply broken, the real run gives the clearer error.
+        if is_our_refusal(error):
+            raise
     advice = (
         f"Its `size` is the pair {case.sides()}."
         if case.frame_width and "size" in lookup(case.model).parameters

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from framecost.errors import InputError, suggest
+from framecost.errors import InputError, quoted, suggest
 
 _SUBMODULE_MODE, _LINK_MODE = "160000", "120000"
 # Git LFS would download, which needs a server and credentials.
@@ -34,7 +34,7 @@ def _git(folder: Path, *words: str, index: Path | None = None) -> str:
 
 
 def _complaint(error: subprocess.CalledProcessError) -> str:
-    return " ".join(os.fsdecode(error.stderr).split())
+    return quoted(os.fsdecode(error.stderr))
 
 
 @dataclass

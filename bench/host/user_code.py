@@ -1,19 +1,18 @@
 """Tell the user's files from others, and turn their exceptions into messages that show their own line. No torch."""
 
 import inspect
-import linecache
 import re
 import sysconfig
-import textwrap
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from framecost.errors import InputError, UnsupportedError
+from framecost.bench.host.safe_messages import is_safe_message
+from framecost.errors import Advice, InputError, UnsupportedError, quoted
 
-_LONGEST_CAUSE, _SHORTEST_QUOTE = 400, 8
+_LONGEST_CAUSE = 1000
 # Causes that have one fix, whatever was being done.
 _FIXES = {
     "more than 1 value per channel when training": "A batch norm needs two clips to train. Give `--batch 2`.",
@@ -46,38 +45,53 @@ def _our_folders() -> list[Path]:
     return [package_folder(), *(link.resolve() for link in package_folder().iterdir() if link.is_symlink())]
 
 
+def _is_ours(path: Path) -> bool:
+    return any(map(path.is_relative_to, _our_folders()))
+
+
 def is_users(path: Path) -> bool:
-    return path.is_absolute() and not is_installed(path) and not any(map(path.is_relative_to, _our_folders()))
+    return path.is_absolute() and not is_installed(path) and not _is_ours(path)
 
 
-def _without_source(message: str, files: set[str]) -> str:
-    """Take the user's code out of a message. torch's tracers and compilers quote the code that they fail on."""
-    if "<--- HERE" in message:
-        parts = [part.strip() for part in message.splitlines() if part.strip()]
-        return parts[-1] if re.match(r"\w+Error: ", parts[-1]) else message.partition('  File "')[0]
-    files = {*files, *(name for name in re.findall(r'File "(.+?)"', message) if is_users(Path(name)))}
-    lines = {line.strip() for file in files for line in linecache.getlines(file)}
-    for line in sorted(lines, key=len, reverse=True):
-        # A line of a long message is no code.
-        message = (
-            message.replace(line, "...") if len(line) > _SHORTEST_QUOTE and re.search(r"[=(\[]", line) else message
-        )
-    return message
+def _raised_by_us(error: BaseException) -> bool:
+    """Whether it comes from a raise statement of ours. Any other line of ours may have called compiled code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return bool(frames) and _is_ours(Path(frames[-1].filename)) and (frames[-1].line or "").startswith("raise ")
+
+
+def is_our_refusal(error: BaseException) -> bool:
+    """Whether it is an InputError in our own words. The class is public, so the user's code may raise it too."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return isinstance(error, InputError) and not (frames and is_users(Path(frames[-1].filename)))
+
+
+def _cause(error: BaseException) -> str:
+    """Return an exception's type, message and notes. Whatever text might hold a secret is quoted."""
+    notes = getattr(error, "__notes__", [])
+    message = str(error).strip()
+    # TorchScript prints a long traceback, and the cause on the last line.
+    if "<--- HERE" in message and re.match(r"[\w.]+Error: ", last_line := message.splitlines()[-1]):
+        message = last_line
+    message = " ".join([message, *(str(note) for note in notes if not isinstance(note, Advice))]).strip()
+    is_safe = is_safe_message(message) or _raised_by_us(error)
+    message = " ".join(message.split())[:_LONGEST_CAUSE].rstrip(".: ")
+    cause = type(error).__name__
+    if message:
+        cause += f": {message if is_safe else quoted(message)}"
+    return ". ".join([cause, *(note.rstrip(".") for note in notes if isinstance(note, Advice))])
 
 
 def describe(error: BaseException) -> str:
-    """The cause on one line, after the last line of the user's code that led to it. Records drop that line's text."""
+    """Return the cause on one line, after the last line of the user's code that led to it.
+
+    Records keep the file, the line's number and the type. They drop the line's text and any quotation.
+    """
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(Path(frame.filename))]
-    message = _without_source(str(error), {frame.filename for frame in own})
-    message = f"{type(error).__name__}: {message}"
-    # Cut between words, since half of a secret would not be recognised.
-    cause = textwrap.shorten(message, _LONGEST_CAUSE, placeholder="", break_on_hyphens=False).rstrip(".: ")
-    cause = ". ".join([cause, *(note.rstrip(".") for note in getattr(error, "__notes__", []))])
     if not own:
-        return f"{cause}."
+        return f"{_cause(error)}."
     # A notebook's cell is no file, so its line cannot be read.
     line = f", `{own[-1].line.replace('`', '')}`" if own[-1].line else ""
-    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}{line}: {cause}."
+    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}{line}: {_cause(error)}."
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -90,10 +104,8 @@ def blaming(what: str, advice: str | Callable[[], str] = "", *, as_unsupported: 
     """Turn an exception into an error about `what`. A NotImplementedError means that a setting is not supported."""
     try:
         yield
-    except InputError:
-        raise
     except (Exception, SystemExit) as error:
-        if is_out_of_memory(error):
+        if is_our_refusal(error) or is_out_of_memory(error):
             raise
         kind = UnsupportedError if as_unsupported or isinstance(error, NotImplementedError) else InputError
         advice = "" if isinstance(error, _MISTAKES_IN_CODE) else advice

@@ -26,7 +26,7 @@ from framecost.bench.records.measurements import (
     Supplied,
     VideoCost,
 )
-from framecost.bench.records.privacy import source_line_in, without_private
+from framecost.bench.records.privacy import messages_with_quotations, without_private
 from framecost.bench.records.profiles import Advised, Profiled
 from framecost.bench.records.streams import Sustained
 
@@ -126,8 +126,8 @@ class Record(
     # None once the record is finished.
     finished_stages: list[str] | None = None
 
-    # The user's code at which it failed, for the terminal.
-    source_line: str | None = Field(default=None, exclude=True)
+    # For the terminal: its messages with the source and the exceptions' text that are not stored.
+    full_messages: list[str] = Field(default=[], exclude=True)
     # Set for a report, and never stored.
     column: str = Field(default="", exclude=True)
     folder: str = Field(default="", exclude=True)
@@ -142,9 +142,10 @@ class Record(
         return record.but(uncounted=unseen) if unseen else record
 
     def shareable(self) -> "Record":
-        """A copy as it is stored: without local paths, secrets, lines of source, and figures that would be wrong."""
-        fields = without_private(self.withheld().model_dump(exclude=set(Record.model_computed_fields)))
-        return Record.model_validate(fields | {"source_line": source_line_in(self.error or "") or self.source_line})
+        """A copy as it is stored: without what is private, and without figures that would be wrong."""
+        fields = self.withheld().model_dump(exclude=set(Record.model_computed_fields))
+        full_messages = [*self.full_messages, *messages_with_quotations(fields)]
+        return Record.model_validate(without_private(fields) | {"full_messages": full_messages})
 
     def without(self, kind: type[Measurement]) -> "Record":
         """A copy without the figures of one kind of measurement."""

@@ -15,9 +15,9 @@ from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import keep_telemetry_off, memory_limit_mb
 from framecost.bench.host.memory import limit_memory, volunteer_for_the_oom_killer
 from framecost.bench.host.system import voluntary_switches
-from framecost.bench.host.user_code import describe, is_out_of_memory
+from framecost.bench.host.user_code import describe, is_our_refusal, is_out_of_memory
 from framecost.bench.workers.terms import CaseFailure, Limits
-from framecost.errors import InputError, UnknownOptionError, UnsupportedError
+from framecost.errors import UnknownOptionError, UnsupportedError
 
 _SCHEDULER = Path("/proc/thread-self/schedstat")
 # The seconds for which this process has been stopped, and how often. Its parent adds to both before it goes on.
@@ -55,7 +55,7 @@ def serve(
 
 
 def _failure(error: BaseException) -> CaseFailure:
-    if isinstance(error, InputError):
+    if is_our_refusal(error):
         return CaseFailure(
             "unsupported" if isinstance(error, UnsupportedError) else "error",
             str(error),

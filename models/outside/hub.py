@@ -15,7 +15,7 @@ from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from framecost.errors import InputError, UnsupportedError
+from framecost.errors import InputError, UnsupportedError, quoted
 from framecost.models.entry import Count, Entry
 from framecost.models.layouts import Size
 from framecost.models.outside.video_language import PROMPT, VideoLanguage, processor_for
@@ -68,7 +68,8 @@ def _model(kind: str, config: Any, source: str | None = None) -> Any:
             source, config=config, trust_remote_code=False, **settings
         )
     except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot get the weights of hf:{source}. {str(error).partition(chr(10))[0]}") from None
+        cause = quoted(str(error).partition("\n")[0])
+        raise InputError(f"Cannot get the weights of hf:{source}: {cause}.") from None
     reshaped = (each if isinstance(each, str) else each[0] for each in loaded["mismatched_keys"])
     if left_random := sorted({*loaded["missing_keys"], *reshaped}):
         raise UnsupportedError(
@@ -192,9 +193,9 @@ def transformers_entry(name: str, weights: str | None = None) -> Entry:
     try:
         config = transformers.AutoConfig.from_pretrained(weights or source_of(name), trust_remote_code=False)
     except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
+        cause = quoted(str(error).partition("\n")[0])
         raise InputError(
-            f"Cannot read a config for hf:{name}. Name a hub model, or a folder with config.json. {cause}"
+            f"Cannot read a config for hf:{name}: {cause}. Name a hub model, or a folder with config.json."
         ) from None
 
     def entry(build: Any, kind: str, **more: Any) -> Entry:

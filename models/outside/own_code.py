@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from framecost.errors import InputError, suggest
+from framecost.errors import Advice, InputError, suggest
 from framecost.models.backbones.catalog import ResNetName, ViTName, image_network, resnet, vit_config
 from framecost.models.entry import SHARED_SETTINGS, Entry
 from framecost.models.layouts import Size, from_layout, to_layout
@@ -33,7 +33,7 @@ def load_object(reference: str) -> Callable[..., Any]:
         _search_first(Path.cwd())
         module = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import_module(source)
     except ModuleNotFoundError as error:
-        error.add_note(_IMPORTABLE)
+        error.add_note(Advice(_IMPORTABLE))
         raise
     finally:
         sys.argv = arguments
@@ -136,7 +136,7 @@ class Inserted(nn.Module):
         try:
             result = self.block(given)
         except Exception as error:
-            error.add_note(f"The block was fed {tuple(given.shape)} ({self.layout}).")
+            error.add_note(Advice(f"The block was fed {tuple(given.shape)} ({self.layout})."))
             raise
         if not isinstance(result, Tensor) or result.shape != given.shape:
             got = tuple(result.shape) if isinstance(result, Tensor) else f"a {type(result).__name__}"

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from framecost.errors import InputError, UnsupportedError
+from framecost.errors import InputError, UnsupportedError, quoted
 from framecost.models.layouts import Size, sides
 from framecost.models.outside.zoos import library
 
@@ -37,10 +37,10 @@ def processor_for(source: str) -> Any:
         with torch.device("cpu"):
             processor = library("transformers").AutoProcessor.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError, TypeError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = quoted(str(error).strip().partition("\n")[0])
         raise InputError(
             f"Cannot load the processor of hf:{source}, which decides its tokens. A folder needs the processor's and "
-            f"the tokenizer's files beside config.json, and no weights. {cause}"
+            f"the tokenizer's files beside config.json, and no weights. transformers says: {cause}"
         ) from None
     if getattr(processor, "video_processor", None) is None:
         raise InputError(

@@ -34,6 +34,22 @@ class Failed(Exception):
         self.problems, self.status = problems, status
 
 
+class Advice(str):
+    """A note of ours on someone else's exception. Records store it, unlike the exception's other notes."""
+
+
+# A quotation with the colon that introduces it.
+QUOTED = re.compile(r": «[^»]*»")
+
+
+def quoted(text: str) -> str:
+    """Quote text that other code wrote, to stand after a colon in a message.
+
+    Such text may hold any secret, so the terminal shows a quotation and records leave it out.
+    """
+    return "«{}»".format(" ".join(text.replace("»", '"').split()))
+
+
 def did_you_mean(name: str, known: Iterable[str], likeness: float = 0.5) -> str:
     """A sentence offering the known names nearest to a mistyped one, or nothing if none is near."""
     scores = {each: SequenceMatcher(None, each.lower(), name.lower()).ratio() for each in known}

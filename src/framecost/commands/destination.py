@@ -14,7 +14,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 from framecost.bench.records.privacy import short_command, short_value
 from framecost.commands import flags
 from framecost.commands.process import Stopped
-from framecost.commands.terminal import last_problems, print_json, progress_bar, say, screenful, show, warn
+from framecost.commands.terminal import (
+    last_problems,
+    print_json,
+    progress_bar,
+    say,
+    say_full_messages,
+    screenful,
+    show,
+    warn,
+)
 from framecost.errors import Failed
 
 if TYPE_CHECKING:
@@ -166,7 +175,8 @@ class Destination:
 
         records = join(folders)
         if printer and not target:
-            return printer(records)
+            printer(records)
+            return say_full_messages(records)
         report = report_of(records, view)
         try:
             written = target and write_report(report.document, target, self.figures, self.format, changed=changed)
@@ -175,8 +185,7 @@ class Destination:
             printer(records) if printer else self._print(records, report)
         for problem in (*last_problems(report), *(written.warnings if written else ())):
             warn(problem)
-        for line in dict.fromkeys(record.source_line for record in records if record.source_line):
-            say(line)
+        say_full_messages(records)
         if written:
             say(
                 f"Report: {written.report}"

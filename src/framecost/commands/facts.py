@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from framecost.bench.records.secrets import hidden_in_options, secrets_in_environment
 from framecost.commands import flags
 from framecost.commands.destination import (
     Destination,
@@ -145,9 +146,12 @@ def _deliver(
     problems = [f"{case.model}: {text}" for case, r in found.items() for text in filter(None, [r.error, *r.notes])]
 
     def printer(stored: Sequence["Record"]) -> None:
-        # Models are named as they were typed, since nothing that is printed here is stored.
+        # Paths are printed as they were typed. Secrets are hidden, because output ends up in logs.
         records = [
-            record.but(**dict(case), baseline_label=suite.labels.of_model.get(record.baseline or ""))
+            record.but(
+                **hidden_in_options(dict(case), secrets_in_environment()),
+                baseline_label=suite.labels.of_model.get(record.baseline or ""),
+            )
             for case, record in zip(found, stored, strict=True)
         ]
         if not destination.as_json:

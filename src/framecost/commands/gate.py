@@ -15,7 +15,7 @@ from framecost.commands.destination import (
     describe_run,
 )
 from framecost.commands.flags import SEVERAL, SuiteFlags
-from framecost.commands.terminal import print_json, progress_bar, say, show, warn
+from framecost.commands.terminal import print_json, progress_bar, say, say_full_messages, show, warn
 from framecost.errors import Failed
 
 if TYPE_CHECKING:
@@ -111,8 +111,7 @@ def _present(records: Sequence["Record"], journal: "Journal", as_json: bool) -> 
         [record for record in records if record.gate and record.gate.verdict in ("inconclusive", "new")]
     ):
         warn(remark)
-    for line in dict.fromkeys(record.source_line for record in records if record.source_line):
-        say(line)
+    say_full_messages(records)
     if journal.folder:
         journal.retire(journal.records)
         journal.add(records)

@@ -18,7 +18,7 @@ from framecost.commands.destination import (
 from framecost.commands.flags import SuiteFlags
 from framecost.commands.planning import sweep_of
 from framecost.commands.process import Stopped
-from framecost.commands.terminal import print_json, print_table, progress_bar, say, warn
+from framecost.commands.terminal import print_json, print_table, progress_bar, say, say_full_messages, warn
 from framecost.errors import Failed, InputError
 
 if TYPE_CHECKING:
@@ -95,6 +95,7 @@ def _list_cases(suite: "Suite", run: "Run", as_json: bool) -> None:
         print_json(dry_run_json(rows))
     else:
         print_table(dry_run_table(rows, suite.labels.of_model))
+    say_full_messages(record for record, _ in rows)
 
 
 def _sweep(suite: "Suite", run: "Run", said: "Annotations", export: Path | None, destination: Destination) -> None:

@@ -7,10 +7,10 @@ import shutil
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -18,6 +18,9 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 from rich.table import Table as RichTable
 
 from framecost.reports.formats.document import Problems, Report, Table, unfolded
+
+if TYPE_CHECKING:
+    from framecost.bench.records.record import Record
 
 _UNLIMITED_COLUMNS = 10_000
 _QUIET_S = 30
@@ -47,6 +50,12 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+
+
+def say_full_messages(records: Iterable["Record"]) -> None:
+    """Show the parts of the records' messages that are not stored."""
+    for message in dict.fromkeys(message for record in records for message in record.full_messages):
+        say(f"In full: {message}")
 
 
 def print_json(value: Any) -> None:

@@ -82,7 +82,8 @@ def test_each_fault_becomes_a_row_and_the_sweep_goes_on(cli):
     assert done.status == 1
     statuses = ["error", "error", "error", "timeout", "out-of-memory", "unsupported", "ok"]
     assert [rows[name]["status"] for name in names] == statuses
-    causes = ["KeyError: 'missing'", "SIGSEGV", "status 7", "--timeout", "--max-memory", "no such width"]
+    causes = ["KeyError", "SIGSEGV", "status 7", "--timeout", "--max-memory", "NotImplementedError"]
+    assert "'missing'" in done.err and "no such width" in done.err
     assert [cause for name, cause in zip(names, causes, strict=False) if cause not in rows[name]["error"]] == []
     fine = rows["fine"]
     assert fine["macs"] == fine["fvcore_macs"] == 6 * 8 * 64

@@ -1,0 +1,120 @@
+"""Replace the secrets in options and commands with marks. docs/results-format.md states the rule.
+
+A secret is the value of a credential's name, a token of a well-known form, or the credentials in a URL.
+"""
+
+import hashlib
+import json
+import os
+import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+_MARK = re.compile(r"hidden-[0-9a-f]{4}")
+
+# Names are compared as lower-case words that are joined by underscores.
+_PASSWORDS = r"\w*passwords?|passwd|pwd|passphrase|\w*secrets?|credentials?|authorization|cookies?|bearer"
+_ISSUERS = r"api|access|auth|refresh|session|secret|private|license|hf|huggingface|hub|github|gitlab|wandb|openai"
+_CREDENTIAL_NAME = re.compile(rf"(.*_)?({_PASSWORDS}|({_ISSUERS})_?(key|token)s?)(_.*)?|(.*_)?auth")
+# These names also belong to parts of models, as in cls_token and feature_key, so their value decides.
+_AMBIGUOUS_NAME = re.compile(r"(.*_)?(token|key|pw|pass)")
+_GENERATED_VALUE = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{12,}")
+_SWITCH_OR_SMALL_NUMBER = re.compile(r"true|false|none|null|\d{0,3}", re.IGNORECASE)
+
+_KNOWN_FORMS = re.compile(
+    r"(?<![\w-])(?:hf_[A-Za-z0-9]{20,}|(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[abprs]-|AIza)[\w-]{20,}|"
+    r"A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w.-]+)|(?<=\bBearer )[\w.~+/=-]{8,}|"
+    r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
+)
+_USER_OF_URL = re.compile(r"(?<=://)([^/\s:]+:(?!\d+/)\S+|[^/\s]+)@")
+_PATH_OF_WEBHOOK = re.compile(r"""(\w://(hooks?\.[^/\s]+|[^\s?]*?/webhook\w*)/)([^\s'"`]*[^\s'"`.,:)])""")
+_QUERY_OF_URL = re.compile(r"""(\w://[^\s?#'"`]*[?#])([^\s'"`]*[^\s'"`.,:)])""")
+# NAME=VALUE, "NAME": VALUE or --NAME VALUE. The value is only looked at, since it may hold the next name.
+_NAME_AND_VALUE = re.compile(
+    r"""(?<![\w-])(--)?(?P<name>[A-Za-z][\w-]*)(\s*=\s*|["']:\s*|(?(1) |(?!)))"""
+    r"""(?=(?P<value>"[^"]*"|'[^']*'|[^\s,;'"`)\]}]*[^\s,;'"`)\]}.:]))"""
+)
+
+
+def mark(secret: str) -> str:
+    """Return the text that stands for a secret. Its four digits tell rows apart, and are too few to reveal it."""
+    if _MARK.fullmatch(secret):
+        return secret
+    return f"hidden-{hashlib.sha256(secret.encode(errors='replace')).hexdigest()[:4]}"
+
+
+@lru_cache(maxsize=1024)
+def _snake_case(name: str) -> str:
+    return "_".join(re.findall(r"[A-Z]+(?![a-z])\d*|[A-Za-z][a-z\d]*", name)).lower()
+
+
+def _names_a_credential(name: str) -> bool:
+    return bool(_CREDENTIAL_NAME.fullmatch(_snake_case(name)))
+
+
+def is_secret(name: str, value: Any) -> bool:
+    """Whether the value of an option or an environment variable with this name is a secret."""
+    if not isinstance(value, str | int) or _SWITCH_OR_SMALL_NUMBER.fullmatch(str(value)):
+        return False
+    if _AMBIGUOUS_NAME.fullmatch(_snake_case(name)) and _GENERATED_VALUE.search(str(value)):
+        return True
+    return _names_a_credential(name)
+
+
+def secrets_in_environment() -> set[str]:
+    """Return the secrets among the environment's variables, which an option under any name may repeat."""
+    # The shell keeps the working folder in PWD.
+    return {value for name, value in os.environ.items() if name != "PWD" and is_secret(name, value)}
+
+
+def hidden_in_text(text: str) -> str:
+    """Return a text without well-known tokens, the credentials of URLs, and the values of credentials' names."""
+    text = _USER_OF_URL.sub("", text)
+    text = _QUERY_OF_URL.sub(lambda found: found[1] + mark(found[2]), text)
+    text = _PATH_OF_WEBHOOK.sub(lambda found: found[1] + mark(found[3]), text)
+    text = _KNOWN_FORMS.sub(lambda found: mark(found[0]), text)
+    for found in reversed(list(_NAME_AND_VALUE.finditer(text))):
+        value = found["value"].strip("'\"")
+        # Our own advice writes --set NAME=VALUE.
+        if is_secret(found["name"], value) and value != "VALUE":
+            text = text[: found.end()] + text[found.end() :].replace(value, mark(value), 1)
+    return text
+
+
+def hidden_in_options(value: Any, known: set[str], name: str = "") -> Any:
+    """Return options, however nested, without their secrets. Each secret is added to the `known` ones."""
+    if isinstance(value, dict):
+        outer_name = name if _names_a_credential(name) else ""
+        return {key: hidden_in_options(item, known, outer_name or str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [hidden_in_options(item, known, name) for item in value]
+    if is_secret(name, value) or (isinstance(value, str) and value in known):
+        known.add(str(value))
+        return mark(str(value))
+    return hidden_in_text(value) if isinstance(value, str) else value
+
+
+def _hidden_in_setting(setting: str) -> str:
+    """Return the NAME=A,B,... of --set without its secrets."""
+    name, equals, text = setting.partition("=")
+    if is_secret(name, whole := text.strip('"')):
+        return f"{name}={mark(whole)}"
+    with suppress(ValueError):
+        values = json.loads(f"[{text}]")
+        hidden = hidden_in_options(values, secrets_in_environment(), name)
+        return setting if hidden == values else f"{name}={json.dumps(hidden, ensure_ascii=False)[1:-1]}"
+    values = hidden_in_options(hidden_in_text(text).split(","), secrets_in_environment(), name)
+    return name + equals + ",".join(values)
+
+
+def hidden_in_word(word: str, word_before: str) -> str:
+    """Return one word of a command without its secrets."""
+    if word_before == "--set":
+        return _hidden_in_setting(word)
+    if word.startswith("--set="):
+        return "--set=" + _hidden_in_setting(word.removeprefix("--set="))
+    # A pytest command has the flags of the user's own plugins too.
+    if re.fullmatch(r"--[\w-]+", word_before) and is_secret(word_before, word) and not word.startswith("--"):
+        return mark(word)
+    return hidden_in_text(word)
