@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shutil
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -26,15 +27,32 @@ def digest_of(content: Content) -> str:
         return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()[:16]
 
 
+def _copy_permissions(source: Path, copy: Path) -> None:
+    status = source.stat()
+    # Only root may give a file away, and some file systems have neither owners nor modes. Windows has no chown.
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.chown(copy, -1, status.st_gid)
+            os.chown(copy, status.st_uid, -1)
+    with suppress(OSError):
+        shutil.copymode(source, copy)
+
+
 def replace_file(path: Path, content: Content) -> None:
-    """Write a file so that it appears whole or not at all, and any earlier contents stay until then."""
-    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    """Write a file so that it appears whole or not at all, and any earlier contents stay until then.
+
+    An existing file keeps its permissions. If the path is a link, the link stays and its target is replaced.
+    """
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with _opened(content) as source, draft.open("xb") as file:
+            if target.exists():
+                _copy_permissions(target, draft)
             shutil.copyfileobj(source, file)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        draft.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
@@ -93,6 +111,8 @@ class OwnFiles:
         if name != wanted:
             self.kept.append(f"{self.folder / wanted} is yours or was edited, so it stays. The new one is {name}.")
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if self._ledger.is_symlink():
+            self._write_ledger()
         # Listed first, so that it is known after a kill.
         append_to_file(self._ledger, f"{digest} {name}\n".encode())
         replace_file(self.folder / name, content)
@@ -107,5 +127,11 @@ class OwnFiles:
                 (self.folder / name).unlink()
                 self._written.remove(entry)
         if self._ledger.exists():
-            entries = sorted(self._written, key=lambda entry: entry[::-1])
-            replace_file(self._ledger, "".join(f"{digest} {name}\n" for digest, name in entries).encode())
+            self._write_ledger()
+
+    def _write_ledger(self) -> None:
+        # A link may have come with someone else's results, and may point at any file of the user's.
+        if self._ledger.is_symlink():
+            self._ledger.unlink()
+        entries = sorted(self._written, key=lambda entry: entry[::-1])
+        replace_file(self._ledger, "".join(f"{digest} {name}\n" for digest, name in entries).encode())

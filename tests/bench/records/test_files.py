@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from framecost.bench.records.files import LEDGER, OwnFiles
+from framecost.bench.records.files import LEDGER, OwnFiles, replace_file
 
 STEPS = st.lists(st.tuples(st.sampled_from(["write", "remove", "edit"]), st.sampled_from(["a.md", "a.2.md", "t/b.md"])))
 
@@ -53,3 +53,25 @@ def test_a_ledger_cannot_reach_outside_its_folder_nor_a_link_be_followed(tmp_pat
     (inside / "a.md").symlink_to(tmp_path / "a.md")
     OwnFiles(inside).remove(["../a.md"])
     assert (OwnFiles(inside).write("a.md", b"new"), (tmp_path / "a.md").read_text()) == ("a.2.md", "outside")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664])
+def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path, mode):
+    target = tmp_path / "elsewhere/results.jsonl"
+    target.parent.mkdir()
+    target.write_bytes(b"old")
+    target.chmod(mode)
+    link = tmp_path / "results.jsonl"
+    link.symlink_to("elsewhere/results.jsonl")
+    replace_file(link, b"new")
+    assert (link.is_symlink(), target.read_bytes(), target.stat().st_mode & 0o777) == (True, b"new", mode)
+    assert list(target.parent.iterdir()) == [target]
+
+
+@pytest.mark.parametrize("name", ["report.md", LEDGER])
+def test_its_own_files_are_never_written_through_a_link(tmp_path, name):
+    notes = tmp_path / "notes.txt"
+    notes.write_bytes(b"mine")
+    (tmp_path / name).symlink_to(notes)
+    written = OwnFiles(tmp_path).write("report.md", b"new")
+    assert (notes.read_bytes(), OwnFiles(tmp_path).matching("report.md")) == (b"mine", [written])
