@@ -11,7 +11,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.stats import binom
 
 from framecost.bench.evaluation.class_map import ClassMap, Origin
-from framecost.bench.evaluation.dataset import Dataset
+from framecost.bench.evaluation.dataset import Dataset, plain_name
 from framecost.errors import InputError, suggest
 
 Label = str | int
@@ -41,11 +41,6 @@ class Unmatched(Exception):
     """The accuracy must be withheld. The message says why, and what to give."""
 
 
-def _plain(name: Label) -> str:
-    """A name without what folders and lists spell differently: case, spaces, underscores and brackets."""
-    return "".join(letter for letter in str(name).casefold() if letter.isalnum())
-
-
 def _unbracketed(name: str) -> str:
     """Drop square brackets. Something-Something's templates are numbered as they sort without them."""
     return name.replace("[", "").replace("]", "")
@@ -70,12 +65,12 @@ def by_names_from(source: str) -> str:
 def _by_name(labels: set[Label], classes: ClassMap) -> Matching:
     places: dict[str, list[int]] = {}
     for at, name in enumerate(classes.names):
-        for key in {name, _plain(name)}:
+        for key in {name, plain_name(name)}:
             places.setdefault(key, []).append(at)
     outputs = {}
     for label in sorted(labels):
         exact = [at for at in places.get(str(label), ()) if classes.names[at] == str(label)]
-        if len(found := exact or places.get(_plain(label), [])) != 1:
+        if len(found := exact or places.get(plain_name(label), [])) != 1:
             problem = "several classes" if found else "no class"
             advice = f"{suggest(str(label), classes.names)} {_GIVE_A_MAP}"
             raise InputError(f"{classes.source} has {problem} named {label!r}. {advice}")
@@ -84,7 +79,7 @@ def _by_name(labels: set[Label], classes: ClassMap) -> Matching:
 
 
 def _covers(classes: ClassMap, labels: set[Label]) -> bool:
-    return set(map(_plain, labels)) <= set(map(_plain, classes.names))
+    return set(map(plain_name, labels)) <= set(map(plain_name, classes.names))
 
 
 def _by_folders(dataset: Dataset, maps: Sequence[ClassMap]) -> Matching | None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -111,6 +112,25 @@ def _counts_frames(entry: Entry, video: Path) -> bool:
     return True
 
 
+def plain_name(name: str | int) -> str:
+    """Return a class's name without what folders and lists spell differently: case, spaces and punctuation."""
+    return "".join(letter for letter in str(name).casefold() if letter.isalnum())
+
+
+def _with_one_spelling(entries: list[Entry], class_folders: set[str]) -> tuple[list[Entry], list[str]]:
+    """Spell each class as its folder does, or else as most entries do. Also returns a note on what was respelled."""
+    uses = Counter(entry.label for entry in entries if isinstance(entry.label, str))
+    usual: dict[str, str] = {}
+    for label in sorted(uses, key=lambda label: (label not in class_folders, -uses[label], label)):
+        usual.setdefault(plain_name(label), label)
+    # Labels such as + and - have no letters to compare, and two folders are two classes however alike their names.
+    spellings = {label: usual[plain_name(label)] for label in uses if plain_name(label) and label not in class_folders}
+    changes = [f"{label} as {spelling}" for label, spelling in spellings.items() if label != spelling]
+    notes = [f"Some labels are read in their usual spelling, such as {changes[0]}."] if changes else []
+    respelled = [e._replace(label=spellings.get(e.label, e.label)) if isinstance(e.label, str) else e for e in entries]
+    return respelled, notes
+
+
 def _by_list(folder: Path, names: list[str], file: Path) -> Dataset:
     known: dict[str, list[str]] = {}
     for name in names:
@@ -125,6 +145,8 @@ def _by_list(folder: Path, names: list[str], file: Path) -> Dataset:
         return last in last_names or _SUFFIX.sub("", last) in last_names
 
     entries, notes = read_list(file, is_known)
+    entries, respelled = _with_one_spelling(entries, _class_folders(folder, names))
+    notes += respelled
     is_labelled = any(entry.label is not None for entry in entries)
     located = [(each, _located(each, known, each.label)) for each in entries]
     if not is_labelled:

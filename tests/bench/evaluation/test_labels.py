@@ -215,3 +215,20 @@ def test_the_interval_is_wilsons(hits, misses):
 def test_a_shuffle_keeps_the_frames_and_is_neither_order(name, frames):
     order = shuffle_for(name, frames).tolist()
     assert sorted(order) == list(range(frames)) not in (order, order[::-1])
+
+
+@pytest.mark.parametrize(
+    ("files", "labels", "read"),
+    [
+        (["a", "b", "c", "d"], ["JUMP", "jump", "jump", "sit"], ["jump", "jump", "jump", "sit"]),
+        (["a", "b", "c"], ["high jump", "High_Jump", "high jump"], ["high jump"] * 3),
+        (["Jump/a", "Jump/b", "Jump/c"], ["jump", "jump", "Jump"], ["Jump"] * 3),
+        (["a", "b"], ["<", ">"], ["<", ">"]),
+        (["C/a", "C+/b"], ["C", "C+"], ["C", "C+"]),
+    ],
+)
+def test_the_spellings_of_a_label_are_one_class(tmp_path, files, labels, read):
+    files = [f"{name}.mp4" for name in files]
+    write({tmp_path / "list.csv": "\n".join(map(",".join, zip(files, labels, strict=True)))})
+    dataset = read_dataset(folder_of(tmp_path, files), tmp_path / "list.csv")
+    assert ([video.label for video in dataset.videos], dataset.classes) == (read, sorted(set(read)))
