@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from framecost.errors import InputError, did_you_mean, in_keywords
+from framecost.home import expand_home
 from framecost.models.claims import Claim, Growth
 from framecost.models.entry import SHARED_SETTINGS, Entry, Publication
 from framecost.models.outside import zoos
@@ -149,7 +150,7 @@ def _instead_of(name: str) -> str:
     module, _, factory = name.rpartition(".")
     if name.endswith(".py") or Path(f"{module}.py").is_file():
         file, named = (name, []) if name.endswith(".py") else (f"{module}.py", [factory])
-        if found := [each for each in factories_in(Path(file).expanduser()) if each in named or not named]:
+        if found := [each for each in factories_in(expand_home(file)) if each in named or not named]:
             return f"Name a factory in it: {' or '.join(f'{file}:{each}' for each in found[:4])}."
     if name.lower().endswith((".py", ".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".xml")):
         return "Name a function that returns it, as FILE.py:NAME, or an ONNX file. --weights loads a checkpoint."

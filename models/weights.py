@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.errors import InputError
+from framecost.home import expand_home
 
 _DEEPEST, _MOST_UNKNOWN, _LAST_SAFE_PROTOCOL = 4, 50, 3
 _SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -136,7 +137,7 @@ def _read_file(path: Path) -> Any:
 
 def read_checkpoint(file: str) -> Any:
     with torch.device("cpu"):
-        first, *others = map(_read_file, files_of(Path(file).expanduser()))
+        first, *others = map(_read_file, files_of(expand_home(file)))
     return {key: value for shard in (first, *others) for key, value in shard.items()} if others else first
 
 

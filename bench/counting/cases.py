@@ -3,7 +3,6 @@
 import itertools
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from framecost.bench.workload.build import Workload, build, build_shapes, expect
 from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.holdings import frozen_graphs, has_own_kernels, identity_of
 from framecost.errors import InputError, UnsupportedError
+from framecost.home import expand_home
 from framecost.models.layouts import FIVE_AXES, FOLDED
 from framecost.models.modes import Stream, steps_with_state
 from framecost.models.outside.video_language import VideoLanguage
@@ -201,7 +201,7 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
     """Count a case for its record. `by` adds the breakdown by "module" or by "operator"."""
     if lookup(case.model).is_graph:
         runtime_of(case).require(case)
-        workload, file = build_shapes(case), Path(case.model).expanduser()
+        workload, file = build_shapes(case), expand_home(case.model)
         counts = count_graph(file, _shapes(workload.plain))
         held_mb = (file.stat().st_size + workload.held_bytes()) / 1e6
         _require_its_layout(case, workload)

@@ -27,6 +27,7 @@ from framecost.bench.records.statistics import of_logs, timing_of, typical_memor
 from framecost.bench.timing.rare_costs import mean_with_rare_costs
 from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError
+from framecost.home import expand_home
 
 _NO_OWN_CODE = "It imports no file of this repository, so both sides ran the same code."
 
@@ -74,7 +75,7 @@ class Comparison:
         if not isinstance(value, str) or not value.startswith(("/", "~/", "../")):
             return value
         file, colon, name = value.partition(":")
-        path = (self.folder / Path(file).expanduser()).resolve()
+        path = (self.folder / expand_home(file)).resolve()
         if path.is_relative_to(self.root):
             path = Path(os.path.relpath(path, self.folder))
         return f"{path}{colon}{name}"
@@ -82,7 +83,7 @@ class Comparison:
     def _in_working_tree(self, weights: str) -> str:
         """Point `--weights` at the working tree's file. Both sides load that one, as git seldom holds a checkpoint."""
         for start in (0, *(at + 1 for at, letter in enumerate(weights) if letter == "=")):
-            if (file := self.folder / Path(weights[start:]).expanduser()).exists() and weights[start:]:
+            if (file := self.folder / expand_home(weights[start:])).exists() and weights[start:]:
                 return f"{self._portable(weights[:start])}{file}"
         return weights
 

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field
 from framecost.bench.planning.reading import from_file, from_options, read_toml, settings_in, validated
 from framecost.bench.planning.suite import Amount, Several, Suite
 from framecost.errors import InputError
+from framecost.home import expand_home
 
 SECONDS_PER_CASE = 120
 
@@ -91,7 +92,7 @@ class SettingsFiles:
             suite = from_file(within(Path(os.path.abspath(folder / path))), path)  # noqa: PTH100
             settings = settings.overlaid_with(suite)
         settings = settings.overlaid_with(options)
-        python = options.base_python or (project.base_python and home / project.base_python.expanduser())
+        python = options.base_python or (project.base_python and home / expand_home(project.base_python))
         changes = {"base_python": python, "exact_only": settings.exact_only or settings.counts_only}
         return settings.model_copy(update=changes), folder
 

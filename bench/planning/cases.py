@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from framecost.axes import AXES
@@ -13,6 +12,7 @@ from framecost.bench.host.machine import default_threads
 from framecost.bench.planning.option_values import value_for
 from framecost.bench.records.case import PATCH_SIDE, PRETRAINED, Case, Size
 from framecost.errors import InputError, missing_extra, suggest
+from framecost.home import expand_home
 from framecost.models.backbones.catalog import family
 from framecost.models.entry import SHARED_SETTINGS, Entry
 from framecost.models.layouts import layout_named
@@ -69,7 +69,7 @@ def _weights(entries: Sequence[Entry], texts: Sequence[str]) -> dict[str, str]:
         # Training tools put = into file names, as in epoch=9.ckpt.
         name = next((name for name in names if text.startswith(f"{name}=")), "")
         file = text.removeprefix(f"{name}=") if name else text
-        if file != PRETRAINED and not Path(file).expanduser().exists():
+        if file != PRETRAINED and not expand_home(file).exists():
             model = "" if name else text.rpartition("=")[0]
             advice = (
                 f"If {model!r} is a model, it is none of these. {suggest(model, names)}"

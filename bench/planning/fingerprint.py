@@ -15,6 +15,7 @@ from framecost.bench.planning.digests import digest_of_files, digest_of_parts
 from framecost.bench.planning.sources import files_of_modules, weight_files
 from framecost.bench.records.case import PRETRAINED, Case
 from framecost.bench.video.folders import files_of
+from framecost.home import expand_home
 from framecost.models.registry import lookup
 
 # The variables that change the speed or the kernels of torch and its libraries.
@@ -38,7 +39,7 @@ def _plugin_code(package: str) -> str:
 
 def _pretrained_digest(name: str) -> str:
     """Of a local folder's files, or the hub's commit, which names the folder of its copy."""
-    if (folder := Path(name).expanduser()).is_dir():
+    if (folder := expand_home(name)).is_dir():
         return digest_of_files(folder.iterdir())
     config = import_module("huggingface_hub").try_to_load_from_cache(name, "config.json")
     return Path(config).parent.name if isinstance(config, str) else ""

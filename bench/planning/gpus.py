@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, ValidationError
 from framecost.bench.planning.reading import bad_value, read_toml
 from framecost.bench.records.case import Strict
 from framecost.errors import InputError, suggest
+from framecost.home import expand_home
 
 _OURS = Path(__file__).with_name("gpus.toml")
 _MOST_GPUS = 100
@@ -25,9 +26,9 @@ class Gpu(Strict):
     name: str
     memory_mib: Annotated[float, Field(ge=1024, le=10**7)]
     gb_per_s: Annotated[float, Field(ge=10, le=10**6)]
-    float32_tflops: Annotated[float, Field(gt=0, le=1000)]
-    tf32_tflops: Annotated[float, Field(gt=0, le=10**5)] | None = None
-    half_tflops: Annotated[float, Field(gt=0, le=10**5)]
+    float32_tflops: Annotated[float, Field(ge=0.01, le=1000)]
+    tf32_tflops: Annotated[float, Field(ge=0.01, le=10**5)] | None = None
+    half_tflops: Annotated[float, Field(ge=0.01, le=10**5)]
     watts: Annotated[float, Field(ge=5, le=10**4)]
     # Measured time over the time that the data sheet gives. Only a GPU with measurements has one.
     time_factor: Annotated[float, Field(ge=0.1, le=10)] | None = None
@@ -70,7 +71,7 @@ def _plain(name: str) -> str:
 
 def _named(name: str) -> list[Gpu]:
     if name.lower().endswith(".toml"):
-        return _read(Path(name).expanduser())
+        return _read(expand_home(name))
     ours, wanted = _read(_OURS), _plain(name)
     if wanted == "all":
         return ours

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from framecost.bench.planning.option_values import spelled
 from framecost.bench.planning.suite import JOB_KEYS, Node, Suite
-from framecost.errors import InputError, suggest
+from framecost.errors import InputError, refuse_if_empty, suggest
 
 Kind = TypeVar("Kind", bound=Suite)
 _LARGEST_FILE_BYTES = 1_000_000
@@ -70,6 +70,8 @@ def settings_in(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
     keys = {key.replace("-", "_"): value for key, value in table.items()}
     if len(keys) < len(table):
         raise InputError(f"{path} gives a key twice, once with - and once with _. Keep one.")
+    for key, value in table.items():
+        refuse_if_empty(f"{path}: {key}", value)
     if isinstance(keys.get("set"), dict):
         keys["set"] = {name: _spelled_axis(values) for name, values in keys["set"].items()}
     return keys

@@ -16,6 +16,7 @@ from framecost.bench.planning.digests import Stamp, digest_of_files, stamp_of
 from framecost.bench.records.case import Case
 from framecost.bench.records.privacy import short_value
 from framecost.errors import InputError
+from framecost.home import expand_home
 from framecost.models import weights
 from framecost.models.entry import Entry
 from framecost.models.outside.hub import saved_model
@@ -76,7 +77,7 @@ def with_code(entry: Entry, files: set[Path]) -> Entry:
 
 def weight_files(case: Case) -> list[Path]:
     """The local files that hold a case's weights, with those of a saved model beside them."""
-    if not (case.weights and (path := Path(case.weights).expanduser()).exists()):
+    if not (case.weights and (path := expand_home(case.weights)).exists()):
         return []
     saved = saved_model(case.model, case.weights)
     return [*weights.files_of(path), *(Path(saved).iterdir() if saved else ())]

@@ -8,7 +8,7 @@ from typing import Any
 
 from framecost.bench.records.measurements import Timing
 from framecost.bench.records.record import FORMAT, Record, stored_record
-from framecost.bench.records.store import read_records
+from framecost.bench.records.store import NotFinite, read_records, require_finite
 from framecost.errors import InputError
 
 
@@ -37,9 +37,11 @@ def read_benchmark_json(path: Path, warn: Callable[[str], None]) -> list[Record]
         benchmarks = json.loads(path.read_bytes())["benchmarks"]
         ours = [benchmark for benchmark in benchmarks if "framecost" in benchmark["extra_info"]]
         newer = any(benchmark["extra_info"]["framecost"]["format"] > FORMAT for benchmark in ours)
-        records = [] if newer else records_of(ours, warn)
+        records = [] if newer else list(map(require_finite, records_of(ours, warn)))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name a file that --benchmark-json wrote.") from None
+    except NotFinite as error:
+        raise InputError(f"{path} is damaged: {error}. Write it again.") from None
     except (ValueError, TypeError, KeyError):
         raise InputError(f"{path} is not a whole file from pytest's --benchmark-json. Write it again.") from None
     if newer:

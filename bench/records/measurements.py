@@ -270,4 +270,4 @@ class Estimate(Strict):
     """What a dry run expects of a case. It is never stored."""
 
     estimated_latency_ms: float | None = None
-    estimated_case_s: float = 0
+    estimated_case_s: float | None = None

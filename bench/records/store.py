@@ -1,10 +1,12 @@
 """Reading and writing results.jsonl."""
 
 import json
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -14,6 +16,24 @@ from framecost.errors import InputError
 
 RESULTS = "results.jsonl"
 UNFINISHED = "unfinished.jsonl"
+
+
+class NotFinite(ValueError):
+    """A stored figure is NaN or infinite. framecost never writes one, so the record was changed afterwards."""
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+def require_finite(record: Record) -> Record:
+    """Return a record that was read, unless one of its figures is NaN or infinite. A model's option may be either."""
+    for name, value in record.model_dump(exclude={"options", "default_options", *Record.model_computed_fields}).items():
+        if not _is_finite(value):
+            raise NotFinite(f"{name} must be a finite number or null")
+    return record
 
 
 def require_writable(folder: Path, option: str = "--out") -> None:
@@ -69,7 +89,7 @@ def _parse(line: bytes, where: str, warn: Callable[[str], None]) -> Record | Non
     try:
         fields = json.loads(line)
         if fields["format"] <= FORMAT:
-            return stored_record(fields, where, warn)
+            return require_finite(stored_record(fields, where, warn))
     except (ValueError, TypeError, KeyError) as error:
         warn(f"{where} is damaged and was skipped: {_problem(error)}.")
         return None
@@ -80,4 +100,6 @@ def _problem(error: Exception) -> str:
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    if isinstance(error, NotFinite):
+        return str(error)
     return "it is not valid JSON" if isinstance(error, ValueError) else "it is not a record"

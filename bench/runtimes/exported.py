@@ -33,6 +33,7 @@ from framecost.bench.workload.export import (
 from framecost.bench.workload.footage import Footage
 from framecost.bench.workload.outputs import largest_error
 from framecost.errors import UnsupportedError
+from framecost.home import expand_home
 from framecost.models.modes import Stream
 from framecost.models.registry import lookup
 
@@ -167,7 +168,7 @@ class ExportRuntime(Runtime):
     def file_of(self, case: Case, folder: Path) -> Path:
         if needs_quantising(case):
             return folder / f"{stem_of(case)}.int8-{case.runtime}{self.quantised_suffix}"
-        return Path(case.model).expanduser() if lookup(case.model).is_graph else folder / f"{stem_of(case)}.onnx"
+        return expand_home(case.model) if lookup(case.model).is_graph else folder / f"{stem_of(case)}.onnx"
 
     def _quantise_once(self, case: Case, folder: Path, target: Path, clips: Sequence[Tensor]) -> None:
         # Cases that differ only in their threads are checked side by side.

@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from framecost.errors import InputError, UnsupportedError, quoted
+from framecost.home import expand_home
 from framecost.models.entry import Count, Entry
 from framecost.models.layouts import Size
 from framecost.models.outside.video_language import PROMPT, VideoLanguage, processor_for
@@ -28,7 +29,7 @@ _USUAL_FRAMES, _USUAL_SIDE = 8, 224
 
 def source_of(name: str) -> str:
     """Return the folder of that name if there is one, and otherwise the name, for the hub."""
-    local = Path(name).expanduser()
+    local = expand_home(name)
     return str(local) if local.exists() else name
 
 
@@ -100,7 +101,7 @@ def saved_model(model: str, weights: str | None) -> str | None:
         return None
     if weights == "pretrained":
         return source_of(model.removeprefix("hf:"))
-    path = Path(weights).expanduser()
+    path = expand_home(weights)
     folder = path if path.is_dir() else path.parent
     is_its_own = path == folder or path.name.startswith(("model.safetensors", "model-0", "pytorch_model"))
     return str(folder) if is_its_own and (folder / "config.json").is_file() else None

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.errors import InputError, UnsupportedError
+from framecost.home import expand_home
 from framecost.models.entry import Entry
 from framecost.models.layouts import FIVE_AXES, FOLDED, MOST_COLOURS, Size, sides
 from framecost.models.outside.zoos import library
@@ -113,7 +114,7 @@ def _axes(shape: list[int], layout: str | None) -> str:
 
 
 def onnx_entry(reference: str) -> Entry:
-    path = Path(reference).expanduser()
+    path = expand_home(reference)
     graph = read_graph(path).graph
     tensors = [each.type.tensor_type for each in inputs_of(graph)]
     shapes = [[max(0, axis.dim_value) for axis in each.shape.dim] for each in tensors]

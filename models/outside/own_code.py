@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.errors import Advice, InputError, suggest
+from framecost.home import expand_home
 from framecost.models.backbones.catalog import ResNetName, ViTName, image_network, resnet, vit_config
 from framecost.models.entry import SHARED_SETTINGS, Entry
 from framecost.models.layouts import Size, from_layout, to_layout
@@ -31,7 +32,7 @@ def load_object(reference: str) -> Callable[..., Any]:
     arguments, sys.argv = sys.argv, [source]
     try:
         _search_first(Path.cwd())
-        module = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import_module(source)
+        module = _import_file(expand_home(source)) if source.endswith(".py") else _import_module(source)
     except ModuleNotFoundError as error:
         error.add_note(Advice(_IMPORTABLE))
         raise

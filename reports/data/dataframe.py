@@ -3,14 +3,15 @@
 import os
 import warnings
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import pandas as pd
 from pydantic import ValidationError
 
 from framecost.bench.pytest_run.saved import read_results
 from framecost.bench.records.record import Record
+from framecost.bench.records.store import NotFinite, require_finite
 from framecost.errors import InputError
+from framecost.home import expand_home
 
 # pandas prints the first ten columns of a wide frame.
 _FIRST = ["model", "label", "frames", "size", "params", "macs", "latency_ms", "peak_memory_mb", "status"]
@@ -36,7 +37,7 @@ def load(folder: str | os.PathLike[str]) -> pd.DataFrame:
     """A results folder as a DataFrame: a row for each record, and a column for each field and each option."""
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"framecost.load takes the path of a results folder, and not {folder!r}.")
-    return frame_of(read_results(Path(folder).expanduser(), lambda message: warnings.warn(message, stacklevel=4)))
+    return frame_of(read_results(expand_home(folder), lambda message: warnings.warn(message, stacklevel=4)))
 
 
 def records_in(frame: pd.DataFrame) -> list[Record]:
@@ -47,7 +48,10 @@ def records_in(frame: pd.DataFrame) -> list[Record]:
     columns = [f"record.{name}" if f"record.{name}" in frame else name for name in stored]
     cells = frame[columns].set_axis(stored, axis="columns").astype(object)
     try:
-        return [Record.model_validate(row) for row in cells.where(cells.notna(), None).to_dict("records")]
+        rows = cells.where(cells.notna(), None).to_dict("records")
+        return [require_finite(Record.model_validate(row)) for row in rows]
+    except NotFinite as error:
+        raise InputError(f"The DataFrame was changed, and cannot be read: {error}.") from None
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"The column {first['loc'][0]!r} was changed, and cannot be read: {first['msg']}.") from None

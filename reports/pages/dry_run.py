@@ -12,14 +12,12 @@ from framecost.reports.data.naming import with_settings
 from framecost.reports.data.words import cases, settings
 from framecost.reports.formats.document import Table
 
-_COUNTED = {"params", "macs", "uncounted", "estimated_memory_mb", "status"}
+_COUNTED = {"params", "macs", "uncounted", "estimated_memory_mb", "status", "error"}
 
 
 def dry_run_json(estimated: Sequence[tuple[Record, Estimate]]) -> list[dict[str, Any]]:
     return [
-        record.case().model_dump()
-        | record.model_dump(include=_COUNTED if record.macs is not None else {"status", "error"})
-        | estimate.model_dump(exclude_unset=True)
+        record.case().model_dump() | record.model_dump(include=_COUNTED) | estimate.model_dump()
         for record, estimate in estimated
     ]
 
@@ -34,13 +32,13 @@ def dry_run_table(estimated: Sequence[tuple[Record, Estimate]], labels: Mapping[
             with_settings(labels.get(record.model, record.model), settings(record.options)),
             *(exact(row[axis]) for axis in varying),
             MACS(record),
-            *(number(row.get(name), digits=1) for name in estimates),
+            *(number(row[name], digits=1) for name in estimates),
             row["status"],
         ]
         for (record, _), row in zip(estimated, rows, strict=True)
     ]
     headers = ["GMACs", "Estimated latency (ms)", "Estimated memory (MB)", "Estimated time (s)", "Expected status"]
-    minutes = sum(row.get("estimated_case_s", 0) for row in rows) / 60
+    minutes = sum(row["estimated_case_s"] for row in rows if row["estimated_case_s"] is not None) / 60
     caption = (
         f"{cases(len(rows))}, about {number(minutes, digits=2)} minutes. These are estimates: latency is "
         "macs at a small ResNet's rate on this machine, and memory is the weights and live tensors alone."

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +14,8 @@ from framecost.commands import evaluate, experiment, facts, gate, profile, repor
 from framecost.commands.flags import flags_of, group_of
 from framecost.commands.process import running_a_command
 from framecost.commands.terminal import say, show
-from framecost.errors import Failed, InputError, did_you_mean
+from framecost.errors import Failed, InputError, did_you_mean, refuse_if_empty
+from framecost.home import expand_home
 
 app = typer.Typer(
     help="Measure what each way of modelling time costs in a video network.",
@@ -27,8 +29,15 @@ app = typer.Typer(
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Say which commands have a flag that this one lacks. typer would offer flags that only look like it."""
+        """Refuse empty values, and say which commands have a flag that this one lacks.
+
+        typer would read an empty path as the working folder, and offer flags that only look like the one given.
+        """
         try:
+            texts, _, _ = self.make_parser(ctx).parse_args(list(args))
+            for parameter in self.params:
+                name = parameter.opts[0] if parameter.opts[0].startswith("-") else "An argument"
+                refuse_if_empty(name, texts.get(parameter.name))
             return super().parse_args(ctx, args)
         except Exception as error:
             flag, commands = getattr(error, "option_name", ""), ctx.parent.command.commands.items()
@@ -45,6 +54,8 @@ def _add(name: str, command: Callable[..., None]) -> None:
 
     def with_flags(**given: Any) -> None:
         require_supported(name)
+        # A shell leaves the ~ of --out=~/results as it is.
+        given = {name: expand_home(value) if isinstance(value, Path) else value for name, value in given.items()}
         arguments = {}
         for argument, parameter in inspect.signature(command).parameters.items():
             if group := group_of(parameter):

@@ -64,6 +64,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return did_you_mean(name, names) or (listed if names else "There are none to choose from.")
 
 
+def refuse_if_empty(name: str, value: object) -> None:
+    """Refuse a flag or key whose text is empty, as an unset shell variable leaves it. It may be a list of texts."""
+    texts = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(text, str) and not text.replace(",", "").strip() for text in texts):
+        raise InputError(f"{name} is empty. Give it a value, or leave it out.")
+
+
 def how_to_install(extra: str) -> str:
     # framecost is not on PyPI, so only the pip of the environment that holds it can add an extra.
     is_active = Path(shutil.which("pip") or "").parent == Path(sys.executable).parent

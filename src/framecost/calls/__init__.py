@@ -27,6 +27,7 @@ from framecost.commands import table as table_command
 from framecost.commands.facts import described, matching
 from framecost.commands.terminal import last_problems, screenful
 from framecost.errors import InputError, in_keywords, in_python
+from framecost.home import expand_home
 from framecost.reports.data.dataframe import frame_of, records_in
 from framecost.reports.formats.document import Report
 
@@ -133,5 +134,5 @@ def report(results: pd.DataFrame | Folder | Sequence[Folder], **options: Any) ->
         if not (folders and all(isinstance(folder, str | os.PathLike) for folder in folders)):
             raise InputError("Give framecost.report one DataFrame, or folders. pandas.concat joins several DataFrames.")
     with in_keywords(call.options):
-        paths = [Path(each).expanduser() for each in folders]
+        paths = [expand_home(each) for each in folders]
         return ShownReport(report_command.report_from(records, paths, **call.arguments()))

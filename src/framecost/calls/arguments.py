@@ -16,7 +16,8 @@ from framecost.calls.objects import Objects
 from framecost.commands.flags import SuiteFlags, flags_of, group_of
 from framecost.commands.run import run
 from framecost.commands.table import table
-from framecost.errors import InputError, did_you_mean, suggest
+from framecost.errors import InputError, did_you_mean, refuse_if_empty, suggest
+from framecost.home import expand_home
 
 _PAIRS = ("size", "views")
 _PATHS = ("out", "export", "suite")
@@ -120,6 +121,7 @@ class Call:
     def _read(self, flag: inspect.Parameter, value: Any) -> Any:
         """Check one option, and return it as the type that its flag has."""
         name, word = flag.name, "--" + flag.name.replace("_", "-")
+        refuse_if_empty(name, value)
         if get_args(flag.annotation)[0] in (bool, bool | None):
             self._flag_words += [word] if value else []
             return bool(value)
@@ -142,7 +144,7 @@ class Call:
         if not isinstance(value, Mapping):
             if name in _PATHS and not isinstance(value, str | os.PathLike):
                 raise InputError(f"{name} cannot be {value!r}. Give a path.")
-            return _texts(name, Path(value).expanduser() if name in _PATHS else value)
+            return _texts(name, expand_home(value) if name in _PATHS else value)
         if self.command.__name__ == "report" and any(map(callable, [*value, *value.values()])):
             raise InputError(f"{name} cannot tell which row an object had. Name the row by its label or its model.")
         return [f"{self.objects.reference(model)}={','.join(_texts(name, each))}" for model, each in value.items()]

@@ -101,6 +101,8 @@ def _of_the_article(name: str, suite: "Suite", seed: int, size: str | None, dest
 
 
 def _row(record: "Record") -> dict[str, object]:
-    score = record.score.model_dump(exclude={"losses"}, exclude_none=True) if record.score else {}
-    timing = record.model_dump(include={"latency_ms", "interval_ms", "flow_ms", "macs", "error"}, exclude_none=True)
-    return {"name": record.model, "accuracy": None} | score | timing | ({"label": record.label} if record.label else {})
+    from framecost.bench.records.measurements import Score
+
+    scores = {name: getattr(record.score, name, None) for name in Score.model_fields if name != "losses"}
+    others = record.model_dump(include={"label", "latency_ms", "interval_ms", "flow_ms", "macs", "error"})
+    return scores | {"name": record.score.name if record.score else record.model} | others

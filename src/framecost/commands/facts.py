@@ -88,8 +88,7 @@ def count(
 
         def fields(record: "Record") -> dict[str, Any]:
             names = {*Counts.model_fields, *Extras.model_fields, "flops", *(FvcoreCount.model_fields if fvcore else ())}
-            estimates = record.model_dump(include={"estimates"}) if record.estimates else {}
-            return record.model_dump(include=names - {"model_digest"}, exclude_none=True) | estimates
+            return record.model_dump(include=(names | {"estimates"}) - {"model_digest"})
 
         def print_one(record: "Record") -> None:
             print_facts(count_facts(record))
