@@ -12,7 +12,8 @@ from framecost.reports.pages.experiments import against_the_article
 from framecost.reports.pages.movement import shift_findings
 from framecost.reports.pages.published import printed_findings
 from framecost.reports.pages.tasks import task_findings
-from framecost.reports.sections import claims, findings, scaling, ways
+from framecost.reports.sections import claims, crossovers, findings, runtimes
+from framecost.reports.sections.speedups import speedup_findings, speedups_of
 
 Records = Sequence[Record]
 
@@ -49,11 +50,11 @@ def small_3d_kernel(records: Records) -> list[str]:
     ]
 
 
-def _wins(pairs: scaling.Pairs, metric: Metric, quantity: str) -> str:
-    found = scaling.crossing(pairs, metric)
+def _wins(pairs: crossovers.Pairs, metric: Metric, quantity: str) -> str:
+    found = crossovers.crossing(pairs, metric)
     if not found.bracket():
-        if found.dearer or not found.cheaper:
-            return f"{'loses' if found.dearer else 'ties'} in {quantity}"
+        if found.costlier or not found.cheaper:
+            return f"{'loses' if found.costlier else 'ties'} in {quantity}"
         return f"wins in {quantity} from T={found.cheaper[0]}"
     if found.is_interpolated():
         return f"wins in {quantity} from about T={found.first}"
@@ -146,7 +147,7 @@ def pans(records: Records) -> list[str]:
 
 
 def second_thread(records: Records) -> list[str]:
-    return ways.speedup_findings(ways.speedups_of(records, Axes(records)))
+    return speedup_findings(speedups_of(records, Axes(records)))
 
 
 # Under each heading, the runs and what is read from each.
@@ -171,7 +172,7 @@ SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
     ],
     "Long clips": [("long", linear_against_joint), ("videomamba", videomambas_claim)],
     "Estimates for GPUs": [("gpus", on_gpus)],
-    "Runtimes": [("runtimes", ways.runtime_findings)],
+    "Runtimes": [("runtimes", runtimes.runtime_findings)],
     "What the cost buys": [("tasks", task_findings), ("pans", pans)],
     "Threads": [("threads", second_thread)],
 }

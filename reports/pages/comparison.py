@@ -11,18 +11,14 @@ from framecost.reports.data.naming import approach, published_name, row_name
 from framecost.reports.data.words import sentences, texts_that_apply
 from framecost.reports.formats.document import MISSING, Block, Columns, Heading, Report, Table, section, table_of
 from framecost.reports.sections import accuracy, findings, provenance
+from framecost.reports.sections.added_cost import added_to_baseline
 from framecost.reports.sections.claims import claim_findings, tally
 from framecost.reports.sections.details import table_page
-from framecost.reports.sections.pictures import added_to_baseline, dependence_section, latency_against_macs
+from framecost.reports.sections.frames_seen import dependence_section
+from framecost.reports.sections.language import parts_findings, parts_section
+from framecost.reports.sections.latency_plot import latency_against_macs
 from framecost.reports.sections.published_accuracy import published_section
-from framecost.reports.sections.tables import (
-    baselines_caption,
-    csv_columns,
-    differences,
-    on_screen,
-    parts_findings,
-    parts_section,
-)
+from framecost.reports.sections.tables import baselines_caption, csv_columns, differences, on_screen
 
 # What the article gives for extra parameters, computation, receptive field and order.
 _FORMULAS = {
@@ -79,7 +75,7 @@ def _by_added_time(records: Sequence[Record]) -> list[Record]:
 
 
 def _page(title: str, records: Sequence[Record], body: Sequence[Block], main: Table) -> Report:
-    found = [*findings.of_models(records), *claim_findings(records)]
+    found = [*findings.table_findings(records), *claim_findings(records)]
     body = [*body, *published_section(records), *dependence_section(records), *latency_against_macs(records)]
     return table_page(title, records, found, body, main, on_screen(_by_added_time(records)))
 
@@ -176,7 +172,7 @@ def efficiency(records: Sequence[Record]) -> Report:
     body: list[Block] = [main, *parts_section(records), *accuracy.accuracy_section(scored)]
     body += [Heading("Beside the baseline"), *added_to_baseline(records), differences("differences", records)]
     body += [*published_section(records), *dependence_section(records), *latency_against_macs(records)]
-    found = [*findings.users_model(records), *accuracy.front_findings(scored), *findings.of_models(records)]
+    found = [*findings.users_model(records), *accuracy.front_findings(scored), *findings.table_findings(records)]
     found += parts_findings(records)
     more = _backbones(records) | {"Views": cells.views, "Supplied accuracy": cells.accuracy}
     screen = on_screen(records, more, ["Views", "Sees order"])

@@ -181,7 +181,9 @@ def evaluation_report(records: Sequence[Record]) -> Report:
         *accuracy_plots(scored, f"{_SHARES[field]}, % (measured)"),
         *section("Does it use the order of the frames?", _scores_table("order", labelled, _ORDERS, {}, caption)),
         *_files(records),
-        *provenance.closing(records, [*steps, Method.COUNTS, Method.LATENCY, *provenance.flow(records)]),
+        *provenance.closing_sections(
+            records, [*steps, Method.COUNTS, Method.LATENCY, *provenance.flow_method(records)]
+        ),
     ]
     found = [*_best(records), *_least_agreement(records), *_videos(records)]
     found += front_findings(scored) if labelled else []

@@ -16,17 +16,8 @@ from framecost.reports.data.figures import exact, fixed, number
 from framecost.reports.data.naming import row_name, users_rows
 from framecost.reports.data.words import listed, sentences, within_the_noise
 from framecost.reports.formats.document import Columns, Plot, Report, Table, table_of
-from framecost.reports.formats.plots import (
-    COLOURS,
-    colour,
-    is_narrow,
-    label_lines,
-    label_points,
-    log_x,
-    make_room,
-    nth_colour,
-    plain,
-)
+from framecost.reports.formats.labels import label_lines, label_points
+from framecost.reports.formats.plots import COLOURS, colour, is_narrow, log_x, make_room, nth_colour, plot_text
 from framecost.reports.pages.tasks import tasks_report
 from framecost.reports.sections import provenance
 from framecost.reports.sections.page import page
@@ -142,7 +133,7 @@ def _findings(records: Sequence[Record]) -> list[str]:
 
 def _bars(figure: Figure, axes: Axes, records: Sequence[Record]) -> None:
     scores = _scores(records)
-    names = [plain(score.name, 20 if is_narrow(figure) else 40) for score in scores]
+    names = [plot_text(score.name, 20 if is_narrow(figure) else 40) for score in scores]
     axes.barh(names, [score.accuracy for score in scores], 0.55, color=COLOURS["sky"], label="Measured")
     axes.scatter([s.printed_accuracy or 0 for s in scores], names, 90, "black", marker="|", label="Printed", zorder=3)
     axes.set(xlabel="Test accuracy", xlim=(0, 1.05))
@@ -202,5 +193,5 @@ def experiment_report(records: Sequence[Record]) -> Report:
     title, description = TASKS[task]
     table = _network_table(records) if task == "networks" else _article_table(_scores(records))
     plot = Plot(task, title, lambda figure: _PLOTS[task](figure, figure.subplots(), records))
-    closing = provenance.closing(records, [description, *provenance.timing(records)])
+    closing = provenance.closing_sections(records, [description, *provenance.timing_method(records)])
     return page(title, records, _findings(records), [table, plot, *closing], table)

@@ -13,8 +13,8 @@ from framecost.reports.formats.document import MISSING, Block, Heading, Report, 
 from framecost.reports.sections import findings, provenance
 from framecost.reports.sections.estimates import with_estimates
 from framecost.reports.sections.explanations import Method
+from framecost.reports.sections.frames_seen import dependence_section
 from framecost.reports.sections.page import page
-from framecost.reports.sections.pictures import dependence_section
 from framecost.reports.sections.tables import on_screen
 
 _DEPTH, _MOST_FINDINGS = 3, 6
@@ -125,8 +125,12 @@ def facts_report(records: Sequence[Record]) -> Report:
     for position, record in enumerate(records, 1):
         for breakdown in breakdown_tables(record, _DEPTH, f"{position}-"):
             body += [Heading(row_name(record)), breakdown]
-    steps = [provenance.counting(records), Method.DATA_MOVEMENT] if counted else provenance.probing(records)
+    steps = (
+        [provenance.counting_method(records), Method.DATA_MOVEMENT] if counted else provenance.probing_method(records)
+    )
     found = [*findings.users_model(records), *findings.fewest_macs(records)] if counted else _seen(records)
     title = "Counts" if counted else "Order and receptive field"
-    report = page(title, records, found, [*body, *provenance.closing(records, steps)], table, on_screen(records))
+    report = page(
+        title, records, found, [*body, *provenance.closing_sections(records, steps)], table, on_screen(records)
+    )
     return with_estimates(report, records)

@@ -14,7 +14,8 @@ from framecost.reports.data.figures import number, share
 from framecost.reports.data.naming import group, row_name, value
 from framecost.reports.data.words import distinct, listed, sentences
 from framecost.reports.formats.document import Block, Columns, Heading, Plot, Report, Table, table_of
-from framecost.reports.formats.plots import Line, draw_lines, label_lines
+from framecost.reports.formats.labels import label_lines
+from framecost.reports.formats.plots import Line, draw_lines
 from framecost.reports.sections import findings, provenance
 from framecost.reports.sections.details import table_page
 
@@ -36,7 +37,7 @@ def _shifts_table(records: Sequence[Record]) -> Table:
         f"Overhead is the time over {distinct(r.backbone for r in shifts)} without a shift, with its 95% interval.",
         f"Fraction is the share of channels that move, half each way. All measured: {provenance.conditions(records)}.",
         provenance.mark_notes(shifts),
-        f"{blurred} of these overheads cannot be told from none. {provenance.against_noise(records)}"
+        f"{blurred} of these overheads cannot be told from none. {provenance.advice_on_noise(records)}"
         if blurred
         else "",
     )

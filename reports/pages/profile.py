@@ -14,7 +14,8 @@ from framecost.reports.data.figures import fixed, number, share
 from framecost.reports.data.naming import group, row_name
 from framecost.reports.data.words import distinct
 from framecost.reports.formats.document import MISSING, Block, Columns, Heading, Plot, Report, Table, section, table_of
-from framecost.reports.formats.plots import COLOURS, is_narrow, label_points, log_log, make_room
+from framecost.reports.formats.labels import label_points
+from framecost.reports.formats.plots import COLOURS, is_narrow, log_log, make_room
 from framecost.reports.sections import provenance
 from framecost.reports.sections.advice import METHOD as FIXES
 from framecost.reports.sections.advice import advice_findings, advice_sections, advice_table, lines_table
@@ -225,7 +226,9 @@ def profile_report(records: Sequence[Record]) -> Report:
         *section("By module", _by_module(record, profile)),
         *section("The slowest layers", _table("layers", "Layer", layers[:_MOST_LAYERS], record)),
         *_ceilings(profile),
-        *provenance.closing(records, [provenance.counting(records), *METHOD, *([FIXES] if record.lines else [])]),
+        *provenance.closing_sections(
+            records, [provenance.counting_method(records), *METHOD, *([FIXES] if record.lines else [])]
+        ),
     ]
     found = [*advice_findings(record), *_findings(record, profile, layers)]
     screen = advice_table(record) if record.advice else lines_table(record) if record.lines else main

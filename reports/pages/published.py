@@ -12,7 +12,7 @@ from framecost.reports.data.words import listed, sentences
 from framecost.reports.formats.document import MISSING, Block, Bullets, Columns, Report, Table, section, table_of
 from framecost.reports.sections import accuracy, findings, provenance
 from framecost.reports.sections.details import table_page
-from framecost.reports.sections.pictures import latency_against_macs
+from framecost.reports.sections.latency_plot import latency_against_macs
 
 _UNPUBLISHED = Published(
     source=MISSING, input=(0, 0, 0), params_m=None, gmacs=None, views=None, checked_against=None, note="", accuracies={}

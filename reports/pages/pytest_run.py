@@ -52,7 +52,9 @@ def pytest_report(records: Sequence[Record]) -> Report:
         tables.append(table := _table(position, members))
         body += [Heading(given), table] if given else [table]
         found += _findings(given, members)
-    body += provenance.closing(records, [provenance.counting(records), TIMING, *provenance.probing(records)])
+    body += provenance.closing_sections(
+        records, [provenance.counting_method(records), TIMING, *provenance.probing_method(records)]
+    )
     return page(
         "Benchmarks", records, found, body, tables[0], terms=[Term.T_AND_N] if any(map(_input, records)) else []
     )

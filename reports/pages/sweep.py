@@ -14,25 +14,22 @@ from framecost.reports.data.figures import exact, number
 from framecost.reports.data.naming import Axes, group, model_name, users_rows, value, with_names
 from framecost.reports.data.words import cases, distinct, listed, sentences, texts_that_apply
 from framecost.reports.formats.document import Block, Columns, Command, Heading, Report, Table, section, table_of
-from framecost.reports.sections import accuracy, findings, provenance, ways
+from framecost.reports.sections import accuracy, findings, provenance, runtimes
 from framecost.reports.sections.ablation import Ablation, ablation_section, ablations, paper_tables
+from framecost.reports.sections.added_cost import added_to_baseline
+from framecost.reports.sections.budgets import Budget
 from framecost.reports.sections.cameras import Candidates
-from framecost.reports.sections.deadlines import STREAM_METHOD, Budget, live_table, stream_findings
+from framecost.reports.sections.crossovers import crossover_findings, crossover_section, crossovers_of
 from framecost.reports.sections.estimates import with_estimates
 from framecost.reports.sections.explanations import Method, Term
+from framecost.reports.sections.language import parts_findings, parts_section
+from framecost.reports.sections.latency_plot import latency_against_macs
+from framecost.reports.sections.live_streams import STREAM_METHOD, live_table, stream_findings
 from framecost.reports.sections.page import page
-from framecost.reports.sections.pictures import added_to_baseline, latency_against_macs
 from framecost.reports.sections.prediction import prediction_section
-from framecost.reports.sections.scaling import (
-    SYMBOLS,
-    crossover_findings,
-    crossover_section,
-    crossovers_of,
-    exponents_section,
-    growth_findings,
-    scaling_section,
-)
-from framecost.reports.sections.tables import on_screen, parts_findings, parts_section, pivot
+from framecost.reports.sections.scaling import SYMBOLS, exponents_section, growth_findings, scaling_section
+from framecost.reports.sections.speedups import machine_findings, speedup_findings, speedup_section, speedups_of
+from framecost.reports.sections.tables import on_screen, pivot
 
 GATE_TIMING = (
     "Latency is the gate's, for the working tree: it includes any optical flow, and on one thread it is CPU time."
@@ -125,10 +122,12 @@ def _second_count(records: Sequence[Record], axes: Axes) -> str:
 
 
 def _method(records: Sequence[Record], axes: Axes) -> list[str]:
-    steps = [provenance.counting(records), _second_count(records, axes)]
-    steps += [GATE_TIMING] if records[0].gate and any(r.latency_ms for r in records) else provenance.timing(records)
+    steps = [provenance.counting_method(records), _second_count(records, axes)]
+    steps += (
+        [GATE_TIMING] if records[0].gate and any(r.latency_ms for r in records) else provenance.timing_method(records)
+    )
     steps += [STREAM_METHOD] if any(record.p99_ms for record in records) else []
-    steps += provenance.probing(records)
+    steps += provenance.probing_method(records)
     steps += [Method.TRAINING] if any(record.mode == "train" for record in records) else []
     steps += [Method.COMPILING] if any(record.compile_s for record in records) else []
     return list(filter(None, steps))
@@ -172,7 +171,7 @@ def _of_the_users_model(records: Sequence[Record], axes: Axes, swept: Sequence[s
     own = users_rows(records)
     if len(own) in (0, len(records)):
         return []
-    found = ways.speedup_findings(ways.speedups_of(own, axes))
+    found = speedup_findings(speedups_of(own, axes))
     found = [f"For {listed(map(model_name, own))}, {line}" for line in found]
     found += [line for along in swept for line in growth_findings(own, axes, along)]
     return found[:1] or findings.users_model(records)
@@ -184,9 +183,9 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     swept, ablated = [axis for axis in SYMBOLS if axis in axes.swept], ablations(records, axes)
     chosen, streams, most = _chosen_pivot(records, axes, view), live_table(records), _budget(records, view)
     cameras = Candidates(records, axes, most.ms, most.mb)
-    fits = most.fits(records, axes) if (most.ms or most.mb) and (not cameras.rivals or "frames" in swept) else []
+    fits = most.fits(records, axes) if (most.ms or most.mb) and (not cameras.groups or "frames" in swept) else []
     budget = [most.table(fits, records)] if fits else []
-    every, speedups = _cases(records, axes, ablated), ways.speedups_of(records, axes)
+    every, speedups = _cases(records, axes, ablated), speedups_of(records, axes)
     crossovers = crossovers_of(records, axes) if "frames" in swept else []
     scored, forms = accuracy.supplied(records), paper_tables(records, axes, ablated)
     # Their table has a column for the frames.
@@ -195,23 +194,23 @@ def sweep_report(records: Sequence[Record], view: View) -> Report:
     found = [*cameras.findings(), *most.findings(fits), *stream_findings(records, axes)]
     found = found or _of_the_users_model(records, axes, swept)
     found += accuracy.front_findings(scored)
-    found += ways.machine_findings(records, axes) if "machine" in axes.shared else []
-    found += ways.speedup_findings(speedups)
-    found += ways.export_findings([record for record in records if record.dtype != "float32"])
+    found += machine_findings(records, axes) if "machine" in axes.shared else []
+    found += speedup_findings(speedups)
+    found += runtimes.export_findings([record for record in records if record.dtype != "float32"])
     found += [line for along in swept for line in growth_findings(records, axes, along)]
     found += [*crossover_findings(crossovers), *parts_findings(with_language)]
     if not (axes.swept or streams) or not found:
-        found += findings.of_models(records) or findings.fewest_macs(records)
+        found += findings.table_findings(records) or findings.fewest_macs(records)
 
     body: list[Block] = [f"{cases(len(records))}. {_conditions(records)}", *chosen, *cameras.tables(), *streams, *forms]
     body += [*section("What fits the budget", *budget), *ablation_section(ablated), *accuracy.accuracy_section(scored)]
-    body += [*parts_section(with_language), *ways.speedup_section(speedups)]
+    body += [*parts_section(with_language), *speedup_section(speedups)]
     body += [block for along in swept for block in scaling_section(records, axes, along, most.ms)]
     if not (swept or ablated or "machine" in axes.shared):
         body += [*added_to_baseline(records), *latency_against_macs(records)]
     body += [*exponents_section(records, axes, swept), *crossover_section(crossovers)]
     body += [*prediction_section(records, axes), Heading("All cases"), every, *_rounds(records)]
-    body += [*ways.export_section(records), *provenance.closing(records, _method(records, axes))]
+    body += [*runtimes.export_section(records), *provenance.closing_sections(records, _method(records, axes))]
     body += [] if view.is_default() else [Command(view.command())]
 
     all_stream = streams if all(record.p99_ms or record.status != "ok" for record in records) else []

@@ -16,10 +16,10 @@ from framecost.reports.data.figures import exact, fixed, percent
 from framecost.reports.data.naming import is_users_model, row_name
 from framecost.reports.data.words import listed, sentences
 from framecost.reports.formats.document import MISSING, Bullets, Columns, Folded, Plot, Report, Table, section, table_of
-from framecost.reports.formats.plots import COLOURS, LEADER, is_narrow, make_room, plain
+from framecost.reports.formats.plots import COLOURS, GUIDE_GREY, is_narrow, make_room, plot_text
 from framecost.reports.sections import provenance
 from framecost.reports.sections.page import page
-from framecost.reports.sections.published_accuracy import lesson, published_section
+from framecost.reports.sections.published_accuracy import published_gain, published_section
 
 _SOLVED, _CHANCE = 0.9, 0.5
 _ABILITY = "The tasks show ability in a network of two blocks, not accuracy on real video."
@@ -123,7 +123,7 @@ def task_findings(records: Sequence[Record]) -> list[str]:
     answers = [_verdict(record, ours) for record in records if is_users_model(record)] or _best_buys(ours)
     withheld = dict.fromkeys(score.withheld or "" for record in records for score in record.tasks.values())
     doubts = sentences(*withheld, *_unreliable(records))
-    return list(filter(None, [*answers[:1], doubts, *answers[1:], f"{_ABILITY} {lesson()}"]))
+    return list(filter(None, [*answers[:1], doubts, *answers[1:], f"{_ABILITY} {published_gain()}"]))
 
 
 def _mean(task: str, record: Record, *, spread: bool = True) -> str:
@@ -148,9 +148,9 @@ def _table(records: Sequence[Record], caption: str) -> Table:
 
 def _draw(records: Sequence[Record], figure: Figure) -> None:
     *panels, cost = figure.subplots(1, len(CONTROLS) + 1, sharey=True, width_ratios=[1] * len(CONTROLS) + [1.2])
-    names = [plain(row_name(record).replace(":", ": "), 16 if is_narrow(figure) else 26) for record in records]
+    names = [plot_text(row_name(record).replace(":", ": "), 16 if is_narrow(figure) else 26) for record in records]
     for task, axes in zip(CONTROLS, panels, strict=True):
-        axes.axvline(100 * _CHANCE, color=LEADER, ls="--", lw=0.8)
+        axes.axvline(100 * _CHANCE, color=GUIDE_GREY, ls="--", lw=0.8)
         axes.set(title=task.title(), xlim=(20, 112), xticks=[50, 100])
         axes.tick_params("x", labelsize="x-small" if is_narrow(figure) else "medium")
         axes.grid(axis="y")
@@ -190,7 +190,7 @@ def tasks_report(records: Sequence[Record]) -> Report:
         *section("The tasks", Bullets(_TASKS), *(control_failures(records).values() or [_CONTROLS_FAILED])),
         Folded("Each seed", [table_of("seeds", records, each, "Percent right, and the steps of training.")]),
         *published_section(records),
-        *provenance.closing(records, [_METHOD.format(width=width)]),
+        *provenance.closing_sections(records, [_METHOD.format(width=width)]),
     ]
     report = page(title, records, task_findings(records), body, replace(table, setting=setting))
     # The terminal shows three, and the last says what the scores are no evidence of.

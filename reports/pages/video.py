@@ -12,7 +12,7 @@ from framecost.reports.data.figures import exact, number, share
 from framecost.reports.data.naming import group, model_name, row_name, with_names
 from framecost.reports.data.words import sentences
 from framecost.reports.formats.document import MISSING, Block, Columns, Image, Plot, Report, Table, table_of
-from framecost.reports.formats.plots import is_narrow, make_room, nth_colour, plain
+from framecost.reports.formats.plots import is_narrow, make_room, nth_colour, plot_text
 from framecost.reports.sections import provenance
 from framecost.reports.sections.page import page
 
@@ -121,7 +121,7 @@ def _plot(done: Sequence[Record]) -> list[Plot]:
             widths, shade = [record.stages_ms[step] for record in shown], nth_colour(list(STEPS).index(step))
             axes.barh(range(len(shown)), widths, left=left, label=STEPS[step], color=shade)
             left = [start + width for start, width in zip(left, widths, strict=True)]
-        names = [plain(row_name(record)[-32:], 18 if is_narrow(figure) else 0) for record in shown]
+        names = [plot_text(row_name(record)[-32:], 18 if is_narrow(figure) else 0) for record in shown]
         axes.set_yticks(range(len(shown)), names)
         axes.invert_yaxis()
         axes.set_xlabel("Time for one video, ms (measured)")
@@ -139,6 +139,6 @@ def video_report(records: Sequence[Record]) -> Report:
         for record in records
         if record.contact_sheet
     ]
-    method = [METHOD, provenance.counting(records), *provenance.flow(records)]
-    body = [*steps, *_plot(_done(videos)), files, *sheets, *provenance.closing(videos, method)]
+    method = [METHOD, provenance.counting_method(records), *provenance.flow_method(records)]
+    body = [*steps, *_plot(_done(videos)), files, *sheets, *provenance.closing_sections(videos, method)]
     return page("What a video costs", _done(records) or records, _findings(records), body, [*steps, files][0])

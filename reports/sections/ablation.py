@@ -15,7 +15,8 @@ from framecost.reports.data.figures import exact
 from framecost.reports.data.naming import Axes, group, model_name, rank, value
 from framecost.reports.data.words import listed, sentences
 from framecost.reports.formats.document import Block, Columns, Heading, Plot, Table, table_of
-from framecost.reports.formats.plots import Line, draw_lines, label_lines, plain
+from framecost.reports.formats.labels import label_lines
+from framecost.reports.formats.plots import Line, draw_lines, plot_text
 from framecost.reports.sections import provenance
 from framecost.reports.sections.tables import pivot
 
@@ -59,8 +60,8 @@ def _draw(ablation: Ablation, series: dict[str, list[Record]], figure: Figure) -
     ends = draw_lines(axes, lines)
     title = f"Time over {cells.baseline(shown[0])}'s" if metric is RATIO else metric.title
     title += ", corrected for drift" if metric.timed and any(record.drift_factor for record in shown) else ""
-    axes.set(xlabel=plain(along), ylabel=plain(title, 30))
-    axes.set_xticks(range(len(places)), [plain(place, 12) for place in places])
+    axes.set(xlabel=plot_text(along), ylabel=plot_text(title, 30))
+    axes.set_xticks(range(len(places)), [plot_text(place, 12) for place in places])
     axes.set_ylim(bottom=None if metric is RATIO else 0)
     axes.grid(axis="y")
     label_lines(figure, axes, ends)

@@ -12,7 +12,8 @@ from framecost.reports.data import cells
 from framecost.reports.data.naming import row_name
 from framecost.reports.data.words import listed
 from framecost.reports.formats.document import Block, Heading, Plot
-from framecost.reports.formats.plots import LEADER, colour, label_points, log_x, make_room
+from framecost.reports.formats.labels import label_points
+from framecost.reports.formats.plots import GUIDE_GREY, colour, log_x, make_room
 
 
 class Scored(NamedTuple):
@@ -72,7 +73,7 @@ def _draw(scored: Sequence[Scored], cost: Cost, title: str, figure: Figure) -> N
         points.append((x, each.accuracy, row_name(each.record) + (" (≥)" if cost.is_bound(each.record) else "")))
     if len(front) > 1:
         xs, ys = [cost.of(each.record) or 0 for each in front], [each.accuracy for each in front]
-        axes.plot(xs, ys, drawstyle="steps-post", color=LEADER, ls="--")
+        axes.plot(xs, ys, drawstyle="steps-post", color=GUIDE_GREY, ls="--")
     axes.set_title("Filled points are on the Pareto front", size="small", loc="left")
     axes.margins(x=0.25, y=0.15)
     log_x(axes, f"{cost.title} (derived)", title)

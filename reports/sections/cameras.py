@@ -57,7 +57,7 @@ class Candidates:
         self.axes, self.budget_ms, self.budget_mb = axes, budget_ms, budget_mb
         measured = (record for record in records if record.capacity and record.status == "ok")
         groups = group(measured, lambda record: (record.column, record.fps)).values()
-        self.rivals = [sorted(members, key=self._merit, reverse=True) for members in groups]
+        self.groups = [sorted(members, key=self._merit, reverse=True) for members in groups]
         self._uncounted = [r.but(capacity=None) for r in records if r.fps and not (r.capacity and r.status == "ok")]
 
     def _is_late(self, record: Record) -> bool:
@@ -96,7 +96,7 @@ class Candidates:
 
     def tables(self) -> list[Table]:
         """The table for the report, if any streams were counted."""
-        rows = [*(record for rivals in self.rivals for record in rivals), *self._uncounted]
+        rows = [*(record for rivals in self.groups for record in rivals), *self._uncounted]
         columns: Columns[Record] = {
             "Model": lambda r: self.axes.name(r, "runtime"),
             "Runtime": lambda r: r.runtime,
@@ -110,7 +110,7 @@ class Candidates:
             "p99 (ms)": _column(lambda found: number(found.p99_ms)),
             "Script": lambda r: r.stream_files[0] if r.stream_files else MISSING,
         }
-        return [table_of("cameras", rows, columns, _RULE).without_empty_columns()] if self.rivals else []
+        return [table_of("cameras", rows, columns, _RULE).without_empty_columns()] if self.groups else []
 
     def screens(self) -> list[Table]:
         """The same table, as far as it fits a terminal."""
@@ -190,7 +190,7 @@ class Candidates:
     def findings(self) -> list[str]:
         """The answer, its reason and its evidence. Several machines or frame rates get one finding each."""
         answers = []
-        for rivals in self.rivals:
+        for rivals in self.groups:
             is_choice = self._streams(rivals[0]) and not any(_found(record).busy for record in rivals)
             grounds = [self._reason(rivals), self._evidence(rivals[0])] if is_choice else []
             answers.append([self._answer(rivals), *grounds])

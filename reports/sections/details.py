@@ -19,7 +19,7 @@ from framecost.reports.formats.document import (
     section,
     table_of,
 )
-from framecost.reports.sections import provenance, ways
+from framecost.reports.sections import provenance, runtimes
 from framecost.reports.sections.accuracy import front_findings, supplied
 from framecost.reports.sections.claims import claim_section
 from framecost.reports.sections.estimates import with_estimates
@@ -140,10 +140,20 @@ def table_page(
     title: str, records: Sequence[Record], findings: Sequence[str], body: Sequence[Block], main: Table, screen: Table
 ) -> Report:
     """The report of a table. On several runtimes, it starts with how they rank the models."""
-    if ranking := ways.ranking_table(records):
-        findings, screen = [*ways.runtime_findings(records), *front_findings(supplied(records))], ranking
-        body = [Heading("Across runtimes"), ranking, *ways.swaps(records), Heading("Each model on each runtime"), *body]
-    steps = [provenance.counting(records), *provenance.timing(records), *provenance.probing(records)]
-    body = [*body, *ways.export_section(records), *provenance.closing(records, steps), *_details(records)]
+    if ranking := runtimes.ranking_table(records):
+        findings, screen = [*runtimes.runtime_findings(records), *front_findings(supplied(records))], ranking
+        body = [
+            Heading("Across runtimes"),
+            ranking,
+            *runtimes.swaps(records),
+            Heading("Each model on each runtime"),
+            *body,
+        ]
+    steps = [
+        provenance.counting_method(records),
+        *provenance.timing_method(records),
+        *provenance.probing_method(records),
+    ]
+    body = [*body, *runtimes.export_section(records), *provenance.closing_sections(records, steps), *_details(records)]
     report = page(title, records, findings, [*body, *claim_section(records)], main, screen)
     return with_estimates(report, records)

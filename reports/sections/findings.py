@@ -64,7 +64,7 @@ def _marked(record: Record) -> str:
     return without_flow(record) + cells.slow_kernel_mark(record)
 
 
-def cheap_order(records: Sequence[Record]) -> list[str]:
+def cheapest_order_sensitivity(records: Sequence[Record]) -> list[str]:
     """Name the models that see order for little more time than a blind baseline, and read every frame as it does."""
     sighted = {record.model for record in records if record.order == "sensitive" and cells.is_baseline(record)}
     seeing = [r for r in records if r.order == "sensitive" and r.baseline not in sighted]
@@ -128,7 +128,7 @@ def against_baselines(records: Sequence[Record]) -> list[str]:
     """A sentence for each of a few rows, and the main points about more."""
     rows = _beside_a_baseline(records)
     if len(rows) > _FEW:
-        return [*cheap_order(records), *_dearest(rows), *_moves_for_no_macs(rows), *_savers(rows)]
+        return [*cheapest_order_sensitivity(records), *_dearest(rows), *_moves_for_no_macs(rows), *_savers(rows)]
     return list(map(_verdict, rows))
 
 
@@ -218,7 +218,7 @@ def users_model(records: Sequence[Record]) -> list[str]:
     return [f"{_marked(record)} takes {LATENCY.figure(record).with_margin('ms')}, {beside} {_marked(rival)}{rank}."]
 
 
-def of_models(records: Sequence[Record]) -> list[str]:
+def table_findings(records: Sequence[Record]) -> list[str]:
     """The findings of any table with a row for each model."""
     compared = against_baselines(records)
     says_it_all = compared and all(record.baseline for record in records)

@@ -104,7 +104,7 @@ def time_notes(records: Sequence[Record]) -> str:
     return sentences(f"{origin}; ± is the 95% interval.", *texts_that_apply(notes), mark_notes(records))
 
 
-def against_noise(records: Sequence[Record]) -> str:
+def advice_on_noise(records: Sequence[Record]) -> str:
     if all(record.run.effort == "careful" for record in records):
         return "A quieter machine would narrow the intervals."
     return "Raise --effort to careful, which samples for longer."
@@ -150,7 +150,7 @@ def _problems(records: Sequence[Record]) -> list[str]:
     if any(len({record.code for record in members}) > 1 for members in networks.values()):
         found.append("Some models' records were made by different versions of the code. Measure again to mend that.")
     timed = [record for record in records if record.mode != "stream" and (record.latency_ms or record.stages_ms)]
-    if any(record.flow for record in timed) and not flow(timed):
+    if any(record.flow for record in timed) and not flow_method(timed):
         found.append("None of the timed models reads optical flow, so --flow had no effect.")
     if any(r.allocator == "keep" and r.backend.get("allocator", KEEPS_PAGES) != KEEPS_PAGES for r in records):
         found.append("Only glibc's allocator can be told to keep its pages, so these times may include page faults.")
@@ -171,7 +171,7 @@ def _problems(records: Sequence[Record]) -> list[str]:
     if noisy := sum(bool(record.noisy) for record in records):
         found.append(
             f"{noisy} of {len(records)} cases stayed noisy: an interval is wider than the effort asks for. "
-            + against_noise(records)
+            + advice_on_noise(records)
         )
     return list(dict.fromkeys(found))
 
@@ -189,7 +189,7 @@ def _machines(records: Sequence[Record]) -> list[str]:
     return list(dict.fromkeys(lines))
 
 
-def counting(records: Sequence[Record]) -> str:
+def counting_method(records: Sequence[Record]) -> str:
     """Say how the records were counted, and with which weights."""
     notes = list(dict.fromkeys(f"{model_name(r)} has the weights {r.weights}." for r in records if r.weights))
     without_weights = [record for record in records if not record.weights and record.counted_by != "graph"]
@@ -199,7 +199,7 @@ def counting(records: Sequence[Record]) -> str:
     return sentences(Method.COUNTS, *notes)
 
 
-def timing(records: Sequence[Record]) -> list[str]:
+def timing_method(records: Sequence[Record]) -> list[str]:
     """How these records were timed, if any was."""
     timed = [record for record in records if record.latency_ms]
     used = {
@@ -212,19 +212,19 @@ def timing(records: Sequence[Record]) -> list[str]:
         Method.CEILING: any(record.ceiling_share is not None for record in timed),
         Method.MEMORY: any(record.peak_memory_mb for record in timed),
     }
-    return texts_that_apply(used) + flow(records)
+    return texts_that_apply(used) + flow_method(records)
 
 
-def probing(records: Sequence[Record]) -> list[str]:
+def probing_method(records: Sequence[Record]) -> list[str]:
     return [Method.PROBING] if any(r.order or r.probe_frames for r in records) else []
 
 
-def flow(records: Sequence[Record]) -> list[str]:
+def flow_method(records: Sequence[Record]) -> list[str]:
     used = distinct(r.flow or "farneback" for r in records if r.flow_ms or "flow" in r.stages_ms)
     return [f"{Method.OPTICAL_FLOW} Here it is {used}."] if used else []
 
 
-def closing(records: Sequence[Record], steps: Sequence[str]) -> list[Block]:
+def closing_sections(records: Sequence[Record], steps: Sequence[str]) -> list[Block]:
     """The last sections of a report. `steps` are the paragraphs of its method."""
     tuned = (f"Tuning of {model_name(r)}: {'; '.join(r.optimizations)}." for r in records if r.optimizations)
     exporting = [Method.OTHER_RUNTIMES] if any(record.runtime != "torch" for record in records) else []

@@ -43,7 +43,7 @@ _SOURCE = (
 )
 
 
-def lesson() -> str:
+def published_gain() -> str:
     """Say what modelling time adds to pooling where the classes depend on motion, and where they hardly do."""
     something = fmean(row.something - _POOLING.something for row in _TEMPORAL)
     kinetics = max(row.kinetics - _POOLING.kinetics for row in _TEMPORAL)
@@ -72,6 +72,6 @@ def published_section(records: Sequence[Record]) -> list[Block]:
         "How they differ": lambda row: row.difference,
     }
     unmatched = f" The source has no figure for {listed(blocks)}." if blocks else ""
-    advice = f"{lesson()} So whether a block is worth its cost depends first on the data set.{unmatched}"
+    advice = f"{published_gain()} So whether a block is worth its cost depends first on the data set.{unmatched}"
     table = table_of("published-accuracy", [_POOLING, *_TEMPORAL], columns, _SOURCE)
     return section("Published accuracies on real video", advice, table)

@@ -9,7 +9,7 @@ from reference_pages import records_in, stored_runs
 from framecost.commands.terminal import screenful
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Table, unfolded
-from framecost.reports.formats.exports import latex_table
+from framecost.reports.formats.latex import latex_table
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.gate import summary
 from framecost.reports.pages.kinds import report_of

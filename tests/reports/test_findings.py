@@ -13,12 +13,12 @@ from framecost.reports.data import figures
 from framecost.reports.data.joining import join
 from framecost.reports.data.words import listed
 from framecost.reports.formats.document import Bullets, Folded, Heading, Table
-from framecost.reports.formats.exports import latex_table
+from framecost.reports.formats.latex import latex_table
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.comparison import paper_table
 from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View
-from framecost.reports.sections import findings, ways
+from framecost.reports.sections import findings, runtimes
 
 STORED = [*stored_runs(), *(path for path in FORMAT_1.iterdir() if path.is_dir() and path.name != "gate")]
 each_report = pytest.mark.parametrize("folder", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
@@ -55,14 +55,16 @@ def test_the_findings_of_a_comparison_follow_its_intervals():
 def test_order_is_cheap_only_as_a_small_cost_over_a_blind_baseline():
     cheap = beside("cheap", 1.01, 1.03, order="sensitive")
     baseline = beside(cheap.baseline, 1, 1, order="invariant")
-    assert findings.cheap_order([baseline, cheap])
+    assert findings.cheapest_order_sensitivity([baseline, cheap])
     for rows in (
         [baseline.but(order="sensitive"), cheap],
         [baseline, beside("saving", 0.1, 0.2, order="sensitive")],
     ):
-        assert findings.cheap_order(rows) == []
+        assert findings.cheapest_order_sensitivity(rows) == []
     dear = [baseline, beside("dear", 1.2, 1.3, order="sensitive"), beside("dearer", 2, 2.1, order="sensitive")]
-    assert findings.cheap_order(dear)[0].startswith("The cheapest addition that lets a baseline see order is dear:")
+    assert findings.cheapest_order_sensitivity(dear)[0].startswith(
+        "The cheapest addition that lets a baseline see order is dear:"
+    )
 
 
 @pytest.mark.parametrize(
@@ -335,4 +337,4 @@ def test_a_large_excess_is_a_multiple_and_not_a_percentage():
 def test_the_worst_export_is_given_with_its_calibration():
     rows = [record(output_error=2e-7), record(output_error=0.034, calibrated_on="4 synthetic clips"), record()]
     worst = "The worst export is off by 0.034 of its largest output. int8 was calibrated on 4 synthetic clips."
-    assert (ways.export_findings(rows), ways.export_findings(rows[2:])) == ([worst], [])
+    assert (runtimes.export_findings(rows), runtimes.export_findings(rows[2:])) == ([worst], [])

@@ -16,11 +16,12 @@ from framecost.models.registry import entries
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Plot
 from framecost.reports.formats.exports import write_report
-from framecost.reports.formats.plots import COLOURS, FAMILIES, family, label_points, picture
+from framecost.reports.formats.labels import label_points
+from framecost.reports.formats.plots import COLOURS, FAMILIES, family, picture
 from framecost.reports.pages.kinds import report_of
 from framecost.reports.pages.sweep import View
 from framecost.reports.sections.accuracy import pareto_front
-from framecost.reports.sections.pictures import _is_arithmetic, added_to_baseline, bars_of
+from framecost.reports.sections.added_cost import _is_arithmetic, added_to_baseline, bars_of
 
 # Machado, Oliveira and Fernandes (2009) at full severity, on linear RGB.
 VISION = {

@@ -1,6 +1,6 @@
 from helpers import record
 
-from framecost.reports.sections.ways import ranking_changes
+from framecost.reports.sections.runtimes import ranking_changes
 
 
 def timed(model, runtime, ms, margin):

@@ -16,7 +16,8 @@ from framecost.bench.records.store import write_records
 from framecost.reports.data.drift import corrected_for_drift
 from framecost.reports.data.joining import join
 from framecost.reports.formats.document import Table
-from framecost.reports.formats.exports import csv_table, latex_table, write_report
+from framecost.reports.formats.exports import csv_table, write_report
+from framecost.reports.formats.latex import latex_table
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.comparison import paper_table
 from framecost.reports.pages.kinds import report_of

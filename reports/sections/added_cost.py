@@ -1,29 +1,24 @@
 """The pictures of a table of models: what each adds to its baseline, the frames that it sees, and time against macs."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from framecost.bench.records.record import Record
-from framecost.reports.data import cells, naming
+from framecost.reports.data import cells
 from framecost.reports.data.cells import MACS, main_metric
-from framecost.reports.data.comparing import macs_over_baseline, total_time
+from framecost.reports.data.comparing import macs_over_baseline
 from framecost.reports.data.figures import change, percent, share
-from framecost.reports.data.naming import group, row_name, with_names
-from framecost.reports.data.words import texts_that_apply
-from framecost.reports.formats.document import Block, Heading, Plot
-from framecost.reports.formats.plots import colour, is_narrow, label_points, log_log, make_room, plain
+from framecost.reports.data.naming import group, row_name
+from framecost.reports.formats.document import Plot
+from framecost.reports.formats.plots import colour, is_narrow, make_room, plot_text
 
-_MOST_BARS, _MOST_PANELS, _MOST_POINTS = 64, 36, 40
-# A finer grid has no lines between its cells.
-_MOST_RULED = 16
+_MOST_BARS = 64
 # Percent. The axis is logarithmic, so bars start here.
 _FLOOR = 0.04
 _THICKNESS = 0.74
@@ -114,9 +109,11 @@ def _draw_bars(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
     for baseline, own in by_baseline.items():
         for words, members in sorted(group(own, _heading).items()):
             heading = f"{words} {baseline}"
-            axes.annotate(plain(heading), (_FLOOR, y), (3, 0), textcoords="offset points", va="center", weight="bold")
+            axes.annotate(
+                plot_text(heading), (_FLOOR, y), (3, 0), textcoords="offset points", va="center", weight="bold"
+            )
             for bar in sorted(members, key=lambda bar: -abs(bar.amount)):
-                name = plain(row_name(bar.record), 22 if is_narrow(figure) else 36)
+                name = plot_text(row_name(bar.record), 22 if is_narrow(figure) else 36)
                 room = max(1, 0.9 * (1 + name.count("\n")))
                 names[y + (1 + room) / 2] = name
                 reach = max(reach, _draw_bar(axes, y + (1 + room) / 2, bar, is_brief=is_narrow(figure)))
@@ -152,74 +149,3 @@ def added_to_baseline(records: Sequence[Record]) -> list[Plot]:
     )
     draw = partial(_draw_bars, bars, "Share of the baseline's time (measured)")
     return [Plot("added-to-baseline", "The time that each model adds to its baseline", draw, caption)]
-
-
-def _draw_grids(records: Sequence[Record], figure: Figure) -> None:
-    most = 4 if is_narrow(figure) else 8 if len(records) > 12 else 6
-    rows = math.ceil(len(records) / most)
-    columns = math.ceil(len(records) / rows)
-    # A few panels would be huge.
-    panels = figure.subplots(rows, max(columns, most // 2), squeeze=False)
-    titles = [plain(row_name(r), 104 // most if most > 4 else 13) for r in records]
-    title_lines = max(1 + title.count("\n") for title in titles)
-    make_room(figure, rows * (title_lines + 2.2) + 2, exactly=True)
-    figure.set_figheight(figure.get_figheight() + rows * 0.75 * figure.get_figwidth() / panels.shape[1])
-    for panel in panels.flat[len(records) :]:
-        panel.set_axis_off()
-    for record, title, panel in zip(records, titles, panels.flat, strict=False):
-        grid = [list(map(int, step)) for step in record.dependence or ()]
-        steps, frames, shades = len(grid), len(grid[0]), ListedColormap(["#F3F3F3", colour(record)])
-        ruled = 0.4 if max(steps, frames) <= _MOST_RULED else 0
-        panel.pcolormesh(grid, cmap=shades, vmin=0, vmax=1, edgecolors="white" if ruled else "face", linewidth=ruled)
-        for axis, count in ((panel.xaxis, frames), (panel.yaxis, steps)):
-            axis.set_ticks([end - 0.5 for end in {1, count}], [str(end) for end in {1, count}], size="small")
-        panel.set(ylim=(steps, 0), box_aspect=1)
-        panel.set_title(title, size="small", pad=2)
-        panel.tick_params(length=0, pad=1)
-        panel.spines[:].set_visible(False)
-    figure.supxlabel("Input frame", size="medium")
-    figure.supylabel("Step", size="medium")
-
-
-def dependence_section(records: Sequence[Record]) -> list[Block]:
-    # A model's rows on several runtimes have one probe.
-    once = group((r for r in records if r.dependence), lambda r: (r.model, r.frames, str(r.dependence), r.backbone))
-    shown = [first for first, *_ in once.values()][:_MOST_PANELS]
-    caption = (
-        "A row is one step in time of the probed layer, by default the last that has such steps. A cell is filled if "
-        "changing that input frame changed the step. A row's filled span is its receptive field, as far as the clip "
-        "goes. A model is causal if no step reads past its own part of the clip. With a step for each frame, that "
-        "leaves nothing above the diagonal."
-    )
-    plot = Plot("frames-seen", "The input frames that each step depends on", partial(_draw_grids, shown), caption)
-    return [Heading("Which frames each step sees"), plot] if shown else []
-
-
-def _draw_points(records: Sequence[Record], figure: Figure) -> None:
-    make_room(figure, 16 + 0.9 * len(records))
-    axes, points = figure.subplots(), []
-    for record in records:
-        gmacs, time = (record.macs or 0) / 1e9, total_time(record)
-        axes.vlines(gmacs, time.low, time.high, colour(record), lw=0.8)
-        axes.plot(gmacs, time.middle, "o", color=colour(record), zorder=3, mec="white", mew=0.4)
-        marks = "".join(texts_that_apply({" + flow": cells.reads_flow(record), " (≥)": record.uncounted}))
-        points.append((gmacs, time.middle, row_name(record) + marks + cells.latency_marks(record)))
-    axes.margins(x=0.22, y=0.12)
-    axes.set_title("" if records[0].runtime == "torch" else f"On {records[0].runtime}", loc="left")
-    log_log(axes, "GMACs (counted)", "Latency, ms (measured, with 95% interval)")
-    label_points(figure, axes, points, list(map(colour, records)))
-
-
-def latency_against_macs(records: Sequence[Record]) -> list[Block]:
-    shown = [record for record in records if record.macs and record.latency_ms and record.interval_ms]
-    runtimes, plots = group(shown, lambda record: record.runtime), list[Block]()
-    # A model has the same macs on every runtime, so in one plot its points would crowd into a column.
-    for runtime, own in runtimes.items():
-        name, title = "latency-against-macs" + (f"-{runtime}" if plots else ""), "Latency against macs"
-        if len(runtimes) > 1:
-            plots += [
-                Plot(name, title, partial(_draw_points, with_names(own, naming.Axes(own).name)), f"On {runtime}.")
-            ]
-        else:
-            plots += [Plot(name, title, partial(_draw_points, own))]
-    return [Heading("Time against arithmetic"), *plots] if 0 < len(shown) <= _MOST_POINTS else []
