@@ -10,7 +10,7 @@ from framecost.bench.records.measurements import Setup, Timing
 from framecost.bench.timing import timed_case
 from framecost.bench.timing.rare_costs import PlainLoop
 from framecost.bench.timing.rounds import Round
-from framecost.bench.timing.timings import Traits, Watched
+from framecost.bench.timing.timings import MovementReading, Traits
 from framecost.bench.timing.turns import Turn
 
 FAST, SLOW, CLOSE, CONTROL = (Case(model=name, frames=1, size=1) for name in ("fast", "slow", "close", "control"))
@@ -56,7 +56,11 @@ def run_round(work_ms, effort, cases=(SLOW,), slowness=lambda now: 1, traits=SLI
             if job is timed_case.plain_loop:
                 samples = [self.call(timed_case.uninterrupted_ms) for _ in range(_LOOP_CALLS)]
                 return PlainLoop(samples, [0] * _LOOP_CALLS)
-            answers = {timed_case.setup: Setup(), timed_case.watch: Watched(1, 1), timed_case.ceiling: 1}
+            answers = {
+                timed_case.setup: Setup(),
+                timed_case.time_movement: MovementReading(1, 1),
+                timed_case.ceiling: 1,
+            }
             return (answers | {timed_case.time_flow: None}).get(job, Timing())
 
         def call_ms(self):

@@ -275,7 +275,9 @@ def evaluation_study(cases: list[Case], accuracy: Accuracy, run: Run, limits: Li
     protocols = {case: accuracy.footage.protocol(case) for case in cases}
     supplied = {case: Supplied(sampler=each.sampler, stride=each.stride) for case, each in protocols.items()}
     # Weights that do not fit are a mistake to correct before hours of work. An input that a model cannot take is a row.
-    count = replace(count_in_rows(limits), refuses=lambda _, failure: failure.bad_input and failure.status == "error")
+    count = replace(
+        count_in_rows(limits), ends_command=lambda _, failure: failure.bad_input and failure.status == "error"
+    )
     stages = [
         count,
         LATER_CALLS,

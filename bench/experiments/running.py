@@ -83,7 +83,7 @@ def networks_study(cases: Sequence[Case], seed: int, run: Run, limits: Limits) -
     """Time whole networks as a table does, and then show them the reversal task."""
     if any(case.frames < 2 for case in cases):
         raise InputError("A clip of one frame is its own reversal. Use --frames 2 or more.")
-    score = Untimed("score", "Showing the task", partial(score_network, seed=seed), refuses=lambda *_: False)
+    score = Untimed("score", "Showing the task", partial(score_network, seed=seed), ends_command=lambda *_: False)
     return Study(
         Plan.alone(cases), [*table_stages(run.effort, claims=False), score], run, limits, f"{run.effort} {seed}"
     )

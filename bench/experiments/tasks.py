@@ -76,7 +76,7 @@ def tasks_study(suite: Suite, seed: int, width: int, run: Run, warn: Callable[[s
     job = partial(_scores, width=width, seeds=range(seed, seed + seeds), most_steps=most_steps)
     stages = [
         Count(job=partial(_count_if_trainable, width=width)),
-        Untimed("tasks", "Training", job, refuses=lambda *_: False),
+        Untimed("tasks", "Training", job, ends_command=lambda *_: False),
     ]
     plan = Plan([cases], with_baselines(cases, None))
     return Study(plan, stages, run, suite.limits(), f"{suite.effort} {seed} {width}")

@@ -21,7 +21,9 @@ from framecost.models.outside.video_language import Cache, VideoLanguage
 def time_tokens(case: Case) -> Generated:
     """Generate the case's tokens in this worker. Returns their mean time, and the peak memory at the last of them."""
     ready = ReadyWorkload.built(case)
-    module, inputs, device = ready.workload.module, ready.workload.plain.kwargs, ready.device
+    module = ready.workload.module
+    inputs = ready.workload.plain.kwargs
+    device = ready.device
     assert isinstance(module, VideoLanguage)
     workspace_bytes = device.take_workspaces()
 
@@ -29,16 +31,18 @@ def time_tokens(case: Case) -> Generated:
         for _ in range(count):
             next(steps)
 
-    # A first answer chooses the kernels and grows the heap.
+    # A few tokens warm the model up. The timed run starts anew, after its prefill and first token.
     take(module.generating(**inputs), 3)
-    take(steps := module.generating(**inputs), 1)
+    steps = module.generating(**inputs)
+    take(steps, 1)
     device.reset_peak()
     sampler = Sampler(partial(take, steps, 1), ready.synchronise)
-    sampler.block = case.new_tokens or 1
+    assert case.new_tokens is not None
+    sampler.block = case.new_tokens
     found = Generated(token_ms=sampler.samples_ms(0)[0])
     if device.is_accelerator:
         return found.but(token_memory_mb=(device.peak_bytes() - workspace_bytes) / 1e6)
-    # Each step allocates the cache anew, so the profiler sees all of it in the second.
+    # The profiler sees only new allocations. Each step allocates the key-value cache anew, so two steps show it all.
     seen = inspect_first_calls(partial(take, steps, 2), module, ready.workload.held_bytes(), 1)
     return found.but(token_memory_mb=seen.peak_memory_mb)
 

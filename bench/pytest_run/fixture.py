@@ -9,7 +9,7 @@ from framecost.bench.counting.counter import count
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.records.record import Record, Run
 from framecost.bench.timing.later_calls import check_own_module, require_equal_work
-from framecost.bench.timing.ready import lent
+from framecost.bench.timing.ready import ready_in_this_process
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.errors import InputError
 
@@ -19,13 +19,15 @@ _MOST_ROUNDS = 2000
 def benchmark_call(
     benchmark: Any, name: str, run: Run, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    """Count and time `module(*args, **kwargs)` with pytest-benchmark's `benchmark` fixture, and return its output."""
     if not isinstance(module, nn.Module):
         raise InputError(f"benchmark_module takes an nn.Module and its inputs, not {type(module).__name__}.")
     require_equal_work(later := check_own_module(Call(module, args, kwargs)))
-    with lent(Call(module, args, kwargs), name) as timeable:
-        cost, shapes = count(module, *args, **kwargs), [list(tensor.shape) for tensor in tensors_in((args, kwargs))]
+    with ready_in_this_process(Call(module, args, kwargs), name) as ready:
+        cost = count(module, *args, **kwargs)
+        shapes = [list(tensor.shape) for tensor in tensors_in((args, kwargs))]
         record = Record(
-            **dict(timeable.case),
+            **dict(ready.case),
             own_inputs=shapes,
             params=cost.params,
             macs=cost.macs,
@@ -33,7 +35,7 @@ def benchmark_call(
             bytes_moved=cost.bytes_moved,
             uncounted=list(cost.uncounted),
             counted_by=cost.counted_by,
-            machine=describe_machine(timeable.case.device),
+            machine=describe_machine(ready.case.device),
             run=run,
         ).adding(later)
         benchmark.extra_info.update(
@@ -43,16 +45,17 @@ def benchmark_call(
         )
 
         def finished_call() -> None:
-            timeable.call()
-            timeable.synchronise()
+            ready.call()
+            ready.synchronise()
 
         output = Call(module, args, kwargs).on_copies()()
-        timeable.warm_up()
-        # Only its pedantic mode can make each call's clip off the clock, and that leaves the rounds to its caller.
-        rounds = min(_MOST_ROUNDS, math.ceil(benchmark._max_time / timeable.sampler.typical_s))
-        benchmark.pedantic(finished_call, setup=timeable.call.get_ready, rounds=max(rounds, benchmark._min_rounds))
+        ready.warm_up()
+        # Only pytest-benchmark's pedantic mode can prepare each call's clip off the clock. That mode does not choose
+        # the number of rounds, so it is chosen here.
+        rounds = min(_MOST_ROUNDS, math.ceil(benchmark._max_time / ready.sampler.typical_s))
+        benchmark.pedantic(finished_call, setup=ready.call.get_ready, rounds=max(rounds, benchmark._min_rounds))
         try:
-            require_equal_work(timeable.setup())
+            require_equal_work(ready.setup())
         except InputError:
             benchmark.has_error = True
             raise

@@ -40,7 +40,8 @@ def blank_record(case: Case, run: Run) -> Record:
         amount = entry.growth.amount(case.frames, case.area_in_patches())
         record = record.but(growth=Growth(says=entry.growth.says, amount=amount))
     if entry.publication:
-        printed_for = (entry.frames, entry.size, entry.classes or 0)
+        # The stored input has 0 classes for a model that does not take their number.
+        printed_for = (entry.frames, entry.size, 0 if entry.classes is None else entry.classes)
         record = record.but(published=Published(**asdict(entry.publication), input=printed_for))
     return record
 

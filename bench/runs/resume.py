@@ -75,7 +75,8 @@ class Worklist:
             raise journal.refusal(overwritable=True)
 
     def _keys(self) -> dict[Case, str]:
-        study, digest_of_video = self.study, cache(video_digest)
+        study = self.study
+        digest_of_video = cache(video_digest)
         keys = {}
         for case in study.plan.cases:
             how = [study.run.kind, study.settings, study.supplied.get(case), case.video and digest_of_video(case.video)]

@@ -25,88 +25,103 @@ from framecost.bench.workers.worker import Worker
 from framecost.errors import InputError
 from framecost.models.registry import lookup
 
-# Small rounds lose little to an interruption; a group of models on one input may make one larger.
-_USUAL_SWEEP_ROUND, _LARGEST_SWEEP_ROUND, _LARGEST_TABLE_ROUND = 8, 16, 32
+# An interruption loses the round that is being timed, so a sweep's rounds are small. A round is larger than the
+# usual size only to keep the models on one input together.
+_USUAL_SWEEP_ROUND = 8
+_LARGEST_SWEEP_ROUND = 16
+_LARGEST_TABLE_ROUND = 32
+# The control case is small, and would not keep more threads busy.
 _CONTROL_THREADS = 4
 
 
 Job = Callable[[Case], Measurement]
-Done = tuple[Measurement, set[Path]]
+# A job's measurement, and the user's files that its worker has used.
+JobResult = tuple[Measurement, set[Path]]
 
 
 def refusal(case: Case, failure: CaseFailure) -> InputError:
-    named = Path(case.model.rpartition(":")[0]).name or case.model
-    return InputError(failure.cause if named in failure.cause else f"{case.model}: {failure.cause}")
+    """The error that ends the command for a case's failure. It names the model, unless the cause already does."""
+    file_name = Path(case.model.rpartition(":")[0]).name or case.model
+    return InputError(failure.cause if file_name in failure.cause else f"{case.model}: {failure.cause}")
 
 
 def _as_it_is(case: Case) -> Case:
     return case
 
 
-def _with_users_files(job: Job, case: Case) -> Done:
+def _with_users_files(job: Job, case: Case) -> JobResult:
     """Run a job in a worker, and say which of the user's files that worker has used."""
     if lookup(case.model).origin != "user":
         return job(case), set()
     used = worker_files()
-    measurement, video = job(case), case.video and Path(case.video).absolute()
+    measurement = job(case)
+    video = case.video and Path(case.video).absolute()
     files = {file for file in used() if is_users(file) and not (video and file.is_relative_to(video))}
     return measurement, files
 
 
 @dataclass
 class Untimed(Stage):
-    """A job that needs no clock, so that cases run side by side.
-
-    It runs on the `stand_in` of each case that it `applies` to, and cases with the same stand-in share one run.
-    If it fails, the case fails, and bad input ends the command. With `excuse`, a failure is only a note.
-    """
+    """A job that needs no clock, so that cases run side by side in the pool's workers."""
 
     name: str
     title: str
     job: Job
-    stand_in: Callable[[Case], Case] = _as_it_is
-    applies: Callable[[Case], bool] = bool
-    excuse: str | None = None
-    refuses: Callable[[Case, CaseFailure], bool] = lambda case, failure: failure.bad_input
+    # Takes from a case the settings that do not matter to the job. Cases that are then equal share one run.
+    case_to_run: Callable[[Case], Case] = _as_it_is
+    # The cases for which this is false pass the stage untouched.
+    applies: Callable[[Case], bool] = lambda case: True
+    # With this sentence, a failure of the job is only a note on the row. Without it, the case fails.
+    failure_note: str | None = None
+    # Whether a failure ends the whole command.
+    ends_command: Callable[[Case, CaseFailure], bool] = lambda case, failure: failure.bad_input
     # Whether another case's job may have caused this result, as by holding a lock. It is then run again alone.
-    needs_second_look: Callable[[Measurement], bool] = lambda measurement: False
+    is_repeated_alone: Callable[[Measurement], bool] = lambda measurement: False
 
     def scope(self, case: Case) -> dict[str, str]:
         return super().scope(case) if self.applies(case) else {}
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
-        sharing: dict[Case, list[Case]] = {}
-        # The largest first, so that no worker is left with a long job at the end.
-        for case in sorted(filter(self.applies, cases), key=lambda case: -(pipeline.rows[case].macs or 0)):
-            sharing.setdefault(self.stand_in(case), []).append(case)
         pipeline.add({case: [] for case in cases if not self.applies(case)})
+        # The largest cases go first, so that no worker is left with a long job at the end.
+        macs = {case: row.macs for case, row in pipeline.rows.items() if row.macs is not None}
+        cases_by_run: dict[Case, list[Case]] = {}
+        for case in sorted(filter(self.applies, cases), key=lambda case: macs.get(case, 0), reverse=True):
+            cases_by_run.setdefault(self.case_to_run(case), []).append(case)
+        for finished, (run, result) in enumerate(self._results(pipeline, cases_by_run), 1):
+            pipeline.add({case: self._measurements(pipeline, case, result) for case in cases_by_run[run]})
+            pipeline.progress(finished / len(cases_by_run))
 
-        def reads_values(stand_in: Case, done: Done) -> bool:
-            return getattr(done[0], "counted_by", pipeline.rows[sharing[stand_in][0]].counted_by) == "running"
+    def _results(
+        self, pipeline: Pipeline, cases_by_run: Mapping[Case, list[Case]]
+    ) -> Iterator[tuple[Case, JobResult | CaseFailure]]:
+        def reads_values(run: Case, result: JobResult) -> bool:
+            """Whether the model needed a real clip to be counted. The count says so in its result, and then its row."""
+            measurement, _ = result
+            counts = measurement if isinstance(measurement, Counts) else pipeline.rows[cases_by_run[run][0]]
+            return counts.counted_by == "running"
 
-        def results() -> Iterator[tuple[Case, Done | CaseFailure]]:
-            job, again = partial(_with_users_files, self.job), []
-            for stand_in, result in pipeline.pool.map(job, list(sharing), reads_values):
-                if len(sharing) > 1 and not isinstance(result, CaseFailure) and self.needs_second_look(result[0]):
-                    again.append(stand_in)
-                else:
-                    yield stand_in, result
-            for stand_in in again:
-                yield from pipeline.pool.map(job, [stand_in], reads_values)
+        job = partial(_with_users_files, self.job)
+        to_repeat = []
+        for run, result in pipeline.pool.map(job, list(cases_by_run), reads_values):
+            if len(cases_by_run) > 1 and not isinstance(result, CaseFailure) and self.is_repeated_alone(result[0]):
+                to_repeat.append(run)
+            else:
+                yield run, result
+        for run in to_repeat:
+            yield from pipeline.pool.map(job, [run], reads_values)
 
-        for done, (stand_in, result) in enumerate(results(), 1):
-            pipeline.add({case: self._taken(pipeline, case, result) for case in sharing[stand_in]})
-            pipeline.progress(done / len(sharing))
-
-    def _taken(self, pipeline: Pipeline, case: Case, result: Done | CaseFailure) -> list[Measurement]:
+    def _measurements(self, pipeline: Pipeline, case: Case, result: JobResult | CaseFailure) -> list[Measurement]:
+        """What a case's row gets from the job's result or failure. The files that the job used become its sources."""
         if not isinstance(result, CaseFailure):
-            row, (measurement, files) = pipeline.rows[case], result
+            row = pipeline.rows[case]
+            measurement, files = result
             files = {file for file in files if not file.is_relative_to(pipeline.exports)}
             pipeline.rows[case] = row.but(sources=row.sources | pipeline.sources.describe(case.model, files))
             return self.to_add(case, row, measurement)
-        if self.excuse:
-            return [Outcome(notes=[f"{self.excuse} {result.cause}"])]
-        if self.refuses(case, result):
+        if self.failure_note:
+            return [Outcome(notes=[f"{self.failure_note} {result.cause}"])]
+        if self.ends_command(case, result):
             raise refusal(case, result)
         return [result.outcome()]
 
@@ -117,20 +132,23 @@ class Untimed(Stage):
 
 @dataclass
 class Count(Untimed):
-    """Counts from shapes. `lacks_room` is told the memory that a case needs at least, before it is ever run."""
+    """Counts from shapes. `check_memory` gets the least memory that a case needs, and may fail it before it runs."""
 
     name: str = "count"
     title: str = "Counting"
     job: Job = partial(counts_of, identify=True)  # noqa: RUF009
-    lacks_room: Callable[[Case, float], list[Outcome]] = lambda case, need_mb: []
+    check_memory: Callable[[Case, float], list[Outcome]] = lambda case, need_mb: []
 
     def to_add(self, case: Case, row: Record, measurement: Measurement) -> list[Measurement]:
         assert isinstance(measurement, Counts) and measurement.estimated_memory_mb is not None
-        return [measurement, *self.lacks_room(case, measurement.estimated_memory_mb)]
+        return [measurement, *self.check_memory(case, measurement.estimated_memory_mb)]
 
 
 def control_case(device: str) -> Case:
-    """The case that every round of a sweep times, to show drift. `classes` keeps it apart from anyone's own case."""
+    """The case that every round of a sweep times, to show drift.
+
+    Its unusual number of classes keeps it from being equal to a case that the user asks for.
+    """
     threads = min(usable_cores(), _CONTROL_THREADS)
     return Case(model="pool-avg", backbone="resnet18", frames=2, size=112, classes=11, device=device, threads=threads)
 
@@ -153,17 +171,23 @@ class InRounds(Stage):
         return not record.busy
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
-        is_sweep, rows = pipeline.study.is_sweep, pipeline.rows
-        self._alike: dict[Hashable, list[Case]] = {}
+        is_sweep = pipeline.study.is_sweep
+        rows = pipeline.rows
+        self._cases_by_call: dict[Hashable, list[Case]] = {}
         for case in cases:
-            self._alike.setdefault(self.call_of(case), []).append(case)
-        cases = [first for first, *_ in self._alike.values()]
+            self._cases_by_call.setdefault(self.call_of(case), []).append(case)
+        cases = [first for first, *_ in self._cases_by_call.values()]
+        # A sweep on the CPU keeps the pool's workers for its next batch. Otherwise their memory is needed now.
         if not is_sweep or pipeline.pool.device != "cpu":
             pipeline.pool.end_workers()
-        needs = {case: row.estimated_memory_mb or 0 for case, row in rows.items() if row.status == "ok"}
-        baselines = {case: base if (base := pipeline.study.plan.baselines[case]) in needs else None for case in cases}
-        most = _LARGEST_SWEEP_ROUND + 1 if is_sweep else _LARGEST_TABLE_ROUND
-        rounds = rounds_of(baselines, needs, most, pipeline.study.limits.memory_mb)
+        memory_mb = {case: row.estimated_memory_mb for case, row in rows.items() if row.estimated_memory_mb is not None}
+        baselines: dict[Case, Case | None] = {}
+        for case in cases:
+            baseline = pipeline.study.plan.baselines[case]
+            baselines[case] = baseline if baseline and rows[baseline].status == "ok" else None
+        # A sweep's batch may bring along a baseline from another batch.
+        most_cases = _LARGEST_SWEEP_ROUND + 1 if is_sweep else _LARGEST_TABLE_ROUND
+        rounds = rounds_of(baselines, memory_mb, most_cases, pipeline.study.limits.memory_mb)
         for position, members in enumerate(rounds, 1):
             control = control_case(members[0].device) if is_sweep else None
             progress = partial(pipeline.progress, position=position, rounds=len(rounds))
@@ -176,7 +200,7 @@ class InRounds(Stage):
         control: Case | None,
         progress: Callable[[float], None],
     ) -> None:
-        number = Timing(round=pipeline.journal.last_round + 1)
+        round_number = Timing(round=pipeline.journal.last_round + 1)
 
         def start_worker(case: Case, environment: Mapping[str, str] | None = None) -> Worker:
             limits = Limits() if case == control else pipeline.study.limits
@@ -184,20 +208,25 @@ class InRounds(Stage):
 
         def save_failure(case: Case, failure: CaseFailure) -> None:
             if case in baselines:
-                pipeline.add({each: [failure.outcome(), number] for each in self._alike[self.call_of(case)]})
+                pipeline.add(
+                    {each: [failure.outcome(), round_number] for each in self._cases_by_call[self.call_of(case)]}
+                )
 
         timing = Round(baselines, self.effort, start_worker, control=control, exports=pipeline.exports)
         timed = timing.run(progress, save_failure)
         done = [case for case in baselines if case in timed]
-        pipeline.add({each: [timed[case], number] for case in done for each in self._alike[self.call_of(case)]})
+        pipeline.add(
+            {each: [timed[case], round_number] for case in done for each in self._cases_by_call[self.call_of(case)]}
+        )
         progress(1)
 
 
 @dataclass
-class OneByOne(Stage):
-    """A job that times itself, and so runs alone. A worker serves the cases of one runtime, unless one brings it down.
+class RunsAlone(Stage):
+    """A job that times itself, and so runs alone. Cases on the same runtime share a worker, until one crashes it.
 
-    `setup` is run first in each new worker, and its failure ends the command. So does bad input to a sole case.
+    `setup` is run first in each new worker, and its failure ends the command. With `sole_case`, so does bad
+    input to the job.
     """
 
     name: str
@@ -205,15 +234,16 @@ class OneByOne(Stage):
     job_for: Callable[[Pipeline, Case], Job]
     setup: Callable[[Case, Path], Measurement] | None = None
     sole_case: bool = True
-    # A file that the job writes.
-    leaves: Path | None = None
+    # A file that the job writes. If it has gone, the case is measured again.
+    output_file: Path | None = None
 
     def is_still_good(self, record: Record) -> bool:
-        return self.leaves is None or bool(OwnFiles(self.leaves.parent).matching(self.leaves.name))
+        return self.output_file is None or bool(OwnFiles(self.output_file.parent).matching(self.output_file.name))
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         pipeline.pool.end_workers()
-        worker, runtime = None, None
+        worker = None
+        runtime = None
         with ExitStack() as stack:
             for done, case in enumerate(cases, 1):
                 if worker is None or worker.closed or case.runtime != runtime:
@@ -239,8 +269,10 @@ class OneByOne(Stage):
 def sweep_batches(groups: Groups) -> Iterator[list[Case]]:
     """The cases to time together. A group is split only if it is too large for a round."""
     batch: list[Case] = []
-    # A sweep that fits in one round needs no correction for drift.
-    for group in groups if sum(map(len, groups)) > _LARGEST_SWEEP_ROUND else [list(chain(*groups))]:
+    # A sweep that fits in one round is timed in one, and then needs no correction for drift.
+    if sum(map(len, groups)) <= _LARGEST_SWEEP_ROUND:
+        groups = [list(chain(*groups))]
+    for group in groups:
         for start in range(0, len(group), _LARGEST_SWEEP_ROUND):
             part = group[start : start + _LARGEST_SWEEP_ROUND]
             if batch and len(batch) + len(part) > _USUAL_SWEEP_ROUND:

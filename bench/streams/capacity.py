@@ -21,21 +21,24 @@ from framecost.bench.records.record import Record
 from framecost.bench.records.streams import Capacity, Limit, Sustained, keeps_up
 from framecost.bench.records.superseding import scope_at_effort
 from framecost.bench.runs.study import Pipeline, Stage
-from framecost.bench.streams.live import Arrivals, on_the_clock, p99
+from framecost.bench.streams.live import Arrivals, at_frame_rate, p99
 from framecost.bench.timing import timed_case
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.timings import BUSY_SHARE
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 
-# Each takes a few file descriptors, of which a process often has 1,024.
+# Each worker takes a few of this process's file descriptors, of which there are often only 1,024.
 _MOST_PROCESSES = 192
+# A trial starts this long after it is announced, so that every worker has heard of it.
 _LEAD_S = 0.05
 # One stall of the machine can cost a short trial this share of its frames. Too many streams lose far more.
 _NEAR_MISS = 0.05
-# A stream alone pays for cold caches and for waking its core, so several can cost less each.
+# A stream that runs alone pays for cold caches and for waking its core. Several together can cost less each, by up
+# to this factor.
 _SAVING_TOGETHER = 1.25
-# Libraries' code is shared between processes, so it is left out.
+# This prints the size of a process that has imported a runtime. The libraries' code is shared between processes, so
+# it is left out.
 _IDLE_PROCESS = """
 import contextlib, os, sys, numpy, psutil
 os.environ["ORT_DISABLE_TELEMETRY"], sys.modules["openvino_telemetry"] = "1", None
@@ -59,7 +62,8 @@ class Trial:
     def keeps_up(self) -> bool:
         return keeps_up(self.missed, self.arrived)
 
-    def is_near(self) -> bool:
+    def is_near_miss(self) -> bool:
+        """Whether so few frames were missed that a single stall of the machine may be the cause."""
         return self.missed <= max(1, _NEAR_MISS * self.arrived)
 
     def followed_by(self, more: "Trial") -> "Trial":
@@ -70,14 +74,15 @@ class Trial:
 
 def most_that_keep_up(run: Callable[[int, float], Trial], most: int, seconds: float) -> tuple[int, Trial]:
     """Bisect with short trials, and confirm with long ones. Returns the count with its trial, or 0 with that of one."""
-    low, high = 1, most
+    low = 1
+    high = most
     while low < high:
-        # The most that the cores could bear is often right.
+        # The first try is at the upper bound, which is often the answer.
         count = most if high == most else (low + high + 1) // 2
-        low, high = (count, high) if run(count, seconds / 4).is_near() else (low, count - 1)
+        low, high = (count, high) if run(count, seconds / 4).is_near_miss() else (low, count - 1)
     while True:
         trial = run(low, seconds)
-        if trial.is_near() and not trial.keeps_up():
+        if trial.is_near_miss() and not trial.keeps_up():
             trial = trial.followed_by(run(low, 2 * seconds))
         if trial.keeps_up() or low == 1:
             return low if trial.keeps_up() else 0, trial
@@ -93,30 +98,40 @@ def process_mb(runtime: str, device: str) -> float:
     return int(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1]) / 1e6
 
 
-def _enter(case: Case, exports: Path) -> None:
+def _build_and_warm_up(case: Case, exports: Path) -> None:
     timed_case.build(case)
     timed_case.warm_up(str(exports / "compiled"), False, exports)
 
 
+def _frame_rate(case: Case) -> float:
+    assert case.fps is not None
+    return case.fps
+
+
 def _serve(start: float, seconds: float) -> tuple[Arrivals, float]:
     """Answer frames on the clock from `start` on. Also returns the processor time that it took."""
-    ready, before = timed_case.workload(), time.process_time()
+    ready = timed_case.workload()
+    before = time.process_time()
     ready.sampler.get_ready()
     time.sleep(max(0, start - time.time()))
-    return on_the_clock(ready.sampler, ready.case.fps or 1, seconds)[1], time.process_time() - before
+    _, arrivals = at_frame_rate(ready.sampler, _frame_rate(ready.case), seconds)
+    return arrivals, time.process_time() - before
 
 
-class Cameras(ExitStack):
+class StreamWorkers(ExitStack):
     """Workers that each run one stream of a case, with a model and a state of their own. They start when needed."""
 
     def __init__(self, case: Case, deadline_ms: float, limits: Limits, exports: Path) -> None:
         super().__init__()
-        self.case, self.deadline_ms, self.limits, self.exports = case, deadline_ms, limits, exports
+        self.case = case
+        self.deadline_ms = deadline_ms
+        self.limits = limits
+        self.exports = exports
         self.workers: list[Worker] = []
-        # Before the first worker, which would count as other work.
+        # This is read before the first worker starts, since its work would count as that of others.
         self.busy = DEVICES[case.device].share_in_other_use() > BUSY_SHARE
 
-    def _all(self, workers: list[Worker], at_once: int, job: Callable[..., Any], *args: Any) -> list[Any]:
+    def _call_all(self, workers: list[Worker], at_once: int, job: Callable[..., Any], *args: Any) -> list[Any]:
         threads = ThreadPoolExecutor(at_once)
         try:
             return list(threads.map(lambda worker: worker.call(job, *args), workers))
@@ -124,54 +139,62 @@ class Cameras(ExitStack):
             # After a failure or Ctrl-C, closing the workers ends the threads.
             threads.shutdown(wait=False, cancel_futures=True)
 
-    def _once(self, count: int, seconds: float) -> tuple[Trial, bool]:
+    def _trial(self, count: int, seconds: float) -> tuple[Trial, bool]:
+        """Run so many streams once. Also returns whether other work disturbed them."""
         before = CpuReading.now()
-        served = self._all(self.workers[:count], count, _serve, time.time() + _LEAD_S, seconds)
-        after, cpu_s = CpuReading.now(), sum(cpu_s for _, cpu_s in served)
-        # Any core may serve a stream, so none is spare. Our own streams are what fills a quota.
+        served = self._call_all(self.workers[:count], count, _serve, time.time() + _LEAD_S, seconds)
+        after = CpuReading.now()
+        cpu_s = sum(cpu_s for _, cpu_s in served)
+        # Our own streams are what uses up a container's quota, so being throttled is no disturbance.
         ours = replace(after, own_s=after.own_s + cpu_s, throttled_s=before.throttled_s)
-        delays, arrived = [ms for each, _ in served for ms in each.delays_ms], sum(each.arrived for each, _ in served)
+        delays = [ms for each, _ in served for ms in each.delays_ms]
+        arrived = sum(each.arrived for each, _ in served)
         missed = arrived - sum(ms <= self.deadline_ms for ms in delays)
-        trial = Trial(delays, arrived, missed, cpu_s * count * (self.case.fps or 1) / len(delays))
+        trial = Trial(delays, arrived, missed, cpu_s * count * _frame_rate(self.case) / len(delays))
         return trial, before.lost_share(ours, usable_cores()) > BUSY_SHARE
 
     def run(self, count: int, seconds: float) -> Trial:
         """Run so many streams, whose frames all arrive at the same moments. A disturbed trial gets a second chance."""
-        case, missing = self.case, range(count - len(self.workers))
+        case = self.case
+        missing = range(count - len(self.workers))
         new = [self.enter_context(Worker(case.threads, self.limits, case.device)) for _ in missing]
         self.workers += new
-        self._all(new, max(1, usable_cores() // case.threads), _enter, case, self.exports)
-        trial, is_disturbed = self._once(count, seconds)
+        self._call_all(new, max(1, usable_cores() // case.threads), _build_and_warm_up, case, self.exports)
+        trial, is_disturbed = self._trial(count, seconds)
         if is_disturbed and not self.busy:
-            trial, self.busy = self._once(count, seconds)
+            trial, self.busy = self._trial(count, seconds)
         return trial
 
     def memory_mb(self) -> float:
         """The peak of one stream's model. On the CPU it is the resident one, which means the same on every runtime."""
         peaks = (worker.call(timed_case.memory) for worker in self.workers)
-        return max(peak.peak_memory_mb or peak.resident_mb or 0 for peak in peaks)
+        sizes = (peak.resident_mb if peak.peak_memory_mb is None else peak.peak_memory_mb for peak in peaks)
+        return max(size for size in sizes if size is not None)
 
     def room(self) -> int:
         """How many workers the free memory holds, with the one that has started."""
-        device, memory_mb = DEVICES[self.case.device], self.memory_mb()
+        device = DEVICES[self.case.device]
+        memory_mb = self.memory_mb()
         needs = zip(("cpu", self.case.device), device.worker_mb, strict=True)
-        return 1 + int(min(memory_limit_mb(None, name) / (memory_mb + mb or 1) for name, mb in needs))
+        return 1 + int(min(memory_limit_mb(None, name) / max(1, memory_mb + mb) for name, mb in needs))
 
 
-def _capacity(cameras: Cameras, effort: Effort) -> Capacity:
-    case, count, trial = cameras.case, 0, cameras.run(1, effort.live_s / 4)
+def _capacity(streams: StreamWorkers, effort: Effort) -> Capacity:
+    case = streams.case
+    count = 0
+    trial = streams.run(1, effort.live_s / 4)
     tried = min(effort.streams_per_core * usable_cores(), _MOST_PROCESSES)
-    most: dict[Limit, int] = {"search": 1 if DEVICES[case.device].is_exclusive() else tried, "memory": cameras.room()}
+    most: dict[Limit, int] = {"search": 1 if DEVICES[case.device].is_exclusive() else tried, "memory": streams.room()}
     if trial.missed < trial.arrived:
-        bearable = max(1, int(_SAVING_TOGETHER * usable_cores() / max(trial.cores, 1e-3)))
-        count, trial = most_that_keep_up(cameras.run, min(bearable, *most.values()), effort.live_s)
+        most_for_the_cores = max(1, int(_SAVING_TOGETHER * usable_cores() / max(trial.cores, 1e-3)))
+        count, trial = most_that_keep_up(streams.run, min(most_for_the_cores, *most.values()), effort.live_s)
     return Capacity(
         streams=count * case.batch,
         limit=next((name for name, bound in most.items() if count == bound), "time"),
-        busy=cameras.busy,
+        busy=streams.busy,
         threads=case.threads,
-        memory_mb=cameras.memory_mb() + process_mb(case.runtime, case.device),
-        deadline_ms=cameras.deadline_ms,
+        memory_mb=streams.memory_mb() + process_mb(case.runtime, case.device),
+        deadline_ms=streams.deadline_ms,
         frames_arrived=trial.arrived * case.batch,
         frames_missed=trial.missed * case.batch,
         p99_ms=p99(trial.delays_ms),
@@ -215,12 +238,17 @@ class CountStreams(Stage):
             pipeline.progress(done / len(cases))
 
     def _best(self, case: Case, pipeline: Pipeline) -> Capacity:
-        deadline_ms = min(1000 / (case.fps or 1), self.budget_ms or math.inf)
-        threads, found = 1 if self.chooses_threads else case.threads, list[Capacity]()
+        """Count the streams, and count again with twice the threads for as long as cores are left idle."""
+        deadline_ms = min(1000 / _frame_rate(case), self.budget_ms or math.inf)
+        threads = 1 if self.chooses_threads else case.threads
+        found = list[Capacity]()
         while True:
-            with Cameras(case.but(threads=threads), deadline_ms, pipeline.study.limits, pipeline.exports) as cameras:
-                found.append(_capacity(cameras, self.effort))
+            with StreamWorkers(
+                case.but(threads=threads), deadline_ms, pipeline.study.limits, pipeline.exports
+            ) as streams:
+                found.append(_capacity(streams, self.effort))
             best = max(found, key=lambda each: (each.streams, -each.p99_ms))
-            has_all, threads = threads == case.threads, min(2 * threads, case.threads)
+            has_all = threads == case.threads
+            threads = min(2 * threads, case.threads)
             if has_all or best.limit != "time" or best.streams // case.batch >= usable_cores() // threads:
                 return best.but(busy=any(each.busy for each in found))

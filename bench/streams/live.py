@@ -1,4 +1,4 @@
-"""Live video: frames from a synthetic camera, one at a time, as fast as they are taken or on the clock."""
+"""Live video: frames from a synthetic camera, one at a time, as fast as the model takes them or at a set rate."""
 
 import math
 import time
@@ -40,8 +40,11 @@ class LiveFeed:
     """A call takes the camera's next frame all the way to an answer: resize, transfer, and the model's step."""
 
     def __init__(self, stream: nn.Module, case: Case, state: Any = None) -> None:
-        self.stream, self.case, self.state = stream, case, state
-        self._camera, self._arrived = camera(case), list[Picture]()
+        self.stream = stream
+        self.case = case
+        self.state = state
+        self._camera = camera(case)
+        self._arrived = list[Picture]()
 
     def get_ready(self) -> None:
         """Take the camera's next picture, which is no part of the model's time."""
@@ -70,12 +73,18 @@ class LiveFeed:
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def on_the_clock(
+def at_frame_rate(
     sampler: Sampler, fps: float, seconds: float, sleep: Callable[[float], None] = time.sleep
 ) -> tuple[list[float], Arrivals]:
-    """Each answered frame's own time, and how the frames fared. A model that falls behind skips to the newest."""
+    """Feed frames at a fixed rate. Returns each answered frame's own time, and the frames' delays.
+
+    A model that falls behind skips to the newest frame.
+    """
     count = max(2, math.ceil(seconds * fps))
-    samples, delays, start, frame = [], [], sampler.clock(), 0
+    samples = []
+    delays = []
+    start = sampler.clock()
+    frame = 0
     while frame < count:
         arrival = start + frame / fps
         sampler.get_ready()

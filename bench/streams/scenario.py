@@ -8,7 +8,7 @@ from torch import nn
 
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Timing
-from framecost.bench.streams.live import Arrivals, LiveFeed, on_the_clock, p99
+from framecost.bench.streams.live import Arrivals, LiveFeed, at_frame_rate, p99
 from framecost.bench.timing.scenario import Scenario
 from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.timing.turns import Turn
@@ -49,7 +49,7 @@ class LiveStream(Scenario):
     def take_turn(self, sampler: Sampler, sample: Callable[[], list[float]]) -> tuple[list[float], Arrivals | None]:
         if self.case.fps is None:
             return sampler.samples_ms(_TURN_S), None
-        return on_the_clock(sampler, self.case.fps, _TURN_S)
+        return at_frame_rate(sampler, self.case.fps, _TURN_S)
 
     def setup(self) -> Setup:
         stream: Any = self._feed.stream

@@ -34,8 +34,9 @@ from framecost.bench.workload.outputs import largest_error
 from framecost.models.modes import Stream
 from framecost.models.registry import lookup
 
-# Shares of the largest value.
-_SAME, _WRONG = 1e-6, 1e-3
+# Two outputs are the same, or one is wrong, by these errors as shares of the largest output.
+_SAME = 1e-6
+_WRONG = 1e-3
 _STEPS_BETWEEN_READINGS = 10
 
 
@@ -49,7 +50,10 @@ def _replayed(stream: Stream, frames: Sequence[Tensor], state: Any) -> list[Tens
 
 
 def _starts_from_zeros(workload: Workload, stream: Stream, case: Case) -> bool:
-    """Whether a state of zeros does what None does. Frames of both signs tell, as zero also starts some maxima."""
+    """Whether the stream answers the same from a state of zeros as from None.
+
+    Positive and negative frames are both tried, since zero is a fine start for a running maximum of positive values.
+    """
 
     def error_on(clip: Tensor) -> float:
         frames = [clip[:, :, step % clip.shape[2]] for step in range(workload.filling_frames)]
@@ -65,7 +69,8 @@ def _starts_from_zeros(workload: Workload, stream: Stream, case: Case) -> bool:
 
 def _write_start(workload: Workload, case: Case, folder: Path) -> dict[str, Any]:
     """Write the first state, or else a graph of the first step. Returns the settings that name it."""
-    stream, (frame, state) = workload.module, workload.plain.args
+    stream = workload.module
+    frame, state = workload.plain.args
     assert isinstance(stream, Stream)
     if stream.method == "window" or _starts_from_zeros(workload, stream, case):
         file = folder / f"{stem_of(case)}.first-state.npz"
@@ -73,7 +78,8 @@ def _write_start(workload: Workload, case: Case, folder: Path) -> dict[str, Any]
         if not file.exists():
             np.savez_compressed(file, **zeros)
         return {"first_state": str(file), "first_frame_repeats": stream.frames - 1 if stream.method == "window" else 0}
-    first, file = Call(stream, (frame, None), {}), folder / f"{stem_of(case)}.first-step.onnx"
+    first = Call(stream, (frame, None), {})
+    file = folder / f"{stem_of(case)}.first-step.onnx"
     if structure_of(first.on_copies()()[1]) != structure_of(state):
         raise ExportFailed(
             "Its stream has no first state to export: the state takes several frames to reach its full size, and "
@@ -95,8 +101,8 @@ def _growth_notes(shipped: stream_script.Stream, frame: Tensor) -> list[str]:
     return [
         f"Its exported {name} grows with every frame, as a sum or a counter does. Unless its step caps or wraps that, "
         "it loses precision or overflows on a camera. Keep a running mean, and clamp any counter."
-        for name, (early, *_, late) in zip(shipped.state or {}, np.diff(readings, axis=0).T, strict=True)
-        if late >= (1 - _WRONG) * early > 0
+        for name, (first_growth, *_, last_growth) in zip(shipped.state or {}, np.diff(readings, axis=0).T, strict=True)
+        if last_growth >= (1 - _WRONG) * first_growth > 0
     ]
 
 
@@ -107,18 +113,22 @@ def _settings_file(case: Case, folder: Path) -> Path:
 @torch.no_grad()
 def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
     """Write a stream's start and settings, and check that the script then answers as torch does from the start."""
-    workload, graph = build(as_exported(case)), folder / f"{stem_of(case)}.onnx"
+    workload = build(as_exported(case))
+    graph = folder / f"{stem_of(case)}.onnx"
     (_, *states), outputs = stream_names(workload.plain)
     # Other runtimes' cases share these files, and are prepared side by side.
     with FileLock(f"{graph}.lock"):
         start = _write_start(workload, case, folder)
     settings = {"runtime": case.runtime, "model": str(graph), **start, "states": states, "outputs": outputs}
     shipped = stream_script.Stream(settings | {"openvino": properties("float32")}, case.threads)
-    frames, stream = other_clip(case, 2).unbind(2), workload.module
+    frames = other_clip(case, 2).unbind(2)
+    stream = workload.module
     assert isinstance(stream, Stream)
     with blaming(f"{case.runtime} could not start its stream", "Use another --runtime, or leave out --export."):
         got = [torch.tensor(each) for frame in frames for each in shipped(frame.contiguous().numpy()).values()]
-    if not (error := largest_error(_replayed(stream, frames, None)[: len(got)], got)) <= _WRONG:
+    error = largest_error(_replayed(stream, frames, None)[: len(got)], got)
+    # Written this way round, the test also fails for NaN.
+    if not error <= _WRONG:
         raise ExportFailed(
             f"From its first frame on, its exported stream differs from plain torch by {error:.2g} of the largest "
             "output. Keep all state in the value that step returns, in the same order each time."

@@ -43,13 +43,14 @@ class Stream:
     """Answers one camera's frames in turn. Set `state` to None to start afresh."""
 
     def __init__(self, settings: dict[str, Any], threads: int = 1) -> None:
-        self.settings, self.threads = settings, threads
+        self.settings = settings
+        self.threads = threads
         self.state: Arrays | None = None
 
     @cached_property
     def step(self) -> Callable[[Arrays], Any]:
         graph = load(HERE / self.settings["model"], self.settings, self.threads)
-        # glibc would keep what loading took for a moment, which can be twice the model.
+        # Loading takes up to twice the model's size for a moment, and glibc would keep that memory.
         with suppress(OSError, AttributeError):
             ctypes.CDLL("libc.so.6").malloc_trim(0)
         return graph
@@ -75,7 +76,8 @@ def resized(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
     """Scale to `resize`, which is the shorter side or both sides. At the least, the picture covers the crop."""
     import cv2
 
-    sides, (height, width) = picture.shape[:2], how["crop"]
+    sides = picture.shape[:2]
+    height, width = how["crop"]
     rounded = int if how["resize_rounds_down"] else round
     wanted = how["resize"] or [0, 0]
     down, across = wanted if len(wanted) == 2 else (rounded(wanted[0] * side / min(sides)) for side in sides)
@@ -91,9 +93,11 @@ def resized(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
 
 def prepared(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
     """Make the (B, C, H, W) frame of an RGB picture: resize, crop the middle, and normalise."""
-    picture, (height, width) = resized(picture, how), how["crop"]
+    picture = resized(picture, how)
+    height, width = how["crop"]
     rounded = int if how["crop_rounds_down"] else round
-    top, left = rounded((picture.shape[0] - height) / 2), rounded((picture.shape[1] - width) / 2)
+    top = rounded((picture.shape[0] - height) / 2)
+    left = rounded((picture.shape[1] - width) / 2)
     planes = picture[top : top + height, left : left + width].transpose(2, 0, 1)
     # One channel is the grey picture. Any other number takes red, green and blue in turn.
     planes = np.tensordot([[0.299, 0.587, 0.114]], planes, 1) if how["channels"] == 1 else planes
@@ -120,7 +124,8 @@ def main() -> None:
     parser.add_argument("video", help="a video file, or a camera's number or address")
     parser.add_argument("--threads", type=int, default=1, help="for the runtime (default: 1)")
     parser.add_argument("--all", action="store_true", help="print every output in full, and not the top class")
-    asked, settings = parser.parse_args(), json.loads((HERE / SETTINGS).read_text())
+    asked = parser.parse_args()
+    settings = json.loads((HERE / SETTINGS).read_text())
     stream = Stream(settings, asked.threads)
     for number, picture in enumerate(pictures(asked.video)):
         outputs = stream(prepared(picture, settings["preprocessing"]))

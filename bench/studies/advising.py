@@ -41,7 +41,9 @@ class Advise(Stage):
             with Worker(case.threads, pipeline.study.limits, case.device) as worker:
                 return worker.call(job, case, self.effort, *arguments)
 
-        found, latency_ms = Advised(), pipeline.rows[case].latency_ms or 0
+        found = Advised()
+        latency_ms = pipeline.rows[case].latency_ms
+        assert latency_ms is not None
         try:
             found, names = in_fresh_process(advise_case, latency_ms, pipeline.exports, self.tries_fixes)
             retime = partial(in_fresh_process, retime_case, pipeline.exports)

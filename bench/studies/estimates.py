@@ -18,7 +18,9 @@ class Estimates(Untimed):
 
     def __init__(self, gpus: Sequence[Gpu]) -> None:
         job = partial(estimate_case, gpus=gpus)
-        super().__init__("estimate", "Estimating", job, lambda case: case.but(threads=1), excuse="It has no estimate.")
+        super().__init__(
+            "estimate", "Estimating", job, lambda case: case.but(threads=1), failure_note="It has no estimate."
+        )
         self._scope = {f"{self.name} {gpu.name}": digest_of_parts([gpu.model_dump_json().encode()]) for gpu in gpus}
 
     def scope(self, case: Case) -> dict[str, str]:

@@ -32,6 +32,7 @@ def _is_exported(case: Case) -> bool:
 
 
 def _as_checked(case: Case) -> Case:
+    """The case with only the settings that can change its export's output."""
     return as_exported(case).but(runtime=case.runtime, dtype=case.dtype, threads=case.threads)
 
 
@@ -41,19 +42,23 @@ class Export(Stage):
 
     footage: Footage
     keep: Path | None = None
-    name, title, prepares = "export", "Exporting", True
+    name = "export"
+    title = "Exporting"
+    prepares = True
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
-        # The frames that it calibrates on are no part of the model.
+        # Calibration reads video files, which must not become sources of the model. So the sources are put back.
         sources = {case: pipeline.rows[case].sources for case in cases}
         jobs: list[tuple[Job, Callable[[Case], Case], Callable[[Case], bool]]] = [
             (partial(export_case, folder=pipeline.exports), as_exported, _is_exported),
             (partial(check_export, folder=pipeline.exports, footage=self.footage), _as_checked, _is_exported),
             (partial(prepare_stream, folder=pipeline.exports, footage=self.footage), _as_checked, self._ships_stream),
         ]
-        for job, stand_in, applies in jobs:
+        for job, case_to_run, applies in jobs:
             cases = [case for case in cases if pipeline.rows[case].status == "ok"]
-            Untimed(self.name, self.title, job, stand_in, applies, refuses=lambda *_: False).run(pipeline, cases)
+            Untimed(self.name, self.title, job, case_to_run, applies, ends_command=lambda *_: False).run(
+                pipeline, cases
+            )
         for case in cases:
             row = pipeline.rows[case] = pipeline.rows[case].but(sources=sources[case])
             if self.keep and row.status == "ok" and not row.exported_file and row.calibrated_on:
@@ -73,7 +78,7 @@ class Export(Stage):
     def is_still_good(self, record: Record) -> bool:
         if not (self.keep and record.status == "ok" and _has_an_export(record)):
             return True
-        # The script and its settings are there to be edited.
+        # The user may edit the script and its settings, so they need only exist.
         if not all((self.keep / name).exists() for name in record.stream_files):
             return False
         return bool(OwnFiles(self.keep).matching(re.escape(unnumbered(record.exported_file or ""))))

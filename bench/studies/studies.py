@@ -21,7 +21,7 @@ from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.pipeline import Progress
 from framecost.bench.runs.pipeline import measure as measure_study
 from framecost.bench.runs.resume import Worklist
-from framecost.bench.runs.stages import Count, InRounds, OneByOne, Untimed, control_case, sweep_batches
+from framecost.bench.runs.stages import Count, InRounds, RunsAlone, Untimed, control_case, sweep_batches
 from framecost.bench.runs.study import Stage, Study, all_together
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.streams.capacity import CountStreams
@@ -37,23 +37,26 @@ from framecost.bench.workload.build import build
 from framecost.errors import InputError
 from framecost.models.registry import lookup
 
-# A warm-up, a turn or two, and a share of the movement passes and of fvcore's trace.
+# These figures serve a dry run's estimates. A process makes about this many calls: a warm-up, a turn or two, and its
+# share of the calls that time data movement and that fvcore traces.
 _CALLS_PER_PROCESS = 4
 _PARAMETERS_BUILT_PER_S = 50e6
 _TYPICAL_COUNT_S = 0.3
 
 
-def _plain(case: Case) -> Case:
+def _without_speed_settings(case: Case) -> Case:
     """The case without the settings that change neither its forward pass nor what it sees."""
     ways = {"runtime": "torch", "optimize": "none", "allocator": "keep", "dtype": "float32", "threads": 1}
     return case.but(**ways, fps=None, optimizer="sgd", new_tokens=None)
 
 
 def _as_probed(case: Case) -> Case:
-    return _plain(case).but(device="cpu")
+    """The probe always runs on the CPU."""
+    return _without_speed_settings(case).but(device="cpu")
 
 
 def _refuse_if_too_large(case: Case, need_mb: float) -> list[Outcome]:
+    """End the command if the case cannot fit in memory."""
     if need_mb > (free := memory_limit_mb(None, case.device)):
         raise InputError(
             f"{case.model} needs at least {need_mb / 1000:.1f} GB, and {free / 1000:.1f} GB can be spared. "
@@ -63,32 +66,33 @@ def _refuse_if_too_large(case: Case, need_mb: float) -> list[Outcome]:
 
 
 def _fail_if_too_large(limits: Limits, case: Case, need_mb: float) -> list[Outcome]:
+    """Give the case a failed row if it cannot fit in memory."""
     limit = memory_limit_mb(limits.memory_mb, case.device)
     cause = f"It needs at least {need_mb:,.0f} MB, and the limit is {limit:,.0f} MB. Raise --max-memory."
     return [Outcome(status="out-of-memory", error=cause)] if need_mb > limit else []
 
 
 def count_in_rows(limits: Limits) -> Count:
-    """A count whose every failure is a row."""
-    return Count(refuses=lambda *_: False, lacks_room=partial(_fail_if_too_large, limits))
+    """A counting stage in which a failure becomes the case's row, and never ends the command."""
+    return Count(ends_command=lambda *_: False, check_memory=partial(_fail_if_too_large, limits))
 
 
 TRACE = Untimed(
     "trace",
     "Tracing with fvcore",
     trace_case,
-    _plain,
+    _without_speed_settings,
     applies=lambda case: case.mode == "inference" and not lookup(case.model).is_graph,
-    excuse="fvcore could not trace it.",
+    failure_note="fvcore could not trace it.",
 )
 LATER_CALLS = Untimed(
     "later calls",
     "Checking later calls",
     check_later_calls,
-    lambda case: _plain(case).but(video=None, mode="stream" if case.mode == "stream" else "inference"),
+    lambda case: _without_speed_settings(case).but(video=None, mode="stream" if case.mode == "stream" else "inference"),
     applies=is_built_by_user,
-    excuse="Its later calls could not be checked against the counted one.",
-    needs_second_look=lambda found: isinstance(found, LaterCalls) and found.outside_torch_share is not None,
+    failure_note="Its later calls could not be checked against the counted one.",
+    is_repeated_alone=lambda found: isinstance(found, LaterCalls) and found.outside_torch_share is not None,
 )
 _NOT_PROBED = "It could not be probed."
 
@@ -112,11 +116,11 @@ def _with_estimates(study: Study, suite: Suite) -> Study:
     count, *others = study.stages
     assert isinstance(count, Count)
     if not any(isinstance(stage, InRounds) for stage in others):
-        count = replace(count, stand_in=_as_counted)
+        count = replace(count, case_to_run=_as_counted)
     return replace(study, stages=[count, Estimates(gpus), *others])
 
 
-def _generating(plan: Plan, effort: str) -> list[Stage]:
+def _generation_stages(plan: Plan, effort: str) -> list[Stage]:
     return [Generate(EFFORTS[effort])] if any(case.new_tokens for case in plan.cases) else []
 
 
@@ -124,7 +128,7 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
     """Count, trace and time. Any failure is a row."""
     limits = suite.limits()
     if suite.counts_only:
-        study = Study(plan, [Count(refuses=lambda *_: False)], run, limits)
+        study = Study(plan, [Count(ends_command=lambda *_: False)], run, limits)
         return _with_estimates(study, suite)
 
     def needs_order(case: Case) -> bool:
@@ -138,7 +142,7 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
         LATER_CALLS,
         order,
         *export_stages(plan.cases, keep=export),
-        *_generating(plan, suite.effort),
+        *_generation_stages(plan, suite.effort),
         *([CountStreams(EFFORTS[suite.effort], not suite.threads, suite.budget_ms)] if suite.along("fps") else []),
         InRounds(EFFORTS[suite.effort]),
     ]
@@ -146,7 +150,7 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
     return _with_estimates(study, suite)
 
 
-def _refuses(optional: Collection[Case], case: Case, failure: CaseFailure) -> bool:
+def _ends_command(optional: Collection[Case], case: Case, failure: CaseFailure) -> bool:
     return failure.bad_input and not (failure.status == "unsupported" and case in optional)
 
 
@@ -154,7 +158,7 @@ def table_stages(
     effort: str, *, claims: bool, optional: Collection[Case] = (), before_timing: Sequence[Stage] = ()
 ) -> list[Stage]:
     """A sweep's stages plus claims. Bad input is refused before any long work, unless the case is `optional`."""
-    count = Count(refuses=partial(_refuses, optional), lacks_room=_refuse_if_too_large)
+    count = Count(ends_command=partial(_ends_command, optional), check_memory=_refuse_if_too_large)
     return [count, TRACE, LATER_CALLS, *([_CLAIMS] if claims else []), *before_timing, InRounds(EFFORTS[effort])]
 
 
@@ -168,13 +172,13 @@ def table_study(
 ) -> Study:
     limits = suite.limits()
     if suite.counts_only:
-        study = Study(plan, [Count(refuses=partial(_refuses, optional))], run, limits, supplied=supplied)
+        study = Study(plan, [Count(ends_command=partial(_ends_command, optional))], run, limits, supplied=supplied)
         return _with_estimates(study, suite)
     stages = table_stages(
         run.effort,
         claims=run.kind in ("comparison", "efficiency", "modern"),
         optional=optional,
-        before_timing=[*export_stages(plan.cases, keep=export), *_generating(plan, run.effort)],
+        before_timing=[*export_stages(plan.cases, keep=export), *_generation_stages(plan, run.effort)],
     )
     return _with_estimates(Study(plan, stages, run, limits, supplied=supplied), suite)
 
@@ -187,15 +191,16 @@ def count_study(plan: Plan, suite: Suite, run: Run, by: str | None, fvcore: bool
 
 def probe_study(plan: Plan, run: Run, limits: Limits, layer: str | None, shrink: bool) -> Study:
     # Counting first gives a model that rejects the clip its clear error.
-    job, alone = partial(find_behaviour, layer=layer, shrink=shrink), len(plan.cases) == 1
-    stages = [Count(), Untimed("probe", "Probing", job, refuses=lambda case, failure: alone and failure.bad_input)]
+    job = partial(find_behaviour, layer=layer, shrink=shrink)
+    alone = len(plan.cases) == 1
+    stages = [Count(), Untimed("probe", "Probing", job, ends_command=lambda case, failure: alone and failure.bad_input)]
     return Study(plan, stages, run, limits, f"{layer} {shrink}")
 
 
 def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None, *, tries_fixes: bool) -> Study:
     effort = EFFORTS[run.effort]
-    profiling = OneByOne(
-        "profile", "Profiling", lambda *_: partial(profile_case, effort=effort, trace=trace), leaves=trace
+    profiling = RunsAlone(
+        "profile", "Profiling", lambda *_: partial(profile_case, effort=effort, trace=trace), output_file=trace
     )
     stages = [Count(), LATER_CALLS, profiling, Advise(effort, tries_fixes, profiling)]
     return Study(Plan.alone([case]), stages, run, limits, f"{run.effort} {bool(trace)} {tries_fixes}")

@@ -15,7 +15,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles, unnumbered
 from framecost.bench.records.measurements import Setup, Supplied, VideoCost
 from framecost.bench.records.record import Run
-from framecost.bench.runs.stages import Count, Job, OneByOne
+from framecost.bench.runs.stages import Count, Job, RunsAlone
 from framecost.bench.runs.study import Pipeline, Study
 from framecost.bench.studies.exporting import export_stages
 from framecost.bench.studies.studies import LATER_CALLS
@@ -34,27 +34,33 @@ from framecost.errors import UnsupportedError
 from framecost.models.protocol import Protocol
 
 _STAGES = ("decode", "resize", "flow", "transfer", "forward")
+# A video is processed at most this many times.
 _MOST_PASSES = 15
+# The first few videos each get a picture of their sampled frames.
 _CONTACT_SHEETS = [f"frames-{number}.jpg" for number in range(1, 7)]
 
 
 @dataclass(frozen=True)
 class Views:
+    """How the views of a video are taken: the sampler of its clips, and the number of crops of each."""
+
     sampler: reading.FrameSampler
     crops: int
 
 
-class _Answerer:
+class _VideoRunner:
     """A warm model in a worker, with a clock around each step from a file to its answers."""
 
     def __init__(self, case: Case, exports: Path) -> None:
-        self.timeable = ReadyWorkload.built(case)
-        self.case, self.workload, self.synchronise = case, self.timeable.workload, self.timeable.synchronise
+        self.ready = ReadyWorkload.built(case)
+        self.case = case
+        self.workload = self.ready.workload
+        self.synchronise = self.ready.synchronise
         if self.workload.own_inputs and not self.workload.own_inputs.clip_shape():
             raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be fed a video.")
         self.workload.require_flow()
-        self.timeable.prepare(exports=exports)
-        self.timeable.warm_up()
+        self.ready.prepare(exports=exports)
+        self.ready.warm_up()
         self._seeds = itertools.count()
         self.stages_ms: dict[str, float] = defaultdict(float)
 
@@ -74,29 +80,31 @@ class _Answerer:
 
         with self._stage("decode"):
             sampled = reading.sample(path, views.sampler, shrink, self.case.threads)
+        # Frames are resized while the file is being decoded, and that time must not count twice.
         self.stages_ms["decode"] -= self.stages_ms["resize"]
         for clip in sampled.indices:
             with self._stage("resize"):
                 parts = list(cropped([sampled.pictures[index] for index in clip], self.case, views.crops))
             for view in parts:
-                self._answer(view)
+                self._run_view(view)
         return sampled, {name: self.stages_ms[name] for name in _STAGES if name in self.stages_ms}
 
-    def _answer(self, view: Picture) -> None:
+    def _run_view(self, view: Picture) -> None:
         with self._stage("transfer"):
             fed = self.workload.feed(to_input(view[None], self.case.device, self.case.tensor_type()))
-        if self.timeable.is_users:
-            # The video is shown again and again.
+        if self.ready.is_users:
+            # The same video is processed several times, and a cache must not answer in the model's place.
             fed = Variations(fed, seed=next(self._seeds))()
         flow = {}
         if self.workload.estimator:
             with self._stage("flow"):
                 flow = {"flow": self.workload.estimator(*fed.args)}
         with self._stage("forward"):
-            Call(self.timeable.call.module, fed.args, fed.kwargs | flow)()
+            Call(self.ready.call.module, fed.args, fed.kwargs | flow)()
 
 
-_answerer = cache(_Answerer)
+# A worker builds each model once, and uses it for all its videos.
+_video_runner = cache(_VideoRunner)
 
 
 def _without_video(case: Case) -> Case:
@@ -104,16 +112,18 @@ def _without_video(case: Case) -> Case:
 
 
 def _get_ready(case: Case, exports: Path) -> Setup:
-    return _answerer(_without_video(case), exports).timeable.setup()
+    return _video_runner(_without_video(case), exports).ready.setup()
 
 
 def _cost_of_video(case: Case, views: Views, seconds: float, sheet: Path | None, exports: Path) -> VideoCost:
     """Process the whole video again and again for `seconds`, and at least once."""
-    answerer, passes, start = _answerer(_without_video(case), exports), list[dict[str, float]](), time.monotonic()
+    runner = _video_runner(_without_video(case), exports)
+    passes = list[dict[str, float]]()
+    start = time.monotonic()
     while not passes or (time.monotonic() - start < seconds and len(passes) < _MOST_PASSES):
-        sampled, stages_ms = answerer.run(Path(case.video or ""), views)
+        sampled, stages_ms = runner.run(Path(case.video or ""), views)
         passes.append(stages_ms)
-    require_equal_work(answerer.timeable.setup())
+    require_equal_work(runner.ready.setup())
     source = sampled.source
     return VideoCost(
         frame_count=source.frame_count,
@@ -140,13 +150,18 @@ def video_study(
     alone: bool,
     export: Path | None = None,
 ) -> Study:
-    """A case for each file and way. A bad file among several is a row, and one that was named `alone` is an error."""
-    cases, sampler = [case.but(video=str(file)) for case in ways for file in files], views.sampler
+    """A case for each file and each way of running.
+
+    A bad file among several is a row, and one that was named `alone` is an error.
+    """
+    cases = [case.but(video=str(file)) for case in ways for file in files]
+    sampler = views.sampler
     stride = sampler.stride if sampler.kind == "dense" else None
     supplied = Supplied(views=(sampler.clips, views.crops), sampler=sampler.kind, stride=stride)
 
     def job_for(pipeline: Pipeline, case: Case) -> Job:
-        folder, taken = pipeline.journal.folder, {unnumbered(r.contact_sheet or "") for r in pipeline.journal.records}
+        folder = pipeline.journal.folder
+        taken = {unnumbered(r.contact_sheet or "") for r in pipeline.journal.records}
         name = next((name for name in _CONTACT_SHEETS if name not in taken), None)
         sheet = folder.absolute() / name if folder and name and case.runtime == ways[0].runtime else None
         return partial(
@@ -159,9 +174,9 @@ def video_study(
 
     exporting = export_stages(cases, Footage.of(list(files), cases, Protocol(sampler.kind, stride)), export)
     stages = [
-        Count(stand_in=_without_video),
+        Count(case_to_run=_without_video),
         LATER_CALLS,
         *exporting,
-        OneByOne("video", "Timing", job_for, _get_ready, alone),
+        RunsAlone("video", "Timing", job_for, _get_ready, alone),
     ]
     return Study(Plan.alone(cases), stages, run, limits, run.effort, dict.fromkeys(cases, supplied))

@@ -12,13 +12,15 @@ from framecost.bench.host.devices import DEVICES, synchroniser
 from framecost.bench.records.profiles import Transfer
 from framecost.bench.timing.stopwatch import Sampler
 
-# Without hardware for a dtype, the next size would take many seconds.
+# Once a product takes this long, no larger one is tried. Without hardware for the dtype, that could take seconds.
 _SLOW_PRODUCT_S = 0.02
+# This is assumed where the processor reports no plausible last-level cache.
 _USUAL_CACHE_BYTES = 32 << 20
 _LARGEST_COPY_BYTES = 1 << 30
 
 
 def _seconds(call: Callable[[], Any], device: str, *, for_s: float = 0.03) -> float:
+    """The median time of a call, over samples that take `for_s` in all."""
     sampler = Sampler(call, synchroniser([torch.device(device)]))
     sampler.block = max(1, int(0.0005 / _best_seconds(call, device)))
     return median(sampler.samples_ms(for_s)) / 1000
@@ -31,6 +33,7 @@ def _best_seconds(call: Callable[[], Any], device: str) -> float:
 
 
 def _products(side: int, dtype: torch.dtype, device: str) -> list[Callable[[], Any]]:
+    """The ways to multiply two square matrices of this side."""
     left, right = torch.randn(2, side, side, device=device).to(dtype)
     ways: list[Callable[[], Any]] = [partial(torch.mm, left, right, out=torch.empty_like(left))]
     if device == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
@@ -42,14 +45,16 @@ def _products(side: int, dtype: torch.dtype, device: str) -> list[Callable[[], A
 
 @cache
 def _fastest_product(dtype: str, device: str) -> tuple[int, Callable[[], Any]]:
-    trials = []
+    """Try several sizes and ways. Returns the macs and the function of the product with the highest rate."""
+    tensor_type = torch.float32 if dtype == "tf32" else getattr(torch, dtype)
+    rates: dict[tuple[int, Callable[[], Any]], float] = {}
     for side in DEVICES[device].product_sides:
-        kind = torch.float32 if dtype == "tf32" else getattr(torch, dtype)
-        timed = [(_best_seconds(way, device), way) for way in _products(side, kind, device)]
-        trials += [(side**3 / seconds, side**3, way) for seconds, way in timed]
-        if min(seconds for seconds, _ in timed) > _SLOW_PRODUCT_S:
+        macs = side**3
+        seconds = {product: _best_seconds(product, device) for product in _products(side, tensor_type, device)}
+        rates |= {(macs, product): macs / taken for product, taken in seconds.items()}
+        if min(seconds.values()) > _SLOW_PRODUCT_S:
             break
-    return max(trials, key=lambda trial: trial[0])[1:]
+    return max(rates, key=rates.__getitem__)
 
 
 def product_gmacs_per_s(dtype: str, device: str) -> float:

@@ -22,7 +22,7 @@ _MOST_COMPARISONS = 8
 
 @dataclass(frozen=True)
 class SlicedWorker:
-    """A worker that is ready for turns in slices. One without `uninterrupted_ms` only keeps the other company."""
+    """A worker that is ready for turns in slices. Without `uninterrupted_ms` it runs, but is not checked."""
 
     run_for: Callable[[float | None], Turn | None]
     call_s: float
@@ -46,6 +46,7 @@ def _sliced_ms(workers: Sequence[SlicedWorker], clock: Callable[[], float]) -> l
 
 def slices_are_true(workers: Sequence[SlicedWorker], clock: Callable[[], float] = time.monotonic) -> bool:
     """Whether the workers' calls read the same when they alternate in slices as when each runs uninterrupted."""
+    # For each worker that is still being checked: the comparisons that agreed, less those that did not.
     leads = {worker: 0 for worker in workers if worker.uninterrupted_ms}
     for _ in range(_MOST_COMPARISONS):
         if not leads or min(leads.values()) <= -_LEAD:

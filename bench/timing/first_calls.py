@@ -16,26 +16,30 @@ from framecost.bench.workload.holdings import tensors_of
 
 # What torch falls back on where it does not give a convolution to oneDNN.
 _SLOW_KERNELS = ("aten::slow_conv", "aten::_slow_conv2d_forward")
+# A row is marked if slow kernels took this share of a call.
 _NOTICEABLE_SHARE = 0.1
-# Python's own objects, and a stream's pictures, stay below this.
+# Less than this is not counted, since Python's own objects and a stream's pictures can come to as much.
 _NOTICEABLE_ARRAY_BYTES = 10e6
 
 
-def _unfolds(event: Any) -> bool:
-    """Whether it is a slow kernel at work. On a kernel of one tap it is a plain matrix product, and not slow."""
+def _is_slow_kernel(event: Any) -> bool:
+    """Whether a profiler event is torch's own convolution. With a 1 x 1 weight that is a matrix product, and fast."""
     return bool(event.name().startswith(_SLOW_KERNELS)) and math.prod(event.shapes()[1][2:]) > 1
 
 
 def _slow_kernel(events: Sequence[Any]) -> Timing:
-    def time_in(some: Sequence[Any]) -> int:
-        """The time that some operators cover. They nest, so an overlap counts once."""
-        total = reached = 0
-        for event in some:
+    """Name the slow kernel, if it took a noticeable share of the events' time. They are in order of their start."""
+
+    def time_in(operators: Sequence[Any]) -> int:
+        """The nanoseconds that some operators cover. Operators call each other, and an overlap counts once."""
+        total = 0
+        reached = 0
+        for event in operators:
             total += max(0, event.end_ns() - max(reached, event.start_ns()))
             reached = max(reached, event.end_ns())
         return total
 
-    slow = list(filter(_unfolds, events)) if torch.backends.mkldnn.is_available() else []
+    slow = list(filter(_is_slow_kernel, events)) if torch.backends.mkldnn.is_available() else []
     share = time_in(slow) / time_in(events) if slow else 0
     if share < _NOTICEABLE_SHARE:
         return Timing()
@@ -50,24 +54,34 @@ def inspect_first_calls(
     most_calls: int,
     get_ready: Callable[[], None] = lambda: None,
 ) -> Timing:
-    """Make a CPU workload's first calls, until one keeps nothing: a cache or an optimiser's state adds to the next."""
-    # The profiler cannot see an earlier tensor being freed, so one that the module lets go of is taken off here.
-    earlier, kept, let_go = tensors_of(module), 0, 0
+    """Read the peak memory and any slow kernel from a CPU workload's first calls.
+
+    Memory that one call keeps, such as a cache or an optimiser's state, adds to the next call's peak. So the calls go
+    on until one keeps nothing. `held_bytes` are the weights and inputs, which were allocated before.
+    """
+    first_tensors = tensors_of(module)
+    kept_bytes = 0
+    # The profiler does not see an older tensor being freed, so those that the module drops are subtracted here.
+    dropped_bytes = 0
     for _ in range(most_calls):
         get_ready()
         with quiet_profile(profile_memory=True, record_shapes=True) as recording:
             call()
-        # Its raw events, as building torch's own tree of them takes longer than the call.
+        # These are the raw events, because torch takes longer to build its tree of them than the call takes.
         events = sorted(cast(Any, recording.profiler).kineto_results.events(), key=lambda event: event.start_ns())
-        levels = list(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=kept))
-        peak, kept, held = held_bytes - let_go + max(levels), levels[-1], set(map(id, tensors_of(module)))
-        let_go = sum(tensor.numel() * tensor.element_size() for tensor in earlier if id(tensor) not in held)
-        if kept == levels[0]:
+        allocations = (event.nbytes() for event in events if event.name() == "[memory]")
+        bytes_in_use = list(accumulate(allocations, initial=kept_bytes))
+        peak_bytes = held_bytes - dropped_bytes + max(bytes_in_use)
+        still_held = set(map(id, tensors_of(module)))
+        dropped = (tensor for tensor in first_tensors if id(tensor) not in still_held)
+        dropped_bytes = sum(tensor.numel() * tensor.element_size() for tensor in dropped)
+        if bytes_in_use[-1] == kept_bytes:
             break
-    return _slow_kernel(events).but(peak_memory_mb=peak / 1e6, peak_memory_method="allocations")
+        kept_bytes = bytes_in_use[-1]
+    return _slow_kernel(events).but(peak_memory_mb=peak_bytes / 1e6, peak_memory_method="allocations")
 
 
-def with_arrays(inspect_calls: Callable[[], Timing], sampler: Sampler, built_bytes: int) -> Timing:
+def with_memory_outside_torch(inspect_calls: Callable[[], Timing], sampler: Sampler, built_bytes: int) -> Timing:
     """Inspect the first calls, and add the memory that torch cannot see: what was built, and NumPy's arrays."""
     tracemalloc.start()
     try:
@@ -81,4 +95,5 @@ def with_arrays(inspect_calls: Callable[[], Timing], sampler: Sampler, built_byt
     finally:
         tracemalloc.stop()
     outside_bytes = built_bytes + sum(size for size in (kept_bytes, passing_bytes) if size > _NOTICEABLE_ARRAY_BYTES)
-    return found.but(peak_memory_mb=(found.peak_memory_mb or 0) + outside_bytes / 1e6)
+    assert found.peak_memory_mb is not None
+    return found.but(peak_memory_mb=found.peak_memory_mb + outside_bytes / 1e6)

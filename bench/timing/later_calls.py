@@ -21,10 +21,17 @@ from framecost.bench.workload.clips import Variations
 from framecost.bench.workload.holdings import restoring_state, uncompiled
 from framecost.errors import InputError
 
-_MOST_CALLS, _CALLS_S, _GAP_PASSES = 40, 0.2, 3
-_WATCHED_CALLS, _WATCHING_S = 12, 0.5
-# Python and the watching itself take tens of microseconds between two operators.
-_LONG_GAP_S, _LARGE_SHARE = 2e-4, 0.25
+# After the counted call come plain calls, up to this number or this time, so that a cache or a state can fill.
+_MOST_CALLS = 40
+_CALLS_S = 0.2
+# Then the work of further calls is counted, up to this number or this time.
+_WATCHED_CALLS = 12
+_WATCHING_S = 0.5
+# Python and the timing of each operator take tens of microseconds between two operators. A longer gap is other work.
+_LONG_GAP_S = 2e-4
+# Work outside torch is reported if it takes over this share of a call, in each of this many calls.
+_LARGE_SHARE = 0.25
+_GAP_PASSES = 3
 
 
 class _Gaps(OperatorWatcher):
@@ -32,7 +39,8 @@ class _Gaps(OperatorWatcher):
 
     def __init__(self, call: Step) -> None:
         super().__init__()
-        self.inside_s = self.gaps_s = 0.0
+        self.inside_s = 0.0
+        self.gaps_s = 0.0
         with uncompiled(), self:
             self.since = time.perf_counter()
             call()
@@ -58,24 +66,31 @@ def require_equal_work(found: Measurement) -> None:
 
 
 def _outside_share(next_call: Callable[[], Step], call_s: float) -> float | None:
-    """The share of a call that falls in long pauses between operators. A stall does not recur, so the least counts."""
+    """The share of a call that falls in long gaps between operators, if it is large. A stall does not recur in every
+    call, so the lowest share counts."""
     shares: list[float] = []
     while len(shares) < _GAP_PASSES and min(shares, default=1) > _LARGE_SHARE:
-        seen = _Gaps(next_call())
+        timed = _Gaps(next_call())
+        if timed.gaps_s == 0:
+            return None
+        # Timing each operator slows the call, so the share is taken in three ways, and the lowest is the safest.
         shares.append(
-            min(seen.gaps_s / call_s, 1 - seen.inside_s / call_s, seen.gaps_s / (seen.gaps_s + seen.inside_s or 1))
+            min(timed.gaps_s / call_s, 1 - timed.inside_s / call_s, timed.gaps_s / (timed.gaps_s + timed.inside_s))
         )
     return min(shares) if min(shares) > _LARGE_SHARE else None
 
 
 def _check_calls(counted: Call, next_call: Callable[[], Step], *, on_cpu: bool) -> LaterCalls:
-    """Run the call that is counted, and the ones that follow it. What cannot be watched is not judged."""
-    doubt = share = None
+    """Run the call that is counted, and the ones that follow it. If they cannot be watched, nothing is withheld."""
+    doubt = None
+    share = None
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            first, times = work_of(counted.module, counted), list[float]()
+            first = work_of(counted.module, counted)
+            times = list[float]()
             while len(times) < _MOST_CALLS and sum(times) < _CALLS_S:
-                call, start = next_call(), time.perf_counter()
+                call = next_call()
+                start = time.perf_counter()
                 with uncompiled():
                     call()
                 times.append(time.perf_counter() - start)
@@ -95,6 +110,7 @@ def check_own_module(call: Call) -> LaterCalls:
 
 
 def check_later_calls(case: Case) -> LaterCalls:
+    """Build and check a case, in a worker."""
     call = build(case).call()
     later = scenario_for(case, call.module).later_calls(case, call)
     return _check_calls(call.on_copies(), later, on_cpu=case.device == "cpu")

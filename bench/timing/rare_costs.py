@@ -30,7 +30,7 @@ class PlainLoop:
     stalls_ms: list[float]
 
     def _own_ms(self) -> np.ndarray:
-        """The samples, in which a slow call is relieved of the part that a stall explains."""
+        """The samples without their stalls. Taking a stall off never brings a sample below the median."""
         samples = np.array(self.samples_ms)
         unstalled = samples - self.stalls_ms
         return np.asarray(np.minimum(samples, np.maximum(unstalled, median_low(self.samples_ms))))
@@ -49,7 +49,8 @@ class PlainLoop:
         A machine whose speed changes also moves the mean, but it does so for many calls in a row.
         """
         samples = self._own_ms()
-        shorter, longer = np.minimum(samples[1:], samples[:-1]), np.maximum(samples[1:], samples[:-1])
+        shorter = np.minimum(samples[1:], samples[:-1])
+        longer = np.maximum(samples[1:], samples[:-1])
         # A slow call makes one jump up and one down, so a cost of the noticeable share jumps by twice that share.
         jumps_ms = (longer - shorter)[longer > _JUMP * shorter].sum()
         has_jumps = jumps_ms > _NOTICEABLE_SHARE * samples.sum()
@@ -64,10 +65,12 @@ class PlainLoop:
 
 def run_plain_loop(sampler: Sampler, seconds: float, samples: int, other_threads: Sequence[int]) -> PlainLoop:
     """Make calls for at least `seconds`, and on until there are so many `samples`."""
-    loop, start = PlainLoop([], []), time.monotonic()
+    loop = PlainLoop([], [])
+    start = time.monotonic()
 
     def is_done() -> bool:
-        elapsed_s, count = time.monotonic() - start, len(loop.samples_ms)
+        elapsed_s = time.monotonic() - start
+        count = len(loop.samples_ms)
         has_enough = count >= _FEWEST_SAMPLES and (count >= samples or elapsed_s >= max(_LONG_LOOP_S, 2 * seconds))
         return has_enough and elapsed_s >= seconds
 

@@ -59,7 +59,11 @@ def _rates_at(moments: NDArray[np.float64], turns: Sequence[Turn], window_s: flo
     starts, ends = np.array([turn.span for turn in turns]).T
     rates = np.array([1 / median(turn.samples_ms) for turn in turns])
     nearest = rates[np.searchsorted((ends[:-1] + starts[1:]) / 2, moments)]
-    share = min(1, (window_s - _mean_span_s(turns)) / (moments[-1] - moments[0] or 1))
+    length_s = moments[-1] - moments[0]
+    if length_s == 0:
+        return np.asarray(nearest)
+    # Each turn is already an average over its own span, so the filter covers only the rest of the window.
+    share = min(1, (window_s - _mean_span_s(turns)) / length_s)
     return np.asarray(uniform_filter1d(nearest, 1 + 2 * int(share * _MOMENTS / 2), mode="reflect"))
 
 
@@ -68,7 +72,8 @@ def _of_slices(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
 
     A long call averages over the changes in the machine's speed, so the shorter calls are averaged over as long.
     """
-    own, theirs = _typical(own), _typical(theirs)
+    own = _typical(own)
+    theirs = _typical(theirs)
     # The middle two of these four moments bound the time in which both cases ran, or else the gap between them.
     _, start, end, _ = sorted(moment for turns in (own, theirs) for moment in (turns[0].span[0], turns[-1].span[1]))
     moments = np.linspace(start, end, _MOMENTS)

@@ -32,10 +32,14 @@ from framecost.errors import InputError, UnsupportedError
 from framecost.models.parts.flow import NEEDS_OPENCV
 from framecost.models.registry import lookup
 
+# This is just under the largest block that glibc will serve from its heap.
 _LARGE_BLOCK_BYTES = 31 << 20
-# Building any model starts thread pools and fills caches of torch's.
+# Building any model starts thread pools and fills caches in torch, so less growth than this is not the model's.
 _NOTICEABLE_GROWTH_BYTES = 20e6
-_CALLS_BETWEEN_CHECKS, _GROWTH_BETWEEN_CHECKS = 10, 1.25
+# The work of a user's call is checked again once the number of calls has grown by this factor and this many calls.
+_CALLS_BETWEEN_CHECKS = 10
+_GROWTH_BETWEEN_CHECKS = 1.25
+# `measure` samples in this many stretches of time, and its interval is over their medians.
 _STRETCHES = 8
 _STRETCH_S = 0.15
 
@@ -50,14 +54,19 @@ class ReadyWorkload:
     """A workload under its case's runtime. After `prepare`, `sampler` times one step of the case's mode."""
 
     def __init__(self, case: Case, workload: Workload, devices: Iterable[torch.device], allocator: str = "") -> None:
-        self.case, self.workload, self._allocator = case, workload, allocator
+        self.case = case
+        self.workload = workload
+        self._allocator = allocator
         self.device = DEVICES.get(case.device, DEVICES["cpu"])
         self.keeps_pages = allocator == KEEPS_PAGES and not self.device.is_accelerator
         self.synchronise = synchroniser(devices)
-        self.is_foreign = self.is_users = True
-        # What building it took outside torch.
+        # Some of its code is the user's or a zoo's. A module that a caller hands over always is.
+        self.is_foreign = True
+        self.is_users = True
+        # The memory that building the model took outside torch.
         self.outside_bytes = 0
         self._first_work: Work | None = None
+        # Why the time is withheld, if a later call did other work than the first.
         self._unequal_work: str | None = None
         self._calls_at_check = 0
         self.notes: list[str] = []
@@ -72,22 +81,24 @@ class ReadyWorkload:
             allocator = give_memory_back()
         else:
             allocator = KEEPS_PAGES if case.allocator == "keep" and keep_pages() else settle_allocator()
-        # Other people's code may size its own pools by torch's threads.
-        # This also imports its file, which may hold other models' data too.
+        # Looking a model up imports its file. That comes before memory is metered, as the file may load other data.
         is_users = lookup(case.model).origin == "user"
+        # Other people's code may size its own thread pools by torch's, so only our models are built on one thread.
         with growth_without_imports() as grown_bytes, on_one_thread() if is_all_ours(case) else nullcontext():
             workload = build(case)
             outside_bytes = _outside_bytes(workload, grown_bytes()) if is_users else 0
         DEVICES[case.device].set_precision(case.dtype)
         ready = cls(case, workload, [torch.device(case.device)], allocator)
-        ready.is_foreign, ready.is_users = not is_all_ours(case), is_users
+        ready.is_foreign = not is_all_ours(case)
+        ready.is_users = is_users
         ready.outside_bytes = outside_bytes
         ready._set_threads()
         return ready
 
     def _set_threads(self) -> None:
         """Run on the case's threads, whatever number the model's code chose while it was imported and built."""
-        chosen, threads = torch.get_num_threads(), self.case.threads
+        chosen = torch.get_num_threads()
+        threads = self.case.threads
         if chosen != threads:
             torch.set_num_threads(threads)
             self.notes.append(
@@ -95,7 +106,8 @@ class ReadyWorkload:
             )
 
     def _require_own_threads(self) -> None:
-        chosen, threads = torch.get_num_threads(), self.case.threads
+        chosen = torch.get_num_threads()
+        threads = self.case.threads
         if self.runs_on_torch and chosen != threads:
             raise UnsupportedError(
                 f"Its calls set torch's threads to {chosen}, so it cannot be timed on {threads}. "
@@ -103,7 +115,9 @@ class ReadyWorkload:
             )
 
     def prepare(self, *, observed: bool = False, cache: str | None = None, exports: Path | None = None) -> None:
-        case, runtime = self.case, runtime_of(self.case)
+        """Hand the workload to its runtime. If it is to be `observed` by a profiler, its operators stay visible."""
+        case = self.case
+        runtime = runtime_of(self.case)
         self.runs_on_torch = runtime.runs_on_torch
         self.prepared = runtime.prepare(self.workload.call(), Purpose(case, self.synchronise, observed, cache, exports))
         call = self.prepared.call
@@ -131,7 +145,7 @@ class ReadyWorkload:
         self.sampler.block = self.scenario.calls_in_a_sample(self.sampler.block)
 
     def _work(self) -> Work | None:
-        """Watch the work of one call, if the code is the user's. No other can keep a cache, or change with time."""
+        """Count the work of one call of the user's code. Our models and the zoos' do the same work in every call."""
         if not (self.is_users and self.runs_on_torch):
             return None
         self._forward.get_ready()
@@ -141,15 +155,15 @@ class ReadyWorkload:
         """Compare the next call's work with the first one's: `now`, or if there have been many calls since."""
         is_due = self.sampler.calls > _GROWTH_BETWEEN_CHECKS * self._calls_at_check + _CALLS_BETWEEN_CHECKS
         if (now or is_due) and self._first_work and not self._unequal_work:
-            self._calls_at_check, self._unequal_work = (
-                self.sampler.calls,
-                explain_unequal_work(self._first_work, self._work()),
-            )
+            self._calls_at_check = self.sampler.calls
+            self._unequal_work = explain_unequal_work(self._first_work, self._work())
 
     def spare_bytes(self) -> int:
+        """The size of the input's copies that wait for later calls."""
         return self.call.spare_bytes() if isinstance(self.call, FreshCall) else 0
 
     def time_flow(self) -> float | None:
+        """Time one estimate of optical flow, if the model reads any."""
         if self._flow is None:
             return None
         wait_for_threads_to_sleep()
@@ -169,10 +183,10 @@ class ReadyWorkload:
 
 
 @contextmanager
-def lent(call: Call, name: str = "") -> Iterator[ReadyWorkload]:
+def ready_in_this_process(call: Call, name: str = "") -> Iterator[ReadyWorkload]:
     """Prepare the caller's own module in the caller's process, and hand it back as it was."""
-    # Freeing one large block settles glibc's thresholds as in a worker. Until then, chance decides whether
-    # each call faults its pages in anew, which is a tenth of a small ResNet's time.
+    # Once glibc has freed a large block, it keeps blocks of that size in its heap, as it does in a worker.
+    # Until then a call may have to fault its pages in anew, which is a tenth of a small ResNet's time.
     torch.empty(_LARGE_BLOCK_BYTES, dtype=torch.uint8)
     inputs = call.tensors()
     with restoring_state(call.module, restore_values=True, inputs=inputs), torch.no_grad():
@@ -211,7 +225,7 @@ class Latency:
 def measure(module: nn.Module, /, *args: Any, **kwargs: Any) -> Latency:
     """Time `module(*args, **kwargs)` in eval mode, without gradients, on torch's current threads."""
     require_equal_work(check_own_module(Call(module, args, kwargs)))
-    with lent(Call(module, args, kwargs)) as ready:
+    with ready_in_this_process(Call(module, args, kwargs)) as ready:
         ready.warm_up()
         stretches = []
         for _ in range(_STRETCHES):

@@ -32,15 +32,18 @@ from framecost.bench.timing.rare_costs import all_uneven
 from framecost.bench.timing.ratios import log_ratio
 from framecost.bench.timing.shared_worker import Seat, SharedWorker
 from framecost.bench.timing.stopwatch import wait_for_threads_to_sleep
-from framecost.bench.timing.timings import Traits, TurnsTaken
+from framecost.bench.timing.timings import CaseReadings, Traits
 from framecost.bench.timing.turns import Runner, alternate
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 
-_WATCHED_CALLS = 2
+# The time in data movement is read in this many processes, and the lowest reading counts.
+_MOVEMENT_READINGS = 2
+# In one process, even the slowest case takes this many turns.
 _FEWEST_SHARED_TURNS = 2
 # In one process a few calls settle a ratio, so it samples for this share of the time, and more processes fit.
 _SHARED_SAMPLING = 0.5
+# At most this many workers build their models at the same time.
 _MOST_BUILDERS = 8
 # A shared machine keeps its speed for about a second, so longer calls than this are better compared in slices.
 _LONGEST_SHARED_CALL_S = 0.4
@@ -96,7 +99,7 @@ class Round:
         self.exports = exports
         self.baselines = dict.fromkeys(filter(None, [control, *baselines.values()])) | dict(baselines)
         # A case that fails is taken out of these.
-        self.timings = {case: TurnsTaken() for case in self.baselines}
+        self.timings = {case: CaseReadings() for case in self.baselines}
         self.workers: dict[Case, Worker | Seat] = {}
         self.generations = 0
         self.is_exclusive = any(DEVICES[device].is_exclusive() for device in {case.device for case in baselines})
@@ -116,7 +119,8 @@ class Round:
         self.on_failure = on_failure
         start = self.clock()
         budget_s = self.effort.budget_s(len(self._measured()))
-        fewest, most = self.effort.min_processes, max(self.effort.min_processes, self.effort.max_processes)
+        fewest = self.effort.min_processes
+        most = max(self.effort.min_processes, self.effort.max_processes)
         with TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as self.compiler_caches:
             while self._measured():
                 began = self.clock()
@@ -143,30 +147,36 @@ class Round:
         return baseline if baseline != case and baseline in self.timings else None
 
     def _result(self, case: Case) -> Timing:
-        timings, baseline = self.timings[case], self._baseline(case)
+        timings = self.timings[case]
+        baseline = self._baseline(case)
         timing = timings.result().adding(Setup(notes=[_EXCLUSIVE_GPU] if self.is_exclusive else []))
         if self.control in self.timings:
             timing.reference_ms = statistics.latency(self.timings[self.control].samples())[0]
             timing.reference_ratio, timing.reference_interval = statistics.of_logs(timings.logs_over_control)
-        if (theirs := self.baselines[case]) and theirs in self.timings:
+        # Unlike `baseline`, this may be the case itself, whose ratio is then exactly 1.
+        denominator = self.baselines[case]
+        if denominator is not None and denominator in self.timings:
             ratio, interval = statistics.of_logs(timings.logs_over_baseline) if baseline else (1, (1, 1))
             timing = timing.but(latency_ratio=ratio, ratio_interval=interval)
             timing.ratio_method = SLICES if self.method is Method.SLICES else WHOLE_CALLS
-            their_movement_ms = self.timings[theirs].movement_ms()
-            if timing.movement_ms is not None and their_movement_ms is not None:
-                timing.extra_movement_ms = timing.movement_ms - their_movement_ms
-        judged = timing.ratio_interval if baseline else timing.interval_ms
-        timing.noisy = judged is not None and statistics.half_width(judged) > self.effort.precision
-        return levelled(timing, self._result(baseline)) if baseline and self._baseline(baseline) != case else timing
+            baseline_movement_ms = self.timings[denominator].movement_ms()
+            if timing.movement_ms is not None and baseline_movement_ms is not None:
+                timing.extra_movement_ms = timing.movement_ms - baseline_movement_ms
+        main_interval = timing.ratio_interval if baseline else timing.interval_ms
+        timing.noisy = main_interval is not None and statistics.half_width(main_interval) > self.effort.precision
+        # Two cases that are each other's baseline cannot both be scaled to the other.
+        if baseline is None or self._baseline(baseline) == case:
+            return timing
+        return levelled(timing, self._result(baseline))
 
     def _generation(self) -> None:
         devices = {case.device for case in self.timings}
         self._device_load = max(DEVICES[name].share_in_other_use() for name in devices)
-        # The first to take memory gets other pages than the last, which can be worth several percent.
+        # A case's speed depends by several percent on which memory pages it gets, and so on when it is built.
         order = random.sample(list(self.timings), len(self.timings))
         with self._fresh_workers(order):
             self._each(self._warm_up, order)
-            self._each(self._watch, self._measured())
+            self._each(self._time_movement, self._measured())
             self._each(self._look_for_rare_costs, self._measured())
             if self.method is None:
                 self._choose_method()
@@ -197,17 +207,18 @@ class Round:
     def _warm_up(self, case: Case) -> None:
         # The cache is empty at first, so the first compile is a whole one. Later processes reuse it.
         cache = f"{self.compiler_caches}/{list(self.baselines).index(case)}"
-        timings, worker = self.timings[case], self.workers[case]
+        timings = self.timings[case]
+        worker = self.workers[case]
         is_first = timings.first_calls is None
         found = worker.call(timed_case.warm_up, cache, is_first and case != self.control, self.exports)
         if is_first:
             timings.first_calls = found
             timings.traits = worker.call(timed_case.traits)
 
-    def _watch(self, case: Case) -> None:
-        seen = self.timings[case].watched
-        if len(seen) < _WATCHED_CALLS and (watched := self.workers[case].call(timed_case.watch)):
-            seen.append(watched)
+    def _time_movement(self, case: Case) -> None:
+        readings = self.timings[case].movement
+        if len(readings) < _MOVEMENT_READINGS and (reading := self.workers[case].call(timed_case.time_movement)):
+            readings.append(reading)
 
     def _look_for_rare_costs(self, case: Case) -> None:
         """Run a model from outside in a plain loop. One process with even calls shows that no cost returns in all."""
@@ -307,7 +318,8 @@ class Round:
         self.timings[case].memory.append(self.workers[case].call(timed_case.memory))
 
     def _finish(self, case: Case) -> None:
-        timings, worker = self.timings[case], self.workers[case]
+        timings = self.timings[case]
+        worker = self.workers[case]
         timings.flow_ms += filter(None, [worker.call(timed_case.time_flow)])
         if self.method is not Method.ONE_PROCESS or self.is_exclusive:
             self._read_memory(case)
@@ -318,7 +330,7 @@ class Round:
         rates: dict[tuple[str, int, str], float] = {}
         for case in (case for case in self._measured() if case.runtime == "torch"):
             way = (case.device, case.threads, case.dtype)
-            # A tight --max-memory may leave no room for the matrices, and the case is none the worse.
+            # A tight --max-memory may leave no room for the matrices. The case then lacks only its ceiling.
             with suppress(CaseFailure):
                 if way not in rates:
                     rates[way] = self.workers[case].call(timed_case.ceiling)
@@ -366,14 +378,18 @@ def rounds_of(
 
     def fits(cases: list[Case]) -> bool:
         members = {*cases, *filter(None, map(baselines.get, cases))}
-        name, *others = {case.device for case in members}
-        device, models_mb = DEVICES[name], sum(estimates_mb.get(case, 0) for case in members)
-        on_host, on_device = (mb * (1.0 if device.is_exclusive() else len(members)) for mb in device.worker_mb)
-        # An accelerator's models are built on the host first.
-        on_host += models_mb * (1 if device.is_accelerator else device.scratch_factor)
-        on_device += models_mb * device.scratch_factor
-        has_room = on_host <= free_mb["cpu"] and on_device <= min(free_mb[name], limit_mb or math.inf)
-        return len(cases) <= most_cases and has_room and not others
+        device_name, *other_devices = {case.device for case in members}
+        if other_devices or len(cases) > most_cases:
+            return False
+        device = DEVICES[device_name]
+        workers = 1 if device.is_exclusive() else len(members)
+        worker_host_mb, worker_device_mb = device.worker_mb
+        models_mb = sum(estimates_mb.get(case, 0) for case in members)
+        running_mb = models_mb * device.scratch_factor
+        # A model that runs on an accelerator is built on the host first.
+        host_mb = workers * worker_host_mb + (models_mb if device.is_accelerator else running_mb)
+        device_mb = workers * worker_device_mb + running_mb
+        return host_mb <= free_mb["cpu"] and device_mb <= min(free_mb[device_name], limit_mb or math.inf)
 
     rounds: list[list[Case]] = []
     for case in baselines:

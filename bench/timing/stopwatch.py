@@ -20,10 +20,14 @@ from torch.profiler import ProfilerActivity, profile
 
 from framecost.bench.counting.dispatch import OperatorWatcher
 
+# Reading the clock would distort a shorter sample than this.
 _SHORTEST_SAMPLE_S = 0.5e-3
 WARM_UP_S = 0.1
+# No thread pool spins for longer than this after its work.
 _LONGEST_SPIN_MS = 300
-_ENTER, _LEAVE = "framecost enters ", "framecost leaves"
+# These lines are written into oneDNN's log, to show which layer its own lines belong to.
+_ENTER = "framecost enters "
+_LEAVE = "framecost leaves"
 
 
 def wait_for_threads_to_sleep() -> None:
@@ -36,7 +40,10 @@ def wait_for_threads_to_sleep() -> None:
 
 
 class Sampler:
-    """A sample is one call, or the mean of a block of calls too short to time singly. `get_ready` precedes it."""
+    """Takes samples of a call's time. A sample is one call, or the mean of a block of very short ones.
+
+    `get_ready` runs before each sample, off the clock. `synchronise` waits for the device.
+    """
 
     def __init__(
         self,
@@ -45,9 +52,14 @@ class Sampler:
         clock: Callable[[], float] = time.perf_counter,
         get_ready: Callable[[], None] = lambda: None,
     ) -> None:
-        self.call, self.synchronise, self.clock, self.get_ready = call, synchronise, clock, get_ready
+        self.call = call
+        self.synchronise = synchronise
+        self.clock = clock
+        self.get_ready = get_ready
+        # The number of calls in a sample.
         self.block = 1
         self.calls = 0
+        # The shortest sample of the warm-up.
         self.typical_s = 0.0
 
     def warm_up(self, *, slow_start: bool = False, seconds: float = WARM_UP_S) -> None:
@@ -112,11 +124,12 @@ def following_layers(module: nn.Module, enter: Callable[[str], None], leave: Cal
 
 
 class OperatorClock(OperatorWatcher):
-    """Times `only` some operators, or all."""
+    """Adds up the time of each of torch's operators in a call, or `only` of those that are named."""
 
     def __init__(self, now: Callable[[], float], only: Container[str] | None = None) -> None:
         super().__init__()
-        self.now, self.only = now, only
+        self.now = now
+        self.only = only
         self.times_ms: dict[str, float] = defaultdict(float)
 
     def run(self, call: Callable[[], Any]) -> dict[str, float]:
@@ -156,37 +169,40 @@ def timing_layers(
 def layer_times_ms(module: nn.Module, call: Callable[[], Any], now: Callable[[], float]) -> dict[str, float]:
     """Each layer's own time, without its children's. Unlike the operators' times, it includes Python's."""
     times_ms: dict[str, float] = defaultdict(float)
-    running, last = [""], now()
+    running = [""]
+    last = now()
 
-    def charge() -> None:
+    def add_elapsed_time() -> None:
         nonlocal last
-        since, last = last, now()
+        since = last
+        last = now()
         times_ms[running[-1]] += 1000 * (last - since)
 
     def enter(name: str) -> None:
-        charge()
+        add_elapsed_time()
         running.append(name)
 
     def leave() -> None:
-        charge()
+        add_elapsed_time()
         running.pop()
 
     with following_layers(module, enter, leave):
         call()
-    charge()
+    add_elapsed_time()
     return dict(times_ms)
 
 
 def conversions_ms(module: nn.Module, call: Callable[[], Any]) -> dict[str, float]:
     """Make the call, and time the layout conversions inside each layer's convolutions.
 
-    torch's profiler cannot see them, but oneDNN logs them to standard output. This borrows that, so it is for workers.
+    torch's profiler cannot see them, but oneDNN logs them to standard output. This redirects standard output, and so
+    may run only in a worker.
     """
     if not torch.backends.mkldnn.is_available():
         call()
         return {}
 
-    def say(line: str) -> None:
+    def mark(line: str) -> None:
         os.write(1, f"\n{line}\n".encode())
 
     with TemporaryFile("w+", errors="replace") as log:
@@ -194,7 +210,7 @@ def conversions_ms(module: nn.Module, call: Callable[[], Any]) -> dict[str, floa
         os.dup2(log.fileno(), 1)
         try:
             with (
-                following_layers(module, lambda name: say(_ENTER + name), lambda: say(_LEAVE)),
+                following_layers(module, lambda name: mark(_ENTER + name), lambda: mark(_LEAVE)),
                 torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON),
             ):
                 call()

@@ -11,13 +11,14 @@ from framecost.bench.timing.rare_costs import PlainLoop, mean_with_rare_costs
 from framecost.bench.timing.scenario import Scenario
 from framecost.bench.timing.turns import Turn
 
-# The system counts CPU time in ticks of 10 ms, so a smaller share cannot be told from none.
+# A case is busy if other work took over this share of its cores. The system counts processor time in ticks of
+# 10 ms, so a smaller share could not be told from none.
 BUSY_SHARE = 0.15
 
 
 @dataclass(frozen=True)
-class Watched:
-    """One call, seen operator by operator."""
+class MovementReading:
+    """The time that one call spent in operators that move data, and in oneDNN's conversions between layouts."""
 
     movement_ms: float
     conversion_ms: float
@@ -38,19 +39,21 @@ class Traits:
 
 
 @dataclass
-class TurnsTaken:
+class CaseReadings:
     """What a round has measured of one case. Its nth process belongs to the round's nth generation.
 
     Each process gives one log of its time over that of the baseline, and one over that of the control case.
     """
 
+    # The turns that were taken in each process.
     processes: list[list[Turn]] = field(default_factory=list)
     logs_over_baseline: list[float] = field(default_factory=list)
     logs_over_control: list[float] = field(default_factory=list)
     first_calls: Timing | None = None
     traits: Traits = field(default_factory=Traits)
     loops: list[PlainLoop] = field(default_factory=list)
-    watched: list[Watched] = field(default_factory=list)
+    movement: list[MovementReading] = field(default_factory=list)
+    # For each process, the share of its cores that other work took.
     lost_shares: list[float] = field(default_factory=list)
     flow_ms: list[float] = field(default_factory=list)
     memory: list[Timing] = field(default_factory=list)
@@ -61,8 +64,8 @@ class TurnsTaken:
         return [[sample for turn in turns for sample in turn.samples_ms] for turns in self.processes]
 
     def movement_ms(self) -> float | None:
-        # The best, as these are short and one stall would be most of a pass.
-        return min((watched.movement_ms for watched in self.watched), default=None)
+        # These times are short, and one stall would multiply them, so the lowest counts.
+        return min((reading.movement_ms for reading in self.movement), default=None)
 
     def result(self) -> Timing:
         """The case's timing, without its ratios."""
@@ -76,7 +79,7 @@ class TurnsTaken:
         timing.flow_ms = median(self.flow_ms) if self.flow_ms else None
         timing.page_faults = median(turn.page_faults for turn in turns)
         timing.movement_ms = self.movement_ms()
-        timing.conversion_ms = min((watched.conversion_ms for watched in self.watched), default=None)
-        # The best, as a reading taken during a stall would flatter the model.
+        timing.conversion_ms = min((reading.conversion_ms for reading in self.movement), default=None)
+        # A stall would lower the ceiling and so raise the model's share of it, so the highest reading counts.
         timing.ceiling_gmacs_per_s = max(self.ceilings, default=None)
         return self.traits.scenario.with_details(timing, turns)

@@ -1,4 +1,4 @@
-"""Workers take turns at the machine, so that changes in its speed fall on all alike. Rounds and the gate share this."""
+"""Alternate the calls of several workers, so that changes in the machine's speed affect them all alike."""
 
 import random
 import time
@@ -38,42 +38,54 @@ class Runner:
     failure: CaseFailure | None = None
 
 
-class _Pace:
-    """How far a runner is through its seconds, which it fills with whole turns."""
+class _Progress:
+    """How much of its time a runner has used. It always stops at the end of a turn."""
 
     def __init__(self, runner: Runner, in_slices: bool) -> None:
-        self.runner, self.spent_s, self.finished_s = runner, 0.0, 0.0
-        # Short calls follow an untimed one, and are never stopped.
+        self.runner = runner
+        self.spent_s = 0.0
+        # The time that was spent up to the end of the last whole turn.
+        self.finished_s = 0.0
+        # A call that is shorter than a slice is never paused.
         self.slice_s = SLICE_S if in_slices and runner.call_s >= SLICE_S else None
+        # The expected length of a turn, which the finished turns correct.
         self.turn_s = max(runner.call_s, SLICE_S)
 
     def add(self, seconds: float, turn: Turn | None) -> None:
         self.spent_s += seconds
         if turn:
             self.runner.turns.append(turn)
-            self.finished_s, self.turn_s = self.spent_s, self.spent_s / len(self.runner.turns)
+            self.finished_s = self.spent_s
+            self.turn_s = self.spent_s / len(self.runner.turns)
 
     def is_done(self) -> bool:
         runner = self.runner
+        # Another turn is taken only if over half of it fits in the runner's time.
         has_enough = len(runner.turns) >= runner.fewest_turns and self.finished_s + self.turn_s / 2 > runner.seconds
         return has_enough or runner.failure is not None
 
-    def due(self, chance: float) -> float:
-        """When its next run should come, from 0 to 1. Chance places it, so that none always follows the same one."""
+    def next_position(self) -> float:
+        """When the runner should run next, from 0 at the start of all turns to 1 at their end.
+
+        The position has a random part, so that no runner always follows the same other runner.
+        """
         total_s = max(self.runner.fewest_turns, round(self.runner.seconds / self.turn_s)) * self.turn_s
-        return (self.spent_s + chance * (self.slice_s or self.turn_s)) / total_s
+        return (self.spent_s + random.random() * (self.slice_s or self.turn_s)) / total_s
 
 
 def alternate(runners: Sequence[Runner], in_slices: bool, clock: Callable[[], float] = time.monotonic) -> None:
-    """Run all the runners' turns, spread evenly over the same stretch of time. One that fails leaves the others."""
-    due = {pace: pace.due(random.random()) for pace in (_Pace(runner, in_slices) for runner in runners)}
-    while due:
-        pace, start = min(due, key=due.__getitem__), clock()
+    """Run all the runners' turns, spread evenly over the same stretch of time. If one fails, the others go on."""
+    progresses = [_Progress(runner, in_slices) for runner in runners]
+    positions = {progress: progress.next_position() for progress in progresses}
+    while positions:
+        progress = min(positions, key=positions.__getitem__)
+        start = clock()
         try:
-            turn = pace.runner.run_for(pace.slice_s)
+            turn = progress.runner.run_for(progress.slice_s)
         except CaseFailure as failure:
-            turn, pace.runner.failure = None, failure
-        pace.add(clock() - start, turn)
-        due[pace] = pace.due(random.random())
-        if pace.is_done():
-            del due[pace]
+            turn = None
+            progress.runner.failure = failure
+        progress.add(clock() - start, turn)
+        positions[progress] = progress.next_position()
+        if progress.is_done():
+            del positions[progress]

@@ -7,7 +7,7 @@ from helpers import write
 
 import framecost
 from framecost.bench.records.measurements import Timing
-from framecost.bench.streams.live import Arrivals, on_the_clock
+from framecost.bench.streams.live import Arrivals, at_frame_rate
 from framecost.bench.streams.scenario import LiveStream
 from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.timing.turns import Turn
@@ -94,7 +94,7 @@ def test_frames_on_a_fake_clock(costs_ms, delays_ms, missed):
         now[0] += seconds
 
     sampler = Sampler(lambda: wait(next(costs) / 1000), lambda: None, lambda: now[0])
-    _, arrivals = on_the_clock(sampler, 10, 0.5, wait)
+    _, arrivals = at_frame_rate(sampler, 10, 0.5, wait)
     assert (arrivals.delays_ms, arrivals.arrived, arrivals.missed) == (pytest.approx(delays_ms), 5, missed)
 
 

@@ -80,7 +80,7 @@ def test_on_an_exclusive_device_cases_share_a_worker_and_keep_their_own_memory(o
     device, started = Scripted(exclusive=True), []
     monkeypatch.setitem(DEVICES, "cpu", device)
     monkeypatch.setattr(ready, "settle_allocator", lambda: "")
-    monkeypatch.setattr(timed_case, "_seated", {})
+    monkeypatch.setattr(timed_case, "_shared_cases", {})
     # Nor is any row charged for what a library keeps for itself.
     monkeypatch.setattr(device, "take_workspaces", lambda: 0 if device.allocated else device.take(32) or 32 * MB)
     # The scripted device does not see the copies of the clip.
@@ -91,7 +91,7 @@ def test_on_an_exclusive_device_cases_share_a_worker_and_keep_their_own_memory(o
             assert all(worker.closed for worker in started)
             started.append(self)
             self.closed, device.allocated = False, 0
-            timed_case._seated.clear()
+            timed_case._shared_cases.clear()
 
         def call(self, job, *args):
             with torch.no_grad():

@@ -9,7 +9,7 @@ from helpers import case_of, stored_rows, write
 
 from framecost.bench.host.load import CpuReading
 from framecost.bench.streams import capacity
-from framecost.bench.streams.capacity import Cameras, CountStreams, Trial, most_that_keep_up, process_mb
+from framecost.bench.streams.capacity import CountStreams, StreamWorkers, Trial, most_that_keep_up, process_mb
 from framecost.bench.streams.live import Arrivals
 from framecost.bench.timing.effort import EFFORTS, Effort
 
@@ -59,7 +59,7 @@ def test_threads_and_limits_on_a_simulated_machine(monkeypatch, frame_s, chooses
 
     monkeypatch.setattr(capacity, "usable_cores", lambda: 8)
     for name, stand_in in {"run": run, "room": lambda _: room, "memory_mb": lambda _: 50}.items():
-        monkeypatch.setattr(Cameras, name, stand_in)
+        monkeypatch.setattr(StreamWorkers, name, stand_in)
     pipeline = SimpleNamespace(study=SimpleNamespace(limits=None), exports=None)
     found = CountStreams(EFFORTS["quick"], chooses, None)._best(case_of("lstm", threads=8).but(fps=10), pipeline)
     assert (found.streams, found.threads, found.limit) == expected
@@ -71,7 +71,7 @@ def test_other_work_in_two_trials_running_makes_a_machine_busy(monkeypatch, othe
     readings = iter(CpuReading(end, 0, end * (0.5 + other), 0, 0, 2) for other in others_s for end in (0, 1))
     monkeypatch.setattr(CpuReading, "now", lambda: next(readings))
     monkeypatch.setattr(capacity, "usable_cores", lambda: 2)
-    cameras = Cameras(case_of("lstm").but(fps=4), 100, None, None)
+    cameras = StreamWorkers(case_of("lstm").but(fps=4), 100, None, None)
     cameras.workers = [SimpleNamespace(call=lambda *_: (Arrivals([50, 150, 50], 4, 1), 0.5))]
     # One frame was skipped, and one was past the deadline.
     assert (cameras.run(1, 1).missed, cameras.busy) == (2, busy)

@@ -14,7 +14,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.first_calls import inspect_first_calls
 from framecost.bench.timing.later_calls import check_later_calls, require_equal_work
-from framecost.bench.timing.ready import lent
+from framecost.bench.timing.ready import ready_in_this_process
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.clips import Variations, camera
 from framecost.reports.data import cells
@@ -39,7 +39,7 @@ def test_every_call_gets_another_clip_whatever_the_last_did_to_its_own(change):
         seen.append(clips[0].clone())
         change(clips)
 
-    with lent(Call(Apply(step), (clips,), {})) as ready:
+    with ready_in_this_process(Call(Apply(step), (clips,), {})) as ready:
         ready.sampler.samples_ms(0)
         ready.sampler.samples_ms(0.005)
         ready.call()
@@ -62,7 +62,7 @@ def test_the_camera_never_repeats_a_frame():
 def test_work_that_changes_only_while_it_is_timed(late):
     with pytest.raises(framecost.InputError, match="unequal work"):
         module = Remembering(lambda n: 1 + 9 * late(n))
-        with lent(Call(module, (torch.rand(1, 3, 2, 4, 4),), {})) as ready:
+        with ready_in_this_process(Call(module, (torch.rand(1, 3, 2, 4, 4),), {})) as ready:
             ready.sampler.warm_up = lambda **_: None
             ready.warm_up()
             while module.calls < 200:
@@ -75,7 +75,7 @@ def test_results_that_a_model_puts_into_its_input_do_not_pile_up():
     def step(clips):
         clips[0] = clips[0].repeat(1000)
 
-    with lent(Call(Apply(step), ([torch.ones(250)],), {})) as ready:
+    with ready_in_this_process(Call(Apply(step), ([torch.ones(250)],), {})) as ready:
         call = ready.call
         assert inspect_first_calls(call, call.module, 0, 3, call.get_ready).peak_memory_mb == pytest.approx(1, rel=0.01)
 
@@ -94,7 +94,7 @@ def test_the_copy_is_made_off_the_clock():
         now += 1
         return x.add_(1)
 
-    with lent(Call(Apply(step), (torch.ones(2).as_subclass(SlowToCopy),), {})) as ready:
+    with ready_in_this_process(Call(Apply(step), (torch.ones(2).as_subclass(SlowToCopy),), {})) as ready:
         ready.sampler.clock = lambda: now
         ready.warm_up()
         assert set(ready.sampler.samples_ms(300)) == {1000} and now > 300
