@@ -34,12 +34,14 @@ def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[Gr
     return [part for kind in ("layer", "operator") for part in _largest([g for g in grown if g.part.startswith(kind)])]
 
 
-def _middle(values: NDArray[np.float64], lengths: NDArray[np.float64]) -> float:
+def _weighted_median(values: NDArray[np.float64], lengths: NDArray[np.float64]) -> float:
     """A median in which a long part counts for more, as it is less noisy, but cannot outvote all others."""
-    order = np.argsort(values)
-    weights = np.sqrt(lengths[order])
-    weights = np.minimum(weights, (weights.sum() - weights) / 2) if len(weights) > 2 else weights
-    return float(np.interp(weights.sum() / 2, weights.cumsum() - weights / 2, values[order]))
+    weights = np.sqrt(lengths)
+    if len(values) <= 2:
+        # The median of two parts would be the longer one, and its own slowdown would then pass for drift.
+        return float(np.average(values, weights=weights))
+    capped = np.minimum(weights, (weights.sum() - weights) / 2)
+    return float(np.quantile(values, 0.5, weights=capped, method="inverted_cdf"))
 
 
 def _at_the_bases_speed(base: _Parts, now: _Parts) -> list[_Parts]:
@@ -49,7 +51,7 @@ def _at_the_bases_speed(base: _Parts, now: _Parts) -> list[_Parts]:
     for kind in ("layer", "operator"):
         own = {part: ms for part, ms in now.items() if part.startswith(kind)}
         shared = np.array([(base[part], ms) for part, ms in own.items() if base.get(part) and ms])
-        speed = _middle(shared[:, 1] / shared[:, 0], shared[:, 0]) if len(shared) else 1
+        speed = _weighted_median(shared[:, 1] / shared[:, 0], shared[:, 0]) if len(shared) else 1
         scaled |= {part: ms / speed for part, ms in own.items()}
     return [base, scaled]
 

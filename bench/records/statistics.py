@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
+from scipy.special import stdtrit
 
 from framecost.bench.records.measurement import Interval
 from framecost.bench.records.measurements import Timing
@@ -15,8 +15,10 @@ def _margin(logs: Sequence[float], cut: int = 0) -> float:
     """The factor by which the mean of `logs` may be off, from Student's t.
 
     If `cut` are left out at each end, it is Tukey and McLaughlin's, in which those count as their nearest neighbours.
+    scipy.stats has this interval, but importing it would add 0.4 s to every report and to every worker that times.
     """
-    count, ordered = len(logs), np.sort(logs)
+    count = len(logs)
+    ordered = np.sort(logs)
     spread = np.std(ordered.clip(ordered[cut], ordered[count - 1 - cut]), ddof=1) * count / (count - 2 * cut)
     return float(np.exp(stdtrit(count - 2 * cut - 1, 0.975) * spread / np.sqrt(count)))
 
@@ -64,9 +66,8 @@ def half_width(interval: Interval) -> float:
 
 def share_interval(hits: int, trials: int) -> Interval:
     """Wilson's 95% interval for a share, which holds at 0 and at 1 too."""
-    z = float(ndtri(0.975))
-    centre, spread = hits + z**2 / 2, z * float(np.sqrt(hits * (trials - hits) / trials + z**2 / 4))
-    return (
-        0 if hits == 0 else (centre - spread) / (trials + z**2),
-        1 if hits == trials else (centre + spread) / (trials + z**2),
-    )
+    # scipy.stats is slow to import, and only an evaluation needs it.
+    from scipy.stats import binomtest
+
+    low, high = binomtest(hits, trials).proportion_ci(method="wilson")
+    return float(low), float(high)

@@ -23,7 +23,8 @@ def _is_plain_dataclass(value: Any) -> bool:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    # Counting asks several times for each operator, and pytree is slow at the usual containers.
+    # Counting calls this and `map_tensors` several times for each operator. Both handle the usual containers
+    # themselves, because with pytree alone a count takes about a tenth longer.
     if isinstance(value, Tensor):
         return [value]
     if type(value) in _SEQUENCES:

@@ -1,9 +1,10 @@
 """A table as LaTeX."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+
+from pylatexenc.latexencode import RULE_REGEX, UnicodeToLatexConversionRule, UnicodeToLatexEncoder
 
 from framecost.bench.records.record import Record
 from framecost.reports.formats.document import MISSING, Table
@@ -18,51 +19,33 @@ _SETTING: dict[str, tuple[Callable[[Record], str], *tuple[str, ...]]] = {
     "Channels": (lambda r: str(r.channels or 3), "input"),
     "Batch": (lambda r: str(r.batch),),
 }
-_GREEK = (
-    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi "
-    "omega Gamma Delta Theta Lambda Xi Pi Sigma Upsilon Phi Psi Omega"
+_LATEX_RULES = [
+    # A hyphen before a number is a minus sign, and two hyphens must not become a dash.
+    (r"(?<![^ (])-(?=\d)|−", "$-$"),
+    (r"-(?=-)", "-{}"),
+    # After a line break these would be read as its arguments.
+    (r"[\[\]*]", r"{\g<0>}"),
+    # pylatexenc leaves these two, which LaTeX's default font prints as other signs.
+    (r"\|", r"\\textbar{}"),
+    (r"`", r"\\`{}"),
+    # These are the forms that people expect when they edit a table.
+    (r"×", r"$\\times$"),
+    (r"±", r"$\\pm$"),
+    (r"–", "--"),
+    # pylatexenc's commands for Cyrillic need a package, while XeLaTeX and LuaLaTeX read the letters as they are.
+    (r"[\u0400-\u04ff]", r"\g<0>"),
+]
+_TO_LATEX = UnicodeToLatexEncoder(
+    conversion_rules=[
+        UnicodeToLatexConversionRule(RULE_REGEX, [(re.compile(pattern), latex) for pattern, latex in _LATEX_RULES]),
+        "defaults",
+    ],
+    unknown_char_warning=False,
 )
 
 
-def _greek(name: str) -> str:
-    spelt = name.upper().replace("LAMBDA", "LAMDA")
-    return unicodedata.lookup(f"GREEK {'SMALL' if name.islower() else 'CAPITAL'} LETTER {spelt}")
-
-
-_LATEX = {
-    **{_greek(name): f"$\\{name}$" for name in _GREEK.split()},
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    # After a line break these would be read as its arguments.
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-    "`": r"\`{}",
-    "×": r"$\times$",
-    "±": r"$\pm$",
-    "≥": r"$\geq$",
-    "≤": r"$\leq$",
-    "≈": r"$\approx$",
-    "−": "$-$",
-    "–": "--",
-    "†": r"\dag{}",
-    "‡": r"\ddag{}",
-    "²": r"\textsuperscript{2}",
-    "⁶": r"\textsuperscript{6}",
-    "⁹": r"\textsuperscript{9}",
-    "′": "$'$",
-}
-
-
 def _latex(text: str) -> str:
-    signed = re.sub(r"(?<![^ (])-(?=\d)", "−", " ".join(text.split()))
-    unligated = re.sub("-(?=-)", "-\0", signed)
-    return unligated.translate(str.maketrans(_LATEX | {"\0": "{}"}))
+    return str(_TO_LATEX.unicode_to_latex(" ".join(text.split())))
 
 
 def _latex_header(header: str, cells: Sequence[str], alignment: str) -> str:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from framecost.axes import AXES, axes_of
-from framecost.bench.records.measurements import KEEPS_PAGES, OUTSIDE_TORCH, SHARED_LAYERS, SLICES, Interval
+from framecost.bench.records.measurement import Interval
+from framecost.bench.records.measurements import KEEPS_PAGES, OUTSIDE_TORCH, SHARED_LAYERS, SLICES
 from framecost.bench.records.record import Machine, Record
 from framecost.reports.data import cells
 from framecost.reports.data.comparing import crosses_rounds

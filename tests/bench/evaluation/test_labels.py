@@ -6,7 +6,6 @@ import pytest
 from helpers import write
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import binomtest
 from videos import make_video
 
 from framecost import InputError
@@ -208,7 +207,11 @@ def test_an_empty_class_keeps_its_place_and_a_loose_video_is_named(tmp_path):
 @given(st.integers(0, 500), st.integers(0, 500))
 def test_the_interval_is_wilsons(hits, misses):
     trials = max(1, hits + misses)
-    assert share_interval(hits, trials) == pytest.approx(binomtest(hits, trials).proportion_ci(method="wilson"))
+    z = 1.959963985
+    centre = hits + z**2 / 2
+    spread = z * (hits * (trials - hits) / trials + z**2 / 4) ** 0.5
+    expected = [(centre + sign * spread) / (trials + z**2) for sign in (-1, 1)]
+    assert share_interval(hits, trials) == pytest.approx(expected)
 
 
 @given(st.text(), st.integers(3, 12))
