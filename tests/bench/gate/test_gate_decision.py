@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from framecost.bench.gate.growth import counted_growth, slower_parts
+from framecost.bench.gate.growth import _at_the_bases_speed, counted_growth, slower_parts
 from framecost.bench.gate.pairs import FIRST_LOOK_BATCHES, judge, pairs_in
 
 
@@ -85,3 +85,10 @@ def test_growth_in_a_count_is_blamed_on_the_innermost_layer():
         ("layer a.b", 20, 25),
         ("layer a.new", 0, 2),
     ]
+
+
+def test_drift_is_taken_out_and_a_long_layer_that_slowed_still_stands_out():
+    base = {"layer long": 100.0, "layer a": 1.0, "layer b": 2.0, "layer c": 1.5}
+    # The machine became 10% slower, and the long layer twice as slow again.
+    now = {part: 1.1 * ms for part, ms in base.items()} | {"layer long": 220.0}
+    assert _at_the_bases_speed(base, now)[1] == pytest.approx(base | {"layer long": 200.0})
