@@ -15,7 +15,7 @@ from framecost.bench.cluster.slurm import Arrays
 from framecost.bench.host.devices import resolve_device
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.planning.digests import digest_of_parts
-from framecost.bench.planning.plan import Plan, first_request, named_variants
+from framecost.bench.planning.plan import Plan, first_request, later_text_values
 from framecost.bench.planning.resolve import resolve
 from framecost.bench.planning.suite import Node, Suite, refuse_if_huge
 from framecost.bench.records.case import Case
@@ -52,7 +52,7 @@ def run_task(task: Task) -> None:
     start_server([*models, *(suite.along("backbone"))])
     for device in {case.device for case in task.plan.baselines}:
         resolve_device(device)
-    resolve(models, first_request(suite), suite.limits(), named_variants(suite))
+    resolve(models, first_request(suite), suite.limits(), later_text_values(suite))
     task.folder.mkdir(exist_ok=True)
     study = sweep_study(task.plan, suite, task.run)
     # The folder holds records already if Slurm has requeued the job.

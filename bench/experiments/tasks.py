@@ -11,7 +11,7 @@ from framecost.bench.experiments.task_clips import FRAMES
 from framecost.bench.experiments.training import require_trainable, tiny_network, train
 from framecost.bench.host.machine import on_one_thread
 from framecost.bench.host.user_code import blaming
-from framecost.bench.planning.plan import Plan, one_case_each, with_baselines
+from framecost.bench.planning.plan import Plan, table_cases, with_baselines
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Counts, Scored, TaskScore
@@ -34,7 +34,7 @@ _ATTENTION = [
 def _cases(suite: Suite, warn: Callable[[str], None]) -> list[Case]:
     """Plan the named models and then ours, which keep their defaults. Naming one of ours leaves only the controls."""
     fixed = {"frames": FRAMES, "device": "cpu", "threads": 1}
-    named = one_case_each(suite.but(**fixed), (), warn) if suite.model_names() else []
+    named = table_cases(suite.but(**fixed), (), warn) if suite.model_names() else []
     for case in named:
         if case.model not in _OURS + _ON_REQUEST and not case.is_block():
             raise InputError(
@@ -45,7 +45,7 @@ def _cases(suite: Suite, warn: Callable[[str], None]) -> list[Case]:
     ours = {"models": [model for models, _ in CONTROLS.values() for model in models]}
     if all(case.is_block() for case in named):
         ours = {"models": _OURS + suite.labels.take(_ATTENTION), "layout": ["BTC"]}
-    return list(dict.fromkeys(named + one_case_each(Suite.model_validate(ours | fixed), (), warn)))
+    return list(dict.fromkeys(named + table_cases(Suite.model_validate(ours | fixed), (), warn)))
 
 
 def _count_if_trainable(case: Case, width: int) -> Counts:

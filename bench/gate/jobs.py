@@ -9,7 +9,7 @@ from framecost.bench.counting.cases import count_case, counts_of, is_built_by_us
 from framecost.bench.gate.imports import OwnImports
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import describe_machine
-from framecost.bench.planning.plan import expand, first_request, named_variants
+from framecost.bench.planning.plan import expand, first_request, later_text_values
 from framecost.bench.planning.resolve import resolve_here
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
@@ -36,7 +36,7 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
     missing = {}
     for pattern in patterns:
         try:
-            entries |= {e.name: e for e in resolve_here(pattern, first_request(suite), named_variants(suite))}
+            entries |= {e.name: e for e in resolve_here(pattern, first_request(suite), later_text_values(suite))}
         except InputError as error:
             missing[pattern] = (str(error), error.__cause__ is not None)
     if missing:

@@ -1,4 +1,4 @@
-"""From what was asked for to cases, refusing what is wrong before any work starts."""
+"""Turn the settings that were asked for into cases, and refuse wrong ones before any work starts."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,6 +19,8 @@ from framecost.models.layouts import layout_named
 from framecost.models.registry import is_outside, lookup
 
 _AXES = {*Case.model_fields, "patches"}
+# A value of --layout or --weights that names no model stands under this name.
+_ALL_MODELS = ""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Request:
     batch: int | None = None
     classes: int | None = None
     backbones: Sequence[str] = ()
+    # A preset's backbones, for the families that `backbones` does not name.
     default_backbones: Sequence[str] = ()
     device: str | None = None
     threads: int | None = None
@@ -44,8 +47,8 @@ class Request:
     video: str | None = None
     flow: str | None = None
 
-    def suiting(self, entry: Entry) -> "Request":
-        """The request without what this entry has no use for."""
+    def applicable_to(self, entry: Entry) -> "Request":
+        """The request without the settings that this entry does not take."""
         return replace(
             self,
             options={key: value for key, value in self.options.items() if key in entry.options},
@@ -56,43 +59,55 @@ class Request:
         )
 
     def layout_of(self, entry: Entry) -> str | None:
-        """The layout that was asked for this model by name, or else for all of the user's."""
-        asked = {model.strip(): name.strip() for model, _, name in (text.rpartition("=") for text in self.layouts)}
-        name = asked.get(entry.name, asked.get(""))
+        """The layout that was asked for this model by name, or else for all of the user's models."""
+        layouts = {}
+        for text in self.layouts:
+            model, _, layout = text.rpartition("=")
+            layouts[model.strip()] = layout.strip()
+        name = layouts.get(entry.name, layouts.get(_ALL_MODELS))
         return layout_named(name) if name is not None and entry.origin == "user" else None
 
 
-def _weights(entries: Sequence[Entry], texts: Sequence[str]) -> dict[str, str]:
-    """Each model's weights: those that were given for it by name, or else for all."""
-    names, given = [entry.name for entry in entries], dict[str, str]()
+def _weights_as_given(models: Sequence[str], texts: Sequence[str]) -> dict[str, str]:
+    """Read the values of --weights, each of which is FILE or MODEL=FILE."""
+    files: dict[str, str] = {}
     for text in texts:
-        # Training tools put = into file names, as in epoch=9.ckpt.
-        name = next((name for name in names if text.startswith(f"{name}=")), "")
-        file = text.removeprefix(f"{name}=") if name else text
+        # Training tools put = into file names, as in epoch=9.ckpt, so the text is split only after a model's name.
+        model = next((model for model in models if text.startswith(f"{model}=")), _ALL_MODELS)
+        file = text.removeprefix(f"{model}=") if model else text
         if file != PRETRAINED and not expand_home(file).exists():
-            model = "" if name else text.rpartition("=")[0]
-            advice = (
-                f"If {model!r} is a model, it is none of these. {suggest(model, names)}"
-                if model
-                else "Name a checkpoint."
-            )
+            advice = "Name a checkpoint."
+            if not model and (prefix := text.rpartition("=")[0]):
+                advice = f"If {prefix!r} is a model, it is none of these. {suggest(prefix, models)}"
             raise InputError(f"--weights: there is no file {file}. {advice}")
-        if given.setdefault(name, file) != file:
+        if files.setdefault(model, file) != file:
             raise InputError(
-                f"--weights gives {name or 'all models'} two files. Write `--weights MODEL=FILE` for each."
+                f"--weights gives {model or 'all models'} two files. Write `--weights MODEL=FILE` for each."
             )
-    chosen = {e.name: file for e in entries if (file := given.get(e.name) or ("" if e.is_graph else given.get("", "")))}
+    return files
+
+
+def _weights(entries: Sequence[Entry], texts: Sequence[str]) -> dict[str, str]:
+    """Each model's weights: those that were given for it by name, or else those that were given for all."""
+    given = _weights_as_given([entry.name for entry in entries], texts)
+    chosen = {}
     for entry in entries:
-        if chosen.get(entry.name) == PRETRAINED and not entry.pretrained:
+        file = given.get(entry.name)
+        if file is None and not entry.is_graph:
+            file = given.get(_ALL_MODELS)
+        if not file:
+            continue
+        if file == PRETRAINED and not entry.pretrained:
             raise InputError(
                 f"{entry.name} has no weights of its own; only hf: models do. Give `--weights {entry.name}=FILE`."
             )
-        if entry.is_graph and entry.name in chosen:
+        if entry.is_graph:
             raise InputError(f"{entry.name} holds its weights. Leave out --weights for it.")
+        chosen[entry.name] = file
     return chosen
 
 
-def on_its_runtime(case: Case) -> Case:
+def with_applicable_settings(case: Case) -> Case:
     """The case as it can run, without the settings that cannot act on it.
 
     An ONNX file runs in ONNX Runtime and in its own precision, and only torch has optimizations.
@@ -108,7 +123,7 @@ def on_its_runtime(case: Case) -> Case:
 
 
 def require_runtimes(cases: Iterable[Case]) -> None:
-    """Refuse at once what a missing extra would fail case by case."""
+    """Refuse a runtime whose libraries are not installed, as every one of its cases would fail."""
     for runtime in {case.runtime for case in cases} - {"torch"}:
         for library in (runtime, "onnxscript"):
             if not find_spec(library):
@@ -116,6 +131,7 @@ def require_runtimes(cases: Iterable[Case]) -> None:
 
 
 def size_for(patches: int) -> int:
+    """The side of a square frame that has so many patches."""
     side = math.isqrt(patches)
     if side * side != patches:
         raise InputError(f"--patches must be a square number. Use {side**2} or {(side + 1) ** 2}.")
@@ -130,19 +146,21 @@ def vary(case: Case, settings: Mapping[str, Any]) -> Case:
 
 
 def with_axes(case: Case, axes: Mapping[str, Any]) -> Case:
+    """The case with other values on some axes."""
     changes = {key: value for key, value in axes.items() if key not in ("patches", "size")}
     if "classes" in changes:
         changes["classes"] = classes_for(lookup(case.model), changes["classes"])
     size = size_for(axes["patches"]) if "patches" in axes else axes.get("size")
-    return on_its_runtime(_at_size(case, size).but(**changes))
+    return with_applicable_settings(_at_size(case, size).but(**changes))
 
 
 def _at_size(case: Case, size: Size | None) -> Case:
-    """One number stands for a square, or for the height of inputs that a factory fixes."""
+    """The case at another size, if one is given."""
     entry = lookup(case.model)
-    return case.resized(
-        (entry.size, entry.frame_width) if entry.frame_width and size == entry.size else size or case.given_size()
-    )
+    # One number means a square, unless it is the height of the oblong frames that a factory brings itself.
+    if entry.frame_width and size == entry.size:
+        return case.resized((entry.size, entry.frame_width))
+    return case if size is None else case.resized(size)
 
 
 def with_options(case: Case, options: Mapping[str, Any]) -> Case:
@@ -154,7 +172,7 @@ def with_options(case: Case, options: Mapping[str, Any]) -> Case:
 
 
 def classes_for(entry: Entry, asked: int | None) -> int | None:
-    """The number of classes, or None for a model that is not told it."""
+    """The number of classes, or None for a model whose builder does not take it."""
     return (asked or entry.classes) if "classes" in entry.parameters else None
 
 
@@ -181,7 +199,8 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
     device = resolve_device(request.device or ("cpu" if has_a_graph else None))
     backbones: dict[str, str] = {family(name): name for name in request.default_backbones}
     backbones |= _backbones(entries, request.backbones)
-    cases, weights = [], _weights(entries, request.weights)
+    cases = []
+    weights = _weights(entries, request.weights)
     for entry in entries:
         case = Case(
             model=entry.name,
@@ -213,7 +232,7 @@ def _require_layouts_apply(entries: Sequence[Entry], request: Request) -> None:
             raise InputError(f"--layout names {model!r}, which is none of your models here. {suggest(model, own)}")
 
 
-def unreached(cases: Sequence[Case], request: Request) -> list[str]:
+def warnings_for_unused_settings(cases: Sequence[Case], request: Request) -> list[str]:
     """A sentence for each setting that was asked for, and that some of the models cannot take."""
 
     def models(chosen: Iterable[Case]) -> str:
@@ -244,9 +263,11 @@ def _backbones(entries: Sequence[Entry], names: Sequence[str]) -> dict[str, str]
         raise InputError(f"There is no choice of backbone in {_names(entries)}. Leave out --backbone.")
     if not names:
         return {}
-    # A factory's own kind of backbone takes whatever was asked for, as does a table with no row of that family.
+    # A factory with a backbone of no known family gets the first name. So do all models, if none of them is of a
+    # family that was named.
     return {"other": names[0]} | (chosen if present & set(chosen) else dict.fromkeys(present, names[0]))
 
 
 def _names(entries: Sequence[Entry]) -> str:
+    """What a message calls the models."""
     return entries[0].name if len(entries) == 1 else "these models"

@@ -13,9 +13,9 @@ from framecost.bench.records.case import Strict
 from framecost.errors import InputError, suggest
 from framecost.home import expand_home
 
-_OURS = Path(__file__).with_name("gpus.toml")
+_OUR_DATA_SHEETS = Path(__file__).with_name("gpus.toml")
 _MOST_GPUS = 100
-_EXAMPLE = "[my-gpu], with no space or dot in the name, and memory_mib = 12288, with no unit."
+_SYNTAX_EXAMPLE = "[my-gpu], with no space or dot in the name, and memory_mib = 12288, with no unit."
 
 
 class Gpu(Strict):
@@ -25,6 +25,7 @@ class Gpu(Strict):
 
     name: str
     memory_mib: Annotated[float, Field(ge=1024, le=10**7)]
+    # The memory's bandwidth.
     gb_per_s: Annotated[float, Field(ge=10, le=10**6)]
     float32_tflops: Annotated[float, Field(ge=0.01, le=1000)]
     tf32_tflops: Annotated[float, Field(ge=0.01, le=10**5)] | None = None
@@ -32,6 +33,7 @@ class Gpu(Strict):
     watts: Annotated[float, Field(ge=5, le=10**4)]
     # Measured time over the time that the data sheet gives. Only a GPU with measurements has one.
     time_factor: Annotated[float, Field(ge=0.1, le=10)] | None = None
+    # Too few models were measured to narrow the range of its estimated times, although it has a factor.
     keeps_wide_range: bool = False
     source: str = ""
 
@@ -43,7 +45,7 @@ class Gpu(Strict):
 
 def _read(file: Path) -> list[Gpu]:
     found = []
-    for name, sheet in read_toml(file, _EXAMPLE).items():
+    for name, sheet in read_toml(file, _SYNTAX_EXAMPLE).items():
         if not isinstance(sheet, dict):
             raise InputError(f"{file}: {name} belongs to no GPU. Put a line such as [my-gpu] above it.")
         sheet = {key.replace("-", "_"): value for key, value in sheet.items()}
@@ -65,20 +67,22 @@ def _read(file: Path) -> list[Gpu]:
     return found
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
+    """A GPU's name in lower case, without its brand, spaces and hyphens."""
     return re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())
 
 
 def _named(name: str) -> list[Gpu]:
     if name.lower().endswith(".toml"):
         return _read(expand_home(name))
-    ours, wanted = _read(_OURS), _plain(name)
+    ours = _read(_OUR_DATA_SHEETS)
+    wanted = _normalised(name)
     if wanted == "all":
         return ours
-    if found := [gpu for gpu in ours if _plain(gpu.name) in (wanted, f"rtx{wanted}")]:
+    if found := [gpu for gpu in ours if _normalised(gpu.name) in (wanted, f"rtx{wanted}")]:
         return found
     names = [gpu.name for gpu in ours]
-    # A longer name, such as nvidia-smi's, starts with the model.
+    # A longer name, as nvidia-smi prints it, starts with the model. The lookahead keeps a10 from matching a100.
     near = [each for each in names if re.match(rf"{each.partition('-')[0]}(?!\d$|0)", wanted)]
     near = near or get_close_matches(wanted, names, cutoff=0.7)
     advice = f"Did you mean {' or '.join(near)}?" if near else f"Choose from {', '.join(names)}."

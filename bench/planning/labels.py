@@ -6,10 +6,12 @@ from pathlib import Path
 
 from framecost.errors import InputError
 
+# The prefixes of a MODEL that is a temporal block in one of our backbones.
 _BLOCKS = ("residual:", "features:", "blocks:")
 
 
 def _is_on_disk(model: str) -> bool:
+    """Whether a MODEL names a file or a folder that exists."""
     for prefix in ("hf:", *_BLOCKS):
         model = model.removeprefix(prefix)
     try:
@@ -20,13 +22,15 @@ def _is_on_disk(model: str) -> bool:
 
 def split_label(word: str) -> tuple[str | None, str]:
     """The label, if there is one, and the MODEL. Either may hold a =, as in `T=8=shift` or `lr=0.1/net.py:build`."""
-    cuts = [at for at, letter in enumerate(word) if letter == "="]
-    # One in brackets is a part of a name, as in `TSM (T=8)`.
-    cuts = [at for at in cuts if word.count("(", 0, at) <= word.count(")", 0, at)] or cuts
-    if not cuts or _is_on_disk(word):
+    equals_signs = [at for at, letter in enumerate(word) if letter == "="]
+    # A = in brackets is a part of the label, as in `TSM (T=8)`.
+    equals_signs = [at for at in equals_signs if word.count("(", 0, at) <= word.count(")", 0, at)] or equals_signs
+    if not equals_signs or _is_on_disk(word):
         return None, word
-    cut = next((at for at in cuts if _is_on_disk(word[at + 1 :].strip())), cuts[-1])
-    label, model = " ".join(word[:cut].split()), word[cut + 1 :].strip()
+    # The word is split at the first = that an existing file follows, or else at the last.
+    split_at = next((at for at in equals_signs if _is_on_disk(word[at + 1 :].strip())), equals_signs[-1])
+    label = " ".join(word[:split_at].split())
+    model = word[split_at + 1 :].strip()
     if not (label and model):
         raise InputError(f"{word} lacks a name or a model. Write NAME=MODEL, as in Ours=my.py:build.")
     return label, model
@@ -56,12 +60,14 @@ class Labels:
 
     @staticmethod
     def require_distinct(labels: Mapping[str, str | None]) -> None:
+        """Refuse labels under which two models would have the same name."""
         owners: dict[str, str] = {}
         for model, label in labels.items():
             if (other := owners.setdefault(label or model, model)) != model:
                 raise InputError(f"{other} and {model} would both be called {label or model}. Choose another label.")
 
     def model_named(self, name: str) -> str:
+        """The model that has this label, or else the name itself."""
         return next((model for model, label in self.of_model.items() if label == name), name)
 
     def take_baseline(self, word: str | None) -> str | None:

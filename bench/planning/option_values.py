@@ -15,6 +15,7 @@ class Spelled(str):
 
 
 def spelled(text: str, value: Any) -> Spelled:
+    """Keep a value together with the text that it was read from."""
     both = Spelled(text)
     both.value = value
     return both
@@ -30,11 +31,15 @@ def typed_value(text: str) -> Any:
 
 
 def _types_in(annotation: Any) -> set[Any]:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    """The types that an annotation allows. Any but text, a path and None comes out as `object`."""
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Literal:
         return set(map(type, arguments))
-    if origin in (Union, UnionType, Annotated):
-        return {kind for each in arguments[: 1 if origin is Annotated else None] for kind in _types_in(each)}
+    if origin is Annotated:
+        return _types_in(arguments[0])
+    if origin in (Union, UnionType):
+        return {kind for member in arguments for kind in _types_in(member)}
     return {annotation if annotation in (str, Path, NoneType) else object}
 
 
@@ -52,6 +57,7 @@ def value_for(parameter: Parameter, given: Any) -> Any:
         return given
     if annotation := text_annotation(parameter):
         return None if given.value is None and annotation is not str else str(given)
-    # Without an annotation, padding="same" may well take 1. Only a number that would lose a digit stays text.
+    # An option with no annotation and a text as its default, such as padding="same", may also take a number. So it
+    # gets the text only where the number would lose a trailing zero, as 1.10 would.
     seems_text = parameter.annotation is parameter.empty and type(parameter.default) is str
     return str(given) if seems_text and re.fullmatch(r"\d+\.\d+0", given) else given.value

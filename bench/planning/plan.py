@@ -13,10 +13,10 @@ from framecost.bench.planning.cases import (
     Request,
     cases_for,
     classes_for,
-    on_its_runtime,
     require_runtimes,
-    unreached,
     vary,
+    warnings_for_unused_settings,
+    with_applicable_settings,
     with_axes,
 )
 from framecost.bench.planning.resolve import resolve
@@ -69,13 +69,14 @@ def first_request(suite: Suite) -> Request:
     )
 
 
-def named_variants(suite: Suite) -> list[dict[str, str]]:
-    """The later values that are text, and so may lead a factory to another file."""
+def later_text_values(suite: Suite) -> list[dict[str, str]]:
+    """Each option's values after its first, where they are text. Such a value may make a factory read another file."""
     axes = suite.set | {"backbone": suite.along("backbone")}
     return [{key: value} for key, values in axes.items() for value in values[1:] if type(value) is str]
 
 
 def _own_axes(entry: Entry, suite: Suite) -> dict[str, list[Any]]:
+    """The swept values that only some models take, as far as this one does: its options, and the backbone."""
     axes = {key: values for key, values in suite.set.items() if key in entry.options}
     return axes | (
         {"backbone": suite.along("backbone")} if suite.along("backbone") and "backbone" in entry.parameters else {}
@@ -118,7 +119,8 @@ def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
     )
     groups = [[with_axes(case, shared) for case in models] for shared in _combinations(suite.shared_axes())]
     _require_settings_act(suite, list(itertools.chain(*groups)))
-    # --optimize gives another runtime the same case again.
+    # Some settings do not act on every case, as --optimize does not on another runtime. So a case may have come up in
+    # several groups, and it stays in the first.
     first_in = {case: id(group) for group in reversed(groups) for case in group}
     return [own for group in groups if (own := [case for case in group if first_in[case] == id(group)])]
 
@@ -128,11 +130,11 @@ def _table_request(suite: Suite) -> Request:
     return replace(first_request(suite), backbones=suite.along("backbone"))
 
 
-def one_case_each(suite: Suite, default_backbones: Sequence[str], warn: Callable[[str], None]) -> list[Case]:
+def table_cases(suite: Suite, default_backbones: Sequence[str], warn: Callable[[str], None]) -> list[Case]:
     """A case for each model on each runtime, from a suite with one value on each other axis."""
     request = replace(_table_request(suite), default_backbones=default_backbones)
     models = cases_for(resolve(suite.model_names(), request, suite.limits()), request)
-    for sentence in unreached(models, request):
+    for sentence in warnings_for_unused_settings(models, request):
         warn(sentence)
     ways = _combinations({name: values for name, values in suite.shared_axes().items() if not hasattr(request, name)})
     cases = list(dict.fromkeys(with_axes(case, way) for case in models for way in ways))
@@ -162,7 +164,7 @@ def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
     if name is None:
         return None
     entry = lookup(name)
-    # A baseline stands at its defaults, and shares only the options that have none.
+    # A baseline keeps its default options. It takes from the case only the options that have no default.
     options = {key: value for key, value in case.options.items() if entry.options.get(key) is Parameter.empty}
     if name == case.model:
         return case.but(options=options, weights=case.weights if options == case.options else None)
@@ -180,7 +182,7 @@ def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
         backbone=case.backbone if shares_backbone else entry.backbone,
         layout=(entry.own_layout if is_outside(name) else case.layout) if entry.origin == "user" else None,
     )
-    return on_its_runtime(baseline)
+    return with_applicable_settings(baseline)
 
 
 def with_baselines(cases: Sequence[Case], chosen: str | None) -> dict[Case, Case | None]:
@@ -199,7 +201,8 @@ def repeated_baselines(
         size = "x".join(map(str, case.sides())) if case.frame_width else case.size
         return {axis: getattr(case, axis) for axis in axes_of("input")} | {"size": size}
 
-    asked, found = {case.model: case for case in cases}, []
+    asked = {case.model: case for case in cases}
+    found = []
     for case, base in baselines.items():
         if base and base not in cases and (named := asked.get(base.model)):
             flags = " ".join(f"--{axis} {n}" for axis, n in axes(base).items() if n and n != axes(named)[axis])
@@ -211,8 +214,8 @@ def repeated_baselines(
 def sweep_plan(suite: Suite, warn: Callable[[str], None]) -> Plan:
     """Plan a sweep. A chosen baseline joins each group. A model's own is used only if the sweep holds it."""
     request = first_request(suite)
-    groups = expand(resolve(suite.model_names(), request, suite.limits(), named_variants(suite)), suite)
-    for sentence in unreached(list(itertools.chain(*groups)), _table_request(suite)):
+    groups = expand(resolve(suite.model_names(), request, suite.limits(), later_text_values(suite)), suite)
+    for sentence in warnings_for_unused_settings(list(itertools.chain(*groups)), _table_request(suite)):
         warn(sentence)
     chosen = _chosen_baseline(suite, request)
     baselines: dict[Case, Case | None] = {}

@@ -15,14 +15,17 @@ from framecost.models.registry import lookup, select
 
 PAPER_SIZE = 224
 # torch gives one small clip to a slow convolution kernel, but not two. Smaller frames pay for the second.
-SMALL_BATCH, SMALL_SIZE = 2, 96
+SMALL_BATCH = 2
+SMALL_SIZE = 96
+# The backbones that a preset uses in place of the models' defaults.
 BACKBONES = {"paper": ["resnet50", "vit-b16"], "movement": ["resnet50"]}
 _ARTICLES_ATTENTION = ["attention-space", "attention-joint", "attention-divided"]
 _MOVEMENT_MODELS = ["shift", "attention-divided", "conv3d", "fusion-early"]
+# The values of the shift's options that the movement preset compares.
 _SHIFTS: dict[str, tuple[object, ...]] = {"shift": ("copy", "inplace", "fused"), "fraction": (0.125, 0.25, 0.5, 1.0)}
 
 
-def filled_in(suite: Suite, preset: str, warn: Callable[[str], None]) -> Suite:
+def with_preset(suite: Suite, preset: str, warn: Callable[[str], None]) -> Suite:
     """The suite with the preset's input and models, where it names none of its own."""
     if preset == "paper" and not suite.has_any("size", "patches"):
         suite = suite.but(size=PAPER_SIZE)
@@ -32,28 +35,31 @@ def filled_in(suite: Suite, preset: str, warn: Callable[[str], None]) -> Suite:
 
 
 def preset_models(preset: str, backbones: Sequence[str], warn: Callable[[str], None]) -> list[str]:
+    """The names of a preset's models, without those that cannot be built here or on these backbones."""
     if preset == "movement":
         return _MOVEMENT_MODELS
     if preset == "modern":
-        found = select(_ARTICLES_ATTENTION) + [entry for entry in select(["*"]) if entry.is_modern]
+        entries = select(_ARTICLES_ATTENTION) + [entry for entry in select(["*"]) if entry.is_modern]
     else:
-        found = [
-            e
-            for e in select([*ARTICLE_ROWS, "*"])
-            if bool(e.publication) == (preset == "published") and not e.is_modern
+        entries = [
+            entry
+            for entry in select([*ARTICLE_ROWS, "*"])
+            if bool(entry.publication) == (preset == "published") and not entry.is_modern
         ]
-    if missing := [entry for entry in found if entry.needs and not find_spec(entry.needs)]:
+    if missing := [entry for entry in entries if entry.needs and not find_spec(entry.needs)]:
         names = ", ".join(entry.name for entry in missing)
         warn(f"Left out, as their libraries are not installed: {names}. {how_to_install('zoo')}")
-        found = [entry for entry in found if entry not in missing]
+        entries = [entry for entry in entries if entry not in missing]
     for backbone in backbones:
         unfit = [
-            e for e in found if family(e.backbone) == family(backbone) != "other" and not e.takes_backbone(backbone)
+            entry
+            for entry in entries
+            if family(entry.backbone) == family(backbone) != "other" and not entry.takes_backbone(backbone)
         ]
         if unfit:
             warn(f"Left out, as they cannot take {backbone}: {', '.join(entry.name for entry in unfit)}.")
-            found = [entry for entry in found if entry not in unfit]
-    return [entry.name for entry in found]
+            entries = [entry for entry in entries if entry not in unfit]
+    return [entry.name for entry in entries]
 
 
 def _variants(case: Case, fixed: Collection[str]) -> list[Case]:
@@ -62,7 +68,7 @@ def _variants(case: Case, fixed: Collection[str]) -> list[Case]:
 
 
 def shift_study(cases: Sequence[Case], fixed: Collection[str]) -> tuple[list[Case], list[Case]]:
-    """Each model with a shift in every implementation and at several fractions, but for the options in `fixed`.
+    """Each model with a shift in every implementation and at several fractions. The options in `fixed` stay.
 
     Also returns the fused variants that were added, which not every backbone supports.
     """

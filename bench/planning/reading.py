@@ -16,7 +16,10 @@ _LARGEST_FILE_BYTES = 1_000_000
 
 
 def make_suite(path: Path | None, given: Mapping[str, Any], spelling: str = "--{}") -> Suite:
-    """Make the suite of a file, if there is one, with the `given` keys in place of the file's."""
+    """Make the suite of a file, if there is one, with the `given` keys in place of the file's.
+
+    `spelling` is how an error names one of the given keys, with {} for the key.
+    """
     options = from_options(Suite, given, spelling)
     suite = (from_file(path, path) if path else Suite()).overlaid_with(options)
     suite._file = path
@@ -36,7 +39,7 @@ def from_options(kind: type[Kind], given: Mapping[str, Any], spelling: str = "--
 
 
 class _TomlFloat(float):
-    """Remembers how it was written."""
+    """A number from a TOML file that remembers its text, since an option may want 1.10 and not 1.1."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -67,6 +70,7 @@ def read_toml(path: Path, example: str = 'models = ["shift", "lstm"]') -> dict[s
 
 
 def settings_in(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """The keys of a TOML table as a suite names them, with _ for -."""
     keys = {key.replace("-", "_"): value for key, value in table.items()}
     if len(keys) < len(table):
         raise InputError(f"{path} gives a key twice, once with - and once with _. Keep one.")
@@ -78,20 +82,24 @@ def settings_in(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def validated(kind: type[Kind], values: dict[str, Any], where: str) -> Kind:
+    """Check the values as a suite. In `where`, {} stands for a key, and the result is how an error names that key."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        first, cause = error.errors()[0], error
+        first = error.errors()[0]
+        cause = error
     key = str(first["loc"][0]).replace("-", "_")
     if key == "nodes" and len(first["loc"]) > 2:
-        key, known = ".".join(map(str, first["loc"][:3])), Node.model_fields
+        key = ".".join(map(str, first["loc"][:3]))
+        known = Node.model_fields
     else:
         known = kind.model_fields
     place = where.replace("{}", key.replace("_", "-") if where.startswith("--") else key)
     if key in ("out", "format", "figures", "export", "json", "dry_run"):
         raise InputError(f"{place} is not a key of a suite. Give --{key.replace('_', '-')} on the command line.")
     if key == "gpus" and first["type"] == "int_parsing":
-        name, gpu = first["input"], where.replace("{}", "gpu")
+        name = first["input"]
+        gpu = where.replace("{}", "gpu")
         raise InputError(f"{place} counts a Slurm job's GPUs. For estimates on {name}, use {gpu} in its place.")
     if first["type"] == "extra_forbidden":
         raise InputError(f"{place} is not a key of a suite. {suggest(key.rpartition('.')[2], known)}")

@@ -26,7 +26,7 @@ _IMPORT_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
-class _Deferred:
+class _LazyBuilder:
     """A builder with its signature at hand, and its code imported only when it is called."""
 
     model: str
@@ -36,7 +36,7 @@ class _Deferred:
         return outside_entry(self.model).build(**settings)
 
 
-class _Shown(str):
+class _DefaultAsText(str):
     """Stands for a default that is no plain value."""
 
 
@@ -44,7 +44,7 @@ def _portable(parameter: inspect.Parameter) -> inspect.Parameter:
     """The parameter without any object whose unpickling would import the user's code."""
     plain = parameter.default is parameter.empty or type(parameter.default) in (bool, int, float, str, type(None))
     return parameter.replace(
-        default=parameter.default if plain else _Shown(repr(parameter.default).partition(" at 0x")[0]),
+        default=parameter.default if plain else _DefaultAsText(repr(parameter.default).partition(" at 0x")[0]),
         annotation=parameter.annotation
         if parameter.annotation in (bool, int, float, str, ResNetName, ViTName)
         else text_annotation(parameter) or parameter.empty,
@@ -55,14 +55,15 @@ def _load(model: str) -> tuple[Entry, set[Path]]:
     with files_used() as files, blaming(f"{model} could not be imported"):
         entry = lookup(model)
     signature = inspect.Signature([_portable(parameter) for parameter in entry.parameters.values()])
-    return replace(entry, builder=_Deferred(model, signature)), files
+    return replace(entry, builder=_LazyBuilder(model, signature)), files
 
 
-def _fixed_by(shape: Sequence[int] | None, case: Case) -> dict[str, Any]:
-    """What a factory's own clip settles, which is whatever the factory is not told."""
+def _settings_from_clip(shape: Sequence[int] | None, case: Case) -> dict[str, Any]:
+    """The entry's fields that follow from the clip that a factory brings, and has no argument for."""
     if shape is None:
         return {"case_describes_inputs": False}
-    entry, (batch, channels, frames, height, width) = lookup(case.model), shape
+    entry = lookup(case.model)
+    batch, channels, frames, height, width = shape
     fixed: dict[str, Any] = {k: v for k, v in {"batch": batch, "frames": frames}.items() if k not in entry.parameters}
     if "size" not in entry.parameters:
         fixed |= {"size": height, "frame_width": None if width == height else width}
@@ -83,8 +84,8 @@ def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict
             with contextlib.suppress(InputError):
                 found["own_layout"] = layout = case.layout or expected_layout(case, module, own_inputs)
                 own_inputs = own_inputs.read_as(layout) if own_inputs and layout else own_inputs
-            found |= _fixed_by(own_inputs.clip_shape(), case) if own_inputs else {}
-        # All layouts hold a single frame alike.
+            found |= _settings_from_clip(own_inputs.clip_shape(), case) if own_inputs else {}
+        # With one frame, all layouts give the same shape. So the layout is found on a longer clip.
         if case.frames == 1 and not found["own_layout"]:
             with contextlib.suppress(Exception, SystemExit):
                 longer = case.but(frames=Entry.frames)
@@ -121,8 +122,9 @@ def resolve_here(pattern: str, request: Request, variants: Sequence[Mapping[str,
 def _remember(
     entry: Entry, files: set[Path], request: Request, build_once: Callable[[Case], tuple[dict[str, Any], set[Path]]]
 ) -> None:
+    """Register an entry. The user's model is then built once, to learn its layout and the files that it reads."""
     remember(with_code(entry, files))
     if entry.origin == "user":
-        (case,) = cases_for([entry], request.suiting(entry))
+        (case,) = cases_for([entry], request.applicable_to(entry))
         fixed, more_files = build_once(case)
         remember(with_code(replace(entry, **fixed), files | more_files))

@@ -21,8 +21,10 @@ _SHARED_AXES = [
     *(name for name, axis in SWEPT.items() if axis.role in ("way", "condition")),
     *(name for name, axis in reversed(SWEPT.items()) if axis.role == "input"),
 ]
+# The keys that say what a Slurm job asks for.
 JOB_KEYS = ("partition", "constraint", "account", "gpus", "cpus", "memory", "time_limit", "exclusive")
 _FOR_SWEEPS = ("budget_ms", "budget_mb", "baseline", "gpu", "new_tokens", "executor", "nodes", *JOB_KEYS)
+# The megabytes in each unit that an amount of memory may have.
 _MEGABYTES = {"": 1, "mb": 1, "m": 1, "gb": 1000, "g": 1000, "mib": 1.048576, "gib": 1073.741824}
 
 
@@ -32,6 +34,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _not_a_flag(value: Any) -> Any:
+    """Refuse true and false, which pydantic would take for 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("Write a number")
     return value
@@ -46,6 +49,7 @@ def _megabytes(value: Any) -> Any:
     return float(match[1]) * _MEGABYTES[match[2]]
 
 
+# One value or more, as a list or as a text with commas.
 Several = Annotated[list[Item], BeforeValidator(_as_list), Field(min_length=1)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Amount = Annotated[float, Field(gt=0, le=10**9), BeforeValidator(_not_a_flag)]
@@ -57,7 +61,8 @@ def _size(value: Any) -> Any:
     text = "x".join(map(str, value)) if isinstance(value, tuple) else str(value).strip()
     if not (match := re.fullmatch(r"\+?(\d{1,9})(?:\.0*)?(?:\s*[xX×*]\s*(\d{1,9}))?", text)):
         raise ValueError("Write a side, as in 224, or the height and width, as in 224x398")
-    height, width = int(match[1]), int(match[2] or match[1])
+    height = int(match[1])
+    width = int(match[2] or match[1])
     if not (min(height, width) >= 1 and max(height, width) <= LARGEST_SIZE):
         raise ValueError(f"A side is from 1 to {LARGEST_SIZE} pixels")
     return height if height == width else (height, width)
@@ -110,7 +115,8 @@ class Node(BaseModel):
     time_limit: Annotated[str, BeforeValidator(_time_limit)] | None = None
     exclusive: bool = False
 
-    def settled(self) -> "Node":
+    def with_defaults(self) -> "Node":
+        """The node with its CPUs, threads and device filled in from each other."""
         cpus = self.cpus or max(self.threads or [1])
         if max(self.threads or [1]) > cpus:
             raise InputError(f"A job with {cpus} CPUs cannot time more threads than that. Raise --cpus.")
@@ -120,7 +126,8 @@ class Node(BaseModel):
 
 def _values_on(name: str) -> Any:
     """The type of one value on an axis, with its checks."""
-    axis, readers = SWEPT[name], {"size": (Size, _size), "runtime": (str, _runtime), "optimize": (str, _optimization)}
+    axis = SWEPT[name]
+    readers = {"size": (Size, _size), "runtime": (str, _runtime), "optimize": (str, _optimization)}
     if name in readers:
         kind, read = readers[name]
         return Annotated[kind, BeforeValidator(read)]
@@ -129,6 +136,7 @@ def _values_on(name: str) -> Any:
     return Literal[axis.choices] if axis.choices else str
 
 
+# A suite has a field for each axis. They are made from the table of axes, which a type checker cannot follow.
 if TYPE_CHECKING:
     _WithAxes = Node
 else:
@@ -144,6 +152,7 @@ class Suite(_WithAxes):
     """
 
     models: Several[str] | None = None
+    # The values of each of the models' own options, from --set.
     set: dict[str, Several[Any]] = {}
 
     # Each is NAME or MODEL=NAME.
@@ -152,6 +161,7 @@ class Suite(_WithAxes):
     weights: Annotated[list[str], BeforeValidator(_by_model)] | None = None
     video: str | None = None
     flow: Literal["farneback", "dis", "raft"] | None = None
+    # The user's temporal blocks, and where in our backbone they go.
     temporal: Several[str] | None = None
     insert: Literal["residual", "features", "blocks"] | None = None
     baseline: str | None = None
@@ -170,7 +180,7 @@ class Suite(_WithAxes):
 
     @property
     def labels(self) -> Labels:
-        """What `without_labels` took out of it."""
+        """The labels that `without_labels` took out of the suite."""
         return self._labels
 
     @property
@@ -179,6 +189,7 @@ class Suite(_WithAxes):
         return self._file
 
     def but(self, **keys: Any) -> Self:
+        """A copy with these keys checked and changed."""
         return self.overlaid_with(Suite.model_validate(keys))
 
     def overlaid_with(self, over: "Suite") -> Self:
@@ -218,10 +229,12 @@ class Suite(_WithAxes):
                 raise InputError(f"--{flag} takes one value in this command. `framecost run` takes several.")
 
     def refuse_keys_of_sweeps(self, command: str, *more: str) -> None:
-        """For a command that would otherwise drop them, and `more`, without a word."""
+        """Refuse the keys that only a sweep can apply, and `more` of them, which the command would silently ignore."""
         keys = (*_FOR_SWEEPS, *more)
-        if idle := [key.replace("_", "-") for key in keys if getattr(self, key) != Suite.model_fields[key].default]:
-            raise InputError(f"`framecost {command}` cannot apply {', '.join(idle)}. Leave that out of its settings.")
+        if unusable := [key.replace("_", "-") for key in keys if getattr(self, key) != Suite.model_fields[key].default]:
+            raise InputError(
+                f"`framecost {command}` cannot apply {', '.join(unusable)}. Leave that out of its settings."
+            )
 
     def model_names(self) -> list[str]:
         """The MODELs, and then the --temporal blocks."""
@@ -231,13 +244,15 @@ class Suite(_WithAxes):
         return Limits(self.timeout or Limits.timeout_s, self.max_memory)
 
     def kinds_of_node(self) -> dict[str, Node]:
+        """Each kind of cluster node by its name, with the suite's own settings as its defaults."""
         shared = Node(**{name: getattr(self, name) for name in Node.model_fields})
         kinds = {
             name: shared.model_copy(update=node.model_dump(exclude_unset=True)) for name, node in self.nodes.items()
         }
-        return {name: node.settled() for name, node in (kinds or {self.partition or "slurm": shared}).items()}
+        return {name: node.with_defaults() for name, node in (kinds or {self.partition or "slurm": shared}).items()}
 
     def shared_axes(self) -> dict[str, list[Any]]:
+        """The values on each axis that was given and that every model takes."""
         return {name: values for name in _SHARED_AXES if (values := self.along(name))}
 
     def cases_per_model(self) -> int:
@@ -245,6 +260,7 @@ class Suite(_WithAxes):
 
 
 def refuse_if_huge(cases: int, *, exact: bool) -> None:
+    """Refuse a sweep of too many cases. Unless the number is `exact`, it is a lower bound."""
     if cases > MOST_CASES:
         raise InputError(
             f"This sweep has {'' if exact else 'at least '}{cases:,} cases, and the limit is {MOST_CASES:,}. "

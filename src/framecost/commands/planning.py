@@ -27,9 +27,9 @@ def cases_of(suite: "Suite", default_backbones: Sequence[str] = ()) -> list["Cas
     suite.require_models()
     start_workers(suite)
 
-    from framecost.bench.planning.plan import one_case_each
+    from framecost.bench.planning.plan import table_cases
 
-    return one_case_each(suite, default_backbones, warn)
+    return table_cases(suite, default_backbones, warn)
 
 
 def cases_of_one_model(suite: "Suite") -> list["Case"]:

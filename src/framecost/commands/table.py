@@ -52,7 +52,7 @@ def table(
         from framecost.bench.runs.pipeline import blank_record
         from framecost.bench.studies.studies import table_study
 
-        cases = cases_of(presets.filled_in(suite, preset, warn), presets.BACKBONES.get(preset, ()))
+        cases = cases_of(presets.with_preset(suite, preset, warn), presets.BACKBONES.get(preset, ()))
         cases, optional = presets.shift_study(cases, suite.set) if preset == "movement" else (cases, [])
         # Among several runtimes, one that cannot take the request is a row.
         optional += cases if len({case.runtime for case in cases}) > 1 else []
