@@ -75,7 +75,12 @@ def mvit_v2_s(*, frames: int, size: Size, classes: int) -> Any:
 )
 def videomae_b(*, frames: int, size: Size, classes: int) -> Logits:
     """ViT-B with joint attention over tubelets, and their mean in the classifier."""
-    return _from_transformers("videomae", frames, size, classes)
+    model = _from_transformers("videomae", frames, size, classes)
+    # The published model's keys have no bias. Some releases of transformers, such as 5.17, give them one.
+    for name, layer in model.named_modules():
+        if name.endswith(".key"):
+            layer.register_parameter("bias", None)
+    return model
 
 
 @published("vivit-b", VIVIT, needs="transformers", frames=32, size=224, min_frames=2)
