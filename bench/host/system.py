@@ -35,7 +35,9 @@ _COMMANDS_ON_WINDOWS = ("list", "count", "report")
 def require_supported(command: str) -> None:
     """Refuse a command, or its Python call, if it does not run on this system."""
     if IS_WINDOWS and command not in _COMMANDS_ON_WINDOWS:
-        raise UnsupportedError(f"framecost {command} does not run on Windows. Use WSL, which `wsl --install` sets up.")
+        raise UnsupportedError(
+            f"framecost {command} does not run on Windows. Use WSL, the Windows Subsystem for Linux."
+        )
 
 
 def detach_worker() -> None:
