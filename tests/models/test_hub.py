@@ -47,6 +47,8 @@ def check_stages(counts, vision, connector, tokens, text):
 def test_qwens_stages_follow_from_its_config(folders):
     # Three pairs of frames, each of 4 x 4 patches.
     vision = 3 * 16 * (3 * 2 * 14**2) * 32 + encoder_macs(3, 16, 32, 64, 2)
+    # transformers 4 makes the rotary angles by an outer product of 4 positions and 4 frequencies.
+    vision += 4 * 4 if transformers.__version__.startswith("4.") else 0
     counts = counts_of(case_of(folders["qwen"], frames=6, size=56))
     check_stages(counts, vision, 12 * (128 * 128 + 128 * 48), 12 + PROMPT_TOKENS, tiny_hub.TEXT)
 

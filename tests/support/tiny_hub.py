@@ -19,7 +19,10 @@ TEXT |= {
 def tokenizer():
     words = Tokenizer(models.WordLevel({word: at for at, word in enumerate([*WORDS, *SPECIAL.values()])}, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", extra_special_tokens=SPECIAL)
+    # Qwen's processor takes only its own tokenizer in transformers 4. In 5 that class would drop our vocabulary.
+    is_version_4 = transformers.__version__.startswith("4.")
+    kind = transformers.Qwen2TokenizerFast if is_version_4 else transformers.PreTrainedTokenizerFast
+    return kind(tokenizer_object=words, pad_token="<pad>", extra_special_tokens=SPECIAL)
 
 
 def qwen(folder, text=None, vision=None):
