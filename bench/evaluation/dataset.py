@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -114,7 +115,9 @@ def _counts_frames(entry: Entry, video: Path) -> bool:
 
 def plain_name(name: str | int) -> str:
     """Return a class's name without what folders and lists spell differently: case, spaces and punctuation."""
-    return "".join(letter for letter in str(name).casefold() if letter.isalnum())
+    # macOS stores an accent apart from its letter. Unicode counts the vowels of some scripts as marks, which must stay.
+    text = unicodedata.normalize("NFKC", str(name)).casefold()
+    return "".join(letter for letter in text if letter.isalnum() or unicodedata.category(letter) in ("Mn", "Mc"))
 
 
 def _with_one_spelling(entries: list[Entry], class_folders: set[str]) -> tuple[list[Entry], list[str]]:

@@ -12,6 +12,7 @@ from framecost.bench.cluster.sweep import jobs_of
 from framecost.bench.planning.reading import make_suite
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.store import write_records
+from framecost.errors import quoted
 
 EXAMPLE = ROOT / "examples/cluster.toml"
 
@@ -62,3 +63,15 @@ def test_a_file_that_shows_only_after_its_job_has_ended(tmp_path, monkeypatch, l
     now[0] = 60 if appears else 100
     arrays.collect()
     assert (len(journal.records), arrays.running, len(arrays.stopped)) == (appears, {}, not appears)
+
+
+def test_a_jobs_full_messages_reach_the_command_and_stay_in_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(slurm, "in_queue", lambda names: {(name, 0) for name in names})
+    arrays = Arrays(tmp_path, Journal(tmp_path, print))
+    task = arrays.new([["key"]]) / "0"
+    failed = record(kind="sweep", key="key", status="error", error=f"KeyError: {quoted('MADEUP')}.").shareable()
+    write_records(task, [failed])
+    slurm.leave_full_messages(task, [failed])
+    arrays.collect()
+    assert ["MADEUP" in message for message in arrays.full_messages] == [True]
+    assert not any(b"MADEUP" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())

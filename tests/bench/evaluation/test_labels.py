@@ -226,6 +226,8 @@ def test_a_shuffle_keeps_the_frames_and_is_neither_order(name, frames):
         (["a", "b", "c", "d"], ["JUMP", "jump", "jump", "sit"], ["jump", "jump", "jump", "sit"]),
         (["a", "b", "c"], ["high jump", "High_Jump", "high jump"], ["high jump"] * 3),
         (["Jump/a", "Jump/b", "Jump/c"], ["jump", "jump", "Jump"], ["Jump"] * 3),
+        (["a", "b", "c"], ["plié", "plie\u0301", "plié"], ["plié"] * 3),
+        (["a", "b"], ["दिल", "दाल"], ["दिल", "दाल"]),
         (["a", "b"], ["<", ">"], ["<", ">"]),
         (["C/a", "C+/b"], ["C", "C+"], ["C", "C+"]),
     ],
