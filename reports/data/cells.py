@@ -13,21 +13,30 @@ from framecost.reports.data.figures import Figure, Kind, change, exact, number
 from framecost.reports.formats.document import MISSING, Columns
 
 WITHHELD = "withheld"
+# What to call a model whose output does not change when its frames are shuffled, or when they are reversed.
 BLIND = {"invariant": "blind to order", "reversal-blind": "blind to reversal"}
+# The count of macs, and the fields that are computed from it.
 _FROM_MACS = ("macs", "flops", "gmacs_per_s", "ceiling_share")
-# An elementwise operation takes many times as long as a mac inside a matrix product.
+# An elementwise operation takes many times as long as a multiply-accumulate (mac) inside a matrix product. So tables
+# show the elementwise operations once they number more than this share of the macs.
 _NOTICEABLE_ELEMENTWISE = 0.05
 
 
 @dataclass(frozen=True)
 class Metric:
-    """A field of a record as a figure. Calling it gives a cell without marks."""
+    """How to show one field of a record as a figure. Calling a metric with a record gives the text of a cell.
+
+    A mark is a remark after a figure, such as "(busy)". Only `with_marks` adds them.
+    """
 
     field: str
     title: str
     kind: Kind = "measured"
+    # The field is divided by this, as by 1e9 to show macs as GMACs.
     unit: float = 1
+    # The number of significant digits.
     digits: int = 3
+    # The field of the record that holds this figure's 95% interval.
     interval_field: str | None = None
 
     @property
@@ -35,32 +44,49 @@ class Metric:
         return self.kind == "timed"
 
     def figure(self, record: Record, *, with_cause: bool = False) -> Figure:
-        """Read the figure from a record. With `with_cause`, a failed row or a withheld time says so in its place."""
-        amount, unseen = getattr(record, self.field), OUTSIDE_TORCH in record.uncounted
-        # The count saw none of the work, so even its zero says nothing.
-        if amount == 0 and record.macs == 0 and unseen and self.field in (*_FROM_MACS, "params"):
+        """Read the figure from a record.
+
+        With `with_cause`, a missing figure reads as the status of a case that failed, or as "withheld".
+        """
+        amount = getattr(record, self.field)
+        works_outside_torch = OUTSIDE_TORCH in record.uncounted
+        # Counting sees only torch's operators. If a model does all of its work elsewhere, a count of zero is not true.
+        if amount == 0 and record.macs == 0 and works_outside_torch and self.field in (*_FROM_MACS, "params"):
             return Figure(None, absence="unknown")
         if amount is None:
-            is_withheld = self.timed and "latency" in record.doubts
-            cause = record.status if record.status != "ok" else WITHHELD if is_withheld else ""
-            return Figure(None, absence=cause if with_cause else "")
-        is_bound = (
-            unseen if self.field in ("peak_memory_mb", "params") else record.uncounted and self.field in _FROM_MACS
+            return Figure(None, absence=self._cause_of_absence(record) if with_cause else "")
+        if self.field in ("peak_memory_mb", "params"):
+            is_lower_bound = works_outside_torch
+        else:
+            is_lower_bound = bool(record.uncounted) and self.field in _FROM_MACS
+        return Figure(
+            amount / self.unit,
+            self.kind,
+            interval=getattr(record, self.interval_field) if self.interval_field else None,
+            digits=self.digits,
+            # An `extra_` field is a difference from the baseline.
+            is_signed="extra" in self.field,
+            is_lower_bound=is_lower_bound,
         )
-        interval = getattr(record, self.interval_field) if self.interval_field else None
-        return Figure(amount / self.unit, self.kind, interval, self.digits, "extra" in self.field, bool(is_bound))
+
+    def _cause_of_absence(self, record: Record) -> str:
+        if record.status != "ok":
+            return record.status
+        return WITHHELD if self.timed and "latency" in record.doubts else ""
 
     def __call__(self, record: Record) -> str:
         return str(self.figure(record))
 
     def in_full(self, record: Record) -> str:
+        """The figure for a program to read, as in CSV."""
         return self.figure(record).in_full()
 
     def of(self, record: Record) -> float | None:
+        """The figure's value, in the unit of the title."""
         return self.figure(record).value
 
     def with_marks(self, record: Record, *, with_cause: bool = True) -> str:
-        """A cell that stands alone, and so carries its interval and its row's marks."""
+        """The figure with its interval and its marks, for a table that has no other column for those."""
         figure = self.figure(record, with_cause=with_cause)
         if figure.value is None:
             return str(figure)
@@ -68,7 +94,7 @@ class Metric:
             return figure.with_margin() + latency_marks(record) + flow(record)
         if self.field == "latency_ratio":
             return str(figure)
-        return str(figure) + (busy(record) if self.timed else "")
+        return str(figure) + (_busy_mark(record) if self.timed else "")
 
 
 METRICS = {
@@ -110,8 +136,12 @@ METRICS = {
         Metric("page_faults", "Page faults", digits=1),
     ]
 }
-LATENCY, MACS, PARAMS, PEAK_MEMORY = (METRICS[name] for name in ("latency_ms", "macs", "params", "peak_memory_mb"))
-RATIO, OUTPUT_ERROR = METRICS["latency_ratio"], METRICS["output_error"]
+LATENCY = METRICS["latency_ms"]
+MACS = METRICS["macs"]
+PARAMS = METRICS["params"]
+PEAK_MEMORY = METRICS["peak_memory_mb"]
+RATIO = METRICS["latency_ratio"]
+OUTPUT_ERROR = METRICS["output_error"]
 
 
 def metric_named(name: str) -> Metric:
@@ -126,47 +156,63 @@ def main_metric(records: Sequence[Record]) -> Metric:
 
 
 def columns_of(*fields: str) -> Columns[Record]:
+    """A table's column for each of these fields, under its metric's title."""
     return {METRICS[field].title: METRICS[field] for field in fields}
 
 
 def plain_columns(fields: Iterable[str]) -> Columns[Record]:
     """Figures in full, for CSV. The ends of an interval have columns of their own, and so do a latency's marks."""
 
-    def end(metric: Metric, index: int, record: Record) -> str:
+    def interval_end(metric: Metric, index: int, record: Record) -> str:
         return metric.figure(record).end(index).in_full()
 
     def marks(record: Record) -> str:
-        withheld = f"time {WITHHELD}" if "latency" in record.doubts else None
-        uneven = f"mean {METRICS['mean_ms'].in_full(record)} ms" if record.mean_ms else None
-        return ", ".join(filter(None, [*flags(record), uneven, record.slow_kernel, withheld]))
+        texts = flags(record)
+        if record.mean_ms:
+            texts.append(f"mean {METRICS['mean_ms'].in_full(record)} ms")
+        if record.slow_kernel:
+            texts.append(record.slow_kernel)
+        if "latency" in record.doubts:
+            texts.append(f"time {WITHHELD}")
+        return ", ".join(texts)
 
     columns: Columns[Record] = {}
-    for metric in map(METRICS.__getitem__, fields):
+    for name in fields:
+        metric = METRICS[name]
         columns[metric.title] = metric.in_full
         if metric.interval_field:
             unit = "ms" if metric.timed else "×"
-            columns |= {f"95% low ({unit})": partial(end, metric, 0), f"95% high ({unit})": partial(end, metric, 1)}
+            columns[f"95% low ({unit})"] = partial(interval_end, metric, 0)
+            columns[f"95% high ({unit})"] = partial(interval_end, metric, 1)
         if metric is LATENCY:
             columns["Marks"] = marks
     return columns
 
 
 def has_much_elementwise(record: Record) -> bool:
-    return (record.elementwise_ops or 0) > _NOTICEABLE_ELEMENTWISE * (record.macs or 0)
+    """Whether the model has enough elementwise operations, beside its macs, for a table to show them."""
+    if record.elementwise_ops is None or record.macs is None:
+        return False
+    return record.elementwise_ops > _NOTICEABLE_ELEMENTWISE * record.macs
 
 
 def all_arithmetic(record: Record) -> str:
-    """GMACs, with any other arithmetic that matters."""
-    others = {"elementwise_ops": has_much_elementwise(record), "flow_macs": record.flow_macs}
-    parts = (f"{METRICS[name](record)} {name.partition('_')[0]}" for name, matters in others.items() if matters)
-    return " + ".join([MACS(record), *parts])
+    """GMACs, with any other arithmetic that matters, as in "4.914 + 0.512 elementwise"."""
+    parts = [MACS(record)]
+    if has_much_elementwise(record):
+        parts.append(f"{METRICS['elementwise_ops'](record)} elementwise")
+    if record.flow_macs:
+        parts.append(f"{METRICS['flow_macs'](record)} flow")
+    return " + ".join(parts)
 
 
 def views_per_video(record: Record) -> int:
-    return math.prod(record.views or (1, 1))
+    """The clips times the crops that a video is scored on. A record that names no views has one."""
+    return 1 if record.views is None else math.prod(record.views)
 
 
 def per_view(record: Record) -> str:
+    """GMACs for one view, which is one clip of the batch."""
     return str(MACS.figure(record).times(1 / record.batch))
 
 
@@ -176,21 +222,28 @@ def per_video(record: Record) -> str:
 
 
 def time_alone(record: Record) -> str:
-    """The latency with its marks, where there is no room for its margin and its optical flow."""
+    """The latency with its marks. It leaves out the ± margin and the time of any optical flow, to save room."""
     figure = LATENCY.figure(record, with_cause=True)
     return str(figure) + (latency_marks(record) if figure.value else "")
 
 
 def time_with_flow(record: Record) -> str:
+    """The latency with its marks, followed by the time of any optical flow."""
     return time_alone(record) + (flow(record) if record.latency_ms else "")
 
 
 def is_baseline(record: Record) -> bool:
+    """Whether the row is its own baseline.
+
+    A timed baseline has a ratio of exactly 1. A row without a ratio is a baseline if it names its own model as its
+    baseline, and adds neither macs nor parameters to it.
+    """
     same_counts = record.baseline == record.model and not (record.extra_macs or record.extra_params)
     return record.ratio_interval == (1, 1) or (same_counts and not record.latency_ratio)
 
 
 def added_time(record: Record) -> str:
+    """The time that a row adds to its baseline's, in percent."""
     if is_baseline(record):
         return "baseline" if record.latency_ms else MISSING
     if record.latency_ratio is None:
@@ -199,59 +252,74 @@ def added_time(record: Record) -> str:
 
 
 def accuracy(record: Record) -> str:
-    """The supplied accuracy as it was typed, if the record kept that."""
+    """The accuracy that the user supplied, with the digits that they typed, as in 75.20."""
     if record.accuracy is None:
         return MISSING
-    # Someone may have changed the number since.
+    # The user may have edited `accuracy` in a stored record or a DataFrame, and the typed text is then out of date.
     is_current = record.accuracy_text and float(record.accuracy_text) == record.accuracy
     return str(record.accuracy_text if is_current else round(record.accuracy, 10))
 
 
 def slow_kernel_mark(record: Record) -> str:
+    """The mark on a time in which torch used a kernel that is known to be slow."""
     return " (slow kernel)" if record.slow_kernel else ""
 
 
-def busy(record: Record) -> str:
+def _busy_mark(record: Record) -> str:
+    """The mark on a time that was taken while other programs used the CPU."""
     return " (busy)" if record.busy else ""
 
 
-def mean(record: Record) -> str:
-    """The remark on a latency that leaves out a cost of few calls."""
+def _mean_mark(record: Record) -> str:
+    """The mean time, to follow a median that hides a few slow calls. Only such a record has a `mean_ms`."""
     return f" (mean {number(record.mean_ms)})" if record.mean_ms else ""
 
 
 def latency_marks(record: Record) -> str:
-    return mean(record) + slow_kernel_mark(record) + busy(record)
+    return _mean_mark(record) + slow_kernel_mark(record) + _busy_mark(record)
 
 
 def flags(record: Record) -> list[str]:
+    """The names of the warnings that are set on the record's timing."""
     return [name for name in ("noisy", "busy") if getattr(record, name)]
 
 
 def reads_flow(record: Record) -> bool:
+    """Whether the model reads optical flow: the flow was timed, or its time is withheld."""
     return bool(record.flow_ms) or "flow" in record.doubts
 
 
 def flow(record: Record) -> str:
-    return f" + {number(record.flow_ms)} flow" if record.flow_ms else (" + flow" if "flow" in record.doubts else "")
+    """The text that follows a latency if the model reads optical flow, as in " + 12.0 flow"."""
+    if record.flow_ms:
+        return f" + {number(record.flow_ms)} flow"
+    return " + flow" if "flow" in record.doubts else ""
 
 
 def caveats(records: Sequence[Record]) -> str:
-    """What a figure drawn from these records leaves out."""
-    notes = ["macs are a lower bound"] if any(record.uncounted for record in records) else []
-    notes += ["without flow"] if any(map(reads_flow, records)) else []
+    """Say in brackets what a figure that is derived from these records leaves out. It is empty if nothing."""
+    notes = []
+    if any(record.uncounted for record in records):
+        notes.append("macs are a lower bound")
+    if any(map(reads_flow, records)):
+        notes.append("without flow")
     return f" ({'; '.join(notes)})" if notes else ""
 
 
 def field(record: Record) -> str:
     """The receptive field at the last layer with a time axis."""
     frames = record.receptive_field
-    return f"{frames} frame{'s' if frames != 1 else ''}" if isinstance(frames, int) else exact(frames)
+    if not isinstance(frames, int):
+        return exact(frames)
+    return "1 frame" if frames == 1 else f"{frames} frames"
 
 
 def sees_order(record: Record) -> str:
+    """Whether the order of the frames changes the model's output."""
+    if record.order is None:
+        return MISSING
     answers = {"sensitive": "yes", "invariant": "no", "reversal-blind": "partly"}
-    return answers.get(record.order or "", MISSING)
+    return answers.get(record.order, MISSING)
 
 
 def order(record: Record) -> str:
@@ -261,11 +329,12 @@ def order(record: Record) -> str:
 
 
 def size(record: Record) -> int | str:
+    """A square frame's side, or else the frame's height and width, as in "180x320"."""
     return "{}x{}".format(*record.sides()) if record.frame_width else record.size
 
 
 def shape(record: Record) -> str:
-    """Frames × side², or the shapes of a factory's own inputs."""
+    """The input's shape, as in "8 × 224²". If the user's factory made the inputs itself, their shapes are listed."""
     if record.own_inputs is None:
         sides = "{} × {}".format(*record.sides()) if record.frame_width else f"{record.size}²"
         return f"{record.frames} × {sides}" + (f", C={record.channels}" if record.channels else "")
@@ -278,14 +347,17 @@ def same_input(record: Record) -> tuple[str, int]:
 
 
 def baseline(record: Record) -> str:
+    """The name of the row's baseline."""
     return exact(record.baseline_label or record.baseline).removeprefix("python:")
 
 
 def views(record: Record) -> str:
+    """The views of a video, as clips × crops."""
     return "{} × {}".format(*record.views) if record.views else MISSING
 
 
 def sampler(record: Record) -> str:
+    """How the frames were sampled from a video."""
     return f"dense clips at stride {record.stride}" if record.sampler == "dense" else "segments"
 
 

@@ -1,6 +1,6 @@
-"""Correct the times of several rounds for the machine's drift, so that a report has one set of figures.
+"""Correct the times of several rounds for drift, which is the change in a machine's speed between them.
 
-Each round gets one factor, so its rows keep their order and their ratios.
+All the times of a round are multiplied by one factor, so its rows keep their order and their ratios.
 """
 
 import math
@@ -13,64 +13,84 @@ from framecost.reports.data import cells
 from framecost.reports.data.comparing import round_of
 from framecost.reports.data.naming import group
 
+# The records of each round, under a key that identifies the round.
 _Rounds = Mapping[Hashable, Sequence[Record]]
 
 
-def _setting(record: Record, model: str | None, macs: int | None) -> Hashable:
-    """What a row shares with its baseline's row, given that baseline's name and macs."""
-    return record.case().but(
-        model=model or "", options={}, backbone=None, classes=None, weights=None, layout=None
-    ), macs
+def _baseline_key(record: Record, baseline: str, baseline_macs: int | None) -> Hashable:
+    """A key that is equal for a row and for its baseline's row.
+
+    It holds the baseline's name and macs, and the axes that the two rows share, such as the input and the device.
+    """
+    case = record.case().but(model=baseline, options={}, backbone=None, classes=None, weights=None, layout=None)
+    return case, baseline_macs
 
 
 def _factors(rounds: _Rounds) -> dict[Hashable, float]:
-    """The factor of each of one machine's rounds.
+    """The factor by which to multiply the times of each of one machine's rounds.
 
-    A baseline is timed in every round that has a row to compare with it, and its own row shows one of these rounds.
-    The other rounds are scaled to that row. A round without such a baseline is scaled to the typical control case.
+    A baseline is timed in every round that has a row to compare with it, but the baseline's own row holds the time
+    from only one of those rounds. Each other round is scaled so that its time for the baseline matches that row.
+    A round without such a baseline is scaled so that its control case takes the median time of all rounds' controls.
     """
-    controls = {name: members[0].reference_ms for name, members in rounds.items()}
-    known_controls = [ms for ms in controls.values() if ms is not None]
-    rows = [record for members in rounds.values() for record in members if cells.is_baseline(record)]
-    baselines = group(rows, lambda record: _setting(record, record.model, record.macs))
+    control_ms = {round_key: members[0].reference_ms for round_key, members in rounds.items()}
+    known_control_ms = [ms for ms in control_ms.values() if ms is not None]
+    baseline_rows = [record for members in rounds.values() for record in members if cells.is_baseline(record)]
+    baselines = group(baseline_rows, lambda record: _baseline_key(record, record.model, record.macs))
     factors: dict[Hashable, float] = {}
 
-    def through_baseline(record: Record) -> float | None:
-        if record.macs is None or record.extra_macs is None or not (record.latency_ms and record.latency_ratio):
-            return None
-        found = baselines.get(_setting(record, record.baseline, record.macs - record.extra_macs), [])
-        if len(found) != 1 or round_of(found[0]) == round_of(record) or found[0].latency_ms is None:
-            return None
-        return factor_of(round_of(found[0])) * found[0].latency_ms * record.latency_ratio / record.latency_ms
+    def factor_from_control(round_key: Hashable) -> float:
+        ms = control_ms[round_key]
+        return 1 if ms is None else median(known_control_ms) / ms
 
-    def factor_of(name: Hashable) -> float:
-        if name not in factors:
-            # This is set first, so that two rounds which hold each other's baselines do not ask each other forever.
-            control_ms = controls[name]
-            factors[name] = 1 if control_ms is None else median(known_controls) / control_ms
-            if found := list(filter(None, map(through_baseline, rounds[name]))):
-                factors[name] = median(found)
-        return factors[name]
+    def factor_from_baseline(record: Record) -> float | None:
+        """The factor for the record's round, if its baseline has exactly one row, and that is from another round."""
+        if record.baseline is None or record.macs is None or record.extra_macs is None:
+            return None
+        if not (record.latency_ms and record.latency_ratio):
+            return None
+        matches = baselines.get(_baseline_key(record, record.baseline, record.macs - record.extra_macs), [])
+        if len(matches) != 1:
+            return None
+        baseline = matches[0]
+        if round_of(baseline) == round_of(record) or baseline.latency_ms is None:
+            return None
+        corrected_baseline_ms = factor_of(round_of(baseline)) * baseline.latency_ms
+        return corrected_baseline_ms * record.latency_ratio / record.latency_ms
 
-    return {name: factor_of(name) for name in rounds}
+    def factor_of(round_key: Hashable) -> float:
+        if round_key not in factors:
+            # Two rounds may each hold a baseline of the other. Storing a first answer now ends that recursion.
+            factors[round_key] = factor_from_control(round_key)
+            from_baselines = [factor for factor in map(factor_from_baseline, rounds[round_key]) if factor is not None]
+            if from_baselines:
+                factors[round_key] = median(from_baselines)
+        return factors[round_key]
+
+    return {round_key: factor_of(round_key) for round_key in rounds}
 
 
 def _corrected(record: Record, factor: float) -> Record:
+    """A copy of the record with its times multiplied by `factor`."""
     scaled = at_another_speed(record, factor).but(drift_factor=factor)
     if not (scaled.latency_ms and scaled.interval_ms and record.reference_interval):
         return scaled
-    # The correction is no surer than the row's ratio to the control case.
+    # A corrected time is at least as uncertain as the row's ratio to the control case. So its interval gets the larger
+    # of two relative widths: its own, and that of the ratio's interval.
     margin = max(math.sqrt(high / low) for low, high in (scaled.interval_ms, record.reference_interval))
     return scaled.but(interval_ms=(scaled.latency_ms / margin, scaled.latency_ms * margin))
 
 
 def corrected_for_drift(records: Sequence[Record]) -> list[Record]:
     """The records, with the times of each machine's rounds brought to one speed."""
-    corrected: dict[int, Record] = {}
-    timed = (record for record in records if record.latency_ms and record.round)
+    corrected_by_id: dict[int, Record] = {}
+    timed = [record for record in records if record.latency_ms and record.round]
+    # A record's `column` is the name of its machine.
     for members in group(timed, lambda record: (record.column, record.device)).values():
         rounds: _Rounds = group(members, round_of)
         factors = _factors(rounds)
-        if not all(math.isclose(factor, 1) for factor in factors.values()):
-            corrected |= {id(record): _corrected(record, factors[round_of(record)]) for record in members}
-    return [corrected.get(id(record), record) for record in records]
+        if all(math.isclose(factor, 1) for factor in factors.values()):
+            continue
+        for record in members:
+            corrected_by_id[id(record)] = _corrected(record, factors[round_of(record)])
+    return [corrected_by_id.get(id(record), record) for record in records]

@@ -9,137 +9,191 @@ from framecost.bench.records.record import Machine, Record
 from framecost.reports.data.naming import group
 
 
-def _names(machine: Machine, among: Collection[Machine]) -> list[str]:
-    """A machine's names, from the shortest to the most telling."""
-    models = {other.cpu_model for other in among if other.cpu == machine.cpu and other.cpu_model}
-    cpu = f"{machine.cpu} ({machine.cpu_model or 'model not recorded'})" if len(models) > 1 else machine.cpu
+def _possible_names(machine: Machine, all_machines: Collection[Machine]) -> list[str]:
+    """Three names for a machine, each with more detail than the one before."""
+    # Virtual machines give processors of several generations one name, and only `cpu_model` tells them apart.
+    cpu_models = {other.cpu_model for other in all_machines if other.cpu == machine.cpu and other.cpu_model}
+    cpu = machine.cpu
+    if len(cpu_models) > 1:
+        cpu += f" ({machine.cpu_model or 'model not recorded'})"
     hardware = machine.accelerator or f"{cpu}, {machine.cores} cores"
     with_torch = f"{hardware}, torch {machine.versions.get('torch')}"
     return [hardware, with_torch, f"{with_torch}, {machine.system}, {machine.memory_gb:g} GB"]
 
 
-def _row_of(record: Record) -> Hashable:
-    """What tells a record from a repeat of it: its case, and in an evaluation also its views."""
+def _machine_names(records: Sequence[Record]) -> list[str]:
+    """The name of each record's machine, with the least detail that tells the most machines apart."""
+    machines = {record.machine.model_dump_json(): record.machine for record in records}
+    possible = {key: _possible_names(machine, machines.values()) for key, machine in machines.items()}
+    detail = max(range(3), key=lambda level: len({names[level] for names in possible.values()}))
+    return [possible[record.machine.model_dump_json()][detail] for record in records]
+
+
+def _repeat_key(record: Record) -> Hashable:
+    """A key that is equal for a record and a repeat of it: the case, and in an evaluation also the views."""
     return (record.case(), record.views) if record.run.kind == "evaluation" else record.case()
 
 
-def join(folders: Mapping[str, Sequence[Record]]) -> list[Record]:
-    """Give every record its column, and its round among the others. None is left out.
+def _source_names(frame: pd.DataFrame, *, with_folder: bool) -> pd.Series:
+    """Say where each record came from: its folder, its kind of cluster node, and "run 2" if it repeats a case."""
+    place = ["folder", "machine", "node"]
+    repeat = frame.groupby([*place, "case"]).cumcount() + 1
+    has_repeats = frame.assign(repeat=repeat).groupby(place)["repeat"].transform("max") > 1
+    runs = ("run " + repeat.astype(str)).where(has_repeats, "")
+    folders = frame["folder"] if with_folder else [""] * len(frame)
+    return pd.Series([" ".join(filter(None, parts)) for parts in zip(folders, frame["node"], runs, strict=True)])
 
-    Folders, kinds of node and repeated runs share a column only if they describe the same machine and hold
-    different cases.
+
+def _renumbered_rounds(frame: pd.DataFrame) -> list[int | None]:
+    """The number of each record's round, which is None if it was timed in no round.
+
+    Every command numbers its rounds from 1. If two commands' records share a column, and their numbers clash, the
+    later command's rounds are numbered on from the highest so far.
     """
-    records = [record for each in folders.values() for record in each]
-    machines = {record.machine.model_dump_json(): record.machine for record in records}
-    names = {key: _names(machine, machines.values()) for key, machine in machines.items()}
-    level = max(range(3), key=lambda level: len({each[level] for each in names.values()}))
+    in_a_round = frame[frame["round"].notna()].astype({"round": int})
+    numbers: dict[int, int] = {}
+    taken: defaultdict[str, set[int]] = defaultdict(set)
+    for (column, _, _), rounds in in_a_round.groupby(["column", "folder", "command"], sort=False)["round"]:
+        offset = 0 if taken[column].isdisjoint(rounds) else max(taken[column])
+        for position, number in rounds.items():
+            numbers[position] = number + offset
+            taken[column].add(number + offset)
+    return [numbers.get(position) for position in frame.index]
+
+
+def join(folders: Mapping[str, Sequence[Record]]) -> list[Record]:
+    """Put all the records of several folders in one list, and set each one's `folder`, `column` and `round`.
+
+    `column` is the heading under which a table of machines shows the record. It is the machine's name. If a machine
+    measured some case more than once, its columns also name the folder, the kind of node or the repeat.
+    """
+    records = [record for members in folders.values() for record in members]
     frame = pd.DataFrame(
         {
-            "folder": [folder for folder, each in folders.items() for _ in each],
-            "machine": [names[record.machine.model_dump_json()][level] for record in records],
-            "node": [record.node or "" for record in records],
-            "case": pd.Series(list(map(_row_of, records)), dtype=object).factorize()[0],
+            "folder": [folder for folder, members in folders.items() for _ in members],
+            "machine": _machine_names(records),
+            "node": ["" if record.node is None else record.node for record in records],
+            # factorize gives equal keys the same integer.
+            "case": pd.Series(list(map(_repeat_key, records)), dtype=object).factorize()[0],
             "command": [record.run.command for record in records],
-            "round": [record.round or 0 for record in records],
+            "round": [record.round for record in records],
         }
     )
-    frame["repeat"] = frame.groupby(["folder", "machine", "node", "case"]).cumcount() + 1
-    repeats = frame.groupby(["folder", "machine", "node"])["repeat"].transform("max") > 1
-    parts = [frame["folder"] if len(folders) > 1 else [""] * len(frame), frame["node"]]
-    parts.append(("run " + frame["repeat"].astype(str)).where(repeats, ""))
-    sources = pd.Series([" ".join(filter(None, source)) for source in zip(*parts, strict=True)])
-    clashes = frame.duplicated(["machine", "case"]).groupby(frame["machine"]).transform("any")
-    frame["column"] = frame["machine"].where(~clashes, frame["machine"] + " [" + sources + "]")
+    sources = _source_names(frame, with_folder=len(folders) > 1)
+    machine_repeats_a_case = frame.duplicated(["machine", "case"]).groupby(frame["machine"]).transform("any")
+    frame["column"] = frame["machine"].mask(machine_repeats_a_case, frame["machine"] + " [" + sources + "]")
+    rounds = _renumbered_rounds(frame)
     return [
-        record.but(column=column, folder=folder, round=number or None)
-        for record, column, folder, number in zip(
-            records, frame["column"], frame["folder"], _rounds(frame), strict=True
-        )
+        record.but(column=column, folder=folder, round=number)
+        for record, column, folder, number in zip(records, frame["column"], frame["folder"], rounds, strict=True)
     ]
 
 
-def _rounds(frame: pd.DataFrame) -> list[int]:
-    """Number the rounds. Each run counts from 1, so in a shared column a later one counts on from the earlier ones."""
-    rounds, taken = frame["round"].copy(), defaultdict[str, set[int]](set)
-    for (column, *_), own in frame[rounds > 0].groupby(["column", "folder", "command"], sort=False)["round"]:
-        if not taken[column].isdisjoint(own):
-            rounds[own.index] = own + max(taken[column])
-        taken[column].update(rounds[own.index])
-    return list(map(int, rounds))
+def _counts_by_case(records: Sequence[Record]) -> dict[Hashable, tuple[int, int | None]]:
+    """The parameters and macs of each case. Neither depends on the device or the threads, so the key has neither."""
+    return {
+        record.case().but(device="", threads=0): (record.params, record.macs)
+        for record in records
+        if record.params is not None
+    }
 
 
-def _are_two_networks(first: Sequence[Record], second: Sequence[Record]) -> bool:
-    """Tell whether two runs of one model measured different networks.
+def _params_by_settings(records: Sequence[Record]) -> dict[Hashable, int]:
+    """The number of parameters, for each combination of the settings that usually decide it."""
+    return {
+        (str(record.options), record.backbone, record.classes, record.channels): record.params
+        for record in records
+        if record.params
+    }
+
+
+def _are_two_networks(first_run: Sequence[Record], second_run: Sequence[Record]) -> bool:
+    """Tell whether two runs of one model name measured different networks, as when the user edited the model between.
 
     They did if one case has two labels on one machine, or if the counts of a model from outside changed.
     """
-
-    def counts(records: Sequence[Record]) -> dict[Hashable, tuple[int | None, int | None]]:
-        return {r.case().but(device="", threads=0): (r.params, r.macs) for r in records if r.params is not None}
-
-    def parameters(records: Sequence[Record]) -> dict[Hashable, int]:
-        return {(str(r.options), r.backbone, r.classes, r.channels): r.params for r in records if r.params}
-
-    ours, theirs = counts(first), counts(second)
-    both, one, other = ours.keys() & theirs.keys(), first[0], second[0]
-    if both and one.machine == other.machine and one.label and other.label and one.label != other.label:
+    first = first_run[0]
+    second = second_run[0]
+    first_counts = _counts_by_case(first_run)
+    second_counts = _counts_by_case(second_run)
+    common_cases = first_counts.keys() & second_counts.keys()
+    is_same_machine = first.machine == second.machine
+    has_two_labels = first.label and second.label and first.label != second.label
+    if common_cases and is_same_machine and has_two_labels:
         return True
-    # The digest of the code also changes with the machine's libraries, so it proves nothing by itself.
-    if one.code == other.code or not one.is_outside():
+    # `code` is a digest of the model's code. It also changes with the machine's libraries, so equal digests show that
+    # the network is the same, but different digests do not show that it changed.
+    if first.code == second.code or not first.is_outside():
         return False
-    if both:
-        return any(ours[case] != theirs[case] for case in both)
-    known = parameters(second)
-    return one.machine == other.machine and any(known.get(form, n) != n for form, n in parameters(first).items())
+    if common_cases:
+        return any(first_counts[case] != second_counts[case] for case in common_cases)
+    first_params = _params_by_settings(first_run)
+    second_params = _params_by_settings(second_run)
+    common_settings = first_params.keys() & second_params.keys()
+    return is_same_machine and any(first_params[key] != second_params[key] for key in common_settings)
 
 
 def _versions(records: Sequence[Record]) -> list[list[Record]]:
-    """One model's records, by the network that its name stood for."""
-    found: list[list[list[Record]]] = []
+    """Split the records of one model name into versions: a list for each network that the name has stood for."""
+    runs_by_version: list[list[list[Record]]] = []
     for run in group(records, lambda record: (record.code, record.label)).values():
-        same = next((runs for runs in found if not any(_are_two_networks(run, other) for other in runs)), None)
-        if same:
-            same.append(run)
+        for known_runs in runs_by_version:
+            if not any(_are_two_networks(run, known) for known in known_runs):
+                known_runs.append(run)
+                break
         else:
-            found.append([run])
-    return [[record for run in runs for record in run] for runs in found]
+            runs_by_version.append([run])
+    return [[record for run in runs for record in run] for runs in runs_by_version]
+
+
+def _last_label(records: Sequence[Record]) -> str | None:
+    return next((record.label for record in reversed(records) if record.label), None)
 
 
 def with_one_label_each(records: Sequence[Record]) -> Sequence[Record]:
     """Give each network the last label that any run gave it, and make sure that no two networks share one."""
-    named: list[tuple[str | None, list[Record]]] = []
+    labelled_versions: list[tuple[str | None, list[Record]]] = []
     for model, members in group(records, lambda record: record.model).items():
         versions = _versions(members)
-        labels = [next((r.label for r in reversed(version) if r.label), None) for version in versions]
+        labels = [_last_label(version) for version in versions]
         if len(set(labels)) < len(labels):
             labels = [f"{label or model} [version {number}]" for number, label in enumerate(labels, 1)]
-        named += zip(labels, versions, strict=True)
-    owners = Counter(label or version[0].model for label, version in named)
-    new = {
-        id(record): record.but(label=label if owners[label] == 1 else f"{label} ({record.model})")
-        for label, version in named
-        for record in version
-        if label
-    }
-    return [new.get(id(record), record) for record in records]
+        labelled_versions += zip(labels, versions, strict=True)
+
+    networks_per_name = Counter(label or version[0].model for label, version in labelled_versions)
+    relabelled_by_id = {}
+    for label, version in labelled_versions:
+        if not label:
+            continue
+        unique_label = label if networks_per_name[label] == 1 else f"{label} ({version[0].model})"
+        for record in version:
+            relabelled_by_id[id(record)] = record.but(label=unique_label)
+    return [relabelled_by_id.get(id(record), record) for record in records]
 
 
 def with_baseline_details(records: Sequence[Record]) -> Sequence[Record]:
-    """Give each row its baseline's label, and what is wrong with that baseline's figures."""
-    named = {(record.model, record.label) for record in records if record.label}
-    # Where a model has several versions, a record does not say which was its baseline.
-    versions = Counter(model for model, _ in named)
-    labels = {model: label for model, label in named if versions[model] == 1}
+    """Copy to each row what a report must know of its baseline's row.
+
+    The row gets its baseline's label, and whether the baseline's macs are only a lower bound. If the baseline's time
+    is withheld, the row loses its ratio to that time.
+    """
+    model_labels = {(record.model, record.label) for record in records if record.label}
+    # A record names only its baseline's model. If that model has several labels, the right one is unknown.
+    labels_per_model = Counter(model for model, _ in model_labels)
+    labels = {model: label for model, label in model_labels if labels_per_model[model] == 1}
     baselines = [record for record in records if record.baseline == record.model]
-    untimed = {(record.model, record.round) for record in baselines if "latency" in record.doubts}
-    records = [record.without_ratio() if (record.baseline, record.round) in untimed else record for record in records]
+    time_withheld = {(record.model, record.round) for record in baselines if "latency" in record.doubts}
     undercounted = {record.model for record in baselines if record.uncounted}
-    return [
-        record.but(
-            baseline_label=labels.get(record.baseline),
-            baseline_is_undercounted=record.baseline in undercounted,
+
+    def with_details(record: Record) -> Record:
+        baseline = record.baseline
+        if not baseline:
+            return record
+        if (baseline, record.round) in time_withheld:
+            record = record.without_ratio()
+        return record.but(
+            baseline_label=labels.get(baseline),
+            baseline_is_undercounted=baseline in undercounted,
         )
-        if record.baseline
-        else record
-        for record in records
-    ]
+
+    return [with_details(record) for record in records]
