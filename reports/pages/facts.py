@@ -17,50 +17,84 @@ from framecost.reports.sections.frames_seen import dependence_section
 from framecost.reports.sections.page import page
 from framecost.reports.sections.tables import on_screen
 
-_DEPTH, _MOST_FINDINGS = 3, 6
+# The levels of nested modules that a report's table of modules shows.
+_MODULE_DEPTH = 3
+# The most models that get a finding about their order and receptive field.
+_MOST_FINDINGS = 6
+
+
+def _model_text(record: Record) -> str:
+    """The model's name, with its backbone, classes and options."""
+    details = {"backbone": record.backbone, "classes": record.classes, **record.options}
+    # Only a video-language model has `tokens`.
+    if record.tokens:
+        details["prompt"] = f'"{cells.options(record).get("prompt")}"'
+    settings = ", ".join(f"{name}={value}" for name, value in details.items() if value is not None)
+    return f"{model_name(record)}  ({settings})" if settings else model_name(record)
+
+
+def _input_text(record: Record) -> str:
+    """The shapes of the inputs, with what their dimensions mean, their dtype and the device."""
+    if record.own_inputs:
+        shapes = record.own_inputs
+        details = ["the model's own"]
+        verb = "read"
+    else:
+        shapes = [list(record.clip_shape())]
+        details = ["B x C x T x H x W"]
+        verb = "fed"
+    if record.layout:
+        details.append(f"{verb} as {record.layout}")
+    details += [record.dtype, record.device]
+    if record.mode == "train":
+        details.append(f"a training step with {record.optimizer}")
+    shapes_text = " and ".join(" x ".join(map(str, shape)) for shape in shapes)
+    return f"{shapes_text}  ({', '.join(details)})"
 
 
 def _case_facts(record: Record) -> dict[str, str]:
-    details = {"backbone": record.backbone, "classes": record.classes, **record.options}
-    details |= {"prompt": f'"{cells.options(record).get("prompt")}"'} if record.tokens else {}
-    given = ", ".join(f"{key}={value}" for key, value in details.items() if value is not None)
-    shapes = " and ".join(" x ".join(map(str, shape)) for shape in record.own_inputs or [list(record.clip_shape())])
-    axes = "the model's own" if record.own_inputs else "B x C x T x H x W"
-    axes += f", {'read' if record.own_inputs else 'fed'} as {record.layout}" if record.layout else ""
-    step = f", a training step with {record.optimizer}" if record.mode == "train" else ""
-    return {
-        "model": model_name(record) + (f"  ({given})" if given else ""),
-        "input": f"{shapes}  ({axes}, {record.dtype}, {record.device}{step})",
-    }
+    return {"model": _model_text(record), "input": _input_text(record)}
+
+
+def _count_text(record: Record, field: str) -> str:
+    """A count with all its digits, and its difference from the baseline's if the record has that."""
+    amount = getattr(record, field)
+    # The macs have an `absence` if the model does all of its work outside torch. A count of zero is then not true.
+    if amount is None or (amount == 0 and MACS.figure(record).absence):
+        return "unknown"
+    text = exact(amount)
+    if record.uncounted and field in ("macs", "flops"):
+        text = f"at least {text}"
+    extra = getattr(record, f"extra_{field}", None)
+    if extra is not None:
+        text += f"  ({exact(extra, signed=True)} over {cells.baseline(record)})"
+    return text
 
 
 def count_facts(record: Record) -> dict[str, str]:
-    def with_extra(name: str) -> str:
-        amount, extra = getattr(record, name), getattr(record, f"extra_{name}", None)
-        if amount is None or (amount == 0 and MACS.figure(record).absence):
-            return "unknown"
-        bound = "at least " if record.uncounted and name in ("macs", "flops") else ""
-        over = "" if extra is None else f"  ({exact(extra, signed=True)} over {cells.baseline(record)})"
-        return bound + exact(amount) + over
-
-    facts = _case_facts(record) | {
-        "params": with_extra("params"),
-        "macs": with_extra("macs"),
-        "flops": f"{with_extra('flops')}  (2 x macs)",
-        **({} if record.elementwise_ops is None else {"elementwise_ops": with_extra("elementwise_ops")}),
-        "bytes_moved": with_extra("bytes_moved"),
-    }
-    facts |= {f"{part}_macs": exact(cost.macs) for part, cost in (record.stages or {}).items()}
+    """The lines that `framecost count` prints for one model, each as a name and a text."""
+    facts = _case_facts(record)
+    facts["params"] = _count_text(record, "params")
+    facts["macs"] = _count_text(record, "macs")
+    facts["flops"] = f"{_count_text(record, 'flops')}  (2 x macs)"
+    if record.elementwise_ops is not None:
+        facts["elementwise_ops"] = _count_text(record, "elementwise_ops")
+    facts["bytes_moved"] = _count_text(record, "bytes_moved")
+    # A video-language model has counts for its parts, its prompt's tokens, and its cache of keys and values.
+    if record.stages is not None:
+        for part, cost in record.stages.items():
+            facts[f"{part}_macs"] = exact(cost.macs)
     if record.tokens:
-        facts |= {"tokens": exact(record.tokens), "cache_bytes": exact(record.cache_bytes)}
+        facts["tokens"] = exact(record.tokens)
+        facts["cache_bytes"] = exact(record.cache_bytes)
     if record.new_tokens:
-        facts["cache_bytes"] += (
-            f"  (after {record.new_tokens:,} new tokens of {exact(record.cache_bytes_per_token)} each)"
-        )
+        per_token = exact(record.cache_bytes_per_token)
+        facts["cache_bytes"] += f"  (after {record.new_tokens:,} new tokens of {per_token} each)"
     if record.backward_macs is not None:
         facts["backward_macs"] = f"{exact(record.backward_macs)}  (a part of the macs)"
     if record.uncounted:
         facts["uncounted"] = ", ".join(record.uncounted)
+    # fvcore is a library that counts independently. "Stock" is its count without the operators that framecost adds.
     if record.fvcore_macs is not None:
         misses = ", ".join(record.stock_fvcore_misses) or "nothing"
         facts["fvcore_macs"] = exact(record.fvcore_macs)
@@ -70,67 +104,85 @@ def count_facts(record: Record) -> dict[str, str]:
 
 
 def probe_facts(record: Record) -> dict[str, str]:
+    """The lines that `framecost probe` prints for one model, each as a name and a text."""
+    # The fields that every measurement has are not the probe's, and `dependence` is a matrix that is shown apart.
     hidden = {*Measurement.model_fields, "dependence"}
     facts = {name: exact(getattr(record, name)) for name in Probed.model_fields if name not in hidden}
     return _case_facts(record) | facts
 
 
-def _breakdown(prefix: str, parts: Mapping[str, Mapping[str, int]], by: str, macs: int, depth: int) -> Table:
-    if by == "module":
-        first, caption = "params", "A module's figures include its children's. --depth shows more levels."
-        names = [name for name, part in parts.items() if name.count(".") < depth and any(part.values())]
+def _macs_cells(counts: Mapping[str, int], total_macs: int | None) -> list[str]:
+    """The cells of one module or operator: its macs, their share of the model's, and the bytes that it moves."""
+    if total_macs is None:
+        fraction = None
+    elif total_macs == 0:
+        fraction = 0.0
     else:
-        first, caption = "calls", ""
-        names = sorted(parts, key=lambda name: (-parts[name]["macs"], -parts[name]["bytes_moved"]))
-    rows = [
-        [
-            name or "(all)",
-            exact(parts[name][first]),
-            exact(parts[name]["macs"]),
-            share(parts[name]["macs"] / (macs or 1), 1),
-            exact(parts[name]["bytes_moved"]),
-        ]
-        for name in names
-    ]
-    return Table(f"{prefix}by-{by}", [by.title(), first.title(), "Macs", "Share of macs", "Bytes moved"], rows, caption)
+        fraction = counts["macs"] / total_macs
+    return [exact(counts["macs"]), share(fraction, 1), exact(counts["bytes_moved"])]
 
 
 def breakdown_tables(record: Record, depth: int, prefix: str = "") -> list[Table]:
-    found = {"module": record.by_module, "operator": record.by_operator}
-    return [_breakdown(prefix, parts, by, record.macs or 0, depth) for by, parts in found.items() if parts is not None]
+    """The counts by module, to `depth` levels, and by operator, if the record has them.
+
+    `prefix` starts the names of the files that the tables export to.
+    """
+    macs_headers = ["Macs", "Share of macs", "Bytes moved"]
+    tables = []
+    if record.by_module is not None:
+        rows = []
+        for name, counts in record.by_module.items():
+            if name.count(".") < depth and any(counts.values()):
+                # torch names the whole model with an empty string.
+                rows.append([name or "(all)", exact(counts["params"]), *_macs_cells(counts, record.macs)])
+        caption = "A module's figures include its children's. --depth shows more levels."
+        tables.append(Table(f"{prefix}by-module", ["Module", "Params", *macs_headers], rows, caption))
+    if record.by_operator is not None:
+        operators = record.by_operator
+        largest_first = sorted(operators, key=lambda name: (-operators[name]["macs"], -operators[name]["bytes_moved"]))
+        rows = []
+        for name in largest_first:
+            rows.append([name, exact(operators[name]["calls"]), *_macs_cells(operators[name], record.macs)])
+        tables.append(Table(f"{prefix}by-operator", ["Operator", "Calls", *macs_headers], rows))
+    return tables
 
 
-def _table(records: Sequence[Record]) -> Table:
-    """A row for each model."""
-    facts_of = count_facts if records[0].run.kind == "count" else probe_facts
-    rows = [facts_of(r) if r.status == "ok" else _case_facts(r) | {"status": r.status} for r in records]
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    texts = [[row.get(name, MISSING) for name in names] for row in rows]
-    return Table(records[0].run.kind, names, texts, sources=records)
+def _facts_table(records: Sequence[Record]) -> Table:
+    """A row for each model, and a column for each fact that any of them has."""
+    kind = records[0].run.kind
+    facts_of = count_facts if kind == "count" else probe_facts
+    all_facts = []
+    for record in records:
+        if record.status == "ok":
+            all_facts.append(facts_of(record))
+        else:
+            all_facts.append(_case_facts(record) | {"status": record.status})
+    names = list(dict.fromkeys(name for facts in all_facts for name in facts))
+    rows = [[facts.get(name, MISSING) for name in names] for facts in all_facts]
+    return Table(kind, names, rows, sources=records)
 
 
-def _seen(records: Sequence[Record]) -> list[str]:
-    return [
-        f"{row_name(r)} is {cells.order(r)} as to order, and its receptive field is {cells.field(r)}."
-        if r.order
-        else f"The receptive field of {row_name(r)} is {cells.field(r)}."
-        for r in records
-        if r.receptive_field
-    ][:_MOST_FINDINGS]
+def _probe_finding(record: Record) -> str:
+    name = row_name(record)
+    if record.order:
+        return f"{name} is {cells.order(record)} as to order, and its receptive field is {cells.field(record)}."
+    return f"The receptive field of {name} is {cells.field(record)}."
 
 
 def facts_report(records: Sequence[Record]) -> Report:
-    counted, table = records[0].run.kind == "count", _table(records)
+    table = _facts_table(records)
     body: list[Block] = [table, *dependence_section(records)]
     for position, record in enumerate(records, 1):
-        for breakdown in breakdown_tables(record, _DEPTH, f"{position}-"):
+        for breakdown in breakdown_tables(record, _MODULE_DEPTH, f"{position}-"):
             body += [Heading(row_name(record)), breakdown]
-    steps = (
-        [provenance.counting_method(records), Method.DATA_MOVEMENT] if counted else provenance.probing_method(records)
-    )
-    found = [*findings.users_model(records), *findings.fewest_macs(records)] if counted else _seen(records)
-    title = "Counts" if counted else "Order and receptive field"
-    report = page(
-        title, records, found, [*body, *provenance.closing_sections(records, steps)], table, on_screen(records)
-    )
+    if records[0].run.kind == "count":
+        title = "Counts"
+        lines = [*findings.users_model(records), *findings.fewest_macs(records)]
+        body += provenance.closing_sections(records, [provenance.counting_method(records), Method.DATA_MOVEMENT])
+    else:
+        title = "Order and receptive field"
+        probed = [record for record in records if record.receptive_field]
+        lines = [_probe_finding(record) for record in probed[:_MOST_FINDINGS]]
+        body += provenance.closing_sections(records, provenance.probing_method(records))
+    report = page(title, records, lines, body, table, on_screen(records))
     return with_estimates(report, records)

@@ -24,11 +24,13 @@ from framecost.reports.pages import (
 from framecost.reports.pages.sweep import View, sweep_report
 
 
-def _same_machine(record: Record) -> Hashable:
+def _machine(record: Record) -> Hashable:
+    # A record's `column` is the name of its machine.
     return record.column
 
 
-def _same_pipeline(record: Record) -> Hashable:
+def _video_pipeline(record: Record) -> Hashable:
+    """All that decides how a video is processed, except the runtime and the optimization, which a page compares."""
     return (
         record.machine.model_dump_json(),
         record.case().but(video=None, runtime="", optimize=""),
@@ -38,16 +40,24 @@ def _same_pipeline(record: Record) -> Hashable:
     )
 
 
-class Kind(NamedTuple):
-    """The page for one kind of run.
+def _machine_and_experiment(record: Record) -> Hashable:
+    return record.column, record.run.kind
 
-    Its records must agree in what they `share`. If they do not, they stand in a sweep's tables where `joins` allows:
-    beside records of any kind, only beside their own, or never.
-    """
+
+def _machine_and_base_commit(record: Record) -> Hashable:
+    return record.column, None if record.gate is None else record.gate.commit
+
+
+class Kind(NamedTuple):
+    """The page for one kind of run, and the records that it can show."""
 
     page: Callable[[Sequence[Record]], Report]
-    share: Callable[[Record], Hashable] = _same_machine
-    joins: Literal["any", "own", "never"] = "any"
+    # The page can show records together only if this gives the same key for all of them.
+    key: Callable[[Record], Hashable] = _machine
+    # Records that cannot share the page go on a sweep's page. This says which other records may be there with them:
+    # those of any kind, or only those of the same kind. With "never", the report is refused.
+    joins: Literal["any", "same kind", "never"] = "any"
+    # Whether the page shows each row's input itself. If not, rows are first given names that tell them apart.
     rows_show_input: bool = False
 
 
@@ -59,44 +69,76 @@ _KINDS = {
     "movement": Kind(movement.movement),
     "count": Kind(facts.facts_report, rows_show_input=True),
     "probe": Kind(facts.facts_report, joins="never", rows_show_input=True),
-    "profile": Kind(profile.profile_report, share=id),
-    "video": Kind(video.video_report, _same_pipeline, "never"),
+    # A profile's page shows one record, and `id` gives no two records the same key.
+    "profile": Kind(profile.profile_report, key=id),
+    "video": Kind(video.video_report, key=_video_pipeline, joins="never"),
     "evaluation": Kind(evaluation.evaluation_report, joins="never", rows_show_input=True),
-    "experiment": Kind(experiments.experiment_report, lambda r: (r.column, r.run.kind), "never"),
-    # Its latency is another quantity: CPU time, with any optical flow.
-    "gate": Kind(gate.gate_report, lambda r: (r.column, r.gate and r.gate.commit), "own"),
+    "experiment": Kind(experiments.experiment_report, key=_machine_and_experiment, joins="never"),
+    # The gate's latency is CPU time and includes any optical flow, so it cannot stand beside another command's.
+    "gate": Kind(gate.gate_report, key=_machine_and_base_commit, joins="same kind"),
     "pytest": Kind(pytest_run.pytest_report, rows_show_input=True),
 }
-# Accuracies or views make a paper's table of these.
-_BECOME_A_PAPERS = ("comparison", "modern", "count")
+# If the user supplied accuracies or views, these kinds get the "efficiency" page, which has the table for a paper.
+_EFFICIENCY_IF_ANNOTATED = ("comparison", "modern", "count")
+
+
+def _common_kind(records: Sequence[Record], kind_names: Sequence[str]) -> Kind | None:
+    """The kind whose own page can show all the records, if there is one."""
+    if len(kind_names) != 1:
+        return None
+    name = kind_names[0]
+    if name in _EFFICIENCY_IF_ANNOTATED and any(record.views or record.accuracy is not None for record in records):
+        name = "efficiency"
+    if name not in _KINDS:
+        return None
+    kind = _KINDS[name]
+    keys = {(record.folder, kind.key(record)) for record in records}
+    return kind if len(keys) == 1 else None
+
+
+def _require_joinable(kind_names: Sequence[str], view: View) -> None:
+    """Refuse records of these kinds if they cannot stand together on a sweep's page."""
+    all_kinds = " and ".join(kind_names)
+    for name in kind_names:
+        if name not in _KINDS:
+            continue
+        if _KINDS[name].joins == "never":
+            refusal = f"The results of `framecost {name}` cannot be joined or pivoted"
+            if not view.is_default():
+                fix = "Name one folder, and leave out --rows, --columns, --metric and any budget."
+                raise InputError(f"{refusal}. {fix}")
+            sources = all_kinds if len(kind_names) > 1 else "several runs"
+            raise InputError(f"{refusal}, and these are of {sources}. Name that run's own folder alone.")
+        if _KINDS[name].joins == "same kind" and len(kind_names) > 1:
+            raise InputError(
+                f"These results are of {all_kinds}. `framecost {name}` times in its own way, so its "
+                "latencies cannot stand beside another command's. Name its folder alone."
+            )
 
 
 def report_of(records: Sequence[Record], view: View | None = None) -> Report:
-    """Make the page that shows every record, or refuse. Joined runs, chosen views and drafts get a sweep's page."""
-    # A stored record may hold a figure that is withheld today.
-    view, records = view or View(), with_baseline_details(with_one_label_each([r.withheld() for r in records]))
+    """Make the page that shows every record, or refuse.
+
+    One run gets the page of its kind. Joined runs, drafts, and a `view` with a pivot or a budget get a sweep's page.
+    """
+    if view is None:
+        view = View()
+    # An earlier release may have stored a figure beside a doubt about it. Such a figure is removed here.
+    records = [record.withheld() for record in records]
+    records = with_one_label_each(records)
+    records = with_baseline_details(records)
     records = corrected_for_drift(records)
+
     # A profile that failed has nothing for its own page, and a sweep's page gives the cause.
-    has_no_profile = any(record.run.kind == "profile" and record.profile is None for record in records)
-    if has_no_profile or any(record.finished_stages is not None for record in records):
+    has_failed_profile = any(record.run.kind == "profile" and record.profile is None for record in records)
+    has_drafts = any(record.finished_stages is not None for record in records)
+    if has_failed_profile or has_drafts:
         return sweep_report(records, view)
-    names = list(dict.fromkeys(record.run.kind.partition(" ")[0] for record in records))
-    is_papers = names[0] in _BECOME_A_PAPERS and any(r.views or r.accuracy is not None for r in records)
-    kind = _KINDS.get("efficiency" if is_papers else names[0]) if len(names) == 1 and view.is_default() else None
-    if kind and len({(record.folder, kind.share(record)) for record in records}) == 1:
+
+    # An experiment's kind has two words, as in "experiment reversal".
+    kind_names = list(dict.fromkeys(record.run.kind.partition(" ")[0] for record in records))
+    kind = _common_kind(records, kind_names) if view.is_default() else None
+    if kind is not None:
         return kind.page(records if kind.rows_show_input else with_distinct_names(records))
-    for name in (name for name in names if name in _KINDS):
-        if _KINDS[name].joins == "never":
-            others = f"of {' and '.join(names)}" if len(names) > 1 else "of several runs"
-            fix = (
-                f", and these are {others}. Name that run's own folder alone."
-                if view.is_default()
-                else ". Name one folder, and leave out --rows, --columns, --metric and any budget."
-            )
-            raise InputError(f"The results of `framecost {name}` cannot be joined or pivoted{fix}")
-        if _KINDS[name].joins == "own" and len(names) > 1:
-            raise InputError(
-                f"These results are of {' and '.join(names)}. `framecost {name}` times in its own way, so its "
-                "latencies cannot stand beside another command's. Name its folder alone."
-            )
+    _require_joinable(kind_names, view)
     return sweep_report(records, view)

@@ -1,8 +1,13 @@
-"""What moving data costs: the shift's implementations, beside other approaches."""
+"""What moving data costs: the implementations of the temporal shift, beside other approaches.
+
+A shift moves a fraction of the channels by one frame, and computes nothing. Its option `shift` names the
+implementation, and its option `fraction` says how many channels move.
+"""
 
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
+from operator import attrgetter
 
 from matplotlib.figure import Figure
 
@@ -19,77 +24,95 @@ from framecost.reports.formats.plots import Line, draw_lines
 from framecost.reports.sections import findings, provenance
 from framecost.reports.sections.details import table_page
 
+# The plot moves each implementation's points this far sideways from the last one's, so that intervals do not overlap.
+_SIDEWAYS_OFFSET = 0.008
 
-def _shifts(records: Sequence[Record]) -> list[Record]:
+
+def _shift_rows(records: Sequence[Record]) -> list[Record]:
     return [record for record in records if value(record, "shift") and value(record, "fraction")]
 
 
 def _shifts_table(records: Sequence[Record]) -> Table:
-    shifts = _shifts(records)
+    """A row for each implementation at each fraction, with what it adds to the network without a shift."""
+    shifts = _shift_rows(records)
     columns: Columns[Record] = {
-        "Shift": lambda r: value(r, "shift"),
-        "Fraction": lambda r: f"{value(r, 'fraction'):g}",
-        "Overhead": lambda r: cells.added_time(r) if r.status == "ok" else r.status,
+        "Shift": lambda record: value(record, "shift"),
+        "Fraction": lambda record: f"{value(record, 'fraction'):g}",
+        "Overhead": lambda record: cells.added_time(record) if record.status == "ok" else record.status,
         **columns_of("extra_bytes_moved", "extra_movement_ms", "conversion_ms"),
     }
-    blurred = sum(found.sign == 0 for found in map(against_baseline, shifts) if found)
-    caption = sentences(
-        f"Overhead is the time over {distinct(r.backbone for r in shifts)} without a shift, with its 95% interval.",
+    backbones = distinct(record.backbone for record in shifts)
+    caption = [
+        f"Overhead is the time over {backbones} without a shift, with its 95% interval.",
         f"Fraction is the share of channels that move, half each way. All measured: {provenance.conditions(records)}.",
         provenance.mark_notes(shifts),
-        f"{blurred} of these overheads cannot be told from none. {provenance.advice_on_noise(records)}"
-        if blurred
-        else "",
-    )
-    return table_of("shifts", shifts, columns, caption)
+    ]
+    # A comparison has the sign 0 if its interval includes no change.
+    within_noise = sum(comparison.sign == 0 for comparison in map(against_baseline, shifts) if comparison)
+    if within_noise:
+        advice = provenance.advice_on_noise(records)
+        caption.append(f"{within_noise} of these overheads cannot be told from none. {advice}")
+    return table_of("shifts", shifts, columns, sentences(*caption))
 
 
-def _others_table(records: Sequence[Record]) -> Table:
-    shifts = _shifts(records)
-    others = [record for record in records if record not in shifts or "fraction" not in record.options]
+def _approaches_table(records: Sequence[Record]) -> Table:
+    """The data that each approach moves. Shifts appear only at their model's default fraction."""
+    shifts = _shift_rows(records)
+    rows = [record for record in records if record not in shifts or "fraction" not in record.options]
     columns: Columns[Record] = {"Model": row_name, "Latency (ms)": LATENCY.with_marks}
     columns |= columns_of("bytes_moved", "movement_ms", "conversion_ms", "movement_share", "ceiling_share")
     caption = (
         "Moving is in operators that only move data. Converting is between layouts, inside oneDNN's convolutions. "
         "The unfolding inside torch's own kernel, which runs small 3D convolutions, cannot be seen."
     )
-    return table_of("movement", others, columns, sentences(caption, provenance.mark_notes(others)))
+    return table_of("movement", rows, columns, sentences(caption, provenance.mark_notes(rows)))
 
 
-def _draw(timed: Sequence[Record], figure: Figure) -> None:
-    axes, ratios, lines = figure.subplots(), figures_by_record_id(timed, RATIO), []
-    for index, (way, members) in enumerate(group(timed, lambda record: value(record, "shift")).items()):
-        # Nudged apart, so that the intervals do not hide each other.
-        nudge, points = 0.008 * (index - 1), []
+def _draw_overheads(shifts: Sequence[Record], figure: Figure) -> None:
+    """Plot the added time against the fraction, with a line for each implementation."""
+    axes = figure.subplots()
+    ratios = figures_by_record_id(shifts, RATIO)
+    by_implementation = group(shifts, lambda record: value(record, "shift"))
+    lines = []
+    for index, (implementation, members) in enumerate(by_implementation.items()):
+        # There are three implementations, and the middle one stays in place.
+        offset = _SIDEWAYS_OFFSET * (index - 1)
+        points = []
         for record in members:
-            middle, low, high = (100 * (each - 1) for each in ratios[id(record)])
-            points.append((value(record, "fraction") + nudge, middle, low, high))
-        lines.append(Line(f"{way}: {number(members[-1].extra_bytes_moved, 1e6)} MB more", members[0], points))
-    ends = draw_lines(axes, lines)
+            middle, low, high = (100 * (ratio - 1) for ratio in ratios[id(record)])
+            points.append((value(record, "fraction") + offset, middle, low, high))
+        label = f"{implementation}: {number(members[-1].extra_bytes_moved, 1e6)} MB more"
+        lines.append(Line(label, members[0], points))
+    line_ends = draw_lines(axes, lines)
     axes.axhline(0, color="black", lw=0.8)
-    fractions = sorted({value(record, "fraction") for record in timed})
-    axes.set_xticks(fractions, [str(Fraction(each).limit_denominator(64)) for each in fractions])
+    fractions = sorted({value(record, "fraction") for record in shifts})
+    axes.set_xticks(fractions, [str(Fraction(fraction).limit_denominator(64)) for fraction in fractions])
     axes.set(xlabel="Fraction of channels shifted", ylabel="Added time, % (measured)")
     axes.grid()
-    label_lines(figure, axes, ends)
+    label_lines(figure, axes, line_ends)
 
 
 def shift_findings(records: Sequence[Record]) -> list[str]:
-    """Say what each implementation costs at the second fraction, which is the usual one, or else at the only one."""
-    fractions = list(group(filter(RATIO.of, _shifts(records)), lambda record: value(record, "fraction")).items())
-    if not fractions:
+    """Say what each implementation costs at one fraction."""
+    timed = [record for record in _shift_rows(records) if record.latency_ratio]
+    by_fraction = group(timed, lambda record: value(record, "fraction"))
+    if not by_fraction:
         return []
-    fraction, members = fractions[1] if len(fractions) > 1 else fractions[0]
-    ranked = sorted(members, key=lambda record: record.latency_ratio or 0)
-    each = listed(f"{cells.added_time(record)} as {value(record, 'shift')}" for record in ranked)
-    return [f"Shifting {fraction:g} of the channels adds no macs, and in time {each}."]
+    # The preset measures 1/8, 1/4, 1/2 and 1. The second of those is the usual fraction.
+    fractions = list(by_fraction)
+    fraction = fractions[1] if len(fractions) > 1 else fractions[0]
+    fastest_first = sorted(by_fraction[fraction], key=attrgetter("latency_ratio"))
+    overheads = listed(f"{cells.added_time(record)} as {value(record, 'shift')}" for record in fastest_first)
+    return [f"Shifting {fraction:g} of the channels adds no macs, and in time {overheads}."]
 
 
-def _share_findings(records: Sequence[Record]) -> list[str]:
-    ranked = sorted((record for record in records if record.movement_share), key=lambda r: r.movement_share or 0)
+def _movement_share_findings(records: Sequence[Record]) -> list[str]:
+    """Name the rows that spend the least and the most of their time on moving data."""
+    ranked = sorted((record for record in records if record.movement_share), key=attrgetter("movement_share"))
     if not ranked:
         return []
-    least, most = ranked[0], ranked[-1]
+    least = ranked[0]
+    most = ranked[-1]
     return [
         f"Moving and converting data takes from {share(least.movement_share)} of a call in {row_name(least)} to "
         f"{share(most.movement_share)} in {row_name(most)}."
@@ -97,10 +120,16 @@ def _share_findings(records: Sequence[Record]) -> list[str]:
 
 
 def movement(records: Sequence[Record]) -> Report:
-    shifts, others = _shifts_table(records), _others_table(records)
-    timed = list(filter(against_baseline, _shifts(records)))
-    plot = Plot("shift-overhead", "The shift's overhead against its fraction", partial(_draw, timed))
-    body: list[Block] = [shifts, *([plot] if timed else []), Heading("Beside other approaches"), others]
-    found = shift_findings(records) + _share_findings(records) or findings.fewest_macs(records)
-    main = shifts if shifts.rows else others
-    return table_page("What moving data costs", records, found, body, main, main.without_empty_columns())
+    shifts_table = _shifts_table(records)
+    approaches_table = _approaches_table(records)
+    body: list[Block] = [shifts_table]
+    timed_shifts = [record for record in _shift_rows(records) if against_baseline(record)]
+    if timed_shifts:
+        draw = partial(_draw_overheads, timed_shifts)
+        body.append(Plot("shift-overhead", "The shift's overhead against its fraction", draw))
+    body += [Heading("Beside other approaches"), approaches_table]
+    lines = [*shift_findings(records), *_movement_share_findings(records)]
+    if not lines:
+        lines = findings.fewest_macs(records)
+    main = shifts_table if shifts_table.rows else approaches_table
+    return table_page("What moving data costs", records, lines, body, main, main.without_empty_columns())

@@ -1,7 +1,12 @@
-"""Where one model's time and bytes go."""
+"""The page of `framecost profile`: where one model's time and bytes go.
+
+A profile is a list of parts, each of which is one operator's calls in one layer. A ceiling is the highest rate that
+the machine was measured to reach: in multiply-accumulates (macs) a second for matrix products, or in bytes for copies.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -13,23 +18,34 @@ from framecost.reports.data.cells import LATENCY, MACS
 from framecost.reports.data.figures import fixed, number, share
 from framecost.reports.data.naming import group, row_name
 from framecost.reports.data.words import distinct
-from framecost.reports.formats.document import MISSING, Block, Columns, Heading, Plot, Report, Table, section, table_of
+from framecost.reports.formats.document import MISSING, Columns, Heading, Plot, Report, Table, section, table_of
 from framecost.reports.formats.labels import label_points
 from framecost.reports.formats.plots import COLOURS, is_narrow, log_log, make_room
 from framecost.reports.sections import provenance
-from framecost.reports.sections.advice import METHOD as FIXES
+from framecost.reports.sections.advice import METHOD as FIXES_METHOD
 from framecost.reports.sections.advice import advice_findings, advice_sections, advice_table, lines_table
 from framecost.reports.sections.page import page
 
-_NAMED = 5
-KINDS = {
+# The title for each kind of part.
+_KIND_TITLES = {
     "arithmetic": "Arithmetic",
     "elementwise": "Elementwise",
     "movement": "Movement",
     "python": "Outside operators",
 }
-_MOST_MODULES, _MOST_LAYERS, _LEAST_SHARE = 24, 10, 0.002
-METHOD = (
+# The slowest layers that are named in the roofline plot, and that are listed in their table.
+_LAYERS_IN_PLOT = 5
+_LAYERS_IN_TABLE = 10
+# The table of modules goes as many levels deep as fit in so many rows, up to the deepest level.
+_MOST_MODULES = 24
+_DEEPEST_LEVEL = 11
+# An operator without macs, or a module without calls, gets a row only if it takes more than this share of the call.
+_LEAST_SHARE_FOR_A_ROW = 0.002
+# A cause of lost time gets a finding only if it costs more than this share of the call.
+_LEAST_SHARE_FOR_A_FINDING = 0.03
+# The reader is warned if the sum of the parts differs from the latency by more than this share.
+_LARGEST_TRUSTED_REMAINDER = 0.1
+_METHOD = (
     "Times by operator come from torch's profiler, in calls that take turns with the unprofiled ones in one process. "
     "Time between operators is net of the profiler's own. The remainder is the unprofiled latency less "
     "the sum of the parts, and is negative where profiling slows the operators. "
@@ -44,192 +60,280 @@ METHOD = (
 )
 
 
-def roofline(record: Record, ceilings: Ceilings, layers: Sequence[tuple[str, float, float, float]]) -> list[Plot]:
-    """Plot layers against the ceilings. Each is its name, macs a byte, macs and milliseconds, the slowest first."""
-
-    def draw(figure: Figure) -> None:
-        make_room(figure, 24)
-        axes, peak = figure.subplots(), ceilings.gmacs_per_s[record.product_type()]
-        names, *columns = zip(*layers, strict=True)
-        intensity, macs, ms = map(np.array, columns)
-        rate, area = macs / ms / 1e6, (12 + 150 * ms / ms.max()) / (2 if is_narrow(figure) else 1)
-        ridge = peak / ceilings.cached_gb_per_s
-        ridges = [ridge, peak / ceilings.memory_gb_per_s]
-        span = np.unique([min(intensity.min(), *ridges) / 2, *ridges, max(intensity.max(), *ridges) * 2])
-        ceilings_at = {"in cache": (ceilings.cached_gb_per_s, "-"), "out of cache": (ceilings.memory_gb_per_s, "--")}
-        for name, (bandwidth, line) in ceilings_at.items():
-            axes.plot(span, np.minimum(peak, span * bandwidth), line, color="black", lw=1, label=f"Ceiling, {name}")
-        shades = [COLOURS["blue" if index < _NAMED else "grey"] for index in range(len(names))]
-        axes.scatter(intensity[::-1], rate[::-1], area[::-1], shades[::-1], alpha=0.7, lw=0)
-        log_log(axes, "Macs for each byte read or written (counted)", "GMAC/s (measured)")
-        figure.legend(loc="outside upper center", ncols=2)
-        slowest = range(min(_NAMED, len(names)))
-        label_points(figure, axes, [(intensity[n], rate[n], ".".join(names[n].split(".")[-3:])) for n in slowest])
-
-    caption = "Each point is a layer that has macs, and its area shows its time. The slowest are named."
-    return [Plot("roofline", "Roofline of the layers", draw, caption)] if layers else []
-
-
 @dataclass(frozen=True)
 class Total:
+    """The parts that make one row of a table, such as all the parts of a layer."""
+
     name: str
     parts: Sequence[Part]
 
-    def of(self, field: str) -> float:
+    def sum_of(self, field: str) -> float:
         return float(sum(getattr(part, field) for part in self.parts))
 
     @property
     def ms(self) -> float:
-        return self.of("ms")
+        return self.sum_of("ms")
+
+    @property
+    def macs(self) -> float:
+        return self.sum_of("macs")
 
     def gmacs_per_s(self) -> float | None:
-        return self.of("macs") / self.ms / 1e6 if self.ms > 0 and self.of("macs") else None
+        return self.macs / self.ms / 1e6 if self.ms > 0 and self.macs else None
 
     def intensity(self) -> float | None:
-        touched = self.of("bytes_read") + self.of("bytes_written")
-        return self.of("macs") / touched if touched else None
+        """The arithmetic intensity: macs for each byte that is read or written."""
+        bytes_touched = self.sum_of("bytes_read") + self.sum_of("bytes_written")
+        return self.macs / bytes_touched if bytes_touched else None
 
 
-def totals(parts: Iterable[Part], name: Callable[[Part], str]) -> list[Total]:
-    return [Total(key, members) for key, members in group(parts, name).items()]
+def _totals(parts: Iterable[Part], name_of: Callable[[Part], str]) -> list[Total]:
+    """Add up the parts that have the same name."""
+    return [Total(name, members) for name, members in group(parts, name_of).items()]
 
 
-def _longest(parts: Iterable[Part], name: Callable[[Part], str]) -> list[Total]:
-    return sorted(totals(parts, name), key=lambda row: -row.ms)
+def _slowest_first(totals: Iterable[Total]) -> list[Total]:
+    return sorted(totals, key=lambda total: -total.ms)
 
 
-def _kinds(profile: Profile) -> dict[str, Total]:
-    return {kind: Total(title, [part for part in profile.parts if part.kind == kind]) for kind, title in KINDS.items()}
+def _totals_by_kind(profile: Profile) -> dict[str, Total]:
+    totals = {}
+    for kind, title in _KIND_TITLES.items():
+        totals[kind] = Total(title, [part for part in profile.parts if part.kind == kind])
+    return totals
 
 
-def _table(name: str, title: str, rows: Sequence[Total], record: Record, caption: str = "") -> Table:
-    def counted(field: str, unit: float) -> Callable[[Total], str]:
-        return lambda row: number(row.of(field), unit) if row.of("calls") or row.of("macs") else MISSING
+def _latency_ms(record: Record) -> float:
+    """The time of a call without the profiler, which every record with a profile has."""
+    assert record.latency_ms is not None
+    return record.latency_ms
 
-    columns: Columns[Total] = {title: lambda row: row.name}
+
+def _draw_roofline(record: Record, ceilings: Ceilings, layers: Sequence[Total], figure: Figure) -> None:
+    """Plot each layer's rate against its intensity, under the ceilings. The slowest layer comes first in `layers`."""
+    make_room(figure, 24)
+    axes = figure.subplots()
+    intensities = np.array([layer.intensity() for layer in layers])
+    macs = np.array([layer.macs for layer in layers])
+    times_ms = np.array([layer.ms for layer in layers])
+    rates = macs / times_ms / 1e6
+
+    # A ceiling rises with the intensity while the bandwidth limits it, and is flat from its ridge point on.
+    peak_rate = ceilings.gmacs_per_s[record.product_type()]
+    ridges = [peak_rate / ceilings.cached_gb_per_s, peak_rate / ceilings.memory_gb_per_s]
+    left_edge = min(intensities.min(), *ridges) / 2
+    right_edge = max(intensities.max(), *ridges) * 2
+    corners = np.unique([left_edge, *ridges, right_edge])
+    lines = [("in cache", ceilings.cached_gb_per_s, "-"), ("out of cache", ceilings.memory_gb_per_s, "--")]
+    for name, bandwidth, style in lines:
+        ceiling = np.minimum(peak_rate, corners * bandwidth)
+        axes.plot(corners, ceiling, style, color="black", lw=1, label=f"Ceiling, {name}")
+
+    areas = 12 + 150 * times_ms / times_ms.max()
+    if is_narrow(figure):
+        areas /= 2
+    colours = [COLOURS["blue" if index < _LAYERS_IN_PLOT else "grey"] for index in range(len(layers))]
+    # The points are drawn in reverse, so that the slowest layers lie on top.
+    axes.scatter(intensities[::-1], rates[::-1], areas[::-1], colours[::-1], alpha=0.7, lw=0)
+    log_log(axes, "Macs for each byte read or written (counted)", "GMAC/s (measured)")
+    figure.legend(loc="outside upper center", ncols=2)
+
+    labels = []
+    for index, layer in enumerate(layers[:_LAYERS_IN_PLOT]):
+        short_name = ".".join(layer.name.split(".")[-3:])
+        labels.append((intensities[index], rates[index], short_name))
+    label_points(figure, axes, labels)
+
+
+def _roofline(record: Record, ceilings: Ceilings, layers: Sequence[Total]) -> list[Plot]:
+    """The roofline plot. Its axes are logarithmic, so it shows only layers with macs, bytes and time."""
+    shown = [layer for layer in layers if layer.ms and layer.intensity()]
+    if not shown:
+        return []
+    caption = "Each point is a layer that has macs, and its area shows its time. The slowest are named."
+    return [Plot("roofline", "Roofline of the layers", partial(_draw_roofline, record, ceilings, shown), caption)]
+
+
+def _count_cell(field: str, unit: float, row: Total) -> str:
+    """A row's macs or bytes. A row that holds only time between or inside operators has no counts."""
+    has_counts = row.sum_of("calls") or row.macs
+    return number(row.sum_of(field), unit) if has_counts else MISSING
+
+
+def _totals_table(name: str, first_header: str, rows: Sequence[Total], record: Record, caption: str = "") -> Table:
+    columns: Columns[Total] = {first_header: lambda row: row.name}
     if name == "operators":
         columns["Class"] = lambda row: distinct((part.kind for part in row.parts), "/")
     columns |= {
         "Time (ms)": lambda row: number(round(row.ms, 6)),
-        "Share": lambda row: figures.share_of_call(row.ms / (record.latency_ms or 1)),
-        "GMACs": counted("macs", 1e9),
-        "Read (MB)": counted("bytes_read", 1e6),
-        "Written (MB)": counted("bytes_written", 1e6),
+        "Share": lambda row: figures.share_of_call(row.ms / _latency_ms(record)),
+        "GMACs": partial(_count_cell, "macs", 1e9),
+        "Read (MB)": partial(_count_cell, "bytes_read", 1e6),
+        "Written (MB)": partial(_count_cell, "bytes_written", 1e6),
         "Macs/byte": lambda row: number(row.intensity()),
         "GMAC/s": lambda row: number(row.gmacs_per_s()),
     }
     return table_of(name, rows, columns, caption)
 
 
-def _by_kind(record: Record, profile: Profile) -> Table:
-    rest = Total("Remainder", [Part(layer="", operator="", kind="python", ms=profile.remainder_ms)])
-    whole = Total("Unprofiled call", [*profile.parts, *rest.parts])
+def _kinds_table(record: Record, profile: Profile) -> Table:
+    """A row for each kind of part, one for the time that the parts do not explain, and one for the whole call."""
+    remainder = Total("Remainder", [Part(layer="", operator="", kind="python", ms=profile.remainder_ms)])
+    whole = Total("Unprofiled call", [*profile.parts, *remainder.parts])
     caption = f"{row_name(record)}, measured: {provenance.conditions([record])}."
-    return _table("classes", "Class", [*_kinds(profile).values(), rest, whole], record, caption)
+    return _totals_table("classes", "Class", [*_totals_by_kind(profile).values(), remainder, whole], record, caption)
 
 
-def _by_operator(record: Record, profile: Profile) -> Table:
-    rows = _longest(profile.parts, lambda part: part.operator.replace("aten::", ""))
-    large = [row for row in rows if row.ms > _LEAST_SHARE * (record.latency_ms or 0) or row.of("macs")]
-    rest = [part for row in rows if row not in large for part in row.parts]
-    return _table("operators", "Operator", [*large, *([Total("all others", rest)] if rest else [])], record)
+def _operators_table(record: Record, profile: Profile) -> Table:
+    """A row for each operator that has macs or takes a noticeable time, and one row for all others."""
+    least_ms = _LEAST_SHARE_FOR_A_ROW * _latency_ms(record)
+    rows = []
+    small_parts: list[Part] = []
+    for operator in _slowest_first(_totals(profile.parts, lambda part: part.operator.replace("aten::", ""))):
+        if operator.ms > least_ms or operator.macs:
+            rows.append(operator)
+        else:
+            small_parts += operator.parts
+    if small_parts:
+        rows.append(Total("all others", small_parts))
+    return _totals_table("operators", "Operator", rows, record)
 
 
-def _by_module(record: Record, profile: Profile) -> Table:
-    """The profile by layer, at the deepest level that still makes a short table."""
+def _modules_table(record: Record, profile: Profile) -> Table:
+    """The profile by module, at the deepest level that still makes a short table."""
 
-    def at(depth: int) -> list[Total]:
-        return totals(profile.parts, lambda part: ".".join(part.layer.split(".")[:depth]) or "(top level)")
+    def modules_at(depth: int) -> list[Total]:
+        return _totals(profile.parts, lambda part: ".".join(part.layer.split(".")[:depth]) or "(top level)")
 
-    depth = max(depth for depth in range(1, 12) if depth == 1 or len(at(depth)) <= _MOST_MODULES)
-    rows = [row for row in at(depth) if row.of("calls") or row.ms > _LEAST_SHARE * (record.latency_ms or 0)]
-    return _table("modules", "Module", rows, record, "A row leaves out the modules that have a row of their own.")
+    short_depths = [depth for depth in range(1, _DEEPEST_LEVEL + 1) if len(modules_at(depth)) <= _MOST_MODULES]
+    modules = modules_at(max(short_depths, default=1))
+    least_ms = _LEAST_SHARE_FOR_A_ROW * _latency_ms(record)
+    rows = [module for module in modules if module.sum_of("calls") or module.ms > least_ms]
+    caption = "A row leaves out the modules that have a row of their own."
+    return _totals_table("modules", "Module", rows, record, caption)
 
 
-def _findings(record: Record, profile: Profile, layers: Sequence[Total]) -> list[str]:
-    latency, ceiling = record.latency_ms or 1, record.ceiling_gmacs_per_s or 1
-    kinds = _kinds(profile)
+def _latency_finding(record: Record, profile: Profile) -> str:
+    """Say how long a call takes, and how that compares with the least that the ceilings allow."""
+    finding = f"A call takes {LATENCY.figure(record).with_margin('ms')}{cells.flow(record)}."
+    if not profile.lower_bound_ms:
+        return finding
+    finding += (
+        f" The lower bound on this machine is {number(profile.lower_bound_ms)} ms, so it takes "
+        f"{number(_latency_ms(record) / profile.lower_bound_ms, digits=2)} times that."
+    )
+    if record.ceiling_share:
+        reached = MACS.figure(record).bound() + share(record.ceiling_share)
+        finding += f" It reaches {reached} of the matrix-product ceiling."
+    return finding
+
+
+def _causes_of_lost_time(record: Record, profile: Profile) -> list[tuple[float, str]]:
+    """The milliseconds that go to anything but macs at the ceiling's rate, each with a sentence for its cause."""
+    kinds = _totals_by_kind(profile)
     arithmetic = kinds["arithmetic"]
-    found = [f"A call takes {LATENCY.figure(record).with_margin('ms')}{cells.flow(record)}."]
-    if profile.lower_bound_ms:
-        found[0] += (
-            f" The lower bound on this machine is {number(profile.lower_bound_ms)} ms, so it takes "
-            f"{number(latency / profile.lower_bound_ms, digits=2)} times that."
-        )
-        if record.ceiling_share:
-            reached = MACS.figure(record).bound() + share(record.ceiling_share)
-            found[0] += f" It reaches {reached} of the matrix-product ceiling."
-    rate, converting = number(arithmetic.gmacs_per_s() or 0), record.conversion_ms
-    hidden = f", {number(converting)} ms of that inside convolutions and products" if converting else ""
+    ceiling = record.ceiling_gmacs_per_s
+    assert ceiling is not None
+    ms_at_ceiling = arithmetic.macs / ceiling / 1e6
+    rate = arithmetic.macs / arithmetic.ms / 1e6 if arithmetic.ms > 0 else None
+    below_ceiling = f"Convolutions and matrix products run at {number(rate)} of a possible {number(ceiling)} GMAC/s"
+    copying = "Data is copied or converted between layouts"
+    if record.conversion_ms:
+        copying += f", {number(record.conversion_ms)} ms of that inside convolutions and products"
     causes = [
-        (
-            arithmetic.ms - arithmetic.of("macs") / ceiling / 1e6,
-            f"Convolutions and matrix products run at {rate} of a possible {number(ceiling)} GMAC/s",
-        ),
-        (kinds["movement"].ms, f"Data is copied or converted between layouts{hidden}"),
+        (arithmetic.ms - ms_at_ceiling, below_ceiling),
+        (kinds["movement"].ms, copying),
         (kinds["elementwise"].ms, "Elementwise operators pass over memory and add no macs"),
         (kinds["python"].ms, "Python and other libraries run between the operators"),
     ]
-    is_on_gpu = record.device != "cpu"
-    if is_on_gpu:
+    if record.device != "cpu":
         causes.append((profile.remainder_ms, "The GPU waits for Python to launch its kernels, as the batch is small"))
-    for position, (lost, cause) in enumerate(sorted(causes, reverse=True)):
-        if lost > 0.03 * latency:
-            lead = f"What holds it back most: {cause}" if position == 0 else cause
-            found.append(f"{lead}. That costs {number(lost)} ms, {figures.share_of_call(lost / latency)} of the call.")
-    for worst in sorted(layers, key=lambda row: row.of("bound_ms") - row.ms)[:1]:
-        found.append(
-            f"The layer furthest from its bound is {worst.name}: {number(worst.ms)} ms against "
-            f"{number(worst.of('bound_ms'))}."
+    return causes
+
+
+def _accuracy_warnings(record: Record, profile: Profile) -> list[str]:
+    """Warn if the parts do not add up to the latency."""
+    remainder_share = profile.remainder_ms / _latency_ms(record)
+    warnings = []
+    if round(1 - remainder_share, 2) > 1:
+        warnings.append(
+            "The profiled calls were slower than the plain ones, so the shares add up to more than the call."
         )
-    if round(1 - profile.remainder_ms / latency, 2) > 1:
-        found.append("The profiled calls were slower than the plain ones, so the shares add up to more than the call.")
-    if abs(profile.remainder_ms) > 0.1 * latency and not is_on_gpu:
-        found.append(
-            f"The parts miss the unprofiled latency by {share(abs(profile.remainder_ms) / latency)}, so read them "
+    # On a GPU the remainder is the wait for Python's launches, which has a finding of its own.
+    if abs(remainder_share) > _LARGEST_TRUSTED_REMAINDER and record.device == "cpu":
+        warnings.append(
+            f"The parts miss the unprofiled latency by {share(abs(remainder_share))}, so read them "
             "with care. --effort careful samples for longer."
         )
-    return found
+    return warnings
 
 
-def _ceilings(profile: Profile) -> list[Block]:
-    limits = profile.ceilings
-    rows = [[f"Matrix product, {dtype}", number(rate), "GMAC/s"] for dtype, rate in limits.gmacs_per_s.items()]
-    rows += [["Copy, in cache", number(limits.cached_gb_per_s), "GB/s"]]
-    rows += [["Copy, out of cache", number(limits.memory_gb_per_s), "GB/s"]]
+def _findings(record: Record, profile: Profile, layers: Sequence[Total]) -> list[str]:
+    latency_ms = _latency_ms(record)
+    findings = [_latency_finding(record, profile)]
+    for position, (lost_ms, cause) in enumerate(sorted(_causes_of_lost_time(record, profile), reverse=True)):
+        if lost_ms > _LEAST_SHARE_FOR_A_FINDING * latency_ms:
+            opening = f"What holds it back most: {cause}" if position == 0 else cause
+            lost_share = figures.share_of_call(lost_ms / latency_ms)
+            findings.append(f"{opening}. That costs {number(lost_ms)} ms, {lost_share} of the call.")
+    if layers:
+        # `bound_ms` is the least time that the ceilings allow.
+        worst = max(layers, key=lambda layer: layer.ms - layer.sum_of("bound_ms"))
+        findings.append(
+            f"The layer furthest from its bound is {worst.name}: {number(worst.ms)} ms against "
+            f"{number(worst.sum_of('bound_ms'))}."
+        )
+    return [*findings, *_accuracy_warnings(record, profile)]
+
+
+def _ceilings_table(ceilings: Ceilings) -> Table:
+    rows = [[f"Matrix product, {dtype}", number(rate), "GMAC/s"] for dtype, rate in ceilings.gmacs_per_s.items()]
+    rows.append(["Copy, in cache", number(ceilings.cached_gb_per_s), "GB/s"])
+    rows.append(["Copy, out of cache", number(ceilings.memory_gb_per_s), "GB/s"])
     caption = (
         f"Measured with the same threads. A copy counts bytes read plus written. The cache is taken as "
-        f"{fixed(limits.cache_bytes / 1e6, 0)} MB."
+        f"{fixed(ceilings.cache_bytes / 1e6, 0)} MB."
     )
-    sent = [
-        [t.dtype, "pinned" if t.pinned else "pageable", number(t.bytes, 1e6), number(t.ms), number(t.bytes / t.ms, 1e6)]
-        for t in profile.transfers
-    ]
-    transfers = Table("transfers", ["Clip", "Host memory", "MB", "Time (ms)", "GB/s"], sent, "No part of the latency.")
-    ceilings = Table("ceilings", ["Ceiling", "Rate", "Unit"], rows, caption)
-    return [*section("Ceilings", ceilings), *section("Host to device", transfers)]
+    return Table("ceilings", ["Ceiling", "Rate", "Unit"], rows, caption)
+
+
+def _transfers_table(profile: Profile) -> Table:
+    """The time to copy a clip from the host's memory to a GPU. It has no rows for a profile on the CPU."""
+    rows = []
+    for transfer in profile.transfers:
+        memory = "pinned" if transfer.pinned else "pageable"
+        gb_per_s = number(transfer.bytes / transfer.ms, 1e6)
+        rows.append([transfer.dtype, memory, number(transfer.bytes, 1e6), number(transfer.ms), gb_per_s])
+    return Table("transfers", ["Clip", "Host memory", "MB", "Time (ms)", "GB/s"], rows, "No part of the latency.")
 
 
 def profile_report(records: Sequence[Record]) -> Report:
     record = records[-1]
     profile = record.profile
     assert profile is not None
-    layers = _longest(profile.parts, lambda part: part.layer or "(top level)")
-    points = [(row.name, row.intensity() or 0, row.of("macs"), row.ms) for row in layers if row.of("macs") and row.ms]
-    main = _by_kind(record, profile)
+    layers = _slowest_first(_totals(profile.parts, lambda part: part.layer or "(top level)"))
+    main = _kinds_table(record, profile)
+    method = [provenance.counting_method(records), *_METHOD]
+    # `lines` has the time of each line of the model's code, and `advice` has the edits that made the call faster.
+    if record.lines:
+        method.append(FIXES_METHOD)
     body = [
         *advice_sections(record),
         Heading("By class of operator"),
         main,
-        *roofline(record, profile.ceilings, [point for point in points if point[1]]),
-        *section("By operator", _by_operator(record, profile)),
-        *section("By module", _by_module(record, profile)),
-        *section("The slowest layers", _table("layers", "Layer", layers[:_MOST_LAYERS], record)),
-        *_ceilings(profile),
-        *provenance.closing_sections(
-            records, [provenance.counting_method(records), *METHOD, *([FIXES] if record.lines else [])]
-        ),
+        *_roofline(record, profile.ceilings, layers),
+        *section("By operator", _operators_table(record, profile)),
+        *section("By module", _modules_table(record, profile)),
+        *section("The slowest layers", _totals_table("layers", "Layer", layers[:_LAYERS_IN_TABLE], record)),
+        *section("Ceilings", _ceilings_table(profile.ceilings)),
+        *section("Host to device", _transfers_table(profile)),
+        *provenance.closing_sections(records, method),
     ]
-    found = [*advice_findings(record), *_findings(record, profile, layers)]
-    screen = advice_table(record) if record.advice else lines_table(record) if record.lines else main
-    return page(f"Where the time of {row_name(record)} goes", records, found, body, main, screen)
+    findings = [*advice_findings(record), *_findings(record, profile, layers)]
+    if record.advice:
+        screen = advice_table(record)
+    elif record.lines:
+        screen = lines_table(record)
+    else:
+        screen = main
+    return page(f"Where the time of {row_name(record)} goes", records, findings, body, main, screen)
