@@ -1,1 +1,1 @@
-"""Parameters, operations and bytes."""
+"""Count a model's parameters, its operations and the bytes that it moves."""

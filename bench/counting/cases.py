@@ -1,4 +1,7 @@
-"""Count a case."""
+"""Count a case's parameters, macs and bytes for its record, and withhold a count that would mislead.
+
+A model is counted on shapes alone, with no arithmetic, if it can be. One that needs values is really run.
+"""
 
 import itertools
 import time
@@ -26,11 +29,23 @@ from framecost.models.modes import Stream, steps_with_state
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.registry import lookup
 
-_WATCHED_STEPS, _WATCHING_S = 64, 3
-_FROZEN = "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
-_DRAWS, _TRYING_S, _USUAL_SIZES = 6, 5, (None, 224, 256, 160, 128, 64, 32)
-BY_CHANCE = "It draws the layers that it runs at random, so no one step stands for all. Set that chance to 0."
-_OWN_KERNELS = "TorchScript has optimised it into kernels of its own, so its macs are unknown too."
+# A stream is checked for steps of unequal work for this many steps, or for this many seconds if that ends sooner.
+_CHECKED_STEPS = 64
+_STEP_CHECK_S = 3
+# A training step is counted under this many seeds, to see whether its macs depend on random numbers.
+_SEEDS = 6
+# When a model rejects its clip, other clips are tried for this many seconds. They have these sizes and lengths, where
+# None keeps the case's own.
+_CLIP_SEARCH_S = 5
+_USUAL_SIZES = (None, 224, 256, 160, 128, 64, 32)
+_USUAL_FRAMES = (None, 16, 32)
+
+# The reasons that are shown for a withheld count.
+RANDOM_LAYERS_DOUBT = "It draws the layers that it runs at random, so no one step stands for all. Set that chance to 0."
+_FROZEN_DOUBT = (
+    "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
+)
+_OWN_KERNELS_DOUBT = "TorchScript has optimised it into kernels of its own, so its macs are unknown too."
 
 
 class Uncountable(UnsupportedError):
@@ -41,197 +56,293 @@ class Uncountable(UnsupportedError):
         self.workload = workload
 
 
-def _shapes(call: Call) -> list[list[int]]:
+def _input_shapes(call: Call) -> list[list[int]]:
     return [list(tensor.shape) for tensor in call.tensors()]
 
 
-def _clip_that_fits(case: Case) -> str | None:
-    """Try the usual inputs on shapes alone, for a few seconds, and name the first that the model takes."""
-    tries: list[dict[str, Any]] = [{"layout": layout} for layout in (*FIVE_AXES, FOLDED)]
+def _flags_to_try(case: Case) -> list[dict[str, Any]]:
+    """List the settings under which a model may take the clip that it rejected, in the order in which to try them."""
+    layouts: list[dict[str, Any]] = [{"layout": layout} for layout in (*FIVE_AXES, FOLDED)]
     if lookup(case.model).has_our_backbone:
-        tries += [{"insert": "features", "layout": layout} for layout in ("BCT", "BTC")]
-    else:
-        sizes = [{"size": size, "frames": frames} for size in _USUAL_SIZES for frames in (None, 16, 32)]
-        tries = [*sizes[1:6], {"channels": 1}, {"channels": 2}, *(tries if case.layout else ()), *sizes[6:]]
-    deadline = time.monotonic() + _TRYING_S
-    for each in itertools.takewhile(lambda _: time.monotonic() < deadline, tries):
-        flags = {name: value for name, value in each.items() if value}
-        other = case.but(**{name: value for name, value in flags.items() if name not in ("size", "insert")})
-        other = other.but(model=f"features:{case.model.partition(':')[2]}") if "insert" in flags else other
+        # The user's block sits in a backbone of ours. It may be meant for pooled features, and not for feature maps.
+        return layouts + [{"insert": "features", "layout": layout} for layout in ("BCT", "BTC")]
+    shapes = [{"size": size, "frames": frames} for size in _USUAL_SIZES for frames in _USUAL_FRAMES]
+    # The first shape is the one that was rejected. The next five have the case's own size or the commonest, 224.
+    likely_shapes = shapes[1:6]
+    other_shapes = shapes[6:]
+    channels = [{"channels": 1}, {"channels": 2}]
+    return [*likely_shapes, *channels, *(layouts if case.layout else ()), *other_shapes]
+
+
+def _with_flags(case: Case, flags: dict[str, Any]) -> Case:
+    """Return the case that the command would have made with these flags."""
+    changed = case.but(**{name: value for name, value in flags.items() if name not in ("size", "insert")})
+    if "insert" in flags:
+        # A block's model is named "PLACE:BLOCK", after the place at which it is inserted.
+        _, _, block = case.model.partition(":")
+        changed = changed.but(model=f"features:{block}")
+    return changed
+
+
+def _suggest_flags(case: Case) -> str | None:
+    """Try the usual inputs on shapes alone, for a few seconds, and name the first that the model takes."""
+    deadline = time.monotonic() + _CLIP_SEARCH_S
+    for settings in _flags_to_try(case):
+        if time.monotonic() >= deadline:
+            break
+        flags = {name: value for name, value in settings.items() if value is not None}
+        candidate = _with_flags(case, flags)
         with suppress(Exception, SystemExit):
-            workload = build_shapes(other := other.resized(flags.get("size", case.given_size())))
+            candidate = candidate.resized(flags.get("size", case.given_size()))
+            workload = build_shapes(candidate)
             count_shapes(workload.call(), case.device, train=case.mode == "train")
-            _require_its_layout(other, workload)
-            return f"It runs with `{' '.join(f'--{name} {value}' for name, value in flags.items())}`."
+            _require_expected_layout(candidate, workload)
+            command_line = " ".join(f"--{name} {value}" for name, value in flags.items())
+            return f"It runs with `{command_line}`."
     return None
 
 
-def _count(case: Case, *, seeks_a_clip: bool = False) -> tuple[Cost, Workload]:
-    users_code = lookup(case.model).origin == "user"
+def _arranged_call(case: Case, workload: Workload) -> Call:
+    """Make the workload's call, after any change by its runtime that affects the bytes, as channels last does."""
+    runtime_of(case).arrange(workload.module)
+    return workload.call()
+
+
+def _describe_inputs(case: Case, workload: Workload) -> tuple[str, str]:
+    """For an error message: say what the model was given, and how the user can change that."""
+    entry = lookup(case.model)
+    shapes = " and ".join(" x ".join(map(str, shape)) for shape in _input_shapes(workload.plain))
+    if workload.own_inputs:
+        return f"its own inputs, {shapes}", "Change them in the factory."
+    if entry.origin != "user":
+        advice = "Change the clip with --frames or --size."
+    elif entry.has_our_backbone:
+        advice = "A block is told its width in an argument named `channels`, and --layout orders its axes."
+    else:
+        advice = "Change the clip with --frames, --size, --channels or --layout."
+    return f"a {shapes} clip ({workload.layout})", advice
+
+
+def _count_by_running(case: Case, *, suggest_flags: bool) -> tuple[Cost, Workload]:
+    """Build the model with real weights, and count a real call of it."""
+    entry = lookup(case.model)
+    is_users_model = entry.origin == "user"
     train = case.mode == "train"
 
-    runtime = runtime_of(case)
-    runtime.require(case)
-
-    def call_of(workload: Workload) -> Call:
-        runtime.arrange(workload.module)
-        return workload.call()
-
-    try:
-        workload = build_shapes(case)
-        return count_shapes(call_of(workload), case.device, train=train), workload
-    except (Exception, SystemExit) as error:
-        # Otherwise the model needs values. If it is simply broken, the real run gives the clearer error.
-        if is_our_refusal(error):
-            raise
-    advice = (
-        f"Its `size` is the pair {case.sides()}."
-        if case.frame_width and "size" in lookup(case.model).parameters
-        else ""
-    )
-    with blaming(f"{case.model} could not be built", advice, as_unsupported=not users_code):
+    build_advice = ""
+    if case.frame_width and "size" in entry.parameters:
+        build_advice = f"Its `size` is the pair {case.sides()}."
+    with blaming(f"{case.model} could not be built", build_advice, as_unsupported=not is_users_model):
         workload = build(case)
-    fed = " and ".join(" x ".join(map(str, shape)) for shape in _shapes(workload.plain))
-    if workload.own_inputs:
-        what, advice = f"its own inputs, {fed}", "Change them in the factory."
-    else:
-        what = f"a {fed} clip ({workload.layout})"
-        advice = f"Change the clip with --frames{', --size, --channels or --layout' if users_code else ' or --size'}."
-        if users_code and lookup(case.model).has_our_backbone:
-            advice = "A block is told its width in an argument named `channels`, and --layout orders its axes."
+    inputs, general_advice = _describe_inputs(case, workload)
 
-    def fix() -> str:
-        return (seeks_a_clip and users_code and not workload.own_inputs and _clip_that_fits(case)) or advice
+    def input_advice() -> str:
+        """Advise on a rejected input. The search for flags takes seconds, so it runs only after a failure."""
+        if suggest_flags and is_users_model and not workload.own_inputs:
+            suggestion = _suggest_flags(case)
+            if suggestion is not None:
+                return suggestion
+        return general_advice
 
-    with blaming(f"{case.model} rejected {what}", fix, as_unsupported=not users_code):
-        call = call_of(workload)
+    with blaming(f"{case.model} rejected {inputs}", input_advice, as_unsupported=not is_users_model):
+        call = _arranged_call(case, workload)
         try:
             return count_running(call, train=train), workload
         except (Exception, SystemExit) as error:
             if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
             cause = describe(error)
-        # Only a failure in plain torch is the model's or the clip's.
+        # The counter may have caused that failure. The model or its clip is at fault only if a plain call fails too.
+        plain_call = training_step(call, case.optimizer) if train else call
         with torch.no_grad():
-            (training_step(call, case.optimizer) if train else call)()
+            plain_call()
     raise Uncountable(
         f"It runs, but the counter cannot follow it, so its macs and bytes are unknown. {cause}", workload
     )
 
 
-def _require_its_layout(case: Case, workload: Workload) -> None:
-    """Refuse a model that expects another layout. Planning checks only a factory's first case."""
+def _count(case: Case, *, suggest_flags: bool = False) -> tuple[Cost, Workload]:
+    """Build and count the case. With `suggest_flags`, the error for a rejected clip names flags that would work."""
+    runtime_of(case).require(case)
+    try:
+        workload = build_shapes(case)
+        return count_shapes(_arranged_call(case, workload), case.device, train=case.mode == "train"), workload
+    except (Exception, SystemExit) as error:
+        if is_our_refusal(error):
+            raise
+    # Either the model needs values, or it is broken. If it is broken, a real run gives the clearer error.
+    return _count_by_running(case, suggest_flags=suggest_flags)
+
+
+def _require_expected_layout(case: Case, workload: Workload) -> None:
+    """Refuse a model that expects its clip's axes in another order.
+
+    Planning checks this only for the first case of a user's factory, so the other cases are checked here.
+    """
     module = workload.module
     if steps_with_state(module):
         return
-    if layout := expected_layout(case, module.model if isinstance(module, Stream) else module, workload.own_inputs):
+    network = module.model if isinstance(module, Stream) else module
+    if layout := expected_layout(case, network, workload.own_inputs):
         raise UnsupportedError(f"{case.model} expects its clip's axes in another order. Give `--layout {layout}`.")
 
 
-def _without_counting(case: Case, workload: Workload, cost: Cost | None) -> Counts:
-    """Return the counts that are known even of a model that the counter cannot follow."""
-    _require_its_layout(case, workload)
+def _basic_counts(case: Case, workload: Workload, cost: Cost | None) -> Counts:
+    """Return the parameters, the memory and the inputs' shapes, which are known even if the macs are withheld.
+
+    `cost` is None if the counter could not follow the model. The memory then covers only the weights and the inputs.
+    """
+    _require_expected_layout(case, workload)
+    memory_bytes = workload.held_bytes()
+    if cost is None:
+        params = params_of(workload.module)
+    else:
+        params = cost.params
+        memory_bytes += cost._memory.peak(case.optimizer).total()
     return Counts(
-        params=cost.params if cost else params_of(workload.module),
-        estimated_memory_mb=(workload.held_bytes() + (cost._memory.peak(case.optimizer).total() if cost else 0)) / 1e6,
-        own_inputs=_shapes(workload.plain) if workload.own_inputs else None,
+        params=params,
+        estimated_memory_mb=memory_bytes / 1e6,
+        own_inputs=_input_shapes(workload.plain) if workload.own_inputs else None,
     )
 
 
-def _by_part(case: Case, workload: Workload, cost: Cost) -> Counts:
-    if not isinstance(module := workload.module, VideoLanguage) or (cache := cost._cache) is None:
+def _language_counts(case: Case, workload: Workload, cost: Cost) -> Counts:
+    """Return a video-language model's macs by part, its tokens and its key-value cache. Other models have none."""
+    module = workload.module
+    cache = cost._cache
+    if not isinstance(module, VideoLanguage) or cache is None:
         return Counts()
-    macs = module.by_part({name: layer["macs"] for name, layer in cost.by_module.items()})
+    macs_by_part = module.by_part({name: layer["macs"] for name, layer in cost.by_module.items()})
+    cache_bytes = cache.bytes
+    if case.new_tokens is not None:
+        cache_bytes += cache.growth_bytes(case.new_tokens)
+    # A size of 0 is stored as None: the model keeps no cache, or its sliding windows are full.
     return Counts(
-        stages={part: StageCost(macs=int(amount)) for part, amount in macs.items()},
+        stages={part: StageCost(macs=int(macs)) for part, macs in macs_by_part.items()},
         tokens=workload.plain.kwargs["input_ids"].shape[1],
-        cache_bytes=cache.bytes + cache.growth_bytes(case.new_tokens or 0) or None,
+        cache_bytes=cache_bytes or None,
         cache_bytes_per_token=cache.growth_bytes(1) or None,
     )
 
 
 def count_case(case: Case) -> Cost:
-    return _count(case)[0]
+    """Build the case, and return the cost of one call of it."""
+    cost, _ = _count(case)
+    return cost
 
 
-def _identity(workload: Workload, cost: Cost | None) -> str:
-    """Digest the built model and the cost of its call, since a call may read files or settings too."""
-    inputs = workload.own_inputs and (workload.plain.args, workload.plain.kwargs)
-    return identity_of(workload.module, inputs, cost and repr((cost, cost.by_module, cost.by_operator)))
+def _digest(workload: Workload, cost: Cost | None) -> str:
+    """Digest the built model, its own inputs and its cost.
+
+    A call may read files or settings that the built model does not hold. The cost can show a change in those.
+    """
+    inputs = (workload.plain.args, workload.plain.kwargs) if workload.own_inputs else None
+    cost_text = None if cost is None else repr((cost, cost.by_module, cost.by_operator))
+    return identity_of(workload.module, inputs, cost_text)
 
 
 def model_digest(case: Case) -> str | None:
-    """A digest of the user's model as it is built now, on the CPU, so that a machine without a GPU can check it."""
+    """Digest the user's model as it is built now, or return None if it fails.
+
+    The model is built on the CPU, so that a machine without a GPU can check the digest.
+    """
     with suppress(Exception, SystemExit):
+        on_cpu = case if case.device == "cpu" else case.but(device="cpu", dtype=case.tensor_type())
         try:
-            cost, workload = _count(case.but(device="cpu", dtype=case.tensor_type()) if case.device != "cpu" else case)
+            cost, workload = _count(on_cpu)
         except Uncountable as failure:
-            return _identity(failure.workload, None)
-        return _identity(workload, cost)
+            return _digest(failure.workload, None)
+        return _digest(workload, cost)
     return None
 
 
 def is_built_by_user(case: Case) -> bool:
-    return lookup(case.model).origin == "user" and not lookup(case.model).is_graph
+    """Whether the case's model is a torch module of the user's, and not ours, a zoo's or an ONNX file."""
+    entry = lookup(case.model)
+    return entry.origin == "user" and not entry.is_graph
 
 
-def depends_on_chance(case: Case, workload: Workload) -> bool:
-    """Whether calls differ in their macs by the numbers that they draw, as when layers are dropped in training."""
-    found = set()
-    for number in range(_DRAWS):
-        seed_all(number)
+def has_random_macs(case: Case, workload: Workload) -> bool:
+    """Whether a call's macs depend on the random seed, as they do when training skips layers at random."""
+    distinct_macs = set()
+    for seed in range(_SEEDS):
+        seed_all(seed)
         with suppress(Exception):
-            found.add(count_shapes(workload.call(), case.device, train=case.mode == "train").macs)
-    return len(found) > 1
+            distinct_macs.add(count_shapes(workload.call(), case.device, train=case.mode == "train").macs)
+    return len(distinct_macs) > 1
 
 
-def _unequal_steps(workload: Workload) -> str | None:
+def _explain_unequal_steps(workload: Workload) -> str | None:
     """Say why one step of a stream does not stand for the others, if its state grows or it has key frames."""
-    live, (frame, state) = workload.module, workload.plain.args
-    numbers = itertools.count(1)
+    stream = workload.module
+    frame, state = workload.plain.args
+    step_numbers = itertools.count(1)
 
     def step() -> None:
         nonlocal state
-        _, state = live(frame.roll(number := next(numbers), -1) + number / 100, state)
+        # A model may skip work on a frame that repeats, so each frame is shifted and brightened a little more.
+        number = next(step_numbers)
+        _, state = stream(frame.roll(number, -1) + number / 100, state)
 
-    return find_unequal_call(work_of(live, step), live, lambda: step, _WATCHED_STEPS, _WATCHING_S)
+    return find_unequal_call(work_of(stream, step), stream, lambda: step, _CHECKED_STEPS, _STEP_CHECK_S)
+
+
+def _explain_varying_cost(case: Case, workload: Workload, cost: Cost) -> str | None:
+    """Say why the counted call does not stand for the model's other calls, or return None if it does."""
+    if cost._draws_numbers and case.mode == "train" and has_random_macs(case, workload):
+        return RANDOM_LAYERS_DOUBT
+    if steps_with_state(workload.module) and is_built_by_user(case):
+        return _explain_unequal_steps(workload)
+    return None
+
+
+def _onnx_counts(case: Case) -> Counts:
+    """Count a case whose model is an ONNX file. Its memory is taken to be the file's size plus its inputs'."""
+    runtime_of(case).require(case)
+    workload = build_shapes(case)
+    file = expand_home(case.model)
+    counts = count_graph(file, _input_shapes(workload.plain))
+    held_mb = (file.stat().st_size + workload.held_bytes()) / 1e6
+    _require_expected_layout(case, workload)
+    return counts.but(estimated_memory_mb=held_mb)
 
 
 def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> Counts:
-    """Count a case for its record. `by` adds the breakdown by "module" or by "operator"."""
+    """Count a case for its record.
+
+    `by` adds the breakdown by "module" or by "operator". `identify` adds the digest of a user's model.
+    """
     if lookup(case.model).is_graph:
-        runtime_of(case).require(case)
-        workload, file = build_shapes(case), expand_home(case.model)
-        counts = count_graph(file, _shapes(workload.plain))
-        held_mb = (file.stat().st_size + workload.held_bytes()) / 1e6
-        _require_its_layout(case, workload)
-        return counts.but(estimated_memory_mb=held_mb)
-    uncountable, cost = None, None
+        return _onnx_counts(case)
+    why_uncountable = None
     try:
-        cost, workload = _count(case, seeks_a_clip=True)
+        cost, workload = _count(case, suggest_flags=True)
     except Uncountable as failure:
-        uncountable, workload = str(failure), failure.workload
+        cost = None
+        workload = failure.workload
+        why_uncountable = str(failure)
     digest = None
     if identify and is_built_by_user(case):
-        digest = _identity(workload, cost) if case.device == "cpu" else model_digest(case)
-    counts = _without_counting(case, workload, cost).but(model_digest=digest)
+        digest = _digest(workload, cost) if case.device == "cpu" else model_digest(case)
+    counts = _basic_counts(case, workload, cost).but(model_digest=digest)
+
     if cost is None:
-        return counts.but(doubts={"counts": uncountable})
-    if cost._draws_numbers and case.mode == "train" and depends_on_chance(case, workload):
-        return counts.but(doubts={"counts": BY_CHANCE})
-    if steps_with_state(workload.module) and is_built_by_user(case) and (cause := _unequal_steps(workload)):
-        return counts.but(doubts={"counts": cause})
+        return counts.but(doubts={"counts": why_uncountable})
+    if doubt := _explain_varying_cost(case, workload, cost):
+        return counts.but(doubts={"counts": doubt})
     if frozen_graphs(workload.module):
-        counts = counts.but(params=None, doubts={"counts": _FROZEN})
+        counts = counts.but(params=None, doubts={"counts": _FROZEN_DOUBT})
         if has_own_kernels(workload.module):
-            return counts.but(doubts={"counts": f"{_FROZEN} {_OWN_KERNELS}"})
-    estimate_flow = workload.flow_call() if case.flow == "raft" else None
-    return counts.adding(_by_part(case, workload, cost)).but(
+            return counts.but(doubts={"counts": f"{_FROZEN_DOUBT} {_OWN_KERNELS_DOUBT}"})
+
+    # RAFT is the network that computes optical flow. Its macs are reported apart from the model's.
+    flow_call = workload.flow_call() if case.flow == "raft" else None
+    return counts.adding(_language_counts(case, workload, cost)).but(
         elementwise_ops=cost.elementwise_ops,
         macs=cost.macs,
         backward_macs=cost._backward_macs if case.mode == "train" else None,
         attention_macs=cost.attention_macs,
-        flow_macs=count_shapes(estimate_flow, case.device).macs if estimate_flow else None,
+        flow_macs=count_shapes(flow_call, case.device).macs if flow_call else None,
         bytes_moved=cost.bytes_moved if runtime_of(case).shows_bytes else None,
         uncounted=list(cost.uncounted),
         counted_by=cost.counted_by,
@@ -241,4 +352,5 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
 
 
 def trace_case(case: Case) -> FvcoreCount:
+    """Count the case's model a second time, with fvcore's tracer, as an independent check of our count."""
     return count_with_fvcore(build(case.but(flow=None, video=None)).call())

@@ -1,4 +1,4 @@
-"""Count a call, from shapes alone where the model allows it, and check that later calls do the same work."""
+"""Count one call of a module: from shapes alone where the model allows it, and otherwise by running it."""
 
 import warnings
 from dataclasses import dataclass, field
@@ -25,15 +25,20 @@ class Cost:
     params: int
     macs: int
     bytes_moved: int
+    # The names of any work that may hold macs, and that has no formula.
     uncounted: tuple[str, ...]
     elementwise_ops: int
+    # The part of `macs` that is in the two products of fused attention, without its projections.
     attention_macs: int = field(repr=False)
     counted_by: Literal["shapes", "running"] = field(repr=False)
     by_module: dict[str, dict[str, int]] = field(repr=False)
     by_operator: dict[str, dict[str, int]] = field(repr=False)
+    # The fields below are for the harness. Users get this class too, and the underscore marks what is not public.
     _backward_macs: int = field(repr=False)
+    # Whether the model's Python code read a random number, by which it may have chosen the layers to run.
     _draws_numbers: bool = field(repr=False, compare=False)
     _memory: LiveMemory = field(repr=False, compare=False)
+    # The size of a video-language model's key-value cache after the call.
     _cache: Cache | None = field(repr=False, compare=False)
 
     @property
@@ -42,15 +47,18 @@ class Cost:
 
 
 def params_of(module: nn.Module) -> int:
+    """Count a module's parameters, with the packed weights of quantised layers, which `parameters()` leaves out."""
     packed = (weight for layer in module.modules() for weight in quantised_weights(layer))
     return sum(tensor.numel() for tensor in (*module.parameters(), *packed))
 
 
 def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "running"]) -> Cost:
-    by_module = {
-        name: {"params": params_of(each), "macs": 0, "bytes_moved": 0} for name, each in module.named_modules()
-    }
+    """Turn the running totals of a finished call into its cost."""
+    by_module = {}
+    for name, layer in module.named_modules():
+        by_module[name] = {"params": params_of(layer), "macs": 0, "bytes_moved": 0}
     for name, amounts in tally.by_layer.items():
+        # A layer's work also counts for each layer that contains it, up to the whole model, whose name is "".
         path = name.split(".") if name else []
         for depth in range(len(path) + 1):
             for quantity, amount in amounts.items():
@@ -76,14 +84,14 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
     )
 
 
-def tally_of(call: Call, train: bool) -> Tally:
+def _tally_of(call: Call, train: bool) -> Tally:
     """Make the call, and count what it does. The module stays as the call leaves it."""
     set_training(call.module, train)
     with torch.set_grad_enabled(train), tallying(call.module, Tally) as tally:
         output = call()
         if isinstance(call.module, VideoLanguage):
             tally.cache = call.module.cache_of(output["cache"])
-            # It reads its prompt's tokens in Python, to number their positions.
+            # Such a model reads its prompt's tokens in Python. That only numbers their positions, and hides no macs.
             tally.uncounted.discard(OUTSIDE_TORCH)
         if train:
             tally.backward(loss_of(output), call.module)
@@ -91,28 +99,37 @@ def tally_of(call: Call, train: bool) -> Tally:
 
 
 def _steady_tally(call: Call, train: bool) -> Tally:
-    """Count the call. If it also built a table that the model keeps, count a second call instead."""
-    # Each call gets containers of its own, as a model may replace the members of a list that it is given.
-    first = tally_of(call.mapped(lambda tensor: tensor), train)
+    """Count the call as it runs once the model's caches are filled.
+
+    A first call may compute something that depends on no input, such as a table of positions, and keep it. If a second
+    call saves no more than that work, the second is the one that is counted.
+    """
+
+    def tally_a_call() -> Tally:
+        # A model may replace the members of a list that it is given. Mapping gives each call new lists and dicts.
+        return _tally_of(call.mapped(lambda tensor: tensor), train)
+
+    first = tally_a_call()
     if train or not first.fixed_macs:
         return first
-    second = tally_of(call.mapped(lambda tensor: tensor), train)
-    return second if first.macs - first.fixed_macs <= second.macs < first.macs else first
+    second = tally_a_call()
+    saves_only_fixed_work = first.macs - first.fixed_macs <= second.macs < first.macs
+    return second if saves_only_fixed_work else first
 
 
 def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cost:
-    """Count without computing. Tensors on the meta device are taken to be on `device`."""
+    """Count a call on fake tensors, which have shapes but no values. Meta tensors are taken to be on `device`."""
     if isinstance(call.module, nn.Module) and frozen_graphs(call.module):
         raise NotImplementedError("A frozen graph's own kernels would read a fake tensor's missing values.")
     with restoring_state(call.module, restore_values=False), shapes_only(call.module, device) as mode:
-        # A prompt's values say where the video's tokens go.
+        # A video-language model reads its prompt to find where the video's tokens go, so its inputs stay real.
         reads_values = isinstance(call.module, VideoLanguage)
         faked = call if reads_values else call.mapped(mode.fake)
         with mode:
             tally = _steady_tally(faked, train)
-        # The model may have put its results into a list that it was given.
+        # The model may have put results into a list among its arguments. Those must not count as kept tensors below.
         del faked
-    if not train and mode.outlived():
+    if not train and mode.has_live_results():
         warnings.warn(
             "The model or one of its hooks kept a tensor from the count, outside the module. That tensor has "
             "no values: clear the cache that holds it before you run the model.",
@@ -122,6 +139,7 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
 
 
 def count_running(call: Call, *, train: bool = False) -> Cost:
+    """Count a call by really running it. Afterwards the module and its inputs are as they were."""
     with restoring_state(call.module, restore_values=True, inputs=call.tensors()):
         tally = _steady_tally(call, train)
     return _cost(call.module, tally, "running")
@@ -135,6 +153,6 @@ def count(module: nn.Module, /, *args: Any, **kwargs: Any) -> Cost:
     try:
         return count_shapes(call)
     except Exception:
-        # The model needs values. If it is simply broken, the real run raises its own error.
+        # Either the model needs values, or it is broken. If it is broken, the real run raises the model's own error.
         pass
     return count_running(call)

@@ -1,8 +1,11 @@
-"""Modes of torch's dispatcher: one watches the operators that really run, and one runs them on shapes alone."""
+"""Modes of torch's dispatcher: one watches the operators that really run, and one runs them on shapes alone.
+
+While a `TorchDispatchMode` is entered, torch calls its `__torch_dispatch__` in place of every operator.
+"""
 
 import gc
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -24,16 +27,20 @@ _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 @cache
 def _is_composite(name: str) -> bool:
-    # Not OpOverload.decompose, which prefers Python rewrites that a real run never takes.
-    known = torch._C._dispatch_has_kernel(name)
-    return known and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
+    """Whether torch implements this operator in C++ by calling other operators, as `linear` calls `addmm`."""
+    is_registered = torch._C._dispatch_has_kernel(name)
+    return is_registered and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
 
 
-def by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+def _arguments_by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Name an operator's arguments as its schema does."""
+    names = (argument.name for argument in func._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 class Mode(TorchDispatchMode):
+    """The base of our dispatch modes. It also receives operators that take functions, such as flex_attention."""
+
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -43,126 +50,182 @@ class Mode(TorchDispatchMode):
 class OperatorWatcher(Mode):
     """Calls `watch` for every operator that is not built from others."""
 
-    def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
+    def watch(self, name: str, arguments: dict[str, Any], run: partial[Any], /) -> Any:
+        """Handle the operator `name`, such as "aten::mm". A subclass calls `run` for the result, and returns it."""
         raise NotImplementedError
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        if kwargs is None:
+            kwargs = {}
         run = partial(func, *args, **kwargs)
         if isinstance(func, HigherOrderOperator):
-            given = dict(zip(("query", "key", "value"), args, strict=False))
-            return self.watch(f"higher_order::{func.name()}", given if func.name() == "flex_attention" else {}, run)
-        if any(kind is not FakeTensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
-            # A tensor that wraps others, as a jagged one does, comes back as operators on those.
-            return NotImplemented
+            # These have no schema to name their arguments. Only flex_attention has a formula that needs the names.
+            arguments = {}
+            if func.name() == "flex_attention":
+                arguments = dict(zip(("query", "key", "value"), args, strict=False))
+            return self.watch(f"higher_order::{func.name()}", arguments, run)
+        for tensor_type in types:
+            if tensor_type is not FakeTensor and tensor_type.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                # This subclass wraps plain tensors, as a jagged tensor does. When the mode declines the operator, the
+                # subclass runs other operators on those plain tensors, and the mode then sees them.
+                return NotImplemented
+        # Operators in "prim" only ask for a tensor's device or layout.
         if func.namespace == "prim":
             return run()
-        # Inside inference_mode, composites such as linear and lstm arrive whole.
+        # Inside inference_mode, torch does not split up composites such as linear and lstm, so that is done here.
+        # OpOverload.decompose would not do: it prefers rewrites in Python, which a real run never takes.
         if _is_composite(func.name()):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
-        return self.watch(func._schema.name, by_name(func, args, kwargs), run)
+        return self.watch(func._schema.name, _arguments_by_name(func, args, kwargs), run)
 
 
+# A larger constant stays fake, so that counting a very large clip takes little memory.
 _LARGEST_CONSTANT_BYTES = 256e6
-_BORROWS_ONLY_A_TYPE = ("aten::new_zeros", "aten::new_ones", "aten::new_full")
+# These take nothing from their first argument but its dtype and device, so their result is a constant.
+_COPY_DTYPE_AND_DEVICE = ("aten::new_zeros", "aten::new_ones", "aten::new_full")
+# torch's tags for operators whose result, or its shape, depends on the values of their arguments.
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class ShapesOnly(Mode):
-    """Whatever comes from the inputs or the weights is a fake tensor: shape, strides and device, but no values.
+    """Runs a model without computing its results.
 
-    Torch then picks the kernels and memory formats of a real run. Constants such as masks stay real, because
-    models cache them globally, where a fake one would break every later call.
+    Whatever comes from the inputs or the weights is a fake tensor: it has a shape, strides and a device, but no values.
+    Torch then picks the kernels and memory formats of a real run. Constants such as masks stay real, because models
+    cache them globally, where a fake one would break every later call.
     """
 
     supports_higher_order_operators = False
 
     def __init__(self, module: nn.Module, device: str) -> None:
         super().__init__()
-        self.device = device
-        self.made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        self.mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        # Real tensors whose values must be neither read nor written, by storage. Holding them keeps ids unique.
-        self.opaque = {id(s): s for s in (tensor.untyped_storage() for tensor in tensors_of(module))}
+        self._device = device
+        self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        # The fake results that are still alive, by id.
+        self._live_results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        # The real storages whose values must be neither read nor written, by id. These are the module's own, and any
+        # that the model meant to write fake values into. Holding a storage keeps its id from being used again.
+        self._opaque_storages: dict[int, torch.UntypedStorage] = {}
+        self._make_opaque(tensors_of(module))
+
+    def _make_opaque(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            self._opaque_storages[id(storage)] = storage
 
     def fake(self, tensor: Tensor) -> Tensor:
-        """Return the tensor without its values. One on the meta device is taken to be on `device`."""
+        """Return the tensor without its values. One on the meta device is taken to be on this mode's device."""
         if isinstance(tensor, FakeTensor):
             return tensor
         if not tensor.is_meta:
-            return self.mode.from_tensor(tensor)
-        with self.mode:
-            empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self.device)
-        # Even without gradients, matmul looks at this flag to choose between a copy and a batch.
+            return self._fake_mode.from_tensor(tensor)
+        with self._fake_mode:
+            empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self._device)
+        # Even under no_grad, matmul reads this flag to choose between copying an operand and a batched product.
         return empty.requires_grad_(tensor.requires_grad)
 
-    def outlived(self) -> bool:
-        """Whether something still holds a fake result."""
-        if self.made:
+    def has_live_results(self) -> bool:
+        """Whether something still holds a fake tensor that an operator returned."""
+        if self._live_results:
             gc.collect()
-        return bool(self.made)
+        return bool(self._live_results)
 
     def _is_constant(self, tensor: Tensor) -> bool:
-        return not isinstance(tensor, FakeTensor) and id(tensor.untyped_storage()) not in self.opaque
+        """Whether the tensor has real values that come from neither the inputs nor the weights."""
+        return not isinstance(tensor, FakeTensor) and id(tensor.untyped_storage()) not in self._opaque_storages
 
-    def _positions(self, index: Tensor | None) -> Sequence[Tensor | None]:
-        """Turn a real mask into the positions that it picks, since their number decides the result's shape."""
-        is_mask = index is not None and index.dtype == torch.bool and index.dim() and self._is_constant(index)
-        return index.nonzero().unbind(1) if index is not None and is_mask else [index]
+    def _masks_to_positions(self, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Replace each constant boolean mask among some indices by the positions that it picks.
+
+        The number of those positions decides the shape of the result, and a fake mask would not tell it.
+        """
+        replaced: list[Tensor | None] = []
+        for index in indices:
+            if index is not None and index.dtype == torch.bool and index.dim() > 0 and self._is_constant(index):
+                replaced.extend(index.nonzero().unbind(1))
+            else:
+                replaced.append(index)
+        return replaced
+
+    def _note_fake_writes(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Make opaque each real tensor that the operator should have written to, since its values are now stale."""
+        arguments = _arguments_by_name(func, args, kwargs)
+        for argument in func._schema.arguments:
+            if argument.alias_info and argument.alias_info.is_write:
+                written = tensors_in(arguments.get(argument.name))
+                self._make_opaque(tensor for tensor in written if not isinstance(tensor, FakeTensor))
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        if kwargs is None:
+            kwargs = {}
+        # Operators in "prim" only ask for a tensor's device or layout.
         if func.namespace == "prim":
             return func(*args, **kwargs)
         if func is torch.ops.aten.cudnn_grid_sampler.default:
-            # It cannot run on shapes, and is the same as bilinear sampling with zeros outside and aligned corners.
-            func, args = torch.ops.aten.grid_sampler_2d.default, (*args, 0, 0, True)
-        if func._schema.name in _BORROWS_ONLY_A_TYPE:
+            # cuDNN's sampler cannot run on fake tensors. It equals torch's own with these three settings: bilinear
+            # interpolation, zeros outside the image, and aligned corners.
+            func = torch.ops.aten.grid_sampler_2d.default
+            args = (*args, 0, 0, True)
+        if func._schema.name in _COPY_DTYPE_AND_DEVICE:
             args = (torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:])
-        constant = all(map(self._is_constant, tensors_in((args, kwargs))))
+
+        # An operator on constants runs for real at once if it writes to one, views one, or needs their values.
+        all_constant = all(map(self._is_constant, tensors_in((args, kwargs))))
         is_view = func.is_view and not args[0].is_meta
-        if constant and (func._schema.is_mutable or is_view or not _NEEDS_VALUES.isdisjoint(func.tags)):
+        if all_constant and (func._schema.is_mutable or is_view or not _NEEDS_VALUES.isdisjoint(func.tags)):
             return func(*args, **kwargs)
+
         if func is torch.ops.aten.index.Tensor:
-            args = (args[0], [each for index in args[1] for each in self._positions(index)])
-        # Left to itself, the fake mode would really run an operator that has no fake argument.
+            args = (args[0], self._masks_to_positions(args[1]))
+        # FakeTensorMode would really run an operator that has no fake argument, so every argument is made fake.
         fake_args, fake_kwargs = map_tensors(self.fake, (args, kwargs))
-        with self.mode:
+        with self._fake_mode:
             result = func(*fake_args, **fake_kwargs)
-        if constant and sum(t.numel() * t.element_size() for t in tensors_in(result)) < _LARGEST_CONSTANT_BYTES:
-            return func(*args, **kwargs)
-        if not func._schema.is_mutable:
-            self.made.update((id(tensor), tensor) for tensor in tensors_in(result))
-        given = by_name(func, args, kwargs)
-        written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-        real = (tensor for tensor in tensors_in(written) if not isinstance(tensor, FakeTensor))
-        self.opaque |= {id(s): s for s in (tensor.untyped_storage() for tensor in real)}
+
+        # Any other operator on constants runs for real once the fake result has shown that it is small enough.
+        if all_constant:
+            result_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(result))
+            if result_bytes < _LARGEST_CONSTANT_BYTES:
+                return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            self._note_fake_writes(func, args, kwargs)
+        else:
+            self._live_results.update((id(tensor), tensor) for tensor in tensors_in(result))
         return result
+
+
+def _fake_meta_tensors(module: nn.Module, mode: ShapesOnly) -> None:
+    """Swap each of the module's tensors on the meta device for a fake one."""
+    for layer in module.modules():
+        if isinstance(layer, nn.RNNBase):
+            # On CUDA, flatten_parameters reads the addresses of the weights, and fake weights have none.
+            vars(layer)["flatten_parameters"] = lambda: None
+        for attributes in (layer._parameters, layer._buffers, vars(layer)):
+            for name, tensor in list(attributes.items()):
+                if isinstance(tensor, Tensor) and tensor.is_meta:
+                    attributes[name] = mode.fake(tensor)  # type: ignore[assignment]
 
 
 @contextmanager
 def shapes_only(module: nn.Module, device: str) -> Iterator[ShapesOnly]:
-    """Run the module without values. Its meta tensors are swapped for fake ones, so use `restoring_state`."""
+    """Prepare the module to run without values, and yield the mode under which to call it.
+
+    The module's meta tensors are swapped for fake ones, and the caller must restore the module afterwards.
+    """
     # Fake tensors log a traceback for every shape error before raising it.
     logger = logging.getLogger(FakeTensorMode.__module__)
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
-        # A kernel that bypasses the dispatcher must get an error, and not a null pointer.
+        # A kernel that bypasses the dispatcher asks for a tensor's address. It must get an error, not a null pointer.
         with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             mode = ShapesOnly(module, device)
-            for layer in module.modules():
-                if isinstance(layer, nn.RNNBase):
-                    # On CUDA it reads the weights' addresses.
-                    vars(layer)["flatten_parameters"] = lambda: None
-                for store in (layer._parameters, layer._buffers, vars(layer)):
-                    for name, tensor in list(store.items()):
-                        if isinstance(tensor, Tensor) and tensor.is_meta:
-                            store[name] = mode.fake(tensor)  # type: ignore[assignment]
+            _fake_meta_tensors(module, mode)
             yield mode
     finally:
         logger.disabled = was_disabled

@@ -11,209 +11,256 @@ from torch import Tag, Tensor, nn
 from framecost.bench.workload.call import tensors_in
 from framecost.errors import InputError
 
-# A formula gets the operator's arguments by their schema names, and its result. None means that it cannot tell.
+# A formula is given an operator's arguments, under the names in torch's schema for that operator, and its result.
+# It returns the macs, or None if it does not cover those arguments.
 Formula = Callable[[dict[str, Any], Any], int | None]
 
 
 def _product(left: str) -> Formula:
-    """The formula of a matrix product: a dot product along the `left` factor's last axis for each result."""
-    return lambda given, result: int(result.numel() * given[left].shape[-1])
+    """Make the formula of a matrix product whose left factor is the argument named `left`.
+
+    Each element of the result is a dot product along that factor's last axis.
+    """
+    return lambda arguments, result: int(result.numel() * arguments[left].shape[-1])
 
 
 def _convolution(*, transposed: bool | None = False) -> Formula:
-    def formula(given: dict[str, Any], result: Tensor) -> int:
-        backwards = given["transposed"] if transposed is None else transposed
-        positions = _first(given) if backwards else result
-        return int(positions.numel() * prod(given["weight"].shape[1:]))
+    """Make the formula of a convolution. With `transposed=None`, the operator's argument of that name decides."""
+
+    def formula(arguments: dict[str, Any], result: Tensor) -> int:
+        is_transposed = arguments["transposed"] if transposed is None else transposed
+        # A convolution applies one filter for each element of its result, and a transposed one for each of its input.
+        filtered = _first_argument(arguments) if is_transposed else result
+        return int(filtered.numel() * prod(arguments["weight"].shape[1:]))
 
     return formula
 
 
-def attention(given: dict[str, Any], result: Any) -> int:
-    """Scores and weighted sums, for inputs shaped (..., tokens, width)."""
-    query, key, value = given["query"], given["key"], given["value"]
+def attention(arguments: dict[str, Any], result: Any) -> int:
+    """The macs of attention's scores and weighted sums, for inputs shaped (..., tokens, width)."""
+    query = arguments["query"]
+    key = arguments["key"]
+    value = arguments["value"]
     return int(prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]))
 
 
-def _multi_head_products(given: dict[str, Any], result: Any) -> int:
-    query, key = (given["src"],) * 2 if "src" in given else (given["query"], given["key"])
+def _multi_head_products(arguments: dict[str, Any], result: Any) -> int:
+    """The macs of the scores and weighted sums in a fused layer. An encoder layer's `src` is its query and its key."""
+    query = arguments["src" if "src" in arguments else "query"]
+    key = arguments["src" if "src" in arguments else "key"]
     return int(2 * query.numel() * key.shape[-2])
 
 
-def _multi_head_attention(given: dict[str, Any], result: Any) -> int:
-    projected = 2 * given["query"].numel() + given["key"].numel() + given["value"].numel()
-    return int(projected * given["embed_dim"] + _multi_head_products(given, result))
+def _multi_head_attention(arguments: dict[str, Any], result: Any) -> int:
+    """The macs of fused nn.MultiheadAttention.
+
+    Beside attention itself, it projects the query, the key, the value, and an output of the query's size.
+    """
+    projected = 2 * arguments["query"].numel() + arguments["key"].numel() + arguments["value"].numel()
+    return int(projected * arguments["embed_dim"] + _multi_head_products(arguments, result))
 
 
-def _encoder_layer(given: dict[str, Any], result: Any) -> int:
-    weights = [given[name] for name in ("qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2")]
-    return once_per_row(given["src"], weights) + _multi_head_products(given, result)
+def _encoder_layer(arguments: dict[str, Any], result: Any) -> int:
+    """The macs of a fused nn.TransformerEncoderLayer: its projections, its feed-forward layers and its attention."""
+    weights = [arguments[name] for name in ("qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2")]
+    return _dense_layer_macs(arguments["src"], weights) + _multi_head_products(arguments, result)
 
 
-def once_per_row(rows: Tensor, weights: Sequence[Tensor]) -> int:
-    """The macs of applying every weight matrix once to every step or token. Vectors are biases."""
+def _dense_layer_macs(rows: Tensor, weights: Sequence[Tensor]) -> int:
+    """The macs of applying each weight matrix to each step or token in `rows`. Weights with one axis are biases."""
     return prod(rows.shape[:-1]) * sum(weight.numel() for weight in weights if weight.dim() == 2)
 
 
-def _trilinear(given: dict[str, Any], result: Tensor) -> int | None:
-    """The macs of nn.Bilinear as torch runs it: x1 times each matrix, then a dot product with x2."""
-    if (given["expand1"], given["expand2"], given["expand3"]) != ([1, 3], [0], [1, 2]):
+def _trilinear(arguments: dict[str, Any], result: Tensor) -> int | None:
+    """The macs of nn.Bilinear as torch runs it: one input times each matrix, then a dot product with the other."""
+    # nn.Bilinear calls this operator with these axes. Any other use of it has no formula.
+    if (arguments["expand1"], arguments["expand2"], arguments["expand3"]) != ([1, 3], [0], [1, 2]):
         return None
-    _, left, right = given["i2"].shape
-    return int(result.numel() * (left + 1) * right)
+    _, first_width, second_width = arguments["i2"].shape
+    return int(result.numel() * (first_width + 1) * second_width)
 
 
-def _first(given: dict[str, Any]) -> Any:
-    return next(iter(given.values()))
+def _first_argument(arguments: dict[str, Any]) -> Any:
+    return next(iter(arguments.values()))
 
 
-def _quantised_convolution(given: dict[str, Any], result: Tensor) -> int:
-    packed = given["packed_weight"]
-    positions = _first(given) if packed.transpose() else result
-    return int(positions.numel() * prod(packed.unpack()[0].shape[1:]))
+def _quantised_convolution(arguments: dict[str, Any], result: Tensor) -> int:
+    """The macs of a quantised convolution, whose packed weight also says whether it is transposed."""
+    packed = arguments["packed_weight"]
+    filtered = _first_argument(arguments) if packed.transpose() else result
+    weight = packed.unpack()[0]
+    return int(filtered.numel() * prod(weight.shape[1:]))
 
 
 def _quantised_recurrence(gates: int) -> Formula:
-    """The formula of a quantised recurrent layer or cell, whose packed weights' sizes follow from its state's."""
+    """Make the formula of a quantised recurrent layer or cell. Its state gives the size of its packed weights."""
 
-    def formula(given: dict[str, Any], result: Any) -> int:
-        rows, state = _first(given), given["hx"] if isinstance(given["hx"], Tensor) else given["hx"][0]
-        hidden, directions = state.shape[-1], 2 if given.get("bidirectional") else 1
-        inputs = [rows.shape[-1], *[directions * hidden] * (given.get("num_layers", 1) - 1)]
-        return int(prod(rows.shape[:-1]) * directions * gates * hidden * sum(width + hidden for width in inputs))
+    def formula(arguments: dict[str, Any], result: Any) -> int:
+        sequence = _first_argument(arguments)
+        # An LSTM's state is a pair, whose first member is the hidden state.
+        state = arguments["hx"] if isinstance(arguments["hx"], Tensor) else arguments["hx"][0]
+        hidden = state.shape[-1]
+        directions = 2 if arguments.get("bidirectional") else 1
+        later_layers = arguments.get("num_layers", 1) - 1
+        input_widths = [sequence.shape[-1]] + [directions * hidden] * later_layers
+        macs_per_step = directions * gates * hidden * sum(width + hidden for width in input_widths)
+        return int(prod(sequence.shape[:-1]) * macs_per_step)
 
     return formula
 
 
-def each(names: str, formula: Formula, namespace: str = "aten") -> dict[str, Formula]:
+def _same_formula(names: str, formula: Formula, namespace: str = "aten") -> dict[str, Formula]:
+    """Map each operator in `names`, which are separated by white space, to one formula."""
     return {f"{namespace}::{name}": formula for name in names.split()}
 
 
 _QUANTISED_FORMULAS = {
-    **each("_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu", _product("self")),
-    **each(
+    **_same_formula("_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu", _product("self")),
+    **_same_formula(
         """linear linear_relu linear_leaky_relu linear_tanh linear_dynamic linear_relu_dynamic linear_dynamic_fp16
         linear_relu_dynamic_fp16 matmul""",
-        lambda given, result: result.numel() * _first(given).shape[-1],
+        lambda arguments, result: result.numel() * _first_argument(arguments).shape[-1],
         "quantized",
     ),
-    **each(
+    **_same_formula(
         """conv1d conv2d conv3d conv1d_relu conv2d_relu conv3d_relu conv2d_add conv2d_add_relu conv1d_dynamic
         conv2d_dynamic conv3d_dynamic conv_transpose1d conv_transpose2d conv_transpose3d conv_transpose1d_dynamic
         conv_transpose2d_dynamic conv_transpose3d_dynamic""",
         _quantised_convolution,
         "quantized",
     ),
-    **each("quantized_lstm", _quantised_recurrence(4)),
-    **each("quantized_gru", _quantised_recurrence(3)),
-    **each("quantized_lstm_cell_dynamic", _quantised_recurrence(4), "quantized"),
-    **each("quantized_gru_cell_dynamic", _quantised_recurrence(3), "quantized"),
-    **each("quantized_rnn_relu_cell_dynamic quantized_rnn_tanh_cell_dynamic", _quantised_recurrence(1), "quantized"),
+    **_same_formula("quantized_lstm", _quantised_recurrence(4)),
+    **_same_formula("quantized_gru", _quantised_recurrence(3)),
+    **_same_formula("quantized_lstm_cell_dynamic", _quantised_recurrence(4), "quantized"),
+    **_same_formula("quantized_gru_cell_dynamic", _quantised_recurrence(3), "quantized"),
+    **_same_formula(
+        "quantized_rnn_relu_cell_dynamic quantized_rnn_tanh_cell_dynamic", _quantised_recurrence(1), "quantized"
+    ),
 }
 
 
-_FUSED_ATTENTION = each(
+_FUSED_ATTENTION = _same_formula(
     """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
     _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps""",
     attention,
 ) | {"higher_order::flex_attention": attention}
-# The query-key and weight-value products alone, without projections.
-ATTENTION_FORMULAS = _FUSED_ATTENTION | each(
+# These count only attention's own two products, the scores and the weighted sums, and leave out any projections.
+ATTENTION_FORMULAS = _FUSED_ATTENTION | _same_formula(
     "_native_multi_head_attention _transformer_encoder_layer_fwd", _multi_head_products
 )
 FORWARD_FORMULAS: dict[str, Formula] = {
-    **each("mm bmm mv dot vdot _int_mm _scaled_mm mkldnn_linear", _product("self")),
-    **each("addmm addmm_ _addmm_activation", _product("mat1")),
-    **each("addmv addmv_", _product("mat")),
-    **each("baddbmm baddbmm_", _product("batch1")),
-    **each("addbmm addbmm_", lambda given, _: given["batch1"].numel() * given["batch2"].shape[-1]),
-    **each("addr addr_", lambda given, result: result.numel()),
-    **each("linear", _product("input")),
-    **each("_trilinear", _trilinear),
-    **each("convolution _convolution convolution_overrideable", _convolution(transposed=None)),
-    **each(
+    **_same_formula("mm bmm mv dot vdot _int_mm _scaled_mm mkldnn_linear", _product("self")),
+    **_same_formula("addmm addmm_ _addmm_activation", _product("mat1")),
+    **_same_formula("addmv addmv_", _product("mat")),
+    **_same_formula("baddbmm baddbmm_", _product("batch1")),
+    **_same_formula("addbmm addbmm_", lambda arguments, _: arguments["batch1"].numel() * arguments["batch2"].shape[-1]),
+    **_same_formula("addr addr_", lambda arguments, result: result.numel()),
+    **_same_formula("linear", _product("input")),
+    **_same_formula("_trilinear", _trilinear),
+    **_same_formula("convolution _convolution convolution_overrideable", _convolution(transposed=None)),
+    **_same_formula(
         """mkldnn_convolution cudnn_convolution cudnn_convolution_relu cudnn_convolution_add_relu
         miopen_convolution _mps_convolution _slow_conv2d_forward slow_conv3d_forward""",
         _convolution(),
     ),
-    **each("cudnn_convolution_transpose miopen_convolution_transpose", _convolution(transposed=True)),
-    **each("conv_tbc", lambda given, result: result.numel() * prod(given["weight"].shape[:2])),
-    **each("mkldnn_rnn_layer", lambda g, _: once_per_row(g["input"], [g["weight0"], g["weight1"]])),
-    **each("_cudnn_rnn miopen_rnn", lambda given, _: once_per_row(given["input"], given["weight"])),
-    **each("_lstm_mps", lambda given, _: once_per_row(given["input"], given["params"])),
-    **each("_native_multi_head_attention", _multi_head_attention),
-    **each("_transformer_encoder_layer_fwd", _encoder_layer),
+    **_same_formula("cudnn_convolution_transpose miopen_convolution_transpose", _convolution(transposed=True)),
+    **_same_formula("conv_tbc", lambda arguments, result: result.numel() * prod(arguments["weight"].shape[:2])),
+    **_same_formula(
+        "mkldnn_rnn_layer",
+        lambda arguments, _: _dense_layer_macs(arguments["input"], [arguments["weight0"], arguments["weight1"]]),
+    ),
+    **_same_formula(
+        "_cudnn_rnn miopen_rnn", lambda arguments, _: _dense_layer_macs(arguments["input"], arguments["weight"])
+    ),
+    **_same_formula("_lstm_mps", lambda arguments, _: _dense_layer_macs(arguments["input"], arguments["params"])),
+    **_same_formula("_native_multi_head_attention", _multi_head_attention),
+    **_same_formula("_transformer_encoder_layer_fwd", _encoder_layer),
     **_FUSED_ATTENTION,
     **_QUANTISED_FORMULAS,
-    # Sampling at the offsets is interpolation, which has no macs.
+    # A deformable convolution also interpolates its input at learnt offsets, and interpolation has no macs.
     "torchvision::deform_conv2d": _convolution(),
     **dict.fromkeys(
         ["mkldnn::_convolution_pointwise", "mkldnn::_convolution_pointwise_", "mkldnn::_linear_pointwise"],
-        lambda given, result: result.numel() * prod(given["W"].shape[1:]),
+        lambda arguments, result: result.numel() * prod(arguments["W"].shape[1:]),
     ),
 }
 
-_MAY_MULTIPLY = re.compile(
+# The names of torch's operators that hold convolutions, matrix products, Fourier transforms or linear algebra.
+# The lookarounds leave out harmless names such as convert, upsample_bilinear2d, resolve_conj and sqrt.
+_NAMES_OF_PRODUCTS = re.compile(
     r"conv(?!ert)|mm(_|$)|matmul|(?<![a-z])(tri)?linear(?!\dd)|attention|rnn|lstm|gru|fft_[cr]2|dot|mv_?$"
     r"|[cp]dist|euclidean|linalg_(?!vector_norm|cross|check|_powsum)|(?<!re)solve|cholesky|(?<!s)qr|affine_grid"
 )
-_ONLY_SOUNDS_LIKE_IT = re.compile(r"_thnn_fused_|flatten_weight|mkldnn_reorder")
+# These match the pattern above, but only apply a recurrent cell's gates or rearrange weights.
+_MISLEADING_NAMES = re.compile(r"_thnn_fused_|flatten_weight|mkldnn_reorder")
+# Operators here ask about a tensor, mark a profile or communicate between processes. None has macs.
 BOOKKEEPING_NAMESPACES = ("prim", "profiler", "c10d", "_c10d_functional")
-# Their operators' names say what they do.
-_TORCHS_NAMESPACES = ("aten", "quantized", "quantized_decomposed", "torchvision")
+# In these namespaces, an operator's name tells whether it multiplies. An operator from elsewhere could do anything.
+_KNOWN_NAMESPACES = ("aten", "quantized", "quantized_decomposed", "torchvision")
 
 
 @cache
 def may_multiply(operator: str) -> bool:
     """Whether an operator without a formula could hide a convolution or a matrix product."""
     namespace, _, name = operator.partition("::")
-    if namespace in _TORCHS_NAMESPACES:
-        return bool(_MAY_MULTIPLY.search(name)) and not _ONLY_SOUNDS_LIKE_IT.search(name)
+    if namespace in _KNOWN_NAMESPACES:
+        return bool(_NAMES_OF_PRODUCTS.search(name)) and not _MISLEADING_NAMES.search(name)
     return not operator.startswith("mkldnn::_reorder") and namespace not in BOOKKEEPING_NAMESPACES
 
 
-_TOUCH_NOTHING = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten::_reshape_alias", "aten::unsafe_")
+# These allocate a tensor without filling it, or make views that torch does not mark as views.
+_NO_DATA_PREFIXES = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten::_reshape_alias", "aten::unsafe_")
 
 
 def touches_nothing(name: str, operator: Any) -> bool:
-    """Whether an operator only describes or reserves memory."""
-    is_view = getattr(operator, "is_view", False) or Tag.inplace_view in getattr(operator, "tags", ())
-    return is_view or name.startswith(_TOUCH_NOTHING) or name.partition("::")[0] in BOOKKEEPING_NAMESPACES
+    """Whether an operator reads and writes no values, as one that makes a view or allocates an empty tensor."""
+    if getattr(operator, "is_view", False) or Tag.inplace_view in getattr(operator, "tags", ()):
+        return True
+    return name.startswith(_NO_DATA_PREFIXES) or name.partition("::")[0] in BOOKKEEPING_NAMESPACES
 
 
-def elementwise_ops(given: dict[str, Any], result: Any) -> int:
+def elementwise_ops(arguments: dict[str, Any], result: Any) -> int:
     """One operation for each element of an operator's largest operand or result, if it gives a tensor at all."""
     results = tensors_in(result)
-    return max(tensor.numel() for tensor in (*tensors_in(given), *results)) if results else 0
+    return max(tensor.numel() for tensor in (*tensors_in(arguments), *results)) if results else 0
 
 
-def _convolution_backward(given: dict[str, Any], result: Any) -> int:
+def _convolution_backward(arguments: dict[str, Any], result: Any) -> int:
     """The macs of the gradients. The input's and the weight's each repeat every product of the forward pass."""
-    positions = given["input"] if given["transposed"] else given["grad_output"]
-    return int(positions.numel() * prod(given["weight"].shape[1:]) * sum(given["output_mask"][:2]))
+    filtered = arguments["input"] if arguments["transposed"] else arguments["grad_output"]
+    # The mask says which gradients are computed: the input's, the weight's and the bias's. The last has no macs.
+    gradients = sum(arguments["output_mask"][:2])
+    return int(filtered.numel() * prod(arguments["weight"].shape[1:]) * gradients)
 
 
-def _recurrent(weights: str) -> Formula:
-    return lambda given, result: 2 * once_per_row(given["input"], given[weights])
+def _recurrent_backward(weights: str) -> Formula:
+    """Make the formula of a recurrent layer's gradients: twice its forward macs. `weights` names that argument."""
+    return lambda arguments, result: 2 * _dense_layer_macs(arguments["input"], arguments[weights])
 
 
-# Matrix products need none: autograd runs their gradients as products.
+# Matrix products need no formula here. Autograd runs their gradients as products, which FORWARD_FORMULAS covers.
 BACKWARD_FORMULAS: dict[str, Formula] = {
-    **each("convolution_backward convolution_backward_overrideable", _convolution_backward),
-    # Two gradients for each of the two products. Scores that a fused kernel recomputes are not counted.
-    **each(
+    **_same_formula("convolution_backward convolution_backward_overrideable", _convolution_backward),
+    # Each of attention's two products has two gradients. Scores that a fused kernel recomputes are not counted.
+    **_same_formula(
         """_scaled_dot_product_flash_attention_for_cpu_backward _scaled_dot_product_flash_attention_backward
         _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward""",
-        lambda given, result: 2 * attention(given, result),
+        lambda arguments, result: 2 * attention(arguments, result),
     ),
-    **each("mkldnn_rnn_layer_backward", lambda g, _: 2 * once_per_row(g["input"], [g["weight1"], g["weight2"]])),
-    **each("_cudnn_rnn_backward miopen_rnn_backward", _recurrent("weight")),
-    **each("lstm_mps_backward", _recurrent("params")),
-    "torchvision::_deform_conv2d_backward": lambda g, _: 2 * g["grad"].numel() * prod(g["weight"].shape[1:]),
+    **_same_formula(
+        "mkldnn_rnn_layer_backward",
+        lambda arguments, _: 2 * _dense_layer_macs(arguments["input"], [arguments["weight1"], arguments["weight2"]]),
+    ),
+    **_same_formula("_cudnn_rnn_backward miopen_rnn_backward", _recurrent_backward("weight")),
+    **_same_formula("lstm_mps_backward", _recurrent_backward("params")),
+    "torchvision::_deform_conv2d_backward": lambda arguments, _: (
+        2 * arguments["grad"].numel() * prod(arguments["weight"].shape[1:])
+    ),
 }
 
 
+# The formulas that users have given to `register_formula`.
 OPERATOR_FORMULAS: dict[str, Callable[..., int]] = {}
 MODULE_FORMULAS: dict[type[nn.Module], Callable[..., int]] = {}
 
@@ -233,6 +280,7 @@ def register_formula(target: str | type[nn.Module], macs: Callable[..., int]) ->
 
 
 def apply_formula(formula: Callable[..., int], name: str, *args: Any, **kwargs: Any) -> int:
+    """Call a user's or a layer's formula, and check its result. `name` is what the formula is for."""
     macs = formula(*args, **kwargs)
     if not isinstance(macs, int | float) or macs < 0 or macs != int(macs):
         raise InputError(f"The formula for {name} returned {macs!r}. Return a whole number of macs.")
@@ -240,6 +288,7 @@ def apply_formula(formula: Callable[..., int], name: str, *args: Any, **kwargs: 
 
 
 def bytes_written(value: Any) -> int:
+    """The size of a value's tensors, as it would be if every element were written out."""
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
 
 
@@ -247,48 +296,57 @@ def bytes_read(value: Any) -> int:
     """The size of a value's tensors. A broadcast one is read once, however often it is repeated."""
 
     def elements(tensor: Tensor) -> int:
+        # A tensor in oneDNN's layout has no strides, and is never broadcast.
         strides = (1,) * tensor.dim() if tensor.is_mkldnn else tensor.stride()
+        # An axis with a stride of 0 is broadcast, and is left out unless it is empty.
         return prod(size for size, stride in zip(tensor.shape, strides, strict=True) if stride or not size)
 
     return sum(elements(tensor) * tensor.element_size() for tensor in tensors_in(value))
 
 
-def _fills(given: dict[str, Any], result: Any) -> int:
+def _fill_bytes(arguments: dict[str, Any], result: Any) -> int:
+    """The bytes of an operator that writes its result and reads nothing."""
     return bytes_written(result)
 
 
-def _reads_everything(given: dict[str, Any], result: Any) -> int:
-    return bytes_read([value for name, value in given.items() if name != "out"]) + bytes_written(result)
+def _copy_bytes(arguments: dict[str, Any], result: Any) -> int:
+    """The bytes of an operator that reads all its inputs and writes all its result."""
+    return bytes_read([value for name, value in arguments.items() if name != "out"]) + bytes_written(result)
 
 
-def _overwrites(given: dict[str, Any], result: Any) -> int:
-    return bytes_read(given["src"]) + bytes_written(result)
+def _overwrite_bytes(arguments: dict[str, Any], result: Any) -> int:
+    """The bytes of a copy into an existing tensor, whose old values are not read."""
+    return bytes_read(arguments["src"]) + bytes_written(result)
 
 
-def _gathers(given: dict[str, Any], result: Any) -> int:
-    """The bytes that indexing moves: only the chosen elements are read, beside their indices."""
-    return bytes_read([given.get("index"), given.get("indices")]) + 2 * bytes_written(result)
+def _gather_bytes(arguments: dict[str, Any], result: Any) -> int:
+    """The bytes of indexing: it reads the indices, and reads and writes only the chosen elements."""
+    return bytes_read([arguments.get("index"), arguments.get("indices")]) + 2 * bytes_written(result)
 
 
-def _scatters(given: dict[str, Any], result: Any) -> int:
-    values = [given.get(name) for name in ("source", "src", "values")]
-    return bytes_read([given.get("index"), given.get("indices"), values]) + bytes_written(values)
+def _scatter_bytes(arguments: dict[str, Any], result: Any) -> int:
+    """The bytes of assigning by index: it reads the indices and the new values, and writes only those values."""
+    values = [arguments.get(name) for name in ("source", "src", "values")]
+    return bytes_read([arguments.get("index"), arguments.get("indices"), values]) + bytes_written(values)
 
 
-_OPERATORS: dict[Callable[[dict[str, Any], Any], int], str] = {
-    _fills: "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full zero_ fill_ fill",
-    _reads_everything: """clone _to_copy cat stack roll flip rot90 repeat constant_pad_nd
+_OPERATORS_BY_MOVEMENT_FORMULA: dict[Callable[[dict[str, Any], Any], int], str] = {
+    _fill_bytes: "zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full zero_ fill_ fill",
+    _copy_bytes: """clone _to_copy cat stack roll flip rot90 repeat constant_pad_nd
         reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
         replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle im2col
         slice_scatter select_scatter index_put index_copy slice_backward select_backward""",
-    _overwrites: "copy_ copy",
-    _gathers: """index _unsafe_index index_select gather take embedding narrow_copy slice_copy select_copy
+    _overwrite_bytes: "copy_ copy",
+    _gather_bytes: """index _unsafe_index index_select gather take embedding narrow_copy slice_copy select_copy
         permute_copy transpose_copy""",
-    _scatters: "index_put_ _index_put_impl_ index_copy_ scatter_",
+    _scatter_bytes: "index_put_ _index_put_impl_ index_copy_ scatter_",
 }
-MOVEMENT_FORMULAS = {f"aten::{name}": formula for formula, names in _OPERATORS.items() for name in names.split()}
+# The operators that only fill, copy or rearrange data, each with the formula for the bytes that it reads and writes.
+MOVEMENT_FORMULAS = {
+    f"aten::{name}": formula for formula, names in _OPERATORS_BY_MOVEMENT_FORMULA.items() for name in names.split()
+}
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it has plain shapes and strides to count from, as sparse and nested tensors do not."""
+    """Whether the tensor has a plain shape and strides to count from. Sparse and nested tensors do not."""
     return not tensor.is_nested and str(tensor.layout) in ("torch.strided", "torch._mkldnn")

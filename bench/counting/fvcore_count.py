@@ -1,4 +1,8 @@
-"""A second, independent count: fvcore's trace, completed with handles for what it misses."""
+"""A second, independent count of macs, by the library fvcore.
+
+fvcore traces a call with TorchScript, and has a "handle" that counts each kind of operator. The "stock" count uses
+the handles that fvcore ships. The "completed" count adds ours, for operators that fvcore misses or counts wrongly.
+"""
 
 import warnings
 from collections import Counter
@@ -19,30 +23,42 @@ with warnings.catch_warnings(action="ignore"):
     from fvcore.nn.flop_count import _DEFAULT_SUPPORTED_OPS
     from fvcore.nn.jit_handles import get_shape
 
+# A handle is given an operator's inputs and outputs, as values of the traced graph, and returns its macs.
 Handle = Callable[[list[Any], list[Any]], Any]
 
 
 def _product(left: int) -> Handle:
+    """Make the handle of a matrix product whose left factor is the input at position `left`."""
     return lambda inputs, outputs: prod(get_shape(outputs[0])) * get_shape(inputs[left])[-1]
 
 
-def _same_convolution(inputs: list[Any], outputs: list[Any]) -> Any:
+def _convolution(inputs: list[Any], outputs: list[Any]) -> Any:
+    """Count a convolution that is not transposed: one filter for each element of its output."""
     return prod(get_shape(outputs[0])) * prod(get_shape(inputs[1])[1:])
 
 
 def _attention(inputs: list[Any], outputs: list[Any]) -> Any:
-    query, key, result = get_shape(inputs[0]), get_shape(inputs[1]), get_shape(outputs[0])
+    """Count attention's scores and weighted sums."""
+    query = get_shape(inputs[0])
+    key = get_shape(inputs[1])
+    result = get_shape(outputs[0])
     return prod(result[:-1]) * key[-2] * (query[-1] + result[-1])
 
 
 def _recurrent(inputs: list[Any], outputs: list[Any]) -> Any:
+    """Count a recurrent layer, which applies each of its weight matrices once for each step."""
+    # The weights are the last list among the inputs. An LSTM's state is an earlier one.
     *_, weights = (value for value in inputs if value.node().kind() == "prim::ListConstruct")
     shapes = [get_shape(weight) for weight in weights.node().inputs()]
     return prod(get_shape(inputs[0])[:-1]) * sum(prod(shape) for shape in shapes if len(shape) == 2)
 
 
-def _cell(inputs: list[Any], outputs: list[Any]) -> Any:
-    return get_shape(inputs[0])[0] * (prod(get_shape(inputs[2])) + prod(get_shape(inputs[3])))
+def _recurrent_cell(inputs: list[Any], outputs: list[Any]) -> Any:
+    """Count one step of a recurrent cell."""
+    batch = get_shape(inputs[0])[0]
+    input_weights = prod(get_shape(inputs[2]))
+    state_weights = prod(get_shape(inputs[3]))
+    return batch * (input_weights + state_weights)
 
 
 def _einsum(inputs: list[Any], outputs: list[Any]) -> Any:
@@ -53,55 +69,67 @@ def _einsum(inputs: list[Any], outputs: list[Any]) -> Any:
     return counter.get_total_flops() // 2
 
 
-_STOCK_ARITHMETIC = [f"aten::{op}" for op in ("addmm", "bmm", "_convolution", "einsum", "matmul", "mm", "linear")]
-_COMPLETIONS: dict[str, Handle] = {
+# The convolutions and matrix products for which fvcore ships a handle.
+_STOCK_MAC_OPERATORS = [
+    f"aten::{name}" for name in ("addmm", "bmm", "_convolution", "einsum", "matmul", "mm", "linear")
+]
+_OUR_HANDLES: dict[str, Handle] = {
     **dict.fromkeys(["aten::matmul", "aten::mv", "aten::dot"], _product(0)),
     **dict.fromkeys(["aten::baddbmm", "aten::addmv"], _product(1)),
     **dict.fromkeys(["aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"], _recurrent),
-    **dict.fromkeys(["aten::lstm_cell", "aten::gru_cell", "aten::rnn_tanh_cell", "aten::rnn_relu_cell"], _cell),
+    **dict.fromkeys(
+        ["aten::lstm_cell", "aten::gru_cell", "aten::rnn_tanh_cell", "aten::rnn_relu_cell"], _recurrent_cell
+    ),
     "aten::einsum": _einsum,
-    "aten::_convolution_mode": _same_convolution,
-    "torchvision::deform_conv2d": _same_convolution,
+    "aten::_convolution_mode": _convolution,
+    "torchvision::deform_conv2d": _convolution,
     "aten::scaled_dot_product_attention": _attention,
 }
 
 
-def _both_ways(operator: str) -> Handle:
-    """A handle that counts as stock and as completed fvcore at once, since a second trace would double the time."""
+def _stock_and_completed_handle(operator: str) -> Handle:
+    """Make a handle that gives an operator's stock and completed counts at once. Two traces would be slower."""
 
     def run(handle: Handle | None, inputs: list[Any], outputs: list[Any]) -> int:
-        counted = handle(inputs, outputs) if handle else 0
+        if handle is None:
+            return 0
+        counted = handle(inputs, outputs)
         return int(counted.total() if isinstance(counted, Counter) else counted)
 
     def handle(inputs: list[Any], outputs: list[Any]) -> Counter[str]:
         stock = _DEFAULT_SUPPORTED_OPS.get(operator)
-        completed = run(_COMPLETIONS.get(operator, stock), inputs, outputs)
+        completed = run(_OUR_HANDLES.get(operator, stock), inputs, outputs)
         try:
-            uncompleted = run(stock, inputs, outputs)
-        except (AssertionError, IndexError):  # stock matmul rejects vectors
-            uncompleted = 0
-        return Counter({f"completed {operator}": completed, f"stock {operator}": uncompleted})
+            stock_macs = run(stock, inputs, outputs)
+        except (AssertionError, IndexError):
+            # fvcore's handle for matmul fails on vectors.
+            stock_macs = 0
+        return Counter({f"completed {operator}": completed, f"stock {operator}": stock_macs})
 
     return handle
 
 
 def count_with_fvcore(call: Call) -> FvcoreCount:
-    arithmetic = sorted({*_STOCK_ARITHMETIC, *_COMPLETIONS})
+    """Trace the call, and return its macs by stock and by completed fvcore, with the operators on which they differ."""
+    mac_operators = sorted({*_STOCK_MAC_OPERATORS, *_OUR_HANDLES})
     analysis = FlopCountAnalysis(Flat(call), tuple(call.tensors()))
-    analysis.set_op_handle(**{operator: _both_ways(operator) for operator in arithmetic})
+    analysis.set_op_handle(**{operator: _stock_and_completed_handle(operator) for operator in mac_operators})
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
-    # fvcore traces with gradients on, which keeps attention layers off their fused path.
-    fused = torch.backends.mha.get_fastpath_enabled()
+    # Users run fvcore with gradients on, which keeps attention layers off their fused path. This trace has gradients
+    # off, so that path is switched off by hand.
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with restoring_state(call.module, restore_values=False), uncompiled(), torch.no_grad():
             counts = analysis.by_operator()
     finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
-    stock = sum(counts[f"stock {operator}"] for operator in arithmetic)
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+    stock = sum(counts[f"stock {operator}"] for operator in mac_operators)
+    misses = [name for name in mac_operators if counts[f"stock {name}"] != counts[f"completed {name}"]]
     return FvcoreCount(
-        fvcore_macs=sum(counts[f"completed {operator}"] for operator in arithmetic),
+        fvcore_macs=sum(counts[f"completed {operator}"] for operator in mac_operators),
+        # The total also has what fvcore counts beside macs, such as norms. It holds both counts of each mac operator.
         fvcore_total=int(counts.total()) - stock,
         stock_fvcore_macs=stock,
-        stock_fvcore_misses=[op for op in arithmetic if counts[f"stock {op}"] != counts[f"completed {op}"]],
+        stock_fvcore_misses=misses,
     )

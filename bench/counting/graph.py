@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,19 +13,53 @@ from framecost.models.outside.onnx_file import KIND_NOTE, inputs_of, read_graph,
 from framecost.models.outside.zoos import library
 
 Shapes = Sequence[Sequence[int]]
-# For each operator: which of its inputs matter, and its macs from their shapes and from its first output's.
-_FORMULAS: dict[str, tuple[tuple[int, ...], Callable[[Shapes], int]]] = {
-    **dict.fromkeys(["Conv", "ConvInteger", "DeformConv"], ((1,), lambda s: prod(s[0][1:]) * prod(s[1]))),
-    "QLinearConv": ((3,), lambda s: prod(s[0][1:]) * prod(s[1])),
-    "ConvTranspose": ((0, 1), lambda s: prod(s[0]) * prod(s[1][1:])),
-    **dict.fromkeys(["MatMul", "MatMulInteger", "QLinearMatMul"], ((0,), lambda s: s[0][-1] * prod(s[1]))),
-    "Gemm": ((0,), lambda s: prod(s[0]) * s[1][1]),
-    **dict.fromkeys(["LSTM", "GRU", "RNN"], ((0, 1, 2), lambda s: prod(s[0][:2]) * (prod(s[1]) + prod(s[2])))),
-}
+
+
+class _Formula(NamedTuple):
+    """How to count an operator. `macs` is given the shapes of the `inputs` at these positions, in this order."""
+
+    inputs: tuple[int, ...]
+    macs: Callable[..., int]
+    # Whether `macs` is also given the shape of the first output, as its last argument.
+    reads_output: bool = True
+
+
+def _convolution(weight: Sequence[int], output: Sequence[int]) -> int:
+    return prod(weight[1:]) * prod(output)
+
+
+def _transposed_convolution(data: Sequence[int], weight: Sequence[int], output: Sequence[int]) -> int:
+    return prod(data) * prod(weight[1:])
+
+
+def _matmul(left: Sequence[int], output: Sequence[int]) -> int:
+    return left[-1] * prod(output)
+
+
+def _gemm(left: Sequence[int], output: Sequence[int]) -> int:
+    """Count a general matrix product, whose left factor may be transposed. Each element meets each output column."""
+    return prod(left) * output[1]
+
+
+def _recurrent(sequence: Sequence[int], input_weights: Sequence[int], state_weights: Sequence[int]) -> int:
+    """Count a recurrent layer. The first two axes of its sequence are the steps and the batch."""
+    return prod(sequence[:2]) * (prod(input_weights) + prod(state_weights))
+
+
 _RECURRENT = ("LSTM", "GRU", "RNN")
-_HIDE_PRODUCTS = {"Attention", "Einsum", "If", "Loop", "Scan", "SequenceMap", "DFT", "STFT", "Det", "AffineGrid"}
-# Any other operator up to this set is known to hold no product.
+_FORMULAS: dict[str, _Formula] = {
+    **dict.fromkeys(["Conv", "ConvInteger", "DeformConv"], _Formula((1,), _convolution)),
+    "QLinearConv": _Formula((3,), _convolution),
+    "ConvTranspose": _Formula((0, 1), _transposed_convolution),
+    **dict.fromkeys(["MatMul", "MatMulInteger", "QLinearMatMul"], _Formula((0,), _matmul)),
+    "Gemm": _Formula((0,), _gemm),
+    **dict.fromkeys(_RECURRENT, _Formula((0, 1, 2), _recurrent, reads_output=False)),
+}
+# These operators may hold macs, or a subgraph with macs, and have no formula.
+_UNCOUNTABLE = {"Attention", "Einsum", "If", "Loop", "Scan", "SequenceMap", "DFT", "STFT", "Det", "AffineGrid"}
+# Every standard operator up to this version of ONNX's operator set either is listed above or has no macs.
 _LAST_REVIEWED_OPSET = 24
+# The positions of the inputs that are learnt weights. Other inputs are settings, statistics or a first state.
 _WEIGHT_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(["Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization"], (1, 2)),
     **dict.fromkeys(["LayerNormalization", "GroupNormalization", "RMSNormalization", "PRelu"], (1, 2)),
@@ -35,12 +69,20 @@ _WEIGHT_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(["QuantizeLinear", "DequantizeLinear", "Resize", "Pad", "Clip", "Reshape"], ()),
     "Gemm": (0, 1, 2),
 }
-_PASS_A_WEIGHT_ON = ("QuantizeLinear", "DequantizeLinear", "Cast", "Transpose", "Identity", "Reshape")
-_FEW_CONSTANTS, _MASKED = 4, -50
+# The output of these operators is their first input in another type or shape, so a weight is still that weight.
+_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Transpose", "Identity", "Reshape")
+# A stored tensor of unknown use is taken for a constant, such as a mean for each colour, if it is no larger than this.
+_MOST_ELEMENTS_OF_A_CONSTANT = 4
+# An attention mask adds this number, or a lower one, to the scores that it hides.
+_MASK_THRESHOLD = -50
+
+# What an operator uses a stored tensor as.
+_Role = Literal["weight", "constant", "unknown"]
 
 
 def _with_shapes(model: Any, shapes: Shapes) -> Any:
-    """The graph with the shape of every tensor that follows from those of its inputs."""
+    """Give the model's inputs these shapes, and return its graph with every shape that follows from them."""
+    # An axis that the file leaves open has a length of 0 or -1.
     for declared, shape in zip(inputs_of(model.graph), shapes, strict=True):
         for axis, length in zip(declared.type.tensor_type.shape.dim, shape, strict=True):
             if axis.dim_value not in (0, -1, length):
@@ -49,6 +91,7 @@ def _with_shapes(model: Any, shapes: Shapes) -> Any:
                     "Export it at that shape, or with the axis left open."
                 )
             axis.dim_value = length
+    # The shapes that the file states for other tensors may be for other inputs, so they are inferred afresh.
     del model.graph.value_info[:]
     for output in model.graph.output:
         output.type.tensor_type.ClearField("shape")
@@ -56,84 +99,141 @@ def _with_shapes(model: Any, shapes: Shapes) -> Any:
     return library("onnx").shape_inference.infer_shapes(inlined, data_prop=True).graph
 
 
-def _has_no_products(operator: str) -> bool:
-    definitions = library("onnx").defs
-    return operator not in _HIDE_PRODUCTS and bool(definitions.has(operator, _LAST_REVIEWED_OPSET, ""))
+def _known_shapes(graph: Any) -> dict[str, list[int]]:
+    """Map each tensor's name to its shape, if all its axes have a known length."""
+    shapes = {}
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        tensor_type = value.type.tensor_type
+        if tensor_type.HasField("shape") and all(axis.HasField("dim_value") for axis in tensor_type.shape.dim):
+            shapes[value.name] = [axis.dim_value for axis in tensor_type.shape.dim]
+    for weight in graph.initializer:
+        shapes[weight.name] = list(weight.dims)
+    return shapes
 
 
-def _is_mask(weight: Any) -> bool:
-    """Whether it holds only zeros and one large negative number."""
-    values = set() if weight.external_data else set(np.unique(library("onnx").numpy_helper.to_array(weight))[:3])
-    return len(values) == 2 and max(values) == 0 and min(values) <= _MASKED
+def _is_countable(node: Any) -> bool:
+    """Whether the node is a standard operator that has a formula or is known to have no macs."""
+    if node.domain not in ("", "ai.onnx") or node.op_type in _UNCOUNTABLE:
+        return False
+    return bool(library("onnx").defs.has(node.op_type, _LAST_REVIEWED_OPSET, ""))
+
+
+def _is_mask(tensor: Any) -> bool:
+    """Whether a stored tensor is an attention mask, which holds only zeros and one large negative number."""
+    if tensor.external_data:
+        return False
+    values = np.unique(library("onnx").numpy_helper.to_array(tensor))
+    return bool(len(values) == 2 and values[1] == 0 and values[0] <= _MASK_THRESHOLD)
+
+
+def _roles(graph: Any, stored: Mapping[str, Any]) -> dict[str, set[_Role]]:
+    """Find what the graph's operators use each stored tensor as."""
+    # This maps a tensor's name to the stored tensor that it is, or that it was converted from.
+    source_of = {name: name for name in stored}
+    product_outputs = {node.output[0] for node in graph.node if node.op_type in _FORMULAS}
+    roles: dict[str, set[_Role]] = {name: set() for name in stored}
+    for node in graph.node:
+        is_conversion = node.op_type in _CONVERSIONS
+        if is_conversion and node.input[0] in source_of:
+            source_of[node.output[0]] = source_of[node.input[0]]
+        for position, name in enumerate(node.input):
+            if name not in source_of or (is_conversion and position == 0):
+                continue
+            source = source_of[name]
+            if node.op_type in _WEIGHT_INPUTS:
+                roles[source].add("weight" if position in _WEIGHT_INPUTS[node.op_type] else "constant")
+            elif node.op_type == "Add" and len(stored[source].dims) == 1 and not product_outputs.isdisjoint(node.input):
+                # A vector that is added to the result of a product is a bias.
+                roles[source].add("weight")
+            else:
+                roles[source].add("unknown")
+    return roles
+
+
+def _exported_kinds(graph: Any) -> dict[str, str]:
+    """Read what torch's exporter noted that each tensor was in the module, such as "PARAMETER" or "BUFFER"."""
+    kinds = {}
+    for value in graph.value_info:
+        for note in value.metadata_props:
+            if note.key == KIND_NOTE:
+                kinds[value.name] = note.value
+    return kinds
+
+
+def _could_be_a_weight(tensor: Any) -> bool:
+    """Whether a stored tensor of unknown use may be learnt. Indices, masks and very small tensors are not."""
+    types = library("onnx").TensorProto
+    if prod(tensor.dims) <= _MOST_ELEMENTS_OF_A_CONSTANT or tensor.data_type in (types.INT64, types.INT32, types.BOOL):
+        return False
+    return not _is_mask(tensor)
 
 
 def _parameters(graph: Any) -> int | None:
-    """The elements of the stored weights, or None if a stored tensor may be a weight or a constant."""
-    kinds = library("onnx").TensorProto
+    """Count the elements of the stored weights. Return None if some stored tensor may be a weight or a constant."""
     stored = {weight.name: weight for weight in graph.initializer}
     stored |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
-    noted = {e.name: note.value for e in graph.value_info for note in e.metadata_props if note.key == KIND_NOTE}
-    origin, roles = {name: name for name in stored}, dict[str, set[bool | None]]()
-    products = {node.output[0] for node in graph.node if node.op_type in _FORMULAS}
-    for node in graph.node:
-        if node.op_type in _PASS_A_WEIGHT_ON and node.input[0] in origin:
-            origin[node.output[0]] = origin[node.input[0]]
-        for at, name in enumerate(node.input):
-            if name in origin and not (at == 0 and node.op_type in _PASS_A_WEIGHT_ON):
-                is_bias = (
-                    node.op_type == "Add" and len(stored[origin[name]].dims) == 1 and bool(products & set(node.input))
-                )
-                # An operator's other inputs are its settings, statistics or first state.
-                role = at in _WEIGHT_INPUTS[node.op_type] if node.op_type in _WEIGHT_INPUTS else is_bias or None
-                roles.setdefault(origin[name], set()).add(role)
-    total, indices = 0, (kinds.INT64, kinds.INT32, kinds.BOOL)
-    for name, weight in stored.items():
-        size, own = prod(weight.dims), roles.get(name, {False})
-        if name in noted or True in own or name.endswith((".weight", ".bias")):
-            total += size if noted.get(name, "PARAMETER") == "PARAMETER" else 0
-        elif None in own and size > _FEW_CONSTANTS and weight.data_type not in indices and not _is_mask(weight):
+    exported_kinds = _exported_kinds(graph)
+    roles = _roles(graph, stored)
+    total = 0
+    for name, tensor in stored.items():
+        if name in exported_kinds:
+            if exported_kinds[name] == "PARAMETER":
+                total += prod(tensor.dims)
+        elif "weight" in roles[name] or name.endswith((".weight", ".bias")):
+            total += prod(tensor.dims)
+        elif "unknown" in roles[name] and _could_be_a_weight(tensor):
             return None
     return total
 
 
 def _require_channels_fit(node: Any, shapes: Mapping[str, Sequence[int]]) -> None:
     """Refuse a convolution that gets the wrong channels, which ONNX's inference of shapes does not check."""
-    if node.op_type == "Conv" and node.input[0] in shapes:
-        groups = next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
-        if (given := shapes[node.input[0]][1]) != (wanted := shapes[node.input[1]][1] * groups):
-            raise UnsupportedError(
-                f"A convolution of its graph takes {wanted} channels, and gets {given}. Correct --layout."
-            )
+    if node.op_type != "Conv" or node.input[0] not in shapes:
+        return
+    groups = next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
+    given = shapes[node.input[0]][1]
+    wanted = shapes[node.input[1]][1] * groups
+    if given != wanted:
+        raise UnsupportedError(
+            f"A convolution of its graph takes {wanted} channels, and gets {given}. Correct --layout."
+        )
+
+
+def _macs(graph: Any) -> tuple[int, set[str]]:
+    """Return the macs of the operators that can be counted, and the names of those that cannot."""
+    shapes = _known_shapes(graph)
+    macs = 0
+    uncounted = set()
+    for node in graph.node:
+        if not _is_countable(node):
+            uncounted.add(node.op_type)
+        elif node.op_type in _FORMULAS:
+            formula = _FORMULAS[node.op_type]
+            tensor_names = [node.input[position] for position in formula.inputs]
+            if formula.reads_output:
+                tensor_names.append(node.output[0])
+            if all(name in shapes for name in tensor_names):
+                _require_channels_fit(node, shapes)
+                macs += formula.macs(*(shapes[name] for name in tensor_names))
+            else:
+                uncounted.add(f"{node.op_type} on shapes that the graph leaves open")
+    return macs, uncounted
 
 
 def count_graph(path: Path, input_shapes: Shapes) -> Counts:
-    """Count an ONNX file. Its macs are unknown, and no lower bound, if an operator that may multiply has no formula."""
-    params = _parameters((model := read_graph(path)).graph)
+    """Count an ONNX file. If any operator cannot be counted, the macs are withheld, and no partial sum is given."""
+    model = read_graph(path)
+    params = _parameters(model.graph)
     graph = _with_shapes(model, input_shapes)
-    typed = ((each.name, each.type.tensor_type) for each in (*graph.input, *graph.value_info, *graph.output))
-    shapes = {
-        name: [axis.dim_value for axis in tensor.shape.dim]
-        for name, tensor in typed
-        if tensor.HasField("shape") and all(axis.HasField("dim_value") for axis in tensor.shape.dim)
-    } | {weight.name: list(weight.dims) for weight in graph.initializer}
-    macs, unknown = 0, set()
-    for node in graph.node:
-        if node.domain not in ("", "ai.onnx") or not _has_no_products(node.op_type):
-            unknown.add(node.op_type)
-        elif node.op_type in _FORMULAS:
-            positions, formula = _FORMULAS[node.op_type]
-            names = [*(node.input[at] for at in positions), *([] if node.op_type in _RECURRENT else node.output[:1])]
-            if all(name in shapes for name in names):
-                _require_channels_fit(node, shapes)
-                macs += formula([shapes[name] for name in names])
-            else:
-                unknown.add(f"{node.op_type} on shapes that the graph leaves open")
-    counts = Counts(params=params, counted_by="graph", own_inputs=list(map(list, input_shapes)))
+    macs, uncounted = _macs(graph)
+
     doubts = []
-    if unknown:
-        doubts.append(f"Its macs are unknown, as its graph holds {', '.join(sorted(unknown))}.")
+    if uncounted:
+        doubts.append(f"Its macs are unknown, as its graph holds {', '.join(sorted(uncounted))}.")
     if params is None:
         doubts.append("Its parameters are unknown, as its graph does not tell weights from constants.")
-    if (precision := stored_precision(graph)) not in ("float32", "int8"):
+    precision = stored_precision(graph)
+    if precision not in ("float32", "int8"):
         doubts.append(f"Its file stores most weights as {precision}, whatever dtype the row states.")
-    return counts.but(macs=None if unknown else macs, doubts={"counts": " ".join(doubts)} if doubts else {})
+    counts = Counts(params=params, counted_by="graph", own_inputs=[list(shape) for shape in input_shapes])
+    return counts.but(macs=None if uncounted else macs, doubts={"counts": " ".join(doubts)} if doubts else {})

@@ -12,97 +12,131 @@ from framecost.bench.counting.formulas import bytes_written
 from framecost.bench.workload.call import storages_in
 from framecost.models.parts.mamba import SCRATCH_BYTES
 
-# The copies of each trained parameter that an optimiser keeps.
+# An optimiser keeps this many tensors of each trained parameter's size: SGD its momentum, and AdamW two moments.
 _STATE_COPIES = {"sgd": 1, "adamw": 2}
-# What an operator allocates and frees again before it returns, from its name, its arguments and its result.
+# Scratch space is memory that an operator allocates and frees again before it returns. A function of this type gives
+# its bytes, from the operator's name, its arguments and its result.
 Scratch = Callable[[str, dict[str, Any], Any], int]
 
 
 class Use(NamedTuple):
-    """What memory is for, and the layer that it belongs to."""
+    """What some memory is for, such as "activations" or "gradients", and the name of the layer that it belongs to."""
 
     kind: str
     layer: str = ""
 
 
-def _in_blocks(tensor: torch.Tensor) -> int:
-    """The size of oneDNN's copy of a tensor, whose channels fill whole vectors. A picture's few need no copy."""
-    channels, lanes = tensor.shape[1], 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-    return 0 if channels <= 3 else bytes_written(tensor) // channels * -(-channels // lanes) * lanes
+def _rounded_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
 
 
-def cpu_scratch(name: str, given: dict[str, Any], result: Any) -> int:
-    """The scratch space of the CPU's convolutions. That of other operators is small."""
+def _onednn_copy_bytes(tensor: torch.Tensor) -> int:
+    """The size of the copy of a tensor that oneDNN, torch's library of CPU kernels, makes for a convolution.
+
+    The copy's channels are padded to fill whole SIMD registers. A tensor with an image's few channels is not copied.
+    """
+    channels = tensor.shape[1]
+    if channels <= 3:
+        return 0
+    floats_per_register = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+    return bytes_written(tensor) // channels * _rounded_up(channels, floats_per_register)
+
+
+def cpu_scratch(name: str, arguments: dict[str, Any], result: Any) -> int:
+    """The scratch space of a convolution on the CPU. That of any other operator is small, and is taken to be 0."""
     if name not in ("aten::convolution", "aten::convolution_backward"):
         return 0
-    clip, weight = given["input"], given["weight"]
-    output = given.get("grad_output", result)
-    settings = [given[key] for key in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
-    backend = torch._C._select_conv_backend(clip, weight, None, *settings, None)
+    features = arguments["input"]
+    weight = arguments["weight"]
+    # In the backward pass, the output's gradient has the output's shape.
+    output = arguments.get("grad_output", result)
+    settings = [arguments[key] for key in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
+    backend = torch._C._select_conv_backend(features, weight, None, *settings, None)
+
     if "Slow" in backend.name:
-        # It unfolds the input into a column for each position of the output.
-        unfolds = prod(weight.shape[2:]) * prod(given["stride"]) > 1
-        return int(output.numel() // output.shape[1] * prod(weight.shape[1:]) * clip.element_size()) if unfolds else 0
-    # oneDNN works on copies in a layout of its own, unless the channels come last already.
-    if clip.dim() > 3 and clip.shape[1] > 1 == clip.stride(1):
+        # torch's own kernels unfold the input into a column for each position of the output (im2col).
+        # A pointwise convolution without a stride can use the input as it is.
+        if prod(weight.shape[2:]) * prod(arguments["stride"]) <= 1:
+            return 0
+        positions = output.numel() // output.shape[1]
+        return int(positions * prod(weight.shape[1:]) * features.element_size())
+
+    # oneDNN works on copies in a layout of its own. If the input is in channels-last order, it copies only the weight.
+    is_channels_last = features.dim() > 3 and features.shape[1] > 1 and features.stride(1) == 1
+    if is_channels_last:
         return bytes_written(weight)
-    copied = _in_blocks(clip) + bytes_written(weight)
+    operand_copies = _onednn_copy_bytes(features) + bytes_written(weight)
     if name == "aten::convolution_backward":
-        return copied + _in_blocks(output)
-    # It frees the input's copy before it copies the output back.
-    return _in_blocks(output) + max(0, copied - bytes_written(output))
+        return operand_copies + _onednn_copy_bytes(output)
+    # oneDNN frees the operands' copies before it allocates the plain output, which is counted already.
+    return _onednn_copy_bytes(output) + max(0, operand_copies - bytes_written(output))
 
 
 class LiveMemory:
-    """The tensors that are alive at once. The allocator rounds each up to a whole number of `block` bytes."""
+    """Follows the tensors that are alive during a call, and remembers what they were for when they were largest.
+
+    The allocator is taken to round each tensor up to a multiple of `block` bytes.
+    """
 
     def __init__(self, scratch: Scratch = cpu_scratch, block: int = 1) -> None:
-        self._scratch, self._block = scratch, block
-        self._live: Counter[Use] = Counter()
-        self._bytes = self._peak_bytes = 0
-        self._at_peak: dict[Use, int] = {}
-        # The layer and the size of each parameter that has got a gradient.
+        self._scratch = scratch
+        self._block = block
+        self._live_by_use: Counter[Use] = Counter()
+        self._live_bytes = 0
+        self._peak_by_use: dict[Use, int] = {}
+        self._peak_bytes = 0
+        # For each parameter that has got a gradient, by its id: the name of its layer, and its bytes.
         self._gradients: dict[int, tuple[str, int]] = {}
 
     def _change(self, use: Use, size: int) -> None:
-        self._live[use] += size
-        self._bytes += size
+        self._live_by_use[use] += size
+        self._live_bytes += size
 
-    def note(self, name: str, given: dict[str, Any], result: Any, use: Use) -> None:
-        """Take note of what an operator has allocated."""
-        for storage in set(storages_in(result)) - set(storages_in(given)):
-            size = -(-storage.nbytes() // self._block) * self._block
+    def note(self, name: str, arguments: dict[str, Any], result: Any, use: Use) -> None:
+        """Add the storages that an operator has allocated. Each is subtracted again when Python frees it."""
+        for storage in set(storages_in(result)) - set(storages_in(arguments)):
+            size = _rounded_up(storage.nbytes(), self._block)
             self._change(use, size)
             weakref.finalize(storage, self._change, use, -size)
-        scratch = SCRATCH_BYTES[name](given) if name in SCRATCH_BYTES else self._scratch(name, given, result)
-        if self._bytes + scratch > self._peak_bytes:
-            self._peak_bytes, self._at_peak = self._bytes + scratch, {**self._live, Use("scratch", use.layer): scratch}
+        # The operators of our Mamba layers state their own scratch space.
+        scratch = SCRATCH_BYTES[name](arguments) if name in SCRATCH_BYTES else self._scratch(name, arguments, result)
+        if self._live_bytes + scratch > self._peak_bytes:
+            self._peak_bytes = self._live_bytes + scratch
+            self._peak_by_use = {**self._live_by_use, Use("scratch", use.layer): scratch}
 
-    def keep_gradient(self, layer: str, parameter: torch.Tensor, gradients: Any) -> tuple[None]:
-        """A hook that notes a parameter's gradient, and keeps it from the parameter, which may be the caller's."""
+    def note_gradient(self, layer: str, parameter: torch.Tensor, gradients: Any) -> tuple[None]:
+        """Add a parameter's gradient to the live memory, as a pre-hook of the autograd node that would store it.
+
+        The parameter may be the caller's, and must not change. So the hook replaces the gradient with None.
+        """
         if id(parameter) not in self._gradients and gradients[0] is not None:
             self._gradients[id(parameter)] = layer, bytes_written(parameter)
             self._change(Use("gradients", layer), bytes_written(parameter))
         return (None,)
 
     def forget_peak(self) -> None:
+        """Let the next operator start a new peak. The tensors that are alive stay counted."""
         self._peak_bytes = 0
 
     @property
     def trained_bytes(self) -> int:
+        """The size of the parameters that have got a gradient."""
         return sum(size for _, size in self._gradients.values())
 
-    def peak(self, optimizer: str = "sgd", *, steps_together: bool = False) -> Counter[Use]:
-        """The peak of a later call, in which the optimiser has its state. Weights and inputs are not in it.
+    def peak(self, optimizer: str = "sgd", *, updates_all_at_once: bool = False) -> Counter[Use]:
+        """Return the bytes of each use at the peak, without the weights and the inputs.
 
-        On CUDA an optimiser `steps_together` for all parameters, and on the CPU for one after another.
+        In training, this is the peak of any step after the first, so it includes the optimiser's state. It may lie in
+        the call or in the optimiser's update. On CUDA an optimiser `updates_all_at_once`, and on the CPU it updates
+        one parameter after another.
         """
-        state, at_step = Counter[Use](), Counter[Use]()
+        optimiser_state: Counter[Use] = Counter()
+        during_update: Counter[Use] = Counter()
         for layer, size in self._gradients.values():
-            state[Use("optimiser", layer)] += _STATE_COPIES[optimizer] * size
-            at_step[Use("gradients", layer)] += size
+            optimiser_state[Use("optimiser", layer)] += _STATE_COPIES[optimizer] * size
+            during_update[Use("gradients", layer)] += size
         if optimizer == "adamw" and self._gradients:
-            # Its denominator is a tensor of its own.
+            # AdamW computes the denominator of its update in temporary tensors of the parameters' size.
             largest = max(size for _, size in self._gradients.values())
-            at_step[Use("scratch")] = self.trained_bytes if steps_together else 2 * largest
-        return state + max(Counter(self._at_peak), at_step, key=Counter.total)
+            during_update[Use("scratch")] = self.trained_bytes if updates_all_at_once else 2 * largest
+        return optimiser_state + max(Counter(self._peak_by_use), during_update, key=Counter.total)

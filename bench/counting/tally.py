@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from math import prod
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -42,18 +43,29 @@ from framecost.models.parts.mamba import ELEMENTWISE_OPERATORS
 
 
 def _einsum(args: Sequence[Any], factors: list[Tensor], result: Tensor) -> int:
-    """Count an einsum that is an outer product, or sums over an index of length one. Mere scaling has no macs."""
-    inputs, arrow, output = args[0].replace(" ", "").partition("->")
+    """Count an einsum of two factors that torch ran as an elementwise multiplication.
+
+    It has one mac for each element of its result if it is an outer product, or sums over an index of length one.
+    Otherwise it only scales one factor by the other, which has no macs.
+    """
+    equation = args[0].replace(" ", "")
+    inputs, arrow, output = equation.partition("->")
     left, right = (set(term) - {"."} for term in inputs.split(","))
+    # Without an arrow, the result keeps the indices that only one factor has.
     kept = set(output) if arrow else left ^ right
-    return result.numel() if (left & right) - kept or ((left - right) & kept and (right - left) & kept) else 0
+    sums_over_an_index = bool((left & right) - kept)
+    is_outer_product = bool((left - right) & kept) and bool((right - left) & kept)
+    return result.numel() if sums_over_an_index or is_outer_product else 0
 
 
 def _dot_products(args: Sequence[Any], factors: list[Tensor], result: Tensor) -> int:
+    """Count torch.linalg.vecdot: one mac for each element of its factors, once they are broadcast together."""
     return prod(torch.broadcast_shapes(*(factor.shape for factor in factors)))
 
 
-_SPELLED_FORMULAS: dict[Any, Callable[[Sequence[Any], list[Tensor], Tensor], int]] = {
+# torch may run these products as elementwise multiplications, in which the dispatcher shows no macs. Each formula is
+# given the function's positional arguments, the two tensors among its arguments, and its result.
+_FUNCTION_FORMULAS: dict[Any, Callable[[Sequence[Any], list[Tensor], Tensor], int]] = {
     torch.einsum: _einsum,
     torch.linalg.vecdot: _dot_products,
     **dict.fromkeys(
@@ -61,13 +73,17 @@ _SPELLED_FORMULAS: dict[Any, Callable[[Sequence[Any], list[Tensor], Tensor], int
     ),
 }
 
-_WAYS_OUT = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.data_ptr)
-# Fewer values than this are settings or results, and no input to real work.
-_FEWEST_VALUES_OUT = 256
+# These methods hand a tensor's values to code outside torch, whose work cannot be counted.
+_EXPORTING_METHODS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.data_ptr)
+# A smaller tensor that leaves torch is taken for a setting or a result, and not for the input of more work.
+_FEWEST_EXPORTED_VALUES = 256
 
 
-class BeforeDispatch(TorchFunctionMode):
-    """Sees what the dispatcher cannot: products that run as elementwise multiplication, and data that leaves torch."""
+class _FunctionWatcher(TorchFunctionMode):
+    """Watches torch's Python functions, before they are split into operators, for what operators do not show.
+
+    Those are products that run as elementwise multiplications, and values that leave torch.
+    """
 
     def __init__(self, tally: "Tally") -> None:
         self.tally = tally
@@ -75,204 +91,275 @@ class BeforeDispatch(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        before, elementwise = self.tally.macs, self.tally.elementwise_ops
-        result = func(*args, **(kwargs or {}))
-        if func in _WAYS_OUT and args[0].numel() >= _FEWEST_VALUES_OUT:
-            self.tally.lose_sight_of(OUTSIDE_TORCH)
-        if func in _SPELLED_FORMULAS and self.tally.macs == before:
-            factors = tensors_in((args, {k: v for k, v in (kwargs or {}).items() if k != "out"}))
+        if kwargs is None:
+            kwargs = {}
+        macs_before = self.tally.macs
+        elementwise_before = self.tally.elementwise_ops
+        result = func(*args, **kwargs)
+        if func in _EXPORTING_METHODS and args[0].numel() >= _FEWEST_EXPORTED_VALUES:
+            self.tally.note_uncounted(OUTSIDE_TORCH)
+        if func in _FUNCTION_FORMULAS and self.tally.macs == macs_before:
+            keyword_inputs = [value for keyword, value in kwargs.items() if keyword != "out"]
+            factors = tensors_in((args, keyword_inputs))
             name = f"aten::{func.__name__.removeprefix('linalg_')}"
+            # Under torch.vmap a tensor's shape hides the mapped axis, so a formula would count too little.
             if len(factors) == 2 and not torch._C._functorch.is_batchedtensor(result):
-                if macs := _SPELLED_FORMULAS[func](args, factors, result):
+                if macs := _FUNCTION_FORMULAS[func](args, factors, result):
                     self.tally.add(name, macs=macs)
-                    self.tally.elementwise_ops = elementwise
+                    # The same work was just counted as elementwise, and must not count twice.
+                    self.tally.elementwise_ops = elementwise_before
             elif len(factors) > 1:
-                self.tally.lose_sight_of(name)
+                self.tally.note_uncounted(name)
         return result
 
 
-Kind = TypeVar("Kind", bound="Tally")
+TallyType = TypeVar("TallyType", bound="Tally")
 FORMULAS = FORWARD_FORMULAS | BACKWARD_FORMULAS
+# This name stands among the uncounted operators when the model works in another thread.
 _OTHER_THREADS = "layers run in other threads"
-# These leave their fused path if they notice a function mode, and would then move other bytes.
+# These layers have a fused fast path, which they do not take under a TorchFunctionMode. Their other path moves other
+# bytes than a real call does, so function modes are switched off while they run.
 _FUSED_FORWARDS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward)
 
 
 def _random_state() -> tuple[Any, ...]:
+    """The state of Python's and NumPy's random generators, in a form that can be compared."""
     _, keys, position, *_ = np.random.get_state()
     return random.getstate(), np.asarray(keys).tobytes(), position
 
 
 @cache
 def _returns_an_input(operator: Any) -> bool:
-    return hasattr(operator, "_schema") and any(each.alias_info for each in operator._schema.returns)
+    """Whether an operator's result shares the memory of an argument, as a view's or an in-place operator's does."""
+    return hasattr(operator, "_schema") and any(returned.alias_info for returned in operator._schema.returns)
 
 
 class Tally(OperatorWatcher):
-    # Whether a layer with a `plain_macs` method is counted by that, like the layer that it stands for.
+    """The running totals of one call. Use it through `tallying`, which also installs the hooks that it needs."""
+
+    # An optimised layer of ours may have a method `plain_macs`, which gives the macs of the plain layer that it
+    # replaces. If this is true, such a layer is counted by that method, and not by the operators that it runs.
     counts_as_plain = True
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.names = {id(layer): name for name, layer in module.named_modules()}
-        self.running = [("", ExitStack())]
-        # The number of the first autograd node of each stretch that one layer makes.
-        self._layer_starts = [(0, "")]
-        # Whether Python has seen a random number, by which it may have chosen its path.
-        self.draws_numbers = False
-        self.in_formula = self._has_drawn = False
-        self.thread = threading.get_ident()
+        self.macs = 0
+        self.attention_macs = 0
+        self.backward_macs = 0
+        self.elementwise_ops = 0
+        self._moved_bytes = 0
         self.by_layer: dict[str, Counter[str]] = defaultdict(Counter)
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
-        self.macs = self.attention_macs = self.backward_macs = self.elementwise_ops = self._moved_bytes = 0
-        self.cache: Cache | None = None
+        # The names of any work that may hold macs, and that has no formula.
         self.uncounted: set[str] = set()
         self.memory = LiveMemory()
-        # What depends on no input, such as a table of positions, and the macs and elements that go into it.
+        # The size of a video-language model's key-value cache, which the caller sets after the call.
+        self.cache: Cache | None = None
+
+        # A tensor is "fixed" if it depends on no input, as the weights and a table of positions do. A model may cache
+        # such tensors, so the macs and `elements` that go into them are also added up apart.
         self._fixed = Marks(tensors_of(module))
-        self.fixed_macs = self.fixed_elements = 0
+        self.fixed_macs = 0
+        self.fixed_elements = 0
 
-    def note_memory(self, name: str, given: dict[str, Any], run: partial[Any], result: Any) -> None:
-        # A view of a real weight is a fake tensor with a storage of its own, which a real run would not allocate.
+        # Whether the model's Python code has read a random number, by which it may have chosen the layers to run.
+        self.draws_numbers = False
+        self._ran_random_operator = False
+
+        self._thread = threading.get_ident()
+        self.layer_names = {id(layer): name for name, layer in module.named_modules()}
+        # The layers that are running, outermost first. Each has its name, and what to undo when it returns.
+        self._layer_stack = [("", ExitStack())]
+        # Autograd numbers its nodes in the order in which the forward pass makes them. Whenever the running layer
+        # changes, this list gets the next number and that layer's name.
+        self._layer_changes = [(0, "")]
+        # Whether a layer is running whose macs a formula has given already.
+        self._inside_formula = False
+
+    @property
+    def current_layer(self) -> str:
+        """The name of the innermost layer that is running. The whole model's name is ""."""
+        return self._layer_stack[-1][0]
+
+    def note_memory(self, name: str, arguments: dict[str, Any], run: partial[Any], result: Any) -> None:
+        """Add what an operator has allocated to the live memory."""
+        # When shapes alone are counted, a view of a real weight is a fake tensor with a new storage. A real run would
+        # allocate nothing there, so views are told by the operator's schema, and not by their storage.
         if not _returns_an_input(run.func):
-            self.memory.note(name, given, result, self._use())
+            self.memory.note(name, arguments, result, self._current_use())
 
-    def note_chance(self, name: str, run: partial[Any]) -> None:
-        self._has_drawn |= torch.Tag.nondeterministic_seeded in getattr(run.func, "tags", ())
-        self.draws_numbers |= self._has_drawn and name == "aten::_local_scalar_dense"
+    def note_randomness(self, name: str, run: partial[Any]) -> None:
+        """Set `draws_numbers` if Python reads a tensor's value, as `.item()` does, after any random operator."""
+        self._ran_random_operator |= torch.Tag.nondeterministic_seeded in getattr(run.func, "tags", ())
+        self.draws_numbers |= self._ran_random_operator and name == "aten::_local_scalar_dense"
 
-    def _use(self) -> Use:
-        """What new memory is for. In the backward pass it belongs to the layer that made the running node."""
+    def _current_use(self) -> Use:
+        """Say what memory that is allocated now is for, and which layer it belongs to."""
         node = torch._C._current_autograd_node()
-        if node is None or len(self.running) > 1:
-            return Use("activations", self.running[-1][0])
-        made_at = bisect_right(self._layer_starts, node._sequence_nr(), key=lambda start: start[0]) - 1
-        return Use("backward pass", self._layer_starts[made_at][1])
+        # A layer that runs during the backward pass is a checkpoint that recomputes its activations.
+        if node is None or len(self._layer_stack) > 1:
+            return Use("activations", self.current_layer)
+        # In the backward pass, memory belongs to the layer whose forward pass made the running autograd node.
+        change = bisect_right(self._layer_changes, node._sequence_nr(), key=itemgetter(0)) - 1
+        _, layer = self._layer_changes[change]
+        return Use("backward pass", layer)
 
-    def _note_layer(self) -> None:
+    def _note_layer_change(self) -> None:
         if torch.is_grad_enabled():
-            self._layer_starts.append((torch.autograd._get_sequence_nr(), self.running[-1][0]))  # type: ignore[attr-defined]
+            next_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+            self._layer_changes.append((next_node, self.current_layer))
 
-    def lose_sight_of(self, work: str) -> None:
-        if not self.in_formula:
+    def note_uncounted(self, work: str) -> None:
+        """Note work that cannot be counted, unless a layer's formula has covered it."""
+        if not self._inside_formula:
             self.uncounted.add(work)
 
     def enter_layer(self, layer: nn.Module, args: Any) -> None:
-        if threading.get_ident() != self.thread:
-            # Dispatch modes belong to one thread.
-            if id(layer) in self.names:
+        """Note that a layer starts. This is a forward pre-hook for every module in the process."""
+        if threading.get_ident() != self._thread:
+            # A dispatch mode sees only the thread that entered it, so this layer's operators will not be counted.
+            if id(layer) in self.layer_names:
                 self.uncounted.add(_OTHER_THREADS)
             return
         on_leaving = ExitStack()
-        self.running.append((self.names.get(id(layer), self.running[-1][0]), on_leaving))
-        self._note_layer()
+        # A layer that is not registered in the model, as one in a plain list, counts as part of its caller.
+        name = self.layer_names.get(id(layer), self.current_layer)
+        self._layer_stack.append((name, on_leaving))
+        self._note_layer_change()
         if getattr(type(layer), "forward", None) in _FUSED_FORWARDS:
             on_leaving.enter_context(torch._C.DisableTorchFunction())
 
     def leave_layer(self, layer: nn.Module, args: Any, result: Any) -> None:
-        if threading.get_ident() == self.thread:
-            self.running.pop()[1].close()
-            self._note_layer()
+        """Note that a layer has ended. This is a forward hook for every module in the process."""
+        if threading.get_ident() == self._thread:
+            _, on_leaving = self._layer_stack.pop()
+            on_leaving.close()
+            self._note_layer_change()
 
-    def by_formula(self, kind: type[nn.Module], formula: Callable[..., int]) -> Callable[..., Any]:
-        """A forward() for `kind` that counts its formula, and no macs inside it."""
-        original = kind.forward
+    def forward_with_formula(self, layer_type: type[nn.Module], formula: Callable[..., int]) -> Callable[..., Any]:
+        """Make a forward() for a class of layers, which counts the formula's macs in place of its operators'."""
+        original = layer_type.forward
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            if self.in_formula or threading.get_ident() != self.thread:
+            if self._inside_formula or threading.get_ident() != self._thread:
                 return original(*args, **kwargs)
-            self.add(kind.__name__, macs=apply_formula(formula, kind.__name__, *args, **kwargs))
-            self.in_formula = True
+            self.add(layer_type.__name__, macs=apply_formula(formula, layer_type.__name__, *args, **kwargs))
+            self._inside_formula = True
             try:
                 return original(*args, **kwargs)
             finally:
-                self.in_formula = False
+                self._inside_formula = False
 
         return forward
 
-    def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
-        macs, elements = self.macs, self.elements
-        result = self._counted(name, given, run)
-        if self._fixed.on_all(given):
+    def watch(self, name: str, arguments: dict[str, Any], run: partial[Any], /) -> Any:
+        macs_before = self.macs
+        elements_before = self.elements
+        result = self._run_and_count(name, arguments, run)
+        if self._fixed.on_all(arguments):
             self._fixed.add(result)
-            self.fixed_macs += self.macs - macs
-            self.fixed_elements += self.elements - elements
+            self.fixed_macs += self.macs - macs_before
+            self.fixed_elements += self.elements - elements_before
         else:
+            # An in-place operator may have written a value from the input into a tensor that was fixed until now.
             self._fixed.remove(result)
         return result
 
     @property
     def elements(self) -> int:
-        """All the work so far, in which a moved float counts as one operation."""
+        """All the work so far: macs, elementwise operations, and one operation for each float32 that was moved."""
         return self.macs + self.elementwise_ops + self._moved_bytes // 4
 
-    def _counted(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
+    def _run_and_count(self, name: str, arguments: dict[str, Any], run: partial[Any]) -> Any:
+        """Run an operator, and add it to the elementwise operations, the bytes moved or the macs."""
         result = run()
-        self.note_memory(name, given, run, result)
-        self.note_chance(name, run)
+        self.note_memory(name, arguments, run, result)
+        self.note_randomness(name, run)
+        # The operators of our Mamba layers state their own elementwise operations.
         if name in ELEMENTWISE_OPERATORS:
-            self.elementwise_ops += ELEMENTWISE_OPERATORS[name](given)
+            self.elementwise_ops += ELEMENTWISE_OPERATORS[name](arguments)
             return result
-        if not (name in FORMULAS or name in MOVEMENT_FORMULAS or may_multiply(name) or touches_nothing(name, run.func)):
-            self.elementwise_ops += elementwise_ops(given, result)
-        dense = (name in FORMULAS or name in MOVEMENT_FORMULAS) and all(map(is_dense, tensors_in(given)))
-        if dense and name in MOVEMENT_FORMULAS:
-            self._record(name, bytes_moved=MOVEMENT_FORMULAS[name](given, result))
-        elif self.in_formula:
-            pass
-        elif name in OPERATOR_FORMULAS:
-            self.add(name, macs=apply_formula(OPERATOR_FORMULAS[name], name, *run.args, **run.keywords))
-        elif dense and (macs := FORMULAS[name](given, result)) is not None:
-            self.add(name, macs=macs)
-            if name in ATTENTION_FORMULAS:
-                self.attention_macs += ATTENTION_FORMULAS[name](given, result) or 0
-        elif may_multiply(name):
-            self.uncounted.add(name)
+        has_formula = name in FORMULAS or name in MOVEMENT_FORMULAS
+        if not (has_formula or may_multiply(name) or touches_nothing(name, run.func)):
+            self.elementwise_ops += elementwise_ops(arguments, result)
+        formula_applies = has_formula and all(map(is_dense, tensors_in(arguments)))
+        if formula_applies and name in MOVEMENT_FORMULAS:
+            self._record(name, bytes_moved=MOVEMENT_FORMULAS[name](arguments, result))
+        elif not self._inside_formula:
+            self._count_macs(name, arguments, run, result, formula_applies)
         return result
 
+    def _count_macs(
+        self, name: str, arguments: dict[str, Any], run: partial[Any], result: Any, formula_applies: bool
+    ) -> None:
+        """Add an operator's macs by the user's formula, or else by ours. Without either, it may be uncounted."""
+        if name in OPERATOR_FORMULAS:
+            self.add(name, macs=apply_formula(OPERATOR_FORMULAS[name], name, *run.args, **run.keywords))
+            return
+        macs = FORMULAS[name](arguments, result) if formula_applies else None
+        if macs is not None:
+            self.add(name, macs=macs)
+            if name in ATTENTION_FORMULAS:
+                attention_macs = ATTENTION_FORMULAS[name](arguments, result)
+                assert attention_macs is not None, "The formulas for attention cover all arguments."
+                self.attention_macs += attention_macs
+        elif may_multiply(name):
+            self.uncounted.add(name)
+
     def backward(self, loss: torch.Tensor, module: nn.Module) -> None:
-        forward = self.macs
-        # Products that only a special formula could count have gradients that nothing counts.
-        self.uncounted |= {
-            f"backward of {name}" for name in self.by_operator if name not in FORMULAS | MOVEMENT_FORMULAS
-        }
-        # Reentrant checkpoints allow only backward(), and the parameters must not keep what it gives them.
-        with ExitStack() as hooks:
-            stores = {
-                get_gradient_edge(weight).node: partial(self.memory.keep_gradient, name.rpartition(".")[0], weight)
-                for name, weight in module.named_parameters()
-                if weight.requires_grad
-            }
-            for store, hook in stores.items():
-                hooks.enter_context(store.register_prehook(hook))
+        """Run and count the backward pass, and leave the parameters' gradients as they were."""
+        forward_macs = self.macs
+        # A formula for a layer, for a torch function or for a user's operator covers only the forward pass.
+        for name in self.by_operator:
+            if name not in FORMULAS and name not in MOVEMENT_FORMULAS:
+                self.uncounted.add(f"backward of {name}")
+        # torch.autograd.grad would leave the parameters alone, but reentrant checkpoints work only with backward().
+        # So a hook takes each gradient away from the node that would store it in its parameter.
+        hooks = {}
+        for name, weight in module.named_parameters():
+            if weight.requires_grad:
+                layer, _, _ = name.rpartition(".")
+                hooks[get_gradient_edge(weight).node] = partial(self.memory.note_gradient, layer, weight)
+        with ExitStack() as registered:
+            for node, hook in hooks.items():
+                registered.enter_context(node.register_prehook(hook))
             loss.backward()
-        self.backward_macs = self.macs - forward
+        self.backward_macs = self.macs - forward_macs
 
     def add(self, operator: str, *, macs: int) -> None:
-        if macs and not self.in_formula:
+        """Add macs for an operator in the current layer, unless a layer's formula has covered them."""
+        if macs and not self._inside_formula:
             self._record(operator, macs=macs)
 
     def _record(self, operator: str, **amounts: int) -> None:
         self.macs += amounts.get("macs", 0)
         self._moved_bytes += amounts.get("bytes_moved", 0)
-        self.by_layer[self.running[-1][0]].update(amounts)
+        self.by_layer[self.current_layer].update(amounts)
         self.by_operator[operator].update(amounts, calls=1)
 
 
 @contextmanager
-def tallying(module: nn.Module, make: Callable[[nn.Module], Kind]) -> Iterator[Kind]:
-    tally = make(module)
-    kinds: set[Any] = {type(layer) for layer in module.modules()} if tally.counts_as_plain else set()
-    formulas = {kind: kind.plain_macs for kind in kinds if hasattr(kind, "plain_macs")} | MODULE_FORMULAS
+def tallying(module: nn.Module, make_tally: Callable[[nn.Module], TallyType]) -> Iterator[TallyType]:
+    """Make a tally for the module, and count into it all that this thread runs in the `with` block."""
+    tally = make_tally(module)
+    formulas: dict[type[nn.Module], Callable[..., int]] = {}
+    if tally.counts_as_plain:
+        layer_types: set[Any] = {type(layer) for layer in module.modules()}
+        for layer_type in layer_types:
+            if hasattr(layer_type, "plain_macs"):
+                formulas[layer_type] = layer_type.plain_macs
+    formulas |= MODULE_FORMULAS
     with ExitStack() as stack:
-        # Global hooks, as hooks on the layers would switch off nn.TransformerEncoderLayer's fused path.
+        # The hooks are global, because hooks on its layers would switch off nn.TransformerEncoderLayer's fused path.
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(tally.enter_layer))
         stack.enter_context(nn.modules.module.register_module_forward_hook(tally.leave_layer, always_call=True))
-        # On the class, so that a layer in a plain list or a direct call to forward() is caught too.
-        forwards = {kind: tally.by_formula(kind, formula) for kind, formula in formulas.items()}
+        # forward() is replaced on the class, which also catches a layer in a plain list and a direct call to forward().
+        forwards = {
+            layer_type: tally.forward_with_formula(layer_type, formula) for layer_type, formula in formulas.items()
+        }
         stack.enter_context(replacing_forwards(forwards))
-        stack.enter_context(noticing_other_threads(lambda: tally.lose_sight_of(_OTHER_THREADS)))
-        with uncompiled(), warnings.catch_warnings(action="ignore"), BeforeDispatch(tally), tally:
-            before = _random_state()
+        stack.enter_context(noticing_other_threads(lambda: tally.note_uncounted(_OTHER_THREADS)))
+        with uncompiled(), warnings.catch_warnings(action="ignore"), _FunctionWatcher(tally), tally:
+            random_state_before = _random_state()
             yield tally
-            tally.draws_numbers |= _random_state() != before
+            tally.draws_numbers |= _random_state() != random_state_before

@@ -1,6 +1,7 @@
-"""Notice when a model hands work to another thread, where a dispatch mode cannot count it.
+"""Notice when a model hands work to another thread, where its operators cannot be counted.
 
-Python has no hook in the thread that starts another or submits work to a pool, so those two methods are patched.
+A dispatch mode sees only the thread that entered it. Python has no hook for starting a thread or for submitting work
+to a pool, so those two methods are patched.
 """
 
 import threading
@@ -16,7 +17,7 @@ def noticing_other_threads(notice: Callable[[], None]) -> Iterator[None]:
     """Call `notice` whenever this thread starts a thread or submits work to a pool."""
     this_thread = threading.get_ident()
 
-    def noticed(method: Callable[..., Any]) -> Callable[..., Any]:
+    def with_notice(method: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == this_thread:
                 notice()
@@ -25,7 +26,7 @@ def noticing_other_threads(notice: Callable[[], None]) -> Iterator[None]:
         return wrapper
 
     with (
-        patch.object(threading.Thread, "start", noticed(threading.Thread.start)),
-        patch.object(ThreadPoolExecutor, "submit", noticed(ThreadPoolExecutor.submit)),
+        patch.object(threading.Thread, "start", with_notice(threading.Thread.start)),
+        patch.object(ThreadPoolExecutor, "submit", with_notice(ThreadPoolExecutor.submit)),
     ):
         yield

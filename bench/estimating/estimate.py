@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from framecost.axes import LARGEST_BATCH, MOST_FRAMES
-from framecost.bench.counting.cases import BY_CHANCE, depends_on_chance
+from framecost.bench.counting.cases import RANDOM_LAYERS_DOUBT, has_random_macs
 from framecost.bench.counting.memory import Use
 from framecost.bench.estimating.capacity import Search
 from framecost.bench.estimating.latency import latency_of, trains_3d_convolutions
@@ -178,8 +178,8 @@ def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:
     except (Exception, SystemExit) as error:
         cause = f"It has no estimate, as it does not run on shapes alone. Measure it on the GPU. {describe(error)}"
         return Estimated(estimates=unknown, doubts={"estimates": cause})
-    if with_flash(case).draws_numbers and depends_on_chance(here := on_the_cpu(case), build_shapes(here)):
-        return Estimated(estimates=unknown, doubts={"estimates": f"It has no estimate. {BY_CHANCE}"})
+    if with_flash(case).draws_numbers and has_random_macs(here := on_the_cpu(case), build_shapes(here)):
+        return Estimated(estimates=unknown, doubts={"estimates": f"It has no estimate. {RANDOM_LAYERS_DOUBT}"})
     older = [gpu for gpu in gpus if flash_matters and not gpu.is_ampere_or_later]
     others = [gpu for gpu in gpus if gpu not in older]
     parts = [_estimates(case, others, with_flash)] if others else []

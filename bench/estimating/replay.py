@@ -65,7 +65,7 @@ class _Launches(Tally):
         result, replay = run(), self._replay
         replay.operators += 1
         self.note_memory(name, given, run, result)
-        self.note_chance(name, run)
+        self.note_randomness(name, run)
         if touches_nothing(name, run.func) or not tensors_in(result):
             return result
         macs = FORMULAS[name](given, result) if name in FORMULAS else None if may_multiply(name) else 0
@@ -118,7 +118,7 @@ def replay_call(call: Call, case: Case, *, has_flash: bool = True) -> Replay:
                 tally.backward(loss_of(faked()), module)
             else:
                 faked()
-    replay.peak = replay.peak or tally.memory.peak(case.optimizer, steps_together=True)
+    replay.peak = replay.peak or tally.memory.peak(case.optimizer, updates_all_at_once=True)
     replay.peak[Use("inputs", "(inputs)")] = bytes_written(call.tensors())
     if train:
         replay.later_gradient_bytes = tally.memory.trained_bytes - replay.bytes_of("gradients")

@@ -56,7 +56,7 @@ def _split_conversions(times: dict[Site, float], conversions: Mapping[str, float
 
 
 def _parts(traffic: Traffic, times: Mapping[Site, float], limits: Ceilings, dtype: str) -> list[Part]:
-    order = {name: position for position, name in enumerate(traffic.names.values())}
+    order = {name: position for position, name in enumerate(traffic.layer_names.values())}
     parts = []
     for layer, operator in sorted({*traffic.sites, *times}, key=lambda site: (order[site[0]], site[1])):
         counted = traffic.sites.get((layer, operator))

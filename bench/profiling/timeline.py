@@ -49,7 +49,7 @@ class Traffic(Tally):
         before = self.macs
         super().add(operator, macs=macs)
         if self.macs > before:
-            self.sites[self.running[-1][0], operator]["macs"] += macs
+            self.sites[self.current_layer, operator]["macs"] += macs
 
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         result = super().watch(name, given, run)
@@ -64,7 +64,7 @@ class Traffic(Tally):
             read = total - written
         else:
             read = bytes_read([value for key, value in given.items() if key != "out"]) if dense else 0
-        self.sites[self.running[-1][0], name].update(calls=1, bytes_read=read, bytes_written=written)
+        self.sites[self.current_layer, name].update(calls=1, bytes_read=read, bytes_written=written)
         return result
 
 
