@@ -1,4 +1,8 @@
-"""Check a model's claims, measuring whatever their formulas ask for."""
+"""Check a model's claims, measuring whatever their formulas ask for.
+
+A claim states a formula for a quantity, such as "costs 2NTd² extra macs". It is checked at several settings, and
+each setting gives one "point": a measured value beside the expected one.
+"""
 
 import itertools
 import operator
@@ -25,17 +29,25 @@ from framecost.models.registry import lookup
 
 
 class CaseTrial:
-    """Implements `framecost.models.claims.Trial`. Trials that share `known` measure a case once."""
+    """One case as a claim's formula sees it. Each quantity is measured when a formula first asks for it.
+
+    This implements the protocol `framecost.models.claims.Trial`. `known` holds the trials made so far, and is shared
+    between them, so that no case is measured twice.
+    """
 
     def __init__(self, case: Case, known: dict[Case, "CaseTrial"]) -> None:
-        self.case, self._known = case, known
-        self.model, self.frames = case.model, case.frames
+        self.case = case
+        self.model = case.model
+        self.frames = case.frames
+        self._known = known
         self.options: Mapping[str, Any] = lookup(case.model).options | case.options
 
     def at(self, case: Case) -> "CaseTrial":
+        """Return the trial of another case."""
         return self._known.setdefault(case, CaseTrial(case, self._known))
 
     def other(self, model: str, **settings: Any) -> "CaseTrial":
+        """Return the trial of another model on the same input and backbone, but for `settings`."""
         return self.at(vary(self.case.but(model=model, options={}), settings))
 
     @property
@@ -47,10 +59,12 @@ class CaseTrial:
 
     @property
     def patches(self) -> int:
+        """The number of a vision transformer's patches in one frame."""
         return self.case.whole_patches() or 0
 
     @cached_property
     def module(self) -> nn.Module:
+        """The network, with shapes but no weights."""
         return build_shapes(self.case).module
 
     @cached_property
@@ -67,6 +81,7 @@ class CaseTrial:
 
     @property
     def extra_params(self) -> int:
+        """The parameters beyond the baseline's. The layer named "" is the whole model."""
         return self.params_in("") - self.baseline.params_in("")
 
     @property
@@ -78,6 +93,7 @@ class CaseTrial:
         return self._cost.bytes_moved - self.baseline._cost.bytes_moved
 
     def _full_name(self, layer: str) -> str:
+        """Expand the end of a layer's dotted name to the whole name."""
         return full_layer_name(layer, dict(self.module.named_modules()))
 
     def params_in(self, layer: str) -> int:
@@ -87,10 +103,11 @@ class CaseTrial:
         return self._cost.by_module[self._full_name(layer)]["macs"]
 
     def _probing(self) -> AbstractContextManager[CaseProbe]:
-        return probing(_tiny(self.case), shrink=True)
+        return probing(_with_tiny_frames(self.case), shrink=True)
 
     @cached_property
     def order(self) -> str | None:
+        """Whether the output depends on the order of the frames, as a probe finds it."""
         with self._probing() as probe:
             return probe.order().order
 
@@ -105,65 +122,87 @@ class CaseTrial:
             return probe.field()
 
     def receptive_field_at(self, layer: str | None) -> int | str:
+        """The receptive field in frames at a layer, or at the output for None."""
         with self._probing() as probe:
             return probe.field_at(layer)
 
 
+# Our convolutional models are probed on frames with sides of this many pixels.
 _TINY_SIZE = 8
 _RELATIONS = {"=": operator.eq, "<": operator.lt, ">": operator.gt}
+# Every trial of this process. Models share a baseline, which is then measured only once.
 _trials: dict[Case, CaseTrial] = {}
 
 
-def _tiny(case: Case) -> Case:
-    """Give our ResNets even smaller frames, which saves two thirds of the arithmetic of a table's many probes."""
-    is_ours = is_all_ours(case) and family(case.backbone) == "convolutional" and not lookup(case.model).publication
-    return case.resized(min(case.size, _TINY_SIZE)) if is_ours else case
+def _with_tiny_frames(case: Case) -> Case:
+    """Shrink the frames of our own convolutional models further than a probe would. Other cases stay as they are.
+
+    A table probes many such models, and this saves two thirds of that arithmetic.
+    """
+    if is_all_ours(case) and family(case.backbone) == "convolutional" and not lookup(case.model).publication:
+        return case.resized(min(case.size, _TINY_SIZE))
+    return case
 
 
 def probe_and_check(case: Case) -> Claimed:
-    probed = find_behaviour(_tiny(case))
+    """Probe the case's order, causality and receptive field, and then check its model's claims."""
+    probed = find_behaviour(_with_tiny_frames(case))
     return Claimed(**dict(probed), claims=check_claims(case, probed))
 
 
 def check_claims(case: Case, probed: Probed) -> list[ClaimCheck]:
     """Check each of the model's claims. What was `probed` for this case need not be found again."""
-    # The formulas are for one RGB clip.
+    # The formulas are written for one RGB clip, and hold for any weights.
     trial = CaseTrial(case, _trials).at(case.but(batch=1, channels=None, weights=None))
+    # A cached_property keeps its value in the instance's dict, so this fills those three without another probe.
     vars(trial).update(probed.model_dump(include={"order", "causal", "receptive_field"}, exclude_unset=True))
     return [_check(claim, trial) for claim in lookup(case.model).claims]
 
 
-def _check(claim: Claim, origin: CaseTrial) -> ClaimCheck:
-    points, explained, refusal = [], True, ""
+def _check(claim: Claim, base_trial: CaseTrial) -> ClaimCheck:
+    """Check one claim at every combination of the settings in `claim.at`, each applied to `base_trial`'s case."""
+    points = []
+    why_unsupported = ""
+    # A claim may give the reason why it misses, and predict that gap. The reason holds only if the prediction does.
+    reason_holds = True
     for values in itertools.product(*claim.at.values()):
-        at = dict(zip(claim.at, values, strict=True))
-        trial = origin.at(vary(origin.case, at))
+        settings = dict(zip(claim.at, values, strict=True))
+        trial = base_trial.at(vary(base_trial.case, settings))
         try:
             measured: Any = getattr(trial, claim.measured) if isinstance(claim.measured, str) else claim.measured(trial)
             expected: Any = claim.expected(trial) if callable(claim.expected) else claim.expected
         except UnsupportedError as error:
-            refusal = str(error)
+            why_unsupported = str(error)
             continue
-        points.append(_point(claim, at, measured, expected))
-        if claim.gap:
-            explained &= _numbers(measured, expected) and measured - expected == claim.gap(trial)
+        points.append(_point(claim, settings, measured, expected))
+        if claim.gap is not None:
+            reason_holds &= _are_numbers(measured, expected) and measured - expected == claim.gap(trial)
+
     check = ClaimCheck(says=claim.says, relation=claim.relation, verdict="exact", points=points)
-    misses = [point.deviation for point in points if not point.holds]
+    misses = [point for point in points if not point.holds]
     if not points:
-        check.verdict, check.reason = "unchecked", refusal
+        check.verdict = "unchecked"
+        check.reason = why_unsupported
     elif misses:
-        close = claim.relation == "=" and all(d is not None and abs(d) <= APPROXIMATE_WITHIN for d in misses)
-        check.verdict = "approximate" if close else "differs"
-        check.reason = claim.reason if explained else ""
+        is_approximate = claim.relation == "=" and all(map(_is_near_miss, misses))
+        check.verdict = "approximate" if is_approximate else "differs"
+        check.reason = claim.reason if reason_holds else ""
     return check
 
 
-def _numbers(*values: Value) -> bool:
+def _is_near_miss(point: ClaimPoint) -> bool:
+    return point.deviation is not None and abs(point.deviation) <= APPROXIMATE_WITHIN
+
+
+def _are_numbers(*values: Value) -> bool:
     return all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
 
 
-def _point(claim: Claim, at: dict[str, Any], measured: Any, expected: Any) -> ClaimPoint:
-    numeric = _numbers(measured, expected)
-    holds = (numeric or claim.relation == "=") and _RELATIONS[claim.relation](measured, expected)
-    deviation = (measured - expected) / abs(expected) if numeric and expected else None
-    return ClaimPoint(at=at, measured=measured, expected=expected, holds=holds, deviation=deviation)
+def _point(claim: Claim, settings: dict[str, Any], measured: Any, expected: Any) -> ClaimPoint:
+    """Compare a measured value with the expected one. The deviation is their difference, as a share of the expected."""
+    are_numbers = _are_numbers(measured, expected)
+    # Values such as "whole clip" can be equal, but neither is less than the other.
+    are_comparable = are_numbers or claim.relation == "="
+    holds = are_comparable and _RELATIONS[claim.relation](measured, expected)
+    deviation = (measured - expected) / abs(expected) if are_numbers and expected != 0 else None
+    return ClaimPoint(at=settings, measured=measured, expected=expected, holds=holds, deviation=deviation)

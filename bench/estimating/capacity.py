@@ -1,121 +1,198 @@
-"""Find the largest batch, or the most frames, that fit in each of several memories, from a few replays.
+"""Find the largest batch, or the most frames, that fit in each of several GPU memories, from a few replays.
 
-The memory that a call needs is the largest of several sums that each grow with the batch or the clip, so it is convex.
-A chord between two replays therefore lies above it, and the extension of a neighbouring chord lies below.
+A replay runs the model on shapes alone, and gives its "need": the memory that it needs at one "size", which is a batch
+size or a number of frames. The need is the largest of several sums that each grow with the size, so it is a convex
+function of the size. A straight line through two replays therefore lies above the need between them, and below the need
+outside them. Such lines bound the largest size that fits from both sides.
 """
 
 import math
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-Point = tuple[float, float]
 _MOST_REPLAYS = 16
-# The search ends when its bounds are this close. When it runs out of replays, it settles for the second.
-_CLOSE, _CLOSE_ENOUGH = 1.02, 1.1
+# The search ends when its upper bound is at most this many times its lower bound.
+_TARGET_RATIO = 1.02
+# A search that can get no closer still gives an answer if its bounds are within this ratio.
+_ACCEPTABLE_RATIO = 1.1
+# While every size tried fits, the next one aims this far past the predicted limit, so as to find one that does not.
 _OVERSHOOT = 1.1
-_ON_THE_CURVE = 0.002
+# A replay confirms a parabola if it misses it by less than this share of the rise over the parabola's three points.
+_PARABOLA_TOLERANCE = 0.002
+
+
+class Point(NamedTuple):
+    """The result of one replay. The need is infinite if the model refuses that size."""
+
+    size: float
+    need: float
 
 
 def _crossing(first: Point, second: Point, memory: float) -> float:
-    """Where the line through two points reaches `memory`."""
-    (start, low), (end, high) = first, second
-    return start + (memory - low) * (end - start) / (high - low) if high > low else math.inf
+    """The size at which the line through two points reaches `memory`, or infinity if the line does not rise."""
+    if second.need > first.need:
+        return first.size + (memory - first.need) * (second.size - first.size) / (second.need - first.need)
+    return math.inf
 
 
 class Search:
-    """Searches the sizes that lie whole `step`s from the known one, up to `most`, for the largest that fits.
+    """Searches for the largest size that fits, among those up to `most` that are whole `step`s from the known one.
 
-    `need_at` replays one size, and returns infinity if the model refuses it. `fixed` is the part of the need that
-    no size changes. A replay beyond `reach` would take too long, so the curve is extended from there.
+    `need_at` replays one size, and returns infinity if the model refuses it. `known` maps a size that was replayed
+    already to its need. `fixed_need` is the part of the need that no size changes. A replay of a size beyond
+    `replay_limit` would take too long, so the need is extrapolated there.
     """
 
     def __init__(
-        self, need_at: Callable[[int], float], known: dict[int, float], fixed: float, step: int, most: int, reach: int
+        self,
+        need_at: Callable[[int], float],
+        known: dict[int, float],
+        fixed_need: float,
+        step: int,
+        most: int,
+        replay_limit: int,
     ) -> None:
-        self._need_at, self._known, self._fixed = need_at, dict(known), fixed
-        self._step, self._most, self._smallest = step, most, min(known) % step or step
-        self._reach = self._rounded(reach)
+        self._need_at = need_at
+        self._known = dict(known)
+        self._fixed_need = fixed_need
+        self._step = step
+        self._most = most
+        # This is the smallest positive size that is whole steps from the known one.
+        self._smallest = (min(known) - 1) % step + 1
+        self._replay_limit = self._round_down(replay_limit)
         self._replays_left = _MOST_REPLAYS
 
     def largest_in(self, memories: Iterable[float]) -> dict[float, int | None]:
         """The largest size for each memory: 0 if none fits, and None if it could not be found."""
         ordered = sorted(set(memories))
-        # The replays for the two ends usually settle all that lie between.
+        # The replays for the largest and the smallest memory usually settle all between, so the largest goes first.
         self._largest(ordered[-1])
         return {memory: self._largest(memory) for memory in ordered}
 
-    def _rounded(self, size: float) -> int:
+    def _round_down(self, size: float) -> int:
+        """The largest size that the search may try and that is no larger than `size`, or 0 if there is none."""
+        # The small addend keeps a rounding error from turning 8 into 7.
         steps = (int(min(size, self._most) + 1e-6) - self._smallest) // self._step
         return self._smallest + steps * self._step if steps >= 0 else 0
 
     def _largest(self, memory: float) -> int | None:
-        if self._fixed > memory:
+        """Replay more sizes until the bounds on the largest that fits in `memory` are close."""
+        if self._fixed_need > memory:
             return 0
         while True:
-            low, high = map(self._rounded, self._bounds(memory))
-            if high <= low * _CLOSE:
+            low, high = map(self._round_down, self._bounds(memory))
+            if high <= low * _TARGET_RATIO:
                 return low
-            if not self._sides(memory)[1] and low >= self._reach:
-                return self._beyond_reach(memory)
+            _, too_large = self._split_replays(memory)
+            if not too_large and low >= self._replay_limit:
+                return self._extrapolate(memory)
             size = self._next_size(memory, low, high)
             if size in self._known or not self._replays_left:
-                return low if high <= low * _CLOSE_ENOUGH else None
+                return low if high <= low * _ACCEPTABLE_RATIO else None
             self._replays_left -= 1
             self._known[size] = self._need_at(size)
 
-    def _sides(self, memory: float) -> tuple[list[Point], list[Point]]:
+    def _points(self) -> list[Point]:
+        """Every replay so far, by rising size."""
+        return [Point(size, need) for size, need in sorted(self._known.items())]
+
+    def _split_replays(self, memory: float) -> tuple[list[Point], list[Point]]:
         """The replays that fit, and the larger ones that do not. A size that is too small for the model is neither."""
-        smallest = min(size for size, need in self._known.items() if need < math.inf)
-        points: list[Point] = sorted(point for point in self._known.items() if point[0] >= smallest)
-        first_over = next((at for at, (_, need) in enumerate(points) if need > memory), len(points))
-        return points[:first_over], points[first_over:]
+        smallest_accepted = min(size for size, need in self._known.items() if need < math.inf)
+        points = [point for point in self._points() if point.size >= smallest_accepted]
+        for index, point in enumerate(points):
+            if point.need > memory:
+                return points[:index], points[index:]
+        return points, []
 
     def _bounds(self, memory: float) -> tuple[float, float]:
-        """A size that surely fits, and one beyond which none does."""
-        within, over = self._sides(memory)
-        low = float(within[-1][0] if within else 0)
-        high = over[0][0] - 1 if over else math.inf
-        if within and over and over[0][1] < math.inf:
-            low = _crossing(within[-1], over[0], memory)
-        for neighbours in (within[-2:], over[:2]):
-            if len(neighbours) == 2 and neighbours[1][1] < math.inf:
-                high = min(high, _crossing(neighbours[0], neighbours[1], memory))
+        """Return a size that surely fits, and one beyond which none does."""
+        fitting, too_large = self._split_replays(memory)
+        low = float(fitting[-1].size if fitting else 0)
+        high = too_large[0].size - 1 if too_large else math.inf
+        # The line between the two replays around the limit lies above the need, so its crossing surely fits.
+        if fitting and too_large and too_large[0].need < math.inf:
+            low = _crossing(fitting[-1], too_large[0], memory)
+        # A line through two replays on one side of the limit lies below the need at the limit.
+        for pair in (fitting[-2:], too_large[:2]):
+            if len(pair) == 2 and pair[1].need < math.inf:
+                high = min(high, _crossing(pair[0], pair[1], memory))
         return low, max(low, high)
 
     def _next_size(self, memory: float, low: int, high: int) -> int:
-        within, over = self._sides(memory)
-        nearest = within[-1] if within else over[0]
-        in_proportion = _crossing((0, self._fixed), nearest, memory)
-        if not over:
-            size = min(max(in_proportion, nearest[0] + self._step) * _OVERSHOOT, self._reach)
-        elif not within:
-            size = min(in_proportion, high)
-        elif over[0][1] == math.inf:
+        """Choose the size to replay next, given the bounds so far."""
+        fitting, too_large = self._split_replays(memory)
+        nearest = fitting[-1] if fitting else too_large[0]
+        # This would be the limit if all but the fixed need grew in proportion to the size.
+        linear_guess = _crossing(Point(0, self._fixed_need), nearest, memory)
+        if not too_large:
+            size = min(max(linear_guess, nearest.size + self._step) * _OVERSHOOT, self._replay_limit)
+        elif not fitting:
+            size = min(linear_guess, high)
+        elif too_large[0].need == math.inf:
+            # A refused size says nothing about the need, so the search bisects, on a logarithmic scale.
             size = min(math.sqrt(low * (high + 1)), high)
         else:
-            # As a power of the size, which suits both convolutions and attention that stores its scores.
-            first, second = ((math.log(n), math.log(max(1, need - self._fixed))) for n, need in (nearest, over[0]))
-            power_law = math.exp(_crossing(first, second, math.log(max(1, memory - self._fixed))))
-            size = min(max(power_law, low + self._step), high)
-        rounded = max(self._smallest, self._rounded(size))
-        return rounded + self._step if rounded in self._known and rounded < high else rounded
+            guess = self._power_law_guess(nearest, too_large[0], memory)
+            size = min(max(guess, low + self._step), high)
+        rounded = max(self._smallest, self._round_down(size))
+        if rounded in self._known and rounded < high:
+            return rounded + self._step
+        return rounded
 
-    def _beyond_reach(self, memory: float) -> int | None:
-        """Extend the last three replays, if they lie nearly on a line, or on a parabola that a fourth confirms."""
+    def _power_law_guess(self, below: Point, above: Point, memory: float) -> float:
+        """Guess the limit between two replays, if all but the fixed need grows as a power of the size.
+
+        That suits both convolutions, whose power is 1, and attention that stores its scores, whose power is 2.
+        """
+
+        def log_growth(need: float) -> float:
+            return math.log(max(1, need - self._fixed_need))
+
+        log_below = Point(math.log(below.size), log_growth(below.need))
+        log_above = Point(math.log(above.size), log_growth(above.need))
+        return math.exp(_crossing(log_below, log_above, log_growth(memory)))
+
+    def _extrapolate(self, memory: float) -> int | None:
+        """Find a limit that lies beyond the sizes that can be replayed, or return None if that would be unreliable.
+
+        If the replays so far do not settle it, up to three smaller sizes are replayed too.
+        """
         for share in (1 / 2, 3 / 4, 1 / 4):
-            if (size := max(self._smallest, self._rounded(share * max(self._known)))) not in self._known:
+            size = max(self._smallest, self._round_down(share * max(self._known)))
+            if size not in self._known:
                 self._known[size] = self._need_at(size)
-            points = sorted(point for point in self._known.items() if point[1] < math.inf)
-            if len(points) < 3:
-                continue
-            (first, low), (second, middle), (last, high) = points[-3:]
-            slope = (high - middle) / (last - second)
-            bend = max(0, slope - (middle - low) / (second - first)) / (last - first)
-            straight = min(_crossing(points[-2], points[-1], memory), self._most)
-            # The parabola's root, in the form that stays exact when it hardly bends.
-            steep, room = slope + bend * (last - second), memory - high
-            curved = min(straight, last + 2 * room / max(1e-9, steep + math.sqrt(steep**2 + 4 * bend * room)))
-            errors = [need - high - (n - last) * (slope + bend * (n - second)) for n, need in points[-4:-3]]
-            is_confirmed = any(abs(error) < _ON_THE_CURVE * (high - low) for error in errors)
-            if is_confirmed or straight <= curved * _CLOSE_ENOUGH:
-                return self._rounded(curved)
+            points = [point for point in self._points() if point.need < math.inf]
+            if len(points) >= 3:
+                limit = self._limit_by_parabola(points, memory)
+                if limit is not None:
+                    return self._round_down(limit)
+        return None
+
+    def _limit_by_parabola(self, points: list[Point], memory: float) -> float | None:
+        """Extend the parabola through the last three points to `memory`.
+
+        It is trusted only if it is nearly a straight line, or if a fourth point lies on it too.
+        """
+        first, middle, last = points[-3:]
+        # In Newton's form, the need at size n is last.need + (n - last.size) * (slope + curvature * (n - middle.size)).
+        slope = (last.need - middle.need) / (last.size - middle.size)
+        earlier_slope = (middle.need - first.need) / (middle.size - first.size)
+        curvature = max(0, slope - earlier_slope) / (last.size - first.size)
+
+        # This form of the quadratic formula stays exact when the curvature is near 0.
+        slope_at_last = slope + curvature * (last.size - middle.size)
+        spare_memory = memory - last.need
+        denominator = max(1e-9, slope_at_last + math.sqrt(slope_at_last**2 + 4 * curvature * spare_memory))
+        limit_by_line = min(_crossing(middle, last, memory), self._most)
+        limit = min(limit_by_line, last.size + 2 * spare_memory / denominator)
+        if limit_by_line <= limit * _ACCEPTABLE_RATIO:
+            return limit
+
+        if len(points) >= 4:
+            fourth = points[-4]
+            predicted_change = (fourth.size - last.size) * (slope + curvature * (fourth.size - middle.size))
+            error = fourth.need - last.need - predicted_change
+            if abs(error) < _PARABOLA_TOLERANCE * (last.need - first.need):
+                return limit
         return None

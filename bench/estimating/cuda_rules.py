@@ -21,18 +21,24 @@ from framecost.bench.workload.call import map_tensors
 from framecost.bench.workload.torch_patches import cuda_autocast_on_cpu
 
 aten = torch.ops.aten
-# From torch's ATen/autocast_mode.h. The CPU's autocast leaves all of these alone.
+# The next three lists are from torch's ATen/autocast_mode.h. The CPU's autocast leaves all of their operators alone.
+# CUDA's autocast converts the inputs of these to float32.
 _IN_FLOAT32 = """acos asin cosh sinh tan erfinv exp expm1 log log10 log1p log2 logsumexp reciprocal rsqrt softplus
     pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor layer_norm native_layer_norm group_norm rms_norm cosine_similarity
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
     upsample_trilinear3d"""
+# It asks these for a result in float32.
 _RESULT_IN_FLOAT32 = "softmax.int log_softmax.int cumsum cumprod sum sum.dim_IntList linalg_vector_norm"
+# It converts the inputs of these to half precision.
 _IN_HALF = "einsum mv addmv addr lstm_cell gru_cell"
 # The CPU's autocast runs these in float32, and CUDA's leaves them alone.
-_AS_GIVEN = """avg_pool3d max_pool3d adaptive_avg_pool3d adaptive_max_pool3d reflection_pad1d reflection_pad2d
+_NOT_CAST = """avg_pool3d max_pool3d adaptive_avg_pool3d adaptive_max_pool3d reflection_pad1d reflection_pad2d
     replication_pad1d replication_pad2d replication_pad3d"""
 _HALF_TYPES = (torch.float16, torch.bfloat16)
-_ALIGNMENT_BYTES, _WIDEST_FLASH_HEAD = 16, 256
+# CUDA's memory-efficient attention needs each head's width to be a multiple of this many bytes.
+_ALIGNMENT_BYTES = 16
+# Flash attention takes heads of up to this many elements.
+_WIDEST_FLASH_HEAD = 256
 
 
 def _without_autocast(operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -40,61 +46,85 @@ def _without_autocast(operator: Any, *args: Any, **kwargs: Any) -> Any:
         return operator(*args, **kwargs)
 
 
-def _on_inputs_of(dtype: torch.dtype, operator: Any, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs))
+def _with_inputs_in(dtype: torch.dtype, operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator with its floating-point inputs converted to `dtype`."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    args, kwargs = map_tensors(convert, (args, kwargs))
     return _without_autocast(operator, *args, **kwargs)
 
 
 def _with_float32_result(operator: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Ask an operator for a float32 result, if its input is in half precision and its caller has named no dtype."""
     if tensor.dtype not in _HALF_TYPES or "dtype" in kwargs or any(isinstance(arg, torch.dtype) for arg in args):
         return _without_autocast(operator, tensor, *args, **kwargs)
     if operator is aten.softmax.int:
-        # CUDA's kernel reads the half-precision scores itself, so they are never copied.
+        # With this last argument, CUDA's kernel reads half precision and writes float32, and makes no copy between.
         return aten._softmax(tensor, *args, True)
     return _without_autocast(operator, tensor, *args, **kwargs, dtype=torch.float32)
 
 
-def _dropout(tensor: Tensor, share: float, train: bool) -> Tensor:
-    """CUDA keeps a mask of bytes for the backward pass, where the CPU keeps one of floats."""
-    dropped: Tensor = aten.native_dropout(tensor, share, True)[0] if train and share else tensor
+def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
+    """Run dropout as CUDA does. It keeps a mask of bytes for the backward pass, where the CPU keeps one of floats."""
+    dropped: Tensor = aten.native_dropout(tensor, probability, True)[0] if train and probability else tensor
     return dropped
 
 
 class CudaRules:
-    """The rules of a GPU with flash attention, or of an older one. `flash_mattered` says whether they would differ."""
+    """CUDA's choice of operators and dtypes, on a GPU that has flash attention or on an older one that has not."""
 
     def __init__(self, *, has_flash: bool = True) -> None:
-        self.has_flash, self.flash_mattered = has_flash, False
-        # The steps that recurrent layers take one after another, by the bytes of the weight that each reads.
+        self.has_flash = has_flash
+        # Whether some attention could be fused only by flash attention, so that the two kinds of GPU would differ.
+        self.flash_mattered = False
+        # This counts steps that recurrent layers take one after another, by the bytes of the weight that each reads.
         self.recurrent_steps: Counter[int] = Counter()
 
     def _recurrent(self, sequence: Tensor, state: Any, weights: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
-        """Stand in for cuDNN, which takes a whole layer at once. The CPU unrolls some layers and not others."""
-        has_biases, layers, _, _, is_bidirectional, batch_first = settings
-        states, directions = state if isinstance(state, list | tuple) else [state], 1 + is_bidirectional
-        each, (hidden, width) = len(weights) // (layers * directions), (states[-1].shape[-1], states[0].shape[-1])
+        """Stand in for cuDNN's recurrent layers, which take a whole sequence at once. The CPU may loop over its steps.
+
+        The tensors have no values, so only their shapes, their allocations and the macs have to be right.
+        """
+        has_biases, layers, _dropout_probability, _train, is_bidirectional, batch_first = settings
+        # An LSTM has a hidden state and a cell state. The other layers have only a hidden state.
+        states = state if isinstance(state, list | tuple) else [state]
+        hidden_size = states[-1].shape[-1]
+        # This is less than the hidden size if an LSTM projects its output.
+        output_size = states[0].shape[-1]
+        directions = 2 if is_bidirectional else 1
+        weights_per_direction = len(weights) // (layers * directions)
         for layer in range(layers):
             outputs = []
-            for start in range(layer * directions * each, (layer + 1) * directions * each, each):
-                of_input, of_state, *others = weights[start : start + each]
-                gates = linear(sequence, of_input, others[0] if has_biases else None)
-                gates = gates + linear(gates[..., :width], of_state, others[1] if has_biases else None)
-                output = gates.sigmoid_()[..., :hidden].tanh()
-                outputs.append(output if width == hidden else linear(output, others[-1]))
-                self.recurrent_steps[of_state.numel() * gates.element_size()] += sequence.shape[int(batch_first)]
+            for direction in range(directions):
+                start = (layer * directions + direction) * weights_per_direction
+                # The rest are the two biases, if there are any, and then the weight of any projection.
+                input_weight, state_weight, *rest = weights[start : start + weights_per_direction]
+                gates = linear(sequence, input_weight, rest[0] if has_biases else None)
+                # A slice of the gates stands in for the hidden states of all steps, since it has their shape.
+                gates = gates + linear(gates[..., :output_size], state_weight, rest[1] if has_biases else None)
+                output = gates.sigmoid_()[..., :hidden_size].tanh()
+                outputs.append(output if output_size == hidden_size else linear(output, rest[-1]))
+                steps = sequence.shape[1 if batch_first else 0]
+                self.recurrent_steps[state_weight.numel() * gates.element_size()] += steps
             sequence = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
-        # The last states depend on all of it, and have their own shapes.
-        return sequence, *(first.to(sequence.dtype) + sequence.mean() for first in states)
+        # The final states have the shapes of the initial ones. Adding the mean makes their gradients reach every layer.
+        final_states = [initial.to(sequence.dtype) + sequence.mean() for initial in states]
+        return sequence, *final_states
 
-    def _fuses(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    def _can_fuse(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+        """Whether CUDA would run this attention in a fused kernel, which never stores the matrix of scores."""
+        # Every fused kernel needs (batch, heads, tokens, width) tensors of one batch size, with a contiguous last axis.
         tensors = (query, key, value)
-        if any(each.dim() != 4 or each.stride(-1) != 1 or len(each) != len(query) for each in tensors):
+        if any(tensor.dim() != 4 or tensor.stride(-1) != 1 or len(tensor) != len(query) for tensor in tensors):
             return False
-        is_aligned = all(each.shape[-1] * each.element_size() % _ALIGNMENT_BYTES == 0 for each in tensors)
-        # The model may have switched kernels off, with sdpa_kernel.
-        if is_aligned and query.shape[1] == key.shape[1] and torch.backends.cuda.mem_efficient_sdp_enabled():
+        is_aligned = all(tensor.shape[-1] * tensor.element_size() % _ALIGNMENT_BYTES == 0 for tensor in tensors)
+        has_equal_heads = query.shape[1] == key.shape[1]
+        # The model may have switched a kernel off, with torch.nn.attention.sdpa_kernel.
+        if is_aligned and has_equal_heads and torch.backends.cuda.mem_efficient_sdp_enabled():
             return True
-        # Only flash attention takes heads of any width, or fewer heads of keys than of queries.
+        # Only flash attention takes heads whose width is not aligned, or fewer heads of keys than of queries.
         suits_flash = query.dtype in _HALF_TYPES and mask is None and query.shape[-1] <= _WIDEST_FLASH_HEAD
         suits_flash &= torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.cudnn_sdp_enabled()
         self.flash_mattered |= suits_flash
@@ -110,26 +140,31 @@ class CudaRules:
         is_causal: bool = False,
         **settings: Any,
     ) -> Any:
-        """CUDA's fused attention also takes dropout and a learnt mask, for which the CPU would store every score."""
-        fused, inputs = self._fuses(query, key, value, mask), (query, key, value)
+        """Run scaled_dot_product_attention as CUDA does.
+
+        CUDA's fused kernels also take dropout and a learnt mask, for which the CPU would store every score.
+        """
+        is_fused = self._can_fuse(query, key, value, mask)
+        inputs = (query, key, value)
         if mask is not None and mask.dtype == torch.bool:
+            # torch turns a boolean mask into one of floats. Only its size matters here, since it has no values.
             mask = query.new_empty(mask.shape).masked_fill_(mask, 0)
-        if not fused:
+        if not is_fused:
             return aten._scaled_dot_product_attention_math(*inputs, mask, dropout, is_causal, **settings)[0]
         bias = None if mask is None else mask.expand(*query.shape[:-1], key.shape[-2])
-        is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+        is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         return aten._scaled_dot_product_efficient_attention(*inputs, bias, is_trained, dropout, is_causal)[0]
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Apply the rules to the whole process, which must be a worker."""
+        """Apply the rules in a `with` block. They affect every thread, so use them only in a worker process."""
         casts: dict[str, Callable[..., Any]] = {
-            _IN_FLOAT32: partial(_on_inputs_of, torch.float32),
+            _IN_FLOAT32: partial(_with_inputs_in, torch.float32),
             _RESULT_IN_FLOAT32: _with_float32_result,
-            _IN_HALF: lambda *args, **kwargs: _on_inputs_of(torch.get_autocast_dtype("cpu"), *args, **kwargs),
+            _IN_HALF: lambda *args, **kwargs: _with_inputs_in(torch.get_autocast_dtype("cpu"), *args, **kwargs),
         }
         had_fast_path = torch.backends.mha.get_fastpath_enabled()
-        # torch warns that a kernel is being replaced.
+        # Warnings are ignored because torch gives one for each kernel that is replaced.
         with (
             warnings.catch_warnings(action="ignore"),
             _scoped_library("aten", "IMPL") as library,
@@ -137,17 +172,17 @@ class CudaRules:
         ):
             for names, cast in casts.items():
                 for name in names.split():
-                    packet, _, overload = name.partition(".")
-                    operator = getattr(getattr(aten, packet), overload or "default")
+                    base_name, _, overload = name.partition(".")
+                    operator = getattr(getattr(aten, base_name), overload or "default")
                     library.impl(name, partial(cast, operator), "AutocastCPU")
-            for name in _AS_GIVEN.split():
+            for name in _NOT_CAST.split():
                 library.impl(name, fallthrough_kernel, "AutocastCPU")
-            for key in ("CPU", "AutogradCPU"):
+            for dispatch_key in ("CPU", "AutogradCPU"):
                 for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-                    library.impl(f"{layer}.input", self._recurrent, key)
-                library.impl("dropout", _dropout, key)
-                library.impl("scaled_dot_product_attention", self._attention, key)
-            # The fast path is one operator, which would hide its allocations.
+                    library.impl(f"{layer}.input", self._recurrent, dispatch_key)
+                library.impl("dropout", _dropout, dispatch_key)
+                library.impl("scaled_dot_product_attention", self._attention, dispatch_key)
+            # The fast path of nn.MultiheadAttention is a single operator, which would hide the allocations inside it.
             torch.backends.mha.set_fastpath_enabled(False)
             try:
                 yield

@@ -1,4 +1,7 @@
-"""Estimate a case on several GPUs: its memory, whether it fits, how far it could grow, and its time."""
+"""Estimate a case on several GPUs: its memory, whether it fits, its largest batch and clip, and its time.
+
+No GPU is needed. Each figure comes from a "replay", which runs the case on shapes alone, under CUDA's rules.
+"""
 
 import math
 from collections import Counter
@@ -18,94 +21,138 @@ from framecost.bench.records.measurements import Estimated, GpuEstimate
 from framecost.bench.workload.build import build_shapes
 from framecost.models.registry import lookup
 
-# What the driver, the context and the libraries take, and the caching allocator's gaps. A tenth was too little.
-CONTEXT_BYTES, SLACK = 1e9, 1.2
-# A replay should take seconds, and little memory.
-_MOST_OPERATORS, _MOST_REAL_BYTES = 3000, 60e6
+# The driver, the CUDA context and the libraries take this much of a GPU's memory.
+CONTEXT_BYTES = 1e9
+# The caching allocator leaves gaps between tensors, so their size is multiplied by this. 1.1 was too low on a GPU.
+_ALLOCATOR_FACTOR = 1.2
+# A replay should take only seconds, and little memory here. So a larger size is replayed only while it adds no more
+# than this many operators, and this many bytes of inputs that cannot be fake.
+_MOST_ADDED_OPERATORS = 3000
+_MOST_ADDED_REAL_BYTES = 60e6
+# A model may take frames only in groups, or pad its clip to whole groups. These sizes of group are tried.
 _FRAME_STEPS = (1, 2, 4, 8)
-# Frames that add this many times their share of the memory were padded.
-_PADDED = 1.5
-_MOST_LAYERS, _SMALLEST_SHARE = 12, 0.01
+# If added frames need more than this many times the memory of as many frames of the clip, the model has padded them.
+_PADDING_FACTOR = 1.5
+# The breakdown of memory names at most this many layers, each with more than this share of the peak.
+_MOST_LAYERS = 12
+_SMALLEST_SHARE = 0.01
 OTHER_LAYERS = "(other)"
 
 
-def _need(replay: Replay | None) -> float:
-    """The bytes that a GPU must have. A size that the model refuses fits nowhere."""
+def _needed_bytes(replay: Replay | None) -> float:
+    """The memory that a GPU must have for a replayed call. It is infinite for None, a size that the model refuses."""
     if replay is None:
         return math.inf
-    return SLACK * (replay.peak.total() + replay.workspace_bytes + replay.later_gradient_bytes) + CONTEXT_BYTES
+    return (
+        _ALLOCATOR_FACTOR * (replay.peak.total() + replay.workspace_bytes + replay.later_gradient_bytes) + CONTEXT_BYTES
+    )
 
 
-def _capacity(gpu: Gpu) -> float:
+def _capacity_bytes(gpu: Gpu) -> float:
     return gpu.memory_mib * 2**20
 
 
-class _Sizes:
-    """Replays of one case at other values of one axis."""
+class _AxisReplays:
+    """Replays one case at other "sizes", which are values of one axis: "batch" or "frames"."""
 
-    def __init__(self, case: Case, axis: str, own: Replay, replay: Callable[[Case], Replay]) -> None:
-        self._case, self._axis, self._replay = case, axis, replay
-        self.own: int = getattr(case, axis)
-        self.replays: dict[int, Replay | None] = {self.own: own}
-        self._own_replay, self.fixed = own, SLACK * own.bytes_of("weights") + CONTEXT_BYTES
+    def __init__(self, case: Case, axis: str, case_replay: Replay, replay: Callable[[Case], Replay]) -> None:
+        self._case = case
+        self._axis = axis
+        self._replay = replay
+        # The case's own size on this axis, and its replay at that size.
+        self.case_size: int = getattr(case, axis)
+        self.case_replay = case_replay
+        # The part of the needed memory that is the same at every size.
+        self.fixed_bytes = _ALLOCATOR_FACTOR * case_replay.bytes_of("weights") + CONTEXT_BYTES
+        self._by_size: dict[int, Replay | None] = {self.case_size: case_replay}
 
-    def need_at(self, size: int) -> float:
-        if size not in self.replays:
+    def replay_at(self, size: int) -> Replay | None:
+        """Replay the case at a size, once. Return None if the model refuses that size."""
+        if size not in self._by_size:
             try:
-                self.replays[size] = self._replay(self._case.but(**{self._axis: size}))
+                self._by_size[size] = self._replay(self._case.but(**{self._axis: size}))
             except (Exception, SystemExit):
-                self.replays[size] = None
-        return _need(self.replays[size])
+                self._by_size[size] = None
+        return self._by_size[size]
+
+    def needed_bytes_at(self, size: int) -> float:
+        return _needed_bytes(self.replay_at(size))
 
     def largest(self, gpus: Sequence[Gpu], most: int, step: int = 1) -> dict[float, int | None]:
-        search = Search(self.need_at, {self.own: _need(self._own_replay)}, self.fixed, step, most, self._reach(step))
-        return search.largest_in(map(_capacity, gpus))
+        """Map each GPU's capacity in bytes to the largest size that fits in it, up to `most`."""
+        known = {self.case_size: _needed_bytes(self.case_replay)}
+        search = Search(self.needed_bytes_at, known, self.fixed_bytes, step, most, self._replay_limit(step))
+        return search.largest_in(map(_capacity_bytes, gpus))
 
-    def _reach(self, step: int) -> int:
-        """The largest size that is quick to replay. A loop over frames or clips has more operators for each."""
-        self.need_at(self.own + step)
-        own, next_one = self._own_replay, self.replays[self.own + step] or self._own_replay
-        by_bytes = _MOST_REAL_BYTES / max(1, next_one.real_bytes - own.real_bytes)
-        more_operators = next_one.operators - own.operators
-        by_operators = _MOST_OPERATORS / more_operators if more_operators > 0 else math.inf
-        return int(max(4 * step, self.own + step * min(by_bytes, by_operators, LARGEST_BATCH)))
+    def _replay_limit(self, step: int) -> int:
+        """The largest size that is cheap to replay, judging by what one more step adds.
+
+        A model that loops over frames or clips runs more operators at a larger size.
+        """
+        affordable_steps: float = LARGEST_BATCH
+        larger = self.replay_at(self.case_size + step)
+        if larger is not None:
+            added_bytes = larger.real_bytes - self.case_replay.real_bytes
+            added_operators = larger.operators - self.case_replay.operators
+            if added_bytes > 0:
+                affordable_steps = min(affordable_steps, _MOST_ADDED_REAL_BYTES / added_bytes)
+            if added_operators > 0:
+                affordable_steps = min(affordable_steps, _MOST_ADDED_OPERATORS / added_operators)
+        # Extrapolating beyond the limit takes up to four sizes.
+        return int(max(4 * step, self.case_size + step * affordable_steps))
 
 
-def _frame_step(frames: _Sizes) -> int | None:
-    """The frames by which the clip grows: the fewest that the model takes without padding them to more.
+def _frame_step(lengths: _AxisReplays) -> int | None:
+    """The frames by which the clip can grow: the fewest that the model takes without padding them to more.
 
-    It is None if the model takes only one length.
+    If the model pads every step, this is the smallest that it takes. It is None if the model takes only one length.
     """
-    own_need, taken = frames.need_at(frames.own), []
+    frames = lengths.case_size
+    case_bytes = lengths.needed_bytes_at(frames)
+    padded_steps = []
     for step in _FRAME_STEPS:
-        added = frames.need_at(frames.own + step) - own_need
-        if added <= _PADDED * step * (own_need - frames.fixed) / frames.own:
+        added_bytes = lengths.needed_bytes_at(frames + step) - case_bytes
+        if added_bytes <= _PADDING_FACTOR * step * (case_bytes - lengths.fixed_bytes) / frames:
             return step
-        taken += [step] if added < math.inf else []
-    return min(taken, default=None)
+        if added_bytes < math.inf:
+            padded_steps.append(step)
+    return min(padded_steps, default=None)
 
 
-def _most_frames(frames: _Sizes, own: Replay, gpus: Sequence[Gpu]) -> dict[float, int | None]:
-    if (step := _frame_step(frames)) is None:
+def _frames_in_context(lengths: _AxisReplays, step: int) -> int:
+    """The most frames that fit in a video-language model's context window. Other models have only our own limit."""
+    used_share = lengths.case_replay.context_share
+    if not used_share:
+        return MOST_FRAMES
+    # The model may turn frames into tokens in pairs, so the growth is measured over two steps.
+    added_frames = 2 * step
+    longer = lengths.replay_at(lengths.case_size + added_frames)
+    # If the model refuses the longer clip, the added frames are taken to fill a whole context.
+    added_share = 1 if longer is None else longer.context_share - used_share
+    if added_share <= 0:
+        return MOST_FRAMES
+    return min(MOST_FRAMES, lengths.case_size + added_frames * int((1 - used_share) / added_share))
+
+
+def _most_frames(lengths: _AxisReplays, gpus: Sequence[Gpu]) -> dict[float, int | None]:
+    """Map each GPU's capacity in bytes to the most frames that fit. It is empty for a model of only one length."""
+    step = _frame_step(lengths)
+    if step is None:
         return {}
-    most = MOST_FRAMES
-    if own.context_share:
-        # The model's context is a limit too. It may read its frames in pairs, so this goes by two steps.
-        frames.need_at(frames.own + 2 * step)
-        added = (longer.context_share - own.context_share) if (longer := frames.replays[frames.own + 2 * step]) else 1
-        if added > 0:
-            most = min(most, frames.own + 2 * step * int((1 - own.context_share) / added))
-    return frames.largest(gpus, most, step)
+    return lengths.largest(gpus, _frames_in_context(lengths, step), step)
 
 
 def _by_layer(peak: Counter[Use]) -> Counter[str]:
-    """The peak by layer, as deep in the model as gives a short list."""
+    """Break the peak down by layer, going as deep into the model's nested layers as still gives a short list."""
+    deepest = max(use.layer.count(".") for use in peak) + 1
+    smallest_shown = _SMALLEST_SHARE * peak.total()
     shown: Counter[str] = Counter()
-    for depth in range(1, max(use.layer.count(".") for use in peak) + 2):
+    for depth in range(1, deepest + 1):
         layers: Counter[str] = Counter()
         for use, size in peak.items():
             layers[".".join(use.layer.split(".")[:depth])] += size
-        large = Counter({name: size for name, size in layers.items() if name and size > _SMALLEST_SHARE * peak.total()})
+        large = Counter({name: size for name, size in layers.items() if name and size > smallest_shown})
+        # If this depth has too many layers, the one above is kept, unless its one or two layers would say too little.
         if len(large) > _MOST_LAYERS and len(shown) > 2:
             break
         shown = Counter(dict(large.most_common(_MOST_LAYERS)))
@@ -113,18 +160,20 @@ def _by_layer(peak: Counter[Use]) -> Counter[str]:
 
 
 def _megabytes(sizes: Counter[str]) -> dict[str, float]:
+    """Convert sizes from bytes, put the largest first, and drop those that are 0."""
     return {name: size / 1e6 for name, size in sizes.most_common() if size}
 
 
 def _memory_on(gpu: Gpu, replay: Replay) -> GpuEstimate:
-    kinds = Counter({use.kind: replay.bytes_of(use.kind) for use in replay.peak})
+    """Make an estimate that holds the replayed call's memory, and whether that fits on the GPU."""
+    bytes_by_kind = Counter({use.kind: replay.bytes_of(use.kind) for use in replay.peak})
     return GpuEstimate(
         gpu=gpu.name,
         memory_mb=replay.peak.total() / 1e6,
-        needed_mb=_need(replay) / 1e6,
-        capacity_mb=_capacity(gpu) / 1e6,
-        fits=_need(replay) <= _capacity(gpu),
-        memory_by_kind=_megabytes(kinds),
+        needed_mb=_needed_bytes(replay) / 1e6,
+        capacity_mb=_capacity_bytes(gpu) / 1e6,
+        fits=_needed_bytes(replay) <= _capacity_bytes(gpu),
+        memory_by_kind=_megabytes(bytes_by_kind),
         memory_by_layer=_megabytes(_by_layer(replay.peak)),
     )
 
@@ -139,50 +188,72 @@ def _why_no_time(case: Case, gpu: Gpu, replay: Replay) -> str | None:
     return None
 
 
-def _time_on(gpu: Gpu, replay: Replay) -> dict[str, object]:
+def _with_time(estimate: GpuEstimate, gpu: Gpu, replay: Replay) -> GpuEstimate:
+    """Add the time of a call to the estimate, and for a video-language model the time of each new token."""
     call = latency_of(replay.kernels, gpu)
-    found = {"latency_ms": call.ms, "latency_range": call.range, "waits_for_launches": call.waits_for_launches}
     token = latency_of(replay.token_kernels, gpu) if replay.token_kernels else None
-    return {**found, "token_ms": token and token.ms, "token_range": token and token.range}
+    return estimate.but(
+        latency_ms=call.ms,
+        latency_range=call.range,
+        waits_for_launches=call.waits_for_launches,
+        token_ms=None if token is None else token.ms,
+        token_range=None if token is None else token.range,
+    )
 
 
 def _estimates(case: Case, gpus: Sequence[Gpu], replay: Callable[[Case], Replay]) -> Estimated:
-    """Estimate GPUs that share their rules."""
-    own, found = replay(case), Estimated()
-    batches = _Sizes(case, "batch", own, replay).largest(gpus, LARGEST_BATCH)
-    lengths = _most_frames(_Sizes(case, "frames", own, replay), own, gpus)
+    """Estimate the case on GPUs that would all run the same operators, so that one `replay` serves for them all."""
+    case_replay = replay(case)
+    largest_batches = _AxisReplays(case, "batch", case_replay, replay).largest(gpus, LARGEST_BATCH)
+    most_frames = _most_frames(_AxisReplays(case, "frames", case_replay, replay), gpus)
+    estimated = Estimated()
     for gpu in gpus:
-        estimate = _memory_on(gpu, own).but(
-            largest_batch=batches[_capacity(gpu)], most_frames=lengths.get(_capacity(gpu))
-        )
-        if cause := _why_no_time(case, gpu, own):
-            found.doubts["estimates"] = cause
-        found.estimates.append(estimate if cause else estimate.but(**_time_on(gpu, own)))
-    return found
+        capacity = _capacity_bytes(gpu)
+        estimate = _memory_on(gpu, case_replay)
+        estimate = estimate.but(largest_batch=largest_batches[capacity], most_frames=most_frames.get(capacity))
+        if cause := _why_no_time(case, gpu, case_replay):
+            estimated.doubts["estimates"] = cause
+        else:
+            estimate = _with_time(estimate, gpu, case_replay)
+        estimated.estimates.append(estimate)
+    return estimated
 
 
 def _why_no_estimate(case: Case) -> str | None:
     if lookup(case.model).is_graph or (case.runtime, case.optimize) != ("torch", "none"):
         return "Estimates are for a torch module in plain torch. Leave out --runtime and --optimize."
-    return "A stream has no estimate. Use `--mode inference` for one window." if case.mode == "stream" else None
+    if case.mode == "stream":
+        return "A stream has no estimate. Use `--mode inference` for one window."
+    return None
 
 
 def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:
-    """Estimate the case on each GPU. What cannot be estimated is null, and a doubt says why."""
-    unknown = [GpuEstimate(gpu=gpu.name) for gpu in gpus]
+    """Estimate the case on each GPU. What cannot be estimated is None, and a doubt says why."""
+
+    def withheld(cause: str) -> Estimated:
+        return Estimated(estimates=[GpuEstimate(gpu=gpu.name) for gpu in gpus], doubts={"estimates": cause})
+
     if cause := _why_no_estimate(case):
-        return Estimated(estimates=unknown, doubts={"estimates": cause})
-    with_flash = cache(replay_case)
+        return withheld(cause)
+    replay_with_flash = cache(replay_case)
     try:
-        flash_matters = with_flash(case).flash_mattered
+        replay = replay_with_flash(case)
     except (Exception, SystemExit) as error:
-        cause = f"It has no estimate, as it does not run on shapes alone. Measure it on the GPU. {describe(error)}"
-        return Estimated(estimates=unknown, doubts={"estimates": cause})
-    if with_flash(case).draws_numbers and has_random_macs(here := on_the_cpu(case), build_shapes(here)):
-        return Estimated(estimates=unknown, doubts={"estimates": f"It has no estimate. {RANDOM_LAYERS_DOUBT}"})
-    older = [gpu for gpu in gpus if flash_matters and not gpu.is_ampere_or_later]
-    others = [gpu for gpu in gpus if gpu not in older]
-    parts = [_estimates(case, others, with_flash)] if others else []
-    parts += [_estimates(case, older, partial(replay_case, has_flash=False))] if older else []
-    by_name = {estimate.gpu: estimate for part in parts for estimate in part.estimates}
-    return Estimated().adding(*parts).but(estimates=[by_name[gpu.name] for gpu in gpus])
+        return withheld(
+            f"It has no estimate, as it does not run on shapes alone. Measure it on the GPU. {describe(error)}"
+        )
+    if replay.draws_numbers:
+        cpu_case = on_the_cpu(case)
+        if has_random_macs(cpu_case, build_shapes(cpu_case)):
+            return withheld(f"It has no estimate. {RANDOM_LAYERS_DOUBT}")
+
+    # GPUs from before Ampere have no flash attention. If that changes the model's operators, they are replayed apart.
+    older_gpus = [gpu for gpu in gpus if replay.flash_mattered and not gpu.is_ampere_or_later]
+    other_gpus = [gpu for gpu in gpus if gpu not in older_gpus]
+    groups = []
+    if other_gpus:
+        groups.append(_estimates(case, other_gpus, replay_with_flash))
+    if older_gpus:
+        groups.append(_estimates(case, older_gpus, partial(replay_case, has_flash=False)))
+    by_name = {estimate.gpu: estimate for group in groups for estimate in group.estimates}
+    return Estimated().adding(*groups).but(estimates=[by_name[gpu.name] for gpu in gpus])

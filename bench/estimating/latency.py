@@ -1,4 +1,8 @@
-"""Estimate a call's time on a GPU, from the kernels that it launches and the GPU's data sheet."""
+"""Estimate a call's time on a GPU, from the kernels that it launches and the GPU's data sheet.
+
+This is a roofline model. A kernel's time follows from its macs and its bytes at the data sheet's peak rates, each
+slowed by a factor that was fitted to measured times for its kind of kernel.
+"""
 
 import math
 import re
@@ -16,12 +20,13 @@ from framecost.bench.workload.call import tensors_in
 
 Precision = Literal["half", "tf32", "float32"]
 
-
-# cuDNN launches these itself, so they do not wait for Python.
+# The kind of kernel that takes one step of a recurrent layer. cuDNN launches these, so they do not wait for Python.
 RECURRENT_STEP = "recurrent step"
 
 
 class Kernel(NamedTuple):
+    """One launch on the GPU. `kind` picks its factors in SLOWDOWNS, and `bytes` is what it reads and writes."""
+
     kind: str
     macs: int
     bytes: int
@@ -29,7 +34,8 @@ class Kernel(NamedTuple):
 
 
 # How many times longer than at the data sheet's rates a kind of kernel takes to compute, and to move its bytes.
-# benchmarks/gpu_estimates.py fits these constants.
+# A kind that is not listed runs at those rates. A "3D" factor multiplies that of the same kind in 2D, and "power"
+# scales the loss of clock speed under load. benchmarks/gpu_estimates.py fits these constants.
 SLOWDOWNS: dict[str, float] = {
     "convolution macs": 1.22,
     "convolution bytes": 3.84,
@@ -51,17 +57,23 @@ SLOWDOWNS: dict[str, float] = {
     "3D convolution macs": 1.88,
     "3D depthwise macs": 1.53,
 }
-# Assumed: the energy of a mac doubles with each step in precision.
+# The relative energy of a mac, which is assumed to double with each step in precision.
 _ENERGY: dict[Precision, int] = {"half": 1, "tf32": 2, "float32": 4}
-# The range, as factors of the estimate, where published times have confirmed it, and anywhere else.
-CONFIRMED_RANGE, WIDE_RANGE = (0.72, 1.43), (0.6, 1.78)
+# The true time is expected between these multiples of the estimate. The narrow range is for the GPUs and kernels on
+# which published times have confirmed it, and the wide one is for all others.
+CONFIRMED_RANGE = (0.72, 1.43)
+WIDE_RANGE = (0.6, 1.78)
+# Kernels whose time is hard to predict are tolerated up to this share of a call's time.
 _NOTICEABLE_SHARE = 0.1
-# Assumed: what a kernel takes however small it is.
-_SHORTEST_KERNEL_MS = 0.003
-# What Python and torch take to launch one. A Xeon server took 19 to 37 µs, and a desktop's cores are faster.
-_LAUNCH_MS, _LAUNCH_RANGE_MS = 0.024, (0.013, 0.039)
-# Tensor cores work on whole tiles of input and output channels.
-_INPUT_TILE, _OUTPUT_TILE = 8, 32
+# Every kernel is assumed to take this long on top of its work, however small it is.
+_KERNEL_OVERHEAD_MS = 0.003
+# Python and torch take this long to launch a kernel. A Xeon server took 19 to 37 µs, and a desktop's cores are faster.
+_LAUNCH_MS = 0.024
+_LAUNCH_RANGE_MS = (0.013, 0.039)
+# Tensor cores work on whole tiles of this many input and output channels.
+_INPUT_TILE = 8
+_OUTPUT_TILE = 32
+# An operator without macs gets its kind from the first of these regular expressions that is found in its name.
 _KINDS_BY_NAME = {
     "batch_norm_backward": "norm backward",
     "pool|upsample": "pooling",
@@ -69,90 +81,134 @@ _KINDS_BY_NAME = {
 }
 
 
-def _convolution(given: Mapping[str, Any], macs: int) -> tuple[str, int]:
-    """The kind of a convolution, and its macs with those that only fill a tile."""
-    outputs, inputs, *window = given["weight"].shape
-    groups, backward = given["groups"], " backward" if "grad_output" in given else ""
-    prefix = "3D " if len(window) == 3 else ""
-    if inputs == 1 and groups > 1:
-        return f"{prefix}depthwise{backward}", macs
-    if given["weight"].dtype != torch.float32:
-        for channels, tile in ((inputs, _INPUT_TILE), (outputs // groups, _OUTPUT_TILE)):
+def _convolution(arguments: Mapping[str, Any], macs: int) -> tuple[str, int]:
+    """Return a convolution's kind of kernel, and its macs once its channels are padded to the tensor cores' tiles."""
+    out_channels, in_channels_per_group, *kernel_size = arguments["weight"].shape
+    groups = arguments["groups"]
+    is_backward = "grad_output" in arguments
+    prefix = "3D " if len(kernel_size) == 3 else ""
+    if in_channels_per_group == 1 and groups > 1:
+        return prefix + ("depthwise backward" if is_backward else "depthwise"), macs
+
+    if arguments["weight"].dtype != torch.float32:
+        for channels, tile in ((in_channels_per_group, _INPUT_TILE), (out_channels // groups, _OUTPUT_TILE)):
             macs = macs * math.ceil(channels / tile) * tile // channels
-    if backward:
-        return f"{prefix}convolution backward", macs
-    return prefix + ("grouped" if groups > 1 else "pointwise" if max(window) == 1 else "convolution"), macs
+    if is_backward:
+        kind = "convolution backward"
+    elif groups > 1:
+        kind = "grouped"
+    elif max(kernel_size) == 1:
+        kind = "pointwise"
+    else:
+        kind = "convolution"
+    return prefix + kind, macs
 
 
 def _transposes(inputs: list[Tensor], output: Tensor) -> bool:
-    """Whether neighbours in the output's memory lie apart in an input's."""
-    axes = [axis for axis in range(output.dim()) if output.shape[axis] > 1]
-    inner = min(axes, key=output.stride, default=None)
-    return inner is not None and any(t.dim() == output.dim() and t.shape[inner] > 1 < t.stride(inner) for t in inputs)
+    """Whether elements that are neighbours in the output's memory lie apart in an input's, which makes reading slow."""
+    long_axes = [axis for axis in range(output.dim()) if output.shape[axis] > 1]
+    if not long_axes:
+        return False
+    innermost = min(long_axes, key=output.stride)
+    return any(
+        tensor.dim() == output.dim() and tensor.shape[innermost] > 1 and tensor.stride(innermost) > 1
+        for tensor in inputs
+    )
 
 
-def kernel_of(name: str, given: Mapping[str, Any], result: Any, macs: int, *, tf32: bool) -> Kernel:
-    """The kernel that an operator launches."""
-    inputs, outputs = tensors_in(dict(given)), tensors_in(result)
-    moved = bytes_read(inputs) + bytes_written(outputs)
+def _kind_without_macs(name: str, inputs: list[Tensor], output: Tensor) -> str:
+    for pattern, kind in _KINDS_BY_NAME.items():
+        if re.search(pattern, name):
+            return kind
+    return "transposition" if _transposes(inputs, output) else "elementwise"
+
+
+def kernel_of(name: str, arguments: Mapping[str, Any], result: Any, macs: int, *, tf32: bool) -> Kernel:
+    """Describe the kernel that an operator launches. `tf32` says whether float32 products may use TF32."""
+    inputs = tensors_in(dict(arguments))
+    outputs = tensors_in(result)
+    moved_bytes = bytes_read(inputs) + bytes_written(outputs)
     if not macs:
-        named = (kind for pattern, kind in _KINDS_BY_NAME.items() if re.search(pattern, name))
-        return Kernel(next(named, "transposition" if _transposes(inputs, outputs[0]) else "elementwise"), 0, moved)
-    kind = "attention" if "attention" in name else "product"
-    if "groups" in given:
-        kind, macs = _convolution(given, macs)
+        return Kernel(_kind_without_macs(name, inputs, outputs[0]), 0, moved_bytes)
+
+    # Only convolutions have an argument named "groups".
+    if "groups" in arguments:
+        kind, macs = _convolution(arguments, macs)
+    else:
+        kind = "attention" if "attention" in name else "product"
+
+    precision: Precision
     if "depthwise" in kind:
-        # It has no use for tensor cores.
-        return Kernel(kind, macs, moved)
-    return Kernel(kind, macs, moved, "half" if inputs[0].element_size() == 2 else "tf32" if tf32 else "float32")
+        # A depthwise convolution cannot use tensor cores, so it runs at float32's rate whatever its dtype.
+        precision = "float32"
+    elif inputs[0].element_size() == 2:
+        precision = "half"
+    else:
+        precision = "tf32" if tf32 else "float32"
+    return Kernel(kind, macs, moved_bytes, precision)
 
 
 def kernel_ms(kernel: Kernel, gpu: Gpu, slowdowns: Mapping[str, float] = SLOWDOWNS) -> float:
-    """A kernel's time. Computing and moving overlap, so the longer of the two decides most of it."""
-    kind, is_depthwise = kernel.kind.removeprefix("3D "), "depthwise" in kernel.kind
-    tflops = getattr(gpu, f"{kernel.precision}_tflops") or gpu.float32_tflops
-    computing_ms = 2 * kernel.macs / tflops / 1e9 * slowdowns.get(f"{kind} macs", 1)
-    if kind != kernel.kind:
+    """Estimate a kernel's time. Computing and moving bytes overlap, so the longer of the two decides most of it."""
+    kind_in_2d = kernel.kind.removeprefix("3D ")
+    is_depthwise = "depthwise" in kernel.kind
+    tflops = getattr(gpu, f"{kernel.precision}_tflops")
+    if tflops is None:
+        # GPUs from before Ampere have no TF32.
+        tflops = gpu.float32_tflops
+
+    computing_ms = 2 * kernel.macs / tflops / 1e9 * slowdowns.get(f"{kind_in_2d} macs", 1)
+    if kernel.kind.startswith("3D "):
         computing_ms *= slowdowns["3D depthwise macs" if is_depthwise else "3D convolution macs"]
     if not is_depthwise:
-        # A GPU that computes much for each watt lowers its clock under load.
+        # A GPU whose peak rate is high for its power limit lowers its clock under load.
         computing_ms *= math.hypot(1, slowdowns["power"] * _ENERGY[kernel.precision] * tflops / gpu.watts)
-    moving_ms = kernel.bytes / gpu.gb_per_s / 1e6 * slowdowns.get(f"{kind} bytes", 1)
+    moving_ms = kernel.bytes / gpu.gb_per_s / 1e6 * slowdowns.get(f"{kind_in_2d} bytes", 1)
+
     overlapped_ms: float = (computing_ms**2 + moving_ms**2) ** 0.5
-    return overlapped_ms * (gpu.time_factor or 1) + _SHORTEST_KERNEL_MS
+    # A GPU that has been measured has a factor that corrects its data sheet.
+    if gpu.time_factor is not None:
+        overlapped_ms *= gpu.time_factor
+    return overlapped_ms + _KERNEL_OVERHEAD_MS
 
 
 class Latency(NamedTuple):
+    """An estimated time with its range, and whether launching the kernels takes longer than running them."""
+
     ms: float
     range: Interval
     waits_for_launches: bool
 
 
 def trains_3d_convolutions(kernels: Counter[Kernel], gpu: Gpu) -> bool:
-    """Whether their backward pass is a noticeable part of the call. Its time depends on cuDNN's choice of kernel."""
+    """Whether the backward pass of 3D convolutions is a noticeable part of the call.
+
+    Its time cannot be estimated, as it depends on which kernel cuDNN chooses.
+    """
     times = {kernel: calls * kernel_ms(kernel, gpu) for kernel, calls in kernels.items()}
     backward_ms = sum(ms for kernel, ms in times.items() if re.fullmatch("3D .* backward", kernel.kind))
     return backward_ms > _NOTICEABLE_SHARE * sum(times.values())
 
 
+def _is_unconfirmed(kernel: Kernel) -> bool:
+    """Whether no published time confirms this kind of kernel. Those times are of 2D models in half precision."""
+    if kernel.kind.startswith(("3D", RECURRENT_STEP)):
+        return True
+    return kernel.macs > 0 and kernel.precision != "half" and "depthwise" not in kernel.kind
+
+
 def latency_of(kernels: Counter[Kernel], gpu: Gpu, slowdowns: Mapping[str, float] = SLOWDOWNS) -> Latency:
-    """The time of a call: that of its kernels, or of launching them if that takes longer."""
+    """Estimate the time of a call: that of running its kernels, or of launching them if that takes longer."""
     times = {kernel: calls * kernel_ms(kernel, gpu, slowdowns) for kernel, calls in kernels.items()}
-    busy_ms, launches = (
-        sum(times.values()),
-        sum(calls for kernel, calls in kernels.items() if kernel.kind != RECURRENT_STEP),
-    )
+    busy_ms = sum(times.values())
+    launches = sum(calls for kernel, calls in kernels.items() if kernel.kind != RECURRENT_STEP)
+    launching_ms = launches * _LAUNCH_MS
 
-    def is_unconfirmed(kernel: Kernel) -> bool:
-        in_full_precision = bool(kernel.macs) and kernel.precision != "half" and "depthwise" not in kernel.kind
-        return kernel.kind.startswith(("3D", RECURRENT_STEP)) or in_full_precision
-
-    unconfirmed_ms = sum(ms for kernel, ms in times.items() if is_unconfirmed(kernel))
-    is_confirmed = gpu.time_factor and not gpu.keeps_wide_range and unconfirmed_ms < _NOTICEABLE_SHARE * busy_ms
-    low, high = CONFIRMED_RANGE if is_confirmed else WIDE_RANGE
-    fastest_launch, slowest_launch = _LAUNCH_RANGE_MS
-    return Latency(
-        max(busy_ms, launches * _LAUNCH_MS),
-        (max(low * busy_ms, launches * fastest_launch), max(high * busy_ms, launches * slowest_launch)),
-        waits_for_launches=launches * _LAUNCH_MS > busy_ms,
-    )
+    unconfirmed_ms = sum(ms for kernel, ms in times.items() if _is_unconfirmed(kernel))
+    is_confirmed_gpu = gpu.time_factor is not None and not gpu.keeps_wide_range
+    is_confirmed = is_confirmed_gpu and unconfirmed_ms < _NOTICEABLE_SHARE * busy_ms
+    low_factor, high_factor = CONFIRMED_RANGE if is_confirmed else WIDE_RANGE
+    fastest_launch_ms, slowest_launch_ms = _LAUNCH_RANGE_MS
+    low_ms = max(low_factor * busy_ms, launches * fastest_launch_ms)
+    high_ms = max(high_factor * busy_ms, launches * slowest_launch_ms)
+    return Latency(max(busy_ms, launching_ms), (low_ms, high_ms), waits_for_launches=launching_ms > busy_ms)

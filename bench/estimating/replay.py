@@ -1,9 +1,12 @@
-"""Run a case on fake tensors under CUDA's rules, and keep its peak memory and the kernels that it would launch."""
+"""Replay a case: run it on fake tensors, and keep its peak memory and the kernels that it would launch on CUDA.
+
+Fake tensors have shapes but no values, so a replay computes nothing, and needs no GPU.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,128 +24,177 @@ from framecost.bench.workload.holdings import restoring_state
 from framecost.models.modes import set_training
 from framecost.models.outside.video_language import VideoLanguage
 
+# CUDA's caching allocator rounds each tensor up to a multiple of this size.
 _CUDA_BLOCK_BYTES = 512
-# How often an optimiser's step reads or writes a tensor of each parameter's size, and its kernels.
-_OPTIMISER_PASSES = {"sgd": (8, 3), "adamw": (20, 8)}
+
+
+class _OptimiserStep(NamedTuple):
+    """The work of an optimiser's update. A pass reads or writes one tensor of each trained parameter's size."""
+
+    passes: int
+    kernels: int
+
+
+_OPTIMISER_STEPS = {"sgd": _OptimiserStep(passes=8, kernels=3), "adamw": _OptimiserStep(passes=20, kernels=8)}
 
 
 @dataclass
 class Replay:
     """What a call would allocate and launch on CUDA."""
 
+    # The bytes that are allocated at the peak, by what they are for.
     peak: Counter[Use] = field(default_factory=Counter)
     # cuDNN may take this much beside the peak, to copy a convolution's tensors into its own layout.
     workspace_bytes: int = 0
     # Gradients that are not there yet at the peak. They would be if they were accumulated over steps.
     later_gradient_bytes: int = 0
+    # How often each kernel is launched.
     kernels: Counter[Kernel] = field(default_factory=Counter)
-    # Work whose time cannot be estimated.
+    # The names of any work whose time cannot be estimated.
     unknown: set[str] = field(default_factory=set)
+    # Whether a GPU without flash attention would run other operators than one with it.
     flash_mattered: bool = False
+    # Whether the model's Python code read a random number, by which it may have chosen the layers to run.
     draws_numbers: bool = False
-    # What a replay costs here: its operators, and the inputs that had to be real.
+    # What the replay itself cost on this machine: the operators that it ran, and the inputs that had to be real.
     operators: int = 0
     real_bytes: int = 0
-    # For a video-language model: the share of its context that is taken, and the kernels of each new token.
+    # For a video-language model: the share of its context window that it uses, and the kernels of each new token.
     context_share: float = 0
     token_kernels: Counter[Kernel] = field(default_factory=Counter)
 
     def bytes_of(self, *kinds: str) -> int:
+        """The bytes at the peak that are for these kinds of use, such as "weights"."""
         return sum(size for use, size in self.peak.items() if use.kind in kinds)
 
 
-class _Launches(Tally):
+class _KernelTally(Tally):
     """A tally that also notes each operator's kernel, and that allocates as CUDA does."""
 
+    # An optimised layer is counted by the operators that it runs, and not as the plain layer that it replaces.
     counts_as_plain = False
 
     def __init__(self, module: nn.Module, replay: Replay, *, tf32: bool) -> None:
         super().__init__(module)
-        self.memory = LiveMemory(lambda *_: 0, _CUDA_BLOCK_BYTES)
-        self._replay, self._tf32, self.kernels = replay, tf32, replay.kernels
+        # The CPU's scratch space does not apply. cuDNN's goes into `workspace_bytes`, apart from the peak.
+        self.memory = LiveMemory(scratch=lambda *_: 0, block=_CUDA_BLOCK_BYTES)
+        self._replay = replay
+        self._tf32 = tf32
+        # Kernels are counted here. A replay of generation points this at another counter after the prompt.
+        self.kernels = replay.kernels
 
-    def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
-        result, replay = run(), self._replay
-        replay.operators += 1
-        self.note_memory(name, given, run, result)
+    def watch(self, name: str, arguments: dict[str, Any], run: partial[Any], /) -> Any:
+        result = run()
+        self._replay.operators += 1
+        self.note_memory(name, arguments, run, result)
         self.note_randomness(name, run)
         if touches_nothing(name, run.func) or not tensors_in(result):
             return result
-        macs = FORMULAS[name](given, result) if name in FORMULAS else None if may_multiply(name) else 0
+        if name in FORMULAS:
+            macs = FORMULAS[name](arguments, result)
+        elif may_multiply(name):
+            macs = None
+        else:
+            macs = 0
         if macs is None:
-            replay.unknown.add(name)
-        kernel = kernel_of(name, given, result, macs or 0, tf32=self._tf32)
+            # Unknown work withholds the call's time, so this kernel's macs are never used.
+            self._replay.unknown.add(name)
+            macs = 0
+        kernel = kernel_of(name, arguments, result, macs, tf32=self._tf32)
         self.kernels[kernel] += 1
-        if "groups" in given and "depthwise" not in kernel.kind:
-            replay.workspace_bytes = max(replay.workspace_bytes, kernel.bytes)
+        is_convolution = "groups" in arguments
+        if is_convolution and "depthwise" not in kernel.kind:
+            self._replay.workspace_bytes = max(self._replay.workspace_bytes, kernel.bytes)
         return result
 
 
-def _held(workload: Workload) -> Counter[Use]:
-    held, seen = Counter[Use](), set[int]()
+def _weight_bytes(workload: Workload) -> Counter[Use]:
+    """The bytes that the model holds, by layer."""
+    by_layer: Counter[Use] = Counter()
+    seen_ids: set[int] = set()
     for name, layer in workload.module.named_modules():
-        # A weight that two layers share is there once.
-        own = [weight for weight in layer.parameters(recurse=False) if id(weight) not in seen]
-        seen.update(map(id, own))
-        held[Use("weights", name)] = bytes_written(own)
-    held[Use("weights")] += workload.held_bytes(inputs=False) - held.total()
-    return held
+        # A weight that two layers share counts only for the first.
+        weights = [weight for weight in layer.parameters(recurse=False) if id(weight) not in seen_ids]
+        seen_ids.update(map(id, weights))
+        by_layer[Use("weights", name)] = bytes_written(weights)
+    # What is no parameter, such as a buffer, counts for the model as a whole.
+    by_layer[Use("weights")] += workload.held_bytes(inputs=False) - by_layer.total()
+    return by_layer
 
 
-def _generate(module: VideoLanguage, call: Call, tokens: int, tally: _Launches, replay: Replay) -> None:
-    """Replay the prompt and one step. The other steps differ only in the length of the cache that they read."""
+def _replay_generation(module: VideoLanguage, call: Call, tokens: int, tally: _KernelTally, replay: Replay) -> None:
+    """Replay the prompt and one step of generating `tokens` new tokens.
+
+    The other steps differ only in the length of the key-value cache that they read, so they are derived from that one.
+    """
     steps = module.generating(**call.kwargs)
-    growth = next(steps).growth_bytes(tokens)
+    cache_growth = next(steps).growth_bytes(tokens)
     prompt_peak = tally.memory.peak()
+
     tally.memory.forget_peak()
     tally.kernels = replay.token_kernels
     next(steps)
-    replay.peak = max(prompt_peak, tally.memory.peak() + Counter({Use("activations"): growth}), key=Counter.total)
-    # A step copies the cache to extend it, and attention reads it. On average it has half of its growth.
-    replay.token_kernels[Kernel("elementwise", 0, 3 * growth // 2)] += 1
+    last_step_peak = tally.memory.peak() + Counter({Use("activations"): cache_growth})
+    replay.peak = max(prompt_peak, last_step_peak, key=Counter.total)
+    # A step passes over the cache three times: it reads and writes the cache to extend it, and attention reads it.
+    # At the average step, the cache is larger than at the first by half of its growth.
+    replay.token_kernels[Kernel("elementwise", 0, 3 * cache_growth // 2)] += 1
 
 
 def replay_call(call: Call, case: Case, *, has_flash: bool = True) -> Replay:
-    """Replay a call in the case's mode. Its peak leaves out the weights."""
-    module, train = call.module, case.mode == "train"
-    rules, replay = CudaRules(has_flash=has_flash), Replay()
-    launches = partial(_Launches, replay=replay, tf32=case.dtype == "tf32")
+    """Replay a call in the case's mode. Its peak leaves out the weights.
+
+    `has_flash` says whether the GPU has flash attention.
+    """
+    module = call.module
+    train = case.mode == "train"
+    rules = CudaRules(has_flash=has_flash)
+    replay = Replay()
+    make_tally = partial(_KernelTally, replay=replay, tf32=case.dtype == "tf32")
     with rules.applied(), restoring_state(module, restore_values=False), shapes_only(module, "cpu") as mode:
-        # A prompt's values say where the video's tokens go.
+        # A video-language model reads its prompt to find where the video's tokens go, so its inputs stay real.
         faked = call if isinstance(module, VideoLanguage) else call.mapped(mode.fake)
         set_training(module, train)
-        with mode, torch.set_grad_enabled(train), tallying(module, launches) as tally:
+        with mode, torch.set_grad_enabled(train), tallying(module, make_tally) as tally:
             if isinstance(module, VideoLanguage) and case.new_tokens:
-                _generate(module, call, case.new_tokens, tally, replay)
+                _replay_generation(module, call, case.new_tokens, tally, replay)
             elif train:
                 tally.backward(loss_of(faked()), module)
             else:
                 faked()
-    replay.peak = replay.peak or tally.memory.peak(case.optimizer, updates_all_at_once=True)
+    # A replay of generation has set its own peak.
+    if not replay.peak:
+        replay.peak = tally.memory.peak(case.optimizer, updates_all_at_once=True)
     replay.peak[Use("inputs", "(inputs)")] = bytes_written(call.tensors())
     if train:
         replay.later_gradient_bytes = tally.memory.trained_bytes - replay.bytes_of("gradients")
-        passes, kernels = _OPTIMISER_PASSES[case.optimizer]
-        replay.kernels[Kernel("elementwise", 0, passes * tally.memory.trained_bytes // kernels)] += kernels
+        update = _OPTIMISER_STEPS[case.optimizer]
+        bytes_per_kernel = update.passes * tally.memory.trained_bytes // update.kernels
+        replay.kernels[Kernel("elementwise", 0, bytes_per_kernel)] += update.kernels
     if isinstance(module, VideoLanguage):
-        replay.context_share = module.context_share(call.kwargs, case.new_tokens or 0)
+        new_tokens = 0 if case.new_tokens is None else case.new_tokens
+        replay.context_share = module.context_share(call.kwargs, new_tokens)
     else:
+        # Operators, whose names hold "::", were judged as they ran. This adds work outside torch or in other threads.
         replay.unknown |= {work for work in tally.uncounted if "::" not in work}
-    for size, steps in rules.recurrent_steps.items():
-        # A product and its gates, and in training their gradients.
-        replay.kernels[Kernel(RECURRENT_STEP, 0, size // 2)] += steps * (4 if train else 2)
-    replay.draws_numbers, replay.flash_mattered = tally.draws_numbers, rules.flash_mattered
+    for weight_bytes, steps in rules.recurrent_steps.items():
+        # A step launches one kernel for its product and one for its gates, and reads the weight once between the two.
+        # Training launches two more, for their gradients.
+        replay.kernels[Kernel(RECURRENT_STEP, 0, weight_bytes // 2)] += steps * (4 if train else 2)
+    replay.draws_numbers = tally.draws_numbers
+    replay.flash_mattered = rules.flash_mattered
     replay.real_bytes = bytes_written([tensor for tensor in call.tensors() if not tensor.is_meta])
     return replay
 
 
 def on_the_cpu(case: Case) -> Case:
-    """The case that is built for a replay. TF32 changes no tensor, and the CPU would refuse it."""
+    """The case as it is built for a replay. TF32 becomes float32: the tensors are the same, and the CPU has no TF32."""
     return case.but(device="cpu", dtype="float32" if case.dtype == "tf32" else case.dtype, video=None, new_tokens=None)
 
 
 def replay_case(case: Case, *, has_flash: bool = True) -> Replay:
+    """Build the case without values, and replay it. Its peak includes the weights."""
     workload = build_shapes(on_the_cpu(case))
     replay = replay_call(workload.call(), case, has_flash=has_flash)
-    replay.peak += _held(workload)
+    replay.peak += _weight_bytes(workload)
     return replay
