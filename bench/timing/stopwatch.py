@@ -19,6 +19,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from framecost.bench.counting.dispatch import OperatorWatcher
+from framecost.bench.workload.holdings import uncompiled
 
 # Reading the clock would distort a shorter sample than this.
 _SHORTEST_SAMPLE_S = 0.5e-3
@@ -133,7 +134,8 @@ class OperatorClock(OperatorWatcher):
         self.times_ms: dict[str, float] = defaultdict(float)
 
     def run(self, call: Callable[[], Any]) -> dict[str, float]:
-        with torch.no_grad(), self:
+        # torch compiles nothing under a dispatch mode, and 2.11 then skips that function in all later calls too.
+        with torch.no_grad(), uncompiled(), self:
             call()
         return dict(self.times_ms)
 
