@@ -1,6 +1,7 @@
 """A sweep on a cluster: the login node splits it into tasks, and each node runs one as a small sweep of its own."""
 
 import json
+import math
 import shutil
 import signal
 import sys
@@ -11,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 
 from framecost.bench.cluster import slurm
-from framecost.bench.cluster.slurm import Arrays
+from framecost.bench.cluster.arrays import Arrays, leave_full_messages
 from framecost.bench.host.devices import resolve_device
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.planning.digests import digest_of_parts
@@ -27,15 +28,22 @@ from framecost.bench.studies.studies import sweep_study
 from framecost.bench.workers.worker import start_server
 from framecost.errors import InputError
 
-_USUAL_JOB, _COUNTS_JOB = 8, 256
-# Slurm's default limit on an array is 1001.
+# A job gets at least this many cases. Counting is quick, so with --counts-only a job gets many more.
+_CASES_PER_JOB = 8
+_CASES_PER_COUNTING_JOB = 256
+# By default Slurm refuses an array of over 1001 tasks. Jobs get more cases if there would be more tasks than this.
 _MOST_TASKS = 500
-_FIRST_POLL_S, _LAST_POLL_S, _FAILED_POLLS = 1.0, 30.0, 5
+# The pause between two looks at the queue starts short, and grows by a factor each time.
+_SHORTEST_POLL_S = 1.0
+_LONGEST_POLL_S = 30.0
+_POLL_GROWTH = 1.1
+# A busy Slurm controller times out now and then, so the command gives up only after this many failures in a row.
+_MOST_FAILED_POLLS = 5
 
 
 @dataclass(frozen=True)
 class Task:
-    """One job's share of a sweep."""
+    """One job's share of a sweep. The job saves its records in `folder`."""
 
     plan: Plan
     suite: Suite
@@ -45,125 +53,155 @@ class Task:
 
 
 def run_task(task: Task) -> None:
-    # submitit would sit out a cancellation, and requeue on the other signal.
+    """Measure a task's cases. This runs on a compute node."""
+    # submitit's handlers ignore SIGTERM, by which Slurm cancels a job, and requeue the job on SIGUSR2. A task should
+    # end when it is cancelled, and not requeue itself.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    suite, models = task.suite, list(dict.fromkeys(case.model for case in task.plan.baselines))
-    start_server([*models, *(suite.along("backbone"))])
-    for device in {case.device for case in task.plan.baselines}:
+    suite = task.suite
+    # The keys of `baselines` are all of the plan's cases, including those that serve only as baselines.
+    cases = list(task.plan.baselines)
+    models = list(dict.fromkeys(case.model for case in cases))
+    # This is a new process, so it repeats the command's preparation: it starts the server that forks the workers,
+    # checks that this node has the devices, and looks up the models' entries.
+    start_server([*models, *suite.along("backbone")])
+    for device in {case.device for case in cases}:
         resolve_device(device)
     resolve(models, first_request(suite), suite.limits(), later_text_values(suite))
     task.folder.mkdir(exist_ok=True)
     study = sweep_study(task.plan, suite, task.run)
-    # The folder holds records already if Slurm has requeued the job.
+    # If Slurm has requeued the job, the folder holds records already, and those cases are not measured again.
     journal = Journal(task.folder, print)
     measure(Worklist(study, journal, task.node))
     journal.keep_drafts()
-    slurm.leave_full_messages(task.folder, journal.records)
+    leave_full_messages(task.folder, journal.records)
 
 
-def plan_on(node: Node, suite: Suite, plan: Callable[[Suite], Plan]) -> tuple[Suite, Plan]:
-    """Plan the sweep for a kind of node, whose devices and cores are not the login node's."""
-    here = suite.model_copy(update={"device": ["cpu"], "threads": node.threads})
-    on_cpu = plan(here)
-    devices = list(dict.fromkeys(node.device or ()))
-    return here, Plan(
-        [[case.but(device=device) for case in group] for device in devices for group in on_cpu.groups],
-        {c.but(device=d): base and base.but(device=d) for d in devices for c, base in on_cpu.baselines.items()},
-    )
+def plan_on(node: Node, suite: Suite, make_plan: Callable[[Suite], Plan]) -> tuple[Suite, Plan]:
+    """Plan the sweep for a kind of node. Returns the suite with the node's threads, and the plan.
+
+    The login node may lack the node's devices. So the plan is made for the CPU, and then copied for each device.
+    """
+    cpu_suite = suite.model_copy(update={"device": ["cpu"], "threads": node.threads})
+    cpu_plan = make_plan(cpu_suite)
+    groups = []
+    baselines = {}
+    for device in dict.fromkeys(() if node.device is None else node.device):
+        for group in cpu_plan.groups:
+            groups.append([case.but(device=device) for case in group])
+        for case, baseline in cpu_plan.baselines.items():
+            baselines[case.but(device=device)] = None if baseline is None else baseline.but(device=device)
+    return cpu_suite, Plan(groups, baselines)
 
 
 def jobs_of(groups: Sequence[list[Case]], size: int) -> list[list[list[Case]]]:
-    """Groups, packed into jobs of at least `size` cases. A group is never split, since its cases are compared."""
-    size = max(size, -(-sum(map(len, groups)) // _MOST_TASKS))
+    """Pack groups of cases into jobs of at least `size` cases. A group is never split, since its cases are compared."""
+    case_count = sum(map(len, groups))
+    size = max(size, math.ceil(case_count / _MOST_TASKS))
     jobs: list[list[list[Case]]] = []
-    for group in filter(None, groups):
+    for group in groups:
+        if not group:
+            continue
         if not jobs or sum(map(len, jobs[-1])) >= size:
             jobs.append([])
         jobs[-1].append(group)
     return jobs
 
 
-def _kind(name: str, node: Node) -> NodeKind:
+def _node_kind(name: str, node: Node) -> NodeKind:
+    """Identify a kind of node by what is requested of Slurm and by the libraries' versions, which are known here."""
     hardware = node.model_dump(include={"partition", "constraint", "gpus", "cpus", "exclusive"})
     return NodeKind(name, json.dumps([name, hardware, describe_machine("cpu").versions], sort_keys=True))
 
 
-def _request(work: Worklist, case: Case) -> str:
-    """A case's key and what is asked of it, by which a later command knows a job that is still in the queue."""
-    return f"{work.keys[case]} {digest_of_parts([json.dumps(work.study.scope(case)).encode()])}"
+def _request_key(worklist: Worklist, case: Case) -> str:
+    """Join a case's key with a digest of its scope. By this a later command sees that a queued job covers the case."""
+    scope = json.dumps(worklist.study.scope(case))
+    return f"{worklist.keys[case]} {digest_of_parts([scope.encode()])}"
 
 
 class ClusterSweep:
-    def __init__(self, suite: Suite, plan: Callable[[Suite], Plan], run: Run) -> None:
-        self.run, self.nodes = run, suite.kinds_of_node()
-        self.plans = {name: plan_on(node, suite, plan) for name, node in self.nodes.items()}
+    """The login node's side of a sweep. Call `start`, and then `wait`."""
+
+    def __init__(self, suite: Suite, make_plan: Callable[[Suite], Plan], run: Run) -> None:
+        self.run = run
+        # These three are keyed by the name of a kind of node. A worklist says which cases are left to measure.
+        self.nodes = suite.kinds_of_node()
+        self.plans = {name: plan_on(node, suite, make_plan) for name, node in self.nodes.items()}
+        self.worklists: dict[str, Worklist] = {}
         self.total = sum(len(plan.cases) for _, plan in self.plans.values())
         refuse_if_huge(self.total, exact=True)
 
-    def start(self, journal: Journal, say: Callable[[str], None]) -> None:
+    def start(self, journal: Journal, show_message: Callable[[str], None]) -> None:
         """Pick up the jobs that are still in the queue, and submit what neither they nor the results cover."""
         journal.require_only(self.run.kind)
-        folder = journal.folder or Path()
+        folder = Path() if journal.folder is None else journal.folder
         self.arrays = Arrays(folder, journal)
-        # Damaged lines go first, since new rows are appended after them.
+        # Retiring no rows still moves any damaged lines out of the results. That must happen before rows are appended.
         journal.retire([])
         self.arrays.collect()
+        # An earlier command's jobs that ended early are not reported, because their cases are submitted again below.
         self.arrays.stopped.clear()
-        queued = {key for keys in self.arrays.running.values() for key in keys}
-        self.work: dict[str, Worklist] = {}
+        queued_keys = {key for keys in self.arrays.running.values() for key in keys}
         for name, (suite, plan) in self.plans.items():
-            work = Worklist(sweep_study(plan, suite, self.run), journal, _kind(name, self.nodes[name]))
-            self.work[name] = work
-            done = len(work.keys) - len(work.todo)
-            waiting = {case for case in work.todo if _request(work, case) in queued}
-            work.todo -= waiting
-            work.start()
-            ids = self._submit(suite, work, self.nodes[name])
-            submitted = f"{len(work.todo):,} submitted" + (f" as job {ids[0].partition('_')[0]}" if ids else "")
-            say(
-                f"{name}: {len(work.keys):,} cases, {done:,} already in {folder}, {len(waiting):,} queued, {submitted}."
-            )
+            worklist = Worklist(sweep_study(plan, suite, self.run), journal, _node_kind(name, self.nodes[name]))
+            self.worklists[name] = worklist
+            total = len(worklist.keys)
+            done = total - len(worklist.todo)
+            queued = {case for case in worklist.todo if _request_key(worklist, case) in queued_keys}
+            worklist.todo -= queued
+            worklist.start()
+            task_ids = self._submit(suite, worklist, self.nodes[name])
+            submitted = f"{len(worklist.todo):,} submitted"
+            if task_ids:
+                # A task's id is JOB_INDEX.
+                submitted += f" as job {task_ids[0].partition('_')[0]}"
+            show_message(f"{name}: {total:,} cases, {done:,} already in {folder}, {len(queued):,} queued, {submitted}.")
 
-    def _submit(self, suite: Suite, work: Worklist, node: Node) -> list[str]:
-        jobs = jobs_of(work.remaining(), _COUNTS_JOB if suite.counts_only else _USUAL_JOB)
-        if not jobs or work.node is None:
+    def _submit(self, suite: Suite, worklist: Worklist, node: Node) -> list[str]:
+        """Submit the worklist's remaining cases as one job array. Returns Slurm's id for each task."""
+        jobs = jobs_of(worklist.remaining(), _CASES_PER_COUNTING_JOB if suite.counts_only else _CASES_PER_JOB)
+        if not jobs or worklist.node is None:
             return []
-        array = self.arrays.new([[_request(work, case) for group in job for case in group] for job in jobs])
-        tasks = [
-            Task(
-                Plan(job, work.study.plan.beside_baselines(chain(*job))), suite, self.run, work.node, array / str(index)
-            )
-            for index, job in enumerate(jobs)
-        ]
+        array_folder = self.arrays.new([[_request_key(worklist, case) for case in chain(*job)] for job in jobs])
+        tasks = []
+        for index, groups in enumerate(jobs):
+            plan = Plan(groups, worklist.study.plan.beside_baselines(chain(*groups)))
+            tasks.append(Task(plan, suite, self.run, worklist.node, array_folder / str(index)))
         try:
-            return slurm.submit(array.name, node, array / "logs", run_task, tasks)
+            return slurm.submit(array_folder.name, node, array_folder / "logs", run_task, tasks)
         except InputError:
-            shutil.rmtree(array)
+            shutil.rmtree(array_folder)
             raise
 
-    def wait(self, progress: Callable[[float], None]) -> list[str]:
-        """Wait for the jobs. Returns what is known of each job that ended early, and the causes that records omit."""
-        pause, failures = _FIRST_POLL_S, 0
+    def wait(self, show_progress: Callable[[float], None]) -> list[str]:
+        """Wait for the jobs, and collect their records.
+
+        Returns a message for each job that ended early, and the full text of errors that the records shorten.
+        """
+        pause_s = _SHORTEST_POLL_S
+        failed_polls = 0
         while True:
             try:
                 self.arrays.collect()
             except InputError:
-                # A busy controller times out now and then.
-                if (failures := failures + 1) >= _FAILED_POLLS:
+                failed_polls += 1
+                if failed_polls >= _MOST_FAILED_POLLS:
                     raise
             else:
-                failures = 0
+                failed_polls = 0
                 if not self.arrays.running:
-                    for work in self.work.values():
-                        work.finish()
+                    for worklist in self.worklists.values():
+                        worklist.finish()
                     return [*self.arrays.stopped, *dict.fromkeys(self.arrays.full_messages)]
-            progress(len(self.records()) / self.total)
-            time.sleep(pause)
-            pause = min(_LAST_POLL_S, 1.1 * pause)
+            show_progress(len(self.records()) / self.total)
+            time.sleep(pause_s)
+            pause_s = min(_LONGEST_POLL_S, _POLL_GROWTH * pause_s)
 
     def records(self) -> list[Record]:
-        return [record for work in self.work.values() for record in work.saved().values()]
+        """List the sweep's rows that are in the journal so far."""
+        return [record for worklist in self.worklists.values() for record in worklist.saved().values()]
 
     def job_names(self) -> list[str]:
-        return sorted({task.parent.name for task in self.arrays.running})
+        """List the names of the job arrays that have unfinished tasks."""
+        return sorted({task_folder.parent.name for task_folder in self.arrays.running})

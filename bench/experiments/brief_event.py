@@ -14,15 +14,25 @@ from framecost.models.approaches.conv1d import TemporalConvolutions
 from framecost.sampling import dense, segments
 
 FRAMES = 96
-_EVENT, _VIDEOS, _SEEDS, _CHANNELS, _AT_ONCE = 8, 600, 5, 64, 10
+_EVENT_FRAMES = 8
+# Half of the videos train the readout, and the other half test it.
+_VIDEOS = 600
+_SEEDS = 5
+_CONVOLUTION_CHANNELS = 64
+# The videos are made and reduced to features in batches of this size, to save memory.
+_BATCH = 10
 
 
 class Strategy(NamedTuple):
-    """A way to sample a video. Only frames within a run, a clip or a snippet, are compared with each other."""
+    """A way to sample frames from a video."""
 
     name: str
-    printed: float
-    run: int
+    # The accuracy that the article prints for it.
+    printed_accuracy: float
+    # The sampled frames come in groups of this length: dense clips, or the snippets of segments. The temporal
+    # convolution compares frames only within a group.
+    group_frames: int
+    # Gives the frame indices of each clip.
     sample: Callable[[np.random.Generator], list[list[int]]]
 
 
@@ -35,45 +45,55 @@ STRATEGIES = [
 ]
 
 
-def _videos(shrinking: Tensor) -> Tensor:
-    videos, events = noise(len(shrinking), FRAMES), growing_squares(len(shrinking), _EVENT)
-    for video, event, backwards in zip(videos, events, shrinking, strict=True):
-        start = int(torch.randint(FRAMES - _EVENT + 1, ()))
-        video[:, start : start + _EVENT] += event.flip(1) if backwards else event
+def _videos(labels: Tensor) -> Tensor:
+    """Make a video of noise for each label. At a random time a square grows in it, or shrinks if the label is true."""
+    videos = noise(len(labels), FRAMES)
+    events = growing_squares(len(labels), _EVENT_FRAMES)
+    for video, event, shrinks in zip(videos, events, labels, strict=True):
+        start = int(torch.randint(FRAMES - _EVENT_FRAMES + 1, ()))
+        video[:, start : start + _EVENT_FRAMES] += event.flip(1) if shrinks else event
     return videos
 
 
 def _pair_convolution() -> nn.Module:
-    """A kernel of two frames, with random weights on the first frame and on the change to the second."""
-    conv = nn.Conv1d(FEATURES, _CHANNELS, 2, bias=False)
-    on_frame, on_change = torch.randn(2, _CHANNELS, FEATURES) / (2 * FEATURES) ** 0.5
+    """Make a convolution over two frames, with random weights on the first frame and on the change to the second."""
+    conv = nn.Conv1d(FEATURES, _CONVOLUTION_CHANNELS, 2, bias=False)
+    on_frame, on_change = torch.randn(2, _CONVOLUTION_CHANNELS, FEATURES) / (2 * FEATURES) ** 0.5
+    # on_frame * first + on_change * (second - first), written as one weight for each frame.
     conv.weight.data = torch.stack([on_frame - on_change, on_change], 2)
     return TemporalConvolutions([conv])
 
 
 @torch.no_grad()
 def _accuracies(seed: int) -> list[float]:
+    """Give the accuracy of a linear readout for each of the STRATEGIES, all on the same videos."""
     torch.manual_seed(seed)
-    rng, labels = np.random.default_rng(seed), torch.arange(_VIDEOS) % 2 == 1
-    network, temporal = frozen_features(), _pair_convolution()
-    features = torch.cat([network(_videos(part)) for part in labels.split(_AT_ONCE)])
+    rng = np.random.default_rng(seed)
+    labels = torch.arange(_VIDEOS) % 2 == 1
+    train_labels, test_labels = labels.chunk(2)
+    network = frozen_features()
+    temporal = _pair_convolution()
+    features = torch.cat([network(_videos(batch)) for batch in labels.split(_BATCH)])
     accuracies = []
     for strategy in STRATEGIES:
         indices = torch.tensor([strategy.sample(rng) for _ in range(_VIDEOS)]).flatten(1)
-        runs = features[torch.arange(_VIDEOS)[:, None], indices].reshape(-1, strategy.run, FEATURES)
-        train, test = temporal(runs).reshape(_VIDEOS, -1, _CHANNELS).mean(1).chunk(2)
-        accuracies.append(readout_accuracy(train, labels.chunk(2)[0], test, labels.chunk(2)[1]))
+        sampled = features[torch.arange(_VIDEOS)[:, None], indices]
+        groups = sampled.reshape(-1, strategy.group_frames, FEATURES)
+        pooled = temporal(groups).reshape(_VIDEOS, -1, _CONVOLUTION_CHANNELS).mean(1)
+        train, test = pooled.chunk(2)
+        accuracies.append(readout_accuracy(train, train_labels, test, test_labels))
     return accuracies
 
 
 def brief_event(seed: int) -> list[Score]:
+    """Score each strategy by its mean accuracy over several seeds, of which `seed` is the first."""
     seeds = list(range(seed, seed + _SEEDS))
     by_strategy = zip(*map(_accuracies, seeds), strict=True)
     return [
         Score(
             name=strategy.name,
             accuracy=fmean(accuracies),
-            printed_accuracy=strategy.printed,
+            printed_accuracy=strategy.printed_accuracy,
             accuracy_range=(min(accuracies), max(accuracies)),
             frames_read=np.size(strategy.sample(np.random.default_rng(seed))),
             seeds=seeds,

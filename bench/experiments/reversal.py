@@ -19,22 +19,27 @@ from framecost.models.approaches.lstm import Recurrence
 from framecost.models.backbones.vit import Attention, Block, ViTConfig, embedding
 
 FRAMES = 12
-_PAIRS, _HIDDEN = 200, 32
-_CONFIG = ViTConfig(width=32, heads=4)
-_STEPS, _LEARNING_RATE = 300, 3e-3
-# The article's accuracy and final loss, without and with the embedding.
-_PRINTED = {False: (0.5, 0.6931), True: (1.0, 0.0)}
+# The training set and the test set each have this many clips, and their reversals.
+_PAIRS = 200
+_LSTM_HIDDEN = 32
+_BLOCK_CONFIG = ViTConfig(width=32, heads=4)
+_TRAINING_STEPS = 300
+_LEARNING_RATE = 3e-3
+# The accuracy and the final loss that the article prints, by whether the block has a position embedding.
+_PRINTED_RESULTS = {False: (0.5, 0.6931), True: (1.0, 0.0)}
 
 
 @torch.no_grad()
 def feature_sets() -> tuple[Tensor, Tensor, Tensor]:
-    """Per-frame features for training and for testing, and the labels of both."""
-    features = frozen_features().double()
-    (train, labels), (test, _) = (reversed_pairs(_PAIRS, FRAMES) for _ in range(2))
-    return features(train.double()), features(test.double()), labels
+    """Make (B, T, FEATURES) features for training and for testing, and the labels, which are the same for both."""
+    network = frozen_features().double()
+    train_clips, labels = reversed_pairs(_PAIRS, FRAMES)
+    test_clips, _ = reversed_pairs(_PAIRS, FRAMES)
+    return network(train_clips.double()), network(test_clips.double()), labels
 
 
-def _two_taps(earlier: float, later: float) -> nn.Module:
+def _two_frame_convolution(earlier: float, later: float) -> nn.Module:
+    """Make a temporal convolution that applies the kernel [earlier, later] to each feature."""
     conv = nn.Conv1d(FEATURES, FEATURES, 2, groups=FEATURES, bias=False)
     conv.weight.data[:] = torch.tensor([earlier, later])
     return TemporalConvolutions([conv]).double()
@@ -42,13 +47,15 @@ def _two_taps(earlier: float, later: float) -> nn.Module:
 
 @torch.no_grad()
 def reversal(seed: int) -> list[Score]:
-    """Score a readout on each untrained way to sum up the frames."""
+    """Reduce each clip's features to one vector in several untrained ways, and score a linear readout on each way."""
     torch.manual_seed(seed)
     train, test, labels = feature_sets()
-    symmetric, difference = _two_taps(1, 1), _two_taps(-1, 1)
-    attention, recurrence = Attention(ViTConfig(FEATURES, heads=1)).double(), Recurrence(FEATURES, _HIDDEN).double()
-    # With the accuracy that the article prints.
-    summaries: list[tuple[str, float, Callable[[Tensor], Tensor]]] = [
+    symmetric = _two_frame_convolution(1, 1)
+    difference = _two_frame_convolution(-1, 1)
+    attention = Attention(ViTConfig(FEATURES, heads=1)).double()
+    recurrence = Recurrence(FEATURES, _LSTM_HIDDEN).double()
+    # Each row has a name, the accuracy that the article prints, and a function that reduces the time axis.
+    reductions: list[tuple[str, float, Callable[[Tensor], Tensor]]] = [
         ("average pooling", 0.5, lambda x: x.mean(1)),
         ("max pooling", 0.5, lambda x: x.amax(1)),
         ("symmetric kernel [1, 1]", 0.5, lambda x: symmetric(x).mean(1)),
@@ -59,23 +66,24 @@ def reversal(seed: int) -> list[Score]:
     return [
         Score(
             name=name,
-            accuracy=readout_accuracy(summary(train), labels, summary(test), labels),
-            printed_accuracy=printed,
-            reversal_gap=reversal_gap(summary(test)),
+            accuracy=readout_accuracy(reduce(train), labels, reduce(test), labels),
+            printed_accuracy=printed_accuracy,
+            reversal_gap=reversal_gap(reduce(test)),
             seeds=[seed],
         )
-        for name, printed, summary in summaries
+        for name, printed_accuracy, reduce in reductions
     ]
 
 
 class OneBlock(nn.Module):
-    """One attention block, in which each frame's features are a token."""
+    """A classifier of one attention block, in which each frame's features are a token."""
 
-    def __init__(self, knows_position: bool) -> None:
+    def __init__(self, has_position_embedding: bool) -> None:
         super().__init__()
-        self.tokens, self.block = nn.Linear(FEATURES, _CONFIG.width), Block(_CONFIG)
-        self.head = nn.Linear(_CONFIG.width, 2)
-        self.time_embed = embedding(FRAMES, _CONFIG.width) if knows_position else 0
+        self.tokens = nn.Linear(FEATURES, _BLOCK_CONFIG.width)
+        self.block = Block(_BLOCK_CONFIG)
+        self.head = nn.Linear(_BLOCK_CONFIG.width, 2)
+        self.time_embed = embedding(FRAMES, _BLOCK_CONFIG.width) if has_position_embedding else 0
 
     def forward(self, features: Tensor) -> Tensor:
         logits: Tensor = self.head(self.block(self.tokens(features) + self.time_embed).mean(1))
@@ -83,9 +91,10 @@ class OneBlock(nn.Module):
 
 
 def _train(network: nn.Module, features: Tensor, labels: Tensor) -> list[float]:
-    """Train the network. Returns each step's loss."""
-    optimiser, losses = torch.optim.Adam(network.parameters(), _LEARNING_RATE), []
-    for _ in range(_STEPS):
+    """Train the network on the whole set at each step. Returns each step's loss."""
+    optimiser = torch.optim.Adam(network.parameters(), _LEARNING_RATE)
+    losses = []
+    for _ in range(_TRAINING_STEPS):
         loss = nn.functional.cross_entropy(network(features), labels.long())
         loss.backward()
         optimiser.step()
@@ -95,20 +104,21 @@ def _train(network: nn.Module, features: Tensor, labels: Tensor) -> list[float]:
 
 
 def position(seed: int) -> list[Score]:
-    """Train one attention block without a position embedding, and one with it."""
+    """Train one attention block without a position embedding, and one with it, to tell clips from their reversals."""
     torch.manual_seed(seed)
-    *sets, labels = feature_sets()
-    train, test = (standardised(features, sets[0]).float() for features in sets)
+    raw_train, raw_test, labels = feature_sets()
+    train = standardised(raw_train, raw_train).float()
+    test = standardised(raw_test, raw_train).float()
     scores = []
-    for knows_position, (printed_accuracy, printed_loss) in _PRINTED.items():
+    for has_position_embedding, (printed_accuracy, printed_loss) in _PRINTED_RESULTS.items():
         torch.manual_seed(seed)
-        network = OneBlock(knows_position)
+        network = OneBlock(has_position_embedding)
         with torch.enable_grad():
             losses = _train(network, train, labels)
         logits = network(test).detach()
         scores.append(
             Score(
-                name=f"attention {'with' if knows_position else 'without'} position",
+                name=f"attention {'with' if has_position_embedding else 'without'} position",
                 accuracy=float((logits.argmax(1) == labels).double().mean()),
                 printed_accuracy=printed_accuracy,
                 loss=losses[-1],

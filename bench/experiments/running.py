@@ -1,5 +1,10 @@
-"""Run a task of the article, or show the reversal task to whole networks, and give the scores as records."""
+"""Run an experiment of the article, or score whole networks on the reversal task, and give the scores as records.
 
+The reversal task asks whether a clip of a growing square is played forwards or backwards. A network is not trained for
+it. A readout, which is a linear classifier, is fitted to the outputs that the network gives with random weights.
+"""
+
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -22,68 +27,86 @@ from framecost.bench.workload.build import Workload, build
 from framecost.bench.workload.call import tensors_in
 from framecost.errors import InputError, UnsupportedError
 
+# The training set and the test set each have this many clips, and their reversals.
 PAIRS = 100
-_AT_ONCE, _MOST_FEATURES, _NARROWEST_EMBEDDING = 20, 128, 16
-# Black to white is about -2 to 2 in a normalised clip.
+_BATCH = 20
+# A readout with more features than training clips would fit noise, so longer outputs are thinned to this many values.
+_MOST_FEATURES = 128
+# A (1, tokens, width) parameter is taken for a position embedding if it is at least this wide.
+_NARROWEST_EMBEDDING = 16
+# The task's pixels go from 0 to 1, and those of a normalised clip from about -2 to 2. So the task's pixels are centred
+# and multiplied by this.
 _CONTRAST = 3.0
-_ARTICLE = {
+# The function of each experiment, and the frames of its clips.
+_ARTICLE_EXPERIMENTS = {
     "reversal": (reversal.reversal, reversal.FRAMES),
     "sampling": (brief_event.brief_event, brief_event.FRAMES),
     "position": (reversal.position, reversal.FRAMES),
 }
 
 
-def _outputs(workload: Workload, clips: Tensor, case: Case) -> Tensor:
-    """Run the clips. They and their reversals go in batches of the same size, and so through the same kernels."""
-    rows, (_, channels, _, height, width) = [], case.clip_shape()
-    # The task's frames are square, and black around the moving shape.
+def _output_features(workload: Workload, clips: Tensor, case: Case) -> Tensor:
+    """Run the model on the clips, and return a row of its output values for each clip.
+
+    The batch size divides PAIRS. So a clip and its reversal go through the same kernels, and are rounded alike.
+    """
+    _, channels, _, height, width = case.clip_shape()
+    # The task's frames are square and black around the shape, so padding them with black fits them to the case.
     clips = torch.nn.functional.pad(clips, (0, width - clips.shape[-1], 0, height - clips.shape[-2]))
-    for part in clips.split(1 if workload.own_inputs else _AT_ONCE):
-        outputs = tensors_in(workload.feed(_CONTRAST * (part.expand(-1, channels, -1, -1, -1) - 0.5))())
-        if not outputs or outputs[0].numel() % len(part):
+    rows = []
+    for batch in clips.split(1 if workload.own_inputs else _BATCH):
+        normalised = _CONTRAST * (batch.expand(-1, channels, -1, -1, -1) - 0.5)
+        call = workload.feed(normalised)
+        outputs = tensors_in(call())
+        if not outputs or outputs[0].numel() % len(batch):
             raise InputError("The model returns no tensor with a row for each clip, so nothing can be read out.")
-        flat = outputs[0].reshape(len(part), -1)
-        # With more features than clips, a readout would fit noise.
-        rows.append(flat[:, :: -(-flat.shape[1] // _MOST_FEATURES)].cpu())
+        features = outputs[0].reshape(len(batch), -1)
+        step = math.ceil(features.shape[1] / _MOST_FEATURES)
+        rows.append(features[:, ::step].cpu())
     return torch.cat(rows)
 
 
 @torch.no_grad()
 def score_network(case: Case, seed: int) -> Scored:
+    """Score how well a readout on the network's outputs tells clips from their reversals."""
     workload = build(case.but(device="cpu"))
     if workload.own_inputs and not workload.own_inputs.clip_shape():
         raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be shown the task.")
-    # Zeroed embeddings and inflated kernels are blind to order only until they are trained.
+    # Some initial weights ignore order where trained ones would not: embeddings of zeros, and 2D kernels that are
+    # repeated along time. So all weights are drawn at random.
     with rerandomised(workload.module, seed):
         workload.module.float()
         torch.set_default_dtype(torch.float32)
         torch.manual_seed(seed)
         for parameter in workload.module.parameters():
-            # A (1, tokens, width) embedding is added to the tokens, and is drowned unless it has their scale.
+            # A position embedding is added to the tokens. It has little effect unless it is as large as they are.
             if parameter.dim() == 3 and parameter.shape[0] == 1 and parameter.shape[2] >= _NARROWEST_EMBEDDING:
                 parameter.normal_()
-        (train, labels), (test, _) = (reversed_pairs(PAIRS, case.frames, min(case.sides())) for _ in range(2))
-        seen, unseen = _outputs(workload, train, case), _outputs(workload, test, case)
-    if not (seen.isfinite().all() and unseen.isfinite().all()):
+        train_clips, labels = reversed_pairs(PAIRS, case.frames, min(case.sides()))
+        test_clips, _ = reversed_pairs(PAIRS, case.frames, min(case.sides()))
+        train = _output_features(workload, train_clips, case)
+        test = _output_features(workload, test_clips, case)
+    if not (train.isfinite().all() and test.isfinite().all()):
         raise UnsupportedError(f"With random weights, the outputs of {case.model} are not finite.")
-    accuracy = readout_accuracy(seen, labels, unseen, labels)
-    return Scored(score=Score(name=case.model, accuracy=accuracy, reversal_gap=reversal_gap(unseen), seeds=[seed]))
+    accuracy = readout_accuracy(train, labels, test, labels)
+    return Scored(score=Score(name=case.model, accuracy=accuracy, reversal_gap=reversal_gap(test), seeds=[seed]))
 
 
 def article_records(name: str, seed: int, run: Run) -> list[Record]:
-    experiment, frames = _ARTICLE[name]
-    # The order of a sum depends on the threads, and a seed should give the same figures on any number of cores.
+    """Run the article's experiment of that name, and return a record for each of its scores."""
+    experiment, frames = _ARTICLE_EXPERIMENTS[name]
+    # The rounding of a sum depends on the number of threads, and a seed should give the same figures on any machine.
     with on_one_thread():
         scores = experiment(seed)
-    blank = Record(model=name, frames=frames, size=squares.SIZE, machine=describe_machine("cpu"), run=run)
-    return [blank.but(model=score.name, score=score).shareable() for score in scores]
+    template = Record(model=name, frames=frames, size=squares.SIZE, machine=describe_machine("cpu"), run=run)
+    return [template.but(model=score.name, score=score).shareable() for score in scores]
 
 
 def networks_study(cases: Sequence[Case], seed: int, run: Run, limits: Limits) -> Study:
-    """Time whole networks as a table does, and then show them the reversal task."""
+    """Make the study that times whole networks as `framecost table` does, and scores them on the reversal task."""
     if any(case.frames < 2 for case in cases):
         raise InputError("A clip of one frame is its own reversal. Use --frames 2 or more.")
-    score = Untimed("score", "Showing the task", partial(score_network, seed=seed), ends_command=lambda *_: False)
-    return Study(
-        Plan.alone(cases), [*table_stages(run.effort, claims=False), score], run, limits, f"{run.effort} {seed}"
-    )
+    # A network that cannot be scored fails only its own row.
+    scoring = Untimed("score", "Showing the task", partial(score_network, seed=seed), ends_command=lambda *_: False)
+    stages = [*table_stages(run.effort, claims=False), scoring]
+    return Study(Plan.alone(cases), stages, run, limits, settings=f"{run.effort} {seed}")

@@ -1,19 +1,33 @@
-"""The clips of the trained tasks. They come in matched groups, so that no single frame tells the classes apart."""
+"""The clips of the trained tasks: direction, speed, order and memory. Each task has two classes.
+
+Clips are drawn in groups, whose members share their squares and their noise, and of which half belong to each class.
+So no single frame tells the classes apart. Each task's function returns a (groups, 3, T, H, W) tensor for each member,
+those of the first class first.
+"""
 
 import torch
 from torch import Generator, Tensor
 
-FRAMES, SIZE = 16, 8
-_SIDE, _FLASH, _NOISE = 3, 3, 0.1
-_LONG_GAP = FRAMES - 2 * _FLASH
-_RED, _GREEN = 0, 1
+FRAMES = 16
+# The sides of a frame and of the square, in pixels.
+SIZE = 8
+_SQUARE_SIDE = 3
+# In a flash, the square shows in one colour for this many frames.
+_FLASH_FRAMES = 3
+# The frames between one flash at the clip's start and another at its end.
+_LONGEST_GAP = FRAMES - 2 * _FLASH_FRAMES
+# The standard deviation of each pixel's noise. A square's pixels are 1, and the others 0.
+_NOISE = 0.1
+# The indices of two colour channels.
+_RED = 0
+_GREEN = 1
 
 
 def _squares(groups: int, step: Tensor | int, random: Generator) -> Tensor:
     """Draw (B, 1, T, H, W) squares that start anywhere, move `step` pixels right a frame, and wrap around."""
     top, left = torch.randint(SIZE, (2, groups, 1, 1), generator=random)
-    rows = (torch.arange(SIZE) - top) % SIZE < _SIDE
-    columns = (torch.arange(SIZE) - left - step * torch.arange(FRAMES)[:, None]) % SIZE < _SIDE
+    rows = (torch.arange(SIZE) - top) % SIZE < _SQUARE_SIDE
+    columns = (torch.arange(SIZE) - left - step * torch.arange(FRAMES)[:, None]) % SIZE < _SQUARE_SIDE
     squares: Tensor = (rows[..., :, None] & columns[..., None, :]).float()
     return squares.unsqueeze(1)
 
@@ -23,42 +37,59 @@ def _noise(groups: int, random: Generator) -> Tensor:
 
 
 def _flash(colour: int, start: Tensor | int) -> Tensor:
-    """Make a (B, 3, T, 1, 1) mask that lights one colour for a few frames."""
-    since = torch.arange(FRAMES)[None] - start
-    return (torch.eye(3)[colour, :, None] * ((since >= 0) & (since < _FLASH))[:, None])[..., None, None]
+    """Make a (B, 3, T, 1, 1) mask that is 1 in one colour channel, for a flash that begins at frame `start`."""
+    frames_since_start = torch.arange(FRAMES)[None] - start
+    is_lit = (frames_since_start >= 0) & (frames_since_start < _FLASH_FRAMES)
+    one_hot_colour = torch.eye(3)[colour, :, None]
+    return (one_hot_colour * is_lit[:, None])[..., None, None]
 
 
 def _direction(groups: int, random: Generator) -> list[Tensor]:
+    """Does the square move right or left?"""
     rightwards = _squares(groups, 1, random) + _noise(groups, random)
     return [rightwards, rightwards.flip(2)]
 
 
 def _speed(groups: int, random: Generator) -> list[Tensor]:
-    either_way = 2 * torch.randint(2, (groups, 1, 1), generator=random) - 1
-    slow = _squares(groups, either_way, random) + _noise(groups, random)
-    # Taking every third frame, round and round, uses each frame once.
-    return [slow, slow[:, :, 3 * torch.arange(FRAMES) % FRAMES]]
+    """Does the square move one pixel a frame or three?"""
+    left_or_right = 2 * torch.randint(2, (groups, 1, 1), generator=random) - 1
+    slow = _squares(groups, left_or_right, random) + _noise(groups, random)
+    # The fast clip takes every third frame, wrapping around. 3 does not divide FRAMES, so it uses each frame once.
+    fast = slow[:, :, 3 * torch.arange(FRAMES) % FRAMES]
+    return [slow, fast]
 
 
 def _order(groups: int, random: Generator) -> list[Tensor]:
-    start = torch.randint(2, _LONG_GAP - 1, (groups, 1), generator=random)
-    flashes = _flash(_RED, start) + _flash(_GREEN, start + _FLASH)
+    """Does a still square flash red and then green, or green and then red?"""
+    start = torch.randint(2, _LONGEST_GAP - 1, (groups, 1), generator=random)
+    flashes = _flash(_RED, start) + _flash(_GREEN, start + _FLASH_FRAMES)
     red_first = _squares(groups, 0, random) * flashes + _noise(groups, random)
     return [red_first, red_first.flip(2)]
 
 
 def _memory(groups: int, random: Generator, shortest_gap: int) -> list[Tensor]:
-    """Ask whether two flashes match. Asking which came first would let the padding at the clip's ends answer."""
-    gap, last = torch.randint(shortest_gap, _LONG_GAP + 1, (groups, 1), generator=random), FRAMES - _FLASH
-    squares, noise = _squares(groups, 0, random), _noise(groups, random)
+    """Do an early flash and one at the clip's end have the same colour?
+
+    The task does not ask which colour came first. A convolution can tell the clip's start from its end by the padding,
+    and could answer that without remembering anything.
+    """
+    gap = torch.randint(shortest_gap, _LONGEST_GAP + 1, (groups, 1), generator=random)
+    second_start = FRAMES - _FLASH_FRAMES
+    first_start = second_start - gap - _FLASH_FRAMES
+    squares = _squares(groups, 0, random)
+    noise = _noise(groups, random)
     colours = [(_RED, _RED), (_GREEN, _GREEN), (_RED, _GREEN), (_GREEN, _RED)]
-    return [squares * (_flash(first, last - gap - _FLASH) + _flash(second, last)) + noise for first, second in colours]
+    return [squares * (_flash(first, first_start) + _flash(second, second_start)) + noise for first, second in colours]
 
 
 def draw(task: str, clips: int, random: Generator, *, easy: bool = False) -> Tensor:
-    """Draw new clips, as (class, member, group, 3, T, H, W). `easy` allows shorter gaps."""
+    """Draw `clips` new clips, as (class, member within the class, group, 3, T, H, W).
+
+    `easy` allows shorter gaps between the flashes of the memory task.
+    """
     if task == "memory":
-        members = _memory(clips // 4, random, 0 if easy else _LONG_GAP)
+        members = _memory(clips // 4, random, shortest_gap=0 if easy else _LONGEST_GAP)
     else:
-        members = {"direction": _direction, "speed": _speed, "order": _order}[task](clips // 2, random)
+        draw_pairs = {"direction": _direction, "speed": _speed, "order": _order}[task]
+        members = draw_pairs(clips // 2, random)
     return torch.stack(members).view(2, -1, *members[0].shape)

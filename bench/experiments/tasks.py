@@ -1,4 +1,4 @@
-"""The study of `framecost experiment tasks`: count what each block costs, and train it on every task."""
+"""The study of `framecost experiment tasks`: count what each temporal block costs, and train it on every task."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,62 +21,81 @@ from framecost.bench.runs.stages import Count, Untimed
 from framecost.bench.runs.study import Study
 from framecost.errors import InputError
 
-# The seeds, and the most steps of training.
+# For each value of --effort: the number of seeds, and the most training steps for each seed.
 _EFFORTS = {"quick": (2, 450), "normal": (5, 900), "careful": (8, 2700)}
-_OURS = ["pool-avg", "conv1d", "conv1d-symmetric", "conv3d", "shift", "lstm"]
-_ON_REQUEST = ["pool-max", "conv2plus1d"]
-_ATTENTION = [
+# framecost's approaches that the tasks can train: those that run by default, and those that run only if named.
+_DEFAULT_APPROACHES = ["pool-avg", "conv1d", "conv1d-symmetric", "conv3d", "shift", "lstm"]
+_OPTIONAL_APPROACHES = ["pool-max", "conv2plus1d"]
+# Two attention blocks also run by default. They are written as on the command line: LABEL=features:MODULE:CLASS.
+_ATTENTION_BLOCKS = [
     "attention (no position)=features:framecost.models.parts.frame_attention:WithoutPosition",
     "attention (position)=features:framecost.models.parts.frame_attention:WithPosition",
 ]
 
 
 def _cases(suite: Suite, warn: Callable[[str], None]) -> list[Case]:
-    """Plan the named models and then ours, which keep their defaults. Naming one of ours leaves only the controls."""
-    fixed = {"frames": FRAMES, "device": "cpu", "threads": 1}
-    named = table_cases(suite.but(**fixed), (), warn) if suite.model_names() else []
+    """List the cases to train: the user's models, and then framecost's approaches with their default options.
+
+    If the user has named one of those approaches, only the controls are added. The controls of a task are the models
+    that must fail it, and so show that it has no shortcut.
+    """
+    fixed_axes = {"frames": FRAMES, "device": "cpu", "threads": 1}
+    named = table_cases(suite.but(**fixed_axes), (), warn) if suite.model_names() else []
+    approaches = _DEFAULT_APPROACHES + _OPTIONAL_APPROACHES
     for case in named:
-        if case.model not in _OURS + _ON_REQUEST and not case.is_block():
+        if case.model not in approaches and not case.is_block():
             raise InputError(
                 f"{case.model} has a network of its own, and the tasks put a block into theirs. Choose from "
-                f"{', '.join(_OURS + _ON_REQUEST)}, or give --temporal FILE.py:BLOCK. Attention runs when none of "
+                f"{', '.join(approaches)}, or give --temporal FILE.py:BLOCK. Attention runs when none of "
                 "ours is named, and `framecost experiment reversal MODEL` takes whole networks."
             )
-    ours = {"models": [model for models, _ in CONTROLS.values() for model in models]}
     if all(case.is_block() for case in named):
-        ours = {"models": _OURS + suite.labels.take(_ATTENTION), "layout": ["BTC"]}
-    return list(dict.fromkeys(named + table_cases(Suite.model_validate(ours | fixed), (), warn)))
+        added = {"models": _DEFAULT_APPROACHES + suite.labels.take(_ATTENTION_BLOCKS), "layout": ["BTC"]}
+    else:
+        added = {"models": [model for controls, _ in CONTROLS.values() for model in controls]}
+    added_cases = table_cases(Suite.model_validate(added | fixed_axes), (), warn)
+    return list(dict.fromkeys(named + added_cases))
 
 
 def _count_if_trainable(case: Case, width: int) -> Counts:
+    """Count the case. If the user wrote its block or set its options, first check that it can be trained."""
     if case.is_block() or case.options:
         require_trainable(case, width)
     return counts_of(case, identify=True)
 
 
-def _score(case: Case, task: str, width: int, seeds: Sequence[int], most_steps: int) -> TaskScore:
-    accuracies, steps, responds = zip(
-        *(train(tiny_network(case, width, seed), task, seed, most_steps) for seed in seeds), strict=True
+def _score_task(case: Case, task: str, width: int, seeds: Sequence[int], most_steps: int) -> TaskScore:
+    """Train a new network of `width` channels for each seed, and average their accuracies."""
+    results = [train(tiny_network(case, width, seed), task, seed, most_steps) for seed in seeds]
+    score = TaskScore(
+        seeds=list(seeds),
+        width=width,
+        steps=[result.steps for result in results],
+        responds=any(result.responds for result in results),
     )
-    score = TaskScore(seeds=list(seeds), width=width, steps=list(steps), responds=any(responds))
-    if None in accuracies:
+    accuracies = [result.accuracy for result in results if result.accuracy is not None]
+    if len(accuracies) < len(results):
         return score.but(withheld=f"On {task}, the outputs of {case.model} stopped being finite. Normalise them.")
-    return score.but(accuracy=fmean(accuracies), accuracies=list(accuracies))
+    return score.but(accuracy=fmean(accuracies), accuracies=accuracies)
 
 
-def _scores(case: Case, width: int, seeds: Sequence[int], most_steps: int) -> Scored:
-    # The gradients of a solved task become so small that they would slow the processor down.
+def _score_all_tasks(case: Case, width: int, seeds: Sequence[int], most_steps: int) -> Scored:
+    # Once a task is solved, gradients shrink to denormal floats, with which a CPU computes slowly. Flush those to zero.
     torch.set_flush_denormal(True)
     with on_one_thread(), blaming(f"{case.model} failed in training"):
-        return Scored(tasks={task: _score(case, task, width, seeds, most_steps) for task in CONTROLS})
+        # CONTROLS has a key for every task.
+        return Scored(tasks={task: _score_task(case, task, width, seeds, most_steps) for task in CONTROLS})
 
 
 def tasks_study(suite: Suite, seed: int, width: int, run: Run, warn: Callable[[str], None]) -> Study:
-    cases, (seeds, most_steps) = _cases(suite, warn), _EFFORTS[suite.effort]
-    job = partial(_scores, width=width, seeds=range(seed, seed + seeds), most_steps=most_steps)
+    """Make the study. `seed` is the first of its seeds, and `width` the channels of the network that is trained."""
+    cases = _cases(suite, warn)
+    seed_count, most_steps = _EFFORTS[suite.effort]
+    job = partial(_score_all_tasks, width=width, seeds=range(seed, seed + seed_count), most_steps=most_steps)
     stages = [
         Count(job=partial(_count_if_trainable, width=width)),
+        # A block that fails in training fails only its own row.
         Untimed("tasks", "Training", job, ends_command=lambda *_: False),
     ]
     plan = Plan([cases], with_baselines(cases, None))
-    return Study(plan, stages, run, suite.limits(), f"{suite.effort} {seed} {width}")
+    return Study(plan, stages, run, suite.limits(), settings=f"{suite.effort} {seed} {width}")

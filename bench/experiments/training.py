@@ -1,4 +1,4 @@
-"""Put a temporal block into the tiny backbone, and train that network on one task."""
+"""Put a temporal block into a tiny ResNet, and train that network on one synthetic task of two classes."""
 
 import re
 import warnings
@@ -16,76 +16,134 @@ from framecost.errors import InputError
 from framecost.models.backbones.catalog import TINY
 from framecost.models.backbones.resnet import BlockGroup
 
-_BATCH, _CHECKED_CLIPS, _TESTED_CLIPS, _CHECK_EVERY = 16, 128, 512, 25
-_WEIGHT_RATE, _OTHER_RATE = 3e-3, 3e-2
-_IN_A_LAYER = re.compile("weight|bias")
-# In logits: the margin at which training stops, and the difference that float32's rounding stays below.
-_CLEAR_MARGIN, _ROUNDING = 1, 1e-4
+_TRAINING_BATCH = 16
+_VALIDATION_CLIPS = 128
+_TEST_CLIPS = 512
+_STEPS_BETWEEN_VALIDATIONS = 25
+# Parameters whose names match are the layers' weights and biases. The others, such as position embeddings and gates,
+# often start near zero. They would grow too slowly at the weights' learning rate, so they get a higher one.
+_WEIGHT_OR_BIAS = re.compile("weight|bias")
+_WEIGHT_LEARNING_RATE = 3e-3
+_OTHER_LEARNING_RATE = 3e-2
+# A clip's margin is the logit of its true class less that of the other class. A task counts as solved once every
+# validation clip has more than this margin.
+_SOLVED_MARGIN = 1
+# float32's rounding changes a sum of margins by less than this share of the largest margin.
+_ROUNDING_SHARE = 1e-4
+# If a block fails at the requested width, these widths are tried, to suggest one that works.
 _OTHER_WIDTHS = (48, 64, 96, 128)
+# The channels of a ResNet-18's first residual blocks.
+_RESNET18_WIDTH = 64
 
 
 class Trained(NamedTuple):
-    """The result of one seed. The accuracy is None if the network's outputs stopped being finite."""
+    """The result of training with one seed."""
 
+    # None if the network's outputs stopped being finite.
     accuracy: float | None
     steps: int
+    # Whether the network's output depends at all on what the task varies, such as the order of the frames.
     responds: bool
 
 
 def tiny_network(case: Case, width: int, seed: int) -> nn.Module:
-    """Build the case's model on the tiny backbone. What goes before a ViT's blocks goes before its residual ones."""
-    before_blocks = case.model.startswith("blocks:")
-    model = case.model.replace("blocks:", "residual:", 1) if before_blocks else case.model
-    network = build(case.but(model=model, backbone=f"{TINY}{width}", size=SIZE, classes=2), seed).module
-    for group in [each for each in network.modules() if before_blocks and isinstance(each, BlockGroup)]:
-        for position, block in enumerate(list(group)):
-            group.insert(2 * position, block.get_submodule("temporal"))
-            block.register_module("temporal", None)
+    """Build the case's model on a tiny ResNet with `width` channels.
+
+    A model's prefix says where its temporal block goes: "residual:" inside each residual block of a ResNet, and
+    "blocks:" before each block of a ViT. There is no tiny ViT, so the latter goes before each residual block instead.
+    """
+    case = case.but(backbone=f"{TINY}{width}", size=SIZE, classes=2)
+    if not case.model.startswith("blocks:"):
+        return build(case, seed).module
+    network = build(case.but(model=case.model.replace("blocks:", "residual:", 1)), seed).module
+    groups = [layer for layer in network.modules() if isinstance(layer, BlockGroup)]
+    for group in groups:
+        # Move each temporal block out of its residual block, to the place before it.
+        for position, residual_block in enumerate(list(group)):
+            group.insert(2 * position, residual_block.get_submodule("temporal"))
+            residual_block.register_module("temporal", None)
     return network
 
 
 def _margins(network: nn.Module, clips: Tensor) -> Tensor:
-    """Say by how much each clip's own class leads the other. Shuffling keeps a clip's place from telling its class."""
+    """Run (class, member, group, 3, T, H, W) clips, and return their margins as (class, member, group).
+
+    A group is a set of clips that differ only in what the task varies.
+    """
+    # The clips are shuffled, so that a block cannot tell a clip's class from its place in the batch.
     order = torch.randperm(clips.shape[:3].numel())
-    logits = torch.cat([network(part) for part in clips.flatten(0, 2)[order].split(_CHECKED_CLIPS)])
-    first, second = (logits[:, 1] - logits[:, 0])[order.argsort()].view(clips.shape[:3])
-    # A tie goes to the first class, so that a constant answer is right half the time.
-    return torch.stack([torch.finfo().tiny - first, second])
+    shuffled = clips.flatten(0, 2)[order]
+    logits = torch.cat([network(batch) for batch in shuffled.split(_VALIDATION_CLIPS)])
+    lead_of_class_1 = (logits[:, 1] - logits[:, 0])[order.argsort()].view(clips.shape[:3])
+    # The tiny term gives a tie to class 0, so that a constant answer is right half the time.
+    return torch.stack([torch.finfo().tiny - lead_of_class_1[0], lead_of_class_1[1]])
+
+
+def _responds(margins: Tensor) -> bool:
+    """Whether the network gives different outputs within some group of clips.
+
+    If it gives the same output for all clips of a group, the margins of the two classes cancel, apart from rounding.
+    """
+    largest_group_sum = margins.sum((0, 1)).abs().max()
+    return bool(largest_group_sum > _ROUNDING_SHARE * margins.abs().max().clamp(min=1))
+
+
+def _optimiser(network: nn.Module) -> torch.optim.Adam:
+    weights = [parameter for name, parameter in network.named_parameters() if _WEIGHT_OR_BIAS.search(name)]
+    others = [parameter for name, parameter in network.named_parameters() if not _WEIGHT_OR_BIAS.search(name)]
+    groups = [{"params": weights, "lr": _WEIGHT_LEARNING_RATE}, {"params": others, "lr": _OTHER_LEARNING_RATE}]
+    return torch.optim.Adam(groups, betas=(0.9, 0.99), foreach=True)
 
 
 def train(network: nn.Module, task: str, seed: int, most_steps: int) -> Trained:
     """Train on new clips at every step until the task is solved, and then test on clips that were never seen."""
-    random, responds = torch.Generator().manual_seed(seed), False
-    tested, checked = draw(task, _TESTED_CLIPS, random), draw(task, _CHECKED_CLIPS, random)
-    # Position embeddings and gates often start near zero, and would grow too slowly at the weights' rate.
-    usual = [each for name, each in network.named_parameters() if _IN_A_LAYER.search(name)]
-    others = [each for name, each in network.named_parameters() if not _IN_A_LAYER.search(name)]
-    groups = [{"params": usual, "lr": _WEIGHT_RATE}, {"params": others, "lr": _OTHER_RATE}]
-    optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99), foreach=True)
+    random = torch.Generator().manual_seed(seed)
+    test_clips = draw(task, _TEST_CLIPS, random)
+    validation_clips = draw(task, _VALIDATION_CLIPS, random)
+    optimiser = _optimiser(network)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, most_steps)
+    responds = False
     for step in range(1, most_steps + 1):
         network.train()
-        # Short gaps teach a recurrence what to keep, which it is slow to find from long ones alone.
-        loss = nn.functional.softplus(-_margins(network, draw(task, _BATCH, random, easy=step % 2 == 0))).mean()
+        # In the memory task, a recurrent network is slow to learn what to remember from long gaps alone. So every
+        # second batch is `easy`, which allows short gaps between the two events that must be compared.
+        batch = draw(task, _TRAINING_BATCH, random, easy=step % 2 == 0)
+        # With two classes, softplus(-margin) is the cross-entropy.
+        loss = nn.functional.softplus(-_margins(network, batch)).mean()
         loss.backward()
         nn.utils.clip_grad_norm_(network.parameters(), 1)
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
         network.eval()
-        if step % _CHECK_EVERY == 0:
+        if step % _STEPS_BETWEEN_VALIDATIONS == 0:
             with torch.no_grad():
-                margins = _margins(network, checked)
-            # A group's margins cancel exactly in a network that is blind to what the task varies.
-            responds |= bool(margins.sum((0, 1)).abs().max() > _ROUNDING * margins.abs().max().clamp(min=1))
-            if margins.min() > _CLEAR_MARGIN or (not responds and 3 * step >= most_steps):
+                margins = _margins(network, validation_clips)
+            responds |= _responds(margins)
+            is_solved = margins.min() > _SOLVED_MARGIN
+            # Training gives up on a network that has not responded in the first third of the steps.
+            is_hopeless = not responds and 3 * step >= most_steps
+            if is_solved or is_hopeless:
                 break
     with torch.no_grad():
-        margins = _margins(network, tested)
-    return Trained(float((margins > 0).double().mean()) if margins.isfinite().all() else None, step, responds)
+        margins = _margins(network, test_clips)
+    accuracy = float((margins > 0).double().mean()) if margins.isfinite().all() else None
+    return Trained(accuracy, step, responds)
+
+
+def _mixes_clips(network: nn.Module) -> bool:
+    """Whether the network's output for one clip changes with the other clips of its batch."""
+    clips = torch.randn(3, 3, FRAMES, SIZE, SIZE)
+    outputs = []
+    # Clip 1 is in the middle of both batches.
+    for batch in ([0, 1, 0], [2, 1, 2]):
+        torch.manual_seed(0)
+        outputs.append(network(clips[batch])[1])
+    return not torch.allclose(outputs[0], outputs[1], atol=1e-6)
 
 
 def _try_training(case: Case, width: int) -> None:
+    """Build the network and train it for two steps. Raises InputError if anything is wrong with it."""
     failed = f"{case.model} cannot be trained on {FRAMES} frames of {width} channels"
     with blaming(failed, "Check --layout, and give the block a `frames` argument if it needs their number."):
         with warnings.catch_warnings(action="ignore"):
@@ -94,12 +152,21 @@ def _try_training(case: Case, width: int) -> None:
             raise InputError(f"{failed}, which leave one of its layers with none. Divide the channels by less.")
         if train(network, "order", 0, most_steps=2).accuracy is None:
             raise InputError(f"{failed}: its outputs or gradients are not finite. Check its roots, logs and divisions.")
-        clips, answers = torch.randn(3, 3, FRAMES, SIZE, SIZE), []
-        for batch in ([0, 1, 0], [2, 1, 2]):
-            torch.manual_seed(0)
-            answers.append(network(clips[batch])[1])
-    if not torch.allclose(answers[0], answers[1], atol=1e-6):
+        mixes_clips = _mixes_clips(network)
+    if mixes_clips:
         raise InputError(f"{case.model} mixes the clips of a batch. Check --layout, and any batch_first argument.")
+
+
+def _working_width(case: Case) -> int | None:
+    """Find the first of the other widths at which the block can be trained."""
+    for width in _OTHER_WIDTHS:
+        # A "residual:" block's cost is counted in a ResNet-18, so one that needs more channels could not be counted.
+        if width > _RESNET18_WIDTH and case.model.startswith("residual:"):
+            continue
+        with suppress(InputError):
+            _try_training(case, width)
+            return width
+    return None
 
 
 def require_trainable(case: Case, width: int) -> None:
@@ -107,12 +174,8 @@ def require_trainable(case: Case, width: int) -> None:
     try:
         _try_training(case, width)
     except InputError as error:
-        # Its cost is counted in a ResNet-18, whose first blocks have 64 channels.
-        for other in (each for each in _OTHER_WIDTHS if each <= 64 or not case.model.startswith("residual:")):
-            with suppress(InputError):
-                _try_training(case, other)
-                break
-        else:
+        other = _working_width(case)
+        if other is None:
             raise
         cause = f"{case.model} does not work with the tasks' {width} channels, and does with {other}."
         raise InputError(f"{cause} Add --width {other}.") from error

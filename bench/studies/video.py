@@ -23,9 +23,9 @@ from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.later_calls import require_equal_work
 from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.video import reading
+from framecost.bench.video.contact_sheet import contact_sheet
 from framecost.bench.video.container import Picture
 from framecost.bench.video.preparing import cropped, ready_to_crop, to_input
-from framecost.bench.video.reading import contact_sheet
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.clips import Variations

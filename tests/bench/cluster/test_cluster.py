@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from framecost import InputError
 from framecost.bench.cluster import slurm
-from framecost.bench.cluster.slurm import Arrays
+from framecost.bench.cluster.arrays import Arrays
 from framecost.bench.cluster.sweep import jobs_of
 from framecost.bench.planning.reading import make_suite
 from framecost.bench.records.journal import Journal
