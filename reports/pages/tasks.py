@@ -1,9 +1,12 @@
-"""The page of `framecost experiment tasks`: what each temporal block can learn, beside what it costs."""
+"""The page of `framecost experiment tasks`: what each temporal block can learn, beside what it costs.
 
-from collections.abc import Sequence
+Each block is trained on each synthetic task with several seeds. `CONTROLS` has a key for each task, and names the
+models that must fail it. "Ours" are the blocks that are not the user's own.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import le
 from statistics import stdev
 
 from matplotlib.figure import Figure
@@ -21,10 +24,12 @@ from framecost.reports.sections import provenance
 from framecost.reports.sections.page import page
 from framecost.reports.sections.published_accuracy import published_gain, published_section
 
-_SOLVED, _CHANCE = 0.9, 0.5
-_ABILITY = "The tasks show ability in a network of two blocks, not accuracy on real video."
+# A seed solves a task if it reaches this accuracy. Each task has two classes, so guessing scores 0.5.
+_SOLVED = 0.9
+_CHANCE = 0.5
+_CAVEAT = "The tasks show ability in a network of two blocks, not accuracy on real video."
 _CONTROLS_FAILED = "In this run every control failed, as it must."
-_TASKS = [
+_TASK_DESCRIPTIONS = [
     "Direction: a square moves right, or the same frames play backwards.",
     "Speed: a square moves 1 pixel a frame, or the same frames are reordered so that it moves 3.",
     "Order: a square flashes red and at once green, or the same frames play backwards.",
@@ -41,157 +46,230 @@ _METHOD = (
 )
 
 
-def _passes(record: Record) -> dict[str, list[bool]]:
-    """Say whether each seed solved each task that has a score."""
-    scores = record.tasks.items()
-    return {task: [each >= _SOLVED for each in score.accuracies] for task, score in scores if score.accuracies}
+def _solved_by_seed(record: Record) -> dict[str, list[bool]]:
+    """For each task that has a score, whether each seed solved it."""
+    solved = {}
+    for task, score in record.tasks.items():
+        if score.accuracies:
+            solved[task] = [accuracy >= _SOLVED for accuracy in score.accuracies]
+    return solved
 
 
-def _solved(record: Record) -> list[str]:
-    return [task for task, seeds in _passes(record).items() if all(seeds)]
+def _solved_tasks(record: Record) -> list[str]:
+    """The tasks that the block solved with every seed."""
+    return [task for task, seeds in _solved_by_seed(record).items() if all(seeds)]
 
 
 def _added_macs(record: Record) -> str:
+    """The macs that the block adds to its network, in percent."""
     quotient = macs_over_baseline(record)
-    return "unknown" if quotient is None else "0" if quotient == 1 else percent(quotient - 1)
+    if quotient is None:
+        return "unknown"
+    return "0" if quotient == 1 else percent(quotient - 1)
 
 
-def _cost(record: Record) -> str:
-    macs = {"unknown": "an unknown number of", "0": "no"}.get(share := _added_macs(record), f"{share.lstrip('+')} in")
-    return f"adds {exact(record.extra_params or 'no')} parameters and {macs} macs"
+def _cost_phrase(record: Record) -> str:
+    """Say what a block adds to its network, as in "adds 1,024 parameters and 0.5% in macs"."""
+    quotient = macs_over_baseline(record)
+    if quotient is None:
+        macs = "an unknown number of macs"
+    elif quotient == 1:
+        macs = "no macs"
+    else:
+        macs = f"{percent(quotient - 1).lstrip('+')} in macs"
+    params = exact(record.extra_params) if record.extra_params else "no"
+    return f"adds {params} parameters and {macs}"
 
 
-def _price(record: Record) -> tuple[int, int]:
+def _added_cost(record: Record) -> tuple[float, float]:
+    """The macs and the parameters that a block adds, as a key that sorts the cheapest first."""
     return record.extra_macs or 0, record.extra_params or 0
 
 
+def _costs_no_more(record: Record, other: Record) -> bool:
+    """Whether one block adds neither more macs nor more parameters than another."""
+    macs, params = _added_cost(record)
+    other_macs, other_params = _added_cost(other)
+    return macs <= other_macs and params <= other_params
+
+
 def _outcome(record: Record) -> str:
-    solved, never = _solved(record), [task for task, seeds in _passes(record).items() if not any(seeds)]
+    """Say which tasks a block solves with every seed, and which with none."""
+    name = row_name(record)
+    solved = _solved_tasks(record)
+    by_seed = _solved_by_seed(record)
+    never_solved = [task for task, seeds in by_seed.items() if not any(seeds)]
     if not solved:
-        return f"{row_name(record)} solves no task{' reliably' if len(never) < len(_passes(record)) else ''}"
-    but = f", but did not learn {listed(never)}" if never else ""
-    return f"{row_name(record)} solves {listed(solved)}{but}"
+        some_seed_succeeded = len(never_solved) < len(by_seed)
+        return f"{name} solves no task reliably" if some_seed_succeeded else f"{name} solves no task"
+    if never_solved:
+        return f"{name} solves {listed(solved)}, but did not learn {listed(never_solved)}"
+    return f"{name} solves {listed(solved)}"
 
 
-def _verdict(block: Record, ours: Sequence[Record]) -> str:
-    """Say what a user's block buys, and whether one of ours buys as much for less."""
-    if not _passes(block):
+def _users_block_finding(block: Record, ours: Sequence[Record]) -> str:
+    """Say what a user's block solves and costs, and whether one of ours solves as much at no higher cost."""
+    if not _solved_by_seed(block):
         return f"{row_name(block)} has no score. The report gives the cause."
-    start = f"{_outcome(block)}. It {_cost(block)}."
-    rivals = [record for record in ours if set(_solved(block)) <= set(_solved(record))]
-    if not _solved(block):
-        return start
-    if not rivals:
-        return f"{start} None of ours in this run solves as much."
-    no_dearer = [record for record in rivals if all(map(le, _price(record), _price(block)))]
-    best = min(no_dearer or rivals, key=_price)
+    opening = f"{_outcome(block)}. It {_cost_phrase(block)}."
+    solved = set(_solved_tasks(block))
+    if not solved:
+        return opening
+    as_able = [record for record in ours if solved <= set(_solved_tasks(record))]
+    if not as_able:
+        return f"{opening} None of ours in this run solves as much."
+    as_cheap = [record for record in as_able if _costs_no_more(record, block)]
+    best = min(as_cheap or as_able, key=_added_cost)
     if best.backbone != block.backbone or macs_over_baseline(block) is None:
-        return f"{start} {row_name(best)} solves as much, but their costs cannot be compared."
-    rival = f"solves {'more' if len(_solved(best)) > len(_solved(block)) else 'the same'} and {_cost(best)}"
-    if no_dearer:
-        return f"{start} These tasks show no gain over {row_name(best)}, which {rival}."
-    return f"{start} None of ours does as much for less of both: {row_name(best)} {rival}."
+        return f"{opening} {row_name(best)} solves as much, but their costs cannot be compared."
+    amount = "more" if len(_solved_tasks(best)) > len(solved) else "the same"
+    comparison = f"solves {amount} and {_cost_phrase(best)}"
+    if as_cheap:
+        return f"{opening} These tasks show no gain over {row_name(best)}, which {comparison}."
+    return f"{opening} None of ours does as much for less of both: {row_name(best)} {comparison}."
 
 
-def _best_buys(ours: Sequence[Record]) -> list[str]:
-    """Name each block that solves more tasks than every one with fewer macs, from the most able down."""
-    front: list[Record] = []
-    for record in sorted(ours, key=_price):
-        if len(_solved(record)) > (len(_solved(front[0])) if front else 0):
-            front.insert(0, record)
-    buys = (f"The cheapest in macs to solve {listed(_solved(r))} is {row_name(r)}, which {_cost(r)}." for r in front)
-    return [sentences(*buys)]
+def _cheapest_solvers_finding(ours: Sequence[Record]) -> str:
+    """Name each block that solves more tasks than every cheaper one, from the most able down."""
+    most_solved = 0
+    lines = []
+    for record in sorted(ours, key=_added_cost):
+        solved = _solved_tasks(record)
+        if len(solved) > most_solved:
+            most_solved = len(solved)
+            cost = _cost_phrase(record)
+            lines.append(f"The cheapest in macs to solve {listed(solved)} is {row_name(record)}, which {cost}.")
+    return sentences(*reversed(lines))
 
 
-def _unreliable(records: Sequence[Record]) -> list[str]:
-    """Tell a failure to train from inability."""
-    found = [
-        f"{row_name(record)} solved {task} in {sum(seeds)} of {len(seeds)} seeds, so it is able"
-        if any(seeds)
-        else f"{row_name(record)} responds to {task} without solving it, so it may be able"
-        for record in records
-        for task, seeds in _passes(record).items()
-        if not all(seeds) and (any(seeds) or record.tasks[task].responds)
-    ]
-    advice = " --effort careful trains for longer." if records[0].run.effort != "careful" else ""
-    return [f"Training fell short: {'; '.join(found)}.{advice}"] if found else []
+def _training_shortfall(records: Sequence[Record]) -> str:
+    """Name the tasks that a block may be able to solve, although training did not get every seed there."""
+    clauses = []
+    for record in records:
+        name = row_name(record)
+        for task, seeds in _solved_by_seed(record).items():
+            if all(seeds):
+                continue
+            if any(seeds):
+                clauses.append(f"{name} solved {task} in {sum(seeds)} of {len(seeds)} seeds, so it is able")
+            # A block `responds` if its output depends on what the task varies.
+            elif record.tasks[task].responds:
+                clauses.append(f"{name} responds to {task} without solving it, so it may be able")
+    if not clauses:
+        return ""
+    advice = "" if records[0].run.effort == "careful" else " --effort careful trains for longer."
+    return f"Training fell short: {'; '.join(clauses)}.{advice}"
 
 
 def task_findings(records: Sequence[Record]) -> list[str]:
-    """List the answers, then any reasons for doubt as one finding, and last how far the answers carry."""
+    """The first answer, any reasons to doubt the scores, the other answers, and last what the scores do not show."""
     ours = [record for record in records if not is_users_model(record)]
-    answers = [_verdict(record, ours) for record in records if is_users_model(record)] or _best_buys(ours)
-    withheld = dict.fromkeys(score.withheld or "" for record in records for score in record.tasks.values())
-    doubts = sentences(*withheld, *_unreliable(records))
-    return list(filter(None, [*answers[:1], doubts, *answers[1:], f"{_ABILITY} {published_gain()}"]))
+    answers = [_users_block_finding(record, ours) for record in records if is_users_model(record)]
+    if not answers:
+        answers = [_cheapest_solvers_finding(ours)]
+    scores = [score for record in records for score in record.tasks.values()]
+    causes_of_withholding = dict.fromkeys(score.withheld for score in scores if score.withheld is not None)
+    doubts = sentences(*causes_of_withholding, _training_shortfall(records))
+    findings = [answers[0], doubts, *answers[1:], f"{_CAVEAT} {published_gain()}"]
+    return [finding for finding in findings if finding]
 
 
-def _mean(task: str, record: Record, *, spread: bool = True) -> str:
+def _accuracy_cell(task: str, record: Record, *, with_deviation: bool = True) -> str:
+    """The mean accuracy over the seeds in percent, with their standard deviation."""
     score = record.tasks.get(task)
-    if score is None or score.accuracy is None:
-        return WITHHELD if score else MISSING
-    return f"{100 * score.accuracy:.0f} ±{100 * stdev(score.accuracies):.0f}" if spread else fixed(100 * score.accuracy)
+    if score is None:
+        return MISSING
+    if score.accuracy is None:
+        return WITHHELD
+    if not with_deviation:
+        return fixed(100 * score.accuracy)
+    return f"{100 * score.accuracy:.0f} ±{100 * stdev(score.accuracies):.0f}"
 
 
-def _each_seed(task: str, record: Record) -> str:
+def _seeds_cell(task: str, record: Record) -> str:
+    """Each seed's accuracy in percent, with its steps of training."""
     score = record.tasks.get(task)
-    runs = zip(score.accuracies, score.steps, strict=False) if score else ()
-    return ", ".join(f"{100 * accuracy:.0f} ({steps})" for accuracy, steps in runs) or MISSING
+    if score is None or not score.accuracies:
+        return MISSING
+    runs = zip(score.accuracies, score.steps, strict=False)
+    return ", ".join(f"{100 * accuracy:.0f} ({steps})" for accuracy, steps in runs)
 
 
-def _table(records: Sequence[Record], caption: str) -> Table:
-    columns: Columns[Record] = {"Block": row_name, **{task.title(): partial(_mean, task) for task in CONTROLS}}
-    columns |= columns_of("extra_params") | {"Extra macs": _added_macs}
-    bare: Columns[Record] = {"Block": row_name, **{t.title(): partial(_mean, t, spread=False) for t in CONTROLS}}
-    return table_of("tasks", records, columns, caption, plain=bare | plain_columns(["extra_params", "extra_macs"]))
+def _task_columns(cell: Callable[[str, Record], str]) -> Columns[Record]:
+    """A column for the block's name, and one for each task, whose cells `cell` writes."""
+    columns: Columns[Record] = {"Block": row_name}
+    for task in CONTROLS:
+        columns[task.title()] = partial(cell, task)
+    return columns
 
 
-def _draw(records: Sequence[Record], figure: Figure) -> None:
-    *panels, cost = figure.subplots(1, len(CONTROLS) + 1, sharey=True, width_ratios=[1] * len(CONTROLS) + [1.2])
-    names = [plot_text(row_name(record).replace(":", ": "), 16 if is_narrow(figure) else 26) for record in records]
-    for task, axes in zip(CONTROLS, panels, strict=True):
+def _scores_table(records: Sequence[Record], caption: str) -> Table:
+    columns = _task_columns(_accuracy_cell) | columns_of("extra_params") | {"Extra macs": _added_macs}
+    for_csv = _task_columns(partial(_accuracy_cell, with_deviation=False))
+    for_csv |= plain_columns(["extra_params", "extra_macs"])
+    return table_of("tasks", records, columns, caption, plain=for_csv)
+
+
+def _draw_scores(records: Sequence[Record], figure: Figure) -> None:
+    """Draw a panel for each task, with a row for each block and a dot for each seed. A last panel lists the costs."""
+    width_ratios = [1] * len(CONTROLS) + [1.2]
+    *task_panels, cost_panel = figure.subplots(1, len(width_ratios), sharey=True, width_ratios=width_ratios)
+    for task, axes in zip(CONTROLS, task_panels, strict=True):
         axes.axvline(100 * _CHANCE, color=GUIDE_GREY, ls="--", lw=0.8)
         axes.set(title=task.title(), xlim=(20, 112), xticks=[50, 100])
         axes.tick_params("x", labelsize="x-small" if is_narrow(figure) else "medium")
         axes.grid(axis="y")
         for row, record in enumerate(records):
-            seeds = [100 * each for each in record.tasks[task].accuracies] if task in record.tasks else []
+            accuracies = record.tasks[task].accuracies if task in record.tasks else []
+            colour = COLOURS["vermilion" if is_users_model(record) else "blue"]
             axes.plot(
-                seeds,
-                [row] * len(seeds),
-                "o",
-                color=COLOURS["vermilion" if is_users_model(record) else "blue"],
-                alpha=0.6,
+                [100 * accuracy for accuracy in accuracies], [row] * len(accuracies), "o", color=colour, alpha=0.6
             )
     for row, record in enumerate(records):
-        cost.text(0.5, row, _added_macs(record), ha="center", va="center")
-    cost.set(title="Extra\nmacs", yticks=range(len(records)), yticklabels=names, ylim=(len(records) - 0.5, -0.5))
-    cost.set_axis_off()
+        cost_panel.text(0.5, row, _added_macs(record), ha="center", va="center")
+
+    # A space after each colon lets a long name, such as "residual:my.py:Block", wrap there.
+    wrap_width = 16 if is_narrow(figure) else 26
+    names = [plot_text(row_name(record).replace(":", ": "), wrap_width) for record in records]
+    # The panels share their y axis, so these names and limits hold for all of them.
+    cost_panel.set(title="Extra\nmacs", yticks=range(len(records)), yticklabels=names, ylim=(len(records) - 0.5, -0.5))
+    cost_panel.set_axis_off()
     figure.supxlabel("Test accuracy of each seed, %. Dashes mark chance.", size="medium")
-    make_room(figure, 5 + len(records) * max(2, *(1.1 + name.count("\n") for name in names)), exactly=True)
+    # The figure's height is given in lines of text. Every row gets room for the tallest name, and at least two lines.
+    most_line_breaks = max(name.count("\n") for name in names)
+    lines_per_row = max(2, 1.1 + most_line_breaks)
+    make_room(figure, 5 + len(records) * lines_per_row, exactly=True)
 
 
 def tasks_report(records: Sequence[Record]) -> Report:
+    # The user's own blocks come first.
     records = sorted(with_controls_checked(records), key=lambda record: not is_users_model(record))
     scores = [score for record in records for score in record.tasks.values()]
-    seeds, width = (len(scores[0].seeds), scores[0].width) if scores else ("no", MISSING)
-    backbones = " or ".join(sorted({record.backbone or "" for record in records}))
-    setting = f"% right on a tiny network, mean ± SD of {seeds} seeds; chance 50. Costs on {backbones}"
+    seed_count = len(scores[0].seeds) if scores else "no"
+    width = scores[0].width if scores else MISSING
+    backbones = " or ".join(sorted({record.backbone for record in records if record.backbone is not None}))
     caption = (
-        f"Percent right on the tiny network: the mean and standard deviation of {seeds} seeds. Chance is 50. Costs are "
-        f"what a block adds to the full-size {backbones} at {provenance.conditions(records, here=False)}. Macs are not "
-        f"time, which the table command measures for the same networks."
+        f"Percent right on the tiny network: the mean and standard deviation of {seed_count} seeds. Chance is 50. "
+        f"Costs are what a block adds to the full-size {backbones} at {provenance.conditions(records, here=False)}. "
+        "Macs are not time, which the table command measures for the same networks."
     )
-    table, title = _table(records, caption), "What each temporal block can learn, and what it costs"
-    each: Columns[Record] = {"Block": row_name, **{task.title(): partial(_each_seed, task) for task in CONTROLS}}
+    # The terminal prints this line in place of the caption.
+    setting = f"% right on a tiny network, mean ± SD of {seed_count} seeds; chance 50. Costs on {backbones}"
+    title = "What each temporal block can learn, and what it costs"
+    table = _scores_table(records, caption)
+    seeds_table = table_of("seeds", records, _task_columns(_seeds_cell), "Percent right, and the steps of training.")
+    control_notes = list(control_failures(records).values())
+    if not control_notes:
+        control_notes = [_CONTROLS_FAILED]
     body = [
         table,
-        Plot("tasks", title, partial(_draw, records)),
-        *section("The tasks", Bullets(_TASKS), *(control_failures(records).values() or [_CONTROLS_FAILED])),
-        Folded("Each seed", [table_of("seeds", records, each, "Percent right, and the steps of training.")]),
+        Plot("tasks", title, partial(_draw_scores, records)),
+        *section("The tasks", Bullets(_TASK_DESCRIPTIONS), *control_notes),
+        Folded("Each seed", [seeds_table]),
         *published_section(records),
         *provenance.closing_sections(records, [_METHOD.format(width=width)]),
     ]
     report = page(title, records, task_findings(records), body, replace(table, setting=setting))
-    # The terminal shows three, and the last says what the scores are no evidence of.
-    return replace(report, findings=[*report.findings[:-1][:2], report.findings[-1]])
+    # The terminal shows only three findings. The caveat, which comes last, must be one of them.
+    *answers, caveat = report.findings
+    return replace(report, findings=[*answers[:2], caveat])
