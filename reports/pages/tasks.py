@@ -28,6 +28,7 @@ from framecost.reports.sections.published_accuracy import published_gain, publis
 _SOLVED = 0.9
 _CHANCE = 0.5
 _CAVEAT = "The tasks show ability in a network of two blocks, not accuracy on real video."
+_NOT_COMPARABLE = "solves as much, but their costs cannot be compared."
 _CONTROLS_FAILED = "In this run every control failed, as it must."
 _TASK_DESCRIPTIONS = [
     "Direction: a square moves right, or the same frames play backwards.",
@@ -77,13 +78,24 @@ def _cost_phrase(record: Record) -> str:
         macs = "no macs"
     else:
         macs = f"{percent(quotient - 1).lstrip('+')} in macs"
-    params = exact(record.extra_params) if record.extra_params else "no"
+    if record.extra_params is None:
+        params = "an unknown number of"
+    elif record.extra_params == 0:
+        params = "no"
+    else:
+        params = exact(record.extra_params)
     return f"adds {params} parameters and {macs}"
 
 
-def _added_cost(record: Record) -> tuple[float, float]:
+def _has_known_cost(record: Record) -> bool:
+    """Whether both the block's network and its baseline could be counted."""
+    return record.extra_macs is not None and record.extra_params is not None
+
+
+def _added_cost(record: Record) -> tuple[int, int]:
     """The macs and the parameters that a block adds, as a key that sorts the cheapest first."""
-    return record.extra_macs or 0, record.extra_params or 0
+    assert record.extra_macs is not None and record.extra_params is not None
+    return record.extra_macs, record.extra_params
 
 
 def _costs_no_more(record: Record, other: Record) -> bool:
@@ -118,10 +130,13 @@ def _users_block_finding(block: Record, ours: Sequence[Record]) -> str:
     as_able = [record for record in ours if solved <= set(_solved_tasks(record))]
     if not as_able:
         return f"{opening} None of ours in this run solves as much."
+    for record in as_able:
+        if not (_has_known_cost(record) and _has_known_cost(block)):
+            return f"{opening} {row_name(record)} {_NOT_COMPARABLE}"
     as_cheap = [record for record in as_able if _costs_no_more(record, block)]
     best = min(as_cheap or as_able, key=_added_cost)
     if best.backbone != block.backbone or macs_over_baseline(block) is None:
-        return f"{opening} {row_name(best)} solves as much, but their costs cannot be compared."
+        return f"{opening} {row_name(best)} {_NOT_COMPARABLE}"
     amount = "more" if len(_solved_tasks(best)) > len(solved) else "the same"
     comparison = f"solves {amount} and {_cost_phrase(best)}"
     if as_cheap:
@@ -130,16 +145,23 @@ def _users_block_finding(block: Record, ours: Sequence[Record]) -> str:
 
 
 def _cheapest_solvers_finding(ours: Sequence[Record]) -> str:
-    """Name each block that solves more tasks than every cheaper one, from the most able down."""
+    """Name each block that solves more tasks than every cheaper one, from the most able down.
+
+    A block whose cost is unknown cannot be ranked, and is named last with the tasks that it solves.
+    """
     most_solved = 0
     lines = []
-    for record in sorted(ours, key=_added_cost):
+    for record in sorted(filter(_has_known_cost, ours), key=_added_cost):
         solved = _solved_tasks(record)
         if len(solved) > most_solved:
             most_solved = len(solved)
             cost = _cost_phrase(record)
             lines.append(f"The cheapest in macs to solve {listed(solved)} is {row_name(record)}, which {cost}.")
-    return sentences(*reversed(lines))
+    lines.reverse()
+    for record in ours:
+        if _solved_tasks(record) and not _has_known_cost(record):
+            lines.append(f"{_outcome(record)}. Its cost is unknown.")
+    return sentences(*lines)
 
 
 def _training_shortfall(records: Sequence[Record]) -> str:

@@ -56,7 +56,9 @@ def _mean_ms_by_step(timed: Sequence[Record]) -> dict[str, float]:
 def _gmacs_per_video(record: Record, step: str) -> str:
     """The GMACs of one step, or of the "total", for all the views of a video. Steps such as decoding have no count."""
     macs_by_step = {"forward": record.macs, "flow": record.flow_macs}
-    macs_by_step["total"] = sum(macs for macs in macs_by_step.values() if macs is not None)
+    # Only a network for optical flow has `flow_macs`. If the model itself could not be counted, the total is unknown.
+    if record.macs is not None:
+        macs_by_step["total"] = record.macs if record.flow_macs is None else record.macs + record.flow_macs
     macs = macs_by_step.get(step)
     if macs is None:
         return MISSING

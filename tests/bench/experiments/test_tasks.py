@@ -133,6 +133,27 @@ def test_the_first_finding_weighs_the_users_block_against_ours(extra, verdict):
     assert first.startswith("residual:my.py:Block solves order, but did not learn direction") and verdict in first
 
 
+def uncounted(model):
+    return scored(model, 0, order=[1, 1]).but(macs=None, extra_macs=None, extra_params=None)
+
+
+def test_a_block_that_could_not_be_counted_is_not_the_cheapest():
+    first = report_of([*OURS, uncounted("lstm")]).findings[0]
+    assert first.startswith(report_of(OURS).findings[0]) and "lstm" in first
+
+
+@pytest.mark.parametrize(
+    "blocks",
+    [
+        [OURS[1], uncounted("residual:my.py:Block")],
+        [uncounted("lstm"), scored("residual:my.py:Block", 10, order=[1, 1])],
+    ],
+)
+def test_an_unknown_cost_is_not_compared_as_zero(blocks):
+    first = report_of([OURS[0], *blocks]).findings[0]
+    assert "cannot be compared" in first and "no parameters" not in first
+
+
 def test_a_failure_to_train_does_not_read_as_inability(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     name = "residual:temporal_difference.py:TemporalDifference"
