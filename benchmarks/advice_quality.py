@@ -15,7 +15,7 @@ import planted
 import torch
 
 from framecost.bench.advice.adviser import Adviser
-from framecost.bench.advice.racing import Race
+from framecost.bench.advice.paired_timing import PairedTimer
 from framecost.bench.host.memory import keep_pages
 from framecost.bench.records.case import Case
 from framecost.bench.timing.effort import EFFORTS
@@ -54,13 +54,13 @@ def main(styles):
     print(f"{sum(close)} of {len(close)} gains were within 5 points of the edit by hand, and {vain} were in vain.")
 
 
-class RaceWithTheEditByHand(Race):
+class TimerWithTheEditByHand(PairedTimer):
     def __init__(self, call, cured):
         super().__init__(call, lambda: None, EFFORTS["normal"])
-        self.by_hand = self.enter(lambda clip: cured(*clip.args), lambda clip: clip())
+        self.by_hand = self.new_comparison(lambda clip: cured(*clip.args), lambda clip: clip())
 
-    def run(self, racers, deadline):
-        super().run([*racers, self.by_hand], deadline)
+    def run(self, comparisons, deadline):
+        super().run([*comparisons, self.by_hand], deadline)
 
 
 @torch.no_grad()
@@ -70,12 +70,12 @@ def in_turn(styles):
     for style in styles:
         call = Call(planted.build(style).eval(), (torch.randn(1, 3, 8, 112, 112),), {})
         call()
-        race = RaceWithTheEditByHand(call, planted.by_hand(style).eval())
-        adviser = Adviser(call, Case(model=style, frames=8, size=112), race)
-        race.run([adviser.model], 0)
+        timer = TimerWithTheEditByHand(call, planted.by_hand(style).eval())
+        adviser = Adviser(call, Case(model=style, frames=8, size=112), timer)
+        timer.run([adviser.model_vs_trace], 0)
         by_fix = {advice.fix: advice.ratio for advice in adviser.advise(8)[0]}
         if stated := by_fix.get(planted.STYLES[style].fix):
-            gaps.append(abs(stated - (by_hand := race.by_hand.ratio()[0])))
+            gaps.append(abs(stated - (by_hand := timer.by_hand.ratio()[0])))
             print(f"{style:26} stated {stated:.2f}, by hand {by_hand:.2f}", flush=True)
     close = sum(gap <= 0.05 for gap in gaps)
     print(f"{close} of {len(gaps)} gains were within 5 points, and the worst was {100 * max(gaps):.0f} off.")

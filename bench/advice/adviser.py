@@ -2,16 +2,17 @@
 
 import math
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 
 from torch import Tensor
 
 from framecost.bench.advice.fixes import Edit, all_fixes
-from framecost.bench.advice.racing import Race, Racer
+from framecost.bench.advice.paired_timing import Comparison, PairedTimer, Runner
 from framecost.bench.advice.recording import record
+from framecost.bench.advice.selection import TOGETHER, AdviceId, keep_sure_gains, rejection_note
 from framecost.bench.advice.trace import Step, Trace
 from framecost.bench.host.user_code import is_out_of_memory
 from framecost.bench.records.case import Case
@@ -19,38 +20,38 @@ from framecost.bench.records.profiles import Advice, Line
 from framecost.bench.workload.call import Call, tensors_in, with_noise
 from framecost.bench.workload.outputs import largest_error
 
-# A fix is tried if its steps take this share of the call, and offered if it surely saves that much.
-_WORTH_TRYING, _WORTH_OFFERING = 0.02, 0.02
-_MOST_TRIED, _CHECKED_VALUES = 10, 4
+# A fix is tried only if the steps that it affects take at least this share of the call's time.
+_MIN_SHARE_TO_TRY = 0.02
+# At most this many candidates are tried: those whose steps take the longest.
+_MAX_CANDIDATES = 10
+# Of the intermediate tensors that a candidate replaces, this many are checked at the start, and as many at the end.
+_CHECKED_AT_EACH_END = 2
 # The largest difference that counts as the same output, as a share of the largest value.
-_ALLOWED_ERROR, _ALLOWED_IN_HALF = 1e-4, 3e-2
-# A gain is derived once this share of the call is Python's own time that a fix may or may not save.
-_NOTICEABLE_PYTHON = 0.05
-# A piece of advice has the same name in every process: its fix, its key and its sentence.
-Name = tuple[str, str, str]
-TOGETHER: Name = ("all together", "", "")
-
-
-def is_sure_gain(advice: Advice) -> bool:
-    return advice.interval[1] < 1 and advice.ratio <= 1 - _WORTH_OFFERING
+_TOLERANCE = 1e-4
+# The same for a call that computes in 16 bits or in TF32.
+_HALF_PRECISION_TOLERANCE = 3e-2
+# A gain is marked as derived if allowing for the model's Python time moves its ratio by more than this share.
+_MAX_PYTHON_CORRECTION = 0.05
 
 
 @dataclass
 class _Candidate:
-    """The edits of one piece of advice, and the trace with them."""
+    """The edits of one piece of advice. `trace` has them applied, and `error` is its output's largest error."""
 
     fix: str
     edits: list[Edit]
     trace: Trace = field(init=False)
     error: float = 0
-    racer: Racer = field(init=False)
+    # The edited trace against the unedited one.
+    comparison: Comparison = field(init=False)
 
     @property
-    def name(self) -> Name:
-        return self.fix, self.edits[0].key, self.edits[0].what
+    def id(self) -> AdviceId:
+        return AdviceId(self.fix, self.edits[0].key, self.edits[0].what)
 
 
 def _candidates(fix: str, trace: Trace) -> list[_Candidate]:
+    """Find a fix's edits in a trace, and group them into pieces of advice."""
     grouped = defaultdict(list)
     for edit in all_fixes()[fix](trace):
         grouped[edit.key, edit.what].append(edit)
@@ -61,196 +62,265 @@ def _edited(trace: Trace, edits: Sequence[Edit]) -> Trace:
     return trace.edited({step: new for edit in edits for step, new in edit.replacements.items()})
 
 
-class Adviser:
-    """Records a call. `offered` collects the names of the fixes that worked, and `tried` a sentence for each other."""
+def _outputs_of(trace: Trace, call: Call) -> list[Tensor]:
+    """Run a trace on copies of a call's inputs."""
+    return trace.run(call.on_copies().tensors())
 
-    def __init__(self, call: Call, case: Case, race: Race) -> None:
-        self._call, self._race = call, race
+
+def _runner_of(trace: Trace) -> Runner:
+    return lambda call: trace.run(call.tensors())
+
+
+def _touched_bytes(step: Step, trace: Trace) -> int:
+    """The bytes that a step reads and writes. A step that only makes a view touches none."""
+    is_view = trace.storages_of(step.outputs) <= trace.storages_of(step.inputs)
+    if is_view and not trace.writes[step]:
+        return 0
+    if step.name == "setitem":
+        # `target[index] = source` reads the source and writes as much again. The rest of the target is not touched.
+        return 2 * sum(trace.meta[value].bytes() for value in step.inputs[1:])
+    return sum(trace.meta[value].bytes() for value in (*step.inputs, *step.outputs))
+
+
+class Adviser:
+    """Records a call as a trace, and then checks and times edits of that trace."""
+
+    def __init__(self, call: Call, case: Case, timer: PairedTimer) -> None:
+        self._call = call
+        self._timer = timer
+        # After `advise`, these hold a sentence for each rejected fix, and the ids of the fixes that are offered.
         self.tried: list[str] = []
-        self.offered: list[Name] = []
-        trace, self._outputs = record(call, case.device)
-        self.trace = trace.observe(race.now).observe(race.now)
-        is_half = any(form.dtype.itemsize == 2 and form.dtype.is_floating_point for form in trace.form.values())
-        self._allowed = _ALLOWED_IN_HALF if is_half or case.dtype == "tf32" else _ALLOWED_ERROR
-        self.replay = self._runner(trace)
-        self.model = race.enter(lambda inputs: inputs(), self.replay)
+        self.offered: list[AdviceId] = []
+        trace, self._model_outputs = record(call, case.device)
+        # A step keeps its shortest time, so the second run removes the cost of a first call.
+        self.trace = trace.observe(timer.now).observe(timer.now)
+        has_half = any(meta.dtype.itemsize == 2 and meta.dtype.is_floating_point for meta in trace.meta.values())
+        self._tolerance = _HALF_PRECISION_TOLERANCE if has_half or case.dtype == "tf32" else _TOLERANCE
+        self._run_unedited = _runner_of(trace)
+        # The trace runs none of the model's Python code, so this comparison shows the time that the code takes.
+        self.model_vs_trace = timer.new_comparison(lambda model_call: model_call(), self._run_unedited)
 
     def is_repeatable(self) -> bool:
-        return bool(self._outputs) and largest_error(self._outputs, self._on(self.trace, self._call)) <= self._allowed
+        """Whether the trace gives the model's output on the inputs that it was recorded on."""
+        if not self._model_outputs:
+            return False
+        return largest_error(self._model_outputs, _outputs_of(self.trace, self._call)) <= self._tolerance
 
     @cached_property
-    def _others(self) -> list[Call]:
+    def _check_calls(self) -> list[Call]:
+        """The call on two other clips, on which outputs are checked."""
         return [with_noise(self._call, seed) for seed in (1, 2)]
 
     @cached_property
-    def _expected(self) -> list[list[Tensor]]:
-        return [self._on(self.trace, other) for other in self._others]
+    def _expected_outputs(self) -> list[list[Tensor]]:
+        """The unedited trace's outputs for each of `_check_calls`."""
+        return [_outputs_of(self.trace, call) for call in self._check_calls]
 
     @cached_property
-    def is_the_model(self) -> bool:
-        """If not, the model's path depends on its clip, and the trace is only the path that this clip took."""
+    def _trace_generalises(self) -> bool:
+        """Whether the trace gives the model's output on other clips too.
+
+        If not, the model's path depends on its clip, and the trace holds only the path that one clip took.
+        """
         return all(
-            largest_error(tensors_in(other.on_copies()()), expected) <= self._allowed
-            for other, expected in zip(self._others, self._expected, strict=True)
+            largest_error(tensors_in(call.on_copies()()), expected) <= self._tolerance
+            for call, expected in zip(self._check_calls, self._expected_outputs, strict=True)
         )
 
-    @staticmethod
-    def _on(trace: Trace, call: Call) -> list[Tensor]:
-        return trace.run(call.on_copies().tensors())
+    def _python_share(self) -> float:
+        """The share of the model's call that goes to its own Python code, which the trace does not run.
 
-    @staticmethod
-    def _runner(trace: Trace) -> Callable[[Call], object]:
-        return lambda call: trace.run(call.tensors())
-
-    def python_share(self) -> float:
-        """The share of the model's call that its trace does not take, which is its own Python's.
-
-        It is negative if the trace is the slower, as when it has many tiny steps.
+        It is 0 if the two times cannot be told apart, and negative if the trace is the slower, as with many tiny steps.
         """
-        ratio, (low, high) = self.model.ratio()
+        ratio, (low, high) = self.model_vs_trace.ratio()
         return 0 if low <= 1 <= high else 1 - 1 / ratio
 
-    def step_shares(self) -> dict[Step, float]:
-        python, steps = max(0, self.python_share()), self.trace.steps
-        in_torch, between = sum(self.trace.seconds.values()), sum(step.python_s for step in steps)
-        return {s: (1 - python) * self.trace.seconds[s] / in_torch + python * s.python_s / between for s in steps}
+    def _step_shares(self) -> dict[Step, float]:
+        """Each step's share of the model's call: its torch function, and the Python code that led up to it."""
+        python_share = max(0, self._python_share())
+        total_torch_s = sum(self.trace.seconds.values())
+        total_python_s = sum(step.python_s for step in self.trace.steps)
+        shares = {}
+        for step in self.trace.steps:
+            in_torch = (1 - python_share) * self.trace.seconds[step] / total_torch_s
+            in_python = python_share * step.python_s / total_python_s
+            shares[step] = in_torch + in_python
+        return shares
 
-    def _error_of(self, edited: Trace, edits: Sequence[Edit]) -> float:
-        """The output's largest error on other clips. It is infinite if what the edits make differs on the way.
+    def _output_error(self, edited: Trace, edits: Sequence[Edit]) -> float:
+        """The edited trace's largest output error on other clips, or infinity if an intermediate tensor is wrong.
 
         A layer that starts at zero, or a deep network with random weights, would hide a wrong edit from the output.
+        So some of the tensors that the edits replace are compared too.
         """
-        made = (value for edit in edits for step in edit.replacements for value in step.outputs)
-        checked = [value for value in made if value in edited.maker and self.trace.readers[value]]
-        checked = [*checked[: _CHECKED_VALUES // 2], *checked[-_CHECKED_VALUES // 2 :]]
-        before, after = (trace.values_of(set(checked), copies=True) for trace in (self.trace, edited))
-        filled = [value for value in checked if not self.trace.is_filled_later(value)]
-        if largest_error([before[value] for value in filled], [after[value] for value in filled]) > self._allowed:
+        replaced = [value for edit in edits for step in edit.replacements for value in step.outputs]
+        in_both_traces = [value for value in replaced if value in edited.producer and self.trace.readers[value]]
+        sample = [*in_both_traces[:_CHECKED_AT_EACH_END], *in_both_traces[-_CHECKED_AT_EACH_END:]]
+        before = self.trace.tensors_of(set(sample), copies=True)
+        after = edited.tensors_of(set(sample), copies=True)
+        # A tensor that the model fills in later does not have its final numbers yet, so it cannot be compared.
+        complete = [value for value in sample if not self.trace.is_filled_later(value)]
+        error = largest_error([before[value] for value in complete], [after[value] for value in complete])
+        if error > self._tolerance:
             return math.inf
-        return max(map(largest_error, self._expected, (self._on(edited, other) for other in self._others)))
+        return max(
+            largest_error(expected, _outputs_of(edited, call))
+            for call, expected in zip(self._check_calls, self._expected_outputs, strict=True)
+        )
 
-    def _is_sound(self, candidate: _Candidate, make: Callable[[], Trace]) -> bool:
+    def _apply_and_check(self, candidate: _Candidate) -> bool:
+        """Give the candidate its edited trace and its comparison. Returns False if that trace fails or is wrong."""
         try:
-            candidate.trace = make()
-            candidate.error = self._error_of(candidate.trace, candidate.edits)
+            candidate.trace = _edited(self.trace, candidate.edits)
+            candidate.error = self._output_error(candidate.trace, candidate.edits)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             self._reject(candidate, "the model then fails")
             return False
-        if candidate.error > self._allowed:
+        if candidate.error > self._tolerance:
             self._reject(candidate, "it changes the output")
             return False
-        candidate.racer = self._race.enter(self._runner(candidate.trace), self.replay)
+        candidate.comparison = self._compare_with_unedited(candidate.trace)
         return True
 
-    def _reject(self, candidate: _Candidate, why: str) -> None:
-        self.tried.append(f"{candidate.fix.capitalize()} at {self._places(candidate)[0]}: {why}.")
+    def _compare_with_unedited(self, edited: Trace) -> Comparison:
+        return self._timer.new_comparison(_runner_of(edited), self._run_unedited)
 
-    def _places(self, candidate: _Candidate) -> list[str]:
+    def _reject(self, candidate: _Candidate, reason: str) -> None:
+        self.tried.append(rejection_note(candidate.fix, self._locations(candidate)[0], reason))
+
+    def _locations(self, candidate: _Candidate) -> list[str]:
         """The lines to edit, from the one that takes the most time."""
-        seconds: Counter[str] = Counter()
+        seconds: dict[str, float] = defaultdict(float)
         for edit in candidate.edits:
-            seconds[edit.place or edit.at.place] += sum(self.trace.seconds[step] for step in edit.replacements)  # type: ignore[assignment]
-        return [place for place, _ in seconds.most_common()]
+            seconds[edit.location or edit.step.location] += sum(self.trace.seconds[step] for step in edit.replacements)
+        return sorted(seconds, key=seconds.__getitem__, reverse=True)
 
     def _worth_trying(self) -> list[_Candidate]:
-        shares, found = self.step_shares(), {}
-        # What NumPy made of a clip would pass for a constant.
-        for fix in (fix for fix in all_fixes() if self.is_the_model or fix != "rebuilt constant"):
+        """The candidates whose steps take enough of the call's time, from the largest share."""
+        step_shares = self._step_shares()
+        with_shares = []
+        for fix in all_fixes():
+            # A tensor that NumPy computed from the clip looks like a constant in the trace. The trace then gives
+            # a wrong output on other clips, and caching its "constants" would be wrong advice.
+            if not self._trace_generalises and fix == "rebuilt constant":
+                continue
             try:
                 candidates = _candidates(fix, self.trace)
             except Exception:
-                self.tried.append(f"{fix.capitalize()}: the model uses a function in a way that this fix cannot read.")
+                reason = "the model uses a function in a way that this fix cannot read"
+                self.tried.append(rejection_note(fix, None, reason))
                 continue
             for candidate in candidates:
-                steps = {step for edit in candidate.edits for step in (*edit.replacements, *edit.about)}
-                found[candidate.name] = sum(shares[step] for step in steps), candidate
-        ranked = sorted(found.values(), key=lambda pair: -pair[0])
-        return [candidate for share, candidate in ranked if share >= _WORTH_TRYING][:_MOST_TRIED]
+                steps = {step for edit in candidate.edits for step in (*edit.replacements, *edit.also_affects)}
+                with_shares.append((sum(step_shares[step] for step in steps), candidate))
+        with_shares.sort(key=lambda pair: -pair[0])
+        return [candidate for share, candidate in with_shares if share >= _MIN_SHARE_TO_TRY][:_MAX_CANDIDATES]
 
-    def _over_whole_call(self, ratio: float, edited: Trace) -> float:
-        """Add Python's own time to a ratio of traces. It stays, except that which led up to the steps that went."""
-        python = self.python_share()
-        # What a trace adds of its own goes with the number of its steps.
-        before, after = (sum(step.python_s if python > 0 else 1 for step in t.steps) for t in (self.trace, edited))
-        return ratio * (1 - python) + python * min(1, after / before)
+    def _whole_call_ratio(self, trace_ratio: float, edited: Trace) -> float:
+        """Turn the ratio of two traces into the ratio of the model's whole call, which also runs Python code."""
+        python_share = self._python_share()
+        if python_share > 0:
+            # An edit saves only the Python time that led up to the steps which it removes.
+            remaining = sum(step.python_s for step in edited.steps) / sum(step.python_s for step in self.trace.steps)
+        else:
+            # The trace is the slower, by an overhead that is in proportion to the number of its steps.
+            remaining = len(edited.steps) / len(self.trace.steps)
+        return trace_ratio * (1 - python_share) + python_share * min(1, remaining)
 
-    def _advice(self, candidate: _Candidate, what: str, places: Sequence[str]) -> Advice:
-        ratio, interval = candidate.racer.ratio()
-        whole = [self._over_whole_call(each, candidate.trace) for each in (ratio, *interval)]
-        layers = dict.fromkeys(edit.at.layer_place for edit in candidate.edits if not edit.place)
+    def _advice(self, candidate: _Candidate, what: str, locations: Sequence[str]) -> Advice:
+        trace_ratio, (low, high) = candidate.comparison.ratio()
+        ratio = self._whole_call_ratio(trace_ratio, candidate.trace)
+        is_corrected = abs(ratio - trace_ratio) > _MAX_PYTHON_CORRECTION * trace_ratio
+        layer_locations = dict.fromkeys(edit.step.layer_location for edit in candidate.edits if not edit.location)
         return Advice(
             fix=candidate.fix,
             what=what,
-            where=places[0] if places else None,
-            also_at=list(places[1:]),
-            layers_built_at=[place for place in layers if place and place not in places],
-            ratio=whole[0],
-            interval=(whole[1], whole[2]),
+            where=locations[0] if locations else None,
+            also_at=list(locations[1:]),
+            layers_built_at=[location for location in layer_locations if location and location not in locations],
+            ratio=ratio,
+            interval=(self._whole_call_ratio(low, candidate.trace), self._whole_call_ratio(high, candidate.trace)),
             output_error=candidate.error,
-            is_derived=not self.is_the_model or abs(whole[0] - ratio) > _NOTICEABLE_PYTHON * ratio,
+            is_derived=not self._trace_generalises or is_corrected,
         )
 
-    def _together(self, offered: Collection[Name]) -> Trace:
+    def _trace_with(self, ids: Collection[AdviceId]) -> Trace:
+        """The trace with some pieces of advice applied. Each fix looks for its edits in the previous fix's result."""
         trace = self.trace
-        for fix in (fix for fix in all_fixes() if any(name[0] == fix for name in offered)):
-            if edits := [edit for each in _candidates(fix, trace) if each.name in offered for edit in each.edits]:
+        for fix in all_fixes():
+            if not any(advice_id.fix == fix for advice_id in ids):
+                continue
+            chosen = [candidate for candidate in _candidates(fix, trace) if candidate.id in ids]
+            edits = [edit for candidate in chosen for edit in candidate.edits]
+            if edits:
                 trace = _edited(trace, edits).observe()
         return trace
 
     def advise(self, seconds: float) -> tuple[list[Advice], Advice | None]:
-        deadline = time.monotonic() + seconds
-        sound = [
-            each for each in self._worth_trying() if self._is_sound(each, partial(_edited, self.trace, each.edits))
-        ]
-        self._race.run([self.model, *(each.racer for each in sound)], deadline - seconds / 5)
-        advice = {each.name: self._advice(each, each.edits[0].what, self._places(each)) for each in sound}
-        best: dict[tuple[str, str], _Candidate] = {}
-        for each in sorted(sound, key=lambda each: advice[each.name].ratio):
-            if is_sure_gain(advice[each.name]):
-                best.setdefault(each.name[:2], each)
-            elif each.name[:2] not in best:
-                self._reject(each, "no sure gain")
-        self.offered = [each.name for each in best.values()]
-        offered, everything = [advice[name] for name in self.offered], _Candidate(TOGETHER[0], [])
-        if len(offered) < 2:
-            return offered, None
-        try:
-            everything.trace = self._together(self.offered)
-            everything.error = self._error_of(everything.trace, [])
-        except Exception:
-            everything.error = math.inf
-        if everything.error > self._allowed:
-            self.tried.append("All the fixes together: they do not combine, so make one at a time.")
-            return offered, None
-        everything.racer = self._race.enter(self._runner(everything.trace), self.replay)
-        self._race.run([everything.racer], deadline)
-        return offered, self._advice(everything, "Make all of them.", [])
+        """Try the fixes for about `seconds`.
 
-    def retime(self, alone: Sequence[Name], combined: Sequence[Name], seconds: float) -> dict[Name, float]:
-        """The ratios of fixes that another process has checked: some one by one, and some together."""
-        traces = {name: self._together([name]) for name in alone}
-        traces |= {TOGETHER: self._together(combined)} if combined else {}
-        racers = {name: self._race.enter(self._runner(trace), self.replay) for name, trace in traces.items()}
-        self._race.run([self.model, *racers.values()], time.monotonic() + seconds)
-        return {name: self._over_whole_call(racer.ratio()[0], traces[name]) for name, racer in racers.items()}
+        Returns the advice to offer, from the largest gain, and the result of making all those edits at once.
+        """
+        deadline = time.monotonic() + seconds
+        correct = [candidate for candidate in self._worth_trying() if self._apply_and_check(candidate)]
+        comparisons = [candidate.comparison for candidate in correct]
+        # The last fifth of the time is left for timing all the edits at once.
+        self._timer.run([self.model_vs_trace, *comparisons], deadline - seconds / 5)
+        timed = {
+            candidate.id: self._advice(candidate, candidate.id.what, self._locations(candidate))
+            for candidate in correct
+        }
+        fastest_first = dict(sorted(timed.items(), key=lambda item: item[1].ratio))
+        offered, notes = keep_sure_gains(fastest_first, "no sure gain")
+        self.tried += notes
+        self.offered = list(offered)
+        together = self._advise_together(deadline) if len(offered) > 1 else None
+        return list(offered.values()), together
+
+    def _advise_together(self, deadline: float) -> Advice | None:
+        """Time all the offered edits at once. Returns None if their combination fails or changes the output."""
+        combined = _Candidate(TOGETHER.fix, [])
+        try:
+            combined.trace = self._trace_with(self.offered)
+            combined.error = self._output_error(combined.trace, [])
+        except Exception:
+            combined.error = math.inf
+        if combined.error > self._tolerance:
+            self.tried.append("All the fixes together: they do not combine, so make one at a time.")
+            return None
+        combined.comparison = self._compare_with_unedited(combined.trace)
+        self._timer.run([combined.comparison], deadline)
+        return self._advice(combined, "Make all of them.", [])
+
+    def retime(self, alone: Sequence[AdviceId], combined: Sequence[AdviceId], seconds: float) -> dict[AdviceId, float]:
+        """Time fixes that another process has checked: those in `alone` one by one, and those in `combined` at once."""
+        traces = {advice_id: self._trace_with([advice_id]) for advice_id in alone}
+        if combined:
+            traces[TOGETHER] = self._trace_with(combined)
+        comparisons = {advice_id: self._compare_with_unedited(trace) for advice_id, trace in traces.items()}
+        self._timer.run([self.model_vs_trace, *comparisons.values()], time.monotonic() + seconds)
+        ratios = {}
+        for advice_id, comparison in comparisons.items():
+            trace_ratio, _ = comparison.ratio()
+            ratios[advice_id] = self._whole_call_ratio(trace_ratio, traces[advice_id])
+        return ratios
 
     def lines(self, latency_ms: float) -> Iterator[Line]:
-        shares, trace, by_place = self.step_shares(), self.trace, defaultdict(list)
-        for step in trace.steps:
-            by_place[step.place].append(step)
-
-        def touched_bytes(step: Step) -> int:
-            """A view touches nothing."""
-            is_view = {trace.form[v].storage for v in step.outputs} <= {trace.form[v].storage for v in step.inputs}
-            values = step.inputs[1:] * 2 if step.name == "setitem" else [*step.inputs, *step.outputs]
-            return 0 if is_view and not trace.writes[step] else sum(trace.form[value].bytes() for value in values)
-
-        for place, steps in by_place.items():
-            ms = latency_ms * sum(shares[step] for step in steps)
-            functions = Counter[str]()
+        """Split the call's latency among the lines of the model's code."""
+        step_shares = self._step_shares()
+        by_location = defaultdict(list)
+        for step in self.trace.steps:
+            by_location[step.location].append(step)
+        for location, steps in by_location.items():
+            function_shares: dict[str, float] = defaultdict(float)
             for step in steps:
-                functions[step.name] += shares[step]  # type: ignore[assignment]
-            slowest = functions.most_common(1)[0][0]
-            yield Line(where=place, ms=ms, calls=len(steps), bytes=sum(map(touched_bytes, steps)), mostly=slowest)
+                function_shares[step.name] += step_shares[step]
+            yield Line(
+                where=location,
+                ms=latency_ms * sum(step_shares[step] for step in steps),
+                calls=len(steps),
+                bytes=sum(_touched_bytes(step, self.trace) for step in steps),
+                mostly=max(function_shares, key=function_shares.__getitem__),
+            )

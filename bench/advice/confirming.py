@@ -3,45 +3,52 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from framecost.bench.advice.adviser import TOGETHER, Name, is_sure_gain
+from framecost.bench.advice.selection import TOGETHER, AdviceId, keep_sure_gains
 from framecost.bench.records.profiles import Advice, Advised
 from framecost.bench.records.statistics import of_logs
 
-# Times the first fixes one by one and the second all together, in a fresh process. Gives each one's ratio.
-Retime = Callable[[Sequence[Name], Sequence[Name]], Mapping[Name, float]]
-_WORTH_MORE_EDITS = 0.01
+# Starts a fresh process, which times the fixes in the first list one by one, and those in the second all at once.
+# Returns each fix's time over the unedited call's. The ratio of the second list is under the key `TOGETHER`.
+Retime = Callable[[Sequence[AdviceId], Sequence[AdviceId]], Mapping[AdviceId, float]]
+# Making all the edits is advised only if it saves this share of the call more than the best edit alone.
+_MIN_EXTRA_GAIN = 0.01
 
 
-def _over_processes(advice: Advice, ratios: Sequence[float]) -> Advice:
-    ratio, interval = of_logs([math.log(each) for each in ratios])
-    return advice.but(ratio=ratio, interval=interval)
+def _averaged(advice: Advice, ratios: Sequence[float]) -> Advice:
+    """The advice with the mean and the interval of `ratios`, which holds one ratio for each process."""
+    mean, interval = of_logs([math.log(ratio) for ratio in ratios])
+    return advice.but(ratio=mean, interval=interval)
 
 
-def confirmed(found: Advised, names: Sequence[Name], retime: Retime, processes: int) -> Advised:
-    """The advice whose gain holds over several processes, with intervals over those. `names` follow its order."""
-    first = dict(zip(names, found.advice, strict=True))
-    edits = [name for name in names if first[name].where]
-    combined = edits if found.advice_together else []
-    again = [retime(names, combined) for _ in range(processes - 1)] if names else []
-    timed = {
-        name: _over_processes(advice, [advice.ratio, *(each[name] for each in again)]) for name, advice in first.items()
-    }
-    sure = {name: advice for name, advice in timed.items() if is_sure_gain(advice)}
-    unsure = [
-        f"{advice.fix.capitalize()}{f' at {advice.where}' if advice.where else ''}: no sure gain in other processes."
-        for name, advice in timed.items()
-        if name not in sure
-    ]
-    ranked = sorted(sure.values(), key=lambda advice: (not advice.where, advice.ratio))
-    together, kept = found.advice_together, [name for name in edits if name in sure]
-    if together and len(kept) > 1:
-        if kept == edits:
-            ratios = [together.ratio, *(each[TOGETHER] for each in again)]
+def confirmed(first_result: Advised, ids: Sequence[AdviceId], retime: Retime, processes: int) -> Advised:
+    """Keep the advice whose gain holds over several processes, and give it an interval over those processes.
+
+    `first_result` comes from the process that found the fixes, and `ids` has an id for each piece of its advice.
+    """
+    first_advice = dict(zip(ids, first_result.advice, strict=True))
+    first_together = first_result.advice_together
+    # An edit has a line in `where`. The advice to use another runtime has none, and is never combined with edits.
+    edits = [advice_id for advice_id in ids if first_advice[advice_id].where]
+    combined = edits if first_together else []
+    repeats = [retime(ids, combined) for _ in range(processes - 1)] if ids else []
+
+    timed = {}
+    for advice_id, advice in first_advice.items():
+        later_ratios = [repeat[advice_id] for repeat in repeats]
+        timed[advice_id] = _averaged(advice, [advice.ratio, *later_ratios])
+    kept, notes = keep_sure_gains(timed, "no sure gain in other processes")
+    # The edits come first, from the largest gain, and another runtime comes last.
+    ranked = sorted(kept.values(), key=lambda advice: (not advice.where, advice.ratio))
+
+    together = None
+    kept_edits = [advice_id for advice_id in edits if advice_id in kept]
+    if first_together and len(kept_edits) > 1:
+        if kept_edits == edits:
+            ratios = [first_together.ratio, *(repeat[TOGETHER] for repeat in repeats)]
         else:
-            ratios = [retime([], kept)[TOGETHER] for _ in range(processes - 1)]
-        together = _over_processes(together, ratios)
-        if together.ratio > ranked[0].ratio - _WORTH_MORE_EDITS:
+            # The combined times so far include an edit that is now dropped, so the remaining edits are timed anew.
+            ratios = [retime([], kept_edits)[TOGETHER] for _ in range(processes - 1)]
+        together = _averaged(first_together, ratios)
+        if together.ratio > ranked[0].ratio - _MIN_EXTRA_GAIN:
             together = together.but(what="That is no better than the first alone, so make only that one.")
-    else:
-        together = None
-    return found.but(advice=ranked, advice_together=together, tried=[*found.tried, *unsure])
+    return first_result.but(advice=ranked, advice_together=together, tried=[*first_result.tried, *notes])

@@ -1,4 +1,4 @@
-"""Record a call as a trace, in which each step knows its place in the model's code."""
+"""Record a call as a trace, in which each step knows its location (FILE:LINE) in the model's code."""
 
 import sys
 import time
@@ -15,138 +15,180 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from framecost.bench.advice.trace import AttentionLayer, Frame, Step, Trace, Value, substitute
+from framecost.bench.advice.trace import AttentionLayer, StackFrame, Step, Trace, Value, substitute
 from framecost.bench.host.user_code import is_users, package_folder
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.holdings import uncompiled
 from framecost.bench.workload.torch_patches import replacing_forwards, replacing_from_numpy, replacing_module_init
 
-# The line that built each layer.
+# For each layer, a list with the stack frame that built the layer. The list is empty if no model code was running.
 _built_at: WeakIdKeyDictionary = WeakIdKeyDictionary()
-_NO_PART_OF_A_MODEL = ("torch.", "einops.", "framecost.bench.", "importlib.", "contextlib.", "functools.")
+# Code in these packages is not the model's, so no step is located there.
+_LIBRARY_PREFIXES = ("torch.", "einops.", "framecost.bench.", "importlib.", "contextlib.", "functools.")
 
 
 @cache
-def _is_users(file: str) -> bool:
+def _is_user_file(file: str) -> bool:
     return is_users(Path(file))
 
 
 @cache
-def shown_file(file: str) -> str:
-    """A file as a place names it: from the working folder, or in a library from its package. Never a whole path."""
+def _short_path(file: str) -> str:
+    """A file's path from the working folder, or for a library from its package. Records hold no absolute path."""
     path = Path(file)
     if "site-packages" in path.parts:
         return Path(*path.parts[path.parts.index("site-packages") + 1 :]).as_posix()
-    folders = (Path.cwd(),) if _is_users(file) else (package_folder().parent,)
-    return next((path.relative_to(each).as_posix() for each in folders if path.is_relative_to(each)), path.name)
+    root = Path.cwd() if _is_user_file(file) else package_folder().parent
+    return path.relative_to(root).as_posix() if path.is_relative_to(root) else path.name
 
 
-def _models_frames(frame: FrameType | None) -> list[FrameType]:
-    """The model's own running functions, from the outermost."""
-    found = []
+def _model_frames(frame: FrameType | None) -> list[FrameType]:
+    """The stack frames of the model's code, from the outermost down to `frame`.
+
+    The walk up the stack ends at the function of the harness that called or built the model.
+    """
+    frames = []
     while frame and frame.f_code not in (record.__code__, noting_where_layers_are_built.__code__):
-        name = f"{frame.f_globals.get('__name__')}."
-        if name == "framecost.bench.workload.build.":
+        module_prefix = f"{frame.f_globals.get('__name__')}."
+        if module_prefix == "framecost.bench.workload.build.":
             break
-        if not name.startswith(_NO_PART_OF_A_MODEL):
-            found.append(frame)
+        if not module_prefix.startswith(_LIBRARY_PREFIXES):
+            frames.append(frame)
         frame = frame.f_back
-    return found[::-1]
+    return frames[::-1]
 
 
-def place_in(stack: Sequence[Frame]) -> str:
-    """The innermost line of the user's code, or of a library's if the user has none running."""
-    own = [frame for frame in stack if _is_users(frame.file)] or stack
-    return f"{shown_file(own[-1].file)}:{own[-1].line}" if own else ""
+def location_in(stack: Sequence[StackFrame]) -> str:
+    """The innermost line of the user's code in a stack, or the innermost line of all if none is the user's."""
+    if not stack:
+        return ""
+    user_frames = [frame for frame in stack if _is_user_file(frame.file)]
+    innermost = user_frames[-1] if user_frames else stack[-1]
+    return f"{_short_path(innermost.file)}:{innermost.line}"
 
 
 @contextmanager
 def noting_where_layers_are_built() -> Iterator[None]:
-    start = nn.Module.__init__
+    """Remember the line that builds each layer inside this block, for the locations in a later recording."""
+    original_init = nn.Module.__init__
 
-    def noted(layer: nn.Module, *args: Any, **kwargs: Any) -> None:
-        start(layer, *args, **kwargs)
-        frames = _models_frames(sys._getframe(1))[-1:]
-        _built_at[layer] = [Frame(each.f_code.co_filename, each.f_lineno, "", 0) for each in frames]
+    def init_and_note(layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+        original_init(layer, *args, **kwargs)
+        innermost = _model_frames(sys._getframe(1))[-1:]
+        _built_at[layer] = [StackFrame(frame.f_code.co_filename, frame.f_lineno, "", 0) for frame in innermost]
 
-    with replacing_module_init(noted):
+    with replacing_module_init(init_and_note):
         yield
 
 
 class _Recorder(TorchFunctionMode):
+    """Intercepts every torch function that runs inside its `with` block, and adds it to `steps`."""
+
     def __init__(self, inputs: Sequence[Tensor], device: str) -> None:
         super().__init__()
         self.steps: list[Step] = []
-        self._device, self._values = device, WeakIdKeyDictionary()
-        self._serials, self._frames = count(), list[tuple[FrameType, int]]()
-        # Each running layer, with the number of the model's functions that were running when it was called.
-        self.layers: list[tuple[nn.Module, int]] = []
-        self.inputs = [self._made(tensor) for tensor in inputs]
-        self._since = time.perf_counter()
+        self._device = device
+        # The value that now stands for each live tensor.
+        self._values = WeakIdKeyDictionary()
+        self._unused_invocations = count()
+        # The model's stack frames at the last step, each with its invocation number.
+        self._invocations: dict[FrameType, int] = {}
+        # Each running layer, with the depth of the model's stack when the layer was called.
+        self._running_layers: list[tuple[nn.Module, int]] = []
+        self.inputs = [self._new_value(tensor) for tensor in inputs]
+        # The clock's reading minus this is the model's Python time since the last step. The recorder moves it
+        # forward to leave its own time out.
+        self._python_start = time.perf_counter()
 
-    def _made(self, tensor: Tensor) -> Value:
-        value = self._values[tensor] = Value()
+    def _new_value(self, tensor: Tensor) -> Value:
+        value = Value()
+        self._values[tensor] = value
         return value
 
     def value_of(self, tensor: Tensor) -> Value:
-        value: Value = self._values.setdefault(tensor, Value(held=tensor))
+        """The tensor's value. A tensor that the recorder has not seen before, such as a weight, is captured."""
+        value: Value = self._values.setdefault(tensor, Value(captured=tensor))
         return value
 
-    def _stack(self) -> tuple[Frame, ...]:
-        serials = dict(self._frames)
-        frames = _models_frames(sys._getframe(1))
-        self._frames = [(frame, serials[frame] if frame in serials else next(self._serials)) for frame in frames]
-        return tuple(Frame(f.f_code.co_filename, f.f_lineno, f.f_code.co_qualname, n) for f, n in self._frames)
+    def _stack(self) -> tuple[StackFrame, ...]:
+        """The model's current stack. A function that has been running since the last step keeps its number."""
+        previous = self._invocations
+        self._invocations = {}
+        stack = []
+        for frame in _model_frames(sys._getframe(1)):
+            invocation = previous[frame] if frame in previous else next(self._unused_invocations)
+            self._invocations[frame] = invocation
+            stack.append(StackFrame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname, invocation))
+        return tuple(stack)
 
-    def _places(self, stack: Sequence[Frame]) -> tuple[str, str | None]:
-        """A step's place, and the line that built its layer. In a Sequential, only that line tells the layers apart."""
-        place = place_in(stack)
-        own = [layer for layer, depth in self.layers if depth == len(stack)]
-        built = _built_at.get(own[-1]) if own else None
-        if not built or (not _is_users(built[0].file) and any(_is_users(frame.file) for frame in stack)):
-            return place, None
-        return place_in(built) if len(own) > 1 or not place else place, place_in(built)
+    def _locations(self, stack: Sequence[StackFrame]) -> tuple[str, str | None]:
+        """Return a step's location, and the line that built the step's layer."""
+        called_at = location_in(stack)
+        # These layers were entered from the innermost frame of the model's code, so their own code is a library's.
+        library_layers = [layer for layer, depth in self._running_layers if depth == len(stack)]
+        built = _built_at.get(library_layers[-1]) if library_layers else None
+        if not built:
+            return called_at, None
+        # A line of the user's code is more useful than the line at which a library built the layer.
+        if not _is_user_file(built[0].file) and any(_is_user_file(frame.file) for frame in stack):
+            return called_at, None
+        built_at = location_in(built)
+        # One line calls all the layers of a container such as nn.Sequential. Only the lines that built them differ.
+        is_in_container = len(library_layers) > 1
+        if is_in_container or not called_at:
+            return built_at, built_at
+        return called_at, built_at
 
-    def enter(self, layer: nn.Module, args: Any) -> None:
+    def enter_layer(self, layer: nn.Module, args: Any) -> None:
         start = time.perf_counter()
-        self.layers.append((layer, len(_models_frames(sys._getframe(1)))))
-        self._since += time.perf_counter() - start
+        self._running_layers.append((layer, len(_model_frames(sys._getframe(1)))))
+        self._python_start += time.perf_counter() - start
 
-    def leave(self, *_: Any) -> None:
-        self.layers.pop()
+    def leave_layer(self, *_: Any) -> None:
+        self._running_layers.pop()
 
-    def note(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        python_s = time.perf_counter() - self._since
+    def run_and_record(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a torch function. It becomes a step if it returns a tensor or assigns to a part of one."""
+        python_s = time.perf_counter() - self._python_start
         result = function(*args, **kwargs)
         outputs = tensors_in(result)
         if outputs or getattr(function, "__name__", "") == "__setitem__":
-            stack, is_cast = self._stack(), torch.is_autocast_enabled(self._device)
-            given, named = substitute((args, kwargs), Tensor, self.value_of)
-            autocast = (self._device, torch.get_autocast_dtype(self._device)) if is_cast else None
-            made = tuple(map(self._made, outputs))
-            self.steps.append(Step(function, given, named, made, *self._places(stack), stack, python_s, autocast))
+            stack = self._stack()
+            location, layer_location = self._locations(stack)
+            autocast = None
+            if torch.is_autocast_enabled(self._device):
+                autocast = (self._device, torch.get_autocast_dtype(self._device))
+            # An in-place function returns its input, so the inputs are looked up before the outputs get new values.
+            step_args, step_kwargs = substitute((args, kwargs), Tensor, self.value_of)
+            values = tuple(map(self._new_value, outputs))
+            step = Step(function, step_args, step_kwargs, values, location, layer_location, stack, python_s, autocast)
+            self.steps.append(step)
             python_s = 0
-        self._since = time.perf_counter() - python_s
+        # If no step was recorded, the Python time so far carries over to the next step.
+        self._python_start = time.perf_counter() - python_s
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return self.note(func, *args, **(kwargs or {}))
+        return self.run_and_record(func, *args, **({} if kwargs is None else kwargs))
 
 
 @contextmanager
 def _keeping_attention_layers_whole(recorder: _Recorder) -> Iterator[None]:
-    def whole(forward: Callable[..., Any]) -> Callable[..., Any]:
-        def noted(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            is_torchs = all(type(part).__module__.startswith("torch.nn.") for part in layer.modules())
-            if not (is_torchs and torch._C._is_torch_function_mode_enabled()):
+    """Record each of torch's attention layers as one step. Intercepted, such a layer would skip its fused kernel."""
+
+    def as_one_step(forward: Callable[..., Any]) -> Callable[..., Any]:
+        def recorded_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            has_only_torch_layers = all(type(part).__module__.startswith("torch.nn.") for part in layer.modules())
+            # Interception is off inside an outer attention layer, which is already being recorded as one step.
+            if not (has_only_torch_layers and torch._C._is_torch_function_mode_enabled()):
                 return forward(layer, *args, **kwargs)
             with torch._C.DisableTorchFunction():
-                return recorder.note(AttentionLayer(layer, forward), *args, **kwargs)
+                return recorder.run_and_record(AttentionLayer(layer, forward), *args, **kwargs)
 
-        return noted
+        return recorded_forward
 
     kinds = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-    with replacing_forwards({kind: whole(kind.forward) for kind in kinds}):
+    with replacing_forwards({kind: as_one_step(kind.forward) for kind in kinds}):
         yield
 
 
@@ -156,12 +198,13 @@ def record(call: Call, device: str) -> tuple[Trace, list[Tensor]]:
     recorder = _Recorder(copy.tensors(), device)
     with (
         uncompiled(),
-        nn.modules.module.register_module_forward_pre_hook(recorder.enter),
-        nn.modules.module.register_module_forward_hook(recorder.leave, always_call=True),
-        # A table that NumPy builds comes in through this function.
-        replacing_from_numpy(partial(recorder.note, torch.from_numpy)),
+        nn.modules.module.register_module_forward_pre_hook(recorder.enter_layer),
+        nn.modules.module.register_module_forward_hook(recorder.leave_layer, always_call=True),
+        # A table that NumPy builds comes in through torch.from_numpy, which a TorchFunctionMode does not see.
+        replacing_from_numpy(partial(recorder.run_and_record, torch.from_numpy)),
         _keeping_attention_layers_whole(recorder),
         recorder,
     ):
         outputs = tensors_in(copy())
-    return Trace(recorder.steps, recorder.inputs, list(map(recorder.value_of, outputs)), call.tensors()), outputs
+    output_values = [recorder.value_of(tensor) for tensor in outputs]
+    return Trace(recorder.steps, recorder.inputs, output_values, example=call.tensors()), outputs

@@ -1,5 +1,6 @@
 """A call as the list of torch functions that it ran, which can be edited and run again without the model's code."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -14,66 +15,83 @@ from torch import Tensor, nn
 
 from framecost.bench.workload.call import tensors_in
 
+# Python's reflected and in-place operators, each with the torch function that does the same arithmetic.
+_OPERATOR_NAMES = {
+    "__rmul__": "mul",
+    "__imul__": "mul",
+    "__truediv__": "div",
+    "__itruediv__": "div",
+    "__radd__": "add",
+    "__iadd__": "add",
+}
+
 
 @dataclass(eq=False)
 class Value:
-    """A tensor of the call. A weight, or anything else that the call did not make, is `held`."""
+    """A placeholder for one tensor of the call. Two values are equal only if they are the same object.
 
-    held: Tensor | None = None
+    A tensor that is neither an input nor computed by the call, such as a weight, is kept in `captured`.
+    """
+
+    captured: Tensor | None = None
 
 
-class Frame(NamedTuple):
-    """A running function. `serial` tells one run of it from the next."""
+class StackFrame(NamedTuple):
+    """A running Python function. `invocation` is a number that tells one call of the function from the next."""
 
     file: str
     line: int
     function: str
-    serial: int
+    invocation: int
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One call of a torch function, with a `Value` in place of each tensor.
-
-    `place` is its FILE:LINE, and `layer_place` the line that built the layer which runs it, if that is a plain one of
-    torch's. `python_s` is the time since the step before.
-    """
+    """One call of a torch function, with a `Value` in place of each tensor."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: tuple[Value, ...]
-    place: str = ""
-    layer_place: str | None = None
-    stack: tuple[Frame, ...] = ()
+    # The FILE:LINE of the model's code that the step is charged to.
+    location: str = ""
+    # The FILE:LINE that built the step's layer, if that layer is one of torch's own, such as nn.Conv3d.
+    layer_location: str | None = None
+    # The model's running functions, from the outermost.
+    stack: tuple[StackFrame, ...] = ()
+    # The seconds that the model's Python code took between the previous step and this one.
     python_s: float = 0
+    # The device type and the dtype of autocast, if autocast was on.
     autocast: tuple[str, torch.dtype] | None = None
 
     @cached_property
     def name(self) -> str:
         """The function's name, which is the same for `a * b`, `b * a`, `a.mul(b)` and `a.mul_(b)`."""
         name = getattr(self.function, "__name__", "")
-        spelled = {"__rmul__": "mul", "__imul__": "mul", "__truediv__": "div", "__itruediv__": "div"}
-        return (spelled | {"__radd__": "add", "__iadd__": "add"}).get(name, name.strip("_"))
+        return _OPERATOR_NAMES.get(name, name.strip("_"))
 
     @cached_property
     def inputs(self) -> list[Value]:
-        found: list[Value] = []
-        substitute((self.args, self.kwargs), Value, found.append)
-        return found
+        """The values among the arguments, in their order."""
+        values: list[Value] = []
+        substitute((self.args, self.kwargs), Value, values.append)
+        return values
 
-    def given(self, position: int, name: str, default: Any = None) -> Any:
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        """An argument of the function, whether it was passed by position or by name."""
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
     def but(self, **changes: Any) -> "Step":
+        """A copy of the step with some fields changed."""
         return replace(self, **changes)
 
-    def instead(self, function: Callable[..., Any], *args: Any, outputs: Sequence[Value] | None = None) -> "Step":
-        """Another step at the same place. By default it gives the same values."""
-        made = self.outputs if outputs is None else tuple(outputs)
-        return replace(self, function=function, args=args, kwargs={}, outputs=made)
+    def with_call(self, function: Callable[..., Any], *args: Any, outputs: Sequence[Value] | None = None) -> "Step":
+        """A step at the same location that calls `function(*args)`. By default it has the same outputs."""
+        new_outputs = self.outputs if outputs is None else tuple(outputs)
+        return replace(self, function=function, args=args, kwargs={}, outputs=new_outputs)
 
     def run(self, tensor_of: Callable[[Value], Any]) -> list[Tensor]:
+        """Call the function on the tensor that `tensor_of` gives for each value, and return its output tensors."""
         args, kwargs = substitute((self.args, self.kwargs), Value, tensor_of)
         if self.autocast is None:
             return tensors_in(self.function(*args, **kwargs))
@@ -83,7 +101,10 @@ class Step:
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """One of torch's own attention layers as a step's function. Taken apart, it would lose its fused path."""
+    """One of torch's attention layers, such as nn.MultiheadAttention, as the function of a single step.
+
+    Such a layer skips its fused kernel while its torch functions are intercepted, so it is never split into steps.
+    """
 
     layer: nn.Module
     forward: Callable[..., Any]
@@ -98,16 +119,18 @@ class AttentionLayer:
 
 
 def substitute(nested: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
-    """Convert every member of one kind in nested tuples, lists and dicts."""
+    """Copy nested tuples, lists and dicts, with `convert(item)` in place of every item that is of the type `kind`."""
     if isinstance(nested, kind):
         return convert(nested)
     if type(nested) in (tuple, list):
-        return type(nested)([substitute(each, kind, convert) for each in nested])
-    return {key: substitute(each, kind, convert) for key, each in nested.items()} if type(nested) is dict else nested
+        return type(nested)([substitute(item, kind, convert) for item in nested])
+    if type(nested) is dict:
+        return {key: substitute(item, kind, convert) for key, item in nested.items()}
+    return nested
 
 
-class Form(NamedTuple):
-    """All that is known of a value without its numbers. Views of one tensor have the same `storage`."""
+class TensorMeta(NamedTuple):
+    """A tensor's metadata. `storage` is a number for the tensor's memory, which all views of the tensor share."""
 
     shape: torch.Size
     strides: tuple[int, ...]
@@ -120,127 +143,160 @@ class Form(NamedTuple):
         return self.shape.numel() * self.dtype.itemsize
 
 
-# Each step that goes, with the steps that take its place.
+# Each step to remove, with the steps that take its place.
 Replacements = Mapping[Step, Sequence[Step]]
 
 
 @dataclass
 class Trace:
-    """The steps of a call. `observe` runs them once, to learn each value's form and what each step writes to."""
+    """The steps of a call, in their order. `meta`, `writes` and `seconds` are empty until `observe` has run."""
 
     steps: list[Step]
     inputs: list[Value]
     outputs: list[Value]
-    # The inputs that it is observed on.
+    # The tensors that `observe` and `tensors_of` use as the inputs.
     example: Sequence[Tensor] = ()
-    form: dict[Value, Form] = field(default_factory=dict)
+    meta: dict[Value, TensorMeta] = field(default_factory=dict)
+    # The storages that each step changes in place.
     writes: dict[Step, set[int]] = field(default_factory=dict)
+    # The shortest time that each step has taken.
     seconds: dict[Step, float] = field(default_factory=dict)
 
     @cached_property
-    def maker(self) -> dict[Value, Step]:
+    def producer(self) -> dict[Value, Step]:
+        """The step that outputs each value. Inputs and captured tensors have none."""
         return {value: step for step in self.steps for value in step.outputs}
 
     @cached_property
     def position(self) -> dict[Step, int]:
-        return {step: at for at, step in enumerate(self.steps)}
+        return {step: index for index, step in enumerate(self.steps)}
 
     @cached_property
     def readers(self) -> dict[Value, list[Step]]:
-        found = defaultdict(list)
+        """The steps that take each value as an input."""
+        readers = defaultdict(list)
         for step in self.steps:
             for value in dict.fromkeys(step.inputs):
-                found[value].append(step)
-        return found
+                readers[value].append(step)
+        return readers
 
     @cached_property
-    def _last_used_by(self) -> list[list[Value]]:
-        last = {value: at for at, step in enumerate(self.steps) for value in (*step.inputs, *step.outputs)}
-        found: list[list[Value]] = [[] for _ in self.steps]
-        for value in last.keys() - set(self.outputs):
-            found[last[value]].append(value)
-        return found
+    def _values_to_free(self) -> list[list[Value]]:
+        """For each step in order, the values that no later step uses and that the call does not return."""
+        last_use = {}
+        for index, step in enumerate(self.steps):
+            for value in (*step.inputs, *step.outputs):
+                last_use[value] = index
+        to_free: list[list[Value]] = [[] for _ in self.steps]
+        for value in last_use.keys() - set(self.outputs):
+            to_free[last_use[value]].append(value)
+        return to_free
+
+    def storages_of(self, values: Collection[Value]) -> set[int]:
+        return {self.meta[value].storage for value in values}
+
+    def written_storages(self) -> set[int]:
+        """The storages that any step changes in place."""
+        return set[int]().union(*self.writes.values())
 
     def only_reader(self, value: Value) -> Step | None:
+        """The step that reads the value, if no other step does and the call does not return the value."""
         readers = self.readers[value]
         return readers[0] if len(readers) == 1 and value not in self.outputs else None
 
     def is_read_after(self, step: Step, storage: int) -> bool:
-        later = (value for each in self.steps[self.position[step] + 1 :] for value in each.inputs)
-        return any(self.form[value].storage == storage for value in (*later, *self.outputs))
+        """Whether a later step reads the storage, or the call returns a tensor in it."""
+        later_steps = self.steps[self.position[step] + 1 :]
+        later_inputs = [value for later in later_steps for value in later.inputs]
+        return storage in self.storages_of([*later_inputs, *self.outputs])
 
-    def run(self, inputs: Sequence[Tensor], each: Callable[..., list[Tensor]] = Step.run) -> list[Tensor]:
-        """Run the steps, through `each`. A tensor is let go after its last use, as in the model."""
+    def run(self, inputs: Sequence[Tensor], run_step: Callable[..., list[Tensor]] = Step.run) -> list[Tensor]:
+        """Run each step with `run_step`. A tensor is freed after its last use, as it would be in the model."""
         alive = dict(zip(self.inputs, inputs, strict=True))
 
         def tensor_of(value: Value) -> Tensor:
-            return alive[value] if value.held is None else value.held
+            return alive[value] if value.captured is None else value.captured
 
-        for step, done in zip(self.steps, self._last_used_by, strict=True):
-            alive.update(zip(step.outputs, each(step, tensor_of), strict=True))
-            for value in done:
+        for step, to_free in zip(self.steps, self._values_to_free, strict=True):
+            alive.update(zip(step.outputs, run_step(step, tensor_of), strict=True))
+            for value in to_free:
                 alive.pop(value, None)
         return list(map(tensor_of, self.outputs))
 
     def observe(self, now: Callable[[], float] = time.perf_counter) -> "Trace":
-        """Run the steps, and note their forms and writes. Each keeps the shortest time that it has taken."""
+        """Run the example, to fill in `meta`, `writes` and `seconds`. Returns this trace."""
         inputs = [tensor.clone() for tensor in self.example]
-        numbers, storages = count(), WeakKeyDictionary[torch.UntypedStorage, int]()
+        unused_numbers = count()
+        storage_numbers = WeakKeyDictionary[torch.UntypedStorage, int]()
 
-        def note(value: Value, tensor: Tensor) -> None:
-            storage = storages.setdefault(tensor.untyped_storage(), next(numbers))
-            layout = tensor.shape, tensor.stride(), int(tensor.storage_offset())
-            self.form[value] = Form(*layout, tensor.dtype, tensor.device, storage)
+        def store_meta(value: Value, tensor: Tensor) -> None:
+            storage = storage_numbers.setdefault(tensor.untyped_storage(), next(unused_numbers))
+            offset = int(tensor.storage_offset())
+            self.meta[value] = TensorMeta(tensor.shape, tensor.stride(), offset, tensor.dtype, tensor.device, storage)
 
-        def watched(step: Step, tensor_of: Callable[[Value], Tensor]) -> list[Tensor]:
-            before = {value: tensor_of(value)._version for value in step.inputs}
+        def run_and_observe(step: Step, tensor_of: Callable[[Value], Tensor]) -> list[Tensor]:
+            # torch raises a tensor's version counter at every in-place write.
+            versions = {value: tensor_of(value)._version for value in step.inputs}
             start = now()
             outputs = step.run(tensor_of)
-            self.seconds[step] = min(now() - start, self.seconds.get(step, float("inf")))
-            for value, tensor in (*((v, tensor_of(v)) for v in before), *zip(step.outputs, outputs, strict=True)):
-                note(value, tensor)
-            self.writes[step] = {self.form[v].storage for v in before if tensor_of(v)._version != before[v]}
+            self.seconds[step] = min(now() - start, self.seconds.get(step, math.inf))
+            for value in versions:
+                store_meta(value, tensor_of(value))
+            for value, tensor in zip(step.outputs, outputs, strict=True):
+                store_meta(value, tensor)
+            changed = [value for value, version in versions.items() if tensor_of(value)._version != version]
+            self.writes[step] = self.storages_of(changed)
             return outputs
 
-        given = [*zip(self.inputs, inputs, strict=True), *((v, v.held) for v in self.outputs if v.held is not None)]
-        for value, tensor in given:
-            note(value, tensor)
-        self.run(inputs, watched)
+        for value, tensor in zip(self.inputs, inputs, strict=True):
+            store_meta(value, tensor)
+        for value in self.outputs:
+            if value.captured is not None:
+                store_meta(value, value.captured)
+        self.run(inputs, run_and_observe)
         return self
 
-    def values_of(self, wanted: Collection[Value], *, copies: bool = False) -> dict[Value, Tensor]:
-        """Run the example, and return some values: as they are at the end, or with `copies` as they were made."""
-        found: dict[Value, Tensor] = {}
+    def tensors_of(self, wanted: Collection[Value], *, copies: bool = False) -> dict[Value, Tensor]:
+        """Run the example, and return the tensors of the `wanted` values.
 
-        def keeping(step: Step, tensor_of: Callable[[Value], Tensor]) -> list[Tensor]:
+        They include later in-place writes, unless `copies` asks for each tensor as its step returned it.
+        """
+        tensors: dict[Value, Tensor] = {}
+
+        def run_and_keep(step: Step, tensor_of: Callable[[Value], Tensor]) -> list[Tensor]:
             outputs = step.run(tensor_of)
-            made = zip(step.outputs, outputs, strict=True)
-            found.update((value, tensor.clone() if copies else tensor) for value, tensor in made if value in wanted)
+            for value, tensor in zip(step.outputs, outputs, strict=True):
+                if value in wanted:
+                    tensors[value] = tensor.clone() if copies else tensor
             return outputs
 
-        self.run([tensor.clone() for tensor in self.example], keeping)
-        return found
+        self.run([tensor.clone() for tensor in self.example], run_and_keep)
+        return tensors
 
     def is_filled_later(self, value: Value) -> bool:
         """Whether a later step assigns to a part of the value's tensor."""
-        later = self.steps[self.position[self.maker[value]] + 1 :]
-        return any(step.name == "setitem" and self.form[value].storage in self.writes[step] for step in later)
+        later_steps = self.steps[self.position[self.producer[value]] + 1 :]
+        return any(step.name == "setitem" and self.meta[value].storage in self.writes[step] for step in later_steps)
 
     def edited(self, replacements: Replacements) -> "Trace":
-        """The trace with some steps replaced, and without those that only the replaced steps needed."""
+        """The trace with some steps replaced, and without the steps that only the replaced ones needed."""
         steps = [new for step in self.steps for new in replacements.get(step, [step])]
-        whole = Trace(steps, self.inputs, self.outputs, self.example).observe()
-        # What the model computes in vain stays, since no edit removes it.
-        idle = set(self.steps) - set(self._needed())
-        kept = set(whole._needed(idle))
-        return replace(whole, steps=[step for step in steps if step in kept])
+        unpruned = Trace(steps, self.inputs, self.outputs, self.example).observe()
+        # The model may compute results that it never uses. The advised edit would leave those steps in the user's
+        # code, so they stay here too, or their time would count as a gain.
+        unused_before = set(self.steps) - set(self._needed_steps())
+        kept = set(unpruned._needed_steps(unused_before))
+        return replace(unpruned, steps=[step for step in steps if step in kept])
 
-    def _needed(self, anyway: Collection[Step] = ()) -> Iterator[Step]:
-        """The steps that the outputs depend on, from the last: by their values, or by what they write."""
+    def _needed_steps(self, always_kept: Collection[Step] = ()) -> Iterator[Step]:
+        """From last to first, the steps that give a needed value or write to a needed storage.
+
+        The call's outputs and its captured tensors are needed, and so are the inputs of every needed step.
+        """
         values = set(self.outputs)
-        storages = {form.storage for value, form in self.form.items() if value in values or value.held is not None}
+        storages = {meta.storage for value, meta in self.meta.items() if value in values or value.captured is not None}
         for step in reversed(self.steps):
-            if step in anyway or not values.isdisjoint(step.outputs) or not storages.isdisjoint(self.writes[step]):
+            if step in always_kept or not values.isdisjoint(step.outputs) or not storages.isdisjoint(self.writes[step]):
                 values.update(step.inputs)
-                storages.update(self.form[value].storage for value in step.inputs)
+                storages.update(self.storages_of(step.inputs))
                 yield step

@@ -13,31 +13,37 @@ from framecost.bench.advice.trace import Replacements, Step, Trace, Value
 
 @dataclass(frozen=True)
 class Edit:
-    """A change to some steps. Edits with the same `what` and `key` are tried together, as one piece of advice.
+    """A change to some steps of a trace.
 
-    Those with the same `key` and another `what` are rivals, of which the best is offered. `at` is the step that gives
-    the edit its place, and `about` are the steps whose time it may save, if not only the replaced ones.
+    Edits with the same `what` and `key` are tried together, as one piece of advice. Edits with the same `key` and
+    a different `what` are alternatives, and only the fastest of those is offered.
     """
 
+    # The sentence that tells the user what to change.
     what: str
-    at: Step
+    # The advice points to this step's line, unless `location` names another.
+    step: Step
     replacements: Replacements
     key: str = ""
-    about: Iterable[Step] = ()
-    place: str | None = None
+    # Steps that are not replaced, but whose time the edit may also save.
+    also_affects: Iterable[Step] = ()
+    location: str | None = None
 
 
 Fix = Callable[[Trace], Iterator[Edit]]
 
 
 def all_fixes() -> dict[str, Fix]:
-    """The fixes by name, in the order in which they are combined. A file's `ORDER` moves it from the middle."""
-    files = [import_module(f"{__name__}.{file.name}") for file in pkgutil.iter_modules(__path__)]
-    files.sort(key=lambda file: getattr(file, "ORDER", 0))
-    return {file.__name__.rpartition(".")[2].replace("_", " "): file.edits for file in files}
+    """The fixes by name, in the order in which they are applied when several are combined.
+
+    A file may set `ORDER`, which is 0 by default. A fix with a lower number is applied earlier.
+    """
+    modules = [import_module(f"{__name__}.{file.name}") for file in pkgutil.iter_modules(__path__)]
+    modules.sort(key=lambda module: getattr(module, "ORDER", 0))
+    return {module.__name__.rpartition(".")[2].replace("_", " "): module.edits for module in modules}
 
 
-def unchanged(tensor: Tensor) -> Tensor:
+def identity(tensor: Tensor) -> Tensor:
     return tensor
 
 
@@ -54,33 +60,45 @@ class Convolution(NamedTuple):
 
 
 def convolution_in(step: Step | None, trace: Trace) -> Convolution | None:
-    """The step's arguments, if it convolves a batch and pads both ends alike."""
+    """The step's arguments, if the step convolves a batch and pads both ends of each axis alike."""
     if step is None or step.name not in ("conv1d", "conv2d", "conv3d"):
         return None
-    clip, weight = step.given(0, "input"), step.given(1, "weight")
-    window = trace.form[weight].shape[2:]
+    features = step.argument(0, "input")
+    weight = step.argument(1, "weight")
+    kernel_size = trace.meta[weight].shape[2:]
 
-    def for_each_axis(given: int | Iterable[int]) -> tuple[int, ...]:
-        numbers = (given,) if isinstance(given, int) else tuple(given)
-        return numbers * (len(window) // len(numbers))
+    def for_each_axis(setting: int | Iterable[int]) -> tuple[int, ...]:
+        numbers = (setting,) if isinstance(setting, int) else tuple(setting)
+        return numbers * (len(kernel_size) // len(numbers))
 
-    stride, dilation = for_each_axis(step.given(3, "stride", 1)), for_each_axis(step.given(5, "dilation", 1))
-    padding = step.given(4, "padding", 0)
-    if padding == "same" and all(size % 2 for size in window):
-        padding = [size // 2 * gap for size, gap in zip(window, dilation, strict=True)]
-    if padding == "same" or len(trace.form[clip].shape) != len(window) + 2:
+    stride = for_each_axis(step.argument(3, "stride", 1))
+    dilation = for_each_axis(step.argument(5, "dilation", 1))
+    padding = step.argument(4, "padding", 0)
+    if padding == "same":
+        # With an even kernel size, "same" may pad one end more than the other.
+        if any(size % 2 == 0 for size in kernel_size):
+            return None
+        padding = [size // 2 * spacing for size, spacing in zip(kernel_size, dilation, strict=True)]
+    elif padding == "valid":
+        padding = 0
+    has_batch_axis = len(trace.meta[features].shape) == len(kernel_size) + 2
+    if not has_batch_axis:
         return None
-    padding = for_each_axis(0 if padding == "valid" else padding)
-    return Convolution(clip, weight, step.given(2, "bias"), stride, padding, dilation, step.given(6, "groups", 1))
+    bias = step.argument(2, "bias")
+    groups = step.argument(6, "groups", 1)
+    return Convolution(features, weight, bias, stride, for_each_axis(padding), dilation, groups)
 
 
 def convolutions(trace: Trace) -> Iterator[tuple[Step, Convolution]]:
-    return ((step, found) for step in trace.steps if (found := convolution_in(step, trace)))
+    """Each step that `convolution_in` accepts, with its arguments."""
+    for step in trace.steps:
+        if conv := convolution_in(step, trace):
+            yield step, conv
 
 
 def has_padding_mode(step: Step, trace: Trace) -> bool:
     """Whether a convolution's input was padded inside its layer, as for a `padding_mode` other than zeros."""
-    before = trace.maker.get(step.inputs[0])
-    if not (before and before.name == "pad" and before.stack == step.stack):
+    previous = trace.producer.get(step.inputs[0])
+    if previous is None or previous.name != "pad" or previous.stack != step.stack:
         return False
-    return bool(before.given(2, "mode", "constant") != "constant")
+    return bool(previous.argument(2, "mode", "constant") != "constant")

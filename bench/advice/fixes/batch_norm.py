@@ -1,4 +1,4 @@
-"""Fold a batch norm into the convolution before it, as the tuned path does."""
+"""Fold a batch norm into the convolution before it, as `--optimize tuned` does."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,39 +7,55 @@ from framecost.bench.advice.fixes import Convolution, Edit, convolution_in
 from framecost.bench.advice.trace import Step, Trace, Value
 from framecost.models.tuning.tune import folded_weights
 
-# First, while the convolutions are still plain ones.
+# This fix is applied before those that replace convolutions with other functions, which it would not recognise.
 ORDER = -2
 _WHAT = (
     "For inference, fold each batch norm into the convolution before it: conv = torch.nn.utils.fuse_conv_bn_eval(conv, "
     "norm), with nn.Identity() in the norm's place. Keep any activation that the norm holds."
 )
-_ARGUMENTS = ("running_mean", "running_var", "weight", "bias")
+# The arguments of F.batch_norm that follow its input.
+_NORM_WEIGHTS = ("running_mean", "running_var", "weight", "bias")
+# A convolution's weight and bias, and then its norm's `_NORM_WEIGHTS`.
+_Weights = tuple[Value | None, ...]
 
 
-def _pairs(trace: Trace) -> Iterator[tuple[Step, Step, Convolution, tuple[Value | None, ...]]]:
-    """Each convolution that only a batch norm reads, with that norm and the weights of both."""
-    for norm in trace.steps:
-        if norm.name != "batch_norm" or norm.function.__module__ != "torch.nn.functional" or norm.given(5, "training"):
+def _is_inference_batch_norm(step: Step) -> bool:
+    # torch.batch_norm has the same name as F.batch_norm, but takes its arguments in another order.
+    is_functional = step.name == "batch_norm" and step.function.__module__ == "torch.nn.functional"
+    return is_functional and not step.argument(5, "training")
+
+
+def _foldable_pairs(trace: Trace) -> Iterator[tuple[Step, Step, Convolution, _Weights]]:
+    """Find each convolution that only a batch norm reads, if the call computes none of their weights.
+
+    Yields the convolution's step, the norm's step, the convolution's arguments, and the weights of both.
+    """
+    for norm_step in filter(_is_inference_batch_norm, trace.steps):
+        conv_output = norm_step.inputs[0]
+        conv_step = trace.producer.get(conv_output)
+        conv = convolution_in(conv_step, trace)
+        if conv_step is None or conv is None or trace.only_reader(conv_output) is None:
             continue
-        step = trace.maker.get(norm.inputs[0])
-        if step and (given := convolution_in(step, trace)) and trace.only_reader(norm.inputs[0]):
-            values = (given.weight, given.bias, *(norm.given(at, name) for at, name in enumerate(_ARGUMENTS, 1)))
-            if all(value is None or value.held is not None for value in values):
-                yield step, norm, given, values
+        norm_weights = [norm_step.argument(position, name) for position, name in enumerate(_NORM_WEIGHTS, 1)]
+        weights = (conv.weight, conv.bias, *norm_weights)
+        if all(weight is None or weight.captured is not None for weight in weights):
+            yield conv_step, norm_step, conv, weights
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    # A layer in a loop keeps one weight, so that the loop can still be batched.
+    # A layer in a loop runs several times. Its steps share one folded weight, so that the loop can still be batched.
     by_weights = defaultdict(list)
-    for step, norm, given, values in _pairs(trace):
-        by_weights[values].append((step, norm, given))
-    for values, pairs in by_weights.items():
-        # Folding by hand would also change any other use of either layer.
-        own = {step for pair in pairs for step in pair[:2]}
-        if not all(own.issuperset(trace.readers[value]) for value in values if value):
+    for conv_step, norm_step, conv, weights in _foldable_pairs(trace):
+        by_weights[weights].append((conv_step, norm_step, conv))
+    for weights, uses in by_weights.items():
+        # The user would fold the layers themselves, which would also change any use of them outside these pairs.
+        paired_steps = {step for conv_step, norm_step, _ in uses for step in (conv_step, norm_step)}
+        if not all(paired_steps.issuperset(trace.readers[weight]) for weight in weights if weight is not None):
             continue
-        tensors = [value.held if value else None for value in values]
-        folded = [Value(each) for each in folded_weights(tensors, pairs[0][1].given(7, "eps", 1e-5))]
-        for step, norm, given in pairs:
-            both = step.instead(step.function, given.input, *folded, *given[3:], outputs=norm.outputs)
-            yield Edit(_WHAT, norm, {step: [both], norm: []})
+        _, first_norm, _ = uses[0]
+        tensors = [None if weight is None else weight.captured for weight in weights]
+        weight, bias = map(Value, folded_weights(tensors, first_norm.argument(7, "eps", 1e-5)))
+        for conv_step, norm_step, conv in uses:
+            arguments = conv._replace(weight=weight, bias=bias)
+            folded = conv_step.with_call(conv_step.function, *arguments, outputs=norm_step.outputs)
+            yield Edit(_WHAT, norm_step, {conv_step: [folded], norm_step: []})

@@ -13,26 +13,28 @@ _WHAT = (
     "This Conv3d has a temporal kernel of 1. Make it a Conv2d with weight[:, :, 0] and the same settings in space, and "
     "run it on the frames as a batch: conv(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (B, -1)).transpose(1, 2){}."
 )
-_STRIDED = " Where the layer has a temporal stride s, first take x[:, :, ::s]."
+_STRIDE_HINT = " Where the layer has a temporal stride s, first take x[:, :, ::s]."
 
 
-def _on_frames(given: Convolution, copies: bool, clip: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    frames = clip[:, :, :: given.stride[0]].transpose(1, 2)
-    settings = given.stride[1:], given.padding[1:], given.dilation[1:], given.groups
-    maps = torch.conv2d(frames.flatten(0, 1), weight[:, :, 0], bias, *settings)
+def _conv2d_on_frames(conv: Convolution, contiguous: bool, clip: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # clip: [B, C, T, H, W], frames: [B, T, C, H, W]
+    frames = clip[:, :, :: conv.stride[0]].transpose(1, 2)
+    spatial_settings = (conv.stride[1:], conv.padding[1:], conv.dilation[1:])
+    maps = torch.conv2d(frames.flatten(0, 1), weight[:, :, 0], bias, *spatial_settings, conv.groups)
     result: Tensor = maps.unflatten(0, frames.shape[:2]).transpose(1, 2)
-    return result.contiguous() if copies else result
+    return result.contiguous() if contiguous else result
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    flat = {
-        step: given
-        for step, given in convolutions(trace)
-        if step.name == "conv3d" and trace.form[given.weight].shape[2] == 1 and given.padding[0] == 0
+    per_frame = {
+        step: conv
+        for step, conv in convolutions(trace)
+        if step.name == "conv3d" and trace.meta[conv.weight].shape[2] == 1 and conv.padding[0] == 0
     }
-    strided = _STRIDED if any(given.stride[0] > 1 for given in flat.values()) else ""
-    for step, given in flat.items():
-        # The layers that follow may be faster on either layout.
-        for copies, ending in ((False, ""), (True, ".contiguous()")):
-            on_frames = step.instead(partial(_on_frames, given, copies), *given[:3])
-            yield Edit(_WHAT.format(ending) + strided, step, {step: [on_frames]})
+    stride_hint = _STRIDE_HINT if any(conv.stride[0] > 1 for conv in per_frame.values()) else ""
+    for step, conv in per_frame.items():
+        # The layers that follow may be faster on the transposed view or on a contiguous copy, so both are tried.
+        for contiguous in (False, True):
+            what = _WHAT.format(".contiguous()" if contiguous else "") + stride_hint
+            as_2d = step.with_call(partial(_conv2d_on_frames, conv, contiguous), conv.input, conv.weight, conv.bias)
+            yield Edit(what, step, {step: [as_2d]})

@@ -1,4 +1,4 @@
-"""Run the rounds of a Python loop as one batch, where they do not depend on each other."""
+"""Run the iterations of a Python loop as one batch, where they do not depend on each other."""
 
 import re
 from collections import defaultdict
@@ -11,140 +11,190 @@ import torch
 from torch import Tensor
 
 from framecost.bench.advice.fixes import Edit
-from framecost.bench.advice.recording import place_in
+from framecost.bench.advice.recording import location_in
 from framecost.bench.advice.trace import AttentionLayer, Step, Trace, Value, substitute
 
-# Before the others, which then see each layer once.
+# This fix is applied before those that change single layers, so that they see each layer of a loop only once.
 ORDER = -1
 _WHAT = (
     "This runs {} times, on inputs that do not depend on each other. Fold the loop's axis into the batch, and run it "
     "once, as in y = layer(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (B, T)). Keep any recurrence in the loop."
 )
+# A batch starts at a function whose name begins like one of these, if that function takes a weight.
 _WITH_WEIGHTS = ("conv", "linear", "matmul", "multi_head_attention_forward")
-# These treat each row of a batch alone. Under vmap, which takes all the others, they would be slower than by hand.
-_ROW_BY_ROW = ("conv", "linear", "group_norm", "interpolate", "pixel_", "scaled_dot_product_attention", "batch_norm")
+# These functions treat the samples of a batch independently, so the iterations can be folded into the batch axis.
+# torch.vmap could batch them too, but would be slower than the edit that the user makes.
+_PER_SAMPLE = ("conv", "linear", "group_norm", "interpolate", "pixel_", "scaled_dot_product_attention", "batch_norm")
+# These functions accept an extra leading axis as they are.
 _ELEMENTWISE = re.compile(r"(leaky_)?relu6?|gelu|silu|mish|hard\w+|sigmoid|tanh|exp|add|sub|mul|div|dropout|layer_norm")
-# The same step in each round.
-Rounds = tuple[Step, ...]
+# One operation of a loop's body, as the step that it ran in each iteration.
+Repeats = tuple[Step, ...]
 
 
-def _repeated(trace: Trace) -> list[Rounds]:
-    """The steps that run several times at one place, with the same weights and settings, on tensors of one shape."""
+def _repeated_steps(trace: Trace) -> list[Repeats]:
+    """Group the steps that run several times at one line, with the same weights, settings and input shapes."""
 
-    def described(value: Value) -> Hashable:
-        return id(value) if value.held is not None else trace.form[value].shape
+    def identity_or_shape(value: Value) -> Hashable:
+        return id(value) if value.captured is not None else trace.meta[value].shape
 
-    alike: dict[Hashable, list[Step]] = defaultdict(list)
+    groups: dict[Hashable, list[Step]] = defaultdict(list)
     for step in trace.steps:
-        lines = tuple(frame[:2] for frame in step.stack)
+        lines = tuple((frame.file, frame.line) for frame in step.stack)
+        # An attention layer's weights are not among its arguments, so the layer itself must be the same.
         function = step.function if isinstance(step.function, AttentionLayer) else step.name
-        alike[lines, function, repr(substitute((step.args, step.kwargs), Value, described))].append(step)
-    return [tuple(steps) for steps in alike.values() if len(steps) > 1]
+        arguments = repr(substitute((step.args, step.kwargs), Value, identity_or_shape))
+        groups[lines, function, arguments].append(step)
+    return [tuple(steps) for steps in groups.values() if len(steps) > 1]
 
 
-def _in_rounds(repeated: Sequence[Rounds], count: int, trace: Trace) -> list[Rounds]:
-    """The steps of a loop of `count` rounds, in their order. One line may run a step several times in each round."""
-    turns = {steps: len(steps) // count for steps in repeated if len(steps) % count == 0}
-    found = [steps[turn::each] for steps, each in turns.items() for turn in range(each)]
-    return sorted(found, key=lambda rounds: trace.position[rounds[0]])
+def _loop_body(groups: Sequence[Repeats], iterations: int, trace: Trace) -> list[Repeats]:
+    """The operations that may belong to a loop of so many iterations, in the order in which they run.
+
+    One line may run several like steps in each iteration. Its group is then split into as many operations.
+    """
+    operations = []
+    for steps in groups:
+        per_iteration, remainder = divmod(len(steps), iterations)
+        if remainder == 0:
+            operations += [steps[offset::per_iteration] for offset in range(per_iteration)]
+    return sorted(operations, key=lambda repeats: trace.position[repeats[0]])
 
 
 def _ancestors(trace: Trace, values: Sequence[Value], start: int) -> set[Step]:
-    """The steps from `start` on that the values come from."""
-    found, waiting = set[Step](), list(values)
-    while waiting:
-        step = trace.maker.get(waiting.pop())
-        if step and step not in found and trace.position[step] >= start:
-            found.add(step)
-            waiting += step.inputs
-    return found
+    """The steps that the values are computed by, directly or not, at the position `start` or later."""
+    ancestors = set[Step]()
+    to_visit = list(values)
+    while to_visit:
+        step = trace.producer.get(to_visit.pop())
+        if step and step not in ancestors and trace.position[step] >= start:
+            ancestors.add(step)
+            to_visit += step.inputs
+    return ancestors
 
 
-def _for_all_rounds(step: Step, stacked: Sequence[bool], *tensors: Tensor) -> list[Tensor]:
-    """Run a step once, on tensors of which the `stacked` have the rounds as their first axis."""
+def _run_batched(step: Step, is_stacked: Sequence[bool], *tensors: Tensor) -> list[Tensor]:
+    """Run a step once for all iterations.
 
-    def run(*given: Tensor) -> list[Tensor]:
-        return step.run(dict(zip(step.inputs, given, strict=True)).__getitem__)
+    A tensor for which `is_stacked` is true has the iterations as an extra first axis, and so has every output.
+    """
 
-    ranks = [tensor.dim() - is_stacked for tensor, is_stacked in zip(tensors, stacked, strict=True)]
-    if isinstance(step.function, AttentionLayer) and list(stacked) == [rank == 3 for rank in ranks]:
-        axis, shape = step.function.batch_axis(), (len(tensors[0]), -1)
-        # The layer takes its fused path only if queries, keys and values are one tensor.
-        joined = {id(each): each.movedim(0, axis).flatten(axis, axis + 1) for each in compress(tensors, stacked)}
-        tokens, *weights = run(*(joined.get(id(each), each) for each in tensors))
-        return [tokens.unflatten(axis, shape).movedim(axis, 0), *(each.unflatten(0, shape) for each in weights)]
-    if _ELEMENTWISE.fullmatch(step.name) and set(compress(ranks, stacked)) == {max(ranks)}:
+    def run(*inputs: Tensor) -> list[Tensor]:
+        return step.run(dict(zip(step.inputs, inputs, strict=True)).__getitem__)
+
+    # These are the ranks that the tensors have within one iteration.
+    ranks = [tensor.dim() - stacked for tensor, stacked in zip(tensors, is_stacked, strict=True)]
+
+    # An attention layer's queries, keys and values have three axes. They must be stacked, and nothing else may be.
+    if isinstance(step.function, AttentionLayer) and list(is_stacked) == [rank == 3 for rank in ranks]:
+        axis = step.function.batch_axis()
+        iterations_by_batch = (len(tensors[0]), -1)
+        # The layer uses its fused kernel only if queries, keys and values are one object. So a tensor that is
+        # passed several times is looked up by its id, and stays one object after folding.
+        by_id = {
+            id(tensor): tensor.movedim(0, axis).flatten(axis, axis + 1) for tensor in compress(tensors, is_stacked)
+        }
+        tokens, *attention_weights = run(*(by_id.get(id(tensor), tensor) for tensor in tensors))
+        tokens = tokens.unflatten(axis, iterations_by_batch).movedim(axis, 0)
+        return [tokens, *(weights.unflatten(0, iterations_by_batch) for weights in attention_weights)]
+
+    # Broadcasting aligns the last axes, so the iterations line up only if every stacked tensor has the highest rank.
+    if _ELEMENTWISE.fullmatch(step.name) and set(compress(ranks, is_stacked)) == {max(ranks)}:
         return run(*tensors)
-    rounds, rows, *others = tensors[0].shape if stacked[0] and tensors[0].dim() > 1 else (0, 0)
-    is_whole = all(stacked[:3]) if step.name == "scaled_dot_product_attention" else sum(stacked) == 1
-    if others and is_whole and (step.name.startswith(_ROW_BY_ROW) or "pool" in step.name):
-        folded = (
-            tensor.flatten(0, 1) if is_stacked else tensor for tensor, is_stacked in zip(tensors, stacked, strict=True)
-        )
-        return [output.unflatten(0, (rounds, rows)) for output in run(*folded)]
-    outputs: list[Tensor] = torch.vmap(run, tuple(0 if each else None for each in stacked))(*tensors)
+
+    is_per_sample = step.name.startswith(_PER_SAMPLE) or "pool" in step.name
+    has_batch_axis = is_stacked[0] and tensors[0].dim() > 2
+    # Attention has three inputs with a batch axis. The other functions have one, and the rest are weights.
+    can_fold = all(is_stacked[:3]) if step.name == "scaled_dot_product_attention" else sum(is_stacked) == 1
+    if is_per_sample and has_batch_axis and can_fold:
+        folded = [
+            tensor.flatten(0, 1) if stacked else tensor for tensor, stacked in zip(tensors, is_stacked, strict=True)
+        ]
+        return [output.unflatten(0, tensors[0].shape[:2]) for output in run(*folded)]
+
+    in_dims = tuple(0 if stacked else None for stacked in is_stacked)
+    outputs: list[Tensor] = torch.vmap(run, in_dims)(*tensors)
     return outputs
 
 
-class _Batch:
-    """The steps that take the place of a loop's, from its `first` step with weights on."""
+class _BatchedLoop:
+    """Builds the `steps` that run a loop as one batch, and lists the loop's steps that are `replaced` by them.
 
-    def __init__(self, trace: Trace, first: Rounds, feeding: Sequence[Step]) -> None:
-        self._trace, self._start, self._feeding = trace, trace.position[first[0]], set(feeding)
-        self.steps, self.replaced = list(feeding), list(feeding)
+    The batch starts at the operation `first`. `input_steps` compute the inputs of `first` for the later iterations,
+    as by slicing a frame from the clip. They are moved to the front, so that those inputs can be stacked.
+    """
+
+    def __init__(self, trace: Trace, first: Repeats, input_steps: Sequence[Step]) -> None:
+        self._trace = trace
+        self._start = trace.position[first[0]]
+        self._input_steps = set(input_steps)
+        self.steps = list(input_steps)
+        self.replaced = list(input_steps)
+        # Each key holds one value for each iteration, and maps to the value that stacks them.
         self._stacked: dict[tuple[Value, ...], Value] = {}
         for values in zip(*(step.inputs for step in first), strict=True):
             if len(set(values)) > 1:
-                self._add(first[0], torch.stack, list(values), outputs=[self._stacked.setdefault(values, Value())])
-        self.take(first)
+                stacked = self._stacked.setdefault(values, Value())
+                self._add_helper(first[0], torch.stack, list(values), outputs=[stacked])
+        self.try_to_batch(first)
 
-    def _add(self, like: Step, function: Callable[..., Any], *args: Any, outputs: Sequence[Value]) -> None:
-        self.steps.append(like.instead(function, *args, outputs=outputs).but(python_s=0))
+    def _add_helper(self, beside: Step, function: Callable[..., Any], *args: Any, outputs: Sequence[Value]) -> None:
+        """Add a step that stacks or splits tensors. It has the location of `beside`, but none of its Python time."""
+        self.steps.append(beside.with_call(function, *args, outputs=outputs).but(python_s=0))
 
-    def _is_ready(self, values: tuple[Value, ...]) -> bool:
-        maker = self._trace.maker.get(values[0])
-        is_earlier = maker is None or self._trace.position[maker] < self._start or maker in self._feeding
-        return values in self._stacked or (len(set(values)) == 1 and is_earlier)
+    def _is_available(self, values: tuple[Value, ...]) -> bool:
+        """Whether the batch can read an input: it is stacked, or all iterations share it and it exists in time."""
+        producer = self._trace.producer.get(values[0])
+        exists = producer is None or self._trace.position[producer] < self._start or producer in self._input_steps
+        return values in self._stacked or (len(set(values)) == 1 and exists)
 
-    def take(self, rounds: Rounds) -> bool:
-        """Batch a step, if each of its inputs is batched or is the same in every round."""
-        inputs = list(zip(*(step.inputs for step in rounds), strict=True))
-        stacked = [values in self._stacked for values in inputs]
-        if not (any(stacked) and all(map(self._is_ready, inputs)) and rounds[0].outputs):
-            return False
-        outputs = {values: Value() for values in zip(*(step.outputs for step in rounds), strict=True)}
-        given = (self._stacked.get(values, values[0]) for values in inputs)
-        self.steps.append(
-            rounds[0].instead(partial(_for_all_rounds, rounds[0], stacked), *given, outputs=[*outputs.values()])
-        )
-        for values, whole in outputs.items():
-            self._add(rounds[0], torch.unbind, whole, outputs=values)
+    def try_to_batch(self, repeats: Repeats) -> None:
+        """Add an operation to the batch, if it reads a stacked value and all its inputs are available."""
+        step = repeats[0]
+        inputs = list(zip(*(repeat.inputs for repeat in repeats), strict=True))
+        is_stacked = [values in self._stacked for values in inputs]
+        if not (any(is_stacked) and all(map(self._is_available, inputs)) and step.outputs):
+            return
+        outputs = {values: Value() for values in zip(*(repeat.outputs for repeat in repeats), strict=True)}
+        arguments = [self._stacked.get(values, values[0]) for values in inputs]
+        run_batched = partial(_run_batched, step, is_stacked)
+        self.steps.append(step.with_call(run_batched, *arguments, outputs=list(outputs.values())))
+        # A step that stays in the loop needs its own iteration's value. The trace drops any split that is not read.
+        for values, stacked in outputs.items():
+            self._add_helper(step, torch.unbind, stacked, outputs=values)
         self._stacked |= outputs
-        self.replaced += rounds
-        return True
+        self.replaced += repeats
 
 
-def _loop_place(rounds: Rounds) -> str:
-    """The line in the loop's body: that of the innermost function which all rounds share."""
-    shared = [own for own, other in zip(rounds[0].stack, rounds[-1].stack, strict=True) if own.serial == other.serial]
-    return place_in(shared)
+def _loop_location(repeats: Repeats) -> str:
+    """The line in the loop's body. It is in the innermost function that stays running through all iterations."""
+    frame_pairs = zip(repeats[0].stack, repeats[-1].stack, strict=True)
+    return location_in([first for first, last in frame_pairs if first.invocation == last.invocation])
+
+
+def _can_start_a_batch(step: Step) -> bool:
+    has_weights = step.name.startswith(_WITH_WEIGHTS) and any(value.captured is not None for value in step.inputs)
+    return has_weights or isinstance(step.function, AttentionLayer)
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    repeated, taken = _repeated(trace), set[Step]()
-    for first in repeated:
-        has_weights = first[0].name.startswith(_WITH_WEIGHTS) and any(v.held is not None for v in first[0].inputs)
-        if not (has_weights or isinstance(first[0].function, AttentionLayer)) or first[0] in taken:
+    groups = _repeated_steps(trace)
+    already_replaced = set[Step]()
+    for first in groups:
+        if not _can_start_a_batch(first[0]) or first[0] in already_replaced:
             continue
-        feeding = _ancestors(trace, [value for step in first for value in step.inputs], trace.position[first[0]])
-        if not (feeding.isdisjoint(first) and feeding.isdisjoint(taken)):
+        start = trace.position[first[0]]
+        input_steps = _ancestors(trace, [value for step in first for value in step.inputs], start)
+        # If one iteration's input comes from another iteration's output, the loop is a recurrence.
+        is_recurrent = not input_steps.isdisjoint(first)
+        if is_recurrent or not input_steps.isdisjoint(already_replaced):
             continue
-        batch = _Batch(trace, first, sorted(feeding, key=trace.position.__getitem__))
-        for rounds in _in_rounds(repeated, len(first), trace):
-            is_later = trace.position[rounds[0]] > trace.position[first[0]]
-            if is_later and taken.isdisjoint(rounds) and feeding.isdisjoint(rounds):
-                batch.take(rounds)
-        taken.update(batch.replaced)
-        replacements: dict[Step, list[Step]] = {step: [] for step in batch.replaced} | {first[0]: batch.steps}
-        place = _loop_place(first)
-        yield Edit(_WHAT.format(len(first)), first[0], replacements, key=place, place=place)
+        batch = _BatchedLoop(trace, first, sorted(input_steps, key=trace.position.__getitem__))
+        for repeats in _loop_body(groups, len(first), trace):
+            is_later = trace.position[repeats[0]] > start
+            if is_later and already_replaced.isdisjoint(repeats) and input_steps.isdisjoint(repeats):
+                batch.try_to_batch(repeats)
+        already_replaced.update(batch.replaced)
+        replacements: dict[Step, list[Step]] = {step: [] for step in batch.replaced}
+        replacements[first[0]] = batch.steps
+        location = _loop_location(first)
+        yield Edit(_WHAT.format(len(first)), first[0], replacements, key=location, location=location)

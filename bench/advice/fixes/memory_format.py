@@ -1,4 +1,4 @@
-"""Store the convolutions' weights channels-last, as the tuned path does, which the activations then follow."""
+"""Store the convolutions' weights channels-last. torch then gives their outputs the same memory format."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ from framecost.bench.advice.fixes import Edit, convolutions
 from framecost.bench.advice.trace import Trace, Value
 from framecost.models.tuning.tune import CHANNELS_LAST
 
+# This fix is applied last, to the convolutions that the other fixes have left.
 ORDER = 2
 _WHAT = (
     "Store the convolutions' weights channels-last: layer.to(memory_format=torch.channels_last) for each Conv2d, and "
@@ -14,10 +15,13 @@ _WHAT = (
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    for step, given in convolutions(trace):
-        weight = given.weight.held
-        if weight is not None and weight.dim() in CHANNELS_LAST:
-            stored = weight.detach().to(memory_format=CHANNELS_LAST[weight.dim()])
-            if stored.stride() != weight.stride():
-                changed = step.instead(step.function, *given._replace(weight=Value(stored)))
-                yield Edit(_WHAT, step, {step: [changed]}, about=trace.steps)
+    for step, conv in convolutions(trace):
+        weight = conv.weight.captured
+        # CHANNELS_LAST has torch's memory format for each number of axes that has one.
+        if weight is None or weight.dim() not in CHANNELS_LAST:
+            continue
+        converted = weight.detach().to(memory_format=CHANNELS_LAST[weight.dim()])
+        if converted.stride() != weight.stride():
+            new_step = step.with_call(step.function, *conv._replace(weight=Value(converted)))
+            # The memory format spreads through the activations, so any step's time may change.
+            yield Edit(_WHAT, step, {step: [new_step]}, also_affects=trace.steps)

@@ -1,39 +1,52 @@
 """Leave out `contiguous` and `clone`, where the layers that follow take the tensor as it is."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from torch import Tensor
 
-from framecost.bench.advice.fixes import Edit, unchanged
+from framecost.bench.advice.fixes import Edit, identity
 from framecost.bench.advice.trace import Step, Trace
 
 _WHAT = "Remove the copy by contiguous() or clone() {}. If a view() then fails, make it a reshape()."
-_MOST_LINES = 3
+# This many of the slowest lines are also tried one by one.
+_MAX_SINGLE_LINES = 3
 
 
-def _is_a_copy(step: Step, trace: Trace, written: set[int]) -> bool:
+def _is_removable_copy(step: Step, trace: Trace, written_storages: set[int]) -> bool:
+    """Whether a step copies a tensor, and neither the original nor the copy is changed in place afterwards."""
     if step.name not in ("contiguous", "clone"):
         return False
-    storages = {trace.form[value].storage for value in (step.inputs[0], step.outputs[0])}
+    storages = trace.storages_of([step.inputs[0], step.outputs[0]])
+    if len(storages) == 1:
+        # contiguous() returned its input, which was contiguous already.
+        return False
+    if written_storages.isdisjoint(storages):
+        return True
     # Without the copy, a later write to either tensor would change the other.
-    later = (trace.writes[each] for each in trace.steps[trace.position[step] :] if not written.isdisjoint(storages))
-    return len(storages) == 2 and all(storages.isdisjoint(each) for each in later)
+    return all(storages.isdisjoint(trace.writes[later]) for later in trace.steps[trace.position[step] :])
 
 
-def _without(step: Step, trace: Trace) -> dict[Step, list[Step]]:
-    views = (each for each in trace.readers[step.outputs[0]] if each.name == "view" and not each.kwargs)
-    reshapes = {view: [view.instead(Tensor.reshape, *view.args)] for view in views}
-    return reshapes | {step: [step.instead(unchanged, step.inputs[0])]}
+def _without_copy(copy: Step, trace: Trace) -> dict[Step, list[Step]]:
+    """The replacements that remove a copy. A view() of the copy may need contiguous input, so it becomes reshape()."""
+    replacements = {}
+    for reader in trace.readers[copy.outputs[0]]:
+        if reader.name == "view" and not reader.kwargs:
+            replacements[reader] = [reader.with_call(Tensor.reshape, *reader.args)]
+    replacements[copy] = [copy.with_call(identity, copy.inputs[0])]
+    return replacements
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    """Try all such copies at once, as two may undo each other, and the slowest lines one by one."""
-    written = set[int]().union(*trace.writes.values())
-    copies = [step for step in trace.steps if _is_a_copy(step, trace, written)]
-    lines = {step.place: sum(trace.seconds[each] for each in copies if each.place == step.place) for step in copies}
-    slowest = sorted(lines, key=lines.__getitem__, reverse=True)[:_MOST_LINES]
-    for step in copies:
-        if len(lines) > 1:
-            yield Edit(_WHAT.format("on each of these lines"), step, _without(step, trace))
-        if step.place in slowest:
-            yield Edit(_WHAT.format(f"at {step.place}"), step, _without(step, trace))
+    """Try removing all such copies at once, as one may undo another's layout, and the slowest lines one by one."""
+    written_storages = trace.written_storages()
+    copies = [step for step in trace.steps if _is_removable_copy(step, trace, written_storages)]
+    seconds_by_line: dict[str, float] = defaultdict(float)
+    for copy in copies:
+        seconds_by_line[copy.location] += trace.seconds[copy]
+    slowest_lines = sorted(seconds_by_line, key=seconds_by_line.__getitem__, reverse=True)[:_MAX_SINGLE_LINES]
+    for copy in copies:
+        if len(seconds_by_line) > 1:
+            yield Edit(_WHAT.format("on each of these lines"), copy, _without_copy(copy, trace))
+        if copy.location in slowest_lines:
+            yield Edit(_WHAT.format(f"at {copy.location}"), copy, _without_copy(copy, trace))

@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 from framecost.bench.advice.fixes import Edit, convolutions, has_padding_mode
 from framecost.bench.advice.trace import Trace
 
-# Before `flat_convolution`, which suits some of the same layers less well.
+# This fix is applied before `flat_convolution`. Both suit some layers, and this one suits them better.
 ORDER = -0.5
 _WHAT = (
     "This convolution's stride is its kernel, so it is a matrix product. Reshape the input to (batch, patches, "
@@ -19,13 +19,15 @@ _WHAT = (
 def _as_product(clip: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     for axis, size in enumerate(weight.shape[2:], 2):
         clip = clip.unfold(axis, size, size)
+    # In 3D, clip is now [B, C, T, H, W, kT, kH, kW], and patches is [B, T, H, W, C * kT * kH * kW].
     patches = clip.movedim(1, weight.dim() - 1).flatten(weight.dim() - 1)
     return linear(patches, weight.flatten(1), bias).movedim(-1, 1)
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    for step, given in convolutions(trace):
-        window = tuple(trace.form[given.weight].shape[2:])
-        is_plain = given.groups == max(given.dilation) == 1 and not any(given.padding)
-        if is_plain and window == given.stride and max(window) > 1 and not has_padding_mode(step, trace):
-            yield Edit(_WHAT, step, {step: [step.instead(_as_product, *given[:3])]})
+    for step, conv in convolutions(trace):
+        kernel_size = tuple(trace.meta[conv.weight].shape[2:])
+        is_plain = conv.groups == 1 and max(conv.dilation) == 1 and not any(conv.padding)
+        cuts_patches = kernel_size == conv.stride and max(kernel_size) > 1
+        if is_plain and cuts_patches and not has_padding_mode(step, trace):
+            yield Edit(_WHAT, step, {step: [step.with_call(_as_product, conv.input, conv.weight, conv.bias)]})

@@ -1,4 +1,4 @@
-"""Build once what every call builds again from no input: a mask, a table of positions, a kernel."""
+"""Cache the tensors that depend on no input but are built in every call, such as a mask or a table of positions."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from torch import Tensor
 from framecost.bench.advice.fixes import Edit
 from framecost.bench.advice.trace import Step, Trace, Value
 
+# This fix is applied first, so that the other fixes do not edit steps which it removes.
 ORDER = -3
 _WHAT = (
     "This depends on no input, and is built again in every call. Build it once: in __init__ with register_buffer, or "
@@ -16,56 +17,67 @@ _WHAT = (
 )
 
 
-def _reads_only_a_shape(step: Step) -> bool:
-    return step.name.startswith("new_") or step.name.endswith("_like")
-
-
-def _read(step: Step) -> list[Value]:
-    """The inputs whose numbers a step reads."""
+def _data_inputs(step: Step) -> list[Value]:
+    """The inputs whose numbers a step reads. From its other inputs it takes only a shape, a dtype or a device."""
     if step.name in ("to", "type_as", "expand_as", "view_as"):
         return step.inputs[:1]
-    return step.inputs[1:] if _reads_only_a_shape(step) else step.inputs
+    if step.name.startswith("new_") or step.name.endswith("_like"):
+        return step.inputs[1:]
+    return step.inputs
+
+
+def _varying_storages(trace: Trace) -> set[int]:
+    """The storages whose numbers may differ between calls, since the call's inputs or the model's state reach them."""
+    captured = trace.storages_of([value for value in trace.meta if value.captured is not None])
+    # A tensor that the model keeps between calls and changes in place is its state.
+    state = captured & trace.written_storages()
+    varying = trace.storages_of(trace.inputs) | state
+    # An in-place write can make a storage vary that earlier steps have read. So the passes repeat until none adds any.
+    while True:
+        count_before = len(varying)
+        for step in trace.steps:
+            if not varying.isdisjoint(trace.storages_of(_data_inputs(step))):
+                varying |= trace.writes[step] | trace.storages_of(step.outputs)
+        if len(varying) == count_before:
+            return varying
 
 
 def _constant_steps(trace: Trace) -> list[Step]:
-    """The steps that touch no tensor which an input ever reaches, even by a later write."""
-    varying = {trace.form[value].storage for value in trace.inputs}
-    # What the model holds and changes is its state.
-    held = {form.storage for value, form in trace.form.items() if value.held is not None}
-    varying |= held & set[int]().union(*trace.writes.values())
-    while True:
-        known = len(varying)
-        for step in trace.steps:
-            if any(trace.form[value].storage in varying for value in _read(step)):
-                varying |= trace.writes[step] | {trace.form[value].storage for value in step.outputs}
-        if len(varying) == known:
-            break
-    touched = {step: {trace.form[value].storage for value in (*_read(step), *step.outputs)} for step in trace.steps}
-    return [step for step in trace.steps if varying.isdisjoint(touched[step])]
+    """The steps that neither read nor return a tensor which may differ between calls."""
+    varying = _varying_storages(trace)
+    return [step for step in trace.steps if varying.isdisjoint(trace.storages_of([*_data_inputs(step), *step.outputs]))]
 
 
-def _recalled(store: dict[Value, Tensor], values: tuple[Value, ...]) -> list[Tensor]:
-    return [store[value] for value in values]
+def _read_cache(cache: dict[Value, Tensor], values: tuple[Value, ...]) -> list[Tensor]:
+    return [cache[value] for value in values]
+
+
+def _cached(steps: list[Step], cache: dict[Value, Tensor], trace: Trace) -> dict[Step, list[Step]]:
+    """Replace a step with a read of the cache if its output is used outside `steps`, and remove the other steps."""
+    step_set = set(steps)
+    replacements: dict[Step, list[Step]] = {}
+    for step in steps:
+        is_returned = any(value in trace.outputs for value in step.outputs)
+        is_read_outside = any(not step_set.issuperset(trace.readers[value]) for value in step.outputs)
+        if is_returned or is_read_outside:
+            replacements[step] = [step.with_call(partial(_read_cache, cache, step.outputs)).but(python_s=0)]
+        else:
+            replacements[step] = []
+    return replacements
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    """An edit for each function of the model's that builds such tensors."""
-    constant = _constant_steps(trace)
-    store = trace.values_of({value for step in constant for value in step.outputs}) if constant else {}
-    by_function: dict[object, list[Step]] = defaultdict(list)
-    for step in constant:
+    """Yield an edit for each of the model's Python functions that builds such tensors."""
+    constant_steps = _constant_steps(trace)
+    if not constant_steps:
+        return
+    cache = trace.tensors_of({value for step in constant_steps for value in step.outputs})
+    by_function: dict[str, list[Step]] = defaultdict(list)
+    for step in constant_steps:
         by_function[step.stack[-1].function if step.stack else ""].append(step)
     for function, steps in by_function.items():
-        own = set(steps)
-        replacements: dict[Step, list[Step]] = {}
+        seconds_by_line: dict[str, float] = defaultdict(float)
         for step in steps:
-            is_needed = any(
-                value in trace.outputs or not own.issuperset(trace.readers[value]) for value in step.outputs
-            )
-            recalled = step.instead(partial(_recalled, store, step.outputs)).but(python_s=0)
-            replacements[step] = [recalled] if is_needed else []
-        costs: dict[str, float] = defaultdict(float)
-        for step in steps:
-            costs[step.place] += trace.seconds[step] + step.python_s
-        slowest = max(costs, key=costs.__getitem__)
-        yield Edit(_WHAT, steps[0], replacements, key=str(function), place=slowest)
+            seconds_by_line[step.location] += trace.seconds[step] + step.python_s
+        slowest_line = max(seconds_by_line, key=seconds_by_line.__getitem__)
+        yield Edit(_WHAT, steps[0], _cached(steps, cache, trace), key=function, location=slowest_line)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from framecost.bench.advice.fixes import Edit
-from framecost.bench.advice.trace import Form, Step, Trace, Value
+from framecost.bench.advice.trace import Step, TensorMeta, Trace, Value
 
 _IN_PLACE = (
     "This shift copies the channels that stay, and nothing reads its input afterwards. Shift in place: clone only the "
@@ -20,77 +20,116 @@ _WITHOUT_FILLING = (
 )
 
 
-def _in_place_of(part: Form, whole: Form, index: Any) -> bool:
-    """Whether a view is the part of a tensor that an index picks."""
-    picked = torch.empty(whole.offset + 2 * whole.bytes(), device="meta").as_strided(*whole[:3])[index]
-    return part.storage == whole.storage and part[:3] == (picked.shape, picked.stride(), picked.storage_offset())
+def _can_overwrite(trace: Trace, step: Step, value: Value) -> bool:
+    """Whether a tensor may be overwritten at this step: the call computed it, and nothing reads it later."""
+    storage = trace.meta[value].storage
+    inputs_and_captured = [other for other in trace.meta if other.captured is not None or other in trace.inputs]
+    return not trace.is_read_after(step, storage) and storage not in trace.storages_of(inputs_and_captured)
 
 
-def _moved(moves: Sequence[tuple[Any, Any]], stays: Sequence[Any], in_place: bool, source: Tensor) -> Tensor:
-    parts = [source[origin].clone() if in_place else source[origin] for origin, _ in moves]
-    result = source if in_place else torch.empty_like(source)
-    for index in () if in_place else stays:
-        result[index] = source[index]
+def _shift(moves: Sequence[tuple[Any, Any]], unmoved: Sequence[Any], in_place: bool, source: Tensor) -> Tensor:
+    """Shift without filling a whole tensor with zeros.
+
+    `moves` has a (from, to) pair of indices for each slice that moves, and `unmoved` an index for each other slice.
+    """
+    if in_place:
+        parts = [source[origin].clone() for origin, _ in moves]
+        result = source
+    else:
+        parts = [source[origin] for origin, _ in moves]
+        result = torch.empty_like(source)
+        for index in unmoved:
+            result[index] = source[index]
     for (origin, target), part in zip(moves, parts, strict=True):
         result[origin] = 0
         result[target] = part
     return result
 
 
-def _filled(trace: Trace, zeros: Step) -> Iterator[Edit]:
-    """A tensor of zeros that is filled with slices of another."""
+def _shift_into_zeros(trace: Trace, zeros: Step) -> Iterator[Edit]:
+    """Edit a shift that is written as `result = zeros_like(source)`, and then `result[target] = source[origin]`."""
     result = zeros.outputs[0]
-    writes = [step for step in trace.readers[result] if step.name == "setitem" and step.args[0] is result]
-    slices = [trace.maker.get(step.inputs[-1]) for step in writes]
-    sources = {each.args[0] if each and each.name == "getitem" and len(each.inputs) == 1 else None for each in slices}
-    source = sources.pop() if len(sources) == 1 else None
-    if (
-        source is None
-        or trace.form[source].shape != trace.form[result].shape
-        or any(len(w.inputs) != 2 for w in writes)
-    ):
+    assignments = [step for step in trace.readers[result] if step.name == "setitem" and step.args[0] is result]
+    sources = set()
+    moves = []
+    unmoved = []
+    for assignment in assignments:
+        slicing = trace.producer.get(assignment.inputs[-1])
+        if slicing is None or slicing.name != "getitem":
+            return
+        # A step with one more input has a tensor as its index, and a shift has only plain slices.
+        if len(slicing.inputs) != 1 or len(assignment.inputs) != 2:
+            return
+        sources.add(slicing.args[0])
+        origin = slicing.args[1]
+        target = assignment.args[1]
+        if origin == target:
+            unmoved.append(origin)
+        else:
+            moves.append((origin, target))
+    if len(sources) != 1:
         return
-    pairs = [(each.args[1], write.args[1]) for each, write in zip(slices, writes, strict=True) if each]
-    moves, stays = [pair for pair in pairs if pair[0] != pair[1]], [index for index, same in pairs if index == same]
-    in_place = _is_spare(trace, writes[-1], source)
-    shifted = writes[-1].instead(partial(_moved, moves, stays, in_place), source, outputs=[result])
-    replacements: dict[Step, list[Step]] = {step: [] for step in (zeros, *writes)} | {writes[-1]: [shifted]}
-    yield Edit(_IN_PLACE if in_place else _WITHOUT_FILLING, zeros, replacements, key=f"{zeros.place} {in_place}")
+    (source,) = sources
+    if trace.meta[source].shape != trace.meta[result].shape:
+        return
+    last = assignments[-1]
+    in_place = _can_overwrite(trace, last, source)
+    replacements: dict[Step, list[Step]] = {step: [] for step in (zeros, *assignments)}
+    replacements[last] = [last.with_call(partial(_shift, moves, unmoved, in_place), source, outputs=[result])]
+    yield Edit(_IN_PLACE if in_place else _WITHOUT_FILLING, zeros, replacements, key=f"{zeros.location} {in_place}")
 
 
-def _is_spare(trace: Trace, step: Step, value: Value) -> bool:
-    """Whether a tensor may be overwritten at this step: the call made it, and nothing reads it later."""
-    storage = trace.form[value].storage
-    outside = (each for each in trace.form if each.held is not None or each in trace.inputs)
-    return not trace.is_read_after(step, storage) and all(trace.form[each].storage != storage for each in outside)
+def _is_view_at(part: TensorMeta, whole: TensorMeta, index: Any) -> bool:
+    """Whether `part` is the view `whole[index]`."""
+    # A tensor on the meta device has no memory, so this one can be made amply large for `whole`'s strides.
+    buffer = torch.empty(whole.offset + 2 * whole.bytes(), device="meta")
+    view = buffer.as_strided(whole.shape, whole.strides, whole.offset)[index]
+    has_same_layout = (part.shape, part.strides, part.offset) == (view.shape, view.stride(), view.storage_offset())
+    return part.storage == whole.storage and has_same_layout
 
 
-def _written_back(indices: Sequence[Any], source: Tensor, *parts: Tensor) -> Tensor:
+def _write_back(indices: Sequence[Any], source: Tensor, *parts: Tensor) -> Tensor:
     for index, part in zip(indices, parts, strict=True):
         source[index] = part
     return source
 
 
-def _joined(trace: Trace, cat: Step) -> Iterator[Edit]:
-    """A concatenation of moved channels with a slice that stays where it was."""
-    shape = trace.form[cat.outputs[0]].shape
-    axis, start, indices = cat.given(1, "dim", 0) % len(shape), 0, {}
+def _indices_in_result(trace: Trace, cat: Step) -> dict[Value, tuple[slice, ...]]:
+    """The index that each input of a concatenation has in the result."""
+    axis = cat.argument(1, "dim", 0) % len(trace.meta[cat.outputs[0]].shape)
+    earlier_axes = (slice(None),) * axis
+    indices = {}
+    start = 0
     for part in cat.inputs:
-        indices[part] = (*[slice(None)] * axis, slice(start, start := start + trace.form[part].shape[axis]))
+        end = start + trace.meta[part].shape[axis]
+        indices[part] = (*earlier_axes, slice(start, end))
+        start = end
+    return indices
+
+
+def _shift_by_cat(trace: Trace, cat: Step) -> Iterator[Edit]:
+    """Edit a shift that concatenates the moved channels with a slice of the source that stays where it was."""
+    indices = _indices_in_result(trace, cat)
     for part, index in indices.items():
-        source = maker.inputs[0] if (maker := trace.maker.get(part)) and maker.inputs else None
-        if source and trace.form[source].shape == shape and _in_place_of(trace.form[part], trace.form[source], index):
-            moved = {each: at for each, at in indices.items() if each is not part}
-            are_copies = all(trace.form[each].storage != trace.form[source].storage for each in moved)
-            if are_copies and _is_spare(trace, cat, source):
-                written = cat.instead(partial(_written_back, list(moved.values())), source, *moved)
-                yield Edit(_IN_PLACE, cat, {cat: [written]}, key=cat.place)
-            return
+        producer = trace.producer.get(part)
+        if producer is None or not producer.inputs:
+            continue
+        source = producer.inputs[0]
+        has_result_shape = trace.meta[source].shape == trace.meta[cat.outputs[0]].shape
+        if not (has_result_shape and _is_view_at(trace.meta[part], trace.meta[source], index)):
+            continue
+        moved = [other for other in indices if other is not part]
+        # A moved part that is a view of the source could be overwritten before it is read.
+        are_copies = trace.meta[source].storage not in trace.storages_of(moved)
+        if are_copies and _can_overwrite(trace, cat, source):
+            write_back = partial(_write_back, [indices[other] for other in moved])
+            yield Edit(_IN_PLACE, cat, {cat: [cat.with_call(write_back, source, *moved)]}, key=cat.location)
+        return
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
     for step in trace.steps:
         if step.name in ("zeros_like", "zeros", "new_zeros"):
-            yield from _filled(trace, step)
+            yield from _shift_into_zeros(trace, step)
         elif step.name in ("cat", "concat"):
-            yield from _joined(trace, step)
+            yield from _shift_by_cat(trace, step)

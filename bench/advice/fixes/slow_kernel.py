@@ -1,4 +1,4 @@
-"""Give oneDNN a convolution that torch would run on its own slow kernel."""
+"""Call oneDNN (mkldnn in torch's names) directly, for a CPU convolution that torch would run on its slow kernel."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,7 @@ import torch
 from framecost.bench.advice.fixes import Convolution, Edit, convolutions, has_padding_mode
 from framecost.bench.advice.trace import Step, Trace
 
+# This fix is applied after those that may replace a convolution or change its shape, on which the kernel depends.
 ORDER = 1
 _WHAT = (
     "At this shape torch runs the convolution on its slow kernel. On the CPU, call oneDNN's in its place: "
@@ -15,22 +16,33 @@ _WHAT = (
 
 
 def _on_the_slow_kernel(trace: Trace) -> Iterator[tuple[Step, Convolution]]:
-    for step, given in convolutions(trace) if torch.backends.mkldnn.is_available() else ():
-        forms = trace.form[given.input], trace.form[given.weight]
-        if step.name == "conv1d" or step.autocast or forms[0].device.type != "cpu":
+    if not torch.backends.mkldnn.is_available():
+        return
+    for step, conv in convolutions(trace):
+        input_meta = trace.meta[conv.input]
+        weight_meta = trace.meta[conv.weight]
+        if step.name == "conv1d" or step.autocast or input_meta.device.type != "cpu":
             continue
-        clip, weight = (torch.empty_strided(form.shape, form.strides, dtype=form.dtype) for form in forms)
-        settings = given.stride, given.padding, given.dilation, False, (0,), given.groups
-        if "Slow" in torch._C._select_conv_backend(clip, weight, None, *settings, None).name:
-            yield step, given
+        features = torch.empty_strided(input_meta.shape, input_meta.strides, dtype=input_meta.dtype)
+        weight = torch.empty_strided(weight_meta.shape, weight_meta.strides, dtype=weight_meta.dtype)
+        transposed = False
+        output_padding = (0,)
+        settings = (conv.stride, conv.padding, conv.dilation, transposed, output_padding, conv.groups)
+        # This asks torch which kernel it would choose. The two arguments that are None are the bias and its sizes.
+        backend = torch._C._select_conv_backend(features, weight, None, *settings, None)
+        if "Slow" in backend.name:
+            yield step, conv
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    slow, what = dict(_on_the_slow_kernel(trace)), _WHAT
-    if any(isinstance(step.given(4, "padding"), str) for step in slow):
+    slow = dict(_on_the_slow_kernel(trace))
+    what = _WHAT
+    if any(isinstance(step.argument(4, "padding"), str) for step in slow):
         what += ' Give a padding of "same" or "valid" as a number for each axis.'
     if any(has_padding_mode(step, trace) for step in slow):
         what += " Where the layer has a padding_mode, first pad x in that mode with F.pad, and give a padding of 0."
-    for step, given in slow.items():
-        direct = step.instead(torch.mkldnn_convolution, *given[:3], given.padding, given.stride, *given[5:])
-        yield Edit(what, step, {step: [direct]})
+    for step, conv in slow.items():
+        # Unlike conv2d and conv3d, this function takes the padding before the stride.
+        settings = (conv.padding, conv.stride, conv.dilation, conv.groups)
+        on_onednn = step.with_call(torch.mkldnn_convolution, conv.input, conv.weight, conv.bias, *settings)
+        yield Edit(what, step, {step: [on_onednn]})

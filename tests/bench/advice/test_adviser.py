@@ -13,11 +13,12 @@ from torch import nn
 
 from framecost.bench.advice import adviser as module
 from framecost.bench.advice import case as advising
-from framecost.bench.advice.adviser import TOGETHER, Adviser
+from framecost.bench.advice.adviser import Adviser
 from framecost.bench.advice.confirming import confirmed
 from framecost.bench.advice.fixes import Edit, all_fixes
-from framecost.bench.advice.racing import Race, Racer
+from framecost.bench.advice.paired_timing import Comparison, PairedTimer
 from framecost.bench.advice.recording import record
+from framecost.bench.advice.selection import TOGETHER, AdviceId
 from framecost.bench.host.load import CpuReading
 from framecost.bench.records.case import Case
 from framecost.bench.records.profiles import Advice, Advised
@@ -37,25 +38,25 @@ def without_gradients():
         yield
 
 
-class Scripted(Race):
-    """The first racer is the model against its trace. Each gets its ratio, give or take 1%."""
+class Scripted(PairedTimer):
+    """The first comparison is the model against its trace. Each gets its ratio, give or take 1%."""
 
     def __init__(self, call, *ratios):
         super().__init__(call, lambda: None, EFFORTS["quick"])
         self.ratios = iter(ratios)
 
-    def enter(self, own, other):
+    def new_comparison(self, candidate, baseline):
         ratio = next(self.ratios)
-        return Racer(own, other, [math.log(ratio) + noise for noise in (-0.01, 0.01) * 4])
+        return Comparison(candidate, baseline, [math.log(ratio) + noise for noise in (-0.01, 0.01) * 4])
 
-    def run(self, racers, deadline):
+    def run(self, comparisons, deadline):
         pass
 
 
 def advised(monkeypatch, forward, fixes, *ratios):
     call = Call(Apply(forward), (torch.randn(4, 64),), {})
     monkeypatch.setattr(module, "all_fixes", lambda: fixes)
-    monkeypatch.setattr(module, "_WORTH_TRYING", 0)
+    monkeypatch.setattr(module, "_MIN_SHARE_TO_TRY", 0)
     adviser = Adviser(call, CASE, Scripted(call, *ratios))
     return *adviser.advise(1), adviser.tried
 
@@ -63,7 +64,7 @@ def advised(monkeypatch, forward, fixes, *ratios):
 def swapping(name, function):
     def edits(trace):
         for step in (step for step in trace.steps if step.name == name):
-            yield Edit(f"Swap {name}.", step, {step: [step.instead(function, *step.args)]})
+            yield Edit(f"Swap {name}.", step, {step: [step.with_call(function, *step.args)]})
 
     return edits
 
@@ -80,7 +81,7 @@ def test_fixes_are_ranked_by_gain_and_combined(monkeypatch):
 
 def confirmed_with(*readings):
     """Each fix has a ratio in each of four processes. Any fixes together have the product of their first ratios."""
-    names = [(f"fix {number}", "", "") for number in range(len(readings))]
+    names = [AdviceId(f"fix {number}", "", "") for number in range(len(readings))]
     later = {name: iter(ratios[1:]) for name, ratios in zip(names, readings, strict=True)}
 
     def advice(fix, ratio):
@@ -147,16 +148,16 @@ def test_a_fix_that_cannot_read_a_trace_leaves_the_others(monkeypatch):
     assert len(advice) == 1
 
 
-def test_a_race_finds_a_ratio_on_a_clock_that_drifts():
+def test_paired_timing_finds_a_ratio_on_a_clock_that_drifts():
     clock = [0.0]
 
     def taking(seconds):
         return lambda call: clock.append(clock[-1] + seconds * (1 + len(clock) / 100))
 
-    race = Race(Call(nn.Identity(), (torch.rand(2, 2),), {}), lambda: None, EFFORTS["normal"])
-    race.now = lambda: clock[-1]
-    race.run([racer := race.enter(taking(0.6), taking(1))], math.inf)
-    assert racer.ratio()[0] == pytest.approx(0.6, rel=0.002)
+    timer = PairedTimer(Call(nn.Identity(), (torch.rand(2, 2),), {}), lambda: None, EFFORTS["normal"])
+    timer.now = lambda: clock[-1]
+    timer.run([comparison := timer.new_comparison(taking(0.6), taking(1))], math.inf)
+    assert comparison.ratio()[0] == pytest.approx(0.6, rel=0.002)
 
 
 def test_on_crowded_cores_the_fixes_are_withheld(monkeypatch, own_case, tmp_path):

@@ -47,7 +47,7 @@ def test_a_planted_habit_is_found_at_its_line_and_the_hand_made_edit_is_the_same
     shape = (1 if style == "SlowKernel" else 2, 3, 4, 32, 32)
     models = [(torch.manual_seed(0), planted.build(style, cured).eval())[1] for cured in (False, True)]
     _, edits = check(models[0], planted.STYLES[style].fix, *shape)
-    places = {edit.place or edit.at.place for edit in edits}
+    places = {edit.location or edit.step.location for edit in edits}
     assert any(linecache.getline(planted.__file__, int(at.split(":")[1])).endswith("# slow\n") for at in places)
     clip = torch.randn(shape)
     torch.testing.assert_close(models[1](clip.clone()), models[0](clip), rtol=1e-4, atol=1e-4)
@@ -138,7 +138,7 @@ def test_a_layer_in_a_sequential_has_the_line_that_built_it():
             nn.ReLU(),
             nn.Tanh(),
         )
-    places = [step.place.rpartition(":") for step in traced(module, 2).steps]
+    places = [step.location.rpartition(":") for step in traced(module, 2).steps]
     assert [linecache.getline(__file__, int(line)).strip() for *_, line in places] == ["nn.ReLU(),", "nn.Tanh(),"]
     assert not places[0][0].startswith("/")
 
