@@ -20,16 +20,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Purpose:
-    """What a call is being prepared for. `synchronise` waits for its device.
-
-    If it will be `observed`, its operators must stay visible even where hiding them is faster. `cache` is a folder
-    that is empty for a case's first process, and that its later ones share. `exports` holds the exported models.
-    """
+    """What a call is being prepared for."""
 
     case: "Case"
+    # Waits until the case's device has finished its work.
     synchronise: Callable[[], None]
+    # The call will be profiled, so its operators must stay visible even where hiding them is faster.
     observed: bool = False
+    # A folder for compiled code. It is empty for a case's first process, and the case's later processes share it.
     cache: str | None = None
+    # The folder that holds the exported ONNX files.
     exports: Path | None = None
 
     @property
@@ -42,39 +42,42 @@ class Prepared:
     """The call to time, and what its record should say about it."""
 
     call: "Call"
+    # A short description of each change that was made to the model.
     optimizations: list[str] = field(default_factory=list)
     compile_s: float | None = None
-    # For an optimization that shows its operators as a rule, but not in this call.
+    # The operators of this call cannot be timed apart, although its optimization has `shows_operators`.
     hides_operators: bool = False
-    # Memory that each call uses on an accelerator, but does not allocate.
+    # Accelerator memory that a call uses without allocating it, as a CUDA graph does. It is added to the peak.
     hidden_bytes: int = 0
-    # Loads a model that is not torch's, if that has not happened yet, and returns its settings.
+    # Loads the model into another runtime, once, and returns that runtime's settings. The default returns {}.
     load: Callable[[], dict[str, Any]] = dict
 
 
 class Optimization(ABC):
-    """How torch runs a workload, and what can be seen of it then."""
+    """How torch runs a workload, and what can be measured when it runs that way."""
 
-    # It can run a training step.
+    # Whether a training step can run with this optimization.
     trains = True
-    # Its layers and operators can be timed one by one.
+    # Whether the model's layers and operators can still be timed one by one.
     shows_operators = True
-    # It moves the bytes that the model's shapes say, once `arrange` has been applied.
+    # Whether the moved bytes can be counted from the model's shapes, after `arrange` has been applied.
     shows_bytes = True
-    # For the dry run's estimate.
+    # The seconds that `prepare` usually takes. --dry-run uses this to estimate the length of a run.
     typical_preparation_s = 0.0
 
     def arrange(self, module: "nn.Module") -> None:  # noqa: B027
-        """Make the changes that a count from shapes should see. The module has no values."""
+        """Change the module as `prepare` would, for a count of its bytes. Its tensors have shapes but no values."""
 
     @abstractmethod
     def prepare(self, call: "Call", purpose: Purpose) -> Prepared:
-        """Make the call that is timed, and check its output against the plain one. It may change the module."""
+        """Make the call that is timed, and check its output against the plain call's. This may change the module."""
 
 
 def _files() -> dict[str, str]:
-    found = {file.name.replace("_", "-"): file.name for file in pkgutil.iter_modules(__path__)}
-    return {"none": found.pop("eager"), **found}
+    """The module for each value of --optimize. The value `none` comes first, and its module is `eager`."""
+    modules = {file.name.replace("_", "-"): file.name for file in pkgutil.iter_modules(__path__)}
+    eager = modules.pop("eager")
+    return {"none": eager, **modules}
 
 
 def optimization_names() -> list[str]:
@@ -82,6 +85,7 @@ def optimization_names() -> list[str]:
 
 
 def optimization_choices() -> str:
+    """The names as a phrase for a message, as in "a, b or c"."""
     *others, last = optimization_names()
     return f"{', '.join(others)} or {last}"
 

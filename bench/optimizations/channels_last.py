@@ -13,9 +13,9 @@ class ChannelsLast(Optimization):
         to_channels_last(module)
 
     def prepare(self, call: Call, purpose: Purpose) -> Prepared:
-        plain = call.on_copies()()
+        plain_output = call.on_copies()()
         self.arrange(call.module)
-        require_same_output(plain, call.on_copies()(), "channels-last")
+        require_same_output(plain_output, call.on_copies()(), "channels-last")
         return Prepared(call)
 
 

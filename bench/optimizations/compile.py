@@ -1,4 +1,4 @@
-"""torch.compile, whose fused kernels hide the operators and the bytes."""
+"""torch.compile, whose fused kernels make it impossible to time single operators or to count their bytes."""
 
 import os
 import time
@@ -15,29 +15,33 @@ from framecost.models.modes import set_training
 
 
 class Compile(Optimization):
-    shows_operators = shows_bytes = False
+    shows_operators = False
+    shows_bytes = False
     typical_preparation_s = 60
 
     def prepare(self, call: Call, purpose: Purpose) -> Prepared:
         """Compile the call. Its compile time is that of its first call."""
         if purpose.cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = purpose.cache
-        # The compiler would advise TF32, which --dtype decides.
+        # The compiler warns that TF32 would be faster, but the user chooses that with --dtype.
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
-        fast = Call(cast(nn.Module, torch.compile(call.module)), call.args, call.kwargs)
-        first = training_step(fast.on_copies(), purpose.case.optimizer) if purpose.train else fast.on_copies()
+        compiled = Call(cast(nn.Module, torch.compile(call.module)), call.args, call.kwargs)
+        first_call = (
+            training_step(compiled.on_copies(), purpose.case.optimizer) if purpose.train else compiled.on_copies()
+        )
         start = time.perf_counter()
-        first()
+        first_call()
         purpose.synchronise()
         seconds = time.perf_counter() - start
         with torch.set_grad_enabled(purpose.train):
-            plain = call.on_copies()()
-            # Dropout draws other numbers once compiled, so such a model is checked without it.
-            if purpose.train and not same_output(plain, call.on_copies()()):
+            plain_output = call.on_copies()()
+            # If two plain calls differ, the model draws random numbers, as dropout does. Compiled code draws other
+            # numbers, so such a model is checked in eval mode.
+            if purpose.train and not same_output(plain_output, call.on_copies()()):
                 set_training(call.module, False)
-                plain = call.on_copies()()
-            require_same_output(plain, fast.on_copies()(), "compile")
-        return Prepared(fast, compile_s=seconds)
+                plain_output = call.on_copies()()
+            require_same_output(plain_output, compiled.on_copies()(), "compile")
+        return Prepared(compiled, compile_s=seconds)
 
 
 OPTIMIZATION = Compile()

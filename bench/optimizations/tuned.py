@@ -20,14 +20,19 @@ from framecost.errors import InputError
 from framecost.models.modes import Stream, steps_with_state
 from framecost.models.tuning.tune import tune
 
-_STREAM_STEPS = _WARM_UP_CALLS = 3
+# A stream is tuned and checked on this many frames.
+_STREAM_STEPS = 3
+# A call runs this many times before a CUDA graph captures it, so that one-time setup stays out of the graph.
+_WARM_UP_CALLS = 3
 
 
-def _exercise(call: Call) -> Any:
+def _run(call: Call) -> Any:
     """Run the call. A stream runs for several frames, since its step takes another path once it has a state."""
     if not steps_with_state(call.module):
         return call.on_copies()()
-    frame, outputs, state = call.tensors()[0], [], None
+    frame = call.tensors()[0]
+    outputs = []
+    state = None
     for _ in range(_STREAM_STEPS):
         output, state = call.module(frame.clone(), state)
         outputs.append(map_tensors(Tensor.clone, output))
@@ -35,52 +40,58 @@ def _exercise(call: Call) -> Any:
 
 
 def _tuned_copy(call: Call, *, channels_last: bool) -> tuple[Call, list[str], Any]:
-    """Tune a copy of the module. Returns its call, what was done, and its output."""
-    twin = replace(call, module=copy.deepcopy(call.module))
-    for layer in twin.module.modules():
-        # A copy's weights are no longer in one block, and cuDNN would pack them again in every call.
+    """Tune a copy of the module. Returns the copy's call, a list of the changes, and the copy's output."""
+    tuned_call = replace(call, module=copy.deepcopy(call.module))
+    for layer in tuned_call.module.modules():
+        # Copying scatters an RNN's weights. cuDNN needs them in one block, and would otherwise pack them in every call.
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()
-    applied = tune(twin.module, partial(_exercise, twin), channels_last=channels_last)
-    return twin, applied, _exercise(twin)
+    applied = tune(tuned_call.module, partial(_run, tuned_call), channels_last=channels_last)
+    return tuned_call, applied, _run(tuned_call)
 
 
-def _checked_copy(call: Call, *, graphs: bool, doubt_example: bool = False) -> Prepared:
+def _checked_copy(call: Call, *, graphs: bool, check_with_noise: bool = False) -> Prepared:
+    """Tune a copy of the module, and raise unless the copy gives the plain module's output.
+
+    `graphs` allows a CUDA graph. `check_with_noise` also compares the outputs on noisy inputs, since a user's example
+    may be all zeros, which would hide wrong weights.
+    """
     with torch.inference_mode(False), torch.no_grad():
-        plain = _exercise(call)
+        plain_output = _run(call)
         with blaming("This model cannot be tuned", "Use it as it is, or compile it.", as_unsupported=True):
             try:
-                twin, applied, output = _tuned_copy(call, channels_last=True)
+                tuned_call, applied, output = _tuned_copy(call, channels_last=True)
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     raise
-                # Typically a .view() that assumes the usual strides.
-                twin, applied, output = _tuned_copy(call, channels_last=False)
+                # The usual cause is a .view() in the model that fails on channels-last strides.
+                tuned_call, applied, output = _tuned_copy(call, channels_last=False)
                 applied.append("channels-last left out, as the model fails with it")
-        require_same_output(plain, output, "tuned")
-        if doubt_example:
+        require_same_output(plain_output, output, "tuned")
+        if check_with_noise:
             noisy = with_noise(call)
-            # A model may rightly refuse such inputs, and then the example must do.
+            # A model may rightly refuse noisy inputs. The check on the example is then the only one.
             with suppress(RuntimeError, AssertionError):
-                require_same_output(_exercise(noisy), _exercise(replace(noisy, module=twin.module)), "tuned")
+                require_same_output(_run(noisy), _run(replace(noisy, module=tuned_call.module)), "tuned")
         inputs = call.tensors()
         on_cuda = bool(inputs) and all(tensor.is_cuda for tensor in inputs)
         if graphs and on_cuda and not isinstance(call.module, Stream):
             try:
-                twin = replace(twin, module=Graphed(twin))
+                tuned_call = replace(tuned_call, module=Graphed(tuned_call))
             except RuntimeError:
                 applied.append("CUDA graph left out, as the model cannot be captured")
             else:
                 applied.append("CUDA graph")
-                require_same_output(plain, twin.on_copies()(), "tuned")
-    if isinstance(twin.module, Graphed):
-        return Prepared(twin, applied, hides_operators=True, hidden_bytes=twin.module.activation_bytes)
-    return Prepared(twin, applied)
+                require_same_output(plain_output, tuned_call.on_copies()(), "tuned")
+    if isinstance(tuned_call.module, Graphed):
+        return Prepared(tuned_call, applied, hides_operators=True, hidden_bytes=tuned_call.module.activation_bytes)
+    return Prepared(tuned_call, applied)
 
 
 class Tuned(Optimization):
-    # Its layers exist only once it has run, and shapes would give the plain model's bytes.
-    trains = shows_bytes = False
+    trains = False
+    # Tuning must run the model to choose its layers. A count from shapes would give the plain model's bytes.
+    shows_bytes = False
 
     def prepare(self, call: Call, purpose: Purpose) -> Prepared:
         return _checked_copy(call, graphs=not purpose.observed)
@@ -92,59 +103,68 @@ OPTIMIZATION = Tuned()
 def optimize(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
     """A copy of `module` for fast inference on inputs like these: the module that `--optimize tuned` times.
 
-    Its `optimizations` attribute lists what was done. It raises on an input whose path it does not suit.
+    The copy's `optimizations` attribute lists the changes. The copy raises an error on an input that takes a path
+    through the model for which those changes are not valid.
     """
     if not isinstance(module, nn.Module) or not tensors_in((args, kwargs)):
         raise InputError("framecost.optimize needs a module and example inputs, as in optimize(model, clip).")
     with restoring_state(module, restore_values=True):
-        prepared = _checked_copy(Call(module, args, kwargs), graphs=True, doubt_example=True)
+        prepared = _checked_copy(Call(module, args, kwargs), graphs=True, check_with_noise=True)
     vars(prepared.call.module)["optimizations"] = prepared.optimizations
     return prepared.call.module
 
 
 def _signature(inputs: Any) -> Any:
+    """All that a CUDA graph fixes of its inputs: their nesting, plain values, and tensor shapes, dtypes and devices."""
     return tree_flatten(map_tensors(lambda tensor: (tensor.shape, tensor.dtype, tensor.device), inputs))
 
 
 def _ungraphed(module: nn.Module, optimizations: list[str]) -> nn.Module:
+    """Unpickle a `Graphed` as the module that it wrapped."""
     vars(module)["optimizations"] = optimizations
     return module
 
 
 class Graphed(nn.Module):
-    """Replays a call's CUDA kernels without Python.
+    """Captures a call as a CUDA graph, and replays its kernels without running the model's Python code.
 
     Inputs unlike the example run as usual. Copying the inputs in and the outputs out is part of every call.
     """
 
     def __init__(self, call: Call) -> None:
         super().__init__()
-        self.model, self.call, self.training = call.module, call.on_copies(), False
+        self.model = call.module
+        self.training = False
+        # The graph always reads this call's input tensors, so `forward` copies new inputs into them.
+        self.call = call.on_copies()
         self.signature = _signature((call.args, call.kwargs))
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
+        # CUDA cannot capture on its default stream, so the warm-up and the capture use another.
+        capture_stream = torch.cuda.Stream()
+        capture_stream.wait_stream(torch.cuda.current_stream())
         device = DEVICES["cuda"]
-        with torch.cuda.stream(side):
+        with torch.cuda.stream(capture_stream):
             workspace_bytes = device.take_workspaces()
             for _ in range(_WARM_UP_CALLS):
                 self.call()
-        torch.cuda.current_stream().wait_stream(side)
+        torch.cuda.current_stream().wait_stream(capture_stream)
         self.graph = torch.cuda.CUDAGraph()
-        # A capture that fails leaves its own stream current, and the outer block puts ours back.
-        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self.graph, stream=side):
+        # A capture that fails leaves the capture's stream current. The outer block then restores the previous stream.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self.graph, stream=capture_stream):
             device.reset_peak()
             self.output = self.call()
-        # The graph keeps this for itself, so a replay allocates none of it. No row is charged for a workspace.
+        # The graph reserves its activations' memory, so a replay allocates none and this is measured here. The scratch
+        # space of libraries such as cuBLAS is left out, as it is in every other memory figure.
         self.activation_bytes = device.peak_bytes() - device.allocated_bytes() - workspace_bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A graph cannot be stored, so a stored or copied module runs without it."""
-        return _ungraphed, (self.model, [each for each in vars(self).get("optimizations", ()) if each != "CUDA graph"])
+        optimizations = [name for name in vars(self).get("optimizations", ()) if name != "CUDA graph"]
+        return _ungraphed, (self.model, optimizations)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if _signature((args, kwargs)) != self.signature:
             return self.model(*args, **kwargs)
-        for held, given in zip(self.call.tensors(), tensors_in((args, kwargs)), strict=True):
-            held.copy_(given)
+        for graph_input, new_input in zip(self.call.tensors(), tensors_in((args, kwargs)), strict=True):
+            graph_input.copy_(new_input)
         self.graph.replay()
         return map_tensors(Tensor.clone, self.output)

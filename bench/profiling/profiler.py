@@ -1,9 +1,16 @@
-"""Profile a case in a worker. Plain calls, profiled calls and the ceiling take turns, so that drift falls on all."""
+"""Profile a case in a worker: its time at each layer and operator, beside the least time that the machine allows.
+
+A ceiling is the machine's best rate, for matrix products or for copying. Plain calls, profiled calls and readings of
+the product ceiling take turns, so that any drift in the machine's speed affects all three alike.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+from torch.profiler import profile
 
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.load import CpuReading
@@ -20,118 +27,189 @@ from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.timing.stopwatch import conversions_ms
 from framecost.bench.timing.timings import BUSY_SHARE
 from framecost.bench.workload.build import is_all_ours
+from framecost.bench.workload.call import Call
 from framecost.bench.workload.clips import FreshCall
 
-_MOST_PASSES = 200
-_PLAIN_S = 0.03
-_SHORT_GAP_MS = 1.0
+# At most this many calls are profiled.
+_MAX_PROFILED_CALLS = 200
+# Each turn of plain calls lasts this long.
+_PLAIN_TURN_S = 0.03
+# Up to this much of a layer's time outside operators may be the profiler's own overhead.
+_MAX_OVERHEAD_PER_LAYER_MS = 1.0
 
 
-def _typical(passes: Sequence[Mapping[Any, float]]) -> dict[Any, float]:
-    """Means over the passes whose totals are not extreme. Medians of the parts would not add up to a total."""
-    ordered = sorted(passes, key=lambda times: sum(times.values()))
+def _trimmed_mean(calls: Sequence[Mapping[Any, float]]) -> dict[Any, float]:
+    """Each part's mean time over several calls, without the fastest and the slowest quarter of those calls.
+
+    The medians of the parts would not add up to the time of a call, and these means do.
+    """
+    ordered = sorted(calls, key=lambda times: sum(times.values()))
     cut = len(ordered) // 4
     kept = ordered[cut : len(ordered) - cut]
-    return {key: sum(times.get(key, 0) for times in kept) / len(kept) for key in {key for t in kept for key in t}}
+    parts = {part for times in kept for part in times}
+    return {part: sum(times.get(part, 0) for times in kept) / len(kept) for part in parts}
 
 
-def _discount_the_profiler(times: dict[Site, float], latency_ms: float) -> None:
-    """The profiler's own cost falls between the operators, thinly spread. So a layer's short gaps count only as far
-    as the unprofiled call has room for them, and its long ones count in full."""
-    short = {site: min(ms, _SHORT_GAP_MS) for site, ms in times.items() if site[1] == timeline.PYTHON}
-    excess, total = sum(times.values()) - latency_ms, sum(short.values())
-    for site, ms in short.items() if total and excess > 0 else ():
-        times[site] -= ms * min(1, excess / total)
+def _subtract_profiler_overhead(times: dict[Site, float], latency_ms: float) -> None:
+    """Reduce `times` towards the latency of an unprofiled call.
+
+    The profiler's overhead falls between the operators, a little in every layer. So the excess is taken only from
+    the layers' time outside operators, and from each layer up to a limit. A long wait in Python is real, and stays.
+    """
+    removable = {}
+    for (layer, operator), ms in times.items():
+        if operator == timeline.PYTHON:
+            removable[layer, operator] = min(ms, _MAX_OVERHEAD_PER_LAYER_MS)
+    excess_ms = sum(times.values()) - latency_ms
+    removable_ms = sum(removable.values())
+    if excess_ms <= 0 or removable_ms == 0:
+        return
+    for site, ms in removable.items():
+        times[site] -= ms * min(1, excess_ms / removable_ms)
+
+
+def _is_arithmetic_operator(name: str) -> bool:
+    # An operator is named like "aten::convolution". Other parts have spaces, as in "conversion inside aten::mm".
+    return "::" in name and " " not in name and kind_of(name) == "arithmetic"
 
 
 def _split_conversions(times: dict[Site, float], conversions: Mapping[str, float]) -> None:
-    for layer, converting in conversions.items():
-        hosts = [site for site in times if site[0] == layer and "::" in site[1] and " " not in site[1]]
-        hosts = [site for site in hosts if kind_of(site[1]) == "arithmetic"]
-        if hosts:
-            host = max(hosts, key=times.__getitem__)
-            moved, hidden = min(converting, times[host]), (layer, timeline.hidden_in(host[1]))
-            times[host] -= moved
-            times[hidden] = times.get(hidden, 0) + moved
+    """Move each layer's time for layout conversions out of its slowest arithmetic operator, into a part of its own.
+
+    `conversions` comes from oneDNN's log, which gives that time for each layer, but not for each operator.
+    """
+    for layer, conversion_ms in conversions.items():
+        operators = [name for site_layer, name in times if site_layer == layer and _is_arithmetic_operator(name)]
+        if not operators:
+            continue
+        slowest = max(operators, key=lambda name: times[layer, name])
+        moved_ms = min(conversion_ms, times[layer, slowest])
+        conversion_site = (layer, timeline.conversion_name(slowest))
+        times[layer, slowest] -= moved_ms
+        times[conversion_site] = times.get(conversion_site, 0) + moved_ms
+
+
+def _lower_bound_ms(counts: Mapping[str, int], limits: Ceilings, dtype: str) -> float:
+    """The least time that a site can take: its macs at the ceiling, or its bytes at the copy bandwidth if longer."""
+    touched_bytes = counts["bytes_read"] + counts["bytes_written"]
+    fits_in_cache = touched_bytes <= limits.cache_bytes * counts["calls"]
+    gb_per_s = limits.cached_gb_per_s if fits_in_cache else limits.memory_gb_per_s
+    nanoseconds = max(counts["macs"] / limits.gmacs_per_s[dtype], touched_bytes / gb_per_s)
+    return nanoseconds / 1e6
 
 
 def _parts(traffic: Traffic, times: Mapping[Site, float], limits: Ceilings, dtype: str) -> list[Part]:
-    order = {name: position for position, name in enumerate(traffic.layer_names.values())}
+    """Join each site's counts with its time, in the order of the model's layers."""
+    layer_order = {name: position for position, name in enumerate(traffic.layer_names.values())}
     parts = []
-    for layer, operator in sorted({*traffic.sites, *times}, key=lambda site: (order[site[0]], site[1])):
-        counted = traffic.sites.get((layer, operator))
-        if counted is None:
+    for layer, operator in sorted({*traffic.sites, *times}, key=lambda site: (layer_order[site[0]], site[1])):
+        counts = traffic.sites.get((layer, operator))
+        if counts is None:
+            # A site without counts is either the time outside operators, or a conversion inside an operator.
             kind: Literal["python", "movement"] = "python" if operator == timeline.PYTHON else "movement"
             parts.append(Part(layer=layer, operator=operator, kind=kind, ms=times[layer, operator]))
             continue
-        touched = counted["bytes_read"] + counted["bytes_written"]
-        fits = touched <= limits.cache_bytes * counted["calls"]
-        bandwidth = limits.cached_gb_per_s if fits else limits.memory_gb_per_s
-        bound = max(counted["macs"] / limits.gmacs_per_s[dtype], touched / bandwidth) / 1e6
-        about = {"layer": layer, "operator": operator, "kind": kind_of(operator, counted["macs"]), "bound_ms": bound}
-        parts.append(Part.model_validate(about | {"ms": times.get((layer, operator), 0)} | dict(counted)))
+        fields = {
+            "layer": layer,
+            "operator": operator,
+            "kind": kind_of(operator, counts["macs"]),
+            "bound_ms": _lower_bound_ms(counts, limits, dtype),
+            "ms": times.get((layer, operator), 0),
+            **counts,
+        }
+        parts.append(Part.model_validate(fields))
     return parts
 
 
-def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
-    ready = ReadyWorkload.built(case)
-    ready.prepare(observed=True)
-    ready.drop_plain_model()
-    ready.warm_up()
-    call, sampler, cuda = ready.call, ready.sampler, case.device == "cuda"
-    if ready.scenario.forward is not call:
-        # The scenario does more than call the model, as by resizing a frame, and a profile is of the model alone.
-        sampler.call = call = call if is_all_ours(case) else FreshCall.of(call)
-        sampler.get_ready = call.get_ready
-    traffic = traffic_of(call)
-    plain: list[list[float]] = []
-    profiled: list[dict[Site, float]] = []
-    converting, rates = [], []
+@dataclass
+class _Readings:
+    """What the turns of a profile have measured. Each list has one item for each turn."""
+
+    plain_samples_ms: list[list[float]] = field(default_factory=list)
+    ceilings_gmacs_per_s: list[float] = field(default_factory=list)
+    site_times_ms: list[dict[Site, float]] = field(default_factory=list)
+    # The time of oneDNN's layout conversions in each layer.
+    conversion_times_ms: list[dict[str, float]] = field(default_factory=list)
+    # Whether other work took a noticeable share of the cores.
+    busy: bool = False
+
+
+def _take_turns(ready: ReadyWorkload, call: Call, traffic: Traffic, effort: Effort) -> tuple[_Readings, profile]:
+    """Alternate plain and profiled calls for the effort's time. Returns the readings, and the last recording."""
+    case = ready.case
+    sampler = ready.sampler
+    cuda = case.device == "cuda"
+    readings = _Readings()
 
     def time_plain_calls() -> None:
-        # Reading the last profile has emptied the caches.
+        # Reading the last recording has pushed the model out of the CPU's caches, so the first sample is discarded.
         sampler.samples_ms(0)
-        plain.append(sampler.samples_ms(_PLAIN_S))
-        rates.append(ceilings.product_gmacs_per_s(case.product_type(), case.device))
+        readings.plain_samples_ms.append(sampler.samples_ms(_PLAIN_TURN_S))
+        readings.ceilings_gmacs_per_s.append(ceilings.product_gmacs_per_s(case.product_type(), case.device))
 
-    # CUDA's profiler stays attached and slows every later launch, so there all plain calls come first.
-    for _ in range(4 * effort.min_processes if ready.device.is_accelerator else 0):
-        time_plain_calls()
-    start, load = time.monotonic(), CpuReading.now()
-    while len(profiled) < 2 * effort.min_processes or (
-        time.monotonic() - start < effort.seconds_per_case and len(profiled) < _MOST_PASSES
-    ):
+    # CUDA's profiler stays attached and slows every later launch, so on a GPU all plain calls come first.
+    if ready.device.is_accelerator:
+        for _ in range(4 * effort.min_processes):
+            time_plain_calls()
+    deadline = time.monotonic() + effort.seconds_per_case
+    cpu_at_start = CpuReading.now()
+    for turn in range(1, _MAX_PROFILED_CALLS + 1):
         if not ready.device.is_accelerator:
             time_plain_calls()
         call.get_ready()
         recording = timeline.record(call, sampler.synchronise, cuda=cuda)
         call.get_ready()
-        converting.append({} if cuda else conversions_ms(call.module, call))
-        profiled.append(timeline.times_ms(recording, traffic.sites, cuda=cuda))
-    busy = load.lost_share(CpuReading.now(), case.threads) > BUSY_SHARE
-    require_equal_work(setup := ready.setup())
+        readings.conversion_times_ms.append({} if cuda else conversions_ms(call.module, call))
+        readings.site_times_ms.append(timeline.times_ms(recording, traffic.sites, cuda=cuda))
+        if turn >= 2 * effort.min_processes and time.monotonic() >= deadline:
+            break
+    readings.busy = cpu_at_start.lost_share(CpuReading.now(), case.threads) > BUSY_SHARE
+    return readings, recording
+
+
+def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
+    """Profile a case. If `trace` is a path, the last profiled call is also written there, for Perfetto."""
+    ready = ReadyWorkload.built(case)
+    ready.prepare(observed=True)
+    ready.drop_plain_model()
+    ready.warm_up()
+    call = ready.call
+    if ready.scenario.forward is not call:
+        # The scenario does more than call the model, as by resizing a frame, and a profile is of the model alone.
+        if not is_all_ours(case):
+            # A model from outside may cache its result, so each of its calls gets a slightly different clip.
+            call = FreshCall.of(call)
+        ready.sampler.call = call
+        ready.sampler.get_ready = call.get_ready
+    traffic = traffic_of(call)
+    readings, last_recording = _take_turns(ready, call, traffic, effort)
+    setup = ready.setup()
+    require_equal_work(setup)
     if trace:
-        OwnFiles(trace.parent).write(trace.name, timeline.trace_of(recording))
-    timing = timing_of(plain)
-    latency_ms = timing.latency_ms or 0
-    times = _typical(profiled)
-    _discount_the_profiler(times, latency_ms)
-    _split_conversions(times, _typical(converting))
-    limits = _ceilings(case, max(rates))
+        OwnFiles(trace.parent).write(trace.name, timeline.trace_of(last_recording))
+    timing = timing_of(readings.plain_samples_ms)
+    latency_ms = timing.latency_ms
+    assert latency_ms is not None
+    times = _trimmed_mean(readings.site_times_ms)
+    _subtract_profiler_overhead(times, latency_ms)
+    _split_conversions(times, _trimmed_mean(readings.conversion_times_ms))
+    limits = _ceilings(case, max(readings.ceilings_gmacs_per_s))
     parts = _parts(traffic, times, limits, case.product_type())
     return Profiled(
         **dict(setup),
-        busy=busy,
+        busy=readings.busy,
         latency_ms=latency_ms,
         interval_ms=timing.interval_ms,
         samples_ms=timing.samples_ms,
         samples_per_process=[len(timing.samples_ms)],
         flow_ms=ready.time_flow(),
+        # A part that moves data is an operator if it has calls, and otherwise a conversion inside an operator.
         movement_ms=sum(part.ms for part in parts if part.kind == "movement" and part.calls),
         conversion_ms=sum(part.ms for part in parts if part.kind == "movement" and not part.calls),
         ceiling_gmacs_per_s=limits.gmacs_per_s[case.product_type()],
         profile=Profile(
             parts=parts,
+            # Adding 0.0 turns a rounded -0.0 into 0.0.
             remainder_ms=round(latency_ms - sum(part.ms for part in parts), 9) + 0.0,
             lower_bound_ms=sum(part.bound_ms for part in parts),
             ceilings=limits,
@@ -140,11 +218,12 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     )
 
 
-def _ceilings(case: Case, own_rate: float) -> Ceilings:
+def _ceilings(case: Case, measured_rate: float) -> Ceilings:
+    """Measure the machine's ceilings. `measured_rate` is the product ceiling in the case's dtype, which is known."""
     cache = ceilings.cache_bytes(case.device)
     cached, memory = ceilings.copy_rates(cache, case.device)
     rates = {
-        dtype: own_rate if dtype == case.product_type() else ceilings.product_gmacs_per_s(dtype, case.device)
+        dtype: measured_rate if dtype == case.product_type() else ceilings.product_gmacs_per_s(dtype, case.device)
         for dtype in DEVICES[case.device].dtypes()
     }
     return Ceilings(gmacs_per_s=rates, cached_gb_per_s=cached, memory_gb_per_s=memory, cache_bytes=cache)

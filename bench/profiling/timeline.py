@@ -25,9 +25,12 @@ from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.timing.stopwatch import following_layers, quiet_profile
 from framecost.bench.workload.call import Call, tensors_in
 
+# A layer's dotted name, and the name of an operator that runs in the layer. A profile has a time for each site.
 Site = tuple[str, str]
+# This takes the place of an operator's name for the time that a layer spends outside its counted operators.
 PYTHON = "Python and other libraries"
-_LAYER = "layer "
+# A layer's range in torch's profiler is named with this prefix, and then the layer's name.
+_LAYER_PREFIX = "layer "
 
 
 def kind_of(operator: str, macs: int = 0) -> str:
@@ -37,8 +40,24 @@ def kind_of(operator: str, macs: int = 0) -> str:
     return "arithmetic" if macs or operator in FORWARD_FORMULAS or may_multiply(operator) else "elementwise"
 
 
+def _bytes_read_and_written(operator: str, arguments: dict[str, Any], result: Any) -> tuple[int, int]:
+    # Sparse and nested tensors have no plain shapes and strides, from which their bytes could be counted.
+    if not all(map(is_dense, tensors_in((arguments, result)))):
+        return 0, 0
+    written = bytes_written(result)
+    if operator not in MOVEMENT_FORMULAS:
+        return bytes_read([value for name, value in arguments.items() if name != "out"]), written
+    total = MOVEMENT_FORMULAS[operator](arguments, result)
+    if written > total:
+        # A scatter returns all of its target, but writes only as much as it reads.
+        written = total // 2
+    return total - written, written
+
+
 class Traffic(Tally):
-    # A profile shows the work that is done, and not the work that it stands for.
+    """Counts the calls, macs, bytes read and bytes written at each site, while a model runs."""
+
+    # A count gives an optimised layer the macs of the plain layer that it replaces. A profile shows what really runs.
     counts_as_plain = False
 
     def __init__(self, module: nn.Module) -> None:
@@ -46,87 +65,91 @@ class Traffic(Tally):
         self.sites: dict[Site, Counter[str]] = defaultdict(Counter)
 
     def add(self, operator: str, *, macs: int) -> None:
+        """Count an operator's macs, and charge them to the running layer unless the base class ignores them."""
         before = self.macs
         super().add(operator, macs=macs)
         if self.macs > before:
             self.sites[self.current_layer, operator]["macs"] += macs
 
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
+        """Run an operator, and count its bytes at the running layer."""
         result = super().watch(name, given, run)
         if touches_nothing(name, run.func):
             return result
-        dense = all(map(is_dense, tensors_in((given, result))))
-        written = bytes_written(result) if dense else 0
-        if dense and name in MOVEMENT_FORMULAS:
-            total = MOVEMENT_FORMULAS[name](given, result)
-            # A scatter returns all of its target, and writes only a part.
-            written = written if written <= total else total // 2
-            read = total - written
-        else:
-            read = bytes_read([value for key, value in given.items() if key != "out"]) if dense else 0
+        read, written = _bytes_read_and_written(name, given, result)
         self.sites[self.current_layer, name].update(calls=1, bytes_read=read, bytes_written=written)
         return result
 
 
 def traffic_of(call: Call) -> Traffic:
+    """Make the call once, and count its work at each site."""
     call.get_ready()
     with torch.no_grad(), tallying(call.module, Traffic) as traffic:
         call()
     return traffic
 
 
-def hidden_in(operator: str) -> str:
+def conversion_name(operator: str) -> str:
+    """The name under which a profile lists the copies that an arithmetic operator makes of its own data."""
     return f"conversion inside {operator}"
 
 
 def record(call: Call, synchronise: Callable[[], None], *, cuda: bool = False) -> profile:
-    scopes: list[record_function] = []
+    """Make the call under torch's profiler, with a named range around each layer."""
+    open_ranges: list[record_function] = []
 
-    def enter(name: str) -> None:
-        scopes.append(record_function(_LAYER + name))
-        scopes[-1].__enter__()
+    def enter_layer(name: str) -> None:
+        open_ranges.append(record_function(_LAYER_PREFIX + name))
+        open_ranges[-1].__enter__()
 
-    with (
-        quiet_profile(cuda=cuda) as recording,
-        following_layers(call.module, enter, lambda: scopes.pop().__exit__(None, None, None)),
-    ):
+    def leave_layer() -> None:
+        open_ranges.pop().__exit__(None, None, None)
+
+    with quiet_profile(cuda=cuda) as recording, following_layers(call.module, enter_layer, leave_layer):
         call()
         synchronise()
     return recording
 
 
-def times_ms(recording: profile, known: Container[Site], *, cuda: bool = False) -> dict[Site, float]:
-    """The time at each site. `known` are the counted operators; the profiler also shows composites around them."""
-    times: dict[Site, float] = defaultdict(float)
+def times_ms(recording: profile, counted_sites: Container[Site], *, cuda: bool = False) -> dict[Site, float]:
+    """The time at each site, from the profiler's tree of events.
 
-    def total(event: Any) -> float:
+    The tree also has composite operators around the counted ones, such as aten::conv2d around aten::convolution.
+    So only an event in `counted_sites` is timed as an operator.
+    """
+    times_us: dict[Site, float] = defaultdict(float)
+
+    def total_us(event: Any) -> float:
         return float(event.device_time_total if cuda else event.cpu_time_total)
 
-    def moving(event: Any) -> float:
-        return sum(total(child) if child.name in MOVEMENT_FORMULAS else moving(child) for child in event.cpu_children)
+    def movement_us(event: Any) -> float:
+        """The time of the operators that only move data, at any depth inside an event."""
+        return sum(
+            total_us(child) if child.name in MOVEMENT_FORMULAS else movement_us(child) for child in event.cpu_children
+        )
 
     def visit(event: Any, layer: str) -> None:
-        if (layer, event.name) in known:
-            hidden = moving(event) if kind_of(event.name) == "arithmetic" else 0
-            times[layer, event.name] += total(event) - hidden
-            if hidden:
-                times[layer, hidden_in(event.name)] += hidden
+        if (layer, event.name) in counted_sites:
+            conversion_us = movement_us(event) if kind_of(event.name) == "arithmetic" else 0
+            times_us[layer, event.name] += total_us(event) - conversion_us
+            if conversion_us:
+                times_us[layer, conversion_name(event.name)] += conversion_us
             return
-        if event.name.startswith(_LAYER):
-            layer = event.name.removeprefix(_LAYER)
-        # Mere views and allocations are bookkeeping too.
-        times[layer, PYTHON] += max(0, total(event) - sum(map(total, event.cpu_children)))
+        if event.name.startswith(_LAYER_PREFIX):
+            layer = event.name.removeprefix(_LAYER_PREFIX)
+        # Any other event is a layer, a composite, a view or an allocation. Its time outside its children is overhead.
+        times_us[layer, PYTHON] += max(0, total_us(event) - sum(map(total_us, event.cpu_children)))
         for child in event.cpu_children:
             visit(child, layer)
 
     for event in recording.events():
-        if event.cpu_parent is None and event.name.startswith(_LAYER) and event.device_type.name == "CPU":
+        if event.cpu_parent is None and event.name.startswith(_LAYER_PREFIX) and event.device_type.name == "CPU":
             visit(event, "")
-    return {site: microseconds / 1000 for site, microseconds in times.items()}
+    return {site: microseconds / 1000 for site, microseconds in times_us.items()}
 
 
 def trace_of(recording: profile) -> bytes:
-    """Chrome's trace format, which Perfetto opens, without the host's name or the file's path."""
+    """The recording in Chrome's trace format, which Perfetto opens, without the host's name or the file's path."""
     with TemporaryDirectory(prefix="framecost-") as scratch:
         recording.export_chrome_trace(f"{scratch}/trace.json")
         trace = json.loads(Path(scratch, "trace.json").read_bytes())

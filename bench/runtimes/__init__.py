@@ -19,19 +19,24 @@ if TYPE_CHECKING:
 
 
 class Runtime(ABC):
-    """What executes a workload. Its other attributes and methods mean what those of an `Optimization` do."""
+    """The library that executes a workload, and what can be measured when it does."""
 
-    # torch's profiler sees its memory, and torch's fastest product is its ceiling.
+    # Whether torch executes the workload. If so, torch's profiler sees the workload's memory, and torch's fastest
+    # matrix product is the best rate that the workload could reach.
     runs_on_torch = False
-    shows_operators = shows_bytes = False
+    # Whether the model's layers and operators can be timed one by one.
+    shows_operators = False
+    # Whether the moved bytes can be counted from the model's shapes, after `arrange` has been applied.
+    shows_bytes = False
+    # The seconds that preparing a case usually takes. --dry-run uses this to estimate the length of a run.
     typical_preparation_s: float
 
     @abstractmethod
     def require(self, case: "Case") -> None:
-        """Refuse a case that it cannot run."""
+        """Raise UnsupportedError if this runtime cannot run the case."""
 
     def arrange(self, module: "nn.Module") -> None:  # noqa: B027
-        """Make the changes that a count from shapes should see."""
+        """Change the module as `prepare` would, for a count of its bytes. Its tensors have shapes but no values."""
 
     @abstractmethod
     def prepare(self, call: "Call", purpose: Purpose) -> Prepared:
@@ -44,8 +49,10 @@ class Torch(Runtime):
     runs_on_torch = True
 
     def __init__(self, optimization: Optimization) -> None:
-        self.optimization, self.typical_preparation_s = optimization, optimization.typical_preparation_s
-        self.shows_operators, self.shows_bytes = optimization.shows_operators, optimization.shows_bytes
+        self.optimization = optimization
+        self.typical_preparation_s = optimization.typical_preparation_s
+        self.shows_operators = optimization.shows_operators
+        self.shows_bytes = optimization.shows_bytes
 
     def require(self, case: "Case") -> None:
         if case.mode == "train" and not self.optimization.trains:

@@ -1,5 +1,6 @@
 """What the runtimes that run an exported model share: checking the export, quantising it, and calling it."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,16 +39,23 @@ from framecost.models.modes import Stream
 from framecost.models.registry import lookup
 
 Arrays = Sequence[NDArray[Any]]
-# Shares of the largest output. Correct exports stay near 1e-6.
-_WRONG, _ROUNDING, _LARGE_ERROR = 1e-3, 2e-5, 0.25
-# With random weights an output hardly moves, so an error is also set against what another clip changes.
-_SHARE_OF_A_CHANGE = 0.1
+# An error is the largest difference from torch's output, as a share of the largest output value.
+# A correct float32 export stays near 1e-6, and one whose error exceeds this is always wrong.
+_MAX_FLOAT32_ERROR = 1e-3
+# An error up to this is float32 rounding, and is always allowed.
+_ROUNDING_ERROR = 2e-5
+# With random weights the output hardly depends on the clip, so a wrong export could pass the limit above. Its error
+# must therefore also stay below this share of the amount by which another clip changes the output.
+_MAX_SHARE_OF_CLIP_EFFECT = 0.1
+# In a lower precision, an error of this size or more gets a note in the report.
+_LARGE_ERROR = 0.25
+# Without real footage, this many synthetic clips are used to calibrate int8 or to check a 16-bit model.
 _SYNTHETIC_CLIPS = 4
 
 
 @dataclass(frozen=True)
 class Session:
-    """A loaded model. It `run`s on its inputs in order, and its `settings` are those that the runtime confirms."""
+    """A model that a runtime has loaded. `run` takes its inputs in order. `settings` has its threads and precision."""
 
     run: Callable[[Arrays], Arrays]
     settings: dict[str, Any]
@@ -57,7 +65,7 @@ class Session:
 
 
 class Loaded(nn.Module):
-    """A session in the place of the module that was exported. It returns that module's tensors as a list."""
+    """A module that runs a session, which it loads at first use. It returns the output tensors as a flat list."""
 
     def __init__(self, load: Callable[[], Session]) -> None:
         super().__init__()
@@ -72,53 +80,84 @@ class Loaded(nn.Module):
 
 
 class LoadedStream(Loaded):
-    """A stream's step. A graph has no step without a state, so it starts from one that plain torch left."""
+    """An exported stream's step, which takes a frame and a state, and returns its outputs and the next state.
 
-    def __init__(self, load: Callable[[], Session], stream: Stream, start: Any) -> None:
+    An ONNX graph always needs its state inputs. So the first step uses `initial_state`, which plain torch computed.
+    """
+
+    def __init__(self, load: Callable[[], Session], stream: Stream, initial_state: Any) -> None:
         super().__init__(load)
-        self.method, self.look_ahead, self.start = stream.method, stream.look_ahead, tensors_in(start)
+        self.method = stream.method
+        self.look_ahead = stream.look_ahead
+        self.initial_state = tensors_in(initial_state)
 
     def forward(self, frame: Tensor, state: Any = None) -> tuple[list[Tensor], list[Tensor]]:
-        results = super().forward(frame, self.start if state is None else state)
-        outputs = len(results) - len(self.start)
-        return results[:outputs], results[outputs:]
+        results = super().forward(frame, self.initial_state if state is None else state)
+        output_count = len(results) - len(self.initial_state)
+        return results[:output_count], results[output_count:]
 
 
-def _error(session: Session, examples: Sequence[Example]) -> float:
-    return max(largest_error(each.outputs, session(each.inputs)) for each in examples)
+def _error_on_examples(session: Session, examples: Sequence[Example]) -> float:
+    return max(largest_error(example.outputs, session(example.inputs)) for example in examples)
 
 
 def _stream_error(session: Session, plain: Call, clips: Sequence[Tensor]) -> float:
-    """The worst error of a long stream. Each side carries its own state, in which errors add up."""
-    stream, state = plain.module, plain.args[1]
+    """The worst error over a long stream. torch and the export each carry their own state, in which errors add up."""
+    stream = plain.module
     assert isinstance(stream, Stream)
-    exported, own_state = LoadedStream(lambda: session, stream, map_tensors(Tensor.clone, state)), None
+    torch_state = plain.args[1]
+    exported = LoadedStream(lambda: session, stream, map_tensors(Tensor.clone, torch_state))
+    exported_state = None
     errors = []
     for frame in long_stream(clips, stream):
-        got, own_state = exported(frame, own_state)
-        expected, state = stream(frame.clone(), state)
-        errors.append(largest_error(tensors_in(expected), got))
+        actual, exported_state = exported(frame, exported_state)
+        expected, torch_state = stream(frame.clone(), torch_state)
+        errors.append(largest_error(tensors_in(expected), actual))
     return max(errors)
 
 
-def _error_on(clips: Sequence[Tensor], session: Session, case: Case) -> float:
+def _error_on_clips(clips: Sequence[Tensor], session: Session, case: Case) -> float:
+    """The session's worst error against the case's float32 model in plain torch."""
     workload = build(as_exported(case))
     if case.mode == "stream":
         return _stream_error(session, workload.plain, clips)
-    calls = (call for clip in clips for call in calls_on(workload, clip))
-    return max(largest_error(tensors_in(c.on_copies()()), session(c.tensors())) for c in calls)
+    errors = []
+    for clip in clips:
+        for call in calls_on(workload, clip):
+            expected = tensors_in(call.on_copies()())
+            errors.append(largest_error(expected, session(call.tensors())))
+    return max(errors)
 
 
 def _synthetic_clips(case: Case) -> list[Tensor]:
+    # Seed 1 gives the clip on which the float32 export is checked.
     return [other_clip(case, seed) for seed in range(2, 2 + _SYNTHETIC_CLIPS)]
 
 
-def _verify(session: Session, groups: list[list[Example]]) -> float:
-    """Return a float32 export's error on another clip and on its reversal. Raises if that is more than rounding."""
-    own, other, backwards = groups
-    changes = (largest_error(other[-1].outputs, group[-1].outputs) for group in (own, backwards))
-    allowed = min([_WRONG, *(max(_ROUNDING, _SHARE_OF_A_CHANGE * each) for each in changes if each > _ROUNDING)])
-    errors = {"another clip": _error(session, other), "a reversed clip": _error(session, backwards)}
+def _describe_calibration(clip_count: int, footage: Footage, *, is_real: bool) -> str:
+    """The phrase that a record stores in `calibrated_on`, such as "4 synthetic clips"."""
+    kind = "real" if is_real else "synthetic"
+    noun = "clips" if clip_count > 1 else "clip"
+    source = f" from {len(footage.files)} of the videos" if is_real and footage.other_files else ""
+    return f"{clip_count} {kind} {noun}{source}"
+
+
+def _verify(session: Session, examples: list[list[Example]]) -> float:
+    """Return a float32 export's error on another clip and on its reversal. Raises if that is more than rounding.
+
+    `examples` has torch's inputs and outputs for three clips: the one that was exported with, and those two.
+    """
+    on_export_clip, on_other_clip, on_reversed_clip = examples
+    allowed = _MAX_FLOAT32_ERROR
+    for compared in (on_export_clip, on_reversed_clip):
+        clip_effect = largest_error(on_other_clip[-1].outputs, compared[-1].outputs)
+        # An effect within rounding is none, as when a model that ignores the order of frames gets the reversed clip.
+        if clip_effect > _ROUNDING_ERROR:
+            allowed = min(allowed, max(_ROUNDING_ERROR, _MAX_SHARE_OF_CLIP_EFFECT * clip_effect))
+    errors = {
+        "another clip": _error_on_examples(session, on_other_clip),
+        "a reversed clip": _error_on_examples(session, on_reversed_clip),
+    }
     for clip, error in errors.items():
         if not error <= allowed:
             raise ExportFailed(
@@ -137,8 +176,11 @@ class ExportRuntime(Runtime):
     """Runs the ONNX file of a case, on the CPU."""
 
     typical_preparation_s = 15
+    # The runtime's name in messages.
     title: str
+    # The values of --dtype that the runtime supports.
     dtypes: tuple[str, ...]
+    # The suffix of the file that `quantise` writes.
     quantised_suffix: str
 
     @abstractmethod
@@ -166,55 +208,71 @@ class ExportRuntime(Runtime):
             raise UnsupportedError("An ONNX file is timed call by call. Use `--mode inference`.")
 
     def file_of(self, case: Case, folder: Path) -> Path:
+        """The file that the case runs: its int8 model or its export in `folder`, or the user's own ONNX file."""
         if needs_quantising(case):
             return folder / f"{stem_of(case)}.int8-{case.runtime}{self.quantised_suffix}"
         return expand_home(case.model) if lookup(case.model).is_graph else folder / f"{stem_of(case)}.onnx"
 
     def _quantise_once(self, case: Case, folder: Path, target: Path, clips: Sequence[Tensor]) -> None:
-        # Cases that differ only in their threads are checked side by side.
+        # Cases that differ only in their threads share one int8 file, and their workers may get here at the same time.
         with FileLock(f"{target}.lock"), blaming(f"{self.title} could not quantise it", "Use `--dtype float32`."):
             if not target.exists():
                 inputs = calibration_inputs(build(as_exported(case)), clips)
                 source = self.file_of(case.but(dtype="float32"), folder)
-                self.quantise(source, target, [[tensor.numpy() for tensor in each] for each in inputs])
+                self.quantise(source, target, [[tensor.numpy() for tensor in batch] for batch in inputs])
 
     def calibrated_on(self, case: Case, folder: Path, footage: Footage) -> Loaded:
-        """Make a second int8 model, calibrated on other footage, for a case whose files have been checked."""
-        if not (footage.other_files and footage.files and (clips := footage.calibration_clips(case))):
+        """Make a second int8 model of a checked case, calibrated on `footage`.
+
+        An evaluation uses this model for the videos that calibrated the first, so no model scores its own calibration.
+        """
+        clips = footage.calibration_clips(case) if footage.files and footage.other_files else []
+        if not clips:
             raise UnsupportedError("int8 is calibrated on other videos than the one that it scores. Give two or more.")
         target = self.file_of(case, folder).with_suffix(f".other{self.quantised_suffix}")
         self._quantise_once(case, folder, target, clips)
         return Loaded(partial(self.load, target, case.threads, case.dtype))
 
     def check(self, case: Case, folder: Path, footage: Footage) -> Exported:
-        """Check the case's export against plain torch, and make and try its form in any lower precision."""
-        file, is_graph = self.file_of(case, folder), lookup(case.model).is_graph
-        found = Exported(exported_file=file.name)
+        """Check the case's float32 export against plain torch. For a lower precision, also measure that model's error.
+
+        For int8, this writes the quantised file.
+        """
+        file = self.file_of(case, folder)
+        # A model that the user gave as an ONNX file has no torch model to be compared with.
+        has_torch_model = not lookup(case.model).is_graph
+        result = Exported(exported_file=file.name)
         with torch.no_grad(), blaming(f"{self.title} could not run it", "Use another --runtime."):
             session = self.load(self.file_of(case.but(dtype="float32"), folder), case.threads, "float32")
-            error = None if is_graph else _verify(session, examples_of(case, folder))
+            error = _verify(session, examples_of(case, folder)) if has_torch_model else None
             del session
             if needs_quantising(case):
-                real = footage.calibration_clips(case)
-                self._quantise_once(case, folder, file, clips := real or _synthetic_clips(case))
-                kind = f"{len(clips)} {'real' if real else 'synthetic'} clip{'s' if len(clips) > 1 else ''}"
-                kind += f" from {len(footage.files)} of the videos" if real and footage.other_files else ""
-                # Ranges from synthetic clips will do for a time, and for nothing else.
-                if not real:
-                    return Exported(calibrated_on=kind)
-                found = found.but(calibrated_on=kind)
-            if case.dtype != "float32" and not is_graph:
-                clips = footage.checking_clips(case) or ([] if case.dtype == "int8" else _synthetic_clips(case))
-                error = _error_on(clips, self.load(file, case.threads, case.dtype), case) if clips else None
+                real_clips = footage.calibration_clips(case)
+                clips = real_clips if real_clips else _synthetic_clips(case)
+                self._quantise_once(case, folder, file, clips)
+                calibration = _describe_calibration(len(clips), footage, is_real=bool(real_clips))
+                # A model that is calibrated on synthetic clips takes the right time, but its outputs mean nothing.
+                # So neither its file nor its error is reported.
+                if not real_clips:
+                    return Exported(calibrated_on=calibration)
+                result = result.but(calibrated_on=calibration)
+            if case.dtype != "float32" and has_torch_model:
+                clips = footage.checking_clips(case)
+                # int8's ranges were calibrated on real footage, so synthetic clips can check only the other dtypes.
+                if not clips and case.dtype != "int8":
+                    clips = _synthetic_clips(case)
+                error = _error_on_clips(clips, self.load(file, case.threads, case.dtype), case) if clips else None
         if error is not None and not error < _LARGE_ERROR:
-            found = found.but(
+            result = result.but(
                 notes=[f"In {case.dtype} its output is off by {error:.0%}. framecost evaluate shows what that costs."]
             )
-        return found.but(output_error=error if error is None or error < float("inf") else None)
+        is_finite = error is not None and math.isfinite(error)
+        return result.but(output_error=error if is_finite else None)
 
     def prepare(self, call: Call, purpose: Purpose) -> Prepared:
         """Make a call of the case's checked export. The file is loaded late, so that its memory can be metered."""
-        case, folder = purpose.case, purpose.exports
+        case = purpose.case
+        folder = purpose.exports
         assert folder is not None
         self.import_library()
         load = partial(self.load, self.file_of(case, folder), case.threads, case.dtype)

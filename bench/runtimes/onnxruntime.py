@@ -12,31 +12,46 @@ from framecost.bench.runtimes.exported import Arrays, ExportRuntime, Session
 from framecost.models.outside.onnx_file import inputs_of, read_graph, remove_notes
 from framecost.models.outside.zoos import library
 
+# The severity at which ONNX Runtime logs only errors.
 _ERRORS_ONLY = 3
-_LARGEST_SINGLE_FILE = 2e9
+# An ONNX file is a protobuf message, which holds at most 2 GB. A larger model keeps its weights in a second file.
+_MAX_SINGLE_FILE_BYTES = 2e9
 
 
-def _unround_states(file: Path) -> None:
-    """Hand a stream's state on as it was computed. Rounded to 8 bits in each step, a mean would stop moving."""
+def _keep_states_in_float(file: Path) -> None:
+    """Make a quantised stream return its next state as it was computed, before it is rounded to 8 bits.
+
+    A running mean changes very little in one step, so rounding it in every step would freeze it.
+    """
     model = read_graph(file)
-    makers = {name: node for node in model.graph.node for name in node.output}
-    for name in (output.name for output in model.graph.output if output.name.startswith("next_state_")):
-        node = makers.get(name)
-        if node and node.op_type == "DequantizeLinear" and (rounding := makers.get(node.input[0])):
-            for each in model.graph.node:
-                each.input[:] = [f"{name}_rounded" if given == name else given for given in each.input]
-            node.output[0] = f"{name}_rounded"
-            model.graph.node.add(op_type="Identity", input=rounding.input[:1], output=[name])
+    producers = {name: node for node in model.graph.node for name in node.output}
+    state_names = [output.name for output in model.graph.output if output.name.startswith("next_state_")]
+    for name in state_names:
+        # The quantiser leaves the chain: float state -> QuantizeLinear -> DequantizeLinear -> the graph's output.
+        dequantize = producers.get(name)
+        if dequantize is None or dequantize.op_type != "DequantizeLinear":
+            continue
+        quantize = producers.get(dequantize.input[0])
+        if quantize is None:
+            continue
+        # Nodes inside the graph keep reading the rounded state, under a new name. The output gets the float state.
+        rounded_name = f"{name}_rounded"
+        for node in model.graph.node:
+            node.input[:] = [rounded_name if input_name == name else input_name for input_name in node.input]
+        dequantize.output[0] = rounded_name
+        model.graph.node.add(op_type="Identity", input=quantize.input[:1], output=[name])
     file.write_bytes(model.SerializeToString())
 
 
 class OnnxRuntime(ExportRuntime):
-    title, dtypes, quantised_suffix = "ONNX Runtime", ("float32", "int8"), ".onnx"
+    title = "ONNX Runtime"
+    dtypes = ("float32", "int8")
+    quantised_suffix = ".onnx"
 
     def import_library(self) -> Any:
         keep_telemetry_off()
         runtime = library("onnxruntime", "onnxruntime")
-        # Releases that have no variable for it have this call.
+        # Some releases ignore the environment variable that turns telemetry off, and need this call.
         runtime.disable_telemetry_events()
         runtime.set_default_logger_severity(_ERRORS_ONLY)
         return runtime
@@ -44,34 +59,39 @@ class OnnxRuntime(ExportRuntime):
     def load(self, file: Path, threads: int, dtype: str) -> Session:
         runtime = self.import_library()
         options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+        options.intra_op_num_threads = threads
+        options.inter_op_num_threads = 1
         session = runtime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
-        names = [each.name for each in session.get_inputs()]
+        names = [model_input.name for model_input in session.get_inputs()]
         settings = {"threads": session.get_session_options().intra_op_num_threads, "precision": dtype}
         return Session(lambda arrays: session.run(None, dict(zip(names, arrays, strict=True))), settings)
 
     def quantise(self, source: Path, target: Path, batches: Sequence[Arrays]) -> None:
         self.import_library()
-        tools, names = library("onnxruntime.quantization"), [each.name for each in inputs_of(read_graph(source).graph)]
+        quantization = library("onnxruntime.quantization")
+        names = [model_input.name for model_input in inputs_of(read_graph(source).graph)]
         feeds = (dict(zip(names, batch, strict=True)) for batch in batches)
-        is_large = sum(file.stat().st_size for file in source.parent.glob(f"{source.name}*")) > _LARGEST_SINGLE_FILE
-        # It advises through the root logger.
+        calibration_reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+        is_large = sum(file.stat().st_size for file in source.parent.glob(f"{source.name}*")) > _MAX_SINGLE_FILE_BYTES
+        # The quantiser prints tips as warnings of the root logger.
         logging.getLogger().setLevel(logging.ERROR)
         with TemporaryDirectory(dir=target.parent) as scratch:
-            tools.quant_pre_process(
-                source, ready := Path(scratch, "ready.onnx"), skip_symbolic_shape=True, save_as_external_data=is_large
+            preprocessed = Path(scratch, "ready.onnx")
+            quantization.quant_pre_process(
+                source, preprocessed, skip_symbolic_shape=True, save_as_external_data=is_large
             )
-            tools.quantize_static(
-                ready,
+            quantization.quantize_static(
+                preprocessed,
                 target,
-                SimpleNamespace(get_next=lambda: next(feeds, None)),
+                calibration_reader,
                 per_channel=True,
-                # Weights of 7 bits, or pairs of products would saturate on processors without VNNI.
+                # This limits weights to 7 bits. A processor without VNNI (x86's int8 dot product) adds pairs of
+                # products in 16 bits, which 8-bit weights could overflow.
                 reduce_range=True,
-                activation_type=tools.QuantType.QUInt8,
+                activation_type=quantization.QuantType.QUInt8,
                 use_external_data_format=is_large,
             )
-        _unround_states(target)
+        _keep_states_in_float(target)
         remove_notes(target)
 
 

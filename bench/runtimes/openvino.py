@@ -12,17 +12,19 @@ from framecost.bench.runtimes.exported import Arrays, ExportRuntime, Session
 from framecost.errors import UnsupportedError
 from framecost.models.outside.zoos import library
 
-# What int8 leaves unquantised stays in float32.
+# OpenVINO's name for each dtype's precision. In an int8 model, the layers that are not quantised run in float32.
 _PRECISIONS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "int8": "f32"}
+# The capability that the processor must report for each 16-bit dtype.
 _CAPABILITIES = {"bfloat16": "BF16", "float16": "FP16"}
 
 
 def properties(dtype: str) -> dict[str, Any]:
-    """The settings under which a model is timed, and under which a stream's script runs it."""
+    """The settings for timing a model, which the script that ships with a stream also uses."""
     return {
         "PERFORMANCE_HINT": "LATENCY",
         "NUM_STREAMS": 1,
-        # Left to itself it takes one thread for each physical core, and bfloat16 wherever there is that.
+        # By default OpenVINO takes at most one thread for each physical core, and uses bfloat16 on any processor that
+        # has it. The next two settings make it follow --threads and --dtype.
         "ENABLE_HYPER_THREADING": True,
         "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype],
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
@@ -31,7 +33,9 @@ def properties(dtype: str) -> dict[str, Any]:
 
 
 class OpenVino(ExportRuntime):
-    title, dtypes, quantised_suffix = "OpenVINO", tuple(_PRECISIONS), ".xml"
+    title = "OpenVINO"
+    dtypes = tuple(_PRECISIONS)
+    quantised_suffix = ".xml"
 
     def import_library(self) -> Any:
         keep_telemetry_off()
@@ -41,10 +45,10 @@ class OpenVino(ExportRuntime):
         core = self.import_library().Core()
         if dtype in _CAPABILITIES and _CAPABILITIES[dtype] not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
             raise UnsupportedError(f"OpenVINO has no {dtype} kernels for this processor. Use `--dtype float32`.")
-        # Mapped weights would not count as the process's memory.
+        # Weights that are memory-mapped from the file would be missing from the process's measured memory.
         core.set_property({"ENABLE_MMAP": False})
-        asked = properties(dtype) | {"INFERENCE_NUM_THREADS": threads}
-        compiled = core.compile_model(core.read_model(str(file)), "CPU", asked)
+        requested = properties(dtype) | {"INFERENCE_NUM_THREADS": threads}
+        compiled = core.compile_model(core.read_model(str(file)), "CPU", requested)
         settings = {
             "threads": compiled.get_property("INFERENCE_NUM_THREADS"),
             "precision": compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name(),
@@ -60,30 +64,34 @@ class OpenVino(ExportRuntime):
         )
 
     def quantise(self, source: Path, target: Path, batches: Sequence[Arrays]) -> None:
-        # NNCF imports torch's extension builder, which warns where there is no CUDA.
+        # NNCF, OpenVINO's quantiser, imports torch's extension builder, which warns where there is no CUDA.
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
-        openvino, nncf = self.import_library(), library("nncf", "openvino")
+        openvino = self.import_library()
+        nncf = library("nncf", "openvino")
         nncf.set_log_level(logging.ERROR)
         ranges = library("nncf.quantization.range_estimator", "openvino").RangeEstimatorParametersSet
         model = openvino.Core().read_model(str(source))
-        names = [each.any_name for each in model.inputs]
+        names = [model_input.any_name for model_input in model.inputs]
         feeds = [dict(zip(names, batch, strict=True)) for batch in batches]
-        has_attention = any(each.get_type_name() == "Softmax" for each in model.get_ops())
-        # It draws progress bars.
+        has_attention = any(node.get_type_name() == "Softmax" for node in model.get_ops())
+        # A stream's running mean is computed by subtracting and dividing. It changes very little in one step, so
+        # rounding those operators to 8 bits would freeze it.
+        is_stream = "state_0" in names
+        unquantised_types = ["Subtract", "Divide"] if is_stream else []
+        # NNCF draws progress bars on standard output.
         with contextlib.redirect_stdout(io.StringIO()):
             quantised = nncf.quantize(
                 model,
                 nncf.Dataset(feeds),
                 subset_size=len(feeds),
                 model_type=nncf.ModelType.TRANSFORMER if has_attention else None,
-                # A stream's running mean is made of these. Rounded to 8 bits in each step, it would stop moving.
-                ignored_scope=nncf.IgnoredScope(
-                    types=["Subtract", "Divide"] if "state_0" in names else [], validate=False
-                ),
+                ignored_scope=nncf.IgnoredScope(types=unquantised_types, validate=False),
                 advanced_parameters=nncf.AdvancedQuantizationParameters(
-                    # Weights of 7 bits, or pairs of products would saturate on processors without VNNI.
+                    # This limits weights to 7 bits. A processor without VNNI (x86's int8 dot product) adds pairs of
+                    # products in 16 bits, which 8-bit weights could overflow.
                     overflow_fix=nncf.OverflowFix.ENABLE,
-                    # Its default, the mean of the clips' extremes, cuts off every clip that is brighter than most.
+                    # By default an activation's range is the mean of each clip's extremes, which saturates on any
+                    # clip that is brighter than most. MINMAX takes the extremes over all clips.
                     activations_range_estimator_params=ranges.MINMAX,
                 ),
             )

@@ -97,7 +97,7 @@ def test_the_lower_bound_is_the_slower_of_arithmetic_and_copying():
 
 def test_the_profilers_cost_comes_out_of_short_gaps_and_never_out_of_operators():
     times = {("a", "aten::convolution"): 10.0, ("a", PYTHON): 0.5, ("b", PYTHON): 31.0}
-    profiler._discount_the_profiler(times, latency_ms=35)
+    profiler._subtract_profiler_overhead(times, latency_ms=35)
     assert list(times.values()) == [10, 0, 30]
     profiler._split_conversions(times, {"a": 4})
     assert (times["a", "aten::convolution"], times["a", "conversion inside aten::convolution"]) == (6, 4)

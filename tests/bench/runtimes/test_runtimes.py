@@ -153,7 +153,7 @@ def test_a_failed_or_wrong_export_names_its_cause(net, tmp_path, name, cause):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"dtype": "int8"}, "with --runtime onnxruntime or openvino"),
+        ({"dtype": "int8"}, "--runtime onnxruntime or openvino"),
         ({"runtime": "onnxruntime", "dtype": "bfloat16"}, "no bfloat16"),
         ({"runtime": "openvino", "mode": "train"}, "runs inference"),
         ({"runtime": "openvino", "device": "cuda"}, "--device cpu"),
