@@ -198,7 +198,7 @@ def test_work_that_leaves_the_dispatcher_is_named():
     [
         (lambda x, norm: norm(x.mean((2, 3, 4))), "train", "`--batch 2`."),
         (lambda x, norm: x.sum().item() + x.cuda(), "inference", "map_location='cpu'."),
-        (lambda x, norm: x.sum().item() + norm.missing, "inference", "no attribute 'missing'."),
+        (lambda x, norm: x.sum().item() + norm.missing, "inference", "no attribute 'missing'»."),
         (lambda x, norm: x.view(7, 11), "inference", "--channels or --layout."),
     ],
 )
