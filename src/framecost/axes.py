@@ -1,14 +1,15 @@
 """The axes of a case. Flags, suite keys, Python arguments, resume keys, row names and captions all come from here.
 
-It imports nothing heavy, so that --help is instant.
+This module imports nothing heavy, so that --help is instant.
 """
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
 
-# Input past these limits is refused before any work.
+# A request for more than these limits is refused before any work.
 MOST_FRAMES = 4096
 LARGEST_SIZE = 16384
+# A patch is 16 pixels square.
 MOST_PATCHES = (LARGEST_SIZE // 16) ** 2
 MOST_CHANNELS = 4096
 LARGEST_BATCH = 65536
@@ -17,42 +18,50 @@ MOST_THREADS = 1024
 MOST_CASES = 100_000
 MOST_CLIPS = 1000
 MOST_NEW_TOKENS = 100_000
+
+# How long one step of a case may take, unless --timeout is given.
 DEFAULT_TIMEOUT_S = 600.0
 
-# A `way` leaves the work as it is, so reports give speed-ups along it. Any other `condition` may change the work.
+# What an axis describes:
+# - "input": the shape of the clip, or of the classifier's output.
+# - "model": which network is built.
+# - "way": how the same computation is executed, as with more threads. Reports give speed-ups along such an axis.
+# - "condition": any other circumstance, such as the device or training. It may change what is computed.
 Role = Literal["input", "model", "way", "condition"]
 
 
 @dataclass(frozen=True)
 class Axis:
-    """One setting that a case has. With `help` it is a flag and a key of a suite, and a sweep takes several values.
+    """One setting that a case has. An axis that has `help` is also a flag and a key of a suite, and can be swept.
 
-    It takes one of its `choices`, or a number from 1 to `most`, or else any text.
+    Its value is one of its `choices` if it has any, a positive number up to `most` if that is set, or else any text.
     """
 
     role: Role
     help: str = ""
     choices: tuple[str, ...] = ()
     most: int | float | None = None
-    # What row names call it, if not by its own name.
+    # The letter that stands for the axis in the names of rows, as T does for frames.
     symbol: str | None = None
-    # A command that is no sweep has it only if it names it.
+    # Whether only sweeps have its flag. Another command can still ask for the flag in its `SuiteFlags`.
     only_in_sweeps: bool = False
-    # Whether captions name it when it is not at its default. The others they always state, or leave to the rows.
+    # Whether a caption mentions the axis when its value is not the default. Any other axis is either in every
+    # caption or in the names of rows.
     in_captions: bool = False
-    # The only value of --mode that it acts in. In any other, a case has its default.
+    # The only value of --mode in which the axis has an effect. In any other mode, a case keeps the axis's default.
     mode: str | None = None
-    # Only a model whose entry lists it among its `own_axes` takes it. For the others, this names the kind that does.
+    # If this is set, the axis applies only to a model whose entry lists it in `own_axes`. The text describes such
+    # models, for the error that is raised when a command names none.
     is_for: str | None = None
 
 
 @dataclass(kw_only=True, init=False, repr=False, eq=False)
 class CaseFields:
-    """The fields of `Case`, with their defaults."""
+    """The fields of `Case`, with their defaults. A field that is annotated with an `Axis` is an axis."""
 
     model: str
     frames: Annotated[int, Axis("input", "Frames in a clip, T. [default: the model's]", most=MOST_FRAMES, symbol="T")]
-    # The frames' height. They are square unless `frame_width` is given.
+    # The height of a frame. Frames are square unless `frame_width` is given.
     size: Annotated[
         int, Axis("input", "A frame's side in pixels, or HEIGHTxWIDTH. [default: the model's]", most=LARGEST_SIZE)
     ]
@@ -68,9 +77,10 @@ class CaseFields:
     backbone: Annotated[str | None, Axis("model", "resnet18, resnet50, vit-ti16, vit-s16, vit-b16 or timm:NAME.")] = (
         None
     )
+    # The model's own options, from --set.
     options: dict[str, Any] = field(default_factory=dict)
     layout: Annotated[str | None, Axis("model")] = None
-    # A file, or "pretrained". Without it, they are as the model is built.
+    # A checkpoint file, or "pretrained". With None, the model keeps the weights that its builder gives it.
     weights: Annotated[str | None, Axis("model")] = None
     device: Annotated[
         str, Axis("condition", "cpu, cuda or mps. [default: the best present]", ("cpu", "cuda", "mps"))
@@ -85,7 +95,8 @@ class CaseFields:
             ("float32", "tf32", "bfloat16", "float16", "autocast", "int8"),
         ),
     ] = "float32"
-    # The choices of these two are the files in `bench/runtimes` and `bench/optimizations`.
+    # The choices of the next two axes are the files in `bench/runtimes` and `bench/optimizations`. Their names are
+    # put into the help's braces when the flags are made.
     runtime: Annotated[str, Axis("way", "torch, {runtimes}, or several. [default: torch]", in_captions=True)] = "torch"
     optimize: Annotated[str, Axis("way", "{optimizations}. [default: none]", in_captions=True)] = "none"
     allocator: Annotated[
@@ -142,14 +153,23 @@ class CaseFields:
     flow: Annotated[str | None, Axis("condition")] = None
 
 
-AXES: dict[str, Axis] = {
-    name: axis for name, kind in CaseFields.__annotations__.items() for axis in get_args(kind) if isinstance(axis, Axis)
-}
-# Another way to give the size, which is no field of its own.
+def _declared_axes() -> dict[str, Axis]:
+    axes = {}
+    for name, annotation in CaseFields.__annotations__.items():
+        for metadata in get_args(annotation):
+            if isinstance(metadata, Axis):
+                axes[name] = metadata
+    return axes
+
+
+AXES = _declared_axes()
+# --patches is another way to give the size, so a case has no field for it.
 _PATCHES = Axis("input", "Patches per frame, N. Sets the side to 16 x sqrt(N).", most=MOST_PATCHES, symbol="N")
+# The axes that are flags and keys of a suite, in the order of --help.
 SWEPT = {"frames": AXES["frames"], "size": AXES["size"], "patches": _PATCHES}
 SWEPT |= {name: axis for name, axis in AXES.items() if axis.help}
 
 
 def axes_of(*roles: Role) -> tuple[str, ...]:
+    """Return the names of the axes that have one of these roles."""
     return tuple(name for name, axis in AXES.items() if axis.role in roles)

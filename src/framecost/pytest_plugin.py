@@ -90,7 +90,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
         return
     from framecost.bench.pytest_run.saved import records_of
     from framecost.bench.records.journal import Journal, locked
-    from framecost.commands.destination import new_folder
+    from framecost.commands import default_folders
     from framecost.reports.formats.exports import write_report
     from framecost.reports.pages.pytest_run import pytest_report
 
@@ -98,7 +98,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     records = records_of(config.stash[_FINISHED], say)
     document = pytest_report(records).document
     # If another command has taken the folder since the start, the results go to a new one.
-    for name in filter(None, [config.getoption("framecost_out"), new_folder("pytest")]):
+    for name in filter(None, [config.getoption("framecost_out"), default_folders.new("pytest")]):
         folder = config.invocation_params.dir / name
         try:
             with locked(folder):

@@ -1,7 +1,6 @@
 """Where a command's results go: its folder, the terminal and its exit status."""
 
 import datetime
-import itertools
 import os
 import shlex
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from framecost.bench.records.privacy import short_command, short_value
-from framecost.commands import flags
+from framecost.commands import default_folders, flags
 from framecost.commands.process import Stopped
 from framecost.commands.terminal import (
     last_problems,
@@ -54,23 +53,6 @@ def describe_run(kind: str, effort: str, command: Sequence[str] = ()) -> "Run":
     )
 
 
-def new_folder(name: str) -> Path:
-    stem = f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
-    folders = (Path("results", f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
-    return next(folder for folder in folders if not folder.exists())
-
-
-def _folders_for(name: str, run: "Run") -> Iterator[Path]:
-    """The folders under results/ where the same command was stopped, the latest first, and then new ones."""
-    from framecost.bench.records.store import UNFINISHED, read_drafts
-
-    for file in sorted(Path("results").glob(f"{name}-*/{UNFINISHED}"), reverse=True):
-        if any(draft.run.command == run.command for draft in read_drafts(file.parent).values()):
-            yield file.parent
-    while True:
-        yield new_folder(name)
-
-
 @dataclass(frozen=True)
 class Destination:
     """The folder and the form in which a command's results are wanted."""
@@ -96,7 +78,7 @@ class Destination:
             elif folder:
                 stack.enter_context(locked(folder))
             elif name:
-                for folder in _folders_for(name, run):
+                for folder in default_folders.interrupted_then_new(name, run):
                     with suppress(FolderInUse):
                         stack.enter_context(locked(folder))
                         break
@@ -149,7 +131,7 @@ class Destination:
             measured = {record.model for record in records}
             known = {model: label for model, label in labels.of_model.items() if short_value(model) in measured}
             labels = Annotations(known, accuracies or {})
-        records = annotated(records, labels, journal)
+        records = with_annotations(records, labels, journal)
         self.present({"": records}, journal.folder, view, printer, changed=journal.changed)
         journal.keep_drafts()
         if (
@@ -215,29 +197,33 @@ DestinationFlags = Annotated[Destination, flags.Group(Destination)]
 WithoutOverwrite = Annotated[Destination, flags.Group(Destination, without=("overwrite",))]
 
 
-def annotated(records: Sequence["Record"], said: "Annotations", journal: "Journal | None" = None) -> list["Record"]:
+def with_annotations(
+    records: Sequence["Record"], annotations: "Annotations", journal: "Journal | None" = None
+) -> list["Record"]:
     """The records with what the user says about them. A journal that holds them keeps that too."""
     from framecost.reports.data.naming import Axes, with_distinct_names
 
     names: list[tuple[str, ...]] = [()] * len(records)
-    if said.says_anything():
+    if annotations.says_anything():
         axes = Axes(records)
         names = [(axes.name(record), record.shown_label or "") for record in with_distinct_names(records)]
-    changes = list(zip(records, said.changes(records, names), strict=True))
+    changes = list(zip(records, annotations.changes(records, names), strict=True))
     if journal:
         journal.relabel(changes)
     return [record.but(**fields) for record, fields in changes]
 
 
-def checked(said: "Annotations", rows: list["Record"]) -> "Annotations":
+def checked_annotations(annotations: "Annotations", rows: list["Record"]) -> "Annotations":
     """Refuse a wrong name before any work. An accuracy that cannot be true of all its rows is left out."""
     from framecost.bench.records.annotations import SeveralNetworks
 
-    for name, typed in dict(said.accuracies).items():
+    for name, typed in dict(annotations.accuracies).items():
         try:
-            annotated(rows, replace(said, accuracies={name: typed}))
+            with_annotations(rows, replace(annotations, accuracies={name: typed}))
         except SeveralNetworks as error:
             warn(f"{error} It is left out.")
-            said = replace(said, accuracies={key: each for key, each in said.accuracies.items() if key != name})
-    annotated(rows, said)
-    return said
+            annotations = replace(
+                annotations, accuracies={key: each for key, each in annotations.accuracies.items() if key != name}
+            )
+    with_annotations(rows, annotations)
+    return annotations

@@ -2,7 +2,6 @@
 
 import math
 import os
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from framecost.axes import LARGEST_SIZE
-from framecost.commands import flags, values
+from framecost.commands import default_folders, flags, values
 from framecost.commands.destination import (
     DestinationFlags,
     describe_run,
@@ -21,10 +20,8 @@ from framecost.commands.terminal import say
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
-    from framecost.bench.evaluation.accuracy import Accuracy
     from framecost.bench.planning.suite import Suite
     from framecost.bench.records.case import Case
-    from framecost.bench.runs.study import Study
 
 _NOT_EVALUATED = ("batch", "mode", "optimizer", "new_tokens", "fps", "video")
 
@@ -95,7 +92,7 @@ def evaluate(
     accuracy.has_one_model = len({case.model for case in cases}) == 1
     study = evaluation_study(cases, accuracy, run, suite.limits(), values.export_folder(export, cases))
     if classes and not (destination.out or destination.overwrite):
-        destination = replace(destination, out=_folder_with_the_answers(study, accuracy))
+        destination = replace(destination, out=default_folders.with_predictions(study, accuracy))
     with destination.journal("evaluate", run) as journal:
         accuracy.folder = journal.folder
         stored = list(destination.measure(study, journal).values())
@@ -104,18 +101,6 @@ def evaluate(
             journal.add(records)
             journal.retire(stored)
         destination.deliver(records, journal, suite.labels)
-
-
-def _folder_with_the_answers(study: "Study", accuracy: "Accuracy") -> Path | None:
-    """The latest default folder that needs only to be scored again."""
-    from framecost.bench.records.journal import Journal
-    from framecost.bench.runs.resume import Worklist
-
-    for accuracy.folder in sorted(Path("results").glob("evaluate-*"), reverse=True):
-        with suppress(InputError):
-            if not Worklist(study, Journal(accuracy.folder, lambda _: None)).todo:
-                return accuracy.folder
-    return None
 
 
 def _numbers(flag: str, text: str | None) -> tuple[float, ...] | None:

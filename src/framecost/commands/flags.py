@@ -1,4 +1,7 @@
-"""The flags that several commands share, and the groups of flags that make one argument of a command."""
+"""The flags that several commands share, and the groups of flags that make one argument of a command.
+
+A flag is an `Annotated` type, which typer reads: the value's type, and then the flag's help.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -7,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 from typer import Argument, Option
 
-from framecost.axes import DEFAULT_TIMEOUT_S, SWEPT
+from framecost.axes import DEFAULT_TIMEOUT_S, SWEPT, Axis
 from framecost.bench.optimizations import optimization_choices
 from framecost.bench.runtimes import export_runtimes
 from framecost.commands.values import model_options
@@ -15,9 +18,10 @@ from framecost.commands.values import model_options
 if TYPE_CHECKING:
     from framecost.bench.planning.suite import Suite
 
+# What --help shows as the value of a flag that takes a list.
 SEVERAL = "A,B,..."
 SAMPLER_HELP = "Nearby frames, or one from each segment."
-_FORMS = (
+_MODEL_HELP = (
     "A registered name or glob, torchvision:NAME, timm:NAME, hf:NAME, FILE.onnx, file.py:factory or module:factory. "
     "NAME=MODEL labels its rows."
 )
@@ -63,6 +67,7 @@ Accuracy = Annotated[
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="The folder for the report and its results. [default: under results/]")
 ]
+# --out for a command that has no default folder.
 Keep = Annotated[
     Path | None, Option("--out", metavar="DIR", help="Also keep the results, and a report, in this folder.")
 ]
@@ -70,7 +75,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the results in -
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 
 # The keys of a suite that every measuring command has as flags, beside the axes.
-_USUAL_KEYS: dict[str, Any] = {
+_COMMON_KEYS: dict[str, Any] = {
     "layout": Annotated[
         list[str] | None,
         Option(
@@ -98,7 +103,7 @@ _USUAL_KEYS: dict[str, Any] = {
         float | None, Option(metavar="SECONDS", help=f"For one step of a case. [default: {DEFAULT_TIMEOUT_S:g}]")
     ],
 }
-# What a Slurm job asks for.
+# The keys for the resources that a Slurm job asks for.
 ALLOCATION: dict[str, Any] = {
     "partition": Annotated[str | None, Option(metavar="NAME", help="Slurm: the partition.")],
     "gpus": Annotated[
@@ -115,9 +120,9 @@ ALLOCATION: dict[str, Any] = {
     ],
     "exclusive": Annotated[bool | None, Option("--exclusive", help="Slurm: share no node with another job.")],
 }
-# The keys that a command has as flags only if it names them.
-_OTHER_KEYS: dict[str, Any] = ALLOCATION | {
-    "model": Annotated[str, Option("--model", metavar="MODEL", help=_FORMS)],
+# The keys of a suite that a command has as flags only if it names them in its `SuiteFlags`.
+_OPT_IN_KEYS: dict[str, Any] = ALLOCATION | {
+    "model": Annotated[str, Option("--model", metavar="MODEL", help=_MODEL_HELP)],
     "baseline": Annotated[
         str | None, Option(metavar="MODEL", help="Compare with this model. [default: each model's own]")
     ],
@@ -144,52 +149,63 @@ _OTHER_KEYS: dict[str, Any] = ALLOCATION | {
 
 
 class Group:
-    """Several flags that make one argument of a command. It stands in that argument's `Annotated` type.
+    """Several flags that make one argument of a command, which is declared as `Annotated[Options, Group(Options)]`.
 
-    By default the flags are the fields of a dataclass, except those in `without`.
+    The flags are the fields of the dataclass `argument_type`, except those in `without`.
     """
 
-    def __init__(self, kind: Callable[..., Any], without: Collection[str] = ()) -> None:
-        self._kind = kind
-        self.flags = [flag for flag in inspect.signature(kind).parameters.values() if flag.name not in without]
+    def __init__(self, argument_type: Callable[..., Any], without: Collection[str] = ()) -> None:
+        self._argument_type = argument_type
+        fields = inspect.signature(argument_type).parameters.values()
+        self.flags = [field for field in fields if field.name not in without]
 
     def from_flags(self, given: Mapping[str, Any]) -> Any:
-        return self._kind(**given)
+        """Make the command's argument from the values of the group's flags."""
+        return self._argument_type(**given)
 
 
 class SuiteFlags(Group):
-    """The flags that make a suite: the models, the axes, the usual keys, and the other `keys` that are named.
+    """The flags that make a suite: the models, the axes, --set, the common keys, and `extra_keys`, less `without`.
 
-    With `several`, each axis takes several values, and --suite names a file of them.
+    With `several`, each axis takes several values, and --suite names a file that holds a suite's keys.
     """
 
-    def __init__(self, *keys: str, without: Collection[str] = (), several: bool = False) -> None:
+    def __init__(self, *extra_keys: str, without: Collection[str] = (), several: bool = False) -> None:
         self.several = several
-        kinds: dict[str, Any] = {
-            "models": Annotated[list[str] | None, Argument(metavar="MODEL", help=_FORMS, show_default=False)]
+        flag_types: dict[str, Any] = {
+            "models": Annotated[list[str] | None, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
         }
         if several:
-            kinds["suite"] = Annotated[Path | None, Option(metavar="FILE.toml", help="A file with these settings.")]
+            flag_types["suite"] = Annotated[
+                Path | None, Option(metavar="FILE.toml", help="A file with these settings.")
+            ]
         for name, axis in SWEPT.items():
-            if several or not axis.only_in_sweeps or name in keys:
-                metavar = SEVERAL if several or name == "runtime" else "NUMBER" if axis.most else "NAME"
-                text = axis.help.format(runtimes=", ".join(export_runtimes()), optimizations=optimization_choices())
-                kinds[name] = Annotated[str | None, Option(metavar=metavar, help=text)]
-        setting = Option(
+            if several or not axis.only_in_sweeps or name in extra_keys:
+                # Every command can compare runtimes, so that axis always takes a list.
+                flag_types[name] = _axis_flag(axis, takes_a_list=several or name == "runtime")
+        set_option = Option(
             metavar=f"KEY={SEVERAL if several else 'VALUE'}", help="A model's own option. Repeat it for each."
         )
-        kinds["set"] = Annotated[list[str] | None, setting]
-        kinds |= _USUAL_KEYS | {key: _OTHER_KEYS[key] for key in keys if key not in SWEPT}
-        # Where there may be a file, a flag that is not given leaves its key to that file.
-        defaults = {"model": inspect.Parameter.empty, "counts_only": False, "effort": None if several else "normal"}
+        flag_types["set"] = Annotated[list[str] | None, set_option]
+        flag_types |= _COMMON_KEYS
+        flag_types |= {key: _OPT_IN_KEYS[key] for key in extra_keys if key not in SWEPT}
+
+        # A flag that is not listed here defaults to None, which means that it was not given.
+        defaults = {
+            # This makes --model required.
+            "model": inspect.Parameter.empty,
+            "counts_only": False,
+            # A flag overrides a suite's file. So where there may be a file, a default here would hide the file's value.
+            "effort": None if several else "normal",
+        }
         self.flags = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name), annotation=kind)
-            for name, kind in kinds.items()
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name), annotation=flag_type)
+            for name, flag_type in flag_types.items()
             if name not in without
         ]
 
     def keys_from(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The flags' values as the keys of a suite file."""
+        """Return the flags' values in the form that they have as the keys of a suite's file."""
         keys = {**given, "set": model_options(given["set"], several=self.several)}
         if "model" in keys:
             keys["models"] = [keys.pop("model")]
@@ -198,24 +214,41 @@ class SuiteFlags(Group):
     def from_flags(self, given: Mapping[str, Any]) -> Any:
         return self.suite_of(self.keys_from(given), "--{}")
 
-    def suite_of(self, keys: Mapping[str, Any], spelling: str) -> "Suite":
-        """Check the keys and make the suite. `spelling` is how an error writes a key."""
+    def suite_of(self, keys: Mapping[str, Any], key_format: str) -> "Suite":
+        """Check the keys and make the suite. An error writes a key with `key_format`: "--{}" gives a flag."""
         from framecost.bench.planning.labels import Labels
         from framecost.bench.planning.reading import make_suite
 
         given = {key: value for key, value in keys.items() if key != "suite"}
-        suite = make_suite(keys.get("suite"), given, spelling).without_labels(Labels())
+        # This takes the NAME= off each NAME=MODEL, and keeps those names in `suite.labels`.
+        suite = make_suite(keys.get("suite"), given, key_format).without_labels(Labels())
         if not self.several:
             suite.require_one_value_each()
         return suite
 
 
+def _axis_flag(axis: Axis, *, takes_a_list: bool) -> Any:
+    """Return the flag for an axis. Its value stays text, which the suite then parses and checks."""
+    if takes_a_list:
+        metavar = SEVERAL
+    elif axis.most is not None:
+        metavar = "NUMBER"
+    else:
+        metavar = "NAME"
+    help_text = axis.help.format(runtimes=", ".join(export_runtimes()), optimizations=optimization_choices())
+    return Annotated[str | None, Option(metavar=metavar, help=help_text)]
+
+
 def group_of(parameter: inspect.Parameter) -> Group | None:
-    return next((each for each in get_args(parameter.annotation) if isinstance(each, Group)), None)
+    """Return the group in the `Annotated` type of a command's parameter, or None if the parameter is a single flag."""
+    for metadata in get_args(parameter.annotation):
+        if isinstance(metadata, Group):
+            return metadata
+    return None
 
 
 def flags_of(command: Callable[..., None]) -> list[inspect.Parameter]:
-    """A command's parameters, with each group replaced by its flags."""
+    """Return a command's parameters, with each group replaced by its flags."""
     flags = []
     for parameter in inspect.signature(command).parameters.values():
         group = group_of(parameter)

@@ -1,4 +1,8 @@
-"""From a command's suite to its cases. The workers' server starts first, so that it imports torch while we do."""
+"""Turn a command's suite into its cases.
+
+Importing torch takes seconds, and both this process and the server that forks the workers must do it. So each function
+starts that server before it imports anything that needs torch, and the two imports overlap.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,16 +18,17 @@ if TYPE_CHECKING:
 
 
 def start_workers(suite: "Suite") -> None:
+    """Start the server that forks the workers, and tell it which models and backbones they will build."""
     from framecost.bench.planning.gpus import gpus_named
     from framecost.bench.workers.worker import start_server
 
-    # A mistyped name is refused before any import of torch.
+    # Looking up the names of --gpu here refuses a mistyped one without the wait for torch.
     gpus_named(suite.gpu or ())
     start_server([*suite.model_names(), *suite.along("backbone")])
 
 
 def cases_of(suite: "Suite", default_backbones: Sequence[str] = ()) -> list["Case"]:
-    """A case for each model on each runtime, for a command that takes one value on each axis."""
+    """Return a case for each model on each runtime, for a command that takes one value on every other axis."""
     suite.require_models()
     start_workers(suite)
 
@@ -33,14 +38,17 @@ def cases_of(suite: "Suite", default_backbones: Sequence[str] = ()) -> list["Cas
 
 
 def cases_of_one_model(suite: "Suite") -> list["Case"]:
+    """Return a case for each runtime. A suite that names several models, as a glob can, is refused."""
     cases = cases_of(suite)
-    if (models := len({case.model for case in cases})) > 1:
-        raise InputError(f"This command takes one model, and {' '.join(suite.model_names())} names {models}. Name one.")
+    model_count = len({case.model for case in cases})
+    if model_count > 1:
+        names = " ".join(suite.model_names())
+        raise InputError(f"This command takes one model, and {names} names {model_count}. Name one.")
     return cases
 
 
 def sweep_of(suite: "Suite") -> "Plan":
-    """The plan for every combination of the suite's values."""
+    """Return the plan for every combination of the suite's values. An error names the suite's file, if it has one."""
     start_workers(suite)
 
     from framecost.bench.planning.plan import sweep_plan
@@ -54,10 +62,12 @@ def sweep_of(suite: "Suite") -> "Plan":
 
 
 def check_video(cases: Sequence["Case"]) -> None:
-    """Read --video once before any work, so that its errors and warnings come once too."""
+    """Read --video once before any work, so that its errors and warnings are not repeated for every case."""
     if cases[0].video is not None:
         from framecost.bench.video.reading import FrameSampler, sample
 
-        longest = FrameSampler(max(case.frames for case in cases))
-        for warning in sample(Path(cases[0].video), longest, lambda picture: picture[:1, :1].copy()).warnings:
+        longest_clip = FrameSampler(max(case.frames for case in cases))
+        # Only the warnings are wanted, so one pixel of each frame is kept.
+        sampled = sample(Path(cases[0].video), longest_clip, lambda picture: picture[:1, :1].copy())
+        for warning in sampled.warnings:
             warn(f"{cases[0].video}: {warning}")

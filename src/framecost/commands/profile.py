@@ -1,6 +1,5 @@
-"""framecost profile"""
+"""The command `framecost profile`: where one model's time goes."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
@@ -17,11 +16,11 @@ from framecost.errors import InputError
 if TYPE_CHECKING:
     from framecost.bench.planning.suite import Suite
 
-TRACE = "trace.json"
+TRACE_FILE = "trace.json"
 
 
-def _avoiding_mps(suite: "Suite") -> "Suite":
-    """Choose the CPU where the default device would be MPS, as on a Mac."""
+def _with_cpu_for_mps(suite: "Suite") -> "Suite":
+    """Put the suite on the CPU if its device would default to MPS, as on a Mac, where torch cannot profile."""
     suite.require_models()
     start_workers(suite)
 
@@ -37,14 +36,14 @@ def profile(
     *,
     suite: Annotated["Suite", SuiteFlags("effort", without=("runtime", "video", "flow"))],
     mode: Annotated[Literal["inference", "stream"], Option(help="A whole clip, or one new frame.")] = "inference",
-    trace: Annotated[bool, Option("--trace", help=f"Also write {TRACE} beside the report, for Perfetto.")] = False,
+    trace: Annotated[bool, Option("--trace", help=f"Also write {TRACE_FILE} beside the report, for Perfetto.")] = False,
     no_advice: Annotated[bool, Option("--no-advice", help="Try no fixes.")] = False,
     destination: DestinationFlags,
 ) -> None:
     """Show where one model's time goes, and which edits would save some."""
     run = describe_run("profile", suite.effort)
     with destination.journal("profile", run) as journal:
-        case = cases_of_one_model(_avoiding_mps(suite))[0].but(mode=mode)
+        case = cases_of_one_model(_with_cpu_for_mps(suite))[0].but(mode=mode)
 
         from framecost.bench.optimizations import optimization_named
         from framecost.bench.records.files import OwnFiles
@@ -58,12 +57,16 @@ def profile(
             )
         if case.device == "mps":
             raise InputError("torch's profiler does not time MPS kernels. Use --device cpu.")
-        file = (journal.folder / TRACE).absolute() if trace and journal.folder else None
-        study = profile_study(case, run, suite.limits(), file, tries_fixes=not no_advice)
+        folder = journal.folder
+        trace_file = (folder / TRACE_FILE).absolute() if trace and folder else None
+        study = profile_study(case, run, suite.limits(), trace_file, tries_fixes=not no_advice)
         records = list(destination.measure(study, journal).values())
-        own = OwnFiles(journal.folder) if journal.folder else None
-        if own and not trace:
-            own.remove(own.matching(TRACE))
+        # OwnFiles knows which files in the folder framecost wrote, so a file of the user's is never removed.
+        our_files = OwnFiles(folder) if folder else None
+        if our_files and not trace:
+            # A trace that an earlier profile left here would not belong to the new report.
+            our_files.remove(our_files.matching(TRACE_FILE))
         destination.deliver(records, journal, suite.labels)
-    for name in own.matching(TRACE) if own else ():
-        say(f"Trace, for ui.perfetto.dev: {Path(journal.folder or '', name)}")
+    if folder and our_files:
+        for name in our_files.matching(TRACE_FILE):
+            say(f"Trace, for ui.perfetto.dev: {folder / name}")

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from framecost.commands import flags, values
+from framecost.commands import default_folders, flags, values
 from framecost.commands.destination import (
     Destination,
     WithoutOverwrite,
-    annotated,
-    new_folder,
+    with_annotations,
 )
 from framecost.commands.terminal import warn
 from framecost.errors import InputError
@@ -71,14 +70,14 @@ def report(
     gc.set_threshold(100_000)
     labelling = [str(word) for word in folders[1:] if "=" in str(word) and not word.exists()]
     folders = [folder for folder in folders if str(folder) not in labelling]
-    said = replace(changes, label=labelling + (changes.label or [])).annotations()
+    annotations = replace(changes, label=labelling + (changes.label or [])).annotations()
     found, view = _read(folders), changes.view()
     if destination.out == Path(os.devnull):
-        destination.present(_relabelled(found, said), None, view)
+        destination.present(_relabelled(found, annotations), None, view)
         return
     home = _home_of(folders)
-    target = destination.out or (home if home and view.is_default() else new_folder("report"))
-    with _writing(found, said, folders, target) as (found, changed):
+    target = destination.out or (home if home and view.is_default() else default_folders.new("report"))
+    with _writing(found, annotations, folders, target) as (found, changed):
         destination.present(found, target, view, changed=changed)
 
 
@@ -90,11 +89,11 @@ def report_from(
     from framecost.reports.formats.exports import write_report
     from framecost.reports.pages.kinds import report_of
 
-    said, view, target = changes.annotations(), changes.view(), destination.out
+    annotations, view, target = changes.annotations(), changes.view(), destination.out
     found = _read(folders) if folders else {"": records}
     if target is None or target == Path(os.devnull):
-        return report_of(join(_relabelled(found, said)), view)
-    with _writing(found, said, folders, target) as (found, changed):
+        return report_of(join(_relabelled(found, annotations)), view)
+    with _writing(found, annotations, folders, target) as (found, changed):
         shown = report_of(join(found), view)
         written = write_report(shown.document, target, destination.figures, destination.format, changed=changed)
     for warning in written.warnings:
@@ -131,8 +130,10 @@ def _home_of(folders: Sequence[Path]) -> Path | None:
 
 
 @contextmanager
-def _writing(found: Found, said: "Annotations", folders: Sequence[Path], target: Path) -> Iterator[tuple[Found, bool]]:
-    """Take the target folder. Gives the records with what was said of them, and whether its exports are outdated."""
+def _writing(
+    found: Found, annotations: "Annotations", folders: Sequence[Path], target: Path
+) -> Iterator[tuple[Found, bool]]:
+    """Lock the target folder. Yields the annotated records, and whether the folder's exports are outdated."""
     from framecost.bench.records.journal import Journal, locked
     from framecost.bench.records.store import require_writable
 
@@ -140,25 +141,25 @@ def _writing(found: Found, said: "Annotations", folders: Sequence[Path], target:
     in_place = home is not None and target.resolve() == home.resolve()
     require_writable(target)
     # A running command's results can be looked at, and it writes the report again when it ends.
-    with nullcontext() if in_place and not said.says_anything() else locked(target):
+    with nullcontext() if in_place and not annotations.says_anything() else locked(target):
         if _holds_results(target) and not in_place:
             raise InputError(f"{target} holds other results, whose report would be lost. Choose another --out.")
         # In their own folder the results keep the changes, so that the next report has them too.
-        keeps = in_place and said.says_anything() and _is_results_file(folders[0])
+        keeps = in_place and annotations.says_anything() and _is_results_file(folders[0])
         journal = Journal(target, lambda _: None) if keeps else None
         found = dict.fromkeys(found, journal.records) if journal else found
-        yield _relabelled(found, said, journal), said.says_anything() or not in_place
+        yield _relabelled(found, annotations, journal), annotations.says_anything() or not in_place
 
 
-def _relabelled(found: Found, said: "Annotations", journal: "Journal | None" = None) -> Found:
+def _relabelled(found: Found, annotations: "Annotations", journal: "Journal | None" = None) -> Found:
     from framecost.bench.planning.labels import Labels
 
-    if not said.says_anything():
+    if not annotations.says_anything():
         return found
     records = [record for each in found.values() for record in each]
-    if said.labels:
-        Labels.require_distinct({record.model: record.label for record in annotated(records, said)})
-    changed = iter(annotated(records, said, journal))
+    if annotations.labels:
+        Labels.require_distinct({record.model: record.label for record in with_annotations(records, annotations)})
+    changed = iter(with_annotations(records, annotations, journal))
     return {name: [next(changed) for _ in each] for name, each in found.items()}
 
 

@@ -1,18 +1,17 @@
-"""framecost run"""
+"""The command `framecost run`: a sweep, on this machine or on a Slurm cluster."""
 
-import hashlib
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from framecost.commands import flags, values
+from framecost.commands import default_folders, flags, values
 from framecost.commands.destination import (
     Destination,
     WithoutOverwrite,
-    checked,
+    checked_annotations,
     describe_run,
 )
 from framecost.commands.flags import SuiteFlags
@@ -28,7 +27,8 @@ if TYPE_CHECKING:
     from framecost.bench.records.record import Record, Run
 
 
-_KEYS = (
+# The keys of a suite that this command has as flags, beside those that every measuring command has.
+_EXTRA_KEYS = (
     "baseline",
     "gpu",
     "effort",
@@ -39,12 +39,13 @@ _KEYS = (
     "executor",
     *flags.ALLOCATION,
 )
-_MOST_WARNINGS = 5
+# Of the messages about Slurm jobs that ended early and cases that failed, only this many are printed.
+_MOST_JOB_WARNINGS = 5
 
 
 def run(
     *,
-    suite: Annotated["Suite", SuiteFlags(*_KEYS, several=True)],
+    suite: Annotated["Suite", SuiteFlags(*_EXTRA_KEYS, several=True)],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cases, with estimates.")] = False,
     accuracy: flags.Accuracy = None,
     export: flags.Export = None,
@@ -71,19 +72,13 @@ def run(
     if dry_run:
         _list_cases(suite, run, destination.as_json)
     else:
-        said = values.annotations({}, suite.labels.by_model(accuracy), None)
-        _sweep(suite, run, said, export, replace(destination, out=destination.out or _default_folder(suite)))
-
-
-def _default_folder(suite: "Suite") -> Path:
-    """A folder that is named after what is measured, so that the same command finds it again."""
-    allowances = dict.fromkeys(("time_limit", "memory", "account"), True)
-    ignored: Any = allowances | dict.fromkeys(("timeout", "max_memory", "budget_ms", "budget_mb"), True)
-    measured = suite.model_dump_json(exclude=ignored | {"nodes": {"__all__": allowances}}, exclude_defaults=True)
-    return Path("results", f"run-{hashlib.sha256(measured.encode()).hexdigest()[:8]}")
+        annotations = values.annotations({}, suite.labels.by_model(accuracy), None)
+        folder = destination.out or default_folders.for_sweep(suite)
+        _sweep(suite, run, annotations, export, replace(destination, out=folder))
 
 
 def _list_cases(suite: "Suite", run: "Run", as_json: bool) -> None:
+    """Do --dry-run: count each case, and print it with its estimates. Nothing is timed or stored."""
     plan = sweep_of(suite)
 
     from framecost.bench.studies.studies import dry_run, sweep_study
@@ -98,7 +93,10 @@ def _list_cases(suite: "Suite", run: "Run", as_json: bool) -> None:
     say_full_messages(record for record, _ in rows)
 
 
-def _sweep(suite: "Suite", run: "Run", said: "Annotations", export: Path | None, destination: Destination) -> None:
+def _sweep(
+    suite: "Suite", run: "Run", annotations: "Annotations", export: Path | None, destination: Destination
+) -> None:
+    """Measure the cases that the folder lacks, and report on all of them. `export` is the folder of --export."""
     with destination.journal(None, run) as journal:
         if suite.executor == "slurm":
             records, problems = _sweep_on_cluster(suite, run, journal)
@@ -108,18 +106,27 @@ def _sweep(suite: "Suite", run: "Run", said: "Annotations", export: Path | None,
             from framecost.bench.runs.pipeline import blank_record
             from framecost.bench.studies.studies import sweep_study
 
-            if said.accuracies:
-                said = checked(said, [blank_record(case, run).shareable() for case in plan.cases])
+            if annotations.accuracies:
+                annotations = checked_annotations(
+                    annotations, [blank_record(case, run).shareable() for case in plan.cases]
+                )
             study = sweep_study(plan, suite, run, values.export_folder(export, plan.cases))
-            records, problems = list(destination.measure(study, journal).values()), []
+            records = list(destination.measure(study, journal).values())
+            problems = []
 
         from framecost.reports.pages.sweep import View
 
         if records:
-            # Records that were resumed may hold another budget.
-            stored = {(r.run.budget_ms, r.run.budget_mb) for r in records} == {(suite.budget_ms, suite.budget_mb)}
-            view = View() if stored else View(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
-            destination.deliver(records, journal, suite.labels, view, accuracies=said.accuracies, problems=problems)
+            # A report takes its budgets from its records. Reused records may hold those of an earlier command,
+            # and the view then overrides them.
+            stored_budgets = {(record.run.budget_ms, record.run.budget_mb) for record in records}
+            if stored_budgets == {(suite.budget_ms, suite.budget_mb)}:
+                view = View()
+            else:
+                view = View(budget_ms=suite.budget_ms, budget_mb=suite.budget_mb)
+            destination.deliver(
+                records, journal, suite.labels, view, accuracies=annotations.accuracies, problems=problems
+            )
     if problems:
         raise Failed(*problems)
 
@@ -132,14 +139,15 @@ def _sweep_on_cluster(suite: "Suite", run: "Run", journal: "Journal") -> tuple[l
     sweep.start(journal, say)
     try:
         with progress_bar() as progress:
-            stopped = sweep.wait(lambda share: progress("Waiting for Slurm", share))
+            job_messages = sweep.wait(lambda share: progress("Waiting for Slurm", share))
     except Stopped:
         cancel = "; ".join(f"scancel --name {name}" for name in sweep.job_names())
         say(f"The jobs go on, and the same command picks them up. To stop them: {cancel}")
         raise
-    for message in stopped[:_MOST_WARNINGS]:
+    for message in job_messages[:_MOST_JOB_WARNINGS]:
         warn(message)
     records = sweep.records()
-    if missing := sweep.total - len(records):
+    missing = sweep.total - len(records)
+    if missing:
         return records, [f"{missing:,} of {sweep.total:,} cases are missing. The same command submits them."]
     return records, []

@@ -1,4 +1,4 @@
-"""framecost table"""
+"""The command `framecost table`: several models at one setting, each compared with its baseline."""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -7,7 +7,7 @@ from typer import Option
 from framecost.commands import flags, values
 from framecost.commands.destination import (
     DestinationFlags,
-    checked,
+    checked_annotations,
     describe_run,
 )
 from framecost.commands.flags import SuiteFlags
@@ -17,6 +17,7 @@ from framecost.errors import InputError
 
 if TYPE_CHECKING:
     from framecost.bench.planning.suite import Suite
+    from framecost.bench.records.case import Case
 
 
 def table(
@@ -39,10 +40,8 @@ def table(
     if suite.counts_only and export:
         raise InputError("--export keeps the files that are timed. Leave out --counts-only.")
     labels = suite.labels
-    said = values.annotations(labels.of_model, labels.by_model(accuracy), labels.by_model(views))
-    kind = "efficiency" if suite.models or views or accuracy else "comparison"
-    kind = preset if preset in ("modern", "published", "movement") else kind
-    run = describe_run(kind, "" if suite.counts_only else suite.effort)
+    annotations = values.annotations(labels.of_model, labels.by_model(accuracy), labels.by_model(views))
+    run = describe_run(_kind_of_report(preset, suite, views, accuracy), "" if suite.counts_only else suite.effort)
     with destination.journal("table", run) as journal:
         start_workers(suite)
 
@@ -53,18 +52,36 @@ def table(
         from framecost.bench.studies.studies import table_study
 
         cases = cases_of(presets.with_preset(suite, preset, warn), presets.BACKBONES.get(preset, ()))
-        cases, optional = presets.shift_study(cases, suite.set) if preset == "movement" else (cases, [])
-        # Among several runtimes, one that cannot take the request is a row.
-        optional += cases if len({case.runtime for case in cases}) > 1 else []
+        # An optional case that turns out to be unsupported becomes a row that says so, and does not end the command.
+        optional: list[Case] = []
+        if preset == "movement":
+            cases, optional = presets.shift_study(cases, suite.set)
+        if len({case.runtime for case in cases}) > 1:
+            # When runtimes are compared, one of them may be unable to run a model that the others can.
+            optional += cases
         check_video(cases)
+        # This maps each case to its baseline. Its keys also include the baselines that the user did not name.
         baselines = baselines_of(cases, suite)
 
-        asked = {case.model for case in cases}
-        supplied = {case: Supplied(only_a_baseline=case not in cases and case.model in asked) for case in baselines}
-        said = checked(said, [blank_record(case, run).adding(each).shareable() for case, each in supplied.items()])
-        for line in repeated_baselines(cases, baselines, labels.of_model):
-            warn(line)
+        # A named model may appear a second time, at another input, as some other model's baseline. That row is marked.
+        named_models = {case.model for case in cases}
+        supplied = {
+            case: Supplied(only_a_baseline=case not in cases and case.model in named_models) for case in baselines
+        }
+        blank_rows = [blank_record(case, run).adding(fields).shareable() for case, fields in supplied.items()]
+        annotations = checked_annotations(annotations, blank_rows)
+        for warning in repeated_baselines(cases, baselines, labels.of_model):
+            warn(warning)
 
-        plan, export = Plan([list(baselines)], baselines), values.export_folder(export, cases)
-        study = table_study(plan, suite, run, supplied, optional, export)
-        destination.deliver(list(destination.measure(study, journal).values()), journal, said)
+        # All the cases form one round, so they are timed in alternation.
+        plan = Plan([list(baselines)], baselines)
+        study = table_study(plan, suite, run, supplied, optional, values.export_folder(export, cases))
+        records = list(destination.measure(study, journal).values())
+        destination.deliver(records, journal, annotations)
+
+
+def _kind_of_report(preset: str, suite: "Suite", views: list[str] | None, accuracy: list[str] | None) -> str:
+    """Return the kind that the records store, which picks their page. "efficiency" is a table for a paper."""
+    if preset in ("modern", "published", "movement"):
+        return preset
+    return "efficiency" if suite.models or views or accuracy else "comparison"
