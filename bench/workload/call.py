@@ -155,9 +155,7 @@ class Flat(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         traced = dict(zip(map(id, tensors_in(self._inputs())), tensors, strict=True))
         args, kwargs = map_tensors(lambda tensor: traced[id(tensor)], self._inputs())
-        outputs = tensors_in(Call(self.module, args, kwargs)())
-        # torch 2.10's exporter renames an input that is also an output, so such an output is a copy.
-        return tuple(output.clone() if any(output is each for each in tensors) else output for output in outputs)
+        return tuple(tensors_in(Call(self.module, args, kwargs)()))
 
 
 # Small enough that many steps leave the weights, and so the timing, much as they were.

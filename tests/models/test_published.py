@@ -1,5 +1,7 @@
 """Counts of the published architectures, against independent implementations and reconstructions."""
 
+from importlib.metadata import version
+
 import pytest
 import torch
 from helpers import case_of, record
@@ -76,10 +78,13 @@ def test_other_inputs():
 
 @pytest.mark.parametrize(("name", "class_tokens"), [("videomae-b", 0), ("vivit-b", 1)])
 def test_a_librarys_model_of_one_length_is_built_again_for_another(name, class_tokens):
-    patches, width = 3 * 4 * 6, 768
+    # The ViViT of transformers 4 takes only square frames.
+    size = (96, 96) if name == "vivit-b" and version("transformers").startswith("4.") else (64, 96)
+    patches = 3 * (size[0] // 16) * (size[1] // 16)
+    width = 768
     tokens = patches + class_tokens
     expected = patches * 2 * width**2 + 12 * (12 * tokens * width**2 + 2 * tokens**2 * width) + 400 * width
-    assert count_case(case_of(name, frames=6, size=(64, 96))).macs == expected
+    assert count_case(case_of(name, frames=6, size=size)).macs == expected
 
 
 def test_mvit_says_what_it_takes():
