@@ -1,4 +1,8 @@
-"""Runs in a side's own Python, and passes the gate's requests to one worker at a time."""
+"""The process that relays the gate's requests to the workers of one side.
+
+A side is one of the two versions of the code that the gate compares. Its agent runs in that side's own Python, and
+keeps one worker at a time.
+"""
 
 import signal
 import sys
@@ -8,34 +12,43 @@ from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from typing import Any
 
+# What framecost needs in a side's Python.
 _LIBRARIES = ("torch", "av", "cpuinfo", "PIL", "fvcore", "numpy", "psutil", "pydantic", "scipy")
+# The error, if the fork server could not import the jobs or the registry of models. Every job then raises it.
 import_failures: list[Exception] = []
 
 
 def run_job(name: str, *args: Any) -> Any:
-    """Run a function of `jobs`. It goes by name, so that the agent never imports torch."""
+    """Run a function of the module `jobs` in a worker. It is given by name, so that the agent never imports torch."""
     if import_failures:
         raise import_failures[0]
     return getattr(import_module("framecost.bench.gate.jobs"), name)(*args)
 
 
 def relay(gate: Connection) -> None:
-    """Serve the gate. Only plain data crosses, as the two ends may have different Pythons and pydantics."""
+    """Answer each request with whether it succeeded, and with its result or its failure.
+
+    The request "fresh" replaces the worker, "run_for" runs a job for a limited time, and any other is a job's name.
+    Only plain data is sent, as the two ends may have different versions of Python and pydantic.
+    """
+    # These imports need the libraries that `main` checks for first.
     from framecost.bench.workers.terms import CaseFailure, Limits
     from framecost.bench.workers.worker import Worker, start_server
 
     limits, zoos = gate.recv()
     start_server(zoos, preload="framecost.bench.gate.preload")
-    with ExitStack() as running:
+    with ExitStack() as worker_lifetime:
         while True:
             request, *args = gate.recv()
             try:
                 if request == "fresh":
-                    running.close()
-                    worker = running.enter_context(Worker(args[0], Limits(*limits), args[1]))
+                    worker_lifetime.close()
+                    threads, device = args
+                    worker = worker_lifetime.enter_context(Worker(threads, Limits(*limits), device))
                     gate.send((True, None))
                 elif request == "run_for":
-                    gate.send((True, worker.run_for(args[0], run_job, *args[1:])))
+                    seconds, *job_and_arguments = args
+                    gate.send((True, worker.run_for(seconds, run_job, *job_and_arguments)))
                 else:
                     gate.send((True, worker.call(run_job, request, *args)))
             except CaseFailure as failure:
@@ -43,7 +56,8 @@ def relay(gate: Connection) -> None:
 
 
 def main(descriptor: int) -> None:
-    # An ordinary exit lets multiprocessing remove its temporary folder.
+    """Tell the gate which libraries are missing, and serve it if none is. `descriptor` is the gate's connection."""
+    # The gate ends the agent with SIGTERM. An ordinary exit lets multiprocessing remove its temporary folder.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     gate = Connection(descriptor)
     missing = [name for name in _LIBRARIES if find_spec(name) is None]

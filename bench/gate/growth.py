@@ -1,4 +1,8 @@
-"""The layers and operators that grew."""
+"""Find the layers and operators whose time or counts grew from the gate's base revision to the working tree.
+
+A part is a layer or an operator, named as in "layer blocks.0" or "operator mm". A pass times every part once on the
+base and once in the working tree, which is called `now`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,68 +10,96 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from framecost.bench.gate.pairs import Pair, PairsTaken
+from framecost.bench.gate.pairs import Pair, PairedTimings
 from framecost.bench.gate.side import Side
 from framecost.bench.records.case import Case
 from framecost.bench.records.gate import Grown
 from framecost.bench.workers.terms import CaseFailure
 
-_PASSES, _FEWEST_PASSES, _PASSES_MS = 7, 3, 3000
-_SHOWN = 4
+# There are as many passes as calls of the base fit in _PASSES_MS, within these limits.
+_MOST_PASSES = 7
+_FEWEST_PASSES = 3
+_PASSES_MS = 3000
+# The most layers, and the most operators, that are reported for one quantity.
+_PARTS_SHOWN = 4
+# A part is reported only if it explains more than this share of the whole slowdown.
 _LEAST_SHARE = 0.1
+# An amount, such as milliseconds, by name.
 _Parts = Mapping[str, float]
 
 
 def _largest(grown: Sequence[Grown]) -> list[Grown]:
-    return sorted(grown, key=lambda part: part.base - part.now)[:_SHOWN]
+    """The parts that grew the most, the largest growth first."""
+    return sorted(grown, key=lambda part: part.base - part.now)[:_PARTS_SHOWN]
 
 
 def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[Grown]:
-    """The parts that took longer in nearly every pass, and that explain a fair share of `extra_ms`."""
+    """The parts that took longer in nearly every pass, and that explain a fair share of the slowdown `extra_ms`."""
     grown = []
-    for part in passes[0][1]:
-        base, now = (np.array([each[side].get(part, 0.0) for each in passes]) for side in (0, 1))
-        least, usual = np.percentile(now - base, [15, 50])
-        if least > 0 and usual > _LEAST_SHARE * extra_ms:
-            before = float(np.median(base))
-            grown.append(Grown(part=part, quantity="ms", base=before, now=before + usual))
-    return [part for kind in ("layer", "operator") for part in _largest([g for g in grown if g.part.startswith(kind)])]
+    _, first_pass_now = passes[0]
+    for part in first_pass_now:
+        # A part that is absent from a call took no time in it.
+        base_ms = np.array([base.get(part, 0.0) for base, _ in passes])
+        now_ms = np.array([now.get(part, 0.0) for _, now in passes])
+        # If the 15th percentile of the differences is positive, the part was slower in nearly every pass.
+        low_rise_ms, median_rise_ms = np.percentile(now_ms - base_ms, [15, 50])
+        if low_rise_ms > 0 and median_rise_ms > _LEAST_SHARE * extra_ms:
+            before_ms = float(np.median(base_ms))
+            grown.append(Grown(part=part, quantity="ms", base=before_ms, now=before_ms + median_rise_ms))
+    layers = [growth for growth in grown if growth.part.startswith("layer")]
+    operators = [growth for growth in grown if growth.part.startswith("operator")]
+    return _largest(layers) + _largest(operators)
 
 
 def _weighted_median(values: NDArray[np.float64], lengths: NDArray[np.float64]) -> float:
-    """A median in which a long part counts for more, as it is less noisy, but cannot outvote all others."""
+    """The median of the parts' `values`, weighted by the square roots of their times in `lengths`.
+
+    A long part counts for more because it is less noisy. Its weight is capped, so that it cannot outvote all others.
+    """
     weights = np.sqrt(lengths)
     if len(values) <= 2:
-        # The median of two parts would be the longer one, and its own slowdown would then pass for drift.
+        # Of two parts, the median is always the longer one. A real slowdown of that part would then be taken for a
+        # change in the machine's speed.
         return float(np.average(values, weights=weights))
     capped = np.minimum(weights, (weights.sum() - weights) / 2)
     return float(np.quantile(values, 0.5, weights=capped, method="inverted_cdf"))
 
 
 def _at_the_bases_speed(base: _Parts, now: _Parts) -> list[_Parts]:
-    """Take the machine's drift out of a pass. A slowdown of all parts goes with it, and then none stands out."""
+    """Return a pass with the working tree's times scaled to the speed that the machine had when it timed the base.
+
+    The parts' median ratio is taken as the machine's drift. So if all parts slow down alike, none stands out.
+    """
     scaled: dict[str, float] = {}
-    # Each kind is timed in a call of its own.
+    # Layers and operators are timed in separate calls, so each kind has its own drift.
     for kind in ("layer", "operator"):
-        own = {part: ms for part, ms in now.items() if part.startswith(kind)}
-        shared = np.array([(base[part], ms) for part, ms in own.items() if base.get(part) and ms])
-        speed = _weighted_median(shared[:, 1] / shared[:, 0], shared[:, 0]) if len(shared) else 1
-        scaled |= {part: ms / speed for part, ms in own.items()}
+        parts = {part: ms for part, ms in now.items() if part.startswith(kind)}
+        on_both_sides = [part for part, ms in parts.items() if base.get(part) and ms]
+        drift = 1.0
+        if on_both_sides:
+            base_ms = np.array([base[part] for part in on_both_sides])
+            now_ms = np.array([now[part] for part in on_both_sides])
+            drift = _weighted_median(now_ms / base_ms, base_ms)
+        scaled |= {part: ms / drift for part, ms in parts.items()}
     return [base, scaled]
 
 
-def timed_growth(sides: Sequence[Side], timed: PairsTaken) -> list[Grown]:
-    """The parts that explain a slowdown. There are none if timing them fails, and the verdict stands all the same."""
-    if timed.failures or timed.time is None or timed.time.verdict != "up":
+def timed_growth(sides: Sequence[Side], timings: PairedTimings) -> list[Grown]:
+    """The parts that explain a case's slowdown. If timing them fails, there are none, and the verdict still holds."""
+    if timings.failures or timings.time is None or timings.time.verdict != "up":
         return []
-    base_ms = float(np.median(np.concatenate(timed.samples_ms[0])))
-    count = max(_FEWEST_PASSES, min(_PASSES, int(_PASSES_MS / base_ms)))
+    base_ms = float(np.median(np.concatenate(timings.samples_ms[0])))
+    count = max(_FEWEST_PASSES, min(_MOST_PASSES, int(_PASSES_MS / base_ms)))
     try:
-        Pair(sides, PairsTaken(timed.case)).build()
-        _, *passes = (_at_the_bases_speed(*(side.call("time_parts") for side in sides)) for _ in range(1 + count))
+        Pair(sides, PairedTimings(timings.case)).build()
+        passes = []
+        for _ in range(1 + count):
+            base, now = (side.call("time_parts") for side in sides)
+            passes.append(_at_the_bases_speed(base, now))
     except CaseFailure:
         return []
-    return slower_parts(passes, base_ms * (timed.time.ratio - 1))
+    # The first pass only warms up.
+    return slower_parts(passes[1:], base_ms * (timings.time.ratio - 1))
 
 
 def count_layers(side: Side, case: Case) -> Any:
@@ -76,17 +108,27 @@ def count_layers(side: Side, case: Case) -> Any:
 
 
 def counted_growths(base: Any, now: Any, quantities: Sequence[str]) -> list[Grown]:
-    return [part for name in quantities if base and now for part in counted_growth(base, now, name)]
+    """The layers that grew in any of these counts. `base` and `now` are results of `count_layers`."""
+    if not (base and now):
+        return []
+    return [part for quantity in quantities for part in counted_growth(base, now, quantity)]
 
 
 def counted_growth(base: Mapping[str, _Parts], now: Mapping[str, _Parts], quantity: str) -> list[Grown]:
-    """The layers whose growth is not all in their children, from totals that include the children."""
+    """The layers that grew in one count, other than through their children.
+
+    `base` and `now` hold each layer's counts, which include those of its children. The whole model has the name "".
+    """
     growth = {name: amounts[quantity] - base.get(name, {}).get(quantity, 0) for name, amounts in now.items()}
-    own = dict(growth)
-    for name in filter(None, growth):
-        own[name.rpartition(".")[0]] -= growth[name]
+    outside_children = dict(growth)
+    for name in growth:
+        if name:
+            parent = name.rpartition(".")[0]
+            outside_children[parent] -= growth[name]
     grown = []
-    for name in (name for name in now if own[name] > 0 and growth[name] > 0):
-        part, total = f"layer {name or '(top level)'}", now[name][quantity]
-        grown.append(Grown(part=part, quantity=quantity, base=total - growth[name], now=total))
+    for name in now:
+        if outside_children[name] > 0 and growth[name] > 0:
+            part = f"layer {name or '(top level)'}"
+            total = now[name][quantity]
+            grown.append(Grown(part=part, quantity=quantity, base=total - growth[name], now=total))
     return _largest(grown)

@@ -1,4 +1,7 @@
-"""Make a side import its own revision of the repository's code, however that code is installed."""
+"""Make each of the gate's two sides import its own revision of the repository, however that code is installed.
+
+An editable install or PYTHONPATH points at the working tree, so without this hook the base would import that too.
+"""
 
 import json
 import os
@@ -18,16 +21,17 @@ from framecost.bench.gate.repository import Repository
 from framecost.bench.host.user_code import is_installed
 from framecost.errors import InputError
 
+# The environment variable that gives a side's processes `root` and `tree` of `OwnImports`, as a JSON list.
 TREES = "FRAMECOST_GATE_TREES"
 
 
 def _is_harness(module: str) -> bool:
-    """Whether a module is the harness, which both sides share. The registry is code under test."""
+    """Whether a module is part of the harness, which both sides share. `framecost.models` is code under test."""
     return f"{module}.".startswith("framecost.") and not f"{module}.".startswith("framecost.models.")
 
 
 class NamespacePath(list[str]):
-    """A namespace package's folders. importlib.resources knows them by this name in their repr."""
+    """A namespace package's folders. importlib.resources accepts them only if their repr contains this name."""
 
     def __repr__(self) -> str:
         return f"NamespacePath({list(self)})"
@@ -35,7 +39,10 @@ class NamespacePath(list[str]):
 
 @dataclass(frozen=True)
 class OwnImports:
-    """An import hook. `root` is the working tree, and `tree` is this side's: the same, or the exported base."""
+    """An import hook that redirects imports from the working tree to this side's files.
+
+    `root` is the working tree. `tree` holds this side's files: it is `root` itself, or the exported base revision.
+    """
 
     root: Path
     tree: Path
@@ -45,15 +52,17 @@ class OwnImports:
         return cls(*map(Path, json.loads(os.environ[TREES])))
 
     def _in_working_tree(self, path: Path) -> bool:
+        """Whether a path is the working tree's source, and not an exported base or an environment inside it."""
         in_base = self.tree != self.root and path.is_relative_to(self.tree)
         return path.is_relative_to(self.root) and not in_base and not is_installed(path)
 
-    def _own(self, place: str | Path) -> Path:
+    def _on_this_side(self, place: str | Path) -> Path:
+        """This side's counterpart of a path in the working tree. Any other path is returned as it is."""
         path = Path(place).resolve()
         return self.tree / path.relative_to(self.root) if self._in_working_tree(path) else Path(place)
 
     @cached_property
-    def _copies(self) -> dict[str, Path]:
+    def _installed_copies(self) -> dict[str, Path]:
         """Packages that `pip install .` copied out of the working tree, each with its project's folder."""
         copies: dict[str, Path] = {}
         for installed in distributions():
@@ -61,6 +70,7 @@ class OwnImports:
             if not origin.get("url", "").startswith("file:") or origin.get("dir_info", {}).get("editable"):
                 continue
             source = Path(url2pathname(urlparse(origin["url"]).path)).resolve()
+            # The package was installed from a project's folder, or from an archive in that project's dist/.
             if source.is_relative_to(self.root) and (source.is_dir() or source.parent.name == "dist"):
                 project = source if source.is_dir() else source.parent.parent
                 names = (file.parts[0].removesuffix(".py") for file in installed.files or () if file.suffix == ".py")
@@ -68,56 +78,89 @@ class OwnImports:
         return copies
 
     def install(self) -> None:
-        # Reading the installed packages imports modules, which must not come back here.
-        _ = self._copies
+        # Listing the installed packages imports modules. Inside the hook that would recurse, so it is done first.
+        _ = self._installed_copies
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
+        """Find a module in this side's files, for Python's import system. None leaves it to the other finders."""
         if name.partition(".")[0] == "framecost":
             return None
-        if name in self._copies:
-            project = self._own(self._copies[name])
-            if own := PathFinder.find_spec(name, [str(project / "src"), str(project)]):
-                return own
-            raise ImportError(f"{name} is an installed copy of this repository. Install it with `pip install -e`")
+        if name in self._installed_copies:
+            project = self._on_this_side(self._installed_copies[name])
+            spec = PathFinder.find_spec(name, [str(project / "src"), str(project)])
+            if spec is None:
+                raise ImportError(f"{name} is an installed copy of this repository. Install it with `pip install -e`")
+            return spec
         if self.tree == self.root:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        usual = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if usual is None:
-            return PathFinder.find_spec(name, [str(self._own(entry)) for entry in path or sys.path])
-        if usual.has_location and usual.origin and (file := self._own(usual.origin)) != Path(usual.origin):
+
+        default_spec = self._spec_of_other_finders(name, path, target)
+        if default_spec is None:
+            # The working tree lacks the module, but the base may still have it.
+            return self._search_this_side(name, path)
+        if default_spec.has_location and default_spec.origin:
+            file = self._on_this_side(default_spec.origin)
+            if file == Path(default_spec.origin):
+                return default_spec
             if file.is_file():
                 return spec_from_file_location(name, file)
-            if own := PathFinder.find_spec(name, [str(self._own(entry)) for entry in path or sys.path]):
-                return own
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
-        if not usual.has_location and usual.submodule_search_locations:
-            usual.submodule_search_locations = NamespacePath(map(str, map(self._own, usual.submodule_search_locations)))
-        return usual
+            # The base may have the module in another form, such as a file that has since become a package.
+            spec = self._search_this_side(name, path)
+            if spec is None:
+                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+            return spec
+        # A namespace package has no file, only folders.
+        if not default_spec.has_location and default_spec.submodule_search_locations:
+            folders = [str(self._on_this_side(folder)) for folder in default_spec.submodule_search_locations]
+            default_spec.submodule_search_locations = NamespacePath(folders)
+        return default_spec
+
+    def _spec_of_other_finders(self, name: str, path: Sequence[str] | None, target: Any) -> ModuleSpec | None:
+        """What Python would import without this hook."""
+        for finder in sys.meta_path:
+            if finder is not self and hasattr(finder, "find_spec"):
+                spec = finder.find_spec(name, path, target)
+                if spec is not None:
+                    return spec
+        return None
+
+    def _search_this_side(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        """Search this side's counterparts of the folders on the import path."""
+        return PathFinder.find_spec(name, [str(self._on_this_side(entry)) for entry in path or sys.path])
 
     def _refuse_other_checkouts(self, files: Sequence[Path]) -> None:
         """Refuse code from another checkout, as when the package was installed from a second worktree."""
         for file in files:
-            home = next((folder for folder in file.parents if (folder / ".git").exists()), self.root)
-            ours = file.is_relative_to(self.tree) or home == self.root or home.is_relative_to(self.root)
-            twin = not ours and (self.root / file.relative_to(home)).exists()
-            if twin and Repository(self.root).is_same_project(Repository(home)):
+            checkout = next((folder for folder in file.parents if (folder / ".git").exists()), self.root)
+            is_ours = file.is_relative_to(self.tree) or checkout == self.root or checkout.is_relative_to(self.root)
+            also_exists_here = not is_ours and (self.root / file.relative_to(checkout)).exists()
+            if also_exists_here and Repository(self.root).is_same_project(Repository(checkout)):
                 raise InputError(
-                    f"{file.relative_to(home)} was imported from another checkout of this repository, {home}, so "
-                    "both sides would run the same code. Run `pip install -e .` here, or set PYTHONPATH."
+                    f"{file.relative_to(checkout)} was imported from another checkout of this repository, {checkout}, "
+                    "so both sides would run the same code. Run `pip install -e .` here, or set PYTHONPATH."
                 )
 
     def audit(self) -> dict[str, Any]:
-        """How many imported files are this side's, and which come from the working tree on both sides."""
-        named = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in list(sys.modules.items()))
-        found = {name: Path(file) for name, file in named if isinstance(file, str) and not _is_harness(name)}
-        found = {name: file.resolve() for name, file in found.items() if file.is_absolute() and not is_installed(file)}
-        files = list(found.values())
-        self._refuse_other_checkouts([file for name, file in found.items() if not name.startswith("framecost.")])
+        """Check that this side has imported its own revision, and report what it imported.
+
+        "files" lists this side's imported files, and "own" is their number. "shared" lists the working tree's files
+        that the base uses too, because it only links to them.
+        """
+        file_of_module = {}
+        for name, module in list(sys.modules.items()):
+            # A lazy module may import more when it is asked for an attribute, so its dictionary is read instead.
+            location = getattr(module, "__dict__", {}).get("__file__")
+            if not isinstance(location, str) or _is_harness(name):
+                continue
+            if Path(location).is_absolute() and not is_installed(Path(location)):
+                file_of_module[name] = Path(location).resolve()
+        files = list(file_of_module.values())
+        outside_framecost = [file for name, file in file_of_module.items() if not name.startswith("framecost.")]
+        self._refuse_other_checkouts(outside_framecost)
         shared = [file for file in files if self.tree != self.root and self._in_working_tree(file)]
         for file in shared:
-            if self._own(file).resolve() != file:
+            if self._on_this_side(file).resolve() != file:
                 raise InputError(
                     f"The base loaded the working tree's {file.relative_to(self.root)}, so the two cannot be compared. "
                     "Import that file by name, or by a path relative to __file__."

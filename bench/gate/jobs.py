@@ -1,4 +1,8 @@
-"""What a side's workers do. Arguments and results are plain data."""
+"""The jobs that the gate runs in the workers of a side, which is one of the two versions that it compares.
+
+The sides may have different Pythons, so arguments and results are plain data. `fields` is a case as a dictionary. The
+timing jobs act on the case that `build` left in the worker, which the module `timed_case` holds.
+"""
 
 import sys
 from dataclasses import asdict
@@ -25,24 +29,31 @@ from framecost.bench.workload.footage import Footage
 from framecost.errors import InputError
 from framecost.models.entry import Entry
 
+# The fewest samples that are taken after the warm-up, before the resident peak is read.
 _CALLS_FOR_MEMORY = 2
-_first_calls: Timing
+# What the warm-up of this worker's case measured.
+_warm_up_timing: Timing
 
 
 def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
-    """Plan the cases. For each pattern that gave none, also returns the cause and whether its code raised."""
+    """List the cases of the suite `asked`, for the models that `patterns` name.
+
+    Returns them under "cases". Under "missing", each pattern that gave no model has the cause, and whether that cause
+    is an exception in the model's code.
+    """
     suite = Suite.model_validate(asked)
     entries: dict[str, Entry] = {}
     missing = {}
     for pattern in patterns:
         try:
-            entries |= {e.name: e for e in resolve_here(pattern, first_request(suite), later_text_values(suite))}
+            resolved = resolve_here(pattern, first_request(suite), later_text_values(suite))
+            entries |= {entry.name: entry for entry in resolved}
         except InputError as error:
             missing[pattern] = (str(error), error.__cause__ is not None)
     if missing:
-        # Some settings may be meant for the missing models alone.
-        known = {key for entry in entries.values() for key in entry.options}
-        options = {key: values for key, values in suite.set.items() if key in known}
+        # An option or a layout that only a missing model takes would be refused, so it is dropped.
+        known_options = {key for entry in entries.values() for key in entry.options}
+        options = {key: values for key, values in suite.set.items() if key in known_options}
         layouts = [text for text in suite.layout or () if text.rpartition("=")[0].strip() not in missing]
         suite = suite.model_copy(update={"set": options, "layout": layouts})
     groups = expand(list(entries.values()), suite) if entries else []
@@ -52,11 +63,10 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
         )
 
     def as_asked(case: Case) -> dict[str, Any]:
-        """The case as the other side should build it: what was asked for, without defaults, which may differ there."""
-        pinned = {key: value for key, value in entries[case.model].options.items() if key in suite.set}
-        return case.but(
-            options=pinned | case.options, classes=case.classes if suite.along("classes") else None
-        ).model_dump()
+        """The case with every option that was asked for, and without defaults, which may differ on the other side."""
+        given_options = {key: value for key, value in entries[case.model].options.items() if key in suite.set}
+        classes = case.classes if suite.along("classes") else None
+        return case.but(options=given_options | case.options, classes=classes).model_dump()
 
     return {"cases": [as_asked(case) for group in groups for case in group], "missing": missing}
 
@@ -70,12 +80,11 @@ def count(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def later_calls(fields: dict[str, Any]) -> dict[str, Any]:
+    """Check, in plain torch, that a user's model still does its work after its first call."""
     case = Case(**fields)
-    return (
-        check_later_calls(case.but(runtime="torch", dtype=case.tensor_type())).model_dump()
-        if is_built_by_user(case)
-        else {}
-    )
+    if not is_built_by_user(case):
+        return {}
+    return check_later_calls(case.but(runtime="torch", dtype=case.tensor_type())).model_dump()
 
 
 def count_layers(fields: dict[str, Any]) -> dict[str, dict[str, int]]:
@@ -83,21 +92,23 @@ def count_layers(fields: dict[str, Any]) -> dict[str, dict[str, int]]:
 
 
 def audit() -> dict[str, Any]:
+    """Report which of the repository's files this worker has imported, and which model zoos' libraries."""
     zoos = [prefix for prefix, module in ZOOS.items() if module in sys.modules]
     return OwnImports.of_this_side().audit() | {"zoos": zoos}
 
 
 def export(fields: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Write the case's ONNX file to `folder`, and check its output against torch's."""
     case = Case(**fields)
     export_case(case, Path(folder))
     return check_export(case, Path(folder), Footage()).model_dump(exclude_unset=True)
 
 
-def enter(fields: dict[str, Any], scratch: str) -> None:
-    """Build and warm up."""
-    global _first_calls
+def build(fields: dict[str, Any], scratch: str) -> None:
+    """Build the case in this worker, and warm it up. `scratch` is the side's folder for compiled code and exports."""
+    global _warm_up_timing
     timed_case.build(Case(**fields))
-    _first_calls = timed_case.warm_up(f"{scratch}/compiled", inspect=True, exports=Path(scratch))
+    _warm_up_timing = timed_case.warm_up(f"{scratch}/compiled", inspect=True, exports=Path(scratch))
 
 
 def can_be_sliced() -> bool:
@@ -105,16 +116,25 @@ def can_be_sliced() -> bool:
 
 
 def plain_loop() -> dict[str, Any]:
+    """Time consecutive, uninterrupted calls. They show costs that only some calls have."""
     loop = timed_case.plain_loop(EFFORTS["normal"].loop_s, EFFORTS["normal"].loop_calls)
     wait_for_threads_to_sleep()
     return asdict(loop)
 
 
+def _flow_ms() -> float:
+    """Time the optical flow that a call needs. A model that takes no flow spends no time on it."""
+    flow_ms = timed_case.time_flow()
+    return 0.0 if flow_ms is None else flow_ms
+
+
 def uninterrupted_ms() -> float:
-    return timed_case.uninterrupted_ms() + (timed_case.time_flow() or 0)
+    """The time of a call that is not cut into slices, with any optical flow."""
+    return timed_case.uninterrupted_ms() + _flow_ms()
 
 
 def start_turns(in_slices: bool, pair: int) -> tuple[float, int]:
+    """Get ready for the turns of the pair with this number. Returns a call's seconds, and the fewest turns to take."""
     pace = timed_case.start_turns(in_slices, pair)
     wait_for_threads_to_sleep()
     return pace
@@ -122,18 +142,22 @@ def start_turns(in_slices: bool, pair: int) -> tuple[float, int]:
 
 def take_turn() -> tuple[list[float], tuple[float, float]]:
     """Take a turn. Returns its samples, which include any optical flow, and when it began and ended."""
-    turn, flow_ms = timed_case.take_turn(), timed_case.time_flow()
-    return [sample + (flow_ms or 0) for sample in turn.samples_ms], turn.span
+    turn = timed_case.take_turn()
+    flow_ms = _flow_ms()
+    return [sample + flow_ms for sample in turn.samples_ms], turn.span
 
 
 def memory() -> dict[str, Any]:
     """Read the peak memory. Also returns any reason to withhold the time."""
-    found = _first_calls.adding(timed_case.memory(), Timing(doubts=timed_case.setup().doubts))
-    return found.model_dump(exclude_unset=True, exclude={"compile_s"})
+    reading = _warm_up_timing.adding(timed_case.memory(), Timing(doubts=timed_case.setup().doubts))
+    return reading.model_dump(exclude_unset=True, exclude={"compile_s"})
 
 
 def resident_mb(fields: dict[str, Any], scratch: str) -> float | None:
-    """Build the case in this fresh worker, and read the resident peak of its calls without the gaps of a heap."""
+    """Build the case in this fresh worker, and read the resident peak of its calls.
+
+    The allocator returns freed memory to the system at once, so gaps in the heap do not count.
+    """
     timed_case.build(Case(**fields), gives_memory_back=True)
     timed_case.warm_up(f"{scratch}/compiled", inspect=False, exports=Path(scratch))
     timed_case.workload().sampler.samples_ms(0, at_least=_CALLS_FOR_MEMORY)
@@ -141,6 +165,7 @@ def resident_mb(fields: dict[str, Any], scratch: str) -> float | None:
 
 
 def time_parts() -> dict[str, float]:
+    """The milliseconds of each layer in one call, and of each operator in another, if they can be timed apart."""
     if not (ready := timed_case.workload()).shows_operators:
         return {}
     sampler = ready.sampler
@@ -149,6 +174,6 @@ def time_parts() -> dict[str, float]:
     sampler.get_ready()
     operators = OperatorClock(sampler.now).run(sampler.call)
     wait_for_threads_to_sleep()
-    return {f"layer {name or '(top level)'}": ms for name, ms in layers.items()} | {
-        f"operator {name.removeprefix('aten::')}": ms for name, ms in operators.items()
-    }
+    layers_ms = {f"layer {name or '(top level)'}": ms for name, ms in layers.items()}
+    operators_ms = {f"operator {name.removeprefix('aten::')}": ms for name, ms in operators.items()}
+    return layers_ms | operators_ms

@@ -1,4 +1,8 @@
-"""The cases of both sides, counted on both, with a name for each. A renamed model is matched with its predecessor."""
+"""Pair up the cases of the gate's two sides, count each on both, and name it.
+
+The sides are the base revision and the working tree, which is called `now`. A pattern is a MODEL as the user typed it,
+which may have wildcards. A renamed model is paired with its predecessor.
+"""
 
 import fnmatch
 from collections.abc import Mapping, Sequence
@@ -13,30 +17,35 @@ from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError, suggest
 
 Counted = Counts | CaseFailure
-_GONE = CaseFailure("unsupported", "The base has this case, and the working tree does not.")
+_CASE_REMOVED = CaseFailure("unsupported", "The base has this case, and the working tree does not.")
 
 
 @dataclass
 class SidePlan:
+    """The cases that one side makes of the settings."""
+
     cases: list[Case] = field(default_factory=list)
-    # Patterns that gave no case. Their code raised if the status is "error".
+    # The patterns that gave no case. The status is "error" if the model's code raised, and otherwise "unsupported".
     missing: dict[str, CaseFailure] = field(default_factory=dict)
+    # The failure, if the side could not plan at all.
     refusal: CaseFailure | None = None
 
 
 @dataclass
 class Match:
-    """One case with its counts on both sides. `imports` is the audit of what the sides loaded."""
+    """One case with its counts on each side, or with the reason why that side has none."""
 
     case: Case
     base: Counted
     now: Counted
+    # Which files and model zoos the sides imported for the case, as the job `audit` reports them.
     imports: dict[str, Any] = field(default_factory=dict)
     name: str = ""
+    # Whether the model is new: the base lacks it, and the change removes nothing that it could replace.
     is_first: bool = False
     # The base's name for a model that was renamed or moved.
     formerly: str | None = None
-    # What the change removes, if the base lacks the model and nothing says which of these it replaces.
+    # The models that the change removes, if the base lacks this one and it is unclear which of them it replaces.
     may_replace: Sequence[str] = ()
     # Each side's counts by layer, where a count rose.
     layers: Sequence[Any] = (None, None)
@@ -49,106 +58,117 @@ class Match:
 
 
 def plan_of(side: Side, asked: Mapping[str, Any], patterns: Sequence[str]) -> SidePlan:
+    """Have a side list the cases of the suite `asked`."""
     side.fresh()
     try:
-        found = side.call("plan", dict(asked), list(patterns))
+        reply = side.call("plan", dict(asked), list(patterns))
     except CaseFailure as failure:
         return SidePlan(refusal=failure)
     missing = {
         pattern: CaseFailure("error" if raised else "unsupported", cause.replace(f"{side.tree}/", ""))
-        for pattern, (cause, raised) in found["missing"].items()
+        for pattern, (cause, raised) in reply["missing"].items()
     }
-    return SidePlan([Case(**fields) for fields in found["cases"]], missing)
+    return SidePlan([Case(**fields) for fields in reply["cases"]], missing)
 
 
 def require_usable(base: SidePlan, now: SidePlan) -> None:
-    """Refuse a request that the base cannot take either: it is a mistake, and no regression."""
+    """Refuse a request that is invalid, or fails on the base too. That is the user's mistake, not a regression."""
     if now.refusal and (not base.cases or now.refusal.bad_input):
         raise InputError(now.refusal.cause)
     for pattern, failure in now.missing.items():
-        if not any(_names(pattern, case) for case in base.cases):
+        if not any(_pattern_matches(pattern, case) for case in base.cases):
             raise InputError(failure.cause)
 
 
-def _names(pattern: str, case: Case) -> bool:
+def _pattern_matches(pattern: str, case: Case) -> bool:
     return case.model == pattern or fnmatch.fnmatchcase(case.model, pattern)
 
 
 def count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[Counted, dict[str, Any]]]:
+    """Count the cases on one side. Returns each case's counts or failure, with the audit of what it imported."""
     counted: dict[Case, tuple[Counted, dict[str, Any]]] = {}
-    loaded = None
+    # The device and the outside model that the current worker serves. With None, the next case gets a new worker.
+    worker_serves = None
     for case in cases:
-        # Two models of the user's may each have a package of the same name.
-        wanted = (case.device, case.model if ":" in case.model else None)
-        if wanted != loaded:
+        # Two of the user's models may each import a different package of the same name, so they share no worker.
+        outside_model = case.model if ":" in case.model else None
+        if worker_serves != (case.device, outside_model):
             side.fresh(1, case.device)
-        loaded = wanted
+        worker_serves = (case.device, outside_model)
         try:
             counts = Counts(**side.call("count", case.model_dump()))
         except CaseFailure as failure:
-            counted[case], loaded = (failure, {}), None
+            counted[case] = (failure, {})
+            worker_serves = None
             continue
         try:
-            counted[case] = counts, side.call("audit")
+            counted[case] = (counts, side.call("audit"))
         except CaseFailure as failure:
             raise InputError(failure.cause) from None
-        # It may remember the clip outside its module.
-        loaded = None if counts.counted_by == "running" else loaded
+        # A model that had to run for its count may have cached its result in a global, which would spoil the next.
+        if counts.counted_by == "running":
+            worker_serves = None
     return counted
 
 
 def match(sides: Sequence[Side], base: SidePlan, now: SidePlan) -> list[Match]:
     """Pair the sides' cases. One that only the working tree asks for is still compared, if the base can build it."""
     cases = list(dict.fromkeys([*now.cases, *base.cases]))
-    wanted = dict(zip(sides, (cases, now.cases), strict=True))
-    before, after = on_both(sides, lambda side: count_all(side, wanted[side]))
+    cases_of_side = dict(zip(sides, (cases, now.cases), strict=True))
+    on_base, in_working_tree = on_both(sides, lambda side: count_all(side, cases_of_side[side]))
     matches = []
     for case in cases:
-        if case in after:
-            imports = after[case][1] | {"shared": before[case][1].get("shared", [])}
-            matches.append(Match(case, before[case][0], after[case][0], imports))
-        elif not isinstance(before[case][0], CaseFailure):
-            causes = (failure for pattern, failure in now.missing.items() if _names(pattern, case))
-            matches.append(Match(case, before[case][0], now.refusal or next(causes, _GONE)))
-    _name(matches)
+        base_counts, base_imports = on_base[case]
+        if case in in_working_tree:
+            counts, imports = in_working_tree[case]
+            # "shared" lists the working tree's files that the base imported too.
+            matches.append(Match(case, base_counts, counts, imports | {"shared": base_imports.get("shared", [])}))
+        elif not isinstance(base_counts, CaseFailure):
+            causes = (failure for pattern, failure in now.missing.items() if _pattern_matches(pattern, case))
+            matches.append(Match(case, base_counts, now.refusal or next(causes, _CASE_REMOVED)))
+    _assign_names(matches)
     return matches
 
 
 def is_absent(side: Side, model: str) -> bool:
-    """Whether a side has no such file, factory or name, rather than code that fails."""
+    """Whether a side has no such file, factory or name at all. A model whose code raises is not absent."""
     missing = plan_of(side, {}, [model]).missing
     return model in missing and missing[model].status == "unsupported"
 
 
 def find_predecessor(base: Side, match: Match) -> None:
-    """Match a model that the base lacks by that name with the one that it replaces, if there is one."""
+    """For a model whose name the base lacks, look for the model that it replaces, and update `match`."""
     model = match.case.model
-    found = predecessors(model, base.root / base.folder.relative_to(base.tree), base.root, base.tree)
-    if found.former_name is not None:
-        base.former_names[model] = found.former_name
-        match.formerly = found.former_name
-        match.base = count_all(base, [match.case])[match.case][0]
+    working_folder = base.root / base.folder.relative_to(base.tree)
+    candidates = predecessors(model, working_folder, base.root, base.tree)
+    if candidates.former_name is not None:
+        base.former_names[model] = candidates.former_name
+        match.formerly = candidates.former_name
+        match.base, _ = count_all(base, [match.case])[match.case]
     else:
-        match.may_replace = found.removed
-        match.is_first = not found.removed
+        match.may_replace = candidates.removed
+        match.is_first = not candidates.removed
 
 
-def _name(matches: Sequence[Match]) -> None:
+def _assign_names(matches: Sequence[Match]) -> None:
     """Name each case by its model, and by the settings that tell it from the model's other cases."""
-    settings = {m.case: m.case.model_dump(exclude={"model", "options"}) | m.case.options for m in matches}
-    for each in matches:
-        own = settings[each.case]
-        namesakes = [values for case, values in settings.items() if case.model == each.case.model]
-        telling = [key for key in own if any(other.get(key) != own[key] for other in namesakes)]
-        each.name = " ".join([each.case.model, *(f"{key}={own[key]}" for key in telling)])
+    cases = [match.case for match in matches]
+    settings_of = {case: case.model_dump(exclude={"model", "options"}) | case.options for case in cases}
+    for match in matches:
+        settings = settings_of[match.case]
+        of_same_model = [settings_of[case] for case in cases if case.model == match.case.model]
+        differing = [key for key in settings if any(other.get(key) != settings[key] for other in of_same_model)]
+        match.name = " ".join([match.case.model, *(f"{key}={settings[key]}" for key in differing)])
 
 
 def accepted_names(matches: Sequence[Match], patterns: Sequence[str]) -> set[str]:
+    """The names of the cases that the patterns of `--accept` select, by a case's name or by its model."""
+    names = [match.name for match in matches]
     accepted = set()
     for pattern in patterns:
-        found = [m.name for m in matches if m.name == pattern or fnmatch.fnmatchcase(m.name, pattern)]
-        found += [m.name for m in matches if _names(pattern, m.case)]
-        if matches and not found:
-            raise InputError(f"--accept {pattern} names no case. {suggest(pattern, [m.name for m in matches])}")
-        accepted.update(found)
+        selected = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        selected += [match.name for match in matches if _pattern_matches(pattern, match.case)]
+        if matches and not selected:
+            raise InputError(f"--accept {pattern} names no case. {suggest(pattern, names)}")
+        accepted.update(selected)
     return accepted

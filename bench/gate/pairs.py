@@ -1,4 +1,9 @@
-"""Time a case in pairs of fresh processes, one of each side, that take turns."""
+"""Compare a case's time and memory on the gate's two sides: the base revision and the working tree.
+
+A pair is two fresh processes, one of each side, that take turns. Each pair gives one log ratio of the working tree over
+the base. Pairs are added in batches, and each batch forks its processes from newly started servers. This is a
+sequential test: a look is one analysis of all the pairs so far, and batches are added until a look gives a verdict.
+"""
 
 import math
 import time
@@ -7,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from scipy.special import stdtrit
@@ -24,83 +29,110 @@ from framecost.bench.timing.turns import Runner, Turn, alternate
 from framecost.bench.workers.terms import CaseFailure
 
 Batches = Sequence[Sequence[float]]
+# The probability that any interval of a whole gate, over all cases and looks, misses the true ratio.
 ERROR_RATE = 0.01
-# One pair of servers may favour a side, so no verdict rests on one.
+# The batches before the first look. One start of the servers may favour a side, so a verdict needs two starts.
 FIRST_LOOK_BATCHES = 2
-# How long each side of a pair runs.
-_PAIR_S = 0.35
+# How long each process of a pair is timed.
+_SECONDS_PER_SIDE = 0.35
+# A batch has this many pairs even if time has run out, since a variance needs two values.
 _FEWEST_PAIRS = 2
-# A process's size moves by a few MB whatever it runs, which must not read as a tiny model doubling.
+# A process's size moves by a few MB whatever it runs. Smaller readings are raised to this floor, so that such noise
+# does not read as a tiny model doubling its memory.
 _MEMORY_FLOOR_MB = 20.0
-# Memory outside torch shows only in the resident peak. That also holds Python's objects and the libraries' caches,
-# so a smaller rise than this is no verdict.
+# Memory that is allocated outside torch shows only in the process's resident peak. That peak also holds Python's
+# objects and the libraries' caches, so the gate ignores a rise of less than this share.
 _LEAST_RESIDENT_RISE = 1 / 3
+# math.exp overflows a little above this, and the upper end of a very wide interval can be larger.
+_LARGEST_LOG = 700
 
 
 def pairs_in(batch: int) -> int:
-    """The size of a batch. Later ones are larger, since every look costs some of the error rate."""
+    """The number of pairs in a batch. Later batches are larger, since every look uses up some of the error rate."""
     return 4 + 3 * max(0, batch - FIRST_LOOK_BATCHES)
 
 
 def judge(batches: Batches, threshold: float, cases: int) -> Finding:
-    """Decide a case from its log ratios so far.
+    """Decide from the log ratios so far whether a quantity changed by more than the share `threshold`.
 
-    Look k may miss with probability ERROR_RATE / (k (k + 1) cases), which over all looks and cases is ERROR_RATE.
+    `cases` is the number of cases that share the error rate. The interval of look k may miss the true ratio with
+    probability ERROR_RATE / (k (k + 1) cases), which sums to ERROR_RATE over all looks and cases.
     """
     logs = np.concatenate(batches)
     look = max(1, len(batches) - FIRST_LOOK_BATCHES + 1)
-    miss = ERROR_RATE / (look * (look + 1) * cases)
+    alpha = ERROR_RATE / (look * (look + 1) * cases)
     mean = float(logs.mean())
+    # The pairs of a batch share their servers, so batches may differ by more than their pairs' variance explains.
     between_pairs = float(logs.var(ddof=1))
     between_batches = sum(len(batch) * (np.mean(batch) - mean) ** 2 for batch in batches) / max(1, len(batches) - 1)
-    margin = float(stdtrit(len(logs) - 1, 1 - miss / 2)) * math.sqrt(max(between_pairs, between_batches) / len(logs))
-    low, high, limit = mean - margin, mean + margin, math.log1p(threshold)
+    standard_error = math.sqrt(max(between_pairs, between_batches) / len(logs))
+    t_quantile = float(stdtrit(len(logs) - 1, 1 - alpha / 2))
+    low = mean - t_quantile * standard_error
+    high = mean + t_quantile * standard_error
+    log_threshold = math.log1p(threshold)
+
+    verdict: Literal["up", "down", "unchanged", "inconclusive"]
+    if low > 0 and mean > log_threshold:
+        verdict = "up"
+    elif high < 0 and mean < -log_threshold:
+        verdict = "down"
+    elif high < log_threshold:
+        verdict = "unchanged"
+    else:
+        verdict = "inconclusive"
     return Finding(
-        verdict="up" if low > 0 and mean > limit
-        else "down" if high < 0 and mean < -limit
-        else "unchanged" if high < limit
-        else "inconclusive",
+        verdict=verdict,
         ratio=math.exp(mean),
-        interval=(math.exp(low), math.exp(min(high, 700))),
+        interval=(math.exp(low), math.exp(min(high, _LARGEST_LOG))),
         threshold=threshold,
         log_ratios=[list(batch) for batch in batches],
-    )  # fmt: skip
+    )
 
 
-def _log_growth(base_mb: float | None, now_mb: float | None) -> float:
-    return math.log(max(now_mb or 0, _MEMORY_FLOOR_MB) / max(base_mb or 0, _MEMORY_FLOOR_MB))
+def _log_memory_ratio(base_mb: float | None, now_mb: float | None) -> float:
+    """The log of the working tree's memory over the base's. A reading that is small or missing counts as the floor."""
+    base, now = (_MEMORY_FLOOR_MB if mb is None else max(mb, _MEMORY_FLOOR_MB) for mb in (base_mb, now_mb))
+    return math.log(now / base)
 
 
 def _with_resident(reading: Timing, resident_mb: float) -> Timing:
+    """A copy of a memory reading with another resident peak. Where the peak memory is the resident one, both change."""
     peak_mb = resident_mb if reading.peak_memory_method == "resident" else reading.peak_memory_mb
     return reading.but(resident_mb=resident_mb, peak_memory_mb=peak_mb)
 
 
 @dataclass(frozen=True)
 class Question:
-    """What the pairs must decide. The gate asks about time and memory, and a search `about` one quantity."""
+    """What the pairs must decide. A threshold is the smallest change that counts, as a share of the base's figure."""
 
     time_threshold: float
     memory_threshold: float
+    # The one quantity that a search through commits asks about. With None, the question is about time and memory.
     about: Quantity | None = None
+    # The number of batches before the first verdict.
     first_look: int = FIRST_LOOK_BATCHES
 
 
 @dataclass
-class PairsTaken:
-    """What the pairs have measured of one case. Lists of two are the base's, then the working tree's."""
+class PairedTimings:
+    """What the pairs have measured of one case. Wherever there are two values, the base's comes first."""
 
     case: Case
+    # Each pair's log ratio, batch by batch: of the median call, the mean call, the peak memory and the resident peak.
     time_logs: list[list[float]] = field(default_factory=list)
     mean_logs: list[list[float]] = field(default_factory=list)
     memory_logs: list[list[float]] = field(default_factory=list)
     resident_logs: list[list[float]] = field(default_factory=list)
+    # For each side, one item from each of its processes. A plain loop is a series of uninterrupted calls.
     samples_ms: tuple[list[list[float]], ...] = field(default_factory=lambda: ([], []))
     memory_readings: tuple[list[Timing], ...] = field(default_factory=lambda: ([], []))
     loops: tuple[list[PlainLoop], ...] = field(default_factory=lambda: ([], []))
-    # Read once, in processes of their own. In a timed process it depends on where the heap happens to have gaps.
+    # Each side's resident peak. In a timed process that peak depends on where the heap happens to have gaps, so it is
+    # read once, in processes of its own.
     resident_mb: list[float] = field(default_factory=list)
+    # Whether the sides alternate in slices, and not in whole calls. The first pair decides.
     in_slices: bool | None = None
+    # The verdicts of the latest look.
     time: Finding | None = None
     mean: Finding | None = None
     memory: Finding | None = None
@@ -109,64 +141,79 @@ class PairsTaken:
     failures: dict[Side, CaseFailure] = field(default_factory=dict)
 
     def may_have_rare_costs(self) -> bool:
-        """Whether either side's calls have been uneven in every process so far."""
+        """Whether either side had some much slower calls in every process so far. It is true before any pair."""
         return any(map(all_uneven, self.loops))
 
     def add_pair(self, turns: Sequence[list[Turn]], loops: Sequence[PlainLoop], memory: Sequence[Timing]) -> None:
+        """Add one pair's measurements to the current batch. `loops` is empty once rare costs are ruled out."""
         base, now = turns
         time_log = log_ratio(now, base, in_slices=bool(self.in_slices))
         self.time_logs[-1].append(time_log)
-        for samples, own in zip(self.samples_ms, turns, strict=True):
-            samples.append([sample for turn in own for sample in turn.samples_ms])
+        for samples, side_turns in zip(self.samples_ms, turns, strict=True):
+            samples.append([sample for turn in side_turns for sample in turn.samples_ms])
         if loops:
-            base_factor, factor = (
+            # A side's factor is its mean call over its median call.
+            base_factor, now_factor = (
                 loop.mean_over(median(samples[-1])) for loop, samples in zip(loops, self.samples_ms, strict=True)
             )
-            self.mean_logs[-1].append(time_log + math.log(factor / base_factor))
-            for earlier, loop in zip(self.loops, loops, strict=True):
-                earlier.append(loop)
+            self.mean_logs[-1].append(time_log + math.log(now_factor / base_factor))
+            for side_loops, loop in zip(self.loops, loops, strict=True):
+                side_loops.append(loop)
         if self.resident_mb:
             memory = list(map(_with_resident, memory, self.resident_mb))
-        self.memory_logs[-1].append(_log_growth(*(reading.peak_memory_mb for reading in memory)))
-        self.resident_logs[-1].append(_log_growth(*(reading.resident_mb for reading in memory)))
+        self.memory_logs[-1].append(_log_memory_ratio(*(reading.peak_memory_mb for reading in memory)))
+        self.resident_logs[-1].append(_log_memory_ratio(*(reading.resident_mb for reading in memory)))
         for readings, reading in zip(self.memory_readings, memory, strict=True):
             readings.append(reading)
 
-    def is_in_doubt(self) -> bool:
+    def may_have_risen(self) -> bool:
         """Whether the peak memory or the mean call seems to have risen, though that is not yet sure."""
         return any(finding.may_be_up() for finding in (self.memory, self.mean) if finding)
 
     def answer_to(self, question: Question) -> Finding | None:
-        # Where the calls are even, the median stands for the mean.
-        return {"mean": self.mean or self.time, "memory": self.memory, "resident": self.resident}.get(
-            question.about or "", self.time
-        )
+        """The latest finding on the quantity that the question is about, or on time if it names none."""
+        match question.about:
+            case "memory":
+                return self.memory
+            case "resident":
+                return self.resident
+            # Without rare slow calls there is no finding on the mean, and the median stands for it.
+            case "mean" if self.mean is not None:
+                return self.mean
+        return self.time
 
-    def is_open(self, question: Question) -> bool:
+    def is_undecided(self, question: Question) -> bool:
+        """Whether the case needs more pairs. A case that has failed on either side gets no more."""
+        if self.failures:
+            return False
         finding = self.answer_to(question)
-        undecided = finding is None or finding.verdict == "inconclusive"
-        return (undecided or (self.is_in_doubt() and not question.about)) and not self.failures
+        if finding is None or finding.verdict == "inconclusive":
+            return True
+        return question.about is None and self.may_have_risen()
 
     def judge(self, question: Question, cases: int) -> None:
+        """Take a look: update every finding from the pairs so far."""
         method = SLICES if self.in_slices else WHOLE_CALLS
         self.time = judge(self.time_logs, question.time_threshold, cases).but(method=method)
         self.mean = judge(self.mean_logs, question.time_threshold, cases) if self.may_have_rare_costs() else None
         self.memory = judge(self.memory_logs, question.memory_threshold, cases)
-        least = 0 if question.about else _LEAST_RESIDENT_RISE
-        self.resident = judge(self.resident_logs, max(question.memory_threshold, least), cases)
+        least_rise = 0 if question.about else _LEAST_RESIDENT_RISE
+        self.resident = judge(self.resident_logs, max(question.memory_threshold, least_rise), cases)
 
 
 class Pair:
-    """Two fresh workers for one case. What they measure, or how they fail, goes into `timed`."""
+    """Two fresh workers for one case. What they measure, or how they fail, goes into `timings`."""
 
-    def __init__(self, sides: Sequence[Side], timed: PairsTaken) -> None:
-        self.sides, self.timed = sides, timed
+    def __init__(self, sides: Sequence[Side], timings: PairedTimings) -> None:
+        self.sides = sides
+        self.timings = timings
 
     def call(self, side: Side, job: str, *args: Any) -> Any:
+        """Run a job in one side's worker. A failure is noted in `timings`, and raised."""
         try:
             return side.call(job, *args)
         except CaseFailure as failure:
-            self.timed.failures[side] = failure
+            self.timings.failures[side] = failure
             raise
 
     def _on_both(self, step: Callable[[Side], Any]) -> list[Any]:
@@ -185,34 +232,41 @@ class Pair:
         return outcomes
 
     def _in_fresh_worker(self, side: Side, job: str) -> Any:
-        side.fresh(self.timed.case.threads, self.timed.case.device)
-        return self.call(side, job, self.timed.case.model_dump(), str(side.scratch))
+        side.fresh(self.timings.case.threads, self.timings.case.device)
+        return self.call(side, job, self.timings.case.model_dump(), str(side.scratch))
 
     def _export(self, side: Side) -> None:
-        if self.timed.case.runtime != "torch" and side not in self.timed.exported:
-            self.timed.exported[side] = Exported(**self._in_fresh_worker(side, "export"))
+        """Export the case to ONNX, once for each side, if it runs on another runtime than torch."""
+        if self.timings.case.runtime != "torch" and side not in self.timings.exported:
+            self.timings.exported[side] = Exported(**self._in_fresh_worker(side, "export"))
 
     def build(self) -> None:
         """Build the case in a fresh worker on each side, and warm it up."""
         self._on_both(self._export)
-        self._on_both(partial(self._in_fresh_worker, job="enter"))
+        self._on_both(partial(self._in_fresh_worker, job="build"))
 
     def _run_for(self, side: Side, seconds: float | None) -> Turn | None:
+        """Let a side work on its turn for `seconds`, or with None to the end. Returns the turn if it is complete."""
         answer = self.call(side, "run_for", seconds, "take_turn")
         return Turn(*answer) if answer else None
 
     def _runners(self) -> list[Runner]:
-        number = len(self.timed.memory_readings[0])
-        paces = [self.call(side, "start_turns", self.timed.in_slices, number) for side in self.sides]
-        calls_s, fewest_turns = zip(*paces, strict=True)
-        # Both sides make as many calls, unless their times differ by much.
-        calls_s = (max(calls_s),) * 2 if max(calls_s) < 2 * min(calls_s) else calls_s
+        """Get both workers ready to take turns, and return what `alternate` needs to drive each."""
+        pair_number = len(self.timings.memory_readings[0])
+        paces = [self.call(side, "start_turns", self.timings.in_slices, pair_number) for side in self.sides]
+        seconds_per_call, fewest_turns = zip(*paces, strict=True)
+        # The time of a call sets the number of calls. Unless one side takes twice as long, both make equally many.
+        slowest_s = max(seconds_per_call)
+        if slowest_s < 2 * min(seconds_per_call):
+            seconds_per_call = (slowest_s, slowest_s)
         return [
-            Runner(partial(self._run_for, side), call_s, max(fewest_turns), _PAIR_S)
-            for side, call_s in zip(self.sides, calls_s, strict=True)
+            Runner(partial(self._run_for, side), call_s, max(fewest_turns), _SECONDS_PER_SIDE)
+            for side, call_s in zip(self.sides, seconds_per_call, strict=True)
         ]
 
-    def _slices_are_true(self) -> bool:
+    def _slices_match_whole_calls(self) -> bool:
+        """Whether both sides' calls take as long when they are cut into slices as when they are uninterrupted."""
+
         def sliced(side: Side, runner: Runner) -> SlicedWorker:
             return SlicedWorker(
                 runner.run_for, runner.call_s, partial(self.call, side, "run_for", None, "uninterrupted_ms")
@@ -221,69 +275,79 @@ class Pair:
         return slices_are_true(list(map(sliced, self.sides, self._runners())))
 
     def _take_turns(self) -> list[Runner]:
-        timed = self.timed
-        if timed.in_slices is None:
-            timed.in_slices = all(self.call(side, "can_be_sliced") for side in self.sides)
-            timed.in_slices = timed.in_slices and self._slices_are_true()
+        """Time both sides in alternation. The runners that are returned hold the turns."""
+        timings = self.timings
+        if timings.in_slices is None:
+            timings.in_slices = all(self.call(side, "can_be_sliced") for side in self.sides)
+            timings.in_slices = timings.in_slices and self._slices_match_whole_calls()
         runners = self._runners()
-        alternate(runners, timed.in_slices)
-        for failure in timed.failures.values():
+        alternate(runners, timings.in_slices)
+        for failure in timings.failures.values():
             raise failure
         return runners
 
     def measure(self) -> None:
-        """Add one pair's times and memory to `timed`."""
-        timed = self.timed
-        if not timed.resident_mb and not DEVICES[timed.case.device].is_accelerator:
+        """Add one pair's times and memory to `timings`."""
+        timings = self.timings
+        if not timings.resident_mb and not DEVICES[timings.case.device].is_accelerator:
             self._on_both(self._export)
-            timed.resident_mb = self._on_both(partial(self._in_fresh_worker, job="resident_mb"))
+            timings.resident_mb = self._on_both(partial(self._in_fresh_worker, job="resident_mb"))
         self.build()
         loops = []
-        if timed.may_have_rare_costs():
+        if timings.may_have_rare_costs():
             loops = [PlainLoop(**self.call(side, "plain_loop")) for side in self.sides]
         try:
             runners = self._take_turns()
         except CaseFailure as failure:
-            if not (timed.in_slices and slices_may_have_caused(failure)):
+            if not (timings.in_slices and slices_may_have_caused(failure)):
                 raise
-            timed.in_slices = False
-            timed.failures.clear()
+            # Pausing a model in the middle of a call can make it fail, so the pair is tried again in whole calls.
+            timings.in_slices = False
+            timings.failures.clear()
             self.build()
             runners = self._take_turns()
-        timed.add_pair(
-            [runner.turns for runner in runners], loops, [Timing(**self.call(s, "memory")) for s in self.sides]
-        )
+        memory = [Timing(**self.call(side, "memory")) for side in self.sides]
+        timings.add_pair([runner.turns for runner in runners], loops, memory)
 
 
 def time_until_decided(
     sides: Sequence[Side],
-    cases: Sequence[PairsTaken],
+    cases: Sequence[PairedTimings],
     question: Question,
     seconds: float,
     restart: Callable[[], None],
     progress: Callable[[float], None],
 ) -> None:
-    """Add pairs until each case is decided, or `seconds` have passed. The first look always gets its fewest pairs."""
-    start, batch = time.monotonic(), 0
+    """Add batches of pairs until every case is decided, or `seconds` have passed.
 
-    def spent() -> float:
+    The batches of the first look are always run, with at least their fewest pairs. `restart` starts both sides' servers
+    anew, and `progress` is given the share of `seconds` that has passed.
+    """
+    start = time.monotonic()
+    batch = 0
+
+    def share_spent() -> float:
         return (time.monotonic() - start) / seconds
 
-    while (undecided := [t for t in cases if t.is_open(question)]) and (batch < question.first_look or spent() < 1):
+    while batch < question.first_look or share_spent() < 1:
+        undecided = [timings for timings in cases if timings.is_undecided(question)]
+        if not undecided:
+            break
         batch += 1
         if batch > 1:
             restart()
-        for timed in undecided:
-            for logs in (timed.time_logs, timed.mean_logs, timed.memory_logs, timed.resident_logs):
+        for timings in undecided:
+            for logs in (timings.time_logs, timings.mean_logs, timings.memory_logs, timings.resident_logs):
                 logs.append([])
         for pair in range(pairs_in(batch)):
-            if pair >= _FEWEST_PAIRS and spent() >= min(1, batch / question.first_look):
+            # The batches of the first look each get an equal part of the time.
+            if pair >= _FEWEST_PAIRS and share_spent() >= min(1, batch / question.first_look):
                 break
-            for timed in undecided:
-                if not timed.failures:
-                    with suppress(CaseFailure):  # noted in `timed`
-                        Pair(sides, timed).measure()
-                progress(spent())
-        for timed in undecided:
-            if batch >= question.first_look and not timed.failures:
-                timed.judge(question, len(cases))
+            for timings in undecided:
+                if not timings.failures:
+                    with suppress(CaseFailure):  # The pair has noted the failure in `timings`.
+                        Pair(sides, timings).measure()
+                progress(share_spent())
+        for timings in undecided:
+            if batch >= question.first_look and not timings.failures:
+                timings.judge(question, len(cases))

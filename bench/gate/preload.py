@@ -1,23 +1,28 @@
-"""Imported once by a side's fork server."""
+"""Prepare the fork server of one of the gate's sides. Every worker that is forked from it inherits these imports."""
 
 import gc
 import sys
 
-import torch._dynamo  # noqa: F401  (torch imports it at the first dispatch mode, and in its profiler)
+# torch imports this slow module at its first dispatch mode and in its profiler, which every worker would repeat.
+import torch._dynamo  # noqa: F401
 
 import framecost.bench.workers.serving
 from framecost.bench.gate import agent
 from framecost.bench.gate.imports import OwnImports
 
 _imports = OwnImports.of_this_side()
-# The working tree is to be left as it was.
-sys.dont_write_bytecode |= _imports.tree == _imports.root
+# The side that runs in the user's working tree must leave no __pycache__ folders there.
+if _imports.tree == _imports.root:
+    sys.dont_write_bytecode = True
 _imports.install()
 try:
     import framecost.bench.gate.jobs  # noqa: F401
     from framecost.models.registry import entries
 
+    # This call imports every registered model.
     entries()
-except Exception as error:  # the registry is code under test, and may be broken
+except Exception as error:
+    # The registry is part of the code that the gate tests, so it may be broken. The jobs then report this error.
     agent.import_failures.append(error)
+# A frozen object is never visited by the garbage collector, so the workers keep sharing its memory with the server.
 gc.freeze()

@@ -1,7 +1,8 @@
-"""Find the base's name for a model that a change has renamed or moved.
+"""Find the name that the gate's base revision has for a model that was since renamed or moved.
 
-A model that the base lacks replaces the removed function, class or ONNX file that has its name, or else the only one
-that was removed from its file. It is new only if the change removes none at all.
+Suppose that the base lacks a model. If the change removed one function, class or ONNX file of the same name, the model
+replaces that one. If it removed none of that name, but exactly one from the model's own file, the model replaces that
+one. The model counts as new only if the change removed nothing at all.
 """
 
 import ast
@@ -15,7 +16,10 @@ Definition = ast.FunctionDef | ast.ClassDef
 
 @dataclass(frozen=True)
 class Predecessors:
-    """All that a change removes, and the one among them that the model replaces. Each is written as a MODEL."""
+    """Everything that a change removes, and the one item that the model replaces, if that is known.
+
+    Each is written like the command's MODEL argument, as in my.py:build.
+    """
 
     removed: list[str]
     former_name: str | None
@@ -31,6 +35,7 @@ def _definitions(file: Path) -> dict[str, Definition]:
 
 
 def _returns_a_call_of(name: str, definition: Definition) -> bool:
+    """Whether a definition ends with `return name(...)` or `return something.name(...)`."""
     match definition.body[-1]:
         case ast.Return(value=ast.Call(func=ast.Name(id=called) | ast.Attribute(attr=called))):
             return called == name
@@ -58,7 +63,7 @@ def _file_of(source: str, folder: Path, root: Path) -> Path | None:
     """The working tree's file for the FILE.py or the module that a MODEL names."""
     as_path = source.replace(".", "/")
     names = [source] if source.endswith(".py") else [f"{as_path}.py", f"{as_path}/__init__.py"]
-    files = ((home / name).resolve() for home in (folder, root, root / "src") for name in names)
+    files = ((start / name).resolve() for start in (folder, root, root / "src") for name in names)
     return next((file for file in files if file.is_file() and file.is_relative_to(root)), None)
 
 
@@ -69,10 +74,14 @@ def _only_one(models: list[str]) -> str | None:
 def predecessors(model: str, folder: Path, root: Path, base: Path) -> Predecessors:
     """What `model` may replace. `root` is the working tree, `base` the base's tree, and `folder` the current folder."""
     if model.endswith(".onnx"):
-        gone = [os.path.relpath(root / file, folder) for file in _files(base, ".onnx") if not (root / file).exists()]
-        return Predecessors(gone, _only_one([file for file in gone if Path(file).name == Path(model).name]))
+        removed_files = [
+            os.path.relpath(root / file, folder) for file in _files(base, ".onnx") if not (root / file).exists()
+        ]
+        return Predecessors(
+            removed_files, _only_one([file for file in removed_files if Path(file).name == Path(model).name])
+        )
 
-    # A block's MODEL starts with the place where it is inserted, as in residual:my.py:Block.
+    # A MODEL is SOURCE:NAME. For a block, the place where it is inserted comes first, as in residual:my.py:Block.
     place, _, name = model.rpartition(":")
     insert, colon, source = place.rpartition(":")
     own_file = _file_of(source, folder, root)

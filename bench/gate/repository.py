@@ -1,4 +1,4 @@
-"""A revision's files in a folder of their own. Nothing here writes to the repository."""
+"""Read a git repository's history, and write out a revision's files to a folder. The repository is never changed."""
 
 import hashlib
 import os
@@ -13,45 +13,68 @@ from tempfile import TemporaryDirectory
 
 from framecost.errors import InputError, quoted, suggest
 
-_SUBMODULE_MODE, _LINK_MODE = "160000", "120000"
-# Git LFS would download, which needs a server and credentials.
-_SETTINGS = ["core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonitor=false"]
-_SETTINGS += ["filter.lfs.smudge=", "filter.lfs.process=", "filter.lfs.required=false"]
+# The modes by which git marks a submodule and a symbolic link. Those of ordinary files start with 100.
+_SUBMODULE_MODE = "160000"
+_LINK_MODE = "120000"
+# These settings make git write every file, whatever the user's configuration says about their in_working_tree checkout.
+_CHECKOUT_SETTINGS = ["core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonitor=false"]
+# Git LFS would download large files, which needs a server and credentials, so it is switched off.
+_CHECKOUT_SETTINGS += ["filter.lfs.smudge=", "filter.lfs.process=", "filter.lfs.required=false"]
+# In place of a large file, Git LFS commits a pointer: a short text with the file's digest and size.
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid sha256:([0-9a-f]{64})\s+size (\d+)\s*")
+# A pointer has fewer bytes than this.
 _LONGEST_POINTER = 1024
-_COPIED_BYTES, _MOST_COPIED_FILES, _CODE = 400_000_000, 1000, (".py", ".pyc", ".so", ".dylib")
+# Limits on copying the files that git ignores: the bytes in all, and the entries of one folder.
+_COPY_BUDGET_BYTES = 400_000_000
+_MOST_COPIED_FILES = 1000
+_CODE_SUFFIXES = (".py", ".pyc", ".so", ".dylib")
 
 
 def _git(folder: Path, *words: str, index: Path | None = None) -> str:
-    # A commit hook points these at the commit in progress.
-    environment = {k: v for k, v in os.environ.items() if k not in ("GIT_INDEX_FILE", "GIT_DIR", "GIT_WORK_TREE")}
-    environment |= {"GIT_INDEX_FILE": str(index)} if index else {}
+    """Run git in `folder`, and return its output. `index` is a file to use in place of the repository's index."""
+    # In a commit hook, git points these variables at the commit in progress, which would misdirect these commands.
+    environment = dict(os.environ)
+    for name in ("GIT_INDEX_FILE", "GIT_DIR", "GIT_WORK_TREE"):
+        environment.pop(name, None)
+    if index is not None:
+        environment["GIT_INDEX_FILE"] = str(index)
     try:
-        done = subprocess.run(["git", *words], cwd=folder, env=environment, capture_output=True, check=True)
+        process = subprocess.run(["git", *words], cwd=folder, env=environment, capture_output=True, check=True)
     except FileNotFoundError:
         raise InputError("The gate needs git, which is not on the PATH. Install it.") from None
-    return os.fsdecode(done.stdout).removesuffix("\n")
+    return os.fsdecode(process.stdout).removesuffix("\n")
 
 
-def _complaint(error: subprocess.CalledProcessError) -> str:
+def _git_message(error: subprocess.CalledProcessError) -> str:
     return quoted(os.fsdecode(error.stderr))
 
 
+def _has_few_entries(folder: Path) -> bool:
+    """Whether a folder has few enough entries to be copied. A huge folder is not listed to its end."""
+    entries = islice(folder.rglob("*"), _MOST_COPIED_FILES + 1)
+    return len(list(entries)) <= _MOST_COPIED_FILES
+
+
 @dataclass
-class Lacking:
-    """The parts of a commit that this clone could not write out, though the working tree has its own."""
+class MissingParts:
+    """The parts of a commit that this clone could not write out, though the working tree has its in_working_tree."""
 
     large_files: list[str] = field(default_factory=list)
     submodules: list[str] = field(default_factory=list)
 
     def advice(self, commit: str) -> str:
-        said = {
-            f"This clone has only Git LFS pointers for {{}}. Run `git lfs fetch origin {commit}`.": self.large_files,
-            "This clone lacks its submodule {}. Check that commit out once, with `git submodule update --init`.": (
-                self.submodules
-            ),
-        }
-        return " ".join(sentence.format(", ".join(names[:3])) for sentence, names in said.items() if names)
+        """Tell the user what is missing, and how to fetch it. The text is empty if nothing is missing."""
+        sentences = []
+        if self.large_files:
+            names = ", ".join(self.large_files[:3])
+            sentences.append(f"This clone has only Git LFS pointers for {names}. Run `git lfs fetch origin {commit}`.")
+        if self.submodules:
+            names = ", ".join(self.submodules[:3])
+            sentences.append(
+                f"This clone lacks its submodule {names}. "
+                "Check that commit out once, with `git submodule update --init`."
+            )
+        return " ".join(sentences)
 
 
 @dataclass(frozen=True)
@@ -60,15 +83,17 @@ class Repository:
 
     @classmethod
     def around(cls, folder: Path) -> "Repository":
+        """The repository that contains a folder."""
         try:
             return cls(Path(_git(folder, "rev-parse", "--show-toplevel")).resolve())
         except subprocess.CalledProcessError as error:
             raise InputError(
                 "The gate compares git revisions, and this folder is in no git repository that it can use. "
-                f"Run it inside your clone, or `git init` and commit first. git says: {_complaint(error)}"
+                f"Run it inside your clone, or `git init` and commit first. git says: {_git_message(error)}"
             ) from None
 
     def commit(self, revision: str) -> str:
+        """The hash of the commit that a revision, such as a branch or a tag, names."""
         try:
             named = _git(self.root, "rev-parse", "--verify", "--end-of-options", revision)
             return _git(self.root, "rev-parse", "--verify", f"{named}^{{commit}}")
@@ -79,7 +104,7 @@ class Repository:
         if remote := [ref for ref in refs if ref.partition("/")[2] == revision]:
             advice = f"Use --base {remote[0]}."
         elif _git(self.root, "rev-parse", "--is-shallow-repository") == "true":
-            # A shallow clone follows one branch, so --unshallow brings no other.
+            # A shallow clone follows only one branch, and --unshallow fetches no other, so both hints are needed.
             advice += " This is a shallow clone, so for an earlier commit run `git fetch --unshallow`."
             advice += " On GitHub Actions, set fetch-depth: 0."
         else:
@@ -87,11 +112,13 @@ class Repository:
         raise InputError(f"This repository has no commit, branch or tag {revision!r}. {advice}")
 
     def is_same_project(self, other: "Repository") -> bool:
+        """Whether two repositories have a first commit in common, as clones and worktrees of one project do."""
         try:
-            ours, theirs = (_git(each.root, "rev-list", "--max-parents=0", "HEAD").split() for each in (self, other))
+            first_commits = _git(self.root, "rev-list", "--max-parents=0", "HEAD").split()
+            other_first_commits = _git(other.root, "rev-list", "--max-parents=0", "HEAD").split()
         except subprocess.CalledProcessError:
             return False
-        return not set(ours).isdisjoint(theirs)
+        return not set(first_commits).isdisjoint(other_first_commits)
 
     def require_shared_history(self, base: str) -> None:
         if not self.line(base, "HEAD"):
@@ -101,128 +128,161 @@ class Repository:
             )
 
     def line(self, base: str, tip: str) -> list[str]:
-        """A path of commits to `tip` from the last one that `base` has too. It takes first parents where it can."""
+        """A path of commits from the merge base of `base` and `tip` to `tip`, oldest first.
+
+        It takes first parents where it can, and is empty if the two share no history.
+        """
         try:
             start = _git(self.root, "merge-base", base, tip)
         except subprocess.CalledProcessError:
             return []
         listed = _git(self.root, "rev-list", "--parents", "--ancestry-path", f"{start}..{tip}", "--")
-        parents = {commit: own for commit, *own in map(str.split, listed.splitlines())}
+        parents = {commit: its_parents for commit, *its_parents in map(str.split, listed.splitlines())}
         path = [self.commit(tip)]
         while path[-1] != start:
-            path.append(next(each for each in parents[path[-1]] if each == start or each in parents))
+            path.append(next(parent for parent in parents[path[-1]] if parent == start or parent in parents))
         return path[::-1]
 
     def parents(self, commit: str) -> list[str]:
         return _git(self.root, "rev-parse", f"{commit}^@").split()
 
     def distance(self, base: str, commit: str) -> int:
+        """The number of commits in the history of `commit` that `base` lacks."""
         return int(_git(self.root, "rev-list", "--count", f"{base}..{commit}", "--"))
 
     def subject(self, commit: str) -> str:
         subject = _git(self.root, "log", "-1", "--no-show-signature", "--encoding=UTF-8", "--format=%s", commit, "--")
         return "".join(letter if letter.isprintable() else " " for letter in subject)
 
-    def export(self, commit: str, target: Path) -> Lacking:
-        """Write out a commit with its submodules, and with what git ignores here, such as checkpoints."""
+    def export(self, commit: str, target: Path) -> MissingParts:
+        """Write out a commit to `target` with its submodules, and add the files that git ignores, such as checkpoints.
+
+        Returns the parts that could not be written.
+        """
         target.mkdir(parents=True, exist_ok=True)
-        # Not `git worktree`, which registers itself, nor `git archive`, which obeys export-ignore.
+        # `git worktree` would register itself in the repository, and `git archive` would leave out the files that are
+        # marked export-ignore. So the files are checked out through a temporary index.
         with TemporaryDirectory() as scratch:
             index = Path(scratch, "index")
-            plain = [word for setting in _SETTINGS for word in ("-c", setting)]
+            config_options = [word for setting in _CHECKOUT_SETTINGS for word in ("-c", setting)]
             try:
-                _git(self.root, *plain, "read-tree", commit, index=index)
-                _git(self.root, *plain, "checkout-index", "--all", f"--prefix={target}/", index=index)
+                _git(self.root, *config_options, "read-tree", commit, index=index)
+                _git(self.root, *config_options, "checkout-index", "--all", f"--prefix={target}/", index=index)
             except subprocess.CalledProcessError as error:
                 raise InputError(
-                    f"git cannot read commit {commit[:10]} of {self.root.name}: {_complaint(error)}. Fetch it there."
+                    f"git cannot read commit {commit[:10]} of {self.root.name}: {_git_message(error)}. Fetch it there."
                 ) from None
-        lacking = Lacking()
+        missing = MissingParts()
         for line in filter(None, _git(self.root, "ls-tree", "-r", "-l", "-z", commit).split("\0")):
             details, _, path = line.partition("\t")
-            mode, _, pinned, size = details.split()
-            link = target / path
+            mode, _, object_hash, size = details.split()
+            file = target / path
             if mode == _SUBMODULE_MODE:
-                self._export_submodule(path, pinned, target, lacking)
-            elif mode == _LINK_MODE and link.is_symlink() and (aim := link.readlink()).is_relative_to(self.root):
-                link.unlink()
-                link.symlink_to(target / aim.relative_to(self.root))
-            elif mode.startswith("100") and int(size) < _LONGEST_POINTER and not self._fill_in(link, self.root / path):
-                lacking.large_files.append(path)
+                self._export_submodule(path, object_hash, target, missing)
+            elif mode == _LINK_MODE and file.is_symlink():
+                # An absolute link into the working tree must lead to the commit's in_working_tree file.
+                destination = file.readlink()
+                if destination.is_relative_to(self.root):
+                    file.unlink()
+                    file.symlink_to(target / destination.relative_to(self.root))
+            elif mode.startswith("100") and int(size) < _LONGEST_POINTER:
+                is_available = self._resolve_lfs_pointer(file, self.root / path)
+                if not is_available:
+                    missing.large_files.append(path)
         self._share_ignored(target)
-        return lacking
+        return missing
 
-    def _export_submodule(self, path: str, commit: str, target: Path, lacking: Lacking) -> None:
-        """Write out a submodule. If it has been moved or removed since, git still keeps its history."""
-        own = self.root / path
-        if own.is_dir() and not any(own.iterdir()):
+    def _export_submodule(self, path: str, commit: str, target: Path, missing: MissingParts) -> None:
+        """Write out a submodule at `commit`, or add it to `missing`.
+
+        The submodule may since have been moved or removed. So every current submodule is searched for the commit, and
+        so is the history that git keeps of former ones.
+        """
+        in_working_tree = self.root / path
+        # The working tree has not checked this submodule out either, so it is not needed.
+        if in_working_tree.is_dir() and not any(in_working_tree.iterdir()):
             return
         listed = (line.partition("\t") for line in _git(self.root, "ls-files", "--stage", "-z").split("\0"))
-        checkouts = [own, *(self.root / name for details, _, name in listed if details.startswith(_SUBMODULE_MODE))]
-        stores = (self.root / _git(self.root, "rev-parse", "--git-path", "modules")).glob("**/objects")
-        homes = [*(each for each in checkouts if (each / ".git").exists()), *(each.parent for each in stores)]
+        checkouts = [
+            in_working_tree,
+            *(self.root / name for details, _, name in listed if details.startswith(_SUBMODULE_MODE)),
+        ]
+        object_folders = (self.root / _git(self.root, "rev-parse", "--git-path", "modules")).glob("**/objects")
+        repositories = [checkout for checkout in checkouts if (checkout / ".git").exists()]
+        repositories += [folder.parent for folder in object_folders]
         with TemporaryDirectory() as scratch:
-            for home in homes:
+            for repository in repositories:
                 with suppress(subprocess.CalledProcessError):
-                    if not (home / ".git").exists():
-                        # A store whose checkout has gone cannot be entered, so an empty repository borrows it.
+                    if not (repository / ".git").exists():
+                        # git cannot run in a submodule's history once its checkout has gone. So an empty repository is
+                        # made, which reads the objects from there.
                         _git(Path(scratch), "init", "--quiet")
-                        Path(scratch, ".git/objects/info/alternates").write_bytes(os.fsencode(home / "objects"))
-                    source = Repository(home if (home / ".git").exists() else Path(scratch))
+                        Path(scratch, ".git/objects/info/alternates").write_bytes(os.fsencode(repository / "objects"))
+                    source = Repository(repository if (repository / ".git").exists() else Path(scratch))
                     _git(source.root, "cat-file", "-e", commit)
                     inner = source.export(commit, target / path)
-                    lacking.large_files += [f"{path}/{name}" for name in inner.large_files]
-                    lacking.submodules += [f"{path}/{name}" for name in inner.submodules]
+                    missing.large_files += [f"{path}/{name}" for name in inner.large_files]
+                    missing.submodules += [f"{path}/{name}" for name in inner.submodules]
                     return
-        lacking.submodules.append(path)
+        missing.submodules.append(path)
 
-    def _fill_in(self, file: Path, own: Path) -> bool:
-        """Replace a Git LFS pointer from the clone's store or the tree's `own` file. Returns False if it is lacking."""
-        if not (pointer := _LFS_POINTER.fullmatch(file.read_bytes())):
+    def _resolve_lfs_pointer(self, file: Path, in_working_tree: Path) -> bool:
+        """If `file` is a Git LFS pointer, replace it with its contents, from the clone's store or the working tree.
+
+        Returns False if the contents cannot be found, unless the working tree has only a pointer too.
+        """
+        pointer = _LFS_POINTER.fullmatch(file.read_bytes())
+        if pointer is None:
             return True
-        digest, size = pointer[1].decode(), int(pointer[2])
+        digest = pointer[1].decode()
+        size = int(pointer[2])
         common = self.root / _git(self.root, "rev-parse", "--git-common-dir")
         store = common / _git(self.root, "config", "--default", "lfs", "--get", "lfs.storage")
         source = store / "objects" / digest[:2] / digest[2:4] / digest
-        if not source.is_file() and own.is_file() and own.stat().st_size == size:
-            with own.open("rb") as contents:
-                source = own if hashlib.file_digest(contents, "sha256").hexdigest() == digest else source
+        if not source.is_file() and in_working_tree.is_file() and in_working_tree.stat().st_size == size:
+            with in_working_tree.open("rb") as contents:
+                if hashlib.file_digest(contents, "sha256").hexdigest() == digest:
+                    source = in_working_tree
         if source.is_file():
             shutil.copyfile(source, file)
             return True
-        return own.is_file() and own.stat().st_size < _LONGEST_POINTER and bool(_LFS_POINTER.match(own.read_bytes()))
+        return (
+            in_working_tree.is_file()
+            and in_working_tree.stat().st_size < _LONGEST_POINTER
+            and bool(_LFS_POINTER.match(in_working_tree.read_bytes()))
+        )
 
     def _share_ignored(self, target: Path) -> None:
-        """Give the base copies of what git ignores, so that it cannot write to the user's files.
+        """Put the working tree's ignored files into the exported revision in `target`.
 
-        Code, large files and large folders are linked, as copying them would take long.
+        They are copied, so that the revision's code cannot write to the user's files. Code, large files and large
+        folders are only linked, as copying them would take long.
         """
-        room_bytes = _COPIED_BYTES
+        budget_bytes = _COPY_BUDGET_BYTES
 
-        def share(source: Path, link: Path) -> None:
-            nonlocal room_bytes
-            is_plain = not source.is_symlink()
-            if is_plain and source.is_dir() and next(islice(source.rglob("*"), _MOST_COPIED_FILES, None), None) is None:
-                link.mkdir()
+        def share(source: Path, destination: Path) -> None:
+            nonlocal budget_bytes
+            if source.is_symlink():
+                destination.symlink_to(source)
+            elif source.is_dir() and _has_few_entries(source):
+                destination.mkdir()
                 for member in source.iterdir():
-                    share(member, link / member.name)
+                    share(member, destination / member.name)
+            # No single file may take more than a quarter of the budget that is left.
             elif (
-                is_plain
-                and source.is_file()
-                and source.suffix not in _CODE
-                and source.stat().st_size <= room_bytes // 4
+                source.is_file() and source.suffix not in _CODE_SUFFIXES and source.stat().st_size <= budget_bytes // 4
             ):
-                room_bytes -= source.stat().st_size
-                shutil.copy2(source, link)
+                budget_bytes -= source.stat().st_size
+                shutil.copy2(source, destination)
             else:
-                link.symlink_to(source)
+                destination.symlink_to(source)
 
         listed = _git(self.root, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
         for path in map(Path, filter(None, listed.split("\0"))):
             link = target / path
             if "__pycache__" in path.parts or os.path.lexists(link) or target.is_relative_to(self.root / path):
                 continue
-            # Inside a folder that only the working tree has, the link would make that folder importable.
+            # If the revision lacks the file's folder, creating that folder would make it importable as a package.
             if link.parent.is_dir() and link.parent.resolve().is_relative_to(target):
                 with suppress(PermissionError):
                     share(self.root / path, link)

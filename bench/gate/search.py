@@ -1,4 +1,8 @@
-"""Find the commits at which a case became slower or larger: bisect the history, and confirm each step that is found."""
+"""Find the commits at which a case became slower or larger, by bisecting the history.
+
+A line is a path of commits, oldest first, and a span is a part of one. A step is the change from one commit to the
+next. A `total` is the measured ratio of time or memory over a whole line. Counts are exact, so they have none.
+"""
 
 import itertools
 import math
@@ -13,7 +17,7 @@ from typing import Any, NamedTuple
 
 from framecost.bench.gate import growth
 from framecost.bench.gate.matching import Match, count_all
-from framecost.bench.gate.pairs import FIRST_LOOK_BATCHES, PairsTaken, Question, time_until_decided
+from framecost.bench.gate.pairs import FIRST_LOOK_BATCHES, PairedTimings, Question, time_until_decided
 from framecost.bench.gate.repository import Repository
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.records.gate import (
@@ -33,48 +37,56 @@ from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError
 
 Line = Sequence[str]
-# A merged branch must show this share of the merge's step, or the merging itself is to blame.
+# A merged branch explains its merge's rise only if it shows this share of it. Otherwise the merge commit is the cause.
 _MOST_OF_A_MERGE = 2 / 3
 
 
 class Unbuildable(Exception):
-    """The case cannot be run at a commit, which its history has now `skipped`."""
+    """The case cannot be run at a commit. That commit has been added to `History.skipped`."""
 
 
 @dataclass(frozen=True)
 class SearchContext:
-    """What the searches of one gate share. `start` starts some sides' servers, and `seconds` bounds a comparison."""
+    """What the searches of one gate share. `base` is the base's commit, and `folder` is where the command runs."""
 
     repository: Repository
     base: str
     folder: Path
     scratch: Path
+    # Starts the servers of some sides. A side is one version of the code, in processes of its own.
     start: Callable[[Sequence[Side]], None]
+    # The time limit of one comparison.
     seconds: float
     progress: Callable[[str, float], None]
 
 
 class History:
-    """Measures one case at any commit, and notes each visit. `metrics` are the counts that rose."""
+    """Compares one case between any two commits, and logs that in `visits`. `metrics` are the counts that rose."""
 
     def __init__(self, context: SearchContext, match: Match, metrics: Sequence[str]) -> None:
-        self.context, self.case, self.metrics = context, match.case, metrics
+        self.context = context
+        self.case = match.case
+        self.metrics = metrics
+        # The case's counts, in total and by layer, at each commit that has been counted.
         self.counts: dict[str, Any] = {context.base: match.base, WORKING_TREE: match.now}
         self.layers = dict(zip(self.counts, match.layers, strict=True))
         self.skipped: set[str] = set()
         self.visits: list[Visit] = []
-        # How to fetch what this clone lacks of a commit.
+        # For each commit, a sentence on how to fetch the parts of it that this clone lacks.
         self._advice: dict[str, str] = {}
 
     def compare(self, before: str, after: str, quantity: Quantity, threshold: float, *, confirms: bool = False) -> Step:
-        """Measure what changed between two commits. A comparison that `confirms` a step also finds what grew."""
+        """Measure what changed between two commits.
+
+        A comparison that `confirms` a suspected commit takes more samples, and also finds the layers that grew.
+        """
         step = Step(commit=after, parent=before)
         if quantity == "counts":
             step = self._counted(step)
             if not confirms:
                 self.visits.append(Visit(commit=after, against=before, quantity=quantity, changes=step.changes))
             return step
-        # One pair of servers will do for a comparison that only steers the search.
+        # A comparison that only chooses the next span needs less certainty, so one batch of timings may decide it.
         question = Question(threshold, threshold, quantity, FIRST_LOOK_BATCHES if confirms else 1)
         step = self._timed(step, question, confirms)
         visit = Visit(commit=after, against=before, quantity=quantity, finding=step.finding, confirms=confirms)
@@ -82,59 +94,69 @@ class History:
         return step
 
     def merged_line(self, commit: str, parent: str) -> Line:
-        """The commits that a merge added to `parent`, after the one that they forked from."""
+        """The line of the branch that `commit` merged into `parent`, from its fork. It is empty if there is none."""
         parents = [] if commit == WORKING_TREE else self.context.repository.parents(commit)
-        others = [each for each in parents if each != parent]
+        others = [other for other in parents if other != parent]
         return self.context.repository.line(parent, others[0]) if len(parents) == 2 else []
 
     def _counted(self, step: Step) -> Step:
+        """Fill in a step with the changes in counts."""
         ends = (step.parent, step.commit)
         if uncounted := [commit for commit in ends if commit not in self.counts]:
             self.context.progress(f"Counting {' and '.join(map(_short, uncounted))}", 0)
             with self._sides(uncounted) as sides:
                 self._count(sides)
-        pairs = {name: [getattr(self.counts[commit], name) for commit in ends] for name in self.metrics}
-        changes = {name: new - old for name, (old, new) in pairs.items() if None not in (old, new) and new != old}
+        changes = {}
+        for name in self.metrics:
+            old, new = (getattr(self.counts[commit], name) for commit in ends)
+            if old is not None and new is not None and new != old:
+                changes[name] = new - old
         grown = growth.counted_growths(self.layers[step.parent], self.layers[step.commit], list(changes))
         return step.but(changes=changes, grown=grown)
 
     def _timed(self, step: Step, question: Question, confirms: bool) -> Step:
-        context, timed = self.context, PairsTaken(self.case)
+        """Fill in a step with the change in time or memory."""
+        context = self.context
+        timings = PairedTimings(self.case)
         progress = partial(context.progress, f"{'Confirming' if confirms else 'Timing'} {_short(step.commit)}")
         progress(0)
         with self._sides([step.parent, step.commit]) as commits:
             self._count(commits)
             sides = list(commits)
-            time_until_decided(sides, [timed], question, context.seconds, partial(context.start, sides), progress)
-            for side, failure in timed.failures.items():
+            time_until_decided(sides, [timings], question, context.seconds, partial(context.start, sides), progress)
+            for side, failure in timings.failures.items():
                 raise self._skip(commits[side], failure.cause)
-            grown = growth.timed_growth(sides, timed) if confirms and question.about == "time" else []
-        return step.but(finding=timed.answer_to(question), grown=grown)
+            grown = growth.timed_growth(sides, timings) if confirms and question.about == "time" else []
+        return step.but(finding=timings.answer_to(question), grown=grown)
 
     @contextmanager
     def _sides(self, commits: Sequence[str]) -> Iterator[dict[Side, str]]:
-        """Start a side at each commit. Their trees last no longer, as a repository may be large."""
-        context, root, sides = self.context, self.context.repository.root, {}
+        """Start a side at each commit. A repository may be large, so the sides' files are removed on leaving."""
+        context = self.context
+        root = self.context.repository.root
+        sides = {}
         with ExitStack() as stack:
             for commit in commits:
                 scratch = Path(stack.enter_context(TemporaryDirectory(dir=context.scratch, ignore_cleanup_errors=True)))
                 tree = root if commit == WORKING_TREE else scratch / "tree"
-                try:
-                    self._advice[commit] = (
-                        "" if tree == root else context.repository.export(commit, tree).advice(commit)
-                    )
-                except InputError as error:
-                    raise self._skip(commit, str(error)) from None
-                sides[side := Side(root, tree, context.folder, scratch)] = commit
+                if tree != root:
+                    try:
+                        self._advice[commit] = context.repository.export(commit, tree).advice(commit)
+                    except InputError as error:
+                        raise self._skip(commit, str(error)) from None
+                side = Side(root, tree, context.folder, scratch)
+                sides[side] = commit
                 stack.callback(side.stop)
             context.start(list(sides))
             yield sides
 
     def _count(self, commits: dict[Side, str]) -> None:
-        """Count the commits that are new. That also shows whether each builds, and that it runs its own code."""
+        """Count the case at the commits not yet counted. This also checks that each builds, and runs its own code."""
 
         def count(side: Side) -> str | None:
-            if (commit := commits[side]) in self.counts:
+            """Count one side, and return the cause if that fails."""
+            commit = commits[side]
+            if commit in self.counts:
                 return None
             try:
                 counted, _ = count_all(side, [self.case])[self.case]
@@ -151,6 +173,7 @@ class History:
             raise failures[0]
 
     def _skip(self, commit: str, cause: str) -> Unbuildable:
+        """Leave a commit out of the search from now on. Returns the exception for the caller to raise."""
         self.skipped.add(commit)
         self.visits.append(Visit(commit=commit, skipped=f"{cause} {self._advice.get(commit, '')}".strip()))
         return Unbuildable()
@@ -161,7 +184,7 @@ def _short(commit: str) -> str:
 
 
 class _Span(NamedTuple):
-    """Commits in a line, and the ratio of the last to the first. Counts have no ratio, and keep 1."""
+    """Consecutive commits, and the ratio of the last one's figure to the first one's. For counts the ratio is 1."""
 
     commits: Line
     ratio: float = 1
@@ -169,73 +192,96 @@ class _Span(NamedTuple):
 
 @dataclass
 class Search:
-    """Explains one quantity's rise. `suspects` are tried first, and gain every commit that is found."""
+    """Explains one quantity's rise. The commits in `suspects` are tried first, and each one found is added to them."""
 
     history: History
     quantity: Quantity
     suspects: set[str]
 
     def usable(self, line: Line) -> Line:
+        """The line without the commits at which the case is known not to run."""
         return [commit for commit in line if commit not in self.history.skipped]
 
     def explain(self, line: Line, total: Finding | None, *, is_measured: bool = True) -> Conclusion:
-        """Say where the rise lies. Unless `total` `is_measured` between this line's own ends, it is measured again."""
-        if len(ends := self.usable(line)) < 2:
+        """Find where on a line the quantity rose.
+
+        `is_measured` says that `total` was measured between this line's own ends. Otherwise it is measured again.
+        """
+        commits = self.usable(line)
+        if len(commits) < 2:
             return Conclusion(quantity=self.quantity, kind="undecided")
-        whole = Step(commit=ends[-1], parent=ends[0], finding=total)
+        whole = Step(commit=commits[-1], parent=commits[0], finding=total)
         try:
             if not (total and is_measured):
-                whole = self.history.compare(ends[0], ends[-1], self.quantity, total.threshold if total else 0)
+                whole = self.history.compare(commits[0], commits[-1], self.quantity, total.threshold if total else 0)
         except Unbuildable:
+            # One end has been skipped, so the line is now shorter.
             return self.explain(line, total, is_measured=False)
         total = whole.finding
-        has_risen = total.ratio > 1 + total.threshold / 2 and total.interval[0] > 1 if total else whole.is_rise()
+        # A new measurement of a rise near the threshold may fall below it, so a sure rise of half as much is enough.
+        has_risen = (total.ratio > 1 + total.threshold / 2 and total.interval[0] > 1) if total else whole.is_rise()
         if not has_risen:
-            is_clear = (ends[0], ends[-1]) == (line[0], line[-1]) and not (total and total.verdict == "inconclusive")
-            return Conclusion(quantity=self.quantity, kind="elsewhere" if is_clear else "undecided")
-        found = _Bisection(self, ends, total).run()
-        steps, kind = list[Step](), found.kind
-        for step in sorted(found.steps, key=lambda step: line.index(step.commit)):
+            covers_line = commits[0] == line[0] and commits[-1] == line[-1]
+            is_inconclusive = total is not None and total.verdict == "inconclusive"
+            is_ruled_out = covers_line and not is_inconclusive
+            return Conclusion(quantity=self.quantity, kind="elsewhere" if is_ruled_out else "undecided")
+
+        conclusion = _Bisection(self, commits, total).run()
+        steps: list[Step] = []
+        kind = conclusion.kind
+        for step in sorted(conclusion.steps, key=lambda step: line.index(step.commit)):
             self.suspects.add(step.commit)
-            step = step.but(or_skipped=list(line[line.index(step.parent) + 1 : line.index(step.commit)]))
-            inner = self._inside_a_merge(step) if step.is_rise() and not step.or_skipped else None
-            steps += [each.but(merged_by=step.commit) for each in inner.steps] if inner else [step]
-            kind = "crept" if inner and inner.kind == "crept" else kind
-        return found.but(steps=steps, kind=kind)
+            skipped_between = line[line.index(step.parent) + 1 : line.index(step.commit)]
+            step = step.but(or_skipped=list(skipped_between))
+            branch = self._inside_a_merge(step) if step.is_rise() and not skipped_between else None
+            if branch is None:
+                steps.append(step)
+                continue
+            steps += [branch_step.but(merged_by=step.commit) for branch_step in branch.steps]
+            if branch.kind == "crept":
+                kind = "crept"
+        return conclusion.but(steps=steps, kind=kind)
 
     def _inside_a_merge(self, step: Step) -> Conclusion | None:
         """What the merged branch did, if the step is a merge and its branch accounts for it."""
-        inner = self.explain(self.history.merged_line(step.commit, step.parent), step.finding, is_measured=False)
-        if inner.kind not in ("found", "crept"):
+        branch = self.explain(self.history.merged_line(step.commit, step.parent), step.finding, is_measured=False)
+        if branch.kind not in ("found", "crept"):
             return None
-        if step.finding and inner.total:
-            return inner if inner.total.ratio > step.finding.ratio**_MOST_OF_A_MERGE else None
+        if step.finding and branch.total:
+            return branch if branch.total.ratio > step.finding.ratio**_MOST_OF_A_MERGE else None
         added = Counter[str]()
-        for each in inner.steps:
-            added.update(each.changes)
-        return inner if all(added[name] >= _MOST_OF_A_MERGE * n for name, n in step.changes.items() if n > 0) else None
+        for branch_step in branch.steps:
+            added.update(branch_step.changes)
+        rises = {name: change for name, change in step.changes.items() if change > 0}
+        return branch if all(added[name] >= _MOST_OF_A_MERGE * rise for name, rise in rises.items()) else None
 
 
 class _Bisection:
-    """Halves every span that may hold a fair part of the rise, the largest first. Counts have no `total`.
+    """Halves every span that may hold a fair part of the rise, starting with the largest change.
 
-    A span that fell is followed too, as a revert in it may hide the rise that lasted.
+    A span whose figure fell is halved too, since a revert in it may hide another commit's lasting rise.
     """
 
     def __init__(self, search: Search, line: Line, total: Finding | None) -> None:
-        self.search, self.line, self.total = search, line, total
-        # The comparisons that it may still make. Counting is cheap, and compares both halves, so it gets more.
-        self.left = (8 + 3 * len(line).bit_length()) * (1 if total else 3)
-        # A smaller rise is not followed.
-        self.bar = min(total.threshold, (total.ratio - 1) / 3) if total else 0
+        self.search = search
+        self.line = line
+        self.total = total
+        # The budget is three comparisons for each halving of the line, and eight to spare.
+        self.comparisons_left = 8 + 3 * len(line).bit_length()
+        if total is None:
+            # A search in counts compares both halves of each span, and is cheap, so it gets more.
+            self.comparisons_left *= 3
+        # A smaller rise than this share is not followed. It is at most a third of the total, so that parts can show.
+        self.threshold = min(total.threshold, (total.ratio - 1) / 3) if total else 0
+        # The confirmed steps, by their commits.
         self.steps: dict[str, Step] = {}
-        # The spans that clearly rose, each without its first commit.
+        # The spans that clearly rose: the commits of each after its first, and its ratio.
         self.risen: list[tuple[set[str], Finding]] = []
         self.is_complete = True
 
     def run(self) -> Conclusion:
         spans = [] if self._suspects_explain_it() else [_Span(self.line, self.total.ratio if self.total else 1)]
-        while spans and self.left > 0:
+        while spans and self.comparisons_left > 0:
             spans.sort(key=lambda span: abs(math.log(span.ratio)))
             span = spans.pop()
             commits = self.search.usable(span.commits)
@@ -251,23 +297,29 @@ class _Bisection:
         return self._conclusion(self.is_complete and not spans)
 
     def _suspects_explain_it(self) -> bool:
+        """Measure the suspects on this line, and say whether their steps account for the whole rise."""
         for parent, commit in itertools.pairwise(self.line):
-            if self.total and commit in self.search.suspects and self.left > 0:
+            if self.total and commit in self.search.suspects and self.comparisons_left > 0:
                 with suppress(Unbuildable):
                     self._confirm([parent, commit])
-                if not self._matters(self._unexplained()):
+                if not self._is_worth_following(self._unexplained()):
                     return True
         return False
 
     def _compare(self, commits: Line, *, confirms: bool = False) -> Step:
-        step = self.search.history.compare(commits[0], commits[-1], self.search.quantity, self.bar, confirms=confirms)
-        if (found := step.finding) and found.interval[0] > 1 and found.ratio > 1 + self.bar / 4:
-            self.risen.append((set(commits[1:]), found))
-        self.left -= 1
+        """Compare the ends of a span, at the cost of one comparison from the budget."""
+        step = self.search.history.compare(
+            commits[0], commits[-1], self.search.quantity, self.threshold, confirms=confirms
+        )
+        finding = step.finding
+        # A span has clearly risen if its whole interval is above 1, and its rise is not tiny beside the threshold.
+        if finding and finding.interval[0] > 1 and finding.ratio > 1 + self.threshold / 4:
+            self.risen.append((set(commits[1:]), finding))
+        self.comparisons_left -= 1
         return step
 
     def _confirm(self, commits: Line) -> None:
-        """Measure a commit against its parent, and keep the step if it is clear. A suspect is not measured again."""
+        """Measure a commit against its parent, and keep the step if it is clear. A kept step is not measured again."""
         if commits[-1] in self.steps:
             return
         step = self._compare(commits, confirms=True)
@@ -277,19 +329,26 @@ class _Bisection:
         self.is_complete &= verdict != "inconclusive"
 
     def _halves_to_follow(self, commits: Line, ratio: float) -> list[_Span]:
-        first, second = commits[: len(commits) // 2 + 1], commits[len(commits) // 2 :]
-        step = self._compare(first)
-        if (found := step.finding) is None:
-            return [_Span(half) for half, each in ((second, self._compare(second)), (first, step)) if each.changes]
-        # The second half is not timed. Its change is what remains.
-        halves = [] if found.verdict == "unchanged" else [_Span(first, found.ratio)]
-        if found.verdict == "inconclusive" or self._matters(ratio / found.ratio):
-            halves.append(_Span(second, ratio / found.ratio))
+        """Split a span with this ratio at its middle commit, and return the halves that may hold a change."""
+        middle = len(commits) // 2
+        first = commits[: middle + 1]
+        second = commits[middle:]
+        first_step = self._compare(first)
+        finding = first_step.finding
+        if finding is None:
+            # Counts are exact and cheap, so both halves are counted.
+            steps = [(second, self._compare(second)), (first, first_step)]
+            return [_Span(half) for half, step in steps if step.changes]
+        # The second half is not timed. Its ratio is what the first half leaves of the span's.
+        second_ratio = ratio / finding.ratio
+        halves = [] if finding.verdict == "unchanged" else [_Span(first, finding.ratio)]
+        if finding.verdict == "inconclusive" or self._is_worth_following(second_ratio):
+            halves.append(_Span(second, second_ratio))
         return halves
 
-    def _matters(self, ratio: float) -> bool:
-        """Whether to follow a ratio that was not measured, but is what remains of another."""
-        return not 1 / (1 + 2 * self.bar) <= ratio <= 1 + self.bar
+    def _is_worth_following(self, ratio: float) -> bool:
+        """Whether a derived ratio is far enough from 1 to search its span. A fall must be twice as large as a rise."""
+        return not 1 / (1 + 2 * self.threshold) <= ratio <= 1 + self.threshold
 
     def _unexplained(self) -> float:
         """The ratio that the confirmed steps leave of the total."""
@@ -297,14 +356,19 @@ class _Bisection:
         return self.total.ratio / confirmed if self.total else math.inf
 
     def _conclusion(self, is_complete: bool) -> Conclusion:
-        total, steps = self.total, list(self.steps.values())
-        rises, is_explained = sum(step.is_rise() for step in steps), self._unexplained() <= 1 + self.bar
-        # Two spans rose that do not overlap, or one did by clearly less than the whole.
-        is_spread = any(a.isdisjoint(b) for (a, _), (b, _) in itertools.combinations(self.risen, 2))
-        is_spread |= any(total and found.interval[1] < total.interval[0] for _, found in self.risen)
-        kind: Kind = "found" if rises and (is_explained or is_complete) else "undecided"
+        total = self.total
+        steps = list(self.steps.values())
+        rises = sum(step.is_rise() for step in steps)
+        is_explained = self._unexplained() <= 1 + self.threshold
+        # The rise is spread over several commits if two disjoint spans rose, or one rose clearly less than the total.
+        risen_commits = [commits for commits, _ in self.risen]
+        is_spread = any(first.isdisjoint(second) for first, second in itertools.combinations(risen_commits, 2))
+        is_spread |= any(total and finding.interval[1] < total.interval[0] for _, finding in self.risen)
+        kind: Kind = "undecided"
         if rises > 1 or (is_spread and not is_explained):
             kind = "crept"
+        elif rises == 1 and (is_explained or is_complete):
+            kind = "found"
         return Conclusion(quantity=self.search.quantity, kind=kind, total=total, steps=steps, is_complete=is_complete)
 
 
@@ -312,17 +376,23 @@ def find_commits(context: SearchContext, match: Match, gate: Gate, suspects: set
     """Explain each of a gate's increases. Counts go first, since a commit that raised one is a suspect for the rest."""
     repository = context.repository
     history = History(context, match, [name for name in gate.increases if name in EXACT_METRICS])
-    memory: Quantity = "memory" if gate.memory and gate.memory.verdict == "up" else "resident"
     totals: dict[Quantity, Finding | None] = {"counts": None} if history.metrics else {}
+    # One measure of time and one of memory are searched: the median call and the peak memory, if those rose.
     time: Quantity = "time" if "time" in gate.increases else "mean"
-    totals |= {name: each for name in (time, memory) if (each := getattr(gate, name)) and each.verdict == "up"}
+    memory: Quantity = "memory" if gate.memory and gate.memory.verdict == "up" else "resident"
+    for quantity in (time, memory):
+        finding = getattr(gate, quantity)
+        if finding is not None and finding.verdict == "up":
+            totals[quantity] = finding
     line = [*repository.line(context.base, "HEAD"), WORKING_TREE]
     conclusions = [
         Search(history, quantity, suspects).explain(line, total, is_measured=line[0] == context.base)
         for quantity, total in totals.items()
     ]
     named = {commit for visit in history.visits for commit in (visit.commit, visit.against)}
-    named |= {commit for each in conclusions for step in each.steps for commit in (step.parent, step.merged_by)}
+    for conclusion in conclusions:
+        for step in conclusion.steps:
+            named |= {step.parent, step.merged_by}
     commits = {
         commit: Commit(subject=repository.subject(commit), number=repository.distance(context.base, commit))
         for commit in sorted(filter(None, named - {WORKING_TREE}))

@@ -1,4 +1,4 @@
-"""What a gate asks for: options first, then a suite file, then [tool.framecost.gate] in pyproject.toml."""
+"""A gate's settings. Options override a suite file, which overrides [tool.framecost.gate] in pyproject.toml."""
 
 import os
 from collections.abc import Mapping
@@ -13,10 +13,12 @@ from framecost.bench.planning.suite import Amount, Several, Suite
 from framecost.errors import InputError
 from framecost.home import expand_home
 
+# Without --max-time, timing may take this long for each case.
 SECONDS_PER_CASE = 120
 
 
 def _percent(value: Any) -> Any:
+    """Strip a percentage's sign. A bare number below 1 is refused, since it could be meant as a share."""
     if isinstance(value, str) and value.strip().endswith("%"):
         return value.strip().removesuffix("%").strip()
     try:
@@ -32,6 +34,9 @@ Percent = Annotated[Amount, Field(le=10_000), BeforeValidator(_percent)]
 
 
 class Settings(Suite):
+    """A suite with the gate's own options. Each field is the flag of that name, and the thresholds are in percent."""
+
+    # The suite file.
     suite: Path | None = None
     base: str | None = None
     base_python: Path | None = None
@@ -44,10 +49,12 @@ class Settings(Suite):
     accept: Several[str] | None = None
 
     def cases_asked(self) -> dict[str, Any]:
+        """The settings that say which cases to run, as plain data from which a `Suite` can be made."""
         return self.model_dump(include=set(Suite.model_fields)) | {"set": self.set}
 
 
 def _gate_table(file: Path) -> dict[str, Any]:
+    """The [tool.framecost.gate] table of a pyproject.toml, which is empty if the file has none."""
     table = read_toml(file)
     for key in ("tool", "framecost", "gate"):
         table = table.get(key, {})
@@ -58,7 +65,12 @@ def _gate_table(file: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class SettingsFiles:
-    """Where settings come from. The base has files of its own, which show the cases that have gone since."""
+    """Where the settings come from: the options that were `given`, and files between `folder` and the repository's
+    `root`.
+
+    `folder` is where the command runs. The base revision has its own copies of the files, which show the cases that
+    have since been removed.
+    """
 
     given: Mapping[str, Any]
     root: Path
@@ -66,38 +78,51 @@ class SettingsFiles:
 
     def project_file(self) -> Path | None:
         """The nearest pyproject.toml that has settings for the gate."""
-        files = (folder / "pyproject.toml" for folder in (self.folder, *self.folder.parents))
-        return next((f for f in files if f.is_relative_to(self.root) and f.is_file() and _gate_table(f)), None)
+        for folder in (self.folder, *self.folder.parents):
+            file = folder / "pyproject.toml"
+            if file.is_relative_to(self.root) and file.is_file() and _gate_table(file):
+                return file
+        return None
 
     def read(self, tree: Path | None = None) -> tuple[Settings, Path]:
-        """The settings, and the working tree's folder that their paths start from. `tree` stands in for the root."""
+        """Return the settings, and the working tree's folder that their relative paths start from.
 
-        def within(path: Path) -> Path:
+        With `tree`, the files are read from that copy of another revision.
+        """
+
+        def in_tree(path: Path) -> Path:
             return tree / path.relative_to(self.root) if tree and path.is_relative_to(self.root) else path
 
         options = from_options(Settings, self.given)
-        project, file = Settings(), self.project_file()
-        if file and within(file).is_file():
-            table = _gate_table(within(file))
+        project = Settings()
+        file = self.project_file()
+        if file and in_tree(file).is_file():
+            table = _gate_table(in_tree(file))
             project = validated(Settings, settings_in(table, file), f"{file.name}, [tool.framecost.gate]: {{}}")
-        home = file.parent if file else self.folder
-        names_its_own = bool(options.models or options.temporal or options.suite)
-        if names_its_own:
-            # The project's cases are for the project's models.
-            own = project.model_fields_set - {*Suite.model_fields, "suite"} | {"timeout", "max_memory"}
-            project = Settings.model_construct(**{name: getattr(project, name) for name in own})
-        folder = self.folder if names_its_own else home
+        project_folder = file.parent if file else self.folder
+        options_name_cases = bool(options.models or options.temporal or options.suite)
+        if options_name_cases:
+            # The project's frames, sizes and so on were chosen for its own models, so they do not apply to others.
+            # Only its thresholds, limits and other settings of the gate are kept.
+            case_fields = {*Suite.model_fields, "suite"}
+            kept = (project.model_fields_set - case_fields) | {"timeout", "max_memory"}
+            project = Settings.model_construct(**{name: getattr(project, name) for name in kept})
+        folder = self.folder if options_name_cases else project_folder
         settings = project
-        if path := options.suite or project.suite:
-            suite = from_file(within(Path(os.path.abspath(folder / path))), path)  # noqa: PTH100
+        path = options.suite or project.suite
+        if path is not None:
+            suite = from_file(in_tree(Path(os.path.abspath(folder / path))), path)  # noqa: PTH100
             settings = settings.overlaid_with(suite)
         settings = settings.overlaid_with(options)
-        python = options.base_python or (project.base_python and home / expand_home(project.base_python))
+        python = options.base_python
+        if python is None and project.base_python is not None:
+            python = project_folder / expand_home(project.base_python)
         changes = {"base_python": python, "exact_only": settings.exact_only or settings.counts_only}
         return settings.model_copy(update=changes), folder
 
 
 def require_complete(settings: Settings) -> None:
+    """Refuse settings that lack a model or a base, or that contradict each other."""
     settings.refuse_keys_of_sweeps("gate", "effort")
     if not (settings.models or settings.temporal):
         raise InputError("Name a MODEL, give --suite, or list models under [tool.framecost.gate] in pyproject.toml.")

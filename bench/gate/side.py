@@ -1,4 +1,7 @@
-"""One side of a comparison, as the gate sees it: a tree, a Python, and a server of workers."""
+"""One of the two versions that the gate compares: its files, its Python, and the processes that run it.
+
+Each side has an agent (agent.py), a process in the side's Python that passes the gate's requests on to a worker.
+"""
 
 import contextlib
 import json
@@ -19,12 +22,16 @@ from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.errors import InputError
 
 Result = TypeVar("Result")
-_EXIT_S = 2
-_START = "import sys; from framecost.bench.gate.agent import main; main(int(sys.argv[1]))"
+# How long an agent may take to exit before it is killed.
+_EXIT_WAIT_S = 2
+_AGENT_PROGRAM = "import sys; from framecost.bench.gate.agent import main; main(int(sys.argv[1]))"
 
 
 def _link_harness(folder: Path, tree: Path) -> None:
-    """This installation of framecost, for any Python to import. In framecost's own repository, with `tree`'s models."""
+    """Make a package `framecost` in `folder` out of links to this installation, so that any Python can import it.
+
+    If `tree` is a checkout of framecost itself, its models are the code under test, so the package gets those.
+    """
     (folder / "framecost").mkdir(parents=True)
     parts = {path.name: path for path in package_folder().iterdir() if path.name != "__pycache__"}
     if (tree / "src/framecost/__init__.py").is_file() and (tree / "models/registry.py").is_file():
@@ -34,21 +41,32 @@ def _link_harness(folder: Path, tree: Path) -> None:
 
 
 class Side:
-    """One version of the code, in processes of its own. The base runs in its copy of the working tree's `folder`."""
+    """One version of the code, in processes of its own.
+
+    `root` is the working tree, and `tree` holds this side's files: it is `root` itself, or a copy of another revision.
+    The side runs in its counterpart of the working tree's `folder`, and keeps temporary files in `scratch`.
+    """
 
     def __init__(self, root: Path, tree: Path, folder: Path, scratch: Path, python: Path | None = None) -> None:
-        self.root, self.tree, self.scratch = root, tree, scratch
+        self.root = root
+        self.tree = tree
+        self.scratch = scratch
         self.python = str(python or sys.executable)
         self.folder = tree / folder.relative_to(root)
         self.folder.mkdir(parents=True, exist_ok=True)
         _link_harness(scratch, tree)
-        # What this side calls the models that have been renamed since.
+        # For each model that has been renamed since this revision: its name here, by its name in the working tree.
         self.former_names: dict[str, str] = {}
         self._agent: subprocess.Popen[bytes] | None = None
 
     def start(self, limits: Limits, zoos: Sequence[str], hash_seed: int) -> None:
-        """Start a new server: workers inherit its address layout, which can favour one side."""
+        """Start a new agent with its fork server, in place of any that is running.
+
+        Workers inherit their server's address layout, which can favour one side, so the gate restarts the servers from
+        time to time. `zoos` are the names of models whose libraries the server imports in advance.
+        """
         self.stop()
+        # The agent runs in another folder, where relative entries of PYTHONPATH would mean something else.
         inherited = [
             str(Path(entry).absolute()) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry
         ]
@@ -58,16 +76,16 @@ class Side:
             "PWD": str(self.folder),
             TREES: json.dumps([str(self.root), str(self.tree)]),
         }
-        self._connection, theirs = Pipe()
+        self._connection, agent_end = Pipe()
         try:
-            with theirs:
+            with agent_end:
                 self._agent = subprocess.Popen(
-                    [self.python, "-P", "-c", _START, str(theirs.fileno())],
+                    [self.python, "-P", "-c", _AGENT_PROGRAM, str(agent_end.fileno())],
                     cwd=self.folder,
                     env=environment,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[agent_end.fileno()],
                     start_new_session=True,
                 )
             missing = self._connection.recv()
@@ -78,34 +96,39 @@ class Side:
         self._connection.send((astuple(limits), list(zoos)))
 
     def fresh(self, threads: int = 1, device: str = "cpu") -> None:
-        """Replace the worker."""
+        """Replace the worker with a new process."""
         self.call("fresh", threads, device)
 
     def call(self, job: str, *args: Any) -> Any:
-        """Run a function of `jobs` in the worker. "run_for" takes seconds and a job's name, as a `Worker`'s does."""
+        """Run a function of the module `jobs` in the worker, and return its result.
+
+        The special job "run_for" takes seconds and a job's name, and pauses that job once the seconds have passed.
+        """
+        # A job's first argument may be a case, whose model this side may know under an earlier name.
         if args and isinstance(args[0], dict) and args[0].get("model") in self.former_names:
             args = (args[0] | {"model": self.former_names[args[0]["model"]]}, *args[1:])
         try:
             self._connection.send((job, *args))
-            worked, reply = self._connection.recv()
+            succeeded, reply = self._connection.recv()
         except (EOFError, OSError):
             raise InputError(f"The workers of {self.python} stopped. Check that it can import torch.") from None
-        if not worked:
+        if not succeeded:
             status, cause, bad_input, unknown_option = reply
             raise CaseFailure(status, cause.replace(f"{self.tree}/", ""), bad_input, unknown_option)
         return reply
 
     def ask(self, device: str, job: str, *args: Any) -> Any:
-        """Run a job in a fresh worker. Returns None if it fails, so it is for what a verdict can do without."""
+        """Run a job in a fresh worker, or return None if the job fails. It is for details that no verdict needs."""
         self.fresh(1, device)
         with contextlib.suppress(CaseFailure):
             return self.call(job, *args)
 
     def stop(self) -> None:
+        """End the agent, and kill whatever remains of its process group."""
         if self._agent:
             self._agent.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._agent.wait(_EXIT_S)
+                self._agent.wait(_EXIT_WAIT_S)
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._agent.pid, signal.SIGKILL)
             self._agent.wait()
@@ -113,9 +136,10 @@ class Side:
 
 
 def on_both(sides: Sequence[Side], step: Callable[[Side], Result]) -> list[Result]:
-    """Run a step on both sides at once. The step must time nothing."""
+    """Run a step on both sides at once. The sides then disturb each other, so the step must time nothing."""
     threads = ThreadPoolExecutor(len(sides))
     try:
         return list(threads.map(step, sides))
     finally:
+        # After an error or Ctrl-C, the other thread may be waiting for a worker that only the caller will stop.
         threads.shutdown(wait=False)

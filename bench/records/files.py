@@ -84,7 +84,9 @@ class OwnFiles:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._ledger, self.kept = folder, folder / LEDGER, list[str]()
+        self.folder = folder
+        self._ledger = folder / LEDGER
+        self.kept = list[str]()
         lines = self._ledger.read_text("utf-8", "replace").splitlines() if self._ledger.is_file() else []
         listed = ((digest, name) for digest, _, name in (line.partition(" ") for line in lines))
         # A ledger may have come with someone else's results.
@@ -103,7 +105,9 @@ class OwnFiles:
 
     def write(self, wanted: str, content: Content) -> str:
         """Write a file, and return its name. If the user's file has that name, it gets a number, as in report.2.md."""
-        path, digest, earlier = PurePosixPath(wanted), digest_of(content), self.matching(re.escape(wanted))
+        path = PurePosixPath(wanted)
+        digest = digest_of(content)
+        earlier = self.matching(re.escape(wanted))
         names = itertools.chain([wanted], (str(path.with_suffix(f".{n}{path.suffix}")) for n in itertools.count(2)))
         name = next(
             n for n in names if n in earlier or not os.path.lexists(self.folder / n) or self._digest_now(n) == digest

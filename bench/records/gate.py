@@ -1,4 +1,4 @@
-"""What a gate adds to a record."""
+"""What a gate adds to a record. A gate compares each case in the working tree with that case in a base revision."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -6,20 +6,26 @@ from typing import Literal
 
 from framecost.bench.records.case import Strict
 
+# What can rise: an exact count, the median call, the mean call, the peak memory or the process's resident peak.
 Quantity = Literal["counts", "time", "mean", "memory", "resident"]
+# Where a search through commits found a rise: at one commit ("found"), spread over several ("crept"), in none of the
+# commits since the base ("elsewhere"), or it could not tell.
 Kind = Literal["found", "crept", "elsewhere", "undecided"]
-# Stands for a commit, in a search.
+# A search uses this in place of a commit's hash for the working tree.
 WORKING_TREE = "working tree"
 
 
 class Finding(Strict):
-    """The working tree's time or memory over the base's. `log_ratios` holds one for each pair, batch by batch."""
+    """The ratio of the working tree's time or memory to the base's, with the verdict on it."""
 
     verdict: Literal["up", "down", "unchanged", "inconclusive"]
     ratio: float
     interval: tuple[float, float]
+    # The smallest change that counts, as a share of the base's figure.
     threshold: float
+    # One value for each pair of processes, in a list for each batch of pairs.
     log_ratios: list[list[float]]
+    # For a time, whether the two versions alternated in slices or in whole calls.
     method: str | None = None
 
     def may_be_up(self) -> bool:
@@ -28,6 +34,8 @@ class Finding(Strict):
 
 
 class Grown(Strict):
+    """A layer or an operator that grew. `quantity` is "ms" or a count's name, and `now` is its new value."""
+
     part: str
     quantity: str
     base: float
@@ -35,12 +43,15 @@ class Grown(Strict):
 
 
 class Step(Strict):
-    """What one commit changed over its parent. Commits between the two did not build, and any may be the cause."""
+    """What one commit changed over `parent`, the nearest earlier commit at which the case could be run."""
 
     commit: str
     parent: str
+    # The commits between the two. The case could not be run at them, so any of them may be the cause instead.
     or_skipped: list[str] = []
+    # The merge that brought the commit in, if the commit is on a merged branch.
     merged_by: str | None = None
+    # A step in counts has their differences by name, and a step in time or memory has a finding.
     changes: dict[str, int] = {}
     finding: Finding | None = None
     grown: list[Grown] = []
@@ -54,8 +65,10 @@ class Conclusion(Strict):
 
     quantity: Quantity
     kind: Kind
+    # The rise over all the commits that were searched. Counts have none.
     total: Finding | None = None
     steps: list[Step] = []
+    # False if the search left some commits unexamined or undecided.
     is_complete: bool = True
 
 
@@ -67,49 +80,60 @@ class Visit(Strict):
     quantity: Quantity | None = None
     changes: dict[str, int] = {}
     finding: Finding | None = None
+    # Whether it checked one suspected commit, and did not only choose the half of a range to search next.
     confirms: bool = False
     skipped: str | None = None
 
 
 class Commit(Strict):
-    """`number` counts the commits that it has and the base lacks."""
+    """A commit that a search names. `number` counts the commits in its history that the base lacks."""
 
     subject: str
     number: int
 
 
 class Searched(Strict):
+    """What `--find-commit` did: a conclusion for each quantity that rose, every comparison, and the commits by hash."""
+
     conclusions: list[Conclusion]
     visits: list[Visit]
     commits: dict[str, Commit]
 
 
 class Gate(Strict):
+    """One case's comparison with the base. The working tree's own figures are in the record that holds this."""
+
     name: str
+    # "new" means that only the working tree ran the case. With "vanished" only the base has it, with "broke" it fails
+    # in the working tree, and with "unsupported" neither version can run it.
     verdict: Literal[
         "slower", "larger", "faster", "unchanged", "inconclusive", "new", "vanished", "broke", "unsupported"
     ]
+    # The names of the counts that rose, and any of "time", "mean" and "memory".
     increases: list[str]
+    # Whether the user let this verdict pass, with `--accept`.
     accepted: bool
+    # The base as the user named it, its commit, its figures, and the versions of its libraries.
     revision: str
     commit: str
     base: dict[str, int | float | None]
     base_versions: dict[str, str]
     time: Finding | None = None
-    # The mean call, where either side has slow calls in every process.
+    # The finding on the mean call. There is one only if either version had some much slower calls in every process.
     mean: Finding | None = None
     memory: Finding | None = None
     resident: Finding | None = None
-    # Only in stored results, where another method may have given `time`.
+    # The time by whole calls. Only results of earlier releases have it, where another method may have given `time`.
     whole_calls: Finding | None = None
     grown: list[Grown] = []
-    # The base has no such model, rather than one that fails.
+    # Whether the base has no such model yet. It is false if the base has the model and fails to run it.
     is_first: bool = False
-    # The base has the case, and could not run it.
+    # Whether the base should have been able to run the case, and could not.
     base_failed: bool = False
     search: Searched | None = None
 
-    def is_owed(self) -> bool:
+    def lacks_required_comparison(self) -> bool:
+        """Whether the base failed to run the case, and the user has not accepted that."""
         return self.base_failed and not self.accepted
 
     def fails(self) -> bool:
@@ -131,12 +155,15 @@ class Overall(StrEnum):
 
 
 def overall(gates: Sequence[Gate]) -> Overall:
+    """The result of a whole gate, from the comparisons of its cases."""
     if any(gate.fails() for gate in gates):
         return Overall.FAILED
     if not any(gate.compared() for gate in gates):
-        new = [gate.is_first or gate.accepted for gate in gates if gate.verdict == "new"]
-        return Overall.ALL_NEW if new and all(new) else Overall.NONE_COMPARED
-    if any(gate.is_owed() for gate in gates):
+        new_cases = [gate for gate in gates if gate.verdict == "new"]
+        if new_cases and all(gate.is_first or gate.accepted for gate in new_cases):
+            return Overall.ALL_NEW
+        return Overall.NONE_COMPARED
+    if any(gate.lacks_required_comparison() for gate in gates):
         return Overall.SOME_UNCOMPARED
     if any(gate.verdict == "inconclusive" and not gate.accepted for gate in gates):
         return Overall.INCONCLUSIVE

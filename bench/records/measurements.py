@@ -1,4 +1,7 @@
-"""What each stage measures, as typed values. A record is a case with all of them, and None is "not measured"."""
+"""What each stage measures, as typed values. A record is a case with all of them, and None is "not measured".
+
+docs/results-format.md describes every field for users.
+"""
 
 from typing import Any, Literal
 
@@ -7,44 +10,63 @@ from framecost.bench.records.language import PromptCounts, Staged
 from framecost.bench.records.measurement import Interval, Measurement
 from framecost.bench.records.streams import Deadlines, StreamSetup
 
+# The receptive field of a model whose every step depends on all frames.
 WHOLE_CLIP = "whole clip"
-SLICES, WHOLE_CALLS = "slices", "whole calls"
-# An earlier release found some ratios by this method, so it stands only in stored results.
+# The methods by which two cases alternate for a ratio of their times.
+SLICES = "slices"
+WHOLE_CALLS = "whole calls"
+# A method that only an earlier release used, so it appears only in stored results.
 SHARED_LAYERS = "shared layers"
+# How `backend` describes an allocator that never returns freed memory to the system.
 KEEPS_PAGES = "glibc, keeping its pages"
+# The item in `uncounted` for work that runs in no operator of torch's.
 OUTSIDE_TORCH = "work outside torch"
+# A claim holds approximately if the measured value is within this share of the expected one.
 APPROXIMATE_WITHIN = 0.05
 EXACT_METRICS = ("params", "macs", "bytes_moved")
 
 Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
+# A measured or expected value in a claim.
 Value = bool | int | float | str | None
 
 
 class Outcome(Measurement):
+    """Whether a case ran, and the cause if it did not."""
+
     status: Status = "ok"
     error: str | None = None
 
 
 class Counts(PromptCounts):
+    """Exact counts for one call on the whole batch. A mac is one multiplication with its addition."""
+
     params: int | None = None
     macs: int | None = None
+    # The parts of `macs` that are in the backward pass, and in the forward pass's attention products.
     backward_macs: int | None = None
     attention_macs: int | None = None
+    # The macs of estimating optical flow, which are no part of `macs`.
     flow_macs: int | None = None
     elementwise_ops: int | None = None
     bytes_moved: int | None = None
+    # The work that the counts leave out.
     uncounted: list[str] = []
+    # "shapes" if nothing was computed, "running" if the model had to run, or "graph" for an ONNX file.
     counted_by: str | None = None
     estimated_memory_mb: float | None = None
+    # The shapes of the inputs, if the model's factory supplied them.
     own_inputs: list[list[int]] | None = None
     by_module: dict[str, dict[str, int]] | None = None
     by_operator: dict[str, dict[str, int]] | None = None
+    # For a user's model, a digest of what its factory built and of what a call does.
     model_digest: str | None = None
 
 
 class LaterCalls(Measurement):
-    """`outside_torch_share` is the part of a call's time that no count can see, if that is large."""
+    """What checking the calls after a model's first one found."""
 
+    # The share of a call's time that is spent outside torch's operators, and so is in no count. It is set only if
+    # large.
     outside_torch_share: float | None = None
 
 
@@ -57,92 +79,121 @@ class Extras(Measurement):
     extra_bytes_moved: int | None = None
 
     @staticmethod
-    def between(own: Counts, theirs: Counts, baseline: str) -> "Extras":
-        pairs = {name: (getattr(own, name), getattr(theirs, name)) for name in EXACT_METRICS}
-        extra = {f"extra_{name}": a - b for name, (a, b) in pairs.items() if None not in (a, b)}
-        return Extras(baseline=baseline, **extra)
+    def between(counts: Counts, baseline_counts: Counts, baseline: str) -> "Extras":
+        """The differences in the counts that both cases have. `baseline` is the baseline's name."""
+        differences = {}
+        for name in EXACT_METRICS:
+            count = getattr(counts, name)
+            baseline_count = getattr(baseline_counts, name)
+            if count is not None and baseline_count is not None:
+                differences[f"extra_{name}"] = count - baseline_count
+        return Extras(baseline=baseline, **differences)
 
 
 class FvcoreCount(Measurement):
+    """A second count of the macs, by the library fvcore. `fvcore_total` includes normalisation."""
+
     fvcore_macs: int | None = None
     fvcore_total: int | None = None
+    # What fvcore counts without framecost's corrections, and the operators for which that is wrong.
     stock_fvcore_macs: int | None = None
     stock_fvcore_misses: list[str] = []
 
 
 class Exported(Measurement):
-    """`output_error` is the largest difference from plain torch, over the largest output."""
+    """The export of a case to ONNX, for another runtime."""
 
+    # The largest difference from plain torch's output, divided by the largest output.
     output_error: float | None = None
     exported_file: str | None = None
     export_folder: str | None = None
-    # The script that runs a kept stream, its settings, and its first state or first step.
+    # For a stream that `--export` kept: the script that runs it, its settings, and its first state or first step.
     stream_files: list[str] = []
+    # The clips that set the ranges for quantising to int8.
     calibrated_on: str | None = None
 
 
 class Setup(StreamSetup):
-    """How a workload was run. None of this needs a clock."""
+    """How a workload was run: settings such as the allocator and TF32, and what `--optimize tuned` did."""
 
     backend: dict[str, Any] = {}
     optimizations: list[str] = []
 
 
 class Timing(Setup, Deadlines, Staged):
-    """What timing a case gives. The `reference_` fields are about the round's control case."""
+    """What timing a case gives. Every interval is a 95% interval."""
 
     latency_ms: float | None = None
     interval_ms: Interval | None = None
-    # Only where some calls are slow in every process. Otherwise the median stands for the mean.
+    # It is set only where some calls are slow in every process. Otherwise the median stands for the mean.
     mean_ms: float | None = None
+    # pytest times in one process, which gives no interval. It stores these instead.
     quartiles_ms: Interval | None = None
     p90_ms: float | None = None
     samples_ms: list[float] = []
     samples_per_process: list[int] = []
     round: int | None = None
+    # The case's time over its baseline's.
     latency_ratio: float | None = None
     ratio_interval: Interval | None = None
     ratio_method: str | None = None
+    # The factor that the call times were multiplied by, so that `latency_ms` is the baseline's times the ratio.
     levelled_by: float | None = None
-    # These four stand only in the stored results of earlier releases.
+    # These four appear only in the stored results of earlier releases.
     whole_call_ratio: float | None = None
     whole_call_interval: Interval | None = None
     shared_layers_ratio: float | None = None
     shared_layers_share: float | None = None
+    # The latency of the round's control case, and this case's ratio to it.
     reference_ms: float | None = None
     reference_ratio: float | None = None
     reference_interval: Interval | None = None
     compile_s: float | None = None
+    # Whether the interval is wider than the effort allows, and whether other work took the cores.
     noisy: bool | None = None
     busy: bool | None = None
+    # The time of estimating optical flow, which is no part of `latency_ms`.
     flow_ms: float | None = None
+    # The time in operators that only move data, its excess over the baseline's, and the time in layout conversions.
     movement_ms: float | None = None
     extra_movement_ms: float | None = None
     conversion_ms: float | None = None
+    # The machine's rate in large matrix products.
     ceiling_gmacs_per_s: float | None = None
     peak_memory_mb: float | None = None
+    # Whether the peak is that of torch's allocations, of the process's resident memory, or of the MPS driver.
     peak_memory_method: Literal["allocations", "resident", "driver"] | None = None
     resident_mb: float | None = None
+    # The name of torch's slow fallback for a convolution, if it took much of a call.
     slow_kernel: str | None = None
     page_faults: float | None = None
 
 
 class VideoCost(Setup, Outcome):
+    """The cost of one video file, from decoding to the model's output."""
+
     frame_count: int | None = None
     width: int | None = None
     height: int | None = None
     duration_s: float | None = None
     codec: str | None = None
     decoded_by: str | None = None
+    # The numbers of the frames in each sampled clip.
     indices: list[list[int]] = []
+    # The median time of each step, such as decoding, and the total of each pass over the video.
     stages_ms: dict[str, float] = {}
     passes_ms: list[float] = []
+    # The file name of a picture of the sampled frames.
     contact_sheet: str | None = None
 
 
 class Probed(Measurement):
+    """How a model uses time, as found by changing frames of its input."""
+
+    # Whether the output depends on the order of the frames.
     order: str | None = None
     causal: bool | None = None
+    # How many frames affect one step of `probe_layer`, and of the output: a number, or WHOLE_CLIP.
     receptive_field: int | str | None = None
     output_receptive_field: int | str | None = None
     probe_layer: str | None = None
@@ -159,13 +210,15 @@ class Supplied(Measurement):
     views: tuple[int, int] | None = None
     accuracy: float | None = None
     accuracy_text: str | None = None
-    # It joined a table for another row to be compared with, beside a row of its model that was asked for.
+    # Whether the row was added only as another row's baseline, while its model also has a row that was asked for.
     only_a_baseline: bool = False
     sampler: str | None = None
     stride: int | None = None
 
 
 class ClaimPoint(Strict):
+    """A claim's measured and expected values at the settings in `at`."""
+
     at: dict[str, Any]
     measured: Value
     expected: Value
@@ -174,6 +227,8 @@ class ClaimPoint(Strict):
 
 
 class ClaimCheck(Strict):
+    """The check of a claim about a model, such as "no extra macs". `says` is the claim's text."""
+
     says: str
     relation: str = "="
     verdict: Literal["exact", "approximate", "differs", "unchecked"]
@@ -182,11 +237,13 @@ class ClaimCheck(Strict):
 
 
 class Claimed(Probed):
+    """The checks of a model's claims, with what was probed for them."""
+
     claims: list[ClaimCheck] = []
 
 
 class Score(Strict):
-    """An experiment's result. What is `printed` is the article's."""
+    """A synthetic experiment's result. The `printed_` fields are the published article's, and are not measured."""
 
     name: str
     accuracy: float
@@ -201,14 +258,17 @@ class Score(Strict):
 
 
 class TaskScore(Strict):
-    """A block's result on one trained task. `responds` says whether its output depends on what the task varies."""
+    """A temporal block's result on one synthetic task, after training it once for each seed."""
 
     seeds: list[int]
+    # The channels of the tiny backbone, and the training steps of each seed.
     width: int
     steps: list[int]
+    # Whether the model's output depends at all on what the task varies.
     responds: bool
     accuracy: float | None = None
     accuracies: list[float] = []
+    # The reason why there is no accuracy.
     withheld: str | None = None
 
 
@@ -218,21 +278,25 @@ class Scored(Measurement):
 
 
 class Evaluation(Strict):
-    """Shares of the videos, each with its 95% interval under the same name in `intervals`. `clips` were read."""
+    """Accuracy on real videos, as shares of 1. Each has its 95% interval under the same name in `intervals`."""
 
+    # The number of videos that were read.
     clips: int
     top1: float | None = None
     top5: float | None = None
     top1_reversed: float | None = None
     top1_shuffled: float | None = None
     top1_one_frame: float | None = None
+    # The share of the videos on which the top class is that of the same model in plain torch.
     agreement: float | None = None
     intervals: dict[str, Interval] = {}
+    # How the videos' labels were matched with the model's outputs.
     matched_by: str | None = None
     preprocessing: str = ""
     # The number of bad files, and the first of them with their causes.
     skipped: int = 0
     bad_files: dict[str, str] = {}
+    # The file of predictions, the model's number of outputs, and the file that maps labels to outputs.
     predictions: str | None = None
     outputs: int | None = None
     class_map: str | None = None
@@ -244,9 +308,10 @@ class Evaluated(Measurement):
 
 
 class GpuEstimate(Strict):
-    """A case on a GPU that it did not run on. `needed_mb` is `memory_mb` with all that `fits` allows for."""
+    """Estimates for a case on a GPU that it did not run on."""
 
     gpu: str
+    # torch's peak allocation, that peak with allowances for overheads, and the memory that the GPU has.
     memory_mb: float | None = None
     needed_mb: float | None = None
     capacity_mb: float | None = None
@@ -255,7 +320,9 @@ class GpuEstimate(Strict):
     most_frames: int | None = None
     latency_ms: float | None = None
     latency_range: Interval | None = None
+    # Whether launching the kernels takes longer than running them.
     waits_for_launches: bool | None = None
+    # For a video-language model, the time of each new token.
     token_ms: float | None = None
     token_range: Interval | None = None
     memory_by_kind: dict[str, float] = {}

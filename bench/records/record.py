@@ -1,8 +1,6 @@
 """The results format: one record for each case. docs/results-format.md describes the fields."""
 
 from collections.abc import Callable
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 from pydantic import Field, ValidationError, computed_field
@@ -30,25 +28,35 @@ from framecost.bench.records.privacy import messages_with_quotations, without_pr
 from framecost.bench.records.profiles import Advised, Profiled
 from framecost.bench.records.streams import Sustained
 
+# The version of the results format.
 FORMAT = 1
-_RATIO = ("latency_ratio", "ratio_interval", "whole_call_ratio", "whole_call_interval", "extra_movement_ms")
-_FIELD = ("receptive_field", "dependence")
-_WITHHELD: dict[Doubted, tuple[str, ...]] = {
+_BASELINE_COMPARISON_FIELDS = (
+    "latency_ratio",
+    "ratio_interval",
+    "whole_call_ratio",
+    "whole_call_interval",
+    "extra_movement_ms",
+)
+_RECEPTIVE_FIELD_FIELDS = ("receptive_field", "dependence")
+# For each kind of doubt, the fields that it empties. "field" is the receptive field, and "input" all that is probed.
+_WITHHELD_FIELDS: dict[Doubted, tuple[str, ...]] = {
     "latency": (
-        *(*_RATIO, "latency_ms", "interval_ms", "quartiles_ms", "p90_ms", "samples_ms", "samples_per_process"),
-        "mean_ms",
-        *("levelled_by", "reference_ratio", "reference_interval", "movement_ms", "conversion_ms", "noisy", "busy"),
+        *_BASELINE_COMPARISON_FIELDS,
+        "latency_ms", "interval_ms", "quartiles_ms", "p90_ms", "samples_ms", "samples_per_process", "mean_ms",
+        "levelled_by", "reference_ratio", "reference_interval", "movement_ms", "conversion_ms", "noisy", "busy",
         "peak_memory_mb",
     ),
     "order": ("order",),
-    "field": _FIELD,
-    "input": (*_FIELD, "order", "causal", "output_receptive_field"),
-}
+    "field": _RECEPTIVE_FIELD_FIELDS,
+    "input": (*_RECEPTIVE_FIELD_FIELDS, "order", "causal", "output_receptive_field"),
+}  # fmt: skip
 
 
 class Machine(Strict):
+    """The hardware that a record was measured on, with the versions of its libraries."""
+
     cpu: str
-    # Virtual machines give processors of several generations one name.
+    # Virtual machines give one name to processors of several generations. The family and model tell them apart.
     cpu_model: str | None = None
     cores: int
     memory_gb: float
@@ -58,6 +66,8 @@ class Machine(Strict):
 
 
 class Run(Strict):
+    """The command that made a record. `kind` chooses its report, and the budgets are limits on latency and memory."""
+
     kind: str
     command: str
     date: str
@@ -67,20 +77,27 @@ class Run(Strict):
 
 
 class Growth(Strict):
-    """The formula of its cost, and its value for this case up to a constant factor. Derived, not measured."""
+    """How a model's cost grows: a formula as text in `says`, and its value for this case up to a constant factor.
+
+    The value is derived, and not measured.
+    """
 
     says: str
     amount: float
 
 
 class Published(Strict):
-    """Printed elsewhere, and never measured here. The figures are for `input`: frames, size and classes."""
+    """Figures that a paper or a library prints for a model. They are never measured here."""
 
     source: str
+    # The frames, size and classes that the figures are for.
     input: tuple[int, int, int]
+    # Millions of parameters and billions of macs. They are text, to keep the digits as printed.
     params_m: str | None
     gmacs: str | None
+    # The clips and the crops that the source evaluates of each video.
     views: tuple[int, int] | None
+    # The implementation that ours was compared with, if there is one.
     checked_against: str | None
     note: str
     accuracies: dict[str, float]
@@ -104,10 +121,14 @@ class Record(
     Counts,
     Case,
 ):
+    """A case with everything that was measured of it, and where that came from. Each base class adds its fields."""
+
     format: int = FORMAT
+    # The model's description in one line.
     summary: str = ""
+    # The place and title of the model's row in the article whose comparison framecost reproduces.
     article_row: tuple[int, str] | None = None
-    # Whose its claims and its growth formula are, if not the article's or the user's.
+    # Who wrote the model's claims and growth formula, if it was not the article's author or the user.
     formulas_by: str | None = None
     default_options: dict[str, Any] = {}
     published: Published | None = None
@@ -116,19 +137,24 @@ class Record(
 
     machine: Machine
     run: Run
+    # On a cluster, the user's name for the kind of node.
     node: str | None = None
+    # A digest of the code that the case ran.
     code: str | None = None
+    # A digest of each file of the user's that only running the model revealed, and of the environment variables used.
     sources: dict[str, str] = {}
+    # For a baseline that is a user's model, a digest of what was built.
     baseline_digest: str | None = None
+    # A digest of the case, its code and its machine, by which a later command finds this row.
     key: str | None = None
-    # What has been measured, each with the settings that it was measured with. It decides what can be reused.
+    # The name of each measurement that was made, with its settings. They decide whether the row can be reused.
     scope: dict[str, str] = {}
-    # None once the record is finished.
+    # The stages that a draft has been through. It is None once the record is finished.
     finished_stages: list[str] | None = None
 
-    # For the terminal: its messages with the source and the exceptions' text that are not stored.
+    # The record's messages with the source lines and exception texts that are not stored. The terminal shows them.
     full_messages: list[str] = Field(default=[], exclude=True)
-    # Set for a report, and never stored.
+    # A report sets the remaining fields while it names and compares rows. They are never stored.
     column: str = Field(default="", exclude=True)
     folder: str = Field(default="", exclude=True)
     shown_label: str | None = Field(default=None, exclude=True)
@@ -137,9 +163,11 @@ class Record(
     baseline_is_undercounted: bool = Field(default=False, exclude=True)
 
     def adding(self, *others: Measurement) -> "Record":
+        """A copy with more measurements. Where much time is spent outside torch, the counts are marked incomplete."""
         record = super().adding(*others)
-        unseen = [OUTSIDE_TORCH] if record.outside_torch_share and not record.uncounted else []
-        return record.but(uncounted=unseen) if unseen else record
+        if record.outside_torch_share and not record.uncounted:
+            return record.but(uncounted=[OUTSIDE_TORCH])
+        return record
 
     def shareable(self) -> "Record":
         """A copy as it is stored: without what is private, and without figures that would be wrong."""
@@ -164,43 +192,55 @@ class Record(
 
     def with_flow(self, ms: float) -> float:
         """Add the time of any optical flow to a time of the network's."""
-        return ms + (self.flow_ms or 0)
+        return ms if self.flow_ms is None else ms + self.flow_ms
 
     def withheld(self) -> "Record":
         """A copy without the figures that its `doubts` are about."""
-        # A stored profile or video has no page without its times.
-        causes = self.doubts.keys() - ({"latency"} if self.profile or self.stages_ms else set())
-        # A look ahead that was seen is proved.
-        changes: dict[str, Any] = {"causal": None} if "field" in causes and self.causal else {}
-        for name in (name for cause in causes for name in _WITHHELD.get(cause, ())):
-            changes[name] = Record.model_fields[name].get_default(call_default_factory=True)
+        causes = set(self.doubts)
+        # The report of a profile or of a video consists of times, so such a record keeps them.
+        if self.profile or self.stages_ms:
+            causes.discard("latency")
+        changes: dict[str, Any] = {}
+        # A model that was seen to read a later frame is not causal, whatever else the probe could not prove.
+        # So a doubt about the receptive field withholds only the answer that a model is causal.
+        if "field" in causes and self.causal:
+            changes["causal"] = None
+        for cause in causes:
+            for name in _WITHHELD_FIELDS.get(cause, ()):
+                changes[name] = Record.model_fields[name].get_default(call_default_factory=True)
         if self.device != "cpu" and not self.profile:
-            # A stored one is mostly the time of waiting for the device.
+            # Earlier releases stored a time of moving data on accelerators, but it is mostly waiting for the device.
             changes |= {"movement_ms": None, "extra_movement_ms": None}
         if "accuracy" in causes and self.evaluation:
-            shares = (name for name in type(self.evaluation).model_fields if name.startswith("top"))
-            changes["evaluation"] = self.evaluation.but(**dict.fromkeys(shares))
+            accuracy_fields = (name for name in type(self.evaluation).model_fields if name.startswith("top"))
+            changes["evaluation"] = self.evaluation.but(**dict.fromkeys(accuracy_fields))
         if "latency" in causes:
             changes |= self.call_times_withheld()
         return self.but(**changes) if changes else self
 
     def without_ratio(self) -> "Record":
-        """For a row whose baseline's time is withheld."""
-        return self.but(**dict.fromkeys(_RATIO))
+        """A copy without its comparison in time with the baseline, for a row whose baseline's time is withheld."""
+        return self.but(**dict.fromkeys(_BASELINE_COMPARISON_FIELDS))
 
     def is_reconstruction(self) -> bool:
+        """Whether the model was rebuilt from its paper, and never checked against another implementation."""
         return self.published is not None and not self.published.checked_against
 
     def streams_within(self, budget_mb: float | None) -> int:
-        """The streams that kept up together, as far as they all fit in a budget. Without a count there are none."""
-        if not (found := self.capacity):
+        """How many live streams kept up together and also fit in a memory budget. It is 0 if they were not counted."""
+        capacity = self.capacity
+        if capacity is None:
             return 0
-        fitting = int(budget_mb / found.memory_mb) * self.batch if budget_mb and found.memory_mb else found.streams
-        return min(found.streams, fitting)
+        if not (budget_mb and capacity.memory_mb):
+            return capacity.streams
+        # `memory_mb` is that of one process, which serves a batch of streams.
+        processes = int(budget_mb / capacity.memory_mb)
+        return min(capacity.streams, processes * self.batch)
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def streams(self) -> int | None:
+        """The live streams that the machine sustains. A busy machine gives only a lower bound, which is left out."""
         return self.streams_within(self.run.budget_mb) if self.capacity and not self.capacity.busy else None
 
     @computed_field  # type: ignore[prop-decorator]
@@ -234,21 +274,30 @@ class Record(
     @computed_field  # type: ignore[prop-decorator]
     @property
     def movement_share(self) -> float | None:
+        """The share of a call that is spent in moving data and converting its layout."""
         if self.movement_ms is None or not self.latency_ms:
             return None
-        # It is timed in other calls, which a busy machine can slow, as the clock's own cost does at small sizes.
-        return share if (share := (self.movement_ms + (self.conversion_ms or 0)) / self.latency_ms) <= 1 else None
+        moving_ms = self.movement_ms
+        if self.conversion_ms is not None:
+            moving_ms += self.conversion_ms
+        share = moving_ms / self.latency_ms
+        # Operators are timed in other calls than the latency. A busy machine can slow those calls, and so can the
+        # cost of timing tiny operators. A share above 1 shows that this happened.
+        return share if share <= 1 else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def ceiling_share(self) -> float | None:
-        rate, ceiling = self.gmacs_per_s, self.ceiling_gmacs_per_s
-        # Past the ceiling, not all of the macs are performed, so they are no measure of the machine's use.
+        """The rate of macs as a share of the ceiling, which is the machine's rate in large matrix products."""
+        rate = self.gmacs_per_s
+        ceiling = self.ceiling_gmacs_per_s
+        # A rate above the ceiling means that the kernels skip some counted macs, so it does not show the machine's use.
         return rate / ceiling if rate is not None and ceiling and rate <= ceiling else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def video_ms(self) -> float | None:
+        """The time for a whole video, from decoding to the model's output."""
         return sum(self.stages_ms.values()) or None
 
     @computed_field  # type: ignore[prop-decorator]
@@ -259,37 +308,47 @@ class Record(
     @computed_field  # type: ignore[prop-decorator]
     @property
     def real_time_factor(self) -> float | None:
+        """The seconds of video that are processed in a second."""
         return self.duration_s and self.video_ms and 1000 * self.duration_s / self.video_ms
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def dominant_stage(self) -> str | None:
+        """The step in processing a video that takes longest."""
         return max(self.stages_ms, key=self.stages_ms.__getitem__, default=None)
 
 
-def _from_before_allocators(stored: dict[str, Any]) -> dict[str, Any]:
+def _implied_by_first_release(stored: dict[str, Any]) -> dict[str, Any]:
     """What a record of the first release implies for the fields that it lacks. Nothing that it holds is changed."""
     implied: dict[str, Any] = {"allocator": "keep" if stored.get("optimize") == "tuned" else "system"}
     if stored.get("latency_ratio") is not None:
         implied["ratio_method"] = WHOLE_CALLS
-    if (peak := stored.get("peak_memory_mb")) is not None:
+    peak = stored.get("peak_memory_mb")
+    if peak is not None:
         method = {"cuda": "allocations", "mps": "driver"}.get(stored.get("device", "cpu"), "resident")
         implied |= {"peak_memory_method": method, "resident_mb": peak if method == "resident" else None}
     return implied
 
 
 def stored_record(stored: dict[str, Any], where: str, warn: Callable[[str], None]) -> Record:
-    """Rebuild a record from its JSON. A field that this release does not know is reported, and left out."""
+    """Rebuild a record from its JSON. A field that this release does not know is left out, with a warning.
+
+    `where` names the file and the line for that warning.
+    """
     derived = Record.model_computed_fields
     fields = {name: value for name, value in stored.items() if name not in derived}
+    # Only the first release wrote records without an allocator.
     if "allocator" not in fields:
-        fields = _from_before_allocators(fields) | fields
+        fields = _implied_by_first_release(fields) | fields
     try:
         return Record.model_validate(fields)
     except ValidationError as error:
         unknown = [problem["loc"] for problem in error.errors() if problem["type"] == "extra_forbidden"]
     for *path, name in unknown:
-        del reduce(getitem, path, fields)[name]  # type: ignore[arg-type]
+        parent: Any = fields
+        for key in path:
+            parent = parent[key]
+        del parent[name]
     record = Record.model_validate(fields)
     names = ", ".join(".".join(map(str, path)) for path in unknown)
     warn(f"{where} has unknown fields, which were left out: {names}. Correct their spelling, or upgrade framecost.")

@@ -36,7 +36,8 @@ def levelled(timing: AnyTiming, baseline: Timing) -> AnyTiming:
 
     The quotient of two medians from a drifting machine is noisier than the ratio, which compares moment by moment.
     """
-    ratio, interval = timing.latency_ratio, timing.ratio_interval
+    ratio = timing.latency_ratio
+    interval = timing.ratio_interval
     if not (ratio and interval and timing.latency_ms and baseline.latency_ms and baseline.interval_ms):
         return timing
     latency_ms = ratio * baseline.latency_ms

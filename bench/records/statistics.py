@@ -47,7 +47,8 @@ def of_logs(logs: Sequence[float]) -> tuple[float, Interval]:
     Now and then a whole process is slow, so an eighth of the pairs is left out at each end.
     """
     cut = len(logs) // 8
-    estimate, margin = float(np.exp(np.sort(logs)[cut : len(logs) - cut].mean())), _margin(logs, cut)
+    estimate = float(np.exp(np.sort(logs)[cut : len(logs) - cut].mean()))
+    margin = _margin(logs, cut)
     return estimate, (estimate / margin, estimate * margin)
 
 

@@ -19,7 +19,8 @@ def control_failures(records: Sequence[Record]) -> dict[str, str]:
     causes = {}
     for task, (models, ceiling) in CONTROLS.items():
         for control in (record for record in records if record.model in models and not record.options):
-            score, start = control.tasks.get(task), f"The scores on {task} are withheld, as the control {control.model}"
+            score = control.tasks.get(task)
+            start = f"The scores on {task} are withheld, as the control {control.model}"
             if score is None:
                 causes[task] = f"{start} gave no result. Mend its error, and repeat the run with --overwrite."
             elif score.withheld:

@@ -288,7 +288,7 @@ def _how_to_accept(gates: Sequence[Gate]) -> str:
         # A case that "broke" no longer runs at all, and that cannot be accepted.
         has_regressed = gate.fails() and gate.verdict != "broke"
         # The base has this case and could not run it, and nobody has accepted that yet.
-        is_uncompared = gate.is_owed()
+        is_uncompared = gate.lacks_required_comparison()
         if has_regressed or is_uncompared:
             names.append(gate.name)
     if not names:
