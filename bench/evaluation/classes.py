@@ -1,35 +1,35 @@
-"""Which of a model's outputs each of a data set's labels stands for."""
+"""List the ways in which a data set's labels may correspond to a model's outputs.
+
+A class map lists class names in the order of the outputs. It can come from the user, from the model, or from an index
+file that ships with the data set. Without one, the labels' numbers or their sorted order are tried.
+"""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
-
-import numpy as np
-from scipy.optimize import linear_sum_assignment
-from scipy.stats import binom
 
 from framecost.bench.evaluation.class_map import ClassMap, Origin
 from framecost.bench.evaluation.dataset import Dataset, plain_name
 from framecost.errors import InputError, suggest
 
+# A class's name or number, as the data set gives it.
 Label = str | int
-# How many videos of each label got each output.
-Answers = Mapping[tuple[Label, int], int]
-_UCF101 = re.compile(r"v_\w+_g\d\d_c\d\d")
-_GIVE_A_MAP = "Give --class-map FILE, with the model's classes in its own order."
-_GIVE_NUMBERS = "Give --class-map FILE, with a line `NUMBER NAME` for each output, numbered as the labels are."
-_CHANCE, _FEWEST_DECIDING, _STEADY = 0.01, 4, 0.8
-_SMALL_SET, _DEALS = 500, 200
+GIVE_A_MAP = "Give --class-map FILE, with the model's classes in its own order."
+# UCF101 names its files like v_Archery_g01_c01.avi.
+_UCF101_FILE = re.compile(r"v_\w+_g\d\d_c\d\d")
 
 
 class Matching(NamedTuple):
-    """Each label's output. `how` is for the report. A `guess` holds only if the model's answers do not refute it."""
+    """One way to assign the labels to the model's outputs."""
 
+    # The index of each label's output.
     outputs: dict[Label, int]
+    # What the matching goes by, in the report's words, such as "sorted order".
     how: str
-    guess: bool = False
+    # Neither the user nor the model has stated this order, so it holds only if the predictions do not refute it.
+    is_guess: bool = False
+    # The labels' own numbers give the outputs.
     is_by_number: bool = False
 
 
@@ -38,22 +38,26 @@ class WrongClassCount(InputError):
 
 
 class Unmatched(Exception):
-    """The accuracy must be withheld. The message says why, and what to give."""
+    """The accuracy must be withheld. The message says why, and what the user can do."""
 
 
 def _unbracketed(name: str) -> str:
-    """Drop square brackets. Something-Something's templates are numbered as they sort without them."""
+    """Drop square brackets. Something-Something numbers its classes, such as "Opening [something]", without them."""
     return name.replace("[", "").replace("]", "")
 
 
-def _naturally(name: str) -> list[Any]:
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", name.casefold()))]
+def _natural_sort_key(name: str) -> list[Any]:
+    """Make a key by which class_2 sorts before class_10."""
+    # With a group in its pattern, `split` puts the numbers at the odd positions.
+    parts = re.split(r"([0-9]+)", name.casefold())
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)]
 
 
-_ORDERS: dict[str, Callable[[str], Any]] = {
+# The orders in which training code may have sorted the class names, each with its sort key.
+_SORT_ORDERS: dict[str, Callable[[str], Any]] = {
     "sorted order": _unbracketed,
     "sorted order, ignoring case": lambda name: _unbracketed(name).casefold(),
-    "sorted order, with numbers by value": lambda name: _naturally(_unbracketed(name)),
+    "sorted order, with numbers by value": lambda name: _natural_sort_key(_unbracketed(name)),
 }
 
 
@@ -62,159 +66,124 @@ def by_names_from(source: str) -> str:
     return "name" if source is Origin.MODEL else f"name, from {source}"
 
 
-def _by_name(labels: set[Label], classes: ClassMap) -> Matching:
-    places: dict[str, list[int]] = {}
-    for at, name in enumerate(classes.names):
-        for key in {name, plain_name(name)}:
-            places.setdefault(key, []).append(at)
+def _by_name(labels: set[Label], class_map: ClassMap) -> Matching:
+    """Match each label with the class of exactly that name, or else the class that differs only in its spelling."""
+    by_exact_name: dict[str, list[int]] = {}
+    by_plain_name: dict[str, list[int]] = {}
+    for output, name in enumerate(class_map.names):
+        by_exact_name.setdefault(name, []).append(output)
+        by_plain_name.setdefault(plain_name(name), []).append(output)
     outputs = {}
     for label in sorted(labels):
-        exact = [at for at in places.get(str(label), ()) if classes.names[at] == str(label)]
-        if len(found := exact or places.get(plain_name(label), [])) != 1:
-            problem = "several classes" if found else "no class"
-            advice = f"{suggest(str(label), classes.names)} {_GIVE_A_MAP}"
-            raise InputError(f"{classes.source} has {problem} named {label!r}. {advice}")
-        outputs[label] = found[0]
-    return Matching(outputs, by_names_from(classes.source))
+        candidates = by_exact_name.get(str(label)) or by_plain_name.get(plain_name(label), [])
+        if len(candidates) != 1:
+            problem = "several classes" if candidates else "no class"
+            advice = f"{suggest(str(label), class_map.names)} {GIVE_A_MAP}"
+            raise InputError(f"{class_map.source} has {problem} named {label!r}. {advice}")
+        outputs[label] = candidates[0]
+    return Matching(outputs, by_names_from(class_map.source))
 
 
-def _covers(classes: ClassMap, labels: set[Label]) -> bool:
-    return set(map(plain_name, labels)) <= set(map(plain_name, classes.names))
+def _names_all(class_map: ClassMap, labels: set[Label]) -> bool:
+    """Whether the map has a class for every label, apart from case, spaces and punctuation."""
+    return set(map(plain_name, labels)) <= set(map(plain_name, class_map.names))
 
 
-def _by_folders(dataset: Dataset, maps: Sequence[ClassMap]) -> Matching | None:
-    """Match by the folders' names, if each label's videos lie in one folder and a map has those names."""
-    pairs = {
-        (v.label, PurePosixPath(v.name).parent.name) for v in dataset.videos if v.label is not None and not v.problem
+def _by_folders(dataset: Dataset, class_maps: Sequence[ClassMap]) -> Matching | None:
+    """Match by the folders' names, if each label has a folder of its own and one of the maps has those names."""
+    labels_and_folders = {
+        (video.label, PurePosixPath(video.name).parent.name)
+        for video in dataset.videos
+        if video.label is not None and not video.problem
     }
-    labels, folders = dataset.labels, {folder for _, folder in pairs}
-    for classes in maps if len(pairs) == len(labels) == len(folders) else ():
-        if _covers(classes, set(folders)):
-            named = _by_name(set(folders), classes)
-            return named._replace(outputs={label: named.outputs[folder] for label, folder in pairs})
+    folders: set[Label] = {folder for _, folder in labels_and_folders}
+    if not len(labels_and_folders) == len(dataset.labels) == len(folders):
+        return None
+    for class_map in class_maps:
+        if _names_all(class_map, folders):
+            of_folders = _by_name(folders, class_map)
+            return Matching({label: of_folders.outputs[folder] for label, folder in labels_and_folders}, of_folders.how)
     return None
 
 
-def _by_number(dataset: Dataset, numbers: Mapping[Label, int], outputs: int, first: int | None) -> list[Matching]:
-    """Match labels that count from 0, or from 1. Both remain possible unless the numbers or `first` say which."""
-    firsts = [each for each in (0, 1) if each <= min(numbers.values()) and max(numbers.values()) - each < outputs]
-    if not firsts:
-        raise WrongClassCount(f"The labels go up to {max(numbers.values())}, and the model has {outputs} outputs.")
+def _is_ucf101_own_list(dataset: Dataset) -> bool:
+    """Whether every video is listed as in UCF101's own lists, below its class's folder."""
+    return all("/" in video.name and _UCF101_FILE.match(PurePosixPath(video.name).name) for video in dataset.videos)
+
+
+def _by_number(dataset: Dataset, numbers: Mapping[Label, int], output_count: int, first: int | None) -> list[Matching]:
+    """Match labels whose `numbers` count from 0, or from 1.
+
+    Both remain possible, unless the numbers rule one out, or a class map has given the `first` class's number.
+    """
+    lowest = min(numbers.values())
+    highest = max(numbers.values())
+    starts = [start for start in (0, 1) if start <= lowest and highest - start < output_count]
+    if not starts:
+        raise WrongClassCount(f"The labels go up to {highest}, and the model has {output_count} outputs.")
     # UCF101's own lists count from 1, and the lists that toolboxes make of them from 0.
-    if first is None and all("/" in v.name and _UCF101.match(PurePosixPath(v.name).name) for v in dataset.videos):
+    if first is None and _is_ucf101_own_list(dataset):
         first = 1
-    firsts = [first] if first is not None and first in firsts else firsts
+    if first is not None and first in starts:
+        starts = [first]
+    matchings = []
+    for start in starts:
+        outputs = {label: number - start for label, number in numbers.items()}
+        matchings.append(Matching(outputs, f"number, from {start}", is_guess=True, is_by_number=True))
+    return matchings
+
+
+def _by_sorting(classes: Sequence[str], output_count: int) -> list[Matching]:
+    """Match the classes in each of the sorted orders. That needs exactly one class for each output."""
+    if len(classes) > output_count:
+        raise WrongClassCount(f"There are {len(classes)} classes, and the model has {output_count} outputs.")
+    if len(classes) < output_count:
+        raise Unmatched(
+            f"Its accuracy is withheld, as {len(classes)} classes have {output_count} outputs. {GIVE_A_MAP}"
+        )
     return [
-        Matching({k: n - each for k, n in numbers.items()}, f"number, from {each}", guess=True, is_by_number=True)
-        for each in firsts
+        Matching({name: output for output, name in enumerate(sorted(classes, key=key))}, how, is_guess=True)
+        for how, key in _SORT_ORDERS.items()
     ]
 
 
 def possible_matchings(
-    dataset: Dataset, outputs: int, class_map: ClassMap | None, own: Sequence[ClassMap] = ()
+    dataset: Dataset, output_count: int, class_map: ClassMap | None, model_names: Sequence[ClassMap] = ()
 ) -> list[Matching]:
-    """The ways in which the labels may match the outputs.
+    """List the ways in which the labels may match the outputs.
 
-    The first of these that applies decides: a map that was given, the model's `own` names, the labels' numbers, the
-    data set's index, and sorted order.
+    The first of these that applies decides: the user's `class_map`, the model's own names, the labels' numbers, the
+    data set's index files, and sorted order.
     """
     labels = dataset.labels
-    if class_map and len(class_map.names) != outputs:
+    if class_map and len(class_map.names) != output_count:
         raise WrongClassCount(
-            f"{class_map.source} names {len(class_map.names)} classes, and the model has {outputs} outputs."
+            f"{class_map.source} names {len(class_map.names)} classes, and the model has {output_count} outputs."
         )
-    indexes = [each for each in dataset.indexes if len(each.names) == outputs]
-    named = [class_map] if class_map else [each for each in own if len(each.names) == outputs]
-    first = next((each.first for each in (*named, *indexes) if each.first is not None), None)
+    indexes = [index for index in dataset.indexes if len(index.names) == output_count]
+    # These are the maps that the user or the model has stated. An index file was only found nearby.
+    stated_maps = [class_map] if class_map else [names for names in model_names if len(names.names) == output_count]
+    first = next((known.first for known in (*stated_maps, *indexes) if known.first is not None), None)
+
     numbers: dict[Label, int] = {label: label for label in labels if isinstance(label, int)}
     if numbers:
-        if class_map and _covers(class_map, labels):
+        # The classes' names may themselves be numbers.
+        if class_map and _names_all(class_map, labels):
             return [_by_name(labels, class_map)]
-        if by_folders := _by_folders(dataset, named) or _by_folders(dataset, indexes):
-            return [by_folders._replace(guess=not named)]
-        return [each._replace(guess=not class_map) for each in _by_number(dataset, numbers, outputs, first)]
-    for classes in named:
-        if _covers(classes, labels) or classes.source is not Origin.ZOO:
-            return [_by_name(labels, classes)]
+        by_folders = _by_folders(dataset, stated_maps) or _by_folders(dataset, indexes)
+        if by_folders:
+            return [by_folders._replace(is_guess=not stated_maps)]
+        by_number = _by_number(dataset, numbers, output_count, first)
+        return [matching._replace(is_guess=class_map is None) for matching in by_number]
+
+    for stated in stated_maps:
+        # A zoo's names do not apply to a model that was fine-tuned on other classes, so they are used only if they fit.
+        # With any other stated map, a label that does not fit is an error.
+        if _names_all(stated, labels) or stated.source is not Origin.ZOO:
+            return [_by_name(labels, stated)]
     if labels <= dataset.numbers.keys():
-        return _by_number(dataset, dict(dataset.numbers.items()), outputs, first)
-    if by_index := [_by_name(labels, each)._replace(guess=True) for each in indexes if _covers(each, labels)]:
-        return by_index
-    if len(dataset.classes) > outputs:
-        raise WrongClassCount(f"There are {len(dataset.classes)} classes, and the model has {outputs} outputs.")
-    if len(dataset.classes) < outputs:
-        raise Unmatched(
-            f"Its accuracy is withheld, as {len(dataset.classes)} classes have {outputs} outputs. {_GIVE_A_MAP}"
-        )
-    return [
-        Matching({name: at for at, name in enumerate(sorted(dataset.classes, key=key))}, how, guess=True)
-        for how, key in _ORDERS.items()
-    ]
-
-
-def _hits(outputs: Mapping[Label, int], answers: Answers) -> int:
-    return sum(count for (label, output), count in answers.items() if outputs.get(label) == output)
-
-
-def _is_clearly_better(better: Mapping[Label, int], worse: Mapping[Label, int], answers: Answers) -> bool:
-    """Whether one matching beats another, in a sign test on the videos that only one of them gets right."""
-    differing = {key: count for key, count in answers.items() if better.get(key[0]) != worse.get(key[0])}
-    won, lost = _hits(better, differing), _hits(worse, differing)
-    return won == sum(differing.values()) >= _FEWEST_DECIDING or binom.sf(won - 1, won + lost, 0.5) < _CHANCE
-
-
-def _best_assignment(answers: Answers) -> dict[Label, int]:
-    labels, outputs = (list(dict.fromkeys(side)) for side in zip(*answers, strict=True))
-    rows, columns = ({key: at for at, key in enumerate(keys)} for keys in (labels, outputs))
-    counts = np.zeros((len(labels), len(outputs)))
-    for (label, output), count in answers.items():
-        counts[rows[label], columns[output]] = count
-    return {labels[row]: outputs[column] for row, column in zip(*linear_sum_assignment(-counts), strict=True)}
-
-
-def _beats_chance(answers: Answers, hits: int) -> bool:
-    """Whether so many hits are more than the best order gets from the same answers, dealt out at random."""
-    labels, outputs = zip(*Counter(answers).elements(), strict=True)
-    random = np.random.default_rng(0)
-    dealt = (Counter(zip(labels, random.permutation(outputs).tolist(), strict=True)) for _ in range(_DEALS))
-    return sum(_hits(_best_assignment(each), each) >= hits for each in dealt) < 2 * _CHANCE * _DEALS
-
-
-def _is_refuted(matching: Matching, halves: Sequence[Counter[tuple[Label, int]]]) -> bool:
-    """Whether the classes go steadily to other outputs than the matching says.
-
-    The best order is fitted to half of the videos and tested on the other half, unless it explains nearly all of them.
-    """
-    answers = halves[0] + halves[1]
-    best_order = _best_assignment(answers)
-    own, best = _hits(matching.outputs, answers), _hits(best_order, answers)
-    is_steady = own < best and (best == answers.total() or 2 * own <= best >= _STEADY * answers.total())
-    if is_steady and not matching.is_by_number and len({label for label, _ in answers}) > 1:
-        return True
-    # Halves of a small set are too small to tell.
-    if 2 * own <= best and answers.total() <= _SMALL_SET and _beats_chance(answers, best):
-        return True
-    won = lost = 0
-    for fitted, tested in (halves, halves[::-1]) if all(halves) else ():
-        other = _best_assignment(fitted)
-        differing = {key: count for key, count in tested.items() if other.get(key[0]) != matching.outputs[key[0]]}
-        won, lost = won + _hits(other, differing), lost + _hits(matching.outputs, differing)
-    # A model that gives one answer to all gains as much for the largest class.
-    gaining = {label for label, output in best_order.items() if output != matching.outputs[label]}
-    return len(gaining) > 1 and bool(binom.sf(won - 1, won + lost, 0.5) < _CHANCE)
-
-
-def settled(possible: Sequence[Matching], halves: Sequence[Counter[tuple[Label, int]]]) -> Matching:
-    """The one matching that holds, given the answers for two halves of each class's videos."""
-    answers = halves[0] + halves[1]
-    best = max(possible, key=lambda each: _hits(each.outputs, answers))
-    rivals = [each for each in possible if any(each.outputs[label] != best.outputs[label] for label, _ in answers)]
-    if open_ones := [each for each in rivals if not _is_clearly_better(best.outputs, each.outputs, answers)]:
-        ways = f"by {best.how} or by {open_ones[0].how}"
-        advice = _GIVE_NUMBERS if best.is_by_number else _GIVE_A_MAP
-        raise Unmatched(f"Its accuracy is withheld, as the classes may go {ways}. {advice}")
-    if best.guess and _is_refuted(best, halves):
-        raise Unmatched(
-            f"Its accuracy is withheld, as its answers do not follow the classes by {best.how}. {_GIVE_A_MAP}"
-        )
-    return best._replace(how=f"{best.how} (as its answers show)") if rivals else best
+        return _by_number(dataset, dict(dataset.numbers.items()), output_count, first)
+    fitting_indexes = [index for index in indexes if _names_all(index, labels)]
+    if fitting_indexes:
+        return [_by_name(labels, index)._replace(is_guess=True) for index in fitting_indexes]
+    return _by_sorting(dataset.classes, output_count)

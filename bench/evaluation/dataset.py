@@ -1,4 +1,4 @@
-"""The videos to evaluate on, with their classes: from folders, or from a data set's list. Needs no torch."""
+"""Find the videos to evaluate on, and label them by their folders or by a list file. This does not import torch."""
 
 import os
 import re
@@ -12,14 +12,36 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from framecost.bench.evaluation.class_map import ClassMap, index_files
-from framecost.bench.evaluation.lists import FORMS, Entry, read_list, several_classes, split_named
+from framecost.bench.evaluation.lists import ACCEPTED_FORMS, ListedVideo, read_list, several_classes
+from framecost.bench.evaluation.tables import split_named
 from framecost.bench.video.container import index_of
 from framecost.bench.video.folders import videos_in
 from framecost.errors import InputError
 
-_NO_VIDEOS = (".txt", ".csv", ".tsv", ".json", ".md", ".xml", ".yaml", ".yml", ".toml", ".srt", ".db", ".ini", ".py")
+# Files with these suffixes are annotations or code. They are neither tried as videos nor reported as left out.
+_TEXT_SUFFIXES = (
+    ".txt",
+    ".csv",
+    ".tsv",
+    ".json",
+    ".md",
+    ".xml",
+    ".yaml",
+    ".yml",
+    ".toml",
+    ".srt",
+    ".db",
+    ".ini",
+    ".py",
+)
+# Hidden folders, and the folder of metadata in a zip file that was made on a Mac.
+_IGNORED_FOLDERS = (".", "__MACOSX")
 _SUFFIX = re.compile(r"\.[A-Za-z0-9]{2,4}$")
-_NAMED_FILES = 3
+# A message names this many files as examples.
+_EXAMPLE_FILES = 3
+# A list's frame counts are checked on this many videos, and may be off by this share.
+_CHECKED_FRAME_COUNTS = 3
+_FRAME_COUNT_TOLERANCE = 0.1
 
 
 class Video(NamedTuple):
@@ -27,23 +49,23 @@ class Video(NamedTuple):
 
     name: str
     label: str | int | None
-    # Why it cannot be used, where that is known without opening it.
+    # Why the video cannot be used, if that is known without opening it.
     problem: str | None = None
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """A folder's videos with their labels. `classes` are all the names, sorted, whether or not they have a video.
-
-    `numbers` are those that its list gives to names, `indexes` the orders of classes that lie beside it, and `notes`
-    name whatever is left out.
-    """
+    """A folder's videos with their labels."""
 
     folder: Path
     videos: Sequence[Video]
+    # All class names, sorted, including those that have no video.
     classes: Sequence[str]
+    # Each class name's number, if the list file gives both.
     numbers: Mapping[str, int] = field(default_factory=dict)
+    # The files near the folder that list class names in order, such as UCF101's classInd.txt.
     indexes: Sequence[ClassMap] = ()
+    # Sentences for the report on how the data set was read, and on what was left out.
     notes: Sequence[str] = ()
 
     @cached_property
@@ -51,66 +73,117 @@ class Dataset:
         return {video.label for video in self.videos if video.label is not None}
 
     def files(self) -> list[Path]:
+        """List the paths of the videos that have no known problem."""
         return [self.folder / video.name for video in self.videos if not video.problem]
 
 
-def _left_out(names: Sequence[str], why: str) -> list[str]:
-    more = f" and {len(names) - _NAMED_FILES:,} more" if len(names) > _NAMED_FILES else ""
-    return [f"Not scored, as {why}: {', '.join(names[:_NAMED_FILES])}{more}."] if names else []
+def _left_out_note(names: Sequence[str], reason: str) -> list[str]:
+    """Make a note that these files are not scored. Returns no note if there are no files."""
+    if not names:
+        return []
+    more = f" and {len(names) - _EXAMPLE_FILES:,} more" if len(names) > _EXAMPLE_FILES else ""
+    return [f"Not scored, as {reason}: {', '.join(names[:_EXAMPLE_FILES])}{more}."]
 
 
-def _class_folders(folder: Path, names: list[str]) -> set[str]:
-    """The folders that stand for classes. An empty one keeps its place, or every later class would move up."""
-    folders = (each.name for each in folder.iterdir() if each.is_dir() and not each.name.startswith((".", "__MACOSX")))
-    return set(folders) - set(names)
+def _class_folders(folder: Path, video_names: list[str]) -> set[str]:
+    """Name the subfolders that stand for classes, which are those that are not themselves videos of numbered frames.
+
+    An empty folder counts too. Without it, every later class in sorted order would get the wrong index.
+    """
+    subfolders = {
+        path.name for path in folder.iterdir() if path.is_dir() and not path.name.startswith(_IGNORED_FOLDERS)
+    }
+    return subfolders - set(video_names)
 
 
-def _by_folder(folder: Path, names: list[str]) -> Dataset:
-    if not any("/" in name for name in names):
-        return Dataset(folder, [Video(name, None) for name in names], [])
-    classes = sorted(_class_folders(folder, names))
-    if len(splits := [name for name in classes if split_named(name)]) == len(classes):
-        last = max(splits, key=lambda name: split_named(name) != "train")
+def _labelled_by_folders(folder: Path, video_names: list[str]) -> Dataset:
+    """Label each video with its top subfolder. If no video is in a subfolder, the data set has no labels."""
+    if not any("/" in name for name in video_names):
+        return Dataset(folder, [Video(name, None) for name in video_names], [])
+    classes = sorted(_class_folders(folder, video_names))
+    if all(map(split_named, classes)):
+        suggested = max(classes, key=lambda name: split_named(name) != "train")
         raise InputError(
-            f"{folder} holds the splits {', '.join(splits)}, and no classes. Name one, as in {folder / last}."
+            f"{folder} holds the splits {', '.join(classes)}, and no classes. Name one, as in {folder / suggested}."
         )
-    videos = [Video(name, name.partition("/")[0]) for name in names if "/" in name]
-    notes = _left_out([name for name in names if "/" not in name], "they lie outside the classes' folders")
-    return Dataset(folder, videos, classes, notes=notes)
+    videos = [Video(name, name.partition("/")[0]) for name in video_names if "/" in name]
+    outside = [name for name in video_names if "/" not in name]
+    return Dataset(folder, videos, classes, notes=_left_out_note(outside, "they lie outside the classes' folders"))
 
 
-def _key(name: str) -> str:
-    return name.strip().strip('"').replace("\\", "/").removeprefix("./")
+def _normalised_path(listed: str) -> str:
+    return listed.strip().strip('"').replace("\\", "/").removeprefix("./")
 
 
-def _may_be(listed: PurePosixPath, found: PurePosixPath) -> bool:
-    """Whether their folders agree as far as both name any: cat/1.mp4 is not dog/1.mp4."""
-    return all(a == b for a, b in zip(listed.parent.parts[::-1], found.parent.parts[::-1], strict=False))
+def _folders_agree(listed: PurePosixPath, actual: PurePosixPath) -> bool:
+    """Whether two paths have the same innermost folders, as far as both have any: cat/1.mp4 is not dog/1.mp4."""
+    pairs = zip(reversed(listed.parent.parts), reversed(actual.parent.parts), strict=False)
+    return all(listed_folder == actual_folder for listed_folder, actual_folder in pairs)
 
 
-def _located(entry: Entry, known: Mapping[str, list[str]], label: str | int | None) -> Video:
-    keys = list(map(_key, entry.names))
-    paths = list(map(PurePosixPath, keys))
-    # A list may start from another folder, or name the files before they were converted.
-    keys += ["/".join(path.parts[start:]) for path in paths for start in range(1, len(path.parts))]
-    keys += [_SUFFIX.sub("", key) for key in keys]
-    matches = ([name for name in known.get(key, ()) if _may_be(paths[0], PurePosixPath(name))] for key in keys)
-    found = next(filter(None, matches), list[str]())
-    if len(found) == 1:
-        return Video(found[0], label)
-    return Video(keys[0], label, f"It could be any of {', '.join(found[:3])}." if found else "It is not in the folder.")
+class _VideoFinder:
+    """Finds a folder's videos by the names that a list file may use for them."""
+
+    def __init__(self, folder: Path, video_names: list[str]) -> None:
+        self._videos_by_alias: dict[str, list[str]] = {}
+        for name in video_names:
+            path = PurePosixPath(name)
+            for alias in {name, str(path.with_suffix("")), path.name, path.stem, str(folder.absolute() / name)}:
+                self._videos_by_alias.setdefault(alias, []).append(name)
+        # Kinetics lists a video by its YouTube id, and names its file ID_START_END.
+        without_times = {re.sub(r"_\d+_\d+$", "", alias) for alias in self._videos_by_alias}
+        self._known_names = self._videos_by_alias.keys() | without_times
+
+    def is_video_name(self, cell: str) -> bool:
+        """Whether a cell of the list ends in the name of one of the videos."""
+        file_name = _normalised_path(cell).rstrip("/").rpartition("/")[2]
+        return file_name in self._known_names or _SUFFIX.sub("", file_name) in self._known_names
+
+    def locate(self, listed: ListedVideo) -> Video:
+        """Find the listed video's file. The result has a `problem` if there is no such file, or more than one."""
+        aliases = [_normalised_path(name) for name in listed.names]
+        paths = [PurePosixPath(alias) for alias in aliases]
+        # The list's paths may start from a higher folder, so they are also tried without their first folders.
+        aliases += ["/".join(path.parts[start:]) for path in paths for start in range(1, len(path.parts))]
+        # The files may have been converted to another format since, so the names are also tried without a suffix.
+        aliases += [_SUFFIX.sub("", alias) for alias in aliases]
+        for alias in aliases:
+            candidates = self._videos_by_alias.get(alias, ())
+            matches = [name for name in candidates if _folders_agree(paths[0], PurePosixPath(name))]
+            if len(matches) == 1:
+                return Video(matches[0], listed.label)
+            if matches:
+                return Video(aliases[0], listed.label, f"It could be any of {', '.join(matches[:_EXAMPLE_FILES])}.")
+        return Video(aliases[0], listed.label, "It is not in the folder.")
 
 
-def _folder_of(name: str) -> str | None:
-    """The folder that holds a video."""
-    return PurePosixPath(_key(name)).parent.name or None
+def _parent_folder(name: str) -> str | None:
+    """Name the folder that directly holds a video, if its path has one."""
+    return PurePosixPath(_normalised_path(name)).parent.name or None
 
 
-def _counts_frames(entry: Entry, video: Path) -> bool:
-    """Whether the number before a label can be the video's frames, as in the TSN family's lists."""
-    with suppress(InputError):
-        return bool(entry.frames) and (video.is_dir() or abs(index_of(video).count / (entry.frames or 1) - 1) < 0.1)
-    return True
+def _labelled_by_parent_folders(entries: list[ListedVideo], videos: list[Video]) -> list[Video]:
+    """Label the videos of a list that has no labels. UCF101's test lists give a class only as the video's folder.
+
+    The folders are those in the list's paths if these differ, and otherwise those in which the files were found.
+    """
+    folders = [_parent_folder(entry.names[0]) for entry in entries]
+    if len(set(folders)) <= 1:
+        folders = [_parent_folder(video.name) for video in videos]
+    return [video._replace(label=folder) for video, folder in zip(videos, folders, strict=True)]
+
+
+def _may_be_frame_count(number: int, video: Path) -> bool:
+    """Whether a number can be the video's count of frames, as in TSN's lists of the form PATH FRAMES LABEL."""
+    if number == 0:
+        return False
+    if video.is_dir():
+        return True
+    try:
+        return abs(index_of(video).count / number - 1) < _FRAME_COUNT_TOLERANCE
+    except InputError:
+        # An unreadable video is no evidence against the list.
+        return True
 
 
 def plain_name(name: str | int) -> str:
@@ -120,7 +193,7 @@ def plain_name(name: str | int) -> str:
     return "".join(letter for letter in text if letter.isalnum() or unicodedata.category(letter) in ("Mn", "Mc"))
 
 
-def _with_one_spelling(entries: list[Entry], class_folders: set[str]) -> tuple[list[Entry], list[str]]:
+def _with_one_spelling(entries: list[ListedVideo], class_folders: set[str]) -> tuple[list[ListedVideo], list[str]]:
     """Spell each class as its folder does, or else as most entries do. Also returns a note on what was respelled."""
     uses = Counter(entry.label for entry in entries if isinstance(entry.label, str))
     usual: dict[str, str] = {}
@@ -130,47 +203,48 @@ def _with_one_spelling(entries: list[Entry], class_folders: set[str]) -> tuple[l
     spellings = {label: usual[plain_name(label)] for label in uses if plain_name(label) and label not in class_folders}
     changes = [f"{label} as {spelling}" for label, spelling in spellings.items() if label != spelling]
     notes = [f"Some labels are read in their usual spelling, such as {changes[0]}."] if changes else []
-    respelled = [e._replace(label=spellings.get(e.label, e.label)) if isinstance(e.label, str) else e for e in entries]
+    respelled = []
+    for entry in entries:
+        if isinstance(entry.label, str) and entry.label in spellings:
+            entry = entry._replace(label=spellings[entry.label])
+        respelled.append(entry)
     return respelled, notes
 
 
-def _by_list(folder: Path, names: list[str], file: Path) -> Dataset:
-    known: dict[str, list[str]] = {}
-    for name in names:
-        path = PurePosixPath(name)
-        for key in {name, str(path.with_suffix("")), path.name, path.stem, str(folder.absolute() / name)}:
-            known.setdefault(key, []).append(name)
-    # Kinetics' files end in their span.
-    last_names = {*known, *(re.sub(r"_\d+_\d+$", "", key) for key in known)}
+def _labelled_by_list(folder: Path, video_names: list[str], file: Path) -> Dataset:
+    """Make the data set of those videos that the list file names, with the list's labels."""
+    finder = _VideoFinder(folder, video_names)
+    class_folders = _class_folders(folder, video_names)
+    entries, notes = read_list(file, finder.is_video_name)
+    entries, spelling_notes = _with_one_spelling(entries, class_folders)
+    notes += spelling_notes
+    videos = [finder.locate(entry) for entry in entries]
+    if all(entry.label is None for entry in entries):
+        videos = _labelled_by_parent_folders(entries, videos)
 
-    def is_known(cell: str) -> bool:
-        last = _key(cell).rstrip("/").rpartition("/")[2]
-        return last in last_names or _SUFFIX.sub("", last) in last_names
-
-    entries, notes = read_list(file, is_known)
-    entries, respelled = _with_one_spelling(entries, _class_folders(folder, names))
-    notes += respelled
-    is_labelled = any(entry.label is not None for entry in entries)
-    located = [(each, _located(each, known, each.label)) for each in entries]
-    if not is_labelled:
-        # UCF101's lists for testing name a video's class only by its folder.
-        by_the_list = len({_folder_of(entry.names[0]) for entry in entries}) > 1
-        located = [(e, v._replace(label=_folder_of(e.names[0] if by_the_list else v.name))) for e, v in located]
-    present = [(entry, video) for entry, video in located if not video.problem]
+    present = [(entry, video) for entry, video in zip(entries, videos, strict=True) if not video.problem]
     if not present:
-        first = f"It names {located[0][1].name!r}, and" if located else "It lists none, and"
-        raise InputError(f"No video of {file} is in {folder}. {first} the folder's first is {names[0]!r}. {FORMS}")
-    if not all(_counts_frames(e, folder / video.name) for e, video in present[:_NAMED_FILES] if e.frames is not None):
-        raise several_classes(file)
-    videos = list(dict.fromkeys(video for _, video in located))
-    notes += _left_out(sorted(set(names).difference(video.name for video in videos)), "the list does not ask for them")
+        first = f"It names {videos[0].name!r}, and" if videos else "It lists none, and"
+        raise InputError(
+            f"No video of {file} is in {folder}. {first} the folder's first is {video_names[0]!r}. {ACCEPTED_FORMS}"
+        )
+    for entry, video in present[:_CHECKED_FRAME_COUNTS]:
+        # A number before the label that is no count of frames must be a second label.
+        if entry.frames is not None and not _may_be_frame_count(entry.frames, folder / video.name):
+            raise several_classes(file)
+
+    videos = list(dict.fromkeys(videos))
+    unlisted = sorted(set(video_names) - {video.name for video in videos})
+    notes += _left_out_note(unlisted, "the list does not ask for them")
     if any(video.label is not None for video in videos):
-        notes += _left_out([video.name for video in videos if video.label is None], "they have no label")
+        notes += _left_out_note([video.name for video in videos if video.label is None], "they have no label")
         videos = [video for video in videos if video.label is not None]
     _require_one_label_each(videos, file)
+
     classes = {video.label for video in videos if isinstance(video.label, str)}
-    # A list may be of only some of the classes.
-    classes |= folders if classes and classes <= (folders := _class_folders(folder, names)) else set()
+    # The list may cover only some classes. If its classes all have folders, the other folders are classes too.
+    if classes and classes <= class_folders:
+        classes = class_folders
     numbers = {
         entry.label: entry.number for entry in entries if isinstance(entry.label, str) and entry.number is not None
     }
@@ -178,45 +252,68 @@ def _by_list(folder: Path, names: list[str], file: Path) -> Dataset:
 
 
 def _require_one_label_each(videos: list[Video], file: Path) -> None:
-    if len(kinds := {type(each.label): each for each in videos}) > 1:
-        a, b, *_ = kinds.values()
+    """Refuse a list that mixes names and numbers as labels, or that gives one video two labels."""
+    example_by_type = {type(video.label): video for video in videos}
+    if len(example_by_type) > 1:
+        one, other, *_ = example_by_type.values()
         raise InputError(
-            f"{file} labels {a.name} {a.label!r}, and {b.name} {b.label!r}. Give all names, or all numbers."
+            f"{file} labels {one.name} {one.label!r}, and {other.name} {other.label!r}. Give all names, or all numbers."
         )
     labels: dict[str, str | int | None] = {}
-    for each in videos:
-        if not each.problem and labels.setdefault(each.name, each.label) != each.label:
-            raise InputError(f"{file} gives {each.name} two labels, {labels[each.name]} and {each.label}. Keep one.")
+    for video in videos:
+        if video.problem:
+            continue
+        first_label = labels.setdefault(video.name, video.label)
+        if first_label != video.label:
+            raise InputError(f"{file} gives {video.name} two labels, {first_label} and {video.label}. Keep one.")
 
 
-def _other_files(folder: Path, videos: set[str]) -> list[str]:
-    """The files that are in no video, and are no notes."""
-    found, seen = [], set[str]()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        inside = Path(parent).relative_to(folder)
-        seen.add(os.path.realpath(parent))
-        unseen = (name for name in folders if os.path.realpath(Path(parent, name)) not in seen)
-        folders[:] = [n for n in unseen if not n.startswith((".", "__MACOSX")) and str(inside / n) not in videos]
-        names = (str(inside / n) for n in files if not n.startswith(".") and not n.lower().endswith(_NO_VIDEOS))
-        found += [name for name in names if name not in videos]
-    return sorted(found)
+def _other_files(folder: Path, video_names: set[str]) -> list[str]:
+    """List the files below the folder that are neither known videos, nor their frames, nor hidden, nor text."""
+    others = []
+    # Links are followed, so the folders that have been visited are remembered, to avoid a cycle.
+    visited = set[str]()
+    for parent, subfolders, files in os.walk(folder, followlinks=True):
+        relative = Path(parent).relative_to(folder)
+        visited.add(os.path.realpath(parent))
+        # os.walk enters only the folders that are left in this list.
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if os.path.realpath(Path(parent, name)) not in visited
+            and not name.startswith(_IGNORED_FOLDERS)
+            and str(relative / name) not in video_names
+        ]
+        for name in files:
+            is_ignored = name.startswith(".") or name.lower().endswith(_TEXT_SUFFIXES)
+            if not is_ignored and str(relative / name) not in video_names:
+                others.append(str(relative / name))
+    return sorted(others)
 
 
 def _is_video(file: Path) -> bool:
+    """Whether FFmpeg finds more than one frame in the file."""
     with suppress(InputError, OSError):
         return index_of(file).count > 1
     return False
 
 
 def read_dataset(folder: Path, labels: Path | None) -> Dataset:
+    """Read the videos below `folder`. Their labels come from the list file `labels`, or else from their subfolders."""
     if not folder.is_dir():
         raise InputError(f"{folder} is no folder. Name one that holds the videos, or a folder of them for each class.")
     names = {video.relative_to(folder).as_posix() for video in videos_in(folder) if video != folder}
+    # `videos_in` goes by suffixes. A video with an unusual suffix, or none, is found by opening it.
     others = _other_files(folder, names)
     names |= {name for name in others if _is_video(folder / name)}
     if not names:
         raise InputError(f"{folder} holds no video, and no folder of numbered frames. Name another folder.")
-    dataset = _by_list(folder, sorted(names), labels) if labels else _by_folder(folder, sorted(names))
-    unread = [] if labels else _left_out([name for name in others if name not in names], "they are no videos")
-    homes = [folder, folder.absolute().parent, *([labels.parent] if labels else [])]
-    return replace(dataset, indexes=index_files(homes), notes=[*dataset.notes, *unread])
+    index_folders = [folder, folder.absolute().parent]
+    if labels is None:
+        dataset = _labelled_by_folders(folder, sorted(names))
+        notes = _left_out_note([name for name in others if name not in names], "they are no videos")
+    else:
+        dataset = _labelled_by_list(folder, sorted(names), labels)
+        notes = []
+        index_folders.append(labels.parent)
+    return replace(dataset, indexes=index_files(index_folders), notes=[*dataset.notes, *notes])

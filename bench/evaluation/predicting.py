@@ -1,8 +1,8 @@
-"""The worker's side of an evaluation: find the scores among a model's outputs, and answer one video at a time."""
+"""The worker's side of an evaluation: check that a model is a classifier, and make its prediction for each video."""
 
 import math
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
@@ -14,6 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.evaluation.class_map import ClassMap, Origin, class_map_in
+from framecost.bench.evaluation.scores import (
+    ScoreLocation,
+    class_count,
+    locate_scores,
+    named_position,
+    position_among,
+    probabilities,
+)
 from framecost.bench.records.case import Case, Strict
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.runtimes.exported import ExportRuntime, needs_quantising
@@ -32,271 +40,256 @@ from framecost.models.outside.zoos import torchvision_classes
 from framecost.models.registry import lookup
 from framecost.models.weights import noted_classes
 
-_SCORE_NAMES = ("logits", "scores", "cls_score", "cls_scores", "pred", "preds", "probs")
+# A prediction keeps this many of the highest-ranked outputs, for the top-5 accuracy.
 TOP = 5
 
 
-class Reading(NamedTuple):
-    """Where the scores are: which flattened output, and which axis. A single score has none, and means two classes."""
-
-    position: int
-    axis: int | None
-    is_probability: bool = False
-
-
-def named_position(output: Any) -> int | None:
-    """The place of the tensor that an output names as its scores."""
-    named = (
-        output if isinstance(output, Mapping) else getattr(output, "_asdict", lambda: getattr(output, "__dict__", {}))()
-    )
-    scores = next((named[name] for name in _SCORE_NAMES if isinstance(named.get(name), Tensor)), None)
-    return next((at for at, tensor in enumerate(tensors_in(output)) if tensor is scores), None)
-
-
-def position_among(names: Sequence[str]) -> int | None:
-    return next((names.index(name) for name in _SCORE_NAMES if name in names), None)
-
-
-def classes_of(tensors: Sequence[Tensor], reading: Reading) -> int:
-    return 2 if reading.axis is None else tensors[reading.position].shape[reading.axis]
-
-
-def probabilities(tensors: Sequence[Tensor], reading: Reading) -> Tensor:
-    """Average the scores over any other axes, such as steps or clips, and give them as probabilities."""
-    # Moved first, as MPS has no float64.
-    scores = tensors[reading.position].cpu().double()
-    if reading.axis is None:
-        single = scores.mean() if reading.is_probability else scores.mean().sigmoid()
-        scores = torch.stack([1 - single, single])
-    else:
-        scores = scores.movedim(reading.axis, 0).reshape(scores.shape[reading.axis], -1).mean(1)
-    # One score that has overflowed still wins.
-    scores = scores.isposinf().double() if scores.isposinf().sum() == 1 and not scores.isnan().any() else scores
-    # Some models end in a softmax of their own.
-    scores = scores if scores.min() >= 0 and abs(scores.sum() - 1) < 1e-2 else scores.softmax(0)
-    if scores.isnan().any():
-        raise InputError("Its scores are NaN. Check its weights, --mean and --std, or use another --dtype.")
-    return scores
-
-
-def find_reading(
-    tensors: Sequence[Tensor], named: int | None, counts: Sequence[Collection[int]], frames: int
-) -> Reading:
-    """The one axis that holds classes. `counts` are the numbers of classes to look for, the surest first."""
-    usable = {at: tensor for at, tensor in enumerate(tensors) if tensor.is_floating_point() and tensor.numel()}
-    expected = {length for count in counts for length in count} - {0}
-
-    def is_time(reading: Reading) -> bool:
-        return reading.axis is not None and bool(expected) and classes_of(tensors, reading) == frames not in expected
-
-    found = []
-    for at, tensor in usable.items():
-        axes = [axis for axis, length in enumerate(tensor.shape) if length > 1 and (axis or tensor.dim() == 1)]
-        own = [Reading(at, axis) for axis in axes if not is_time(Reading(at, axis))]
-        # A loss is one number too, but has no axis for the batch.
-        is_single = tensor.dim() == 3 and len(axes) == 1 if axes else tensor.dim() > 0 or len(usable) == 1
-        found += own or ([Reading(at, None)] if is_single else [])
-    # Only for two classes can an axis of time be mistaken for them, with a logit for each step.
-    if not found and expected and 2 not in expected:
-        return find_reading(tensors, named, [], frames)
-    found = [each for each in found if each.position == named] or found
-    for count in counts if len(found) > 1 else ():
-        if fitting := [each for each in found if classes_of(tensors, each) in count]:
-            found = fitting
-            break
-    if len({each.position for each in found}) == 1:
-        found = [each for each in found if classes_of(tensors, each) != frames] or found
-    answers = [probabilities(tensors, each) for each in found]
-    # Logits beside their softmax are one answer.
-    is_one = len({each.position for each in found}) == len(found)
-    if not found or not (
-        is_one and all(each.shape == answers[0].shape and each.allclose(answers[0], 1e-3) for each in answers)
-    ):
-        shapes = " and ".join(str(list(tensor.shape)) for tensor in tensors) or "no tensor"
-        raise UnsupportedError(
-            f"It returns {shapes}, and it is not clear which are the scores. Return them as (batch, classes), alone "
-            "or in a dict under `logits`. If there are as many classes as frames, give --class-map."
-        )
-    return found[0]
-
-
 class Prediction(Strict):
-    """The outputs that a model ranks highest for a video, and its first under each change to the frames' order."""
+    """A model's answers for one video, as indices of its outputs."""
 
     video: str
     label: str | int | None = None
+    # The highest-ranked outputs, the best first.
     top: list[int] = []
+    # The top output with each clip's frames reversed, shuffled, or all replaced by the middle one.
     reversed: int | None = None
     shuffled: int | None = None
     one_frame: int | None = None
+    # The video is shorter than a clip, so its last frame was repeated.
     is_short: bool = False
-    # Of an export in a lower precision, against plain torch.
+    # For an export in a lower precision: the largest relative difference from plain torch's output.
     output_error: float | None = None
+    # Why the video could not be used. It then has no answers.
     problem: str | None = None
 
 
 class Outputs(NamedTuple):
-    """Where a model's scores are, how many it has, any names for them, and whether they come from random weights."""
+    """What is known of a model's class scores before it has seen any video."""
 
-    reading: Reading
+    location: ScoreLocation
     classes: int
+    # The class names that come with the model, from each source that has any.
     names: list[ClassMap]
+    # Whether the model's weights are random.
     is_random: bool
 
 
 @contextmanager
-def _from_a_fresh_state(module: nn.Module) -> Iterator[None]:
-    """Undo what a call leaves in the module, so that no clip's answer depends on those before it."""
-    weights = set(map(id, module.parameters()))
-    kept = [(tensor, tensor.clone()) for tensor in tensors_of(module) if id(tensor) not in weights]
+def _undoing_state_changes(module: nn.Module) -> Iterator[None]:
+    """Undo what a call leaves in the module, so that no clip's answer depends on the clips before it."""
+    # Copying every tensor for each call would be slow. Only those that are not parameters are copied and restored.
+    parameter_ids = set(map(id, module.parameters()))
+    copies = [(tensor, tensor.clone()) for tensor in tensors_of(module) if id(tensor) not in parameter_ids]
     with restoring_state(module, restore_values=False):
         yield
-    for tensor, values in kept:
-        if not torch.equal(tensor, values):
-            tensor.copy_(values)
+    for tensor, copy in copies:
+        if not torch.equal(tensor, copy):
+            tensor.copy_(copy)
 
 
-def _names_for(case: Case, module: nn.Module) -> list[ClassMap]:
-    """The model's own names, then those in its checkpoint, and then those of its zoo."""
-    found = [ClassMap(names, Origin.MODEL)] if (names := class_names(module)) else []
-    if not found:
-        found += filter(None, (class_map_in(noted, Origin.CHECKPOINT) for noted in noted_classes(module)))
-    return [*found, *([ClassMap(zoos, Origin.ZOO)] if (zoos := torchvision_classes(case.model)) else [])]
+def _class_maps_of(case: Case, module: nn.Module) -> list[ClassMap]:
+    """List the model's own class names, or else those in its checkpoint, and then those that torchvision has for it."""
+    class_maps = []
+    if names := class_names(module):
+        class_maps.append(ClassMap(names, Origin.MODEL))
+    else:
+        for metadata in noted_classes(module):
+            if class_map := class_map_in(metadata, Origin.CHECKPOINT):
+                class_maps.append(class_map)
+    if zoo_names := torchvision_classes(case.model):
+        class_maps.append(ClassMap(zoo_names, Origin.ZOO))
+    return class_maps
 
 
 class _Classifier:
+    """A case's model, built and ready to run on clips. `exports` is the folder of other runtimes' files."""
+
     def __init__(self, case: Case, exports: Path) -> None:
-        self.case, self.exports, self.ready = case, exports, ReadyWorkload.built(case)
-        self.workload, module = self.ready.workload, self.ready.workload.module
-        if isinstance(module, Encoder | VideoLanguage):
+        self.case = case
+        self.ready = ReadyWorkload.built(case)
+        self.workload = self.ready.workload
+        if isinstance(self.workload.module, Encoder | VideoLanguage):
             raise UnsupportedError(f"{case.model} gives no score for each class. Evaluate a classifier.")
         if self.workload.own_inputs and not self.workload.own_inputs.clip_shape():
             raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be fed a video.")
-        if not any(each.is_floating_point() for each in self.workload.plain.tensors()):
+        if not any(tensor.is_floating_point() for tensor in self.workload.plain.tensors()):
             raise UnsupportedError(f"{case.model} takes whole numbers. Evaluate a model that takes normalised frames.")
-        if lookup(case.model).is_graph and any(each.dim() < 4 for each in self.workload.plain.args):
+        if lookup(case.model).is_graph and any(tensor.dim() < 4 for tensor in self.workload.plain.args):
             raise UnsupportedError(
                 f"{case.model} takes inputs beside its clip, and does not state their values. Export it without."
             )
         self.workload.require_flow()
         self.ready.prepare(exports=exports)
+        # This is the module on the case's runtime, with its optimization. `workload.module` is the plain torch one.
         self.module = self.ready.call.module
 
     def output(self, clip: Tensor, module: nn.Module) -> Any:
-        case, estimator = self.case, self.workload.estimator
-        fed = self.workload.feed(clip.to(case.device, getattr(torch, case.tensor_type())))
-        call = Call(module, fed.args, {"flow": estimator(*fed.args)} if estimator else fed.kwargs).on_copies()
-        with _from_a_fresh_state(module) if self.ready.is_users and case.optimize == "none" else nullcontext():
+        """Run one version of the model on a (1, C, T, H, W) clip, with its optical flow if the model takes that."""
+        case = self.case
+        inputs = self.workload.feed(clip.to(case.device, getattr(torch, case.tensor_type())))
+        flow_estimator = self.workload.estimator
+        kwargs = {"flow": flow_estimator(*inputs.args)} if flow_estimator else inputs.kwargs
+        call = Call(module, inputs.args, kwargs).on_copies()
+        undoes_state = self.ready.is_users and case.optimize == "none"
+        with _undoing_state_changes(module) if undoes_state else nullcontext():
             output = call()
-            # It may be a view of the state.
+            # The output may be a view of the module's state, which is about to be restored.
             return output.clone() if isinstance(output, Tensor) else output
 
-    def named_scores(self, clip: Tensor) -> int | None:
-        """The position of the output that the model or its graph names as scores. An export's outputs have no names."""
-        if isinstance(module := self.workload.module, OnnxFile):
-            return position_among([each.name for each in read_graph(module.path).graph.output])
+    def position_of_named_scores(self, clip: Tensor) -> int | None:
+        """Find the position of the output that has a name such as "logits", if there is one."""
+        # The plain module is asked, because the outputs of an export have lost their names.
+        module = self.workload.module
+        if isinstance(module, OnnxFile):
+            return position_among([output.name for output in read_graph(module.path).graph.output])
         return named_position(self.output(clip, module))
 
     def stays_within_0_and_1(self, clip: Tensor, position: int) -> bool:
-        """Whether a single score is a probability. No logit would be one for every extreme clip."""
-        tints = (torch.tensor(signs).repeat(clip.shape[1])[: clip.shape[1]] for signs in product((-1, 1), repeat=3))
-        clips = (
-            scale * (each + tint.view(-1, 1, 1, 1)) for tint in tints for scale, each in ((2, clip), (30, clip.flip(2)))
-        )
-        scores = (tensors_in(self.output(each, self.module))[position] for each in clips)
-        return not any(((each < 0) | (each > 1)).any() for each in scores)
+        """Whether a single score is a probability. A logit would leave that range for some extreme clip."""
+        channels = clip.shape[1]
+        for signs in product((-1, 1), repeat=3):
+            # Each colour channel is shifted up or down, and the clip is then amplified a little, or reversed and a lot.
+            tint = torch.tensor(signs).repeat(channels)[:channels].view(-1, 1, 1, 1)
+            for extreme in (2 * (clip + tint), 30 * (clip.flip(2) + tint)):
+                score = tensors_in(self.output(extreme, self.module))[position]
+                if ((score < 0) | (score > 1)).any():
+                    return False
+        return True
 
 
+# A worker is called once for each video, and builds its model only the first time.
 _classifier = lru_cache(1)(_Classifier)
 
 
-def outputs_of(case: Case, exports: Path, counts: Sequence[Collection[int]]) -> Outputs:
-    """Find a model's scores. `counts` are the numbers of classes that the labels suggest, the surest first."""
-    model, clip = _classifier(case, exports), other_clip(case.but(batch=1), 1)
-    first, _, again = (
-        [tensor.clone() for tensor in tensors_in(model.output(each, model.module))] for each in (clip, -clip, clip)
-    )
-    if not same_output(first, again):
+def _has_random_weights(model: _Classifier, clip: Tensor, location: ScoreLocation) -> bool:
+    entry = lookup(model.case.model)
+    if model.case.weights or entry.is_graph:
+        return False
+    if entry.origin != "user":
+        return True
+    # The user's factory may load weights itself. If it does not, a build with another seed gives other scores.
+    reseeded = build(model.case, seed=1).module
+    scores = tensors_in(model.output(clip, model.workload.module))[location.position]
+    reseeded_scores = tensors_in(model.output(clip, reseeded))[location.position]
+    return not same_output(scores, reseeded_scores)
+
+
+def outputs_of(case: Case, exports: Path, class_counts: Sequence[Collection[int]]) -> Outputs:
+    """Run the model on a synthetic clip, and find its class scores.
+
+    `class_counts` are sets of the numbers of classes that the labels suggest, the most reliable first.
+    """
+    model = _classifier(case, exports)
+    clip = other_clip(case.but(batch=1), 1)
+
+    def output_tensors(clip: Tensor) -> list[Tensor]:
+        return [tensor.clone() for tensor in tensors_in(model.output(clip, model.module))]
+
+    # A different clip goes between two calls on the same one, to reveal any state that outlives a call.
+    tensors = output_tensors(clip)
+    output_tensors(-clip)
+    if not same_output(tensors, output_tensors(clip)):
         raise UnsupportedError(
             f"{case.model} gives two answers for one clip, so its answers would depend on the videos before. Clear "
             "its state at the start of `forward`."
         )
-    names = _names_for(case, model.workload.module)
-    counts = [*({len(each.names)} for each in names[:1]), *counts, {case.classes or 0}]
-    reading = find_reading(first, model.named_scores(clip), counts, case.frames)
-    if reading.axis is None:
-        reading = reading._replace(is_probability=model.stays_within_0_and_1(clip, reading.position))
-    count, entry = classes_of(first, reading), lookup(case.model)
-    fitting = (count, 1) if reading.axis is None else (count,)
-    if names and names[0].source is Origin.MODEL and len(names[0].names) not in fitting:
-        raise InputError(
-            f"{case.model} has {len(names[0].names)} class_names and {count} outputs. Give one name for each."
-        )
-    is_random = not (case.weights or entry.is_graph)
-    if is_random and entry.origin == "user":
-        # A factory may load its own weights. If it does not, another seed gives other answers.
-        plain, other = (model.output(clip, each) for each in (model.workload.module, build(case, seed=1).module))
-        is_random = not same_output(tensors_in(plain)[reading.position], tensors_in(other)[reading.position])
-    return Outputs(reading, count, names, is_random)
+    class_maps = _class_maps_of(case, model.workload.module)
+    if class_maps:
+        class_counts = [{len(class_maps[0].names)}, *class_counts]
+    if case.classes is not None:
+        class_counts = [*class_counts, {case.classes}]
+    location = locate_scores(tensors, model.position_of_named_scores(clip), class_counts, case.frames)
+    if location.axis is None:
+        location = location._replace(is_probability=model.stays_within_0_and_1(clip, location.position))
+    classes = class_count(tensors, location)
+    if class_maps and class_maps[0].source is Origin.MODEL:
+        name_count = len(class_maps[0].names)
+        # A model with a single score may name both of its classes, or only the one that it detects.
+        if name_count != classes and not (location.axis is None and name_count == 1):
+            raise InputError(
+                f"{case.model} has {name_count} class_names and {classes} outputs. Give one name for each."
+            )
+    return Outputs(location, classes, class_maps, _has_random_weights(model, clip, location))
 
 
 @dataclass(frozen=True)
-class Showing:
-    """How a case is shown the videos."""
+class PredictionSetup:
+    """All that a worker needs for a case's predictions, other than the videos."""
 
     case: Case
+    # The folder of the files that other runtimes load.
     exports: Path
+    # How clips are cut from a video and prepared, and which videos int8 is calibrated on.
     footage: Footage
+    # The clips of each video, and the crops of each clip.
     views: tuple[int, int]
-    reading: Reading
+    location: ScoreLocation
 
 
-_others: dict[Case, nn.Module] = {}
+# For each int8 case, a second module that is calibrated on other videos than the first.
+_recalibrated_modules: dict[Case, nn.Module] = {}
 
 
-def _module_for(file: Path, showing: Showing) -> nn.Module:
-    """The module to score a video with. If int8 was calibrated on that video, it is one calibrated on others."""
-    case, runtime = showing.case, runtime_of(showing.case)
-    if not (isinstance(runtime, ExportRuntime) and needs_quantising(case) and file in showing.footage.files):
-        return _classifier(case, showing.exports).module
-    if case not in _others:
-        _others[case] = runtime.calibrated_on(case, showing.exports, showing.footage.swapped())
-    return _others[case]
+def _module_for(file: Path, setup: PredictionSetup) -> nn.Module:
+    """Choose the module to score a video with. An int8 module never scores a video on which it was calibrated."""
+    case = setup.case
+    runtime = runtime_of(case)
+    if not (isinstance(runtime, ExportRuntime) and needs_quantising(case) and file in setup.footage.files):
+        return _classifier(case, setup.exports).module
+    if case not in _recalibrated_modules:
+        _recalibrated_modules[case] = runtime.calibrated_on(case, setup.exports, setup.footage.swapped())
+    return _recalibrated_modules[case]
 
 
 def shuffle_for(name: str, frames: int) -> Tensor:
-    """A video's own permutation, the same for every model. If there is room, it is not the reversal."""
-    generator, steps = torch.Generator().manual_seed(zlib.crc32(name.encode(errors="replace"))), torch.arange(frames)
+    """Draw a permutation of the frames that depends only on the video's name, so that every model gets the same.
+
+    It is neither the original order nor its reversal, unless there are too few frames for that.
+    """
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode(errors="replace")))
+    original = torch.arange(frames)
     while True:
         order = torch.randperm(frames, generator=generator)
-        if frames == 1 or not (order.equal(steps) or (frames > 2 and order.equal(steps.flip(0)))):
+        is_original = frames > 1 and order.equal(original)
+        is_reversal = frames > 2 and order.equal(original.flip(0))
+        if not (is_original or is_reversal):
             return order
 
 
-def predict(showing: Showing, file: Path, blank: Prediction) -> Prediction:
-    """Average the probabilities of a video's views. A labelled video is also shown in other orders."""
-    case, footage = showing.case, showing.footage
+def predict(setup: PredictionSetup, file: Path, blank: Prediction) -> Prediction:
+    """Fill in a prediction that has only its video's name and label, by averaging the probabilities of all views.
+
+    A video with a label is also run with its frames rearranged, to show how much the model relies on their order.
+    """
+    case = setup.case
     try:
-        sampled = footage.read(file, case, showing.views)
+        sampled = setup.footage.read(file, case, setup.views)
     except UnsupportedError:
+        # This kind of InputError is about the case, and not about one video.
         raise
     except InputError as error:
         return blank.but(problem=str(error).replace(str(file), blank.video))
     if sampled.source.damaged:
         return blank.but(problem=sampled.warnings[0])
-    changes: dict[str, Callable[[Tensor], Tensor]] = {"top": lambda clip: clip}
+    # Each key is the field of the prediction that gets the answer for that arrangement of the frames.
+    arrangements: dict[str, Callable[[Tensor], Tensor]] = {"top": lambda clip: clip}
     if blank.label is not None:
-        changes["reversed"] = lambda clip: clip.flip(2)
-        changes["shuffled"] = lambda clip: clip[:, :, shuffle_for(blank.video, case.frames)]
-        changes["one_frame"] = lambda clip: clip[:, :, [case.frames // 2] * case.frames]
-    model, module = _classifier(case, showing.exports), _module_for(file, showing)
-    totals, errors = dict.fromkeys(changes, torch.zeros(())), []
-    for clip in footage.clips(sampled, case, showing.views[1]):
-        outputs = {name: tensors_in(model.output(change(clip), module)) for name, change in changes.items()}
-        totals = {name: totals[name] + probabilities(outputs[name], showing.reading) for name in changes}
-        if case.runtime != "torch" and case.dtype != "float32" and not lookup(case.model).is_graph:
-            errors.append(largest_error(tensors_in(model.output(clip, model.workload.module)), outputs["top"]))
+        arrangements["reversed"] = lambda clip: clip.flip(2)
+        arrangements["shuffled"] = lambda clip: clip[:, :, shuffle_for(blank.video, case.frames)]
+        arrangements["one_frame"] = lambda clip: clip[:, :, [case.frames // 2] * case.frames]
+    model = _classifier(case, setup.exports)
+    module = _module_for(file, setup)
+    is_low_precision_export = case.runtime != "torch" and case.dtype != "float32" and not lookup(case.model).is_graph
+    totals = dict.fromkeys(arrangements, torch.zeros(()))
+    errors = []
+    for clip in setup.footage.clips(sampled, case, setup.views[1]):
+        outputs = {name: tensors_in(model.output(arrange(clip), module)) for name, arrange in arrangements.items()}
+        totals = {name: totals[name] + probabilities(outputs[name], setup.location) for name in arrangements}
+        if is_low_precision_export:
+            plain_output = tensors_in(model.output(clip, model.workload.module))
+            errors.append(largest_error(plain_output, outputs["top"]))
     top = totals.pop("top").argsort(descending=True, stable=True)[:TOP].tolist()
-    others = {name: int(each.argmax()) for name, each in totals.items()}
-    largest = max(filter(math.isfinite, errors), default=None)
-    return blank.but(top=top, is_short=bool(sampled.warnings), output_error=largest, **others)
+    rearranged_answers = {name: int(total.argmax()) for name, total in totals.items()}
+    output_error = max(filter(math.isfinite, errors), default=None)
+    # An undamaged video's only possible warning is that it is shorter than a clip.
+    return blank.but(top=top, is_short=bool(sampled.warnings), output_error=output_error, **rearranged_answers)

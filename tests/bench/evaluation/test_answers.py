@@ -14,7 +14,8 @@ from torch import nn
 from framecost import InputError
 from framecost.bench.evaluation import predicting
 from framecost.bench.evaluation.class_map import ClassMap, Origin
-from framecost.bench.evaluation.predicting import Prediction, Showing, outputs_of, predict
+from framecost.bench.evaluation.predicting import Prediction, PredictionSetup, outputs_of, predict
+from framecost.bench.evaluation.scores import ScoreLocation, probabilities
 from framecost.bench.timing import ready
 from framecost.bench.workload.footage import Footage
 from framecost.models.protocol import Protocol, stated_by
@@ -38,8 +39,8 @@ def answers(own_case, tmp_path, monkeypatch):
         case = own_case(factory, frames=4, **request).but(allocator="system")
         predicting._classifier.cache_clear()
         with torch.no_grad():
-            showing = Showing(case, tmp_path, Footage(), (1, 1), outputs_of(case, tmp_path, [{classes}]).reading)
-            return [predict(showing, video, Prediction(video="", label=0)).top[0] for video in videos[:classes]]
+            setup = PredictionSetup(case, tmp_path, Footage(), (1, 1), outputs_of(case, tmp_path, [{classes}]).location)
+            return [predict(setup, video, Prediction(video="", label=0)).top[0] for video in videos[:classes]]
 
     return find
 
@@ -122,7 +123,7 @@ def test_a_checkpoint_names_the_classes(own_case, tmp_path, monkeypatch):
 
 def test_scores_leave_a_device_without_float64_before_they_are_cast():
     on_device = SimpleNamespace(cpu=lambda: torch.tensor([[0.0, 0.0]]))
-    assert predicting.probabilities([on_device], predicting.Reading(0, 1)).tolist() == [0.5, 0.5]
+    assert probabilities([on_device], ScoreLocation(0, 1)).tolist() == [0.5, 0.5]
 
 
 PICTURES = np.asarray(

@@ -8,8 +8,9 @@ import pytest
 from helpers import write
 
 from framecost import InputError
+from framecost.bench.evaluation.choosing import choose_matching
 from framecost.bench.evaluation.class_map import ClassMap, Origin, index_files
-from framecost.bench.evaluation.classes import Unmatched, WrongClassCount, possible_matchings, settled
+from framecost.bench.evaluation.classes import Unmatched, WrongClassCount, possible_matchings
 from framecost.bench.evaluation.dataset import Dataset, Video
 
 UCF = ["Hammering", "HammerThrow", "JumpingJack", "JumpRope"]
@@ -26,7 +27,7 @@ def matched(dataset, answers, outputs, class_map=None, own=()):
     pairs = sorted(zip((video.label for video in dataset.videos), answers, strict=True), key=lambda pair: pair[0])
     try:
         possible = possible_matchings(dataset, outputs, class_map, own)
-        return settled(possible, [Counter(pairs[::2]), Counter(pairs[1::2])]).outputs
+        return choose_matching(possible, [Counter(pairs[::2]), Counter(pairs[1::2])]).outputs
     except Unmatched as cause:
         assert "--class-map" in str(cause)
         return None

@@ -137,10 +137,10 @@ def test_no_video_is_scored_by_the_int8_model_that_saw_it(net, monkeypatch):
     case, files = net("Net").but(runtime="onnxruntime", dtype="int8"), [Path(f"{n}.mp4") for n in range(50)]
     footage = Footage.of(files, [case])
     monkeypatch.setattr(predicting, "_classifier", lambda *_: SimpleNamespace(module=footage.files))
-    monkeypatch.setattr(predicting, "_others", {})
+    monkeypatch.setattr(predicting, "_recalibrated_modules", {})
     monkeypatch.setattr(ExportRuntime, "calibrated_on", lambda self, case, folder, other: other.files)
-    showing = predicting.Showing(case, Path(), footage, (1, 1), None)
-    seen = {file: predicting._module_for(file, showing) for file in files}
+    setup = predicting.PredictionSetup(case, Path(), footage, (1, 1), None)
+    seen = {file: predicting._module_for(file, setup) for file in files}
     assert all(len(calibration) == 16 and file not in calibration for file, calibration in seen.items())
 
 
