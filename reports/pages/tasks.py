@@ -270,9 +270,10 @@ def tasks_report(records: Sequence[Record]) -> Report:
     seed_count = len(scores[0].seeds) if scores else "no"
     width = scores[0].width if scores else MISSING
     backbones = " or ".join(sorted({record.backbone for record in records if record.backbone is not None}))
+    conditions = provenance.conditions(records, with_hardware=False)
     caption = (
         f"Percent right on the tiny network: the mean and standard deviation of {seed_count} seeds. Chance is 50. "
-        f"Costs are what a block adds to the full-size {backbones} at {provenance.conditions(records, here=False)}. "
+        f"Costs are what a block adds to the full-size {backbones} at {conditions}. "
         "Macs are not time, which the table command measures for the same networks."
     )
     # The terminal prints this line in place of the caption.

@@ -1,4 +1,4 @@
-"""An ablation: one model at several values of its own options."""
+"""The tables and plots of an ablation, which is one model measured at several values of its own options."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +20,10 @@ from framecost.reports.formats.plots import Line, draw_lines, plot_text
 from framecost.reports.sections import provenance
 from framecost.reports.sections.tables import pivot
 
-_MOST_LINES, _MOST_MODELS = 16, 4
+# A plot with more lines than this cannot be read, and is left out.
+_MOST_LINES = 16
+# Only the first so many models get a section.
+_MOST_MODELS = 4
 
 
 class Ablation(NamedTuple):
@@ -33,68 +36,110 @@ class Ablation(NamedTuple):
         return f"Ablation of {model_name(self.records[0])} over {listed(self.options, 6)}"
 
     def metric(self) -> Metric:
-        """Choose the figure to show. A ratio is finer than a latency, but needs one baseline for all rows."""
-        done = [record for record in self.records if record.status == "ok"]
-        one_baseline = len({(r.baseline, r.backbone, cells.shape(r), r.threads, r.runtime, r.dtype) for r in done}) == 1
-        if one_baseline and all(record.latency_ratio for record in done):
+        """Choose the figure to show.
+
+        A ratio to the baseline is more precise than a latency. But ratios can be compared only if all rows have the
+        same baseline, so otherwise this is the latency, or the macs if nothing was timed.
+        """
+        measured = [record for record in self.records if record.status == "ok"]
+        baselines = {
+            (record.baseline, record.backbone, cells.shape(record), record.threads, record.runtime, record.dtype)
+            for record in measured
+        }
+        if len(baselines) == 1 and all(record.latency_ratio for record in measured):
             return RATIO
-        return main_metric(done)
+        return main_metric(measured)
 
 
 def ablations(records: Sequence[Record], axes: Axes) -> list[Ablation]:
-    found = []
+    """Find the models whose records differ in at least one of the model's own options."""
+    model_ablations = []
     for name, members in group(records, model_name).items():
-        sizes = {axis: len({value(record, axis) for record in members}) for axis in axes.varied[name]}
-        found += [Ablation(members, sorted(sizes, key=lambda axis: -sizes[axis]))] if sizes else []
-    return found[:_MOST_MODELS]
+        value_counts = {option: len({value(record, option) for record in members}) for option in axes.varied[name]}
+        if value_counts:
+            options = sorted(value_counts, key=value_counts.__getitem__, reverse=True)
+            model_ablations.append(Ablation(members, options))
+    return model_ablations[:_MOST_MODELS]
 
 
 def _draw(ablation: Ablation, series: dict[str, list[Record]], figure: Figure) -> None:
-    along, metric, axes = ablation.options[0], ablation.metric(), figure.subplots()
-    shown = [record for members in series.values() for record in members]
-    amounts, lines = figures_by_record_id(shown, metric), []
-    places = list(dict.fromkeys(str(value(r, along)) for r in sorted(shown, key=lambda r: rank(r, along))))
+    """Plot the ablation's metric against its first option, with a line for each of the named `series`."""
+    x_option = ablation.options[0]
+    metric = ablation.metric()
+    axes = figure.subplots()
+    records = [record for members in series.values() for record in members]
+    values_with_intervals = figures_by_record_id(records, metric)
+    # An option's values need not be numbers, so each value gets an evenly spaced tick.
+    in_order = sorted(records, key=lambda record: rank(record, x_option))
+    tick_labels = list(dict.fromkeys(str(value(record, x_option)) for record in in_order))
+
+    lines = []
     for name, members in series.items():
-        points = sorted((places.index(str(value(record, along))), *amounts[id(record)]) for record in members)
-        lines.append(Line((name or model_name(members[0])) + cells.caveats(members), members[0], points))
-    ends = draw_lines(axes, lines)
-    title = f"Time over {cells.baseline(shown[0])}'s" if metric is RATIO else metric.title
-    title += ", corrected for drift" if metric.timed and any(record.drift_factor for record in shown) else ""
-    axes.set(xlabel=plot_text(along), ylabel=plot_text(title, 30))
-    axes.set_xticks(range(len(places)), [plot_text(place, 12) for place in places])
+        points = []
+        for record in members:
+            x = tick_labels.index(str(value(record, x_option)))
+            points.append((x, *values_with_intervals[id(record)]))
+        label = (name or model_name(members[0])) + cells.caveats(members)
+        lines.append(Line(label, members[0], sorted(points)))
+    line_ends = draw_lines(axes, lines)
+
+    y_label = f"Time over {cells.baseline(records[0])}'s" if metric is RATIO else metric.title
+    if metric.timed and any(record.drift_factor for record in records):
+        y_label += ", corrected for drift"
+    axes.set(xlabel=plot_text(x_option), ylabel=plot_text(y_label, width=30))
+    axes.set_xticks(range(len(tick_labels)), [plot_text(label, width=12) for label in tick_labels])
     axes.set_ylim(bottom=None if metric is RATIO else 0)
     axes.grid(axis="y")
-    label_lines(figure, axes, ends)
+    label_lines(figure, axes, line_ends)
 
 
-def paper_tables(records: Sequence[Record], axes: Axes, found: Sequence[Ablation]) -> list[Table]:
-    """Make the table that a paper prints, with a row for each form. There is none if more than the options varies."""
-    if axes.shared or not found:
+def _option_cell(option: str, record: Record) -> str:
+    return exact(value(record, option))
+
+
+def paper_tables(records: Sequence[Record], axes: Axes, model_ablations: Sequence[Ablation]) -> list[Table]:
+    """Make the table that a paper prints, with a row for each combination of options.
+
+    The list is empty if the records also differ in an axis that all models share, such as the frames.
+    """
+    if axes.shared or not model_ablations:
         return []
     is_timed = any(record.latency_ms for record in records)
+
+    def gmacs(record: Record) -> str:
+        # A failed row gives its status in the column of latencies. Without that column, the status goes here.
+        return cells.all_arithmetic(record) if is_timed or record.status == "ok" else record.status
+
     columns: Columns[Record] = {"Model": model_name}
-    columns |= {axis: lambda r, axis=axis: exact(value(r, axis)) for axis in axes.of_models}
-    columns |= {
-        "Params (M)": PARAMS,
-        "GMACs": lambda r: cells.all_arithmetic(r) if is_timed or r.status == "ok" else r.status,
-        "Latency (ms)": LATENCY.with_marks if is_timed else lambda r: "",
-        "Added time": cells.added_time,
-        "Accuracy (supplied)": cells.accuracy,
-    }
-    caption = sentences(*(f"{each.title()}." for each in found), f"At {provenance.conditions(records)}.")
+    for option in axes.of_models:
+        columns[option] = partial(_option_cell, option)
+    columns["Params (M)"] = PARAMS
+    columns["GMACs"] = gmacs
+    if is_timed:
+        columns["Latency (ms)"] = LATENCY.with_marks
+    columns["Added time"] = cells.added_time
+    columns["Accuracy (supplied)"] = cells.accuracy
+    titles = [f"{ablation.title()}." for ablation in model_ablations]
+    caption = sentences(*titles, f"At {provenance.conditions(records)}.")
     notes = provenance.time_notes(records) if is_timed else ""
     return [table_of("ablation", records, columns, caption, notes=notes).without_empty_columns()]
 
 
-def ablation_section(found: Sequence[Ablation]) -> list[Block]:
+def ablation_section(model_ablations: Sequence[Ablation]) -> list[Block]:
+    """Give each ablation a heading, a table with a column for each value of its first option, and a plot."""
     blocks: list[Block] = []
-    for index, ablation in enumerate(found, 1):
-        name, title, metric = f"ablation-{index}", ablation.title(), ablation.metric()
-        own, (along, *others) = Axes(ablation.records), ablation.options
-        table = pivot(name, ablation.records, own, metric, ["model", *others], [along])
+    for index, ablation in enumerate(model_ablations, 1):
+        name = f"ablation-{index}"
+        title = ablation.title()
+        metric = ablation.metric()
+        axes = Axes(ablation.records)
+        first_option, *other_options = ablation.options
+        table = pivot(name, ablation.records, axes, metric, rows=["model", *other_options], columns=[first_option])
         blocks += [Heading(title), replace(table, caption=f"{title}. {table.caption}")]
-        series = group(filter(metric.of, ablation.records), partial(own.describe, axes=[*others, *own.shared]))
+
+        with_figure = [record for record in ablation.records if metric.of(record)]
+        series = group(with_figure, partial(axes.describe, axes=[*other_options, *axes.shared]))
         if 0 < len(series) <= _MOST_LINES:
-            caption = f"{title}{'' if metric is MACS else ', with 95% intervals'}."
+            caption = f"{title}." if metric is MACS else f"{title}, with 95% intervals."
             blocks.append(Plot(name, title, partial(_draw, ablation, series), caption))
     return blocks

@@ -1,4 +1,4 @@
-"""Accuracy against the cost of a video, with its Pareto front. The accuracies are measured, or supplied."""
+"""Accuracy against the cost of a video, with its Pareto front. The accuracies are measured, or supplied by the user."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,95 +17,139 @@ from framecost.reports.formats.plots import GUIDE_GREY, colour, log_x, make_room
 
 
 class Scored(NamedTuple):
+    """A record with its accuracy. Only a measured accuracy has an interval."""
+
     record: Record
     accuracy: float
     interval: Interval | None = None
 
 
 def video_ms(record: Record) -> float | None:
-    if "flow" in record.doubts:
+    """The time for all the views (clips × crops) of one video, with any optical flow. None if a part is unknown."""
+    if record.latency_ms is None or "flow" in record.doubts:
         return None
-    return record.latency_ms and record.with_flow(record.latency_ms) * cells.views_per_video(record) / record.batch
+    return record.with_flow(record.latency_ms) * cells.views_per_video(record) / record.batch
 
 
 def video_gmacs(record: Record) -> float | None:
-    return record.macs and (record.macs + (record.flow_macs or 0)) * cells.views_per_video(record) / record.batch / 1e9
+    """The GMACs for all the views of one video, with any that were counted for optical flow."""
+    if record.macs is None or record.macs == 0:
+        return record.macs
+    macs = record.macs if record.flow_macs is None else record.macs + record.flow_macs
+    return macs * cells.views_per_video(record) / record.batch / 1e9
 
 
 class Cost(NamedTuple):
-    plot: str
+    """A measure of a video's cost. `noun` names it in a sentence, and `of` reads it from a record."""
+
+    plot_name: str
     noun: str
-    title: str
+    axis_label: str
     of: Callable[[Record], float | None]
 
-    def is_bound(self, record: Record) -> bool:
+    def is_lower_bound(self, record: Record) -> bool:
+        """Whether the cost is in macs, and the count leaves out some of the record's operators."""
         return self.of is video_gmacs and bool(record.uncounted)
 
 
-_COSTS = (
-    Cost("accuracy-against-cost", "macs", "GMACs per video", video_gmacs),
-    Cost("accuracy-against-time", "median time", "Time per video, ms", video_ms),
-)
+_MACS = Cost("accuracy-against-cost", "macs", "GMACs per video", video_gmacs)
+_TIME = Cost("accuracy-against-time", "median time", "Time per video, ms", video_ms)
+
+
+class _Point(NamedTuple):
+    cost: float
+    scored: Scored
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
-    """The positions of the (cost, accuracy) points that no other beats in one and equals in the other, by cost."""
+    """The indices of the (cost, accuracy) points on the Pareto front, from the cheapest on.
+
+    A point is off the front if another point is better in one of the two, and no worse in the other.
+    """
     front: list[int] = []
-    for at in sorted(range(len(points)), key=lambda at: (points[at][0], -points[at][1])):
-        if not front or points[at][1] > points[front[-1]][1] or points[at] == points[front[-1]]:
-            front.append(at)
+    cheapest_first = sorted(range(len(points)), key=lambda index: (points[index][0], -points[index][1]))
+    for index in cheapest_first:
+        if not front or points[index][1] > points[front[-1]][1] or points[index] == points[front[-1]]:
+            front.append(index)
     return front
 
 
-def _front(scored: Sequence[Scored], cost: Cost) -> list[Scored]:
-    sure = [each for each in scored if cost.of(each.record) and not cost.is_bound(each.record)]
-    return [sure[at] for at in pareto_front([(cost.of(each.record) or 0, each.accuracy) for each in sure])]
+def _points(rows: Sequence[Scored], cost: Cost) -> list[_Point]:
+    """Pair each row with its cost. A row whose cost is unknown or zero is left out."""
+    points = []
+    for row in rows:
+        if amount := cost.of(row.record):
+            points.append(_Point(amount, row))
+    return points
 
 
-def _draw(scored: Sequence[Scored], cost: Cost, title: str, figure: Figure) -> None:
-    make_room(figure, 16 + 0.9 * len(scored))
-    axes, front, points = figure.subplots(), _front(scored, cost), []
-    for each in scored:
-        x, shade = cost.of(each.record) or 0, colour(each.record)
-        if each.interval:
-            axes.vlines(x, *each.interval, shade, lw=0.7, alpha=0.5)
-        axes.plot(x, each.accuracy, "o", color=shade, mfc=None if each in front else "white", zorder=3)
-        points.append((x, each.accuracy, row_name(each.record) + (" (≥)" if cost.is_bound(each.record) else "")))
+def _front(rows: Sequence[Scored], cost: Cost) -> list[_Point]:
+    """The Pareto front among the rows whose cost is known in full."""
+    points = [point for point in _points(rows, cost) if not cost.is_lower_bound(point.scored.record)]
+    indices = pareto_front([(point.cost, point.scored.accuracy) for point in points])
+    return [points[index] for index in indices]
+
+
+def _draw(rows: Sequence[Scored], cost: Cost, y_label: str, figure: Figure) -> None:
+    make_room(figure, lines=16 + 0.9 * len(rows))
+    axes = figure.subplots()
+    front = _front(rows, cost)
+    labels = []
+    for point in _points(rows, cost):
+        record, accuracy, interval = point.scored
+        model_colour = colour(record)
+        if interval:
+            axes.vlines(point.cost, *interval, model_colour, linewidth=0.7, alpha=0.5)
+        fill = None if point in front else "white"
+        axes.plot(point.cost, accuracy, "o", color=model_colour, markerfacecolor=fill, zorder=3)
+        name = row_name(record) + (" (≥)" if cost.is_lower_bound(record) else "")
+        labels.append((point.cost, accuracy, name))
     if len(front) > 1:
-        xs, ys = [cost.of(each.record) or 0 for each in front], [each.accuracy for each in front]
-        axes.plot(xs, ys, drawstyle="steps-post", color=GUIDE_GREY, ls="--")
+        costs = [point.cost for point in front]
+        accuracies = [point.scored.accuracy for point in front]
+        axes.plot(costs, accuracies, drawstyle="steps-post", color=GUIDE_GREY, linestyle="--")
     axes.set_title("Filled points are on the Pareto front", size="small", loc="left")
     axes.margins(x=0.25, y=0.15)
-    log_x(axes, f"{cost.title} (derived)", title)
+    log_x(axes, f"{cost.axis_label} (derived)", y_label)
     axes.grid()
-    label_points(figure, axes, points, [colour(each.record) for each in scored])
+    label_points(figure, axes, labels, [colour(row.record) for row in rows])
 
 
-def accuracy_plots(scored: Sequence[Scored], title: str) -> list[Plot]:
-    costed = {cost: [each for each in scored if cost.of(each.record)] for cost in _COSTS}
-    return [
-        Plot(cost.plot, f"{title} against {cost.noun}, with the Pareto front", partial(_draw, shown, cost, title))
-        for cost, shown in costed.items()
-        if shown
-    ]
+def accuracy_plots(rows: Sequence[Scored], y_label: str) -> list[Plot]:
+    """Plot accuracy against macs and against time, where at least one row has that cost."""
+    plots = []
+    for cost in (_MACS, _TIME):
+        if with_cost := [row for row in rows if cost.of(row.record)]:
+            description = f"{y_label} against {cost.noun}, with the Pareto front"
+            plots.append(Plot(cost.plot_name, description, partial(_draw, with_cost, cost, y_label)))
+    return plots
 
 
-def front_findings(scored: Sequence[Scored]) -> list[str]:
-    fronts = {cost.noun: [row_name(each.record) for each in _front(scored, cost)] for cost in _COSTS}
-    by_macs, by_time = (names and listed(names, 5) for names in fronts.values())
-    if len(scored) < 2 or not (by_macs or by_time):
+def front_findings(rows: Sequence[Scored]) -> list[str]:
+    """Name the rows on the Pareto front against macs, and on the front against time if that has other rows."""
+    if len(rows) < 2:
         return []
-    if not (by_macs and by_time) or set(fronts["macs"]) == set(fronts["median time"]):
-        costs = " and ".join(noun for noun, names in fronts.items() if names)
-        return [f"On the Pareto front of accuracy against {costs}: {by_macs or by_time}."]
-    return [f"On the Pareto front of accuracy against macs: {by_macs}. Against median time: {by_time}."]
+    by_macs = [row_name(point.scored.record) for point in _front(rows, _MACS)]
+    by_time = [row_name(point.scored.record) for point in _front(rows, _TIME)]
+    opening = "On the Pareto front of accuracy against"
+    if by_macs and by_time:
+        if set(by_macs) == set(by_time):
+            return [f"{opening} {_MACS.noun} and {_TIME.noun}: {listed(by_macs, 5)}."]
+        return [f"{opening} {_MACS.noun}: {listed(by_macs, 5)}. Against {_TIME.noun}: {listed(by_time, 5)}."]
+    if by_macs:
+        return [f"{opening} {_MACS.noun}: {listed(by_macs, 5)}."]
+    if by_time:
+        return [f"{opening} {_TIME.noun}: {listed(by_time, 5)}."]
+    return []
 
 
 def supplied(records: Sequence[Record]) -> list[Scored]:
+    """The records for which the user supplied an accuracy."""
     return [Scored(record, record.accuracy) for record in records if record.accuracy is not None]
 
 
-def accuracy_section(scored: Sequence[Scored]) -> list[Block]:
-    plots = accuracy_plots(scored, "Accuracy (supplied)")
+def accuracy_section(rows: Sequence[Scored]) -> list[Block]:
+    """The section that plots supplied accuracies against cost."""
+    plots = accuracy_plots(rows, "Accuracy (supplied)")
     note = "The accuracies were supplied, and not measured. A video's cost is one view's times the views."
     return [Heading("Accuracy against cost"), note, *plots] if plots else []

@@ -1,4 +1,4 @@
-"""The pictures of a table of models: what each adds to its baseline, the frames that it sees, and time against macs."""
+"""The bar chart of the time that each model adds to its baseline, or of the macs if nothing was timed."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -18,128 +18,189 @@ from framecost.reports.data.naming import group, row_name
 from framecost.reports.formats.document import Plot
 from framecost.reports.formats.plots import colour, is_narrow, make_room, plot_text
 
+# A chart with more bars than this is left out.
 _MOST_BARS = 64
-# Percent. The axis is logarithmic, so bars start here.
-_FLOOR = 0.04
+# The axis is logarithmic and so has no zero. Bars start at this percentage.
+_AXIS_START = 0.04
+# A bar's thickness, where the rows are 1 apart.
 _THICKNESS = 0.74
-# With so few more bytes, a difference in the time of moving them is noise.
-_SAME_BYTES = 0.05
-# Added macs can run several times slower than the baseline's, and still be the cause.
-_ACCOUNTS_FOR = 0.25
-_MOVING: dict[str, Any] = {"facecolor": "white", "hatch": "//////", "lw": 0.6}
-_FLOW: dict[str, Any] = {"facecolor": "none", "lw": 0.7, "ls": ":"}
+# If the extra bytes that a model moves are at most this share of all that it moves, their measured time is noise.
+_NEGLIGIBLE_EXTRA_BYTES = 0.05
+# Added macs can run several times slower than the baseline's. So they count as the cause of the added time if their
+# percentage is at least this share of the time's percentage.
+_LEAST_MACS_PER_TIME = 0.25
+_GREY = "#777777"
+_MOVEMENT_STYLE: dict[str, Any] = {"facecolor": "white", "hatch": "//////", "linewidth": 0.6}
+_FLOW_STYLE: dict[str, Any] = {"facecolor": "none", "linewidth": 0.7, "linestyle": ":"}
 
 
 class Bar(NamedTuple):
-    """Percentages of the baseline's cost. `moving` is the share of `amount` that goes to moving data, if known."""
+    """One model's bar. `amount`, `interval` and `flow` are percentages of the baseline's cost."""
 
     record: Record
+    # What the model adds. It is negative for a saving.
     amount: float
+    # The 95% interval of `amount`. A bar of macs has none.
     interval: tuple[float, float] | None
-    moving: float | None
+    # The part of `amount`, from 0 to 1, that goes to moving data. None if it was not measured.
+    movement_share: float | None
+    # The time of optical flow, which comes on top of `amount`.
     flow: float
-    text: str
+    label: str
 
 
-def moving_share(record: Record) -> float | None:
+def _movement_share(record: Record, added_ms: float) -> float | None:
     """The part of the added time that is spent in operators that only move data."""
     if record.extra_bytes_moved is None:
         return None
-    added_ms = (record.latency_ms or 0) * (1 - 1 / (record.latency_ratio or 1))
-    if added_ms <= 0 or record.extra_bytes_moved <= _SAME_BYTES * (record.bytes_moved or 0):
+    if added_ms <= 0 or record.extra_bytes_moved <= 0:
         return 0
-    return None if record.extra_movement_ms is None else min(1, max(0, record.extra_movement_ms / added_ms))
+    if record.bytes_moved is not None and record.extra_bytes_moved <= _NEGLIGIBLE_EXTRA_BYTES * record.bytes_moved:
+        return 0
+    if record.extra_movement_ms is None:
+        return None
+    return min(1, max(0, record.extra_movement_ms / added_ms))
+
+
+def _macs_bar(record: Record) -> Bar | None:
+    ratio = macs_over_baseline(record)
+    if ratio is None:
+        return None
+    return Bar(record, 100 * (ratio - 1), interval=None, movement_share=0, flow=0, label=change(ratio))
+
+
+def _time_bar(record: Record) -> Bar | None:
+    ratio = record.latency_ratio
+    if not (ratio and record.ratio_interval and record.latency_ms):
+        return None
+    low, high = (100 * (end - 1) for end in record.ratio_interval)
+    # The baseline's time is latency_ms / ratio.
+    added_ms = record.latency_ms * (1 - 1 / ratio)
+    flow = 0 if record.flow_ms is None else 100 * record.flow_ms * ratio / record.latency_ms
+    label = change(ratio, record.ratio_interval, brackets=False) + cells.slow_kernel_mark(record)
+    return Bar(record, 100 * (ratio - 1), (low, high), _movement_share(record, added_ms), flow, label)
 
 
 def bars_of(records: Sequence[Record]) -> list[Bar]:
-    """The bars show time, or macs if nothing was timed."""
-    rows, bars = [record for record in records if not cells.is_baseline(record)], []
-    if main_metric(records) is MACS:
-        counted = ((r, times) for r in rows if (times := macs_over_baseline(r)) is not None)
-        return [Bar(r, 100 * (times - 1), None, 0, 0, change(times)) for r, times in counted]
-    for r in rows:
-        if r.latency_ratio and r.ratio_interval and r.latency_ms:
-            low, high = (100 * (end - 1) for end in r.ratio_interval)
-            flow = 100 * (r.flow_ms or 0) * r.latency_ratio / r.latency_ms
-            text = change(r.latency_ratio, r.ratio_interval, brackets=False) + cells.slow_kernel_mark(r)
-            bars.append(Bar(r, 100 * (r.latency_ratio - 1), (low, high), moving_share(r), flow, text))
-    return bars
+    """Make a bar for each row that was compared with a baseline. The bars show time, or macs if nothing was timed."""
+    make_bar = _macs_bar if main_metric(records) is MACS else _time_bar
+    bars = [make_bar(record) for record in records if not cells.is_baseline(record)]
+    return [bar for bar in bars if bar is not None]
 
 
 def _heading(bar: Bar) -> str:
+    """The words before the baseline's name, in the heading that the bar stands under."""
     low, high = bar.interval or (bar.amount, bar.amount)
-    return "Saved on" if high < 0 else "Within the noise of" if bar.interval and low <= 0 else "Added to"
+    if high < 0:
+        return "Saved on"
+    if bar.interval and low <= 0:
+        return "Within the noise of"
+    return "Added to"
 
 
 def _is_arithmetic(bar: Bar) -> bool:
     """Whether the macs changed enough to account for the part of the time that is not data movement."""
-    if bar.moving is None:
+    if bar.movement_share is None:
         return False
-    in_macs = 100 * ((macs_over_baseline(bar.record) or 1) - 1)
-    return abs(bar.amount) < _FLOOR or in_macs / bar.amount >= _ACCOUNTS_FOR * (1 - bar.moving)
+    if abs(bar.amount) < _AXIS_START:
+        return True
+    macs_ratio = macs_over_baseline(bar.record)
+    # Macs that are unknown, or that are zero, account for none of the time.
+    macs_percent = 100 * (macs_ratio - 1) if macs_ratio else 0
+    return macs_percent / bar.amount >= _LEAST_MACS_PER_TIME * (1 - bar.movement_share)
+
+
+def _full_label(bar: Bar, *, is_brief: bool) -> str:
+    """The bar's percentage, with its optical flow, and with its data movement if that is a tenth or more."""
+    label = bar.label
+    is_clearly_slower = bar.interval is not None and bar.interval[0] > 0
+    if is_clearly_slower and not is_brief and bar.movement_share is not None and bar.movement_share >= 0.1:
+        label += f", {share(bar.movement_share)} of it movement"
+    if bar.flow:
+        label += f", flow {percent(bar.flow / 100)}"
+    return label
 
 
 def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> float:
-    """Draw one bar with its label, and return where it ends."""
-    sign, shade = -1 if bar.amount < 0 else 1, colour(bar.record)
-    length = max(_FLOOR, sign * bar.amount)
-    ends = sorted(max(_FLOOR, sign * end) for end in bar.interval or (bar.amount,))
-    # The split goes along the bar, since on this axis the lengths of stacked parts would not be their shares.
-    top, moving = y - _THICKNESS / 2, _THICKNESS * (bar.moving or 0)
-    part = partial(axes.barh, width=length - _FLOOR, left=_FLOOR, align="edge", edgecolor=shade)
-    part(top, height=_THICKNESS - moving, color=shade, lw=0.6, alpha=0.85 if _is_arithmetic(bar) else 0.3)
-    if moving:
-        part(top + _THICKNESS - moving, height=moving, **_MOVING)
-    text, reach = bar.text, ends[-1]
+    """Draw one bar with its label, and return the x at which the bar ends. A saving also points to the right."""
+    sign = -1 if bar.amount < 0 else 1
+    bar_colour = colour(bar.record)
+    length = max(_AXIS_START, sign * bar.amount)
+    # On a logarithmic axis, the lengths of stacked parts would not show their shares. So the bar is split in its
+    # thickness instead: into a filled stripe, and a hatched stripe for data movement.
+    top = y - _THICKNESS / 2
+    hatched_thickness = 0 if bar.movement_share is None else _THICKNESS * bar.movement_share
+    draw_stripe = partial(axes.barh, width=length - _AXIS_START, left=_AXIS_START, align="edge", edgecolor=bar_colour)
+    opacity = 0.85 if _is_arithmetic(bar) else 0.3
+    draw_stripe(top, height=_THICKNESS - hatched_thickness, color=bar_colour, linewidth=0.6, alpha=opacity)
+    if hatched_thickness:
+        draw_stripe(top + _THICKNESS - hatched_thickness, height=hatched_thickness, **_MOVEMENT_STYLE)
+
+    right_end = length
     if bar.interval:
-        axes.errorbar(length, y, xerr=[[length - ends[0]], [ends[-1] - length]], color="#777777", lw=0.9, capsize=2)
-    if (bar.moving or 0) >= 0.1 and bar.interval and bar.interval[0] > 0 and not is_brief:
-        text += f", {share(bar.moving)} of it movement"
+        low, high = sorted(max(_AXIS_START, sign * end) for end in bar.interval)
+        axes.errorbar(length, y, xerr=[[length - low], [high - length]], color=_GREY, linewidth=0.9, capsize=2)
+        right_end = high
     if bar.flow and sign > 0:
-        axes.barh(y, bar.flow, _THICKNESS, length, edgecolor=shade, **_FLOW)
-        reach = max(reach, length + bar.flow)
-    text += f", flow {percent(bar.flow / 100)}" if bar.flow else ""
-    axes.annotate(text, (reach, y), (4, 0), textcoords="offset points", va="center", size="small")
-    return reach
+        axes.barh(y, width=bar.flow, height=_THICKNESS, left=length, edgecolor=bar_colour, **_FLOW_STYLE)
+        right_end = max(right_end, length + bar.flow)
+    label = _full_label(bar, is_brief=is_brief)
+    axes.annotate(label, (right_end, y), xytext=(4, 0), textcoords="offset points", va="center", size="small")
+    return right_end
 
 
-def _draw_bars(bars: Sequence[Bar], quantity: str, figure: Figure) -> None:
-    axes, y, reach, names = figure.subplots(), 0.0, 10.0, {}
-    by_baseline = group(bars, lambda bar: cells.baseline(bar.record))
-    for baseline, own in by_baseline.items():
-        for words, members in sorted(group(own, _heading).items()):
-            heading = f"{words} {baseline}"
-            axes.annotate(
-                plot_text(heading), (_FLOOR, y), (3, 0), textcoords="offset points", va="center", weight="bold"
-            )
+def _draw_legend(bars: Sequence[Bar], figure: Figure) -> None:
+    handles = [Patch(color=_GREY, label="Arithmetic"), Patch(edgecolor=_GREY, label="Data movement", **_MOVEMENT_STYLE)]
+    if any(bar.flow for bar in bars):
+        handles.append(Patch(edgecolor=_GREY, label="Optical flow", **_FLOW_STYLE))
+    if not all(map(_is_arithmetic, bars)):
+        handles.append(Patch(color=_GREY, alpha=0.35, label="Other"))
+    columns = 2 if is_narrow(figure) and len(handles) > 3 else 4
+    figure.legend(handles=handles, loc="outside upper right", ncols=columns, handlelength=1.4, columnspacing=1)
+
+
+def _draw_bars(bars: Sequence[Bar], x_label: str, figure: Figure) -> None:
+    """Draw the bars from the top down, under a heading for each baseline and direction, with the longest first."""
+    axes = figure.subplots()
+    y = 0.0
+    # The axis reaches at least 10%.
+    right_end = 10.0
+    names_by_y = {}
+    for baseline, bars_of_baseline in group(bars, lambda bar: cells.baseline(bar.record)).items():
+        for words, members in sorted(group(bars_of_baseline, _heading).items()):
+            heading = plot_text(f"{words} {baseline}")
+            axes.annotate(heading, (_AXIS_START, y), (3, 0), textcoords="offset points", va="center", weight="bold")
             for bar in sorted(members, key=lambda bar: -abs(bar.amount)):
-                name = plot_text(row_name(bar.record), 22 if is_narrow(figure) else 36)
-                room = max(1, 0.9 * (1 + name.count("\n")))
-                names[y + (1 + room) / 2] = name
-                reach = max(reach, _draw_bar(axes, y + (1 + room) / 2, bar, is_brief=is_narrow(figure)))
-                y += room
+                name = plot_text(row_name(bar.record), width=22 if is_narrow(figure) else 36)
+                # A name that wraps needs a higher row.
+                row_height = max(1, 0.9 * (1 + name.count("\n")))
+                centre = y + (1 + row_height) / 2
+                names_by_y[centre] = name
+                right_end = max(right_end, _draw_bar(axes, centre, bar, is_brief=is_narrow(figure)))
+                y += row_height
+            # This leaves room for the next heading.
             y += 1.3
-    make_room(figure, 1.3 * y + 5, exactly=True)
-    axes.set(xscale="log", xlim=(_FLOOR, 1.3 * reach), ylim=(y - 0.6, -0.7), xlabel=quantity)
+
+    make_room(figure, lines=1.3 * y + 5, exactly=True)
+    axes.set(xscale="log", xlim=(_AXIS_START, 1.3 * right_end), ylim=(y - 0.6, -0.7), xlabel=x_label)
     axes.xaxis.set(major_locator=LogLocator(numticks=12), minor_locator=NullLocator())
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda percent, _: f"{percent:g}%"))
-    axes.set_yticks(list(names), list(names.values()))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}%"))
+    axes.set_yticks(list(names_by_y), list(names_by_y.values()))
     axes.tick_params(axis="y", length=0)
     axes.tick_params(axis="x", labelsize="x-small" if is_narrow(figure) else "medium")
     axes.grid(axis="x")
-    keys = [Patch(color="#777777", label="Arithmetic"), Patch(edgecolor="#777777", label="Data movement", **_MOVING)]
-    keys += [Patch(edgecolor="#777777", label="Optical flow", **_FLOW)] if any(bar.flow for bar in bars) else []
-    keys += [Patch(color="#777777", alpha=0.35, label="Other")] if not all(map(_is_arithmetic, bars)) else []
-    if bars[0].interval:
-        columns = 2 if is_narrow(figure) and len(keys) > 3 else 4
-        figure.legend(handles=keys, loc="outside upper right", ncols=columns, handlelength=1.4, columnspacing=1)
+    shows_time = bars[0].interval is not None
+    if shows_time:
+        _draw_legend(bars, figure)
 
 
 def added_to_baseline(records: Sequence[Record]) -> list[Plot]:
+    """The chart, or an empty list if there are no bars or too many."""
     bars = bars_of(records)
     if not 0 < len(bars) <= _MOST_BARS:
         return []
-    if bars[0].interval is None:
+    shows_macs = bars[0].interval is None
+    if shows_macs:
         draw = partial(_draw_bars, bars, "Share of the baseline's macs (counted)")
         return [Plot("added-to-baseline", "The macs that each model adds to its baseline", draw)]
     caption = (

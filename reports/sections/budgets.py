@@ -1,4 +1,4 @@
-"""What is fast enough: the longest clip that fits a budget, and the streams that keep up with their frames."""
+"""The longest clip of each model that fits a budget of time or memory. T is the number of frames in a clip."""
 
 import math
 from collections.abc import Sequence
@@ -16,137 +16,223 @@ from framecost.reports.formats.document import MISSING, Columns, Table, table_of
 from framecost.reports.sections import provenance
 
 
-def _memory(record: Record) -> Figure:
-    """The peak memory. Where nothing was timed it is estimated: for the named GPUs, or else for this machine."""
-    if _is_only_counted(record):
-        on_gpus = [on.memory_mb or 0 for on in record.estimates]
-        return Figure(max(on_gpus, default=record.estimated_memory_mb or 0) or None, "estimated")
-    # Only the resident peak covers what a native library allocates.
-    unseen = record.resident_mb if OUTSIDE_TORCH in record.uncounted and record.device == "cpu" else None
-    return Figure(max(record.peak_memory_mb or 0, record.token_memory_mb or 0, unseen or 0) or None)
-
-
 def _is_only_counted(record: Record) -> bool:
+    """Whether the case was never timed, as opposed to one that failed or whose time is withheld."""
     return record.status == "ok" and record.latency_ms is None and "latency" not in record.doubts
 
 
-def _total_ms(record: Record) -> float:
-    # Every frame of a stream has the deadline, so a median would let half of them miss it.
+def _memory(record: Record) -> Figure:
+    """The peak memory in MB. Where nothing was timed it is estimated: for the named GPUs, or else for this machine."""
+    if _is_only_counted(record):
+        if record.estimates:
+            peaks = [estimate.memory_mb for estimate in record.estimates]
+        else:
+            peaks = [record.estimated_memory_mb]
+        return Figure(_highest(peaks), kind="estimated")
+    peaks = [record.peak_memory_mb, record.token_memory_mb]
+    # torch's peak misses what another native library allocates. The process's resident peak includes it.
+    if OUTSIDE_TORCH in record.uncounted and record.device == "cpu":
+        peaks.append(record.resident_mb)
+    return Figure(_highest(peaks))
+
+
+def _highest(peaks_mb: Sequence[float | None]) -> float | None:
+    """The highest peak, or None if no peak above zero is known."""
+    return max((peak for peak in peaks_mb if peak), default=None)
+
+
+def _budgeted_ms(record: Record) -> float:
+    """The time that is held against the budget: a stream's 99th percentile, or a clip's median with optical flow."""
+    # The budget is a deadline for every frame of a stream, and half of the frames take longer than the median.
     return record.p99_ms or total_time(record).middle
 
 
 class Fit(NamedTuple):
-    """A model's `best` record within the budget, and the next one `beyond` it. With a state, T sets no cost."""
+    """How far one model gets within the budget."""
 
     name: str
+    # The record with the most frames that is within the budget.
     best: Record | None
+    # The record with the next larger T, which is over the budget or lacks the figure.
     beyond: Record | None
+    # Whether the model sees the order of frames, as the probe found it.
     order: str | None
+    # Such a model streams by updating a state with each frame, so its cost does not depend on T.
     carries_state: bool
+
+    def records(self) -> list[Record]:
+        return [record for record in (self.best, self.beyond) if record is not None]
+
+    def largest_t(self) -> str:
+        if self.best is None:
+            return "none"
+        return "any" if self.carries_state else str(self.best.frames)
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The most time in ms and the most memory in MB that a call may take. None means no limit."""
+
     ms: float | None
     mb: float | None
 
     def _is_uncertain(self, record: Record) -> bool:
+        """Whether the time budget lies inside the 95% interval of a clip's time."""
         if not self.ms or record.p99_ms or record.latency_ms is None:
             return False
         _, low, high = total_time(record)
         return low <= self.ms < high
 
-    def _time(self, record: Record, unit: str = "") -> str:
-        qualifier = " (p99)" if record.p99_ms else " (uncertain)" if self._is_uncertain(record) else ""
-        return f"{number(_total_ms(record))}{unit}{qualifier}"
+    def _time_text(self, record: Record, unit: str = "") -> str:
+        text = f"{number(_budgeted_ms(record))}{unit}"
+        if record.p99_ms:
+            return f"{text} (p99)"
+        return f"{text} (uncertain)" if self._is_uncertain(record) else text
 
-    def _unknown(self, record: Record) -> str | None:
-        """Why the record says nothing about the budget."""
+    def _why_unknown(self, record: Record) -> str | None:
+        """The reason why the record cannot be held against the budget, or None if it can."""
         if _is_only_counted(record) and not self.ms:
-            is_known = _memory(record).value and record.macs is not None and OUTSIDE_TORCH not in record.uncounted
-            return None if is_known and record.counted_by != "graph" else "no estimate"
+            # An estimate needs the whole model to have been counted in torch, and not from an ONNX graph.
+            is_fully_counted = record.macs is not None and OUTSIDE_TORCH not in record.uncounted
+            if is_fully_counted and record.counted_by != "graph" and _memory(record).value is not None:
+                return None
+            return "no estimate"
         if record.latency_ms is None:
             return LATENCY.figure(record, with_cause=True).absence or "not timed"
-        return "flow not timed" if self.ms and "flow" in record.doubts else None
+        if self.ms and "flow" in record.doubts:
+            return "flow not timed"
+        return None
 
-    def _obstacle(self, record: Record) -> str | None:
-        if unknown := self._unknown(record):
-            return unknown
-        if self.ms and _total_ms(record) > self.ms:
-            return self._time(record, " ms")
-        return f"{_memory(record)} MB" if self.mb and (_memory(record).value or 0) > self.mb else None
+    def _why_not_within(self, record: Record) -> str | None:
+        """The figure that exceeds the budget, or the reason why it is unknown. None if the record fits."""
+        if reason := self._why_unknown(record):
+            return reason
+        if self.ms and _budgeted_ms(record) > self.ms:
+            return self._time_text(record, " ms")
+        memory = _memory(record)
+        if self.mb and memory.value is not None and memory.value > self.mb:
+            return f"{memory} MB"
+        return None
 
-    def _fit(self, name: str, members: Sequence[Record]) -> Fit:
-        if any(record.stream_method == "state" for record in members):
-            # It has no window to choose, so its worst record speaks for it.
-            worst = max(members, key=lambda r: (bool(self._obstacle(r)), _total_ms(r) if r.latency_ms else -math.inf))
-            best, beyond = (None, worst) if self._obstacle(worst) else (worst, None)
-            return Fit(name, best, beyond, worst.order, carries_state=True)
-        best = next((record for record in reversed(members) if not self._obstacle(record)), None)
-        beyond = next((record for record in members if not best or record.frames > best.frames), None)
-        return Fit(name, best, beyond, (best or members[0]).order, carries_state=False)
+    def _is_within(self, record: Record) -> bool:
+        return self._why_not_within(record) is None
+
+    def _fit(self, name: str, records: Sequence[Record]) -> Fit:
+        """Find how far one model gets. Its `records` are in the order of T."""
+        if any(record.stream_method == "state" for record in records):
+            return self._fit_with_state(name, records)
+        within = [record for record in records if self._is_within(record)]
+        if not within:
+            return Fit(name, best=None, beyond=records[0], order=records[0].order, carries_state=False)
+        best = within[-1]
+        beyond = next((record for record in records if record.frames > best.frames), None)
+        return Fit(name, best, beyond, best.order, carries_state=False)
+
+    def _fit_with_state(self, name: str, records: Sequence[Record]) -> Fit:
+        """A model that carries state does the same work at every T, so it is judged by its worst record."""
+
+        def badness(record: Record) -> tuple[bool, float]:
+            time_ms = _budgeted_ms(record) if record.latency_ms else -math.inf
+            return not self._is_within(record), time_ms
+
+        worst = max(records, key=badness)
+        if self._is_within(worst):
+            return Fit(name, best=worst, beyond=None, order=worst.order, carries_state=True)
+        return Fit(name, best=None, beyond=worst, order=worst.order, carries_state=True)
 
     def fits(self, records: Sequence[Record], axes: Axes) -> list[Fit]:
+        """Make a `Fit` for each set of records that differ only in T."""
         return [self._fit(name, members) for name, members in axes.series(records, "frames").items()]
 
     def findings(self, fits: Sequence[Fit]) -> list[str]:
-        """What fits. If the user's models stand among others, they have a finding of their own first."""
-        models = {record.model for record in users_rows([r for fit in fits for r in (fit.best, fit.beyond) if r])}
-        own = [fit for fit in fits if any(record and record.model in models for record in (fit.best, fit.beyond))]
-        return [*self._answers(own)[:1], *self._answers(fits)] if len(own) < len(fits) else self._answers(fits)
+        """Say what fits. If the user's models stand among others, they have a finding of their own first."""
+        records = [record for fit in fits for record in fit.records()]
+        users_models = {record.model for record in users_rows(records)}
+        users_fits = [fit for fit in fits if any(record.model in users_models for record in fit.records())]
+        if len(users_fits) == len(fits):
+            return self._findings_about(fits)
+        return [*self._findings_about(users_fits)[:1], *self._findings_about(fits)]
 
-    def _answers(self, fits: Sequence[Fit]) -> list[str]:
-        def named(fit: Fit) -> str:
-            assert fit.best
-            length = None if fit.carries_state else f"T={fit.best.frames}"
-            notes = [length, BLIND.get(fit.order or ""), "uncertain" if self._is_uncertain(fit.best) else None]
-            return f"{fit.name} ({', '.join(filter(None, notes))})" if any(notes) else fit.name
+    def _name_with_notes(self, fit: Fit) -> str:
+        """Name a model that fits, as in "pool-avg (T=8, blind to order)"."""
+        assert fit.best is not None
+        notes = []
+        if not fit.carries_state:
+            notes.append(f"T={fit.best.frames}")
+        if fit.order in BLIND:
+            notes.append(BLIND[fit.order])
+        if self._is_uncertain(fit.best):
+            notes.append("uncertain")
+        return f"{fit.name} ({', '.join(notes)})" if notes else fit.name
 
-        windowed = [(fit.best.frames, fit) for fit in fits if fit.best and not fit.carries_state]
-        answers = {
-            "The longest clips within the budget: {}.": [named(f) for _, f in sorted(windowed, key=lambda e: -e[0])],
-            "Any length fits for {}.": [named(fit) for fit in fits if fit.best and fit.carries_state],
-            "None of the clips fits for {}.": [
-                fit.name for fit in fits if not fit.best and fit.beyond and not self._unknown(fit.beyond)
-            ],
-        }
-        found = [sentence.format(listed(names, 6)) for sentence, names in answers.items() if names]
-        is_estimated = any(_is_only_counted(record) for fit in fits for record in (fit.best, fit.beyond) if record)
-        return [f"By estimate, {each[0].lower()}{each[1:]}" for each in found] if is_estimated else found
+    def _findings_about(self, fits: Sequence[Fit]) -> list[str]:
+        """A sentence each for the models that fit up to some T, at any T, and at no T."""
+        frames_and_names = []
+        any_length = []
+        no_length = []
+        for fit in fits:
+            if fit.best and fit.carries_state:
+                any_length.append(self._name_with_notes(fit))
+            elif fit.best:
+                frames_and_names.append((fit.best.frames, self._name_with_notes(fit)))
+            elif fit.beyond and not self._why_unknown(fit.beyond):
+                no_length.append(fit.name)
+        longest_first = [name for _, name in sorted(frames_and_names, key=lambda pair: -pair[0])]
 
-    def _next(self, fit: Fit) -> str:
-        if fit.carries_state:
-            return str(self._obstacle(fit.beyond)) if fit.beyond else "it carries state, so T sets no cost"
-        return f"T={fit.beyond.frames}: {self._obstacle(fit.beyond)}" if fit.beyond else "no larger T was tried"
+        findings = []
+        if longest_first:
+            findings.append(f"The longest clips within the budget: {listed(longest_first, 6)}.")
+        if any_length:
+            findings.append(f"Any length fits for {listed(any_length, 6)}.")
+        if no_length:
+            findings.append(f"None of the clips fits for {listed(no_length, 6)}.")
+        if any(_is_only_counted(record) for fit in fits for record in fit.records()):
+            return [f"By estimate, {finding[0].lower()}{finding[1:]}" for finding in findings]
+        return findings
 
-    def table(self, fits: Sequence[Fit], records: Sequence[Record]) -> Table:
-        columns: Columns[Fit] = {
-            "Model": lambda fit: fit.name,
-            "Largest T": lambda fit: "none" if not fit.best else "any" if fit.carries_state else str(fit.best.frames),
-            "Latency (ms)": lambda fit: self._time(fit.best) if fit.best and fit.best.latency_ms else MISSING,
-            "Peak memory (MB)": lambda fit: str(_memory(fit.best)) if fit.best else MISSING,
-        }
-        if any(record.order for record in records):
-            columns["Order"] = lambda fit: exact(fit.order)
-        columns["Next"] = self._next
-        if self.mb and not self.ms and any(map(_is_only_counted, records)) and not any(r.latency_ms for r in records):
-            where = "on CUDA" if any(record.estimates for record in records) else "on this machine"
-            names = {"Peak memory (MB)": "Estimated memory (MB)"}
-            columns = {names.get(name, name): cell for name, cell in columns.items() if name != "Latency (ms)"}
-            caption = f"The largest counted T within {self.mb:g} MB, by torch's peak {where}, estimated from shapes."
-            setting = provenance.setting(records, f"Within {self.mb:g} MB, estimated", here=False)
-            return table_of("budget", fits, columns, caption, setting=setting)
+    def _next_cell(self, fit: Fit) -> str:
+        """Say why the model's next larger T does not fit."""
+        if fit.beyond is None:
+            return "it carries state, so T sets no cost" if fit.carries_state else "no larger T was tried"
+        reason = str(self._why_not_within(fit.beyond))
+        return reason if fit.carries_state else f"T={fit.beyond.frames}: {reason}"
 
+    def _time_cell(self, fit: Fit) -> str:
+        return self._time_text(fit.best) if fit.best and fit.best.latency_ms else MISSING
+
+    def _measured_caption(self, records: Sequence[Record], limits: str) -> str:
         has_clips = any(record.mode != "stream" for record in records)
+        has_streams = any(record.mode == "stream" for record in records)
         measures = {
             "the median latency with any optical flow": has_clips,
-            "the 99th percentile of a stream's time for each frame": any(r.mode == "stream" for r in records),
+            "the 99th percentile of a stream's time for each frame": has_streams,
         }
         lacks_order = not all(record.order for record in records if record.latency_ms and record.frames > 1)
-        limits = " and ".join(f"{amount:g} {unit}" for amount, unit in ((self.ms, "ms"), (self.mb, "MB")) if amount)
-        caption = sentences(
+        return sentences(
             f"The largest measured T within {limits}, by {distinct(texts_that_apply(measures))}.",
             "Uncertain: the budget lies inside the 95% interval." if has_clips else "",
             "Where the order is not given, framecost probe finds it." if lacks_order else "",
         )
-        return table_of("budget", fits, columns, caption, setting=provenance.setting(records, f"Within {limits}"))
+
+    def table(self, fits: Sequence[Fit], records: Sequence[Record]) -> Table:
+        """The table of each model's largest T. With only a memory budget and nothing timed, it holds estimates."""
+        is_timed = any(record.latency_ms for record in records)
+        is_estimated = self.mb and not self.ms and not is_timed and any(map(_is_only_counted, records))
+        columns: Columns[Fit] = {"Model": lambda fit: fit.name, "Largest T": Fit.largest_t}
+        if not is_estimated:
+            columns["Latency (ms)"] = self._time_cell
+        memory_header = "Estimated memory (MB)" if is_estimated else "Peak memory (MB)"
+        columns[memory_header] = lambda fit: str(_memory(fit.best)) if fit.best else MISSING
+        if any(record.order for record in records):
+            columns["Order"] = lambda fit: exact(fit.order)
+        columns["Next"] = self._next_cell
+
+        limits = " and ".join(f"{amount:g} {unit}" for amount, unit in ((self.ms, "ms"), (self.mb, "MB")) if amount)
+        if is_estimated:
+            where = "on CUDA" if any(record.estimates for record in records) else "on this machine"
+            caption = f"The largest counted T within {limits}, by torch's peak {where}, estimated from shapes."
+            setting = provenance.setting(records, f"Within {limits}, estimated", with_hardware=False)
+        else:
+            caption = self._measured_caption(records, limits)
+            setting = provenance.setting(records, f"Within {limits}")
+        return table_of("budget", fits, columns, caption, setting=setting)

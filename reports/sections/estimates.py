@@ -16,12 +16,17 @@ from framecost.reports.formats.document import Bullets, Columns, Folded, Heading
 from framecost.reports.sections import provenance
 from framecost.reports.sections.explanations import Method
 
-_MOST_PEAKS = 40
+# Only the first so many records get a table of what their peak memory is made of.
+_MOST_PEAK_TABLES = 40
+# The search for the largest size that fits goes in steps of up to this, so it may stop that far below its limit.
+_LARGEST_SEARCH_STEP = 8
 
 
 class _Row(NamedTuple):
+    """One case on one GPU."""
+
     record: Record
-    on: GpuEstimate
+    estimate: GpuEstimate
 
 
 def _rows(records: Sequence[Record]) -> list[_Row]:
@@ -29,154 +34,193 @@ def _rows(records: Sequence[Record]) -> list[_Row]:
 
 
 def _gigabytes(megabytes: float | None) -> Figure:
-    return Figure(megabytes and megabytes / 1000, "estimated", digits=2)
+    gigabytes = None if megabytes is None else megabytes / 1000
+    return Figure(gigabytes, "estimated", digits=2)
 
 
-def _time(row: _Row, ms: float | None, span: Interval | None) -> Figure:
-    """A case that does not fit has no time."""
-    return Figure(ms if row.on.fits else None, "estimated", span, digits=2)
+def _time_if_it_fits(row: _Row, ms: float | None, ms_range: Interval | None) -> Figure:
+    """An estimated time as a figure, which is empty if the case does not fit in the GPU's memory."""
+    return Figure(ms if row.estimate.fits else None, "estimated", ms_range, digits=2)
 
 
 def _latency(row: _Row) -> Figure:
-    return _time(row, row.on.latency_ms, row.on.latency_range)
+    return _time_if_it_fits(row, row.estimate.latency_ms, row.estimate.latency_range)
 
 
 def _token_time(row: _Row) -> Figure:
-    return _time(row, row.on.token_ms, row.on.token_range)
+    """The time of each token that a video-language model generates after its first."""
+    return _time_if_it_fits(row, row.estimate.token_ms, row.estimate.token_range)
 
 
-def _most(count: int | None, limit: int) -> str:
-    """The search stops at the largest size that a case may have."""
-    return "none" if count == 0 else f"≥{exact(count)}" if count and count > limit - 8 else exact(count)
+def _largest_size_text(size: int | None, limit: int) -> str:
+    """Write the largest batch or the most frames that fit. The search stops at `limit`, so a size there gets a ≥."""
+    if size == 0:
+        return "none"
+    if size is not None and size > limit - _LARGEST_SEARCH_STEP:
+        return f"≥{exact(size)}"
+    return exact(size)
 
 
 def _caption(rows: Sequence[_Row]) -> str:
-    waiting = any(row.on.waits_for_launches and row.on.fits for row in rows)
+    records = [row.record for row in rows]
+    has_float32 = any(record.dtype == "float32" for record in records)
+    is_launch_bound = any(row.estimate.waits_for_launches and row.estimate.fits for row in rows)
     notes = {
         "Memory is torch's peak, and a fit also allows for CUDA's own needs.": True,
         "The largest batch is at the given frames, and the most frames at the given batch.": True,
-        "Nothing multiplies in TF32, which torch allows by default for convolutions.": any(
-            r.dtype == "float32" for r, _ in rows
-        ),
-        "Optical flow is left out.": any("two-stream" in record.model for record, _ in rows),
-        "Time is to the first token.": any(row.record.tokens for row in rows),
-        "Some times are those of launching kernels, which a larger batch would share.": waiting,
+        "Nothing multiplies in TF32, which torch allows by default for convolutions.": has_float32,
+        "Optical flow is left out.": any("two-stream" in record.model for record in records),
+        "Time is to the first token.": any(record.tokens for record in records),
+        "Some times are those of launching kernels, which a larger batch would share.": is_launch_bound,
     }
-    setting = provenance.conditions([row.record for row in rows], here=False)
-    return sentences(f"Estimated from shapes, not measured, at {setting}.", *texts_that_apply(notes))
+    conditions = provenance.conditions(records, with_hardware=False)
+    return sentences(f"Estimated from shapes, not measured, at {conditions}.", *texts_that_apply(notes))
 
 
-def estimates_table(records: Sequence[Record]) -> Table:
-    rows = _rows(records)
-    side: Columns[_Row] = {"Model": lambda row: row_name(row.record), "GPU": lambda row: row.on.gpu}
-    # The caption states only what all rows share.
-    is_stated = len({same_input(record) for record, _ in rows}) == 1 and not rows[0].record.own_inputs
-    inputs: Columns[_Row] = {"Input": lambda row: f"{shape(row.record)}, batch {row.record.batch}"}
-    shown: Columns[_Row] = {
-        "Fits": lambda row: exact(row.on.fits),
-        "Est. memory (GB)": lambda row: str(_gigabytes(row.on.memory_mb)),
-        "Est. time (ms)": lambda row: str(_latency(row)),
-        "Est. token (ms)": lambda row: str(_token_time(row)),
-        "Largest batch": lambda row: _most(row.on.largest_batch, LARGEST_BATCH),
-        "Most frames": lambda row: _most(row.on.most_frames, MOST_FRAMES),
-    }
-    plain: Columns[_Row] = {
+def _csv_columns(rows: Sequence[_Row]) -> Columns[_Row]:
+    """The columns for CSV, with one unrounded figure in each cell. `end(0)` and `end(1)` are a range's two ends."""
+    columns: Columns[_Row] = {
         "Batch": lambda row: str(row.record.batch),
         "Frames": lambda row: str(row.record.frames),
         "Size": lambda row: str(size(row.record)),
         "Type": lambda row: row.record.dtype,
         "Mode": lambda row: row.record.mode,
-        "Estimated to fit": shown["Fits"],
-        "Estimated memory (MB)": lambda row: Figure(row.on.memory_mb).in_full(),
-        "Estimated largest batch": lambda row: Figure(row.on.largest_batch).in_full(),
-        "Estimated most frames": lambda row: Figure(row.on.most_frames).in_full(),
+        "Estimated to fit": lambda row: exact(row.estimate.fits),
+        "Estimated memory (MB)": lambda row: Figure(row.estimate.memory_mb).in_full(),
+        "Estimated largest batch": lambda row: Figure(row.estimate.largest_batch).in_full(),
+        "Estimated most frames": lambda row: Figure(row.estimate.most_frames).in_full(),
         "Estimated time, low (ms)": lambda row: _latency(row).end(0).in_full(),
         "Estimated time, high (ms)": lambda row: _latency(row).end(1).in_full(),
     }
-    if any(row.on.token_ms for row in rows):
-        plain["Estimated token, low (ms)"] = lambda row: _token_time(row).end(0).in_full()
-        plain["Estimated token, high (ms)"] = lambda row: _token_time(row).end(1).in_full()
+    if any(row.estimate.token_ms for row in rows):
+        columns["Estimated token, low (ms)"] = lambda row: _token_time(row).end(0).in_full()
+        columns["Estimated token, high (ms)"] = lambda row: _token_time(row).end(1).in_full()
+    return columns
+
+
+def estimates_table(records: Sequence[Record]) -> Table:
+    """The table with a row for each case on each GPU."""
+    rows = _rows(records)
+    name_columns: Columns[_Row] = {"Model": lambda row: row_name(row.record), "GPU": lambda row: row.estimate.gpu}
+    columns = dict(name_columns)
+    # The caption states the input only if all rows share it, and it is a clip and not a factory's own tensors.
+    is_input_in_caption = len({same_input(row.record) for row in rows}) == 1 and not rows[0].record.own_inputs
+    if not is_input_in_caption:
+        columns["Input"] = lambda row: f"{shape(row.record)}, batch {row.record.batch}"
+    columns |= {
+        "Fits": lambda row: exact(row.estimate.fits),
+        "Est. memory (GB)": lambda row: str(_gigabytes(row.estimate.memory_mb)),
+        "Est. time (ms)": lambda row: str(_latency(row)),
+        "Est. token (ms)": lambda row: str(_token_time(row)),
+        "Largest batch": lambda row: _largest_size_text(row.estimate.largest_batch, LARGEST_BATCH),
+        "Most frames": lambda row: _largest_size_text(row.estimate.most_frames, MOST_FRAMES),
+    }
     table = table_of(
         "estimates",
         rows,
-        side | ({} if is_stated else inputs) | shown,
+        columns,
         _caption(rows),
-        plain=side | plain,
+        plain=name_columns | _csv_columns(rows),
         spare=["Est. memory (GB)"],
-        setting=provenance.setting([row.record for row in rows], "Estimated and not measured", here=False),
+        setting=provenance.setting([row.record for row in rows], "Estimated and not measured", with_hardware=False),
     )
     return table.without_empty_columns()
 
 
-def _peak_table(name: str, record: Record) -> list[Table]:
-    """What the peak is made of: by kind, and again by layer."""
-    if not (on := _typical(record)):
-        return []
-    rows = [
-        [by, part, str(Figure(mb, "estimated", digits=2)), share(mb / (on.memory_mb or 1))]
-        for by, sizes in (("kind", on.memory_by_kind), ("layer", on.memory_by_layer))
-        for part, mb in sizes.items()
-    ]
-    caption = f"The estimated peak of {row_name(record)} on {on.gpu}, by kind and by layer."
-    return [Table(name, ["Peak by", "Part", "Est. MB", "Share"], rows, caption)]
+def _has_estimate(record: Record) -> bool:
+    return any(estimate.memory_mb for estimate in record.estimates)
 
 
-def _typical(record: Record) -> GpuEstimate | None:
-    """GPUs differ in memory only if an older one lacks a fused kernel."""
-    return min((on for on in record.estimates if on.memory_mb), key=lambda on: on.memory_mb or 0, default=None)
+def _peak_table(name: str, record: Record) -> Table:
+    """What a record's peak memory is made of: by kind of tensor, and again by layer."""
+    # The peak is the same on all GPUs, except on an older one that lacks a fused kernel and so needs more.
+    # So the smallest peak is the typical one.
+    peaks = [(estimate.memory_mb, estimate) for estimate in record.estimates if estimate.memory_mb]
+    peak_mb, estimate = min(peaks, key=lambda pair: pair[0])
+    rows = []
+    for breakdown, parts in (("kind", estimate.memory_by_kind), ("layer", estimate.memory_by_layer)):
+        for part, part_mb in parts.items():
+            rows.append([breakdown, part, str(Figure(part_mb, "estimated", digits=2)), share(part_mb / peak_mb)])
+    caption = f"The estimated peak of {row_name(record)} on {estimate.gpu}, by kind and by layer."
+    return Table(name, ["Peak by", "Part", "Est. MB", "Share"], rows, caption)
 
 
 def estimate_tables(record: Record) -> list[Table]:
-    """One model's estimates and its peak, for the terminal."""
-    if not _typical(record):
+    """One model's estimates and what its peak memory is made of, for the terminal."""
+    if not _has_estimate(record):
         return []
     table = estimates_table([record])
-    peaks = [replace(peak, caption=f"{table.setting}.") for peak in _peak_table("peak", record)]
-    return [replace(table.with_columns(range(1, len(table.headers))), caption=""), *peaks]
+    without_model_column = table.with_columns(range(1, len(table.headers)))
+    peak = _peak_table("peak", record)
+    return [replace(without_model_column, caption=""), replace(peak, caption=f"{table.setting}.")]
 
 
-def _room(on: GpuEstimate, wording: str) -> str:
-    """The GPU, with the largest batch and the most frames that it holds."""
-    batch, frames = _most(on.largest_batch, LARGEST_BATCH), _most(on.most_frames, MOST_FRAMES)
-    ways = texts_that_apply({f"batch {batch}": on.largest_batch, f"{frames} frames": on.most_frames})
-    return f"{on.gpu} ({wording.format(', or '.join(ways))})" if ways else on.gpu
+def _gpu_with_largest_sizes(estimate: GpuEstimate, opening: str) -> str:
+    """Name the GPU with what it holds, as in "a100 (up to batch 8, or 64 frames)", where `opening` is "up to"."""
+    sizes = []
+    if estimate.largest_batch:
+        sizes.append(f"batch {_largest_size_text(estimate.largest_batch, LARGEST_BATCH)}")
+    if estimate.most_frames:
+        sizes.append(f"{_largest_size_text(estimate.most_frames, MOST_FRAMES)} frames")
+    return f"{estimate.gpu} ({opening} {', or '.join(sizes)})" if sizes else estimate.gpu
 
 
-def _of_one(record: Record) -> str:
-    fitting = [_room(on, "up to {}") for on in record.estimates if on.fits]
-    too_small = [_room(on, "which holds {}") for on in record.estimates if on.fits is False]
-    parts = [f"fits {listed(fitting, 3)}"] if fitting else []
-    parts += [f"does not fit {listed(too_small, 3)}"] if too_small else []
-    waiting = [on.gpu for on in record.estimates if on.fits and on.waits_for_launches]
-    why = f" On {listed(waiting, 3)} its time is that of launching kernels, not of running them." if waiting else ""
-    return f"By estimate, {row_name(record)} {', and '.join(parts)}.{why}"
+def _case_finding(record: Record) -> str:
+    """Say which GPUs one case fits, and which it does not."""
+    large_enough = [estimate for estimate in record.estimates if estimate.fits]
+    too_small = [estimate for estimate in record.estimates if estimate.fits is False]
+    clauses = []
+    if large_enough:
+        gpus = [_gpu_with_largest_sizes(estimate, "up to") for estimate in large_enough]
+        clauses.append(f"fits {listed(gpus, 3)}")
+    if too_small:
+        gpus = [_gpu_with_largest_sizes(estimate, "which holds") for estimate in too_small]
+        clauses.append(f"does not fit {listed(gpus, 3)}")
+    finding = f"By estimate, {row_name(record)} {', and '.join(clauses)}."
+    if launch_bound := [estimate.gpu for estimate in large_enough if estimate.waits_for_launches]:
+        finding += f" On {listed(launch_bound, 3)} its time is that of launching kernels, not of running them."
+    return finding
 
 
 def estimate_findings(records: Sequence[Record]) -> list[str]:
-    known = [record for record in records if _typical(record)]
-    if len(known) < 2:
-        return list(map(_of_one, known))
-    too_large: dict[str, list[str]] = {}
-    for record, on in _rows(known):
-        if not on.fits:
-            too_large.setdefault(on.gpu, []).append(row_name(record))
-    own = list(map(_of_one, users_rows(known)[:1]))
-    found = [f"By estimate, {gpu} is too small for {listed(names)}." for gpu, names in too_large.items()]
-    gpus = listed(on.gpu for _, on in _rows(known))
-    return own + (found[:3] or [f"By estimate, all {len(known)} cases fit {gpus}."])
+    """Say what fits where. Of several cases, only the user's first gets a finding of its own."""
+    estimated = [record for record in records if _has_estimate(record)]
+    if len(estimated) < 2:
+        return [_case_finding(record) for record in estimated]
+    findings = [_case_finding(record) for record in users_rows(estimated)[:1]]
+    rows = _rows(estimated)
+    too_large_by_gpu: dict[str, list[str]] = {}
+    for record, estimate in rows:
+        if not estimate.fits:
+            too_large_by_gpu.setdefault(estimate.gpu, []).append(row_name(record))
+    for gpu, names in list(too_large_by_gpu.items())[:3]:
+        findings.append(f"By estimate, {gpu} is too small for {listed(names)}.")
+    if not too_large_by_gpu:
+        gpus = listed(row.estimate.gpu for row in rows)
+        findings.append(f"By estimate, all {len(estimated)} cases fit {gpus}.")
+    return findings
 
 
 def with_estimates(report: Report, records: Sequence[Record], *, may_lead: bool = True) -> Report:
-    """Add any estimates to a report. If nothing was timed, and they `may_lead`, they are its main table."""
-    if not any(map(_typical, records)):
+    """Add any estimates to a report, as its first findings and its first section.
+
+    With `may_lead`, the estimates also become the table that the command prints, provided that nothing was timed.
+    """
+    if not any(map(_has_estimate, records)):
         return report
-    table, findings = estimates_table(records), [*estimate_findings(records), *report.findings]
-    peaks = [each for number, r in enumerate(records[:_MOST_PEAKS], 1) for each in _peak_table(f"peak-{number}", r)]
-    title = "Estimates for other GPUs"
-    blocks = section(title, table, Method.ESTIMATES, Folded("What each peak is made of", peaks))
-    document = [report.document[0], Bullets(findings), *report.document[2:]]
-    at = next(at for at, block in enumerate(document) if at and isinstance(block, Heading))
-    report = replace(report, document=[*document[:at], *blocks, *document[at:]], findings=findings)
+    table = estimates_table(records)
+    findings = [*estimate_findings(records), *report.findings]
+    peaks = [
+        _peak_table(f"peak-{number}", record)
+        for number, record in enumerate(records[:_MOST_PEAK_TABLES], 1)
+        if _has_estimate(record)
+    ]
+    blocks = section("Estimates for other GPUs", table, Method.ESTIMATES, Folded("What each peak is made of", peaks))
+    # A document starts with its title and its findings. The next heading opens its first section.
+    title, _, *rest = report.document
+    first_section = next(index for index, block in enumerate(rest) if isinstance(block, Heading))
+    document = [title, Bullets(findings), *rest[:first_section], *blocks, *rest[first_section:]]
+    report = replace(report, document=document, findings=findings)
     is_timed = any(record.latency_ms for record in records)
     if may_lead and not is_timed:
         return replace(report, main=table, screen=table)

@@ -1,4 +1,8 @@
-"""What a table of models shows, in sentences. A lower bound supports none of them."""
+"""The findings of a table of models: the sentences at the top of its report.
+
+Each public function returns a list of sentences, which is empty if the records do not support one. A count of macs
+that leaves out some operators is only a lower bound, and supports no finding.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,207 +24,311 @@ from framecost.reports.data.figures import change, number, share
 from framecost.reports.data.naming import CONDITIONS, group, row_name, users_rows, value, without_flow
 from framecost.reports.data.words import distinct, listed, within_the_noise
 
+# A model sees order nearly for free if it adds less than this share to its baseline's time.
 _NEARLY_FREE = 0.05
-_FEW, _CLEARLY_MORE = 3, 1.1
+# Up to this many rows each get a sentence against their baseline. With more, the findings give the main points.
+_MOST_VERDICTS = 3
+# The most names in a list of rows that tie with a winner.
+_MOST_TIES = 3
+# Macs are said to mislead only if the faster model has more than this multiple of the slower one's.
+_CLEARLY_MORE_MACS = 1.1
+# A model moves clearly more data than its baseline if its extra bytes are over this share of all that it moves.
+_CLEARLY_MORE_BYTES = 0.05
 
 
 def _timed(records: Sequence[Record]) -> list[Record]:
-    return [r for r in records if r.latency_ms and r.interval_ms]
+    return [record for record in records if record.latency_ms and record.interval_ms]
 
 
-def _counted(records: Sequence[Record]) -> list[Record]:
+def _fully_counted(records: Sequence[Record]) -> list[Record]:
     return [record for record in records if record.macs and not record.uncounted]
 
 
-class _Beside(NamedTuple):
-    """A row beside its baseline: its time over the baseline's, and whether it is slower (1) or faster (-1)."""
+def _macs(record: Record) -> int:
+    assert record.macs is not None
+    return record.macs
+
+
+def _has_fewer_macs_than_baseline(record: Record) -> bool:
+    return record.extra_macs is not None and record.extra_macs < 0
+
+
+class _BaselineRatio(NamedTuple):
+    """A row's time over its baseline's. As text it is the percentage that the row adds, with its interval."""
 
     record: Record
     ratio: float
     interval: Interval
+    # 1 if the whole interval says that the row is slower, -1 if it says faster, and otherwise 0.
     sign: int
 
     def __str__(self) -> str:
         return change(self.ratio, self.interval)
 
 
-def _beside_a_baseline(records: Sequence[Record]) -> list[_Beside]:
-    """The rows that have a ratio to a baseline, with the cheapest first."""
-    rows = [
-        _Beside(record, found.ratio, found.interval, found.sign)
-        for record in _timed(records)
-        if (found := against_baseline(record)) and found.interval and not cells.is_baseline(record)
-    ]
+def _baseline_ratios(records: Sequence[Record]) -> list[_BaselineRatio]:
+    """The ratios of the rows that were timed against a baseline, with the smallest first."""
+    rows = []
+    for record in _timed(records):
+        comparison = against_baseline(record)
+        if comparison is not None and comparison.interval is not None and not cells.is_baseline(record):
+            rows.append(_BaselineRatio(record, comparison.ratio, comparison.interval, comparison.sign))
     return sorted(rows, key=lambda row: row.ratio)
 
 
-def _in_macs(record: Record) -> str:
-    times = macs_over_baseline(record)
-    return "" if times is None else ", with the same macs" if times == 1 else f", for {change(times)} in macs"
+def _macs_clause(record: Record) -> str:
+    """The end of a sentence about a row's time, which says how its macs compare with its baseline's."""
+    macs_ratio = macs_over_baseline(record)
+    if macs_ratio is None:
+        return ""
+    if macs_ratio == 1:
+        return ", with the same macs"
+    return f", for {change(macs_ratio)} in macs"
 
 
-def _marked(record: Record) -> str:
-    """A row's name, with what its time leaves out or overstates."""
+def _timed_name(record: Record) -> str:
+    """A row's name in a sentence about its time. A remark follows if the time lacks optical flow or is overstated."""
     return without_flow(record) + cells.slow_kernel_mark(record)
 
 
+def _adding_order_sensitivity(records: Sequence[Record]) -> list[Record]:
+    """The rows that see the order of frames where their baseline does not, and that can be fairly compared with it.
+
+    A row with fewer macs than its baseline drops some of the baseline's work, and the time of a row with optical flow
+    leaves the flow out. Either would make seeing order look cheaper than it is.
+    """
+    sensitive = [record for record in records if record.order == "sensitive"]
+    sensitive_baselines = {record.model for record in sensitive if cells.is_baseline(record)}
+    return [
+        record
+        for record in sensitive
+        if record.baseline not in sensitive_baselines
+        and not _has_fewer_macs_than_baseline(record)
+        and not cells.reads_flow(record)
+    ]
+
+
 def cheapest_order_sensitivity(records: Sequence[Record]) -> list[str]:
-    """Name the models that see order for little more time than a blind baseline, and read every frame as it does."""
-    sighted = {record.model for record in records if record.order == "sensitive" and cells.is_baseline(record)}
-    seeing = [r for r in records if r.order == "sensitive" and r.baseline not in sighted]
-    rows = _beside_a_baseline([r for r in seeing if (r.extra_macs or 0) >= 0 and not cells.reads_flow(r)])
-    # An interval that ends below 1 is a saving.
-    if free := [row for row in rows if 1 <= row.interval[1] < 1 + _NEARLY_FREE]:
-        each = listed(f"{_marked(row.record)} {row}" for row in free)
-        return [f"Seeing order can cost under {_NEARLY_FREE:.0%} of the baseline's time: {each}."]
-    if not (adding := [row for row in rows if row.sign >= 0]):
+    """Name the models that see the order of frames nearly for free, or else the one that adds the least time."""
+    rows = _baseline_ratios(_adding_order_sensitivity(records))
+    # A row whose interval ends below 1 saves time, and so is not an addition to its baseline.
+    nearly_free = [row for row in rows if 1 <= row.interval[1] < 1 + _NEARLY_FREE]
+    if nearly_free:
+        names = listed(f"{_timed_name(row.record)} {row}" for row in nearly_free)
+        return [f"Seeing order can cost under {_NEARLY_FREE:.0%} of the baseline's time: {names}."]
+    additions = [row for row in rows if row.sign >= 0]
+    if not additions:
         return []
-    least, *others = adding
-    close = [_marked(row.record) for row in others if row.interval[0] <= least.interval[1]]
-    tie = within_the_noise(close, _FEW)
-    return [f"The cheapest addition that lets a baseline see order is {_marked(least.record)}: {least}.{tie}"]
+    cheapest, *others = additions
+    tied = [_timed_name(row.record) for row in others if row.interval[0] <= cheapest.interval[1]]
+    finding = f"The cheapest addition that lets a baseline see order is {_timed_name(cheapest.record)}: {cheapest}."
+    return [finding + within_the_noise(tied, _MOST_TIES)]
 
 
-def _dearest(rows: Sequence[_Beside]) -> list[str]:
-    top, *others = reversed(rows)
-    if top.sign <= 0:
+def _largest_addition(rows: Sequence[_BaselineRatio]) -> list[str]:
+    """Name the last of the sorted rows, if it is clearly slower than its baseline."""
+    largest, *others = reversed(rows)
+    if largest.sign <= 0:
         return []
-    close = [_marked(row.record) for row in others if row.interval[1] >= top.interval[0]]
-    tie = within_the_noise(close, _FEW)
-    return [f"{_marked(top.record)} adds the largest share to its baseline's time: {top}{_in_macs(top.record)}.{tie}"]
+    tied = [_timed_name(row.record) for row in others if row.interval[1] >= largest.interval[0]]
+    name = _timed_name(largest.record)
+    finding = f"{name} adds the largest share to its baseline's time: {largest}{_macs_clause(largest.record)}."
+    return [finding + within_the_noise(tied, _MOST_TIES)]
 
 
-def _moves_for_no_macs(rows: Sequence[_Beside]) -> list[str]:
-    for r, ratio, interval, sign in reversed(rows):
-        if macs_over_baseline(r) == 1 and sign > 0 and (r.extra_bytes_moved or 0) > 0.05 * (r.bytes_moved or 0):
-            longer, moved = change(ratio, interval, brackets=False).lstrip("+"), number(r.extra_bytes_moved, 1e6)
-            return [f"{_marked(r)} adds no macs, yet takes {longer} longer. It moves {moved} MB more data."]
+def _moves_more_data(record: Record) -> bool:
+    if record.extra_bytes_moved is None or record.bytes_moved is None:
+        return False
+    return record.extra_bytes_moved > _CLEARLY_MORE_BYTES * record.bytes_moved
+
+
+def _slower_by_data_movement(rows: Sequence[_BaselineRatio]) -> list[str]:
+    """Name the row with the largest ratio among those that have their baseline's macs, and move more data."""
+    for record, ratio, interval, sign in reversed(rows):
+        if sign > 0 and macs_over_baseline(record) == 1 and _moves_more_data(record):
+            longer = change(ratio, interval, brackets=False).lstrip("+")
+            extra_mb = number(record.extra_bytes_moved, unit=1e6)
+            return [f"{_timed_name(record)} adds no macs, yet takes {longer} longer. It moves {extra_mb} MB more data."]
     return []
 
 
-def _savers(rows: Sequence[_Beside]) -> list[str]:
-    if not (rows := [row for row in rows if row.sign < 0 and (row.record.extra_macs or 0) < 0]):
+def _faster_by_fewer_macs(rows: Sequence[_BaselineRatio]) -> list[str]:
+    """Name the rows that have fewer macs than their baseline and are clearly faster, with the largest saving."""
+    faster = [row for row in rows if row.sign < 0 and _has_fewer_macs_than_baseline(row.record)]
+    if not faster:
         return []
-    names, saved = listed(_marked(row.record) for row in rows), share(1 - rows[0].ratio)
-    return [f"Less arithmetic saves time in {names}: {'up to ' if len(rows) > 1 else ''}{saved}."]
+    names = listed(_timed_name(row.record) for row in faster)
+    up_to = "up to " if len(faster) > 1 else ""
+    return [f"Less arithmetic saves time in {names}: {up_to}{share(1 - faster[0].ratio)}."]
 
 
-def _verdict(row: _Beside) -> str:
-    words = {1: "is slower than", -1: "is faster than", 0: "cannot be told from"}[row.sign]
-    quantity = "its median call" if row.record.mean_ms else "time"
-    return f"{_marked(row.record)} {words} {cells.baseline(row.record)}: {row} in {quantity}{_in_macs(row.record)}."
+def _verdict(row: _BaselineRatio) -> str:
+    """Say whether one row is slower or faster than its baseline, and by how much."""
+    record = row.record
+    relation = {1: "is slower than", -1: "is faster than", 0: "cannot be told from"}[row.sign]
+    # A record has `mean_ms` only if some of its calls are much slower than the median, which the ratio is based on.
+    quantity = "its median call" if record.mean_ms else "time"
+    return f"{_timed_name(record)} {relation} {cells.baseline(record)}: {row} in {quantity}{_macs_clause(record)}."
 
 
 def rare_costs(records: Sequence[Record]) -> list[str]:
-    """Name the row whose mean call is furthest from its median, if any has slow calls in every process."""
-    uneven = [(r.mean_ms / r.latency_ms, r) for r in records if r.mean_ms and r.latency_ms]
-    if not uneven:
+    """Name the row whose mean call is furthest from its median, among those that have slow calls in every process."""
+    gaps = []
+    for record in records:
+        # Only a record with such slow calls has `mean_ms`.
+        if record.mean_ms and record.latency_ms:
+            mean_over_median = record.mean_ms / record.latency_ms
+            gaps.append((max(mean_over_median, 1 / mean_over_median), record))
+    if not gaps:
         return []
-    _, record = max(uneven, key=lambda each: max(each[0], 1 / each[0]))
-    rate = f", so it serves {number(record.clips_per_s)} clips a second" if record.clips_per_s else ""
+    _, worst = max(gaps, key=lambda pair: pair[0])
+    rate = f", so it serves {number(worst.clips_per_s)} clips a second" if worst.clips_per_s else ""
     return [
-        f"{row_name(record)} has slow calls in every process. Its median call takes {number(record.latency_ms)} ms, "
-        f"and its mean call {number(record.mean_ms)}{rate}."
+        f"{row_name(worst)} has slow calls in every process. Its median call takes {number(worst.latency_ms)} ms, "
+        f"and its mean call {number(worst.mean_ms)}{rate}."
     ]
 
 
 def against_baselines(records: Sequence[Record]) -> list[str]:
-    """A sentence for each of a few rows, and the main points about more."""
-    rows = _beside_a_baseline(records)
-    if len(rows) > _FEW:
-        return [*cheapest_order_sensitivity(records), *_dearest(rows), *_moves_for_no_macs(rows), *_savers(rows)]
-    return list(map(_verdict, rows))
+    """Compare rows with their baselines: a sentence for each of a few rows, or the main points about many."""
+    rows = _baseline_ratios(records)
+    if len(rows) <= _MOST_VERDICTS:
+        return [_verdict(row) for row in rows]
+    return [
+        *cheapest_order_sensitivity(records),
+        *_largest_addition(rows),
+        *_slower_by_data_movement(rows),
+        *_faster_by_fewer_macs(rows),
+    ]
 
 
 def flow_findings(records: Sequence[Record]) -> list[str]:
-    if not (times := [record.flow_ms for record in records if record.flow_ms]):
+    """Name the rows that need optical flow, with the time that it takes on top of their latency."""
+    times_ms = [record.flow_ms for record in records if record.flow_ms]
+    if not times_ms:
         return []
-    names = {row_name(record): None for record in records if record.flow_ms}
-    takes = distinct(map(number, (min(times), max(times))), " to ")
-    return [f"{listed(names)} also need{'s' if len(names) == 1 else ''} optical flow, which takes another {takes} ms."]
+    names = list(dict.fromkeys(row_name(record) for record in records if record.flow_ms))
+    verb = "needs" if len(names) == 1 else "need"
+    time_range = distinct([number(min(times_ms)), number(max(times_ms))], " to ")
+    return [f"{listed(names)} also {verb} optical flow, which takes another {time_range} ms."]
 
 
-def _most_alike(records: Sequence[Record]) -> list[Record]:
+def _largest_group_by_input(records: Sequence[Record]) -> list[Record]:
     """Find the largest group of rows that share an input, since only those can be ranked."""
     return max(group(records, cells.same_input).values(), key=len, default=[])
 
 
-def _among(alike: Sequence[Record], records: Sequence[Record]) -> str:
-    return f" at {cells.shape(alike[0])}" if len(set(map(cells.same_input, records))) > 1 else ""
+def _input_clause(ranked: Sequence[Record], records: Sequence[Record]) -> str:
+    """State the input of the `ranked` rows, if some of the table's `records` have another."""
+    inputs = {cells.same_input(record) for record in records}
+    return f" at {cells.shape(ranked[0])}" if len(inputs) > 1 else ""
 
 
 def fastest(records: Sequence[Record]) -> list[str]:
     """Name the fastest and the slowest network, on one machine and one input."""
-    timed = _most_alike(_timed(records))
-    # Times from a busy spell and a quiet one cannot be ranked.
+    timed = _largest_group_by_input(_timed(records))
+    # Times can be ranked only if they come from one machine (a record's `column`), which was busy for all or none.
     if len({(record.column, bool(record.busy)) for record in timed}) != 1:
         return []
     ranked = sorted(timed, key=time_of)
-    quick, slow = ranked[0], ranked[-1]
-    takes = LATENCY.figure(quick).with_margin("ms")
-    if quick is slow:
-        memory = f", in {PEAK_MEMORY(quick)} MB" if quick.peak_memory_mb else ""
-        return [f"{_marked(quick)} takes {takes}{_among(timed, records)}{memory}."]
-    if not is_slower(slow, quick):
-        return [f"{_marked(quick)} takes {takes}, and {_marked(slow)}, the slowest, cannot be told from it."]
-    close = [_marked(record) for record in ranked[1:] if not is_slower(record, quick)]
-    tie = f", within the noise of {listed(close, _FEW)}" if close else ""
-    slowest = f"{_marked(slow)} takes {number(quotient_of(slow, quick), digits=2)} times as long."
-    return [f"{_marked(quick)} is the fastest{_among(timed, records)}, at {takes}{tie}. {slowest}"]
+    best = ranked[0]
+    worst = ranked[-1]
+    name = _timed_name(best)
+    latency = LATENCY.figure(best).with_margin("ms")
+    at_input = _input_clause(timed, records)
+    if best is worst:
+        memory = f", in {PEAK_MEMORY(best)} MB" if best.peak_memory_mb else ""
+        return [f"{name} takes {latency}{at_input}{memory}."]
+    if not is_slower(worst, best):
+        return [f"{name} takes {latency}, and {_timed_name(worst)}, the slowest, cannot be told from it."]
+    tied = [_timed_name(record) for record in ranked[1:] if not is_slower(record, best)]
+    tie = f", within the noise of {listed(tied, _MOST_TIES)}" if tied else ""
+    slowest = f"{_timed_name(worst)} takes {number(quotient_of(worst, best), digits=2)} times as long."
+    return [f"{name} is the fastest{at_input}, at {latency}{tie}. {slowest}"]
 
 
 def fewest_macs(records: Sequence[Record]) -> list[str]:
-    ranked = sorted(_most_alike(_counted(records)), key=lambda record: record.macs or 0)
+    """Name the networks with the fewest and the most macs, on one input."""
+    ranked = sorted(_largest_group_by_input(_fully_counted(records)), key=_macs)
     if not ranked:
         return []
-    least, most = ranked[0], ranked[-1]
-    gmacs, among = f"{MACS(least)} GMACs", _among(ranked, records)
+    least = ranked[0]
+    most = ranked[-1]
+    gmacs = f"{MACS(least)} GMACs"
+    at_input = _input_clause(ranked, records)
     if least is most:
-        return [f"{row_name(least)} takes {gmacs}{among}, and has {PARAMS(least)} million parameters."]
+        return [f"{row_name(least)} takes {gmacs}{at_input}, and has {PARAMS(least)} million parameters."]
     if least.macs == most.macs:
         return [f"The same {gmacs} go to {listed(map(row_name, ranked))}."]
     more = figures.more(quotient_of(most, least, MACS))
-    return [f"Arithmetic{among} runs from {gmacs} in {row_name(least)} to {more} in {row_name(most)}."]
+    return [f"Arithmetic{at_input} runs from {gmacs} in {row_name(least)} to {more} in {row_name(most)}."]
+
+
+def _input_and_conditions(record: Record) -> tuple[object, ...]:
+    """A key that is equal for rows with the same input, machine, threads, precision and other conditions."""
+    return cells.same_input(record), *(value(record, axis) for axis in CONDITIONS)
 
 
 def macs_mislead(records: Sequence[Record]) -> list[str]:
-    alike = group(_counted(_timed(records)), lambda r: (cells.same_input(r), *(value(r, axis) for axis in CONDITIONS)))
-    pairs = [
-        (quotient_of(fast, slow, MACS), slow, fast)
-        for members in alike.values()
-        for slow, fast in wrongly_ranked(members)
-        if not (slow.slow_kernel or cells.has_much_elementwise(slow) or cells.reads_flow(fast))
-    ]
-    if not (clear := [pair for pair in pairs if pair[0] > _CLEARLY_MORE]):
+    """Name the most extreme pair of rows in which the one with more macs is the faster."""
+    pairs = []
+    for members in group(_fully_counted(_timed(records)), _input_and_conditions).values():
+        for slower, faster in wrongly_ranked(members):
+            # These pairs have a known cause: torch's slow convolution kernel, arithmetic that is not macs, or a time
+            # that leaves out optical flow.
+            if slower.slow_kernel or cells.has_much_elementwise(slower) or cells.reads_flow(faster):
+                continue
+            macs_ratio = quotient_of(faster, slower, MACS)
+            if macs_ratio > _CLEARLY_MORE_MACS:
+                pairs.append((macs_ratio, slower, faster))
+    if not pairs:
         return []
-    times, slow, fast = max(clear, key=lambda pair: pair[0])
-    return [f"Macs can mislead: {_marked(fast)} has {figures.more(times, than=_marked(slow))}, and is faster."]
+    macs_ratio, slower, faster = max(pairs, key=lambda pair: pair[0])
+    more = figures.more(macs_ratio, than=_timed_name(slower))
+    return [f"Macs can mislead: {_timed_name(faster)} has {more}, and is faster."]
+
+
+def _against_other_rows(record: Record, others: Sequence[Record]) -> list[str]:
+    """Compare a row's time, or else its macs, with its baseline among the `others`, or with the cheapest of them."""
+    metric = cells.main_metric([record])
+    comparisons = []
+    for other in others:
+        if comparison := compare(record, other, metric):
+            comparisons.append((comparison, other))
+    if not comparisons:
+        return fastest([record]) or fewest_macs([record])
+    with_baseline = [(comparison, other) for comparison, other in comparisons if other.model == record.baseline]
+    # The ratio is the row's cost over the other's, so it is largest against the cheapest.
+    comparison, other = max(with_baseline or comparisons, key=lambda pair: pair[0].ratio)
+    rank = ""
+    if not with_baseline and len(comparisons) > 1:
+        rank = ", the fastest of the others" if metric.timed else ", the cheapest of the others"
+    if not metric.timed:
+        difference = change(comparison.ratio)
+        return [f"{row_name(record)} takes {MACS(record)} GMACs: {difference} beside {row_name(other)}{rank}."]
+    latency = LATENCY.figure(record).with_margin("ms")
+    relation = f"{comparison} times as long as" if comparison.sign else "which cannot be told from"
+    return [f"{_timed_name(record)} takes {latency}, {relation} {_timed_name(other)}{rank}."]
 
 
 def users_model(records: Sequence[Record]) -> list[str]:
     """Say how the user's own model stands: beside its baseline, or else beside the cheapest of the other rows."""
-    own = [record for record in users_rows(records) if record.status == "ok"]
-    if rows := _beside_a_baseline(own):
+    users = [record for record in users_rows(records) if record.status == "ok"]
+    if rows := _baseline_ratios(users):
         return [_verdict(rows[0])]
-    if not own or len(own) == len(records):
+    users_ids = {id(record) for record in users}
+    others = [record for record in records if id(record) not in users_ids]
+    if not users or not others:
         return []
-    record, metric = own[0], cells.main_metric(own[:1])
-    own_ids = set(map(id, own))
-    rivals = [(found, r) for r in records if id(r) not in own_ids and (found := compare(record, r, metric))]
-    named = [(found, r) for found, r in rivals if r.model == record.baseline]
-    if not rivals:
-        return fastest([record]) or fewest_macs([record])
-    found, rival = max(named or rivals, key=lambda each: each[0].ratio)
-    rank = "" if named or len(rivals) == 1 else f", the {'fastest' if metric.timed else 'cheapest'} of the others"
-    if not metric.timed:
-        return [f"{row_name(record)} takes {MACS(record)} GMACs: {change(found.ratio)} beside {row_name(rival)}{rank}."]
-    beside = f"{found} times as long as" if found.sign else "which cannot be told from"
-    return [f"{_marked(record)} takes {LATENCY.figure(record).with_margin('ms')}, {beside} {_marked(rival)}{rank}."]
+    return _against_other_rows(users[0], others)
 
 
 def table_findings(records: Sequence[Record]) -> list[str]:
     """The findings of any table with a row for each model."""
     compared = against_baselines(records)
-    says_it_all = compared and all(record.baseline for record in records)
-    ranking = [] if says_it_all else fastest(records) or fewest_macs(records)
+    # If every row has a baseline, the comparisons with those make a ranking needless.
+    if compared and all(record.baseline for record in records):
+        ranking = []
+    else:
+        ranking = fastest(records) or fewest_macs(records)
     return [*users_model(records), *ranking, *compared, *flow_findings(records), *macs_mislead(records)]

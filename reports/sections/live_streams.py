@@ -1,5 +1,10 @@
-"""Live streams, each timed alone."""
+"""The table and the findings of live streams, each timed alone, one frame at a time.
 
+A model streams either by carrying a state from frame to frame, or by recomputing a window of the latest frames.
+Only a stream's record has `p99_ms`, the 99th percentile of its frames' times.
+"""
+
+import math
 from collections.abc import Sequence
 
 from framecost.bench.records.record import Record
@@ -11,6 +16,7 @@ from framecost.reports.data.words import distinct, listed, sentences
 from framecost.reports.formats.document import MISSING, Columns, Table, table_of
 from framecost.reports.sections import provenance
 
+# With fewer frames than this, the 99th percentile is about the time of the slowest frame.
 _FRAMES_FOR_P99 = 100
 STREAM_METHOD = (
     "In a stream, a call takes one frame, 1280 × 720 or from --video, to an answer: "
@@ -22,58 +28,93 @@ STREAM_METHOD = (
 
 
 def _keeps_up(record: Record) -> bool:
-    return keeps_up(record.frames_missed or 0, record.frames_arrived or 0)
+    """Whether the stream missed few enough frames. Without a set frame rate, no frame can be missed."""
+    if record.frames_missed is None or record.frames_arrived is None:
+        return True
+    return keeps_up(record.frames_missed, record.frames_arrived)
 
 
-def _p99(record: Record) -> str:
-    """Of few frames it is about the slowest, so the cell says how few."""
+def _p99_cell(record: Record) -> str:
+    """The 99th percentile, with the number of frames if they are too few to give one."""
     frames = len(record.samples_ms)
     return number(record.p99_ms) + (f" ({frames} frames)" if 0 < frames < _FRAMES_FOR_P99 else "")
 
 
-def _look_ahead(record: Record) -> str:
-    frames = record.look_ahead_frames or 0
-    return f"{frames:g} ({fixed(1000 * frames / record.fps, 0)} ms)" if record.fps and frames else f"{frames:g}"
+def _look_ahead_cell(record: Record) -> str:
+    """The later frames that the model must wait for before it answers about a frame, and the time that they take."""
+    frames = record.look_ahead_frames
+    if frames is None:
+        return MISSING
+    if record.fps and frames > 0:
+        return f"{frames:g} ({fixed(1000 * frames / record.fps, 0)} ms)"
+    return f"{frames:g}"
+
+
+def _method_cell(record: Record) -> str:
+    return "carrying state" if record.stream_method == "state" else f"recomputing {record.frames} frames"
+
+
+def _row_order(record: Record) -> tuple[float, bool, float | None]:
+    """A sort key by frame rate, where streams without one come first. Within a rate, those that keep up lead."""
+    fps = -math.inf if record.fps is None else record.fps
+    return fps, not _keeps_up(record), record.p99_ms
 
 
 def live_table(records: Sequence[Record]) -> list[Table]:
-    """The streams' table. Those that keep up come first, ranked by p99 within each frame rate."""
-    rows = sorted((r for r in records if r.p99_ms), key=lambda r: (r.fps or 0, not _keeps_up(r), r.p99_ms))
+    """The table of streams, if there are any."""
+    rows = sorted((record for record in records if record.p99_ms), key=_row_order)
+    if not rows:
+        return []
     columns: Columns[Record] = {
         "Model": row_name,
-        "Streams by": lambda r: "carrying state" if r.stream_method == "state" else f"recomputing {r.frames} frames",
+        "Streams by": _method_cell,
         "Median (ms)": LATENCY.with_marks,
-        "p99 (ms)": _p99,
+        "p99 (ms)": _p99_cell,
         **columns_of("sustainable_fps", "state_bytes"),
-        "Look-ahead (frames)": _look_ahead,
-        "Order": lambda r: exact(r.order),
+        "Look-ahead (frames)": _look_ahead_cell,
+        "Order": lambda row: exact(row.order),
     }
-    caption = "Time for each new frame of one stream alone."
-    rates = distinct(f"{record.fps:g}" for record in rows if record.fps)
-    # Where streams were counted, perhaps on other threads, that count says whether they keep up.
-    if rates and not all(record.capacity for record in rows):
-        columns["Missed"] = lambda r: f"{r.frames_missed} of {r.frames_arrived}" if r.fps else MISSING
-        columns["Keeps up"] = lambda r: exact(_keeps_up(r) if r.fps else None)
-    caption += f" Frames arrive at {rates} a second." if rates else ""
-    spare = ["State (MB)", "Look-ahead (frames)", "Streams by", "Sustainable fps", "Missed", "Order"]
-    return (
-        [table_of("live", rows, columns, sentences(caption, provenance.mark_notes(rows)), spare=spare)] if rows else []
+    rates = distinct(f"{row.fps:g}" for row in rows if row.fps)
+    # A row's `capacity` counts the streams that keep up together, and has a table of its own. It may have been
+    # measured with another number of threads, so these columns could contradict it.
+    if rates and not all(row.capacity for row in rows):
+        columns["Missed"] = lambda row: f"{row.frames_missed} of {row.frames_arrived}" if row.fps else MISSING
+        columns["Keeps up"] = lambda row: exact(_keeps_up(row) if row.fps else None)
+    caption = sentences(
+        "Time for each new frame of one stream alone.",
+        f"Frames arrive at {rates} a second." if rates else "",
+        provenance.mark_notes(rows),
     )
+    # A narrow terminal leaves these columns out, in this order.
+    spare = ["State (MB)", "Look-ahead (frames)", "Streams by", "Sustainable fps", "Missed", "Order"]
+    return [table_of("live", rows, columns, caption, spare=spare)]
+
+
+def _sustainable_fps(record: Record) -> float:
+    """A key for finding the fastest stream. One whose rate is unknown ranks last."""
+    return -math.inf if record.sustainable_fps is None else record.sustainable_fps
 
 
 def stream_findings(records: Sequence[Record], axes: Axes) -> list[str]:
-    found = []
-    # Where streams were counted, the choice among them says more.
-    alone = (record for record in records if record.p99_ms and not record.capacity)
-    for fps, members in group(alone, lambda record: record.fps).items():
+    """Name the streams that keep up at each frame rate, or without a rate the fastest stream."""
+    findings = []
+    # A record with a `capacity` is covered by the findings on how many streams run together.
+    streams = [record for record in records if record.p99_ms and not record.capacity]
+    for fps, members in group(streams, lambda record: record.fps).items():
         if fps:
             names = [axes.name(record, "fps") for record in members if _keeps_up(record)]
             which = f": {listed(names)}" if names else ""
-            found.append(f"At {fps:g} frames a second, {len(names)} of {len(members)} keep up{which}.")
+            findings.append(f"At {fps:g} frames a second, {len(names)} of {len(members)} keep up{which}.")
         else:
-            best = max(members, key=lambda record: record.sustainable_fps or 0)
-            found.append(f"{row_name(best)} sustains the most frames a second: {METRICS['sustainable_fps'](best)}.")
-    windowed = (r for r in records if r.default_options.get("causal") is False and r.stream_method == "window")
-    if causal := list(map(model_name, windowed)):
-        found.append(f"With --set causal=true, {listed(causal)} would carry state and not recompute a window.")
-    return found
+            best = max(members, key=_sustainable_fps)
+            findings.append(f"{row_name(best)} sustains the most frames a second: {METRICS['sustainable_fps'](best)}.")
+    could_be_causal = [
+        model_name(record)
+        for record in records
+        if record.stream_method == "window" and record.default_options.get("causal") is False
+    ]
+    if could_be_causal:
+        findings.append(
+            f"With --set causal=true, {listed(could_be_causal)} would carry state and not recompute a window."
+        )
+    return findings

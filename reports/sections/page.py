@@ -1,36 +1,37 @@
-"""The frame of every report: its title, its findings and its terms."""
+"""The opening of every report: its title, its findings, and the definitions of the terms that it uses."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from framecost.bench.records.record import Record
 from framecost.reports.data.naming import group, model_name, users_rows, varies
-from framecost.reports.data.words import cases, listed, sentences, texts_that_apply
+from framecost.reports.data.words import cases, listed, sentences
 from framecost.reports.formats.document import Block, Bullets, Folded, Heading, Report, Table
 from framecost.reports.sections import provenance
 from framecost.reports.sections.explanations import Term
 from framecost.reports.sections.findings import rare_costs
 
 
-def _key(records: Sequence[Record], more: Sequence[Term]) -> str:
-    """Explain the main terms that the records use, and any `more`."""
-    has_lengths = any(varies(members, "frames") for members in group(records, model_name).values())
+def _main_terms(records: Sequence[Record], page_terms: Sequence[Term]) -> str:
+    """A paragraph that defines the main terms that the records call for, and any that the page asks for."""
+    frames_vary = any(varies(members, "frames") for members in group(records, model_name).values())
+    rows_with_accuracy = sum(record.evaluation is not None or record.accuracy is not None for record in records)
     terms = {
         Term.MACS: any(record.macs is not None for record in records),
         Term.BASELINE: any(record.baseline for record in records),
         Term.INTERVAL: any(record.interval_ms or record.evaluation for record in records),
-        Term.T_AND_N: has_lengths or any(record.tokens for record in records),
-        Term.PARETO_FRONT: sum(bool(record.evaluation) or record.accuracy is not None for record in records) > 1,
+        Term.T_AND_N: frames_vary or any(record.tokens for record in records),
+        Term.PARETO_FRONT: rows_with_accuracy > 1,
         Term.P99: any(record.p99_ms for record in records),
         Term.SLOW_KERNEL: any(record.slow_kernel for record in records),
         Term.LOWER_BOUND: any(record.uncounted for record in records),
     }
-    return sentences(*(term for term, is_used in terms.items() if is_used or term in more))
+    return sentences(*(term for term, is_used in terms.items() if is_used or term in page_terms))
 
 
 def _other_terms(records: Sequence[Record]) -> list[Block]:
-    """Define the other figures that the records hold."""
-    fields = {
+    """A folded list that defines more terms. A term is listed if any record has one of its fields."""
+    fields_by_term = {
         Term.LATENCY: ["latency_ms"],
         Term.ORDER: ["order"],
         Term.CAUSAL: ["order", "receptive_field"],
@@ -41,16 +42,20 @@ def _other_terms(records: Sequence[Record]) -> list[Block]:
         Term.ROUND: ["round"],
         Term.ELEMENTWISE: ["elementwise_ops", "profile"],
     }
-    used = texts_that_apply(
-        {term: any(getattr(r, name) for r in records for name in names) for term, names in fields.items()}
-    )
+    used = []
+    for term, fields in fields_by_term.items():
+        if any(getattr(record, field) for record in records for field in fields):
+            used.append(term)
     return [Folded("Other terms", [Bullets(used)])] if used else []
 
 
 def failures(records: Sequence[Record]) -> list[str]:
+    """A finding that names the cases which gave no result, if there are any."""
     failed = [record for record in records if record.status != "ok"]
-    names = (f"{model_name(record)} ({record.status})" for record in failed)
-    return [f"{len(failed):,} of {cases(len(records))} gave no result: {listed(names)}."] if failed else []
+    if not failed:
+        return []
+    names = listed(f"{model_name(record)} ({record.status})" for record in failed)
+    return [f"{len(failed):,} of {cases(len(records))} gave no result: {names}."]
 
 
 def page(
@@ -64,11 +69,19 @@ def page(
 ) -> Report:
     """Put a report together. The first of the `findings` answers the command's question.
 
+    `main` is the table that --format prints. The terminal otherwise shows `screen`, or `main` if there is none.
     `terms` are those that the page uses whatever its records hold.
     """
-    # That the user's own model failed is the answer.
-    at = int(all(record.status == "ok" for record in users_rows(records)))
-    findings = list(dict.fromkeys([*findings[:at], *failures(records), *rare_costs(records), *findings[at:]]))
-    document = [Heading(title, 1), Bullets(findings), _key(records, terms), *_other_terms(records), *body]
-    screen = screen or main
-    return Report(document, findings, main, replace(screen, setting=screen.setting or provenance.setting(records)))
+    # Failures and occasional slow calls follow the answer. But if the user's own model failed, they come first.
+    warnings = [*failures(records), *rare_costs(records)]
+    if any(record.status != "ok" for record in users_rows(records)):
+        findings = [*warnings, *findings]
+    else:
+        findings = [*findings[:1], *warnings, *findings[1:]]
+    findings = list(dict.fromkeys(findings))
+    document = [Heading(title, level=1), Bullets(findings), _main_terms(records, terms), *_other_terms(records), *body]
+    if screen is None:
+        screen = main
+    if not screen.setting:
+        screen = replace(screen, setting=provenance.setting(records))
+    return Report(document, findings, main, screen)

@@ -12,26 +12,32 @@ from framecost.reports.data.words import distinct, listed
 from framecost.reports.formats.document import Block, Columns, section, table_of
 
 
-class Printed(NamedTuple):
-    """A row of the source. `nearest` is our model that is most like it, and `difference` how the two differ."""
+class PublishedRow(NamedTuple):
+    """One network in the published table."""
 
     approach: str
     gmacs: float
-    something: float
+    # Top-1 accuracy in percent, on the "Mini" versions of three data sets.
+    something_something: float
     kinetics: float
     moments: float
-    nearest: str
+    # The name of our model that is most like this network, and a sentence on how the two differ.
+    nearest_model: str
     difference: str
 
 
-_POOLING = Printed("Pooling", 32.7, 33.94, 72.14, 22.57, "pool-avg", "The same method.")
+_POOLING = PublishedRow("Pooling", 32.7, 33.94, 72.14, 22.57, "pool-avg", "The same method.")
+# The networks that model time, which the source compares with pooling.
 _TEMPORAL = [
-    Printed(
+    PublishedRow(
         "Separable 3D (S3D)", 39.5, 61.31, 71.87, 24.42, "conv2plus1d",
         "Ours widens each pair of convolutions to the size of a 3D one, and so costs more.",
     ),
-    Printed("Inflated 3D (I3D)", 64.2, 62.63, 73.35, 24.57, "conv3d", "The same method, with a kernel of 3 frames."),
-    Printed(
+    PublishedRow(
+        "Inflated 3D (I3D)", 64.2, 62.63, 73.35, 24.57, "conv3d",
+        "The same method, with a kernel of 3 frames.",
+    ),
+    PublishedRow(
         "Depthwise temporal convolution in each block (TAM)", 32.8, 65.44, 74.07, 25.97, "shift",
         "Not the same method: theirs learns three taps for each channel, where a shift has fixed ones.",
     ),
@@ -44,34 +50,43 @@ _SOURCE = (
 
 
 def published_gain() -> str:
-    """Say what modelling time adds to pooling where the classes depend on motion, and where they hardly do."""
-    something = fmean(row.something - _POOLING.something for row in _TEMPORAL)
-    kinetics = max(row.kinetics - _POOLING.kinetics for row in _TEMPORAL)
+    """Say how much accuracy modelling time adds to pooling.
+
+    The classes of Something-Something depend on motion, and those of Kinetics hardly do.
+    """
+    mean_gain_on_something = fmean(row.something_something - _POOLING.something_something for row in _TEMPORAL)
+    best_gain_on_kinetics = max(row.kinetics - _POOLING.kinetics for row in _TEMPORAL)
     return (
-        f"In published results (Chen et al., 2021), modelling time adds about {round(something, -1):.0f} points on "
-        f"Mini-Something-Something, and at most {math.ceil(kinetics)} on Mini-Kinetics."
+        f"In published results (Chen et al., 2021), modelling time adds about {round(mean_gain_on_something, -1):.0f} "
+        f"points on Mini-Something-Something, and at most {math.ceil(best_gain_on_kinetics)} on Mini-Kinetics."
     )
 
 
 def published_section(records: Sequence[Record]) -> list[Block]:
-    """Make the section, if the records hold a temporal block or an approach that the source compares with pooling."""
-    blocks = [row_name(record) for record in records if record.is_block()]
-    if not blocks and {record.model for record in records}.isdisjoint(row.nearest for row in _TEMPORAL):
+    """Make the section, if the records hold a temporal block or an approach that the source compares with pooling.
+
+    A temporal block is a module that was given with --temporal, and placed inside an image network.
+    """
+    block_names = [row_name(record) for record in records if record.is_block()]
+    models = {record.model for record in records}
+    if not block_names and models.isdisjoint(row.nearest_model for row in _TEMPORAL):
         return []
 
-    def ours(row: Printed) -> str:
-        return distinct((row_name(record) for record in records if record.model == row.nearest), ", ")
+    def nearest_rows(row: PublishedRow) -> str:
+        names = [row_name(record) for record in records if record.model == row.nearest_model]
+        return distinct(names, ", ") if names else f"{row.nearest_model} (not in this run)"
 
-    columns: Columns[Printed] = {
+    columns: Columns[PublishedRow] = {
         "Published network": lambda row: row.approach,
         "Published GMACs": lambda row: fixed(row.gmacs, 1),
-        "Mini-Something-Something v2": lambda row: fixed(row.something),
+        "Mini-Something-Something v2": lambda row: fixed(row.something_something),
         "Mini-Kinetics-400": lambda row: fixed(row.kinetics),
         "Mini-Moments": lambda row: fixed(row.moments),
-        "Nearest of ours": lambda row: ours(row) or f"{row.nearest} (not in this run)",
+        "Nearest of ours": nearest_rows,
         "How they differ": lambda row: row.difference,
     }
-    unmatched = f" The source has no figure for {listed(blocks)}." if blocks else ""
-    advice = f"{published_gain()} So whether a block is worth its cost depends first on the data set.{unmatched}"
+    introduction = f"{published_gain()} So whether a block is worth its cost depends first on the data set."
+    if block_names:
+        introduction += f" The source has no figure for {listed(block_names)}."
     table = table_of("published-accuracy", [_POOLING, *_TEMPORAL], columns, _SOURCE)
-    return section("Published accuracies on real video", advice, table)
+    return section("Published accuracies on real video", introduction, table)

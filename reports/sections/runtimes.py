@@ -1,7 +1,10 @@
-"""The same models, run in several ways: on other runtimes, with other threads or precisions, or on other machines."""
+"""The same models on several runtimes: how each runtime ranks them, and how exact their exports are.
+
+The first runtime among the records is the one that the others are compared with.
+"""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
@@ -9,7 +12,7 @@ from statistics import geometric_mean
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
 from framecost.reports.data.cells import LATENCY, OUTPUT_ERROR, columns_of
-from framecost.reports.data.comparing import compare
+from framecost.reports.data.comparing import compare, time_of
 from framecost.reports.data.figures import exact, ratio
 from framecost.reports.data.naming import Axes, group, row_name, users_rows, varies, with_names
 from framecost.reports.data.words import listed, ordinal, sentences, within_the_noise
@@ -17,39 +20,67 @@ from framecost.reports.formats.document import MISSING, Block, Bullets, Columns,
 from framecost.reports.sections import provenance
 from framecost.reports.sections.findings import flow_findings
 
-Models = dict[str, dict[str, Record]]
-_MOST_SWAPS = 8
-# A change of places that the intervals do not confirm is mentioned only if the ratio moves by this factor.
-_WIDE_SWAP = 1.35
+# One model's timed records, by the name of their runtime.
+ByRuntime = dict[str, Record]
+# The most pairs that the report lists as changing places.
+_MOST_CHANGES = 8
+# Two models may change places without their intervals confirming it. That is mentioned only if the ratio of their
+# times differs between the two runtimes by more than this factor.
+_LARGE_CHANGE = 1.35
 
 
-def _by_runtime(records: Sequence[Record]) -> Models:
-    """Each model's timed records, by their runtime. They are named without it."""
+def _runtimes(records: Sequence[Record]) -> list[str]:
+    return list(dict.fromkeys(record.runtime for record in records))
+
+
+def _latency_ms(record: Record) -> float:
+    return time_of(record).middle
+
+
+def _any_record(model: ByRuntime) -> Record:
+    return next(iter(model.values()))
+
+
+def _models(records: Sequence[Record]) -> dict[str, ByRuntime]:
+    """Group the timed records by model, under a name that is the same on every runtime."""
     axes = Axes(records)
-    # --optimize is torch's alone, and one value of it makes no other model.
-    apart = [] if varies((record for record in records if record.runtime == "torch"), "optimize") else ["optimize"]
-    timed = (record for record in records if record.latency_ms)
-    models = group(with_names(timed, lambda r: axes.name(r, "runtime", "classes", "frames", "size", *apart)), row_name)
-    return {name: {record.runtime: record for record in members} for name, members in models.items()}
+    axes_left_out = ["runtime", "classes", "frames", "size"]
+    # Only torch has an --optimize. If all of torch's rows share its value, then naming it would only keep those rows
+    # apart from the same models' rows on the other runtimes.
+    if not varies((record for record in records if record.runtime == "torch"), "optimize"):
+        axes_left_out.append("optimize")
+    timed = [record for record in records if record.latency_ms]
+    named = with_names(timed, lambda record: axes.name(record, *axes_left_out))
+    return {name: {record.runtime: record for record in members} for name, members in group(named, row_name).items()}
 
 
 def ranking_table(records: Sequence[Record]) -> Table | None:
-    runtimes, models = list(dict.fromkeys(record.runtime for record in records)), _by_runtime(records)
+    """Each model's latency and rank on each runtime. None unless there are times and several runtimes."""
+    runtimes = _runtimes(records)
+    models = _models(records)
     if len(runtimes) < 2 or not models:
         return None
-    inputs = {name: cells.same_input(next(iter(each.values()))) for name, each in models.items()}
+    # Only models with the same input, which is a shape and a batch, are ranked together.
+    inputs = {name: cells.same_input(_any_record(model)) for name, model in models.items()}
     inputs_differ = len(set(inputs.values())) > 1
 
     def cell(runtime: str, name: str) -> str:
-        if not (record := models[name].get(runtime)):
+        record = models[name].get(runtime)
+        if record is None:
             return MISSING
-        rivals = [each[runtime] for other, each in models.items() if runtime in each and inputs[other] == inputs[name]]
-        place = 1 + sum((rival.latency_ms or 0) < (record.latency_ms or 0) for rival in rivals)
-        return sentences(f"{ordinal(place)}:" if len(rivals) > 1 else "", LATENCY.with_marks(record))
+        comparable = [model for other_name, model in models.items() if inputs[other_name] == inputs[name]]
+        times_ms = [_latency_ms(model[runtime]) for model in comparable if runtime in model]
+        if len(times_ms) == 1:
+            return LATENCY.with_marks(record)
+        rank = 1 + sum(time_ms < _latency_ms(record) for time_ms in times_ms)
+        return f"{ordinal(rank)}: {LATENCY.with_marks(record)}"
 
+    # Each row is written from a model's name.
     columns: Columns[str] = {"Model": str}
-    columns |= {"Input": lambda name: inputs[name][0]} if inputs_differ else {}
-    columns |= {f"{runtime} (ms)": partial(cell, runtime) for runtime in runtimes}
+    if inputs_differ:
+        columns["Input"] = lambda name: cells.shape(_any_record(models[name]))
+    for runtime in runtimes:
+        columns[f"{runtime} (ms)"] = partial(cell, runtime)
     among = ", among rows with the same input" if inputs_differ else ""
     caption = sentences(
         f"Measured latency, with the rank on that runtime{among}. Close ranks may be chance.",
@@ -57,79 +88,122 @@ def ranking_table(records: Sequence[Record]) -> Table | None:
         provenance.mark_notes(records),
     )
     table = table_of("runtimes", list(models), columns, caption)
-    return replace(table, sources=[tuple(each.values()) for each in models.values()])
+    return replace(table, sources=[tuple(model.values()) for model in models.values()])
 
 
 def ranking_changes(records: Sequence[Record]) -> list[str]:
-    """The pairs that change places between the first runtime and another. The clear and the widest come first."""
-    models, (first, *others) = _by_runtime(records), dict.fromkeys(record.runtime for record in records)
-    found = []
-    for other, ((name, own), (rival, theirs)) in itertools.product(others, itertools.permutations(models.items(), 2)):
-        if not {first, other} <= own.keys() & theirs.keys():
-            continue
-        before, after = (compare(own[each], theirs[each]) for each in (first, other))
-        if not (before and after and before.ratio > 1 > after.ratio):
-            continue
-        is_clear, width = before.sign > 0 > after.sign, before.ratio / after.ratio
-        if is_clear or width > _WIDE_SWAP:
-            sentence = sentences(
-                f"{name} takes {ratio(before.ratio)} times as long as {rival} on {first},",
-                f"and {ratio(after.ratio)} times on {other}.",
-                "" if is_clear else "That is by the medians, and their intervals do not confirm it.",
-            )
-            found.append((is_clear, width, sentence))
-    return [sentence for *_, sentence in sorted(found, reverse=True)]
+    """A sentence for each model that is slower than another on the first runtime, and faster on some other runtime.
+
+    Changes that the intervals confirm come first, and among those the largest.
+    """
+    models = _models(records)
+    first_runtime, *other_runtimes = _runtimes(records)
+    changes = []
+    for runtime in other_runtimes:
+        on_both = {name: model for name, model in models.items() if first_runtime in model and runtime in model}
+        for name, other_name in itertools.permutations(on_both, 2):
+            before = compare(on_both[name][first_runtime], on_both[other_name][first_runtime])
+            after = compare(on_both[name][runtime], on_both[other_name][runtime])
+            if before is None or after is None or not before.ratio > 1 > after.ratio:
+                continue
+            # A comparison's sign is 0 if its interval does not tell the two times apart.
+            is_confirmed = before.sign > 0 > after.sign
+            factor = before.ratio / after.ratio
+            if is_confirmed or factor > _LARGE_CHANGE:
+                sentence = sentences(
+                    f"{name} takes {ratio(before.ratio)} times as long as {other_name} on {first_runtime},",
+                    f"and {ratio(after.ratio)} times on {runtime}.",
+                    "" if is_confirmed else "That is by the medians, and their intervals do not confirm it.",
+                )
+                changes.append((is_confirmed, factor, sentence))
+    return [sentence for _, _, sentence in sorted(changes, reverse=True)]
 
 
-def swaps(records: Sequence[Record]) -> list[Block]:
-    found = ranking_changes(records)
-    more = [f"{len(found) - _MOST_SWAPS} more pairs change places."] if len(found) > _MOST_SWAPS else []
-    return ["Where the ranking changes:", Bullets([*found[:_MOST_SWAPS], *more])] if found else []
+def ranking_change_blocks(records: Sequence[Record]) -> list[Block]:
+    """The list of pairs that change places, which stands under the ranking table."""
+    changes = ranking_changes(records)
+    if not changes:
+        return []
+    items = changes[:_MOST_CHANGES]
+    if len(changes) > _MOST_CHANGES:
+        items.append(f"{len(changes) - _MOST_CHANGES} more pairs change places.")
+    return ["Where the ranking changes:", Bullets(items)]
 
 
-def _best_runtime(own: Mapping[str, Record]) -> str:
-    first, best = next(iter(own.values())), min(own.values(), key=lambda record: record.latency_ms or 0)
-    gain = compare(best, first) if best is not first else None
-    beside = f": {gain} times as long as on {first.runtime}" if gain else ""
-    close = [name for name, r in own.items() if r is not best and (found := compare(r, best)) and found.sign <= 0]
-    tie = within_the_noise(close)
-    return f"{row_name(best)} is fastest on {best.runtime}, at {LATENCY.figure(best).with_margin('ms')}{beside}.{tie}"
+def _fastest_runtime_finding(model: ByRuntime) -> str:
+    """Name the runtime on which one model is fastest, and any that are not clearly slower."""
+    first = next(iter(model.values()))
+    fastest = min(model.values(), key=_latency_ms)
+    finding = f"{row_name(fastest)} is fastest on {fastest.runtime}, at {LATENCY.figure(fastest).with_margin('ms')}"
+    against_first = None if fastest is first else compare(fastest, first)
+    if against_first is not None:
+        finding += f": {against_first} times as long as on {first.runtime}"
+    tied_runtimes = []
+    for runtime, record in model.items():
+        comparison = None if record is fastest else compare(record, fastest)
+        if comparison is not None and comparison.sign <= 0:
+            tied_runtimes.append(runtime)
+    return f"{finding}.{within_the_noise(tied_runtimes)}"
+
+
+def _mean_ratio_findings(models: Sequence[ByRuntime], runtime: str, first_runtime: str) -> list[str]:
+    """Say how long the models take on `runtime`, as a multiple of their time on the first runtime."""
+    on_both = [model for model in models if runtime in model and first_runtime in model]
+    comparisons = [compare(model[runtime], model[first_runtime]) for model in on_both]
+    ratios = [comparison.ratio for comparison in comparisons if comparison is not None]
+    if not ratios:
+        return []
+    over = f", in geometric mean over {len(ratios)} models" if len(ratios) > 1 else ""
+    return [f"{runtime} takes {ratio(geometric_mean(ratios))} times as long as {first_runtime}{over}."]
 
 
 def runtime_findings(records: Sequence[Record]) -> list[str]:
-    models, (first, *others) = _by_runtime(records).values(), dict.fromkeys(record.runtime for record in records)
-    users = {record.model for record in users_rows(records)}
-    own = [each for each in models if len(models) == 1 or users.intersection(r.model for r in each.values())]
-    lines = [_best_runtime(each) for each in own[:1] if len(each) > 1]
-    for other in others if len(models) > 1 else ():
-        both = (each for each in models if {first, other} <= each.keys())
-        if ratios := [found.ratio for each in both if (found := compare(each[other], each[first]))]:
-            over = f", in geometric mean over {len(ratios)} models" if len(ratios) > 1 else ""
-            lines.append(f"{other} takes {ratio(geometric_mean(ratios))} times as long as {first}{over}.")
-    inputs = [cells.same_input(each[first]) for each in models if first in each and len(each) > 1]
+    """The findings of a table on several runtimes. They start with the only model, or else the user's first."""
+    models = list(_models(records).values())
+    first_runtime, *other_runtimes = _runtimes(records)
+    featured = models
+    if len(models) > 1:
+        users_models = {record.model for record in users_rows(records)}
+        featured = [model for model in models if any(record.model in users_models for record in model.values())]
+    findings = []
+    if featured and len(featured[0]) > 1:
+        findings.append(_fastest_runtime_finding(featured[0]))
+    if len(models) > 1:
+        for runtime in other_runtimes:
+            findings += _mean_ratio_findings(models, runtime, first_runtime)
+
+    # A ranking can change only if two models with the same input ran on the first runtime and on another.
+    inputs = [cells.same_input(model[first_runtime]) for model in models if first_runtime in model and len(model) > 1]
     if len(set(inputs)) < len(inputs):
-        changes = [f"The ranking changes: {swap}" for swap in ranking_changes(records)[:1]]
-        lines += changes or ["No two models change places beyond their intervals."]
-    return lines + export_findings(records) + flow_findings([record for each in models for record in each.values()])
+        if changes := ranking_changes(records):
+            findings.append(f"The ranking changes: {changes[0]}")
+        else:
+            findings.append("No two models change places beyond their intervals.")
+    timed = [record for model in models for record in model.values()]
+    return findings + export_findings(records) + flow_findings(timed)
 
 
 def export_findings(records: Sequence[Record]) -> list[str]:
-    if not (checked := [record for record in records if record.output_error is not None]):
+    """State the largest difference between an exported model's output and torch's."""
+    errors = [(record.output_error, record) for record in records if record.output_error is not None]
+    if not errors:
         return []
-    worst = max(checked, key=lambda record: record.output_error or 0)
-    clips = [record.calibrated_on for record in records if record.calibrated_on]
-    calibration = f" int8 was calibrated on {listed(clips)}." if clips else ""
-    return [f"The worst export is off by {OUTPUT_ERROR(worst)} of its largest output.{calibration}"]
+    _, worst = max(errors, key=lambda pair: pair[0])
+    finding = f"The worst export is off by {OUTPUT_ERROR(worst)} of its largest output."
+    if clips := [record.calibrated_on for record in records if record.calibrated_on]:
+        finding += f" int8 was calibrated on {listed(clips)}."
+    return [finding]
 
 
 def export_section(records: Sequence[Record]) -> list[Block]:
+    """The table of the models that were exported to a file or quantised."""
     columns: Columns[Record] = {
         "Model": row_name,
         **columns_of("output_error", "peak_memory_mb"),
-        "File": lambda r: exact(r.exported_file),
+        "File": lambda row: exact(row.exported_file),
     }
     exported = [record for record in records if record.exported_file or record.calibrated_on]
     if any(record.calibrated_on for record in exported):
-        columns["Calibrated on"] = lambda r: exact(r.calibrated_on)
+        columns["Calibrated on"] = lambda row: exact(row.calibrated_on)
     caption = "The error is the largest difference from plain float32 torch, over the largest output."
     return section("Exports", table_of("exports", exported, columns, caption))

@@ -1,4 +1,4 @@
-"""The tables that several pages show: models beside their baselines, a pivot, and a video-language model's parts."""
+"""The tables that several pages show: models beside their baselines, a table for the terminal, and a pivot table."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -26,8 +26,12 @@ from framecost.reports.sections.claims import tally
 
 
 def baselines_caption(records: Sequence[Record]) -> str:
-    own = (record for record in records if cells.is_baseline(record))
-    names = distinct((f"{model_name(r)} on {r.backbone}" if r.backbone else model_name(r) for r in own), ", ")
+    """The caption of a table of models: the conditions, the baselines, and the meaning of any remarks on times."""
+    baselines = []
+    for record in records:
+        if cells.is_baseline(record):
+            baselines.append(f"{model_name(record)} on {record.backbone}" if record.backbone else model_name(record))
+    names = distinct(baselines, ", ")
     return sentences(
         f"Measured on {provenance.conditions(records)}.",
         f"Baselines, each on its row's input: {names}." if names else "Measuring with --baseline MODEL adds ratios.",
@@ -37,18 +41,31 @@ def baselines_caption(records: Sequence[Record]) -> str:
 
 
 def csv_columns(records: Sequence[Record]) -> Columns[Record]:
-    fields = ["extra_params", "macs", "latency_ms", "latency_ratio", "bytes_moved", "movement_ms", "movement_share"]
-    fields += ["ceiling_share", *(["flow_ms"] if any(map(cells.reads_flow, records)) else [])]
-    fields += ["output_error"] if any(record.exported_file for record in records) else []
+    """The columns of a table of models in CSV, with one unrounded figure in each cell."""
+    fields = [
+        "extra_params",
+        "macs",
+        "latency_ms",
+        "latency_ratio",
+        "bytes_moved",
+        "movement_ms",
+        "movement_share",
+        "ceiling_share",
+    ]
+    if any(map(cells.reads_flow, records)):
+        fields.append("flow_ms")
+    if any(record.exported_file for record in records):
+        fields.append("output_error")
     return plain_columns(fields) | {
-        "Field (frames)": lambda r: exact(r.receptive_field),
-        "Output's field (frames)": lambda r: exact(r.output_receptive_field),
+        "Field (frames)": lambda row: exact(row.receptive_field),
+        "Output's field (frames)": lambda row: exact(row.output_receptive_field),
         "Order": cells.order,
         "Claims": tally,
     }
 
 
 def differences(name: str, records: Sequence[Record]) -> Table:
+    """The table of what each model adds to its baseline. Its "Field" is the receptive field in frames."""
     columns: Columns[Record] = {
         "Model": row_name,
         **columns_of("extra_params"),
@@ -61,65 +78,118 @@ def differences(name: str, records: Sequence[Record]) -> Table:
         "Order": cells.order,
         "Output error": OUTPUT_ERROR,
     }
-    plain: Columns[Record] = {"Model": row_name, **csv_columns(records)}
-    return table_of(name, records, columns, baselines_caption(records), plain=plain).without_empty_columns()
+    for_csv: Columns[Record] = {"Model": row_name, **csv_columns(records)}
+    return table_of(name, records, columns, baselines_caption(records), plain=for_csv).without_empty_columns()
 
 
 def on_screen(records: Sequence[Record], more: Columns[Record] | None = None, spare: Sequence[str] = ()) -> Table:
-    """A table whose first few columns fit 80 characters. `more` are columns to add, of which `spare` go first."""
+    """The table of models for the terminal, whose main columns fit 80 characters.
+
+    `more` are the caller's own columns. `spare` names those of them that a narrow terminal may leave out early.
+    """
     is_timed = any(record.latency_ms for record in records)
-    columns: Columns[Record] = {
-        "Model": without_flow if is_timed else row_name,
-        "Input": cells.shape if len({cells.shape(record) for record in records}) > 1 else lambda r: "",
-        "Params (M)": PARAMS,
-        "GMACs per batch" if any(r.batch > 1 for r in records) else "GMACs": MACS,
-        "Extra GMACs": lambda r: "" if is_timed else METRICS["extra_macs"](r),
+    # Optical flow has a column of its own, so beside a time the name says "(without flow)".
+    columns: Columns[Record] = {"Model": without_flow if is_timed else row_name}
+    if len({cells.shape(record) for record in records}) > 1:
+        columns["Input"] = cells.shape
+    columns["Params (M)"] = PARAMS
+    macs_header = "GMACs per batch" if any(record.batch > 1 for record in records) else "GMACs"
+    columns[macs_header] = MACS
+    if not is_timed:
+        columns["Extra GMACs"] = METRICS["extra_macs"]
+    columns |= {
         "Time (ms)": cells.time_alone,
         **columns_of("flow_ms"),
         "Added time": cells.added_time,
         "Sees order": cells.sees_order,
-        **(more or {}),
+    }
+    if more is not None:
+        columns |= more
+    columns |= {
         "Frames seen": cells.field,
         "Memory (MB)": PEAK_MEMORY,
         **columns_of("bytes_moved"),
         "Output error": OUTPUT_ERROR,
     }
-    first, last = ["Moved (MB)", "Output error", "Flow (ms)", "Frames seen"], ["Sees order", "Input", "Added time"]
-    spare = [*first, *spare, "Memory (MB)", "Params (M)", *last]
-    return table_of("screen", records, columns, spare=spare).without_empty_columns()
+    least_useful_first = [
+        "Moved (MB)",
+        "Output error",
+        "Flow (ms)",
+        "Frames seen",
+        *spare,
+        "Memory (MB)",
+        "Params (M)",
+        "Sees order",
+        "Input",
+        "Added time",
+    ]
+    return table_of("screen", records, columns, spare=least_useful_first).without_empty_columns()
+
+
+def _pivot_caption(records: Sequence[Record], metric: Metric) -> str:
+    if metric.timed:
+        return sentences(f"{metric.title}.", provenance.time_notes(records))
+    if metric is RATIO:
+        return sentences(f"{metric.title}.", provenance.mark_notes(records))
+    return f"{metric.title}."
 
 
 def pivot(
     name: str, records: Sequence[Record], axes: Axes, metric: Metric, rows: Sequence[str], columns: Sequence[str]
 ) -> Table:
-    """Lay out one metric. Nothing is averaged or dropped: an axis that varies and was not placed joins the rows."""
-    placed = {"size" if axis == "patches" else axis for axis in (*rows, *columns)}
-    rows = [*rows, *(axis for axis in ("model", *axes.of_models, *axes.shared) if axis not in placed)]
+    """Lay out one metric in a grid. `rows` and `columns` name the axes whose values run down and across it.
 
-    def heading(record: Record) -> str:
+    Nothing is averaged or dropped: an axis that varies, and that neither list names, is added to the rows.
+    """
+    # The patches in a frame follow from its size, so the two are one axis.
+    placed = {"size" if axis == "patches" else axis for axis in (*rows, *columns)}
+    unplaced = [axis for axis in ("model", *axes.of_models, *axes.shared) if axis not in placed]
+    row_axes = [*rows, *unplaced]
+
+    def column_header(record: Record) -> str:
         if len(columns) == 1 and columns[0] in ("model", "machine"):
             return str(value(record, columns[0]))
         return axes.describe(record, columns) or metric.title
 
-    def side_of(record: Record) -> tuple[str, ...]:
-        return tuple(MISSING if (found := value(record, axis)) is None else str(found) for axis in rows)
+    def row_labels(record: Record) -> tuple[str, ...]:
+        values = [value(record, axis) for axis in row_axes]
+        return tuple(MISSING if axis_value is None else str(axis_value) for axis_value in values)
 
-    headings = list(group(sorted(records, key=lambda record: [rank(record, axis) for axis in columns]), heading))
-    grid = {side: group(members, heading) for side, members in group(records, side_of).items()}
-    # Records that no axis tells apart each get a numbered row.
-    repeats = any(len(cell) > 1 for row in grid.values() for cell in row.values())
-    shown, plain, sources = [], [], []
-    for key, row in grid.items():
-        for repeat, found in enumerate(zip_longest(*(row.get(each, []) for each in headings)), 1):
-            side = [*key, str(repeat)] if repeats else list(key)
-            shown.append([*side, *(metric.with_marks(record) if record else MISSING for record in found)])
-            if side and metric.timed and any(record and record.flow_ms for record in found):
-                side[0] += " (without flow)"
-            sources.append(found)
-            plain.append([*side, *(metric.figure(r, with_cause=True).in_full() if r else "" for r in found)])
-    headers = [*rows, *(["record"] if repeats else []), *headings]
-    notes = (
-        provenance.time_notes(records) if metric.timed else provenance.mark_notes(records) if metric is RATIO else ""
+    def shown_cell(record: Record | None) -> str:
+        return MISSING if record is None else metric.with_marks(record)
+
+    def csv_cell(record: Record | None) -> str:
+        return "" if record is None else metric.figure(record, with_cause=True).in_full()
+
+    in_column_order = sorted(records, key=lambda record: [rank(record, axis) for axis in columns])
+    column_headers = list(group(in_column_order, column_header))
+    # grid[row's labels][column's header] lists the records of one cell.
+    grid = {labels: group(members, column_header) for labels, members in group(records, row_labels).items()}
+    # If no axis tells two records apart they share a cell. Each of them then gets a row, with a number.
+    has_repeats = any(len(cell) > 1 for row in grid.values() for cell in row.values())
+
+    shown_rows = []
+    csv_rows = []
+    sources = []
+    for labels, row in grid.items():
+        records_by_column = [row.get(header, []) for header in column_headers]
+        for repeat, row_records in enumerate(zip_longest(*records_by_column), 1):
+            leading_cells = [*labels, str(repeat)] if has_repeats else list(labels)
+            shown_rows.append([*leading_cells, *map(shown_cell, row_records)])
+            # A shown latency has the time of optical flow beside it. A CSV cell has not, so its row says so.
+            if leading_cells and metric.timed and any(record and record.flow_ms for record in row_records):
+                leading_cells[0] += " (without flow)"
+            csv_rows.append([*leading_cells, *map(csv_cell, row_records)])
+            sources.append(row_records)
+
+    leading_headers = [*row_axes, "record"] if has_repeats else row_axes
+    headers = [*leading_headers, *column_headers]
+    return Table(
+        name,
+        headers,
+        shown_rows,
+        _pivot_caption(records, metric),
+        plain=Table(name, headers, csv_rows),
+        setting=provenance.setting(records, metric.title),
+        sources=sources,
     )
-    caption, setting = sentences(f"{metric.title}.", notes), provenance.setting(records, metric.title)
-    return Table(name, headers, shown, caption, Table(name, headers, plain), setting=setting, sources=sources)

@@ -73,8 +73,8 @@ def test_a_bar_is_split_by_the_extra_time_in_moving_data():
             record("c", **timing),
         ],
     )
-    assert (moving.amount, *moving.interval, moving.moving, moving.flow) == pytest.approx((10, 8, 12, 0.4, 25))
-    assert (same_bytes.moving, unknown.moving) == (0, None)
+    assert (moving.amount, *moving.interval, moving.movement_share, moving.flow) == pytest.approx((10, 8, 12, 0.4, 25))
+    assert (same_bytes.movement_share, unknown.movement_share) == (0, None)
 
 
 @pytest.mark.parametrize(("extra_macs", "is_arithmetic"), [(1, False), (15, True)])
@@ -154,7 +154,7 @@ def test_each_runtime_has_a_plot_of_its_own():
 def test_a_gpus_stored_time_in_movement_splits_no_bar():
     timing = {"latency_ms": 11, "latency_ratio": 1.1, "ratio_interval": (1.08, 1.12), "extra_movement_ms": 4}
     row = record("a", bytes_moved=100, extra_bytes_moved=90, device="cuda", **timing)
-    assert [bar.moving for bar in bars_of([row.withheld(), row.but(device="cpu").withheld()])] == [None, 1]
+    assert [bar.movement_share for bar in bars_of([row.withheld(), row.but(device="cpu").withheld()])] == [None, 1]
 
 
 def test_no_leader_runs_through_another_point():
