@@ -33,12 +33,13 @@ def language_macs(tokens, text):
     return text["num_hidden_layers"] * (tokens * weights + 2 * tokens**2 * width) + width * text["vocab_size"]
 
 
-def check_stages(counts, vision, connector, tokens, text):
+def check_stages(counts, vision, connector, tokens, text, extra_logits=0):
     macs = {stage: cost.macs for stage, cost in counts.stages.items()}
     head = text["hidden_size"] // text["num_attention_heads"]
     assert (macs["vision"], macs["connector"], counts.tokens) == (vision, connector, tokens)
+    expected = language_macs(tokens, text) + extra_logits * text["hidden_size"] * text["vocab_size"]
     # The angles of the rotary embedding, on up to three axes, may be a matrix product.
-    assert macs["language"] - language_macs(tokens, text) in (0, tokens * head // 2, 3 * tokens * head // 2)
+    assert macs["language"] - expected in (0, tokens * head // 2, 3 * tokens * head // 2)
     assert sum(macs.values()) == counts.macs
     assert counts.cache_bytes == 2 * text["num_hidden_layers"] * tokens * text["num_key_value_heads"] * head * 4
     assert (counts.counted_by, counts.uncounted) == ("shapes", [])
@@ -47,10 +48,14 @@ def check_stages(counts, vision, connector, tokens, text):
 def test_qwens_stages_follow_from_its_config(folders):
     # Three pairs of frames, each of 4 x 4 patches.
     vision = 3 * 16 * (3 * 2 * 14**2) * 32 + encoder_macs(3, 16, 32, 64, 2)
-    # transformers 4 makes the rotary angles by an outer product of 4 positions and 4 frequencies.
-    vision += 4 * 4 if transformers.__version__.startswith("4.") else 0
+    tokens = 12 + PROMPT_TOKENS
+    extra_logits = 0
+    if transformers.__version__.startswith("4."):
+        # Its rotary angles are an outer product of 4 positions and 4 frequencies, and every token gets logits.
+        vision += 4 * 4
+        extra_logits = tokens - 1
     counts = counts_of(case_of(folders["qwen"], frames=6, size=56))
-    check_stages(counts, vision, 12 * (128 * 128 + 128 * 48), 12 + PROMPT_TOKENS, tiny_hub.TEXT)
+    check_stages(counts, vision, 12 * (128 * 128 + 128 * 48), tokens, tiny_hub.TEXT, extra_logits)
 
 
 def test_llavas_stages_follow_from_its_config(folders):

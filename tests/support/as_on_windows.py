@@ -17,6 +17,8 @@ MODULES = "fcntl resource pwd grp termios tty pty multiprocessing.forkserver mul
 FUNCTIONS = "fork forkpty killpg setsid setpgid getpgid pread pwrite getloadavg nice O_ASYNC"
 SIGNALS = "SIGKILL SIGSTOP SIGCONT SIGHUP SIGUSR1 SIGUSR2 SIGALRM SIGQUIT SIGPIPE pthread_sigmask setitimer alarm"
 
+# Windows always sets this, so getpass does not need pwd.
+os.environ["USERNAME"] = "user"
 for name in MODULES.split():
     sys.modules[name] = None
 for name in [*FUNCTIONS.split(), *(name for name in dir(os) if name.startswith("sched_"))]:
