@@ -15,7 +15,7 @@ from framecost.bench.experiments import brief_event, reversal, squares
 from framecost.bench.experiments.squares import readout_accuracy, reversal_gap, reversed_pairs
 from framecost.bench.host.machine import describe_machine, on_one_thread
 from framecost.bench.planning.plan import Plan
-from framecost.bench.probing.float64 import rerandomised
+from framecost.bench.probing.random_weights import rerandomised
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Score, Scored
 from framecost.bench.records.record import Record, Run

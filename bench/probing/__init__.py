@@ -1,1 +1,1 @@
-"""Order, causality and receptive field, found by running a network."""
+"""Find a network's sensitivity to the order of frames, its causality and its receptive field, by running it."""

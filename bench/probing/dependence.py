@@ -1,4 +1,4 @@
-"""Which frames each element of an output depends on."""
+"""Keep track of which frames each element of an output depends on, and derive the receptive field and causality."""
 
 from collections.abc import Sequence
 
@@ -9,101 +9,126 @@ from framecost.bench.records.measurements import WHOLE_CLIP
 
 
 class Dependence:
-    """The first and the last frame seen to affect each element of some tensors."""
+    """The first and the last frame that were seen to affect each element of some tensors.
+
+    The elements of all the tensors, whose `shapes` are given, are numbered in one flat sequence. An element's "span" is
+    the number of frames from its first to its last. A "step" is one position along a tensor's time axis.
+    """
 
     def __init__(self, frames: int, shapes: Sequence[torch.Size]) -> None:
-        self.frames, self.shapes, elements = frames, shapes, sum(shape.numel() for shape in shapes)
+        self.frames = frames
+        self.shapes = shapes
+        elements = sum(shape.numel() for shape in shapes)
+        # Until a frame affects an element, its first frame lies after the clip and its last before the clip.
         self.first = torch.full((elements,), frames)
         self.last = torch.full((elements,), -1)
-        # The elements that each frame changed, if every frame was tried.
+        # For each frame, a mask of the elements that it changed. The caller fills this only if it tries every frame.
         self.changed_by: dict[int, Tensor] = {}
 
     def note(self, frame: int, affected: Tensor | int) -> None:
+        """Note that a frame affects some elements, which are given as a mask or as one element's number."""
         self.first[affected] = self.first[affected].clamp(max=frame)
         self.last[affected] = self.last[affected].clamp(min=frame)
 
     def spans(self) -> Tensor:
         return (self.last - self.first + 1).clamp(min=0)
 
-    def widest(self) -> int:
+    def widest_span(self) -> int:
         return int(self.spans().max())
 
     def field(self) -> int | str:
-        return WHOLE_CLIP if self.widest() == self.frames else self.widest()
+        """The receptive field: the widest span, or WHOLE_CLIP if that covers every frame."""
+        return WHOLE_CLIP if self.widest_span() == self.frames else self.widest_span()
 
-    def clear_of_the_ends(self) -> bool:
-        """Whether a widest element lies inside the clip, where no end can have cut its field short."""
+    def is_clear_of_the_ends(self) -> bool:
+        """Whether some element with the widest span lies inside the clip, where neither end can have cut it short."""
         inside = (self.first > self.first.min()) & (self.last < self.last.max())
-        return bool((inside & (self.spans() == self.widest())).any())
+        return bool((inside & (self.spans() == self.widest_span())).any())
 
     def time_axes(self, known: Sequence[int | None], batch: int, input_axis: int) -> list[int | None]:
-        """Find each tensor's time axis, if it has one. `known` gives those of the first tensors."""
-        axes = [axis for axis, _ in zip([*known, *[None] * len(self.shapes)], self.shapes, strict=False)]
+        """Find each tensor's time axis, or None if it has none.
+
+        `known` gives the axes of the first tensors, where they are known. `input_axis` is the clip's time axis.
+        """
+        axes: list[int | None] = []
         for index, shape in enumerate(self.shapes):
-            if axes[index] is None:
-                axes[index] = self._advancing_axis(index, batch)
-            if axes[index] is None and index and shape == self.shapes[0]:
-                axes[index] = axes[0]
-            # Every step sees the last frame. Other axes can match the clip's length by chance.
-            if (
-                axes[index] is None
-                and not index
-                and len(shape) > max(2, input_axis)
-                and shape[input_axis] == self.frames
-            ):
-                axes[index] = input_axis
+            axis = known[index] if index < len(known) else None
+            if axis is None:
+                axis = self._advancing_axis(index, batch)
+            if axis is None and index > 0 and shape == self.shapes[0]:
+                axis = axes[0]
+            # No axis advances if every step sees the last frame. Any axis can be as long as the clip by chance, so only
+            # the first tensor's is trusted, and only at the position where the input has its frames.
+            if axis is None and index == 0 and len(shape) > max(2, input_axis) and shape[input_axis] == self.frames:
+                axis = input_axis
+            axes.append(axis)
         return axes
 
     def causal(self, axes: Sequence[int | None], batch: int) -> bool | None:
-        """Whether no step of any tensor depends on a frame after its own share of the clip."""
+        """Whether no step depends on a frame after its own share of the clip. It is None if no tensor has steps."""
         verdicts = []
         for index, (axis, shape) in enumerate(zip(axes, self.shapes, strict=False)):
             if axis is not None and axis < len(shape) and shape[axis] > 1:
-                latest = self._latest_along(index, axis, batch)
-                own_last_frame = (torch.arange(1, len(latest) + 1) * self.frames + len(latest) - 1) // len(latest) - 1
-                verdicts.append(bool((latest <= own_last_frame).all()))
+                latest = self._latest_frames(index, axis, batch)
+                steps = len(latest)
+                # The clip is shared evenly among the steps, and the end of each share is rounded up.
+                last_allowed = (torch.arange(1, steps + 1) * self.frames + steps - 1) // steps - 1
+                verdicts.append(bool((latest <= last_allowed).all()))
         return all(verdicts) if verdicts else None
 
     def by_step(self, axes: Sequence[int | None], batch: int) -> list[str]:
-        """The frames that change each step of the tensor with the widest field, as a 1 or a 0 for each frame.
+        """For each step of the tensor with the widest field, write a 1 for each frame that changes it, and else a 0.
 
         A tensor without a time axis is one step. Tokens that outnumber the frames are grouped by their frame.
         """
-        filled = [index for index, shape in enumerate(self.shapes) if shape.numel()]
-        index = max(filled, key=lambda index: (self._part(self.spans(), index).max(), axes[index] is not None))
-        axis, shape = axes[index], self.shapes[index]
+
+        def rank(index: int) -> tuple[Tensor, bool]:
+            """Prefer the widest span, and then a tensor that has a time axis."""
+            return self._of_tensor(self.spans(), index).max(), axes[index] is not None
+
+        index = max((index for index, shape in enumerate(self.shapes) if shape.numel()), key=rank)
+        axis = axes[index]
+        shape = self.shapes[index]
         steps = shape[axis] if axis is not None and axis < len(shape) else 1
+        # The first axis may hold the frames of every clip in the batch.
         clips = batch if axis == 0 and steps == batch * self.frames else 1
-        steps = self.frames if steps % self.frames == 0 else steps
+        if steps % self.frames == 0:
+            steps = self.frames
 
         def changed_steps(frame: int) -> Tensor:
-            changed = self._part(self.changed_by[frame], index)
-            changed = changed.movedim(axis or 0, 0) if steps > 1 else changed
+            changed = self._of_tensor(self.changed_by[frame], index)
+            if axis is not None and steps > 1:
+                changed = changed.movedim(axis, 0)
             return changed.reshape(clips, steps, -1).any(2).any(0)
 
         grid = torch.stack([changed_steps(frame) for frame in range(self.frames)], 1)
         return ["".join(map(str, row)) for row in grid.int().tolist()]
 
-    def _part(self, values: Tensor, index: int) -> Tensor:
+    def _of_tensor(self, values: Tensor, index: int) -> Tensor:
+        """From one value for every element, take those of the tensor at `index`, in that tensor's shape."""
         return torch.split(values, [shape.numel() for shape in self.shapes])[index].view(self.shapes[index])
 
-    def _latest_along(self, index: int, axis: int, batch: int) -> Tensor:
-        last = self._part(self.last, index)
+    def _latest_frames(self, index: int, axis: int, batch: int) -> Tensor:
+        """For each position along one axis of the tensor at `index`, the latest frame that affects it."""
+        last = self._of_tensor(self.last, index)
         latest = last.movedim(axis, 0).reshape(last.shape[axis], -1).amax(1)
         folded_into_batch = axis == 0 and len(latest) == batch * self.frames
         return latest.view(batch, -1).amax(0) if folded_into_batch else latest
 
     def _advancing_axis(self, index: int, batch: int) -> int | None:
-        """The axis along which dependence moves forward: steps, or the tokens of one frame after another's."""
-        # A state that holds only the latest frames advances too, and is no sequence of steps.
-        if not self.shapes[index].numel() or (index and self._part(self.first, index).min() > self.first.min()):
+        """Find an axis along which later positions depend on later frames. It holds steps, or each frame's tokens.
+
+        If there are several, this is the one whose length is nearest the clip's.
+        """
+        if self.shapes[index].numel() == 0:
             return None
-        profiles = {axis: self._latest_along(index, axis, batch) for axis in range(len(self.shapes[index]))}
-        advancing = [
-            axis
-            for axis, latest in profiles.items()
-            if (len(latest) < self.frames or len(latest) % self.frames == 0)
-            and 0 <= latest[0] < latest[-1]
-            and (latest.diff() >= 0).all()
-        ]
-        return min(advancing, key=lambda axis: abs(len(profiles[axis]) - self.frames), default=None)
+        # A further output may be a state that holds only the latest frames. That advances too, but holds no steps.
+        if index > 0 and self._of_tensor(self.first, index).min() > self.first.min():
+            return None
+        distances = {}
+        for axis in range(len(self.shapes[index])):
+            latest = self._latest_frames(index, axis, batch)
+            could_hold_frames = len(latest) < self.frames or len(latest) % self.frames == 0
+            if could_hold_frames and 0 <= latest[0] < latest[-1] and (latest.diff() >= 0).all():
+                distances[axis] = abs(len(latest) - self.frames)
+        return min(distances, key=lambda axis: distances[axis], default=None)

@@ -1,4 +1,9 @@
-"""What a probe concludes, on clips long enough to prove it. Also `framecost.probe`."""
+"""Draw a probe's conclusions: order, causality and receptive field. The public `framecost.probe` is here too.
+
+A `Prober` runs the model on clips of one length. It watches the model's output, and any "tap" inside the model. Its
+lists have an item for each of those places, so `[0]` is the output, and `[-1]` is the place being probed. A short clip
+can hide part of a receptive field, so a conclusion is checked on longer clips, and withheld if they cannot prove it.
+"""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,131 +17,184 @@ from torch import Tensor, nn
 from framecost.axes import MOST_FRAMES
 from framecost.bench.host.user_code import blaming
 from framecost.bench.probing.dependence import Dependence
-from framecost.bench.probing.float64 import InFloat64, rerandomised, widened
-from framecost.bench.probing.prober import Prober, Tap
+from framecost.bench.probing.float64 import InFloat64
+from framecost.bench.probing.prober import Prober
+from framecost.bench.probing.random_weights import rerandomised, to_float64
+from framecost.bench.probing.taps import Tap
 from framecost.bench.records.measurements import WHOLE_CLIP, Probed
 from framecost.bench.workload.call import Call
 from framecost.errors import InputError
 
+# A field that the first clip does not settle is measured again on clips of these lengths.
 _LONGER_CLIPS = (12, 20, 28, 40, 72, 128)
-# About a twentieth of a second.
-_LONGEST_CHEAP_CLIP, _CHEAP_EFFORT = 1024, 10e6
-# A prober for a clip of so many frames, or None if the model does not take that.
-Longer = Callable[[int], Prober | None]
+# The clip that confirms a field is doubled while it is shorter than this, and while a call takes less than this effort.
+# Effort counts the elements that a call computes, and this much takes about a twentieth of a second.
+_LONGEST_CHEAP_CLIP = 1024
+_CHEAP_EFFORT = 10e6
+# Such a function makes a prober for a clip of so many frames, or returns None if that length cannot be probed.
+ProberFactory = Callable[[int], Prober | None]
 
 
 def order_of(prober: Prober) -> Probed:
+    """Find whether the output depends on the order of the frames, or say why that cannot be proved."""
     if prober.is_random():
         why = "It draws random numbers in eval mode, which would pass for sensitivity to order. Switch them off."
         return Probed(order=None, doubts={"order": why})
     order = prober.order()
-    if order not in ("sensitive", None) and prober.is_coarse[0]:
+    if order not in ("sensitive", None) and prober.may_hide_changes[0]:
         why = "Its output is thresholded or saturated, so seeing no effect of order proves nothing. Return its scores."
         return Probed(order=None, doubts={"order": why})
     return Probed(order=order)
 
 
-def _confirming(found: Dependence, longer: Longer, mode: InFloat64) -> Prober | None:
-    """Make a prober for a clip long enough to show a dilated layer's far taps. Our models have none."""
-    longest = max(128, 2 * found.frames, min(2 * max(mode.longest_reach, mode.longest_shift), MOST_FRAMES))
-    lengths = [found.frames + 8] if mode.ours else sorted({longest, 128, 64, 32, 2 * found.frames}, reverse=True)
-    prober = next(filter(None, (longer(frames) for frames in lengths if frames > found.frames)), None)
-    # Python code can delay a frame by any number of steps, and no operator shows it.
-    while prober and not mode.ours and prober.frames < _LONGEST_CHEAP_CLIP and prober.effort < _CHEAP_EFFORT:
-        if not (doubled := longer(2 * prober.frames)):
+def _confirming_prober(frames: int, prober_for: ProberFactory, mode: InFloat64) -> Prober | None:
+    """Make a prober for a clip much longer than `frames`, on which to confirm a field. Return None if there is none.
+
+    The clip must be long enough to show the far taps of a dilated convolution. Our own models have no such taps.
+    """
+    if mode.ours:
+        return prober_for(frames + 8)
+    furthest_reach = max(mode.longest_reach, mode.longest_shift)
+    longest = max(128, 2 * frames, min(2 * furthest_reach, MOST_FRAMES))
+    prober = None
+    for length in sorted({longest, 128, 64, 32, 2 * frames}, reverse=True):
+        if prober is None and length > frames:
+            prober = prober_for(length)
+    if prober is None:
+        return None
+    # Python code can delay a frame by any number of steps, which no operator shows. So a cheap model gets more frames.
+    while prober.frames < _LONGEST_CHEAP_CLIP and prober.effort < _CHEAP_EFFORT:
+        doubled = prober_for(2 * prober.frames)
+        if doubled is None:
             break
         prober = doubled
     return prober
 
 
-def fitting(found: list[Dependence], longer: Longer, mode: InFloat64) -> tuple[list[Dependence], bool]:
-    """Lengthen the clip until a longer one shows no wider field. Also says whether the field is proved."""
-    shorter = None
-    for frames in (*(length for length in _LONGER_CLIPS if length > found[-1].frames), None):
-        field = found[-1].widest()
-        is_settled = found[-1].clear_of_the_ends() or field == shorter
-        if field < found[-1].frames and (is_settled or frames is None):
-            longest = _confirming(found[-1], longer, mode)
-            if longest is None or not longest.reaches_past(field, 1 if mode.ours else 2):
-                # A model that takes no longer clip has no wider field, unless a layer was made for one.
-                fits = mode.longest_reach < (longest or found[-1]).frames
-                return found, fits and (longest is not None or is_settled or not mode.declined_a_clip)
-        if prober := longer(frames) if frames else None:
-            shorter, found = field, prober.dependence(every_frame=False)
+def settle_field(
+    dependences: list[Dependence], prober_for: ProberFactory, mode: InFloat64
+) -> tuple[list[Dependence], bool]:
+    """Lengthen the clip until a longer one shows no wider field.
+
+    Return the dependences on the last clip that was measured, and whether the field that they show is proved.
+    """
+    previous_field = None
+    longer_clips = [length for length in _LONGER_CLIPS if length > dependences[-1].frames]
+    # The final None stands for the turn on which no longer clip is left to measure.
+    for next_length in (*longer_clips, None):
+        probed = dependences[-1]
+        field = probed.widest_span()
+        is_settled = probed.is_clear_of_the_ends() or field == previous_field
+        if field < probed.frames and (is_settled or next_length is None):
+            confirming = _confirming_prober(probed.frames, prober_for, mode)
+            if confirming is None:
+                # A model that takes no longer clip has no wider field, unless one of its convolutions reaches further.
+                # A clip that was skipped for its cost was not refused, so the field must then have settled.
+                is_proved = mode.longest_reach < probed.frames and (is_settled or not mode.skipped_costly_clip)
+                return dependences, is_proved
+            if not confirming.reaches_past(field, offsets=1 if mode.ours else 2):
+                return dependences, mode.longest_reach < confirming.frames
+        prober = None if next_length is None else prober_for(next_length)
+        if prober is not None:
+            previous_field = field
+            dependences = prober.dependence(every_frame=False)
         elif mode.ours:
-            # Other people's models may take only some lengths, and ours take all or one.
+            # Our models take either every length or only one. Another model may refuse one length and take the next.
             break
-    return found, False
+    return dependences, False
 
 
-def _without_field(found: Probed, why: str) -> Probed:
-    """Withhold the field. A look ahead that was seen stays proved, as does an output that sees the whole clip."""
-    output = found.output_receptive_field if found.output_receptive_field == WHOLE_CLIP else None
-    withheld = Probed(receptive_field=None, dependence=None, output_receptive_field=output, doubts={"field": why})
-    return found.adding(withheld).but(causal=False if found.causal is False else None)
+def _without_field(probed: Probed, why: str) -> Probed:
+    """Withhold the receptive field and causality, but keep what was seen to happen.
+
+    A model that was seen to read a later frame is not causal, whatever else the probe could not prove. In the same
+    way, an output that was seen to read the whole clip keeps that field.
+    """
+    output_field = WHOLE_CLIP if probed.output_receptive_field == WHOLE_CLIP else None
+    withheld = Probed(receptive_field=None, dependence=None, output_receptive_field=output_field, doubts={"field": why})
+    return probed.adding(withheld).but(causal=False if probed.causal is False else None)
 
 
-def behaviour_of(prober: Prober, longer: Longer, batch: int, *, beyond_whole_clip: bool = True) -> Probed:
-    """Find the order, the causality and the field at the prober's tap, or else at the output."""
-    own = prober.dependence(every_frame=True)
-    lengthen = beyond_whole_clip or own[-1].field() != WHOLE_CLIP
-    found, is_proved = fitting(own, longer, prober.mode) if lengthen else (own, True)
-    axes = own[-1].time_axes(prober.tap.axes, batch, prober.time_axis)
-    causal, field = own[-1].causal(axes, batch), found[-1].field()
+def behaviour_of(prober: Prober, prober_for: ProberFactory, batch: int, *, beyond_whole_clip: bool = True) -> Probed:
+    """Find the order, and the causality and the field at the prober's tap, or else at the output.
+
+    A field that fills the prober's clip is followed onto longer clips only with `beyond_whole_clip`.
+    """
+    on_first_clip = prober.dependence(every_frame=True)
+    if beyond_whole_clip or on_first_clip[-1].field() != WHOLE_CLIP:
+        on_last_clip, is_proved = settle_field(on_first_clip, prober_for, prober.mode)
+    else:
+        on_last_clip = on_first_clip
+        is_proved = True
+    axes = on_first_clip[-1].time_axes(prober.tap.axes, batch, prober.time_axis)
+    causal = on_first_clip[-1].causal(axes, batch)
+    field = on_last_clip[-1].field()
+    frames = on_last_clip[-1].frames
     behaviour = order_of(prober).but(
         receptive_field=field,
-        # A longer clip can show a look ahead that the short one hid.
-        causal=causal and found[-1].causal(axes, batch) is not False,
-        output_receptive_field=found[0].field(),
+        # A longer clip can show that a step reads a later frame, where the first clip was too short for that.
+        causal=causal and on_last_clip[-1].causal(axes, batch) is not False,
+        output_receptive_field=on_last_clip[0].field(),
         probe_layer=prober.tap.name,
-        probe_frames=found[-1].frames,
-        dependence=None if prober.is_coarse[-1] else own[-1].by_step(axes, batch),
+        probe_frames=frames,
+        dependence=None if prober.may_hide_changes[-1] else on_first_clip[-1].by_step(axes, batch),
     )
-    if prober.is_coarse[-1] and (causal or field != WHOLE_CLIP):
+    # Where changes may be hidden, only a change that was seen is evidence. "Causal" and a narrow field rest on none.
+    if prober.may_hide_changes[-1] and (causal or field != WHOLE_CLIP):
         why = "What was probed is thresholded or saturated, so its field is unknown. Probe the scores before that."
         return _without_field(behaviour, why)
-    if prober.is_coarse[0] and behaviour.output_receptive_field != WHOLE_CLIP:
+    if prober.may_hide_changes[0] and behaviour.output_receptive_field != WHOLE_CLIP:
         behaviour = behaviour.but(output_receptive_field=None)
     if not (is_proved or prober.mode.ours or field == WHOLE_CLIP):
-        why = f"Its field is unknown, as it may reach further than {found[-1].frames} frames show. Probe a longer clip."
+        why = f"Its field is unknown, as it may reach further than {frames} frames show. Probe a longer clip."
         return _without_field(behaviour, why)
     return behaviour
 
 
-def with_thresholds_open(find: Callable[[], Probed], mode: InFloat64) -> Probed:
-    """Call `find`, and withhold any result that differs once the model's thresholds let every change through."""
-    found = find()
-    if not mode.thresholds.found or (found.order == "sensitive" and found.receptive_field is None):
-        return found
+def confirmed_with_thresholds_open(find: Callable[[], Probed], mode: InFloat64) -> Probed:
+    """Probe a model through `find`, and withhold any result that one of the model's thresholds may have falsified.
+
+    A comparison, or a function that is flat, can hide a branch from random clips. If the model has one, it is probed
+    again with its thresholds "open", so that they pass every change on. Only results that stay the same are kept.
+    """
+    probed = find()
+    # An effect of order that was seen is proved. If there is no field beside it, nothing is left to confirm.
+    if not mode.thresholds.found or (probed.order == "sensitive" and probed.receptive_field is None):
+        return probed
     try:
         with mode.thresholds.opened():
             opened = find()
     except Exception:
-        # The comparison only guards an assertion.
-        return found
+        # A model that fails when its comparisons change is taken to use them only for assertions.
+        return probed
+
     why = "A threshold hides a branch from random clips, so its {} is unknown. Probe the model without that branch."
-    if found.order not in (opened.order, "sensitive", None):
-        found = found.adding(Probed(order=None, doubts={"order": why.format("sensitivity to order")}))
-    is_wider = found.receptive_field not in (opened.receptive_field, WHOLE_CLIP, None)
-    if is_wider or (found.causal and not opened.causal):
-        return _without_field(found, why.format("field"))
-    differing = (
-        name for name in ("output_receptive_field", "dependence") if getattr(found, name) != getattr(opened, name)
-    )
-    return found.but(**{name: None for name in differing if getattr(found, name) != WHOLE_CLIP})
+    if probed.order not in (opened.order, "sensitive", None):
+        probed = probed.adding(Probed(order=None, doubts={"order": why.format("sensitivity to order")}))
+    may_be_wider = probed.receptive_field not in (opened.receptive_field, WHOLE_CLIP, None)
+    if may_be_wider or (probed.causal and not opened.causal):
+        return _without_field(probed, why.format("field"))
+    if probed.output_receptive_field not in (opened.output_receptive_field, WHOLE_CLIP):
+        probed = probed.but(output_receptive_field=None)
+    if probed.dependence != opened.dependence:
+        probed = probed.but(dependence=None)
+    return probed
 
 
 @contextmanager
-def blaming_the_probe() -> Iterator[None]:
-    """Report any error as a limit of the probe. The model must be known to run."""
+def reporting_probe_failures() -> Iterator[None]:
+    """Report any error in the block as a limit of the probe. Use it only for a model that is known to run otherwise."""
     failure = "The probe needs the model in float64 with random weights, and it does not run so"
     with blaming(failure, "Probe the module as it is before it is quantised or optimised.", as_unsupported=True):
         yield
 
 
-def is_one_clip(longer: Prober, own: Prober) -> bool:
-    """Whether a model took the longer clip whole, and did not split it into clips of its own length."""
-    return longer.is_finite() and longer.shapes[0][0][:1] in ((1,), (longer.frames,), own.shapes[0][0][:1])
+def is_one_clip(longer: Prober, original: Prober) -> bool:
+    """Whether a model took the longer clip whole, and did not split it into a batch of clips of the original length."""
+    # This is the first axis of the output's first tensor. Splitting the clip would have multiplied it.
+    first_axis = longer.shapes[0][0][:1]
+    original_first_axis = original.shapes[0][0][:1]
+    return longer.is_finite() and first_axis in ((1,), (longer.frames,), original_first_axis)
 
 
 @dataclass(frozen=True)
@@ -164,20 +222,22 @@ def probe(module: nn.Module, clip: Tensor, time_axis: int = 2, at: str | None = 
 
     def find() -> Probed:
         @cache
-        def longer(frames: int) -> Prober | None:
+        def prober_for(frames: int) -> Prober | None:
             shape = (*clip.shape[:time_axis], frames, *clip.shape[time_axis + 1 :])
             with suppress(Exception):
-                other = Prober(module, run, torch.empty(shape, device="meta"), time_axis, prober.tap, mode, prober)
-                return other if is_one_clip(other, prober) else None
+                longer = Prober(module, run, torch.empty(shape, device="meta"), time_axis, prober.tap, mode, prober)
+                return longer if is_one_clip(longer, prober) else None
             return None
 
-        prober = Prober(module, run, widened(clip), time_axis, Tap(at), mode)
+        prober = Prober(module, run, to_float64(clip), time_axis, Tap(at), mode)
         prober.calibrate()
-        return behaviour_of(prober, longer, clip.shape[0] if time_axis else 1, beyond_whole_clip=False)
+        # The first axis is the batch, unless it holds the frames.
+        batch = 1 if time_axis == 0 else clip.shape[0]
+        return behaviour_of(prober, prober_for, batch, beyond_whole_clip=False)
 
     mode = InFloat64()
-    with blaming_the_probe(), rerandomised(module):
-        found = with_thresholds_open(find, mode)
-    for cause in found.doubts.values():
+    with reporting_probe_failures(), rerandomised(module):
+        probed = confirmed_with_thresholds_open(find, mode)
+    for cause in probed.doubts.values():
         warnings.warn(cause, stacklevel=2)
-    return Behaviour(found.order, found.receptive_field, found.causal, found.output_receptive_field)
+    return Behaviour(probed.order, probed.receptive_field, probed.causal, probed.output_receptive_field)

@@ -1,4 +1,8 @@
-"""Probe a case, on small frames and on whatever longer clips its model takes."""
+"""Probe a case, on small frames and on whatever longer clips its model takes.
+
+A `Prober` runs the model on clips of one length. It watches the model's output, and any `Tap`, which is a place inside
+the model. Its lists have an item for each of those places, so `[-1]` is the place being probed.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,17 +12,19 @@ from typing import Any
 import torch
 
 from framecost.bench.counting.cases import Uncountable, count_case
-from framecost.bench.probing.float64 import InFloat64, rerandomised
+from framecost.bench.probing.float64 import InFloat64
 from framecost.bench.probing.probe import (
-    Longer,
+    ProberFactory,
     behaviour_of,
-    blaming_the_probe,
-    fitting,
+    confirmed_with_thresholds_open,
     is_one_clip,
     order_of,
-    with_thresholds_open,
+    reporting_probe_failures,
+    settle_field,
 )
-from framecost.bench.probing.prober import Prober, Tap
+from framecost.bench.probing.prober import Prober
+from framecost.bench.probing.random_weights import rerandomised
+from framecost.bench.probing.taps import Tap
 from framecost.bench.probing.time_layer import last_with_time
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Probed
@@ -27,9 +33,13 @@ from framecost.errors import InputError, UnsupportedError
 from framecost.models.layouts import FOLDED
 from framecost.models.registry import lookup
 
-# Time's structure does not depend on the frame's size, and float64 convolutions are slow.
+# How a model mixes frames does not depend on their size, and float64 convolutions are slow. So a probe uses the first
+# of these sizes that the model takes.
 _SMALL_SIZES = (16, 32, 64, 96)
+# A longer clip is not tried if one call on it would take more macs than this.
 _MOST_MACS_IN_A_PASS = 20e9
+# The probe's clips are (B, C, T, H, W).
+_TIME_AXIS = 2
 
 
 def _on_the_cpu(case: Case) -> Case:
@@ -48,8 +58,12 @@ def _on_the_cpu(case: Case) -> Case:
 
 
 def _macs_per_frame(case: Case) -> float:
-    """Count the case, which raises if it does not run. The result is 0 if it runs but cannot be counted."""
-    # Every approach takes the smallest size and is cheap there, and asking would add a count to each probe.
+    """Return the macs of one frame, which limit the length of a probed clip. This raises if the case does not run.
+
+    The result is 0, which sets no limit, for our own models and for one that runs but cannot be counted.
+    """
+    # Our own approaches all run at the smallest size, so counting them would only make each probe slower. A published
+    # architecture may refuse that size, and is counted to find out.
     if is_all_ours(case) and not lookup(case.model).publication:
         return 0
     with suppress(Uncountable):
@@ -59,7 +73,7 @@ def _macs_per_frame(case: Case) -> float:
 
 
 def smallest_case(case: Case) -> tuple[Case, float]:
-    """The case at the smallest size that its model takes. Also returns the macs that limit a longer clip."""
+    """Return the case at the smallest size that its model takes, and its macs for one frame at that size."""
     for size in _SMALL_SIZES:
         if size < case.size:
             with suppress(InputError):
@@ -72,106 +86,144 @@ def _parameter_shapes(workload: Workload) -> list[torch.Size]:
 
 
 class CaseProbe:
-    """Keeps one re-randomised network for all the questions about a case."""
+    """Answers questions about one case, from one network with random float64 weights."""
 
     def __init__(self, case: Case, layer: str | None, stack: ExitStack, macs_per_frame: float) -> None:
-        self.case, self.stack, self.entry, self.asked_layer = case, stack, lookup(case.model), layer
+        self.case = case
+        self.entry = lookup(case.model)
+        # The layer that the user asked to probe, if any.
+        self.asked_layer = layer
+        # Each network keeps its random weights until this stack is closed.
+        self.stack = stack
         self._macs_per_frame = macs_per_frame
-        self.workload, self.mode = self._rerandomised(build_blank(case)), InFloat64(ours=is_all_ours(case))
+        self.workload = self._rerandomised(build_blank(case))
+        self.mode = InFloat64(ours=is_all_ours(case))
 
     def _rerandomised(self, workload: Workload) -> Workload:
         self.stack.enter_context(rerandomised(workload.module, read_only=is_all_ours(self.case)))
         return workload
 
-    def _prober(self, frames: int, tap: Tap, workload: Workload, like: Prober | None = None) -> Prober:
+    def _prober(self, frames: int, tap: Tap, workload: Workload, calibrated_like: Prober | None = None) -> Prober:
         if workload.own_inputs and not workload.own_inputs.clip_shape():
             raise UnsupportedError("The factory's inputs hold no clip. Use framecost.probe with their time axis.")
         clip = torch.empty(self.case.but(frames=frames).clip_shape(), device="meta")
-        return Prober(workload.module, lambda clip: workload.feed(clip)(), clip, 2, tap, self.mode, like)
+        return Prober(
+            workload.module, lambda clip: workload.feed(clip)(), clip, _TIME_AXIS, tap, self.mode, calibrated_like
+        )
 
-    def _own(self, tap: Tap) -> Prober:
+    def _calibrated_prober(self, tap: Tap) -> Prober:
+        """Make a prober for a clip of the case's length, at a scale of input to which the model responds."""
         prober = self._prober(self.case.frames, tap, self.workload)
         prober.calibrate()
         return prober
 
     def _workload_for(self, frames: int, *, same_parameters: bool) -> Workload | None:
-        case, workload = self.case.but(frames=frames), self.workload
-        if "frames" not in self.entry.parameters:
-            return None if workload.own_inputs or workload.layout == FOLDED else workload
-        # Our networks read T from the clip; others may rely on what they were told.
-        other = build_shapes(case) if self.entry.origin == "ours" else build(case)
-        if same_parameters and _parameter_shapes(workload) != _parameter_shapes(other):
-            return None
-        return workload if self.entry.origin == "ours" else self._rerandomised(other)
+        """Return a workload that can be fed a clip of another length, or None if there is none.
 
-    def _longer(self, own: Prober, frames: int, *, same_parameters: bool = True) -> Prober | None:
-        """A prober for a longer clip, if the model takes it as one clip."""
+        With `same_parameters`, a model whose parameters change shape with the length counts as another model.
+        """
+        case = self.case.but(frames=frames)
+        if "frames" not in self.entry.parameters:
+            # The model's builder takes no length, so the same network must do. It cannot if it brings its own inputs,
+            # or if its frames are folded into the batch, where it would take more frames for more clips.
+            if self.workload.own_inputs or self.workload.layout == FOLDED:
+                return None
+            return self.workload
+        # Our networks read the length from the clip, and are rebuilt only to compare their parameters' shapes.
+        # Another network may rely on the length that its builder was given, so the rebuilt one is used.
+        is_ours = self.entry.origin == "ours"
+        rebuilt = build_shapes(case) if is_ours else build(case)
+        if same_parameters and _parameter_shapes(self.workload) != _parameter_shapes(rebuilt):
+            return None
+        return self.workload if is_ours else self._rerandomised(rebuilt)
+
+    def _longer_prober(self, original: Prober, frames: int, *, same_parameters: bool = True) -> Prober | None:
+        """Make a prober like `original` for a longer clip, or return None if the model does not take it as one clip."""
         with suppress(Exception):
-            if workload := self._workload_for(frames, same_parameters=same_parameters):
-                prober = self._prober(frames, own.tap, workload, own)
-                was_told = "frames" in self.entry.parameters and prober.is_finite()
-                return prober if was_told or is_one_clip(prober, own) else None
+            workload = self._workload_for(frames, same_parameters=same_parameters)
+            if workload is not None:
+                longer = self._prober(frames, original.tap, workload, original)
+                # A model that was built for this length has no reason to split the clip into shorter ones.
+                is_built_for_length = "frames" in self.entry.parameters and longer.is_finite()
+                return longer if is_built_for_length or is_one_clip(longer, original) else None
         return None
 
-    def _tap(self) -> Tap:
+    def _choose_tap(self) -> Tap:
+        """Choose where to probe: at the layer that the user or the registry names, or at the last time axis.
+
+        One of our models that names no layer is probed at its output.
+        """
         if self.asked_layer is not None:
             return Tap(self.asked_layer)
         if self.entry.time_layer:
-            return Tap(self.entry.time_layer[0], axes=self.entry.time_layer[1:])
+            layer, time_axis = self.entry.time_layer
+            return Tap(layer, axes=(time_axis,))
         if self.entry.origin == "ours":
             return Tap()
-        own = self._own(Tap())
-        return last_with_time(own, self._longer(own, 2 * self.case.frames, same_parameters=False))
+        prober = self._calibrated_prober(Tap())
+        return last_with_time(prober, self._longer_prober(prober, 2 * self.case.frames, same_parameters=False))
 
-    def _probers(self, tap: Tap) -> tuple[Prober, Longer]:
-        own = self._own(tap)
+    def _probers(self, tap: Tap) -> tuple[Prober, ProberFactory]:
+        """Return a prober for the case's length, and a function that makes probers for longer clips."""
+        prober = self._calibrated_prober(tap)
 
         @cache
-        def longer(frames: int) -> Prober | None:
+        def prober_for(frames: int) -> Prober | None:
             is_affordable = frames * self._macs_per_frame <= _MOST_MACS_IN_A_PASS
-            self.mode.declined_a_clip |= not is_affordable
-            return self._longer(own, frames) if is_affordable else None
+            self.mode.skipped_costly_clip |= not is_affordable
+            return self._longer_prober(prober, frames) if is_affordable else None
 
-        return own, longer
+        return prober, prober_for
 
     @cached_property
-    def _at_time_layer(self) -> tuple[Prober, Longer]:
-        return self._probers(self._tap())
+    def _probers_at_time_layer(self) -> tuple[Prober, ProberFactory]:
+        return self._probers(self._choose_tap())
 
     def order(self) -> Probed:
-        return with_thresholds_open(lambda: order_of(self._own(Tap())), self.mode)
+        return confirmed_with_thresholds_open(lambda: order_of(self._calibrated_prober(Tap())), self.mode)
 
     def field_at(self, layer: str | None) -> int | str:
-        """The receptive field at a layer, on the case's own clip."""
-        return self._own(Tap(layer)).dependence(every_frame=False)[-1].field()
+        """The receptive field at a layer, or at the output for None, on a clip of the case's length."""
+        return self._calibrated_prober(Tap(layer)).dependence(every_frame=False)[-1].field()
 
     def causal(self) -> bool | None:
-        own = self._at_time_layer[0]
-        found = own.dependence(every_frame=True)[-1]
-        return found.causal(found.time_axes(own.tap.axes, 1, own.time_axis), batch=1)
+        """Whether no step reads a later frame, on a clip of the case's length."""
+        prober, _ = self._probers_at_time_layer
+        dependence = prober.dependence(every_frame=True)[-1]
+        axes = dependence.time_axes(prober.tap.axes, batch=1, input_axis=prober.time_axis)
+        return dependence.causal(axes, batch=1)
 
     def field(self) -> int | str:
-        own, longer = self._at_time_layer
-        return fitting(own.dependence(every_frame=False), longer, self.mode)[0][-1].field()
+        """The receptive field, on a clip that is long enough to show it."""
+        prober, prober_for = self._probers_at_time_layer
+        dependences, _ = settle_field(prober.dependence(every_frame=False), prober_for, self.mode)
+        return dependences[-1].field()
 
     def behaviour(self) -> Probed:
-        def find() -> Probed:
-            is_open = self.mode.thresholds.open
-            return behaviour_of(*self._probers(self._tap()) if is_open else self._at_time_layer, batch=1)
+        """Find the order, the causality and the receptive field together."""
 
-        return with_thresholds_open(find, self.mode).but(probe_size=self.case.size)
+        def find() -> Probed:
+            # With its thresholds open the model gives other values, so the cached probers do not serve.
+            if self.mode.thresholds.open:
+                prober, prober_for = self._probers(self._choose_tap())
+            else:
+                prober, prober_for = self._probers_at_time_layer
+            return behaviour_of(prober, prober_for, batch=1)
+
+        return confirmed_with_thresholds_open(find, self.mode).but(probe_size=self.case.size)
 
 
 @contextmanager
 def probing(case: Case, layer: str | None = None, *, shrink: bool = False) -> Iterator[CaseProbe]:
     """Probe a case that is known to run, so that any failure is the probe's. `shrink` allows smaller frames."""
     case = _on_the_cpu(case)
-    with ExitStack() as stack, blaming_the_probe():
+    with ExitStack() as stack, reporting_probe_failures():
         case, macs_per_frame = smallest_case(case) if shrink else (case, _macs_per_frame(case))
         yield CaseProbe(case, layer, stack, macs_per_frame)
 
 
 def find_behaviour(case: Case, layer: str | None = None, shrink: bool = True) -> Probed:
+    """Find a case's order, causality and receptive field, at `layer` if it is given. `shrink` allows smaller frames."""
     with probing(case, layer, shrink=shrink) as probe:
         return probe.behaviour()
 
@@ -181,18 +233,21 @@ def probe_order(case: Case) -> Probed:
     if lookup(case.model).origin != "user" or case.mode != "stream":
         with probing(case, shrink=True) as probe:
             return probe.order()
-    live = build(case.but(batch=1, device="cpu", dtype="float32", runtime="torch")).module
+    stream = build(case.but(batch=1, device="cpu", dtype="float32", runtime="torch")).module
 
-    def replay(clip: torch.Tensor) -> Any:
-        output = state = None
-        for frame in clip.unbind(2):
-            output, state = live(frame.contiguous(), state)
+    def last_output(clip: torch.Tensor) -> Any:
+        """Feed the clip to the stream frame by frame, and return its output after the last."""
+        output = None
+        state = None
+        for frame in clip.unbind(_TIME_AXIS):
+            output, state = stream(frame.contiguous(), state)
         return output
 
     def find() -> Probed:
-        prober = Prober(live, replay, torch.empty(case.but(batch=1).clip_shape()), 2, Tap(), mode)
+        prober = Prober(stream, last_output, torch.empty(case.but(batch=1).clip_shape()), _TIME_AXIS, Tap(), mode)
         prober.calibrate()
         return order_of(prober)
 
-    with rerandomised(live):
-        return with_thresholds_open(find, mode := InFloat64())
+    mode = InFloat64()
+    with rerandomised(stream):
+        return confirmed_with_thresholds_open(find, mode)

@@ -1,120 +1,182 @@
-"""Find the last place where a model has a time axis, by watching it on clips that differ."""
+"""Find the last place in a model that has a time axis, by watching the model on clips that differ.
+
+A classifier's output has pooled time away, so a probe must watch a place before that. The result here is a `Tap`,
+which names that place. A `Prober` runs the model on a random clip, and on "disturbed" copies with some frames changed.
+"""
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from framecost.bench.probing.prober import Operand, Prober, Tap
+from framecost.bench.probing.prober import Prober
+from framecost.bench.probing.taps import Operand, Tap
 from framecost.bench.workload.call import tensors_in
 
-# With fewer elements to a step, one that did not change may only have been clipped by a ReLU.
+# If a step has fewer elements than this, a ReLU may have clipped them all, and its staying the same proves nothing.
 _FEWEST_ELEMENTS = 8
 
 
-def _watch(prober: Prober, clip: Tensor, keep: Callable[[Tensor], Any]) -> dict[str, list[Any]]:
-    """Run the model, and apply `keep` to the first output of each layer's calls. Layers come in the order they end."""
+class _OperatorCall(NamedTuple):
+    name: str
+    operand_shapes: list[torch.Size]
+    result_shapes: list[torch.Size]
+
+
+def _layer_outputs(prober: Prober, clip: Tensor, keep: Callable[[Tensor], Any]) -> dict[str, list[Any]]:
+    """Run the model, and return `keep` of the first tensor from each call of each layer.
+
+    The layers come in the order in which their last calls end.
+    """
     names = {id(layer): name for name, layer in prober.module.named_modules()}
-    seen: dict[str, list[Any]] = {}
+    outputs: dict[str, list[Any]] = {}
 
     def note(layer: nn.Module, args: Any, result: Any) -> None:
         first = next(iter(tensors_in(result)), None)
         if id(layer) in names and first is not None and first.is_floating_point() and not first.is_nested:
-            seen[names[id(layer)]] = [*seen.pop(names[id(layer)], []), keep(first)]
+            name = names[id(layer)]
+            # Taking the entry out and putting it back moves it to the end of the dict.
+            earlier_calls = outputs.pop(name, [])
+            outputs[name] = [*earlier_calls, keep(first)]
 
     with nn.modules.module.register_module_forward_hook(note):
         prober.observe(clip)
-    return seen
+    return outputs
 
 
-def _keeps_time(plain: Tensor, changed: Tensor, frames: int) -> bool:
-    """Whether an axis is as long as the clip, or has a first step that a change in the last frame does not reach."""
-    for axis, length in enumerate(plain.shape):
-        moved = (plain != changed).movedim(axis, 0).reshape(length, -1)
-        as_long = length == frames < plain.numel() and (plain.dim() > 2 or axis == 0)
-        if as_long or (moved.shape[1] >= _FEWEST_ELEMENTS and moved[-1].any() and not moved[0].any()):
+def _has_time_axis(output: Tensor, with_last_frame_changed: Tensor, frames: int) -> bool:
+    """Guess from its values whether a layer's output has a time axis.
+
+    It has if an axis is as long as the clip, or if the last frame changes an axis's last step but not its first.
+    """
+    for axis, length in enumerate(output.shape):
+        # A vector is not taken for steps, nor are the columns of a matrix, which hold its features.
+        could_hold_steps = length < output.numel() and (output.dim() > 2 or axis == 0)
+        if length == frames and could_hold_steps:
+            return True
+        changed = (output != with_last_frame_changed).movedim(axis, 0).reshape(length, -1)
+        if changed.shape[1] >= _FEWEST_ELEMENTS and changed[-1].any() and not changed[0].any():
             return True
     return False
 
 
-def _time_axis(shape: torch.Size, on_longer: torch.Size, frames: int) -> int | None:
-    """Find the one axis that grew. An axis of tokens may hold the frames in any order, and is left to be inferred."""
-    grown = [axis for axis, (length, longer) in enumerate(zip(shape, on_longer, strict=False)) if length != longer]
+def _time_axis(shape: torch.Size, shape_on_longer_clip: torch.Size, frames: int) -> int | None:
+    """Return the one axis that grows with the clip, or None if the time axis must be inferred later.
+
+    An axis that is longer than the clip holds tokens, which need not be ordered by frame. So it gives None too.
+    """
+    lengths = zip(shape, shape_on_longer_clip, strict=False)
+    grown = [axis for axis, (length, longer_length) in enumerate(lengths) if length != longer_length]
     return grown[0] if len(grown) == 1 and shape[grown[0]] <= frames else None
 
 
 def _last_layer(prober: Prober, longer: Prober | None) -> Tap | None:
-    """Find the last layer whose shape, or number of calls, differs on a `longer` clip.
+    """Tap the last layer that has a time axis, or return None if no layer has one.
 
-    A model of one length leaves only the layers' values to go by.
+    That is the last layer whose shape, or number of calls, differs on the `longer` clip. If the model takes only one
+    length, `longer` is None, and the layers' values decide.
     """
-    plain = _watch(prober, prober.clip, Tensor.clone)
-    changed = _watch(prober, prober.disturbed([prober.frames - 1]), Tensor.clone)
-    shapes = _watch(longer, longer.clip, Tensor.size) if longer else {}
-    all_changed = _watch(prober, prober.disturbed(range(prober.frames)), Tensor.clone)
-    for name, (output, *again) in reversed(plain.items()):
-        others = all_changed.get(name, [output])[0], changed.get(name, [output])[0]
-        if any(other.shape != output.shape for other in others) or torch.equal(output, others[0]):
+    undisturbed = _layer_outputs(prober, prober.clip, Tensor.clone)
+    last_frame_changed = _layer_outputs(prober, prober.disturbed([prober.frames - 1]), Tensor.clone)
+    longer_shapes = {} if longer is None else _layer_outputs(longer, longer.clip, Tensor.size)
+    all_frames_changed = _layer_outputs(prober, prober.disturbed(range(prober.frames)), Tensor.clone)
+    for name, calls in reversed(undisturbed.items()):
+        output = calls[0]
+        with_all_changed = all_frames_changed.get(name, calls)[0]
+        with_last_changed = last_frame_changed.get(name, calls)[0]
+        shape_depends_on_values = with_all_changed.shape != output.shape or with_last_changed.shape != output.shape
+        if shape_depends_on_values or torch.equal(output, with_all_changed):
             continue
-        if again:
-            # A layer that is called for each frame has its calls as a time axis. Any other is used in several places.
-            for_each_frame = len(shapes.get(name, ())) > 1 + len(again) if longer else 1 + len(again) == prober.frames
-            if for_each_frame and all(each.shape == output.shape for each in again):
+        # The layer named "" is the whole model, whose output is watched without a tap.
+        layer = None if name == "" else name
+        if len(calls) > 1:
+            # A layer that is called once for each frame has its calls as a time axis. Any other that is called several
+            # times is shared between places in the model, and is passed over.
+            if longer is None:
+                is_called_per_frame = len(calls) == prober.frames
+            else:
+                is_called_per_frame = len(longer_shapes.get(name, ())) > len(calls)
+            if is_called_per_frame and all(call.shape == output.shape for call in calls):
                 return Tap(name, axes=(0,))
-        elif not longer:
-            if _keeps_time(output, others[1], prober.frames):
-                return Tap(name or None)
-        elif len(other := shapes.get(name, [output.shape])[0]) == output.dim() and other != output.shape:
-            return Tap(name or None, axes=(_time_axis(output.shape, other, prober.frames),))
+        elif longer is None:
+            if _has_time_axis(output, with_last_changed, prober.frames):
+                return Tap(layer)
+        else:
+            longer_shape = longer_shapes.get(name, [output.shape])[0]
+            if len(longer_shape) == output.dim() and longer_shape != output.shape:
+                return Tap(layer, axes=(_time_axis(output.shape, longer_shape, prober.frames),))
     return None
 
 
-def _operators(prober: Prober) -> list[tuple[str, list[torch.Size], list[torch.Size]]]:
-    """Each operator of a call, with its operands' and its results' shapes."""
-    seen = []
+def _operator_calls(prober: Prober) -> list[_OperatorCall]:
+    """Run the model, and list the operators that it calls."""
+    calls = []
+
+    def shapes_of(tensors: list[Tensor]) -> list[torch.Size]:
+        # A nested tensor has no single shape.
+        return [torch.Size() if tensor.is_nested else tensor.shape for tensor in tensors]
 
     def note(name: str, operands: list[Tensor], results: list[Tensor]) -> None:
-        shapes = [[torch.Size() if t.is_nested else t.shape for t in tensors] for tensors in (operands, results)]
-        seen.append((name, shapes[0], shapes[1]))
+        calls.append(_OperatorCall(name, shapes_of(operands), shapes_of(results)))
 
     with prober.mode.listening(note):
         prober.observe(prober.clip)
-    return seen
+    return calls
 
 
-def _pooled(prober: Prober, longer: Prober) -> dict[Operand, int | None]:
-    """The tensors that lose their time axis, each with that axis: they grow with the clip, and their result does not.
+def _pooled_operands(prober: Prober, longer: Prober) -> dict[Operand, int | None]:
+    """Find the tensors that an operator pools over time, and map each to its time axis.
 
-    The two calls are matched from their ends, as far as they run the same operators.
+    Such an operand grows with the clip, while the operator's result does not. The operators of the two clips are
+    matched from the end of the forward pass backwards, for as long as they are the same.
     """
-    found, later_calls = {}, Counter[str]()
-    for own, other in zip(reversed(_operators(prober)), reversed(_operators(longer)), strict=False):
-        (name, operands, results), (other_name, other_operands, other_results) = own, other
-        if name != other_name or len(operands) != len(other_operands):
+    pooled = {}
+    later_calls: Counter[str] = Counter()
+    for call, longer_call in zip(reversed(_operator_calls(prober)), reversed(_operator_calls(longer)), strict=False):
+        if call.name != longer_call.name or len(call.operand_shapes) != len(longer_call.operand_shapes):
             break
-        for position, (shape, grown) in enumerate(zip(operands, other_operands, strict=True)):
-            if results and results == other_results and shape != grown:
-                found[Operand(name, later_calls[name], position)] = _time_axis(shape, grown, prober.frames)
-        later_calls[name] += 1
-    return found
+        if call.result_shapes and call.result_shapes == longer_call.result_shapes:
+            shapes = zip(call.operand_shapes, longer_call.operand_shapes, strict=True)
+            for position, (shape, longer_shape) in enumerate(shapes):
+                if shape != longer_shape:
+                    operand = Operand(call.name, later_calls[call.name], position)
+                    pooled[operand] = _time_axis(shape, longer_shape, prober.frames)
+        later_calls[call.name] += 1
+    return pooled
+
+
+def _have_same_values(first: Tensor, second: Tensor) -> bool:
+    return first.numel() == second.numel() and torch.equal(first.flatten(), second.flatten())
 
 
 def last_with_time(prober: Prober, longer: Prober | None) -> Tap:
-    """Tap the last layer with a time axis, and any tensor that another branch or a plain function pools over time."""
-    layer = _last_layer(prober, longer)
-    if longer is None or (layer and layer.layer is None) or not (pooled := _pooled(prober, longer)):
-        return layer or Tap()
-    layer = layer or Tap()
-    both = Tap(layer.layer, tuple(pooled), (*pooled.values(), *layer.axes))
-    plain = prober.observe(prober.clip, tap=both)[1]
-    changed = prober.observe(prober.disturbed(range(prober.frames)), tap=both)[1]
-    # Weights and masks may grow with the clip too.
-    kept = [
-        (operand, axis)
-        for (operand, axis), a, b in zip(pooled.items(), plain, changed, strict=False)
-        if a.is_floating_point() and not torch.equal(a, b)
-        if not any(a.numel() == own.numel() and torch.equal(a.flatten(), own.flatten()) for own in plain[len(pooled) :])
-    ]
-    return Tap(layer.layer, tuple(operand for operand, _ in kept), (*(axis for _, axis in kept), *layer.axes))
+    """Tap the last layer with a time axis, and any tensor that another branch or a plain function pools over time.
+
+    `longer` probes the same model on a longer clip. It is None if the model takes only one length.
+    """
+    layer_tap = _last_layer(prober, longer)
+    if layer_tap is None:
+        layer_tap = Tap()
+    elif layer_tap.layer is None:
+        # The model's own output has a time axis, so no tap is needed.
+        return layer_tap
+    pooled = {} if longer is None else _pooled_operands(prober, longer)
+    if not pooled:
+        return layer_tap
+
+    def tap_with(operands: dict[Operand, int | None]) -> Tap:
+        return Tap(layer_tap.layer, tuple(operands), (*operands.values(), *layer_tap.axes))
+
+    # A tap's tensors are its operands, and then its layer's outputs.
+    _, undisturbed = prober.observe(prober.clip, tap=tap_with(pooled))
+    _, disturbed = prober.observe(prober.disturbed(range(prober.frames)), tap=tap_with(pooled))
+    layer_outputs = undisturbed[len(pooled) :]
+    kept = {}
+    for (operand, axis), values, disturbed_values in zip(pooled.items(), undisturbed, disturbed, strict=False):
+        # Weights and masks may grow with the clip too, but their values do not depend on it.
+        depends_on_clip = values.is_floating_point() and not torch.equal(values, disturbed_values)
+        if depends_on_clip and not any(_have_same_values(values, output) for output in layer_outputs):
+            kept[operand] = axis
+    return tap_with(kept)
