@@ -60,7 +60,12 @@ class CaseTrial:
     @property
     def patches(self) -> int:
         """The number of a vision transformer's patches in one frame."""
-        return self.case.whole_patches() or 0
+        patches = self.case.whole_patches()
+        if patches is None:
+            raise UnsupportedError(
+                'Its formula needs frames that divide into whole patches. Give the claim at={"patches": (49,)}.'
+            )
+        return patches
 
     @cached_property
     def module(self) -> nn.Module:
@@ -171,12 +176,12 @@ def _check(claim: Claim, base_trial: CaseTrial) -> ClaimCheck:
         try:
             measured: Any = getattr(trial, claim.measured) if isinstance(claim.measured, str) else claim.measured(trial)
             expected: Any = claim.expected(trial) if callable(claim.expected) else claim.expected
+            if claim.gap is not None:
+                reason_holds &= _are_numbers(measured, expected) and measured - expected == claim.gap(trial)
         except UnsupportedError as error:
             why_unsupported = str(error)
             continue
         points.append(_point(claim, settings, measured, expected))
-        if claim.gap is not None:
-            reason_holds &= _are_numbers(measured, expected) and measured - expected == claim.gap(trial)
 
     check = ClaimCheck(says=claim.says, relation=claim.relation, verdict="exact", points=points)
     misses = [point for point in points if not point.holds]

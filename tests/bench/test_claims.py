@@ -40,6 +40,15 @@ def test_a_true_claim_holds_at_every_combination(check):
     assert [point.measured for point in checked.points] == [1536, 7680, 4608, 23040]
 
 
+def test_frames_of_no_whole_patches_do_not_count_as_zero_patches(check):
+    def by_patches(trial):
+        return 3 * 2 * trial.frames * 256 * trial.patches
+
+    checked = check(Claim("by patches", "macs", by_patches, at={"size": (24, 32)}))
+    assert checked.verdict == "exact"
+    assert [(point.at, point.expected) for point in checked.points] == [({"size": 32}, 3 * 2 * 4 * 32 * 32)]
+
+
 def test_a_false_claim_is_marked_in_the_report(check):
     checked = check(Claim("free of T", "macs", lambda trial: true_macs(trial) * 2 // trial.frames, at=GRID))
     assert checked.verdict == "differs"
