@@ -9,7 +9,7 @@ from framecost.bench.records.measurement import Interval
 from framecost.bench.records.statistics import half_width, of_logs
 from framecost.bench.timing.effort import Effort
 from framecost.bench.workload.call import Call
-from framecost.bench.workload.clips import Variations
+from framecost.bench.workload.variations import Variations
 
 # One version of the call, such as the model itself or an edited trace, as a function that runs it on a call's inputs.
 Runner = Callable[[Call], object]

@@ -21,7 +21,8 @@ from framecost.bench.records.measurements import Counts, FvcoreCount
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout, seed_all
 from framecost.bench.workload.call import Call, training_step
-from framecost.bench.workload.holdings import frozen_graphs, has_own_kernels, identity_of
+from framecost.bench.workload.holdings import frozen_graphs, has_own_kernels
+from framecost.bench.workload.reachable import identity_of
 from framecost.errors import InputError, UnsupportedError
 from framecost.home import expand_home
 from framecost.models.layouts import FIVE_AXES, FOLDED

@@ -28,7 +28,7 @@ from framecost.bench.timing.stopwatch import conversions_ms
 from framecost.bench.timing.timings import BUSY_SHARE
 from framecost.bench.workload.build import is_all_ours
 from framecost.bench.workload.call import Call
-from framecost.bench.workload.clips import FreshCall
+from framecost.bench.workload.variations import FreshCall
 
 # At most this many calls are profiled.
 _MAX_PROFILED_CALLS = 200

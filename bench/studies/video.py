@@ -28,8 +28,8 @@ from framecost.bench.video.container import Picture
 from framecost.bench.video.preparing import cropped, ready_to_crop, to_input
 from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.call import Call
-from framecost.bench.workload.clips import Variations
 from framecost.bench.workload.footage import Footage
+from framecost.bench.workload.variations import Variations
 from framecost.errors import UnsupportedError
 from framecost.models.protocol import Protocol
 

@@ -17,8 +17,8 @@ from framecost.bench.records.measurements import LaterCalls
 from framecost.bench.timing.scenario import scenario_for
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call
-from framecost.bench.workload.clips import Variations
 from framecost.bench.workload.holdings import restoring_state, uncompiled
+from framecost.bench.workload.variations import Variations
 from framecost.errors import InputError
 
 # After the counted call come plain calls, up to this number or this time, so that a cache or a state can fill.

@@ -25,9 +25,10 @@ from framecost.bench.timing.stopwatch import WARM_UP_S, Sampler, wait_for_thread
 from framecost.bench.workers.collector import thaw_plain_objects
 from framecost.bench.workload.build import Workload, build, is_all_ours
 from framecost.bench.workload.call import Call, training_step
-from framecost.bench.workload.clips import FreshCall
-from framecost.bench.workload.holdings import other_array_bytes, restoring_state, tensors_of
+from framecost.bench.workload.holdings import restoring_state, tensors_of
 from framecost.bench.workload.inputs import OwnInputs
+from framecost.bench.workload.reachable import other_array_bytes
+from framecost.bench.workload.variations import FreshCall
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.parts.flow import NEEDS_OPENCV
 from framecost.models.registry import lookup

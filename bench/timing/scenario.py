@@ -16,7 +16,7 @@ from framecost.bench.records.measurements import Setup, Timing
 from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.timing.turns import Turn
 from framecost.bench.workload.call import Call
-from framecost.bench.workload.clips import FreshCall, Variations
+from framecost.bench.workload.variations import FreshCall, Variations
 
 
 class Forward(Protocol):

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.records.case import Case
 from framecost.bench.video.preparing import to_pictures
-from framecost.bench.workload.call import Call, map_tensors, tensors_in
+from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.clips import DRIFT_PIXELS, clip_of, drifting_texture
 from framecost.bench.workload.holdings import has_own_kernels, quantised_weights, tensors_of
-from framecost.bench.workload.inputs import OwnInputs, layout_for, layout_of_own, unpack
+from framecost.bench.workload.inputs import OwnInputs, unpack
+from framecost.bench.workload.layout_detection import layout_for, layout_of_own
 from framecost.bench.workload.torch_patches import replacing_uniform
 from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
@@ -31,23 +32,30 @@ from framecost.models.registry import is_outside, lookup
 from framecost.models.tuning.packed import packed_bytes
 from framecost.models.weights import load_weights
 
-# A prime, so that no row of a weight repeats another.
+# Only this many elements of a large weight are drawn at random, and the rest repeat them. The number is a prime, so
+# that the rows of a weight do not line up with the repeats and come out equal.
 _DRAWN_ELEMENTS = 65_537
-_LONGEST_FILLING = 520
-# Counting promises to need no memory for a long clip.
+# A stream's state is taken to grow for ever if it still grows after this many frames, and after two clips' worth.
+_MOST_FILLING_FRAMES = 520
+# Counting must need no memory for a long clip. So an input with more elements than this is not made for a count, nor
+# to find a model's layout.
 _LARGEST_TRIED_CLIP = 50e6
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A case's built module with its inputs. `plain` is the model on the synthetic clip, or on its own inputs."""
+    """A case's built module with its inputs."""
 
+    # The unoptimised module's call, on the case's clip or on the inputs that its factory returned.
     plain: Call
+    # The order of the axes in which the module takes a clip, such as "BCTHW".
     layout: str
+    # The inputs that the user's factory returned with the module, if it returned any.
     own_inputs: OwnInputs | None
-    # Apart from the model, so that RAFT's weights are not counted as the model's.
+    # A two-stream model's estimator of optical flow. It is kept apart from the module, so that the weights of a flow
+    # network such as RAFT are not counted as the model's.
     estimator: nn.Module | None = None
-    # The frames after which a stream's state has its full size.
+    # The number of frames after which a stream's state has its full size.
     filling_frames: int = 0
 
     @property
@@ -59,16 +67,20 @@ class Workload:
         if self.own_inputs:
             return self.own_inputs.with_clip(clip)
         if isinstance(self.module, VideoLanguage):
-            return _prompted(self.module, clip, clip.device, clip.dtype)
-        return Call(self.module, (to_layout(clip, self.layout).contiguous(),), {})
+            return _prompted_call(self.module, clip, clip.device, clip.dtype)
+        return _call_on_clip(self.module, clip, self.layout)
 
     def held_bytes(self, *, inputs: bool = True) -> int:
-        """The size of the weights, and of the inputs."""
-        tensors = [*tensors_of(self.module), *(self.plain.tensors() if inputs else ())]
-        tensors += [weight for layer in self.module.modules() for weight in quantised_weights(layer)]
+        """The size of the module's tensors, and with `inputs` also that of its inputs."""
+        tensors = tensors_of(self.module)
+        if inputs:
+            tensors += self.plain.tensors()
+        for layer in self.module.modules():
+            tensors += quantised_weights(layer)
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors) + packed_bytes(self.module)
 
     def lacks_flow(self) -> bool:
+        """Whether frame differences stand in for optical flow, because OpenCV is not installed."""
         return isinstance(self.estimator, FrameDifferences)
 
     def require_flow(self) -> None:
@@ -76,77 +88,103 @@ class Workload:
             raise UnsupportedError(NEEDS_OPENCV)
 
     def flow_call(self) -> Call | None:
+        """Make the call that estimates the clip's optical flow, if the model takes any."""
         return Call(self.estimator, self.plain.args, {}) if self.estimator else None
 
     def call(self) -> Call:
         """Make the call of the networks alone. Any optical flow is estimated here, ahead of that call."""
-        estimate = self.flow_call()
-        return Call(self.module, self.plain.args, {"flow": estimate()}) if estimate else self.plain
+        estimate_flow = self.flow_call()
+        return Call(self.module, self.plain.args, {"flow": estimate_flow()}) if estimate_flow else self.plain
 
 
-def _prompted(module: VideoLanguage, clip: Tensor, device: torch.device | str, dtype: torch.dtype) -> Call:
-    """Make the call on what the model's own processor makes of the clip."""
+def _call_on_clip(module: nn.Module, clip: Tensor, layout: str) -> Call:
+    return Call(module, (to_layout(clip, layout).contiguous(),), {})
+
+
+def _placed(call: Call, device: torch.device | str, dtype: torch.dtype | None) -> Call:
+    """Move the call's inputs to the device. With a `dtype`, those of a floating-point type are converted to it."""
+    return call.mapped(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+
+
+def _prompted_call(module: VideoLanguage, clips: Tensor, device: torch.device | str, dtype: torch.dtype) -> Call:
+    """Make a video-language model's call on the prompt and the pixels that its own processor makes of the clips."""
     with torch.device("cpu"):
-        inputs = module.inputs_for([to_pictures(each) for each in clip])
-    return Call(module, (), map_tensors(lambda t: t.to(device, dtype if t.is_floating_point() else None), inputs))
+        inputs = module.inputs_for([to_pictures(clip) for clip in clips])
+    return _placed(Call(module, (), inputs), device, dtype)
 
 
 def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
+    """Run the case's factory and load its weights. Returns the module in eval mode, and any inputs of the factory's."""
     entry = lookup(case.model)
-    source = saved_model(case.model, case.weights)
-    # Counting from shapes needs no download.
-    if source and entry.pretrained and torch.get_default_device().type != "meta":
-        entry = entry.pretrained(source)
+    # This is set if the weights are those of a model that Hugging Face's transformers has saved.
+    pretrained_source = saved_model(case.model, case.weights)
+    # On the meta device only shapes matter, so nothing is downloaded.
+    if pretrained_source and entry.pretrained and torch.get_default_device().type != "meta":
+        entry = entry.pretrained(pretrained_source)
     settings = case.model_dump(include={"frames", "classes", "backbone"}) | {"size": case.given_size()}
-    if case.channels and (name := entry.channels_argument):
-        settings[name] = case.channels
-    settings |= {"layout": case.layout} if entry.is_graph else {}
+    if case.channels and entry.channels_argument:
+        settings[entry.channels_argument] = case.channels
+    if entry.is_graph:
+        settings["layout"] = case.layout
     module, own_call = unpack(case.model, entry.build(**settings | case.options))
-    if case.weights and not source:
+    if case.weights and not pretrained_source:
         load_weights(module, case.weights)
     set_training(module, False)
-    told = "frames" in entry.parameters
-    return module, OwnInputs(own_call, case.layout, case.frames, case.channels or 3, told) if own_call else None
+    if own_call is None:
+        return module, None
+    channels = 3 if case.channels is None else case.channels
+    return module, OwnInputs(own_call, case.layout, case.frames, channels, "frames" in entry.parameters)
 
 
-def _matching(own_inputs: OwnInputs, case: Case, *, pixels: bool) -> OwnInputs:
-    """Fit a factory's own inputs to the case, or refuse: a record must show the shape that was fed."""
-    shape = own_inputs.clip_shape()
+def _require_inputs_fit(own_inputs: OwnInputs, case: Case) -> None:
+    """Refuse a factory's own inputs unless they fit the case, because a record must show the shape that was fed."""
     entry = lookup(case.model)
-    if (
-        shape is None
-        and entry.is_graph
-        and (case.layout or (case.frames != entry.frames and "frames" not in entry.parameters))
-    ):
-        raise UnsupportedError(
-            f"{case.model} has no input that is a clip of {case.frames} frames. Correct --frames, --size or --layout."
-        )
+    shape = own_inputs.clip_shape()
+    if shape is None:
+        asks_for_other_frames = case.frames != entry.frames and "frames" not in entry.parameters
+        if entry.is_graph and (case.layout or asks_for_other_frames):
+            raise UnsupportedError(
+                f"{case.model} has no input that is a clip of {case.frames} frames. "
+                "Correct --frames, --size or --layout."
+            )
+        if case.batch > 1:
+            raise UnsupportedError(f"{case.model} brings inputs with no clip to repeat. Leave out --batch.")
+        if case.video:
+            raise UnsupportedError(f"{case.model} brings inputs with no clip to replace. Leave out --video.")
     advice = "Export it at that shape" if entry.is_graph else "Have the factory take and use `{}`"
-    if shape is None and case.batch > 1:
-        raise UnsupportedError(f"{case.model} brings inputs with no clip to repeat. Leave out --batch.")
-    if shape is None and case.video:
-        raise UnsupportedError(f"{case.model} brings inputs with no clip to replace. Leave out --video.")
-    if shape and tuple(shape[2:]) != (case.frames, case.size, case.frame_width or shape[4]):
-        raise UnsupportedError(
-            f"{case.model} brings inputs with {shape[2]} frames of {shape[3]} x {shape[4]}, not {case.frames} of "
-            f"{' x '.join(map(str, case.sides()))}. Use `--frames {shape[2]} --size {shape[3]}x{shape[4]}`. "
-            f"For another clip: {advice.format('frames` and `size').lower()}, or correct --layout."
-        )
+    if shape is not None:
+        _, _, frames, height, width = shape
+        # A case that gives only one side accepts any width.
+        has_other_width = case.frame_width is not None and width != case.frame_width
+        if frames != case.frames or height != case.size or has_other_width:
+            raise UnsupportedError(
+                f"{case.model} brings inputs with {frames} frames of {height} x {width}, not {case.frames} of "
+                f"{' x '.join(map(str, case.sides()))}. Use --frames {frames} --size {height}x{width}. "
+                f"For another clip: {advice.format('frames` and `size').lower()}, or correct --layout."
+            )
     if case.channels and (shape is None or shape[1] != case.channels):
         raise UnsupportedError(
             f"{case.model} brings inputs with {shape[1] if shape else 'no clip, and so no'} channels, not "
             f"{case.channels}. {advice.format('channels')}, or correct --layout."
         )
-    # A count needs no memory for a large batch.
-    if not pixels and shape and case.batch > shape[0] and math.prod(case.clip_shape()) > _LARGEST_TRIED_CLIP:
+
+
+def _at_case_batch(own_inputs: OwnInputs, case: Case, *, needs_values: bool) -> OwnInputs:
+    """Give a factory's own inputs the case's batch size. If only shapes matter, a large batch takes no memory."""
+    shape = own_inputs.clip_shape()
+    grows_large = shape is not None and case.batch > shape[0] and math.prod(case.clip_shape()) > _LARGEST_TRIED_CLIP
+    if grows_large and not needs_values:
         own_inputs = replace(own_inputs, call=own_inputs.call.mapped(lambda tensor: tensor.to("meta")))
     return own_inputs.with_batch(case.batch)
 
 
 def _cast(module: nn.Module, dtype: torch.dtype) -> bool:
-    """Give the real-valued tensors the case's type. A float32 model that mixes in others does so on purpose."""
-    kinds = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
-    if dtype == torch.float32 and dtype in kinds and len(kinds) > 1:
+    """Convert the module's floating-point tensors to `dtype`. Returns False if the module was left as it is.
+
+    A model that mixes float32 with other types is taken to do so on purpose, and keeps them in a float32 case.
+    """
+    dtypes = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
+    if dtype == torch.float32 and dtype in dtypes and len(dtypes) > 1:
         return False
     module._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
     return True
@@ -158,136 +196,163 @@ def _under_autocast(device: str, forward: Callable[..., Any], *args: Any, **kwar
 
 
 def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
-    workload = _in_its_type(case, device, pixels=pixels)
-    module = workload.module
+    """Build the workload on `device`. Without `pixels`, the clip need only have the right shape."""
+    if case.dtype == "tf32" and "tf32" not in DEVICES[case.device].dtypes():
+        raise UnsupportedError("Only NVIDIA's GPUs since Ampere multiply in TF32. Use --dtype float32.")
+    module, own_inputs = create(case)
+    if isinstance(module, VideoLanguage):
+        workload = _language_workload(case, module, device, pixels=pixels)
+    else:
+        workload = _clip_workload(case, module, own_inputs, device, pixels=pixels)
     if case.dtype == "autocast":
-        # On the module itself, so that every call of it is covered, and its layers keep their names.
-        outermost = module.model if isinstance(module, VideoLanguage) else module
+        # `forward` is replaced on the module itself, so that every call of it is covered. A wrapper module would change
+        # the layers' names.
+        outermost = module.model if isinstance(module, VideoLanguage) else workload.module
         wrapped = partial(_under_autocast, case.device, outermost.forward)
         vars(outermost)["forward"] = update_wrapper(wrapped, outermost.forward, assigned=(), updated=())
-    if case.new_tokens and isinstance(module, VideoLanguage):
-        _require_room_to_answer(module, workload.plain, case.new_tokens)
     return workload
 
 
-def _require_room_to_answer(module: VideoLanguage, prompted: Call, new_tokens: int) -> None:
-    if module.context_share(prompted.kwargs, new_tokens) > 1:
+def _stated_layout(case: Case) -> str:
+    """The layout that --layout gives, or else the model's entry, or else framecost's own."""
+    if case.layout:
+        return case.layout
+    return lookup(case.model).layout or "BCTHW"
+
+
+def _language_workload(case: Case, module: VideoLanguage, device: str, *, pixels: bool) -> Workload:
+    if case.mode != "inference":
+        raise UnsupportedError("A video-language model is timed to its first token. Use --mode inference.")
+    dtype = getattr(torch, case.tensor_type())
+    _cast(module.to(device), dtype)
+    # The model's control flow depends on its prompt's values, so even a count needs inputs that have values.
+    clip = clip_of(case) if pixels else torch.zeros((), device="cpu").expand(case.clip_shape())
+    call = _prompted_call(module, clip, case.device, dtype)
+    if case.new_tokens and module.context_share(call.kwargs, case.new_tokens) > 1:
         raise UnsupportedError(
-            f"The prompt and {new_tokens:,} new tokens are longer than the model's context of {module.context:,} "
+            f"The prompt and {case.new_tokens:,} new tokens are longer than the model's context of {module.context:,} "
             "tokens. Lower --new-tokens or --frames."
         )
+    return Workload(call, _stated_layout(case), None)
 
 
-def _in_its_type(case: Case, device: str, *, pixels: bool) -> Workload:
-    if case.dtype == "tf32" and "tf32" not in DEVICES[case.device].dtypes():
-        raise UnsupportedError("Only NVIDIA's GPUs since Ampere multiply in TF32. Use `--dtype float32`.")
-    dtype = getattr(torch, case.tensor_type())
-    module, own_inputs = create(case)
-    layout = case.layout or lookup(case.model).layout or "BCTHW"
-    if isinstance(module, VideoLanguage):
-        if case.mode != "inference":
-            raise UnsupportedError("A video-language model is timed to its first token. Use `--mode inference`.")
-        _cast(module.to(device), dtype)
-        # Its control flow reads the prompt, so even a count needs real inputs.
-        clip = clip_of(case) if pixels else torch.zeros((), device="cpu").expand(case.clip_shape())
-        return Workload(_prompted(module, clip, case.device, dtype), layout, None)
+def _clip_workload(
+    case: Case, module: nn.Module, own_inputs: OwnInputs | None, device: str, *, pixels: bool
+) -> Workload:
+    """Give the module its inputs, and put both on the device in the case's type."""
+    layout = _stated_layout(case)
     for layer in module.modules():
         if isinstance(layer, Inserted):
-            # --layout then describes the block's input, and the network around it is ours.
-            layer.layout, layout = case.layout or layer.layout, "BCTHW"
-    lazy = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
-    input_device = device
+            # The user's block sits inside one of framecost's networks. --layout then describes the block's input.
+            if case.layout:
+                layer.layout = case.layout
+            layout = "BCTHW"
+    # Lazy layers make their weights in their first call, so they need a real input.
+    has_lazy_layers = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
     if own_inputs:
-        own_inputs = _matching(own_inputs, case, pixels=pixels or lazy)
-        own = own_inputs.with_clip(clip_of(case)) if case.video and pixels else own_inputs.call
-        inputs: Any = (own.args, own.kwargs)
-        input_device = "meta" if any(tensor.is_meta for tensor in own.tensors()) else device
-    elif pixels or lazy:
-        inputs = ((to_layout(clip_of(case), layout).contiguous(),), {})
+        _require_inputs_fit(own_inputs, case)
+        own_inputs = _at_case_batch(own_inputs, case, needs_values=pixels or has_lazy_layers)
+        call = own_inputs.with_clip(clip_of(case)) if case.video and pixels else own_inputs.call
+    elif pixels or has_lazy_layers:
+        call = _call_on_clip(module, clip_of(case), layout)
     else:
-        input_device = "meta"
-        inputs = ((to_layout(torch.empty(case.clip_shape(), device="meta"), layout).contiguous(),), {})
+        call = _call_on_clip(module, torch.empty(case.clip_shape(), device="meta"), layout)
+    dtype = getattr(torch, case.tensor_type())
     module.to(device)
-    cast = _cast(module, dtype)
-    placed = map_tensors(lambda t: t.to(input_device, dtype if cast and t.is_floating_point() else None), inputs)
-    plain = Call(module, *placed)
-    if lazy:
+    was_cast = _cast(module, dtype)
+    input_device = "meta" if any(tensor.is_meta for tensor in call.tensors()) else device
+    call = _placed(call, input_device, dtype if was_cast else None)
+    if has_lazy_layers:
         with torch.no_grad():
-            plain.on_copies()()
+            call.on_copies()()
     estimator: nn.Module | None = None
     if isinstance(module, TwoStream) and not own_inputs:
         estimator = FlowEstimator(case.flow or "farneback").eval().to(device, dtype)
         if case.mode == "stream":
+            # A stream's step estimates its own flow.
             module.estimate_flow = estimator
         elif not (case.flow or has_opencv()):
-            estimator = module.estimate_flow = FrameDifferences()
+            # The default estimator needs OpenCV. Without it, the networks can still be counted and timed.
+            estimator = FrameDifferences()
+            module.estimate_flow = estimator
     if case.mode == "stream":
-        return _streaming(case, plain, layout, own_inputs)
-    return Workload(plain, layout, own_inputs, estimator)
+        return _stream_workload(case, call, layout, own_inputs)
+    return Workload(call, layout, own_inputs, estimator)
 
 
-def _streaming(case: Case, whole: Call, layout: str, own_inputs: OwnInputs | None) -> Workload:
+def _stream_workload(case: Case, clip_call: Call, layout: str, own_inputs: OwnInputs | None) -> Workload:
     """Make a stream's workload: one step, on a frame and the state that earlier frames have filled.
 
     If the state never stops growing, the step gets the state that two frames leave.
     """
-    live = stream(whole.module, frames=case.frames, layout=layout)
-    if own_inputs and live.method == "window":
+    step = stream(clip_call.module, frames=case.frames, layout=layout)
+    if own_inputs and step.method == "window":
         raise UnsupportedError(
             f"{case.model} brings its own inputs. To stream it, give it a step(frame, state) method."
         )
-    like = whole.tensors()[0]
+    clip = clip_call.tensors()[0]
     shape = case.but(frames=1).clip_shape()
-    picture = (torch.empty(shape, device="meta") if like.is_meta else drifting_texture(*shape))[:, :, 0]
+    picture = (torch.empty(shape, device="meta") if clip.is_meta else drifting_texture(*shape))[:, :, 0]
 
     def frame(number: int) -> Tensor:
         moved = picture.roll([number * pixels for pixels in DRIFT_PIXELS], (2, 3))
-        # A moved picture has the same sum, which a cache may take for its name.
-        return (moved + number / 100).to(like.device, getattr(torch, case.tensor_type())).contiguous()
+        # Moving a picture keeps its sum, which a model may use as a cache key. So each frame is also a little brighter.
+        return (moved + number / 100).to(clip.device, getattr(torch, case.tensor_type())).contiguous()
 
-    state, forms = None, []
+    # Only a user's model is watched until its state stops growing. Any other gets two frames.
+    may_grow = lookup(case.model).origin == "user"
+    state = None
+    previous_shapes = None
     with torch.no_grad():
-        for seen in range(1, max(_LONGEST_FILLING, 2 * case.frames)):
-            _, state = live(frame(seen - 1), state)
-            forms.append([tensor.shape for tensor in tensors_in(state)])
-            if seen >= 2 and (forms[-1] == forms[-2] or lookup(case.model).origin != "user"):
-                return Workload(Call(live, (frame(seen), state), {}), layout, None, filling_frames=seen)
-            if seen == 2:
-                third_step = Call(live, (frame(seen), state), {}).on_copies()
+        for frames_fed in range(1, max(_MOST_FILLING_FRAMES, 2 * case.frames)):
+            _, state = step(frame(frames_fed - 1), state)
+            shapes = [tensor.shape for tensor in tensors_in(state)]
+            if frames_fed >= 2 and (shapes == previous_shapes or not may_grow):
+                return Workload(Call(step, (frame(frames_fed), state), {}), layout, None, filling_frames=frames_fed)
+            if frames_fed == 2:
+                third_step = Call(step, (frame(frames_fed), state), {}).on_copies()
+            previous_shapes = shapes
     return Workload(third_step, layout, None, filling_frames=2)
 
 
 def expected_layout(case: Case, module: nn.Module, own_inputs: OwnInputs | None) -> str | None:
-    """The layout that a user's model shows it needs, if that is not the one that it gets without --layout."""
+    """Detect the layout that a user's model needs. Returns None unless that differs from the default for its input."""
     entry = lookup(case.model)
     if case.layout or entry.origin != "user" or entry.has_our_backbone or has_own_kernels(module):
         return None
     if own_inputs:
-        if (guessed := own_inputs.guessed_layout()) and not (found := layout_of_own(own_inputs)):
+        guessed = own_inputs.guessed_layout()
+        if guessed is None:
+            return None
+        detected = layout_of_own(own_inputs)
+        if detected is None:
             raise UnsupportedError(
                 f"Neither the shape of {case.model}'s input nor its first layer shows which axis is time. "
-                "Give `--layout BCTHW`, BTCHW or BTHWC."
+                "Give --layout BCTHW, BTCHW or BTHWC."
             )
-        return found if guessed and found != guessed else None
+        return None if detected == guessed else detected
     if math.prod(case.clip_shape()[1:]) > _LARGEST_TRIED_CLIP:
         return None
-    like = next((weight for weight in module.parameters() if weight.is_floating_point()), torch.empty(0))
-    return None if (found := layout_for(module, case.but(batch=1).clip_shape(), like)) == "BCTHW" else found
+    # The trial clip gets the device and the type of this weight.
+    weight = next((weight for weight in module.parameters() if weight.is_floating_point()), torch.empty(0))
+    detected = layout_for(module, case.but(batch=1).clip_shape(), like=weight)
+    return None if detected == "BCTHW" else detected
 
 
 def is_all_ours(case: Case) -> bool:
-    """Whether no layer of the case comes from a zoo or from the user."""
-    return lookup(case.model).origin == "ours" and not is_outside(case.backbone or "")
+    """Whether every layer of the case is framecost's own, and none comes from a model zoo or from the user."""
+    has_outside_backbone = case.backbone is not None and is_outside(case.backbone)
+    return lookup(case.model).origin == "ours" and not has_outside_backbone
 
 
-def _repeating_draws(weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Tensor.uniform_, several times faster: a large weight repeats its first values, which changes no cost."""
+def _fast_uniform(weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A faster Tensor.uniform_, in which a large weight repeats its first values. That changes no cost of a call."""
     if weight.numel() <= _DRAWN_ELEMENTS or not weight.is_contiguous():
         return torch._C.TensorBase.uniform_(weight, *args, **kwargs)
-    drawn, *others = weight.view(-1).split(_DRAWN_ELEMENTS)
+    drawn, *repeats = weight.view(-1).split(_DRAWN_ELEMENTS)
     drawn.uniform_(*args, **kwargs)
-    for other in others:
-        other.copy_(drawn[: len(other)])
+    for repeat in repeats:
+        repeat.copy_(drawn[: len(repeat)])
     return weight
 
 
@@ -300,12 +365,15 @@ def seed_all(seed: int = 0) -> None:
 def build(case: Case, seed: int = 0) -> Workload:
     """Build the case with real weights and inputs, the same ones every time."""
     seed_all(seed)
-    with replacing_uniform(_repeating_draws) if is_all_ours(case) else nullcontext():
+    with replacing_uniform(_fast_uniform) if is_all_ours(case) else nullcontext():
         return _assemble(case, case.device, pixels=True)
 
 
 def build_shapes(case: Case) -> Workload:
-    """Build on the meta device. The user's code may read values or fill caches as it builds, so it gets weights."""
+    """Build the case on the meta device, where tensors have shapes and no values.
+
+    A user's model still gets real weights, because its code may read values or fill caches while it is built.
+    """
     if lookup(case.model).origin == "user":
         seed_all()
         return _assemble(case, case.device, pixels=case.mode == "stream")
@@ -314,14 +382,17 @@ def build_shapes(case: Case) -> Workload:
 
 
 def build_blank(case: Case) -> Workload:
-    """Build for a caller that overwrites every trainable weight and resets the batch norms."""
+    """Build the case without initialising its weights, where that is safe.
+
+    The caller must overwrite every trainable weight, and reset the batch norms' statistics.
+    """
     if not is_all_ours(case):
         return build(case)
     workload = build_shapes(case)
     norms = (layer for layer in workload.module.modules() if isinstance(layer, nn.modules.batchnorm._NormBase))
-    statistics = {id(buffer) for norm in norms for buffer in norm.buffers()}
-    if not all(tensor.requires_grad or id(tensor) in statistics for tensor in tensors_of(workload.module)):
-        # A mask, an index or a fixed kernel needs its values.
+    statistic_ids = {id(buffer) for norm in norms for buffer in norm.buffers()}
+    if not all(tensor.requires_grad or id(tensor) in statistic_ids for tensor in tensors_of(workload.module)):
+        # Any other tensor, such as a mask, an index or a fixed kernel, is not overwritten and needs its real values.
         return build(case)
     workload.module.to_empty(device=case.device)
     return workload

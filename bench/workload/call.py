@@ -1,4 +1,4 @@
-"""A module with its arguments: the tensors and layers inside them, and the call as a step of training."""
+"""A call, which is a module with its arguments, and the helpers that find its tensors and layers or train on it."""
 
 import copy
 import dataclasses
@@ -15,14 +15,16 @@ from torch.utils._pytree import tree_leaves, tree_map
 from framecost.errors import InputError, UnsupportedError, suggest
 from framecost.models.modes import set_training
 
-_SEQUENCES, _SCALARS = (tuple, list), (int, float, bool, str, type(None))
+_SEQUENCES = (tuple, list)
+_SCALARS = (int, float, bool, str, type(None))
 
 
-def _is_plain_dataclass(value: Any) -> bool:
+def _is_dataclass_instance(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """List the tensors in a value, which may nest containers and dataclasses."""
     # Counting calls this and `map_tensors` several times for each operator. Both handle the usual containers
     # themselves, because with pytree alone a count takes about a tenth longer.
     if isinstance(value, Tensor):
@@ -31,25 +33,28 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [tensor for item in value if type(item) not in _SCALARS for tensor in tensors_in(item)]
     if type(value) is dict:
         return tensors_in(list(value.values()))
-    found = []
+    tensors = []
     for leaf in tree_leaves(value):
         if isinstance(leaf, Tensor):
-            found.append(leaf)
+            tensors.append(leaf)
         elif isinstance(leaf, Mapping):
-            found += tensors_in(list(leaf.values()))
-        elif _is_plain_dataclass(leaf):
-            found += tensors_in([getattr(leaf, each.name) for each in dataclasses.fields(leaf)])
-    return found
+            tensors += tensors_in(list(leaf.values()))
+        elif _is_dataclass_instance(leaf):
+            tensors += tensors_in([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+    return tensors
 
 
 def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:
+    """Copy a nested value, with each tensor in it replaced by `convert(tensor)`."""
+
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return convert(leaf)
-        if _is_plain_dataclass(leaf):
+        if _is_dataclass_instance(leaf):
             leaf = copy.copy(leaf)
-            for each in dataclasses.fields(leaf):
-                object.__setattr__(leaf, each.name, map_tensors(convert, getattr(leaf, each.name)))
+            for field in dataclasses.fields(leaf):
+                # This also works on a frozen dataclass.
+                object.__setattr__(leaf, field.name, map_tensors(convert, getattr(leaf, field.name)))
         return leaf
 
     if type(value) in _SEQUENCES:
@@ -60,12 +65,15 @@ def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def storages_in(value: Any) -> list[torch.UntypedStorage]:
-    """The memory of a value's tensors. A sparse or a jagged tensor has none of its own."""
+    """List the storages of a value's tensors. A sparse or a jagged tensor has no storage of its own, and is skipped."""
     return [tensor.untyped_storage() for tensor in tensors_in(value) if tensor.layout == torch.strided]
 
 
 class Marks:
-    """Follows a value, such as the clip, through a call. A mark is on a tensor's memory, so its views share it."""
+    """A set of marked tensors, used to follow what is computed from a value, such as the clip, through a call.
+
+    The mark is on a tensor's storage, so all views of a marked tensor are marked too. Each method takes a nested value.
+    """
 
     def __init__(self, value: Any = ()) -> None:
         self._storages = WeakSet(storages_in(value))
@@ -77,14 +85,16 @@ class Marks:
         self._storages.difference_update(storages_in(value))
 
     def on_any(self, value: Any) -> bool:
+        """Whether any tensor in the value is marked."""
         return any(storage in self._storages for storage in storages_in(value))
 
     def on_all(self, value: Any) -> bool:
+        """Whether every tensor in the value is marked."""
         return all(map(self.on_any, tensors_in(value)))
 
 
 def full_layer_name(name: str, layers: Iterable[str]) -> str:
-    """The shallowest layer whose dotted name ends in `name`."""
+    """Find the least deeply nested of the layers whose dotted names end in `name`."""
     known = list(layers)
     matches = [layer for layer in known if f".{layer}".endswith(f".{name}")]
     if not matches:
@@ -96,47 +106,50 @@ def full_layer_name(name: str, layers: Iterable[str]) -> str:
     return nearest[0]
 
 
-def _finished(output: Any) -> Any:
-    """Run any generators in an output to their end, since they do their work only when they are read."""
+def _with_generators_run(output: Any) -> Any:
+    """Replace each generator in an output by a list. A generator does its work only when it is read."""
     if type(output) in _SEQUENCES:
-        return type(output)([item if isinstance(item, Tensor) else _finished(item) for item in output])
+        return type(output)([item if isinstance(item, Tensor) else _with_generators_run(item) for item in output])
     if type(output) is dict:
-        return {key: _finished(item) for key, item in output.items()}
+        return {key: _with_generators_run(item) for key, item in output.items()}
     return list(output) if isinstance(output, Iterator) else output
 
 
 @dataclass(frozen=True)
 class Call:
+    """A module with its arguments. Calling it runs the module on them."""
+
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     def __call__(self) -> Any:
         output = self.module(*self.args, **self.kwargs)
-        return output if type(output) is Tensor else _finished(output)
+        return output if type(output) is Tensor else _with_generators_run(output)
 
     def tensors(self) -> list[Tensor]:
-        """The tensors among its arguments."""
+        """List the tensors among the arguments."""
         return tensors_in((self.args, self.kwargs))
 
     def mapped(self, convert: Callable[[Tensor], Any]) -> "Call":
-        """The call with each of its tensors converted."""
+        """Make the same call with each tensor among its arguments converted."""
         return Call(self.module, *map_tensors(convert, (self.args, self.kwargs)))
 
     def get_ready(self) -> None:
-        """Do what the next call needs and a clock should not see."""
+        """Do any preparation for the next call that must not be timed. Only subclasses have any."""
 
     def on_copies(self, copy_of: Callable[[Tensor], Tensor] = lambda tensor: tensor.clone()) -> "Call":
         """Make the call on copies of its inputs. A model may change those, as a stream's step may change its state."""
         # A tensor that is passed twice stays one tensor: attention takes another path if its query is its key.
         tensors = {id(tensor): tensor for tensor in self.tensors()}
-        copies = {key: copy_of(t).detach().requires_grad_(t.requires_grad) for key, t in tensors.items()}
+        copies = {key: copy_of(tensor).detach().requires_grad_(tensor.requires_grad) for key, tensor in tensors.items()}
         return self.mapped(lambda tensor: copies[id(tensor)])
 
 
 def with_noise(call: Call, seed: int = 0) -> Call:
-    """Add noise to a copy of the call's inputs. On zeros, a convolution's weights would make no difference."""
-    noisy, generator = call.on_copies(), torch.Generator().manual_seed(seed)
+    """Make the call on noisy copies of its inputs, for comparing outputs. Inputs of zeros would hide wrong weights."""
+    noisy = call.on_copies()
+    generator = torch.Generator().manual_seed(seed)
     for tensor in noisy.tensors():
         if tensor.is_floating_point() and not tensor.is_nested:
             tensor += torch.rand(tensor.shape, generator=generator).to(tensor)
@@ -144,26 +157,28 @@ def with_noise(call: Call, seed: int = 0) -> Call:
 
 
 class Flat(nn.Module):
-    """A call as a module that takes and returns only flat tensors, as tracers and exporters need."""
+    """A call as a module that takes and returns only tensors, with no nesting, as tracers and exporters need."""
 
     def __init__(self, call: Call) -> None:
         super().__init__()
-        self.module, inputs = call.module, (call.args, call.kwargs)
-        # In a closure, where an exporter does not take the tensors for the module's own.
+        self.module = call.module
+        inputs = (call.args, call.kwargs)
+        # An exporter would take tensors in an attribute for the module's own. In a closure it does not see them.
         self._inputs: Callable[[], Any] = lambda: inputs
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        traced = dict(zip(map(id, tensors_in(self._inputs())), tensors, strict=True))
-        args, kwargs = map_tensors(lambda tensor: traced[id(tensor)], self._inputs())
+        """Run the call with `tensors` in the places of its original input tensors, in the same order."""
+        replacements = dict(zip(map(id, tensors_in(self._inputs())), tensors, strict=True))
+        args, kwargs = map_tensors(lambda tensor: replacements[id(tensor)], self._inputs())
         return tuple(tensors_in(Call(self.module, args, kwargs)()))
 
 
-# Small enough that many steps leave the weights, and so the timing, much as they were.
+# The rate is so small that many steps leave the weights, and so the time of a step, much as they were.
 _LEARNING_RATE = 1e-6
 
 
 def loss_of(output: Any) -> Tensor:
-    """The mean square of the outputs: it suits any model, and costs next to nothing."""
+    """Sum the mean squares of the outputs. This loss suits any model, and costs next to nothing."""
     terms = [tensor.float().square().mean() for tensor in tensors_in(output) if tensor.requires_grad]
     if not terms:
         raise UnsupportedError("No output has a gradient, so there is nothing to train. Use `--mode inference`.")
@@ -173,8 +188,8 @@ def loss_of(output: Any) -> Tensor:
 def training_step(call: Call, optimizer: str = "sgd") -> Callable[[], None]:
     """Make a function that runs the call forward and backward, and takes a step of SGD with momentum or AdamW."""
     set_training(call.module, True)
-    kind = torch.optim.AdamW if optimizer == "adamw" else partial(torch.optim.SGD, momentum=0.9)
-    optimiser = kind(call.module.parameters(), _LEARNING_RATE)
+    make_optimiser = torch.optim.AdamW if optimizer == "adamw" else partial(torch.optim.SGD, momentum=0.9)
+    optimiser = make_optimiser(call.module.parameters(), _LEARNING_RATE)
 
     def step() -> None:
         with torch.enable_grad():

@@ -1,4 +1,4 @@
-"""Export a workload to ONNX, and keep what plain torch answers on other clips, to check the export against."""
+"""Export a workload to ONNX, and save plain torch's inputs and outputs on several clips for checking it."""
 
 import hashlib
 import logging
@@ -23,7 +23,14 @@ from framecost.errors import InputError, UnsupportedError
 from framecost.models.modes import Stream, set_training
 from framecost.models.outside.onnx_file import OnnxFile, remove_notes
 
-_STREAM_STEPS, _LONG_STREAM, _CALIBRATED_STEPS = 6, 300, 50
+# A stream's export is checked on this many steps of each clip.
+_STREAM_STEPS = 6
+# A stream that carries state is also run for this many frames, because its state changes slowly and errors add up.
+_LONG_STREAM_FRAMES = 300
+# int8 is calibrated on at most this many steps, evenly spread over that long run.
+_CALIBRATED_STEPS = 50
+# A file's name keeps at most this many characters of the model's name.
+_LONGEST_NAME = 60
 
 
 class ExportFailed(InputError):
@@ -31,67 +38,82 @@ class ExportFailed(InputError):
 
 
 class Example(NamedTuple):
-    """One call, as flat tensors. A stream's state comes last among both."""
+    """The input and output tensors of one call in plain torch. For a stream, the state comes last in both lists."""
 
     inputs: list[Tensor]
     outputs: list[Tensor]
 
 
 def as_exported(case: Case) -> Case:
-    """The case without what has no bearing on its ONNX file."""
+    """Reset the axes that have no bearing on the ONNX file, so that cases which differ only in those share one."""
+    # A subclass, such as a record, loses its extra fields.
     plain = Case(**{name: getattr(case, name) for name in Case.model_fields})
     return plain.but(runtime="torch", dtype="float32", threads=1, allocator="keep", fps=None, video=None)
 
 
 def stem_of(case: Case) -> str:
-    """The start of the names of a case's files."""
+    """Make the stem of the names of a case's exported files: MODEL-FRAMESxSIZE-DIGEST."""
     digest = hashlib.sha256(as_exported(case).model_dump_json().encode()).hexdigest()[:8]
-    name = re.sub(r"[^\w-]+", "-", Path(case.model).name).strip("-")[-60:]
+    name = re.sub(r"[^\w-]+", "-", Path(case.model).name).strip("-")[-_LONGEST_NAME:]
     return f"{name}-{case.frames}x{case.size}{'-stream' if case.mode == 'stream' else ''}-{digest}"
 
 
-def _flat(call: Call) -> list[Tensor]:
+def _input_copies(call: Call) -> list[Tensor]:
     return [tensor.detach().contiguous().clone() for tensor in call.tensors()]
 
 
+def _state_after(step: Call) -> Any:
+    """Run a stream's step, whose arguments are (frame, state), and return its next state. The step stays unchanged."""
+    _, state = step.on_copies()()
+    return state
+
+
 def calls_on(workload: Workload, clip: Tensor) -> Iterator[Call]:
-    """The calls that a clip leads to: one, or a stream's steps, each with the state that plain torch left."""
-    if not isinstance(workload.module, Stream):
-        has_clip = not workload.own_inputs or workload.own_inputs.clip_shape()
-        call = workload.feed(clip) if has_clip else with_noise(workload.plain, seed=int(clip.abs().sum()))
-        yield Call(call.module, call.args, {"flow": workload.estimator(*call.args)}) if workload.estimator else call
+    """Yield the calls that run a clip: one, or for a stream a step for each frame, with the state from plain torch."""
+    if isinstance(workload.module, Stream):
+        state = workload.plain.args[1]
+        for frame in clip.unbind(2):
+            step = Call(workload.module, (frame.contiguous(), state), {})
+            yield step
+            state = _state_after(step)
         return
-    state = workload.plain.args[1]
-    for frame in clip.unbind(2):
-        call = Call(workload.module, (frame.contiguous(), state), {})
-        yield call
-        state = call.on_copies()()[1]
+    if workload.own_inputs and not workload.own_inputs.clip_shape():
+        # The model's inputs hold no clip to replace. They get noise instead, which differs from clip to clip.
+        call = with_noise(workload.plain, seed=int(clip.abs().sum()))
+    else:
+        call = workload.feed(clip)
+    if workload.estimator:
+        call = Call(call.module, call.args, {"flow": workload.estimator(*call.args)})
+    yield call
 
 
 def long_stream(clips: Sequence[Tensor], stream: Stream) -> Iterator[Tensor]:
-    """The clips' frames over and over, for as long as it takes a state to drift."""
+    """Repeat the clips' frames for a long run. A stream that only recomputes a window needs just two windows."""
     frames = (frame.contiguous() for clip in cycle(clips) for frame in clip.unbind(2))
-    return islice(frames, _LONG_STREAM if stream.method == "state" else 2 * stream.frames)
+    return islice(frames, _LONG_STREAM_FRAMES if stream.method == "state" else 2 * stream.frames)
 
 
 def calibration_inputs(workload: Workload, clips: Sequence[Tensor]) -> list[list[Tensor]]:
-    """List the inputs that calibrate int8. A stream's span a long run, as its state is slow to reach its range."""
+    """List the input tensors of each call that calibrates int8."""
     if not isinstance(workload.module, Stream):
-        return [_flat(call) for clip in clips for call in calls_on(workload, clip)]
-    whole = torch.stack(list(long_stream(clips, workload.module)), 2)
-    steps = islice(calls_on(workload, whole), 0, None, 1 + whole.shape[2] // _CALIBRATED_STEPS)
-    return list(map(_flat, steps))
+        return [_input_copies(call) for clip in clips for call in calls_on(workload, clip)]
+    # A stream's state is slow to reach its full range of values, so the steps are taken from all over a long run.
+    long_clip = torch.stack(list(long_stream(clips, workload.module)), 2)
+    stride = 1 + long_clip.shape[2] // _CALIBRATED_STEPS
+    return [_input_copies(step) for step in islice(calls_on(workload, long_clip), 0, None, stride)]
 
 
 def other_clip(case: Case, seed: int) -> Tensor:
-    """A clip that is not the one that was exported with, and that looks different in reverse."""
+    """Make a synthetic clip that differs from the one that the case is exported with, and from its own reversal."""
     shape = case.but(frames=_STREAM_STEPS if case.mode == "stream" else case.frames).clip_shape()
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-    return drifting_texture(*shape, seed=seed) + 0.3 * noise + 0.5 * noise[:, :, :, :1, :1]
+    # Each frame gets a colour of its own, so that frames still differ after a network has pooled over their pixels.
+    frame_colours = noise[:, :, :, :1, :1]
+    return drifting_texture(*shape, seed=seed) + 0.3 * noise + 0.5 * frame_colours
 
 
-def _cause(error: BaseException) -> BaseException:
-    """Find the first error, which the exporter wraps in pages of advice."""
+def _root_cause(error: BaseException) -> BaseException:
+    """Find the first error, which torch's exporter wraps in others that hold pages of advice."""
     while error.__cause__:
         error = error.__cause__
     return error
@@ -99,75 +121,92 @@ def _cause(error: BaseException) -> BaseException:
 
 def stream_names(step: Call) -> tuple[list[str], list[str]]:
     """Name a step's inputs and its outputs. Each `next_state_N` is the next step's `state_N`."""
-    outputs, states = (range(len(tensors_in(part))) for part in step.on_copies()())
-    inputs = ["frame", *(f"state_{n}" for n in range(len(step.tensors()) - 1))]
-    return inputs, [*(f"output_{n}" for n in outputs), *(f"next_state_{n}" for n in states)]
+    output, next_state = step.on_copies()()
+    state_count = len(step.tensors()) - 1
+    input_names = ["frame", *(f"state_{number}" for number in range(state_count))]
+    output_names = [f"output_{number}" for number in range(len(tensors_in(output)))]
+    output_names += [f"next_state_{number}" for number in range(len(tensors_in(next_state)))]
+    return input_names, output_names
 
 
 def write_graph(call: Call, file: Path) -> None:
-    inputs = _flat(call)
-    numbered = [f"input_{n}" for n in range(len(inputs))], None
-    names: Any = stream_names(call) if isinstance(call.module, Stream) else numbered
-    # Only the tracing exporter reads TorchScript.
-    scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
-    flat: nn.Module = Flat(call)
-    set_training(flat, False)
+    """Export the call as an ONNX file."""
+    inputs = tuple(_input_copies(call))
+    if isinstance(call.module, Stream):
+        input_names, output_names = stream_names(call)
+    else:
+        input_names = [f"input_{number}" for number in range(len(inputs))]
+        output_names = None
+    # torch's dynamo exporter cannot read TorchScript, so a model with any is traced and goes through the older one.
+    has_torchscript = any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
+    module: nn.Module = Flat(call)
+    set_training(module, False)
+    # The exporter's logs and warnings are hidden. If it fails, its cause is reported below.
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
-            flat = torch.jit.trace(flat, tuple(inputs)) if scripted else flat
+            if has_torchscript:
+                module = torch.jit.trace(module, inputs)
             torch.onnx.export(
-                flat,
-                tuple(inputs),
+                module,
+                inputs,
                 file,
-                input_names=names[0],
-                output_names=names[1],
-                dynamo=not scripted,
+                input_names=input_names,
+                output_names=output_names,
+                dynamo=not has_torchscript,
                 external_data=False,
                 verbose=False,
             )
     except Exception as error:
-        if isinstance(cause := _cause(error), InputError) or is_out_of_memory(cause):
+        cause = _root_cause(error)
+        if isinstance(cause, InputError) or is_out_of_memory(cause):
             raise cause from None
-        raise ExportFailed(f"torch could not export it to ONNX. {describe(cause)} Use `--runtime torch`.") from None
+        raise ExportFailed(f"torch could not export it to ONNX. {describe(cause)} Use --runtime torch.") from None
     finally:
         logging.disable(logging.NOTSET)
+    # The exporter's comments in the file quote the user's source code and its paths.
     remove_notes(file)
 
 
 def structure_of(state: Any) -> Any:
-    """All that a graph fixes of a state: its nesting, its Python values, and its tensors' shapes and types."""
+    """Reduce a state to what an exported graph fixes: its nesting, Python values, and tensors' shapes and types."""
     return map_tensors(lambda tensor: (tuple(tensor.shape), tensor.dtype), state)
 
 
 def _require_fixed_state(step: Call) -> None:
-    if structure_of(step.args[1]) != structure_of(step.on_copies()()[1]):
+    if structure_of(step.args[1]) != structure_of(_state_after(step)):
         raise UnsupportedError(
             "An exported step needs a state of tensors whose shapes stay the same, and this one grows, or holds a "
-            "changing Python value. Fill it to its full size at the first step, or use `--runtime torch`."
+            "changing Python value. Fill it to its full size at the first step, or use --runtime torch."
         )
 
 
+def _inputs_and_outputs(call: Call) -> tuple[list[Tensor], list[Tensor]]:
+    """Run the call for an example. This is a plain tuple, because `torch.load` with `weights_only` reads no classes."""
+    return _input_copies(call), [tensor.clone() for tensor in tensors_in(call.on_copies()())]
+
+
 def export_case(case: Case, folder: Path) -> Measurement:
-    """Write STEM.onnx, and STEM.pt with the examples. Those are grouped by clip."""
+    """Write STEM.onnx, and STEM.pt with a list of examples for each of three clips.
+
+    This is a stage's job, so it returns a measurement, which is empty.
+    """
     with torch.no_grad():
-        workload, file = build(as_exported(case)), folder / f"{stem_of(case)}.onnx"
+        workload = build(as_exported(case))
+        file = folder / f"{stem_of(case)}.onnx"
         if isinstance(workload.module, OnnxFile) or file.exists():
             return Measurement()
-        call, other = workload.call(), other_clip(case, 1)
+        call = workload.call()
         if isinstance(call.module, Stream):
             _require_fixed_state(call)
-
-        def example(each: Call) -> tuple[list[Tensor], list[Tensor]]:
-            return _flat(each), [tensor.clone() for tensor in tensors_in(each.on_copies()())]
-
-        clips = [other, other.flip(2)]
-        examples = [
-            [example(call)],
-            *(list(map(example, islice(calls_on(workload, clip), _STREAM_STEPS))) for clip in clips),
-        ]
-        if not examples[0][0][1]:
+        inputs, outputs = _inputs_and_outputs(call)
+        if not outputs:
             raise ExportFailed("The model returns no tensor, so its export cannot be checked. Return its output.")
+        examples = [[(inputs, outputs)]]
+        other = other_clip(case, 1)
+        for clip in (other, other.flip(2)):
+            calls = islice(calls_on(workload, clip), _STREAM_STEPS)
+            examples.append(list(map(_inputs_and_outputs, calls)))
         torch.save(examples, file.with_suffix(".pt"))
         write_graph(call, file)
     return Measurement()
@@ -176,17 +215,23 @@ def export_case(case: Case, folder: Path) -> Measurement:
 def examples_of(case: Case, folder: Path) -> list[list[Example]]:
     """Load the examples for three clips: the one that was exported with, another, and that one reversed."""
     saved = torch.load(folder / f"{stem_of(case)}.pt", weights_only=True)
-    return [[Example(*each) for each in group] for group in saved]
+    return [[Example(inputs, outputs) for inputs, outputs in of_one_clip] for of_one_clip in saved]
 
 
-def keep_export(file: Path, own: OwnFiles) -> str:
-    """Copy an export, and return its name. That holds a digest of its contents, so no other export takes its place."""
+def keep_export(file: Path, destination: OwnFiles) -> str:
+    """Copy an export to the user's folder, and return its name there.
+
+    The new name ends in a digest of the export's contents, so that a different export never overwrites it.
+    """
     stem, _, suffixes = file.name.partition(".")
-    # OpenVINO's weights lie in a second file, as do those of a large graph.
-    weights = [part for part in (file.with_suffix(".bin"), file.with_name(f"{file.name}.data")) if part.exists()]
-    name = f"{stem.rpartition('-')[0]}-{digest_of(''.join(map(digest_of, [file, *weights])).encode())[:8]}"
-    # A large graph names its second file, so the two keep their names, in a folder.
-    name += f"/{stem}" if any(part.suffix == ".data" for part in weights) else ""
-    for part in weights:
-        own.write(name + part.name.removeprefix(stem), part)
-    return own.write(f"{name}.{suffixes}", file)
+    # OpenVINO keeps a model's weights in a .bin file, and ONNX those of a large graph in a .data file.
+    weight_files = [path for path in (file.with_suffix(".bin"), file.with_name(f"{file.name}.data")) if path.exists()]
+    file_digests = "".join(digest_of(path) for path in (file, *weight_files))
+    stem_without_digest = stem.rpartition("-")[0]
+    name = f"{stem_without_digest}-{digest_of(file_digests.encode())[:8]}"
+    if any(path.suffix == ".data" for path in weight_files):
+        # A graph refers to its .data file by name. So the two keep their names, and the new name goes to a folder.
+        name += f"/{stem}"
+    for path in weight_files:
+        destination.write(name + path.name.removeprefix(stem), path)
+    return destination.write(f"{name}.{suffixes}", file)

@@ -1,4 +1,7 @@
-"""Real clips, cut from videos and prepared as a trained model expects them."""
+"""Real clips, cut from videos and prepared as a trained model expects them.
+
+A model's protocol says how: its sampling of frames, its resize and crop, and its mean and standard deviation.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -22,90 +25,124 @@ from framecost.models.protocol import Protocol, require_unit_range
 from framecost.models.registry import lookup
 from framecost.sampling import crops
 
+# int8 is calibrated on about this many clips, and checked on as many others.
 CALIBRATION_CLIPS = 16
-_USUAL = Protocol("dense", 1, mean=(MEAN,), deviation=(DEVIATION,))
+# This applies wherever neither the model nor the user states a setting.
+_DEFAULT_PROTOCOL = Protocol("dense", 1, mean=(MEAN,), deviation=(DEVIATION,))
 
 
 def _sides_before_the_crop(protocol: Protocol, case: Case) -> tuple[int, ...]:
     """Return the shorter side to resize to, or both sides, or none if the picture need only cover the crop."""
+    if protocol.resize is None:
+        return ()
+    # The protocol's resize belongs to its own size of crop, and is scaled if the case has another.
     scale = min(case.sides()) / protocol.crop if protocol.crop else 1
-    return tuple(round(scale * side) for side in protocol.resize or ())
+    return tuple(round(scale * side) for side in protocol.resize)
 
 
-def _ready_to_crop(picture: Picture, protocol: Protocol, case: Case, count: int) -> Picture:
-    if not (sides := _sides_before_the_crop(protocol, case)):
-        return ready_to_crop(picture, case, count)
-    shorter, rounded = min(picture.shape[:2]), int if protocol.rounds_as_torchvision else round
-    height, width = sides if len(sides) == 2 else (rounded(sides[0] * side / shorter) for side in picture.shape[:2])
-    if height < case.sides()[0] or width < case.sides()[1]:
-        # A picture of another shape than the crop must still cover it.
+def _resized_by_protocol(picture: Picture, protocol: Protocol, case: Case, crop_count: int) -> Picture:
+    """Resize a picture as the protocol says, so that `crop_count` crops of the case's size can be cut from it."""
+    sides = _sides_before_the_crop(protocol, case)
+    if not sides:
+        return ready_to_crop(picture, case, crop_count)
+    if len(sides) == 2:
+        height, width = sides
+    else:
+        shorter_side = min(picture.shape[:2])
+        to_pixels = int if protocol.rounds_as_torchvision else round
+        height, width = (to_pixels(sides[0] * side / shorter_side) for side in picture.shape[:2])
+    crop_height, crop_width = case.sides()
+    if height < crop_height or width < crop_width:
+        # The protocol's size is too small for this crop, as for a wide crop of a tall picture. Just cover the crop.
         return ready_to_crop(picture, case, 1)
     if protocol.filter:
         picture = np.array(Image.fromarray(picture).resize((width, height), Image.Resampling[protocol.filter.upper()]))
     else:
         picture = resized(picture, width, height)
-    if count == 1 and protocol.rounds_as_torchvision:
-        top, left = (round((whole - part) / 2) for whole, part in zip((height, width), case.sides(), strict=True))
-        return picture[top : top + case.sides()[0], left : left + case.sides()[1]]
+    if crop_count == 1 and protocol.rounds_as_torchvision:
+        # torchvision rounds a centre crop's corner to the nearest pixel, and framecost's crops round it down. So this
+        # crop is cut here.
+        top = round((height - crop_height) / 2)
+        left = round((width - crop_width) / 2)
+        return picture[top : top + crop_height, left : left + crop_width]
     return picture
+
+
+def _listed(numbers: tuple[float, ...] | None) -> str:
+    assert numbers is not None, "The default protocol has a mean and a deviation."
+    return ", ".join(f"{number:g}" for number in numbers)
 
 
 @dataclass(frozen=True)
 class Footage:
-    """How clips are cut from videos. int8 is calibrated on `files`, and checked on `other_files`.
+    """How clips are cut from videos for each case, and which videos calibrate int8."""
 
-    What was `asked` comes first, then each model's own protocol, which for the user's models is in `stated`.
-    """
-
+    # int8 is calibrated on `files`, and checked on `other_files`.
     files: tuple[Path, ...] = ()
     other_files: tuple[Path, ...] = ()
+    # The settings that the user has given. They override each model's own protocol.
     asked: Protocol = field(default_factory=Protocol)
+    # Each model's own protocol, by the model's name, as the command's process has looked it up.
     stated: Mapping[str, Protocol] = field(default_factory=dict)
 
     @staticmethod
     def of(files: list[Path], cases: list[Case], asked: Protocol | None = None) -> "Footage":
-        """Take evenly spaced files, in turn for calibrating and for checking."""
+        """Pick evenly spaced files, and use them alternately for calibrating and for checking."""
         count = min(len(files), 2 * CALIBRATION_CLIPS)
-        spread = tuple(files[(2 * step + 1) * len(files) // (2 * count)] for step in range(count))
+        # Each file is the middle one of `count` equal parts of the list.
+        picked = tuple(files[(2 * part + 1) * len(files) // (2 * count)] for part in range(count))
         stated = {case.model: lookup(case.model).protocol for case in cases}
-        return Footage(spread[::2], spread[1::2], asked or Protocol(), stated)
+        return Footage(picked[::2], picked[1::2], Protocol() if asked is None else asked, stated)
 
     def swapped(self) -> "Footage":
+        """Exchange the files for calibrating with those for checking."""
         return replace(self, files=self.other_files, other_files=self.files)
 
     def protocol(self, case: Case) -> Protocol:
-        protocol = _USUAL.under(self.stated.get(case.model) or lookup(case.model).protocol)
-        protocol = replace(protocol, stride=None) if protocol.rate else protocol
-        require_unit_range(protocol := protocol.under(self.asked), case.model)
+        """Combine the default protocol, the model's own and the user's settings. Each overrides those before it."""
+        models_own = self.stated[case.model] if case.model in self.stated else lookup(case.model).protocol
+        protocol = _DEFAULT_PROTOCOL.under(models_own)
+        if protocol.rate:
+            # A model that samples by frames a second does not use the default's stride.
+            protocol = replace(protocol, stride=None)
+        protocol = protocol.under(self.asked)
+        require_unit_range(protocol, case.model)
         return protocol
 
     def processor(self, case: Case) -> str | None:
-        """Where a hub model's own processor is, if that prepares the frames."""
-        # A video-language model prepares its frames inside its workload.
+        """Give the name or the folder of a Hugging Face model's own processor, if that is to prepare the frames."""
+        # The user's mean or deviation overrides a processor. A video-language model runs its processor in its workload.
         if self.asked.mean or self.asked.deviation or lookup(case.model).is_video_language:
             return None
         return processor_source(case.model, case.weights)
 
     def description(self, case: Case) -> str:
+        """Say in words, for the report, how the case's clips are sampled and prepared."""
         protocol = self.protocol(case)
-        step = f"at {protocol.rate:g} frames a second" if protocol.rate else f"at stride {protocol.stride or 1}"
-        frames = "a frame from each segment" if protocol.sampler == "segments" else f"dense clips {step}"
+        sampler = self._sampler(case, clip_count=1)
+        if sampler.kind == "segments":
+            sampling = "a frame from each segment"
+        elif sampler.rate:
+            sampling = f"dense clips at {sampler.rate:g} frames a second"
+        else:
+            sampling = f"dense clips at stride {sampler.stride}"
         sides = " × ".join(map(str, _sides_before_the_crop(protocol, case)))
-        resizing = f"a {protocol.filter or 'bilinear'} resize to {sides or 'cover the crop'}"
         if self.processor(case):
-            return f"{frames}, and the model's own processor" + (f" with a resize to {sides}" if sides else "")
-        mean, deviation = (", ".join(f"{n:g}" for n in each or ()) for each in (protocol.mean, protocol.deviation))
-        return f"{frames}, {resizing}, and RGB from 0 to 1 less {mean}, over {deviation}"
+            return f"{sampling}, and the model's own processor" + (f" with a resize to {sides}" if sides else "")
+        resizing = f"a {protocol.filter or 'bilinear'} resize to {sides or 'cover the crop'}"
+        normalising = f"RGB from 0 to 1 less {_listed(protocol.mean)}, over {_listed(protocol.deviation)}"
+        return f"{sampling}, {resizing}, and {normalising}"
 
     def preprocessing(self, case: Case) -> dict[str, Any]:
         """Describe how one picture becomes a stream's frame, for a program that has no framecost."""
-        channels = case.channels or 3
+        channels = 3 if case.channels is None else case.channels
         try:
-            source = self.processor(case)
-            protocol = protocol_of_processor(source, min(case.sides())) if source else self.protocol(case)
+            processor = self.processor(case)
+            protocol = protocol_of_processor(processor, min(case.sides())) if processor else self.protocol(case)
+            # Normalising one pixel checks that the mean and the deviation fit the channels.
             _normalised(np.zeros((1, 1, 1, channels), np.uint8), protocol)
         except InputError:
-            # Those errors advise options that a sweep does not have.
+            # The errors above advise flags of `framecost evaluate`. A stream is exported by a command that lacks them.
             raise InputError(
                 "Its export needs a mean and a deviation for each channel, for RGB from 0 to 1. Set the module's "
                 "input_mean and input_std to those, or save an hf: model's processor beside it."
@@ -115,57 +152,73 @@ class Footage:
             "batch": case.batch,
             "channels": channels,
             "resize": _sides_before_the_crop(protocol, case),
-            "antialiased_by": protocol.filter and protocol.filter.upper(),
-            "resize_rounds_down": bool(protocol.rounds_as_torchvision or source),
+            "antialiased_by": None if protocol.filter is None else protocol.filter.upper(),
+            "resize_rounds_down": bool(protocol.rounds_as_torchvision or processor),
             "crop": case.sides(),
             "crop_rounds_down": not protocol.rounds_as_torchvision,
             "mean": protocol.mean,
             "std": protocol.deviation,
         }
 
-    def read(self, path: Path, case: Case, views: tuple[int, int]) -> Sampled:
+    def _sampler(self, case: Case, clip_count: int) -> FrameSampler:
         protocol = self.protocol(case)
-        sampler = FrameSampler(case.frames, protocol.sampler or "dense", protocol.stride or 1, views[0], protocol.rate)
-        shrink = partial(_ready_to_crop, protocol=protocol, case=case, count=views[1])
-        return sample(path, sampler, np.asarray if self.processor(case) else shrink, case.threads)
+        assert protocol.sampler is not None, "The default protocol has a sampler."
+        # A protocol that samples by segments or by a rate has no stride.
+        stride = 1 if protocol.stride is None else protocol.stride
+        return FrameSampler(case.frames, protocol.sampler, stride, clip_count, protocol.rate)
 
-    def clips(self, sampled: Sampled, case: Case, count: int) -> Iterator[Tensor]:
-        """`count` crops of each clip, as (1, C, T, H, W) in float32."""
-        (height, width), protocol, processor = case.sides(), self.protocol(case), self.processor(case)
+    def read(self, path: Path, case: Case, views: tuple[int, int]) -> Sampled:
+        """Decode a video's frames for so many clips and crops. They are resized, unless a processor will do that."""
+        clip_count, crop_count = views
+        sampler = self._sampler(case, clip_count)
+        resize = partial(_resized_by_protocol, protocol=self.protocol(case), case=case, crop_count=crop_count)
+        return sample(path, sampler, np.asarray if self.processor(case) else resize, case.threads)
+
+    def clips(self, sampled: Sampled, case: Case, crop_count: int) -> Iterator[Tensor]:
+        """Yield `crop_count` normalised crops of each clip, as (1, C, T, H, W) in float32."""
+        height, width = case.sides()
+        protocol = self.protocol(case)
+        processor = self.processor(case)
+        asked_sides = () if self.asked.resize is None else self.asked.resize
         for indices in sampled.indices:
             pictures = [sampled.pictures[index] for index in indices]
             if not processor:
-                yield from (_normalised(crop, protocol) for crop in cropped(pictures, case, count))
+                yield from (_normalised(crop, protocol) for crop in cropped(pictures, case, crop_count))
                 continue
-            whole = preprocessed(processor, pictures, min(height, width), *self.asked.resize or ())
-            for top, left, flipped in crops(whole.shape[3], whole.shape[4], (height, width), count):
-                crop = whole[..., top : top + height, left : left + width]
+            uncropped = preprocessed(processor, pictures, min(height, width), *asked_sides)
+            for top, left, flipped in crops(uncropped.shape[3], uncropped.shape[4], (height, width), crop_count):
+                crop = uncropped[..., top : top + height, left : left + width]
                 yield (crop.flip(4) if flipped else crop).contiguous()
 
-    def _batches(self, case: Case, files: tuple[Path, ...], each: int) -> Iterator[Tensor]:
-        """Yield `each` batches from every file. An unreadable file is skipped, and reported when it is measured."""
+    def _batches(self, case: Case, files: tuple[Path, ...], clips_per_file: int) -> Iterator[Tensor]:
+        """Yield the centre crops of clips from every file, each repeated to the case's batch size."""
         for path in files:
+            # An unreadable file is skipped here. It is reported when the command comes to measure it.
             with suppress(InputError):
-                clips = self.clips(self.read(path, case, (each, 1)), case, 1)
+                clips = self.clips(self.read(path, case, (clips_per_file, 1)), case, 1)
                 yield from (clip.repeat(case.batch, 1, 1, 1, 1) for clip in clips)
 
     def calibration_clips(self, case: Case) -> list[Tensor]:
-        """Cut batches from all over the files. If there is one file, every second batch is left for the check."""
+        """Cut the clips that calibrate int8. If there is only one file, every second clip is left for the check."""
         if self.other_files:
             return list(self._batches(case, self.files, max(1, CALIBRATION_CLIPS // len(self.files))))
         return list(self._batches(case, self.files, 2 * CALIBRATION_CLIPS))[::2]
 
     def checking_clips(self, case: Case) -> list[Tensor]:
+        """Cut the clips on which int8 is checked, which are not those that calibrated it."""
         if self.other_files:
             return list(self._batches(case, self.other_files, 1))
         return list(self._batches(case, self.files, 2 * CALIBRATION_CLIPS))[1::2]
 
 
 def _normalised(pictures: Picture, protocol: Protocol) -> Tensor:
-    mean, deviation = torch.tensor(protocol.mean), torch.tensor(protocol.deviation)
-    if {len(mean), len(deviation)} - {1, pictures.shape[-1]}:
+    """Convert (T, H, W, C) bytes to a normalised (1, C, T, H, W) clip."""
+    mean = torch.tensor(protocol.mean)
+    deviation = torch.tensor(protocol.deviation)
+    channels = pictures.shape[-1]
+    if len(mean) not in (1, channels) or len(deviation) not in (1, channels):
         raise UnsupportedError(
-            f"Its mean and deviation need one value, or one for each of {pictures.shape[-1]} channels. "
+            f"Its mean and deviation need one value, or one for each of {channels} channels. "
             "`framecost evaluate` takes --mean and --std."
         )
     return ((torch.from_numpy(pictures) / 255 - mean) / deviation).permute(3, 0, 1, 2)[None].contiguous()

@@ -19,7 +19,7 @@ from framecost.bench.records import journal
 from framecost.bench.records.journal import Journal, locked
 from framecost.bench.runs.stages import InRounds
 from framecost.bench.timing.effort import EFFORTS, Effort
-from framecost.bench.workload.holdings import identity_of
+from framecost.bench.workload.reachable import identity_of
 
 NETS = """
 import torch

@@ -16,7 +16,8 @@ from framecost.bench.timing.first_calls import inspect_first_calls
 from framecost.bench.timing.later_calls import check_later_calls, require_equal_work
 from framecost.bench.timing.ready import ready_in_this_process
 from framecost.bench.workload.call import Call
-from framecost.bench.workload.clips import Variations, camera
+from framecost.bench.workload.clips import camera
+from framecost.bench.workload.variations import Variations
 from framecost.reports.data import cells
 from framecost.reports.data.cells import PARAMS
 

@@ -1,0 +1,211 @@
+"""Detect the order of axes in which a user's model expects its clip, by watching what its first layer receives.
+
+A model may run without an error on a clip in the wrong layout, if it reshapes that clip into scrambled frames. In the
+right layout, the first layer with weights sums over the colours of each pixel. That is what is tested here.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from framecost.bench.workload.call import Call, Marks
+from framecost.bench.workload.holdings import restoring_state, uncompiled
+from framecost.bench.workload.inputs import OwnInputs
+from framecost.models.layouts import FIVE_AXES, FOLDED, MOST_COLOURS, to_layout
+
+# For each operator that multiplies by weights, and for each of its two factors: the factor's position among the
+# arguments, and its axis that is summed over.
+_FACTORS = {
+    "aten::convolution": ((0, 1), (1, 1)),
+    "aten::_convolution": ((0, 1), (1, 1)),
+    "aten::mkldnn_rnn_layer": ((0, -1), (1, -1)),
+    **dict.fromkeys(["aten::mm", "aten::bmm"], ((0, -1), (1, -2))),
+    **dict.fromkeys(["aten::addmm", "aten::baddbmm"], ((1, -1), (2, -2))),
+}
+_VIEWS = ("aten::view", "aten::_unsafe_view")
+# A place in a layer's input counts as changed if its change is over this share of the largest change.
+_VISIBLE_CHANGE = 0.05
+# Makes the model's call on a (B, C, T, H, W) clip, in the layout that is being tried.
+CallOnClip = Callable[[Tensor], Call]
+
+
+class _StopCall(BaseException):
+    """Ends the model's call. It is no Exception, so that an `except Exception` in the model does not catch it."""
+
+
+class _FirstLayerWatcher(TorchDispatchMode):
+    """Follows the clip through a call's operators, and saves the input of the first layer in `layer_input`."""
+
+    def __init__(self, call: Call, fewest_summed: int, *, watch_folding: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.layer_input: Tensor | None = None
+        self._fewest_summed = fewest_summed
+        self._watch_folding = watch_folding
+        # An exception that passes through TorchScript's interpreter can crash it, so such a model runs to its end.
+        self._may_stop = not any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
+        # The tensors that have been computed from the clip.
+        self._from_clip = Marks([tensor for tensor in call.tensors() if tensor.dim() >= 4])
+
+    def _summed_inputs(self, operator: str, args: Sequence[Any], result: Any) -> list[Tensor]:
+        """List the operator's factors that come from the clip, each with its summed axis last."""
+        if self._watch_folding and operator in _VIEWS and self._from_clip.on_any(args[0]):
+            folds_into_pictures = args[0].dim() == 5 and result.dim() == 4 and result.shape[1] <= MOST_COLOURS
+            return [result.movedim(1, -1)] if folds_into_pictures else []
+        return [
+            args[position].movedim(axis, -1)
+            for position, axis in _FACTORS.get(operator, ())
+            if self._from_clip.on_any(args[position])
+        ]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = func(*args) if kwargs is None else func(*args, **kwargs)
+        inputs = self._summed_inputs(func._schema.name, args, result)
+        # If both factors come from the clip, as in attention, the operator has no weights.
+        if self.layer_input is None and len(inputs) == 1 and inputs[0].shape[-1] >= self._fewest_summed:
+            if self._may_stop:
+                self.layer_input = inputs[0]
+                raise _StopCall
+            # The rest of the call might write to the tensor.
+            self.layer_input = inputs[0].clone()
+        if self._from_clip.on_any((args, kwargs)):
+            self._from_clip.add(result)
+        return result
+
+
+def _first_layer_input(call: Call, fewest_summed: int, *, watch_folding: bool = False) -> Tensor | None:
+    """Run the call up to the first layer that sums over at least `fewest_summed` values from the clip.
+
+    Returns that layer's input with the summed axis last, or None if there is no such layer. With `watch_folding`, a
+    view of the clip as a batch of pictures also counts as a layer, which sums over their colours.
+    """
+    watcher = _FirstLayerWatcher(call, fewest_summed, watch_folding=watch_folding)
+    try:
+        with restoring_state(call.module, restore_values=True), torch.no_grad(), uncompiled(), watcher:
+            call()
+    except (_StopCall, RuntimeError):
+        # An error after the first layer does not matter here.
+        if watcher.layer_input is None:
+            raise
+    return watcher.layer_input
+
+
+def _random_clip(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Make a random clip with the device and the type of `like`: from 0 to 1, or as integers from 0 to 254."""
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.rand(shape, generator=generator)
+    # Each picture gets a brightness of its own, so that pictures still differ after pooling.
+    clip = noise + torch.rand(*shape[:3], 1, 1, generator=generator)
+    return (clip / 2 if like.is_floating_point() else 127 * clip).to(like.device, like.dtype)
+
+
+def _sums_over_colours(call_on: CallOnClip, clip: Tensor, layer_input: Tensor, *, watch_folding: bool = False) -> bool:
+    """Whether the first layer sums the first and the last colour together, as it does if its frames are unscrambled.
+
+    `layer_input` is what that layer gets for `clip`. Each colour is altered in turn. If the two are summed together,
+    both alterations change mostly the same places of the layer's input.
+    """
+
+    def places_changed_by(colour: int) -> Tensor:
+        # The colour's values are only moved, so that a normalisation over the whole clip stays as it was.
+        altered = clip.clone()
+        altered[:, colour] = clip[:, colour].roll((1, 1), (1, 2))
+        altered_input = _first_layer_input(call_on(altered), 2, watch_folding=watch_folding)
+        if altered_input is None or altered_input.shape != layer_input.shape:
+            return layer_input.new_zeros((), dtype=torch.bool)
+        change = (altered_input - layer_input).abs().amax(-1)
+        return change > _VISIBLE_CHANGE * change.max()
+
+    by_first = places_changed_by(0)
+    by_last = places_changed_by(-1)
+    return bool(2 * (by_first & by_last).sum() > (by_first | by_last).sum())
+
+
+def _fits_layout(module: nn.Module, clip: Tensor, layout: str) -> bool:
+    """Whether the model's first layer gets unscrambled frames when the (B, C, T, H, W) clip is given in this layout."""
+    _, colours, frames, *_ = clip.shape
+
+    def call_on(clip: Tensor) -> Call:
+        return Call(module, (to_layout(clip, layout).contiguous().clone(),), {})
+
+    layer_input = _first_layer_input(call_on(clip), min(2, colours))
+    # A model that makes its frames grey, or that has no weights, has no such layer. It still shows how it folds the
+    # frames into the batch.
+    watch_folding = layer_input is None and colours > 1
+    if watch_folding:
+        layer_input = _first_layer_input(call_on(clip), 2, watch_folding=True)
+    if layer_input is None:
+        # Without any evidence, the default layout stands.
+        return layout == "BCTHW"
+    summed_length = layer_input.shape[-1]
+    if layout == "BCTHW":
+        if colours == 1:
+            return True
+        # A first layer that sums over time, for each colour apart, is not scrambling anything.
+        if colours != frames and summed_length == frames:
+            return True
+        # Nor is a layer that gets the clip unchanged. This test spares most 3D networks the two calls below.
+        if colours != frames and torch.equal(layer_input.movedim(-1, 1), clip):
+            return True
+    if colours == 1:
+        return summed_length == 1
+    return _sums_over_colours(call_on, clip, layer_input, watch_folding=watch_folding)
+
+
+def layout_for(module: nn.Module, shape: Sequence[int], like: Tensor) -> str:
+    """Detect the layout in which the module takes a clip of this (B, C, T, H, W) shape, with the type of `like`.
+
+    It is "BCTHW" unless the model shows that it expects another. TSN and its descendants, for example, fold a clip
+    with `view`, so they run on BCTHW too, but on scrambled frames.
+    """
+    clip = _random_clip(shape, like)
+    for layout in (*FIVE_AXES, FOLDED):
+        # A model may fail in any way on a clip in the wrong layout.
+        with suppress(Exception, SystemExit):
+            if _fits_layout(module, clip, layout):
+                return layout
+    return "BCTHW"
+
+
+def _layouts_that_fit_first_layer(shapes: Mapping[str, torch.Size], layer_input: Tensor) -> list[str]:
+    """List the layouts in which the clip has as many colours as the first layer sums over."""
+    fitting = []
+    for layout, (_, colours, frames, *_) in shapes.items():
+        # A 2D layer that sums over many planes of a single "frame" is really given frames, stacked as its channels.
+        has_stacked_frames = colours > MOST_COLOURS and frames <= 1 and layer_input.dim() != 5
+        if layer_input.shape[-1] == colours and not has_stacked_frames:
+            fitting.append(layout)
+    return fitting
+
+
+def layout_of_own(inputs: OwnInputs) -> str | None:
+    """Detect the layout of a factory's own clip, whose shape allows several. Returns None if nothing settles it."""
+    # The clip's (B, C, T, H, W) shape under each layout.
+    shapes = {}
+    for layout in FIVE_AXES:
+        if shape := inputs.read_as(layout).clip_shape():
+            shapes[layout] = shape
+    layer_input = None
+    with suppress(Exception, SystemExit):
+        layer_input = _first_layer_input(inputs.call.on_copies(), 1)
+    fitting = [] if layer_input is None else _layouts_that_fit_first_layer(shapes, layer_input)
+    if len(fitting) > 1 and layer_input is not None and layer_input.shape[-1] > 1:
+        # Several axes have the right length, so the model is tried on a random clip in each of those layouts.
+        own_clip = next(tensor for tensor in inputs.call.tensors() if tensor.dim() >= 5)
+        for layout in fitting:
+            call_on = inputs.read_as(layout).with_clip
+            clip = _random_clip(shapes[layout], like=own_clip)
+            with suppress(Exception, SystemExit):
+                trial_input = _first_layer_input(call_on(clip), 2)
+                if trial_input is not None and _sums_over_colours(call_on, clip, trial_input):
+                    return layout
+    if fitting:
+        return fitting[0]
+    # The model has shown nothing, so the shape must decide.
+    for layout, (_, colours, frames, *_) in shapes.items():
+        if colours <= MOST_COLOURS < frames:
+            return layout
+    return "BCTHW" if shapes["BCTHW"][1] == 3 else None

@@ -1,0 +1,156 @@
+"""Walk through all the objects that a module can reach, to take a digest of them or to add up their memory."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum
+from functools import partial
+from pathlib import Path, PurePath
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from framecost.bench.host.user_code import is_users
+from framecost.bench.workload.call import Call
+from framecost.bench.workload.holdings import quantised_weights, tensors_of
+
+# These values hold no others, and their repr says all about them.
+_LEAF_TYPES = (bool, int, float, complex, str, bytes, type(None), range, Enum, PurePath, np.generic, torch.dtype)
+# The walk goes this many references deep from each layer. That reaches the layer's helper objects, and stops short of
+# loggers, threads and the rest of the program.
+_DEEPEST = 5
+
+
+def _bytes_of(array: Any) -> Any:
+    """Give a buffer with the values of a tensor or a NumPy array. It is empty if the values cannot be read as bytes."""
+    if isinstance(array, np.ndarray):
+        if array.dtype.hasobject or array.size == 0:
+            return b""
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if array.is_meta or array.is_nested:
+        return b""
+    dense = array.detach().dequantize() if array.is_quantized else array.detach().to_dense()
+    return dense.resolve_conj().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
+
+
+def _is_user_function(value: Any) -> bool:
+    """Whether the value is a function from one of the user's own files, and not from a library."""
+    return isinstance(value, FunctionType) and is_users(Path(value.__code__.co_filename))
+
+
+def _user_class_attributes(cls: type) -> list[Any]:
+    """List the methods and class attributes of those of the class's bases, itself included, that the user wrote."""
+    attributes = []
+    for base in cls.__mro__:
+        if base.__module__.startswith(("builtins", "torch.")):
+            continue
+        if any(map(_is_user_function, vars(base).values())):
+            for name, value in vars(base).items():
+                if not name.startswith("__") or _is_user_function(value):
+                    attributes.append(value)
+    return attributes
+
+
+def _function_members(function: FunctionType) -> list[Any]:
+    """List a function's name, defaults and closure. For the user's own function, add the globals that it names."""
+    members = [function.__qualname__, function.__defaults__]
+    if function.__closure__ is not None:
+        # Reading a cell raises an error if its variable has no value yet.
+        members += [cell.cell_contents for cell in function.__closure__ if not repr(cell).endswith(": empty>")]
+    if _is_user_function(function):
+        members += [function.__globals__.get(name) for name in function.__code__.co_names]
+    return members
+
+
+def _members(value: Any) -> list[Any]:
+    """List the values that an object holds directly."""
+    if isinstance(value, Mapping):
+        members = []
+        for key, item in value.items():
+            # torch keeps hooks under running numbers, which differ between two builds. So a callable's key is left out.
+            members += [item] if callable(item) else [key, item]
+        return members
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        # A set's order differs between processes, so only the members that can be sorted by their repr are listed.
+        return sorted(repr(member) for member in value if isinstance(member, _LEAF_TYPES))
+    if isinstance(value, FunctionType):
+        return _function_members(value)
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, torch.jit.ScriptModule):
+        if not hasattr(value, "code"):
+            return [value.state_dict()]
+        code, constants = value.code_with_constants
+        return [value.state_dict(), code, constants.const_mapping]
+    if isinstance(value, type | ModuleType | MethodType) or type(value).__module__ in ("logging", "threading"):
+        return []
+    packed_weights = quantised_weights(value) if isinstance(value, nn.Module) else ()
+    return [getattr(value, "__dict__", None), *packed_weights, *_user_class_attributes(type(value))]
+
+
+def _walk(value: Any, members_of: Callable[[Any], list[Any]], seen: dict[int, Any], depth: int = 0) -> Iterator[Any]:
+    """Yield the value and all that it holds, with each object once. `depth` counts from the nearest layer above."""
+    if isinstance(value, _LEAF_TYPES):
+        yield value
+        return
+    is_too_deep = depth >= _DEEPEST and not isinstance(value, Tensor | nn.Module)
+    if id(value) in seen or is_too_deep:
+        return
+    # `seen` keeps the object alive, so that no later object can get its id.
+    seen[id(value)] = value
+    yield value
+    if isinstance(value, Tensor | np.ndarray):
+        return
+    for member in members_of(value):
+        yield from _walk(member, members_of, seen, 0 if isinstance(value, nn.Module) else depth + 1)
+
+
+def identity_of(*values: Any) -> str:
+    """Take a digest of modules and other values.
+
+    It changes with whatever a factory has put into them, whether that came from a file, the environment or its code.
+    """
+    digest = hashlib.sha256()
+    for value in _walk(values, _members, {}):
+        digest.update((ascii(value) if isinstance(value, _LEAF_TYPES) else type(value).__qualname__).encode())
+        if isinstance(value, Tensor | np.ndarray):
+            # A nested tensor has no single shape, so it is described only by being nested.
+            is_nested = getattr(value, "is_nested", False)
+            digest.update(f"{value.dtype} {is_nested or tuple(value.shape)}".encode())
+            digest.update(_bytes_of(value))
+    return digest.hexdigest()[:16]
+
+
+def _members_without_copies(value: Any) -> list[Any]:
+    """List a value's members, unless it is a scripted or quantised layer, which would copy its weights to show them."""
+    if isinstance(value, torch.jit.ScriptModule) or (isinstance(value, nn.Module) and quantised_weights(value)):
+        return []
+    return _members(value)
+
+
+def _sizes_by_address(arrays: Iterable[Any]) -> dict[int, int]:
+    """Map the address of each array's or tensor's buffer to its bytes, so that views of one buffer count once.
+
+    Only ordinary memory counts: a memory-mapped file does not, nor a sparse tensor, a subclass or one on a GPU.
+    """
+    sizes = {}
+    for array in arrays:
+        if isinstance(array, np.ndarray):
+            owner = array.base if isinstance(array.base, np.ndarray) else array
+            sizes[owner.ctypes.data] = 0 if isinstance(owner, np.memmap) else owner.nbytes
+        elif type(array) in (Tensor, nn.Parameter) and array.layout == torch.strided and array.is_cpu:
+            storage = array.untyped_storage()
+            sizes[storage.data_ptr()] = storage.nbytes()
+    return sizes
+
+
+def other_array_bytes(call: Call) -> int:
+    """Add up the arrays and tensors that the call's module can reach, other than its own tensors and its inputs."""
+    reachable = _walk(call.module, _members_without_copies, {})
+    sizes = _sizes_by_address(value for value in reachable if isinstance(value, Tensor | np.ndarray))
+    already_counted = _sizes_by_address([*tensors_of(call.module), *call.tensors()])
+    return sum(size for address, size in sizes.items() if address not in already_counted)
