@@ -14,7 +14,7 @@ from framecost.bench.counting.counter import Cost, count_running, count_shapes, 
 from framecost.bench.counting.equal_work import find_unequal_call, work_of
 from framecost.bench.counting.fvcore_count import count_with_fvcore
 from framecost.bench.counting.graph import count_graph
-from framecost.bench.host.user_code import blaming, describe, is_our_refusal, is_out_of_memory
+from framecost.bench.host.user_code import as_input_error, describe, is_our_refusal, is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.language import StageCost
 from framecost.bench.records.measurements import Counts, FvcoreCount
@@ -133,7 +133,7 @@ def _count_by_running(case: Case, *, suggest_flags: bool) -> tuple[Cost, Workloa
     build_advice = ""
     if case.frame_width and "size" in entry.parameters:
         build_advice = f"Its `size` is the pair {case.sides()}."
-    with blaming(f"{case.model} could not be built", build_advice, as_unsupported=not is_users_model):
+    with as_input_error(f"{case.model} could not be built", build_advice, as_unsupported=not is_users_model):
         workload = build(case)
     inputs, general_advice = _describe_inputs(case, workload)
 
@@ -145,7 +145,7 @@ def _count_by_running(case: Case, *, suggest_flags: bool) -> tuple[Cost, Workloa
                 return suggestion
         return general_advice
 
-    with blaming(f"{case.model} rejected {inputs}", input_advice, as_unsupported=not is_users_model):
+    with as_input_error(f"{case.model} rejected {inputs}", input_advice, as_unsupported=not is_users_model):
         call = _arranged_call(case, workload)
         try:
             return count_running(call, train=train), workload

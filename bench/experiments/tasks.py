@@ -10,7 +10,7 @@ from framecost.bench.counting.cases import counts_of
 from framecost.bench.experiments.task_clips import FRAMES
 from framecost.bench.experiments.training import require_trainable, tiny_network, train
 from framecost.bench.host.machine import on_one_thread
-from framecost.bench.host.user_code import blaming
+from framecost.bench.host.user_code import as_input_error
 from framecost.bench.planning.plan import Plan, table_cases, with_baselines
 from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
@@ -82,7 +82,7 @@ def _score_task(case: Case, task: str, width: int, seeds: Sequence[int], most_st
 def _score_all_tasks(case: Case, width: int, seeds: Sequence[int], most_steps: int) -> Scored:
     # Once a task is solved, gradients shrink to denormal floats, with which a CPU computes slowly. Flush those to zero.
     torch.set_flush_denormal(True)
-    with on_one_thread(), blaming(f"{case.model} failed in training"):
+    with on_one_thread(), as_input_error(f"{case.model} failed in training"):
         # CONTROLS has a key for every task.
         return Scored(tasks={task: _score_task(case, task, width, seeds, most_steps) for task in CONTROLS})
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.bench.experiments.task_clips import FRAMES, SIZE, draw
-from framecost.bench.host.user_code import blaming
+from framecost.bench.host.user_code import as_input_error
 from framecost.bench.records.case import Case
 from framecost.bench.workload.build import build
 from framecost.errors import InputError
@@ -145,7 +145,7 @@ def _mixes_clips(network: nn.Module) -> bool:
 def _try_training(case: Case, width: int) -> None:
     """Build the network and train it for two steps. Raises InputError if anything is wrong with it."""
     failed = f"{case.model} cannot be trained on {FRAMES} frames of {width} channels"
-    with blaming(failed, "Check --layout, and give the block a `frames` argument if it needs their number."):
+    with as_input_error(failed, "Check --layout, and give the block a `frames` argument if it needs their number."):
         with warnings.catch_warnings(action="ignore"):
             network = tiny_network(case, width, 0)
         if any(parameter.numel() == 0 for parameter in network.parameters()):

@@ -100,7 +100,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def blaming(what: str, advice: str | Callable[[], str] = "", *, as_unsupported: bool = False) -> Iterator[None]:
+def as_input_error(what: str, advice: str | Callable[[], str] = "", *, as_unsupported: bool = False) -> Iterator[None]:
     """Turn an exception into an error about `what`. A NotImplementedError means that a setting is not supported."""
     try:
         yield

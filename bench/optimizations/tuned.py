@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from framecost.bench.host.devices import DEVICES
-from framecost.bench.host.user_code import blaming, is_out_of_memory
+from framecost.bench.host.user_code import as_input_error, is_out_of_memory
 from framecost.bench.optimizations import Optimization, Prepared, Purpose
 from framecost.bench.workload.call import Call, map_tensors, tensors_in, with_noise
 from framecost.bench.workload.holdings import restoring_state
@@ -58,7 +58,7 @@ def _checked_copy(call: Call, *, graphs: bool, check_with_noise: bool = False) -
     """
     with torch.inference_mode(False), torch.no_grad():
         plain_output = _run(call)
-        with blaming("This model cannot be tuned", "Use it as it is, or compile it.", as_unsupported=True):
+        with as_input_error("This model cannot be tuned", "Use it as it is, or compile it.", as_unsupported=True):
             try:
                 tuned_call, applied, output = _tuned_copy(call, channels_last=True)
             except RuntimeError as error:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from framecost.bench.host.user_code import blaming
+from framecost.bench.host.user_code import as_input_error
 from framecost.bench.planning.cases import Request, cases_for, vary
 from framecost.bench.planning.option_values import text_annotation
 from framecost.bench.planning.sources import files_used, with_code
@@ -52,7 +52,7 @@ def _portable(parameter: inspect.Parameter) -> inspect.Parameter:
 
 
 def _load(model: str) -> tuple[Entry, set[Path]]:
-    with files_used() as files, blaming(f"{model} could not be imported"):
+    with files_used() as files, as_input_error(f"{model} could not be imported"):
         entry = lookup(model)
     signature = inspect.Signature([_portable(parameter) for parameter in entry.parameters.values()])
     return replace(entry, builder=_LazyBuilder(model, signature)), files

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.axes import MOST_FRAMES
-from framecost.bench.host.user_code import blaming
+from framecost.bench.host.user_code import as_input_error
 from framecost.bench.probing.dependence import Dependence
 from framecost.bench.probing.float64 import InFloat64
 from framecost.bench.probing.prober import Prober
@@ -185,7 +185,7 @@ def confirmed_with_thresholds_open(find: Callable[[], Probed], mode: InFloat64) 
 def reporting_probe_failures() -> Iterator[None]:
     """Report any error in the block as a limit of the probe. Use it only for a model that is known to run otherwise."""
     failure = "The probe needs the model in float64 with random weights, and it does not run so"
-    with blaming(failure, "Probe the module as it is before it is quantised or optimised.", as_unsupported=True):
+    with as_input_error(failure, "Probe the module as it is before it is quantised or optimised.", as_unsupported=True):
         yield
 
 

@@ -33,7 +33,7 @@ class Annotations:
     accuracies: Mapping[str, str | None] = field(default_factory=dict)
     views: Mapping[str, Views | None] = field(default_factory=dict)
 
-    def says_anything(self) -> bool:
+    def has_changes(self) -> bool:
         return bool(self.labels or self.accuracies or self.views)
 
     def changes(self, records: Sequence[Record], row_names: Sequence[Sequence[str]]) -> list[dict[str, Any]]:

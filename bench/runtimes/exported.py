@@ -13,7 +13,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from framecost.bench.host.user_code import blaming
+from framecost.bench.host.user_code import as_input_error
 from framecost.bench.optimizations import Prepared, Purpose
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Exported
@@ -215,7 +215,10 @@ class ExportRuntime(Runtime):
 
     def _quantise_once(self, case: Case, folder: Path, target: Path, clips: Sequence[Tensor]) -> None:
         # Cases that differ only in their threads share one int8 file, and their workers may get here at the same time.
-        with FileLock(f"{target}.lock"), blaming(f"{self.title} could not quantise it", "Use `--dtype float32`."):
+        with (
+            FileLock(f"{target}.lock"),
+            as_input_error(f"{self.title} could not quantise it", "Use `--dtype float32`."),
+        ):
             if not target.exists():
                 inputs = calibration_inputs(build(as_exported(case)), clips)
                 source = self.file_of(case.but(dtype="float32"), folder)
@@ -242,7 +245,7 @@ class ExportRuntime(Runtime):
         # A model that the user gave as an ONNX file has no torch model to be compared with.
         has_torch_model = not lookup(case.model).is_graph
         result = Exported(exported_file=file.name)
-        with torch.no_grad(), blaming(f"{self.title} could not run it", "Use another --runtime."):
+        with torch.no_grad(), as_input_error(f"{self.title} could not run it", "Use another --runtime."):
             session = self.load(self.file_of(case.but(dtype="float32"), folder), case.threads, "float32")
             error = _verify(session, examples_of(case, folder)) if has_torch_model else None
             del session

@@ -11,7 +11,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from framecost.bench.host.user_code import blaming
+from framecost.bench.host.user_code import as_input_error
 from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles, digest_of
 from framecost.bench.records.measurement import Measurement
@@ -124,7 +124,7 @@ def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
     frames = other_clip(case, 2).unbind(2)
     stream = workload.module
     assert isinstance(stream, Stream)
-    with blaming(f"{case.runtime} could not start its stream", "Use another --runtime, or leave out --export."):
+    with as_input_error(f"{case.runtime} could not start its stream", "Use another --runtime, or leave out --export."):
         got = [torch.tensor(each) for frame in frames for each in shipped(frame.contiguous().numpy()).values()]
     error = largest_error(_replayed(stream, frames, None)[: len(got)], got)
     # Written this way round, the test also fails for NaN.

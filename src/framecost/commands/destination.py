@@ -204,7 +204,7 @@ def with_annotations(
     from framecost.reports.data.naming import Axes, with_distinct_names
 
     names: list[tuple[str, ...]] = [()] * len(records)
-    if annotations.says_anything():
+    if annotations.has_changes():
         axes = Axes(records)
         names = [(axes.name(record), record.shown_label or "") for record in with_distinct_names(records)]
     changes = list(zip(records, annotations.changes(records, names), strict=True))

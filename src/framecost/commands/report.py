@@ -141,20 +141,20 @@ def _writing(
     in_place = home is not None and target.resolve() == home.resolve()
     require_writable(target)
     # A running command's results can be looked at, and it writes the report again when it ends.
-    with nullcontext() if in_place and not annotations.says_anything() else locked(target):
+    with nullcontext() if in_place and not annotations.has_changes() else locked(target):
         if _holds_results(target) and not in_place:
             raise InputError(f"{target} holds other results, whose report would be lost. Choose another --out.")
         # In their own folder the results keep the changes, so that the next report has them too.
-        keeps = in_place and annotations.says_anything() and _is_results_file(folders[0])
+        keeps = in_place and annotations.has_changes() and _is_results_file(folders[0])
         journal = Journal(target, lambda _: None) if keeps else None
         found = dict.fromkeys(found, journal.records) if journal else found
-        yield _relabelled(found, annotations, journal), annotations.says_anything() or not in_place
+        yield _relabelled(found, annotations, journal), annotations.has_changes() or not in_place
 
 
 def _relabelled(found: Found, annotations: "Annotations", journal: "Journal | None" = None) -> Found:
     from framecost.bench.planning.labels import Labels
 
-    if not annotations.says_anything():
+    if not annotations.has_changes():
         return found
     records = [record for each in found.values() for record in each]
     if annotations.labels:
