@@ -1,4 +1,4 @@
-"""What the user says about rows: labels, accuracies and views. They can change without measuring again."""
+"""Apply the user's labels, accuracies and views to rows. These can change without measuring again."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,25 +8,27 @@ from framecost.bench.records.privacy import short_value
 from framecost.bench.records.record import Record
 from framecost.errors import InputError, suggest
 
+# The clips and the crops that are taken from each video.
 Views = tuple[int, int]
-_MEASURED_VIEWS = ("evaluation", "video")
+# These kinds of results were measured on particular views, so the user cannot declare others.
+_KINDS_WITH_MEASURED_VIEWS = ("evaluation", "video")
 
 
 class SeveralNetworks(InputError):
     """One accuracy was given for rows that are different networks."""
 
 
-def _trained_form(record: Record) -> tuple[object, ...]:
-    """What an accuracy depends on. Threads, devices and runtimes leave it alone."""
+def _network_identity(record: Record) -> tuple[object, ...]:
+    """The settings that an accuracy depends on. Threads, devices and runtimes are not among them."""
     network = (record.model, record.backbone, record.weights, sorted(map(str, record.options.items())))
     return str(network), record.frames, record.sides(), record.channels, record.classes, record.dtype
 
 
 @dataclass(frozen=True)
 class Annotations:
-    """Each mapping is keyed by a model, a label, or a row's whole name. The views under "" are for all rows.
+    """The values of --label, --accuracy and --views, each keyed by a model, a label, or a row's whole name.
 
-    An accuracy is text, so that it keeps its digits. None removes what a row has.
+    The views under "" are for all rows. An accuracy is text, so that it keeps its digits. None removes a row's value.
     """
 
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -39,40 +41,53 @@ class Annotations:
     def changes(self, records: Sequence[Record], row_names: Sequence[Sequence[str]]) -> list[dict[str, Any]]:
         """The fields to change in each record. `row_names` are the names that tables print for each."""
         changes: list[dict[str, Any]] = [{} for _ in records]
+        labels = [record.label for record in records]
 
-        def rows(option: str, name: str, *, whole_names: bool = True) -> list[int]:
-            def names(at: int) -> set[str | None]:
-                record = records[at]
-                own = {record.model, changes[at].get("label", record.label)}
-                return own | set(row_names[at] if whole_names else ())
-
-            found = [at for at in range(len(records)) if names(at) & {name, short_value(name)}]
-            if not found and any(name in printed for printed in row_names):
+        def rows_named(option: str, name: str, *, whole_names: bool = True) -> list[int]:
+            """The positions of the rows with this model or label, or with `whole_names` also this printed name."""
+            # Records store a name with its paths shortened.
+            spellings = {name, short_value(name)}
+            positions = []
+            for index, record in enumerate(records):
+                names = {record.model, labels[index]}
+                if whole_names:
+                    names.update(row_names[index])
+                if names & spellings:
+                    positions.append(index)
+            if positions:
+                return positions
+            if any(name in printed for printed in row_names):
                 raise InputError(f"{option} is for all the rows of a model, and {name!r} is one row. Name its model.")
-            if not found:
-                known = dict.fromkeys(
-                    new.get("label", r.label) or r.model for r, new in zip(records, changes, strict=True)
-                )
-                raise InputError(f"{option} names {name!r}, which is not in the table. {suggest(name, known)}")
-            return found
+            known = dict.fromkeys(label or record.model for record, label in zip(records, labels, strict=True))
+            raise InputError(f"{option} names {name!r}, which is not in the table. {suggest(name, known)}")
 
-        labelled = {at: new for name, new in self.labels.items() for at in rows("A label", name, whole_names=False)}
-        for at, label in labelled.items():
-            changes[at]["label"] = label
-        if (self.views or self.accuracies) and any(r.run.kind in _MEASURED_VIEWS for r in records):
+        # All rows are looked up under their old labels first. Views and accuracies then refer to the new labels.
+        new_labels: dict[int, str] = {}
+        for name, label in self.labels.items():
+            new_labels |= dict.fromkeys(rows_named("A label", name, whole_names=False), label)
+        for index, label in new_labels.items():
+            labels[index] = label
+            changes[index]["label"] = label
+
+        has_measured_views = any(record.run.kind in _KINDS_WITH_MEASURED_VIEWS for record in records)
+        if (self.views or self.accuracies) and has_measured_views:
             raise InputError("These results were measured on their own views. Leave out --views and --accuracy.")
+        # The views for all rows sort first, so that those for a named row override them.
         for name, views in sorted(self.views.items()):
-            for at in rows("--views", name) if name else range(len(records)):
-                changes[at]["views"] = views
-        for name, typed in self.accuracies.items():
-            found = rows("--accuracy", name)
-            # A baseline that joined at another input is not the network that the accuracy belongs to.
-            found = [at for at in found if not records[at].only_a_baseline] or found
-            if typed and len({_trained_form(records[at]) for at in found}) > 1:
+            positions = rows_named("--views", name) if name else list(range(len(records)))
+            for index in positions:
+                changes[index]["views"] = views
+
+        for name, text in self.accuracies.items():
+            positions = rows_named("--accuracy", name)
+            # A row that was added only as a baseline has another input, so the accuracy is not meant for it.
+            asked_for = [index for index in positions if not records[index].only_a_baseline]
+            positions = asked_for or positions
+            if text and len({_network_identity(records[index]) for index in positions}) > 1:
                 raise SeveralNetworks(
                     f"{name} has several rows, and one accuracy cannot be true of all. Name the row, as in "
-                    f"`--accuracy '{row_names[found[-1]][0]}={typed}'`."
+                    f"`--accuracy '{row_names[positions[-1]][0]}={text}'`."
                 )
-            for at in found:
-                changes[at] |= {"accuracy": float(typed) if typed else None, "accuracy_text": typed}
+            for index in positions:
+                changes[index] |= {"accuracy": float(text) if text else None, "accuracy_text": text}
         return changes

@@ -7,14 +7,16 @@ from pydantic import BaseModel, ConfigDict
 
 from framecost.axes import CaseFields
 
+# The side of a vision transformer's patch, in pixels. Frame sizes are also given in patches, for every model.
 PATCH_SIDE = 16
+# The value of `weights` that asks for a model's published weights.
 PRETRAINED = "pretrained"
-# A side, or the height and the width.
+# A frame's size: the side of a square, or the height and the width.
 Size = int | tuple[int, int]
 
 
 class Strict(BaseModel):
-    """A value in which a misspelt field is an error."""
+    """A pydantic model that refuses unknown fields, so that a misspelt one is an error."""
 
     model_config = ConfigDict(extra="forbid", protected_namespaces=())
 
@@ -26,16 +28,20 @@ class Strict(BaseModel):
 
 
 class Case(Strict, CaseFields):
+    """A model with all of its settings. `CaseFields` declares them, and `size` is the frames' height."""
+
     model_config = ConfigDict(frozen=True)
 
-    # pydantic does not see a dataclass's factory.
+    # `CaseFields` is a dataclass, whose default factory pydantic does not see. So the default is repeated here.
     options: dict[str, Any] = {}
 
     def __hash__(self) -> int:
-        return hash(tuple(str(sorted(v.items())) if isinstance(v, dict) else v for v in vars(self).values()))
+        # A dictionary, such as the options, cannot be hashed, so it is replaced by its sorted items as text.
+        values = [str(sorted(value.items())) if isinstance(value, dict) else value for value in vars(self).values()]
+        return hash(tuple(values))
 
     def is_block(self) -> bool:
-        """Whether its model is a temporal block in one of our backbones."""
+        """Whether the model is a user's temporal block inside one of our backbones, as in residual:my.py:Block."""
         insert, _, reference = self.model.partition(":")
         return insert in ("residual", "features", "blocks") and ":" in reference
 
@@ -48,16 +54,17 @@ class Case(Strict, CaseFields):
         return "float32" if self.dtype in ("tf32", "autocast") or self.runtime != "torch" else self.dtype
 
     def product_type(self) -> str:
-        """The type in which it multiplies. Autocast takes torch's default for the device."""
+        """The type in which matrices are multiplied. Autocast takes torch's default for the device."""
         if self.dtype != "autocast":
             return self.dtype
         return "bfloat16" if self.device == "cpu" else "float16"
 
     def sides(self) -> tuple[int, int]:
+        """The frames' height and width."""
         return self.size, self.frame_width or self.size
 
     def given_size(self) -> Size:
-        """The size as a factory gets it: one number for a square."""
+        """The size as a model's factory gets it: one number for a square, and otherwise the height and the width."""
         return self.sides() if self.frame_width else self.size
 
     def resized(self, size: Size) -> Self:
@@ -65,11 +72,14 @@ class Case(Strict, CaseFields):
         return self.but(size=height, frame_width=None if width == height else width)
 
     def clip_shape(self) -> tuple[int, ...]:
-        return (self.batch, self.channels or 3, self.frames, *self.sides())
+        """The input's batch, channels, frames, height and width. Without `channels`, frames are RGB."""
+        channels = 3 if self.channels is None else self.channels
+        return (self.batch, channels, self.frames, *self.sides())
 
     def area_in_patches(self) -> float:
-        """N, which is fractional if a side is no multiple of 16."""
+        """The patches in a frame. The number is fractional if a side is no multiple of PATCH_SIDE."""
         return math.prod(self.sides()) / PATCH_SIDE**2
 
     def whole_patches(self) -> int | None:
+        """The patches in a frame, or None if the frame does not divide into patches."""
         return None if any(side % PATCH_SIDE for side in self.sides()) else int(self.area_in_patches())

@@ -1,4 +1,4 @@
-"""The one place that writes for the user. It replaces or removes only what it wrote and nobody has changed since."""
+"""Write files for the user. A file is replaced or removed only if framecost wrote it, and it is unchanged since."""
 
 import hashlib
 import io
@@ -13,8 +13,9 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, cast
 
+# The file in each output folder that lists what framecost wrote there, as lines of "DIGEST NAME".
 LEDGER = ".framecost-files"
-# The contents, or the file that holds them.
+# What is to be written: the bytes, or a file that holds them.
 Content = bytes | Path
 
 
@@ -29,7 +30,8 @@ def digest_of(content: Content) -> str:
 
 def _copy_permissions(source: Path, copy: Path) -> None:
     status = source.stat()
-    # Only root may give a file away, and some file systems have neither owners nor modes. Windows has no chown.
+    # Only root may change a file's owner, so the group is set apart from it. Some file systems have neither owners nor
+    # modes, and Windows has no chown.
     if sys.platform != "win32":
         with suppress(OSError):
             os.chown(copy, -1, status.st_gid)
@@ -44,19 +46,19 @@ def replace_file(path: Path, content: Content) -> None:
     An existing file keeps its permissions. If the path is a link, the link stays and its target is replaced.
     """
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{secrets.token_hex(8)}.part")
+    temporary = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
-        with _opened(content) as source, draft.open("xb") as file:
+        with _opened(content) as source, temporary.open("xb") as file:
             if target.exists():
-                _copy_permissions(target, draft)
+                _copy_permissions(target, temporary)
             shutil.copyfileobj(source, file)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def append_to_file(path: Path, data: bytes) -> None:
@@ -73,14 +75,14 @@ def append_to_file(path: Path, data: bytes) -> None:
 
 
 def unnumbered(name: str) -> str:
-    """The name that was asked for: report.md for report.2.md."""
+    """A file's name without the number that `OwnFiles.write` may have added: report.md for report.2.md."""
     return re.sub(r"\.\d+(?=\.\w+$)", "", name)
 
 
 class OwnFiles:
-    """framecost's files in a folder, by their paths within it. A ledger there lists them with their digests.
+    """The files that framecost wrote in a folder, named by their paths within it. The folder's ledger lists them.
 
-    `kept` has a sentence for each file of the user's that stood in the way.
+    `kept` collects a message for the user whenever a file of theirs had the wanted name, and was left alone.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -88,36 +90,44 @@ class OwnFiles:
         self._ledger = folder / LEDGER
         self.kept = list[str]()
         lines = self._ledger.read_text("utf-8", "replace").splitlines() if self._ledger.is_file() else []
-        listed = ((digest, name) for digest, _, name in (line.partition(" ") for line in lines))
-        # A ledger may have come with someone else's results.
-        self._written = {(digest, name) for digest, name in listed if re.fullmatch(r"(\w[^/]*/)?[^/]+", name)}
+        self._written: set[tuple[str, str]] = set()
+        for line in lines:
+            digest, _, name = line.partition(" ")
+            # A ledger may have come with someone else's results, so it must not name files outside the folder.
+            # Only NAME and SUBFOLDER/NAME are accepted.
+            if re.fullmatch(r"(\w[^/]*/)?[^/]+", name):
+                self._written.add((digest, name))
 
     def _digest_now(self, name: str) -> str | None:
+        """The digest of a file's present contents, or None if it is missing, unreadable or a link."""
         with suppress(OSError):
-            if (file := self.folder / name).is_file() and not file.is_symlink():
+            file = self.folder / name
+            if file.is_file() and not file.is_symlink():
                 return digest_of(file)
         return None
 
     def matching(self, pattern: str) -> list[str]:
-        """Its unchanged files that were asked for under a name that matches a regular expression."""
+        """framecost's unchanged files whose names, without any added number, match a regular expression."""
         names = sorted({name for _, name in self._written if re.fullmatch(pattern, unnumbered(name))})
         return [name for name in names if (self._digest_now(name), name) in self._written]
 
-    def write(self, wanted: str, content: Content) -> str:
+    def write(self, wanted_name: str, content: Content) -> str:
         """Write a file, and return its name. If the user's file has that name, it gets a number, as in report.2.md."""
-        path = PurePosixPath(wanted)
+        path = PurePosixPath(wanted_name)
         digest = digest_of(content)
-        earlier = self.matching(re.escape(wanted))
-        names = itertools.chain([wanted], (str(path.with_suffix(f".{n}{path.suffix}")) for n in itertools.count(2)))
-        name = next(
-            n for n in names if n in earlier or not os.path.lexists(self.folder / n) or self._digest_now(n) == digest
-        )
-        if name != wanted:
-            self.kept.append(f"{self.folder / wanted} is yours or was edited, so it stays. The new one is {name}.")
+        earlier = self.matching(re.escape(wanted_name))
+        numbered = (str(path.with_suffix(f".{number}{path.suffix}")) for number in itertools.count(2))
+        for name in itertools.chain([wanted_name], numbered):
+            # A name can be used if it is framecost's own, or free, or if its file already has these contents.
+            if name in earlier or not os.path.lexists(self.folder / name) or self._digest_now(name) == digest:
+                break
+        if name != wanted_name:
+            self.kept.append(f"{self.folder / wanted_name} is yours or was edited, so it stays. The new one is {name}.")
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        # Appending to a link would change the file that it points at, so the link is replaced by a file first.
         if self._ledger.is_symlink():
             self._write_ledger()
-        # Listed first, so that it is known after a kill.
+        # The file is listed before it is written, so that it is known as ours even if this process is killed.
         append_to_file(self._ledger, f"{digest} {name}\n".encode())
         replace_file(self.folder / name, content)
         self._written = {entry for entry in self._written if entry[1] != name} | {(digest, name)}
@@ -125,11 +135,12 @@ class OwnFiles:
         return name
 
     def remove(self, names: Iterable[str]) -> None:
-        """Remove those of the files that are its own and unchanged."""
+        """Remove those of the named files that framecost wrote, and that are unchanged."""
         for name in names:
-            if (entry := (self._digest_now(name) or "", name)) in self._written:
+            digest = self._digest_now(name)
+            if digest is not None and (digest, name) in self._written:
                 (self.folder / name).unlink()
-                self._written.remove(entry)
+                self._written.remove((digest, name))
         if self._ledger.exists():
             self._write_ledger()
 
@@ -137,5 +148,5 @@ class OwnFiles:
         # A link may have come with someone else's results, and may point at any file of the user's.
         if self._ledger.is_symlink():
             self._ledger.unlink()
-        entries = sorted(self._written, key=lambda entry: entry[::-1])
-        replace_file(self._ledger, "".join(f"{digest} {name}\n" for digest, name in entries).encode())
+        by_name = sorted((name, digest) for digest, name in self._written)
+        replace_file(self._ledger, "".join(f"{digest} {name}\n" for name, digest in by_name).encode())

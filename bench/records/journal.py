@@ -14,11 +14,14 @@ from framecost.bench.records.record import Record
 from framecost.bench.records.store import RESULTS, UNFINISHED, line_of, read_drafts, read_lines, require_writable
 from framecost.errors import InputError
 
+# The file that keeps retired rows, and drafts that were given up.
 REPLACED = "replaced.jsonl"
 _LOCK = ".lock"
 
 
 class FolderInUse(InputError):
+    """Another command holds the folder's lock."""
+
     pass
 
 
@@ -32,9 +35,11 @@ def locked(folder: Path) -> Iterator[None]:
     require_writable(folder)
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    # Locking empties the file, and one with contents is someone else's.
-    is_taken = (folder / _LOCK).is_dir() or ((folder / _LOCK).exists() and (folder / _LOCK).stat().st_size)
-    lock = FileLock(folder / (f"{_LOCK}-framecost" if is_taken else _LOCK))
+    # Locking empties the lock file. If .lock is a folder or has contents, it is the user's, so another name is used.
+    lock_file = folder / _LOCK
+    if lock_file.is_dir() or (lock_file.exists() and lock_file.stat().st_size > 0):
+        lock_file = folder / f"{_LOCK}-framecost"
+    lock = FileLock(lock_file)
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -42,7 +47,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        # A refused command leaves nothing behind.
+        # If the command wrote nothing, as when it was refused, the folders that were created for it are removed again.
         if created and [path.name for path in folder.iterdir()] == [_LOCK]:
             with suppress(OSError):
                 (folder / _LOCK).unlink()
@@ -52,10 +57,14 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _require_ours(file: Path) -> None:
-    """Refuse a file that only shares a name with one of the journal's. Every record of ours starts alike."""
+    """Refuse a file that has the name of one of the journal's files, but was not written by framecost."""
     lines = file.read_bytes().splitlines() if file.exists() else []
-    was_cut_off = (line.startswith(b'{"model":"') and not line.endswith(b"}") for line in lines if line.strip())
-    if not all(was_cut_off) and not any(b'"format"' in line and b'"machine"' in line for line in lines):
+    has_a_record = any(b'"format"' in line and b'"machine"' in line for line in lines)
+    # A command that was killed while it wrote leaves only the start of a record, and all records start alike.
+    has_only_cut_off_records = all(
+        line.startswith(b'{"model":"') and not line.endswith(b"}") for line in lines if line.strip()
+    )
+    if not (has_a_record or has_only_cut_off_records):
         raise InputError(f"{file} holds no record of framecost's, and would be changed. Choose another --out.")
 
 
@@ -69,25 +78,27 @@ class Drafts:
         self.by_key = read_drafts(folder) if folder else {}
 
     def save(self, drafts: Sequence[Record]) -> None:
+        """Store the new state of some drafts. Of a key's lines in the file, the last one counts."""
         self.by_key |= {draft.key: draft for draft in drafts}
         if not (self._folder and drafts and self._can_write):
             return
         try:
             append_to_file(self._folder / UNFINISHED, b"".join(map(line_of, drafts)))
         except OSError as error:
-            # The measurement is still worth finishing and printing.
+            # Without drafts the command cannot be resumed, but its measurements are still worth finishing and printing.
             self._can_write = False
             self._warn(f"Unfinished cases cannot be kept in {self._folder}: {error.strerror}.")
 
     def keep_only(self, kept: Sequence[Record], finished_keys: Container[str | None]) -> None:
-        """Drop all other drafts. One with a measurement that no finished row has goes to replaced.jsonl."""
+        """Drop all drafts but `kept`. One that has measurements and no finished row is moved to replaced.jsonl."""
         earlier = self.by_key
         self.by_key = {draft.key: draft for draft in kept}
         if self._folder is None:
             return
         dropped = (draft for key, draft in earlier.items() if key not in self.by_key and key not in finished_keys)
-        if lost := [draft for draft in dropped if draft.finished_stages]:
-            append_to_file(self._folder / REPLACED, b"".join(map(line_of, lost)))
+        with_measurements = [draft for draft in dropped if draft.finished_stages]
+        if with_measurements:
+            append_to_file(self._folder / REPLACED, b"".join(map(line_of, with_measurements)))
         if kept:
             replace_file(self._folder / UNFINISHED, b"".join(map(line_of, kept)))
         else:
@@ -116,10 +127,12 @@ class Journal:
 
     @property
     def last_round(self) -> int:
+        """The highest number of a timing round among the rows and drafts, or 0 if none has been timed."""
         rounds = (record.round for record in (*self.records, *self.drafts.by_key.values()))
         return max(filter(None, rounds), default=0)
 
     def refusal(self, *, overwritable: bool) -> InputError:
+        """The error for a folder that holds other results. It suggests --overwrite if the command has that option."""
         fix = "Choose another --out, or add --overwrite" if overwritable else "Choose another --out"
         return InputError(f"{self.folder} already holds other results. {fix}.")
 
@@ -130,7 +143,7 @@ class Journal:
 
     def add(self, records: Sequence[Record]) -> None:
         lines = list(map(line_of, records))
-        safe_count = len(self.records)
+        saved_count = len(self.records)
         self.records += records
         self._lines += zip(map(bytes.rstrip, lines), records, strict=True)
         if not (self.folder and records):
@@ -140,12 +153,13 @@ class Journal:
             append_to_file(self.folder / RESULTS, b"".join(lines))
         except OSError as error:
             raise NotSaved(
-                f"Cannot write to {self.folder / RESULTS}: {error.strerror}. Its {safe_count} records are safe. "
+                f"Cannot write to {self.folder / RESULTS}: {error.strerror}. Its {saved_count} records are safe. "
                 "Free some space, and the same command carries on."
             ) from None
 
     def retire(self, records: Iterable[Record]) -> None:
         """Move these rows, and any damaged lines, to replaced.jsonl."""
+        # A damaged line has None for its record.
         retired = {id(record) for record in (*records, None)}
         moved = b"".join(line + b"\n" for line, record in self._lines if id(record) in retired)
         if moved and self.folder:
@@ -154,8 +168,12 @@ class Journal:
         self._rewrite([(line, record) for line, record in self._lines if id(record) not in retired])
 
     def relabel(self, changes: Sequence[tuple[Record, Mapping[str, Any]]]) -> None:
-        """Change what the user has said about some rows. A line keeps all else, even what this release cannot read."""
-        new = {id(old): fields for old, fields in changes if any(getattr(old, k) != v for k, v in fields.items())}
+        """Change some rows' labels, accuracies or views. Their lines keep all else, even fields that are unknown."""
+        # The fields to set, by the identity of each record in which one of them changes.
+        new = {}
+        for record, fields in changes:
+            if any(getattr(record, name) != value for name, value in fields.items()):
+                new[id(record)] = fields
         assert all(fields.keys() <= Supplied.model_fields.keys() for fields in new.values())
 
         def relabelled(line: bytes, record: Record | None) -> tuple[bytes, Record | None]:
@@ -171,13 +189,21 @@ class Journal:
     def sort(self, keys: Sequence[str]) -> None:
         """Put the rows in the order of their keys, which is the order that a report shows."""
         positions: dict[str | None, int] = {key: position for position, key in enumerate(keys)}
-        self._rewrite(sorted(self._lines, key=lambda entry: positions.get(entry[1].key, -1) if entry[1] else -1))
+
+        def position_of(entry: tuple[bytes, Record | None]) -> int:
+            """Damaged lines and rows with other keys go first."""
+            _, record = entry
+            return -1 if record is None else positions.get(record.key, -1)
+
+        self._rewrite(sorted(self._lines, key=position_of))
 
     def keep_drafts(self, kept: Sequence[Record] = ()) -> None:
+        """Drop all drafts but these."""
         self.drafts.keep_only(kept, {record.key for record in self.records})
 
     def _rewrite(self, lines: list[tuple[bytes, Record | None]]) -> None:
-        # This also restores a last newline that an editor dropped.
+        """Make these lines the journal's rows, and write the file if it differs from them."""
+        # A file whose last newline an editor dropped differs too, so it is mended before the next row is appended.
         data = b"".join(line + b"\n" for line, _ in lines)
         if self.folder and self._lines and data != (self.folder / RESULTS).read_bytes():
             replace_file(self.folder / RESULTS, data)

@@ -1,4 +1,4 @@
-"""The fields of a video-language model."""
+"""The fields that a video-language model adds to a record."""
 
 from typing import Any, Self
 
@@ -7,36 +7,48 @@ from framecost.bench.records.measurement import Interval, Measurement
 
 
 class StageCost(Strict):
+    """The cost of one part of a video-language model."""
+
     macs: int | None = None
     latency_ms: float | None = None
 
 
 class Staged(Measurement):
-    """For a video-language model: `vision`, `connector` and `language`. Counting and timing each add their part."""
+    """The costs of a video-language model's parts: "vision", "connector" and "language".
+
+    Counting gives each part's macs and timing gives its latency, so `adding` merges the parts field by field.
+    """
 
     stages: dict[str, StageCost] | None = None
 
     def adding(self, *others: Measurement) -> Self:
         merged: dict[str, StageCost] = {}
-        for each in (self, *others):
-            for name, cost in (getattr(each, "stages", None) or {}).items():
+        for measurement in (self, *others):
+            stages = getattr(measurement, "stages", None)
+            if stages is None:
+                continue
+            for name, cost in stages.items():
                 merged[name] = merged.get(name, cost).but(**cost.model_dump(exclude_none=True))
-        return super().adding(*others).but(**{"stages": merged} if merged else {})
+        combined = super().adding(*others)
+        return combined.but(stages=merged) if merged else combined
 
     def call_times_scaled(self, factor: float) -> dict[str, Any]:
-        stages = self.stages and {
-            name: cost.but(latency_ms=cost.latency_ms and factor * cost.latency_ms)
-            for name, cost in self.stages.items()
-        }
+        if self.stages is None:
+            return super().call_times_scaled(factor) | {"stages": None}
+        stages = {}
+        for name, cost in self.stages.items():
+            stages[name] = cost if cost.latency_ms is None else cost.but(latency_ms=factor * cost.latency_ms)
         return super().call_times_scaled(factor) | {"stages": stages}
 
     def call_times_withheld(self) -> dict[str, Any]:
-        stages = self.stages and {name: cost.but(latency_ms=None) for name, cost in self.stages.items()}
+        stages = None
+        if self.stages is not None:
+            stages = {name: cost.but(latency_ms=None) for name, cost in self.stages.items()}
         return super().call_times_withheld() | {"stages": stages}
 
 
 class PromptCounts(Staged):
-    """The tokens of the whole prompt, and the size of their keys and values."""
+    """The number of tokens in the whole prompt, the size of their key-value cache, and its growth per new token."""
 
     tokens: int | None = None
     cache_bytes: int | None = None

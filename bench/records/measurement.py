@@ -5,7 +5,8 @@ from typing import Any, Literal, Self
 from framecost.bench.records.case import Strict
 
 Interval = tuple[float, float]
-# The figures that can be withheld. `input` means everything that is probed, and stands only in stored results.
+# The kinds of figures that can be withheld. "field" is the receptive field, and "flow" is optical flow. "input" means
+# everything that is probed, and appears only in the results of earlier releases.
 Doubted = Literal["input", "counts", "latency", "order", "field", "flow", "accuracy", "estimates", "advice"]
 
 
@@ -16,17 +17,26 @@ class Measurement(Strict):
     doubts: dict[Doubted, str] = {}
 
     def adding(self, *others: "Measurement") -> Self:
-        """A copy with the fields that the others were given. Notes and doubts add up, and the rest is replaced."""
-        changes = {name: getattr(each, name) for each in others for name in each.model_fields_set}
-        every: list[Measurement] = [self, *others]
-        changes["notes"] = list(dict.fromkeys(note for each in every for note in each.notes))
-        changes["doubts"] = {figure: why for each in every for figure, why in each.doubts.items()}
+        """A copy with the fields that were set in the others. Notes and doubts accumulate, and the rest is replaced."""
+        changes = {}
+        notes = list(self.notes)
+        doubts = dict(self.doubts)
+        for other in others:
+            for name in other.model_fields_set:
+                changes[name] = getattr(other, name)
+            notes += other.notes
+            doubts |= other.doubts
+        changes["notes"] = list(dict.fromkeys(notes))
+        changes["doubts"] = doubts
         return self.but(**changes)
 
     def call_times_scaled(self, factor: float) -> dict[str, Any]:
-        """The fields that come from the timed calls, as they would be if each call took `factor` times as long."""
+        """New values for the fields that come from the timed calls, as if each call took `factor` times as long.
+
+        A subclass that has such fields adds them here, and in `call_times_withheld`.
+        """
         return {}
 
     def call_times_withheld(self) -> dict[str, Any]:
-        """Those fields as they are when the time of the calls is withheld."""
+        """New values for the fields that come from the timed calls, for when the calls' time is withheld."""
         return {}

@@ -4,41 +4,54 @@ import re
 import zlib
 from pathlib import Path, PurePosixPath
 
-_HOLDS_HOMES = re.compile(r"homes?\d*|u|users?|people|scratch|work", re.IGNORECASE)
+# The usual names of a folder whose subfolders are named after people.
+_PARENT_OF_HOMES = re.compile(r"homes?\d*|u|users?|people|scratch|work", re.IGNORECASE)
 
-# A path with a folder on a drive or on a server, up to the next quote. A repr doubles its backslashes.
+# A Windows path such as C:\data\clip.mp4 or \\server\data, up to the next quote. In a repr, backslashes are doubled.
 _WINDOWS_PATH = re.compile(r"""(?<![\w\\])(?:[A-Za-z]:\\|\\\\)\\*[^\\'"`{\n]+\\(?:[^'"`\n]|'(?=\w))*""")
-_START = r"(?<![\w.~/)\]])(?:~[A-Za-z][\w.-]*)?/(?![/\s])"
+# The start of an absolute path: "/" or "~name/", but not a slash within a word, a URL or a relative path.
+_PATH_START = r"(?<![\w.~/)\]])(?:~[A-Za-z][\w.-]*)?/(?![/\s])"
+# One word of a file's or a folder's name. It may contain an apostrophe.
 _WORD = r"""[^\s/'"`,:]+(?:'\w[^\s/'"`,:]*)?"""
-# A folder's name may have several words, but it does not go on after a file's suffix.
+# A folder's name of up to four words, with its slash. A word with a suffix is a file, and so ends the path.
 _FOLDER = rf"(?:(?![^\s/]*\.\w+\.? ){_WORD} ){{0,3}}{_WORD}/"
-_IN_TEXT = re.compile(rf"""(?<=['"]){_START}[^'"\n]+(?=['"](?!\w))|{_START}(?:{_FOLDER})+(?:{_WORD})?""")
-_IN_VALUE = re.compile(rf"""{_START}.*?(?=["']?,\s*["']?[/~]|["']\]$|$)""", re.DOTALL)
+# A path in a message: all that is between two quotes, or else some folders and a last name.
+_IN_TEXT = re.compile(rf"""(?<=['"]){_PATH_START}[^'"\n]+(?=['"](?!\w))|{_PATH_START}(?:{_FOLDER})+(?:{_WORD})?""")
+# A path in a value that the user typed: up to the value's end, or in a list up to the next path.
+_IN_VALUE = re.compile(rf"""{_PATH_START}.*?(?=["']?,\s*["']?[/~]|["']\]$|$)""", re.DOTALL)
 
 
-def _hashed(found: re.Match[str]) -> str:
-    """A short hash takes the place of the folders. The last name stays, unless it may be someone's home."""
-    path = PurePosixPath(found[0])
+def _short_hash(text: str) -> str:
+    """Four hexadecimal digits: enough to tell folders apart, and too few to reveal one."""
+    return f"{zlib.crc32(text.encode()) % 0x10000:04x}"
+
+
+def _hashed(match: re.Match[str]) -> str:
+    """Replace a matched path's folders with a short hash. The last name stays, unless it may be a person's."""
+    path = PurePosixPath(match[0])
     if path.parent == PurePosixPath("/"):
-        return found[0]
-    holds_homes = _HOLDS_HOMES.fullmatch(path.parent.name) or len(path.parts) <= 3
+        return match[0]
+    # A path as short as /data/alice may be a home folder, whatever its parent is called.
+    may_be_a_home = _PARENT_OF_HOMES.fullmatch(path.parent.name) or len(path.parts) <= 3
     is_file = re.search(r"\.(py|pth?|bin|ckpt|safetensors|onnx|json|ya?ml|toml|txt|mp4|m[ko]v|webm|avi)\b", path.name)
-    if path.name == Path.home().name or (holds_homes and not is_file):
-        return f"{zlib.crc32(str(path).encode()) % 0x10000:04x}..."
-    return f"{zlib.crc32(f'{path.parent}/'.encode()) % 0x10000:04x}.../{path.name}"
+    if path.name == Path.home().name or (may_be_a_home and not is_file):
+        return f"{_short_hash(str(path))}..."
+    return f"{_short_hash(f'{path.parent}/')}.../{path.name}"
 
 
 def _shortened(text: str, paths: re.Pattern[str]) -> str:
-    text = _WINDOWS_PATH.sub(lambda found: re.sub(r"\\+", "/", found[0]), text)
+    """Make the text's paths relative to the working folder or to home, and hash the others that `paths` matches."""
+    text = _WINDOWS_PATH.sub(lambda match: re.sub(r"\\+", "/", match[0]), text)
     if "/" not in text:
         return text
+    # In file://host/path, the host's name is dropped.
     text = re.sub(r"(?<=\bfile:)//[\w.-]*(?=/)", "", text)
-    for folder, inside, itself in ((Path.cwd(), "", "."), (Path.home(), "~/", "~")):
-        # From /home, a relative path would start with a name.
+    for folder, prefix_for_contents, name_for_folder in ((Path.cwd(), "", "."), (Path.home(), "~/", "~")):
+        # A path that was relative to / or to /home would still contain a person's name, so those are left to be hashed.
         if folder != folder.parent and folder != Path.home().parent:
             start = rf"(?<![\w.~/]){re.escape(folder.as_posix())}"
-            text = re.sub(rf"""{start}/?(?=$|[,:'"])""", itself, text)
-            text = re.sub(f"{start}/", inside, text)
+            text = re.sub(rf"""{start}/?(?=$|[,:'"])""", name_for_folder, text)
+            text = re.sub(f"{start}/", prefix_for_contents, text)
     return paths.sub(_hashed, text)
 
 

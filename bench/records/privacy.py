@@ -18,19 +18,21 @@ from framecost.bench.records.secrets import (
 )
 from framecost.errors import QUOTED
 
-_OPTIONS = ("options", "default_options")
+_OPTION_FIELDS = ("options", "default_options")
 # The fields that hold what the user typed, where a path runs to the end of the value whatever it contains.
-_TYPED = ("model", "baseline", "backbone", "video", "weights", "export_folder", *_OPTIONS)
-# The fields in which the user's own words may look like a quotation or a line of source.
-_VERBATIM = (*_TYPED, "label", "run")
+_USER_VALUE_FIELDS = ("model", "baseline", "backbone", "video", "weights", "export_folder", *_OPTION_FIELDS)
+# The fields with the user's own words. Those may look like a quotation or a line of source, but are not removed.
+_VERBATIM_FIELDS = (*_USER_VALUE_FIELDS, "label", "run")
 # The fields whose text may repeat an option's value.
-_MESSAGES = ("error", "notes", "doubts", "gate", "run", "summary", "evaluation", "tried")
+_MESSAGE_FIELDS = ("error", "notes", "doubts", "gate", "run", "summary", "evaluation", "tried")
+# A place in the user's code with its line of source, as in: my.py, line 3, `x = f(y)`: KeyError
 _SOURCE_LINE = re.compile(r"([^\s/]+, line \d+), `[^`]*`(?=: )")
-# A shorter secret would be found in ordinary words by chance.
+# Known secrets are also searched for in messages. One shorter than this would match ordinary words by chance.
 _SHORTEST_SEARCHED_SECRET = 6
 
 
 def _map_texts(convert: Callable[[str], str], value: Any) -> Any:
+    """Apply `convert` to every string in nested dictionaries and lists."""
     if isinstance(value, dict):
         return {key: _map_texts(convert, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -39,6 +41,7 @@ def _map_texts(convert: Callable[[str], str], value: Any) -> Any:
 
 
 def _texts_in(value: Any) -> list[str]:
+    """Every string in nested dictionaries and lists."""
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         return [text for item in items for text in _texts_in(item)]
@@ -46,7 +49,7 @@ def _texts_in(value: Any) -> list[str]:
 
 
 def _as_utf8(text: str) -> str:
-    """A file's name need not be UTF-8, and JSON must be."""
+    """Replace what UTF-8 cannot encode. A file's name may contain such bytes, and JSON may not."""
     return text.encode(errors="replace").decode()
 
 
@@ -68,17 +71,26 @@ def without_quotations(message: str) -> str:
 
 def messages_with_quotations(fields: Mapping[str, Any]) -> list[str]:
     """Return the messages in a record's fields that are not stored whole."""
-    messages = _texts_in([value for name, value in fields.items() if name not in _VERBATIM])
+    messages = _texts_in([value for name, value in fields.items() if name not in _VERBATIM_FIELDS])
     return [message for message in messages if without_quotations(message) != message]
 
 
 def without_private(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Return a record's fields as they are stored."""
     secrets = secrets_in_environment()
-    fields = {name: hidden_in_options(value, secrets) if name in _OPTIONS else value for name, value in fields.items()}
-    searched = sorted((each for each in secrets if len(each) >= _SHORTEST_SEARCHED_SECRET), key=len, reverse=True)
-    typed = {value: short_value(value) for value in _texts_in([fields.get(name) for name in _TYPED])}
-    typed_paths = sorted((value for value, short in typed.items() if value != short), key=len, reverse=True)
+    fields = dict(fields)
+    for name in fields:
+        if name in _OPTION_FIELDS:
+            # This also adds the secrets among the options to `secrets`.
+            fields[name] = hidden_in_options(fields[name], secrets)
+    # Longer texts are replaced first, since a shorter one may be a part of them.
+    searched = [secret for secret in secrets if len(secret) >= _SHORTEST_SEARCHED_SECRET]
+    searched.sort(key=len, reverse=True)
+    # A message may repeat a path that the user typed. It gets the same short form there as in its own field.
+    user_values = _texts_in([fields.get(name) for name in _USER_VALUE_FIELDS])
+    short_forms = {value: short_value(value) for value in user_values}
+    values_to_shorten = [value for value, short in short_forms.items() if value != short]
+    values_to_shorten.sort(key=len, reverse=True)
 
     def without_known_secrets(text: str) -> str:
         for secret in searched:
@@ -86,15 +98,15 @@ def without_private(fields: Mapping[str, Any]) -> dict[str, Any]:
         return text
 
     def shortened(text: str) -> str:
-        for path in typed_paths:
-            text = re.sub(rf"(?<![\w.~/]){re.escape(path)}(?![\w-])", lambda found: typed[found[0]], text)
+        for path in values_to_shorten:
+            text = re.sub(rf"(?<![\w.~/]){re.escape(path)}(?![\w-])", lambda match: short_forms[match[0]], text)
         return short_paths_in_message(hidden_in_text(_as_utf8(text)))
 
     stored = {}
     for name, value in fields.items():
-        if name not in _VERBATIM:
+        if name not in _VERBATIM_FIELDS:
             value = _map_texts(without_quotations, value)
-        if name in _MESSAGES or name in _OPTIONS:
+        if name in _MESSAGE_FIELDS or name in _OPTION_FIELDS:
             value = _map_texts(without_known_secrets, value)
         stored[name] = _map_texts(shortened, value)
     return stored

@@ -8,7 +8,11 @@ from framecost.bench.records.measurements import Timing
 
 
 class Part(Strict):
-    """One operator's calls in one layer. Time that is found inside or between operators has no calls and no bytes."""
+    """One operator's calls in one layer.
+
+    A part can also be time that was measured within or between operators, such as Python's. It then has no calls or
+    bytes.
+    """
 
     layer: str
     operator: str
@@ -18,17 +22,24 @@ class Part(Strict):
     macs: int = 0
     bytes_read: int = 0
     bytes_written: int = 0
+    # The least time in which the machine could do this work, at the rates of `Ceilings`.
     bound_ms: float = 0
 
 
 class Ceilings(Strict):
+    """The machine's highest measured rates."""
+
+    # The rate of large matrix products, for each type of number.
     gmacs_per_s: dict[str, float]
+    # The bandwidth for data that fits in the processor's cache of `cache_bytes`, and for data that does not.
     cached_gb_per_s: float
     memory_gb_per_s: float
     cache_bytes: int
 
 
 class Transfer(Strict):
+    """The time of copying the input to an accelerator, from page-locked (`pinned`) or ordinary memory."""
+
     dtype: str
     pinned: bool
     bytes: int
@@ -36,8 +47,12 @@ class Transfer(Strict):
 
 
 class Profile(Strict):
+    """Where a call's time goes."""
+
     parts: list[Part]
+    # The latency less the sum of the parts.
     remainder_ms: float
+    # The sum of the parts' `bound_ms`. It is derived, and not measured.
     lower_bound_ms: float
     ceilings: Ceilings
     transfers: list[Transfer]
@@ -58,23 +73,30 @@ class Line(Strict):
 
 
 class Advice(Strict):
-    """An edit that was tried. `ratio` is the whole call's time with it, over the time without."""
+    """An edit to the model that was tried, to make it faster."""
 
+    # The name of the kind of edit, and a sentence that says what to do.
     fix: str
     what: str
+    # The line to edit, other lines with the same edit, and the lines that create the layers concerned.
     where: str | None = None
     also_at: list[str] = []
     layers_built_at: list[str] = []
+    # The whole call's time with the edit, divided by its time without.
     ratio: float
     interval: Interval
+    # How far the edited model's output is from the original's.
     output_error: float
+    # Whether the ratio was worked out for the model, and is not simply the ratio that was timed.
     is_derived: bool = False
 
 
 class Advised(Measurement):
-    """`tried` has a sentence for each fix that is not offered."""
+    """A model's slowest lines of code, and the edits that made it faster."""
 
     lines: list[Line] = []
     advice: list[Advice] = []
+    # The effect of all the edits at once.
     advice_together: Advice | None = None
+    # A sentence on each fix that is not offered.
     tried: list[str] = []

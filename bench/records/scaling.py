@@ -6,29 +6,42 @@ from typing import TypeVar
 from framecost.bench.records.measurements import Timing
 
 AnyTiming = TypeVar("AnyTiming", bound=Timing)
+# The times that come from the timed calls, and those that are measured apart from them.
 _CALL_TIMES = ("latency_ms", "mean_ms", "p90_ms")
 _OTHER_TIMES = ("movement_ms", "conversion_ms", "extra_movement_ms", "flow_ms")
 
 
-def _times(timing: Timing, names: tuple[str, ...], factor: float) -> dict[str, float]:
-    return {name: factor * ms for name in names if (ms := getattr(timing, name)) is not None}
+def _scaled_times(timing: Timing, names: tuple[str, ...], factor: float) -> dict[str, float]:
+    """Those of the named times that were measured, each multiplied by `factor`."""
+    times = {name: getattr(timing, name) for name in names}
+    return {name: factor * ms for name, ms in times.items() if ms is not None}
 
 
 def _with_calls_scaled(timing: AnyTiming, factor: float) -> AnyTiming:
-    """Scale the figures that come from the timed calls."""
+    """Scale the figures that come from the timed calls. `levelled_by` keeps the product of all such factors."""
+    interval_ms = None
+    if timing.interval_ms is not None:
+        low, high = timing.interval_ms
+        interval_ms = (factor * low, factor * high)
     return timing.but(
-        **_times(timing, _CALL_TIMES, factor),
+        **_scaled_times(timing, _CALL_TIMES, factor),
         **timing.call_times_scaled(factor),
-        interval_ms=timing.interval_ms and (factor * timing.interval_ms[0], factor * timing.interval_ms[1]),
+        interval_ms=interval_ms,
+        # Samples are stored with six significant digits.
         samples_ms=[float(f"{factor * sample:.6g}") for sample in timing.samples_ms],
-        levelled_by=factor * (timing.levelled_by or 1),
+        levelled_by=factor if timing.levelled_by is None else factor * timing.levelled_by,
     )
 
 
 def at_another_speed(timing: AnyTiming, factor: float) -> AnyTiming:
-    """Scale all of a case's times. Its shares, such as that of the ceiling, stay as they are."""
-    ceiling = timing.ceiling_gmacs_per_s and timing.ceiling_gmacs_per_s / factor
-    return _with_calls_scaled(timing, factor).but(**_times(timing, _OTHER_TIMES, factor), ceiling_gmacs_per_s=ceiling)
+    """Multiply all of a case's times by `factor`.
+
+    The machine's highest rate of macs, its ceiling, is divided by the factor, so the case's share of it stays the same.
+    """
+    ceiling = None if timing.ceiling_gmacs_per_s is None else timing.ceiling_gmacs_per_s / factor
+    return _with_calls_scaled(timing, factor).but(
+        **_scaled_times(timing, _OTHER_TIMES, factor), ceiling_gmacs_per_s=ceiling
+    )
 
 
 def levelled(timing: AnyTiming, baseline: Timing) -> AnyTiming:
@@ -41,14 +54,17 @@ def levelled(timing: AnyTiming, baseline: Timing) -> AnyTiming:
     if not (ratio and interval and timing.latency_ms and baseline.latency_ms and baseline.interval_ms):
         return timing
     latency_ms = ratio * baseline.latency_ms
-    margin = math.exp(math.hypot(*(math.log(high / low) / 2 for low, high in (interval, baseline.interval_ms))))
+    # The new latency is a product, so on a log scale the half-widths of its two factors add in quadrature.
+    log_half_widths = [math.log(high / low) / 2 for low, high in (interval, baseline.interval_ms)]
+    margin = math.exp(math.hypot(*log_half_widths))
     scaled = _with_calls_scaled(timing, latency_ms / timing.latency_ms).but(
         latency_ms=latency_ms,
         interval_ms=(latency_ms / margin, latency_ms * margin),
         busy=timing.busy or baseline.busy,
     )
+    # The `reference_` fields hold the ratio to the control case, which must agree with the new latency too.
     if baseline.reference_ratio and baseline.reference_interval:
         low, high = baseline.reference_interval
-        over_control = (low * interval[0], high * interval[1])
-        scaled = scaled.but(reference_ratio=ratio * baseline.reference_ratio, reference_interval=over_control)
+        interval_to_control = (low * interval[0], high * interval[1])
+        scaled = scaled.but(reference_ratio=ratio * baseline.reference_ratio, reference_interval=interval_to_control)
     return scaled

@@ -11,26 +11,36 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+# What `mark` puts in a secret's place.
 _MARK = re.compile(r"hidden-[0-9a-f]{4}")
 
-# Names are compared as lower-case words that are joined by underscores.
+# Names are matched in snake_case, so apiKey and API-KEY both read api_key. These words mean a secret by themselves.
 _PASSWORDS = r"\w*passwords?|passwd|pwd|passphrase|\w*secrets?|credentials?|authorization|cookies?|bearer"
+# These words mean a secret when "key" or "token" follows.
 _ISSUERS = r"api|access|auth|refresh|session|secret|private|license|hf|huggingface|hub|github|gitlab|wandb|openai"
 _CREDENTIAL_NAME = re.compile(rf"(.*_)?({_PASSWORDS}|({_ISSUERS})_?(key|token)s?)(_.*)?|(.*_)?auth")
 # These names also belong to parts of models, as in cls_token and feature_key, so their value decides.
 _AMBIGUOUS_NAME = re.compile(r"(.*_)?(token|key|pw|pass)")
+# At least 12 letters and digits in a row, with a digit among them, as in a random key.
 _GENERATED_VALUE = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{12,}")
+# These values are never secrets, whatever their name.
 _SWITCH_OR_SMALL_NUMBER = re.compile(r"true|false|none|null|\d{0,3}", re.IGNORECASE)
 
+# The tokens of Hugging Face, GitHub, GitLab, OpenAI, Slack, Google and AWS, JSON web tokens, bearer tokens, and private
+# keys.
 _KNOWN_FORMS = re.compile(
     r"(?<![\w-])(?:hf_[A-Za-z0-9]{20,}|(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[abprs]-|AIza)[\w-]{20,}|"
     r"A[KS]IA[A-Z0-9]{16}|eyJ[\w-]{10,}\.[\w.-]+)|(?<=\bBearer )[\w.~+/=-]{8,}|"
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*"
 )
+# The "user:password@" or "user@" of a URL. A colon that is followed by digits and a slash starts a port instead.
 _USER_OF_URL = re.compile(r"(?<=://)([^/\s:]+:(?!\d+/)\S+|[^/\s]+)@")
+# A webhook's path is its secret. Group 1 is the URL up to that path, and group 3 is the path.
 _PATH_OF_WEBHOOK = re.compile(r"""(\w://(hooks?\.[^/\s]+|[^\s?]*?/webhook\w*)/)([^\s'"`]*[^\s'"`.,:)])""")
+# Group 1 is a URL up to its "?" or "#", and group 2 is the rest, without the punctuation of a sentence around it.
 _QUERY_OF_URL = re.compile(r"""(\w://[^\s?#'"`]*[?#])([^\s'"`]*[^\s'"`.,:)])""")
-# NAME=VALUE, "NAME": VALUE or --NAME VALUE. The value is only looked at, since it may hold the next name.
+# NAME=VALUE, "NAME": VALUE or --NAME VALUE. The value is matched by a lookahead, which consumes nothing, since it may
+# itself contain the next name.
 _NAME_AND_VALUE = re.compile(
     r"""(?<![\w-])(--)?(?P<name>[A-Za-z][\w-]*)(\s*=\s*|["']:\s*|(?(1) |(?!)))"""
     r"""(?=(?P<value>"[^"]*"|'[^']*'|[^\s,;'"`)\]}]*[^\s,;'"`)\]}.:]))"""
@@ -64,27 +74,29 @@ def is_secret(name: str, value: Any) -> bool:
 
 def secrets_in_environment() -> set[str]:
     """Return the secrets among the environment's variables, which an option under any name may repeat."""
-    # The shell keeps the working folder in PWD.
+    # PWD is the shell's working folder, and no password.
     return {value for name, value in os.environ.items() if name != "PWD" and is_secret(name, value)}
 
 
 def hidden_in_text(text: str) -> str:
     """Return a text without well-known tokens, the credentials of URLs, and the values of credentials' names."""
     text = _USER_OF_URL.sub("", text)
-    text = _QUERY_OF_URL.sub(lambda found: found[1] + mark(found[2]), text)
-    text = _PATH_OF_WEBHOOK.sub(lambda found: found[1] + mark(found[3]), text)
-    text = _KNOWN_FORMS.sub(lambda found: mark(found[0]), text)
-    for found in reversed(list(_NAME_AND_VALUE.finditer(text))):
-        value = found["value"].strip("'\"")
-        # Our own advice writes --set NAME=VALUE.
-        if is_secret(found["name"], value) and value != "VALUE":
-            text = text[: found.end()] + text[found.end() :].replace(value, mark(value), 1)
+    text = _QUERY_OF_URL.sub(lambda match: match[1] + mark(match[2]), text)
+    text = _PATH_OF_WEBHOOK.sub(lambda match: match[1] + mark(match[3]), text)
+    text = _KNOWN_FORMS.sub(lambda match: mark(match[0]), text)
+    # Going backwards keeps the positions of the earlier matches valid while the text changes.
+    for match in reversed(list(_NAME_AND_VALUE.finditer(text))):
+        value = match["value"].strip("'\"")
+        # framecost's own messages contain the placeholder in --set NAME=VALUE, which is no secret.
+        if is_secret(match["name"], value) and value != "VALUE":
+            text = text[: match.end()] + text[match.end() :].replace(value, mark(value), 1)
     return text
 
 
 def hidden_in_options(value: Any, known: set[str], name: str = "") -> Any:
     """Return options, however nested, without their secrets. Each secret is added to the `known` ones."""
     if isinstance(value, dict):
+        # Everything that is nested under a credential's name is a secret, whatever its own key is.
         outer_name = name if _names_a_credential(name) else ""
         return {key: hidden_in_options(item, known, outer_name or str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -98,8 +110,10 @@ def hidden_in_options(value: Any, known: set[str], name: str = "") -> Any:
 def _hidden_in_setting(setting: str) -> str:
     """Return the NAME=A,B,... of --set without its secrets."""
     name, equals, text = setting.partition("=")
-    if is_secret(name, whole := text.strip('"')):
-        return f"{name}={mark(whole)}"
+    unquoted = text.strip('"')
+    if is_secret(name, unquoted):
+        return f"{name}={mark(unquoted)}"
+    # The values may be JSON, with secrets nested in them. Otherwise they are plain texts between commas.
     with suppress(ValueError):
         values = json.loads(f"[{text}]")
         hidden = hidden_in_options(values, secrets_in_environment(), name)

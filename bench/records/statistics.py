@@ -1,4 +1,8 @@
-"""Estimates with 95% intervals. A group is one process's samples: calls within it are not independent."""
+"""Estimates with their 95% intervals.
+
+A group is the samples of one process. Calls within a process are not independent, so intervals come from the spread
+between groups.
+"""
 
 from collections.abc import Sequence
 
@@ -12,15 +16,19 @@ Groups = Sequence[Sequence[float]]
 
 
 def _margin(logs: Sequence[float], cut: int = 0) -> float:
-    """The factor by which the mean of `logs` may be off, from Student's t.
+    """The factor by which the geometric mean may be off, from Student's t on the values' `logs`.
 
-    If `cut` are left out at each end, it is Tukey and McLaughlin's, in which those count as their nearest neighbours.
+    For a trimmed mean, `cut` values are left out at each end. The interval is then Tukey and McLaughlin's, which
+    takes the spread with each of those values replaced by the nearest one that was kept (winsorised).
     scipy.stats has this interval, but importing it would add 0.4 s to every report and to every worker that times.
     """
     count = len(logs)
+    kept = count - 2 * cut
     ordered = np.sort(logs)
-    spread = np.std(ordered.clip(ordered[cut], ordered[count - 1 - cut]), ddof=1) * count / (count - 2 * cut)
-    return float(np.exp(stdtrit(count - 2 * cut - 1, 0.975) * spread / np.sqrt(count)))
+    winsorised = ordered.clip(ordered[cut], ordered[count - 1 - cut])
+    spread = np.std(winsorised, ddof=1) * count / kept
+    t_quantile = stdtrit(kept - 1, 0.975)
+    return float(np.exp(t_quantile * spread / np.sqrt(count)))
 
 
 def latency(groups: Groups) -> tuple[float, Interval]:
@@ -47,20 +55,24 @@ def of_logs(logs: Sequence[float]) -> tuple[float, Interval]:
     Now and then a whole process is slow, so an eighth of the pairs is left out at each end.
     """
     cut = len(logs) // 8
-    estimate = float(np.exp(np.sort(logs)[cut : len(logs) - cut].mean()))
+    trimmed = np.sort(logs)[cut : len(logs) - cut]
+    estimate = float(np.exp(trimmed.mean()))
     margin = _margin(logs, cut)
     return estimate, (estimate / margin, estimate * margin)
 
 
 def typical_memory(readings: Sequence[Timing]) -> Timing:
-    """The middle one of several processes' readings."""
-    return sorted(readings, key=lambda each: (each.peak_memory_mb or 0, each.resident_mb or 0))[
-        (len(readings) - 1) // 2
-    ]
+    """The median of several processes' memory readings, by peak memory and then by resident peak."""
+
+    def size(reading: Timing) -> list[float]:
+        # A figure that was not measured sorts first.
+        return [-np.inf if mb is None else mb for mb in (reading.peak_memory_mb, reading.resident_mb)]
+
+    return sorted(readings, key=size)[(len(readings) - 1) // 2]
 
 
 def half_width(interval: Interval) -> float:
-    """Half an interval's width, as a share of the estimate."""
+    """Half an interval's width, as a share of the estimate, which is the geometric mean of the interval's ends."""
     low, high = interval
     return float(np.sqrt(high / low)) - 1
 

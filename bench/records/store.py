@@ -1,4 +1,4 @@
-"""Reading and writing results.jsonl."""
+"""Read and write stored records: finished rows in results.jsonl, and drafts in unfinished.jsonl, one to a line."""
 
 import json
 import math
@@ -23,13 +23,14 @@ class NotFinite(ValueError):
 
 
 def _is_finite(value: Any) -> bool:
+    """Whether a value, however nested, is free of NaN and infinity."""
     if isinstance(value, dict | list | tuple):
         return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
     return not isinstance(value, float) or math.isfinite(value)
 
 
 def require_finite(record: Record) -> Record:
-    """Return a record that was read, unless one of its figures is NaN or infinite. A model's option may be either."""
+    """Return the record, or raise if a figure in it is NaN or infinite. A model's options are allowed to be."""
     for name, value in record.model_dump(exclude={"options", "default_options", *Record.model_computed_fields}).items():
         if not _is_finite(value):
             raise NotFinite(f"{name} must be a finite number or null")
@@ -60,10 +61,14 @@ def read_records(source: Path, warn: Callable[[str], None]) -> list[Record]:
         return list(read_drafts(source.parent).values())
     drafts = read_drafts(source)
     file = source / RESULTS if source.is_dir() else source
-    records = [record for _, record in read_lines(file, warn) if record] if file.exists() or not drafts else []
-    if left := len(drafts.keys() - {record.key for record in records}):
+    records = []
+    # A run that has only drafts so far has no results file, which is no error.
+    if file.exists() or not drafts:
+        records = [record for _, record in read_lines(file, warn) if record]
+    unfinished = len(drafts.keys() - {record.key for record in records})
+    if unfinished:
         warn(
-            f"The run in {source} has not finished {left:,} of its cases. The same command carries on, and "
+            f"The run in {source} has not finished {unfinished:,} of its cases. The same command carries on, and "
             f"{source / UNFINISHED} holds what is known of them."
         )
     return records
@@ -71,7 +76,7 @@ def read_records(source: Path, warn: Callable[[str], None]) -> list[Record]:
 
 def read_drafts(folder: Path) -> dict[str | None, Record]:
     """The latest state of each case that a stopped or running command has begun, by its key."""
-    # A line that was cut off only means that one stage is run again.
+    # A damaged draft only means that one stage is run again, so there is no warning about it.
     lines = read_lines(folder / UNFINISHED, lambda message: None) if (folder / UNFINISHED).is_file() else []
     return {record.key: record for _, record in lines if record}
 
@@ -82,10 +87,12 @@ def read_lines(path: Path, warn: Callable[[str], None]) -> list[tuple[bytes, Rec
         lines = path.read_bytes().splitlines()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name the folder that a measurement wrote.") from None
-    return [(line, _parse(line, f"Line {n} of {path}", warn)) for n, line in enumerate(lines, 1) if line.strip()]
+    numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    return [(line, _parse(line, f"Line {number} of {path}", warn)) for number, line in numbered]
 
 
 def _parse(line: bytes, where: str, warn: Callable[[str], None]) -> Record | None:
+    """A line's record, or None with a warning if the line is damaged. A newer format is an error."""
     try:
         fields = json.loads(line)
         if fields["format"] <= FORMAT:
@@ -97,6 +104,7 @@ def _parse(line: bytes, where: str, warn: Callable[[str], None]) -> Record | Non
 
 
 def _problem(error: Exception) -> str:
+    """Say what is wrong with a line, from the error that reading it raised."""
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"

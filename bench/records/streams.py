@@ -1,27 +1,31 @@
-"""The fields of a live stream."""
+"""The fields that a live stream adds to a record. A streaming model is called on one new frame at a time."""
 
 from typing import Any, Literal
 
 from framecost.bench.records.case import Strict
 from framecost.bench.records.measurement import Measurement
 
-# What stood in the way of one more stream. `search` means that the effort tries no more.
+# Why no more streams ran: they missed deadlines, memory ran out, or the search tries no more at this effort.
 Limit = Literal["time", "memory", "search"]
 
 
 class StreamSetup(Measurement):
     """How a model was made to take one frame at a time."""
 
+    # "state" if the model carries state from frame to frame, and "window" if it recomputes the latest frames.
     stream_method: str | None = None
     state_bytes: int | None = None
+    # How many frames the model's answer lags behind its input.
     look_ahead_frames: float | None = None
 
 
 class Deadlines(Measurement):
-    """How soon one stream's frames were answered. Only frames that arrive at a set rate can be missed."""
+    """How soon one stream's frames were answered."""
 
+    # The time within which 99% of the frames were answered, and the frame rate that the mean time allows.
     p99_ms: float | None = None
     sustainable_fps: float | None = None
+    # These are set only where frames arrive at a fixed rate, since only such frames have a deadline to miss.
     frames_arrived: int | None = None
     frames_missed: int | None = None
 
@@ -39,20 +43,22 @@ class Deadlines(Measurement):
 
 
 def keeps_up(missed: int, arrived: int) -> bool:
+    """Whether a stream keeps up with its frames, which means that at most 1% miss their deadline."""
     return missed <= 0.01 * arrived
 
 
 class Capacity(Strict):
-    """The most streams that kept up together, each in a process of its own, and how their frames fared.
+    """The most streams that kept up together, and the delays of their frames in that trial.
 
-    If not even one did, the frames are those of one alone. On a `busy` machine the count is only a lower bound.
+    If not even one stream kept up, the delays are those of one stream alone. If the machine was `busy` with other work,
+    the number of streams is only a lower bound.
     """
 
     streams: int
     limit: Limit
     busy: bool
+    # The threads and memory of each process. A process serves as many streams as its batch holds.
     threads: int
-    # For each process, which serves as many streams as the batch holds.
     memory_mb: float
     deadline_ms: float
     frames_arrived: int
@@ -61,6 +67,8 @@ class Capacity(Strict):
 
 
 class Sustained(Measurement):
+    """How many live streams the machine sustains."""
+
     capacity: Capacity | None = None
 
     def call_times_withheld(self) -> dict[str, Any]:

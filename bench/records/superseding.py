@@ -7,8 +7,13 @@ EFFORT_NAMES = ("quick", "normal", "careful")
 
 
 def scope_at_effort(name: str, effort: str) -> dict[str, str]:
-    """The scope of a measurement at some effort, which includes the scope of every lower effort."""
-    return {f"{name} {each}": "" for each in EFFORT_NAMES[: EFFORT_NAMES.index(effort) + 1]}
+    """The scope of a measurement at some effort, such as "time quick" and "time normal" for a normal timing.
+
+    It includes every lower effort, so that a careful row also answers a request for a quick one. These items of a scope
+    have no settings, so their values are empty.
+    """
+    efforts = EFFORT_NAMES[: EFFORT_NAMES.index(effort) + 1]
+    return {f"{name} {included}": "" for included in efforts}
 
 
 def _measurements(record: Record) -> set[str]:
@@ -24,6 +29,7 @@ def _measurements(record: Record) -> set[str]:
 
 
 def _same_hardware(new: Record, old: Record) -> bool:
+    # On a cluster, the user's name for a kind of node identifies the hardware.
     if new.node or old.node:
         return new.node == old.node
     # Rows of the first release do not hold the processor's model.
@@ -33,8 +39,10 @@ def _same_hardware(new: Record, old: Record) -> bool:
 def supersedes(new: Record, old: Record) -> bool:
     """Whether `new` is of the same case on the same hardware, and holds every kind of figure that `old` does."""
     is_same_case = new.run.kind == old.run.kind == "sweep" and new.case() == old.case() and _same_hardware(new, old)
+    # A key is a digest of the case, its code and its machine. In a sweep, a row also replaces one of older code.
     if not (is_same_case or new.key == old.key):
         return False
+    # A failed row has no figures to lose.
     if old.status != "ok":
         return True
     return new.status == "ok" and old.baseline in (None, new.baseline) and _measurements(old) <= _measurements(new)

@@ -1,11 +1,16 @@
-"""The scores of the trained tasks, and the check of the controls that must fail them."""
+"""Check the scores of the synthetic tasks against their controls.
+
+A control is a model that cannot solve a task by design. If it scores well all the same, the task can be solved by a
+shortcut, and no model's score on it means anything.
+"""
 
 from collections.abc import Sequence
 
 from framecost.bench.records.record import Record
 
-# For each task, the models that cannot solve it, and the most that they can score. Pooling gets one clip of a pair
-# right, apart from rounding. Adding up the evidence of two flashes gets at most three clips of four right.
+# For each task: its controls, and the highest accuracy that they can reach. In the first three tasks the clips come in
+# pairs that average pooling cannot tell apart, so it gets half right, and 0.6 leaves room for rounding. The label of
+# "memory" depends on two flashes together. A model that only adds up their evidence gets three clips of four right.
 CONTROLS = {
     "direction": (("pool-avg",), 0.6),
     "speed": (("pool-avg",), 0.6),
@@ -15,18 +20,21 @@ CONTROLS = {
 
 
 def control_failures(records: Sequence[Record]) -> dict[str, str]:
-    """Say for each task why its controls give no reason to trust it, if they do not."""
+    """For each task whose controls did not fail it as they must, the reason why its scores are withheld."""
     causes = {}
     for task, (models, ceiling) in CONTROLS.items():
         for control in (record for record in records if record.model in models and not record.options):
             score = control.tasks.get(task)
-            start = f"The scores on {task} are withheld, as the control {control.model}"
+            opening = f"The scores on {task} are withheld, as the control {control.model}"
             if score is None:
-                causes[task] = f"{start} gave no result. Mend its error, and repeat the run with --overwrite."
+                causes[task] = f"{opening} gave no result. Mend its error, and repeat the run with --overwrite."
             elif score.withheld:
                 causes[task] = score.withheld
-            elif (best := max(score.accuracies)) > ceiling:
-                causes[task] = f"{start} must fail it and scored {best:.0%}. The task has a shortcut: report this bug."
+            elif max(score.accuracies) > ceiling:
+                best = max(score.accuracies)
+                causes[task] = (
+                    f"{opening} must fail it and scored {best:.0%}. The task has a shortcut: report this bug."
+                )
     return causes
 
 
