@@ -35,8 +35,9 @@ __all__ = [
     "table",
 ]
 
-# Imported on first use: torch takes seconds, and neither --help nor reports need it.
-_HOMES = {
+# The module that defines each public name. It is imported when the name is first used, because importing torch takes
+# seconds, and neither --help nor reports need torch.
+_MODULE_OF = {
     "Claim": "models.claims",
     "count": "bench.counting.counter",
     "create": "models.registry",
@@ -57,9 +58,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "sampling":
         return import_module("framecost.sampling")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'framecost' has no attribute {name!r}")
-    return getattr(import_module(f"framecost.{_HOMES[name]}"), name)
+    return getattr(import_module(f"framecost.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

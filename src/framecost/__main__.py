@@ -4,7 +4,8 @@ import signal
 
 
 def main() -> None:
-    # Until the command line has its own handler, Ctrl-C ends the process without a traceback.
+    # Python's own handler would print a traceback for Ctrl-C during the import below. The system's default ends the
+    # process quietly, until the command line sets its own handler.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     from framecost import cli

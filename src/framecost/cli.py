@@ -31,7 +31,8 @@ class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuse empty values, and say which commands have a flag that this one lacks.
 
-        typer would read an empty path as the working folder, and offer flags that only look like the one given.
+        Left to itself, typer reads an empty path as the working folder, and answers an unknown flag only with flags
+        of a similar spelling.
         """
         try:
             texts, _, _ = self.make_parser(ctx).parse_args(list(args))
@@ -40,30 +41,39 @@ class _Command(TyperCommand):
                 refuse_if_empty(name, texts.get(parameter.name))
             return super().parse_args(ctx, args)
         except Exception as error:
-            flag, commands = getattr(error, "option_name", ""), ctx.parent.command.commands.items()
-            flags = {name: [word for each in command.params for word in each.opts] for name, command in commands}
-            own, others = flags[self.name], [name for name in flags if flag in flags[name]]
-            if flag in own or not others:
+            # The parser's error for an unknown flag has the flag as its `option_name`.
+            flag = getattr(error, "option_name", "")
+            flags_by_command = {
+                name: [spelling for parameter in command.params for spelling in parameter.opts]
+                for name, command in ctx.parent.command.commands.items()
+            }
+            own_flags = flags_by_command[self.name]
+            commands_with_flag = [name for name, flags in flags_by_command.items() if flag in flags]
+            if flag in own_flags or not commands_with_flag:
                 raise
-            advice = did_you_mean(flag, own, 0.85) or f"Leave it out, or use a command that has: {', '.join(others)}."
+            advice = did_you_mean(flag, own_flags, likeness=0.85)
+            if not advice:
+                advice = f"Leave it out, or use a command that has: {', '.join(commands_with_flag)}."
             raise InputError(f"This command has no {flag}. {advice}") from None
 
 
 def _add(name: str, command: Callable[..., None]) -> None:
-    """Add a command to the program, with a flag for each member of its groups."""
+    """Add a command to the program. A parameter that stands for a group of flags appears as those flags."""
 
     def with_flags(**given: Any) -> None:
         require_supported(name)
-        # A shell leaves the ~ of --out=~/results as it is.
+        # A shell does not expand the ~ in --out=~/results, so that is done here.
         given = {name: expand_home(value) if isinstance(value, Path) else value for name, value in given.items()}
         arguments = {}
         for argument, parameter in inspect.signature(command).parameters.items():
-            if group := group_of(parameter):
+            group = group_of(parameter)
+            if group:
                 arguments[argument] = group.from_flags({flag.name: given[flag.name] for flag in group.flags})
             else:
                 arguments[argument] = given[argument]
         command(**arguments)
 
+    # typer makes the flags from the signature and annotations of the function that it is given.
     flags = [flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags_of(command)]
     with_flags.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
     with_flags.__annotations__ = {flag.name: flag.annotation for flag in flags}
@@ -97,6 +107,7 @@ def _before_any_command(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
+    # This function exists only to declare --version, which belongs to no command.
     pass
 
 

@@ -31,14 +31,15 @@ class Failed(Exception):
 
     def __init__(self, *problems: str, status: int = 1) -> None:
         super().__init__(*problems)
-        self.problems, self.status = problems, status
+        self.problems = problems
+        self.status = status
 
 
 class Advice(str):
-    """A note of ours on someone else's exception. Records store it, unlike the exception's other notes."""
+    """A note that framecost adds to an exception with `add_note`. Records store it, and drop any other note."""
 
 
-# A quotation with the colon that introduces it.
+# Matches what `quoted` returns, with the colon before it.
 QUOTED = re.compile(r": «[^»]*»")
 
 
@@ -51,17 +52,24 @@ def quoted(text: str) -> str:
 
 
 def did_you_mean(name: str, known: Iterable[str], likeness: float = 0.5) -> str:
-    """A sentence offering the known names nearest to a mistyped one, or nothing if none is near."""
-    scores = {each: SequenceMatcher(None, each.lower(), name.lower()).ratio() for each in known}
-    least = max([likeness, *(score - 0.15 for score in scores.values())])
-    nearest = [each for each in sorted(scores, key=lambda each: -scores[each])[:3] if scores[each] >= least]
+    """Return a sentence that offers up to three known names near a mistyped one, or "" if none is near.
+
+    A name is near if difflib's similarity, from 0 to 1, is at least `likeness` and within 0.15 of the best name's.
+    """
+    scores = {candidate: SequenceMatcher(None, candidate.lower(), name.lower()).ratio() for candidate in known}
+    least_score = max([likeness, *(score - 0.15 for score in scores.values())])
+    best_three = sorted(scores, key=lambda candidate: -scores[candidate])[:3]
+    nearest = [candidate for candidate in best_three if scores[candidate] >= least_score]
     return f"Did you mean {' or '.join(nearest)}?" if nearest else ""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the names nearest to a mistyped one, or else lists the first twelve."""
     names = list(known)
-    listed = f"Choose from {', '.join(names[:12])}{', ...' if len(names) > 12 else '.'}"
-    return did_you_mean(name, names) or (listed if names else "There are none to choose from.")
+    if not names:
+        return "There are none to choose from."
+    ending = ", ..." if len(names) > 12 else "."
+    return did_you_mean(name, names) or f"Choose from {', '.join(names[:12])}{ending}"
 
 
 def refuse_if_empty(name: str, value: object) -> None:
@@ -72,26 +80,31 @@ def refuse_if_empty(name: str, value: object) -> None:
 
 
 def how_to_install(extra: str) -> str:
+    """Return a sentence with the command that installs one of framecost's extras."""
     # framecost is not on PyPI, so only the pip of the environment that holds it can add an extra.
-    is_active = Path(shutil.which("pip") or "").parent == Path(sys.executable).parent
-    return f'Run: {"pip" if is_active else f"{shlex.quote(sys.executable)} -m pip"} install "framecost[{extra}]"'
+    pip_on_path = shutil.which("pip")
+    is_our_pip = pip_on_path is not None and Path(pip_on_path).parent == Path(sys.executable).parent
+    pip = "pip" if is_our_pip else f"{shlex.quote(sys.executable)} -m pip"
+    return f'Run: {pip} install "framecost[{extra}]"'
 
 
 def missing_extra(what: str, library: str, extra: str) -> InputError:
     return InputError(f"{what} needs {library}, which is not installed. {how_to_install(extra)}")
 
 
+# Matches text in backticks, or a bare flag such as --frames.
 _CODE_OR_FLAG = re.compile(r"`(?P<code>[^`]+)`|(?<![\w-])--(?P<flag>[a-z-]+)")
+# The Python call for each command that messages mention.
 _CALLS = {"framecost list": "framecost.list_models()", "framecost run": "framecost.run"}
 
 
 def _literal(value: str) -> str:
-    """A value as Python writes it. VALUE stands for one that the user must choose."""
+    """Write a flag's value as a Python literal. Numbers and the placeholder VALUE get no quotation marks."""
     return value if re.fullmatch(r"[\d.]+|VALUE", value) else f'"{value}"'
 
 
 def _as_arguments(options: str, keywords: Collection[str]) -> str | None:
-    """Turn options such as `--size 8 --set a=1` into keyword arguments, or return None if the call lacks one."""
+    """Turn options such as `--size 8 --set a=1` into keyword arguments, or return None if one is not a keyword."""
     arguments = []
     dictionaries: dict[str, list[str]] = {}
     for option in options.removeprefix("--").split(" --"):
@@ -112,10 +125,11 @@ def _as_arguments(options: str, keywords: Collection[str]) -> str | None:
 
 
 def in_python(message: str, keywords: Collection[str]) -> str:
-    """The message with each option that is one of a call's `keywords` written as that argument."""
+    """Rewrite a message for a Python caller: each flag that is among the call's `keywords` becomes that argument."""
 
     def translated(match: re.Match[str]) -> str:
-        if (code := match["code"]) is not None:
+        code = match["code"]
+        if code is not None:
             python = _as_arguments(code, keywords) if code.startswith("--") else _CALLS.get(code)
             return match[0] if python is None else python
         name = match["flag"].replace("-", "_")
@@ -128,7 +142,7 @@ def in_python(message: str, keywords: Collection[str]) -> str:
 
 @contextmanager
 def in_keywords(keywords: Collection[str]) -> Iterator[None]:
-    """Word errors for a Python caller, who has no flags."""
+    """Rewrite the message of any InputError from the block with `in_python`, since a Python caller has no flags."""
     try:
         yield
     except InputError as error:

@@ -12,35 +12,43 @@ import pytest
 
 from framecost.errors import InputError, missing_extra
 
+# Where pytest's config keeps the statistics of each benchmark that has finished.
 _FINISHED = pytest.StashKey[list[dict[str, Any]]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("framecost")
     group.addoption("--framecost-out", metavar="DIR", type=Path, help="The folder for the benchmarks' report.")
-    # A project that has the option already keeps it, and it then switches these benchmarks on too.
-    taken = [option for each in (parser._anonymous, *parser._groups) for option in each.options]
-    if not any("--benchmark" in option.names() for option in taken):
+    # A project may define --benchmark itself, and pytest refuses a second definition. The project's option then turns
+    # these benchmarks on too. pytest has no public list of the options that are defined.
+    existing = [option for option_group in (parser._anonymous, *parser._groups) for option in option_group.options]
+    if not any("--benchmark" in option.names() for option in existing):
         group.addoption("--benchmark", action="store_true", dest="framecost_alone", help="Run the benchmarks alone.")
 
 
 def _is_on(config: pytest.Config) -> bool:
+    """Whether benchmarks are to run, by --benchmark or by pytest-benchmark's own option for running only benchmarks."""
     return bool(config.getoption("--benchmark") or config.getoption("benchmark_only", False))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> None:
-    alone = config.getoption("framecost_alone", False) or config.getoption("benchmark_only", False)
-    if alone and hasattr(config.option, "numprocesses"):
+    """Turn off the parallel workers of pytest-xdist when only benchmarks are to run."""
+    only_benchmarks = config.getoption("framecost_alone", False) or config.getoption("benchmark_only", False)
+    if only_benchmarks and hasattr(config.option, "numprocesses"):
         # Under xdist, pytest-benchmark would time nothing.
-        config.option.numprocesses, config.option.dist, config.option.tx = 0, "no", []
+        config.option.numprocesses = 0
+        config.option.dist = "no"
+        config.option.tx = []
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Refuse a missing pytest-benchmark, or a --framecost-out that cannot be used, before any test runs."""
     config.stash[_FINISHED] = []
     if _is_on(config) and not hasattr(config.option, "benchmark_only"):
         raise pytest.UsageError(str(missing_extra("--benchmark", "pytest-benchmark", "pytest")))
-    if _is_on(config) and (folder := config.getoption("framecost_out")):
+    folder = config.getoption("framecost_out")
+    if _is_on(config) and folder:
         from framecost.bench.records.journal import Journal
         from framecost.bench.records.store import require_writable
 
@@ -56,6 +64,7 @@ def _uses(item: pytest.Item, fixture: str) -> bool:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """With our --benchmark, select only the benchmarks. When benchmarks are off, skip those that use our fixture."""
     if config.getoption("framecost_alone", False):
         config.hook.pytest_deselected(items=[item for item in items if not _uses(item, "benchmark")])
         items[:] = [item for item in items if _uses(item, "benchmark")]
@@ -79,13 +88,15 @@ def benchmark_module(benchmark: Any, request: pytest.FixtureRequest) -> Iterator
 
 
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
-    """The time of a model that then gives a wrong answer must not pass for a good one."""
+    """Add a note to the record of a benchmark whose test failed, so that its time is not taken for a good one."""
     benchmark = getattr(item, "funcargs", {}).get("benchmark")
-    if call.when == "call" and call.excinfo and (record := getattr(benchmark, "extra_info", {}).get("framecost")):
+    record = getattr(benchmark, "extra_info", {}).get("framecost")
+    if call.when == "call" and call.excinfo and record:
         record["notes"] = [*record["notes"], "Its test did not pass."]
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    """Store the records of the finished benchmarks, and write their report."""
     if not config.stash.get(_FINISHED, None):
         return
     from framecost.bench.pytest_run.saved import records_of
@@ -97,7 +108,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     say = terminalreporter.write_line
     records = records_of(config.stash[_FINISHED], say)
     document = pytest_report(records).document
-    # If another command has taken the folder since the start, the results go to a new one.
+    # --framecost-out is tried first. If that fails, as when another command has locked it, a new folder is used.
     for name in filter(None, [config.getoption("framecost_out"), default_folders.new("pytest")]):
         folder = config.invocation_params.dir / name
         try:

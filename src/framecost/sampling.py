@@ -12,6 +12,7 @@ import numpy as np
 from framecost.errors import InputError
 
 __all__ = ["Crop", "crops", "dense", "segments", "slowfast"]
+# The numbers of crops that `crops` has a layout for.
 CROP_COUNTS = (1, 3, 5, 10)
 
 
@@ -26,11 +27,13 @@ def dense(
 ) -> list[list[int]]:
     """`frames` frames, `stride` apart. Several clips reach from the video's first frame to its last."""
     _require_counts(length=length, frames=frames, stride=stride, clips=clips)
-    room = max(0, length - 1 - (frames - 1) * stride)
+    latest_start = max(0, length - 1 - (frames - 1) * stride)
     if rng is not None:
-        starts = rng.integers(0, room + 1, clips).tolist()
+        starts = rng.integers(0, latest_start + 1, clips).tolist()
+    elif clips == 1:
+        starts = [latest_start // 2]
     else:
-        starts = [room * clip // (clips - 1) for clip in range(clips)] if clips > 1 else [room // 2]
+        starts = [latest_start * clip // (clips - 1) for clip in range(clips)]
     return [[min(start + step * stride, length - 1) for step in range(frames)] for start in starts]
 
 
@@ -39,13 +42,16 @@ def segments(
 ) -> list[list[int]]:
     """As in TSN: `snippet` consecutive frames from each of `count` equal segments."""
     _require_counts(length=length, count=count, snippet=snippet, clips=clips)
-    # Segments are at least a snippet long, so a short video is read once and then held.
+    # A segment is at least a snippet long. So a short video is read once, and its last frame is then repeated.
     span = max(length, count * snippet)
 
     def start(segment: int, clip: int) -> int:
         first = span * segment // count
         choices = span * (segment + 1) // count - first - snippet + 1
-        return first + (choices * (2 * clip + 1) // (2 * clips) if rng is None else int(rng.integers(choices)))
+        if rng is not None:
+            return first + int(rng.integers(choices))
+        # The possible starts are divided equally among the clips, and each clip takes the middle of its share.
+        return first + choices * (2 * clip + 1) // (2 * clips)
 
     starts = [[start(segment, clip) for segment in range(count)] for clip in range(clips)]
     return [[min(first + step, length - 1) for first in clip for step in range(snippet)] for clip in starts]
@@ -60,7 +66,10 @@ def slowfast(
     clips: int = 1,
     rng: np.random.Generator | None = None,
 ) -> list[tuple[list[int], list[int]]]:
-    """Each clip's slow and fast frames. `frames` and `stride` are the slow pathway's."""
+    """Each clip's slow and fast frames. `frames` and `stride` are the slow pathway's.
+
+    The fast pathway reads `alpha` times as many frames over the same span.
+    """
     _require_counts(frames=frames, stride=stride, alpha=alpha)
     if stride % alpha:
         raise InputError(f"The fast pathway's stride is stride / alpha, so {stride} must be a multiple of {alpha}.")
@@ -68,6 +77,8 @@ def slowfast(
 
 
 class Crop(NamedTuple):
+    """The pixel at a crop's top left corner, and whether the crop is mirrored left to right."""
+
     top: int
     left: int
     flipped: bool = False
@@ -80,10 +91,12 @@ def crops(height: int, width: int, size: int | tuple[int, int], count: int = 1) 
     """
     if count not in CROP_COUNTS:
         raise InputError(f"There are 1, 3, 5 or 10 crops in a view, not {count}.")
-    down, across = size if isinstance(size, tuple) else (size, size)
-    if not (0 < down <= height and 0 < across <= width):
+    crop_height, crop_width = size if isinstance(size, tuple) else (size, size)
+    if not (0 < crop_height <= height and 0 < crop_width <= width):
         raise InputError(f"A crop of {size} does not fit in {width} x {height}. Resize the frame first.")
-    bottom, right = height - down, width - across
+    # These are the `top` of a crop at the bottom edge, and the `left` of one at the right edge.
+    bottom = height - crop_height
+    right = width - crop_width
     centre = Crop(bottom // 2, right // 2)
     if count == 1:
         return [centre]

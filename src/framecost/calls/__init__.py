@@ -24,7 +24,7 @@ from framecost.calls.arguments import Call
 from framecost.commands import report as report_command
 from framecost.commands import run as run_command
 from framecost.commands import table as table_command
-from framecost.commands.facts import described, matching
+from framecost.commands.facts import entries_matching, entry_as_json
 from framecost.commands.terminal import last_problems, screenful
 from framecost.errors import InputError, in_keywords, in_python
 from framecost.home import expand_home
@@ -34,50 +34,71 @@ from framecost.reports.formats.document import Report
 Folder = str | os.PathLike[str]
 
 
-def _answer(call: Call, scratch: Path) -> list[dict[str, Any]]:
+def _run_in_subprocess(call: Call, scratch: Path) -> list[dict[str, Any]]:
     """Run a call's command, pass on its progress and warnings, and return what it prints as JSON."""
-    sent, printed, raised = scratch / "call", scratch / "printed", scratch / "raised"
-    sent.write_bytes(pickle.dumps((call.words, partial(call.command, **call.arguments()))))
+    call_file = scratch / "call"
+    stdout_file = scratch / "printed"
+    error_file = scratch / "raised"
+    call_file.write_bytes(pickle.dumps((call.words, partial(call.command, **call.arguments()))))
     call.objects.write(scratch)
-    # A notebook's plotting back end would not load outside it.
+    # A notebook sets MPLBACKEND to a plotting back end that would not load outside the notebook.
     env = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+    # The command can import the module of objects in `scratch`, and whatever this program can. In sys.path, an empty
+    # entry means the working folder.
     env["PYTHONPATH"] = os.pathsep.join([str(scratch), *(entry or os.curdir for entry in sys.path)])
-    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, "errors": "replace"}
-    program = "from framecost.commands.process import answer_a_call as answer; "
-    command = [sys.executable, "-P", "-c", f"{program}answer({str(sent)!a}, {str(raised)!a}, {os.getpid()})"]
-    with printed.open("w") as out, subprocess.Popen(command, env=env, stdout=out, encoding="utf-8", **pipes) as process:
+    program = (
+        "from framecost.commands.process import run_pickled_command; "
+        f"run_pickled_command({str(call_file)!a}, {str(error_file)!a}, {os.getpid()})"
+    )
+    # -P keeps Python from putting the working folder before that path.
+    command = [sys.executable, "-P", "-c", program]
+    with (
+        stdout_file.open("w") as stdout,
+        subprocess.Popen(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+        ) as process,
+    ):
         try:
             for line in filter(str.strip, process.stderr or ()):
                 line = in_python(line, call.options) if line.startswith("warning: ") else line
                 print(line, end="", file=sys.stderr, flush=True)
         except BaseException:
-            # It saves what it has, and ends its workers.
+            # On SIGTERM the command saves what it has measured, and ends its workers.
             process.terminate()
             process.communicate()
             raise
     if process.returncode:
         raise RuntimeError(f"framecost ended with status {process.returncode}. Its last messages are above.")
-    error = pickle.loads(raised.read_bytes()) if raised.exists() else None
+    error = pickle.loads(error_file.read_bytes()) if error_file.exists() else None
     if isinstance(error, InputError):
         raise error
-    # Cases that failed are rows. Only those that are missing altogether are a problem.
+    # Any other error is a `Failed`. A case that failed is a row of the results, and raises nothing here. The error
+    # has `problems` only if cases are missing altogether.
     if error and error.problems:
         raise RuntimeError(" ".join(error.problems))
-    rows: list[dict[str, Any]] = json.loads(printed.read_bytes())
+    rows: list[dict[str, Any]] = json.loads(stdout_file.read_bytes())
     return rows
 
 
 def _measure(command: Callable[..., None], models: Sequence[Any], options: Mapping[str, Any]) -> pd.DataFrame:
+    """Run `table` or `run` with the arguments of a Python call, and return its records as a DataFrame."""
     require_supported(command.__name__)
     call = Call(command, models, options)
     if len(call.objects) and options.get("executor") == "slurm":
         raise InputError("A cluster's nodes cannot see this program's objects. Name the factory as FILE.py:NAME.")
     with TemporaryDirectory(prefix="framecost-") as scratch, in_keywords(call.options):
-        rows = _answer(call, Path(scratch))
+        rows = _run_in_subprocess(call, Path(scratch))
     if options.get("dry_run"):
         return pd.DataFrame([row["options"] | row for row in rows])
     records = [stored_record(row, "A record", warnings.warn) for row in rows]
-    if failed := sum(record.has_failed() for record in records):
+    failed = sum(record.has_failed() for record in records)
+    if failed:
         warnings.warn(f"{failed} of {len(records)} cases failed. See the columns status and error.", stacklevel=3)
     return frame_of(records, options.get("set") or ())
 
@@ -100,7 +121,7 @@ def run(*models: Any, **options: Any) -> pd.DataFrame:
 
 def list_models(pattern: str = "*") -> pd.DataFrame:
     """The registered models, or those that match a glob or a part of a name."""
-    return pd.DataFrame(map(described, matching(str(pattern))))
+    return pd.DataFrame(map(entry_as_json, entries_matching(str(pattern))))
 
 
 class ShownReport:
@@ -115,7 +136,6 @@ class ShownReport:
         return as_html(self._report.document)
 
     def __repr__(self) -> str:
-
         return "\nwarning: ".join([screenful(self._report), *last_problems(self._report)])
 
 
@@ -124,7 +144,9 @@ def report(results: pd.DataFrame | Folder | Sequence[Folder], **options: Any) ->
 
     It takes the options of `framecost report`, such as `label={"Ours": "my.py:build"}` and `accuracy={"Ours": 79.1}`.
     """
-    call, records, folders = Call(report_command.report, (), options), [], list[Any]()
+    call = Call(report_command.report, (), options)
+    records = []
+    folders: list[Any] = []
     if isinstance(results, pd.DataFrame | pd.Series):
         records = records_in(pd.DataFrame([results]) if isinstance(results, pd.Series) else results)
         if not records:
@@ -134,5 +156,5 @@ def report(results: pd.DataFrame | Folder | Sequence[Folder], **options: Any) ->
         if not (folders and all(isinstance(folder, str | os.PathLike) for folder in folders)):
             raise InputError("Give framecost.report one DataFrame, or folders. pandas.concat joins several DataFrames.")
     with in_keywords(call.options):
-        paths = [expand_home(each) for each in folders]
+        paths = [expand_home(folder) for folder in folders]
         return ShownReport(report_command.report_from(records, paths, **call.arguments()))

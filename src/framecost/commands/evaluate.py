@@ -1,6 +1,5 @@
-"""framecost evaluate"""
+"""The command `framecost evaluate`: accuracy on labelled videos, beside its cost."""
 
-import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from framecost.bench.planning.suite import Suite
     from framecost.bench.records.case import Case
 
+# The axes that `evaluate` has no flags for, and refuses in the file of a suite.
 _NOT_EVALUATED = ("batch", "mode", "optimizer", "new_tokens", "fps", "video")
 
 
@@ -58,37 +58,40 @@ def evaluate(
     """Measure accuracy on labelled videos, beside its cost."""
     from framecost.bench.evaluation.class_map import read_class_map
     from framecost.bench.evaluation.dataset import read_dataset
-    from framecost.bench.records.case import PRETRAINED
     from framecost.bench.records.store import require_writable
 
     suite.require_models()
     suite.refuse_keys_of_sweeps("evaluate", *_NOT_EVALUATED, "counts_only")
-    each_view = dict.fromkeys(map(values.views_to_cut, values.split(views) or ["1x1"]))
+    distinct_views = dict.fromkeys(map(values.views_to_cut, values.split(views) or ["1x1"]))
+    # This refuses --stride with --sampler segments. The default stride is each model's own, so the result is unused.
     values.stride(sampler or "dense", stride)
-    normalising = _numbers("--mean", mean), _numbers("--std", std)
-    classes, dataset = read_class_map(class_map) if class_map else None, read_dataset(folder, labels)
+    means = _channel_values("--mean", mean)
+    stds = _channel_values("--std", std)
+    classes = read_class_map(class_map) if class_map else None
+    dataset = read_dataset(folder, labels)
     if not dataset.labels:
         say(f"{folder} has no folder for each class, and no list gives labels. Only agreement is measured.")
     if destination.out and destination.out != Path(os.devnull):
         require_writable(destination.out)
-    plain, run = sweep_of(suite).cases, describe_run("evaluation", suite.effort)
+    model_cases = sweep_of(suite).cases
+    run = describe_run("evaluation", suite.effort)
 
     from framecost.bench.evaluation.accuracy import Accuracy, ViewedCase, evaluation_study
     from framecost.bench.workload.footage import Footage
-    from framecost.models.outside.hub import has_weights
     from framecost.models.protocol import Protocol
 
-    if any(normalising) and not all(normalising) and any(case.model.startswith("hf:") for case in plain):
+    has_only_one = (means is None) != (stds is None)
+    if has_only_one and any(case.model.startswith("hf:") for case in model_cases):
         raise InputError("--mean and --std take the place of the model's own processor. Give both, or neither.")
-    if resize and (too_large := [case for case in plain if min(case.sides()) > resize]):
-        side = max(min(case.sides()) for case in too_large)
-        raise InputError(f"A crop of {side} does not fit in --resize {resize}. Use --resize {side} or more.")
-    # Random weights have no accuracy.
-    is_bare = {case: case.model.startswith("hf:") and not case.weights and has_weights(case.model) for case in plain}
-    plain = [case.but(weights=PRETRAINED) if is_bare[case] else case for case in plain]
-    cases: list[Case] = [ViewedCase(**dict(case), views=each) for case in plain for each in each_view]
-    asked = Protocol(sampler, stride, None, *normalising, resize=(resize,) if resize else None)
-    accuracy = Accuracy(dataset, Footage.of(dataset.files(), plain, asked), classes)
+    if resize is not None:
+        side = max(min(case.sides()) for case in model_cases)
+        if side > resize:
+            raise InputError(f"A crop of {side} does not fit in --resize {resize}. Use --resize {side} or more.")
+    model_cases = [_with_hub_weights(case) for case in model_cases]
+    cases: list[Case] = [ViewedCase(**dict(case), views=view) for case in model_cases for view in distinct_views]
+    # A protocol says how frames are sampled and prepared. Where this one has None, each model's own applies.
+    protocol = Protocol(sampler, stride, None, means, stds, resize=(resize,) if resize else None)
+    accuracy = Accuracy(dataset, Footage.of(dataset.files(), model_cases, protocol), classes)
     accuracy.has_one_model = len({case.model for case in cases}) == 1
     study = evaluation_study(cases, accuracy, run, suite.limits(), values.export_folder(export, cases))
     if classes and not (destination.out or destination.overwrite):
@@ -96,23 +99,42 @@ def evaluate(
     with destination.journal("evaluate", run) as journal:
         accuracy.folder = journal.folder
         stored = list(destination.measure(study, journal).values())
-        if (records := list(map(accuracy.rescored, stored))) != stored:
+        # Reused rows may have been scored with another class map. A finished row never changes, so new rows replace
+        # them if the scores differ.
+        records = [accuracy.rescored(record) for record in stored]
+        if records != stored:
             records = [record.but(run=run) for record in records]
             journal.add(records)
             journal.retire(stored)
         destination.deliver(records, journal, suite.labels)
 
 
-def _numbers(flag: str, text: str | None) -> tuple[float, ...] | None:
+def _with_hub_weights(case: "Case") -> "Case":
+    """Give an hf: model its trained weights unless --weights names others, since random ones have no accuracy."""
+    from framecost.bench.records.case import PRETRAINED
+    from framecost.models.outside.hub import has_weights
+
+    if case.model.startswith("hf:") and not case.weights and has_weights(case.model):
+        return case.but(weights=PRETRAINED)
+    return case
+
+
+def _channel_values(flag: str, text: str | None) -> tuple[float, ...] | None:
+    """Read --mean or --std: a number for each channel, on the scale where pixels run from 0 to 1."""
     if not text:
         return None
     try:
         numbers = tuple(map(float, values.split(text.strip("[]() "))))
     except ValueError:
         numbers = ()
-    if not numbers or not all(math.isfinite(v) and (0 < v <= 1 if flag == "--std" else 0 <= v <= 1) for v in numbers):
-        is_of_bytes = numbers and 1 < max(numbers) <= 255 and min(numbers) > 0
-        example = ",".join(f"{value / 255:.4g}" for value in numbers) if is_of_bytes else "0.485,0.456,0.406"
-        advice = "Divide by 255:" if is_of_bytes else "Write, for example,"
-        raise InputError(f"{flag} {text} is not for pixels from 0 to 1. {advice} {flag} {example}.")
-    return numbers
+    divides_by_zero = flag == "--std" and 0 in numbers
+    if numbers and all(0 <= number <= 1 for number in numbers) and not divides_by_zero:
+        return numbers
+    # Many configs give these values for pixels from 0 to 255.
+    if numbers and min(numbers) > 0 and 1 < max(numbers) <= 255:
+        advice = "Divide by 255:"
+        example = ",".join(f"{number / 255:.4g}" for number in numbers)
+    else:
+        advice = "Write, for example,"
+        example = "0.485,0.456,0.406"
+    raise InputError(f"{flag} {text} is not for pixels from 0 to 1. {advice} {flag} {example}.")

@@ -1,4 +1,4 @@
-"""framecost list, count and probe: facts about models that need no clock. Without --out they write nothing."""
+"""The commands `framecost list`, `count` and `probe`, which time nothing. Without --out they write nothing."""
 
 import shutil
 import textwrap
@@ -24,16 +24,19 @@ if TYPE_CHECKING:
     from framecost.bench.records.record import Record
     from framecost.models.entry import Entry
 
+# These keys of a suite matter only for timing, so `count` and `probe` have no flags for them.
 _ONLY_FOR_TIMING = ("threads", "runtime", "optimize", "allocator", "video", "flow")
 
 
-def matching(pattern: str) -> list["Entry"]:
+def entries_matching(pattern: str) -> list["Entry"]:
+    """Return the registered entries whose names contain `pattern`, or else those that match it as a glob."""
     from framecost.models.registry import entries, select
 
     return select([name for name in entries() if pattern in name] or [pattern])
 
 
-def described(entry: "Entry") -> dict[str, Any]:
+def entry_as_json(entry: "Entry") -> dict[str, Any]:
+    """Return what `framecost list --json` prints for an entry."""
     shown = ("summary", "baseline", "backbone", "frames", "size", "classes", "options")
     return {"model": entry.name, **{name: getattr(entry, name) for name in shown}}
 
@@ -46,9 +49,9 @@ def list_models(
     from framecost.reports.data.words import settings
     from framecost.reports.formats.document import Table
 
-    found = matching(pattern)
+    entries = entries_matching(pattern)
     if as_json:
-        print_json(list(map(described, found)))
+        print_json(list(map(entry_as_json, entries)))
         return
     rows = [
         [
@@ -58,7 +61,7 @@ def list_models(
             settings(({"backbone": entry.backbone} if entry.backbone else {}) | entry.options),
             entry.summary + (" Reconstructed from the paper." if entry.reconstructed else ""),
         ]
-        for entry in found
+        for entry in entries
     ]
     print_table(Table("models", ["Model", "Input", "Baseline", "Options", "What it does"], rows))
 
@@ -76,7 +79,8 @@ def count(
     as_json: flags.Json = False,
 ) -> None:
     """Count parameters, operations and bytes, without timing."""
-    destination, run = Destination(out, overwrite, as_json=as_json), describe_run("count", "")
+    destination = Destination(out, overwrite, as_json=as_json)
+    run = describe_run("count", "")
     with destination.journal(None, run) as journal:
         cases = cases_of(suite)
 
@@ -86,9 +90,11 @@ def count(
         from framecost.reports.pages.facts import breakdown_tables, count_facts
         from framecost.reports.sections.estimates import estimate_findings, estimate_tables
 
-        def fields(record: "Record") -> dict[str, Any]:
-            names = {*Counts.model_fields, *Extras.model_fields, "flops", *(FvcoreCount.model_fields if fvcore else ())}
-            return record.model_dump(include=(names | {"estimates"}) - {"model_digest"})
+        def json_fields(record: "Record") -> dict[str, Any]:
+            names = {*Counts.model_fields, *Extras.model_fields, "flops", "estimates"}
+            if fvcore:
+                names.update(FvcoreCount.model_fields)
+            return record.model_dump(include=names - {"model_digest"})
 
         def print_one(record: "Record") -> None:
             print_facts(count_facts(record))
@@ -98,7 +104,7 @@ def count(
                 show(textwrap.fill(finding, shutil.get_terminal_size().columns) + "\n")
 
         study = count_study(Plan([cases], baselines_of(cases, suite)), suite, run, by, fvcore)
-        _deliver(destination.measure(study, journal, quietly=True), journal, suite, destination, fields, print_one)
+        _deliver(destination.measure(study, journal, quietly=True), journal, suite, destination, json_fields, print_one)
 
 
 def probe(
@@ -113,7 +119,8 @@ def probe(
     as_json: flags.Json = False,
 ) -> None:
     """Find order sensitivity, causality and the receptive field."""
-    destination, run = Destination(out, overwrite, figures=figures, as_json=as_json), describe_run("probe", "")
+    destination = Destination(out, overwrite, figures=figures, as_json=as_json)
+    run = describe_run("probe", "")
     with destination.journal(None, run) as journal:
         cases = cases_of(suite.but(device="cpu"))
 
@@ -122,7 +129,9 @@ def probe(
         from framecost.bench.studies.studies import probe_study
         from framecost.reports.pages.facts import probe_facts
 
-        study = probe_study(Plan.alone(cases), run, suite.limits(), at, not suite.has_any("size", "patches"))
+        # The probe may use smaller frames to save time, unless the user has chosen a size.
+        may_shrink = not suite.has_any("size", "patches")
+        study = probe_study(Plan.alone(cases), run, suite.limits(), at, may_shrink)
         _deliver(
             destination.measure(study, journal, quietly=True),
             journal,
@@ -134,34 +143,39 @@ def probe(
 
 
 def _deliver(
-    found: Mapping["Case", "Record"],
+    measured: Mapping["Case", "Record"],
     journal: "Journal",
     suite: "Suite",
     destination: Destination,
-    fields: Callable[["Record"], dict[str, Any]],
+    json_fields: Callable[["Record"], dict[str, Any]],
     print_one: Callable[["Record"], None],
 ) -> None:
-    """Print each model's facts, or their `fields` as JSON. A model's error or note makes the command fail."""
-    problems = [f"{case.model}: {text}" for case, r in found.items() for text in filter(None, [r.error, *r.notes])]
+    """Print each record with `print_one`, or with --json its `json_fields`. An error or a note fails the command."""
+    problems = []
+    for case, record in measured.items():
+        problems += [f"{case.model}: {text}" for text in [record.error, *record.notes] if text]
 
     def printer(stored: Sequence["Record"]) -> None:
-        # Paths are printed as they were typed. Secrets are hidden, because output ends up in logs.
+        # A record has its paths shortened, so the settings are taken from its case, which has them as they were
+        # typed. Secrets are still hidden, because output ends up in logs.
         records = [
             record.but(
                 **hidden_in_options(dict(case), secrets_in_environment()),
                 baseline_label=suite.labels.of_model.get(record.baseline or ""),
             )
-            for case, record in zip(found, stored, strict=True)
+            for case, record in zip(measured, stored, strict=True)
         ]
         if not destination.as_json:
-            for record in (record for record in records if record.status == "ok"):
-                print_one(record)
+            for record in records:
+                if record.status == "ok":
+                    print_one(record)
         elif not problems:
-            results = [record.case().model_dump() | {"label": record.label} | fields(record) for record in records]
+            results = [record.case().model_dump() | {"label": record.label} | json_fields(record) for record in records]
             print_json(results[0] if len(results) == 1 else results)
-        # A report lists the doubts among its problems.
-        for record in () if destination.out else records:
-            for doubt in record.doubts.values():
-                warn(f"{record.model}: {doubt}")
+        # With --out there is a report, whose problems are printed and include the doubts.
+        if not destination.out:
+            for record in records:
+                for doubt in record.doubts.values():
+                    warn(f"{record.model}: {doubt}")
 
-    destination.deliver(list(found.values()), journal, suite.labels, printer=printer, problems=problems)
+    destination.deliver(list(measured.values()), journal, suite.labels, printer=printer, problems=problems)

@@ -1,4 +1,4 @@
-"""framecost gate"""
+"""The command `framecost gate`: compare the working tree with a git revision, and fail on a regression."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 
 class _CaseFlags(SuiteFlags):
-    """The gate lays its flags over settings of its own, so it takes them as keys, and makes the suite itself."""
+    """The flags of a suite, passed on as a dictionary of keys.
+
+    The gate also reads settings from files, which its flags override. It makes its suite only after merging the two.
+    """
 
     def from_flags(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return self.keys_from(given)
@@ -66,10 +69,18 @@ def gate(
     from framecost.bench.gate.settings import SettingsFiles
     from framecost.bench.records.gate import Overall, overall
 
-    given = cases | {"threads": threads, "accept": accept}
-    given |= {"base": base, "base_python": base_python, "threshold": threshold, "memory_threshold": memory_threshold}
-    given |= {"max_time": max_time, "exact_only": exact_only, "on_inconclusive": on_inconclusive}
-    given |= {"find_commit": find_commit}
+    given = cases | {
+        "threads": threads,
+        "accept": accept,
+        "base": base,
+        "base_python": base_python,
+        "threshold": threshold,
+        "memory_threshold": memory_threshold,
+        "max_time": max_time,
+        "exact_only": exact_only,
+        "on_inconclusive": on_inconclusive,
+        "find_commit": find_commit,
+    }
     repository = Repository.around(Path.cwd())
     sources = SettingsFiles(given, repository.root, Path.cwd().resolve())
     run = describe_run("gate", "")
@@ -85,19 +96,18 @@ def gate(
     problems = []
     result = overall([record.gate for record in records if record.gate])
     if result in (Overall.NONE_COMPARED, Overall.SOME_UNCOMPARED):
-        weights = (
-            " If the layers have changed, leave out --weights." if any(record.weights for record in records) else ""
-        )
-        which = "No case ran" if result is Overall.NONE_COMPARED else "A case did not run"
-        problems.append(
-            f"{which} on both sides, so {result}. Choose a --base that can run it, or --accept it.{weights}"
-        )
+        cause = "No case ran" if result is Overall.NONE_COMPARED else "A case did not run"
+        problem = f"{cause} on both sides, so {result}. Choose a --base that can run it, or --accept it."
+        if any(record.weights for record in records):
+            problem += " If the layers have changed, leave out --weights."
+        problems.append(problem)
     status = exit_status(records, fail_if_inconclusive=comparison.settings.on_inconclusive == "fail")
     if status or problems:
         raise Failed(*problems, status=status)
 
 
 def _present(records: Sequence["Record"], journal: "Journal", as_json: bool) -> None:
+    """Print the gate's summary, and store it in place of any earlier one if the journal has a folder."""
     from framecost.reports.formats.exports import write_report
     from framecost.reports.formats.markdown import render
     from framecost.reports.pages.gate import remarks, summary
@@ -107,9 +117,8 @@ def _present(records: Sequence["Record"], journal: "Journal", as_json: bool) -> 
         print_json([record.model_dump() for record in records])
     else:
         show(render(document).removesuffix("\n"))
-    for remark in remarks(
-        [record for record in records if record.gate and record.gate.verdict in ("inconclusive", "new")]
-    ):
+    undecided = [record for record in records if record.gate and record.gate.verdict in ("inconclusive", "new")]
+    for remark in remarks(undecided):
         warn(remark)
     say_full_messages(records)
     if journal.folder:
@@ -119,9 +128,12 @@ def _present(records: Sequence["Record"], journal: "Journal", as_json: bool) -> 
         for warning in warnings:
             warn(warning)
         say(f"Report: {report}")
-    if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+    # GitHub Actions shows what is added to this file on the job's page.
+    step_summary = os.environ.get("GITHUB_STEP_SUMMARY")
+    if step_summary:
         try:
             with Path(step_summary).open("a", encoding="utf-8") as file:
                 file.write(f"\n{render(document)}")
-        except OSError as error:  # the verdict matters more
+        except OSError as error:
+            # The exit status must stay that of the comparison, so this is only a warning.
             warn(f"The summary could not be added to GITHUB_STEP_SUMMARY: {error.strerror}.")

@@ -16,27 +16,36 @@ if TYPE_CHECKING:
 
 
 def split(values: str | None) -> list[str]:
+    """Split a list at its commas, and drop empty items."""
     return [value.strip() for value in (values or "").split(",") if value.strip()]
 
 
-def assignments(option: str, pairs: list[str] | None, split: Callable[[str, str], Sequence[str]]) -> dict[str, str]:
-    """Read NAME=VALUE pairs. `split` picks the = that divides them, by which side may hold one too."""
-    found: dict[str, str] = {}
+def assignments(option: str, pairs: list[str] | None, partition: Callable[[str, str], Sequence[str]]) -> dict[str, str]:
+    """Read the NAME=VALUE pairs that were given to the flag `option`.
+
+    `partition` is `str.partition` if a value may itself hold an "=", and `str.rpartition` if a name may.
+    """
+    by_name: dict[str, str] = {}
     for pair in pairs or []:
-        key, equals, value = (part.strip() for part in split(pair, "="))
+        key, equals, value = (part.strip() for part in partition(pair, "="))
         if not (key and equals and value):
             raise InputError(f"{option} {pair} lacks a name or a value. Write {option} NAME=VALUE.")
-        if key in found:
+        if key in by_name:
             raise InputError(f"{option} gives {key} twice. Give it once.")
-        found[key] = value
-    return found
+        by_name[key] = value
+    return by_name
 
 
-def _values(text: str) -> list[str]:
+def _split_outside_brackets(text: str) -> list[str]:
     """Split at the commas that are outside brackets and double quotes."""
-    values, depth = [""], 0
+    values = [""]
+    depth = 0
+    # A token is a whole string in double quotes, or else one character.
     for token in re.findall(r'"(?:[^"\\]|\\.)*"|.', text, re.DOTALL):
-        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token in ("[", "{"):
+            depth += 1
+        elif token in ("]", "}"):
+            depth -= 1
         if token == "," and depth <= 0:
             values.append("")
         else:
@@ -46,19 +55,24 @@ def _values(text: str) -> list[str]:
 
 def model_options(pairs: list[str] | None, *, several: bool) -> dict[str, list[Any]]:
     """Read --set. Where a flag takes `several` values, commas separate them."""
-    texts = assignments("--set", pairs, str.partition).items()
-    return {key: list(map(typed_value, _values(text) if several else [text])) for key, text in texts}
+    options = {}
+    for key, text in assignments("--set", pairs, str.partition).items():
+        texts = _split_outside_brackets(text) if several else [text]
+        options[key] = list(map(typed_value, texts))
+    return options
 
 
 def views(text: str) -> tuple[int, int]:
+    """Read CLIPSxCROPS, or CLIPS alone for one crop."""
     match = re.fullmatch(r"\s*([1-9]\d{0,5})\s*(?:[x×*]\s*([1-9]\d{0,5}))?\s*", text, re.IGNORECASE)
     if not match:
         raise InputError(f"`--views {text}` is not CLIPSxCROPS. Write, for example, `--views 10x3`.")
-    return int(match[1]), int(match[2] or 1)
+    crops = 1 if match[2] is None else int(match[2])
+    return int(match[1]), crops
 
 
 def views_to_cut(text: str) -> tuple[int, int]:
-    """Views that can be cut from a video."""
+    """Read --views for a command that really cuts the views from a video, which allows only some numbers."""
     from framecost.sampling import CROP_COUNTS
 
     clips, crops = views(text)
@@ -68,12 +82,14 @@ def views_to_cut(text: str) -> tuple[int, int]:
 
 
 def stride(sampler: str, given: int | None) -> int:
-    if given and sampler == "segments":
+    """Return --stride or its default. A stride is refused with the sampler that has none."""
+    if given is not None and sampler == "segments":
         raise InputError("Segments divide the whole video, so they have no stride. Leave out --stride.")
-    return given or 1
+    return 1 if given is None else given
 
 
 def export_folder(folder: Path | None, cases: Iterable["Case"]) -> Path | None:
+    """Return the folder of --export, after checking that some case has an export and that it can be written."""
     from framecost.bench.records.store import require_writable
 
     if folder and all(case.runtime == "torch" for case in cases):
@@ -86,19 +102,23 @@ def export_folder(folder: Path | None, cases: Iterable["Case"]) -> Path | None:
 
 
 def _accuracy(text: str) -> str:
+    """Check an accuracy, and drop its percent sign. It stays text, so that 75.20 is printed with its last zero."""
     if not re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*%?", text):
         raise InputError(f"`--accuracy {text}` is not a number. Write, for example, `--accuracy MODEL=74.1`.")
     return text.rstrip("% ")
 
 
-def annotations(labels: Mapping[str, str], accuracies: list[str] | None, given: list[str] | None) -> "Annotations":
-    """Read --accuracy and --views, which is `given`. Either takes `none`, to remove what was stored."""
+def annotations(labels: Mapping[str, str], accuracies: list[str] | None, view_texts: list[str] | None) -> "Annotations":
+    """Read --accuracy and --views, and join them with the labels. The value `none` removes what a row has stored."""
     from framecost.bench.records.annotations import Annotations
 
     def read(texts: Mapping[str, str], convert: Callable[[str], Any]) -> dict[str, Any]:
         return {name: None if text.lower() == "none" else convert(text) for name, text in texts.items()}
 
-    usual = dict([("", text) for text in given or [] if "=" not in text][-1:])
-    own = assignments("--views", [text for text in given or [] if "=" in text], str.rpartition)
-    typed = assignments("--accuracy", accuracies, str.rpartition)
-    return Annotations(labels, read(typed, _accuracy), read(usual | own, views))
+    unnamed = [text for text in view_texts or [] if "=" not in text]
+    named = [text for text in view_texts or [] if "=" in text]
+    # Views without a model's name are for all rows, and go under the name "". The last such value counts.
+    views_by_name = {"": unnamed[-1]} if unnamed else {}
+    views_by_name |= assignments("--views", named, str.rpartition)
+    accuracy_by_name = assignments("--accuracy", accuracies, str.rpartition)
+    return Annotations(labels, read(accuracy_by_name, _accuracy), read(views_by_name, views))

@@ -1,4 +1,4 @@
-"""framecost video"""
+"""The command `framecost video`: the time of each step from a video file to a prediction."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -34,21 +34,32 @@ def video(
     from framecost.bench.video.folders import videos_in
     from framecost.bench.video.reading import FrameSampler, require_local
 
-    (clips, crops), stride = values.views_to_cut(views), values.stride(sampler, stride)
+    clips, crops = values.views_to_cut(views)
+    stride = values.stride(sampler, stride)
     require_local(file)
     files = videos_in(file)
     if not files:
         raise InputError(f"{file} holds no video and no numbered frames. Name a file, or another folder.")
-    run, alone = describe_run("video", suite.effort), files == [file]
+    run = describe_run("video", suite.effort)
+    is_one_video = files == [file]
     with destination.journal("video", run) as journal:
-        ways = cases_of_one_model(suite.but(batch=1))
+        cases = cases_of_one_model(suite.but(batch=1))
 
         from framecost.bench.studies.video import Views, video_study
 
-        chosen = Views(FrameSampler(ways[0].frames, sampler, stride, clips), crops)
+        test_views = Views(FrameSampler(cases[0].frames, sampler, stride, clips), crops)
         study = video_study(
-            ways, files, chosen, run, suite.limits(), alone=alone, export=values.export_folder(export, ways)
+            cases,
+            files,
+            test_views,
+            run,
+            suite.limits(),
+            alone=is_one_video,
+            export=values.export_folder(export, cases),
         )
         records = list(destination.measure(study, journal).values())
-        printer = destination.json_printer(lambda rows: rows[0].model_dump()) if alone and len(ways) == 1 else None
+        printer = None
+        if is_one_video and len(cases) == 1:
+            # There is only one record, so --json prints it without a list around it.
+            printer = destination.json_printer(lambda rows: rows[0].model_dump())
         destination.deliver(records, journal, suite.labels, printer=printer)
