@@ -26,7 +26,7 @@ TREES = "FRAMECOST_GATE_TREES"
 
 
 def _is_harness(module: str) -> bool:
-    """Whether a module is part of the harness, which both sides share. `framecost.models` is code under test."""
+    """Whether a module is part of the harness, which both sides share. The `models` package is code under test."""
     return f"{module}.".startswith("framecost.") and not f"{module}.".startswith("framecost.models.")
 
 
