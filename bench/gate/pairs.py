@@ -90,9 +90,10 @@ def judge(batches: Batches, threshold: float, cases: int) -> Finding:
 
 
 def _log_memory_ratio(base_mb: float | None, now_mb: float | None) -> float:
-    """The log of the working tree's memory over the base's. A reading that is small or missing counts as the floor."""
-    base, now = (_MEMORY_FLOOR_MB if mb is None else max(mb, _MEMORY_FLOOR_MB) for mb in (base_mb, now_mb))
-    return math.log(now / base)
+    """The log of the working tree's memory over the base's. A small reading counts as the floor."""
+    # The gate's workers hold one case each, so they always read both the peak memory and the resident peak.
+    assert base_mb is not None and now_mb is not None
+    return math.log(max(now_mb, _MEMORY_FLOOR_MB) / max(base_mb, _MEMORY_FLOOR_MB))
 
 
 def _with_resident(reading: Timing, resident_mb: float) -> Timing:

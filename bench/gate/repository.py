@@ -57,7 +57,7 @@ def _has_few_entries(folder: Path) -> bool:
 
 @dataclass
 class MissingParts:
-    """The parts of a commit that this clone could not write out, though the working tree has its in_working_tree."""
+    """The parts of a commit that this clone could not write out, though the working tree has its own."""
 
     large_files: list[str] = field(default_factory=list)
     submodules: list[str] = field(default_factory=list)

@@ -1,6 +1,7 @@
-"""The cores and memory that this process was given: by its affinity, its control groups and its Slurm job.
+"""The cores and memory that this process may use, as limited by its CPU affinity, its cgroups and its Slurm job.
 
-loky and psutil read neither a nested group's limits nor any limit on memory.
+Linux limits containers and jobs through cgroups (control groups), in two versions whose files have different names. The
+libraries loky and psutil read neither the limits of nested cgroups nor any limit on memory, so they are read here.
 """
 
 import math
@@ -10,63 +11,96 @@ from pathlib import Path
 
 import psutil
 
-_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIP_FILE = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
 def _words(file: Path) -> list[str]:
+    """The words in a file. There are none if it is missing, as on a system without cgroups or without this limit."""
     try:
         return file.read_text().split()
-    except OSError:  # no such controller, or no control groups
+    except OSError:
         return []
 
 
-def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's group and of those around it, in either version of control groups."""
-    for _, controllers, name in (line.split(":", 2) for line in _words(_MEMBERSHIP) if line.count(":") > 1):
-        if not controllers or controller in controllers.split(","):
-            # A container may mount its own group as the root, and then only that folder exists.
-            inside = Path(name.lstrip("/"))
-            yield from (_GROUPS / (controllers and controller) / each for each in (inside, *inside.parents))
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its ancestors, for a controller such as "cpu" or "memory"."""
+    # Each line reads ID:CONTROLLERS:PATH. Version 2 names no controllers, since one tree of folders serves them all.
+    for line in _words(_MEMBERSHIP_FILE):
+        if line.count(":") < 2:
+            continue
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            root = _CGROUP_ROOT
+        elif controller in controllers.split(","):
+            root = _CGROUP_ROOT / controller
+        else:
+            continue
+        # A container may mount its own cgroup as the root. Of these folders, only the root then exists.
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            yield root / folder
 
 
 def _statistics(file: Path) -> dict[str, int]:
+    """The numbers in a file whose lines read NAME NUMBER."""
     words = _words(file)
     return dict(zip(words[::2], map(int, words[1::2]), strict=False))
 
 
-def _slurm(variable: str) -> float:
+def _slurm_limit(variable: str) -> float:
+    """The limit in one of Slurm's environment variables. It is infinite if the variable is unset or 0."""
     value = os.environ.get(variable, "")
     return int(value) if value.isdigit() and int(value) else math.inf
 
 
 def allowed_cpus() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    """The numbers of the CPUs that this process may run on. On a system without affinities, that is all of them."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    count = os.cpu_count()
+    # If Python cannot tell the count, only one CPU is sure to exist.
+    return {0} if count is None else set(range(count))
 
 
 def usable_cores() -> int:
-    """The cores that this process may use. A quota is rounded down, as one more thread would throttle them all."""
-    limits = [len(allowed_cpus()), _slurm("SLURM_CPUS_PER_TASK")]
-    for group in _groups("cpu"):
-        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        limits += [int(quota[0]) / int(quota[1])] if len(quota) == 2 and quota[0].isdigit() else []
+    """The cores that this process may use. A quota is rounded down, as using more would get all threads throttled."""
+    limits = [len(allowed_cpus()), _slurm_limit("SLURM_CPUS_PER_TASK")]
+    for group in _cgroup_folders("cpu"):
+        # A quota is some CPU time in each period. Version 2 has both numbers in one file, and version 1 in two.
+        quota = _words(group / "cpu.max")
+        if not quota:
+            quota = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        # Without a limit, the first word is "max" or "-1".
+        if len(quota) == 2 and quota[0].isdigit():
+            cpu_us, period_us = map(int, quota)
+            limits.append(cpu_us / period_us)
     return max(1, int(min(limits)))
 
 
 def throttled_s() -> float:
-    """How long a quota has held this process's groups back so far."""
-    counts = [_statistics(group / "cpu.stat") for group in _groups("cpu")]
-    return max((c.get("throttled_usec", 0) / 1e6 + c.get("throttled_time", 0) / 1e9 for c in counts), default=0)
+    """The seconds for which a CPU quota has paused this process's cgroups so far."""
+    longest_s = 0.0
+    for group in _cgroup_folders("cpu"):
+        statistics = _statistics(group / "cpu.stat")
+        # Version 2 gives microseconds under the first name, and version 1 nanoseconds under the second.
+        seconds = statistics.get("throttled_usec", 0) / 1e6 + statistics.get("throttled_time", 0) / 1e9
+        longest_s = max(longest_s, seconds)
+    return longest_s
 
 
 def memory_bytes() -> tuple[float, float]:
     """The memory that this process may have in all, and how much of that is free. Cached files count as free."""
     host = psutil.virtual_memory()
-    job = min(_slurm("SLURM_MEM_PER_NODE"), _slurm("SLURM_MEM_PER_CPU") * usable_cores()) * 2**20
-    amounts = [(host.total, host.available), (job, job - psutil.Process().memory_info().rss)]
-    for group in _groups("memory"):
-        for limit in (w for name in ("max", "high", "limit_in_bytes") for w in _words(group / f"memory.{name}")):
-            used = _statistics(group / "memory.stat")
-            amounts += (
-                [(int(limit), int(limit) - used.get("anon", used.get("total_rss", 0)))] if limit.isdigit() else []
-            )
+    job_mib = min(_slurm_limit("SLURM_MEM_PER_NODE"), _slurm_limit("SLURM_MEM_PER_CPU") * usable_cores())
+    job_bytes = job_mib * 2**20
+    # The total and the free bytes under each limit that applies.
+    amounts = [(host.total, host.available), (job_bytes, job_bytes - psutil.Process().memory_info().rss)]
+    for group in _cgroup_folders("memory"):
+        # The first two files and "anon" are version 2's. The last file and "total_rss" are version 1's.
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            for limit in filter(str.isdigit, _words(group / name)):
+                statistics = _statistics(group / "memory.stat")
+                used = statistics.get("anon", statistics.get("total_rss", 0))
+                amounts.append((int(limit), int(limit) - used))
     return min(total for total, _ in amounts), max(0, min(free for _, free in amounts))

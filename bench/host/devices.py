@@ -1,7 +1,8 @@
 """All that differs between devices: waiting, clocks, memory, precision and description.
 
-MPS has not run on real hardware. Nothing here but `take_workspaces` and below makes a CUDA context, so a
-command's own process can ask the rest and leave the GPU to its workers.
+MPS has not run on real hardware. Creating a CUDA context takes memory on the GPU, and only `take_workspaces` and the
+methods after it do so. A command's own process can therefore call the earlier methods, and still leave the whole GPU to
+its workers.
 """
 
 import re
@@ -17,33 +18,39 @@ import torch
 from framecost.bench.host.allowance import memory_bytes
 from framecost.errors import InputError, suggest
 
-_LOAD_READINGS, _LOAD_PAUSE_S, _IDLE_PERCENT = 6, 0.25, 10
+# A GPU's load is read up to this many times, with this pause between the readings.
+_LOAD_READINGS = 6
+_LOAD_PAUSE_S = 0.25
+# A GPU whose load is at most this counts as idle.
+_IDLE_PERCENT = 10
 
 
 class Device:
     """The CPU, and what any other device does unless it says otherwise."""
 
     is_accelerator = False
+    # Whether the peak memory is that of torch's allocations, or is what the device's driver reports.
     peak_method: Literal["allocations", "driver"] = "allocations"
-    # What a worker takes before it has a model, on the host and on the device.
+    # The memory that a worker takes before it has a model: on the host, and on the device.
     worker_mb = (100, 0)
-    # For scratch space and gaps in the heap, which an estimate from shapes does not see.
+    # An estimate of memory from shapes is multiplied by this, to allow for scratch space and gaps in the heap.
     scratch_factor = 2.5
+    # The sides of the square matrices whose products are timed, to find the device's highest rate.
     product_sides = (256, 512, 1024)
 
     def is_present(self) -> bool:
         return True
 
     def fault(self) -> str | None:
-        """Why a device that is present cannot be used."""
+        """The reason why a device that is present cannot be used, or None if it works."""
         return None
 
     def is_exclusive(self) -> bool:
-        """Whether only one process at a time may use it."""
+        """Whether only one process at a time may use the device."""
         return False
 
     def description(self, cpu: str) -> tuple[str | None, dict[str, str]]:
-        """An accelerator's name, and its libraries' versions."""
+        """An accelerator's name, and its libraries' versions. `cpu` is the processor's name."""
         return None, {}
 
     def dtypes(self) -> tuple[str, ...]:
@@ -55,7 +62,9 @@ class Device:
     def set_precision(self, dtype: str) -> None:
         """Give convolutions and matrix products the one precision that `dtype` names, whatever a model has set."""
         for operation in ("matmul", "conv", "rnn"):
-            if (setting := getattr(torch.backends.mkldnn, operation)).fp32_precision not in ("none", "ieee"):
+            # "ieee" is full float32, and "none" leaves it at torch's default.
+            setting = getattr(torch.backends.mkldnn, operation)
+            if setting.fp32_precision not in ("none", "ieee"):
                 setting.fp32_precision = "ieee"
 
     def settings(self) -> dict[str, Any]:
@@ -63,11 +72,11 @@ class Device:
         return {}
 
     def share_in_other_use(self) -> float:
-        """The share of the time in which others' work runs on it, while none of ours does."""
+        """The share of the time in which other programs use the device. Call it while none of our work runs."""
         return 0
 
     def take_workspaces(self) -> int:
-        """Have its libraries take the scratch space that they keep for the current stream. Returns the bytes."""
+        """Make the device's libraries allocate their lasting scratch space for this stream. Returns its bytes."""
         return 0
 
     def allocated_bytes(self) -> int:
@@ -86,7 +95,7 @@ class Device:
         pass
 
     def is_broken(self) -> bool:
-        """Whether an error has left it unusable for the rest of this process, as most of CUDA's do."""
+        """Whether an error has left the device unusable for the rest of this process, as most of CUDA's do."""
         try:
             self.synchronise()
         except RuntimeError:
@@ -96,7 +105,9 @@ class Device:
 
 class Cuda(Device):
     is_accelerator = True
-    worker_mb, scratch_factor, product_sides = (1500, 700), 1.5, (2048, 4096, 8192)
+    worker_mb = (1500, 700)
+    scratch_factor = 1.5
+    product_sides = (2048, 4096, 8192)
 
     def is_present(self) -> bool:
         return torch.cuda.is_available()
@@ -104,38 +115,41 @@ class Cuda(Device):
     def fault(self) -> str | None:
         major, minor = torch.cuda.get_device_capability()
         builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-        # Machine code runs on later minor versions, and intermediate code on any later version.
-        if (
-            torch.version.hip
-            or not builds
-            or any(
-                (int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major) for kind, a, b in builds
-            )
-        ):
+        # A build for AMD's GPUs, or one that lists no architectures, cannot be checked this way.
+        if torch.version.hip or not builds:
             return None
+        for kind, built_major, built_minor in builds:
+            # Machine code (sm) runs on later minor versions, and intermediate code (compute) on any later version.
+            is_new_enough = (major, minor) >= (int(built_major), int(built_minor))
+            if is_new_enough and (kind == "compute" or int(built_major) == major):
+                return None
         return f"This build of torch has no kernels for the {torch.cuda.get_device_name()} (sm_{major}{minor})."
 
     @cached_property
-    def _handle(self) -> Any:
-        """The GPU in NVIDIA's management library, which answers without a context. None where that is missing."""
+    def _nvml_handle(self) -> Any:
+        """The GPU's handle in NVML, NVIDIA's management library, which needs no context. None without NVML."""
         import pynvml
 
+        # The device is either a whole GPU or a MIG partition of one.
         for kind in ("GPU", "MIG"):
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
                 return pynvml.nvmlDeviceGetHandleByUUID(f"{kind}-{torch.cuda.get_device_properties().uuid}")
         return None
 
-    def _managed(self, question: str) -> Any:
+    def _query_nvml(self, quantity: str) -> Any:
+        """Call NVML's function nvmlDeviceGet<quantity>. Returns None if NVML cannot answer."""
         import pynvml
 
+        if self._nvml_handle is None:
+            return None
         with suppress(pynvml.NVMLError):
-            return self._handle and getattr(pynvml, f"nvmlDeviceGet{question}")(self._handle)
+            return getattr(pynvml, f"nvmlDeviceGet{quantity}")(self._nvml_handle)
         return None
 
     def is_exclusive(self) -> bool:
-        # Mode 0 is the default, in which processes share it.
-        return bool(self._managed("ComputeMode"))
+        # Compute mode 0 is the default, in which processes share the GPU.
+        return bool(self._query_nvml("ComputeMode"))
 
     def description(self, cpu: str) -> tuple[str | None, dict[str, str]]:
         return torch.cuda.get_device_name(), {
@@ -144,20 +158,22 @@ class Cuda(Device):
         }
 
     def dtypes(self) -> tuple[str, ...]:
-        return (*super().dtypes(), *(["tf32"] if torch.cuda.get_device_capability() >= (8, 0) else []))
+        has_tf32 = torch.cuda.get_device_capability() >= (8, 0)
+        return (*super().dtypes(), "tf32") if has_tf32 else super().dtypes()
 
     def free_bytes(self) -> float:
-        memory = self._managed("MemoryInfo")
+        memory = self._query_nvml("MemoryInfo")
         return float(memory.free if memory else torch.cuda.get_device_properties().total_memory)
 
     def set_precision(self, dtype: str) -> None:
-        # torch has two sets of switches, and raises wherever it reads one that contradicts the other.
+        # torch has an old and a new set of switches for TF32, and raises if they disagree. So both are set.
         torch.set_float32_matmul_precision("high" if dtype == "tf32" else "highest")
         torch.backends.cudnn.allow_tf32 = dtype == "tf32"
         for setting in self._precisions():
             setting.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
 
     def _precisions(self) -> list[Any]:
+        """The objects that hold torch's `fp32_precision` for matrix products, convolutions and recurrent layers."""
         cudnn: Any = torch.backends.cudnn
         return [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
 
@@ -171,16 +187,19 @@ class Cuda(Device):
         }
 
     def share_in_other_use(self) -> float:
-        # A reading covers up to the last second, in which our own work may have run.
+        # A reading covers up to the last second, in which our own work may have run. So only a load that lasts
+        # through all the readings is someone else's.
         for _ in range(_LOAD_READINGS):
-            if not (rates := self._managed("UtilizationRates")) or rates.gpu <= _IDLE_PERCENT:
+            rates = self._query_nvml("UtilizationRates")
+            if rates is None or rates.gpu <= _IDLE_PERCENT:
                 return 0
             time.sleep(_LOAD_PAUSE_S)
         return float(rates.gpu / 100)
 
     def take_workspaces(self) -> int:
         before = self.allocated_bytes()
-        # cuBLAS has one for plain products, one for those with a bias, and more in the backward pass's thread.
+        # cuBLAS keeps one workspace for plain products, one for those with a bias, and more for the thread that runs
+        # the backward pass. This small calculation uses them all.
         with torch.enable_grad():
             square = torch.ones(32, 32, device="cuda", requires_grad=True)
             torch.addmm(square[0], square @ square, square).sum().backward()
@@ -206,8 +225,11 @@ class Cuda(Device):
 
 
 class Mps(Device):
-    is_accelerator, peak_method = True, "driver"
-    worker_mb, scratch_factor, product_sides = (300, 300), 1.5, (1024, 2048, 4096)
+    is_accelerator = True
+    peak_method = "driver"
+    worker_mb = (300, 300)
+    scratch_factor = 1.5
+    product_sides = (1024, 2048, 4096)
 
     def is_present(self) -> bool:
         return torch.backends.mps.is_available()
@@ -222,7 +244,7 @@ class Mps(Device):
         torch.mps.synchronize()
 
 
-# The best first.
+# The devices in order of preference.
 DEVICES: dict[str, Device] = {"cuda": Cuda(), "mps": Mps(), "cpu": Device()}
 
 
@@ -239,7 +261,8 @@ def resolve_device(name: str | None) -> str:
         device = DEVICES[candidate]
         if not device.is_present():
             continue
-        if not (fault := device.fault()):
+        fault = device.fault()
+        if fault is None:
             return candidate
         if name:
             raise InputError(f"{fault} Install a build that has, or use `--device cpu`.")
@@ -249,10 +272,10 @@ def resolve_device(name: str | None) -> str:
 
 def synchroniser(devices: Iterable[torch.device]) -> Callable[[], None]:
     """A function that waits for the work queued on `devices`, which for a caller's own module may be several."""
-    queues = {device for device in devices if device.type not in ("cpu", "meta")}
+    accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
 
     def synchronise() -> None:
-        for device in queues:
+        for device in accelerators:
             torch.accelerator.synchronize(device)
 
     return synchronise

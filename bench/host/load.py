@@ -1,4 +1,4 @@
-"""Who uses this process's cores: which of its own threads, and how much other work."""
+"""Measure the load on this process's cores, from its own threads and from other work, and pin threads to cores."""
 
 import os
 import time
@@ -16,52 +16,65 @@ _BUSY_SHARE = 0.05
 
 
 def cpu_by_thread() -> dict[int, int]:
-    """The nanoseconds that each thread of this process and of its children has run for. Only Linux tells them."""
-    own, found = psutil.Process(), {}
-    for process in (own, *own.children(recursive=True)):
+    """The nanoseconds that each thread of this process and of its children has run for. It is empty except on Linux."""
+    this_process = psutil.Process()
+    nanoseconds_by_thread = {}
+    for process in (this_process, *this_process.children(recursive=True)):
         # A process or a thread may end at any moment.
         with suppress(OSError):
+            # A schedstat file starts with the time that the thread has run, and the time that it has waited for a core.
             for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
-                found[int(file.parent.name)] = int(file.read_text().split()[0])
-    return found
+                nanoseconds_by_thread[int(file.parent.name)] = int(file.read_text().split()[0])
+    return nanoseconds_by_thread
 
 
 def queued_s(threads: Iterable[int]) -> float:
     """The seconds for which these threads have waited for a core so far."""
     nanoseconds = 0
     for thread in threads:
-        with suppress(OSError):  # it has ended
+        # The thread may have ended.
+        with suppress(OSError):
             nanoseconds += int(Path(f"/proc/{thread}/schedstat").read_bytes().split()[1])
     return nanoseconds / 1e9
 
 
 def busiest_since(before: dict[int, int]) -> list[int]:
-    """The threads that have done a fair part of the work since that reading, oldest first."""
+    """The threads that have been busy since `before`, an earlier result of `cpu_by_thread`, oldest first."""
     used = {thread: ns - before.get(thread, 0) for thread, ns in cpu_by_thread().items()}
     return sorted(thread for thread, ns in used.items() if ns > _BUSY_SHARE * max(used.values()))
 
 
 def pin(threads: list[int], cores: set[int], first: int | None) -> None:
-    """Give each thread a core of its own, counting from the `first`, or with None set them free.
+    """Pin each thread to one of the cores, starting at the core in position `first`. With None, unpin the threads.
 
-    The cores of a shared machine run at different speeds, and a thread that is continued often changes cores. This is
-    only done where it cannot slow the threads: two among more cores might get twins that share one, and a larger pool
-    may start threads anew, which would all inherit one core.
+    The cores of a shared machine run at different speeds, and a thread often changes cores after a pause. Pinning
+    removes that noise, but it can also slow the threads. With spare cores, two threads might be pinned to
+    hyperthreads of one physical core. A larger pool may start new threads, which would all inherit one core. So only
+    a single thread is pinned, or two threads on two cores.
     """
     is_harmless = len(threads) == 1 or len(threads) == len(cores) == 2
-    for number, thread in enumerate(threads if is_harmless else ()):
-        with suppress(OSError):  # it has ended
-            os.sched_setaffinity(thread, cores if first is None else {sorted(cores)[(first + number) % len(cores)]})
+    if not is_harmless:
+        return
+    for number, thread in enumerate(threads):
+        affinity = cores
+        if first is not None:
+            affinity = {sorted(cores)[(first + number) % len(cores)]}
+        # The thread may have ended.
+        with suppress(OSError):
+            os.sched_setaffinity(thread, affinity)
 
 
 @dataclass(frozen=True)
 class CpuReading:
-    """Seconds so far: on the clock, in this process, on its cores, lost to other virtual machines, and throttled."""
+    """The machine's counters of time at one moment, in seconds. Two readings show how much other work interfered."""
 
     wall_s: float
+    # The CPU time of this process, and that of all processes on the cores that it may use.
     own_s: float
     busy_s: float
+    # The time that the hypervisor gave those cores to other virtual machines.
     stolen_s: float
+    # The time for which a container's CPU quota paused this process.
     throttled_s: float
     cores: int
 
@@ -75,8 +88,15 @@ class CpuReading:
 
     def lost_share(self, end: "CpuReading", threads: int) -> float:
         """The share of `threads` cores lost from this reading to `end`. Work that fits on spare cores is no loss."""
-        wall, busy, stolen = end.wall_s - self.wall_s, end.busy_s - self.busy_s, end.stolen_s - self.stolen_s
-        crowded = (busy - (end.own_s - self.own_s)) / wall - max(0, self.cores - threads)
-        # Time is stolen from every busy core alike, and only a part of those are ours.
-        ours = min(1, threads * wall / (busy + stolen)) if stolen else 0
-        return (max(0.0, crowded) + (ours * stolen + end.throttled_s - self.throttled_s) / wall) / threads
+        wall = end.wall_s - self.wall_s
+        busy = end.busy_s - self.busy_s
+        stolen = end.stolen_s - self.stolen_s
+        own = end.own_s - self.own_s
+        throttled = end.throttled_s - self.throttled_s
+        # Other processes take cores from our threads only once they have filled the spare ones.
+        spare_cores = max(0, self.cores - threads)
+        cores_lost_to_others = max(0.0, (busy - own) / wall - spare_cores)
+        # Time is stolen from every busy core alike, and only some of the busy cores run our threads.
+        our_share_of_stolen = min(1, threads * wall / (busy + stolen)) if stolen else 0
+        cores_lost_to_host = (our_share_of_stolen * stolen + throttled) / wall
+        return (cores_lost_to_others + cores_lost_to_host) / threads

@@ -1,4 +1,4 @@
-"""What this process has of the machine. Nothing that identifies the machine is stored, or sent to anyone."""
+"""Describe the machine, and choose default threads and memory. Nothing that identifies it is stored or sent out."""
 
 import os
 import platform
@@ -15,7 +15,9 @@ from framecost.bench.host.allowance import memory_bytes, usable_cores
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.records.record import Machine
 
+# Without --max-memory, a worker may take this share of the free memory.
 _SHARE_OF_FREE_MEMORY = 0.8
+# Records hold the versions of those of these packages that are installed.
 _LIBRARIES = (
     "framecost",
     "av",
@@ -34,13 +36,15 @@ def default_threads() -> int:
 
 
 def memory_limit_mb(asked_mb: float | None, device: str) -> float:
-    """What was asked for, or else most of what is free."""
-    return asked_mb or _SHARE_OF_FREE_MEMORY * DEVICES[device].free_bytes() / 1e6
+    """A worker's limit on memory: what the user asked for, or else most of what is free."""
+    if asked_mb is not None:
+        return asked_mb
+    return _SHARE_OF_FREE_MEMORY * DEVICES[device].free_bytes() / 1e6
 
 
 @cache
 def _cpu() -> tuple[str, str]:
-    """The CPU's name and model. The model is the numbers that it reports, and the instructions that torch uses."""
+    """The CPU's name and model. The model is its family and model numbers, and the instruction set that torch uses."""
     info = cpuinfo.get_cpu_info()
     model = [f"{part} {info[part]}" for part in ("family", "model") if part in info]
     return str(info.get("brand_raw", platform.machine())), " ".join([*model, torch.backends.cpu.get_cpu_capability()])
@@ -49,9 +53,12 @@ def _cpu() -> tuple[str, str]:
 @cache
 def describe_machine(device: str) -> Machine:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    versions |= {name: found.version for name in _LIBRARIES for found in list(distributions(name=name))[:1]}
+    for name in _LIBRARIES:
+        installed = list(distributions(name=name))
+        if installed:
+            versions[name] = installed[0].version
     cpu, cpu_model = _cpu()
-    # A caller's own module may be on a kind of device that the commands do not know.
+    # A module that is passed to `framecost.measure` may be on a kind of device that DEVICES lacks.
     accelerator, libraries = DEVICES[device].description(cpu) if device in DEVICES else (device, {})
     gigabytes = memory_bytes()[0] / 1e9
     return Machine(
@@ -67,7 +74,7 @@ def describe_machine(device: str) -> Machine:
 
 @contextmanager
 def on_one_thread() -> Iterator[None]:
-    """Run torch on one thread. Workers build side by side, and their threads would mostly wait for each other."""
+    """Run torch on one thread. When several workers run at once, more threads would mostly wait for each other."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -79,5 +86,6 @@ def on_one_thread() -> Iterator[None]:
 def keep_telemetry_off() -> None:
     """Keep ONNX Runtime, OpenVINO and NNCF from reporting to their makers. Importing one is enough to send an event."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    # OpenVINO and NNCF use a stub when this import fails. Only their latest releases have a variable to opt out.
+    # Only the latest releases of OpenVINO and NNCF have a variable to opt out. But all fall back to a stub if their
+    # telemetry cannot be imported, and None in sys.modules makes that import fail.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]

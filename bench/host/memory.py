@@ -17,24 +17,37 @@ import torch
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.system import limit_data_bytes, peak_resident_bytes
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# Parameters of glibc's mallopt, from malloc.h. Free memory beyond the trim threshold goes back to the system. A block
+# above the mmap threshold is mapped on its own, and so goes back when it is freed. The last limits such blocks.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+# glibc raises its mmap threshold whenever a larger block is freed, up to 32 MiB.
 _MMAP_CEILING = 32 << 20
+# The mmap threshold for measuring memory in use: 32 KiB.
 _SMALLEST_MAPPED_BLOCK = 32 << 10
-_STATUS, _RESET_PEAK = Path("/proc/self/status"), Path("/proc/self/clear_refs")
+_STATUS_FILE = Path("/proc/self/status")
+_RESET_PEAK_FILE = Path("/proc/self/clear_refs")
 
 
 def status_bytes(key: str) -> int:
-    """A size that Linux gives for this process, or 0."""
-    match = re.search(rf"{key}:\s+(\d+) kB", _STATUS.read_text() if _STATUS.exists() else "")
+    """One of the sizes in Linux's /proc/self/status, or 0 on a system that does not give it.
+
+    Of the resident memory, RssAnon is the process's own data, RssFile is mapped files such as libraries, and VmHWM is
+    the peak. VmData is all the data that the process has reserved.
+    """
+    match = re.search(rf"{key}:\s+(\d+) kB", _STATUS_FILE.read_text() if _STATUS_FILE.exists() else "")
     return 1024 * int(match[1]) if match else 0
 
 
 def settle_allocator() -> str:
-    """Raise glibc's thresholds for returning memory to their ceiling. Returns the allocator's name.
+    """Raise glibc's thresholds for returning memory to their highest usual values. Returns the allocator's name.
 
-    A long-lived process ends up there. Otherwise page faults would depend on what building happened to free.
+    glibc raises them by itself as large blocks are freed, so a long-running program ends up with these values. Left
+    alone, a model's page faults would depend on which blocks happened to be freed while it was built.
     """
     libc = ctypes.CDLL(None)
+    # Another C library, or one that the user has tuned through MALLOC_ variables, is left as it is.
     if not hasattr(libc, "gnu_get_libc_version") or any(name.startswith("MALLOC_") for name in os.environ):
         return "the system's"
     libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_CEILING)
@@ -44,7 +57,7 @@ def settle_allocator() -> str:
 
 
 def keep_pages() -> bool:
-    """Have glibc reuse freed memory, however large, and never fault it in again. Returns whether it could."""
+    """Make glibc keep all freed memory for reuse, so that no page faults twice. Returns whether that was possible."""
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "gnu_get_libc_version") or "malloc" in os.environ.get("LD_PRELOAD", ""):
         return False
@@ -70,28 +83,31 @@ def _return_freed_memory() -> None:
 
 
 def warm_libraries() -> None:
-    """Start the thread pools and take the scratch space that are no part of any model."""
+    """Run a few operators, so that torch's thread pools and scratch space exist before a model's memory is measured."""
     image = torch.ones(2, 8, 64, 64)
     torch.nn.functional.conv2d(image, torch.ones(8, 8, 3, 3)).relu().matmul(image[..., :62, :])
 
 
 @contextlib.contextmanager
 def growth_without_imports() -> Iterator[Callable[[], int]]:
-    """Gives a function for how much this process has grown, other than by imports."""
+    """Yield a function that gives the bytes by which this process has grown since, not counting imported modules."""
     bootstrap = sys.modules["importlib._bootstrap"]
-    load, libraries_bytes = bootstrap._find_and_load, 0
+    load = bootstrap._find_and_load
+    imports_bytes = 0
 
     def metered_load(name: str, *args: Any) -> Any:
-        nonlocal libraries_bytes
-        others_bytes, before = libraries_bytes, status_bytes("RssAnon")
+        nonlocal imports_bytes
+        # The growth during this import includes that of the imports nested in it, so their own additions are replaced.
+        earlier_imports_bytes = imports_bytes
+        before = status_bytes("RssAnon")
         module = load(name, *args)
-        libraries_bytes = others_bytes + status_bytes("RssAnon") - before
+        imports_bytes = earlier_imports_bytes + status_bytes("RssAnon") - before
         return module
 
     def grown_bytes() -> int:
         gc.collect()
         _return_freed_memory()
-        return status_bytes("RssAnon") - start - libraries_bytes
+        return status_bytes("RssAnon") - start - imports_bytes
 
     start = status_bytes("RssAnon")
     # Python has a hook for the start of an import and none for its end, so importlib's own function is wrapped.
@@ -100,25 +116,31 @@ def growth_without_imports() -> Iterator[Callable[[], int]]:
 
 
 class ResidentMeter:
-    """Follows the resident peak of a worker whose model has just been built.
+    """Measures the peak resident memory of a worker whose model has just been built.
 
-    The idle level is the process's size less `held_bytes`, the model's own tensors, so that libraries do not count.
+    The peak is given above the idle level, which is the process's size less `held_bytes`, the model's own tensors. So
+    the model's tensors count, and the libraries do not.
     """
 
     def __init__(self, held_bytes: int) -> None:
         self.forget_peak()
-        self.idle: int = (status_bytes("RssAnon") or psutil.Process().memory_info().rss) - held_bytes
+        size_bytes = status_bytes("RssAnon")
+        if size_bytes == 0:
+            # This system has no such figure, so the whole resident size is used, with the libraries' code.
+            size_bytes = psutil.Process().memory_info().rss
+        self.idle: int = size_bytes - held_bytes
 
     def forget_peak(self) -> None:
         gc.collect()
         _return_freed_memory()
-        # Without these files, as on macOS or in gVisor, the peak includes that of building the model.
+        # Writing 5 to this file makes Linux reset the peak. Where the file is missing, as on macOS or in the sandbox
+        # gVisor, the peak includes that of building the model.
         with contextlib.suppress(OSError):
-            _RESET_PEAK.write_text("5")
+            _RESET_PEAK_FILE.write_text("5")
 
     def peak_mb(self, spare_bytes: int = 0) -> float:
-        """The peak above the idle level, without the harness's own `spare_bytes`."""
-        # Library code is paged in as a forked worker first runs it, and is no part of a model either.
+        """The peak above the idle level, less `spare_bytes` that the harness holds, such as copies of the input."""
+        # A library's code becomes resident when a worker first runs it. It is no part of a model, so it is subtracted.
         peak = status_bytes("VmHWM") - status_bytes("RssFile") if status_bytes("RssAnon") else peak_resident_bytes()
         return max(0, peak - self.idle - spare_bytes) / 1e6
 
@@ -127,12 +149,13 @@ def limit_memory(megabytes: float, device: str) -> None:
     """Make allocations past the limit fail, which is cleaner than the system killing a process of its choice."""
     DEVICES[device].limit_memory(megabytes * 1e6)
     if not DEVICES[device].is_accelerator and status_bytes("VmData"):
-        # Thread stacks count as data, and a thread that cannot start aborts the process.
+        # Threads' stacks count towards the limit, and a thread that cannot start aborts the process. So the threads are
+        # started first.
         warm_libraries()
         limit_data_bytes(status_bytes("VmData") + int(megabytes * 1e6))
 
 
 def volunteer_for_the_oom_killer() -> None:
-    """Have the system take this process, and not the sweep, if memory runs out all the same."""
+    """If memory runs out despite the limit, have Linux kill this worker first, and not the command that started it."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -2,7 +2,7 @@
 
 import re
 
-# torch's errors about shapes and types. A message counts as one of these if it has exactly the same words.
+# torch's errors about shapes and types. A message counts as one of these if only its numbers and types differ.
 _EXAMPLES = (
     "mat1 and mat2 shapes cannot be multiplied (2x3 and 4x5)",
     "a and b must have same reduction dim, but got [2, 3] X [4, 5].",
@@ -34,12 +34,13 @@ _EXAMPLES = (
     "mat1 and mat2 must have the same dtype, but got Double and Float",
     "Input type (double) and bias type (float) should be the same",
 )
-# The x of a shape such as 2x3, and the names of torch's types.
+# The words that may differ: the x of a shape such as 2x3, and the names of types, with the c of c10::Half.
 _VARYING_WORD = re.compile(r"x|c|b?float|half|double|long|int|bool", re.IGNORECASE)
 _MISSING_MODULE = re.compile(r"No module named '[\w.]+'")
 
 
 def _words(message: str) -> tuple[str, ...]:
+    """A message's words, without its numbers, its punctuation and the words that may vary."""
     return tuple(word for word in re.findall(r"[^\W\d]+", message) if not _VARYING_WORD.fullmatch(word))
 
 

@@ -1,6 +1,7 @@
-"""All that differs between operating systems: starting and ending workers, signals, and a process's counters. No torch.
+"""All that differs between operating systems: starting and ending workers, signals, and a process's counters.
 
-Windows cannot stop a process or give its resource usage, which the commands that time need. So those are refused there.
+This module does not import torch. The commands that time models must pause processes and read their resource usage.
+Windows can do neither, so those commands are refused there.
 """
 
 import multiprocessing
@@ -41,9 +42,9 @@ def require_supported(command: str) -> None:
 
 
 def detach_worker() -> None:
-    """Keep the terminal's Ctrl-C from this worker, and send what it prints to standard error.
+    """Shield this worker from the terminal's Ctrl-C, and send what it prints to standard error.
 
-    Standard output is for the command's results, whatever a model prints.
+    Standard output is reserved for the command's results, so a model's own printing must not go there.
     """
     os.dup2(2, 1)
     if IS_WINDOWS:
@@ -60,7 +61,8 @@ def die_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     if IS_LINUX:
-        # The kernel kills the group when the parent's pipe closes, even if a hung model holds the GIL.
+        # The sentinel is a pipe that closes when the parent ends. These calls have the kernel then send SIGKILL to
+        # this worker's process group, which works even if a hung model holds the GIL.
         fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
@@ -101,7 +103,7 @@ def close_worker(process: BaseProcess) -> None:
 
 
 def was_killed(exit_code: int) -> bool:
-    """Whether a process ended as it does when the system runs out of memory. Windows fails the allocation instead."""
+    """Whether a process was ended by SIGKILL, as when memory runs out. On Windows an allocation fails instead."""
     return not IS_WINDOWS and exit_code == -signal.SIGKILL
 
 
@@ -113,6 +115,7 @@ def page_faults() -> int:
 
 def peak_resident_bytes() -> int:
     """The most memory that this process has had resident. Not for Windows."""
+    # macOS gives this size in bytes, and Linux in KiB.
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if _IS_MACOS else 1024)
 
 
@@ -124,4 +127,7 @@ def voluntary_switches() -> int:
 def limit_data_bytes(limit: int) -> None:
     """Make this process's allocations fail once its data would pass the limit. Only for Linux."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(resource.RLIMIT_DATA, (limit if hard_limit < 0 else min(limit, hard_limit), hard_limit))
+    # A process may not exceed its hard limit, which is negative if there is none.
+    if hard_limit >= 0:
+        limit = min(limit, hard_limit)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, hard_limit))

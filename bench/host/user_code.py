@@ -1,4 +1,7 @@
-"""Tell the user's files from others, and turn their exceptions into messages that show their own line. No torch."""
+"""Tell the user's files from others, and turn exceptions into messages that show the user's own line of code.
+
+"Ours" means framecost's. This module does not import torch.
+"""
 
 import inspect
 import re
@@ -12,8 +15,8 @@ from pathlib import Path
 from framecost.bench.host.safe_messages import is_safe_message
 from framecost.errors import Advice, InputError, UnsupportedError, quoted
 
-_LONGEST_CAUSE = 1000
-# Causes that have one fix, whatever was being done.
+_MOST_CAUSE_CHARACTERS = 1000
+# For errors that always have the same fix: a regular expression for the error's message, and the advice.
 _FIXES = {
     "more than 1 value per channel when training": "A batch norm needs two clips to train. Give `--batch 2`.",
     "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver|on a CUDA device|on the same device": (
@@ -26,7 +29,7 @@ _FIXES = {
     ),
 }
 _OUT_OF_MEMORY = re.compile("(can't|Cannot) allocate memory|std::bad_alloc|out of memory|Insufficient memory")
-# No other input or setting would prevent these.
+# These exceptions mean a bug in the model's code, so advice to change its input or a setting would mislead.
 _MISTAKES_IN_CODE = (NameError, AttributeError, ImportError, KeyError, OSError)
 
 
@@ -42,6 +45,7 @@ def is_installed(path: Path) -> bool:
 
 @cache
 def _our_folders() -> list[Path]:
+    """framecost's package, and the targets of its links to subpackages, which a checkout keeps elsewhere."""
     return [package_folder(), *(link.resolve() for link in package_folder().iterdir() if link.is_symlink())]
 
 
@@ -50,31 +54,41 @@ def _is_ours(path: Path) -> bool:
 
 
 def is_users(path: Path) -> bool:
+    """Whether a file is the user's own: neither installed nor framecost's. A name such as <string> is no file."""
     return path.is_absolute() and not is_installed(path) and not _is_ours(path)
 
 
 def _raised_by_us(error: BaseException) -> bool:
-    """Whether it comes from a raise statement of ours. Any other line of ours may have called compiled code."""
+    """Whether an exception comes from a raise statement of ours, so that we wrote its text.
+
+    A traceback that ends in any other line of ours may come from compiled code that the line called.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     return bool(frames) and _is_ours(Path(frames[-1].filename)) and (frames[-1].line or "").startswith("raise ")
 
 
 def is_our_refusal(error: BaseException) -> bool:
-    """Whether it is an InputError in our own words. The class is public, so the user's code may raise it too."""
+    """Whether an exception is an InputError of ours. The class is public, so the user's code may raise it too."""
     frames = traceback.extract_tb(error.__traceback__)
     return isinstance(error, InputError) and not (frames and is_users(Path(frames[-1].filename)))
 
 
 def _cause(error: BaseException) -> str:
-    """Return an exception's type, message and notes. Whatever text might hold a secret is quoted."""
+    """Return an exception's type, message and notes as one line.
+
+    Text that might hold a secret is marked with `quoted`, so that the terminal shows it and records leave it out. A
+    note of the type `Advice` is our own, and comes last, unmarked.
+    """
     notes = getattr(error, "__notes__", [])
     message = str(error).strip()
     # TorchScript prints a long traceback, and the cause on the last line.
-    if "<--- HERE" in message and re.match(r"[\w.]+Error: ", last_line := message.splitlines()[-1]):
-        message = last_line
+    if "<--- HERE" in message:
+        last_line = message.splitlines()[-1]
+        if re.match(r"[\w.]+Error: ", last_line):
+            message = last_line
     message = " ".join([message, *(str(note) for note in notes if not isinstance(note, Advice))]).strip()
     is_safe = is_safe_message(message) or _raised_by_us(error)
-    message = " ".join(message.split())[:_LONGEST_CAUSE].rstrip(".: ")
+    message = " ".join(message.split())[:_MOST_CAUSE_CHARACTERS].rstrip(".: ")
     cause = type(error).__name__
     if message:
         cause += f": {message if is_safe else quoted(message)}"
@@ -86,28 +100,39 @@ def describe(error: BaseException) -> str:
 
     Records keep the file, the line's number and the type. They drop the line's text and any quotation.
     """
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(Path(frame.filename))]
-    if not own:
+    user_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(Path(frame.filename))]
+    if not user_frames:
         return f"{_cause(error)}."
-    # A notebook's cell is no file, so its line cannot be read.
-    line = f", `{own[-1].line.replace('`', '')}`" if own[-1].line else ""
-    return f"{Path(own[-1].filename).name}, line {own[-1].lineno}{line}: {_cause(error)}."
+    frame = user_frames[-1]
+    # The text of a line is not available if it is in no file, as in a notebook's cell.
+    source = f", `{frame.line.replace('`', '')}`" if frame.line else ""
+    return f"{Path(frame.filename).name}, line {frame.lineno}{source}: {_cause(error)}."
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    # The classes are compared by name, since torch's OutOfMemoryError cannot be imported here.
     kinds = {kind.__name__ for kind in type(error).__mro__}
     return not kinds.isdisjoint({"MemoryError", "OutOfMemoryError"}) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 @contextmanager
 def as_input_error(what: str, advice: str | Callable[[], str] = "", *, as_unsupported: bool = False) -> Iterator[None]:
-    """Turn an exception into an error about `what`. A NotImplementedError means that a setting is not supported."""
+    """Turn any exception in the block into an InputError that states `what` failed, the cause, and the `advice`.
+
+    The error is an UnsupportedError with `as_unsupported`, or if the exception is a NotImplementedError. Our own
+    InputErrors and running out of memory pass through unchanged.
+    """
     try:
         yield
     except (Exception, SystemExit) as error:
         if is_our_refusal(error) or is_out_of_memory(error):
             raise
         kind = UnsupportedError if as_unsupported or isinstance(error, NotImplementedError) else InputError
-        advice = "" if isinstance(error, _MISTAKES_IN_CODE) else advice
-        advice = next((fix for cause, fix in _FIXES.items() if re.search(cause, str(error))), advice)
-        raise kind(f"{what}. {describe(error)} {advice() if callable(advice) else advice}".strip()) from error
+        known_fixes = [fix for pattern, fix in _FIXES.items() if re.search(pattern, str(error))]
+        if known_fixes:
+            advice = known_fixes[0]
+        elif isinstance(error, _MISTAKES_IN_CODE):
+            advice = ""
+        elif callable(advice):
+            advice = advice()
+        raise kind(f"{what}. {describe(error)} {advice}".strip()) from error

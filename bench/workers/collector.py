@@ -1,14 +1,14 @@
-"""Give a worker the garbage collector of a plain process that has imported torch.
+"""Make garbage collection in a worker cost what it does in a plain process, one that has imported only torch.
 
-This is the fork server's first import. A full collection visits every object of every imported library, and our own
-imports would triple its time. So the server freezes all objects, and a worker that times other people's code thaws
-those that a plain process would have.
+A full collection visits every object of every imported library, and framecost's own imports would triple its time. So
+the fork server freezes all objects, which hides them from the collector. A worker that times other people's code then
+unfreezes ("thaws") just those that a plain process would have. This module is the server's first import.
 """
 
 import ctypes
 import gc
 
-# Collecting garbage would take a third of the time that torch needs to load.
+# Collections would take a third of the time of importing torch. Each worker enables the collector again.
 gc.disable()
 
 _plain_objects: list[object] = []
@@ -21,11 +21,11 @@ def note_plain_objects() -> None:
 
 def thaw_plain_objects() -> None:
     """Have collections visit the remembered objects again."""
-    # gc.unfreeze() would thaw all objects. Tracking an object anew takes that one out of the frozen generation.
+    # gc.unfreeze() would thaw all objects. Untracking one object and tracking it again thaws only that one.
     signature = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
     untrack = signature(("PyObject_GC_UnTrack", ctypes.pythonapi))
     track = signature(("PyObject_GC_Track", ctypes.pythonapi))
-    for each in filter(gc.is_tracked, _plain_objects):
-        untrack(id(each))
-        track(id(each))
+    for plain_object in filter(gc.is_tracked, _plain_objects):
+        untrack(id(plain_object))
+        track(id(plain_object))
     _plain_objects.clear()

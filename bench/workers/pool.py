@@ -17,56 +17,61 @@ _MOST_WORKERS = 4
 
 
 class Pool:
-    """Runs jobs side by side. Workers are kept from job to job, since torch's shape caches make later counts faster."""
+    """Runs jobs in parallel. Workers are reused between jobs, since torch's shape caches make later counts faster."""
 
     def __init__(self, limits: Limits, cases: Collection[Case]) -> None:
         self.device = next((case.device for case in cases if case.device != "cpu"), "cpu")
-        # Workers on one accelerator would compete for its memory.
-        size = min(usable_cores(), _MOST_WORKERS, len(cases) or 1) if self.device == "cpu" else 1
+        # Workers on one accelerator would compete for its memory, so it gets only one.
+        size = 1
+        if self.device == "cpu" and cases:
+            size = min(usable_cores(), _MOST_WORKERS, len(cases))
         self._limits = limits
         self._start_worker = partial(Worker, usable_cores() // size, limits, self.device)
         self._started: list[Worker] = []
         self._closing = False
-        self._imported: dict[Worker, str] = {}
+        self._user_model_of_worker: dict[Worker, str] = {}
+        # The workers that are free. None is a place for a worker that is started when it is first needed.
         self._idle: SimpleQueue[Worker | None] = SimpleQueue()
         for _ in range(size):
             self._idle.put(None)
         self._threads = ThreadPoolExecutor(size)
 
     def map(
-        self, job: Callable[[Case], Result], cases: Sequence[Case], reads_values: Callable[[Case, Result], bool]
+        self, job: Callable[[Case], Result], cases: Sequence[Case], needs_new_worker: Callable[[Case, Result], bool]
     ) -> Iterator[tuple[Case, Result | CaseFailure]]:
         """Run the job on each case, and yield the results as they complete.
 
-        A user's model that `reads_values` may remember the clip outside its module, so its worker serves no more.
+        A user's model that has run on real values may have cached them in a global, which would affect the next job.
+        `needs_new_worker` tells from a case's result whether that is possible, and its worker is then replaced.
         """
         if self.device != "cpu" and all(case.device == "cpu" for case in cases):
-            # Probing stays on the CPU, and need not queue for the accelerator's one worker.
+            # Some jobs, such as probing, run on the CPU in any case. They need not queue for the accelerator's worker.
             with Pool(self._limits, cases) as on_cpu:
-                yield from on_cpu.map(job, cases, reads_values)
+                yield from on_cpu.map(job, cases, needs_new_worker)
             return
-        futures = {self._threads.submit(self._run, job, case, reads_values): case for case in cases}
+        futures = {self._threads.submit(self._run, job, case, needs_new_worker): case for case in cases}
         for future in as_completed(futures):
             yield futures.pop(future), future.result()
 
     def _run(
-        self, job: Callable[[Case], Result], case: Case, reads_values: Callable[[Case, Result], bool]
+        self, job: Callable[[Case], Result], case: Case, needs_new_worker: Callable[[Case, Result], bool]
     ) -> Result | CaseFailure:
         worker = self._idle.get()
-        # Two repositories may each have a package called `models`.
-        code = case.model if lookup(case.model).origin == "user" else None
+        # Two of the user's models may each import a different package named `models`, so they never share a worker.
+        user_model = case.model if lookup(case.model).origin == "user" else None
         try:
-            if worker and code and self._imported.get(worker, code) != code:
+            if worker and user_model and self._user_model_of_worker.get(worker, user_model) != user_model:
                 worker.close()
             if worker is None or worker.closed:
                 worker = self._start_worker()
                 self._started.append(worker)
+                # The pool may have been closed by another thread while this worker started.
                 if self._closing:
                     worker.close()
-            if code:
-                self._imported[worker] = code
+            if user_model:
+                self._user_model_of_worker[worker] = user_model
             result = worker.call(job, case)
-            if code and reads_values(case, result):
+            if user_model and needs_new_worker(case, result):
                 worker.close()
             return result
         except CaseFailure as failure:

@@ -1,4 +1,4 @@
-"""The life of a worker process, and its clock, which stands still while its parent has it stopped."""
+"""What runs inside a worker process: the loop that serves its parent's jobs, and a clock that leaves out pauses."""
 
 import gc
 import multiprocessing
@@ -19,24 +19,25 @@ from framecost.bench.host.user_code import describe, is_our_refusal, is_out_of_m
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.errors import UnknownOptionError, UnsupportedError
 
-_SCHEDULER = Path("/proc/thread-self/schedstat")
-# The seconds for which this process has been stopped, and how often. Its parent adds to both before it goes on.
-# A process that is never stopped has None.
+# The second number in this file of Linux's is the nanoseconds for which the thread has waited for a core.
+_SCHEDSTAT_FILE = Path("/proc/thread-self/schedstat")
+# Two numbers in shared memory: the seconds for which the parent has paused this process, and how many times. The parent
+# updates both before it resumes the process. It is None in a process that cannot be paused.
 stops: MutableSequence[float] | None = None
 
 
 def serve(
-    connection: Connection, threads: int, limits: Limits, device: str, own_stops: MutableSequence[float] | None
+    connection: Connection, threads: int, limits: Limits, device: str, shared_stops: MutableSequence[float] | None
 ) -> None:
     """Run the parent's jobs until it goes away."""
     global stops
-    stops = own_stops
+    stops = shared_stops
     gc.enable()
     # A worker inherits the start method that made it. A model's own processes get the platform's default.
     multiprocessing.set_start_method(None, force=True)
     torch.set_num_threads(threads)
     os.environ["OPENCV_FOR_THREADS_NUM"] = str(threads)
-    # A factory may import a runtime too.
+    # A model's own code may import ONNX Runtime or OpenVINO, so this is done in every worker.
     keep_telemetry_off()
     volunteer_for_the_oom_killer()
     limit_memory(memory_limit_mb(limits.memory_mb, device), device)
@@ -55,6 +56,7 @@ def serve(
 
 
 def _failure(error: BaseException) -> CaseFailure:
+    """Turn a job's exception into the failure that is sent to the parent."""
     if is_our_refusal(error):
         return CaseFailure(
             "unsupported" if isinstance(error, UnsupportedError) else "error",
@@ -72,36 +74,44 @@ def _failure(error: BaseException) -> CaseFailure:
 
 
 class OwnTime:
-    """A clock for one thread, which also stands still while other work has its core.
+    """A clock for one thread, in seconds. It stands still while the thread is paused, or waits for a core.
 
-    It is CPU time, while the thread does not block. CPU time alone would miss a sleep, a lock or a read, so a stretch
-    that blocked counts its wall time, less the time that it was stopped or queued for a core.
+    Between two readings it normally advances by the thread's CPU time. That would miss a sleep, a lock or a read. So
+    if the thread blocked, the clock advances by the wall time, less the time spent paused or waiting for a core.
     """
 
-    available = _SCHEDULER.exists()
+    available = _SCHEDSTAT_FILE.exists()
 
     def __init__(self) -> None:
-        self._scheduler = os.open(_SCHEDULER, os.O_RDONLY)
-        self._total = 0.0
-        self._last, self._cpu = self._read(), time.thread_time()
+        self._schedstat = os.open(_SCHEDSTAT_FILE, os.O_RDONLY)
+        self._total_s = 0.0
+        self._last_wall_s, self._last_blocks = self._wall_time_and_blocks()
+        self._last_cpu_s = time.thread_time()
 
-    def _read(self) -> tuple[float, float]:
-        # Losing the core between two of these readings would charge the wait to the wrong stretch.
+    def _wall_time_and_blocks(self) -> tuple[float, float]:
+        """The wall time less the lost time, and how many times the thread has blocked by itself."""
+        # If the thread loses its core between these readings, they do not belong together, and are taken again.
         while True:
-            lost_s, stopped = self._losses()
-            wall, switches = time.perf_counter(), voluntary_switches()
-            if (lost_s, stopped) == self._losses():
-                return wall - lost_s, switches - stopped
+            lost_s, pauses = self._lost_time_and_pauses()
+            wall_s = time.perf_counter()
+            switches = voluntary_switches()
+            if (lost_s, pauses) == self._lost_time_and_pauses():
+                # Linux counts each pause as a voluntary switch too.
+                return wall_s - lost_s, switches - pauses
 
-    def _losses(self) -> tuple[float, float]:
-        stopped_s, stopped = stops or (0, 0)
-        return int(os.pread(self._scheduler, 100, 0).split()[1]) / 1e9 + stopped_s, stopped
+    def _lost_time_and_pauses(self) -> tuple[float, float]:
+        """The seconds that the thread has spent paused or waiting for a core, and the number of pauses."""
+        paused_s, pauses = (0, 0) if stops is None else stops
+        queued_ns = int(os.pread(self._schedstat, 100, 0).split()[1])
+        return queued_ns / 1e9 + paused_s, pauses
 
     def __call__(self) -> float:
-        # A reading takes microseconds, which its CPU time leaves out.
-        cpu, now = time.thread_time() - self._cpu, self._read()
-        unqueued, blocks = (after - before for after, before in zip(now, self._last, strict=True))
-        self._last = now
-        self._total += max(cpu, unqueued) if blocks > 0 else cpu
-        self._cpu = time.thread_time()
-        return self._total
+        # Reading this clock takes microseconds. The CPU time is read first and last, so that it leaves those out.
+        cpu_s = time.thread_time() - self._last_cpu_s
+        wall_s, blocks = self._wall_time_and_blocks()
+        has_blocked = blocks > self._last_blocks
+        self._total_s += max(cpu_s, wall_s - self._last_wall_s) if has_blocked else cpu_s
+        self._last_wall_s = wall_s
+        self._last_blocks = blocks
+        self._last_cpu_s = time.thread_time()
+        return self._total_s

@@ -1,4 +1,4 @@
-"""What a parent and its worker agree on: the limits of a job, and how its failure is told."""
+"""The types that a worker and its parent share: a worker's limits, and the failure of a job."""
 
 from dataclasses import dataclass
 
@@ -9,17 +9,18 @@ from framecost.bench.records.measurements import Outcome, Status
 class CaseFailure(Exception):
     """A case could not be run.
 
-    `bad_input` tells a request that the user must change from a run that went wrong. `unknown_option` says that the
-    model was given an option that it does not have.
+    `bad_input` is true if the user must change the request, and false if the run went wrong. `unknown_option` is true
+    if the model was given an option that it does not have.
     """
 
     def __init__(self, status: Status, cause: str, bad_input: bool = False, unknown_option: bool = False) -> None:
-        # These arguments are all that reaches another process.
+        # The gate passes a failure between processes as its `args`, and pickle rebuilds it from them too.
         super().__init__(status, cause, bad_input, unknown_option)
         self.status = status
         self.cause = cause
         self.bad_input = bad_input
         self.unknown_option = unknown_option
+        # Whether the worker is unfit for further jobs, so that its parent must close it.
         self.ends_worker = status == "out-of-memory"
 
     def outcome(self) -> Outcome:
@@ -28,7 +29,7 @@ class CaseFailure(Exception):
 
 @dataclass(frozen=True)
 class Limits:
-    """What a worker may take: seconds for each step of a case, and memory, by default most of what is free."""
+    """A worker's limits: the seconds for each job, and its memory. With None, it may take most of the free memory."""
 
     timeout_s: float = DEFAULT_TIMEOUT_S
     memory_mb: float | None = None

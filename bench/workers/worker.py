@@ -21,21 +21,26 @@ from framecost.bench.workers.terms import CaseFailure, Limits
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-_LONGEST_SOCKET_FOLDER = 60
+# A socket's path may have about 100 bytes, and multiprocessing adds its own names to the temporary folder's.
+_MOST_SOCKET_FOLDER_BYTES = 60
+# A worker that is asleep at the end of its slice is checked this often, and fails if it sleeps on for this long.
 _ASLEEP_POLL_S = 0.002
 _LONGEST_SLEEP_IN_A_SLICE_S = 0.1
+# After the signal to pause, a worker is checked this often, and for at most this long, until it has stopped.
 _STOPPING_POLL_S = 2e-5
 _LONGEST_STOPPING_S = 0.1
 _PLAIN_IMPORTS = "framecost.bench.workers.plain_imports"
-# The module that every worker starts with, which is the first that was asked for.
+# The module that every worker imports at its start. The first call of `start_server` chooses it.
 _preload = ""
+# For each prefix of a model zoo's names, the module to import in advance.
 ZOOS = {"torchvision:": "torchvision", "timm:": "timm", "hf:": "transformers.modeling_utils"}
 
 
 def _start_resource_tracker() -> None:
-    """Start multiprocessing's tracker with warnings off.
+    """Start multiprocessing's resource tracker with its warnings off.
 
-    Workers end by being killed, so the tracker frees the locks that torch.compile made. It need not say so.
+    Workers end by being killed, so the tracker has to free the locks that torch.compile made. It would warn of each as
+    a leak, although that is expected.
     """
     # Python passes these options on to the interpreters that it starts.
     sys.warnoptions.append("ignore")
@@ -46,18 +51,21 @@ def _start_resource_tracker() -> None:
 
 
 def _make_folder_for_sockets() -> None:
-    """Have multiprocessing make its temporary folder where a socket's path stays under the limit of about 100 bytes."""
-    usual = tempfile.gettempdir()
-    if len(os.fsencode(usual)) > _LONGEST_SOCKET_FOLDER:
+    """Have multiprocessing create its temporary folder now, in /tmp if the usual place is too long for a socket."""
+    default_folder = tempfile.gettempdir()
+    if len(os.fsencode(default_folder)) > _MOST_SOCKET_FOLDER_BYTES:
         tempfile.tempdir = "/tmp"
     try:
         util.get_temp_dir()
     finally:
-        tempfile.tempdir = usual
+        tempfile.tempdir = default_folder
 
 
 def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.studies.preload") -> None:
-    """Start the process that workers are forked from. It imports torch, and the zoos in `names`, once."""
+    """Start the fork server, the process that workers are forked from.
+
+    It imports torch, the model zoos that `names` refer to, and the module `preload`, so that no worker has to.
+    """
     global _preload
     _preload = _preload or preload
     if system.START_METHOD == "spawn":
@@ -68,7 +76,7 @@ def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.stud
     multiprocessing.set_forkserver_preload([f"{__package__}.collector", *zoos, _PLAIN_IMPORTS, preload])
     _start_resource_tracker()
     _make_folder_for_sockets()
-    # The server inherits the mask, so Ctrl-C during its imports cannot make it print a traceback.
+    # The server inherits the blocked SIGINT, so Ctrl-C during its imports cannot make it print a traceback.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         forkserver.ensure_running()
@@ -77,6 +85,7 @@ def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.stud
 
 
 def _serve(preload: str, environment: Mapping[str, str], *args: Any) -> None:
+    """A worker process's entry point."""
     system.detach_worker()
     system.die_with_parent()
     os.environ.update(environment)
@@ -98,22 +107,28 @@ class Worker:
         self.timeout_s = limits.timeout_s
         self.closed = False
         self._paused_at: float | None = None
-        # Of the timeout, while a job is under way.
-        self._left_s: float | None = None
+        # The seconds of the timeout that the current job has left. It is None between jobs.
+        self._timeout_left_s: float | None = None
         context: Any = multiprocessing.get_context(system.START_METHOD)
-        # Elsewhere a stopped worker would outlive its parent, and a device's driver may need its threads.
+        # The worker's clock reads from this shared array how long and how often the worker was paused. Workers are
+        # paused only on Linux and on the CPU: elsewhere a paused worker could outlive its parent, and an accelerator's
+        # driver may need the worker's threads.
         self._stops = context.RawArray("d", 2) if system.IS_LINUX and device == "cpu" else None
-        self._connection, theirs = context.Pipe()
-        arguments = (_preload, environment or {}, theirs, threads, limits, device, self._stops)
+        self._connection, worker_end = context.Pipe()
+        arguments = (_preload, environment or {}, worker_end, threads, limits, device, self._stops)
         self._process = context.Process(target=_serve, args=arguments)
         self._process.start()
-        theirs.close()
+        worker_end.close()
 
     def call(self, job: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        """Run a function in the worker, and return its result. If it fails, this raises a CaseFailure."""
         return cast(Result, self._run(None, (job, args, kwargs)))
 
     def run_for(self, seconds: float | None, job: Callable[..., Result], *args: Any) -> Result | None:
-        """Start the job, or go on with it, and pause after `seconds` or at its end. Returns None until it ends."""
+        """Start or continue a job, and pause the worker after a slice of `seconds`, or when the job ends.
+
+        Returns the job's result, or None if the job has not ended. With None for `seconds`, the job runs to its end.
+        """
         reply: Result | None = self._run(seconds, (job, args, {}))
         self.pause()
         return reply
@@ -121,12 +136,12 @@ class Worker:
     def _run(self, seconds: float | None, request: object) -> Any:
         try:
             self._resume()
-            if self._left_s is None:
+            if self._timeout_left_s is None:
                 self._connection.send(request)
-                self._left_s = self.timeout_s
-            has_answered = self._answers_within(seconds or self.timeout_s)
+                self._timeout_left_s = self.timeout_s
+            has_answered = self._answers_within(self.timeout_s if seconds is None else seconds)
             slice_end = time.perf_counter()
-            # A sleeping worker is not paused, because its sleep would run out unseen during the pause.
+            # A sleep would go on during a pause, and so go unmeasured. So a sleeping worker is left to wake up first.
             while not has_answered and (seconds is None or self._state() in "SD"):
                 if seconds and time.perf_counter() - slice_end > _LONGEST_SLEEP_IN_A_SLICE_S:
                     self.close()
@@ -134,9 +149,10 @@ class Worker:
                 has_answered = self._answers_within(_ASLEEP_POLL_S)
             if not has_answered:
                 return None
-            reply, self._left_s = self._connection.recv(), None
+            reply = self._connection.recv()
+            self._timeout_left_s = None
         except (EOFError, OSError):
-            raise self._death() from None
+            raise self._failure_from_exit() from None
         if isinstance(reply, CaseFailure):
             if reply.ends_worker:
                 self.close()
@@ -144,39 +160,42 @@ class Worker:
         return reply
 
     def _answers_within(self, seconds: float) -> bool:
-        assert self._left_s is not None
+        """Wait up to `seconds` for a reply. Raises if the worker has died, or if the job's timeout has run out."""
+        assert self._timeout_left_s is not None
         start = time.perf_counter()
-        ready = wait([self._connection, self._process.sentinel], min(seconds, self._left_s))
-        self._left_s -= time.perf_counter() - start
+        ready = wait([self._connection, self._process.sentinel], min(seconds, self._timeout_left_s))
+        self._timeout_left_s -= time.perf_counter() - start
         if ready and self._connection not in ready:
             raise EOFError
-        if not ready and self._left_s <= 0:
+        if not ready and self._timeout_left_s <= 0:
             self.close()
             raise CaseFailure("timeout", f"No answer within {self.timeout_s:g} s. Raise --timeout.")
         return bool(ready)
 
     def _state(self) -> str:
-        """Its main thread is R if running or ready to, and S or D if it waits."""
+        """Linux's letter for the main thread's state: R if it runs or is ready to, S or D if it waits, T if paused."""
         with contextlib.suppress(OSError):
-            return chr(Path(f"/proc/{self._process.pid}/stat").read_bytes().rpartition(b") ")[2][0])
+            # The file reads "PID (NAME) STATE ...", and the name may itself contain brackets.
+            _, _, after_name = Path(f"/proc/{self._process.pid}/stat").read_bytes().rpartition(b") ")
+            return chr(after_name[0])
         return "gone"
 
     def cpu_s(self) -> float:
         """The processor time that the worker has used so far, with the processes that its model started."""
         total = 0.0
         with contextlib.suppress(psutil.Error):
-            own = psutil.Process(self._process.pid)
-            for process in (own, *own.children(recursive=True)):
+            worker = psutil.Process(self._process.pid)
+            for process in (worker, *worker.children(recursive=True)):
                 times = process.cpu_times()
                 total += times.user + times.system + times.children_user + times.children_system
         return total
 
     def pause(self) -> bool:
-        """Stop all its threads until the next call, so that they take no time from others. Returns whether it could."""
+        """Stop the worker until the next call, so that it takes no time from others. Returns whether it is paused."""
         if self._stops is not None and self._paused_at is None and not self.closed:
             self._paused_at = time.perf_counter()
             system.signal_worker(self._process.pid, signal.SIGSTOP)
-            # It needs a core to stop, and would else queue for one behind the next worker.
+            # A process needs a core to act on the signal. Without this wait, it would queue behind the next worker.
             while self._state() in "RS" and time.perf_counter() < self._paused_at + _LONGEST_STOPPING_S:
                 time.sleep(_STOPPING_POLL_S)
         return self._paused_at is not None
@@ -188,10 +207,14 @@ class Worker:
             self._paused_at = None
             system.signal_worker(self._process.pid, signal.SIGCONT)
 
-    def _death(self) -> CaseFailure:
+    def _failure_from_exit(self) -> CaseFailure:
+        """Close a worker that has died, and explain its death from its exit code."""
         self._process.join(5)
-        code = self._process.exitcode or 0
+        code = self._process.exitcode
         self.close()
+        if code is None:
+            # The process closed its connection without exiting.
+            code = 0
         if system.was_killed(code):
             return CaseFailure(
                 "out-of-memory",

@@ -16,8 +16,8 @@ GB = 10**9
 def host(tmp_path, monkeypatch):
     """64 cores and 256 GB, of which 200 are free."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(allowance, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(allowance, "_GROUPS", tmp_path)
+    monkeypatch.setattr(allowance, "_MEMBERSHIP_FILE", tmp_path / "membership")
+    monkeypatch.setattr(allowance, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(allowance, "allowed_cpus", lambda: set(range(64)))
     monkeypatch.setattr(allowance.psutil, "virtual_memory", lambda: SimpleNamespace(total=256 * GB, available=200 * GB))
     for name in ("CPUS_PER_TASK", "MEM_PER_NODE", "MEM_PER_CPU"):
@@ -97,8 +97,8 @@ def test_only_the_allowed_cores_are_read(monkeypatch):
 
 
 def test_resident_memory_without_linuxs_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_RESET_PEAK", tmp_path / "missing/clear_refs")
-    monkeypatch.setattr(memory, "_STATUS", tmp_path / "status")
+    monkeypatch.setattr(memory, "_RESET_PEAK_FILE", tmp_path / "missing/clear_refs")
+    monkeypatch.setattr(memory, "_STATUS_FILE", tmp_path / "status")
     monkeypatch.setattr(memory.psutil.Process, "memory_info", lambda self: SimpleNamespace(rss=300_000_000))
     monkeypatch.setattr(system.resource, "getrusage", lambda who: SimpleNamespace(ru_maxrss=500_000))
     monkeypatch.setattr(system, "_IS_MACOS", False)

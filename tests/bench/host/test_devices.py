@@ -170,7 +170,7 @@ def test_free_memory_and_the_compute_mode_need_no_context(monkeypatch):
 @pytest.mark.parametrize(("percents", "share"), [([0], 0), ([100, 100, 3], 0), ([80] * 6, 0.8)])
 def test_another_job_on_the_gpu_is_told_from_our_own_last_one(monkeypatch, percents, share):
     readings = iter(percents)
-    monkeypatch.setattr(Cuda, "_managed", lambda self, name: SimpleNamespace(gpu=next(readings)))
+    monkeypatch.setattr(Cuda, "_query_nvml", lambda self, name: SimpleNamespace(gpu=next(readings)))
     monkeypatch.setattr(devices, "_LOAD_PAUSE_S", 0)
     assert Cuda().share_in_other_use() == share
 
