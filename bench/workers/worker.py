@@ -29,6 +29,8 @@ _LONGEST_SLEEP_IN_A_SLICE_S = 0.1
 # After the signal to pause, a worker is checked this often, and for at most this long, until it has stopped.
 _STOPPING_POLL_S = 2e-5
 _LONGEST_STOPPING_S = 0.1
+# How long a worker whose connection has closed is given to exit.
+_LONGEST_EXIT_S = 5
 _PLAIN_IMPORTS = "framecost.bench.workers.plain_imports"
 # The module that every worker imports at its start. The first call of `start_server` chooses it.
 _preload = ""
@@ -209,12 +211,12 @@ class Worker:
 
     def _failure_from_exit(self) -> CaseFailure:
         """Close a worker that has died, and explain its death from its exit code."""
-        self._process.join(5)
+        self._process.join(_LONGEST_EXIT_S)
         code = self._process.exitcode
         self.close()
         if code is None:
-            # The process closed its connection without exiting.
-            code = 0
+            # The process is still running, so there is no exit status to report.
+            return CaseFailure("error", "The worker closed its connection without exiting.")
         if system.was_killed(code):
             return CaseFailure(
                 "out-of-memory",
