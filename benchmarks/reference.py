@@ -37,11 +37,16 @@ def measure(name: str, folder: Path, device: str, *more: str) -> None:
     # A second try takes only the cases that failed, and one that ran out of memory in its round may fit alone.
     if all(subprocess.run(command, cwd=ROOT).returncode for _ in range(2)):
         sys.exit(f"The run {name} failed, and its stored results are unchanged. What it measured is in {draft}.")
-    (folder / name).mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(draft / RESULTS, folder / name / RESULTS)
+    keep(draft, folder / name)
+
+
+def keep(draft: Path, stored: Path) -> None:
+    """Copy a finished run's records among the reference results."""
+    stored.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(draft / RESULTS, stored / RESULTS)
     if (draft / PREDICTIONS).exists():
-        shutil.rmtree(folder / name / PREDICTIONS, ignore_errors=True)
-        shutil.copytree(draft / PREDICTIONS, folder / name / PREDICTIONS)
+        shutil.rmtree(stored / PREDICTIONS, ignore_errors=True)
+        shutil.copytree(draft / PREDICTIONS, stored / PREDICTIONS)
 
 
 def main() -> None:

@@ -85,6 +85,9 @@ def linear_against_joint(records: Records) -> list[str]:
         f"{number(joint[-1].peak_memory_mb)} MB at T={joint[-1].frames}."
     ]
     for name, own in by_model.items():
+        if own[0].stands_in_for:
+            found.append(f"{name} is left out, as its time is that of our stand-in for {own[0].stands_in_for}.")
+            continue
         pairs = list(zip(own, joint, strict=True))
         speedup = _speedup(joint[-1], own[-1])
         found.append(
@@ -98,15 +101,14 @@ def linear_against_joint(records: Records) -> list[str]:
 
 def videomambas_claim(records: Records) -> list[str]:
     mamba, fused, unfused = sorted(records, key=lambda r: (r.model != "videomamba-ti", not value(r, "fused")))
+    others = {"unfused": unfused, "fused": fused}
     measured = (
-        f"against {name} attention, {_speedup(other, mamba)} times the speed and "
-        f"{compare(mamba, other, PEAK_MEMORY)} times the memory"
-        for name, other in (("unfused", unfused), ("fused", fused))
+        f"{compare(mamba, other, PEAK_MEMORY)} times that of {name} attention" for name, other in others.items()
     )
     return [
-        "VideoMamba's paper prints 6 times the speed and 0.025 times the memory of joint attention on DeiT-Ti at 64 "
-        "frames. That is on other hardware: an A100 at batch 128, with its own CUDA scan. Here, at batch 1, with "
-        f"our scan, and with page faults for large tensors, videomamba-ti has: {'; '.join(measured)}."
+        "VideoMamba's paper prints 0.025 times the memory of joint attention on DeiT-Ti at 64 frames, on an A100 at "
+        f"batch 128. Here, at batch 1, videomamba-ti's memory is {' and '.join(measured)}. Its speed is not compared, "
+        "as we time a stand-in for its CUDA scan."
     ]
 
 

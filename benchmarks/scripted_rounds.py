@@ -61,7 +61,7 @@ def run_round(work_ms, effort, cases=(SLOW,), slowness=lambda now: 1, traits=SLI
                 timed_case.time_movement: MovementReading(1, 1),
                 timed_case.ceiling: 1,
             }
-            return (answers | {timed_case.time_flow: None}).get(job, Timing())
+            return (answers | {timed_case.time_flow: None, timed_case.kernel_times: None}).get(job, Timing())
 
         def call_ms(self):
             return work_ms(self.case, built[self.case])

@@ -308,6 +308,11 @@ def _onnx_counts(case: Case) -> Counts:
     return counts.but(estimated_memory_mb=held_mb)
 
 
+def _stands_in_for(workload: Workload) -> str | None:
+    """The paper's kernel that a layer of ours only imitates in plain torch, if the model has such a layer."""
+    return next(filter(None, (getattr(layer, "stands_in_for", None) for layer in workload.module.modules())), None)
+
+
 def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> Counts:
     """Count a case for its record.
 
@@ -347,6 +352,7 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
         bytes_moved=cost.bytes_moved if runtime_of(case).shows_bytes else None,
         uncounted=list(cost.uncounted),
         counted_by=cost.counted_by,
+        stands_in_for=_stands_in_for(workload),
         by_module=cost.by_module if by == "module" else None,
         by_operator=cost.by_operator if by == "operator" else None,
     )

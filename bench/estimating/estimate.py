@@ -183,7 +183,7 @@ def _why_no_time(case: Case, gpu: Gpu, replay: Replay) -> str | None:
         return f"Its time on a GPU is not estimated, as there is no cost for {', '.join(sorted(replay.unknown))}."
     if trains_3d_convolutions(replay.kernels, gpu):
         return "Training 3D convolutions gets no time, as cuDNN's kernels for it vary fivefold. Measure it on the GPU."
-    if case.dtype in ("bfloat16", "tf32") and not gpu.is_ampere_or_later:
+    if case.dtype in ("bfloat16", "autocast-bf16", "tf32") and not gpu.is_ampere_or_later:
         return f"GPUs before Ampere have no {case.dtype}, so they get no time. Use `--dtype float16` or autocast."
     return None
 

@@ -9,6 +9,7 @@ import random
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from framecost.bench.gate import growth, matching
@@ -22,6 +23,7 @@ from framecost.bench.planning.digests import stamp_of
 from framecost.bench.planning.labels import Labels
 from framecost.bench.planning.sources import saved_meanwhile
 from framecost.bench.planning.suite import block_names
+from framecost.bench.records.device import is_launch_bound
 from framecost.bench.records.gate import Finding, Gate, Grown, Overall, overall
 from framecost.bench.records.measurements import EXACT_METRICS, Counts, Exported, Extras, LaterCalls, Outcome, Timing
 from framecost.bench.records.record import Record, Run
@@ -251,7 +253,7 @@ def _verdict_if_not_run(match: Match) -> str | None:
 def _verdict(increases: Sequence[str], paired: PairedTimings | None) -> str:
     """The verdict on a case that both sides ran. `paired` is None if only counts were compared."""
     if increases:
-        return "slower" if {"time", "mean"} & set(increases) else "larger"
+        return "slower" if {"time", "mean", "device"} & set(increases) else "larger"
     if paired is None:
         return "unchanged"
     if paired.time is None or paired.may_have_risen():
@@ -300,19 +302,28 @@ def _with_timings(record: Record, gate: Gate, paired: PairedTimings) -> tuple[Re
     record = record.adding(now.but(latency_ratio=None, ratio_interval=None), now_memory, clock)
 
     base_figures = gate.base | {"latency_ms": base.latency_ms}
+    if doubt := paired.device_doubt():
+        record = record.adding(Timing(doubts={"device": doubt}))
+    elif paired.device is not None and now.latency_ms is not None:
+        base_ms, now_ms = (median(map(float, readings)) for readings in paired.kernels)
+        record = record.but(device_ms=now_ms, launch_bound=is_launch_bound(now_ms, now.latency_ms))
+        base_figures["device_ms"] = base_ms
     if base.mean_ms is not None:
         base_figures["mean_ms"] = base.mean_ms
     base_figures |= base_memory.model_dump(include={"peak_memory_mb", "resident_mb"})
     findings: dict[str, list[Finding | None]] = {
         "time": [paired.time],
         "mean": [paired.mean],
+        "device": [paired.device],
         "memory": [paired.memory, paired.resident],
     }
     increases = list(gate.increases)
     for quantity in findings:
         if any(finding and finding.verdict == "up" for finding in findings[quantity]):
             increases.append(quantity)
-    gate = gate.but(time=paired.time, mean=paired.mean, memory=paired.memory, resident=paired.resident)
+    gate = gate.but(
+        time=paired.time, mean=paired.mean, device=paired.device, memory=paired.memory, resident=paired.resident
+    )
     return record, gate.but(base=base_figures, increases=increases)
 
 

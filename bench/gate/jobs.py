@@ -21,6 +21,7 @@ from framecost.bench.records.measurements import Timing
 from framecost.bench.studies.exporting import check_export
 from framecost.bench.timing import timed_case
 from framecost.bench.timing.effort import EFFORTS
+from framecost.bench.timing.kernels import KernelTimes
 from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.stopwatch import OperatorClock, layer_times_ms, wait_for_threads_to_sleep
 from framecost.bench.workers.worker import ZOOS
@@ -151,6 +152,12 @@ def memory() -> dict[str, Any]:
     """Read the peak memory. Also returns any reason to withhold the time."""
     reading = _warm_up_timing.adding(timed_case.memory(), Timing(doubts=timed_case.setup().doubts))
     return reading.model_dump(exclude_unset=True, exclude={"compile_s"})
+
+
+def device_ms() -> float | str | None:
+    """A GPU's time at work in one call, or why it could not be read. No call may be timed after this."""
+    reading = timed_case.kernel_times()
+    return reading.device_ms if isinstance(reading, KernelTimes) else reading
 
 
 def resident_mb(fields: dict[str, Any], scratch: str) -> float | None:

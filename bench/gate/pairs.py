@@ -119,15 +119,19 @@ class PairedTimings:
     """What the pairs have measured of one case. Wherever there are two values, the base's comes first."""
 
     case: Case
-    # Each pair's log ratio, batch by batch: of the median call, the mean call, the peak memory and the resident peak.
+    # Each pair's log ratio, batch by batch: of the median call, the mean call, the peak memory, the resident peak,
+    # and the time in which a GPU is at work.
     time_logs: list[list[float]] = field(default_factory=list)
     mean_logs: list[list[float]] = field(default_factory=list)
     memory_logs: list[list[float]] = field(default_factory=list)
     resident_logs: list[list[float]] = field(default_factory=list)
+    device_logs: list[list[float]] = field(default_factory=list)
     # For each side, one item from each of its processes. A plain loop is a series of uninterrupted calls.
     samples_ms: tuple[list[list[float]], ...] = field(default_factory=lambda: ([], []))
     memory_readings: tuple[list[Timing], ...] = field(default_factory=lambda: ([], []))
     loops: tuple[list[PlainLoop], ...] = field(default_factory=lambda: ([], []))
+    # A GPU's time at work, or why it could not be read.
+    kernels: tuple[list[float | str], ...] = field(default_factory=lambda: ([], []))
     # Each side's resident peak. In a timed process that peak depends on where the heap happens to have gaps, so it is
     # read once, in processes of its own.
     resident_mb: list[float] = field(default_factory=list)
@@ -136,6 +140,7 @@ class PairedTimings:
     # The verdicts of the latest look.
     time: Finding | None = None
     mean: Finding | None = None
+    device: Finding | None = None
     memory: Finding | None = None
     resident: Finding | None = None
     exported: dict[Side, Exported] = field(default_factory=dict)
@@ -167,9 +172,22 @@ class PairedTimings:
         for readings, reading in zip(self.memory_readings, memory, strict=True):
             readings.append(reading)
 
+    def add_device_times(self, base: float | str | None, now: float | str | None) -> None:
+        """Add one pair's times at work on a GPU. Other devices have none, and a text says why a reading failed."""
+        if base is None or now is None:
+            return
+        self.kernels[0].append(base)
+        self.kernels[1].append(now)
+        if not isinstance(base, str) and not isinstance(now, str):
+            self.device_logs[-1].append(math.log(now / base))
+
+    def device_doubt(self) -> str | None:
+        """Why the device time is withheld, if any reading of it failed."""
+        return next((reading for readings in self.kernels for reading in readings if isinstance(reading, str)), None)
+
     def may_have_risen(self) -> bool:
-        """Whether the peak memory or the mean call seems to have risen, though that is not yet sure."""
-        return any(finding.may_be_up() for finding in (self.memory, self.mean) if finding)
+        """Whether the peak memory, the mean call or the device time seems to have risen, though not surely."""
+        return any(finding.may_be_up() for finding in (self.memory, self.mean, self.device) if finding)
 
     def answer_to(self, question: Question) -> Finding | None:
         """The latest finding on the quantity that the question is about, or on time if it names none."""
@@ -178,6 +196,8 @@ class PairedTimings:
                 return self.memory
             case "resident":
                 return self.resident
+            case "device" if self.device is not None:
+                return self.device
             # Without rare slow calls there is no finding on the mean, and the median stands for it.
             case "mean" if self.mean is not None:
                 return self.mean
@@ -197,6 +217,8 @@ class PairedTimings:
         method = SLICES if self.in_slices else WHOLE_CALLS
         self.time = judge(self.time_logs, question.time_threshold, cases).but(method=method)
         self.mean = judge(self.mean_logs, question.time_threshold, cases) if self.may_have_rare_costs() else None
+        has_device_times = any(self.device_logs) and self.device_doubt() is None
+        self.device = judge(self.device_logs, question.time_threshold, cases) if has_device_times else None
         self.memory = judge(self.memory_logs, question.memory_threshold, cases)
         least_rise = 0 if question.about else _LEAST_RESIDENT_RISE
         self.resident = judge(self.resident_logs, max(question.memory_threshold, least_rise), cases)
@@ -309,6 +331,7 @@ class Pair:
             runners = self._take_turns()
         memory = [Timing(**self.call(side, "memory")) for side in self.sides]
         timings.add_pair([runner.turns for runner in runners], loops, memory)
+        timings.add_device_times(*(self.call(side, "device_ms") for side in self.sides))
 
 
 def time_until_decided(
@@ -338,7 +361,13 @@ def time_until_decided(
         if batch > 1:
             restart()
         for timings in undecided:
-            for logs in (timings.time_logs, timings.mean_logs, timings.memory_logs, timings.resident_logs):
+            for logs in (
+                timings.time_logs,
+                timings.mean_logs,
+                timings.device_logs,
+                timings.memory_logs,
+                timings.resident_logs,
+            ):
                 logs.append([])
         for pair in range(pairs_in(batch)):
             # The batches of the first look each get an equal part of the time.

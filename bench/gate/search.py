@@ -378,7 +378,9 @@ def find_commits(context: SearchContext, match: Match, gate: Gate, suspects: set
     history = History(context, match, [name for name in gate.increases if name in EXACT_METRICS])
     totals: dict[Quantity, Finding | None] = {"counts": None} if history.metrics else {}
     # One measure of time and one of memory are searched: the median call and the peak memory, if those rose.
-    time: Quantity = "time" if "time" in gate.increases else "mean"
+    # One kind of time is enough to find the commit by.
+    times: list[Quantity] = ["time", "device", "mean"]
+    time = next((quantity for quantity in times if quantity in gate.increases), times[0])
     memory: Quantity = "memory" if gate.memory and gate.memory.verdict == "up" else "resident"
     for quantity in (time, memory):
         finding = getattr(gate, quantity)

@@ -8,7 +8,7 @@ its workers.
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from typing import Any, Literal
 import torch
 
 from framecost.bench.host.allowance import memory_bytes
+from framecost.bench.host.clock import Clock, clock_from
 from framecost.errors import InputError, suggest
 
 # A GPU's load is read up to this many times, with this pause between the readings.
@@ -29,6 +30,8 @@ class Device:
     """The CPU, and what any other device does unless it says otherwise."""
 
     is_accelerator = False
+    # Whether torch's profiler can time its kernels.
+    traces_kernels = False
     # Whether the peak memory is that of torch's allocations, or is what the device's driver reports.
     peak_method: Literal["allocations", "driver"] = "allocations"
     # The memory that a worker takes before it has a model: on the host, and on the device.
@@ -71,6 +74,16 @@ class Device:
         """The settings in force that bear on speed."""
         return {}
 
+    def apply_settings(self, settings: Mapping[str, Any]) -> None:
+        """Put in force the settings that `settings` gave in another process."""
+
+    def set_tuning(self, is_on: bool) -> None:
+        """Choose whether its library tries several algorithms for each convolution, and keeps the fastest."""
+
+    def clock(self) -> Clock | None:
+        """Its clock at this moment, if that can be read."""
+        return None
+
     def share_in_other_use(self) -> float:
         """The share of the time in which other programs use the device. Call it while none of our work runs."""
         return 0
@@ -105,6 +118,7 @@ class Device:
 
 class Cuda(Device):
     is_accelerator = True
+    traces_kernels = True
     worker_mb = (1500, 700)
     scratch_factor = 1.5
     product_sides = (2048, 4096, 8192)
@@ -137,14 +151,14 @@ class Cuda(Device):
                 return pynvml.nvmlDeviceGetHandleByUUID(f"{kind}-{torch.cuda.get_device_properties().uuid}")
         return None
 
-    def _query_nvml(self, quantity: str) -> Any:
+    def _query_nvml(self, quantity: str, *arguments: Any) -> Any:
         """Call NVML's function nvmlDeviceGet<quantity>. Returns None if NVML cannot answer."""
         import pynvml
 
         if self._nvml_handle is None:
             return None
         with suppress(pynvml.NVMLError):
-            return getattr(pynvml, f"nvmlDeviceGet{quantity}")(self._nvml_handle)
+            return getattr(pynvml, f"nvmlDeviceGet{quantity}")(self._nvml_handle, *arguments)
         return None
 
     def is_exclusive(self) -> bool:
@@ -185,6 +199,24 @@ class Cuda(Device):
             "cudnn_benchmark": torch.backends.cudnn.benchmark,
             "cudnn_deterministic": torch.backends.cudnn.deterministic,
         }
+
+    def apply_settings(self, settings: Mapping[str, Any]) -> None:
+        torch.set_float32_matmul_precision("high" if settings["matmul_tf32"] else "highest")
+        torch.backends.cudnn.allow_tf32 = settings["cudnn_tf32"]
+        torch.backends.cudnn.deterministic = settings["cudnn_deterministic"]
+        self.set_tuning(settings["cudnn_benchmark"])
+
+    def set_tuning(self, is_on: bool) -> None:
+        torch.backends.cudnn.benchmark = is_on
+
+    def clock(self) -> Clock | None:
+        import pynvml
+
+        mhz = self._query_nvml("ClockInfo", pynvml.NVML_CLOCK_SM)
+        if mhz is None:
+            return None
+        default_mhz = self._query_nvml("DefaultApplicationsClock", pynvml.NVML_CLOCK_SM)
+        return clock_from(mhz, default_mhz, self._query_nvml("CurrentClocksThrottleReasons"))
 
     def share_in_other_use(self) -> float:
         # A reading covers up to the last second, in which our own work may have run. So only a load that lasts

@@ -46,6 +46,11 @@ class Plan:
     def cases(self) -> list[Case]:
         return [case for group in self.groups for case in group]
 
+    def with_cases(self, new: Mapping[Case, Case]) -> "Plan":
+        """The plan with each case replaced by its new one."""
+        groups = [[new[case] for case in group] for group in self.groups]
+        return Plan(groups, {new[case]: baseline and new[baseline] for case, baseline in self.baselines.items()})
+
     def beside_baselines(self, cases: Iterable[Case]) -> dict[Case, Case | None]:
         """Each case after its baseline, and each once."""
         return {each: self.baselines[each] for case in cases for each in (self.baselines[case], case) if each}

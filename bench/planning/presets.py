@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from importlib.util import find_spec
 
+from framecost.bench.host.devices import resolve_device
 from framecost.bench.optimizations import optimization_named
 from framecost.bench.planning.cases import with_options
-from framecost.bench.planning.suite import Suite
+from framecost.bench.planning.plan import first_request
+from framecost.bench.planning.suite import FILL, Suite
 from framecost.bench.records.case import Case
 from framecost.errors import InputError, how_to_install
 from framecost.models.backbones.catalog import family
@@ -17,20 +19,52 @@ PAPER_SIZE = 224
 # torch gives one small clip to a slow convolution kernel, but not two. Smaller frames pay for the second.
 SMALL_BATCH = 2
 SMALL_SIZE = 96
-# The backbones that a preset uses in place of the models' defaults.
-BACKBONES = {"paper": ["resnet50", "vit-b16"], "movement": ["resnet50"]}
+_PAPER_BACKBONES = ["resnet50", "vit-b16"]
 _ARTICLES_ATTENTION = ["attention-space", "attention-joint", "attention-divided"]
 _MOVEMENT_MODELS = ["shift", "attention-divided", "conv3d", "fusion-early"]
 # The values of the shift's options that the movement preset compares.
 _SHIFTS: dict[str, tuple[object, ...]] = {"shift": ("copy", "inplace", "fused"), "fraction": (0.125, 0.25, 0.5, 1.0)}
 
 
+def backbones_of(preset: str, suite: Suite) -> list[str]:
+    """The backbones that a preset uses in place of the models' defaults."""
+    if preset in ("default", "modern") and _is_gpu_preset(suite):
+        return _PAPER_BACKBONES
+    return {"paper": _PAPER_BACKBONES, "movement": ["resnet50"]}.get(preset, [])
+
+
+def _is_gpu_preset(suite: Suite) -> bool:
+    """Whether the table is of a preset's own models, on an NVIDIA GPU."""
+    return not suite.has_any("models") and resolve_device(first_request(suite).device) == "cuda"
+
+
+def _with_gpu_defaults(suite: Suite, preset: str) -> Suite:
+    """Give the suite the settings at which a GPU is used in practice, where it has none of its own.
+
+    On one small clip in float32, a GPU mostly waits for Python, and its times say little about the models.
+    """
+    defaults: dict[str, object] = {"cudnn": "tuned"}
+    if not suite.counts_only:
+        defaults["batch"] = FILL
+    # A way of optimising that cannot train cannot run under autocast either.
+    if all(optimization_named(name).trains for name in suite.along("optimize")):
+        defaults["dtype"] = "autocast"
+    if preset in ("default", "modern") and not suite.has_any("patches"):
+        defaults["size"] = PAPER_SIZE
+    return suite.but(**{key: value for key, value in defaults.items() if not suite.has_any(key)})
+
+
 def with_preset(suite: Suite, preset: str, warn: Callable[[str], None]) -> Suite:
     """The suite with the preset's input and models, where it names none of its own."""
     if preset == "paper" and not suite.has_any("size", "patches"):
         suite = suite.but(size=PAPER_SIZE)
-    if preset in ("small", "modern") and not suite.has_any("size", "patches", "batch", "models"):
-        suite = suite.but(size=SMALL_SIZE, batch=SMALL_BATCH)
+    if preset in ("default", "small", "modern") and not suite.has_any("size", "patches", "batch", "models"):
+        if not _is_gpu_preset(suite):
+            suite = suite.but(size=SMALL_SIZE, batch=SMALL_BATCH)
+        elif preset == "small":
+            suite = suite.but(size=SMALL_SIZE)
+    if _is_gpu_preset(suite):
+        suite = _with_gpu_defaults(suite, preset)
     return suite if suite.models else suite.but(models=preset_models(preset, suite.along("backbone"), warn))
 
 

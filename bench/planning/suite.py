@@ -16,6 +16,7 @@ from framecost.bench.workers.terms import Limits
 from framecost.errors import InputError
 
 Item = TypeVar("Item")
+FILL = "fill"
 # The axes that every model takes, the slowest-changing first.
 _SHARED_AXES = [
     *(name for name, axis in SWEPT.items() if axis.role in ("way", "condition")),
@@ -66,6 +67,14 @@ def _size(value: Any) -> Any:
     if not (min(height, width) >= 1 and max(height, width) <= LARGEST_SIZE):
         raise ValueError(f"A side is from 1 to {LARGEST_SIZE} pixels")
     return height if height == width else (height, width)
+
+
+def _batch(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().isalpha():
+        if value.strip().lower() != FILL:
+            raise ValueError(f"Write a number, or {FILL}")
+        return FILL
+    return value
 
 
 def _by_model(value: Any) -> Any:
@@ -131,6 +140,8 @@ def _values_on(name: str) -> Any:
     if name in readers:
         kind, read = readers[name]
         return Annotated[kind, BeforeValidator(read)]
+    if name == "batch":
+        return Annotated[Annotated[Count, Field(le=axis.most)] | Literal["fill"], BeforeValidator(_batch)]
     if axis.most:
         return Annotated[Count if isinstance(axis.most, int) else Amount, Field(ge=1, le=axis.most)]
     return Literal[axis.choices] if axis.choices else str
@@ -203,8 +214,21 @@ class Suite(_WithAxes):
         return any(getattr(self, key) for key in keys)
 
     def along(self, axis: str) -> list[Any]:
-        """The values that were asked for on an axis, each once."""
+        """The values that were asked for on an axis, each once. A batch that is still to be found is planned as 1."""
+        if axis == "batch" and self.fills_batch():
+            return [1]
         return list(dict.fromkeys(getattr(self, axis) or ()))
+
+    def fills_batch(self) -> bool:
+        """Whether --batch fill was given."""
+        batches = getattr(self, "batch") or ()  # noqa: B009  (a type checker does not see the axes' fields)
+        if FILL in batches and len(set(batches)) > 1:
+            raise InputError("`--batch fill` may choose any of the other batches. Give it alone.")
+        return FILL in batches
+
+    def refuse_fill(self, cause: str) -> None:
+        if self.fills_batch():
+            raise InputError(f"`--batch fill` is found by timing on this machine, {cause}. Give --batch a number.")
 
     def without_labels(self, labels: Labels) -> Self:
         """The suite with each NAME=MODEL reduced to its model, and noted in `labels`."""
@@ -230,6 +254,7 @@ class Suite(_WithAxes):
 
     def refuse_keys_of_sweeps(self, command: str, *more: str) -> None:
         """Refuse the keys that only a sweep can apply, and `more` of them, which the command would silently ignore."""
+        self.refuse_fill("which only table, run and profile do")
         keys = (*_FOR_SWEEPS, *more)
         if unusable := [key.replace("_", "-") for key in keys if getattr(self, key) != Suite.model_fields[key].default]:
             raise InputError(

@@ -7,6 +7,7 @@ from torch import nn
 
 from framecost.bench.counting.counter import count
 from framecost.bench.host.machine import describe_machine
+from framecost.bench.pytest_run.device_time import device_time
 from framecost.bench.records.record import Record, Run
 from framecost.bench.timing.later_calls import check_own_module, require_equal_work
 from framecost.bench.timing.ready import ready_in_this_process
@@ -14,6 +15,10 @@ from framecost.bench.workload.call import Call, tensors_in
 from framecost.errors import InputError
 
 _MOST_ROUNDS = 2000
+
+
+def _as_stored(record: Record) -> dict[str, Any]:
+    return record.shareable().model_dump(mode="json", exclude_none=True)
 
 
 def benchmark_call(
@@ -41,7 +46,7 @@ def benchmark_call(
         benchmark.extra_info.update(
             record.model_dump(include={"params", "macs", "bytes_moved"}),
             shape=shapes[0] if len(shapes) == 1 else shapes,
-            framecost=record.shareable().model_dump(mode="json", exclude_none=True),
+            framecost=_as_stored(record),
         )
 
         def finished_call() -> None:
@@ -59,4 +64,7 @@ def benchmark_call(
         except InputError:
             benchmark.has_error = True
             raise
+        if benchmark.stats:
+            on_device = device_time(Call(module, args, kwargs), ready.case, 1000 * benchmark.stats["median"])
+            benchmark.extra_info["framecost"] = _as_stored(record.adding(on_device))
         return output

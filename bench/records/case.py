@@ -49,15 +49,18 @@ class Case(Strict, CaseFields):
         """Whether each call gets a whole clip, and not one new frame."""
         return self.mode != "stream"
 
+    def is_autocast(self) -> bool:
+        return self.dtype in ("autocast", "autocast-bf16")
+
     def tensor_type(self) -> str:
         """The type of its weights and inputs. TF32, autocast and other runtimes all start from float32."""
-        return "float32" if self.dtype in ("tf32", "autocast") or self.runtime != "torch" else self.dtype
+        return "float32" if self.dtype == "tf32" or self.is_autocast() or self.runtime != "torch" else self.dtype
 
     def product_type(self) -> str:
-        """The type in which matrices are multiplied. Autocast takes torch's default for the device."""
-        if self.dtype != "autocast":
+        """The type in which matrices are multiplied. Plain autocast takes torch's default for the device."""
+        if not self.is_autocast():
             return self.dtype
-        return "bfloat16" if self.device == "cpu" else "float16"
+        return "bfloat16" if self.device == "cpu" or self.dtype == "autocast-bf16" else "float16"
 
     def sides(self) -> tuple[int, int]:
         """The frames' height and width."""

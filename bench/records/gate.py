@@ -7,7 +7,7 @@ from typing import Literal
 from framecost.bench.records.case import Strict
 
 # What can rise: an exact count, the median call, the mean call, the peak memory or the process's resident peak.
-Quantity = Literal["counts", "time", "mean", "memory", "resident"]
+Quantity = Literal["counts", "time", "mean", "device", "memory", "resident"]
 # Where a search through commits found a rise: at one commit ("found"), spread over several ("crept"), in none of the
 # commits since the base ("elsewhere"), or it could not tell.
 Kind = Literal["found", "crept", "elsewhere", "undecided"]
@@ -109,7 +109,7 @@ class Gate(Strict):
     verdict: Literal[
         "slower", "larger", "faster", "unchanged", "inconclusive", "new", "vanished", "broke", "unsupported"
     ]
-    # The names of the counts that rose, and any of "time", "mean" and "memory".
+    # The names of the counts that rose, and any of "time", "mean", "device" and "memory".
     increases: list[str]
     # Whether the user let this verdict pass, with `--accept`.
     accepted: bool
@@ -121,6 +121,8 @@ class Gate(Strict):
     time: Finding | None = None
     # The finding on the mean call. There is one only if either version had some much slower calls in every process.
     mean: Finding | None = None
+    # The time in which a GPU is at work.
+    device: Finding | None = None
     memory: Finding | None = None
     resident: Finding | None = None
     # The time by whole calls. Only results of earlier releases have it, where another method may have given `time`.

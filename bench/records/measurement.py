@@ -7,7 +7,7 @@ from framecost.bench.records.case import Strict
 Interval = tuple[float, float]
 # The kinds of figures that can be withheld. "field" is the receptive field, and "flow" is optical flow. "input" means
 # everything that is probed, and appears only in the results of earlier releases.
-Doubted = Literal["input", "counts", "latency", "order", "field", "flow", "accuracy", "estimates", "advice"]
+Doubted = Literal["input", "counts", "latency", "device", "order", "field", "flow", "accuracy", "estimates", "advice"]
 
 
 class Measurement(Strict):

@@ -6,6 +6,7 @@ docs/results-format.md describes every field for users.
 from typing import Any, Literal
 
 from framecost.bench.records.case import Strict
+from framecost.bench.records.device import DeviceTime
 from framecost.bench.records.language import PromptCounts, Staged
 from framecost.bench.records.measurement import Interval, Measurement
 from framecost.bench.records.streams import Deadlines, StreamSetup
@@ -40,6 +41,8 @@ class Outcome(Measurement):
 class Counts(PromptCounts):
     """Exact counts for one call on the whole batch. A mac is one multiplication with its addition."""
 
+    # A paper's own kernel that the model only imitates in plain torch. Its time then says little about the paper's.
+    stands_in_for: str | None = None
     params: int | None = None
     macs: int | None = None
     # The parts of `macs` that are in the backward pass, and in the forward pass's attention products.
@@ -120,7 +123,7 @@ class Setup(StreamSetup):
     optimizations: list[str] = []
 
 
-class Timing(Setup, Deadlines, Staged):
+class Timing(Setup, DeviceTime, Deadlines, Staged):
     """What timing a case gives. Every interval is a 95% interval."""
 
     latency_ms: float | None = None

@@ -36,6 +36,8 @@ _BASELINE_COMPARISON_FIELDS = (
     "whole_call_ratio",
     "whole_call_interval",
     "extra_movement_ms",
+    "device_ratio",
+    "device_interval",
 )
 _RECEPTIVE_FIELD_FIELDS = ("receptive_field", "dependence")
 # For each kind of doubt, the fields that it empties. "field" is the receptive field, and "input" all that is probed.
@@ -161,6 +163,7 @@ class Record(
     baseline_label: str | None = Field(default=None, exclude=True)
     drift_factor: float | None = Field(default=None, exclude=True)
     baseline_is_undercounted: bool = Field(default=False, exclude=True)
+    baseline_is_launch_bound: bool = Field(default=False, exclude=True)
 
     def adding(self, *others: Measurement) -> "Record":
         """A copy with more measurements. Where much time is spent outside torch, the counts are marked incomplete."""
@@ -208,7 +211,7 @@ class Record(
         for cause in causes:
             for name in _WITHHELD_FIELDS.get(cause, ()):
                 changes[name] = Record.model_fields[name].get_default(call_default_factory=True)
-        if self.device != "cpu" and not self.profile:
+        if self.device != "cpu" and not self.profile and self.device_ms is None:
             # Earlier releases stored a time of moving data on accelerators, but it is mostly waiting for the device.
             changes |= {"movement_ms": None, "extra_movement_ms": None}
         if "accuracy" in causes and self.evaluation:
@@ -330,6 +333,17 @@ def _implied_by_first_release(stored: dict[str, Any]) -> dict[str, Any]:
     return implied
 
 
+def _implied_stand_in(stored: dict[str, Any]) -> str | None:
+    """The kernel that a row from before the field `stands_in_for` only imitated, which its model's name tells."""
+    model = str(stored.get("model"))
+    options = stored.get("options")
+    if model == "state-space" or model.startswith("videomamba-"):
+        return "Mamba's fused scan kernel"
+    if ":" not in model and isinstance(options, dict) and options.get("shift") == "fused":
+        return "a convolution kernel that shifts as it reads"
+    return None
+
+
 def stored_record(stored: dict[str, Any], where: str, warn: Callable[[str], None]) -> Record:
     """Rebuild a record from its JSON. A field that this release does not know is left out, with a warning.
 
@@ -337,6 +351,8 @@ def stored_record(stored: dict[str, Any], where: str, warn: Callable[[str], None
     """
     derived = Record.model_computed_fields
     fields = {name: value for name, value in stored.items() if name not in derived}
+    if "stands_in_for" not in fields:
+        fields["stands_in_for"] = _implied_stand_in(fields)
     # Only the first release wrote records without an allocator.
     if "allocator" not in fields:
         fields = _implied_by_first_release(fields) | fields

@@ -59,7 +59,7 @@ class Torch(Runtime):
             raise UnsupportedError(
                 f"The {case.optimize} path is for inference. Leave out --optimize with `--mode train`."
             )
-        if case.dtype == "autocast" and not self.optimization.trains:
+        if case.is_autocast() and not self.optimization.trains:
             raise UnsupportedError(f"The {case.optimize} path fixes each layer's type. Use `--dtype bfloat16` with it.")
         if case.new_tokens and case.optimize != "none":
             raise UnsupportedError("New tokens are timed in plain torch. Leave out --optimize.")

@@ -89,6 +89,11 @@ class ReadyWorkload:
             workload = build(case)
             outside_bytes = _outside_bytes(workload, grown_bytes()) if is_users else 0
         DEVICES[case.device].set_precision(case.dtype)
+        if case.cudnn == "tuned":
+            if case.device != "cuda":
+                raise UnsupportedError("cuDNN runs only on NVIDIA's GPUs. Leave out --cudnn.")
+            # Without the flag, the setting stays as the model's own code left it.
+            DEVICES[case.device].set_tuning(True)
         ready = cls(case, workload, [torch.device(case.device)], allocator)
         ready.is_foreign = not is_all_ours(case)
         ready.is_users = is_users

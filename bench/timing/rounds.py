@@ -23,6 +23,7 @@ from framecost.bench.host.load import CpuReading
 from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.records import statistics
 from framecost.bench.records.case import Case
+from framecost.bench.records.device import DeviceTime
 from framecost.bench.records.measurements import SLICES, WHOLE_CALLS, Setup, Timing
 from framecost.bench.records.scaling import levelled
 from framecost.bench.timing import shared_worker, timed_case
@@ -159,6 +160,7 @@ class Round:
             ratio, interval = statistics.of_logs(timings.logs_over_baseline) if baseline else (1, (1, 1))
             timing = timing.but(latency_ratio=ratio, ratio_interval=interval)
             timing.ratio_method = SLICES if self.method is Method.SLICES else WHOLE_CALLS
+            timing = timing.adding(_device_ratio(timings, self.timings[denominator]))
             baseline_movement_ms = self.timings[denominator].movement_ms()
             if timing.movement_ms is not None and baseline_movement_ms is not None:
                 timing.extra_movement_ms = timing.movement_ms - baseline_movement_ms
@@ -184,6 +186,7 @@ class Round:
             self._each(self._finish, self.timings)
             if self.generations < self.effort.min_processes:
                 self._measure_ceilings()
+            self._each(self._trace_kernels, self._measured())
 
     @contextmanager
     def _fresh_workers(self, cases: list[Case]) -> Iterator[None]:
@@ -325,6 +328,11 @@ class Round:
             self._read_memory(case)
         timings.setup = timings.setup.adding(worker.call(timed_case.setup))
 
+    def _trace_kernels(self, case: Case) -> None:
+        """Read a GPU's time at work. This is the last job of a process, since tracing slows all later launches."""
+        if (reading := self.workers[case].call(timed_case.kernel_times)) is not None:
+            self.timings[case].kernels.append(reading)
+
     def _measure_ceilings(self) -> None:
         """Read the ceiling once for each way of running, in a worker whose peak memory has been read."""
         rates: dict[tuple[str, int, str], float] = {}
@@ -357,6 +365,15 @@ class Round:
         del self.timings[case]
         self.workers[case].close()
         self.on_failure(case, failure)
+
+
+def _device_ratio(readings: CaseReadings, baseline: CaseReadings) -> DeviceTime:
+    """A case's device time over its baseline's, with an interval over the generations."""
+    if not (readings.device_ms() and baseline.device_ms()):
+        return DeviceTime()
+    logs = [math.log(own / theirs) for own, theirs in zip(readings.device_ms(), baseline.device_ms(), strict=True)]
+    ratio, interval = statistics.of_logs(logs)
+    return DeviceTime(device_ratio=ratio, device_interval=interval)
 
 
 def _may_share_a_process(traits: Mapping[Case, Traits]) -> bool:

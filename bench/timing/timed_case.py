@@ -25,6 +25,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Setup, Timing
 from framecost.bench.timing.ceilings import product_gmacs_per_s
 from framecost.bench.timing.first_calls import inspect_first_calls, with_memory_outside_torch
+from framecost.bench.timing.kernels import KernelTimes, NoKernels, read_kernel_times
 from framecost.bench.timing.rare_costs import PlainLoop, run_plain_loop
 from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.timing.stopwatch import (
@@ -107,6 +108,9 @@ def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
     before = cpu_by_thread()
     # In a shared worker, the cases before this one have already started the threads and grown the heap.
     ready.warm_up(SLICE_S if _shared_cases and not ready.device.is_accelerator else WARM_UP_S)
+    if ready.case.cudnn == "tuned":
+        # Tuning tries every algorithm in the first call, and their scratch space is no part of the later calls' memory.
+        ready.device.reset_peak()
     _current.busy_threads = busiest_since(before)
     return found.but(compile_s=ready.prepared.compile_s)
 
@@ -254,13 +258,24 @@ def _turn() -> Turn:
     start = time.monotonic()
     samples, details = _current.ready.scenario.take_turn(sampler, _samples_of_a_turn)
     faults_per_call = (page_faults() - faults_before) / (sampler.calls - calls_before)
-    return Turn(samples, (start, time.monotonic()), faults_per_call, details)
+    return Turn(samples, (start, time.monotonic()), faults_per_call, details, _current.ready.device.clock())
 
 
 def _samples_of_a_turn() -> list[float]:
     if not _turns_are_loops():
         return _current.ready.sampler.samples_ms(0)
     return _current.ready.sampler.samples_ms(SLICE_S, at_least=_FOREIGN_CALLS if _current.ready.is_foreign else 1)
+
+
+def kernel_times() -> KernelTimes | str | None:
+    """Trace a GPU's kernels after the last timed call. If that fails, returns the cause. Other devices give None."""
+    if not _current.ready.device.traces_kernels:
+        return None
+    try:
+        return read_kernel_times(_current.ready.sampler)
+    except Exception as error:
+        # The timed calls have shown that the model runs, so the case keeps its other figures.
+        return f"Its device time is withheld. {error if isinstance(error, NoKernels) else describe(error)}"
 
 
 def time_flow() -> float | None:
@@ -279,6 +294,7 @@ def for_case(case: Case, job: Callable[..., Result], *args: Any) -> Result:
     if torch.get_num_threads() != case.threads:
         torch.set_num_threads(case.threads)
     device.set_precision(case.dtype)
+    device.set_tuning(case.cudnn == "tuned")
     device.take_workspaces()
     others_bytes = device.allocated_bytes()
     if case in _shared_cases:

@@ -1,12 +1,14 @@
 """What a round collects about one case, and the timing that follows from it."""
 
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 
 from framecost.bench.records import statistics
+from framecost.bench.records.device import DeviceTime, is_launch_bound
 from framecost.bench.records.measurements import Setup, Timing
+from framecost.bench.timing.kernels import KernelTimes
 from framecost.bench.timing.rare_costs import PlainLoop, mean_with_rare_costs
 from framecost.bench.timing.scenario import Scenario
 from framecost.bench.timing.turns import Turn
@@ -55,6 +57,8 @@ class CaseReadings:
     movement: list[MovementReading] = field(default_factory=list)
     # For each process, the share of its cores that other work took.
     lost_shares: list[float] = field(default_factory=list)
+    # On a GPU, the times of the kernels in each process, or why they could not be read.
+    kernels: list[KernelTimes | str] = field(default_factory=list)
     flow_ms: list[float] = field(default_factory=list)
     memory: list[Timing] = field(default_factory=list)
     ceilings: list[float] = field(default_factory=list)
@@ -63,9 +67,29 @@ class CaseReadings:
     def samples(self) -> list[list[float]]:
         return [[sample for turn in turns for sample in turn.samples_ms] for turns in self.processes]
 
+    def device_ms(self) -> list[float]:
+        """The device time in each process. If a reading failed, there are none."""
+        readings = [reading.device_ms for reading in self.kernels if isinstance(reading, KernelTimes)]
+        return readings if len(readings) == len(self.kernels) else []
+
     def movement_ms(self) -> float | None:
+        if self.device_ms():
+            return median(reading.movement_ms for reading in self.kernels if isinstance(reading, KernelTimes))
         # These times are short, and one stall would multiply them, so the lowest counts.
         return min((reading.movement_ms for reading in self.movement), default=None)
+
+    def _device_time(self, latency_ms: float | None) -> DeviceTime:
+        failures = [reading for reading in self.kernels if isinstance(reading, str)]
+        found = DeviceTime(doubts={"device": failures[0]} if failures else {})
+        if self.device_ms() and latency_ms is not None:
+            device_ms = median(self.device_ms())
+            found = found.but(device_ms=device_ms, launch_bound=is_launch_bound(device_ms, latency_ms))
+        if clocks := [turn.clock for turns in self.processes for turn in turns if turn.clock]:
+            found = found.but(
+                gpu_clock_mhz=median(clock.mhz for clock in clocks),
+                throttled_share=fmean(clock.is_throttled for clock in clocks),
+            )
+        return found
 
     def result(self) -> Timing:
         """The case's timing, without its ratios."""
@@ -75,7 +99,9 @@ class CaseReadings:
         timing = statistics.timing_of(groups).adding(*parts)
         timing.mean_ms = mean_with_rare_costs(self.loops, timing.latency_ms)
         timing.p90_ms = float(np.percentile(np.concatenate(groups), 90))
-        timing.busy = median(self.lost_shares) > BUSY_SHARE
+        timing = timing.adding(self._device_time(timing.latency_ms))
+        was_throttled = timing.throttled_share is not None and timing.throttled_share > BUSY_SHARE
+        timing.busy = median(self.lost_shares) > BUSY_SHARE or was_throttled
         timing.flow_ms = median(self.flow_ms) if self.flow_ms else None
         timing.page_faults = median(turn.page_faults for turn in turns)
         timing.movement_ms = self.movement_ms()

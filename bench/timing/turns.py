@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from framecost.bench.host.clock import Clock
 from framecost.bench.workers.terms import CaseFailure
 
 # A shared machine keeps its speed for about a second. Shorter slices would follow it better, but each costs a switch.
@@ -21,6 +22,8 @@ class Turn:
     page_faults: float = 0
     # Whatever else the workload's scenario noted, such as the frames that were missed.
     details: Any = None
+    # A GPU's clock just after the turn.
+    clock: Clock | None = None
 
 
 @dataclass(eq=False)

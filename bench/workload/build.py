@@ -190,8 +190,8 @@ def _cast(module: nn.Module, dtype: torch.dtype) -> bool:
     return True
 
 
-def _under_autocast(device: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with torch.autocast(device):
+def _under_autocast(case: Case, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(case.device, getattr(torch, case.product_type())):
         return forward(*args, **kwargs)
 
 
@@ -204,11 +204,11 @@ def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
         workload = _language_workload(case, module, device, pixels=pixels)
     else:
         workload = _clip_workload(case, module, own_inputs, device, pixels=pixels)
-    if case.dtype == "autocast":
+    if case.is_autocast():
         # `forward` is replaced on the module itself, so that every call of it is covered. A wrapper module would change
         # the layers' names.
         outermost = module.model if isinstance(module, VideoLanguage) else workload.module
-        wrapped = partial(_under_autocast, case.device, outermost.forward)
+        wrapped = partial(_under_autocast, case, outermost.forward)
         vars(outermost)["forward"] = update_wrapper(wrapped, outermost.forward, assigned=(), updated=())
     return workload
 

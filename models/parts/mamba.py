@@ -168,6 +168,8 @@ State = tuple[Tensor, Tensor]
 class Direction(nn.Module):
     """A causal convolution and a scan, along the second axis of (B, L, P, E) tokens."""
 
+    stands_in_for = "Mamba's fused scan kernel"
+
     def __init__(self, inner: int, rank: int) -> None:
         super().__init__()
         self.conv = nn.Conv2d(inner, inner, (TAPS, 1), groups=inner)

@@ -24,9 +24,26 @@ def _move(target: Tensor, source: Tensor, offset: int) -> None:
     target[:, empty].zero_()
 
 
+def _zero_the_ends(clips: Tensor, moves: list[Move]) -> None:
+    """Zero the frames of (B, T, C, H, W) clips that no move writes, with one kernel for both directions."""
+    ends = [clips[:, frames_of(offset)[2], channels] for channels, offset in moves]
+    ends.sort(key=lambda end: int(end.storage_offset()))
+    first = ends[0]
+    # The two ends have the same shape, so one more axis, whose stride is their distance, covers both.
+    distance = int(ends[-1].storage_offset() - first.storage_offset())
+    first.as_strided((len(ends), *first.shape), (distance, *first.stride())).zero_()
+
+
 def _moved(x: Tensor, frames: int, offset: int) -> Tensor:
     """Move frames without writing through a view, which one exporter turns into slow scatters and the other loses."""
-    zeros, parts = x.new_zeros(1, *x.shape[1:]), []
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+        # Inductor makes one kernel of a concatenation only up to eight parts, and the loop below has two for each clip.
+        clips = x.unflatten(0, (-1, frames))
+        padding = torch.zeros_like(clips[:, :1])
+        return torch.cat([clips[:, 1:], padding] if offset > 0 else [padding, clips[:, :-1]], 1).flatten(0, 1)
+    # The runtimes that load an export are slow at slices with five axes, so an export slices clip by clip.
+    zeros = x.new_zeros(1, *x.shape[1:])
+    parts = []
     for start in range(0, int(x.shape[0]), int(frames)):
         parts += [x[start + 1 : start + frames], zeros] if offset > 0 else [zeros, x[start : start + frames - 1]]
     return torch.cat(parts)
@@ -56,8 +73,10 @@ class TemporalShift(AroundConvolution):
             )
         else:
             shifted = torch.empty_like(x)
+            _zero_the_ends(shifted.view(clips.shape), moves)
             for channels, offset in moves:
-                _move(shifted.view(clips.shape)[:, :, channels], clips[:, :, channels], offset)
+                written, read, _ = frames_of(offset)
+                shifted.view(clips.shape)[:, written, channels] = clips[:, read, channels]
             shifted[:, moved:] = x[:, moved:]
         result: Tensor = conv(shifted)
         return result
@@ -176,6 +195,8 @@ def _add_product(total: Tensor, weight: Tensor, x: Tensor, *, channels_last: boo
 
 class FusedShift(TemporalShift):
     """A 1 x 1 convolution is a sum over groups of channels, so each shifted group is read from its own frame."""
+
+    stands_in_for = "a convolution kernel that shifts as it reads"
 
     def forward(self, x: Tensor, frames: int, conv: Any) -> Tensor:
         if is_being_recorded():

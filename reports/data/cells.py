@@ -102,6 +102,9 @@ METRICS = {
     for metric in [
         Metric("latency_ms", "Latency (ms)", "timed", interval_field="interval_ms"),
         Metric("mean_ms", "Mean (ms)", "timed"),
+        Metric("device_ms", "Device (ms)"),
+        Metric("device_ratio", "Device × baseline", "ratio", interval_field="device_interval"),
+        Metric("gpu_clock_mhz", "GPU clock (MHz)"),
         Metric("p90_ms", "p90 (ms)", "timed"),
         Metric("flow_ms", "Flow (ms)"),
         Metric("flow_macs", "Flow GMACs", "counted", 1e9, digits=4),
@@ -167,7 +170,7 @@ def plain_columns(fields: Iterable[str]) -> Columns[Record]:
         return metric.figure(record).end(index).in_full()
 
     def marks(record: Record) -> str:
-        texts = flags(record)
+        texts = [*flags(record), *_not_the_models_time(record)]
         if record.mean_ms:
             texts.append(f"mean {METRICS['mean_ms'].in_full(record)} ms")
         if record.slow_kernel:
@@ -265,6 +268,32 @@ def slow_kernel_mark(record: Record) -> str:
     return " (slow kernel)" if record.slow_kernel else ""
 
 
+def _not_the_models_time(record: Record) -> list[str]:
+    """The reasons why a time is not that of the approach: the GPU waited for Python, or our stand-in ran."""
+    marks = ["launch-bound"] if record.launch_bound else []
+    return [*marks, "stand-in"] if record.stands_in_for else marks
+
+
+def _other_marks(record: Record) -> str:
+    return "".join(f" ({mark})" for mark in _not_the_models_time(record))
+
+
+def can_be_explained(record: Record) -> bool:
+    """Whether a finding may compare the row's time, or explain it by macs or bytes.
+
+    A stored row from a GPU that has no device time may have waited for Python, as most did.
+    """
+    may_have_waited = record.device == "cuda" and record.launch_bound is None and "device" not in record.doubts
+    return not (_not_the_models_time(record) or may_have_waited)
+
+
+def added_device_time(record: Record) -> str:
+    """The time at work on a GPU that a row adds to its baseline's, in percent."""
+    if record.device_ratio is None:
+        return MISSING
+    return "baseline" if is_baseline(record) else change(record.device_ratio, record.device_interval)
+
+
 def _busy_mark(record: Record) -> str:
     """The mark on a time that was taken while other programs used the CPU."""
     return " (busy)" if record.busy else ""
@@ -276,7 +305,7 @@ def _mean_mark(record: Record) -> str:
 
 
 def latency_marks(record: Record) -> str:
-    return _mean_mark(record) + slow_kernel_mark(record) + _busy_mark(record)
+    return _mean_mark(record) + slow_kernel_mark(record) + _other_marks(record) + _busy_mark(record)
 
 
 def flags(record: Record) -> list[str]:

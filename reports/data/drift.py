@@ -33,7 +33,10 @@ def _factors(rounds: _Rounds) -> dict[Hashable, float]:
     from only one of those rounds. Each other round is scaled so that its time for the baseline matches that row.
     A round without such a baseline is scaled so that its control case takes the median time of all rounds' controls.
     """
-    control_ms = {round_key: members[0].reference_ms for round_key, members in rounds.items()}
+    # The control case is so small that on a GPU it mostly times Python, which says nothing about the GPU's speed.
+    control_ms = {
+        key: members[0].reference_ms if members[0].device == "cpu" else None for key, members in rounds.items()
+    }
     known_control_ms = [ms for ms in control_ms.values() if ms is not None]
     baseline_rows = [record for members in rounds.values() for record in members if cells.is_baseline(record)]
     baselines = group(baseline_rows, lambda record: _baseline_key(record, record.model, record.macs))

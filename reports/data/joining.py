@@ -185,6 +185,8 @@ def with_baseline_details(records: Sequence[Record]) -> Sequence[Record]:
     time_withheld = {(record.model, record.round) for record in baselines if "latency" in record.doubts}
     undercounted = {record.model for record in baselines if record.uncounted}
 
+    launch_bound = {(record.model, record.round, record.frames) for record in baselines if record.launch_bound}
+
     def with_details(record: Record) -> Record:
         baseline = record.baseline
         if not baseline:
@@ -194,6 +196,7 @@ def with_baseline_details(records: Sequence[Record]) -> Sequence[Record]:
         return record.but(
             baseline_label=labels.get(baseline),
             baseline_is_undercounted=baseline in undercounted,
+            baseline_is_launch_bound=(baseline, record.round, record.frames) in launch_bound,
         )
 
     return [with_details(record) for record in records]

@@ -103,7 +103,7 @@ def _rows(records: Sequence[Record]) -> list[_Row]:
 def _verdict(gate: Gate) -> str:
     text: str = gate.verdict
     # `increases` names all that rose. Anything but a time is a count or an amount of memory.
-    if gate.verdict == "slower" and set(gate.increases) - {"time", "mean"}:
+    if gate.verdict == "slower" and set(gate.increases) - {"time", "mean", "device"}:
         text += " and larger"
     if gate.accepted:
         text += ", accepted"
@@ -119,6 +119,8 @@ def _cases_table(rows: Sequence[_Row]) -> Table:
     if any(row.gate.time for row in rows):
         columns["Time"] = lambda row: measured_change(row.gate.time)
         columns["Time (ms)"] = _Row.times
+        if any(row.gate.device for row in rows):
+            columns["Device time"] = lambda row: measured_change(row.gate.device)
         if any(row.gate.mean for row in rows):
             columns["Mean call"] = lambda row: measured_change(row.gate.mean)
         columns["Pairs"] = _Row.pairs
@@ -133,6 +135,8 @@ def _why_inconclusive(gate: Gate) -> str:
     if gate.time and gate.time.verdict == "inconclusive":
         ruled_out = share(gate.time.interval[1] - 1, 1)
         return f"Undecided when the time ran out. A slowdown of more than {ruled_out} is ruled out. Raise --max-time."
+    if gate.device and gate.device.may_be_up():
+        return f"Its device time may have grown: {measured_change(gate.device)}. Raise --max-time."
     if gate.mean and gate.mean.may_be_up():
         return f"Its mean call may have grown: {measured_change(gate.mean)}. Raise --max-time."
     return f"Its peak memory may have grown: {measured_change(gate.memory)}. Raise --max-time."
@@ -259,6 +263,8 @@ def _case_bullet(row: _Row) -> str:
     changes = []
     if gate.time:
         changes.append(f"{measured_change(gate.time)} in time")
+    if gate.device:
+        changes.append(f"{measured_change(gate.device)} in device time")
     if gate.mean:
         changes.append(f"{measured_change(gate.mean)} in the mean call")
     if gate.memory and gate.memory.verdict == "up":

@@ -45,7 +45,7 @@ GATE_TIMING = (
 _CASE_METRICS = (
     *("params", "macs", "elementwise_ops", "latency_ms", "mean_ms", "p90_ms", "flow_ms", "flow_macs"),
     *("clips_per_s", "frames_per_s", "gmacs_per_s", "movement_share", "ceiling_share", "latency_ratio"),
-    *("peak_memory_mb", "resident_mb", "output_error", "compile_s"),
+    *("device_ms", "device_ratio", "peak_memory_mb", "resident_mb", "output_error", "compile_s"),
 )
 
 

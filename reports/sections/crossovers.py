@@ -105,6 +105,8 @@ def crossing(pairs: Pairs, metric: Metric) -> Crossing:
     # A sign is 1 if the first model clearly costs more, -1 if it clearly costs less, and otherwise 0.
     signs = {}
     for first, second in pairs:
+        if metric is LATENCY and not (cells.can_be_explained(first) and cells.can_be_explained(second)):
+            continue
         if comparison := compare(first, second, metric):
             signs[first.frames] = comparison.sign
     costlier = [frames for frames, sign in signs.items() if sign == 1]

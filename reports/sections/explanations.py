@@ -57,6 +57,10 @@ class Method(StrEnum):
         "A row's time is its baseline's median multiplied by its ratio, so the columns agree. The row's own median "
         "would also hold the drift of the moments at which it ran."
     )
+    DEVICE_TIME = (
+        "Device time is the time in which any kernel ran on the GPU during a call. It comes from torch's profiler, in "
+        "three further calls of each process, as does the time of the kernels that only move data."
+    )
     RARE_COSTS = (
         "Where some calls are slow in every process, as with housekeeping in every fifth, the mean call stands beside "
         "the median, and clips a second follow the mean."

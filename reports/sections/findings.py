@@ -37,7 +37,8 @@ _CLEARLY_MORE_BYTES = 0.05
 
 
 def _timed(records: Sequence[Record]) -> list[Record]:
-    return [record for record in records if record.latency_ms and record.interval_ms]
+    """The rows whose times a finding may rest on."""
+    return [record for record in records if record.latency_ms and record.interval_ms and cells.can_be_explained(record)]
 
 
 def _fully_counted(records: Sequence[Record]) -> list[Record]:
@@ -70,7 +71,7 @@ def _baseline_ratios(records: Sequence[Record]) -> list[_BaselineRatio]:
     """The ratios of the rows that were timed against a baseline, with the smallest first."""
     rows = []
     for record in _timed(records):
-        comparison = against_baseline(record)
+        comparison = None if record.baseline_is_launch_bound else against_baseline(record)
         if comparison is not None and comparison.interval is not None and not cells.is_baseline(record):
             rows.append(_BaselineRatio(record, comparison.ratio, comparison.interval, comparison.sign))
     return sorted(rows, key=lambda row: row.ratio)
@@ -169,6 +170,17 @@ def _verdict(row: _BaselineRatio) -> str:
     # A record has `mean_ms` only if some of its calls are much slower than the median, which the ratio is based on.
     quantity = "its median call" if record.mean_ms else "time"
     return f"{_timed_name(record)} {relation} {cells.baseline(record)}: {row} in {quantity}{_macs_clause(record)}."
+
+
+def launch_bound(records: Sequence[Record]) -> list[str]:
+    """Name the rows in which the GPU waits for Python, and which the other findings therefore leave out."""
+    waiting = [record for record in records if record.launch_bound]
+    if not waiting:
+        return []
+    return [
+        f"In {listed(map(row_name, waiting))}, the GPU waits for Python in over a fifth of each call. "
+        "Compare the device times, or give a larger --batch."
+    ]
 
 
 def rare_costs(records: Sequence[Record]) -> list[str]:

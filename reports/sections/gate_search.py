@@ -17,6 +17,7 @@ _QUANTITY_WORDS = {
     "counts": "counts",
     "time": "time",
     "mean": "the mean call",
+    "device": "device time",
     "memory": "peak memory",
     "resident": "resident memory",
 }
@@ -75,7 +76,7 @@ def _unexplained_change(conclusion: Conclusion) -> str:
 def conclusion_lines(gate: Gate, search: Searched, conclusion: Conclusion) -> list[str]:
     """Say where one quantity rose. The first line gives the answer, and each further line describes another step."""
     quantity = conclusion.quantity
-    worse = "slower" if quantity in ("time", "mean") else f"larger in {_QUANTITY_WORDS[quantity]}"
+    worse = "slower" if quantity in ("time", "mean", "device") else f"larger in {_QUANTITY_WORDS[quantity]}"
     if conclusion.kind == "elsewhere":
         return [
             f"{gate.name} is {worse} than {gate.revision}, but not than the commit where this branch left it. So "

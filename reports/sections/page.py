@@ -9,7 +9,7 @@ from framecost.reports.data.words import cases, listed, sentences
 from framecost.reports.formats.document import Block, Bullets, Folded, Heading, Report, Table
 from framecost.reports.sections import provenance
 from framecost.reports.sections.explanations import Term
-from framecost.reports.sections.findings import rare_costs
+from framecost.reports.sections.findings import launch_bound, rare_costs
 
 
 def _main_terms(records: Sequence[Record], page_terms: Sequence[Term]) -> str:
@@ -73,7 +73,7 @@ def page(
     `terms` are those that the page uses whatever its records hold.
     """
     # Failures and occasional slow calls follow the answer. But if the user's own model failed, they come first.
-    warnings = [*failures(records), *rare_costs(records)]
+    warnings = [*failures(records), *rare_costs(records), *launch_bound(records)]
     if any(record.status != "ok" for record in users_rows(records)):
         findings = [*warnings, *findings]
     else:

@@ -128,8 +128,12 @@ def classes(records: Sequence[Record]) -> str:
     return f"{class_counts} classes"
 
 
+def _or_throttled(records: Sequence[Record]) -> str:
+    return ", or its GPU was throttled," if any(record.throttled_share for record in records) else ""
+
+
 def mark_notes(records: Sequence[Record]) -> str:
-    """Explain the remarks "(slow kernel)" and "(mean …)", if any of the records' times has one."""
+    """Explain the remarks in brackets that any of the records' times has."""
     notes = []
     if any(record.slow_kernel for record in records):
         notes.append(
@@ -139,6 +143,10 @@ def mark_notes(records: Sequence[Record]) -> str:
         notes.append(
             "Mean: some calls are slow in every process, which the median leaves out. Throughput follows the mean."
         )
+    if any(record.launch_bound for record in records):
+        notes.append("Launch-bound: the GPU waits for Python in over a fifth of the call.")
+    if kernels := distinct(record.stands_in_for for record in records if record.stands_in_for and record.latency_ms):
+        notes.append(f"Stand-in: the time is that of our plain torch code in the place of {kernels}.")
     return sentences(*notes)
 
 
@@ -255,8 +263,8 @@ def _problems_of_noise(records: Sequence[Record]) -> list[str]:
     problems = []
     if busy := [record for record in records if record.busy]:
         problems.append(
-            f"The machine was busy with other work while {len(busy)} of {len(records)} cases were timed, so their "
-            "latencies are too high. Repeat the run when it is quiet."
+            f"The machine was busy with other work{_or_throttled(busy)} while {len(busy)} of {len(records)} cases "
+            "were timed, so their latencies are too high. Repeat the run when it is quiet."
         )
     if noisy := [record for record in records if record.noisy]:
         problems.append(
@@ -315,6 +323,7 @@ def timing_method(records: Sequence[Record]) -> list[str]:
         # `levelled_by` is the factor that made a row's time equal its baseline's time multiplied by its ratio.
         Method.ROW_TIME: any(record.levelled_by for record in timed),
         Method.RARE_COSTS: any(record.mean_ms for record in timed),
+        Method.DEVICE_TIME: any(record.device_ms for record in timed),
         Method.SLICES: any(record.ratio_method == SLICES for record in timed),
         Method.DATA_MOVEMENT: any(record.movement_ms is not None for record in timed),
         Method.CEILING: any(record.ceiling_share is not None for record in timed),

@@ -73,6 +73,8 @@ def growth_findings(records: Sequence[Record], axes: Axes, along: str) -> list[s
     """
     metric = main_metric(records)
     usable = [record for record in records if metric.of(record) and not metric.figure(record).is_lower_bound]
+    if metric.timed:
+        usable = list(filter(cells.can_be_explained, usable))
     ends = {name: (series[0], series[-1]) for name, series in axes.series(usable, along).items() if len(series) > 1}
     if not ends:
         return []

@@ -40,6 +40,13 @@ def baselines_caption(records: Sequence[Record]) -> str:
     )
 
 
+def _device_columns(records: Sequence[Record]) -> Columns[Record]:
+    """The further figures of a table from a GPU: the time in which it is at work, and clips a second."""
+    if not any(record.device_ms for record in records):
+        return {}
+    return {**columns_of("device_ms"), "Added device time": cells.added_device_time, **columns_of("clips_per_s")}
+
+
 def csv_columns(records: Sequence[Record]) -> Columns[Record]:
     """The columns of a table of models in CSV, with one unrounded figure in each cell."""
     fields = [
@@ -52,6 +59,8 @@ def csv_columns(records: Sequence[Record]) -> Columns[Record]:
         "movement_share",
         "ceiling_share",
     ]
+    if any(record.device_ms for record in records):
+        fields += ["device_ms", "clips_per_s"]
     if any(map(cells.reads_flow, records)):
         fields.append("flow_ms")
     if any(record.exported_file for record in records):
@@ -73,6 +82,7 @@ def differences(name: str, records: Sequence[Record]) -> Table:
         **columns_of("extra_macs"),
         "Latency (ms)": LATENCY.with_marks,
         "Added time": cells.added_time,
+        **_device_columns(records),
         **columns_of("bytes_moved"),
         "Field": cells.field,
         "Order": cells.order,
@@ -101,6 +111,7 @@ def on_screen(records: Sequence[Record], more: Columns[Record] | None = None, sp
         "Time (ms)": cells.time_alone,
         **columns_of("flow_ms"),
         "Added time": cells.added_time,
+        **_device_columns(records),
         "Sees order": cells.sees_order,
     }
     if more is not None:
@@ -119,7 +130,9 @@ def on_screen(records: Sequence[Record], more: Columns[Record] | None = None, sp
         *spare,
         "Memory (MB)",
         "Params (M)",
+        "Added device time",
         "Sees order",
+        macs_header if any(record.device_ms for record in records) else "",
         "Input",
         "Added time",
     ]

@@ -70,7 +70,12 @@ class CaseFields:
         int | None,
         Axis("input", "Channels of a frame, as 1 for grey or 2 for flow. [default: 3]", most=MOST_CHANNELS),
     ] = None
-    batch: Annotated[int, Axis("input", "Clips in a batch. [default: 1]", most=LARGEST_BATCH)] = 1
+    batch: Annotated[
+        int,
+        Axis(
+            "input", "Clips in a batch, or fill for as many as keep the device busy. [default: 1]", most=LARGEST_BATCH
+        ),
+    ] = 1
     classes: Annotated[
         int | None, Axis("input", "Outputs of the classifier. [default: the model's]", most=MOST_CLASSES)
     ] = None
@@ -91,10 +96,19 @@ class CaseFields:
         Axis(
             "way",
             "float32, tf32 (on CUDA), bfloat16, float16, autocast (float32 weights, half-precision products), "
-            "or int8 with another --runtime. [default: float32]",
-            ("float32", "tf32", "bfloat16", "float16", "autocast", "int8"),
+            "autocast-bf16 (the same, in bfloat16 on a GPU too), or int8 with another --runtime. [default: float32]",
+            ("float32", "tf32", "bfloat16", "float16", "autocast", "autocast-bf16", "int8"),
         ),
     ] = "float32"
+    cudnn: Annotated[
+        str,
+        Axis(
+            "way",
+            "On CUDA, tuned has cuDNN try its algorithms for each convolution. [default: untuned]",
+            ("untuned", "tuned"),
+            in_captions=True,
+        ),
+    ] = "untuned"
     # The choices of the next two axes are the files in `bench/runtimes` and `bench/optimizations`. Their names are
     # put into the help's braces when the flags are made.
     runtime: Annotated[str, Axis("way", "torch, {runtimes}, or several. [default: torch]", in_captions=True)] = "torch"

@@ -22,7 +22,7 @@ _ALLOWED_SIDES = range(8, 513)
 TASK_WIDTH = 32
 # The keys of a suite that this command has no flags for.
 _FIXED_BY_THE_TASK = ("size", "patches", "batch", "classes", "weights", "video", "flow")
-_ONLY_FOR_INFERENCE = ("dtype", "runtime", "optimize", "allocator")
+_ONLY_FOR_INFERENCE = ("dtype", "runtime", "optimize", "allocator", "cudnn")
 
 
 def experiment(

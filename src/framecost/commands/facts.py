@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from framecost.models.entry import Entry
 
 # These keys of a suite matter only for timing, so `count` and `probe` have no flags for them.
-_ONLY_FOR_TIMING = ("threads", "runtime", "optimize", "allocator", "video", "flow")
+_ONLY_FOR_TIMING = ("threads", "runtime", "optimize", "allocator", "cudnn", "video", "flow")
 
 
 def entries_matching(pattern: str) -> list["Entry"]:

@@ -170,7 +170,11 @@ class SuiteFlags(Group):
     With `several`, each axis takes several values, and --suite names a file that holds a suite's keys.
     """
 
-    def __init__(self, *extra_keys: str, without: Collection[str] = (), several: bool = False) -> None:
+    def __init__(
+        self, *extra_keys: str, without: Collection[str] = (), several: bool = False, fills_batch: bool = False
+    ) -> None:
+        # Whether the command can find the batch that `--batch fill` stands for.
+        self.fills_batch = fills_batch
         self.several = several
         flag_types: dict[str, Any] = {
             "models": Annotated[list[str] | None, Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
@@ -222,6 +226,8 @@ class SuiteFlags(Group):
         given = {key: value for key, value in keys.items() if key != "suite"}
         # This takes the NAME= off each NAME=MODEL, and keeps those names in `suite.labels`.
         suite = make_suite(keys.get("suite"), given, key_format).without_labels(Labels())
+        if not self.fills_batch:
+            suite.refuse_fill("which only table, run and profile do")
         if not self.several:
             suite.require_one_value_each()
         return suite

@@ -4,17 +4,19 @@ Importing torch takes seconds, and both this process and the server that forks t
 starts that server before it imports anything that needs torch, and the two imports overlap.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from framecost.commands.terminal import warn
+from framecost.commands.terminal import progress_bar, warn
 from framecost.errors import InputError
 
 if TYPE_CHECKING:
     from framecost.bench.planning.plan import Plan
     from framecost.bench.planning.suite import Suite
     from framecost.bench.records.case import Case
+    from framecost.bench.records.journal import Journal
+    from framecost.bench.records.record import Run
 
 
 def start_workers(suite: "Suite") -> None:
@@ -59,6 +61,16 @@ def sweep_of(suite: "Suite") -> "Plan":
     except InputError as error:
         raise InputError(f"{suite.file}: {error}" if suite.file else str(error)) from None
     return plan
+
+
+def with_filled_batches(
+    baselines: Mapping["Case", "Case | None"], suite: "Suite", run: "Run", journal: "Journal"
+) -> dict["Case", "Case"]:
+    """Map each case to the same one at the batch that `--batch fill` stands for."""
+    from framecost.bench.studies.batches import filled_cases
+
+    with progress_bar() as progress:
+        return filled_cases(baselines, run, suite.limits(), journal, progress)
 
 
 def check_video(cases: Sequence["Case"]) -> None:

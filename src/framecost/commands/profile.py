@@ -9,7 +9,7 @@ from framecost.commands.destination import (
     describe_run,
 )
 from framecost.commands.flags import SuiteFlags
-from framecost.commands.planning import cases_of_one_model, start_workers
+from framecost.commands.planning import cases_of_one_model, start_workers, with_filled_batches
 from framecost.commands.terminal import say, warn
 from framecost.errors import InputError
 
@@ -34,7 +34,7 @@ def _with_cpu_for_mps(suite: "Suite") -> "Suite":
 
 def profile(
     *,
-    suite: Annotated["Suite", SuiteFlags("effort", without=("runtime", "video", "flow"))],
+    suite: Annotated["Suite", SuiteFlags("effort", without=("runtime", "video", "flow"), fills_batch=True)],
     mode: Annotated[Literal["inference", "stream"], Option(help="A whole clip, or one new frame.")] = "inference",
     trace: Annotated[bool, Option("--trace", help=f"Also write {TRACE_FILE} beside the report, for Perfetto.")] = False,
     no_advice: Annotated[bool, Option("--no-advice", help="Try no fixes.")] = False,
@@ -57,6 +57,8 @@ def profile(
             )
         if case.device == "mps":
             raise InputError("torch's profiler does not time MPS kernels. Use --device cpu.")
+        if suite.fills_batch():
+            case = with_filled_batches({case: None}, suite, run, journal)[case]
         folder = journal.folder
         trace_file = (folder / TRACE_FILE).absolute() if trace and folder else None
         study = profile_study(case, run, suite.limits(), trace_file, tries_fixes=not no_advice)

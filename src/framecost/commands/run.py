@@ -15,7 +15,7 @@ from framecost.commands.destination import (
     describe_run,
 )
 from framecost.commands.flags import SuiteFlags
-from framecost.commands.planning import sweep_of
+from framecost.commands.planning import sweep_of, with_filled_batches
 from framecost.commands.process import Stopped
 from framecost.commands.terminal import print_json, print_table, progress_bar, say, say_full_messages, warn
 from framecost.errors import Failed, InputError
@@ -45,7 +45,7 @@ _MOST_JOB_WARNINGS = 5
 
 def run(
     *,
-    suite: Annotated["Suite", SuiteFlags(*_EXTRA_KEYS, several=True)],
+    suite: Annotated["Suite", SuiteFlags(*_EXTRA_KEYS, several=True, fills_batch=True)],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the cases, with estimates.")] = False,
     accuracy: flags.Accuracy = None,
     export: flags.Export = None,
@@ -64,6 +64,8 @@ def run(
         raise InputError("--budget-ms needs timings. Leave out --counts-only, or the budget.")
     if export and (suite.executor == "slurm" or suite.counts_only):
         raise InputError("--export keeps the files that are timed here. Leave out --executor and --counts-only.")
+    if suite.counts_only or dry_run or suite.executor == "slurm":
+        suite.refuse_fill("which --counts-only, --dry-run and --executor slurm do not do")
     if suite.executor == "slurm" and not dry_run:
         if destination.out == Path(os.devnull):
             raise InputError("Jobs on a cluster hand their results back through a folder. Name one with --out.")
@@ -102,6 +104,8 @@ def _sweep(
             records, problems = _sweep_on_cluster(suite, run, journal)
         else:
             plan = sweep_of(suite)
+            if suite.fills_batch():
+                plan = plan.with_cases(with_filled_batches(plan.baselines, suite, run, journal))
 
             from framecost.bench.runs.pipeline import blank_record
             from framecost.bench.studies.studies import sweep_study

@@ -11,7 +11,7 @@ from framecost.commands.destination import (
     describe_run,
 )
 from framecost.commands.flags import SuiteFlags
-from framecost.commands.planning import cases_of, check_video, start_workers
+from framecost.commands.planning import cases_of, check_video, start_workers, with_filled_batches
 from framecost.commands.terminal import warn
 from framecost.errors import InputError
 
@@ -23,14 +23,15 @@ if TYPE_CHECKING:
 def table(
     *,
     preset: Annotated[
-        Literal["small", "paper", "modern", "published", "movement"],
+        Literal["small", "paper", "modern", "published", "movement"] | None,
         Option(
+            show_default="paper on a GPU, and small elsewhere",
             help="small: ResNet-18 and ViT-S on 2 clips of 8 x 96. paper: ResNet-50 and ViT-B at 8 x 224. "
             "modern: the approaches that came after the article. "
-            "published: the architectures of the papers. movement: what the shift and other data movement cost."
+            "published: the architectures of the papers. movement: what the shift and other data movement cost.",
         ),
-    ] = "small",
-    suite: Annotated["Suite", SuiteFlags("new_tokens", "baseline", "gpu", "counts_only", "effort")],
+    ] = None,
+    suite: Annotated["Suite", SuiteFlags("new_tokens", "baseline", "gpu", "counts_only", "effort", fills_batch=True)],
     views: flags.Views = None,
     accuracy: flags.Accuracy = None,
     export: flags.Export = None,
@@ -39,6 +40,8 @@ def table(
     """Measure the comparison table, or with MODELs a paper's table."""
     if suite.counts_only and export:
         raise InputError("--export keeps the files that are timed. Leave out --counts-only.")
+    if suite.counts_only:
+        suite.refuse_fill("and --counts-only times nothing")
     labels = suite.labels
     annotations = values.annotations(labels.of_model, labels.by_model(accuracy), labels.by_model(views))
     run = describe_run(_kind_of_report(preset, suite, views, accuracy), "" if suite.counts_only else suite.effort)
@@ -51,7 +54,12 @@ def table(
         from framecost.bench.runs.pipeline import blank_record
         from framecost.bench.studies.studies import table_study
 
-        cases = cases_of(presets.with_preset(suite, preset, warn), presets.BACKBONES.get(preset, ()))
+        backbones = presets.backbones_of(preset or "default", suite)
+        with_preset = presets.with_preset(suite, preset or "default", warn)
+        cases = cases_of(with_preset, backbones)
+        if with_preset.fills_batch():
+            filled = with_filled_batches(baselines_of(cases, suite), suite, run, journal)
+            cases = [filled[case] for case in cases]
         # An optional case that turns out to be unsupported becomes a row that says so, and does not end the command.
         optional: list[Case] = []
         if preset == "movement":
@@ -80,7 +88,7 @@ def table(
         destination.deliver(records, journal, annotations)
 
 
-def _kind_of_report(preset: str, suite: "Suite", views: list[str] | None, accuracy: list[str] | None) -> str:
+def _kind_of_report(preset: str | None, suite: "Suite", views: list[str] | None, accuracy: list[str] | None) -> str:
     """Return the kind that the records store, which picks their page. "efficiency" is a table for a paper."""
     if preset in ("modern", "published", "movement"):
         return preset

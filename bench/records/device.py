@@ -1,0 +1,29 @@
+"""The fields that only a case on a GPU has."""
+
+from typing import Any
+
+from framecost.bench.records.measurement import Interval, Measurement
+
+# A call is launch-bound if the GPU waits for the host in over this share of it.
+_MOST_IDLE_SHARE = 0.2
+
+
+def is_launch_bound(device_ms: float, latency_ms: float) -> bool:
+    return device_ms < (1 - _MOST_IDLE_SHARE) * latency_ms
+
+
+class DeviceTime(Measurement):
+    """The time in which a GPU is at work during one call, and the GPU's state while the calls were timed."""
+
+    device_ms: float | None = None
+    # The device time over that of the baseline.
+    device_ratio: float | None = None
+    device_interval: Interval | None = None
+    launch_bound: bool | None = None
+    gpu_clock_mhz: float | None = None
+    # The share of the turns after which the GPU was slowed down by heat or for lack of power.
+    throttled_share: float | None = None
+
+    def call_times_withheld(self) -> dict[str, Any]:
+        withheld = dict.fromkeys(("device_ms", "device_ratio", "device_interval", "launch_bound"))
+        return super().call_times_withheld() | withheld
