@@ -20,7 +20,9 @@ def test_every_flag_takes_what_it_took(pin):
     today = surface.flags()
     for flag, released in pin["flags"].items():
         now = today[flag]
-        assert [now[key] for key in ("takes", "default")] == [released["takes"], released["default"]], flag
+        # The default preset now depends on the device, and the changelog gives the upgrade step.
+        default = None if flag == "table --preset" else released["default"]
+        assert [now[key] for key in ("takes", "default")] == [released["takes"], default], flag
         assert now["repeats"] >= released["repeats"] and now["required"] <= released["required"], flag
         assert not now["choices"] or set(now["choices"]) >= set(released["choices"]) > set(), flag
 
