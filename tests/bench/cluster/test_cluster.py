@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from framecost import InputError
-from framecost.bench.cluster import arrays
-from framecost.bench.cluster.arrays import Arrays
+from framecost.bench.cluster import slurm
+from framecost.bench.cluster.arrays import Arrays, leave_full_messages
 from framecost.bench.cluster.sweep import jobs_of
 from framecost.bench.planning.reading import make_suite
 from framecost.bench.records.journal import Journal
@@ -71,7 +71,7 @@ def test_a_jobs_full_messages_reach_the_command_and_stay_in_no_file(tmp_path, mo
     task = arrays.new([["key"]]) / "0"
     failed = record(kind="sweep", key="key", status="error", error=f"KeyError: {quoted('MADEUP')}.").shareable()
     write_records(task, [failed])
-    arrays.leave_full_messages(task, [failed])
+    leave_full_messages(task, [failed])
     arrays.collect()
     assert ["MADEUP" in message for message in arrays.full_messages] == [True]
     assert not any(b"MADEUP" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
