@@ -40,18 +40,21 @@ from framecost.bench.workers.worker import Worker
 
 # The time in data movement is read in this many processes, and the lowest reading counts.
 _MOVEMENT_READINGS = 2
-# In one process, even the slowest case takes this many turns.
+# When all cases share one process, even the slowest case takes at least this many turns.
 _FEWEST_SHARED_TURNS = 2
-# In one process a few calls settle a ratio, so it samples for this share of the time, and more processes fit.
+# When all cases share one process, a few calls settle a ratio. So each case is sampled for only this fraction of the
+# usual time, and more generations fit in the round.
 _SHARED_SAMPLING = 0.5
 # At most this many workers build their models at the same time.
 _MOST_BUILDERS = 8
-# A shared machine keeps its speed for about a second, so longer calls than this are better compared in slices.
+# A machine with other users keeps its speed for about a second, so calls longer than this are compared in slices.
 _LONGEST_SHARED_CALL_S = 0.4
 _EXCLUSIVE_GPU = "Only one process may hold this GPU, so the cases took turns in one worker."
 
 
 class StartWorker(Protocol):
+    """Starts a worker for the case, with any extra environment variables."""
+
     def __call__(self, case: Case, environment: Mapping[str, str] | None = None) -> Worker: ...
 
 
@@ -81,7 +84,8 @@ class Round:
     """Cases that are timed together. In each generation they get fresh processes, and take turns.
 
     `baselines` maps each case of the round to the one that it is compared with, if any, which is timed too.
-    `control` is a case that other rounds time as well. `exports` holds the files that other runtimes load.
+    `control` is a case that other rounds time as well. `exports` is the folder of the exported models, which
+    runtimes other than torch load.
     """
 
     def __init__(
@@ -99,10 +103,11 @@ class Round:
         self.control = control
         self.exports = exports
         self.baselines = dict.fromkeys(filter(None, [control, *baselines.values()])) | dict(baselines)
-        # A case that fails is taken out of these.
+        # A case that fails is removed from `timings`.
         self.timings = {case: CaseReadings() for case in self.baselines}
         self.workers: dict[Case, Worker | Seat] = {}
         self.generations = 0
+        # Whether a case runs on a GPU that only one process may hold at a time.
         self.is_exclusive = any(DEVICES[device].is_exclusive() for device in {case.device for case in baselines})
         # The first generation chooses the method, once it has seen the cases run.
         self.method = Method.ONE_PROCESS if self.is_exclusive else None
@@ -114,8 +119,8 @@ class Round:
     ) -> dict[Case, Timing]:
         """Time the cases. One that fails goes to `on_failure` at once, and has no timing.
 
-        The number of generations depends on the budget alone. Stopping when an interval first looks narrow would
-        favour the samples that agree by chance, and the intervals would cover less than they claim.
+        The number of generations depends only on the effort's budget of time. Stopping when an interval first looks
+        narrow would favour the samples that agree by chance, and intervals would miss the true value too often.
         """
         self.on_failure = on_failure
         start = self.clock()
@@ -172,6 +177,7 @@ class Round:
         return levelled(timing, self._result(baseline))
 
     def _generation(self) -> None:
+        """Build the cases in fresh processes, and take each kind of reading that is still needed."""
         devices = {case.device for case in self.timings}
         self._device_load = max(DEVICES[name].share_in_other_use() for name in devices)
         # A case's speed depends by several percent on which memory pages it gets, and so on when it is built.
@@ -224,7 +230,10 @@ class Round:
             readings.append(reading)
 
     def _look_for_rare_costs(self, case: Case) -> None:
-        """Run a model from outside in a plain loop. One process with even calls shows that no cost returns in all."""
+        """Call a foreign case many times in a row, to find costs that only some of its calls have.
+
+        Such a cost would show in every process. So once one process has had even call times, no further loop is run.
+        """
         timings = self.timings[case]
         if timings.traits.is_foreign and all_uneven(timings.loops):
             timings.loops.append(
@@ -242,7 +251,10 @@ class Round:
             raise _ChangeMethod(Method.WHOLE_CALLS)
 
     def _slices_are_true(self) -> bool:
-        """Check the clock of the cases, two at a time, so that both readings of a case are close in time."""
+        """Whether calls that are cut into slices measure the same as uninterrupted calls.
+
+        The cases are checked two at a time, so that a case's sliced and uninterrupted readings are close in time.
+        """
 
         def sliced(case: Case, runner: Runner) -> SlicedWorker:
             run_for: Callable[..., Any] = self.workers[case].run_for
@@ -266,10 +278,10 @@ class Round:
         def start(case: Case) -> None:
             worker = self.workers[case]
             call_s, fewest_turns = worker.call(timed_case.start_turns, self.method is Method.SLICES, self.generations)
-            # The warm-up may have been one call, and a first call is slow.
+            # The warm-up may have been a single, slow first call. So the first generation's median is used if lower.
             if earlier := self.timings[case].samples():
                 call_s = min(call_s, median(earlier[0]) / 1000)
-            # A baseline's noise enters all its ratios, so its time grows with the root of their number.
+            # A baseline's noise enters all its ratios, so it is sampled longer, by the square root of their number.
             ratios = sum(case in (self.control, self._baseline(each)) for each in self._measured())
             seconds = self.effort.sample_s * math.sqrt(max(1, ratios))
             if self.method is Method.ONE_PROCESS:
@@ -281,7 +293,10 @@ class Round:
         return runners
 
     def _groups(self) -> list[list[Case]]:
-        """The cases that alternate with each other. Whole calls are grouped by baseline, to stay close to its calls."""
+        """Split the cases into groups, within which they alternate. One group runs after another.
+
+        Without slices or a control, a baseline is grouped with its cases, so that their calls are close in time.
+        """
         if self.method is Method.SLICES or self.control:
             return [list(self.timings)]
         groups = DisjointSet(self.timings)
@@ -321,6 +336,7 @@ class Round:
         self.timings[case].memory.append(self.workers[case].call(timed_case.memory))
 
     def _finish(self, case: Case) -> None:
+        """Take the readings that follow the turns: the time of any optical flow, the memory, and how the case ran."""
         timings = self.timings[case]
         worker = self.workers[case]
         timings.flow_ms += filter(None, [worker.call(timed_case.time_flow)])
@@ -329,12 +345,15 @@ class Round:
         timings.setup = timings.setup.adding(worker.call(timed_case.setup))
 
     def _trace_kernels(self, case: Case) -> None:
-        """Read a GPU's time at work. This is the last job of a process, since tracing slows all later launches."""
+        """Read the device time. This is a process's last job, since tracing slows all later launches of kernels."""
         if (reading := self.workers[case].call(timed_case.kernel_times)) is not None:
             self.timings[case].kernels.append(reading)
 
     def _measure_ceilings(self) -> None:
-        """Read the ceiling once for each way of running, in a worker whose peak memory has been read."""
+        """Measure the ceiling, which is the rate of the fastest matrix product, for each device, threads and dtype.
+
+        The matrices take memory, so this must come after the workers' peak memory has been read.
+        """
         rates: dict[tuple[str, int, str], float] = {}
         for case in (case for case in self._measured() if case.runtime == "torch"):
             way = (case.device, case.threads, case.dtype)
@@ -346,6 +365,7 @@ class Round:
                 self.timings[case].ceilings.append(rates[way])
 
     def _pause_worker(self, case: Case) -> None:
+        """Keep the case's worker off the cores: pause it, or failing that, wait until its threads are idle."""
         if not self.workers[case].pause():
             self.workers[case].call(wait_for_threads_to_sleep)
 
@@ -390,7 +410,10 @@ def rounds_of(
     most_cases: int,
     limit_mb: float | None = None,
 ) -> list[list[Case]]:
-    """Split cases into rounds that fit `limit_mb`, the device and the host. Baselines are timed in each."""
+    """Split cases into rounds of at most `most_cases`, whose memory fits `limit_mb`, the device and the host.
+
+    `estimates_mb` is each case's expected memory. A baseline is timed in every round that needs it, so it counts there.
+    """
     free_mb = {name: memory_limit_mb(None, name) for name in {"cpu", *(case.device for case in baselines)}}
 
     def fits(cases: list[Case]) -> bool:

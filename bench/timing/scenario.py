@@ -1,6 +1,6 @@
 """How a workload is called while it is timed. The usual scenario is whole clips, each straight after the last.
 
-A folder of `bench` adds another in a module named `scenario`, which sets SCENARIO to a subclass.
+To add a scenario, give another folder of `bench` a file scenario.py that sets SCENARIO to a subclass of `Scenario`.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,35 +23,43 @@ class Forward(Protocol):
     """One forward pass on the next input."""
 
     def get_ready(self) -> None:
-        """Do what the next call needs and a clock should not see."""
+        """Do any preparation for the next call that must not be timed."""
 
     def __call__(self) -> Any: ...
 
 
 class Scenario:
-    """Calls a workload in a worker. A model from outside gets another clip in every call."""
+    """Calls a workload on whole clips. A foreign case gets a slightly different clip in every call."""
 
-    # The length of a turn that must run in real time, and so may be neither paused nor repeated.
+    # If turns must run in real time, this is their length. Such a turn may be neither paused nor repeated.
     real_time_s: float | None = None
-    # Whether the calls use the workload's inputs, which then count as its memory.
+    # Whether the calls use the workload's inputs, which then count towards its peak memory.
     holds_inputs = True
 
     def __init__(self, case: Case, call: Call, *, is_foreign: bool) -> None:
         self.case = case
         self.call = FreshCall.of(call) if is_foreign else call
+        # This is the forward pass that is timed. A subclass may replace it.
         self.forward: Forward = self.call
 
     @staticmethod
     def suits(case: Case, module: nn.Module) -> bool:
+        """Whether this scenario is the one to use for the case and its built module."""
         return True
 
     @staticmethod
     def later_calls(case: Case, call: Call) -> Callable[[], Callable[[], Any]]:
-        """Returns a function that makes each call after the counted one, so that their work can be compared."""
+        """Give a source of further calls on new inputs, for checking that they do as much work as `call` does.
+
+        Each time that the source is called, it returns the next such call, which has not been run yet.
+        """
         return Variations(call)
 
     def calls_to_fill(self, filling_frames: int) -> int:
-        """The most calls that the workload's state may need to reach its full size."""
+        """The most calls that a stream's state may need to reach its full size. Whole clips carry no state.
+
+        `filling_frames` is the number of frames that filled the state when the workload was built.
+        """
         return 0
 
     def calls_in_a_sample(self, wanted: int) -> int:
@@ -59,7 +67,10 @@ class Scenario:
         return self.call.prepare_up_to(wanted) if isinstance(self.call, FreshCall) else wanted
 
     def take_turn(self, sampler: Sampler, sample: Callable[[], list[float]]) -> tuple[list[float], Any]:
-        """Returns a turn's samples and its `details`. `sample` takes the samples of a usual turn."""
+        """Take one turn. Returns its samples in milliseconds, and anything else that the scenario noted during it.
+
+        Those notes become the `details` of the `Turn`. Calling `sample` takes the samples in the usual way.
+        """
         return sample(), None
 
     def setup(self) -> Setup:
@@ -74,7 +85,7 @@ class Scenario:
 
 @cache
 def scenarios() -> list[type[Scenario]]:
-    """The scenarios of the other folders."""
+    """List the scenarios that the other folders of `bench` define."""
     own = Path(__file__)
     folders = sorted(file.parent.name for file in own.parent.parent.glob(f"*/{own.name}") if file != own)
     return [import_module(f"framecost.bench.{folder}.scenario").SCENARIO for folder in folders]

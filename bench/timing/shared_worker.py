@@ -9,8 +9,8 @@ from framecost.bench.timing import timed_case
 from framecost.bench.workers.terms import CaseFailure
 from framecost.bench.workers.worker import Worker
 
-# oneDNN and torch each keep 1,024 prepared kernels. Several models may have more, and would then prepare them anew
-# in every call.
+# A shared worker gets these environment variables. By default, oneDNN and torch each cache 1,024 prepared kernels.
+# Several models together may have more, and would then prepare them anew in every call.
 ENVIRONMENT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "65536", "LRU_CACHE_CAPACITY": "65536"}
 
 

@@ -1,6 +1,6 @@
 """Time calls in this process: whole, layer by layer, or operator by operator.
 
-Wherever a function takes `now`, that waits for the device and reads the clock.
+An argument named `now` is a function that waits for the device, and then reads the clock in seconds.
 """
 
 import math
@@ -23,10 +23,11 @@ from framecost.bench.workload.holdings import uncompiled
 
 # Reading the clock would distort a shorter sample than this.
 _SHORTEST_SAMPLE_S = 0.5e-3
+# By default, the calls of a warm-up go on for at least this long.
 WARM_UP_S = 0.1
 # No thread pool spins for longer than this after its work.
 _LONGEST_SPIN_MS = 300
-# These lines are written into oneDNN's log, to show which layer its own lines belong to.
+# These lines are written into oneDNN's log, to show which layer each of oneDNN's lines belongs to.
 _ENTER = "framecost enters "
 _LEAVE = "framecost leaves"
 
@@ -59,12 +60,16 @@ class Sampler:
         self.get_ready = get_ready
         # The number of calls in a sample.
         self.block = 1
+        # The number of calls that have been made so far.
         self.calls = 0
         # The shortest sample of the warm-up.
         self.typical_s = 0.0
 
     def warm_up(self, *, slow_start: bool = False, seconds: float = WARM_UP_S) -> None:
-        """Make the first calls, which choose kernels and grow the heap. With `slow_start`, one more comes first."""
+        """Make the first calls, which choose kernels and grow the heap, and set `typical_s` and `block` from them.
+
+        With `slow_start`, an extra call comes first, and its time is ignored.
+        """
         if slow_start:
             self._sample_s()
         times = [self._sample_s()]
@@ -106,7 +111,7 @@ def quiet_profile(*, cuda: bool = False, **settings: Any) -> Iterator[profile]:
 
 @contextmanager
 def following_layers(module: nn.Module, enter: Callable[[str], None], leave: Callable[[], None]) -> Iterator[None]:
-    """Report each layer's start and end. The hooks are global, as a layer's own would switch off fused paths."""
+    """Report each layer's start and end. Hooks on the layers would disable fused kernels, so these are global."""
     names = {id(layer): name for name, layer in module.named_modules()}
 
     def before(layer: nn.Module, args: Any) -> None:
@@ -125,7 +130,7 @@ def following_layers(module: nn.Module, enter: Callable[[str], None], leave: Cal
 
 
 class OperatorClock(OperatorWatcher):
-    """Adds up the time of each of torch's operators in a call, or `only` of those that are named."""
+    """Adds up the time of each of torch's operators in a call. If `only` is given, it names the operators to time."""
 
     def __init__(self, now: Callable[[], float], only: Container[str] | None = None) -> None:
         super().__init__()
@@ -134,7 +139,8 @@ class OperatorClock(OperatorWatcher):
         self.times_ms: dict[str, float] = defaultdict(float)
 
     def run(self, call: Callable[[], Any]) -> dict[str, float]:
-        # torch compiles nothing under a dispatch mode, and 2.11 then skips that function in all later calls too.
+        # This watcher is a dispatch mode, under which torch compiles nothing. torch 2.11 would then leave a compiled
+        # function uncompiled in all later calls too, so compiling is switched off here.
         with torch.no_grad(), uncompiled(), self:
             call()
         return dict(self.times_ms)
@@ -195,7 +201,7 @@ def layer_times_ms(module: nn.Module, call: Callable[[], Any], now: Callable[[],
 
 
 def conversions_ms(module: nn.Module, call: Callable[[], Any]) -> dict[str, float]:
-    """Make the call, and time the layout conversions inside each layer's convolutions.
+    """Make the call, and time the conversions between memory layouts inside each layer's convolutions.
 
     torch's profiler cannot see them, but oneDNN logs them to standard output. This redirects standard output, and so
     may run only in a worker.

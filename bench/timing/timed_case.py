@@ -1,4 +1,4 @@
-"""The jobs that a round gives to a worker, in the order in which it gives them.
+"""The jobs that a round gives to a worker, roughly in the order in which it gives them.
 
 A worker holds one case. In a `SharedWorker` it holds several, and every job goes through `for_case`.
 """
@@ -40,10 +40,11 @@ from framecost.bench.workers import serving
 
 # Peak memory is read from at most this many calls, since a first call may build a cache that later ones keep.
 _MOST_INSPECTED_CALLS = 3
-# Other people's models may have slow calls, and the median of three is a typical one.
+# A foreign case is timed for at least this many calls. Some of its calls may be slow, and a median of three is typical.
 _FOREIGN_CALLS = 3
 # With more page faults than this in each millisecond, the faults take about half a percent of a call.
 _FAULTS_PER_MS = 4
+# A worker repeats at most this many of a case's turns because the heap grew during them.
 # glibc caches seven small blocks of each size, and each may keep a large block beside it from being reused.
 # So a heap can go on growing for about that many calls.
 _MOST_REPEATED_TURNS = 8
@@ -59,11 +60,14 @@ class _TimedCase:
     others_bytes: int = 0
     # What this case holds on an accelerator between its jobs.
     own_bytes: int = 0
+    # This measures the resident peak. The warm-up creates it.
     resident: ResidentMeter = field(init=False)
+    # In a shared worker, this is the case's highest memory on an accelerator in any job since it was built.
     peak_bytes: int = 0
     repeated_turns: int = 0
     # The threads that did a fair part of the warm-up's work.
     busy_threads: list[int] = field(default_factory=list)
+    # The cores that the worker may use, as they were before any thread was pinned.
     cores: set[int] = field(default_factory=allowed_cpus)
     in_slices: bool = False
 
@@ -75,14 +79,17 @@ _shared_cases: dict[Case, _TimedCase] = {}
 
 
 def build(case: Case, gives_memory_back: bool = False) -> None:
-    """Build the case that this worker will time."""
+    """Build the case that this worker will time.
+
+    With `gives_memory_back`, freed memory returns to the system at once. That is slow, but makes resident memory exact.
+    """
     global _current
     workspace_bytes = DEVICES[case.device].take_workspaces()
     _current = _TimedCase(ReadyWorkload.built(case, gives_memory_back=gives_memory_back), others_bytes=workspace_bytes)
 
 
 def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
-    """Prepare the workload and make its first calls. With `inspect`, they give its peak memory on the CPU.
+    """Prepare the workload and make its first calls. With `inspect`, its peak memory on the CPU is read from them.
 
     `cache` is the folder of torch.compile's cache, and `exports` that of the files which other runtimes load.
     """
@@ -126,7 +133,7 @@ def setup() -> Setup:
 def memory() -> Timing:
     """The process's resident peak so far, and an accelerator's peak."""
     device = _current.ready.device
-    # The copies of the input that a model from outside gets are no part of its memory.
+    # A foreign case is called on copies of its input, which are no part of its memory.
     spare_bytes = _current.ready.spare_bytes()
     found = Timing()
     # Cases that share a process have no resident peak of their own.
@@ -150,7 +157,7 @@ def time_movement() -> MovementReading | None:
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        # The warm-up has shown that the model runs, so the failure is the instrument's.
+        # The warm-up has shown that the model runs, so the fault lies with this way of timing it.
         _current.ready.shows_operators = False
         _current.ready.notes.append(
             f"Its operators could not be timed, so the time in movement is missing. {describe(error)}"
@@ -168,12 +175,16 @@ def _time_movement() -> MovementReading:
 
 
 def _has_own_clock() -> bool:
-    """Whether `OwnTime` can time the case. It leaves out waits for a core, so the case must not crowd its own cores."""
+    """Whether the case can be timed by `OwnTime`, the clock that leaves out pauses and waits for a core.
+
+    If the case had more busy threads than cores, it would cause such waits itself, and they would have to count.
+    """
     has_room = len(_current.busy_threads) <= _current.ready.case.threads <= usable_cores()
     return serving.stops is not None and serving.OwnTime.available and has_room
 
 
 def traits() -> Traits:
+    """Report what decides how the case may take its turns."""
     ready = _current.ready
     case = _current.ready.case
     only_computes = not ready.is_foreign and ready.runs_on_torch
@@ -207,7 +218,7 @@ def uninterrupted_ms() -> float:
 def start_turns(in_slices: bool, number: int) -> tuple[float, int]:
     """Choose the clock and the cores for the turns to come. Returns a call's seconds, and the fewest turns to take.
 
-    `number` counts the case's processes, so that each starts on another core.
+    `number` is that of the generation, so that each of the case's processes is pinned to another core.
     """
     ready = _current.ready
     if serving.stops is not None:
@@ -220,10 +231,10 @@ def start_turns(in_slices: bool, number: int) -> tuple[float, int]:
 
 
 def _turns_are_loops() -> bool:
-    """Whether each turn is several calls after an untimed one, so that it finds the state that a plain loop leaves.
+    """Whether each turn is several calls after an untimed one, so that they run as they would in a plain loop.
 
-    A short call would otherwise feel the caches that the other cases emptied. A model from outside may have asked for
-    something in one call that it waits for in the next, and that wait would run out between two turns.
+    A short call would otherwise be slowed by CPU caches that the other cases have filled. A foreign case may start
+    background work in one call and wait for it in the next, and that work would finish unmeasured between two turns.
     """
     return _current.ready.sampler.typical_s < SLICE_S or (_current.ready.is_foreign and not _current.in_slices)
 
@@ -231,7 +242,7 @@ def _turns_are_loops() -> bool:
 def take_turn() -> Turn:
     """Time one call, or a slice's worth of short ones.
 
-    A heap that keeps its pages takes some calls to stop growing, so a turn in which it grew is taken again.
+    If the allocator keeps freed pages, the heap takes some calls to stop growing. A turn in which it grew is repeated.
     """
     turn = _turn()
     may_repeat = _current.ready.keeps_pages and _current.ready.scenario.real_time_s is None
@@ -279,10 +290,12 @@ def kernel_times() -> KernelTimes | str | None:
 
 
 def time_flow() -> float | None:
+    """Time one estimate of optical flow, in milliseconds. Returns None if the case has no such estimate to time."""
     return _current.ready.time_flow()
 
 
 def ceiling() -> float:
+    """Measure the rate of the fastest matrix product on the case's device, in billions of macs a second."""
     return product_gmacs_per_s(_current.ready.case.product_type(), _current.ready.case.device)
 
 

@@ -13,14 +13,15 @@ from framecost.bench.timing.rare_costs import PlainLoop, mean_with_rare_costs
 from framecost.bench.timing.scenario import Scenario
 from framecost.bench.timing.turns import Turn
 
-# A case is busy if other work took over this share of its cores. The system counts processor time in ticks of
-# 10 ms, so a smaller share could not be told from none.
+# A timing is marked as busy if other work took more than this share of the case's cores, or if its GPU was throttled
+# in more than this share of the turns. The system counts processor time in ticks of 10 ms, so a smaller share of the
+# cores could not be told from none.
 BUSY_SHARE = 0.15
 
 
 @dataclass(frozen=True)
 class MovementReading:
-    """The time that one call spent in operators that move data, and in oneDNN's conversions between layouts."""
+    """The time that one call spent in operators that move data, and in oneDNN's conversions of memory layout."""
 
     movement_ms: float
     conversion_ms: float
@@ -33,7 +34,9 @@ class Traits:
     call_s: float = 0
     # Some of its code is the user's or a zoo's, so its calls may do more than compute.
     is_foreign: bool = False
+    # Its worker may be paused in mid-call.
     can_be_sliced: bool = False
+    # Before slices are used, its sliced calls must be shown to measure the same as uninterrupted ones.
     needs_clock_check: bool = False
     # It changes nothing in its process that another case would feel.
     can_share: bool = False
@@ -44,23 +47,27 @@ class Traits:
 class CaseReadings:
     """What a round has measured of one case. Its nth process belongs to the round's nth generation.
 
-    Each process gives one log of its time over that of the baseline, and one over that of the control case.
+    Each process gives the logarithm of two ratios: the case's time over the baseline's, and over the control's.
     """
 
     # The turns that were taken in each process.
     processes: list[list[Turn]] = field(default_factory=list)
     logs_over_baseline: list[float] = field(default_factory=list)
     logs_over_control: list[float] = field(default_factory=list)
+    # What the first warm-up found, such as the peak memory and the time to compile.
     first_calls: Timing | None = None
     traits: Traits = field(default_factory=Traits)
+    # A foreign case's runs of consecutive calls, which show costs that only some calls have.
     loops: list[PlainLoop] = field(default_factory=list)
     movement: list[MovementReading] = field(default_factory=list)
     # For each process, the share of its cores that other work took.
     lost_shares: list[float] = field(default_factory=list)
     # On a GPU, the times of the kernels in each process, or why they could not be read.
     kernels: list[KernelTimes | str] = field(default_factory=list)
+    # For each process, the time to estimate a clip's optical flow, if the model takes any.
     flow_ms: list[float] = field(default_factory=list)
     memory: list[Timing] = field(default_factory=list)
+    # The rates of the fastest matrix product on the case's device, in billions of macs a second.
     ceilings: list[float] = field(default_factory=list)
     setup: Setup = field(default_factory=Setup)
 

@@ -9,20 +9,22 @@ from typing import Any
 from framecost.bench.host.clock import Clock
 from framecost.bench.workers.terms import CaseFailure
 
-# A shared machine keeps its speed for about a second. Shorter slices would follow it better, but each costs a switch.
+# The length of a slice. A machine with other users keeps its speed for about a second. Shorter slices would follow
+# its changes better, but each costs a switch between processes.
 SLICE_S = 0.015
 
 
 @dataclass(frozen=True)
 class Turn:
-    """One call, or several short ones. `span` is when it began and ended on the machine's clock, stops included."""
+    """One call, or several short ones. `span` is when it began and ended on the machine's clock, pauses included."""
 
     samples_ms: list[float]
     span: tuple[float, float]
+    # The mean number of page faults in a call.
     page_faults: float = 0
     # Whatever else the workload's scenario noted, such as the frames that were missed.
     details: Any = None
-    # A GPU's clock just after the turn.
+    # A GPU's frequency just after the turn, and whether it was throttled.
     clock: Clock | None = None
 
 

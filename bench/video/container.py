@@ -25,7 +25,8 @@ _LOCAL_ONLY = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
 # exactly one displayed frame in each packet.
 _FORMATS_WITH_DISPLAY_TIMES = {"mov", "matroska"}
 _CODECS_WITH_ONE_FRAME_PER_PACKET = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores"}
-# A file counts as truncated if its packets end this many seconds, or for an avi frames, before its header says.
+# A file counts as truncated if its packets end more than this many seconds before its header says that they should.
+# An avi also does if it lacks more than this many of the frames that its header counts.
 _TOLERATED_MISSING_S = 0.2
 _TOLERATED_MISSING_FRAMES = 2
 
@@ -225,8 +226,8 @@ class VideoFile:
     def read(self, wanted: Collection[int], on_frame: OnFrame) -> bool:
         """Pass the frames with the `wanted` indices to `on_frame`, in order.
 
-        Returns False if the index proved wrong. The caller must then choose its frames anew from `frame_count`, and
-        read again.
+        Returns False if the file's `Index` proved wrong. The caller must then choose its frames anew from
+        `frame_count`, and read again.
         """
         with open_video(self.path, self.threads) as (container, stream):
             if self.decoded_by == "sequence":

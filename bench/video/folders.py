@@ -101,7 +101,7 @@ def _read_image(file: Path) -> Picture:
 
 
 class FrameFolder:
-    """A video that is stored as numbered images. It has the same attributes and `read` method as a video file."""
+    """A video that is stored as numbered images. It has the same attributes and `read` method as `VideoFile`."""
 
     decoded_by = "files"
     duration_s = None

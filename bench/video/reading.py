@@ -18,8 +18,8 @@ _DEFAULT_FPS = 30
 class FrameSampler:
     """Chooses `clips` clips of `frames` frames each from a video.
 
-    A "dense" clip takes frames that are `stride` apart. "segments" cuts the video into equal parts, as TSN does, and
-    takes a frame from each part.
+    A "dense" clip takes frames that are `stride` apart. "segments" cuts the video into equal parts and takes a
+    frame from each part, as Temporal Segment Networks (TSN) do.
     """
 
     frames: int

@@ -1,8 +1,9 @@
 """Make garbage collection in a worker cost what it does in a plain process, one that has imported only torch.
 
 A full collection visits every object of every imported library, and framecost's own imports would triple its time. So
-the fork server freezes all objects, which hides them from the collector. A worker that times other people's code then
-unfreezes ("thaws") just those that a plain process would have. This module is the server's first import.
+the fork server, the process that workers are forked from, freezes all objects, which hides them from the collector. A
+worker that times other people's code then unfreezes ("thaws") just those that a plain process would have. This module
+is the server's first import.
 """
 
 import ctypes

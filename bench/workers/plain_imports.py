@@ -1,7 +1,8 @@
 """Import torch, and note the objects that a plain script, without framecost, would have at this point.
 
-The fork server imports this after any model zoos, and before framecost's own libraries. A worker that times a model
-later lets the garbage collector visit only the noted objects, so that framecost does not slow its collections.
+The process that workers are forked from imports this after any model zoos, and before framecost's own libraries. Of
+all the imported objects, a worker that times a foreign case lets the garbage collector visit only the noted ones, so
+that framecost does not slow its collections.
 """
 
 import torch  # noqa: F401

@@ -17,7 +17,7 @@ _MOST_WORKERS = 4
 
 
 class Pool:
-    """Runs jobs in parallel. Workers are reused between jobs, since torch's shape caches make later counts faster."""
+    """Runs jobs in parallel. Workers are reused, since torch caches results about shapes, which speeds up counting."""
 
     def __init__(self, limits: Limits, cases: Collection[Case]) -> None:
         self.device = next((case.device for case in cases if case.device != "cpu"), "cpu")
@@ -45,7 +45,7 @@ class Pool:
         `needs_new_worker` tells from a case's result whether that is possible, and its worker is then replaced.
         """
         if self.device != "cpu" and all(case.device == "cpu" for case in cases):
-            # Some jobs, such as probing, run on the CPU in any case. They need not queue for the accelerator's worker.
+            # Some jobs, such as probing, always run on the CPU. They need not queue for the accelerator's worker.
             with Pool(self._limits, cases) as on_cpu:
                 yield from on_cpu.map(job, cases, needs_new_worker)
             return

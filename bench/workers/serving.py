@@ -33,7 +33,8 @@ def serve(
     global stops
     stops = shared_stops
     gc.enable()
-    # A worker inherits the start method that made it. A model's own processes get the platform's default.
+    # A worker inherits multiprocessing's start method from its parent. It is reset, so that any processes that a model
+    # starts get the platform's default.
     multiprocessing.set_start_method(None, force=True)
     torch.set_num_threads(threads)
     os.environ["OPENCV_FOR_THREADS_NUM"] = str(threads)
@@ -89,7 +90,7 @@ class OwnTime:
         self._last_cpu_s = time.thread_time()
 
     def _wall_time_and_blocks(self) -> tuple[float, float]:
-        """The wall time less the lost time, and how many times the thread has blocked by itself."""
+        """The wall time less all pauses and waits for a core, and how often the thread has blocked, as in a sleep."""
         # If the thread loses its core between these readings, they do not belong together, and are taken again.
         while True:
             lost_s, pauses = self._lost_time_and_pauses()

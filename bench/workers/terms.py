@@ -29,7 +29,7 @@ class CaseFailure(Exception):
 
 @dataclass(frozen=True)
 class Limits:
-    """A worker's limits: the seconds for each job, and its memory. With None, it may take most of the free memory."""
+    """A worker's limits: the seconds for each job, and its memory. A `memory_mb` of None allows most free memory."""
 
     timeout_s: float = DEFAULT_TIMEOUT_S
     memory_mb: float | None = None

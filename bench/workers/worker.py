@@ -113,8 +113,8 @@ class Worker:
         self._timeout_left_s: float | None = None
         context: Any = multiprocessing.get_context(system.START_METHOD)
         # The worker's clock reads from this shared array how long and how often the worker was paused. Workers are
-        # paused only on Linux and on the CPU: elsewhere a paused worker could outlive its parent, and an accelerator's
-        # driver may need the worker's threads.
+        # paused only on Linux and on the CPU. On other systems a paused worker could outlive its parent, and an
+        # accelerator's driver may need the worker's threads.
         self._stops = context.RawArray("d", 2) if system.IS_LINUX and device == "cpu" else None
         self._connection, worker_end = context.Pipe()
         arguments = (_preload, environment or {}, worker_end, threads, limits, device, self._stops)
@@ -177,7 +177,7 @@ class Worker:
     def _state(self) -> str:
         """Linux's letter for the main thread's state: R if it runs or is ready to, S or D if it waits, T if paused."""
         with contextlib.suppress(OSError):
-            # The file reads "PID (NAME) STATE ...", and the name may itself contain brackets.
+            # The file reads "PID (NAME) STATE ...", and the name may itself contain parentheses.
             _, _, after_name = Path(f"/proc/{self._process.pid}/stat").read_bytes().rpartition(b") ")
             return chr(after_name[0])
         return "gone"

@@ -1,4 +1,8 @@
-"""From a case to its workload: the built module with its inputs."""
+"""From a case to its workload: the built module with its inputs.
+
+A factory is the function that builds an entry's module. It may return inputs with the module, which are its "own
+inputs". In shapes and layouts, B is the batch, C the channels, T the frames, H the height and W the width.
+"""
 
 import math
 import random
@@ -35,10 +39,10 @@ from framecost.models.weights import load_weights
 # Only this many elements of a large weight are drawn at random, and the rest repeat them. The number is a prime, so
 # that the rows of a weight do not line up with the repeats and come out equal.
 _DRAWN_ELEMENTS = 65_537
-# A stream's state is taken to grow for ever if it still grows after this many frames, and after two clips' worth.
+# A stream's state is taken to grow for ever if it still grows after this many frames, or two clips' if that is more.
 _MOST_FILLING_FRAMES = 520
-# Counting must need no memory for a long clip. So an input with more elements than this is not made for a count, nor
-# to find a model's layout.
+# Counting must not need the memory that a long clip takes. So no input with more elements than this is allocated for
+# a count, or to detect a model's layout.
 _LARGEST_TRIED_CLIP = 50e6
 
 
@@ -214,7 +218,7 @@ def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
 
 
 def _stated_layout(case: Case) -> str:
-    """The layout that --layout gives, or else the model's entry, or else framecost's own."""
+    """The layout that --layout gives, or else the one in the model's entry, or else BCTHW."""
     if case.layout:
         return case.layout
     return lookup(case.model).layout or "BCTHW"

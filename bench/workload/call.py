@@ -26,7 +26,7 @@ def _is_dataclass_instance(value: Any) -> bool:
 def tensors_in(value: Any) -> list[Tensor]:
     """List the tensors in a value, which may nest containers and dataclasses."""
     # Counting calls this and `map_tensors` several times for each operator. Both handle the usual containers
-    # themselves, because with pytree alone a count takes about a tenth longer.
+    # themselves, because counting takes about a tenth longer if torch's pytree functions handle them all.
     if isinstance(value, Tensor):
         return [value]
     if type(value) in _SEQUENCES:
@@ -173,7 +173,7 @@ class Flat(nn.Module):
         return tuple(tensors_in(Call(self.module, args, kwargs)()))
 
 
-# The rate is so small that many steps leave the weights, and so the time of a step, much as they were.
+# The rate is so small that even many steps barely change the weights, and so barely change the time of a step.
 _LEARNING_RATE = 1e-6
 
 

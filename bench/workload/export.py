@@ -25,9 +25,10 @@ from framecost.models.outside.onnx_file import OnnxFile, remove_notes
 
 # A stream's export is checked on this many steps of each clip.
 _STREAM_STEPS = 6
-# A stream that carries state is also run for this many frames, because its state changes slowly and errors add up.
+# A stream whose model carries its own state is also run for this many frames, because that state changes slowly and
+# errors add up.
 _LONG_STREAM_FRAMES = 300
-# int8 is calibrated on at most this many steps, evenly spread over that long run.
+# Quantising to int8 is calibrated on at most this many steps, evenly spread over that long run.
 _CALIBRATED_STEPS = 50
 # A file's name keeps at most this many characters of the model's name.
 _LONGEST_NAME = 60
@@ -113,7 +114,7 @@ def other_clip(case: Case, seed: int) -> Tensor:
 
 
 def _root_cause(error: BaseException) -> BaseException:
-    """Find the first error, which torch's exporter wraps in others that hold pages of advice."""
+    """Find the original error, which torch's exporter wraps in others that hold pages of advice."""
     while error.__cause__:
         error = error.__cause__
     return error

@@ -25,7 +25,7 @@ from framecost.models.protocol import Protocol, require_unit_range
 from framecost.models.registry import lookup
 from framecost.sampling import crops
 
-# int8 is calibrated on about this many clips, and checked on as many others.
+# A model that is quantised to int8 is calibrated on about this many clips, and checked on as many others.
 CALIBRATION_CLIPS = 16
 # This applies wherever neither the model nor the user states a setting.
 _DEFAULT_PROTOCOL = Protocol("dense", 1, mean=(MEAN,), deviation=(DEVIATION,))
@@ -168,7 +168,10 @@ class Footage:
         return FrameSampler(case.frames, protocol.sampler, stride, clip_count, protocol.rate)
 
     def read(self, path: Path, case: Case, views: tuple[int, int]) -> Sampled:
-        """Decode a video's frames for so many clips and crops. They are resized, unless a processor will do that."""
+        """Decode a video's frames for `views`, which is the number of clips and the number of crops of each.
+
+        The frames are resized, unless a Hugging Face model's own processor will do that.
+        """
         clip_count, crop_count = views
         sampler = self._sampler(case, clip_count)
         resize = partial(_resized_by_protocol, protocol=self.protocol(case), case=case, crop_count=crop_count)

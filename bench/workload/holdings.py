@@ -1,4 +1,7 @@
-"""Find the tensors and the other state that a module holds, and restore them after the module has been run."""
+"""Find the tensors and the other state that a module holds, and restore them after the module has been run.
+
+Here "state" means anything in a module that a call can change, and not just the state of a stream.
+"""
 
 import mmap
 import random
@@ -76,7 +79,7 @@ def restoring_state(module: nn.Module, *, restore_values: bool, inputs: Sequence
     # A frozen TorchScript module has no `training` flag.
     saved_modes = [(layer, layer.training) for layer in module.modules() if hasattr(layer, "training")]
     saved_containers = [(container, container.copy()) for container in _containers(module)]
-    # Assigning to `tensor.data`, as `module.to` does, points a tensor at other memory. These undo that.
+    # Assigning to `tensor.data`, as `module.to` does, points a tensor at other memory. `saved_data` undoes it.
     saved_data = [(tensor, tensor.data) for tensor in tensors_of(module)]
     saved_values = []
     if restore_values:

@@ -1,6 +1,7 @@
 """The inputs that a user's factory may return with its module, and the clips among them.
 
 A layout is the order of a clip's axes: one of FIVE_AXES, such as "BCTHW", or FOLDED, which is (B*T, C, H, W).
+B is the batch, C the channels, T the frames, H the height and W the width. A factory is a function that builds a model.
 """
 
 import inspect
@@ -45,7 +46,7 @@ def _forward_accepts(module: nn.Module, args: Any, kwargs: Any) -> bool:
 
 
 def _first_clip(tensor: Tensor) -> Tensor:
-    """Take each video's first clip from a tensor of six axes. Toolboxes put an axis of clips after the batch."""
+    """Take each video's first clip from a tensor of six axes. Some libraries put a clip axis after the batch."""
     return tensor[:, 0] if tensor.dim() == 6 else tensor
 
 

@@ -27,7 +27,7 @@ _FACTORS = {
     **dict.fromkeys(["aten::addmm", "aten::baddbmm"], ((1, -1), (2, -2))),
 }
 _VIEWS = ("aten::view", "aten::_unsafe_view")
-# A place in a layer's input counts as changed if its change is over this share of the largest change.
+# A place in a layer's input counts as changed if it changes by more than this share of the largest change.
 _VISIBLE_CHANGE = 0.05
 # Makes the model's call on a (B, C, T, H, W) clip, in the layout that is being tried.
 CallOnClip = Callable[[Tensor], Call]
@@ -147,7 +147,7 @@ def _fits_layout(module: nn.Module, clip: Tensor, layout: str) -> bool:
         # A first layer that sums over time, for each colour apart, is not scrambling anything.
         if colours != frames and summed_length == frames:
             return True
-        # Nor is a layer that gets the clip unchanged. This test spares most 3D networks the two calls below.
+        # Nor is a layer that gets the clip unchanged. This spares most 3D networks the test of colours below.
         if colours != frames and torch.equal(layer_input.movedim(-1, 1), clip):
             return True
     if colours == 1:
@@ -158,8 +158,8 @@ def _fits_layout(module: nn.Module, clip: Tensor, layout: str) -> bool:
 def layout_for(module: nn.Module, shape: Sequence[int], like: Tensor) -> str:
     """Detect the layout in which the module takes a clip of this (B, C, T, H, W) shape, with the type of `like`.
 
-    It is "BCTHW" unless the model shows that it expects another. TSN and its descendants, for example, fold a clip
-    with `view`, so they run on BCTHW too, but on scrambled frames.
+    It is "BCTHW" unless the model shows that it expects another. Temporal Segment Networks, for example, fold a clip's
+    frames into the batch with `view`, so they run on BCTHW too, but on scrambled frames.
     """
     clip = _random_clip(shape, like)
     for layout in (*FIVE_AXES, FOLDED):

@@ -16,7 +16,7 @@ from framecost.bench.host.user_code import is_users
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.holdings import quantised_weights, tensors_of
 
-# These values hold no others, and their repr says all about them.
+# A value of these types holds no other values, and its repr describes it fully.
 _LEAF_TYPES = (bool, int, float, complex, str, bytes, type(None), range, Enum, PurePath, np.generic, torch.dtype)
 # The walk goes this many references deep from each layer. That reaches the layer's helper objects, and stops short of
 # loggers, threads and the rest of the program.

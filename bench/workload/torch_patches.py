@@ -70,7 +70,7 @@ def cuda_autocast_on_cpu() -> Iterator[None]:
         plain_init(context, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
 
     def on_the_cpu(method: Function) -> Function:
-        """Wrap a method for a context that was made before this patch, as a decorator is."""
+        """Wrap a method of autocast, so that a context made before this patch, such as a decorator, uses the CPU."""
 
         def moved(context: Any, *args: Any) -> Any:
             with patch.object(context, "device", "cpu" if context.device == "cuda" else context.device):

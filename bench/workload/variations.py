@@ -1,4 +1,4 @@
-"""Give each call of a model a slightly different clip, so that a model that caches its results is timed at work."""
+"""Give each call of a model a slightly different clip, so that it cannot skip its work by caching its results."""
 
 import math
 from collections import deque
