@@ -1,7 +1,7 @@
 """Check a model's claims, measuring whatever their formulas ask for.
 
-A claim states a formula for a quantity, such as "costs 2NTd² extra macs". It is checked at several settings, and
-each setting gives one "point": a measured value beside the expected one.
+A claim states a formula for a quantity, such as "2d² extra parameters" for a layer with d channels. It is checked at
+several settings, and each setting gives one "point": a measured value beside the expected one.
 """
 
 import itertools
@@ -47,7 +47,7 @@ class CaseTrial:
         return self._known.setdefault(case, CaseTrial(case, self._known))
 
     def other(self, model: str, **settings: Any) -> "CaseTrial":
-        """Return the trial of another model on the same input and backbone, but for `settings`."""
+        """Return another model's trial on this input and backbone. `settings` change its axes or set its options."""
         return self.at(vary(self.case.but(model=model, options={}), settings))
 
     @property
@@ -135,14 +135,15 @@ class CaseTrial:
 # Our convolutional models are probed on frames with sides of this many pixels.
 _TINY_SIZE = 8
 _RELATIONS = {"=": operator.eq, "<": operator.lt, ">": operator.gt}
-# Every trial of this process. Models share a baseline, which is then measured only once.
+# Every trial of this process. A baseline that several models share is thus measured only once.
 _trials: dict[Case, CaseTrial] = {}
 
 
 def _with_tiny_frames(case: Case) -> Case:
     """Shrink the frames of our own convolutional models further than a probe would. Other cases stay as they are.
 
-    A table probes many such models, and this saves two thirds of that arithmetic.
+    `framecost table` probes many of these models, and the smaller frames save two thirds of the probes' arithmetic.
+    A published architecture is not shrunk here, because it may refuse so small a size.
     """
     if is_all_ours(case) and family(case.backbone) == "convolutional" and not lookup(case.model).publication:
         return case.resized(min(case.size, _TINY_SIZE))
@@ -159,16 +160,21 @@ def check_claims(case: Case, probed: Probed) -> list[ClaimCheck]:
     """Check each of the model's claims. What was `probed` for this case need not be found again."""
     # The formulas are written for one RGB clip, and hold for any weights.
     trial = CaseTrial(case, _trials).at(case.but(batch=1, channels=None, weights=None))
-    # A cached_property keeps its value in the instance's dict, so this fills those three without another probe.
+    # A cached_property keeps its value in the instance's dict, so this sets the trial's `order`, `causal` and
+    # `receptive_field` without another probe.
     vars(trial).update(probed.model_dump(include={"order", "causal", "receptive_field"}, exclude_unset=True))
     return [_check(claim, trial) for claim in lookup(case.model).claims]
 
 
 def _check(claim: Claim, base_trial: CaseTrial) -> ClaimCheck:
-    """Check one claim at every combination of the settings in `claim.at`, each applied to `base_trial`'s case."""
+    """Check one claim at every combination of the settings in `claim.at`, each applied to `base_trial`'s case.
+
+    `claim.at` maps an axis or an option to its values, as in {"frames": (4, 16)}.
+    """
     points = []
     why_unsupported = ""
-    # A claim may give the reason why it misses, and predict that gap. The reason holds only if the prediction does.
+    # A claim may give a `reason` why the measured value differs from the expected one, and a formula `gap` for that
+    # difference. The reason is reported only if the formula gives the exact difference at every point.
     reason_holds = True
     for values in itertools.product(*claim.at.values()):
         settings = dict(zip(claim.at, values, strict=True))

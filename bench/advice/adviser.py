@@ -24,13 +24,14 @@ from framecost.bench.workload.outputs import largest_error
 _MIN_SHARE_TO_TRY = 0.02
 # At most this many candidates are tried: those whose steps take the longest.
 _MAX_CANDIDATES = 10
-# Of the intermediate tensors that a candidate replaces, this many are checked at the start, and as many at the end.
+# Of the intermediate tensors that a candidate replaces, only this many of the first and of the last are checked.
 _CHECKED_AT_EACH_END = 2
 # The largest difference that counts as the same output, as a share of the largest value.
 _TOLERANCE = 1e-4
-# The same for a call that computes in 16 bits or in TF32.
+# This tolerance applies instead to a call that computes in 16 bits or in TF32.
 _HALF_PRECISION_TOLERANCE = 3e-2
-# A gain is marked as derived if allowing for the model's Python time moves its ratio by more than this share.
+# A trace runs none of the model's Python code, so a timed ratio is corrected for that code's time. If the correction
+# moves the ratio by more than this share, the advice is marked as derived, which means worked out and not just timed.
 _MAX_PYTHON_CORRECTION = 0.05
 
 
@@ -38,11 +39,12 @@ _MAX_PYTHON_CORRECTION = 0.05
 class _Candidate:
     """The edits of one piece of advice. `trace` has them applied, and `error` is its output's largest error."""
 
+    # The kind of fix, such as "frame loop".
     fix: str
     edits: list[Edit]
     trace: Trace = field(init=False)
     error: float = 0
-    # The edited trace against the unedited one.
+    # This times the edited trace against the unedited one.
     comparison: Comparison = field(init=False)
 
     @property
@@ -92,7 +94,7 @@ class Adviser:
         self.tried: list[str] = []
         self.offered: list[AdviceId] = []
         trace, self._model_outputs = record(call, case.device)
-        # A step keeps its shortest time, so the second run removes the cost of a first call.
+        # `observe` runs the trace and keeps each step's shortest time, so a second run removes a first call's cost.
         self.trace = trace.observe(timer.now).observe(timer.now)
         has_half = any(meta.dtype.itemsize == 2 and meta.dtype.is_floating_point for meta in trace.meta.values())
         self._tolerance = _HALF_PRECISION_TOLERANCE if has_half or case.dtype == "tf32" else _TOLERANCE
@@ -108,7 +110,7 @@ class Adviser:
 
     @cached_property
     def _check_calls(self) -> list[Call]:
-        """The call on two other clips, on which outputs are checked."""
+        """Two copies of the call with different noise in their inputs. Outputs are checked on these other clips."""
         return [with_noise(self._call, seed) for seed in (1, 2)]
 
     @cached_property
@@ -191,14 +193,14 @@ class Adviser:
         self.tried.append(rejection_note(candidate.fix, self._locations(candidate)[0], reason))
 
     def _locations(self, candidate: _Candidate) -> list[str]:
-        """The lines to edit, from the one that takes the most time."""
+        """The lines to edit, as FILE:LINE, with the slowest first."""
         seconds: dict[str, float] = defaultdict(float)
         for edit in candidate.edits:
             seconds[edit.location or edit.step.location] += sum(self.trace.seconds[step] for step in edit.replacements)
         return sorted(seconds, key=seconds.__getitem__, reverse=True)
 
     def _worth_trying(self) -> list[_Candidate]:
-        """The candidates whose steps take enough of the call's time, from the largest share."""
+        """The candidates whose steps take enough of the call's time, with the largest share first."""
         step_shares = self._step_shares()
         with_shares = []
         for fix in all_fixes():
@@ -230,6 +232,7 @@ class Adviser:
         return trace_ratio * (1 - python_share) + python_share * min(1, remaining)
 
     def _advice(self, candidate: _Candidate, what: str, locations: Sequence[str]) -> Advice:
+        """Turn a timed candidate into advice. `what` tells the user what to change, and `locations` where."""
         trace_ratio, (low, high) = candidate.comparison.ratio()
         ratio = self._whole_call_ratio(trace_ratio, candidate.trace)
         is_corrected = abs(ratio - trace_ratio) > _MAX_PYTHON_CORRECTION * trace_ratio
@@ -261,7 +264,7 @@ class Adviser:
     def advise(self, seconds: float) -> tuple[list[Advice], Advice | None]:
         """Try the fixes for about `seconds`.
 
-        Returns the advice to offer, from the largest gain, and the result of making all those edits at once.
+        Returns the advice to offer, with the largest gain first, and the result of making all those edits at once.
         """
         deadline = time.monotonic() + seconds
         correct = [candidate for candidate in self._worth_trying() if self._apply_and_check(candidate)]
@@ -308,7 +311,7 @@ class Adviser:
         return ratios
 
     def lines(self, latency_ms: float) -> Iterator[Line]:
-        """Split the call's latency among the lines of the model's code."""
+        """Split the call's latency among the lines of the model's code. `mostly` names a line's slowest function."""
         step_shares = self._step_shares()
         by_location = defaultdict(list)
         for step in self.trace.steps:

@@ -1,4 +1,4 @@
-"""The jobs that advise on a case in a worker: find its slow lines and its fixes, and time those fixes again."""
+"""The jobs that advise on a case in a worker: find its slow lines of code and its fixes, and time the fixes again."""
 
 import warnings
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from framecost.errors import InputError
 # A record keeps this many of the model's slowest lines.
 _MAX_LINES = 40
 # When other work takes the cores, threads wait for each other. That slows some operators a hundredfold and others
-# not at all, so gains are withheld if more than this share of the case's cores was lost.
+# not at all, so gains are withheld if other work took more than this share of the time of the case's cores.
 _MAX_LOST_CPU_SHARE = 0.25
 _CANNOT_RECORD = "No fix was tried, as the call cannot be run again from its torch functions alone."
 _CPU_CONTENDED = (
@@ -55,6 +55,7 @@ def _make_adviser(ready: ReadyWorkload, effort: Effort) -> Adviser:
 
 
 def _lines_and_edits(ready: ReadyWorkload, effort: Effort, latency_ms: float, *, tries_fixes: bool) -> AdviceWithIds:
+    """Find the model's slowest lines, and with `tries_fixes` the edits that pay. A failed recording gives a note."""
     try:
         adviser = _make_adviser(ready, effort)
     except Exception as error:

@@ -7,10 +7,10 @@ from framecost.bench.advice.selection import TOGETHER, AdviceId, keep_sure_gains
 from framecost.bench.records.profiles import Advice, Advised
 from framecost.bench.records.statistics import of_logs
 
-# Starts a fresh process, which times the fixes in the first list one by one, and those in the second all at once.
-# Returns each fix's time over the unedited call's. The ratio of the second list is under the key `TOGETHER`.
+# A `Retime` starts a fresh process, which times the fixes in its first argument one by one, and those in its second
+# all at once. It returns each fix's time over the unedited call's, with the combined ratio under the key `TOGETHER`.
 Retime = Callable[[Sequence[AdviceId], Sequence[AdviceId]], Mapping[AdviceId, float]]
-# Making all the edits is advised only if it saves this share of the call more than the best edit alone.
+# Making all the edits is advised only if that beats the best single edit by at least this share of the call's time.
 _MIN_EXTRA_GAIN = 0.01
 
 
@@ -37,7 +37,7 @@ def confirmed(first_result: Advised, ids: Sequence[AdviceId], retime: Retime, pr
         later_ratios = [repeat[advice_id] for repeat in repeats]
         timed[advice_id] = _averaged(advice, [advice.ratio, *later_ratios])
     kept, notes = keep_sure_gains(timed, "no sure gain in other processes")
-    # The edits come first, from the largest gain, and another runtime comes last.
+    # The edits are ranked by their gain, and the advice to use another runtime comes after them all.
     ranked = sorted(kept.values(), key=lambda advice: (not advice.where, advice.ratio))
 
     together = None

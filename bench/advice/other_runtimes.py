@@ -26,16 +26,18 @@ from framecost.models.registry import lookup
 
 # The name of this kind of fix in a report.
 RUNTIME_FIX = "another runtime"
-# An export unrolls every Python loop, and may take minutes. It is stopped at this multiple of a case's time budget.
+# An export unrolls every Python loop, and may take minutes. It is stopped at this multiple of the seconds that
+# the effort allows for a case.
 _EXPORT_TIMEOUT_FACTOR = 2.5
 # If the timeout would be shorter than this, no export is started.
 _MIN_EXPORT_TIMEOUT_S = 10
-# Changing the runtime is more work than an edit, so the whole interval of its time over torch's must lie below this.
+# Changing the runtime is more work than an edit, so it is advised only if the whole interval of the runtime's time
+# over torch's time lies below this ratio.
 _MAX_RATIO = 0.95
 
 
 class _Alarm(BaseException):
-    """Interrupts an export. torch's exporter catches every `Exception` and tries again, so this is not one."""
+    """Interrupts an export. torch's exporter catches every `Exception` and tries again, hence the base class."""
 
 
 @contextmanager
@@ -101,7 +103,7 @@ def _runtimes_to_try(case: Case) -> list[str]:
 def advise_on_runtimes(ready: ReadyWorkload, effort: Effort, exports: Path) -> tuple[dict[AdviceId, Advice], list[str]]:
     """Try the other runtimes.
 
-    Returns the advice to use the fastest, if any is surely faster than torch, and a note on each that is not.
+    Returns the advice to use the fastest, if any is surely faster than torch, and a note on each that fails or is not.
     """
     if _EXPORT_TIMEOUT_FACTOR * effort.seconds_per_case < _MIN_EXPORT_TIMEOUT_S:
         return {}, ["Other runtimes: an export takes too long for --effort quick."]

@@ -37,7 +37,7 @@ class Comparison:
 class PairedTimer:
     """Times comparisons. Each timed call gets a copy of `call` whose clip has fresh, faint noise.
 
-    `synchronise` waits for the device. `after_call` runs untimed after each call, as to wait for spinning threads.
+    `synchronise` waits for the device. `after_call` runs untimed after each call, and may wait for threads to sleep.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class PairedTimer:
         return not (is_precise or is_slower)
 
     def _time_pair(self, comparison: Comparison) -> None:
-        # The candidate goes first in every other pair, so that drift favours neither side.
+        # The candidate goes first in every other pair, so that a drift in the machine's speed favours neither version.
         order = [comparison.candidate, comparison.baseline]
         if len(comparison.log_ratios) % 2:
             order.reverse()

@@ -21,7 +21,7 @@ from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.holdings import uncompiled
 from framecost.bench.workload.torch_patches import replacing_forwards, replacing_from_numpy, replacing_module_init
 
-# For each layer, a list with the stack frame that built the layer. The list is empty if no model code was running.
+# This maps each layer to a list of the one stack frame that built it. The list is empty if no model code was running.
 _built_at: WeakIdKeyDictionary = WeakIdKeyDictionary()
 # Code in these packages is not the model's, so no step is located there.
 _LIBRARY_PREFIXES = ("torch.", "einops.", "framecost.bench.", "importlib.", "contextlib.", "functools.")
@@ -34,7 +34,7 @@ def _is_user_file(file: str) -> bool:
 
 @cache
 def _short_path(file: str) -> str:
-    """A file's path from the working folder, or for a library from its package. Records hold no absolute path."""
+    """Make a path relative, as records hold no absolute path: to the working folder, or to a library's location."""
     path = Path(file)
     if "site-packages" in path.parts:
         return Path(*path.parts[path.parts.index("site-packages") + 1 :]).as_posix()
@@ -96,8 +96,8 @@ class _Recorder(TorchFunctionMode):
         # Each running layer, with the depth of the model's stack when the layer was called.
         self._running_layers: list[tuple[nn.Module, int]] = []
         self.inputs = [self._new_value(tensor) for tensor in inputs]
-        # The clock's reading minus this is the model's Python time since the last step. The recorder moves it
-        # forward to leave its own time out.
+        # The clock's reading minus this start is the model's Python time since the last step. The start is moved
+        # forward by the time that recording takes.
         self._python_start = time.perf_counter()
 
     def _new_value(self, tensor: Tensor) -> Value:
@@ -106,12 +106,12 @@ class _Recorder(TorchFunctionMode):
         return value
 
     def value_of(self, tensor: Tensor) -> Value:
-        """The tensor's value. A tensor that the recorder has not seen before, such as a weight, is captured."""
+        """The tensor's value. An unseen tensor, such as a weight, gets a new one that holds it in `captured`."""
         value: Value = self._values.setdefault(tensor, Value(captured=tensor))
         return value
 
     def _stack(self) -> tuple[StackFrame, ...]:
-        """The model's current stack. A function that has been running since the last step keeps its number."""
+        """The model's current stack. A function that was running at the last step keeps its invocation number."""
         previous = self._invocations
         self._invocations = {}
         stack = []
@@ -174,7 +174,7 @@ class _Recorder(TorchFunctionMode):
 
 @contextmanager
 def _keeping_attention_layers_whole(recorder: _Recorder) -> Iterator[None]:
-    """Record each of torch's attention layers as one step. Intercepted, such a layer would skip its fused kernel."""
+    """Record each of torch's attention layers as one step. Watched inside, it would skip its fused kernel."""
 
     def as_one_step(forward: Callable[..., Any]) -> Callable[..., Any]:
         def recorded_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:

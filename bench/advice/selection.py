@@ -1,4 +1,4 @@
-"""The rule for which fixes are offered. It is applied in the process that finds them, and again over all processes."""
+"""The rule for which fixes are offered. It is applied to one process's times, and later to all processes' times."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

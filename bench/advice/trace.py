@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from framecost.bench.workload.call import tensors_in
 
-# Python's reflected and in-place operators, each with the torch function that does the same arithmetic.
+# Python's reflected, in-place and division operators, each with the torch function that does the same arithmetic.
 _OPERATOR_NAMES = {
     "__rmul__": "mul",
     "__imul__": "mul",
@@ -115,6 +115,7 @@ class AttentionLayer:
             return self.forward(self.layer, *args, **kwargs)
 
     def batch_axis(self) -> int:
+        """The position of the batch axis in the layer's queries, keys and values."""
         return 0 if any(getattr(part, "batch_first", False) for part in self.layer.modules()) else 1
 
 
@@ -130,7 +131,7 @@ def substitute(nested: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
 
 
 class TensorMeta(NamedTuple):
-    """A tensor's metadata. `storage` is a number for the tensor's memory, which all views of the tensor share."""
+    """A tensor's metadata. `storage` is a number that identifies its memory, and is the same for all its views."""
 
     shape: torch.Size
     strides: tuple[int, ...]
@@ -235,7 +236,7 @@ class Trace:
             self.meta[value] = TensorMeta(tensor.shape, tensor.stride(), offset, tensor.dtype, tensor.device, storage)
 
         def run_and_observe(step: Step, tensor_of: Callable[[Value], Tensor]) -> list[Tensor]:
-            # torch raises a tensor's version counter at every in-place write.
+            # torch increments a tensor's version counter at every in-place write.
             versions = {value: tensor_of(value)._version for value in step.inputs}
             start = now()
             outputs = step.run(tensor_of)

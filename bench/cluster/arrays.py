@@ -1,11 +1,14 @@
 """Keep track of a results folder's job arrays, and copy the records that their tasks save into its journal.
 
 Each array has a folder under RESULTS/slurm/, so that a later command can pick it up after the submitting one has ended.
+A "job" here is Slurm's, and a "task" is one job of an array.
 The folder has the name of the array's jobs, and holds:
 
     tasks.json    for each task, a key for each of its cases; a task's list is emptied once the task has ended
     0/, 1/, ...   each task's own results folder, because several machines cannot safely append to one file
-    logs/         submitit's scripts, and the tasks' output
+    logs/         the scripts of submitit, the library that submits the jobs, and the tasks' output
+    0.ended, ...  the time at which a task with missing records was first seen to have ended
+    incomplete    an empty file, if a task ended early
 """
 
 import json
@@ -28,6 +31,7 @@ _TASKS_FILE = "tasks.json"
 _INCOMPLETE_MARKER = "incomplete"
 # A file in a task's folder, for error messages that may hold private text and so are not stored whole in records.
 _FULL_MESSAGES_FILE = "full-messages.json"
+# A message quotes at most this much of a line from a task's log.
 _MOST_QUOTED_CHARACTERS = 300
 # NFS may hide a new file from other machines for a minute. So an ended task's records are awaited a little longer.
 _LATE_FILES_S = 75
@@ -43,7 +47,10 @@ def leave_full_messages(task_folder: Path, records: Sequence[Record]) -> None:
 
 
 def _as_measured(record: Record) -> Record:
-    """Strip a row of its round's number and its labels, in which the journal's copy may differ from the task's."""
+    """Strip a row of the parts in which the journal's copy may differ from the task's.
+
+    These are its round's number, and what the user supplied, such as its label and its accuracy.
+    """
     return record.without(Supplied).but(round=None)
 
 
@@ -58,8 +65,9 @@ class Arrays:
         self.running: dict[Path, list[str]] = {}
         # A message for each task that ended before it had finished its cases.
         self.stopped: list[str] = []
+        # The whole text of the errors that the tasks' records store only in part.
         self.full_messages: list[str] = []
-        # Maps a task's folder and its own number for a round to that round's number in the journal.
+        # This maps a task's folder and the task's number for a round to that round's number in the journal.
         self._journal_rounds: dict[tuple[Path, int], int] = {}
 
     def new(self, keys: Sequence[Sequence[str]]) -> Path:

@@ -29,7 +29,10 @@ def require_slurm() -> None:
 
 
 def submit(name: str, node: Node, logs: Path, job: Callable[[Any], None], tasks: Sequence[Any]) -> list[str]:
-    """Submit one job array, which calls `job` on each of the `tasks`. Returns Slurm's id for each task."""
+    """Submit one job array, which calls `job` on each of the `tasks`. Returns Slurm's id for each task.
+
+    `node` is what each task requests of Slurm, and `logs` is the folder for the scripts and the tasks' output.
+    """
     import submitit
 
     executor = submitit.SlurmExecutor(logs)

@@ -1,4 +1,7 @@
-"""A sweep on a cluster: the login node splits it into tasks, and each node runs one as a small sweep of its own."""
+"""A sweep on a cluster: the login node splits it into tasks, and each node runs one as a small sweep of its own.
+
+A "job" here is Slurm's, and runs one task.
+"""
 
 import json
 import math
@@ -48,6 +51,7 @@ class Task:
     plan: Plan
     suite: Suite
     run: Run
+    # The kind of node that the job was submitted to.
     node: NodeKind
     folder: Path
 
@@ -73,6 +77,7 @@ def run_task(task: Task) -> None:
     # If Slurm has requeued the job, the folder holds records already, and those cases are not measured again.
     journal = Journal(task.folder, print)
     measure(Worklist(study, journal, task.node))
+    # With no drafts named to keep, this drops them all.
     journal.keep_drafts()
     leave_full_messages(task.folder, journal.records)
 
@@ -109,13 +114,13 @@ def jobs_of(groups: Sequence[list[Case]], size: int) -> list[list[list[Case]]]:
 
 
 def _node_kind(name: str, node: Node) -> NodeKind:
-    """Identify a kind of node by what is requested of Slurm and by the libraries' versions, which are known here."""
+    """Identify a kind of node by what the login node knows: the request to Slurm, and the libraries' versions."""
     hardware = node.model_dump(include={"partition", "constraint", "gpus", "cpus", "exclusive"})
     return NodeKind(name, json.dumps([name, hardware, describe_machine("cpu").versions], sort_keys=True))
 
 
 def _request_key(worklist: Worklist, case: Case) -> str:
-    """Join a case's key with a digest of its scope. By this a later command sees that a queued job covers the case."""
+    """Join a case's key with a digest of its scope. This tells a later command that a queued job covers the case."""
     scope = json.dumps(worklist.study.scope(case))
     return f"{worklist.keys[case]} {digest_of_parts([scope.encode()])}"
 
@@ -137,7 +142,7 @@ class ClusterSweep:
         journal.require_only(self.run.kind)
         folder = Path() if journal.folder is None else journal.folder
         self.arrays = Arrays(folder, journal)
-        # Retiring no rows still moves any damaged lines out of the results. That must happen before rows are appended.
+        # Even with no rows given, `retire` moves damaged lines out of the results. That must precede any new row.
         journal.retire([])
         self.arrays.collect()
         # An earlier command's jobs that ended early are not reported, because their cases are submitted again below.

@@ -35,8 +35,8 @@ _CHECKED_STEPS = 64
 _STEP_CHECK_S = 3
 # A training step is counted under this many seeds, to see whether its macs depend on random numbers.
 _SEEDS = 6
-# When a model rejects its clip, other clips are tried for this many seconds. They have these sizes and lengths, where
-# None keeps the case's own.
+# When a model rejects its clip, other clips are tried for this many seconds. They have the frame sizes and the
+# numbers of frames below, where None keeps the case's own.
 _CLIP_SEARCH_S = 5
 _USUAL_SIZES = (None, 224, 256, 160, 128, 64, 32)
 _USUAL_FRAMES = (None, 16, 32)
@@ -66,6 +66,7 @@ def _flags_to_try(case: Case) -> list[dict[str, Any]]:
     layouts: list[dict[str, Any]] = [{"layout": layout} for layout in (*FIVE_AXES, FOLDED)]
     if lookup(case.model).has_our_backbone:
         # The user's block sits in a backbone of ours. It may be meant for pooled features, and not for feature maps.
+        # In the layouts of such features, B is the batch, C the channels and T the frames.
         return layouts + [{"insert": "features", "layout": layout} for layout in ("BCT", "BTC")]
     shapes = [{"size": size, "frames": frames} for size in _USUAL_SIZES for frames in _USUAL_FRAMES]
     # The first shape is the one that was rejected. The next five have the case's own size or the commonest, 224.
@@ -76,7 +77,7 @@ def _flags_to_try(case: Case) -> list[dict[str, Any]]:
 
 
 def _with_flags(case: Case, flags: dict[str, Any]) -> Case:
-    """Return the case that the command would have made with these flags."""
+    """Return the case that the command would have made with these flags, except that the caller applies `size`."""
     changed = case.but(**{name: value for name, value in flags.items() if name not in ("size", "insert")})
     if "insert" in flags:
         # A block's model is named "PLACE:BLOCK", after the place at which it is inserted.
@@ -104,7 +105,7 @@ def _suggest_flags(case: Case) -> str | None:
 
 
 def _arranged_call(case: Case, workload: Workload) -> Call:
-    """Make the workload's call, after any change by its runtime that affects the bytes, as channels last does."""
+    """Make the workload's call, after the runtime's changes that affect bytes moved, such as channels-last weights."""
     runtime_of(case).arrange(workload.module)
     return workload.call()
 
@@ -233,9 +234,9 @@ def count_case(case: Case) -> Cost:
 
 
 def _digest(workload: Workload, cost: Cost | None) -> str:
-    """Digest the built model, its own inputs and its cost.
+    """Digest the built model, any inputs that its factory supplies, and its cost.
 
-    A call may read files or settings that the built model does not hold. The cost can show a change in those.
+    A call may read files or settings that the built model does not hold. A change in them may show in the cost.
     """
     inputs = (workload.plain.args, workload.plain.kwargs) if workload.own_inputs else None
     cost_text = None if cost is None else repr((cost, cost.by_module, cost.by_operator))
@@ -274,7 +275,10 @@ def has_random_macs(case: Case, workload: Workload) -> bool:
 
 
 def _explain_unequal_steps(workload: Workload) -> str | None:
-    """Say why one step of a stream does not stand for the others, if its state grows or it has key frames."""
+    """Say why one step of a stream does not stand for the others, or return None if it does.
+
+    Steps differ if the state grows, or if the model does its full work only on some key frames.
+    """
     stream = workload.module
     frame, state = workload.plain.args
     step_numbers = itertools.count(1)

@@ -24,19 +24,24 @@ class Cost:
 
     params: int
     macs: int
+    # The bytes that are read and written by operators that only move data, such as copies.
     bytes_moved: int
     # The names of any work that may hold macs, and that has no formula.
     uncounted: tuple[str, ...]
+    # The work of operators such as activations, at one operation for each element of the largest operand or result.
     elementwise_ops: int
     # The part of `macs` that is in the two products of fused attention, without its projections.
     attention_macs: int = field(repr=False)
+    # Whether the call was counted on shapes alone, or had to be run on real values.
     counted_by: Literal["shapes", "running"] = field(repr=False)
+    # These give each layer's params, macs and bytes_moved, and each operator's calls, macs and bytes_moved.
     by_module: dict[str, dict[str, int]] = field(repr=False)
     by_operator: dict[str, dict[str, int]] = field(repr=False)
     # The fields below are for the harness. Users get this class too, and the underscore marks what is not public.
     _backward_macs: int = field(repr=False)
     # Whether the model's Python code read a random number, by which it may have chosen the layers to run.
     _draws_numbers: bool = field(repr=False, compare=False)
+    # The memory that tensors held during the call, from which its peak is estimated.
     _memory: LiveMemory = field(repr=False, compare=False)
     # The size of a video-language model's key-value cache after the call.
     _cache: Cache | None = field(repr=False, compare=False)
@@ -91,7 +96,8 @@ def _tally_of(call: Call, train: bool) -> Tally:
         output = call()
         if isinstance(call.module, VideoLanguage):
             tally.cache = call.module.cache_of(output["cache"])
-            # Such a model reads its prompt's tokens in Python. That only numbers their positions, and hides no macs.
+            # Such a model reads its prompt's tokens in Python, which the tally notes as uncounted work outside torch.
+            # It reads them only to give each token a position, which takes no macs, so the note is dropped.
             tally.uncounted.discard(OUTSIDE_TORCH)
         if train:
             tally.backward(loss_of(output), call.module)
@@ -101,12 +107,13 @@ def _tally_of(call: Call, train: bool) -> Tally:
 def _steady_tally(call: Call, train: bool) -> Tally:
     """Count the call as it runs once the model's caches are filled.
 
-    A first call may compute something that depends on no input, such as a table of positions, and keep it. If a second
-    call saves no more than that work, the second is the one that is counted.
+    A first call may compute something that depends on no input, such as a table of positions, and keep it. The macs of
+    that work are the tally's `fixed_macs`. If a second call has fewer macs than the first, but saves no more than
+    `fixed_macs`, the second is the one that is counted.
     """
 
     def tally_a_call() -> Tally:
-        # A model may replace the members of a list that it is given. Mapping gives each call new lists and dicts.
+        # A model may replace the members of a list that it is given. `mapped` gives each call new lists and dicts.
         return _tally_of(call.mapped(lambda tensor: tensor), train)
 
     first = tally_a_call()
@@ -119,6 +126,7 @@ def _steady_tally(call: Call, train: bool) -> Tally:
 
 def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cost:
     """Count a call on fake tensors, which have shapes but no values. Meta tensors are taken to be on `device`."""
+    # A module from torch.jit.freeze may hold kernels that bypass torch's dispatcher, and so cannot run without values.
     if isinstance(call.module, nn.Module) and frozen_graphs(call.module):
         raise NotImplementedError("A frozen graph's own kernels would read a fake tensor's missing values.")
     with restoring_state(call.module, restore_values=False), shapes_only(call.module, device) as mode:
@@ -147,6 +155,7 @@ def count_running(call: Call, *, train: bool = False) -> Cost:
 
 def count(module: nn.Module, /, *args: Any, **kwargs: Any) -> Cost:
     """Parameters, macs and bytes moved of `module(*args, **kwargs)` in eval mode."""
+    # torch.jit.freeze removes a module's `training` flag.
     if isinstance(module, nn.Module) and not hasattr(module, "training"):
         raise InputError("Freezing turns a module's parameters into constants. Count it before torch.jit.freeze.")
     call = Call(module, args, kwargs)

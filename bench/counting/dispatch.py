@@ -82,7 +82,7 @@ class OperatorWatcher(Mode):
         return self.watch(func._schema.name, _arguments_by_name(func, args, kwargs), run)
 
 
-# A larger constant stays fake, so that counting a very large clip takes little memory.
+# A constant of this size or more is not computed, so that counting a very large clip takes little memory.
 _LARGEST_CONSTANT_BYTES = 256e6
 # These take nothing from their first argument but its dtype and device, so their result is a constant.
 _COPY_DTYPE_AND_DEVICE = ("aten::new_zeros", "aten::new_ones", "aten::new_full")
@@ -106,8 +106,8 @@ class ShapesOnly(Mode):
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         # The fake results that are still alive, by id.
         self._live_results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        # The real storages whose values must be neither read nor written, by id. These are the module's own, and any
-        # that the model meant to write fake values into. Holding a storage keeps its id from being used again.
+        # A real storage is "opaque" if its values must be neither read nor written. These are the module's own, and any
+        # that the model meant to write fake values into. They are held by id, which keeps an id from being used again.
         self._opaque_storages: dict[int, torch.UntypedStorage] = {}
         self._make_opaque(tensors_of(module))
 
@@ -124,7 +124,7 @@ class ShapesOnly(Mode):
             return self._fake_mode.from_tensor(tensor)
         with self._fake_mode:
             empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self._device)
-        # Even under no_grad, matmul reads this flag to choose between copying an operand and a batched product.
+        # Even under no_grad, matmul reads `requires_grad` to choose between copying an operand and a batched product.
         return empty.requires_grad_(tensor.requires_grad)
 
     def has_live_results(self) -> bool:

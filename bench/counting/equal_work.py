@@ -12,7 +12,7 @@ from framecost.bench.host.user_code import is_out_of_memory
 
 # One call of a model, with its arguments already bound.
 Step = Callable[[], Any]
-# A model that prunes tokens by their values does a little more for one clip than for the next.
+# A model that prunes tokens by their values may do a little more work for one clip than for the next.
 # So two calls count as equal while their macs, and their operations of all kinds, differ by less than these shares.
 _MACS_TOLERANCE = 0.05
 _OPERATIONS_TOLERANCE = 0.2
@@ -69,6 +69,7 @@ def find_unequal_call(
 ) -> str | None:
     """Count further calls until one differs from the `first`, and explain how it does. Return None if none does.
 
+    `next_call` prepares each further call, and returns it.
     A model may do its full work only on key frames, so one further call is not enough. The search ends after
     `most_calls`, or once `seconds` have passed and two calls have been counted.
     """

@@ -93,7 +93,10 @@ def _quantised_convolution(arguments: dict[str, Any], result: Tensor) -> int:
 
 
 def _quantised_recurrence(gates: int) -> Formula:
-    """Make the formula of a quantised recurrent layer or cell. Its state gives the size of its packed weights."""
+    """Make the formula of a quantised recurrent layer or cell. `gates` is 4 for an LSTM, 3 for a GRU, and otherwise 1.
+
+    The weights are packed and show no shape, so their size is worked out from the input and the hidden state.
+    """
 
     def formula(arguments: dict[str, Any], result: Any) -> int:
         sequence = _first_argument(arguments)
@@ -194,7 +197,7 @@ _NAMES_OF_PRODUCTS = re.compile(
 )
 # These match the pattern above, but only apply a recurrent cell's gates or rearrange weights.
 _MISLEADING_NAMES = re.compile(r"_thnn_fused_|flatten_weight|mkldnn_reorder")
-# Operators here ask about a tensor, mark a profile or communicate between processes. None has macs.
+# Operators in these namespaces ask about a tensor, mark a profile or communicate between processes. None has macs.
 BOOKKEEPING_NAMESPACES = ("prim", "profiler", "c10d", "_c10d_functional")
 # In these namespaces, an operator's name tells whether it multiplies. An operator from elsewhere could do anything.
 _KNOWN_NAMESPACES = ("aten", "quantized", "quantized_decomposed", "torchvision")
@@ -235,7 +238,7 @@ def _convolution_backward(arguments: dict[str, Any], result: Any) -> int:
 
 
 def _recurrent_backward(weights: str) -> Formula:
-    """Make the formula of a recurrent layer's gradients: twice its forward macs. `weights` names that argument."""
+    """Make the formula of a recurrent layer's gradients: twice its forward macs. `weights` is an argument's name."""
     return lambda arguments, result: 2 * _dense_layer_macs(arguments["input"], arguments[weights])
 
 

@@ -47,7 +47,7 @@ def _attention(inputs: list[Any], outputs: list[Any]) -> Any:
 
 def _recurrent(inputs: list[Any], outputs: list[Any]) -> Any:
     """Count a recurrent layer, which applies each of its weight matrices once for each step."""
-    # The weights are the last list among the inputs. An LSTM's state is an earlier one.
+    # The weights are the last list among the inputs. An LSTM's state is an earlier list.
     *_, weights = (value for value in inputs if value.node().kind() == "prim::ListConstruct")
     shapes = [get_shape(weight) for weight in weights.node().inputs()]
     return prod(get_shape(inputs[0])[:-1]) * sum(prod(shape) for shape in shapes if len(shape) == 2)
@@ -128,7 +128,8 @@ def count_with_fvcore(call: Call) -> FvcoreCount:
     misses = [name for name in mac_operators if counts[f"stock {name}"] != counts[f"completed {name}"]]
     return FvcoreCount(
         fvcore_macs=sum(counts[f"completed {operator}"] for operator in mac_operators),
-        # The total also has what fvcore counts beside macs, such as norms. It holds both counts of each mac operator.
+        # fvcore's total includes work other than macs, such as norms. It also holds both the stock and the completed
+        # count of each operator with macs, so the stock count is subtracted.
         fvcore_total=int(counts.total()) - stock,
         stock_fvcore_macs=stock,
         stock_fvcore_misses=misses,

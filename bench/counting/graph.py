@@ -37,7 +37,7 @@ def _matmul(left: Sequence[int], output: Sequence[int]) -> int:
 
 
 def _gemm(left: Sequence[int], output: Sequence[int]) -> int:
-    """Count a general matrix product, whose left factor may be transposed. Each element meets each output column."""
+    """Count a general matrix product, whose left factor may be transposed. Each output column uses all that factor."""
     return prod(left) * output[1]
 
 
@@ -169,7 +169,7 @@ def _could_be_a_weight(tensor: Any) -> bool:
 
 
 def _parameters(graph: Any) -> int | None:
-    """Count the elements of the stored weights. Return None if some stored tensor may be a weight or a constant."""
+    """Count the elements of the stored weights. Return None if it is unclear whether some tensor is a weight."""
     stored = {weight.name: weight for weight in graph.initializer}
     stored |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
     exported_kinds = _exported_kinds(graph)

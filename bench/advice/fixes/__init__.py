@@ -1,4 +1,4 @@
-"""The kinds of fix. Each file here is one, and has a function `edits(trace)` that yields every `Edit` of that kind."""
+"""The kinds of fix, one in each file. A file's function `edits(trace)` yields every `Edit` of its kind."""
 
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator
@@ -23,10 +23,13 @@ class Edit:
     what: str
     # The advice points to this step's line, unless `location` names another.
     step: Step
+    # This maps each step to remove to the steps that take its place.
     replacements: Replacements
+    # This tells apart the places at which one kind of fix applies. It is usually a FILE:LINE.
     key: str = ""
     # Steps that are not replaced, but whose time the edit may also save.
     also_affects: Iterable[Step] = ()
+    # The FILE:LINE to edit, if it is not the line of `step`.
     location: str | None = None
 
 
@@ -36,6 +39,7 @@ Fix = Callable[[Trace], Iterator[Edit]]
 def all_fixes() -> dict[str, Fix]:
     """The fixes by name, in the order in which they are applied when several are combined.
 
+    A fix has its file's name, with spaces for underscores.
     A file may set `ORDER`, which is 0 by default. A fix with a lower number is applied earlier.
     """
     modules = [import_module(f"{__name__}.{file.name}") for file in pkgutil.iter_modules(__path__)]
@@ -48,7 +52,7 @@ def identity(tensor: Tensor) -> Tensor:
 
 
 class Convolution(NamedTuple):
-    """The arguments of conv1d, conv2d or conv3d, in their order, with a number for each axis."""
+    """The arguments of conv1d, conv2d or conv3d, in their order. Each tuple has a number for each convolved axis."""
 
     input: Value
     weight: Value

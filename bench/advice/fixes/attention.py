@@ -33,7 +33,7 @@ class _Product(NamedTuple):
 
 
 class _Mask(NamedTuple):
-    """A step that masks the scores or adds a bias to them. `scores` is the input of the step that holds the scores."""
+    """A step that masks the scores or adds a bias to them. `scores` is the step's input that holds the scores."""
 
     step: Step
     scores: Value
@@ -46,6 +46,7 @@ class _BeforeSoftmax(NamedTuple):
     """How the scores are computed: the product of queries and keys is scaled, and then masked."""
 
     product: _Product
+    # The scores are multiplied by this number, which combines all the steps that scale them.
     scale: float
     masks: list[_Mask]
     # Every step from the softmax's input back to the product, which comes last.
@@ -64,7 +65,7 @@ class _AfterSoftmax(NamedTuple):
 
 
 def _without_ellipsis(subscripts: str, rank: int) -> str:
-    """Write a capital letter for each axis that "..." stands for. They end at Z, so broadcast axes share a letter."""
+    """Write a capital for each axis that "..." stands for. The last is always Z, so broadcast axes share a letter."""
     unnamed_axes = rank - (len(subscripts) - len("..."))
     return subscripts.replace("...", ascii_uppercase[len(ascii_uppercase) - unnamed_axes :])
 
@@ -83,7 +84,7 @@ def _as_product(step: Step | None, trace: Trace) -> _Product | None:
 
 
 def _scores_input(step: Step, output: Value, trace: Trace) -> Value | None:
-    """The input of a step that holds the scores, where `output` holds them after the step.
+    """Find which of a step's inputs holds the scores. `output` is the value that holds them after the step.
 
     A mask may have the same last two axes as the scores, so the largest floating-point input is taken.
     """

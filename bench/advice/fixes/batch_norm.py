@@ -7,6 +7,7 @@ from framecost.bench.advice.fixes import Convolution, Edit, convolution_in
 from framecost.bench.advice.trace import Step, Trace, Value
 from framecost.models.tuning.tune import folded_weights
 
+# When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied before those that replace convolutions with other functions, which it would not recognise.
 ORDER = -2
 _WHAT = (
@@ -26,7 +27,7 @@ def _is_inference_batch_norm(step: Step) -> bool:
 
 
 def _foldable_pairs(trace: Trace) -> Iterator[tuple[Step, Step, Convolution, _Weights]]:
-    """Find each convolution that only a batch norm reads, if the call computes none of their weights.
+    """Find each convolution that only a batch norm reads, if the call computes neither layer's weights.
 
     Yields the convolution's step, the norm's step, the convolution's arguments, and the weights of both.
     """
@@ -43,12 +44,12 @@ def _foldable_pairs(trace: Trace) -> Iterator[tuple[Step, Step, Convolution, _We
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    # A layer in a loop runs several times. Its steps share one folded weight, so that the loop can still be batched.
+    # A layer in a loop runs several times. Its steps share one folded weight, so that `frame_loop` can batch them.
     by_weights = defaultdict(list)
     for conv_step, norm_step, conv, weights in _foldable_pairs(trace):
         by_weights[weights].append((conv_step, norm_step, conv))
     for weights, uses in by_weights.items():
-        # The user would fold the layers themselves, which would also change any use of them outside these pairs.
+        # The user's edit changes the layers' weights for every use. So layers with a use outside these pairs stay.
         paired_steps = {step for conv_step, norm_step, _ in uses for step in (conv_step, norm_step)}
         if not all(paired_steps.issuperset(trace.readers[weight]) for weight in weights if weight is not None):
             continue

@@ -17,7 +17,7 @@ _STRIDE_HINT = " Where the layer has a temporal stride s, first take x[:, :, ::s
 
 
 def _conv2d_on_frames(conv: Convolution, contiguous: bool, clip: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # clip: [B, C, T, H, W], frames: [B, T, C, H, W]
+    # `clip` has the axes (batch, channels, time, height, width), and `frames` has time before channels.
     frames = clip[:, :, :: conv.stride[0]].transpose(1, 2)
     spatial_settings = (conv.stride[1:], conv.padding[1:], conv.dilation[1:])
     maps = torch.conv2d(frames.flatten(0, 1), weight[:, :, 0], bias, *spatial_settings, conv.groups)

@@ -14,6 +14,7 @@ from framecost.bench.advice.fixes import Edit
 from framecost.bench.advice.recording import location_in
 from framecost.bench.advice.trace import AttentionLayer, Step, Trace, Value, substitute
 
+# When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied before those that change single layers, so that they see each layer of a loop only once.
 ORDER = -1
 _WHAT = (
@@ -23,7 +24,7 @@ _WHAT = (
 # A batch starts at a function whose name begins like one of these, if that function takes a weight.
 _WITH_WEIGHTS = ("conv", "linear", "matmul", "multi_head_attention_forward")
 # These functions treat the samples of a batch independently, so the iterations can be folded into the batch axis.
-# torch.vmap could batch them too, but would be slower than the edit that the user makes.
+# torch.vmap could batch these functions too, but would be slower than the edit that the user makes.
 _PER_SAMPLE = ("conv", "linear", "group_norm", "interpolate", "pixel_", "scaled_dot_product_attention", "batch_norm")
 # These functions accept an extra leading axis as they are.
 _ELEMENTWISE = re.compile(r"(leaky_)?relu6?|gelu|silu|mish|hard\w+|sigmoid|tanh|exp|add|sub|mul|div|dropout|layer_norm")
@@ -48,9 +49,9 @@ def _repeated_steps(trace: Trace) -> list[Repeats]:
 
 
 def _loop_body(groups: Sequence[Repeats], iterations: int, trace: Trace) -> list[Repeats]:
-    """The operations that may belong to a loop of so many iterations, in the order in which they run.
+    """The operations that may belong to a loop that runs `iterations` times, in the order in which they run.
 
-    One line may run several like steps in each iteration. Its group is then split into as many operations.
+    One line may run several steps of the same group in each iteration. Each of them is then an operation of its own.
     """
     operations = []
     for steps in groups:
@@ -61,7 +62,7 @@ def _loop_body(groups: Sequence[Repeats], iterations: int, trace: Trace) -> list
 
 
 def _ancestors(trace: Trace, values: Sequence[Value], start: int) -> set[Step]:
-    """The steps that the values are computed by, directly or not, at the position `start` or later."""
+    """The steps that compute the values, directly or not. Steps before the index `start` in the trace are left out."""
     ancestors = set[Step]()
     to_visit = list(values)
     while to_visit:
@@ -142,7 +143,7 @@ class _BatchedLoop:
         self.steps.append(beside.with_call(function, *args, outputs=outputs).but(python_s=0))
 
     def _is_available(self, values: tuple[Value, ...]) -> bool:
-        """Whether the batch can read an input: it is stacked, or all iterations share it and it exists in time."""
+        """Whether the batch can read an input: it is stacked, or is shared by all iterations and computed earlier."""
         producer = self._trace.producer.get(values[0])
         exists = producer is None or self._trace.position[producer] < self._start or producer in self._input_steps
         return values in self._stacked or (len(set(values)) == 1 and exists)
@@ -166,7 +167,7 @@ class _BatchedLoop:
 
 
 def _loop_location(repeats: Repeats) -> str:
-    """The line in the loop's body. It is in the innermost function that stays running through all iterations."""
+    """Find the line of the loop's body, in the innermost function that stays running through all iterations."""
     frame_pairs = zip(repeats[0].stack, repeats[-1].stack, strict=True)
     return location_in([first for first, last in frame_pairs if first.invocation == last.invocation])
 

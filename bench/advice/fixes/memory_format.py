@@ -6,6 +6,7 @@ from framecost.bench.advice.fixes import Edit, convolutions
 from framecost.bench.advice.trace import Trace, Value
 from framecost.models.tuning.tune import CHANNELS_LAST
 
+# When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied last, to the convolutions that the other fixes have left.
 ORDER = 2
 _WHAT = (

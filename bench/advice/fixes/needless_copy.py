@@ -9,7 +9,7 @@ from framecost.bench.advice.fixes import Edit, identity
 from framecost.bench.advice.trace import Step, Trace
 
 _WHAT = "Remove the copy by contiguous() or clone() {}. If a view() then fails, make it a reshape()."
-# This many of the slowest lines are also tried one by one.
+# This many lines of the model's code, those with the slowest copies, are also tried one by one.
 _MAX_SINGLE_LINES = 3
 
 
@@ -38,7 +38,10 @@ def _without_copy(copy: Step, trace: Trace) -> dict[Step, list[Step]]:
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    """Try removing all such copies at once, as one may undo another's layout, and the slowest lines one by one."""
+    """Yield edits that remove all the needless copies at once, and edits that remove those of one slow line.
+
+    Removing them all is tried because one copy may undo the memory layout that another made.
+    """
     written_storages = trace.written_storages()
     copies = [step for step in trace.steps if _is_removable_copy(step, trace, written_storages)]
     seconds_by_line: dict[str, float] = defaultdict(float)

@@ -10,6 +10,7 @@ from torch import Tensor
 from framecost.bench.advice.fixes import Convolution, Edit, convolutions
 from framecost.bench.advice.trace import Step, Trace, Value
 
+# When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied before those that replace convolutions with other functions, which it would not recognise.
 ORDER = -0.7
 _WHAT = (
@@ -56,7 +57,8 @@ def _padding_and_crop(
     for axis, (conv_padding, stride) in enumerate(zip(conv.padding, conv.stride, strict=True), 2):
         front, back = amounts.get(axis, (0, 0))
         extra_outputs, misalignment = divmod(max(front, back) - front, stride)
-        # A negative amount crops. Extra padding in front that is no multiple of the stride would move every window.
+        # A convolution cannot pad by a negative amount. And if the extra padding in front is no multiple of the stride,
+        # every position at which the kernel is applied would move.
         if min(front, back) < 0 or misalignment:
             return None
         padding.append(conv_padding + max(front, back))

@@ -8,7 +8,8 @@ from torch.nn.functional import linear
 from framecost.bench.advice.fixes import Edit, convolutions, has_padding_mode
 from framecost.bench.advice.trace import Trace
 
-# This fix is applied before `flat_convolution`. Both suit some layers, and this one suits them better.
+# When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
+# This fix is applied before `flat_convolution`. Where both apply to a layer, this one suits it better.
 ORDER = -0.5
 _WHAT = (
     "This convolution's stride is its kernel, so it is a matrix product. Reshape the input to (batch, patches, "
@@ -19,7 +20,8 @@ _WHAT = (
 def _as_product(clip: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     for axis, size in enumerate(weight.shape[2:], 2):
         clip = clip.unfold(axis, size, size)
-    # In 3D, clip is now [B, C, T, H, W, kT, kH, kW], and patches is [B, T, H, W, C * kT * kH * kW].
+    # `clip` now has the axes (batch, channels, *grid of patches, *kernel).
+    # `patches` has the axes (batch, *grid of patches, channels × kernel).
     patches = clip.movedim(1, weight.dim() - 1).flatten(weight.dim() - 1)
     return linear(patches, weight.flatten(1), bias).movedim(-1, 1)
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from framecost.bench.advice.fixes import Edit
 from framecost.bench.advice.trace import Step, Trace, Value
 
-# This fix is applied first, so that the other fixes do not edit steps which it removes.
+# When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
+# This fix is applied first, so that the other fixes do not edit steps which this one removes.
 ORDER = -3
 _WHAT = (
     "This depends on no input, and is built again in every call. Build it once: in __init__ with register_buffer, or "
@@ -32,7 +33,7 @@ def _varying_storages(trace: Trace) -> set[int]:
     # A tensor that the model keeps between calls and changes in place is its state.
     state = captured & trace.written_storages()
     varying = trace.storages_of(trace.inputs) | state
-    # An in-place write can make a storage vary that earlier steps have read. So the passes repeat until none adds any.
+    # An in-place write can change a storage that earlier steps have read. So this repeats until `varying` is stable.
     while True:
         count_before = len(varying)
         for step in trace.steps:
@@ -67,7 +68,7 @@ def _cached(steps: list[Step], cache: dict[Value, Tensor], trace: Trace) -> dict
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    """Yield an edit for each of the model's Python functions that builds such tensors."""
+    """Yield an edit for each of the model's Python functions that builds tensors which depend on no input."""
     constant_steps = _constant_steps(trace)
     if not constant_steps:
         return

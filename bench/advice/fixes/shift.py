@@ -21,7 +21,7 @@ _WITHOUT_FILLING = (
 
 
 def _can_overwrite(trace: Trace, step: Step, value: Value) -> bool:
-    """Whether a tensor may be overwritten at this step: the call computed it, and nothing reads it later."""
+    """Whether `value` may be overwritten at this step: the call computed it, and nothing reads it later."""
     storage = trace.meta[value].storage
     inputs_and_captured = [other for other in trace.meta if other.captured is not None or other in trace.inputs]
     return not trace.is_read_after(step, storage) and storage not in trace.storages_of(inputs_and_captured)
@@ -57,7 +57,8 @@ def _shift_into_zeros(trace: Trace, zeros: Step) -> Iterator[Edit]:
         slicing = trace.producer.get(assignment.inputs[-1])
         if slicing is None or slicing.name != "getitem":
             return
-        # A step with one more input has a tensor as its index, and a shift has only plain slices.
+        # With plain slices, as in a shift, the slicing takes one tensor and the assignment two. Any further tensor
+        # would be an index.
         if len(slicing.inputs) != 1 or len(assignment.inputs) != 2:
             return
         sources.add(slicing.args[0])

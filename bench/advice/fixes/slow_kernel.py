@@ -7,7 +7,8 @@ import torch
 from framecost.bench.advice.fixes import Convolution, Edit, convolutions, has_padding_mode
 from framecost.bench.advice.trace import Step, Trace
 
-# This fix is applied after those that may replace a convolution or change its shape, on which the kernel depends.
+# When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
+# This fix is applied after those that may replace or reshape a convolution, as the shape decides the kernel.
 ORDER = 1
 _WHAT = (
     "At this shape torch runs the convolution on its slow kernel. On the CPU, call oneDNN's in its place: "
