@@ -68,14 +68,16 @@ def cpu_scratch(name: str, arguments: dict[str, Any], result: Any) -> int:
     operand_copies = _onednn_copy_bytes(features) + bytes_written(weight)
     if name == "aten::convolution_backward":
         return operand_copies + _onednn_copy_bytes(output)
-    # oneDNN frees the operands' copies before it allocates the plain output, which is counted already.
+    # oneDNN frees the operands' copies before it allocates the output in torch's layout. That output is counted as a
+    # live tensor, so only the amount by which the copies exceed it is added.
     return _onednn_copy_bytes(output) + max(0, operand_copies - bytes_written(output))
 
 
 class LiveMemory:
-    """Follows the tensors that are alive during a call, and remembers what they were for when they were largest.
+    """Follows the tensors that are alive during a call, and remembers what they were for when their total peaked.
 
-    The allocator is taken to round each tensor up to a multiple of `block` bytes.
+    The allocator is taken to round each tensor up to a multiple of `block` bytes. `scratch` gives the bytes that an
+    operator needs only while it runs.
     """
 
     def __init__(self, scratch: Scratch = cpu_scratch, block: int = 1) -> None:
@@ -107,7 +109,7 @@ class LiveMemory:
     def note_gradient(self, layer: str, parameter: torch.Tensor, gradients: Any) -> tuple[None]:
         """Add a parameter's gradient to the live memory, as a pre-hook of the autograd node that would store it.
 
-        The parameter may be the caller's, and must not change. So the hook replaces the gradient with None.
+        The model may be the user's own object, whose `.grad` must not change. So the hook passes on None instead.
         """
         if id(parameter) not in self._gradients and gradients[0] is not None:
             self._gradients[id(parameter)] = layer, bytes_written(parameter)

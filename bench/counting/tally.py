@@ -75,7 +75,7 @@ _FUNCTION_FORMULAS: dict[Any, Callable[[Sequence[Any], list[Tensor], Tensor], in
 
 # These methods hand a tensor's values to code outside torch, whose work cannot be counted.
 _EXPORTING_METHODS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.data_ptr)
-# A smaller tensor that leaves torch is taken for a setting or a result, and not for the input of more work.
+# A tensor that leaves torch with fewer values than this is taken for a setting or a result, not for more work's input.
 _FEWEST_EXPORTED_VALUES = 256
 
 
@@ -114,11 +114,12 @@ class _FunctionWatcher(TorchFunctionMode):
 
 
 TallyType = TypeVar("TallyType", bound="Tally")
+# These are framecost's own formulas for an operator's macs, by the operator's name.
 FORMULAS = FORWARD_FORMULAS | BACKWARD_FORMULAS
 # This name stands among the uncounted operators when the model works in another thread.
 _OTHER_THREADS = "layers run in other threads"
-# These layers have a fused fast path, which they do not take under a TorchFunctionMode. Their other path moves other
-# bytes than a real call does, so function modes are switched off while they run.
+# These layers have a fused fast path, which they do not take under a TorchFunctionMode such as _FunctionWatcher. The
+# unfused path would move a different number of bytes than a real call, so such modes are off while these layers run.
 _FUSED_FORWARDS = (nn.MultiheadAttention.forward, nn.TransformerEncoderLayer.forward)
 
 
@@ -144,10 +145,14 @@ class Tally(OperatorWatcher):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.macs = 0
+        # These two are parts of `macs`: those of attention operators, and those of the backward pass.
         self.attention_macs = 0
         self.backward_macs = 0
+        # This counts the arithmetic that is not macs, such as that of activations and normalisation.
         self.elementwise_ops = 0
+        # These bytes are read and written by operators that only move data, such as copies.
         self._moved_bytes = 0
+        # Each name has its "macs" and "bytes_moved". An operator also has the "calls" that added to those.
         self.by_layer: dict[str, Counter[str]] = defaultdict(Counter)
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
         # The names of any work that may hold macs, and that has no formula.
@@ -157,7 +162,8 @@ class Tally(OperatorWatcher):
         self.cache: Cache | None = None
 
         # A tensor is "fixed" if it depends on no input, as the weights and a table of positions do. A model may cache
-        # such tensors, so the macs and `elements` that go into them are also added up apart.
+        # such tensors, so the work of computing them is also added up apart: as macs, and in the wider measure
+        # that the property `elements` defines.
         self._fixed = Marks(tensors_of(module))
         self.fixed_macs = 0
         self.fixed_elements = 0
@@ -253,6 +259,10 @@ class Tally(OperatorWatcher):
         return forward
 
     def watch(self, name: str, arguments: dict[str, Any], run: partial[Any], /) -> Any:
+        """Run and count one operator. If all its tensors are fixed, so are its result and its work.
+
+        The base class calls this for each operator, with a `name` such as "aten::mm". `run` gives the result.
+        """
         macs_before = self.macs
         elements_before = self.elements
         result = self._run_and_count(name, arguments, run)
@@ -267,7 +277,7 @@ class Tally(OperatorWatcher):
 
     @property
     def elements(self) -> int:
-        """All the work so far: macs, elementwise operations, and one operation for each float32 that was moved."""
+        """All the work so far as one number: macs, plus elementwise operations, plus one for every 4 bytes moved."""
         return self.macs + self.elementwise_ops + self._moved_bytes // 4
 
     def _run_and_count(self, name: str, arguments: dict[str, Any], run: partial[Any]) -> Any:
@@ -292,7 +302,7 @@ class Tally(OperatorWatcher):
     def _count_macs(
         self, name: str, arguments: dict[str, Any], run: partial[Any], result: Any, formula_applies: bool
     ) -> None:
-        """Add an operator's macs by the user's formula, or else by ours. Without either, it may be uncounted."""
+        """Add an operator's macs by the user's formula, or else by ours. With neither, note it if it may have macs."""
         if name in OPERATOR_FORMULAS:
             self.add(name, macs=apply_formula(OPERATOR_FORMULAS[name], name, *run.args, **run.keywords))
             return
@@ -348,9 +358,10 @@ def tallying(module: nn.Module, make_tally: Callable[[nn.Module], TallyType]) ->
         for layer_type in layer_types:
             if hasattr(layer_type, "plain_macs"):
                 formulas[layer_type] = layer_type.plain_macs
+    # The formulas that the user has registered for classes of layers take precedence.
     formulas |= MODULE_FORMULAS
     with ExitStack() as stack:
-        # The hooks are global, because hooks on its layers would switch off nn.TransformerEncoderLayer's fused path.
+        # The hooks are global, because nn.TransformerEncoderLayer leaves its fused path if its layers have hooks.
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(tally.enter_layer))
         stack.enter_context(nn.modules.module.register_module_forward_hook(tally.leave_layer, always_call=True))
         # forward() is replaced on the class, which also catches a layer in a plain list and a direct call to forward().

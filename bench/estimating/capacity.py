@@ -3,13 +3,14 @@
 A replay runs the model on shapes alone, and gives its "need": the memory that it needs at one "size", which is a batch
 size or a number of frames. The need is the largest of several sums that each grow with the size, so it is a convex
 function of the size. A straight line through two replays therefore lies above the need between them, and below the need
-outside them. Such lines bound the largest size that fits from both sides.
+outside them. Such lines bound the "limit", which is the largest size that fits, from both sides.
 """
 
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+# One search may spend this many replays on narrowing its bounds, over all of its memories.
 _MOST_REPLAYS = 16
 # The search ends when its upper bound is at most this many times its lower bound.
 _TARGET_RATIO = 1.02
@@ -17,7 +18,8 @@ _TARGET_RATIO = 1.02
 _ACCEPTABLE_RATIO = 1.1
 # While every size tried fits, the next one aims this far past the predicted limit, so as to find one that does not.
 _OVERSHOOT = 1.1
-# A replay confirms a parabola if it misses it by less than this share of the rise over the parabola's three points.
+# A parabola through three replays is trusted if it misses a fourth by less than this share of the need's rise over
+# those three.
 _PARABOLA_TOLERANCE = 0.002
 
 
@@ -36,7 +38,7 @@ def _crossing(first: Point, second: Point, memory: float) -> float:
 
 
 class Search:
-    """Searches for the largest size that fits, among those up to `most` that are whole `step`s from the known one.
+    """Searches for the largest size that fits, up to `most`. It tries only sizes whole `step`s from the known one.
 
     `need_at` replays one size, and returns infinity if the model refuses it. `known` maps a size that was replayed
     already to its need. `fixed_need` is the part of the need that no size changes. A replay of a size beyond
@@ -97,7 +99,7 @@ class Search:
         return [Point(size, need) for size, need in sorted(self._known.items())]
 
     def _split_replays(self, memory: float) -> tuple[list[Point], list[Point]]:
-        """The replays that fit, and the larger ones that do not. A size that is too small for the model is neither."""
+        """The replays that fit, and the larger ones that do not. Sizes refused as too small are in neither list."""
         smallest_accepted = min(size for size, need in self._known.items() if need < math.inf)
         points = [point for point in self._points() if point.size >= smallest_accepted]
         for index, point in enumerate(points):

@@ -1,7 +1,7 @@
 """Make torch choose, for fake tensors on the CPU, the operators and the types that it would choose on CUDA.
 
-Fake tensors cannot simply claim to be on CUDA: attention then asks the GPU what it supports, and autograd asks for its
-streams. So the few operators that allocate differently there are replaced in torch's dispatcher.
+Fake tensors cannot simply claim to be on CUDA: attention then asks the GPU what it supports, and autograd asks for
+CUDA streams. So the few operators that allocate differently on CUDA are replaced in torch's dispatcher.
 """
 
 import warnings
@@ -27,9 +27,9 @@ _IN_FLOAT32 = """acos asin cosh sinh tan erfinv exp expm1 log log10 log1p log2 l
     pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor layer_norm native_layer_norm group_norm rms_norm cosine_similarity
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
     upsample_trilinear3d"""
-# It asks these for a result in float32.
+# CUDA's autocast asks these for a result in float32.
 _RESULT_IN_FLOAT32 = "softmax.int log_softmax.int cumsum cumprod sum sum.dim_IntList linalg_vector_norm"
-# It converts the inputs of these to half precision.
+# CUDA's autocast converts the inputs of these to half precision.
 _IN_HALF = "einsum mv addmv addr lstm_cell gru_cell"
 # The CPU's autocast runs these in float32, and CUDA's leaves them alone.
 _NOT_CAST = """avg_pool3d max_pool3d adaptive_avg_pool3d adaptive_max_pool3d reflection_pad1d reflection_pad2d
@@ -67,7 +67,7 @@ def _with_float32_result(operator: Any, tensor: Tensor, *args: Any, **kwargs: An
 
 
 def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
-    """Run dropout as CUDA does. It keeps a mask of bytes for the backward pass, where the CPU keeps one of floats."""
+    """Run dropout as CUDA does, which keeps a mask of bytes for the backward pass. The CPU keeps one of floats."""
     dropped: Tensor = aten.native_dropout(tensor, probability, True)[0] if train and probability else tensor
     return dropped
 
@@ -79,7 +79,7 @@ class CudaRules:
         self.has_flash = has_flash
         # Whether some attention could be fused only by flash attention, so that the two kinds of GPU would differ.
         self.flash_mattered = False
-        # This counts steps that recurrent layers take one after another, by the bytes of the weight that each reads.
+        # This maps the bytes of a recurrent layer's weight to the number of time steps that read such a weight.
         self.recurrent_steps: Counter[int] = Counter()
 
     def _recurrent(self, sequence: Tensor, state: Any, weights: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:

@@ -23,7 +23,8 @@ from framecost.models.registry import lookup
 
 # The driver, the CUDA context and the libraries take this much of a GPU's memory.
 CONTEXT_BYTES = 1e9
-# The caching allocator leaves gaps between tensors, so their size is multiplied by this. 1.1 was too low on a GPU.
+# The caching allocator leaves gaps between tensors, so the tensors' total size is multiplied by this.
+# A factor of 1.1 is too low on a real GPU.
 _ALLOCATOR_FACTOR = 1.2
 # A replay should take only seconds, and little memory here. So a larger size is replayed only while it adds no more
 # than this many operators, and this many bytes of inputs that cannot be fake.
@@ -31,11 +32,12 @@ _MOST_ADDED_OPERATORS = 3000
 _MOST_ADDED_REAL_BYTES = 60e6
 # A model may take frames only in groups, or pad its clip to whole groups. These sizes of group are tried.
 _FRAME_STEPS = (1, 2, 4, 8)
-# If added frames need more than this many times the memory of as many frames of the clip, the model has padded them.
+# The model is taken to pad its clip if each added frame needs more than this many times an existing frame's memory.
 _PADDING_FACTOR = 1.5
 # The breakdown of memory names at most this many layers, each with more than this share of the peak.
 _MOST_LAYERS = 12
 _SMALLEST_SHARE = 0.01
+# The breakdown puts all the remaining memory under this name.
 OTHER_LAYERS = "(other)"
 
 
@@ -98,14 +100,15 @@ class _AxisReplays:
                 affordable_steps = min(affordable_steps, _MOST_ADDED_REAL_BYTES / added_bytes)
             if added_operators > 0:
                 affordable_steps = min(affordable_steps, _MOST_ADDED_OPERATORS / added_operators)
-        # Extrapolating beyond the limit takes up to four sizes.
+        # The search extrapolates beyond this limit from up to four replays, so at least four sizes must be allowed.
         return int(max(4 * step, self.case_size + step * affordable_steps))
 
 
 def _frame_step(lengths: _AxisReplays) -> int | None:
     """The frames by which the clip can grow: the fewest that the model takes without padding them to more.
 
-    If the model pads every step, this is the smallest that it takes. It is None if the model takes only one length.
+    `lengths` replays the case at other numbers of frames. If the model pads after each of _FRAME_STEPS, the smallest
+    that it accepts is returned. The result is None if it accepts none of them.
     """
     frames = lengths.case_size
     case_bytes = lengths.needed_bytes_at(frames)
@@ -120,7 +123,7 @@ def _frame_step(lengths: _AxisReplays) -> int | None:
 
 
 def _frames_in_context(lengths: _AxisReplays, step: int) -> int:
-    """The most frames that fit in a video-language model's context window. Other models have only our own limit."""
+    """The most frames that fit in a video-language model's context window. For other models it is MOST_FRAMES."""
     used_share = lengths.case_replay.context_share
     if not used_share:
         return MOST_FRAMES
@@ -152,7 +155,7 @@ def _by_layer(peak: Counter[Use]) -> Counter[str]:
         for use, size in peak.items():
             layers[".".join(use.layer.split(".")[:depth])] += size
         large = Counter({name: size for name, size in layers.items() if name and size > smallest_shown})
-        # If this depth has too many layers, the one above is kept, unless its one or two layers would say too little.
+        # If this depth has too many layers, the previous depth's list is kept, unless that names two layers or fewer.
         if len(large) > _MOST_LAYERS and len(shown) > 2:
             break
         shown = Counter(dict(large.most_common(_MOST_LAYERS)))

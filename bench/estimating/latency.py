@@ -34,8 +34,9 @@ class Kernel(NamedTuple):
 
 
 # How many times longer than at the data sheet's rates a kind of kernel takes to compute, and to move its bytes.
-# A kind that is not listed runs at those rates. A "3D" factor multiplies that of the same kind in 2D, and "power"
-# scales the loss of clock speed under load. benchmarks/gpu_estimates.py fits these constants.
+# A kind that is not listed runs at those rates. A 3D convolution takes the factors of its kind in 2D, and its computing
+# is slowed again: by "3D depthwise macs" if it is depthwise, and otherwise by "3D convolution macs". "power" scales the
+# loss of clock speed under load. benchmarks/gpu_estimates.py fits these constants.
 SLOWDOWNS: dict[str, float] = {
     "convolution macs": 1.22,
     "convolution bytes": 3.84,
@@ -63,11 +64,13 @@ _ENERGY: dict[Precision, int] = {"half": 1, "tf32": 2, "float32": 4}
 # which published times have confirmed it, and the wide one is for all others.
 CONFIRMED_RANGE = (0.72, 1.43)
 WIDE_RANGE = (0.6, 1.78)
-# Kernels whose time is hard to predict are tolerated up to this share of a call's time.
+# Kernels whose time is hard to predict are ignored as a risk up to this share of a call's time on the GPU. Beyond it,
+# unconfirmed kernels give the call the wide range, and backward passes of 3D convolutions leave it with no time at all.
 _NOTICEABLE_SHARE = 0.1
 # Every kernel is assumed to take this long on top of its work, however small it is.
 _KERNEL_OVERHEAD_MS = 0.003
-# Python and torch take this long to launch a kernel. A Xeon server took 19 to 37 µs, and a desktop's cores are faster.
+# Python and torch take this long to launch a kernel: typically, and at the least and the most. A Xeon server took 19 to
+# 37 µs, and a desktop's cores are faster.
 _LAUNCH_MS = 0.024
 _LAUNCH_RANGE_MS = (0.013, 0.039)
 # Tensor cores work on whole tiles of this many input and output channels.
@@ -82,7 +85,10 @@ _KINDS_BY_NAME = {
 
 
 def _convolution(arguments: Mapping[str, Any], macs: int) -> tuple[str, int]:
-    """Return a convolution's kind of kernel, and its macs once its channels are padded to the tensor cores' tiles."""
+    """Return a convolution's kind of kernel, and its macs.
+
+    Unless it is depthwise or in float32, the macs include the padding of its channels to the tensor cores' tiles.
+    """
     out_channels, in_channels_per_group, *kernel_size = arguments["weight"].shape
     groups = arguments["groups"]
     is_backward = "grad_output" in arguments
@@ -127,6 +133,7 @@ def kernel_of(name: str, arguments: Mapping[str, Any], result: Any, macs: int, *
     """Describe the kernel that an operator launches. `tf32` says whether float32 products may use TF32."""
     inputs = tensors_in(dict(arguments))
     outputs = tensors_in(result)
+    # This is the memory traffic of any operator. The glossary's "bytes moved" covers only those that just move data.
     moved_bytes = bytes_read(inputs) + bytes_written(outputs)
     if not macs:
         return Kernel(_kind_without_macs(name, inputs, outputs[0]), 0, moved_bytes)
@@ -191,7 +198,7 @@ def trains_3d_convolutions(kernels: Counter[Kernel], gpu: Gpu) -> bool:
 
 
 def _is_unconfirmed(kernel: Kernel) -> bool:
-    """Whether no published time confirms this kind of kernel. Those times are of 2D models in half precision."""
+    """Whether this kind of kernel lacks a published time to check it. The published ones are 2D, in half precision."""
     if kernel.kind.startswith(("3D", RECURRENT_STEP)):
         return True
     return kernel.macs > 0 and kernel.precision != "half" and "depthwise" not in kernel.kind
@@ -205,6 +212,7 @@ def latency_of(kernels: Counter[Kernel], gpu: Gpu, slowdowns: Mapping[str, float
     launching_ms = launches * _LAUNCH_MS
 
     unconfirmed_ms = sum(ms for kernel, ms in times.items() if _is_unconfirmed(kernel))
+    # A measured GPU has a `time_factor`. It still `keeps_wide_range` if too few models were measured on it.
     is_confirmed_gpu = gpu.time_factor is not None and not gpu.keeps_wide_range
     is_confirmed = is_confirmed_gpu and unconfirmed_ms < _NOTICEABLE_SHARE * busy_ms
     low_factor, high_factor = CONFIRMED_RANGE if is_confirmed else WIDE_RANGE

@@ -29,7 +29,10 @@ _CUDA_BLOCK_BYTES = 512
 
 
 class _OptimiserStep(NamedTuple):
-    """The work of an optimiser's update. A pass reads or writes one tensor of each trained parameter's size."""
+    """The work of an optimiser's update: its passes over memory, and the kernels that share them.
+
+    A pass reads or writes as many bytes as the trained parameters have.
+    """
 
     passes: int
     kernels: int
@@ -46,7 +49,7 @@ class Replay:
     peak: Counter[Use] = field(default_factory=Counter)
     # cuDNN may take this much beside the peak, to copy a convolution's tensors into its own layout.
     workspace_bytes: int = 0
-    # Gradients that are not there yet at the peak. They would be if they were accumulated over steps.
+    # The bytes of gradients that are allocated only after the peak. Accumulating over steps would add them to it.
     later_gradient_bytes: int = 0
     # How often each kernel is launched.
     kernels: Counter[Kernel] = field(default_factory=Counter)
@@ -56,7 +59,7 @@ class Replay:
     flash_mattered: bool = False
     # Whether the model's Python code read a random number, by which it may have chosen the layers to run.
     draws_numbers: bool = False
-    # What the replay itself cost on this machine: the operators that it ran, and the inputs that had to be real.
+    # What the replay itself cost on this machine: the operators that it ran, and the bytes of inputs that were real.
     operators: int = 0
     real_bytes: int = 0
     # For a video-language model: the share of its context window that it uses, and the kernels of each new token.
@@ -80,10 +83,11 @@ class _KernelTally(Tally):
         self.memory = LiveMemory(scratch=lambda *_: 0, block=_CUDA_BLOCK_BYTES)
         self._replay = replay
         self._tf32 = tf32
-        # Kernels are counted here. A replay of generation points this at another counter after the prompt.
+        # Kernels are counted here. When text is generated, this becomes `token_kernels` after the prompt.
         self.kernels = replay.kernels
 
     def watch(self, name: str, arguments: dict[str, Any], run: partial[Any], /) -> Any:
+        """Run one operator, and note its memory and the kernel that it would launch. This is called for each one."""
         result = run()
         self._replay.operators += 1
         self.note_memory(name, arguments, run, result)
@@ -128,6 +132,7 @@ def _replay_generation(module: VideoLanguage, call: Call, tokens: int, tally: _K
     The other steps differ only in the length of the key-value cache that they read, so they are derived from that one.
     """
     steps = module.generating(**call.kwargs)
+    # The first step runs the prompt and gives its cache, which `tokens` more tokens would grow by these bytes.
     cache_growth = next(steps).growth_bytes(tokens)
     prompt_peak = tally.memory.peak()
 

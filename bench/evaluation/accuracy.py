@@ -45,7 +45,8 @@ from framecost.models.registry import lookup
 
 # The subfolder of the results in which each case has a file of predictions, with a line for each video.
 PREDICTIONS = "predictions"
-# If one --class-map is given for several models, a model that has class names from these sources keeps its own.
+# A class map lists class names in the order of a model's outputs. If the user gives one --class-map for several models,
+# a model that has class names from these sources keeps its own.
 _MODELS_OWN_SOURCES = (Origin.MODEL, Origin.CHECKPOINT)
 # What a record stores as `matched_by` if those names were used.
 _MATCHED_BY_OWN_NAMES = {by_names_from(source) for source in _MODELS_OWN_SOURCES}
@@ -90,11 +91,11 @@ class Accuracy(Stage):
     # How clips are cut from the videos and prepared.
     footage: Footage
     # The user's --class-map, which names the model's outputs. It changes how predictions are scored, and not the
-    # predictions. So it is no part of any key, and stored predictions can be scored again with another map.
+    # predictions. So it is left out of the digests that identify stored results, and another map can score them again.
     class_map: ClassMap | None = None
     # The results folder, which may hold earlier predictions.
     folder: Path | None = None
-    # With one model, `class_map` overrides the model's own class names. With several, it does not.
+    # Whether the command evaluates only one model. Only then does `class_map` override a model's own class names.
     has_one_model: bool = True
 
     @cached_property
@@ -107,7 +108,7 @@ class Accuracy(Stage):
         return digest.hexdigest()[:16]
 
     def _class_counts(self) -> list[Collection[int]]:
-        """List the numbers of classes that the model may have, in sets, from the most reliable source to the least."""
+        """List the numbers of classes that the model may have: a set for each source, the most reliable first."""
         if self.class_map:
             return [{len(self.class_map.names)}]
         counts: list[Collection[int]] = [{len(index.names)} for index in self.dataset.indexes]
@@ -137,6 +138,7 @@ class Accuracy(Stage):
         try:
             if evaluation.has_random_weights:
                 raise Unmatched("Its accuracy is withheld, as its weights are random. Give --weights.")
+            # The stored field `clips` counts the videos that were read.
             video_count = evaluation.clips + evaluation.skipped
             if evaluation.skipped > _MOST_UNREAD_SHARE * video_count:
                 raise Unmatched(
@@ -175,6 +177,7 @@ class Accuracy(Stage):
         self._pipeline = pipeline
         # The files of predictions that this run has opened so far.
         self._opened_files = set[Path]()
+        # This and `_cases_done` serve only to report progress.
         self._case_count = len(cases)
         # Plain torch goes first, because the other cases' agreement is measured against its predictions.
         for cases_done, case in enumerate(sorted(cases, key=lambda case: case != plain_torch(case))):
@@ -235,7 +238,7 @@ class Accuracy(Stage):
         rows = self._pipeline.rows
         row = rows.get(case)
         if row is None:
-            # A plain torch case may have no row. A row of the same model on another runtime has the same digests.
+            # A plain torch case may have no row. Its other variants' rows have the same digests of code and model.
             row = next(row for other, row in rows.items() if plain_torch(other) == plain_torch(case))
         key = key_of(case, None, [self.digest, labelled, (row.sources, row.model_digest), outputs.location])
         results = self._pipeline.journal.folder
@@ -270,6 +273,7 @@ class Accuracy(Stage):
 
 def evaluation_study(cases: list[Case], accuracy: Accuracy, run: Run, limits: Limits, export: Path | None) -> Study:
     """Make the study of `framecost evaluate`. `export` is the folder in which the user wants exported models kept."""
+    # Each row also states how its clips' frames were sampled.
     supplied = {}
     for case in cases:
         protocol = accuracy.footage.protocol(case)
@@ -287,5 +291,6 @@ def evaluation_study(cases: list[Case], accuracy: Accuracy, run: Run, limits: Li
         # One clip is timed, so cases that differ only in their views share a timing.
         InRounds(EFFORTS[run.effort], lambda case: case.but(views=(1, 1))),
     ]
+    # A stored row is reused only if it was measured with the same settings.
     settings = f"{run.effort} {accuracy.digest} {accuracy.dataset.numbers} {accuracy.dataset.indexes}"
     return Study(Plan.alone(cases), stages, run, limits, settings, supplied)

@@ -2,6 +2,8 @@
 
 A matching gives each label the index of an output. A wrong one would give a plausible but wrong accuracy. So the
 accuracy is withheld if the predictions cannot tell two matchings apart, or if they refute one that was only guessed.
+
+An assignment is a matching's bare table of labels and outputs. Its hits are the videos whose top output it gets right.
 """
 
 from collections import Counter
@@ -22,8 +24,10 @@ _GIVE_NUMBERS = "Give --class-map FILE, with a line `NUMBER NAME` for each outpu
 # The p-values below which the sign test and the permutation test are significant.
 _SIGN_TEST_LEVEL = 0.01
 _PERMUTATION_TEST_LEVEL = 0.02
+# The permutation test shuffles the answers this many times.
 _PERMUTATIONS = 200
-# The permutation test is used for sets of up to this many videos, whose halves are too small for the sign test.
+# The permutation test is used for data sets of up to this many videos. They are too small for cross-validation, which
+# fits an assignment to half of the videos and runs the sign test on the other half.
 _SMALL_SET = 500
 # A matching also beats another if it is right on every video where the two differ, and there are at least this many.
 _FEWEST_UNANIMOUS_VIDEOS = 4
@@ -96,10 +100,10 @@ def _loses_in_cross_validation(assignment: Assignment, halves: Sequence[Answers]
 
 
 def _is_refuted(matching: Matching, halves: Sequence[Answers]) -> bool:
-    """Whether the labels consistently get other outputs than the matching says.
+    """Whether the model consistently answers the labels with different outputs from those that the matching gives.
 
-    The best assignment always has as many hits or more, because it is fitted to the answers. So it must also explain
-    nearly all of them, or pass a permutation test, or win in cross-validation.
+    The best assignment always has as many hits or more, because it is fitted to the answers. So to refute the
+    matching, it must also explain nearly all of them, or pass a permutation test, or win in cross-validation.
     """
     answers = halves[0] + halves[1]
     video_count = answers.total()

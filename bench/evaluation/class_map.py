@@ -25,12 +25,13 @@ _PADDING = ' \t",;'
 _HEADER_LINES = 3
 # A line that consists only of column titles, such as `id,name`.
 _HEADER = re.compile(r"\W*((id|index|idx|names?|labels?|class(es)?|category|action|number)[\W_]*)+", re.IGNORECASE)
+# These two match the title of a column of class numbers, and that of a column of class names.
 _NUMBER_TITLE = re.compile(r"((class|label)[ _]?)?(id|index|idx|no|number)", re.IGNORECASE)
 _NAME_TITLE = re.compile(r"((class|label)[ _]?)?(name|label|class)", re.IGNORECASE)
 # An index file is the class map that a data set or a toolbox ships. These are the usual names and subfolders of one.
 _INDEX_FILE = re.compile(r"(classind|(.*[-_])?labels|(.*[-_])?categor(y|ies)|label_map.*|classes)\.(txt|csv|json)")
 _INDEX_FOLDERS = ("", "ucfTrainTestlist", "labels", "annotations")
-# A larger file is not read, even if it has such a name.
+# A file of this size or more is not read as an index file, whatever its name.
 _LARGEST_INDEX_BYTES = 1_000_000
 
 
@@ -116,7 +117,7 @@ def _from_text(text: str, source: str) -> ClassMap | None:
     if pairs := _numbered_lines(_NUMBER_THEN_NAME, lines):
         return _from_numbered(pairs, source)
     class_map = _from_numbered(_numbered_lines(_NAME_THEN_NUMBER, lines), source)
-    # If names repeat, the numbers are a part of the names, as in `level 1` and `level 2`.
+    # That reading holds only if no name repeats. Otherwise the numbers belong to the names, as in `level 1`, `level 2`.
     if class_map and len(set(class_map.names)) == len(class_map.names):
         return class_map
     header_positions = [position for position, line in enumerate(lines[:_HEADER_LINES]) if _HEADER.fullmatch(line)]

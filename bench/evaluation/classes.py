@@ -27,9 +27,9 @@ class Matching(NamedTuple):
     outputs: dict[Label, int]
     # What the matching goes by, in the report's words, such as "sorted order".
     how: str
-    # Neither the user nor the model has stated this order, so it holds only if the predictions do not refute it.
+    # Whether neither the user nor the model has stated this order. It then holds unless the predictions refute it.
     is_guess: bool = False
-    # The labels' own numbers give the outputs.
+    # Whether the labels' own numbers give the outputs.
     is_by_number: bool = False
 
 
@@ -42,7 +42,7 @@ class Unmatched(Exception):
 
 
 def _unbracketed(name: str) -> str:
-    """Drop square brackets. Something-Something numbers its classes, such as "Opening [something]", without them."""
+    """Drop square brackets, which Something-Something ignores in sorting classes such as "Opening [something]"."""
     return name.replace("[", "").replace("]", "")
 
 
@@ -67,7 +67,7 @@ def by_names_from(source: str) -> str:
 
 
 def _by_name(labels: set[Label], class_map: ClassMap) -> Matching:
-    """Match each label with the class of exactly that name, or else the class that differs only in its spelling."""
+    """Match each label with the class of exactly that name, or else one that differs in case, spaces or punctuation."""
     by_exact_name: dict[str, list[int]] = {}
     by_plain_name: dict[str, list[int]] = {}
     for output, name in enumerate(class_map.names):
@@ -152,8 +152,9 @@ def possible_matchings(
 ) -> list[Matching]:
     """List the ways in which the labels may match the outputs.
 
-    The first of these that applies decides: the user's `class_map`, the model's own names, the labels' numbers, the
-    data set's index files, and sorted order.
+    For labels that are names, the first of these that applies decides: the user's `class_map`, the model's own names,
+    the numbers that the data set lists beside the labels, its index files, and sorted order. Labels that are numbers go
+    by name if `class_map` has them as names, or else by their folders' names, or else by their values.
     """
     labels = dataset.labels
     if class_map and len(class_map.names) != output_count:

@@ -34,7 +34,7 @@ _TEXT_SUFFIXES = (
     ".ini",
     ".py",
 )
-# Hidden folders, and the folder of metadata in a zip file that was made on a Mac.
+# Folders whose names start so are skipped: hidden ones, and that of the metadata in a zip file made on a Mac.
 _IGNORED_FOLDERS = (".", "__MACOSX")
 _SUFFIX = re.compile(r"\.[A-Za-z0-9]{2,4}$")
 # A message names this many files as examples.
@@ -165,7 +165,7 @@ def _parent_folder(name: str) -> str | None:
 def _labelled_by_parent_folders(entries: list[ListedVideo], videos: list[Video]) -> list[Video]:
     """Label the videos of a list that has no labels. UCF101's test lists give a class only as the video's folder.
 
-    The folders are those in the list's paths if these differ, and otherwise those in which the files were found.
+    If the list's paths name several folders, those are the labels. Otherwise the folders that hold the files are.
     """
     folders = [_parent_folder(entry.names[0]) for entry in entries]
     if len(set(folders)) <= 1:
@@ -177,6 +177,7 @@ def _may_be_frame_count(number: int, video: Path) -> bool:
     """Whether a number can be the video's count of frames, as in TSN's lists of the form PATH FRAMES LABEL."""
     if number == 0:
         return False
+    # A video that is a folder of frames is not checked.
     if video.is_dir():
         return True
     try:
@@ -194,7 +195,7 @@ def plain_name(name: str | int) -> str:
 
 
 def _with_one_spelling(entries: list[ListedVideo], class_folders: set[str]) -> tuple[list[ListedVideo], list[str]]:
-    """Spell each class as its folder does, or else as most entries do. Also returns a note on what was respelled."""
+    """Spell each class as its folder does, or else as most list rows do. Also returns a note on what was respelled."""
     uses = Counter(entry.label for entry in entries if isinstance(entry.label, str))
     usual: dict[str, str] = {}
     for label in sorted(uses, key=lambda label: (label not in class_folders, -uses[label], label)):

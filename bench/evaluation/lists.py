@@ -21,6 +21,7 @@ ACCEPTED_FORMS = (
 # The titles of a column of labels. If a header has several of them, the one that comes first here is taken.
 _LABEL_TITLES = ["template", "label_name", "class_name", "classname", "label", "labels", "ground_truth", "gt", "class"]
 _LABEL_TITLES += ["action", "activity", "gesture", "category", "tag", "target", "y"]
+# This matches the title of a column of class numbers, such as `label_id`.
 _CLASS_NUMBER_TITLE = re.compile(r"(label|class|action|category|target)_?(id|idx|index|num|number)")
 # The titles of columns that never hold a label.
 _OTHER_TITLE = re.compile(
@@ -31,6 +32,7 @@ _OTHER_TITLE = re.compile(
 _FOOTER = re.compile(r"(total|sum|count)\b.*|`+|", re.IGNORECASE)
 # Several class numbers in one cell, such as `3 5` or `[3, 5]`. `3,0` is one number with a decimal comma.
 _SEVERAL_NUMBERS = re.compile(r"\[?\d+([\s;|]+\d+|(, ?\d+)+(?<!,0))+\]?")
+# The data set HMDB51 ships a list for each class and each of its numbered splits, with a file name of this form.
 _HMDB51_LIST = re.compile(r"(?P<label>.+)_test_split(?P<split>\d)\.txt")
 # A line of such a list that gives a video the number 2, which marks it for testing.
 _HMDB51_TEST_LINE = re.compile(r"(?m)^(?P<video>\S.*?)[\s,;]+2\s*$")
@@ -121,7 +123,7 @@ def _split_column(data: list[Row]) -> int | None:
 def _rows_of_one_split(
     data: list[Row], split_column: int, video_column: int, is_video_name: IsVideoName
 ) -> tuple[list[Row], list[str]]:
-    """Keep the rows of the first of test, validation and train whose videos exist. Also returns a note on that."""
+    """Keep one split's rows: test if any of its videos exist, else validation, else train. Also returns a note."""
     existing = {split_named(row[split_column]) for row in data if is_video_name(row[video_column])}
     chosen = next((split for split in ("test", "validation") if split in existing), "train")
     kept = [row for row in data if split_named(row[split_column]) == chosen]
@@ -145,7 +147,7 @@ def _label_columns(header: Row, data: list[Row], video_column: int, split_column
     if number_column is not None:
         return _Columns(label=number_column)
 
-    # If there are columns after the videos', then any column before it only numbers the rows.
+    # If any candidate comes after the column of videos, those before that column are taken to number the rows.
     after_video = [column for column in candidates if column > video_column]
     if after_video:
         candidates = after_video
@@ -180,7 +182,10 @@ def _file_names(row: Row, video_column: int, header: Row) -> list[str]:
 
 
 def _replacements_for_minus_one(labels: set[str], file: Path) -> dict[str, str]:
-    """Map each spelling of the label -1 to its meaning: class 0 beside +1, and no label if there is no other label."""
+    """Map each spelling of the label -1 to its meaning.
+
+    It is class 0 if the only other label is +1, and means "no label" if there is no other. Any other mix is refused.
+    """
     minus_ones = {label for label in labels if label.startswith("-") and whole_number(label[1:]) == 1}
     others = {whole_number(label) for label in labels - minus_ones if label.lower() not in _NO_LABEL}
     if minus_ones and others - {1}:
@@ -206,7 +211,7 @@ def _number_in(row: Row, column: int | None) -> int | None:
 def _read_table(rows: list[Row], is_video_name: IsVideoName, file: Path) -> tuple[list[ListedVideo], list[str]]:
     videos_by_column = Counter(column for row in rows for column, cell in enumerate(row) if is_video_name(cell))
     if not videos_by_column:
-        # The caller reports that none of the videos exists. The last row gives it a name to show, and is no header.
+        # The caller reports that none of the videos exists. It shows the last row's name, as that is no header.
         return [ListedVideo(row[:1], None) for row in rows[-1:]], []
     width = max(map(len, rows))
     rows = [row + [""] * (width - len(row)) for row in rows]

@@ -55,7 +55,7 @@ class Prediction(Strict):
     reversed: int | None = None
     shuffled: int | None = None
     one_frame: int | None = None
-    # The video is shorter than a clip, so its last frame was repeated.
+    # Whether the video is shorter than a clip, so that its last frame was repeated.
     is_short: bool = False
     # For an export in a lower precision: the largest relative difference from plain torch's output.
     output_error: float | None = None
@@ -66,6 +66,7 @@ class Prediction(Strict):
 class Outputs(NamedTuple):
     """What is known of a model's class scores before it has seen any video."""
 
+    # Which tensor and axis of the output hold the scores, and how many classes they stand for.
     location: ScoreLocation
     classes: int
     # The class names that come with the model, from each source that has any.
@@ -130,6 +131,7 @@ class _Classifier:
         flow_estimator = self.workload.estimator
         kwargs = {"flow": flow_estimator(*inputs.args)} if flow_estimator else inputs.kwargs
         call = Call(module, inputs.args, kwargs).on_copies()
+        # A model that the user wrote may keep state between calls.
         undoes_state = self.ready.is_users and case.optimize == "none"
         with _undoing_state_changes(module) if undoes_state else nullcontext():
             output = call()
@@ -145,10 +147,10 @@ class _Classifier:
         return named_position(self.output(clip, module))
 
     def stays_within_0_and_1(self, clip: Tensor, position: int) -> bool:
-        """Whether a single score is a probability. A logit would leave that range for some extreme clip."""
+        """Whether a single score stays in [0, 1] on extreme clips, as a probability does and a logit does not."""
         channels = clip.shape[1]
         for signs in product((-1, 1), repeat=3):
-            # Each colour channel is shifted up or down, and the clip is then amplified a little, or reversed and a lot.
+            # Each colour channel is shifted up or down, and the clip is amplified: twofold, or reversed and 30-fold.
             tint = torch.tensor(signs).repeat(channels)[:channels].view(-1, 1, 1, 1)
             for extreme in (2 * (clip + tint), 30 * (clip.flip(2) + tint)):
                 score = tensors_in(self.output(extreme, self.module))[position]
@@ -223,10 +225,12 @@ class PredictionSetup:
     footage: Footage
     # The clips of each video, and the crops of each clip.
     views: tuple[int, int]
+    # Where the class scores are in the model's output.
     location: ScoreLocation
 
 
-# For each int8 case, a second module that is calibrated on other videos than the first.
+# For each int8 case, this holds a second module, calibrated on other videos. It scores the videos on which the case's
+# usual module was calibrated.
 _recalibrated_modules: dict[Case, nn.Module] = {}
 
 
@@ -259,6 +263,7 @@ def shuffle_for(name: str, frames: int) -> Tensor:
 def predict(setup: PredictionSetup, file: Path, blank: Prediction) -> Prediction:
     """Fill in a prediction that has only its video's name and label, by averaging the probabilities of all views.
 
+    A view is one crop of one clip of the video.
     A video with a label is also run with its frames rearranged, to show how much the model relies on their order.
     """
     case = setup.case

@@ -82,7 +82,7 @@ def _candidates(tensors: Sequence[Tensor], time_length: int | None) -> list[Scor
         if class_axes:
             candidates += [ScoreLocation(position, axis) for axis in class_axes]
         elif long_axes:
-            # A shape such as (B, T, 1) has a single score for each step.
+            # A shape such as (batch, T, 1) has a single score for each step.
             if tensor.dim() == 3 and len(long_axes) == 1:
                 candidates.append(ScoreLocation(position, None))
         elif tensor.dim() > 0 or len(floats) == 1:
@@ -92,7 +92,7 @@ def _candidates(tensors: Sequence[Tensor], time_length: int | None) -> list[Scor
 
 
 def _give_one_answer(tensors: Sequence[Tensor], candidates: Sequence[ScoreLocation]) -> bool:
-    """Whether the candidates are separate tensors with the same probabilities, as logits and their softmax are."""
+    """Whether the candidates each lie in their own tensor, and agree in probabilities, as logits and a softmax do."""
     answers = [probabilities(tensors, candidate) for candidate in candidates]
     if len({candidate.position for candidate in candidates}) < len(candidates):
         return False
@@ -110,8 +110,8 @@ def locate_scores(
     expected = {count for counts in class_counts for count in counts} - {0}
     # An axis that is as long as the clip is time, if that length is known not to be the number of classes.
     candidates = _candidates(tensors, time_length=frames if expected and frames not in expected else None)
-    # If nothing is left, that axis may hold the classes after all. For two classes it is not tried: they need only
-    # one logit, so the axis could be time, with a logit for each step.
+    # If that leaves no candidate, such an axis may hold the classes after all, so the search is repeated with it. This
+    # is not done for two classes: they need only one logit, so the axis could be time, with a logit for each step.
     if not candidates and expected and 2 not in expected:
         return locate_scores(tensors, named, [], frames)
 

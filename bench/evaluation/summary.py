@@ -34,7 +34,8 @@ def _with_shares(evaluation: Evaluation, hits: Counter[str], trials: Counter[str
 def summarised(predictions: Iterable[Prediction], plain_predictions: Iterable[Prediction]) -> list[Measurement]:
     """Sum up all that needs no labels. The first measurement is the evaluation, or the error if no video was read.
 
-    `plain_predictions` are plain torch's for the same videos. They are empty if torch cannot run the model.
+    `plain_predictions` are those of eager float32 torch for the same videos, or empty if torch cannot run the model.
+    The agreement is the share of videos for which both have the same top output.
     """
     hits = Counter[str]()
     trials = Counter[str]()
@@ -59,6 +60,7 @@ def summarised(predictions: Iterable[Prediction], plain_predictions: Iterable[Pr
     if not read:
         name, cause = next(iter(bad_files.items()))
         return [Outcome(status="error", error=f"No video could be read. {name}: {cause}")]
+    # The stored field `clips` counts the videos that were read.
     evaluation = _with_shares(Evaluation(clips=read, skipped=skipped, bad_files=bad_files), hits, trials)
     notes = [f"{short:,} videos are shorter than a clip, so their last frame is repeated."] if short else []
     measurements: list[Measurement] = [Evaluated(evaluation=evaluation, notes=notes)]

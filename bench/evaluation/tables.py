@@ -61,7 +61,8 @@ def split_by(separator: str, lines: Sequence[str]) -> list[Row]:
 def _end_of_file_name(line: str, is_video_name: IsVideoName) -> int:
     """Find where the file's name ends, in a line that starts with one. The name may contain spaces.
 
-    It ends at the first space before which the line names an existing video, or else has a video's suffix.
+    The name is the shortest run of words that names an existing video, or else the shortest that ends in a video's
+    suffix, or else the first word.
     """
     word_ends = [match.start() for match in re.finditer(r"\s|$", line)]
     for is_file_name in (is_video_name, has_video_suffix):
@@ -108,7 +109,7 @@ def _rows_of_json(text: str) -> list[Row]:
 
 
 def rows_of(text: str, is_video_name: IsVideoName) -> list[Row]:
-    """Split a text into rows. Unless it is JSON, that separator is used with which the most rows name a video."""
+    """Split a text into rows. Unless it is JSON, each separator is tried, and the one that finds most videos wins."""
     if text.startswith(("[", "{")):
         return _rows_of_json(text)
     lines = [line.strip(" ") for line in text.splitlines() if line.strip(" \t,;") and not line.startswith("#")]

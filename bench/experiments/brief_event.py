@@ -13,9 +13,10 @@ from framecost.bench.records.measurements import Score
 from framecost.models.approaches.conv1d import TemporalConvolutions
 from framecost.sampling import dense, segments
 
+# The length of a whole video, and that of the event in it.
 FRAMES = 96
 _EVENT_FRAMES = 8
-# Half of the videos train the readout, and the other half test it.
+# Half of the videos train the readout, a linear classifier that says if the square grew or shrank. The rest test it.
 _VIDEOS = 600
 _SEEDS = 5
 _CONVOLUTION_CHANNELS = 64
@@ -29,13 +30,15 @@ class Strategy(NamedTuple):
     name: str
     # The accuracy that the article prints for it.
     printed_accuracy: float
-    # The sampled frames come in groups of this length: dense clips, or the snippets of segments. The temporal
-    # convolution compares frames only within a group.
+    # The sampled frames come in groups of this length: a whole clip, or the frames taken from one segment of the video.
+    # The temporal convolution compares frames only within a group.
     group_frames: int
     # Gives the frame indices of each clip.
     sample: Callable[[np.random.Generator], list[list[int]]]
 
 
+# `dense` takes 8 frames, which are consecutive or 12 apart. `segments` cuts the video into 4 or 8 equal parts,
+# and takes 2 consecutive frames from each. "10 views" is ten clips of consecutive frames, spread over the whole video.
 STRATEGIES = [
     Strategy("dense clip", 0.578, 8, lambda rng: dense(FRAMES, 8, rng=rng)),
     Strategy("strided clip", 0.525, 8, lambda rng: dense(FRAMES, 8, 12, rng=rng)),

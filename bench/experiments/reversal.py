@@ -31,7 +31,7 @@ _PRINTED_RESULTS = {False: (0.5, 0.6931), True: (1.0, 0.0)}
 
 @torch.no_grad()
 def feature_sets() -> tuple[Tensor, Tensor, Tensor]:
-    """Make (B, T, FEATURES) features for training and for testing, and the labels, which are the same for both."""
+    """Make (clips, T, FEATURES) features for training and for testing, and the labels, which both sets share."""
     network = frozen_features().double()
     train_clips, labels = reversed_pairs(_PAIRS, FRAMES)
     test_clips, _ = reversed_pairs(_PAIRS, FRAMES)
@@ -47,7 +47,7 @@ def _two_frame_convolution(earlier: float, later: float) -> nn.Module:
 
 @torch.no_grad()
 def reversal(seed: int) -> list[Score]:
-    """Reduce each clip's features to one vector in several untrained ways, and score a linear readout on each way."""
+    """Reduce each clip's features to one vector in several untrained ways, and fit a linear classifier for each."""
     torch.manual_seed(seed)
     train, test, labels = feature_sets()
     symmetric = _two_frame_convolution(1, 1)

@@ -29,6 +29,7 @@ from framecost.errors import InputError, UnsupportedError
 
 # The training set and the test set each have this many clips, and their reversals.
 PAIRS = 100
+# A network is run on this many clips at a time, unless it brings its own example inputs. It then gets one.
 _BATCH = 20
 # A readout with more features than training clips would fit noise, so longer outputs are thinned to this many values.
 _MOST_FEATURES = 128
@@ -51,7 +52,7 @@ def _output_features(workload: Workload, clips: Tensor, case: Case) -> Tensor:
     The batch size divides PAIRS. So a clip and its reversal go through the same kernels, and are rounded alike.
     """
     _, channels, _, height, width = case.clip_shape()
-    # The task's frames are square and black around the shape, so padding them with black fits them to the case.
+    # The task's frames have equal sides and a black background, so padding with black fits them to the case's size.
     clips = torch.nn.functional.pad(clips, (0, width - clips.shape[-1], 0, height - clips.shape[-2]))
     rows = []
     for batch in clips.split(1 if workload.own_inputs else _BATCH):

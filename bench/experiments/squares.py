@@ -14,16 +14,17 @@ SIZE = 24
 FEATURES = 8
 # The standard deviation of each pixel's noise. A square's pixels are 1, and the others 0.
 _NOISE = 0.1
+# The readout is a ridge regression, which penalises its squared weights by this factor.
 _RIDGE_PENALTY = 1e-3
 
 
 def noise(videos: int, frames: int, size: int = SIZE) -> Tensor:
-    """Draw (B, 1, T, H, W) Gaussian noise."""
+    """Draw (videos, 1, T, H, W) Gaussian noise."""
     return _NOISE * torch.randn(videos, 1, frames, size, size)
 
 
 def growing_squares(videos: int, frames: int, size: int = SIZE) -> Tensor:
-    """Draw (B, 1, T, H, W) squares without noise. At size 24 a side grows from 4 to 16, near the middle."""
+    """Draw (videos, 1, T, H, W) squares without noise. At size 24 a side grows from 4 to 16, near the middle."""
     sides = torch.linspace(size / 6, size * 2 / 3, frames).round()[:, None]
     lowest_centre = size * 3 // 8
     past_highest_centre = max(size * 5 // 8, lowest_centre + 1)
@@ -31,7 +32,7 @@ def growing_squares(videos: int, frames: int, size: int = SIZE) -> Tensor:
     centres = torch.randint(lowest_centre, past_highest_centre, (2, videos, 1, 1))
     top_left = centres - sides // 2
     offsets = torch.arange(size) - top_left
-    # These (B, T, size) masks are true for the rows and the columns that the square covers.
+    # These (videos, T, size) masks are true for the rows and the columns that the square covers.
     rows, columns = (offsets >= 0) & (offsets < sides)
     squares: Tensor = (rows[..., :, None] & columns[..., None, :]).float()
     return squares.unsqueeze(1)

@@ -24,7 +24,7 @@ _GREEN = 1
 
 
 def _squares(groups: int, step: Tensor | int, random: Generator) -> Tensor:
-    """Draw (B, 1, T, H, W) squares that start anywhere, move `step` pixels right a frame, and wrap around."""
+    """Draw (groups, 1, T, H, W) squares that start anywhere, move `step` pixels right a frame, and wrap around."""
     top, left = torch.randint(SIZE, (2, groups, 1, 1), generator=random)
     rows = (torch.arange(SIZE) - top) % SIZE < _SQUARE_SIDE
     columns = (torch.arange(SIZE) - left - step * torch.arange(FRAMES)[:, None]) % SIZE < _SQUARE_SIDE
@@ -37,7 +37,7 @@ def _noise(groups: int, random: Generator) -> Tensor:
 
 
 def _flash(colour: int, start: Tensor | int) -> Tensor:
-    """Make a (B, 3, T, 1, 1) mask that is 1 in one colour channel, for a flash that begins at frame `start`."""
+    """Make a (groups, 3, T, 1, 1) mask that is 1 in one colour channel, for a flash that begins at frame `start`."""
     frames_since_start = torch.arange(FRAMES)[None] - start
     is_lit = (frames_since_start >= 0) & (frames_since_start < _FLASH_FRAMES)
     one_hot_colour = torch.eye(3)[colour, :, None]
@@ -69,6 +69,8 @@ def _order(groups: int, random: Generator) -> list[Tensor]:
 
 def _memory(groups: int, random: Generator, shortest_gap: int) -> list[Tensor]:
     """Do an early flash and one at the clip's end have the same colour?
+
+    `shortest_gap` is the fewest frames between the two flashes.
 
     The task does not ask which colour came first. A convolution can tell the clip's start from its end by the padding,
     and could answer that without remembering anything.

@@ -27,6 +27,7 @@ _EFFORTS = {"quick": (2, 450), "normal": (5, 900), "careful": (8, 2700)}
 _DEFAULT_APPROACHES = ["pool-avg", "conv1d", "conv1d-symmetric", "conv3d", "shift", "lstm"]
 _OPTIONAL_APPROACHES = ["pool-max", "conv2plus1d"]
 # Two attention blocks also run by default. They are written as on the command line: LABEL=features:MODULE:CLASS.
+# The prefix `features:` puts the block after the backbone, where it gets each frame's features.
 _ATTENTION_BLOCKS = [
     "attention (no position)=features:framecost.models.parts.frame_attention:WithoutPosition",
     "attention (position)=features:framecost.models.parts.frame_attention:WithPosition",
@@ -36,8 +37,8 @@ _ATTENTION_BLOCKS = [
 def _cases(suite: Suite, warn: Callable[[str], None]) -> list[Case]:
     """List the cases to train: the user's models, and then framecost's approaches with their default options.
 
-    If the user has named one of those approaches, only the controls are added. The controls of a task are the models
-    that must fail it, and so show that it has no shortcut.
+    If the user has named one of those approaches, only the controls are added. Here a control is not the glossary's
+    timing control, but a model that must fail a task, and so shows that the task has no shortcut.
     """
     fixed_axes = {"frames": FRAMES, "device": "cpu", "threads": 1}
     named = table_cases(suite.but(**fixed_axes), (), warn) if suite.model_names() else []

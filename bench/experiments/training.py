@@ -41,6 +41,7 @@ class Trained(NamedTuple):
 
     # None if the network's outputs stopped being finite.
     accuracy: float | None
+    # The training steps that were taken, which are fewer than allowed if training stopped early.
     steps: int
     # Whether the network's output depends at all on what the task varies, such as the order of the frames.
     responds: bool
@@ -49,7 +50,7 @@ class Trained(NamedTuple):
 def tiny_network(case: Case, width: int, seed: int) -> nn.Module:
     """Build the case's model on a tiny ResNet with `width` channels.
 
-    A model's prefix says where its temporal block goes: "residual:" inside each residual block of a ResNet, and
+    A prefix of the model's name places its block: "residual:" inside each residual block of a ResNet, and
     "blocks:" before each block of a ViT. There is no tiny ViT, so the latter goes before each residual block instead.
     """
     case = case.but(backbone=f"{TINY}{width}", size=SIZE, classes=2)
@@ -68,7 +69,7 @@ def tiny_network(case: Case, width: int, seed: int) -> nn.Module:
 def _margins(network: nn.Module, clips: Tensor) -> Tensor:
     """Run (class, member, group, 3, T, H, W) clips, and return their margins as (class, member, group).
 
-    A group is a set of clips that differ only in what the task varies.
+    A group is a set of clips that differ only in what the task varies. `member` numbers a group's clips of one class.
     """
     # The clips are shuffled, so that a block cannot tell a clip's class from its place in the batch.
     order = torch.randperm(clips.shape[:3].numel())
@@ -158,7 +159,7 @@ def _try_training(case: Case, width: int) -> None:
 
 
 def _working_width(case: Case) -> int | None:
-    """Find the first of the other widths at which the block can be trained."""
+    """Find the first of _OTHER_WIDTHS at which the block can be trained."""
     for width in _OTHER_WIDTHS:
         # A "residual:" block's cost is counted in a ResNet-18, so one that needs more channels could not be counted.
         if width > _RESNET18_WIDTH and case.model.startswith("residual:"):

@@ -14,12 +14,13 @@ from typing import Any
 
 # What framecost needs in a side's Python.
 _LIBRARIES = ("torch", "av", "cpuinfo", "PIL", "fvcore", "numpy", "psutil", "pydantic", "scipy")
-# The error, if the fork server could not import the jobs or the registry of models. Every job then raises it.
+# Workers are forked from a server process, which first imports the module `preload`. If that cannot import the jobs or
+# the registry of models, it puts the error here, and every job then raises it.
 import_failures: list[Exception] = []
 
 
 def run_job(name: str, *args: Any) -> Any:
-    """Run a function of the module `jobs` in a worker. It is given by name, so that the agent never imports torch."""
+    """In a worker, run the function `name` of the module `jobs`. Sending only a name keeps torch out of the agent."""
     if import_failures:
         raise import_failures[0]
     return getattr(import_module("framecost.bench.gate.jobs"), name)(*args)
@@ -35,6 +36,7 @@ def relay(gate: Connection) -> None:
     from framecost.bench.workers.terms import CaseFailure, Limits
     from framecost.bench.workers.worker import Worker, start_server
 
+    # The first message holds the workers' limits, and the names that say which model zoos to import in advance.
     limits, zoos = gate.recv()
     start_server(zoos, preload="framecost.bench.gate.preload")
     with ExitStack() as worker_lifetime:
