@@ -1,6 +1,7 @@
 """Run a gate, which compares the working tree with a base revision: from settings to verdicts and an exit status.
 
 The two versions of the code are the gate's sides. In names, `base` is the base revision and `now` is the working tree.
+Each side has a server, which is the process that its workers are forked from.
 """
 
 import contextlib
@@ -101,7 +102,7 @@ class Comparison:
     def _weights_in_working_tree(self, weights: str) -> str:
         """Point a value of `--weights`, FILE or MODEL=FILE, at the working tree's file.
 
-        git seldom holds a checkpoint, so both sides load that file.
+        A checkpoint is seldom committed, so the base loads the working tree's too.
         """
         # Either name may contain "=", so the file could start after any of them.
         after_equals_signs = [index + 1 for index, letter in enumerate(weights) if letter == "="]
@@ -118,7 +119,7 @@ class Comparison:
             # The base may not have the settings files yet. It then takes the working tree's settings.
             with contextlib.suppress(InputError):
                 settings = self.sources.read(side.tree)[0].without_labels(Labels())
-        # The default is one thread, since that can be timed by its CPU time, which other work hardly disturbs.
+        # The default is one thread, since a call is then timed by CPU time, which other work hardly disturbs.
         asked = self._with_portable_paths(settings.cases_asked() | {"threads": settings.threads or [1]})
         asked["weights"] = [self._weights_in_working_tree(text) for text in self.settings.weights or ()]
         patterns = [*(asked["models"] or []), *block_names(asked["temporal"], asked["insert"])]
@@ -199,7 +200,7 @@ class Comparison:
         return records
 
     def _machines(self, device: str) -> list[Any]:
-        """Each side's description of the machine, or None for a side whose workers fail, as its cases then do."""
+        """Each side's description of the machine, or None if its workers fail. Its cases then report that failure."""
         return on_both(self.sides, lambda side: side.ask(device, "machine", device))
 
     def _time(
@@ -288,7 +289,7 @@ def _notes(match: Match, same_python: bool) -> list[str]:
 
 
 def _with_timings(record: Record, gate: Gate, paired: PairedTimings) -> tuple[Record, Gate]:
-    """Add the working tree's time and memory to the record, and the base's with the findings to the gate."""
+    """Add the working tree's time and memory to `record`. Add the base's, and the findings on each, to `gate`."""
     assert paired.time is not None
     base_memory, now_memory = map(typical_memory, paired.memory_readings)
     base, now = map(timing_of, paired.samples_ms)
@@ -298,7 +299,7 @@ def _with_timings(record: Record, gate: Gate, paired: PairedTimings) -> tuple[Re
     _, interval = of_logs([log for batch in paired.time_logs for log in batch])
     now = levelled(now.but(latency_ratio=paired.time.ratio, ratio_interval=interval), base)
     clock = Timing(backend={"clock": "cpu" if paired.in_slices else "wall"})
-    # The ratio is stored only under `gate`, where it has the wider interval that the verdict rests on.
+    # The ratio was set only for levelling. It is stored under `gate`, with the wider interval of the verdict.
     record = record.adding(now.but(latency_ratio=None, ratio_interval=None), now_memory, clock)
 
     base_figures = gate.base | {"latency_ms": base.latency_ms}
@@ -332,7 +333,7 @@ def with_verdict(
 ) -> Record:
     """Fill in a case's record: the working tree's figures, and under `gate` the comparison.
 
-    `gate` comes with the base's revision, and its `accepted` says whether `--accept` names the case.
+    `gate` arrives with no results yet. Its `accepted` says only whether `--accept` names the case.
     """
     now = match.now.outcome() if isinstance(match.now, CaseFailure) else match.now
     record = record.adding(now, Outcome(notes=_notes(match, same_python)))

@@ -16,13 +16,13 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.gate import Grown
 from framecost.bench.workers.terms import CaseFailure
 
-# There are as many passes as calls of the base fit in _PASSES_MS, within these limits.
+# The number of passes is _PASSES_MS over the time of the base's call, kept between the fewest and the most.
 _MOST_PASSES = 7
 _FEWEST_PASSES = 3
 _PASSES_MS = 3000
 # The most layers, and the most operators, that are reported for one quantity.
 _PARTS_SHOWN = 4
-# A part is reported only if it explains more than this share of the whole slowdown.
+# A part's time is reported only if it explains more than this share of the whole slowdown.
 _LEAST_SHARE = 0.1
 # An amount, such as milliseconds, by name.
 _Parts = Mapping[str, float]
@@ -115,7 +115,7 @@ def counted_growths(base: Any, now: Any, quantities: Sequence[str]) -> list[Grow
 
 
 def counted_growth(base: Mapping[str, _Parts], now: Mapping[str, _Parts], quantity: str) -> list[Grown]:
-    """The layers that grew in one count, other than through their children.
+    """The layers that grew in one count, and by more than their children together did.
 
     `base` and `now` hold each layer's counts, which include those of its children. The whole model has the name "".
     """

@@ -26,12 +26,16 @@ TREES = "FRAMECOST_GATE_TREES"
 
 
 def _is_harness(module: str) -> bool:
-    """Whether a module is part of the harness, which both sides share. The `models` package is code under test."""
+    """Whether a module is part of the harness, which both sides share.
+
+    That is all of framecost except its `models` package, which is code under test when the repository is framecost's
+    own. The hook does not redirect that package: side.py gives each side a symbolic link to its own copy.
+    """
     return f"{module}.".startswith("framecost.") and not f"{module}.".startswith("framecost.models.")
 
 
 class NamespacePath(list[str]):
-    """A namespace package's folders. importlib.resources accepts them only if their repr contains this name."""
+    """A namespace package's folders. importlib.resources accepts them only if their repr contains "NamespacePath"."""
 
     def __repr__(self) -> str:
         return f"NamespacePath({list(self)})"
@@ -52,7 +56,7 @@ class OwnImports:
         return cls(*map(Path, json.loads(os.environ[TREES])))
 
     def _in_working_tree(self, path: Path) -> bool:
-        """Whether a path is the working tree's source, and not an exported base or an environment inside it."""
+        """Whether a path is the working tree's source. An exported base or an environment in that tree is not."""
         in_base = self.tree != self.root and path.is_relative_to(self.tree)
         return path.is_relative_to(self.root) and not in_base and not is_installed(path)
 
@@ -78,7 +82,7 @@ class OwnImports:
         return copies
 
     def install(self) -> None:
-        # Listing the installed packages imports modules. Inside the hook that would recurse, so it is done first.
+        # Listing the installed packages imports modules, which inside the hook would recurse. So they are listed first.
         _ = self._installed_copies
         sys.meta_path.insert(0, self)
 
@@ -145,7 +149,7 @@ class OwnImports:
         """Check that this side has imported its own revision, and report what it imported.
 
         "files" lists this side's imported files, and "own" is their number. "shared" lists the working tree's files
-        that the base uses too, because it only links to them.
+        that the base uses too, because its own tree has only symbolic links to them, as it does for ignored code.
         """
         file_of_module = {}
         for name, module in list(sys.modules.items()):

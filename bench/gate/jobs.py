@@ -39,8 +39,8 @@ _warm_up_timing: Timing
 def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
     """List the cases of the suite `asked`, for the models that `patterns` name.
 
-    Returns them under "cases". Under "missing", each pattern that gave no model has the cause, and whether that cause
-    is an exception in the model's code.
+    Returns them under "cases". Under "missing", each pattern that gave no model is mapped to the cause, and to
+    whether that cause is an exception in the model's code. A pattern is a MODEL argument, which may have wildcards.
     """
     suite = Suite.model_validate(asked)
     entries: dict[str, Entry] = {}
@@ -117,14 +117,14 @@ def can_be_sliced() -> bool:
 
 
 def plain_loop() -> dict[str, Any]:
-    """Time consecutive, uninterrupted calls. They show costs that only some calls have."""
+    """Time consecutive, uninterrupted calls, to find any cost that only a few calls have."""
     loop = timed_case.plain_loop(EFFORTS["normal"].loop_s, EFFORTS["normal"].loop_calls)
     wait_for_threads_to_sleep()
     return asdict(loop)
 
 
 def _flow_ms() -> float:
-    """Time the optical flow that a call needs. A model that takes no flow spends no time on it."""
+    """The time to compute the optical flow that is a call's input. It is 0 for a model that takes no flow."""
     flow_ms = timed_case.time_flow()
     return 0.0 if flow_ms is None else flow_ms
 
@@ -135,7 +135,10 @@ def uninterrupted_ms() -> float:
 
 
 def start_turns(in_slices: bool, pair: int) -> tuple[float, int]:
-    """Get ready for the turns of the pair with this number. Returns a call's seconds, and the fewest turns to take."""
+    """Get ready to take turns. Returns a call's seconds, and the fewest turns to take.
+
+    `pair` is the number of earlier pairs of workers, one of each side, that have timed this case.
+    """
     pace = timed_case.start_turns(in_slices, pair)
     wait_for_threads_to_sleep()
     return pace
@@ -172,7 +175,7 @@ def resident_mb(fields: dict[str, Any], scratch: str) -> float | None:
 
 
 def time_parts() -> dict[str, float]:
-    """The milliseconds of each layer in one call, and of each operator in another, if they can be timed apart."""
+    """Time each layer in one call, and each operator in a second call. It is empty if they cannot be timed apart."""
     if not (ready := timed_case.workload()).shows_operators:
         return {}
     sampler = ready.sampler

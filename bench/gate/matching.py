@@ -22,7 +22,7 @@ _CASE_REMOVED = CaseFailure("unsupported", "The base has this case, and the work
 
 @dataclass
 class SidePlan:
-    """The cases that one side makes of the settings."""
+    """The cases that the gate's settings give on one side."""
 
     cases: list[Case] = field(default_factory=list)
     # The patterns that gave no case. The status is "error" if the model's code raised, and otherwise "unsupported".
@@ -40,6 +40,7 @@ class Match:
     now: Counted
     # Which files and model zoos the sides imported for the case, as the job `audit` reports them.
     imports: dict[str, Any] = field(default_factory=dict)
+    # The model's name or label, with the settings that tell this case from the model's other cases.
     name: str = ""
     # Whether the model is new: the base lacks it, and the change removes nothing that it could replace.
     is_first: bool = False
@@ -51,7 +52,7 @@ class Match:
     layers: Sequence[Any] = (None, None)
 
     def is_new_setting(self) -> bool:
-        """Whether the base has the model, and says that it does not take this setting or option."""
+        """Whether the base has the model, but does not know or support one of the case's settings or options."""
         if self.formerly or self.may_replace or not isinstance(self.base, CaseFailure):
             return False
         return self.base.status == "unsupported" or self.base.unknown_option
@@ -72,7 +73,7 @@ def plan_of(side: Side, asked: Mapping[str, Any], patterns: Sequence[str]) -> Si
 
 
 def require_usable(base: SidePlan, now: SidePlan) -> None:
-    """Refuse a request that is invalid, or fails on the base too. That is the user's mistake, not a regression."""
+    """Refuse a request that is invalid or that neither side can plan. That is a user's mistake, not a regression."""
     if now.refusal and (not base.cases or now.refusal.bad_input):
         raise InputError(now.refusal.cause)
     for pattern, failure in now.missing.items():
@@ -85,7 +86,7 @@ def _pattern_matches(pattern: str, case: Case) -> bool:
 
 
 def count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[Counted, dict[str, Any]]]:
-    """Count the cases on one side. Returns each case's counts or failure, with the audit of what it imported."""
+    """Count the cases on one side. Returns each case's counts or failure, with a report of what it imported."""
     counted: dict[Case, tuple[Counted, dict[str, Any]]] = {}
     # The device and the outside model that the current worker serves. With None, the next case gets a new worker.
     worker_serves = None
@@ -105,7 +106,7 @@ def count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[Counted, di
             counted[case] = (counts, side.call("audit"))
         except CaseFailure as failure:
             raise InputError(failure.cause) from None
-        # A model that had to run for its count may have cached its result in a global, which would spoil the next.
+        # A model that ran on real values may have cached its output in a global, which would spoil the next count.
         if counts.counted_by == "running":
             worker_serves = None
     return counted

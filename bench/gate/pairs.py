@@ -1,8 +1,9 @@
 """Compare a case's time and memory on the gate's two sides: the base revision and the working tree.
 
 A pair is two fresh processes, one of each side, that take turns. Each pair gives one log ratio of the working tree over
-the base. Pairs are added in batches, and each batch forks its processes from newly started servers. This is a
-sequential test: a look is one analysis of all the pairs so far, and batches are added until a look gives a verdict.
+the base. Pairs are added in batches, and each batch forks its processes from two newly started fork servers,
+one of each side. This is a sequential test: a look is one analysis of all the pairs so far, and batches are added
+until a look gives a verdict.
 """
 
 import math
@@ -28,6 +29,7 @@ from framecost.bench.timing.ratios import log_ratio
 from framecost.bench.timing.turns import Runner, Turn, alternate
 from framecost.bench.workers.terms import CaseFailure
 
+# The pairs' log ratios, in one sequence for each batch.
 Batches = Sequence[Sequence[float]]
 # The probability that any interval of a whole gate, over all cases and looks, misses the true ratio.
 ERROR_RATE = 0.01
@@ -97,7 +99,7 @@ def _log_memory_ratio(base_mb: float | None, now_mb: float | None) -> float:
 
 
 def _with_resident(reading: Timing, resident_mb: float) -> Timing:
-    """A copy of a memory reading with another resident peak. Where the peak memory is the resident one, both change."""
+    """A copy of a reading with another resident peak. A peak memory that was read from it changes too."""
     peak_mb = resident_mb if reading.peak_memory_method == "resident" else reading.peak_memory_mb
     return reading.but(resident_mb=resident_mb, peak_memory_mb=peak_mb)
 
@@ -130,7 +132,7 @@ class PairedTimings:
     samples_ms: tuple[list[list[float]], ...] = field(default_factory=lambda: ([], []))
     memory_readings: tuple[list[Timing], ...] = field(default_factory=lambda: ([], []))
     loops: tuple[list[PlainLoop], ...] = field(default_factory=lambda: ([], []))
-    # A GPU's time at work, or why it could not be read.
+    # For each side and process, the device time in milliseconds, or why it could not be read.
     kernels: tuple[list[float | str], ...] = field(default_factory=lambda: ([], []))
     # Each side's resident peak. In a timed process that peak depends on where the heap happens to have gaps, so it is
     # read once, in processes of its own.
@@ -143,11 +145,12 @@ class PairedTimings:
     device: Finding | None = None
     memory: Finding | None = None
     resident: Finding | None = None
+    # The result of each side's export to ONNX, for a case on another runtime than torch.
     exported: dict[Side, Exported] = field(default_factory=dict)
     failures: dict[Side, CaseFailure] = field(default_factory=dict)
 
     def may_have_rare_costs(self) -> bool:
-        """Whether either side had some much slower calls in every process so far. It is true before any pair."""
+        """Whether a side had a few calls far slower than the rest, in each of its processes. True before any pair."""
         return any(map(all_uneven, self.loops))
 
     def add_pair(self, turns: Sequence[list[Turn]], loops: Sequence[PlainLoop], memory: Sequence[Timing]) -> None:
@@ -173,7 +176,7 @@ class PairedTimings:
             readings.append(reading)
 
     def add_device_times(self, base: float | str | None, now: float | str | None) -> None:
-        """Add one pair's times at work on a GPU. Other devices have none, and a text says why a reading failed."""
+        """Add one pair's times at work on a GPU. Each is None on other devices, or a text if the reading failed."""
         if base is None or now is None:
             return
         self.kernels[0].append(base)
@@ -278,7 +281,7 @@ class Pair:
         pair_number = len(self.timings.memory_readings[0])
         paces = [self.call(side, "start_turns", self.timings.in_slices, pair_number) for side in self.sides]
         seconds_per_call, fewest_turns = zip(*paces, strict=True)
-        # The time of a call sets the number of calls. Unless one side takes twice as long, both make equally many.
+        # The time of a call sets the number of calls. Both sides make equally many, unless one is twice as slow.
         slowest_s = max(seconds_per_call)
         if slowest_s < 2 * min(seconds_per_call):
             seconds_per_call = (slowest_s, slowest_s)

@@ -3,7 +3,7 @@
 import gc
 import sys
 
-# torch imports this slow module at its first dispatch mode and in its profiler, which every worker would repeat.
+# torch imports this slow module when operators are first intercepted or profiled. Every worker would repeat that.
 import torch._dynamo  # noqa: F401
 
 import framecost.bench.workers.serving

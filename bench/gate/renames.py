@@ -81,7 +81,7 @@ def predecessors(model: str, folder: Path, root: Path, base: Path) -> Predecesso
             removed_files, _only_one([file for file in removed_files if Path(file).name == Path(model).name])
         )
 
-    # A MODEL is SOURCE:NAME. For a block, the place where it is inserted comes first, as in residual:my.py:Block.
+    # A MODEL is SOURCE:NAME. A temporal block starts with its place in a backbone, as in residual:my.py:Block.
     place, _, name = model.rpartition(":")
     insert, colon, source = place.rpartition(":")
     own_file = _file_of(source, folder, root)

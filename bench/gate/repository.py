@@ -16,7 +16,7 @@ from framecost.errors import InputError, quoted, suggest
 # The modes by which git marks a submodule and a symbolic link. Those of ordinary files start with 100.
 _SUBMODULE_MODE = "160000"
 _LINK_MODE = "120000"
-# These settings make git write every file, whatever the user's configuration says about their in_working_tree checkout.
+# These settings make git write every file, whatever the user's configuration says about their own checkout.
 _CHECKOUT_SETTINGS = ["core.sparseCheckout=false", "core.splitIndex=false", "core.fsmonitor=false"]
 # Git LFS would download large files, which needs a server and credentials, so it is switched off.
 _CHECKOUT_SETTINGS += ["filter.lfs.smudge=", "filter.lfs.process=", "filter.lfs.required=false"]
@@ -57,7 +57,7 @@ def _has_few_entries(folder: Path) -> bool:
 
 @dataclass
 class MissingParts:
-    """The parts of a commit that this clone could not write out, though the working tree has its own."""
+    """The parts of a commit that this clone could not write out, though the working tree has a version of each."""
 
     large_files: list[str] = field(default_factory=list)
     submodules: list[str] = field(default_factory=list)
@@ -180,7 +180,7 @@ class Repository:
             if mode == _SUBMODULE_MODE:
                 self._export_submodule(path, object_hash, target, missing)
             elif mode == _LINK_MODE and file.is_symlink():
-                # An absolute link into the working tree must lead to the commit's in_working_tree file.
+                # An absolute link into the working tree is redirected to the commit's own copy of that file.
                 destination = file.readlink()
                 if destination.is_relative_to(self.root):
                     file.unlink()
@@ -195,8 +195,8 @@ class Repository:
     def _export_submodule(self, path: str, commit: str, target: Path, missing: MissingParts) -> None:
         """Write out a submodule at `commit`, or add it to `missing`.
 
-        The submodule may since have been moved or removed. So every current submodule is searched for the commit, and
-        so is the history that git keeps of former ones.
+        The submodule may since have been moved or removed. The commit is therefore sought in every current submodule,
+        and in the history that git keeps of former ones.
         """
         in_working_tree = self.root / path
         # The working tree has not checked this submodule out either, so it is not needed.
@@ -229,7 +229,8 @@ class Repository:
     def _resolve_lfs_pointer(self, file: Path, in_working_tree: Path) -> bool:
         """If `file` is a Git LFS pointer, replace it with its contents, from the clone's store or the working tree.
 
-        Returns False if the contents cannot be found, unless the working tree has only a pointer too.
+        Returns False if the contents cannot be found. If the working tree has only a pointer too, nothing counts as
+        missing, and the result is True.
         """
         pointer = _LFS_POINTER.fullmatch(file.read_bytes())
         if pointer is None:
@@ -255,8 +256,8 @@ class Repository:
     def _share_ignored(self, target: Path) -> None:
         """Put the working tree's ignored files into the exported revision in `target`.
 
-        They are copied, so that the revision's code cannot write to the user's files. Code, large files and large
-        folders are only linked, as copying them would take long.
+        They are copied, so that the revision's code cannot write to the user's files. Large files and large folders
+        would take long to copy, so they get symbolic links. Files of code get links too.
         """
         budget_bytes = _COPY_BUDGET_BYTES
 

@@ -1,7 +1,8 @@
 """Find the commits at which a case became slower or larger, by bisecting the history.
 
-A line is a path of commits, oldest first, and a span is a part of one. A step is the change from one commit to the
-next. A `total` is the measured ratio of time or memory over a whole line. Counts are exact, so they have none.
+A line is a path of commits, oldest first, and a span is a part of one. A step is the change from one commit to a
+later one. A `total` is the measured ratio of time or memory over a whole line, and is None in a search for counts.
+A suspect is a commit that was found to change another case or quantity. A rise "crept" if several commits share it.
 """
 
 import itertools
@@ -37,7 +38,7 @@ from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError
 
 Line = Sequence[str]
-# A merged branch explains its merge's rise only if it shows this share of it. Otherwise the merge commit is the cause.
+# A rise at a merge is blamed on the merged branch if the branch shows this share of the rise, and else on the merge.
 _MOST_OF_A_MERGE = 2 / 3
 
 
@@ -61,7 +62,7 @@ class SearchContext:
 
 
 class History:
-    """Compares one case between any two commits, and logs that in `visits`. `metrics` are the counts that rose."""
+    """Compares one case between any two commits. `metrics` names the counts that rose."""
 
     def __init__(self, context: SearchContext, match: Match, metrics: Sequence[str]) -> None:
         self.context = context
@@ -70,6 +71,7 @@ class History:
         # The case's counts, in total and by layer, at each commit that has been counted.
         self.counts: dict[str, Any] = {context.base: match.base, WORKING_TREE: match.now}
         self.layers = dict(zip(self.counts, match.layers, strict=True))
+        # The commits at which the case cannot run, and a log of the comparisons and the skipped commits.
         self.skipped: set[str] = set()
         self.visits: list[Visit] = []
         # For each commit, a sentence on how to fetch the parts of it that this clone lacks.
@@ -206,6 +208,7 @@ class Search:
         """Find where on a line the quantity rose.
 
         `is_measured` says that `total` was measured between this line's own ends. Otherwise it is measured again.
+        If the line shows no rise, the conclusion is "elsewhere", or "undecided" if a rise cannot be ruled out.
         """
         commits = self.usable(line)
         if len(commits) < 2:
@@ -271,12 +274,13 @@ class _Bisection:
         if total is None:
             # A search in counts compares both halves of each span, and is cheap, so it gets more.
             self.comparisons_left *= 3
-        # A smaller rise than this share is not followed. It is at most a third of the total, so that parts can show.
+        # A rise below this share is not followed. It is at most a third of the total rise, which commits may share.
         self.threshold = min(total.threshold, (total.ratio - 1) / 3) if total else 0
         # The confirmed steps, by their commits.
         self.steps: dict[str, Step] = {}
-        # The spans that clearly rose: the commits of each after its first, and its ratio.
+        # For each span that clearly rose: its commits without the first, and the finding on it.
         self.risen: list[tuple[set[str], Finding]] = []
+        # It becomes false if a span has too few usable commits, or a confirming comparison is inconclusive.
         self.is_complete = True
 
     def run(self) -> Conclusion:
@@ -377,8 +381,8 @@ def find_commits(context: SearchContext, match: Match, gate: Gate, suspects: set
     repository = context.repository
     history = History(context, match, [name for name in gate.increases if name in EXACT_METRICS])
     totals: dict[Quantity, Finding | None] = {"counts": None} if history.metrics else {}
-    # One measure of time and one of memory are searched: the median call and the peak memory, if those rose.
-    # One kind of time is enough to find the commit by.
+    # One measure of time and one of memory are enough to find the commits. The time is the first of `times` that rose.
+    # The memory is the peak memory if that rose, and otherwise the resident peak.
     times: list[Quantity] = ["time", "device", "mean"]
     time = next((quantity for quantity in times if quantity in gate.increases), times[0])
     memory: Quantity = "memory" if gate.memory and gate.memory.verdict == "up" else "resident"

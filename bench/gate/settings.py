@@ -1,4 +1,4 @@
-"""A gate's settings. Options override a suite file, which overrides [tool.framecost.gate] in pyproject.toml."""
+"""A gate's settings. Flags override a suite file, which overrides [tool.framecost.gate] in pyproject.toml."""
 
 import os
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ SECONDS_PER_CASE = 120
 
 
 def _percent(value: Any) -> Any:
-    """Strip a percentage's sign. A bare number below 1 is refused, since it could be meant as a share."""
+    """Strip the % from a percentage. A bare number below 1 is refused, since it could be meant as a share."""
     if isinstance(value, str) and value.strip().endswith("%"):
         return value.strip().removesuffix("%").strip()
     try:
@@ -65,11 +65,10 @@ def _gate_table(file: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class SettingsFiles:
-    """Where the settings come from: the options that were `given`, and files between `folder` and the repository's
-    `root`.
+    """Reads a gate's settings from the flags that were `given`, a suite file and a pyproject.toml.
 
-    `folder` is where the command runs. The base revision has its own copies of the files, which show the cases that
-    have since been removed.
+    The pyproject.toml is sought from `folder`, where the command runs, up to the repository's `root`. The base revision
+    has its own copies of the files, which show the cases that have since been removed.
     """
 
     given: Mapping[str, Any]

@@ -28,7 +28,7 @@ _AGENT_PROGRAM = "import sys; from framecost.bench.gate.agent import main; main(
 
 
 def _link_harness(folder: Path, tree: Path) -> None:
-    """Make a package `framecost` in `folder` out of links to this installation, so that any Python can import it.
+    """Make a package `framecost` in `folder` out of symbolic links to this installation, for any Python to import.
 
     If `tree` is a checkout of framecost itself, its models are the code under test, so the package gets those.
     """
@@ -55,7 +55,7 @@ class Side:
         self.folder = tree / folder.relative_to(root)
         self.folder.mkdir(parents=True, exist_ok=True)
         _link_harness(scratch, tree)
-        # For each model that has been renamed since this revision: its name here, by its name in the working tree.
+        # This maps a renamed model's name in the working tree to its name in this revision.
         self.former_names: dict[str, str] = {}
         self._agent: subprocess.Popen[bytes] | None = None
 
@@ -102,7 +102,8 @@ class Side:
     def call(self, job: str, *args: Any) -> Any:
         """Run a function of the module `jobs` in the worker, and return its result.
 
-        The special job "run_for" takes seconds and a job's name, and pauses that job once the seconds have passed.
+        The agent itself handles two more jobs. "fresh" replaces the worker. "run_for" takes seconds and a job's name,
+        and pauses that job once the seconds have passed.
         """
         # A job's first argument may be a case, whose model this side may know under an earlier name.
         if args and isinstance(args[0], dict) and args[0].get("model") in self.former_names:

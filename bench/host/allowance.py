@@ -79,7 +79,7 @@ def usable_cores() -> int:
 
 
 def throttled_s() -> float:
-    """The seconds for which a CPU quota has paused this process's cgroups so far."""
+    """The seconds for which a CPU quota has paused this process so far, by the cgroup that was paused longest."""
     longest_s = 0.0
     for group in _cgroup_folders("cpu"):
         statistics = _statistics(group / "cpu.stat")

@@ -1,4 +1,4 @@
-"""A GPU's clock, and whether something holds it down."""
+"""A GPU's clock frequency, and whether it is throttled, which means lowered by heat or a lack of power."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ _POWER_CAP = 0x4
 # The hardware's own slowdown, two kinds of overheating, and the power supply's brake.
 _FAULTS = 0x8 | 0x20 | 0x40 | 0x80
 # A GPU under full load usually runs at its power cap, a little below its top clock. That is its normal speed. So the
-# cap counts as throttling only below this share of the default clock, which is also where nvbench drops a sample.
+# cap counts as throttling only below this share of the default clock. NVIDIA's nvbench uses the same limit.
 _LOWEST_NORMAL_SHARE = 0.75
 
 

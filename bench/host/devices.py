@@ -1,8 +1,9 @@
 """All that differs between devices: waiting, clocks, memory, precision and description.
 
-MPS has not run on real hardware. Creating a CUDA context takes memory on the GPU, and only `take_workspaces` and the
-methods after it do so. A command's own process can therefore call the earlier methods, and still leave the whole GPU to
-its workers.
+The code for MPS, Apple's GPU backend, has not run on real hardware.
+
+A CUDA context takes memory on the GPU. Of the methods of `Device`, only `take_workspaces` and those after it create
+one. A command's own process can therefore call the earlier methods, and still leave the whole GPU to its workers.
 """
 
 import re
@@ -27,10 +28,10 @@ _IDLE_PERCENT = 10
 
 
 class Device:
-    """The CPU, and what any other device does unless it says otherwise."""
+    """The CPU. It is also the base class of the other devices, which override what differs."""
 
     is_accelerator = False
-    # Whether torch's profiler can time its kernels.
+    # Whether torch's profiler can time the device's kernels.
     traces_kernels = False
     # Whether the peak memory is that of torch's allocations, or is what the device's driver reports.
     peak_method: Literal["allocations", "driver"] = "allocations"
@@ -38,7 +39,7 @@ class Device:
     worker_mb = (100, 0)
     # An estimate of memory from shapes is multiplied by this, to allow for scratch space and gaps in the heap.
     scratch_factor = 2.5
-    # The sides of the square matrices whose products are timed, to find the device's highest rate.
+    # The sides of the square matrices whose products are timed, to find the device's highest rate of arithmetic.
     product_sides = (256, 512, 1024)
 
     def is_present(self) -> bool:
@@ -75,13 +76,13 @@ class Device:
         return {}
 
     def apply_settings(self, settings: Mapping[str, Any]) -> None:
-        """Put in force the settings that `settings` gave in another process."""
+        """Put in force the settings that another process read with its `Device.settings` method."""
 
     def set_tuning(self, is_on: bool) -> None:
-        """Choose whether its library tries several algorithms for each convolution, and keeps the fastest."""
+        """Choose whether the device's library tries several algorithms for each convolution, and keeps the fastest."""
 
     def clock(self) -> Clock | None:
-        """Its clock at this moment, if that can be read."""
+        """The device's clock frequency at this moment and whether it is throttled, or None if it cannot be read."""
         return None
 
     def share_in_other_use(self) -> float:
@@ -89,7 +90,10 @@ class Device:
         return 0
 
     def take_workspaces(self) -> int:
-        """Make the device's libraries allocate their lasting scratch space for this stream. Returns its bytes."""
+        """Make the device's libraries allocate their lasting scratch space. Returns the bytes that this added.
+
+        Each CUDA stream, which is a queue of kernels, has its own space. This call covers the current one.
+        """
         return 0
 
     def allocated_bytes(self) -> int:
@@ -108,7 +112,7 @@ class Device:
         pass
 
     def is_broken(self) -> bool:
-        """Whether an error has left the device unusable for the rest of this process, as most of CUDA's do."""
+        """Whether an error has left the device unusable for the rest of this process, as most CUDA errors do."""
         try:
             self.synchronise()
         except RuntimeError:
@@ -144,7 +148,7 @@ class Cuda(Device):
         """The GPU's handle in NVML, NVIDIA's management library, which needs no context. None without NVML."""
         import pynvml
 
-        # The device is either a whole GPU or a MIG partition of one.
+        # The device is either a whole GPU or a partition of one, which NVIDIA calls MIG (multi-instance GPU).
         for kind in ("GPU", "MIG"):
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
@@ -303,7 +307,7 @@ def resolve_device(name: str | None) -> str:
 
 
 def synchroniser(devices: Iterable[torch.device]) -> Callable[[], None]:
-    """A function that waits for the work queued on `devices`, which for a caller's own module may be several."""
+    """A function that waits for the work queued on `devices`. A user's module may be spread over several."""
     accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
 
     def synchronise() -> None:

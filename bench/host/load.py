@@ -45,12 +45,12 @@ def busiest_since(before: dict[int, int]) -> list[int]:
 
 
 def pin(threads: list[int], cores: set[int], first: int | None) -> None:
-    """Pin each thread to one of the cores, starting at the core in position `first`. With None, unpin the threads.
+    """Pin each thread to one of the cores, starting at the core in position `first`. If that is None, unpin them.
 
     The cores of a shared machine run at different speeds, and a thread often changes cores after a pause. Pinning
     removes that noise, but it can also slow the threads. With spare cores, two threads might be pinned to
-    hyperthreads of one physical core. A larger pool may start new threads, which would all inherit one core. So only
-    a single thread is pinned, or two threads on two cores.
+    hyperthreads of one physical core. A pool of more than two threads may start new ones, which would all inherit one
+    core. So only a single thread is pinned, or two threads on two cores.
     """
     is_harmless = len(threads) == 1 or len(threads) == len(cores) == 2
     if not is_harmless:
@@ -69,13 +69,14 @@ class CpuReading:
     """The machine's counters of time at one moment, in seconds. Two readings show how much other work interfered."""
 
     wall_s: float
-    # The CPU time of this process, and that of all processes on the cores that it may use.
+    # The CPU time of this process, and that of all processes on the cores that this one may use.
     own_s: float
     busy_s: float
     # The time that the hypervisor gave those cores to other virtual machines.
     stolen_s: float
     # The time for which a container's CPU quota paused this process.
     throttled_s: float
+    # The number of cores that this process may use.
     cores: int
 
     @classmethod

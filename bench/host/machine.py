@@ -1,4 +1,4 @@
-"""Describe the machine, and choose default threads and memory. Nothing that identifies it is stored or sent out."""
+"""Describe the machine without identifying it, choose default threads and memory, and keep libraries' telemetry off."""
 
 import os
 import platform
@@ -17,7 +17,7 @@ from framecost.bench.records.record import Machine
 
 # Without --max-memory, a worker may take this share of the free memory.
 _SHARE_OF_FREE_MEMORY = 0.8
-# Records hold the versions of those of these packages that are installed.
+# A record holds the version of each of these packages, if it is installed.
 _LIBRARIES = (
     "framecost",
     "av",

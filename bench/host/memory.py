@@ -18,7 +18,8 @@ from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.system import limit_data_bytes, peak_resident_bytes
 
 # Parameters of glibc's mallopt, from malloc.h. Free memory beyond the trim threshold goes back to the system. A block
-# above the mmap threshold is mapped on its own, and so goes back when it is freed. The last limits such blocks.
+# above the mmap threshold is mapped on its own, and so goes back when it is freed. M_MMAP_MAX is the most blocks
+# that may be mapped in that way at once.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
@@ -43,8 +44,8 @@ def status_bytes(key: str) -> int:
 def settle_allocator() -> str:
     """Raise glibc's thresholds for returning memory to their highest usual values. Returns the allocator's name.
 
-    glibc raises them by itself as large blocks are freed, so a long-running program ends up with these values. Left
-    alone, a model's page faults would depend on which blocks happened to be freed while it was built.
+    glibc raises them by itself as large blocks are freed, so a long-running program ends up with these values. If they
+    were left alone, a model's page faults would depend on which blocks happened to be freed while it was built.
     """
     libc = ctypes.CDLL(None)
     # Another C library, or one that the user has tuned through MALLOC_ variables, is left as it is.
@@ -57,7 +58,7 @@ def settle_allocator() -> str:
 
 
 def keep_pages() -> bool:
-    """Make glibc keep all freed memory for reuse, so that no page faults twice. Returns whether that was possible."""
+    """Make glibc keep all freed memory for reuse, so that a page faults only once. Returns whether it could."""
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "gnu_get_libc_version") or "malloc" in os.environ.get("LD_PRELOAD", ""):
         return False
@@ -65,7 +66,7 @@ def keep_pages() -> bool:
 
 
 def give_memory_back() -> str:
-    """Have glibc return every block but the smallest when it is freed. Returns the allocator's name.
+    """Have glibc give each freed block of 32 KiB or more back to the system. Returns the allocator's name.
 
     This is slow, but the process's size is then the memory in use, without the gaps that a heap leaves.
     """
@@ -90,14 +91,14 @@ def warm_libraries() -> None:
 
 @contextlib.contextmanager
 def growth_without_imports() -> Iterator[Callable[[], int]]:
-    """Yield a function that gives the bytes by which this process has grown since, not counting imported modules."""
+    """Yield a function that gives this process's growth in bytes since the `with` began, less that from imports."""
     bootstrap = sys.modules["importlib._bootstrap"]
     load = bootstrap._find_and_load
     imports_bytes = 0
 
     def metered_load(name: str, *args: Any) -> Any:
         nonlocal imports_bytes
-        # The growth during this import includes that of the imports nested in it, so their own additions are replaced.
+        # The growth during this import includes that of the imports nested in it, so it replaces what they added.
         earlier_imports_bytes = imports_bytes
         before = status_bytes("RssAnon")
         module = load(name, *args)
@@ -126,7 +127,7 @@ class ResidentMeter:
         self.forget_peak()
         size_bytes = status_bytes("RssAnon")
         if size_bytes == 0:
-            # This system has no such figure, so the whole resident size is used, with the libraries' code.
+            # This system does not give RssAnon, so the whole resident size is used, with the libraries' code.
             size_bytes = psutil.Process().memory_info().rss
         self.idle: int = size_bytes - held_bytes
 

@@ -49,7 +49,7 @@ def detach_worker() -> None:
     os.dup2(2, 1)
     if IS_WINDOWS:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        # Python's stream for a Windows console fails once its descriptor leads to a file.
+        # On a Windows console, the old sys.stdout fails once its descriptor has been redirected to a file.
         sys.stdout = sys.stderr
     else:
         # The worker now leads a process group, which will hold whatever its model starts.

@@ -45,7 +45,7 @@ def is_installed(path: Path) -> bool:
 
 @cache
 def _our_folders() -> list[Path]:
-    """framecost's package, and the targets of its links to subpackages, which a checkout keeps elsewhere."""
+    """framecost's package, and the targets of its symbolic links: a checkout keeps some subpackages elsewhere."""
     return [package_folder(), *(link.resolve() for link in package_folder().iterdir() if link.is_symlink())]
 
 
@@ -98,7 +98,8 @@ def _cause(error: BaseException) -> str:
 def describe(error: BaseException) -> str:
     """Return the cause on one line, after the last line of the user's code that led to it.
 
-    Records keep the file, the line's number and the type. They drop the line's text and any quotation.
+    Records keep the file, the line's number and the exception's type. They drop the line's text, and whatever `_cause`
+    marked as possibly secret.
     """
     user_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(Path(frame.filename))]
     if not user_frames:
@@ -120,7 +121,8 @@ def as_input_error(what: str, advice: str | Callable[[], str] = "", *, as_unsupp
     """Turn any exception in the block into an InputError that states `what` failed, the cause, and the `advice`.
 
     The error is an UnsupportedError with `as_unsupported`, or if the exception is a NotImplementedError. Our own
-    InputErrors and running out of memory pass through unchanged.
+    InputErrors and running out of memory pass through unchanged. `advice` is replaced if `_FIXES` has a fix for the
+    exception, and dropped if the exception is one of `_MISTAKES_IN_CODE`.
     """
     try:
         yield

@@ -31,18 +31,20 @@ def time_tokens(case: Case) -> Generated:
         for _ in range(count):
             next(steps)
 
-    # A few tokens warm the model up. The timed run starts anew, after its prefill and first token.
+    # A few tokens warm the model up. Then it starts anew, and reads the prompt up to the first token untimed.
     take(module.generating(**inputs), 3)
     steps = module.generating(**inputs)
     take(steps, 1)
     device.reset_peak()
     sampler = Sampler(partial(take, steps, 1), ready.synchronise)
     assert case.new_tokens is not None
+    # One sample is taken, which is the mean over this many tokens.
     sampler.block = case.new_tokens
     found = Generated(token_ms=sampler.samples_ms(0)[0])
     if device.is_accelerator:
         return found.but(token_memory_mb=(device.peak_bytes() - workspace_bytes) / 1e6)
-    # The profiler sees only new allocations. Each step allocates the key-value cache anew, so two steps show it all.
+    # On a CPU the peak comes from torch's profiler, which sees only new allocations. Each token allocates the
+    # key-value cache anew, so two tokens show all of it.
     seen = inspect_first_calls(partial(take, steps, 2), module, ready.workload.held_bytes(), 1)
     return found.but(token_memory_mb=seen.peak_memory_mb)
 

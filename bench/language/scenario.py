@@ -13,16 +13,19 @@ from framecost.bench.timing.stopwatch import Sampler, timing_layers
 from framecost.bench.timing.turns import Turn
 from framecost.models.outside.video_language import VideoLanguage
 
-# The milliseconds that one call spent in each part: vision, connector and language.
+# The milliseconds that one call spent in each part: the vision encoder, the language model, and their connector.
 PartTimes = dict[str, float]
 
 
 class Prefill(Scenario):
+    """Times the prefill, in which the model reads the video and the prompt, and gives its first token."""
+
     @staticmethod
     def suits(case: Case, module: nn.Module) -> bool:
         return isinstance(module, VideoLanguage)
 
     def take_turn(self, sampler: Sampler, sample: Callable[[], list[float]]) -> tuple[list[float], list[PartTimes]]:
+        """Returns a turn's samples, and each call's time by part, which the turn then holds as its `details`."""
         module = self.call.module
         assert isinstance(module, VideoLanguage)
         with timing_layers(module, module.part_of, sampler.now) as calls:

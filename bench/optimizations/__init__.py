@@ -1,4 +1,7 @@
-"""The values of --optimize. Each file here is one, is named after it, and sets `OPTIMIZATION`.
+"""The optimizations that --optimize chooses from.
+
+Every other file in this folder defines one optimization, as its `OPTIMIZATION`. The file's name, with - for _, is the
+value of --optimize, except that eager.py is `none`.
 
 This file imports no torch, so that --help and the checking of a suite can list the optimizations.
 """
@@ -25,9 +28,9 @@ class Purpose:
     case: "Case"
     # Waits until the case's device has finished its work.
     synchronise: Callable[[], None]
-    # The call will be profiled, so its operators must stay visible even where hiding them is faster.
+    # Whether the call will be profiled. Its operators must then stay visible, so a CUDA graph cannot be used.
     observed: bool = False
-    # A folder for compiled code. It is empty for a case's first process, and the case's later processes share it.
+    # A folder for compiled code. A case's first process finds nothing in it, and its later ones reuse the code.
     cache: str | None = None
     # The folder that holds the exported ONNX files.
     exports: Path | None = None
@@ -45,11 +48,11 @@ class Prepared:
     # A short description of each change that was made to the model.
     optimizations: list[str] = field(default_factory=list)
     compile_s: float | None = None
-    # The operators of this call cannot be timed apart, although its optimization has `shows_operators`.
+    # Whether this call's operators cannot be timed apart, although its optimization has `shows_operators`.
     hides_operators: bool = False
     # Accelerator memory that a call uses without allocating it, as a CUDA graph does. It is added to the peak.
     hidden_bytes: int = 0
-    # Loads the model into another runtime, once, and returns that runtime's settings. The default returns {}.
+    # For a runtime other than torch, this returns the runtime's settings. Its first call also loads the model.
     load: Callable[[], dict[str, Any]] = dict
 
 

@@ -20,7 +20,7 @@ class Compile(Optimization):
     typical_preparation_s = 60
 
     def prepare(self, call: Call, purpose: Purpose) -> Prepared:
-        """Compile the call. Its compile time is that of its first call."""
+        """Compile the call. torch compiles on first use, so the compile time is that of the first run."""
         if purpose.cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = purpose.cache
         # The compiler warns that TF32 would be faster, but the user chooses that with --dtype.

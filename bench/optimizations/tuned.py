@@ -1,4 +1,8 @@
-"""A copy of the module that is tuned for inference, and on a GPU replayed as a graph. Also `framecost.optimize`."""
+"""The optimization `tuned`, and `framecost.optimize`, which gives users the same module.
+
+A copy of the module is rewritten for faster inference with the same output. On a GPU its kernels are also captured as
+a CUDA graph, which launches them all at once.
+"""
 
 import copy
 from contextlib import suppress
@@ -20,14 +24,14 @@ from framecost.errors import InputError
 from framecost.models.modes import Stream, steps_with_state
 from framecost.models.tuning.tune import tune
 
-# A stream is tuned and checked on this many frames.
+# A model for live video is tuned and checked on this many frames.
 _STREAM_STEPS = 3
 # A call runs this many times before a CUDA graph captures it, so that one-time setup stays out of the graph.
 _WARM_UP_CALLS = 3
 
 
 def _run(call: Call) -> Any:
-    """Run the call. A stream runs for several frames, since its step takes another path once it has a state."""
+    """Run the call. A model that carries state gets several frames, since the first frame takes another path."""
     if not steps_with_state(call.module):
         return call.on_copies()()
     frame = call.tensors()[0]
@@ -138,7 +142,7 @@ class Graphed(nn.Module):
         # The graph always reads this call's input tensors, so `forward` copies new inputs into them.
         self.call = call.on_copies()
         self.signature = _signature((call.args, call.kwargs))
-        # CUDA cannot capture on its default stream, so the warm-up and the capture use another.
+        # A CUDA stream is a queue of kernels. The default one cannot be captured, so another is used from here on.
         capture_stream = torch.cuda.Stream()
         capture_stream.wait_stream(torch.cuda.current_stream())
         device = DEVICES["cuda"]
@@ -152,8 +156,8 @@ class Graphed(nn.Module):
         with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self.graph, stream=capture_stream):
             device.reset_peak()
             self.output = self.call()
-        # The graph reserves its activations' memory, so a replay allocates none and this is measured here. The scratch
-        # space of libraries such as cuBLAS is left out, as it is in every other memory figure.
+        # The graph reserves its activations' memory, so later calls allocate none, and it must be measured here. The
+        # scratch space of libraries such as cuBLAS is left out, as it is in every other memory figure.
         self.activation_bytes = device.peak_bytes() - device.allocated_bytes() - workspace_bytes
 
     def __reduce__(self) -> tuple[Any, ...]:

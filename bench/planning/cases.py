@@ -19,7 +19,7 @@ from framecost.models.layouts import layout_named
 from framecost.models.registry import is_outside, lookup
 
 _AXES = {*Case.model_fields, "patches"}
-# A value of --layout or --weights that names no model stands under this name.
+# In a dictionary by model, this is the key for a value of --layout or --weights that names no model.
 _ALL_MODELS = ""
 
 
@@ -34,17 +34,18 @@ class Request:
     batch: int | None = None
     classes: int | None = None
     backbones: Sequence[str] = ()
-    # A preset's backbones, for the families that `backbones` does not name.
+    # A preset's backbones, for the families that `backbones` does not name. A family is convolutional or attention.
     default_backbones: Sequence[str] = ()
     device: str | None = None
     threads: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
-    # Each is NAME or MODEL=NAME, where MODEL may be the `baseline`.
+    # A layout is the order of an input's axes. Each is LAYOUT or MODEL=LAYOUT, where MODEL may be the `baseline`.
     layouts: Sequence[str] = ()
-    # Each is FILE, `pretrained`, or MODEL= one of those.
+    # Each is FILE, `pretrained`, MODEL=FILE or MODEL=pretrained.
     weights: Sequence[str] = ()
     baseline: str | None = None
     video: str | None = None
+    # The method that computes optical flow, for a model that takes flow as an input.
     flow: str | None = None
 
     def applicable_to(self, entry: Entry) -> "Request":
@@ -110,7 +111,8 @@ def _weights(entries: Sequence[Entry], texts: Sequence[str]) -> dict[str, str]:
 def with_applicable_settings(case: Case) -> Case:
     """The case as it can run, without the settings that cannot act on it.
 
-    An ONNX file runs in ONNX Runtime and in its own precision, and only torch has optimizations.
+    An ONNX file runs in ONNX Runtime and in its own precision, and only torch has optimizations. An axis that is for
+    another mode or for other models goes back to its default.
     """
     if case.runtime == "torch" and lookup(case.model).is_graph:
         case = case.but(runtime="onnxruntime")
@@ -139,7 +141,7 @@ def size_for(patches: int) -> int:
 
 
 def vary(case: Case, settings: Mapping[str, Any]) -> Case:
-    """The case with other axes or options. A model's own option comes before an axis of the same name."""
+    """The case with other axes or options. A name that is both an option and an axis means the option."""
     entry = lookup(case.model)
     options = {key: value for key, value in settings.items() if key in entry.options or key not in _AXES}
     return with_options(with_axes(case, {k: v for k, v in settings.items() if k not in options}), options)
@@ -157,7 +159,7 @@ def with_axes(case: Case, axes: Mapping[str, Any]) -> Case:
 def _at_size(case: Case, size: Size | None) -> Case:
     """The case at another size, if one is given."""
     entry = lookup(case.model)
-    # One number means a square, unless it is the height of the oblong frames that a factory brings itself.
+    # One number means a square. But if a factory returns its own oblong input, that input's height keeps its width.
     if entry.frame_width and size == entry.size:
         return case.resized((entry.size, entry.frame_width))
     return case if size is None else case.resized(size)
@@ -223,6 +225,7 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
 
 
 def _require_layouts_apply(entries: Sequence[Entry], request: Request) -> None:
+    """Refuse a --layout that reaches none of the user's own models."""
     own = [entry.name for entry in entries if entry.origin == "user"]
     own += [request.baseline] if request.baseline and is_outside(request.baseline) else []
     if request.layouts and not own:
@@ -263,8 +266,8 @@ def _backbones(entries: Sequence[Entry], names: Sequence[str]) -> dict[str, str]
         raise InputError(f"There is no choice of backbone in {_names(entries)}. Leave out --backbone.")
     if not names:
         return {}
-    # A factory with a backbone of no known family gets the first name. So do all models, if none of them is of a
-    # family that was named.
+    # A factory with a backbone of no known family gets the first of `names`. So do all models, if none of them is
+    # of a family that was named.
     return {"other": names[0]} | (chosen if present & set(chosen) else dict.fromkeys(present, names[0]))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from framecost.bench.host.user_code import is_installed
 from framecost.bench.records.files import digest_of
 
+# A file of up to this size is cheap enough to read for every digest.
 _SMALL_BYTES = 10_000_000
 # A file's size, and the times at which its contents and its attributes last changed.
 Stamp = tuple[int, int, int]
@@ -19,7 +20,7 @@ def digest_of_parts(parts: Iterable[bytes]) -> str:
 
 
 def stamp_of(path: Path) -> Stamp | None:
-    """What changes whenever a file is written, even with its old contents. A missing file has none."""
+    """A file's stamp, which changes at every write, even of the same contents. A missing file has none."""
     if not path.is_file():
         return None
     stat = path.stat()
@@ -33,9 +34,9 @@ def _digest_of_large_file(path: Path, stamp: Stamp | None) -> str:
 
 
 def digest_of_files(paths: Iterable[Path], *, read: bool = True) -> str:
-    """A digest of names and contents, which a moved checkout keeps.
+    """A digest of the files' names and contents. It stays the same if their checkout is moved.
 
-    A library's large files, and all files unless they are to be `read`, go by their stamps.
+    A stamp stands in for the contents of an installed library's large files, and of every file if `read` is false.
     """
 
     def content(path: Path) -> str:

@@ -18,7 +18,7 @@ from framecost.bench.video.folders import files_of
 from framecost.home import expand_home
 from framecost.models.registry import lookup
 
-# The variables that change the speed or the kernels of torch and its libraries.
+# The prefixes of the environment variables that change the speed or the kernels of torch and its libraries.
 _TUNING_VARIABLES = (
     *("OMP_", "GOMP_", "MKL_", "ONEDNN_", "DNNL_", "OPENBLAS_", "ATEN_", "MALLOC_", "LD_PRELOAD"),
     *("PYTORCH_", "CUDNN_", "CUBLAS_", "CUDA_LAUNCH_BLOCKING", "NVIDIA_TF32_OVERRIDE"),
@@ -34,14 +34,16 @@ def _own_code() -> str:
 
 @cache
 def _plugin_code(package: str) -> str:
+    """A digest of the imported files of a package that registers models with framecost."""
     return digest_of_files(files_of_modules(name for name in list(sys.modules) if name.partition(".")[0] == package))
 
 
 def _pretrained_digest(name: str) -> str:
-    """Of a local folder's files, or the hub's commit, which names the folder of its copy."""
+    """Identify a Hugging Face model's weights: by a digest of its local folder, or else by its commit on the hub."""
     if (folder := expand_home(name)).is_dir():
         return digest_of_files(folder.iterdir())
     config = import_module("huggingface_hub").try_to_load_from_cache(name, "config.json")
+    # The hub's cache keeps a model's files in a folder that is named after the commit.
     return Path(config).parent.name if isinstance(config, str) else ""
 
 
@@ -68,7 +70,10 @@ def video_digest(video: str) -> str:
 
 
 def key_of(case: Case, baseline: Case | None, settings: Any, node: str | None = None) -> str:
-    """A digest of all that decides a case's record. `settings` are the command's; `node` stands for the machine."""
+    """A digest of all that decides a case's record.
+
+    `settings` are the command's. On a cluster, `node` identifies a kind of node, and replaces this machine's details.
+    """
     parts = [(each.model_dump(), code_of(each)) for each in (case, baseline) if each]
     tuning = {name: value for name, value in os.environ.items() if name.startswith(_TUNING_VARIABLES)}
     described = [parts, settings, node or [describe_machine(case.device).model_dump(), _this_machine(), tuning]]

@@ -19,7 +19,7 @@ _SYNTAX_EXAMPLE = "[my-gpu], with no space or dot in the name, and memory_mib = 
 
 
 class Gpu(Strict):
-    """A GPU's data sheet. The limits refuse a figure in the wrong unit."""
+    """A GPU's data sheet. The bounds on its fields catch a figure in the wrong unit."""
 
     model_config = ConfigDict(frozen=True, strict=True)
 
@@ -27,14 +27,16 @@ class Gpu(Strict):
     memory_mib: Annotated[float, Field(ge=1024, le=10**7)]
     # The memory's bandwidth.
     gb_per_s: Annotated[float, Field(ge=10, le=10**6)]
+    # The peak rates of arithmetic in float32, in TF32 if the GPU has it, and in half precision.
     float32_tflops: Annotated[float, Field(ge=0.01, le=1000)]
     tf32_tflops: Annotated[float, Field(ge=0.01, le=10**5)] | None = None
     half_tflops: Annotated[float, Field(ge=0.01, le=10**5)]
     watts: Annotated[float, Field(ge=5, le=10**4)]
-    # Measured time over the time that the data sheet gives. Only a GPU with measurements has one.
+    # Measured times over the times that are estimated from this sheet. Only a GPU with measurements has one.
     time_factor: Annotated[float, Field(ge=0.1, le=10)] | None = None
-    # Too few models were measured to narrow the range of its estimated times, although it has a factor.
+    # A `time_factor` narrows the range of an estimated time, unless this says that too few models were measured.
     keeps_wide_range: bool = False
+    # The document that the figures come from.
     source: str = ""
 
     @property
@@ -82,7 +84,7 @@ def _named(name: str) -> list[Gpu]:
     if found := [gpu for gpu in ours if _normalised(gpu.name) in (wanted, f"rtx{wanted}")]:
         return found
     names = [gpu.name for gpu in ours]
-    # A longer name, as nvidia-smi prints it, starts with the model. The lookahead keeps a10 from matching a100.
+    # A longer name, as nvidia-smi prints it, starts with one of ours. The lookahead keeps a10 from matching a100.
     near = [each for each in names if re.match(rf"{each.partition('-')[0]}(?!\d$|0)", wanted)]
     near = near or get_close_matches(wanted, names, cutoff=0.7)
     advice = f"Did you mean {' or '.join(near)}?" if near else f"Choose from {', '.join(names)}."
@@ -92,7 +94,7 @@ def _named(name: str) -> list[Gpu]:
 
 
 def gpus_named(names: Iterable[str]) -> list[Gpu]:
-    """The GPUs for names in any letter case, for `all`, and for files."""
+    """The GPUs that the values of --gpu ask for. Each is a name in any letter case, `all`, or a TOML file."""
     each = (name.strip() for text in names for name in text.split(","))
     gpus = list(dict.fromkeys(gpu for name in each if name for gpu in _named(name)))
     if len(gpus) > _MOST_GPUS:

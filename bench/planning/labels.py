@@ -1,4 +1,4 @@
-"""NAME=MODEL: what the user calls a model. A label is shown in the model's place, and changes no measurement."""
+"""Labels, which the user gives as NAME=MODEL. A label is shown in the model's place, and changes no measurement."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -16,12 +16,15 @@ def _is_on_disk(model: str) -> bool:
         model = model.removeprefix(prefix)
     try:
         return any(Path(file).expanduser().exists() for file in (model, model.rpartition(":")[0]) if file)
-    except (OSError, RuntimeError):  # a label that is too long for a path, or starts with ~
+    except (OSError, RuntimeError):  # A label may be too long for a path, or start with ~.
         return False
 
 
 def split_label(word: str) -> tuple[str | None, str]:
-    """The label, if there is one, and the MODEL. Either may hold a =, as in `T=8=shift` or `lr=0.1/net.py:build`."""
+    """Split a word into its label or None, and its MODEL.
+
+    Either may hold a =, as in `T=8=shift` or `lr=0.1/net.py:build`.
+    """
     equals_signs = [at for at, letter in enumerate(word) if letter == "="]
     # A = in brackets is a part of the label, as in `TSM (T=8)`.
     equals_signs = [at for at in equals_signs if word.count("(", 0, at) <= word.count(")", 0, at)] or equals_signs
@@ -71,11 +74,11 @@ class Labels:
         return next((model for model, label in self.of_model.items() if label == name), name)
 
     def take_baseline(self, word: str | None) -> str | None:
-        """--baseline may be a MODEL with or without a label, or the label of another row."""
+        """The model that --baseline names. It takes a MODEL with or without a label, or another row's label."""
         return word and self.take([self.model_named(word)])[0]
 
     def by_model(self, assignments: Iterable[str] | None) -> list[str] | None:
-        """NAME=VALUE arguments, with a model in place of its label."""
+        """Rewrite each LABEL=VALUE argument as MODEL=VALUE. Other arguments stay as they are."""
 
         def renamed(text: str) -> str:
             matching = [label for label in self.of_model.values() if text.startswith(f"{label}=")]
