@@ -1,4 +1,7 @@
-"""The values of --set, whose type depends on the option that they reach: 1.10 may be a number, or a version."""
+"""Read each VALUE of `--set NAME=VALUE` as the type that the model's option NAME takes.
+
+1.10 may be a number or a version. So a value keeps its text until the option, an argument of a builder, is known.
+"""
 
 import json
 import re
@@ -9,7 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 
 class Spelled(str):
-    """A value as it was typed, with the number, flag or list that it may stand for."""
+    """A value as it was typed, whose `value` is the number, bool, None or collection that it may stand for."""
 
     value: Any
 
@@ -22,7 +25,7 @@ def spelled(text: str, value: Any) -> Spelled:
 
 
 def typed_value(text: str) -> Any:
-    """Read a value from the command line. Anything but a number, true, false, none or a list is plain text."""
+    """Read a value from the command line. It is plain text unless it is true, false, none or valid JSON."""
     try:
         value = json.loads({"true": "true", "false": "false", "none": "null"}.get(text.lower(), text))
     except ValueError:
@@ -31,7 +34,7 @@ def typed_value(text: str) -> Any:
 
 
 def _types_in(annotation: Any) -> set[Any]:
-    """The types that an annotation allows. Any but text, a path and None comes out as `object`."""
+    """The types that an annotation allows. Outside a Literal, all except str, Path and None are given as `object`."""
     origin = get_origin(annotation)
     arguments = get_args(annotation)
     if origin is Literal:
@@ -44,7 +47,7 @@ def _types_in(annotation: Any) -> set[Any]:
 
 
 def text_annotation(parameter: Parameter) -> Any:
-    """`str` or `str | None` for an option that takes only text, and None for any other."""
+    """Return the type `str` or `str | None` if an option takes only text or paths. Return None if it takes more."""
     types = _types_in(parameter.annotation)
     if not types - {NoneType} or not types <= {str, Path, NoneType}:
         return None

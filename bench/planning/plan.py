@@ -40,6 +40,7 @@ class Plan:
 
     @staticmethod
     def alone(cases: Sequence[Case]) -> "Plan":
+        """A plan in which these cases are one group, and have no baselines."""
         return Plan([list(cases)], dict.fromkeys(cases))
 
     @property
@@ -47,17 +48,17 @@ class Plan:
         return [case for group in self.groups for case in group]
 
     def with_cases(self, new: Mapping[Case, Case]) -> "Plan":
-        """The plan with each case replaced by its new one."""
+        """The plan with each case replaced by the case that `new` maps it to."""
         groups = [[new[case] for case in group] for group in self.groups]
         return Plan(groups, {new[case]: baseline and new[baseline] for case, baseline in self.baselines.items()})
 
     def beside_baselines(self, cases: Iterable[Case]) -> dict[Case, Case | None]:
-        """Each case after its baseline, and each once."""
+        """Map these cases and their baselines to their own baselines. A baseline comes before the cases that use it."""
         return {each: self.baselines[each] for case in cases for each in (self.baselines[case], case) if each}
 
 
 def first_request(suite: Suite) -> Request:
-    """The first value of every axis."""
+    """Make a `Request`, which holds the settings for one case of each model, from the first value of every axis."""
     first = {name: values[0] for name, values in suite.shared_axes().items() if name in Request.__dataclass_fields__}
     # The other runtimes run on the CPU, and torch is compared with them there.
     first = ({"device": "cpu"} if set(suite.along("runtime")) - {"torch"} else {}) | first
@@ -75,13 +76,16 @@ def first_request(suite: Suite) -> Request:
 
 
 def later_text_values(suite: Suite) -> list[dict[str, str]]:
-    """Each option's values after its first, where they are text. Such a value may make a factory read another file."""
+    """List the text values, after the first, of each option and of the backbone.
+
+    Such a value may name a file, which a user's factory then reads and which belongs to the model's sources.
+    """
     axes = suite.set | {"backbone": suite.along("backbone")}
     return [{key: value} for key, values in axes.items() for value in values[1:] if type(value) is str]
 
 
 def _own_axes(entry: Entry, suite: Suite) -> dict[str, list[Any]]:
-    """The swept values that only some models take, as far as this one does: its options, and the backbone."""
+    """The suite's values for this model's options, and for the backbone if the model takes one."""
     axes = {key: values for key, values in suite.set.items() if key in entry.options}
     return axes | (
         {"backbone": suite.along("backbone")} if suite.along("backbone") and "backbone" in entry.parameters else {}
@@ -95,6 +99,7 @@ def _combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
 def _require_settings_act(suite: Suite, cases: Sequence[Case]) -> None:
     """Refuse an axis that was given and acts on none of the cases."""
     for name, axis in AXES.items():
+        # An axis with a `mode` acts only in that mode, and one with `is_for` only on the models that this describes.
         if not (axis.mode or axis.is_for) or not suite.along(name):
             continue
         flag = f"--{name.replace('_', '-')}"
@@ -106,7 +111,7 @@ def _require_settings_act(suite: Suite, cases: Sequence[Case]) -> None:
 
 
 def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
-    """Cases in groups that share an input and conditions, since those are compared most."""
+    """Make every case of a suite. Cases that differ only in the model are compared most, so they form a group."""
     variants = sum(math.prod(map(len, _own_axes(entry, suite).values())) for entry in entries)
     refuse_if_huge(variants * suite.cases_per_model(), exact=True)
     for device in suite.device or []:
@@ -131,7 +136,10 @@ def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
 
 
 def _table_request(suite: Suite) -> Request:
-    """Outside a sweep, several backbones are one for each family of models."""
+    """Make a request that has all of the suite's backbones.
+
+    A table does not sweep them. Each model takes the one of its own family, which is convolutional or attention.
+    """
     return replace(first_request(suite), backbones=suite.along("backbone"))
 
 
@@ -159,12 +167,12 @@ def _chosen_baseline(suite: Suite, request: Request) -> str | None:
 
 
 def baselines_of(cases: Sequence[Case], suite: Suite) -> dict[Case, Case | None]:
-    """Give each of a table's cases the suite's baseline, or else its own."""
+    """Give each of a table's cases the suite's baseline, or else the baseline that its model's entry names."""
     return with_baselines(cases, _chosen_baseline(suite, _table_request(suite)))
 
 
 def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
-    """The chosen baseline, or else the model's own, on the same input."""
+    """Make a case's baseline, on the same input. Its model is `chosen`, or else the one that the entry names."""
     name = chosen or lookup(case.model).baseline
     if name is None:
         return None
@@ -192,6 +200,7 @@ def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
 
 def with_baselines(cases: Sequence[Case], chosen: str | None) -> dict[Case, Case | None]:
     """Each case with its baseline. A baseline that is not among the cases joins them."""
+    # A baseline is made without weights. If the same case was asked for with weights, that one serves instead.
     with_weights = {case.but(weights=None): case for case in cases if case.weights}
     baselines = {case: (base := baseline_of(case, chosen)) and with_weights.get(base, base) for case in cases}
     return baselines | {base: base for base in baselines.values() if base and base not in baselines}
@@ -217,7 +226,7 @@ def repeated_baselines(
 
 
 def sweep_plan(suite: Suite, warn: Callable[[str], None]) -> Plan:
-    """Plan a sweep. A chosen baseline joins each group. A model's own is used only if the sweep holds it."""
+    """Plan a sweep. A chosen baseline joins each group. An entry's baseline is used only if it is in the group."""
     request = first_request(suite)
     groups = expand(resolve(suite.model_names(), request, suite.limits(), later_text_values(suite)), suite)
     for sentence in warnings_for_unused_settings(list(itertools.chain(*groups)), _table_request(suite)):

@@ -1,4 +1,4 @@
-"""The models and inputs of the tables that have a name."""
+"""Choose the models and the inputs of each preset, which is a table that --preset names."""
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
@@ -15,14 +15,17 @@ from framecost.models.backbones.catalog import family
 from framecost.models.claims import ARTICLE_ROWS
 from framecost.models.registry import lookup, select
 
+# The side of a frame, in pixels, that papers usually use.
 PAPER_SIZE = 224
-# torch gives one small clip to a slow convolution kernel, but not two. Smaller frames pay for the second.
+# torch picks a slow convolution kernel for a batch of one small clip, but not for a batch of two. The frames are made
+# smaller to offset the second clip's time.
 SMALL_BATCH = 2
 SMALL_SIZE = 96
 _PAPER_BACKBONES = ["resnet50", "vit-b16"]
+# The article's attention models, which the modern preset shows beside the later approaches.
 _ARTICLES_ATTENTION = ["attention-space", "attention-joint", "attention-divided"]
 _MOVEMENT_MODELS = ["shift", "attention-divided", "conv3d", "fusion-early"]
-# The values of the shift's options that the movement preset compares.
+# The movement preset compares these implementations of the temporal shift, and these shares of shifted channels.
 _SHIFTS: dict[str, tuple[object, ...]] = {"shift": ("copy", "inplace", "fused"), "fraction": (0.125, 0.25, 0.5, 1.0)}
 
 
@@ -45,8 +48,9 @@ def _with_gpu_defaults(suite: Suite, preset: str) -> Suite:
     """
     defaults: dict[str, object] = {"cudnn": "tuned"}
     if not suite.counts_only:
+        # The batch is then found by timing, as one that keeps the device busy.
         defaults["batch"] = FILL
-    # A way of optimising that cannot train cannot run under autocast either.
+    # An optimization that does not support training does not support autocast either.
     if all(optimization_named(name).trains for name in suite.along("optimize")):
         defaults["dtype"] = "autocast"
     if preset in ("default", "modern") and not suite.has_any("patches"):
@@ -102,9 +106,9 @@ def _variants(case: Case, fixed: Collection[str]) -> list[Case]:
 
 
 def shift_study(cases: Sequence[Case], fixed: Collection[str]) -> tuple[list[Case], list[Case]]:
-    """Each model with a shift in every implementation and at several fractions. The options in `fixed` stay.
+    """Vary each case that has a temporal shift over the options in `_SHIFTS`, except those named in `fixed`.
 
-    Also returns the fused variants that were added, which not every backbone supports.
+    Return all the cases, and then the fused variants that were added here, which not every backbone supports.
     """
     if any(case.runtime != "torch" for case in cases):
         raise InputError("An export has one form of the shift, and this preset compares three. Leave out --runtime.")

@@ -1,4 +1,4 @@
-"""Make a suite from a TOML file and from options, and word the error for a key that is wrong."""
+"""Make a suite from a TOML file and from a command's flags, and explain any key that is wrong."""
 
 import tomllib
 from collections.abc import Mapping
@@ -29,6 +29,7 @@ def make_suite(path: Path | None, given: Mapping[str, Any], spelling: str = "--{
 
 
 def from_file(path: Path, shown_as: Path) -> Suite:
+    """Read the suite in a TOML file. Errors about its keys call the file `shown_as`."""
     return validated(Suite, settings_in(read_toml(path), shown_as), f"{shown_as}: {{}}")
 
 
@@ -46,7 +47,7 @@ class _TomlFloat(float):
 
 
 def _spelled_axis(values: Any) -> Any:
-    """Keep the spelling of an option's values, in case it takes text."""
+    """Keep each number or bool of a model's option together with its text, in case the option takes text."""
 
     def keep(value: Any) -> Any:
         if isinstance(value, _TomlFloat):
@@ -57,6 +58,7 @@ def _spelled_axis(values: Any) -> Any:
 
 
 def read_toml(path: Path, example: str = 'models = ["shift", "lstm"]') -> dict[str, Any]:
+    """Read a file of settings. `example` is a valid line, which the error for invalid TOML shows."""
     try:
         if path.stat().st_size > _LARGEST_FILE_BYTES:
             raise InputError(f"{path} is over 1 MB, which is too large for settings. Name a TOML file.")
@@ -89,6 +91,7 @@ def validated(kind: type[Kind], values: dict[str, Any], where: str) -> Kind:
         first = error.errors()[0]
         cause = error
     key = str(first["loc"][0]).replace("-", "_")
+    # An error inside a kind of node has the location ("nodes", NAME, KEY).
     if key == "nodes" and len(first["loc"]) > 2:
         key = ".".join(map(str, first["loc"][:3]))
         known = Node.model_fields

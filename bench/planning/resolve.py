@@ -37,7 +37,7 @@ class _LazyBuilder:
 
 
 class _DefaultAsText(str):
-    """Stands for a default that is no plain value."""
+    """The repr of a parameter's default, in place of an object that may need the user's code to be unpickled."""
 
 
 def _portable(parameter: inspect.Parameter) -> inspect.Parameter:
@@ -52,6 +52,7 @@ def _portable(parameter: inspect.Parameter) -> inspect.Parameter:
 
 
 def _load(model: str) -> tuple[Entry, set[Path]]:
+    """Import an outside model. Return an entry that can be sent to another process, and the files that were used."""
     with files_used() as files, as_input_error(f"{model} could not be imported"):
         entry = lookup(model)
     signature = inspect.Signature([_portable(parameter) for parameter in entry.parameters.values()])
@@ -59,7 +60,10 @@ def _load(model: str) -> tuple[Entry, set[Path]]:
 
 
 def _settings_from_clip(shape: Sequence[int] | None, case: Case) -> dict[str, Any]:
-    """The entry's fields that follow from the clip that a factory brings, and has no argument for."""
+    """Derive an entry's fields from the shape of the clip that a user's factory returns with its model.
+
+    The clip fixes each setting for which the factory has no argument. `shape` is None if its inputs hold no clip.
+    """
     if shape is None:
         return {"case_describes_inputs": False}
     entry = lookup(case.model)
@@ -74,7 +78,11 @@ def _settings_from_clip(shape: Sequence[int] | None, case: Case) -> dict[str, An
 
 
 def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], set[Path]]:
-    """The layout that the model needs, the shape of any inputs of its own, and the files that building draws in."""
+    """Build a user's model. Return the entry's fields that this reveals, and the files that building it uses.
+
+    The fields are its layout, which is the order of its input's axes, its protocol for preparing video, and the shape
+    of any inputs of its own. Each of the `variants` is built too, only to find more files.
+    """
     found: dict[str, Any] = {"own_layout": case.layout}
     # A factory that fails here fails again when it is counted, where that is reported.
     with files_used() as files:
@@ -99,7 +107,10 @@ def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict
 def resolve(
     patterns: Sequence[str], request: Request, limits: Limits, variants: Sequence[Mapping[str, Any]] = ()
 ) -> list[Entry]:
-    """The entries for a command's MODEL arguments. `variants` are further settings that may name other files."""
+    """Find the entries for a command's MODEL arguments.
+
+    `variants` are other values of a model's options, with which its factory may read other files.
+    """
     for model in filter(is_outside, patterns):
         with Worker(1, Limits(max(limits.timeout_s, _IMPORT_TIMEOUT_S))) as worker:
             try:

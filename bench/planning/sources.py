@@ -22,10 +22,11 @@ from framecost.models.entry import Entry
 from framecost.models.outside.hub import saved_model
 
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/", "/usr/lib/")
-# In a record's sources, this and a file's name stand for the environment variables that the file names.
+# In a record's `sources`, the key $FILE has a digest of the environment variables that FILE names.
 _VARIABLES_OF = "$"
 
 # For each model from outside, the files that importing and building it used, with their stamps at that time.
+# A stamp is a file's size and its times of change, so it differs after every write.
 _built_from: dict[str, dict[Path, Stamp | None]] = {}
 
 
@@ -35,7 +36,10 @@ def files_of_modules(modules: Iterable[str]) -> set[Path]:
 
 
 def _start_watching() -> Callable[[], set[Path]]:
-    """Returns a function that lists the modules imported and the user's files read since. It cannot be stopped."""
+    """Start to note the modules that get imported and the user's files that get read. Return a function to list them.
+
+    The watch lasts as long as the process, since Python cannot remove an audit hook.
+    """
     known_modules = set(sys.modules)
     read: set[Path] = set()
     written: set[Path] = set()
@@ -76,7 +80,7 @@ def with_code(entry: Entry, files: set[Path]) -> Entry:
 
 
 def weight_files(case: Case) -> list[Path]:
-    """The local files that hold a case's weights, with those of a saved model beside them."""
+    """The local files that hold a case's weights, with the rest of the folder if transformers saved the model."""
     if not (case.weights and (path := expand_home(case.weights)).exists()):
         return []
     saved = saved_model(case.model, case.weights)
@@ -105,9 +109,10 @@ def saved_meanwhile(file: Path) -> InputError:
 class Sources:
     """The user's files behind some cases, during one command.
 
-    A row's key covers the files that building its model used. Others are known only once the model has run, such as
-    an import inside `forward`. A record lists those as its `sources`, each with its digest, under a name that is
-    relative to a folder here. A file that lies elsewhere cannot be found again, and counts as changed.
+    A row's key, the digest by which a later command recognises it, covers the files that building its model used.
+    Other files are known only once the model has run, such as an import inside `forward`. A record lists those as its
+    `sources`, each with its digest. Their names are relative to the working folder, a folder of the user's code, or
+    home. A file that lies elsewhere cannot be found again, and counts as changed.
     """
 
     def __init__(self, cases: Collection[Case]) -> None:
@@ -125,6 +130,7 @@ class Sources:
             self._watch(weight_files(case))
 
     def _watch(self, files: Iterable[Path]) -> None:
+        """Note the stamp of each new file, and cache the digest of any that is not code, for `require_unchanged`."""
         for file in files:
             if self._stamps.setdefault(file, stamp_of(file)) and file.suffix != ".py":
                 self._digest_of(file)
@@ -134,7 +140,8 @@ class Sources:
         for file, stamp in self._stamps.items():
             if stamp_of(file) == stamp:
                 continue
-            # Another library may write a cache of data again. Code may have been edited, imported, and changed back.
+            # A data file may be rewritten with the same contents, as a cache is, so its digest decides. Any write to
+            # code counts, since it may have been edited, imported, and changed back.
             if file.suffix == ".py" or not stamp or digest_of_files([file]) != self._digest_of(file):
                 raise saved_meanwhile(file)
 

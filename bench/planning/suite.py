@@ -16,14 +16,16 @@ from framecost.bench.workers.terms import Limits
 from framecost.errors import InputError
 
 Item = TypeVar("Item")
+# The value of --batch that asks for as many clips as keep the device busy.
 FILL = "fill"
-# The axes that every model takes, the slowest-changing first.
+# The axes that every model takes. As a sweep goes through their combinations, the first axis changes least often.
 _SHARED_AXES = [
     *(name for name, axis in SWEPT.items() if axis.role in ("way", "condition")),
     *(name for name, axis in reversed(SWEPT.items()) if axis.role == "input"),
 ]
 # The keys that say what a Slurm job asks for.
 JOB_KEYS = ("partition", "constraint", "account", "gpus", "cpus", "memory", "time_limit", "exclusive")
+# The keys that `refuse_keys_of_sweeps` refuses.
 _FOR_SWEEPS = ("budget_ms", "budget_mb", "baseline", "gpu", "new_tokens", "executor", "nodes", *JOB_KEYS)
 # The megabytes in each unit that an amount of memory may have.
 _MEGABYTES = {"": 1, "mb": 1, "m": 1, "gb": 1000, "g": 1000, "mib": 1.048576, "gib": 1073.741824}
@@ -78,7 +80,7 @@ def _batch(value: Any) -> Any:
 
 
 def _by_model(value: Any) -> Any:
-    """A suite file may give a table from models to their values."""
+    """Make a list of one text, or of a TOML table from models to their values, whose items become MODEL=VALUE."""
     if isinstance(value, dict):
         return [f"{model}={own}" for model, own in value.items()]
     return [value] if isinstance(value, str) else value
@@ -159,23 +161,25 @@ else:
 class Suite(_WithAxes):
     """The values asked for on each axis. None leaves each model its default.
 
-    Its own settings for a node are the defaults of every kind of node.
+    A suite inherits the fields of `Node`. Its values for them are the defaults of each kind of node in `nodes`.
     """
 
     models: Several[str] | None = None
     # The values of each of the models' own options, from --set.
     set: dict[str, Several[Any]] = {}
 
-    # Each is NAME or MODEL=NAME.
+    # The order of the axes in a model's input. Each is NAME or MODEL=NAME.
     layout: Annotated[list[str], BeforeValidator(_by_model)] | None = None
     # Each is FILE, `pretrained`, or MODEL= one of those.
     weights: Annotated[list[str], BeforeValidator(_by_model)] | None = None
     video: str | None = None
+    # The method of estimating optical flow, for the models that read it.
     flow: Literal["farneback", "dis", "raft"] | None = None
-    # The user's temporal blocks, and where in our backbone they go.
+    # The user's modules that mix frames, called temporal blocks, and where they go in one of framecost's backbones.
     temporal: Several[str] | None = None
     insert: Literal["residual", "features", "blocks"] | None = None
     baseline: str | None = None
+    # The GPUs to estimate costs for. The field `gpus`, by contrast, is the number that a Slurm job asks for.
     gpu: Several[str] | None = None
     counts_only: bool = False
     effort: Literal["quick", "normal", "careful"] = "normal"
@@ -184,6 +188,7 @@ class Suite(_WithAxes):
     budget_ms: Amount | None = None
     budget_mb: Megabytes | None = None
     executor: Literal["local", "slurm"] = "local"
+    # The kinds of cluster node to run on, by the names that the user gave them.
     nodes: dict[str, Node] = {}
 
     _labels: Labels = PrivateAttr(default_factory=Labels)
@@ -214,7 +219,7 @@ class Suite(_WithAxes):
         return any(getattr(self, key) for key in keys)
 
     def along(self, axis: str) -> list[Any]:
-        """The values that were asked for on an axis, each once. A batch that is still to be found is planned as 1."""
+        """The values that were asked for on an axis, each once. `--batch fill` counts as 1 until its batch is found."""
         if axis == "batch" and self.fills_batch():
             return [1]
         return list(dict.fromkeys(getattr(self, axis) or ()))
@@ -227,6 +232,7 @@ class Suite(_WithAxes):
         return FILL in batches
 
     def refuse_fill(self, cause: str) -> None:
+        """Refuse `--batch fill`. `cause` is the clause of the error that says why it cannot be used."""
         if self.fills_batch():
             raise InputError(f"`--batch fill` is found by timing on this machine, {cause}. Give --batch a number.")
 
@@ -253,7 +259,7 @@ class Suite(_WithAxes):
                 raise InputError(f"--{flag} takes one value in this command. `framecost run` takes several.")
 
     def refuse_keys_of_sweeps(self, command: str, *more: str) -> None:
-        """Refuse the keys that only a sweep can apply, and `more` of them, which the command would silently ignore."""
+        """Refuse the keys that the command would silently ignore: those that only a sweep applies, and `more`."""
         self.refuse_fill("which only table, run and profile do")
         keys = (*_FOR_SWEEPS, *more)
         if unusable := [key.replace("_", "-") for key in keys if getattr(self, key) != Suite.model_fields[key].default]:
@@ -304,7 +310,7 @@ def block_names(temporal: list[str] | None, insert: str | None) -> list[str]:
 
 
 def take_blocks(labels: Labels, temporal: list[str] | None, insert: str | None) -> list[str] | None:
-    """--temporal's blocks without their labels, which are noted for the MODELs that the blocks stand for."""
+    """Return the --temporal blocks without their labels. Each label is noted in `labels`, under its block's MODEL."""
     pairs = [split_label(word) for word in temporal or ()]
     labels.take(f"{label}={block_names([block], insert)[0]}" for label, block in pairs if label)
     return [block for _, block in pairs] or None

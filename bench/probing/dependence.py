@@ -13,6 +13,7 @@ class Dependence:
 
     The elements of all the tensors, whose `shapes` are given, are numbered in one flat sequence. An element's "span" is
     the number of frames from its first to its last. A "step" is one position along a tensor's time axis.
+    "Field" always means the receptive field.
     """
 
     def __init__(self, frames: int, shapes: Sequence[torch.Size]) -> None:
@@ -48,7 +49,8 @@ class Dependence:
     def time_axes(self, known: Sequence[int | None], batch: int, input_axis: int) -> list[int | None]:
         """Find each tensor's time axis, or None if it has none.
 
-        `known` gives the axes of the first tensors, where they are known. `input_axis` is the clip's time axis.
+        `known` gives the axes of the first tensors, where they are known. `batch` is the number of clips in the input,
+        and `input_axis` is the input's time axis.
         """
         axes: list[int | None] = []
         for index, shape in enumerate(self.shapes):
@@ -57,8 +59,9 @@ class Dependence:
                 axis = self._advancing_axis(index, batch)
             if axis is None and index > 0 and shape == self.shapes[0]:
                 axis = axes[0]
-            # No axis advances if every step sees the last frame. Any axis can be as long as the clip by chance, so only
-            # the first tensor's is trusted, and only at the position where the input has its frames.
+            # `_advancing_axis` finds nothing if every step sees the last frame, and then an axis's length must do. Any
+            # axis can be as long as the clip by chance, so this is trusted only in the first tensor, and only at the
+            # position where the input has its frames.
             if axis is None and index == 0 and len(shape) > max(2, input_axis) and shape[input_axis] == self.frames:
                 axis = input_axis
             axes.append(axis)
@@ -122,7 +125,8 @@ class Dependence:
         """
         if self.shapes[index].numel() == 0:
             return None
-        # A further output may be a state that holds only the latest frames. That advances too, but holds no steps.
+        # A further output may be a state that holds only the latest frames. Its positions follow the frames too, but
+        # they are not steps.
         if index > 0 and self._of_tensor(self.first, index).min() > self.first.min():
             return None
         distances = {}

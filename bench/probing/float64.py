@@ -17,7 +17,7 @@ from framecost.bench.workload.call import map_tensors, tensors_in
 Listener = Callable[[str, list[Tensor], list[Tensor]], None]
 
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-# Models mask attention by adding a number such as -100 to a score. Any number up to this one is taken for a mask.
+# Models mask attention by adding a number such as -100 to a score. This number or any lower is taken for a mask.
 MASK_THRESHOLD = -50
 # A large score would get through such a mask, and look like a dependence. So masks are given this value instead.
 _FULLY_MASKED = -1e30
@@ -44,8 +44,9 @@ def _without_narrow_floats(tensor: Tensor) -> Tensor:
 class InFloat64(Mode):
     """Keeps a model in float64. A cast inside the model would add rounding errors that pass for sensitivity to order.
 
-    A model that is not one of `ours` gets more care: its attention masks let nothing through, its dropout drops
-    nothing, and the mode notes its thresholds and how far its operators reach.
+    `ours` says that every layer of the model is framecost's own. Any other model gets more care: its attention masks
+    let nothing through, its dropout drops nothing, and the mode notes how far its operators reach. The mode also notes
+    its thresholds, which are comparisons and flat functions that can hide a change in the clip.
     """
 
     def __init__(self, *, ours: bool = False) -> None:
@@ -54,13 +55,14 @@ class InFloat64(Mode):
         self.thresholds = Thresholds()
         # Whether the model has run a Fourier transform, which spreads rounding errors over the whole clip.
         self.used_fft = False
-        # The longest distance, along any axis, between the first and the last tap of a convolution.
+        # The longest distance, along any axis, between the first and the last position of a convolution's kernel.
         self.longest_reach = 0
         # The longest distance, along any axis, by which a padding, a roll or a slice has moved data from the clip.
         self.longest_shift = 0
         # The probe sets this when it leaves a longer clip untried because of its cost.
         self.skipped_costly_clip = False
-        # The work so far, in elements computed. It stands for time, but is the same in every run.
+        # The work so far, in elements computed. It stands for time, but is the same in every run. It is unrelated to
+        # --effort.
         self.effort = 0
         self._convolve = Convolutions()
         self._listener: Listener | None = None
@@ -84,7 +86,7 @@ class InFloat64(Mode):
         else:
             name = func._schema.name
             self._note_reach(name, args)
-            # A table that comes from NumPy or from a frozen graph may still be in float32, and is converted here.
+            # A constant from NumPy or from a frozen TorchScript graph may still be in float32, and is converted here.
             # The first argument of an in-place operator or a view must stay the same tensor, so it is left alone.
             left_alone = 1 if func._schema.is_mutable or func.is_view else 0
             args = [*args[:left_alone], *map_tensors(_without_narrow_floats, list(args[left_alone:]))]
@@ -99,7 +101,8 @@ class InFloat64(Mode):
     def _note_reach(self, name: str, args: Sequence[Any]) -> None:
         """Note any sign that the model reaches further in time than a short clip can show."""
         self.used_fft |= name.startswith("aten::_fft")
-        # A padding may grow with the clip. So shifts count only on the first clip, when thresholds are watched too.
+        # A padding may grow with the clip. So shifts count only during calibration, which is the call on the first
+        # clip in which thresholds are watched.
         if not (self.thresholds.watching and self.thresholds.is_from_clip(args[:1])):
             return
         if name in _SHIFTS:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 # Rounding in float64 stays near 1e-15 of the output, and real effects of order lie above 1e-6. This lies between.
 ORDER_TOLERANCE = 1e-10
+# This many random orders of the frames are tried, beside the fixed ones.
 _RANDOM_PERMUTATIONS = 2
 
 
@@ -35,7 +36,8 @@ def find_order(
     if differ(output_in_order(identity.flip(0)), original, tolerance):
         return "sensitive"
 
-    # Every permutation can be composed from a rotation and one swap. An output that neither changes is invariant.
+    # Every permutation can be composed from a rotation and one swap. If neither changes the output, it is
+    # invariant.
     rotation = identity.roll(1)
     swap = torch.cat([identity[:2].flip(0), identity[2:]])
     generator = torch.Generator().manual_seed(0)

@@ -3,6 +3,9 @@
 A `Prober` runs the model on clips of one length. It watches the model's output, and any "tap" inside the model. Its
 lists have an item for each of those places, so `[0]` is the output, and `[-1]` is the place being probed. A short clip
 can hide part of a receptive field, so a conclusion is checked on longer clips, and withheld if they cannot prove it.
+
+"Field" means the receptive field, and a `Dependence` holds the frames that affect each element at one place. The
+`mode` runs the model in float64, and notes what its operators do. `mode.ours` says that all its layers are framecost's.
 """
 
 import warnings
@@ -28,7 +31,7 @@ from framecost.errors import InputError
 # A field that the first clip does not settle is measured again on clips of these lengths.
 _LONGER_CLIPS = (12, 20, 28, 40, 72, 128)
 # The clip that confirms a field is doubled while it is shorter than this, and while a call takes less than this effort.
-# Effort counts the elements that a call computes, and this much takes about a twentieth of a second.
+# Here effort counts the elements that a call computes, and this much takes about a twentieth of a second.
 _LONGEST_CHEAP_CLIP = 1024
 _CHEAP_EFFORT = 10e6
 # Such a function makes a prober for a clip of so many frames, or returns None if that length cannot be probed.
@@ -50,7 +53,7 @@ def order_of(prober: Prober) -> Probed:
 def _confirming_prober(frames: int, prober_for: ProberFactory, mode: InFloat64) -> Prober | None:
     """Make a prober for a clip much longer than `frames`, on which to confirm a field. Return None if there is none.
 
-    The clip must be long enough to show the far taps of a dilated convolution. Our own models have no such taps.
+    The clip must be long enough to show the whole reach of a dilated convolution. Our own models have none.
     """
     if mode.ours:
         return prober_for(frames + 8)
@@ -80,10 +83,11 @@ def settle_field(
     """
     previous_field = None
     longer_clips = [length for length in _LONGER_CLIPS if length > dependences[-1].frames]
-    # The final None stands for the turn on which no longer clip is left to measure.
+    # The final None stands for the iteration in which no longer clip is left to measure.
     for next_length in (*longer_clips, None):
         probed = dependences[-1]
         field = probed.widest_span()
+        # The field has settled if neither end of the clip cut it short, or if a longer clip did not widen it.
         is_settled = probed.is_clear_of_the_ends() or field == previous_field
         if field < probed.frames and (is_settled or next_length is None):
             confirming = _confirming_prober(probed.frames, prober_for, mode)
@@ -139,7 +143,8 @@ def behaviour_of(prober: Prober, prober_for: ProberFactory, batch: int, *, beyon
         probe_frames=frames,
         dependence=None if prober.may_hide_changes[-1] else on_first_clip[-1].by_step(axes, batch),
     )
-    # Where changes may be hidden, only a change that was seen is evidence. "Causal" and a narrow field rest on none.
+    # Where changes may be hidden, only a change that was seen is evidence. "Causal" and a narrow field both
+    # rest on seeing no change.
     if prober.may_hide_changes[-1] and (causal or field != WHOLE_CLIP):
         why = "What was probed is thresholded or saturated, so its field is unknown. Probe the scores before that."
         return _without_field(behaviour, why)

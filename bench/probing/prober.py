@@ -2,6 +2,9 @@
 
 The prober watches one or two places: the module's output, and then any "tap", which is a place inside the module.
 Wherever a method takes or returns a list by place, the output comes first, and the place being probed comes last.
+
+The `mode` runs the module in float64, and `mode.ours` says that all its layers are framecost's. An element's "span" is
+the number of frames from the first that affects it to the last, and the widest span is the receptive "field".
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -21,8 +24,8 @@ from framecost.errors import InputError
 _SCALES = (1, 1 / 256, 256, 1 / 65536, 65536)
 # At a scale other than the calibrated one, only a relative change of this size counts as an effect of order.
 _CLEAR_DIFFERENCE = 1e-6
-# Calibration adds noise of this relative size to the clip. A smooth output then changes by more than the tolerance, and
-# an output behind a threshold almost never does.
+# Calibration nudges the clip, by adding noise of this relative size. A smooth output then changes by more than the
+# tolerance below, and an output behind a threshold almost never does.
 _NUDGE = 1e-7
 _NUDGE_TOLERANCE = 1e-14
 # A changed element is easily missed if a place has fewer elements than this, or if less than this share of them respond
@@ -78,6 +81,7 @@ class Prober:
         self._set_scale(1 if calibrated_like is None else calibrated_like.scale)
         # For each place, whether a threshold or a saturated function may hide a change there.
         self.may_hide_changes = [False] * len(self.undisturbed)
+        # Whether some change was so small that it was taken for a rounding error.
         self._saw_faint_changes = False
 
     def _set_scale(self, scale: float) -> None:
@@ -211,7 +215,7 @@ class Prober:
             yield [self._changed_elements(values, undisturbed) for values, undisturbed in pairs]
 
     def _changed_elements(self, values: Tensor, undisturbed: Tensor) -> Tensor:
-        """Mark the elements that differ by more than rounding. An FFT or a running sum spreads that to all frames."""
+        """Mark the elements that differ by more than a rounding error. An FFT or a running sum spreads such errors."""
         changed = values != undisturbed
         if self.mode.ours:
             return changed
@@ -247,7 +251,7 @@ class Prober:
 
         It disturbs all frames before a gap in the middle of the clip, and then all frames after it. The gap is so long
         that an element which changes both times spans more than `field`. The elements of a strided layer start only at
-        odd or only at even frames, so the gap is tried at this many neighbouring `offsets`.
+        odd or only at even frames, so `offsets` says at how many neighbouring positions the gap is tried.
         """
 
         def changed_by(frames: range) -> Tensor:

@@ -19,7 +19,8 @@ from framecost.bench.workload.holdings import restoring_state, tensors_of, uncom
 _POOLED_SIZES = range(10_000, 12_000_000)
 # Weights of one size share a pool, and each starts at one of this many offsets in it, so that they differ.
 _POOL_OFFSETS = 4096
-# A tensor was set by hand, and not learnt, if its first so many elements have no more than so many distinct values.
+# A tensor is taken as set by hand, and not learnt, if a sample of its first elements has few distinct values. These are
+# the size of that sample, and the most values that count as few.
 _SAMPLED_ELEMENTS = 4096
 _MOST_HAND_SET_VALUES = 64
 # The class of a function that `lru_cache` has wrapped, which functools does not export.
@@ -57,7 +58,8 @@ def _looks_hand_set(values: Tensor) -> bool:
 def _parameters_to_draw(module: nn.Module) -> dict[int, str]:
     """Choose the parameters that get random values, and map the id of each to its name.
 
-    A frozen parameter, such as a mask or a fixed kernel, is part of the model's structure, and keeps its values.
+    A parameter is frozen if it requires no gradient. Such a parameter, like a mask or a fixed kernel, is part of the
+    model's structure, and keeps its values.
     """
     floats = {name: weight for name, weight in module.named_parameters() if weight.is_floating_point()}
     if not any(weight.requires_grad for weight in floats.values()):

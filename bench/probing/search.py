@@ -38,12 +38,12 @@ from framecost.models.registry import lookup
 _SMALL_SIZES = (16, 32, 64, 96)
 # A longer clip is not tried if one call on it would take more macs than this.
 _MOST_MACS_IN_A_PASS = 20e9
-# The probe's clips are (B, C, T, H, W).
+# The axes of the probe's clips are the batch, channels, frames, height and width.
 _TIME_AXIS = 2
 
 
 def _on_the_cpu(case: Case) -> Case:
-    """The case as the probe runs it: one clip in plain torch, with random weights."""
+    """The case as the probe runs it: one clip in plain torch on the CPU, with no checkpoint."""
     if lookup(case.model).is_graph:
         raise UnsupportedError(
             "The probe runs a network in torch, with other weights. Probe the module that was exported."
@@ -125,7 +125,7 @@ class CaseProbe:
         case = self.case.but(frames=frames)
         if "frames" not in self.entry.parameters:
             # The model's builder takes no length, so the same network must do. It cannot if it brings its own inputs,
-            # or if its frames are folded into the batch, where it would take more frames for more clips.
+            # or if its frames are folded into the batch, where it would mistake more frames for more clips.
             if self.workload.own_inputs or self.workload.layout == FOLDED:
                 return None
             return self.workload
@@ -149,7 +149,7 @@ class CaseProbe:
         return None
 
     def _choose_tap(self) -> Tap:
-        """Choose where to probe: at the layer that the user or the registry names, or at the last time axis.
+        """Choose where to probe: at the layer that the user or the registry names, or the last with a time axis.
 
         One of our models that names no layer is probed at its output.
         """
@@ -203,7 +203,8 @@ class CaseProbe:
         """Find the order, the causality and the receptive field together."""
 
         def find() -> Probed:
-            # With its thresholds open the model gives other values, so the cached probers do not serve.
+            # A second probe may run with the model's thresholds open, which means altered to pass every change on. The
+            # model then gives other values, so the cached probers do not serve.
             if self.mode.thresholds.open:
                 prober, prober_for = self._probers(self._choose_tap())
             else:
@@ -229,7 +230,7 @@ def find_behaviour(case: Case, layer: str | None = None, shrink: bool = True) ->
 
 
 def probe_order(case: Case) -> Probed:
-    """Find the order alone. A stream of the user's is probed through its steps, as it may have no whole-clip form."""
+    """Find the order alone. A user's streaming model is fed frame by frame, as it may not take a whole clip."""
     if lookup(case.model).origin != "user" or case.mode != "stream":
         with probing(case, shrink=True) as probe:
             return probe.order()

@@ -32,7 +32,8 @@ _LARGEST_VALUE = 1e20
 _SINE_FREQUENCY = 1e3
 # An open flat function adds this many times the sine of each operand to its result.
 _LEAK = 0.01
-# An open number that Python reads is multiplied or divided by this, which puts it on either side of any usual limit.
+# While thresholds are open, a number that Python reads is multiplied or divided by this. It then falls above or below
+# any usual limit that it is compared with.
 _EXTREME_FACTOR = 1e12
 # When Python reads more numbers than this at once, they are taken for data that decides no branch.
 _MOST_NUMBERS_READ = 4096
@@ -44,8 +45,10 @@ class Thresholds:
     def __init__(self) -> None:
         # Whether a threshold was met in a `watched` block.
         self.found = False
+        # Whether a `watched` block is running, and whether an `opened` one is.
         self.watching = False
         self.open = False
+        # The tensors of the present call that were computed from the clip.
         self._from_clip = Marks()
 
     @contextmanager
@@ -120,7 +123,7 @@ class Thresholds:
             yield
 
     def _comparison(self, first: Tensor, second: Any, result: Any) -> Any:
-        """Handle a comparison of `first` with a tensor or a number, whose true `result` is a tensor or a bool."""
+        """Handle a comparison of `first` with a tensor or a number, whose unaltered `result` is a tensor or a bool."""
         is_number = not isinstance(second, Tensor)
         # Comparing a tensor with itself tests for NaN, and with a huge number for infinity. Neither hides a branch.
         if first is second or (is_number and not abs(second) < _LARGEST_VALUE):

@@ -15,7 +15,8 @@ from framecost.bench.probing.prober import Prober
 from framecost.bench.probing.taps import Operand, Tap
 from framecost.bench.workload.call import tensors_in
 
-# If a step has fewer elements than this, a ReLU may have clipped them all, and its staying the same proves nothing.
+# A step is one position along a time axis. If it has fewer elements than this, a ReLU may have zeroed them all, so an
+# unchanged step proves nothing.
 _FEWEST_ELEMENTS = 8
 
 
@@ -26,7 +27,7 @@ class _OperatorCall(NamedTuple):
 
 
 def _layer_outputs(prober: Prober, clip: Tensor, keep: Callable[[Tensor], Any]) -> dict[str, list[Any]]:
-    """Run the model, and return `keep` of the first tensor from each call of each layer.
+    """Run the model, and collect `keep(tensor)` for the first tensor that each call of each layer returns.
 
     The layers come in the order in which their last calls end.
     """

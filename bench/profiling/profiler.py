@@ -1,7 +1,10 @@
 """Profile a case in a worker: its time at each layer and operator, beside the least time that the machine allows.
 
-A ceiling is the machine's best rate, for matrix products or for copying. Plain calls, profiled calls and readings of
-the product ceiling take turns, so that any drift in the machine's speed affects all three alike.
+A ceiling is the machine's best rate, for matrix products or for copying. Plain calls, which are not profiled,
+take turns with profiled calls and with readings of the product ceiling, so that any drift in the machine's speed
+affects all three alike.
+
+A site is one operator in one layer, and a `Part` is a site's row in the finished profile.
 """
 
 import time
@@ -39,9 +42,9 @@ _MAX_OVERHEAD_PER_LAYER_MS = 1.0
 
 
 def _trimmed_mean(calls: Sequence[Mapping[Any, float]]) -> dict[Any, float]:
-    """Each part's mean time over several calls, without the fastest and the slowest quarter of those calls.
+    """Each key's mean time over several calls, without the fastest and the slowest quarter of those calls.
 
-    The medians of the parts would not add up to the time of a call, and these means do.
+    The medians of the keys would not add up to the time of a call, and these means do.
     """
     ordered = sorted(calls, key=lambda times: sum(times.values()))
     cut = len(ordered) // 4
@@ -76,7 +79,8 @@ def _is_arithmetic_operator(name: str) -> bool:
 def _split_conversions(times: dict[Site, float], conversions: Mapping[str, float]) -> None:
     """Move each layer's time for layout conversions out of its slowest arithmetic operator, into a part of its own.
 
-    `conversions` comes from oneDNN's log, which gives that time for each layer, but not for each operator.
+    oneDNN, torch's library of CPU kernels, copies tensors to and from memory layouts of its own. `conversions` comes
+    from its log, which gives that time for each layer, but not for each operator.
     """
     for layer, conversion_ms in conversions.items():
         operators = [name for site_layer, name in times if site_layer == layer and _is_arithmetic_operator(name)]
@@ -123,7 +127,7 @@ def _parts(traffic: Traffic, times: Mapping[Site, float], limits: Ceilings, dtyp
 
 @dataclass
 class _Readings:
-    """What the turns of a profile have measured. Each list has one item for each turn."""
+    """What the turns of a profile have measured. Each list has one item for each turn that measured it."""
 
     plain_samples_ms: list[list[float]] = field(default_factory=list)
     ceilings_gmacs_per_s: list[float] = field(default_factory=list)
@@ -142,7 +146,8 @@ def _take_turns(ready: ReadyWorkload, call: Call, traffic: Traffic, effort: Effo
     readings = _Readings()
 
     def time_plain_calls() -> None:
-        # Reading the last recording has pushed the model out of the CPU's caches, so the first sample is discarded.
+        # Parsing the profiler's last recording has pushed the model out of the CPU's caches, so the first sample is
+        # discarded.
         sampler.samples_ms(0)
         readings.plain_samples_ms.append(sampler.samples_ms(_PLAIN_TURN_S))
         readings.ceilings_gmacs_per_s.append(ceilings.product_gmacs_per_s(case.product_type(), case.device))
@@ -175,7 +180,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     ready.warm_up()
     call = ready.call
     if ready.scenario.forward is not call:
-        # The scenario does more than call the model, as by resizing a frame, and a profile is of the model alone.
+        # The scenario's timed call does more than run the model, such as resizing a frame. Only the model is profiled.
         if not is_all_ours(case):
             # A model from outside may cache its result, so each of its calls gets a slightly different clip.
             call = FreshCall.of(call)
@@ -219,7 +224,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
 
 
 def _ceilings(case: Case, measured_rate: float) -> Ceilings:
-    """Measure the machine's ceilings. `measured_rate` is the product ceiling in the case's dtype, which is known."""
+    """Measure the machine's ceilings. `measured_rate` is the product ceiling in the case's dtype, already measured."""
     cache = ceilings.cache_bytes(case.device)
     cached, memory = ceilings.copy_rates(cache, case.device)
     rates = {

@@ -47,6 +47,7 @@ def _bytes_read_and_written(operator: str, arguments: dict[str, Any], result: An
     written = bytes_written(result)
     if operator not in MOVEMENT_FORMULAS:
         return bytes_read([value for name, value in arguments.items() if name != "out"]), written
+    # The formula gives the bytes read and the bytes written as one sum.
     total = MOVEMENT_FORMULAS[operator](arguments, result)
     if written > total:
         # A scatter returns all of its target, but writes only as much as it reads.
@@ -57,7 +58,7 @@ def _bytes_read_and_written(operator: str, arguments: dict[str, Any], result: An
 class Traffic(Tally):
     """Counts the calls, macs, bytes read and bytes written at each site, while a model runs."""
 
-    # A count gives an optimised layer the macs of the plain layer that it replaces. A profile shows what really runs.
+    # With True, an optimised layer would get the macs of the plain layer that it replaces. A profile shows what runs.
     counts_as_plain = False
 
     def __init__(self, module: nn.Module) -> None:
@@ -72,7 +73,7 @@ class Traffic(Tally):
             self.sites[self.current_layer, operator]["macs"] += macs
 
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
-        """Run an operator, and count its bytes at the running layer."""
+        """Run the operator `name`, whose arguments are `given` by name, and count its bytes at the running layer."""
         result = super().watch(name, given, run)
         if touches_nothing(name, run.func):
             return result

@@ -1,7 +1,7 @@
-"""Read a benchmarked call's time at work on a GPU.
+"""Measure the device time of a call that pytest has benchmarked.
 
-torch's profiler slows every later launch in its process, and so would slow the benchmarks that follow. The call is
-therefore copied to a worker, and traced there.
+torch's profiler slows every later kernel launch in its process, and so would slow the benchmarks that follow. The call
+is therefore copied to a worker, and traced there.
 """
 
 import cloudpickle
@@ -19,6 +19,7 @@ from framecost.bench.workload.call import Call
 
 
 def _trace(pickled_call: bytes, settings: dict[str, bool]) -> KernelTimes:
+    """Trace the call's kernels in a worker. `settings` are the test process's settings for the device, such as TF32."""
     call: Call = cloudpickle.loads(pickled_call)
     with ready_in_this_process(call) as ready:
         ready.device.apply_settings(settings)

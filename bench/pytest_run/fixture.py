@@ -14,6 +14,7 @@ from framecost.bench.timing.ready import ready_in_this_process
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.errors import InputError
 
+# pytest-benchmark's word for one timed call is a round.
 _MOST_ROUNDS = 2000
 
 
@@ -27,6 +28,7 @@ def benchmark_call(
     """Count and time `module(*args, **kwargs)` with pytest-benchmark's `benchmark` fixture, and return its output."""
     if not isinstance(module, nn.Module):
         raise InputError(f"benchmark_module takes an nn.Module and its inputs, not {type(module).__name__}.")
+    # This refuses a module whose later calls do other work than its first, as when it caches its result.
     require_equal_work(later := check_own_module(Call(module, args, kwargs)))
     with ready_in_this_process(Call(module, args, kwargs), name) as ready:
         cost = count(module, *args, **kwargs)
@@ -55,10 +57,11 @@ def benchmark_call(
 
         output = Call(module, args, kwargs).on_copies()()
         ready.warm_up()
-        # Only pytest-benchmark's pedantic mode can prepare each call's clip off the clock. That mode does not choose
-        # the number of rounds, so it is chosen here.
+        # Only pytest-benchmark's pedantic mode can prepare each call's clip outside the timing. That mode does not
+        # choose the number of rounds, so it is chosen here.
         rounds = min(_MOST_ROUNDS, math.ceil(benchmark._max_time / ready.sampler.typical_s))
         benchmark.pedantic(finished_call, setup=ready.call.get_ready, rounds=max(rounds, benchmark._min_rounds))
+        # The timed calls may also have cast doubt on the time.
         try:
             require_equal_work(ready.setup())
         except InputError:

@@ -13,6 +13,7 @@ from framecost.errors import InputError
 
 
 def records_of(benchmarks: Sequence[dict[str, Any]], warn: Callable[[str], None]) -> list[Record]:
+    """Join the record that the fixture stored in each benchmark with the times that pytest-benchmark measured."""
     records = []
     for benchmark in benchmarks:
         stats = benchmark["stats"]
@@ -23,7 +24,7 @@ def records_of(benchmarks: Sequence[dict[str, Any]], warn: Callable[[str], None]
             samples_per_process=[stats["rounds"]],
         )
         records.append(stored_record(benchmark["extra_info"]["framecost"], benchmark["name"], warn).adding(timing))
-    # Tests in two files may share a name.
+    # Tests in two files may share a name. Their records then take the full names, which include the file.
     uses = Counter(record.case() for record in records)
     return [
         record.but(model=benchmark["fullname"]) if uses[record.case()] > 1 else record

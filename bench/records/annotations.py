@@ -8,7 +8,7 @@ from framecost.bench.records.privacy import short_value
 from framecost.bench.records.record import Record
 from framecost.errors import InputError, suggest
 
-# The clips and the crops that are taken from each video.
+# The number of clips that are taken from each video, and the number of crops of each clip.
 Views = tuple[int, int]
 # These kinds of results were measured on particular views, so the user cannot declare others.
 _KINDS_WITH_MEASURED_VIEWS = ("evaluation", "video")
@@ -26,7 +26,7 @@ def _network_identity(record: Record) -> tuple[object, ...]:
 
 @dataclass(frozen=True)
 class Annotations:
-    """The values of --label, --accuracy and --views, each keyed by a model, a label, or a row's whole name.
+    """The values of --label, --accuracy and --views, each keyed by a model, a label, or a row's printed name.
 
     The views under "" are for all rows. An accuracy is text, so that it keeps its digits. None removes a row's value.
     """
@@ -44,7 +44,7 @@ class Annotations:
         labels = [record.label for record in records]
 
         def rows_named(option: str, name: str, *, whole_names: bool = True) -> list[int]:
-            """The positions of the rows with this model or label, or with `whole_names` also this printed name."""
+            """Find the rows whose model or label is `name`. With `whole_names`, a row's printed name matches too."""
             # Records store a name with its paths shortened.
             spellings = {name, short_value(name)}
             positions = []

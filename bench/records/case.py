@@ -53,7 +53,7 @@ class Case(Strict, CaseFields):
         return self.dtype in ("autocast", "autocast-bf16")
 
     def tensor_type(self) -> str:
-        """The type of its weights and inputs. TF32, autocast and other runtimes all start from float32."""
+        """The type of the case's weights and inputs. TF32, autocast and other runtimes all start from float32."""
         return "float32" if self.dtype == "tf32" or self.is_autocast() or self.runtime != "torch" else self.dtype
 
     def product_type(self) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from framecost.bench.records.measurement import Interval, Measurement
 
-# A call is launch-bound if the GPU waits for the host in over this share of it.
+# A call is launch-bound if the GPU is idle for more than this share of the call.
 _MOST_IDLE_SHARE = 0.2
 
 
@@ -16,10 +16,11 @@ class DeviceTime(Measurement):
     """The time in which a GPU is at work during one call, and the GPU's state while the calls were timed."""
 
     device_ms: float | None = None
-    # The device time over that of the baseline.
+    # The device time divided by the baseline's, and that ratio's interval.
     device_ratio: float | None = None
     device_interval: Interval | None = None
     launch_bound: bool | None = None
+    # The median of the GPU's clock rate, which is read after each turn.
     gpu_clock_mhz: float | None = None
     # The share of the turns after which the GPU was slowed down by heat or for lack of power.
     throttled_share: float | None = None

@@ -30,8 +30,8 @@ def digest_of(content: Content) -> str:
 
 def _copy_permissions(source: Path, copy: Path) -> None:
     status = source.stat()
-    # Only root may change a file's owner, so the group is set apart from it. Some file systems have neither owners nor
-    # modes, and Windows has no chown.
+    # Only root may change a file's owner, so the group is set in a call of its own. Some file systems have neither
+    # owners nor modes, and Windows has no chown.
     if sys.platform != "win32":
         with suppress(OSError):
             os.chown(copy, -1, status.st_gid)
@@ -112,7 +112,7 @@ class OwnFiles:
         return [name for name in names if (self._digest_now(name), name) in self._written]
 
     def write(self, wanted_name: str, content: Content) -> str:
-        """Write a file, and return its name. If the user's file has that name, it gets a number, as in report.2.md."""
+        """Write a file, and return its name. If the user's file has that name, ours is numbered: report.2.md."""
         path = PurePosixPath(wanted_name)
         digest = digest_of(content)
         earlier = self.matching(re.escape(wanted_name))
@@ -145,7 +145,8 @@ class OwnFiles:
             self._write_ledger()
 
     def _write_ledger(self) -> None:
-        # A link may have come with someone else's results, and may point at any file of the user's.
+        # A ledger that is a symlink may have come with someone else's results, and may point at any file of the
+        # user's.
         if self._ledger.is_symlink():
             self._ledger.unlink()
         by_name = sorted((name, digest) for digest, name in self._written)

@@ -1,4 +1,7 @@
-"""What a gate adds to a record. A gate compares each case in the working tree with that case in a base revision."""
+"""What a gate adds to a record. A gate compares each case in the working tree with that case in a base revision.
+
+It measures a case in pairs of fresh processes, one for each side, and starts those pairs in batches.
+"""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -6,10 +9,11 @@ from typing import Literal
 
 from framecost.bench.records.case import Strict
 
-# What can rise: an exact count, the median call, the mean call, the peak memory or the process's resident peak.
+# What can rise: an exact count, the median call, the mean call, the device time, the peak memory ("memory") or the
+# resident peak ("resident").
 Quantity = Literal["counts", "time", "mean", "device", "memory", "resident"]
 # Where a search through commits found a rise: at one commit ("found"), spread over several ("crept"), in none of the
-# commits since the base ("elsewhere"), or it could not tell.
+# commits since the base ("elsewhere"), or it could not tell ("undecided").
 Kind = Literal["found", "crept", "elsewhere", "undecided"]
 # A search uses this in place of a commit's hash for the working tree.
 WORKING_TREE = "working tree"
@@ -23,13 +27,13 @@ class Finding(Strict):
     interval: tuple[float, float]
     # The smallest change that counts, as a share of the base's figure.
     threshold: float
-    # One value for each pair of processes, in a list for each batch of pairs.
+    # The natural log of the ratio in each pair of processes, in a list for each batch of pairs.
     log_ratios: list[list[float]]
     # For a time, whether the two versions alternated in slices or in whole calls.
     method: str | None = None
 
     def may_be_up(self) -> bool:
-        """Whether the estimate is past the threshold, while the interval is too wide for a verdict."""
+        """Whether the ratio is past the threshold, while the interval is too wide for a verdict."""
         return self.verdict == "inconclusive" and self.ratio > 1 + self.threshold
 
 
@@ -43,7 +47,10 @@ class Grown(Strict):
 
 
 class Step(Strict):
-    """What one commit changed over `parent`, the nearest earlier commit at which the case could be run."""
+    """The change in a case's cost at one commit, as a search through commits found it.
+
+    The commit is compared with `parent`, the nearest earlier commit at which the case could be run.
+    """
 
     commit: str
     parent: str
@@ -51,7 +58,7 @@ class Step(Strict):
     or_skipped: list[str] = []
     # The merge that brought the commit in, if the commit is on a merged branch.
     merged_by: str | None = None
-    # A step in counts has their differences by name, and a step in time or memory has a finding.
+    # A change in counts fills `changes` with each count's difference. A change in time or memory has a `finding`.
     changes: dict[str, int] = {}
     finding: Finding | None = None
     grown: list[Grown] = []
@@ -80,7 +87,7 @@ class Visit(Strict):
     quantity: Quantity | None = None
     changes: dict[str, int] = {}
     finding: Finding | None = None
-    # Whether it checked one suspected commit, and did not only choose the half of a range to search next.
+    # Whether this visit checked one suspected commit. Other visits only choose which half of a range to search next.
     confirms: bool = False
     skipped: str | None = None
 
@@ -103,13 +110,16 @@ class Searched(Strict):
 class Gate(Strict):
     """One case's comparison with the base. The working tree's own figures are in the record that holds this."""
 
+    # The case's name in the gate's summary, which is also the name that `--accept` takes.
     name: str
+    # "slower" means that a time rose, and "larger" that only a count or the memory rose.
     # "new" means that only the working tree ran the case. With "vanished" only the base has it, with "broke" it fails
     # in the working tree, and with "unsupported" neither version can run it.
     verdict: Literal[
         "slower", "larger", "faster", "unchanged", "inconclusive", "new", "vanished", "broke", "unsupported"
     ]
-    # The names of the counts that rose, and any of "time", "mean", "device" and "memory".
+    # The names of the counts that rose, and any of "time", "mean", "device" and "memory". Here "memory" stands for
+    # the peak memory or the resident peak.
     increases: list[str]
     # Whether the user let this verdict pass, with `--accept`.
     accepted: bool
@@ -118,20 +128,24 @@ class Gate(Strict):
     commit: str
     base: dict[str, int | float | None]
     base_versions: dict[str, str]
+    # The finding on the median call.
     time: Finding | None = None
-    # The finding on the mean call. There is one only if either version had some much slower calls in every process.
+    # The finding on the mean call. There is one only if a side has occasional slow calls, which the median would hide,
+    # in every one of its processes.
     mean: Finding | None = None
-    # The time in which a GPU is at work.
+    # The findings on the device time, the peak memory and the resident peak.
     device: Finding | None = None
     memory: Finding | None = None
     resident: Finding | None = None
-    # The time by whole calls. Only results of earlier releases have it, where another method may have given `time`.
+    # Only results of earlier releases have this. It is the finding on time with the sides alternating in whole calls,
+    # which those releases stored beside `time` even if they found that by another method.
     whole_calls: Finding | None = None
     grown: list[Grown] = []
     # Whether the base has no such model yet. It is false if the base has the model and fails to run it.
     is_first: bool = False
     # Whether the base should have been able to run the case, and could not.
     base_failed: bool = False
+    # The search for the commits that caused the increases, if `--find-commit` asked for one.
     search: Searched | None = None
 
     def lacks_required_comparison(self) -> bool:
@@ -142,6 +156,7 @@ class Gate(Strict):
         return self.verdict in ("slower", "larger", "vanished", "broke") and not self.accepted
 
     def compared(self) -> bool:
+        """Whether both sides ran the case."""
         return self.verdict not in ("new", "vanished", "broke", "unsupported")
 
 

@@ -1,4 +1,7 @@
-"""A results folder while a command writes to it: locked, appended to record by record, and resumable."""
+"""A results folder while a command writes to it: locked, added to one record at a time, and resumable.
+
+A record's key is a digest of its case, its code and its machine, by which a resumed command recognises it.
+"""
 
 import json
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -90,7 +93,7 @@ class Drafts:
             self._warn(f"Unfinished cases cannot be kept in {self._folder}: {error.strerror}.")
 
     def keep_only(self, kept: Sequence[Record], finished_keys: Container[str | None]) -> None:
-        """Drop all drafts but `kept`. One that has measurements and no finished row is moved to replaced.jsonl."""
+        """Drop all drafts but `kept`. A dropped draft with measurements and no finished row goes to replaced.jsonl."""
         earlier = self.by_key
         self.by_key = {draft.key: draft for draft in kept}
         if self._folder is None:
@@ -137,7 +140,7 @@ class Journal:
         return InputError(f"{self.folder} already holds other results. {fix}.")
 
     def require_only(self, kind: str) -> None:
-        """Refuse a folder that holds any other kind of results."""
+        """Refuse a folder that holds results of another `kind` of run, such as a sweep's where a table is wanted."""
         if any(record.run.kind != kind for record in self.records):
             raise self.refusal(overwritable=False)
 
@@ -187,7 +190,7 @@ class Journal:
             self.changed = True
 
     def sort(self, keys: Sequence[str]) -> None:
-        """Put the rows in the order of their keys, which is the order that a report shows."""
+        """Put the rows in the order in which `keys` lists their keys. A report shows them in that order."""
         positions: dict[str | None, int] = {key: position for position, key in enumerate(keys)}
 
         def position_of(entry: tuple[bytes, Record | None]) -> int:

@@ -16,6 +16,8 @@ class StageCost(Strict):
 class Staged(Measurement):
     """The costs of a video-language model's parts: "vision", "connector" and "language".
 
+    The connector turns the vision encoder's features into tokens for the language model.
+
     Counting gives each part's macs and timing gives its latency, so `adding` merges the parts field by field.
     """
 
@@ -56,7 +58,7 @@ class PromptCounts(Staged):
 
 
 class Generated(Measurement):
-    """The mean time of a token after the first, and the peak memory while the last is generated."""
+    """The mean time to generate each token after the first, its interval, and the peak memory at the last token."""
 
     token_ms: float | None = None
     token_interval_ms: Interval | None = None

@@ -4,15 +4,19 @@ from typing import Any, Literal, Self
 
 from framecost.bench.records.case import Strict
 
+# The lower and the upper end of a range.
 Interval = tuple[float, float]
-# The kinds of figures that can be withheld. "field" is the receptive field, and "flow" is optical flow. "input" means
-# everything that is probed, and appears only in the results of earlier releases.
+# The kinds of figures that can be withheld. "device" is the device time, "order" the sensitivity to the order of
+# frames, and "field" the receptive field. "flow" is the cost of computing optical flow, which is the motion between
+# frames that some models read. "estimates" are those for GPUs that the case did not run on, and "advice" is a profile's
+# fixes. "input" means everything that is probed, and appears only in the results of earlier releases.
 Doubted = Literal["input", "counts", "latency", "device", "order", "field", "flow", "accuracy", "estimates", "advice"]
 
 
 class Measurement(Strict):
     """What a stage adds to a record. `doubts` say why a figure is withheld."""
 
+    # Warnings about the case, such as that a side measurement failed.
     notes: list[str] = []
     doubts: dict[Doubted, str] = {}
 

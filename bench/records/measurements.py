@@ -18,12 +18,13 @@ SLICES = "slices"
 WHOLE_CALLS = "whole calls"
 # A method that only an earlier release used, so it appears only in stored results.
 SHARED_LAYERS = "shared layers"
-# How `backend` describes an allocator that never returns freed memory to the system.
+# How `Setup.backend` describes an allocator that never returns freed memory to the system.
 KEEPS_PAGES = "glibc, keeping its pages"
-# The item in `uncounted` for work that runs in no operator of torch's.
+# The item in `Counts.uncounted` for work that runs in no operator of torch's.
 OUTSIDE_TORCH = "work outside torch"
 # A claim holds approximately if the measured value is within this share of the expected one.
 APPROXIMATE_WITHIN = 0.05
+# The counts that are compared exactly, with a baseline's or with those of a gate's base.
 EXACT_METRICS = ("params", "macs", "bytes_moved")
 
 Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
@@ -41,7 +42,8 @@ class Outcome(Measurement):
 class Counts(PromptCounts):
     """Exact counts for one call on the whole batch. A mac is one multiplication with its addition."""
 
-    # A paper's own kernel that the model only imitates in plain torch. Its time then says little about the paper's.
+    # The name of a paper's custom kernel, if the model only imitates it in plain torch. The model's time then says
+    # little about the time of the paper's model.
     stands_in_for: str | None = None
     params: int | None = None
     macs: int | None = None
@@ -50,15 +52,18 @@ class Counts(PromptCounts):
     attention_macs: int | None = None
     # The macs of estimating optical flow, which are no part of `macs`.
     flow_macs: int | None = None
+    # The arithmetic that is not in `macs`, such as that of activations and normalisation.
     elementwise_ops: int | None = None
     bytes_moved: int | None = None
     # The work that the counts leave out.
     uncounted: list[str] = []
     # "shapes" if nothing was computed, "running" if the model had to run, or "graph" for an ONNX file.
     counted_by: str | None = None
+    # The peak memory on the CPU, as estimated from shapes.
     estimated_memory_mb: float | None = None
     # The shapes of the inputs, if the model's factory supplied them.
     own_inputs: list[list[int]] | None = None
+    # The counts of each layer and of each operator, if `count --by` asked for them.
     by_module: dict[str, dict[str, int]] | None = None
     by_operator: dict[str, dict[str, int]] | None = None
     # For a user's model, a digest of what its factory built and of what a call does.
@@ -69,12 +74,12 @@ class LaterCalls(Measurement):
     """What checking the calls after a model's first one found."""
 
     # The share of a call's time that is spent outside torch's operators, and so is in no count. It is set only if
-    # large.
+    # it is over a quarter.
     outside_torch_share: float | None = None
 
 
 class Extras(Measurement):
-    """A case's counts less its baseline's."""
+    """A case's counts minus its baseline's."""
 
     baseline: str | None = None
     extra_params: int | None = None
@@ -94,7 +99,7 @@ class Extras(Measurement):
 
 
 class FvcoreCount(Measurement):
-    """A second count of the macs, by the library fvcore. `fvcore_total` includes normalisation."""
+    """A second count of the macs, by the library fvcore. `fvcore_total` adds the work of normalisation layers."""
 
     fvcore_macs: int | None = None
     fvcore_total: int | None = None
@@ -110,7 +115,8 @@ class Exported(Measurement):
     output_error: float | None = None
     exported_file: str | None = None
     export_folder: str | None = None
-    # For a stream that `--export` kept: the script that runs it, its settings, and its first state or first step.
+    # For a stream that `--export` kept: the script that runs it, its settings, and a file with either the initial state
+    # or the graph for the first frame.
     stream_files: list[str] = []
     # The clips that set the ranges for quantising to int8.
     calibrated_on: str | None = None
@@ -126,21 +132,25 @@ class Setup(StreamSetup):
 class Timing(Setup, DeviceTime, Deadlines, Staged):
     """What timing a case gives. Every interval is a 95% interval."""
 
+    # The time of a typical call, and its interval.
     latency_ms: float | None = None
     interval_ms: Interval | None = None
-    # It is set only where some calls are slow in every process. Otherwise the median stands for the mean.
+    # The mean call is set only if every process has occasional slow calls. Otherwise the median stands for the mean.
     mean_ms: float | None = None
-    # pytest times in one process, which gives no interval. It stores these instead.
+    # pytest times in one process, which gives no interval. It stores the first and third quartiles instead.
     quartiles_ms: Interval | None = None
+    # The 90th percentile of the samples.
     p90_ms: float | None = None
+    # All samples in order, and how many of them came from each process.
     samples_ms: list[float] = []
     samples_per_process: list[int] = []
+    # The number of the round that timed the case.
     round: int | None = None
-    # The case's time over its baseline's.
+    # The case's time divided by its baseline's, that ratio's interval, and the method, such as SLICES, that gave it.
     latency_ratio: float | None = None
     ratio_interval: Interval | None = None
     ratio_method: str | None = None
-    # The factor that the call times were multiplied by, so that `latency_ms` is the baseline's times the ratio.
+    # The factor that the call times were multiplied by, so that `latency_ms` is the baseline's latency × the ratio.
     levelled_by: float | None = None
     # These four appear only in the stored results of earlier releases.
     whole_call_ratio: float | None = None
@@ -151,6 +161,7 @@ class Timing(Setup, DeviceTime, Deadlines, Staged):
     reference_ms: float | None = None
     reference_ratio: float | None = None
     reference_interval: Interval | None = None
+    # The time of compiling the model, which is no part of `latency_ms`.
     compile_s: float | None = None
     # Whether the interval is wider than the effort allows, and whether other work took the cores.
     noisy: bool | None = None
@@ -166,9 +177,11 @@ class Timing(Setup, DeviceTime, Deadlines, Staged):
     peak_memory_mb: float | None = None
     # Whether the peak is that of torch's allocations, of the process's resident memory, or of the MPS driver.
     peak_memory_method: Literal["allocations", "resident", "driver"] | None = None
+    # The resident peak.
     resident_mb: float | None = None
     # The name of torch's slow fallback for a convolution, if it took much of a call.
     slow_kernel: str | None = None
+    # The page faults in one call.
     page_faults: float | None = None
 
 
@@ -180,8 +193,9 @@ class VideoCost(Setup, Outcome):
     height: int | None = None
     duration_s: float | None = None
     codec: str | None = None
+    # How the frames were read: "seeking", "sequence" or "files".
     decoded_by: str | None = None
-    # The numbers of the frames in each sampled clip.
+    # For each sampled clip, the positions of its frames in the video.
     indices: list[list[int]] = []
     # The median time of each step, such as decoding, and the total of each pass over the video.
     stages_ms: dict[str, float] = {}
@@ -195,10 +209,13 @@ class Probed(Measurement):
 
     # Whether the output depends on the order of the frames.
     order: str | None = None
+    # Whether no step of `probe_layer` depends on a later frame.
     causal: bool | None = None
-    # How many frames affect one step of `probe_layer`, and of the output: a number, or WHOLE_CLIP.
+    # How many frames affect one step of `probe_layer`, and of the output: a number, or WHOLE_CLIP. A step is one
+    # position along a time axis.
     receptive_field: int | str | None = None
     output_receptive_field: int | str | None = None
+    # The layer that was probed, and the length and the frame size of the probe's clip.
     probe_layer: str | None = None
     probe_frames: int | None = None
     probe_size: int | None = None
@@ -210,11 +227,14 @@ class Supplied(Measurement):
     """What the user said about a case."""
 
     label: str | None = None
+    # The number of clips that are taken from each video, and the number of crops of each clip.
     views: tuple[int, int] | None = None
     accuracy: float | None = None
+    # The accuracy with its digits as they were typed.
     accuracy_text: str | None = None
     # Whether the row was added only as another row's baseline, while its model also has a row that was asked for.
     only_a_baseline: bool = False
+    # The way in which a clip's frames are chosen from a video, and the distance between them.
     sampler: str | None = None
     stride: int | None = None
 
@@ -226,6 +246,7 @@ class ClaimPoint(Strict):
     measured: Value
     expected: Value
     holds: bool
+    # The measured value minus the expected one, as a share of the expected one.
     deviation: float | None = None
 
 
@@ -233,6 +254,7 @@ class ClaimCheck(Strict):
     """The check of a claim about a model, such as "no extra macs". `says` is the claim's text."""
 
     says: str
+    # How the measured value should compare with the expected one: "=", "<" or ">".
     relation: str = "="
     verdict: Literal["exact", "approximate", "differs", "unchecked"]
     reason: str = ""
@@ -252,9 +274,13 @@ class Score(Strict):
     accuracy: float
     seeds: list[int]
     printed_accuracy: float | None = None
+    # The lowest and the highest accuracy among the seeds.
     accuracy_range: tuple[float, float] | None = None
+    # The number of frames that a sampling strategy takes from each video.
     frames_read: int | None = None
+    # The most that reversing a clip changes an output, relative to the largest output.
     reversal_gap: float | None = None
+    # The last training loss. `losses` has the whole curve.
     loss: float | None = None
     printed_loss: float | None = None
     losses: list[float] = []
@@ -269,6 +295,7 @@ class TaskScore(Strict):
     steps: list[int]
     # Whether the model's output depends at all on what the task varies.
     responds: bool
+    # The mean accuracy over the seeds, and that of each seed.
     accuracy: float | None = None
     accuracies: list[float] = []
     # The reason why there is no accuracy.
@@ -276,6 +303,8 @@ class TaskScore(Strict):
 
 
 class Scored(Measurement):
+    """The result of a synthetic experiment, or of each synthetic task by its name."""
+
     score: Score | None = None
     tasks: dict[str, TaskScore] = {}
 
@@ -285,8 +314,10 @@ class Evaluation(Strict):
 
     # The number of videos that were read.
     clips: int
+    # The shares whose label is the model's top class, and is among its top five.
     top1: float | None = None
     top5: float | None = None
+    # `top1` with each clip reversed, shuffled, or made of copies of its middle frame.
     top1_reversed: float | None = None
     top1_shuffled: float | None = None
     top1_one_frame: float | None = None
@@ -296,7 +327,7 @@ class Evaluation(Strict):
     # How the videos' labels were matched with the model's outputs.
     matched_by: str | None = None
     preprocessing: str = ""
-    # The number of bad files, and the first of them with their causes.
+    # The number of files that could not be used, and the first 100 of them with their causes.
     skipped: int = 0
     bad_files: dict[str, str] = {}
     # The file of predictions, the model's number of outputs, and the file that maps labels to outputs.
@@ -319,8 +350,10 @@ class GpuEstimate(Strict):
     needed_mb: float | None = None
     capacity_mb: float | None = None
     fits: bool | None = None
+    # The largest batch that fits with the case's frames, and the most frames that fit with the case's batch.
     largest_batch: int | None = None
     most_frames: int | None = None
+    # The likeliest time of a call, and its range.
     latency_ms: float | None = None
     latency_range: Interval | None = None
     # Whether launching the kernels takes longer than running them.
@@ -328,6 +361,7 @@ class GpuEstimate(Strict):
     # For a video-language model, the time of each new token.
     token_ms: float | None = None
     token_range: Interval | None = None
+    # The parts of `memory_mb`, by the kind of tensor and by layer.
     memory_by_kind: dict[str, float] = {}
     memory_by_layer: dict[str, float] = {}
 
@@ -337,7 +371,7 @@ class Estimated(Measurement):
 
 
 class Estimate(Strict):
-    """What a dry run expects of a case. It is never stored."""
+    """A dry run's guess at a case's latency, and at the seconds that measuring it will take. It is never stored."""
 
     estimated_latency_ms: float | None = None
     estimated_case_s: float | None = None
