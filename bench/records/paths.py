@@ -13,9 +13,9 @@ _WINDOWS_PATH = re.compile(r"""(?<![\w\\])(?:[A-Za-z]:\\|\\\\)\\*[^\\'"`{\n]+\\(
 _PATH_START = r"(?<![\w.~/)\]])(?:~[A-Za-z][\w.-]*)?/(?![/\s])"
 # One word of a file's or a folder's name. It may contain an apostrophe.
 _WORD = r"""[^\s/'"`,:]+(?:'\w[^\s/'"`,:]*)?"""
-# A folder's name of up to four words, with its slash. A word with a suffix is a file, and so ends the path.
+# A folder's name of up to four words, with its slash. A word with an extension, as in clip.mp4, ends the path.
 _FOLDER = rf"(?:(?![^\s/]*\.\w+\.? ){_WORD} ){{0,3}}{_WORD}/"
-# A path in a message: all that is between two quotes, or else some folders and a last name.
+# A path in a message: all that is between two quotes, or else some folders and the name that follows them.
 _IN_TEXT = re.compile(rf"""(?<=['"]){_PATH_START}[^'"\n]+(?=['"](?!\w))|{_PATH_START}(?:{_FOLDER})+(?:{_WORD})?""")
 # A path in a value that the user typed: up to the value's end, or in a list up to the next path.
 _IN_VALUE = re.compile(rf"""{_PATH_START}.*?(?=["']?,\s*["']?[/~]|["']\]$|$)""", re.DOTALL)
@@ -27,7 +27,7 @@ def _short_hash(text: str) -> str:
 
 
 def _hashed(match: re.Match[str]) -> str:
-    """Replace a matched path's folders with a short hash. The last name stays, unless it may be a person's."""
+    """Replace a matched path's folders with a short hash. Its final part stays, unless that may name a person."""
     path = PurePosixPath(match[0])
     if path.parent == PurePosixPath("/"):
         return match[0]

@@ -18,10 +18,11 @@ from framecost.bench.records.secrets import (
 )
 from framecost.errors import QUOTED
 
+# The fields that hold a model's options, which are searched for secrets by their names.
 _OPTION_FIELDS = ("options", "default_options")
 # The fields that hold what the user typed, where a path runs to the end of the value whatever it contains.
 _USER_VALUE_FIELDS = ("model", "baseline", "backbone", "video", "weights", "export_folder", *_OPTION_FIELDS)
-# The fields with the user's own words. Those may look like a quotation or a line of source, but are not removed.
+# The fields with the user's own words. Text in them stays even if it looks like a quotation or a line of source.
 _VERBATIM_FIELDS = (*_USER_VALUE_FIELDS, "label", "run")
 # The fields whose text may repeat an option's value.
 _MESSAGE_FIELDS = ("error", "notes", "doubts", "gate", "run", "summary", "evaluation", "tried")
@@ -65,12 +66,12 @@ def short_command(words: Sequence[str]) -> list[str]:
 
 
 def without_quotations(message: str) -> str:
-    """Return a message without the line of source and the text of others' code that it quotes."""
+    """Return a message without what it quotes: a line of the user's source, or a message from others' code."""
     return _SOURCE_LINE.sub(r"\1", QUOTED.sub(" (message not stored)", message))
 
 
 def messages_with_quotations(fields: Mapping[str, Any]) -> list[str]:
-    """Return the messages in a record's fields that are not stored whole."""
+    """Return those of a record's messages that lose a quotation when they are stored."""
     messages = _texts_in([value for name, value in fields.items() if name not in _VERBATIM_FIELDS])
     return [message for message in messages if without_quotations(message) != message]
 

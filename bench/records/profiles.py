@@ -55,10 +55,13 @@ class Profile(Strict):
     # The sum of the parts' `bound_ms`. It is derived, and not measured.
     lower_bound_ms: float
     ceilings: Ceilings
+    # It is empty on the CPU.
     transfers: list[Transfer]
 
 
 class Profiled(Timing):
+    """A timing that also says where the call's time goes."""
+
     profile: Profile | None = None
 
 
@@ -87,7 +90,8 @@ class Advice(Strict):
     interval: Interval
     # How far the edited model's output is from the original's.
     output_error: float
-    # Whether the ratio was worked out for the model, and is not simply the ratio that was timed.
+    # An edit is timed on a trace of the call. This is true if the model's ratio was worked out from the trace's, and
+    # is not simply that ratio.
     is_derived: bool = False
 
 

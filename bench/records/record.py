@@ -30,6 +30,7 @@ from framecost.bench.records.streams import Sustained
 
 # The version of the results format.
 FORMAT = 1
+# The fields that compare a case's time with its baseline's.
 _BASELINE_COMPARISON_FIELDS = (
     "latency_ratio",
     "ratio_interval",
@@ -128,10 +129,11 @@ class Record(
     format: int = FORMAT
     # The model's description in one line.
     summary: str = ""
-    # The place and title of the model's row in the article whose comparison framecost reproduces.
+    # The position and title of the model's row in the article's comparison.
     article_row: tuple[int, str] | None = None
     # Who wrote the model's claims and growth formula, if it was not the article's author or the user.
     formulas_by: str | None = None
+    # The default values of the options that the case does not set.
     default_options: dict[str, Any] = {}
     published: Published | None = None
     growth: Growth | None = None
@@ -143,7 +145,8 @@ class Record(
     node: str | None = None
     # A digest of the code that the case ran.
     code: str | None = None
-    # A digest of each file of the user's that only running the model revealed, and of the environment variables used.
+    # A digest of each of the user's files that was first read when the model ran, and of the environment variables
+    # that the user's files name.
     sources: dict[str, str] = {}
     # For a baseline that is a user's model, a digest of what was built.
     baseline_digest: str | None = None
@@ -157,11 +160,16 @@ class Record(
     # The record's messages with the source lines and exception texts that are not stored. The terminal shows them.
     full_messages: list[str] = Field(default=[], exclude=True)
     # A report sets the remaining fields while it names and compares rows. They are never stored.
+    # The name of the row's machine, with the row's origin added if that machine repeats a case.
     column: str = Field(default="", exclude=True)
+    # The results folder that the row was read from.
     folder: str = Field(default="", exclude=True)
+    # The names that the report shows for the row and for its baseline.
     shown_label: str | None = Field(default=None, exclude=True)
     baseline_label: str | None = Field(default=None, exclude=True)
+    # The factor by which the row's times were corrected for the drift between rounds.
     drift_factor: float | None = Field(default=None, exclude=True)
+    # Whether the baseline's count of macs is only a lower bound.
     baseline_is_undercounted: bool = Field(default=False, exclude=True)
     baseline_is_launch_bound: bool = Field(default=False, exclude=True)
 
@@ -190,17 +198,17 @@ class Record(
         return Case(**{name: getattr(self, name) for name in Case.model_fields})
 
     def is_outside(self) -> bool:
-        """Whether its model is a factory, a zoo's or a file, and not a registered name."""
+        """Whether its model comes from the user's function, a zoo or an ONNX file, and not from a registered name."""
         return ":" in self.model or self.model.lower().endswith(".onnx")
 
     def with_flow(self, ms: float) -> float:
-        """Add the time of any optical flow to a time of the network's."""
+        """Add the time of computing optical flow, if the model reads any, to the network's time `ms`."""
         return ms if self.flow_ms is None else ms + self.flow_ms
 
     def withheld(self) -> "Record":
         """A copy without the figures that its `doubts` are about."""
         causes = set(self.doubts)
-        # The report of a profile or of a video consists of times, so such a record keeps them.
+        # The report of a profile or of a video consists of times, so such a record keeps its times despite a doubt.
         if self.profile or self.stages_ms:
             causes.discard("latency")
         changes: dict[str, Any] = {}
@@ -334,7 +342,7 @@ def _implied_by_first_release(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _implied_stand_in(stored: dict[str, Any]) -> str | None:
-    """The kernel that a row from before the field `stands_in_for` only imitated, which its model's name tells."""
+    """Work out `stands_in_for`, the kernel that a model only imitates, for a row stored without that field."""
     model = str(stored.get("model"))
     options = stored.get("options")
     if model == "state-space" or model.startswith("videomamba-"):

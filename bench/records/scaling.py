@@ -45,7 +45,7 @@ def at_another_speed(timing: AnyTiming, factor: float) -> AnyTiming:
 
 
 def levelled(timing: AnyTiming, baseline: Timing) -> AnyTiming:
-    """Scale a case's calls to its baseline's time multiplied by the ratio, so that the three figures agree.
+    """Scale a case's calls to its baseline's time multiplied by the ratio, so that both times and the ratio agree.
 
     The quotient of two medians from a drifting machine is noisier than the ratio, which compares moment by moment.
     """
@@ -54,7 +54,7 @@ def levelled(timing: AnyTiming, baseline: Timing) -> AnyTiming:
     if not (ratio and interval and timing.latency_ms and baseline.latency_ms and baseline.interval_ms):
         return timing
     latency_ms = ratio * baseline.latency_ms
-    # The new latency is a product, so on a log scale the half-widths of its two factors add in quadrature.
+    # The new latency is a product, so on a log scale the squared half-widths of its two factors add up.
     log_half_widths = [math.log(high / low) / 2 for low, high in (interval, baseline.interval_ms)]
     margin = math.exp(math.hypot(*log_half_widths))
     scaled = _with_calls_scaled(timing, latency_ms / timing.latency_ms).but(

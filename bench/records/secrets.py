@@ -1,6 +1,6 @@
 """Replace the secrets in options and commands with marks. docs/results-format.md states the rule.
 
-A secret is the value of a credential's name, a token of a well-known form, or the credentials in a URL.
+A secret is a value under a name like api_key, a token of a well-known form, or the credentials in a URL.
 """
 
 import hashlib
@@ -94,7 +94,10 @@ def hidden_in_text(text: str) -> str:
 
 
 def hidden_in_options(value: Any, known: set[str], name: str = "") -> Any:
-    """Return options, however nested, without their secrets. Each secret is added to the `known` ones."""
+    """Return options, however nested, without their secrets. Each secret is added to the `known` ones.
+
+    `name` is the key under which `value` is nested.
+    """
     if isinstance(value, dict):
         # Everything that is nested under a credential's name is a secret, whatever its own key is.
         outer_name = name if _names_a_credential(name) else ""
@@ -128,7 +131,7 @@ def hidden_in_word(word: str, word_before: str) -> str:
         return _hidden_in_setting(word)
     if word.startswith("--set="):
         return "--set=" + _hidden_in_setting(word.removeprefix("--set="))
-    # A pytest command has the flags of the user's own plugins too.
+    # None of framecost's flags takes a secret, but a pytest command may have flags of the user's plugins that do.
     if re.fullmatch(r"--[\w-]+", word_before) and is_secret(word_before, word) and not word.startswith("--"):
         return mark(word)
     return hidden_in_text(word)

@@ -50,9 +50,10 @@ def timing_of(groups: Groups) -> Timing:
 
 
 def of_logs(logs: Sequence[float]) -> tuple[float, Interval]:
-    """A ratio and its interval, from its log in each pair of processes.
+    """Estimate a ratio and its interval from the logs of several independent readings of it.
 
-    Now and then a whole process is slow, so an eighth of the pairs is left out at each end.
+    Each reading comes from other processes, such as one for a case and one for its baseline. Now and then a whole
+    process is slow, so the lowest and the highest eighth of the readings are left out.
     """
     cut = len(logs) // 8
     trimmed = np.sort(logs)[cut : len(logs) - cut]
@@ -62,7 +63,7 @@ def of_logs(logs: Sequence[float]) -> tuple[float, Interval]:
 
 
 def typical_memory(readings: Sequence[Timing]) -> Timing:
-    """The median of several processes' memory readings, by peak memory and then by resident peak."""
+    """The median of several processes' memory readings, ordered by peak memory and then by resident peak."""
 
     def size(reading: Timing) -> list[float]:
         # A figure that was not measured sorts first.

@@ -30,7 +30,7 @@ def _is_finite(value: Any) -> bool:
 
 
 def require_finite(record: Record) -> Record:
-    """Return the record, or raise if a figure in it is NaN or infinite. A model's options are allowed to be."""
+    """Return the record, or raise if a figure in it is NaN or infinite. A model's options are not checked."""
     for name, value in record.model_dump(exclude={"options", "default_options", *Record.model_computed_fields}).items():
         if not _is_finite(value):
             raise NotFinite(f"{name} must be a finite number or null")
@@ -38,7 +38,10 @@ def require_finite(record: Record) -> Record:
 
 
 def require_writable(folder: Path, option: str = "--out") -> None:
-    """Refuse a folder that cannot be written to. It is not created, so that a refusal leaves nothing behind."""
+    """Refuse a folder that cannot be written to. It is not created, so that a refusal leaves nothing behind.
+
+    `option` is the flag that named the folder.
+    """
     try:
         nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
         tempfile.TemporaryFile(dir=nearest).close()

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from framecost.bench.records.case import Strict
 from framecost.bench.records.measurement import Measurement
 
-# Why no more streams ran: they missed deadlines, memory ran out, or the search tries no more at this effort.
+# Why no more streams ran: they missed deadlines, memory ran out, or the search reached the most that it tries.
 Limit = Literal["time", "memory", "search"]
 
 

@@ -39,7 +39,7 @@ def _same_hardware(new: Record, old: Record) -> bool:
 def supersedes(new: Record, old: Record) -> bool:
     """Whether `new` is of the same case on the same hardware, and holds every kind of figure that `old` does."""
     is_same_case = new.run.kind == old.run.kind == "sweep" and new.case() == old.case() and _same_hardware(new, old)
-    # A key is a digest of the case, its code and its machine. In a sweep, a row also replaces one of older code.
+    # Equal keys mean the same case, code and machine. In a sweep, a row also replaces one of older code.
     if not (is_same_case or new.key == old.key):
         return False
     # A failed row has no figures to lose.

@@ -1,7 +1,7 @@
 """Check the scores of the synthetic tasks against their controls.
 
-A control is a model that cannot solve a task by design. If it scores well all the same, the task can be solved by a
-shortcut, and no model's score on it means anything.
+A control here is a model that cannot solve a task by design, and not the case that shows a sweep's drift. If it scores
+well all the same, the task can be solved by a shortcut, and no model's score on it means anything.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The one driver: it takes a study's cases through its stages, and saves each case's progress in a journal."""
+"""Take a study's cases through its stages, and save each case's progress in a journal."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -55,7 +55,7 @@ def measure(work: Worklist, progress: Progress = silent) -> dict[Case, Record]:
 
 
 class _Pipeline:
-    """Runs the stages, batch by batch. `study.Pipeline` describes what a stage may use of it."""
+    """Runs the stages, batch by batch. The `Pipeline` protocol in study.py describes what a stage may use."""
 
     def __init__(self, work: Worklist, progress: Progress) -> None:
         self.study = work.study
@@ -87,11 +87,12 @@ class _Pipeline:
             self.journal.drafts.save([self.rows[case].shareable() for case in cases])
         for stage in self.study.stages:
             self._run_stage(stage)
-        # A row that was carried on may not have needed the last stage.
+        # A row that continues a stored one may have skipped the last stage, which is what marks a case complete.
         self._complete += self.rows
         self._save_complete()
 
     def _drop_unneeded_exports(self) -> None:
+        """Delete the exported files that no remaining case or baseline will load."""
         if files := list(self.exports.iterdir()):
             needed = set(map(stem_of, self.study.plan.beside_baselines(self._work.todo)))
             for file in files:
@@ -99,14 +100,14 @@ class _Pipeline:
                     file.unlink()
 
     def _first_row(self, case: Case) -> Record:
-        """A case's record before the first stage: a blank one, or a copy of a stored one that is carried on."""
+        """A case's record before the first stage: a blank one, or a copy of a stored one that lacks some stages."""
         work = self._work
         row = work.row_to_carry_on(case) if case in work.todo else None
         if row is None:
             row = blank_record(case, self.study.run).adding(self.study.supplied.get(case, Supplied()))
             node = work.node.name if work.node else None
             return row.but(key=work.keys.get(case), code=code_of(case), node=node, finished_stages=[])
-        # The count always runs, since it also checks that the case has room and gives its baseline's counts.
+        # The count always runs, since it also checks that the case fits in memory and gives its baseline's counts.
         done = [stage.name for stage in self.study.stages[1:] if stage.is_done(case, row)]
         for stage in self.study.stages:
             if stage.name not in done:
@@ -139,7 +140,7 @@ class _Pipeline:
         self._progress("Measuring", 1 - cases_left / len(self._work.keys))
 
     def add(self, measured: Mapping[Case, Sequence[Measurement]]) -> None:
-        # Results that may be of an edited model are not saved.
+        # This raises if the model's code was edited during the run, so that results of mixed code are not saved.
         self.sources.require_unchanged()
         drafts = []
         for case, measurements in measured.items():
@@ -154,6 +155,7 @@ class _Pipeline:
         self._save_complete()
 
     def _save_complete(self) -> None:
+        """Compare the complete cases with their baselines, and add them to the journal as finished rows."""
         complete = [case for case in dict.fromkeys(self._complete) if case in self._work.todo]
         self._complete = []
         records = []
@@ -170,7 +172,8 @@ class _Pipeline:
 
 
 def _compared(own: Record, baseline: Record | None) -> Record:
-    """A row with its counts less its baseline's, or with a note if the baseline has none."""
+    """Add to a row how far its counts exceed its baseline's, or a note if the baseline was not counted."""
+    # Counting always sets `estimated_memory_mb`, so a row without it was not counted.
     if baseline is None or own.estimated_memory_mb is None:
         return own
     if baseline.estimated_memory_mb is None:

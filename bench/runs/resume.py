@@ -26,7 +26,10 @@ class NodeKind:
 
 
 def is_reused(study: Study, case: Case, row: Record, *, baseline_is_due: bool) -> bool:
-    """Whether a finished row of this case, model and machine answers the study, so that nothing is measured."""
+    """Whether a finished row of this case, model and machine answers the study, so that nothing is measured.
+
+    `baseline_is_due` means that the case's baseline has no row to reuse, and will be measured.
+    """
     if row.status != "ok":
         return row.status == "unsupported"
     if baseline_is_due and _lacks_comparison(study, case, row):
@@ -41,17 +44,20 @@ def _lacks_comparison(study: Study, case: Case, row: Record) -> bool:
 
 
 def current_digests(cases: Sequence[Case], limits: Limits) -> dict[Case, object]:
-    """Build the user's models again, and digest them. A factory may read anything, so no list of files would do."""
+    """Build the user's models again, and digest them.
+
+    The function that builds a model may read anything, so no list of files could show that the model is unchanged.
+    """
     with Pool(limits, [case.but(device="cpu") for case in cases]) as pool:
-        # A model may remember its clip outside its module, so each gets a fresh worker.
+        # A model may cache its clip in a global, so each gets a fresh worker.
         return dict(pool.map(model_digest, cases, lambda case, digest: True))
 
 
 class Worklist:
     """The cases of a study that are still to do, and the stored rows that the others have.
 
-    The rows are this machine's, or those of a kind of `node`. With `overwrite`, no stored row is used, unless the
-    same command was stopped and now carries on.
+    The rows are this machine's, or on a cluster those of the kind of node given as `node`. With `overwrite`, no
+    stored row is used, unless the same command was stopped and now carries on.
     """
 
     def __init__(
@@ -75,6 +81,7 @@ class Worklist:
             raise journal.refusal(overwritable=True)
 
     def _keys(self) -> dict[Case, str]:
+        """For each case, the digest that a stored row must have as its `key` to be used."""
         study = self.study
         digest_of_video = cache(video_digest)
         keys = {}
@@ -119,7 +126,7 @@ class Worklist:
         return reused
 
     def _foreign_rows(self) -> list[Record]:
-        """The folder's rows that this study could not have made."""
+        """The folder's rows that this study cannot use. This is unrelated to foreign cases, which run others' code."""
         own = {id(row) for rows in self._stored.values() for row in rows}
         return [row for row in self.journal.records if id(row) not in own]
 
@@ -136,6 +143,7 @@ class Worklist:
         return max(filter(can_be_completed, self._stored.get(case, ())), key=worth, default=None)
 
     def remaining(self) -> list[list[Case]]:
+        """The cases that are still to do, in the plan's groups."""
         return [[case for case in group if case in self.todo] for group in self.study.plan.groups]
 
     def saved(self) -> dict[Case, Record]:
@@ -146,7 +154,10 @@ class Worklist:
         return {case: row for case, row in rows.items() if row}
 
     def start(self) -> None:
-        """Retire the rows that must not stand beside the new ones, and drop the drafts that cannot be carried on."""
+        """Drop the drafts that cannot be carried on, and retire the rows that must make way for new ones.
+
+        In a sweep those are the failed rows of the cases to do. In other studies they are all rows that go unused.
+        """
         drafts = (row for case in self.todo for row in self._stored.get(case, ()) if row.finished_stages is not None)
         self.journal.keep_drafts(list(drafts))
         if self.study.is_sweep:

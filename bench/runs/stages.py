@@ -1,4 +1,4 @@
-"""The stages that cases go through: those without a clock, those timed in rounds, and those that run alone."""
+"""The stages that cases go through: those that time nothing, those timed in rounds, and those that run alone."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack
@@ -25,12 +25,13 @@ from framecost.bench.workers.worker import Worker
 from framecost.errors import InputError
 from framecost.models.registry import lookup
 
+# These are numbers of cases.
 # An interruption loses the round that is being timed, so a sweep's rounds are small. A round is larger than the
 # usual size only to keep the models on one input together.
 _USUAL_SWEEP_ROUND = 8
 _LARGEST_SWEEP_ROUND = 16
 _LARGEST_TABLE_ROUND = 32
-# The control case is small, and would not keep more threads busy.
+# The control case is small, and would not keep more than this many threads busy.
 _CONTROL_THREADS = 4
 
 
@@ -62,20 +63,20 @@ def _with_users_files(job: Job, case: Case) -> JobResult:
 
 @dataclass
 class Untimed(Stage):
-    """A job that needs no clock, so that cases run side by side in the pool's workers."""
+    """A job that times nothing, so that cases run side by side in the pool's workers."""
 
     name: str
     title: str
     job: Job
-    # Takes from a case the settings that do not matter to the job. Cases that are then equal share one run.
+    # This resets a case's settings that do not matter to the job. Cases that are then equal share one run.
     case_to_run: Callable[[Case], Case] = _as_it_is
     # The cases for which this is false pass the stage untouched.
     applies: Callable[[Case], bool] = lambda case: True
-    # With this sentence, a failure of the job is only a note on the row. Without it, the case fails.
+    # If this is set, a failure of the job only adds a note that starts with it. Otherwise the case fails.
     failure_note: str | None = None
     # Whether a failure ends the whole command.
     ends_command: Callable[[Case, CaseFailure], bool] = lambda case, failure: failure.bad_input
-    # Whether another case's job may have caused this result, as by holding a lock. It is then run again alone.
+    # Whether another case's job may have caused this result, as by holding a lock. The job is then run again alone.
     is_repeated_alone: Callable[[Measurement], bool] = lambda measurement: False
 
     def scope(self, case: Case) -> dict[str, str]:
@@ -95,8 +96,11 @@ class Untimed(Stage):
     def _results(
         self, pipeline: Pipeline, cases_by_run: Mapping[Case, list[Case]]
     ) -> Iterator[tuple[Case, JobResult | CaseFailure]]:
+        """Run the job on each key of `cases_by_run`, and yield the key with its result."""
+
         def reads_values(run: Case, result: JobResult) -> bool:
-            """Whether the model needed a real clip to be counted. The count says so in its result, and then its row."""
+            """Whether the model needed a real clip to be counted. It may have cached it, so its worker is replaced."""
+            # In the counting stage the result says so. In later stages the case's row does.
             measurement, _ = result
             counts = measurement if isinstance(measurement, Counts) else pipeline.rows[cases_by_run[run][0]]
             return counts.counted_by == "running"
@@ -132,7 +136,10 @@ class Untimed(Stage):
 
 @dataclass
 class Count(Untimed):
-    """Counts from shapes. `check_memory` gets the least memory that a case needs, and may fail it before it runs."""
+    """Counts a case's work from its tensors' shapes.
+
+    `check_memory` gets the least memory that the case needs, and may fail the case before it runs.
+    """
 
     name: str = "count"
     title: str = "Counting"
@@ -200,6 +207,7 @@ class InRounds(Stage):
         control: Case | None,
         progress: Callable[[float], None],
     ) -> None:
+        """Time one round, whose cases are the keys of `baselines`, and add the results to the pipeline."""
         round_number = Timing(round=pipeline.journal.last_round + 1)
 
         def start_worker(case: Case, environment: Mapping[str, str] | None = None) -> Worker:
@@ -225,12 +233,13 @@ class InRounds(Stage):
 class RunsAlone(Stage):
     """A job that times itself, and so runs alone. Cases on the same runtime share a worker, until one crashes it.
 
-    `setup` is run first in each new worker, and its failure ends the command. With `sole_case`, so does bad
-    input to the job.
+    `setup` is run first in each new worker, and its failure ends the command. With `sole_case`, which means that the
+    user named just one thing to measure, bad input to the job also ends the command.
     """
 
     name: str
     title: str
+    # This makes the job for a case. It is called in the command's process, and the job in the worker.
     job_for: Callable[[Pipeline, Case], Job]
     setup: Callable[[Case, Path], Measurement] | None = None
     sole_case: bool = True
@@ -267,7 +276,7 @@ class RunsAlone(Stage):
 
 
 def sweep_batches(groups: Groups) -> Iterator[list[Case]]:
-    """The cases to time together. A group is split only if it is too large for a round."""
+    """Yield the lists of cases to time together. A group is split only if it is too large for a round."""
     batch: list[Case] = []
     # A sweep that fits in one round is timed in one, and then needs no correction for drift.
     if sum(map(len, groups)) <= _LARGEST_SWEEP_ROUND:

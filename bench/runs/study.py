@@ -17,6 +17,7 @@ from framecost.bench.records.record import Record, Run
 from framecost.bench.workers.pool import Pool
 from framecost.bench.workers.terms import Limits
 
+# A plan's cases, in groups that should be timed together.
 Groups = Sequence[Sequence[Case]]
 
 
@@ -30,15 +31,16 @@ class Pipeline(Protocol):
     pool: Pool
     # The folder of the files that other runtimes load.
     exports: Path
+    # This tracks the files of the models' code, to notice when they are edited.
     sources: Sources
-    # The user has asked for everything to be measured again.
+    # Whether the user has asked for everything to be measured again.
     starts_afresh: bool
 
     def add(self, measured: Mapping[Case, Sequence[Measurement]]) -> None:
         """Take the current stage's results for some cases."""
 
     def progress(self, share: float, position: int = 1, rounds: int = 1) -> None:
-        """Report how far the current stage is in the round at `position`, of so many `rounds`."""
+        """Report how far the current stage is in round number `position` out of `rounds`."""
 
 
 class Stage(ABC):
@@ -48,9 +50,10 @@ class Stage(ABC):
     name: str
     # What the progress bar shows.
     title: str
-    # The stage leaves files for later ones. So it also runs for a baseline that gets no row, and again after a stop.
+    # Whether the stage leaves temporary files for later stages. If so, it also runs for a baseline that gets no row,
+    # and runs again when a stopped command carries on.
     prepares = False
-    # The stage takes about as long as the last one, so a sweep's progress bar moves during it too.
+    # Whether the stage takes about as long as the study's final one, so that a sweep's progress bar moves during it.
     is_long = False
     # The fields that the stage fills, if a row must lose them before the stage runs again.
     fills: type[Measurement] | None = None
@@ -71,6 +74,7 @@ class Stage(ABC):
         return True
 
     def is_done(self, case: Case, record: Record) -> bool:
+        """Whether a stored row already holds usable results for all that the stage would measure."""
         return self.scope(case).items() <= record.scope.items() and self.is_still_good(record)
 
     def undone(self, record: Record) -> Record:
@@ -87,7 +91,11 @@ def all_together(groups: Groups) -> Iterator[list[Case]]:
 
 @dataclass(frozen=True)
 class Study:
-    """A command's cases and stages. The first stage counts. A baseline that gets no row goes through that one alone."""
+    """A command's cases and stages.
+
+    The first stage does the counting. A baseline that gets no row goes only through that stage and those that set
+    `prepares`, although a timing stage also calls it for comparison.
+    """
 
     plan: Plan
     stages: Sequence[Stage]
@@ -95,8 +103,10 @@ class Study:
     limits: Limits
     # Anything else that changes what a row means, such as a seed. Rows with other settings are never reused.
     settings: str = ""
+    # What a case's row is given without measuring, such as its label, accuracy or views.
     supplied: Mapping[Case, Supplied] = field(default_factory=dict)
-    # Splits the cases into lots, each of which goes through all the stages before the next starts.
+    # This splits the cases into batches, each of which goes through all the stages before the next starts. These are
+    # batches of cases, and unrelated to --batch.
     batches: Callable[[Groups], Iterator[list[Case]]] = all_together
 
     @property

@@ -40,12 +40,12 @@ from framecost.models.registry import lookup
 
 Arrays = Sequence[NDArray[Any]]
 # An error is the largest difference from torch's output, as a share of the largest output value.
-# A correct float32 export stays near 1e-6, and one whose error exceeds this is always wrong.
+# A correct float32 export stays near 1e-6, and one whose error exceeds this limit is always wrong.
 _MAX_FLOAT32_ERROR = 1e-3
 # An error up to this is float32 rounding, and is always allowed.
 _ROUNDING_ERROR = 2e-5
-# With random weights the output hardly depends on the clip, so a wrong export could pass the limit above. Its error
-# must therefore also stay below this share of the amount by which another clip changes the output.
+# With random weights the output hardly depends on the clip, so a wrong export could stay within `_MAX_FLOAT32_ERROR`.
+# Its error must therefore also stay below this share of the amount by which another clip changes the output.
 _MAX_SHARE_OF_CLIP_EFFECT = 0.1
 # In a lower precision, an error of this size or more gets a note in the report.
 _LARGE_ERROR = 0.25
@@ -102,7 +102,10 @@ def _error_on_examples(session: Session, examples: Sequence[Example]) -> float:
 
 
 def _stream_error(session: Session, plain: Call, clips: Sequence[Tensor]) -> float:
-    """The worst error over a long stream. torch and the export each carry their own state, in which errors add up."""
+    """The worst error over a long stream. torch and the export each carry their own state, in which errors add up.
+
+    `plain` is the stream's call in plain torch, whose arguments are a frame and a state.
+    """
     stream = plain.module
     assert isinstance(stream, Stream)
     torch_state = plain.args[1]
@@ -130,7 +133,7 @@ def _error_on_clips(clips: Sequence[Tensor], session: Session, case: Case) -> fl
 
 
 def _synthetic_clips(case: Case) -> list[Tensor]:
-    # Seed 1 gives the clip on which the float32 export is checked.
+    # The seeds start at 2, since seed 1 gives the clip on which the float32 export is checked.
     return [other_clip(case, seed) for seed in range(2, 2 + _SYNTHETIC_CLIPS)]
 
 
@@ -151,7 +154,7 @@ def _verify(session: Session, examples: list[list[Example]]) -> float:
     allowed = _MAX_FLOAT32_ERROR
     for compared in (on_export_clip, on_reversed_clip):
         clip_effect = largest_error(on_other_clip[-1].outputs, compared[-1].outputs)
-        # An effect within rounding is none, as when a model that ignores the order of frames gets the reversed clip.
+        # An effect as small as rounding is ignored. A reversed clip has none on a model that ignores frame order.
         if clip_effect > _ROUNDING_ERROR:
             allowed = min(allowed, max(_ROUNDING_ERROR, _MAX_SHARE_OF_CLIP_EFFECT * clip_effect))
     errors = {
@@ -169,6 +172,7 @@ def _verify(session: Session, examples: list[list[Example]]) -> float:
 
 
 def needs_quantising(case: Case) -> bool:
+    """Whether the case asks for int8, and its model is not already quantised."""
     return case.dtype == "int8" and not lookup(case.model).is_quantised
 
 
@@ -214,6 +218,7 @@ class ExportRuntime(Runtime):
         return expand_home(case.model) if lookup(case.model).is_graph else folder / f"{stem_of(case)}.onnx"
 
     def _quantise_once(self, case: Case, folder: Path, target: Path, clips: Sequence[Tensor]) -> None:
+        """Write the int8 model to `target`, calibrated on `clips`, unless that file exists."""
         # Cases that differ only in their threads share one int8 file, and their workers may get here at the same time.
         with (
             FileLock(f"{target}.lock"),
@@ -227,7 +232,8 @@ class ExportRuntime(Runtime):
     def calibrated_on(self, case: Case, folder: Path, footage: Footage) -> Loaded:
         """Make a second int8 model of a checked case, calibrated on `footage`.
 
-        An evaluation uses this model for the videos that calibrated the first, so no model scores its own calibration.
+        An evaluation uses this model for the videos that calibrated the first one, so that no model is scored on
+        the videos that it was calibrated on.
         """
         clips = footage.calibration_clips(case) if footage.files and footage.other_files else []
         if not clips:
@@ -273,7 +279,7 @@ class ExportRuntime(Runtime):
         return result.but(output_error=error if is_finite else None)
 
     def prepare(self, call: Call, purpose: Purpose) -> Prepared:
-        """Make a call of the case's checked export. The file is loaded late, so that its memory can be metered."""
+        """Make a call of the case's checked export. The file is loaded at first use, so its memory can be metered."""
         case = purpose.case
         folder = purpose.exports
         assert folder is not None

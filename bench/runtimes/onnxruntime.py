@@ -21,7 +21,8 @@ _MAX_SINGLE_FILE_BYTES = 2e9
 def _keep_states_in_float(file: Path) -> None:
     """Make a quantised stream return its next state as it was computed, before it is rounded to 8 bits.
 
-    A running mean changes very little in one step, so rounding it in every step would freeze it.
+    A state may hold a running mean of the frames. That changes very little in one step, so rounding it in every step
+    would freeze it.
     """
     model = read_graph(file)
     producers = {name: node for node in model.graph.node for name in node.output}

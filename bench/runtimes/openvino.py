@@ -19,15 +19,18 @@ _CAPABILITIES = {"bfloat16": "BF16", "float16": "FP16"}
 
 
 def properties(dtype: str) -> dict[str, Any]:
-    """The settings for timing a model, which the script that ships with a stream also uses."""
+    """OpenVINO's settings for timing a model. Shipping stores them too, so that a shipped model runs as timed."""
     return {
         "PERFORMANCE_HINT": "LATENCY",
+        # OpenVINO's streams are requests that run in parallel, and not live videos.
         "NUM_STREAMS": 1,
         # By default OpenVINO takes at most one thread for each physical core, and uses bfloat16 on any processor that
         # has it. The next two settings make it follow --threads and --dtype.
         "ENABLE_HYPER_THREADING": True,
         "INFERENCE_PRECISION_HINT": _PRECISIONS[dtype],
+        # A size of 0 stops OpenVINO from rounding activations to 8 bits on its own while the model runs.
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        # Threads are not tied to particular cores, so the system can spread several processes over the machine.
         "ENABLE_CPU_PINNING": False,
     }
 
@@ -74,8 +77,9 @@ class OpenVino(ExportRuntime):
         names = [model_input.any_name for model_input in model.inputs]
         feeds = [dict(zip(names, batch, strict=True)) for batch in batches]
         has_attention = any(node.get_type_name() == "Softmax" for node in model.get_ops())
-        # A stream's running mean is computed by subtracting and dividing. It changes very little in one step, so
-        # rounding those operators to 8 bits would freeze it.
+        # A live stream's state may hold a running mean of the frames, which is updated by subtracting and dividing.
+        # It changes very little in one step, so rounding those operators to 8 bits would freeze it. The export of a
+        # stream names its state inputs state_0, state_1 and so on.
         is_stream = "state_0" in names
         unquantised_types = ["Subtract", "Divide"] if is_stream else []
         # NNCF draws progress bars on standard output.

@@ -52,7 +52,10 @@ print(memory.rss - getattr(memory, "shared", 0))
 
 @dataclass(frozen=True)
 class Trial:
-    """How the frames of some streams fared together. `cores` is the processor time that they took in a second."""
+    """How the frames of some streams fared together. A frame is `missed` if it is not answered by its deadline.
+
+    `cores` is the number of processor cores that answering all their frames would keep busy.
+    """
 
     delays_ms: list[float]
     arrived: int
@@ -73,7 +76,11 @@ class Trial:
 
 
 def most_that_keep_up(run: Callable[[int, float], Trial], most: int, seconds: float) -> tuple[int, Trial]:
-    """Bisect with short trials, and confirm with long ones. Returns the count with its trial, or 0 with that of one."""
+    """Find the most streams, up to `most`, that keep up. Short trials bisect, and long ones confirm.
+
+    `run` takes a number of streams and a length in seconds. This returns the number with its trial. If not even one
+    stream keeps up, it returns 0 with the trial of a single stream.
+    """
     low = 1
     high = most
     while low < high:
@@ -91,8 +98,9 @@ def most_that_keep_up(run: Callable[[int, float], Trial], most: int, seconds: fl
 
 @cache
 def process_mb(runtime: str, device: str) -> float:
-    """What a stream's process takes before it has a model: Python, the runtime and a decoder, or a GPU's context."""
+    """The memory of a stream's process without a model: Python, the runtime and a decoder, or a GPU's context."""
     if DEVICES[device].is_accelerator:
+        # `worker_mb` is an empty worker's memory on the host and on the device.
         return DEVICES[device].worker_mb[1]
     command = [sys.executable, "-P", "-c", _IDLE_PROCESS, runtime]
     return int(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1]) / 1e6
@@ -109,7 +117,7 @@ def _frame_rate(case: Case) -> float:
 
 
 def _serve(start: float, seconds: float) -> tuple[Arrivals, float]:
-    """Answer frames on the clock from `start` on. Also returns the processor time that it took."""
+    """In a worker, answer frames at the case's rate from the time `start`. Also returns the processor time used."""
     ready = timed_case.workload()
     before = time.process_time()
     ready.sampler.get_ready()
@@ -128,10 +136,11 @@ class StreamWorkers(ExitStack):
         self.limits = limits
         self.exports = exports
         self.workers: list[Worker] = []
-        # This is read before the first worker starts, since its work would count as that of others.
+        # Whether other work is using the device. It is read before our workers start, or they would count as such.
         self.busy = DEVICES[case.device].share_in_other_use() > BUSY_SHARE
 
     def _call_all(self, workers: list[Worker], at_once: int, job: Callable[..., Any], *args: Any) -> list[Any]:
+        """Run a job in every worker, in at most `at_once` of them at a time."""
         threads = ThreadPoolExecutor(at_once)
         try:
             return list(threads.map(lambda worker: worker.call(job, *args), workers))
@@ -166,13 +175,13 @@ class StreamWorkers(ExitStack):
         return trial
 
     def memory_mb(self) -> float:
-        """The peak of one stream's model. On the CPU it is the resident one, which means the same on every runtime."""
+        """The peak memory of one stream's model. On the CPU it is the resident peak, which every runtime has."""
         peaks = (worker.call(timed_case.memory) for worker in self.workers)
         sizes = (peak.resident_mb if peak.peak_memory_mb is None else peak.peak_memory_mb for peak in peaks)
         return max(size for size in sizes if size is not None)
 
     def room(self) -> int:
-        """How many workers the free memory holds, with the one that has started."""
+        """How many workers fit in memory, including the one that has already started."""
         device = DEVICES[self.case.device]
         memory_mb = self.memory_mb()
         needs = zip(("cpu", self.case.device), device.worker_mb, strict=True)
@@ -180,6 +189,7 @@ class StreamWorkers(ExitStack):
 
 
 def _capacity(streams: StreamWorkers, effort: Effort) -> Capacity:
+    """Count the streams that keep up at one number of threads, and name what stopped there being more."""
     case = streams.case
     count = 0
     trial = streams.run(1, effort.live_s / 4)
@@ -203,8 +213,9 @@ def _capacity(streams: StreamWorkers, effort: Effort) -> Capacity:
 
 @dataclass
 class CountStreams(Stage):
-    """Finds each case's capacity. If it `chooses_threads`, a stream gets one, or more if one leaves cores idle.
+    """Finds how many live streams of each case keep up together.
 
+    With `chooses_threads`, each stream gets one thread, and more threads are tried if that leaves cores idle.
     A frame is due when the next arrives, or after `budget_ms` if that is sooner.
     """
 

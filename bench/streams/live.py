@@ -47,11 +47,11 @@ class LiveFeed:
         self._arrived = list[Picture]()
 
     def get_ready(self) -> None:
-        """Take the camera's next picture, which is no part of the model's time."""
+        """Take the camera's next picture ahead of the call, so that making it is not timed."""
         self._arrived = self._arrived or [next(self._camera)]
 
     def next_step(self) -> Callable[[], None]:
-        """The model's step on the next frame, which is resized and transferred here."""
+        """Resize and transfer the next frame now, and return a function that runs the model's step on it."""
         self.get_ready()
         picture = self._arrived.pop()
         # torch's threads spin after their work, and would take the cores from another runtime's.
@@ -68,7 +68,7 @@ class LiveFeed:
         self.next_step()()
 
     def state_bytes(self) -> int:
-        """The size of the state. A view keeps all of its storage alive."""
+        """The size of the state. A tensor that is a view keeps all of its storage alive, so whole storages count."""
         storages = (tensor.untyped_storage() for tensor in tensors_in(self.state))
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
@@ -76,7 +76,7 @@ class LiveFeed:
 def at_frame_rate(
     sampler: Sampler, fps: float, seconds: float, sleep: Callable[[float], None] = time.sleep
 ) -> tuple[list[float], Arrivals]:
-    """Feed frames at a fixed rate. Returns each answered frame's own time, and the frames' delays.
+    """Feed frames at a fixed rate. Returns the time of each call, and the frames' delays, which include waiting.
 
     A model that falls behind skips to the newest frame.
     """

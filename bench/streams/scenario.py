@@ -14,18 +14,18 @@ from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.timing.turns import Turn
 from framecost.bench.workload.call import Call
 
-# This gives enough frames for a 99th percentile, even at quick effort.
+# The length of a turn. It gives enough frames for a 99th percentile, even at quick effort.
 _TURN_S = 0.6
 
 
 class LiveStream(Scenario):
-    # A paused stream would not have the delays of a live one.
+    # A turn runs this long without being paused, since a paused stream would not have the delays of a live one.
     real_time_s = _TURN_S
-    # The camera makes the frames, and the stream makes its own state.
+    # The workload's own inputs are not used: the camera makes the frames, and the stream makes its own state.
     holds_inputs = False
 
     def __init__(self, case: Case, call: Call, *, is_foreign: bool) -> None:
-        # No frame comes twice, so even a model from outside needs no variations of its input.
+        # No frame comes twice, so even a foreign model cannot answer from a cache, and its input need not be varied.
         super().__init__(case, call, is_foreign=False)
         self._feed = LiveFeed(call.module, case)
         self.forward = self._feed
@@ -40,6 +40,7 @@ class LiveStream(Scenario):
         return LiveFeed(call.module, case, state).next_step
 
     def calls_to_fill(self, filling_frames: int) -> int:
+        """Enough calls for a whole clip, and for the `filling_frames` after which the state has its full size."""
         return max(self.case.frames, filling_frames)
 
     def calls_in_a_sample(self, wanted: int) -> int:
@@ -59,6 +60,7 @@ class LiveStream(Scenario):
 
     @staticmethod
     def with_details(timing: Timing, turns: Sequence[Turn]) -> Timing:
+        """Add the 99th percentile and the sustainable frame rate, and at a fixed rate the missed frames."""
         samples = [sample for turn in turns for sample in turn.samples_ms]
         timing = timing.but(p99_ms=p99(samples), sustainable_fps=1000 / fmean(samples))
         paced: list[Arrivals] = [turn.details for turn in turns if turn.details]

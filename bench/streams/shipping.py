@@ -34,9 +34,10 @@ from framecost.bench.workload.outputs import largest_error
 from framecost.models.modes import Stream
 from framecost.models.registry import lookup
 
-# Two outputs are the same, or one is wrong, by these errors as shares of the largest output.
+# An error is a share of the largest output. Up to `_SAME` two outputs count as equal, and above `_WRONG` one is wrong.
 _SAME = 1e-6
 _WRONG = 1e-3
+# The state's largest values are read after every so many steps, to see whether they keep growing.
 _STEPS_BETWEEN_READINGS = 10
 
 
@@ -68,7 +69,10 @@ def _starts_from_zeros(workload: Workload, stream: Stream, case: Case) -> bool:
 
 
 def _write_start(workload: Workload, case: Case, folder: Path) -> dict[str, Any]:
-    """Write the first state, or else a graph of the first step. Returns the settings that name it."""
+    """Write what the stream starts from, and return the script's settings that name that file.
+
+    That is a state of zeros where zeros will do, or else an ONNX graph of the first step, which takes no state.
+    """
     stream = workload.module
     frame, state = workload.plain.args
     assert isinstance(stream, Stream)
@@ -112,7 +116,7 @@ def _settings_file(case: Case, folder: Path) -> Path:
 
 @torch.no_grad()
 def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
-    """Write a stream's start and settings, and check that the script then answers as torch does from the start."""
+    """Write a stream's first state or step and its settings, and check that stream_script.py answers as torch does."""
     workload = build(as_exported(case))
     graph = folder / f"{stem_of(case)}.onnx"
     (_, *states), outputs = stream_names(workload.plain)
@@ -141,7 +145,10 @@ def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
 
 
 def keep_stream(case: Case, folder: Path, model: str, own: OwnFiles) -> list[str]:
-    """Write what goes with a kept `model`, and return the names: the script, its settings and the start."""
+    """Write the script, its settings and the first state or step to the user's folder, and return their names.
+
+    `model` is the name of the exported model's file, which is already in that folder, `own`.
+    """
     settings = json.loads(_settings_file(case, folder).read_text()) | {"model": model}
     kind = "first_state" if "first_state" in settings else "first_step"
     settings[kind] = keep_export(Path(settings[kind]), own)

@@ -17,12 +17,16 @@ from typing import Any
 import numpy as np
 
 HERE = Path(__file__).parent
+# The file of settings beside this script. framecost fills in its name when it writes a copy of the script.
 SETTINGS = "stream.json"
 Arrays = dict[str, np.ndarray]
 
 
 def load(file: Path, settings: dict[str, Any], threads: int) -> Callable[[Arrays], Any]:
-    """Load a graph as it was timed, with the runtime's telemetry off. The result gives its outputs in order."""
+    """Load a graph as it was timed, with the runtime's telemetry off. Returns a function that runs it.
+
+    That function takes the inputs by name, and returns the outputs in order.
+    """
     if settings["runtime"] == "onnxruntime":
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
         import onnxruntime
@@ -73,7 +77,7 @@ class Stream:
 
 
 def resized(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
-    """Scale to `resize`, which is the shorter side or both sides. At the least, the picture covers the crop."""
+    """Scale a picture to `how["resize"]`, which gives the shorter side or both, but never to less than the crop."""
     import cv2
 
     sides = picture.shape[:2]
@@ -92,7 +96,7 @@ def resized(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
 
 
 def prepared(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
-    """Make the (B, C, H, W) frame of an RGB picture: resize, crop the middle, and normalise."""
+    """Resize, crop and normalise an RGB picture, to a frame of shape (batch, channels, height, width)."""
     picture = resized(picture, how)
     height, width = how["crop"]
     rounded = int if how["crop_rounds_down"] else round

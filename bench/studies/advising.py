@@ -22,7 +22,7 @@ class Advise(Stage):
 
     effort: Effort
     tries_fixes: bool
-    # The stage that measures the latency, of which the gains are shares.
+    # The earlier stage that measures the latency. Gains are shares of that latency, so they go out of date with it.
     follows: Stage
     name = "advise"
 

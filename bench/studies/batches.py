@@ -1,4 +1,4 @@
-"""Give cases the batches that --batch fill stands for."""
+"""Choose each case's batch size for --batch fill: the smallest at which doubling it gains hardly any speed."""
 
 import math
 from collections import defaultdict
@@ -36,7 +36,10 @@ def _memory_mb(cases: Sequence[Case], limits: Limits) -> dict[Case, tuple[float,
 
 
 def _largest_batch(leader: Case, memory: Sequence[tuple[float, float]], limits: Limits) -> int:
-    """The largest batch at which the largest of some cases fits in memory beside another as large, its baseline."""
+    """The largest batch at which each case fits in half of the memory, which leaves the other half for its baseline.
+
+    `memory` holds each case's memory without any clip and for each clip. `leader` is the case that chooses the batch.
+    """
     device = DEVICES[leader.device]
     room_mb = memory_limit_mb(limits.memory_mb, leader.device) / 2 / device.scratch_factor
     batches = [(room_mb - fixed_mb) / clip_mb for fixed_mb, clip_mb in memory if clip_mb > 0]

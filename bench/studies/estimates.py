@@ -14,7 +14,7 @@ from framecost.bench.runs.stages import Untimed
 
 
 class Estimates(Untimed):
-    """Adds an estimate for each GPU. A row that is carried on keeps its estimates for other GPUs."""
+    """Adds an estimate for each GPU. A stored row that is being completed keeps its estimates for other GPUs."""
 
     def __init__(self, gpus: Sequence[Gpu]) -> None:
         job = partial(estimate_case, gpus=gpus)

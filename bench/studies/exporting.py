@@ -38,7 +38,10 @@ def _as_checked(case: Case) -> Case:
 
 @dataclass
 class Export(Stage):
-    """Writes and checks the files that later stages load. A failure is the case's row. `keep` gets copies of them."""
+    """Writes and checks the files that later stages load. A failure gives the case a failed row.
+
+    `footage` holds the videos for calibrating and checking. If `keep` names a folder, the files are copied to it.
+    """
 
     footage: Footage
     keep: Path | None = None
@@ -47,7 +50,8 @@ class Export(Stage):
     prepares = True
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
-        # Calibration reads video files, which must not become sources of the model. So the sources are put back.
+        # A row's `sources` are the user's files that its model depends on. The videos that calibration reads would be
+        # added to them, so the sources are saved here and put back afterwards.
         sources = {case: pipeline.rows[case].sources for case in cases}
         jobs: list[tuple[Job, Callable[[Case], Case], Callable[[Case], bool]]] = [
             (partial(export_case, folder=pipeline.exports), as_exported, _is_exported),
@@ -85,12 +89,12 @@ class Export(Stage):
 
 
 def _has_an_export(record: Record) -> bool:
-    """An ONNX file that runs as it is needs no copy."""
+    """Whether the row has a file to keep. The user's own ONNX file needs no copy, unless it was quantised."""
     return bool(record.exported_file and (record.calibrated_on or record.counted_by != "graph"))
 
 
 def export_stages(cases: list[Case], footage: Footage | None = None, keep: Path | None = None) -> list[Stage]:
-    """Nothing, if torch runs all the cases. Without `footage`, int8 is calibrated on any --video."""
+    """The export stage, or none if torch runs all the cases. Without `footage`, int8 is calibrated on any --video."""
     video = next((case.video for case in cases), None)
     footage = footage or Footage.of([Path(video)] if video else [], cases)
     return [Export(footage, keep)] if any(map(_is_exported, cases)) else []

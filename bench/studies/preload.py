@@ -1,8 +1,8 @@
-"""Imported once by the fork server, so that no worker pays for imports."""
+"""Import what workers need, once, in the server process that they are forked from, so that none pays for imports."""
 
 import gc
 
-import torch._dynamo  # noqa: F401  (torch imports it at the first dispatch mode)
+import torch._dynamo  # noqa: F401  (torch would import it when a worker first watches operators)
 
 import framecost.bench.planning.resolve
 import framecost.bench.studies.studies
@@ -11,7 +11,8 @@ import framecost.bench.workers.serving  # noqa: F401
 from framecost.bench.timing.scenario import scenarios
 from framecost.models.registry import entries
 
+# Listing the entries and the scenarios imports their files.
 entries()
 scenarios()
-# Collections would otherwise touch, and so copy, every page shared with the server.
+# A worker's garbage collections would otherwise write to, and so copy, every page that it shares with the server.
 gc.freeze()

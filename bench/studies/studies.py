@@ -41,6 +41,7 @@ from framecost.models.registry import lookup
 # share of the calls that time data movement and that fvcore traces.
 _CALLS_PER_PROCESS = 4
 _PARAMETERS_BUILT_PER_S = 50e6
+# The seconds that a case takes if it is only counted.
 _TYPICAL_COUNT_S = 0.3
 
 
@@ -51,7 +52,7 @@ def _without_speed_settings(case: Case) -> Case:
 
 
 def _as_probed(case: Case) -> Case:
-    """The probe always runs on the CPU."""
+    """The case as it is probed, which is always on the CPU."""
     return _without_speed_settings(case).but(device="cpu")
 
 
@@ -77,6 +78,7 @@ def count_in_rows(limits: Limits) -> Count:
     return Count(ends_command=lambda *_: False, check_memory=partial(_fail_if_too_large, limits))
 
 
+# The library fvcore counts the model too, as a second opinion. Its trace is unrelated to those of `advice/`.
 TRACE = Untimed(
     "trace",
     "Tracing with fvcore",
@@ -85,6 +87,7 @@ TRACE = Untimed(
     applies=lambda case: case.mode == "inference" and not lookup(case.model).is_graph,
     failure_note="fvcore could not trace it.",
 )
+# This checks that a user's model does the same work in later calls as in the one that was counted.
 LATER_CALLS = Untimed(
     "later calls",
     "Checking later calls",
@@ -105,7 +108,7 @@ _CLAIMS = Untimed("claims", "Probing and checking claims", probe_and_check, _as_
 
 
 def _as_counted(case: Case) -> Case:
-    """TF32 changes no count, so a machine without it can still estimate it."""
+    """Count a tf32 case in float32. The counts are the same, and a machine without TF32 can then estimate the case."""
     return case.but(dtype="float32") if case.dtype == "tf32" else case
 
 
@@ -121,18 +124,19 @@ def _with_estimates(study: Study, suite: Suite) -> Study:
 
 
 def _generation_stages(plan: Plan, effort: str) -> list[Stage]:
+    """The stage that times a language model's new tokens, or none if no case asks for any."""
     return [Generate(EFFORTS[effort])] if any(case.new_tokens for case in plan.cases) else []
 
 
 def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) -> Study:
-    """Count, trace and time. Any failure is a row."""
+    """A sweep's study, which counts, checks, exports and times. A case that fails gets a failed row."""
     limits = suite.limits()
     if suite.counts_only:
         study = Study(plan, [Count(ends_command=lambda *_: False)], run, limits)
         return _with_estimates(study, suite)
 
     def needs_order(case: Case) -> bool:
-        """Whether to probe order: a model that keeps up, or fits a budget, is of little use if it cannot see it."""
+        """Whether to probe for the order of frames. A model for a stream or a budget is of little use without it."""
         return _can_be_probed(case) and (case.mode == "stream" or bool(suite.budget_ms or suite.budget_mb))
 
     order = Untimed("order", "Probing", probe_order, _as_probed, needs_order, _NOT_PROBED)
@@ -151,13 +155,17 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
 
 
 def _ends_command(optional: Collection[Case], case: Case, failure: CaseFailure) -> bool:
+    """Whether a failure ends the command. Bad input does, unless the case is `optional` and merely unsupported."""
     return failure.bad_input and not (failure.status == "unsupported" and case in optional)
 
 
 def table_stages(
     effort: str, *, claims: bool, optional: Collection[Case] = (), before_timing: Sequence[Stage] = ()
 ) -> list[Stage]:
-    """A sweep's stages plus claims. Bad input is refused before any long work, unless the case is `optional`."""
+    """The stages of a table: counting, checking, the claims if asked for, and timing.
+
+    Bad input is refused before any long work, except that an `optional` case which is unsupported gets a row.
+    """
     count = Count(ends_command=partial(_ends_command, optional), check_memory=_refuse_if_too_large)
     return [count, TRACE, LATER_CALLS, *([_CLAIMS] if claims else []), *before_timing, InRounds(EFFORTS[effort])]
 
@@ -184,13 +192,14 @@ def table_study(
 
 
 def count_study(plan: Plan, suite: Suite, run: Run, by: str | None, fvcore: bool) -> Study:
+    """A study that only counts. `by` adds a breakdown by "module" or "operator", and `fvcore` that library's count."""
     trace = [Untimed("trace", TRACE.title, trace_case)] if fvcore else []
     stages = [Count(job=partial(counts_of, identify=True, by=by)), *trace]
     return _with_estimates(Study(plan, stages, run, suite.limits(), f"{by} {fvcore}"), suite)
 
 
 def probe_study(plan: Plan, run: Run, limits: Limits, layer: str | None, shrink: bool) -> Study:
-    # Counting first gives a model that rejects the clip its clear error.
+    # Counting comes first, since it gives a clear error for a model that rejects the clip.
     job = partial(find_behaviour, layer=layer, shrink=shrink)
     alone = len(plan.cases) == 1
     stages = [Count(), Untimed("probe", "Probing", job, ends_command=lambda case, failure: alone and failure.bad_input)]

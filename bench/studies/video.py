@@ -1,4 +1,4 @@
-"""The cost of real videos: each file from its first byte to the last view's answer."""
+"""The cost of real videos: each file from its first byte to the last view's answer. A view is one crop of one clip."""
 
 import itertools
 import time
@@ -33,10 +33,11 @@ from framecost.bench.workload.variations import Variations
 from framecost.errors import UnsupportedError
 from framecost.models.protocol import Protocol
 
+# The steps in processing a video, which `stages_ms` stores. "flow" is the computing of optical flow.
 _STAGES = ("decode", "resize", "flow", "transfer", "forward")
 # A video is processed at most this many times.
 _MOST_PASSES = 15
-# The first few videos each get a picture of their sampled frames.
+# The first few videos each get a contact sheet, which is one picture of all their sampled frames.
 _CONTACT_SHEETS = [f"frames-{number}.jpg" for number in range(1, 7)]
 
 
@@ -66,12 +67,14 @@ class _VideoRunner:
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:
+        """Add the time of the enclosed code to the step `name`."""
         start = time.perf_counter()
         yield
         self.synchronise()
         self.stages_ms[name] += 1000 * (time.perf_counter() - start)
 
     def run(self, path: Path, views: Views) -> tuple[reading.Sampled, dict[str, float]]:
+        """Process a video once. Returns its sampled frames, and the time of each step."""
         self.stages_ms = defaultdict(float)
 
         def shrink(picture: Picture) -> Picture:
@@ -150,9 +153,9 @@ def video_study(
     alone: bool,
     export: Path | None = None,
 ) -> Study:
-    """A case for each file and each way of running.
+    """A study with a case for each file and each of `ways`, which are cases that differ in how the model runs.
 
-    A bad file among several is a row, and one that was named `alone` is an error.
+    A bad file gets a failed row. With `alone`, which means that the user named just that file, it ends the command.
     """
     cases = [case.but(video=str(file)) for case in ways for file in files]
     sampler = views.sampler

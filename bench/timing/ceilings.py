@@ -1,4 +1,4 @@
-"""The fastest that this machine multiplies and copies, with the threads in force."""
+"""Measure how fast this machine multiplies matrices and copies memory, on torch's current threads."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -12,7 +12,7 @@ from framecost.bench.host.devices import DEVICES, synchroniser
 from framecost.bench.records.profiles import Transfer
 from framecost.bench.timing.stopwatch import Sampler
 
-# Once a product takes this long, no larger one is tried. Without hardware for the dtype, that could take seconds.
+# Once a product takes this long, no larger one is tried. Without hardware for the dtype, it could take seconds.
 _SLOW_PRODUCT_S = 0.02
 # This is assumed where the processor reports no plausible last-level cache.
 _USUAL_CACHE_BYTES = 32 << 20
@@ -22,6 +22,7 @@ _LARGEST_COPY_BYTES = 1 << 30
 def _seconds(call: Callable[[], Any], device: str, *, for_s: float = 0.03) -> float:
     """The median time of a call, over samples that take `for_s` in all."""
     sampler = Sampler(call, synchroniser([torch.device(device)]))
+    # `block` is the number of calls in a sample, which is chosen to take about half a millisecond.
     sampler.block = max(1, int(0.0005 / _best_seconds(call, device)))
     return median(sampler.samples_ms(for_s)) / 1000
 
@@ -58,7 +59,7 @@ def _fastest_product(dtype: str, device: str) -> tuple[int, Callable[[], Any]]:
 
 
 def product_gmacs_per_s(dtype: str, device: str) -> float:
-    """The typical rate, at this moment, of the fastest square matrix product. It leaves that precision in force."""
+    """The typical rate, at this moment, of the fastest square matrix product. The device stays set to `dtype`."""
     DEVICES[device].set_precision(dtype)
     macs, product = _fastest_product(dtype, device)
     return macs / _seconds(product, device) / 1e9
@@ -78,7 +79,7 @@ def _copy_gb_per_s(size: int, device: str) -> float:
 
 
 def copy_rates(cache: int, device: str) -> tuple[float, float]:
-    """The rate of copying in the cache, at the best of several sizes, and far outside it."""
+    """Two rates of copying, in GB/s: the best for data that fits in `cache` bytes, and that for far larger data."""
     outside = _copy_gb_per_s(min(4 * cache, _LARGEST_COPY_BYTES), device)
     return max(outside, *(_copy_gb_per_s(cache >> shift, device) for shift in (2, 4, 5, 6, 7))), outside
 

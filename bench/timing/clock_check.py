@@ -12,10 +12,12 @@ from statistics import median
 from framecost.bench.timing.turns import Runner, Turn, alternate
 from framecost.bench.workers.terms import CaseFailure
 
+# Two readings agree if the sliced time over the uninterrupted one is in this range.
 # Refilling the caches after each pause adds a few percent, so the range reaches further up than down.
 _LOWEST_RATIO = 0.95
 _HIGHEST_RATIO = 1.10
-# One comparison can be spoilt by a change in the machine's speed, so one answer must lead the other by this many.
+# One comparison can be spoilt by a change in the machine's speed. So comparisons go on until those that agree
+# outnumber those that do not by this many, or the other way round.
 _LEAD = 2
 _MOST_COMPARISONS = 8
 
@@ -24,17 +26,21 @@ _MOST_COMPARISONS = 8
 class SlicedWorker:
     """A worker that is ready for turns in slices. Without `uninterrupted_ms` it runs, but is not checked."""
 
+    # This runs a turn for some seconds, or with None to its end. It returns the turn once that is over.
     run_for: Callable[[float | None], Turn | None]
+    # The approximate length of a call.
     call_s: float
+    # This times the call without pausing it.
     uninterrupted_ms: Callable[[], float] | None
 
 
 def slices_may_have_caused(failure: CaseFailure) -> bool:
-    """Whether a turn that failed in slices should be tried again uninterrupted, as one that found a lock taken."""
+    """Whether a turn that failed in slices should be tried again uninterrupted, as when a paused worker held a lock."""
     return failure.status == "error"
 
 
 def _sliced_ms(workers: Sequence[SlicedWorker], clock: Callable[[], float]) -> list[float]:
+    """Each worker's median call when all of them alternate in slices."""
     seconds = max(worker.call_s for worker in workers)
     runners = [Runner(worker.run_for, worker.call_s, 1, seconds) for worker in workers]
     alternate(runners, in_slices=True, clock=clock)

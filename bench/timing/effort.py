@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+# This many of a round's cases get `seconds_per_case`, and the rest get `seconds_per_further_case`.
 _FIRST_CASES = 4
 
 
@@ -13,19 +14,21 @@ class Effort:
     min_processes: int
     # How long a case samples in each process.
     sample_s: float
-    # A row whose interval has a larger half-width is marked noisy.
+    # A row whose interval has a half-width above this share of its estimate is marked noisy.
     precision: float
     # A round's budget grows by this for each of its first four cases.
     seconds_per_case: float
+    # It grows by this for each case after those.
     seconds_per_further_case: float = 0
     # Processes are added while the budget lasts, up to this many.
     max_processes: int = 0
-    # A model from outside runs in a plain loop of at least so many seconds and calls, which shows its rare costs.
+    # A foreign case also runs in an uninterrupted loop of so many seconds and calls, which shows the costs that only
+    # some calls have.
     loop_s: float = 0
     loop_calls: int = 0
-    # A number of live streams is confirmed for this long.
+    # The length of the trial which confirms that some number of live streams keep up together.
     live_s: float = 0
-    # The most live streams that are tried.
+    # The most live streams that are tried, for each core.
     streams_per_core: int = 1
     # Its value of --effort.
     name: str = "quick"

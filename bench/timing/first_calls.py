@@ -14,11 +14,11 @@ from framecost.bench.records.measurements import Timing
 from framecost.bench.timing.stopwatch import Sampler, quiet_profile
 from framecost.bench.workload.holdings import tensors_of
 
-# What torch falls back on where it does not give a convolution to oneDNN.
+# The kernels that torch falls back on where it does not give a convolution to oneDNN, its fast library for CPUs.
 _SLOW_KERNELS = ("aten::slow_conv", "aten::_slow_conv2d_forward")
 # A row is marked if slow kernels took this share of a call.
 _NOTICEABLE_SHARE = 0.1
-# Less than this is not counted, since Python's own objects and a stream's pictures can come to as much.
+# Less than this in arrays is not counted, since Python's own objects and a stream's pictures can come to as much.
 _NOTICEABLE_ARRAY_BYTES = 10e6
 
 
@@ -28,7 +28,7 @@ def _is_slow_kernel(event: Any) -> bool:
 
 
 def _slow_kernel(events: Sequence[Any]) -> Timing:
-    """Name the slow kernel, if it took a noticeable share of the events' time. They are in order of their start."""
+    """Name the slow kernel, if it took a noticeable share of the time. `events` must be in order of their start."""
 
     def time_in(operators: Sequence[Any]) -> int:
         """The nanoseconds that some operators cover. Operators call each other, and an overlap counts once."""
@@ -57,7 +57,8 @@ def inspect_first_calls(
     """Read the peak memory and any slow kernel from a CPU workload's first calls.
 
     Memory that one call keeps, such as a cache or an optimiser's state, adds to the next call's peak. So the calls go
-    on until one keeps nothing. `held_bytes` are the weights and inputs, which were allocated before.
+    on until one keeps nothing. `held_bytes` are the weights and inputs, which were allocated before. `get_ready` runs
+    before each call, outside the profiler.
     """
     first_tensors = tensors_of(module)
     kept_bytes = 0
@@ -82,7 +83,11 @@ def inspect_first_calls(
 
 
 def with_memory_outside_torch(inspect_calls: Callable[[], Timing], sampler: Sampler, built_bytes: int) -> Timing:
-    """Inspect the first calls, and add the memory that torch cannot see: what was built, and NumPy's arrays."""
+    """Inspect the first calls, and add the memory that torch cannot see.
+
+    That is `built_bytes`, which building the model took outside torch, the NumPy arrays that the calls keep, and the
+    most that Python and NumPy allocate during one further call.
+    """
     tracemalloc.start()
     try:
         found = inspect_calls()

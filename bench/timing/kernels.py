@@ -1,6 +1,6 @@
 """Read the time in which a GPU is at work from the kernels in a trace of torch's profiler.
 
-This has been tested on stored and scripted traces, and has not run on a GPU.
+This has been tested on stored traces and on traces that the tests make up, and has not run on a GPU.
 """
 
 import json
@@ -23,6 +23,7 @@ _COPIES = ("gpu_memcpy", "gpu_memset")
 _ON_THE_GPU = ("kernel", *_COPIES)
 # The categories of the host's calls that launch them.
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
+# This many calls are traced, and the median one is reported.
 _TRACED_CALLS = 3
 
 
@@ -32,9 +33,11 @@ class NoKernels(Exception):
 
 @dataclass(frozen=True)
 class KernelTimes:
-    """The time in which any kernel of one call ran, and in which one that only moves data did."""
+    """How long the GPU was at work during one call."""
 
+    # The time in which at least one kernel or copy was running.
     device_ms: float
+    # The same, for only the copies and the kernels that just move data.
     movement_ms: float
 
 
@@ -46,7 +49,7 @@ def chrome_trace(recording: profile) -> dict[str, Any]:
 
 
 def _covered_ms(events: Iterable[Event]) -> float:
-    """The time in which at least one of the events ran. Kernels on several streams overlap, and that counts once."""
+    """The time in which at least one of the events ran. Kernels on several CUDA streams overlap, which counts once."""
     total_us = 0.0
     reached_us = float("-inf")
     for event in sorted(events, key=lambda event: event["ts"]):
@@ -100,7 +103,7 @@ def events_of_a_call(sampler: Sampler) -> list[Event]:
 
 
 def read_kernel_times(sampler: Sampler) -> KernelTimes:
-    """Trace a few calls, and return the times of the middle one.
+    """Trace a few calls, and return the times of the one with the median device time.
 
     The profiler stays attached and slows every later launch in this process, so no call may be timed after this.
     """

@@ -21,7 +21,8 @@ from framecost.bench.workload.holdings import restoring_state, uncompiled
 from framecost.bench.workload.variations import Variations
 from framecost.errors import InputError
 
-# After the counted call come plain calls, up to this number or this time, so that a cache or a state can fill.
+# A model's first call is the one whose work is counted. Then come unwatched calls, up to this number or this time, so
+# that a cache or a state can fill.
 _MOST_CALLS = 40
 _CALLS_S = 0.2
 # Then the work of further calls is counted, up to this number or this time.
@@ -35,7 +36,7 @@ _GAP_PASSES = 3
 
 
 class _Gaps(OperatorWatcher):
-    """Times a call's operators, and the long pauses between them."""
+    """Runs a call, and adds up the time in its operators (`inside_s`) and in long pauses between them (`gaps_s`)."""
 
     def __init__(self, call: Step) -> None:
         super().__init__()
@@ -47,6 +48,7 @@ class _Gaps(OperatorWatcher):
             self._end_gap()
 
     def _end_gap(self) -> float:
+        """Count the pause since the last operator if it was long, and return the present time."""
         now = time.perf_counter()
         self.gaps_s += now - self.since if now - self.since > _LONG_GAP_S else 0
         return now
@@ -66,8 +68,11 @@ def require_equal_work(found: Measurement) -> None:
 
 
 def _outside_share(next_call: Callable[[], Step], call_s: float) -> float | None:
-    """The share of a call that falls in long gaps between operators, if it is large. A stall does not recur in every
-    call, so the lowest share counts."""
+    """The share of a call that falls in long gaps between operators, or None if that share is small.
+
+    `next_call` makes each call, and `call_s` is the time of an unwatched one. A stall does not recur in every call, so
+    the lowest share counts.
+    """
     shares: list[float] = []
     while len(shares) < _GAP_PASSES and min(shares, default=1) > _LARGE_SHARE:
         timed = _Gaps(next_call())
@@ -103,7 +108,7 @@ def _check_calls(counted: Call, next_call: Callable[[], Step], *, on_cpu: bool) 
 
 
 def check_own_module(call: Call) -> LaterCalls:
-    """Check the caller's own module, and hand it back as it was."""
+    """Check a module that the user passed in from Python, and leave it as it was."""
     with restoring_state(call.module, restore_values=True):
         inputs = call.tensors()
         return _check_calls(call.on_copies(), Variations(call), on_cpu=all(tensor.is_cpu for tensor in inputs))

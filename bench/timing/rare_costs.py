@@ -11,7 +11,7 @@ from framecost.bench.host.load import queued_s
 from framecost.bench.timing.stopwatch import Sampler
 
 _FEWEST_SAMPLES = 5
-# A loop of slow calls ends after this long, though it lacks the wanted samples.
+# A loop of slow calls ends after this long, or twice its wanted length if that is more, even if it is short of samples.
 _LONG_LOOP_S = 3
 # A call is slow if it takes this many times as long as the call beside it.
 _JUMP = 1.25
@@ -57,14 +57,18 @@ class PlainLoop:
         return bool(has_jumps and abs(samples.mean() / median_low(samples) - 1) > _NOTICEABLE_SHARE)
 
     def mean_over(self, latency_ms: float) -> float:
-        """The mean call over a median that was measured at another moment, with the machine's drift taken out."""
-        # The loop's own median shows the drift. If half of the calls are slow, either half may hold the other median.
+        """The mean call divided by `latency_ms`, a median from another moment, with the machine's drift taken out."""
+        # Dividing by the loop's own median would cancel the drift. But if half of the calls are slow, `latency_ms` may
+        # be a fast call or a slow one. So the divisor is the value nearest to it within the loop's middle fifth.
         lower, upper = np.percentile(self._own_ms(), [40, 60], method="nearest")
         return self.mean_ms() / float(np.clip(latency_ms, lower, upper))
 
 
 def run_plain_loop(sampler: Sampler, seconds: float, samples: int, other_threads: Sequence[int]) -> PlainLoop:
-    """Make calls for at least `seconds`, and on until there are so many `samples`."""
+    """Make calls for at least `seconds`, and on until there are so many `samples` or the loop has grown too long.
+
+    `other_threads` are the ids of the process's other threads, whose waits for a core are noted as stalls.
+    """
     loop = PlainLoop([], [])
     start = time.monotonic()
 

@@ -12,7 +12,7 @@ from framecost.bench.timing.turns import Turn
 
 # The time in which both cases ran is divided into this many moments.
 _MOMENTS = 2001
-# A call this far from its process's median is a stall, or has a cost that few calls have.
+# A call this far from its process's median, on a log scale, is a stall, or has a cost that few calls have.
 _UNTYPICAL_CALL = math.log(2)
 # The same holds for a moment whose ratio is this far from the median ratio.
 _UNTYPICAL_MOMENT = math.log(1.25)
@@ -21,12 +21,12 @@ _NEIGHBOURS = 2
 
 
 def log_ratio(own: Sequence[Turn], theirs: Sequence[Turn], *, in_slices: bool) -> float:
-    """The log of one case's typical call over another's."""
+    """The log of the ratio of two cases' typical call times, `own` divided by `theirs`."""
     return _of_slices(own, theirs) if in_slices else _of_whole_calls(own, theirs)
 
 
 def _logs_over_neighbours(own: Sequence[Turn], theirs: Sequence[Turn]) -> list[float]:
-    """The log of each of one case's turns over each of the other case's nearest turns."""
+    """The log ratios of each of one case's turns to the other case's turns that are nearest to it in time."""
     their_middles = np.array([sum(turn.span) / 2 for turn in theirs])
     logs = []
     for turn in own:
@@ -36,7 +36,7 @@ def _logs_over_neighbours(own: Sequence[Turn], theirs: Sequence[Turn]) -> list[f
 
 
 def _of_whole_calls(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
-    """The median over pairs of neighbouring turns. It ignores the pairs that a stall or a change of speed divides."""
+    """The median log ratio of neighbouring turns. A median ignores pairs in which only one turn was slowed."""
     # The case with fewer turns has the nearer neighbours, so the pairs start from its turns.
     logs = _logs_over_neighbours(own, theirs) if len(own) <= len(theirs) else []
     if len(theirs) <= len(own):
@@ -45,12 +45,14 @@ def _of_whole_calls(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
 
 
 def _typical(turns: Sequence[Turn]) -> list[Turn]:
+    """The turns whose calls are within a factor of two of the median turn's."""
     times = [median(turn.samples_ms) for turn in turns]
     middle = median_low(times)
     return [turn for turn, ms in zip(turns, times, strict=True) if abs(math.log(ms / middle)) < _UNTYPICAL_CALL]
 
 
 def _mean_span_s(turns: Sequence[Turn]) -> float:
+    """The mean length of the turns, from start to end, including the time for which they were paused."""
     return sum(turn.span[1] - turn.span[0] for turn in turns) / len(turns)
 
 
@@ -68,9 +70,9 @@ def _rates_at(moments: NDArray[np.float64], turns: Sequence[Turn], window_s: flo
 
 
 def _of_slices(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
-    """The mean, over typical moments, of the ratio of the two calls that were under way.
+    """The mean, over typical moments, of the log ratio of the two calls that were under way.
 
-    A long call averages over the changes in the machine's speed, so the shorter calls are averaged over as long.
+    A long call averages over the changes in the machine's speed, so shorter calls are averaged over the same length.
     """
     own = _typical(own)
     theirs = _typical(theirs)

@@ -46,7 +46,11 @@ _STRETCH_S = 0.15
 
 
 def _outside_bytes(workload: Workload, grown_bytes: int) -> int:
-    """What a model holds beside its weights and inputs: arrays that it can reach, or whatever building it took."""
+    """The memory that a model holds beside its weights and inputs.
+
+    It is the larger of two readings: the other arrays that the model can reach, and the rest of `grown_bytes`, by
+    which the process grew while the model was built.
+    """
     unexplained = grown_bytes - workload.held_bytes()
     return max(other_array_bytes(workload.plain), unexplained if unexplained > _NOTICEABLE_GROWTH_BYTES else 0)
 
@@ -61,11 +65,13 @@ class ReadyWorkload:
         self.device = DEVICES.get(case.device, DEVICES["cpu"])
         self.keeps_pages = allocator == KEEPS_PAGES and not self.device.is_accelerator
         self.synchronise = synchroniser(devices)
-        # Some of its code is the user's or a zoo's. A module that a caller hands over always is.
+        # Whether some of its code is the user's or a zoo's, and whether the model is the user's. Both hold for a
+        # module that a caller hands over, and `built` sets them for a case.
         self.is_foreign = True
         self.is_users = True
         # The memory that building the model took outside torch.
         self.outside_bytes = 0
+        # The work of the call before the warm-up, with which later calls are compared.
         self._first_work: Work | None = None
         # Why the time is withheld, if a later call did other work than the first.
         self._unequal_work: str | None = None
@@ -74,9 +80,13 @@ class ReadyWorkload:
 
     @classmethod
     def built(cls, case: Case, *, gives_memory_back: bool = False) -> "ReadyWorkload":
-        """Build the case in a worker, whose gradient mode and allocator are ours to set."""
+        """Build the case in a worker, whose gradient mode and allocator are ours to set.
+
+        With `gives_memory_back`, the allocator returns freed memory to the system, whatever the case asks for.
+        """
         torch.set_grad_enabled(False)
         if not is_all_ours(case):
+            # This makes garbage collection cost others' code what it would in a plain process.
             thaw_plain_objects()
         if gives_memory_back:
             allocator = give_memory_back()
@@ -92,7 +102,7 @@ class ReadyWorkload:
         if case.cudnn == "tuned":
             if case.device != "cuda":
                 raise UnsupportedError("cuDNN runs only on NVIDIA's GPUs. Leave out --cudnn.")
-            # Without the flag, the setting stays as the model's own code left it.
+            # Only `--cudnn tuned` changes this setting. Otherwise it stays as the model's own code left it.
             DEVICES[case.device].set_tuning(True)
         ready = cls(case, workload, [torch.device(case.device)], allocator)
         ready.is_foreign = not is_all_ours(case)
@@ -121,7 +131,10 @@ class ReadyWorkload:
             )
 
     def prepare(self, *, observed: bool = False, cache: str | None = None, exports: Path | None = None) -> None:
-        """Hand the workload to its runtime. If it is to be `observed` by a profiler, its operators stay visible."""
+        """Hand the workload to its runtime. If it is to be `observed` by a profiler, its operators stay visible.
+
+        `cache` is the folder of torch.compile's cache, and `exports` that of the files which other runtimes load.
+        """
         case = self.case
         runtime = runtime_of(self.case)
         self.runs_on_torch = runtime.runs_on_torch
@@ -137,10 +150,11 @@ class ReadyWorkload:
         self._flow = Sampler(estimate_flow, self.synchronise) if estimate_flow else None
 
     def drop_plain_model(self) -> None:
-        """Free the model that a runtime made its own from, which must not count as the runtime's memory."""
+        """Free the original torch model once the runtime has its own version, so that it does not count as memory."""
         self.workload = replace(self.workload, plain=self.call, own_inputs=None)
 
     def warm_up(self, seconds: float = WARM_UP_S) -> None:
+        # A stream's state reaches its full size only after this many frames.
         for _ in range(self.workload.filling_frames):
             self._forward()
         self._first_work = self._work()
@@ -158,7 +172,7 @@ class ReadyWorkload:
         return work_of(self.call.module, self._forward)
 
     def check_work(self, *, now: bool = False) -> None:
-        """Compare the next call's work with the first one's: `now`, or if there have been many calls since."""
+        """Compare the next call's work with the first one's: `now`, or after many calls since the last check."""
         is_due = self.sampler.calls > _GROWTH_BETWEEN_CHECKS * self._calls_at_check + _CALLS_BETWEEN_CHECKS
         if (now or is_due) and self._first_work and not self._unequal_work:
             self._calls_at_check = self.sampler.calls
