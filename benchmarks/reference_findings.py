@@ -3,7 +3,16 @@
 from collections.abc import Callable, Sequence
 
 from framecost.bench.records.record import Record
-from framecost.reports.data.cells import LATENCY, MACS, PEAK_MEMORY, RATIO, Metric
+from framecost.reports.data.cells import (
+    LATENCY,
+    MACS,
+    PEAK_MEMORY,
+    RATIO,
+    Metric,
+    added_time,
+    can_be_explained,
+    is_baseline,
+)
 from framecost.reports.data.comparing import compare, is_slower, macs_over_baseline, quotient_of
 from framecost.reports.data.figures import Figure, fixed, number, ratio
 from framecost.reports.data.naming import Axes, group, value
@@ -99,6 +108,20 @@ def linear_against_joint(records: Records) -> list[str]:
     return found
 
 
+def at_each_length(records: Records) -> list[str]:
+    """For each clip length, the approaches whose time is clearly within a tenth of their baseline's, or below it."""
+    found = []
+    for frames, rows in group(records, lambda record: record.frames).items():
+        timed = [row for row in rows if row.ratio_interval and can_be_explained(row) and not is_baseline(row)]
+        cheap = [row.model for row in timed if row.ratio_interval[1] <= 1.1]
+        dearest = max(timed, key=lambda row: row.latency_ratio)
+        found.append(
+            f"At T={frames}, {listed(cheap, len(cheap))} add at most a tenth to their baseline's time, or save time. "
+            f"{dearest.model} adds the most: {added_time(dearest)}."
+        )
+    return found
+
+
 def videomambas_claim(records: Records) -> list[str]:
     mamba, fused, unfused = sorted(records, key=lambda r: (r.model != "videomamba-ti", not value(r, "fused")))
     others = {"unfused": unfused, "fused": fused}
@@ -172,7 +195,7 @@ SECTIONS: dict[str, list[tuple[str, Callable[[Records], list[str]]]]] = {
         ("patches", small_3d_kernel),
         ("frames", divided_against_joint),
     ],
-    "Long clips": [("long", linear_against_joint), ("videomamba", videomambas_claim)],
+    "Long clips": [("lengths", at_each_length), ("long", linear_against_joint), ("videomamba", videomambas_claim)],
     "Estimates for GPUs": [("gpus", on_gpus)],
     "Runtimes": [("runtimes", runtimes.runtime_findings)],
     "What the cost buys": [("tasks", task_findings), ("pans", pans)],

@@ -3,6 +3,7 @@
 import re
 import shlex
 
+import pandas as pd
 import pytest
 from helpers import record as make_record
 from reference_counts import CASES_BY_MODEL, check_counts
@@ -11,6 +12,7 @@ from reference_pages import HOME, ROOT, RUNS, command_of, front_page, records_in
 
 from framecost.bench.planning.reading import make_suite
 from framecost.reports.data.cells import MACS, PARAMS, added_time, sees_order
+from framecost.reports.data.figures import Figure
 from framecost.reports.formats.markdown import render
 from framecost.reports.sections.findings import macs_mislead
 
@@ -77,8 +79,16 @@ def test_the_readmes_table_is_what_the_reference_runs_measured():
     opening = (ROOT / "README.md").read_text(encoding="utf-8").partition("\n## ")[0]
     (picture,) = re.findall(r"\]\((.+\.png)\)", opening)
     on_cpu = {record.model: record for record in records_in((ROOT / picture).parent)}
+    longer = {row.model: row for row in records_in(HOME / "amd-epyc-2-cores/lengths") if row.frames == 32}
+    on_h100 = {row.model: row.estimates[0] for row in records_in(HOME / "amd-epyc-2-cores/h100-32-frames")}
     rows = [line.strip("| ").split(" | ") for line in opening.splitlines() if line.startswith("| `")]
     assert len(rows) >= 8
     for name, *shown in rows:
         cpu = on_cpu[name.strip("`")]
-        assert shown == [PARAMS(cpu), MACS(cpu), added_time(cpu), sees_order(cpu)]
+        estimate = on_h100[cpu.model]
+        h100_ms = str(Figure(estimate.latency_ms, "estimated", estimate.latency_range, 2))
+        added = [added_time(cpu), added_time(longer[cpu.model])]
+        assert shown == [PARAMS(cpu), MACS(cpu), sees_order(cpu), *added, h100_ms]
+    measured = pd.read_csv(ROOT / "benchmarks/h100.csv").query("dtype == 'autocast' and batch == 16").set_index("model")
+    named = re.findall(r"(\d+) ms with `(\S+)`", opening)
+    assert named and all(round(measured.ms[model]) == int(ms) for ms, model in named)
