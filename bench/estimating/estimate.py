@@ -27,7 +27,7 @@ CONTEXT_BYTES = 1e9
 # A factor of 1.1 is too low on a real GPU.
 _ALLOCATOR_FACTOR = 1.2
 # A replay should take only seconds, and little memory here. So a larger size is replayed only while it adds no more
-# than this many operators, and this many bytes of inputs that cannot be fake.
+# than this many operators, and this many bytes of inputs that need real values.
 _MOST_ADDED_OPERATORS = 3000
 _MOST_ADDED_REAL_BYTES = 60e6
 # A model may take frames only in groups, or pad its clip to whole groups. These sizes of group are tried.

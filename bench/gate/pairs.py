@@ -163,7 +163,7 @@ class PairedTimings:
         if loops:
             # A side's factor is its mean call over its median call.
             base_factor, now_factor = (
-                loop.mean_over(median(samples[-1])) for loop, samples in zip(loops, self.samples_ms, strict=True)
+                loop.mean_to_median(median(samples[-1])) for loop, samples in zip(loops, self.samples_ms, strict=True)
             )
             self.mean_logs[-1].append(time_log + math.log(now_factor / base_factor))
             for side_loops, loop in zip(self.loops, loops, strict=True):

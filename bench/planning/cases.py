@@ -34,12 +34,13 @@ class Request:
     batch: int | None = None
     classes: int | None = None
     backbones: Sequence[str] = ()
-    # A preset's backbones, for the families that `backbones` does not name. A family is convolutional or attention.
+    # A preset's backbones, for the families that `backbones` does not name. A backbone's family is convolutional,
+    # attention, or other if framecost does not know it.
     default_backbones: Sequence[str] = ()
     device: str | None = None
     threads: int | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
-    # A layout is the order of an input's axes. Each is LAYOUT or MODEL=LAYOUT, where MODEL may be the `baseline`.
+    # A layout is the order of an input's axes. Each is LAYOUT or MODEL=LAYOUT, where MODEL may name the baseline too.
     layouts: Sequence[str] = ()
     # Each is FILE, `pretrained`, MODEL=FILE or MODEL=pretrained.
     weights: Sequence[str] = ()
@@ -111,8 +112,8 @@ def _weights(entries: Sequence[Entry], texts: Sequence[str]) -> dict[str, str]:
 def with_applicable_settings(case: Case) -> Case:
     """The case as it can run, without the settings that cannot act on it.
 
-    An ONNX file runs in ONNX Runtime and in its own precision, and only torch has optimizations. An axis that is for
-    another mode or for other models goes back to its default.
+    An ONNX file runs in ONNX Runtime and in its own precision, and only torch has optimizations. An axis goes back to
+    its default if it applies only to another --mode, or only to models of another kind.
     """
     if case.runtime == "torch" and lookup(case.model).is_graph:
         case = case.but(runtime="onnxruntime")
@@ -159,7 +160,7 @@ def with_axes(case: Case, axes: Mapping[str, Any]) -> Case:
 def _at_size(case: Case, size: Size | None) -> Case:
     """The case at another size, if one is given."""
     entry = lookup(case.model)
-    # One number means a square. But if a factory returns its own oblong input, that input's height keeps its width.
+    # One number means a square, unless it is the height of an oblong input that the factory itself returns.
     if entry.frame_width and size == entry.size:
         return case.resized((entry.size, entry.frame_width))
     return case if size is None else case.resized(size)

@@ -1,4 +1,4 @@
-"""Write files for the user. A file is replaced or removed only if framecost wrote it, and it is unchanged since."""
+"""Write files for the user. `OwnFiles` replaces or removes only those that framecost wrote and nobody changed."""
 
 import hashlib
 import io

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 from framecost.bench.records.record import Record
 
-# For each task: its controls, and the highest accuracy that they can reach. In the first three tasks the clips come in
-# pairs that average pooling cannot tell apart, so it gets half right, and 0.6 leaves room for rounding. The label of
-# "memory" depends on two flashes together. A model that only adds up their evidence gets three clips of four right.
+# For each task: its controls, and the highest accuracy that is allowed for them.
+# In the first three tasks, the clips come in pairs that have the same frames in another order. Average pooling gives
+# both one answer, so it gets half right. The limit is 0.6, since floating-point noise can break some of those ties.
+# A clip of "memory" shows two flashes far apart in time, and its label says whether their colours match. A model that
+# only adds up the evidence of each flash can get three of the four combinations right.
 CONTROLS = {
     "direction": (("pool-avg",), 0.6),
     "speed": (("pool-avg",), 0.6),

@@ -51,12 +51,13 @@ class PlainLoop:
         samples = self._own_ms()
         shorter = np.minimum(samples[1:], samples[:-1])
         longer = np.maximum(samples[1:], samples[:-1])
-        # A slow call makes one jump up and one down, so a cost of the noticeable share jumps by twice that share.
+        # A slow call makes one jump up and one down. So if slow calls add 5% to the mean, the jumps sum to 10% of the
+        # time. Half of that is required.
         jumps_ms = (longer - shorter)[longer > _JUMP * shorter].sum()
         has_jumps = jumps_ms > _NOTICEABLE_SHARE * samples.sum()
         return bool(has_jumps and abs(samples.mean() / median_low(samples) - 1) > _NOTICEABLE_SHARE)
 
-    def mean_over(self, latency_ms: float) -> float:
+    def mean_to_median(self, latency_ms: float) -> float:
         """The mean call divided by `latency_ms`, a median from another moment, with the machine's drift taken out."""
         # Dividing by the loop's own median would cancel the drift. But if half of the calls are slow, `latency_ms` may
         # be a fast call or a slow one. So the divisor is the value nearest to it within the loop's middle fifth.
@@ -65,7 +66,7 @@ class PlainLoop:
 
 
 def run_plain_loop(sampler: Sampler, seconds: float, samples: int, other_threads: Sequence[int]) -> PlainLoop:
-    """Make calls for at least `seconds`, and on until there are so many `samples` or the loop has grown too long.
+    """Make calls for at least `seconds`, and then until there are `samples` samples or the loop is too long.
 
     `other_threads` are the ids of the process's other threads, whose waits for a core are noted as stalls.
     """
@@ -86,7 +87,7 @@ def run_plain_loop(sampler: Sampler, seconds: float, samples: int, other_threads
 
 
 def all_uneven(loops: Sequence[PlainLoop]) -> bool:
-    """Whether the calls were uneven in every process so far. A stall of the machine does not return in each."""
+    """Whether the calls were uneven in every process so far. A stall of the machine would not recur in each."""
     return all(loop.is_uneven() for loop in loops)
 
 
@@ -94,4 +95,4 @@ def mean_with_rare_costs(loops: Sequence[PlainLoop], latency_ms: float | None) -
     """The mean call of a case with this latency, or None if its calls are even and the median stands for them."""
     if not (loops and latency_ms and all_uneven(loops)):
         return None
-    return latency_ms * median(loop.mean_over(latency_ms) for loop in loops)
+    return latency_ms * median(loop.mean_to_median(latency_ms) for loop in loops)

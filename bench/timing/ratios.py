@@ -37,7 +37,7 @@ def _logs_over_neighbours(own: Sequence[Turn], theirs: Sequence[Turn]) -> list[f
 
 def _of_whole_calls(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
     """The median log ratio of neighbouring turns. A median ignores pairs in which only one turn was slowed."""
-    # The case with fewer turns has the nearer neighbours, so the pairs start from its turns.
+    # The pairs start from the case with fewer turns, since each of those has a close match in the other case.
     logs = _logs_over_neighbours(own, theirs) if len(own) <= len(theirs) else []
     if len(theirs) <= len(own):
         logs += [-log for log in _logs_over_neighbours(theirs, own)]
@@ -82,7 +82,9 @@ def _of_slices(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
     window_s = max(_mean_span_s(own), _mean_span_s(theirs))
     own_rates, their_rates = (_rates_at(moments, turns, window_s) for turns in (own, theirs))
     logs = np.log(their_rates / own_rates)
-    # A slow call fills more moments than a fast one. Weighting each moment by its rates gives a median over calls.
+    # A call of either case that takes twice as long fills twice as many moments. Each case's rate undoes that for its
+    # own calls, so with their product as the weight, this is a median over calls and not over time.
     middle = np.quantile(logs, 0.5, weights=own_rates * their_rates, method="inverted_cdf")
-    # A change of speed falls into the two cases' calls at different moments, which cancels only in a mean.
+    # When the machine changes speed, one case's call shows it before the other's. That makes some ratios too high and
+    # others too low. A mean cancels those errors, and a median would not.
     return float(logs[np.abs(logs - middle) < _UNTYPICAL_MOMENT].mean())

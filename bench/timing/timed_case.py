@@ -40,12 +40,12 @@ from framecost.bench.workers import serving
 
 # Peak memory is read from at most this many calls, since a first call may build a cache that later ones keep.
 _MOST_INSPECTED_CALLS = 3
-# A foreign case is timed for at least this many calls. Some of its calls may be slow, and a median of three is typical.
+# A foreign case is timed for at least this many calls. A median of three is not moved by one slow call.
 _FOREIGN_CALLS = 3
 # With more page faults than this in each millisecond, the faults take about half a percent of a call.
 _FAULTS_PER_MS = 4
 # A worker repeats at most this many of a case's turns because the heap grew during them.
-# glibc caches seven small blocks of each size, and each may keep a large block beside it from being reused.
+# glibc caches seven small blocks of each size, and a cached block stops the free blocks around it from merging.
 # So a heap can go on growing for about that many calls.
 _MOST_REPEATED_TURNS = 8
 Result = TypeVar("Result")
@@ -127,6 +127,7 @@ def workload() -> ReadyWorkload:
 
 
 def setup() -> Setup:
+    """Describe how the case was prepared, such as the optimizations that were applied."""
     return _current.ready.setup()
 
 
@@ -148,7 +149,7 @@ def memory() -> Timing:
 
 
 def time_movement() -> MovementReading | None:
-    """Time the operators that move data and the conversions inside convolutions, if they can be seen."""
+    """Time the operators that move data and the changes of memory layout inside convolutions, if they can be seen."""
     # Waiting for an accelerator around each operator takes many times as long as a copy does there.
     if _current.ready.device.is_accelerator:
         return None
@@ -174,27 +175,34 @@ def _time_movement() -> MovementReading:
     return MovementReading(sum(operators.times_ms.values()), converting)
 
 
+def _can_be_paused() -> bool:
+    """Whether the parent stops this worker between its turns, which not every system allows."""
+    return serving.stops is not None
+
+
 def _has_own_clock() -> bool:
     """Whether the case can be timed by `OwnTime`, the clock that leaves out pauses and waits for a core.
 
     If the case had more busy threads than cores, it would cause such waits itself, and they would have to count.
     """
     has_room = len(_current.busy_threads) <= _current.ready.case.threads <= usable_cores()
-    return serving.stops is not None and serving.OwnTime.available and has_room
+    return _can_be_paused() and serving.OwnTime.available and has_room
 
 
 def traits() -> Traits:
     """Report what decides how the case may take its turns."""
     ready = _current.ready
     case = _current.ready.case
-    only_computes = not ready.is_foreign and ready.runs_on_torch
-    can_wait = ready.scenario.real_time_s is None
+    # Our own torch models never wait for a lock, the wall clock or another process, so a pause cannot hide a cost.
+    is_our_torch_model = not ready.is_foreign and ready.runs_on_torch
+    # A live stream's frames arrive in real time, so it cannot be paused while another case runs.
+    has_no_deadline = ready.scenario.real_time_s is None
     return Traits(
         call_s=ready.sampler.typical_s,
         is_foreign=ready.is_foreign,
-        can_be_sliced=_has_own_clock() and can_wait,
-        needs_clock_check=not only_computes,
-        can_share=only_computes and case.device == "cpu" and case.optimize == "none" and can_wait,
+        can_be_sliced=_has_own_clock() and has_no_deadline,
+        needs_clock_check=not is_our_torch_model,
+        can_share=is_our_torch_model and case.device == "cpu" and case.optimize == "none" and has_no_deadline,
         scenario=type(ready.scenario),
     )
 
@@ -221,7 +229,7 @@ def start_turns(in_slices: bool, number: int) -> tuple[float, int]:
     `number` is that of the generation, so that each of the case's processes is pinned to another core.
     """
     ready = _current.ready
-    if serving.stops is not None:
+    if _can_be_paused():
         pin(_current.busy_threads, _current.cores, number if in_slices else None)
     ready.sampler.clock = serving.OwnTime() if in_slices else time.perf_counter
     _current.in_slices = in_slices
@@ -240,7 +248,7 @@ def _turns_are_loops() -> bool:
 
 
 def take_turn() -> Turn:
-    """Time one call, or a slice's worth of short ones.
+    """Time one call, or as many short ones as take 15 ms.
 
     If the allocator keeps freed pages, the heap takes some calls to stop growing. A turn in which it grew is repeated.
     """
@@ -250,8 +258,8 @@ def take_turn() -> Turn:
         _current.repeated_turns += 1
         turn = _turn()
     _current.ready.check_work()
-    if serving.stops is None:
-        # The parent cannot pause this worker, so its threads must be idle before the next case's turn.
+    if not _can_be_paused():
+        # This worker's threads must be idle before the next case's turn.
         wait_for_threads_to_sleep()
     return turn
 
