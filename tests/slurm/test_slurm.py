@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, stored_rows, write
+from helpers import ROOT, as_if_quiet, stored_rows, write
 from manual import commands
 
 NETS = """
@@ -86,6 +86,7 @@ def test_two_kinds_of_node_make_two_columns_with_ratios_from_one_job():
     assert sorted(bound.values()) == ["1", "1"]
     header = next(line for line in Path("out/report.md").read_text().splitlines() if line.startswith("|"))
     assert "shared" in header and "whole" in header
+    rows = as_if_quiet("out")
     status, errors = finish(start("run", "--suite", "suite.toml", "--out", "out"))
     assert (status, errors.count("0 submitted"), records("out")) == (0, 2, rows)
 

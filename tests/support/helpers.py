@@ -49,6 +49,13 @@ def stored_rows(folder):
     return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
 
 
+def as_if_quiet(folder):
+    """Clear the rows' `busy` marks, and return the rows. Other tests cause them, and a busy row is measured again."""
+    file = Path(folder, "results.jsonl")
+    file.write_text(file.read_text().replace('"busy":true', '"busy":false'))
+    return stored_rows(folder)
+
+
 def git(*words):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "protocol.file.allow=always"]
     return subprocess.run(["git", *identity, *map(str, words)], check=True, capture_output=True, text=True).stdout
