@@ -28,6 +28,7 @@ def python(tmp_path, monkeypatch):
     (site := tmp_path / "site").mkdir()
     shutil.copy(ROOT / "tests/support/as_on_windows.py", site / "sitecustomize.py")
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     monkeypatch.chdir(tmp_path)
 
     def run(*words, status=0):

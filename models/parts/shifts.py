@@ -24,14 +24,20 @@ def _move(target: Tensor, source: Tensor, offset: int) -> None:
     target[:, empty].zero_()
 
 
+def as_one_view(parts: list[Tensor]) -> Tensor:
+    """One or two parts of a tensor that have the same shape, as one view whose first axis runs over them."""
+    first, *others = sorted(parts, key=lambda part: int(part.storage_offset()))
+    distance = int(others[0].storage_offset() - first.storage_offset()) if others else 0
+    return first.as_strided((len(parts), *first.shape), (distance, *first.stride()))
+
+
 def _zero_the_ends(clips: Tensor, moves: list[Move]) -> None:
-    """Zero the frames of (B, T, C, H, W) clips that no move writes, with one kernel for both directions."""
+    """Zero the frames of (B, T, C, H, W) clips that no move writes."""
     ends = [clips[:, frames_of(offset)[2], channels] for channels, offset in moves]
-    ends.sort(key=lambda end: int(end.storage_offset()))
-    first = ends[0]
-    # The two ends have the same shape, so one more axis, whose stride is their distance, covers both.
-    distance = int(ends[-1].storage_offset() - first.storage_offset())
-    first.as_strided((len(ends), *first.shape), (distance, *first.stride())).zero_()
+    # One view saves a GPU the launch of a kernel. A CPU would gain nothing, and the view's fixed strides would keep a
+    # profile from trying the recorded call in another memory format.
+    for end in [as_one_view(ends)] if clips.is_cuda else ends:
+        end.zero_()
 
 
 def _moved(x: Tensor, frames: int, offset: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch import nn
 
 import framecost
 from framecost.models.backbones.resnet import Block
-from framecost.models.parts.shifts import FusedShift, InPlaceShift, TemporalShift
+from framecost.models.parts.shifts import FusedShift, InPlaceShift, TemporalShift, as_one_view
 
 KINDS = [TemporalShift, InPlaceShift, FusedShift]
 FORMATS = [torch.contiguous_format, torch.channels_last]
@@ -96,3 +96,14 @@ def test_each_moves_the_bytes_that_it_should_and_all_keep_the_macs():
 def test_what_cannot_be_shifted_is_refused(options, message):
     with pytest.raises(framecost.InputError, match=message):
         framecost.create("shift", **options)
+
+
+@pytest.mark.parametrize("memory_format", FORMATS)
+@pytest.mark.parametrize("count", [1, 2])
+def test_one_view_covers_the_ends_that_a_gpu_zeroes_and_nothing_else(memory_format, count):
+    whole, expected = (torch.ones(6, 8, 2, 3).to(memory_format=memory_format).view(2, 3, 8, 2, 3) for _ in range(2))
+    ends = [(slice(None), slice(2, 3), slice(0, 2)), (slice(None), slice(0, 1), slice(2, 4))][:count]
+    as_one_view([whole[end] for end in ends]).zero_()
+    for end in ends:
+        expected[end] = 0
+    assert torch.equal(whole, expected)
