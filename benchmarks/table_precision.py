@@ -94,12 +94,15 @@ def warm_workers(models):
 
 
 def whole_calls(baselines, seconds):
-    """Each model's log ratios of uninterrupted calls on the wall clock, each between two of its baseline's."""
+    """Each model's log ratios of uninterrupted calls on the wall clock, each between two of its baseline's.
+
+    Each timed call directly follows an untimed one, as in a plain loop. A worker's first call after a pause is slower.
+    """
     logs = defaultdict(list)
     with warm_workers([*baselines, *set(baselines.values())]) as workers:
 
         def log_ms(model):
-            return np.log(np.median(workers[model].run_for(None, timed_case.take_turn).samples_ms))
+            return np.log(workers[model].run_for(None, timed_case.uninterrupted_ms))
 
         end = time.monotonic() + seconds
         while time.monotonic() < end:

@@ -2,7 +2,7 @@ import gc
 import math
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 import pytest
@@ -11,6 +11,7 @@ import torch
 from framecost.bench.host.machine import keep_telemetry_off
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.timing import timings
+from framecost.bench.timing.effort import EFFORTS
 from framecost.cli import main
 from framecost.models import registry
 
@@ -85,6 +86,8 @@ def cli(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     # The other test process would make rows busy, and those are measured again.
     monkeypatch.setattr(timings, "BUSY_SHARE", math.inf)
+    # Thirty calls show the rare costs that tests plant.
+    monkeypatch.setitem(EFFORTS, "normal", replace(EFFORTS["normal"], loop_s=0, loop_calls=30))
     # So that no sentence is wrapped.
     monkeypatch.setenv("COLUMNS", "400")
 

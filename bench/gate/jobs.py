@@ -20,7 +20,6 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Timing
 from framecost.bench.studies.exporting import check_export
 from framecost.bench.timing import timed_case
-from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.kernels import KernelTimes
 from framecost.bench.timing.later_calls import check_later_calls
 from framecost.bench.timing.stopwatch import OperatorClock, layer_times_ms, wait_for_threads_to_sleep
@@ -116,9 +115,9 @@ def can_be_sliced() -> bool:
     return timed_case.traits().can_be_sliced
 
 
-def plain_loop() -> dict[str, Any]:
+def plain_loop(seconds: float, calls: int) -> dict[str, Any]:
     """Time consecutive, uninterrupted calls, to find any cost that only a few calls have."""
-    loop = timed_case.plain_loop(EFFORTS["normal"].loop_s, EFFORTS["normal"].loop_calls)
+    loop = timed_case.plain_loop(seconds, calls)
     wait_for_threads_to_sleep()
     return asdict(loop)
 

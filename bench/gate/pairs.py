@@ -24,6 +24,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.gate import Finding, Quantity
 from framecost.bench.records.measurements import SLICES, WHOLE_CALLS, Exported, Timing
 from framecost.bench.timing.clock_check import SlicedWorker, slices_are_true, slices_may_have_caused
+from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.rare_costs import PlainLoop, all_uneven
 from framecost.bench.timing.ratios import log_ratio
 from framecost.bench.timing.turns import Runner, Turn, alternate
@@ -321,7 +322,10 @@ class Pair:
         self.build()
         loops = []
         if timings.may_have_rare_costs():
-            loops = [PlainLoop(**self.call(side, "plain_loop")) for side in self.sides]
+            effort = EFFORTS["normal"]
+            loops = [
+                PlainLoop(**self.call(side, "plain_loop", effort.loop_s, effort.loop_calls)) for side in self.sides
+            ]
         try:
             runners = self._take_turns()
         except CaseFailure as failure:

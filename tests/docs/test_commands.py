@@ -66,6 +66,7 @@ def has_a_test_of_its_own(words):
 @pytest.mark.parametrize("words", [words for words in commands() if not has_a_test_of_its_own(words)], ids=" ".join)
 def test_command(cli, monkeypatch, tmp_path, words):
     monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0, 0.1, 0.1))
+    monkeypatch.setattr("framecost.bench.gate.pairs._SECONDS_PER_SIDE", 0.05)
     if "published" in words:
         lower_published_inputs(monkeypatch)
     if "modern" in words:
