@@ -78,7 +78,8 @@ def first_request(suite: Suite) -> Request:
 def later_text_values(suite: Suite) -> list[dict[str, str]]:
     """List the text values, after the first, of each option and of the backbone.
 
-    Such a value may name a file, which a user's factory then reads and which belongs to the model's sources.
+    Such a value may name a file that a user's factory reads, and the files that it reads are watched for changes.
+    A model is first built with the first values, so those are covered already.
     """
     axes = suite.set | {"backbone": suite.along("backbone")}
     return [{key: value} for key, values in axes.items() for value in values[1:] if type(value) is str]
@@ -138,7 +139,7 @@ def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
 def _table_request(suite: Suite) -> Request:
     """Make a request that has all of the suite's backbones.
 
-    A table does not sweep them. Each model takes the one of its own family, which is convolutional or attention.
+    A table has no case for each of them. A model takes the one of its family, which is convolutional or attention.
     """
     return replace(first_request(suite), backbones=suite.along("backbone"))
 

@@ -145,8 +145,8 @@ class Record(
     node: str | None = None
     # A digest of the code that the case ran.
     code: str | None = None
-    # A digest of each of the user's files that was first read when the model ran, and of the environment variables
-    # that the user's files name.
+    # A digest of each of the user's files that was read while the model ran and not while it was built, and of the
+    # environment variables that the user's files name.
     sources: dict[str, str] = {}
     # For a baseline that is a user's model, a digest of what was built.
     baseline_digest: str | None = None
@@ -160,7 +160,8 @@ class Record(
     # The record's messages with the source lines and exception texts that are not stored. The terminal shows them.
     full_messages: list[str] = Field(default=[], exclude=True)
     # A report sets the remaining fields while it names and compares rows. They are never stored.
-    # The name of the row's machine, with the row's origin added if that machine repeats a case.
+    # The row's column in a report. That is its machine's name, with the name of the results that the row came from
+    # if that machine has measured the case twice.
     column: str = Field(default="", exclude=True)
     # The results folder that the row was read from.
     folder: str = Field(default="", exclude=True)

@@ -1,4 +1,7 @@
-"""Count the live streams that this machine sustains, by running them all at once."""
+"""Count the live streams that this machine sustains, by running them all at once.
+
+Streams keep up if at most 1% of their frames miss their deadline.
+"""
 
 import math
 import subprocess
@@ -193,8 +196,12 @@ def _capacity(streams: StreamWorkers, effort: Effort) -> Capacity:
     case = streams.case
     count = 0
     trial = streams.run(1, effort.live_s / 4)
-    tried = min(effort.streams_per_core * usable_cores(), _MOST_PROCESSES)
-    most: dict[Limit, int] = {"search": 1 if DEVICES[case.device].is_exclusive() else tried, "memory": streams.room()}
+    # The limit "search" means that no more streams were tried.
+    search_cap = min(effort.streams_per_core * usable_cores(), _MOST_PROCESSES)
+    most: dict[Limit, int] = {
+        "search": 1 if DEVICES[case.device].is_exclusive() else search_cap,
+        "memory": streams.room(),
+    }
     if trial.missed < trial.arrived:
         most_for_the_cores = max(1, int(_SAVING_TOGETHER * usable_cores() / max(trial.cores, 1e-3)))
         count, trial = most_that_keep_up(streams.run, min(most_for_the_cores, *most.values()), effort.live_s)
@@ -224,7 +231,9 @@ class CountStreams(Stage):
     budget_ms: float | None
     name = "streams"
     title = "Counting streams"
+    # It takes as long as timing does, so a sweep's progress bar moves during it.
     is_long = True
+    # These are the record's fields that it sets.
     fills = Sustained
 
     def scope(self, case: Case) -> dict[str, str]:
@@ -259,7 +268,7 @@ class CountStreams(Stage):
             ) as streams:
                 found.append(_capacity(streams, self.effort))
             best = max(found, key=lambda each: (each.streams, -each.p99_ms))
-            has_all = threads == case.threads
+            had_all_threads = threads == case.threads
             threads = min(2 * threads, case.threads)
-            if has_all or best.limit != "time" or best.streams // case.batch >= usable_cores() // threads:
+            if had_all_threads or best.limit != "time" or best.streams // case.batch >= usable_cores() // threads:
                 return best.but(busy=any(each.busy for each in found))

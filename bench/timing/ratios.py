@@ -12,7 +12,7 @@ from framecost.bench.timing.turns import Turn
 
 # The time in which both cases ran is divided into this many moments.
 _MOMENTS = 2001
-# A call this far from its process's median, on a log scale, is a stall, or has a cost that few calls have.
+# A call this far from its process's median, on a log scale, is a stall, or does occasional extra work.
 _UNTYPICAL_CALL = math.log(2)
 # The same holds for a moment whose ratio is this far from the median ratio.
 _UNTYPICAL_MOMENT = math.log(1.25)
@@ -57,7 +57,7 @@ def _mean_span_s(turns: Sequence[Turn]) -> float:
 
 
 def _rates_at(moments: NDArray[np.float64], turns: Sequence[Turn], window_s: float) -> NDArray[np.float64]:
-    """The calls a millisecond in the nearest turn to each moment, averaged over `window_s` if turns are shorter."""
+    """For each moment, the nearest turn's rate in calls a millisecond. Short turns are averaged over `window_s`."""
     starts, ends = np.array([turn.span for turn in turns]).T
     rates = np.array([1 / median(turn.samples_ms) for turn in turns])
     nearest = rates[np.searchsorted((ends[:-1] + starts[1:]) / 2, moments)]
@@ -82,8 +82,8 @@ def _of_slices(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
     window_s = max(_mean_span_s(own), _mean_span_s(theirs))
     own_rates, their_rates = (_rates_at(moments, turns, window_s) for turns in (own, theirs))
     logs = np.log(their_rates / own_rates)
-    # A call of either case that takes twice as long fills twice as many moments. Each case's rate undoes that for its
-    # own calls, so with their product as the weight, this is a median over calls and not over time.
+    # A call of either case that takes twice as long fills twice as many moments. So each moment is weighted
+    # by one over each of the two calls' times, and the slow calls of neither case count extra.
     middle = np.quantile(logs, 0.5, weights=own_rates * their_rates, method="inverted_cdf")
     # When the machine changes speed, one case's call shows it before the other's. That makes some ratios too high and
     # others too low. A mean cancels those errors, and a median would not.
