@@ -41,7 +41,7 @@ def test_the_records_come_from_the_committed_suites(run):
     words = command_of(run.name, records[0].device)
     assert {(record.run.command, record.status) for record in records} == {(shlex.join(["framecost", *words]), "ok")}
     if "--suite" in words:
-        suite = make_suite(ROOT / words[-1], {})
+        suite = make_suite(ROOT / words[words.index("--suite") + 1], {})
         asked = {"model": suite.models} | suite.shared_axes()
         assert {axis: {getattr(r, axis) for r in records} for axis in asked} == {a: set(v) for a, v in asked.items()}
         assert len(records) == len(suite.models) * suite.cases_per_model()
