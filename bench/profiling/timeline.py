@@ -4,8 +4,6 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -22,6 +20,7 @@ from framecost.bench.counting.formulas import (
     touches_nothing,
 )
 from framecost.bench.counting.tally import Tally, tallying
+from framecost.bench.timing.kernels import chrome_trace
 from framecost.bench.timing.stopwatch import following_layers, quiet_profile
 from framecost.bench.workload.call import Call, tensors_in
 
@@ -151,7 +150,5 @@ def times_ms(recording: profile, counted_sites: Container[Site], *, cuda: bool =
 
 def trace_of(recording: profile) -> bytes:
     """The recording in Chrome's trace format, which Perfetto opens, without the host's name or the file's path."""
-    with TemporaryDirectory(prefix="framecost-") as scratch:
-        recording.export_chrome_trace(f"{scratch}/trace.json")
-        trace = json.loads(Path(scratch, "trace.json").read_bytes())
+    trace = chrome_trace(recording)
     return json.dumps({key: trace[key] for key in ("traceEvents", "displayTimeUnit") if key in trace}).encode()
