@@ -11,6 +11,7 @@ import pynvml
 import pytest
 import torch
 from helpers import record
+from in_process import InThisProcess
 from torch import nn
 
 from framecost import InputError
@@ -86,28 +87,17 @@ def test_on_an_exclusive_device_cases_share_a_worker_and_keep_their_own_memory(o
     # The scripted device does not see the copies of the clip.
     monkeypatch.setattr(ready.ReadyWorkload, "spare_bytes", lambda _: 0)
 
-    class InThisProcess:
-        def __init__(self, case, environment):
-            assert all(worker.closed for worker in started)
-            started.append(self)
-            self.closed, device.allocated = False, 0
-            timed_case._shared_cases.clear()
-
-        def call(self, job, *args):
-            with torch.no_grad():
-                return job(*args)
-
-        def cpu_s(self):
-            return 0
-
-        def close(self):
-            self.closed = True
+    def start_worker(case, environment):
+        assert all(worker.closed for worker in started)
+        started.append(InThisProcess(case, environment))
+        device.allocated = 0
+        return started[-1]
 
     small, large = (
         own_case(lambda size=16, mb=mb: Taking(device, *mb), threads=torch.get_num_threads()).but(allocator="system")
         for mb in ((10, 5), (200, 70))
     )
-    timed = Round({large: small}, Effort(2, 0, 1, 0.001), InThisProcess).run()
+    timed = Round({large: small}, Effort(2, 0, 1, 0.001), start_worker).run()
     assert (len(started), timed[small].peak_memory_mb, timed[large].peak_memory_mb) == (2, 15, 270)
     assert "one worker" in timed[large].notes[0] and timed[large].resident_mb is None
 

@@ -9,6 +9,7 @@ import torch
 from helpers import ROOT, record, write
 from hypothesis import given
 from hypothesis import strategies as st
+from in_process import InThisProcess
 
 from framecost.bench.gate.pairs import PairedTimings, Question
 from framecost.bench.host import devices
@@ -115,21 +116,6 @@ def on_gpu(own_case, monkeypatch):
         kernel_us = sampler.call.module.kernel_us
         both = [*launched("aten::mm", 0, 0, 0.9 * kernel_us, 1), *launched("aten::cat", 10, 1e6, 0.1 * kernel_us, 2)]
         return both if kernel_us else []
-
-    class InThisProcess:
-        closed = False
-
-        def __init__(self, case, environment):
-            timed_case._shared_cases.clear()
-
-        def call(self, job, *args):
-            with torch.no_grad():
-                return job(*args)
-
-        def cpu_s(self):
-            return 0
-
-        close = cpu_s
 
     def run(*models):
         settings = {"threads": torch.get_num_threads()}
