@@ -75,8 +75,19 @@ def test_the_worst_ranking_has_the_largest_factor_in_macs():
     assert macs_mislead(records) == ["Macs can mislead: heavy has 8.0 times as many as lean, and is faster."]
 
 
+def test_the_readmes_advice_on_long_clips_has_the_measured_figures():
+    advice = re.search(r"at 64 frames it adds (\d+)%, divided attention (\d+)%, and .+ (\d+)%", readme_opening())
+    ratios = {row.model: row.latency_ratio for row in records_in(HOME / "amd-epyc-2-cores/lengths") if row.frames == 64}
+    measured = [round(100 * (ratios[f"attention-{kind}"] - 1)) for kind in ("joint", "divided", "window")]
+    assert list(map(int, advice.groups())) == measured
+
+
+def readme_opening():
+    return (ROOT / "README.md").read_text(encoding="utf-8").partition("\n## ")[0]
+
+
 def test_the_readmes_table_is_what_the_reference_runs_measured():
-    opening = (ROOT / "README.md").read_text(encoding="utf-8").partition("\n## ")[0]
+    opening = readme_opening()
     (picture,) = re.findall(r"\]\((.+\.png)\)", opening)
     on_cpu = {record.model: record for record in records_in((ROOT / picture).parent)}
     longer = {row.model: row for row in records_in(HOME / "amd-epyc-2-cores/lengths") if row.frames == 32}
