@@ -21,8 +21,8 @@ from framecost.bench.records.measurements import Counts, FvcoreCount
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout, seed_all
 from framecost.bench.workload.call import Call, training_step
-from framecost.bench.workload.holdings import frozen_graphs, has_own_kernels
-from framecost.bench.workload.reachable import identity_of
+from framecost.bench.workload.holdings import frozen_graphs, has_torchscript_kernels
+from framecost.bench.workload.reachable import digest_objects
 from framecost.errors import InputError, UnsupportedError
 from framecost.home import expand_home
 from framecost.models.layouts import FIVE_AXES, FOLDED
@@ -46,7 +46,7 @@ RANDOM_LAYERS_DOUBT = "It draws the layers that it runs at random, so no one ste
 _FROZEN_DOUBT = (
     "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
 )
-_OWN_KERNELS_DOUBT = "TorchScript has optimised it into kernels of its own, so its macs are unknown too."
+_TORCHSCRIPT_KERNELS_DOUBT = "TorchScript has optimised it into kernels of its own, so its macs are unknown too."
 
 
 class Uncountable(UnsupportedError):
@@ -240,7 +240,7 @@ def _digest(workload: Workload, cost: Cost | None) -> str:
     """
     inputs = (workload.plain.args, workload.plain.kwargs) if workload.own_inputs else None
     cost_text = None if cost is None else repr((cost, cost.by_module, cost.by_operator))
-    return identity_of(workload.module, inputs, cost_text)
+    return digest_objects(workload.module, inputs, cost_text)
 
 
 def model_digest(case: Case) -> str | None:
@@ -294,7 +294,7 @@ def _explain_unequal_steps(workload: Workload) -> str | None:
 
 def _explain_varying_cost(case: Case, workload: Workload, cost: Cost) -> str | None:
     """Say why the counted call does not stand for the model's other calls, or return None if it does."""
-    if cost._draws_numbers and case.mode == "train" and has_random_macs(case, workload):
+    if cost._reads_random_numbers and case.mode == "train" and has_random_macs(case, workload):
         return RANDOM_LAYERS_DOUBT
     if steps_with_state(workload.module) and is_built_by_user(case):
         return _explain_unequal_steps(workload)
@@ -342,8 +342,8 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
         return counts.but(doubts={"counts": doubt})
     if frozen_graphs(workload.module):
         counts = counts.but(params=None, doubts={"counts": _FROZEN_DOUBT})
-        if has_own_kernels(workload.module):
-            return counts.but(doubts={"counts": f"{_FROZEN_DOUBT} {_OWN_KERNELS_DOUBT}"})
+        if has_torchscript_kernels(workload.module):
+            return counts.but(doubts={"counts": f"{_FROZEN_DOUBT} {_TORCHSCRIPT_KERNELS_DOUBT}"})
 
     # RAFT is the network that computes optical flow. Its macs are reported apart from the model's.
     flow_call = workload.flow_call() if case.flow == "raft" else None

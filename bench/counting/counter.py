@@ -40,7 +40,7 @@ class Cost:
     # The fields below are for the harness. Users get this class too, and the underscore marks what is not public.
     _backward_macs: int = field(repr=False)
     # Whether the model's Python code read a random number, by which it may have chosen the layers to run.
-    _draws_numbers: bool = field(repr=False, compare=False)
+    _reads_random_numbers: bool = field(repr=False, compare=False)
     # The memory that tensors held during the call, from which its peak is estimated.
     _memory: LiveMemory = field(repr=False, compare=False)
     # The size of a video-language model's key-value cache after the call.
@@ -80,7 +80,7 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
         by_module=by_module,
         _cache=tally.cache,
         _backward_macs=tally.backward_macs,
-        _draws_numbers=tally.draws_numbers,
+        _reads_random_numbers=tally.reads_random_numbers,
         _memory=tally.memory,
         by_operator={
             name: {quantity: amounts[quantity] for quantity in ("calls", "macs", "bytes_moved")}

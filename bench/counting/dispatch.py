@@ -38,7 +38,7 @@ def _arguments_by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     return dict(zip(names, args, strict=False)) | kwargs
 
 
-class Mode(TorchDispatchMode):
+class BaseDispatchMode(TorchDispatchMode):
     """The base of our dispatch modes. It also receives operators that take functions, such as flex_attention."""
 
     supports_higher_order_operators = True
@@ -47,7 +47,7 @@ class Mode(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
 
 
-class OperatorWatcher(Mode):
+class OperatorWatcher(BaseDispatchMode):
     """Calls `watch` for every operator that is not built from others."""
 
     def watch(self, name: str, arguments: dict[str, Any], run: partial[Any], /) -> Any:
@@ -90,7 +90,7 @@ _COPY_DTYPE_AND_DEVICE = ("aten::new_zeros", "aten::new_ones", "aten::new_full")
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class ShapesOnly(Mode):
+class ShapesOnly(BaseDispatchMode):
     """Runs a model without computing its results.
 
     Whatever comes from the inputs or the weights is a fake tensor: it has a shape, strides and a device, but no values.

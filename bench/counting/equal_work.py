@@ -41,7 +41,7 @@ def work_of(module: nn.Module, call: Step) -> Work | None:
         if is_out_of_memory(error):
             raise
         return None
-    return Work(Amount(tally.macs, tally.fixed_macs), Amount(tally.elements, tally.fixed_elements))
+    return Work(Amount(tally.macs, tally.fixed_macs), Amount(tally.operations, tally.fixed_operations))
 
 
 def explain_unequal_work(first: Work | None, later: Work | None) -> str | None:

@@ -204,7 +204,7 @@ _KNOWN_NAMESPACES = ("aten", "quantized", "quantized_decomposed", "torchvision")
 
 
 @cache
-def may_multiply(operator: str) -> bool:
+def may_have_macs(operator: str) -> bool:
     """Whether an operator without a formula could hide a convolution or a matrix product."""
     namespace, _, name = operator.partition("::")
     if namespace in _KNOWN_NAMESPACES:
@@ -216,7 +216,7 @@ def may_multiply(operator: str) -> bool:
 _NO_DATA_PREFIXES = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten::_reshape_alias", "aten::unsafe_")
 
 
-def touches_nothing(name: str, operator: Any) -> bool:
+def touches_no_values(name: str, operator: Any) -> bool:
     """Whether an operator reads and writes no values, as one that makes a view or allocates an empty tensor."""
     if getattr(operator, "is_view", False) or Tag.inplace_view in getattr(operator, "tags", ()):
         return True
@@ -264,8 +264,8 @@ BACKWARD_FORMULAS: dict[str, Formula] = {
 
 
 # The formulas that users have given to `register_formula`.
-OPERATOR_FORMULAS: dict[str, Callable[..., int]] = {}
-MODULE_FORMULAS: dict[type[nn.Module], Callable[..., int]] = {}
+USER_OPERATOR_FORMULAS: dict[str, Callable[..., int]] = {}
+USER_MODULE_FORMULAS: dict[type[nn.Module], Callable[..., int]] = {}
 
 
 def register_formula(target: str | type[nn.Module], macs: Callable[..., int]) -> None:
@@ -275,9 +275,9 @@ def register_formula(target: str | type[nn.Module], macs: Callable[..., int]) ->
     A module's formula replaces the macs of everything that runs inside it.
     """
     if isinstance(target, str) and "::" in target:
-        OPERATOR_FORMULAS[target] = macs
+        USER_OPERATOR_FORMULAS[target] = macs
     elif isinstance(target, type) and issubclass(target, nn.Module):
-        MODULE_FORMULAS[target] = macs
+        USER_MODULE_FORMULAS[target] = macs
     else:
         raise InputError(f'Cannot give {target!r} a formula. Name an operator as "namespace::name", or a module class.')
 
@@ -298,13 +298,13 @@ def bytes_written(value: Any) -> int:
 def bytes_read(value: Any) -> int:
     """The size of a value's tensors. A broadcast one is read once, however often it is repeated."""
 
-    def elements(tensor: Tensor) -> int:
+    def elements_read(tensor: Tensor) -> int:
         # A tensor in oneDNN's layout has no strides, and is never broadcast.
         strides = (1,) * tensor.dim() if tensor.is_mkldnn else tensor.stride()
         # An axis with a stride of 0 is broadcast, and is left out unless it is empty.
         return prod(size for size, stride in zip(tensor.shape, strides, strict=True) if stride or not size)
 
-    return sum(elements(tensor) * tensor.element_size() for tensor in tensors_in(value))
+    return sum(elements_read(tensor) * tensor.element_size() for tensor in tensors_in(value))
 
 
 def _fill_bytes(arguments: dict[str, Any], result: Any) -> int:

@@ -14,7 +14,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from framecost.bench.records.measurements import FvcoreCount
-from framecost.bench.workload.call import Call, Flat
+from framecost.bench.workload.call import Call, FlatCallModule
 from framecost.bench.workload.holdings import restoring_state, uncompiled
 
 # fvcore scripts its loss functions on import, which torch now warns about.
@@ -112,7 +112,7 @@ def _stock_and_completed_handle(operator: str) -> Handle:
 def count_with_fvcore(call: Call) -> FvcoreCount:
     """Trace the call, and return its macs by stock and by completed fvcore, with the operators on which they differ."""
     mac_operators = sorted({*_STOCK_MAC_OPERATORS, *_OUR_HANDLES})
-    analysis = FlopCountAnalysis(Flat(call), tuple(call.tensors()))
+    analysis = FlopCountAnalysis(FlatCallModule(call), tuple(call.tensors()))
     analysis.set_op_handle(**{operator: _stock_and_completed_handle(operator) for operator in mac_operators})
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
     # Users run fvcore with gradients on, which keeps attention layers off their fused path. This trace has gradients

@@ -19,7 +19,7 @@ _STATE_COPIES = {"sgd": 1, "adamw": 2}
 Scratch = Callable[[str, dict[str, Any], Any], int]
 
 
-class Use(NamedTuple):
+class MemoryUse(NamedTuple):
     """What some memory is for, such as "activations" or "gradients", and the name of the layer that it belongs to."""
 
     kind: str
@@ -76,35 +76,35 @@ def cpu_scratch(name: str, arguments: dict[str, Any], result: Any) -> int:
 class LiveMemory:
     """Follows the tensors that are alive during a call, and remembers what they were for when their total peaked.
 
-    The allocator is taken to round each tensor up to a multiple of `block` bytes. `scratch` gives the bytes that an
+    The allocator is taken to round each tensor up to a multiple of `block_bytes`. `scratch` gives the bytes that an
     operator needs only while it runs.
     """
 
-    def __init__(self, scratch: Scratch = cpu_scratch, block: int = 1) -> None:
+    def __init__(self, scratch: Scratch = cpu_scratch, block_bytes: int = 1) -> None:
         self._scratch = scratch
-        self._block = block
-        self._live_by_use: Counter[Use] = Counter()
+        self._block_bytes = block_bytes
+        self._live_by_use: Counter[MemoryUse] = Counter()
         self._live_bytes = 0
-        self._peak_by_use: dict[Use, int] = {}
+        self._peak_by_use: dict[MemoryUse, int] = {}
         self._peak_bytes = 0
         # For each parameter that has got a gradient, by its id: the name of its layer, and its bytes.
         self._gradients: dict[int, tuple[str, int]] = {}
 
-    def _change(self, use: Use, size: int) -> None:
+    def _change(self, use: MemoryUse, size: int) -> None:
         self._live_by_use[use] += size
         self._live_bytes += size
 
-    def note(self, name: str, arguments: dict[str, Any], result: Any, use: Use) -> None:
+    def note(self, name: str, arguments: dict[str, Any], result: Any, use: MemoryUse) -> None:
         """Add the storages that an operator has allocated. Each is subtracted again when Python frees it."""
         for storage in set(storages_in(result)) - set(storages_in(arguments)):
-            size = _rounded_up(storage.nbytes(), self._block)
+            size = _rounded_up(storage.nbytes(), self._block_bytes)
             self._change(use, size)
             weakref.finalize(storage, self._change, use, -size)
         # The operators of our Mamba layers state their own scratch space.
         scratch = SCRATCH_BYTES[name](arguments) if name in SCRATCH_BYTES else self._scratch(name, arguments, result)
         if self._live_bytes + scratch > self._peak_bytes:
             self._peak_bytes = self._live_bytes + scratch
-            self._peak_by_use = {**self._live_by_use, Use("scratch", use.layer): scratch}
+            self._peak_by_use = {**self._live_by_use, MemoryUse("scratch", use.layer): scratch}
 
     def note_gradient(self, layer: str, parameter: torch.Tensor, gradients: Any) -> tuple[None]:
         """Add a parameter's gradient to the live memory, as a pre-hook of the autograd node that would store it.
@@ -113,7 +113,7 @@ class LiveMemory:
         """
         if id(parameter) not in self._gradients and gradients[0] is not None:
             self._gradients[id(parameter)] = layer, bytes_written(parameter)
-            self._change(Use("gradients", layer), bytes_written(parameter))
+            self._change(MemoryUse("gradients", layer), bytes_written(parameter))
         return (None,)
 
     def forget_peak(self) -> None:
@@ -125,20 +125,20 @@ class LiveMemory:
         """The size of the parameters that have got a gradient."""
         return sum(size for _, size in self._gradients.values())
 
-    def peak(self, optimizer: str = "sgd", *, updates_all_at_once: bool = False) -> Counter[Use]:
+    def peak(self, optimizer: str = "sgd", *, updates_all_at_once: bool = False) -> Counter[MemoryUse]:
         """Return the bytes of each use at the peak, without the weights and the inputs.
 
         In training, this is the peak of any step after the first, so it includes the optimiser's state. It may lie in
         the call or in the optimiser's update. On CUDA an optimiser `updates_all_at_once`, and on the CPU it updates
         one parameter after another.
         """
-        optimiser_state: Counter[Use] = Counter()
-        during_update: Counter[Use] = Counter()
+        optimiser_state: Counter[MemoryUse] = Counter()
+        during_update: Counter[MemoryUse] = Counter()
         for layer, size in self._gradients.values():
-            optimiser_state[Use("optimiser", layer)] += _STATE_COPIES[optimizer] * size
-            during_update[Use("gradients", layer)] += size
+            optimiser_state[MemoryUse("optimiser", layer)] += _STATE_COPIES[optimizer] * size
+            during_update[MemoryUse("gradients", layer)] += size
         if optimizer == "adamw" and self._gradients:
             # AdamW computes the denominator of its update in temporary tensors of the parameters' size.
             largest = max(size for _, size in self._gradients.values())
-            during_update[Use("scratch")] = self.trained_bytes if updates_all_at_once else 2 * largest
+            during_update[MemoryUse("scratch")] = self.trained_bytes if updates_all_at_once else 2 * largest
         return optimiser_state + max(Counter(self._peak_by_use), during_update, key=Counter.total)

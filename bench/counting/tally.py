@@ -23,19 +23,19 @@ from framecost.bench.counting.formulas import (
     ATTENTION_FORMULAS,
     BACKWARD_FORMULAS,
     FORWARD_FORMULAS,
-    MODULE_FORMULAS,
     MOVEMENT_FORMULAS,
-    OPERATOR_FORMULAS,
+    USER_MODULE_FORMULAS,
+    USER_OPERATOR_FORMULAS,
     apply_formula,
     elementwise_ops,
     is_dense,
-    may_multiply,
-    touches_nothing,
+    may_have_macs,
+    touches_no_values,
 )
-from framecost.bench.counting.memory import LiveMemory, Use
+from framecost.bench.counting.memory import LiveMemory, MemoryUse
 from framecost.bench.counting.thread_patches import noticing_other_threads
 from framecost.bench.records.measurements import OUTSIDE_TORCH
-from framecost.bench.workload.call import Marks, tensors_in
+from framecost.bench.workload.call import MarkedTensors, tensors_in
 from framecost.bench.workload.holdings import tensors_of, uncompiled
 from framecost.bench.workload.torch_patches import replacing_forwards
 from framecost.models.outside.video_language import Cache
@@ -115,7 +115,7 @@ class _FunctionWatcher(TorchFunctionMode):
 
 TallyType = TypeVar("TallyType", bound="Tally")
 # These are framecost's own formulas for an operator's macs, by the operator's name.
-FORMULAS = FORWARD_FORMULAS | BACKWARD_FORMULAS
+MAC_FORMULAS = FORWARD_FORMULAS | BACKWARD_FORMULAS
 # This name stands among the uncounted operators when the model works in another thread.
 _OTHER_THREADS = "layers run in other threads"
 # These layers have a fused fast path, which they do not take under a TorchFunctionMode such as _FunctionWatcher. The
@@ -163,13 +163,13 @@ class Tally(OperatorWatcher):
 
         # A tensor is "fixed" if it depends on no input, as the weights and a table of positions do. A model may cache
         # such tensors, so the work of computing them is also added up apart: as macs, and in the wider measure
-        # that the property `elements` defines.
-        self._fixed = Marks(tensors_of(module))
+        # that the property `operations` defines.
+        self._fixed = MarkedTensors(tensors_of(module))
         self.fixed_macs = 0
-        self.fixed_elements = 0
+        self.fixed_operations = 0
 
         # Whether the model's Python code has read a random number, by which it may have chosen the layers to run.
-        self.draws_numbers = False
+        self.reads_random_numbers = False
         self._ran_random_operator = False
 
         self._thread = threading.get_ident()
@@ -195,20 +195,20 @@ class Tally(OperatorWatcher):
             self.memory.note(name, arguments, result, self._current_use())
 
     def note_randomness(self, name: str, run: partial[Any]) -> None:
-        """Set `draws_numbers` if Python reads a tensor's value, as `.item()` does, after any random operator."""
+        """Set `reads_random_numbers` if Python reads a tensor's value, as `.item()` does, after any random operator."""
         self._ran_random_operator |= torch.Tag.nondeterministic_seeded in getattr(run.func, "tags", ())
-        self.draws_numbers |= self._ran_random_operator and name == "aten::_local_scalar_dense"
+        self.reads_random_numbers |= self._ran_random_operator and name == "aten::_local_scalar_dense"
 
-    def _current_use(self) -> Use:
+    def _current_use(self) -> MemoryUse:
         """Say what memory that is allocated now is for, and which layer it belongs to."""
         node = torch._C._current_autograd_node()
         # A layer that runs during the backward pass is a checkpoint that recomputes its activations.
         if node is None or len(self._layer_stack) > 1:
-            return Use("activations", self.current_layer)
+            return MemoryUse("activations", self.current_layer)
         # In the backward pass, memory belongs to the layer whose forward pass made the running autograd node.
         change = bisect_right(self._layer_changes, node._sequence_nr(), key=itemgetter(0)) - 1
         _, layer = self._layer_changes[change]
-        return Use("backward pass", layer)
+        return MemoryUse("backward pass", layer)
 
     def _note_layer_change(self) -> None:
         if torch.is_grad_enabled():
@@ -264,19 +264,19 @@ class Tally(OperatorWatcher):
         The base class calls this for each operator, with a `name` such as "aten::mm". `run` gives the result.
         """
         macs_before = self.macs
-        elements_before = self.elements
+        operations_before = self.operations
         result = self._run_and_count(name, arguments, run)
-        if self._fixed.on_all(arguments):
+        if self._fixed.contains_all(arguments):
             self._fixed.add(result)
             self.fixed_macs += self.macs - macs_before
-            self.fixed_elements += self.elements - elements_before
+            self.fixed_operations += self.operations - operations_before
         else:
             # An in-place operator may have written a value from the input into a tensor that was fixed until now.
             self._fixed.remove(result)
         return result
 
     @property
-    def elements(self) -> int:
+    def operations(self) -> int:
         """All the work so far as one number: macs, plus elementwise operations, plus one for every 4 bytes moved."""
         return self.macs + self.elementwise_ops + self._moved_bytes // 4
 
@@ -289,8 +289,8 @@ class Tally(OperatorWatcher):
         if name in ELEMENTWISE_OPERATORS:
             self.elementwise_ops += ELEMENTWISE_OPERATORS[name](arguments)
             return result
-        has_formula = name in FORMULAS or name in MOVEMENT_FORMULAS
-        if not (has_formula or may_multiply(name) or touches_nothing(name, run.func)):
+        has_formula = name in MAC_FORMULAS or name in MOVEMENT_FORMULAS
+        if not (has_formula or may_have_macs(name) or touches_no_values(name, run.func)):
             self.elementwise_ops += elementwise_ops(arguments, result)
         formula_applies = has_formula and all(map(is_dense, tensors_in(arguments)))
         if formula_applies and name in MOVEMENT_FORMULAS:
@@ -303,17 +303,17 @@ class Tally(OperatorWatcher):
         self, name: str, arguments: dict[str, Any], run: partial[Any], result: Any, formula_applies: bool
     ) -> None:
         """Add an operator's macs by the user's formula, or else by ours. With neither, note it if it may have macs."""
-        if name in OPERATOR_FORMULAS:
-            self.add(name, macs=apply_formula(OPERATOR_FORMULAS[name], name, *run.args, **run.keywords))
+        if name in USER_OPERATOR_FORMULAS:
+            self.add(name, macs=apply_formula(USER_OPERATOR_FORMULAS[name], name, *run.args, **run.keywords))
             return
-        macs = FORMULAS[name](arguments, result) if formula_applies else None
+        macs = MAC_FORMULAS[name](arguments, result) if formula_applies else None
         if macs is not None:
             self.add(name, macs=macs)
             if name in ATTENTION_FORMULAS:
                 attention_macs = ATTENTION_FORMULAS[name](arguments, result)
                 assert attention_macs is not None, "The formulas for attention cover all arguments."
                 self.attention_macs += attention_macs
-        elif may_multiply(name):
+        elif may_have_macs(name):
             self.uncounted.add(name)
 
     def backward(self, loss: torch.Tensor, module: nn.Module) -> None:
@@ -321,7 +321,7 @@ class Tally(OperatorWatcher):
         forward_macs = self.macs
         # A formula for a layer, for a torch function or for a user's operator covers only the forward pass.
         for name in self.by_operator:
-            if name not in FORMULAS and name not in MOVEMENT_FORMULAS:
+            if name not in MAC_FORMULAS and name not in MOVEMENT_FORMULAS:
                 self.uncounted.add(f"backward of {name}")
         # torch.autograd.grad would leave the parameters alone, but reentrant checkpoints work only with backward().
         # So a hook takes each gradient away from the node that would store it in its parameter.
@@ -359,7 +359,7 @@ def tallying(module: nn.Module, make_tally: Callable[[nn.Module], TallyType]) ->
             if hasattr(layer_type, "plain_macs"):
                 formulas[layer_type] = layer_type.plain_macs
     # The formulas that the user has registered for classes of layers take precedence.
-    formulas |= MODULE_FORMULAS
+    formulas |= USER_MODULE_FORMULAS
     with ExitStack() as stack:
         # The hooks are global, because nn.TransformerEncoderLayer leaves its fused path if its layers have hooks.
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(tally.enter_layer))
@@ -373,4 +373,4 @@ def tallying(module: nn.Module, make_tally: Callable[[nn.Module], TallyType]) ->
         with uncompiled(), warnings.catch_warnings(action="ignore"), _FunctionWatcher(tally), tally:
             random_state_before = _random_state()
             yield tally
-            tally.draws_numbers |= _random_state() != random_state_before
+            tally.reads_random_numbers |= _random_state() != random_state_before

@@ -10,7 +10,7 @@ from functools import cache, partial
 
 from framecost.axes import LARGEST_BATCH, MOST_FRAMES
 from framecost.bench.counting.cases import RANDOM_LAYERS_DOUBT, has_random_macs
-from framecost.bench.counting.memory import Use
+from framecost.bench.counting.memory import MemoryUse
 from framecost.bench.estimating.capacity import Search
 from framecost.bench.estimating.latency import latency_of, trains_3d_convolutions
 from framecost.bench.estimating.replay import Replay, on_the_cpu, replay_case
@@ -145,7 +145,7 @@ def _most_frames(lengths: _AxisReplays, gpus: Sequence[Gpu]) -> dict[float, int 
     return lengths.largest(gpus, _frames_in_context(lengths, step), step)
 
 
-def _by_layer(peak: Counter[Use]) -> Counter[str]:
+def _by_layer(peak: Counter[MemoryUse]) -> Counter[str]:
     """Break the peak down by layer, going as deep into the model's nested layers as still gives a short list."""
     deepest = max(use.layer.count(".") for use in peak) + 1
     smallest_shown = _SMALLEST_SHARE * peak.total()
@@ -245,7 +245,7 @@ def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:
         return withheld(
             f"It has no estimate, as it does not run on shapes alone. Measure it on the GPU. {describe(error)}"
         )
-    if replay.draws_numbers:
+    if replay.reads_random_numbers:
         cpu_case = on_the_cpu(case)
         if has_random_macs(cpu_case, build_shapes(cpu_case)):
             return withheld(f"It has no estimate. {RANDOM_LAYERS_DOUBT}")

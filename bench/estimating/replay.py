@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from framecost.bench.counting.dispatch import shapes_only
-from framecost.bench.counting.formulas import bytes_written, may_multiply, touches_nothing
-from framecost.bench.counting.memory import LiveMemory, Use
-from framecost.bench.counting.tally import FORMULAS, Tally, tallying
+from framecost.bench.counting.formulas import bytes_written, may_have_macs, touches_no_values
+from framecost.bench.counting.memory import LiveMemory, MemoryUse
+from framecost.bench.counting.tally import MAC_FORMULAS, Tally, tallying
 from framecost.bench.estimating.cuda_rules import CudaRules
 from framecost.bench.estimating.latency import RECURRENT_STEP, Kernel, kernel_of
 from framecost.bench.records.case import Case
@@ -46,7 +46,7 @@ class Replay:
     """What a call would allocate and launch on CUDA."""
 
     # The bytes that are allocated at the peak, by what they are for.
-    peak: Counter[Use] = field(default_factory=Counter)
+    peak: Counter[MemoryUse] = field(default_factory=Counter)
     # cuDNN may take this much beside the peak, to copy a convolution's tensors into its own layout.
     workspace_bytes: int = 0
     # The bytes of gradients that are allocated only after the peak. Accumulating over steps would add them to it.
@@ -58,7 +58,7 @@ class Replay:
     # Whether a GPU without flash attention would run other operators than one with it.
     flash_mattered: bool = False
     # Whether the model's Python code read a random number, by which it may have chosen the layers to run.
-    draws_numbers: bool = False
+    reads_random_numbers: bool = False
     # What the replay itself cost on this machine: the operators that it ran, and the bytes of inputs that were real.
     operators: int = 0
     real_bytes: int = 0
@@ -80,7 +80,7 @@ class _KernelTally(Tally):
     def __init__(self, module: nn.Module, replay: Replay, *, tf32: bool) -> None:
         super().__init__(module)
         # The CPU's scratch space does not apply. cuDNN's goes into `workspace_bytes`, apart from the peak.
-        self.memory = LiveMemory(scratch=lambda *_: 0, block=_CUDA_BLOCK_BYTES)
+        self.memory = LiveMemory(scratch=lambda *_: 0, block_bytes=_CUDA_BLOCK_BYTES)
         self._replay = replay
         self._tf32 = tf32
         # Kernels are counted here. When text is generated, this becomes `token_kernels` after the prompt.
@@ -92,11 +92,11 @@ class _KernelTally(Tally):
         self._replay.operators += 1
         self.note_memory(name, arguments, run, result)
         self.note_randomness(name, run)
-        if touches_nothing(name, run.func) or not tensors_in(result):
+        if touches_no_values(name, run.func) or not tensors_in(result):
             return result
-        if name in FORMULAS:
-            macs = FORMULAS[name](arguments, result)
-        elif may_multiply(name):
+        if name in MAC_FORMULAS:
+            macs = MAC_FORMULAS[name](arguments, result)
+        elif may_have_macs(name):
             macs = None
         else:
             macs = 0
@@ -112,17 +112,17 @@ class _KernelTally(Tally):
         return result
 
 
-def _weight_bytes(workload: Workload) -> Counter[Use]:
+def _weight_bytes(workload: Workload) -> Counter[MemoryUse]:
     """The bytes that the model holds, by layer."""
-    by_layer: Counter[Use] = Counter()
+    by_layer: Counter[MemoryUse] = Counter()
     seen_ids: set[int] = set()
     for name, layer in workload.module.named_modules():
         # A weight that two layers share counts only for the first.
         weights = [weight for weight in layer.parameters(recurse=False) if id(weight) not in seen_ids]
         seen_ids.update(map(id, weights))
-        by_layer[Use("weights", name)] = bytes_written(weights)
+        by_layer[MemoryUse("weights", name)] = bytes_written(weights)
     # What is no parameter, such as a buffer, counts for the model as a whole.
-    by_layer[Use("weights")] += workload.held_bytes(inputs=False) - by_layer.total()
+    by_layer[MemoryUse("weights")] += workload.held_bytes(inputs=False) - by_layer.total()
     return by_layer
 
 
@@ -139,7 +139,7 @@ def _replay_generation(module: VideoLanguage, call: Call, tokens: int, tally: _K
     tally.memory.forget_peak()
     tally.kernels = replay.token_kernels
     next(steps)
-    last_step_peak = tally.memory.peak() + Counter({Use("activations"): cache_growth})
+    last_step_peak = tally.memory.peak() + Counter({MemoryUse("activations"): cache_growth})
     replay.peak = max(prompt_peak, last_step_peak, key=Counter.total)
     # A step passes over the cache three times: it reads and writes the cache to extend it, and attention reads it.
     # At the average step, the cache is larger than at the first by half of its growth.
@@ -170,7 +170,7 @@ def replay_call(call: Call, case: Case, *, has_flash: bool = True) -> Replay:
     # A replay of generation has set its own peak.
     if not replay.peak:
         replay.peak = tally.memory.peak(case.optimizer, updates_all_at_once=True)
-    replay.peak[Use("inputs", "(inputs)")] = bytes_written(call.tensors())
+    replay.peak[MemoryUse("inputs", "(inputs)")] = bytes_written(call.tensors())
     if train:
         replay.later_gradient_bytes = tally.memory.trained_bytes - replay.bytes_of("gradients")
         update = _OPTIMISER_STEPS[case.optimizer]
@@ -186,7 +186,7 @@ def replay_call(call: Call, case: Case, *, has_flash: bool = True) -> Replay:
         # A step launches one kernel for its product and one for its gates, and reads the weight once between the two.
         # Training launches two more, for their gradients.
         replay.kernels[Kernel(RECURRENT_STEP, 0, weight_bytes // 2)] += steps * (4 if train else 2)
-    replay.draws_numbers = tally.draws_numbers
+    replay.reads_random_numbers = tally.reads_random_numbers
     replay.flash_mattered = rules.flash_mattered
     replay.real_bytes = bytes_written([tensor for tensor in call.tensors() if not tensor.is_meta])
     return replay

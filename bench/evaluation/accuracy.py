@@ -101,7 +101,7 @@ class Accuracy(Stage):
     @cached_property
     def digest(self) -> str:
         """A digest of all that decides the predictions, other than the case."""
-        digest = hashlib.sha256(repr((self.footage.asked, self.dataset.classes)).encode())
+        digest = hashlib.sha256(repr((self.footage.user_protocol, self.dataset.classes)).encode())
         for video in self.dataset.videos:
             contents = video.problem or video_digest(str(self.dataset.folder / video.name))
             digest.update(ascii((video, contents)).encode())

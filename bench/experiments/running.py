@@ -15,7 +15,7 @@ from framecost.bench.experiments import brief_event, reversal, squares
 from framecost.bench.experiments.squares import readout_accuracy, reversal_gap, reversed_pairs
 from framecost.bench.host.machine import describe_machine, on_one_thread
 from framecost.bench.planning.plan import Plan
-from framecost.bench.probing.random_weights import rerandomised
+from framecost.bench.probing.random_weights import with_random_weights
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Score, Scored
 from framecost.bench.records.record import Record, Run
@@ -75,7 +75,7 @@ def score_network(case: Case, seed: int) -> Scored:
         raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be shown the task.")
     # Some initial weights ignore order where trained ones would not: embeddings of zeros, and 2D kernels that are
     # repeated along time. So all weights are drawn at random.
-    with rerandomised(workload.module, seed):
+    with with_random_weights(workload.module, seed):
         workload.module.float()
         torch.set_default_dtype(torch.float32)
         torch.manual_seed(seed)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from framecost.axes import MOST_FRAMES
-from framecost.bench.counting.dispatch import Mode
+from framecost.bench.counting.dispatch import BaseDispatchMode
 from framecost.bench.probing.convolutions import Convolutions
 from framecost.bench.probing.thresholds import Thresholds
 from framecost.bench.workload.call import map_tensors, tensors_in
@@ -41,17 +41,17 @@ def _without_narrow_floats(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.dtype in _NARROW_FLOATS else tensor
 
 
-class InFloat64(Mode):
+class InFloat64(BaseDispatchMode):
     """Keeps a model in float64. A cast inside the model would add rounding errors that pass for sensitivity to order.
 
-    `ours` says that every layer of the model is framecost's own. Any other model gets more care: its attention masks
-    let nothing through, its dropout drops nothing, and the mode notes how far its operators reach. The mode also notes
-    its thresholds, which are comparisons and flat functions that can hide a change in the clip.
+    `is_our_model` says that every layer of the model is framecost's own. Any other model gets more care: its attention
+    masks let nothing through, its dropout drops nothing, and the mode notes how far its operators reach. The mode also
+    notes the model's `thresholds`, which are comparisons and flat functions that can hide a change in the clip.
     """
 
-    def __init__(self, *, ours: bool = False) -> None:
+    def __init__(self, *, is_our_model: bool = False) -> None:
         super().__init__()
-        self.ours = ours
+        self.is_our_model = is_our_model
         self.thresholds = Thresholds()
         # Whether the model has run a Fourier transform, which spreads rounding errors over the whole clip.
         self.used_fft = False
@@ -63,7 +63,7 @@ class InFloat64(Mode):
         self.skipped_costly_clip = False
         # The work so far, in elements computed. It stands for time, but is the same in every run. It is unrelated to
         # --effort.
-        self.effort = 0
+        self.total_work = 0
         self._convolve = Convolutions()
         self._listener: Listener | None = None
 
@@ -80,7 +80,7 @@ class InFloat64(Mode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if self.ours or not hasattr(func, "_schema"):
+        if self.is_our_model or not hasattr(func, "_schema"):
             # With no name, the operator gets none of the special treatment for masks and dropout.
             result = self._run(func, "", args, kwargs)
         else:
@@ -91,9 +91,9 @@ class InFloat64(Mode):
             left_alone = 1 if func._schema.is_mutable or func.is_view else 0
             args = [*args[:left_alone], *map_tensors(_without_narrow_floats, list(args[left_alone:]))]
             result = self.thresholds.run(name, args, lambda: self._run(func, name, args, kwargs))
-            self.effort += _ELEMENTS_PER_OPERATOR
+            self.total_work += _ELEMENTS_PER_OPERATOR
             if not func.is_view:
-                self.effort += sum(map(Tensor.numel, tensors_in(result)))
+                self.total_work += sum(map(Tensor.numel, tensors_in(result)))
         if self._listener is not None:
             self._listener(func.name(), tensors_in(args), tensors_in(result))
         return result

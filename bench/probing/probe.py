@@ -1,11 +1,17 @@
 """Draw a probe's conclusions: order, causality and receptive field. The public `framecost.probe` is here too.
 
-A `Prober` runs the model on clips of one length. It watches the model's output, and any "tap" inside the model. Its
-lists have an item for each of those places, so `[0]` is the output, and `[-1]` is the place being probed. A short clip
-can hide part of a receptive field, so a conclusion is checked on longer clips, and withheld if they cannot prove it.
+A `Prober` runs the model on clips of one length. It watches the model's output, and any "tap" inside the model. It
+reports lists with an item for each of those places: `[0]` is the output, and `[-1]` is the place being probed, which is
+the tap if there is one. A short clip can hide part of a receptive field, so a conclusion is checked on longer clips,
+and is withheld if they cannot prove it.
 
-"Field" means the receptive field, and a `Dependence` holds the frames that affect each element at one place. The
-`mode` runs the model in float64, and notes what its operators do. `mode.ours` says that all its layers are framecost's.
+"Field" means the receptive field, in frames. A `Dependence` holds the frames that affect each element at one place. An
+element's "span" runs from the first such frame to the last, and the field is the widest span. A "step" is one position
+along a time axis.
+
+`mode` is the dispatch mode that runs the model in float64, and not the case's axis of that name. It notes two
+distances: `longest_reach` is from the first to the last position of a convolution's kernel, and `longest_shift` is how
+far a padding, a roll or a slice has moved data.
 """
 
 import warnings
@@ -22,7 +28,7 @@ from framecost.bench.host.user_code import as_input_error
 from framecost.bench.probing.dependence import Dependence
 from framecost.bench.probing.float64 import InFloat64
 from framecost.bench.probing.prober import Prober
-from framecost.bench.probing.random_weights import rerandomised, to_float64
+from framecost.bench.probing.random_weights import to_float64, with_random_weights
 from framecost.bench.probing.taps import Tap
 from framecost.bench.records.measurements import WHOLE_CLIP, Probed
 from framecost.bench.workload.call import Call
@@ -33,7 +39,7 @@ _LONGER_CLIPS = (12, 20, 28, 40, 72, 128)
 # The clip that confirms a field is doubled while it is shorter than this, and while a call takes less than this effort.
 # Here effort counts the elements that a call computes, and this much takes about a twentieth of a second.
 _LONGEST_CHEAP_CLIP = 1024
-_CHEAP_EFFORT = 10e6
+_CHEAP_CALL_WORK = 10e6
 # Such a function makes a prober for a clip of so many frames, or returns None if that length cannot be probed.
 ProberFactory = Callable[[int], Prober | None]
 
@@ -55,7 +61,7 @@ def _confirming_prober(frames: int, prober_for: ProberFactory, mode: InFloat64) 
 
     The clip must be long enough to show the whole reach of a dilated convolution. Our own models have none.
     """
-    if mode.ours:
+    if mode.is_our_model:
         return prober_for(frames + 8)
     furthest_reach = max(mode.longest_reach, mode.longest_shift)
     longest = max(128, 2 * frames, min(2 * furthest_reach, MOST_FRAMES))
@@ -66,7 +72,7 @@ def _confirming_prober(frames: int, prober_for: ProberFactory, mode: InFloat64) 
     if prober is None:
         return None
     # Python code can delay a frame by any number of steps, which no operator shows. So a cheap model gets more frames.
-    while prober.frames < _LONGEST_CHEAP_CLIP and prober.effort < _CHEAP_EFFORT:
+    while prober.frames < _LONGEST_CHEAP_CLIP and prober.work_per_call < _CHEAP_CALL_WORK:
         doubled = prober_for(2 * prober.frames)
         if doubled is None:
             break
@@ -96,13 +102,13 @@ def settle_field(
                 # A clip that was skipped for its cost was not refused, so the field must then have settled.
                 is_proved = mode.longest_reach < probed.frames and (is_settled or not mode.skipped_costly_clip)
                 return dependences, is_proved
-            if not confirming.reaches_past(field, offsets=1 if mode.ours else 2):
+            if not confirming.reaches_past(field, offsets=1 if mode.is_our_model else 2):
                 return dependences, mode.longest_reach < confirming.frames
         prober = None if next_length is None else prober_for(next_length)
         if prober is not None:
             previous_field = field
             dependences = prober.dependence(every_frame=False)
-        elif mode.ours:
+        elif mode.is_our_model:
             # Our models take either every length or only one. Another model may refuse one length and take the next.
             break
     return dependences, False
@@ -150,7 +156,7 @@ def behaviour_of(prober: Prober, prober_for: ProberFactory, batch: int, *, beyon
         return _without_field(behaviour, why)
     if prober.may_hide_changes[0] and behaviour.output_receptive_field != WHOLE_CLIP:
         behaviour = behaviour.but(output_receptive_field=None)
-    if not (is_proved or prober.mode.ours or field == WHOLE_CLIP):
+    if not (is_proved or prober.mode.is_our_model or field == WHOLE_CLIP):
         why = f"Its field is unknown, as it may reach further than {frames} frames show. Probe a longer clip."
         return _without_field(behaviour, why)
     return behaviour
@@ -194,7 +200,7 @@ def reporting_probe_failures() -> Iterator[None]:
         yield
 
 
-def is_one_clip(longer: Prober, original: Prober) -> bool:
+def takes_clip_whole(longer: Prober, original: Prober) -> bool:
     """Whether a model took the longer clip whole, and did not split it into a batch of clips of the original length."""
     # This is the first axis of the output's first tensor. Splitting the clip would have multiplied it.
     first_axis = longer.shapes[0][0][:1]
@@ -231,7 +237,7 @@ def probe(module: nn.Module, clip: Tensor, time_axis: int = 2, at: str | None = 
             shape = (*clip.shape[:time_axis], frames, *clip.shape[time_axis + 1 :])
             with suppress(Exception):
                 longer = Prober(module, run, torch.empty(shape, device="meta"), time_axis, prober.tap, mode, prober)
-                return longer if is_one_clip(longer, prober) else None
+                return longer if takes_clip_whole(longer, prober) else None
             return None
 
         prober = Prober(module, run, to_float64(clip), time_axis, Tap(at), mode)
@@ -241,7 +247,7 @@ def probe(module: nn.Module, clip: Tensor, time_axis: int = 2, at: str | None = 
         return behaviour_of(prober, prober_for, batch, beyond_whole_clip=False)
 
     mode = InFloat64()
-    with reporting_probe_failures(), rerandomised(module):
+    with reporting_probe_failures(), with_random_weights(module):
         probed = confirmed_with_thresholds_open(find, mode)
     for cause in probed.doubts.values():
         warnings.warn(cause, stacklevel=2)

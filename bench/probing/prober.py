@@ -3,8 +3,9 @@
 The prober watches one or two places: the module's output, and then any "tap", which is a place inside the module.
 Wherever a method takes or returns a list by place, the output comes first, and the place being probed comes last.
 
-The `mode` runs the module in float64, and `mode.ours` says that all its layers are framecost's. An element's "span" is
-the number of frames from the first that affects it to the last, and the widest span is the receptive "field".
+`mode` is the dispatch mode that runs the module in float64. It also tracks the model's "thresholds": comparisons and
+flat functions, which can hide a change in the clip. To "disturb" a frame is to replace it by large noise. An element's
+"span" is the number of frames from the first that affects it to the last, and the widest span is the receptive "field".
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -101,11 +102,11 @@ class Prober:
         """Run the model on a clip, and return the tensors at each place. `tap` replaces the prober's own tap."""
         tap = self.tap if tap is None else tap
         self.mode.thresholds.start(clip)
-        effort_before = self.mode.effort
+        work_before = self.mode.total_work
         with torch.set_grad_enabled(gradients):
             observed = observe(self.module, lambda: self.run(clip.clone()), tap, self.mode, seed)
         # The work of the latest call, in elements computed.
-        self.effort = self.mode.effort - effort_before
+        self.work_per_call = self.mode.total_work - work_before
         return observed
 
     def _values(self, clip: Tensor, seed: int = 0) -> list[Tensor]:
@@ -145,7 +146,7 @@ class Prober:
                 continue
             any_finite = True
             # Our own models have no thresholds, so any scale with finite results will do.
-            if self.mode.ours:
+            if self.mode.is_our_model:
                 return
             pairs = list(zip(self._values(self.clip + _NUDGE * scale * noise), self.undisturbed, strict=True))
             responds = [differ(nudged, undisturbed, _NUDGE_TOLERANCE) for nudged, undisturbed in pairs]
@@ -168,7 +169,7 @@ class Prober:
 
     def is_random(self) -> bool:
         """Whether the output depends on random numbers. Their effect would pass for an effect of order."""
-        return not self.mode.ours and differ(self._values(self.clip, seed=1)[0], self.undisturbed[0])
+        return not self.mode.is_our_model and differ(self._values(self.clip, seed=1)[0], self.undisturbed[0])
 
     def order(self) -> str | None:
         """Say whether the output is "sensitive" to the frames' order, "reversal-blind" or "invariant"."""
@@ -177,7 +178,7 @@ class Prober:
             return self._values(clip)[0]
 
         order = find_order(output_of, self.clip, self.time_axis)
-        if self.mode.ours:
+        if self.mode.is_our_model:
             return order
         # One branch of a model may be saturated at the scale that suits the others. So the other scales are tried too,
         # and the strongest dependence on order at any of them counts.
@@ -217,7 +218,7 @@ class Prober:
     def _changed_elements(self, values: Tensor, undisturbed: Tensor) -> Tensor:
         """Mark the elements that differ by more than a rounding error. An FFT or a running sum spreads such errors."""
         changed = values != undisturbed
-        if self.mode.ours:
+        if self.mode.is_our_model:
             return changed
         largest_finite = torch.cat([values, undisturbed]).nan_to_num(0, 0, 0).abs().max()
         faint = changed & ((values - undisturbed).abs() < _ROUNDING * largest_finite)

@@ -92,7 +92,7 @@ def _clear_caches(module: nn.Module) -> None:
 
 
 @contextmanager
-def rerandomised(module: nn.Module, seed: int = 0, *, read_only: bool = False) -> Iterator[None]:
+def with_random_weights(module: nn.Module, seed: int = 0, *, read_only: bool = False) -> Iterator[None]:
     """Give the module random float64 weights. Its own tensors are set aside untouched, and return on exit.
 
     Pass `read_only` if the model never writes to its weights. They may then share memory, which saves drawing them.

@@ -17,18 +17,18 @@ from framecost.bench.probing.probe import (
     ProberFactory,
     behaviour_of,
     confirmed_with_thresholds_open,
-    is_one_clip,
     order_of,
     reporting_probe_failures,
     settle_field,
+    takes_clip_whole,
 )
 from framecost.bench.probing.prober import Prober
-from framecost.bench.probing.random_weights import rerandomised
+from framecost.bench.probing.random_weights import with_random_weights
 from framecost.bench.probing.taps import Tap
-from framecost.bench.probing.time_layer import last_with_time
+from framecost.bench.probing.time_layer import tap_last_time_axis
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import Probed
-from framecost.bench.workload.build import Workload, build, build_blank, build_shapes, is_all_ours
+from framecost.bench.workload.build import Workload, build, build_shapes, build_uninitialised, is_all_ours
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.layouts import FOLDED
 from framecost.models.registry import lookup
@@ -96,11 +96,11 @@ class CaseProbe:
         # Each network keeps its random weights until this stack is closed.
         self.stack = stack
         self._macs_per_frame = macs_per_frame
-        self.workload = self._rerandomised(build_blank(case))
-        self.mode = InFloat64(ours=is_all_ours(case))
+        self.workload = self._give_random_weights(build_uninitialised(case))
+        self.mode = InFloat64(is_our_model=is_all_ours(case))
 
-    def _rerandomised(self, workload: Workload) -> Workload:
-        self.stack.enter_context(rerandomised(workload.module, read_only=is_all_ours(self.case)))
+    def _give_random_weights(self, workload: Workload) -> Workload:
+        self.stack.enter_context(with_random_weights(workload.module, read_only=is_all_ours(self.case)))
         return workload
 
     def _prober(self, frames: int, tap: Tap, workload: Workload, calibrated_like: Prober | None = None) -> Prober:
@@ -135,7 +135,7 @@ class CaseProbe:
         rebuilt = build_shapes(case) if is_ours else build(case)
         if same_parameters and _parameter_shapes(self.workload) != _parameter_shapes(rebuilt):
             return None
-        return self.workload if is_ours else self._rerandomised(rebuilt)
+        return self.workload if is_ours else self._give_random_weights(rebuilt)
 
     def _longer_prober(self, original: Prober, frames: int, *, same_parameters: bool = True) -> Prober | None:
         """Make a prober like `original` for a longer clip, or return None if the model does not take it as one clip."""
@@ -145,7 +145,7 @@ class CaseProbe:
                 longer = self._prober(frames, original.tap, workload, original)
                 # A model that was built for this length has no reason to split the clip into shorter ones.
                 is_built_for_length = "frames" in self.entry.parameters and longer.is_finite()
-                return longer if is_built_for_length or is_one_clip(longer, original) else None
+                return longer if is_built_for_length or takes_clip_whole(longer, original) else None
         return None
 
     def _choose_tap(self) -> Tap:
@@ -161,7 +161,7 @@ class CaseProbe:
         if self.entry.origin == "ours":
             return Tap()
         prober = self._calibrated_prober(Tap())
-        return last_with_time(prober, self._longer_prober(prober, 2 * self.case.frames, same_parameters=False))
+        return tap_last_time_axis(prober, self._longer_prober(prober, 2 * self.case.frames, same_parameters=False))
 
     def _probers(self, tap: Tap) -> tuple[Prober, ProberFactory]:
         """Return a prober for the case's length, and a function that makes probers for longer clips."""
@@ -250,5 +250,5 @@ def probe_order(case: Case) -> Probed:
         return order_of(prober)
 
     mode = InFloat64()
-    with rerandomised(stream):
+    with with_random_weights(stream):
         return confirmed_with_thresholds_open(find, mode)

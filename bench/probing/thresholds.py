@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from framecost.bench.workload.call import Marks, tensors_in
+from framecost.bench.workload.call import MarkedTensors, tensors_in
 from framecost.bench.workload.torch_patches import replacing_tolist
 
 _COMPARISONS = {f"aten::{name}" for name in ("lt", "le", "gt", "ge", "eq", "ne", "equal", "allclose")}
@@ -49,7 +49,7 @@ class Thresholds:
         self.watching = False
         self.open = False
         # The tensors of the present call that were computed from the clip.
-        self._from_clip = Marks()
+        self._from_clip = MarkedTensors()
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -72,11 +72,11 @@ class Thresholds:
 
     def start(self, clip: Tensor) -> None:
         """Begin a call on this clip."""
-        self._from_clip = Marks(clip)
+        self._from_clip = MarkedTensors(clip)
 
     def is_from_clip(self, value: Any) -> bool:
         """Whether any tensor in `value` was computed from the clip."""
-        return self._from_clip.on_any([tensor for tensor in tensors_in(value) if not tensor.is_nested])
+        return self._from_clip.contains_any([tensor for tensor in tensors_in(value) if not tensor.is_nested])
 
     def run(self, name: str, args: Sequence[Any], call: Callable[[], Any]) -> Any:
         """Run the operator `name` through `call`, and find or open it if it is a threshold on values from the clip."""

@@ -152,7 +152,7 @@ def _have_same_values(first: Tensor, second: Tensor) -> bool:
     return first.numel() == second.numel() and torch.equal(first.flatten(), second.flatten())
 
 
-def last_with_time(prober: Prober, longer: Prober | None) -> Tap:
+def tap_last_time_axis(prober: Prober, longer: Prober | None) -> Tap:
     """Tap the last layer with a time axis, and any tensor that another branch or a plain function pools over time.
 
     `longer` probes the same model on a longer clip. It is None if the model takes only one length.

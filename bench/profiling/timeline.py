@@ -16,8 +16,8 @@ from framecost.bench.counting.formulas import (
     bytes_read,
     bytes_written,
     is_dense,
-    may_multiply,
-    touches_nothing,
+    may_have_macs,
+    touches_no_values,
 )
 from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.timing.kernels import chrome_trace
@@ -36,7 +36,7 @@ def kind_of(operator: str, macs: int = 0) -> str:
     """An operator's kind of work. Normalisation, pooling and reductions count as elementwise."""
     if operator in MOVEMENT_FORMULAS:
         return "movement"
-    return "arithmetic" if macs or operator in FORWARD_FORMULAS or may_multiply(operator) else "elementwise"
+    return "arithmetic" if macs or operator in FORWARD_FORMULAS or may_have_macs(operator) else "elementwise"
 
 
 def _bytes_read_and_written(operator: str, arguments: dict[str, Any], result: Any) -> tuple[int, int]:
@@ -74,7 +74,7 @@ class Traffic(Tally):
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         """Run the operator `name`, whose arguments are `given` by name, and count its bytes at the running layer."""
         result = super().watch(name, given, run)
-        if touches_nothing(name, run.func):
+        if touches_no_values(name, run.func):
             return result
         read, written = _bytes_read_and_written(name, given, result)
         self.sites[self.current_layer, name].update(calls=1, bytes_read=read, bytes_written=written)

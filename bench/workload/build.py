@@ -21,9 +21,9 @@ from framecost.bench.records.case import Case
 from framecost.bench.video.preparing import to_pictures
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.clips import DRIFT_PIXELS, clip_of, drifting_texture
-from framecost.bench.workload.holdings import has_own_kernels, quantised_weights, tensors_of
+from framecost.bench.workload.holdings import has_torchscript_kernels, quantised_weights, tensors_of
 from framecost.bench.workload.inputs import OwnInputs, unpack
-from framecost.bench.workload.layout_detection import layout_for, layout_of_own
+from framecost.bench.workload.layout_detection import detect_layout, detect_layout_of_inputs
 from framecost.bench.workload.torch_patches import replacing_uniform
 from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
@@ -105,7 +105,7 @@ def _call_on_clip(module: nn.Module, clip: Tensor, layout: str) -> Call:
     return Call(module, (to_layout(clip, layout).contiguous(),), {})
 
 
-def _placed(call: Call, device: torch.device | str, dtype: torch.dtype | None) -> Call:
+def _to_device(call: Call, device: torch.device | str, dtype: torch.dtype | None) -> Call:
     """Move the call's inputs to the device. With a `dtype`, those of a floating-point type are converted to it."""
     return call.mapped(lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
 
@@ -114,7 +114,7 @@ def _prompted_call(module: VideoLanguage, clips: Tensor, device: torch.device | 
     """Make a video-language model's call on the prompt and the pixels that its own processor makes of the clips."""
     with torch.device("cpu"):
         inputs = module.inputs_for([to_pictures(clip) for clip in clips])
-    return _placed(Call(module, (), inputs), device, dtype)
+    return _to_device(Call(module, (), inputs), device, dtype)
 
 
 def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
@@ -199,15 +199,15 @@ def _under_autocast(case: Case, forward: Callable[..., Any], *args: Any, **kwarg
         return forward(*args, **kwargs)
 
 
-def _assemble(case: Case, device: str, *, pixels: bool) -> Workload:
-    """Build the workload on `device`. Without `pixels`, the clip need only have the right shape."""
+def _assemble(case: Case, device: str, *, real_pixels: bool) -> Workload:
+    """Build the workload on `device`. Without `real_pixels`, the clip need only have the right shape."""
     if case.dtype == "tf32" and "tf32" not in DEVICES[case.device].dtypes():
         raise UnsupportedError("Only NVIDIA's GPUs since Ampere multiply in TF32. Use --dtype float32.")
     module, own_inputs = create(case)
     if isinstance(module, VideoLanguage):
-        workload = _language_workload(case, module, device, pixels=pixels)
+        workload = _language_workload(case, module, device, real_pixels=real_pixels)
     else:
-        workload = _clip_workload(case, module, own_inputs, device, pixels=pixels)
+        workload = _clip_workload(case, module, own_inputs, device, real_pixels=real_pixels)
     if case.is_autocast():
         # `forward` is replaced on the module itself, so that every call of it is covered. A wrapper module would change
         # the layers' names.
@@ -224,13 +224,13 @@ def _stated_layout(case: Case) -> str:
     return lookup(case.model).layout or "BCTHW"
 
 
-def _language_workload(case: Case, module: VideoLanguage, device: str, *, pixels: bool) -> Workload:
+def _language_workload(case: Case, module: VideoLanguage, device: str, *, real_pixels: bool) -> Workload:
     if case.mode != "inference":
         raise UnsupportedError("A video-language model is timed to its first token. Use --mode inference.")
     dtype = getattr(torch, case.tensor_type())
     _cast(module.to(device), dtype)
     # The model's control flow depends on its prompt's values, so even a count needs inputs that have values.
-    clip = clip_of(case) if pixels else torch.zeros((), device="cpu").expand(case.clip_shape())
+    clip = clip_of(case) if real_pixels else torch.zeros((), device="cpu").expand(case.clip_shape())
     call = _prompted_call(module, clip, case.device, dtype)
     if case.new_tokens and module.context_share(call.kwargs, case.new_tokens) > 1:
         raise UnsupportedError(
@@ -241,7 +241,7 @@ def _language_workload(case: Case, module: VideoLanguage, device: str, *, pixels
 
 
 def _clip_workload(
-    case: Case, module: nn.Module, own_inputs: OwnInputs | None, device: str, *, pixels: bool
+    case: Case, module: nn.Module, own_inputs: OwnInputs | None, device: str, *, real_pixels: bool
 ) -> Workload:
     """Give the module its inputs, and put both on the device in the case's type."""
     layout = _stated_layout(case)
@@ -255,9 +255,9 @@ def _clip_workload(
     has_lazy_layers = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
     if own_inputs:
         _require_inputs_fit(own_inputs, case)
-        own_inputs = _at_case_batch(own_inputs, case, needs_values=pixels or has_lazy_layers)
-        call = own_inputs.with_clip(clip_of(case)) if case.video and pixels else own_inputs.call
-    elif pixels or has_lazy_layers:
+        own_inputs = _at_case_batch(own_inputs, case, needs_values=real_pixels or has_lazy_layers)
+        call = own_inputs.with_clip(clip_of(case)) if case.video and real_pixels else own_inputs.call
+    elif real_pixels or has_lazy_layers:
         call = _call_on_clip(module, clip_of(case), layout)
     else:
         call = _call_on_clip(module, torch.empty(case.clip_shape(), device="meta"), layout)
@@ -265,7 +265,7 @@ def _clip_workload(
     module.to(device)
     was_cast = _cast(module, dtype)
     input_device = "meta" if any(tensor.is_meta for tensor in call.tensors()) else device
-    call = _placed(call, input_device, dtype if was_cast else None)
+    call = _to_device(call, input_device, dtype if was_cast else None)
     if has_lazy_layers:
         with torch.no_grad():
             call.on_copies()()
@@ -322,13 +322,13 @@ def _stream_workload(case: Case, clip_call: Call, layout: str, own_inputs: OwnIn
 def expected_layout(case: Case, module: nn.Module, own_inputs: OwnInputs | None) -> str | None:
     """Detect the layout that a user's model needs. Returns None unless that differs from the default for its input."""
     entry = lookup(case.model)
-    if case.layout or entry.origin != "user" or entry.has_our_backbone or has_own_kernels(module):
+    if case.layout or entry.origin != "user" or entry.has_our_backbone or has_torchscript_kernels(module):
         return None
     if own_inputs:
         guessed = own_inputs.guessed_layout()
         if guessed is None:
             return None
-        detected = layout_of_own(own_inputs)
+        detected = detect_layout_of_inputs(own_inputs)
         if detected is None:
             raise UnsupportedError(
                 f"Neither the shape of {case.model}'s input nor its first layer shows which axis is time. "
@@ -339,7 +339,7 @@ def expected_layout(case: Case, module: nn.Module, own_inputs: OwnInputs | None)
         return None
     # The trial clip gets the device and the type of this weight.
     weight = next((weight for weight in module.parameters() if weight.is_floating_point()), torch.empty(0))
-    detected = layout_for(module, case.but(batch=1).clip_shape(), like=weight)
+    detected = detect_layout(module, case.but(batch=1).clip_shape(), like=weight)
     return None if detected == "BCTHW" else detected
 
 
@@ -370,7 +370,7 @@ def build(case: Case, seed: int = 0) -> Workload:
     """Build the case with real weights and inputs, the same ones every time."""
     seed_all(seed)
     with replacing_uniform(_fast_uniform) if is_all_ours(case) else nullcontext():
-        return _assemble(case, case.device, pixels=True)
+        return _assemble(case, case.device, real_pixels=True)
 
 
 def build_shapes(case: Case) -> Workload:
@@ -380,12 +380,12 @@ def build_shapes(case: Case) -> Workload:
     """
     if lookup(case.model).origin == "user":
         seed_all()
-        return _assemble(case, case.device, pixels=case.mode == "stream")
+        return _assemble(case, case.device, real_pixels=case.mode == "stream")
     with torch.device("meta"):
-        return _assemble(case, "meta", pixels=False)
+        return _assemble(case, "meta", real_pixels=False)
 
 
-def build_blank(case: Case) -> Workload:
+def build_uninitialised(case: Case) -> Workload:
     """Build the case without initialising its weights, where that is safe.
 
     The caller must overwrite every trainable weight, and reset the batch norms' statistics.

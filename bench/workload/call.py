@@ -69,7 +69,7 @@ def storages_in(value: Any) -> list[torch.UntypedStorage]:
     return [tensor.untyped_storage() for tensor in tensors_in(value) if tensor.layout == torch.strided]
 
 
-class Marks:
+class MarkedTensors:
     """A set of marked tensors, used to follow what is computed from a value, such as the clip, through a call.
 
     The mark is on a tensor's storage, so all views of a marked tensor are marked too. Each method takes a nested value.
@@ -84,13 +84,13 @@ class Marks:
     def remove(self, value: Any) -> None:
         self._storages.difference_update(storages_in(value))
 
-    def on_any(self, value: Any) -> bool:
+    def contains_any(self, value: Any) -> bool:
         """Whether any tensor in the value is marked."""
         return any(storage in self._storages for storage in storages_in(value))
 
-    def on_all(self, value: Any) -> bool:
+    def contains_all(self, value: Any) -> bool:
         """Whether every tensor in the value is marked."""
-        return all(map(self.on_any, tensors_in(value)))
+        return all(map(self.contains_any, tensors_in(value)))
 
 
 def full_layer_name(name: str, layers: Iterable[str]) -> str:
@@ -156,7 +156,7 @@ def with_noise(call: Call, seed: int = 0) -> Call:
     return noisy
 
 
-class Flat(nn.Module):
+class FlatCallModule(nn.Module):
     """A call as a module that takes and returns only tensors, with no nesting, as tracers and exporters need."""
 
     def __init__(self, call: Call) -> None:

@@ -17,7 +17,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles, digest_of
 from framecost.bench.records.measurement import Measurement
 from framecost.bench.workload.build import Workload, build
-from framecost.bench.workload.call import Call, Flat, map_tensors, tensors_in, with_noise
+from framecost.bench.workload.call import Call, FlatCallModule, map_tensors, tensors_in, with_noise
 from framecost.bench.workload.clips import drifting_texture
 from framecost.errors import InputError, UnsupportedError
 from framecost.models.modes import Stream, set_training
@@ -140,7 +140,7 @@ def write_graph(call: Call, file: Path) -> None:
         output_names = None
     # torch's dynamo exporter cannot read TorchScript, so a model with any is traced and goes through the older one.
     has_torchscript = any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
-    module: nn.Module = Flat(call)
+    module: nn.Module = FlatCallModule(call)
     set_training(module, False)
     # The exporter's logs and warnings are hidden. If it fails, its cause is reported below.
     logging.disable(logging.ERROR)

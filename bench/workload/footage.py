@@ -81,9 +81,9 @@ class Footage:
     files: tuple[Path, ...] = ()
     other_files: tuple[Path, ...] = ()
     # The settings that the user has given. They override each model's own protocol.
-    asked: Protocol = field(default_factory=Protocol)
+    user_protocol: Protocol = field(default_factory=Protocol)
     # Each model's own protocol, by the model's name, as the command's process has looked it up.
-    stated: Mapping[str, Protocol] = field(default_factory=dict)
+    model_protocols: Mapping[str, Protocol] = field(default_factory=dict)
 
     @staticmethod
     def of(files: list[Path], cases: list[Case], asked: Protocol | None = None) -> "Footage":
@@ -100,19 +100,21 @@ class Footage:
 
     def protocol(self, case: Case) -> Protocol:
         """Combine the default protocol, the model's own and the user's settings. Each overrides those before it."""
-        models_own = self.stated[case.model] if case.model in self.stated else lookup(case.model).protocol
+        models_own = (
+            self.model_protocols[case.model] if case.model in self.model_protocols else lookup(case.model).protocol
+        )
         protocol = _DEFAULT_PROTOCOL.under(models_own)
         if protocol.rate:
             # A model that samples by frames a second does not use the default's stride.
             protocol = replace(protocol, stride=None)
-        protocol = protocol.under(self.asked)
+        protocol = protocol.under(self.user_protocol)
         require_unit_range(protocol, case.model)
         return protocol
 
     def processor(self, case: Case) -> str | None:
         """Give the name or the folder of a Hugging Face model's own processor, if that is to prepare the frames."""
         # The user's mean or deviation overrides a processor. A video-language model runs its processor in its workload.
-        if self.asked.mean or self.asked.deviation or lookup(case.model).is_video_language:
+        if self.user_protocol.mean or self.user_protocol.deviation or lookup(case.model).is_video_language:
             return None
         return processor_source(case.model, case.weights)
 
@@ -182,7 +184,7 @@ class Footage:
         height, width = case.sides()
         protocol = self.protocol(case)
         processor = self.processor(case)
-        asked_sides = () if self.asked.resize is None else self.asked.resize
+        asked_sides = () if self.user_protocol.resize is None else self.user_protocol.resize
         for indices in sampled.indices:
             pictures = [sampled.pictures[index] for index in indices]
             if not processor:

@@ -40,7 +40,7 @@ def frozen_graphs(module: nn.Module) -> list[Any]:
     return [layer for layer in scripted if not layer._c.hasattr("training")]
 
 
-def has_own_kernels(module: nn.Module) -> bool:
+def has_torchscript_kernels(module: nn.Module) -> bool:
     """Whether torch.jit.optimize_for_inference has given the module oneDNN convolutions.
 
     Those kernels bypass torch's dispatcher, so they cannot be observed, and they crash on an input of a wrong shape.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from framecost.bench.workload.call import Call, Marks
+from framecost.bench.workload.call import Call, MarkedTensors
 from framecost.bench.workload.holdings import restoring_state, uncompiled
 from framecost.bench.workload.inputs import OwnInputs
 from framecost.models.layouts import FIVE_AXES, FOLDED, MOST_COLOURS, to_layout
@@ -48,17 +48,17 @@ class _FirstLayerWatcher(TorchDispatchMode):
         # An exception that passes through TorchScript's interpreter can crash it, so such a model runs to its end.
         self._may_stop = not any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
         # The tensors that have been computed from the clip.
-        self._from_clip = Marks([tensor for tensor in call.tensors() if tensor.dim() >= 4])
+        self._from_clip = MarkedTensors([tensor for tensor in call.tensors() if tensor.dim() >= 4])
 
     def _summed_inputs(self, operator: str, args: Sequence[Any], result: Any) -> list[Tensor]:
         """List the operator's factors that come from the clip, each with its summed axis last."""
-        if self._watch_folding and operator in _VIEWS and self._from_clip.on_any(args[0]):
+        if self._watch_folding and operator in _VIEWS and self._from_clip.contains_any(args[0]):
             folds_into_pictures = args[0].dim() == 5 and result.dim() == 4 and result.shape[1] <= MOST_COLOURS
             return [result.movedim(1, -1)] if folds_into_pictures else []
         return [
             args[position].movedim(axis, -1)
             for position, axis in _FACTORS.get(operator, ())
-            if self._from_clip.on_any(args[position])
+            if self._from_clip.contains_any(args[position])
         ]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -71,7 +71,7 @@ class _FirstLayerWatcher(TorchDispatchMode):
                 raise _StopCall
             # The rest of the call might write to the tensor.
             self.layer_input = inputs[0].clone()
-        if self._from_clip.on_any((args, kwargs)):
+        if self._from_clip.contains_any((args, kwargs)):
             self._from_clip.add(result)
         return result
 
@@ -155,7 +155,7 @@ def _fits_layout(module: nn.Module, clip: Tensor, layout: str) -> bool:
     return _sums_over_colours(call_on, clip, layer_input, watch_folding=watch_folding)
 
 
-def layout_for(module: nn.Module, shape: Sequence[int], like: Tensor) -> str:
+def detect_layout(module: nn.Module, shape: Sequence[int], like: Tensor) -> str:
     """Detect the layout in which the module takes a clip of this (B, C, T, H, W) shape, with the type of `like`.
 
     It is "BCTHW" unless the model shows that it expects another. Temporal Segment Networks, for example, fold a clip's
@@ -181,7 +181,7 @@ def _layouts_that_fit_first_layer(shapes: Mapping[str, torch.Size], layer_input:
     return fitting
 
 
-def layout_of_own(inputs: OwnInputs) -> str | None:
+def detect_layout_of_inputs(inputs: OwnInputs) -> str | None:
     """Detect the layout of a factory's own clip, whose shape allows several. Returns None if nothing settles it."""
     # The clip's (B, C, T, H, W) shape under each layout.
     shapes = {}

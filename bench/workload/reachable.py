@@ -20,7 +20,7 @@ from framecost.bench.workload.holdings import quantised_weights, tensors_of
 _LEAF_TYPES = (bool, int, float, complex, str, bytes, type(None), range, Enum, PurePath, np.generic, torch.dtype)
 # The walk goes this many references deep from each layer. That reaches the layer's helper objects, and stops short of
 # loggers, threads and the rest of the program.
-_DEEPEST = 5
+_MAX_DEPTH = 5
 
 
 def _bytes_of(array: Any) -> Any:
@@ -97,7 +97,7 @@ def _walk(value: Any, members_of: Callable[[Any], list[Any]], seen: dict[int, An
     if isinstance(value, _LEAF_TYPES):
         yield value
         return
-    is_too_deep = depth >= _DEEPEST and not isinstance(value, Tensor | nn.Module)
+    is_too_deep = depth >= _MAX_DEPTH and not isinstance(value, Tensor | nn.Module)
     if id(value) in seen or is_too_deep:
         return
     # `seen` keeps the object alive, so that no later object can get its id.
@@ -109,7 +109,7 @@ def _walk(value: Any, members_of: Callable[[Any], list[Any]], seen: dict[int, An
         yield from _walk(member, members_of, seen, 0 if isinstance(value, nn.Module) else depth + 1)
 
 
-def identity_of(*values: Any) -> str:
+def digest_objects(*values: Any) -> str:
     """Take a digest of modules and other values.
 
     It changes with whatever a factory has put into them, whether that came from a file, the environment or its code.

@@ -90,7 +90,7 @@ def _registered_here(model: Any) -> Any:
 def _formulas() -> list[tuple[Any, Callable[..., int]]]:
     """Return the formulas for macs that this program has, which include any from `framecost.register_formula`."""
     formulas = sys.modules.get("framecost.bench.counting.formulas")
-    return [*formulas.OPERATOR_FORMULAS.items(), *formulas.MODULE_FORMULAS.items()] if formulas else []
+    return [*formulas.USER_OPERATOR_FORMULAS.items(), *formulas.USER_MODULE_FORMULAS.items()] if formulas else []
 
 
 def _packed(model: Any, entry: Any, baseline: str | None) -> bytes:

@@ -242,8 +242,8 @@ class Scan(nn.Linear):
 
 
 def test_formulas_for_an_operator_and_a_module(request):
-    request.addfinalizer(formulas.OPERATOR_FORMULAS.clear)
-    request.addfinalizer(formulas.MODULE_FORMULAS.clear)
+    request.addfinalizer(formulas.USER_OPERATOR_FORMULAS.clear)
+    request.addfinalizer(formulas.USER_MODULE_FORMULAS.clear)
     module = Apply(lambda x, a, b: b(a(x, state=5)), Scan(6, 6), nn.Linear(6, 1))
 
     def counted():

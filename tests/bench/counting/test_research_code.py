@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import framecost
 from framecost.bench.counting.cases import counts_of
-from framecost.bench.counting.formulas import may_multiply
+from framecost.bench.counting.formulas import may_have_macs
 from framecost.bench.workload.build import build
 
 PIXELS = 8 * 16 * 16
@@ -81,12 +81,12 @@ def test_a_model_that_the_counter_cannot_follow_keeps_its_other_figures(own_case
 
 @pytest.mark.parametrize("name", ["rsqrt", "sqrt_", "resolve_conj", "upsample_bilinear2d", "gamma", "cummax"])
 def test_names_that_only_sound_like_products(name):
-    assert not may_multiply(f"aten::{name}")
+    assert not may_have_macs(f"aten::{name}")
 
 
 @pytest.mark.parametrize("name", ["linalg_qr", "geqrf", "ormqr", "triangular_solve", "_fft_r2c"])
 def test_names_that_hide_products(name):
-    assert may_multiply(f"aten::{name}")
+    assert may_have_macs(f"aten::{name}")
 
 
 @pytest.mark.parametrize(

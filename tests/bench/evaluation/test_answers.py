@@ -148,14 +148,14 @@ def test_a_timm_model_gets_what_timms_own_transform_makes(tmp_path):
 
 def test_a_torchvision_model_gets_what_its_weights_preset_makes(tmp_path):
     theirs = torchvision.models.video.R3D_18_Weights.DEFAULT.transforms()(torch.from_numpy(PICTURES).movedim(3, 1))
-    ours = clip_for(case_of("torchvision:r3d_18", frames=4), tmp_path, Footage(asked=Protocol(stride=1)))
+    ours = clip_for(case_of("torchvision:r3d_18", frames=4), tmp_path, Footage(user_protocol=Protocol(stride=1)))
     # One level of 255, over the deviation.
     torch.testing.assert_close(ours, theirs, atol=0.02, rtol=0)
 
 
 def test_resize_and_crop_are_two_sizes(own_case, tmp_path):
     asked = Protocol(mean=(0,), deviation=(1,), resize=(140,))
-    clip = clip_for(own_case(lambda: nn.ReLU(), frames=4, size=100), tmp_path, Footage(asked=asked))
+    clip = clip_for(own_case(lambda: nn.ReLU(), frames=4, size=100), tmp_path, Footage(user_protocol=asked))
     assert np.array_equal((255 * clip).round().permute(1, 2, 3, 0), PICTURES[:, 20:120, 35:135])
 
 

@@ -19,7 +19,7 @@ from framecost.bench.records import journal
 from framecost.bench.records.journal import Journal, locked
 from framecost.bench.runs.stages import InRounds
 from framecost.bench.timing.effort import EFFORTS, Effort
-from framecost.bench.workload.reachable import identity_of
+from framecost.bench.workload.reachable import digest_objects
 
 NETS = """
 import torch
@@ -294,6 +294,6 @@ def test_a_global_that_the_users_model_reads_is_a_part_of_its_identity(tmp_path)
     write({tmp_path / "net.py": f"SETTINGS = {{'blur': 1}}\n{source}"})
     module = runpy.run_path(str(tmp_path / "net.py"))["Net"]()
     type(module).forward.__globals__["SETTINGS"] = settings = {"blur": 1}
-    first, again = identity_of(module), identity_of(module)
+    first, again = digest_objects(module), digest_objects(module)
     settings["blur"] = 2
-    assert first == again != identity_of(module)
+    assert first == again != digest_objects(module)

@@ -28,7 +28,7 @@ from framecost.bench.runtimes.exported import ExportRuntime, Session, _stream_er
 from framecost.bench.studies.exporting import check_export
 from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.workload.build import build
-from framecost.bench.workload.call import Flat
+from framecost.bench.workload.call import FlatCallModule
 from framecost.bench.workload.export import export_case, other_clip, stem_of
 from framecost.bench.workload.footage import Footage
 from framecost.bench.workload.outputs import largest_error
@@ -203,7 +203,7 @@ def test_every_approach_exports_correctly_by_either_exporter(tmp_path, name, req
         inputs = tuple(tensor.clone() for tensor in call.tensors())
         # It has no RMS norm, and says so.
         with pytest.raises(RuntimeError, match="rms_norm") if name == "state-space" else contextlib.nullcontext():
-            torch.onnx.export(Flat(call).eval(), inputs, tmp_path / f"{stem_of(case)}.onnx", dynamo=False)
+            torch.onnx.export(FlatCallModule(call).eval(), inputs, tmp_path / f"{stem_of(case)}.onnx", dynamo=False)
     assert check_export(case.but(runtime="onnxruntime"), tmp_path, Footage()).output_error < 2e-5
 
 

@@ -116,7 +116,7 @@ def levels_apart(footage, case, tmp_path):
 )
 def test_the_script_prepares_a_frame_as_the_model_says(tmp_path, protocol, changes):
     case = case_of("lstm", frames=1, size=32).but(**changes)
-    assert levels_apart(Footage(stated={"lstm": protocol}), case, tmp_path) < 1.6
+    assert levels_apart(Footage(model_protocols={"lstm": protocol}), case, tmp_path) < 1.6
 
 
 @pytest.mark.slow
@@ -130,6 +130,6 @@ def test_the_script_prepares_a_frame_as_a_hub_models_processor_does(tmp_path, mo
 
 
 def test_a_mean_for_pixels_up_to_255_is_refused():
-    footage = Footage(stated={"lstm": replace(of_imagenet(), mean=(104, 117, 128))})
+    footage = Footage(model_protocols={"lstm": replace(of_imagenet(), mean=(104, 117, 128))})
     with pytest.raises(framecost.InputError, match="input_mean"):
         footage.preprocessing(case_of("lstm"))

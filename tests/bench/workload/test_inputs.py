@@ -9,7 +9,7 @@ from torch import nn
 
 from framecost import InputError
 from framecost.bench.counting.cases import counts_of
-from framecost.bench.workload.build import build, build_blank, build_shapes, create, expected_layout
+from framecost.bench.workload.build import build, build_shapes, build_uninitialised, create, expected_layout
 from framecost.models import registry
 
 FACTORIES = """
@@ -215,4 +215,4 @@ def test_a_blank_build_keeps_a_mask(own_case):
 
     case = own_case(masked)
     registry._entries[case.model] = replace(registry.lookup(case.model), origin="ours")
-    assert torch.equal(build_blank(case).module.mask, torch.ones(40, 40).tril())
+    assert torch.equal(build_uninitialised(case).module.mask, torch.ones(40, 40).tril())
