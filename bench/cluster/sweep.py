@@ -68,7 +68,7 @@ def run_task(task: Task) -> None:
     models = list(dict.fromkeys(case.model for case in cases))
     # This is a new process, so it repeats the command's preparation: it starts the server that forks the workers,
     # checks that this node has the devices, and looks up the models' entries.
-    start_server([*models, *suite.along("backbone")])
+    start_server([*models, *suite.values_on("backbone")])
     for device in {case.device for case in cases}:
         resolve_device(device)
     resolve(models, first_request(suite), suite.limits(), later_text_values(suite))
@@ -171,7 +171,7 @@ class ClusterSweep:
         array_folder = self.arrays.new([[_request_key(worklist, case) for case in chain(*job)] for job in jobs])
         tasks = []
         for index, groups in enumerate(jobs):
-            plan = Plan(groups, worklist.study.plan.beside_baselines(chain(*groups)))
+            plan = Plan(groups, worklist.study.plan.cases_and_baselines(chain(*groups)))
             tasks.append(Task(plan, suite, self.run, worklist.node, array_folder / str(index)))
         try:
             return slurm.submit(array_folder.name, node, array_folder / "logs", run_task, tasks)

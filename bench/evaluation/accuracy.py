@@ -35,7 +35,7 @@ from framecost.bench.records.record import Record, Run
 from framecost.bench.runs.stages import InRounds, refusal
 from framecost.bench.runs.study import Pipeline, Stage, Study
 from framecost.bench.studies.exporting import export_stages
-from framecost.bench.studies.studies import LATER_CALLS, count_in_rows
+from framecost.bench.studies.studies import LATER_CALLS, count_with_failed_rows
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
@@ -281,7 +281,7 @@ def evaluation_study(cases: list[Case], accuracy: Accuracy, run: Run, limits: Li
     # A mistake such as weights that do not fit ends the command, so that the user corrects it before hours of work.
     # A case that is merely unsupported, such as an input that the model cannot take, fails only its own row.
     count = replace(
-        count_in_rows(limits), ends_command=lambda _, failure: failure.bad_input and failure.status == "error"
+        count_with_failed_rows(limits), ends_command=lambda _, failure: failure.bad_input and failure.status == "error"
     )
     stages = [
         count,

@@ -41,7 +41,7 @@ def _cases(suite: Suite, warn: Callable[[str], None]) -> list[Case]:
     timing control, but a model that must fail a task, and so shows that the task has no shortcut.
     """
     fixed_axes = {"frames": FRAMES, "device": "cpu", "threads": 1}
-    named = table_cases(suite.but(**fixed_axes), (), warn) if suite.model_names() else []
+    named = table_cases(suite.but(**fixed_axes), (), warn) if suite.models_and_blocks() else []
     approaches = _DEFAULT_APPROACHES + _OPTIONAL_APPROACHES
     for case in named:
         if case.model not in approaches and not case.is_block():

@@ -29,7 +29,9 @@ def run_job(name: str, *args: Any) -> Any:
 def relay(gate: Connection) -> None:
     """Answer each request with whether it succeeded, and with its result or its failure.
 
-    The request "fresh" replaces the worker, "run_for" runs a job for a limited time, and any other is a job's name.
+    The request "replace_worker" starts a new worker, and "run_for" runs a job for a limited time. Any other request is
+    the name of a job to run to its end.
+
     Only plain data is sent, as the two ends may have different versions of Python and pydantic.
     """
     # These imports need the libraries that `main` checks for first.
@@ -37,13 +39,13 @@ def relay(gate: Connection) -> None:
     from framecost.bench.workers.worker import Worker, start_server
 
     # The first message holds the workers' limits, and the names that say which model zoos to import in advance.
-    limits, zoos = gate.recv()
-    start_server(zoos, preload="framecost.bench.gate.preload")
+    limits, names_to_preload = gate.recv()
+    start_server(names_to_preload, preload="framecost.bench.gate.preload")
     with ExitStack() as worker_lifetime:
         while True:
             request, *args = gate.recv()
             try:
-                if request == "fresh":
+                if request == "replace_worker":
                     worker_lifetime.close()
                     threads, device = args
                     worker = worker_lifetime.enter_context(Worker(threads, Limits(*limits), device))

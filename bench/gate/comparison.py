@@ -22,7 +22,7 @@ from framecost.bench.gate.settings import SECONDS_PER_CASE, Settings, SettingsFi
 from framecost.bench.gate.side import Side, on_both
 from framecost.bench.planning.digests import stamp_of
 from framecost.bench.planning.labels import Labels
-from framecost.bench.planning.sources import saved_meanwhile
+from framecost.bench.planning.sources import edited_during_run_error
 from framecost.bench.planning.suite import block_names
 from framecost.bench.records.device import is_launch_bound
 from framecost.bench.records.gate import Finding, Gate, Grown, Overall, overall
@@ -72,7 +72,7 @@ class Comparison:
         self.now = Side(self.root, self.root, self.folder, scratch / "now")
         self.sides = (self.base, self.now)
         # A side's server imports the library of any model zoo that these names refer to, so that no worker has to.
-        self.zoos = [*(self.settings.models or []), *(self.settings.along("backbone"))]
+        self.names_to_preload = [*(self.settings.models or []), *(self.settings.values_on("backbone"))]
 
     def stop(self) -> None:
         for side in self.sides:
@@ -83,7 +83,7 @@ class Comparison:
         limits = self.settings.limits()
         # The hash seed affects the speed of Python's dictionaries, so both sides get the same one.
         seed = random.randrange(1, 2**32)
-        on_both(sides, lambda side: side.start(limits, self.zoos, seed))
+        on_both(sides, lambda side: side.start(limits, self.names_to_preload, seed))
 
     def _with_portable_paths(self, value: Any) -> Any:
         """Make paths into the working tree relative, so that the base reads its own files, and others absolute."""
@@ -145,7 +145,7 @@ class Comparison:
                 matching.find_predecessor(self.base, match)
                 # The model may be in a submodule of the base that this clone lacks, so it is not known to be new.
                 if self._missing_parts.submodules:
-                    match.is_first = False
+                    match.is_new_model = False
         accept_patterns = [self.labels.model_named(name) for name in self.settings.accept or []]
         accepted = matching.accepted_names(matches, self._with_portable_paths(accept_patterns))
 
@@ -175,12 +175,12 @@ class Comparison:
 
         for file, stamp in stamps.items():
             if stamp_of(file) != stamp:
-                raise saved_meanwhile(file)
+                raise edited_during_run_error(file)
         return self._with_commit_search(records, matches, progress) if self.settings.find_commit else records
 
     def _check_later_calls(self, match: Match) -> LaterCalls:
         """Check that the working tree's model still does its work after its first call."""
-        fields = self.now.ask(match.case.device, "later_calls", match.case.model_dump())
+        fields = self.now.call_or_none(match.case.device, "later_calls", match.case.model_dump())
         return LaterCalls() if fields is None else LaterCalls(**fields)
 
     def _with_commit_search(
@@ -201,7 +201,7 @@ class Comparison:
 
     def _machines(self, device: str) -> list[Any]:
         """Each side's description of the machine, or None if its workers fail. Its cases then report that failure."""
-        return on_both(self.sides, lambda side: side.ask(device, "machine", device))
+        return on_both(self.sides, lambda side: side.call_or_none(device, "machine", device))
 
     def _time(
         self, matches: Sequence[matching.Match], progress: Callable[[str, float], None]
@@ -209,7 +209,7 @@ class Comparison:
         """Time the cases that both sides can run. Returns their timings by name, and notes failures in `matches`."""
         comparable = [match for match in matches if isinstance(match.base, Counts) and isinstance(match.now, Counts)]
         timings = {match.name: PairedTimings(match.case) for match in comparable}
-        self.zoos += [zoo for match in comparable for zoo in match.imports["zoos"]]
+        self.names_to_preload += [zoo for match in comparable for zoo in match.imports["zoo_prefixes"]]
         question = Question(self.settings.threshold / 100, self.settings.memory_threshold / 100)
         seconds = self.settings.max_time or SECONDS_PER_CASE * len(timings)
         restart = partial(self._start, self.sides)
@@ -267,8 +267,8 @@ def _verdict(increases: Sequence[str], paired: PairedTimings | None) -> str:
 
 def _notes(match: Match, same_python: bool) -> list[str]:
     """The notes on what a case was compared with, or on why it was not compared."""
-    notes = [f"It is compared with the base's {match.formerly}, which has gone."] if match.formerly else []
-    if match.is_first:
+    notes = [f"It is compared with the base's {match.former_name}, which has gone."] if match.former_name else []
+    if match.is_new_model:
         notes.append("The base does not have it yet, so the next change will be the first to be compared.")
     elif match.may_replace:
         removed = ", ".join(match.may_replace[:3]) + (" and more" if len(match.may_replace) > 3 else "")
@@ -306,7 +306,7 @@ def _with_timings(record: Record, gate: Gate, paired: PairedTimings) -> tuple[Re
     if doubt := paired.device_doubt():
         record = record.adding(Timing(doubts={"device": doubt}))
     elif paired.device is not None and now.latency_ms is not None:
-        base_ms, now_ms = (median(map(float, readings)) for readings in paired.kernels)
+        base_ms, now_ms = (median(map(float, readings)) for readings in paired.device_readings)
         record = record.but(device_ms=now_ms, launch_bound=is_launch_bound(now_ms, now.latency_ms))
         base_figures["device_ms"] = base_ms
     if base.mean_ms is not None:
@@ -338,7 +338,7 @@ def with_verdict(
     now = match.now.outcome() if isinstance(match.now, CaseFailure) else match.now
     record = record.adding(now, Outcome(notes=_notes(match, same_python)))
     base_counts = {} if isinstance(match.base, CaseFailure) else match.base.model_dump(include=set(EXACT_METRICS))
-    gate = gate.but(base=base_counts, increases=exact_increases(match), is_first=match.is_first)
+    gate = gate.but(base=base_counts, increases=exact_increases(match), is_first=match.is_new_model)
     if paired and paired.time and paired.memory and not paired.failures:
         record, gate = _with_timings(record, gate, paired)
     verdict = _verdict_if_not_run(match) or _verdict(gate.increases, paired)
@@ -346,7 +346,7 @@ def with_verdict(
     if "latency" in record.doubts and verdict in ("unchanged", "faster"):
         verdict = "inconclusive"
         gate.time = None
-    gate.base_failed = verdict == "new" and not (match.is_first or match.is_new_setting())
+    gate.base_failed = verdict == "new" and not (match.is_new_model or match.is_new_setting())
     # `--accept` is for intended changes. No one intends a crash, so the verdict "broke" cannot be accepted.
     can_be_accepted = verdict in ("slower", "larger", "vanished", "inconclusive") or gate.base_failed
     return record.but(gate=gate.but(verdict=verdict, accepted=gate.accepted and can_be_accepted))

@@ -104,7 +104,7 @@ def timed_growth(sides: Sequence[Side], timings: PairedTimings) -> list[Grown]:
 
 def count_layers(side: Side, case: Case) -> Any:
     """Each layer's counts, or None if counting them fails."""
-    return side.ask(case.device, "count_layers", case.model_dump())
+    return side.call_or_none(case.device, "count_layers", case.model_dump())
 
 
 def counted_growths(base: Any, now: Any, quantities: Sequence[str]) -> list[Grown]:

@@ -21,8 +21,8 @@ from framecost.bench.gate.repository import Repository
 from framecost.bench.host.user_code import is_installed
 from framecost.errors import InputError
 
-# The environment variable that gives a side's processes `root` and `tree` of `OwnImports`, as a JSON list.
-TREES = "FRAMECOST_GATE_TREES"
+# The environment variable that gives a side's processes `root` and `tree` of `SideImportHook`, as a JSON list.
+TREES_VARIABLE = "FRAMECOST_GATE_TREES"
 
 
 def _is_harness(module: str) -> bool:
@@ -42,7 +42,7 @@ class NamespacePath(list[str]):
 
 
 @dataclass(frozen=True)
-class OwnImports:
+class SideImportHook:
     """An import hook that redirects imports from the working tree to this side's files.
 
     `root` is the working tree. `tree` holds this side's files: it is `root` itself, or the exported base revision.
@@ -52,8 +52,8 @@ class OwnImports:
     tree: Path
 
     @classmethod
-    def of_this_side(cls) -> "OwnImports":
-        return cls(*map(Path, json.loads(os.environ[TREES])))
+    def of_this_side(cls) -> "SideImportHook":
+        return cls(*map(Path, json.loads(os.environ[TREES_VARIABLE])))
 
     def _in_working_tree(self, path: Path) -> bool:
         """Whether a path is the working tree's source. An exported base or an environment in that tree is not."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from framecost.bench.counting.cases import count_case, counts_of, is_built_by_user
-from framecost.bench.gate.imports import OwnImports
+from framecost.bench.gate.imports import SideImportHook
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.machine import describe_machine
 from framecost.bench.planning.plan import expand, first_request, later_text_values
@@ -65,7 +65,7 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
     def as_asked(case: Case) -> dict[str, Any]:
         """The case with every option that was asked for, and without defaults, which may differ on the other side."""
         given_options = {key: value for key, value in entries[case.model].options.items() if key in suite.set}
-        classes = case.classes if suite.along("classes") else None
+        classes = case.classes if suite.values_on("classes") else None
         return case.but(options=given_options | case.options, classes=classes).model_dump()
 
     return {"cases": [as_asked(case) for group in groups for case in group], "missing": missing}
@@ -93,8 +93,8 @@ def count_layers(fields: dict[str, Any]) -> dict[str, dict[str, int]]:
 
 def audit() -> dict[str, Any]:
     """Report which of the repository's files this worker has imported, and which model zoos' libraries."""
-    zoos = [prefix for prefix, module in ZOOS.items() if module in sys.modules]
-    return OwnImports.of_this_side().audit() | {"zoos": zoos}
+    zoo_prefixes = [prefix for prefix, module in ZOOS.items() if module in sys.modules]
+    return SideImportHook.of_this_side().audit() | {"zoo_prefixes": zoo_prefixes}
 
 
 def export(fields: dict[str, Any], folder: str) -> dict[str, Any]:

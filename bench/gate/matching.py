@@ -43,9 +43,9 @@ class Match:
     # The model's name or label, with the settings that tell this case from the model's other cases.
     name: str = ""
     # Whether the model is new: the base lacks it, and the change removes nothing that it could replace.
-    is_first: bool = False
+    is_new_model: bool = False
     # The base's name for a model that was renamed or moved.
-    formerly: str | None = None
+    former_name: str | None = None
     # The models that the change removes, if the base lacks this one and it is unclear which of them it replaces.
     may_replace: Sequence[str] = ()
     # Each side's counts by layer, where a count rose.
@@ -53,14 +53,14 @@ class Match:
 
     def is_new_setting(self) -> bool:
         """Whether the base has the model, but does not know or support one of the case's settings or options."""
-        if self.formerly or self.may_replace or not isinstance(self.base, CaseFailure):
+        if self.former_name or self.may_replace or not isinstance(self.base, CaseFailure):
             return False
         return self.base.status == "unsupported" or self.base.unknown_option
 
 
 def plan_of(side: Side, asked: Mapping[str, Any], patterns: Sequence[str]) -> SidePlan:
     """Have a side list the cases of the suite `asked`."""
-    side.fresh()
+    side.replace_worker()
     try:
         reply = side.call("plan", dict(asked), list(patterns))
     except CaseFailure as failure:
@@ -94,7 +94,7 @@ def count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[Counted, di
         # Two of the user's models may each import a different package of the same name, so they share no worker.
         outside_model = case.model if ":" in case.model else None
         if worker_serves != (case.device, outside_model):
-            side.fresh(1, case.device)
+            side.replace_worker(1, case.device)
         worker_serves = (case.device, outside_model)
         try:
             counts = Counts(**side.call("count", case.model_dump()))
@@ -144,11 +144,11 @@ def find_predecessor(base: Side, match: Match) -> None:
     candidates = predecessors(model, working_folder, base.root, base.tree)
     if candidates.former_name is not None:
         base.former_names[model] = candidates.former_name
-        match.formerly = candidates.former_name
+        match.former_name = candidates.former_name
         match.base, _ = count_all(base, [match.case])[match.case]
     else:
         match.may_replace = candidates.removed
-        match.is_first = not candidates.removed
+        match.is_new_model = not candidates.removed
 
 
 def _assign_names(matches: Sequence[Match]) -> None:

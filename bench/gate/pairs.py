@@ -112,7 +112,7 @@ class Question:
     time_threshold: float
     memory_threshold: float
     # The one quantity that a search through commits asks about. With None, the question is about time and memory.
-    about: Quantity | None = None
+    quantity: Quantity | None = None
     # The number of batches before the first verdict.
     first_look: int = FIRST_LOOK_BATCHES
 
@@ -134,7 +134,7 @@ class PairedTimings:
     memory_readings: tuple[list[Timing], ...] = field(default_factory=lambda: ([], []))
     loops: tuple[list[PlainLoop], ...] = field(default_factory=lambda: ([], []))
     # For each side and process, the device time in milliseconds, or why it could not be read.
-    kernels: tuple[list[float | str], ...] = field(default_factory=lambda: ([], []))
+    device_readings: tuple[list[float | str], ...] = field(default_factory=lambda: ([], []))
     # Each side's resident peak. In a timed process that peak depends on where the heap happens to have gaps, so it is
     # read once, in processes of its own.
     resident_mb: list[float] = field(default_factory=list)
@@ -180,14 +180,16 @@ class PairedTimings:
         """Add one pair's times at work on a GPU. Each is None on other devices, or a text if the reading failed."""
         if base is None or now is None:
             return
-        self.kernels[0].append(base)
-        self.kernels[1].append(now)
+        self.device_readings[0].append(base)
+        self.device_readings[1].append(now)
         if not isinstance(base, str) and not isinstance(now, str):
             self.device_logs[-1].append(math.log(now / base))
 
     def device_doubt(self) -> str | None:
         """Why the device time is withheld, if any reading of it failed."""
-        return next((reading for readings in self.kernels for reading in readings if isinstance(reading, str)), None)
+        return next(
+            (reading for readings in self.device_readings for reading in readings if isinstance(reading, str)), None
+        )
 
     def may_have_risen(self) -> bool:
         """Whether the peak memory, the mean call or the device time seems to have risen, though not surely."""
@@ -195,7 +197,7 @@ class PairedTimings:
 
     def answer_to(self, question: Question) -> Finding | None:
         """The latest finding on the quantity that the question is about, or on time if it names none."""
-        match question.about:
+        match question.quantity:
             case "memory":
                 return self.memory
             case "resident":
@@ -214,7 +216,7 @@ class PairedTimings:
         finding = self.answer_to(question)
         if finding is None or finding.verdict == "inconclusive":
             return True
-        return question.about is None and self.may_have_risen()
+        return question.quantity is None and self.may_have_risen()
 
     def judge(self, question: Question, cases: int) -> None:
         """Take a look: update every finding from the pairs so far."""
@@ -224,7 +226,7 @@ class PairedTimings:
         has_device_times = any(self.device_logs) and self.device_doubt() is None
         self.device = judge(self.device_logs, question.time_threshold, cases) if has_device_times else None
         self.memory = judge(self.memory_logs, question.memory_threshold, cases)
-        least_rise = 0 if question.about else _LEAST_RESIDENT_RISE
+        least_rise = 0 if question.quantity else _LEAST_RESIDENT_RISE
         self.resident = judge(self.resident_logs, max(question.memory_threshold, least_rise), cases)
 
 
@@ -259,7 +261,7 @@ class Pair:
         return outcomes
 
     def _in_fresh_worker(self, side: Side, job: str) -> Any:
-        side.fresh(self.timings.case.threads, self.timings.case.device)
+        side.replace_worker(self.timings.case.threads, self.timings.case.device)
         return self.call(side, job, self.timings.case.model_dump(), str(side.scratch))
 
     def _export(self, side: Side) -> None:

@@ -8,9 +8,9 @@ import torch._dynamo  # noqa: F401
 
 import framecost.bench.workers.serving
 from framecost.bench.gate import agent
-from framecost.bench.gate.imports import OwnImports
+from framecost.bench.gate.imports import SideImportHook
 
-_imports = OwnImports.of_this_side()
+_imports = SideImportHook.of_this_side()
 # The side that runs in the user's working tree must leave no __pycache__ folders there.
 if _imports.tree == _imports.root:
     sys.dont_write_bytecode = True

@@ -121,13 +121,13 @@ class Repository:
         return not set(first_commits).isdisjoint(other_first_commits)
 
     def require_shared_history(self, base: str) -> None:
-        if not self.line(base, "HEAD"):
+        if not self.commit_path(base, "HEAD"):
             raise InputError(
                 f"No history leads from {base[:10]} to HEAD, so there are no commits to search. In a shallow clone, "
                 "run `git fetch --unshallow`, or on GitHub Actions set fetch-depth: 0."
             )
 
-    def line(self, base: str, tip: str) -> list[str]:
+    def commit_path(self, base: str, tip: str) -> list[str]:
         """A path of commits from the merge base of `base` and `tip` to `tip`, oldest first.
 
         It takes first parents where it can, and is empty if the two share no history.

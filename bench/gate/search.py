@@ -99,7 +99,7 @@ class History:
         """The line of the branch that `commit` merged into `parent`, from its fork. It is empty if there is none."""
         parents = [] if commit == WORKING_TREE else self.context.repository.parents(commit)
         others = [other for other in parents if other != parent]
-        return self.context.repository.line(parent, others[0]) if len(parents) == 2 else []
+        return self.context.repository.commit_path(parent, others[0]) if len(parents) == 2 else []
 
     def _counted(self, step: Step) -> Step:
         """Fill in a step with the changes in counts."""
@@ -128,7 +128,7 @@ class History:
             time_until_decided(sides, [timings], question, context.seconds, partial(context.start, sides), progress)
             for side, failure in timings.failures.items():
                 raise self._skip(commits[side], failure.cause)
-            grown = growth.timed_growth(sides, timings) if confirms and question.about == "time" else []
+            grown = growth.timed_growth(sides, timings) if confirms and question.quantity == "time" else []
         return step.but(finding=timings.answer_to(question), grown=grown)
 
     @contextmanager
@@ -390,7 +390,7 @@ def find_commits(context: SearchContext, match: Match, gate: Gate, suspects: set
         finding = getattr(gate, quantity)
         if finding is not None and finding.verdict == "up":
             totals[quantity] = finding
-    line = [*repository.line(context.base, "HEAD"), WORKING_TREE]
+    line = [*repository.commit_path(context.base, "HEAD"), WORKING_TREE]
     conclusions = [
         Search(history, quantity, suspects).explain(line, total, is_measured=line[0] == context.base)
         for quantity, total in totals.items()

@@ -16,7 +16,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, TypeVar
 
-from framecost.bench.gate.imports import TREES
+from framecost.bench.gate.imports import TREES_VARIABLE
 from framecost.bench.host.user_code import package_folder
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.errors import InputError
@@ -59,11 +59,11 @@ class Side:
         self.former_names: dict[str, str] = {}
         self._agent: subprocess.Popen[bytes] | None = None
 
-    def start(self, limits: Limits, zoos: Sequence[str], hash_seed: int) -> None:
+    def start(self, limits: Limits, names_to_preload: Sequence[str], hash_seed: int) -> None:
         """Start a new agent with its fork server, in place of any that is running.
 
         Workers inherit their server's address layout, which can favour one side, so the gate restarts the servers from
-        time to time. `zoos` are the names of models whose libraries the server imports in advance.
+        time to time. `names_to_preload` are the names of models whose libraries the server imports in advance.
         """
         self.stop()
         # The agent runs in another folder, where relative entries of PYTHONPATH would mean something else.
@@ -74,7 +74,7 @@ class Side:
             "PYTHONPATH": os.pathsep.join([str(self.scratch), *inherited]),
             "PYTHONHASHSEED": str(hash_seed),
             "PWD": str(self.folder),
-            TREES: json.dumps([str(self.root), str(self.tree)]),
+            TREES_VARIABLE: json.dumps([str(self.root), str(self.tree)]),
         }
         self._connection, agent_end = Pipe()
         try:
@@ -93,17 +93,17 @@ class Side:
             raise InputError(f"{self.python} did not start. Give --base-python a Python 3.11 or later.") from None
         if missing:
             raise InputError(f"{self.python} cannot import {', '.join(missing)}. Install framecost there too.")
-        self._connection.send((astuple(limits), list(zoos)))
+        self._connection.send((astuple(limits), list(names_to_preload)))
 
-    def fresh(self, threads: int = 1, device: str = "cpu") -> None:
+    def replace_worker(self, threads: int = 1, device: str = "cpu") -> None:
         """Replace the worker with a new process."""
-        self.call("fresh", threads, device)
+        self.call("replace_worker", threads, device)
 
     def call(self, job: str, *args: Any) -> Any:
         """Run a function of the module `jobs` in the worker, and return its result.
 
-        The agent itself handles two more jobs. "fresh" replaces the worker. "run_for" takes seconds and a job's name,
-        and pauses that job once the seconds have passed.
+        The agent itself handles two more jobs. "replace_worker" starts a new worker. "run_for" takes seconds and a
+        job's name, and pauses that job once the seconds have passed.
         """
         # A job's first argument may be a case, whose model this side may know under an earlier name.
         if args and isinstance(args[0], dict) and args[0].get("model") in self.former_names:
@@ -118,9 +118,9 @@ class Side:
             raise CaseFailure(status, cause.replace(f"{self.tree}/", ""), bad_input, unknown_option)
         return reply
 
-    def ask(self, device: str, job: str, *args: Any) -> Any:
+    def call_or_none(self, device: str, job: str, *args: Any) -> Any:
         """Run a job in a fresh worker, or return None if the job fails. It is for details that no verdict needs."""
-        self.fresh(1, device)
+        self.replace_worker(1, device)
         with contextlib.suppress(CaseFailure):
             return self.call(job, *args)
 

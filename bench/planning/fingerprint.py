@@ -47,7 +47,7 @@ def _pretrained_digest(name: str) -> str:
     return Path(config).parent.name if isinstance(config, str) else ""
 
 
-def code_of(case: Case) -> str:
+def code_digest(case: Case) -> str:
     """A digest of the harness, of the files that build the case's model, and of its weights."""
     entry = lookup(case.model)
     plugin = entry.origin == "user" and entry.code is None
@@ -74,7 +74,7 @@ def key_of(case: Case, baseline: Case | None, settings: Any, node: str | None = 
 
     `settings` are the command's. On a cluster, `node` identifies a kind of node, and replaces this machine's details.
     """
-    parts = [(each.model_dump(), code_of(each)) for each in (case, baseline) if each]
+    parts = [(each.model_dump(), code_digest(each)) for each in (case, baseline) if each]
     tuning = {name: value for name, value in os.environ.items() if name.startswith(_TUNING_VARIABLES)}
     described = [parts, settings, node or [describe_machine(case.device).model_dump(), _this_machine(), tuning]]
     return digest_of_parts([json.dumps(described, sort_keys=True, default=str).encode()])

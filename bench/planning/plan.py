@@ -52,7 +52,7 @@ class Plan:
         groups = [[new[case] for case in group] for group in self.groups]
         return Plan(groups, {new[case]: baseline and new[baseline] for case, baseline in self.baselines.items()})
 
-    def beside_baselines(self, cases: Iterable[Case]) -> dict[Case, Case | None]:
+    def cases_and_baselines(self, cases: Iterable[Case]) -> dict[Case, Case | None]:
         """Map these cases and their baselines to their own baselines. A baseline comes before the cases that use it."""
         return {each: self.baselines[each] for case in cases for each in (self.baselines[case], case) if each}
 
@@ -61,11 +61,11 @@ def first_request(suite: Suite) -> Request:
     """Make a `Request`, which holds the settings for one case of each model, from the first value of every axis."""
     first = {name: values[0] for name, values in suite.shared_axes().items() if name in Request.__dataclass_fields__}
     # The other runtimes run on the CPU, and torch is compared with them there.
-    first = ({"device": "cpu"} if set(suite.along("runtime")) - {"torch"} else {}) | first
+    first = ({"device": "cpu"} if set(suite.values_on("runtime")) - {"torch"} else {}) | first
     options = {key: values[0] for key, values in suite.set.items()}
     return Request(
         **first,
-        backbones=suite.along("backbone")[:1],
+        backbones=suite.values_on("backbone")[:1],
         options=options,
         layouts=suite.layout or (),
         weights=suite.weights or (),
@@ -81,15 +81,17 @@ def later_text_values(suite: Suite) -> list[dict[str, str]]:
     Such a value may name a file that a user's factory reads, and the files that it reads are watched for changes.
     A model is first built with the first values, so those are covered already.
     """
-    axes = suite.set | {"backbone": suite.along("backbone")}
+    axes = suite.set | {"backbone": suite.values_on("backbone")}
     return [{key: value} for key, values in axes.items() for value in values[1:] if type(value) is str]
 
 
-def _own_axes(entry: Entry, suite: Suite) -> dict[str, list[Any]]:
+def _axes_of_model(entry: Entry, suite: Suite) -> dict[str, list[Any]]:
     """The suite's values for this model's options, and for the backbone if the model takes one."""
     axes = {key: values for key, values in suite.set.items() if key in entry.options}
     return axes | (
-        {"backbone": suite.along("backbone")} if suite.along("backbone") and "backbone" in entry.parameters else {}
+        {"backbone": suite.values_on("backbone")}
+        if suite.values_on("backbone") and "backbone" in entry.parameters
+        else {}
     )
 
 
@@ -101,10 +103,10 @@ def _require_settings_act(suite: Suite, cases: Sequence[Case]) -> None:
     """Refuse an axis that was given and acts on none of the cases."""
     for name, axis in AXES.items():
         # An axis with a `mode` acts only in that mode, and one with `is_for` only on the models that this describes.
-        if not (axis.mode or axis.is_for) or not suite.along(name):
+        if not (axis.mode or axis.is_for) or not suite.values_on(name):
             continue
         flag = f"--{name.replace('_', '-')}"
-        if axis.mode and axis.mode not in suite.along("mode"):
+        if axis.mode and axis.mode not in suite.values_on("mode"):
             raise InputError(f"{flag} acts only in one mode. Add `--mode {axis.mode}`.")
         if axis.is_for and not any(name in lookup(case.model).own_axes for case in cases):
             raise InputError(f"{flag} is for {axis.is_for}. Leave it out.")
@@ -113,20 +115,20 @@ def _require_settings_act(suite: Suite, cases: Sequence[Case]) -> None:
 
 def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
     """Make every case of a suite. Cases that differ only in the model are compared most, so they form a group."""
-    variants = sum(math.prod(map(len, _own_axes(entry, suite).values())) for entry in entries)
+    variants = sum(math.prod(map(len, _axes_of_model(entry, suite).values())) for entry in entries)
     refuse_if_huge(variants * suite.cases_per_model(), exact=True)
     for device in suite.device or []:
         resolve_device(device)
     for entry in (entry for entry in entries if entry.origin == "user"):
-        channels = entry.channels_argument if suite.along("channels") else None
-        entry.require_arguments({"frames", "size", "classes", channels or "", *_own_axes(entry, suite)})
+        channels = entry.channels_argument if suite.values_on("channels") else None
+        entry.require_arguments({"frames", "size", "classes", channels or "", *_axes_of_model(entry, suite)})
     if all(entry.origin != "user" for entry in entries):
-        for backbone in suite.along("backbone"):
+        for backbone in suite.values_on("backbone"):
             require_known(backbone)
     models = dict.fromkeys(
         vary(case, own)
         for entry, case in zip(entries, cases_for(entries, first_request(suite)), strict=True)
-        for own in _combinations(_own_axes(entry, suite))
+        for own in _combinations(_axes_of_model(entry, suite))
     )
     groups = [[with_axes(case, shared) for case in models] for shared in _combinations(suite.shared_axes())]
     _require_settings_act(suite, list(itertools.chain(*groups)))
@@ -141,18 +143,18 @@ def _table_request(suite: Suite) -> Request:
 
     A table has no case for each of them. A model takes the one of its family, which is convolutional or attention.
     """
-    return replace(first_request(suite), backbones=suite.along("backbone"))
+    return replace(first_request(suite), backbones=suite.values_on("backbone"))
 
 
 def table_cases(suite: Suite, default_backbones: Sequence[str], warn: Callable[[str], None]) -> list[Case]:
     """A case for each model on each runtime, from a suite with one value on each other axis."""
     request = replace(_table_request(suite), default_backbones=default_backbones)
-    models = cases_for(resolve(suite.model_names(), request, suite.limits()), request)
+    models = cases_for(resolve(suite.models_and_blocks(), request, suite.limits()), request)
     for sentence in warnings_for_unused_settings(models, request):
         warn(sentence)
     ways = _combinations({name: values for name, values in suite.shared_axes().items() if not hasattr(request, name)})
     cases = list(dict.fromkeys(with_axes(case, way) for case in models for way in ways))
-    if set(suite.along("optimize")) - {"none"} and all(case.runtime != "torch" for case in cases):
+    if set(suite.values_on("optimize")) - {"none"} and all(case.runtime != "torch" for case in cases):
         raise InputError("--optimize is for `--runtime torch`. Leave one of them out.")
     _require_settings_act(suite, cases)
     return cases
@@ -229,7 +231,7 @@ def repeated_baselines(
 def sweep_plan(suite: Suite, warn: Callable[[str], None]) -> Plan:
     """Plan a sweep. A chosen baseline joins each group. An entry's baseline is used only if it is in the group."""
     request = first_request(suite)
-    groups = expand(resolve(suite.model_names(), request, suite.limits(), later_text_values(suite)), suite)
+    groups = expand(resolve(suite.models_and_blocks(), request, suite.limits(), later_text_values(suite)), suite)
     for sentence in warnings_for_unused_settings(list(itertools.chain(*groups)), _table_request(suite)):
         warn(sentence)
     chosen = _chosen_baseline(suite, request)

@@ -51,7 +51,7 @@ def _with_gpu_defaults(suite: Suite, preset: str) -> Suite:
         # The batch is then found by timing, as one that keeps the device busy.
         defaults["batch"] = FILL
     # An optimization that does not support training does not support autocast either.
-    if all(optimization_named(name).trains for name in suite.along("optimize")):
+    if all(optimization_named(name).trains for name in suite.values_on("optimize")):
         defaults["dtype"] = "autocast"
     if preset in ("default", "modern") and not suite.has_any("patches"):
         defaults["size"] = PAPER_SIZE
@@ -69,7 +69,7 @@ def with_preset(suite: Suite, preset: str, warn: Callable[[str], None]) -> Suite
             suite = suite.but(size=SMALL_SIZE)
     if _is_gpu_preset(suite):
         suite = _with_gpu_defaults(suite, preset)
-    return suite if suite.models else suite.but(models=preset_models(preset, suite.along("backbone"), warn))
+    return suite if suite.models else suite.but(models=preset_models(preset, suite.values_on("backbone"), warn))
 
 
 def preset_models(preset: str, backbones: Sequence[str], warn: Callable[[str], None]) -> list[str]:
@@ -105,7 +105,7 @@ def _variants(case: Case, fixed: Collection[str]) -> list[Case]:
     return [with_options(case, dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
 
 
-def shift_study(cases: Sequence[Case], fixed: Collection[str]) -> tuple[list[Case], list[Case]]:
+def shift_variants(cases: Sequence[Case], fixed: Collection[str]) -> tuple[list[Case], list[Case]]:
     """Vary each case that has a temporal shift over the options in `_SHIFTS`, except those named in `fixed`.
 
     Return all the cases, and then the fused variants that were added here, which not every backbone supports.

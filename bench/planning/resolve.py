@@ -10,7 +10,7 @@ from typing import Any
 from framecost.bench.host.user_code import as_input_error
 from framecost.bench.planning.cases import Request, cases_for, vary
 from framecost.bench.planning.option_values import text_annotation
-from framecost.bench.planning.sources import files_used, with_code
+from framecost.bench.planning.sources import files_used, with_code_digest
 from framecost.bench.records.case import Case
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
@@ -134,8 +134,8 @@ def _remember(
     entry: Entry, files: set[Path], request: Request, build_once: Callable[[Case], tuple[dict[str, Any], set[Path]]]
 ) -> None:
     """Register an entry. The user's model is then built once, to learn its layout and the files that it reads."""
-    remember(with_code(entry, files))
+    remember(with_code_digest(entry, files))
     if entry.origin == "user":
         (case,) = cases_for([entry], request.applicable_to(entry))
         fixed, more_files = build_once(case)
-        remember(with_code(replace(entry, **fixed), files | more_files))
+        remember(with_code_digest(replace(entry, **fixed), files | more_files))

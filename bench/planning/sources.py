@@ -59,7 +59,7 @@ def _start_watching() -> Callable[[], set[Path]]:
 
 
 # A worker has one watch for its whole life, since a module is imported only by the first job that needs it.
-worker_files = cache(_start_watching)
+watch_worker_files = cache(_start_watching)
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def files_used() -> Iterator[set[Path]]:
         files |= used()
 
 
-def with_code(entry: Entry, files: set[Path]) -> Entry:
+def with_code_digest(entry: Entry, files: set[Path]) -> Entry:
     """The entry of a model from outside, with a digest of the files that importing and building it used."""
     _built_from[entry.name] = {file: stamp_of(file) for file in files}
     return replace(entry, code=digest_of_files(files))
@@ -99,7 +99,7 @@ def _variables_digest(file: Path) -> str | None:
     return f"{zlib.crc32(ascii(values).encode()) % 0x10000:04x}"
 
 
-def saved_meanwhile(file: Path) -> InputError:
+def edited_during_run_error(file: Path) -> InputError:
     return InputError(
         f"{short_value(str(file))} was saved while its model was being measured, so a row would mix two versions. "
         "Run the same command again, and leave the file alone until it ends."
@@ -143,7 +143,7 @@ class Sources:
             # A data file may be rewritten with the same contents, as a cache is, so its digest decides. Any write to
             # code counts, since it may have been edited, imported, and changed back.
             if file.suffix == ".py" or not stamp or digest_of_files([file]) != self._digest_of(file):
-                raise saved_meanwhile(file)
+                raise edited_during_run_error(file)
 
     def _find(self, name: str) -> Path | None:
         return next((folder / name for folder in self._folders if (folder / name).is_file()), None)

@@ -135,7 +135,7 @@ class Node(BaseModel):
         return self.model_copy(update={"cpus": cpus, "threads": self.threads or [cpus], "device": device})
 
 
-def _values_on(name: str) -> Any:
+def _value_type(name: str) -> Any:
     """The type of one value on an axis, with its checks."""
     axis = SWEPT[name]
     readers = {"size": (Size, _size), "runtime": (str, _runtime), "optimize": (str, _optimization)}
@@ -154,7 +154,7 @@ if TYPE_CHECKING:
     _WithAxes = Node
 else:
     _WithAxes = create_model(
-        "Axes", __base__=Node, **{name: (Several[_values_on(name)] | None, None) for name in SWEPT}
+        "Axes", __base__=Node, **{name: (Several[_value_type(name)] | None, None) for name in SWEPT}
     )
 
 
@@ -218,7 +218,7 @@ class Suite(_WithAxes):
     def has_any(self, *keys: str) -> bool:
         return any(getattr(self, key) for key in keys)
 
-    def along(self, axis: str) -> list[Any]:
+    def values_on(self, axis: str) -> list[Any]:
         """The values that were asked for on an axis, each once. `--batch fill` counts as 1 until its batch is found."""
         if axis == "batch" and self.fills_batch():
             return [1]
@@ -247,7 +247,7 @@ class Suite(_WithAxes):
         return suite
 
     def require_models(self) -> None:
-        if not self.model_names():
+        if not self.models_and_blocks():
             fix = "Name"
             if self.file:
                 fix = f'{self.file} lists no models. Add a line such as models = ["shift"], or name'
@@ -267,7 +267,7 @@ class Suite(_WithAxes):
                 f"`framecost {command}` cannot apply {', '.join(unusable)}. Leave that out of its settings."
             )
 
-    def model_names(self) -> list[str]:
+    def models_and_blocks(self) -> list[str]:
         """The MODELs, and then the --temporal blocks."""
         return [*(self.models or []), *block_names(self.temporal, self.insert)]
 
@@ -284,7 +284,7 @@ class Suite(_WithAxes):
 
     def shared_axes(self) -> dict[str, list[Any]]:
         """The values on each axis that was given and that every model takes."""
-        return {name: values for name in _SHARED_AXES if (values := self.along(name))}
+        return {name: values for name in _SHARED_AXES if (values := self.values_on(name))}
 
     def cases_per_model(self) -> int:
         return math.prod(map(len, self.shared_axes().values()))

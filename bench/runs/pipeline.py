@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from framecost.bench.host.machine import describe_machine
-from framecost.bench.planning.fingerprint import code_of
+from framecost.bench.planning.fingerprint import code_digest
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurement import Measurement
 from framecost.bench.records.measurements import Extras, Outcome, Supplied
@@ -71,7 +71,7 @@ class _Pipeline:
     def run(self) -> None:
         with (
             TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as scratch,
-            Pool(self.study.limits, self.study.plan.beside_baselines(self._work.todo)) as self.pool,
+            Pool(self.study.limits, self.study.plan.cases_and_baselines(self._work.todo)) as self.pool,
         ):
             self.exports = Path(scratch)
             for batch in self.study.batches(self._work.remaining()):
@@ -79,7 +79,7 @@ class _Pipeline:
                 self._drop_unneeded_exports()
 
     def _run_batch(self, cases: list[Case]) -> None:
-        self.rows = {case: self._first_row(case) for case in self.study.plan.beside_baselines(cases)}
+        self.rows = {case: self._first_row(case) for case in self.study.plan.cases_and_baselines(cases)}
         self._todo_before_batch = len(self._work.todo)
         self._batch_size = len(cases)
         if not self.study.is_sweep:
@@ -94,7 +94,7 @@ class _Pipeline:
     def _drop_unneeded_exports(self) -> None:
         """Delete the exported files that no remaining case or baseline will load."""
         if files := list(self.exports.iterdir()):
-            needed = set(map(stem_of, self.study.plan.beside_baselines(self._work.todo)))
+            needed = set(map(stem_of, self.study.plan.cases_and_baselines(self._work.todo)))
             for file in files:
                 if file.is_file() and file.name.partition(".")[0] not in needed:
                     file.unlink()
@@ -106,12 +106,12 @@ class _Pipeline:
         if row is None:
             row = blank_record(case, self.study.run).adding(self.study.supplied.get(case, Supplied()))
             node = work.node.name if work.node else None
-            return row.but(key=work.keys.get(case), code=code_of(case), node=node, finished_stages=[])
+            return row.but(key=work.keys.get(case), code=code_digest(case), node=node, finished_stages=[])
         # The count always runs, since it also checks that the case fits in memory and gives its baseline's counts.
         done = [stage.name for stage in self.study.stages[1:] if stage.is_done(case, row)]
         for stage in self.study.stages:
             if stage.name not in done:
-                row = stage.undone(row)
+                row = stage.without_results(row)
         # A row's command, date and effort are those of its times.
         return row.but(finished_stages=done, run=row.run if row.latency_ms is not None else self.study.run)
 

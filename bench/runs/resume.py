@@ -77,7 +77,7 @@ class Worklist:
         self._earlier_rows = list(journal.records)
         if study.is_sweep:
             journal.require_only(study.run.kind)
-        elif not (overwrite or was_stopped) and not all(row.has_failed() for row in self._foreign_rows()):
+        elif not (overwrite or was_stopped) and not all(row.has_failed() for row in self._unusable_rows()):
             raise journal.refusal(overwritable=True)
 
     def _keys(self) -> dict[Case, str]:
@@ -118,14 +118,14 @@ class Worklist:
     def _reused_rows(self) -> dict[Case, Record]:
         reused: dict[Case, Record] = {}
         # Each baseline comes before the cases that are compared with it.
-        for case, baseline in self.study.plan.beside_baselines(self.keys).items():
+        for case, baseline in self.study.plan.cases_and_baselines(self.keys).items():
             baseline_is_due = baseline not in (None, case) and baseline not in reused
             for row in self._stored.get(case, ()):
                 if row.finished_stages is None and is_reused(self.study, case, row, baseline_is_due=baseline_is_due):
                     reused[case] = row
         return reused
 
-    def _foreign_rows(self) -> list[Record]:
+    def _unusable_rows(self) -> list[Record]:
         """The folder's rows that this study cannot use. This is unrelated to foreign cases, which run others' code."""
         own = {id(row) for rows in self._stored.values() for row in rows}
         return [row for row in self.journal.records if id(row) not in own]
@@ -164,7 +164,7 @@ class Worklist:
             due = {self.keys[case] for case in self.todo}
             self.journal.retire(row for row in self.journal.records if row.has_failed() and row.key in due)
         else:
-            self.journal.retire(self._foreign_rows())
+            self.journal.retire(self._unusable_rows())
 
     def finish(self) -> None:
         """Retire the earlier rows that one of the study's rows supersedes."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from framecost.bench.counting.cases import counts_of
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.user_code import is_users
-from framecost.bench.planning.sources import worker_files
+from framecost.bench.planning.sources import watch_worker_files
 from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles
 from framecost.bench.records.measurement import Measurement
@@ -54,7 +54,7 @@ def _with_users_files(job: Job, case: Case) -> JobResult:
     """Run a job in a worker, and say which of the user's files that worker has used."""
     if lookup(case.model).origin != "user":
         return job(case), set()
-    used = worker_files()
+    used = watch_worker_files()
     measurement = job(case)
     video = case.video and Path(case.video).absolute()
     files = {file for file in used() if is_users(file) and not (video and file.is_relative_to(video))}
@@ -233,8 +233,8 @@ class InRounds(Stage):
 class RunsAlone(Stage):
     """A job that times itself, and so runs alone. Cases on the same runtime share a worker, until one crashes it.
 
-    `setup` is run first in each new worker, and its failure ends the command. With `sole_case`, which means that the
-    user named just one thing to measure, bad input to the job also ends the command.
+    `setup` is run first in each new worker, and its failure ends the command. `bad_input_ends_command` is set when the
+    user named just one thing to measure. Without it, a case with bad input gets a failed row.
     """
 
     name: str
@@ -242,7 +242,7 @@ class RunsAlone(Stage):
     # This makes the job for a case. It is called in the command's process, and the job in the worker.
     job_for: Callable[[Pipeline, Case], Job]
     setup: Callable[[Case, Path], Measurement] | None = None
-    sole_case: bool = True
+    bad_input_ends_command: bool = True
     # A file that the job writes. If it has gone, the case is measured again.
     output_file: Path | None = None
 
@@ -268,7 +268,7 @@ class RunsAlone(Stage):
                         raise CaseFailure("error", cause, bad_input=True)
                     measured = [*shared, worker.call(self.job_for(pipeline, case), case)]
                 except CaseFailure as failure:
-                    if self.sole_case and failure.bad_input:
+                    if self.bad_input_ends_command and failure.bad_input:
                         raise InputError(failure.cause) from None
                     measured = [failure.outcome()]
                 pipeline.add({case: measured})

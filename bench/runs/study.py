@@ -77,7 +77,7 @@ class Stage(ABC):
         """Whether a stored row already holds usable results for all that the stage would measure."""
         return self.scope(case).items() <= record.scope.items() and self.is_still_good(record)
 
-    def undone(self, record: Record) -> Record:
+    def without_results(self, record: Record) -> Record:
         """The row as it was before this stage, so that the stage can run again."""
         if self.fills is None:
             return record

@@ -73,7 +73,7 @@ def _fail_if_too_large(limits: Limits, case: Case, need_mb: float) -> list[Outco
     return [Outcome(status="out-of-memory", error=cause)] if need_mb > limit else []
 
 
-def count_in_rows(limits: Limits) -> Count:
+def count_with_failed_rows(limits: Limits) -> Count:
     """A counting stage in which a failure becomes the case's row, and never ends the command."""
     return Count(ends_command=lambda *_: False, check_memory=partial(_fail_if_too_large, limits))
 
@@ -141,13 +141,13 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
 
     order = Untimed("order", "Probing", probe_order, _as_probed, needs_order, _NOT_PROBED)
     stages = [
-        count_in_rows(limits),
+        count_with_failed_rows(limits),
         TRACE,
         LATER_CALLS,
         order,
         *export_stages(plan.cases, keep=export),
         *_generation_stages(plan, suite.effort),
-        *([CountStreams(EFFORTS[suite.effort], not suite.threads, suite.budget_ms)] if suite.along("fps") else []),
+        *([CountStreams(EFFORTS[suite.effort], not suite.threads, suite.budget_ms)] if suite.values_on("fps") else []),
         InRounds(EFFORTS[suite.effort]),
     ]
     study = Study(plan, stages, run, limits, batches=sweep_batches)

@@ -15,7 +15,7 @@ from torch import nn
 
 from framecost import InputError
 from framecost.bench.planning.cases import Request, cases_for
-from framecost.bench.planning.fingerprint import code_of
+from framecost.bench.planning.fingerprint import code_digest
 from framecost.bench.planning.plan import with_baselines
 from framecost.models.parts.framewise import EachFrame
 from framecost.models.registry import select
@@ -166,9 +166,9 @@ def test_weights_reach_the_model_that_they_name_and_are_part_of_its_key(tmp_path
     cases = cases_for(select(["shift", "lstm", "pool-avg"]), Request(weights=[f"shift={file}", f"pool-avg={file}"]))
     assert [case.weights for case in cases] == [str(file), None, str(file)]
     assert set(with_baselines(cases, None).values()) == {cases[2]}
-    before = code_of(cases[0])
+    before = code_digest(cases[0])
     file.write_bytes(b"22")
-    assert code_of(cases[0]) != before
+    assert code_digest(cases[0]) != before
 
 
 @pytest.mark.parametrize(("given", "message"), [("pretrained", "only hf:"), ("shfit=w.pt", "Did you mean shift")])

@@ -61,7 +61,7 @@ def experiment(
 
 def _run_tasks(suite: "Suite", seed: int, width: int, destination: Destination) -> None:
     """Train our temporal blocks, and any that the user names, on each synthetic task."""
-    if suite.has_any("set", "layout") and not suite.model_names():
+    if suite.has_any("set", "layout") and not suite.models_and_blocks():
         raise InputError("--set and --layout are for the blocks that you name. Add a MODEL, or --temporal.")
     if width % 8:
         next_multiple = width + 8 - width % 8
@@ -85,7 +85,7 @@ def _run_tasks(suite: "Suite", seed: int, width: int, destination: Destination) 
 
 def _run_article_experiment(name: str, suite: "Suite", seed: int, size: str | None, destination: Destination) -> None:
     """Run `reversal`, `sampling` or `position` at its fixed settings, or `reversal` on the networks that are named."""
-    names = suite.model_names()
+    names = suite.models_and_blocks()
     if names and name != "reversal":
         raise InputError(f"The {name} experiment takes no MODEL. Use `framecost experiment reversal MODEL...`.")
     if not names and (size or suite.has_any(*SWEPT, "layout", "set")):

@@ -26,7 +26,7 @@ def start_workers(suite: "Suite") -> None:
 
     # Looking up the names of --gpu here refuses a mistyped one without the wait for torch.
     gpus_named(suite.gpu or ())
-    start_server([*suite.model_names(), *suite.along("backbone")])
+    start_server([*suite.models_and_blocks(), *suite.values_on("backbone")])
 
 
 def cases_of(suite: "Suite", default_backbones: Sequence[str] = ()) -> list["Case"]:
@@ -44,7 +44,7 @@ def cases_of_one_model(suite: "Suite") -> list["Case"]:
     cases = cases_of(suite)
     model_count = len({case.model for case in cases})
     if model_count > 1:
-        names = " ".join(suite.model_names())
+        names = " ".join(suite.models_and_blocks())
         raise InputError(f"This command takes one model, and {names} names {model_count}. Name one.")
     return cases
 

@@ -59,7 +59,7 @@ def run(
     from framecost.bench.planning.suite import refuse_if_huge
 
     suite.require_models()
-    refuse_if_huge(len(set(suite.model_names())) * suite.cases_per_model(), exact=False)
+    refuse_if_huge(len(set(suite.models_and_blocks())) * suite.cases_per_model(), exact=False)
     if suite.counts_only and suite.budget_ms:
         raise InputError("--budget-ms needs timings. Leave out --counts-only, or the budget.")
     if export and (suite.executor == "slurm" or suite.counts_only):

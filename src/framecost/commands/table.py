@@ -63,7 +63,7 @@ def table(
         # An optional case that turns out to be unsupported becomes a row that says so, and does not end the command.
         optional: list[Case] = []
         if preset == "movement":
-            cases, optional = presets.shift_study(cases, suite.set)
+            cases, optional = presets.shift_variants(cases, suite.set)
         if len({case.runtime for case in cases}) > 1:
             # When runtimes are compared, one of them may be unable to run a model that the others can.
             optional += cases

@@ -12,7 +12,7 @@ from helpers import case_of, write
 
 from framecost import InputError
 from framecost.bench.evaluation.predicting import shuffle_for
-from framecost.bench.planning.fingerprint import code_of
+from framecost.bench.planning.fingerprint import code_digest
 from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.workload.build import build
 from framecost.bench.workload.footage import Footage
@@ -166,11 +166,11 @@ def test_a_saved_model_has_its_own_weights_preprocessing_and_labels(hub_folder, 
 
 def test_a_folder_that_was_trained_again_is_other_code(hub_folder):
     case = case_of(f"hf:{hub_folder}", weights=["pretrained"])
-    before = code_of(case)
+    before = code_digest(case)
     transformers.TimesformerForVideoClassification(transformers.AutoConfig.from_pretrained(hub_folder)).save_pretrained(
         hub_folder
     )
-    assert code_of(case) != before
+    assert code_digest(case) != before
 
 
 def test_pretrained_never_leaves_a_layer_random(hub_folder):

@@ -69,10 +69,10 @@ def test_the_line_of_commits_starts_where_the_branch_left_the_base(root):
     fork, main = made("fork"), made("main")
     git("checkout", "-b", "work", fork)
     own, repository = [made("first"), made("second")], Repository.around(root)
-    assert repository.line(main, "HEAD") == repository.line(fork, "HEAD") == [fork, *own]
-    assert repository.line(own[1], "HEAD") == own[1:]
+    assert repository.commit_path(main, "HEAD") == repository.commit_path(fork, "HEAD") == [fork, *own]
+    assert repository.commit_path(own[1], "HEAD") == own[1:]
     git("merge", "main", "-m", "merge")
-    assert repository.line(main, "HEAD") == [main, repository.commit("HEAD")]
+    assert repository.commit_path(main, "HEAD") == [main, repository.commit("HEAD")]
     git("checkout", "--orphan", "unrelated")
     made("other")
     with pytest.raises(InputError, match="No history leads"):
@@ -96,8 +96,10 @@ INSTALLS = {
 
 def on_side(root, tree, install, code):
     script = (
-        "import sys, importlib.util; from pathlib import Path; from framecost.bench.gate.imports import OwnImports\n"
-        f"root = Path({str(root)!r})\n{install}\nimports = OwnImports(root, Path({str(tree)!r})); imports.install()\n"
+        "import sys, importlib.util; from pathlib import Path\n"
+        "from framecost.bench.gate.imports import SideImportHook\n"
+        f"root = Path({str(root)!r})\n{install}\n"
+        f"imports = SideImportHook(root, Path({str(tree)!r})); imports.install()\n"
     )
     done = subprocess.run([sys.executable, "-BP", "-c", script + code], cwd=tree, capture_output=True, text=True)
     return (done.stdout + done.stderr).strip().splitlines()[-1]

@@ -6,7 +6,7 @@ import torch
 from helpers import record, write
 from torch import nn
 
-from framecost.bench.planning.presets import shift_study
+from framecost.bench.planning.presets import shift_variants
 from framecost.bench.profiling import profiler
 from framecost.bench.profiling.timeline import PYTHON, traffic_of
 from framecost.bench.records.case import Case
@@ -75,10 +75,14 @@ def test_the_shares_follow_from_the_times():
 
 def test_the_movement_study_varies_what_was_not_set():
     shift = Case(model="shift", frames=8, size=112)
-    cases, optional = shift_study([shift, shift.but(model="conv3d")], [])
+    cases, optional = shift_variants([shift, shift.but(model="conv3d")], [])
     assert (len(set(cases)), [case.options["shift"] for case in optional]) == (12 + 1, 4 * ["fused"])
-    assert [case.options.get("shift") for case in shift_study([shift], ["fraction"])[0]] == [None, "inplace", "fused"]
-    assert shift_study([shift.but(options={"shift": "fused"})], ["shift"])[1] == []
+    assert [case.options.get("shift") for case in shift_variants([shift], ["fraction"])[0]] == [
+        None,
+        "inplace",
+        "fused",
+    ]
+    assert shift_variants([shift.but(options={"shift": "fused"})], ["shift"])[1] == []
     timed = {"latency_ratio": 1.06, "ratio_interval": (1.04, 1.08), "default_options": {"fraction": 0.25}}
     report = render(movement([record("shift", "movement", options={"shift": "inplace"}, **timed)]).document)
     assert "+6.0% (4.0 to 8.0)" in report

@@ -104,7 +104,7 @@ class Lab:
                     pipeline.add({case: [timing.but(busy=asked.busy, compile_s=RANKS[asked.effort])]})
 
         first_version = self.version
-        registry.remember(sources.with_code(Entry(MODEL, lambda: None, "", origin="user"), {self.file}))
+        registry.remember(sources.with_code_digest(Entry(MODEL, lambda: None, "", origin="user"), {self.file}))
         stages = [Count(), *[Estimate()] * asked.estimates, *([Time(EFFORTS[asked.effort])] if asked.effort else [])]
         plan = Plan.alone([Case(model=MODEL, frames=frames, size=1) for frames in asked.frames])
         study = Study(plan, stages, Run(kind="sweep", command="", date="", effort=asked.effort or "normal"), Limits())
