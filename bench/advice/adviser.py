@@ -1,4 +1,10 @@
-"""Try each fix on a case's trace, and keep those that are faster and give the same output."""
+"""Try each fix on a case's trace, and keep those that are faster and give the same output.
+
+A `Value` stands for one tensor of the trace. `trace.meta` has each value's shape and dtype. A step's `python_s` is the
+time of the model's Python code just before that step. An `Edit` replaces some steps, and its `what` is the sentence
+that advises the user. Edits with the same `what` and `key` form one piece of advice, and the `key` is usually the
+FILE:LINE at which they apply.
+"""
 
 import math
 import time
@@ -122,7 +128,7 @@ class Adviser:
     def _trace_generalises(self) -> bool:
         """Whether the trace gives the model's output on other clips too.
 
-        If not, the model's path depends on its clip, and the trace holds only the path that one clip took.
+        If not, the model's branches depend on its clip, and the trace holds only those that one clip took.
         """
         return all(
             largest_error(tensors_in(call.on_copies()()), expected) <= self._tolerance
@@ -132,7 +138,7 @@ class Adviser:
     def _python_share(self) -> float:
         """The share of the model's call that goes to its own Python code, which the trace does not run.
 
-        It is 0 if the two times cannot be told apart, and negative if the trace is the slower, as with many tiny steps.
+        It is 0 if the two times cannot be told apart, and negative if the trace is slower, as with many tiny steps.
         """
         ratio, (low, high) = self.model_vs_trace.ratio()
         return 0 if low <= 1 <= high else 1 - 1 / ratio
@@ -224,10 +230,10 @@ class Adviser:
         """Turn the ratio of two traces into the ratio of the model's whole call, which also runs Python code."""
         python_share = self._python_share()
         if python_share > 0:
-            # An edit saves only the Python time that led up to the steps which it removes.
+            # Of the Python time, an edit saves only the part that led up to the steps which the edit removes.
             remaining = sum(step.python_s for step in edited.steps) / sum(step.python_s for step in self.trace.steps)
         else:
-            # The trace is the slower, by an overhead that is in proportion to the number of its steps.
+            # Running the trace is slower than running the model, by an overhead for each of the trace's steps.
             remaining = len(edited.steps) / len(self.trace.steps)
         return trace_ratio * (1 - python_share) + python_share * min(1, remaining)
 
@@ -236,6 +242,7 @@ class Adviser:
         trace_ratio, (low, high) = candidate.comparison.ratio()
         ratio = self._whole_call_ratio(trace_ratio, candidate.trace)
         is_corrected = abs(ratio - trace_ratio) > _MAX_PYTHON_CORRECTION * trace_ratio
+        # A step's `layer_location` is the line that built its layer. An edit with a `location` of its own needs none.
         layer_locations = dict.fromkeys(edit.step.layer_location for edit in candidate.edits if not edit.location)
         return Advice(
             fix=candidate.fix,

@@ -1,4 +1,9 @@
-"""The jobs that advise on a case in a worker: find its slow lines of code and its fixes, and time the fixes again."""
+"""The jobs that advise on a case in a worker: find its slow lines of code and its fixes, and time the fixes again.
+
+An `Advised` is the stored result. It has the time of each of the model's `lines`, the `advice` for each fix that pays,
+`advice_together` for all edits made at once, and in `tried` a note on each attempt that gave no advice. A
+`ReadyWorkload` is a case's workload, built in this process for timing.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -21,7 +26,7 @@ from framecost.errors import InputError
 # A record keeps this many of the model's slowest lines.
 _MAX_LINES = 40
 # When other work takes the cores, threads wait for each other. That slows some operators a hundredfold and others
-# not at all, so gains are withheld if other work took more than this share of the time of the case's cores.
+# not at all, so gains are withheld if other work took more than this share of the case's processor time.
 _MAX_LOST_CPU_SHARE = 0.25
 _CANNOT_RECORD = "No fix was tried, as the call cannot be run again from its torch functions alone."
 _CPU_CONTENDED = (
@@ -44,7 +49,7 @@ def _build(case: Case) -> ReadyWorkload:
 
 
 def _make_adviser(ready: ReadyWorkload, effort: Effort) -> Adviser:
-    """Warm the model up, record its call, and time the model against that recording."""
+    """Warm the model up, record its call as a trace, and time the model against that trace."""
     call = ready.workload.call()
     timer = PairedTimer(call, ready.synchronise, effort)
     call.on_copies()()
@@ -113,8 +118,10 @@ def retime_case(
     runtimes = [advice_id for advice_id in alone if advice_id.fix == RUNTIME_FIX]
     ratios = {}
     if edits or combined:
+        # The edits are already found and checked, so they get a quarter of the time that the search had.
         ratios = _make_adviser(ready, effort).retime(edits, combined, effort.seconds_per_case / 4)
     for advice_id in runtimes:
+        # In the advice to use another runtime, `key` is that runtime's name.
         ratios[advice_id], _ = ratio_to_torch(case.but(runtime=advice_id.key), ready, effort, exports)
     if _was_cpu_contended(case, cpu_at_start):
         raise InputError(_CPU_CONTENDED)

@@ -1,4 +1,9 @@
-"""Time the fixes again in fresh processes, since a gain varies more between processes than within one."""
+"""Time the fixes again in fresh processes, since a gain varies more between processes than within one.
+
+An `Advised` holds a case's `advice` for each fix, its `advice_together` for all edits made at once, and in `tried` a
+note on each rejected fix. A piece of advice says `what` to change and `where`. Its `ratio` is the call's time with the
+fix over its time without.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +21,7 @@ _MIN_EXTRA_GAIN = 0.01
 
 def _averaged(advice: Advice, ratios: Sequence[float]) -> Advice:
     """The advice with the mean and the interval of `ratios`, which holds one ratio for each process."""
+    # This gives a geometric mean, with its confidence interval.
     mean, interval = of_logs([math.log(ratio) for ratio in ratios])
     return advice.but(ratio=mean, interval=interval)
 

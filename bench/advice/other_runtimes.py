@@ -61,6 +61,7 @@ def _export_timeout(seconds: float) -> Iterator[None]:
 def ratio_to_torch(case: Case, ready: ReadyWorkload, effort: Effort, exports: Path) -> tuple[float, Interval]:
     """The time on the case's runtime over the time of the torch model in `ready`. `exports` holds the ONNX file."""
     call = ready.workload.call()
+    # A `Purpose` tells the runtime which case to prepare the call for, and where the exported file is.
     prepared = runtime_of(case).prepare(call, Purpose(case, ready.synchronise, exports=exports))
     exported_module = prepared.call.module
 
@@ -72,6 +73,7 @@ def ratio_to_torch(case: Case, ready: ReadyWorkload, effort: Effort, exports: Pa
     # The timer warms up only the export, so this call warms up the torch model.
     call.on_copies()()
     comparison = timer.new_comparison(run_exported, lambda torch_call: torch_call())
+    # Each runtime is timed for an eighth of the seconds that the effort allows for a case.
     timer.run([comparison], time.monotonic() + effort.seconds_per_case / 8)
     return comparison.ratio()
 
@@ -82,6 +84,7 @@ def _try_runtime(case: Case, ready: ReadyWorkload, effort: Effort, exports: Path
     assert isinstance(runtime, ExportRuntime)
     with _export_timeout(_EXPORT_TIMEOUT_FACTOR * effort.seconds_per_case):
         export_case(case, exports)
+    # This compares the export's output with torch's. An empty `Footage` has no videos, so synthetic clips are used.
     error = runtime.check(case, exports, Footage()).output_error
     # The check of a torch model's float32 export either raises or measures the error.
     assert error is not None
@@ -103,7 +106,8 @@ def _runtimes_to_try(case: Case) -> list[str]:
 def advise_on_runtimes(ready: ReadyWorkload, effort: Effort, exports: Path) -> tuple[dict[AdviceId, Advice], list[str]]:
     """Try the other runtimes.
 
-    Returns the advice to use the fastest, if any is surely faster than torch, and a note on each that fails or is not.
+    Returns the advice to use the fastest, if any is surely faster than torch. Also returns a note on each runtime
+    that failed, and on each that was not surely faster.
     """
     if _EXPORT_TIMEOUT_FACTOR * effort.seconds_per_case < _MIN_EXPORT_TIMEOUT_S:
         return {}, ["Other runtimes: an export takes too long for --effort quick."]
@@ -118,6 +122,7 @@ def advise_on_runtimes(ready: ReadyWorkload, effort: Effort, exports: Path) -> t
             if isinstance(error, TimeoutError) or not any(exports.glob("*.onnx")):
                 break
             continue
+        # `interval[1]` is the upper bound of the runtime's time over torch's time.
         if advice.interval[1] < _MAX_RATIO:
             faster[name] = advice
         else:

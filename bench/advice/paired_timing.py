@@ -13,11 +13,11 @@ from framecost.bench.workload.variations import Variations
 
 # One version of the call, such as the model itself or an edited trace, as a function that runs it on a call's inputs.
 Runner = Callable[[Call], object]
-# A comparison is finished once its interval is narrower than this share of the ratio on each side,
+# A comparison is finished once its interval reaches less than this share of the ratio to each side.
 _TARGET_HALF_WIDTH = 0.015
-# or once its whole interval lies above this ratio, so that the candidate is surely the slower,
+# It is also finished once its whole interval lies above this ratio, which is about 1.5% slower than the baseline.
 _SURELY_SLOWER = 1 / 0.985
-# or once it has this many pairs.
+# No comparison gets more than this many pairs.
 _MAX_PAIRS = 200
 
 
@@ -46,6 +46,7 @@ class PairedTimer:
         self._fresh_call = Variations(call)
         self._synchronise = synchronise
         self._after_call = after_call
+        # A higher effort gets more pairs. `min_processes` serves only as a scale for that, and no process is started.
         self._min_pairs = effort.min_processes + 1
 
     def now(self) -> float:

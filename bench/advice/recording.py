@@ -1,4 +1,8 @@
-"""Record a call as a trace, in which each step knows its location (FILE:LINE) in the model's code."""
+"""Record a call as a trace, in which each step knows its location (FILE:LINE) in the model's code.
+
+A `Value` stands for one tensor of the trace. In this file a "frame" is a frame of Python's call stack, and never one of
+a video. A frame's invocation number tells one call of its function from the next.
+"""
 
 import sys
 import time
@@ -96,8 +100,8 @@ class _Recorder(TorchFunctionMode):
         # Each running layer, with the depth of the model's stack when the layer was called.
         self._running_layers: list[tuple[nn.Module, int]] = []
         self.inputs = [self._new_value(tensor) for tensor in inputs]
-        # The clock's reading minus this start is the model's Python time since the last step. The start is moved
-        # forward by the time that recording takes.
+        # The time since `_python_start` is what the model's own Python code has taken since the last step. To leave
+        # the recorder's own work out of that time, `_python_start` is moved forward by as long as the work takes.
         self._python_start = time.perf_counter()
 
     def _new_value(self, tensor: Tensor) -> Value:
@@ -133,7 +137,8 @@ class _Recorder(TorchFunctionMode):
         if not _is_user_file(built[0].file) and any(_is_user_file(frame.file) for frame in stack):
             return called_at, None
         built_at = location_in(built)
-        # One line calls all the layers of a container such as nn.Sequential. Only the lines that built them differ.
+        # All the layers of a container such as nn.Sequential are called from one line. So a step in such a layer is
+        # located at the line that built the layer.
         is_in_container = len(library_layers) > 1
         if is_in_container or not called_at:
             return built_at, built_at
@@ -174,7 +179,10 @@ class _Recorder(TorchFunctionMode):
 
 @contextmanager
 def _keeping_attention_layers_whole(recorder: _Recorder) -> Iterator[None]:
-    """Record each of torch's attention layers as one step. Watched inside, it would skip its fused kernel."""
+    """Record each of torch's attention layers as one step.
+
+    Such a layer would skip its fused kernel if the torch functions inside it were intercepted.
+    """
 
     def as_one_step(forward: Callable[..., Any]) -> Callable[..., Any]:
         def recorded_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:

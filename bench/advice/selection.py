@@ -34,7 +34,7 @@ def rejection_note(fix: str, location: str | None, reason: str) -> str:
 
 
 def keep_sure_gains(timed: Mapping[AdviceId, Advice], reason: str) -> tuple[dict[AdviceId, Advice], list[str]]:
-    """Keep the advice that saves enough time, with an interval that excludes "no change".
+    """Keep the advice that saves enough time, and whose ratio of times has an interval wholly below 1.
 
     Of several alternatives, only the first that passes is kept, and those after it get no note.
     Returns the kept advice in its given order, and a note with the `reason` for each piece that failed.

@@ -53,7 +53,7 @@ class Step:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: tuple[Value, ...]
-    # The FILE:LINE of the model's code that the step is charged to.
+    # The FILE:LINE of the model's code to which the step's time is attributed.
     location: str = ""
     # The FILE:LINE that built the step's layer, if that layer is one of torch's own, such as nn.Conv3d.
     layer_location: str | None = None

@@ -1,4 +1,10 @@
-"""The stage that runs each case on a data set, saves each video's prediction as it goes, and then scores them."""
+"""The stage that runs each case on a data set, saves each video's prediction as it goes, and then scores them.
+
+A video's views are the clips that are taken from it and the crops of each clip. A matching says which of the model's
+outputs stands for each label. A case's agreement is the share of videos for which it has the same top output as plain
+torch. A record stores its accuracies and its agreement as an `Evaluation`, which a stage hands over inside an
+`Evaluated`.
+"""
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
@@ -17,7 +23,7 @@ from framecost.bench.evaluation.classes import (
     possible_matchings,
 )
 from framecost.bench.evaluation.dataset import Dataset
-from framecost.bench.evaluation.predicting import Outputs, Prediction, PredictionSetup, outputs_of, predict
+from framecost.bench.evaluation.predicting import Prediction, PredictionSetup, ScoreInfo, predict, score_info_of
 from framecost.bench.evaluation.summary import (
     ACCURACY_FIELDS,
     answers_in_halves,
@@ -48,7 +54,7 @@ PREDICTIONS = "predictions"
 # A class map lists class names in the order of a model's outputs. If the user gives one --class-map for several models,
 # a model that has class names from these sources keeps its own.
 _MODELS_OWN_SOURCES = (Origin.MODEL, Origin.CHECKPOINT)
-# What a record stores as `matched_by` if those names were used.
+# A record's `matched_by` says how labels were matched with outputs. It is one of these if those names were used.
 _MATCHED_BY_OWN_NAMES = {by_names_from(source) for source in _MODELS_OWN_SOURCES}
 # The accuracy is withheld if a larger share of the videos could not be read.
 _MOST_UNREAD_SHARE = 0.25
@@ -61,7 +67,7 @@ class ViewedCase(Case):
 
 
 def plain_torch(case: Case) -> Case:
-    """The same case in eager float32 torch, with whose predictions those of other runtimes and types are compared."""
+    """The same case in eager float32 torch, which is what other runtimes and dtypes are compared with."""
     return case.but(runtime="torch", optimize="none", dtype="float32")
 
 
@@ -84,6 +90,7 @@ def _trim_and_count_lines(file: Path) -> int:
 class Accuracy(Stage):
     """Evaluates each case on the data set."""
 
+    # Records list the stage by `name`, and the progress bar shows `title`.
     name = "accuracy"
     title = "Evaluating"
 
@@ -101,6 +108,7 @@ class Accuracy(Stage):
     @cached_property
     def digest(self) -> str:
         """A digest of all that decides the predictions, other than the case."""
+        # `footage.asked` holds the user's settings for sampling and preparing clips.
         digest = hashlib.sha256(repr((self.footage.user_protocol, self.dataset.classes)).encode())
         for video in self.dataset.videos:
             contents = video.problem or video_digest(str(self.dataset.folder / video.name))
@@ -111,20 +119,21 @@ class Accuracy(Stage):
         """List the numbers of classes that the model may have: a set for each source, the most reliable first."""
         if self.class_map:
             return [{len(self.class_map.names)}]
-        counts: list[Collection[int]] = [{len(index.names)} for index in self.dataset.indexes]
+        # An index file is a class map that ships with the data set.
+        counts: list[Collection[int]] = [{len(index.names)} for index in self.dataset.index_files]
         numbers = [label for label in self.dataset.labels if isinstance(label, int)]
         if numbers:
             # The labels may count from 1 or from 0.
             return [*counts, {max(numbers), max(numbers) + 1}]
         return [*counts, {len(self.dataset.classes)}]
 
-    def _possible_matchings(self, output_count: int, model_names: Sequence[ClassMap]) -> list[Matching]:
+    def _possible_matchings(self, output_count: int, model_class_maps: Sequence[ClassMap]) -> list[Matching]:
         """List the ways in which the data set's labels may correspond to the model's outputs."""
-        has_own_names = any(names.source in _MODELS_OWN_SOURCES for names in model_names)
+        has_own_names = any(each.source in _MODELS_OWN_SOURCES for each in model_class_maps)
         class_map = None if has_own_names and not self.has_one_model else self.class_map
-        return possible_matchings(self.dataset, output_count, class_map, model_names)
+        return possible_matchings(self.dataset, output_count, class_map, model_class_maps)
 
-    def _scored(self, evaluation: Evaluation, file: Path, model_names: Sequence[ClassMap]) -> Evaluated:
+    def _scored(self, evaluation: Evaluation, file: Path, model_class_maps: Sequence[ClassMap]) -> Evaluated:
         """Give the evaluation the accuracies of the predictions in `file`, or the reason why they are withheld."""
         # A stored evaluation may have accuracies from an earlier class map.
         unscored = evaluation.but(
@@ -146,7 +155,7 @@ class Accuracy(Stage):
                     "be read. Replace them, or list only the others with --labels."
                 )
             assert evaluation.outputs is not None, "It is stored together with the file of predictions."
-            possible = self._possible_matchings(evaluation.outputs, model_names)
+            possible = self._possible_matchings(evaluation.outputs, model_class_maps)
             matching = choose_matching(possible, answers_in_halves(read_predictions(file)))
         except Unmatched as cause:
             return Evaluated(evaluation=unscored, doubts={"accuracy": str(cause)})
@@ -191,12 +200,12 @@ class Accuracy(Stage):
                 measured = [failure.outcome()]
             pipeline.add({case: measured})
 
-    def _checked_outputs(self, case: Case, worker: Worker) -> Outputs:
+    def _checked_score_info(self, case: Case, worker: Worker) -> ScoreInfo:
         """Find the model's class scores, and refuse labels that cannot fit them, before hours of work are spent."""
-        outputs = worker.call(outputs_of, case, self._pipeline.exports, self._class_counts())
+        score_info = worker.call(score_info_of, case, self._pipeline.exports, self._class_counts())
         try:
-            if self.dataset.labels and not outputs.is_random:
-                self._possible_matchings(outputs.classes, outputs.names)
+            if self.dataset.labels and not score_info.is_random:
+                self._possible_matchings(score_info.classes, score_info.names)
         except Unmatched:
             # The predictions are still worth making: a later --class-map can score them.
             pass
@@ -205,61 +214,67 @@ class Accuracy(Stage):
             raise InputError(f"{case.model}: {error} {fix}") from None
         except InputError as error:
             raise InputError(f"{case.model}: {error}") from None
-        return outputs
+        return score_info
 
     def _evaluate(self, case: Case) -> list[Measurement]:
         limits = self._pipeline.study.limits
         with Worker(case.threads, limits, case.device) as worker:
-            outputs = self._checked_outputs(case, worker)
-            file = self._complete_predictions(case, outputs, worker, labelled=True)
+            score_info = self._checked_score_info(case, worker)
+            file = self._complete_predictions(case, score_info, worker, labelled=True)
         plain_predictions: Iterable[Prediction] = ()
         # A model that is an ONNX graph has no plain torch version to agree with.
         if not lookup(case.model).is_graph:
             plain_case = plain_torch(case)
             # If plain torch has a row of its own, its labelled predictions are on disk already and are reused.
+            # The plan's `baselines` has a key for every case of the study.
             has_own_row = plain_case in self._pipeline.study.plan.baselines
             with Worker(case.threads, limits, case.device) as worker:
-                plain_file = self._complete_predictions(plain_case, outputs, worker, labelled=has_own_row)
+                plain_file = self._complete_predictions(plain_case, score_info, worker, labelled=has_own_row)
             plain_predictions = read_predictions(plain_file)
+        # `summary` is the evaluation, or an error if no video could be read. `others` may hold an export's error.
         summary, *others = summarised(read_predictions(file), plain_predictions)
         if not (isinstance(summary, Evaluated) and summary.evaluation):
             return [summary]
         evaluation = summary.evaluation.but(
             preprocessing=self.footage.description(case),
             predictions=f"{PREDICTIONS}/{file.name}",
-            outputs=outputs.classes,
-            has_random_weights=outputs.is_random,
+            outputs=score_info.classes,
+            has_random_weights=score_info.is_random,
         )
-        scored = self._scored(evaluation, file, outputs.names)
+        scored = self._scored(evaluation, file, score_info.names)
         return [summary, *others, scored, Outcome(notes=list(self.dataset.notes))]
 
-    def _predictions_file(self, case: Case, outputs: Outputs, *, labelled: bool) -> Path:
+    def _predictions_file(self, case: Case, score_info: ScoreInfo, *, labelled: bool) -> Path:
         """Name the case's file by a digest of all that decides its contents, so that a later run can continue it."""
         rows = self._pipeline.rows
         row = rows.get(case)
         if row is None:
-            # A plain torch case may have no row. Its other variants' rows have the same digests of code and model.
+            # A plain torch case may have no row. The row of the same model on another runtime, optimization or dtype
+            # serves instead, as it has the same digests of code and model.
             row = next(row for other, row in rows.items() if plain_torch(other) == plain_torch(case))
-        key = key_of(case, None, [self.digest, labelled, (row.sources, row.model_digest), outputs.location])
+        # `sources` and `model_digest` are digests of the user's files and model. None stands for no baseline.
+        key = key_of(case, None, [self.digest, labelled, (row.sources, row.model_digest), score_info.location])
         results = self._pipeline.journal.folder
         # Without a results folder, the file goes to the command's temporary folder of exports.
         folder = self._pipeline.exports if results is None else results
         return folder / PREDICTIONS / f"{key}.jsonl"
 
-    def _complete_predictions(self, case: Case, outputs: Outputs, worker: Worker, *, labelled: bool) -> Path:
+    def _complete_predictions(self, case: Case, score_info: ScoreInfo, worker: Worker, *, labelled: bool) -> Path:
         """Add the missing predictions to the case's file, and return that file.
 
-        Without `labelled`, the videos' labels are left out, which spares the calls with rearranged frames.
+        A video with a label is also run with its frames reversed, shuffled and frozen. Without `labelled`, the labels
+        are left out, which spares those calls.
         """
         assert isinstance(case, ViewedCase)
         pipeline = self._pipeline
         videos = self.dataset.videos
-        file = self._predictions_file(case, outputs, labelled=labelled)
+        file = self._predictions_file(case, score_info, labelled=labelled)
+        # If the user has asked for everything to be measured again, an earlier run's predictions are dropped.
         if pipeline.starts_afresh and file not in self._opened_files:
             file.unlink(missing_ok=True)
         self._opened_files.add(file)
         videos_done = _trim_and_count_lines(file)
-        setup = PredictionSetup(case, pipeline.exports, self.footage, case.views, outputs.location)
+        setup = PredictionSetup(case, pipeline.exports, self.footage, case.views, score_info.location)
         with file.open("a", encoding="utf-8") as lines:
             for position, video in islice(enumerate(videos), videos_done, None):
                 label = video.label if labelled else None
@@ -273,9 +288,10 @@ class Accuracy(Stage):
 
 def evaluation_study(cases: list[Case], accuracy: Accuracy, run: Run, limits: Limits, export: Path | None) -> Study:
     """Make the study of `framecost evaluate`. `export` is the folder in which the user wants exported models kept."""
-    # Each row also states how its clips' frames were sampled.
+    # Each row also states how its clips' frames were sampled. `Supplied` holds such fields, which are not measured.
     supplied = {}
     for case in cases:
+        # A protocol holds the settings by which a model's clips are sampled and prepared.
         protocol = accuracy.footage.protocol(case)
         supplied[case] = Supplied(sampler=protocol.sampler, stride=protocol.stride)
     # A mistake such as weights that do not fit ends the command, so that the user corrects it before hours of work.
@@ -285,12 +301,14 @@ def evaluation_study(cases: list[Case], accuracy: Accuracy, run: Run, limits: Li
     )
     stages = [
         count,
+        # This stage checks that a user's model does as much work in later calls as in the one that was counted.
         LATER_CALLS,
         *export_stages(cases, accuracy.footage, export),
         accuracy,
-        # One clip is timed, so cases that differ only in their views share a timing.
+        # This is the timing stage. One clip is timed, so cases that differ only in their views share a timing.
         InRounds(EFFORTS[run.effort], lambda case: case.but(views=(1, 1))),
     ]
     # A stored row is reused only if it was measured with the same settings.
-    settings = f"{run.effort} {accuracy.digest} {accuracy.dataset.numbers} {accuracy.dataset.indexes}"
+    settings = f"{run.effort} {accuracy.digest} {accuracy.dataset.numbers} {accuracy.dataset.index_files}"
+    # `Plan.alone` gives the cases no baselines.
     return Study(Plan.alone(cases), stages, run, limits, settings, supplied)

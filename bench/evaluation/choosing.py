@@ -3,7 +3,9 @@
 A matching gives each label the index of an output. A wrong one would give a plausible but wrong accuracy. So the
 accuracy is withheld if the predictions cannot tell two matchings apart, or if they refute one that was only guessed.
 
-An assignment is a matching's bare table of labels and outputs. Its hits are the videos whose top output it gets right.
+An assignment is any table that gives each label an output, such as a matching's `outputs`. Its hits are the videos for
+which the model's top output is the one that the table gives to the video's label. A matching also says `how` it was
+made, such as "sorted order", and `is_by_number` if the labels are numbers that were taken for the outputs' indices.
 """
 
 from collections import Counter
@@ -20,6 +22,7 @@ Answers = Counter[tuple[Label, int]]
 # The index of each label's output.
 Assignment = Mapping[Label, int]
 
+# This and GIVE_A_MAP are sentences that tell the user how to settle the matching.
 _GIVE_NUMBERS = "Give --class-map FILE, with a line `NUMBER NAME` for each output, numbered as the labels are."
 # The p-values below which the sign test and the permutation test are significant.
 _SIGN_TEST_LEVEL = 0.01
@@ -31,7 +34,7 @@ _PERMUTATIONS = 200
 _SMALL_SET = 500
 # A matching also beats another if it is right on every video where the two differ, and there are at least this many.
 _FEWEST_UNANIMOUS_VIDEOS = 4
-# An assignment that gets this share of the videos right explains the predictions.
+# An assignment is said to explain nearly all the predictions if this share of the videos are hits.
 _EXPLAINING_SHARE = 0.8
 
 
@@ -76,6 +79,7 @@ def _best_assignment(answers: Answers) -> Assignment:
 
 def _beats_chance(answers: Answers, hits: int) -> bool:
     """Run a permutation test: whether the best assignment rarely gets so many hits once the answers are shuffled."""
+    # `Counter.elements` repeats each key by its count, which gives one (label, output) pair for each video.
     labels, outputs = zip(*answers.elements(), strict=True)
     random = np.random.default_rng(0)
     as_good = 0
@@ -126,7 +130,10 @@ def _is_refuted(matching: Matching, halves: Sequence[Answers]) -> bool:
 
 
 def choose_matching(possible: Sequence[Matching], halves: Sequence[Answers]) -> Matching:
-    """Return the one matching that holds, or raise Unmatched. `halves` each count half of every label's videos."""
+    """Return the one matching that the predictions support, or raise Unmatched, which withholds the accuracy.
+
+    Every label's videos are split evenly between the two `halves`, for cross-validation.
+    """
     answers = halves[0] + halves[1]
     labels = {label for label, _ in answers}
     best = max(possible, key=lambda matching: _hits(matching.outputs, answers))

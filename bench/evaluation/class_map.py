@@ -20,8 +20,8 @@ _ACCEPTED_FORMS = "Write a name on each line, or `INDEX NAME`, or a JSON list or
 _NUMBER_THEN_NAME = r"(?P<number>[0-9]+(\.0+)?)\"?[\s,;:]+(?P<name>.+)"
 _NAME_THEN_NUMBER = r"(?P<name>.+?)[\s,;:]+\"?(?P<number>[0-9]+(\.0+)?)"
 # The spaces, quotes and separators that are stripped from the ends of a line or a name.
-_PADDING = ' \t",;'
-# A title and a header are looked for in this many lines at a file's start.
+_STRIPPED_CHARACTERS = ' \t",;'
+# A file may begin with a title, and then a header that names its columns. Both are looked for in this many lines.
 _HEADER_LINES = 3
 # A line that consists only of column titles, such as `id,name`.
 _HEADER = re.compile(r"\W*((id|index|idx|names?|labels?|class(es)?|category|action|number)[\W_]*)+", re.IGNORECASE)
@@ -55,7 +55,7 @@ class ClassMap(NamedTuple):
 
 def _from_numbered(numbers_and_names: Iterable[tuple[Any, Any]], source: str) -> ClassMap | None:
     """Put numbered names in order. Returns None unless the numbers count up from 0 or from 1 without a gap."""
-    pairs = [(whole_number(str(number)), str(name).strip(_PADDING)) for number, name in numbers_and_names]
+    pairs = [(whole_number(str(number)), str(name).strip(_STRIPPED_CHARACTERS)) for number, name in numbers_and_names]
     if not pairs:
         return None
     numbers = {number for number, _ in pairs}
@@ -110,14 +110,19 @@ def _numbered_lines(pattern: str, lines: Sequence[str]) -> list[tuple[str, str]]
 def _from_text(text: str, source: str) -> ClassMap | None:
     """Read the classes from a table, from numbered lines, or from lines that each hold a name."""
     # Empty lines, comments, Markdown's fences and Excel's `sep=` line are dropped.
-    lines = [line for line in text.splitlines() if line.strip(_PADDING) and not line.startswith(("#", "```", "sep="))]
+    lines = [
+        line
+        for line in text.splitlines()
+        if line.strip(_STRIPPED_CHARACTERS) and not line.startswith(("#", "```", "sep="))
+    ]
     if class_map := _from_table(lines, source):
         return class_map
-    lines = [line.strip(_PADDING) for line in lines]
+    lines = [line.strip(_STRIPPED_CHARACTERS) for line in lines]
     if pairs := _numbered_lines(_NUMBER_THEN_NAME, lines):
         return _from_numbered(pairs, source)
     class_map = _from_numbered(_numbered_lines(_NAME_THEN_NUMBER, lines), source)
-    # That reading holds only if no name repeats. Otherwise the numbers belong to the names, as in `level 1`, `level 2`.
+    # Taking the last number for the class's index is right only if no name then repeats.
+    # Otherwise the numbers belong to the names, as in `level 1`, `level 2`.
     if class_map and len(set(class_map.names)) == len(class_map.names):
         return class_map
     header_positions = [position for position, line in enumerate(lines[:_HEADER_LINES]) if _HEADER.fullmatch(line)]

@@ -16,7 +16,7 @@ from framecost.errors import InputError, suggest
 # A class's name or number, as the data set gives it.
 Label = str | int
 GIVE_A_MAP = "Give --class-map FILE, with the model's classes in its own order."
-# UCF101 names its files like v_Archery_g01_c01.avi.
+# The data set UCF101 names its files like v_Archery_g01_c01.avi.
 _UCF101_FILE = re.compile(r"v_\w+_g\d\d_c\d\d")
 
 
@@ -42,7 +42,10 @@ class Unmatched(Exception):
 
 
 def _unbracketed(name: str) -> str:
-    """Drop square brackets, which Something-Something ignores in sorting classes such as "Opening [something]"."""
+    """Drop square brackets, as in "Opening [something]".
+
+    The data set Something-Something sorts its classes without their brackets.
+    """
     return name.replace("[", "").replace("]", "")
 
 
@@ -84,13 +87,14 @@ def _by_name(labels: set[Label], class_map: ClassMap) -> Matching:
     return Matching(outputs, by_names_from(class_map.source))
 
 
-def _names_all(class_map: ClassMap, labels: set[Label]) -> bool:
+def _has_every_label(class_map: ClassMap, labels: set[Label]) -> bool:
     """Whether the map has a class for every label, apart from case, spaces and punctuation."""
     return set(map(plain_name, labels)) <= set(map(plain_name, class_map.names))
 
 
 def _by_folders(dataset: Dataset, class_maps: Sequence[ClassMap]) -> Matching | None:
     """Match by the folders' names, if each label has a folder of its own and one of the maps has those names."""
+    # A video has a `problem` if its file is missing or ambiguous.
     labels_and_folders = {
         (video.label, PurePosixPath(video.name).parent.name)
         for video in dataset.videos
@@ -100,7 +104,7 @@ def _by_folders(dataset: Dataset, class_maps: Sequence[ClassMap]) -> Matching | 
     if not len(labels_and_folders) == len(dataset.labels) == len(folders):
         return None
     for class_map in class_maps:
-        if _names_all(class_map, folders):
+        if _has_every_label(class_map, folders):
             of_folders = _by_name(folders, class_map)
             return Matching({label: of_folders.outputs[folder] for label, folder in labels_and_folders}, of_folders.how)
     return None
@@ -148,7 +152,7 @@ def _by_sorting(classes: Sequence[str], output_count: int) -> list[Matching]:
 
 
 def possible_matchings(
-    dataset: Dataset, output_count: int, class_map: ClassMap | None, model_names: Sequence[ClassMap] = ()
+    dataset: Dataset, output_count: int, class_map: ClassMap | None, model_class_maps: Sequence[ClassMap] = ()
 ) -> list[Matching]:
     """List the ways in which the labels may match the outputs.
 
@@ -161,15 +165,17 @@ def possible_matchings(
         raise WrongClassCount(
             f"{class_map.source} names {len(class_map.names)} classes, and the model has {output_count} outputs."
         )
-    indexes = [index for index in dataset.indexes if len(index.names) == output_count]
-    # These are the maps that the user or the model has stated. An index file was only found nearby.
-    stated_maps = [class_map] if class_map else [names for names in model_names if len(names.names) == output_count]
+    indexes = [index for index in dataset.index_files if len(index.names) == output_count]
+    # These are the maps that the user or the model has stated. An index file is less certain, since it was only found
+    # near the videos.
+    stated_maps = [class_map] if class_map else [each for each in model_class_maps if len(each.names) == output_count]
+    # A map's `first` is the number of its first class, 0 or 1, if the map numbers its classes.
     first = next((known.first for known in (*stated_maps, *indexes) if known.first is not None), None)
 
     numbers: dict[Label, int] = {label: label for label in labels if isinstance(label, int)}
     if numbers:
         # The classes' names may themselves be numbers.
-        if class_map and _names_all(class_map, labels):
+        if class_map and _has_every_label(class_map, labels):
             return [_by_name(labels, class_map)]
         by_folders = _by_folders(dataset, stated_maps) or _by_folders(dataset, indexes)
         if by_folders:
@@ -180,11 +186,12 @@ def possible_matchings(
     for stated in stated_maps:
         # A zoo's names do not apply to a model that was fine-tuned on other classes, so they are used only if they fit.
         # With any other stated map, a label that does not fit is an error.
-        if _names_all(stated, labels) or stated.source is not Origin.ZOO:
+        if _has_every_label(stated, labels) or stated.source is not Origin.ZOO:
             return [_by_name(labels, stated)]
+    # `dataset.numbers` has each class name's number, if the data set lists both.
     if labels <= dataset.numbers.keys():
         return _by_number(dataset, dict(dataset.numbers.items()), output_count, first)
-    fitting_indexes = [index for index in indexes if _names_all(index, labels)]
+    fitting_indexes = [index for index in indexes if _has_every_label(index, labels)]
     if fitting_indexes:
         return [_by_name(labels, index)._replace(is_guess=True) for index in fitting_indexes]
     return _by_sorting(dataset.classes, output_count)

@@ -1,4 +1,8 @@
-"""Find the videos to evaluate on, and label them by their folders or by a list file. This does not import torch."""
+"""Find the videos to evaluate on, and label them by their folders or by a list file. This does not import torch.
+
+A list file has a row for each video, with its label. An entry here is one such row, and not the glossary's recipe for a
+model. Its `names` are those that the video's file may have.
+"""
 
 import os
 import re
@@ -12,7 +16,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from framecost.bench.evaluation.class_map import ClassMap, index_files
-from framecost.bench.evaluation.lists import ACCEPTED_FORMS, ListedVideo, read_list, several_classes
+from framecost.bench.evaluation.lists import ACCEPTED_FORMS, ListedVideo, read_list, several_classes_error
 from framecost.bench.evaluation.tables import split_named
 from framecost.bench.video.container import index_of
 from framecost.bench.video.folders import videos_in
@@ -34,12 +38,13 @@ _TEXT_SUFFIXES = (
     ".ini",
     ".py",
 )
-# Folders whose names start so are skipped: hidden ones, and that of the metadata in a zip file made on a Mac.
+# Folders whose names have these prefixes are skipped: hidden ones, and the metadata in a zip file made on a Mac.
 _IGNORED_FOLDERS = (".", "__MACOSX")
+# This matches a file name's extension.
 _SUFFIX = re.compile(r"\.[A-Za-z0-9]{2,4}$")
 # A message names this many files as examples.
 _EXAMPLE_FILES = 3
-# A list's frame counts are checked on this many videos, and may be off by this share.
+# A list file may give each video's number of frames. That is checked on this many videos, and may be off by this share.
 _CHECKED_FRAME_COUNTS = 3
 _FRAME_COUNT_TOLERANCE = 0.1
 
@@ -64,7 +69,7 @@ class Dataset:
     # Each class name's number, if the list file gives both.
     numbers: Mapping[str, int] = field(default_factory=dict)
     # The files near the folder that list class names in order, such as UCF101's classInd.txt.
-    indexes: Sequence[ClassMap] = ()
+    index_files: Sequence[ClassMap] = ()
     # Sentences for the report on how the data set was read, and on what was left out.
     notes: Sequence[str] = ()
 
@@ -101,6 +106,7 @@ def _labelled_by_folders(folder: Path, video_names: list[str]) -> Dataset:
     if not any("/" in name for name in video_names):
         return Dataset(folder, [Video(name, None) for name in video_names], [])
     classes = sorted(_class_folders(folder, video_names))
+    # `split_named` recognises the names of a data set's splits, such as "train" and "val".
     if all(map(split_named, classes)):
         suggested = max(classes, key=lambda name: split_named(name) != "train")
         raise InputError(
@@ -130,7 +136,7 @@ class _VideoFinder:
             path = PurePosixPath(name)
             for alias in {name, str(path.with_suffix("")), path.name, path.stem, str(folder.absolute() / name)}:
                 self._videos_by_alias.setdefault(alias, []).append(name)
-        # Kinetics lists a video by its YouTube id, and names its file ID_START_END.
+        # The data set Kinetics lists a video by its YouTube id, and names its file ID_START_END, with two times.
         without_times = {re.sub(r"_\d+_\d+$", "", alias) for alias in self._videos_by_alias}
         self._known_names = self._videos_by_alias.keys() | without_times
 
@@ -174,13 +180,14 @@ def _labelled_by_parent_folders(entries: list[ListedVideo], videos: list[Video])
 
 
 def _may_be_frame_count(number: int, video: Path) -> bool:
-    """Whether a number can be the video's count of frames, as in TSN's lists of the form PATH FRAMES LABEL."""
+    """Whether a number can be the video's count of frames, as in list files of the form PATH FRAMES LABEL."""
     if number == 0:
         return False
     # A video that is a folder of frames is not checked.
     if video.is_dir():
         return True
     try:
+        # `index_of` counts the frames without decoding them.
         return abs(index_of(video).count / number - 1) < _FRAME_COUNT_TOLERANCE
     except InputError:
         # An unreadable video is no evidence against the list.
@@ -189,7 +196,8 @@ def _may_be_frame_count(number: int, video: Path) -> bool:
 
 def plain_name(name: str | int) -> str:
     """Return a class's name without what folders and lists spell differently: case, spaces and punctuation."""
-    # macOS stores an accent apart from its letter. Unicode counts the vowels of some scripts as marks, which must stay.
+    # macOS stores an accent apart from its letter, and NFKC joins the two. The vowels of some scripts are not letters
+    # to Unicode, but marks (the categories Mn and Mc), so marks are kept too.
     text = unicodedata.normalize("NFKC", str(name)).casefold()
     return "".join(letter for letter in text if letter.isalnum() or unicodedata.category(letter) in ("Mn", "Mc"))
 
@@ -230,9 +238,9 @@ def _labelled_by_list(folder: Path, video_names: list[str], file: Path) -> Datas
             f"No video of {file} is in {folder}. {first} the folder's first is {video_names[0]!r}. {ACCEPTED_FORMS}"
         )
     for entry, video in present[:_CHECKED_FRAME_COUNTS]:
-        # A number before the label that is no count of frames must be a second label.
+        # `entry.frames` is a number that stood before the label. If it is no count of frames, it is a second label.
         if entry.frames is not None and not _may_be_frame_count(entry.frames, folder / video.name):
-            raise several_classes(file)
+            raise several_classes_error(file)
 
     videos = list(dict.fromkeys(videos))
     unlisted = sorted(set(video_names) - {video.name for video in videos})
@@ -317,4 +325,4 @@ def read_dataset(folder: Path, labels: Path | None) -> Dataset:
         dataset = _labelled_by_list(folder, sorted(names), labels)
         notes = []
         index_folders.append(labels.parent)
-    return replace(dataset, indexes=index_files(index_folders), notes=[*dataset.notes, *notes])
+    return replace(dataset, index_files=index_files(index_folders), notes=[*dataset.notes, *notes])

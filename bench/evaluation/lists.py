@@ -23,7 +23,7 @@ _LABEL_TITLES = ["template", "label_name", "class_name", "classname", "label", "
 _LABEL_TITLES += ["action", "activity", "gesture", "category", "tag", "target", "y"]
 # This matches the title of a column of class numbers, such as `label_id`.
 _CLASS_NUMBER_TITLE = re.compile(r"(label|class|action|category|target)_?(id|idx|index|num|number)")
-# The titles of columns that never hold a label.
+# The titles of columns that never hold a label. `is_cc` is a column about the licence in the data set Kinetics.
 _OTHER_TITLE = re.compile(
     r"unnamed.*|#|no|row|index|idx|(.*_)?(id|start|end|frames?|duration|length|fps|width|height|time|size)|is_cc|"
     r"video|path|file|filename|(video|file|clip)_?(name|path)"
@@ -60,7 +60,7 @@ class _Columns(NamedTuple):
     frames: int | None = None
 
 
-def several_classes(file: Path) -> InputError:
+def several_classes_error(file: Path) -> InputError:
     return InputError(f"{file} gives a video several classes, and top-1 needs one. Keep one label for each video.")
 
 
@@ -161,13 +161,17 @@ def _label_columns(header: Row, data: list[Row], video_column: int, split_column
         shown = ", ".join(titles.get(column) or repr(data[0][column]) for column in candidates)
         raise InputError(f"{file} has several columns that may be the label: {shown}. Head the right one `label`.")
     if len(candidates) > 2 or not all(cells):
-        raise several_classes(file)
-    # Two full columns of numbers are read as in TSN's lists: PATH FRAMES LABEL.
+        raise several_classes_error(file)
+    # Two full columns of numbers are read as PATH FRAMES LABEL, the form that Temporal Segment Networks' code uses.
     return _Columns(frames=candidates[0], label=candidates[1])
 
 
 def _file_names(row: Row, video_column: int, header: Row) -> list[str]:
-    """List the names that a row's file may have. Kinetics' files are ID_START_END, with or without leading zeros."""
+    """List the names that a row's file may have.
+
+    The data set Kinetics names a file ID_START_END, by the clip's start and end in seconds, with or without
+    leading zeros.
+    """
     name = row[video_column]
     times = []
     for title in ("time_start", "time_end"):
@@ -200,7 +204,7 @@ def _parse_label(cell: str, file: Path) -> str | int | None:
     if number is not None:
         return number
     if _SEVERAL_NUMBERS.fullmatch(text):
-        raise several_classes(file)
+        raise several_classes_error(file)
     return None if text.lower() in _NO_LABEL else text
 
 
@@ -211,13 +215,15 @@ def _number_in(row: Row, column: int | None) -> int | None:
 def _read_table(rows: list[Row], is_video_name: IsVideoName, file: Path) -> tuple[list[ListedVideo], list[str]]:
     videos_by_column = Counter(column for row in rows for column, cell in enumerate(row) if is_video_name(cell))
     if not videos_by_column:
-        # The caller reports that none of the videos exists. It shows the last row's name, as that is no header.
+        # The caller reports that none of the videos exists. Its message quotes one listed name, so the last row is
+        # returned, as that row is surely not a header.
         return [ListedVideo(row[:1], None) for row in rows[-1:]], []
     width = max(map(len, rows))
     rows = [row + [""] * (width - len(row)) for row in rows]
 
     def rank_as_video_column(column: int) -> tuple[bool, int, int]:
-        # If videos have numbers as names, a column of row numbers matches them too. So suffixes count first.
+        # If videos have numbers as names, a column of row numbers matches them too. So a column with file
+        # suffixes wins, then the one that names most videos, and then the leftmost.
         has_suffixes = any(has_video_suffix(row[column]) for row in rows)
         return has_suffixes, videos_by_column[column], -column
 

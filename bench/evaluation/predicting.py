@@ -41,7 +41,7 @@ from framecost.models.registry import lookup
 from framecost.models.weights import noted_classes
 
 # A prediction keeps this many of the highest-ranked outputs, for the top-5 accuracy.
-TOP = 5
+_TOP_K = 5
 
 
 class Prediction(Strict):
@@ -63,7 +63,7 @@ class Prediction(Strict):
     problem: str | None = None
 
 
-class Outputs(NamedTuple):
+class ScoreInfo(NamedTuple):
     """What is known of a model's class scores before it has seen any video."""
 
     # Which tensor and axis of the output hold the scores, and how many classes they stand for.
@@ -94,6 +94,7 @@ def _class_maps_of(case: Case, module: nn.Module) -> list[ClassMap]:
     if names := class_names(module):
         class_maps.append(ClassMap(names, Origin.MODEL))
     else:
+        # `noted_classes` returns whatever the loaded checkpoint said about its classes.
         for metadata in noted_classes(module):
             if class_map := class_map_in(metadata, Origin.CHECKPOINT):
                 class_maps.append(class_map)
@@ -109,16 +110,20 @@ class _Classifier:
         self.case = case
         self.ready = ReadyWorkload.built(case)
         self.workload = self.ready.workload
+        # An `Encoder` returns features, and a `VideoLanguage` model returns text.
         if isinstance(self.workload.module, Encoder | VideoLanguage):
             raise UnsupportedError(f"{case.model} gives no score for each class. Evaluate a classifier.")
+        # `own_inputs` are example inputs that the user's factory returned with the model.
         if self.workload.own_inputs and not self.workload.own_inputs.clip_shape():
             raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be fed a video.")
         if not any(tensor.is_floating_point() for tensor in self.workload.plain.tensors()):
             raise UnsupportedError(f"{case.model} takes whole numbers. Evaluate a model that takes normalised frames.")
+        # A graph is a model that the user gave as an ONNX file. `workload.plain` is the unoptimised model's call.
         if lookup(case.model).is_graph and any(tensor.dim() < 4 for tensor in self.workload.plain.args):
             raise UnsupportedError(
                 f"{case.model} takes inputs beside its clip, and does not state their values. Export it without."
             )
+        # This raises if the model takes optical flow, and the library that estimates it is not installed.
         self.workload.require_flow()
         self.ready.prepare(exports=exports)
         # This is the module on the case's runtime, with its optimization. `workload.module` is the plain torch one.
@@ -176,12 +181,13 @@ def _has_random_weights(model: _Classifier, clip: Tensor, location: ScoreLocatio
     return not same_output(scores, reseeded_scores)
 
 
-def outputs_of(case: Case, exports: Path, class_counts: Sequence[Collection[int]]) -> Outputs:
+def score_info_of(case: Case, exports: Path, class_counts: Sequence[Collection[int]]) -> ScoreInfo:
     """Run the model on a synthetic clip, and find its class scores.
 
     `class_counts` are sets of the numbers of classes that the labels suggest, the most reliable first.
     """
     model = _classifier(case, exports)
+    # This is a synthetic clip, made from the seed 1.
     clip = other_clip(case.but(batch=1), 1)
 
     def output_tensors(clip: Tensor) -> list[Tensor]:
@@ -201,6 +207,7 @@ def outputs_of(case: Case, exports: Path, class_counts: Sequence[Collection[int]
     if case.classes is not None:
         class_counts = [*class_counts, {case.classes}]
     location = locate_scores(tensors, model.position_of_named_scores(clip), class_counts, case.frames)
+    # A location without an axis of classes means that the model gives a single score, for two classes.
     if location.axis is None:
         location = location._replace(is_probability=model.stays_within_0_and_1(clip, location.position))
     classes = class_count(tensors, location)
@@ -211,7 +218,7 @@ def outputs_of(case: Case, exports: Path, class_counts: Sequence[Collection[int]
             raise InputError(
                 f"{case.model} has {name_count} class_names and {classes} outputs. Give one name for each."
             )
-    return Outputs(location, classes, class_maps, _has_random_weights(model, clip, location))
+    return ScoreInfo(location, classes, class_maps, _has_random_weights(model, clip, location))
 
 
 @dataclass(frozen=True)
@@ -238,6 +245,7 @@ def _module_for(file: Path, setup: PredictionSetup) -> nn.Module:
     """Choose the module to score a video with. An int8 module never scores a video on which it was calibrated."""
     case = setup.case
     runtime = runtime_of(case)
+    # The usual module is calibrated on `footage.files`. `swapped` puts other videos in their place.
     if not (isinstance(runtime, ExportRuntime) and needs_quantising(case) and file in setup.footage.files):
         return _classifier(case, setup.exports).module
     if case not in _recalibrated_modules:
@@ -270,7 +278,7 @@ def predict(setup: PredictionSetup, file: Path, blank: Prediction) -> Prediction
     try:
         sampled = setup.footage.read(file, case, setup.views)
     except UnsupportedError:
-        # This kind of InputError is about the case, and not about one video.
+        # An UnsupportedError is an InputError too, but it is about the case, and not about one video.
         raise
     except InputError as error:
         return blank.but(problem=str(error).replace(str(file), blank.video))
@@ -293,7 +301,7 @@ def predict(setup: PredictionSetup, file: Path, blank: Prediction) -> Prediction
         if is_low_precision_export:
             plain_output = tensors_in(model.output(clip, model.workload.module))
             errors.append(largest_error(plain_output, outputs["top"]))
-    top = totals.pop("top").argsort(descending=True, stable=True)[:TOP].tolist()
+    top = totals.pop("top").argsort(descending=True, stable=True)[:_TOP_K].tolist()
     rearranged_answers = {name: int(total.argmax()) for name, total in totals.items()}
     output_error = max(filter(math.isfinite, errors), default=None)
     # An undamaged video's only possible warning is that it is shorter than a clip.

@@ -48,8 +48,8 @@ def class_count(tensors: Sequence[Tensor], location: ScoreLocation) -> int:
 
 
 def probabilities(tensors: Sequence[Tensor], location: ScoreLocation) -> Tensor:
-    """Average the scores over any other axes, such as steps or clips, and give a probability for each class."""
-    # The tensor moves to the CPU before it is converted, because MPS has no float64.
+    """Average the scores over any other axes, such as time or clips, and give a probability for each class."""
+    # The tensor moves to the CPU before it is converted, because Apple's GPUs (MPS) have no float64.
     scores = tensors[location.position].cpu().double()
     if location.axis is None:
         positive = scores.mean() if location.is_probability else scores.mean().sigmoid()
@@ -82,7 +82,7 @@ def _candidates(tensors: Sequence[Tensor], time_length: int | None) -> list[Scor
         if class_axes:
             candidates += [ScoreLocation(position, axis) for axis in class_axes]
         elif long_axes:
-            # A shape such as (batch, T, 1) has a single score for each step.
+            # A shape such as (batch, T, 1) has a single score for each frame.
             if tensor.dim() == 3 and len(long_axes) == 1:
                 candidates.append(ScoreLocation(position, None))
         elif tensor.dim() > 0 or len(floats) == 1:
@@ -91,8 +91,8 @@ def _candidates(tensors: Sequence[Tensor], time_length: int | None) -> list[Scor
     return candidates
 
 
-def _give_one_answer(tensors: Sequence[Tensor], candidates: Sequence[ScoreLocation]) -> bool:
-    """Whether the candidates each lie in their own tensor, and agree in probabilities, as logits and a softmax do."""
+def _are_equivalent(tensors: Sequence[Tensor], candidates: Sequence[ScoreLocation]) -> bool:
+    """Whether the candidates lie in different tensors that give the same probabilities, like logits and a softmax."""
     answers = [probabilities(tensors, candidate) for candidate in candidates]
     if len({candidate.position for candidate in candidates}) < len(candidates):
         return False
@@ -108,14 +108,14 @@ def locate_scores(
     classes that the model may have, from the most reliable source to the least. `frames` is the clip's length.
     """
     expected = {count for counts in class_counts for count in counts} - {0}
-    # An axis that is as long as the clip is time, if that length is known not to be the number of classes.
+    # An axis whose length equals `frames` is taken for the time axis, if the classes are known to have another number.
     candidates = _candidates(tensors, time_length=frames if expected and frames not in expected else None)
     # If that leaves no candidate, such an axis may hold the classes after all, so the search is repeated with it. This
-    # is not done for two classes: they need only one logit, so the axis could be time, with a logit for each step.
+    # is not done for two classes: they need only one logit, so the axis could be time, with a logit for each frame.
     if not candidates and expected and 2 not in expected:
         return locate_scores(tensors, named, [], frames)
 
-    # Each of these steps narrows the candidates down, unless it would leave none.
+    # Each of the following filters narrows the candidates down, unless it would leave none.
     candidates = [candidate for candidate in candidates if candidate.position == named] or candidates
     for counts in class_counts:
         fitting = [candidate for candidate in candidates if class_count(tensors, candidate) in counts]
@@ -125,7 +125,7 @@ def locate_scores(
     if len({candidate.position for candidate in candidates}) == 1:
         candidates = [candidate for candidate in candidates if class_count(tensors, candidate) != frames] or candidates
 
-    if not candidates or not _give_one_answer(tensors, candidates):
+    if not candidates or not _are_equivalent(tensors, candidates):
         shapes = " and ".join(str(list(tensor.shape)) for tensor in tensors) if tensors else "no tensor"
         raise UnsupportedError(
             f"It returns {shapes}, and it is not clear which are the scores. Return them as (batch, classes), alone "

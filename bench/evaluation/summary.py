@@ -1,4 +1,9 @@
-"""Read a case's saved predictions, and sum them up as accuracies and as agreement with plain torch."""
+"""Read a case's saved predictions, and sum them up as accuracies and as agreement with plain torch.
+
+A prediction is a model's answer for one video. Its `top` lists the five highest-ranked outputs, and its `problem` says
+why the video could not be read. An `Evaluation` holds a record's accuracies. It is handed to the record inside an
+`Evaluated`, an export's error inside an `Exported`, and a failure inside an `Outcome`.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,7 +18,7 @@ from framecost.bench.records.statistics import share_interval
 
 # A record counts all unreadable videos, and names this many of them.
 _MOST_BAD_FILES = 100
-# The fields of a prediction that hold its answers with the frames rearranged.
+# The fields of a prediction that hold its top output with the frames reversed, shuffled, or all replaced by one frame.
 _REARRANGEMENTS = ("reversed", "shuffled", "one_frame")
 # The fields of an evaluation that need labels.
 ACCURACY_FIELDS = ("top1", "top5", *(f"top1_{rearrangement}" for rearrangement in _REARRANGEMENTS))
@@ -51,7 +56,9 @@ def summarised(predictions: Iterable[Prediction], plain_predictions: Iterable[Pr
                 bad_files[prediction.video] = prediction.problem
             continue
         read += 1
+        # A short video has fewer frames than a clip spans.
         short += prediction.is_short
+        # An export in a lower precision has an `output_error`: how far its output is from that of plain torch.
         if prediction.output_error is not None:
             output_errors.append(prediction.output_error)
         if plain and plain.top:
@@ -95,4 +102,5 @@ def with_accuracies(evaluation: Evaluation, predictions: Iterable[Prediction], m
         for rearrangement in _REARRANGEMENTS:
             hits[f"top1_{rearrangement}"] += getattr(prediction, rearrangement) == right_output
         trials.update(ACCURACY_FIELDS)
+    # The matching gave each label its output. `how` says by what rule, such as "sorted order".
     return _with_shares(evaluation.but(matched_by=matching.how), hits, trials)

@@ -14,7 +14,7 @@ from typing import Any
 from framecost.bench.video.folders import has_video_suffix
 from framecost.errors import InputError
 
-_LARGEST_BYTES = 200_000_000
+_MAX_FILE_BYTES = 200_000_000
 # The words for a data set's splits, each with the split that it means.
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validate", "validation", "dev", "eval", "holdout"), "validation")
@@ -29,8 +29,8 @@ IsVideoName = Callable[[str], bool]
 def text_of(file: Path, purpose: str) -> str:
     """Read a UTF-8 file. `purpose`, such as "a class map", is for the error message."""
     try:
-        if file.stat().st_size > _LARGEST_BYTES:
-            raise InputError(f"{file} is over {_LARGEST_BYTES // 10**6} MB, which is too large for {purpose}.")
+        if file.stat().st_size > _MAX_FILE_BYTES:
+            raise InputError(f"{file} is over {_MAX_FILE_BYTES // 10**6} MB, which is too large for {purpose}.")
         return file.read_text(encoding="utf-8-sig").strip()
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None

@@ -1,4 +1,9 @@
-"""Which ways of sampling catch a brief event in a long video?"""
+"""Which ways of sampling catch a brief event in a long video?
+
+The event is a square that grows or shrinks for a few frames, in a video of noise. Untrained filters turn each frame
+into FEATURES numbers, an untrained temporal convolution compares the sampled frames, and a linear classifier is fitted
+to the result.
+"""
 
 from collections.abc import Callable
 from statistics import fmean
@@ -61,6 +66,7 @@ def _videos(labels: Tensor) -> Tensor:
 def _pair_convolution() -> nn.Module:
     """Make a convolution over two frames, with random weights on the first frame and on the change to the second."""
     conv = nn.Conv1d(FEATURES, _CONVOLUTION_CHANNELS, 2, bias=False)
+    # The weights are divided by the root of the number of inputs, which are the features of two frames.
     on_frame, on_change = torch.randn(2, _CONVOLUTION_CHANNELS, FEATURES) / (2 * FEATURES) ** 0.5
     # on_frame * first + on_change * (second - first), written as one weight for each frame.
     conv.weight.data = torch.stack([on_frame - on_change, on_change], 2)

@@ -1,4 +1,9 @@
-"""Which temporal models can tell a clip from its reversal? And can attention learn to, without a position embedding?"""
+"""Which temporal models can tell a clip from its reversal? And can attention learn to, without a position embedding?
+
+A clip shows a growing square, so its reversal shows a shrinking one. Untrained filters turn each frame into FEATURES
+numbers. A readout is a linear classifier that is fitted to a model's outputs. The reversal gap is the largest relative
+difference between the output for a clip and that for its reversal.
+"""
 
 from collections.abc import Callable
 

@@ -49,7 +49,8 @@ _ARTICLE_EXPERIMENTS = {
 def _output_features(workload: Workload, clips: Tensor, case: Case) -> Tensor:
     """Run the model on the clips, and return a row of its output values for each clip.
 
-    The batch size divides PAIRS. So a clip and its reversal go through the same kernels, and are rounded alike.
+    A clip's reversal comes PAIRS clips after it, and the batch size divides PAIRS. So both have the same place in
+    batches of the same size. They then go through the same kernels, and are rounded alike.
     """
     _, channels, _, height, width = case.clip_shape()
     # The task's frames have equal sides and a black background, so padding with black fits them to the case's size.
@@ -90,6 +91,7 @@ def score_network(case: Case, seed: int) -> Scored:
     if not (train.isfinite().all() and test.isfinite().all()):
         raise UnsupportedError(f"With random weights, the outputs of {case.model} are not finite.")
     accuracy = readout_accuracy(train, labels, test, labels)
+    # The reversal gap is the largest relative difference between the output for a clip and that for its reversal.
     return Scored(score=Score(name=case.model, accuracy=accuracy, reversal_gap=reversal_gap(test), seeds=[seed]))
 
 
@@ -100,6 +102,7 @@ def article_records(name: str, seed: int, run: Run) -> list[Record]:
     with on_one_thread():
         scores = experiment(seed)
     template = Record(model=name, frames=frames, size=squares.SIZE, machine=describe_machine("cpu"), run=run)
+    # `shareable` removes private details, such as paths, from a record.
     return [template.but(model=score.name, score=score).shareable() for score in scores]
 
 
@@ -107,7 +110,9 @@ def networks_study(cases: Sequence[Case], seed: int, run: Run, limits: Limits) -
     """Make the study that times whole networks as `framecost table` does, and scores them on the reversal task."""
     if any(case.frames < 2 for case in cases):
         raise InputError("A clip of one frame is its own reversal. Use --frames 2 or more.")
-    # A network that cannot be scored fails only its own row.
+    # The stage's arguments are its name, its title in the progress bar, and its job. A network that cannot be scored
+    # fails only its own row.
     scoring = Untimed("score", "Showing the task", partial(score_network, seed=seed), ends_command=lambda *_: False)
     stages = [*table_stages(run.effort, claims=False), scoring]
+    # `Plan.alone` gives the cases no baselines. A stored row is reused only if it has the same `settings`.
     return Study(Plan.alone(cases), stages, run, limits, settings=f"{run.effort} {seed}")

@@ -1,8 +1,10 @@
 """The clips of the trained tasks: direction, speed, order and memory. Each task has two classes.
 
-Clips are drawn in groups, whose members share their squares and their noise, and of which half belong to each class.
-So no single frame tells the classes apart. Each task's function returns a (groups, 3, T, H, W) tensor for each member,
-those of the first class first.
+Clips are drawn in groups of two or four. The clips of a group, called its members, share their squares and their noise,
+and half of them belong to each class. So no single frame tells the classes apart.
+
+Each task's function returns a list with one (groups, 3, T, H, W) tensor for each member. The first half of that list
+belongs to the first class.
 """
 
 import torch
@@ -61,6 +63,7 @@ def _speed(groups: int, random: Generator) -> list[Tensor]:
 
 def _order(groups: int, random: Generator) -> list[Tensor]:
     """Does a still square flash red and then green, or green and then red?"""
+    # At least two dark frames come before the first flash, and two after the second.
     start = torch.randint(2, _LONGEST_GAP - 1, (groups, 1), generator=random)
     flashes = _flash(_RED, start) + _flash(_GREEN, start + _FLASH_FRAMES)
     red_first = _squares(groups, 0, random) * flashes + _noise(groups, random)

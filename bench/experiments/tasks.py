@@ -1,4 +1,9 @@
-"""The study of `framecost experiment tasks`: count what each temporal block costs, and train it on every task."""
+"""The study of `framecost experiment tasks`: count what each temporal block costs, and train it on every task.
+
+A temporal block is a layer that works along time. It is put into a tiny ResNet, which is trained on synthetic clips of
+a square. The tasks ask for the square's direction, its speed, the order of two flashes, and whether two flashes far
+apart have the same colour.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -50,9 +55,12 @@ def _cases(suite: Suite, warn: Callable[[str], None]) -> list[Case]:
                 f"{', '.join(approaches)}, or give --temporal FILE.py:BLOCK. Attention runs when none of "
                 "ours is named, and `framecost experiment reversal MODEL` takes whole networks."
             )
+    # `is_block` is true for a temporal block of the user's, and false for one of framecost's approaches.
     if all(case.is_block() for case in named):
+        # `labels.take` notes each LABEL, and returns the models without it. BTC is (batch, time, channels).
         added = {"models": _DEFAULT_APPROACHES + suite.labels.take(_ATTENTION_BLOCKS), "layout": ["BTC"]}
     else:
+        # CONTROLS maps each task to its controls, and to the highest accuracy that they may reach.
         added = {"models": [model for controls, _ in CONTROLS.values() for model in controls]}
     added_cases = table_cases(Suite.model_validate(added | fixed_axes), (), warn)
     return list(dict.fromkeys(named + added_cases))
@@ -62,6 +70,7 @@ def _count_if_trainable(case: Case, width: int) -> Counts:
     """Count the case. If the user wrote its block or set its options, first check that it can be trained."""
     if case.is_block() or case.options:
         require_trainable(case, width)
+    # `identify` adds a digest of the user's model to the counts.
     return counts_of(case, identify=True)
 
 
@@ -72,6 +81,7 @@ def _score_task(case: Case, task: str, width: int, seeds: Sequence[int], most_st
         seeds=list(seeds),
         width=width,
         steps=[result.steps for result in results],
+        # A network responds if its output depends at all on what the task varies.
         responds=any(result.responds for result in results),
     )
     accuracies = [result.accuracy for result in results if result.accuracy is not None]
@@ -95,8 +105,10 @@ def tasks_study(suite: Suite, seed: int, width: int, run: Run, warn: Callable[[s
     job = partial(_score_all_tasks, width=width, seeds=range(seed, seed + seed_count), most_steps=most_steps)
     stages = [
         Count(job=partial(_count_if_trainable, width=width)),
-        # A block that fails in training fails only its own row.
+        # The arguments are the stage's name, its title in the progress bar, and its job. A block that fails in training
+        # fails only its own row.
         Untimed("tasks", "Training", job, ends_command=lambda *_: False),
     ]
+    # All cases form one group, and each has its default baseline.
     plan = Plan([cases], with_baselines(cases, None))
     return Study(plan, stages, run, suite.limits(), settings=f"{suite.effort} {seed} {width}")

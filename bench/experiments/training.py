@@ -57,6 +57,7 @@ def tiny_network(case: Case, width: int, seed: int) -> nn.Module:
     if not case.model.startswith("blocks:"):
         return build(case, seed).module
     network = build(case.but(model=case.model.replace("blocks:", "residual:", 1)), seed).module
+    # A `BlockGroup` is the list of a ResNet's residual blocks at one resolution.
     groups = [layer for layer in network.modules() if isinstance(layer, BlockGroup)]
     for group in groups:
         # Move each temporal block out of its residual block, to the place before it.
@@ -106,8 +107,8 @@ def train(network: nn.Module, task: str, seed: int, most_steps: int) -> Trained:
     responds = False
     for step in range(1, most_steps + 1):
         network.train()
-        # In the memory task, a recurrent network is slow to learn what to remember from long gaps alone. So every
-        # second batch is `easy`, which allows short gaps between the two events that must be compared.
+        # The memory task asks whether two flashes have the same colour. A recurrent network is slow to learn that if
+        # they are always far apart. So every second batch is `easy`, which allows them to be close together.
         batch = draw(task, _TRAINING_BATCH, random, easy=step % 2 == 0)
         # With two classes, softplus(-margin) is the cross-entropy.
         loss = nn.functional.softplus(-_margins(network, batch)).mean()
@@ -151,6 +152,7 @@ def _try_training(case: Case, width: int) -> None:
             network = tiny_network(case, width, 0)
         if any(parameter.numel() == 0 for parameter in network.parameters()):
             raise InputError(f"{failed}, which leave one of its layers with none. Divide the channels by less.")
+        # Any task would do for this check. "order" asks which of two flashes came first.
         if train(network, "order", 0, most_steps=2).accuracy is None:
             raise InputError(f"{failed}: its outputs or gradients are not finite. Check its roots, logs and divisions.")
         mixes_clips = _mixes_clips(network)
@@ -161,7 +163,8 @@ def _try_training(case: Case, width: int) -> None:
 def _working_width(case: Case) -> int | None:
     """Find the first of _OTHER_WIDTHS at which the block can be trained."""
     for width in _OTHER_WIDTHS:
-        # A "residual:" block's cost is counted in a ResNet-18, so one that needs more channels could not be counted.
+        # The macs of a "residual:" block are counted inside a ResNet-18. A block that works only with more channels
+        # than that network starts with could not be counted, so such a width is not suggested.
         if width > _RESNET18_WIDTH and case.model.startswith("residual:"):
             continue
         with suppress(InputError):

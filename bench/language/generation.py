@@ -22,31 +22,35 @@ def time_tokens(case: Case) -> Generated:
     """Generate the case's tokens in this worker. Returns their mean time, and the peak memory at the last of them."""
     ready = ReadyWorkload.built(case)
     module = ready.workload.module
+    # `plain` is the unoptimised model's call, whose keyword arguments hold the video and the prompt.
     inputs = ready.workload.plain.kwargs
     device = ready.device
     assert isinstance(module, VideoLanguage)
+    # Libraries such as cuBLAS are made to allocate their scratch space now, so that it can be left out of the peak.
     workspace_bytes = device.take_workspaces()
 
-    def take(steps: Iterator[Cache], count: int) -> None:
+    def generate(steps: Iterator[Cache], count: int) -> None:
+        """Generate `count` tokens. `steps` computes one token at each `next`, and yields the key-value cache."""
         for _ in range(count):
             next(steps)
 
     # A few tokens warm the model up. Then it starts anew, and reads the prompt up to the first token untimed.
-    take(module.generating(**inputs), 3)
+    generate(module.generating(**inputs), 3)
     steps = module.generating(**inputs)
-    take(steps, 1)
+    generate(steps, 1)
     device.reset_peak()
-    sampler = Sampler(partial(take, steps, 1), ready.synchronise)
+    sampler = Sampler(partial(generate, steps, 1), ready.synchronise)
     assert case.new_tokens is not None
-    # One sample is taken, which is the mean over this many tokens.
+    # A sample is the mean time of a `block` of calls, each of which makes one token. Sampling for 0 s gives one sample.
     sampler.block = case.new_tokens
-    found = Generated(token_ms=sampler.samples_ms(0)[0])
+    found = Generated(token_ms=sampler.samples_ms(seconds=0)[0])
     if device.is_accelerator:
         return found.but(token_memory_mb=(device.peak_bytes() - workspace_bytes) / 1e6)
     # On a CPU the peak comes from torch's profiler, which sees only new allocations. Each token allocates the
     # key-value cache anew, so two tokens show all of it.
-    seen = inspect_first_calls(partial(take, steps, 2), module, ready.workload.held_bytes(), 1)
-    return found.but(token_memory_mb=seen.peak_memory_mb)
+    # `held_bytes` is the size of the weights and inputs, which were allocated before and are added to the peak.
+    profiled = inspect_first_calls(partial(generate, steps, 2), module, ready.workload.held_bytes(), most_calls=1)
+    return found.but(token_memory_mb=profiled.peak_memory_mb)
 
 
 @dataclass
@@ -54,14 +58,18 @@ class Generate(Stage):
     """Times the tokens after a video-language model's first, in several fresh workers, one at a time."""
 
     effort: Effort
+    # Records list the stage by `name`, and the progress bar shows `title`.
     name = "generate"
     title = "Timing new tokens"
+    # `Generated` declares the record's fields that this stage sets. They are cleared before the stage runs again.
     fills = Generated
 
     def scope(self, case: Case) -> dict[str, str]:
+        # `new_tokens` is the number of tokens that the user has asked to time after the first.
         return scope_at_effort(self.name, self.effort.name) if case.new_tokens else {}
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        # The pipeline needs a list of measurements for every case. A case without new tokens gets an empty one.
         pipeline.add({case: [] for case in cases if not case.new_tokens})
         generating = [case for case in cases if case.new_tokens]
         for done, case in enumerate(generating, 1):
@@ -77,5 +85,6 @@ class Generate(Stage):
         for _ in range(self.effort.min_processes):
             with Worker(case.threads, limits, case.device) as worker:
                 answers.append(worker.call(time_tokens, case))
+        # This gives the median of the workers' times, with its confidence interval.
         token_ms, interval = latency([[answer.token_ms] for answer in answers if answer.token_ms is not None])
         return answers[0].but(token_ms=token_ms, token_interval_ms=interval)

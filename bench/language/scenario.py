@@ -25,9 +25,14 @@ class Prefill(Scenario):
         return isinstance(module, VideoLanguage)
 
     def take_turn(self, sampler: Sampler, sample: Callable[[], list[float]]) -> tuple[list[float], list[PartTimes]]:
-        """Returns a turn's samples, and each call's time by part, which the turn then holds as its `details`."""
+        """Take a turn's samples by calling `sample`, while the model's parts are timed.
+
+        Returns the samples, and each call's time by part. `with_details` later finds the latter in `turn.details`.
+        """
         module = self.call.module
         assert isinstance(module, VideoLanguage)
+        # `part_of` maps the names of some layers to their parts. `calls` collects those layers' times for each call,
+        # and `by_part` turns one call's times into a time for each part.
         with timing_layers(module, module.part_of, sampler.now) as calls:
             samples = sample()
         return samples, list(map(module.by_part, calls))
@@ -39,7 +44,9 @@ class Prefill(Scenario):
         calls: list[PartTimes] = [call for turn in turns for call in turn.details]
         shares = {part: median(call[part] / sum(call.values()) for call in calls) for part in calls[0]}
         ms_per_share = timing.latency_ms / sum(shares.values())
+        # The stored field `stages` holds the model's parts.
         return timing.but(stages={part: StageCost(latency_ms=ms_per_share * share) for part, share in shares.items()})
 
 
+# The harness finds this file's scenario under this name, and uses it for each case that it `suits`.
 SCENARIO = Prefill

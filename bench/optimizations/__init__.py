@@ -48,11 +48,13 @@ class Prepared:
     # A short description of each change that was made to the model.
     optimizations: list[str] = field(default_factory=list)
     compile_s: float | None = None
-    # Whether this call's operators cannot be timed apart, although its optimization has `shows_operators`.
+    # This overrides the optimization's `shows_operators` for one call whose operators cannot be timed one by one, such
+    # as a call that replays a CUDA graph.
     hides_operators: bool = False
     # Accelerator memory that a call uses without allocating it, as a CUDA graph does. It is added to the peak.
     hidden_bytes: int = 0
     # For a runtime other than torch, this returns the runtime's settings. Its first call also loads the model.
+    # The default returns an empty dict.
     load: Callable[[], dict[str, Any]] = dict
 
 

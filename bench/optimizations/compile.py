@@ -15,17 +15,21 @@ from framecost.models.modes import set_training
 
 
 class Compile(Optimization):
+    # Layers and operators cannot be timed one by one, and the bytes moved cannot be counted from the model's shapes.
     shows_operators = False
     shows_bytes = False
+    # The seconds that compiling usually takes. --dry-run uses this to estimate the length of a run.
     typical_preparation_s = 60
 
     def prepare(self, call: Call, purpose: Purpose) -> Prepared:
         """Compile the call. torch compiles on first use, so the compile time is that of the first run."""
+        # `purpose.cache` is a folder through which a case's later processes reuse the compiled code.
         if purpose.cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = purpose.cache
         # The compiler warns that TF32 would be faster, but the user chooses that with --dtype.
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
         compiled = Call(cast(nn.Module, torch.compile(call.module)), call.args, call.kwargs)
+        # `on_copies` gives the same call on copies of its inputs. `purpose.train` says that a training step is timed.
         first_call = (
             training_step(compiled.on_copies(), purpose.case.optimizer) if purpose.train else compiled.on_copies()
         )
@@ -44,4 +48,5 @@ class Compile(Optimization):
         return Prepared(compiled, compile_s=seconds)
 
 
+# The harness finds this file's optimization under this name.
 OPTIMIZATION = Compile()

@@ -31,7 +31,7 @@ _WARM_UP_CALLS = 3
 
 
 def _run(call: Call) -> Any:
-    """Run the call. A model that carries state gets several frames, since the first frame takes another path."""
+    """Run the call. A model that carries state gets several frames, since its first step has no state yet."""
     if not steps_with_state(call.module):
         return call.on_copies()()
     frame = call.tensors()[0]
@@ -88,19 +88,24 @@ def _checked_copy(call: Call, *, graphs: bool, check_with_noise: bool = False) -
                 applied.append("CUDA graph")
                 require_same_output(plain_output, tuned_call.on_copies()(), "tuned")
     if isinstance(tuned_call.module, Graphed):
+        # A graph's operators cannot be timed one by one, and the memory that it reserves must be added to the peak.
         return Prepared(tuned_call, applied, hides_operators=True, hidden_bytes=tuned_call.module.activation_bytes)
     return Prepared(tuned_call, applied)
 
 
 class Tuned(Optimization):
+    # A tuned module cannot be trained.
     trains = False
-    # Tuning must run the model to choose its layers. A count from shapes would give the plain model's bytes.
+    # The bytes moved are not reported. They are counted from shapes, without running the model, but tuning must run the
+    # model to choose its layers. So the count would be that of the plain model.
     shows_bytes = False
 
     def prepare(self, call: Call, purpose: Purpose) -> Prepared:
+        # An observed call is one that will be profiled. A CUDA graph would hide its operators from the profiler.
         return _checked_copy(call, graphs=not purpose.observed)
 
 
+# The harness finds this file's optimization under this name.
 OPTIMIZATION = Tuned()
 
 
@@ -147,6 +152,7 @@ class Graphed(nn.Module):
         capture_stream.wait_stream(torch.cuda.current_stream())
         device = DEVICES["cuda"]
         with torch.cuda.stream(capture_stream):
+            # Libraries such as cuBLAS are made to allocate their scratch space now, and its size is noted.
             workspace_bytes = device.take_workspaces()
             for _ in range(_WARM_UP_CALLS):
                 self.call()

@@ -61,7 +61,7 @@ def _subtract_profiler_overhead(times: dict[Site, float], latency_ms: float) -> 
     """
     removable = {}
     for (layer, operator), ms in times.items():
-        if operator == timeline.PYTHON:
+        if operator == timeline.OUTSIDE_OPERATORS:
             removable[layer, operator] = min(ms, _MAX_OVERHEAD_PER_LAYER_MS)
     excess_ms = sum(times.values()) - latency_ms
     removable_ms = sum(removable.values())
@@ -96,8 +96,10 @@ def _split_conversions(times: dict[Site, float], conversions: Mapping[str, float
 def _lower_bound_ms(counts: Mapping[str, int], limits: Ceilings, dtype: str) -> float:
     """The least time that a site can take: its macs at the ceiling, or its bytes at the copy bandwidth if longer."""
     touched_bytes = counts["bytes_read"] + counts["bytes_written"]
+    # The counts are sums over all the site's calls, and each call has the whole cache to itself.
     fits_in_cache = touched_bytes <= limits.cache_bytes * counts["calls"]
     gb_per_s = limits.cached_gb_per_s if fits_in_cache else limits.memory_gb_per_s
+    # Both rates are in billions for each second, so dividing by them gives nanoseconds.
     nanoseconds = max(counts["macs"] / limits.gmacs_per_s[dtype], touched_bytes / gb_per_s)
     return nanoseconds / 1e6
 
@@ -110,7 +112,7 @@ def _parts(traffic: Traffic, times: Mapping[Site, float], limits: Ceilings, dtyp
         counts = traffic.sites.get((layer, operator))
         if counts is None:
             # A site without counts is either the time outside operators, or a conversion inside an operator.
-            kind: Literal["python", "movement"] = "python" if operator == timeline.PYTHON else "movement"
+            kind: Literal["python", "movement"] = "python" if operator == timeline.OUTSIDE_OPERATORS else "movement"
             parts.append(Part(layer=layer, operator=operator, kind=kind, ms=times[layer, operator]))
             continue
         fields = {
@@ -148,10 +150,11 @@ def _take_turns(ready: ReadyWorkload, call: Call, traffic: Traffic, effort: Effo
     def time_plain_calls() -> None:
         # Parsing the profiler's last recording has pushed the model out of the CPU's caches, so the first sample is
         # discarded.
-        sampler.samples_ms(0)
+        sampler.samples_ms(seconds=0)
         readings.plain_samples_ms.append(sampler.samples_ms(_PLAIN_TURN_S))
         readings.ceilings_gmacs_per_s.append(ceilings.product_gmacs_per_s(case.product_type(), case.device))
 
+    # `min_processes` only scales the number of turns with the effort here. All turns run in this process.
     # CUDA's profiler stays attached and slows every later launch, so on a GPU all plain calls come first.
     if ready.device.is_accelerator:
         for _ in range(4 * effort.min_processes):
@@ -161,6 +164,7 @@ def _take_turns(ready: ReadyWorkload, call: Call, traffic: Traffic, effort: Effo
     for turn in range(1, _MAX_PROFILED_CALLS + 1):
         if not ready.device.is_accelerator:
             time_plain_calls()
+        # `get_ready` makes the next call's inputs, so that this work is not timed.
         call.get_ready()
         recording = timeline.record(call, sampler.synchronise, cuda=cuda)
         call.get_ready()
@@ -175,6 +179,7 @@ def _take_turns(ready: ReadyWorkload, call: Call, traffic: Traffic, effort: Effo
 def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     """Profile a case. If `trace` is a path, the last profiled call is also written there, for Perfetto."""
     ready = ReadyWorkload.built(case)
+    # `observed` keeps the operators visible to the profiler. The unoptimised model is then freed.
     ready.prepare(observed=True)
     ready.drop_plain_model()
     ready.warm_up()
@@ -186,8 +191,11 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
             call = FreshCall.of(call)
         ready.sampler.call = call
         ready.sampler.get_ready = call.get_ready
+    # `traffic` holds each site's calls, macs, bytes read and bytes written.
     traffic = traffic_of(call)
     readings, last_recording = _take_turns(ready, call, traffic, effort)
+    # `setup` holds the record's fields on how the model ran. The next line raises if the model's later calls did other
+    # work than its first, as a model that caches its result would.
     setup = ready.setup()
     require_equal_work(setup)
     if trace:
@@ -207,6 +215,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
         interval_ms=timing.interval_ms,
         samples_ms=timing.samples_ms,
         samples_per_process=[len(timing.samples_ms)],
+        # This is the time to estimate optical flow, for a model that takes it.
         flow_ms=ready.time_flow(),
         # A part that moves data is an operator if it has calls, and otherwise a conversion inside an operator.
         movement_ms=sum(part.ms for part in parts if part.kind == "movement" and part.calls),
@@ -218,6 +227,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
             remainder_ms=round(latency_ms - sum(part.ms for part in parts), 9) + 0.0,
             lower_bound_ms=sum(part.bound_ms for part in parts),
             ceilings=limits,
+            # These are the times to copy a clip from the host to an accelerator.
             transfers=ceilings.transfers(case.clip_shape(), case.device),
         ),
     )

@@ -1,4 +1,9 @@
-"""Follow one call operator by operator: the bytes that each must touch, and when it runs."""
+"""Follow one call operator by operator: the bytes that each must touch, and when it runs.
+
+MOVEMENT_FORMULAS has a formula for the bytes of each operator that only moves data, and FORWARD_FORMULAS one for the
+macs of each operator that multiplies. A conversion is a copy that an arithmetic operator makes of its own data, as into
+another memory layout.
+"""
 
 import json
 from collections import Counter, defaultdict
@@ -27,7 +32,7 @@ from framecost.bench.workload.call import Call, tensors_in
 # A layer's dotted name, and the name of an operator that runs in the layer. A profile has a time for each site.
 Site = tuple[str, str]
 # This takes the place of an operator's name for the time that a layer spends outside its counted operators.
-PYTHON = "Python and other libraries"
+OUTSIDE_OPERATORS = "Python and other libraries"
 # A layer's range in torch's profiler is named with this prefix, and then the layer's name.
 _LAYER_PREFIX = "layer "
 
@@ -46,7 +51,7 @@ def _bytes_read_and_written(operator: str, arguments: dict[str, Any], result: An
     written = bytes_written(result)
     if operator not in MOVEMENT_FORMULAS:
         return bytes_read([value for name, value in arguments.items() if name != "out"]), written
-    # The formula gives the bytes read and the bytes written as one sum.
+    # The operator's formula gives the bytes read and the bytes written as one sum.
     total = MOVEMENT_FORMULAS[operator](arguments, result)
     if written > total:
         # A scatter returns all of its target, but writes only as much as it reads.
@@ -55,9 +60,13 @@ def _bytes_read_and_written(operator: str, arguments: dict[str, Any], result: An
 
 
 class Traffic(Tally):
-    """Counts the calls, macs, bytes read and bytes written at each site, while a model runs."""
+    """Counts the calls, macs, bytes read and bytes written at each site, while a model runs.
 
-    # With True, an optimised layer would get the macs of the plain layer that it replaces. A profile shows what runs.
+    The base class keeps the whole call's totals. It has every operator run through `watch`, and reports macs to `add`.
+    """
+
+    # The base class counts an optimised layer as the plain layer that it replaces. That is turned off, because
+    # a profile must show the operators that really run.
     counts_as_plain = False
 
     def __init__(self, module: nn.Module) -> None:
@@ -83,6 +92,7 @@ class Traffic(Tally):
 
 def traffic_of(call: Call) -> Traffic:
     """Make the call once, and count its work at each site."""
+    # This makes the call's inputs ahead, so that this work is not counted.
     call.get_ready()
     with torch.no_grad(), tallying(call.module, Traffic) as traffic:
         call()
@@ -138,7 +148,7 @@ def times_ms(recording: profile, counted_sites: Container[Site], *, cuda: bool =
         if event.name.startswith(_LAYER_PREFIX):
             layer = event.name.removeprefix(_LAYER_PREFIX)
         # Any other event is a layer, a composite, a view or an allocation. Its time outside its children is overhead.
-        times_us[layer, PYTHON] += max(0, total_us(event) - sum(map(total_us, event.cpu_children)))
+        times_us[layer, OUTSIDE_OPERATORS] += max(0, total_us(event) - sum(map(total_us, event.cpu_children)))
         for child in event.cpu_children:
             visit(child, layer)
 

@@ -40,7 +40,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def prepare(self, call: "Call", purpose: Purpose) -> Prepared:
-        """Make the call that is timed."""
+        """Make the call that is timed. `purpose` holds its case, and the result holds notes for the case's record."""
 
 
 class Torch(Runtime):
@@ -55,12 +55,14 @@ class Torch(Runtime):
         self.shows_bytes = optimization.shows_bytes
 
     def require(self, case: "Case") -> None:
+        # `trains` is false for an optimization that is only for inference.
         if case.mode == "train" and not self.optimization.trains:
             raise UnsupportedError(
                 f"The {case.optimize} path is for inference. Leave out --optimize with `--mode train`."
             )
         if case.is_autocast() and not self.optimization.trains:
             raise UnsupportedError(f"The {case.optimize} path fixes each layer's type. Use `--dtype bfloat16` with it.")
+        # `new_tokens` is how many tokens a video-language model is to generate after its first.
         if case.new_tokens and case.optimize != "none":
             raise UnsupportedError("New tokens are timed in plain torch. Leave out --optimize.")
         if case.dtype == "int8":

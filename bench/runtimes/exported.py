@@ -1,4 +1,9 @@
-"""What the runtimes that run an exported model share: checking the export, quantising it, and calling it."""
+"""What the runtimes that run an exported model share: checking the export, quantising it, and calling it.
+
+An export is a case's model as an ONNX file. An entry `is_graph` if the user gave such a file as the model. `Footage`
+names the user's videos, if there are any: int8 is calibrated on its `files`, and checked on its `other_files`. An
+`Exported` holds the record's fields about the export.
+"""
 
 import math
 from abc import abstractmethod
@@ -87,6 +92,8 @@ class LoadedStream(Loaded):
 
     def __init__(self, load: Callable[[], Session], stream: Stream, initial_state: Any) -> None:
         super().__init__(load)
+        # The record copies these two from the module. `method` says whether the model carries a state or recomputes a
+        # window of frames, and `look_ahead` by how many frames its answer lags.
         self.method = stream.method
         self.look_ahead = stream.look_ahead
         self.initial_state = tensors_in(initial_state)
@@ -121,6 +128,7 @@ def _stream_error(session: Session, plain: Call, clips: Sequence[Tensor]) -> flo
 
 def _error_on_clips(clips: Sequence[Tensor], session: Session, case: Case) -> float:
     """The session's worst error against the case's float32 model in plain torch."""
+    # `as_exported` gives the case as it was exported: in torch and in float32.
     workload = build(as_exported(case))
     if case.mode == "stream":
         return _stream_error(session, workload.plain, clips)
@@ -150,6 +158,7 @@ def _verify(session: Session, examples: list[list[Example]]) -> float:
 
     `examples` has torch's inputs and outputs for three clips: the one that was exported with, and those two.
     """
+    # Each clip has an example for each of its calls: one for a whole clip, or one for each frame of a stream.
     on_export_clip, on_other_clip, on_reversed_clip = examples
     allowed = _MAX_FLOAT32_ERROR
     for compared in (on_export_clip, on_reversed_clip):
@@ -179,6 +188,7 @@ def needs_quantising(case: Case) -> bool:
 class ExportRuntime(Runtime):
     """Runs the ONNX file of a case, on the CPU."""
 
+    # The seconds that preparing a case usually takes. --dry-run uses this to estimate the length of a run.
     typical_preparation_s = 15
     # The runtime's name in messages.
     title: str

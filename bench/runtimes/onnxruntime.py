@@ -45,12 +45,15 @@ def _keep_states_in_float(file: Path) -> None:
 
 
 class OnnxRuntime(ExportRuntime):
+    # These are the runtime's name in messages, the values of --dtype that it supports, and the suffix of the file that
+    # `quantise` writes.
     title = "ONNX Runtime"
     dtypes = ("float32", "int8")
     quantised_suffix = ".onnx"
 
     def import_library(self) -> Any:
         keep_telemetry_off()
+        # `library` imports a module. If that is missing, the error names the extra to install, its second argument.
         runtime = library("onnxruntime", "onnxruntime")
         # Some releases ignore the environment variable that turns telemetry off, and need this call.
         runtime.disable_telemetry_events()
@@ -65,6 +68,7 @@ class OnnxRuntime(ExportRuntime):
         session = runtime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
         names = [model_input.name for model_input in session.get_inputs()]
         settings = {"threads": session.get_session_options().intra_op_num_threads, "precision": dtype}
+        # A `Session` holds a function that runs the model, and the settings that the record stores.
         return Session(lambda arrays: session.run(None, dict(zip(names, arrays, strict=True))), settings)
 
     def quantise(self, source: Path, target: Path, batches: Sequence[Arrays]) -> None:
@@ -93,7 +97,9 @@ class OnnxRuntime(ExportRuntime):
                 use_external_data_format=is_large,
             )
         _keep_states_in_float(target)
+        # This clears the file's comments, in which the exporter quotes source code with its paths.
         remove_notes(target)
 
 
+# The harness finds this file's runtime under this name.
 RUNTIME = OnnxRuntime()

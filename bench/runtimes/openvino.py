@@ -36,12 +36,15 @@ def properties(dtype: str) -> dict[str, Any]:
 
 
 class OpenVino(ExportRuntime):
+    # These are the runtime's name in messages, the values of --dtype that it supports, and the suffix of the file that
+    # `quantise` writes.
     title = "OpenVINO"
     dtypes = tuple(_PRECISIONS)
     quantised_suffix = ".xml"
 
     def import_library(self) -> Any:
         keep_telemetry_off()
+        # `library` imports a module. If that is missing, the error names the extra to install, its second argument.
         return library("openvino", "openvino")
 
     def load(self, file: Path, threads: int, dtype: str) -> Session:
@@ -62,6 +65,7 @@ class OpenVino(ExportRuntime):
                 f"{_PRECISIONS[dtype]}. Change --threads or --dtype."
             )
         request = compiled.create_infer_request()
+        # A `Session` holds a function that runs the model, and the settings that the record stores.
         return Session(
             lambda arrays: request.infer(list(arrays), share_inputs=True).to_tuple(), settings | {"precision": dtype}
         )
@@ -102,4 +106,5 @@ class OpenVino(ExportRuntime):
         openvino.save_model(quantised, str(target), compress_to_fp16=False)
 
 
+# The harness finds this file's runtime under this name.
 RUNTIME = OpenVino()

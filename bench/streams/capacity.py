@@ -1,6 +1,7 @@
 """Count the live streams that this machine sustains, by running them all at once.
 
-Streams keep up if at most 1% of their frames miss their deadline.
+Streams keep up if at most 1% of their frames miss their deadline. A trial runs some number of streams for a while, each
+in a worker of its own. A `Capacity` is the result that a record stores, and a `Sustained` hands it to the record.
 """
 
 import math
@@ -34,15 +35,16 @@ from framecost.bench.workers.worker import Worker
 # Each worker takes a few of this process's file descriptors, of which there are often only 1,024.
 _MOST_PROCESSES = 192
 # A trial starts this long after it is announced, so that every worker has heard of it.
-_LEAD_S = 0.05
-# One stall of the machine can cost a short trial this share of its frames. Too many streams lose far more.
-_NEAR_MISS = 0.05
-# A stream that runs alone pays for cold caches and for waking its core. Several together can cost less each, by up
-# to this factor.
-_SAVING_TOGETHER = 1.25
-# This prints the size of a process that has imported a runtime. The libraries' code is shared between processes, so
-# it is left out.
-_IDLE_PROCESS = """
+_START_DELAY_S = 0.05
+# One stall of the machine can make a short trial miss this share of its frames. A trial with more streams than the
+# machine can serve misses far more.
+_NEAR_MISS_SHARE = 0.05
+# A stream that runs alone pays for cold caches and for waking its core. When several run together, each may
+# therefore need less processor time, by up to this factor.
+_MAX_SPEEDUP_TOGETHER = 1.25
+# This script prints the memory of a process that has imported a runtime, with its telemetry off, and OpenCV as a video
+# decoder. The libraries' code is shared between processes, so it is left out.
+_PRINT_IDLE_MEMORY = """
 import contextlib, os, sys, numpy, psutil
 os.environ["ORT_DISABLE_TELEMETRY"], sys.modules["openvino_telemetry"] = "1", None
 __import__(sys.argv[1])
@@ -70,7 +72,7 @@ class Trial:
 
     def is_near_miss(self) -> bool:
         """Whether so few frames were missed that a single stall of the machine may be the cause."""
-        return self.missed <= max(1, _NEAR_MISS * self.arrived)
+        return self.missed <= max(1, _NEAR_MISS_SHARE * self.arrived)
 
     def followed_by(self, more: "Trial") -> "Trial":
         return Trial(
@@ -96,6 +98,7 @@ def most_that_keep_up(run: Callable[[int, float], Trial], most: int, seconds: fl
             trial = trial.followed_by(run(low, 2 * seconds))
         if trial.keeps_up() or low == 1:
             return low if trial.keeps_up() else 0, trial
+        # The long trial failed, so about 4% fewer streams are tried.
         low -= max(1, low // 25)
 
 
@@ -103,14 +106,16 @@ def most_that_keep_up(run: Callable[[int, float], Trial], most: int, seconds: fl
 def process_mb(runtime: str, device: str) -> float:
     """The memory of a stream's process without a model: Python, the runtime and a decoder, or a GPU's context."""
     if DEVICES[device].is_accelerator:
-        # `worker_mb` is an empty worker's memory on the host and on the device.
+        # `worker_mb` is a pair: an empty worker's memory on the host, and on the device.
         return DEVICES[device].worker_mb[1]
-    command = [sys.executable, "-P", "-c", _IDLE_PROCESS, runtime]
+    command = [sys.executable, "-P", "-c", _PRINT_IDLE_MEMORY, runtime]
     return int(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1]) / 1e6
 
 
 def _build_and_warm_up(case: Case, exports: Path) -> None:
+    """In a worker, build the case's workload. The module `timed_case` keeps it for the worker's later jobs."""
     timed_case.build(case)
+    # The arguments are torch.compile's cache folder, whether to profile the first calls, and the folder of ONNX files.
     timed_case.warm_up(str(exports / "compiled"), False, exports)
 
 
@@ -139,7 +144,7 @@ class StreamWorkers(ExitStack):
         self.limits = limits
         self.exports = exports
         self.workers: list[Worker] = []
-        # Whether other work is using the device. It is read before our workers start, or they would count as such.
+        # Whether other work is using the device. It is read before our workers start, so they are not counted.
         self.busy = DEVICES[case.device].share_in_other_use() > BUSY_SHARE
 
     def _call_all(self, workers: list[Worker], at_once: int, job: Callable[..., Any], *args: Any) -> list[Any]:
@@ -154,19 +159,22 @@ class StreamWorkers(ExitStack):
     def _trial(self, count: int, seconds: float) -> tuple[Trial, bool]:
         """Run so many streams once. Also returns whether other work disturbed them."""
         before = CpuReading.now()
-        served = self._call_all(self.workers[:count], count, _serve, time.time() + _LEAD_S, seconds)
+        served = self._call_all(self.workers[:count], count, _serve, time.time() + _START_DELAY_S, seconds)
         after = CpuReading.now()
         cpu_s = sum(cpu_s for _, cpu_s in served)
-        # Our own streams are what uses up a container's quota, so being throttled is no disturbance.
-        ours = replace(after, own_s=after.own_s + cpu_s, throttled_s=before.throttled_s)
+        # The workers' processor time counts as our own, and not as other work. A container is throttled when it has
+        # used up its quota of processor time. Our own streams cause that, so it is no disturbance either.
+        corrected = replace(after, own_s=after.own_s + cpu_s, throttled_s=before.throttled_s)
         delays = [ms for each, _ in served for ms in each.delays_ms]
         arrived = sum(each.arrived for each, _ in served)
         missed = arrived - sum(ms <= self.deadline_ms for ms in delays)
-        trial = Trial(delays, arrived, missed, cpu_s * count * _frame_rate(self.case) / len(delays))
-        return trial, before.lost_share(ours, usable_cores()) > BUSY_SHARE
+        # The cores are the processor time for each answered frame, times the frames that arrive in a second.
+        cores = cpu_s * count * _frame_rate(self.case) / len(delays)
+        trial = Trial(delays, arrived, missed, cores)
+        return trial, before.lost_share(corrected, usable_cores()) > BUSY_SHARE
 
     def run(self, count: int, seconds: float) -> Trial:
-        """Run so many streams, whose frames all arrive at the same moments. A disturbed trial gets a second chance."""
+        """Run so many streams, whose frames all arrive at the same moments. A disturbed trial is repeated once."""
         case = self.case
         missing = range(count - len(self.workers))
         new = [self.enter_context(Worker(case.threads, self.limits, case.device)) for _ in missing]
@@ -183,7 +191,7 @@ class StreamWorkers(ExitStack):
         sizes = (peak.resident_mb if peak.peak_memory_mb is None else peak.peak_memory_mb for peak in peaks)
         return max(size for size in sizes if size is not None)
 
-    def room(self) -> int:
+    def workers_that_fit(self) -> int:
         """How many workers fit in memory, including the one that has already started."""
         device = DEVICES[self.case.device]
         memory_mb = self.memory_mb()
@@ -192,22 +200,25 @@ class StreamWorkers(ExitStack):
 
 
 def _capacity(streams: StreamWorkers, effort: Effort) -> Capacity:
-    """Count the streams that keep up at one number of threads, and name what stopped there being more."""
+    """Count the streams that keep up at one number of threads, and name the limit that ruled out more."""
     case = streams.case
     count = 0
+    # `live_s` is the length of a long trial. A short one, of a single stream, shows how many cores a stream needs.
     trial = streams.run(1, effort.live_s / 4)
-    # The limit "search" means that no more streams were tried.
+    # The limit "time" means that more streams missed their deadlines, "memory" that no more fit, and "search" that no
+    # more were tried. An exclusive device admits only one process.
     search_cap = min(effort.streams_per_core * usable_cores(), _MOST_PROCESSES)
-    most: dict[Limit, int] = {
+    upper_bounds: dict[Limit, int] = {
         "search": 1 if DEVICES[case.device].is_exclusive() else search_cap,
-        "memory": streams.room(),
+        "memory": streams.workers_that_fit(),
     }
     if trial.missed < trial.arrived:
-        most_for_the_cores = max(1, int(_SAVING_TOGETHER * usable_cores() / max(trial.cores, 1e-3)))
-        count, trial = most_that_keep_up(streams.run, min(most_for_the_cores, *most.values()), effort.live_s)
+        most_for_the_cores = max(1, int(_MAX_SPEEDUP_TOGETHER * usable_cores() / max(trial.cores, 1e-3)))
+        count, trial = most_that_keep_up(streams.run, min(most_for_the_cores, *upper_bounds.values()), effort.live_s)
     return Capacity(
+        # A worker with a batch serves one stream with each of the batch's samples.
         streams=count * case.batch,
-        limit=next((name for name, bound in most.items() if count == bound), "time"),
+        limit=next((name for name, bound in upper_bounds.items() if count == bound), "time"),
         busy=streams.busy,
         threads=case.threads,
         memory_mb=streams.memory_mb() + process_mb(case.runtime, case.device),
@@ -229,11 +240,12 @@ class CountStreams(Stage):
     effort: Effort
     chooses_threads: bool
     budget_ms: float | None
+    # Records list the stage by `name`, and the progress bar shows `title`.
     name = "streams"
     title = "Counting streams"
-    # It takes as long as timing does, so a sweep's progress bar moves during it.
+    # This stage takes about as long as timing does, so a sweep's progress bar should move during it.
     is_long = True
-    # These are the record's fields that it sets.
+    # `Sustained` declares the record's fields that this stage sets. They are cleared before the stage runs again.
     fills = Sustained
 
     def scope(self, case: Case) -> dict[str, str]:
@@ -242,10 +254,12 @@ class CountStreams(Stage):
         return dict.fromkeys(scope_at_effort(self.name, self.effort.name), f"{self.chooses_threads} {self.budget_ms}")
 
     def is_still_good(self, record: Record) -> bool:
+        """Whether a stored count can be reused, which it cannot if other work kept the machine busy."""
         return not (record.capacity and record.capacity.busy)
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         pipeline.pool.end_workers()
+        # The pipeline needs a list of measurements for every case. A case without a frame rate gets an empty one.
         pipeline.add({case: [] for case in cases if case.fps is None})
         cases = [case for case in cases if case.fps is not None]
         for done, case in enumerate(cases, 1):

@@ -32,7 +32,7 @@ class Arrivals:
 
 
 def p99(delays_ms: list[float]) -> float:
-    """The time within which 99% of the frames were answered. Of fewer than 100, that is the slowest."""
+    """The time within which 99% of the frames were answered. With fewer than 100 frames, it is the longest delay."""
     return float(np.percentile(delays_ms, 99, method="inverted_cdf"))
 
 
@@ -44,6 +44,7 @@ class LiveFeed:
         self.case = case
         self.state = state
         self._camera = camera(case)
+        # This holds the picture that waits for the next call, or is empty.
         self._arrived = list[Picture]()
 
     def get_ready(self) -> None:
@@ -54,7 +55,8 @@ class LiveFeed:
         """Resize and transfer the next frame now, and return a function that runs the model's step on it."""
         self.get_ready()
         picture = self._arrived.pop()
-        # torch's threads spin after their work, and would take the cores from another runtime's.
+        # torch does the resizing, and its threads spin for a while afterwards. They would take the cores from another
+        # runtime's threads, so with another runtime torch uses only one.
         with nullcontext() if self.case.runtime == "torch" else on_one_thread():
             pictures = np.stack([centred(picture, self.case) for _ in range(self.case.batch)])
             frame = to_input(pictures, self.case.device, self.case.tensor_type())
@@ -78,7 +80,7 @@ def at_frame_rate(
 ) -> tuple[list[float], Arrivals]:
     """Feed frames at a fixed rate. Returns the time of each call, and the frames' delays, which include waiting.
 
-    A model that falls behind skips to the newest frame.
+    `sampler` makes and times the calls, each on one frame. A model that falls behind skips to the newest frame.
     """
     count = max(2, math.ceil(seconds * fps))
     samples = []
@@ -89,6 +91,7 @@ def at_frame_rate(
         arrival = start + frame / fps
         sampler.get_ready()
         sleep(max(0.0, arrival - sampler.clock()))
+        # Sampling for 0 s makes exactly one call.
         samples += sampler.samples_ms(0)
         now = sampler.clock()
         delays.append(1000 * (now - arrival))

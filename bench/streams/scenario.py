@@ -21,13 +21,15 @@ _TURN_S = 0.6
 class LiveStream(Scenario):
     # A turn runs this long without being paused, since a paused stream would not have the delays of a live one.
     real_time_s = _TURN_S
-    # The workload's own inputs are not used: the camera makes the frames, and the stream makes its own state.
+    # The workload's own inputs are not used: a synthetic camera makes the frames, and the stream makes its own state.
+    # So those inputs do not count towards the peak memory.
     holds_inputs = False
 
     def __init__(self, case: Case, call: Call, *, is_foreign: bool) -> None:
         # No frame comes twice, so even a foreign model cannot answer from a cache, and its input need not be varied.
         super().__init__(case, call, is_foreign=False)
         self._feed = LiveFeed(call.module, case)
+        # `forward` is the function that is timed. The feed resizes the camera's next frame, and runs the model on it.
         self.forward = self._feed
 
     @staticmethod
@@ -36,6 +38,10 @@ class LiveStream(Scenario):
 
     @staticmethod
     def later_calls(case: Case, call: Call) -> Callable[[], Callable[[], Any]]:
+        """Give a source of further calls, with which the harness checks that later frames take as much work.
+
+        The source returns the model's step on the next frame, ready to run. `call` takes a frame and a state.
+        """
         _, state = call.on_copies().args
         return LiveFeed(call.module, case, state).next_step
 
@@ -44,15 +50,25 @@ class LiveStream(Scenario):
         return max(self.case.frames, filling_frames)
 
     def calls_in_a_sample(self, wanted: int) -> int:
-        # Each frame has a deadline of its own, so each is timed alone.
+        # The harness would average `wanted` calls in a sample. But each frame has a deadline of its own, so
+        # each is timed alone.
         return 1
 
     def take_turn(self, sampler: Sampler, sample: Callable[[], list[float]]) -> tuple[list[float], Arrivals | None]:
+        """Return a turn's samples, and at a fixed frame rate also the frames' delays and how many were missed.
+
+        `with_details` later finds the latter in `turn.details`. The usual way of sampling, `sample`, is not used.
+        """
         if self.case.fps is None:
             return sampler.samples_ms(_TURN_S), None
         return at_frame_rate(sampler, self.case.fps, _TURN_S)
 
     def setup(self) -> Setup:
+        """Describe the stream for its record.
+
+        `method` says whether the model carries a state or recomputes a window of frames. `look_ahead` is the number of
+        frames by which an answer lags the moment that it describes.
+        """
         stream: Any = self._feed.stream
         return Setup(
             stream_method=stream.method, look_ahead_frames=stream.look_ahead, state_bytes=self._feed.state_bytes()
@@ -73,4 +89,5 @@ class LiveStream(Scenario):
         )
 
 
+# The harness finds this file's scenario under this name, and uses it for each case that it `suits`.
 SCENARIO = LiveStream

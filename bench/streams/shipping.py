@@ -1,4 +1,10 @@
-"""Hand an exported stream to the user, with its first state, its preprocessing, and a script that runs it."""
+"""Hand an exported stream to the user, with its first state, its preprocessing, and a script that runs it.
+
+A stream's step takes a frame and a state, and returns an output and the next state. In torch the first state is None,
+but an ONNX graph needs tensors. A stream's `method` is "state" if the model has its own step, and "window" if the model
+is run again on the latest frames. `workload.plain` is the step's call in torch, with an example of a frame and a state.
+`stem_of` gives the start of a case's file names, which ends in a hyphen and a digest.
+"""
 
 import json
 from collections.abc import Sequence
@@ -34,14 +40,17 @@ from framecost.bench.workload.outputs import largest_error
 from framecost.models.modes import Stream
 from framecost.models.registry import lookup
 
-# An error is a share of the largest output. Up to `_SAME` two outputs count as equal, and above `_WRONG` one is wrong.
-_SAME = 1e-6
-_WRONG = 1e-3
+# An error is the largest difference between two outputs, as a share of the largest output value.
+_MAX_ERROR_OF_EQUAL_OUTPUTS = 1e-6
+_MAX_EXPORT_ERROR = 1e-3
 # The state's largest values are read after every so many steps, to see whether they keep growing.
 _STEPS_BETWEEN_READINGS = 10
+_READINGS = 4
+# A state grows steadily if its last growth between two readings is at least this share of its first.
+_STEADY_GROWTH_SHARE = 1 - 1e-3
 
 
-def _replayed(stream: Stream, frames: Sequence[Tensor], state: Any) -> list[Tensor]:
+def _torch_outputs_and_state(stream: Stream, frames: Sequence[Tensor], state: Any) -> list[Tensor]:
     """List torch's answers to the frames, and then its last state."""
     answers = []
     for frame in frames:
@@ -57,14 +66,18 @@ def _starts_from_zeros(workload: Workload, stream: Stream, case: Case) -> bool:
     """
 
     def error_on(clip: Tensor) -> float:
+        # `filling_frames` is the number of frames after which the state has its full size.
         frames = [clip[:, :, step % clip.shape[2]] for step in range(workload.filling_frames)]
         zeros = map_tensors(torch.zeros_like, workload.plain.args[1])
-        return largest_error(_replayed(stream, frames, None), _replayed(stream, frames, zeros))
+        return largest_error(
+            _torch_outputs_and_state(stream, frames, None), _torch_outputs_and_state(stream, frames, zeros)
+        )
 
+    # This is a synthetic clip from the seed 1, shifted so that its values are mostly positive.
     clip = other_clip(case, 1) + 1
     # The user's step was not written for zeros, and may raise anything.
     with suppress(Exception):
-        return max(error_on(clip), error_on(-clip)) <= _SAME
+        return max(error_on(clip), error_on(-clip)) <= _MAX_ERROR_OF_EQUAL_OUTPUTS
     return False
 
 
@@ -84,6 +97,7 @@ def _write_start(workload: Workload, case: Case, folder: Path) -> dict[str, Any]
         return {"first_state": str(file), "first_frame_repeats": stream.frames - 1 if stream.method == "window" else 0}
     first = Call(stream, (frame, None), {})
     file = folder / f"{stem_of(case)}.first-step.onnx"
+    # A state's structure is its nesting, with its tensors' shapes and dtypes. An ONNX graph fixes those.
     if structure_of(first.on_copies()()[1]) != structure_of(state):
         raise ExportFailed(
             "Its stream has no first state to export: the state takes several frames to reach its full size, and "
@@ -98,7 +112,7 @@ def _write_start(workload: Workload, case: Case, folder: Path) -> dict[str, Any]
 def _growth_notes(shipped: stream_script.Stream, frame: Tensor) -> list[str]:
     """Name the states that grow steadily on a still picture, as a sum or a counter does."""
     readings = []
-    for _ in range(4):
+    for _ in range(_READINGS):
         for _ in range(_STEPS_BETWEEN_READINGS):
             shipped(frame.contiguous().numpy())
         readings.append([np.abs(each.astype(float)).max(initial=0) for each in (shipped.state or {}).values()])
@@ -106,7 +120,7 @@ def _growth_notes(shipped: stream_script.Stream, frame: Tensor) -> list[str]:
         f"Its exported {name} grows with every frame, as a sum or a counter does. Unless its step caps or wraps that, "
         "it loses precision or overflows on a camera. Keep a running mean, and clamp any counter."
         for name, (first_growth, *_, last_growth) in zip(shipped.state or {}, np.diff(readings, axis=0).T, strict=True)
-        if last_growth >= (1 - _WRONG) * first_growth > 0
+        if last_growth >= _STEADY_GROWTH_SHARE * first_growth > 0
     ]
 
 
@@ -120,23 +134,25 @@ def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
     workload = build(as_exported(case))
     graph = folder / f"{stem_of(case)}.onnx"
     (_, *states), outputs = stream_names(workload.plain)
-    # Other runtimes' cases share these files, and are prepared side by side.
+    # The same model's cases on other runtimes share these files, and may be prepared at the same time.
     with FileLock(f"{graph}.lock"):
         start = _write_start(workload, case, folder)
     settings = {"runtime": case.runtime, "model": str(graph), **start, "states": states, "outputs": outputs}
     shipped = stream_script.Stream(settings | {"openvino": properties("float32")}, case.threads)
+    # These are the frames of a synthetic clip, made from the seed 2.
     frames = other_clip(case, 2).unbind(2)
     stream = workload.module
     assert isinstance(stream, Stream)
     with as_input_error(f"{case.runtime} could not start its stream", "Use another --runtime, or leave out --export."):
-        got = [torch.tensor(each) for frame in frames for each in shipped(frame.contiguous().numpy()).values()]
-    error = largest_error(_replayed(stream, frames, None)[: len(got)], got)
+        actual = [torch.tensor(each) for frame in frames for each in shipped(frame.contiguous().numpy()).values()]
+    error = largest_error(_torch_outputs_and_state(stream, frames, None)[: len(actual)], actual)
     # Written this way round, the test also fails for NaN.
-    if not error <= _WRONG:
+    if not error <= _MAX_EXPORT_ERROR:
         raise ExportFailed(
             f"From its first frame on, its exported stream differs from plain torch by {error:.2g} of the largest "
             "output. Keep all state in the value that step returns, in the same order each time."
         )
+    # `footage` knows how a picture is resized, cropped and normalised for this model.
     settings |= {"preprocessing": footage.preprocessing(case)}
     settings |= {"openvino": properties(case.dtype)} if case.runtime == "openvino" else {}
     _settings_file(case, folder).write_text(json.dumps(settings))
@@ -147,7 +163,8 @@ def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
 def keep_stream(case: Case, folder: Path, model: str, own: OwnFiles) -> list[str]:
     """Write the script, its settings and the first state or step to the user's folder, and return their names.
 
-    `model` is the name of the exported model's file, which is already in that folder, `own`.
+    `model` is the name of the exported model's file, which is already in the user's folder. `own` writes files
+    there, without overwriting any of the user's, and `folder` is the one that `prepare_stream` wrote to.
     """
     settings = json.loads(_settings_file(case, folder).read_text()) | {"model": model}
     kind = "first_state" if "first_state" in settings else "first_step"

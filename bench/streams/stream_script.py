@@ -35,16 +35,22 @@ def load(file: Path, settings: dict[str, Any], threads: int) -> Callable[[Arrays
         options.intra_op_num_threads = threads
         session = onnxruntime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
         return lambda inputs: session.run(None, inputs)
+    # This makes importing OpenVINO's telemetry package fail, so OpenVINO runs without it.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
-    asked = settings["openvino"] | {"INFERENCE_NUM_THREADS": threads}
-    request = openvino.Core().compile_model(str(file), "CPU", asked).create_infer_request()
+    properties = settings["openvino"] | {"INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(str(file), "CPU", properties).create_infer_request()
     return lambda inputs: request.infer(inputs, share_inputs=True).to_tuple()
 
 
 class Stream:
-    """Answers one camera's frames in turn. Set `state` to None to start afresh."""
+    """Answers one camera's frames in turn. Set `state` to None to start afresh.
+
+    In `settings`, "model" is the ONNX graph of one step, which turns a frame and a state into outputs and a new state.
+    "states" and "outputs" name that graph's tensors. The stream starts from the arrays in the file "first_state", or
+    else by running the graph "first_step", which takes no state.
+    """
 
     def __init__(self, settings: dict[str, Any], threads: int = 1) -> None:
         self.settings = settings
@@ -55,6 +61,7 @@ class Stream:
     def step(self) -> Callable[[Arrays], Any]:
         graph = load(HERE / self.settings["model"], self.settings, self.threads)
         # Loading takes up to twice the model's size for a moment, and glibc would keep that memory.
+        # malloc_trim gives it back to the system.
         with suppress(OSError, AttributeError):
             ctypes.CDLL("libc.so.6").malloc_trim(0)
         return graph
@@ -65,7 +72,7 @@ class Stream:
             return self._advance(load(HERE / self.settings["first_step"], self.settings, self.threads), frame)
         if self.state is None:
             self.state = dict(np.load(HERE / self.settings["first_state"]))
-            # A window of frames starts out full of the first one.
+            # If the state is a window of the latest frames, it is first filled with copies of this frame.
             for _ in range(self.settings["first_frame_repeats"]):
                 self._advance(self.step, frame)
         return self._advance(self.step, frame)
@@ -76,38 +83,44 @@ class Stream:
         return results
 
 
-def resized(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
-    """Scale a picture to `how["resize"]`, which gives the shorter side or both, but never to less than the crop."""
+def resized(picture: np.ndarray, preprocessing: dict[str, Any]) -> np.ndarray:
+    """Scale a picture as the model expects, but never to less than the crop that is then cut from it.
+
+    The setting "resize" holds the shorter side, or both sides, or nothing if the picture need only cover the crop.
+    "antialiased_by" names one of Pillow's filters, if the model expects that instead of OpenCV's bilinear resizing.
+    """
     import cv2
 
     sides = picture.shape[:2]
-    height, width = how["crop"]
-    rounded = int if how["resize_rounds_down"] else round
-    wanted = how["resize"] or [0, 0]
-    down, across = wanted if len(wanted) == 2 else (rounded(wanted[0] * side / min(sides)) for side in sides)
-    if down < height or across < width:
+    height, width = preprocessing["crop"]
+    rounded = int if preprocessing["resize_rounds_down"] else round
+    wanted = preprocessing["resize"] or [0, 0]
+    new_height, new_width = wanted if len(wanted) == 2 else (rounded(wanted[0] * side / min(sides)) for side in sides)
+    if new_height < height or new_width < width:
         scale = max(height / sides[0], width / sides[1])
-        down, across = (round(side * scale) for side in sides)
-    elif how["antialiased_by"]:
+        new_height, new_width = (round(side * scale) for side in sides)
+    elif preprocessing["antialiased_by"]:
         from PIL import Image
 
-        return np.asarray(Image.fromarray(picture).resize((across, down), Image.Resampling[how["antialiased_by"]]))
-    return cv2.resize(picture, (across, down), interpolation=cv2.INTER_LINEAR)
+        return np.asarray(
+            Image.fromarray(picture).resize((new_width, new_height), Image.Resampling[preprocessing["antialiased_by"]])
+        )
+    return cv2.resize(picture, (new_width, new_height), interpolation=cv2.INTER_LINEAR)
 
 
-def prepared(picture: np.ndarray, how: dict[str, Any]) -> np.ndarray:
+def prepared(picture: np.ndarray, preprocessing: dict[str, Any]) -> np.ndarray:
     """Resize, crop and normalise an RGB picture, to a frame of shape (batch, channels, height, width)."""
-    picture = resized(picture, how)
-    height, width = how["crop"]
-    rounded = int if how["crop_rounds_down"] else round
+    picture = resized(picture, preprocessing)
+    height, width = preprocessing["crop"]
+    rounded = int if preprocessing["crop_rounds_down"] else round
     top = rounded((picture.shape[0] - height) / 2)
     left = rounded((picture.shape[1] - width) / 2)
     planes = picture[top : top + height, left : left + width].transpose(2, 0, 1)
-    # One channel is the grey picture. Any other number takes red, green and blue in turn.
-    planes = np.tensordot([[0.299, 0.587, 0.114]], planes, 1) if how["channels"] == 1 else planes
-    mean, std = (np.array(how[name], np.float32)[:, None, None] for name in ("mean", "std"))
-    frame = (planes[np.arange(how["channels"]) % 3].astype(np.float32, order="C") / 255 - mean) / std
-    return np.stack([frame] * how["batch"])
+    # A model with one channel gets grey, by the usual luma weights. Any other number cycles through red, green, blue.
+    planes = np.tensordot([[0.299, 0.587, 0.114]], planes, 1) if preprocessing["channels"] == 1 else planes
+    mean, std = (np.array(preprocessing[name], np.float32)[:, None, None] for name in ("mean", "std"))
+    frame = (planes[np.arange(preprocessing["channels"]) % 3].astype(np.float32, order="C") / 255 - mean) / std
+    return np.stack([frame] * preprocessing["batch"])
 
 
 def pictures(source: str) -> Iterator[np.ndarray]:
@@ -128,12 +141,12 @@ def main() -> None:
     parser.add_argument("video", help="a video file, or a camera's number or address")
     parser.add_argument("--threads", type=int, default=1, help="for the runtime (default: 1)")
     parser.add_argument("--all", action="store_true", help="print every output in full, and not the top class")
-    asked = parser.parse_args()
+    args = parser.parse_args()
     settings = json.loads((HERE / SETTINGS).read_text())
-    stream = Stream(settings, asked.threads)
-    for number, picture in enumerate(pictures(asked.video)):
+    stream = Stream(settings, args.threads)
+    for number, picture in enumerate(pictures(args.video)):
         outputs = stream(prepared(picture, settings["preprocessing"]))
-        answer = outputs if asked.all else {"top": outputs["output_0"].argmax(), "score": outputs["output_0"].max()}
+        answer = outputs if args.all else {"top": outputs["output_0"].argmax(), "score": outputs["output_0"].max()}
         print(json.dumps({"frame": number} | {name: value.tolist() for name, value in answer.items()}), flush=True)
 
 

@@ -8,8 +8,8 @@ from PIL import Image, ImageDraw
 from framecost.bench.video.reading import Sampled
 
 # Each frame is shown as a tile. These sizes are in pixels.
-_LONGER_SIDE = 160
-_SHORTEST_SIDE = 20
+_TILE_LONG_SIDE = 160
+_MIN_TILE_SIDE = 20
 _BORDER = 2
 _COLUMNS = 8
 _MOST_TILES = 80
@@ -17,11 +17,12 @@ _MOST_TILES = 80
 
 def contact_sheet(sampled: Sampled) -> bytes:
     """Draw a JPEG of the frames, clip after clip, each with its index. If there are too many, every n-th is shown."""
+    # `sampled.indices` has each clip's frame numbers in the video, and `sampled.pictures` the picture for each number.
     indices = [index for clip in sampled.indices for index in clip]
     indices = indices[:: math.ceil(len(indices) / _MOST_TILES)]
-    scale = _LONGER_SIDE / max(sampled.width, sampled.height)
-    width = max(_SHORTEST_SIDE, round(sampled.width * scale))
-    height = max(_SHORTEST_SIDE, round(sampled.height * scale))
+    scale = _TILE_LONG_SIDE / max(sampled.width, sampled.height)
+    width = max(_MIN_TILE_SIDE, round(sampled.width * scale))
+    height = max(_MIN_TILE_SIDE, round(sampled.height * scale))
     cell_width = width + 2 * _BORDER
     cell_height = height + 2 * _BORDER
     columns = min(_COLUMNS, len(indices))

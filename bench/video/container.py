@@ -1,4 +1,8 @@
-"""A local video file: list its frames from the packets, and decode the wanted ones as they are displayed."""
+"""A local video file: list its frames from the packets, and decode the wanted ones as they are displayed.
+
+In this file a stream is a track of the file, such as its video or its audio, and not a live video. A packet is a piece
+of a stream's compressed data, with a time for decoding it (dts) and a time for displaying it (pts).
+"""
 
 from array import array
 from collections.abc import Callable, Collection, Iterator

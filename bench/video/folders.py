@@ -103,8 +103,11 @@ def _read_image(file: Path) -> Picture:
 class FrameFolder:
     """A video that is stored as numbered images. It has the same attributes and `read` method as `VideoFile`."""
 
+    # How the frames are read, for the record. A video file has "seeking" or "sequence" here.
     decoded_by = "files"
+    # Images have no frame rate, so the duration is unknown.
     duration_s = None
+    # An unreadable image raises an error, so a folder is never read in part, as a damaged video file can be.
     damaged = False
 
     def __init__(self, path: Path) -> None:
@@ -128,7 +131,10 @@ class FrameFolder:
         self.codec = self.files[0].suffix.lower().lstrip(".")
 
     def read(self, wanted: Collection[int], on_frame: OnFrame) -> bool:
-        """Pass the frames with the `wanted` indices to `on_frame`, in order. Returns True: `frame_count` is exact."""
+        """Pass the frames with the `wanted` indices to `on_frame`, in order.
+
+        The result says whether `frame_count` proved right. For a folder it always does.
+        """
         shapes = set()
         for index in sorted(set(wanted)):
             picture = _read_image(self.files[index])

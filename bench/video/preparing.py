@@ -11,7 +11,8 @@ from framecost.bench.records.case import Case
 from framecost.bench.video.container import Picture
 from framecost.sampling import crops
 
-# The mean and the standard deviation by which Kinetics models usually normalise RGB values from 0 to 1.
+# The mean and the standard deviation by which models trained on the Kinetics data set usually normalise RGB values
+# that run from 0 to 1.
 MEAN = 0.45
 DEVIATION = 0.225
 # Five-crop and ten-crop testing cut the corners from a larger picture, by convention 224 pixels from 256.
@@ -47,6 +48,7 @@ def centred(picture: Picture, case: Case) -> Picture:
     scale = min(picture_height / height, picture_width / width)
     crop_height = max(1, round(height * scale))
     crop_width = max(1, round(width * scale))
+    # `crops` lists each crop's top, left and whether it is mirrored. By default it gives only the centre crop.
     top, left, _ = crops(picture_height, picture_width, (crop_height, crop_width))[0]
     crop = picture[top : top + crop_height, left : left + crop_width]
     return _with_channels(resized(crop, width, height), case.channels)

@@ -34,8 +34,8 @@ class FrameSampler:
         if self.kind == "segments":
             return sampling.segments(length, self.frames, clips=self.clips)
         if self.rate:
-            # The video's rate is rounded. At 29.97 frames a second, a step would be just under a whole number of
-            # frames, and rounding the indices down would take each frame one too early.
+            # The video's frame rate is rounded. Otherwise, at 29.97 frames a second, `step` would be just under a whole
+            # number, and rounding the indices down would make each of them one too small.
             fps = max(1, round(length / duration_s)) if duration_s else _DEFAULT_FPS
             step = fps / self.rate
             resampled = sampling.dense(max(1, int(length / step)), self.frames, clips=self.clips)

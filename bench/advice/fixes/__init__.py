@@ -1,4 +1,8 @@
-"""The kinds of fix, one in each file. A file's function `edits(trace)` yields every `Edit` of its kind."""
+"""The kinds of fix, one in each file. A file's function `edits(trace)` yields every `Edit` of its kind.
+
+A `Value` stands for one tensor of the trace. `trace.producer` has the step that outputs each value. `trace.meta` has
+each value's shape.
+"""
 
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator
@@ -103,6 +107,7 @@ def convolutions(trace: Trace) -> Iterator[tuple[Step, Convolution]]:
 def has_padding_mode(step: Step, trace: Trace) -> bool:
     """Whether a convolution's input was padded inside its layer, as for a `padding_mode` other than zeros."""
     previous = trace.producer.get(step.inputs[0])
+    # A step's `stack` holds the running lines of the model's code. Two steps of one torch layer have the same stack.
     if previous is None or previous.name != "pad" or previous.stack != step.stack:
         return False
     return bool(previous.argument(2, "mode", "constant") != "constant")

@@ -1,4 +1,9 @@
-"""Replace attention that is written out, as a product, a softmax and a product, with torch's fused kernel."""
+"""Replace attention that is written out, as a product, a softmax and a product, with torch's fused kernel.
+
+A `Value` stands for one tensor of the trace. `trace.producer` has the step that outputs each value. An `Edit` takes the
+advice, the step whose line the advice points to, and a map from old steps to their replacements. Edits with the same
+advice and `key` are offered as one. `also_affects` lists further steps whose time the edit may save.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from framecost.bench.advice.fixes import Edit
 from framecost.bench.advice.trace import Step, TensorMeta, Trace, Value
 
-_WHAT = (
+_ADVICE = (
     "This attention stores every score. Replace its two products and its softmax with "
     "F.scaled_dot_product_attention(q, k, v, attn_mask=..., scale=...), on (batch, heads, tokens, width) tensors "
     "whose last axis is contiguous. Give any mask or bias four axes too, as by bias[None]."
@@ -71,6 +76,7 @@ def _without_ellipsis(subscripts: str, rank: int) -> str:
 
 
 def _as_product(step: Step | None, trace: Trace) -> _Product | None:
+    # Any product of two tensors is described as an einsum, so that matmul, bmm and einsum are handled alike.
     if step is None or step.name not in _PRODUCTS or len(step.inputs) != 2:
         return None
     left, right = step.inputs
@@ -236,4 +242,4 @@ def edits(trace: Trace) -> Iterator[Edit]:
         if is_over_last_axis and before and after:
             # Only the second product is replaced. Nothing then needs the earlier steps, so the trace drops them.
             replacements = {after.step: [_fused_step(before, after, trace)]}
-            yield Edit(_WHAT, softmax, replacements, key=softmax.location, also_affects=[*before.steps, softmax])
+            yield Edit(_ADVICE, softmax, replacements, key=softmax.location, also_affects=[*before.steps, softmax])

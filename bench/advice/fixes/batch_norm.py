@@ -1,4 +1,9 @@
-"""Fold a batch norm into the convolution before it, as `--optimize tuned` does."""
+"""Fold a batch norm into the convolution before it, as `--optimize tuned` does.
+
+A `Value` stands for one tensor of the trace. A tensor that is neither an input nor computed by the call, such as a
+weight, is held in its value's `captured`. `trace.producer` has the step that outputs each value. An `Edit` takes the
+advice, the step whose line the advice points to, and a map from old steps to their replacements.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,7 +15,7 @@ from framecost.models.tuning.tune import folded_weights
 # When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied before those that replace convolutions with other functions, which it would not recognise.
 ORDER = -2
-_WHAT = (
+_ADVICE = (
     "For inference, fold each batch norm into the convolution before it: conv = torch.nn.utils.fuse_conv_bn_eval(conv, "
     "norm), with nn.Identity() in the norm's place. Keep any activation that the norm holds."
 )
@@ -27,7 +32,7 @@ def _is_inference_batch_norm(step: Step) -> bool:
 
 
 def _foldable_pairs(trace: Trace) -> Iterator[tuple[Step, Step, Convolution, _Weights]]:
-    """Find each convolution that only a batch norm reads, if the call computes neither layer's weights.
+    """Find each convolution that only a batch norm reads, where the weights of both layers are stored tensors.
 
     Yields the convolution's step, the norm's step, the convolution's arguments, and the weights of both.
     """
@@ -44,12 +49,14 @@ def _foldable_pairs(trace: Trace) -> Iterator[tuple[Step, Step, Convolution, _We
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    # A layer in a loop runs several times. Its steps share one folded weight, so that `frame_loop` can batch them.
+    # A layer in a loop runs several times. All its steps get the same folded weight, because the fix in frame_loop.py
+    # batches only steps that share their weights.
     by_weights = defaultdict(list)
     for conv_step, norm_step, conv, weights in _foldable_pairs(trace):
         by_weights[weights].append((conv_step, norm_step, conv))
     for weights, uses in by_weights.items():
-        # The user's edit changes the layers' weights for every use. So layers with a use outside these pairs stay.
+        # When the user folds a norm, the weights change for every use of the two layers. So nothing is folded if
+        # a step outside these pairs also reads one of the weights.
         paired_steps = {step for conv_step, norm_step, _ in uses for step in (conv_step, norm_step)}
         if not all(paired_steps.issuperset(trace.readers[weight]) for weight in weights if weight is not None):
             continue
@@ -59,4 +66,4 @@ def edits(trace: Trace) -> Iterator[Edit]:
         for conv_step, norm_step, conv in uses:
             arguments = conv._replace(weight=weight, bias=bias)
             folded = conv_step.with_call(conv_step.function, *arguments, outputs=norm_step.outputs)
-            yield Edit(_WHAT, norm_step, {conv_step: [folded], norm_step: []})
+            yield Edit(_ADVICE, norm_step, {conv_step: [folded], norm_step: []})

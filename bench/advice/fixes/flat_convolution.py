@@ -1,4 +1,7 @@
-"""Run a 3D convolution that reads one frame at a time as a 2D one."""
+"""Run a 3D convolution that reads one frame at a time as a 2D one.
+
+An `Edit` takes the advice, the step whose line the advice points to, and a map from old steps to their replacements.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,7 +12,8 @@ from torch import Tensor
 from framecost.bench.advice.fixes import Convolution, Edit, convolutions
 from framecost.bench.advice.trace import Trace
 
-_WHAT = (
+# In the advice, B is the batch size, and {} is filled with ".contiguous()" or with nothing.
+_ADVICE = (
     "This Conv3d has a temporal kernel of 1. Make it a Conv2d with weight[:, :, 0] and the same settings in space, and "
     "run it on the frames as a batch: conv(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (B, -1)).transpose(1, 2){}."
 )
@@ -35,6 +39,6 @@ def edits(trace: Trace) -> Iterator[Edit]:
     for step, conv in per_frame.items():
         # The layers that follow may be faster on the transposed view or on a contiguous copy, so both are tried.
         for contiguous in (False, True):
-            what = _WHAT.format(".contiguous()" if contiguous else "") + stride_hint
+            what = _ADVICE.format(".contiguous()" if contiguous else "") + stride_hint
             as_2d = step.with_call(partial(_conv2d_on_frames, conv, contiguous), conv.input, conv.weight, conv.bias)
             yield Edit(what, step, {step: [as_2d]})

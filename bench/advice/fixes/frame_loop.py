@@ -1,4 +1,11 @@
-"""Run the iterations of a Python loop as one batch, where they do not depend on each other."""
+"""Run the iterations of a Python loop as one batch, where they do not depend on each other.
+
+A `Value` stands for one tensor of the trace. A tensor that is neither an input nor computed by the call, such as a
+weight, is held in its value's `captured`. `trace.producer` has the step that outputs each value. A step's `python_s` is
+the time of the model's Python code just before that step. An `AttentionLayer` is a whole layer of torch's, such as
+nn.MultiheadAttention, that was recorded as one step. An `Edit` takes the advice, the step whose line the advice points
+to, and a map from old steps to their replacements. Edits with the same advice and `key` are offered as one.
+"""
 
 import re
 from collections import defaultdict
@@ -17,11 +24,13 @@ from framecost.bench.advice.trace import AttentionLayer, Step, Trace, Value, sub
 # When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied before those that change single layers, so that they see each layer of a loop only once.
 ORDER = -1
-_WHAT = (
+# In the advice, B is the batch size.
+_ADVICE = (
     "This runs {} times, on inputs that do not depend on each other. Fold the loop's axis into the batch, and run it "
     "once, as in y = layer(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (B, T)). Keep any recurrence in the loop."
 )
-# A batch starts at a function whose name begins like one of these, if that function takes a weight.
+# The first operation to be batched must be an attention layer, or a function that takes a weight and whose name begins
+# with one of these.
 _WITH_WEIGHTS = ("conv", "linear", "matmul", "multi_head_attention_forward")
 # These functions treat the samples of a batch independently, so the iterations can be folded into the batch axis.
 # torch.vmap could batch these functions too, but would be slower than the edit that the user makes.
@@ -135,10 +144,12 @@ class _BatchedLoop:
         for values in zip(*(step.inputs for step in first), strict=True):
             if len(set(values)) > 1:
                 stacked = self._stacked.setdefault(values, Value())
-                self._add_helper(first[0], torch.stack, list(values), outputs=[stacked])
+                self._add_stack_or_split(first[0], torch.stack, list(values), outputs=[stacked])
         self.try_to_batch(first)
 
-    def _add_helper(self, beside: Step, function: Callable[..., Any], *args: Any, outputs: Sequence[Value]) -> None:
+    def _add_stack_or_split(
+        self, beside: Step, function: Callable[..., Any], *args: Any, outputs: Sequence[Value]
+    ) -> None:
         """Add a step that stacks or splits tensors. It has the location of `beside`, but none of its Python time."""
         self.steps.append(beside.with_call(function, *args, outputs=outputs).but(python_s=0))
 
@@ -161,13 +172,14 @@ class _BatchedLoop:
         self.steps.append(step.with_call(run_batched, *arguments, outputs=list(outputs.values())))
         # A step that stays in the loop needs its own iteration's value. The trace drops any split that is not read.
         for values, stacked in outputs.items():
-            self._add_helper(step, torch.unbind, stacked, outputs=values)
+            self._add_stack_or_split(step, torch.unbind, stacked, outputs=values)
         self._stacked |= outputs
         self.replaced += repeats
 
 
 def _loop_location(repeats: Repeats) -> str:
     """Find the line of the loop's body, in the innermost function that stays running through all iterations."""
+    # These are stack frames. Two of them have the same `invocation` if they belong to the same call of a function.
     frame_pairs = zip(repeats[0].stack, repeats[-1].stack, strict=True)
     return location_in([first for first, last in frame_pairs if first.invocation == last.invocation])
 
@@ -198,4 +210,4 @@ def edits(trace: Trace) -> Iterator[Edit]:
         replacements: dict[Step, list[Step]] = {step: [] for step in batch.replaced}
         replacements[first[0]] = batch.steps
         location = _loop_location(first)
-        yield Edit(_WHAT.format(len(first)), first[0], replacements, key=location, location=location)
+        yield Edit(_ADVICE.format(len(first)), first[0], replacements, key=location, location=location)

@@ -1,4 +1,9 @@
-"""Store the convolutions' weights channels-last. torch then gives their outputs the same memory format."""
+"""Store the convolutions' weights channels-last. torch then gives their outputs the same memory format.
+
+A `Value` stands for one tensor of the trace. A tensor that is neither an input nor computed by the call, such as a
+weight, is held in its value's `captured`. An `Edit` takes the advice, the step whose line the advice points to, and a
+map from old steps to their replacements. `also_affects` lists further steps whose time the edit may save.
+"""
 
 from collections.abc import Iterator
 
@@ -9,7 +14,7 @@ from framecost.models.tuning.tune import CHANNELS_LAST
 # When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied last, to the convolutions that the other fixes have left.
 ORDER = 2
-_WHAT = (
+_ADVICE = (
     "Store the convolutions' weights channels-last: layer.to(memory_format=torch.channels_last) for each Conv2d, and "
     "torch.channels_last_3d for each Conv3d. --optimize channels-last measures that."
 )
@@ -25,4 +30,4 @@ def edits(trace: Trace) -> Iterator[Edit]:
         if converted.stride() != weight.stride():
             new_step = step.with_call(step.function, *conv._replace(weight=Value(converted)))
             # The memory format spreads through the activations, so any step's time may change.
-            yield Edit(_WHAT, step, {step: [new_step]}, also_affects=trace.steps)
+            yield Edit(_ADVICE, step, {step: [new_step]}, also_affects=trace.steps)

@@ -1,4 +1,9 @@
-"""Leave out `contiguous` and `clone`, where the layers that follow take the tensor as it is."""
+"""Leave out `contiguous` and `clone`, where the layers that follow take the tensor as it is.
+
+A storage is the memory that a tensor shares with its views, and `trace.writes` has the storages that each step changes
+in place. An `Edit` takes the advice, the step whose line the advice points to, and a map from old steps to their
+replacements. Edits with the same advice are tried together.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,7 +13,7 @@ from torch import Tensor
 from framecost.bench.advice.fixes import Edit, identity
 from framecost.bench.advice.trace import Step, Trace
 
-_WHAT = "Remove the copy by contiguous() or clone() {}. If a view() then fails, make it a reshape()."
+_ADVICE = "Remove the copy by contiguous() or clone() {}. If a view() then fails, make it a reshape()."
 # This many lines of the model's code, those with the slowest copies, are also tried one by one.
 _MAX_SINGLE_LINES = 3
 
@@ -50,6 +55,6 @@ def edits(trace: Trace) -> Iterator[Edit]:
     slowest_lines = sorted(seconds_by_line, key=seconds_by_line.__getitem__, reverse=True)[:_MAX_SINGLE_LINES]
     for copy in copies:
         if len(seconds_by_line) > 1:
-            yield Edit(_WHAT.format("on each of these lines"), copy, _without_copy(copy, trace))
+            yield Edit(_ADVICE.format("on each of these lines"), copy, _without_copy(copy, trace))
         if copy.location in slowest_lines:
-            yield Edit(_WHAT.format(f"at {copy.location}"), copy, _without_copy(copy, trace))
+            yield Edit(_ADVICE.format(f"at {copy.location}"), copy, _without_copy(copy, trace))

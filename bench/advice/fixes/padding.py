@@ -1,4 +1,9 @@
-"""Let a convolution pad for itself, where the model copies its input to pad it with zeros."""
+"""Let a convolution pad for itself, where the model copies its input to pad it with zeros.
+
+A `Value` stands for one tensor of the trace. `trace.producer` has the step that outputs each value. An `Edit` takes the
+advice, the step whose line the advice points to, and a map from old steps to their replacements. Edits with the same
+advice and `key` are offered as one. `also_affects` lists further steps whose time the edit may save.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -13,7 +18,7 @@ from framecost.bench.advice.trace import Step, Trace, Value
 # When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied before those that replace convolutions with other functions, which it would not recognise.
 ORDER = -0.7
-_WHAT = (
+_ADVICE = (
     "This copies the whole tensor to pad it. Give the convolution that padding instead, on both sides. If it was on "
     "one side only, keep as many outputs along that axis as before: the first for padding in front, as in "
     "conv(x)[:, :, :T], and the last for padding behind, as in conv(x)[:, :, -T:]."
@@ -86,4 +91,4 @@ def edits(trace: Trace) -> Iterator[Edit]:
         padding, crop = padding_and_crop
         arguments = conv._replace(input=unpadded, padding=padding)
         new_step = step.with_call(partial(_convolve_and_crop, step, (..., *crop)), *arguments)
-        yield Edit(_WHAT, pad_step, {step: [new_step]}, key=pad_step.location, also_affects=[pad_step])
+        yield Edit(_ADVICE, pad_step, {step: [new_step]}, key=pad_step.location, also_affects=[pad_step])

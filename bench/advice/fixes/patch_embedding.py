@@ -1,4 +1,7 @@
-"""Run a convolution whose windows do not overlap as a matrix product."""
+"""Run a convolution whose windows do not overlap as a matrix product.
+
+An `Edit` takes the advice, the step whose line the advice points to, and a map from old steps to their replacements.
+"""
 
 from collections.abc import Iterator
 
@@ -9,9 +12,10 @@ from framecost.bench.advice.fixes import Edit, convolutions, has_padding_mode
 from framecost.bench.advice.trace import Trace
 
 # When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
-# This fix is applied before `flat_convolution`. Where both apply to a layer, this one suits it better.
+# This fix is applied before the one in flat_convolution.py, which turns a Conv3d into a Conv2d. Where both apply to
+# a layer, this one suits the layer better.
 ORDER = -0.5
-_WHAT = (
+_ADVICE = (
     "This convolution's stride is its kernel, so it is a matrix product. Reshape the input to (batch, patches, "
     "channels × kernel), and use F.linear(patches, conv.weight.flatten(1), conv.bias)."
 )
@@ -31,5 +35,6 @@ def edits(trace: Trace) -> Iterator[Edit]:
         kernel_size = tuple(trace.meta[conv.weight].shape[2:])
         is_plain = conv.groups == 1 and max(conv.dilation) == 1 and not any(conv.padding)
         cuts_patches = kernel_size == conv.stride and max(kernel_size) > 1
+        # A layer with a `padding_mode` other than zeros pads in a step of its own, which `conv.padding` does not show.
         if is_plain and cuts_patches and not has_padding_mode(step, trace):
-            yield Edit(_WHAT, step, {step: [step.with_call(_as_product, conv.input, conv.weight, conv.bias)]})
+            yield Edit(_ADVICE, step, {step: [step.with_call(_as_product, conv.input, conv.weight, conv.bias)]})

@@ -1,4 +1,11 @@
-"""Cache the tensors that depend on no input but are built in every call, such as a mask or a table of positions."""
+"""Cache the tensors that depend on no input but are built in every call, such as a mask or a table of positions.
+
+A `Value` stands for one tensor of the trace. A tensor that is neither an input nor computed by the call, such as a
+weight, is held in its value's `captured`. A storage is the memory that a tensor shares with its views, and
+`trace.writes` has the storages that each step changes in place. A step's `python_s` is the time of the model's Python
+code just before that step. An `Edit` takes the advice, the step whose line the advice points to, and a map from old
+steps to their replacements. Edits with the same advice and `key` are offered as one.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,7 +19,7 @@ from framecost.bench.advice.trace import Step, Trace, Value
 # When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied first, so that the other fixes do not edit steps which this one removes.
 ORDER = -3
-_WHAT = (
+_ADVICE = (
     "This depends on no input, and is built again in every call. Build it once: in __init__ with register_buffer, or "
     "in a cache for each shape. If it comes from weights, cache it only in eval mode."
 )
@@ -81,4 +88,4 @@ def edits(trace: Trace) -> Iterator[Edit]:
         for step in steps:
             seconds_by_line[step.location] += trace.seconds[step] + step.python_s
         slowest_line = max(seconds_by_line, key=seconds_by_line.__getitem__)
-        yield Edit(_WHAT, steps[0], _cached(steps, cache, trace), key=function, location=slowest_line)
+        yield Edit(_ADVICE, steps[0], _cached(steps, cache, trace), key=function, location=slowest_line)

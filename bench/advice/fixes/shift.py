@@ -1,4 +1,11 @@
-"""Move only the shifted channels, where a temporal shift copies the whole tensor."""
+"""Move only the shifted channels, where a temporal shift copies the whole tensor.
+
+A `Value` stands for one tensor of the trace. A tensor that is neither an input nor computed by the call, such as a
+weight, is held in its value's `captured`. `trace.producer` has the step that outputs each value. `trace.meta` has each
+value's shape, strides and `storage`, which is a number that a tensor shares with its views. An `Edit` takes the advice,
+the step whose line the advice points to, and a map from old steps to their replacements. Edits with the same advice and
+`key` are offered as one.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,11 +17,11 @@ from torch import Tensor
 from framecost.bench.advice.fixes import Edit
 from framecost.bench.advice.trace import Step, TensorMeta, Trace, Value
 
-_IN_PLACE = (
+_ADVICE_TO_SHIFT_IN_PLACE = (
     "This shift copies the channels that stay, and nothing reads its input afterwards. Shift in place: clone only the "
     "slices that move, write them back into the input, and zero the frames that they leave."
 )
-_WITHOUT_FILLING = (
+_ADVICE_TO_SKIP_FILLING = (
     "This shift fills a whole tensor and then overwrites it. Start from torch.empty_like, and zero only the frames "
     "that the moved channels leave."
 )
@@ -77,12 +84,14 @@ def _shift_into_zeros(trace: Trace, zeros: Step) -> Iterator[Edit]:
     in_place = _can_overwrite(trace, last, source)
     replacements: dict[Step, list[Step]] = {step: [] for step in (zeros, *assignments)}
     replacements[last] = [last.with_call(partial(_shift, moves, unmoved, in_place), source, outputs=[result])]
-    yield Edit(_IN_PLACE if in_place else _WITHOUT_FILLING, zeros, replacements, key=f"{zeros.location} {in_place}")
+    advice = _ADVICE_TO_SHIFT_IN_PLACE if in_place else _ADVICE_TO_SKIP_FILLING
+    yield Edit(advice, zeros, replacements, key=f"{zeros.location} {in_place}")
 
 
 def _is_view_at(part: TensorMeta, whole: TensorMeta, index: Any) -> bool:
     """Whether `part` is the view `whole[index]`."""
-    # A tensor on the meta device has no memory, so this one can be made amply large for `whole`'s strides.
+    # `whole` is rebuilt as a view of a buffer, so that torch can index it. A tensor on torch's "meta" device takes no
+    # memory, so the buffer is simply made much larger than the view needs.
     buffer = torch.empty(whole.offset + 2 * whole.bytes(), device="meta")
     view = buffer.as_strided(whole.shape, whole.strides, whole.offset)[index]
     has_same_layout = (part.shape, part.strides, part.offset) == (view.shape, view.stride(), view.storage_offset())
@@ -124,7 +133,9 @@ def _shift_by_cat(trace: Trace, cat: Step) -> Iterator[Edit]:
         are_copies = trace.meta[source].storage not in trace.storages_of(moved)
         if are_copies and _can_overwrite(trace, cat, source):
             write_back = partial(_write_back, [indices[other] for other in moved])
-            yield Edit(_IN_PLACE, cat, {cat: [cat.with_call(write_back, source, *moved)]}, key=cat.location)
+            yield Edit(
+                _ADVICE_TO_SHIFT_IN_PLACE, cat, {cat: [cat.with_call(write_back, source, *moved)]}, key=cat.location
+            )
         return
 
 

@@ -1,4 +1,8 @@
-"""Call oneDNN (mkldnn in torch's names) directly, for a CPU convolution that torch would run on its slow kernel."""
+"""Call oneDNN (mkldnn in torch's names) directly, for a CPU convolution that torch would run on its slow kernel.
+
+The slow kernel is torch's generic fallback, such as Slow3d. An `Edit` takes the advice, the step whose line the advice
+points to, and a map from old steps to their replacements.
+"""
 
 from collections.abc import Iterator
 
@@ -10,7 +14,7 @@ from framecost.bench.advice.trace import Step, Trace
 # When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied after those that may replace or reshape a convolution, as the shape decides the kernel.
 ORDER = 1
-_WHAT = (
+_ADVICE = (
     "At this shape torch runs the convolution on its slow kernel. On the CPU, call oneDNN's in its place: "
     "torch.mkldnn_convolution(x, conv.weight, conv.bias, conv.padding, conv.stride, conv.dilation, conv.groups)."
 )
@@ -37,7 +41,7 @@ def _on_the_slow_kernel(trace: Trace) -> Iterator[tuple[Step, Convolution]]:
 
 def edits(trace: Trace) -> Iterator[Edit]:
     slow = dict(_on_the_slow_kernel(trace))
-    what = _WHAT
+    what = _ADVICE
     if any(isinstance(step.argument(4, "padding"), str) for step in slow):
         what += ' Give a padding of "same" or "valid" as a number for each axis.'
     if any(has_padding_mode(step, trace) for step in slow):

@@ -14,7 +14,7 @@ from torch import nn
 from framecost import InputError
 from framecost.bench.evaluation import predicting
 from framecost.bench.evaluation.class_map import ClassMap, Origin
-from framecost.bench.evaluation.predicting import Prediction, PredictionSetup, outputs_of, predict
+from framecost.bench.evaluation.predicting import Prediction, PredictionSetup, predict, score_info_of
 from framecost.bench.evaluation.scores import ScoreLocation, probabilities
 from framecost.bench.timing import ready
 from framecost.bench.workload.footage import Footage
@@ -39,7 +39,9 @@ def answers(own_case, tmp_path, monkeypatch):
         case = own_case(factory, frames=4, **request).but(allocator="system")
         predicting._classifier.cache_clear()
         with torch.no_grad():
-            setup = PredictionSetup(case, tmp_path, Footage(), (1, 1), outputs_of(case, tmp_path, [{classes}]).location)
+            setup = PredictionSetup(
+                case, tmp_path, Footage(), (1, 1), score_info_of(case, tmp_path, [{classes}]).location
+            )
             return [predict(setup, video, Prediction(video="", label=0)).top[0] for video in videos[:classes]]
 
     return find
@@ -118,7 +120,7 @@ def test_a_checkpoint_names_the_classes(own_case, tmp_path, monkeypatch):
     torch.save({"model": factory().state_dict(), "meta": {"class_to_idx": {"up": 1, "down": 0}}}, tmp_path / "net.pt")
     case = own_case(factory, frames=4).but(allocator="system", weights=str(tmp_path / "net.pt"))
     with torch.no_grad():
-        assert outputs_of(case, tmp_path, []).names == [ClassMap(["down", "up"], Origin.CHECKPOINT, 0)]
+        assert score_info_of(case, tmp_path, []).names == [ClassMap(["down", "up"], Origin.CHECKPOINT, 0)]
 
 
 def test_scores_leave_a_device_without_float64_before_they_are_cast():

@@ -105,7 +105,7 @@ def test_which_of_four_outputs_a_label_means(dataset, class_map, outputs):
 
 def test_a_data_sets_own_index_gives_the_order(tmp_path):
     write({tmp_path / "ucfTrainTestlist/classInd.txt": "".join(f"{k} {name}\n" for k, name in enumerate(UCF, 1))})
-    dataset = replace(labelled(UCF[1:3]), indexes=index_files([tmp_path]))
+    dataset = replace(labelled(UCF[1:3]), index_files=index_files([tmp_path]))
     assert matched(dataset, [0, 0], 4) == {"HammerThrow": 1, "JumpingJack": 2}
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from framecost.bench.planning.presets import shift_variants
 from framecost.bench.profiling import profiler
-from framecost.bench.profiling.timeline import PYTHON, traffic_of
+from framecost.bench.profiling.timeline import OUTSIDE_OPERATORS, traffic_of
 from framecost.bench.records.case import Case
 from framecost.bench.records.profiles import Ceilings
 from framecost.bench.timing import ceilings
@@ -100,7 +100,7 @@ def test_the_lower_bound_is_the_slower_of_arithmetic_and_copying():
 
 
 def test_the_profilers_cost_comes_out_of_short_gaps_and_never_out_of_operators():
-    times = {("a", "aten::convolution"): 10.0, ("a", PYTHON): 0.5, ("b", PYTHON): 31.0}
+    times = {("a", "aten::convolution"): 10.0, ("a", OUTSIDE_OPERATORS): 0.5, ("b", OUTSIDE_OPERATORS): 31.0}
     profiler._subtract_profiler_overhead(times, latency_ms=35)
     assert list(times.values()) == [10, 0, 30]
     profiler._split_conversions(times, {"a": 4})

@@ -58,7 +58,7 @@ def test_threads_and_limits_on_a_simulated_machine(monkeypatch, frame_s, chooses
         return trial(count, seconds, 0 if wall_s < 0.1 and cores <= 8 else 0.5, cores)
 
     monkeypatch.setattr(capacity, "usable_cores", lambda: 8)
-    for name, stand_in in {"run": run, "room": lambda _: room, "memory_mb": lambda _: 50}.items():
+    for name, stand_in in {"run": run, "workers_that_fit": lambda _: room, "memory_mb": lambda _: 50}.items():
         monkeypatch.setattr(StreamWorkers, name, stand_in)
     pipeline = SimpleNamespace(study=SimpleNamespace(limits=None), exports=None)
     found = CountStreams(EFFORTS["quick"], chooses, None)._best(case_of("lstm", threads=8).but(fps=10), pipeline)
