@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from framecost.bench.planning.cases import Request, cases_for
-from framecost.bench.records.statistics import of_logs
+from framecost.bench.records.statistics import ratio_from_logs
 from framecost.bench.runtimes import export_runtimes
 from framecost.bench.studies.exporting import check_export
 from framecost.bench.timing import timed_case
@@ -113,7 +113,7 @@ def against_a_bare_loop(case, folder, file):
 
 def bare(folder):
     for case, file in exported("shift", folder)[1].items():
-        ratio, (low, high) = of_logs([against_a_bare_loop(case, folder, file) for _ in range(6)])
+        ratio, (low, high) = ratio_from_logs([against_a_bare_loop(case, folder, file) for _ in range(6)])
         print(f"{case.runtime:12} {ratio:.3f} ({low:.3f}-{high:.3f})", flush=True)
 
 

@@ -21,7 +21,7 @@ from scripted_rounds import OURS, SLICED, covers
 import framecost
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.presets import SMALL_BATCH, SMALL_SIZE
-from framecost.bench.records.statistics import half_width, of_logs
+from framecost.bench.records.statistics import half_width, ratio_from_logs
 from framecost.bench.timing import timed_case
 from framecost.bench.timing.effort import EFFORTS
 from framecost.bench.timing.rounds import Round
@@ -202,7 +202,7 @@ def slicing():
                 for model in workers:
                     logs[model].append(np.log(times[True][model] / times[False][model]))
     for model, found in logs.items():
-        ratio, interval = of_logs(found)
+        ratio, interval = ratio_from_logs(found)
         print(f"{model:16} takes {ratio:.3f} ±{half_width(interval):.1%} times as long in slices")
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from framecost.bench.advice.selection import TOGETHER, AdviceId, keep_sure_gains
 from framecost.bench.records.profiles import Advice, Advised
-from framecost.bench.records.statistics import of_logs
+from framecost.bench.records.statistics import ratio_from_logs
 
 # A `Retime` starts a fresh process, which times the fixes in its first argument one by one, and those in its second
 # all at once. It returns each fix's time over the unedited call's, with the combined ratio under the key `TOGETHER`.
@@ -22,7 +22,7 @@ _MIN_EXTRA_GAIN = 0.01
 def _averaged(advice: Advice, ratios: Sequence[float]) -> Advice:
     """The advice with the mean and the interval of `ratios`, which holds one ratio for each process."""
     # This gives a geometric mean, with its confidence interval.
-    mean, interval = of_logs([math.log(ratio) for ratio in ratios])
+    mean, interval = ratio_from_logs([math.log(ratio) for ratio in ratios])
     return advice.but(ratio=mean, interval=interval)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from framecost.bench.records.measurement import Interval
-from framecost.bench.records.statistics import half_width, of_logs
+from framecost.bench.records.statistics import half_width, ratio_from_logs
 from framecost.bench.timing.effort import Effort
 from framecost.bench.workload.call import Call
 from framecost.bench.workload.variations import Variations
@@ -31,7 +31,7 @@ class Comparison:
 
     def ratio(self) -> tuple[float, Interval]:
         """The candidate's time over the baseline's, with its 95% interval."""
-        return of_logs(self.log_ratios)
+        return ratio_from_logs(self.log_ratios)
 
 
 class PairedTimer:

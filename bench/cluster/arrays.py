@@ -1,8 +1,9 @@
 """Keep track of a results folder's job arrays, and copy the records that their tasks save into its journal.
 
 Each array has a folder under RESULTS/slurm/, so that a later command can pick it up after the submitting one has ended.
-A "job" here is Slurm's, and a "task" is one job of an array.
-The folder has the name of the array's jobs, and holds:
+A "job" here is Slurm's, and a "task" is one job of an array. A case's key is a digest that identifies it.
+
+An array's folder has the same name as its jobs, and holds:
 
     tasks.json    for each task, a key for each of its cases; a task's list is emptied once the task has ended
     0/, 1/, ...   each task's own results folder, because several machines cannot safely append to one file
@@ -33,14 +34,18 @@ _INCOMPLETE_MARKER = "incomplete"
 _FULL_MESSAGES_FILE = "full-messages.json"
 # A message quotes at most this much of a line from a task's log.
 _MOST_QUOTED_CHARACTERS = 300
-# NFS may hide a new file from other machines for a minute. So an ended task's records are awaited a little longer.
+# On a network file system, a new file may stay invisible to other machines for a minute. So after a task has ended,
+# its missing records are awaited for this long.
 _LATE_FILES_S = 75
 
 _RowsByKey = dict[str | None, list[Record]]
 
 
 def leave_full_messages(task_folder: Path, records: Sequence[Record]) -> None:
-    """Save the messages that records do not store whole. The submitting command shows them, and deletes the file."""
+    """Save the full text of the error messages from which the records leave out private text.
+
+    The command that submitted the task shows the messages, and deletes the file.
+    """
     messages = [f"In full: {message}" for record in records for message in record.full_messages]
     if messages:
         replace_file(task_folder / _FULL_MESSAGES_FILE, json.dumps(messages).encode())
@@ -119,7 +124,7 @@ class Arrays:
             shutil.rmtree(array, ignore_errors=True)
 
     def _records_may_yet_appear(self, array: Path, index: int) -> bool:
-        """Whether a task ended only just now, and its log gives no cause for the records that are missing."""
+        """Whether to keep waiting for an ended task's missing records: it ended recently, and its log has no error."""
         # The time at which the task was first seen to have ended is kept on disk, so that a later command continues
         # the same wait.
         ended_file = array / f"{index}.ended"
@@ -150,7 +155,11 @@ class Arrays:
 
 
 def _log_files(array: Path, index: int) -> list[Path]:
-    """Find a task's log. submitit names it JOB_INDEX_0_log.out, or JOB_0_log.out if the array has only one task."""
+    """Find a task's log.
+
+    submitit names it JOB_INDEX_0_log.out, or JOB_0_log.out if the array has only one task. JOB is Slurm's number for
+    the array, INDEX is the task's position in it, and 0 is the rank of the task's only process.
+    """
     indexed = list(array.glob(f"logs/*_{index}_0_log.out"))
     if indexed:
         return indexed

@@ -1,4 +1,8 @@
-"""Submit a job array to Slurm, and ask which of its tasks are still in the queue."""
+"""Submit a job array to Slurm, and ask which of its tasks are still in the queue.
+
+A job array is a set of Slurm jobs that are submitted together, and a task is one of them. The library submitit writes
+their scripts, and has each task call a Python function.
+"""
 
 import contextlib
 import io
@@ -48,6 +52,7 @@ def submit(name: str, node: Node, logs: Path, job: Callable[[Any], None], tasks:
         # submitit leaves an option out of the script only if it is None, and would write out a 0 or a False.
         gpus_per_node=node.gpus if node.gpus else None,
         exclusive=True if node.exclusive else None,
+        # `node.memory` is in megabytes.
         mem=None if node.memory is None else f"{node.memory:.0f}M",
         # Records are saved as they finish, so a job needs no warning signal ahead of its time limit.
         signal_delay_s=0,
@@ -72,6 +77,7 @@ def in_queue(names: Collection[str]) -> set[tuple[str, int]]:
     """
     if not names:
         return set()
+    # In the format, %j is the job's name and %K is the task's index in its array.
     command = ["squeue", "--noheader", "--all", "--array", f"--name={','.join(names)}", "--format=%j %K"]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:

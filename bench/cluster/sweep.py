@@ -1,6 +1,10 @@
 """A sweep on a cluster: the login node splits it into tasks, and each node runs one as a small sweep of its own.
 
-A "job" here is Slurm's, and runs one task.
+A "job" here is Slurm's, and runs one task. The jobs are submitted together, as a job array. A sweep can run on several
+kinds of node, each of which is a name with a request to Slurm, such as a partition and a number of GPUs.
+
+A `Plan` holds the cases to measure, in groups that are timed together, and maps each case to its baseline. A `Worklist`
+compares a study with the journal: `keys` has the digest that identifies each case, and `todo` the cases without a row.
 """
 
 import json
@@ -50,6 +54,7 @@ class Task:
 
     plan: Plan
     suite: Suite
+    # The description of the command, which every record stores.
     run: Run
     # The kind of node that the job was submitted to.
     node: NodeKind
@@ -60,17 +65,21 @@ def run_task(task: Task) -> None:
     """Measure a task's cases. This runs on a compute node."""
     # submitit's handlers ignore SIGTERM, by which Slurm cancels a job, and requeue the job on SIGUSR2. A task should
     # end when it is cancelled, and not requeue itself.
+    # By the shell's convention, a process that a signal ends has the status 128 plus the signal's number.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     suite = task.suite
     # The keys of `baselines` are all of the plan's cases, including those that serve only as baselines.
     cases = list(task.plan.baselines)
     models = list(dict.fromkeys(case.model for case in cases))
-    # This is a new process, so it repeats the command's preparation: it starts the server that forks the workers,
-    # checks that this node has the devices, and looks up the models' entries.
+    # This is a new process, so it repeats the command's preparation. First it starts the server that forks the workers.
+    # The server imports any zoo that a model or one of the suite's backbones (image networks) comes from.
     start_server([*models, *suite.values_on("backbone")])
+    # This raises an error if the node lacks a device.
     for device in {case.device for case in cases}:
         resolve_device(device)
+    # This looks up the models' entries. A user's model is built with the first value of every axis, and with the later
+    # values of any options that are text, to learn which files it reads.
     resolve(models, first_request(suite), suite.limits(), later_text_values(suite))
     task.folder.mkdir(exist_ok=True)
     study = sweep_study(task.plan, suite, task.run)
@@ -82,7 +91,7 @@ def run_task(task: Task) -> None:
     leave_full_messages(task.folder, journal.records)
 
 
-def plan_on(node: Node, suite: Suite, make_plan: Callable[[Suite], Plan]) -> tuple[Suite, Plan]:
+def plan_for_node(node: Node, suite: Suite, make_plan: Callable[[Suite], Plan]) -> tuple[Suite, Plan]:
     """Plan the sweep for a kind of node. Returns the suite with the node's threads, and the plan.
 
     The login node may lack the node's devices. So the plan is made for the CPU, and then copied for each device.
@@ -99,7 +108,7 @@ def plan_on(node: Node, suite: Suite, make_plan: Callable[[Suite], Plan]) -> tup
     return cpu_suite, Plan(groups, baselines)
 
 
-def jobs_of(groups: Sequence[list[Case]], size: int) -> list[list[list[Case]]]:
+def pack_into_jobs(groups: Sequence[list[Case]], size: int) -> list[list[list[Case]]]:
     """Pack groups of cases into jobs of at least `size` cases. A group is never split, since its cases are compared."""
     case_count = sum(map(len, groups))
     size = max(size, math.ceil(case_count / _MOST_TASKS))
@@ -130,19 +139,22 @@ class ClusterSweep:
 
     def __init__(self, suite: Suite, make_plan: Callable[[Suite], Plan], run: Run) -> None:
         self.run = run
-        # These three are keyed by the name of a kind of node. A worklist says which cases are left to measure.
+        # These three are keyed by the name of a kind of node.
         self.nodes = suite.kinds_of_node()
-        self.plans = {name: plan_on(node, suite, make_plan) for name, node in self.nodes.items()}
+        self.plans = {name: plan_for_node(node, suite, make_plan) for name, node in self.nodes.items()}
         self.worklists: dict[str, Worklist] = {}
         self.total = sum(len(plan.cases) for _, plan in self.plans.values())
+        # This raises an error if there are too many cases. `exact` says that the total is not just a lower bound.
         refuse_if_huge(self.total, exact=True)
 
     def start(self, journal: Journal, show_message: Callable[[str], None]) -> None:
         """Pick up the jobs that are still in the queue, and submit what neither they nor the results cover."""
+        # The folder must hold no results but those of sweeps.
         journal.require_only(self.run.kind)
         folder = Path() if journal.folder is None else journal.folder
         self.arrays = Arrays(folder, journal)
-        # Even with no rows given, `retire` moves damaged lines out of the results. That must precede any new row.
+        # Even with no rows given, `retire` moves unreadable lines out of the results, such as one that a killed command
+        # left half written. That must be done before any new row is appended.
         journal.retire([])
         self.arrays.collect()
         # An earlier command's jobs that ended early are not reported, because their cases are submitted again below.
@@ -155,22 +167,24 @@ class ClusterSweep:
             done = total - len(worklist.todo)
             queued = {case for case in worklist.todo if _request_key(worklist, case) in queued_keys}
             worklist.todo -= queued
+            # This retires the failed rows of the cases that are about to be measured again.
             worklist.start()
             task_ids = self._submit(suite, worklist, self.nodes[name])
             submitted = f"{len(worklist.todo):,} submitted"
             if task_ids:
-                # A task's id is JOB_INDEX.
+                # A task's id is the array's number and the task's index, as in 1234_0.
                 submitted += f" as job {task_ids[0].partition('_')[0]}"
             show_message(f"{name}: {total:,} cases, {done:,} already in {folder}, {len(queued):,} queued, {submitted}.")
 
     def _submit(self, suite: Suite, worklist: Worklist, node: Node) -> list[str]:
         """Submit the worklist's remaining cases as one job array. Returns Slurm's id for each task."""
-        jobs = jobs_of(worklist.remaining(), _CASES_PER_COUNTING_JOB if suite.counts_only else _CASES_PER_JOB)
+        jobs = pack_into_jobs(worklist.remaining(), _CASES_PER_COUNTING_JOB if suite.counts_only else _CASES_PER_JOB)
         if not jobs or worklist.node is None:
             return []
         array_folder = self.arrays.new([[_request_key(worklist, case) for case in chain(*job)] for job in jobs])
         tasks = []
         for index, groups in enumerate(jobs):
+            # A task's plan covers only its own cases and their baselines.
             plan = Plan(groups, worklist.study.plan.cases_and_baselines(chain(*groups)))
             tasks.append(Task(plan, suite, self.run, worklist.node, array_folder / str(index)))
         try:
@@ -196,6 +210,7 @@ class ClusterSweep:
             else:
                 failed_polls = 0
                 if not self.arrays.running:
+                    # This retires the earlier rows that the new ones replace.
                     for worklist in self.worklists.values():
                         worklist.finish()
                     return [*self.arrays.stopped, *dict.fromkeys(self.arrays.full_messages)]

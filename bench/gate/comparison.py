@@ -25,11 +25,11 @@ from framecost.bench.planning.labels import Labels
 from framecost.bench.planning.sources import edited_during_run_error
 from framecost.bench.planning.suite import block_names
 from framecost.bench.records.device import is_launch_bound
-from framecost.bench.records.gate import Finding, Gate, Grown, Overall, overall
+from framecost.bench.records.gate import Finding, Gate, GrownPart, Overall, overall
 from framecost.bench.records.measurements import EXACT_METRICS, Counts, Exported, Extras, LaterCalls, Outcome, Timing
 from framecost.bench.records.record import Record, Run
 from framecost.bench.records.scaling import levelled
-from framecost.bench.records.statistics import of_logs, timing_of, typical_memory
+from framecost.bench.records.statistics import ratio_from_logs, timing_of, typical_memory
 from framecost.bench.timing.rare_costs import mean_with_rare_costs
 from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError
@@ -221,7 +221,7 @@ class Comparison:
             match.now = failures.get(self.now, match.now)
         return timings
 
-    def _grown_parts(self, match: matching.Match, paired: PairedTimings | None) -> list[Grown]:
+    def _grown_parts(self, match: matching.Match, paired: PairedTimings | None) -> list[GrownPart]:
         """The layers and operators whose time or counts grew."""
         grown = growth.timed_growth(self.sides, paired) if paired else []
         if increases := exact_increases(match):
@@ -296,7 +296,7 @@ def _with_timings(record: Record, gate: Gate, paired: PairedTimings) -> tuple[Re
     base_loops, now_loops = paired.loops
     base.mean_ms = mean_with_rare_costs(base_loops, base.latency_ms)
     now.mean_ms = mean_with_rare_costs(now_loops, now.latency_ms)
-    _, interval = of_logs([log for batch in paired.time_logs for log in batch])
+    _, interval = ratio_from_logs([log for batch in paired.time_logs for log in batch])
     now = levelled(now.but(latency_ratio=paired.time.ratio, ratio_interval=interval), base)
     clock = Timing(backend={"clock": "cpu" if paired.in_slices else "wall"})
     # The ratio was set only for levelling. It is stored under `gate`, with the wider interval of the verdict.

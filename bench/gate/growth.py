@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from framecost.bench.gate.pairs import Pair, PairedTimings
 from framecost.bench.gate.side import Side
 from framecost.bench.records.case import Case
-from framecost.bench.records.gate import Grown
+from framecost.bench.records.gate import GrownPart
 from framecost.bench.workers.terms import CaseFailure
 
 # The number of passes is _PASSES_MS over the time of the base's call, kept between the fewest and the most.
@@ -28,12 +28,12 @@ _LEAST_SHARE = 0.1
 _Parts = Mapping[str, float]
 
 
-def _largest(grown: Sequence[Grown]) -> list[Grown]:
+def _largest(grown: Sequence[GrownPart]) -> list[GrownPart]:
     """The parts that grew the most, the largest growth first."""
     return sorted(grown, key=lambda part: part.base - part.now)[:_PARTS_SHOWN]
 
 
-def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[Grown]:
+def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[GrownPart]:
     """The parts that took longer in nearly every pass, and that explain a fair share of the slowdown `extra_ms`."""
     grown = []
     _, first_pass_now = passes[0]
@@ -45,7 +45,7 @@ def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[Gr
         low_rise_ms, median_rise_ms = np.percentile(now_ms - base_ms, [15, 50])
         if low_rise_ms > 0 and median_rise_ms > _LEAST_SHARE * extra_ms:
             before_ms = float(np.median(base_ms))
-            grown.append(Grown(part=part, quantity="ms", base=before_ms, now=before_ms + median_rise_ms))
+            grown.append(GrownPart(part=part, quantity="ms", base=before_ms, now=before_ms + median_rise_ms))
     layers = [growth for growth in grown if growth.part.startswith("layer")]
     operators = [growth for growth in grown if growth.part.startswith("operator")]
     return _largest(layers) + _largest(operators)
@@ -84,7 +84,7 @@ def _at_the_bases_speed(base: _Parts, now: _Parts) -> list[_Parts]:
     return [base, scaled]
 
 
-def timed_growth(sides: Sequence[Side], timings: PairedTimings) -> list[Grown]:
+def timed_growth(sides: Sequence[Side], timings: PairedTimings) -> list[GrownPart]:
     """The parts that explain a case's slowdown. If timing them fails, there are none, and the verdict still holds."""
     if timings.failures or timings.time is None or timings.time.verdict != "up":
         return []
@@ -107,14 +107,14 @@ def count_layers(side: Side, case: Case) -> Any:
     return side.call_or_none(case.device, "count_layers", case.model_dump())
 
 
-def counted_growths(base: Any, now: Any, quantities: Sequence[str]) -> list[Grown]:
+def counted_growths(base: Any, now: Any, quantities: Sequence[str]) -> list[GrownPart]:
     """The layers that grew in any of these counts. `base` and `now` are results of `count_layers`."""
     if not (base and now):
         return []
     return [part for quantity in quantities for part in counted_growth(base, now, quantity)]
 
 
-def counted_growth(base: Mapping[str, _Parts], now: Mapping[str, _Parts], quantity: str) -> list[Grown]:
+def counted_growth(base: Mapping[str, _Parts], now: Mapping[str, _Parts], quantity: str) -> list[GrownPart]:
     """The layers that grew in one count, and by more than their children together did.
 
     `base` and `now` hold each layer's counts, which include those of its children. The whole model has the name "".
@@ -130,5 +130,5 @@ def counted_growth(base: Mapping[str, _Parts], now: Mapping[str, _Parts], quanti
         if outside_children[name] > 0 and growth[name] > 0:
             part = f"layer {name or '(top level)'}"
             total = now[name][quantity]
-            grown.append(Grown(part=part, quantity=quantity, base=total - growth[name], now=total))
+            grown.append(GrownPart(part=part, quantity=quantity, base=total - growth[name], now=total))
     return _largest(grown)

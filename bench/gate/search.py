@@ -24,13 +24,13 @@ from framecost.bench.gate.side import Side, on_both
 from framecost.bench.records.gate import (
     WORKING_TREE,
     Commit,
+    CommitChange,
+    CommitSearch,
     Conclusion,
+    ConclusionKind,
     Finding,
     Gate,
-    Kind,
     Quantity,
-    Searched,
-    Step,
     Visit,
 )
 from framecost.bench.records.measurements import EXACT_METRICS
@@ -77,12 +77,14 @@ class History:
         # For each commit, a sentence on how to fetch the parts of it that this clone lacks.
         self._advice: dict[str, str] = {}
 
-    def compare(self, before: str, after: str, quantity: Quantity, threshold: float, *, confirms: bool = False) -> Step:
+    def compare(
+        self, before: str, after: str, quantity: Quantity, threshold: float, *, confirms: bool = False
+    ) -> CommitChange:
         """Measure what changed between two commits.
 
         A comparison that `confirms` a suspected commit takes more samples, and also finds the layers that grew.
         """
-        step = Step(commit=after, parent=before)
+        step = CommitChange(commit=after, parent=before)
         if quantity == "counts":
             step = self._counted(step)
             if not confirms:
@@ -101,7 +103,7 @@ class History:
         others = [other for other in parents if other != parent]
         return self.context.repository.commit_path(parent, others[0]) if len(parents) == 2 else []
 
-    def _counted(self, step: Step) -> Step:
+    def _counted(self, step: CommitChange) -> CommitChange:
         """Fill in a step with the changes in counts."""
         ends = (step.parent, step.commit)
         if uncounted := [commit for commit in ends if commit not in self.counts]:
@@ -116,7 +118,7 @@ class History:
         grown = growth.counted_growths(self.layers[step.parent], self.layers[step.commit], list(changes))
         return step.but(changes=changes, grown=grown)
 
-    def _timed(self, step: Step, question: Question, confirms: bool) -> Step:
+    def _timed(self, step: CommitChange, question: Question, confirms: bool) -> CommitChange:
         """Fill in a step with the change in time or memory."""
         context = self.context
         timings = PairedTimings(self.case)
@@ -213,7 +215,7 @@ class Search:
         commits = self.usable(line)
         if len(commits) < 2:
             return Conclusion(quantity=self.quantity, kind="undecided")
-        whole = Step(commit=commits[-1], parent=commits[0], finding=total)
+        whole = CommitChange(commit=commits[-1], parent=commits[0], finding=total)
         try:
             if not (total and is_measured):
                 whole = self.history.compare(commits[0], commits[-1], self.quantity, total.threshold if total else 0)
@@ -230,7 +232,7 @@ class Search:
             return Conclusion(quantity=self.quantity, kind="elsewhere" if is_ruled_out else "undecided")
 
         conclusion = _Bisection(self, commits, total).run()
-        steps: list[Step] = []
+        steps: list[CommitChange] = []
         kind = conclusion.kind
         for step in sorted(conclusion.steps, key=lambda step: line.index(step.commit)):
             self.suspects.add(step.commit)
@@ -245,7 +247,7 @@ class Search:
                 kind = "crept"
         return conclusion.but(steps=steps, kind=kind)
 
-    def _inside_a_merge(self, step: Step) -> Conclusion | None:
+    def _inside_a_merge(self, step: CommitChange) -> Conclusion | None:
         """What the merged branch did, if the step is a merge and its branch accounts for it."""
         branch = self.explain(self.history.merged_line(step.commit, step.parent), step.finding, is_measured=False)
         if branch.kind not in ("found", "crept"):
@@ -277,7 +279,7 @@ class _Bisection:
         # A rise below this share is not followed. It is at most a third of the total rise, which commits may share.
         self.threshold = min(total.threshold, (total.ratio - 1) / 3) if total else 0
         # The confirmed steps, by their commits.
-        self.steps: dict[str, Step] = {}
+        self.steps: dict[str, CommitChange] = {}
         # For each span that clearly rose: its commits without the first, and the finding on it.
         self.risen: list[tuple[set[str], Finding]] = []
         # It becomes false if a span has too few usable commits, or a confirming comparison is inconclusive.
@@ -310,7 +312,7 @@ class _Bisection:
                     return True
         return False
 
-    def _compare(self, commits: Line, *, confirms: bool = False) -> Step:
+    def _compare(self, commits: Line, *, confirms: bool = False) -> CommitChange:
         """Compare the ends of a span, at the cost of one comparison from the budget."""
         step = self.search.history.compare(
             commits[0], commits[-1], self.search.quantity, self.threshold, confirms=confirms
@@ -368,7 +370,7 @@ class _Bisection:
         risen_commits = [commits for commits, _ in self.risen]
         is_spread = any(first.isdisjoint(second) for first, second in itertools.combinations(risen_commits, 2))
         is_spread |= any(total and finding.interval[1] < total.interval[0] for _, finding in self.risen)
-        kind: Kind = "undecided"
+        kind: ConclusionKind = "undecided"
         if rises > 1 or (is_spread and not is_explained):
             kind = "crept"
         elif rises == 1 and (is_explained or is_complete):
@@ -376,7 +378,7 @@ class _Bisection:
         return Conclusion(quantity=self.search.quantity, kind=kind, total=total, steps=steps, is_complete=is_complete)
 
 
-def find_commits(context: SearchContext, match: Match, gate: Gate, suspects: set[str]) -> Searched:
+def find_commits(context: SearchContext, match: Match, gate: Gate, suspects: set[str]) -> CommitSearch:
     """Explain each of a gate's increases. Counts go first, since a commit that raised one is a suspect for the rest."""
     repository = context.repository
     history = History(context, match, [name for name in gate.increases if name in EXACT_METRICS])
@@ -403,4 +405,4 @@ def find_commits(context: SearchContext, match: Match, gate: Gate, suspects: set
         commit: Commit(subject=repository.subject(commit), number=repository.distance(context.base, commit))
         for commit in sorted(filter(None, named - {WORKING_TREE}))
     }
-    return Searched(conclusions=conclusions, visits=history.visits, commits=commits)
+    return CommitSearch(conclusions=conclusions, visits=history.visits, commits=commits)

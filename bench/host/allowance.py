@@ -1,7 +1,8 @@
 """The cores and memory that this process may use, as limited by its CPU affinity, its cgroups and its Slurm job.
 
 Linux limits containers and jobs through cgroups (control groups), in two versions whose files have different names. The
-libraries loky and psutil read neither the limits of nested cgroups nor any limit on memory, so they are read here.
+libraries loky and psutil read neither the limits of nested cgroups nor any limit on memory. So this module reads the
+files itself.
 """
 
 import math
@@ -79,7 +80,7 @@ def usable_cores() -> int:
 
 
 def throttled_s() -> float:
-    """The seconds for which a CPU quota has paused this process so far, by the cgroup that was paused longest."""
+    """The seconds for which a CPU quota has paused this process so far. Of its cgroups, the longest paused counts."""
     longest_s = 0.0
     for group in _cgroup_folders("cpu"):
         statistics = _statistics(group / "cpu.stat")
@@ -97,7 +98,8 @@ def memory_bytes() -> tuple[float, float]:
     # The total and the free bytes under each limit that applies.
     amounts = [(host.total, host.available), (job_bytes, job_bytes - psutil.Process().memory_info().rss)]
     for group in _cgroup_folders("memory"):
-        # The first two files and "anon" are version 2's. The last file and "total_rss" are version 1's.
+        # Version 2 has its limits in the first two files, and calls the memory in use, without cached files, "anon".
+        # Version 1 has its limit in the last file, and calls that memory "total_rss".
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             for limit in filter(str.isdigit, _words(group / name)):
                 statistics = _statistics(group / "memory.stat")

@@ -2,8 +2,9 @@
 
 The code for MPS, Apple's GPU backend, has not run on real hardware.
 
-A CUDA context takes memory on the GPU. Of the methods of `Device`, only `take_workspaces` and those after it create
-one. A command's own process can therefore call the earlier methods, and still leave the whole GPU to its workers.
+A process's CUDA context, the state that CUDA keeps for it, takes memory on the GPU. Of the methods of `Device`, only
+`take_workspaces` and those after it create a context. A command's own process can therefore call the earlier methods,
+and still leave the whole GPU to its workers.
 """
 
 import re
@@ -39,7 +40,7 @@ class Device:
     worker_mb = (100, 0)
     # An estimate of memory from shapes is multiplied by this, to allow for scratch space and gaps in the heap.
     scratch_factor = 2.5
-    # The sides of the square matrices whose products are timed, to find the device's highest rate of arithmetic.
+    # The sizes of the square matrices whose products are timed, to find the device's highest rate of arithmetic.
     product_sides = (256, 512, 1024)
 
     def is_present(self) -> bool:
@@ -66,7 +67,7 @@ class Device:
     def set_precision(self, dtype: str) -> None:
         """Give convolutions and matrix products the one precision that `dtype` names, whatever a model has set."""
         for operation in ("matmul", "conv", "rnn"):
-            # "ieee" is full float32, and "none" leaves it at torch's default.
+            # mkldnn is torch's library of CPU kernels. "ieee" is full float32, and "none" is torch's default.
             setting = getattr(torch.backends.mkldnn, operation)
             if setting.fp32_precision not in ("none", "ieee"):
                 setting.fp32_precision = "ieee"
@@ -90,9 +91,10 @@ class Device:
         return 0
 
     def take_workspaces(self) -> int:
-        """Make the device's libraries allocate their lasting scratch space. Returns the bytes that this added.
+        """Make the device's libraries allocate their workspaces, the scratch memory that they keep between calls.
 
-        Each CUDA stream, which is a queue of kernels, has its own space. This call covers the current one.
+        Returns the bytes that this added. Each CUDA stream, which is a queue of kernels, has its own workspaces. This
+        call covers the current stream.
         """
         return 0
 
@@ -121,6 +123,8 @@ class Device:
 
 
 class Cuda(Device):
+    """A GPU that torch drives through CUDA. `Device` explains the attributes and the methods."""
+
     is_accelerator = True
     traces_kernels = True
     worker_mb = (1500, 700)
@@ -132,8 +136,9 @@ class Cuda(Device):
 
     def fault(self) -> str | None:
         major, minor = torch.cuda.get_device_capability()
+        # torch lists the GPU architectures that it was compiled for, such as sm_86 for compute capability 8.6.
         builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-        # A build for AMD's GPUs, or one that lists no architectures, cannot be checked this way.
+        # A build for AMD's GPUs (HIP), or one that lists no architectures, cannot be checked this way.
         if torch.version.hip or not builds:
             return None
         for kind, built_major, built_minor in builds:
@@ -176,6 +181,7 @@ class Cuda(Device):
         }
 
     def dtypes(self) -> tuple[str, ...]:
+        # TF32 is NVIDIA's faster, less precise format for float32 products. It came with compute capability 8.0.
         has_tf32 = torch.cuda.get_device_capability() >= (8, 0)
         return (*super().dtypes(), "tf32") if has_tf32 else super().dtypes()
 
@@ -216,6 +222,7 @@ class Cuda(Device):
     def clock(self) -> Clock | None:
         import pynvml
 
+        # SM stands for the streaming multiprocessors, which run the kernels.
         mhz = self._query_nvml("ClockInfo", pynvml.NVML_CLOCK_SM)
         if mhz is None:
             return None
@@ -261,6 +268,8 @@ class Cuda(Device):
 
 
 class Mps(Device):
+    """Apple's GPU. `Device` explains the attributes and the methods."""
+
     is_accelerator = True
     peak_method = "driver"
     worker_mb = (300, 300)

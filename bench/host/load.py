@@ -16,7 +16,7 @@ _BUSY_SHARE = 0.05
 
 
 def cpu_by_thread() -> dict[int, int]:
-    """The nanoseconds that each thread of this process and of its children has run for. It is empty except on Linux."""
+    """The nanoseconds that each thread of this process and of its children has run for, by its id. Empty off Linux."""
     this_process = psutil.Process()
     nanoseconds_by_thread = {}
     for process in (this_process, *this_process.children(recursive=True)):
@@ -29,7 +29,7 @@ def cpu_by_thread() -> dict[int, int]:
 
 
 def queued_s(threads: Iterable[int]) -> float:
-    """The seconds for which these threads have waited for a core so far."""
+    """The seconds for which the threads with these ids have waited for a core so far."""
     nanoseconds = 0
     for thread in threads:
         # The thread may have ended.
@@ -39,7 +39,7 @@ def queued_s(threads: Iterable[int]) -> float:
 
 
 def busiest_since(before: dict[int, int]) -> list[int]:
-    """The threads that have been busy since `before`, an earlier result of `cpu_by_thread`, oldest first."""
+    """The threads that have been busy since `before`, an earlier result of `cpu_by_thread`, in order of id."""
     used = {thread: ns - before.get(thread, 0) for thread, ns in cpu_by_thread().items()}
     return sorted(thread for thread, ns in used.items() if ns > _BUSY_SHARE * max(used.values()))
 
@@ -48,9 +48,11 @@ def pin(threads: list[int], cores: set[int], first: int | None) -> None:
     """Pin each thread to one of the cores, starting at the core in position `first`. If that is None, unpin them.
 
     The cores of a shared machine run at different speeds, and a thread often changes cores after a pause. Pinning
-    removes that noise, but it can also slow the threads. With spare cores, two threads might be pinned to
-    hyperthreads of one physical core. A pool of more than two threads may start new ones, which would all inherit one
-    core. So only a single thread is pinned, or two threads on two cores.
+    removes that noise, but it can slow the threads in two ways. First, if there are more cores than threads, two
+    threads might be pinned to hyperthreads of one physical core while another core is idle. Second, a pool of more
+    than two threads may start new threads, which would all inherit the one core of the thread that started them.
+
+    So this does nothing unless there is a single thread, or there are two threads and two cores.
     """
     is_harmless = len(threads) == 1 or len(threads) == len(cores) == 2
     if not is_harmless:
@@ -69,8 +71,9 @@ class CpuReading:
     """The machine's counters of time at one moment, in seconds. Two readings show how much other work interfered."""
 
     wall_s: float
-    # The CPU time of this process, and that of all processes on the cores that this one may use.
+    # The CPU time of this process.
     own_s: float
+    # The CPU time of all processes, on the cores that this process may use.
     busy_s: float
     # The time that the hypervisor gave those cores to other virtual machines.
     stolen_s: float
@@ -88,7 +91,10 @@ class CpuReading:
         return cls(time.perf_counter(), time.process_time(), busy, stolen, throttled_s(), len(allowed))
 
     def lost_share(self, end: "CpuReading", threads: int) -> float:
-        """The share of `threads` cores lost from this reading to `end`. Work that fits on spare cores is no loss."""
+        """The share of their time that our `threads` threads lost between this reading and the reading `end`.
+
+        They lose time to other processes, to the hypervisor, and to a CPU quota.
+        """
         wall = end.wall_s - self.wall_s
         busy = end.busy_s - self.busy_s
         stolen = end.stolen_s - self.stolen_s

@@ -58,13 +58,15 @@ def describe_machine(device: str) -> Machine:
         if installed:
             versions[name] = installed[0].version
     cpu, cpu_model = _cpu()
-    # A module that is passed to `framecost.measure` may be on a kind of device that DEVICES lacks.
+    # DEVICES has the CPU, CUDA and MPS. A module that is passed to `framecost.measure` may be on another kind of
+    # device, whose name then serves as its description.
     accelerator, libraries = DEVICES[device].description(cpu) if device in DEVICES else (device, {})
     gigabytes = memory_bytes()[0] / 1e9
     return Machine(
         cpu=cpu,
         cpu_model=cpu_model,
         cores=usable_cores(),
+        # Whole gigabytes are precise enough, except on a small machine.
         memory_gb=round(gigabytes, 0 if gigabytes > 4 else 1),
         system=f"{platform.system()} {platform.machine()}",
         accelerator=accelerator,
@@ -84,8 +86,11 @@ def on_one_thread() -> Iterator[None]:
 
 
 def keep_telemetry_off() -> None:
-    """Keep ONNX Runtime, OpenVINO and NNCF from reporting to their makers. Importing one is enough to send an event."""
+    """Keep ONNX Runtime, OpenVINO and NNCF (OpenVINO's library for quantising) from sending usage data to their makers.
+
+    Importing one of them is enough to send some, so call this first.
+    """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    # Only the latest releases of OpenVINO and NNCF have a variable to opt out. But all fall back to a stub if their
-    # telemetry cannot be imported, and None in sys.modules makes that import fail.
+    # Only the latest releases of OpenVINO and NNCF have an environment variable to opt out. But every release sends
+    # nothing if the package openvino_telemetry cannot be imported, and None in sys.modules makes that import fail.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]

@@ -25,7 +25,7 @@ _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 # glibc raises its mmap threshold whenever a larger block is freed, up to 32 MiB.
 _MMAP_CEILING = 32 << 20
-# The mmap threshold for measuring memory in use: 32 KiB.
+# While memory is measured, the mmap threshold is lowered to 32 KiB, so that nearly all freed memory goes back at once.
 _SMALLEST_MAPPED_BLOCK = 32 << 10
 _STATUS_FILE = Path("/proc/self/status")
 _RESET_PEAK_FILE = Path("/proc/self/clear_refs")
@@ -52,7 +52,9 @@ def settle_allocator() -> str:
     if not hasattr(libc, "gnu_get_libc_version") or any(name.startswith("MALLOC_") for name in os.environ):
         return "the system's"
     libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_CEILING)
+    # glibc itself keeps the trim threshold at twice the mmap threshold.
     libc.mallopt(_M_TRIM_THRESHOLD, 2 * _MMAP_CEILING)
+    # The user may have replaced the allocator with tcmalloc, jemalloc or mimalloc.
     preloaded = re.search(r"(tc|je|mi)malloc", os.environ.get("LD_PRELOAD", ""))
     return preloaded[0] if preloaded else "glibc, settled"
 
@@ -62,6 +64,7 @@ def keep_pages() -> bool:
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "gnu_get_libc_version") or "malloc" in os.environ.get("LD_PRELOAD", ""):
         return False
+    # No block is mapped on its own, and a threshold of -1 turns trimming off.
     return bool(libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
 
 
@@ -91,7 +94,7 @@ def warm_libraries() -> None:
 
 @contextlib.contextmanager
 def growth_without_imports() -> Iterator[Callable[[], int]]:
-    """Yield a function that gives this process's growth in bytes since the `with` began, less that from imports."""
+    """Yield a function that gives this process's growth in bytes since the `with` began, not counting imports."""
     bootstrap = sys.modules["importlib._bootstrap"]
     load = bootstrap._find_and_load
     imports_bytes = 0
@@ -150,8 +153,8 @@ def limit_memory(megabytes: float, device: str) -> None:
     """Make allocations past the limit fail, which is cleaner than the system killing a process of its choice."""
     DEVICES[device].limit_memory(megabytes * 1e6)
     if not DEVICES[device].is_accelerator and status_bytes("VmData"):
-        # Threads' stacks count towards the limit, and a thread that cannot start aborts the process. So the threads are
-        # started first.
+        # Threads' stacks count towards the limit, and a thread that cannot start aborts the process. So torch's threads
+        # are started before the limit is set.
         warm_libraries()
         limit_data_bytes(status_bytes("VmData") + int(megabytes * 1e6))
 
@@ -159,4 +162,5 @@ def limit_memory(megabytes: float, device: str) -> None:
 def volunteer_for_the_oom_killer() -> None:
     """If memory runs out despite the limit, have Linux kill this worker first, and not the command that started it."""
     with contextlib.suppress(OSError):
+        # 1000 is the highest score, and the process with the highest score is killed first.
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -1,4 +1,8 @@
-"""Recognise the error messages that cannot hold a secret, so that records may store them."""
+"""Recognise the error messages that cannot hold a secret, so that records may store them.
+
+People share their records, and an exception from a model's code may repeat a password or a token. So records leave out
+such a message unless it is known to be safe.
+"""
 
 import re
 
@@ -34,7 +38,8 @@ _EXAMPLES = (
     "mat1 and mat2 must have the same dtype, but got Double and Float",
     "Input type (double) and bias type (float) should be the same",
 )
-# The words that may differ: the x of a shape such as 2x3, and the names of types, with the c of c10::Half.
+# The words that may differ: the x of a shape such as 2x3, and the names of types, with the c of c10::Half, which is
+# torch's C++ name for float16.
 _VARYING_WORD = re.compile(r"x|c|b?float|half|double|long|int|bool", re.IGNORECASE)
 _MISSING_MODULE = re.compile(r"No module named '[\w.]+'")
 

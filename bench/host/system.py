@@ -26,7 +26,8 @@ else:
 
 IS_LINUX = sys.platform == "linux" and not IS_WINDOWS
 _IS_MACOS = sys.platform == "darwin"
-# Windows has no fork. On macOS the system's libraries can crash after one, and a forked process cannot use the GPU.
+# How multiprocessing starts a worker. Forking is the faster way, but Windows has no fork. On macOS the system's
+# libraries can crash after a fork, and a forked process cannot use the GPU.
 START_METHOD = "spawn" if IS_WINDOWS or _IS_MACOS else "forkserver"
 # The signals that ask a command to end.
 ENDING_SIGNALS = [signal.SIGINT, signal.SIGTERM, *([] if IS_WINDOWS else [signal.SIGHUP])]
@@ -46,13 +47,15 @@ def detach_worker() -> None:
 
     Standard output is reserved for the command's results, so a model's own printing must not go there.
     """
+    # File descriptor 1 is standard output, and 2 is standard error.
     os.dup2(2, 1)
     if IS_WINDOWS:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         # On a Windows console, the old sys.stdout fails once its descriptor has been redirected to a file.
         sys.stdout = sys.stderr
     else:
-        # The worker now leads a process group, which will hold whatever its model starts.
+        # In a session of its own, the worker gets no signals from the terminal. It also leads a new process group,
+        # which will hold any processes that its model starts.
         os.setsid()
 
 
@@ -62,7 +65,8 @@ def die_with_parent() -> None:
     assert parent is not None
     if IS_LINUX:
         # The sentinel is a pipe that closes when the parent ends. These calls have the kernel then send SIGKILL to
-        # this worker's process group, which works even if a hung model holds the GIL.
+        # this worker's process group, which works even if a hung model holds the GIL. In order, they name the receiver
+        # (a negative id means a group), choose the signal, and turn the signalling on.
         fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
@@ -97,7 +101,7 @@ def close_worker(process: BaseProcess) -> None:
     assert process.pid is not None
     _kill_with_children(process.pid)
     if not IS_WINDOWS:
-        # A worker that has only just started has no process group yet.
+        # A worker that has only just started has no process group yet, so it is also killed by its own id.
         process.kill()
     process.join()
 

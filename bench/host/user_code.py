@@ -15,8 +15,10 @@ from pathlib import Path
 from framecost.bench.host.safe_messages import is_safe_message
 from framecost.errors import Advice, InputError, UnsupportedError, quoted
 
+# An exception's message is cut to this length.
 _MOST_CAUSE_CHARACTERS = 1000
 # For errors that always have the same fix: a regular expression for the error's message, and the advice.
+# In the advice, "it" is the user's model.
 _FIXES = {
     "more than 1 value per channel when training": "A batch norm needs two clips to train. Give `--batch 2`.",
     "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver|on a CUDA device|on the same device": (
@@ -34,6 +36,7 @@ _MISTAKES_IN_CODE = (NameError, AttributeError, ImportError, KeyError, OSError)
 
 
 def package_folder() -> Path:
+    """The folder of the framecost package. InputError is defined in a file at its top level."""
     return Path(inspect.getfile(InputError)).parent
 
 
@@ -45,7 +48,7 @@ def is_installed(path: Path) -> bool:
 
 @cache
 def _our_folders() -> list[Path]:
-    """framecost's package, and the targets of its symbolic links: a checkout keeps some subpackages elsewhere."""
+    """framecost's package, and the targets of its symbolic links. In a git checkout, some subpackages are links."""
     return [package_folder(), *(link.resolve() for link in package_folder().iterdir() if link.is_symlink())]
 
 
@@ -68,7 +71,10 @@ def _raised_by_us(error: BaseException) -> bool:
 
 
 def is_our_refusal(error: BaseException) -> bool:
-    """Whether an exception is an InputError of ours. The class is public, so the user's code may raise it too."""
+    """Whether an exception is an InputError that we raised, to refuse a wrong request.
+
+    The class is public, so the user's code may raise it too.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     return isinstance(error, InputError) and not (frames and is_users(Path(frames[-1].filename)))
 
@@ -76,12 +82,15 @@ def is_our_refusal(error: BaseException) -> bool:
 def _cause(error: BaseException) -> str:
     """Return an exception's type, message and notes as one line.
 
-    Text that might hold a secret is marked with `quoted`, so that the terminal shows it and records leave it out. A
-    note of the type `Advice` is our own, and comes last, unmarked.
+    A message might hold a secret, unless we wrote it or it is one of the known safe messages. Any other message is put
+    in special quotation marks by `quoted`, so that the terminal shows it and records leave it out.
+
+    The notes are those from the exception's `add_note`. A note of the type `Advice` is our own, so it comes last and is
+    not quoted.
     """
     notes = getattr(error, "__notes__", [])
     message = str(error).strip()
-    # TorchScript prints a long traceback, and the cause on the last line.
+    # A TorchScript error has a long traceback with this arrow in it, and the cause on its last line.
     if "<--- HERE" in message:
         last_line = message.splitlines()[-1]
         if re.match(r"[\w.]+Error: ", last_line):
@@ -120,9 +129,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 def as_input_error(what: str, advice: str | Callable[[], str] = "", *, as_unsupported: bool = False) -> Iterator[None]:
     """Turn any exception in the block into an InputError that states `what` failed, the cause, and the `advice`.
 
-    The error is an UnsupportedError with `as_unsupported`, or if the exception is a NotImplementedError. Our own
-    InputErrors and running out of memory pass through unchanged. `advice` is replaced if `_FIXES` has a fix for the
-    exception, and dropped if the exception is one of `_MISTAKES_IN_CODE`.
+    If `as_unsupported` is true or the exception is a NotImplementedError, the error is an UnsupportedError. That marks
+    the case as one that the model does not support, and not as a failure.
+
+    Our own InputErrors and running out of memory pass through unchanged. `advice` is replaced if `_FIXES` has a fix for
+    the exception, and dropped if the exception is one of `_MISTAKES_IN_CODE`.
     """
     try:
         yield

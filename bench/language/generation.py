@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from framecost.bench.records.case import Case
-from framecost.bench.records.language import Generated
+from framecost.bench.records.language import TokenCosts
 from framecost.bench.records.statistics import latency
 from framecost.bench.records.superseding import scope_at_effort
 from framecost.bench.runs.study import Pipeline, Stage
@@ -18,7 +18,7 @@ from framecost.bench.workers.worker import Worker
 from framecost.models.outside.video_language import Cache, VideoLanguage
 
 
-def time_tokens(case: Case) -> Generated:
+def time_tokens(case: Case) -> TokenCosts:
     """Generate the case's tokens in this worker. Returns their mean time, and the peak memory at the last of them."""
     ready = ReadyWorkload.built(case)
     module = ready.workload.module
@@ -43,7 +43,7 @@ def time_tokens(case: Case) -> Generated:
     assert case.new_tokens is not None
     # A sample is the mean time of a `block` of calls, each of which makes one token. Sampling for 0 s gives one sample.
     sampler.block = case.new_tokens
-    found = Generated(token_ms=sampler.samples_ms(seconds=0)[0])
+    found = TokenCosts(token_ms=sampler.samples_ms(seconds=0)[0])
     if device.is_accelerator:
         return found.but(token_memory_mb=(device.peak_bytes() - workspace_bytes) / 1e6)
     # On a CPU the peak comes from torch's profiler, which sees only new allocations. Each token allocates the
@@ -61,8 +61,8 @@ class Generate(Stage):
     # Records list the stage by `name`, and the progress bar shows `title`.
     name = "generate"
     title = "Timing new tokens"
-    # `Generated` declares the record's fields that this stage sets. They are cleared before the stage runs again.
-    fills = Generated
+    # `TokenCosts` declares the record's fields that this stage sets. They are cleared before the stage runs again.
+    fills = TokenCosts
 
     def scope(self, case: Case) -> dict[str, str]:
         # `new_tokens` is the number of tokens that the user has asked to time after the first.
@@ -80,7 +80,7 @@ class Generate(Stage):
                 pipeline.add({case: [failure.outcome()]})
             pipeline.progress(done / len(generating))
 
-    def _timed(self, case: Case, limits: Limits) -> Generated:
+    def _timed(self, case: Case, limits: Limits) -> TokenCosts:
         answers = []
         for _ in range(self.effort.min_processes):
             with Worker(case.threads, limits, case.device) as worker:

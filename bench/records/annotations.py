@@ -1,4 +1,8 @@
-"""Apply the user's labels, accuracies and views to rows. These can change without measuring again."""
+"""Apply the user's labels, accuracies and views to rows. These can change without measuring again.
+
+A label is the name that reports show for a model. An accuracy is one that the user typed, and that framecost did not
+measure. Views are the clips and crops of each video on which such an accuracy was found.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +14,7 @@ from framecost.errors import InputError, suggest
 
 # The number of clips that are taken from each video, and the number of crops of each clip.
 Views = tuple[int, int]
-# These kinds of results were measured on particular views, so the user cannot declare others.
+# A run of one of these kinds reads real videos with particular views, so the user cannot declare other views.
 _KINDS_WITH_MEASURED_VIEWS = ("evaluation", "video")
 
 
@@ -28,7 +32,8 @@ def _network_identity(record: Record) -> tuple[object, ...]:
 class Annotations:
     """The values of --label, --accuracy and --views, each keyed by a model, a label, or a row's printed name.
 
-    The views under "" are for all rows. An accuracy is text, so that it keeps its digits. None removes a row's value.
+    In `views`, the empty key stands for all rows. An accuracy is text, so that its digits stay as they were typed.
+    An accuracy or views of None removes the value that a row has.
     """
 
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -43,14 +48,17 @@ class Annotations:
         changes: list[dict[str, Any]] = [{} for _ in records]
         labels = [record.label for record in records]
 
-        def rows_named(option: str, name: str, *, whole_names: bool = True) -> list[int]:
-            """Find the rows whose model or label is `name`. With `whole_names`, a row's printed name matches too."""
-            # Records store a name with its paths shortened.
+        def rows_named(option: str, name: str, *, match_printed_names: bool = True) -> list[int]:
+            """Find the positions of the rows whose model or label is `name`.
+
+            With `match_printed_names`, a row's printed name can match too. Errors say that `option` gave the name.
+            """
+            # A name may contain a path. Records store it with the path shortened, so both spellings are tried.
             spellings = {name, short_value(name)}
             positions = []
             for index, record in enumerate(records):
                 names = {record.model, labels[index]}
-                if whole_names:
+                if match_printed_names:
                     names.update(row_names[index])
                 if names & spellings:
                     positions.append(index)
@@ -64,7 +72,7 @@ class Annotations:
         # All rows are looked up under their old labels first. Views and accuracies then refer to the new labels.
         new_labels: dict[int, str] = {}
         for name, label in self.labels.items():
-            new_labels |= dict.fromkeys(rows_named("A label", name, whole_names=False), label)
+            new_labels |= dict.fromkeys(rows_named("A label", name, match_printed_names=False), label)
         for index, label in new_labels.items():
             labels[index] = label
             changes[index]["label"] = label
@@ -80,7 +88,8 @@ class Annotations:
 
         for name, text in self.accuracies.items():
             positions = rows_named("--accuracy", name)
-            # A row that was added only as a baseline has another input, so the accuracy is not meant for it.
+            # A model may have a second row, added only to be the baseline of a case with another input.
+            # The user did not ask for that row, so the accuracy is not meant for it.
             asked_for = [index for index in positions if not records[index].only_a_baseline]
             positions = asked_for or positions
             if text and len({_network_identity(records[index]) for index in positions}) > 1:

@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict
 
 from framecost.axes import CaseFields
 
-# The side of a vision transformer's patch, in pixels. Frame sizes are also given in patches, for every model.
+# The side of a vision transformer's patch, in pixels. Reports also give a frame's area in patches, even for a model
+# that is no transformer.
 PATCH_SIDE = 16
 # The value of `weights` that asks for a model's published weights.
 PRETRAINED = "pretrained"
@@ -28,7 +29,12 @@ class Strict(BaseModel):
 
 
 class Case(Strict, CaseFields):
-    """A model with all of its settings. `CaseFields` declares them, and `size` is the frames' height."""
+    """A model with all of its settings. `CaseFields` declares a field for each setting.
+
+    `size` is the frames' height. `frame_width` is their width, or None if they are square. `dtype` is a torch dtype,
+    "int8", or one of these ways to multiply float32 tensors with less precision: "tf32" (NVIDIA's TensorFloat-32),
+    "autocast" (torch.autocast) and "autocast-bf16" (torch.autocast to bfloat16).
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -41,9 +47,13 @@ class Case(Strict, CaseFields):
         return hash(tuple(values))
 
     def is_block(self) -> bool:
-        """Whether the model is a user's temporal block inside one of our backbones, as in residual:my.py:Block."""
-        insert, _, reference = self.model.partition(":")
-        return insert in ("residual", "features", "blocks") and ":" in reference
+        """Whether the model is one of framecost's image networks, with a user's module inserted to mix the frames.
+
+        Such a model is named PLACE:FILE:CLASS, as in residual:my.py:Block. The module goes into every residual branch
+        ("residual"), after the pooled features ("features"), or before every transformer block ("blocks").
+        """
+        place, _, file_and_class = self.model.partition(":")
+        return place in ("residual", "features", "blocks") and ":" in file_and_class
 
     def takes_whole_clips(self) -> bool:
         """Whether each call gets a whole clip, and not one new frame."""
@@ -53,11 +63,11 @@ class Case(Strict, CaseFields):
         return self.dtype in ("autocast", "autocast-bf16")
 
     def tensor_type(self) -> str:
-        """The type of the case's weights and inputs. TF32, autocast and other runtimes all start from float32."""
+        """The type of the case's weights and inputs. It is float32 for TF32, autocast and any runtime but torch."""
         return "float32" if self.dtype == "tf32" or self.is_autocast() or self.runtime != "torch" else self.dtype
 
     def product_type(self) -> str:
-        """The type in which matrices are multiplied. Plain autocast takes torch's default for the device."""
+        """The type in which matrices are multiplied. The dtype "autocast" takes torch's default for the device."""
         if not self.is_autocast():
             return self.dtype
         return "bfloat16" if self.device == "cpu" or self.dtype == "autocast-bf16" else "float16"

@@ -16,7 +16,7 @@ class DeviceTime(Measurement):
     """The time in which a GPU is at work during one call, and the GPU's state while the calls were timed."""
 
     device_ms: float | None = None
-    # The device time divided by the baseline's, and that ratio's interval.
+    # The device time divided by the baseline's, and that ratio's 95% interval.
     device_ratio: float | None = None
     device_interval: Interval | None = None
     launch_bound: bool | None = None
@@ -26,5 +26,6 @@ class DeviceTime(Measurement):
     throttled_share: float | None = None
 
     def call_times_withheld(self) -> dict[str, Any]:
+        """The new values of a record's fields when a doubt withholds its latency. The device time is withheld too."""
         withheld = dict.fromkeys(("device_ms", "device_ratio", "device_interval", "launch_bound"))
         return super().call_times_withheld() | withheld

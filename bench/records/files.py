@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, cast
 
-# The file in each output folder that lists what framecost wrote there, as lines of "DIGEST NAME".
+# The ledger is a file in each output folder that lists what framecost wrote there, as lines of "DIGEST NAME". The
+# digest is a hash of the contents. If a file no longer has its digest, the user has changed it.
 LEDGER = ".framecost-files"
 # What is to be written: the bytes, or a file that holds them.
 Content = bytes | Path
@@ -24,14 +25,15 @@ def _opened(content: Content) -> BinaryIO:
 
 
 def digest_of(content: Content) -> str:
+    """The first 16 hexadecimal digits of the contents' SHA-256 hash."""
     with _opened(content) as file:
         return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()[:16]
 
 
 def _copy_permissions(source: Path, copy: Path) -> None:
     status = source.stat()
-    # Only root may change a file's owner, so the group is set in a call of its own. Some file systems have neither
-    # owners nor modes, and Windows has no chown.
+    # Only root may change a file's owner. The group is set first, in a call of its own, so that it is copied even if
+    # the owner cannot be. Some file systems have neither owners nor modes, and Windows has no chown.
     if sys.platform != "win32":
         with suppress(OSError):
             os.chown(copy, -1, status.st_gid)
@@ -82,7 +84,8 @@ def unnumbered(name: str) -> str:
 class OwnFiles:
     """The files that framecost wrote in a folder, named by their paths within it. The folder's ledger lists them.
 
-    `kept` collects a message for the user whenever a file of theirs had the wanted name, and was left alone.
+    A file of the user's is never overwritten. Each time that one is in the way of a new file, a message for the user is
+    added to `kept`.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -90,6 +93,7 @@ class OwnFiles:
         self._ledger = folder / LEDGER
         self.kept = list[str]()
         lines = self._ledger.read_text("utf-8", "replace").splitlines() if self._ledger.is_file() else []
+        # The digest and the name of each file that the ledger lists.
         self._written: set[tuple[str, str]] = set()
         for line in lines:
             digest, _, name = line.partition(" ")
@@ -124,7 +128,7 @@ class OwnFiles:
         if name != wanted_name:
             self.kept.append(f"{self.folder / wanted_name} is yours or was edited, so it stays. The new one is {name}.")
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        # Appending to a link would change the file that it points at, so the link is replaced by a file first.
+        # If the ledger is a symlink, appending would change the file that it points at. So a plain file replaces it.
         if self._ledger.is_symlink():
             self._write_ledger()
         # The file is listed before it is written, so that it is known as ours even if this process is killed.
@@ -146,7 +150,7 @@ class OwnFiles:
 
     def _write_ledger(self) -> None:
         # A ledger that is a symlink may have come with someone else's results, and may point at any file of the
-        # user's.
+        # user's. The link is removed, so that the file that it points at is not overwritten.
         if self._ledger.is_symlink():
             self._ledger.unlink()
         by_name = sorted((name, digest) for digest, name in self._written)

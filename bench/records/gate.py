@@ -1,6 +1,9 @@
 """What a gate adds to a record. A gate compares each case in the working tree with that case in a base revision.
 
-It measures a case in pairs of fresh processes, one for each side, and starts those pairs in batches.
+A gate measures a case in pairs of fresh processes, one process for each side, and starts those pairs in batches. It
+also compares the case's counts, which are exact: its parameters, its macs and its bytes moved.
+
+If a cost rose, `--find-commit` searches the commits since the base for the cause, as `git bisect` does.
 """
 
 from collections.abc import Sequence
@@ -9,12 +12,12 @@ from typing import Literal
 
 from framecost.bench.records.case import Strict
 
-# What can rise: an exact count, the median call, the mean call, the device time, the peak memory ("memory") or the
-# resident peak ("resident").
+# The costs that can rise: the counts, the median time of a call ("time"), the mean time of a call ("mean"), the device
+# time ("device"), the peak memory ("memory") and the resident peak ("resident").
 Quantity = Literal["counts", "time", "mean", "device", "memory", "resident"]
 # Where a search through commits found a rise: at one commit ("found"), spread over several ("crept"), in none of the
 # commits since the base ("elsewhere"), or it could not tell ("undecided").
-Kind = Literal["found", "crept", "elsewhere", "undecided"]
+ConclusionKind = Literal["found", "crept", "elsewhere", "undecided"]
 # A search uses this in place of a commit's hash for the working tree.
 WORKING_TREE = "working tree"
 
@@ -29,7 +32,7 @@ class Finding(Strict):
     threshold: float
     # The natural log of the ratio in each pair of processes, in a list for each batch of pairs.
     log_ratios: list[list[float]]
-    # For a time, whether the two versions alternated in slices or in whole calls.
+    # For a time, how the two sides alternated: in slices of a call, or in whole calls.
     method: str | None = None
 
     def may_be_up(self) -> bool:
@@ -37,8 +40,8 @@ class Finding(Strict):
         return self.verdict == "inconclusive" and self.ratio > 1 + self.threshold
 
 
-class Grown(Strict):
-    """A layer or an operator that grew. `quantity` is "ms" or a count's name, and `now` is its new value."""
+class GrownPart(Strict):
+    """A layer or an operator whose cost grew from `base` to `now`. `quantity` is "ms" or a count's name."""
 
     part: str
     quantity: str
@@ -46,7 +49,7 @@ class Grown(Strict):
     now: float
 
 
-class Step(Strict):
+class CommitChange(Strict):
     """The change in a case's cost at one commit, as a search through commits found it.
 
     The commit is compared with `parent`, the nearest earlier commit at which the case could be run.
@@ -61,7 +64,7 @@ class Step(Strict):
     # A change in counts fills `changes` with each count's difference. A change in time or memory has a `finding`.
     changes: dict[str, int] = {}
     finding: Finding | None = None
-    grown: list[Grown] = []
+    grown: list[GrownPart] = []
 
     def is_rise(self) -> bool:
         return self.finding.ratio > 1 if self.finding else any(change > 0 for change in self.changes.values())
@@ -71,16 +74,21 @@ class Conclusion(Strict):
     """Where one quantity rose: at one commit, over several, or `elsewhere` than in the commits since the base."""
 
     quantity: Quantity
-    kind: Kind
+    kind: ConclusionKind
     # The rise over all the commits that were searched. Counts have none.
     total: Finding | None = None
-    steps: list[Step] = []
+    # The changes that the search confirmed at single commits.
+    steps: list[CommitChange] = []
     # False if the search left some commits unexamined or undecided.
     is_complete: bool = True
 
 
 class Visit(Strict):
-    """A commit that was measured `against` an earlier one, or the reason why it was `skipped`."""
+    """A search's look at one commit.
+
+    The commit was compared with the earlier commit `against`, and `changes` or `finding` holds the result, as in
+    `CommitChange`. If the commit could not be measured, `skipped` gives the reason instead.
+    """
 
     commit: str
     against: str | None = None
@@ -93,13 +101,16 @@ class Visit(Strict):
 
 
 class Commit(Strict):
-    """A commit that a search names. `number` counts the commits in its history that the base lacks."""
+    """A commit that a search names. `subject` is the first line of its message.
+
+    `number` is its distance from the base: how many commits of its history the base lacks.
+    """
 
     subject: str
     number: int
 
 
-class Searched(Strict):
+class CommitSearch(Strict):
     """What `--find-commit` did: a conclusion for each quantity that rose, every comparison, and the commits by hash."""
 
     conclusions: list[Conclusion]
@@ -123,7 +134,8 @@ class Gate(Strict):
     increases: list[str]
     # Whether the user let this verdict pass, with `--accept`.
     accepted: bool
-    # The base as the user named it, its commit, its figures, and the versions of its libraries.
+    # These describe the base: the revision as the user named it, its commit's hash, its figures by name, and the
+    # versions of its libraries.
     revision: str
     commit: str
     base: dict[str, int | float | None]
@@ -137,16 +149,17 @@ class Gate(Strict):
     device: Finding | None = None
     memory: Finding | None = None
     resident: Finding | None = None
-    # Only results of earlier releases have this. It is the finding on time with the sides alternating in whole calls,
-    # which those releases stored beside `time` even if they found that by another method.
+    # Only results of earlier releases have this field. It is the finding on time with the sides alternating in whole
+    # calls. Those releases stored it even when the finding in `time` came from another method.
     whole_calls: Finding | None = None
-    grown: list[Grown] = []
-    # Whether the base has no such model yet. It is false if the base has the model and fails to run it.
+    grown: list[GrownPart] = []
+    # Whether the model appears for the first time, so that the base lacks it. This is false if the base has the model
+    # and fails to run it.
     is_first: bool = False
     # Whether the base should have been able to run the case, and could not.
     base_failed: bool = False
     # The search for the commits that caused the increases, if `--find-commit` asked for one.
-    search: Searched | None = None
+    search: CommitSearch | None = None
 
     def lacks_required_comparison(self) -> bool:
         """Whether the base failed to run the case, and the user has not accepted that."""

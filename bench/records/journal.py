@@ -14,18 +14,17 @@ from filelock import FileLock, Timeout
 from framecost.bench.records.files import append_to_file, replace_file
 from framecost.bench.records.measurements import Supplied
 from framecost.bench.records.record import Record
-from framecost.bench.records.store import RESULTS, UNFINISHED, line_of, read_drafts, read_lines, require_writable
+from framecost.bench.records.store import RESULTS, UNFINISHED, json_line, read_drafts, read_lines, require_writable
 from framecost.errors import InputError
 
-# The file that keeps retired rows, and drafts that were given up.
+# A folder has three files of records. RESULTS names the one with the finished rows, and UNFINISHED the one with the
+# drafts. This third file keeps retired rows, and drafts that were given up.
 REPLACED = "replaced.jsonl"
 _LOCK = ".lock"
 
 
 class FolderInUse(InputError):
     """Another command holds the folder's lock."""
-
-    pass
 
 
 class NotSaved(InputError):
@@ -62,8 +61,9 @@ def locked(folder: Path) -> Iterator[None]:
 def _require_ours(file: Path) -> None:
     """Refuse a file that has the name of one of the journal's files, but was not written by framecost."""
     lines = file.read_bytes().splitlines() if file.exists() else []
+    # Every record has the fields "format" and "machine".
     has_a_record = any(b'"format"' in line and b'"machine"' in line for line in lines)
-    # A command that was killed while it wrote leaves only the start of a record, and all records start alike.
+    # A command that was killed while it wrote leaves only the start of a record, and every record starts with "model".
     has_only_cut_off_records = all(
         line.startswith(b'{"model":"') and not line.endswith(b"}") for line in lines if line.strip()
     )
@@ -86,7 +86,7 @@ class Drafts:
         if not (self._folder and drafts and self._can_write):
             return
         try:
-            append_to_file(self._folder / UNFINISHED, b"".join(map(line_of, drafts)))
+            append_to_file(self._folder / UNFINISHED, b"".join(map(json_line, drafts)))
         except OSError as error:
             # Without drafts the command cannot be resumed, but its measurements are still worth finishing and printing.
             self._can_write = False
@@ -101,9 +101,9 @@ class Drafts:
         dropped = (draft for key, draft in earlier.items() if key not in self.by_key and key not in finished_keys)
         with_measurements = [draft for draft in dropped if draft.finished_stages]
         if with_measurements:
-            append_to_file(self._folder / REPLACED, b"".join(map(line_of, with_measurements)))
+            append_to_file(self._folder / REPLACED, b"".join(map(json_line, with_measurements)))
         if kept:
-            replace_file(self._folder / UNFINISHED, b"".join(map(line_of, kept)))
+            replace_file(self._folder / UNFINISHED, b"".join(map(json_line, kept)))
         else:
             (self._folder / UNFINISHED).unlink(missing_ok=True)
 
@@ -112,7 +112,7 @@ class Journal:
     """The rows of a locked folder. Without a folder, it keeps them in memory alone.
 
     A finished row is added, retired or relabelled, and its measurements never change. Nothing is deleted: a retired
-    row moves to replaced.jsonl.
+    row moves to replaced.jsonl. A line of the results that cannot be read as a record is called damaged.
     """
 
     def __init__(self, folder: Path | None, warn: Callable[[str], None]) -> None:
@@ -145,7 +145,7 @@ class Journal:
             raise self.refusal(overwritable=False)
 
     def add(self, records: Sequence[Record]) -> None:
-        lines = list(map(line_of, records))
+        lines = list(map(json_line, records))
         saved_count = len(self.records)
         self.records += records
         self._lines += zip(map(bytes.rstrip, lines), records, strict=True)
@@ -171,7 +171,11 @@ class Journal:
         self._rewrite([(line, record) for line, record in self._lines if id(record) not in retired])
 
     def relabel(self, changes: Sequence[tuple[Record, Mapping[str, Any]]]) -> None:
-        """Change some rows' labels, accuracies or views. Their lines keep all else, even fields that are unknown."""
+        """Change what the user supplied about some rows, such as their labels and accuracies.
+
+        `changes` pairs each row with its new fields. The rest of a row's line stays, even the fields that this release
+        does not know.
+        """
         # The fields to set, by the identity of each record in which one of them changes.
         new = {}
         for record, fields in changes:
@@ -201,12 +205,13 @@ class Journal:
         self._rewrite(sorted(self._lines, key=position_of))
 
     def keep_drafts(self, kept: Sequence[Record] = ()) -> None:
-        """Drop all drafts but these."""
+        """Drop all drafts but those in `kept`."""
         self.drafts.keep_only(kept, {record.key for record in self.records})
 
     def _rewrite(self, lines: list[tuple[bytes, Record | None]]) -> None:
         """Make these lines the journal's rows, and write the file if it differs from them."""
-        # A file whose last newline an editor dropped differs too, so it is mended before the next row is appended.
+        # If an editor has dropped the file's last newline, the file differs too. Writing it restores the newline, so
+        # that the next row is appended on a line of its own.
         data = b"".join(line + b"\n" for line, _ in lines)
         if self.folder and self._lines and data != (self.folder / RESULTS).read_bytes():
             replace_file(self.folder / RESULTS, data)
@@ -215,7 +220,10 @@ class Journal:
 
     @contextmanager
     def undone_if_refused(self) -> Iterator[None]:
-        """Put the folder back as it was, if the request turns out to be wrong before any case has succeeded."""
+        """Put the folder back as it was if the block raises an InputError before any new case has succeeded.
+
+        Such an error means that the user's request was wrong. `NotSaved` does not, so it undoes nothing.
+        """
         files = [self.folder / name for name in (REPLACED, UNFINISHED, RESULTS)] if self.folder else []
         before = {file: file.read_bytes() if file.exists() else None for file in files}
         earlier = list(self.records)

@@ -1,4 +1,4 @@
-"""The fields that a video-language model adds to a record."""
+"""The fields that a video-language model adds to a record. Such a model reads a clip and a prompt, and writes text."""
 
 from typing import Any, Self
 
@@ -13,17 +13,22 @@ class StageCost(Strict):
     latency_ms: float | None = None
 
 
-class Staged(Measurement):
+class PartCosts(Measurement):
     """The costs of a video-language model's parts: "vision", "connector" and "language".
 
     The connector turns the vision encoder's features into tokens for the language model.
 
-    Counting gives each part's macs and timing gives its latency, so `adding` merges the parts field by field.
+    `stages` holds each part's cost under the part's name.
     """
 
     stages: dict[str, StageCost] | None = None
 
     def adding(self, *others: Measurement) -> Self:
+        """A copy that also has the other measurements' fields.
+
+        Counting gives each part's macs and timing gives its latency. Both must survive, so the parts are merged field
+        by field.
+        """
         merged: dict[str, StageCost] = {}
         for measurement in (self, *others):
             stages = getattr(measurement, "stages", None)
@@ -35,6 +40,7 @@ class Staged(Measurement):
         return combined.but(stages=merged) if merged else combined
 
     def call_times_scaled(self, factor: float) -> dict[str, Any]:
+        """The new values of a record's fields if every call took `factor` times as long. Each part's time scales."""
         if self.stages is None:
             return super().call_times_scaled(factor) | {"stages": None}
         stages = {}
@@ -43,13 +49,14 @@ class Staged(Measurement):
         return super().call_times_scaled(factor) | {"stages": stages}
 
     def call_times_withheld(self) -> dict[str, Any]:
+        """The new values of a record's fields when a doubt withholds its latency. Each part keeps only its macs."""
         stages = None
         if self.stages is not None:
             stages = {name: cost.but(latency_ms=None) for name, cost in self.stages.items()}
         return super().call_times_withheld() | {"stages": stages}
 
 
-class PromptCounts(Staged):
+class PromptCounts(PartCosts):
     """The number of tokens in the whole prompt, the size of their key-value cache, and its growth per new token."""
 
     tokens: int | None = None
@@ -57,8 +64,8 @@ class PromptCounts(Staged):
     cache_bytes_per_token: int | None = None
 
 
-class Generated(Measurement):
-    """The mean time to generate each token after the first, its interval, and the peak memory at the last token."""
+class TokenCosts(Measurement):
+    """The mean time to generate each token after the first, its 95% interval, and the peak memory at the last token."""
 
     token_ms: float | None = None
     token_interval_ms: Interval | None = None

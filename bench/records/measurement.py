@@ -6,22 +6,26 @@ from framecost.bench.records.case import Strict
 
 # The lower and the upper end of a range.
 Interval = tuple[float, float]
-# The kinds of figures that can be withheld. "device" is the device time, "order" the sensitivity to the order of
-# frames, and "field" the receptive field. "flow" is the cost of computing optical flow, which is the motion between
-# frames that some models read. "estimates" are those for GPUs that the case did not run on, and "advice" is a profile's
-# fixes. "input" means everything that is probed, and appears only in the results of earlier releases.
+# The kinds of figures that a doubt can withhold. Besides the counts, the latency and the accuracy, they are:
+#   "device"     the device time
+#   "order"      whether the output depends on the order of the frames
+#   "field"      the receptive field, which is how many frames affect one position in time
+#   "flow"       the cost of computing optical flow, which is the motion between frames that some models read
+#   "estimates"  the estimates for GPUs that the case did not run on
+#   "advice"     the fixes that may make the model faster
+#   "input"      everything that a probe finds; only the results of earlier releases have this kind
 Doubted = Literal["input", "counts", "latency", "device", "order", "field", "flow", "accuracy", "estimates", "advice"]
 
 
 class Measurement(Strict):
     """What a stage adds to a record. `doubts` say why a figure is withheld."""
 
-    # Warnings about the case, such as that a side measurement failed.
+    # Warnings about the case, such as that an optional measurement failed.
     notes: list[str] = []
     doubts: dict[Doubted, str] = {}
 
     def adding(self, *others: "Measurement") -> Self:
-        """A copy with the fields that were set in the others. Notes and doubts accumulate, and the rest is replaced."""
+        """A copy with every field that was set in `others`. Notes and doubts accumulate. Other fields are replaced."""
         changes = {}
         notes = list(self.notes)
         doubts = dict(self.doubts)
@@ -37,10 +41,11 @@ class Measurement(Strict):
     def call_times_scaled(self, factor: float) -> dict[str, Any]:
         """New values for the fields that come from the timed calls, as if each call took `factor` times as long.
 
-        A subclass that has such fields adds them here, and in `call_times_withheld`.
+        A row's times are scaled when it is levelled, for example. A subclass that has such fields overrides this method
+        and `call_times_withheld`, to add its own.
         """
         return {}
 
     def call_times_withheld(self) -> dict[str, Any]:
-        """New values for the fields that come from the timed calls, for when the calls' time is withheld."""
+        """New values for the fields that come from the timed calls, for when a doubt withholds the latency."""
         return {}

@@ -1,5 +1,9 @@
 """What each stage measures, as typed values. A record is a case with all of them, and None is "not measured".
 
+The classes that derive from `Measurement` add their fields to a record directly. Those that derive from `Strict` are
+values nested in one field. Base classes from other files add the fields of GPUs, live streams and video-language
+models. Optical flow, which some fields mention, is the motion between frames that some models read as an input.
+
 docs/results-format.md describes every field for users.
 """
 
@@ -7,16 +11,16 @@ from typing import Any, Literal
 
 from framecost.bench.records.case import Strict
 from framecost.bench.records.device import DeviceTime
-from framecost.bench.records.language import PromptCounts, Staged
+from framecost.bench.records.language import PartCosts, PromptCounts
 from framecost.bench.records.measurement import Interval, Measurement
 from framecost.bench.records.streams import Deadlines, StreamSetup
 
-# The receptive field of a model whose every step depends on all frames.
+# The receptive field of a model in which every position in time depends on all frames.
 WHOLE_CLIP = "whole clip"
-# The methods by which two cases alternate for a ratio of their times.
+# To find the ratio of their times, two cases run in alternation: either a slice of a call at a time, or a whole call.
 SLICES = "slices"
 WHOLE_CALLS = "whole calls"
-# A method that only an earlier release used, so it appears only in stored results.
+# A third method of finding that ratio. Only an earlier release used it, so it appears only in stored results.
 SHARED_LAYERS = "shared layers"
 # How `Setup.backend` describes an allocator that never returns freed memory to the system.
 KEEPS_PAGES = "glibc, keeping its pages"
@@ -24,7 +28,7 @@ KEEPS_PAGES = "glibc, keeping its pages"
 OUTSIDE_TORCH = "work outside torch"
 # A claim holds approximately if the measured value is within this share of the expected one.
 APPROXIMATE_WITHIN = 0.05
-# The counts that are compared exactly, with a baseline's or with those of a gate's base.
+# The counts that are compared exactly: between a case and its baseline, and between the two sides of a gate.
 EXACT_METRICS = ("params", "macs", "bytes_moved")
 
 Status = Literal["ok", "unsupported", "out-of-memory", "timeout", "error"]
@@ -55,9 +59,10 @@ class Counts(PromptCounts):
     # The arithmetic that is not in `macs`, such as that of activations and normalisation.
     elementwise_ops: int | None = None
     bytes_moved: int | None = None
-    # The work that the counts leave out.
+    # A description of each kind of work that the counts leave out.
     uncounted: list[str] = []
-    # "shapes" if nothing was computed, "running" if the model had to run, or "graph" for an ONNX file.
+    # How the counts were found: from the tensors' "shapes" without computing any values, by "running" the model, or
+    # from the "graph" in an ONNX file.
     counted_by: str | None = None
     # The peak memory on the CPU, as estimated from shapes.
     estimated_memory_mb: float | None = None
@@ -71,10 +76,10 @@ class Counts(PromptCounts):
 
 
 class LaterCalls(Measurement):
-    """What checking the calls after a model's first one found."""
+    """The result of watching a model's later calls for work that counting its first call would miss."""
 
-    # The share of a call's time that is spent outside torch's operators, and so is in no count. It is set only if
-    # it is over a quarter.
+    # The share of a call's time that is spent outside torch's operators, and so is in no count. The field is set
+    # only if the share is over a quarter.
     outside_torch_share: float | None = None
 
 
@@ -103,7 +108,8 @@ class FvcoreCount(Measurement):
 
     fvcore_macs: int | None = None
     fvcore_total: int | None = None
-    # What fvcore counts without framecost's corrections, and the operators for which that is wrong.
+    # framecost corrects fvcore's formulas for some operators. These are the macs that fvcore counts without the
+    # corrections, and the operators that it then gets wrong.
     stock_fvcore_macs: int | None = None
     stock_fvcore_misses: list[str] = []
 
@@ -115,29 +121,32 @@ class Exported(Measurement):
     output_error: float | None = None
     exported_file: str | None = None
     export_folder: str | None = None
-    # For a stream that `--export` kept: the script that runs it, its settings, and a file with either the initial state
-    # or the graph for the first frame.
+    # If `--export` saved a streaming model, the files that go with it: a script that runs it, its settings, and a file
+    # with either the initial state or the graph for the first frame.
     stream_files: list[str] = []
-    # The clips that set the ranges for quantising to int8.
+    # Quantising to int8 needs the range of each tensor's values. This says which clips the ranges were measured on.
     calibrated_on: str | None = None
 
 
 class Setup(StreamSetup):
-    """How a workload was run: settings such as the allocator and TF32, and what `--optimize tuned` did."""
+    """How a workload was run."""
 
+    # The settings that affect speed, such as the memory allocator, and whether a GPU multiplies in TF32.
     backend: dict[str, Any] = {}
+    # The changes that `--optimize tuned` made to the model, to make it faster.
     optimizations: list[str] = []
 
 
-class Timing(Setup, DeviceTime, Deadlines, Staged):
+class Timing(Setup, DeviceTime, Deadlines, PartCosts):
     """What timing a case gives. Every interval is a 95% interval."""
 
     # The time of a typical call, and its interval.
     latency_ms: float | None = None
     interval_ms: Interval | None = None
-    # The mean call is set only if every process has occasional slow calls. Otherwise the median stands for the mean.
+    # The mean time of a call. It is set only if every process has occasional slow calls, which a median would hide.
     mean_ms: float | None = None
-    # pytest times in one process, which gives no interval. It stores the first and third quartiles instead.
+    # An interval needs several processes, and framecost's pytest plugin times in only one. So the plugin stores the
+    # samples' first and third quartiles instead.
     quartiles_ms: Interval | None = None
     # The 90th percentile of the samples.
     p90_ms: float | None = None
@@ -152,7 +161,8 @@ class Timing(Setup, DeviceTime, Deadlines, Staged):
     ratio_method: str | None = None
     # The factor that the call times were multiplied by, so that `latency_ms` is the baseline's latency × the ratio.
     levelled_by: float | None = None
-    # These four appear only in the stored results of earlier releases.
+    # The ratios by the methods WHOLE_CALLS and SHARED_LAYERS. These four fields appear only in the stored results of
+    # earlier releases.
     whole_call_ratio: float | None = None
     whole_call_interval: Interval | None = None
     shared_layers_ratio: float | None = None
@@ -163,19 +173,21 @@ class Timing(Setup, DeviceTime, Deadlines, Staged):
     reference_interval: Interval | None = None
     # The time of compiling the model, which is no part of `latency_ms`.
     compile_s: float | None = None
-    # Whether the interval is wider than the effort allows, and whether other work took the cores.
+    # Whether the interval is wider than the effort aims for.
     noisy: bool | None = None
+    # Whether other programs took time from the case's cores.
     busy: bool | None = None
     # The time of estimating optical flow, which is no part of `latency_ms`.
     flow_ms: float | None = None
-    # The time in operators that only move data, its excess over the baseline's, and the time in layout conversions.
+    # The time in operators that only move data, its excess over the baseline's, and the time that convolutions spend in
+    # converting tensors to another memory layout.
     movement_ms: float | None = None
     extra_movement_ms: float | None = None
     conversion_ms: float | None = None
-    # The machine's rate in large matrix products.
+    # The machine's highest rate of arithmetic, as measured on large matrix products, in billions of macs a second.
     ceiling_gmacs_per_s: float | None = None
     peak_memory_mb: float | None = None
-    # Whether the peak is that of torch's allocations, of the process's resident memory, or of the MPS driver.
+    # Whether the peak is that of torch's allocations, of the process's resident memory, or of Apple's GPU driver.
     peak_memory_method: Literal["allocations", "resident", "driver"] | None = None
     # The resident peak.
     resident_mb: float | None = None
@@ -193,11 +205,12 @@ class VideoCost(Setup, Outcome):
     height: int | None = None
     duration_s: float | None = None
     codec: str | None = None
-    # How the frames were read: "seeking", "sequence" or "files".
+    # How the frames were read: by "seeking" to them, by decoding the video in "sequence", or from image "files".
     decoded_by: str | None = None
     # For each sampled clip, the positions of its frames in the video.
     indices: list[list[int]] = []
-    # The median time of each step, such as decoding, and the total of each pass over the video.
+    # The video is processed several times, and each time is a pass. These are the median time of each step, such as
+    # decoding, and the total time of each pass.
     stages_ms: dict[str, float] = {}
     passes_ms: list[float] = []
     # The file name of a picture of the sampled frames.
@@ -205,21 +218,21 @@ class VideoCost(Setup, Outcome):
 
 
 class Probed(Measurement):
-    """How a model uses time, as found by changing frames of its input."""
+    """How a model uses time, as found by changing frames of its input. A step is one position along a time axis."""
 
     # Whether the output depends on the order of the frames.
     order: str | None = None
     # Whether no step of `probe_layer` depends on a later frame.
     causal: bool | None = None
-    # How many frames affect one step of `probe_layer`, and of the output: a number, or WHOLE_CLIP. A step is one
-    # position along a time axis.
+    # How many frames affect one step of `probe_layer`, and of the output: a number, or WHOLE_CLIP.
     receptive_field: int | str | None = None
     output_receptive_field: int | str | None = None
     # The layer that was probed, and the length and the frame size of the probe's clip.
     probe_layer: str | None = None
     probe_frames: int | None = None
     probe_size: int | None = None
-    # A text for each step of the probed layer, with a 1 for each frame of the case's clip that changes it.
+    # A text for each step of the probed layer. It has a character for each frame of the case's clip, which is 1 if
+    # that frame affects the step.
     dependence: list[str] | None = None
 
 
@@ -268,7 +281,10 @@ class Claimed(Probed):
 
 
 class Score(Strict):
-    """A synthetic experiment's result. The `printed_` fields are the published article's, and are not measured."""
+    """The result of a synthetic experiment, which trains or tests a small model on generated clips.
+
+    The `printed_` fields are copied from the article, and are not measured.
+    """
 
     name: str
     accuracy: float
@@ -276,7 +292,7 @@ class Score(Strict):
     printed_accuracy: float | None = None
     # The lowest and the highest accuracy among the seeds.
     accuracy_range: tuple[float, float] | None = None
-    # The number of frames that a sampling strategy takes from each video.
+    # In an experiment that compares ways to choose a video's frames, the number of frames that this way takes.
     frames_read: int | None = None
     # The most that reversing a clip changes an output, relative to the largest output.
     reversal_gap: float | None = None
@@ -287,13 +303,16 @@ class Score(Strict):
 
 
 class TaskScore(Strict):
-    """A temporal block's result on one synthetic task, after training it once for each seed."""
+    """A result on one synthetic task, such as telling the direction of motion in generated clips.
+
+    The part of a model that mixes frames is put into a tiny image network, and that is trained once for each seed.
+    """
 
     seeds: list[int]
-    # The channels of the tiny backbone, and the training steps of each seed.
+    # The channels of the tiny network, and the training steps of each seed.
     width: int
     steps: list[int]
-    # Whether the model's output depends at all on what the task varies.
+    # Whether the model's output depends at all on what the task varies, such as the direction.
     responds: bool
     # The mean accuracy over the seeds, and that of each seed.
     accuracy: float | None = None
@@ -314,7 +333,7 @@ class Evaluation(Strict):
 
     # The number of videos that were read.
     clips: int
-    # The shares whose label is the model's top class, and is among its top five.
+    # The share of the videos whose label is the model's top class, and the share whose label is among its top five.
     top1: float | None = None
     top5: float | None = None
     # `top1` with each clip reversed, shuffled, or made of copies of its middle frame.
@@ -326,6 +345,7 @@ class Evaluation(Strict):
     intervals: dict[str, Interval] = {}
     # How the videos' labels were matched with the model's outputs.
     matched_by: str | None = None
+    # A description of how the frames were prepared for the model.
     preprocessing: str = ""
     # The number of files that could not be used, and the first 100 of them with their causes.
     skipped: int = 0
@@ -356,7 +376,7 @@ class GpuEstimate(Strict):
     # The likeliest time of a call, and its range.
     latency_ms: float | None = None
     latency_range: Interval | None = None
-    # Whether launching the kernels takes longer than running them.
+    # Whether the CPU takes longer to launch the kernels than the GPU takes to run them.
     waits_for_launches: bool | None = None
     # For a video-language model, the time of each new token.
     token_ms: float | None = None
@@ -371,7 +391,7 @@ class Estimated(Measurement):
 
 
 class Estimate(Strict):
-    """A dry run's guess at a case's latency, and at the seconds that measuring it will take. It is never stored."""
+    """The guess of `--dry-run` at a case's latency, and at the seconds needed to measure it. It is never stored."""
 
     estimated_latency_ms: float | None = None
     estimated_case_s: float | None = None

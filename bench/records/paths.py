@@ -1,4 +1,8 @@
-"""Shorten local paths, which name people and machines. A path becomes relative, or a hash replaces its folders."""
+"""Shorten local paths, since they can reveal the names of people and machines.
+
+A path within the working folder or the home folder becomes relative to that folder. In any other absolute path a hash
+replaces the folders, so that /mnt/lab/alice/clip.mp4 becomes something like 3f2a.../clip.mp4.
+"""
 
 import re
 import zlib
@@ -31,7 +35,7 @@ def _hashed(match: re.Match[str]) -> str:
     path = PurePosixPath(match[0])
     if path.parent == PurePosixPath("/"):
         return match[0]
-    # A path as short as /data/alice may be a home folder, whatever its parent is called.
+    # A path as short as /data/alice may be a home folder, whatever its parent is called. It has 3 parts, with the root.
     may_be_a_home = _PARENT_OF_HOMES.fullmatch(path.parent.name) or len(path.parts) <= 3
     is_file = re.search(r"\.(py|pth?|bin|ckpt|safetensors|onnx|json|ya?ml|toml|txt|mp4|m[ko]v|webm|avi)\b", path.name)
     if path.name == Path.home().name or (may_be_a_home and not is_file):
@@ -47,7 +51,8 @@ def _shortened(text: str, paths: re.Pattern[str]) -> str:
     # In file://host/path, the host's name is dropped.
     text = re.sub(r"(?<=\bfile:)//[\w.-]*(?=/)", "", text)
     for folder, prefix_for_contents, name_for_folder in ((Path.cwd(), "", "."), (Path.home(), "~/", "~")):
-        # A path that was relative to / or to /home would still contain a person's name, so those are left to be hashed.
+        # If the folder is / or /home, a path relative to it would still contain a person's name. Paths are then left
+        # absolute, to be hashed below.
         if folder != folder.parent and folder != Path.home().parent:
             start = rf"(?<![\w.~/]){re.escape(folder.as_posix())}"
             text = re.sub(rf"""{start}/?(?=$|[,:'"])""", name_for_folder, text)

@@ -1,6 +1,8 @@
 """Keep what is private out of records, which people commit and share.
 
-That is local paths (paths.py), secrets (secrets.py), lines of the user's source, and messages that others' code wrote.
+Four things are private. Local paths are shortened (paths.py), and secrets are replaced by placeholders (secrets.py).
+Lines of the user's source are dropped, and so are messages that code other than framecost's wrote. These last two are
+called quotations here. framecost puts such a message between « and », which is what the pattern QUOTED matches.
 """
 
 import re
@@ -10,17 +12,17 @@ from typing import Any
 
 from framecost.bench.records.paths import short_paths_in_message, short_paths_in_value
 from framecost.bench.records.secrets import (
-    hidden_in_options,
-    hidden_in_text,
-    hidden_in_word,
-    mark,
+    hide_secrets_in_options,
+    hide_secrets_in_text,
+    hide_secrets_in_word,
+    placeholder_for,
     secrets_in_environment,
 )
 from framecost.errors import QUOTED
 
-# The fields that hold a model's options, which are searched for secrets by their names.
+# The fields that hold a model's options. An option's name, such as api_key, can show that its value is a secret.
 _OPTION_FIELDS = ("options", "default_options")
-# The fields that hold what the user typed, where a path runs to the end of the value whatever it contains.
+# The fields that hold a value that the user typed. A path in such a value runs to the value's end, even past spaces.
 _USER_VALUE_FIELDS = ("model", "baseline", "backbone", "video", "weights", "export_folder", *_OPTION_FIELDS)
 # The fields with the user's own words. Text in them stays even if it looks like a quotation or a line of source.
 _VERBATIM_FIELDS = (*_USER_VALUE_FIELDS, "label", "run")
@@ -28,7 +30,7 @@ _VERBATIM_FIELDS = (*_USER_VALUE_FIELDS, "label", "run")
 _MESSAGE_FIELDS = ("error", "notes", "doubts", "gate", "run", "summary", "evaluation", "tried")
 # A place in the user's code with its line of source, as in: my.py, line 3, `x = f(y)`: KeyError
 _SOURCE_LINE = re.compile(r"([^\s/]+, line \d+), `[^`]*`(?=: )")
-# Known secrets are also searched for in messages. One shorter than this would match ordinary words by chance.
+# Known secrets are also searched for in messages. One with fewer characters would match words by chance.
 _SHORTEST_SEARCHED_SECRET = 6
 
 
@@ -56,12 +58,13 @@ def _as_utf8(text: str) -> str:
 
 def short_value(value: str) -> str:
     """Return a value that the user typed as records store it: without secrets, and with its paths shortened."""
-    return short_paths_in_value(hidden_in_text(_as_utf8(value)))
+    return short_paths_in_value(hide_secrets_in_text(_as_utf8(value)))
 
 
 def short_command(words: Sequence[str]) -> list[str]:
     """Return a command's words without paths and secrets."""
-    hidden = (hidden_in_word(_as_utf8(word), before) for before, word in pairwise(["", *words]))
+    # The word before a value is its flag, which can show that the value is a secret.
+    hidden = (hide_secrets_in_word(_as_utf8(word), before) for before, word in pairwise(["", *words]))
     return list(map(short_paths_in_value, hidden))
 
 
@@ -83,7 +86,7 @@ def without_private(fields: Mapping[str, Any]) -> dict[str, Any]:
     for name in fields:
         if name in _OPTION_FIELDS:
             # This also adds the secrets among the options to `secrets`.
-            fields[name] = hidden_in_options(fields[name], secrets)
+            fields[name] = hide_secrets_in_options(fields[name], secrets)
     # Longer texts are replaced first, since a shorter one may be a part of them.
     searched = [secret for secret in secrets if len(secret) >= _SHORTEST_SEARCHED_SECRET]
     searched.sort(key=len, reverse=True)
@@ -95,13 +98,13 @@ def without_private(fields: Mapping[str, Any]) -> dict[str, Any]:
 
     def without_known_secrets(text: str) -> str:
         for secret in searched:
-            text = text.replace(secret, mark(secret))
+            text = text.replace(secret, placeholder_for(secret))
         return text
 
     def shortened(text: str) -> str:
         for path in values_to_shorten:
             text = re.sub(rf"(?<![\w.~/]){re.escape(path)}(?![\w-])", lambda match: short_forms[match[0]], text)
-        return short_paths_in_message(hidden_in_text(_as_utf8(text)))
+        return short_paths_in_message(hide_secrets_in_text(_as_utf8(text)))
 
     stored = {}
     for name, value in fields.items():

@@ -16,6 +16,7 @@ class Part(Strict):
 
     layer: str
     operator: str
+    # "arithmetic" is work with macs, such as a convolution. "movement" only moves data, as a copy does.
     kind: Literal["arithmetic", "elementwise", "movement", "python"]
     ms: float
     calls: int = 0
@@ -29,7 +30,7 @@ class Part(Strict):
 class Ceilings(Strict):
     """The machine's highest measured rates."""
 
-    # The rate of large matrix products, for each type of number.
+    # The rate of large matrix products in billions of macs a second, for each dtype.
     gmacs_per_s: dict[str, float]
     # The bandwidth for data that fits in the processor's cache of `cache_bytes`, and for data that does not.
     cached_gb_per_s: float
@@ -55,7 +56,7 @@ class Profile(Strict):
     # The sum of the parts' `bound_ms`. It is derived, and not measured.
     lower_bound_ms: float
     ceilings: Ceilings
-    # It is empty on the CPU.
+    # There are no transfers if the case runs on the CPU.
     transfers: list[Transfer]
 
 
@@ -66,7 +67,10 @@ class Profiled(Timing):
 
 
 class Line(Strict):
-    """The torch functions that one line of the model's code calls. `mostly` names the one that takes the longest."""
+    """The cost of the torch functions that one line of the model's code calls.
+
+    `where` is the line's file and number, and `mostly` names the function that takes the longest.
+    """
 
     where: str
     ms: float
@@ -85,13 +89,13 @@ class Advice(Strict):
     where: str | None = None
     also_at: list[str] = []
     layers_built_at: list[str] = []
-    # The whole call's time with the edit, divided by its time without.
+    # The whole call's time with the edit, divided by its time without, and that ratio's 95% interval.
     ratio: float
     interval: Interval
     # How far the edited model's output is from the original's.
     output_error: float
-    # An edit is timed on a trace of the call. This is true if the model's ratio was worked out from the trace's, and
-    # is not simply that ratio.
+    # An edit is timed on a trace of the call, and not on the model itself. This is true if the trace's ratio cannot
+    # simply be taken for the model's, as when it had to be corrected for the time of the model's Python code.
     is_derived: bool = False
 
 
@@ -102,5 +106,5 @@ class Advised(Measurement):
     advice: list[Advice] = []
     # The effect of all the edits at once.
     advice_together: Advice | None = None
-    # A sentence on each fix that is not offered.
+    # A sentence on each fix that was considered and is not among the advice, with the reason.
     tried: list[str] = []

@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError, computed_field
 
 from framecost.bench.records.case import Case, Strict
 from framecost.bench.records.gate import Gate
-from framecost.bench.records.language import Generated
+from framecost.bench.records.language import TokenCosts
 from framecost.bench.records.measurement import Doubted, Measurement
 from framecost.bench.records.measurements import (
     OUTSIDE_TORCH,
@@ -41,7 +41,9 @@ _BASELINE_COMPARISON_FIELDS = (
     "device_interval",
 )
 _RECEPTIVE_FIELD_FIELDS = ("receptive_field", "dependence")
-# For each kind of doubt, the fields that it empties. "field" is the receptive field, and "input" all that is probed.
+# For each kind of doubt, the fields that it empties. "order" is whether the output depends on the order of the frames,
+# "field" is the receptive field, and "input" is all that a probe finds. measurements.py and device.py declare these
+# fields, with their meanings.
 _WITHHELD_FIELDS: dict[Doubted, tuple[str, ...]] = {
     "latency": (
         *_BASELINE_COMPARISON_FIELDS,
@@ -69,7 +71,10 @@ class Machine(Strict):
 
 
 class Run(Strict):
-    """The command that made a record. `kind` chooses its report, and the budgets are limits on latency and memory."""
+    """The command that made a record.
+
+    `kind`, such as "sweep", chooses the report. The budgets are the user's limits on a model's latency and memory.
+    """
 
     kind: str
     command: str
@@ -80,9 +85,10 @@ class Run(Strict):
 
 
 class Growth(Strict):
-    """How a model's cost grows: a formula as text in `says`, and its value for this case up to a constant factor.
+    """How a model's cost grows with its input.
 
-    The value is derived, and not measured.
+    `says` is a formula as text. `amount` is the formula's value for this case, up to a constant factor. That value is
+    derived, and not measured.
     """
 
     says: str
@@ -109,7 +115,7 @@ class Published(Strict):
 class Record(
     Advised,
     Estimated,
-    Generated,
+    TokenCosts,
     Sustained,
     Scored,
     Evaluated,
@@ -124,7 +130,26 @@ class Record(
     Counts,
     Case,
 ):
-    """A case with everything that was measured of it, and where that came from. Each base class adds its fields."""
+    """A case with everything that was measured of it, and where that came from.
+
+    `Case` has the settings, and every other base class adds the fields of one kind of measurement:
+
+        Advised       the slowest lines of code, and the fixes that made the model faster
+        Estimated     estimates for GPUs that the case did not run on
+        TokenCosts    a video-language model's cost for each token that it generates
+        Sustained     `capacity`, which says how many live streams the machine can serve at once
+        Scored        scores on synthetic experiments
+        Evaluated     `evaluation`, the accuracy on real videos
+        Exported      the export to ONNX
+        Supplied      what the user typed, such as a label
+        Claimed       the checks of the model's claims, and what a probe found
+        VideoCost     the cost of one video file, with the time of each step, such as decoding, in `stages_ms`
+        Profiled      the latency and the memory, and in `profile` the time of each operator
+        FvcoreCount   a second count of the macs, by the library fvcore
+        LaterCalls    `outside_torch_share`, the share of a call's time that is in no operator of torch's
+        Extras        the counts minus the baseline's
+        Counts        the parameters, macs and bytes moved, and in `uncounted` the work that they leave out
+    """
 
     format: int = FORMAT
     # The model's description in one line.
@@ -145,8 +170,8 @@ class Record(
     node: str | None = None
     # A digest of the code that the case ran.
     code: str | None = None
-    # A digest of each of the user's files that was read while the model ran and not while it was built, and of the
-    # environment variables that the user's files name.
+    # Digests of what else the results depend on. There is one for each of the user's files that was first read while
+    # the model ran, after it was built. Others cover the environment variables that the user's files name.
     sources: dict[str, str] = {}
     # For a baseline that is a user's model, a digest of what was built.
     baseline_digest: str | None = None
@@ -160,8 +185,8 @@ class Record(
     # The record's messages with the source lines and exception texts that are not stored. The terminal shows them.
     full_messages: list[str] = Field(default=[], exclude=True)
     # A report sets the remaining fields while it names and compares rows. They are never stored.
-    # The row's column in a report. That is its machine's name, with the name of the results that the row came from
-    # if that machine has measured the case twice.
+    # The heading of the row's column in a report that compares machines. It is the machine's name. If one machine has
+    # measured the case twice, the heading also names the results that the row came from.
     column: str = Field(default="", exclude=True)
     # The results folder that the row was read from.
     folder: str = Field(default="", exclude=True)
@@ -189,6 +214,7 @@ class Record(
 
     def without(self, kind: type[Measurement]) -> "Record":
         """A copy without the figures of one kind of measurement."""
+        # Fields that `kind` shares with the counts stay, such as the notes and the doubts that every measurement has.
         own_fields = kind.model_fields.keys() - Counts.model_fields.keys()
         return self.but(**{name: kind.model_fields[name].get_default(call_default_factory=True) for name in own_fields})
 
@@ -200,10 +226,11 @@ class Record(
 
     def is_outside(self) -> bool:
         """Whether its model comes from the user's function, a zoo or an ONNX file, and not from a registered name."""
+        # The first two kinds of names have a colon, as in my.py:build and torchvision:r3d_18.
         return ":" in self.model or self.model.lower().endswith(".onnx")
 
     def with_flow(self, ms: float) -> float:
-        """Add the time of computing optical flow, if the model reads any, to the network's time `ms`."""
+        """Add to the network's time `ms` the time of computing optical flow, the motion that some models read."""
         return ms if self.flow_ms is None else ms + self.flow_ms
 
     def withheld(self) -> "Record":
@@ -214,16 +241,18 @@ class Record(
             causes.discard("latency")
         changes: dict[str, Any] = {}
         # A model that was seen to read a later frame is not causal, whatever else the probe could not prove.
-        # So a doubt about the receptive field withholds only the answer that a model is causal.
+        # So a doubt about the receptive field withholds a `causal` of True, and leaves one of False.
         if "field" in causes and self.causal:
             changes["causal"] = None
         for cause in causes:
             for name in _WITHHELD_FIELDS.get(cause, ()):
                 changes[name] = Record.model_fields[name].get_default(call_default_factory=True)
         if self.device != "cpu" and not self.profile and self.device_ms is None:
-            # Earlier releases stored a time of moving data on accelerators, but it is mostly waiting for the device.
+            # On an accelerator, a row without a device time may be from an earlier release. Its time of moving data
+            # was mostly time spent waiting for the device, and so is left out.
             changes |= {"movement_ms": None, "extra_movement_ms": None}
         if "accuracy" in causes and self.evaluation:
+            # The accuracies are top1, top5, and variants of top1.
             accuracy_fields = (name for name in type(self.evaluation).model_fields if name.startswith("top"))
             changes["evaluation"] = self.evaluation.but(**dict.fromkeys(accuracy_fields))
         if "latency" in causes:
@@ -252,7 +281,7 @@ class Record(
     @computed_field  # type: ignore[prop-decorator]
     @property
     def streams(self) -> int | None:
-        """The live streams that the machine sustains. A busy machine gives only a lower bound, which is left out."""
+        """The live streams that the machine sustains. If other work kept it busy, the count may be low, and is None."""
         return self.streams_within(self.run.budget_mb) if self.capacity and not self.capacity.busy else None
 
     @computed_field  # type: ignore[prop-decorator]
@@ -263,6 +292,7 @@ class Record(
     @computed_field  # type: ignore[prop-decorator]
     @property
     def flops(self) -> int | None:
+        # A mac is a multiplication and an addition.
         return None if self.macs is None else 2 * self.macs
 
     @computed_field  # type: ignore[prop-decorator]
@@ -275,6 +305,7 @@ class Record(
     @property
     def frames_per_s(self) -> float | None:
         if not self.takes_whole_clips():
+            # `sustainable_fps` is the frame rate of one live stream, and a batch holds several streams.
             return self.sustainable_fps and self.sustainable_fps * self.batch
         return self.clips_per_s and self.clips_per_s * self.frames
 
@@ -303,7 +334,8 @@ class Record(
         """The rate of macs as a share of the ceiling, which is the machine's rate in large matrix products."""
         rate = self.gmacs_per_s
         ceiling = self.ceiling_gmacs_per_s
-        # A rate above the ceiling means that the kernels skip some counted macs, so it does not show the machine's use.
+        # A rate above the ceiling means that the kernels skip some of the counted macs. The share would then not show
+        # how fully the machine is used.
         return rate / ceiling if rate is not None and ceiling and rate <= ceiling else None
 
     @computed_field  # type: ignore[prop-decorator]
@@ -332,18 +364,24 @@ class Record(
 
 def _implied_by_first_release(stored: dict[str, Any]) -> dict[str, Any]:
     """What a record of the first release implies for the fields that it lacks. Nothing that it holds is changed."""
+    # That release made the allocator keep freed memory under `--optimize tuned`, and otherwise used the system's as is.
     implied: dict[str, Any] = {"allocator": "keep" if stored.get("optimize") == "tuned" else "system"}
     if stored.get("latency_ratio") is not None:
         implied["ratio_method"] = WHOLE_CALLS
     peak = stored.get("peak_memory_mb")
     if peak is not None:
+        # It read the peak from torch's allocations on CUDA, from the driver on MPS, and as the resident peak on a CPU.
         method = {"cuda": "allocations", "mps": "driver"}.get(stored.get("device", "cpu"), "resident")
         implied |= {"peak_memory_method": method, "resident_mb": peak if method == "resident" else None}
     return implied
 
 
 def _implied_stand_in(stored: dict[str, Any]) -> str | None:
-    """Work out `stands_in_for`, the kernel that a model only imitates, for a row stored without that field."""
+    """Work out the field `stands_in_for`, for a row that was stored before that field existed.
+
+    Some of framecost's models imitate a paper's custom kernel in plain torch, and the field names that kernel. They are
+    the Mamba models, and the registered models (whose names have no colon) with a temporal shift that is "fused".
+    """
     model = str(stored.get("model"))
     options = stored.get("options")
     if model == "state-space" or model.startswith("videomamba-"):

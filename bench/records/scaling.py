@@ -1,4 +1,7 @@
-"""Scale a case's times to another moment, at which the machine ran at another speed."""
+"""Scale a case's times, so that they can be compared with times that were measured at another moment.
+
+A machine's speed drifts, so the same case takes longer at some moments than at others.
+"""
 
 import math
 from typing import TypeVar
@@ -6,8 +9,10 @@ from typing import TypeVar
 from framecost.bench.records.measurements import Timing
 
 AnyTiming = TypeVar("AnyTiming", bound=Timing)
-# The times that come from the timed calls, and those that are measured apart from them.
+# The fields that summarise the timed calls: their typical time, their mean and their 90th percentile.
 _CALL_TIMES = ("latency_ms", "mean_ms", "p90_ms")
+# The fields that are measured in other calls: the time of moving data, of converting its memory layout, of moving more
+# data than the baseline does, and of computing optical flow.
 _OTHER_TIMES = ("movement_ms", "conversion_ms", "extra_movement_ms", "flow_ms")
 
 
@@ -25,6 +30,7 @@ def _with_calls_scaled(timing: AnyTiming, factor: float) -> AnyTiming:
         interval_ms = (factor * low, factor * high)
     return timing.but(
         **_scaled_times(timing, _CALL_TIMES, factor),
+        # These are the scaled times that only some cases have, such as a live stream's.
         **timing.call_times_scaled(factor),
         interval_ms=interval_ms,
         # Samples are stored with six significant digits.
@@ -36,7 +42,8 @@ def _with_calls_scaled(timing: AnyTiming, factor: float) -> AnyTiming:
 def at_another_speed(timing: AnyTiming, factor: float) -> AnyTiming:
     """Multiply all of a case's times by `factor`.
 
-    The machine's highest rate of macs, its ceiling, is divided by the factor, so the case's share of it stays the same.
+    The ceiling is the machine's highest rate of macs. It is divided by the factor, so that the case's own rate stays
+    the same share of the ceiling.
     """
     ceiling = None if timing.ceiling_gmacs_per_s is None else timing.ceiling_gmacs_per_s / factor
     return _with_calls_scaled(timing, factor).but(
@@ -45,9 +52,10 @@ def at_another_speed(timing: AnyTiming, factor: float) -> AnyTiming:
 
 
 def levelled(timing: AnyTiming, baseline: Timing) -> AnyTiming:
-    """Scale a case's calls to its baseline's time multiplied by the ratio, so that both times and the ratio agree.
+    """Scale a case's call times so that its latency is the baseline's latency multiplied by `latency_ratio`.
 
-    The quotient of two medians from a drifting machine is noisier than the ratio, which compares moment by moment.
+    That ratio was measured by running the two cases in alternation, so drift affects it little. Dividing one case's
+    median by the other's gives a noisier answer. So the ratio is kept, and the latency is made to agree with it.
     """
     ratio = timing.latency_ratio
     interval = timing.ratio_interval
@@ -60,6 +68,7 @@ def levelled(timing: AnyTiming, baseline: Timing) -> AnyTiming:
     scaled = _with_calls_scaled(timing, latency_ms / timing.latency_ms).but(
         latency_ms=latency_ms,
         interval_ms=(latency_ms / margin, latency_ms * margin),
+        # `busy` warns that other programs disturbed a timing. The new latency depends on both timings.
         busy=timing.busy or baseline.busy,
     )
     # The `reference_` fields hold the ratio to the control case, which must agree with the new latency too.

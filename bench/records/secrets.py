@@ -1,4 +1,4 @@
-"""Replace the secrets in options and commands with marks. docs/results-format.md states the rule.
+"""Replace the secrets in options and commands with placeholders. docs/results-format.md states the rule.
 
 A secret is a value under a name like api_key, a token of a well-known form, or the credentials in a URL.
 """
@@ -11,15 +11,16 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-# What `mark` puts in a secret's place.
-_MARK = re.compile(r"hidden-[0-9a-f]{4}")
+# What `placeholder_for` puts in a secret's place.
+_PLACEHOLDER = re.compile(r"hidden-[0-9a-f]{4}")
 
 # Names are matched in snake_case, so apiKey and API-KEY both read api_key. These words mean a secret by themselves.
 _PASSWORDS = r"\w*passwords?|passwd|pwd|passphrase|\w*secrets?|credentials?|authorization|cookies?|bearer"
-# These words mean a secret when "key" or "token" follows.
+# These words, such as the names of services, mean a secret when "key" or "token" follows.
 _ISSUERS = r"api|access|auth|refresh|session|secret|private|license|hf|huggingface|hub|github|gitlab|wandb|openai"
 _CREDENTIAL_NAME = re.compile(rf"(.*_)?({_PASSWORDS}|({_ISSUERS})_?(key|token)s?)(_.*)?|(.*_)?auth")
-# These names also belong to parts of models, as in cls_token and feature_key, so their value decides.
+# These names also belong to parts of models, as in cls_token and feature_key, so they mean a secret only if their
+# value looks randomly generated.
 _AMBIGUOUS_NAME = re.compile(r"(.*_)?(token|key|pw|pass)")
 # At least 12 letters and digits in a row, with a digit among them, as in a random key.
 _GENERATED_VALUE = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{12,}")
@@ -40,16 +41,16 @@ _PATH_OF_WEBHOOK = re.compile(r"""(\w://(hooks?\.[^/\s]+|[^\s?]*?/webhook\w*)/)(
 # Group 1 is a URL up to its "?" or "#", and group 2 is the rest, without the punctuation of a sentence around it.
 _QUERY_OF_URL = re.compile(r"""(\w://[^\s?#'"`]*[?#])([^\s'"`]*[^\s'"`.,:)])""")
 # NAME=VALUE, "NAME": VALUE or --NAME VALUE. The value is matched by a lookahead, which consumes nothing, since it may
-# itself contain the next name.
+# itself contain the next name. The part (?(1) |(?!)) accepts a space before the value only if the name began with "--".
 _NAME_AND_VALUE = re.compile(
     r"""(?<![\w-])(--)?(?P<name>[A-Za-z][\w-]*)(\s*=\s*|["']:\s*|(?(1) |(?!)))"""
     r"""(?=(?P<value>"[^"]*"|'[^']*'|[^\s,;'"`)\]}]*[^\s,;'"`)\]}.:]))"""
 )
 
 
-def mark(secret: str) -> str:
-    """Return the text that stands for a secret. Its four digits tell rows apart, and are too few to reveal it."""
-    if _MARK.fullmatch(secret):
+def placeholder_for(secret: str) -> str:
+    """Return the text that stands for a secret. Four digits of a hash tell secrets apart, but reveal none."""
+    if _PLACEHOLDER.fullmatch(secret):
         return secret
     return f"hidden-{hashlib.sha256(secret.encode(errors='replace')).hexdigest()[:4]}"
 
@@ -78,22 +79,22 @@ def secrets_in_environment() -> set[str]:
     return {value for name, value in os.environ.items() if name != "PWD" and is_secret(name, value)}
 
 
-def hidden_in_text(text: str) -> str:
-    """Return a text without well-known tokens, the credentials of URLs, and the values of credentials' names."""
+def hide_secrets_in_text(text: str) -> str:
+    """Return a text without well-known tokens, the credentials of URLs, and the values under names like api_key."""
     text = _USER_OF_URL.sub("", text)
-    text = _QUERY_OF_URL.sub(lambda match: match[1] + mark(match[2]), text)
-    text = _PATH_OF_WEBHOOK.sub(lambda match: match[1] + mark(match[3]), text)
-    text = _KNOWN_FORMS.sub(lambda match: mark(match[0]), text)
+    text = _QUERY_OF_URL.sub(lambda match: match[1] + placeholder_for(match[2]), text)
+    text = _PATH_OF_WEBHOOK.sub(lambda match: match[1] + placeholder_for(match[3]), text)
+    text = _KNOWN_FORMS.sub(lambda match: placeholder_for(match[0]), text)
     # Going backwards keeps the positions of the earlier matches valid while the text changes.
     for match in reversed(list(_NAME_AND_VALUE.finditer(text))):
         value = match["value"].strip("'\"")
-        # framecost's own messages contain the placeholder in --set NAME=VALUE, which is no secret.
+        # framecost's own messages contain the advice "--set NAME=VALUE", where VALUE is no secret.
         if is_secret(match["name"], value) and value != "VALUE":
-            text = text[: match.end()] + text[match.end() :].replace(value, mark(value), 1)
+            text = text[: match.end()] + text[match.end() :].replace(value, placeholder_for(value), 1)
     return text
 
 
-def hidden_in_options(value: Any, known: set[str], name: str = "") -> Any:
+def hide_secrets_in_options(value: Any, known: set[str], name: str = "") -> Any:
     """Return options, however nested, without their secrets. Each secret is added to the `known` ones.
 
     `name` is the key under which `value` is nested.
@@ -101,37 +102,38 @@ def hidden_in_options(value: Any, known: set[str], name: str = "") -> Any:
     if isinstance(value, dict):
         # Everything that is nested under a credential's name is a secret, whatever its own key is.
         outer_name = name if _names_a_credential(name) else ""
-        return {key: hidden_in_options(item, known, outer_name or str(key)) for key, item in value.items()}
+        return {key: hide_secrets_in_options(item, known, outer_name or str(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [hidden_in_options(item, known, name) for item in value]
+        return [hide_secrets_in_options(item, known, name) for item in value]
     if is_secret(name, value) or (isinstance(value, str) and value in known):
         known.add(str(value))
-        return mark(str(value))
-    return hidden_in_text(value) if isinstance(value, str) else value
+        return placeholder_for(str(value))
+    return hide_secrets_in_text(value) if isinstance(value, str) else value
 
 
-def _hidden_in_setting(setting: str) -> str:
-    """Return the NAME=A,B,... of --set without its secrets."""
+def _hide_secrets_in_setting(setting: str) -> str:
+    """Return the argument of --set without its secrets. It is an option with its values, as in NAME=A,B."""
     name, equals, text = setting.partition("=")
     unquoted = text.strip('"')
     if is_secret(name, unquoted):
-        return f"{name}={mark(unquoted)}"
+        return f"{name}={placeholder_for(unquoted)}"
     # The values may be JSON, with secrets nested in them. Otherwise they are plain texts between commas.
     with suppress(ValueError):
         values = json.loads(f"[{text}]")
-        hidden = hidden_in_options(values, secrets_in_environment(), name)
+        hidden = hide_secrets_in_options(values, secrets_in_environment(), name)
         return setting if hidden == values else f"{name}={json.dumps(hidden, ensure_ascii=False)[1:-1]}"
-    values = hidden_in_options(hidden_in_text(text).split(","), secrets_in_environment(), name)
+    values = hide_secrets_in_options(hide_secrets_in_text(text).split(","), secrets_in_environment(), name)
     return name + equals + ",".join(values)
 
 
-def hidden_in_word(word: str, word_before: str) -> str:
+def hide_secrets_in_word(word: str, word_before: str) -> str:
     """Return one word of a command without its secrets."""
     if word_before == "--set":
-        return _hidden_in_setting(word)
+        return _hide_secrets_in_setting(word)
     if word.startswith("--set="):
-        return "--set=" + _hidden_in_setting(word.removeprefix("--set="))
-    # None of framecost's flags takes a secret, but a pytest command may have flags of the user's plugins that do.
+        return "--set=" + _hide_secrets_in_setting(word.removeprefix("--set="))
+    # None of framecost's flags takes a secret, but framecost also runs as a plugin of pytest, and records the
+    # pytest command. The flags of other plugins may take one.
     if re.fullmatch(r"--[\w-]+", word_before) and is_secret(word_before, word) and not word.startswith("--"):
-        return mark(word)
-    return hidden_in_text(word)
+        return placeholder_for(word)
+    return hide_secrets_in_text(word)

@@ -16,7 +16,7 @@ Groups = Sequence[Sequence[float]]
 
 
 def _margin(logs: Sequence[float], cut: int = 0) -> float:
-    """The factor by which the geometric mean may be off, from Student's t on the values' `logs`.
+    """The factor by which the geometric mean may be off, at 95% confidence, from Student's t on the values' `logs`.
 
     For a trimmed mean, `cut` values are left out at each end. The interval is then Tukey and McLaughlin's, which
     takes the spread with each of those values replaced by the nearest one that was kept (winsorised).
@@ -27,6 +27,7 @@ def _margin(logs: Sequence[float], cut: int = 0) -> float:
     ordered = np.sort(logs)
     winsorised = ordered.clip(ordered[cut], ordered[count - 1 - cut])
     spread = np.std(winsorised, ddof=1) * count / kept
+    # stdtrit is the quantile function of Student's t. A 95% interval leaves 2.5% out at each end.
     t_quantile = stdtrit(kept - 1, 0.975)
     return float(np.exp(t_quantile * spread / np.sqrt(count)))
 
@@ -44,15 +45,16 @@ def timing_of(groups: Groups) -> Timing:
     return Timing(
         latency_ms=latency_ms,
         interval_ms=interval_ms,
+        # Samples are stored with six significant digits.
         samples_ms=[float(f"{sample:.6g}") for group in groups for sample in group],
         samples_per_process=[len(group) for group in groups],
     )
 
 
-def of_logs(logs: Sequence[float]) -> tuple[float, Interval]:
+def ratio_from_logs(logs: Sequence[float]) -> tuple[float, Interval]:
     """Estimate a ratio and its interval from the logs of several independent readings of it.
 
-    Each reading comes from other processes, such as one for a case and one for its baseline. Now and then a whole
+    Each reading has processes of its own, such as one for a case and one for its baseline. Now and then a whole
     process is slow, so the lowest and the highest eighth of the readings are left out.
     """
     cut = len(logs) // 8
@@ -79,7 +81,7 @@ def half_width(interval: Interval) -> float:
 
 
 def share_interval(hits: int, trials: int) -> Interval:
-    """Wilson's 95% interval for a share, which holds at 0 and at 1 too."""
+    """Wilson's 95% interval for the share of hits among trials. It is valid even if the share is 0 or 1."""
     # scipy.stats is slow to import, and only an evaluation needs it.
     from scipy.stats import binomtest
 

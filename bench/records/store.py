@@ -38,7 +38,7 @@ def require_finite(record: Record) -> Record:
 
 
 def require_writable(folder: Path, option: str = "--out") -> None:
-    """Refuse a folder that cannot be written to. It is not created, so that a refusal leaves nothing behind.
+    """Refuse a folder that cannot be written to. The folder is not created, so a refusal leaves nothing behind.
 
     `option` is the flag that named the folder.
     """
@@ -51,15 +51,15 @@ def require_writable(folder: Path, option: str = "--out") -> None:
 
 def write_records(folder: Path, records: Iterable[Record]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    replace_file(folder / RESULTS, b"".join(map(line_of, records)))
+    replace_file(folder / RESULTS, b"".join(map(json_line, records)))
 
 
-def line_of(record: Record) -> bytes:
+def json_line(record: Record) -> bytes:
     return f"{record.model_dump_json()}\n".encode()
 
 
 def read_records(source: Path, warn: Callable[[str], None]) -> list[Record]:
-    """The records in a results folder or file. A damaged line is reported and skipped."""
+    """The records in a results folder or file. A damaged line, one that holds no valid record, gets a warning."""
     if source.name == UNFINISHED and source.is_file():
         return list(read_drafts(source.parent).values())
     drafts = read_drafts(source)
@@ -95,7 +95,10 @@ def read_lines(path: Path, warn: Callable[[str], None]) -> list[tuple[bytes, Rec
 
 
 def _parse(line: bytes, where: str, warn: Callable[[str], None]) -> Record | None:
-    """A line's record, or None with a warning if the line is damaged. A newer format is an error."""
+    """A line's record, or None with a warning if the line is damaged. `where` names the line in messages.
+
+    FORMAT is the version of the results format that this release writes. A line of a newer version is an error.
+    """
     try:
         fields = json.loads(line)
         if fields["format"] <= FORMAT:

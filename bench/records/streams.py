@@ -5,7 +5,8 @@ from typing import Any, Literal
 from framecost.bench.records.case import Strict
 from framecost.bench.records.measurement import Measurement
 
-# Why no more streams ran: they missed deadlines, memory ran out, or the search reached the most that it tries.
+# A search runs more and more streams at once, to find how many the machine can serve. It ends because frames missed
+# their deadlines ("time"), because memory ran out ("memory"), or at the most streams that it will try ("search").
 Limit = Literal["time", "memory", "search"]
 
 
@@ -20,7 +21,7 @@ class StreamSetup(Measurement):
 
 
 class Deadlines(Measurement):
-    """How soon one stream's frames were answered."""
+    """How soon one stream's frames were answered. A frame's delay runs from its arrival to the model's output."""
 
     # The time within which 99% of the frames were answered, and the frame rate that the mean time allows.
     p99_ms: float | None = None
@@ -30,6 +31,7 @@ class Deadlines(Measurement):
     frames_missed: int | None = None
 
     def call_times_scaled(self, factor: float) -> dict[str, Any]:
+        """The new values of a record's fields if every call took `factor` times as long."""
         scaled = super().call_times_scaled(factor)
         if self.p99_ms is None or self.sustainable_fps is None:
             return scaled
@@ -38,6 +40,7 @@ class Deadlines(Measurement):
         return scaled | {"p99_ms": p99_ms, "sustainable_fps": self.sustainable_fps / factor}
 
     def call_times_withheld(self) -> dict[str, Any]:
+        """The new values of a record's fields when a doubt withholds its latency. All fields above become None."""
         own_fields = Deadlines.model_fields.keys() - Measurement.model_fields.keys()
         return super().call_times_withheld() | dict.fromkeys(own_fields)
 
@@ -60,6 +63,7 @@ class Capacity(Strict):
     # The threads and memory of each process. A process serves as many streams as its batch holds.
     threads: int
     memory_mb: float
+    # The longest delay that a frame may have. The three fields after it mean what they do in `Deadlines`.
     deadline_ms: float
     frames_arrived: int
     frames_missed: int
@@ -72,4 +76,5 @@ class Sustained(Measurement):
     capacity: Capacity | None = None
 
     def call_times_withheld(self) -> dict[str, Any]:
+        """The new values of a record's fields when a doubt withholds its latency. The capacity is withheld too."""
         return super().call_times_withheld() | {"capacity": None}

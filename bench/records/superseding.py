@@ -17,12 +17,13 @@ def scope_at_effort(name: str, effort: str) -> dict[str, str]:
 
 
 def _measurements(record: Record) -> set[str]:
-    """The names in a row's scope. A row of an earlier release has no scope, so its figures tell what it holds."""
+    """The names in a row's scope. A row of an earlier release has no scope, so they are inferred from its figures."""
     if record.scope:
         return set(record.scope)
     names = {f"estimate {estimate.gpu}" for estimate in record.estimates}
     if record.latency_ms is not None and record.run.effort in EFFORT_NAMES:
         names |= scope_at_effort("time", record.run.effort).keys()
+    # `order` is a probe's finding on whether the model's output depends on the order of the frames.
     if record.order is not None:
         names.add("order")
     return names
@@ -32,14 +33,15 @@ def _same_hardware(new: Record, old: Record) -> bool:
     # On a cluster, the user's name for a kind of node identifies the hardware.
     if new.node or old.node:
         return new.node == old.node
-    # Rows of the first release do not hold the processor's model.
+    # Rows from framecost's first release lack `cpu_model`, so the machines are also compared without it.
     return old.machine in (new.machine, new.machine.but(cpu_model=None))
 
 
 def supersedes(new: Record, old: Record) -> bool:
     """Whether `new` is of the same case on the same hardware, and holds every kind of figure that `old` does."""
     is_same_case = new.run.kind == old.run.kind == "sweep" and new.case() == old.case() and _same_hardware(new, old)
-    # Equal keys mean the same case, code and machine. In a sweep, a row also replaces one of older code.
+    # A row's key is a digest of its case, its code and its machine. Rows with different keys are normally unrelated.
+    # The exception is a sweep, where a row also replaces one that was measured with older code.
     if not (is_same_case or new.key == old.key):
         return False
     # A failed row has no figures to lose.

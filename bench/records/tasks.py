@@ -1,7 +1,9 @@
 """Check the scores of the synthetic tasks against their controls.
 
-A control here is a model that cannot solve a task by design, and not the case that shows a sweep's drift. If it scores
-well all the same, the task can be solved by a shortcut, and no model's score on it means anything.
+In a synthetic task, a small model is trained to classify generated clips, for example by the direction of motion.
+
+A control here is a model that cannot solve a task by design, and not the case that shows a sweep's drift. If a control
+scores well all the same, the task can be solved by a shortcut, and no model's score on it means anything.
 """
 
 from collections.abc import Sequence
@@ -9,8 +11,10 @@ from collections.abc import Sequence
 from framecost.bench.records.record import Record
 
 # For each task: its controls, and the highest accuracy that is allowed for them.
-# In the first three tasks, the clips come in pairs that have the same frames in another order. Average pooling gives
-# both one answer, so it gets half right. The limit is 0.6, since floating-point noise can break some of those ties.
+# The model pool-avg averages the frames' features, and conv1d first convolves them over a few neighbouring frames.
+# In the first three tasks, the clips come in pairs that have the same frames in another order, and different labels.
+# An average is the same for both clips, so pool-avg gets half right. The limit is 0.6 and not 0.5, since rounding
+# errors can make its two answers differ.
 # A clip of "memory" shows two flashes far apart in time, and its label says whether their colours match. A model that
 # only adds up the evidence of each flash can get three of the four combinations right.
 CONTROLS = {
@@ -26,6 +30,7 @@ def control_failures(records: Sequence[Record]) -> dict[str, str]:
     causes = {}
     for task, (models, ceiling) in CONTROLS.items():
         for control in (record for record in records if record.model in models and not record.options):
+            # A score has an accuracy for each seed that was trained. Its `withheld` is a reason for having none.
             score = control.tasks.get(task)
             opening = f"The scores on {task} are withheld, as the control {control.model}"
             if score is None:

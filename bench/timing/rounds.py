@@ -158,11 +158,11 @@ class Round:
         timing = timings.result().adding(Setup(notes=[_EXCLUSIVE_GPU] if self.is_exclusive else []))
         if self.control in self.timings:
             timing.reference_ms = statistics.latency(self.timings[self.control].samples())[0]
-            timing.reference_ratio, timing.reference_interval = statistics.of_logs(timings.logs_over_control)
+            timing.reference_ratio, timing.reference_interval = statistics.ratio_from_logs(timings.logs_over_control)
         # Unlike `baseline`, this may be the case itself, whose ratio is then exactly 1.
         denominator = self.baselines[case]
         if denominator is not None and denominator in self.timings:
-            ratio, interval = statistics.of_logs(timings.logs_over_baseline) if baseline else (1, (1, 1))
+            ratio, interval = statistics.ratio_from_logs(timings.logs_over_baseline) if baseline else (1, (1, 1))
             timing = timing.but(latency_ratio=ratio, ratio_interval=interval)
             timing.ratio_method = SLICES if self.method is Method.SLICES else WHOLE_CALLS
             timing = timing.adding(_device_ratio(timings, self.timings[denominator]))
@@ -392,7 +392,7 @@ def _device_ratio(readings: CaseReadings, baseline: CaseReadings) -> DeviceTime:
     if not (readings.device_ms() and baseline.device_ms()):
         return DeviceTime()
     logs = [math.log(own / theirs) for own, theirs in zip(readings.device_ms(), baseline.device_ms(), strict=True)]
-    ratio, interval = statistics.of_logs(logs)
+    ratio, interval = statistics.ratio_from_logs(logs)
     return DeviceTime(device_ratio=ratio, device_interval=interval)
 
 

@@ -177,7 +177,7 @@ def _time_movement() -> MovementReading:
 
 def _can_be_paused() -> bool:
     """Whether the parent stops this worker between its turns, which not every system allows."""
-    return serving.stops is not None
+    return serving.pause_totals is not None
 
 
 def _has_own_clock() -> bool:

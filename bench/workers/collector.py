@@ -1,9 +1,11 @@
 """Make garbage collection in a worker cost what it does in a plain process, one that has imported only torch.
 
 A full collection visits every object of every imported library, and framecost's own imports would triple its time. So
-the fork server, the process that workers are forked from, freezes all objects, which hides them from the collector. A
-worker that times other people's code then unfreezes ("thaws") just those that a plain process would have. This module
-is the server's first import.
+the fork server, the process that workers are forked from, calls `gc.freeze` after its last import. That hides all of
+its objects from the collector. A foreign model's time should still include the collections that it would cause in its
+user's own script. So a worker that times one unfreezes ("thaws") just the objects that a plain process would have.
+
+This module is the server's first import.
 """
 
 import ctypes
@@ -16,13 +18,14 @@ _plain_objects: list[object] = []
 
 
 def note_plain_objects() -> None:
-    """Remember the objects that exist now. The server calls this after it has imported torch, and nothing of ours."""
+    """Remember the objects that exist now. The server calls this between importing torch and the harness."""
     _plain_objects[:] = gc.get_objects()
 
 
 def thaw_plain_objects() -> None:
     """Have collections visit the remembered objects again."""
     # gc.unfreeze() would thaw all objects. Untracking one object and tracking it again thaws only that one.
+    # Only Python's C API can do that. Its functions take an object's address, which is what `id` gives.
     signature = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
     untrack = signature(("PyObject_GC_UnTrack", ctypes.pythonapi))
     track = signature(("PyObject_GC_Track", ctypes.pythonapi))

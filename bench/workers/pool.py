@@ -17,18 +17,24 @@ _MOST_WORKERS = 4
 
 
 class Pool:
-    """Runs jobs in parallel. Workers are reused, since torch caches results about shapes, which speeds up counting."""
+    """Runs jobs in parallel, each in a worker with the given `limits` on time and memory.
+
+    Workers are reused. Counting runs a model on tensors that have only shapes, and torch caches the output shapes that
+    it works out, so a worker's later counts are faster.
+    """
 
     def __init__(self, limits: Limits, cases: Collection[Case]) -> None:
         self.device = next((case.device for case in cases if case.device != "cpu"), "cpu")
-        # Workers on one accelerator would compete for its memory, so it gets only one.
+        # Workers on one accelerator would compete for its memory, so an accelerator gets only one worker.
         size = 1
         if self.device == "cpu" and cases:
             size = min(usable_cores(), _MOST_WORKERS, len(cases))
         self._limits = limits
+        # The first argument is a worker's number of threads. The workers share the cores equally.
         self._start_worker = partial(Worker, usable_cores() // size, limits, self.device)
         self._started: list[Worker] = []
         self._closing = False
+        # For each worker that has run one of the user's models, that model's name.
         self._user_model_of_worker: dict[Worker, str] = {}
         # The workers that are free. None is a place for a worker that is started when it is first needed.
         self._idle: SimpleQueue[Worker | None] = SimpleQueue()
@@ -41,8 +47,9 @@ class Pool:
     ) -> Iterator[tuple[Case, Result | CaseFailure]]:
         """Run the job on each case, and yield the results as they complete.
 
-        A user's model that has run on real values may have cached them in a global, which would affect the next job.
-        `needs_new_worker` tells from a case's result whether that is possible, and its worker is then replaced.
+        Some jobs run a model on real tensors, and not on shapes alone. A user's model may then cache those tensors in a
+        global variable, which would affect the worker's next job. `needs_new_worker` is given a case and its result,
+        and says whether that may have happened. If so, the worker is replaced.
         """
         if self.device != "cpu" and all(case.device == "cpu" for case in cases):
             # Some jobs, such as probing, always run on the CPU. They need not queue for the accelerator's worker.

@@ -19,26 +19,32 @@ from framecost.bench.host.user_code import describe, is_our_refusal, is_out_of_m
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.errors import UnknownOptionError, UnsupportedError
 
-# The second number in this file of Linux's is the nanoseconds for which the thread has waited for a core.
+# Linux provides this file. Its second number is the nanoseconds for which the thread has waited for a core.
 _SCHEDSTAT_FILE = Path("/proc/thread-self/schedstat")
-# Two numbers in shared memory: the seconds for which the parent has paused this process, and how many times. The parent
-# updates both before it resumes the process. It is None in a process that cannot be paused.
-stops: MutableSequence[float] | None = None
+# The parent pauses a worker while other workers are timed. These are two numbers in shared memory: the seconds for
+# which this process has been paused, and the number of pauses. The parent updates both before it resumes the process.
+# The variable is None in a process that cannot be paused.
+pause_totals: MutableSequence[float] | None = None
 
 
 def serve(
-    connection: Connection, threads: int, limits: Limits, device: str, shared_stops: MutableSequence[float] | None
+    connection: Connection,
+    threads: int,
+    limits: Limits,
+    device: str,
+    shared_pause_totals: MutableSequence[float] | None,
 ) -> None:
     """Run the parent's jobs until it goes away."""
-    global stops
-    stops = shared_stops
+    global pause_totals
+    pause_totals = shared_pause_totals
+    # The process that workers are forked from turns garbage collection off, to speed up its imports.
     gc.enable()
     # A worker inherits multiprocessing's start method from its parent. It is reset, so that any processes that a model
     # starts get the platform's default.
     multiprocessing.set_start_method(None, force=True)
     torch.set_num_threads(threads)
     os.environ["OPENCV_FOR_THREADS_NUM"] = str(threads)
-    # A model's own code may import ONNX Runtime or OpenVINO, so this is done in every worker.
+    # ONNX Runtime and OpenVINO send usage data when imported. Any model may import them, so every worker opts out.
     keep_telemetry_off()
     volunteer_for_the_oom_killer()
     limit_memory(memory_limit_mb(limits.memory_mb, device), device)
@@ -51,6 +57,7 @@ def serve(
             reply = job(*args, **kwargs)
         except (Exception, SystemExit) as error:
             reply = _failure(error)
+            # Most CUDA errors leave the GPU unusable for this process. The parent must then close the worker.
             reply.ends_worker |= DEVICES[device].is_broken()
         sys.stdout.flush()
         connection.send(reply)
@@ -58,6 +65,7 @@ def serve(
 
 def _failure(error: BaseException) -> CaseFailure:
     """Turn a job's exception into the failure that is sent to the parent."""
+    # A refusal is an error that framecost raised because the user's request was wrong.
     if is_our_refusal(error):
         return CaseFailure(
             "unsupported" if isinstance(error, UnsupportedError) else "error",
@@ -81,6 +89,7 @@ class OwnTime:
     if the thread blocked, the clock advances by the wall time, less the time spent paused or waiting for a core.
     """
 
+    # Whether this system provides what the clock needs.
     available = _SCHEDSTAT_FILE.exists()
 
     def __init__(self) -> None:
@@ -97,12 +106,13 @@ class OwnTime:
             wall_s = time.perf_counter()
             switches = voluntary_switches()
             if (lost_s, pauses) == self._lost_time_and_pauses():
-                # Linux counts each pause as a voluntary switch too.
+                # A voluntary switch is a thread giving up its core. Linux counts one for each block and each pause.
                 return wall_s - lost_s, switches - pauses
 
     def _lost_time_and_pauses(self) -> tuple[float, float]:
         """The seconds that the thread has spent paused or waiting for a core, and the number of pauses."""
-        paused_s, pauses = (0, 0) if stops is None else stops
+        paused_s, pauses = (0, 0) if pause_totals is None else pause_totals
+        # 100 bytes hold the whole file.
         queued_ns = int(os.pread(self._schedstat, 100, 0).split()[1])
         return queued_ns / 1e9 + paused_s, pauses
 

@@ -21,28 +21,32 @@ from framecost.bench.workers.terms import CaseFailure, Limits
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-# A socket's path may have about 100 bytes, and multiprocessing adds its own names to the temporary folder's.
+# A Unix socket's path may have about 100 bytes. multiprocessing puts its sockets in a subfolder of the temporary
+# folder, so the path of the temporary folder itself must be shorter.
 _MOST_SOCKET_FOLDER_BYTES = 60
-# A worker that is asleep at the end of its slice is checked this often, and fails if it sleeps on for this long.
+# A worker that is asleep at the end of its slice is not paused until it wakes. It is checked this often.
 _ASLEEP_POLL_S = 0.002
+# If it sleeps for longer than this, it may be waiting for another worker that is paused, so its job fails.
 _LONGEST_SLEEP_IN_A_SLICE_S = 0.1
 # After the signal to pause, a worker is checked this often, and for at most this long, until it has stopped.
 _STOPPING_POLL_S = 2e-5
 _LONGEST_STOPPING_S = 0.1
 # How long a worker whose connection has closed is given to exit.
 _LONGEST_EXIT_S = 5
+# This module imports torch, and notes which objects a script without framecost would have. The garbage collector can
+# then be kept from visiting framecost's own objects while a model is timed.
 _PLAIN_IMPORTS = "framecost.bench.workers.plain_imports"
 # The module that every worker imports at its start. The first call of `start_server` chooses it.
 _preload = ""
-# For each prefix of a model zoo's names, the module to import in advance.
+# The name of a zoo's model starts with a prefix ("hf:" for Hugging Face). This maps it to the module to import early.
 ZOOS = {"torchvision:": "torchvision", "timm:": "timm", "hf:": "transformers.modeling_utils"}
 
 
 def _start_resource_tracker() -> None:
     """Start multiprocessing's resource tracker with its warnings off.
 
-    Workers end by being killed, so the tracker has to free the locks that torch.compile made. It would warn of each as
-    a leak, although that is expected.
+    The tracker is a process that frees the semaphores which other processes leave behind. Workers end by being killed,
+    so they leave behind those that torch.compile made. That is expected, but the tracker would warn of a leak.
     """
     # Python passes these options on to the interpreters that it starts.
     sys.warnoptions.append("ignore")
@@ -63,19 +67,22 @@ def _make_folder_for_sockets() -> None:
         tempfile.tempdir = default_folder
 
 
-def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.studies.preload") -> None:
+def start_server(model_names: Sequence[str] = (), preload: str = "framecost.bench.studies.preload") -> None:
     """Start the fork server, the process that workers are forked from.
 
-    It imports torch, the model zoos that `names` refer to, and the module `preload`, so that no worker has to.
+    The server imports torch, the zoos that `model_names` refer to, and the module `preload`, which in turn imports the
+    code that jobs need. Workers inherit all of these, and so start quickly.
     """
     global _preload
     _preload = _preload or preload
+    # On Windows and macOS, each worker starts as a new interpreter, and there is no server.
     if system.START_METHOD == "spawn":
         return
     from multiprocessing import forkserver
 
-    zoos = [module for prefix, module in ZOOS.items() if any(name.startswith(prefix) for name in names)]
-    multiprocessing.set_forkserver_preload([f"{__package__}.collector", *zoos, _PLAIN_IMPORTS, preload])
+    zoo_modules = [module for prefix, module in ZOOS.items() if any(name.startswith(prefix) for name in model_names)]
+    # The module `collector` comes first, since it turns garbage collection off to speed up the other imports.
+    multiprocessing.set_forkserver_preload([f"{__package__}.collector", *zoo_modules, _PLAIN_IMPORTS, preload])
     _start_resource_tracker()
     _make_folder_for_sockets()
     # The server inherits the blocked SIGINT, so Ctrl-C during its imports cannot make it print a traceback.
@@ -88,6 +95,7 @@ def start_server(names: Sequence[str] = (), preload: str = "framecost.bench.stud
 
 def _serve(preload: str, environment: Mapping[str, str], *args: Any) -> None:
     """A worker process's entry point."""
+    # This shields the worker from Ctrl-C, and sends what it prints to standard error.
     system.detach_worker()
     system.die_with_parent()
     os.environ.update(environment)
@@ -112,12 +120,12 @@ class Worker:
         # The seconds of the timeout that the current job has left. It is None between jobs.
         self._timeout_left_s: float | None = None
         context: Any = multiprocessing.get_context(system.START_METHOD)
-        # The worker's clock reads from this shared array how long and how often the worker was paused. Workers are
-        # paused only on Linux and on the CPU. On other systems a paused worker could outlive its parent, and an
-        # accelerator's driver may need the worker's threads.
-        self._stops = context.RawArray("d", 2) if system.IS_LINUX and device == "cpu" else None
+        # Two doubles in shared memory say for how many seconds and how often the worker was paused, so that the worker
+        # can leave the pauses out of its times. Workers are paused only on Linux and on the CPU. On other systems a
+        # paused worker could outlive its parent, and an accelerator's driver may need the worker's threads.
+        self._pause_totals = context.RawArray("d", 2) if system.IS_LINUX and device == "cpu" else None
         self._connection, worker_end = context.Pipe()
-        arguments = (_preload, environment or {}, worker_end, threads, limits, device, self._stops)
+        arguments = (_preload, environment or {}, worker_end, threads, limits, device, self._pause_totals)
         self._process = context.Process(target=_serve, args=arguments)
         self._process.start()
         worker_end.close()
@@ -143,7 +151,8 @@ class Worker:
                 self._timeout_left_s = self.timeout_s
             has_answered = self._answers_within(self.timeout_s if seconds is None else seconds)
             slice_end = time.perf_counter()
-            # A sleep would go on during a pause, and so go unmeasured. So a sleeping worker is left to wake up first.
+            # If a sleeping worker were paused, its sleep would elapse during the pause, and be missing from its time.
+            # So a worker that waits (the states S and D) is left to wake up first.
             while not has_answered and (seconds is None or self._state() in "SD"):
                 if seconds and time.perf_counter() - slice_end > _LONGEST_SLEEP_IN_A_SLICE_S:
                     self.close()
@@ -194,18 +203,19 @@ class Worker:
 
     def pause(self) -> bool:
         """Stop the worker until the next call, so that it takes no time from others. Returns whether it is paused."""
-        if self._stops is not None and self._paused_at is None and not self.closed:
+        if self._pause_totals is not None and self._paused_at is None and not self.closed:
             self._paused_at = time.perf_counter()
             system.signal_worker(self._process.pid, signal.SIGSTOP)
-            # A process needs a core to act on the signal. Without this wait, it would queue behind the next worker.
+            # A process needs a core to act on the signal. If the next worker started now, this one would queue behind
+            # it. So this waits while the worker is still running (R) or asleep (S).
             while self._state() in "RS" and time.perf_counter() < self._paused_at + _LONGEST_STOPPING_S:
                 time.sleep(_STOPPING_POLL_S)
         return self._paused_at is not None
 
     def _resume(self) -> None:
-        if self._stops is not None and self._paused_at is not None:
-            self._stops[0] += time.perf_counter() - self._paused_at
-            self._stops[1] += 1
+        if self._pause_totals is not None and self._paused_at is not None:
+            self._pause_totals[0] += time.perf_counter() - self._paused_at
+            self._pause_totals[1] += 1
             self._paused_at = None
             system.signal_worker(self._process.pid, signal.SIGCONT)
 

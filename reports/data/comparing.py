@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from framecost.bench.records.measurement import Interval
 from framecost.bench.records.record import Record
-from framecost.bench.records.statistics import of_logs
+from framecost.bench.records.statistics import ratio_from_logs
 from framecost.reports.data import cells, figures
 from framecost.reports.data.cells import LATENCY, Metric
 from framecost.reports.data.naming import group
@@ -98,7 +98,7 @@ def _paired_ratio(first: Record, second: Record) -> tuple[float, Interval] | Non
     pairs = list(zip(_process_medians(first), _process_medians(second), strict=False))
     if round_of(first) != round_of(second) or len(pairs) < 2 or not (first.latency_ms and second.latency_ms):
         return None
-    ratio_of_pairs, (low, high) = of_logs([math.log(first_ms / second_ms) for first_ms, second_ms in pairs])
+    ratio_of_pairs, (low, high) = ratio_from_logs([math.log(first_ms / second_ms) for first_ms, second_ms in pairs])
     # A reader will divide the two latencies in the table, so their quotient is the ratio that is shown. It differs a
     # little from the ratio of the pairs, and the interval is widened on that side by the same factor.
     quotient = first.latency_ms / second.latency_ms

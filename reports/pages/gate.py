@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from framecost.bench.records.gate import Gate, Grown, overall
+from framecost.bench.records.gate import Gate, GrownPart, overall
 from framecost.bench.records.measurements import EXACT_METRICS, SHARED_LAYERS
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
@@ -185,7 +185,7 @@ class _Growth(NamedTuple):
     case_name: str
     # The commit at which it grew. It is empty if the growth is only known since the base.
     commit: str
-    grown: Grown
+    grown: GrownPart
 
     def write(self, amount: float, *, signed: bool = False) -> str:
         """Write an amount of the quantity that grew, which is milliseconds or an exact count."""

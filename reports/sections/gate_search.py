@@ -6,7 +6,7 @@ A step is what one commit changed over its parent. A visit is one measurement of
 import math
 from collections.abc import Mapping, Sequence
 
-from framecost.bench.records.gate import WORKING_TREE, Conclusion, Finding, Gate, Searched, Step, Visit
+from framecost.bench.records.gate import WORKING_TREE, CommitChange, CommitSearch, Conclusion, Finding, Gate, Visit
 from framecost.reports.data.figures import change, exact
 from framecost.reports.data.words import sentences
 from framecost.reports.formats.document import MISSING, Block, Table, section
@@ -39,13 +39,13 @@ def _count_changes(changes: Mapping[str, int]) -> str:
     return ", ".join(f"{exact(amount, signed=True)} {COUNT_WORDS[name]}" for name, amount in changes.items())
 
 
-def _commit_name(commit: str, search: Searched) -> str:
+def _commit_name(commit: str, search: CommitSearch) -> str:
     if commit == WORKING_TREE:
         return "the uncommitted changes"
     return f'{short_hash(commit)} "{search.commits[commit].subject}"'
 
 
-def _describe_step(step: Step, search: Searched, quantity: str) -> str:
+def _describe_step(step: CommitChange, search: CommitSearch, quantity: str) -> str:
     """Name a commit and say what it changed. The text completes a sentence, and may add further ones."""
     commit = _commit_name(step.commit, search)
     parent = short_hash(step.parent)
@@ -73,7 +73,7 @@ def _unexplained_change(conclusion: Conclusion) -> str:
     return f"What was confirmed comes to {change(confirmed)}, and the whole change is {measured_change(total)}."
 
 
-def conclusion_lines(gate: Gate, search: Searched, conclusion: Conclusion) -> list[str]:
+def conclusion_lines(gate: Gate, search: CommitSearch, conclusion: Conclusion) -> list[str]:
     """Say where one quantity rose. The first line gives the answer, and each further line describes another step."""
     quantity = conclusion.quantity
     worse = "slower" if quantity in ("time", "mean", "device") else f"larger in {_QUANTITY_WORDS[quantity]}"
@@ -122,7 +122,7 @@ def _pairs_cell(visit: Visit) -> str:
     return f"{pairs} fresh" if visit.confirms else str(pairs)
 
 
-def _visit_rows(case_name: str, search: Searched) -> list[list[str]]:
+def _visit_rows(case_name: str, search: CommitSearch) -> list[list[str]]:
     """A row for each visit of one case's search, from the oldest commit on."""
 
     def position(commit: str | None) -> float:

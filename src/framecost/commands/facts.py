@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from framecost.bench.records.secrets import hidden_in_options, secrets_in_environment
+from framecost.bench.records.secrets import hide_secrets_in_options, secrets_in_environment
 from framecost.commands import flags
 from framecost.commands.destination import (
     Destination,
@@ -160,7 +160,7 @@ def _deliver(
         # typed. Secrets are still hidden, because output ends up in logs.
         records = [
             record.but(
-                **hidden_in_options(dict(case), secrets_in_environment()),
+                **hide_secrets_in_options(dict(case), secrets_in_environment()),
                 baseline_label=suite.labels.of_model.get(record.baseline or ""),
             )
             for case, record in zip(measured, stored, strict=True)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from framecost import InputError
 from framecost.bench.cluster import slurm
 from framecost.bench.cluster.arrays import Arrays, leave_full_messages
-from framecost.bench.cluster.sweep import jobs_of
+from framecost.bench.cluster.sweep import pack_into_jobs
 from framecost.bench.planning.reading import make_suite
 from framecost.bench.records.journal import Journal
 from framecost.bench.records.store import write_records
@@ -19,11 +19,11 @@ EXAMPLE = ROOT / "examples/cluster.toml"
 
 @given(st.lists(st.lists(st.integers(), max_size=20)), st.integers(1, 30))
 def test_jobs_hold_every_group_whole_and_once(groups, size):
-    assert [group for job in jobs_of(groups, size) for group in job] == [group for group in groups if group]
+    assert [group for job in pack_into_jobs(groups, size) for group in job] == [group for group in groups if group]
 
 
 def test_an_array_stays_under_slurms_limit():
-    assert len(jobs_of([[case] for case in range(100_000)], 8)) <= 1000
+    assert len(pack_into_jobs([[case] for case in range(100_000)], 8)) <= 1000
 
 
 def test_each_kind_of_node_has_its_own_settings_over_the_shared_ones():

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from framecost.bench.gate.pairs import judge
 from framecost.bench.gate.search import Search, Unbuildable
-from framecost.bench.records.gate import Commit, Gate, Searched, Step, Visit
+from framecost.bench.records.gate import Commit, CommitChange, CommitSearch, Gate, Visit
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.gate import summary
 
@@ -35,7 +35,7 @@ class Simulated:
         return self.levels[after] - self.levels[before]
 
     def compare(self, before, after, quantity, threshold, confirms=False):
-        step, rise = Step(commit=after, parent=before), self.rise(before, after)
+        step, rise = CommitChange(commit=after, parent=before), self.rise(before, after)
         if quantity == "counts":
             return step.but(changes={"macs": rise} if rise else {})
         found = judge(self.draw(rise), threshold, 1)
@@ -150,7 +150,7 @@ def test_the_summary_says_that_it_crept_in_and_keeps_subjects_as_text():
     history = Simulated([0, 0.06, 0, 0.05])
     found = history.timed()
     commits = {name: Commit(subject=f"<b>|{name}", number=int(name)) for name in history.line}
-    search = Searched(conclusions=[found], visits=[Visit(commit="3", skipped="It raised.")], commits=commits)
+    search = CommitSearch(conclusions=[found], visits=[Visit(commit="3", skipped="It raised.")], commits=commits)
     about = {"increases": [], "accepted": False, "revision": "main", "commit": "0", "base": {}, "base_versions": {}}
     gate = Gate(name="net", verdict="slower", time=history.total, search=search, **about)
     text = render(summary([record(gate=gate)]))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scripted_rounds import CLOSE, CONTROL, FAST, OURS, SLICED, SLOW, USERS, covers, run_round, two_speeds
 
 from framecost.bench.records.measurements import Outcome
-from framecost.bench.records.statistics import of_logs
+from framecost.bench.records.statistics import ratio_from_logs
 from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.ratios import log_ratio
 from framecost.bench.timing.turns import Turn
@@ -67,7 +67,7 @@ def test_the_number_of_processes_follows_the_budget_and_never_the_samples():
 
 @pytest.mark.parametrize("count", [3, 4, 5, 7, 8, 9, 12, 16, 32])
 def test_an_interval_covers_95_percent_at_any_fixed_number_of_processes(count):
-    intervals = [of_logs(logs)[1] for logs in np.random.default_rng(count).normal(0, 0.01, (3000, count))]
+    intervals = [ratio_from_logs(logs)[1] for logs in np.random.default_rng(count).normal(0, 0.01, (3000, count))]
     # Three standard errors of 3,000 trials are 1.2 points.
     assert np.mean([low < 1 < high for low, high in intervals]) == pytest.approx(0.95, abs=0.012)
 

@@ -52,14 +52,14 @@ def test_the_interval_is_students_t():
 def test_ratio_intervals_cover_the_truth_though_some_processes_are_slow(pairs):
     random = np.random.default_rng(0)
     processes = random.normal(0, 0.02, (2, 600, pairs)) + 0.2 * (random.random((2, 600, pairs)) < 0.02)
-    intervals = np.array([statistics.of_logs(logs)[1] for logs in np.log(1.2) + processes[0] - processes[1]])
+    intervals = np.array([statistics.ratio_from_logs(logs)[1] for logs in np.log(1.2) + processes[0] - processes[1]])
     assert 0.92 < np.mean((intervals[:, 0] < 1.2) & (intervals[:, 1] > 1.2)) < 0.98
 
 
 def test_with_many_pairs_the_interval_is_that_of_a_trimmed_mean():
     logs = np.random.default_rng(0).standard_t(3, 16)
     expected = mstats.trimmed_mean_ci(logs, limits=(0.125, 0.125))
-    assert np.log(statistics.of_logs(logs)[1]) == pytest.approx(expected)
+    assert np.log(statistics.ratio_from_logs(logs)[1]) == pytest.approx(expected)
 
 
 def test_measure_runs_in_eval_mode_without_gradients():
