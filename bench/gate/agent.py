@@ -14,8 +14,8 @@ from typing import Any
 
 # What framecost needs in a side's Python.
 _LIBRARIES = ("torch", "av", "cpuinfo", "PIL", "fvcore", "numpy", "psutil", "pydantic", "scipy")
-# Workers are forked from a server process, which first imports the module `preload`. If that cannot import the jobs or
-# the registry of models, it puts the error here, and every job then raises it.
+# Workers are forked from a server process, which first imports gate/preload.py. If that module cannot import the jobs
+# or the registry of models, it puts the error in this list, and every job then raises that error.
 import_failures: list[Exception] = []
 
 
@@ -38,7 +38,8 @@ def relay(gate: Connection) -> None:
     from framecost.bench.workers.terms import CaseFailure, Limits
     from framecost.bench.workers.worker import Worker, start_server
 
-    # The first message holds the workers' limits, and the names that say which model zoos to import in advance.
+    # The first message holds the workers' limits of time and memory, and the names of the models and backbones. If a
+    # name refers to a zoo, the fork server imports that zoo's library in advance.
     limits, names_to_preload = gate.recv()
     start_server(names_to_preload, preload="framecost.bench.gate.preload")
     with ExitStack() as worker_lifetime:
@@ -60,7 +61,10 @@ def relay(gate: Connection) -> None:
 
 
 def main(descriptor: int) -> None:
-    """Tell the gate which libraries are missing, and serve it if none is. `descriptor` is the gate's connection."""
+    """Tell the gate which libraries are missing, and relay its requests if none is.
+
+    `descriptor` is the file descriptor of the connection to the gate.
+    """
     # The gate ends the agent with SIGTERM. An ordinary exit lets multiprocessing remove its temporary folder.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     gate = Connection(descriptor)

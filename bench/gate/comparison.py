@@ -2,6 +2,11 @@
 
 The two versions of the code are the gate's sides. In names, `base` is the base revision and `now` is the working tree.
 Each side has a server, which is the process that its workers are forked from.
+
+A `Match` is one case with its counts on each side, or with the failure that a side had in their place. A
+`PairedTimings` holds the case's times and memory, measured in pairs of processes, one of each side. A `Finding` is the
+ratio between the sides of one such quantity, with a verdict such as "up". A `Gate` is the stored comparison of one
+case.
 """
 
 import contextlib
@@ -50,13 +55,15 @@ def _python_executable(given: Path | None) -> Path | None:
 class Comparison:
     """Both sides of a gate. The base's files are written to the empty folder `scratch`. Call `stop` when done."""
 
-    def __init__(self, repository: Repository, sources: SettingsFiles, scratch: Path) -> None:
-        self.sources = sources
+    def __init__(self, repository: Repository, settings_files: SettingsFiles, scratch: Path) -> None:
+        self.settings_files = settings_files
         self.repository = repository
         self.root = repository.root
         self.scratch = scratch
         self.labels = Labels()
-        settings, self.folder = sources.read()
+        # `folder` is the folder from which the settings' relative paths start. A label is a name that the user gives a
+        # model by writing LABEL=MODEL.
+        settings, self.folder = settings_files.read()
         self.settings = settings.without_labels(self.labels)
         require_complete(self.settings)
         assert self.settings.base is not None
@@ -64,6 +71,7 @@ class Comparison:
         self.commit = repository.commit(self.revision)
         if self.settings.find_commit:
             repository.require_shared_history(self.commit)
+        # Writing out the base's files may leave gaps: submodules and Git LFS files that this clone has not fetched.
         self._missing_parts = repository.export(self.commit, scratch / "tree")
         advice = self._missing_parts.advice(self.commit)
         self.notes = [f"The base is not whole. {advice}"] if advice else []
@@ -93,6 +101,7 @@ class Comparison:
             return [self._with_portable_paths(item) for item in value]
         if not isinstance(value, str) or not value.startswith(("/", "~/", "../")):
             return value
+        # The value may be a plain path, or name a factory as FILE:NAME.
         file, colon, name = value.partition(":")
         path = (self.folder / expand_home(file)).resolve()
         if path.is_relative_to(self.root):
@@ -118,10 +127,12 @@ class Comparison:
         if side is self.base:
             # The base may not have the settings files yet. It then takes the working tree's settings.
             with contextlib.suppress(InputError):
-                settings = self.sources.read(side.tree)[0].without_labels(Labels())
+                settings = self.settings_files.read(side.tree)[0].without_labels(Labels())
         # The default is one thread, since a call is then timed by CPU time, which other work hardly disturbs.
         asked = self._with_portable_paths(settings.cases_asked() | {"threads": settings.threads or [1]})
         asked["weights"] = [self._weights_in_working_tree(text) for text in self.settings.weights or ()]
+        # A pattern is a MODEL argument, which may have wildcards. Each of the user's modules in --temporal stands for a
+        # model too: a backbone with that module at the place that --insert names.
         patterns = [*(asked["models"] or []), *block_names(asked["temporal"], asked["insert"])]
         return matching.plan_of(side, asked, patterns)
 
@@ -132,7 +143,8 @@ class Comparison:
         plans = on_both(self.sides, self._plan)
         matching.require_usable(*plans)
         matches = matching.match(self.sides, *plans)
-        # A file's stamp changes when the file is saved. A save during the run would mix two versions in one verdict.
+        # A file's stamp is its size and times of change. A save during the run would mix two versions in one verdict,
+        # so the stamps are checked again at the end.
         source_files = [Path(file) for match in matches for file in match.imports.get("files", ())]
         stamps = {file: stamp_of(file) for file in source_files}
 
@@ -155,6 +167,7 @@ class Comparison:
         for match in matches:
             paired = timings.get(match.name)
             base_machine, machine = machines[match.case.device]
+            # The verdict and the results are placeholders, which `with_verdict` fills in.
             gate = Gate(
                 name=match.name,
                 verdict="inconclusive",
@@ -171,6 +184,7 @@ class Comparison:
             if paired:
                 record = record.adding(self._check_later_calls(match), paired.exported.get(self.now, Exported()))
             record = with_verdict(record, gate, match, paired, same_python=not self.settings.base_python)
+            # A shareable record is one without private details, such as the user's paths.
             records.append(record.adding(Outcome(notes=self.notes)).shareable())
 
         for file, stamp in stamps.items():
@@ -209,7 +223,9 @@ class Comparison:
         """Time the cases that both sides can run. Returns their timings by name, and notes failures in `matches`."""
         comparable = [match for match in matches if isinstance(match.base, Counts) and isinstance(match.now, Counts)]
         timings = {match.name: PairedTimings(match.case) for match in comparable}
+        # Counting showed which zoos the models import. The servers import those in advance from their next start.
         self.names_to_preload += [zoo for match in comparable for zoo in match.imports["zoo_prefixes"]]
+        # The settings give the thresholds in percent, and timing takes them as shares.
         question = Question(self.settings.threshold / 100, self.settings.memory_threshold / 100)
         seconds = self.settings.max_time or SECONDS_PER_CASE * len(timings)
         restart = partial(self._start, self.sides)
@@ -232,18 +248,23 @@ class Comparison:
 
 
 def exact_increases(match: Match) -> list[str]:
-    """The names of the exact counts that are larger in the working tree than in the base."""
+    """The names of the exact counts (parameters, macs and bytes moved) that are larger than the base's."""
     base = match.base
     now = match.now
     if isinstance(base, CaseFailure) or isinstance(now, CaseFailure):
         return []
+    # `Extras` holds the differences of the counts. Its last argument is a baseline's name, which is not needed.
     extras = Extras.between(now, base, "")
     differences = {name: getattr(extras, f"extra_{name}") for name in EXACT_METRICS}
     return [name for name, difference in differences.items() if difference is not None and difference > 0]
 
 
 def _verdict_if_not_run(match: Match) -> str | None:
-    """The verdict on a case that a side could not run, or None if both ran it."""
+    """The verdict on a case that a side could not run, or None if both ran it.
+
+    A case "broke" if it fails in the working tree. It has "vanished" if only the base supports it, and is "new" if only
+    the working tree can run it.
+    """
     if isinstance(match.now, CaseFailure):
         if match.now.status != "unsupported":
             return "broke"
@@ -254,6 +275,8 @@ def _verdict_if_not_run(match: Match) -> str | None:
 def _verdict(increases: Sequence[str], paired: PairedTimings | None) -> str:
     """The verdict on a case that both sides ran. `paired` is None if only counts were compared."""
     if increases:
+        # The three measures of time are the median call ("time"), the mean call and the device time. Any other increase
+        # is in a count or in memory.
         return "slower" if {"time", "mean", "device"} & set(increases) else "larger"
     if paired is None:
         return "unchanged"
@@ -283,6 +306,7 @@ def _notes(match: Match, same_python: bool) -> list[str]:
     # "own" is the number of the repository's files that the case imported.
     if match.imports.get("own") == 0 and same_python:
         notes.append(_SAME_CODE_NOTE)
+    # "shared" lists the working tree's files that the base imported too.
     if shared := match.imports.get("shared"):
         notes.append(f"Both sides used the working tree's {', '.join(shared[:5])}, which git ignores or links to.")
     return notes
@@ -293,9 +317,11 @@ def _with_timings(record: Record, gate: Gate, paired: PairedTimings) -> tuple[Re
     assert paired.time is not None
     base_memory, now_memory = map(typical_memory, paired.memory_readings)
     base, now = map(timing_of, paired.samples_ms)
+    # A loop is a series of uninterrupted calls. It reveals rare costs: the few slow calls that a median hides.
     base_loops, now_loops = paired.loops
     base.mean_ms = mean_with_rare_costs(base_loops, base.latency_ms)
     now.mean_ms = mean_with_rare_costs(now_loops, now.latency_ms)
+    # Each pair of processes gave one logarithm of the ratio of the times. Their spread gives the interval.
     _, interval = ratio_from_logs([log for batch in paired.time_logs for log in batch])
     now = levelled(now.but(latency_ratio=paired.time.ratio, ratio_interval=interval), base)
     clock = Timing(backend={"clock": "cpu" if paired.in_slices else "wall"})
@@ -346,6 +372,7 @@ def with_verdict(
     if "latency" in record.doubts and verdict in ("unchanged", "faster"):
         verdict = "inconclusive"
         gate.time = None
+    # The base is excused from running a case only if the model, or one of the case's settings, is new.
     gate.base_failed = verdict == "new" and not (match.is_new_model or match.is_new_setting())
     # `--accept` is for intended changes. No one intends a crash, so the verdict "broke" cannot be accepted.
     can_be_accepted = verdict in ("slower", "larger", "vanished", "inconclusive") or gate.base_failed

@@ -16,16 +16,16 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.gate import GrownPart
 from framecost.bench.workers.terms import CaseFailure
 
-# The number of passes is _PASSES_MS over the time of the base's call, kept between the fewest and the most.
+# The number of passes is as many of the base's calls as fit in the budget, kept between the fewest and the most.
 _MOST_PASSES = 7
 _FEWEST_PASSES = 3
-_PASSES_MS = 3000
+_BUDGET_FOR_PASSES_MS = 3000
 # The most layers, and the most operators, that are reported for one quantity.
 _PARTS_SHOWN = 4
 # A part's time is reported only if it explains more than this share of the whole slowdown.
 _LEAST_SHARE = 0.1
-# An amount, such as milliseconds, by name.
-_Parts = Mapping[str, float]
+# Amounts by name: each part's milliseconds, or each of a layer's counts.
+_Amounts = Mapping[str, float]
 
 
 def _largest(grown: Sequence[GrownPart]) -> list[GrownPart]:
@@ -33,8 +33,11 @@ def _largest(grown: Sequence[GrownPart]) -> list[GrownPart]:
     return sorted(grown, key=lambda part: part.base - part.now)[:_PARTS_SHOWN]
 
 
-def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[GrownPart]:
-    """The parts that took longer in nearly every pass, and that explain a fair share of the slowdown `extra_ms`."""
+def slower_parts(passes: Sequence[Sequence[_Amounts]], extra_ms: float) -> list[GrownPart]:
+    """The parts that took longer in nearly every pass, and that explain a fair share of the slowdown `extra_ms`.
+
+    Each pass is a pair: the base's times, and the working tree's.
+    """
     grown = []
     _, first_pass_now = passes[0]
     for part in first_pass_now:
@@ -51,12 +54,12 @@ def slower_parts(passes: Sequence[Sequence[_Parts]], extra_ms: float) -> list[Gr
     return _largest(layers) + _largest(operators)
 
 
-def _weighted_median(values: NDArray[np.float64], lengths: NDArray[np.float64]) -> float:
-    """The median of the parts' `values`, weighted by the square roots of their times in `lengths`.
+def _weighted_median(values: NDArray[np.float64], times_ms: NDArray[np.float64]) -> float:
+    """The median of the parts' `values`, weighted by the square roots of their times in `times_ms`.
 
     A long part counts for more because it is less noisy. Its weight is capped, so that it cannot outvote all others.
     """
-    weights = np.sqrt(lengths)
+    weights = np.sqrt(times_ms)
     if len(values) <= 2:
         # Of two parts, the median is always the longer one. A real slowdown of that part would then be taken for a
         # change in the machine's speed.
@@ -65,10 +68,11 @@ def _weighted_median(values: NDArray[np.float64], lengths: NDArray[np.float64]) 
     return float(np.quantile(values, 0.5, weights=capped, method="inverted_cdf"))
 
 
-def _at_the_bases_speed(base: _Parts, now: _Parts) -> list[_Parts]:
+def _at_the_bases_speed(base: _Amounts, now: _Amounts) -> list[_Amounts]:
     """Return a pass with the working tree's times scaled to the speed that the machine had when it timed the base.
 
-    The parts' median ratio is taken as the machine's drift. So if all parts slow down alike, none stands out.
+    The machine's speed may drift between the two sides' calls. Most parts have not changed, so their median ratio is
+    taken as that drift. If all parts slow down alike, none stands out.
     """
     scaled: dict[str, float] = {}
     # Layers and operators are timed in separate calls, so each kind has its own drift.
@@ -86,11 +90,15 @@ def _at_the_bases_speed(base: _Parts, now: _Parts) -> list[_Parts]:
 
 def timed_growth(sides: Sequence[Side], timings: PairedTimings) -> list[GrownPart]:
     """The parts that explain a case's slowdown. If timing them fails, there are none, and the verdict still holds."""
+    # `timings` is the gate's comparison of whole calls. Its verdict on the time is "up" if the case is slower.
     if timings.failures or timings.time is None or timings.time.verdict != "up":
         return []
+    # The first item of `samples_ms` holds the base's samples, in one list for each process.
     base_ms = float(np.median(np.concatenate(timings.samples_ms[0])))
-    count = max(_FEWEST_PASSES, min(_MOST_PASSES, int(_PASSES_MS / base_ms)))
+    count = max(_FEWEST_PASSES, min(_MOST_PASSES, int(_BUDGET_FOR_PASSES_MS / base_ms)))
     try:
+        # This builds and warms up the case in a new worker on each side. Empty timings are passed, so that a failure
+        # here is not noted in the real ones.
         Pair(sides, PairedTimings(timings.case)).build()
         passes = []
         for _ in range(1 + count):
@@ -114,7 +122,7 @@ def counted_growths(base: Any, now: Any, quantities: Sequence[str]) -> list[Grow
     return [part for quantity in quantities for part in counted_growth(base, now, quantity)]
 
 
-def counted_growth(base: Mapping[str, _Parts], now: Mapping[str, _Parts], quantity: str) -> list[GrownPart]:
+def counted_growth(base: Mapping[str, _Amounts], now: Mapping[str, _Amounts], quantity: str) -> list[GrownPart]:
     """The layers that grew in one count, and by more than their children together did.
 
     `base` and `now` hold each layer's counts, which include those of its children. The whole model has the name "".

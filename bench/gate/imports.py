@@ -29,7 +29,7 @@ def _is_harness(module: str) -> bool:
     """Whether a module is part of the harness, which both sides share.
 
     That is all of framecost except its `models` package, which is code under test when the repository is framecost's
-    own. The hook does not redirect that package: side.py gives each side a symbolic link to its own copy.
+    own. The hook does not redirect `models`, as each side is started with a symbolic link to its own copy.
     """
     return f"{module}.".startswith("framecost.") and not f"{module}.".startswith("framecost.models.")
 
@@ -70,6 +70,7 @@ class SideImportHook:
         """Packages that `pip install .` copied out of the working tree, each with its project's folder."""
         copies: dict[str, Path] = {}
         for installed in distributions():
+            # pip records in direct_url.json where a package came from, if that was not an index.
             origin = json.loads(installed.read_text("direct_url.json") or "{}")
             if not origin.get("url", "").startswith("file:") or origin.get("dir_info", {}).get("editable"):
                 continue

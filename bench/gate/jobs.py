@@ -2,6 +2,8 @@
 
 The sides may have different Pythons, so arguments and results are plain data. `fields` is a case as a dictionary. The
 timing jobs act on the case that `build` left in the worker, which the module `timed_case` holds.
+
+The gate calls each job by its name, so nothing imports these functions.
 """
 
 import sys
@@ -46,16 +48,20 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
     missing = {}
     for pattern in patterns:
         try:
+            # This imports the pattern's models in this process. A user's model is built once with the suite's first
+            # values, and again with each later text value, which may make it read other files.
             resolved = resolve_here(pattern, first_request(suite), later_text_values(suite))
             entries |= {entry.name: entry for entry in resolved}
         except InputError as error:
             missing[pattern] = (str(error), error.__cause__ is not None)
     if missing:
-        # An option or a layout that only a missing model takes would be refused, so it is dropped.
+        # An option or a layout (the order of an input's axes, given as MODEL=LAYOUT) that only a missing model takes
+        # would be refused, so it is dropped.
         known_options = {key for entry in entries.values() for key in entry.options}
         options = {key: values for key, values in suite.set.items() if key in known_options}
         layouts = [text for text in suite.layout or () if text.rpartition("=")[0].strip() not in missing]
         suite = suite.model_copy(update={"set": options, "layout": layouts})
+    # This makes a case for every model and combination of values, in groups that share their settings.
     groups = expand(list(entries.values()), suite) if entries else []
     if any(DEVICES[device].is_exclusive() for device in {case.device for group in groups for case in group}):
         raise InputError(
@@ -84,6 +90,7 @@ def later_calls(fields: dict[str, Any]) -> dict[str, Any]:
     case = Case(**fields)
     if not is_built_by_user(case):
         return {}
+    # `tensor_type` is the type of the case's tensors, which is float32 for a dtype such as int8 or autocast.
     return check_later_calls(case.but(runtime="torch", dtype=case.tensor_type())).model_dump()
 
 
@@ -92,7 +99,10 @@ def count_layers(fields: dict[str, Any]) -> dict[str, dict[str, int]]:
 
 
 def audit() -> dict[str, Any]:
-    """Report which of the repository's files this worker has imported, and which model zoos' libraries."""
+    """Report which of the repository's files this worker has imported, and which model zoos' libraries.
+
+    A zoo is reported as the prefix of its models' names, such as "timm:".
+    """
     zoo_prefixes = [prefix for prefix, module in ZOOS.items() if module in sys.modules]
     return SideImportHook.of_this_side().audit() | {"zoo_prefixes": zoo_prefixes}
 
@@ -101,6 +111,7 @@ def export(fields: dict[str, Any], folder: str) -> dict[str, Any]:
     """Write the case's ONNX file to `folder`, and check its output against torch's."""
     case = Case(**fields)
     export_case(case, Path(folder))
+    # `Footage` holds videos to check with. This one is empty, as the gate gives none.
     return check_export(case, Path(folder), Footage()).model_dump(exclude_unset=True)
 
 
@@ -108,15 +119,21 @@ def build(fields: dict[str, Any], scratch: str) -> None:
     """Build the case in this worker, and warm it up. `scratch` is the side's folder for compiled code and exports."""
     global _warm_up_timing
     timed_case.build(Case(**fields))
+    # With `inspect`, the warm-up also reads the peak memory on the CPU.
     _warm_up_timing = timed_case.warm_up(f"{scratch}/compiled", inspect=True, exports=Path(scratch))
 
 
 def can_be_sliced() -> bool:
+    """Whether this worker's case may be timed in slices, and not only in whole calls."""
     return timed_case.traits().can_be_sliced
 
 
 def plain_loop(seconds: float, calls: int) -> dict[str, Any]:
-    """Time consecutive, uninterrupted calls, to find any cost that only a few calls have."""
+    """Time consecutive, uninterrupted calls, to find any cost that only a few calls have.
+
+    Like other timing jobs, it then waits until torch's threads have stopped spinning, since they would slow the other
+    side.
+    """
     loop = timed_case.plain_loop(seconds, calls)
     wait_for_threads_to_sleep()
     return asdict(loop)
@@ -152,12 +169,17 @@ def take_turn() -> tuple[list[float], tuple[float, float]]:
 
 def memory() -> dict[str, Any]:
     """Read the peak memory. Also returns any reason to withhold the time."""
+    # The setup, which describes how the case was run, holds the doubts that its calls have raised.
     reading = _warm_up_timing.adding(timed_case.memory(), Timing(doubts=timed_case.setup().doubts))
+    # The gate does not compare the seconds that compiling took.
     return reading.model_dump(exclude_unset=True, exclude={"compile_s"})
 
 
 def device_ms() -> float | str | None:
-    """A GPU's time at work in one call, or why it could not be read. No call may be timed after this."""
+    """A GPU's time at work in one call, or why it could not be read. It is None on a device that is not traced.
+
+    It is read with torch's profiler, which slows every later call in its process. So no call may be timed after this.
+    """
     reading = timed_case.kernel_times()
     return reading.device_ms if isinstance(reading, KernelTimes) else reading
 
@@ -169,14 +191,18 @@ def resident_mb(fields: dict[str, Any], scratch: str) -> float | None:
     """
     timed_case.build(Case(**fields), gives_memory_back=True)
     timed_case.warm_up(f"{scratch}/compiled", inspect=False, exports=Path(scratch))
+    # The sampler makes and times the calls. It is given 0 seconds, so it takes only the fewest samples.
     timed_case.workload().sampler.samples_ms(0, at_least=_CALLS_FOR_MEMORY)
     return timed_case.memory().resident_mb
 
 
 def time_parts() -> dict[str, float]:
     """Time each layer in one call, and each operator in a second call. It is empty if they cannot be timed apart."""
-    if not (ready := timed_case.workload()).shows_operators:
+    ready = timed_case.workload()
+    if not ready.shows_operators:
         return {}
+    # The sampler has the function that makes a call, the untimed preparation for it (`get_ready`), and the clock
+    # (`now`).
     sampler = ready.sampler
     sampler.get_ready()
     layers = layer_times_ms(ready.call.module, sampler.call, sampler.now)

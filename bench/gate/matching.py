@@ -16,7 +16,7 @@ from framecost.bench.records.measurements import Counts
 from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError, suggest
 
-Counted = Counts | CaseFailure
+CountsOrFailure = Counts | CaseFailure
 _CASE_REMOVED = CaseFailure("unsupported", "The base has this case, and the working tree does not.")
 
 
@@ -25,7 +25,8 @@ class SidePlan:
     """The cases that the gate's settings give on one side."""
 
     cases: list[Case] = field(default_factory=list)
-    # The patterns that gave no case. The status is "error" if the model's code raised, and otherwise "unsupported".
+    # The patterns that gave no case. A failure's status is "error" if the model's code raised, and otherwise
+    # "unsupported".
     missing: dict[str, CaseFailure] = field(default_factory=dict)
     # The failure, if the side could not plan at all.
     refusal: CaseFailure | None = None
@@ -36,9 +37,10 @@ class Match:
     """One case with its counts on each side, or with the reason why that side has none."""
 
     case: Case
-    base: Counted
-    now: Counted
-    # Which files and model zoos the sides imported for the case, as the job `audit` reports them.
+    base: CountsOrFailure
+    now: CountsOrFailure
+    # What was imported for the case: the working tree's "files" and their number ("own"), the "zoo_prefixes" of any
+    # model zoos, and the working tree's files that the base imported too ("shared").
     imports: dict[str, Any] = field(default_factory=dict)
     # The model's name or label, with the settings that tell this case from the model's other cases.
     name: str = ""
@@ -48,7 +50,7 @@ class Match:
     former_name: str | None = None
     # The models that the change removes, if the base lacks this one and it is unclear which of them it replaces.
     may_replace: Sequence[str] = ()
-    # Each side's counts by layer, where a count rose.
+    # The base's and the working tree's counts by layer. They are taken only if one of the case's counts rose.
     layers: Sequence[Any] = (None, None)
 
     def is_new_setting(self) -> bool:
@@ -65,6 +67,7 @@ def plan_of(side: Side, asked: Mapping[str, Any], patterns: Sequence[str]) -> Si
         reply = side.call("plan", dict(asked), list(patterns))
     except CaseFailure as failure:
         return SidePlan(refusal=failure)
+    # A side's files may be in a temporary folder, `side.tree`, whose name is cut from the messages.
     missing = {
         pattern: CaseFailure("error" if raised else "unsupported", cause.replace(f"{side.tree}/", ""))
         for pattern, (cause, raised) in reply["missing"].items()
@@ -85,13 +88,14 @@ def _pattern_matches(pattern: str, case: Case) -> bool:
     return case.model == pattern or fnmatch.fnmatchcase(case.model, pattern)
 
 
-def count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[Counted, dict[str, Any]]]:
+def count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[CountsOrFailure, dict[str, Any]]]:
     """Count the cases on one side. Returns each case's counts or failure, with a report of what it imported."""
-    counted: dict[Case, tuple[Counted, dict[str, Any]]] = {}
+    counted: dict[Case, tuple[CountsOrFailure, dict[str, Any]]] = {}
     # The device and the outside model that the current worker serves. With None, the next case gets a new worker.
     worker_serves = None
     for case in cases:
-        # Two of the user's models may each import a different package of the same name, so they share no worker.
+        # A model from outside has a colon in its name, as in my.py:build. Two such models may each import a different
+        # package of the same name, so they share no worker.
         outside_model = case.model if ":" in case.model else None
         if worker_serves != (case.device, outside_model):
             side.replace_worker(1, case.device)
@@ -103,10 +107,12 @@ def count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[Counted, di
             worker_serves = None
             continue
         try:
+            # The job "audit" lists the files that the worker imported. It fails if they are another version's.
             counted[case] = (counts, side.call("audit"))
         except CaseFailure as failure:
             raise InputError(failure.cause) from None
-        # A model that ran on real values may have cached its output in a global, which would spoil the next count.
+        # Most models are counted on shapes alone. One that had to run on real values may have cached its output in a
+        # global, which would spoil the next count.
         if counts.counted_by == "running":
             worker_serves = None
     return counted
@@ -140,9 +146,11 @@ def is_absent(side: Side, model: str) -> bool:
 def find_predecessor(base: Side, match: Match) -> None:
     """For a model whose name the base lacks, look for the model that it replaces, and update `match`."""
     model = match.case.model
+    # `root` is the working tree, `tree` holds the base's files, and `folder` is where the base runs within those.
     working_folder = base.root / base.folder.relative_to(base.tree)
     candidates = predecessors(model, working_folder, base.root, base.tree)
     if candidates.former_name is not None:
+        # From now on the base side uses the former name whenever it is sent a case of this model.
         base.former_names[model] = candidates.former_name
         match.former_name = candidates.former_name
         match.base, _ = count_all(base, [match.case])[match.case]

@@ -1,9 +1,11 @@
 """Compare a case's time and memory on the gate's two sides: the base revision and the working tree.
 
 A pair is two fresh processes, one of each side, that take turns. Each pair gives one log ratio of the working tree over
-the base. Pairs are added in batches, and each batch forks its processes from two newly started fork servers,
-one of each side. This is a sequential test: a look is one analysis of all the pairs so far, and batches are added
-until a look gives a verdict.
+the base. Pairs are added in batches, and each batch forks its processes from two newly started fork servers, one of
+each side. This is a sequential test: a look is one analysis of all the pairs so far, and batches are added until a look
+gives a verdict.
+
+In names, `now` is the working tree. A `Finding` is the ratio of one quantity, with its interval and its verdict.
 """
 
 import math
@@ -65,10 +67,12 @@ def judge(batches: Batches, threshold: float, cases: int) -> Finding:
     look = max(1, len(batches) - FIRST_LOOK_BATCHES + 1)
     alpha = ERROR_RATE / (look * (look + 1) * cases)
     mean = float(logs.mean())
-    # The pairs of a batch share their servers, so batches may differ by more than their pairs' variance explains.
+    # These are two estimates of the variance. The pairs of a batch share their servers, so batches may differ by more
+    # than their pairs' variance explains. The larger estimate is used.
     between_pairs = float(logs.var(ddof=1))
     between_batches = sum(len(batch) * (np.mean(batch) - mean) ** 2 for batch in batches) / max(1, len(batches) - 1)
     standard_error = math.sqrt(max(between_pairs, between_batches) / len(logs))
+    # scipy's `stdtrit` is the quantile function of Student's t distribution.
     t_quantile = float(stdtrit(len(logs) - 1, 1 - alpha / 2))
     low = mean - t_quantile * standard_error
     high = mean + t_quantile * standard_error
@@ -100,7 +104,10 @@ def _log_memory_ratio(base_mb: float | None, now_mb: float | None) -> float:
 
 
 def _with_resident(reading: Timing, resident_mb: float) -> Timing:
-    """A copy of a reading with another resident peak. A peak memory that was read from it changes too."""
+    """A copy of a memory reading with another resident peak.
+
+    Some cases have no other measure of their peak memory than the resident peak. Their peak memory changes too.
+    """
     peak_mb = resident_mb if reading.peak_memory_method == "resident" else reading.peak_memory_mb
     return reading.but(resident_mb=resident_mb, peak_memory_mb=peak_mb)
 
@@ -111,10 +118,11 @@ class Question:
 
     time_threshold: float
     memory_threshold: float
-    # The one quantity that a search through commits asks about. With None, the question is about time and memory.
+    # A search for the commit that caused a rise asks about one quantity only. With None, the question is about both
+    # time and memory.
     quantity: Quantity | None = None
-    # The number of batches before the first verdict.
-    first_look: int = FIRST_LOOK_BATCHES
+    # The number of batches that are run before the first look.
+    batches_before_verdict: int = FIRST_LOOK_BATCHES
 
 
 @dataclass
@@ -226,6 +234,7 @@ class PairedTimings:
         has_device_times = any(self.device_logs) and self.device_doubt() is None
         self.device = judge(self.device_logs, question.time_threshold, cases) if has_device_times else None
         self.memory = judge(self.memory_logs, question.memory_threshold, cases)
+        # A search through commits follows a known rise, which may come in small steps, so no least rise applies.
         least_rise = 0 if question.quantity else _LEAST_RESIDENT_RISE
         self.resident = judge(self.resident_logs, max(question.memory_threshold, least_rise), cases)
 
@@ -280,7 +289,11 @@ class Pair:
         return Turn(*answer) if answer else None
 
     def _runners(self) -> list[Runner]:
-        """Get both workers ready to take turns, and return what `alternate` needs to drive each."""
+        """Get both workers ready to take turns, and return a `Runner` for each.
+
+        A runner holds a function that lets its worker run, the seconds of one call, the fewest turns, and the seconds
+        for which to time it. The function `alternate` drives the runners, and they collect their turns.
+        """
         pair_number = len(self.timings.memory_readings[0])
         paces = [self.call(side, "start_turns", self.timings.in_slices, pair_number) for side in self.sides]
         seconds_per_call, fewest_turns = zip(*paces, strict=True)
@@ -324,6 +337,7 @@ class Pair:
         self.build()
         loops = []
         if timings.may_have_rare_costs():
+            # The gate has no effort of its own. Its plain loops take the seconds and calls of the normal one.
             effort = EFFORTS["normal"]
             loops = [
                 PlainLoop(**self.call(side, "plain_loop", effort.loop_s, effort.loop_calls)) for side in self.sides
@@ -362,7 +376,7 @@ def time_until_decided(
     def share_spent() -> float:
         return (time.monotonic() - start) / seconds
 
-    while batch < question.first_look or share_spent() < 1:
+    while batch < question.batches_before_verdict or share_spent() < 1:
         undecided = [timings for timings in cases if timings.is_undecided(question)]
         if not undecided:
             break
@@ -380,7 +394,7 @@ def time_until_decided(
                 logs.append([])
         for pair in range(pairs_in(batch)):
             # The batches of the first look each get an equal part of the time.
-            if pair >= _FEWEST_PAIRS and share_spent() >= min(1, batch / question.first_look):
+            if pair >= _FEWEST_PAIRS and share_spent() >= min(1, batch / question.batches_before_verdict):
                 break
             for timings in undecided:
                 if not timings.failures:
@@ -388,5 +402,5 @@ def time_until_decided(
                         Pair(sides, timings).measure()
                 progress(share_spent())
         for timings in undecided:
-            if batch >= question.first_look and not timings.failures:
+            if batch >= question.batches_before_verdict and not timings.failures:
                 timings.judge(question, len(cases))

@@ -10,6 +10,8 @@ import framecost.bench.workers.serving
 from framecost.bench.gate import agent
 from framecost.bench.gate.imports import SideImportHook
 
+# This hook makes the side import its own version of the repository. Its `root` is the user's working tree, and its
+# `tree` is the folder with this side's files.
 _imports = SideImportHook.of_this_side()
 # The side that runs in the user's working tree must leave no __pycache__ folders there.
 if _imports.tree == _imports.root:
@@ -22,7 +24,8 @@ try:
     # This call imports every registered model.
     entries()
 except Exception as error:
-    # The registry is part of the code that the gate tests, so it may be broken. The jobs then report this error.
+    # The registry is part of the code that the gate tests, so it may be broken. The module `agent` starts every job in
+    # a worker, and raises the errors in this list in place of running the job.
     agent.import_failures.append(error)
 # A frozen object is never visited by the garbage collector, so the workers keep sharing its memory with the server.
 gc.freeze()

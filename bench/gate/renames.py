@@ -21,6 +21,7 @@ class Predecessors:
     Each is written like the command's MODEL argument, as in my.py:build.
     """
 
+    # The functions, classes or ONNX files that the base has and the working tree lacks.
     removed: list[str]
     former_name: str | None
 

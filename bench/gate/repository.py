@@ -95,6 +95,8 @@ class Repository:
     def commit(self, revision: str) -> str:
         """The hash of the commit that a revision, such as a branch or a tag, names."""
         try:
+            # --end-of-options keeps a revision that starts with a dash from being read as a flag. The suffix ^{commit}
+            # then follows a tag to its commit.
             named = _git(self.root, "rev-parse", "--verify", "--end-of-options", revision)
             return _git(self.root, "rev-parse", "--verify", f"{named}^{{commit}}")
         except subprocess.CalledProcessError:
@@ -144,6 +146,7 @@ class Repository:
         return path[::-1]
 
     def parents(self, commit: str) -> list[str]:
+        # In git's syntax, ^@ stands for all of a commit's parents.
         return _git(self.root, "rev-parse", f"{commit}^@").split()
 
     def distance(self, base: str, commit: str) -> int:
@@ -185,11 +188,12 @@ class Repository:
                 if destination.is_relative_to(self.root):
                     file.unlink()
                     file.symlink_to(target / destination.relative_to(self.root))
+            # An ordinary file that is this small may be a Git LFS pointer.
             elif mode.startswith("100") and int(size) < _LONGEST_POINTER:
                 is_available = self._resolve_lfs_pointer(file, self.root / path)
                 if not is_available:
                     missing.large_files.append(path)
-        self._share_ignored(target)
+        self._add_ignored_files(target)
         return missing
 
     def _export_submodule(self, path: str, commit: str, target: Path, missing: MissingParts) -> None:
@@ -219,6 +223,7 @@ class Repository:
                         _git(Path(scratch), "init", "--quiet")
                         Path(scratch, ".git/objects/info/alternates").write_bytes(os.fsencode(repository / "objects"))
                     source = Repository(repository if (repository / ".git").exists() else Path(scratch))
+                    # This raises if that repository lacks the commit, and the next repository is then tried.
                     _git(source.root, "cat-file", "-e", commit)
                     inner = source.export(commit, target / path)
                     missing.large_files += [f"{path}/{name}" for name in inner.large_files]
@@ -239,6 +244,7 @@ class Repository:
         size = int(pointer[2])
         common = self.root / _git(self.root, "rev-parse", "--git-common-dir")
         store = common / _git(self.root, "config", "--default", "lfs", "--get", "lfs.storage")
+        # Git LFS files an object under the first two pairs of its digest's digits.
         source = store / "objects" / digest[:2] / digest[2:4] / digest
         if not source.is_file() and in_working_tree.is_file() and in_working_tree.stat().st_size == size:
             with in_working_tree.open("rb") as contents:
@@ -253,7 +259,7 @@ class Repository:
             and bool(_LFS_POINTER.match(in_working_tree.read_bytes()))
         )
 
-    def _share_ignored(self, target: Path) -> None:
+    def _add_ignored_files(self, target: Path) -> None:
         """Put the working tree's ignored files into the exported revision in `target`.
 
         They are copied, so that the revision's code cannot write to the user's files. Large files and large folders
@@ -261,14 +267,14 @@ class Repository:
         """
         budget_bytes = _COPY_BUDGET_BYTES
 
-        def share(source: Path, destination: Path) -> None:
+        def copy_or_link(source: Path, destination: Path) -> None:
             nonlocal budget_bytes
             if source.is_symlink():
                 destination.symlink_to(source)
             elif source.is_dir() and _has_few_entries(source):
                 destination.mkdir()
                 for member in source.iterdir():
-                    share(member, destination / member.name)
+                    copy_or_link(member, destination / member.name)
             # No single file may take more than a quarter of the budget that is left.
             elif (
                 source.is_file() and source.suffix not in _CODE_SUFFIXES and source.stat().st_size <= budget_bytes // 4
@@ -286,4 +292,4 @@ class Repository:
             # If the revision lacks the file's folder, creating that folder would make it importable as a package.
             if link.parent.is_dir() and link.parent.resolve().is_relative_to(target):
                 with suppress(PermissionError):
-                    share(self.root / path, link)
+                    copy_or_link(self.root / path, link)

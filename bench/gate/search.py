@@ -1,8 +1,12 @@
 """Find the commits at which a case became slower or larger, by bisecting the history.
 
-A line is a path of commits, oldest first, and a span is a part of one. A step is the change from one commit to a
-later one. A `total` is the measured ratio of time or memory over a whole line, and is None in a search for counts.
-A suspect is a commit that was found to change another case or quantity. A rise "crept" if several commits share it.
+A line is a path of commits, oldest first, and a span is a part of one. A step is the change from one commit to a later
+one. A `Finding` is a measured ratio of time or memory, with its interval, the threshold for a change that counts, and a
+verdict such as "up". A `total` is the finding over a whole line, and is None in a search for counts. A suspect is a
+commit that was found to change another case or quantity.
+
+The kind of a conclusion is "found" if one commit caused the rise, and "crept" if several commits share it. It is
+"elsewhere" if the commits searched did not cause it, and otherwise "undecided".
 """
 
 import itertools
@@ -39,7 +43,7 @@ from framecost.errors import InputError
 
 Line = Sequence[str]
 # A rise at a merge is blamed on the merged branch if the branch shows this share of the rise, and else on the merge.
-_MOST_OF_A_MERGE = 2 / 3
+_LEAST_SHARE_OF_BRANCH = 2 / 3
 
 
 class Unbuildable(Exception):
@@ -68,7 +72,8 @@ class History:
         self.context = context
         self.case = match.case
         self.metrics = metrics
-        # The case's counts, in total and by layer, at each commit that has been counted.
+        # The case's counts, in total and by layer, at each commit that has been counted. `match` holds those that the
+        # gate has already taken, of the base and of the working tree (`now`).
         self.counts: dict[str, Any] = {context.base: match.base, WORKING_TREE: match.now}
         self.layers = dict(zip(self.counts, match.layers, strict=True))
         # The commits at which the case cannot run, and a log of the comparisons and the skipped commits.
@@ -86,13 +91,14 @@ class History:
         """
         step = CommitChange(commit=after, parent=before)
         if quantity == "counts":
-            step = self._counted(step)
+            step = self._with_count_changes(step)
             if not confirms:
                 self.visits.append(Visit(commit=after, against=before, quantity=quantity, changes=step.changes))
             return step
-        # A comparison that only chooses the next span needs less certainty, so one batch of timings may decide it.
+        # The threshold serves for both time and memory. The last argument is the number of batches of timings before a
+        # verdict. A comparison that only chooses the next span needs less certainty, so one batch may decide it.
         question = Question(threshold, threshold, quantity, FIRST_LOOK_BATCHES if confirms else 1)
-        step = self._timed(step, question, confirms)
+        step = self._with_finding(step, question, confirms)
         visit = Visit(commit=after, against=before, quantity=quantity, finding=step.finding, confirms=confirms)
         self.visits.append(visit)
         return step
@@ -103,11 +109,11 @@ class History:
         others = [other for other in parents if other != parent]
         return self.context.repository.commit_path(parent, others[0]) if len(parents) == 2 else []
 
-    def _counted(self, step: CommitChange) -> CommitChange:
+    def _with_count_changes(self, step: CommitChange) -> CommitChange:
         """Fill in a step with the changes in counts."""
         ends = (step.parent, step.commit)
         if uncounted := [commit for commit in ends if commit not in self.counts]:
-            self.context.progress(f"Counting {' and '.join(map(_short, uncounted))}", 0)
+            self.context.progress(f"Counting {' and '.join(map(_display_name, uncounted))}", 0)
             with self._sides(uncounted) as sides:
                 self._count(sides)
         changes = {}
@@ -118,11 +124,11 @@ class History:
         grown = growth.counted_growths(self.layers[step.parent], self.layers[step.commit], list(changes))
         return step.but(changes=changes, grown=grown)
 
-    def _timed(self, step: CommitChange, question: Question, confirms: bool) -> CommitChange:
+    def _with_finding(self, step: CommitChange, question: Question, confirms: bool) -> CommitChange:
         """Fill in a step with the change in time or memory."""
         context = self.context
         timings = PairedTimings(self.case)
-        progress = partial(context.progress, f"{'Confirming' if confirms else 'Timing'} {_short(step.commit)}")
+        progress = partial(context.progress, f"{'Confirming' if confirms else 'Timing'} {_display_name(step.commit)}")
         progress(0)
         with self._sides([step.parent, step.commit]) as commits:
             self._count(commits)
@@ -183,7 +189,7 @@ class History:
         return Unbuildable()
 
 
-def _short(commit: str) -> str:
+def _display_name(commit: str) -> str:
     return "the working tree" if commit == WORKING_TREE else commit[:10]
 
 
@@ -237,8 +243,9 @@ class Search:
         for step in sorted(conclusion.steps, key=lambda step: line.index(step.commit)):
             self.suspects.add(step.commit)
             skipped_between = line[line.index(step.parent) + 1 : line.index(step.commit)]
+            # The case could not be run at the skipped commits, so any of them may be the cause in this commit's place.
             step = step.but(or_skipped=list(skipped_between))
-            branch = self._inside_a_merge(step) if step.is_rise() and not skipped_between else None
+            branch = self._explain_merged_branch(step) if step.is_rise() and not skipped_between else None
             if branch is None:
                 steps.append(step)
                 continue
@@ -247,18 +254,19 @@ class Search:
                 kind = "crept"
         return conclusion.but(steps=steps, kind=kind)
 
-    def _inside_a_merge(self, step: CommitChange) -> Conclusion | None:
+    def _explain_merged_branch(self, step: CommitChange) -> Conclusion | None:
         """What the merged branch did, if the step is a merge and its branch accounts for it."""
         branch = self.explain(self.history.merged_line(step.commit, step.parent), step.finding, is_measured=False)
         if branch.kind not in ("found", "crept"):
             return None
         if step.finding and branch.total:
-            return branch if branch.total.ratio > step.finding.ratio**_MOST_OF_A_MERGE else None
+            # Ratios multiply, so a share of a ratio is a power of it.
+            return branch if branch.total.ratio > step.finding.ratio**_LEAST_SHARE_OF_BRANCH else None
         added = Counter[str]()
         for branch_step in branch.steps:
             added.update(branch_step.changes)
         rises = {name: change for name, change in step.changes.items() if change > 0}
-        return branch if all(added[name] >= _MOST_OF_A_MERGE * rise for name, rise in rises.items()) else None
+        return branch if all(added[name] >= _LEAST_SHARE_OF_BRANCH * rise for name, rise in rises.items()) else None
 
 
 class _Bisection:
@@ -281,7 +289,7 @@ class _Bisection:
         # The confirmed steps, by their commits.
         self.steps: dict[str, CommitChange] = {}
         # For each span that clearly rose: its commits without the first, and the finding on it.
-        self.risen: list[tuple[set[str], Finding]] = []
+        self.risen_spans: list[tuple[set[str], Finding]] = []
         # It becomes false if a span has too few usable commits, or a confirming comparison is inconclusive.
         self.is_complete = True
 
@@ -320,7 +328,7 @@ class _Bisection:
         finding = step.finding
         # A span has clearly risen if its whole interval is above 1, and its rise is not tiny beside the threshold.
         if finding and finding.interval[0] > 1 and finding.ratio > 1 + self.threshold / 4:
-            self.risen.append((set(commits[1:]), finding))
+            self.risen_spans.append((set(commits[1:]), finding))
         self.comparisons_left -= 1
         return step
 
@@ -367,9 +375,9 @@ class _Bisection:
         rises = sum(step.is_rise() for step in steps)
         is_explained = self._unexplained() <= 1 + self.threshold
         # The rise is spread over several commits if two disjoint spans rose, or one rose clearly less than the total.
-        risen_commits = [commits for commits, _ in self.risen]
+        risen_commits = [commits for commits, _ in self.risen_spans]
         is_spread = any(first.isdisjoint(second) for first, second in itertools.combinations(risen_commits, 2))
-        is_spread |= any(total and finding.interval[1] < total.interval[0] for _, finding in self.risen)
+        is_spread |= any(total and finding.interval[1] < total.interval[0] for _, finding in self.risen_spans)
         kind: ConclusionKind = "undecided"
         if rises > 1 or (is_spread and not is_explained):
             kind = "crept"

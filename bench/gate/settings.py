@@ -30,6 +30,7 @@ def _percent(value: Any) -> Any:
     return value
 
 
+# An `Amount` is a positive number. A `Several` is a list, which may also be written as a text with commas.
 Percent = Annotated[Amount, Field(le=10_000), BeforeValidator(_percent)]
 
 
@@ -38,18 +39,26 @@ class Settings(Suite):
 
     # The suite file.
     suite: Path | None = None
+    # The git revision to compare with, and the Python that runs it if that is not this one.
     base: str | None = None
     base_python: Path | None = None
+    # The smallest rises in time and in memory that count.
     threshold: Percent = 3
     memory_threshold: Percent = 10
+    # The seconds that timing may take, over all cases.
     max_time: Amount | None = None
+    # Whether to compare only the exact counts, such as macs, and time nothing.
     exact_only: bool = False
+    # Whether to bisect the history for the commit that caused a rise.
     find_commit: bool = False
+    # What to do if the timings are too noisy for a verdict.
     on_inconclusive: Literal["warn", "fail"] = "warn"
+    # The cases whose changes are intended, and so pass.
     accept: Several[str] | None = None
 
     def cases_asked(self) -> dict[str, Any]:
         """The settings that say which cases to run, as plain data from which a `Suite` can be made."""
+        # `set` holds the values of --set. It is passed as it is, since those values remember how they were typed.
         return self.model_dump(include=set(Suite.model_fields)) | {"set": self.set}
 
 
@@ -92,36 +101,40 @@ class SettingsFiles:
         def in_tree(path: Path) -> Path:
             return tree / path.relative_to(self.root) if tree and path.is_relative_to(self.root) else path
 
-        options = from_options(Settings, self.given)
+        flags = from_options(Settings, self.given)
         project = Settings()
         file = self.project_file()
         if file and in_tree(file).is_file():
             table = _gate_table(in_tree(file))
+            # The last argument is how an error names a key, with {} for that key.
             project = validated(Settings, settings_in(table, file), f"{file.name}, [tool.framecost.gate]: {{}}")
         project_folder = file.parent if file else self.folder
-        options_name_cases = bool(options.models or options.temporal or options.suite)
-        if options_name_cases:
+        # --temporal names the user's own modules, each of which is put into a backbone to make a model.
+        flags_name_cases = bool(flags.models or flags.temporal or flags.suite)
+        if flags_name_cases:
             # The project's frames, sizes and so on were chosen for its own models, so they do not apply to others.
             # Only its thresholds, limits and other settings of the gate are kept.
             case_fields = {*Suite.model_fields, "suite"}
             kept = (project.model_fields_set - case_fields) | {"timeout", "max_memory"}
             project = Settings.model_construct(**{name: getattr(project, name) for name in kept})
-        folder = self.folder if options_name_cases else project_folder
+        folder = self.folder if flags_name_cases else project_folder
         settings = project
-        path = options.suite or project.suite
+        path = flags.suite or project.suite
         if path is not None:
             suite = from_file(in_tree(Path(os.path.abspath(folder / path))), path)  # noqa: PTH100
             settings = settings.overlaid_with(suite)
-        settings = settings.overlaid_with(options)
-        python = options.base_python
+        settings = settings.overlaid_with(flags)
+        python = flags.base_python
         if python is None and project.base_python is not None:
             python = project_folder / expand_home(project.base_python)
+        # A suite's `counts_only` means the same as the gate's `exact_only`.
         changes = {"base_python": python, "exact_only": settings.exact_only or settings.counts_only}
         return settings.model_copy(update=changes), folder
 
 
 def require_complete(settings: Settings) -> None:
     """Refuse settings that lack a model or a base, or that contradict each other."""
+    # The gate would ignore the keys that only a sweep applies, such as a cluster's, and `effort` too.
     settings.refuse_keys_of_sweeps("gate", "effort")
     if not (settings.models or settings.temporal):
         raise InputError("Name a MODEL, give --suite, or list models under [tool.framecost.gate] in pyproject.toml.")

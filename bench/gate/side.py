@@ -74,12 +74,14 @@ class Side:
             "PYTHONPATH": os.pathsep.join([str(self.scratch), *inherited]),
             "PYTHONHASHSEED": str(hash_seed),
             "PWD": str(self.folder),
+            # The side's import hook reads these, and redirects imports from the working tree to `tree`.
             TREES_VARIABLE: json.dumps([str(self.root), str(self.tree)]),
         }
         self._connection, agent_end = Pipe()
         try:
             with agent_end:
                 self._agent = subprocess.Popen(
+                    # Python's -P keeps the current folder off the import path.
                     [self.python, "-P", "-c", _AGENT_PROGRAM, str(agent_end.fileno())],
                     cwd=self.folder,
                     env=environment,
@@ -88,6 +90,7 @@ class Side:
                     pass_fds=[agent_end.fileno()],
                     start_new_session=True,
                 )
+            # The agent's first message lists the libraries that its Python lacks.
             missing = self._connection.recv()
         except (OSError, EOFError):
             raise InputError(f"{self.python} did not start. Give --base-python a Python 3.11 or later.") from None
@@ -119,7 +122,10 @@ class Side:
         return reply
 
     def call_or_none(self, device: str, job: str, *args: Any) -> Any:
-        """Run a job in a fresh worker, or return None if the job fails. It is for details that no verdict needs."""
+        """Run a job in a fresh worker with one thread, and return its result, or None if the job fails.
+
+        This is for details that a verdict can do without.
+        """
         self.replace_worker(1, device)
         with contextlib.suppress(CaseFailure):
             return self.call(job, *args)

@@ -1,4 +1,9 @@
-"""Turn the settings that were asked for into cases, and refuse wrong ones before any work starts."""
+"""Turn the settings that were asked for into cases, and refuse wrong ones before any work starts.
+
+An entry's `parameters` are all the arguments of the function that builds its model. Its `options` are those other than
+frames, size, classes and backbone, which are the `SHARED_SETTINGS`. Its `origin` is "ours", "zoo" or "user". An entry
+that `is_graph` is an ONNX file.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +23,8 @@ from framecost.models.entry import SHARED_SETTINGS, Entry
 from framecost.models.layouts import layout_named
 from framecost.models.registry import is_outside, lookup
 
-_AXES = {*Case.model_fields, "patches"}
+# The names that count as axes. --patches is another way to give the size, so a case has no field for it.
+_AXIS_NAMES = {*Case.model_fields, "patches"}
 # In a dictionary by model, this is the key for a value of --layout or --weights that names no model.
 _ALL_MODELS = ""
 
@@ -99,6 +105,7 @@ def _weights(entries: Sequence[Entry], texts: Sequence[str]) -> dict[str, str]:
             file = given.get(_ALL_MODELS)
         if not file:
             continue
+        # Only a Hugging Face model, whose name starts with hf:, can load trained weights without being given a file.
         if file == PRETRAINED and not entry.pretrained:
             raise InputError(
                 f"{entry.name} has no weights of its own; only hf: models do. Give `--weights {entry.name}=FILE`."
@@ -120,6 +127,8 @@ def with_applicable_settings(case: Case) -> Case:
     if case.dtype == "float32" and lookup(case.model).is_quantised:
         case = case.but(dtype="int8")
     for name, axis in AXES.items():
+        # An axis with a `mode` acts only in that mode. One with `is_for` acts only on the few models whose entries list
+        # it in `own_axes`.
         if axis.mode not in (None, case.mode) or (axis.is_for and name not in lookup(case.model).own_axes):
             case = case.but(**{name: Case.model_fields[name].default})
     return case if case.runtime == "torch" else case.but(optimize="none")
@@ -144,7 +153,7 @@ def size_for(patches: int) -> int:
 def vary(case: Case, settings: Mapping[str, Any]) -> Case:
     """The case with other axes or options. A name that is both an option and an axis means the option."""
     entry = lookup(case.model)
-    options = {key: value for key, value in settings.items() if key in entry.options or key not in _AXES}
+    options = {key: value for key, value in settings.items() if key in entry.options or key not in _AXIS_NAMES}
     return with_options(with_axes(case, {k: v for k, v in settings.items() if k not in options}), options)
 
 
@@ -160,7 +169,8 @@ def with_axes(case: Case, axes: Mapping[str, Any]) -> Case:
 def _at_size(case: Case, size: Size | None) -> Case:
     """The case at another size, if one is given."""
     entry = lookup(case.model)
-    # One number means a square, unless it is the height of an oblong input that the factory itself returns.
+    # An entry has a `frame_width` if its factory returns an input that is not square, and its `size` is then the
+    # height. A size equal to that height keeps that shape. Any other single number means a square.
     if entry.frame_width and size == entry.size:
         return case.resized((entry.size, entry.frame_width))
     return case if size is None else case.resized(size)
@@ -169,6 +179,7 @@ def _at_size(case: Case, size: Size | None) -> Case:
 def with_options(case: Case, options: Mapping[str, Any]) -> Case:
     """The case with other options. Those at their default are left out, so that equal cases compare equal."""
     entry = lookup(case.model)
+    # A value from --set is read as a text or as a number, according to the type of its option.
     given = {k: value_for(entry.parameters[k], v) if k in entry.options else v for k, v in options.items()}
     checked = case.options | entry.check_options(given)
     return case.but(options={key: value for key, value in checked.items() if value != entry.options[key]})
@@ -191,17 +202,17 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
                 advice = f"Use --{key} {value} in its place."
             elif known_options and "." not in key:
                 advice = suggest(key, known_options)
-            raise InputError(f"--set {key} is no option of {_names(entries)}. {advice}")
+            raise InputError(f"--set {key} is no option of {_models_in_message(entries)}. {advice}")
     _require_layouts_apply(entries, request)
     if request.classes and not any("classes" in entry.parameters for entry in entries):
-        own = (f"Use `--set {key}={request.classes}` in its place." for key in known_options if "class" in key)
-        advice = next(own, "Leave it out, or name a factory with a `classes` argument.")
-        raise InputError(f"--classes has no effect on {_names(entries)}. {advice}")
+        suggestions = (f"Use `--set {key}={request.classes}` in its place." for key in known_options if "class" in key)
+        advice = next(suggestions, "Leave it out, or name a factory with a `classes` argument.")
+        raise InputError(f"--classes has no effect on {_models_in_message(entries)}. {advice}")
     size = size_for(request.patches) if request.patches else request.size
     has_a_graph = any(entry.is_graph for entry in entries) or (request.baseline or "").lower().endswith(".onnx")
     device = resolve_device(request.device or ("cpu" if has_a_graph else None))
     backbones: dict[str, str] = {family(name): name for name in request.default_backbones}
-    backbones |= _backbones(entries, request.backbones)
+    backbones |= _backbone_by_family(entries, request.backbones)
     cases = []
     weights = _weights(entries, request.weights)
     for entry in entries:
@@ -214,6 +225,7 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
             batch=request.batch or entry.batch,
             classes=classes_for(entry, request.classes),
             backbone=backbones.get(family(entry.backbone), entry.backbone) if "backbone" in entry.parameters else None,
+            # `own_layout` is any layout that was already found for a user's model.
             layout=request.layout_of(entry) or entry.own_layout,
             weights=weights.get(entry.name),
             device=device,
@@ -227,13 +239,14 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
 
 def _require_layouts_apply(entries: Sequence[Entry], request: Request) -> None:
     """Refuse a --layout that reaches none of the user's own models."""
-    own = [entry.name for entry in entries if entry.origin == "user"]
-    own += [request.baseline] if request.baseline and is_outside(request.baseline) else []
-    if request.layouts and not own:
+    users_models = [entry.name for entry in entries if entry.origin == "user"]
+    users_models += [request.baseline] if request.baseline and is_outside(request.baseline) else []
+    if request.layouts and not users_models:
         raise InputError("--layout is for your own factories and blocks; other models know theirs. Leave it out.")
     for model in (text.rpartition("=")[0].strip() for text in request.layouts):
-        if model and model not in own:
-            raise InputError(f"--layout names {model!r}, which is none of your models here. {suggest(model, own)}")
+        if model and model not in users_models:
+            advice = suggest(model, users_models)
+            raise InputError(f"--layout names {model!r}, which is none of your models here. {advice}")
 
 
 def warnings_for_unused_settings(cases: Sequence[Case], request: Request) -> list[str]:
@@ -242,36 +255,41 @@ def warnings_for_unused_settings(cases: Sequence[Case], request: Request) -> lis
     def models(chosen: Iterable[Case]) -> str:
         return ", ".join(dict.fromkeys(case.model for case in chosen))
 
-    found = []
+    warnings = []
     if request.classes and (ignoring := models(case for case in cases if case.classes is None)):
-        found.append(f"--classes does not reach {ignoring}. Give the factory a `classes` argument, or use --set.")
-    others = [case for case in cases if request.backbones and case.backbone not in request.backbones]
-    for kept in dict.fromkeys(case.backbone for case in others):
-        names = models(case for case in others if case.backbone == kept)
-        advice = f"left on {kept}. Name one backbone of each family." if kept else "for lack of a choice of one."
+        warnings.append(f"--classes does not reach {ignoring}. Give the factory a `classes` argument, or use --set.")
+    on_other_backbones = [case for case in cases if request.backbones and case.backbone not in request.backbones]
+    for kept_backbone in dict.fromkeys(case.backbone for case in on_other_backbones):
+        names = models(case for case in on_other_backbones if case.backbone == kept_backbone)
+        advice = "for lack of a choice of one."
+        if kept_backbone:
+            advice = f"left on {kept_backbone}. Name one backbone of each family."
+        # A name with "residual:" is a module of the user's that was put into a ResNet's residual blocks.
         advice += " `--insert blocks` puts a block into a ViT." if "residual:" in names else ""
-        found.append(f"`--backbone {','.join(request.backbones)}` does not reach {names}, {advice}")
+        warnings.append(f"`--backbone {','.join(request.backbones)}` does not reach {names}, {advice}")
     for key in request.options:
-        taking = [case for case in cases if key in lookup(case.model).options]
-        found += [f"--set {key} reaches only {models(taking)}."] if len(taking) < len(cases) else []
-    return found
+        with_option = [case for case in cases if key in lookup(case.model).options]
+        warnings += [f"--set {key} reaches only {models(with_option)}."] if len(with_option) < len(cases) else []
+    return warnings
 
 
-def _backbones(entries: Sequence[Entry], names: Sequence[str]) -> dict[str, str]:
+def _backbone_by_family(entries: Sequence[Entry], names: Sequence[str]) -> dict[str, str]:
     """The backbone to use in place of each family's default."""
     chosen: dict[str, str] = {family(name): name for name in names}
     if len(chosen) < len(set(names)):
         raise InputError("A table takes one backbone of each family, as in `--backbone resnet50,vit-b16`.")
-    present = {family(entry.backbone) for entry in entries if "backbone" in entry.parameters}
-    if names and not present:
-        raise InputError(f"There is no choice of backbone in {_names(entries)}. Leave out --backbone.")
+    families_of_entries = {family(entry.backbone) for entry in entries if "backbone" in entry.parameters}
+    if names and not families_of_entries:
+        raise InputError(f"There is no choice of backbone in {_models_in_message(entries)}. Leave out --backbone.")
     if not names:
         return {}
-    # A factory with a backbone of no known family gets the first of `names`. So do all models, if none of them is
-    # of a family that was named.
-    return {"other": names[0]} | (chosen if present & set(chosen) else dict.fromkeys(present, names[0]))
+    # A factory with a backbone of no known family gets the first of `names`. If no model is of a family that was named,
+    # every model gets the first of `names`.
+    return {"other": names[0]} | (
+        chosen if families_of_entries & set(chosen) else dict.fromkeys(families_of_entries, names[0])
+    )
 
 
-def _names(entries: Sequence[Entry]) -> str:
+def _models_in_message(entries: Sequence[Entry]) -> str:
     """What a message calls the models."""
     return entries[0].name if len(entries) == 1 else "these models"

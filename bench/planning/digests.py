@@ -9,7 +9,7 @@ from pathlib import Path
 from framecost.bench.host.user_code import is_installed
 from framecost.bench.records.files import digest_of
 
-# A file of up to this size is cheap enough to read for every digest.
+# A file of up to this size is cheap enough to read again each time that its digest is needed.
 _SMALL_BYTES = 10_000_000
 # A file's size, and the times at which its contents and its attributes last changed.
 Stamp = tuple[int, int, int]
@@ -29,7 +29,7 @@ def stamp_of(path: Path) -> Stamp | None:
 
 @cache
 def _digest_of_large_file(path: Path, stamp: Stamp | None) -> str:
-    """Read a large file only once, unless its stamp changes."""
+    """Read a large file only once, unless it changes. `stamp` is unused, except as a part of the cache's key."""
     return digest_of(path)
 
 
@@ -46,6 +46,7 @@ def digest_of_files(paths: Iterable[Path], *, read: bool = True) -> str:
             return _digest_of_large_file(path, stamp_of(path))
         return str(stamp_of(path))
 
-    # Folders are no part of the digest, so the order is what tells a/net.py from b/net.py.
+    # Only a file's name is digested, and not its folder. Files of one name, such as a/net.py and b/net.py, are told
+    # apart by their order. Installed files go last, so that the order does not depend on where the checkout lies.
     files = sorted((path for path in set(paths) if path.is_file()), key=lambda path: (is_installed(path), path))
     return digest_of_parts(part for path in files for part in (os.fsencode(path.name), content(path).encode()))

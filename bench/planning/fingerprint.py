@@ -1,4 +1,7 @@
-"""The key of a row: a digest of its case, of the code that builds and measures it, and of the machine."""
+"""The key of a row: a digest of its case, of the code that builds and measures it, and of the machine.
+
+A later command reuses a stored row only if it computes the same key.
+"""
 
 import json
 import os
@@ -26,14 +29,17 @@ _TUNING_VARIABLES = (
 
 
 @cache
-def _own_code() -> str:
-    """A digest of the harness and our models. Reports and the command line cannot change a measurement."""
+def _framecost_digest() -> str:
+    """A digest of the harness and our models.
+
+    The code of the reports and of the command line cannot change a measurement, so it is left out.
+    """
     folders = (Path(import_module(f"framecost.{name}").__path__[0]) for name in ("bench", "models"))
     return digest_of_files(path for folder in folders for path in folder.rglob("*.py"))
 
 
 @cache
-def _plugin_code(package: str) -> str:
+def _plugin_digest(package: str) -> str:
     """A digest of the imported files of a package that registers models with framecost."""
     return digest_of_files(files_of_modules(name for name in list(sys.modules) if name.partition(".")[0] == package))
 
@@ -50,15 +56,19 @@ def _pretrained_digest(name: str) -> str:
 def code_digest(case: Case) -> str:
     """A digest of the harness, of the files that build the case's model, and of its weights."""
     entry = lookup(case.model)
-    plugin = entry.origin == "user" and entry.code is None
-    theirs = _plugin_code(entry.builder.__module__.partition(".")[0]) if plugin else entry.code or ""
+    # `entry.code` is the digest of the files of a model that was named from outside, as in my.py:build. A user's model
+    # without one was registered by a plugin's package.
+    is_from_plugin = entry.origin == "user" and entry.code is None
+    outside_code_digest = (
+        _plugin_digest(entry.builder.__module__.partition(".")[0]) if is_from_plugin else entry.code or ""
+    )
     weights = [digest_of_files(files).encode()] if (files := weight_files(case)) else []
     weights += [_pretrained_digest(case.model.removeprefix("hf:")).encode()] if case.weights == PRETRAINED else []
-    return digest_of_parts([_own_code().encode(), theirs.encode(), *weights])
+    return digest_of_parts([_framecost_digest().encode(), outside_code_digest.encode(), *weights])
 
 
 @cache
-def _this_machine() -> str:
+def _machine_identity() -> str:
     """What tells this machine from one with the same description. It goes into a hash, and is never stored."""
     identifier = Path("/etc/machine-id")
     return gethostname() + (identifier.read_text() if identifier.exists() else str(uuid.getnode()))
@@ -76,5 +86,5 @@ def key_of(case: Case, baseline: Case | None, settings: Any, node: str | None = 
     """
     parts = [(each.model_dump(), code_digest(each)) for each in (case, baseline) if each]
     tuning = {name: value for name, value in os.environ.items() if name.startswith(_TUNING_VARIABLES)}
-    described = [parts, settings, node or [describe_machine(case.device).model_dump(), _this_machine(), tuning]]
+    described = [parts, settings, node or [describe_machine(case.device).model_dump(), _machine_identity(), tuning]]
     return digest_of_parts([json.dumps(described, sort_keys=True, default=str).encode()])

@@ -32,9 +32,11 @@ class Gpu(Strict):
     tf32_tflops: Annotated[float, Field(ge=0.01, le=10**5)] | None = None
     half_tflops: Annotated[float, Field(ge=0.01, le=10**5)]
     watts: Annotated[float, Field(ge=5, le=10**4)]
-    # Measured times over the times that are estimated from this sheet. Only a GPU with measurements has one.
+    # framecost estimates a model's time on a GPU from this sheet. Where real times were measured, this is their ratio
+    # to those estimates. Other GPUs have None.
     time_factor: Annotated[float, Field(ge=0.1, le=10)] | None = None
-    # A `time_factor` narrows the range of an estimated time, unless this says that too few models were measured.
+    # An estimated time is shown as a range, which is narrower for a GPU with a `time_factor`. This keeps the range
+    # wide, for a GPU on which too few models were measured.
     keeps_wide_range: bool = False
     # The document that the figures come from.
     source: str = ""
@@ -45,14 +47,14 @@ class Gpu(Strict):
         return self.tf32_tflops is not None
 
 
-def _read(file: Path) -> list[Gpu]:
+def _read_data_sheets(file: Path) -> list[Gpu]:
     found = []
     for name, sheet in read_toml(file, _SYNTAX_EXAMPLE).items():
         if not isinstance(sheet, dict):
             raise InputError(f"{file}: {name} belongs to no GPU. Put a line such as [my-gpu] above it.")
         sheet = {key.replace("-", "_"): value for key, value in sheet.items()}
-        if parts := [key for key, value in sheet.items() if isinstance(value, dict)]:
-            raise InputError(f'{file}: a dot divides a name in TOML. Write ["{name}.{parts[0]}"].')
+        if nested_tables := [key for key, value in sheet.items() if isinstance(value, dict)]:
+            raise InputError(f'{file}: a dot divides a name in TOML. Write ["{name}.{nested_tables[0]}"].')
         keys = [key for key in Gpu.model_fields if key != "name"]
         if unknown := [key for key in sheet if key not in keys]:
             advice = "The name goes in the brackets." if unknown[0] == "name" else suggest(unknown[0], keys)
@@ -74,20 +76,21 @@ def _normalised(name: str) -> str:
     return re.sub(r"nvidia|geforce|tesla|[\s_-]", "", name.lower())
 
 
-def _named(name: str) -> list[Gpu]:
+def _gpus_for_name(name: str) -> list[Gpu]:
     if name.lower().endswith(".toml"):
-        return _read(expand_home(name))
-    ours = _read(_OUR_DATA_SHEETS)
+        return _read_data_sheets(expand_home(name))
+    ours = _read_data_sheets(_OUR_DATA_SHEETS)
     wanted = _normalised(name)
     if wanted == "all":
         return ours
     if found := [gpu for gpu in ours if _normalised(gpu.name) in (wanted, f"rtx{wanted}")]:
         return found
     names = [gpu.name for gpu in ours]
-    # A longer name, as nvidia-smi prints it, starts with one of ours. The lookahead keeps a10 from matching a100.
-    near = [each for each in names if re.match(rf"{each.partition('-')[0]}(?!\d$|0)", wanted)]
-    near = near or get_close_matches(wanted, names, cutoff=0.7)
-    advice = f"Did you mean {' or '.join(near)}?" if near else f"Choose from {', '.join(names)}."
+    # Look for a GPU to suggest. A longer name, as nvidia-smi prints it, starts with the first word of one of ours. The
+    # lookahead refuses a match that a 0 or one last digit follows, so that a10 does not match a100.
+    similar = [each for each in names if re.match(rf"{each.partition('-')[0]}(?!\d$|0)", wanted)]
+    similar = similar or get_close_matches(wanted, names, cutoff=0.7)
+    advice = f"Did you mean {' or '.join(similar)}?" if similar else f"Choose from {', '.join(names)}."
     raise InputError(
         f"`--gpu {name}` is not a known GPU. {advice} For any other, name a FILE.toml with its data sheet."
     )
@@ -95,8 +98,8 @@ def _named(name: str) -> list[Gpu]:
 
 def gpus_named(names: Iterable[str]) -> list[Gpu]:
     """The GPUs that the values of --gpu ask for. Each is a name in any letter case, `all`, or a TOML file."""
-    each = (name.strip() for text in names for name in text.split(","))
-    gpus = list(dict.fromkeys(gpu for name in each if name for gpu in _named(name)))
+    single_names = (name.strip() for text in names for name in text.split(","))
+    gpus = list(dict.fromkeys(gpu for name in single_names if name for gpu in _gpus_for_name(name)))
     if len(gpus) > _MOST_GPUS:
         raise InputError(f"--gpu names {len(gpus):,} GPUs, and the limit is {_MOST_GPUS}. Name fewer.")
     shown = [gpu.name for gpu in gpus]

@@ -1,4 +1,8 @@
-"""Labels, which the user gives as NAME=MODEL. A label is shown in the model's place, and changes no measurement."""
+"""Labels, which the user gives as NAME=MODEL. A label is shown in the model's place, and changes no measurement.
+
+MODEL is a command's argument that names a model, such as `shift`, my.py:build, or a Hugging Face model after the prefix
+hf:.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -6,13 +10,14 @@ from pathlib import Path
 
 from framecost.errors import InputError
 
-# The prefixes of a MODEL that is a temporal block in one of our backbones.
-_BLOCKS = ("residual:", "features:", "blocks:")
+# A MODEL may be a module of the user's that mixes frames, put into one of our backbones. It then starts with one of
+# these prefixes, which say where in the backbone the module goes.
+_INSERTION_PREFIXES = ("residual:", "features:", "blocks:")
 
 
 def _is_on_disk(model: str) -> bool:
     """Whether a MODEL names a file or a folder that exists."""
-    for prefix in ("hf:", *_BLOCKS):
+    for prefix in ("hf:", *_INSERTION_PREFIXES):
         model = model.removeprefix(prefix)
     try:
         return any(Path(file).expanduser().exists() for file in (model, model.rpartition(":")[0]) if file)
@@ -51,6 +56,7 @@ class Labels:
         for label, model in pairs:
             if label is None:
                 continue
+            # These characters are wildcards, unless the model is a file with such a name.
             if set(model) & set("*?[") and not _is_on_disk(model):
                 raise InputError(f"{label}={model} would give several models one name. Label each of them.")
             if self.of_model.setdefault(model, label) != label:

@@ -12,7 +12,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 
 class Spelled(str):
-    """A value as it was typed, whose `value` is the number, bool, None or collection that it may stand for."""
+    """A value from --set that keeps its spelling.
+
+    The string is the text as it was typed, and `value` is the number, bool, None or collection that it may stand for.
+    """
 
     value: Any
 
@@ -34,7 +37,11 @@ def typed_value(text: str) -> Any:
 
 
 def _types_in(annotation: Any) -> set[Any]:
-    """The types that an annotation allows. Outside a Literal, all except str, Path and None are given as `object`."""
+    """The types that an annotation allows, as far as they matter for telling text from other values.
+
+    A Literal gives the types of its values. Elsewhere, every type other than str, Path and None is returned as
+    `object`.
+    """
     origin = get_origin(annotation)
     arguments = get_args(annotation)
     if origin is Literal:
@@ -59,6 +66,7 @@ def value_for(parameter: Parameter, given: Any) -> Any:
     if not isinstance(given, Spelled):
         return given
     if annotation := text_annotation(parameter):
+        # The option takes text, so it gets the text as it was typed. But `none` means None if the option allows that.
         return None if given.value is None and annotation is not str else str(given)
     # An option with no annotation and a text as its default, such as padding="same", may also take a number. So it
     # gets the text only where the number would lose a trailing zero, as 1.10 would.

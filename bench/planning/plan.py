@@ -1,4 +1,8 @@
-"""From a suite to its plan: the cases, the baseline of each, and which of them are timed together."""
+"""From a suite to its plan: the cases, the baseline of each, and which of them are timed together.
+
+In a suite, `set` holds the values of the models' options, and the shared axes are those that every model takes.
+`lookup` finds a model's entry, whose `origin` is "user" for the user's own model.
+"""
 
 import itertools
 import math
@@ -53,14 +57,18 @@ class Plan:
         return Plan(groups, {new[case]: baseline and new[baseline] for case, baseline in self.baselines.items()})
 
     def cases_and_baselines(self, cases: Iterable[Case]) -> dict[Case, Case | None]:
-        """Map these cases and their baselines to their own baselines. A baseline comes before the cases that use it."""
+        """Return these cases together with their baselines, as the keys of a dictionary.
+
+        Each key's value is its own baseline. A baseline comes before the cases that use it.
+        """
         return {each: self.baselines[each] for case in cases for each in (self.baselines[case], case) if each}
 
 
 def first_request(suite: Suite) -> Request:
     """Make a `Request`, which holds the settings for one case of each model, from the first value of every axis."""
     first = {name: values[0] for name, values in suite.shared_axes().items() if name in Request.__dataclass_fields__}
-    # The other runtimes run on the CPU, and torch is compared with them there.
+    # Runtimes other than torch run on the CPU. If any is asked for, the CPU is the default, so that torch is compared
+    # with it there.
     first = ({"device": "cpu"} if set(suite.values_on("runtime")) - {"torch"} else {}) | first
     options = {key: values[0] for key, values in suite.set.items()}
     return Request(
@@ -102,7 +110,8 @@ def _combinations(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
 def _require_settings_act(suite: Suite, cases: Sequence[Case]) -> None:
     """Refuse an axis that was given and acts on none of the cases."""
     for name, axis in AXES.items():
-        # An axis with a `mode` acts only in that mode, and one with `is_for` only on the models that this describes.
+        # An axis with a `mode` acts only in that mode. One with `is_for` acts only on the models whose entries list it
+        # in `own_axes`, and `is_for` describes those models in words.
         if not (axis.mode or axis.is_for) or not suite.values_on(name):
             continue
         flag = f"--{name.replace('_', '-')}"
@@ -117,31 +126,37 @@ def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
     """Make every case of a suite. Cases that differ only in the model are compared most, so they form a group."""
     variants = sum(math.prod(map(len, _axes_of_model(entry, suite).values())) for entry in entries)
     refuse_if_huge(variants * suite.cases_per_model(), exact=True)
+    # This refuses a device that is not here.
     for device in suite.device or []:
         resolve_device(device)
     for entry in (entry for entry in entries if entry.origin == "user"):
+        # Refuse a user's factory that has a required argument which nothing gives. `channels_argument` is its name for
+        # the number of channels, if it has one.
         channels = entry.channels_argument if suite.values_on("channels") else None
         entry.require_arguments({"frames", "size", "classes", channels or "", *_axes_of_model(entry, suite)})
+    # A user's factory may take any name as its backbone. Other models take only known ones.
     if all(entry.origin != "user" for entry in entries):
         for backbone in suite.values_on("backbone"):
             require_known(backbone)
     models = dict.fromkeys(
-        vary(case, own)
+        vary(case, settings)
         for entry, case in zip(entries, cases_for(entries, first_request(suite)), strict=True)
-        for own in _combinations(_axes_of_model(entry, suite))
+        for settings in _combinations(_axes_of_model(entry, suite))
     )
     groups = [[with_axes(case, shared) for case in models] for shared in _combinations(suite.shared_axes())]
     _require_settings_act(suite, list(itertools.chain(*groups)))
     # Some settings do not act on every case, as --optimize does not on another runtime. So a case may have come up in
     # several groups, and it stays in the first.
-    first_in = {case: id(group) for group in reversed(groups) for case in group}
-    return [own for group in groups if (own := [case for case in group if first_in[case] == id(group)])]
+    first_group_of = {case: id(group) for group in reversed(groups) for case in group}
+    groups_without_repeats = ([case for case in group if first_group_of[case] == id(group)] for group in groups)
+    return [group for group in groups_without_repeats if group]
 
 
 def _table_request(suite: Suite) -> Request:
     """Make a request that has all of the suite's backbones.
 
-    A table has no case for each of them. A model takes the one of its family, which is convolutional or attention.
+    A sweep has a case for each backbone, but a table does not. In a table, each model takes the one backbone that is of
+    its family, convolutional or attention.
     """
     return replace(first_request(suite), backbones=suite.values_on("backbone"))
 
@@ -152,8 +167,11 @@ def table_cases(suite: Suite, default_backbones: Sequence[str], warn: Callable[[
     models = cases_for(resolve(suite.models_and_blocks(), request, suite.limits()), request)
     for sentence in warnings_for_unused_settings(models, request):
         warn(sentence)
-    ways = _combinations({name: values for name, values in suite.shared_axes().items() if not hasattr(request, name)})
-    cases = list(dict.fromkeys(with_axes(case, way) for case in models for way in ways))
+    # A request has no field for some axes, such as the runtime. Those are applied to its cases here.
+    other_settings = _combinations(
+        {name: values for name, values in suite.shared_axes().items() if not hasattr(request, name)}
+    )
+    cases = list(dict.fromkeys(with_axes(case, settings) for case in models for settings in other_settings))
     if set(suite.values_on("optimize")) - {"none"} and all(case.runtime != "torch" for case in cases):
         raise InputError("--optimize is for `--runtime torch`. Leave one of them out.")
     _require_settings_act(suite, cases)
@@ -184,11 +202,13 @@ def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
     options = {key: value for key, value in case.options.items() if entry.options.get(key) is Parameter.empty}
     if name == case.model:
         return case.but(options=options, weights=case.weights if options == case.options else None)
+    # A factory may return inputs of its own, which the case's frames, size and channels do not describe.
     if not lookup(case.model).case_describes_inputs:
         raise InputError(
             f"{case.model} brings inputs that are no clip of the size that it was told, so {name} cannot be fed the "
             "same. Give their shape with --size and --channels, or leave out --baseline and name both models."
         )
+    # A backbone's family is "other" if framecost does not know that backbone.
     shares_backbone = family(case.backbone) != "other" and entry.takes_backbone(case.backbone or "")
     baseline = case.but(
         model=name,
@@ -196,6 +216,8 @@ def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
         options=options,
         classes=classes_for(entry, case.classes),
         backbone=case.backbone if shares_backbone else entry.backbone,
+        # Only a user's model has a layout, which is the order of its input's axes. One that is named from outside, as
+        # in my.py:build, has the layout that was found for it.
         layout=(entry.own_layout if is_outside(name) else case.layout) if entry.origin == "user" else None,
     )
     return with_applicable_settings(baseline)
@@ -219,13 +241,13 @@ def repeated_baselines(
         return {axis: getattr(case, axis) for axis in axes_of("input")} | {"size": size}
 
     asked = {case.model: case for case in cases}
-    found = []
+    sentences = []
     for case, base in baselines.items():
         if base and base not in cases and (named := asked.get(base.model)):
             flags = " ".join(f"--{axis} {n}" for axis, n in axes(base).items() if n and n != axes(named)[axis])
             name, other = (labels.get(each.model, each.model) for each in (base, case))
-            found += [f"{name} gets a second row, to match {other}. For one row, add `{flags}`."] if flags else []
-    return list(dict.fromkeys(found))
+            sentences += [f"{name} gets a second row, to match {other}. For one row, add `{flags}`."] if flags else []
+    return list(dict.fromkeys(sentences))
 
 
 def sweep_plan(suite: Suite, warn: Callable[[str], None]) -> Plan:
@@ -236,12 +258,14 @@ def sweep_plan(suite: Suite, warn: Callable[[str], None]) -> Plan:
         warn(sentence)
     chosen = _chosen_baseline(suite, request)
     baselines: dict[Case, Case | None] = {}
-    complete = []
+    groups_with_baselines = []
     for group in groups:
         members = set(group)
-        pairs = with_baselines(group, chosen)
+        baselines_in_group = with_baselines(group, chosen)
         if not chosen:
-            pairs = {case: pairs[case] if pairs[case] in members else None for case in group}
-        complete.append([case for case in pairs if case not in baselines])
-        baselines.update(pairs)
-    return Plan(complete, baselines)
+            baselines_in_group = {
+                case: baselines_in_group[case] if baselines_in_group[case] in members else None for case in group
+            }
+        groups_with_baselines.append([case for case in baselines_in_group if case not in baselines])
+        baselines.update(baselines_in_group)
+    return Plan(groups_with_baselines, baselines)

@@ -1,4 +1,8 @@
-"""Choose the models and the inputs of each preset, which is a table that --preset names."""
+"""Choose the models and the inputs of each preset, which is a table that --preset names.
+
+The presets "default", "small" and "paper" hold the article's approaches, on different inputs. "modern" holds later
+approaches, "published" holds architectures from papers, and "movement" shows the cost of moving data.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
@@ -26,7 +30,10 @@ _PAPER_BACKBONES = ["resnet50", "vit-b16"]
 _ARTICLES_ATTENTION = ["attention-space", "attention-joint", "attention-divided"]
 _MOVEMENT_MODELS = ["shift", "attention-divided", "conv3d", "fusion-early"]
 # The movement preset compares these implementations of the temporal shift, and these shares of shifted channels.
-_SHIFTS: dict[str, tuple[object, ...]] = {"shift": ("copy", "inplace", "fused"), "fraction": (0.125, 0.25, 0.5, 1.0)}
+_SHIFT_OPTIONS: dict[str, tuple[object, ...]] = {
+    "shift": ("copy", "inplace", "fused"),
+    "fraction": (0.125, 0.25, 0.5, 1.0),
+}
 
 
 def backbones_of(preset: str, suite: Suite) -> list[str]:
@@ -46,6 +53,7 @@ def _with_gpu_defaults(suite: Suite, preset: str) -> Suite:
 
     On one small clip in float32, a GPU mostly waits for Python, and its times say little about the models.
     """
+    # With "tuned", cuDNN tries its algorithms for each convolution and keeps the fastest.
     defaults: dict[str, object] = {"cudnn": "tuned"}
     if not suite.counts_only:
         # The batch is then found by timing, as one that keeps the device busy.
@@ -76,6 +84,8 @@ def preset_models(preset: str, backbones: Sequence[str], warn: Callable[[str], N
     """The names of a preset's models, without those that cannot be built here or on these backbones."""
     if preset == "movement":
         return _MOVEMENT_MODELS
+    # `select` finds registered entries by name, and "*" gives all of them. ARTICLE_ROWS names the article's approaches,
+    # which go first. An entry has a `publication` if it is an architecture from a paper.
     if preset == "modern":
         entries = select(_ARTICLES_ATTENTION) + [entry for entry in select(["*"]) if entry.is_modern]
     else:
@@ -84,6 +94,7 @@ def preset_models(preset: str, backbones: Sequence[str], warn: Callable[[str], N
             for entry in select([*ARTICLE_ROWS, "*"])
             if bool(entry.publication) == (preset == "published") and not entry.is_modern
         ]
+    # `needs` names a library that the model is built with.
     if missing := [entry for entry in entries if entry.needs and not find_spec(entry.needs)]:
         names = ", ".join(entry.name for entry in missing)
         warn(f"Left out, as their libraries are not installed: {names}. {how_to_install('zoo')}")
@@ -92,6 +103,8 @@ def preset_models(preset: str, backbones: Sequence[str], warn: Callable[[str], N
         unfit = [
             entry
             for entry in entries
+            # A backbone replaces only those of its own family, convolutional or attention. The family of an unknown
+            # backbone is "other".
             if family(entry.backbone) == family(backbone) != "other" and not entry.takes_backbone(backbone)
         ]
         if unfit:
@@ -101,17 +114,21 @@ def preset_models(preset: str, backbones: Sequence[str], warn: Callable[[str], N
 
 
 def _variants(case: Case, fixed: Collection[str]) -> list[Case]:
-    axes = {key: values for key, values in _SHIFTS.items() if key in lookup(case.model).options and key not in fixed}
+    axes = {
+        key: values for key, values in _SHIFT_OPTIONS.items() if key in lookup(case.model).options and key not in fixed
+    }
     return [with_options(case, dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]
 
 
 def shift_variants(cases: Sequence[Case], fixed: Collection[str]) -> tuple[list[Case], list[Case]]:
-    """Vary each case that has a temporal shift over the options in `_SHIFTS`, except those named in `fixed`.
+    """Vary each case that has a temporal shift over `_SHIFT_OPTIONS`, except the options named in `fixed`.
 
-    Return all the cases, and then the fused variants that were added here, which not every backbone supports.
+    Return two lists: all the cases, and those among them to which the fused shift was given here. Not every backbone
+    supports the fused shift, so the caller lets those cases be unsupported.
     """
     if any(case.runtime != "torch" for case in cases):
         raise InputError("An export has one form of the shift, and this preset compares three. Leave out --runtime.")
+    # An optimization that hides the bytes moved also replaces the shifts with code of its own.
     if not optimization_named(cases[0].optimize).shows_bytes:
         raise InputError(
             f"The {cases[0].optimize} path replaces the shifts that this preset compares. Leave out --optimize."

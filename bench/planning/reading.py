@@ -11,18 +11,19 @@ from framecost.bench.planning.option_values import spelled
 from framecost.bench.planning.suite import JOB_KEYS, Node, Suite
 from framecost.errors import InputError, refuse_if_empty, suggest
 
-Kind = TypeVar("Kind", bound=Suite)
+SuiteType = TypeVar("SuiteType", bound=Suite)
 _LARGEST_FILE_BYTES = 1_000_000
 
 
-def make_suite(path: Path | None, given: Mapping[str, Any], spelling: str = "--{}") -> Suite:
+def make_suite(path: Path | None, given: Mapping[str, Any], key_format: str = "--{}") -> Suite:
     """Make the suite of a file, if there is one, with the `given` keys in place of the file's.
 
-    `spelling` is how an error names one of the given keys, with {} for the key.
+    `key_format` is how an error names one of the given keys, with {} for the key.
     """
-    options = from_options(Suite, given, spelling)
+    options = from_options(Suite, given, key_format)
     suite = (from_file(path, path) if path else Suite()).overlaid_with(options)
     suite._file = path
+    # JOB_KEYS say what a Slurm job asks for, so they mean nothing on this machine.
     if suite.executor == "local" and (asked := [key for key in JOB_KEYS if key in options.model_fields_set]):
         raise InputError(f"--{asked[0].replace('_', '-')} is for a cluster. Leave it out, or add `--executor slurm`.")
     return suite
@@ -33,10 +34,10 @@ def from_file(path: Path, shown_as: Path) -> Suite:
     return validated(Suite, settings_in(read_toml(path), shown_as), f"{shown_as}: {{}}")
 
 
-def from_options(kind: type[Kind], given: Mapping[str, Any], spelling: str = "--{}") -> Kind:
+def from_options(kind: type[SuiteType], given: Mapping[str, Any], key_format: str = "--{}") -> SuiteType:
     """Check the keys that were given. A flag that is off counts as not given."""
     keys = {key: value for key, value in given.items() if value is not False and value not in (None, [], {})}
-    return validated(kind, keys, spelling)
+    return validated(kind, keys, key_format)
 
 
 class _TomlFloat(float):
@@ -46,8 +47,11 @@ class _TomlFloat(float):
         self.text = text
 
 
-def _spelled_axis(values: Any) -> Any:
-    """Keep each number or bool of a model's option together with its text, in case the option takes text."""
+def _with_typed_text(values: Any) -> Any:
+    """Keep each number or bool of a model's option together with its text, in case the option takes text.
+
+    `spelled` makes a string that also carries the value.
+    """
 
     def keep(value: Any) -> Any:
         if isinstance(value, _TomlFloat):
@@ -78,31 +82,34 @@ def settings_in(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
         raise InputError(f"{path} gives a key twice, once with - and once with _. Keep one.")
     for key, value in table.items():
         refuse_if_empty(f"{path}: {key}", value)
+    # The table `set` holds the values of the models' options, as --set does.
     if isinstance(keys.get("set"), dict):
-        keys["set"] = {name: _spelled_axis(values) for name, values in keys["set"].items()}
+        keys["set"] = {name: _with_typed_text(values) for name, values in keys["set"].items()}
     return keys
 
 
-def validated(kind: type[Kind], values: dict[str, Any], where: str) -> Kind:
-    """Check the values as a suite. In `where`, {} stands for a key, and the result is how an error names that key."""
+def validated(kind: type[SuiteType], values: dict[str, Any], key_format: str) -> SuiteType:
+    """Check the values as a suite. An error names a key by putting it in place of the {} in `key_format`."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         cause = error
     key = str(first["loc"][0]).replace("-", "_")
-    # An error inside a kind of node has the location ("nodes", NAME, KEY).
+    # A suite's `nodes` are kinds of cluster node, each a table with its own name and the keys of `Node`. pydantic gives
+    # an error in one of them the location ("nodes", NAME, KEY).
     if key == "nodes" and len(first["loc"]) > 2:
         key = ".".join(map(str, first["loc"][:3]))
         known = Node.model_fields
     else:
         known = kind.model_fields
-    place = where.replace("{}", key.replace("_", "-") if where.startswith("--") else key)
+    place = key_format.replace("{}", key.replace("_", "-") if key_format.startswith("--") else key)
+    # These are flags of the commands, which a suite does not have.
     if key in ("out", "format", "figures", "export", "json", "dry_run"):
         raise InputError(f"{place} is not a key of a suite. Give --{key.replace('_', '-')} on the command line.")
     if key == "gpus" and first["type"] == "int_parsing":
         name = first["input"]
-        gpu = where.replace("{}", "gpu")
+        gpu = key_format.replace("{}", "gpu")
         raise InputError(f"{place} counts a Slurm job's GPUs. For estimates on {name}, use {gpu} in its place.")
     if first["type"] == "extra_forbidden":
         raise InputError(f"{place} is not a key of a suite. {suggest(key.rpartition('.')[2], known)}")

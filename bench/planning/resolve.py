@@ -1,4 +1,8 @@
-"""Learn about an outside model in a worker, so that its code never runs in the command's own process."""
+"""Learn about an outside model in a worker, so that its code never runs in the command's own process.
+
+An outside model is one that is not registered: a user's factory, a zoo's model or an ONNX file. Its entry is made in
+the worker, sent back, and registered in the command's process.
+"""
 
 import contextlib
 import inspect
@@ -40,8 +44,10 @@ class _DefaultAsText(str):
     """The repr of a parameter's default, in place of an object that may need the user's code to be unpickled."""
 
 
-def _portable(parameter: inspect.Parameter) -> inspect.Parameter:
+def _without_users_objects(parameter: inspect.Parameter) -> inspect.Parameter:
     """The parameter without any object whose unpickling would import the user's code."""
+    # A default that is not plain becomes its repr, without any memory address. An annotation is kept if it is a plain
+    # type or our list of ResNets or ViTs. Otherwise it only says whether the option takes text.
     plain = parameter.default is parameter.empty or type(parameter.default) in (bool, int, float, str, type(None))
     return parameter.replace(
         default=parameter.default if plain else _DefaultAsText(repr(parameter.default).partition(" at 0x")[0]),
@@ -55,26 +61,30 @@ def _load(model: str) -> tuple[Entry, set[Path]]:
     """Import an outside model. Return an entry that can be sent to another process, and the files that were used."""
     with files_used() as files, as_input_error(f"{model} could not be imported"):
         entry = lookup(model)
-    signature = inspect.Signature([_portable(parameter) for parameter in entry.parameters.values()])
+    signature = inspect.Signature([_without_users_objects(parameter) for parameter in entry.parameters.values()])
     return replace(entry, builder=_LazyBuilder(model, signature)), files
 
 
 def _settings_from_clip(shape: Sequence[int] | None, case: Case) -> dict[str, Any]:
     """Derive an entry's fields from the shape of the clip that a user's factory returns with its model.
 
-    The clip fixes each setting for which the factory has no argument. `shape` is None if its inputs hold no clip.
+    The clip decides each setting for which the factory has no argument. `shape` is None if its inputs hold no clip.
+
+    The field `case_describes_inputs` says whether the case's settings describe that clip, so that another model can be
+    fed the same. `frame_width` is None for square frames.
     """
     if shape is None:
         return {"case_describes_inputs": False}
     entry = lookup(case.model)
     batch, channels, frames, height, width = shape
-    fixed: dict[str, Any] = {k: v for k, v in {"batch": batch, "frames": frames}.items() if k not in entry.parameters}
+    fields: dict[str, Any] = {k: v for k, v in {"batch": batch, "frames": frames}.items() if k not in entry.parameters}
     if "size" not in entry.parameters:
-        fixed |= {"size": height, "frame_width": None if width == height else width}
+        fields |= {"size": height, "frame_width": None if width == height else width}
+    # Three channels are the default. `channels_argument` is the factory's argument for their number, if it has one.
     if channels != 3 and not entry.channels_argument:
-        fixed["channels"] = channels
-    same_width = width == ((fixed["frame_width"] or height) if "size" in fixed else case.sides()[1])
-    return fixed | {"case_describes_inputs": same_width and channels == fixed.get("channels", case.channels or 3)}
+        fields["channels"] = channels
+    same_width = width == ((fields["frame_width"] or height) if "size" in fields else case.sides()[1])
+    return fields | {"case_describes_inputs": same_width and channels == fields.get("channels", case.channels or 3)}
 
 
 def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], set[Path]]:
@@ -83,25 +93,27 @@ def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict
     The fields are its layout, which is the order of its input's axes, its protocol for preparing video, and the shape
     of any inputs of its own. Each of the `variants` is built too, only to find more files.
     """
-    found: dict[str, Any] = {"own_layout": case.layout}
+    fields: dict[str, Any] = {"own_layout": case.layout}
     # A factory that fails here fails again when it is counted, where that is reported.
     with files_used() as files:
         with contextlib.suppress(Exception, SystemExit):
             module, own_inputs = create(case)
-            found["protocol"] = stated_by(module)
+            # A module may state in its attributes how its clips are to be cut and normalised.
+            fields["protocol"] = stated_by(module)
             with contextlib.suppress(InputError):
-                found["own_layout"] = layout = case.layout or expected_layout(case, module, own_inputs)
+                fields["own_layout"] = layout = case.layout or expected_layout(case, module, own_inputs)
                 own_inputs = own_inputs.read_as(layout) if own_inputs and layout else own_inputs
-            found |= _settings_from_clip(own_inputs.clip_shape(), case) if own_inputs else {}
+            fields |= _settings_from_clip(own_inputs.clip_shape(), case) if own_inputs else {}
         # With one frame, all layouts give the same shape. So the layout is found on a longer clip.
-        if case.frames == 1 and not found["own_layout"]:
+        if case.frames == 1 and not fields["own_layout"]:
             with contextlib.suppress(Exception, SystemExit):
+                # `Entry.frames` is the default number of frames.
                 longer = case.but(frames=Entry.frames)
-                found["own_layout"] = expected_layout(longer, *create(longer))
+                fields["own_layout"] = expected_layout(longer, *create(longer))
         for variant in variants:
             with contextlib.suppress(Exception, SystemExit):
                 create(vary(case, variant))
-    return found, files
+    return fields, files
 
 
 def resolve(
@@ -119,23 +131,27 @@ def resolve(
                 raise InputError(failure.cause if failure.bad_input else f"{model}: {failure.cause}") from None
             worker.timeout_s = limits.timeout_s
             with contextlib.suppress(CaseFailure):
-                _remember(entry, files, request, lambda case: worker.call(_build_once, case, variants))
+                _register_and_inspect(entry, files, request, lambda case: worker.call(_build_once, case, variants))
     return select(patterns)
 
 
 def resolve_here(pattern: str, request: Request, variants: Sequence[Mapping[str, Any]]) -> list[Entry]:
     """The entries for one MODEL argument, imported in this process, which must be a worker."""
     if is_outside(pattern):
-        _remember(*_load(pattern), request, lambda case: _build_once(case, variants))
+        _register_and_inspect(*_load(pattern), request, lambda case: _build_once(case, variants))
     return select([pattern])
 
 
-def _remember(
+def _register_and_inspect(
     entry: Entry, files: set[Path], request: Request, build_once: Callable[[Case], tuple[dict[str, Any], set[Path]]]
 ) -> None:
-    """Register an entry. The user's model is then built once, to learn its layout and the files that it reads."""
+    """Register an entry with a digest of its files.
+
+    A user's model is then built once with `build_once`, and registered again with its layout and the further files that
+    it reads.
+    """
     remember(with_code_digest(entry, files))
     if entry.origin == "user":
         (case,) = cases_for([entry], request.applicable_to(entry))
-        fixed, more_files = build_once(case)
-        remember(with_code_digest(replace(entry, **fixed), files | more_files))
+        fields, more_files = build_once(case)
+        remember(with_code_digest(replace(entry, **fields), files | more_files))

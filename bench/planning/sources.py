@@ -21,9 +21,11 @@ from framecost.models import weights
 from framecost.models.entry import Entry
 from framecost.models.outside.hub import saved_model
 
+# A file in these folders belongs to the system, and is no source of a model.
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/", "/usr/lib/")
-# In a record's `sources`, the key $FILE has a digest of the environment variables that FILE names.
-_VARIABLES_OF = "$"
+# A record's `sources` map the names of files to their digests. A model may also depend on environment variables. So a
+# key with this prefix, such as $net.py, has a digest of the variables that net.py names.
+_VARIABLES_PREFIX = "$"
 
 # For each model from outside, the files that importing and building it used, with their stamps at that time.
 # A stamp is a file's size and its times of change, so it differs after every write.
@@ -45,6 +47,7 @@ def _start_watching() -> Callable[[], set[Path]]:
     written: set[Path] = set()
 
     def note(event: str, args: tuple[Any, ...]) -> None:
+        # The arguments of the event "open" start with the path and the mode, such as "rb".
         if event == "open" and isinstance(args[0], str | os.PathLike) and args[1]:
             (read if args[1].strip("bt") == "r" else written).add(Path(args[0]).absolute())
 
@@ -58,7 +61,8 @@ def _start_watching() -> Callable[[], set[Path]]:
     return used
 
 
-# A worker has one watch for its whole life, since a module is imported only by the first job that needs it.
+# This starts the watch on its first call, and returns the same listing function on every call. A worker needs one watch
+# for its whole life, since a module is imported only by the first job that uses it.
 watch_worker_files = cache(_start_watching)
 
 
@@ -121,6 +125,7 @@ class Sources:
         code_folders = {file.parent for file in stamps if file.suffix == ".py"}
         searched = code_folders | set(filter(is_users, (Path(entry).absolute() for entry in sys.path)))
         folders = [Path.cwd(), *sorted(searched), Path.home()]
+        # A folder above home, such as /, is not used.
         self._folders = [folder for folder in folders if folder not in Path.home().parents]
         self._digest_of = cache(lambda file: digest_of_files([file]))
         self._variables_digest = cache(_variables_digest)
@@ -146,9 +151,11 @@ class Sources:
                 raise edited_during_run_error(file)
 
     def _find(self, name: str) -> Path | None:
+        """The file that a name in `sources` stands for: the first of that name in the folders."""
         return next((folder / name for folder in self._folders if (folder / name).is_file()), None)
 
     def _name(self, file: Path) -> str:
+        """A file's name in `sources`: a relative name that leads back to it, or else its shortened path."""
         names = (str(file.relative_to(folder)) for folder in self._folders if file.is_relative_to(folder))
         return next((name for name in names if self._find(name) == file), short_value(str(file)))
 
@@ -160,15 +167,15 @@ class Sources:
         sources = {self._name(file): self._digest_of(file) for file in late_files}
         for file in (*sorted(built_from), *late_files):
             if file.is_file() and (digest := self._variables_digest(file)):
-                sources[_VARIABLES_OF + self._name(file)] = digest
+                sources[_VARIABLES_PREFIX + self._name(file)] = digest
         return sources
 
     def are_unchanged(self, sources: Mapping[str, str]) -> bool:
         """Whether a stored record's `sources` still have their digests."""
 
         def digest_now(name: str) -> str | None:
-            if (file := self._find(name.removeprefix(_VARIABLES_OF))) is None:
+            if (file := self._find(name.removeprefix(_VARIABLES_PREFIX))) is None:
                 return None
-            return self._variables_digest(file) if name.startswith(_VARIABLES_OF) else self._digest_of(file)
+            return self._variables_digest(file) if name.startswith(_VARIABLES_PREFIX) else self._digest_of(file)
 
         return all(digest_now(name) == digest for name, digest in sources.items())

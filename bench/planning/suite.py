@@ -18,14 +18,16 @@ from framecost.errors import InputError
 Item = TypeVar("Item")
 # The value of --batch that asks for as many clips as keep the device busy.
 FILL = "fill"
-# The axes that every model takes. As a sweep goes through their combinations, the first axis changes least often.
+# The axes that every model takes. As a sweep goes through their combinations, the first axis changes least often. SWEPT
+# holds the axes that have flags. An axis's role is "input" for the clip's shape, "way" for how a computation is
+# executed, such as its threads, and "condition" for other circumstances, such as the device.
 _SHARED_AXES = [
     *(name for name, axis in SWEPT.items() if axis.role in ("way", "condition")),
     *(name for name, axis in reversed(SWEPT.items()) if axis.role == "input"),
 ]
 # The keys that say what a Slurm job asks for.
 JOB_KEYS = ("partition", "constraint", "account", "gpus", "cpus", "memory", "time_limit", "exclusive")
-# The keys that `refuse_keys_of_sweeps` refuses.
+# The keys that only a sweep applies. Other commands refuse them with `refuse_keys_of_sweeps`.
 _FOR_SWEEPS = ("budget_ms", "budget_mb", "baseline", "gpu", "new_tokens", "executor", "nodes", *JOB_KEYS)
 # The megabytes in each unit that an amount of memory may have.
 _MEGABYTES = {"": 1, "mb": 1, "m": 1, "gb": 1000, "g": 1000, "mib": 1.048576, "gib": 1073.741824}
@@ -36,7 +38,7 @@ def _as_list(value: Any) -> Any:
     return values if isinstance(values, list) else [values]
 
 
-def _not_a_flag(value: Any) -> Any:
+def _refuse_bool(value: Any) -> Any:
     """Refuse true and false, which pydantic would take for 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("Write a number")
@@ -45,7 +47,7 @@ def _not_a_flag(value: Any) -> Any:
 
 def _megabytes(value: Any) -> Any:
     if not isinstance(value, str):
-        return _not_a_flag(value)
+        return _refuse_bool(value)
     match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", value.lower())
     if not match or match[2] not in _MEGABYTES:
         raise ValueError("Write an amount such as 500MB or 4GB")
@@ -54,8 +56,8 @@ def _megabytes(value: Any) -> Any:
 
 # One value or more, as a list or as a text with commas.
 Several = Annotated[list[Item], BeforeValidator(_as_list), Field(min_length=1)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
-Amount = Annotated[float, Field(gt=0, le=10**9), BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_refuse_bool)]
+Amount = Annotated[float, Field(gt=0, le=10**9), BeforeValidator(_refuse_bool)]
 Megabytes = Annotated[Amount, BeforeValidator(_megabytes)]
 
 
@@ -79,15 +81,15 @@ def _batch(value: Any) -> Any:
     return value
 
 
-def _by_model(value: Any) -> Any:
-    """Make a list of one text, or of a TOML table from models to their values, whose items become MODEL=VALUE."""
+def _as_assignments(value: Any) -> Any:
+    """Make a list from one text, or from a TOML table whose items each become MODEL=VALUE."""
     if isinstance(value, dict):
-        return [f"{model}={own}" for model, own in value.items()]
+        return [f"{model}={setting}" for model, setting in value.items()]
     return [value] if isinstance(value, str) else value
 
 
 def _time_limit(value: Any) -> str:
-    text = str(_not_a_flag(value)).strip()
+    text = str(_refuse_bool(value)).strip()
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
         raise ValueError("Write minutes, as in 90, or hours:minutes:seconds, as in 1:30:00")
     return text
@@ -117,10 +119,11 @@ class Node(BaseModel):
 
     device: Several[Literal["cpu", "cuda", "mps"]] | None = None
     threads: Several[Annotated[Count, Field(le=MOST_THREADS)]] | None = None
+    # The remaining fields are Slurm's own options, such as --partition and --constraint.
     partition: Word | None = None
     constraint: Word | None = None
     account: Word | None = None
-    gpus: Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)] | None = None
+    gpus: Annotated[int, Field(ge=0), BeforeValidator(_refuse_bool)] | None = None
     cpus: Annotated[Count, Field(le=MOST_THREADS)] | None = None
     memory: Megabytes | None = None
     time_limit: Annotated[str, BeforeValidator(_time_limit)] | None = None
@@ -144,6 +147,7 @@ def _value_type(name: str) -> Any:
         return Annotated[kind, BeforeValidator(read)]
     if name == "batch":
         return Annotated[Annotated[Count, Field(le=axis.most)] | Literal["fill"], BeforeValidator(_batch)]
+    # `most` is the largest value of a numeric axis, and its type says whether the values are whole numbers.
     if axis.most:
         return Annotated[Count if isinstance(axis.most, int) else Amount, Field(ge=1, le=axis.most)]
     return Literal[axis.choices] if axis.choices else str
@@ -169,24 +173,29 @@ class Suite(_WithAxes):
     set: dict[str, Several[Any]] = {}
 
     # The order of the axes in a model's input. Each is NAME or MODEL=NAME.
-    layout: Annotated[list[str], BeforeValidator(_by_model)] | None = None
+    layout: Annotated[list[str], BeforeValidator(_as_assignments)] | None = None
     # Each is FILE, `pretrained`, or MODEL= one of those.
-    weights: Annotated[list[str], BeforeValidator(_by_model)] | None = None
+    weights: Annotated[list[str], BeforeValidator(_as_assignments)] | None = None
     video: str | None = None
     # The method of estimating optical flow, for the models that read it.
     flow: Literal["farneback", "dis", "raft"] | None = None
     # The user's modules that mix frames, called temporal blocks, and where they go in one of framecost's backbones.
     temporal: Several[str] | None = None
     insert: Literal["residual", "features", "blocks"] | None = None
+    # The model that the others are compared with.
     baseline: str | None = None
     # The GPUs to estimate costs for. The field `gpus`, by contrast, is the number that a Slurm job asks for.
     gpu: Several[str] | None = None
+    # Whether to count the cases without timing them.
     counts_only: bool = False
     effort: Literal["quick", "normal", "careful"] = "normal"
+    # The limits on a worker: the seconds for each job, and its memory.
     timeout: Annotated[Amount, Field(le=10**6)] | None = None
     max_memory: Megabytes | None = None
+    # The latency and the memory that a model must stay within to be recommended.
     budget_ms: Amount | None = None
     budget_mb: Megabytes | None = None
+    # Whether the cases run on this machine or as Slurm jobs.
     executor: Literal["local", "slurm"] = "local"
     # The kinds of cluster node to run on, by the names that the user gave them.
     nodes: dict[str, Node] = {}
@@ -208,12 +217,13 @@ class Suite(_WithAxes):
         """A copy with these keys checked and changed."""
         return self.overlaid_with(Suite.model_validate(keys))
 
-    def overlaid_with(self, over: "Suite") -> Self:
-        """Merge two suites. What `over` was given takes the place of what this one has."""
-        changes = {name: getattr(over, name) for name in over.model_fields_set}
-        if over.has_any("size", "patches"):
-            changes |= {name: getattr(over, name) for name in ("size", "patches")}
-        return self.model_copy(update=changes | {"set": self.set | over.set})
+    def overlaid_with(self, overrides: "Suite") -> Self:
+        """Merge two suites. What `overrides` was given takes the place of what this one has."""
+        changes = {name: getattr(overrides, name) for name in overrides.model_fields_set}
+        # --size and --patches are two ways to give one setting, so either replaces both.
+        if overrides.has_any("size", "patches"):
+            changes |= {name: getattr(overrides, name) for name in ("size", "patches")}
+        return self.model_copy(update=changes | {"set": self.set | overrides.set})
 
     def has_any(self, *keys: str) -> bool:
         return any(getattr(self, key) for key in keys)
@@ -310,7 +320,10 @@ def block_names(temporal: list[str] | None, insert: str | None) -> list[str]:
 
 
 def take_blocks(labels: Labels, temporal: list[str] | None, insert: str | None) -> list[str] | None:
-    """Return the --temporal blocks without their labels. Each label is noted in `labels`, under its block's MODEL."""
+    """Return the --temporal blocks without their labels. Each label is noted in `labels`, under its block's MODEL.
+
+    A label is the NAME in NAME=BLOCK, which reports show in the model's place.
+    """
     pairs = [split_label(word) for word in temporal or ()]
     labels.take(f"{label}={block_names([block], insert)[0]}" for label, block in pairs if label)
     return [block for _, block in pairs] or None

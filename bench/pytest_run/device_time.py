@@ -21,6 +21,7 @@ from framecost.bench.workload.call import Call
 def _trace(pickled_call: bytes, settings: dict[str, bool]) -> KernelTimes:
     """Trace the call's kernels in a worker. `settings` are the test process's settings for the device, such as TF32."""
     call: Call = cloudpickle.loads(pickled_call)
+    # `ready` is the call prepared for timing, with its device and a sampler that makes and times its calls.
     with ready_in_this_process(call) as ready:
         ready.device.apply_settings(settings)
         ready.warm_up()
@@ -28,7 +29,11 @@ def _trace(pickled_call: bytes, settings: dict[str, bool]) -> KernelTimes:
 
 
 def device_time(call: Call, case: Case, latency_ms: float) -> Timing:
-    """The call's figures from a trace of its kernels. On a device that is no GPU, there are none."""
+    """Trace the call's kernels, and return its device time and the part of that which only moves data.
+
+    `latency_ms` is the time of a whole call, which shows whether it is launch-bound. On a device whose kernels cannot
+    be traced, the result is empty.
+    """
     device = DEVICES.get(case.device)
     if device is None or not device.traces_kernels:
         return Timing()

@@ -19,49 +19,60 @@ _MOST_ROUNDS = 2000
 
 
 def _as_stored(record: Record) -> dict[str, Any]:
+    """The record as JSON data, without private details such as the user's paths."""
     return record.shareable().model_dump(mode="json", exclude_none=True)
 
 
 def benchmark_call(
     benchmark: Any, name: str, run: Run, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Count and time `module(*args, **kwargs)` with pytest-benchmark's `benchmark` fixture, and return its output."""
+    """Count and time `module(*args, **kwargs)` with pytest-benchmark's `benchmark` fixture, and return its output.
+
+    `name` is the model's name in the record, and `run` describes the command that makes the record.
+    """
     if not isinstance(module, nn.Module):
         raise InputError(f"benchmark_module takes an nn.Module and its inputs, not {type(module).__name__}.")
     # This refuses a module whose later calls do other work than its first, as when it caches its result.
-    require_equal_work(later := check_own_module(Call(module, args, kwargs)))
+    later_calls = check_own_module(Call(module, args, kwargs))
+    require_equal_work(later_calls)
+    # `ready` is the call prepared for timing, with a case that describes it.
     with ready_in_this_process(Call(module, args, kwargs), name) as ready:
         cost = count(module, *args, **kwargs)
         shapes = [list(tensor.shape) for tensor in tensors_in((args, kwargs))]
         record = Record(
             **dict(ready.case),
+            # The test brings its own inputs, so the record stores their shapes.
             own_inputs=shapes,
             params=cost.params,
             macs=cost.macs,
             elementwise_ops=cost.elementwise_ops,
             bytes_moved=cost.bytes_moved,
+            # These are the operators that could not be counted, and whether the model had to run to be counted.
             uncounted=list(cost.uncounted),
             counted_by=cost.counted_by,
             machine=describe_machine(ready.case.device),
             run=run,
-        ).adding(later)
+        ).adding(later_calls)
         benchmark.extra_info.update(
             record.model_dump(include={"params", "macs", "bytes_moved"}),
             shape=shapes[0] if len(shapes) == 1 else shapes,
             framecost=_as_stored(record),
         )
 
-        def finished_call() -> None:
+        def call_and_wait_for_device() -> None:
             ready.call()
             ready.synchronise()
 
+        # A module may change its inputs, so the output that the test gets is computed on copies of them.
         output = Call(module, args, kwargs).on_copies()()
         ready.warm_up()
         # Only pytest-benchmark's pedantic mode can prepare each call's clip outside the timing. That mode does not
         # choose the number of rounds, so it is chosen here.
         rounds = min(_MOST_ROUNDS, math.ceil(benchmark._max_time / ready.sampler.typical_s))
-        benchmark.pedantic(finished_call, setup=ready.call.get_ready, rounds=max(rounds, benchmark._min_rounds))
-        # The timed calls may also have cast doubt on the time.
+        benchmark.pedantic(
+            call_and_wait_for_device, setup=ready.call.get_ready, rounds=max(rounds, benchmark._min_rounds)
+        )
+        # `setup` describes how the calls were made. It holds a doubt if their work changed while they were timed.
         try:
             require_equal_work(ready.setup())
         except InputError:

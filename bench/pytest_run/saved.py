@@ -21,6 +21,7 @@ def records_of(benchmarks: Sequence[dict[str, Any]], warn: Callable[[str], None]
             latency_ms=1000 * stats["median"],
             quartiles_ms=(1000 * stats["q1"], 1000 * stats["q3"]),
             samples_ms=[float(f"{1000 * seconds:.6g}") for seconds in stats.get("data", [])],
+            # pytest-benchmark calls a sample a round, and takes all of them in one process.
             samples_per_process=[stats["rounds"]],
         )
         records.append(stored_record(benchmark["extra_info"]["framecost"], benchmark["name"], warn).adding(timing))
@@ -36,21 +37,23 @@ def read_benchmark_json(path: Path, warn: Callable[[str], None]) -> list[Record]
     """The records in a file from --benchmark-json or --benchmark-save."""
     try:
         benchmarks = json.loads(path.read_bytes())["benchmarks"]
-        ours = [benchmark for benchmark in benchmarks if "framecost" in benchmark["extra_info"]]
-        newer = any(benchmark["extra_info"]["framecost"]["format"] > FORMAT for benchmark in ours)
-        records = [] if newer else list(map(require_finite, records_of(ours, warn)))
+        with_records = [benchmark for benchmark in benchmarks if "framecost" in benchmark["extra_info"]]
+        # FORMAT is the latest version of the stored records' format that this release can read.
+        has_newer_format = any(benchmark["extra_info"]["framecost"]["format"] > FORMAT for benchmark in with_records)
+        records = [] if has_newer_format else list(map(require_finite, records_of(with_records, warn)))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name a file that --benchmark-json wrote.") from None
     except NotFinite as error:
         raise InputError(f"{path} is damaged: {error}. Write it again.") from None
     except (ValueError, TypeError, KeyError):
         raise InputError(f"{path} is not a whole file from pytest's --benchmark-json. Write it again.") from None
-    if newer:
+    if has_newer_format:
         raise InputError(f"{path} is from a later framecost. Upgrade this one.")
     if not records:
         raise InputError(f"No benchmark in {path} used the benchmark_module fixture, so it holds no counts. Use that.")
-    if len(ours) < len(benchmarks):
-        warn(f"{len(benchmarks) - len(ours)} benchmarks in {path} did not use benchmark_module, and were left out.")
+    if len(with_records) < len(benchmarks):
+        left_out = len(benchmarks) - len(with_records)
+        warn(f"{left_out} benchmarks in {path} did not use benchmark_module, and were left out.")
     return records
 
 

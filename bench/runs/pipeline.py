@@ -1,4 +1,9 @@
-"""Take a study's cases through its stages, and save each case's progress in a journal."""
+"""Take a study's cases through its stages, and save each case's progress in a journal.
+
+A batch here is a list of cases that go through all the stages before the next list starts. It is unrelated to --batch.
+A `Worklist` knows which of the study's cases are still to do, and which stored rows can be reused. A row's `shareable`
+copy is the one that is stored, without private details.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -32,15 +37,20 @@ def blank_record(case: Case, run: Run) -> Record:
     record = Record(**dict(case), summary=entry.summary, machine=describe_machine(case.device), run=run)
     defaults = {key: value for key, value in entry.options.items() if key not in case.options}
     record = record.but(default_options={k: v for k, v in defaults.items() if isinstance(v, int | float | str | None)})
+    # An approach from the article stores its position and its title in the article's comparison.
     if case.model in ARTICLE_ROWS:
         record = record.but(article_row=(list(ARTICLE_ROWS).index(case.model), ARTICLE_ROWS[case.model]))
+    # An approach that came after the article has cost formulas that are framecost's, and not the article's.
     if entry.is_modern:
         record = record.but(formulas_by="framecost")
+    # `growth` is the formula by which the model's cost should grow: as text in `says`, and as a function of T and N in
+    # `amount`.
     if entry.growth:
         amount = entry.growth.amount(case.frames, case.area_in_patches())
         record = record.but(growth=Growth(says=entry.growth.says, amount=amount))
     if entry.publication:
-        # The stored input has 0 classes for a model that does not take their number.
+        # The paper's figures are for the entry's default input. The stored input has 0 classes for a model that does
+        # not take their number.
         printed_for = (entry.frames, entry.size, 0 if entry.classes is None else entry.classes)
         record = record.but(published=Published(**asdict(entry.publication), input=printed_for))
     return record
@@ -104,6 +114,8 @@ class _Pipeline:
         work = self._work
         row = work.row_to_carry_on(case) if case in work.todo else None
         if row is None:
+            # `Supplied` is what the user said about the case, such as its label. `node` is a kind of cluster node, and
+            # `key` is the digest by which a later command recognises the row.
             row = blank_record(case, self.study.run).adding(self.study.supplied.get(case, Supplied()))
             node = work.node.name if work.node else None
             return row.but(key=work.keys.get(case), code=code_digest(case), node=node, finished_stages=[])
@@ -119,6 +131,8 @@ class _Pipeline:
         def is_due(case: Case, row: Record) -> bool:
             if row.status != "ok":
                 return False
+            # Two kinds of stage run on every row: counting, which comes first, and those that write files for later
+            # stages. They also run for a baseline that is not saved, and for a row that has been through them before.
             if stage.prepares or stage is self.study.stages[0]:
                 return True
             return case in self._work.todo and stage.name not in (row.finished_stages or ())
@@ -132,11 +146,14 @@ class _Pipeline:
         if not self.study.is_sweep:
             self._progress(self._stage.title + (f", round {position} of {rounds}" if rounds > 1 else ""), share)
             return
-        # A sweep shows one bar for all its batches.
-        long = [stage for stage in self.study.stages if stage.is_long or stage is self.study.stages[-1]]
-        of_stage = (position - 1 + share) / rounds
-        of_batch = (long.index(self._stage) + of_stage) / len(long) if self._stage in long else 0
-        cases_left = self._todo_before_batch - of_batch * self._batch_size
+        # A sweep shows one bar for all its batches. The last stage and any that take about as long each get an equal
+        # part of a batch's share of it.
+        long_stages = [stage for stage in self.study.stages if stage.is_long or stage is self.study.stages[-1]]
+        share_of_stage = (position - 1 + share) / rounds
+        share_of_batch = (
+            (long_stages.index(self._stage) + share_of_stage) / len(long_stages) if self._stage in long_stages else 0
+        )
+        cases_left = self._todo_before_batch - share_of_batch * self._batch_size
         self._progress("Measuring", 1 - cases_left / len(self._work.keys))
 
     def add(self, measured: Mapping[Case, Sequence[Measurement]]) -> None:
@@ -161,25 +178,27 @@ class _Pipeline:
         records = []
         for case in complete:
             baseline = self.study.plan.baselines[case]
-            theirs = self.rows.get(baseline) if baseline else None
-            if theirs and not theirs.finished_stages:
+            baseline_row = self.rows.get(baseline) if baseline else None
+            if baseline_row and not baseline_row.finished_stages:
                 # Its baseline is still being counted.
                 self._complete.append(case)
             else:
-                records.append(_compared(self.rows[case], theirs).but(finished_stages=None).shareable())
+                records.append(_compared(self.rows[case], baseline_row).but(finished_stages=None).shareable())
                 self._work.todo.remove(case)
         self.journal.add(records)
 
 
-def _compared(own: Record, baseline: Record | None) -> Record:
+def _compared(row: Record, baseline: Record | None) -> Record:
     """Add to a row how far its counts exceed its baseline's, or a note if the baseline was not counted."""
     # Counting always sets `estimated_memory_mb`, so a row without it was not counted.
-    if baseline is None or own.estimated_memory_mb is None:
-        return own
+    if baseline is None or row.estimated_memory_mb is None:
+        return row
     if baseline.estimated_memory_mb is None:
-        return own.adding(Outcome(notes=[f"Its baseline, {baseline.model}, could not be counted. {baseline.error}"]))
-    if "latency" in baseline.doubts and "latency" not in own.doubts:
-        own = own.without_ratio().adding(Outcome(notes=[f"It has no ratio, as {baseline.model}'s time is withheld."]))
-    return own.adding(Extras.between(own, baseline, baseline.model)).but(
-        sources=baseline.sources | own.sources, baseline_digest=baseline.model_digest
+        return row.adding(Outcome(notes=[f"Its baseline, {baseline.model}, could not be counted. {baseline.error}"]))
+    if "latency" in baseline.doubts and "latency" not in row.doubts:
+        row = row.without_ratio().adding(Outcome(notes=[f"It has no ratio, as {baseline.model}'s time is withheld."]))
+    # `Extras` are the differences of the counts. The row now depends on its baseline's source files and model too, so
+    # it stores their digests.
+    return row.adding(Extras.between(row, baseline, baseline.model)).but(
+        sources=baseline.sources | row.sources, baseline_digest=baseline.model_digest
     )

@@ -1,4 +1,8 @@
-"""Which of a study's cases a folder already holds, and whether the study may write to it."""
+"""Which of a study's cases a folder already holds, and whether the study may write to it.
+
+A row's `key` is a digest of its case, code and machine. Its `finished_stages` is None once it is finished, and a list
+while it is a draft. Its `sources` hold digests of the user's files that its model read as it ran.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -39,6 +43,7 @@ def is_reused(study: Study, case: Case, row: Record, *, baseline_is_due: bool) -
 
 def _lacks_comparison(study: Study, case: Case, row: Record) -> bool:
     """Whether the row lacks figures because its baseline failed."""
+    # The scope of a timed case has names such as "time normal", one for each effort.
     is_timed = any(name.startswith("time ") for name in study.scope(case))
     return row.baseline is None or (is_timed and row.latency_ms is not None and row.latency_ratio is None)
 
@@ -49,7 +54,8 @@ def current_digests(cases: Sequence[Case], limits: Limits) -> dict[Case, object]
     The function that builds a model may read anything, so no list of files could show that the model is unchanged.
     """
     with Pool(limits, [case.but(device="cpu") for case in cases]) as pool:
-        # A model may cache its clip in a global, so each gets a fresh worker.
+        # The last argument says whether to replace the worker after a job. A model may cache its clip in a global, so
+        # each gets a fresh worker.
         return dict(pool.map(model_digest, cases, lambda case, digest: True))
 
 
@@ -68,6 +74,7 @@ class Worklist:
         self.node = node
         self.sources = Sources(study.plan.baselines)
         self.keys = self._keys()
+        # A draft from this same command shows that the command was interrupted before.
         was_stopped = any(draft.run.command == study.run.command for draft in journal.drafts.by_key.values())
         self.starts_afresh = overwrite and not was_stopped
         # For each case, the finished rows and the draft that are of the same model and machine.
@@ -76,8 +83,10 @@ class Worklist:
         self.todo = self.keys.keys() - self._reused.keys()
         self._earlier_rows = list(journal.records)
         if study.is_sweep:
+            # Sweeps may share a folder with each other, but with no other kind of run.
             journal.require_only(study.run.kind)
         elif not (overwrite or was_stopped) and not all(row.has_failed() for row in self._unusable_rows()):
+            # Any other study has its folder to itself, and would displace these results.
             raise journal.refusal(overwritable=True)
 
     def _keys(self) -> dict[Case, str]:
@@ -86,8 +95,11 @@ class Worklist:
         digest_of_video = cache(video_digest)
         keys = {}
         for case in study.plan.cases:
-            how = [study.run.kind, study.settings, study.supplied.get(case), case.video and digest_of_video(case.video)]
-            keys[case] = key_of(case, study.plan.baselines[case], how, self.node.identity if self.node else None)
+            video = case.video and digest_of_video(case.video)
+            study_settings = [study.run.kind, study.settings, study.supplied.get(case), video]
+            keys[case] = key_of(
+                case, study.plan.baselines[case], study_settings, self.node.identity if self.node else None
+            )
         return keys
 
     def _stored_rows(self) -> dict[Case, list[Record]]:
@@ -98,17 +110,18 @@ class Worklist:
             for row in (*self.journal.records, *self.journal.drafts.by_key.values())
             if row.key in cases and not row.has_failed() and self.sources.are_unchanged(row.sources)
         ]
-        built = (each for case, row in candidates for each in self._stored_digests(case, row))
-        now = current_digests(list(dict.fromkeys(built)), self.study.limits)
+        to_rebuild = (each for case, row in candidates for each in self._stored_digests(case, row))
+        digests_now = current_digests(list(dict.fromkeys(to_rebuild)), self.study.limits)
         stored = defaultdict(list)
         for case, row in candidates:
-            if all(digest and digest == now[each] for each, digest in self._stored_digests(case, row).items()):
+            if all(digest and digest == digests_now[each] for each, digest in self._stored_digests(case, row).items()):
                 stored[case].append(row)
         return dict(stored)
 
     def _stored_digests(self, case: Case, row: Record) -> dict[Case, str | None]:
         """The digest of each of the user's models that went into a row: its own, and its baseline."""
         digests = {}
+        # Counting sets both the estimate and the digest, so a row without the estimate has no digest to check.
         if row.estimated_memory_mb is not None:
             digests[case] = row.model_digest
         if row.baseline and (baseline := self.study.plan.baselines[case]):
@@ -126,9 +139,9 @@ class Worklist:
         return reused
 
     def _unusable_rows(self) -> list[Record]:
-        """The folder's rows that this study cannot use. This is unrelated to foreign cases, which run others' code."""
-        own = {id(row) for rows in self._stored.values() for row in rows}
-        return [row for row in self.journal.records if id(row) not in own]
+        """The folder's rows that this study cannot use."""
+        usable = {id(row) for rows in self._stored.values() for row in rows}
+        return [row for row in self.journal.records if id(row) not in usable]
 
     def row_to_carry_on(self, case: Case) -> Record | None:
         """The stored row or draft that has the most of what the case needs. A copy of it gets the missing stages."""
@@ -137,10 +150,10 @@ class Worklist:
             is_compared = self.study.plan.baselines[case] is None or not _lacks_comparison(self.study, case, row)
             return row.status == "ok" and (is_compared or row.finished_stages is not None)
 
-        def worth(row: Record) -> tuple[int, int]:
+        def completeness(row: Record) -> tuple[int, int]:
             return sum(stage.is_done(case, row) for stage in self.study.stages), len(row.scope)
 
-        return max(filter(can_be_completed, self._stored.get(case, ())), key=worth, default=None)
+        return max(filter(can_be_completed, self._stored.get(case, ())), key=completeness, default=None)
 
     def remaining(self) -> list[list[Case]]:
         """The cases that are still to do, in the plan's groups."""
@@ -167,7 +180,11 @@ class Worklist:
             self.journal.retire(self._unusable_rows())
 
     def finish(self) -> None:
-        """Retire the earlier rows that one of the study's rows supersedes."""
+        """Retire each earlier row that a row of this study supersedes.
+
+        A row supersedes another if it is of the same case on the same hardware, and holds every kind of figure that the
+        other does.
+        """
         new_rows = defaultdict(list)
         for row in self.saved().values():
             new_rows[row.case()].append(row)

@@ -1,4 +1,10 @@
-"""The stages that cases go through: those that time nothing, those timed in rounds, and those that run alone."""
+"""The stages that cases go through: those that time nothing, those timed in rounds, and those that run alone.
+
+A stage overrides some members of `Stage`. Its `name` is what drafts and scopes call it, and its `title` is what the
+progress bar shows. `scope` gives what it adds to a row's scope, and `is_still_good` says whether a stored row's results
+can be reused. The pipeline that runs a stage holds the cases' `rows`, a `pool` of workers, and the folder of `exports`
+for other runtimes. A batch is a list of cases that go through all the stages together.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack
@@ -25,9 +31,8 @@ from framecost.bench.workers.worker import Worker
 from framecost.errors import InputError
 from framecost.models.registry import lookup
 
-# These are numbers of cases.
-# An interruption loses the round that is being timed, so a sweep's rounds are small. A round is larger than the
-# usual size only to keep the models on one input together.
+# These are numbers of cases in a round. An interruption loses the round that is being timed, so a sweep's rounds are
+# small. A round is larger than the usual size only to keep the models on one input together.
 _USUAL_SWEEP_ROUND = 8
 _LARGEST_SWEEP_ROUND = 16
 _LARGEST_TABLE_ROUND = 32
@@ -54,6 +59,8 @@ def _with_users_files(job: Job, case: Case) -> JobResult:
     """Run a job in a worker, and say which of the user's files that worker has used."""
     if lookup(case.model).origin != "user":
         return job(case), set()
+    # This starts noting the files that the worker reads or imports, and `used` lists them. The video is an input, and
+    # no source of the model, so it is left out.
     used = watch_worker_files()
     measurement = job(case)
     video = case.video and Path(case.video).absolute()
@@ -98,8 +105,11 @@ class Untimed(Stage):
     ) -> Iterator[tuple[Case, JobResult | CaseFailure]]:
         """Run the job on each key of `cases_by_run`, and yield the key with its result."""
 
-        def reads_values(run: Case, result: JobResult) -> bool:
-            """Whether the model needed a real clip to be counted. It may have cached it, so its worker is replaced."""
+        def needs_new_worker(run: Case, result: JobResult) -> bool:
+            """Whether the model had to run on a real clip to be counted.
+
+            Such a model may have cached the clip in a global, which would affect the worker's next job.
+            """
             # In the counting stage the result says so. In later stages the case's row does.
             measurement, _ = result
             counts = measurement if isinstance(measurement, Counts) else pipeline.rows[cases_by_run[run][0]]
@@ -107,13 +117,13 @@ class Untimed(Stage):
 
         job = partial(_with_users_files, self.job)
         to_repeat = []
-        for run, result in pipeline.pool.map(job, list(cases_by_run), reads_values):
+        for run, result in pipeline.pool.map(job, list(cases_by_run), needs_new_worker):
             if len(cases_by_run) > 1 and not isinstance(result, CaseFailure) and self.is_repeated_alone(result[0]):
                 to_repeat.append(run)
             else:
                 yield run, result
         for run in to_repeat:
-            yield from pipeline.pool.map(job, [run], reads_values)
+            yield from pipeline.pool.map(job, [run], needs_new_worker)
 
     def _measurements(self, pipeline: Pipeline, case: Case, result: JobResult | CaseFailure) -> list[Measurement]:
         """What a case's row gets from the job's result or failure. The files that the job used become its sources."""
@@ -169,12 +179,14 @@ class InRounds(Stage):
     call_of: Callable[[Case], Hashable] = lambda case: case
     name = "time"
     title = "Timing"
+    # A stored row loses its fields of this type before the stage runs on it again.
     fills = Timing
 
     def scope(self, case: Case) -> dict[str, str]:
         return scope_at_effort(self.name, self.effort.name)
 
     def is_still_good(self, record: Record) -> bool:
+        # A row is `busy` if other work took the cores while it was timed. Such a row is timed again.
         return not record.busy
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
@@ -208,6 +220,7 @@ class InRounds(Stage):
         progress: Callable[[float], None],
     ) -> None:
         """Time one round, whose cases are the keys of `baselines`, and add the results to the pipeline."""
+        # Rounds are numbered through the whole folder, and each row stores the number of its own.
         round_number = Timing(round=pipeline.journal.last_round + 1)
 
         def start_worker(case: Case, environment: Mapping[str, str] | None = None) -> Worker:
@@ -247,6 +260,7 @@ class RunsAlone(Stage):
     output_file: Path | None = None
 
     def is_still_good(self, record: Record) -> bool:
+        # `OwnFiles` lists the files that framecost wrote in a folder and that are unchanged since.
         return self.output_file is None or bool(OwnFiles(self.output_file.parent).matching(self.output_file.name))
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
@@ -260,13 +274,14 @@ class RunsAlone(Stage):
                     runtime = case.runtime
                     worker = stack.enter_context(Worker(case.threads, pipeline.study.limits, case.device))
                     try:
-                        shared = [worker.call(self.setup, case, pipeline.exports)] if self.setup else []
+                        setup_results = [worker.call(self.setup, case, pipeline.exports)] if self.setup else []
                     except CaseFailure as failure:
                         raise refusal(case, failure) from None
                 try:
+                    # An earlier stage may have found that the case's time must be withheld. The job is then not run.
                     if cause := pipeline.rows[case].doubts.get("latency"):
                         raise CaseFailure("error", cause, bad_input=True)
-                    measured = [*shared, worker.call(self.job_for(pipeline, case), case)]
+                    measured = [*setup_results, worker.call(self.job_for(pipeline, case), case)]
                 except CaseFailure as failure:
                     if self.bad_input_ends_command and failure.bad_input:
                         raise InputError(failure.cause) from None

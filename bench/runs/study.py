@@ -28,8 +28,9 @@ class Pipeline(Protocol):
     journal: Journal
     # The current batch's records, as far as they have been measured.
     rows: dict[Case, Record]
+    # The workers that run untimed jobs side by side.
     pool: Pool
-    # The folder of the files that other runtimes load.
+    # The temporary folder of the ONNX files that runtimes other than torch load.
     exports: Path
     # This tracks the files of the models' code, to notice when they are edited.
     sources: Sources
@@ -46,7 +47,7 @@ class Pipeline(Protocol):
 class Stage(ABC):
     """One kind of measurement."""
 
-    # What a draft lists the stage as.
+    # The stage's name in a draft's list of finished stages, and in a row's scope.
     name: str
     # What the progress bar shows.
     title: str
@@ -55,7 +56,8 @@ class Stage(ABC):
     prepares = False
     # Whether the stage takes about as long as the study's final one, so that a sweep's progress bar moves during it.
     is_long = False
-    # The fields that the stage fills, if a row must lose them before the stage runs again.
+    # The type of measurement that the stage adds to a row, such as a timing. It is set if a row must lose that type's
+    # fields before the stage runs on it again.
     fills: type[Measurement] | None = None
 
     @abstractmethod
@@ -86,6 +88,7 @@ class Stage(ABC):
 
 
 def all_together(groups: Groups) -> Iterator[list[Case]]:
+    """Put all the cases in one batch, which goes through the stages together."""
     yield list(chain(*groups))
 
 
@@ -99,11 +102,13 @@ class Study:
 
     plan: Plan
     stages: Sequence[Stage]
+    # The command that is running, with its kind, such as "sweep". Every row stores it.
     run: Run
+    # The workers' limits of time and memory.
     limits: Limits
     # Anything else that changes what a row means, such as a seed. Rows with other settings are never reused.
     settings: str = ""
-    # What a case's row is given without measuring, such as its label, accuracy or views.
+    # What the user said about each case, such as its label or its accuracy. A row stores this without measuring it.
     supplied: Mapping[Case, Supplied] = field(default_factory=dict)
     # This splits the cases into batches, each of which goes through all the stages before the next starts. These are
     # batches of cases, and unrelated to --batch.

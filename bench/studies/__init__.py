@@ -1,1 +1,1 @@
-"""The study of each command, put together from the pipeline's stages and those of the other folders."""
+"""The study of each command, put together from the stages in `runs/` and in the other folders of `bench/`."""

@@ -1,4 +1,4 @@
-"""The stage of a profile that tries fixes."""
+"""The stage of `framecost profile` that finds a model's slow lines of code, and tries fixes for them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,16 +18,21 @@ from framecost.bench.workers.worker import Worker
 
 @dataclass
 class Advise(Stage):
-    """Finds the slow lines and tries fixes in one process, and confirms their gains in several others."""
+    """Finds the slow lines and tries fixes in one process, and confirms the fixes' gains in several others.
+
+    Without `tries_fixes`, it only finds the time of each line of the model's code.
+    """
 
     effort: Effort
     tries_fixes: bool
     # The earlier stage that measures the latency. Gains are shares of that latency, so they go out of date with it.
-    follows: Stage
+    latency_stage: Stage
+    # A draft lists the stage under this name. The progress bar shows its `title`.
     name = "advise"
 
     def is_still_good(self, record: Record) -> bool:
-        return self.follows.is_still_good(record)
+        """Whether a stored row's advice can be reused."""
+        return self.latency_stage.is_still_good(record)
 
     def __post_init__(self) -> None:
         self.title = "Trying fixes" if self.tries_fixes else "Timing lines"
@@ -45,9 +50,12 @@ class Advise(Stage):
         latency_ms = pipeline.rows[case].latency_ms
         assert latency_ms is not None
         try:
-            found, names = in_fresh_process(advise_case, latency_ms, pipeline.exports, self.tries_fixes)
+            # The first process returns the lines' times and its advice, with an id by which another process can find
+            # each fix again. `pipeline.exports` is the folder for the ONNX file that other runtimes need.
+            found, advice_ids = in_fresh_process(advise_case, latency_ms, pipeline.exports, self.tries_fixes)
             retime = partial(in_fresh_process, retime_case, pipeline.exports)
-            return confirmed(found, names, retime, self.effort.min_processes)
+            # Only the advice whose gain holds when it is timed again in fresh processes is kept.
+            return confirmed(found, advice_ids, retime, self.effort.min_processes)
         except CaseFailure as failure:
             cause = failure.cause if failure.bad_input else f"No fix could be tried. {failure.cause}"
             return Advised(lines=found.lines, doubts={"advice": cause})

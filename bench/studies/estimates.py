@@ -14,19 +14,31 @@ from framecost.bench.runs.stages import Untimed
 
 
 class Estimates(Untimed):
-    """Adds an estimate for each GPU. A stored row that is being completed keeps its estimates for other GPUs."""
+    """Adds an estimate of a case's time and memory on each GPU, from that GPU's data sheet.
+
+    As an `Untimed` stage, it runs a job for each case, in several workers at once. If the job fails, the row only gets
+    a note that starts with `failure_note`.
+    """
 
     def __init__(self, gpus: Sequence[Gpu]) -> None:
         job = partial(estimate_case, gpus=gpus)
         super().__init__(
-            "estimate", "Estimating", job, lambda case: case.but(threads=1), failure_note="It has no estimate."
+            name="estimate",
+            title="Estimating",
+            job=job,
+            # The threads do not change an estimate, so cases that differ only in their threads share one job.
+            case_to_run=lambda case: case.but(threads=1),
+            failure_note="It has no estimate.",
         )
+        # Each GPU's estimate is one measurement in a row's scope. Its settings are a digest of the data sheet, so that
+        # an edited sheet gives a new estimate.
         self._scope = {f"{self.name} {gpu.name}": digest_of_parts([gpu.model_dump_json().encode()]) for gpu in gpus}
 
     def scope(self, case: Case) -> dict[str, str]:
         return self._scope
 
     def to_add(self, case: Case, row: Record, measurement: Measurement) -> list[Measurement]:
+        """What the row gets from the job: the new estimates, and any that a stored row already has for other GPUs."""
         assert isinstance(measurement, Estimated)
         others = [each for each in row.estimates if f"{self.name} {each.gpu}" not in self._scope]
         return [measurement.but(estimates=[*measurement.estimates, *others])]

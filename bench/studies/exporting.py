@@ -1,4 +1,8 @@
-"""The stages that export cases for another runtime, once, and check the exports."""
+"""The stage that exports cases to ONNX for a runtime other than torch, and checks the exports.
+
+The files go to the pipeline's temporary folder, `exports`. With --export they are also kept in a folder of the user's.
+`OwnFiles` tracks the files that framecost wrote there, so that it overwrites none of the user's.
+"""
 
 import re
 from collections.abc import Callable
@@ -18,10 +22,11 @@ from framecost.bench.streams.shipping import keep_stream, prepare_stream
 from framecost.bench.workload.export import as_exported, export_case, keep_export
 from framecost.bench.workload.footage import Footage
 
-_NOT_TO_SHIP = "Its int8 file is not kept, as it was calibrated on synthetic clips. Give `--video FILE`."
+_INT8_NOT_KEPT_NOTE = "Its int8 file is not kept, as it was calibrated on synthetic clips. Give `--video FILE`."
 
 
 def check_export(case: Case, folder: Path, footage: Footage) -> Exported:
+    """Run the case's export in `folder` on its runtime, and compare the output with torch's."""
     runtime = runtime_of(case)
     assert isinstance(runtime, ExportRuntime)
     return runtime.check(case, folder, footage)
@@ -45,14 +50,20 @@ class Export(Stage):
 
     footage: Footage
     keep: Path | None = None
+    # A draft lists the stage by its `name`, and the progress bar shows its `title`.
     name = "export"
     title = "Exporting"
+    # Later stages need this one's temporary files. So it also runs for a baseline that gets no row, and runs again when
+    # a stopped command carries on.
     prepares = True
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         # A row's `sources` are the user's files that its model depends on. The videos that calibration reads would be
         # added to them, so the sources are saved here and put back afterwards.
         sources = {case: pipeline.rows[case].sources for case in cases}
+        # Each job comes with a function that resets the settings which do not matter to it, so that equal cases share
+        # one run, and with a function that says which cases it applies to. The last job writes the first state and the
+        # settings that a shipped stream needs.
         jobs: list[tuple[Job, Callable[[Case], Case], Callable[[Case], bool]]] = [
             (partial(export_case, folder=pipeline.exports), as_exported, _is_exported),
             (partial(check_export, folder=pipeline.exports, footage=self.footage), _as_checked, _is_exported),
@@ -65,13 +76,19 @@ class Export(Stage):
             )
         for case in cases:
             row = pipeline.rows[case] = pipeline.rows[case].but(sources=sources[case])
+            # An int8 model has `calibrated_on`, which names the clips that set its ranges. If those were synthetic, the
+            # row has no `exported_file` to keep.
             if self.keep and row.status == "ok" and not row.exported_file and row.calibrated_on:
-                pipeline.rows[case] = row.adding(Exported(notes=[_NOT_TO_SHIP]))
+                pipeline.rows[case] = row.adding(Exported(notes=[_INT8_NOT_KEPT_NOTE]))
             if self.keep and row.status == "ok" and _has_an_export(row):
-                own = OwnFiles(self.keep)
-                name = keep_export(pipeline.exports / (row.exported_file or ""), own)
-                beside = keep_stream(case, pipeline.exports, name, own) if self._ships_stream(case) else []
-                pipeline.rows[case] = row.but(exported_file=name, export_folder=str(self.keep), stream_files=beside)
+                destination = OwnFiles(self.keep)
+                name = keep_export(pipeline.exports / (row.exported_file or ""), destination)
+                stream_files = (
+                    keep_stream(case, pipeline.exports, name, destination) if self._ships_stream(case) else []
+                )
+                pipeline.rows[case] = row.but(
+                    exported_file=name, export_folder=str(self.keep), stream_files=stream_files
+                )
 
     def scope(self, case: Case) -> dict[str, str]:
         return super().scope(case) if _is_exported(case) else {}
@@ -80,16 +97,19 @@ class Export(Stage):
         return bool(self.keep) and _is_exported(case) and case.mode == "stream"
 
     def is_still_good(self, record: Record) -> bool:
+        """Whether a stored row can be reused, which requires that the files kept for it are still there."""
         if not (self.keep and record.status == "ok" and _has_an_export(record)):
             return True
-        # The user may edit the script and its settings, so they need only exist.
+        # A stream is shipped with a script and its settings. The user may edit those, so they need only exist.
         if not all((self.keep / name).exists() for name in record.stream_files):
             return False
+        # The export itself must be unchanged. Its name may have been given a number, to avoid a file of the user's.
         return bool(OwnFiles(self.keep).matching(re.escape(unnumbered(record.exported_file or ""))))
 
 
 def _has_an_export(record: Record) -> bool:
     """Whether the row has a file to keep. The user's own ONNX file needs no copy, unless it was quantised."""
+    # A row is counted by "graph" if its model is the user's own ONNX file.
     return bool(record.exported_file and (record.calibrated_on or record.counted_by != "graph"))
 
 

@@ -14,5 +14,6 @@ from framecost.models.registry import entries
 # Listing the entries and the scenarios imports their files.
 entries()
 scenarios()
-# A worker's garbage collections would otherwise write to, and so copy, every page that it shares with the server.
+# A forked worker shares the server's memory until it writes to a page. Garbage collection writes to every object that
+# it visits, so the objects so far are frozen, which keeps it away from them.
 gc.freeze()

@@ -1,4 +1,12 @@
-"""The study that each command makes: which stages its cases go through. Also what a sweep would take."""
+"""The study that each command makes, which says what stages its cases go through, and a sweep's dry run.
+
+There are three general kinds of stage. An `Untimed` stage runs a job for each case, in several workers at once, and
+`Count` is one of those. `InRounds` times the cases in alternation. `RunsAlone` runs a job that does its own timing.
+
+A stage starts with its name in stored rows, its title in the progress bar, and its job. `case_to_run` resets the
+settings that do not matter to the job, so that cases which are then equal share one run. `applies` picks the cases that
+need the job. With a `failure_note`, a failure of the job only adds that note to the row.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -47,8 +55,8 @@ _TYPICAL_COUNT_S = 0.3
 
 def _without_speed_settings(case: Case) -> Case:
     """The case without the settings that change neither its forward pass nor what it sees."""
-    ways = {"runtime": "torch", "optimize": "none", "allocator": "keep", "dtype": "float32", "threads": 1}
-    return case.but(**ways, fps=None, optimizer="sgd", new_tokens=None)
+    plain_settings = {"runtime": "torch", "optimize": "none", "allocator": "keep", "dtype": "float32", "threads": 1}
+    return case.but(**plain_settings, fps=None, optimizer="sgd", new_tokens=None)
 
 
 def _as_probed(case: Case) -> Case:
@@ -79,11 +87,12 @@ def count_with_failed_rows(limits: Limits) -> Count:
 
 
 # The library fvcore counts the model too, as a second opinion. Its trace is unrelated to those of `advice/`.
-TRACE = Untimed(
+FVCORE_COUNT = Untimed(
     "trace",
     "Tracing with fvcore",
     trace_case,
-    _without_speed_settings,
+    case_to_run=_without_speed_settings,
+    # A model that `is_graph` is an ONNX file, which torch cannot run.
     applies=lambda case: case.mode == "inference" and not lookup(case.model).is_graph,
     failure_note="fvcore could not trace it.",
 )
@@ -92,19 +101,30 @@ LATER_CALLS = Untimed(
     "later calls",
     "Checking later calls",
     check_later_calls,
-    lambda case: _without_speed_settings(case).but(video=None, mode="stream" if case.mode == "stream" else "inference"),
+    case_to_run=lambda case: _without_speed_settings(case).but(
+        video=None, mode="stream" if case.mode == "stream" else "inference"
+    ),
     applies=is_built_by_user,
     failure_note="Its later calls could not be checked against the counted one.",
+    # A call that spends much time outside torch may only have waited for another case's job, so it is checked again
+    # alone.
     is_repeated_alone=lambda found: isinstance(found, LaterCalls) and found.outside_torch_share is not None,
 )
-_NOT_PROBED = "It could not be probed."
+_NOT_PROBED_NOTE = "It could not be probed."
 
 
 def _can_be_probed(case: Case) -> bool:
     return not (lookup(case.model).is_video_language or lookup(case.model).is_graph)
 
 
-_CLAIMS = Untimed("claims", "Probing and checking claims", probe_and_check, _as_probed, _can_be_probed, _NOT_PROBED)
+_CHECK_CLAIMS = Untimed(
+    "claims",
+    "Probing and checking claims",
+    probe_and_check,
+    case_to_run=_as_probed,
+    applies=_can_be_probed,
+    failure_note=_NOT_PROBED_NOTE,
+)
 
 
 def _as_counted(case: Case) -> Case:
@@ -136,20 +156,28 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
         return _with_estimates(study, suite)
 
     def needs_order(case: Case) -> bool:
-        """Whether to probe for the order of frames. A model for a stream or a budget is of little use without it."""
+        """Whether to probe if the model's output depends on the order of its frames.
+
+        That matters when a model is being chosen: for a stream, or to fit a budget of time or memory.
+        """
         return _can_be_probed(case) and (case.mode == "stream" or bool(suite.budget_ms or suite.budget_mb))
 
-    order = Untimed("order", "Probing", probe_order, _as_probed, needs_order, _NOT_PROBED)
+    order = Untimed(
+        "order", "Probing", probe_order, case_to_run=_as_probed, applies=needs_order, failure_note=_NOT_PROBED_NOTE
+    )
     stages = [
         count_with_failed_rows(limits),
-        TRACE,
+        FVCORE_COUNT,
         LATER_CALLS,
         order,
         *export_stages(plan.cases, keep=export),
         *_generation_stages(plan, suite.effort),
+        # With --fps, this finds how many live streams keep up together. It chooses their threads, unless the suite
+        # does.
         *([CountStreams(EFFORTS[suite.effort], not suite.threads, suite.budget_ms)] if suite.values_on("fps") else []),
         InRounds(EFFORTS[suite.effort]),
     ]
+    # A sweep takes a few cases at a time through all its stages.
     study = Study(plan, stages, run, limits, batches=sweep_batches)
     return _with_estimates(study, suite)
 
@@ -167,7 +195,14 @@ def table_stages(
     Bad input is refused before any long work, except that an `optional` case which is unsupported gets a row.
     """
     count = Count(ends_command=partial(_ends_command, optional), check_memory=_refuse_if_too_large)
-    return [count, TRACE, LATER_CALLS, *([_CLAIMS] if claims else []), *before_timing, InRounds(EFFORTS[effort])]
+    return [
+        count,
+        FVCORE_COUNT,
+        LATER_CALLS,
+        *([_CHECK_CLAIMS] if claims else []),
+        *before_timing,
+        InRounds(EFFORTS[effort]),
+    ]
 
 
 def table_study(
@@ -178,12 +213,18 @@ def table_study(
     optional: Sequence[Case],
     export: Path | None = None,
 ) -> Study:
+    """A table's study.
+
+    `supplied` is what the user said about each case, such as its label. An `optional` case may be unsupported without
+    ending the command. `export` is the folder in which to keep ONNX files.
+    """
     limits = suite.limits()
     if suite.counts_only:
         study = Study(plan, [Count(ends_command=partial(_ends_command, optional))], run, limits, supplied=supplied)
         return _with_estimates(study, suite)
     stages = table_stages(
         run.effort,
+        # These kinds are the comparison of the article's approaches, a table for a paper, and the modern preset.
         claims=run.kind in ("comparison", "efficiency", "modern"),
         optional=optional,
         before_timing=[*export_stages(plan.cases, keep=export), *_generation_stages(plan, run.effort)],
@@ -193,26 +234,29 @@ def table_study(
 
 def count_study(plan: Plan, suite: Suite, run: Run, by: str | None, fvcore: bool) -> Study:
     """A study that only counts. `by` adds a breakdown by "module" or "operator", and `fvcore` that library's count."""
-    trace = [Untimed("trace", TRACE.title, trace_case)] if fvcore else []
+    trace = [Untimed("trace", FVCORE_COUNT.title, trace_case)] if fvcore else []
+    # `identify` adds a digest of a user's model, by which a later command can tell that it is unchanged.
     stages = [Count(job=partial(counts_of, identify=True, by=by)), *trace]
-    return _with_estimates(Study(plan, stages, run, suite.limits(), f"{by} {fvcore}"), suite)
+    return _with_estimates(Study(plan, stages, run, suite.limits(), settings=f"{by} {fvcore}"), suite)
 
 
 def probe_study(plan: Plan, run: Run, limits: Limits, layer: str | None, shrink: bool) -> Study:
+    """A study that probes each model. `layer` names a layer to watch, and `shrink` allows smaller frames."""
     # Counting comes first, since it gives a clear error for a model that rejects the clip.
     job = partial(find_behaviour, layer=layer, shrink=shrink)
     alone = len(plan.cases) == 1
     stages = [Count(), Untimed("probe", "Probing", job, ends_command=lambda case, failure: alone and failure.bad_input)]
-    return Study(plan, stages, run, limits, f"{layer} {shrink}")
+    return Study(plan, stages, run, limits, settings=f"{layer} {shrink}")
 
 
 def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None, *, tries_fixes: bool) -> Study:
+    """A study that profiles one case and advises on it. `trace` is a file for the profiler's timeline."""
     effort = EFFORTS[run.effort]
     profiling = RunsAlone(
         "profile", "Profiling", lambda *_: partial(profile_case, effort=effort, trace=trace), output_file=trace
     )
     stages = [Count(), LATER_CALLS, profiling, Advise(effort, tries_fixes, profiling)]
-    return Study(Plan.alone([case]), stages, run, limits, f"{run.effort} {bool(trace)} {tries_fixes}")
+    return Study(Plan.alone([case]), stages, run, limits, settings=f"{run.effort} {bool(trace)} {tries_fixes}")
 
 
 def _macs_per_second(case: Case) -> float:
@@ -228,7 +272,7 @@ def dry_run(sweep: Study, progress: Progress) -> list[tuple[Record, Estimate]]:
     effort = next((stage.effort for stage in sweep.stages if isinstance(stage, InRounds)), None)
 
     @cache
-    def rate(device: str, threads: int) -> float:
+    def macs_per_second(device: str, threads: int) -> float:
         with Worker(threads, Limits(), device) as worker:
             return worker.call(_macs_per_second, control_case(device).but(frames=8, threads=threads))
 
@@ -237,7 +281,7 @@ def dry_run(sweep: Study, progress: Progress) -> list[tuple[Record, Estimate]]:
             return Estimate()
         if effort is None or record.status != "ok":
             return Estimate(estimated_case_s=_TYPICAL_COUNT_S)
-        call_s = record.macs / rate(record.device, record.threads)
+        call_s = record.macs / macs_per_second(record.device, record.threads)
         process_s = _CALLS_PER_PROCESS * call_s + record.params / _PARAMETERS_BUILT_PER_S
         case_s = max(effort.budget_s(per_round) / per_round, effort.min_processes * process_s)
         preparation_s = runtime_of(record).typical_preparation_s

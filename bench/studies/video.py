@@ -34,7 +34,7 @@ from framecost.errors import UnsupportedError
 from framecost.models.protocol import Protocol
 
 # The steps in processing a video, which `stages_ms` stores. "flow" is the computing of optical flow.
-_STAGES = ("decode", "resize", "flow", "transfer", "forward")
+_STEPS = ("decode", "resize", "flow", "transfer", "forward")
 # A video is processed at most this many times.
 _MOST_PASSES = 15
 # The first few videos each get a contact sheet, which is one picture of all their sampled frames.
@@ -53,20 +53,24 @@ class _VideoRunner:
     """A warm model in a worker, with a clock around each step from a file to its answers."""
 
     def __init__(self, case: Case, exports: Path) -> None:
+        # `ready` is the workload together with what it needs to be timed, such as its device.
         self.ready = ReadyWorkload.built(case)
         self.case = case
         self.workload = self.ready.workload
         self.synchronise = self.ready.synchronise
+        # A user's factory may return inputs of its own. A video can replace only a clip among them.
         if self.workload.own_inputs and not self.workload.own_inputs.clip_shape():
             raise UnsupportedError(f"{case.model} brings inputs with no clip, so it cannot be fed a video.")
+        # This refuses a model that takes optical flow, if the library that computes flow is missing.
         self.workload.require_flow()
+        # This applies the case's optimization, or loads its ONNX file from the folder `exports`.
         self.ready.prepare(exports=exports)
         self.ready.warm_up()
         self._seeds = itertools.count()
         self.stages_ms: dict[str, float] = defaultdict(float)
 
     @contextmanager
-    def _stage(self, name: str) -> Iterator[None]:
+    def _timed_step(self, name: str) -> Iterator[None]:
         """Add the time of the enclosed code to the step `name`."""
         start = time.perf_counter()
         yield
@@ -78,32 +82,36 @@ class _VideoRunner:
         self.stages_ms = defaultdict(float)
 
         def shrink(picture: Picture) -> Picture:
-            with self._stage("resize"):
+            """Resize a decoded frame to the size from which the crops are cut."""
+            with self._timed_step("resize"):
                 return ready_to_crop(picture, self.case, views.crops)
 
-        with self._stage("decode"):
+        with self._timed_step("decode"):
             sampled = reading.sample(path, views.sampler, shrink, self.case.threads)
         # Frames are resized while the file is being decoded, and that time must not count twice.
         self.stages_ms["decode"] -= self.stages_ms["resize"]
+        # Each clip is a list of the frames' indices.
         for clip in sampled.indices:
-            with self._stage("resize"):
-                parts = list(cropped([sampled.pictures[index] for index in clip], self.case, views.crops))
-            for view in parts:
+            with self._timed_step("resize"):
+                crops = list(cropped([sampled.pictures[index] for index in clip], self.case, views.crops))
+            for view in crops:
                 self._run_view(view)
-        return sampled, {name: self.stages_ms[name] for name in _STAGES if name in self.stages_ms}
+        return sampled, {name: self.stages_ms[name] for name in _STEPS if name in self.stages_ms}
 
     def _run_view(self, view: Picture) -> None:
-        with self._stage("transfer"):
-            fed = self.workload.feed(to_input(view[None], self.case.device, self.case.tensor_type()))
+        with self._timed_step("transfer"):
+            call = self.workload.feed(to_input(view[None], self.case.device, self.case.tensor_type()))
         if self.ready.is_users:
-            # The same video is processed several times, and a cache must not answer in the model's place.
-            fed = Variations(fed, seed=next(self._seeds))()
+            # The same video is processed several times, and a cache in the user's model must not answer in the model's
+            # place. So each call gets a copy of the clip with different faint noise.
+            call = Variations(call, seed=next(self._seeds))()
         flow = {}
+        # A model that takes optical flow has an estimator, which computes the flow from the clip.
         if self.workload.estimator:
-            with self._stage("flow"):
-                flow = {"flow": self.workload.estimator(*fed.args)}
-        with self._stage("forward"):
-            Call(self.ready.call.module, fed.args, fed.kwargs | flow)()
+            with self._timed_step("flow"):
+                flow = {"flow": self.workload.estimator(*call.args)}
+        with self._timed_step("forward"):
+            Call(self.ready.call.module, call.args, call.kwargs | flow)()
 
 
 # A worker builds each model once, and uses it for all its videos.
@@ -114,18 +122,23 @@ def _without_video(case: Case) -> Case:
     return case.but(video=None)
 
 
-def _get_ready(case: Case, exports: Path) -> Setup:
+def _build_and_warm_up(case: Case, exports: Path) -> Setup:
+    """Build the case's model in this worker, before any video. Returns a description of how it is run."""
     return _video_runner(_without_video(case), exports).ready.setup()
 
 
 def _cost_of_video(case: Case, views: Views, seconds: float, sheet: Path | None, exports: Path) -> VideoCost:
-    """Process the whole video again and again for `seconds`, and at least once."""
+    """Process the whole video again and again for `seconds`, and at least once.
+
+    `sheet` is the file for the contact sheet, if this video gets one.
+    """
     runner = _video_runner(_without_video(case), exports)
     passes = list[dict[str, float]]()
     start = time.monotonic()
     while not passes or (time.monotonic() - start < seconds and len(passes) < _MOST_PASSES):
         sampled, stages_ms = runner.run(Path(case.video or ""), views)
         passes.append(stages_ms)
+    # This raises if the model's calls stopped doing the same work, as when it caches its results.
     require_equal_work(runner.ready.setup())
     source = sampled.source
     return VideoCost(
@@ -144,7 +157,7 @@ def _cost_of_video(case: Case, views: Views, seconds: float, sheet: Path | None,
 
 
 def video_study(
-    ways: Sequence[Case],
+    variants: Sequence[Case],
     files: Sequence[Path],
     views: Views,
     run: Run,
@@ -153,20 +166,23 @@ def video_study(
     alone: bool,
     export: Path | None = None,
 ) -> Study:
-    """A study with a case for each file and each of `ways`, which are cases that differ in how the model runs.
+    """A study with a case for each file and each of `variants`, which are cases that differ in how the model runs.
 
     A bad file gets a failed row. With `alone`, which means that the user named just that file, it ends the command.
     """
-    cases = [case.but(video=str(file)) for case in ways for file in files]
+    cases = [case.but(video=str(file)) for case in variants for file in files]
     sampler = views.sampler
+    # A dense sampler takes frames that are `stride` apart. The other kind spreads its frames over the whole video.
     stride = sampler.stride if sampler.kind == "dense" else None
+    # The rows store these settings as the user gave them.
     supplied = Supplied(views=(sampler.clips, views.crops), sampler=sampler.kind, stride=stride)
 
     def job_for(pipeline: Pipeline, case: Case) -> Job:
         folder = pipeline.journal.folder
-        taken = {unnumbered(r.contact_sheet or "") for r in pipeline.journal.records}
-        name = next((name for name in _CONTACT_SHEETS if name not in taken), None)
-        sheet = folder.absolute() / name if folder and name and case.runtime == ways[0].runtime else None
+        # A stored name may have been given a further number, to avoid a file of the user's. That number is ignored.
+        names_in_use = {unnumbered(r.contact_sheet or "") for r in pipeline.journal.records}
+        name = next((name for name in _CONTACT_SHEETS if name not in names_in_use), None)
+        sheet = folder.absolute() / name if folder and name and case.runtime == variants[0].runtime else None
         return partial(
             _cost_of_video,
             views=views,
@@ -175,11 +191,14 @@ def video_study(
             exports=pipeline.exports,
         )
 
+    # An int8 export is calibrated on clips from these same videos, cut by the same sampler.
     exporting = export_stages(cases, Footage.of(list(files), cases, Protocol(sampler.kind, stride)), export)
     stages = [
+        # The counts do not depend on the video, so the files share one count.
         Count(case_to_run=_without_video),
+        # This stage checks that a user's model does the same work in its later calls as in its first.
         LATER_CALLS,
         *exporting,
-        RunsAlone("video", "Timing", job_for, _get_ready, alone),
+        RunsAlone("video", "Timing", job_for, setup=_build_and_warm_up, bad_input_ends_command=alone),
     ]
-    return Study(Plan.alone(cases), stages, run, limits, run.effort, dict.fromkeys(cases, supplied))
+    return Study(Plan.alone(cases), stages, run, limits, settings=run.effort, supplied=dict.fromkeys(cases, supplied))

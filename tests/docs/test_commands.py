@@ -73,7 +73,7 @@ def test_command(cli, monkeypatch, tmp_path, words):
         # Each approach's claims have a test of their own.
         monkeypatch.setattr(presets, "preset_models", lambda *_: ["non-local", "attention-linear"])
     if "movement" in words:
-        monkeypatch.setitem(presets._SHIFTS, "fraction", (0.25,))
+        monkeypatch.setitem(presets._SHIFT_OPTIONS, "fraction", (0.25,))
     monkeypatch.chdir(tmp_path / "project")
     done = cli(*lowered(words))
     assert done.status == 0 and "Traceback" not in done.err, done.out + done.err

@@ -173,7 +173,7 @@ def test_only_records_of_this_code_and_machine_count_as_done(cli, tmp_path, monk
     assert sweep() == (False, 14)
     (tmp_path / "width.txt").write_text("4")
     assert sweep() == (False, 28)
-    monkeypatch.setattr("framecost.bench.planning.fingerprint._this_machine", lambda: "a twin of this machine")
+    monkeypatch.setattr("framecost.bench.planning.fingerprint._machine_identity", lambda: "a twin of this machine")
     assert sweep() == (False, 28)
     assert len(lines("replaced.jsonl")) == 3
 
