@@ -2,6 +2,9 @@
 
 A claim states a formula for a quantity, such as "2d² extra parameters" for a layer with d channels. It is checked at
 several settings, and each setting gives one "point": a measured value beside the expected one.
+
+A formula is a function of a "trial", which is one case with the quantities that can be measured on it. `case.but(...)`
+copies a case with some fields changed, and `lookup` returns a model's entry.
 """
 
 import itertools
@@ -33,6 +36,9 @@ class CaseTrial:
 
     This implements the protocol `framecost.models.claims.Trial`. `known` holds the trials made so far, and is shared
     between them, so that no case is measured twice.
+
+    A quantity whose name starts with `extra_` is the amount by which the model exceeds its baseline, which is the model
+    that its entry names for comparison.
     """
 
     def __init__(self, case: Case, known: dict[Case, "CaseTrial"]) -> None:
@@ -40,6 +46,7 @@ class CaseTrial:
         self.model = case.model
         self.frames = case.frames
         self._known = known
+        # The model's default options, overridden by those that the case sets.
         self.options: Mapping[str, Any] = lookup(case.model).options | case.options
 
     def at(self, case: Case) -> "CaseTrial":
@@ -82,6 +89,7 @@ class CaseTrial:
 
     @property
     def attention_macs(self) -> int:
+        """The part of `macs` that is in fused attention's scores and weighted sums, without its projections."""
         return self._cost.attention_macs
 
     @property
@@ -108,6 +116,7 @@ class CaseTrial:
         return self._cost.by_module[self._full_name(layer)]["macs"]
 
     def _probing(self) -> AbstractContextManager[CaseProbe]:
+        """Start a probe of the case. `shrink` lets the probe use smaller frames, if the model takes them."""
         return probing(_with_tiny_frames(self.case), shrink=True)
 
     @cached_property
@@ -118,11 +127,13 @@ class CaseTrial:
 
     @cached_property
     def causal(self) -> bool | None:
+        """Whether no position in time depends on a later frame. It is None if the probe finds no time axis."""
         with self._probing() as probe:
             return probe.causal()
 
     @cached_property
     def receptive_field(self) -> int | str:
+        """The number of frames that affect one position in time, or "whole clip" if all of them do."""
         with self._probing() as probe:
             return probe.field()
 
@@ -142,8 +153,9 @@ _trials: dict[Case, CaseTrial] = {}
 def _with_tiny_frames(case: Case) -> Case:
     """Shrink the frames of our own convolutional models further than a probe would. Other cases stay as they are.
 
-    `framecost table` probes many of these models, and the smaller frames save two thirds of the probes' arithmetic.
-    A published architecture is not shrunk here, because it may refuse so small a size.
+    `framecost table` probes many of these models, and the smaller frames save two thirds of the probes' arithmetic. An
+    architecture from a paper, whose entry has a `publication`, is not shrunk here, because it may refuse so small a
+    size.
     """
     if is_all_ours(case) and family(case.backbone) == "convolutional" and not lookup(case.model).publication:
         return case.resized(min(case.size, _TINY_SIZE))
@@ -157,7 +169,7 @@ def probe_and_check(case: Case) -> Claimed:
 
 
 def check_claims(case: Case, probed: Probed) -> list[ClaimCheck]:
-    """Check each of the model's claims. What was `probed` for this case need not be found again."""
+    """Check each of the model's claims. `probed` holds a probe's results for this case, which are used again."""
     # The formulas are written for one RGB clip, and hold for any weights.
     trial = CaseTrial(case, _trials).at(case.but(batch=1, channels=None, weights=None))
     # A cached_property keeps its value in the instance's dict, so this sets the trial's `order`, `causal` and
@@ -189,6 +201,7 @@ def _check(claim: Claim, base_trial: CaseTrial) -> ClaimCheck:
             continue
         points.append(_point(claim, settings, measured, expected))
 
+    # `claim.says` is the claim in words. The verdict stays "exact" only if there are points, and every one holds.
     check = ClaimCheck(says=claim.says, relation=claim.relation, verdict="exact", points=points)
     misses = [point for point in points if not point.holds]
     if not points:
@@ -202,6 +215,7 @@ def _check(claim: Claim, base_trial: CaseTrial) -> ClaimCheck:
 
 
 def _is_near_miss(point: ClaimPoint) -> bool:
+    """Whether the measured value is within APPROXIMATE_WITHIN, a small share, of the expected one."""
     return point.deviation is not None and abs(point.deviation) <= APPROXIMATE_WITHIN
 
 

@@ -1,6 +1,10 @@
 """Count a case's parameters, macs and bytes for its record, and withhold a count that would mislead.
 
 A model is counted on shapes alone, with no arithmetic, if it can be. One that needs values is really run.
+
+An entry's `origin` is "ours", "zoo" or "user". A user's "block" is a temporal layer that is inserted into a backbone of
+ours. A workload's `own_inputs` are inputs that the user's factory returned with its module, and its `plain` call is
+that of the unoptimised module. A "layout" is the order of a clip's axes, such as "BCTHW".
 """
 
 import itertools
@@ -50,7 +54,7 @@ _TORCHSCRIPT_KERNELS_DOUBT = "TorchScript has optimised it into kernels of its o
 
 
 class Uncountable(UnsupportedError):
-    """The model runs, but not under the counter."""
+    """The model runs, but it fails while its operators are being counted. `workload` is the model as it was built."""
 
     def __init__(self, cause: str, workload: Workload) -> None:
         super().__init__(cause)
@@ -63,21 +67,24 @@ def _input_shapes(call: Call) -> list[list[int]]:
 
 def _flags_to_try(case: Case) -> list[dict[str, Any]]:
     """List the settings under which a model may take the clip that it rejected, in the order in which to try them."""
+    # FIVE_AXES lists the layouts of a clip with five axes. FOLDED has four, with the frames folded into the batch.
     layouts: list[dict[str, Any]] = [{"layout": layout} for layout in (*FIVE_AXES, FOLDED)]
     if lookup(case.model).has_our_backbone:
         # The user's block sits in a backbone of ours. It may be meant for pooled features, and not for feature maps.
         # In the layouts of such features, B is the batch, C the channels and T the frames.
         return layouts + [{"insert": "features", "layout": layout} for layout in ("BCT", "BTC")]
     shapes = [{"size": size, "frames": frames} for size in _USUAL_SIZES for frames in _USUAL_FRAMES]
-    # The first shape is the one that was rejected. The next five have the case's own size or the commonest, 224.
+    # The first shape is the case's own, which was rejected. The next two change only its frames, and the three after
+    # those have the commonest size, 224.
     likely_shapes = shapes[1:6]
     other_shapes = shapes[6:]
+    # Grey frames have one channel, and optical flow has two.
     channels = [{"channels": 1}, {"channels": 2}]
     return [*likely_shapes, *channels, *(layouts if case.layout else ()), *other_shapes]
 
 
 def _with_flags(case: Case, flags: dict[str, Any]) -> Case:
-    """Return the case that the command would have made with these flags, except that the caller applies `size`."""
+    """Return the case that the command would have made with these flags. The caller must apply `size` itself."""
     changed = case.but(**{name: value for name, value in flags.items() if name not in ("size", "insert")})
     if "insert" in flags:
         # A block's model is named "PLACE:BLOCK", after the place at which it is inserted.
@@ -105,7 +112,10 @@ def _suggest_flags(case: Case) -> str | None:
 
 
 def _arranged_call(case: Case, workload: Workload) -> Call:
-    """Make the workload's call, after the runtime's changes that affect bytes moved, such as channels-last weights."""
+    """Make the workload's call, after `arrange` has changed the module as the case's optimization would.
+
+    Such a change, like putting the weights in channels-last order, affects the bytes that are moved.
+    """
     runtime_of(case).arrange(workload.module)
     return workload.call()
 
@@ -131,6 +141,7 @@ def _count_by_running(case: Case, *, suggest_flags: bool) -> tuple[Cost, Workloa
     is_users_model = entry.origin == "user"
     train = case.mode == "train"
 
+    # A case with a `frame_width` passes its builder a (height, width) pair, where the builder may expect one number.
     build_advice = ""
     if case.frame_width and "size" in entry.parameters:
         build_advice = f"Its `size` is the pair {case.sides()}."
@@ -165,11 +176,13 @@ def _count_by_running(case: Case, *, suggest_flags: bool) -> tuple[Cost, Workloa
 
 def _count(case: Case, *, suggest_flags: bool = False) -> tuple[Cost, Workload]:
     """Build and count the case. With `suggest_flags`, the error for a rejected clip names flags that would work."""
+    # This raises UnsupportedError if the case's runtime cannot run it.
     runtime_of(case).require(case)
     try:
         workload = build_shapes(case)
         return count_shapes(_arranged_call(case, workload), case.device, train=case.mode == "train"), workload
     except (Exception, SystemExit) as error:
+        # An InputError that framecost itself has raised would only be raised again by a real run.
         if is_our_refusal(error):
             raise
     # Either the model needs values, or it is broken. If it is broken, a real run gives the clearer error.
@@ -182,8 +195,10 @@ def _require_expected_layout(case: Case, workload: Workload) -> None:
     Planning checks this only for the first case of a user's factory, so the other cases are checked here.
     """
     module = workload.module
+    # A stream that runs the model's own `step` method gets single frames, so there is no clip to check.
     if steps_with_state(module):
         return
+    # Any other `Stream` wraps a model, which it runs on a clip of the latest frames.
     network = module.model if isinstance(module, Stream) else module
     if layout := expected_layout(case, network, workload.own_inputs):
         raise UnsupportedError(f"{case.model} expects its clip's axes in another order. Give `--layout {layout}`.")
@@ -209,7 +224,10 @@ def _basic_counts(case: Case, workload: Workload, cost: Cost | None) -> Counts:
 
 
 def _language_counts(case: Case, workload: Workload, cost: Cost) -> Counts:
-    """Return a video-language model's macs by part, its tokens and its key-value cache. Other models have none."""
+    """Return a video-language model's macs by part, its tokens and its key-value cache.
+
+    The result is empty for any other kind of model.
+    """
     module = workload.module
     cache = cost._cache
     if not isinstance(module, VideoLanguage) or cache is None:
@@ -218,7 +236,8 @@ def _language_counts(case: Case, workload: Workload, cost: Cost) -> Counts:
     cache_bytes = cache.bytes
     if case.new_tokens is not None:
         cache_bytes += cache.growth_bytes(case.new_tokens)
-    # A size of 0 is stored as None: the model keeps no cache, or its sliding windows are full.
+    # A size of 0 is stored as None. The cache has no size if the model keeps none. It has no growth if attention reads
+    # only a sliding window of tokens, and that window is full.
     return Counts(
         stages={part: StageCost(macs=int(macs)) for part, macs in macs_by_part.items()},
         tokens=workload.plain.kwargs["input_ids"].shape[1],
@@ -259,7 +278,7 @@ def model_digest(case: Case) -> str | None:
 
 
 def is_built_by_user(case: Case) -> bool:
-    """Whether the case's model is a torch module of the user's, and not ours, a zoo's or an ONNX file."""
+    """Whether the case's model is a torch module of the user's, and not ours, a zoo's or an ONNX graph."""
     entry = lookup(case.model)
     return entry.origin == "user" and not entry.is_graph
 
@@ -313,7 +332,10 @@ def _onnx_counts(case: Case) -> Counts:
 
 
 def _stands_in_for(workload: Workload) -> str | None:
-    """The paper's kernel that a layer of ours only imitates in plain torch, if the model has such a layer."""
+    """Name the custom kernel, such as Mamba's fused scan, that a layer of ours only imitates in plain torch.
+
+    Such a layer holds that name in its attribute `stands_in_for`. The result is None if the model has no such layer.
+    """
     return next(filter(None, (getattr(layer, "stands_in_for", None) for layer in workload.module.modules())), None)
 
 
@@ -322,6 +344,7 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
 
     `by` adds the breakdown by "module" or by "operator". `identify` adds the digest of a user's model.
     """
+    # A "graph" is a model that was given as an ONNX file.
     if lookup(case.model).is_graph:
         return _onnx_counts(case)
     why_uncountable = None
@@ -340,6 +363,7 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
         return counts.but(doubts={"counts": why_uncountable})
     if doubt := _explain_varying_cost(case, workload, cost):
         return counts.but(doubts={"counts": doubt})
+    # These are the parts of the model that torch.jit.freeze has made.
     if frozen_graphs(workload.module):
         counts = counts.but(params=None, doubts={"counts": _FROZEN_DOUBT})
         if has_torchscript_kernels(workload.module):

@@ -1,4 +1,9 @@
-"""Count one call of a module: from shapes alone where the model allows it, and otherwise by running it."""
+"""Count one call of a module: from shapes alone where the model allows it, and otherwise by running it.
+
+A `Call` is a module with its arguments. A `Tally` holds the running totals of a call, and is filled inside a `tallying`
+block. `restoring_state` undoes what a block does to a module, and with `restore_values` also undoes writes to its
+tensors.
+"""
 
 import warnings
 from dataclasses import dataclass, field
@@ -37,7 +42,8 @@ class Cost:
     # These give each layer's params, macs and bytes_moved, and each operator's calls, macs and bytes_moved.
     by_module: dict[str, dict[str, int]] = field(repr=False)
     by_operator: dict[str, dict[str, int]] = field(repr=False)
-    # The fields below are for the harness. Users get this class too, and the underscore marks what is not public.
+    # Users get this class too, so the fields that only the harness reads start with an underscore. The first is the
+    # part of `macs` that is in the backward pass.
     _backward_macs: int = field(repr=False)
     # Whether the model's Python code read a random number, by which it may have chosen the layers to run.
     _reads_random_numbers: bool = field(repr=False, compare=False)
@@ -90,7 +96,7 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
 
 
 def _tally_of(call: Call, train: bool) -> Tally:
-    """Make the call, and count what it does. The module stays as the call leaves it."""
+    """Make the call, and count what it does. Any change that the call makes to the module is not undone here."""
     set_training(call.module, train)
     with torch.set_grad_enabled(train), tallying(call.module, Tally) as tally:
         output = call()
@@ -113,7 +119,8 @@ def _steady_tally(call: Call, train: bool) -> Tally:
     """
 
     def tally_a_call() -> Tally:
-        # A model may replace the members of a list that it is given. `mapped` gives each call new lists and dicts.
+        # A model may replace the members of a list that it is given. Mapping each tensor to itself gives each call new
+        # lists and dicts of the same tensors.
         return _tally_of(call.mapped(lambda tensor: tensor), train)
 
     first = tally_a_call()
@@ -135,7 +142,8 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
         faked = call if reads_values else call.mapped(mode.fake)
         with mode:
             tally = _steady_tally(faked, train)
-        # The model may have put results into a list among its arguments. Those must not count as kept tensors below.
+        # The check below warns of fake results that are still alive. The model may have put some into a list among its
+        # arguments, which is harmless, so the arguments are freed first.
         del faked
     if not train and mode.has_live_results():
         warnings.warn(

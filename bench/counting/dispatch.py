@@ -77,14 +77,17 @@ class OperatorWatcher(BaseDispatchMode):
         # Inside inference_mode, torch does not split up composites such as linear and lstm, so that is done here.
         # OpOverload.decompose would not do: it prefers rewrites in Python, which a real run never takes.
         if _is_composite(func.name()):
+            # torch leaves a mode while the mode handles an operator. Entering it again shows it the parts of the
+            # composite, which `_op_dk` runs through the kernel for that dispatch key.
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         return self.watch(func._schema.name, _arguments_by_name(func, args, kwargs), run)
 
 
-# A constant of this size or more is not computed, so that counting a very large clip takes little memory.
+# A "constant" is a tensor that depends on neither the inputs nor the weights, such as a mask. One of this size or more
+# is not computed, so that counting a very large clip takes little memory.
 _LARGEST_CONSTANT_BYTES = 256e6
-# These take nothing from their first argument but its dtype and device, so their result is a constant.
+# These operators take only the dtype and the device from their first argument, so their result is a constant.
 _COPY_DTYPE_AND_DEVICE = ("aten::new_zeros", "aten::new_ones", "aten::new_full")
 # torch's tags for operators whose result, or its shape, depends on the values of their arguments.
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -98,6 +101,7 @@ class ShapesOnly(BaseDispatchMode):
     cache them globally, where a fake one would break every later call.
     """
 
+    # This turns off what the base class turned on. torch then raises an error for an operator that takes functions.
     supports_higher_order_operators = False
 
     def __init__(self, module: nn.Module, device: str) -> None:
@@ -106,8 +110,9 @@ class ShapesOnly(BaseDispatchMode):
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         # The fake results that are still alive, by id.
         self._live_results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-        # A real storage is "opaque" if its values must be neither read nor written. These are the module's own, and any
-        # that the model meant to write fake values into. They are held by id, which keeps an id from being used again.
+        # A real storage is "opaque" if its values must be neither read nor written. That is true of the module's own
+        # tensors, and of any that the model meant to write fake values into. This dict keeps each storage alive, so
+        # that no other storage can get its id.
         self._opaque_storages: dict[int, torch.UntypedStorage] = {}
         self._make_opaque(tensors_of(module))
 
@@ -171,10 +176,12 @@ class ShapesOnly(BaseDispatchMode):
             # interpolation, zeros outside the image, and aligned corners.
             func = torch.ops.aten.grid_sampler_2d.default
             args = (*args, 0, 0, True)
+        # An empty real tensor replaces the first argument, so that the operator is seen to read only constants.
         if func._schema.name in _COPY_DTYPE_AND_DEVICE:
             args = (torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:])
 
-        # An operator on constants runs for real at once if it writes to one, views one, or needs their values.
+        # An operator whose tensors are all constants is really run, whatever its size, if it writes to one of them,
+        # makes a view of one, or needs their values.
         all_constant = all(map(self._is_constant, tensors_in((args, kwargs))))
         is_view = func.is_view and not args[0].is_meta
         if all_constant and (func._schema.is_mutable or is_view or not _NEEDS_VALUES.isdisjoint(func.tags)):

@@ -11,9 +11,9 @@ from framecost.bench.counting.tally import Tally, tallying
 from framecost.bench.host.user_code import is_out_of_memory
 
 # One call of a model, with its arguments already bound.
-Step = Callable[[], Any]
-# A model that prunes tokens by their values may do a little more work for one clip than for the next.
-# So two calls count as equal while their macs, and their operations of all kinds, differ by less than these shares.
+BoundCall = Callable[[], Any]
+# A model that prunes tokens by their values may do a little more work for one clip than for the next. So two calls
+# count as equal while their macs, and their `operations` as `Work` defines them, differ by less than these shares.
 _MACS_TOLERANCE = 0.05
 _OPERATIONS_TOLERANCE = 0.2
 
@@ -32,9 +32,10 @@ class Work(NamedTuple):
     operations: Amount
 
 
-def work_of(module: nn.Module, call: Step) -> Work | None:
+def work_of(module: nn.Module, call: BoundCall) -> Work | None:
     """Make a call and count its work. Return None if the call fails under the counter."""
     try:
+        # The tally adds up the work of every operator that runs in this block.
         with torch.no_grad(), tallying(module, Tally) as tally:
             call()
     except Exception as error:
@@ -53,6 +54,7 @@ def explain_unequal_work(first: Work | None, later: Work | None) -> str | None:
         ("operations", first.operations, later.operations, _OPERATIONS_TOLERANCE),
     )
     for unit, first_amount, later_amount, tolerance in comparisons:
+        # A later call may skip all of the first call's fixed work, so the lower bound leaves that out.
         least = (1 - tolerance) * (first_amount.total - first_amount.fixed)
         most = first_amount.total / (1 - tolerance)
         if not least <= later_amount.total <= most:
@@ -65,7 +67,7 @@ def explain_unequal_work(first: Work | None, later: Work | None) -> str | None:
 
 
 def find_unequal_call(
-    first: Work | None, module: nn.Module, next_call: Callable[[], Step], most_calls: int, seconds: float
+    first: Work | None, module: nn.Module, next_call: Callable[[], BoundCall], most_calls: int, seconds: float
 ) -> str | None:
     """Count further calls until one differs from the `first`, and explain how it does. Return None if none does.
 

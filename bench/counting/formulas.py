@@ -1,4 +1,9 @@
-"""What each operator costs, from shapes: its macs, forward and backward, or the bytes that it moves."""
+"""What each operator costs, from shapes: its macs, forward and backward, or the bytes that it moves.
+
+Operators are named "namespace::name", as torch's dispatcher names them, and "aten" is torch's own namespace. Keys such
+as "self", "mat1" and "hx" are the names of arguments in an operator's schema. "mkldnn" is torch's name for oneDNN, its
+library of CPU kernels, and "miopen" is AMD's counterpart of cuDNN.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -29,7 +34,8 @@ def _convolution(*, transposed: bool | None = False) -> Formula:
 
     def formula(arguments: dict[str, Any], result: Tensor) -> int:
         is_transposed = arguments["transposed"] if transposed is None else transposed
-        # A convolution applies one filter for each element of its result, and a transposed one for each of its input.
+        # A convolution applies one filter for each element of its result. A transposed convolution applies one for each
+        # element of its input.
         filtered = _first_argument(arguments) if is_transposed else result
         return int(filtered.numel() * prod(arguments["weight"].shape[1:]))
 
@@ -48,6 +54,7 @@ def _multi_head_products(arguments: dict[str, Any], result: Any) -> int:
     """The macs of the scores and weighted sums in a fused layer. An encoder layer's `src` is its query and its key."""
     query = arguments["src" if "src" in arguments else "query"]
     key = arguments["src" if "src" in arguments else "key"]
+    # Each of the two products has one mac for each element of the query and each token of the key.
     return int(2 * query.numel() * key.shape[-2])
 
 
@@ -73,9 +80,11 @@ def _dense_layer_macs(rows: Tensor, weights: Sequence[Tensor]) -> int:
 
 def _trilinear(arguments: dict[str, Any], result: Tensor) -> int | None:
     """The macs of nn.Bilinear as torch runs it: one input times each matrix, then a dot product with the other."""
-    # nn.Bilinear calls this operator with these axes. Any other use of it has no formula.
+    # The `expand` arguments list the axes that are inserted into each of the three factors. nn.Bilinear passes these
+    # values, and any other use of the operator has no formula.
     if (arguments["expand1"], arguments["expand2"], arguments["expand3"]) != ([1, 3], [0], [1, 2]):
         return None
+    # The second factor, "i2", is the layer's weight.
     _, first_width, second_width = arguments["i2"].shape
     return int(result.numel() * (first_width + 1) * second_width)
 
@@ -142,6 +151,7 @@ _QUANTISED_FORMULAS = {
 }
 
 
+# The kernels that run scaled_dot_product_attention or flex_attention as a single operator.
 _FUSED_ATTENTION = _same_formula(
     """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
@@ -168,7 +178,9 @@ FORWARD_FORMULAS: dict[str, Formula] = {
         _convolution(),
     ),
     **_same_formula("cudnn_convolution_transpose miopen_convolution_transpose", _convolution(transposed=True)),
+    # This is a 1D convolution on (time, batch, channels). Its weight is (kernel, input channels, output channels).
     **_same_formula("conv_tbc", lambda arguments, result: result.numel() * prod(arguments["weight"].shape[:2])),
+    # "weight0" multiplies the input, and "weight1" the hidden state.
     **_same_formula(
         "mkldnn_rnn_layer",
         lambda arguments, _: _dense_layer_macs(arguments["input"], [arguments["weight0"], arguments["weight1"]]),
@@ -212,7 +224,8 @@ def may_have_macs(operator: str) -> bool:
     return not operator.startswith("mkldnn::_reorder") and namespace not in BOOKKEEPING_NAMESPACES
 
 
-# These allocate a tensor without filling it, or make views that torch does not mark as views.
+# Operators whose names start like this allocate a tensor without filling it, or make views that torch does not mark as
+# views.
 _NO_DATA_PREFIXES = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten::_reshape_alias", "aten::unsafe_")
 
 
@@ -251,6 +264,7 @@ BACKWARD_FORMULAS: dict[str, Formula] = {
         _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward""",
         lambda arguments, result: 2 * attention(arguments, result),
     ),
+    # This operator numbers the two weights from 1, where the forward operator numbers them from 0.
     **_same_formula(
         "mkldnn_rnn_layer_backward",
         lambda arguments, _: 2 * _dense_layer_macs(arguments["input"], [arguments["weight1"], arguments["weight2"]]),
@@ -283,7 +297,7 @@ def register_formula(target: str | type[nn.Module], macs: Callable[..., int]) ->
 
 
 def apply_formula(formula: Callable[..., int], name: str, *args: Any, **kwargs: Any) -> int:
-    """Call a user's or a layer's formula, and check its result. `name` is what the formula is for."""
+    """Call a user's or a layer's formula, and check its result. `name` names the operator or layer, for an error."""
     macs = formula(*args, **kwargs)
     if not isinstance(macs, int | float) or macs < 0 or macs != int(macs):
         raise InputError(f"The formula for {name} returned {macs!r}. Return a whole number of macs.")

@@ -33,7 +33,7 @@ def _product(left: int) -> Handle:
 
 
 def _convolution(inputs: list[Any], outputs: list[Any]) -> Any:
-    """Count a convolution that is not transposed: one filter for each element of its output."""
+    """Count a convolution that is not transposed: one filter for each element of its output. Input 1 is the weight."""
     return prod(get_shape(outputs[0])) * prod(get_shape(inputs[1])[1:])
 
 
@@ -54,7 +54,7 @@ def _recurrent(inputs: list[Any], outputs: list[Any]) -> Any:
 
 
 def _recurrent_cell(inputs: list[Any], outputs: list[Any]) -> Any:
-    """Count one step of a recurrent cell."""
+    """Count one step of a recurrent cell, whose inputs are the features, the state, and then a weight for each."""
     batch = get_shape(inputs[0])[0]
     input_weights = prod(get_shape(inputs[2]))
     state_weights = prod(get_shape(inputs[3]))
@@ -62,10 +62,14 @@ def _recurrent_cell(inputs: list[Any], outputs: list[Any]) -> Any:
 
 
 def _einsum(inputs: list[Any], outputs: list[Any]) -> Any:
-    """Count an einsum exactly. Stock fvcore parses NumPy's estimate, which has four digits and counts transposes."""
+    """Count an einsum exactly. Input 0 is its equation, and input 1 is the list of its operands.
+
+    Stock fvcore parses NumPy's printed estimate, which is rounded to four digits, and counts a mere transpose as work.
+    """
     operands = [torch.empty(get_shape(value), device="meta") for value in inputs[1].node().inputs()]
     with FlopCounterMode(display=False) as counter:
         torch.einsum(inputs[0].toIValue(), *operands)
+    # torch counts two floating-point operations for each mac.
     return counter.get_total_flops() // 2
 
 
@@ -90,7 +94,7 @@ _OUR_HANDLES: dict[str, Handle] = {
 def _stock_and_completed_handle(operator: str) -> Handle:
     """Make a handle that gives an operator's stock and completed counts at once. Two traces would be slower."""
 
-    def run(handle: Handle | None, inputs: list[Any], outputs: list[Any]) -> int:
+    def macs_by(handle: Handle | None, inputs: list[Any], outputs: list[Any]) -> int:
         if handle is None:
             return 0
         counted = handle(inputs, outputs)
@@ -98,9 +102,9 @@ def _stock_and_completed_handle(operator: str) -> Handle:
 
     def handle(inputs: list[Any], outputs: list[Any]) -> Counter[str]:
         stock = _DEFAULT_SUPPORTED_OPS.get(operator)
-        completed = run(_OUR_HANDLES.get(operator, stock), inputs, outputs)
+        completed = macs_by(_OUR_HANDLES.get(operator, stock), inputs, outputs)
         try:
-            stock_macs = run(stock, inputs, outputs)
+            stock_macs = macs_by(stock, inputs, outputs)
         except (AssertionError, IndexError):
             # fvcore's handle for matmul fails on vectors.
             stock_macs = 0
@@ -112,14 +116,16 @@ def _stock_and_completed_handle(operator: str) -> Handle:
 def count_with_fvcore(call: Call) -> FvcoreCount:
     """Trace the call, and return its macs by stock and by completed fvcore, with the operators on which they differ."""
     mac_operators = sorted({*_STOCK_MAC_OPERATORS, *_OUR_HANDLES})
+    # The tracer needs a module that takes and returns only tensors, which FlatCallModule makes of the call.
     analysis = FlopCountAnalysis(FlatCallModule(call), tuple(call.tensors()))
     analysis.set_op_handle(**{operator: _stock_and_completed_handle(operator) for operator in mac_operators})
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
-    # Users run fvcore with gradients on, which keeps attention layers off their fused path. This trace has gradients
-    # off, so that path is switched off by hand.
+    # Users run fvcore with gradients on. torch's attention layers then run as separate operators, which fvcore can
+    # count. This trace has gradients off, so their fused "fast path" is switched off by hand.
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
+        # The module is put back as it was afterwards, and any compiled part of it runs eagerly.
         with restoring_state(call.module, restore_values=False), uncompiled(), torch.no_grad():
             counts = analysis.by_operator()
     finally:

@@ -1,4 +1,8 @@
-"""Count the parameters and macs of an ONNX graph."""
+"""Count the parameters and macs of an ONNX graph.
+
+`library(name)` imports an optional package when it is first needed. A "stored" tensor is one whose values are in the
+file: an initializer, or the value of a Constant node. Positions of inputs follow ONNX's specification of each operator.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
@@ -37,7 +41,10 @@ def _matmul(left: Sequence[int], output: Sequence[int]) -> int:
 
 
 def _gemm(left: Sequence[int], output: Sequence[int]) -> int:
-    """Count a general matrix product, whose left factor may be transposed. Each output column uses all that factor."""
+    """Count a general matrix product, whose left factor may be transposed.
+
+    Each column of the output takes one mac for each element of the left factor, whichever way that factor is stored.
+    """
     return prod(left) * output[1]
 
 
@@ -47,6 +54,8 @@ def _recurrent(sequence: Sequence[int], input_weights: Sequence[int], state_weig
 
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
+# A convolution's weight is input 1, or input 3 in the quantised form. A product's left factor is input 0. A recurrent
+# layer's first three inputs are its sequence and its two weights.
 _FORMULAS: dict[str, _Formula] = {
     **dict.fromkeys(["Conv", "ConvInteger", "DeformConv"], _Formula((1,), _convolution)),
     "QLinearConv": _Formula((3,), _convolution),
@@ -59,7 +68,8 @@ _FORMULAS: dict[str, _Formula] = {
 _UNCOUNTABLE = {"Attention", "Einsum", "If", "Loop", "Scan", "SequenceMap", "DFT", "STFT", "Det", "AffineGrid"}
 # Every standard operator up to this version of ONNX's operator set either is listed above or has no macs.
 _LAST_REVIEWED_OPSET = 24
-# The positions of the inputs that are learnt weights. Other inputs are settings, statistics or a first state.
+# For each operator, the positions of the inputs that are learnt weights or biases if they are stored. Its other stored
+# inputs are settings, statistics, or the initial state of a recurrent layer.
 _WEIGHT_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(["Conv", "ConvTranspose", "BatchNormalization", "InstanceNormalization"], (1, 2)),
     **dict.fromkeys(["LayerNormalization", "GroupNormalization", "RMSNormalization", "PRelu"], (1, 2)),
@@ -155,6 +165,7 @@ def _exported_kinds(graph: Any) -> dict[str, str]:
     kinds = {}
     for value in graph.value_info:
         for note in value.metadata_props:
+            # KIND_NOTE is the key of the metadata in which the exporter writes that kind.
             if note.key == KIND_NOTE:
                 kinds[value.name] = note.value
     return kinds
@@ -232,6 +243,7 @@ def count_graph(path: Path, input_shapes: Shapes) -> Counts:
         doubts.append(f"Its macs are unknown, as its graph holds {', '.join(sorted(uncounted))}.")
     if params is None:
         doubts.append("Its parameters are unknown, as its graph does not tell weights from constants.")
+    # This names the type of most of the weights in the file.
     precision = stored_precision(graph)
     if precision not in ("float32", "int8"):
         doubts.append(f"Its file stores most weights as {precision}, whatever dtype the row states.")

@@ -53,9 +53,10 @@ def cpu_scratch(name: str, arguments: dict[str, Any], result: Any) -> int:
     settings = [arguments[key] for key in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
     backend = torch._C._select_conv_backend(features, weight, None, *settings, None)
 
+    # The back ends with "Slow" in their names are torch's own kernels, as opposed to oneDNN's.
     if "Slow" in backend.name:
-        # torch's own kernels unfold the input into a column for each position of the output (im2col).
-        # A pointwise convolution without a stride can use the input as it is.
+        # They unfold the input into a column for each position of the output (im2col). A pointwise convolution without
+        # a stride can use the input as it is.
         if prod(weight.shape[2:]) * prod(arguments["stride"]) <= 1:
             return 0
         positions = output.numel() // output.shape[1]
@@ -91,16 +92,19 @@ class LiveMemory:
         self._gradients: dict[int, tuple[str, int]] = {}
 
     def _change(self, use: MemoryUse, size: int) -> None:
+        """Add `size` bytes to the live memory of this use. A negative size frees them."""
         self._live_by_use[use] += size
         self._live_bytes += size
 
     def note(self, name: str, arguments: dict[str, Any], result: Any, use: MemoryUse) -> None:
         """Add the storages that an operator has allocated. Each is subtracted again when Python frees it."""
+        # A storage is new if the result has it and no argument does.
         for storage in set(storages_in(result)) - set(storages_in(arguments)):
             size = _rounded_up(storage.nbytes(), self._block_bytes)
             self._change(use, size)
             weakref.finalize(storage, self._change, use, -size)
-        # The operators of our Mamba layers state their own scratch space.
+        # Our Mamba layers have custom operators. SCRATCH_BYTES maps the name of each to a formula for its scratch
+        # space.
         scratch = SCRATCH_BYTES[name](arguments) if name in SCRATCH_BYTES else self._scratch(name, arguments, result)
         if self._live_bytes + scratch > self._peak_bytes:
             self._peak_bytes = self._live_bytes + scratch
@@ -138,7 +142,9 @@ class LiveMemory:
             optimiser_state[MemoryUse("optimiser", layer)] += _STATE_COPIES[optimizer] * size
             during_update[MemoryUse("gradients", layer)] += size
         if optimizer == "adamw" and self._gradients:
-            # AdamW computes the denominator of its update in temporary tensors of the parameters' size.
+            # AdamW computes the denominator of its update in temporary tensors of the parameters' size. It holds one
+            # for every parameter if it updates them all at once, and otherwise two for the parameter that it is
+            # updating.
             largest = max(size for _, size in self._gradients.values())
             during_update[MemoryUse("scratch")] = self.trained_bytes if updates_all_at_once else 2 * largest
         return optimiser_state + max(Counter(self._peak_by_use), during_update, key=Counter.total)

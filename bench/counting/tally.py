@@ -1,4 +1,9 @@
-"""Add up macs, bytes and live memory, by layer and by operator, while a model runs."""
+"""Add up macs, bytes and live memory, by layer and by operator, while a model runs.
+
+A "formula" is a function that gives the cost of an operator or a layer from its arguments' shapes. Operators are named
+as torch's dispatcher names them, such as "aten::mm". `LiveMemory` follows the tensors that are alive, and a `MemoryUse`
+says what some of them are for.
+"""
 
 import random
 import threading
@@ -97,7 +102,9 @@ class _FunctionWatcher(TorchFunctionMode):
         elementwise_before = self.tally.elementwise_ops
         result = func(*args, **kwargs)
         if func in _EXPORTING_METHODS and args[0].numel() >= _FEWEST_EXPORTED_VALUES:
+            # OUTSIDE_TORCH is the name under which such work is listed among the uncounted operators.
             self.tally.note_uncounted(OUTSIDE_TORCH)
+        # The function's own formula is needed only if its operators have added no macs.
         if func in _FUNCTION_FORMULAS and self.tally.macs == macs_before:
             keyword_inputs = [value for keyword, value in kwargs.items() if keyword != "out"]
             factors = tensors_in((args, keyword_inputs))
@@ -152,7 +159,8 @@ class Tally(OperatorWatcher):
         self.elementwise_ops = 0
         # These bytes are read and written by operators that only move data, such as copies.
         self._moved_bytes = 0
-        # Each name has its "macs" and "bytes_moved". An operator also has the "calls" that added to those.
+        # These map the name of a layer or an operator to its "macs" and "bytes_moved". An operator also has "calls",
+        # the number of times that it added to those.
         self.by_layer: dict[str, Counter[str]] = defaultdict(Counter)
         self.by_operator: dict[str, Counter[str]] = defaultdict(Counter)
         # The names of any work that may hold macs, and that has no formula.
@@ -162,8 +170,8 @@ class Tally(OperatorWatcher):
         self.cache: Cache | None = None
 
         # A tensor is "fixed" if it depends on no input, as the weights and a table of positions do. A model may cache
-        # such tensors, so the work of computing them is also added up apart: as macs, and in the wider measure
-        # that the property `operations` defines.
+        # such tensors, so the work of computing them is also added up apart. `fixed_macs` is that part of `macs`, and
+        # `fixed_operations` is that part of the property `operations`.
         self._fixed = MarkedTensors(tensors_of(module))
         self.fixed_macs = 0
         self.fixed_operations = 0
@@ -177,7 +185,7 @@ class Tally(OperatorWatcher):
         # The layers that are running, outermost first. Each has its name, and what to undo when it returns.
         self._layer_stack = [("", ExitStack())]
         # Autograd numbers its nodes in the order in which the forward pass makes them. Whenever the running layer
-        # changes, this list gets the next number and that layer's name.
+        # changes, this list gets a pair: the number that the next node will have, and that layer's name.
         self._layer_changes = [(0, "")]
         # Whether a layer is running whose macs a formula has given already.
         self._inside_formula = False
@@ -197,12 +205,14 @@ class Tally(OperatorWatcher):
     def note_randomness(self, name: str, run: partial[Any]) -> None:
         """Set `reads_random_numbers` if Python reads a tensor's value, as `.item()` does, after any random operator."""
         self._ran_random_operator |= torch.Tag.nondeterministic_seeded in getattr(run.func, "tags", ())
+        # "_local_scalar_dense" is the operator behind `Tensor.item()`.
         self.reads_random_numbers |= self._ran_random_operator and name == "aten::_local_scalar_dense"
 
     def _current_use(self) -> MemoryUse:
         """Say what memory that is allocated now is for, and which layer it belongs to."""
         node = torch._C._current_autograd_node()
-        # A layer that runs during the backward pass is a checkpoint that recomputes its activations.
+        # `node` is None in the forward pass. If a layer is running in the backward pass, activation checkpointing is
+        # recomputing that layer's activations.
         if node is None or len(self._layer_stack) > 1:
             return MemoryUse("activations", self.current_layer)
         # In the backward pass, memory belongs to the layer whose forward pass made the running autograd node.
@@ -277,7 +287,7 @@ class Tally(OperatorWatcher):
 
     @property
     def operations(self) -> int:
-        """All the work so far as one number: macs, plus elementwise operations, plus one for every 4 bytes moved."""
+        """All the work so far as one number: macs, elementwise operations, and one for each 4-byte float moved."""
         return self.macs + self.elementwise_ops + self._moved_bytes // 4
 
     def _run_and_count(self, name: str, arguments: dict[str, Any], run: partial[Any]) -> Any:
@@ -285,13 +295,16 @@ class Tally(OperatorWatcher):
         result = run()
         self.note_memory(name, arguments, run, result)
         self.note_randomness(name, run)
-        # The operators of our Mamba layers state their own elementwise operations.
+        # Our Mamba layers have custom operators, which have no macs. ELEMENTWISE_OPERATORS holds a formula for each
+        # one's elementwise operations.
         if name in ELEMENTWISE_OPERATORS:
             self.elementwise_ops += ELEMENTWISE_OPERATORS[name](arguments)
             return result
+        # MOVEMENT_FORMULAS gives the bytes of the operators that only fill, copy or rearrange data.
         has_formula = name in MAC_FORMULAS or name in MOVEMENT_FORMULAS
         if not (has_formula or may_have_macs(name) or touches_no_values(name, run.func)):
             self.elementwise_ops += elementwise_ops(arguments, result)
+        # The formulas do not hold for sparse or nested tensors.
         formula_applies = has_formula and all(map(is_dense, tensors_in(arguments)))
         if formula_applies and name in MOVEMENT_FORMULAS:
             self._record(name, bytes_moved=MOVEMENT_FORMULAS[name](arguments, result))
@@ -309,6 +322,7 @@ class Tally(OperatorWatcher):
         macs = MAC_FORMULAS[name](arguments, result) if formula_applies else None
         if macs is not None:
             self.add(name, macs=macs)
+            # These formulas give the part of an operator's macs that is in attention's scores and weighted sums.
             if name in ATTENTION_FORMULAS:
                 attention_macs = ATTENTION_FORMULAS[name](arguments, result)
                 assert attention_macs is not None, "The formulas for attention cover all arguments."
@@ -370,6 +384,7 @@ def tallying(module: nn.Module, make_tally: Callable[[nn.Module], TallyType]) ->
         }
         stack.enter_context(replacing_forwards(forwards))
         stack.enter_context(noticing_other_threads(lambda: tally.note_uncounted(_OTHER_THREADS)))
+        # Compiled modules are run eagerly, because their fused kernels would not be seen.
         with uncompiled(), warnings.catch_warnings(action="ignore"), _FunctionWatcher(tally), tally:
             random_state_before = _random_state()
             yield tally

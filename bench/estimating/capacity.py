@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-# One search may spend this many replays on narrowing its bounds, over all of its memories.
+# One search may spend this many replays on narrowing its bounds. All the GPU memories share that allowance.
 _MOST_REPLAYS = 16
 # The search ends when its upper bound is at most this many times its lower bound.
 _TARGET_RATIO = 1.02
@@ -18,8 +18,8 @@ _TARGET_RATIO = 1.02
 _ACCEPTABLE_RATIO = 1.1
 # While every size tried fits, the next one aims this far past the predicted limit, so as to find one that does not.
 _OVERSHOOT = 1.1
-# A parabola through three replays is trusted if it misses a fourth by less than this share of the need's rise over
-# those three.
+# To extrapolate, a parabola is fitted to three replays. It is trusted if its error at a fourth replay is less than this
+# share of the amount by which the need rises over those three.
 _PARABOLA_TOLERANCE = 0.002
 
 
@@ -38,11 +38,12 @@ def _crossing(first: Point, second: Point, memory: float) -> float:
 
 
 class Search:
-    """Searches for the largest size that fits, up to `most`. It tries only sizes whole `step`s from the known one.
+    """Searches for the largest size that fits, up to `most`.
 
-    `need_at` replays one size, and returns infinity if the model refuses it. `known` maps a size that was replayed
-    already to its need. `fixed_need` is the part of the need that no size changes. A replay of a size beyond
-    `replay_limit` would take too long, so the need is extrapolated there.
+    `known` maps a size that was replayed already to its need. The search tries only sizes that differ from that one by
+    a multiple of `step`. `need_at` replays one size, and returns infinity if the model refuses it. `fixed_need` is the
+    part of the need that no size changes. A replay of a size beyond `replay_limit` would take too long, so the need is
+    extrapolated there.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class Search:
         self._fixed_need = fixed_need
         self._step = step
         self._most = most
-        # This is the smallest positive size that is whole steps from the known one.
+        # This is the smallest positive size that differs from the known size by a multiple of `step`.
         self._smallest = (min(known) - 1) % step + 1
         self._replay_limit = self._round_down(replay_limit)
         self._replays_left = _MOST_REPLAYS
@@ -67,7 +68,8 @@ class Search:
     def largest_in(self, memories: Iterable[float]) -> dict[float, int | None]:
         """The largest size for each memory: 0 if none fits, and None if it could not be found."""
         ordered = sorted(set(memories))
-        # The replays for the largest and the smallest memory usually settle all between, so the largest goes first.
+        # The replays for the largest and the smallest memory usually settle the memories between them too. So the
+        # largest is searched first, and the rest follow from the smallest up.
         self._largest(ordered[-1])
         return {memory: self._largest(memory) for memory in ordered}
 
@@ -115,7 +117,8 @@ class Search:
         # The line between the two replays around the limit lies above the need, so its crossing surely fits.
         if fitting and too_large and too_large[0].need < math.inf:
             low = _crossing(fitting[-1], too_large[0], memory)
-        # A line through two replays on one side of the limit lies below the need at the limit.
+        # A line through two replays on one side of the limit lies below the need at the limit, so no size beyond that
+        # line's crossing fits.
         for pair in (fitting[-2:], too_large[:2]):
             if len(pair) == 2 and pair[1].need < math.inf:
                 high = min(high, _crossing(pair[0], pair[1], memory))
@@ -182,7 +185,8 @@ class Search:
         earlier_slope = (middle.need - first.need) / (middle.size - first.size)
         curvature = max(0, slope - earlier_slope) / (last.size - first.size)
 
-        # This form of the quadratic formula stays exact when the curvature is near 0.
+        # The limit is the size at which that parabola reaches `memory`. This form of the quadratic formula stays exact
+        # when the curvature is near 0, and the floor on its denominator prevents a division by zero.
         slope_at_last = slope + curvature * (last.size - middle.size)
         spare_memory = memory - last.need
         denominator = max(1e-9, slope_at_last + math.sqrt(slope_at_last**2 + 4 * curvature * spare_memory))

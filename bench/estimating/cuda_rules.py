@@ -2,6 +2,8 @@
 
 Fake tensors cannot simply claim to be on CUDA: attention then asks the GPU what it supports, and autograd asks for
 CUDA streams. So the few operators that allocate differently on CUDA are replaced in torch's dispatcher.
+
+A fake tensor has a shape and a dtype, but no values. An operator is written as "name" or as "name.overload".
 """
 
 import warnings
@@ -21,8 +23,8 @@ from framecost.bench.workload.call import map_tensors
 from framecost.bench.workload.torch_patches import cuda_autocast_on_cpu
 
 aten = torch.ops.aten
-# The next three lists are from torch's ATen/autocast_mode.h. The CPU's autocast leaves all of their operators alone.
-# CUDA's autocast converts the inputs of these to float32.
+# The next three lists of operators are from torch's ATen/autocast_mode.h. The CPU's autocast leaves all of their
+# operators alone. CUDA's autocast converts the inputs of those in this first list to float32.
 _IN_FLOAT32 = """acos asin cosh sinh tan erfinv exp expm1 log log10 log1p log2 logsumexp reciprocal rsqrt softplus
     pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor layer_norm native_layer_norm group_norm rms_norm cosine_similarity
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
@@ -67,7 +69,7 @@ def _with_float32_result(operator: Any, tensor: Tensor, *args: Any, **kwargs: An
 
 
 def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
-    """Run dropout as CUDA does, which keeps a mask of bytes for the backward pass. The CPU keeps one of floats."""
+    """Run dropout as CUDA does. For the backward pass, CUDA keeps a mask of bytes, and the CPU one of floats."""
     dropped: Tensor = aten.native_dropout(tensor, probability, True)[0] if train and probability else tensor
     return dropped
 
@@ -77,15 +79,18 @@ class CudaRules:
 
     def __init__(self, *, has_flash: bool = True) -> None:
         self.has_flash = has_flash
-        # Whether some attention could be fused only by flash attention, so that the two kinds of GPU would differ.
+        # Whether the model has run an attention that only the flash kernel can fuse. If so, GPUs with and without that
+        # kernel would run different operators.
         self.flash_mattered = False
-        # This maps the bytes of a recurrent layer's weight to the number of time steps that read such a weight.
+        # This maps the bytes of a recurrent layer's hidden-to-hidden weight to the number of time steps that read such
+        # a weight. The caller estimates the time of those steps from it.
         self.recurrent_steps: Counter[int] = Counter()
 
     def _recurrent(self, sequence: Tensor, state: Any, weights: list[Tensor], *settings: Any) -> tuple[Tensor, ...]:
-        """Stand in for cuDNN's recurrent layers, which take a whole sequence at once. The CPU may loop over its steps.
+        """Stand in for cuDNN's recurrent layers, which take a whole sequence at once.
 
-        The tensors have no values, so only their shapes, their allocations and the macs have to be right.
+        torch's CPU code may instead loop over the sequence's steps. The tensors have no values, so only their shapes,
+        their allocations and the macs have to be right.
         """
         has_biases, layers, _dropout_probability, _train, is_bidirectional, batch_first = settings
         # An LSTM has a hidden state and a cell state. The other layers have only a hidden state.
@@ -109,7 +114,8 @@ class CudaRules:
                 steps = sequence.shape[1 if batch_first else 0]
                 self.recurrent_steps[state_weight.numel() * gates.element_size()] += steps
             sequence = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
-        # The final states have the shapes of the initial ones. Adding the mean makes their gradients reach every layer.
+        # The final states have the shapes of the initial ones. Adding the output's mean makes them depend on every
+        # layer, so that a backward pass from a final state reaches every layer.
         final_states = [initial.to(sequence.dtype) + sequence.mean() for initial in states]
         return sequence, *final_states
 
@@ -152,7 +158,9 @@ class CudaRules:
         if not is_fused:
             return aten._scaled_dot_product_attention_math(*inputs, mask, dropout, is_causal, **settings)[0]
         bias = None if mask is None else mask.expand(*query.shape[:-1], key.shape[-2])
+        # In training, the kernel also keeps the log-sum-exp of the scores, for its backward pass.
         is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        # The memory-efficient kernel stands in for every fused kernel, flash attention included.
         return aten._scaled_dot_product_efficient_attention(*inputs, bias, is_trained, dropout, is_causal)[0]
 
     @contextmanager
@@ -176,6 +184,7 @@ class CudaRules:
                     operator = getattr(getattr(aten, base_name), overload or "default")
                     library.impl(name, partial(cast, operator), "AutocastCPU")
             for name in _NOT_CAST.split():
+                # A fallthrough kernel makes the dispatcher skip autocast for the operator.
                 library.impl(name, fallthrough_kernel, "AutocastCPU")
             for dispatch_key in ("CPU", "AutogradCPU"):
                 for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu"):

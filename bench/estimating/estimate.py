@@ -1,6 +1,9 @@
 """Estimate a case on several GPUs: its memory, whether it fits, its largest batch and clip, and its time.
 
 No GPU is needed. Each figure comes from a "replay", which runs the case on shapes alone, under CUDA's rules.
+
+A replay's `peak` counts the bytes at the call's peak by `MemoryUse`, which is a kind of memory, such as "weights", with
+a layer's name. Its `kernels` are those that the call would launch. `but` copies an object with some fields changed.
 """
 
 import math
@@ -23,11 +26,11 @@ from framecost.models.registry import lookup
 
 # The driver, the CUDA context and the libraries take this much of a GPU's memory.
 CONTEXT_BYTES = 1e9
-# The caching allocator leaves gaps between tensors, so the tensors' total size is multiplied by this.
-# A factor of 1.1 is too low on a real GPU.
+# CUDA's caching allocator leaves gaps between tensors, so the tensors' total size is multiplied by this. A factor of
+# 1.1 is too low on a real GPU.
 _ALLOCATOR_FACTOR = 1.2
-# A replay should take only seconds, and little memory here. So a larger size is replayed only while it adds no more
-# than this many operators, and this many bytes of inputs that need real values.
+# A replay should take only seconds, and little of this machine's memory. So a larger batch or clip is replayed only
+# while it adds no more than this many operators, and this many bytes of inputs that need real values.
 _MOST_ADDED_OPERATORS = 3000
 _MOST_ADDED_REAL_BYTES = 60e6
 # A model may take frames only in groups, or pad its clip to whole groups. These sizes of group are tried.
@@ -42,7 +45,12 @@ OTHER_LAYERS = "(other)"
 
 
 def _needed_bytes(replay: Replay | None) -> float:
-    """The memory that a GPU must have for a replayed call. It is infinite for None, a size that the model refuses."""
+    """The memory that a GPU must have for a replayed call. It is infinite for None, a size that the model refuses.
+
+    Two amounts are added to the peak. `workspace_bytes` is what cuDNN may take to copy a convolution's tensors.
+    `later_gradient_bytes` are the gradients that are allocated after the peak, which would be alive at the peak too if
+    gradients were accumulated over steps.
+    """
     if replay is None:
         return math.inf
     return (
@@ -83,6 +91,8 @@ class _AxisReplays:
     def largest(self, gpus: Sequence[Gpu], most: int, step: int = 1) -> dict[float, int | None]:
         """Map each GPU's capacity in bytes to the largest size that fits in it, up to `most`."""
         known = {self.case_size: _needed_bytes(self.case_replay)}
+        # The search replays a few more sizes, in multiples of `step` from the case's own, and interpolates between
+        # them.
         search = Search(self.needed_bytes_at, known, self.fixed_bytes, step, most, self._replay_limit(step))
         return search.largest_in(map(_capacity_bytes, gpus))
 
@@ -94,6 +104,7 @@ class _AxisReplays:
         affordable_steps: float = LARGEST_BATCH
         larger = self.replay_at(self.case_size + step)
         if larger is not None:
+            # `real_bytes` is the size of the inputs that a replay had to give real values.
             added_bytes = larger.real_bytes - self.case_replay.real_bytes
             added_operators = larger.operators - self.case_replay.operators
             if added_bytes > 0:
@@ -124,6 +135,7 @@ def _frame_step(lengths: _AxisReplays) -> int | None:
 
 def _frames_in_context(lengths: _AxisReplays, step: int) -> int:
     """The most frames that fit in a video-language model's context window. For other models it is MOST_FRAMES."""
+    # This is the share of the context window that the case fills. It is 0 for a model that has no such window.
     used_share = lengths.case_replay.context_share
     if not used_share:
         return MOST_FRAMES
@@ -155,7 +167,8 @@ def _by_layer(peak: Counter[MemoryUse]) -> Counter[str]:
         for use, size in peak.items():
             layers[".".join(use.layer.split(".")[:depth])] += size
         large = Counter({name: size for name, size in layers.items() if name and size > smallest_shown})
-        # If this depth has too many layers, the previous depth's list is kept, unless that names two layers or fewer.
+        # If this depth has too many layers, the previous depth's list is kept. But a list of one or two layers says too
+        # little, and is replaced by the largest layers at this depth.
         if len(large) > _MOST_LAYERS and len(shown) > 2:
             break
         shown = Counter(dict(large.most_common(_MOST_LAYERS)))
@@ -182,6 +195,8 @@ def _memory_on(gpu: Gpu, replay: Replay) -> GpuEstimate:
 
 
 def _why_no_time(case: Case, gpu: Gpu, replay: Replay) -> str | None:
+    """Say why the case gets no estimate of its time on this GPU, or return None if it gets one."""
+    # These are the names of operators, or of other work, whose cost has no formula.
     if replay.unknown:
         return f"Its time on a GPU is not estimated, as there is no cost for {', '.join(sorted(replay.unknown))}."
     if trains_3d_convolutions(replay.kernels, gpu):
@@ -223,6 +238,7 @@ def _estimates(case: Case, gpus: Sequence[Gpu], replay: Callable[[Case], Replay]
 
 
 def _why_no_estimate(case: Case) -> str | None:
+    # A "graph" is a model that was given as an ONNX file.
     if lookup(case.model).is_graph or (case.runtime, case.optimize) != ("torch", "none"):
         return "Estimates are for a torch module in plain torch. Leave out --runtime and --optimize."
     if case.mode == "stream":
@@ -245,12 +261,14 @@ def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:
         return withheld(
             f"It has no estimate, as it does not run on shapes alone. Measure it on the GPU. {describe(error)}"
         )
+    # A model that reads random numbers may choose its layers by them, and one replay then does not stand for all calls.
     if replay.reads_random_numbers:
         cpu_case = on_the_cpu(case)
         if has_random_macs(cpu_case, build_shapes(cpu_case)):
             return withheld(f"It has no estimate. {RANDOM_LAYERS_DOUBT}")
 
-    # GPUs from before Ampere have no flash attention. If that changes the model's operators, they are replayed apart.
+    # GPUs from before Ampere have no flash attention. `flash_mattered` says that the model would run other operators
+    # without it, and those GPUs then get a replay of their own.
     older_gpus = [gpu for gpu in gpus if replay.flash_mattered and not gpu.is_ampere_or_later]
     other_gpus = [gpu for gpu in gpus if gpu not in older_gpus]
     groups = []
@@ -259,4 +277,5 @@ def estimate_case(case: Case, gpus: Sequence[Gpu]) -> Estimated:
     if older_gpus:
         groups.append(_estimates(case, older_gpus, partial(replay_case, has_flash=False)))
     by_name = {estimate.gpu: estimate for group in groups for estimate in group.estimates}
+    # `adding` collects the groups' doubts. The estimates are put back in the order of `gpus`.
     return Estimated().adding(*groups).but(estimates=[by_name[gpu.name] for gpu in gpus])

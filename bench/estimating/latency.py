@@ -2,6 +2,9 @@
 
 This is a roofline model. A kernel's time follows from its macs and its bytes at the data sheet's peak rates, each
 slowed by a factor that was fitted to measured times for its kind of kernel.
+
+The kinds of convolution are "depthwise", "grouped", "pointwise" for a 1 × 1 kernel, and plain "convolution". A
+"product" is a matrix product, and a "transposition" is an elementwise kernel that reads its input out of order.
 """
 
 import math
@@ -33,10 +36,11 @@ class Kernel(NamedTuple):
     precision: Precision = "float32"
 
 
-# How many times longer than at the data sheet's rates a kind of kernel takes to compute, and to move its bytes.
-# A kind that is not listed runs at those rates. A 3D convolution takes the factors of its kind in 2D, and its computing
-# is slowed again: by "3D depthwise macs" if it is depthwise, and otherwise by "3D convolution macs". "power" scales the
-# loss of clock speed under load. benchmarks/gpu_estimates.py fits these constants.
+# Each factor says how many times slower than the data sheet a kind of kernel is. "KIND macs" applies to its computing,
+# and "KIND bytes" to its memory traffic. A factor that is not listed is 1. A 3D convolution takes the factors of its
+# kind in 2D, and its computing is slowed again: by "3D depthwise macs" if it is depthwise, and otherwise by "3D
+# convolution macs". "power" scales the loss of clock speed under load. benchmarks/gpu_estimates.py fits these
+# constants.
 SLOWDOWNS: dict[str, float] = {
     "convolution macs": 1.22,
     "convolution bytes": 3.84,
@@ -149,6 +153,7 @@ def kernel_of(name: str, arguments: Mapping[str, Any], result: Any, macs: int, *
         # A depthwise convolution cannot use tensor cores, so it runs at float32's rate whatever its dtype.
         precision = "float32"
     elif inputs[0].element_size() == 2:
+        # float16 and bfloat16 both take two bytes.
         precision = "half"
     else:
         precision = "tf32" if tf32 else "float32"
@@ -164,14 +169,17 @@ def kernel_ms(kernel: Kernel, gpu: Gpu, slowdowns: Mapping[str, float] = SLOWDOW
         # GPUs from before Ampere have no TF32.
         tflops = gpu.float32_tflops
 
+    # A mac is two floating-point operations, and one TFLOPS is 1e9 of those in a millisecond.
     computing_ms = 2 * kernel.macs / tflops / 1e9 * slowdowns.get(f"{kind_in_2d} macs", 1)
     if kernel.kind.startswith("3D "):
         computing_ms *= slowdowns["3D depthwise macs" if is_depthwise else "3D convolution macs"]
     if not is_depthwise:
-        # A GPU whose peak rate is high for its power limit lowers its clock under load.
+        # A GPU whose peak rate is high for its power limit lowers its clock under load. With `hypot`, the slowdown is
+        # near 1 while the power that is needed is small, and grows in proportion to that power once it is large.
         computing_ms *= math.hypot(1, slowdowns["power"] * _ENERGY[kernel.precision] * tflops / gpu.watts)
     moving_ms = kernel.bytes / gpu.gb_per_s / 1e6 * slowdowns.get(f"{kind_in_2d} bytes", 1)
 
+    # This is a smooth maximum of the two times.
     overlapped_ms: float = (computing_ms**2 + moving_ms**2) ** 0.5
     # A GPU that has been measured has a factor that corrects its data sheet.
     if gpu.time_factor is not None:
@@ -198,7 +206,11 @@ def trains_3d_convolutions(kernels: Counter[Kernel], gpu: Gpu) -> bool:
 
 
 def _is_unconfirmed(kernel: Kernel) -> bool:
-    """Whether this kind of kernel lacks a published time to check it. The published ones are 2D, in half precision."""
+    """Whether there is no published time against which the estimate for this kind of kernel was checked.
+
+    The published times are for 2D networks in half precision. Those networks include depthwise convolutions, and
+    kernels without macs.
+    """
     if kernel.kind.startswith(("3D", RECURRENT_STEP)):
         return True
     return kernel.macs > 0 and kernel.precision != "half" and "depthwise" not in kernel.kind
@@ -212,7 +224,8 @@ def latency_of(kernels: Counter[Kernel], gpu: Gpu, slowdowns: Mapping[str, float
     launching_ms = launches * _LAUNCH_MS
 
     unconfirmed_ms = sum(ms for kernel, ms in times.items() if _is_unconfirmed(kernel))
-    # A measured GPU has a `time_factor`. It still `keeps_wide_range` if too few models were measured on it.
+    # A GPU has a `time_factor` only if its times were measured. `keeps_wide_range` is set if too few models were
+    # measured on it to trust the narrow range.
     is_confirmed_gpu = gpu.time_factor is not None and not gpu.keeps_wide_range
     is_confirmed = is_confirmed_gpu and unconfirmed_ms < _NOTICEABLE_SHARE * busy_ms
     low_factor, high_factor = CONFIRMED_RANGE if is_confirmed else WIDE_RANGE

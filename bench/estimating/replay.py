@@ -1,6 +1,10 @@
 """Replay a case: run it on fake tensors, and keep its peak memory and the kernels that it would launch on CUDA.
 
 Fake tensors have shapes but no values, so a replay computes nothing, and needs no GPU.
+
+A `Kernel` is one launch on the GPU, given as its kind, its macs and the bytes that it reads and writes. A `MemoryUse`
+is a kind of memory, such as "weights", with a layer's name. A `Tally` sees every operator of a call, and keeps running
+totals. `CudaRules` makes torch choose on the CPU the operators and dtypes that it would choose on CUDA.
 """
 
 from collections import Counter
@@ -29,7 +33,7 @@ _CUDA_BLOCK_BYTES = 512
 
 
 class _OptimiserStep(NamedTuple):
-    """The work of an optimiser's update: its passes over memory, and the kernels that share them.
+    """The work of an optimiser's update: its passes over memory, and the number of kernels that make those passes.
 
     A pass reads or writes as many bytes as the trained parameters have.
     """
@@ -49,7 +53,8 @@ class Replay:
     peak: Counter[MemoryUse] = field(default_factory=Counter)
     # cuDNN may take this much beside the peak, to copy a convolution's tensors into its own layout.
     workspace_bytes: int = 0
-    # The bytes of gradients that are allocated only after the peak. Accumulating over steps would add them to it.
+    # The bytes of gradients that are allocated only after the peak. If gradients were accumulated over several steps,
+    # these would be alive at the peak too.
     later_gradient_bytes: int = 0
     # How often each kernel is launched.
     kernels: Counter[Kernel] = field(default_factory=Counter)
@@ -74,16 +79,18 @@ class Replay:
 class _KernelTally(Tally):
     """A tally that also notes each operator's kernel, and that allocates as CUDA does."""
 
-    # An optimised layer is counted by the operators that it runs, and not as the plain layer that it replaces.
+    # By default, a tally gives an optimised layer of ours the macs of the plain layer that it replaces. A replay needs
+    # the operators that really run, so that default is switched off.
     counts_as_plain = False
 
     def __init__(self, module: nn.Module, replay: Replay, *, tf32: bool) -> None:
         super().__init__(module)
-        # The CPU's scratch space does not apply. cuDNN's goes into `workspace_bytes`, apart from the peak.
+        # Scratch space is memory that an operator needs only while it runs. The default formula for it describes the
+        # CPU, so it is replaced by 0. cuDNN's scratch space goes into `workspace_bytes`, apart from the peak.
         self.memory = LiveMemory(scratch=lambda *_: 0, block_bytes=_CUDA_BLOCK_BYTES)
         self._replay = replay
         self._tf32 = tf32
-        # Kernels are counted here. When text is generated, this becomes `token_kernels` after the prompt.
+        # Kernels are counted here. When text is generated, this is pointed at `replay.token_kernels` after the prompt.
         self.kernels = replay.kernels
 
     def watch(self, name: str, arguments: dict[str, Any], run: partial[Any], /) -> Any:
@@ -101,13 +108,15 @@ class _KernelTally(Tally):
         else:
             macs = 0
         if macs is None:
-            # Unknown work withholds the call's time, so this kernel's macs are never used.
+            # A call with any unknown work gets no estimate of its time, so this kernel's macs are never used.
             self._replay.unknown.add(name)
             macs = 0
         kernel = kernel_of(name, arguments, result, macs, tf32=self._tf32)
         self.kernels[kernel] += 1
+        # Only convolutions have an argument named "groups".
         is_convolution = "groups" in arguments
         if is_convolution and "depthwise" not in kernel.kind:
+            # cuDNN's workspace is taken to be one copy of the largest convolution's tensors.
             self._replay.workspace_bytes = max(self._replay.workspace_bytes, kernel.bytes)
         return result
 
@@ -121,7 +130,7 @@ def _weight_bytes(workload: Workload) -> Counter[MemoryUse]:
         weights = [weight for weight in layer.parameters(recurse=False) if id(weight) not in seen_ids]
         seen_ids.update(map(id, weights))
         by_layer[MemoryUse("weights", name)] = bytes_written(weights)
-    # What is no parameter, such as a buffer, counts for the model as a whole.
+    # A tensor that is not a parameter, such as a buffer, is counted for the model as a whole, with no layer's name.
     by_layer[MemoryUse("weights")] += workload.held_bytes(inputs=False) - by_layer.total()
     return by_layer
 
@@ -131,8 +140,9 @@ def _replay_generation(module: VideoLanguage, call: Call, tokens: int, tally: _K
 
     The other steps differ only in the length of the key-value cache that they read, so they are derived from that one.
     """
+    # This generator runs the prompt, and then one token at a time. It yields the size of the cache after each.
     steps = module.generating(**call.kwargs)
-    # The first step runs the prompt and gives its cache, which `tokens` more tokens would grow by these bytes.
+    # The first step runs the prompt. `cache_growth` is the bytes that `tokens` more tokens would add to the cache.
     cache_growth = next(steps).growth_bytes(tokens)
     prompt_peak = tally.memory.peak()
 
@@ -180,11 +190,12 @@ def replay_call(call: Call, case: Case, *, has_flash: bool = True) -> Replay:
         new_tokens = 0 if case.new_tokens is None else case.new_tokens
         replay.context_share = module.context_share(call.kwargs, new_tokens)
     else:
-        # Operators, whose names hold "::", were judged as they ran. This adds work outside torch or in other threads.
+        # `uncounted` names the work whose macs are unknown. The operators in it, whose names hold "::", are dealt with
+        # by `_KernelTally.watch`. What is left to add is work outside torch or in other threads.
         replay.unknown |= {work for work in tally.uncounted if "::" not in work}
     for weight_bytes, steps in rules.recurrent_steps.items():
-        # A step launches one kernel for its product and one for its gates, and reads the weight once between the two.
-        # Training launches two more, for their gradients.
+        # A recurrent layer's step launches one kernel for its product and one for its gates. It reads the weight once,
+        # so each kernel is given half of those bytes. Training launches two more kernels, for their gradients.
         replay.kernels[Kernel(RECURRENT_STEP, 0, weight_bytes // 2)] += steps * (4 if train else 2)
     replay.reads_random_numbers = tally.reads_random_numbers
     replay.flash_mattered = rules.flash_mattered

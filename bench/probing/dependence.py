@@ -23,7 +23,8 @@ class Dependence:
         # Until a frame affects an element, its first frame lies after the clip and its last before the clip.
         self.first = torch.full((elements,), frames)
         self.last = torch.full((elements,), -1)
-        # For each frame, a mask of the elements that it changed. The caller fills this only if it tries every frame.
+        # For each frame, a mask of the elements that changed when that frame was changed. The caller fills this only if
+        # it changes every frame in turn.
         self.changed_by: dict[int, Tensor] = {}
 
     def note(self, frame: int, affected: Tensor | int) -> None:
@@ -42,15 +43,18 @@ class Dependence:
         return WHOLE_CLIP if self.widest_span() == self.frames else self.widest_span()
 
     def is_clear_of_the_ends(self) -> bool:
-        """Whether some element with the widest span lies inside the clip, where neither end can have cut it short."""
+        """Whether some element with the widest span lies inside the clip, away from both of its ends.
+
+        A span that touches an end of the clip may have been cut short by it, and a span inside cannot have been.
+        """
         inside = (self.first > self.first.min()) & (self.last < self.last.max())
         return bool((inside & (self.spans() == self.widest_span())).any())
 
     def time_axes(self, known: Sequence[int | None], batch: int, input_axis: int) -> list[int | None]:
         """Find each tensor's time axis, or None if it has none.
 
-        `known` gives the axes of the first tensors, where they are known. `batch` is the number of clips in the input,
-        and `input_axis` is the input's time axis.
+        `known` lists time axes that the caller knows already, in the order of `shapes`. It may hold None, and may be
+        shorter than `shapes`. `batch` is the number of clips in the input, and `input_axis` is the input's time axis.
         """
         axes: list[int | None] = []
         for index, shape in enumerate(self.shapes):
@@ -59,16 +63,21 @@ class Dependence:
                 axis = self._advancing_axis(index, batch)
             if axis is None and index > 0 and shape == self.shapes[0]:
                 axis = axes[0]
-            # `_advancing_axis` finds nothing if every step sees the last frame, and then an axis's length must do. Any
-            # axis can be as long as the clip by chance, so this is trusted only in the first tensor, and only at the
-            # position where the input has its frames.
+            # `_advancing_axis` finds nothing if every step depends on the last frame. The only clue left is then an
+            # axis that is as long as the clip. Any axis can have that length by chance, so the clue is trusted only in
+            # the first tensor, only if that has more than two axes, and only at the position where the input has its
+            # frames.
             if axis is None and index == 0 and len(shape) > max(2, input_axis) and shape[input_axis] == self.frames:
                 axis = input_axis
             axes.append(axis)
         return axes
 
     def causal(self, axes: Sequence[int | None], batch: int) -> bool | None:
-        """Whether no step depends on a frame after its own share of the clip. It is None if no tensor has steps."""
+        """Whether no step depends on a frame after its own share of the clip. It is None if no tensor has steps.
+
+        `axes` holds each tensor's time axis. With 8 frames and 4 steps, for example, the first step's share is frames 0
+        and 1, and the second step may depend on any frame up to 3.
+        """
         verdicts = []
         for index, (axis, shape) in enumerate(zip(axes, self.shapes, strict=False)):
             if axis is not None and axis < len(shape) and shape[axis] > 1:
@@ -80,9 +89,11 @@ class Dependence:
         return all(verdicts) if verdicts else None
 
     def by_step(self, axes: Sequence[int | None], batch: int) -> list[str]:
-        """For each step of the tensor with the widest field, write a 1 for each frame that changes it, and else a 0.
+        """Show which frames change which steps, in the tensor that has the widest field.
 
-        A tensor without a time axis is one step. Tokens that outnumber the frames are grouped by their frame.
+        Each step gets a text with a digit for each frame, such as "0110", in which 1 means that the frame changes the
+        step. A tensor without a time axis is one step. An axis whose length is a multiple of the frames holds several
+        tokens for each frame, and those make one step.
         """
 
         def rank(index: int) -> tuple[Tensor, bool]:
@@ -125,13 +136,15 @@ class Dependence:
         """
         if self.shapes[index].numel() == 0:
             return None
-        # A further output may be a state that holds only the latest frames. Its positions follow the frames too, but
-        # they are not steps.
+        # A tensor after the first may be a model's state that holds only the latest frames, and so does not depend on
+        # the earliest. Its positions follow the frames too, but they are not steps.
         if index > 0 and self._of_tensor(self.first, index).min() > self.first.min():
             return None
         distances = {}
         for axis in range(len(self.shapes[index])):
             latest = self._latest_frames(index, axis, batch)
+            # An axis of steps is shorter than the clip if the model strides in time. Otherwise it has a whole number of
+            # positions for each frame.
             could_hold_frames = len(latest) < self.frames or len(latest) % self.frames == 0
             if could_hold_frames and 0 <= latest[0] < latest[-1] and (latest.diff() >= 0).all():
                 distances[axis] = abs(len(latest) - self.frames)

@@ -21,15 +21,19 @@ _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 MASK_THRESHOLD = -50
 # A large score would get through such a mask, and look like a dependence. So masks are given this value instead.
 _FULLY_MASKED = -1e30
+# These operators may add a mask to attention's scores.
 _MAY_ADD_A_MASK = ("aten::add", "aten::add_", "aten::baddbmm", "aten::_scaled_dot_product_flash_attention_for_cpu")
-# These can move frames along the time axis, by the amounts in their second argument.
+# These operators can move frames along the time axis, by the amounts in their second argument.
 _SHIFTS = ("aten::constant_pad_nd", "aten::replication_pad1d", "aten::replication_pad3d", "aten::roll")
 # The overhead of one operator is taken to cost as much as computing this many elements.
 _ELEMENTS_PER_OPERATOR = 10_000
 
 
 def _with_full_masking(value: Any) -> Any:
-    """Make a mask of zeros and one large negative number let nothing through. Other values come back unchanged."""
+    """If a value is a mask, with only zeros and one large negative number, make that number _FULLY_MASKED.
+
+    Any other value is returned unchanged.
+    """
     if type(value) not in (Tensor, nn.Parameter) or not value.is_floating_point() or not value.numel():
         return value
     least, most = value.aminmax()
@@ -59,11 +63,12 @@ class InFloat64(BaseDispatchMode):
         self.longest_reach = 0
         # The longest distance, along any axis, by which a padding, a roll or a slice has moved data from the clip.
         self.longest_shift = 0
-        # The probe sets this when it leaves a longer clip untried because of its cost.
+        # The mode does not use this flag. The probe sets it when it skips a longer clip that would take too many macs,
+        # and reads it when it decides whether a receptive field is proved.
         self.skipped_costly_clip = False
-        # The work so far, in elements computed. It stands for time, but is the same in every run. It is unrelated to
-        # --effort.
+        # The work of all calls so far, in elements computed. It stands for time, but is the same in every run.
         self.total_work = 0
+        # This runs convolutions faster than torch's own float64 kernel does.
         self._convolve = Convolutions()
         self._listener: Listener | None = None
 
@@ -81,7 +86,7 @@ class InFloat64(BaseDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if self.is_our_model or not hasattr(func, "_schema"):
-            # With no name, the operator gets none of the special treatment for masks and dropout.
+            # `_run` recognises masks and dropout by the operator's name. An empty name switches that off.
             result = self._run(func, "", args, kwargs)
         else:
             name = func._schema.name
@@ -90,6 +95,7 @@ class InFloat64(BaseDispatchMode):
             # The first argument of an in-place operator or a view must stay the same tensor, so it is left alone.
             left_alone = 1 if func._schema.is_mutable or func.is_view else 0
             args = [*args[:left_alone], *map_tensors(_without_narrow_floats, list(args[left_alone:]))]
+            # `thresholds` runs the operator through this function, and notes or alters it if it is a threshold.
             result = self.thresholds.run(name, args, lambda: self._run(func, name, args, kwargs))
             self.total_work += _ELEMENTS_PER_OPERATOR
             if not func.is_view:
@@ -101,24 +107,26 @@ class InFloat64(BaseDispatchMode):
     def _note_reach(self, name: str, args: Sequence[Any]) -> None:
         """Note any sign that the model reaches further in time than a short clip can show."""
         self.used_fft |= name.startswith("aten::_fft")
-        # A padding may grow with the clip. So shifts count only during calibration, which is the call on the first
-        # clip in which thresholds are watched.
+        # A padding may grow with the clip, so shifts are noted in only one call, on the probe's first clip. That is the
+        # call in which `thresholds.watching` is true. A shift counts only if its tensor was computed from the clip.
         if not (self.thresholds.watching and self.thresholds.is_from_clip(args[:1])):
             return
         if name in _SHIFTS:
             self.longest_shift = max(self.longest_shift, *map(abs, args[1]))
         elif name == "aten::slice" and len(args) > 2 and args[2] is not None:
             tensor, axis, start = args[:3]
-            # A slice that starts beyond the end of its axis is meant for a longer clip.
+            # A slice that starts beyond the end of its axis is meant for a longer clip. No clip is longer than
+            # MOST_FRAMES.
             if tensor.shape[axis] < abs(start) < MOST_FRAMES:
                 self.longest_shift = max(self.longest_shift, abs(start))
 
     def _run(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
-        """Run one operator, with a float64 result, full masks and no dropout."""
+        """Run one operator, with a float64 result, with masks that let nothing through, and with no dropout."""
         kwargs = {} if kwargs is None else dict(kwargs)
         if kwargs.get("dtype") in _NARROW_FLOATS:
             kwargs["dtype"] = torch.float64
         if func is torch.ops.aten.convolution.default:
+            # The arguments are the input, the weight, the bias, the stride, the padding, the dilation, and so on.
             kernel_size = args[1].shape[2:]
             dilation = args[5]
             self.longest_reach = max(self.longest_reach, max(dilation) * (max(kernel_size) - 1))

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-# Rounding in float64 stays near 1e-15 of the output, and real effects of order lie above 1e-6. This lies between.
+# In float64, rounding changes an output by about 1e-15 of its size, and a real effect of order changes it by more than
+# 1e-6. This tolerance lies between the two.
 ORDER_TOLERANCE = 1e-10
-# This many random orders of the frames are tried, beside the fixed ones.
+# This many random orders of the frames are tried, beside a reversal, a rotation and a swap.
 _RANDOM_PERMUTATIONS = 2
 
 
@@ -36,8 +37,8 @@ def find_order(
     if differ(output_in_order(identity.flip(0)), original, tolerance):
         return "sensitive"
 
-    # Every permutation can be composed from a rotation and one swap. If neither changes the output, it is
-    # invariant.
+    # Every permutation can be composed from rotations by one frame and swaps of the first two frames. So if neither
+    # changes the output, no permutation does. That is tested on only one clip, so some random orders are tried too.
     rotation = identity.roll(1)
     swap = torch.cat([identity[:2].flip(0), identity[2:]])
     generator = torch.Generator().manual_seed(0)
@@ -47,7 +48,8 @@ def find_order(
     if not any(differ(output, original, tolerance) for output in outputs):
         return "invariant"
 
-    # A saturated output can survive one reversal by chance, so each of the permuted clips is reversed too.
+    # An output that is saturated, as a sigmoid's is far from 0, can stay the same under one reversal by chance. So each
+    # of the permuted clips is reversed too.
     for permutation, output in zip(permutations, outputs, strict=True):
         if differ(output_in_order(permutation.flip(0)), output, tolerance):
             return "sensitive"

@@ -36,8 +36,9 @@ from framecost.errors import InputError
 
 # A field that the first clip does not settle is measured again on clips of these lengths.
 _LONGER_CLIPS = (12, 20, 28, 40, 72, 128)
-# The clip that confirms a field is doubled while it is shorter than this, and while a call takes less than this effort.
-# Here effort counts the elements that a call computes, and this much takes about a twentieth of a second.
+# The clip that confirms a field is doubled while it has fewer frames than the first of these limits, and while a call
+# on it does less work than the second. Work is counted in elements computed, and this much takes about a twentieth of a
+# second.
 _LONGEST_CHEAP_CLIP = 1024
 _CHEAP_CALL_WORK = 10e6
 # Such a function makes a prober for a clip of so many frames, or returns None if that length cannot be probed.
@@ -50,6 +51,7 @@ def order_of(prober: Prober) -> Probed:
         why = "It draws random numbers in eval mode, which would pass for sensitivity to order. Switch them off."
         return Probed(order=None, doubts={"order": why})
     order = prober.order()
+    # `may_hide_changes` says, for each place, whether a threshold or a saturated function can hide a change there.
     if order not in ("sensitive", None) and prober.may_hide_changes[0]:
         why = "Its output is thresholded or saturated, so seeing no effect of order proves nothing. Return its scores."
         return Probed(order=None, doubts={"order": why})
@@ -59,11 +61,14 @@ def order_of(prober: Prober) -> Probed:
 def _confirming_prober(frames: int, prober_for: ProberFactory, mode: InFloat64) -> Prober | None:
     """Make a prober for a clip much longer than `frames`, on which to confirm a field. Return None if there is none.
 
-    The clip must be long enough to show the whole reach of a dilated convolution. Our own models have none.
+    The clip must be long enough to show the whole reach of a dilated convolution. Our own models have no such
+    convolution, so a few more frames do for them.
     """
     if mode.is_our_model:
         return prober_for(frames + 8)
     furthest_reach = max(mode.longest_reach, mode.longest_shift)
+    # The first choice is at least 128 frames, twice the present clip, and twice the furthest reach. If the model
+    # refuses that length, shorter ones are tried.
     longest = max(128, 2 * frames, min(2 * furthest_reach, MOST_FRAMES))
     prober = None
     for length in sorted({longest, 128, 64, 32, 2 * frames}, reverse=True):
@@ -98,10 +103,13 @@ def settle_field(
         if field < probed.frames and (is_settled or next_length is None):
             confirming = _confirming_prober(probed.frames, prober_for, mode)
             if confirming is None:
-                # A model that takes no longer clip has no wider field, unless one of its convolutions reaches further.
-                # A clip that was skipped for its cost was not refused, so the field must then have settled.
+                # No longer clip could be probed. If the model refuses longer clips, it has no wider field, unless one
+                # of its convolutions reaches further than this clip. If a longer clip was only skipped for its cost,
+                # the model might take it, so the field is proved only if it has also settled.
                 is_proved = mode.longest_reach < probed.frames and (is_settled or not mode.skipped_costly_clip)
                 return dependences, is_proved
+            # This asks whether some element spans more than `field` frames of the longer clip. A strided layer's spans
+            # start only at odd or only at even frames, so a foreign model is tested at two neighbouring `offsets`.
             if not confirming.reaches_past(field, offsets=1 if mode.is_our_model else 2):
                 return dependences, mode.longest_reach < confirming.frames
         prober = None if next_length is None else prober_for(next_length)
@@ -128,7 +136,8 @@ def _without_field(probed: Probed, why: str) -> Probed:
 def behaviour_of(prober: Prober, prober_for: ProberFactory, batch: int, *, beyond_whole_clip: bool = True) -> Probed:
     """Find the order, and the causality and the field at the prober's tap, or else at the output.
 
-    A field that fills the prober's clip is followed onto longer clips only with `beyond_whole_clip`.
+    `batch` is the number of clips in the input. A field that fills the prober's clip is followed onto longer clips only
+    with `beyond_whole_clip`.
     """
     on_first_clip = prober.dependence(every_frame=True)
     if beyond_whole_clip or on_first_clip[-1].field() != WHOLE_CLIP:
@@ -140,6 +149,7 @@ def behaviour_of(prober: Prober, prober_for: ProberFactory, batch: int, *, beyon
     causal = on_first_clip[-1].causal(axes, batch)
     field = on_last_clip[-1].field()
     frames = on_last_clip[-1].frames
+    # `but` copies the result with these fields set. `dependence` shows which frames change which steps.
     behaviour = order_of(prober).but(
         receptive_field=field,
         # A longer clip can show that a step reads a later frame, where the first clip was too short for that.
@@ -169,7 +179,8 @@ def confirmed_with_thresholds_open(find: Callable[[], Probed], mode: InFloat64) 
     again with its thresholds "open", so that they pass every change on. Only results that stay the same are kept.
     """
     probed = find()
-    # An effect of order that was seen is proved. If there is no field beside it, nothing is left to confirm.
+    # Nothing is left to confirm if the model has no threshold. The same holds if the field is withheld already and the
+    # output was seen to depend on order, since a threshold can only hide a change.
     if not mode.thresholds.found or (probed.order == "sensitive" and probed.receptive_field is None):
         return probed
     try:
@@ -202,7 +213,8 @@ def reporting_probe_failures() -> Iterator[None]:
 
 def takes_clip_whole(longer: Prober, original: Prober) -> bool:
     """Whether a model took the longer clip whole, and did not split it into a batch of clips of the original length."""
-    # This is the first axis of the output's first tensor. Splitting the clip would have multiplied it.
+    # These are the lengths of the first axis of the output's first tensor. Splitting the clip would have multiplied
+    # that length. It shows no split if it is 1, the number of frames, or the same as for the original clip.
     first_axis = longer.shapes[0][0][:1]
     original_first_axis = original.shapes[0][0][:1]
     return longer.is_finite() and first_axis in ((1,), (longer.frames,), original_first_axis)
@@ -241,6 +253,7 @@ def probe(module: nn.Module, clip: Tensor, time_axis: int = 2, at: str | None = 
             return None
 
         prober = Prober(module, run, to_float64(clip), time_axis, Tap(at), mode)
+        # Calibrating finds a scale of input at which the model responds to small changes.
         prober.calibrate()
         # The first axis is the batch, unless it holds the frames.
         batch = 1 if time_axis == 0 else clip.shape[0]

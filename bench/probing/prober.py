@@ -23,7 +23,8 @@ from framecost.errors import InputError
 
 # The clip is tried at these scales, since a model may expect pixels up to 255, or divide its input by that.
 _SCALES = (1, 1 / 256, 256, 1 / 65536, 65536)
-# At a scale other than the calibrated one, only a relative change of this size counts as an effect of order.
+# Calibration chooses one of those scales. At any other, only a relative change of at least this size counts as an
+# effect of order.
 _CLEAR_DIFFERENCE = 1e-6
 # Calibration nudges the clip, by adding noise of this relative size. A smooth output then changes by more than the
 # tolerance below, and an output behind a threshold almost never does.
@@ -37,10 +38,11 @@ _FEW_RESPONDING = 0.25
 _DISTURBANCE = 100.0
 # A change below this share of the largest value may be a rounding error.
 _ROUNDING = 1e-11
-# A dependence can fade until float64 no longer shows it. To do so within fewer frames than this, it would have to
-# shrink a hundredfold with each frame.
+# A frame's effect can fade with distance until float64 no longer shows it. To do so within fewer frames than this, it
+# would have to shrink a hundredfold with each frame. So a narrower span is not suspected of having faded.
 _FADING_FRAMES = 8
-# No recurrence shrinks a gradient by this factor from one frame to the next. A mask that leaks a little does.
+# No recurrent layer shrinks a gradient by this factor from one frame to the next. An attention mask that lets a tiny
+# weight through does, and such a leak must not count as a dependence.
 _STEEPEST_FADING = 1e-14
 
 
@@ -51,8 +53,8 @@ def _flattened(tensors: list[Tensor]) -> Tensor:
 class Prober:
     """Probes one module on clips of one shape.
 
-    `run` calls the module on a clip. Of `clip`, only the shape is used. A prober for a longer clip can take over the
-    calibration of the one in `calibrated_like`.
+    `run` calls the module on a clip. Of `clip`, only the shape is used. If `calibrated_like` is given, this prober
+    takes its scale of input from that prober, and need not be calibrated itself.
     """
 
     def __init__(
@@ -94,6 +96,7 @@ class Prober:
             if not any(tensor.is_floating_point() for tensor in tensors):
                 raise InputError("Whole-number outputs hide small changes. Probe the scores that come before them.")
         self.shapes = [[tensor.shape for tensor in tensors] for tensors in observed]
+        # For each place, all its values on the unchanged clip, as one vector.
         self.undisturbed = [_flattened(tensors) for tensors in observed]
 
     def observe(
@@ -101,6 +104,7 @@ class Prober:
     ) -> list[list[Tensor]]:
         """Run the model on a clip, and return the tensors at each place. `tap` replaces the prober's own tap."""
         tap = self.tap if tap is None else tap
+        # This tells the mode which tensor is the clip, so that it can follow the values that are computed from it.
         self.mode.thresholds.start(clip)
         work_before = self.mode.total_work
         with torch.set_grad_enabled(gradients):
@@ -127,6 +131,7 @@ class Prober:
         Only at such a scale is an unchanged element evidence that it does not depend on a frame. If there is no such
         scale, the best is taken, and `may_hide_changes` says which places cannot be trusted.
         """
+        # This call both looks for thresholds and checks that the model repeats its result.
         with self.mode.thresholds.watched():
             repeated = self._values(self.clip)
         if self.is_finite() and not all(map(torch.equal, repeated, self.undisturbed)):
@@ -135,8 +140,8 @@ class Prober:
                 "Remove the state or randomness that it keeps in eval mode."
             )
         noise = torch.randn(self.clip.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
-        # These are the scales at which at least a wholly different clip changes every place. Each has a list that says
-        # which places respond to the nudge too.
+        # A scale is usable if a wholly different clip changes every place, even though the nudge does not. This maps
+        # each usable scale to a list that says which places do respond to the nudge.
         usable_scales: dict[float, list[bool]] = {}
         any_finite = False
         for scale in _SCALES:
@@ -199,7 +204,10 @@ class Prober:
         return clip
 
     def _disturbance_signs(self) -> tuple[int, ...]:
-        """The sign of each disturbance to try on a frame. There are more of them where a change is easily missed."""
+        """The sign of the noise's mean, for each disturbance to try on a frame. A sign of 0 gives noise around zero.
+
+        There are more disturbances where a change is easily missed.
+        """
         if self.responds_weakly:
             return (1, -1, 0, 0) * 2
         if min(map(len, self.undisturbed)) < _FEW_ELEMENTS:
@@ -232,6 +240,7 @@ class Prober:
         That gives the receptive field. Causality needs `every_frame`, which tries them all.
         """
         dependences = [Dependence(self.frames, shapes) for shapes in self.shapes]
+        # `depth` is the distance, in frames, from the nearer end of the clip.
         for depth in range((self.frames + 1) // 2):
             for frame in {depth, self.frames - 1 - depth}:
                 for masks in self._affected_by([frame]):
@@ -251,8 +260,8 @@ class Prober:
         """Whether some probed element spans more than `field` frames. This takes far fewer calls than `dependence`.
 
         It disturbs all frames before a gap in the middle of the clip, and then all frames after it. The gap is so long
-        that an element which changes both times spans more than `field`. The elements of a strided layer start only at
-        odd or only at even frames, so `offsets` says at how many neighbouring positions the gap is tried.
+        that an element which changes both times spans more than `field`. The spans of a strided layer's elements start
+        only at odd or only at even frames, so `offsets` says at how many neighbouring positions the gap is tried.
         """
 
         def changed_by(frames: range) -> Tensor:
@@ -278,7 +287,8 @@ class Prober:
             return
         clip = self.clip.clone().requires_grad_()
         spans = dependence.spans()
-        # Two elements are followed: the widest of those that see the latest frame, and of those that see the earliest.
+        # Gradients are taken of two elements. One has the widest span among those that depend on the latest frame, and
+        # the other among those that depend on the earliest.
         sees_latest = dependence.last == dependence.last.max()
         sees_earliest = dependence.first == dependence.first.min()
         # A model that cannot be differentiated raises RuntimeError, and then the disturbances alone have to do.
@@ -303,8 +313,9 @@ def _few_respond(nudged: Tensor, undisturbed: Tensor) -> bool:
 def _fading_frames(sizes: list[float], first: int, last: int, steepest: float) -> Iterator[int]:
     """Yield the frames before `first` and after `last` into which a gradient fades gradually.
 
-    `sizes` holds the gradient's size at each frame. Going outwards, a frame counts if its size is more than `steepest`
-    times that of the previous frame that counted.
+    `sizes` holds the gradient's size at each frame, and `first` and `last` are the ends of the span that is known.
+    Going outwards from each end, a frame counts if its size is more than `steepest` times that of the previous frame
+    that counted. So `steepest` is a tiny ratio: the sharpest drop that is still taken for fading.
     """
     # An element that no frame affects has no span to extend.
     if first > last:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from framecost.bench.probing.float64 import MASK_THRESHOLD
 from framecost.bench.workload.holdings import restoring_state, tensors_of, uncompiled
 
-# Drawing numbers takes time. So read-only weights of these sizes are slices of a cached pool of random numbers.
+# Drawing random numbers takes time. So if the model never writes to its weights, a weight whose number of elements is
+# in this range is a slice of a cached pool of random numbers.
 _POOLED_SIZES = range(10_000, 12_000_000)
 # Weights of one size share a pool, and each starts at one of this many offsets in it, so that they differ.
 _POOL_OFFSETS = 4096
@@ -28,7 +29,10 @@ _CACHED_FUNCTION = type(lru_cache(int))
 
 
 def to_float64(tensor: Tensor) -> Tensor:
-    """Move a tensor to the CPU, which has float64 and repeats its results exactly, and give any floats that type."""
+    """Move a tensor to the CPU, and convert it to float64 if it holds floats.
+
+    Unlike some GPUs, the CPU has float64, and repeats its results exactly.
+    """
     tensor = tensor.detach().cpu()
     if tensor.is_complex():
         return tensor.to(torch.complex128)
@@ -38,7 +42,8 @@ def to_float64(tensor: Tensor) -> Tensor:
 def _range_for(name: str, parameter: Tensor) -> tuple[float, float]:
     """Choose the range from which a parameter is drawn uniformly, so that a signal keeps its scale."""
     if parameter.dim() > 1 and parameter.numel():
-        # This gives a matrix or a kernel a variance of 1 over the number of inputs to each of its outputs.
+        # A uniform range of ±bound has a variance of bound² / 3. So this bound gives a matrix or a convolution's weight
+        # a variance of 1 / fan-in, where fan-in is the number of inputs to each output.
         bound = (3 * parameter.shape[0] / parameter.numel()) ** 0.5
         return -bound, bound
     if "bias" in name.rpartition(".")[2]:
@@ -52,6 +57,7 @@ def _looks_hand_set(values: Tensor) -> bool:
     if not values.any():
         return False
     has_few_values = len(values.flatten()[:_SAMPLED_ELEMENTS].unique()) <= _MOST_HAND_SET_VALUES
+    # An attention mask hides a score by adding a large negative number, which is MASK_THRESHOLD or lower.
     return has_few_values or bool(values.min() <= MASK_THRESHOLD)
 
 
@@ -65,7 +71,8 @@ def _parameters_to_draw(module: nn.Module) -> dict[int, str]:
     if not any(weight.requires_grad for weight in floats.values()):
         # In a model that is frozen as a whole, only the values can tell structure from weights.
         return {id(weight): name for name, weight in floats.items() if not _looks_hand_set(weight.detach())}
-    # A frozen norm is not structure: it is frozen to keep its trained values, and before training may be all zeros.
+    # A frozen normalisation layer is an exception, and gets random values too. It is frozen only to keep its trained
+    # values, and before training its weight may be all zeros.
     norms = (layer for layer in module.modules() if "Norm" in type(layer).__name__)
     in_norms = {id(weight) for norm in norms for weight in norm.parameters(recurse=False)}
     return {id(weight): name for name, weight in floats.items() if weight.requires_grad or id(weight) in in_norms}
@@ -98,6 +105,7 @@ def with_random_weights(module: nn.Module, seed: int = 0, *, read_only: bool = F
     Pass `read_only` if the model never writes to its weights. They may then share memory, which saves drawing them.
     """
     default_dtype = torch.get_default_dtype()
+    # `restoring_state` puts the module's own tensors back on exit, and `uncompiled` runs any compiled part eagerly.
     with restoring_state(module, restore_values=False), uncompiled():
         generator = np.random.default_rng(seed)
         names = _parameters_to_draw(module)

@@ -2,6 +2,14 @@
 
 A `Prober` runs the model on clips of one length. It watches the model's output, and any `Tap`, which is a place inside
 the model. Its lists have an item for each of those places, so `[-1]` is the place being probed.
+
+"Field" means the receptive field. `mode` is the dispatch mode that runs the model in float64, except in `case.mode`. A
+model's "thresholds" are its comparisons and flat functions, which can hide a branch from random clips.
+`confirmed_with_thresholds_open` probes such a model a second time, with its thresholds altered to pass every change on,
+and keeps only the results that stay the same.
+
+An entry's `origin` is "ours", "zoo" or "user", and its `parameters` are those of the function that builds it. A
+workload's `own_inputs` are inputs that the user's factory returned with its module.
 """
 
 from collections.abc import Iterator
@@ -44,6 +52,7 @@ _TIME_AXIS = 2
 
 def _on_the_cpu(case: Case) -> Case:
     """The case as the probe runs it: one clip in plain torch on the CPU, with no checkpoint."""
+    # A "graph" is a model that was given as an ONNX file.
     if lookup(case.model).is_graph:
         raise UnsupportedError(
             "The probe runs a network in torch, with other weights. Probe the module that was exported."
@@ -58,12 +67,13 @@ def _on_the_cpu(case: Case) -> Case:
 
 
 def _macs_per_frame(case: Case) -> float:
-    """Return the macs of one frame, which limit the length of a probed clip. This raises if the case does not run.
+    """Return the macs of one frame, which limit the length of a probed clip.
 
-    The result is 0, which sets no limit, for our own models and for one that runs but cannot be counted.
+    The result is 0, which sets no limit, for our own models and for a model that runs but cannot be counted. If the
+    case does not run, this raises InputError. `smallest_case` relies on that to find a size that the model takes.
     """
-    # Our own approaches all run at the smallest size, so counting them would only make each probe slower. A published
-    # architecture may refuse that size, and is counted to find out.
+    # Our own approaches all run at the smallest size, so counting them would only make each probe slower. An
+    # architecture from a paper, whose entry has a `publication`, may refuse that size, and is counted to find out.
     if is_all_ours(case) and not lookup(case.model).publication:
         return 0
     with suppress(Uncountable):
@@ -104,6 +114,7 @@ class CaseProbe:
         return workload
 
     def _prober(self, frames: int, tap: Tap, workload: Workload, calibrated_like: Prober | None = None) -> Prober:
+        """Make a prober for a clip of so many frames. With `calibrated_like`, it takes that prober's scale of input."""
         if workload.own_inputs and not workload.own_inputs.clip_shape():
             raise UnsupportedError("The factory's inputs hold no clip. Use framecost.probe with their time axis.")
         clip = torch.empty(self.case.but(frames=frames).clip_shape(), device="meta")
@@ -120,12 +131,14 @@ class CaseProbe:
     def _workload_for(self, frames: int, *, same_parameters: bool) -> Workload | None:
         """Return a workload that can be fed a clip of another length, or None if there is none.
 
-        With `same_parameters`, a model whose parameters change shape with the length counts as another model.
+        With `same_parameters`, the result is also None if the shapes of the model's parameters depend on the length,
+        because the longer clip would then probe a different model.
         """
         case = self.case.but(frames=frames)
         if "frames" not in self.entry.parameters:
-            # The model's builder takes no length, so the same network must do. It cannot if it brings its own inputs,
-            # or if its frames are folded into the batch, where it would mistake more frames for more clips.
+            # The model's builder takes no length, so the existing network has to take the longer clip. It cannot if it
+            # brings its own inputs. Nor can it if its frames are folded into the batch axis, where it would mistake
+            # more frames for more clips.
             if self.workload.own_inputs or self.workload.layout == FOLDED:
                 return None
             return self.workload
@@ -138,7 +151,10 @@ class CaseProbe:
         return self.workload if is_ours else self._give_random_weights(rebuilt)
 
     def _longer_prober(self, original: Prober, frames: int, *, same_parameters: bool = True) -> Prober | None:
-        """Make a prober like `original` for a longer clip, or return None if the model does not take it as one clip."""
+        """Make a prober like `original` for a longer clip.
+
+        Return None if the model refuses that clip, or splits it into a batch of shorter clips.
+        """
         with suppress(Exception):
             workload = self._workload_for(frames, same_parameters=same_parameters)
             if workload is not None:
@@ -149,9 +165,10 @@ class CaseProbe:
         return None
 
     def _choose_tap(self) -> Tap:
-        """Choose where to probe: at the layer that the user or the registry names, or the last with a time axis.
+        """Choose where to probe: at the layer that the user or the entry names, or else the last with a time axis.
 
-        One of our models that names no layer is probed at its output.
+        An entry names that layer, and its time axis, in `time_layer`. One of our models that names no layer is probed
+        at its output, which is what an empty `Tap()` means.
         """
         if self.asked_layer is not None:
             return Tap(self.asked_layer)
@@ -170,6 +187,7 @@ class CaseProbe:
         @cache
         def prober_for(frames: int) -> Prober | None:
             is_affordable = frames * self._macs_per_frame <= _MOST_MACS_IN_A_PASS
+            # The mode carries this flag to the code that decides whether a field is proved.
             self.mode.skipped_costly_clip |= not is_affordable
             return self._longer_prober(prober, frames) if is_affordable else None
 
@@ -196,6 +214,7 @@ class CaseProbe:
     def field(self) -> int | str:
         """The receptive field, on a clip that is long enough to show it."""
         prober, prober_for = self._probers_at_time_layer
+        # `settle_field` lengthens the clip until a longer one shows no wider field.
         dependences, _ = settle_field(prober.dependence(every_frame=False), prober_for, self.mode)
         return dependences[-1].field()
 
@@ -203,8 +222,8 @@ class CaseProbe:
         """Find the order, the causality and the receptive field together."""
 
         def find() -> Probed:
-            # A second probe may run with the model's thresholds open, which means altered to pass every change on. The
-            # model then gives other values, so the cached probers do not serve.
+            # The second probe runs with the model's thresholds altered. The model then gives other values, so the
+            # cached probers cannot be used.
             if self.mode.thresholds.open:
                 prober, prober_for = self._probers(self._choose_tap())
             else:
@@ -216,7 +235,10 @@ class CaseProbe:
 
 @contextmanager
 def probing(case: Case, layer: str | None = None, *, shrink: bool = False) -> Iterator[CaseProbe]:
-    """Probe a case that is known to run, so that any failure is the probe's. `shrink` allows smaller frames."""
+    """Probe a case. `shrink` allows smaller frames.
+
+    The case must be known to run, because any failure in the block is reported as a limit of the probe.
+    """
     case = _on_the_cpu(case)
     with ExitStack() as stack, reporting_probe_failures():
         case, macs_per_frame = smallest_case(case) if shrink else (case, _macs_per_frame(case))

@@ -20,10 +20,11 @@ from framecost.errors import InputError
 
 @dataclass(frozen=True)
 class Operand:
-    """Names a tensor by the operator that reads it, since no layer need return that tensor.
+    """Names a tensor by the operator that reads it, because the tensor may not be the output of any layer.
 
-    It is the tensor at `position` among the operands of one call of `operator`. That call is counted from the end of
-    the forward pass, as a longer clip may add calls before it: `later_calls` of the same operator come after it.
+    It is the tensor at `position` among the operands of one call of `operator`. That call is identified by
+    `later_calls`, the number of calls of the same operator that follow it in the forward pass. It is counted from the
+    end because a longer clip may add calls before it.
     """
 
     operator: str
@@ -44,12 +45,19 @@ class Tap:
 
     @property
     def name(self) -> str | None:
-        """What a report calls this tap, or None if it watches nothing. Its operands are tensors that get pooled."""
+        """What a report calls this tap, or None if it watches nothing.
+
+        An operand is tapped only if its operator pools it over time, so a tap with operands is called "before pooling".
+        """
         return "before pooling" if self.operands else self.layer
 
 
 def observe(module: nn.Module, run: Callable[[], Any], tap: Tap, mode: InFloat64, seed: int = 0) -> list[list[Tensor]]:
-    """Run the model through `run`. Return a list of its output's tensors, and then one of any tap's."""
+    """Run the model through `run`, and return the tensors at each place that is watched.
+
+    The first list holds the output's tensors. If the tap watches anything, a second list holds its operands and then
+    its layer's outputs. `mode` runs the model in float64, and can show each operator to a listener.
+    """
     layer_outputs: list[list[Tensor]] = []
     # Each queue keeps just enough of its operator's calls that, at the end, the wanted call is the oldest in it.
     recent_calls: dict[Operand, deque[list[Tensor]]] = {
@@ -68,6 +76,7 @@ def observe(module: nn.Module, run: Callable[[], Any], tap: Tap, mode: InFloat64
 
     # With a fixed seed, a model that draws random numbers in eval mode gets the same ones each time.
     torch.default_generator.manual_seed(seed)
+    # `watching_tolist` lets the mode see the values that Python reads with `Tensor.tolist`, which calls no operator.
     with ExitStack() as hooks, mode, mode.thresholds.watching_tolist():
         if tap.layer is not None:
             layers = dict(module.named_modules())
@@ -90,7 +99,11 @@ def _as_real(tensor: Tensor) -> Tensor:
 
 
 def _join_calls(calls: list[list[Tensor]]) -> list[Tensor]:
-    """Join the outputs of a layer's calls. Calls with equal shapes, as one for each frame, become a new first axis."""
+    """Join the outputs of a layer's calls.
+
+    If every call gave the same shapes, as when the layer is called once for each frame, the outputs are stacked along a
+    new first axis. Otherwise they are listed one after another.
+    """
     distinct_shapes = {tuple(tensor.shape for tensor in call) for call in calls}
     if len(calls) > 1 and len(distinct_shapes) == 1:
         return [torch.stack(tensors) for tensors in zip(*calls, strict=True)]

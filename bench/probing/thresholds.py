@@ -28,9 +28,11 @@ _PARTLY_FLAT_FUNCTIONS = {
 }
 # A number of this size or more is taken for a mask or for infinity, and is left as it is.
 _LARGEST_VALUE = 1e20
-# An open comparison is true where the sine of this many times the operands' difference is positive.
+# An open comparison is true where the sine of this many times the operands' difference is positive. That sine swings so
+# fast that even a small change in an operand may flip the result.
 _SINE_FREQUENCY = 1e3
-# An open flat function adds this many times the sine of each operand to its result.
+# An open flat function adds this many times the sine of each operand to its result. The sine is nowhere flat, so a
+# change in the operand leaks through.
 _LEAK = 0.01
 # While thresholds are open, a number that Python reads is multiplied or divided by this. It then falls above or below
 # any usual limit that it is compared with.
@@ -96,6 +98,7 @@ class Thresholds:
             result = self._partly_flat(float_operands, call)
         else:
             result = call()
+        # The result of an operator on values from the clip comes from the clip too.
         self._from_clip.add(result)
         return result
 
@@ -106,6 +109,8 @@ class Thresholds:
         self.found |= self.watching
         if not (self.open and math.isfinite(numbers)):
             return numbers
+        # The fast sine chooses between a huge and a tiny number, so that a small change in the clip may flip the
+        # branch.
         return numbers * (_EXTREME_FACTOR if math.sin(_SINE_FREQUENCY * numbers) > 0 else 1 / _EXTREME_FACTOR)
 
     @contextmanager
@@ -134,11 +139,15 @@ class Thresholds:
         self.found |= self.watching
         if not self.open:
             return result
-        gap = _SINE_FREQUENCY * (first - second)
-        return gap.sin() > 0 if isinstance(result, Tensor) else bool(gap.sum().sin() > 0)
+        phase = _SINE_FREQUENCY * (first - second)
+        return phase.sin() > 0 if isinstance(result, Tensor) else bool(phase.sum().sin() > 0)
 
     def _partly_flat(self, operands: list[Tensor], call: Callable[[], Tensor]) -> Tensor:
-        """Run a function that is flat in places. It is a threshold if its results take no more than two values."""
+        """Run a function that is flat in places, through `call`.
+
+        It counts as a threshold only if its results take no more than two values, since it was then flat over all of
+        this call's input.
+        """
         # An in-place function overwrites its operand, so what leaks through is computed before the call.
         leaks = []
         if self.open:

@@ -2,6 +2,11 @@
 
 A classifier's output has pooled time away, so a probe must watch a place before that. The result here is a `Tap`,
 which names that place. A `Prober` runs the model on a random clip, and on "disturbed" copies with some frames changed.
+
+A tap is `Tap(layer, operands, axes)`: a layer whose output is watched, tensors that are watched as an operator reads
+them, and the time axes of the operands and then of the layer's output. An empty `Tap()` watches only the model's
+output. An `Operand` is given by its operator's name, the number of later calls of that operator, and its position among
+the operator's tensors.
 """
 
 from collections import Counter
@@ -50,10 +55,11 @@ def _layer_outputs(prober: Prober, clip: Tensor, keep: Callable[[Tensor], Any]) 
 def _has_time_axis(output: Tensor, with_last_frame_changed: Tensor, frames: int) -> bool:
     """Guess from its values whether a layer's output has a time axis.
 
-    It has if an axis is as long as the clip, or if the last frame changes an axis's last step but not its first.
+    An axis is taken for time if it is as long as the clip, or if changing the last frame changes that axis's last step
+    but not its first.
     """
     for axis, length in enumerate(output.shape):
-        # A vector is not taken for steps, nor are the columns of a matrix, which hold its features.
+        # The only axis of a vector is not taken for time. Nor is the second axis of a matrix, which holds its features.
         could_hold_steps = length < output.numel() and (output.dim() > 2 or axis == 0)
         if length == frames and could_hold_steps:
             return True
@@ -64,9 +70,10 @@ def _has_time_axis(output: Tensor, with_last_frame_changed: Tensor, frames: int)
 
 
 def _time_axis(shape: torch.Size, shape_on_longer_clip: torch.Size, frames: int) -> int | None:
-    """Return the one axis that grows with the clip, or None if the time axis must be inferred later.
+    """Return the one axis that grows with the clip, or None if the shapes do not show which axis is time.
 
-    An axis that is longer than the clip holds tokens, which need not be ordered by frame. So it gives None too.
+    An axis that is longer than the clip holds tokens, which need not be ordered by frame, so it gives None too. For
+    None, the probe later infers the axis from the frames that affect each element.
     """
     lengths = zip(shape, shape_on_longer_clip, strict=False)
     grown = [axis for axis, (length, longer_length) in enumerate(lengths) if length != longer_length]
@@ -88,6 +95,7 @@ def _last_layer(prober: Prober, longer: Prober | None) -> Tap | None:
         with_all_changed = all_frames_changed.get(name, calls)[0]
         with_last_changed = last_frame_changed.get(name, calls)[0]
         shape_depends_on_values = with_all_changed.shape != output.shape or with_last_changed.shape != output.shape
+        # A layer is no use to a probe if its output cannot be compared between clips, or does not depend on the clip.
         if shape_depends_on_values or torch.equal(output, with_all_changed):
             continue
         # The layer named "" is the whole model, whose output is watched without a tap.
@@ -122,6 +130,7 @@ def _operator_calls(prober: Prober) -> list[_OperatorCall]:
     def note(name: str, operands: list[Tensor], results: list[Tensor]) -> None:
         calls.append(_OperatorCall(name, shapes_of(operands), shapes_of(results)))
 
+    # The prober's dispatch mode shows each operator to `note`.
     with prober.mode.listening(note):
         prober.observe(prober.clip)
     return calls
@@ -170,7 +179,8 @@ def tap_last_time_axis(prober: Prober, longer: Prober | None) -> Tap:
     def tap_with(operands: dict[Operand, int | None]) -> Tap:
         return Tap(layer_tap.layer, tuple(operands), (*operands.values(), *layer_tap.axes))
 
-    # A tap's tensors are its operands, and then its layer's outputs.
+    # `observe` returns the output's tensors and then the tap's. A tap's tensors are its operands, and then its layer's
+    # outputs.
     _, undisturbed = prober.observe(prober.clip, tap=tap_with(pooled))
     _, disturbed = prober.observe(prober.disturbed(range(prober.frames)), tap=tap_with(pooled))
     layer_outputs = undisturbed[len(pooled) :]
@@ -178,6 +188,7 @@ def tap_last_time_axis(prober: Prober, longer: Prober | None) -> Tap:
     for (operand, axis), values, disturbed_values in zip(pooled.items(), undisturbed, disturbed, strict=False):
         # Weights and masks may grow with the clip too, but their values do not depend on it.
         depends_on_clip = values.is_floating_point() and not torch.equal(values, disturbed_values)
+        # An operand that only repeats the tapped layer's output would add nothing.
         if depends_on_clip and not any(_have_same_values(values, output) for output in layer_outputs):
             kept[operand] = axis
     return tap_with(kept)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from framecost.bench.counting.dispatch import OperatorWatcher
-from framecost.bench.counting.equal_work import Step, find_unequal_call, work_of
+from framecost.bench.counting.equal_work import BoundCall, find_unequal_call, work_of
 from framecost.bench.host.user_code import is_out_of_memory
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurement import Measurement
@@ -38,7 +38,7 @@ _GAP_PASSES = 3
 class _Gaps(OperatorWatcher):
     """Runs a call, and adds up the time in its operators (`inside_s`) and in long pauses between them (`gaps_s`)."""
 
-    def __init__(self, call: Step) -> None:
+    def __init__(self, call: BoundCall) -> None:
         super().__init__()
         self.inside_s = 0.0
         self.gaps_s = 0.0
@@ -67,7 +67,7 @@ def require_equal_work(found: Measurement) -> None:
         raise InputError(cause)
 
 
-def _outside_share(next_call: Callable[[], Step], call_s: float) -> float | None:
+def _outside_share(next_call: Callable[[], BoundCall], call_s: float) -> float | None:
     """The share of a call that falls in long gaps between operators, or None if that share is small.
 
     `next_call` makes each call, and `call_s` is the time of an unwatched one. A stall does not recur in every call, so
@@ -85,7 +85,7 @@ def _outside_share(next_call: Callable[[], Step], call_s: float) -> float | None
     return min(shares) if min(shares) > _LARGE_SHARE else None
 
 
-def _check_calls(counted: Call, next_call: Callable[[], Step], *, on_cpu: bool) -> LaterCalls:
+def _check_calls(counted: Call, next_call: Callable[[], BoundCall], *, on_cpu: bool) -> LaterCalls:
     """Run the call that is counted, and the ones that follow it. If they cannot be watched, nothing is withheld."""
     doubt = None
     share = None

@@ -2,6 +2,10 @@
 
 A factory is the function that builds an entry's module. It may return inputs with the module, which are its "own
 inputs". In shapes and layouts, B is the batch, C the channels, T the frames, H the height and W the width.
+
+A layout is the order of a clip's axes, such as "BCTHW". An entry's `origin` is "ours", "zoo" or "user", its
+`parameters` are those of its factory, and `is_graph` says that the model is an ONNX file. A "two-stream" model runs one
+network on the frames and another on their optical flow, and has nothing to do with a live stream.
 """
 
 import math
@@ -39,7 +43,8 @@ from framecost.models.weights import load_weights
 # Only this many elements of a large weight are drawn at random, and the rest repeat them. The number is a prime, so
 # that the rows of a weight do not line up with the repeats and come out equal.
 _DRAWN_ELEMENTS = 65_537
-# A stream's state is taken to grow for ever if it still grows after this many frames, or two clips' if that is more.
+# A stream's state is taken to grow for ever if it still grows after this many frames, or after twice the case's frames
+# if that is more.
 _MOST_FILLING_FRAMES = 520
 # Counting must not need the memory that a long clip takes. So no input with more elements than this is allocated for
 # a count, or to detect a model's layout.
@@ -50,7 +55,8 @@ _LARGEST_TRIED_CLIP = 50e6
 class Workload:
     """A case's built module with its inputs."""
 
-    # The unoptimised module's call, on the case's clip or on the inputs that its factory returned.
+    # The unoptimised module's call, on the case's clip or on the inputs that its factory returned. A `Call` is a module
+    # with its arguments.
     plain: Call
     # The order of the axes in which the module takes a clip, such as "BCTHW".
     layout: str
@@ -81,6 +87,7 @@ class Workload:
             tensors += self.plain.tensors()
         for layer in self.module.modules():
             tensors += quantised_weights(layer)
+        # An optimised layer of ours may keep a second, packed copy of its weight, which `packed_bytes` counts.
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors) + packed_bytes(self.module)
 
     def lacks_flow(self) -> bool:
@@ -122,10 +129,12 @@ def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
     entry = lookup(case.model)
     # This is set if the weights are those of a model that Hugging Face's transformers has saved.
     pretrained_source = saved_model(case.model, case.weights)
-    # On the meta device only shapes matter, so nothing is downloaded.
+    # `entry.pretrained` gives an entry that builds the model with those weights. On the meta device only shapes matter,
+    # so that entry is not used, and nothing is downloaded.
     if pretrained_source and entry.pretrained and torch.get_default_device().type != "meta":
         entry = entry.pretrained(pretrained_source)
     settings = case.model_dump(include={"frames", "classes", "backbone"}) | {"size": case.given_size()}
+    # This is the name under which the factory takes the number of channels, such as "in_chans".
     if case.channels and entry.channels_argument:
         settings[entry.channels_argument] = case.channels
     if entry.is_graph:
@@ -195,6 +204,7 @@ def _cast(module: nn.Module, dtype: torch.dtype) -> bool:
 
 
 def _under_autocast(case: Case, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    # `product_type` is the dtype in which the case multiplies matrices, such as "bfloat16".
     with torch.autocast(case.device, getattr(torch, case.product_type())):
         return forward(*args, **kwargs)
 
@@ -210,7 +220,8 @@ def _assemble(case: Case, device: str, *, real_pixels: bool) -> Workload:
         workload = _clip_workload(case, module, own_inputs, device, real_pixels=real_pixels)
     if case.is_autocast():
         # `forward` is replaced on the module itself, so that every call of it is covered. A wrapper module would change
-        # the layers' names.
+        # the layers' names. `VideoLanguage` is our wrapper around Hugging Face's `model`, which it also calls directly
+        # to generate tokens, so that model is the one that is changed.
         outermost = module.model if isinstance(module, VideoLanguage) else workload.module
         wrapped = partial(_under_autocast, case, outermost.forward)
         vars(outermost)["forward"] = update_wrapper(wrapped, outermost.forward, assigned=(), updated=())
@@ -232,6 +243,7 @@ def _language_workload(case: Case, module: VideoLanguage, device: str, *, real_p
     # The model's control flow depends on its prompt's values, so even a count needs inputs that have values.
     clip = clip_of(case) if real_pixels else torch.zeros((), device="cpu").expand(case.clip_shape())
     call = _prompted_call(module, clip, case.device, dtype)
+    # This is the share of the model's context window that the prompt and the new tokens would fill.
     if case.new_tokens and module.context_share(call.kwargs, case.new_tokens) > 1:
         raise UnsupportedError(
             f"The prompt and {case.new_tokens:,} new tokens are longer than the model's context of {module.context:,} "
@@ -247,7 +259,8 @@ def _clip_workload(
     layout = _stated_layout(case)
     for layer in module.modules():
         if isinstance(layer, Inserted):
-            # The user's block sits inside one of framecost's networks. --layout then describes the block's input.
+            # `Inserted` wraps a user's block that sits inside one of framecost's networks. --layout then describes the
+            # block's input, and the network as a whole takes the default layout.
             if case.layout:
                 layer.layout = case.layout
             layout = "BCTHW"
@@ -271,6 +284,7 @@ def _clip_workload(
             call.on_copies()()
     estimator: nn.Module | None = None
     if isinstance(module, TwoStream) and not own_inputs:
+        # Farnebäck's method is OpenCV's classical algorithm for optical flow.
         estimator = FlowEstimator(case.flow or "farneback").eval().to(device, dtype)
         if case.mode == "stream":
             # A stream's step estimates its own flow.
@@ -287,9 +301,12 @@ def _clip_workload(
 def _stream_workload(case: Case, clip_call: Call, layout: str, own_inputs: OwnInputs | None) -> Workload:
     """Make a stream's workload: one step, on a frame and the state that earlier frames have filled.
 
-    If the state never stops growing, the step gets the state that two frames leave.
+    Frames are fed until the shapes in the state stop changing. If they never do, the workload is the third step, with
+    the state that the first two frames leave.
     """
     step = stream(clip_call.module, frames=case.frames, layout=layout)
+    # A stream's method is "state" if the model has a `step` method of its own. It is "window" if the model is run again
+    # on the latest frames.
     if own_inputs and step.method == "window":
         raise UnsupportedError(
             f"{case.model} brings its own inputs. To stream it, give it a step(frame, state) method."
@@ -320,8 +337,13 @@ def _stream_workload(case: Case, clip_call: Call, layout: str, own_inputs: OwnIn
 
 
 def expected_layout(case: Case, module: nn.Module, own_inputs: OwnInputs | None) -> str | None:
-    """Detect the layout that a user's model needs. Returns None unless that differs from the default for its input."""
+    """Return the layout that a user's model needs, or None if it needs no other than the one that is assumed.
+
+    The assumed layout is BCTHW, or for a factory's own inputs the one that their shape suggests.
+    """
     entry = lookup(case.model)
+    # There is nothing to detect if the layout is stated, or if the first layer is not the user's. Detection tries wrong
+    # layouts, on which TorchScript's own kernels would crash.
     if case.layout or entry.origin != "user" or entry.has_our_backbone or has_torchscript_kernels(module):
         return None
     if own_inputs:

@@ -94,7 +94,10 @@ class MarkedTensors:
 
 
 def full_layer_name(name: str, layers: Iterable[str]) -> str:
-    """Find the least deeply nested of the layers whose dotted names end in `name`."""
+    """Expand the end of a layer's name, such as "fc", to its whole dotted name among `layers`.
+
+    If several names end in `name`, the least deeply nested one is chosen.
+    """
     known = list(layers)
     matches = [layer for layer in known if f".{layer}".endswith(f".{name}")]
     if not matches:
@@ -136,11 +139,15 @@ class Call:
         return Call(self.module, *map_tensors(convert, (self.args, self.kwargs)))
 
     def get_ready(self) -> None:
-        """Do any preparation for the next call that must not be timed. Only subclasses have any."""
+        """Do any preparation for the next call that must not be timed.
+
+        A plain call needs none. A subclass may, for example, make fresh inputs here.
+        """
 
     def on_copies(self, copy_of: Callable[[Tensor], Tensor] = lambda tensor: tensor.clone()) -> "Call":
         """Make the call on copies of its inputs. A model may change those, as a stream's step may change its state."""
-        # A tensor that is passed twice stays one tensor: attention takes another path if its query is its key.
+        # A tensor that is passed twice is copied only once. nn.MultiheadAttention runs other code if its query and its
+        # key are the same object, and the copy must do the same.
         tensors = {id(tensor): tensor for tensor in self.tensors()}
         copies = {key: copy_of(tensor).detach().requires_grad_(tensor.requires_grad) for key, tensor in tensors.items()}
         return self.mapped(lambda tensor: copies[id(tensor)])
@@ -163,7 +170,8 @@ class FlatCallModule(nn.Module):
         super().__init__()
         self.module = call.module
         inputs = (call.args, call.kwargs)
-        # An exporter would take tensors in an attribute for the module's own. In a closure it does not see them.
+        # An exporter would take tensors in an attribute for the module's own weights. So the inputs are kept in a
+        # closure, where the exporter does not see them.
         self._inputs: Callable[[], Any] = lambda: inputs
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -173,7 +181,7 @@ class FlatCallModule(nn.Module):
         return tuple(tensors_in(Call(self.module, args, kwargs)()))
 
 
-# The rate is so small that even many steps barely change the weights, and so barely change the time of a step.
+# The rate is so small that even many training steps barely change the weights, and so barely change a step's time.
 _LEARNING_RATE = 1e-6
 
 

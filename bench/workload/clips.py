@@ -1,4 +1,8 @@
-"""The clips that models are timed on: synthetic, or from a video."""
+"""The clips that models are timed on: synthetic, or from a video.
+
+In shapes, B is the batch, C the channels, T the frames, H the height and W the width. A "picture" is one frame as an
+(H, W, C) array of bytes. The "camera" simulates a live video, for a model that streams.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -25,13 +29,16 @@ CAMERA = (720, 1280)
 _CAMERA_ZOOM = 4
 # With --video, the camera cycles through this many of the video's frames.
 _CAMERA_FRAMES = 4
-# How far the camera's picture moves in each frame, down and to the right, wrapping around. Neither step divides a side
-# of CAMERA, so a synthetic frame comes again only after lcm(720, 1280) = 11,520 frames.
+# How far the camera's picture moves in each frame, down and to the right, wrapping around. Neither step shares a factor
+# with its side of CAMERA, so a synthetic frame comes again only after lcm(720, 1280) = 11,520 frames.
 _PAN_PIXELS = (7, 11)
 
 
 def drifting_texture(batch: int, channels: int, frames: int, *sides: int, seed: int = 0) -> Tensor:
-    """Make a (B, C, T, H, W) clip of smooth noise that moves down and right by DRIFT_PIXELS a frame."""
+    """Make a (B, C, T, H, W) clip of smooth noise that moves down and right by DRIFT_PIXELS a frame.
+
+    `sides` are the height and the width.
+    """
     generator = torch.Generator().manual_seed(seed)
     coarse_sides = [max(2, side // _GRAIN_PIXELS) for side in sides]
     coarse = torch.randn(batch, channels, *coarse_sides, generator=generator)
@@ -43,10 +50,14 @@ def drifting_texture(batch: int, channels: int, frames: int, *sides: int, seed: 
 def clip_of(case: Case) -> Tensor:
     """Make the case's (B, C, T, H, W) clip: from the middle of its video, or synthetic if it has none."""
     if case.video is None:
+        # Several workers may do this at once, and more threads in each would mostly wait for each other.
         with on_one_thread():
             return drifting_texture(*case.clip_shape())
+    # This decodes one clip of consecutive frames. `centred` crops each picture at its centre, to the case's size.
     sampled = sample(Path(case.video), FrameSampler(case.frames), partial(centred, case=case), case.threads)
+    # `indices` lists the frame numbers of each clip, and `pictures` maps a frame number to its picture.
     pictures = np.stack([sampled.pictures[index] for index in sampled.indices[0]])
+    # `to_input` normalises the bytes, and moves the channels to the second axis.
     return to_input(pictures[None], "cpu", "float32").repeat(case.batch, 1, 1, 1, 1)
 
 

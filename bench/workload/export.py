@@ -1,4 +1,9 @@
-"""Export a workload to ONNX, and save plain torch's inputs and outputs on several clips for checking it."""
+"""Export a workload to ONNX, and save plain torch's inputs and outputs on several clips for checking it.
+
+A `Call` is a module with its arguments, and `on_copies` makes the same call on copies of its tensors. A workload's
+`plain` call is that of its unoptimised module. A `Stream` is a module that maps (frame, state) to (output, next state),
+and one such call is a "step". A clip's axes are the batch, the channels, the frames, the height and the width.
+"""
 
 import hashlib
 import logging
@@ -25,8 +30,8 @@ from framecost.models.outside.onnx_file import OnnxFile, remove_notes
 
 # A stream's export is checked on this many steps of each clip.
 _STREAM_STEPS = 6
-# A stream whose model carries its own state is also run for this many frames, because that state changes slowly and
-# errors add up.
+# To check and to calibrate an export, a stream whose model carries its own state also gets a long run of this many
+# frames, because that state changes slowly and errors add up.
 _LONG_STREAM_FRAMES = 300
 # Quantising to int8 is calibrated on at most this many steps, evenly spread over that long run.
 _CALIBRATED_STEPS = 50
@@ -47,8 +52,9 @@ class Example(NamedTuple):
 
 def as_exported(case: Case) -> Case:
     """Reset the axes that have no bearing on the ONNX file, so that cases which differ only in those share one."""
-    # A subclass, such as a record, loses its extra fields.
+    # `case` may be of a subclass, such as a record. Only the fields of a plain case are kept.
     plain = Case(**{name: getattr(case, name) for name in Case.model_fields})
+    # Each of these axes gets a fixed value. `allocator` is how freed memory is treated, and "keep" is its default.
     return plain.but(runtime="torch", dtype="float32", threads=1, allocator="keep", fps=None, video=None)
 
 
@@ -70,7 +76,10 @@ def _state_after(step: Call) -> Any:
 
 
 def calls_on(workload: Workload, clip: Tensor) -> Iterator[Call]:
-    """Yield the calls that run a clip: one, or for a stream a step for each frame, with the state from plain torch."""
+    """Yield the calls that run a clip. That is a single call, unless the workload is a stream.
+
+    A stream has a step for each frame. Each step is given the state that plain torch computed in the step before.
+    """
     if isinstance(workload.module, Stream):
         state = workload.plain.args[1]
         for frame in clip.unbind(2):
@@ -79,17 +88,23 @@ def calls_on(workload: Workload, clip: Tensor) -> Iterator[Call]:
             state = _state_after(step)
         return
     if workload.own_inputs and not workload.own_inputs.clip_shape():
-        # The model's inputs hold no clip to replace. They get noise instead, which differs from clip to clip.
+        # The user's factory supplied the inputs, and they hold no clip to replace. They get noise instead, from a seed
+        # that differs from clip to clip.
         call = with_noise(workload.plain, seed=int(clip.abs().sum()))
     else:
         call = workload.feed(clip)
+    # This model also takes the clip's optical flow, which is computed outside the exported graph.
     if workload.estimator:
         call = Call(call.module, call.args, {"flow": workload.estimator(*call.args)})
     yield call
 
 
 def long_stream(clips: Sequence[Tensor], stream: Stream) -> Iterator[Tensor]:
-    """Repeat the clips' frames for a long run. A stream that only recomputes a window needs just two windows."""
+    """Repeat the clips' frames for a long run of a stream.
+
+    A stream whose `method` is "state" carries the model's own state. Any other only runs the model again on a window of
+    the latest `stream.frames` frames, so the length of two windows is enough.
+    """
     frames = (frame.contiguous() for clip in cycle(clips) for frame in clip.unbind(2))
     return islice(frames, _LONG_STREAM_FRAMES if stream.method == "state" else 2 * stream.frames)
 
@@ -110,6 +125,7 @@ def other_clip(case: Case, seed: int) -> Tensor:
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
     # Each frame gets a colour of its own, so that frames still differ after a network has pooled over their pixels.
     frame_colours = noise[:, :, :, :1, :1]
+    # The texture is smooth noise that moves from frame to frame. The two weights keep the additions fainter than it.
     return drifting_texture(*shape, seed=seed) + 0.3 * noise + 0.5 * frame_colours
 
 
@@ -138,7 +154,8 @@ def write_graph(call: Call, file: Path) -> None:
     else:
         input_names = [f"input_{number}" for number in range(len(inputs))]
         output_names = None
-    # torch's dynamo exporter cannot read TorchScript, so a model with any is traced and goes through the older one.
+    # torch's dynamo exporter cannot read TorchScript. So a model with any TorchScript is traced, and then goes through
+    # torch's older exporter.
     has_torchscript = any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
     module: nn.Module = FlatCallModule(call)
     set_training(module, False)
@@ -190,7 +207,8 @@ def _inputs_and_outputs(call: Call) -> tuple[list[Tensor], list[Tensor]]:
 def export_case(case: Case, folder: Path) -> Measurement:
     """Write STEM.onnx, and STEM.pt with a list of examples for each of three clips.
 
-    This is a stage's job, so it returns a measurement, which is empty.
+    STEM is `stem_of(case)`. A worker runs this function as the job of a stage, and every such job returns a
+    measurement. This one measures nothing, so its measurement is empty.
     """
     with torch.no_grad():
         workload = build(as_exported(case))
@@ -223,6 +241,7 @@ def keep_export(file: Path, destination: OwnFiles) -> str:
     """Copy an export to the user's folder, and return its name there.
 
     The new name ends in a digest of the export's contents, so that a different export never overwrites it.
+    `destination` writes into that folder, and never replaces a file that framecost did not write.
     """
     stem, _, suffixes = file.name.partition(".")
     # OpenVINO keeps a model's weights in a .bin file, and ONNX those of a large graph in a .data file.

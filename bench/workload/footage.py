@@ -1,6 +1,14 @@
 """Real clips, cut from videos and prepared as a trained model expects them.
 
 A model's protocol says how: its sampling of frames, its resize and crop, and its mean and standard deviation.
+
+A protocol samples in one of two ways. A "dense" clip takes frames that are `stride` apart, or `rate` frames from each
+second. "segments" cuts the video into equal parts, and takes a frame from each. A protocol's `crop` is the side of the
+crop for which its `resize` is meant, its `filter` names one of Pillow's filters for resizing, and
+`rounds_as_torchvision` says that sizes and corners are rounded as torchvision rounds them.
+
+A "picture" is one frame as an (H, W, C) array of bytes. In shapes, B is the batch, C the channels, T the frames, H the
+height and W the width. A "processor" is the object with which a Hugging Face model prepares its own frames.
 """
 
 from collections.abc import Iterator, Mapping
@@ -27,12 +35,17 @@ from framecost.sampling import crops
 
 # A model that is quantised to int8 is calibrated on about this many clips, and checked on as many others.
 CALIBRATION_CLIPS = 16
-# This applies wherever neither the model nor the user states a setting.
-_DEFAULT_PROTOCOL = Protocol("dense", 1, mean=(MEAN,), deviation=(DEVIATION,))
+# This applies wherever neither the model nor the user states a setting. It takes consecutive frames, and normalises
+# them by the values that are usual for models trained on Kinetics.
+_DEFAULT_PROTOCOL = Protocol(sampler="dense", stride=1, mean=(MEAN,), deviation=(DEVIATION,))
 
 
 def _sides_before_the_crop(protocol: Protocol, case: Case) -> tuple[int, ...]:
-    """Return the shorter side to resize to, or both sides, or none if the picture need only cover the crop."""
+    """Return the size to which a picture is resized before it is cropped.
+
+    One number is the length of the shorter side, and two are the height and the width. An empty tuple means that the
+    protocol states no size, so the picture need only be large enough for the crop.
+    """
     if protocol.resize is None:
         return ()
     # The protocol's resize belongs to its own size of crop, and is scaled if the case has another.
@@ -44,6 +57,7 @@ def _resized_by_protocol(picture: Picture, protocol: Protocol, case: Case, crop_
     """Resize a picture as the protocol says, so that `crop_count` crops of the case's size can be cut from it."""
     sides = _sides_before_the_crop(protocol, case)
     if not sides:
+        # This makes the picture just large enough for the crops.
         return ready_to_crop(picture, case, crop_count)
     if len(sides) == 2:
         height, width = sides
@@ -53,7 +67,8 @@ def _resized_by_protocol(picture: Picture, protocol: Protocol, case: Case, crop_
         height, width = (to_pixels(sides[0] * side / shorter_side) for side in picture.shape[:2])
     crop_height, crop_width = case.sides()
     if height < crop_height or width < crop_width:
-        # The protocol's size is too small for this crop, as for a wide crop of a tall picture. Just cover the crop.
+        # The protocol's size is too small for this crop, as it is for a wide crop of a tall picture. So the picture is
+        # made just large enough for one crop.
         return ready_to_crop(picture, case, 1)
     if protocol.filter:
         picture = np.array(Image.fromarray(picture).resize((width, height), Image.Resampling[protocol.filter.upper()]))
@@ -77,12 +92,12 @@ def _listed(numbers: tuple[float, ...] | None) -> str:
 class Footage:
     """How clips are cut from videos for each case, and which videos calibrate int8."""
 
-    # int8 is calibrated on `files`, and checked on `other_files`.
+    # A model that is quantised to int8 is calibrated on `files`, and checked on `other_files`.
     files: tuple[Path, ...] = ()
     other_files: tuple[Path, ...] = ()
     # The settings that the user has given. They override each model's own protocol.
     user_protocol: Protocol = field(default_factory=Protocol)
-    # Each model's own protocol, by the model's name, as the command's process has looked it up.
+    # Each model's own protocol, by the model's name. The command's process looks these up, and passes them to workers.
     model_protocols: Mapping[str, Protocol] = field(default_factory=dict)
 
     @staticmethod
@@ -103,17 +118,20 @@ class Footage:
         models_own = (
             self.model_protocols[case.model] if case.model in self.model_protocols else lookup(case.model).protocol
         )
+        # `a.under(b)` is the protocol `a`, with each setting that `b` states replaced.
         protocol = _DEFAULT_PROTOCOL.under(models_own)
         if protocol.rate:
             # A model that samples by frames a second does not use the default's stride.
             protocol = replace(protocol, stride=None)
         protocol = protocol.under(self.user_protocol)
+        # This refuses a mean that is stated for pixels up to 255, since pixels are scaled from 0 to 1 here.
         require_unit_range(protocol, case.model)
         return protocol
 
     def processor(self, case: Case) -> str | None:
         """Give the name or the folder of a Hugging Face model's own processor, if that is to prepare the frames."""
-        # The user's mean or deviation overrides a processor. A video-language model runs its processor in its workload.
+        # If the user has given a mean or a deviation, that is used in place of the processor. A video-language model's
+        # workload runs the processor itself, so it must not be run here too.
         if self.user_protocol.mean or self.user_protocol.deviation or lookup(case.model).is_video_language:
             return None
         return processor_source(case.model, case.weights)
@@ -144,7 +162,8 @@ class Footage:
             # Normalising one pixel checks that the mean and the deviation fit the channels.
             _normalised(np.zeros((1, 1, 1, channels), np.uint8), protocol)
         except InputError:
-            # The errors above advise flags of `framecost evaluate`. A stream is exported by a command that lacks them.
+            # An error from the block above advises flags of `framecost evaluate`. The command that exports a stream has
+            # no such flags, so the error is replaced.
             raise InputError(
                 "Its export needs a mean and a deviation for each channel, for RGB from 0 to 1. Set the module's "
                 "input_mean and input_std to those, or save an hf: model's processor beside it."
@@ -185,11 +204,14 @@ class Footage:
         protocol = self.protocol(case)
         processor = self.processor(case)
         asked_sides = () if self.user_protocol.resize is None else self.user_protocol.resize
+        # `indices` lists the frame numbers of one clip, and `sampled.pictures` maps a frame number to its picture.
         for indices in sampled.indices:
             pictures = [sampled.pictures[index] for index in indices]
             if not processor:
                 yield from (_normalised(crop, protocol) for crop in cropped(pictures, case, crop_count))
                 continue
+            # The processor resizes and normalises the frames. They are cropped here, so that there can be several
+            # crops.
             uncropped = preprocessed(processor, pictures, min(height, width), *asked_sides)
             for top, left, flipped in crops(uncropped.shape[3], uncropped.shape[4], (height, width), crop_count):
                 crop = uncropped[..., top : top + height, left : left + width]

@@ -37,11 +37,12 @@ def tensors_of(module: nn.Module) -> list[Tensor]:
 def frozen_graphs(module: nn.Module) -> list[Any]:
     """List the TorchScript modules that torch.jit.freeze has made. They have no `training` flag and no parameters."""
     scripted: list[Any] = [layer for layer in module.modules() if isinstance(layer, torch.jit.ScriptModule)]
+    # `_c` is the C++ module behind a TorchScript module.
     return [layer for layer in scripted if not layer._c.hasattr("training")]
 
 
 def has_torchscript_kernels(module: nn.Module) -> bool:
-    """Whether torch.jit.optimize_for_inference has given the module oneDNN convolutions.
+    """Whether torch.jit.optimize_for_inference has given the module convolutions from oneDNN, torch's CPU library.
 
     Those kernels bypass torch's dispatcher, so they cannot be observed, and they crash on an input of a wrong shape.
     """
@@ -50,6 +51,7 @@ def has_torchscript_kernels(module: nn.Module) -> bool:
 
 def _weight_unpacker(layer: nn.Module) -> Callable[[], Any] | None:
     """Find the method by which one of torch's quantised layers returns its packed weights."""
+    # torch keeps its quantised layers in this package.
     if not any(base.__module__.startswith("torch.ao.nn") for base in type(layer).__mro__):
         return None
     unpacker = getattr(layer, "_weight_bias", None) or getattr(layer, "_weight", None)
@@ -72,8 +74,10 @@ def restoring_state(module: nn.Module, *, restore_values: bool, inputs: Sequence
     `restore_values` also undoes in-place writes, to `inputs` too, at the price of a copy of every tensor.
     """
     if not isinstance(module, nn.Module):
-        fix = f"Give framecost.create({module!r})" if isinstance(module, str) else "Call a factory first"
-        raise InputError(f"Expected a torch.nn.Module, not {type(module).__name__}. {fix}, or wrap code in a module.")
+        advice = f"Give framecost.create({module!r})" if isinstance(module, str) else "Call a factory first"
+        raise InputError(
+            f"Expected a torch.nn.Module, not {type(module).__name__}. {advice}, or wrap code in a module."
+        )
     if any(nn.parameter.is_lazy(tensor) for tensor in tensors_of(module)):
         raise InputError("The module has lazy layers whose shapes are not known yet. Call it once first.")
     # A frozen TorchScript module has no `training` flag.
@@ -124,13 +128,16 @@ def _containers(module: nn.Module) -> Iterator[Any]:
 
 
 def _as_container(value: Any) -> Any:
-    """Return the value if it is a mutable container, its __dict__ if it is an object that may hold state, or None."""
+    """Return the container in which a value may keep state, or None if it has none that may be restored.
+
+    That is the value itself if it is a mutable container, and its __dict__ if it is an ordinary object.
+    """
     if type(value) in (dict, OrderedDict, defaultdict, list, set, deque):
         return value
     if isinstance(value, type):
         return None
-    # Objects of the standard library and of torch, such as loggers, threads and queues, are shared with the rest of
-    # the program. They must not be rolled back.
+    # Objects of the standard library and of torch, such as loggers, threads and queues, are shared with the rest of the
+    # program. They must not be rolled back. A SimpleNamespace only holds its owner's attributes, so it is restored.
     package = type(value).__module__.partition(".")[0]
     is_shared = package == "torch" or (package in sys.stdlib_module_names and package != "__main__")
     if is_shared and not isinstance(value, SimpleNamespace):
@@ -147,9 +154,10 @@ def _refill(container: Any, contents: Any) -> None:
 
 
 def _copy_outside_heap(tensor: Tensor) -> Tensor:
-    """Copy a tensor to pages of its own.
+    """Copy a tensor to memory pages that are mapped for it alone.
 
-    A copy on the heap would change when the allocator returns memory to the system, and so the time of later calls.
+    A large copy on the heap would change the moments at which the allocator returns memory to the system. That would
+    change how long the model's later calls take.
     """
     if tensor.is_quantized:
         return tensor.clone()
@@ -181,7 +189,8 @@ def _restoring_random_state() -> Iterator[None]:
 def uncompiled() -> Iterator[None]:
     """Run compiled modules eagerly. Their fused kernels bypass torch's dispatcher, and so cannot be observed."""
     with ExitStack() as stack:
-        # Nothing can be compiled before dynamo is imported, and importing it takes seconds.
+        # dynamo is the front end of torch.compile, and importing it takes seconds. If it has not been imported, nothing
+        # has been compiled, and there is nothing to switch off.
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

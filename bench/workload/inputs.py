@@ -2,6 +2,9 @@
 
 A layout is the order of a clip's axes: one of FIVE_AXES, such as "BCTHW", or FOLDED, which is (B*T, C, H, W).
 B is the batch, C the channels, T the frames, H the height and W the width. A factory is a function that builds a model.
+
+`to_layout` rearranges a (B, C, T, H, W) clip into a layout, and `from_layout` rearranges it back. A `Call` is a module
+with its arguments, and its `mapped` converts each tensor among them.
 """
 
 import inspect
@@ -18,7 +21,7 @@ from framecost.models.layouts import FIVE_AXES, FOLDED, from_layout, to_layout
 
 
 def unpack(name: str, built: Any) -> tuple[nn.Module, Call | None]:
-    """Split what a factory returned into its module and, if it gave inputs, the call on those."""
+    """Split `built`, which the factory `name` returned, into its module and the call on any inputs that it gave."""
     module, *inputs = built if isinstance(built, tuple) and built else (built,)
     has_bad_kwargs = len(inputs) == 2 and not isinstance(inputs[1], Mapping)
     if not isinstance(module, nn.Module) or len(inputs) > 2 or has_bad_kwargs:
@@ -64,7 +67,11 @@ class OwnInputs:
     factory_takes_frames: bool = False
 
     def _likeliest_layout(self, tensor: Tensor) -> str:
-        """Guess the layout of a tensor of five axes, by the case's frames and then by its channels."""
+        """Guess the layout of a tensor of five axes.
+
+        The best layout gives it the case's number of frames, if the factory was told that number. Among equals, the
+        best gives it the case's number of channels.
+        """
 
         def fit(layout: str) -> tuple[bool, bool]:
             _, channels, frames, *_ = from_layout(tensor, layout, self.frames).shape
@@ -73,7 +80,7 @@ class OwnInputs:
         return max(FIVE_AXES, key=fit)
 
     def _layout_of(self, tensor: Tensor) -> str | None:
-        """Give the tensor's layout, or None if it is no clip."""
+        """Give the tensor's layout, or None if the tensor is not a clip."""
         if self.layout == FOLDED and tensor.dim() == 4 and len(tensor) % self.frames == 0:
             return FOLDED
         if tensor.dim() != 5:
@@ -90,7 +97,10 @@ class OwnInputs:
         return max(clips, key=lambda shape_and_tensor: shape_and_tensor[0][2], default=None)
 
     def clip_shape(self) -> torch.Size | None:
-        """Give (B, C, T, H, W) of the clip with the most frames, such as SlowFast's fast one, if there is any."""
+        """Give the (B, C, T, H, W) shape of the clip with the most frames, or None if no input is a clip.
+
+        A model may take several clips. SlowFast, for example, takes the same video at a low and at a high frame rate.
+        """
         longest = self._longest_clip()
         return longest[0] if longest else None
 
@@ -99,16 +109,21 @@ class OwnInputs:
         return replace(self, layout=layout)
 
     def guessed_layout(self) -> str | None:
-        """Give the layout that is being assumed if it is only a guess, and None if it is stated or beyond doubt."""
+        """Give the layout that is assumed for the clip, if that layout is only a guess.
+
+        The result is None if the layout was stated, if the clip's shape leaves no doubt, or if no input is a clip.
+        """
         longest = None if self.layout else self._longest_clip()
         if longest is None:
             return None
         (_, channels, frames, *_), tensor = longest
         has_requested_frames = self.factory_takes_frames and frames == self.frames
-        # If the first 3D convolution takes as many channels as the tensor's second axis has, that suggests BCTHW.
+        # The model's first 3D convolution is its "stem". If the stem takes as many channels as the tensor's second axis
+        # has, that suggests BCTHW. It disagrees with the guess if the guess gives the clip another number of channels.
         stem = next((layer for layer in self.call.module.modules() if isinstance(layer, nn.Conv3d)), None)
         stem_disagrees = stem is not None and stem.in_channels == tensor.shape[1] and tensor.shape[1] != channels
-        # Grey frames have one channel, flow has two and RGB three. So only an axis longer than 3 is surely time.
+        # Grey frames have one channel, optical flow has two, and RGB has three. So only an axis that is longer than 3
+        # is surely time.
         is_plainly_rgb = channels == 3 and frames > 3 and not stem_disagrees
         if frames != channels and (has_requested_frames or is_plainly_rgb):
             return None
@@ -118,6 +133,7 @@ class OwnInputs:
         """Make the call with each of its clips replaced by the (B, C, T, H, W) `clip`, resampled to fit."""
 
         def replacement(tensor: Tensor) -> Tensor:
+            # Such a tensor holds several clips of each video, and all of them get the same replacement.
             if tensor.dim() == 6:
                 return torch.stack([replacement(_first_clip(tensor))] * tensor.shape[1], 1)
             layout = self._layout_of(tensor)

@@ -2,6 +2,10 @@
 
 A model may run without an error on a clip in the wrong layout, if it reshapes that clip into scrambled frames. In the
 right layout, the first layer with weights sums over the colours of each pixel. That is what is tested here.
+
+A "layout" is an order of axes. B is the batch, C the channels (here called colours), T the frames, H the height and W
+the width. FIVE_AXES lists the layouts such as "BCTHW", and FOLDED is (B*T, C, H, W). An axis that is longer than
+MOST_COLOURS is taken to hold something other than colours.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,8 +21,8 @@ from framecost.bench.workload.holdings import restoring_state, uncompiled
 from framecost.bench.workload.inputs import OwnInputs
 from framecost.models.layouts import FIVE_AXES, FOLDED, MOST_COLOURS, to_layout
 
-# For each operator that multiplies by weights, and for each of its two factors: the factor's position among the
-# arguments, and its axis that is summed over.
+# The operators that multiply by weights. Each has a pair for each of its two factors: the factor's position among the
+# arguments, and the axis of that factor that is summed over.
 _FACTORS = {
     "aten::convolution": ((0, 1), (1, 1)),
     "aten::_convolution": ((0, 1), (1, 1)),
@@ -29,7 +33,9 @@ _FACTORS = {
 _VIEWS = ("aten::view", "aten::_unsafe_view")
 # A place in a layer's input counts as changed if it changes by more than this share of the largest change.
 _VISIBLE_CHANGE = 0.05
-# Makes the model's call on a (B, C, T, H, W) clip, in the layout that is being tried.
+# A layer can mix colours only if it sums over at least this many values.
+_FEWEST_TO_MIX = 2
+# Such a function makes the model's call on a (B, C, T, H, W) clip, in the layout that is being tried.
 CallOnClip = Callable[[Tensor], Call]
 
 
@@ -38,7 +44,11 @@ class _StopCall(BaseException):
 
 
 class _FirstLayerWatcher(TorchDispatchMode):
-    """Follows the clip through a call's operators, and saves the input of the first layer in `layer_input`."""
+    """Follows the clip through a call's operators, and saves the input of the first layer in `layer_input`.
+
+    The first layer is the first operator that multiplies values from the clip by weights, and sums over at least
+    `fewest_summed` of them. With `watch_folding`, a view that folds the clip into a batch of pictures counts too.
+    """
 
     def __init__(self, call: Call, fewest_summed: int, *, watch_folding: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -47,7 +57,8 @@ class _FirstLayerWatcher(TorchDispatchMode):
         self._watch_folding = watch_folding
         # An exception that passes through TorchScript's interpreter can crash it, so such a model runs to its end.
         self._may_stop = not any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
-        # The tensors that have been computed from the clip.
+        # The tensors that have been computed from the clip. At first, these are the inputs with enough axes to be a
+        # clip.
         self._from_clip = MarkedTensors([tensor for tensor in call.tensors() if tensor.dim() >= 4])
 
     def _summed_inputs(self, operator: str, args: Sequence[Any], result: Any) -> list[Tensor]:
@@ -97,7 +108,7 @@ def _random_clip(shape: Sequence[int], like: Tensor) -> Tensor:
     """Make a random clip with the device and the type of `like`: from 0 to 1, or as integers from 0 to 254."""
     generator = torch.Generator().manual_seed(0)
     noise = torch.rand(shape, generator=generator)
-    # Each picture gets a brightness of its own, so that pictures still differ after pooling.
+    # Each colour of each frame gets a brightness of its own, so that they still differ after pooling over pixels.
     clip = noise + torch.rand(*shape[:3], 1, 1, generator=generator)
     return (clip / 2 if like.is_floating_point() else 127 * clip).to(like.device, like.dtype)
 
@@ -110,10 +121,11 @@ def _sums_over_colours(call_on: CallOnClip, clip: Tensor, layer_input: Tensor, *
     """
 
     def places_changed_by(colour: int) -> Tensor:
-        # The colour's values are only moved, so that a normalisation over the whole clip stays as it was.
+        # The colour's values are only moved, by one frame and one row, so that a normalisation over the whole clip
+        # stays as it was.
         altered = clip.clone()
         altered[:, colour] = clip[:, colour].roll((1, 1), (1, 2))
-        altered_input = _first_layer_input(call_on(altered), 2, watch_folding=watch_folding)
+        altered_input = _first_layer_input(call_on(altered), _FEWEST_TO_MIX, watch_folding=watch_folding)
         if altered_input is None or altered_input.shape != layer_input.shape:
             return layer_input.new_zeros((), dtype=torch.bool)
         change = (altered_input - layer_input).abs().amax(-1)
@@ -121,6 +133,7 @@ def _sums_over_colours(call_on: CallOnClip, clip: Tensor, layer_input: Tensor, *
 
     by_first = places_changed_by(0)
     by_last = places_changed_by(-1)
+    # More than half of the places that either colour changes must be changed by both.
     return bool(2 * (by_first & by_last).sum() > (by_first | by_last).sum())
 
 
@@ -131,12 +144,12 @@ def _fits_layout(module: nn.Module, clip: Tensor, layout: str) -> bool:
     def call_on(clip: Tensor) -> Call:
         return Call(module, (to_layout(clip, layout).contiguous().clone(),), {})
 
-    layer_input = _first_layer_input(call_on(clip), min(2, colours))
-    # A model that makes its frames grey, or that has no weights, has no such layer. It still shows how it folds the
-    # frames into the batch.
+    layer_input = _first_layer_input(call_on(clip), min(_FEWEST_TO_MIX, colours))
+    # A model that makes its frames grey, or that has no weights, has no layer that sums over colours. The way in which
+    # it folds the frames into the batch can still show its layout.
     watch_folding = layer_input is None and colours > 1
     if watch_folding:
-        layer_input = _first_layer_input(call_on(clip), 2, watch_folding=True)
+        layer_input = _first_layer_input(call_on(clip), _FEWEST_TO_MIX, watch_folding=True)
     if layer_input is None:
         # Without any evidence, the default layout stands.
         return layout == "BCTHW"
@@ -151,6 +164,7 @@ def _fits_layout(module: nn.Module, clip: Tensor, layout: str) -> bool:
         if colours != frames and torch.equal(layer_input.movedim(-1, 1), clip):
             return True
     if colours == 1:
+        # With a single colour, a layer that sums over more than one value is summing over some other axis.
         return summed_length == 1
     return _sums_over_colours(call_on, clip, layer_input, watch_folding=watch_folding)
 
@@ -171,10 +185,14 @@ def detect_layout(module: nn.Module, shape: Sequence[int], like: Tensor) -> str:
 
 
 def _layouts_that_fit_first_layer(shapes: Mapping[str, torch.Size], layer_input: Tensor) -> list[str]:
-    """List the layouts in which the clip has as many colours as the first layer sums over."""
+    """List the layouts in which the clip has as many colours as the first layer sums over.
+
+    `shapes` gives the (B, C, T, H, W) shape that the clip has under each layout.
+    """
     fitting = []
     for layout, (_, colours, frames, *_) in shapes.items():
-        # A 2D layer that sums over many planes of a single "frame" is really given frames, stacked as its channels.
+        # A layout may give the clip a single frame with too many channels to be colours. If the first layer is 2D,
+        # those channels are really frames, so that layout is wrong.
         has_stacked_frames = colours > MOST_COLOURS and frames <= 1 and layer_input.dim() != 5
         if layer_input.shape[-1] == colours and not has_stacked_frames:
             fitting.append(layout)
@@ -182,7 +200,10 @@ def _layouts_that_fit_first_layer(shapes: Mapping[str, torch.Size], layer_input:
 
 
 def detect_layout_of_inputs(inputs: OwnInputs) -> str | None:
-    """Detect the layout of a factory's own clip, whose shape allows several. Returns None if nothing settles it."""
+    """Detect the layout of the clip among the inputs that a user's factory returned.
+
+    This is for a clip whose shape allows several layouts. The result is None if nothing settles the question.
+    """
     # The clip's (B, C, T, H, W) shape under each layout.
     shapes = {}
     for layout in FIVE_AXES:
@@ -190,7 +211,7 @@ def detect_layout_of_inputs(inputs: OwnInputs) -> str | None:
             shapes[layout] = shape
     layer_input = None
     with suppress(Exception, SystemExit):
-        layer_input = _first_layer_input(inputs.call.on_copies(), 1)
+        layer_input = _first_layer_input(inputs.call.on_copies(), fewest_summed=1)
     fitting = [] if layer_input is None else _layouts_that_fit_first_layer(shapes, layer_input)
     if len(fitting) > 1 and layer_input is not None and layer_input.shape[-1] > 1:
         # Several axes have the right length, so the model is tried on a random clip in each of those layouts.
@@ -199,12 +220,13 @@ def detect_layout_of_inputs(inputs: OwnInputs) -> str | None:
             call_on = inputs.read_as(layout).with_clip
             clip = _random_clip(shapes[layout], like=own_clip)
             with suppress(Exception, SystemExit):
-                trial_input = _first_layer_input(call_on(clip), 2)
+                trial_input = _first_layer_input(call_on(clip), _FEWEST_TO_MIX)
                 if trial_input is not None and _sums_over_colours(call_on, clip, trial_input):
                     return layout
     if fitting:
         return fitting[0]
-    # The model has shown nothing, so the shape must decide.
+    # The model has shown nothing, so the shape must decide. A layout fits if it gives few colours and more frames.
+    # Failing that, three channels on the second axis are taken for RGB.
     for layout, (_, colours, frames, *_) in shapes.items():
         if colours <= MOST_COLOURS < frames:
             return layout

@@ -1,4 +1,7 @@
-"""Check that another way of running a workload gives the plain model's output."""
+"""Check that another way of running a workload gives the plain model's output.
+
+The "plain" model is the module in eager torch, with no optimization.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +17,8 @@ from framecost.errors import InputError
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 # A CUDA GPU may compute float32 convolutions in TF32, which is less precise.
 _TF32_TOLERANCE = 1e-2
-# An output of classes or indices may change where two scores nearly tie, but only in this share of its elements.
+# An output of whole numbers, such as classes or indices, may change where two scores nearly tie. At most this share of
+# its elements may differ.
 _MOST_CHANGED_INDICES = 0.01
 
 

@@ -18,8 +18,8 @@ from framecost.bench.workload.holdings import quantised_weights, tensors_of
 
 # A value of these types holds no other values, and its repr describes it fully.
 _LEAF_TYPES = (bool, int, float, complex, str, bytes, type(None), range, Enum, PurePath, np.generic, torch.dtype)
-# The walk goes this many references deep from each layer. That reaches the layer's helper objects, and stops short of
-# loggers, threads and the rest of the program.
+# The walk follows this many references from each layer. That is enough to reach the layer's helper objects, and too few
+# to reach loggers, threads and the rest of the program.
 _MAX_DEPTH = 5
 
 
@@ -41,7 +41,7 @@ def _is_user_function(value: Any) -> bool:
 
 
 def _user_class_attributes(cls: type) -> list[Any]:
-    """List the methods and class attributes of those of the class's bases, itself included, that the user wrote."""
+    """List the methods and class attributes that the user wrote, in this class and in its base classes."""
     attributes = []
     for base in cls.__mro__:
         if base.__module__.startswith(("builtins", "torch.")):
@@ -69,31 +69,39 @@ def _members(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         members = []
         for key, item in value.items():
-            # torch keeps hooks under running numbers, which differ between two builds. So a callable's key is left out.
+            # torch keeps hooks in dicts whose keys come from a global counter, and so differ between two builds of one
+            # model. So a callable's key is left out.
             members += [item] if callable(item) else [key, item]
         return members
     if isinstance(value, list | tuple):
         return list(value)
     if isinstance(value, set | frozenset):
-        # A set's order differs between processes, so only the members that can be sorted by their repr are listed.
+        # A set's order differs between processes, so its members are sorted by their repr. Only members of _LEAF_TYPES
+        # are listed, since another object's repr may hold its address.
         return sorted(repr(member) for member in value if isinstance(member, _LEAF_TYPES))
     if isinstance(value, FunctionType):
         return _function_members(value)
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, torch.jit.ScriptModule):
+        # A scripted module without a `forward` has no code.
         if not hasattr(value, "code"):
             return [value.state_dict()]
         code, constants = value.code_with_constants
         return [value.state_dict(), code, constants.const_mapping]
     if isinstance(value, type | ModuleType | MethodType) or type(value).__module__ in ("logging", "threading"):
         return []
+    # A quantised layer keeps its weights packed, where its __dict__ does not show them.
     packed_weights = quantised_weights(value) if isinstance(value, nn.Module) else ()
     return [getattr(value, "__dict__", None), *packed_weights, *_user_class_attributes(type(value))]
 
 
 def _walk(value: Any, members_of: Callable[[Any], list[Any]], seen: dict[int, Any], depth: int = 0) -> Iterator[Any]:
-    """Yield the value and all that it holds, with each object once. `depth` counts from the nearest layer above."""
+    """Yield the value and all that it holds, with each object once.
+
+    `members_of` lists what an object holds directly. `seen` maps the id of each object so far to that object. `depth`
+    is the number of references that have been followed since the last nn.Module.
+    """
     if isinstance(value, _LEAF_TYPES):
         yield value
         return
@@ -112,7 +120,8 @@ def _walk(value: Any, members_of: Callable[[Any], list[Any]], seen: dict[int, An
 def digest_objects(*values: Any) -> str:
     """Take a digest of modules and other values.
 
-    It changes with whatever a factory has put into them, whether that came from a file, the environment or its code.
+    The digest changes with whatever a factory has put into them, whether that came from a file, from the environment or
+    from the factory's code.
     """
     digest = hashlib.sha256()
     for value in _walk(values, _members, {}):
@@ -126,7 +135,7 @@ def digest_objects(*values: Any) -> str:
 
 
 def _members_without_copies(value: Any) -> list[Any]:
-    """List a value's members, unless it is a scripted or quantised layer, which would copy its weights to show them."""
+    """List a value's members. A scripted or quantised layer gets none, since listing its weights would copy them."""
     if isinstance(value, torch.jit.ScriptModule) or (isinstance(value, nn.Module) and quantised_weights(value)):
         return []
     return _members(value)
@@ -135,7 +144,8 @@ def _members_without_copies(value: Any) -> list[Any]:
 def _sizes_by_address(arrays: Iterable[Any]) -> dict[int, int]:
     """Map the address of each array's or tensor's buffer to its bytes, so that views of one buffer count once.
 
-    Only ordinary memory counts: a memory-mapped file does not, nor a sparse tensor, a subclass or one on a GPU.
+    Only ordinary memory counts. That leaves out memory-mapped files, sparse tensors, subclasses of Tensor other than
+    Parameter, and tensors on a GPU.
     """
     sizes = {}
     for array in arrays:

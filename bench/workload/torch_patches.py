@@ -21,8 +21,8 @@ def replacing_forwards(forwards: Mapping[type[nn.Module], Function]) -> Iterator
     A hook cannot run in place of `forward`, and it misses a direct call of `layer.forward()`.
     """
     with ExitStack() as patches:
-        for kind, forward in forwards.items():
-            patches.enter_context(patch.object(kind, "forward", forward))
+        for layer_type, forward in forwards.items():
+            patches.enter_context(patch.object(layer_type, "forward", forward))
         yield
 
 
@@ -44,7 +44,8 @@ def replacing_from_numpy(from_numpy: Function) -> Iterator[None]:
 def replacing_tolist(tolist: Function) -> Iterator[None]:
     """Replace `Tensor.tolist`.
 
-    It bypasses the dispatcher. A `TorchFunctionMode` would see it, but would switch off attention's fused path.
+    That method bypasses torch's dispatcher, so a `TorchDispatchMode` does not see it. A `TorchFunctionMode` would, but
+    under such a mode nn.MultiheadAttention stops using its fused kernel, which would change what is being observed.
     """
     with patch.object(Tensor, "tolist", tolist):
         yield
@@ -52,10 +53,10 @@ def replacing_tolist(tolist: Function) -> Iterator[None]:
 
 @contextmanager
 def replacing_uniform(uniform: Function) -> Iterator[None]:
-    """Replace `Tensor.uniform_`.
+    """Replace `Tensor.uniform_`, with which layers draw their initial weights.
 
-    A `TorchFunctionMode` does not see the call inside `nn.init.kaiming_uniform_`, and a `TorchDispatchMode` would run
-    Python for every operator of a build.
+    A `TorchFunctionMode` does not see the call inside `nn.init.kaiming_uniform_`. A `TorchDispatchMode` would see it,
+    but would slow down the building of a model, by running Python code for every operator.
     """
     with patch.object(Tensor, "uniform_", uniform):
         yield
@@ -70,13 +71,16 @@ def cuda_autocast_on_cpu() -> Iterator[None]:
         plain_init(context, "cpu" if device_type == "cuda" else device_type, *args, **kwargs)
 
     def on_the_cpu(method: Function) -> Function:
-        """Wrap a method of autocast, so that a context made before this patch, such as a decorator, uses the CPU."""
+        """Wrap a method of autocast, so that a context for CUDA acts on the CPU while the method runs.
 
-        def moved(context: Any, *args: Any) -> Any:
+        This is for a context that was made before `__init__` was patched, such as one that decorates a function.
+        """
+
+        def with_cpu_device(context: Any, *args: Any) -> Any:
             with patch.object(context, "device", "cpu" if context.device == "cuda" else context.device):
                 return method(context, *args)
 
-        return moved
+        return with_cpu_device
 
     enter = on_the_cpu(torch.autocast.__enter__)
     leave = on_the_cpu(torch.autocast.__exit__)

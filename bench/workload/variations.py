@@ -1,4 +1,8 @@
-"""Give each call of a model a slightly different clip, so that it cannot skip its work by caching its results."""
+"""Give each call of a model a slightly different clip, so that it cannot skip its work by caching its results.
+
+A `Call` is a module with its arguments. Its `on_copies` makes the same call on copies of its tensors, and its
+`get_ready` does whatever must precede a call without being timed.
+"""
 
 import math
 from collections import deque
@@ -26,6 +30,7 @@ def _noise_range(tensor: Tensor) -> tuple[float, float] | None:
     """
     low, high = map(float, tensor.aminmax())
     if low == high:
+        # A constant tensor has no range of its own, so it is given one.
         return low, low + 1
     if math.isfinite(high - low) and ((tensor > low) & (tensor < high)).any():
         return low, high
@@ -40,7 +45,8 @@ def _may_hold_pixels(tensor: Tensor) -> bool:
 class Variations:
     """Makes copies of a call, each with different faint noise in its clips.
 
-    Among the inputs that may hold pixels, the clips are taken to be the first, the largest, and any with five axes.
+    Only clips get noise, and nothing says which inputs are clips. So among the inputs that may hold pixels, these are
+    all taken for clips: the first, the largest, and any with five or more axes.
     """
 
     def __init__(self, call: Call, seed: int = 0) -> None:
@@ -70,7 +76,7 @@ class Variations:
         row_shape = tensor.shape[-2:] if tensor.shape[-1] <= _MOST_CHANNELS else tensor.shape[-1:]
         row = torch.rand(row_shape, generator=self._generator)
         if not tensor.is_floating_point():
-            # Bytes have their three lowest bits flipped at random, which cannot overflow.
+            # Adding noise to bytes could overflow. So their three lowest bits are flipped, by an XOR with 0 to 7.
             return tensor ^ (8 * row).to(tensor)
         return tensor.detach().lerp((low + (high - low) * row).to(tensor), _NOISE_SHARE)
 
@@ -80,20 +86,22 @@ class Variations:
 
 @dataclass
 class _PreparedCalls:
-    """The changing part of a FreshCall, which is itself frozen."""
+    """The part of a FreshCall that changes. It is kept apart because FreshCall is a frozen dataclass."""
 
     variations: Variations
     # How many calls `get_ready` prepares.
     target_count: int = 1
+    # The calls that have been prepared and have not run yet, oldest first.
     unused: deque[Call] = field(default_factory=deque)
-    # The inputs of each prepared call, oldest first. They are kept beyond their call, so that a measurement of memory
-    # does not see them freed, and so that the next clip cannot get the same address.
+    # The inputs of each prepared call, oldest first. They are kept after their call has run, for two reasons. Freeing
+    # them would lower a measurement of that call's memory. And the next clip could get the same address, which a model
+    # may use as a cache key.
     inputs: list[list[Tensor]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class FreshCall(Call):
-    """A call that runs on a new variation of its inputs each time. `get_ready` makes them ahead, untimed."""
+    """A call that runs on a new variation of its inputs each time. `get_ready` makes the variations ahead of time."""
 
     _prepared: _PreparedCalls
 
