@@ -25,7 +25,8 @@ from framecost.bench.records.record import Record
 from framecost.bench.records.superseding import scope_at_effort
 from framecost.bench.runs.study import Groups, Pipeline, Stage
 from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.rounds import Round, rounds_of
+from framecost.bench.timing.rounds import Round
+from framecost.bench.timing.splitting import rounds_of
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 from framecost.errors import InputError

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import uniform_filter1d
 
-from framecost.bench.timing.turns import Turn
+from framecost.bench.timing.turns import Turn, unstalled
 
 # The time in which both cases ran is divided into this many moments.
 _MOMENTS = 2001
@@ -22,7 +22,7 @@ _NEIGHBOURS = 2
 
 def log_ratio(own: Sequence[Turn], theirs: Sequence[Turn], *, in_slices: bool) -> float:
     """The log of the ratio of two cases' typical call times, `own` divided by `theirs`."""
-    return _of_slices(own, theirs) if in_slices else _of_whole_calls(own, theirs)
+    return _of_slices(own, theirs) if in_slices else _of_whole_calls(unstalled(own), unstalled(theirs))
 
 
 def _logs_over_neighbours(own: Sequence[Turn], theirs: Sequence[Turn]) -> list[float]:
@@ -82,8 +82,9 @@ def _of_slices(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:
     window_s = max(_mean_span_s(own), _mean_span_s(theirs))
     own_rates, their_rates = (_rates_at(moments, turns, window_s) for turns in (own, theirs))
     logs = np.log(their_rates / own_rates)
-    # A call of either case that takes twice as long fills twice as many moments. So each moment is weighted
-    # by one over each of the two calls' times, and the slow calls of neither case count extra.
+    # `middle` is to be the median ratio over calls, but `logs` has a value for each moment. A slow call lasts for more
+    # moments than a fast one, and so would count more often. Weighting a moment by the two calls' rates, which are one
+    # over their times, cancels that.
     middle = np.quantile(logs, 0.5, weights=own_rates * their_rates, method="inverted_cdf")
     # When the machine changes speed, one case's call shows it before the other's. That makes some ratios too high and
     # others too low. A mean cancels those errors, and a median would not.

@@ -11,7 +11,6 @@ from enum import Enum, auto
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
@@ -20,10 +19,8 @@ from scipy.cluster.hierarchy import DisjointSet
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.devices import DEVICES
 from framecost.bench.host.load import CpuReading
-from framecost.bench.host.machine import memory_limit_mb
 from framecost.bench.records import statistics
 from framecost.bench.records.case import Case
-from framecost.bench.records.device import DeviceTime
 from framecost.bench.records.measurements import SLICES, WHOLE_CALLS, Setup, Timing
 from framecost.bench.records.scaling import levelled
 from framecost.bench.timing import shared_worker, timed_case
@@ -40,8 +37,6 @@ from framecost.bench.workers.worker import Worker
 
 # The time in data movement is read in this many processes, and the lowest reading counts.
 _MOVEMENT_READINGS = 2
-# When all cases share one process, even the slowest case takes at least this many turns.
-_FEWEST_SHARED_TURNS = 2
 # When all cases share one process, a few calls settle a ratio. So each case is sampled for only this fraction of the
 # usual time, and more generations fit in the round.
 _SHARED_SAMPLING = 0.5
@@ -165,7 +160,7 @@ class Round:
             ratio, interval = statistics.ratio_from_logs(timings.logs_over_baseline) if baseline else (1, (1, 1))
             timing = timing.but(latency_ratio=ratio, ratio_interval=interval)
             timing.ratio_method = SLICES if self.method is Method.SLICES else WHOLE_CALLS
-            timing = timing.adding(_device_ratio(timings, self.timings[denominator]))
+            timing = timing.adding(timings.device_ratio(self.timings[denominator]))
             baseline_movement_ms = self.timings[denominator].movement_ms()
             if timing.movement_ms is not None and baseline_movement_ms is not None:
                 timing.extra_movement_ms = timing.movement_ms - baseline_movement_ms
@@ -219,7 +214,8 @@ class Round:
         timings = self.timings[case]
         worker = self.workers[case]
         is_first = timings.first_calls is None
-        found = worker.call(timed_case.warm_up, cache, is_first and case != self.control, self.exports)
+        call_s = math.inf if is_first else timings.traits.call_s
+        found = worker.call(timed_case.warm_up, cache, is_first and case != self.control, self.exports, call_s)
         if is_first:
             timings.first_calls = found
             timings.traits = worker.call(timed_case.traits)
@@ -278,14 +274,10 @@ class Round:
         def start(case: Case) -> None:
             worker = self.workers[case]
             call_s, fewest_turns = worker.call(timed_case.start_turns, self.method is Method.SLICES, self.generations)
-            # The warm-up may have been a single, slow first call. So the first generation's median is used if lower.
-            if earlier := self.timings[case].samples():
-                call_s = min(call_s, median(earlier[0]) / 1000)
             # A baseline's noise enters all its ratios, so it is sampled longer, by the square root of their number.
             ratios = sum(case in (self.control, self._baseline(each)) for each in self._measured())
             seconds = self.effort.sample_s * math.sqrt(max(1, ratios))
             if self.method is Method.ONE_PROCESS:
-                fewest_turns = max(fewest_turns, _FEWEST_SHARED_TURNS)
                 seconds *= _SHARED_SAMPLING
             runners[case] = Runner(partial(worker.run_for, job=timed_case.take_turn), call_s, fewest_turns, seconds)
 
@@ -387,54 +379,9 @@ class Round:
         self.on_failure(case, failure)
 
 
-def _device_ratio(readings: CaseReadings, baseline: CaseReadings) -> DeviceTime:
-    """A case's device time over its baseline's, with an interval over the generations."""
-    if not (readings.device_ms() and baseline.device_ms()):
-        return DeviceTime()
-    logs = [math.log(own / theirs) for own, theirs in zip(readings.device_ms(), baseline.device_ms(), strict=True)]
-    ratio, interval = statistics.ratio_from_logs(logs)
-    return DeviceTime(device_ratio=ratio, device_interval=interval)
-
-
 def _may_share_a_process(traits: Mapping[Case, Traits]) -> bool:
     """Whether the cases can be in one process without changing each other, and are short enough for whole calls."""
     settings = {(case.threads, case.allocator) for case in traits}
     return len(settings) == 1 and all(
         each.can_share and each.call_s < _LONGEST_SHARED_CALL_S for each in traits.values()
     )
-
-
-def rounds_of(
-    baselines: Mapping[Case, Case | None],
-    estimates_mb: Mapping[Case, float],
-    most_cases: int,
-    limit_mb: float | None = None,
-) -> list[list[Case]]:
-    """Split cases into rounds of at most `most_cases`, whose memory fits `limit_mb`, the device and the host.
-
-    `estimates_mb` is each case's expected memory. A baseline is timed in every round that needs it, so it counts there.
-    """
-    free_mb = {name: memory_limit_mb(None, name) for name in {"cpu", *(case.device for case in baselines)}}
-
-    def fits(cases: list[Case]) -> bool:
-        members = {*cases, *filter(None, map(baselines.get, cases))}
-        device_name, *other_devices = {case.device for case in members}
-        if other_devices or len(cases) > most_cases:
-            return False
-        device = DEVICES[device_name]
-        workers = 1 if device.is_exclusive() else len(members)
-        worker_host_mb, worker_device_mb = device.worker_mb
-        models_mb = sum(estimates_mb.get(case, 0) for case in members)
-        running_mb = models_mb * device.scratch_factor
-        # A model that runs on an accelerator is built on the host first.
-        host_mb = workers * worker_host_mb + (models_mb if device.is_accelerator else running_mb)
-        device_mb = workers * worker_device_mb + running_mb
-        return host_mb <= free_mb["cpu"] and device_mb <= min(free_mb[device_name], limit_mb or math.inf)
-
-    rounds: list[list[Case]] = []
-    for case in baselines:
-        if rounds and fits([*rounds[-1], case]):
-            rounds[-1].append(case)
-        else:
-            rounds.append([case])
-    return rounds

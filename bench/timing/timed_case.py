@@ -3,6 +3,7 @@
 A worker holds one case. In a `SharedWorker` it holds several, and every job goes through `for_case`.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ import torch
 from framecost.bench.counting.formulas import MOVEMENT_FORMULAS
 from framecost.bench.host.allowance import allowed_cpus, usable_cores
 from framecost.bench.host.devices import DEVICES
-from framecost.bench.host.load import busiest_since, cpu_by_thread, pin
+from framecost.bench.host.load import busiest_since, cpu_by_thread, pin, queued_s
 from framecost.bench.host.memory import ResidentMeter
 from framecost.bench.host.system import page_faults
 from framecost.bench.host.user_code import describe, is_out_of_memory
@@ -88,10 +89,11 @@ def build(case: Case, gives_memory_back: bool = False) -> None:
     _current = _TimedCase(ReadyWorkload.built(case, gives_memory_back=gives_memory_back), others_bytes=workspace_bytes)
 
 
-def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
+def warm_up(cache: str, inspect: bool, exports: Path | None = None, call_s: float = math.inf) -> Timing:
     """Prepare the workload and make its first calls. With `inspect`, its peak memory on the CPU is read from them.
 
     `cache` is the folder of torch.compile's cache, and `exports` that of the files which other runtimes load.
+    `call_s` is the length of a call in an earlier process, if there was one.
     """
     ready = _current.ready
     ready.prepare(cache=cache, exports=exports)
@@ -115,6 +117,8 @@ def warm_up(cache: str, inspect: bool, exports: Path | None = None) -> Timing:
     before = cpu_by_thread()
     # In a shared worker, the cases before this one have already started the threads and grown the heap.
     ready.warm_up(SLICE_S if _shared_cases and not ready.device.is_accelerator else WARM_UP_S)
+    # The warm-up may have been a single first call, which is slower than the calls that follow.
+    ready.sampler.typical_s = min(ready.sampler.typical_s, call_s)
     if ready.case.cudnn == "tuned":
         # Tuning tries every algorithm in the first call, and their scratch space is no part of the later calls' memory.
         ready.device.reset_peak()
@@ -274,10 +278,15 @@ def _turn() -> Turn:
         sampler.samples_ms(0)
     calls_before = sampler.calls
     faults_before = page_faults()
+    # A foreign case may itself start work that holds a core, and the waits for that work are a part of its cost.
+    threads = _current.busy_threads if _has_own_clock() and not _current.ready.is_foreign else []
+    queued_before_s = queued_s(threads)
     start = time.monotonic()
     samples, details = _current.ready.scenario.take_turn(sampler, _samples_of_a_turn)
+    end = time.monotonic()
+    waiting_share = 0 if _current.in_slices else (queued_s(threads) - queued_before_s) / (end - start)
     faults_per_call = (page_faults() - faults_before) / (sampler.calls - calls_before)
-    return Turn(samples, (start, time.monotonic()), faults_per_call, details, _current.ready.device.clock())
+    return Turn(samples, (start, end), faults_per_call, details, _current.ready.device.clock(), waiting_share)
 
 
 def _samples_of_a_turn() -> list[float]:

@@ -1,5 +1,6 @@
 """What a round collects about one case, and the timing that follows from it."""
 
+import math
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
@@ -78,6 +79,14 @@ class CaseReadings:
         """The device time in each process. If a reading failed, there are none."""
         readings = [reading.device_ms for reading in self.kernels if isinstance(reading, KernelTimes)]
         return readings if len(readings) == len(self.kernels) else []
+
+    def device_ratio(self, baseline: "CaseReadings") -> DeviceTime:
+        """The case's device time over its baseline's, with an interval over the generations."""
+        if not (self.device_ms() and baseline.device_ms()):
+            return DeviceTime()
+        logs = [math.log(own / theirs) for own, theirs in zip(self.device_ms(), baseline.device_ms(), strict=True)]
+        ratio, interval = statistics.ratio_from_logs(logs)
+        return DeviceTime(device_ratio=ratio, device_interval=interval)
 
     def movement_ms(self) -> float | None:
         if self.device_ms():

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from statistics import median_low
 from typing import Any
 
 from framecost.bench.host.clock import Clock
@@ -12,6 +13,8 @@ from framecost.bench.workers.terms import CaseFailure
 # The length of a slice. A machine with other users keeps its speed for about a second. Shorter slices would follow
 # its changes better, but each costs a switch between processes.
 SLICE_S = 0.015
+# A turn is stalled if its threads waited for a core in more than this share of it.
+_STALLED_SHARE = 0.015
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,14 @@ class Turn:
     details: Any = None
     # A GPU's frequency just after the turn, and whether it was throttled.
     clock: Clock | None = None
+    # The share of the turn in which a thread waited for a core that other work held. It is 0 where that is not known.
+    waiting_share: float = 0
+
+
+def unstalled(turns: Sequence[Turn]) -> list[Turn]:
+    """The turns that other work did not hold up. If it held up most of them, the half that waited least."""
+    most_waiting = max(_STALLED_SHARE, median_low(turn.waiting_share for turn in turns))
+    return [turn for turn in turns if turn.waiting_share <= most_waiting]
 
 
 @dataclass(eq=False)
@@ -67,7 +78,10 @@ class _Progress:
         runner = self.runner
         # Another turn is taken only if over half of it fits in the runner's time.
         has_enough = len(runner.turns) >= runner.fewest_turns and self.finished_s + self.turn_s / 2 > runner.seconds
-        return has_enough or runner.failure is not None
+        # If other work has stalled every turn so far, the runner gets one more.
+        all_stalled = all(turn.waiting_share > _STALLED_SHARE for turn in runner.turns)
+        needs_another = all_stalled and len(runner.turns) == runner.fewest_turns
+        return (has_enough and not needs_another) or runner.failure is not None
 
     def next_position(self) -> float:
         """When the runner should run next, from 0 at the start of all turns to 1 at their end.

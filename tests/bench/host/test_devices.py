@@ -24,7 +24,8 @@ from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
 from framecost.bench.timing import ready, timed_case
 from framecost.bench.timing.effort import Effort
-from framecost.bench.timing.rounds import Round, rounds_of
+from framecost.bench.timing.rounds import Round
+from framecost.bench.timing.splitting import rounds_of
 from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker

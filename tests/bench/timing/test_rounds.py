@@ -14,7 +14,7 @@ from framecost.bench.records.measurements import Outcome
 from framecost.bench.records.statistics import ratio_from_logs
 from framecost.bench.timing.effort import EFFORTS, Effort
 from framecost.bench.timing.ratios import log_ratio
-from framecost.bench.timing.turns import Turn
+from framecost.bench.timing.turns import Runner, Turn, alternate
 from framecost.bench.workers.terms import CaseFailure
 
 either_way = pytest.mark.parametrize("in_slices", [True, False])
@@ -199,3 +199,29 @@ def test_neither_side_of_a_ratio_is_favoured(in_slices, own, theirs):
     forth, back = (log_ratio(*pair, in_slices=in_slices) for pair in ((own, theirs), (theirs, own)))
     assert forth == pytest.approx(-back, abs=1e-9)
     assert log_ratio(own, own, in_slices=in_slices) == 0
+
+
+def turns_of(*times_and_waits):
+    return [Turn([ms], (at, at + 1), waiting_share=share) for at, (ms, share) in enumerate(times_and_waits)]
+
+
+@pytest.mark.parametrize(
+    ("own", "ratio"),
+    [
+        ([(400, 0.9), (44, 0)], 1.1),
+        ([(400, 0.9), (48, 0.1)], 1.2),
+        # A slow call that never waited for a core is the model's own, and counts.
+        ([(160, 0), (40, 0)], 2),
+    ],
+)
+def test_a_ratio_leaves_out_the_turns_that_other_work_held_up(own, ratio):
+    found = log_ratio(turns_of(*own), turns_of((40, 0), (40, 0), (90, 0.5)), in_slices=False)
+    assert np.exp(found) == pytest.approx(ratio)
+
+
+@pytest.mark.parametrize(("waiting_shares", "turns"), [([0, 0, 0], 1), ([0.5, 0, 0], 2), ([0.5, 0.5, 0.5], 2)])
+def test_a_case_whose_only_turn_was_held_up_gets_one_more(waiting_shares, turns):
+    script = iter(turns_of(*((100, share) for share in waiting_shares)))
+    runner = Runner(lambda seconds: next(script), call_s=1, fewest_turns=1, seconds=0.1)
+    alternate([runner], in_slices=False, clock=itertools.count().__next__)
+    assert len(runner.turns) == turns

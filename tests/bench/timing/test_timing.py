@@ -10,6 +10,7 @@ from scipy.stats import mstats
 
 import framecost
 from framecost.bench.records import statistics
+from framecost.bench.timing import timed_case
 from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.timing.stopwatch import Sampler
 from framecost.bench.workload.build import Workload, build
@@ -91,3 +92,16 @@ def test_flow_is_timed_only_once_the_networks_threads_have_stopped_spinning(monk
     monkeypatch.setattr("framecost.bench.timing.stopwatch.time", fake)
     ready.time_flow()
     assert spinning_s <= started[-1] < 2 * spinning_s
+
+
+def test_a_short_call_is_timed_with_warm_caches_though_its_first_call_was_long(monkeypatch):
+    # The first call takes 200 ms, the first after another case's turn 11, and the others 10.
+    clock, costs = Clock(), iter([0.2, 0.011, 0.01, 0.01])
+    sampler = Sampler(lambda: setattr(clock, "now", clock.now + next(costs)), lambda: None, clock)
+    monkeypatch.setattr("framecost.bench.timing.ready.Sampler", lambda *args, **kwargs: sampler)
+    case = case_of("pool-avg", frames=1, size=16).but(threads=torch.get_num_threads())
+    ready = ReadyWorkload(case, build(case), [])
+    ready.is_foreign = ready.is_users = False
+    monkeypatch.setattr(timed_case, "_current", timed_case._TimedCase(ready), raising=False)
+    timed_case.warm_up("", inspect=False, call_s=0.01)
+    assert timed_case.take_turn().samples_ms == pytest.approx([10, 10])
