@@ -72,7 +72,7 @@ class Comparison:
         if self.settings.find_commit:
             repository.require_shared_history(self.commit)
         # Writing out the base's files may leave gaps: submodules and Git LFS files that this clone has not fetched.
-        self._missing_parts = repository.export(self.commit, scratch / "tree")
+        self._missing_parts = repository.write_out(self.commit, scratch / "tree")
         advice = self._missing_parts.advice(self.commit)
         self.notes = [f"The base is not whole. {advice}"] if advice else []
         python = _python_executable(self.settings.base_python)

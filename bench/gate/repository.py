@@ -157,7 +157,7 @@ class Repository:
         subject = _git(self.root, "log", "-1", "--no-show-signature", "--encoding=UTF-8", "--format=%s", commit, "--")
         return "".join(letter if letter.isprintable() else " " for letter in subject)
 
-    def export(self, commit: str, target: Path) -> MissingParts:
+    def write_out(self, commit: str, target: Path) -> MissingParts:
         """Write out a commit to `target` with its submodules, and add the files that git ignores, such as checkpoints.
 
         Returns the parts that could not be written.
@@ -181,7 +181,7 @@ class Repository:
             mode, _, object_hash, size = details.split()
             file = target / path
             if mode == _SUBMODULE_MODE:
-                self._export_submodule(path, object_hash, target, missing)
+                self._write_out_submodule(path, object_hash, target, missing)
             elif mode == _LINK_MODE and file.is_symlink():
                 # An absolute link into the working tree is redirected to the commit's own copy of that file.
                 destination = file.readlink()
@@ -196,7 +196,7 @@ class Repository:
         self._add_ignored_files(target)
         return missing
 
-    def _export_submodule(self, path: str, commit: str, target: Path, missing: MissingParts) -> None:
+    def _write_out_submodule(self, path: str, commit: str, target: Path, missing: MissingParts) -> None:
         """Write out a submodule at `commit`, or add it to `missing`.
 
         The submodule may since have been moved or removed. The commit is therefore sought in every current submodule,
@@ -225,7 +225,7 @@ class Repository:
                     source = Repository(repository if (repository / ".git").exists() else Path(scratch))
                     # This raises if that repository lacks the commit, and the next repository is then tried.
                     _git(source.root, "cat-file", "-e", commit)
-                    inner = source.export(commit, target / path)
+                    inner = source.write_out(commit, target / path)
                     missing.large_files += [f"{path}/{name}" for name in inner.large_files]
                     missing.submodules += [f"{path}/{name}" for name in inner.submodules]
                     return
@@ -260,7 +260,7 @@ class Repository:
         )
 
     def _add_ignored_files(self, target: Path) -> None:
-        """Put the working tree's ignored files into the exported revision in `target`.
+        """Put the working tree's ignored files into `target`, where a revision has been written out.
 
         They are copied, so that the revision's code cannot write to the user's files. Large files and large folders
         would take long to copy, so they get symbolic links. Files of code get links too.

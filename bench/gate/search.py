@@ -151,7 +151,7 @@ class History:
                 tree = root if commit == WORKING_TREE else scratch / "tree"
                 if tree != root:
                     try:
-                        self._advice[commit] = context.repository.export(commit, tree).advice(commit)
+                        self._advice[commit] = context.repository.write_out(commit, tree).advice(commit)
                     except InputError as error:
                         raise self._skip(commit, str(error)) from None
                 side = Side(root, tree, context.folder, scratch)

@@ -23,7 +23,7 @@ def root(tmp_path, monkeypatch):
 
 def export(root):
     repository = Repository.around(root)
-    repository.export(repository.commit("HEAD"), root.parent / "base")
+    repository.write_out(repository.commit("HEAD"), root.parent / "base")
     return root.parent / "base"
 
 
@@ -57,7 +57,7 @@ def test_large_files_come_from_this_clone_and_are_never_downloaded(root):
         next(f for f in root.glob(".git/lfs/objects/*/*/*") if f.read_text() == text).unlink()
     write({"stored.pt": "new", "lost.pt": "another model"})
     repository, base = Repository.around(root), root.parent / "base"
-    assert repository.export(repository.commit("HEAD"), base).large_files == ["lost.pt"]
+    assert repository.write_out(repository.commit("HEAD"), base).large_files == ["lost.pt"]
     assert [(base / name).read_text() for name in ("stored.pt", "same.pt")] == ["old", "same"]
 
 
@@ -197,7 +197,7 @@ def test_a_submodule_that_has_moved_or_gone_is_found(root, submodule, change):
     assert (export(root) / "vendor/library/layer.py").read_text() == "old"
     if "rm" in change:
         shutil.rmtree(".git/modules")
-        assert Repository(root).export("HEAD", root.parent / "again").submodules == ["vendor/library"]
+        assert Repository(root).write_out("HEAD", root.parent / "again").submodules == ["vendor/library"]
 
 
 def test_the_base_cannot_write_to_what_git_ignores(root):
