@@ -56,6 +56,7 @@ def _as_measured(record: Record) -> Record:
 
     These are its round's number, and what the user supplied, such as its label and its accuracy.
     """
+    # `Supplied` is the group of the fields that come from the user.
     return record.without(Supplied).but(round=None)
 
 
@@ -135,10 +136,11 @@ class Arrays:
 
     def _copy_new_rows(self, task_folder: Path, journal_rows: _RowsByKey) -> int:
         """Add a task's new rows to the journal. Returns the number of cases that the task has finished."""
+        # RESULTS is the name of a folder's file of records.
         if not (task_folder / RESULTS).exists():
             return 0
         # Warnings are dropped: a last line that is still being written reads as damaged, and is whole the next time.
-        records = read_records(task_folder, lambda warning: None)
+        records = read_records(task_folder, warn=lambda warning: None)
         for record in records:
             if _as_measured(record) not in map(_as_measured, journal_rows[record.key]):
                 self._journal.add([record.but(round=self._journal_round(task_folder, record.round))])
@@ -163,6 +165,7 @@ def _log_files(array: Path, index: int) -> list[Path]:
     indexed = list(array.glob(f"logs/*_{index}_0_log.out"))
     if indexed:
         return indexed
+    # A name without an index has only two underscores.
     return [log for log in array.glob("logs/*_0_log.out") if log.name.count("_") == 2]
 
 

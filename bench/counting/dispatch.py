@@ -1,6 +1,7 @@
 """Modes of torch's dispatcher: one watches the operators that really run, and one runs them on shapes alone.
 
-While a `TorchDispatchMode` is entered, torch calls its `__torch_dispatch__` in place of every operator.
+While a `TorchDispatchMode` is entered, torch calls its `__torch_dispatch__` in place of every operator. That method is
+given the operator as `func`, and the subclasses of Tensor among its arguments as `types`.
 """
 
 import gc
@@ -22,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from framecost.bench.workload.call import map_tensors, tensors_in
 from framecost.bench.workload.holdings import tensors_of
 
+# The key under which the dispatcher keeps the kernels that only call other operators.
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
@@ -183,6 +185,7 @@ class ShapesOnly(BaseDispatchMode):
         # An operator whose tensors are all constants is really run, whatever its size, if it writes to one of them,
         # makes a view of one, or needs their values.
         all_constant = all(map(self._is_constant, tensors_in((args, kwargs))))
+        # A meta tensor has no values to view, so its view is made fake below.
         is_view = func.is_view and not args[0].is_meta
         if all_constant and (func._schema.is_mutable or is_view or not _NEEDS_VALUES.isdisjoint(func.tags)):
             return func(*args, **kwargs)

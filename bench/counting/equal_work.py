@@ -36,7 +36,7 @@ def work_of(module: nn.Module, call: BoundCall) -> Work | None:
     """Make a call and count its work. Return None if the call fails under the counter."""
     try:
         # The tally adds up the work of every operator that runs in this block.
-        with torch.no_grad(), tallying(module, Tally) as tally:
+        with torch.no_grad(), tallying(module, make_tally=Tally) as tally:
             call()
     except Exception as error:
         if is_out_of_memory(error):

@@ -97,6 +97,7 @@ def _quantised_convolution(arguments: dict[str, Any], result: Tensor) -> int:
     """The macs of a quantised convolution, whose packed weight also says whether it is transposed."""
     packed = arguments["packed_weight"]
     filtered = _first_argument(arguments) if packed.transpose() else result
+    # Unpacking gives the weight and then the bias.
     weight = packed.unpack()[0]
     return int(filtered.numel() * prod(weight.shape[1:]))
 
@@ -152,6 +153,7 @@ _QUANTISED_FORMULAS = {
 
 
 # The kernels that run scaled_dot_product_attention or flex_attention as a single operator.
+# `OperatorWatcher` reports an operator that takes functions, as the latter does, in the namespace "higher_order".
 _FUSED_ATTENTION = _same_formula(
     """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
@@ -168,6 +170,7 @@ FORWARD_FORMULAS: dict[str, Formula] = {
     **_same_formula("addmv addmv_", _product("mat")),
     **_same_formula("baddbmm baddbmm_", _product("batch1")),
     **_same_formula("addbmm addbmm_", lambda arguments, _: arguments["batch1"].numel() * arguments["batch2"].shape[-1]),
+    # This adds an outer product, which has one mac for each element.
     **_same_formula("addr addr_", lambda arguments, result: result.numel()),
     **_same_formula("linear", _product("input")),
     **_same_formula("_trilinear", _trilinear),
@@ -195,6 +198,7 @@ FORWARD_FORMULAS: dict[str, Formula] = {
     **_QUANTISED_FORMULAS,
     # A deformable convolution also interpolates its input at learnt offsets, and interpolation has no macs.
     "torchvision::deform_conv2d": _convolution(),
+    # oneDNN fuses these layers with a pointwise function, such as a ReLU. "W" is the weight.
     **dict.fromkeys(
         ["mkldnn::_convolution_pointwise", "mkldnn::_convolution_pointwise_", "mkldnn::_linear_pointwise"],
         lambda arguments, result: result.numel() * prod(arguments["W"].shape[1:]),
@@ -221,6 +225,7 @@ def may_have_macs(operator: str) -> bool:
     namespace, _, name = operator.partition("::")
     if namespace in _KNOWN_NAMESPACES:
         return bool(_NAMES_OF_PRODUCTS.search(name)) and not _MISLEADING_NAMES.search(name)
+    # oneDNN's "reorder" operators only convert weights to its own memory layout.
     return not operator.startswith("mkldnn::_reorder") and namespace not in BOOKKEEPING_NAMESPACES
 
 

@@ -6,6 +6,7 @@ accuracy is withheld if the predictions cannot tell two matchings apart, or if t
 An assignment is any table that gives each label an output, such as a matching's `outputs`. Its hits are the videos for
 which the model's top output is the one that the table gives to the video's label. A matching also says `how` it was
 made, such as "sorted order", and `is_by_number` if the labels are numbers that were taken for the outputs' indices.
+It `is_guess` if neither the user nor the model has stated it.
 """
 
 from collections import Counter
@@ -119,6 +120,7 @@ def _is_refuted(matching: Matching, halves: Sequence[Answers]) -> bool:
         doubles_the_hits and best_hits >= _EXPLAINING_SHARE * video_count
     )
     has_several_labels = len({label for label, _ in answers}) > 1
+    # This rule has no test of significance, so it is not used against labels that give their outputs' numbers.
     if best_hits > hits and explains_nearly_all and has_several_labels and not matching.is_by_number:
         return True
     if doubles_the_hits and video_count <= _SMALL_SET and _beats_chance(answers, best_hits):

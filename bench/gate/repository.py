@@ -46,6 +46,7 @@ def _git(folder: Path, *words: str, index: Path | None = None) -> str:
 
 
 def _git_message(error: subprocess.CalledProcessError) -> str:
+    """What git printed, marked as a quotation. The terminal shows a quotation, and records leave it out."""
     return quoted(os.fsdecode(error.stderr))
 
 
@@ -211,6 +212,7 @@ class Repository:
             in_working_tree,
             *(self.root / name for details, _, name in listed if details.startswith(_SUBMODULE_MODE)),
         ]
+        # git keeps the history of each submodule under .git/modules.
         object_folders = (self.root / _git(self.root, "rev-parse", "--git-path", "modules")).glob("**/objects")
         repositories = [checkout for checkout in checkouts if (checkout / ".git").exists()]
         repositories += [folder.parent for folder in object_folders]
@@ -242,6 +244,7 @@ class Repository:
             return True
         digest = pointer[1].decode()
         size = int(pointer[2])
+        # This is the .git folder that all the clone's worktrees share.
         common = self.root / _git(self.root, "rev-parse", "--git-common-dir")
         store = common / _git(self.root, "config", "--default", "lfs", "--get", "lfs.storage")
         # Git LFS files an object under the first two pairs of its digest's digits.

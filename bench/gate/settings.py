@@ -58,7 +58,7 @@ class Settings(Suite):
 
     def cases_asked(self) -> dict[str, Any]:
         """The settings that say which cases to run, as plain data from which a `Suite` can be made."""
-        # `set` holds the values of --set. It is passed as it is, since those values remember how they were typed.
+        # `set` holds the values of --set. It is passed as it is, since dumping would lose their typed spelling.
         return self.model_dump(include=set(Suite.model_fields)) | {"set": self.set}
 
 
@@ -101,13 +101,16 @@ class SettingsFiles:
         def in_tree(path: Path) -> Path:
             return tree / path.relative_to(self.root) if tree and path.is_relative_to(self.root) else path
 
+        # `flags`, `project` and `suite` each hold the settings from one source.
         flags = from_options(Settings, self.given)
         project = Settings()
         file = self.project_file()
         if file and in_tree(file).is_file():
             table = _gate_table(in_tree(file))
-            # The last argument is how an error names a key, with {} for that key.
-            project = validated(Settings, settings_in(table, file), f"{file.name}, [tool.framecost.gate]: {{}}")
+            # This is how an error names a key, with {} for that key.
+            key_format = f"{file.name}, [tool.framecost.gate]: {{}}"
+            # `settings_in` spells the table's keys as the fields are spelt, with _ for -.
+            project = validated(Settings, settings_in(table, file), key_format)
         project_folder = file.parent if file else self.folder
         # --temporal names the user's own modules, each of which is put into a backbone to make a model.
         flags_name_cases = bool(flags.models or flags.temporal or flags.suite)
@@ -121,7 +124,9 @@ class SettingsFiles:
         settings = project
         path = flags.suite or project.suite
         if path is not None:
-            suite = from_file(in_tree(Path(os.path.abspath(folder / path))), path)  # noqa: PTH100
+            # Unlike Path.resolve, which the linter prefers, abspath does not follow symbolic links.
+            absolute = Path(os.path.abspath(folder / path))  # noqa: PTH100
+            suite = from_file(in_tree(absolute), shown_as=path)
             settings = settings.overlaid_with(suite)
         settings = settings.overlaid_with(flags)
         python = flags.base_python

@@ -60,8 +60,10 @@ def describe_machine(device: str) -> Machine:
     cpu, cpu_model = _cpu()
     # DEVICES has the CPU, CUDA and MPS. A module that is passed to `framecost.measure` may be on another kind of
     # device, whose name then serves as its description.
-    accelerator, libraries = DEVICES[device].description(cpu) if device in DEVICES else (device, {})
-    gigabytes = memory_bytes()[0] / 1e9
+    # The CPU's name is passed because Apple's GPU is named after its processor.
+    accelerator, library_versions = DEVICES[device].description(cpu) if device in DEVICES else (device, {})
+    total_bytes, _free_bytes = memory_bytes()
+    gigabytes = total_bytes / 1e9
     return Machine(
         cpu=cpu,
         cpu_model=cpu_model,
@@ -70,7 +72,7 @@ def describe_machine(device: str) -> Machine:
         memory_gb=round(gigabytes, 0 if gigabytes > 4 else 1),
         system=f"{platform.system()} {platform.machine()}",
         accelerator=accelerator,
-        versions=versions | libraries,
+        versions=versions | library_versions,
     )
 
 

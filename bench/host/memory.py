@@ -81,6 +81,7 @@ def give_memory_back() -> str:
 
 
 def _return_freed_memory() -> None:
+    """Have glibc give the free pages of its heap back to the system."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
@@ -132,7 +133,7 @@ class ResidentMeter:
         if size_bytes == 0:
             # This system does not give RssAnon, so the whole resident size is used, with the libraries' code.
             size_bytes = psutil.Process().memory_info().rss
-        self.idle: int = size_bytes - held_bytes
+        self.idle_bytes: int = size_bytes - held_bytes
 
     def forget_peak(self) -> None:
         gc.collect()
@@ -146,11 +147,12 @@ class ResidentMeter:
         """The peak above the idle level, less `spare_bytes` that the harness holds, such as copies of the input."""
         # A library's code becomes resident when a worker first runs it. It is no part of a model, so it is subtracted.
         peak = status_bytes("VmHWM") - status_bytes("RssFile") if status_bytes("RssAnon") else peak_resident_bytes()
-        return max(0, peak - self.idle - spare_bytes) / 1e6
+        return max(0, peak - self.idle_bytes - spare_bytes) / 1e6
 
 
 def limit_memory(megabytes: float, device: str) -> None:
     """Make allocations past the limit fail, which is cleaner than the system killing a process of its choice."""
+    # This limits a GPU's own memory. The CPU's limit is set below, on the process's data.
     DEVICES[device].limit_memory(megabytes * 1e6)
     if not DEVICES[device].is_accelerator and status_bytes("VmData"):
         # Threads' stacks count towards the limit, and a thread that cannot start aborts the process. So torch's threads

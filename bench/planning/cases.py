@@ -2,7 +2,7 @@
 
 An entry's `parameters` are all the arguments of the function that builds its model. Its `options` are those other than
 frames, size, classes and backbone, which are the `SHARED_SETTINGS`. Its `origin` is "ours", "zoo" or "user". An entry
-that `is_graph` is an ONNX file.
+that `is_graph` is an ONNX file, and one that `is_quantised` is in int8 already. `lookup` finds an entry by its name.
 """
 
 import math
@@ -36,6 +36,7 @@ class Request:
     frames: int | None = None
     size: Size | None = None
     channels: int | None = None
+    # The number of patches in a frame, which is another way to give the size.
     patches: int | None = None
     batch: int | None = None
     classes: int | None = None
@@ -51,6 +52,7 @@ class Request:
     # Each is FILE, `pretrained`, MODEL=FILE or MODEL=pretrained.
     weights: Sequence[str] = ()
     baseline: str | None = None
+    # The path of a video from which the clips are cut.
     video: str | None = None
     # The method that computes optical flow, for a model that takes flow as an input.
     flow: str | None = None
@@ -73,6 +75,7 @@ class Request:
             model, _, layout = text.rpartition("=")
             layouts[model.strip()] = layout.strip()
         name = layouts.get(entry.name, layouts.get(_ALL_MODELS))
+        # `layout_named` checks the name, and gives its standard spelling.
         return layout_named(name) if name is not None and entry.origin == "user" else None
 
 
@@ -137,9 +140,10 @@ def with_applicable_settings(case: Case) -> Case:
 def require_runtimes(cases: Iterable[Case]) -> None:
     """Refuse a runtime whose libraries are not installed, as every one of its cases would fail."""
     for runtime in {case.runtime for case in cases} - {"torch"}:
+        # A runtime has the name of its library and of the pip extra that installs it. torch's export needs onnxscript.
         for library in (runtime, "onnxscript"):
             if not find_spec(library):
-                raise missing_extra(f"`--runtime {runtime}`", library, runtime)
+                raise missing_extra(f"`--runtime {runtime}`", library, extra=runtime)
 
 
 def size_for(patches: int) -> int:
@@ -181,6 +185,7 @@ def with_options(case: Case, options: Mapping[str, Any]) -> Case:
     entry = lookup(case.model)
     # A value from --set is read as a text or as a number, according to the type of its option.
     given = {k: value_for(entry.parameters[k], v) if k in entry.options else v for k, v in options.items()}
+    # `check_options` converts each value to its declared type. `entry.options` maps each option to its default.
     checked = case.options | entry.check_options(given)
     return case.but(options={key: value for key, value in checked.items() if value != entry.options[key]})
 
@@ -210,6 +215,7 @@ def cases_for(entries: Sequence[Entry], request: Request) -> list[Case]:
         raise InputError(f"--classes has no effect on {_models_in_message(entries)}. {advice}")
     size = size_for(request.patches) if request.patches else request.size
     has_a_graph = any(entry.is_graph for entry in entries) or (request.baseline or "").lower().endswith(".onnx")
+    # An ONNX file runs only on the CPU, so that is then the default for every model.
     device = resolve_device(request.device or ("cpu" if has_a_graph else None))
     backbones: dict[str, str] = {family(name): name for name in request.default_backbones}
     backbones |= _backbone_by_family(entries, request.backbones)

@@ -15,11 +15,15 @@ from framecost.home import expand_home
 
 _OUR_DATA_SHEETS = Path(__file__).with_name("gpus.toml")
 _MOST_GPUS = 100
+# The error for a file that is not valid TOML shows this.
 _SYNTAX_EXAMPLE = "[my-gpu], with no space or dot in the name, and memory_mib = 12288, with no unit."
 
 
 class Gpu(Strict):
-    """A GPU's data sheet. The bounds on its fields catch a figure in the wrong unit."""
+    """A GPU's data sheet. The bounds on its fields catch a figure in the wrong unit.
+
+    `Strict` is a pydantic model that refuses unknown fields.
+    """
 
     model_config = ConfigDict(frozen=True, strict=True)
 
@@ -49,7 +53,7 @@ class Gpu(Strict):
 
 def _read_data_sheets(file: Path) -> list[Gpu]:
     found = []
-    for name, sheet in read_toml(file, _SYNTAX_EXAMPLE).items():
+    for name, sheet in read_toml(file, example=_SYNTAX_EXAMPLE).items():
         if not isinstance(sheet, dict):
             raise InputError(f"{file}: {name} belongs to no GPU. Put a line such as [my-gpu] above it.")
         sheet = {key.replace("-", "_"): value for key, value in sheet.items()}
@@ -65,7 +69,7 @@ def _read_data_sheets(file: Path) -> list[Gpu]:
             key = error.errors()[0]["loc"][0]
             if key not in sheet:
                 raise InputError(f"{file}: [{name}] lacks {key}. Add it from the GPU's data sheet.") from None
-            raise bad_value(f"{file}: {key} of [{name}]", error) from None
+            raise bad_value(place=f"{file}: {key} of [{name}]", error=error) from None
     if not found:
         raise InputError(f"{file} holds no GPU. Start each with a line such as [my-gpu].")
     return found
@@ -83,6 +87,7 @@ def _gpus_for_name(name: str) -> list[Gpu]:
     wanted = _normalised(name)
     if wanted == "all":
         return ours
+    # An RTX card may be named by its number alone.
     if found := [gpu for gpu in ours if _normalised(gpu.name) in (wanted, f"rtx{wanted}")]:
         return found
     names = [gpu.name for gpu in ours]

@@ -1,7 +1,8 @@
 """Learn about an outside model in a worker, so that its code never runs in the command's own process.
 
 An outside model is one that is not registered: a user's factory, a zoo's model or an ONNX file. Its entry is made in
-the worker, sent back, and registered in the command's process.
+the worker, sent back, and registered in the command's process with `remember`. An entry's `parameters` are those of
+its builder, the function that makes its model. A `Request` holds the settings that the user asked for.
 """
 
 import contextlib
@@ -83,7 +84,8 @@ def _settings_from_clip(shape: Sequence[int] | None, case: Case) -> dict[str, An
     # Three channels are the default. `channels_argument` is the factory's argument for their number, if it has one.
     if channels != 3 and not entry.channels_argument:
         fields["channels"] = channels
-    same_width = width == ((fields["frame_width"] or height) if "size" in fields else case.sides()[1])
+    _, case_width = case.sides()
+    same_width = width == ((fields["frame_width"] or height) if "size" in fields else case_width)
     return fields | {"case_describes_inputs": same_width and channels == fields.get("channels", case.channels or 3)}
 
 
@@ -101,6 +103,7 @@ def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict
             # A module may state in its attributes how its clips are to be cut and normalised.
             fields["protocol"] = stated_by(module)
             with contextlib.suppress(InputError):
+                # `expected_layout` gives None if the model needs no other layout than the one that is assumed.
                 fields["own_layout"] = layout = case.layout or expected_layout(case, module, own_inputs)
                 own_inputs = own_inputs.read_as(layout) if own_inputs and layout else own_inputs
             fields |= _settings_from_clip(own_inputs.clip_shape(), case) if own_inputs else {}
@@ -119,15 +122,16 @@ def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict
 def resolve(
     patterns: Sequence[str], request: Request, limits: Limits, variants: Sequence[Mapping[str, Any]] = ()
 ) -> list[Entry]:
-    """Find the entries for a command's MODEL arguments.
+    """Find the entries for a command's MODEL arguments. Each of these `patterns` is a model's name or a glob.
 
     `variants` are other values of a model's options, with which its factory may read other files.
     """
     for model in filter(is_outside, patterns):
-        with Worker(1, Limits(max(limits.timeout_s, _IMPORT_TIMEOUT_S))) as worker:
+        with Worker(threads=1, limits=Limits(timeout_s=max(limits.timeout_s, _IMPORT_TIMEOUT_S))) as worker:
             try:
                 entry, files = worker.call(_load, model)
             except CaseFailure as failure:
+                # With `bad_input`, the cause is already a whole message for the user.
                 raise InputError(failure.cause if failure.bad_input else f"{model}: {failure.cause}") from None
             worker.timeout_s = limits.timeout_s
             with contextlib.suppress(CaseFailure):

@@ -23,6 +23,7 @@ def _on_both_sides(padding: Sequence[int]) -> list[int]:
 def _depthwise(x: Tensor, kernel: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]) -> Tensor:
     """Convolve depthwise as a sum over the kernel's positions. torch would convolve each channel apart."""
     windows = nn.functional.pad(x, _on_both_sides(padding))
+    # The kernel slides along the axes after the batch and the channels. Each `unfold` appends one axis of the kernel.
     for axis, step in enumerate(stride):
         windows = windows.unfold(axis + 2, kernel.shape[axis + 2], step)
     # A vector in this shape is broadcast along the channels.
@@ -80,6 +81,7 @@ class Convolutions:
         windows = nn.functional.pad(x.movedim(1, -1), [0, 0, *_on_both_sides(padding)])
         for axis in range(sliding_axes):
             windows = windows.unfold(axis + 1, kernel.shape[axis + 2], stride[axis])
+        # The axes are now (batch, *output positions, channels, *kernel positions). The channels move to the end.
         rows = windows.movedim(sliding_axes + 1, -1).flatten(0, sliding_axes).flatten(1)
         # With few rows, this matrix product is up to twice as fast as its transpose, which has `rows` on the right.
         result = rows @ self._matrix(weight, kernel).T

@@ -7,7 +7,7 @@ and is withheld if they cannot prove it.
 
 "Field" means the receptive field, in frames. A `Dependence` holds the frames that affect each element at one place. An
 element's "span" runs from the first such frame to the last, and the field is the widest span. A "step" is one position
-along a time axis.
+along a time axis. A `Probed` holds the conclusions as a record's fields, and its `adding` merges in those of another.
 
 `mode` is the dispatch mode that runs the model in float64, and not the case's axis of that name. It notes two
 distances: `longest_reach` is from the first to the last position of a convolution's kernel, and `longest_shift` is how
@@ -50,6 +50,7 @@ def order_of(prober: Prober) -> Probed:
     if prober.is_random():
         why = "It draws random numbers in eval mode, which would pass for sensitivity to order. Switch them off."
         return Probed(order=None, doubts={"order": why})
+    # This is "sensitive", "reversal-blind" (only other permutations matter), "invariant", or None for a single frame.
     order = prober.order()
     # `may_hide_changes` says, for each place, whether a threshold or a saturated function can hide a change there.
     if order not in ("sensitive", None) and prober.may_hide_changes[0]:
@@ -115,6 +116,7 @@ def settle_field(
         prober = None if next_length is None else prober_for(next_length)
         if prober is not None:
             previous_field = field
+            # Changing only some of the frames is enough for the field. Only causality needs every frame.
             dependences = prober.dependence(every_frame=False)
         elif mode.is_our_model:
             # Our models take either every length or only one. Another model may refuse one length and take the next.
@@ -145,7 +147,8 @@ def behaviour_of(prober: Prober, prober_for: ProberFactory, batch: int, *, beyon
     else:
         on_last_clip = on_first_clip
         is_proved = True
-    axes = on_first_clip[-1].time_axes(prober.tap.axes, batch, prober.time_axis)
+    # This finds the time axis of each probed tensor. The tap may know some of them already.
+    axes = on_first_clip[-1].time_axes(known=prober.tap.axes, batch=batch, input_axis=prober.time_axis)
     causal = on_first_clip[-1].causal(axes, batch)
     field = on_last_clip[-1].field()
     frames = on_last_clip[-1].frames
@@ -217,7 +220,8 @@ def takes_clip_whole(longer: Prober, original: Prober) -> bool:
     # that length. It shows no split if it is 1, the number of frames, or the same as for the original clip.
     first_axis = longer.shapes[0][0][:1]
     original_first_axis = original.shapes[0][0][:1]
-    return longer.is_finite() and first_axis in ((1,), (longer.frames,), original_first_axis)
+    has_finite_output = longer.is_finite()
+    return has_finite_output and first_axis in ((1,), (longer.frames,), original_first_axis)
 
 
 @dataclass(frozen=True)
@@ -241,18 +245,20 @@ def probe(module: nn.Module, clip: Tensor, time_axis: int = 2, at: str | None = 
     time_axis %= clip.dim()
 
     def run(clip: Tensor) -> object:
-        return Call(module, (clip,), {})()
+        return Call(module, args=(clip,), kwargs={})()
 
     def find() -> Probed:
         @cache
         def prober_for(frames: int) -> Prober | None:
             shape = (*clip.shape[:time_axis], frames, *clip.shape[time_axis + 1 :])
             with suppress(Exception):
-                longer = Prober(module, run, torch.empty(shape, device="meta"), time_axis, prober.tap, mode, prober)
+                # A prober makes its own random clip, and reads only the shape of the one that it is given.
+                shape_only = torch.empty(shape, device="meta")
+                longer = Prober(module, run, shape_only, time_axis, prober.tap, mode, calibrated_like=prober)
                 return longer if takes_clip_whole(longer, prober) else None
             return None
 
-        prober = Prober(module, run, to_float64(clip), time_axis, Tap(at), mode)
+        prober = Prober(module, run, to_float64(clip), time_axis, Tap(layer=at), mode)
         # Calibrating finds a scale of input at which the model responds to small changes.
         prober.calibrate()
         # The first axis is the batch, unless it holds the frames.

@@ -2,6 +2,7 @@
 
 A classifier's output has pooled time away, so a probe must watch a place before that. The result here is a `Tap`,
 which names that place. A `Prober` runs the model on a random clip, and on "disturbed" copies with some frames changed.
+Its `observe` makes one such run.
 
 A tap is `Tap(layer, operands, axes)`: a layer whose output is watched, tensors that are watched as an operator reads
 them, and the time axes of the operands and then of the layer's output. An empty `Tap()` watches only the model's
@@ -101,8 +102,8 @@ def _last_layer(prober: Prober, longer: Prober | None) -> Tap | None:
         # The layer named "" is the whole model, whose output is watched without a tap.
         layer = None if name == "" else name
         if len(calls) > 1:
-            # A layer that is called once for each frame has its calls as a time axis. Any other that is called several
-            # times is shared between places in the model, and is passed over.
+            # A layer that is called once for each frame has its calls stacked along axis 0, as a time axis. Any other
+            # that is called several times is shared between places in the model, and is passed over.
             if longer is None:
                 is_called_per_frame = len(calls) == prober.frames
             else:

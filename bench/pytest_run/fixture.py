@@ -35,7 +35,7 @@ def benchmark_call(
     # This refuses a module whose later calls do other work than its first, as when it caches its result.
     later_calls = check_own_module(Call(module, args, kwargs))
     require_equal_work(later_calls)
-    # `ready` is the call prepared for timing, with a case that describes it.
+    # `ready` is the call prepared for timing, with a case that describes it. On exit, the module is put back as it was.
     with ready_in_this_process(Call(module, args, kwargs), name) as ready:
         cost = count(module, *args, **kwargs)
         shapes = [list(tensor.shape) for tensor in tensors_in((args, kwargs))]
@@ -47,12 +47,15 @@ def benchmark_call(
             macs=cost.macs,
             elementwise_ops=cost.elementwise_ops,
             bytes_moved=cost.bytes_moved,
-            # These are the operators that could not be counted, and whether the model had to run to be counted.
+            # These are the operators that could not be counted.
             uncounted=list(cost.uncounted),
+            # This says whether the model was counted from shapes alone, or had to run.
             counted_by=cost.counted_by,
             machine=describe_machine(ready.case.device),
             run=run,
-        ).adding(later_calls)
+        )
+        # `adding` makes a copy that also has a measurement's fields.
+        record = record.adding(later_calls)
         benchmark.extra_info.update(
             record.model_dump(include={"params", "macs", "bytes_moved"}),
             shape=shapes[0] if len(shapes) == 1 else shapes,
@@ -67,18 +70,21 @@ def benchmark_call(
         output = Call(module, args, kwargs).on_copies()()
         ready.warm_up()
         # Only pytest-benchmark's pedantic mode can prepare each call's clip outside the timing. That mode does not
-        # choose the number of rounds, so it is chosen here.
+        # choose the number of rounds, so it is chosen here. `_max_time` and `_min_rounds` are the values of
+        # pytest-benchmark's options, and `typical_s` is the time of one call in the warm-up.
         rounds = min(_MOST_ROUNDS, math.ceil(benchmark._max_time / ready.sampler.typical_s))
         benchmark.pedantic(
             call_and_wait_for_device, setup=ready.call.get_ready, rounds=max(rounds, benchmark._min_rounds)
         )
-        # `setup` describes how the calls were made. It holds a doubt if their work changed while they were timed.
+        # `ready.setup()` describes the calls. It holds a doubt if their work changed while they were timed.
         try:
             require_equal_work(ready.setup())
         except InputError:
+            # pytest-benchmark leaves a benchmark with this mark out of its JSON results.
             benchmark.has_error = True
             raise
         if benchmark.stats:
-            on_device = device_time(Call(module, args, kwargs), ready.case, 1000 * benchmark.stats["median"])
+            median_ms = 1000 * benchmark.stats["median"]
+            on_device = device_time(Call(module, args, kwargs), ready.case, latency_ms=median_ms)
             benchmark.extra_info["framecost"] = _as_stored(record.adding(on_device))
         return output

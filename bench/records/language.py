@@ -1,4 +1,7 @@
-"""The fields that a video-language model adds to a record. Such a model reads a clip and a prompt, and writes text."""
+"""The fields that a video-language model adds to a record. Such a model reads a clip and a prompt, and writes text.
+
+A `Measurement` is a group of a record's fields, and `Strict` is a pydantic model that refuses unknown fields.
+"""
 
 from typing import Any, Self
 

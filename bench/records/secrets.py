@@ -121,6 +121,7 @@ def _hide_secrets_in_setting(setting: str) -> str:
     with suppress(ValueError):
         values = json.loads(f"[{text}]")
         hidden = hide_secrets_in_options(values, secrets_in_environment(), name)
+        # The slice takes off the brackets that were added above.
         return setting if hidden == values else f"{name}={json.dumps(hidden, ensure_ascii=False)[1:-1]}"
     values = hide_secrets_in_options(hide_secrets_in_text(text).split(","), secrets_in_environment(), name)
     return name + equals + ",".join(values)

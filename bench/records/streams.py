@@ -1,4 +1,7 @@
-"""The fields that a live stream adds to a record. A streaming model is called on one new frame at a time."""
+"""The fields that a live stream adds to a record. A streaming model is called on one new frame at a time.
+
+A `Measurement` is a group of a record's fields, and `Strict` is a pydantic model that refuses unknown fields.
+"""
 
 from typing import Any, Literal
 
@@ -26,7 +29,8 @@ class Deadlines(Measurement):
     # The time within which 99% of the frames were answered, and the frame rate that the mean time allows.
     p99_ms: float | None = None
     sustainable_fps: float | None = None
-    # These are set only where frames arrive at a fixed rate, since only such frames have a deadline to miss.
+    # The number of frames in all, and of those that missed their deadline. They are set only where frames arrive at a
+    # fixed rate, since only such frames have a deadline to miss.
     frames_arrived: int | None = None
     frames_missed: int | None = None
 
@@ -58,6 +62,7 @@ class Capacity(Strict):
     """
 
     streams: int
+    # Why no more streams were counted.
     limit: Limit
     busy: bool
     # The threads and memory of each process. A process serves as many streams as its batch holds.

@@ -3,6 +3,9 @@
 An export is a case's model as an ONNX file. An entry `is_graph` if the user gave such a file as the model. `Footage`
 names the user's videos, if there are any: int8 is calibrated on its `files`, and checked on its `other_files`. An
 `Exported` holds the record's fields about the export.
+
+A `Call` is a module with its arguments, and an `Example` holds the inputs and outputs of one call in plain torch.
+A `Stream` is a model that takes one frame and a state. `folder` is always the folder of the exported files.
 """
 
 import math
@@ -119,6 +122,7 @@ def _stream_error(session: Session, plain: Call, clips: Sequence[Tensor]) -> flo
     exported = LoadedStream(lambda: session, stream, map_tensors(Tensor.clone, torch_state))
     exported_state = None
     errors = []
+    # `long_stream` repeats the clips' frames.
     for frame in long_stream(clips, stream):
         actual, exported_state = exported(frame, exported_state)
         expected, torch_state = stream(frame.clone(), torch_state)
@@ -134,7 +138,9 @@ def _error_on_clips(clips: Sequence[Tensor], session: Session, case: Case) -> fl
         return _stream_error(session, workload.plain, clips)
     errors = []
     for clip in clips:
+        # These are the model's calls in plain torch with this clip as their input.
         for call in calls_on(workload, clip):
+            # torch runs on copies of the inputs, since a model may change them and the session needs them next.
             expected = tensors_in(call.on_copies()())
             errors.append(largest_error(expected, session(call.tensors())))
     return max(errors)
@@ -210,6 +216,7 @@ class ExportRuntime(Runtime):
         """Write an int8 model with the runtime's own static quantiser, calibrated on the batches."""
 
     def require(self, case: Case) -> None:
+        """Raise UnsupportedError if this runtime cannot run the case."""
         if case.device != "cpu":
             raise UnsupportedError(f"framecost runs {self.title} on the CPU alone. Add `--device cpu`.")
         if case.dtype not in self.dtypes:
@@ -223,6 +230,7 @@ class ExportRuntime(Runtime):
 
     def file_of(self, case: Case, folder: Path) -> Path:
         """The file that the case runs: its int8 model or its export in `folder`, or the user's own ONNX file."""
+        # `stem_of` makes a file name without a suffix, from the model's name and a digest of the case.
         if needs_quantising(case):
             return folder / f"{stem_of(case)}.int8-{case.runtime}{self.quantised_suffix}"
         return expand_home(case.model) if lookup(case.model).is_graph else folder / f"{stem_of(case)}.onnx"
@@ -232,7 +240,7 @@ class ExportRuntime(Runtime):
         # Cases that differ only in their threads share one int8 file, and their workers may get here at the same time.
         with (
             FileLock(f"{target}.lock"),
-            as_input_error(f"{self.title} could not quantise it", "Use `--dtype float32`."),
+            as_input_error(f"{self.title} could not quantise it", advice="Use `--dtype float32`."),
         ):
             if not target.exists():
                 inputs = calibration_inputs(build(as_exported(case)), clips)
@@ -261,7 +269,7 @@ class ExportRuntime(Runtime):
         # A model that the user gave as an ONNX file has no torch model to be compared with.
         has_torch_model = not lookup(case.model).is_graph
         result = Exported(exported_file=file.name)
-        with torch.no_grad(), as_input_error(f"{self.title} could not run it", "Use another --runtime."):
+        with torch.no_grad(), as_input_error(f"{self.title} could not run it", advice="Use another --runtime."):
             session = self.load(self.file_of(case.but(dtype="float32"), folder), case.threads, "float32")
             error = _verify(session, examples_of(case, folder)) if has_torch_model else None
             del session
@@ -289,11 +297,16 @@ class ExportRuntime(Runtime):
         return result.but(output_error=error if is_finite else None)
 
     def prepare(self, call: Call, purpose: Purpose) -> Prepared:
-        """Make a call of the case's checked export. The file is loaded at first use, so its memory can be metered."""
+        """Make a call of the case's checked export. The file is loaded at first use, so its memory can be metered.
+
+        `call` is the same call in plain torch, and `purpose` holds the case and the folder of exports. The result's
+        `load` is a function that loads the file at once, and returns the runtime's settings for the record.
+        """
         case = purpose.case
         folder = purpose.exports
         assert folder is not None
         self.import_library()
         load = partial(self.load, self.file_of(case, folder), case.threads, case.dtype)
+        # A stream's arguments are a frame and its state.
         module = LoadedStream(load, call.module, call.args[1]) if isinstance(call.module, Stream) else Loaded(load)
         return Prepared(Call(module, call.args, call.kwargs), load=lambda: module.session.settings)

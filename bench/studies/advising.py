@@ -38,11 +38,15 @@ class Advise(Stage):
         self.title = "Trying fixes" if self.tries_fixes else "Timing lines"
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        """Add each case's advice to its draft. The `pipeline` runs the study's stages, and holds the drafts."""
         for case in cases:
             pipeline.add({case: [self._advised(pipeline, case)]})
 
     def _advised(self, pipeline: Pipeline, case: Case) -> Advised:
+        """Find a case's advice: the fixes and other runtimes that make it faster, each with its gain."""
+
         def in_fresh_process(job: Callable[..., Any], *arguments: Any) -> Any:
+            # The limits are on a worker's time and memory.
             with Worker(case.threads, pipeline.study.limits, case.device) as worker:
                 return worker.call(job, case, self.effort, *arguments)
 
@@ -55,7 +59,8 @@ class Advise(Stage):
             found, advice_ids = in_fresh_process(advise_case, latency_ms, pipeline.exports, self.tries_fixes)
             retime = partial(in_fresh_process, retime_case, pipeline.exports)
             # Only the advice whose gain holds when it is timed again in fresh processes is kept.
-            return confirmed(found, advice_ids, retime, self.effort.min_processes)
+            return confirmed(found, advice_ids, retime, processes=self.effort.min_processes)
         except CaseFailure as failure:
+            # With `bad_input`, the cause already tells the user what to change. Any lines' times that were found stay.
             cause = failure.cause if failure.bad_input else f"No fix could be tried. {failure.cause}"
             return Advised(lines=found.lines, doubts={"advice": cause})

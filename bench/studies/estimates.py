@@ -23,6 +23,7 @@ class Estimates(Untimed):
     def __init__(self, gpus: Sequence[Gpu]) -> None:
         job = partial(estimate_case, gpus=gpus)
         super().__init__(
+            # A draft lists the stage under its name, and the progress bar shows its title.
             name="estimate",
             title="Estimating",
             job=job,
@@ -40,5 +41,6 @@ class Estimates(Untimed):
     def to_add(self, case: Case, row: Record, measurement: Measurement) -> list[Measurement]:
         """What the row gets from the job: the new estimates, and any that a stored row already has for other GPUs."""
         assert isinstance(measurement, Estimated)
-        others = [each for each in row.estimates if f"{self.name} {each.gpu}" not in self._scope]
-        return [measurement.but(estimates=[*measurement.estimates, *others])]
+        # `estimates` has one item for each GPU, whose `gpu` is that GPU's name.
+        for_other_gpus = [each for each in row.estimates if f"{self.name} {each.gpu}" not in self._scope]
+        return [measurement.but(estimates=[*measurement.estimates, *for_other_gpus])]

@@ -20,10 +20,10 @@ class Effort:
     seconds_per_case: float
     # It grows by this for each case after those.
     seconds_per_further_case: float = 0
-    # Processes are added while the budget lasts, up to this many.
+    # Processes are added while the budget lasts, up to this many. A value below `min_processes` adds none.
     max_processes: int = 0
-    # A foreign case also runs in an uninterrupted loop of so many seconds and calls, which shows the costs that only
-    # some calls have.
+    # A foreign case also runs in an uninterrupted loop, which shows the costs that only some calls have. The loop lasts
+    # at least `loop_s`, and goes on to `loop_calls` samples unless that takes too long.
     loop_s: float = 0
     loop_calls: int = 0
     # The length of the trial which confirms that some number of live streams keep up together.

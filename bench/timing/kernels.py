@@ -1,5 +1,6 @@
 """Read the time in which a GPU is at work from the kernels in a trace of torch's profiler.
 
+A "trace" here is the profiler's list of timed events.
 This has been tested on stored traces and on traces that the tests make up, and has not run on a GPU.
 """
 
@@ -16,7 +17,8 @@ from torch.profiler import profile
 from framecost.bench.counting.formulas import MOVEMENT_FORMULAS
 from framecost.bench.timing.stopwatch import Sampler, quiet_profile
 
-# An event of Chrome's trace format. Its start `ts` and its duration `dur` are in microseconds.
+# An event of Chrome's trace format. Its start `ts` and its duration `dur` are in microseconds. `cat` is its category,
+# which is "cpu_op" for one of torch's operators, and `tid` is its thread.
 Event = Mapping[str, Any]
 # The categories of events that run on the GPU.
 _COPIES = ("gpu_memcpy", "gpu_memset")
@@ -66,6 +68,7 @@ def _launches_that_move_data(events: Sequence[Event]) -> set[int]:
     """
     by_thread = defaultdict(list)
     for event in events:
+        # The keys of MOVEMENT_FORMULAS name the operators that only fill, copy or rearrange data.
         is_mover = event.get("cat") == "cpu_op" and event["name"] in MOVEMENT_FORMULAS
         if is_mover or event.get("cat") in _LAUNCHES:
             by_thread[event["tid"]].append(event)
@@ -92,6 +95,7 @@ def kernel_times(events: Sequence[Event]) -> KernelTimes:
 
 
 def events_of_a_call(sampler: Sampler) -> list[Event]:
+    """Trace one of the calls that `sampler` times."""
     # The next input is made first, so that its kernels are not in the trace.
     sampler.get_ready()
     sampler.synchronise()

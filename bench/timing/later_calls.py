@@ -42,7 +42,9 @@ class _Gaps(OperatorWatcher):
         super().__init__()
         self.inside_s = 0.0
         self.gaps_s = 0.0
+        # While `self` is entered, every operator goes through `watch`. `uncompiled` runs compiled modules eagerly.
         with uncompiled(), self:
+            # This is when the last operator ended.
             self.since = time.perf_counter()
             call()
             self._end_gap()
@@ -53,7 +55,8 @@ class _Gaps(OperatorWatcher):
         self.gaps_s += now - self.since if now - self.since > _LONG_GAP_S else 0
         return now
 
-    def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
+    def watch(self, name: str, arguments: dict[str, Any], run: partial[Any]) -> Any:
+        """Time one operator, which `run` executes."""
         start = self._end_gap()
         result = run()
         self.since = time.perf_counter()
@@ -86,7 +89,11 @@ def _outside_share(next_call: Callable[[], BoundCall], call_s: float) -> float |
 
 
 def _check_calls(counted: Call, next_call: Callable[[], BoundCall], *, on_cpu: bool) -> LaterCalls:
-    """Run the call that is counted, and the ones that follow it. If they cannot be watched, nothing is withheld."""
+    """Run the call that is counted, and the ones that follow it. If they cannot be watched, nothing is withheld.
+
+    `next_call` returns each further call, on new inputs. The result holds a doubt if their work differs from the
+    first's, and any large share of a call that is spent outside torch.
+    """
     doubt = None
     share = None
     try:
@@ -111,11 +118,13 @@ def check_own_module(call: Call) -> LaterCalls:
     """Check a module that the user passed in from Python, and leave it as it was."""
     with restoring_state(call.module, restore_values=True):
         inputs = call.tensors()
+        # The first call runs on copies of the inputs, which a model may change. The others get slightly varied copies.
         return _check_calls(call.on_copies(), Variations(call), on_cpu=all(tensor.is_cpu for tensor in inputs))
 
 
 def check_later_calls(case: Case) -> LaterCalls:
     """Build and check a case, in a worker."""
-    call = build(case).call()
-    later = scenario_for(case, call.module).later_calls(case, call)
-    return _check_calls(call.on_copies(), later, on_cpu=case.device == "cpu")
+    workload = build(case)
+    call = workload.call()
+    next_call = scenario_for(case, call.module).later_calls(case, call)
+    return _check_calls(call.on_copies(), next_call, on_cpu=case.device == "cpu")

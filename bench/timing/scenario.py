@@ -38,6 +38,7 @@ class Scenario:
 
     def __init__(self, case: Case, call: Call, *, is_foreign: bool) -> None:
         self.case = case
+        # A `Call` is a module with its arguments. A `FreshCall` varies the clip each time, so that no cache can help.
         self.call = FreshCall.of(call) if is_foreign else call
         # This is the forward pass that is timed. A subclass may replace it.
         self.forward: Forward = self.call
@@ -53,6 +54,7 @@ class Scenario:
 
         Each time that the source is called, it returns the next such call, which has not been run yet.
         """
+        # Calling a `Variations` gives a copy of `call` with faint noise in its clips.
         return Variations(call)
 
     def calls_to_fill(self, filling_frames: int) -> int:
@@ -70,16 +72,20 @@ class Scenario:
         """Take one turn. Returns its samples in milliseconds, and anything else that the scenario noted during it.
 
         Those notes become the `details` of the `Turn`. Calling `sample` takes the samples in the usual way.
+        A subclass may instead time its calls with `sampler`, the stopwatch of this process.
         """
         return sample(), None
 
     def setup(self) -> Setup:
-        """What a record should say about how the calls were made."""
+        """The record's fields about how the calls were made. Whole clips set none of them."""
         return Setup()
 
     @staticmethod
     def with_details(timing: Timing, turns: Sequence[Turn]) -> Timing:
-        """Add the figures that follow from the turns' details. This runs in the command's own process."""
+        """Add the figures that follow from the turns' details to `timing`, which holds a record's measured times.
+
+        This runs in the command's own process.
+        """
         return timing
 
 

@@ -27,13 +27,15 @@ _SHORTEST_SAMPLE_S = 0.5e-3
 WARM_UP_S = 0.1
 # No thread pool spins for longer than this after its work.
 _LONGEST_SPIN_MS = 300
-# These lines are written into oneDNN's log, to show which layer each of oneDNN's lines belongs to.
+# oneDNN, which torch calls mkldnn, is its library of CPU kernels. These lines are written into oneDNN's log, to show
+# which layer each of oneDNN's lines belongs to.
 _ENTER = "framecost enters "
 _LEAVE = "framecost leaves"
 
 
 def wait_for_threads_to_sleep() -> None:
     """Wait until this process is idle. Thread pools spin after their work, and would slow what is timed next."""
+    # The process is idle if it uses less than 1 ms of CPU time during a sleep of 5 ms.
     for _ in range(_LONGEST_SPIN_MS // 5):
         before = time.process_time()
         time.sleep(0.005)
@@ -103,6 +105,7 @@ class Sampler:
 @contextmanager
 def quiet_profile(*, cuda: bool = False, **settings: Any) -> Iterator[profile]:
     """Run under torch's profiler, without its log of every start and stop."""
+    # Kineto is the profiler's library, and level 6 is above that of all its messages.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if cuda else [])]
     with warnings.catch_warnings(action="ignore"), profile(activities=activities, **settings) as recording:
@@ -145,7 +148,8 @@ class OperatorClock(OperatorWatcher):
             call()
         return dict(self.times_ms)
 
-    def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
+    def watch(self, name: str, arguments: dict[str, Any], run: partial[Any]) -> Any:
+        """Time the operator `name`, which `run` executes. While `self` is entered, this gets every operator."""
         if self.only is not None and name not in self.only:
             return run()
         start = self.now()
@@ -162,6 +166,7 @@ def timing_layers(
     calls: list[dict[str, float]] = []
 
     def read(name: str, sign: int, *_: Any) -> None:
+        # The clock is subtracted when a layer starts, and added when it ends. The module's own start opens a new call.
         if not name and sign < 0:
             calls.append(defaultdict(float))
         calls[-1][name] += sign * 1000 * now()
@@ -177,6 +182,7 @@ def timing_layers(
 def layer_times_ms(module: nn.Module, call: Callable[[], Any], now: Callable[[], float]) -> dict[str, float]:
     """Each layer's own time, without its children's. Unlike the operators' times, it includes Python's."""
     times_ms: dict[str, float] = defaultdict(float)
+    # The names of the layers that are running, outermost first. The module itself is named "".
     running = [""]
     last = now()
 
@@ -214,6 +220,7 @@ def conversions_ms(module: nn.Module, call: Callable[[], Any]) -> dict[str, floa
         os.write(1, f"\n{line}\n".encode())
 
     with TemporaryFile("w+", errors="replace") as log:
+        # File descriptor 1 is standard output.
         output = os.dup(1)
         os.dup2(log.fileno(), 1)
         try:
@@ -238,6 +245,7 @@ def reorders_in(log: str) -> dict[str, float]:
             running.append(line.removeprefix(_ENTER))
         elif line == _LEAVE:
             running.pop()
+        # oneDNN calls a conversion a "reorder". Its line for one ends with the milliseconds that it took.
         elif "_verbose," in line and ",exec,cpu,reorder," in line:
             times_ms[running[-1]] += float(line.rpartition(",")[2])
     return dict(times_ms)

@@ -51,6 +51,7 @@ class Runner:
     fewest_turns: int
     seconds: float
     turns: list[Turn] = field(default_factory=list)
+    # The error that ended its turns early, if one did.
     failure: CaseFailure | None = None
 
 
@@ -93,7 +94,10 @@ class _Progress:
 
 
 def alternate(runners: Sequence[Runner], in_slices: bool, clock: Callable[[], float] = time.monotonic) -> None:
-    """Run all the runners' turns, spread evenly over the same stretch of time. If one fails, the others go on."""
+    """Run all the runners' turns, spread evenly over the same stretch of time. If one fails, the others go on.
+
+    With `in_slices`, a long call is paused after each slice. Otherwise every turn runs to its end.
+    """
     progresses = [_Progress(runner, in_slices) for runner in runners]
     positions = {progress: progress.next_position() for progress in progresses}
     while positions:

@@ -91,6 +91,7 @@ def _read_image(file: Path) -> Picture:
     try:
         with Image.open(file, formats=("PNG", "JPEG", "BMP", "TIFF", "WEBP")) as image:
             ImageOps.exif_transpose(image, in_place=True)
+            # Pillow's modes that start with I hold grey in more than 8 bits.
             if image.mode.startswith("I"):
                 # Depth cameras write 16-bit grey, which Pillow's `convert` would clip at 255. Keep the high byte.
                 high_bytes = (np.asarray(image) >> 8).astype(np.uint8)
@@ -103,7 +104,8 @@ def _read_image(file: Path) -> Picture:
 class FrameFolder:
     """A video that is stored as numbered images. It has the same attributes and `read` method as `VideoFile`."""
 
-    # How the frames are read, for the record. A video file has "seeking" or "sequence" here.
+    # How the frames are read, for the record. A video file has "seeking" here if it jumps to the wanted frames, and
+    # "sequence" if it decodes from its start.
     decoded_by = "files"
     # Images have no frame rate, so the duration is unknown.
     duration_s = None

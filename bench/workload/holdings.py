@@ -54,6 +54,7 @@ def _weight_unpacker(layer: nn.Module) -> Callable[[], Any] | None:
     # torch keeps its quantised layers in this package.
     if not any(base.__module__.startswith("torch.ao.nn") for base in type(layer).__mro__):
         return None
+    # Most such layers have `_weight_bias`, and a quantised embedding has `_weight`.
     unpacker = getattr(layer, "_weight_bias", None) or getattr(layer, "_weight", None)
     return unpacker if callable(unpacker) else None
 
@@ -94,7 +95,7 @@ def restoring_state(module: nn.Module, *, restore_values: bool, inputs: Sequence
     try:
         with _restoring_random_state():
             if saved_modes:
-                set_training(module, False)
+                set_training(module, training=False)
             yield
     finally:
         for container, contents in saved_containers:
@@ -161,6 +162,7 @@ def _copy_outside_heap(tensor: Tensor) -> Tensor:
     """
     if tensor.is_quantized:
         return tensor.clone()
+    # The file number -1 asks for memory that belongs to no file.
     pages = mmap.mmap(-1, tensor.numel() * tensor.element_size())
     return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
 

@@ -46,6 +46,7 @@ def _user_class_attributes(cls: type) -> list[Any]:
     for base in cls.__mro__:
         if base.__module__.startswith(("builtins", "torch.")):
             continue
+        # A class is taken to be the user's if the user wrote any of its methods.
         if any(map(_is_user_function, vars(base).values())):
             for name, value in vars(base).items():
                 if not name.startswith("__") or _is_user_function(value):
@@ -87,8 +88,10 @@ def _members(value: Any) -> list[Any]:
         # A scripted module without a `forward` has no code.
         if not hasattr(value, "code"):
             return [value.state_dict()]
+        # This gives the TorchScript source, and the values of the constants that the source refers to by name.
         code, constants = value.code_with_constants
         return [value.state_dict(), code, constants.const_mapping]
+    # These lead out of the model, into objects that the whole program shares.
     if isinstance(value, type | ModuleType | MethodType) or type(value).__module__ in ("logging", "threading"):
         return []
     # A quantised layer keeps its weights packed, where its __dict__ does not show them.
@@ -124,7 +127,7 @@ def digest_objects(*values: Any) -> str:
     from the factory's code.
     """
     digest = hashlib.sha256()
-    for value in _walk(values, _members, {}):
+    for value in _walk(values, _members, seen={}):
         digest.update((ascii(value) if isinstance(value, _LEAF_TYPES) else type(value).__qualname__).encode())
         if isinstance(value, Tensor | np.ndarray):
             # A nested tensor has no single shape, so it is described only by being nested.
@@ -160,7 +163,7 @@ def _sizes_by_address(arrays: Iterable[Any]) -> dict[int, int]:
 
 def other_array_bytes(call: Call) -> int:
     """Add up the arrays and tensors that the call's module can reach, other than its own tensors and its inputs."""
-    reachable = _walk(call.module, _members_without_copies, {})
+    reachable = _walk(call.module, _members_without_copies, seen={})
     sizes = _sizes_by_address(value for value in reachable if isinstance(value, Tensor | np.ndarray))
     already_counted = _sizes_by_address([*tensors_of(call.module), *call.tensors()])
     return sum(size for address, size in sizes.items() if address not in already_counted)

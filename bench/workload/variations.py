@@ -38,6 +38,7 @@ def _noise_range(tensor: Tensor) -> tuple[float, float] | None:
 
 
 def _may_hold_pixels(tensor: Tensor) -> bool:
+    # A batch of images has at least four axes.
     is_byte_images = tensor.dtype == torch.uint8 and tensor.dim() > 3
     return tensor.numel() > 0 and (tensor.is_floating_point() or is_byte_images)
 
