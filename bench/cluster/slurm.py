@@ -29,7 +29,7 @@ def require_slurm() -> None:
     try:
         import submitit  # noqa: F401
     except ImportError:
-        raise missing_extra("`--executor slurm`", "submitit", "slurm") from None
+        raise missing_extra("`--executor slurm`", library="submitit", extra="slurm") from None
 
 
 def submit(name: str, node: Node, logs: Path, job: Callable[[Any], None], tasks: Sequence[Any]) -> list[str]:

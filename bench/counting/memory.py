@@ -1,4 +1,7 @@
-"""Follow the memory that a call allocates and frees, and say what its peak is made of."""
+"""Follow the memory that a call allocates and frees, and say what its peak is made of.
+
+`bytes_written` gives a tensor's size: the number of its elements times the size of one.
+"""
 
 import weakref
 from collections import Counter
@@ -51,6 +54,7 @@ def cpu_scratch(name: str, arguments: dict[str, Any], result: Any) -> int:
     # In the backward pass, the output's gradient has the output's shape.
     output = arguments.get("grad_output", result)
     settings = [arguments[key] for key in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
+    # The two None arguments are the bias and its sizes.
     backend = torch._C._select_conv_backend(features, weight, None, *settings, None)
 
     # The back ends with "Slow" in their names are torch's own kernels, as opposed to oneDNN's.

@@ -1,7 +1,7 @@
 """Notice when a model hands work to another thread, where its operators cannot be counted.
 
-A dispatch mode sees only the thread that entered it. Python has no hook for starting a thread or for submitting work
-to a pool, so those two methods are patched.
+Operators are counted by a torch dispatch mode, which sees only the thread that entered it. Python has no hook for
+starting a thread or for submitting work to a pool, so those two methods are patched.
 """
 
 import threading

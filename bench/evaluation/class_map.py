@@ -36,7 +36,7 @@ _LARGEST_INDEX_BYTES = 1_000_000
 
 
 class Origin(StrEnum):
-    """Where a model's own class names come from. The values appear in messages and records."""
+    """The origin of a model's own class names, and not of the model. The values appear in messages and records."""
 
     MODEL = "The model"
     CHECKPOINT = "the checkpoint"
@@ -132,7 +132,7 @@ def _from_text(text: str, source: str) -> ClassMap | None:
 
 def read_class_map(file: Path) -> ClassMap:
     """Read a class map from a JSON, CSV or plain text file."""
-    text = text_of(file, "a class map")
+    text = text_of(file, purpose="a class map")
     class_map = None
     try:
         class_map = class_map_in(json.loads(text), file.name)

@@ -2,7 +2,8 @@
 
 A prediction is a model's answer for one video. Its `top` lists the five highest-ranked outputs, and its `problem` says
 why the video could not be read. An `Evaluation` holds a record's accuracies. It is handed to the record inside an
-`Evaluated`, an export's error inside an `Exported`, and a failure inside an `Outcome`.
+`Evaluated`, an export's error inside an `Exported`, and a failure inside an `Outcome`. A label here is a video's true
+class, and not a row's name.
 """
 
 from collections import Counter
@@ -90,7 +91,11 @@ def answers_in_halves(predictions: Iterable[Prediction]) -> list[Counter[tuple[L
 
 
 def with_accuracies(evaluation: Evaluation, predictions: Iterable[Prediction], matching: Matching) -> Evaluation:
-    """Add the accuracies. A video that could not be read counts as wrong, so that skipping never raises a figure."""
+    """Add the accuracies. A video that could not be read counts as wrong, so that skipping never raises a figure.
+
+    `matching` gives each label the index of the model's output that stands for it. Its `how` says by what rule, such as
+    "sorted order".
+    """
     hits = Counter[str]()
     trials = Counter[str]()
     for prediction in predictions:
@@ -102,5 +107,4 @@ def with_accuracies(evaluation: Evaluation, predictions: Iterable[Prediction], m
         for rearrangement in _REARRANGEMENTS:
             hits[f"top1_{rearrangement}"] += getattr(prediction, rearrangement) == right_output
         trials.update(ACCURACY_FIELDS)
-    # The matching gave each label its output. `how` says by what rule, such as "sorted order".
     return _with_shares(evaluation.but(matched_by=matching.how), hits, trials)

@@ -53,6 +53,7 @@ def relay(gate: Connection) -> None:
                     gate.send((True, None))
                 elif request == "run_for":
                     seconds, *job_and_arguments = args
+                    # The worker is paused after that time. The result is None if the job has not finished by then.
                     gate.send((True, worker.run_for(seconds, run_job, *job_and_arguments)))
                 else:
                     gate.send((True, worker.call(run_job, request, *args)))

@@ -62,7 +62,7 @@ class Comparison:
         self.scratch = scratch
         self.labels = Labels()
         # `folder` is the folder from which the settings' relative paths start. A label is a name that the user gives a
-        # model by writing LABEL=MODEL.
+        # model by writing LABEL=MODEL. `without_labels` moves those out of the settings and into `self.labels`.
         settings, self.folder = settings_files.read()
         self.settings = settings.without_labels(self.labels)
         require_complete(self.settings)
@@ -73,11 +73,11 @@ class Comparison:
             repository.require_shared_history(self.commit)
         # Writing out the base's files may leave gaps: submodules and Git LFS files that this clone has not fetched.
         self._missing_parts = repository.write_out(self.commit, scratch / "tree")
-        advice = self._missing_parts.advice(self.commit)
-        self.notes = [f"The base is not whole. {advice}"] if advice else []
+        how_to_fetch = self._missing_parts.advice(self.commit)
+        self.notes = [f"The base is not whole. {how_to_fetch}"] if how_to_fetch else []
         python = _python_executable(self.settings.base_python)
-        self.base = Side(self.root, scratch / "tree", self.folder, scratch / "base", python)
-        self.now = Side(self.root, self.root, self.folder, scratch / "now")
+        self.base = Side(self.root, tree=scratch / "tree", folder=self.folder, scratch=scratch / "base", python=python)
+        self.now = Side(self.root, tree=self.root, folder=self.folder, scratch=scratch / "now")
         self.sides = (self.base, self.now)
         # A side's server imports the library of any model zoo that these names refer to, so that no worker has to.
         self.names_to_preload = [*(self.settings.models or []), *(self.settings.values_on("backbone"))]
@@ -141,6 +141,7 @@ class Comparison:
         progress("Counting", 0)
         self._start(self.sides)
         plans = on_both(self.sides, self._plan)
+        # A request that is invalid, or that neither side can plan, is the user's mistake and not a regression.
         matching.require_usable(*plans)
         matches = matching.match(self.sides, *plans)
         # A file's stamp is its size and times of change. A save during the run would mix two versions in one verdict,
@@ -154,6 +155,7 @@ class Comparison:
             model = match.case.model
             match.name = labels.get(model, model) + match.name.removeprefix(model)
             if isinstance(match.base, CaseFailure) and matching.is_absent(self.base, model):
+                # This notes in `match` whether the model is new, had a former name, or may replace a removed one.
                 matching.find_predecessor(self.base, match)
                 # The model may be in a submodule of the base that this clone lacks, so it is not known to be new.
                 if self._missing_parts.submodules:
@@ -182,6 +184,7 @@ class Comparison:
             record = Record(**dict(match.case), machine=machine or base_machine, run=run)
             record = record.but(label=labels.get(match.case.model))
             if paired:
+                # On a runtime other than torch, `exported` holds the result of each side's export to ONNX.
                 record = record.adding(self._check_later_calls(match), paired.exported.get(self.now, Exported()))
             record = with_verdict(record, gate, match, paired, same_python=not self.settings.base_python)
             # A shareable record is one without private details, such as the user's paths.
@@ -194,6 +197,7 @@ class Comparison:
 
     def _check_later_calls(self, match: Match) -> LaterCalls:
         """Check that the working tree's model still does its work after its first call."""
+        # "later_calls" names the job that a worker on this device is sent. The result is None if it fails.
         fields = self.now.call_or_none(match.case.device, "later_calls", match.case.model_dump())
         return LaterCalls() if fields is None else LaterCalls(**fields)
 
@@ -202,6 +206,7 @@ class Comparison:
     ) -> list[Record]:
         """For each case that was compared and fails the gate, add the commits that caused its increases."""
         self.stop()
+        # Each comparison of two commits may take as long as one case's share of the gate's time.
         seconds = (self.settings.max_time or SECONDS_PER_CASE * len(matches)) / max(1, len(matches))
         context = SearchContext(self.repository, self.commit, self.folder, self.scratch, self._start, seconds, progress)
         # The commits that were found for one case are tried first for the next.
@@ -226,7 +231,9 @@ class Comparison:
         # Counting showed which zoos the models import. The servers import those in advance from their next start.
         self.names_to_preload += [zoo for match in comparable for zoo in match.imports["zoo_prefixes"]]
         # The settings give the thresholds in percent, and timing takes them as shares.
-        question = Question(self.settings.threshold / 100, self.settings.memory_threshold / 100)
+        question = Question(
+            time_threshold=self.settings.threshold / 100, memory_threshold=self.settings.memory_threshold / 100
+        )
         seconds = self.settings.max_time or SECONDS_PER_CASE * len(timings)
         restart = partial(self._start, self.sides)
         progress_in_timing = partial(progress, "Timing")
@@ -253,8 +260,8 @@ def exact_increases(match: Match) -> list[str]:
     now = match.now
     if isinstance(base, CaseFailure) or isinstance(now, CaseFailure):
         return []
-    # `Extras` holds the differences of the counts. Its last argument is a baseline's name, which is not needed.
-    extras = Extras.between(now, base, "")
+    # `Extras` holds the differences of the counts, and a baseline's name, which is not needed here.
+    extras = Extras.between(now, base, baseline="")
     differences = {name: getattr(extras, f"extra_{name}") for name in EXACT_METRICS}
     return [name for name, difference in differences.items() if difference is not None and difference > 0]
 
@@ -280,6 +287,7 @@ def _verdict(increases: Sequence[str], paired: PairedTimings | None) -> str:
         return "slower" if {"time", "mean", "device"} & set(increases) else "larger"
     if paired is None:
         return "unchanged"
+    # `may_have_risen` is true if the memory, the mean call or the device time seems higher, though not surely.
     if paired.time is None or paired.may_have_risen():
         return "inconclusive"
     mean_fell = paired.mean is not None and paired.mean.verdict == "down"
@@ -322,8 +330,10 @@ def _with_timings(record: Record, gate: Gate, paired: PairedTimings) -> tuple[Re
     base.mean_ms = mean_with_rare_costs(base_loops, base.latency_ms)
     now.mean_ms = mean_with_rare_costs(now_loops, now.latency_ms)
     # Each pair of processes gave one logarithm of the ratio of the times. Their spread gives the interval.
+    # A batch here is a group of such pairs.
     _, interval = ratio_from_logs([log for batch in paired.time_logs for log in batch])
     now = levelled(now.but(latency_ratio=paired.time.ratio, ratio_interval=interval), base)
+    # `backend` holds the settings under which the case was timed. Calls that alternate in slices are timed by CPU time.
     clock = Timing(backend={"clock": "cpu" if paired.in_slices else "wall"})
     # The ratio was set only for levelling. It is stored under `gate`, with the wider interval of the verdict.
     record = record.adding(now.but(latency_ratio=None, ratio_interval=None), now_memory, clock)

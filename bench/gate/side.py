@@ -62,8 +62,8 @@ class Side:
     def start(self, limits: Limits, names_to_preload: Sequence[str], hash_seed: int) -> None:
         """Start a new agent with its fork server, in place of any that is running.
 
-        Workers inherit their server's address layout, which can favour one side, so the gate restarts the servers from
-        time to time. `names_to_preload` are the names of models whose libraries the server imports in advance.
+        Workers inherit their server's memory addresses, which can favour one side, so the gate restarts the servers
+        from time to time. `names_to_preload` are the names of models whose libraries the server imports in advance.
         """
         self.stop()
         # The agent runs in another folder, where relative entries of PYTHONPATH would mean something else.
@@ -74,7 +74,7 @@ class Side:
             "PYTHONPATH": os.pathsep.join([str(self.scratch), *inherited]),
             "PYTHONHASHSEED": str(hash_seed),
             "PWD": str(self.folder),
-            # The side's import hook reads these, and redirects imports from the working tree to `tree`.
+            # An import hook in the side's processes reads this, and redirects imports from the working tree to `tree`.
             TREES_VARIABLE: json.dumps([str(self.root), str(self.tree)]),
         }
         self._connection, agent_end = Pipe()
@@ -117,6 +117,8 @@ class Side:
         except (EOFError, OSError):
             raise InputError(f"The workers of {self.python} stopped. Check that it can import torch.") from None
         if not succeeded:
+            # These are the kind of failure, its message, whether the user's request was wrong, and whether the model
+            # was given an option that it lacks. The side's folder, which may be temporary, is cut from the message.
             status, cause, bad_input, unknown_option = reply
             raise CaseFailure(status, cause.replace(f"{self.tree}/", ""), bad_input, unknown_option)
         return reply
@@ -126,7 +128,7 @@ class Side:
 
         This is for details that a verdict can do without.
         """
-        self.replace_worker(1, device)
+        self.replace_worker(threads=1, device=device)
         with contextlib.suppress(CaseFailure):
             return self.call(job, *args)
 

@@ -44,6 +44,7 @@ class Purpose:
 class Prepared:
     """The call to time, and what its record should say about it."""
 
+    # A `Call` is a module with its arguments.
     call: "Call"
     # A short description of each change that was made to the model.
     optimizations: list[str] = field(default_factory=list)
@@ -75,7 +76,7 @@ class Optimization(ABC):
 
     @abstractmethod
     def prepare(self, call: "Call", purpose: Purpose) -> Prepared:
-        """Make the call that is timed, and check its output against the plain call's. This may change the module."""
+        """Make the call that is timed, and check its output against that of `call`. This may change the module."""
 
 
 def _files() -> dict[str, str]:

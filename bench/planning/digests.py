@@ -16,6 +16,7 @@ Stamp = tuple[int, int, int]
 
 
 def digest_of_parts(parts: Iterable[bytes]) -> str:
+    """A digest of 16 hexadecimal digits. Each part is hashed by itself first, so that their boundaries count."""
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:16]
 
 

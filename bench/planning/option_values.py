@@ -1,6 +1,6 @@
 """Read each VALUE of `--set NAME=VALUE` as the type that the model's option NAME takes.
 
-1.10 may be a number or a version. So a value keeps its text until the option, an argument of a builder, is known.
+1.10 may be a number or a version. So a value keeps its text until the option, a parameter of the factory, is known.
 """
 
 import json

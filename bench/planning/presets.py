@@ -2,6 +2,9 @@
 
 The presets "default", "small" and "paper" hold the article's approaches, on different inputs. "modern" holds later
 approaches, "published" holds architectures from papers, and "movement" shows the cost of moving data.
+
+A suite's `has_any` says whether the user gave any of the named settings. "patches" is the one that gives the size of a
+frame as N, in place of "size".
 """
 
 import itertools
@@ -45,6 +48,7 @@ def backbones_of(preset: str, suite: Suite) -> list[str]:
 
 def _is_gpu_preset(suite: Suite) -> bool:
     """Whether the table is of a preset's own models, on an NVIDIA GPU."""
+    # `first_request` holds the first value of each of the suite's axes.
     return not suite.has_any("models") and resolve_device(first_request(suite).device) == "cuda"
 
 
@@ -97,7 +101,7 @@ def preset_models(preset: str, backbones: Sequence[str], warn: Callable[[str], N
     # `needs` names a library that the model is built with.
     if missing := [entry for entry in entries if entry.needs and not find_spec(entry.needs)]:
         names = ", ".join(entry.name for entry in missing)
-        warn(f"Left out, as their libraries are not installed: {names}. {how_to_install('zoo')}")
+        warn(f"Left out, as their libraries are not installed: {names}. {how_to_install(extra='zoo')}")
         entries = [entry for entry in entries if entry not in missing]
     for backbone in backbones:
         unfit = [
@@ -114,6 +118,7 @@ def preset_models(preset: str, backbones: Sequence[str], warn: Callable[[str], N
 
 
 def _variants(case: Case, fixed: Collection[str]) -> list[Case]:
+    """The case at every combination of those `_SHIFT_OPTIONS` that its model has, and that are not in `fixed`."""
     axes = {
         key: values for key, values in _SHIFT_OPTIONS.items() if key in lookup(case.model).options and key not in fixed
     }

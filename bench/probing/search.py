@@ -10,6 +10,10 @@ and keeps only the results that stay the same.
 
 An entry's `origin` is "ours", "zoo" or "user", and its `parameters` are those of the function that builds it. A
 workload's `own_inputs` are inputs that the user's factory returned with its module.
+
+A prober's `dependence` says which frames affect which elements at each place. Without `every_frame`, it stops once the
+widest span of frames is certain. A model's "order" is whether its output depends on the order of the frames. `Probed`
+holds the findings for a record.
 """
 
 from collections.abc import Iterator
@@ -110,6 +114,7 @@ class CaseProbe:
         self.mode = InFloat64(is_our_model=is_all_ours(case))
 
     def _give_random_weights(self, workload: Workload) -> Workload:
+        # Our own models never write to their weights, so those are `read_only` and may share memory.
         self.stack.enter_context(with_random_weights(workload.module, read_only=is_all_ours(self.case)))
         return workload
 
@@ -118,9 +123,12 @@ class CaseProbe:
         if workload.own_inputs and not workload.own_inputs.clip_shape():
             raise UnsupportedError("The factory's inputs hold no clip. Use framecost.probe with their time axis.")
         clip = torch.empty(self.case.but(frames=frames).clip_shape(), device="meta")
-        return Prober(
-            workload.module, lambda clip: workload.feed(clip)(), clip, _TIME_AXIS, tap, self.mode, calibrated_like
-        )
+
+        def run(clip: torch.Tensor) -> Any:
+            call_on_clip = workload.feed(clip)
+            return call_on_clip()
+
+        return Prober(workload.module, run, clip, _TIME_AXIS, tap, self.mode, calibrated_like)
 
     def _calibrated_prober(self, tap: Tap) -> Prober:
         """Make a prober for a clip of the case's length, at a scale of input to which the model responds."""
@@ -158,8 +166,9 @@ class CaseProbe:
         with suppress(Exception):
             workload = self._workload_for(frames, same_parameters=same_parameters)
             if workload is not None:
-                longer = self._prober(frames, original.tap, workload, original)
+                longer = self._prober(frames, original.tap, workload, calibrated_like=original)
                 # A model that was built for this length has no reason to split the clip into shorter ones.
+                # `is_finite` checks that the model gives no NaN or infinity on that clip.
                 is_built_for_length = "frames" in self.entry.parameters and longer.is_finite()
                 return longer if is_built_for_length or takes_clip_whole(longer, original) else None
         return None
@@ -178,7 +187,8 @@ class CaseProbe:
         if self.entry.origin == "ours":
             return Tap()
         prober = self._calibrated_prober(Tap())
-        return tap_last_time_axis(prober, self._longer_prober(prober, 2 * self.case.frames, same_parameters=False))
+        longer = self._longer_prober(prober, 2 * self.case.frames, same_parameters=False)
+        return tap_last_time_axis(prober, longer)
 
     def _probers(self, tap: Tap) -> tuple[Prober, ProberFactory]:
         """Return a prober for the case's length, and a function that makes probers for longer clips."""
@@ -187,7 +197,7 @@ class CaseProbe:
         @cache
         def prober_for(frames: int) -> Prober | None:
             is_affordable = frames * self._macs_per_frame <= _MOST_MACS_IN_A_PASS
-            # The mode carries this flag to the code that decides whether a field is proved.
+            # `settle_field` reads this flag, since the model might have shown a wider field on the skipped clip.
             self.mode.skipped_costly_clip |= not is_affordable
             return self._longer_prober(prober, frames) if is_affordable else None
 
@@ -205,7 +215,7 @@ class CaseProbe:
         return self._calibrated_prober(Tap(layer)).dependence(every_frame=False)[-1].field()
 
     def causal(self) -> bool | None:
-        """Whether no step reads a later frame, on a clip of the case's length."""
+        """Whether no position in time reads a later frame, on a clip of the case's length. None if none is found."""
         prober, _ = self._probers_at_time_layer
         dependence = prober.dependence(every_frame=True)[-1]
         axes = dependence.time_axes(prober.tap.axes, batch=1, input_axis=prober.time_axis)

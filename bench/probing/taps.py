@@ -80,6 +80,7 @@ def observe(module: nn.Module, run: Callable[[], Any], tap: Tap, mode: InFloat64
     with ExitStack() as hooks, mode, mode.thresholds.watching_tolist():
         if tap.layer is not None:
             layers = dict(module.named_modules())
+            # A tap may give only the end of a layer's dotted name, such as "fc".
             hooks.enter_context(layers[full_layer_name(tap.layer, layers)].register_forward_hook(note_layer))
         if tap.operands:
             hooks.enter_context(mode.listening(note_operator))

@@ -1,4 +1,7 @@
-"""Records from the benchmarks that pytest-benchmark has timed or saved."""
+"""Records from the benchmarks that pytest-benchmark has timed or saved.
+
+framecost's pytest fixture, `benchmark_module`, counts a module and stores its record in the benchmark's `extra_info`.
+"""
 
 import json
 from collections import Counter
@@ -24,8 +27,10 @@ def records_of(benchmarks: Sequence[dict[str, Any]], warn: Callable[[str], None]
             # pytest-benchmark calls a sample a round, and takes all of them in one process.
             samples_per_process=[stats["rounds"]],
         )
-        records.append(stored_record(benchmark["extra_info"]["framecost"], benchmark["name"], warn).adding(timing))
-    # Tests in two files may share a name. Their records then take the full names, which include the file.
+        record = stored_record(benchmark["extra_info"]["framecost"], where=benchmark["name"], warn=warn)
+        records.append(record.adding(timing))
+    # A record's `model` comes from its test's name, which tests in two files may share. Their records then take the
+    # full names, which include the file.
     uses = Counter(record.case() for record in records)
     return [
         record.but(model=benchmark["fullname"]) if uses[record.case()] > 1 else record

@@ -25,7 +25,8 @@ class SeveralNetworks(InputError):
 def _network_identity(record: Record) -> tuple[object, ...]:
     """The settings that an accuracy depends on. Threads, devices and runtimes are not among them."""
     network = (record.model, record.backbone, record.weights, sorted(map(str, record.options.items())))
-    return str(network), record.frames, record.sides(), record.channels, record.classes, record.dtype
+    height_and_width = record.sides()
+    return str(network), record.frames, height_and_width, record.channels, record.classes, record.dtype
 
 
 @dataclass(frozen=True)

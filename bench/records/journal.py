@@ -136,8 +136,8 @@ class Journal:
 
     def refusal(self, *, overwritable: bool) -> InputError:
         """The error for a folder that holds other results. It suggests --overwrite if the command has that option."""
-        fix = "Choose another --out, or add --overwrite" if overwritable else "Choose another --out"
-        return InputError(f"{self.folder} already holds other results. {fix}.")
+        remedy = "Choose another --out, or add --overwrite" if overwritable else "Choose another --out"
+        return InputError(f"{self.folder} already holds other results. {remedy}.")
 
     def require_only(self, kind: str) -> None:
         """Refuse a folder that holds results of another `kind` of run, such as a sweep's where a table is wanted."""
@@ -181,6 +181,7 @@ class Journal:
         for record, fields in changes:
             if any(getattr(record, name) != value for name, value in fields.items()):
                 new[id(record)] = fields
+        # `Supplied` lists the fields that come from the user, and are not measured.
         assert all(fields.keys() <= Supplied.model_fields.keys() for fields in new.values())
 
         def relabelled(line: bytes, record: Record | None) -> tuple[bytes, Record | None]:

@@ -28,7 +28,8 @@ CONTROLS = {
 def control_failures(records: Sequence[Record]) -> dict[str, str]:
     """For each task whose controls did not fail it as they must, the reason why its scores are withheld."""
     causes = {}
-    for task, (models, ceiling) in CONTROLS.items():
+    for task, (models, highest_allowed) in CONTROLS.items():
+        # Only a model with its default options serves as a control.
         for control in (record for record in records if record.model in models and not record.options):
             # A score has an accuracy for each seed that was trained. Its `withheld` is a reason for having none.
             score = control.tasks.get(task)
@@ -37,7 +38,7 @@ def control_failures(records: Sequence[Record]) -> dict[str, str]:
                 causes[task] = f"{opening} gave no result. Mend its error, and repeat the run with --overwrite."
             elif score.withheld:
                 causes[task] = score.withheld
-            elif max(score.accuracies) > ceiling:
+            elif max(score.accuracies) > highest_allowed:
                 best = max(score.accuracies)
                 causes[task] = (
                     f"{opening} must fail it and scored {best:.0%}. The task has a shortcut: report this bug."

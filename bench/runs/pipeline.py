@@ -58,6 +58,7 @@ def blank_record(case: Case, run: Run) -> Record:
 
 def measure(work: Worklist, progress: Progress = silent) -> dict[Case, Record]:
     """Measure what a worklist still has to do, and return all of its study's rows."""
+    # `start` retires the stored rows that must make way, and `finish` those that the new rows supersede.
     work.start()
     _Pipeline(work, progress).run()
     work.finish()
@@ -65,13 +66,16 @@ def measure(work: Worklist, progress: Progress = silent) -> dict[Case, Record]:
 
 
 class _Pipeline:
-    """Runs the stages, batch by batch. The `Pipeline` protocol in study.py describes what a stage may use."""
+    """Runs the stages, batch by batch. Each stage is given this object, and uses its public attributes and methods."""
 
     def __init__(self, work: Worklist, progress: Progress) -> None:
         self.study = work.study
         self.journal = work.journal
+        # This tracks the files of the models' code, to notice when they are edited.
         self.sources = work.sources
+        # Whether the user asked for everything to be measured again. A stage then reuses no file of an earlier run.
         self.starts_afresh = work.starts_afresh
+        # The current batch's records, as far as they have been measured.
         self.rows: dict[Case, Record] = {}
         self._work = work
         self._progress = progress
@@ -83,6 +87,7 @@ class _Pipeline:
             TemporaryDirectory(prefix="framecost-", ignore_cleanup_errors=True) as scratch,
             Pool(self.study.limits, self.study.plan.cases_and_baselines(self._work.todo)) as self.pool,
         ):
+            # Stages run their untimed jobs in the workers of `pool`, and keep their ONNX files in this folder.
             self.exports = Path(scratch)
             for batch in self.study.batches(self._work.remaining()):
                 self._run_batch([case for case in batch if case in self._work.todo])
@@ -92,8 +97,9 @@ class _Pipeline:
         self.rows = {case: self._first_row(case) for case in self.study.plan.cases_and_baselines(cases)}
         self._todo_before_batch = len(self._work.todo)
         self._batch_size = len(cases)
+        # Sweeps share a folder, but any other study has one to itself. Its drafts are saved at once, so that the folder
+        # shows which command it belongs to, and that the command has not finished.
         if not self.study.is_sweep:
-            # From now on the folder shows which command it belongs to, and that the command has not finished.
             self.journal.drafts.save([self.rows[case].shareable() for case in cases])
         for stage in self.study.stages:
             self._run_stage(stage)
@@ -104,6 +110,7 @@ class _Pipeline:
     def _drop_unneeded_exports(self) -> None:
         """Delete the exported files that no remaining case or baseline will load."""
         if files := list(self.exports.iterdir()):
+            # A case's exported files are named `stem_of(case)`, followed by their suffixes.
             needed = set(map(stem_of, self.study.plan.cases_and_baselines(self._work.todo)))
             for file in files:
                 if file.is_file() and file.name.partition(".")[0] not in needed:
@@ -133,7 +140,8 @@ class _Pipeline:
                 return False
             # Two kinds of stage run on every row: counting, which comes first, and those that write files for later
             # stages. They also run for a baseline that is not saved, and for a row that has been through them before.
-            if stage.prepares or stage is self.study.stages[0]:
+            writes_files_for_later_stages = stage.prepares
+            if writes_files_for_later_stages or stage is self.study.stages[0]:
                 return True
             return case in self._work.todo and stage.name not in (row.finished_stages or ())
 
@@ -143,6 +151,7 @@ class _Pipeline:
             stage.run(self, cases)
 
     def progress(self, share: float, position: int = 1, rounds: int = 1) -> None:
+        """Report that the current stage has done `share` of its round number `position`, out of `rounds`."""
         if not self.study.is_sweep:
             self._progress(self._stage.title + (f", round {position} of {rounds}" if rounds > 1 else ""), share)
             return
@@ -154,9 +163,11 @@ class _Pipeline:
             (long_stages.index(self._stage) + share_of_stage) / len(long_stages) if self._stage in long_stages else 0
         )
         cases_left = self._todo_before_batch - share_of_batch * self._batch_size
-        self._progress("Measuring", 1 - cases_left / len(self._work.keys))
+        cases_in_study = len(self._work.keys)
+        self._progress("Measuring", 1 - cases_left / cases_in_study)
 
     def add(self, measured: Mapping[Case, Sequence[Measurement]]) -> None:
+        """Add the current stage's results to the rows of some cases, and save each as a draft or a finished row."""
         # This raises if the model's code was edited during the run, so that results of mixed code are not saved.
         self.sources.require_unchanged()
         drafts = []
@@ -183,6 +194,7 @@ class _Pipeline:
                 # Its baseline is still being counted.
                 self._complete.append(case)
             else:
+                # Only a draft lists its finished stages. A finished row has None there.
                 records.append(_compared(self.rows[case], baseline_row).but(finished_stages=None).shareable())
                 self._work.todo.remove(case)
         self.journal.add(records)

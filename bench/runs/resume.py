@@ -35,6 +35,7 @@ def is_reused(study: Study, case: Case, row: Record, *, baseline_is_due: bool) -
     `baseline_is_due` means that the case's baseline has no row to reuse, and will be measured.
     """
     if row.status != "ok":
+        # An unsupported case would be unsupported again. Any other failure is tried anew.
         return row.status == "unsupported"
     if baseline_is_due and _lacks_comparison(study, case, row):
         return False
@@ -54,9 +55,8 @@ def current_digests(cases: Sequence[Case], limits: Limits) -> dict[Case, object]
     The function that builds a model may read anything, so no list of files could show that the model is unchanged.
     """
     with Pool(limits, [case.but(device="cpu") for case in cases]) as pool:
-        # The last argument says whether to replace the worker after a job. A model may cache its clip in a global, so
-        # each gets a fresh worker.
-        return dict(pool.map(model_digest, cases, lambda case, digest: True))
+        # A model may cache its clip in a global, so each gets a fresh worker.
+        return dict(pool.map(model_digest, cases, needs_new_worker=lambda case, digest: True))
 
 
 class Worklist:
@@ -72,10 +72,12 @@ class Worklist:
         self.study = study
         self.journal = journal
         self.node = node
+        # This tracks the files of the models' code, to notice when they are edited.
         self.sources = Sources(study.plan.baselines)
         self.keys = self._keys()
         # A draft from this same command shows that the command was interrupted before.
         was_stopped = any(draft.run.command == study.run.command for draft in journal.drafts.by_key.values())
+        # Whether everything is measured again, whatever the folder holds.
         self.starts_afresh = overwrite and not was_stopped
         # For each case, the finished rows and the draft that are of the same model and machine.
         self._stored = {} if self.starts_afresh else self._stored_rows()
@@ -96,6 +98,8 @@ class Worklist:
         keys = {}
         for case in study.plan.cases:
             video = case.video and digest_of_video(case.video)
+            # `supplied` is what the user said about the case, such as its label. `settings` is anything else that
+            # changes what a row means, such as a seed.
             study_settings = [study.run.kind, study.settings, study.supplied.get(case), video]
             keys[case] = key_of(
                 case, study.plan.baselines[case], study_settings, self.node.identity if self.node else None
@@ -156,7 +160,7 @@ class Worklist:
         return max(filter(can_be_completed, self._stored.get(case, ())), key=completeness, default=None)
 
     def remaining(self) -> list[list[Case]]:
-        """The cases that are still to do, in the plan's groups."""
+        """The cases that are still to do, in the plan's groups. A group's cases should be timed together."""
         return [[case for case in group if case in self.todo] for group in self.study.plan.groups]
 
     def saved(self) -> dict[Case, Record]:

@@ -82,7 +82,7 @@ class Untimed(Stage):
     applies: Callable[[Case], bool] = lambda case: True
     # If this is set, a failure of the job only adds a note that starts with it. Otherwise the case fails.
     failure_note: str | None = None
-    # Whether a failure ends the whole command.
+    # Whether a failure ends the whole command. `bad_input` means that the user must change the request.
     ends_command: Callable[[Case, CaseFailure], bool] = lambda case, failure: failure.bad_input
     # Whether another case's job may have caused this result, as by holding a lock. The job is then run again alone.
     is_repeated_alone: Callable[[Measurement], bool] = lambda measurement: False
@@ -132,6 +132,7 @@ class Untimed(Stage):
             row = pipeline.rows[case]
             measurement, files = result
             files = {file for file in files if not file.is_relative_to(pipeline.exports)}
+            # A row's `sources` are digests of the user's files, by which a later command notices an edit.
             pipeline.rows[case] = row.but(sources=row.sources | pipeline.sources.describe(case.model, files))
             return self.to_add(case, row, measurement)
         if self.failure_note:
@@ -154,6 +155,7 @@ class Count(Untimed):
 
     name: str = "count"
     title: str = "Counting"
+    # With `identify`, the counts include a digest of a user's model.
     job: Job = partial(counts_of, identify=True)  # noqa: RUF009
     check_memory: Callable[[Case, float], list[Outcome]] = lambda case, need_mb: []
 
@@ -168,6 +170,7 @@ def control_case(device: str) -> Case:
     Its unusual number of classes keeps it from being equal to a case that the user asks for.
     """
     threads = min(usable_cores(), _CONTROL_THREADS)
+    # The model pool-avg runs its backbone on each frame, and averages the features.
     return Case(model="pool-avg", backbone="resnet18", frames=2, size=112, classes=11, device=device, threads=threads)
 
 
@@ -184,6 +187,7 @@ class InRounds(Stage):
     fills = Timing
 
     def scope(self, case: Case) -> dict[str, str]:
+        # The scope names this effort and every lower one, so that a careful row also answers a request for a quick one.
         return scope_at_effort(self.name, self.effort.name)
 
     def is_still_good(self, record: Record) -> bool:
@@ -207,7 +211,7 @@ class InRounds(Stage):
             baselines[case] = baseline if baseline and rows[baseline].status == "ok" else None
         # A sweep's batch may bring along a baseline from another batch.
         most_cases = _LARGEST_SWEEP_ROUND + 1 if is_sweep else _LARGEST_TABLE_ROUND
-        rounds = rounds_of(baselines, memory_mb, most_cases, pipeline.study.limits.memory_mb)
+        rounds = rounds_of(baselines, memory_mb, most_cases, limit_mb=pipeline.study.limits.memory_mb)
         for position, members in enumerate(rounds, 1):
             control = control_case(members[0].device) if is_sweep else None
             progress = partial(pipeline.progress, position=position, rounds=len(rounds))
@@ -255,6 +259,7 @@ class RunsAlone(Stage):
     title: str
     # This makes the job for a case. It is called in the command's process, and the job in the worker.
     job_for: Callable[[Pipeline, Case], Job]
+    # This is given the worker's first case, and the folder of exports.
     setup: Callable[[Case, Path], Measurement] | None = None
     bad_input_ends_command: bool = True
     # A file that the job writes. If it has gone, the case is measured again.
@@ -292,7 +297,10 @@ class RunsAlone(Stage):
 
 
 def sweep_batches(groups: Groups) -> Iterator[list[Case]]:
-    """Yield the lists of cases to time together. A group is split only if it is too large for a round."""
+    """Yield the lists of cases to time together.
+
+    Each of the `groups` holds cases that belong in one round. A group is split only if it is too large for that.
+    """
     batch: list[Case] = []
     # A sweep that fits in one round is timed in one, and then needs no correction for drift.
     if sum(map(len, groups)) <= _LARGEST_SWEEP_ROUND:

@@ -1,4 +1,7 @@
-"""Measure how fast this machine multiplies matrices and copies memory, on torch's current threads."""
+"""Measure how fast this machine multiplies matrices and copies memory, on torch's current threads.
+
+A `Sampler` times a call. Its `synchroniser` waits for the device to finish before the clock is read.
+"""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -16,7 +19,9 @@ from framecost.bench.timing.stopwatch import Sampler
 _SLOW_PRODUCT_S = 0.02
 # This is assumed where the processor reports no plausible last-level cache.
 _USUAL_CACHE_BYTES = 32 << 20
+_SMALLEST_PLAUSIBLE_CACHE_BYTES = 4 << 20
 _LARGEST_COPY_BYTES = 1 << 30
+_FLOAT32_BYTES = 4
 
 
 def _seconds(call: Callable[[], Any], device: str, *, for_s: float = 0.03) -> float:
@@ -30,7 +35,8 @@ def _seconds(call: Callable[[], Any], device: str, *, for_s: float = 0.03) -> fl
 def _best_seconds(call: Callable[[], Any], device: str) -> float:
     """The shortest of a few calls, so that one stall cannot choose the wrong product."""
     sampler = Sampler(call, synchroniser([torch.device(device)]))
-    return min(sample for _ in range(3) for sample in sampler.samples_ms(0)) / 1000
+    # When asked to sample for no time at all, the sampler takes one sample.
+    return min(sample for _ in range(3) for sample in sampler.samples_ms(seconds=0)) / 1000
 
 
 def _products(side: int, dtype: torch.dtype, device: str) -> list[Callable[[], Any]]:
@@ -39,8 +45,12 @@ def _products(side: int, dtype: torch.dtype, device: str) -> list[Callable[[], A
     ways: list[Callable[[], Any]] = [partial(torch.mm, left, right, out=torch.empty_like(left))]
     if device == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
         # Convolutions run on oneDNN, which on some processors is much faster than the BLAS behind torch.mm.
+        # Its linear layer takes a weight that is packed in oneDNN's own layout, for a batch of `side` rows.
         packed = torch.ops.mkldnn._reorder_linear_weight(right, side)
-        ways.append(partial(torch.ops.mkldnn._linear_pointwise, left, packed, None, "none", [], ""))
+        bias = None
+        # The layer can apply an activation, given by its name, its scalar arguments and its algorithm.
+        no_activation: tuple[str, list[float], str] = ("none", [], "")
+        ways.append(partial(torch.ops.mkldnn._linear_pointwise, left, packed, bias, *no_activation))
     return ways
 
 
@@ -49,6 +59,7 @@ def _fastest_product(dtype: str, device: str) -> tuple[int, Callable[[], Any]]:
     """Try several sizes and ways. Returns the macs and the function of the product with the highest rate."""
     tensor_type = torch.float32 if dtype == "tf32" else getattr(torch, dtype)
     rates: dict[tuple[int, Callable[[], Any]], float] = {}
+    # Each kind of device lists the sides of the matrices to try on it, from the smallest up.
     for side in DEVICES[device].product_sides:
         macs = side**3
         seconds = {product: _best_seconds(product, device) for product in _products(side, tensor_type, device)}
@@ -66,26 +77,30 @@ def product_gmacs_per_s(dtype: str, device: str) -> float:
 
 
 def cache_bytes(device: str) -> int:
+    """The size of the last-level cache: a CUDA GPU's own, and otherwise the processor's."""
     if device == "cuda":
         return int(torch.cuda.get_device_properties(0).L2_cache_size)
     reported = cpuinfo.get_cpu_info().get("l3_cache_size")
-    return reported if isinstance(reported, int) and reported > 4 << 20 else _USUAL_CACHE_BYTES
+    if isinstance(reported, int) and reported > _SMALLEST_PLAUSIBLE_CACHE_BYTES:
+        return reported
+    return _USUAL_CACHE_BYTES
 
 
 def _copy_gb_per_s(size: int, device: str) -> float:
-    """The rate of a copy, in bytes read plus bytes written."""
-    source, target = torch.ones(2, size // 4, device=device)
+    """The rate of a copy of `size` bytes, in bytes read plus bytes written."""
+    source, target = torch.ones(2, size // _FLOAT32_BYTES, device=device)
     return 2 * size / _seconds(partial(target.copy_, source), device, for_s=0.1) / 1e9
 
 
 def copy_rates(cache: int, device: str) -> tuple[float, float]:
     """Two rates of copying, in GB/s: the best for data that fits in `cache` bytes, and that for far larger data."""
     outside = _copy_gb_per_s(min(4 * cache, _LARGEST_COPY_BYTES), device)
-    return max(outside, *(_copy_gb_per_s(cache >> shift, device) for shift in (2, 4, 5, 6, 7))), outside
+    sizes_that_fit = [cache // divisor for divisor in (4, 16, 32, 64, 128)]
+    return max(outside, *(_copy_gb_per_s(size, device) for size in sizes_that_fit)), outside
 
 
 def transfers(shape: tuple[int, ...], device: str) -> list[Transfer]:
-    """Time the clip's way from the host to an accelerator. Only CUDA has pinned memory."""
+    """Time the copying of a clip of this shape from the host to an accelerator. Only CUDA has pinned memory."""
     found = []
     for dtype in ("uint8", "float32") if device != "cpu" else ():
         for pinned in (False, True) if device == "cuda" else (False,):

@@ -36,13 +36,15 @@ class SlicedWorker:
 
 def slices_may_have_caused(failure: CaseFailure) -> bool:
     """Whether a turn that failed in slices should be tried again uninterrupted, as when a paused worker held a lock."""
+    # This is the status of a failure that has no more specific one, such as "timeout" or "out-of-memory".
     return failure.status == "error"
 
 
 def _sliced_ms(workers: Sequence[SlicedWorker], clock: Callable[[], float]) -> list[float]:
     """Each worker's median call when all of them alternate in slices."""
+    # A `Runner` has one worker run for about `seconds`, and collects its turns or its failure.
     seconds = max(worker.call_s for worker in workers)
-    runners = [Runner(worker.run_for, worker.call_s, 1, seconds) for worker in workers]
+    runners = [Runner(worker.run_for, worker.call_s, fewest_turns=1, seconds=seconds) for worker in workers]
     alternate(runners, in_slices=True, clock=clock)
     for runner in runners:
         if runner.failure:

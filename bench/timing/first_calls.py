@@ -1,4 +1,7 @@
-"""What torch's profiler shows of a workload's first calls: the peak of its allocations, and the kernels it ran."""
+"""What torch's profiler shows of a workload's first calls: the peak of its allocations, and the kernels it ran.
+
+The findings are returned in a `Timing`, the part of a record that also holds the memory that was measured.
+"""
 
 import math
 import tracemalloc
@@ -24,7 +27,11 @@ _NOTICEABLE_ARRAY_BYTES = 10e6
 
 def _is_slow_kernel(event: Any) -> bool:
     """Whether a profiler event is torch's own convolution. With a 1 x 1 weight that is a matrix product, and fast."""
-    return bool(event.name().startswith(_SLOW_KERNELS)) and math.prod(event.shapes()[1][2:]) > 1
+    if not event.name().startswith(_SLOW_KERNELS):
+        return False
+    # The second argument is the weight, whose first two axes are channels.
+    kernel_size = event.shapes()[1][2:]
+    return bool(math.prod(kernel_size) > 1)
 
 
 def _slow_kernel(events: Sequence[Any]) -> Timing:
@@ -70,6 +77,7 @@ def inspect_first_calls(
             call()
         # These are the raw events, because torch takes longer to build its tree of them than the call takes.
         events = sorted(cast(Any, recording.profiler).kineto_results.events(), key=lambda event: event.start_ns())
+        # A "[memory]" event is an allocation, or with a negative size a release.
         allocations = (event.nbytes() for event in events if event.name() == "[memory]")
         bytes_in_use = list(accumulate(allocations, initial=kept_bytes))
         peak_bytes = held_bytes - dropped_bytes + max(bytes_in_use)
@@ -79,6 +87,7 @@ def inspect_first_calls(
         if bytes_in_use[-1] == kept_bytes:
             break
         kept_bytes = bytes_in_use[-1]
+    # The record also says by which method the peak was found.
     return _slow_kernel(events).but(peak_memory_mb=peak_bytes / 1e6, peak_memory_method="allocations")
 
 
@@ -86,19 +95,21 @@ def with_memory_outside_torch(inspect_calls: Callable[[], Timing], sampler: Samp
     """Inspect the first calls, and add the memory that torch cannot see.
 
     That is `built_bytes`, which building the model took outside torch, the NumPy arrays that the calls keep, and the
-    most that Python and NumPy allocate during one further call.
+    most that Python and NumPy allocate during one further call. `sampler` holds that `call`, and its `get_ready` does
+    any preparation that is no part of it.
     """
     tracemalloc.start()
     try:
         found = inspect_calls()
         sampler.get_ready()
-        arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
-        kept_bytes = sum(trace.size for trace in arrays.traces)
+        only_numpy = tracemalloc.DomainFilter(inclusive=True, domain=np.lib.tracemalloc_domain)
+        arrays = tracemalloc.take_snapshot().filter_traces([only_numpy])
+        kept_bytes = sum(allocation.size for allocation in arrays.traces)
         tracemalloc.clear_traces()
         sampler.call()
-        passing_bytes = tracemalloc.get_traced_memory()[1]
+        _, call_peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    outside_bytes = built_bytes + sum(size for size in (kept_bytes, passing_bytes) if size > _NOTICEABLE_ARRAY_BYTES)
+    outside_bytes = built_bytes + sum(size for size in (kept_bytes, call_peak_bytes) if size > _NOTICEABLE_ARRAY_BYTES)
     assert found.peak_memory_mb is not None
     return found.but(peak_memory_mb=found.peak_memory_mb + outside_bytes / 1e6)

@@ -32,6 +32,7 @@ class MovementReading:
 class Traits:
     """What a case's first calls have shown, as far as it decides how the case is timed."""
 
+    # The approximate length of a call.
     call_s: float = 0
     # Some of its code is the user's or a zoo's, so its calls may do more than compute.
     is_foreign: bool = False
@@ -39,7 +40,7 @@ class Traits:
     can_be_sliced: bool = False
     # Before slices are used, its sliced calls must be shown to measure the same as uninterrupted ones.
     needs_clock_check: bool = False
-    # It changes nothing in its process that another case would feel.
+    # It changes nothing in its process that another case would feel, so it can share a worker.
     can_share: bool = False
     scenario: type[Scenario] = Scenario
 
@@ -67,9 +68,11 @@ class CaseReadings:
     kernels: list[KernelTimes | str] = field(default_factory=list)
     # For each process, the time to estimate a clip's optical flow, if the model takes any.
     flow_ms: list[float] = field(default_factory=list)
+    # The readings of memory after timing, such as the resident peak. A `Timing` holds these as well as times.
     memory: list[Timing] = field(default_factory=list)
     # The rates of the fastest matrix product on the case's device, in billions of macs a second.
     ceilings: list[float] = field(default_factory=list)
+    # How the workload was run, such as the memory allocator and any optimizations.
     setup: Setup = field(default_factory=Setup)
 
     def samples(self) -> list[list[float]]:
@@ -89,6 +92,7 @@ class CaseReadings:
         return DeviceTime(device_ratio=ratio, device_interval=interval)
 
     def movement_ms(self) -> float | None:
+        """The time that a call spends moving data. On a GPU it comes from the kernels' times."""
         if self.device_ms():
             return median(reading.movement_ms for reading in self.kernels if isinstance(reading, KernelTimes))
         # These times are short, and one stall would multiply them, so the lowest counts.
@@ -100,6 +104,7 @@ class CaseReadings:
         if self.device_ms() and latency_ms is not None:
             device_ms = median(self.device_ms())
             found = found.but(device_ms=device_ms, launch_bound=is_launch_bound(device_ms, latency_ms))
+        # On a GPU, a turn's `clock` is the GPU's frequency just after the turn, and whether it was throttled.
         if clocks := [turn.clock for turns in self.processes for turn in turns if turn.clock]:
             found = found.but(
                 gpu_clock_mhz=median(clock.mhz for clock in clocks),
@@ -109,12 +114,12 @@ class CaseReadings:
 
     def result(self) -> Timing:
         """The case's timing, without its ratios."""
-        groups = self.samples()
+        samples_by_process = self.samples()
         turns = [turn for turns in self.processes for turn in turns]
         parts = (self.setup, self.first_calls or Timing(), statistics.typical_memory(self.memory))
-        timing = statistics.timing_of(groups).adding(*parts)
+        timing = statistics.timing_of(samples_by_process).adding(*parts)
         timing.mean_ms = mean_with_rare_costs(self.loops, timing.latency_ms)
-        timing.p90_ms = float(np.percentile(np.concatenate(groups), 90))
+        timing.p90_ms = float(np.percentile(np.concatenate(samples_by_process), 90))
         timing = timing.adding(self._device_time(timing.latency_ms))
         was_throttled = timing.throttled_share is not None and timing.throttled_share > BUSY_SHARE
         timing.busy = median(self.lost_shares) > BUSY_SHARE or was_throttled
@@ -124,4 +129,5 @@ class CaseReadings:
         timing.conversion_ms = min((reading.conversion_ms for reading in self.movement), default=None)
         # A stall would lower the ceiling and so raise the model's share of it, so the highest reading counts.
         timing.ceiling_gmacs_per_s = max(self.ceilings, default=None)
+        # A scenario may add figures of its own, such as a stream's missed frames.
         return self.traits.scenario.with_details(timing, turns)

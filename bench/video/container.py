@@ -62,6 +62,7 @@ def open_video(path: Path, threads: int = 1) -> Iterator[tuple[InputContainer, V
         stream = streams[0]
         if stream.codec_context is None:
             raise InputError(f"FFmpeg has no decoder for the video in {path}. Convert it to H.264.")
+        # This lets the decoder's threads work both on several frames at once and on the parts of one frame.
         stream.thread_type = "AUTO"
         stream.thread_count = threads
         yield container, stream
@@ -94,10 +95,14 @@ class Index:
 
 
 class _PacketScan:
-    """Reads all packets of a file, without decoding, and collects their timestamps in their stream's time base."""
+    """Reads all packets of a file, without decoding, and collects their timestamps.
+
+    Timestamps count ticks. A stream's time base is the length of its tick in seconds.
+    """
 
     def __init__(self, container: InputContainer, video: VideoStream) -> None:
         self.frame_count = 0
+        # "q" is the type code of 64-bit integers.
         self.times = array("q")
         self.keyframe_times = array("q")
         self.last_frame_duration = 0
@@ -142,6 +147,7 @@ def _is_truncated(container: InputContainer, video: VideoStream, scan: _PacketSc
         if time_base is not None:
             ends_s[index] = end * float(time_base)
     if container.duration is not None:
+        # Unlike a stream's time base, `av.time_base` is the number of ticks in a second.
         stated_s = container.duration / av.time_base
         if max(ends_s.values(), default=0) < stated_s - _TOLERATED_MISSING_S:
             return True
@@ -161,6 +167,7 @@ def index_of(path: Path) -> Index:
         scan = _PacketScan(container, stream)
         is_truncated = _is_truncated(container, stream, scan)
         codec = stream.codec_context.codec.canonical_name
+        # FFmpeg names a family of formats by a list, such as "mov,mp4,m4a", and the first stands for them all.
         format_name = container.format.name.split(",")[0]
         time_base = stream.time_base
     times = np.sort(scan.times)

@@ -1,4 +1,4 @@
-"""Sample clips from a video file or a folder of frames."""
+"""Sample clips from a video file or a folder of frames. A `Picture` is one decoded frame, as (H, W, 3) RGB bytes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -80,6 +80,7 @@ def sample(path: Path, sampler: FrameSampler, shrink: Callable[[Picture], Pictur
 
     require_local(path)
     try:
+        # `is_frames` is true of a folder of images, and of a pattern such as FOLDER/flow_x_*.jpg.
         source = FrameFolder(path) if is_frames(path) else VideoFile(path, threads)
         # Reading a file can correct its frame count. `read` then returns False, and the frames are chosen again.
         while True:

@@ -46,6 +46,7 @@ def serve(
     os.environ["OPENCV_FOR_THREADS_NUM"] = str(threads)
     # ONNX Runtime and OpenVINO send usage data when imported. Any model may import them, so every worker opts out.
     keep_telemetry_off()
+    # If the machine runs out of memory, Linux should kill this worker before any other process.
     volunteer_for_the_oom_killer()
     limit_memory(memory_limit_mb(limits.memory_mb, device), device)
     while True:
@@ -64,7 +65,7 @@ def serve(
 
 
 def _failure(error: BaseException) -> CaseFailure:
-    """Turn a job's exception into the failure that is sent to the parent."""
+    """Turn a job's exception into the failure, a status with a message, that is sent to the parent."""
     # A refusal is an error that framecost raised because the user's request was wrong.
     if is_our_refusal(error):
         return CaseFailure(

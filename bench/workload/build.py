@@ -6,6 +6,9 @@ inputs". In shapes and layouts, B is the batch, C the channels, T the frames, H 
 A layout is the order of a clip's axes, such as "BCTHW". An entry's `origin` is "ours", "zoo" or "user", its
 `parameters` are those of its factory, and `is_graph` says that the model is an ONNX file. A "two-stream" model runs one
 network on the frames and another on their optical flow, and has nothing to do with a live stream.
+
+A case's `tensor_type` is the dtype of its weights and inputs. Its `flow` names the estimator of optical flow that the
+user asked for, if any. `clip_of` makes its clip, from its `video` if it has one.
 """
 
 import math
@@ -133,12 +136,14 @@ def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
     # so that entry is not used, and nothing is downloaded.
     if pretrained_source and entry.pretrained and torch.get_default_device().type != "meta":
         entry = entry.pretrained(pretrained_source)
+    # `given_size` is one number for a square frame, and otherwise the height and the width.
     settings = case.model_dump(include={"frames", "classes", "backbone"}) | {"size": case.given_size()}
     # This is the name under which the factory takes the number of channels, such as "in_chans".
     if case.channels and entry.channels_argument:
         settings[entry.channels_argument] = case.channels
     if entry.is_graph:
         settings["layout"] = case.layout
+    # A factory returns a module, or a tuple of a module and its inputs. `own_call` is the call on those inputs, if any.
     module, own_call = unpack(case.model, entry.build(**settings | case.options))
     if case.weights and not pretrained_source:
         load_weights(module, case.weights)
@@ -146,7 +151,8 @@ def create(case: Case) -> tuple[nn.Module, OwnInputs | None]:
     if own_call is None:
         return module, None
     channels = 3 if case.channels is None else case.channels
-    return module, OwnInputs(own_call, case.layout, case.frames, channels, "frames" in entry.parameters)
+    takes_frames = "frames" in entry.parameters
+    return module, OwnInputs(own_call, case.layout, case.frames, channels, factory_takes_frames=takes_frames)
 
 
 def _require_inputs_fit(own_inputs: OwnInputs, case: Case) -> None:
@@ -164,7 +170,7 @@ def _require_inputs_fit(own_inputs: OwnInputs, case: Case) -> None:
             raise UnsupportedError(f"{case.model} brings inputs with no clip to repeat. Leave out --batch.")
         if case.video:
             raise UnsupportedError(f"{case.model} brings inputs with no clip to replace. Leave out --video.")
-    advice = "Export it at that shape" if entry.is_graph else "Have the factory take and use `{}`"
+    remedy = "Export it at that shape" if entry.is_graph else "Have the factory take and use `{}`"
     if shape is not None:
         _, _, frames, height, width = shape
         # A case that gives only one side accepts any width.
@@ -173,12 +179,12 @@ def _require_inputs_fit(own_inputs: OwnInputs, case: Case) -> None:
             raise UnsupportedError(
                 f"{case.model} brings inputs with {frames} frames of {height} x {width}, not {case.frames} of "
                 f"{' x '.join(map(str, case.sides()))}. Use --frames {frames} --size {height}x{width}. "
-                f"For another clip: {advice.format('frames` and `size').lower()}, or correct --layout."
+                f"For another clip: {remedy.format('frames` and `size').lower()}, or correct --layout."
             )
     if case.channels and (shape is None or shape[1] != case.channels):
         raise UnsupportedError(
             f"{case.model} brings inputs with {shape[1] if shape else 'no clip, and so no'} channels, not "
-            f"{case.channels}. {advice.format('channels')}, or correct --layout."
+            f"{case.channels}. {remedy.format('channels')}, or correct --layout."
         )
 
 
@@ -249,7 +255,7 @@ def _language_workload(case: Case, module: VideoLanguage, device: str, *, real_p
             f"The prompt and {case.new_tokens:,} new tokens are longer than the model's context of {module.context:,} "
             "tokens. Lower --new-tokens or --frames."
         )
-    return Workload(call, _stated_layout(case), None)
+    return Workload(call, _stated_layout(case), own_inputs=None)
 
 
 def _clip_workload(
@@ -280,6 +286,7 @@ def _clip_workload(
     input_device = "meta" if any(tensor.is_meta for tensor in call.tensors()) else device
     call = _to_device(call, input_device, dtype if was_cast else None)
     if has_lazy_layers:
+        # This first call runs on copies of the inputs, which a model might change.
         with torch.no_grad():
             call.on_copies()()
     estimator: nn.Module | None = None
@@ -313,6 +320,7 @@ def _stream_workload(case: Case, clip_call: Call, layout: str, own_inputs: OwnIn
         )
     clip = clip_call.tensors()[0]
     shape = case.but(frames=1).clip_shape()
+    # The picture is smooth noise. Each frame shifts it by another DRIFT_PIXELS, down and to the right.
     picture = (torch.empty(shape, device="meta") if clip.is_meta else drifting_texture(*shape))[:, :, 0]
 
     def frame(number: int) -> Tensor:
@@ -329,11 +337,12 @@ def _stream_workload(case: Case, clip_call: Call, layout: str, own_inputs: OwnIn
             _, state = step(frame(frames_fed - 1), state)
             shapes = [tensor.shape for tensor in tensors_in(state)]
             if frames_fed >= 2 and (shapes == previous_shapes or not may_grow):
-                return Workload(Call(step, (frame(frames_fed), state), {}), layout, None, filling_frames=frames_fed)
+                next_step = Call(step, (frame(frames_fed), state), {})
+                return Workload(next_step, layout, own_inputs=None, filling_frames=frames_fed)
             if frames_fed == 2:
                 third_step = Call(step, (frame(frames_fed), state), {}).on_copies()
             previous_shapes = shapes
-    return Workload(third_step, layout, None, filling_frames=2)
+    return Workload(third_step, layout, own_inputs=None, filling_frames=2)
 
 
 def expected_layout(case: Case, module: nn.Module, own_inputs: OwnInputs | None) -> str | None:

@@ -92,6 +92,7 @@ def calls_on(workload: Workload, clip: Tensor) -> Iterator[Call]:
         # that differs from clip to clip.
         call = with_noise(workload.plain, seed=int(clip.abs().sum()))
     else:
+        # This is the workload's call with `clip` in place of its own.
         call = workload.feed(clip)
     # This model also takes the clip's optical flow, which is computed outside the exported graph.
     if workload.estimator:
@@ -130,7 +131,7 @@ def other_clip(case: Case, seed: int) -> Tensor:
 
 
 def _root_cause(error: BaseException) -> BaseException:
-    """Find the original error, which torch's exporter wraps in others that hold pages of advice."""
+    """Find the original error, which torch's exporter wraps in others that hold pages of hints."""
     while error.__cause__:
         error = error.__cause__
     return error
@@ -157,6 +158,7 @@ def write_graph(call: Call, file: Path) -> None:
     # torch's dynamo exporter cannot read TorchScript. So a model with any TorchScript is traced, and then goes through
     # torch's older exporter.
     has_torchscript = any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
+    # This wrapper takes and returns only tensors, with no nesting, as the exporters require.
     module: nn.Module = FlatCallModule(call)
     set_training(module, False)
     # The exporter's logs and warnings are hidden. If it fails, its cause is reported below.
@@ -187,7 +189,7 @@ def write_graph(call: Call, file: Path) -> None:
 
 
 def structure_of(state: Any) -> Any:
-    """Reduce a state to what an exported graph fixes: its nesting, Python values, and tensors' shapes and types."""
+    """Reduce a state to what an export cannot vary: its nesting, Python values, and tensors' shapes and types."""
     return map_tensors(lambda tensor: (tuple(tensor.shape), tensor.dtype), state)
 
 
@@ -213,6 +215,7 @@ def export_case(case: Case, folder: Path) -> Measurement:
     with torch.no_grad():
         workload = build(as_exported(case))
         file = folder / f"{stem_of(case)}.onnx"
+        # A model that was given as an ONNX file needs no export.
         if isinstance(workload.module, OnnxFile) or file.exists():
             return Measurement()
         call = workload.call()
@@ -222,7 +225,7 @@ def export_case(case: Case, folder: Path) -> Measurement:
         if not outputs:
             raise ExportFailed("The model returns no tensor, so its export cannot be checked. Return its output.")
         examples = [[(inputs, outputs)]]
-        other = other_clip(case, 1)
+        other = other_clip(case, seed=1)
         for clip in (other, other.flip(2)):
             calls = islice(calls_on(workload, clip), _STREAM_STEPS)
             examples.append(list(map(_inputs_and_outputs, calls)))
