@@ -98,14 +98,16 @@ def _cost(module: nn.Module, tally: Tally, counted_by: Literal["shapes", "runnin
 def _tally_of(call: Call, train: bool) -> Tally:
     """Make the call, and count what it does. Any change that the call makes to the module is not undone here."""
     set_training(call.module, train)
-    with torch.set_grad_enabled(train), tallying(call.module, Tally) as tally:
+    with torch.set_grad_enabled(train), tallying(call.module, make_tally=Tally) as tally:
         output = call()
         if isinstance(call.module, VideoLanguage):
+            # `cache_of` measures the key-value cache that the call returned.
             tally.cache = call.module.cache_of(output["cache"])
             # Such a model reads its prompt's tokens in Python, which the tally notes as uncounted work outside torch.
             # It reads them only to give each token a position, which takes no macs, so the note is dropped.
             tally.uncounted.discard(OUTSIDE_TORCH)
         if train:
+            # This runs the backward pass of a stand-in loss, and counts its work.
             tally.backward(loss_of(output), call.module)
     return tally
 
@@ -136,6 +138,7 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
     # A module from torch.jit.freeze may hold kernels that bypass torch's dispatcher, and so cannot run without values.
     if isinstance(call.module, nn.Module) and frozen_graphs(call.module):
         raise NotImplementedError("A frozen graph's own kernels would read a fake tensor's missing values.")
+    # Inside `mode`, operators compute only shapes. `mode.fake` makes the fake tensor that stands for a real one.
     with restoring_state(call.module, restore_values=False), shapes_only(call.module, device) as mode:
         # A video-language model reads its prompt to find where the video's tokens go, so its inputs stay real.
         reads_values = isinstance(call.module, VideoLanguage)
@@ -151,14 +154,14 @@ def count_shapes(call: Call, device: str = "cpu", *, train: bool = False) -> Cos
             "no values: clear the cache that holds it before you run the model.",
             stacklevel=3,
         )
-    return _cost(call.module, tally, "shapes")
+    return _cost(call.module, tally, counted_by="shapes")
 
 
 def count_running(call: Call, *, train: bool = False) -> Cost:
     """Count a call by really running it. Afterwards the module and its inputs are as they were."""
     with restoring_state(call.module, restore_values=True, inputs=call.tensors()):
         tally = _steady_tally(call, train)
-    return _cost(call.module, tally, "running")
+    return _cost(call.module, tally, counted_by="running")
 
 
 def count(module: nn.Module, /, *args: Any, **kwargs: Any) -> Cost:

@@ -78,8 +78,8 @@ _STOCK_MAC_OPERATORS = [
     f"aten::{name}" for name in ("addmm", "bmm", "_convolution", "einsum", "matmul", "mm", "linear")
 ]
 _OUR_HANDLES: dict[str, Handle] = {
-    **dict.fromkeys(["aten::matmul", "aten::mv", "aten::dot"], _product(0)),
-    **dict.fromkeys(["aten::baddbmm", "aten::addmv"], _product(1)),
+    **dict.fromkeys(["aten::matmul", "aten::mv", "aten::dot"], _product(left=0)),
+    **dict.fromkeys(["aten::baddbmm", "aten::addmv"], _product(left=1)),
     **dict.fromkeys(["aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu"], _recurrent),
     **dict.fromkeys(
         ["aten::lstm_cell", "aten::gru_cell", "aten::rnn_tanh_cell", "aten::rnn_relu_cell"], _recurrent_cell
@@ -125,7 +125,8 @@ def count_with_fvcore(call: Call) -> FvcoreCount:
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        # The module is put back as it was afterwards, and any compiled part of it runs eagerly.
+        # The module is put back as it was afterwards, apart from in-place writes to its tensors, which only
+        # `restore_values` would undo. Any compiled part of it runs eagerly.
         with restoring_state(call.module, restore_values=False), uncompiled(), torch.no_grad():
             counts = analysis.by_operator()
     finally:

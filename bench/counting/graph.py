@@ -92,7 +92,7 @@ _Role = Literal["weight", "constant", "unknown"]
 
 def _with_shapes(model: Any, shapes: Shapes) -> Any:
     """Give the model's inputs these shapes, and return its graph with every shape that follows from them."""
-    # An axis that the file leaves open has a length of 0 or -1.
+    # An axis that the file leaves open has a length of 0 or -1. `inputs_of` lists the inputs that a caller must give.
     for declared, shape in zip(inputs_of(model.graph), shapes, strict=True):
         for axis, length in zip(declared.type.tensor_type.shape.dim, shape, strict=True):
             if axis.dim_value not in (0, -1, length):
@@ -247,5 +247,6 @@ def count_graph(path: Path, input_shapes: Shapes) -> Counts:
     precision = stored_precision(graph)
     if precision not in ("float32", "int8"):
         doubts.append(f"Its file stores most weights as {precision}, whatever dtype the row states.")
+    # The row stores the shapes of the inputs in `own_inputs`. A doubt's key is the kind of figure that it is about.
     counts = Counts(params=params, counted_by="graph", own_inputs=[list(shape) for shape in input_shapes])
     return counts.but(macs=None if uncounted else macs, doubts={"counts": " ".join(doubts)} if doubts else {})

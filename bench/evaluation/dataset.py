@@ -1,7 +1,8 @@
 """Find the videos to evaluate on, and label them by their folders or by a list file. This does not import torch.
 
 A list file has a row for each video, with its label. An entry here is one such row, and not the glossary's recipe for a
-model. Its `names` are those that the video's file may have.
+model. Its `names` are those that the video's file may have. A label is a video's class, by its name or its number.
+An entry's `number` is its class's number, if the list gives one beside the name.
 """
 
 import os
@@ -104,10 +105,11 @@ def _class_folders(folder: Path, video_names: list[str]) -> set[str]:
 def _labelled_by_folders(folder: Path, video_names: list[str]) -> Dataset:
     """Label each video with its top subfolder. If no video is in a subfolder, the data set has no labels."""
     if not any("/" in name for name in video_names):
-        return Dataset(folder, [Video(name, None) for name in video_names], [])
+        return Dataset(folder, [Video(name, label=None) for name in video_names], classes=[])
     classes = sorted(_class_folders(folder, video_names))
     # `split_named` recognises the names of a data set's splits, such as "train" and "val".
     if all(map(split_named, classes)):
+        # Any split other than the training one is suggested, if there is one.
         suggested = max(classes, key=lambda name: split_named(name) != "train")
         raise InputError(
             f"{folder} holds the splits {', '.join(classes)}, and no classes. Name one, as in {folder / suggested}."
@@ -325,4 +327,5 @@ def read_dataset(folder: Path, labels: Path | None) -> Dataset:
         dataset = _labelled_by_list(folder, sorted(names), labels)
         notes = []
         index_folders.append(labels.parent)
+    # `index_files` reads those files in the folders that list class names in order.
     return replace(dataset, index_files=index_files(index_folders), notes=[*dataset.notes, *notes])

@@ -2,6 +2,9 @@
 
 The list's layout is not given. The column of videos is the one that names existing videos, and the other columns are
 recognised by their titles and their contents. This module does not import torch.
+
+A label here is a video's class, and a `Row` is a list of cells as text. `split_named` returns "train", "validation" or
+"test" for a word that names such a split, and `whole_number` a cell's number. Both return None for anything else.
 """
 
 import csv
@@ -217,7 +220,7 @@ def _read_table(rows: list[Row], is_video_name: IsVideoName, file: Path) -> tupl
     if not videos_by_column:
         # The caller reports that none of the videos exists. Its message quotes one listed name, so the last row is
         # returned, as that row is surely not a header.
-        return [ListedVideo(row[:1], None) for row in rows[-1:]], []
+        return [ListedVideo(names=row[:1], label=None) for row in rows[-1:]], []
     width = max(map(len, rows))
     rows = [row + [""] * (width - len(row)) for row in rows]
 
@@ -258,7 +261,7 @@ def _read_hmdb51(files: list[Path]) -> tuple[list[ListedVideo], list[str]]:
     videos = []
     for file, label, split in lists:
         if split == first_split:
-            for line in _HMDB51_TEST_LINE.finditer(text_of(file, "a list")):
+            for line in _HMDB51_TEST_LINE.finditer(text_of(file, purpose="a list")):
                 videos.append(ListedVideo([f"{label}/{line['video']}"], label))
     return videos, [f"The test videos of split {first_split} are scored."]
 
@@ -276,7 +279,7 @@ def read_list(source: Path, is_video_name: IsVideoName) -> tuple[list[ListedVide
         files = sorted(source.parent.glob(source.name))
     if any(_HMDB51_LIST.fullmatch(file.name) for file in files):
         return _read_hmdb51(files)
-    text = text_of(source, "a list of labels")
+    text = text_of(source, purpose="a list of labels")
     try:
         return _read_table(rows_of(text, is_video_name), is_video_name, source)
     except InputError:

@@ -69,7 +69,8 @@ class ScoreInfo(NamedTuple):
     # Which tensor and axis of the output hold the scores, and how many classes they stand for.
     location: ScoreLocation
     classes: int
-    # The class names that come with the model, from each source that has any.
+    # The class names that come with the model, from each source that has any. A `ClassMap` holds the `names` in the
+    # order of the outputs, and their `source`: the model itself, its checkpoint, or a zoo.
     names: list[ClassMap]
     # Whether the model's weights are random.
     is_random: bool
@@ -81,6 +82,7 @@ def _undoing_state_changes(module: nn.Module) -> Iterator[None]:
     # Copying every tensor for each call would be slow. Only those that are not parameters are copied and restored.
     parameter_ids = set(map(id, module.parameters()))
     copies = [(tensor, tensor.clone()) for tensor in tensors_of(module) if id(tensor) not in parameter_ids]
+    # `restoring_state` undoes changes other than in-place writes, such as a replaced attribute.
     with restoring_state(module, restore_values=False):
         yield
     for tensor, copy in copies:
@@ -108,6 +110,7 @@ class _Classifier:
 
     def __init__(self, case: Case, exports: Path) -> None:
         self.case = case
+        # `ready` is the built workload together with what is needed to run it on its runtime.
         self.ready = ReadyWorkload.built(case)
         self.workload = self.ready.workload
         # An `Encoder` returns features, and a `VideoLanguage` model returns text.
@@ -119,6 +122,7 @@ class _Classifier:
         if not any(tensor.is_floating_point() for tensor in self.workload.plain.tensors()):
             raise UnsupportedError(f"{case.model} takes whole numbers. Evaluate a model that takes normalised frames.")
         # A graph is a model that the user gave as an ONNX file. `workload.plain` is the unoptimised model's call.
+        # An input with fewer than four axes cannot hold frames.
         if lookup(case.model).is_graph and any(tensor.dim() < 4 for tensor in self.workload.plain.args):
             raise UnsupportedError(
                 f"{case.model} takes inputs beside its clip, and does not state their values. Export it without."
@@ -132,6 +136,7 @@ class _Classifier:
     def output(self, clip: Tensor, module: nn.Module) -> Any:
         """Run one version of the model on a (1, C, T, H, W) clip, with its optical flow if the model takes that."""
         case = self.case
+        # `feed` makes the model's call on this clip. `on_copies` copies a call's inputs, which a model may change.
         inputs = self.workload.feed(clip.to(case.device, getattr(torch, case.tensor_type())))
         flow_estimator = self.workload.estimator
         kwargs = {"flow": flow_estimator(*inputs.args)} if flow_estimator else inputs.kwargs
@@ -165,11 +170,12 @@ class _Classifier:
 
 
 # A worker is called once for each video, and builds its model only the first time.
-_classifier = lru_cache(1)(_Classifier)
+_classifier = lru_cache(maxsize=1)(_Classifier)
 
 
 def _has_random_weights(model: _Classifier, clip: Tensor, location: ScoreLocation) -> bool:
     entry = lookup(model.case.model)
+    # An ONNX file brings its own weights. Our models and the zoos' have random ones, unless the case names weights.
     if model.case.weights or entry.is_graph:
         return False
     if entry.origin != "user":
@@ -187,8 +193,8 @@ def score_info_of(case: Case, exports: Path, class_counts: Sequence[Collection[i
     `class_counts` are sets of the numbers of classes that the labels suggest, the most reliable first.
     """
     model = _classifier(case, exports)
-    # This is a synthetic clip, made from the seed 1.
-    clip = other_clip(case.but(batch=1), 1)
+    # `other_clip` makes a synthetic clip of the case's shape.
+    clip = other_clip(case.but(batch=1), seed=1)
 
     def output_tensors(clip: Tensor) -> list[Tensor]:
         return [tensor.clone() for tensor in tensors_in(model.output(clip, model.module))]
@@ -282,6 +288,7 @@ def predict(setup: PredictionSetup, file: Path, blank: Prediction) -> Prediction
         raise
     except InputError as error:
         return blank.but(problem=str(error).replace(str(file), blank.video))
+    # `sampled` holds the frames that were read, and its `source` describes the video's file.
     if sampled.source.damaged:
         return blank.but(problem=sampled.warnings[0])
     # Each key is the field of the prediction that gets the answer for that arrangement of the frames.
@@ -295,7 +302,8 @@ def predict(setup: PredictionSetup, file: Path, blank: Prediction) -> Prediction
     is_low_precision_export = case.runtime != "torch" and case.dtype != "float32" and not lookup(case.model).is_graph
     totals = dict.fromkeys(arrangements, torch.zeros(()))
     errors = []
-    for clip in setup.footage.clips(sampled, case, setup.views[1]):
+    _, crop_count = setup.views
+    for clip in setup.footage.clips(sampled, case, crop_count):
         outputs = {name: tensors_in(model.output(arrange(clip), module)) for name, arrange in arrangements.items()}
         totals = {name: totals[name] + probabilities(outputs[name], setup.location) for name in arrangements}
         if is_low_precision_export:

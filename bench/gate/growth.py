@@ -1,7 +1,8 @@
 """Find the layers and operators whose time or counts grew from the gate's base revision to the working tree.
 
 A part is a layer or an operator, named as in "layer blocks.0" or "operator mm". A pass times every part once on the
-base and once in the working tree, which is called `now`.
+base and once in the working tree, which is called `now`. A `GrownPart` holds a part's amount on both sides, of one
+`quantity`: "ms", or a count such as "macs".
 """
 
 from collections.abc import Mapping, Sequence
@@ -102,16 +103,18 @@ def timed_growth(sides: Sequence[Side], timings: PairedTimings) -> list[GrownPar
         Pair(sides, PairedTimings(timings.case)).build()
         passes = []
         for _ in range(1 + count):
+            # The job "time_parts" returns the milliseconds of each part.
             base, now = (side.call("time_parts") for side in sides)
             passes.append(_at_the_bases_speed(base, now))
     except CaseFailure:
         return []
-    # The first pass only warms up.
-    return slower_parts(passes[1:], base_ms * (timings.time.ratio - 1))
+    # The first pass only warms up. `ratio` is the working tree's time over the base's.
+    return slower_parts(passes[1:], extra_ms=base_ms * (timings.time.ratio - 1))
 
 
 def count_layers(side: Side, case: Case) -> Any:
     """Each layer's counts, or None if counting them fails."""
+    # This runs the job of that name in a fresh worker on the device.
     return side.call_or_none(case.device, "count_layers", case.model_dump())
 
 

@@ -17,7 +17,7 @@ from framecost.bench.workers.terms import CaseFailure
 from framecost.errors import InputError, suggest
 
 CountsOrFailure = Counts | CaseFailure
-_CASE_REMOVED = CaseFailure("unsupported", "The base has this case, and the working tree does not.")
+_CASE_REMOVED = CaseFailure(status="unsupported", cause="The base has this case, and the working tree does not.")
 
 
 @dataclass
@@ -39,8 +39,8 @@ class Match:
     case: Case
     base: CountsOrFailure
     now: CountsOrFailure
-    # What was imported for the case: the working tree's "files" and their number ("own"), the "zoo_prefixes" of any
-    # model zoos, and the working tree's files that the base imported too ("shared").
+    # What was imported for the case. "files" lists the working tree's files, and "own" is their number. "zoo_prefixes"
+    # names each zoo as a MODEL does before its colon. "shared" lists the working tree's files that the base used too.
     imports: dict[str, Any] = field(default_factory=dict)
     # The model's name or label, with the settings that tell this case from the model's other cases.
     name: str = ""
@@ -61,12 +61,13 @@ class Match:
 
 
 def plan_of(side: Side, asked: Mapping[str, Any], patterns: Sequence[str]) -> SidePlan:
-    """Have a side list the cases of the suite `asked`."""
+    """Have a side list the cases of the suite `asked`, in a fresh worker. `side.call` runs a job there by its name."""
     side.replace_worker()
     try:
         reply = side.call("plan", dict(asked), list(patterns))
     except CaseFailure as failure:
         return SidePlan(refusal=failure)
+    # "missing" gives the cause for each pattern without a model, and whether the model's own code raised.
     # A side's files may be in a temporary folder, `side.tree`, whose name is cut from the messages.
     missing = {
         pattern: CaseFailure("error" if raised else "unsupported", cause.replace(f"{side.tree}/", ""))
@@ -77,6 +78,7 @@ def plan_of(side: Side, asked: Mapping[str, Any], patterns: Sequence[str]) -> Si
 
 def require_usable(base: SidePlan, now: SidePlan) -> None:
     """Refuse a request that is invalid or that neither side can plan. That is a user's mistake, not a regression."""
+    # `bad_input` means that the user must change the request.
     if now.refusal and (not base.cases or now.refusal.bad_input):
         raise InputError(now.refusal.cause)
     for pattern, failure in now.missing.items():
@@ -98,7 +100,7 @@ def count_all(side: Side, cases: Sequence[Case]) -> dict[Case, tuple[CountsOrFai
         # package of the same name, so they share no worker.
         outside_model = case.model if ":" in case.model else None
         if worker_serves != (case.device, outside_model):
-            side.replace_worker(1, case.device)
+            side.replace_worker(threads=1, device=case.device)
         worker_serves = (case.device, outside_model)
         try:
             counts = Counts(**side.call("count", case.model_dump()))
@@ -139,7 +141,7 @@ def match(sides: Sequence[Side], base: SidePlan, now: SidePlan) -> list[Match]:
 
 def is_absent(side: Side, model: str) -> bool:
     """Whether a side has no such file, factory or name at all. A model whose code raises is not absent."""
-    missing = plan_of(side, {}, [model]).missing
+    missing = plan_of(side, asked={}, patterns=[model]).missing
     return model in missing and missing[model].status == "unsupported"
 
 
@@ -148,6 +150,7 @@ def find_predecessor(base: Side, match: Match) -> None:
     model = match.case.model
     # `root` is the working tree, `tree` holds the base's files, and `folder` is where the base runs within those.
     working_folder = base.root / base.folder.relative_to(base.tree)
+    # This finds the models that the change `removed`, and the `former_name` if one of them is clearly this model.
     candidates = predecessors(model, working_folder, base.root, base.tree)
     if candidates.former_name is not None:
         # From now on the base side uses the former name whenever it is sent a case of this model.

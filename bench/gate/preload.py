@@ -6,6 +6,7 @@ import sys
 # torch imports this slow module when operators are first intercepted or profiled. Every worker would repeat that.
 import torch._dynamo  # noqa: F401
 
+# This module holds the loop in which a worker receives its jobs.
 import framecost.bench.workers.serving
 from framecost.bench.gate import agent
 from framecost.bench.gate.imports import SideImportHook
@@ -18,6 +19,7 @@ if _imports.tree == _imports.root:
     sys.dont_write_bytecode = True
 _imports.install()
 try:
+    # These are the jobs that the gate sends to a worker.
     import framecost.bench.gate.jobs  # noqa: F401
     from framecost.models.registry import entries
 

@@ -22,6 +22,7 @@ class Prefill(Scenario):
 
     @staticmethod
     def suits(case: Case, module: nn.Module) -> bool:
+        """Whether this is the scenario for the case. It is for a model that answers a prompt about a video."""
         return isinstance(module, VideoLanguage)
 
     def take_turn(self, sampler: Sampler, sample: Callable[[], list[float]]) -> tuple[list[float], list[PartTimes]]:
@@ -29,6 +30,7 @@ class Prefill(Scenario):
 
         Returns the samples, and each call's time by part. `with_details` later finds the latter in `turn.details`.
         """
+        # `self.call` is the workload's module with its arguments. `sampler.now` is a clock that waits for the device.
         module = self.call.module
         assert isinstance(module, VideoLanguage)
         # `part_of` maps the names of some layers to their parts. `calls` collects those layers' times for each call,

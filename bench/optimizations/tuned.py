@@ -33,6 +33,7 @@ _WARM_UP_CALLS = 3
 def _run(call: Call) -> Any:
     """Run the call. A model that carries state gets several frames, since its first step has no state yet."""
     if not steps_with_state(call.module):
+        # A model may change its inputs, so it gets copies of them.
         return call.on_copies()()
     frame = call.tensors()[0]
     outputs = []
@@ -50,6 +51,7 @@ def _tuned_copy(call: Call, *, channels_last: bool) -> tuple[Call, list[str], An
         # Copying scatters an RNN's weights. cuDNN needs them in one block, and would otherwise pack them in every call.
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()
+    # `tune` rewrites the module in place. It runs the function once, to see which layers feed which.
     applied = tune(tuned_call.module, partial(_run, tuned_call), channels_last=channels_last)
     return tuned_call, applied, _run(tuned_call)
 
@@ -58,10 +60,11 @@ def _checked_copy(call: Call, *, graphs: bool, check_with_noise: bool = False) -
     """Tune a copy of the module, and raise unless the copy gives the plain module's output.
 
     `graphs` allows a CUDA graph. `check_with_noise` also compares the outputs on noisy inputs, since a user's example
-    may be all zeros, which would hide wrong weights.
+    may be all zeros, which would hide wrong weights. The result holds the copy's call and the list of its changes.
     """
     with torch.inference_mode(False), torch.no_grad():
         plain_output = _run(call)
+        # Any exception here becomes an error with these two sentences, which marks the case as unsupported.
         with as_input_error("This model cannot be tuned", "Use it as it is, or compile it.", as_unsupported=True):
             try:
                 tuned_call, applied, output = _tuned_copy(call, channels_last=True)
@@ -71,14 +74,15 @@ def _checked_copy(call: Call, *, graphs: bool, check_with_noise: bool = False) -
                 # The usual cause is a .view() in the model that fails on channels-last strides.
                 tuned_call, applied, output = _tuned_copy(call, channels_last=False)
                 applied.append("channels-last left out, as the model fails with it")
-        require_same_output(plain_output, output, "tuned")
+        require_same_output(plain_output, output, name="tuned")
         if check_with_noise:
             noisy = with_noise(call)
             # A model may rightly refuse noisy inputs. The check on the example is then the only one.
             with suppress(RuntimeError, AssertionError):
-                require_same_output(_run(noisy), _run(replace(noisy, module=tuned_call.module)), "tuned")
+                require_same_output(_run(noisy), _run(replace(noisy, module=tuned_call.module)), name="tuned")
         inputs = call.tensors()
         on_cuda = bool(inputs) and all(tensor.is_cuda for tensor in inputs)
+        # A `Stream` wraps a model for live video, and is called as `output, state = stream(frame, state)`.
         if graphs and on_cuda and not isinstance(call.module, Stream):
             try:
                 tuned_call = replace(tuned_call, module=Graphed(tuned_call))
@@ -86,7 +90,7 @@ def _checked_copy(call: Call, *, graphs: bool, check_with_noise: bool = False) -
                 applied.append("CUDA graph left out, as the model cannot be captured")
             else:
                 applied.append("CUDA graph")
-                require_same_output(plain_output, tuned_call.on_copies()(), "tuned")
+                require_same_output(plain_output, tuned_call.on_copies()(), name="tuned")
     if isinstance(tuned_call.module, Graphed):
         # A graph's operators cannot be timed one by one, and the memory that it reserves must be added to the peak.
         return Prepared(tuned_call, applied, hides_operators=True, hidden_bytes=tuned_call.module.activation_bytes)
@@ -117,6 +121,7 @@ def optimize(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
     """
     if not isinstance(module, nn.Module) or not tensors_in((args, kwargs)):
         raise InputError("framecost.optimize needs a module and example inputs, as in optimize(model, clip).")
+    # The user's module is run for comparison. Whatever that changes in it is undone, including writes to its tensors.
     with restoring_state(module, restore_values=True):
         prepared = _checked_copy(Call(module, args, kwargs), graphs=True, check_with_noise=True)
     vars(prepared.call.module)["optimizations"] = prepared.optimizations

@@ -20,6 +20,7 @@ def _is_on_disk(model: str) -> bool:
     for prefix in ("hf:", *_INSERTION_PREFIXES):
         model = model.removeprefix(prefix)
     try:
+        # A MODEL is either a path itself, or a path followed by a colon and a name, as in my.py:build.
         return any(Path(file).expanduser().exists() for file in (model, model.rpartition(":")[0]) if file)
     except (OSError, RuntimeError):  # A label may be too long for a path, or start with ~.
         return False

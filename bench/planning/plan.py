@@ -1,7 +1,12 @@
 """From a suite to its plan: the cases, the baseline of each, and which of them are timed together.
 
 In a suite, `set` holds the values of the models' options, and the shared axes are those that every model takes.
-`lookup` finds a model's entry, whose `origin` is "user" for the user's own model.
+`lookup` finds a model's entry, whose `origin` is "user" for the user's own model. An entry's `parameters` are its
+factory's arguments, and its `options` map the model's own options to their defaults. A backbone is the image network
+that a model is built on.
+
+`resolve` finds the entries that MODEL arguments name, and `cases_for` makes a case of each. `vary` copies a case with
+other options or axes. `models_and_blocks` lists a suite's MODELs, including the user's modules given with --temporal.
 """
 
 import itertools
@@ -119,12 +124,14 @@ def _require_settings_act(suite: Suite, cases: Sequence[Case]) -> None:
             raise InputError(f"{flag} acts only in one mode. Add `--mode {axis.mode}`.")
         if axis.is_for and not any(name in lookup(case.model).own_axes for case in cases):
             raise InputError(f"{flag} is for {axis.is_for}. Leave it out.")
+    # This refuses a runtime whose libraries are not installed.
     require_runtimes(cases)
 
 
 def expand(entries: Sequence[Entry], suite: Suite) -> list[list[Case]]:
     """Make every case of a suite. Cases that differ only in the model are compared most, so they form a group."""
     variants = sum(math.prod(map(len, _axes_of_model(entry, suite).values())) for entry in entries)
+    # `exact` says that this is the true number of cases, and not a lower bound.
     refuse_if_huge(variants * suite.cases_per_model(), exact=True)
     # This refuses a device that is not here.
     for device in suite.device or []:
@@ -162,7 +169,10 @@ def _table_request(suite: Suite) -> Request:
 
 
 def table_cases(suite: Suite, default_backbones: Sequence[str], warn: Callable[[str], None]) -> list[Case]:
-    """A case for each model on each runtime, from a suite with one value on each other axis."""
+    """A case for each model on each runtime, from a suite with one value on each other axis.
+
+    `default_backbones` are a preset's. They serve the families for which the suite names no backbone.
+    """
     request = replace(_table_request(suite), default_backbones=default_backbones)
     models = cases_for(resolve(suite.models_and_blocks(), request, suite.limits()), request)
     for sentence in warnings_for_unused_settings(models, request):
@@ -214,12 +224,14 @@ def baseline_of(case: Case, chosen: str | None = None) -> Case | None:
         model=name,
         weights=None,
         options=options,
+        # This is None if the baseline's factory takes no number of classes.
         classes=classes_for(entry, case.classes),
         backbone=case.backbone if shares_backbone else entry.backbone,
         # Only a user's model has a layout, which is the order of its input's axes. One that is named from outside, as
         # in my.py:build, has the layout that was found for it.
         layout=(entry.own_layout if is_outside(name) else case.layout) if entry.origin == "user" else None,
     )
+    # This resets the settings that cannot act on the baseline's model.
     return with_applicable_settings(baseline)
 
 
@@ -234,9 +246,13 @@ def with_baselines(cases: Sequence[Case], chosen: str | None) -> dict[Case, Case
 def repeated_baselines(
     cases: Sequence[Case], baselines: Mapping[Case, Case | None], labels: Mapping[str, str]
 ) -> list[str]:
-    """A sentence for each model that gets a second row, as the baseline of a case with another input."""
+    """A sentence for each model that gets a second row, as the baseline of a case with another input.
+
+    `labels` maps a model to its label.
+    """
 
     def axes(case: Case) -> dict[str, Any]:
+        """The case's values on the axes that shape its input, as they would be typed."""
         size = "x".join(map(str, case.sides())) if case.frame_width else case.size
         return {axis: getattr(case, axis) for axis in axes_of("input")} | {"size": size}
 

@@ -1,4 +1,7 @@
-"""The values asked for on each axis, with their checks. Needs no torch, so mistakes are refused at once."""
+"""The values asked for on each axis, with their checks. Needs no torch, so mistakes are refused at once.
+
+A key here is the name of one of a suite's settings. A MODEL is a command's argument that names a model.
+"""
 
 import math
 import re
@@ -27,7 +30,8 @@ _SHARED_AXES = [
 ]
 # The keys that say what a Slurm job asks for.
 JOB_KEYS = ("partition", "constraint", "account", "gpus", "cpus", "memory", "time_limit", "exclusive")
-# The keys that only a sweep applies. Other commands refuse them with `refuse_keys_of_sweeps`.
+# The keys that only a sweep applies. Other commands refuse them with `refuse_keys_of_sweeps`. All are fields below but
+# the axis `new_tokens`, which is the number of tokens that a video-language model generates.
 _FOR_SWEEPS = ("budget_ms", "budget_mb", "baseline", "gpu", "new_tokens", "executor", "nodes", *JOB_KEYS)
 # The megabytes in each unit that an amount of memory may have.
 _MEGABYTES = {"": 1, "mb": 1, "m": 1, "gb": 1000, "g": 1000, "mib": 1.048576, "gib": 1073.741824}
@@ -181,6 +185,7 @@ class Suite(_WithAxes):
     flow: Literal["farneback", "dis", "raft"] | None = None
     # The user's modules that mix frames, called temporal blocks, and where they go in one of framecost's backbones.
     temporal: Several[str] | None = None
+    # A block goes into every residual branch, after the pooled features, or before each of a transformer's blocks.
     insert: Literal["residual", "features", "blocks"] | None = None
     # The model that the others are compared with.
     baseline: str | None = None
@@ -248,6 +253,7 @@ class Suite(_WithAxes):
 
     def without_labels(self, labels: Labels) -> Self:
         """The suite with each NAME=MODEL reduced to its model, and noted in `labels`."""
+        # `take` notes the labels and returns the bare models. `by_model` rewrites each LABEL=VALUE as MODEL=VALUE.
         changes: dict[str, Any] = {"models": labels.take(self.models or ()) or None}
         changes["temporal"] = take_blocks(labels, self.temporal, self.insert)
         changes["baseline"] = labels.take_baseline(self.baseline)
@@ -258,12 +264,13 @@ class Suite(_WithAxes):
 
     def require_models(self) -> None:
         if not self.models_and_blocks():
-            fix = "Name"
+            remedy = "Name"
             if self.file:
-                fix = f'{self.file} lists no models. Add a line such as models = ["shift"], or name'
-            raise InputError(f"{fix} a MODEL, or give --temporal. `framecost list` shows the registered models.")
+                remedy = f'{self.file} lists no models. Add a line such as models = ["shift"], or name'
+            raise InputError(f"{remedy} a MODEL, or give --temporal. `framecost list` shows the registered models.")
 
     def require_one_value_each(self) -> None:
+        """Refuse several values on an axis. Only the runtime may have several, to compare a model on each."""
         for name, values in self.shared_axes().items():
             if len(values) > 1 and (flag := name.replace("_", "-")) != "runtime":
                 raise InputError(f"--{flag} takes one value in this command. `framecost run` takes several.")
@@ -282,7 +289,7 @@ class Suite(_WithAxes):
         return [*(self.models or []), *block_names(self.temporal, self.insert)]
 
     def limits(self) -> Limits:
-        return Limits(self.timeout or Limits.timeout_s, self.max_memory)
+        return Limits(timeout_s=self.timeout or Limits.timeout_s, memory_mb=self.max_memory)
 
     def kinds_of_node(self) -> dict[str, Node]:
         """Each kind of cluster node by its name, with the suite's own settings as its defaults."""

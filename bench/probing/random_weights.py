@@ -105,7 +105,8 @@ def with_random_weights(module: nn.Module, seed: int = 0, *, read_only: bool = F
     Pass `read_only` if the model never writes to its weights. They may then share memory, which saves drawing them.
     """
     default_dtype = torch.get_default_dtype()
-    # `restoring_state` puts the module's own tensors back on exit, and `uncompiled` runs any compiled part eagerly.
+    # `restoring_state` puts the module's own tensors back on exit. Nothing writes to them meanwhile, so their values
+    # need no restoring. `uncompiled` runs any compiled part eagerly.
     with restoring_state(module, restore_values=False), uncompiled():
         generator = np.random.default_rng(seed)
         names = _parameters_to_draw(module)

@@ -43,6 +43,7 @@ def device_time(call: Call, case: Case, latency_ms: float) -> Timing:
             times = worker.call(_trace, pickled_call, device.settings())
     except Exception as error:
         cause = error.cause if isinstance(error, CaseFailure) else describe(error)
+        # A doubt's key is the kind of figure that it withholds.
         return Timing(doubts={"device": f"Its device time is withheld. {cause}"})
     launch_bound = is_launch_bound(times.device_ms, latency_ms)
     return Timing(device_ms=times.device_ms, movement_ms=times.movement_ms, launch_bound=launch_bound)

@@ -31,6 +31,7 @@ class Strict(BaseModel):
 class Case(Strict, CaseFields):
     """A model with all of its settings. `CaseFields` declares a field for each setting.
 
+    `model` is the model's name, and `mode` is "inference", "train" or "stream".
     `size` is the frames' height. `frame_width` is their width, or None if they are square. `dtype` is a torch dtype,
     "int8", or one of these ways to multiply float32 tensors with less precision: "tf32" (NVIDIA's TensorFloat-32),
     "autocast" (torch.autocast) and "autocast-bf16" (torch.autocast to bfloat16).

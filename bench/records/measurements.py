@@ -1,8 +1,9 @@
 """What each stage measures, as typed values. A record is a case with all of them, and None is "not measured".
 
 The classes that derive from `Measurement` add their fields to a record directly. Those that derive from `Strict` are
-values nested in one field. Base classes from other files add the fields of GPUs, live streams and video-language
-models. Optical flow, which some fields mention, is the motion between frames that some models read as an input.
+values nested in one field. Five base classes come from other files. `DeviceTime` adds a GPU's device time. For a live
+stream, `StreamSetup` adds how it was run, and `Deadlines` whether it kept up. For a video-language model,
+`PromptCounts` adds the counts of its prompt, and `PartCosts` the cost of each part, such as its vision encoder.
 
 docs/results-format.md describes every field for users.
 """
@@ -20,7 +21,8 @@ WHOLE_CLIP = "whole clip"
 # To find the ratio of their times, two cases run in alternation: either a slice of a call at a time, or a whole call.
 SLICES = "slices"
 WHOLE_CALLS = "whole calls"
-# A third method of finding that ratio. Only an earlier release used it, so it appears only in stored results.
+# A third method, which cancelled the machine's drift by the time of the layers that both models have. Only an earlier
+# release used it, so it appears only in stored results.
 SHARED_LAYERS = "shared layers"
 # How `Setup.backend` describes an allocator that never returns freed memory to the system.
 KEEPS_PAGES = "glibc, keeping its pages"
@@ -161,8 +163,8 @@ class Timing(Setup, DeviceTime, Deadlines, PartCosts):
     ratio_method: str | None = None
     # The factor that the call times were multiplied by, so that `latency_ms` is the baseline's latency × the ratio.
     levelled_by: float | None = None
-    # The ratios by the methods WHOLE_CALLS and SHARED_LAYERS. These four fields appear only in the stored results of
-    # earlier releases.
+    # The ratios by the methods WHOLE_CALLS and SHARED_LAYERS, and the shared layers' share of a call. These four fields
+    # appear only in the stored results of earlier releases.
     whole_call_ratio: float | None = None
     whole_call_interval: Interval | None = None
     shared_layers_ratio: float | None = None
@@ -220,7 +222,8 @@ class VideoCost(Setup, Outcome):
 class Probed(Measurement):
     """How a model uses time, as found by changing frames of its input. A step is one position along a time axis."""
 
-    # Whether the output depends on the order of the frames.
+    # Whether the output depends on the order of the frames: "sensitive", "invariant", or "reversal-blind" if only
+    # orders other than the reversed one change it.
     order: str | None = None
     # Whether no step of `probe_layer` depends on a later frame.
     causal: bool | None = None
@@ -253,7 +256,7 @@ class Supplied(Measurement):
 
 
 class ClaimPoint(Strict):
-    """A claim's measured and expected values at the settings in `at`."""
+    """A claim's measured and expected values at the settings in `at`, and whether the claim `holds` there."""
 
     at: dict[str, Any]
     measured: Value
@@ -343,7 +346,7 @@ class Evaluation(Strict):
     # The share of the videos on which the top class is that of the same model in plain torch.
     agreement: float | None = None
     intervals: dict[str, Interval] = {}
-    # How the videos' labels were matched with the model's outputs.
+    # How the videos' labels were matched with the model's outputs, such as by the model's own class names.
     matched_by: str | None = None
     # A description of how the frames were prepared for the model.
     preprocessing: str = ""

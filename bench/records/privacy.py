@@ -26,7 +26,8 @@ _OPTION_FIELDS = ("options", "default_options")
 _USER_VALUE_FIELDS = ("model", "baseline", "backbone", "video", "weights", "export_folder", *_OPTION_FIELDS)
 # The fields with the user's own words. Text in them stays even if it looks like a quotation or a line of source.
 _VERBATIM_FIELDS = (*_USER_VALUE_FIELDS, "label", "run")
-# The fields whose text may repeat an option's value.
+# The fields whose text may repeat an option's value. "gate" is a comparison with the base, "run" describes the command,
+# "summary" describes the model, "evaluation" is an accuracy, and "tried" tells of speed-ups that were not recommended.
 _MESSAGE_FIELDS = ("error", "notes", "doubts", "gate", "run", "summary", "evaluation", "tried")
 # A place in the user's code with its line of source, as in: my.py, line 3, `x = f(y)`: KeyError
 _SOURCE_LINE = re.compile(r"([^\s/]+, line \d+), `[^`]*`(?=: )")
@@ -103,6 +104,7 @@ def without_private(fields: Mapping[str, Any]) -> dict[str, Any]:
 
     def shortened(text: str) -> str:
         for path in values_to_shorten:
+            # The path is replaced only where it stands alone, and not inside a longer path or word.
             text = re.sub(rf"(?<![\w.~/]){re.escape(path)}(?![\w-])", lambda match: short_forms[match[0]], text)
         return short_paths_in_message(hide_secrets_in_text(_as_utf8(text)))
 

@@ -34,25 +34,35 @@ FORMAT = 1
 _BASELINE_COMPARISON_FIELDS = (
     "latency_ratio",
     "ratio_interval",
+    # Earlier releases also stored the ratio as measured on calls that were not cut into slices.
     "whole_call_ratio",
     "whole_call_interval",
+    # The case's time in operators that only move data, minus the baseline's.
     "extra_movement_ms",
+    # The ratio of the two device times, and its interval.
     "device_ratio",
     "device_interval",
 )
+# The receptive field is how many frames affect one position in time. `dependence` lists them for each position.
 _RECEPTIVE_FIELD_FIELDS = ("receptive_field", "dependence")
 # For each kind of doubt, the fields that it empties. "order" is whether the output depends on the order of the frames,
-# "field" is the receptive field, and "input" is all that a probe finds. measurements.py and device.py declare these
-# fields, with their meanings.
+# "field" is the receptive field, and "input" is all that a probe finds.
 _WITHHELD_FIELDS: dict[Doubted, tuple[str, ...]] = {
     "latency": (
         *_BASELINE_COMPARISON_FIELDS,
         "latency_ms", "interval_ms", "quartiles_ms", "p90_ms", "samples_ms", "samples_per_process", "mean_ms",
-        "levelled_by", "reference_ratio", "reference_interval", "movement_ms", "conversion_ms", "noisy", "busy",
+        # The factor by which the times were levelled, and the case's ratio to the control with its interval.
+        "levelled_by", "reference_ratio", "reference_interval",
+        # The time in operators that only move data, and in converting tensors to another memory layout.
+        "movement_ms", "conversion_ms",
+        # Whether the interval is wider than the effort aims for, and whether other programs used the case's cores.
+        "noisy", "busy",
         "peak_memory_mb",
     ),
     "order": ("order",),
     "field": _RECEPTIVE_FIELD_FIELDS,
+    # "causal" is whether no position depends on a later frame. The receptive field above is that of a layer inside the
+    # model, and the last field here is that of its output.
     "input": (*_RECEPTIVE_FIELD_FIELDS, "order", "causal", "output_receptive_field"),
 }  # fmt: skip
 
@@ -162,6 +172,7 @@ class Record(
     default_options: dict[str, Any] = {}
     published: Published | None = None
     growth: Growth | None = None
+    # In a row that the gate made, the case's comparison with the base.
     gate: Gate | None = None
 
     machine: Machine
@@ -219,6 +230,7 @@ class Record(
         return self.but(**{name: kind.model_fields[name].get_default(call_default_factory=True) for name in own_fields})
 
     def has_failed(self) -> bool:
+        """Whether the case ended in an error, a timeout or a lack of memory. An unsupported case has not failed."""
         return self.status not in ("ok", "unsupported")
 
     def case(self) -> Case:
@@ -256,6 +268,7 @@ class Record(
             accuracy_fields = (name for name in type(self.evaluation).model_fields if name.startswith("top"))
             changes["evaluation"] = self.evaluation.but(**dict.fromkeys(accuracy_fields))
         if "latency" in causes:
+            # The base classes empty their own fields that come from the timed calls, such as the device time.
             changes |= self.call_times_withheld()
         return self.but(**changes) if changes else self
 
@@ -287,6 +300,7 @@ class Record(
     @computed_field  # type: ignore[prop-decorator]
     @property
     def patches(self) -> int | None:
+        """The 16 × 16 patches in a frame, or None if the frame does not divide into them."""
         return self.whole_patches()
 
     @computed_field  # type: ignore[prop-decorator]

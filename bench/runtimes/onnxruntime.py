@@ -26,6 +26,7 @@ def _keep_states_in_float(file: Path) -> None:
     """
     model = read_graph(file)
     producers = {name: node for node in model.graph.node for name in node.output}
+    # framecost's export of a stream gives these names to the outputs that are the next state.
     state_names = [output.name for output in model.graph.output if output.name.startswith("next_state_")]
     for name in state_names:
         # The quantiser leaves the chain: float state -> QuantizeLinear -> DequantizeLinear -> the graph's output.
@@ -53,14 +54,15 @@ class OnnxRuntime(ExportRuntime):
 
     def import_library(self) -> Any:
         keep_telemetry_off()
-        # `library` imports a module. If that is missing, the error names the extra to install, its second argument.
-        runtime = library("onnxruntime", "onnxruntime")
+        # `library` imports a module. If that is missing, the error names the pip extra to install.
+        runtime = library("onnxruntime", extra="onnxruntime")
         # Some releases ignore the environment variable that turns telemetry off, and need this call.
         runtime.disable_telemetry_events()
         runtime.set_default_logger_severity(_ERRORS_ONLY)
         return runtime
 
     def load(self, file: Path, threads: int, dtype: str) -> Session:
+        """Load a model to run on this many threads. The file already has its precision, so `dtype` is only reported."""
         runtime = self.import_library()
         options = runtime.SessionOptions()
         options.intra_op_num_threads = threads
@@ -72,11 +74,13 @@ class OnnxRuntime(ExportRuntime):
         return Session(lambda arrays: session.run(None, dict(zip(names, arrays, strict=True))), settings)
 
     def quantise(self, source: Path, target: Path, batches: Sequence[Arrays]) -> None:
+        """Write `source` as an int8 model to `target`. Each batch is one call's inputs, for calibrating the ranges."""
         self.import_library()
         quantization = library("onnxruntime.quantization")
         names = [model_input.name for model_input in inputs_of(read_graph(source).graph)]
         feeds = (dict(zip(names, batch, strict=True)) for batch in batches)
         calibration_reader = SimpleNamespace(get_next=lambda: next(feeds, None))
+        # The pattern also matches the second file of a model that keeps its weights apart.
         is_large = sum(file.stat().st_size for file in source.parent.glob(f"{source.name}*")) > _MAX_SINGLE_FILE_BYTES
         # The quantiser prints tips as warnings of the root logger.
         logging.getLogger().setLevel(logging.ERROR)

@@ -49,6 +49,7 @@ def _largest_batch(leader: Case, memory: Sequence[tuple[float, float]], limits: 
     """
     device = DEVICES[leader.device]
     # Real memory exceeds the estimate from shapes by about `scratch_factor`, for scratch space and gaps in the heap.
+    # The limit is the user's, or else most of the device's free memory.
     room_mb = memory_limit_mb(limits.memory_mb, leader.device) / 2 / device.scratch_factor
     batches = [(room_mb - fixed_mb) / clip_mb for fixed_mb, clip_mb in memory if clip_mb > 0]
     return max(1, math.floor(min([LARGEST_BATCH, *batches])))
@@ -56,7 +57,8 @@ def _largest_batch(leader: Case, memory: Sequence[tuple[float, float]], limits: 
 
 def _stored_batch(leader: Case, run: Run, stored: Sequence[Record]) -> int | None:
     """The batch that the same command chose before on this machine. Noise could make it choose another now."""
-    # A stored row has lost its private details, so the leader's record is put in that form to be compared with it.
+    # A stored row has lost its private details, such as paths. `shareable` puts a record of the leader, which has no
+    # results yet, in that form to be compared with it.
     wanted = blank_record(leader, run).shareable()
     same_runs = (row for row in stored if (row.run.command, row.machine) == (run.command, wanted.machine))
     return next((row.batch for row in same_runs if row.case().but(batch=leader.batch) == wanted.case()), None)
@@ -80,9 +82,9 @@ def filled_cases(
 ) -> dict[Case, Case]:
     """Map each case to the same one at the batch that fills the device for its baseline, or else for itself.
 
-    `baselines` maps each case to its baseline. A batch fills a device if doubling it gains hardly any speed.
+    `baselines` maps each case to its baseline. `run` describes the current command, and `progress` is told a title and
+    the share of the work that is done.
     """
-    # A leader is a case that chooses the batch, for itself and for the cases that are compared with it.
     followers: dict[Case, list[Case]] = defaultdict(list)
     for case, baseline in baselines.items():
         followers[baseline or case].append(case)

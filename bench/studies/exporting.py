@@ -1,7 +1,8 @@
 """The stage that exports cases to ONNX for a runtime other than torch, and checks the exports.
 
 The files go to the pipeline's temporary folder, `exports`. With --export they are also kept in a folder of the user's.
-`OwnFiles` tracks the files that framecost wrote there, so that it overwrites none of the user's.
+`OwnFiles` tracks the files that framecost wrote there, so that it overwrites none of the user's. The pipeline is what
+takes a study through its stages, and its `rows` hold each case's record so far.
 """
 
 import re
@@ -38,6 +39,7 @@ def _is_exported(case: Case) -> bool:
 
 def _as_checked(case: Case) -> Case:
     """The case with only the settings that can change its export's output."""
+    # `as_exported` resets every setting that has no bearing on the ONNX file.
     return as_exported(case).but(runtime=case.runtime, dtype=case.dtype, threads=case.threads)
 
 
@@ -71,9 +73,9 @@ class Export(Stage):
         ]
         for job, case_to_run, applies in jobs:
             cases = [case for case in cases if pipeline.rows[case].status == "ok"]
-            Untimed(self.name, self.title, job, case_to_run, applies, ends_command=lambda *_: False).run(
-                pipeline, cases
-            )
+            # An `Untimed` stage runs the job on cases side by side, and adds the results to the pipeline's rows.
+            stage = Untimed(self.name, self.title, job, case_to_run, applies, ends_command=lambda *_: False)
+            stage.run(pipeline, cases)
         for case in cases:
             row = pipeline.rows[case] = pipeline.rows[case].but(sources=sources[case])
             # An int8 model has `calibrated_on`, which names the clips that set its ranges. If those were synthetic, the
@@ -82,6 +84,7 @@ class Export(Stage):
                 pipeline.rows[case] = row.adding(Exported(notes=[_INT8_NOT_KEPT_NOTE]))
             if self.keep and row.status == "ok" and _has_an_export(row):
                 destination = OwnFiles(self.keep)
+                # `keep_export` and `keep_stream` copy files to the user's folder, and return their names there.
                 name = keep_export(pipeline.exports / (row.exported_file or ""), destination)
                 stream_files = (
                     keep_stream(case, pipeline.exports, name, destination) if self._ships_stream(case) else []
@@ -91,6 +94,7 @@ class Export(Stage):
                 )
 
     def scope(self, case: Case) -> dict[str, str]:
+        """What this stage adds to a row's scope: its name, or nothing for a case that torch runs."""
         return super().scope(case) if _is_exported(case) else {}
 
     def _ships_stream(self, case: Case) -> bool:
@@ -104,6 +108,7 @@ class Export(Stage):
         if not all((self.keep / name).exists() for name in record.stream_files):
             return False
         # The export itself must be unchanged. Its name may have been given a number, to avoid a file of the user's.
+        # `matching` lists framecost's unchanged files whose names, without that number, match a regular expression.
         return bool(OwnFiles(self.keep).matching(re.escape(unnumbered(record.exported_file or ""))))
 
 

@@ -100,6 +100,7 @@ class _VideoRunner:
 
     def _run_view(self, view: Picture) -> None:
         with self._timed_step("transfer"):
+            # `to_input` moves the frames to the device and normalises them. `feed` makes the model's call on them.
             call = self.workload.feed(to_input(view[None], self.case.device, self.case.tensor_type()))
         if self.ready.is_users:
             # The same video is processed several times, and a cache in the user's model must not answer in the model's
@@ -147,10 +148,12 @@ def _cost_of_video(case: Case, views: Views, seconds: float, sheet: Path | None,
         height=sampled.height,
         duration_s=source.duration_s,
         codec=source.codec,
+        # This says whether the frames were read by seeking, in sequence, or from image files.
         decoded_by=source.decoded_by,
         indices=sampled.indices,
         stages_ms={name: median(each[name] for each in passes) for name in stages_ms},
         passes_ms=[sum(each.values()) for each in passes],
+        # `OwnFiles` writes in a folder without overwriting a file of the user's, and returns the name that it used.
         contact_sheet=OwnFiles(sheet.parent).write(sheet.name, contact_sheet(sampled)) if sheet else None,
         notes=sampled.warnings,
     )
@@ -169,6 +172,7 @@ def video_study(
     """A study with a case for each file and each of `variants`, which are cases that differ in how the model runs.
 
     A bad file gets a failed row. With `alone`, which means that the user named just that file, it ends the command.
+    `run` describes the command, and `export` is a folder in which to keep any exports.
     """
     cases = [case.but(video=str(file)) for case in variants for file in files]
     sampler = views.sampler
@@ -178,10 +182,12 @@ def video_study(
     supplied = Supplied(views=(sampler.clips, views.crops), sampler=sampler.kind, stride=stride)
 
     def job_for(pipeline: Pipeline, case: Case) -> Job:
+        """Make the job that times one case. The pipeline, which runs the study, has the journal and the exports."""
         folder = pipeline.journal.folder
         # A stored name may have been given a further number, to avoid a file of the user's. That number is ignored.
         names_in_use = {unnumbered(r.contact_sheet or "") for r in pipeline.journal.records}
         name = next((name for name in _CONTACT_SHEETS if name not in names_in_use), None)
+        # A sheet shows only the video's frames, so the cases on the first runtime write it for all.
         sheet = folder.absolute() / name if folder and name and case.runtime == variants[0].runtime else None
         return partial(
             _cost_of_video,
@@ -192,13 +198,18 @@ def video_study(
         )
 
     # An int8 export is calibrated on clips from these same videos, cut by the same sampler.
-    exporting = export_stages(cases, Footage.of(list(files), cases, Protocol(sampler.kind, stride)), export)
+    footage = Footage.of(list(files), cases, asked=Protocol(sampler=sampler.kind, stride=stride))
+    exporting = export_stages(cases, footage, keep=export)
     stages = [
         # The counts do not depend on the video, so the files share one count.
         Count(case_to_run=_without_video),
         # This stage checks that a user's model does the same work in its later calls as in its first.
         LATER_CALLS,
         *exporting,
-        RunsAlone("video", "Timing", job_for, setup=_build_and_warm_up, bad_input_ends_command=alone),
+        # This stage runs one case at a time. It calls `setup` first in each new worker.
+        RunsAlone(
+            name="video", title="Timing", job_for=job_for, setup=_build_and_warm_up, bad_input_ends_command=alone
+        ),
     ]
+    # `Plan.alone` gives the cases no baselines. A stored row is reused only if it has the same `settings`.
     return Study(Plan.alone(cases), stages, run, limits, settings=run.effort, supplied=dict.fromkeys(cases, supplied))

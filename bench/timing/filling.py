@@ -16,7 +16,9 @@ _COMPARISON_S = 0.03
 
 
 def _warm_sampler(case: Case) -> Sampler:
+    """Build the case and warm it up. The sampler's `samples_ms(seconds)` then times its calls for that long."""
     ready = ReadyWorkload.built(case)
+    # This hands the model to its runtime, and makes the sampler.
     ready.prepare()
     ready.warm_up()
     return ready.sampler

@@ -39,6 +39,7 @@ class PlainLoop:
         """The mean call. Where slow calls recur, it is taken over whole cycles from one slow call to another."""
         samples = self._own_ms()
         starts = 1 + np.flatnonzero(samples[1:] > _JUMP * samples[:-1])
+        # The cycles stand for the whole loop only if they cover at least a third of it.
         if len(starts) > 1 and starts[-1] - starts[0] >= len(samples) / 3:
             samples = samples[starts[0] : starts[-1]]
         return float(samples.mean())
@@ -70,7 +71,7 @@ def run_plain_loop(sampler: Sampler, seconds: float, samples: int, other_threads
 
     `other_threads` are the ids of the process's other threads, whose waits for a core are noted as stalls.
     """
-    loop = PlainLoop([], [])
+    loop = PlainLoop(samples_ms=[], stalls_ms=[])
     start = time.monotonic()
 
     def is_done() -> bool:
@@ -80,8 +81,10 @@ def run_plain_loop(sampler: Sampler, seconds: float, samples: int, other_threads
         return has_enough and elapsed_s >= seconds
 
     while not is_done():
+        # `queued_s` is the total time for which the threads have waited for a core so far.
         before_s = queued_s(other_threads)
-        loop.samples_ms.extend(sampler.samples_ms(0))
+        # This takes one sample, which is the mean of `sampler.block` calls.
+        loop.samples_ms.extend(sampler.samples_ms(seconds=0))
         loop.stalls_ms.append(1000 * (queued_s(other_threads) - before_s) / sampler.block)
     return loop
 

@@ -1,4 +1,8 @@
-"""Time cases in alternation, so that drift in the machine's speed falls on all of them alike."""
+"""Time cases in alternation, so that drift in the machine's speed falls on all of them alike.
+
+The functions of `timed_case` are the jobs that run in the workers. A case's `CaseReadings` collect what its processes
+have measured, and its `Traits` are what its first calls showed about how it can be timed.
+"""
 
 import math
 import random
@@ -35,14 +39,15 @@ from framecost.bench.timing.turns import Runner, alternate
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
 
-# The time in data movement is read in this many processes, and the lowest reading counts.
+# The time in operators that only move data is read in this many processes, and the lowest reading counts.
 _MOVEMENT_READINGS = 2
 # When all cases share one process, a few calls settle a ratio. So each case is sampled for only this fraction of the
 # usual time, and more generations fit in the round.
 _SHARED_SAMPLING = 0.5
 # At most this many workers build their models at the same time.
 _MOST_BUILDERS = 8
-# A machine with other users keeps its speed for about a second, so calls longer than this are compared in slices.
+# A machine with other users keeps its speed for about a second, so calls longer than this are compared in slices,
+# which needs a process for each case.
 _LONGEST_SHARED_CALL_S = 0.4
 _EXCLUSIVE_GPU = "Only one process may hold this GPU, so the cases took turns in one worker."
 
@@ -132,9 +137,10 @@ class Round:
                     continue
                 self.generations += 1
                 spent_s = self.clock() - start
+                # The round ends with its budget or at `most` generations, but never before `fewest`.
                 progress(min(self.generations / fewest, max(spent_s / budget_s, self.generations / most)))
-                has_time = spent_s + (self.clock() - began) <= budget_s
-                if self.generations >= (most if has_time else fewest):
+                has_time_for_another = spent_s + (self.clock() - began) <= budget_s
+                if self.generations >= (most if has_time_for_another else fewest):
                     break
         return {case: self._result(case) for case in self._measured()}
 
@@ -150,9 +156,10 @@ class Round:
     def _result(self, case: Case) -> Timing:
         timings = self.timings[case]
         baseline = self._baseline(case)
+        # `adding` makes a copy with another measurement's fields and notes.
         timing = timings.result().adding(Setup(notes=[_EXCLUSIVE_GPU] if self.is_exclusive else []))
         if self.control in self.timings:
-            timing.reference_ms = statistics.latency(self.timings[self.control].samples())[0]
+            timing.reference_ms, _interval = statistics.latency(self.timings[self.control].samples())
             timing.reference_ratio, timing.reference_interval = statistics.ratio_from_logs(timings.logs_over_control)
         # Unlike `baseline`, this may be the case itself, whose ratio is then exactly 1.
         denominator = self.baselines[case]
@@ -165,6 +172,7 @@ class Round:
             if timing.movement_ms is not None and baseline_movement_ms is not None:
                 timing.extra_movement_ms = timing.movement_ms - baseline_movement_ms
         main_interval = timing.ratio_interval if baseline else timing.interval_ms
+        # `effort.precision` is the half-width that the effort aims for, as a share of the estimate.
         timing.noisy = main_interval is not None and statistics.half_width(main_interval) > self.effort.precision
         # Two cases that are each other's baseline cannot both be scaled to the other.
         if baseline is None or self._baseline(baseline) == case:
@@ -174,6 +182,7 @@ class Round:
     def _generation(self) -> None:
         """Build the cases in fresh processes, and take each kind of reading that is still needed."""
         devices = {case.device for case in self.timings}
+        # Other programs' use of a device can be read only while none of our work runs.
         self._device_load = max(DEVICES[name].share_in_other_use() for name in devices)
         # A case's speed depends by several percent on which memory pages it gets, and so on when it is built.
         order = random.sample(list(self.timings), len(self.timings))
@@ -209,13 +218,15 @@ class Round:
             list(builders.map(lambda worker: worker.close(), self.workers.values()))
 
     def _warm_up(self, case: Case) -> None:
-        # The cache is empty at first, so the first compile is a whole one. Later processes reuse it.
+        # torch.compile's cache is empty at first, so the first compile is a whole one. Later processes reuse it.
         cache = f"{self.compiler_caches}/{list(self.baselines).index(case)}"
         timings = self.timings[case]
         worker = self.workers[case]
         is_first = timings.first_calls is None
+        # The length of a call in the case's first process, which later processes are told.
         call_s = math.inf if is_first else timings.traits.call_s
-        found = worker.call(timed_case.warm_up, cache, is_first and case != self.control, self.exports, call_s)
+        reads_peak_memory = is_first and case != self.control
+        found = worker.call(timed_case.warm_up, cache, reads_peak_memory, self.exports, call_s)
         if is_first:
             timings.first_calls = found
             timings.traits = worker.call(timed_case.traits)
@@ -254,12 +265,15 @@ class Round:
 
         def sliced(case: Case, runner: Runner) -> SlicedWorker:
             run_for: Callable[..., Any] = self.workers[case].run_for
+            # With None in place of a slice's seconds, the job runs to its end without a pause.
             uninterrupted_ms = partial(run_for, None, timed_case.uninterrupted_ms)
+            # Only a case that might wait for a lock, the wall clock or another process could hide a cost in a pause.
             is_checked = self.timings[case].traits.needs_clock_check
             return SlicedWorker(runner.run_for, runner.call_s, uninterrupted_ms if is_checked else None)
 
         workers = [sliced(case, runner) for case, runner in self._runners().items()]
         if len(workers) % 2:
+            # The odd one out alternates with the first worker, which is not checked a second time.
             workers.append(replace(workers[0], uninterrupted_ms=None))
         try:
             return all(slices_are_true(pair, self.clock) for pair in zip(workers[::2], workers[1::2], strict=True))
@@ -268,7 +282,7 @@ class Round:
             return False
 
     def _runners(self) -> dict[Case, Runner]:
-        """Get the workers ready for their turns."""
+        """Get the workers ready for their turns. A `Runner` runs one worker's turns, and keeps them or its failure."""
         runners: dict[Case, Runner] = {}
 
         def start(case: Case) -> None:
@@ -318,6 +332,7 @@ class Round:
         for case, timings in self.timings.items():
             turns = runners[case].turns
             timings.processes.append(turns)
+            # This is the share of the case's cores, or of its device, that other work took during the turns.
             timings.lost_shares.append(max(before.lost_share(after, case.threads), self._device_load))
             if baseline := self._baseline(case):
                 timings.logs_over_baseline.append(log_ratio(turns, runners[baseline].turns, in_slices=in_slices))
@@ -332,6 +347,8 @@ class Round:
         timings = self.timings[case]
         worker = self.workers[case]
         timings.flow_ms += filter(None, [worker.call(timed_case.time_flow)])
+        # Cases that chose to share a process had their memory read before that. On an exclusive GPU they never had
+        # processes of their own.
         if self.method is not Method.ONE_PROCESS or self.is_exclusive:
             self._read_memory(case)
         timings.setup = timings.setup.adding(worker.call(timed_case.setup))
@@ -348,13 +365,13 @@ class Round:
         """
         rates: dict[tuple[str, int, str], float] = {}
         for case in (case for case in self._measured() if case.runtime == "torch"):
-            way = (case.device, case.threads, case.dtype)
+            conditions = (case.device, case.threads, case.dtype)
             # A tight --max-memory may leave no room for the matrices. The case then lacks only its ceiling.
             with suppress(CaseFailure):
-                if way not in rates:
-                    rates[way] = self.workers[case].call(timed_case.ceiling)
+                if conditions not in rates:
+                    rates[conditions] = self.workers[case].call(timed_case.ceiling)
                     self._pause_worker(case)
-                self.timings[case].ceilings.append(rates[way])
+                self.timings[case].ceilings.append(rates[conditions])
 
     def _pause_worker(self, case: Case) -> None:
         """Keep the case's worker off the cores: pause it, or failing that, wait until its threads are idle."""
@@ -381,6 +398,7 @@ class Round:
 
 def _may_share_a_process(traits: Mapping[Case, Traits]) -> bool:
     """Whether the cases can be in one process without changing each other, and are short enough for whole calls."""
+    # The number of threads and the memory allocator are settings of a whole process.
     settings = {(case.threads, case.allocator) for case in traits}
     return len(settings) == 1 and all(
         each.can_share and each.call_s < _LONGEST_SHARED_CALL_S for each in traits.values()

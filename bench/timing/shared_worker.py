@@ -9,8 +9,8 @@ from framecost.bench.timing import timed_case
 from framecost.bench.workers.terms import CaseFailure
 from framecost.bench.workers.worker import Worker
 
-# A shared worker gets these environment variables. By default, oneDNN and torch each cache 1,024 prepared kernels.
-# Several models together may have more, and would then prepare them anew in every call.
+# A shared worker gets these environment variables. By default, torch and oneDNN, its library of CPU kernels, each cache
+# 1,024 prepared kernels. Several models together may have more, and would then prepare them anew in every call.
 ENVIRONMENT = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "65536", "LRU_CACHE_CAPACITY": "65536"}
 
 
@@ -20,6 +20,7 @@ class SharedWorker:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.seats: set[Seat] = set()
+        # Cases are built from several threads, and the worker takes one job at a time.
         self.lock = threading.Lock()
 
 
@@ -32,13 +33,16 @@ class Seat:
         shared.seats.add(self)
 
     def call(self, job: Callable[..., Any], *args: Any) -> Any:
+        """Run the job in the shared worker. There, `for_case` makes this seat's case the one that the job acts on."""
         with self._shared.lock:
             if self._shared.worker.closed:
-                raise CaseFailure("error", "Another case brought down the worker that they shared. Leave that one out.")
+                raise CaseFailure(
+                    status="error", cause="Another case brought down the worker that they shared. Leave that one out."
+                )
             return self._shared.worker.call(timed_case.for_case, self._case, job, *args)
 
     def run_for(self, seconds: float | None, job: Callable[..., Any], *args: Any) -> Any:
-        """Run the job to its end, since a call cannot be paused for another in the same process."""
+        """Run the job to its end. A worker of its own would be paused after `seconds`, but a shared one cannot be."""
         return self.call(job, *args)
 
     def cpu_s(self) -> float:
@@ -46,7 +50,7 @@ class Seat:
         return self._shared.worker.cpu_s() / max(1, len(self._shared.seats))
 
     def pause(self) -> bool:
-        # No other process is being timed, so this one need not be stopped.
+        """Report that the worker takes no time from others. No other process is being timed, so it is not stopped."""
         return True
 
     def close(self) -> None:

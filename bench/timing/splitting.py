@@ -16,9 +16,12 @@ def rounds_of(
 ) -> list[list[Case]]:
     """Split cases into rounds of at most `most_cases`, whose memory fits `limit_mb`, the device and the host.
 
-    `estimates_mb` is each case's expected memory. A baseline is timed in every round that needs it, so it counts there.
+    `baselines` maps each case to its baseline, and `estimates_mb` to its expected memory. A baseline is timed in every
+    round that needs it, so it counts there.
     """
-    free_mb = {name: memory_limit_mb(None, name) for name in {"cpu", *(case.device for case in baselines)}}
+    # When no limit is asked for, the limit is most of the memory that is free on the device.
+    device_names = {"cpu", *(case.device for case in baselines)}
+    free_mb = {name: memory_limit_mb(asked_mb=None, device=name) for name in device_names}
 
     def fits(cases: list[Case]) -> bool:
         members = {*cases, *filter(None, map(baselines.get, cases))}
@@ -26,9 +29,12 @@ def rounds_of(
         if other_devices or len(cases) > most_cases:
             return False
         device = DEVICES[device_name]
+        # An exclusive GPU may be held by only one process, so its cases share a worker.
         workers = 1 if device.is_exclusive() else len(members)
+        # This is the memory that a worker takes before it has a model.
         worker_host_mb, worker_device_mb = device.worker_mb
         models_mb = sum(estimates_mb.get(case, 0) for case in members)
+        # A running model takes more than its estimate, for scratch space and gaps in the heap.
         running_mb = models_mb * device.scratch_factor
         # A model that runs on an accelerator is built on the host first.
         host_mb = workers * worker_host_mb + (models_mb if device.is_accelerator else running_mb)

@@ -1,6 +1,11 @@
 """The jobs that a round gives to a worker, roughly in the order in which it gives them.
 
 A worker holds one case. In a `SharedWorker` it holds several, and every job goes through `for_case`.
+
+A `ReadyWorkload` is a built case with its `device`, its `scenario` and its `sampler`, and its `prepared` call is the
+one that the runtime made. The sampler's `samples_ms` samples for some seconds, and always at least once. Its
+`typical_s` is the length of a call. SLICE_S is the 15 ms of a turn. A scenario has a `real_time_s` only if it is a live
+stream, and that is the length of its turn.
 """
 
 import math
@@ -85,6 +90,7 @@ def build(case: Case, gives_memory_back: bool = False) -> None:
     With `gives_memory_back`, freed memory returns to the system at once. That is slow, but makes resident memory exact.
     """
     global _current
+    # Libraries such as cuBLAS allocate their scratch space now, so that it does not count as the case's memory.
     workspace_bytes = DEVICES[case.device].take_workspaces()
     _current = _TimedCase(ReadyWorkload.built(case, gives_memory_back=gives_memory_back), others_bytes=workspace_bytes)
 
@@ -97,10 +103,13 @@ def warm_up(cache: str, inspect: bool, exports: Path | None = None, call_s: floa
     """
     ready = _current.ready
     ready.prepare(cache=cache, exports=exports)
+    # The original torch model is freed if the runtime has its own version, so that it does not count as memory.
     ready.drop_plain_model()
+    # `held_bytes` are the weights and inputs. `outside_bytes` is what building the model took beside those.
     held_bytes = ready.workload.held_bytes()
     found = Timing()
     outside_bytes = ready.outside_bytes if ready.runs_on_torch else 0
+    # The meter leaves out all that the process holds now, except for the bytes that it is given.
     _current.resident = ResidentMeter(0 if ready.device.is_accelerator else held_bytes + outside_bytes)
     ready.device.reset_peak()
     if not ready.runs_on_torch:
@@ -108,10 +117,12 @@ def warm_up(cache: str, inspect: bool, exports: Path | None = None, call_s: floa
         ready.prepared.load()
         _current.resident.forget_peak()
     elif inspect and not ready.device.is_accelerator:
+        # A stream needs further calls, until its state has reached its full size.
         calls = _MOST_INSPECTED_CALLS + ready.scenario.calls_to_fill(ready.workload.filling_frames)
         held_bytes = ready.workload.held_bytes(inputs=ready.scenario.holds_inputs)
         sampler = ready.sampler
         module = ready.call.module
+        # The sampler's `get_ready` does the untimed preparation before each call.
         inspect_calls = partial(inspect_first_calls, sampler.call, module, held_bytes, calls, sampler.get_ready)
         found = with_memory_outside_torch(inspect_calls, sampler, outside_bytes) if ready.is_users else inspect_calls()
     before = cpu_by_thread()
@@ -148,6 +159,7 @@ def memory() -> Timing:
         return found.but(peak_memory_mb=found.resident_mb, peak_memory_method="resident")
     if not device.is_accelerator:
         return found
+    # `hidden_bytes` is memory that a call uses without allocating it, as a CUDA graph does.
     peak = max(_current.peak_bytes, device.peak_bytes() - _current.others_bytes) + _current.ready.prepared.hidden_bytes
     return found.but(peak_memory_mb=(peak - spare_bytes) / 1e6, peak_memory_method=device.peak_method)
 
@@ -174,13 +186,15 @@ def _time_movement() -> MovementReading:
     sampler = _current.ready.sampler
     module = _current.ready.call.module
     sampler.get_ready()
-    operators = OperatorClock(sampler.now, MOVEMENT_FORMULAS)
+    # The keys of MOVEMENT_FORMULAS name the operators that only move data. One call is timed in both ways at once.
+    operators = OperatorClock(sampler.now, only=MOVEMENT_FORMULAS)
     converting = sum(conversions_ms(module, partial(operators.run, sampler.call)).values())
     return MovementReading(sum(operators.times_ms.values()), converting)
 
 
 def _can_be_paused() -> bool:
     """Whether the parent stops this worker between its turns, which not every system allows."""
+    # `pause_totals` is the shared memory through which the parent tells a worker of its pauses.
     return serving.pause_totals is not None
 
 
@@ -215,7 +229,8 @@ def plain_loop(seconds: float, samples: int) -> PlainLoop:
     """Make consecutive calls. Where that is possible, they are timed without the waits for a core that others held."""
     sampler = _current.ready.sampler
     sampler.clock = serving.OwnTime() if _has_own_clock() else time.perf_counter
-    sampler.samples_ms(0)
+    # This sample is dropped, so that each call of the loop directly follows another.
+    sampler.samples_ms(seconds=0)
     other_threads = [thread for thread in _current.busy_threads if thread != threading.get_native_id()]
     return run_plain_loop(sampler, seconds, samples, other_threads)
 
@@ -223,18 +238,19 @@ def plain_loop(seconds: float, samples: int) -> PlainLoop:
 def uninterrupted_ms() -> float:
     """Time a call that directly follows another and is not paused, for comparison with calls in slices."""
     sampler = _current.ready.sampler
-    sampler.samples_ms(0)
+    sampler.samples_ms(seconds=0)
     return median(sampler.samples_ms(SLICE_S))
 
 
-def start_turns(in_slices: bool, number: int) -> tuple[float, int]:
+def start_turns(in_slices: bool, generation: int) -> tuple[float, int]:
     """Choose the clock and the cores for the turns to come. Returns a call's seconds, and the fewest turns to take.
 
-    `number` is that of the generation, so that each of the case's processes is pinned to another core.
+    The number of the `generation` chooses the first core, so that each of the case's processes is pinned to another.
     """
     ready = _current.ready
     if _can_be_paused():
-        pin(_current.busy_threads, _current.cores, number if in_slices else None)
+        # With `first=None` the threads are unpinned.
+        pin(_current.busy_threads, _current.cores, first=generation if in_slices else None)
     ready.sampler.clock = serving.OwnTime() if in_slices else time.perf_counter
     _current.in_slices = in_slices
     if ready.scenario.real_time_s is not None:
@@ -261,6 +277,7 @@ def take_turn() -> Turn:
     while may_repeat and _current.repeated_turns < _MOST_REPEATED_TURNS and _has_grown_the_heap(turn):
         _current.repeated_turns += 1
         turn = _turn()
+    # Now and then, this checks that a user's model still does the same work as in its first call.
     _current.ready.check_work()
     if not _can_be_paused():
         # This worker's threads must be idle before the next case's turn.
@@ -275,7 +292,7 @@ def _has_grown_the_heap(turn: Turn) -> bool:
 def _turn() -> Turn:
     sampler = _current.ready.sampler
     if _turns_are_loops():
-        sampler.samples_ms(0)
+        sampler.samples_ms(seconds=0)
     calls_before = sampler.calls
     faults_before = page_faults()
     # A foreign case may itself start work that holds a core, and the waits for that work are a part of its cost.
@@ -284,14 +301,24 @@ def _turn() -> Turn:
     start = time.monotonic()
     samples, details = _current.ready.scenario.take_turn(sampler, _samples_of_a_turn)
     end = time.monotonic()
+    # This is the share of the turn spent waiting for a core. In slices, the clock already leaves such waits out.
     waiting_share = 0 if _current.in_slices else (queued_s(threads) - queued_before_s) / (end - start)
     faults_per_call = (page_faults() - faults_before) / (sampler.calls - calls_before)
-    return Turn(samples, (start, end), faults_per_call, details, _current.ready.device.clock(), waiting_share)
+    return Turn(
+        samples_ms=samples,
+        span=(start, end),
+        page_faults=faults_per_call,
+        # Whatever else the scenario noted, such as the frames that a stream missed.
+        details=details,
+        # A GPU's frequency, and whether it is throttled.
+        clock=_current.ready.device.clock(),
+        waiting_share=waiting_share,
+    )
 
 
 def _samples_of_a_turn() -> list[float]:
     if not _turns_are_loops():
-        return _current.ready.sampler.samples_ms(0)
+        return _current.ready.sampler.samples_ms(seconds=0)
     return _current.ready.sampler.samples_ms(SLICE_S, at_least=_FOREIGN_CALLS if _current.ready.is_foreign else 1)
 
 
@@ -323,6 +350,7 @@ def for_case(case: Case, job: Callable[..., Result], *args: Any) -> Result:
     # Setting the threads empties a cache of oneDNN's kernels, even if their number stays the same.
     if torch.get_num_threads() != case.threads:
         torch.set_num_threads(case.threads)
+    # TF32 and cuDNN's tuning of its algorithms are settings of the whole process, so they are set for every job.
     device.set_precision(case.dtype)
     device.set_tuning(case.cudnn == "tuned")
     device.take_workspaces()

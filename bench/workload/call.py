@@ -195,9 +195,9 @@ def loss_of(output: Any) -> Tensor:
 
 def training_step(call: Call, optimizer: str = "sgd") -> Callable[[], None]:
     """Make a function that runs the call forward and backward, and takes a step of SGD with momentum or AdamW."""
-    set_training(call.module, True)
+    set_training(call.module, training=True)
     make_optimiser = torch.optim.AdamW if optimizer == "adamw" else partial(torch.optim.SGD, momentum=0.9)
-    optimiser = make_optimiser(call.module.parameters(), _LEARNING_RATE)
+    optimiser = make_optimiser(call.module.parameters(), lr=_LEARNING_RATE)
 
     def step() -> None:
         with torch.enable_grad():
