@@ -4,7 +4,8 @@ A claim states a formula for a quantity, such as "2d² extra parameters" for a l
 several settings, and each setting gives one "point": a measured value beside the expected one.
 
 A formula is a function of a "trial", which is one case with the quantities that can be measured on it. `case.but(...)`
-copies a case with some fields changed, and `lookup` returns a model's entry.
+copies a case with some fields changed, and `lookup` returns a model's entry. `vary` copies a case with other axes or
+options. A backbone is the image network on which one of our models is built.
 """
 
 import itertools
@@ -123,6 +124,7 @@ class CaseTrial:
     def order(self) -> str | None:
         """Whether the output depends on the order of the frames, as a probe finds it."""
         with self._probing() as probe:
+            # The result's `order` is "sensitive", "reversal-blind" or "invariant".
             return probe.order().order
 
     @cached_property
@@ -192,6 +194,7 @@ def _check(claim: Claim, base_trial: CaseTrial) -> ClaimCheck:
         settings = dict(zip(claim.at, values, strict=True))
         trial = base_trial.at(vary(base_trial.case, settings))
         try:
+            # `measured` is a trial's attribute or a formula, and `expected` is a formula or a constant.
             measured: Any = getattr(trial, claim.measured) if isinstance(claim.measured, str) else claim.measured(trial)
             expected: Any = claim.expected(trial) if callable(claim.expected) else claim.expected
             if claim.gap is not None:

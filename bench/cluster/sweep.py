@@ -84,10 +84,11 @@ def run_task(task: Task) -> None:
     task.folder.mkdir(exist_ok=True)
     study = sweep_study(task.plan, suite, task.run)
     # If Slurm has requeued the job, the folder holds records already, and those cases are not measured again.
-    journal = Journal(task.folder, print)
+    journal = Journal(task.folder, warn=print)
     measure(Worklist(study, journal, task.node))
     # With no drafts named to keep, this drops them all.
     journal.keep_drafts()
+    # Records leave private text out of errors. This saves the whole messages, for the login node to show.
     leave_full_messages(task.folder, journal.records)
 
 
@@ -152,6 +153,9 @@ class ClusterSweep:
         # The folder must hold no results but those of sweeps.
         journal.require_only(self.run.kind)
         folder = Path() if journal.folder is None else journal.folder
+        # This tracks the folder's job arrays. Its `collect` copies their new records into the journal. After that,
+        # `running` maps each unfinished task's folder to its cases' keys, and `stopped` has a message for each task
+        # that ended early.
         self.arrays = Arrays(folder, journal)
         # Even with no rows given, `retire` moves unreadable lines out of the results, such as one that a killed command
         # left half written. That must be done before any new row is appended.
@@ -181,6 +185,7 @@ class ClusterSweep:
         jobs = pack_into_jobs(worklist.remaining(), _CASES_PER_COUNTING_JOB if suite.counts_only else _CASES_PER_JOB)
         if not jobs or worklist.node is None:
             return []
+        # This makes the array's folder, and notes in it which cases each task covers.
         array_folder = self.arrays.new([[_request_key(worklist, case) for case in chain(*job)] for job in jobs])
         tasks = []
         for index, groups in enumerate(jobs):

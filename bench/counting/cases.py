@@ -5,6 +5,9 @@ A model is counted on shapes alone, with no arithmetic, if it can be. One that n
 An entry's `origin` is "ours", "zoo" or "user". A user's "block" is a temporal layer that is inserted into a backbone of
 ours. A workload's `own_inputs` are inputs that the user's factory returned with its module, and its `plain` call is
 that of the unoptimised module. A "layout" is the order of a clip's axes, such as "BCTHW".
+
+`as_input_error` turns an exception in its block into an error that says what failed, followed by a hint for the user.
+With `as_unsupported`, that error marks the case as unsupported, and not as broken.
 """
 
 import itertools
@@ -127,12 +130,12 @@ def _describe_inputs(case: Case, workload: Workload) -> tuple[str, str]:
     if workload.own_inputs:
         return f"its own inputs, {shapes}", "Change them in the factory."
     if entry.origin != "user":
-        advice = "Change the clip with --frames or --size."
+        hint = "Change the clip with --frames or --size."
     elif entry.has_our_backbone:
-        advice = "A block is told its width in an argument named `channels`, and --layout orders its axes."
+        hint = "A block is told its width in an argument named `channels`, and --layout orders its axes."
     else:
-        advice = "Change the clip with --frames, --size, --channels or --layout."
-    return f"a {shapes} clip ({workload.layout})", advice
+        hint = "Change the clip with --frames, --size, --channels or --layout."
+    return f"a {shapes} clip ({workload.layout})", hint
 
 
 def _count_by_running(case: Case, *, suggest_flags: bool) -> tuple[Cost, Workload]:
@@ -142,22 +145,22 @@ def _count_by_running(case: Case, *, suggest_flags: bool) -> tuple[Cost, Workloa
     train = case.mode == "train"
 
     # A case with a `frame_width` passes its builder a (height, width) pair, where the builder may expect one number.
-    build_advice = ""
+    build_hint = ""
     if case.frame_width and "size" in entry.parameters:
-        build_advice = f"Its `size` is the pair {case.sides()}."
-    with as_input_error(f"{case.model} could not be built", build_advice, as_unsupported=not is_users_model):
+        build_hint = f"Its `size` is the pair {case.sides()}."
+    with as_input_error(f"{case.model} could not be built", build_hint, as_unsupported=not is_users_model):
         workload = build(case)
-    inputs, general_advice = _describe_inputs(case, workload)
+    inputs, general_hint = _describe_inputs(case, workload)
 
-    def input_advice() -> str:
+    def input_hint() -> str:
         """Advise on a rejected input. The search for flags takes seconds, so it runs only after a failure."""
         if suggest_flags and is_users_model and not workload.own_inputs:
             suggestion = _suggest_flags(case)
             if suggestion is not None:
                 return suggestion
-        return general_advice
+        return general_hint
 
-    with as_input_error(f"{case.model} rejected {inputs}", input_advice, as_unsupported=not is_users_model):
+    with as_input_error(f"{case.model} rejected {inputs}", input_hint, as_unsupported=not is_users_model):
         call = _arranged_call(case, workload)
         try:
             return count_running(call, train=train), workload
@@ -215,6 +218,7 @@ def _basic_counts(case: Case, workload: Workload, cost: Cost | None) -> Counts:
         params = params_of(workload.module)
     else:
         params = cost.params
+        # This adds the peak of the tensors that the call allocates, with the optimiser's state if it trains.
         memory_bytes += cost._memory.peak(case.optimizer).total()
     return Counts(
         params=params,
@@ -229,6 +233,7 @@ def _language_counts(case: Case, workload: Workload, cost: Cost) -> Counts:
     The result is empty for any other kind of model.
     """
     module = workload.module
+    # This describes the key-value cache after the call: its `bytes`, and their growth with further tokens.
     cache = cost._cache
     if not isinstance(module, VideoLanguage) or cache is None:
         return Counts()
@@ -268,6 +273,7 @@ def model_digest(case: Case) -> str | None:
     The model is built on the CPU, so that a machine without a GPU can check the digest.
     """
     with suppress(Exception, SystemExit):
+        # `tensor_type` is the type of the case's tensors, which is float32 for a dtype such as tf32.
         on_cpu = case if case.device == "cpu" else case.but(device="cpu", dtype=case.tensor_type())
         try:
             cost, workload = _count(on_cpu)
@@ -308,7 +314,10 @@ def _explain_unequal_steps(workload: Workload) -> str | None:
         number = next(step_numbers)
         _, state = stream(frame.roll(number, -1) + number / 100, state)
 
-    return find_unequal_call(work_of(stream, step), stream, lambda: step, _CHECKED_STEPS, _STEP_CHECK_S)
+    first_work = work_of(stream, step)
+    return find_unequal_call(
+        first_work, stream, next_call=lambda: step, most_calls=_CHECKED_STEPS, seconds=_STEP_CHECK_S
+    )
 
 
 def _explain_varying_cost(case: Case, workload: Workload, cost: Cost) -> str | None:
@@ -379,6 +388,7 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
         flow_macs=count_shapes(flow_call, case.device).macs if flow_call else None,
         bytes_moved=cost.bytes_moved if runtime_of(case).shows_bytes else None,
         uncounted=list(cost.uncounted),
+        # This is "shapes" or "running".
         counted_by=cost.counted_by,
         stands_in_for=_stands_in_for(workload),
         by_module=cost.by_module if by == "module" else None,

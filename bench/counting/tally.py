@@ -79,9 +79,9 @@ _FUNCTION_FORMULAS: dict[Any, Callable[[Sequence[Any], list[Tensor], Tensor], in
 }
 
 # These methods hand a tensor's values to code outside torch, whose work cannot be counted.
-_EXPORTING_METHODS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.data_ptr)
+_METHODS_LEAVING_TORCH = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.tolist, Tensor.data_ptr)
 # A tensor that leaves torch with fewer values than this is taken for a setting or a result, not for more work's input.
-_FEWEST_EXPORTED_VALUES = 256
+_FEWEST_VALUES_FOR_WORK = 256
 
 
 class _FunctionWatcher(TorchFunctionMode):
@@ -101,7 +101,7 @@ class _FunctionWatcher(TorchFunctionMode):
         macs_before = self.tally.macs
         elementwise_before = self.tally.elementwise_ops
         result = func(*args, **kwargs)
-        if func in _EXPORTING_METHODS and args[0].numel() >= _FEWEST_EXPORTED_VALUES:
+        if func in _METHODS_LEAVING_TORCH and args[0].numel() >= _FEWEST_VALUES_FOR_WORK:
             # OUTSIDE_TORCH is the name under which such work is listed among the uncounted operators.
             self.tally.note_uncounted(OUTSIDE_TORCH)
         # The function's own formula is needed only if its operators have added no macs.
@@ -171,7 +171,8 @@ class Tally(OperatorWatcher):
 
         # A tensor is "fixed" if it depends on no input, as the weights and a table of positions do. A model may cache
         # such tensors, so the work of computing them is also added up apart. `fixed_macs` is that part of `macs`, and
-        # `fixed_operations` is that part of the property `operations`.
+        # `fixed_operations` is that part of the property `operations`. `_fixed` is the set of such tensors, which
+        # starts with those that the module holds.
         self._fixed = MarkedTensors(tensors_of(module))
         self.fixed_macs = 0
         self.fixed_operations = 0
@@ -271,7 +272,8 @@ class Tally(OperatorWatcher):
     def watch(self, name: str, arguments: dict[str, Any], run: partial[Any], /) -> Any:
         """Run and count one operator. If all its tensors are fixed, so are its result and its work.
 
-        The base class calls this for each operator, with a `name` such as "aten::mm". `run` gives the result.
+        The base class calls this for each operator, with a `name` such as "aten::mm". `arguments` are keyed by
+        their names. `run` is the operator (`run.func`) with its arguments bound, and calling it gives the result.
         """
         macs_before = self.macs
         operations_before = self.operations
@@ -302,6 +304,7 @@ class Tally(OperatorWatcher):
             return result
         # MOVEMENT_FORMULAS gives the bytes of the operators that only fill, copy or rearrange data.
         has_formula = name in MAC_FORMULAS or name in MOVEMENT_FORMULAS
+        # Any operator that has no macs and does more than move data counts as elementwise, if it touches values.
         if not (has_formula or may_have_macs(name) or touches_no_values(name, run.func)):
             self.elementwise_ops += elementwise_ops(arguments, result)
         # The formulas do not hold for sparse or nested tensors.

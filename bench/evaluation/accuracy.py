@@ -108,9 +108,10 @@ class Accuracy(Stage):
     @cached_property
     def digest(self) -> str:
         """A digest of all that decides the predictions, other than the case."""
-        # `footage.asked` holds the user's settings for sampling and preparing clips.
+        # `user_protocol` holds the user's settings for sampling and preparing clips.
         digest = hashlib.sha256(repr((self.footage.user_protocol, self.dataset.classes)).encode())
         for video in self.dataset.videos:
+            # A video's `problem` says why it cannot be used, such as a missing file.
             contents = video.problem or video_digest(str(self.dataset.folder / video.name))
             digest.update(ascii((video, contents)).encode())
         return digest.hexdigest()[:16]
@@ -156,6 +157,7 @@ class Accuracy(Stage):
                 )
             assert evaluation.outputs is not None, "It is stored together with the file of predictions."
             possible = self._possible_matchings(evaluation.outputs, model_class_maps)
+            # The choice goes by how often each label got each top output, counted in two halves of the videos.
             matching = choose_matching(possible, answers_in_halves(read_predictions(file)))
         except Unmatched as cause:
             return Evaluated(evaluation=unscored, doubts={"accuracy": str(cause)})
@@ -163,11 +165,12 @@ class Accuracy(Stage):
 
     def rescored(self, record: Record) -> Record:
         """Score a stored record's predictions again, by the class map that is given now."""
+        # `predictions` is the path of the record's file of predictions, within the results folder.
         if not (self.class_map and self.folder and record.evaluation and record.evaluation.predictions):
             return record
         if not self.has_one_model and record.evaluation.matched_by in _MATCHED_BY_OWN_NAMES:
             return record
-        scored = self._scored(record.evaluation, self.folder / record.evaluation.predictions, ())
+        scored = self._scored(record.evaluation, self.folder / record.evaluation.predictions, model_class_maps=())
         other_doubts = {figure: reason for figure, reason in record.doubts.items() if figure != "accuracy"}
         return record.but(doubts=other_doubts).adding(scored)
 
@@ -182,6 +185,7 @@ class Accuracy(Stage):
         return predictions is not None and (self.folder / predictions).is_file()
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        # This frees the memory of the earlier stages' workers.
         pipeline.pool.end_workers()
         self._pipeline = pipeline
         # The files of predictions that this run has opened so far.
@@ -201,7 +205,11 @@ class Accuracy(Stage):
             pipeline.add({case: measured})
 
     def _checked_score_info(self, case: Case, worker: Worker) -> ScoreInfo:
-        """Find the model's class scores, and refuse labels that cannot fit them, before hours of work are spent."""
+        """Find the model's class scores, and refuse labels that cannot fit them, before hours of work are spent.
+
+        The result has the scores' `location` in the output, their number (`classes`), the model's class maps (`names`),
+        and whether its weights are random.
+        """
         score_info = worker.call(score_info_of, case, self._pipeline.exports, self._class_counts())
         try:
             if self.dataset.labels and not score_info.is_random:
@@ -210,8 +218,8 @@ class Accuracy(Stage):
             # The predictions are still worth making: a later --class-map can score them.
             pass
         except WrongClassCount as error:
-            fix = "Correct --classes." if case.classes else "These labels and this model do not belong together."
-            raise InputError(f"{case.model}: {error} {fix}") from None
+            remedy = "Correct --classes." if case.classes else "These labels and this model do not belong together."
+            raise InputError(f"{case.model}: {error} {remedy}") from None
         except InputError as error:
             raise InputError(f"{case.model}: {error}") from None
         return score_info
@@ -252,8 +260,9 @@ class Accuracy(Stage):
             # A plain torch case may have no row. The row of the same model on another runtime, optimization or dtype
             # serves instead, as it has the same digests of code and model.
             row = next(row for other, row in rows.items() if plain_torch(other) == plain_torch(case))
-        # `sources` and `model_digest` are digests of the user's files and model. None stands for no baseline.
-        key = key_of(case, None, [self.digest, labelled, (row.sources, row.model_digest), score_info.location])
+        # `sources` and `model_digest` are digests of the user's files and model.
+        settings = [self.digest, labelled, (row.sources, row.model_digest), score_info.location]
+        key = key_of(case, baseline=None, settings=settings)
         results = self._pipeline.journal.folder
         # Without a results folder, the file goes to the command's temporary folder of exports.
         folder = self._pipeline.exports if results is None else results
@@ -306,9 +315,10 @@ def evaluation_study(cases: list[Case], accuracy: Accuracy, run: Run, limits: Li
         *export_stages(cases, accuracy.footage, export),
         accuracy,
         # This is the timing stage. One clip is timed, so cases that differ only in their views share a timing.
-        InRounds(EFFORTS[run.effort], lambda case: case.but(views=(1, 1))),
+        InRounds(EFFORTS[run.effort], call_of=lambda case: case.but(views=(1, 1))),
     ]
-    # A stored row is reused only if it was measured with the same settings.
+    # A stored row is reused only if it was measured with the same settings. The data set's `numbers` for its class
+    # names and its index files are among them, as they decide how predictions are scored.
     settings = f"{run.effort} {accuracy.digest} {accuracy.dataset.numbers} {accuracy.dataset.index_files}"
     # `Plan.alone` gives the cases no baselines.
     return Study(Plan.alone(cases), stages, run, limits, settings, supplied)

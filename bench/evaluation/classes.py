@@ -2,6 +2,9 @@
 
 A class map lists class names in the order of the outputs. It can come from the user, from the model, or from an index
 file that ships with the data set. Without one, the labels' numbers or their sorted order are tried.
+
+A map's `source` is a file's name, or an `Origin` if it comes with the model: MODEL for names that the model itself
+holds, and ZOO for those that torchvision lists for it.
 """
 
 import re
@@ -75,14 +78,15 @@ def _by_name(labels: set[Label], class_map: ClassMap) -> Matching:
     by_plain_name: dict[str, list[int]] = {}
     for output, name in enumerate(class_map.names):
         by_exact_name.setdefault(name, []).append(output)
+        # A plain name ignores case, spaces and punctuation.
         by_plain_name.setdefault(plain_name(name), []).append(output)
     outputs = {}
     for label in sorted(labels):
         candidates = by_exact_name.get(str(label)) or by_plain_name.get(plain_name(label), [])
         if len(candidates) != 1:
             problem = "several classes" if candidates else "no class"
-            advice = f"{suggest(str(label), class_map.names)} {GIVE_A_MAP}"
-            raise InputError(f"{class_map.source} has {problem} named {label!r}. {advice}")
+            remedy = f"{suggest(str(label), class_map.names)} {GIVE_A_MAP}"
+            raise InputError(f"{class_map.source} has {problem} named {label!r}. {remedy}")
         outputs[label] = candidates[0]
     return Matching(outputs, by_names_from(class_map.source))
 

@@ -45,7 +45,7 @@ class NamespacePath(list[str]):
 class SideImportHook:
     """An import hook that redirects imports from the working tree to this side's files.
 
-    `root` is the working tree. `tree` holds this side's files: it is `root` itself, or the exported base revision.
+    `root` is the working tree. `tree` holds this side's files: it is `root` itself, or a copy of the base revision.
     """
 
     root: Path
@@ -56,7 +56,7 @@ class SideImportHook:
         return cls(*map(Path, json.loads(os.environ[TREES_VARIABLE])))
 
     def _in_working_tree(self, path: Path) -> bool:
-        """Whether a path is the working tree's source. An exported base or an environment in that tree is not."""
+        """Whether a path is the working tree's source. The base's copy or an environment in that tree is not."""
         in_base = self.tree != self.root and path.is_relative_to(self.tree)
         return path.is_relative_to(self.root) and not in_base and not is_installed(path)
 
@@ -150,7 +150,8 @@ class SideImportHook:
         """Check that this side has imported its own revision, and report what it imported.
 
         "files" lists this side's imported files, and "own" is their number. "shared" lists the working tree's files
-        that the base uses too, because its own tree has only symbolic links to them, as it does for ignored code.
+        that the base uses too, because its own tree has only symbolic links to them, as it does for code that git
+        ignores.
         """
         file_of_module = {}
         for name, module in list(sys.modules.items()):

@@ -56,7 +56,7 @@ def plan(asked: dict[str, Any], patterns: list[str]) -> dict[str, Any]:
             missing[pattern] = (str(error), error.__cause__ is not None)
     if missing:
         # An option or a layout (the order of an input's axes, given as MODEL=LAYOUT) that only a missing model takes
-        # would be refused, so it is dropped.
+        # would be refused, so it is dropped. `suite.set` holds the options' values, as --set gives them.
         known_options = {key for entry in entries.values() for key in entry.options}
         options = {key: values for key, values in suite.set.items() if key in known_options}
         layouts = [text for text in suite.layout or () if text.rpartition("=")[0].strip() not in missing]
@@ -120,7 +120,7 @@ def build(fields: dict[str, Any], scratch: str) -> None:
     global _warm_up_timing
     timed_case.build(Case(**fields))
     # With `inspect`, the warm-up also reads the peak memory on the CPU.
-    _warm_up_timing = timed_case.warm_up(f"{scratch}/compiled", inspect=True, exports=Path(scratch))
+    _warm_up_timing = timed_case.warm_up(cache=f"{scratch}/compiled", inspect=True, exports=Path(scratch))
 
 
 def can_be_sliced() -> bool:
@@ -170,6 +170,7 @@ def take_turn() -> tuple[list[float], tuple[float, float]]:
 def memory() -> dict[str, Any]:
     """Read the peak memory. Also returns any reason to withhold the time."""
     # The setup, which describes how the case was run, holds the doubts that its calls have raised.
+    # `adding` merges the fields of these measurements into one.
     reading = _warm_up_timing.adding(timed_case.memory(), Timing(doubts=timed_case.setup().doubts))
     # The gate does not compare the seconds that compiling took.
     return reading.model_dump(exclude_unset=True, exclude={"compile_s"})
@@ -190,9 +191,9 @@ def resident_mb(fields: dict[str, Any], scratch: str) -> float | None:
     The allocator returns freed memory to the system at once, so gaps in the heap do not count.
     """
     timed_case.build(Case(**fields), gives_memory_back=True)
-    timed_case.warm_up(f"{scratch}/compiled", inspect=False, exports=Path(scratch))
-    # The sampler makes and times the calls. It is given 0 seconds, so it takes only the fewest samples.
-    timed_case.workload().sampler.samples_ms(0, at_least=_CALLS_FOR_MEMORY)
+    timed_case.warm_up(cache=f"{scratch}/compiled", inspect=False, exports=Path(scratch))
+    # The sampler makes and times the calls.
+    timed_case.workload().sampler.samples_ms(seconds=0, at_least=_CALLS_FOR_MEMORY)
     return timed_case.memory().resident_mb
 
 

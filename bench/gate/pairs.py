@@ -5,7 +5,9 @@ the base. Pairs are added in batches, and each batch forks its processes from tw
 each side. This is a sequential test: a look is one analysis of all the pairs so far, and batches are added until a look
 gives a verdict.
 
-In names, `now` is the working tree. A `Finding` is the ratio of one quantity, with its interval and its verdict.
+In names, `now` is the working tree. A `Finding` is the ratio of one quantity, with its interval and its verdict. A job
+is named by a string, and is a function of the module `jobs`. "run_for" runs another job for some seconds, or with None
+to its end, and then pauses the worker.
 """
 
 import math
@@ -38,6 +40,8 @@ Batches = Sequence[Sequence[float]]
 ERROR_RATE = 0.01
 # The batches before the first look. One start of the servers may favour a side, so a verdict needs two starts.
 FIRST_LOOK_BATCHES = 2
+_PAIRS_IN_FIRST_BATCHES = 4
+_MORE_PAIRS_PER_LOOK = 3
 # How long each process of a pair is timed.
 _SECONDS_PER_SIDE = 0.35
 # A batch has this many pairs even if time has run out, since a variance needs two values.
@@ -54,7 +58,7 @@ _LARGEST_LOG = 700
 
 def pairs_in(batch: int) -> int:
     """The number of pairs in a batch. Later batches are larger, since every look uses up some of the error rate."""
-    return 4 + 3 * max(0, batch - FIRST_LOOK_BATCHES)
+    return _PAIRS_IN_FIRST_BATCHES + _MORE_PAIRS_PER_LOOK * max(0, batch - FIRST_LOOK_BATCHES)
 
 
 def judge(batches: Batches, threshold: float, cases: int) -> Finding:
@@ -160,6 +164,7 @@ class PairedTimings:
 
     def may_have_rare_costs(self) -> bool:
         """Whether a side had a few calls far slower than the rest, in each of its processes. True before any pair."""
+        # `all_uneven` says whether every one of a side's loops had such calls, and so is true of an empty list.
         return any(map(all_uneven, self.loops))
 
     def add_pair(self, turns: Sequence[list[Turn]], loops: Sequence[PlainLoop], memory: Sequence[Timing]) -> None:
@@ -270,6 +275,7 @@ class Pair:
         return outcomes
 
     def _in_fresh_worker(self, side: Side, job: str) -> Any:
+        """Run a job in a new worker. It gets the case as a dictionary, and the side's folder for temporary files."""
         side.replace_worker(self.timings.case.threads, self.timings.case.device)
         return self.call(side, job, self.timings.case.model_dump(), str(side.scratch))
 
@@ -294,6 +300,7 @@ class Pair:
         A runner holds a function that lets its worker run, the seconds of one call, the fewest turns, and the seconds
         for which to time it. The function `alternate` drives the runners, and they collect their turns.
         """
+        # Each earlier pair has left one reading. The number picks the core to which the workers are pinned.
         pair_number = len(self.timings.memory_readings[0])
         paces = [self.call(side, "start_turns", self.timings.in_slices, pair_number) for side in self.sides]
         seconds_per_call, fewest_turns = zip(*paces, strict=True)
@@ -310,9 +317,8 @@ class Pair:
         """Whether both sides' calls take as long when they are cut into slices as when they are uninterrupted."""
 
         def sliced(side: Side, runner: Runner) -> SlicedWorker:
-            return SlicedWorker(
-                runner.run_for, runner.call_s, partial(self.call, side, "run_for", None, "uninterrupted_ms")
-            )
+            time_uninterrupted = partial(self.call, side, "run_for", None, "uninterrupted_ms")
+            return SlicedWorker(run_for=runner.run_for, call_s=runner.call_s, uninterrupted_ms=time_uninterrupted)
 
         return slices_are_true(list(map(sliced, self.sides, self._runners())))
 

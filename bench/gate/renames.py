@@ -82,16 +82,17 @@ def predecessors(model: str, folder: Path, root: Path, base: Path) -> Predecesso
             removed_files, _only_one([file for file in removed_files if Path(file).name == Path(model).name])
         )
 
-    # A MODEL is SOURCE:NAME. A temporal block starts with its place in a backbone, as in residual:my.py:Block.
-    place, _, name = model.rpartition(":")
-    insert, colon, source = place.rpartition(":")
+    # A MODEL is SOURCE:NAME. A temporal layer that is to be inserted into an image network has its place there in
+    # front, as in residual:my.py:Block.
+    before_name, _, name = model.rpartition(":")
+    place, colon, source = before_name.rpartition(":")
     own_file = _file_of(source, folder, root)
     removed = []
     with_its_name = []
     from_its_file = []
     for file in _files(base, ".py"):
         for former in _removed_names(base / file, root / file, name):
-            as_model = f"{insert}{colon}{os.path.relpath(root / file, folder)}:{former}"
+            as_model = f"{place}{colon}{os.path.relpath(root / file, folder)}:{former}"
             removed.append(as_model)
             if former == name:
                 with_its_name.append(as_model)

@@ -3,7 +3,7 @@
 A line is a path of commits, oldest first, and a span is a part of one. A step is the change from one commit to a later
 one. A `Finding` is a measured ratio of time or memory, with its interval, the threshold for a change that counts, and a
 verdict such as "up". A `total` is the finding over a whole line, and is None in a search for counts. A suspect is a
-commit that was found to change another case or quantity.
+commit that was found to change another case or quantity. A `Gate` is the result of the gate for one case.
 
 The kind of a conclusion is "found" if one commit caused the rise, and "crept" if several commits share it. It is
 "elsewhere" if the commits searched did not cause it, and otherwise "undecided".
@@ -80,7 +80,7 @@ class History:
         self.skipped: set[str] = set()
         self.visits: list[Visit] = []
         # For each commit, a sentence on how to fetch the parts of it that this clone lacks.
-        self._advice: dict[str, str] = {}
+        self._how_to_fetch: dict[str, str] = {}
 
     def compare(
         self, before: str, after: str, quantity: Quantity, threshold: float, *, confirms: bool = False
@@ -95,9 +95,12 @@ class History:
             if not confirms:
                 self.visits.append(Visit(commit=after, against=before, quantity=quantity, changes=step.changes))
             return step
-        # The threshold serves for both time and memory. The last argument is the number of batches of timings before a
-        # verdict. A comparison that only chooses the next span needs less certainty, so one batch may decide it.
-        question = Question(threshold, threshold, quantity, FIRST_LOOK_BATCHES if confirms else 1)
+        # Timings are taken in batches, and a verdict usually needs FIRST_LOOK_BATCHES of them. A comparison that only
+        # chooses the next span needs less certainty, so one batch may decide it.
+        batches = FIRST_LOOK_BATCHES if confirms else 1
+        question = Question(
+            time_threshold=threshold, memory_threshold=threshold, quantity=quantity, batches_before_verdict=batches
+        )
         step = self._with_finding(step, question, confirms)
         visit = Visit(commit=after, against=before, quantity=quantity, finding=step.finding, confirms=confirms)
         self.visits.append(visit)
@@ -133,7 +136,8 @@ class History:
         with self._sides([step.parent, step.commit]) as commits:
             self._count(commits)
             sides = list(commits)
-            time_until_decided(sides, [timings], question, context.seconds, partial(context.start, sides), progress)
+            restart = partial(context.start, sides)
+            time_until_decided(sides, [timings], question, context.seconds, restart, progress)
             for side, failure in timings.failures.items():
                 raise self._skip(commits[side], failure.cause)
             grown = growth.timed_growth(sides, timings) if confirms and question.quantity == "time" else []
@@ -151,9 +155,11 @@ class History:
                 tree = root if commit == WORKING_TREE else scratch / "tree"
                 if tree != root:
                     try:
-                        self._advice[commit] = context.repository.write_out(commit, tree).advice(commit)
+                        missing_parts = context.repository.write_out(commit, tree)
+                        self._how_to_fetch[commit] = missing_parts.advice(commit)
                     except InputError as error:
                         raise self._skip(commit, str(error)) from None
+                # The side imports its code from `tree`, and runs in that tree's counterpart of the command's folder.
                 side = Side(root, tree, context.folder, scratch)
                 sides[side] = commit
                 stack.callback(side.stop)
@@ -161,7 +167,7 @@ class History:
             yield sides
 
     def _count(self, commits: dict[Side, str]) -> None:
-        """Count the case at the commits not yet counted. This also checks that each builds, and runs its own code."""
+        """Count the case at the commits not yet counted. A commit at which that fails is skipped."""
 
         def count(side: Side) -> str | None:
             """Count one side, and return the cause if that fails."""
@@ -169,6 +175,7 @@ class History:
             if commit in self.counts:
                 return None
             try:
+                # The second item lists the imports. `count_all` raises if the side imported another version's code.
                 counted, _ = count_all(side, [self.case])[self.case]
             except InputError as error:
                 return str(error)
@@ -185,7 +192,7 @@ class History:
     def _skip(self, commit: str, cause: str) -> Unbuildable:
         """Leave a commit out of the search from now on. Returns the exception for the caller to raise."""
         self.skipped.add(commit)
-        self.visits.append(Visit(commit=commit, skipped=f"{cause} {self._advice.get(commit, '')}".strip()))
+        self.visits.append(Visit(commit=commit, skipped=f"{cause} {self._how_to_fetch.get(commit, '')}".strip()))
         return Unbuildable()
 
 
@@ -262,6 +269,7 @@ class Search:
         if step.finding and branch.total:
             # Ratios multiply, so a share of a ratio is a power of it.
             return branch if branch.total.ratio > step.finding.ratio**_LEAST_SHARE_OF_BRANCH else None
+        # The search is in counts, so the branch must have added that share of every count that rose.
         added = Counter[str]()
         for branch_step in branch.steps:
             added.update(branch_step.changes)
@@ -389,10 +397,12 @@ class _Bisection:
 def find_commits(context: SearchContext, match: Match, gate: Gate, suspects: set[str]) -> CommitSearch:
     """Explain each of a gate's increases. Counts go first, since a commit that raised one is a suspect for the rest."""
     repository = context.repository
+    # `gate.increases` names what rose. EXACT_METRICS names the counts: parameters, macs and bytes moved.
     history = History(context, match, [name for name in gate.increases if name in EXACT_METRICS])
     totals: dict[Quantity, Finding | None] = {"counts": None} if history.metrics else {}
-    # One measure of time and one of memory are enough to find the commits. The time is the first of `times` that rose.
-    # The memory is the peak memory if that rose, and otherwise the resident peak.
+    # One measure of time and one of memory are enough to find the commits. The time is the first that rose of the
+    # median call ("time"), the device time and the mean call. The memory is the peak memory if that rose, and otherwise
+    # the resident peak.
     times: list[Quantity] = ["time", "device", "mean"]
     time = next((quantity for quantity in times if quantity in gate.increases), times[0])
     memory: Quantity = "memory" if gate.memory and gate.memory.verdict == "up" else "resident"
@@ -405,6 +415,7 @@ def find_commits(context: SearchContext, match: Match, gate: Gate, suspects: set
         Search(history, quantity, suspects).explain(line, total, is_measured=line[0] == context.base)
         for quantity, total in totals.items()
     ]
+    # The result describes each commit that it names, by its subject line and its distance from the base.
     named = {commit for visit in history.visits for commit in (visit.commit, visit.against)}
     for conclusion in conclusions:
         for step in conclusion.steps:

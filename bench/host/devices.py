@@ -62,7 +62,8 @@ class Device:
         return ("float32", "bfloat16", "float16")
 
     def free_bytes(self) -> float:
-        return memory_bytes()[1]
+        _total, free = memory_bytes()
+        return free
 
     def set_precision(self, dtype: str) -> None:
         """Give convolutions and matrix products the one precision that `dtype` names, whatever a model has set."""
@@ -99,6 +100,7 @@ class Device:
         return 0
 
     def allocated_bytes(self) -> int:
+        """The memory that this process holds on an accelerator."""
         return 0
 
     def peak_bytes(self) -> int:
@@ -108,7 +110,7 @@ class Device:
         pass
 
     def limit_memory(self, limit_bytes: float) -> None:
-        pass
+        """Make the device's allocator refuse to go beyond this size, if it can."""
 
     def synchronise(self) -> None:
         pass

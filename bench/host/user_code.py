@@ -1,6 +1,7 @@
 """Tell the user's files from others, and turn exceptions into messages that show the user's own line of code.
 
-"Ours" means framecost's. This module does not import torch.
+"Ours" means framecost's. "Advice" here is a sentence that tells the user how to avoid an error. This module does not
+import torch.
 """
 
 import inspect
@@ -17,9 +18,9 @@ from framecost.errors import Advice, InputError, UnsupportedError, quoted
 
 # An exception's message is cut to this length.
 _MOST_CAUSE_CHARACTERS = 1000
-# For errors that always have the same fix: a regular expression for the error's message, and the advice.
+# For errors that always have the same remedy: a regular expression for the error's message, and the advice.
 # In the advice, "it" is the user's model.
-_FIXES = {
+_REMEDIES = {
     "more than 1 value per channel when training": "A batch norm needs two clips to train. Give `--batch 2`.",
     "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver|on a CUDA device|on the same device": (
         "It names a device of its own. Create tensors on the input's device, and load files with map_location='cpu'."
@@ -132,8 +133,8 @@ def as_input_error(what: str, advice: str | Callable[[], str] = "", *, as_unsupp
     If `as_unsupported` is true or the exception is a NotImplementedError, the error is an UnsupportedError. That marks
     the case as one that the model does not support, and not as a failure.
 
-    Our own InputErrors and running out of memory pass through unchanged. `advice` is replaced if `_FIXES` has a fix for
-    the exception, and dropped if the exception is one of `_MISTAKES_IN_CODE`.
+    Our own InputErrors and running out of memory pass through unchanged. `advice` is replaced if `_REMEDIES` has one
+    for the exception, and dropped if the exception is one of `_MISTAKES_IN_CODE`.
     """
     try:
         yield
@@ -141,9 +142,9 @@ def as_input_error(what: str, advice: str | Callable[[], str] = "", *, as_unsupp
         if is_our_refusal(error) or is_out_of_memory(error):
             raise
         kind = UnsupportedError if as_unsupported or isinstance(error, NotImplementedError) else InputError
-        known_fixes = [fix for pattern, fix in _FIXES.items() if re.search(pattern, str(error))]
-        if known_fixes:
-            advice = known_fixes[0]
+        remedies = [remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, str(error))]
+        if remedies:
+            advice = remedies[0]
         elif isinstance(error, _MISTAKES_IN_CODE):
             advice = ""
         elif callable(advice):

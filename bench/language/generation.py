@@ -35,11 +35,11 @@ def time_tokens(case: Case) -> TokenCosts:
             next(steps)
 
     # A few tokens warm the model up. Then it starts anew, and reads the prompt up to the first token untimed.
-    generate(module.generating(**inputs), 3)
+    generate(module.generating(**inputs), count=3)
     steps = module.generating(**inputs)
-    generate(steps, 1)
+    generate(steps, count=1)
     device.reset_peak()
-    sampler = Sampler(partial(generate, steps, 1), ready.synchronise)
+    sampler = Sampler(partial(generate, steps, count=1), ready.synchronise)
     assert case.new_tokens is not None
     # A sample is the mean time of a `block` of calls, each of which makes one token. Sampling for 0 s gives one sample.
     sampler.block = case.new_tokens
@@ -49,7 +49,8 @@ def time_tokens(case: Case) -> TokenCosts:
     # On a CPU the peak comes from torch's profiler, which sees only new allocations. Each token allocates the
     # key-value cache anew, so two tokens show all of it.
     # `held_bytes` is the size of the weights and inputs, which were allocated before and are added to the peak.
-    profiled = inspect_first_calls(partial(generate, steps, 2), module, ready.workload.held_bytes(), most_calls=1)
+    two_tokens = partial(generate, steps, count=2)
+    profiled = inspect_first_calls(two_tokens, module, ready.workload.held_bytes(), most_calls=1)
     return found.but(token_memory_mb=profiled.peak_memory_mb)
 
 
@@ -73,6 +74,7 @@ class Generate(Stage):
         pipeline.add({case: [] for case in cases if not case.new_tokens})
         generating = [case for case in cases if case.new_tokens]
         for done, case in enumerate(generating, 1):
+            # This frees the memory of the earlier stages' workers.
             pipeline.pool.end_workers()
             try:
                 pipeline.add({case: [self._timed(case, pipeline.study.limits)]})

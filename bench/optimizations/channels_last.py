@@ -14,11 +14,15 @@ class ChannelsLast(Optimization):
         to_channels_last(module)
 
     def prepare(self, call: Call, purpose: Purpose) -> Prepared:
-        """Return the call to time, after checking its output. Neither step depends on the call's `purpose`."""
+        """Rearrange the module of `call`, which is a module with its arguments, and check that its output is the same.
+
+        `purpose` says which case the call is for and whether it will be profiled, which makes no difference here.
+        """
         # `on_copies` gives the same call on copies of its inputs, which the model may overwrite.
         plain_output = call.on_copies()()
         self.arrange(call.module)
-        require_same_output(plain_output, call.on_copies()(), "channels-last")
+        require_same_output(plain_output, call.on_copies()(), name="channels-last")
+        # `Prepared` holds the call to time. It is the same call, since its module was changed in place.
         return Prepared(call)
 
 

@@ -63,6 +63,7 @@ def code_digest(case: Case) -> str:
         _plugin_digest(entry.builder.__module__.partition(".")[0]) if is_from_plugin else entry.code or ""
     )
     weights = [digest_of_files(files).encode()] if (files := weight_files(case)) else []
+    # PRETRAINED asks for the published weights of a Hugging Face model, whose name starts with "hf:".
     weights += [_pretrained_digest(case.model.removeprefix("hf:")).encode()] if case.weights == PRETRAINED else []
     return digest_of_parts([_framecost_digest().encode(), outside_code_digest.encode(), *weights])
 

@@ -20,11 +20,12 @@ def make_suite(path: Path | None, given: Mapping[str, Any], key_format: str = "-
 
     `key_format` is how an error names one of the given keys, with {} for the key.
     """
-    options = from_options(Suite, given, key_format)
-    suite = (from_file(path, path) if path else Suite()).overlaid_with(options)
+    flags = from_options(Suite, given, key_format)
+    suite = (from_file(path, shown_as=path) if path else Suite()).overlaid_with(flags)
+    # The suite remembers its file, so that later errors can name it.
     suite._file = path
     # JOB_KEYS say what a Slurm job asks for, so they mean nothing on this machine.
-    if suite.executor == "local" and (asked := [key for key in JOB_KEYS if key in options.model_fields_set]):
+    if suite.executor == "local" and (asked := [key for key in JOB_KEYS if key in flags.model_fields_set]):
         raise InputError(f"--{asked[0].replace('_', '-')} is for a cluster. Leave it out, or add `--executor slurm`.")
     return suite
 
@@ -35,7 +36,7 @@ def from_file(path: Path, shown_as: Path) -> Suite:
 
 
 def from_options(kind: type[SuiteType], given: Mapping[str, Any], key_format: str = "--{}") -> SuiteType:
-    """Check the keys that were given. A flag that is off counts as not given."""
+    """Make a suite of class `kind` from the keys that were given. A flag that is off counts as not given."""
     keys = {key: value for key, value in given.items() if value is not False and value not in (None, [], {})}
     return validated(kind, keys, key_format)
 
@@ -120,11 +121,11 @@ def bad_value(place: str, error: ValidationError) -> InputError:
     """The error for a value that its key cannot take."""
     first = error.errors()[0]
     if first["type"] == "literal_error":
-        advice = "Choose from {}.".format(first["ctx"]["expected"].replace("'", ""))
+        remedy = "Choose from {}.".format(first["ctx"]["expected"].replace("'", ""))
     elif first["type"] == "dict_type":
-        advice = f"Write a table, as in {first['loc'][0]} = {{ NAME = VALUE }}."
+        remedy = f"Write a table, as in {first['loc'][0]} = {{ NAME = VALUE }}."
     elif first["type"] == "string_pattern_mismatch":
-        advice = "Write it as one word, without spaces."
+        remedy = "Write it as one word, without spaces."
     else:
-        advice = f"{first['msg'].removeprefix('Value error, ')}."
-    return InputError(f"{place} cannot be {first['input']!r}. {advice}")
+        remedy = f"{first['msg'].removeprefix('Value error, ')}."
+    return InputError(f"{place} cannot be {first['input']!r}. {remedy}")

@@ -87,6 +87,7 @@ def weight_files(case: Case) -> list[Path]:
     """The local files that hold a case's weights, with the rest of the folder if transformers saved the model."""
     if not (case.weights and (path := expand_home(case.weights)).exists()):
         return []
+    # This is the folder from which transformers loads the weights, or None for any other model.
     saved = saved_model(case.model, case.weights)
     return [*weights.files_of(path), *(Path(saved).iterdir() if saved else ())]
 
@@ -104,6 +105,7 @@ def _variables_digest(file: Path) -> str | None:
 
 
 def edited_during_run_error(file: Path) -> InputError:
+    # `short_value` shortens a path, and hides any secret in it.
     return InputError(
         f"{short_value(str(file))} was saved while its model was being measured, so a row would mix two versions. "
         "Run the same command again, and leave the file alone until it ends."
@@ -123,9 +125,9 @@ class Sources:
         built_from = (_built_from.get(model, {}) for model in {case.model for case in cases})
         stamps = {file: stamp for each in built_from for file, stamp in each.items() if is_users(file)}
         code_folders = {file.parent for file in stamps if file.suffix == ".py"}
-        searched = code_folders | set(filter(is_users, (Path(entry).absolute() for entry in sys.path)))
+        searched = code_folders | set(filter(is_users, (Path(folder).absolute() for folder in sys.path)))
         folders = [Path.cwd(), *sorted(searched), Path.home()]
-        # A folder above home, such as /, is not used.
+        # Names in `sources` are relative to these folders. A folder above home, such as /, is not used.
         self._folders = [folder for folder in folders if folder not in Path.home().parents]
         self._digest_of = cache(lambda file: digest_of_files([file]))
         self._variables_digest = cache(_variables_digest)

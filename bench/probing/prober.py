@@ -6,6 +6,9 @@ Wherever a method takes or returns a list by place, the output comes first, and 
 `mode` is the dispatch mode that runs the module in float64. It also tracks the model's "thresholds": comparisons and
 flat functions, which can hide a change in the clip. To "disturb" a frame is to replace it by large noise. An element's
 "span" is the number of frames from the first that affects it to the last, and the widest span is the receptive "field".
+
+A `Dependence` holds the `first` and the `last` frame that were seen to affect each element of a place. `differ` says
+whether two vectors differ by more than a relative tolerance, which is ORDER_TOLERANCE unless another is given.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -158,6 +161,7 @@ class Prober:
             self.responds_weakly = any(_few_respond(nudged, undisturbed) for nudged, undisturbed in pairs)
             if all(responds):
                 return
+            # The two wholly different clips are noise around a positive and around a negative mean.
             if any(self._changes_every_place(sign * scale * (1 + noise)) for sign in (1, -1)):
                 usable_scales[scale] = responds
         if not any_finite:
@@ -177,7 +181,10 @@ class Prober:
         return not self.mode.is_our_model and differ(self._values(self.clip, seed=1)[0], self.undisturbed[0])
 
     def order(self) -> str | None:
-        """Say whether the output is "sensitive" to the frames' order, "reversal-blind" or "invariant"."""
+        """Say whether the output is "sensitive" to the frames' order, "reversal-blind" or "invariant".
+
+        A reversal-blind output changes when the frames are shuffled, but not when they are reversed.
+        """
 
         def output_of(clip: Tensor) -> Tensor:
             return self._values(clip)[0]
@@ -247,6 +254,7 @@ class Prober:
                     for dependence, changed in zip(dependences, masks, strict=True):
                         dependence.note(frame, changed)
                         if every_frame:
+                            # This mask collects the elements that any disturbance of the frame has changed.
                             dependence.changed_by[frame] = dependence.changed_by.get(frame, changed) | changed
             # A span that starts or ends at a frame that has not been tried can be no wider than this.
             widest_unseen = self.frames - depth - 1

@@ -1,4 +1,8 @@
-"""What a profile adds to a record: the parts of a call's time, the lines that take it, and the fixes that save it."""
+"""What a profile adds to a record: the parts of a call's time, the lines that take it, and the fixes that save it.
+
+`Strict` is a pydantic model that refuses unknown fields. A `Measurement` is a group of a record's fields, and `Timing`
+is the group that holds a case's times.
+"""
 
 from typing import Literal
 
@@ -69,7 +73,8 @@ class Profiled(Timing):
 class Line(Strict):
     """The cost of the torch functions that one line of the model's code calls.
 
-    `where` is the line's file and number, and `mostly` names the function that takes the longest.
+    `where` is the line's file and number, and `mostly` names the function that takes the longest. `calls` counts the
+    functions' calls, and `bytes` what they read and write.
     """
 
     where: str
@@ -92,7 +97,7 @@ class Advice(Strict):
     # The whole call's time with the edit, divided by its time without, and that ratio's 95% interval.
     ratio: float
     interval: Interval
-    # How far the edited model's output is from the original's.
+    # The largest difference from the original's output, as a share of that output's largest magnitude.
     output_error: float
     # An edit is timed on a trace of the call, and not on the model itself. This is true if the trace's ratio cannot
     # simply be taken for the model's, as when it had to be corrected for the time of the model's Python code.

@@ -102,6 +102,7 @@ def _parse(line: bytes, where: str, warn: Callable[[str], None]) -> Record | Non
     try:
         fields = json.loads(line)
         if fields["format"] <= FORMAT:
+            # `stored_record` builds the record, and warns of any field that this release does not know.
             return require_finite(stored_record(fields, where, warn))
     except (ValueError, TypeError, KeyError) as error:
         warn(f"{where} is damaged and was skipped: {_problem(error)}.")

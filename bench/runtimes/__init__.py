@@ -40,7 +40,11 @@ class Runtime(ABC):
 
     @abstractmethod
     def prepare(self, call: "Call", purpose: Purpose) -> Prepared:
-        """Make the call that is timed. `purpose` holds its case, and the result holds notes for the case's record."""
+        """Turn `call`, which is a module with its arguments, into the call that is timed.
+
+        `purpose` holds the case, whether it will be profiled, and the folders of compiled code and exports. The result
+        holds the new call, and a list of the changes that were made, for the case's record.
+        """
 
 
 class Torch(Runtime):
@@ -67,8 +71,8 @@ class Torch(Runtime):
             raise UnsupportedError("New tokens are timed in plain torch. Leave out --optimize.")
         if case.dtype == "int8":
             others = " or ".join(export_runtimes())
-            fix = f"Use `framecost table` or `framecost run` with `--runtime {others}`."
-            raise UnsupportedError(f"torch no longer has a static quantiser of its own. {fix}")
+            remedy = f"Use `framecost table` or `framecost run` with `--runtime {others}`."
+            raise UnsupportedError(f"torch no longer has a static quantiser of its own. {remedy}")
 
     def arrange(self, module: "nn.Module") -> None:
         self.optimization.arrange(module)

@@ -36,6 +36,8 @@ def properties(dtype: str) -> dict[str, Any]:
 
 
 class OpenVino(ExportRuntime):
+    """The base class exports a case's model to ONNX, checks it and times it, through the methods here."""
+
     # These are the runtime's name in messages, the values of --dtype that it supports, and the suffix of the file that
     # `quantise` writes.
     title = "OpenVINO"
@@ -44,10 +46,11 @@ class OpenVino(ExportRuntime):
 
     def import_library(self) -> Any:
         keep_telemetry_off()
-        # `library` imports a module. If that is missing, the error names the extra to install, its second argument.
-        return library("openvino", "openvino")
+        # `library` imports a module. If that is missing, the error tells the user to install framecost's `extra`.
+        return library("openvino", extra="openvino")
 
     def load(self, file: Path, threads: int, dtype: str) -> Session:
+        """Load a model with exactly these threads and this precision, or refuse."""
         core = self.import_library().Core()
         if dtype in _CAPABILITIES and _CAPABILITIES[dtype] not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
             raise UnsupportedError(f"OpenVINO has no {dtype} kernels for this processor. Use `--dtype float32`.")
@@ -71,12 +74,13 @@ class OpenVino(ExportRuntime):
         )
 
     def quantise(self, source: Path, target: Path, batches: Sequence[Arrays]) -> None:
+        """Write an int8 version of the ONNX file `source`. It is calibrated on `batches`, each one call's inputs."""
         # NNCF, OpenVINO's quantiser, imports torch's extension builder, which warns where there is no CUDA.
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
         openvino = self.import_library()
-        nncf = library("nncf", "openvino")
+        nncf = library("nncf", extra="openvino")
         nncf.set_log_level(logging.ERROR)
-        ranges = library("nncf.quantization.range_estimator", "openvino").RangeEstimatorParametersSet
+        ranges = library("nncf.quantization.range_estimator", extra="openvino").RangeEstimatorParametersSet
         model = openvino.Core().read_model(str(source))
         names = [model_input.any_name for model_input in model.inputs]
         feeds = [dict(zip(names, batch, strict=True)) for batch in batches]

@@ -6,6 +6,10 @@ There are three general kinds of stage. An `Untimed` stage runs a job for each c
 A stage starts with its name in stored rows, its title in the progress bar, and its job. `case_to_run` resets the
 settings that do not matter to the job, so that cases which are then equal share one run. `applies` picks the cases that
 need the job. With a `failure_note`, a failure of the job only adds that note to the row.
+
+A `Run` describes the command, a `Plan` holds its cases, and `Limits` are the workers' time and memory. A failure has
+`bad_input` if the user must change the request. A stage's `ends_command` says whether a failure stops the command, and
+by default those with bad input do. A stored row is reused only if its study had the same `settings`.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -55,6 +59,7 @@ _TYPICAL_COUNT_S = 0.3
 
 def _without_speed_settings(case: Case) -> Case:
     """The case without the settings that change neither its forward pass nor what it sees."""
+    # The allocator "keep" is the default, which reuses freed memory.
     plain_settings = {"runtime": "torch", "optimize": "none", "allocator": "keep", "dtype": "float32", "threads": 1}
     return case.but(**plain_settings, fps=None, optimizer="sgd", new_tokens=None)
 
@@ -66,7 +71,7 @@ def _as_probed(case: Case) -> Case:
 
 def _refuse_if_too_large(case: Case, need_mb: float) -> list[Outcome]:
     """End the command if the case cannot fit in memory."""
-    if need_mb > (free := memory_limit_mb(None, case.device)):
+    if need_mb > (free := memory_limit_mb(asked_mb=None, device=case.device)):
         raise InputError(
             f"{case.model} needs at least {need_mb / 1000:.1f} GB, and {free / 1000:.1f} GB can be spared. "
             "Lower --frames, --size or the batch, or use `framecost count`, which needs no memory."
@@ -165,6 +170,8 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
     order = Untimed(
         "order", "Probing", probe_order, case_to_run=_as_probed, applies=needs_order, failure_note=_NOT_PROBED_NOTE
     )
+    # With --fps, this finds how many live streams keep up together.
+    count_streams = CountStreams(EFFORTS[suite.effort], chooses_threads=not suite.threads, budget_ms=suite.budget_ms)
     stages = [
         count_with_failed_rows(limits),
         FVCORE_COUNT,
@@ -172,9 +179,7 @@ def sweep_study(plan: Plan, suite: Suite, run: Run, export: Path | None = None) 
         order,
         *export_stages(plan.cases, keep=export),
         *_generation_stages(plan, suite.effort),
-        # With --fps, this finds how many live streams keep up together. It chooses their threads, unless the suite
-        # does.
-        *([CountStreams(EFFORTS[suite.effort], not suite.threads, suite.budget_ms)] if suite.values_on("fps") else []),
+        *([count_streams] if suite.values_on("fps") else []),
         InRounds(EFFORTS[suite.effort]),
     ]
     # A sweep takes a few cases at a time through all its stages.
@@ -253,9 +258,10 @@ def profile_study(case: Case, run: Run, limits: Limits, trace: Path | None, *, t
     """A study that profiles one case and advises on it. `trace` is a file for the profiler's timeline."""
     effort = EFFORTS[run.effort]
     profiling = RunsAlone(
-        "profile", "Profiling", lambda *_: partial(profile_case, effort=effort, trace=trace), output_file=trace
+        "profile", "Profiling", job_for=lambda *_: partial(profile_case, effort=effort, trace=trace), output_file=trace
     )
-    stages = [Count(), LATER_CALLS, profiling, Advise(effort, tries_fixes, profiling)]
+    stages = [Count(), LATER_CALLS, profiling, Advise(effort, tries_fixes, latency_stage=profiling)]
+    # `Plan.alone` gives the case no baseline.
     return Study(Plan.alone([case]), stages, run, limits, settings=f"{run.effort} {bool(trace)} {tries_fixes}")
 
 
@@ -267,7 +273,8 @@ def _macs_per_second(case: Case) -> float:
 def dry_run(sweep: Study, progress: Progress) -> list[tuple[Record, Estimate]]:
     """Count the sweep's cases, saving nothing, and estimate their times from a small ResNet's rate on this machine."""
     counting = replace(sweep, stages=sweep.stages[:1], batches=all_together)
-    counted = measure_study(Worklist(counting, Journal(None, print)), progress)
+    counted = measure_study(Worklist(counting, Journal(folder=None, warn=print)), progress)
+    # A sweep times each batch of cases as one round, and the first batch is taken to be typical.
     per_round = len(next(sweep.batches(sweep.plan.groups)))
     effort = next((stage.effort for stage in sweep.stages if isinstance(stage, InRounds)), None)
 

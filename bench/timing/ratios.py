@@ -1,4 +1,7 @@
-"""The ratio of two cases' typical calls, from turns that they took at nearly the same moments."""
+"""The ratio of two cases' typical calls, from turns that they took at nearly the same moments.
+
+A `Turn` has the times of its calls (`samples_ms`), and a `span`: when it began and ended, in seconds, pauses included.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +24,11 @@ _NEIGHBOURS = 2
 
 
 def log_ratio(own: Sequence[Turn], theirs: Sequence[Turn], *, in_slices: bool) -> float:
-    """The log of the ratio of two cases' typical call times, `own` divided by `theirs`."""
+    """The log of the ratio of two cases' typical call times, `own` divided by `theirs`.
+
+    `in_slices` says that the cases alternated in slices of calls, and not in whole calls.
+    """
+    # `unstalled` drops the turns that were held up because other work had the cores.
     return _of_slices(own, theirs) if in_slices else _of_whole_calls(unstalled(own), unstalled(theirs))
 
 
@@ -60,13 +67,15 @@ def _rates_at(moments: NDArray[np.float64], turns: Sequence[Turn], window_s: flo
     """For each moment, the nearest turn's rate in calls a millisecond. Short turns are averaged over `window_s`."""
     starts, ends = np.array([turn.span for turn in turns]).T
     rates = np.array([1 / median(turn.samples_ms) for turn in turns])
+    # The boundary between two turns is the middle of the gap between them.
     nearest = rates[np.searchsorted((ends[:-1] + starts[1:]) / 2, moments)]
     length_s = moments[-1] - moments[0]
     if length_s == 0:
         return np.asarray(nearest)
     # Each turn is already an average over its own span, so the filter covers only the rest of the window.
     share = min(1, (window_s - _mean_span_s(turns)) / length_s)
-    return np.asarray(uniform_filter1d(nearest, 1 + 2 * int(share * _MOMENTS / 2), mode="reflect"))
+    odd_width = 1 + 2 * int(share * _MOMENTS / 2)
+    return np.asarray(uniform_filter1d(nearest, odd_width, mode="reflect"))
 
 
 def _of_slices(own: Sequence[Turn], theirs: Sequence[Turn]) -> float:

@@ -1,4 +1,8 @@
-"""Make a workload ready to time. Every timer starts here: rounds, the gate, profiles, videos, pytest and `measure`."""
+"""Make a workload ready to time. Every timer starts here: rounds, the gate, profiles, videos, pytest and `measure`.
+
+A `Call` is a module with its arguments, and a workload's `plain` call is that of the unoptimised module. A `Sampler`
+times a function. Its `get_ready` is untimed work before a sample, and its `block` is the number of calls in a sample.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -61,8 +65,10 @@ class ReadyWorkload:
     def __init__(self, case: Case, workload: Workload, devices: Iterable[torch.device], allocator: str = "") -> None:
         self.case = case
         self.workload = workload
+        # This describes the C allocator and its settings, for the record.
         self._allocator = allocator
         self.device = DEVICES.get(case.device, DEVICES["cpu"])
+        # Whether freed tensors stay in the heap. A timer may then repeat a turn in which the heap still grew.
         self.keeps_pages = allocator == KEEPS_PAGES and not self.device.is_accelerator
         self.synchronise = synchroniser(devices)
         # Whether some of its code is the user's or a zoo's, and whether the model is the user's. Both hold for a
@@ -91,6 +97,8 @@ class ReadyWorkload:
         if gives_memory_back:
             allocator = give_memory_back()
         else:
+            # `keep_pages` makes glibc keep all freed memory, and says whether it could. `settle_allocator` gives glibc
+            # the thresholds that a long-running program ends up with, and returns a description.
             allocator = KEEPS_PAGES if case.allocator == "keep" and keep_pages() else settle_allocator()
         # Looking a model up imports its file. That comes before memory is metered, as the file may load other data.
         is_users = lookup(case.model).origin == "user"
@@ -138,14 +146,17 @@ class ReadyWorkload:
         case = self.case
         runtime = runtime_of(self.case)
         self.runs_on_torch = runtime.runs_on_torch
+        # `Purpose` only bundles these settings. The result holds the call to time, and the changes made to the model.
         self.prepared = runtime.prepare(self.workload.call(), Purpose(case, self.synchronise, observed, cache, exports))
         call = self.prepared.call
         self.scenario = scenario_for(case, call.module)(case, call, is_foreign=self.is_foreign)
         self.call = self.scenario.call
+        # Whether the operators can be timed one by one. A call that replays a CUDA graph hides them.
         self.shows_operators = runtime.shows_operators and not self.prepared.hides_operators
         self._forward = self.scenario.forward
         step: Callable[[], Any] = training_step(self.call, case.optimizer) if case.mode == "train" else self._forward
         self.sampler = Sampler(step, self.synchronise, get_ready=self._forward.get_ready)
+        # A workload lacks flow if OpenCV is missing, so that differences of frames stand in for optical flow.
         estimate_flow = None if self.workload.lacks_flow() else self.workload.flow_call()
         self._flow = Sampler(estimate_flow, self.synchronise) if estimate_flow else None
 
@@ -179,22 +190,24 @@ class ReadyWorkload:
             self._unequal_work = explain_unequal_work(self._first_work, self._work())
 
     def spare_bytes(self) -> int:
-        """The size of the input's copies that wait for later calls."""
+        """The size of the input's copies that wait for later calls. A `FreshCall` runs on a new copy each time."""
         return self.call.spare_bytes() if isinstance(self.call, FreshCall) else 0
 
     def time_flow(self) -> float | None:
         """Time one estimate of optical flow, if the model reads any."""
         if self._flow is None:
             return None
+        # torch's threads spin for a while after a call, and would slow the estimate.
         wait_for_threads_to_sleep()
         self._flow.clock = self.sampler.clock
-        return self._flow.samples_ms(0)[0]
+        return self._flow.samples_ms(seconds=0, at_least=1)[0]
 
     def setup(self) -> Setup:
         """Describe how it ran. Call this after the last sample, since it checks that calls still do the same work."""
         self.check_work(now=True)
         self._require_own_threads()
         backend = self.device.settings() or {"allocator": self._allocator}
+        # `load` returns the settings of a runtime other than torch, such as its threads.
         backend |= {f"{self.case.runtime}_{name}": value for name, value in self.prepared.load().items()}
         setup = Setup(backend=backend, optimizations=self.prepared.optimizations, notes=self.notes)
         setup.doubts = {"latency": self._unequal_work} if self._unequal_work else {}
@@ -213,9 +226,10 @@ def ready_in_this_process(call: Call, name: str = "") -> Iterator[ReadyWorkload]
         tensors = [*inputs, *tensors_of(call.module)]
         if any(tensor.is_meta for tensor in tensors):
             raise InputError("Meta tensors compute nothing, so there is nothing to time. Use a real device.")
-        own_inputs = OwnInputs(call, None, 1)
+        own_inputs = OwnInputs(call, layout=None, frames=1)
         # A nested tensor has no shape.
         shape = None if any(tensor.is_nested for tensor in inputs) else own_inputs.clip_shape()
+        # The shape is (batch, channels, frames, height, width). Inputs without a clip get placeholders.
         batch, _, frames, size, _ = shape or (1, 0, 1, 1, 0)
         dtype = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
         case = Case(
@@ -244,6 +258,7 @@ class Latency:
 
 def measure(module: nn.Module, /, *args: Any, **kwargs: Any) -> Latency:
     """Time `module(*args, **kwargs)` in eval mode, without gradients, on torch's current threads."""
+    # This raises if the module's later calls do other work than its first, as when it caches its output.
     require_equal_work(check_own_module(Call(module, args, kwargs)))
     with ready_in_this_process(Call(module, args, kwargs)) as ready:
         ready.warm_up()

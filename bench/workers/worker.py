@@ -94,7 +94,7 @@ def start_server(model_names: Sequence[str] = (), preload: str = "framecost.benc
 
 
 def _serve(preload: str, environment: Mapping[str, str], *args: Any) -> None:
-    """A worker process's entry point."""
+    """A worker process's entry point. `args` go to `serve`, which runs the jobs that arrive on the connection."""
     # This shields the worker from Ctrl-C, and sends what it prints to standard error.
     system.detach_worker()
     system.die_with_parent()
@@ -144,8 +144,10 @@ class Worker:
         return reply
 
     def _run(self, seconds: float | None, request: object) -> Any:
+        """Let a job, sent as (function, args, kwargs), run for `seconds`. Returns its result, or None if unfinished."""
         try:
             self._resume()
+            # A job that is only being continued has been sent already.
             if self._timeout_left_s is None:
                 self._connection.send(request)
                 self._timeout_left_s = self.timeout_s
@@ -165,6 +167,7 @@ class Worker:
         except (EOFError, OSError):
             raise self._failure_from_exit() from None
         if isinstance(reply, CaseFailure):
+            # A failure such as running out of memory leaves the worker unfit for further jobs.
             if reply.ends_worker:
                 self.close()
             raise reply

@@ -54,7 +54,9 @@ def clip_of(case: Case) -> Tensor:
         with on_one_thread():
             return drifting_texture(*case.clip_shape())
     # This decodes one clip of consecutive frames. `centred` crops each picture at its centre, to the case's size.
-    sampled = sample(Path(case.video), FrameSampler(case.frames), partial(centred, case=case), case.threads)
+    sampled = sample(
+        Path(case.video), FrameSampler(case.frames), shrink=partial(centred, case=case), threads=case.threads
+    )
     # `indices` lists the frame numbers of each clip, and `pictures` maps a frame number to its picture.
     pictures = np.stack([sampled.pictures[index] for index in sampled.indices[0]])
     # `to_input` normalises the bytes, and moves the channels to the second axis.
@@ -64,6 +66,7 @@ def clip_of(case: Case) -> Tensor:
 def _synthetic_camera_picture() -> Picture:
     height, width = CAMERA
     side = height // _CAMERA_ZOOM
+    # This is one RGB frame of one clip, as (H, W, C).
     texture = drifting_texture(1, 3, 1, side, side)[0, :, 0].permute(1, 2, 0)
     # The texture's values are about standard normal, so this spreads them over the range of a byte.
     as_bytes = (50 * texture + 128).clamp(0, 255).byte()
@@ -73,7 +76,7 @@ def _synthetic_camera_picture() -> Picture:
 def camera(case: Case) -> Iterator[Picture]:
     """Give endless full-size frames, as a live camera would. The view pans, so that no model can cache a frame."""
     if case.video:
-        sampled = sample(Path(case.video), FrameSampler(_CAMERA_FRAMES), lambda picture: picture)
+        sampled = sample(Path(case.video), FrameSampler(_CAMERA_FRAMES), shrink=lambda picture: picture)
         pictures = list(sampled.pictures.values())
     else:
         pictures = [_synthetic_camera_picture()]

@@ -69,7 +69,7 @@ def _resized_by_protocol(picture: Picture, protocol: Protocol, case: Case, crop_
     if height < crop_height or width < crop_width:
         # The protocol's size is too small for this crop, as it is for a wide crop of a tall picture. So the picture is
         # made just large enough for one crop.
-        return ready_to_crop(picture, case, 1)
+        return ready_to_crop(picture, case, crop_count=1)
     if protocol.filter:
         picture = np.array(Image.fromarray(picture).resize((width, height), Image.Resampling[protocol.filter.upper()]))
     else:
@@ -158,6 +158,7 @@ class Footage:
         channels = 3 if case.channels is None else case.channels
         try:
             processor = self.processor(case)
+            # A processor's resize and normalisation are found by trying it, for a crop of the case's shorter side.
             protocol = protocol_of_processor(processor, min(case.sides())) if processor else self.protocol(case)
             # Normalising one pixel checks that the mean and the deviation fit the channels.
             _normalised(np.zeros((1, 1, 1, channels), np.uint8), protocol)
@@ -186,7 +187,7 @@ class Footage:
         assert protocol.sampler is not None, "The default protocol has a sampler."
         # A protocol that samples by segments or by a rate has no stride.
         stride = 1 if protocol.stride is None else protocol.stride
-        return FrameSampler(case.frames, protocol.sampler, stride, clip_count, protocol.rate)
+        return FrameSampler(case.frames, kind=protocol.sampler, stride=stride, clips=clip_count, rate=protocol.rate)
 
     def read(self, path: Path, case: Case, views: tuple[int, int]) -> Sampled:
         """Decode a video's frames for `views`, which is the number of clips and the number of crops of each.
@@ -196,7 +197,7 @@ class Footage:
         clip_count, crop_count = views
         sampler = self._sampler(case, clip_count)
         resize = partial(_resized_by_protocol, protocol=self.protocol(case), case=case, crop_count=crop_count)
-        return sample(path, sampler, np.asarray if self.processor(case) else resize, case.threads)
+        return sample(path, sampler, shrink=np.asarray if self.processor(case) else resize, threads=case.threads)
 
     def clips(self, sampled: Sampled, case: Case, crop_count: int) -> Iterator[Tensor]:
         """Yield `crop_count` normalised crops of each clip, as (1, C, T, H, W) in float32."""
@@ -211,7 +212,7 @@ class Footage:
                 yield from (_normalised(crop, protocol) for crop in cropped(pictures, case, crop_count))
                 continue
             # The processor resizes and normalises the frames. They are cropped here, so that there can be several
-            # crops.
+            # crops. It scales them for a crop of this side, or to the shorter side that the user has asked for.
             uncropped = preprocessed(processor, pictures, min(height, width), *asked_sides)
             for top, left, flipped in crops(uncropped.shape[3], uncropped.shape[4], (height, width), crop_count):
                 crop = uncropped[..., top : top + height, left : left + width]
@@ -222,7 +223,7 @@ class Footage:
         for path in files:
             # An unreadable file is skipped here. It is reported when the command comes to measure it.
             with suppress(InputError):
-                clips = self.clips(self.read(path, case, (clips_per_file, 1)), case, 1)
+                clips = self.clips(self.read(path, case, views=(clips_per_file, 1)), case, crop_count=1)
                 yield from (clip.repeat(case.batch, 1, 1, 1, 1) for clip in clips)
 
     def calibration_clips(self, case: Case) -> list[Tensor]:

@@ -6,6 +6,9 @@ right layout, the first layer with weights sums over the colours of each pixel. 
 A "layout" is an order of axes. B is the batch, C the channels (here called colours), T the frames, H the height and W
 the width. FIVE_AXES lists the layouts such as "BCTHW", and FOLDED is (B*T, C, H, W). An axis that is longer than
 MOST_COLOURS is taken to hold something other than colours.
+
+A `Call` is a module with its arguments. `OwnInputs` holds the call on the inputs that a factory returned. Its `read_as`
+takes them to be in a given layout, and its `with_clip` makes the call with another clip in their place.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -95,6 +98,7 @@ def _first_layer_input(call: Call, fewest_summed: int, *, watch_folding: bool = 
     """
     watcher = _FirstLayerWatcher(call, fewest_summed, watch_folding=watch_folding)
     try:
+        # The module is left as it was, and any compiled code runs eagerly, so that its operators can be watched.
         with restoring_state(call.module, restore_values=True), torch.no_grad(), uncompiled(), watcher:
             call()
     except (_StopCall, RuntimeError):
@@ -142,7 +146,7 @@ def _fits_layout(module: nn.Module, clip: Tensor, layout: str) -> bool:
     _, colours, frames, *_ = clip.shape
 
     def call_on(clip: Tensor) -> Call:
-        return Call(module, (to_layout(clip, layout).contiguous().clone(),), {})
+        return Call(module, args=(to_layout(clip, layout).contiguous().clone(),), kwargs={})
 
     layer_input = _first_layer_input(call_on(clip), min(_FEWEST_TO_MIX, colours))
     # A model that makes its frames grey, or that has no weights, has no layer that sums over colours. The way in which
@@ -211,6 +215,7 @@ def detect_layout_of_inputs(inputs: OwnInputs) -> str | None:
             shapes[layout] = shape
     layer_input = None
     with suppress(Exception, SystemExit):
+        # The model may overwrite its inputs, so it is called on copies of them.
         layer_input = _first_layer_input(inputs.call.on_copies(), fewest_summed=1)
     fitting = [] if layer_input is None else _layouts_that_fit_first_layer(shapes, layer_input)
     if len(fitting) > 1 and layer_input is not None and layer_input.shape[-1] > 1:
