@@ -273,6 +273,7 @@ class ClaimCheck(Strict):
     # How the measured value should compare with the expected one: "=", "<" or ">".
     relation: str = "="
     verdict: Literal["exact", "approximate", "differs", "unchecked"]
+    # Why the claim could not be checked, or why the measured value differs from the expected one.
     reason: str = ""
     points: list[ClaimPoint]
 
