@@ -6,6 +6,7 @@ can be reused. The pipeline that runs a stage holds the cases' `rows`, a `pool` 
 for other runtimes. A batch is a list of cases that go through all the stages together.
 """
 
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -267,7 +268,9 @@ class RunsAlone(Stage):
 
     def is_still_good(self, record: Record) -> bool:
         # `OwnFiles` lists the files that framecost wrote in a folder and that are unchanged since.
-        return self.output_file is None or bool(OwnFiles(self.output_file.parent).matching(self.output_file.name))
+        return self.output_file is None or bool(
+            OwnFiles(self.output_file.parent).matching(re.escape(self.output_file.name))
+        )
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
         pipeline.pool.end_workers()
