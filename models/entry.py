@@ -13,6 +13,7 @@ from torch import nn
 
 from framecost.errors import InputError, UnknownOptionError, UnsupportedError, suggest
 from framecost.models.claims import Claim, Growth
+from framecost.models.outside.frames_argument import named_parameters
 from framecost.models.parts.framewise import Stacked
 from framecost.models.protocol import Protocol
 
@@ -101,11 +102,7 @@ class Entry:
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        try:
-            named = inspect.signature(self.builder, eval_str=True).parameters.items()
-        except NameError:  # an annotation that only type checkers can resolve
-            named = inspect.signature(self.builder).parameters.items()
-        return {name: p for name, p in named if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        return named_parameters(self.builder)
 
     @cached_property
     def options(self) -> dict[str, Any]:

@@ -28,8 +28,10 @@ def require_frames(clip: Tensor, frames: int) -> None:
 
 FIVE_AXES = ("BCTHW", "BTCHW", "BTHWC")
 FOLDED = "folded"
+# A ViT's (B*T, 1 + N, D) tokens, with each frame's class token first.
+TOKENS = "tokens"
 # The last two are for a block on pooled features, which have no H and W.
-LAYOUTS = (*FIVE_AXES, FOLDED, "BTC", "BCT")
+LAYOUTS = (*FIVE_AXES, FOLDED, TOKENS, "BTC", "BCT")
 # An axis that is any longer holds something other than colours.
 MOST_COLOURS = 4
 
@@ -46,6 +48,8 @@ def _all_axes(layout: str) -> str:
 
 
 def to_layout(clip: Tensor, layout: str) -> Tensor:
+    if layout == TOKENS:
+        raise UnsupportedError("`--layout tokens` is for a block in a ViT. Give --temporal with `--insert blocks`.")
     arranged = clip.permute(["BCTHW".index(axis) for axis in _all_axes(layout)])
     if len(layout) == 3 and clip.shape[3:] != (1, 1):
         raise UnsupportedError(

@@ -19,9 +19,10 @@ from framecost.home import expand_home
 from framecost.models.claims import Claim, Growth
 from framecost.models.entry import SHARED_SETTINGS, Entry, Publication
 from framecost.models.outside import zoos
+from framecost.models.outside.blocks import block_entry
 from framecost.models.outside.hub import transformers_entry
 from framecost.models.outside.onnx_file import onnx_entry
-from framecost.models.outside.own_code import block_entry, factories_in, factory_entry
+from framecost.models.outside.own_code import factories_in, factory_entry
 
 _PREFIXES: dict[str, Callable[[str], Entry]] = {
     "torchvision": zoos.torchvision_entry,

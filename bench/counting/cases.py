@@ -26,13 +26,14 @@ from framecost.bench.records.case import Case
 from framecost.bench.records.language import StageCost
 from framecost.bench.records.measurements import Counts, FvcoreCount
 from framecost.bench.runtimes import runtime_of
+from framecost.bench.workload.block_layouts import leaves_out_copies, skip_copies
 from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout, seed_all
 from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.holdings import frozen_graphs, has_torchscript_kernels
 from framecost.bench.workload.reachable import digest_objects
 from framecost.errors import InputError, UnsupportedError
 from framecost.home import expand_home
-from framecost.models.layouts import FIVE_AXES, FOLDED
+from framecost.models.layouts import FIVE_AXES, FOLDED, TOKENS
 from framecost.models.modes import Stream, steps_with_state
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.registry import lookup
@@ -73,9 +74,10 @@ def _flags_to_try(case: Case) -> list[dict[str, Any]]:
     # FIVE_AXES lists the layouts of a clip with five axes. FOLDED has four, with the frames folded into the batch.
     layouts: list[dict[str, Any]] = [{"layout": layout} for layout in (*FIVE_AXES, FOLDED)]
     if lookup(case.model).has_our_backbone:
-        # The user's block sits in a backbone of ours. It may be meant for pooled features, and not for feature maps.
-        # In the layouts of such features, B is the batch, C the channels and T the frames.
-        return layouts + [{"insert": "features", "layout": layout} for layout in ("BCT", "BTC")]
+        # The user's block sits in a backbone of ours. It may be meant for tokens or pooled features, and not for
+        # feature maps. In the layouts of such features, B is the batch, C the channels and T the frames.
+        on_features = [{"insert": "features", "layout": layout} for layout in ("BCT", "BTC")]
+        return [*layouts, {"insert": "blocks", "layout": TOKENS}, *on_features]
     shapes = [{"size": size, "frames": frames} for size in _USUAL_SIZES for frames in _USUAL_FRAMES]
     # The first shape is the case's own, which was rejected. The next two change only its frames, and the three after
     # those have the commonest size, 224.
@@ -92,7 +94,10 @@ def _with_flags(case: Case, flags: dict[str, Any]) -> Case:
     if "insert" in flags:
         # A block's model is named "PLACE:BLOCK", after the place at which it is inserted.
         _, _, block = case.model.partition(":")
-        changed = changed.but(model=f"features:{block}")
+        changed = changed.but(model=f"{flags['insert']}:{block}")
+        entry = lookup(changed.model)
+        if case.backbone is None or not entry.takes_backbone(case.backbone):
+            changed = changed.but(backbone=entry.backbone)
     return changed
 
 
@@ -120,6 +125,7 @@ def _arranged_call(case: Case, workload: Workload) -> Call:
     Such a change, like putting the weights in channels-last order, affects the bytes that are moved.
     """
     runtime_of(case).arrange(workload.module)
+    skip_copies(workload.module, leaves_out_copies(case))
     return workload.call()
 
 
@@ -348,6 +354,19 @@ def _stands_in_for(workload: Workload) -> str | None:
     return next(filter(None, (getattr(layer, "stands_in_for", None) for layer in workload.module.modules())), None)
 
 
+def _layout_bytes(case: Case, workload: Workload, cost: Cost) -> int | None:
+    """Count the bytes that the copies to and from a block's layout would add to `cost`, if it leaves them out."""
+    if not (leaves_out_copies(case) and runtime_of(case).shows_bytes):
+        return None
+    skip_copies(workload.module, False)
+    train = case.mode == "train"
+    if cost.counted_by == "shapes":
+        with_copies = count_shapes(workload.call(), case.device, train=train)
+    else:
+        with_copies = count_running(workload.call(), train=train)
+    return with_copies.bytes_moved - cost.bytes_moved
+
+
 def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> Counts:
     """Count a case for its record.
 
@@ -387,6 +406,7 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
         attention_macs=cost.attention_macs,
         flow_macs=count_shapes(flow_call, case.device).macs if flow_call else None,
         bytes_moved=cost.bytes_moved if runtime_of(case).shows_bytes else None,
+        layout_bytes=_layout_bytes(case, workload, cost),
         uncounted=list(cost.uncounted),
         # This is "shapes" or "running".
         counted_by=cost.counted_by,

@@ -73,6 +73,18 @@ def _encoder_layer(arguments: dict[str, Any], result: Any) -> int:
     return _dense_layer_macs(arguments["src"], weights) + _multi_head_products(arguments, result)
 
 
+def macs_of_parts(layer: nn.Module, result: Any, own_macs: int) -> dict[nn.Module, int]:
+    """Split the macs of torch's attention or fused encoder layer among the layers inside it that it never calls."""
+    if isinstance(layer, nn.MultiheadAttention):
+        return {layer.out_proj: _dense_layer_macs(result[0], [layer.out_proj.weight])}
+    if not isinstance(layer, nn.TransformerEncoderLayer):
+        return {}
+    dense = (layer.self_attn.out_proj, layer.linear1, layer.linear2)
+    parts: dict[nn.Module, int] = {part: _dense_layer_macs(result, [part.weight]) for part in dense}
+    parts[layer.self_attn] = own_macs - sum(parts.values())
+    return parts
+
+
 def _dense_layer_macs(rows: Tensor, weights: Sequence[Tensor]) -> int:
     """The macs of applying each weight matrix to each step or token in `rows`. Weights with one axis are biases."""
     return prod(rows.shape[:-1]) * sum(weight.numel() for weight in weights if weight.dim() == 2)

@@ -34,6 +34,7 @@ from framecost.bench.counting.formulas import (
     apply_formula,
     elementwise_ops,
     is_dense,
+    macs_of_parts,
     may_have_macs,
     touches_no_values,
 )
@@ -190,6 +191,8 @@ class Tally(OperatorWatcher):
         self._layer_changes = [(0, "")]
         # Whether a layer is running whose macs a formula has given already.
         self._inside_formula = False
+        # For each of torch's fused layers that is running, the macs that it had before this call.
+        self._macs_on_entering: dict[str, int] = {}
 
     @property
     def current_layer(self) -> str:
@@ -245,13 +248,25 @@ class Tally(OperatorWatcher):
         self._note_layer_change()
         if getattr(type(layer), "forward", None) in _FUSED_FORWARDS:
             on_leaving.enter_context(torch._C.DisableTorchFunction())
+            self._macs_on_entering[name] = self.by_layer[name]["macs"]
 
     def leave_layer(self, layer: nn.Module, args: Any, result: Any) -> None:
         """Note that a layer has ended. This is a forward hook for every module in the process."""
         if threading.get_ident() == self._thread:
-            _, on_leaving = self._layer_stack.pop()
+            name, on_leaving = self._layer_stack.pop()
+            if name in self._macs_on_entering:
+                self._share_macs(name, layer, result)
             on_leaving.close()
             self._note_layer_change()
+
+    def _share_macs(self, name: str, layer: nn.Module, result: Any) -> None:
+        """Give the parts of a fused layer their macs. It uses their weights without calling them."""
+        own_macs = self.by_layer[name]["macs"] - self._macs_on_entering.pop(name)
+        # The result is None if the layer has raised an error.
+        if own_macs and result is not None:
+            for part, macs in macs_of_parts(layer, result, own_macs).items():
+                self.by_layer[name]["macs"] -= macs
+                self.by_layer[self.layer_names.get(id(part), name)]["macs"] += macs
 
     def forward_with_formula(self, layer_type: type[nn.Module], formula: Callable[..., int]) -> Callable[..., Any]:
         """Make a forward() for a class of layers, which counts the formula's macs in place of its operators'."""

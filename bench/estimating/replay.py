@@ -22,6 +22,7 @@ from framecost.bench.counting.tally import MAC_FORMULAS, Tally, tallying
 from framecost.bench.estimating.cuda_rules import CudaRules
 from framecost.bench.estimating.latency import RECURRENT_STEP, Kernel, kernel_of
 from framecost.bench.records.case import Case
+from framecost.bench.workload.block_layouts import leaves_out_copies, skip_copies
 from framecost.bench.workload.build import Workload, build_shapes
 from framecost.bench.workload.call import Call, loss_of, tensors_in
 from framecost.bench.workload.holdings import restoring_state
@@ -211,6 +212,7 @@ def on_the_cpu(case: Case) -> Case:
 def replay_case(case: Case, *, has_flash: bool = True) -> Replay:
     """Build the case without values, and replay it. Its peak includes the weights."""
     workload = build_shapes(on_the_cpu(case))
+    skip_copies(workload.module, leaves_out_copies(case))
     replay = replay_call(workload.call(), case, has_flash=has_flash)
     replay.peak += _weight_bytes(workload)
     return replay

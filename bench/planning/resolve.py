@@ -19,6 +19,7 @@ from framecost.bench.planning.sources import files_used, with_code_digest
 from framecost.bench.records.case import Case
 from framecost.bench.workers.terms import CaseFailure, Limits
 from framecost.bench.workers.worker import Worker
+from framecost.bench.workload.block_layouts import detect_block_layout
 from framecost.bench.workload.build import create, expected_layout
 from framecost.errors import InputError
 from framecost.models.backbones.catalog import ResNetName, ViTName
@@ -28,6 +29,7 @@ from framecost.models.registry import is_outside, lookup, outside_entry, remembe
 
 # Importing a zoo can take longer than a --timeout that suits the cases.
 _IMPORT_TIMEOUT_S = 60
+_TRIED_FRAMES = range(3, 65)
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,13 @@ def _settings_from_clip(shape: Sequence[int] | None, case: Case) -> dict[str, An
     return fields | {"case_describes_inputs": same_width and channels == fields.get("channels", case.channels or 3)}
 
 
+def _block_layout(case: Case) -> str | None:
+    """Find the layout of a user's block, on a clip that shows its time axis and is short enough to try."""
+    frames = case.frames if case.frames in _TRIED_FRAMES else Entry.frames
+    network, _ = create(case.but(frames=frames))
+    return detect_block_layout(network, frames)
+
+
 def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], set[Path]]:
     """Build a user's model. Return the entry's fields that this reveals, and the files that building it uses.
 
@@ -107,8 +116,11 @@ def _build_once(case: Case, variants: Sequence[Mapping[str, Any]]) -> tuple[dict
                 fields["own_layout"] = layout = case.layout or expected_layout(case, module, own_inputs)
                 own_inputs = own_inputs.read_as(layout) if own_inputs and layout else own_inputs
             fields |= _settings_from_clip(own_inputs.clip_shape(), case) if own_inputs else {}
+        if case.is_block() and not case.layout:
+            with contextlib.suppress(Exception, SystemExit):
+                fields["own_layout"] = _block_layout(case)
         # With one frame, all layouts give the same shape. So the layout is found on a longer clip.
-        if case.frames == 1 and not fields["own_layout"]:
+        elif case.frames == 1 and not fields["own_layout"]:
             with contextlib.suppress(Exception, SystemExit):
                 # `Entry.frames` is the default number of frames.
                 longer = case.but(frames=Entry.frames)

@@ -61,6 +61,8 @@ class Counts(PromptCounts):
     # The arithmetic that is not in `macs`, such as that of activations and normalisation.
     elementwise_ops: int | None = None
     bytes_moved: int | None = None
+    # For a user's block, the bytes of the copies to and from its layout, which are no part of `bytes_moved`.
+    layout_bytes: int | None = None
     # A description of each kind of work that the counts leave out.
     uncounted: list[str] = []
     # How the counts were found: from the tensors' "shapes" without computing any values, by "running" the model, or
@@ -181,6 +183,8 @@ class Timing(Setup, DeviceTime, Deadlines, PartCosts):
     busy: bool | None = None
     # The time of estimating optical flow, which is no part of `latency_ms`.
     flow_ms: float | None = None
+    # For a user's block, the time of the copies to and from its layout, which is no part of `latency_ms`.
+    layout_ms: float | None = None
     # The time in operators that only move data, its excess over the baseline's, and the time that convolutions spend in
     # converting tensors to another memory layout.
     movement_ms: float | None = None

@@ -13,7 +13,7 @@ AnyTiming = TypeVar("AnyTiming", bound=Timing)
 _CALL_TIMES = ("latency_ms", "mean_ms", "p90_ms")
 # The fields that are measured in other calls: the time of moving data, of converting its memory layout, of moving more
 # data than the baseline does, and of computing optical flow.
-_OTHER_TIMES = ("movement_ms", "conversion_ms", "extra_movement_ms", "flow_ms")
+_OTHER_TIMES = ("movement_ms", "conversion_ms", "extra_movement_ms", "flow_ms", "layout_ms")
 
 
 def _scaled_times(timing: Timing, names: tuple[str, ...], factor: float) -> dict[str, float]:

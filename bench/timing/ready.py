@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from framecost.bench.timing.later_calls import check_own_module, require_equal_w
 from framecost.bench.timing.scenario import scenario_for
 from framecost.bench.timing.stopwatch import WARM_UP_S, Sampler, wait_for_threads_to_sleep
 from framecost.bench.workers.collector import thaw_plain_objects
+from framecost.bench.workload.block_layouts import copies_alone, leaves_out_copies, skip_copies
 from framecost.bench.workload.build import Workload, build, is_all_ours
 from framecost.bench.workload.call import Call, training_step
 from framecost.bench.workload.holdings import restoring_state, tensors_of
@@ -47,6 +49,8 @@ _GROWTH_BETWEEN_CHECKS = 1.25
 # `measure` samples in this many stretches of time, and its interval is over their medians.
 _STRETCHES = 8
 _STRETCH_S = 0.15
+# The copies to and from a block's layout are timed for this long in each process.
+_COPIES_S = 0.03
 
 
 def _outside_bytes(workload: Workload, grown_bytes: int) -> int:
@@ -146,6 +150,9 @@ class ReadyWorkload:
         case = self.case
         runtime = runtime_of(self.case)
         self.runs_on_torch = runtime.runs_on_torch
+        # A profile checks its fixes against the output, which is meaningful only with a block's copies.
+        if leaves_out_copies(case) and not observed:
+            skip_copies(self.workload.module)
         # `Purpose` only bundles these settings. The result holds the call to time, and the changes made to the model.
         self.prepared = runtime.prepare(self.workload.call(), Purpose(case, self.synchronise, observed, cache, exports))
         call = self.prepared.call
@@ -201,6 +208,15 @@ class ReadyWorkload:
         wait_for_threads_to_sleep()
         self._flow.clock = self.sampler.clock
         return self._flow.samples_ms(seconds=0, at_least=1)[0]
+
+    def time_layout_copies(self) -> float | None:
+        """Time the copies to and from a block's layout, which the samples leave out. Only plain inference has them."""
+        if not (leaves_out_copies(self.case) and self.case.mode == "inference" and self.case.optimize == "none"):
+            return None
+        copies = copies_alone(self.workload.call())
+        sampler = Sampler(copies, self.synchronise)
+        sampler.clock = self.sampler.clock
+        return median(sampler.samples_ms(_COPIES_S))
 
     def setup(self) -> Setup:
         """Describe how it ran. Call this after the last sample, since it checks that calls still do the same work."""

@@ -352,6 +352,9 @@ class Round:
         if self.method is not Method.ONE_PROCESS or self.is_exclusive:
             self._read_memory(case)
         timings.setup = timings.setup.adding(worker.call(timed_case.setup))
+        # This keeps some activations alive, so it follows the reading of memory.
+        if case.is_block():
+            timings.layout_ms += filter(None, [worker.call(timed_case.time_layout_copies)])
 
     def _trace_kernels(self, case: Case) -> None:
         """Read the device time. This is a process's last job, since tracing slows all later launches of kernels."""

@@ -338,6 +338,11 @@ def time_flow() -> float | None:
     return _current.ready.time_flow()
 
 
+def time_layout_copies() -> float | None:
+    """Time the copies to and from a block's layout, in milliseconds. Returns None if the case has none to time."""
+    return _current.ready.time_layout_copies()
+
+
 def ceiling() -> float:
     """Measure the rate of the fastest matrix product on the case's device, in billions of macs a second."""
     return product_gmacs_per_s(_current.ready.case.product_type(), _current.ready.case.device)

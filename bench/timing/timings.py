@@ -68,6 +68,8 @@ class CaseReadings:
     kernels: list[KernelTimes | str] = field(default_factory=list)
     # For each process, the time to estimate a clip's optical flow, if the model takes any.
     flow_ms: list[float] = field(default_factory=list)
+    # For each process, the time of the copies to and from the layout of a user's block.
+    layout_ms: list[float] = field(default_factory=list)
     # The readings of memory after timing, such as the resident peak. A `Timing` holds these as well as times.
     memory: list[Timing] = field(default_factory=list)
     # The rates of the fastest matrix product on the case's device, in billions of macs a second.
@@ -124,6 +126,7 @@ class CaseReadings:
         was_throttled = timing.throttled_share is not None and timing.throttled_share > BUSY_SHARE
         timing.busy = median(self.lost_shares) > BUSY_SHARE or was_throttled
         timing.flow_ms = median(self.flow_ms) if self.flow_ms else None
+        timing.layout_ms = median(self.layout_ms) if self.layout_ms else None
         timing.page_faults = median(turn.page_faults for turn in turns)
         timing.movement_ms = self.movement_ms()
         timing.conversion_ms = min((reading.conversion_ms for reading in self.movement), default=None)

@@ -36,7 +36,7 @@ from framecost.errors import UnsupportedError
 from framecost.models.layouts import to_layout
 from framecost.models.modes import set_training, stream
 from framecost.models.outside.hub import saved_model
-from framecost.models.outside.own_code import Inserted
+from framecost.models.outside.inserted import inserted_in
 from framecost.models.outside.video_language import VideoLanguage
 from framecost.models.parts.flow import NEEDS_OPENCV, FlowEstimator, FrameDifferences, TwoStream, has_opencv
 from framecost.models.registry import is_outside, lookup
@@ -263,13 +263,12 @@ def _clip_workload(
 ) -> Workload:
     """Give the module its inputs, and put both on the device in the case's type."""
     layout = _stated_layout(case)
-    for layer in module.modules():
-        if isinstance(layer, Inserted):
-            # `Inserted` wraps a user's block that sits inside one of framecost's networks. --layout then describes the
-            # block's input, and the network as a whole takes the default layout.
-            if case.layout:
-                layer.layout = case.layout
-            layout = "BCTHW"
+    # If a user's block sits inside one of framecost's networks, --layout describes the block's input. The network as a
+    # whole then takes the default layout.
+    if blocks := inserted_in(module):
+        for block in blocks:
+            block.layout = layout
+        layout = "BCTHW"
     # Lazy layers make their weights in their first call, so they need a real input.
     has_lazy_layers = any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
     if own_inputs:

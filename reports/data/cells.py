@@ -116,6 +116,8 @@ METRICS = {
         Metric("extra_params", "Extra params (M)", "counted", 1e6),
         Metric("extra_macs", "Extra GMACs", "counted", 1e9),
         Metric("extra_bytes_moved", "Extra moved (MB)", "counted", 1e6),
+        Metric("layout_bytes", "Layout copies (MB)", "counted", 1e6),
+        Metric("layout_ms", "Layout copies (ms)", digits=2),
         Metric("movement_ms", "Moving (ms)", "timed", digits=2),
         Metric("extra_movement_ms", "Extra moving (ms)", "timed", digits=2),
         Metric("conversion_ms", "Converting (ms)", "timed", digits=2),

@@ -80,6 +80,8 @@ def count_facts(record: Record) -> dict[str, str]:
     if record.elementwise_ops is not None:
         facts["elementwise_ops"] = _count_text(record, "elementwise_ops")
     facts["bytes_moved"] = _count_text(record, "bytes_moved")
+    if record.layout_bytes:
+        facts["layout_bytes"] = f"{exact(record.layout_bytes)}  (copies to and from the block's layout, on top)"
     # A video-language model has counts for its parts, its prompt's tokens, and its cache of keys and values.
     if record.stages is not None:
         for part, cost in record.stages.items():

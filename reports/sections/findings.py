@@ -225,6 +225,21 @@ def flow_findings(records: Sequence[Record]) -> list[str]:
     return [f"{listed(names)} also {verb} optical flow, which takes another {time_range} ms."]
 
 
+def layout_findings(records: Sequence[Record]) -> list[str]:
+    """Say what the copies to and from the layout of a user's block cost, which its row leaves out."""
+    findings = []
+    for record in records:
+        if not record.layout_bytes:
+            continue
+        cost = f"move {number(record.layout_bytes, unit=1e6)} MB"
+        if record.layout_ms and record.latency_ms and record.latency_ratio:
+            of_baseline = share(record.layout_ms * record.latency_ratio / record.latency_ms)
+            cost += f" in {number(record.layout_ms)} ms, or {of_baseline} of the baseline's time"
+        copies = f"our backbone's copies to {record.layout or 'BCTHW'} and back"
+        findings.append(f"{row_name(record)} is measured without {copies}, which {cost}.")
+    return findings
+
+
 def _largest_group_by_input(records: Sequence[Record]) -> list[Record]:
     """Find the largest group of rows that share an input, since only those can be ranked."""
     return max(group(records, cells.same_input).values(), key=len, default=[])
@@ -343,4 +358,11 @@ def table_findings(records: Sequence[Record]) -> list[str]:
         ranking = []
     else:
         ranking = fastest(records) or fewest_macs(records)
-    return [*users_model(records), *ranking, *compared, *flow_findings(records), *macs_mislead(records)]
+    return [
+        *users_model(records),
+        *layout_findings(records),
+        *ranking,
+        *compared,
+        *flow_findings(records),
+        *macs_mislead(records),
+    ]

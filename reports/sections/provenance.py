@@ -143,6 +143,8 @@ def mark_notes(records: Sequence[Record]) -> str:
         notes.append(
             "Mean: some calls are slow in every process, which the median leaves out. Throughput follows the mean."
         )
+    if any(record.layout_bytes for record in records):
+        notes.append("A block's figures leave out the backbone's copies to its layout and back.")
     if any(record.launch_bound for record in records):
         notes.append("Launch-bound: the GPU waits for Python in over a fifth of the call.")
     if kernels := distinct(record.stands_in_for for record in records if record.stands_in_for and record.latency_ms):

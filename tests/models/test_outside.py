@@ -146,7 +146,7 @@ def test_probing_factories(cli, repository, words, order, field):
         ("tools/zoo.py:flag --set dims=4,4", ["dims=[1,2]"]),
         ("tools/zoo.py:flag --classes 5", ["`classes` argument"]),
         (
-            "--temporal torch.nn:BatchNorm1d --insert features",
+            "--temporal torch.nn:BatchNorm1d --insert features --layout BCTHW",
             ["fed (1, 512, 8, 1, 1)", "--insert features --layout BCT"],
         ),
         ("tools/zoo.py:needy", ["--set width=VALUE"]),

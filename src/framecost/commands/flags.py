@@ -79,7 +79,8 @@ _COMMON_KEYS: dict[str, Any] = {
     "layout": Annotated[
         list[str] | None,
         Option(
-            metavar="[MODEL=]NAME", help="Your model's input: BCTHW, BTCHW, BTHWC or folded. [default: found by trying]"
+            metavar="[MODEL=]NAME",
+            help="Your model's or block's input: BCTHW, BTCHW, BTHWC, folded or tokens. [default: found by trying]",
         ),
     ],
     "weights": Annotated[

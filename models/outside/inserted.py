@@ -1,0 +1,128 @@
+"""Run a user's temporal block inside our backbone, in the layout that the block takes.
+
+Our backbones hold (B*T, C, H, W) maps, (B*T, 1 + N, D) tokens or (B, T, C) features. A block that takes another layout
+needs a copy on the way in and on the way out. Those copies are a cost of our backbone, and not of the block, so a count
+or a timing can leave them out.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from framecost.errors import Advice, InputError
+from framecost.models.layouts import TOKENS, from_layout, to_layout
+from framecost.models.outside.frames_argument import frames_parameter, named_parameters
+from framecost.models.parts.shifts import is_being_recorded
+
+
+def _axes_in_memory(x: Tensor) -> list[int]:
+    """The tensor's axes from the outermost in memory to the innermost."""
+    return sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
+
+
+def _memory_of(x: Tensor) -> Tensor:
+    """The tensor's values in the order in which they lie in memory. Only a tensor with gaps is copied."""
+    return x.permute(_axes_in_memory(x)).reshape(-1)
+
+
+def _in_shape(memory: Tensor, shape: torch.Size) -> Tensor:
+    """View flat values in a shape. Autograd does not tie the view to its base, so a block may change it."""
+    view: Tensor = torch.ops.aten._unsafe_view(memory, shape)
+    return view
+
+
+class Inserted(nn.Module):
+    """Runs a block on (B*T, C, H, W) maps, or on (B, T, C) features. The block gets a contiguous tensor in `layout`.
+
+    `frame_shape` is the shape of one frame of a typical input, on which layouts are tried.
+    """
+
+    def __init__(self, block: nn.Module, frame_shape: tuple[int, ...]) -> None:
+        super().__init__()
+        if not isinstance(block, nn.Module):
+            raise InputError(f"A temporal block must be an nn.Module, not {type(block).__name__}.")
+        self.block = block
+        self.frame_shape = frame_shape
+        # The harness sets these two. If `skips_copies` is true, the block gets the backbone's memory as it lies, in the
+        # layout's shape. It then does the same work on values in the wrong places, which is good only for measuring.
+        self.layout = "BCTHW"
+        self.skips_copies = False
+        # A block may be told the frames in each call, as in forward(x, T).
+        is_python = not isinstance(block, torch.jit.ScriptModule)
+        parameters_after_input = list(named_parameters(block.forward).items())[1:] if is_python else []
+        parameter = frames_parameter(dict(parameters_after_input))
+        self._frames_argument = parameter.name if parameter else None
+
+    def forward(self, x: Tensor, frames: int | None = None) -> Tensor:
+        """`x` holds maps if `frames` is given, and otherwise features."""
+        clip = self._as_clip(x, frames)
+        arranged = to_layout(clip, self.layout)
+        if self.skips_copies and not arranged.is_contiguous():
+            return self._run_without_copies(x, arranged.shape, clip.shape[2])
+        result = self._run_block(arranged.contiguous(), clip.shape[2])
+        restored = self._from_clip(from_layout(result, self.layout, clip.shape[2]), x)
+        # Without this, the copy back would hide inside the next convolution, where it is not counted.
+        return restored.contiguous() if x.is_contiguous() and not arranged.is_contiguous() else restored
+
+    def _as_clip(self, x: Tensor, frames: int | None) -> Tensor:
+        """View the input as (B, C, T, H, W)."""
+        by_frame = x[..., None, None] if frames is None else x.reshape(-1, frames, *x.shape[1:])
+        return by_frame.transpose(1, 2)
+
+    def _from_clip(self, clip: Tensor, x: Tensor) -> Tensor:
+        """Turn a (B, C, T, H, W) result back into the form of the input `x`."""
+        return clip.transpose(1, 2).reshape(x.shape)
+
+    def _run_block(self, given: Tensor, frames: int) -> Tensor:
+        told = {self._frames_argument: frames} if self._frames_argument else {}
+        try:
+            result = self.block(given, **told)
+        except Exception as error:
+            error.add_note(Advice(f"The block was fed {tuple(given.shape)} ({self.layout})."))
+            raise
+        if not isinstance(result, Tensor) or result.shape != given.shape:
+            got = tuple(result.shape) if isinstance(result, Tensor) else f"a {type(result).__name__}"
+            raise InputError(f"The block was fed {tuple(given.shape)} and returned {got}. Return the same shape.")
+        return result
+
+    def _run_without_copies(self, x: Tensor, shape: torch.Size, frames: int) -> Tensor:
+        """Run the block on the input's memory, and return a tensor with the input's shape and strides."""
+        axes = _axes_in_memory(x)
+        result = self._run_block(_in_shape(_memory_of(x), shape), frames)
+        as_in_memory = _memory_of(result).view([x.shape[axis] for axis in axes])
+        return as_in_memory.permute([axes.index(axis) for axis in range(x.dim())])
+
+
+class InsertedOnTokens(Inserted):
+    """Runs a block on a ViT's (B*T, 1 + N, D) tokens: on all of them, or on the patches as maps of the size `grid`."""
+
+    def __init__(self, block: nn.Module, width: int, grid: tuple[int, int]) -> None:
+        super().__init__(block, (1 + grid[0] * grid[1], width))
+        self.grid = grid
+
+    def forward(self, x: Tensor, frames: int | None = None) -> Tensor:
+        assert frames is not None
+        return self._run_block(x.contiguous(), frames) if self.layout == TOKENS else super().forward(x, frames)
+
+    def _as_clip(self, x: Tensor, frames: int | None) -> Tensor:
+        return super()._as_clip(x[:, 1:].transpose(1, 2).unflatten(2, self.grid), frames)
+
+    def _from_clip(self, clip: Tensor, x: Tensor) -> Tensor:
+        patches = clip.permute(0, 2, 3, 4, 1).flatten(2, 3)
+        class_tokens = x[:, :1].unflatten(0, patches.shape[:2])
+        return torch.cat([class_tokens, patches], 2).flatten(0, 1)
+
+    def _run_without_copies(self, x: Tensor, shape: torch.Size, frames: int) -> Tensor:
+        memory = _memory_of(x)
+        given = _in_shape(memory[: shape.numel()], shape)
+        history = given.grad_fn
+        result = self._run_block(given, frames)
+        is_untouched = result is given and result.grad_fn is history
+        # The result has no room for the class tokens, so the input goes on in its place. But a backward pass or a
+        # compiler would skip a block whose result is not used, and so they keep this one copy.
+        if (result.requires_grad or is_being_recorded()) and not is_untouched:
+            return torch.cat([_memory_of(result), memory[shape.numel() :]]).view(x.shape)
+        return x
+
+
+def inserted_in(network: nn.Module) -> list[Inserted]:
+    return [layer for layer in network.modules() if isinstance(layer, Inserted)]
