@@ -20,6 +20,8 @@ keep_telemetry_off()
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Spinning threads would take the other test process's core.
     os.environ["OMP_NUM_THREADS"] = "1"
+    # A worker sets its own number of threads, so those must sleep while they wait.
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     torch.set_num_threads(1)
 
 # `pytest --benchmark` needs only the `pytest` extra, which has neither hypothesis nor xdist.
