@@ -12,7 +12,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from framecost.bench.evaluation.tables import split_by, text_of, whole_number
+from framecost.bench.evaluation.tables import lines_of, split_by, text_of, whole_number
 from framecost.errors import InputError
 
 _ACCEPTED_FORMS = "Write a name on each line, or `INDEX NAME`, or a JSON list or object."
@@ -112,7 +112,7 @@ def _from_text(text: str, source: str) -> ClassMap | None:
     # Empty lines, comments, Markdown's fences and Excel's `sep=` line are dropped.
     lines = [
         line
-        for line in text.splitlines()
+        for line in lines_of(text)
         if line.strip(_STRIPPED_CHARACTERS) and not line.startswith(("#", "```", "sep="))
     ]
     if class_map := _from_table(lines, source):

@@ -15,6 +15,7 @@ from framecost.bench.video.folders import has_video_suffix
 from framecost.errors import InputError
 
 _MAX_FILE_BYTES = 200_000_000
+_SEPARATORS = ",;\t|"
 # The words for a data set's splits, each with the split that it means.
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validate", "validation", "dev", "eval", "holdout"), "validation")
@@ -52,8 +53,33 @@ def whole_number(cell: str) -> int | None:
     return int(number) if number == int(number) else None
 
 
+def _lines_in_row(lines: Sequence[str], start: int, separator: str) -> int:
+    """Count the lines of the CSV row that begins at `start`. A quote that is not properly closed spans no lines."""
+    following = (lines[position] for position in range(start, len(lines)))
+    reader = csv.reader(following, delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        next(reader)
+    except csv.Error:
+        return 1
+    return reader.line_num
+
+
+def lines_of(text: str) -> list[str]:
+    """Split a text into one line for each row. A line break inside a quoted CSV cell becomes a space."""
+    lines = text.splitlines()
+    joined = []
+    start = 0
+    while start < len(lines):
+        count = 1
+        if '"' in lines[start] and not lines[start].startswith("#"):
+            count = max(_lines_in_row(lines, start, separator) for separator in _SEPARATORS)
+        joined.append(" ".join(lines[start : start + count]))
+        start += count
+    return joined
+
+
 def split_by(separator: str, lines: Sequence[str]) -> list[Row]:
-    """Parse lines as CSV. Each is parsed alone, so that a stray quote cannot swallow the lines after it."""
+    """Parse the result of `lines_of` as CSV. Each line is parsed alone, so that a stray quote swallows no other."""
     rows = (next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in lines)
     return [[cell.strip() for cell in row] for row in rows]
 
@@ -112,10 +138,10 @@ def rows_of(text: str, is_video_name: IsVideoName) -> list[Row]:
     """Split a text into rows. Unless it is JSON, each separator is tried, and the one that finds most videos wins."""
     if text.startswith(("[", "{")):
         return _rows_of_json(text)
-    lines = [line.strip(" ") for line in text.splitlines() if line.strip(" \t,;") and not line.startswith("#")]
+    lines = [line.strip(" ") for line in lines_of(text) if line.strip(" \t,;") and not line.startswith("#")]
 
     def candidate_tables() -> Iterator[list[Row]]:
-        yield from (split_by(separator, lines) for separator in ",;\t|" if separator in text)
+        yield from (split_by(separator, lines) for separator in _SEPARATORS if separator in text)
         yield [_split_after_file_name(line.strip(), is_video_name) for line in lines]
         yield [line.split() for line in lines]
 

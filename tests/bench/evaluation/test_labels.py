@@ -124,6 +124,12 @@ def test_labels_that_are_signs_or_only_the_lists_folders(tmp_path, text, labels)
     assert [video.label for video in read_dataset(folder_of(tmp_path, THREE), tmp_path / "list").videos] == labels
 
 
+def test_a_quoted_line_break_stays_in_its_cell_of_a_list(tmp_path):
+    (tmp_path / "list").write_text('video,label\nv1.avi,"high\njump"\nv2.avi,run')
+    found = read_dataset(folder_of(tmp_path, THREE), tmp_path / "list")
+    assert [video.label for video in found.videos] == ["high jump", "run"]
+
+
 def test_splits_are_no_classes(tmp_path):
     with pytest.raises(InputError, match=r"as in .*videos/val"):
         read_dataset(folder_of(tmp_path, ["train/a/1.mp4", "val/a/2.mp4"]), None)
@@ -161,6 +167,10 @@ def test_a_video_is_known_by_its_contents_and_any_other_file_is_named(tmp_path):
         ("id,name\n2,3 fingers\n0,Swiping Left\n1,No gesture", 0),
         ('"Swiping Left";0\n"No gesture";1\n"3 fingers";2', 0),
         ("name,videos,class_id\nNo gesture,7,1\nSwiping Left,9,0\n3 fingers,8,2", 0),
+        ('id,name\n0,"Swiping\nLeft"\n1,"No gesture\n"\n2,3 fingers', 0),
+        ('id;name;note\n0;Swiping Left;"a ""hand""\n\n# 2;x"\n1;No gesture;"stray\n2;3 fingers;"b\nc"', 0),
+        ('0,"Swiping\nLeft"\n1,"No gesture\n2,3 fingers', 0),
+        ('"Swiping\nLeft"\nNo gesture\n"3\nfingers"', None),
         ('["Swiping Left", "No gesture", "3 fingers"]', None),
         ('{"No gesture": "1", "Swiping Left": "0", "3 fingers": "2"}', 0),
         ('{"id2label": {"2": "3 fingers", "0": "Swiping Left", "1": "No gesture"}}', 0),
