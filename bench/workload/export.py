@@ -10,12 +10,16 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
+from io import StringIO
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from framecost.bench.host.user_code import describe, is_out_of_memory
 from framecost.bench.records.case import Case
@@ -137,6 +141,10 @@ def _root_cause(error: BaseException) -> BaseException:
     return error
 
 
+def _is_no_fault_of_the_exporter(cause: BaseException) -> bool:
+    return isinstance(cause, InputError) or is_out_of_memory(cause)
+
+
 def stream_names(step: Call) -> tuple[list[str], list[str]]:
     """Name a step's inputs and its outputs. Each `next_state_N` is the next step's `state_N`."""
     output, next_state = step.on_copies()()
@@ -147,39 +155,68 @@ def stream_names(step: Call) -> tuple[list[str], list[str]]:
     return input_names, output_names
 
 
-def write_graph(call: Call, file: Path) -> None:
-    """Export the call as an ONNX file."""
+def _depends_on_values(module: nn.Module, inputs: Sequence[Tensor]) -> bool:
+    """Whether the module's control flow or shapes may depend on its inputs' values.
+
+    The inputs are replaced by fake tensors, which have a shape and no values. So is everything that is computed from
+    them, while constants stay real.
+    """
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    try:
+        module(*map(mode.from_tensor, inputs))
+    except Exception:
+        return True
+    return False
+
+
+def _export(call: Call, file: Path) -> None:
+    """Export with torch's dynamo exporter, or with its older, tracing one for what the former cannot read."""
     inputs = tuple(_input_copies(call))
     if isinstance(call.module, Stream):
         input_names, output_names = stream_names(call)
     else:
         input_names = [f"input_{number}" for number in range(len(inputs))]
         output_names = None
-    # torch's dynamo exporter cannot read TorchScript. So a model with any TorchScript is traced, and then goes through
-    # torch's older exporter.
-    has_torchscript = any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules())
     # This wrapper takes and returns only tensors, with no nesting, as the exporters require.
-    module: nn.Module = FlatCallModule(call)
+    module = FlatCallModule(call)
     set_training(module, False)
-    # The exporter's logs and warnings are hidden. If it fails, its cause is reported below.
+    export = partial(
+        torch.onnx.export,
+        args=inputs,
+        f=file,
+        input_names=input_names,
+        output_names=output_names,
+        external_data=False,
+        verbose=False,
+    )
+    # dynamo cannot read TorchScript.
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in call.module.modules()):
+        export(torch.jit.trace(module, inputs), dynamo=False)
+        return
+    try:
+        export(module, dynamo=True)
+    except Exception as error:
+        # dynamo refuses every branch on a tensor, even on a constant, as in torchvision's `normalize`. A trace keeps
+        # the branch that it took, which is right only if no input can change that.
+        if _is_no_fault_of_the_exporter(_root_cause(error)) or _depends_on_values(module, inputs):
+            raise
+        try:
+            export(module, dynamo=False)
+        except Exception:
+            # The first exporter's cause is the one to report, as it is the exporter that torch maintains.
+            raise error from error.__cause__
+
+
+def write_graph(call: Call, file: Path) -> None:
+    """Export the call as an ONNX file."""
+    # The exporter's logs, warnings and printed graphs are hidden. If it fails, its cause is reported below.
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            if has_torchscript:
-                module = torch.jit.trace(module, inputs)
-            torch.onnx.export(
-                module,
-                inputs,
-                file,
-                input_names=input_names,
-                output_names=output_names,
-                dynamo=not has_torchscript,
-                external_data=False,
-                verbose=False,
-            )
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+            _export(call, file)
     except Exception as error:
         cause = _root_cause(error)
-        if isinstance(cause, InputError) or is_out_of_memory(cause):
+        if _is_no_fault_of_the_exporter(cause):
             raise cause from None
         raise ExportFailed(f"torch could not export it to ONNX. {describe(cause)} Use --runtime torch.") from None
     finally:

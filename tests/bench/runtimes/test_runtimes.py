@@ -54,6 +54,18 @@ class Branching(Net):
     def forward(self, clip):
         return super().forward(clip if clip.sum() > 0 else -clip)
 
+class Normalising(Net):
+    def forward(self, clip):
+        # torchvision's `normalize` checks its constants in this way.
+        deviation = torch.as_tensor([0.2, 0.3, 0.4], dtype=clip.dtype, device=clip.device)
+        if (deviation == 0).any():
+            raise ValueError
+        return super().forward(clip / deviation.view(3, 1, 1, 1))
+
+class RarelyBranching(Net):
+    def forward(self, clip):
+        return super().forward(clip / 255 if clip.max() > 100 else clip)
+
 class Backwards(Net):
     def forward(self, clip):
         return super().forward(clip.flip(2) if torch.compiler.is_exporting() else clip)
@@ -144,7 +156,19 @@ def test_no_video_is_scored_by_the_int8_model_that_saw_it(net, monkeypatch):
     assert all(len(calibration) == 16 and file not in calibration for file, calibration in seen.items())
 
 
-@pytest.mark.parametrize(("name", "cause"), [("Branching", "could not export it"), ("Backwards", "export is wrong")])
+def test_a_branch_on_constants_exports_without_a_word(net, tmp_path, capfd):
+    assert checked(net("Normalising").but(runtime="onnxruntime"), tmp_path).output_error < 1e-5
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("Branching", "could not export it"),
+        ("RarelyBranching", "could not export it"),
+        ("Backwards", "export is wrong"),
+    ],
+)
 def test_a_failed_or_wrong_export_names_its_cause(net, tmp_path, name, cause):
     with pytest.raises(framecost.InputError, match=cause):
         checked(net(name).but(runtime="onnxruntime"), tmp_path)
