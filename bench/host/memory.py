@@ -27,18 +27,34 @@ _M_MMAP_MAX = -4
 _MMAP_CEILING = 32 << 20
 # While memory is measured, the mmap threshold is lowered to 32 KiB, so that nearly all freed memory goes back at once.
 _SMALLEST_MAPPED_BLOCK = 32 << 10
-_STATUS_FILE = Path("/proc/self/status")
-_RESET_PEAK_FILE = Path("/proc/self/clear_refs")
+_PROCESSES_FOLDER = Path("/proc")
 
 
-def status_bytes(key: str) -> int:
-    """One of the sizes in Linux's /proc/self/status, or 0 on a system that does not give it.
+def status_bytes(key: str, pid: int | str = "self") -> int:
+    """One of the sizes in Linux's /proc/PID/status, or 0 on a system that does not give it.
 
     Of the resident memory, RssAnon is the process's own data, RssFile is mapped files such as libraries, and VmHWM is
     the peak. VmData is all the data that the process has reserved.
     """
-    match = re.search(rf"{key}:\s+(\d+) kB", _STATUS_FILE.read_text() if _STATUS_FILE.exists() else "")
+    file = _PROCESSES_FOLDER / f"{pid}/status"
+    match = re.search(rf"{key}:\s+(\d+) kB", file.read_text() if file.exists() else "")
     return 1024 * int(match[1]) if match else 0
+
+
+def reset_resident_peak(pid: int | str = "self") -> None:
+    """Make Linux forget a process's resident peak so far. macOS and the sandbox gVisor cannot."""
+    with contextlib.suppress(OSError):
+        (_PROCESSES_FOLDER / f"{pid}/clear_refs").write_text("5")
+
+
+def private_peak_mb(pid: int) -> float:
+    """Another process's resident peak without the libraries' code, which processes share.
+
+    A system that does not tell the two apart gives the whole resident size at this moment.
+    """
+    if status_bytes("RssAnon", pid) == 0:
+        return float(psutil.Process(pid).memory_info().rss / 1e6)
+    return (status_bytes("VmHWM", pid) - status_bytes("RssFile", pid)) / 1e6
 
 
 def settle_allocator() -> str:
@@ -138,10 +154,8 @@ class ResidentMeter:
     def forget_peak(self) -> None:
         gc.collect()
         _return_freed_memory()
-        # Writing 5 to this file makes Linux reset the peak. Where the file is missing, as on macOS or in the sandbox
-        # gVisor, the peak includes that of building the model.
-        with contextlib.suppress(OSError):
-            _RESET_PEAK_FILE.write_text("5")
+        # Where the peak cannot be reset, it includes that of building the model.
+        reset_resident_peak()
 
     def peak_mb(self, spare_bytes: int = 0) -> float:
         """The peak above the idle level, less `spare_bytes` that the harness holds, such as copies of the input."""

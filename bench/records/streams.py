@@ -73,6 +73,10 @@ class Capacity(Strict):
     frames_arrived: int
     frames_missed: int
     p99_ms: float
+    # The longest time that one frame took in that trial, without any wait for the frames before it.
+    slowest_ms: float | None = None
+    # Whether each stream decoded the case's video. Otherwise it was given frames that were already decoded.
+    includes_decoding: bool = False
 
 
 class Sustained(Measurement):

@@ -1,20 +1,18 @@
 """Count the live streams that this machine sustains, by running them all at once.
 
 Streams keep up if at most 1% of their frames miss their deadline. A trial runs some number of streams for a while, each
-in a worker of its own. A `Capacity` is the result that a record stores, and a `Sustained` hands it to the record.
+in a process of its own. A `Capacity` is the result that a record stores, and a `Sustained` hands it to the record.
 """
 
 import math
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from framecost.bench.host.allowance import usable_cores
 from framecost.bench.host.devices import DEVICES
@@ -25,8 +23,16 @@ from framecost.bench.records.record import Record
 from framecost.bench.records.streams import Capacity, Limit, Sustained, keeps_up
 from framecost.bench.records.superseding import scope_at_effort
 from framecost.bench.runs.study import Pipeline, Stage
-from framecost.bench.streams.live import Arrivals, at_frame_rate, p99
-from framecost.bench.timing import timed_case
+from framecost.bench.streams.live import p99
+from framecost.bench.streams.processes import (
+    ScriptProcess,
+    StreamProcess,
+    WorkerProcess,
+    decodes,
+    frame_rate,
+    why_not_decoded,
+)
+from framecost.bench.streams.shipping import script_settings
 from framecost.bench.timing.effort import Effort
 from framecost.bench.timing.timings import BUSY_SHARE
 from framecost.bench.workers.terms import CaseFailure, Limits
@@ -42,30 +48,22 @@ _NEAR_MISS_SHARE = 0.05
 # A stream that runs alone pays for cold caches and for waking its core. When several run together, each may
 # therefore need less processor time, by up to this factor.
 _MAX_SPEEDUP_TOGETHER = 1.25
-# This script prints the memory of a process that has imported a runtime, with its telemetry off, and OpenCV as a video
-# decoder. The libraries' code is shared between processes, so it is left out.
-_PRINT_IDLE_MEMORY = """
-import contextlib, os, sys, numpy, psutil
-os.environ["ORT_DISABLE_TELEMETRY"], sys.modules["openvino_telemetry"] = "1", None
-__import__(sys.argv[1])
-with contextlib.suppress(ImportError):
-    import cv2
-memory = psutil.Process().memory_info()
-print(memory.rss - getattr(memory, "shared", 0))
-"""
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Trial:
     """How the frames of some streams fared together. A frame is `missed` if it is not answered by its deadline.
 
-    `cores` is the number of processor cores that answering all their frames would keep busy.
+    `cores` is the number of processor cores that answering all their frames would keep busy. `slowest_ms` is the
+    longest time that one frame took, without any wait for the frames before it.
     """
 
     delays_ms: list[float]
     arrived: int
     missed: int
     cores: float
+    slowest_ms: float
 
     def keeps_up(self) -> bool:
         return keeps_up(self.missed, self.arrived)
@@ -76,7 +74,11 @@ class Trial:
 
     def followed_by(self, more: "Trial") -> "Trial":
         return Trial(
-            self.delays_ms + more.delays_ms, self.arrived + more.arrived, self.missed + more.missed, more.cores
+            self.delays_ms + more.delays_ms,
+            self.arrived + more.arrived,
+            self.missed + more.missed,
+            more.cores,
+            max(self.slowest_ms, more.slowest_ms),
         )
 
 
@@ -102,104 +104,85 @@ def most_that_keep_up(run: Callable[[int, float], Trial], most: int, seconds: fl
         low -= max(1, low // 25)
 
 
-@cache
-def process_mb(runtime: str, device: str) -> float:
-    """The memory of a stream's process without a model: Python, the runtime and a decoder, or a GPU's context."""
-    if DEVICES[device].is_accelerator:
-        # `worker_mb` is a pair: an empty worker's memory on the host, and on the device.
-        return DEVICES[device].worker_mb[1]
-    command = [sys.executable, "-P", "-c", _PRINT_IDLE_MEMORY, runtime]
-    return int(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1]) / 1e6
+def _in_threads(job: Callable[[int], Result], numbers: range, at_once: int) -> list[Result]:
+    """Run a job for each of the numbered processes, for at most `at_once` of them at a time."""
+    threads = ThreadPoolExecutor(at_once)
+    try:
+        return list(threads.map(job, numbers))
+    finally:
+        # After a failure or Ctrl-C, closing the processes ends the threads.
+        threads.shutdown(wait=False, cancel_futures=True)
 
 
-def _build_and_warm_up(case: Case, exports: Path) -> None:
-    """In a worker, build the case's workload. The module `timed_case` keeps it for the worker's later jobs."""
-    timed_case.build(case)
-    # The arguments are torch.compile's cache folder, whether to profile the first calls, and the folder of ONNX files.
-    timed_case.warm_up(str(exports / "compiled"), False, exports)
+class Streams(ExitStack):
+    """The processes that each run one stream of a case. `new_process` starts one more when it is needed."""
 
-
-def _frame_rate(case: Case) -> float:
-    assert case.fps is not None
-    return case.fps
-
-
-def _serve(start: float, seconds: float) -> tuple[Arrivals, float]:
-    """In a worker, answer frames at the case's rate from the time `start`. Also returns the processor time used."""
-    ready = timed_case.workload()
-    before = time.process_time()
-    ready.sampler.get_ready()
-    time.sleep(max(0, start - time.time()))
-    _, arrivals = at_frame_rate(ready.sampler, _frame_rate(ready.case), seconds)
-    return arrivals, time.process_time() - before
-
-
-class StreamWorkers(ExitStack):
-    """Workers that each run one stream of a case, with a model and a state of their own. They start when needed."""
-
-    def __init__(self, case: Case, deadline_ms: float, limits: Limits, exports: Path) -> None:
+    def __init__(self, case: Case, deadline_ms: float, new_process: Callable[[Case], StreamProcess]) -> None:
         super().__init__()
         self.case = case
         self.deadline_ms = deadline_ms
-        self.limits = limits
-        self.exports = exports
-        self.workers: list[Worker] = []
+        self.new_process = new_process
+        self.processes: list[StreamProcess] = []
         # Whether other work is using the device. It is read before our workers start, so they are not counted.
         self.busy = DEVICES[case.device].share_in_other_use() > BUSY_SHARE
-
-    def _call_all(self, workers: list[Worker], at_once: int, job: Callable[..., Any], *args: Any) -> list[Any]:
-        """Run a job in every worker, in at most `at_once` of them at a time."""
-        threads = ThreadPoolExecutor(at_once)
-        try:
-            return list(threads.map(lambda worker: worker.call(job, *args), workers))
-        finally:
-            # After a failure or Ctrl-C, closing the workers ends the threads.
-            threads.shutdown(wait=False, cancel_futures=True)
 
     def _trial(self, count: int, seconds: float) -> tuple[Trial, bool]:
         """Run so many streams once. Also returns whether other work disturbed them."""
         before = CpuReading.now()
-        served = self._call_all(self.workers[:count], count, _serve, time.time() + _START_DELAY_S, seconds)
+        start = time.time() + _START_DELAY_S
+        served = _in_threads(lambda number: self.processes[number].serve(start, seconds), range(count), count)
         after = CpuReading.now()
-        cpu_s = sum(cpu_s for _, cpu_s in served)
+        cpu_s = sum(each.cpu_s for each in served)
         # The workers' processor time counts as our own, and not as other work. A container is throttled when it has
         # used up its quota of processor time. Our own streams cause that, so it is no disturbance either.
         corrected = replace(after, own_s=after.own_s + cpu_s, throttled_s=before.throttled_s)
-        delays = [ms for each, _ in served for ms in each.delays_ms]
-        arrived = sum(each.arrived for each, _ in served)
+        delays = [ms for each in served for ms in each.delays_ms]
+        arrived = sum(each.arrived for each in served)
         missed = arrived - sum(ms <= self.deadline_ms for ms in delays)
         # The cores are the processor time for each answered frame, times the frames that arrive in a second.
-        cores = cpu_s * count * _frame_rate(self.case) / len(delays)
-        trial = Trial(delays, arrived, missed, cores)
+        cores = cpu_s * count * frame_rate(self.case) / len(delays)
+        trial = Trial(delays, arrived, missed, cores, max(each.slowest_ms for each in served))
         return trial, before.lost_share(corrected, usable_cores()) > BUSY_SHARE
 
     def run(self, count: int, seconds: float) -> Trial:
         """Run so many streams, whose frames all arrive at the same moments. A disturbed trial is repeated once."""
-        case = self.case
-        missing = range(count - len(self.workers))
-        new = [self.enter_context(Worker(case.threads, self.limits, case.device)) for _ in missing]
-        self.workers += new
-        self._call_all(new, max(1, usable_cores() // case.threads), _build_and_warm_up, case, self.exports)
+        new_numbers = range(len(self.processes), count)
+        for _ in new_numbers:
+            self.processes.append(self.enter_context(closing(self.new_process(self.case))))
+        at_once = max(1, usable_cores() // self.case.threads)
+        _in_threads(lambda number: self.processes[number].warm_up(number), new_numbers, at_once)
         trial, is_disturbed = self._trial(count, seconds)
         if is_disturbed and not self.busy:
             trial, self.busy = self._trial(count, seconds)
         return trial
 
+    def _measured_mb(self) -> float:
+        return max(process.measured_mb() for process in self.processes)
+
     def memory_mb(self) -> float:
-        """The peak memory of one stream's model. On the CPU it is the resident peak, which every runtime has."""
-        peaks = (worker.call(timed_case.memory) for worker in self.workers)
-        sizes = (peak.resident_mb if peak.peak_memory_mb is None else peak.peak_memory_mb for peak in peaks)
-        return max(size for size in sizes if size is not None)
+        """The peak memory of one stream's whole process."""
+        return self._measured_mb() + self.processes[0].overhead_mb()
 
-    def workers_that_fit(self) -> int:
-        """How many workers fit in memory, including the one that has already started."""
+    def processes_that_fit(self) -> int:
+        """How many processes fit in memory, including the one that has already started."""
         device = DEVICES[self.case.device]
-        memory_mb = self.memory_mb()
+        measured_mb = self._measured_mb()
         needs = zip(("cpu", self.case.device), device.worker_mb, strict=True)
-        return 1 + int(min(memory_limit_mb(None, name) / max(1, memory_mb + mb) for name, mb in needs))
+        return 1 + int(min(memory_limit_mb(None, name) / max(1, measured_mb + mb) for name, mb in needs))
 
 
-def _capacity(streams: StreamWorkers, effort: Effort) -> Capacity:
+def _process_maker(case: Case, limits: Limits, exports: Path) -> Callable[[Case], StreamProcess]:
+    """Choose what serves the case's streams. The function that is returned takes the case at any number of threads."""
+    if case.runtime == "torch" or not decodes(case):
+        return partial(WorkerProcess, exports=exports, limits=limits)
+    if case.batch > 1:
+        raise CaseFailure("unsupported", "The exported script reads one video in each process. Leave out --batch.")
+    with Worker(case.threads, limits, case.device) as worker:
+        settings = worker.call(script_settings, case, exports)
+    return partial(ScriptProcess, settings=settings, limits=limits)
+
+
+def _capacity(streams: Streams, effort: Effort) -> Capacity:
     """Count the streams that keep up at one number of threads, and name the limit that ruled out more."""
     case = streams.case
     count = 0
@@ -210,7 +193,7 @@ def _capacity(streams: StreamWorkers, effort: Effort) -> Capacity:
     search_cap = min(effort.streams_per_core * usable_cores(), _MOST_PROCESSES)
     upper_bounds: dict[Limit, int] = {
         "search": 1 if DEVICES[case.device].is_exclusive() else search_cap,
-        "memory": streams.workers_that_fit(),
+        "memory": streams.processes_that_fit(),
     }
     if trial.missed < trial.arrived:
         most_for_the_cores = max(1, int(_MAX_SPEEDUP_TOGETHER * usable_cores() / max(trial.cores, 1e-3)))
@@ -221,11 +204,13 @@ def _capacity(streams: StreamWorkers, effort: Effort) -> Capacity:
         limit=next((name for name, bound in upper_bounds.items() if count == bound), "time"),
         busy=streams.busy,
         threads=case.threads,
-        memory_mb=streams.memory_mb() + process_mb(case.runtime, case.device),
+        memory_mb=streams.memory_mb(),
         deadline_ms=streams.deadline_ms,
         frames_arrived=trial.arrived * case.batch,
         frames_missed=trial.missed * case.batch,
         p99_ms=p99(trial.delays_ms),
+        slowest_ms=trial.slowest_ms,
+        includes_decoding=decodes(case),
     )
 
 
@@ -251,7 +236,8 @@ class CountStreams(Stage):
     def scope(self, case: Case) -> dict[str, str]:
         if case.fps is None:
             return {}
-        return dict.fromkeys(scope_at_effort(self.name, self.effort.name), f"{self.chooses_threads} {self.budget_ms}")
+        settings = f"{self.chooses_threads} {self.budget_ms}" + (" decoding" if decodes(case) else "")
+        return dict.fromkeys(scope_at_effort(self.name, self.effort.name), settings)
 
     def is_still_good(self, record: Record) -> bool:
         """Whether a stored count can be reused, which it cannot if other work kept the machine busy."""
@@ -266,6 +252,8 @@ class CountStreams(Stage):
             try:
                 is_withheld = "latency" in pipeline.rows[case].doubts
                 found = Sustained(capacity=None if is_withheld else self._best(case, pipeline))
+                if found.capacity and case.video and (cause := why_not_decoded(case.video)):
+                    found = found.but(notes=[f"Its streams were counted on decoded frames. {cause}"])
             except CaseFailure as failure:
                 found = Sustained(notes=[f"Its streams could not be counted. {failure.cause}"])
             pipeline.add({case: [found]})
@@ -273,13 +261,12 @@ class CountStreams(Stage):
 
     def _best(self, case: Case, pipeline: Pipeline) -> Capacity:
         """Count the streams, and count again with twice the threads for as long as cores are left idle."""
-        deadline_ms = min(1000 / _frame_rate(case), self.budget_ms or math.inf)
+        deadline_ms = min(1000 / frame_rate(case), self.budget_ms or math.inf)
         threads = 1 if self.chooses_threads else case.threads
+        new_process = _process_maker(case, pipeline.study.limits, pipeline.exports)
         found = list[Capacity]()
         while True:
-            with StreamWorkers(
-                case.but(threads=threads), deadline_ms, pipeline.study.limits, pipeline.exports
-            ) as streams:
+            with Streams(case.but(threads=threads), deadline_ms, new_process) as streams:
                 found.append(_capacity(streams, self.effort))
             best = max(found, key=lambda each: (each.streams, -each.p99_ms))
             had_all_threads = threads == case.threads

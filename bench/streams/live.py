@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +46,11 @@ class LiveFeed:
         self._camera = camera(case)
         # This holds the picture that waits for the next call, or is empty.
         self._arrived = list[Picture]()
+
+    def switch_to(self, pictures: Iterator[Picture]) -> None:
+        """Take all further pictures from another source than the synthetic camera."""
+        self._camera = pictures
+        self._arrived = []
 
     def get_ready(self) -> None:
         """Take the camera's next picture ahead of the call, so that making it is not timed."""

@@ -21,6 +21,8 @@ from framecost.bench.host.user_code import as_input_error
 from framecost.bench.records.case import Case
 from framecost.bench.records.files import OwnFiles, digest_of
 from framecost.bench.records.measurement import Measurement
+from framecost.bench.runtimes import runtime_of
+from framecost.bench.runtimes.exported import ExportRuntime
 from framecost.bench.runtimes.openvino import properties
 from framecost.bench.streams import stream_script
 from framecost.bench.workload.build import Workload, build
@@ -102,7 +104,7 @@ def _write_start(workload: Workload, case: Case, folder: Path) -> dict[str, Any]
         raise ExportFailed(
             "Its stream has no first state to export: the state takes several frames to reach its full size, and "
             "zeros in the place of the missing ones change the answer. Fill it to its full size at the first step, "
-            "or leave out --export."
+            "or use --runtime torch."
         )
     if not file.exists():
         write_graph(first, file)
@@ -143,7 +145,7 @@ def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
     frames = other_clip(case, 2).unbind(2)
     stream = workload.module
     assert isinstance(stream, Stream)
-    with as_input_error(f"{case.runtime} could not start its stream", "Use another --runtime, or leave out --export."):
+    with as_input_error(f"{case.runtime} could not start its stream", "Use another --runtime."):
         actual = [torch.tensor(each) for frame in frames for each in shipped(frame.contiguous().numpy()).values()]
     error = largest_error(_torch_outputs_and_state(stream, frames, None)[: len(actual)], actual)
     # Written this way round, the test also fails for NaN.
@@ -158,6 +160,16 @@ def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
     _settings_file(case, folder).write_text(json.dumps(settings))
     is_users_step = lookup(case.model).origin == "user" and stream.method == "state"
     return Measurement(notes=_growth_notes(shipped, frames[-1]) if is_users_step else [])
+
+
+def script_settings(case: Case, folder: Path) -> dict[str, Any]:
+    """The settings with which the script runs the case's export in `folder`, whether or not --export has kept it."""
+    if not _settings_file(case, folder).exists():
+        prepare_stream(case, folder, Footage.of([], [case]))
+    runtime = runtime_of(case)
+    assert isinstance(runtime, ExportRuntime)
+    settings: dict[str, Any] = json.loads(_settings_file(case, folder).read_text())
+    return settings | {"model": str(runtime.file_of(case, folder))}
 
 
 def keep_stream(case: Case, folder: Path, model: str, own: OwnFiles) -> list[str]:

@@ -123,17 +123,36 @@ def prepared(picture: np.ndarray, preprocessing: dict[str, Any]) -> np.ndarray:
     return np.stack([frame] * preprocessing["batch"])
 
 
-def pictures(source: str) -> Iterator[np.ndarray]:
+def opened(source: str) -> Any:
+    """Open a video file, or a camera by its number or address."""
     import cv2
 
     cv2.setNumThreads(1)
-    capture = cv2.VideoCapture(int(source) if source.isdigit() else source)
+    if source.isdigit():
+        return cv2.VideoCapture(int(source))
+    # FFmpeg would otherwise decode with a thread for each core, up to 16, and each thread holds frames of its own.
+    return cv2.VideoCapture(source, cv2.CAP_ANY, [cv2.CAP_PROP_N_THREADS, 1])
+
+
+def pictures(capture: Any) -> Iterator[np.ndarray]:
+    """Decode the RGB pictures of a video that is open."""
+    import cv2
+
     has_picture, picture = capture.read()
-    if not has_picture:
-        sys.exit(f"No frame could be read from {source}. Name a video file, or a camera's number or address.")
     while has_picture:
         yield cv2.cvtColor(picture, cv2.COLOR_BGR2RGB)
         has_picture, picture = capture.read()
+
+
+def answer_lines(
+    settings: dict[str, Any], threads: int, video: Iterator[np.ndarray], in_full: bool = False
+) -> Iterator[str]:
+    """Yield a line of JSON for each picture, with the top class or with every output in full."""
+    stream = Stream(settings, threads)
+    for number, picture in enumerate(video):
+        outputs = stream(prepared(picture, settings["preprocessing"]))
+        answer = outputs if in_full else {"top": outputs["output_0"].argmax(), "score": outputs["output_0"].max()}
+        yield json.dumps({"frame": number} | {name: value.tolist() for name, value in answer.items()})
 
 
 def main() -> None:
@@ -143,11 +162,11 @@ def main() -> None:
     parser.add_argument("--all", action="store_true", help="print every output in full, and not the top class")
     args = parser.parse_args()
     settings = json.loads((HERE / SETTINGS).read_text())
-    stream = Stream(settings, args.threads)
-    for number, picture in enumerate(pictures(args.video)):
-        outputs = stream(prepared(picture, settings["preprocessing"]))
-        answer = outputs if args.all else {"top": outputs["output_0"].argmax(), "score": outputs["output_0"].max()}
-        print(json.dumps({"frame": number} | {name: value.tolist() for name, value in answer.items()}), flush=True)
+    line = None
+    for line in answer_lines(settings, args.threads, pictures(opened(args.video)), args.all):
+        print(line, flush=True)
+    if line is None:
+        sys.exit(f"No frame could be read from {args.video}. Name a video file, or a camera's number or address.")
 
 
 if __name__ == "__main__":

@@ -246,10 +246,10 @@ def _analyse(records: Sequence[Record], view: View) -> _Sweep:
     pivot_tables = _pivot_tables(records, axes, view)
     budget = _budget(records, view)
     cameras = Candidates(records, axes, budget.ms, budget.mb)
-    # Where streams were counted, their own table applies the budget. A second table is then needed only if there is
+    # Where streams were counted, their own table applies the budget. A second table then lists them only if there is
     # a number of frames to choose.
-    needs_budget_table = (budget.ms or budget.mb) and (not cameras.groups or "frames" in scaling_axes)
-    fits = budget.fits(records, axes) if needs_budget_table else []
+    budgeted = [record for record in records if not (cameras.groups and record.fps) or "frames" in scaling_axes]
+    fits = budget.fits(budgeted, axes) if budget.ms or budget.mb else []
     return _Sweep(
         records=records,
         axes=axes,
@@ -261,7 +261,7 @@ def _analyse(records: Sequence[Record], view: View) -> _Sweep:
         budget=budget,
         fits=fits,
         pivot_tables=pivot_tables,
-        budget_tables=[budget.table(fits, records)] if fits else [],
+        budget_tables=[budget.table(fits, budgeted)] if fits else [],
         stream_tables=live_table(records),
         paper_tables=paper_tables(records, axes, ablated),
         all_cases=_all_cases_table(records, axes, ablated),

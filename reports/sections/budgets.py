@@ -29,11 +29,22 @@ def _memory(record: Record) -> Figure:
         else:
             peaks = [record.estimated_memory_mb]
         return Figure(_highest(peaks), kind="estimated")
+    # At a frame rate, the budget is for whole processes, as it is where the streams are counted.
+    if record.capacity:
+        return Figure(record.capacity.memory_mb)
     peaks = [record.peak_memory_mb, record.token_memory_mb]
     # torch's peak misses what another native library allocates. The process's resident peak includes it.
     if OUTSIDE_TORCH in record.uncounted and record.device == "cpu":
         peaks.append(record.resident_mb)
     return Figure(_highest(peaks))
+
+
+def _needs_a_run(record: Record) -> bool:
+    """Whether a timed run would charge the case for memory that an estimate from shapes does not see.
+
+    That is a stream's full-size frame and its process, another runtime's own memory, or what an optimization adds.
+    """
+    return record.mode == "stream" or record.runtime != "torch" or (record.optimize != "none" and not record.estimates)
 
 
 def _highest(peaks_mb: Sequence[float | None]) -> float | None:
@@ -63,11 +74,6 @@ class Fit(NamedTuple):
     def records(self) -> list[Record]:
         return [record for record in (self.best, self.beyond) if record is not None]
 
-    def largest_t(self) -> str:
-        if self.best is None:
-            return "none"
-        return "any" if self.carries_state else str(self.best.frames)
-
 
 @dataclass(frozen=True)
 class Budget:
@@ -92,6 +98,8 @@ class Budget:
     def _why_unknown(self, record: Record) -> str | None:
         """The reason why the record cannot be held against the budget, or None if it can."""
         if _is_only_counted(record) and not self.ms:
+            if _needs_a_run(record):
+                return "needs a timed run"
             # An estimate needs the whole model to have been counted in torch, and not from an ONNX graph.
             is_fully_counted = record.macs is not None and OUTSIDE_TORCH not in record.uncounted
             if is_fully_counted and record.counted_by != "graph" and _memory(record).value is not None:
@@ -101,6 +109,8 @@ class Budget:
             return LATENCY.figure(record, with_cause=True).absence or "not timed"
         if self.ms and "flow" in record.doubts:
             return "flow not timed"
+        if self.mb and record.fps and record.capacity is None:
+            return "streams not counted"
         return None
 
     def _why_not_within(self, record: Record) -> str | None:
@@ -187,8 +197,23 @@ class Budget:
         if no_length:
             findings.append(f"None of the clips fits for {listed(no_length, 6)}.")
         if any(_is_only_counted(record) for fit in fits for record in fit.records()):
-            return [f"By estimate, {finding[0].lower()}{finding[1:]}" for finding in findings]
+            findings = [f"By estimate, {finding[0].lower()}{finding[1:]}" for finding in findings]
+        unknown = [
+            fit.name for fit in fits if any(_is_only_counted(row) and _needs_a_run(row) for row in fit.records())
+        ]
+        if unknown:
+            findings.append(
+                f"What fits is unknown for {listed(unknown, 6)}, as shapes do not give the memory of a stream, "
+                "another runtime or an optimization. Leave out --counts-only."
+            )
         return findings
+
+    def _largest_t_cell(self, fit: Fit) -> str:
+        if fit.best is not None:
+            return "any" if fit.carries_state else str(fit.best.frames)
+        # A case that failed does not fit. One that ran and lacks the figure may.
+        is_unknown = fit.beyond is not None and fit.beyond.status == "ok" and self._why_unknown(fit.beyond)
+        return "unknown" if is_unknown else "none"
 
     def _next_cell(self, fit: Fit) -> str:
         """Say why the model's next larger T does not fit."""
@@ -218,7 +243,7 @@ class Budget:
         """The table of each model's largest T. With only a memory budget and nothing timed, it holds estimates."""
         is_timed = any(record.latency_ms for record in records)
         is_estimated = self.mb and not self.ms and not is_timed and any(map(_is_only_counted, records))
-        columns: Columns[Fit] = {"Model": lambda fit: fit.name, "Largest T": Fit.largest_t}
+        columns: Columns[Fit] = {"Model": lambda fit: fit.name, "Largest T": self._largest_t_cell}
         if not is_estimated:
             columns["Latency (ms)"] = self._time_cell
         memory_header = "Estimated memory (MB)" if is_estimated else "Peak memory (MB)"

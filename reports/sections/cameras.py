@@ -13,7 +13,7 @@ from framecost.bench.records.record import Record
 from framecost.bench.records.streams import Capacity
 from framecost.reports.data import cells
 from framecost.reports.data.figures import number
-from framecost.reports.data.naming import Axes, group, is_users_model
+from framecost.reports.data.naming import Axes, group
 from framecost.reports.data.words import counted, listed, sentences, texts_that_apply
 from framecost.reports.formats.document import MISSING, Columns, Table, table_of
 
@@ -26,9 +26,9 @@ _SLACK = 0.2
 _CAPTION = (
     "Each stream ran in a process of its own, and all their frames arrived at the same moments. The count is the most "
     "that missed at most 1% of their frames together, and that fit in any budget together. Memory is a stream's "
-    "resident peak with its process's Python and runtime, or on a GPU its peak with CUDA's context. "
-    "The choice is the most accurate, "
-    "if accuracies were supplied. Otherwise it is one that sees order, and then the one with the most streams."
+    "resident peak with its process's Python and runtime, but not the libraries' code, which all streams share. On a "
+    "GPU it is the peak with CUDA's context. The choice is the most accurate, if accuracies were supplied. Otherwise "
+    "it is one that sees order, and then the one with the most streams."
 )
 
 
@@ -45,7 +45,21 @@ def _capacity_column(cell: Callable[[Capacity], object]) -> Callable[[Record], s
 
 def _slowest_frame_ms(record: Record) -> float:
     """The longest time that a frame of one stream took, or the 99th percentile if the samples were not kept."""
-    return max(record.samples_ms, default=_capacity(record).p99_ms)
+    capacity = _capacity(record)
+    # The record's own samples leave out decoding.
+    if capacity.includes_decoding and capacity.slowest_ms is not None:
+        return capacity.slowest_ms
+    return max(record.samples_ms, default=capacity.p99_ms)
+
+
+def _work_counted(record: Record) -> str:
+    """The words that say whether a count of streams includes decoding."""
+    return "decoding included" if _capacity(record).includes_decoding else "on decoded frames"
+
+
+def _conditions(record: Record) -> tuple[object, ...]:
+    """What counts of streams must share to be compared: the machine, the frame rate, and any video that they decode."""
+    return record.column, record.fps, record.video if _capacity(record).includes_decoding else None
 
 
 def _how_to_run(record: Record) -> str:
@@ -65,6 +79,8 @@ def _how_to_run(record: Record) -> str:
     script = script.replace("'~/", "~/'")
     threads = _capacity(record).threads
     threads_flag = f" --threads {threads}" if threads > 1 else ""
+    if record.batch > 1:
+        return "Its script reads one video, so fill the batch from your cameras in a copy of it."
     return f"{opening}: python {script} VIDEO{threads_flag}"
 
 
@@ -72,7 +88,7 @@ class Candidates:
     """The records whose streams were counted, ranked under the user's budgets.
 
     `budget_ms` is the deadline for each frame, and `budget_mb` is the memory for all streams together.
-    `groups` has a list of candidates for each machine and frame rate, with the best candidate first.
+    `groups` has a list of candidates for each machine, frame rate and decoded video, with the best candidate first.
     """
 
     def __init__(self, records: Sequence[Record], axes: Axes, budget_ms: float | None, budget_mb: float | None) -> None:
@@ -87,8 +103,7 @@ class Candidates:
                 candidates.append(record)
             elif record.fps:
                 self._uncounted.append(record.but(capacity=None))
-        # A record's `column` is the name of its machine.
-        groups = group(candidates, lambda record: (record.column, record.fps)).values()
+        groups = group(candidates, _conditions).values()
         self.groups = [sorted(members, key=self._preference, reverse=True) for members in groups]
 
     def _misses_deadline(self, record: Record) -> bool:
@@ -118,10 +133,15 @@ class Candidates:
 
     def _model_name(self, record: Record) -> str:
         """The row's name without its runtime, frame rate and machine, which a finding states apart."""
-        return self.axes.name(record, "runtime", "fps", "machine")
+        return self.axes.name(record, "runtime", "mode", "fps", "machine")
 
     def _name_with_runtime(self, record: Record) -> str:
         return f"{self._model_name(record)} on {record.runtime}"
+
+    def _row_name(self, record: Record) -> str:
+        """The row's name in the table, with its frame rate only if the table has several."""
+        rates = {member.fps for members in (*self.groups, self._uncounted) for member in members}
+        return self.axes.name(record, "runtime", "mode", *(["fps"] if len(rates) == 1 else []))
 
     def _streams_cell(self, record: Record) -> str:
         capacity = record.capacity
@@ -148,7 +168,7 @@ class Candidates:
             return []
         rows = [record for candidates in self.groups for record in candidates] + self._uncounted
         columns: Columns[Record] = {
-            "Model": lambda row: self.axes.name(row, "runtime"),
+            "Model": self._row_name,
             "Runtime": lambda row: row.runtime,
             "Streams": self._streams_cell,
             "Memory each (MB)": lambda row: number(row.capacity.memory_mb / row.batch if row.capacity else None),
@@ -159,6 +179,7 @@ class Candidates:
             "Ran at once": _capacity_column(lambda capacity: max(1, capacity.streams)),
             "Missed": _capacity_column(lambda capacity: f"{capacity.frames_missed} of {capacity.frames_arrived}"),
             "p99 (ms)": _capacity_column(lambda capacity: number(capacity.p99_ms)),
+            "Decoding": _capacity_column(lambda capacity: "included" if capacity.includes_decoding else "left out"),
             "Script": lambda row: row.stream_files[0] if row.stream_files else MISSING,
         }
         return [table_of("cameras", rows, columns, _CAPTION).without_empty_columns()]
@@ -175,18 +196,19 @@ class Candidates:
         capacity = _capacity(best)
         machine = best.column if "machine" in self.axes.shared else "this machine"
         rate = f"at {best.fps:g} frames a second"
+        work = _work_counted(best)
         if any(_capacity(record).busy for record in candidates):
             return sentences(
                 f"Other work kept {machine} busy, so the streams that it sustains {rate} are unknown.",
-                f"Beside that work, {name} sustained {streams}." if streams else "",
+                f"Beside that work, {name} sustained {streams}, {work}." if streams else "",
                 "Run the same command when it is quiet.",
             )
         if streams == 0:
-            return f"No candidate sustains a stream {rate} on {machine}. {self._remedy(candidates)}"
+            return f"No candidate sustains a stream {rate} on {machine}, {work}. {self._remedy(candidates)}"
         at_least = "at least " if self._limit(best) == "search" else ""
         unit = f" of the {self.budget_mb:g} MB" if self.budget_mb else " MB"
         return sentences(
-            f"Choose {name}: {machine} sustains {at_least}{counted(streams, 'stream')} {rate}, with",
+            f"Choose {name}: {machine} sustains {at_least}{counted(streams, 'stream')} {rate}, {work}, with",
             f"{counted(capacity.threads, 'thread')} each.",
             "Its process takes" if streams == 1 else "Their processes take",
             f"{number(capacity.memory_mb * streams / best.batch)}{unit}.",
@@ -215,6 +237,8 @@ class Candidates:
             more_time.append(f"raise --budget-ms to {int(period_ms) + 1}")
         # The number of frames matters only to a model that recomputes a window of them for each new frame.
         advice = "lower --size or --frames" if fastest.stream_method == "window" else "lower --size"
+        if _capacity(fastest).includes_decoding:
+            advice += ", or the video's resolution"
         if more_time:
             advice = f"{' and '.join(more_time)}, or {advice}"
         return f"The nearest is {self._name_with_runtime(fastest)}, at up to {number(frame_ms)} ms a frame: {advice}."
@@ -250,13 +274,11 @@ class Candidates:
         """Say what was measured of the chosen candidate, and what that measurement leaves out."""
         capacity = _capacity(best)
         limit = self._limit(best)
-        unless = ", unless your factory loads its own" if is_users_model(best) else ""
         notes = {
             "The budget holds no more.": limit == "budget",
             "The machine's memory holds no more.": limit == "memory",
             "A higher --effort tries more streams.": limit == "search" and best.run.effort != "careful",
-            "Decoding takes time and memory on top.": True,
-            f"The export has random weights{unless}: give --weights.": best.stream_files and not best.weights,
+            "Decoding takes time and memory on top: give --video FILE to count it.": not capacity.includes_decoding,
         }
         return sentences(
             f"{counted(capacity.streams, 'stream')} of {self._name_with_runtime(best)} ran at once,",

@@ -20,10 +20,12 @@ from framecost.reports.sections import provenance
 _FRAMES_FOR_P99 = 100
 STREAM_METHOD = (
     "In a stream, a call takes one frame, 1280 × 720 or from --video, to an answer: "
-    "resizing, transfer, any optical flow, and the model. "
+    "resizing, transfer, any optical flow, and the model. Decoding is no part of that time. "
     "Macs are for that one step. With --fps, frames arrive on the clock, a model that falls behind skips to the "
     "newest, and p99 runs from a frame's arrival. A frame misses if it is skipped or is answered after the next "
-    "arrives, and a model keeps up if at most 1% miss. Look-ahead is derived: a window's answer is about its middle."
+    "arrives, and a model keeps up if at most 1% miss. Look-ahead is derived: a window's answer is about its middle. "
+    "A count of streams that includes decoding is of the exported script on the video, or of torch with the "
+    "script's decoder. Those skip no frame."
 )
 
 
@@ -81,7 +83,7 @@ def live_table(records: Sequence[Record]) -> list[Table]:
         columns["Missed"] = lambda row: f"{row.frames_missed} of {row.frames_arrived}" if row.fps else MISSING
         columns["Keeps up"] = lambda row: exact(_keeps_up(row) if row.fps else None)
     caption = sentences(
-        "Time for each new frame of one stream alone.",
+        "Time for each new frame of one stream alone, without decoding.",
         f"Frames arrive at {rates} a second." if rates else "",
         provenance.mark_notes(rows),
     )
@@ -104,10 +106,13 @@ def stream_findings(records: Sequence[Record], axes: Axes) -> list[str]:
         if fps:
             names = [axes.name(record, "fps") for record in members if _keeps_up(record)]
             which = f": {listed(names)}" if names else ""
-            findings.append(f"At {fps:g} frames a second, {len(names)} of {len(members)} keep up{which}.")
+            findings.append(
+                f"At {fps:g} frames a second, {len(names)} of {len(members)} keep up on decoded frames{which}."
+            )
         else:
             best = max(members, key=_sustainable_fps)
-            findings.append(f"{row_name(best)} sustains the most frames a second: {METRICS['sustainable_fps'](best)}.")
+            rate = METRICS["sustainable_fps"](best)
+            findings.append(f"{row_name(best)} sustains the most frames a second: {rate}, on decoded frames.")
     could_be_causal = [
         model_name(record)
         for record in records

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from framecost.bench.records.record import Record
-from framecost.reports.data.naming import group, model_name, users_rows, varies
+from framecost.reports.data.naming import group, is_users_model, model_name, users_rows, varies
 from framecost.reports.data.words import cases, listed, sentences
 from framecost.reports.formats.document import Block, Bullets, Folded, Heading, Report, Table
 from framecost.reports.sections import provenance
@@ -58,6 +58,20 @@ def failures(records: Sequence[Record]) -> list[str]:
     return [f"{len(failed):,} of {cases(len(records))} gave no result: {names}."]
 
 
+def untrained_exports(records: Sequence[Record]) -> list[str]:
+    """A finding that names the models which --export has kept without trained weights, if there are any."""
+    # A row is counted by "graph" if its model is the user's own ONNX file, which holds its weights.
+    untrained = [
+        record
+        for record in records
+        if record.export_folder is not None and record.weights is None and record.counted_by != "graph"
+    ]
+    if not untrained:
+        return []
+    unless = ", unless your own code loads weights" if any(map(is_users_model, untrained)) else ""
+    return [f"Exported untrained{unless}: {listed(map(model_name, untrained))}. Give --weights FILE to deploy."]
+
+
 def page(
     title: str,
     records: Sequence[Record],
@@ -72,8 +86,8 @@ def page(
     `main` is the table that --format prints. The terminal otherwise shows `screen`, or `main` if there is none.
     `terms` are those that the page uses whatever its records hold.
     """
-    # Failures and occasional slow calls follow the answer. But if the user's own model failed, they come first.
-    warnings = [*failures(records), *rare_costs(records), *launch_bound(records)]
+    # Failures and other warnings follow the answer. But if the user's own model failed, they come first.
+    warnings = [*failures(records), *untrained_exports(records), *rare_costs(records), *launch_bound(records)]
     if any(record.status != "ok" for record in users_rows(records)):
         findings = [*warnings, *findings]
     else:

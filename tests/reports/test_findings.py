@@ -248,7 +248,7 @@ def test_no_finding_gives_a_withheld_time(run):
 def test_what_was_not_measured_fits_no_budget(fields, cause):
     row = record("a", "sweep", frames=4, latency_ms=10, interval_ms=(9, 11), peak_memory_mb=1, **fields)
     (shown,) = report_of(join({"": [row]}), View(budget_ms=20, budget_mb=50)).screen.rows
-    assert (shown[1], shown[-1]) == ("none", f"T=4: {cause}")
+    assert (shown[1], shown[-1]) == ("unknown" if row.doubts else "none", f"T=4: {cause}")
 
 
 def test_a_withheld_time_breaks_no_tie_in_accuracy():

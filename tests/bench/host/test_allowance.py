@@ -97,8 +97,7 @@ def test_only_the_allowed_cores_are_read(monkeypatch):
 
 
 def test_resident_memory_without_linuxs_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_RESET_PEAK_FILE", tmp_path / "missing/clear_refs")
-    monkeypatch.setattr(memory, "_STATUS_FILE", tmp_path / "status")
+    monkeypatch.setattr(memory, "_PROCESSES_FOLDER", tmp_path / "missing")
     monkeypatch.setattr(memory.psutil.Process, "memory_info", lambda self: SimpleNamespace(rss=300_000_000))
     monkeypatch.setattr(system.resource, "getrusage", lambda who: SimpleNamespace(ru_maxrss=500_000))
     monkeypatch.setattr(system, "_IS_MACOS", False)

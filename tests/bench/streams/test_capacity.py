@@ -6,17 +6,19 @@ from types import SimpleNamespace
 
 import pytest
 from helpers import case_of, stored_rows, write
+from videos import make_video
 
 from framecost.bench.host.load import CpuReading
 from framecost.bench.streams import capacity
-from framecost.bench.streams.capacity import CountStreams, StreamWorkers, Trial, most_that_keep_up, process_mb
-from framecost.bench.streams.live import Arrivals
+from framecost.bench.streams.capacity import CountStreams, Streams, Trial, most_that_keep_up
+from framecost.bench.streams.playback import Served
+from framecost.bench.streams.processes import process_mb
 from framecost.bench.timing.effort import EFFORTS, Effort
 
 
 def trial(count, seconds, missed_share, cores=0.01):
     arrived = round(100 * count * seconds)
-    return Trial([1], arrived, round(missed_share * arrived), cores)
+    return Trial([1], arrived, round(missed_share * arrived), cores, 1)
 
 
 @pytest.mark.parametrize("true", [0, 1, 2, 7, 19, 20])
@@ -58,8 +60,8 @@ def test_threads_and_limits_on_a_simulated_machine(monkeypatch, frame_s, chooses
         return trial(count, seconds, 0 if wall_s < 0.1 and cores <= 8 else 0.5, cores)
 
     monkeypatch.setattr(capacity, "usable_cores", lambda: 8)
-    for name, stand_in in {"run": run, "workers_that_fit": lambda _: room, "memory_mb": lambda _: 50}.items():
-        monkeypatch.setattr(StreamWorkers, name, stand_in)
+    for name, stand_in in {"run": run, "processes_that_fit": lambda _: room, "memory_mb": lambda _: 50}.items():
+        monkeypatch.setattr(Streams, name, stand_in)
     pipeline = SimpleNamespace(study=SimpleNamespace(limits=None), exports=None)
     found = CountStreams(EFFORTS["quick"], chooses, None)._best(case_of("lstm", threads=8).but(fps=10), pipeline)
     assert (found.streams, found.threads, found.limit) == expected
@@ -71,8 +73,8 @@ def test_other_work_in_two_trials_running_makes_a_machine_busy(monkeypatch, othe
     readings = iter(CpuReading(end, 0, end * (0.5 + other), 0, 0, 2) for other in others_s for end in (0, 1))
     monkeypatch.setattr(CpuReading, "now", lambda: next(readings))
     monkeypatch.setattr(capacity, "usable_cores", lambda: 2)
-    cameras = StreamWorkers(case_of("lstm").but(fps=4), 100, None, None)
-    cameras.workers = [SimpleNamespace(call=lambda *_: (Arrivals([50, 150, 50], 4, 1), 0.5))]
+    cameras = Streams(case_of("lstm").but(fps=4), 100, None)
+    cameras.processes = [SimpleNamespace(serve=lambda *_: Served([50, 150, 50], 4, 150, 0.5))]
     # One frame was skipped, and one was past the deadline.
     assert (cameras.run(1, 1).missed, cameras.busy) == (2, busy)
 
@@ -80,8 +82,10 @@ def test_other_work_in_two_trials_running_makes_a_machine_busy(monkeypatch, othe
 NET = """
 import torch
 class Steps(torch.nn.Conv2d):
+    def forward(self, clip):
+        return sum(self.step(frame, None)[0] for frame in clip.unbind(2))
     def step(self, frame, state):
-        state = self(frame) + (0 if state is None else state / 2)
+        state = super().forward(frame) + (0 if state is None else state / 2)
         return state.mean((2, 3)), state
 def build(): return Steps(3, 5, 1)
 """
@@ -104,6 +108,20 @@ def test_one_command_ends_in_a_choice_that_a_report_and_a_rerun_repeat(cli, monk
     assert json.loads(Path("ex", row["stream_files"][1]).read_text())["model"] == row["exported_file"]
     again = cli(*words)
     assert cli("report", "out").out == again.out == done.out and "1 already" in again.err
+
+
+@pytest.mark.slow
+def test_torch_decodes_a_video_too_and_only_streams_get_the_rate(cli, monkeypatch):
+    write({"net.py": NET})
+    make_video(Path("clip.mp4"), frames=3)
+    monkeypatch.setitem(EFFORTS, "quick", Effort(2, 0, 0.1, 0.1))
+    monkeypatch.setattr(capacity, "BUSY_SHARE", 100)
+    monkeypatch.setattr(capacity, "usable_cores", lambda: 1)
+    words = ["--mode", "stream,inference", "--fps", 2, "--frames", 2, "--size", 8, "--threads", 1, "--effort", "quick"]
+    assert cli("run", "net.py:build", *words, "--video", "clip.mp4", "--out", "out").status == 0
+    clips, stream = sorted(stored_rows("out"), key=lambda row: row["mode"])
+    assert (clips["fps"], clips["capacity"]) == (None, None) and clips["latency_ms"] > 0
+    assert (stream["fps"], stream["streams"], stream["capacity"]["includes_decoding"]) == (2, 1, True)
 
 
 def test_a_streams_memory_has_its_process_and_torch_takes_more_than_a_runtime():

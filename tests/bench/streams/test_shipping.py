@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -16,8 +17,12 @@ from videos import every_frame, make_video
 
 import framecost
 from framecost.bench.streams import stream_script
+from framecost.bench.streams.processes import ScriptProcess, process_mb
+from framecost.bench.streams.shipping import script_settings
 from framecost.bench.video.reading import FrameSampler, sample
+from framecost.bench.workers.terms import Limits
 from framecost.bench.workload.build import build
+from framecost.bench.workload.export import export_case
 from framecost.bench.workload.footage import Footage
 from framecost.models.protocol import Protocol, of_imagenet
 
@@ -86,6 +91,18 @@ def test_the_script_runs_a_video_without_framecost_or_torch_and_edits_stay(live,
         np.testing.assert_allclose(json.loads(line)["output_0"], answer.detach(), atol=0.05)
     missing = run(tmp_path / "none.mp4")
     assert missing.returncode == 1 and "No frame could be read" in missing.stderr
+
+
+def test_a_count_with_a_video_runs_the_script_and_has_its_decoders_memory(live, tmp_path):
+    video = make_video(tmp_path / "clip.mp4", frames=3, size=(1280, 720))
+    case = live(Summing).but(fps=2, video=str(video))
+    export_case(case, tmp_path)
+    with closing(ScriptProcess(case, script_settings(case, tmp_path), Limits())) as process:
+        process.warm_up(0)
+        assert process.serve(0, 1).arrived == 2
+        added_mb = process.measured_mb() - process_mb("onnxruntime", "cpu")
+    # It holds at least the picture as BGR and as RGB, and nothing like torch's 100 MB and more.
+    assert 2 * 1280 * 720 * 3 / 1e6 < added_mb < 60
 
 
 @pytest.mark.slow
