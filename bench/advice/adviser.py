@@ -9,20 +9,23 @@ FILE:LINE at which they apply.
 import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import Tensor
 
 from framecost.bench.advice.fixes import Edit, all_fixes
+from framecost.bench.advice.lines import long_python_share, step_shares
 from framecost.bench.advice.paired_timing import Comparison, PairedTimer, Runner
 from framecost.bench.advice.recording import record
-from framecost.bench.advice.selection import TOGETHER, AdviceId, keep_sure_gains, rejection_note
-from framecost.bench.advice.trace import Step, Trace
+from framecost.bench.advice.selection import TOGETHER, AdviceId, rejection_note, shortlist
+from framecost.bench.advice.trace import Trace
+from framecost.bench.advice.training import TrainingCheck, checking_training
 from framecost.bench.host.user_code import is_out_of_memory
 from framecost.bench.records.case import Case
-from framecost.bench.records.profiles import Advice, Line
+from framecost.bench.records.profiles import Advice
 from framecost.bench.workload.call import Call, tensors_in, with_noise
 from framecost.bench.workload.outputs import largest_error
 
@@ -36,6 +39,10 @@ _CHECKED_AT_EACH_END = 2
 _TOLERANCE = 1e-4
 # This tolerance applies instead to a call that computes in 16 bits or in TF32.
 _HALF_PRECISION_TOLERANCE = 3e-2
+# Rounding errors add up over a backward pass, so the tolerance in training is this many times as wide.
+_TRAINING_TOLERANCE_FACTOR = 10
+# Training keeps a call's tensors for the backward pass. It is not checked if they take more than this many bytes.
+_MAX_TRAINING_BYTES = 2e9
 # A trace runs none of the model's Python code, so a timed ratio is corrected for that code's time. If the correction
 # moves the ratio by more than this share, the advice is marked as derived, which means worked out and not just timed.
 _MAX_PYTHON_CORRECTION = 0.05
@@ -50,12 +57,24 @@ class _Candidate:
     edits: list[Edit]
     trace: Trace = field(init=False)
     error: float = 0
+    # The largest error in training's outputs and gradients. It is None unless the edits were found to suit training.
+    training_error: float | None = None
     # This times the edited trace against the unedited one.
     comparison: Comparison = field(init=False)
 
     @property
     def id(self) -> AdviceId:
         return AdviceId(self.fix, self.edits[0].key, self.edits[0].what)
+
+    def code(self, *, inference_only: bool) -> str | None:
+        """The code to print, in one of its two forms. It is None if some edit lacks that form."""
+        parts = []
+        for edit in self.edits:
+            part = edit.code.inference_only if inference_only else edit.code.always
+            if part is None:
+                return None
+            parts.append(part)
+        return "\n\n".join(dict.fromkeys(parts))
 
 
 def _candidates(fix: str, trace: Trace) -> list[_Candidate]:
@@ -79,22 +98,12 @@ def _runner_of(trace: Trace) -> Runner:
     return lambda call: trace.run(call.tensors())
 
 
-def _touched_bytes(step: Step, trace: Trace) -> int:
-    """The bytes that a step reads and writes. A step that only makes a view touches none."""
-    is_view = trace.storages_of(step.outputs) <= trace.storages_of(step.inputs)
-    if is_view and not trace.writes[step]:
-        return 0
-    if step.name == "setitem":
-        # `target[index] = source` reads the source and writes as much again. The rest of the target is not touched.
-        return 2 * sum(trace.meta[value].bytes() for value in step.inputs[1:])
-    return sum(trace.meta[value].bytes() for value in (*step.inputs, *step.outputs))
-
-
 class Adviser:
     """Records a call as a trace, and then checks and times edits of that trace."""
 
     def __init__(self, call: Call, case: Case, timer: PairedTimer) -> None:
         self._call = call
+        self._device = case.device
         self._timer = timer
         # After `advise`, these hold a sentence for each rejected fix, and the ids of the fixes that are offered.
         self.tried: list[str] = []
@@ -138,22 +147,13 @@ class Adviser:
     def _python_share(self) -> float:
         """The share of the model's call that goes to its own Python code, which the trace does not run.
 
-        It is 0 if the two times cannot be told apart, and negative if the trace is slower, as with many tiny steps.
+        It is negative if the trace is slower, as with many tiny steps. If the two times cannot be told apart, the
+        long stretches of Python in the recording still count, except on a GPU, which works on meanwhile.
         """
         ratio, (low, high) = self.model_vs_trace.ratio()
-        return 0 if low <= 1 <= high else 1 - 1 / ratio
-
-    def _step_shares(self) -> dict[Step, float]:
-        """Each step's share of the model's call: its torch function, and the Python code that led up to it."""
-        python_share = max(0, self._python_share())
-        total_torch_s = sum(self.trace.seconds.values())
-        total_python_s = sum(step.python_s for step in self.trace.steps)
-        shares = {}
-        for step in self.trace.steps:
-            in_torch = (1 - python_share) * self.trace.seconds[step] / total_torch_s
-            in_python = python_share * step.python_s / total_python_s
-            shares[step] = in_torch + in_python
-        return shares
+        if low <= 1 <= high:
+            return long_python_share(self.trace) if self._device == "cpu" else 0
+        return 1 - 1 / ratio
 
     def _output_error(self, edited: Trace, edits: Sequence[Edit]) -> float:
         """The edited trace's largest output error on other clips, or infinity if an intermediate tensor is wrong.
@@ -202,12 +202,13 @@ class Adviser:
         """The lines to edit, as FILE:LINE, with the slowest first."""
         seconds: dict[str, float] = defaultdict(float)
         for edit in candidate.edits:
-            seconds[edit.location or edit.step.location] += sum(self.trace.seconds[step] for step in edit.replacements)
+            replaced_s = sum(self.trace.seconds[step] + step.python_s for step in edit.replacements)
+            seconds[edit.location or edit.step.location] += replaced_s
         return sorted(seconds, key=seconds.__getitem__, reverse=True)
 
     def _worth_trying(self) -> list[_Candidate]:
         """The candidates whose steps take enough of the call's time, with the largest share first."""
-        step_shares = self._step_shares()
+        shares = step_shares(self.trace)
         with_shares = []
         for fix in all_fixes():
             # A tensor that NumPy computed from the clip looks like a constant in the trace. The trace then gives
@@ -222,7 +223,7 @@ class Adviser:
                 continue
             for candidate in candidates:
                 steps = {step for edit in candidate.edits for step in (*edit.replacements, *edit.also_affects)}
-                with_shares.append((sum(step_shares[step] for step in steps), candidate))
+                with_shares.append((sum(shares[step] for step in steps), candidate))
         with_shares.sort(key=lambda pair: -pair[0])
         return [candidate for share, candidate in with_shares if share >= _MIN_SHARE_TO_TRY][:_MAX_CANDIDATES]
 
@@ -231,7 +232,7 @@ class Adviser:
         python_share = self._python_share()
         if python_share > 0:
             # Of the Python time, an edit saves only the part that led up to the steps which the edit removes.
-            remaining = sum(step.python_s for step in edited.steps) / sum(step.python_s for step in self.trace.steps)
+            remaining = edited.python_s() / self.trace.python_s()
         else:
             # Running the trace is slower than running the model, by an overhead for each of the trace's steps.
             remaining = len(edited.steps) / len(self.trace.steps)
@@ -255,6 +256,34 @@ class Adviser:
             output_error=candidate.error,
             is_derived=not self._trace_generalises or is_corrected,
         )
+
+    def _training_error(self, candidate: _Candidate, check: TrainingCheck) -> float:
+        """The error of the same edits in training. It is infinite if training would need other code, or none."""
+        for in_training in _candidates(candidate.fix, check.trace):
+            has_same_code = in_training.code(inference_only=False) == candidate.code(inference_only=False)
+            if in_training.id == candidate.id and has_same_code:
+                return check.error(_edited(check.trace, in_training.edits))
+        return math.inf
+
+    def _check_in_training(self, candidates: Sequence[_Candidate]) -> None:
+        """Give a `training_error` to each candidate that leaves training's outputs and gradients as they were."""
+        candidates = [candidate for candidate in candidates if candidate.code(inference_only=False) is not None]
+        bytes_by_storage = {meta.storage: meta.bytes() for meta in reversed(self.trace.meta.values())}
+        if not candidates or sum(bytes_by_storage.values()) > _MAX_TRAINING_BYTES:
+            return
+        # The model may not train on this input at all, and an edit may fail in the backward pass. Either way the edit
+        # stays unchecked, and so is confined to inference.
+        with suppress(Exception), checking_training(self._call, self._device) as check:
+            for candidate in candidates:
+                with suppress(Exception):
+                    error = self._training_error(candidate, check)
+                    if error <= _TRAINING_TOLERANCE_FACTOR * self._tolerance:
+                        candidate.training_error = error
+
+    def _with_code(self, advice: Advice, candidate: _Candidate) -> Advice:
+        inference_only = candidate.training_error is None
+        code = candidate.code(inference_only=inference_only)
+        return advice.but(code=code, inference_only=inference_only, training_error=candidate.training_error)
 
     def _trace_with(self, ids: Collection[AdviceId]) -> Trace:
         """The trace with some pieces of advice applied. Each fix looks for its edits in the previous fix's result."""
@@ -282,12 +311,12 @@ class Adviser:
             candidate.id: self._advice(candidate, candidate.id.what, self._locations(candidate))
             for candidate in correct
         }
-        fastest_first = dict(sorted(timed.items(), key=lambda item: item[1].ratio))
-        offered, notes = keep_sure_gains(fastest_first, "no sure gain")
+        self.offered, notes = shortlist(timed)
         self.tried += notes
-        self.offered = list(offered)
-        together = self._advise_together(deadline) if len(offered) > 1 else None
-        return list(offered.values()), together
+        together = self._advise_together(deadline) if len(self.offered) > 1 else None
+        by_id = {candidate.id: candidate for candidate in correct}
+        self._check_in_training([by_id[advice_id] for advice_id in self.offered])
+        return [self._with_code(timed[advice_id], by_id[advice_id]) for advice_id in self.offered], together
 
     def _advise_together(self, deadline: float) -> Advice | None:
         """Time all the offered edits at once. Returns None if their combination fails or changes the output."""
@@ -316,21 +345,3 @@ class Adviser:
             trace_ratio, _ = comparison.ratio()
             ratios[advice_id] = self._whole_call_ratio(trace_ratio, traces[advice_id])
         return ratios
-
-    def lines(self, latency_ms: float) -> Iterator[Line]:
-        """Split the call's latency among the lines of the model's code. `mostly` names a line's slowest function."""
-        step_shares = self._step_shares()
-        by_location = defaultdict(list)
-        for step in self.trace.steps:
-            by_location[step.location].append(step)
-        for location, steps in by_location.items():
-            function_shares: dict[str, float] = defaultdict(float)
-            for step in steps:
-                function_shares[step.name] += step_shares[step]
-            yield Line(
-                where=location,
-                ms=latency_ms * sum(step_shares[step] for step in steps),
-                calls=len(steps),
-                bytes=sum(_touched_bytes(step, self.trace) for step in steps),
-                mostly=max(function_shares, key=function_shares.__getitem__),
-            )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from framecost.bench.advice.adviser import Adviser
+from framecost.bench.advice.lines import lines_of
 from framecost.bench.advice.other_runtimes import RUNTIME_FIX, advise_on_runtimes, ratio_to_torch
 from framecost.bench.advice.paired_timing import PairedTimer
 from framecost.bench.advice.recording import noting_where_layers_are_built
@@ -73,7 +74,7 @@ def _lines_and_edits(ready: ReadyWorkload, effort: Effort, latency_ms: float, *,
     else:
         advice = []
         together = None
-    slowest_lines = sorted(adviser.lines(latency_ms), key=lambda line: -line.ms)[:_MAX_LINES]
+    slowest_lines = sorted(lines_of(adviser.trace, latency_ms), key=lambda line: -line.ms)[:_MAX_LINES]
     distinct_notes = list(dict.fromkeys(adviser.tried))
     advised = Advised(lines=slowest_lines, advice=advice, advice_together=together, tried=distinct_notes)
     return AdviceWithIds(advised, adviser.offered)

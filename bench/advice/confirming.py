@@ -42,7 +42,7 @@ def confirmed(first_result: Advised, ids: Sequence[AdviceId], retime: Retime, pr
     for advice_id, advice in first_advice.items():
         later_ratios = [repeat[advice_id] for repeat in repeats]
         timed[advice_id] = _averaged(advice, [advice.ratio, *later_ratios])
-    kept, notes = keep_sure_gains(timed, "no sure gain in other processes")
+    kept, notes = keep_sure_gains(timed)
     # The edits are ranked by their gain, and the advice to use another runtime comes after them all.
     ranked = sorted(kept.values(), key=lambda advice: (not advice.where, advice.ratio))
 

@@ -5,9 +5,9 @@ a video. A frame's invocation number tells one call of its function from the nex
 """
 
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from framecost.bench.advice.python_clock import PythonClock
 from framecost.bench.advice.trace import AttentionLayer, StackFrame, Step, Trace, Value, substitute
 from framecost.bench.host.user_code import is_users, package_folder
 from framecost.bench.workload.call import Call, tensors_in
@@ -29,6 +30,8 @@ from framecost.bench.workload.torch_patches import replacing_forwards, replacing
 _built_at: WeakIdKeyDictionary = WeakIdKeyDictionary()
 # Code in these packages is not the model's, so no step is located there.
 _LIBRARY_PREFIXES = ("torch.", "einops.", "framecost.bench.", "importlib.", "contextlib.", "functools.")
+# These functions hand a tensor's numbers to code outside torch.
+_LEAVING_TORCH = ("numpy", "tolist", "item", "__array__")
 
 
 @cache
@@ -52,7 +55,7 @@ def _model_frames(frame: FrameType | None) -> list[FrameType]:
     The walk up the stack ends at the function of the harness that called or built the model.
     """
     frames = []
-    while frame and frame.f_code not in (record.__code__, noting_where_layers_are_built.__code__):
+    while frame and frame.f_code not in (_record_with.__code__, noting_where_layers_are_built.__code__):
         module_prefix = f"{frame.f_globals.get('__name__')}."
         if module_prefix == "framecost.bench.workload.build.":
             break
@@ -71,6 +74,15 @@ def location_in(stack: Sequence[StackFrame]) -> str:
     return f"{_short_path(innermost.file)}:{innermost.line}"
 
 
+def _followed_line(frame: FrameType) -> str | None:
+    """The frame's FILE:LINE if its code is the user's, or a model of ours. A library's time goes to its caller."""
+    file = frame.f_code.co_filename
+    module = f"{frame.f_globals.get('__name__')}."
+    if module.startswith(_LIBRARY_PREFIXES) or not (module.startswith("framecost.models.") or _is_user_file(file)):
+        return None
+    return f"{_short_path(file)}:{frame.f_lineno}"
+
+
 @contextmanager
 def noting_where_layers_are_built() -> Iterator[None]:
     """Remember the line that builds each layer inside this block, for the locations in a later recording."""
@@ -85,33 +97,46 @@ def noting_where_layers_are_built() -> Iterator[None]:
         yield
 
 
-class _Recorder(TorchFunctionMode):
-    """Intercepts every torch function that runs inside its `with` block, and adds it to `steps`."""
+def _builder_of(tensor: Tensor) -> Callable[[], Tensor]:
+    """A function that stands for the code which built a tensor unseen, and returns the numbers that it has now."""
+    numbers = tensor.clone()
 
-    def __init__(self, inputs: Sequence[Tensor], device: str) -> None:
+    def built_outside_torch() -> Tensor:
+        return numbers.clone()
+
+    return built_outside_torch
+
+
+class _Recorder(TorchFunctionMode):
+    """Intercepts every torch function that runs inside its `with` block, and adds it to `steps`.
+
+    `older_tensors` are those that the model's previous call used, if that call was recorded.
+    """
+
+    def __init__(self, device: str, older_tensors: Container[Tensor] | None = None) -> None:
         super().__init__()
         self.steps: list[Step] = []
+        self.used_outside: set[Value] = set()
+        # The clock is stopped during torch's functions, and during the recorder's own work.
+        self.clock = PythonClock()
+        self._older_tensors = older_tensors
         self._device = device
         # The value that now stands for each live tensor.
-        self._values = WeakIdKeyDictionary()
+        self.values = WeakIdKeyDictionary()
         self._unused_invocations = count()
         # The model's stack frames at the last step, each with its invocation number.
         self._invocations: dict[FrameType, int] = {}
         # Each running layer, with the depth of the model's stack when the layer was called.
         self._running_layers: list[tuple[nn.Module, int]] = []
-        self.inputs = [self._new_value(tensor) for tensor in inputs]
-        # The time since `_python_start` is what the model's own Python code has taken since the last step. To leave
-        # the recorder's own work out of that time, `_python_start` is moved forward by as long as the work takes.
-        self._python_start = time.perf_counter()
 
-    def _new_value(self, tensor: Tensor) -> Value:
+    def new_value(self, tensor: Tensor) -> Value:
         value = Value()
-        self._values[tensor] = value
+        self.values[tensor] = value
         return value
 
     def value_of(self, tensor: Tensor) -> Value:
         """The tensor's value. An unseen tensor, such as a weight, gets a new one that holds it in `captured`."""
-        value: Value = self._values.setdefault(tensor, Value(captured=tensor))
+        value: Value = self.values.setdefault(tensor, Value(captured=tensor))
         return value
 
     def _stack(self) -> tuple[StackFrame, ...]:
@@ -145,33 +170,77 @@ class _Recorder(TorchFunctionMode):
         return called_at, built_at
 
     def enter_layer(self, layer: nn.Module, args: Any) -> None:
-        start = time.perf_counter()
+        was_running = self.clock.stop()
         self._running_layers.append((layer, len(_model_frames(sys._getframe(1)))))
-        self._python_start += time.perf_counter() - start
+        if was_running:
+            self.clock.start()
 
     def leave_layer(self, *_: Any) -> None:
         self._running_layers.pop()
 
+    def _add_step(self, function: Callable[..., Any], args: Any, kwargs: Any, outputs: Sequence[Tensor]) -> None:
+        stack = self._stack()
+        location, layer_location = self._locations(stack)
+        autocast = None
+        if torch.is_autocast_enabled(self._device):
+            autocast = (self._device, torch.get_autocast_dtype(self._device))
+        # An in-place function returns its input, so the inputs are looked up before the outputs get new values.
+        step_args, step_kwargs = substitute((args, kwargs), Tensor, self.value_of)
+        values = tuple(map(self.new_value, outputs))
+        python_lines = self.clock.take()
+        python_s = sum(python_lines.values())
+        self.steps.append(
+            Step(
+                function,
+                step_args,
+                step_kwargs,
+                values,
+                location,
+                layer_location,
+                stack,
+                python_s,
+                autocast,
+                python_lines,
+            )
+        )
+
+    def _add_steps_for_new_tensors(self, tensors: Sequence[Tensor]) -> None:
+        """Give a step to each tensor that this call built unseen, as by `torch.FloatTensor(array)`."""
+        for tensor in tensors:
+            if tensor in self.values:
+                continue
+            if self._older_tensors is None or tensor in self._older_tensors:
+                self.value_of(tensor)
+            else:
+                self._add_step(_builder_of(tensor), (), {}, [tensor])
+
     def run_and_record(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a torch function. It becomes a step if it returns a tensor or assigns to a part of one."""
-        python_s = time.perf_counter() - self._python_start
-        result = function(*args, **kwargs)
-        outputs = tensors_in(result)
-        if outputs or getattr(function, "__name__", "") == "__setitem__":
-            stack = self._stack()
-            location, layer_location = self._locations(stack)
-            autocast = None
-            if torch.is_autocast_enabled(self._device):
-                autocast = (self._device, torch.get_autocast_dtype(self._device))
-            # An in-place function returns its input, so the inputs are looked up before the outputs get new values.
-            step_args, step_kwargs = substitute((args, kwargs), Tensor, self.value_of)
-            values = tuple(map(self._new_value, outputs))
-            step = Step(function, step_args, step_kwargs, values, location, layer_location, stack, python_s, autocast)
-            self.steps.append(step)
-            python_s = 0
-        # If no step was recorded, the Python time so far carries over to the next step.
-        self._python_start = time.perf_counter() - python_s
-        return result
+        self.clock.stop()
+        name = getattr(function, "__name__", "")
+        inputs = tensors_in((args, kwargs))
+        with torch._C.DisableTorchFunction():
+            self._add_steps_for_new_tensors(inputs)
+        if name in _LEAVING_TORCH:
+            self.used_outside.update(map(self.value_of, inputs))
+            # No step holds this function's time. On a GPU that time is a wait for earlier steps, which have their own.
+            if self._device == "cpu":
+                self.clock.start()
+        try:
+            result = function(*args, **kwargs)
+            outputs = tensors_in(result)
+            if outputs or name == "__setitem__":
+                self._add_step(function, args, kwargs, outputs)
+            return result
+        finally:
+            self.clock.stop()
+            self.clock.start()
+
+    def live_values(self) -> set[Value]:
+        """The values whose tensors outlive the call."""
+        # A stack frame keeps its local variables alive.
+        self._invocations = {}
+        return set(self.values.values())
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return self.run_and_record(func, *args, **({} if kwargs is None else kwargs))
@@ -200,10 +269,9 @@ def _keeping_attention_layers_whole(recorder: _Recorder) -> Iterator[None]:
         yield
 
 
-def record(call: Call, device: str) -> tuple[Trace, list[Tensor]]:
-    """Make the call on copies of its inputs, and return its trace and its outputs."""
+def _record_with(recorder: _Recorder, call: Call, *, follows_lines: bool = False) -> tuple[Trace, list[Tensor]]:
     copy = call.on_copies()
-    recorder = _Recorder(copy.tensors(), device)
+    inputs = list(map(recorder.new_value, copy.tensors()))
     with (
         uncompiled(),
         nn.modules.module.register_module_forward_pre_hook(recorder.enter_layer),
@@ -211,8 +279,48 @@ def record(call: Call, device: str) -> tuple[Trace, list[Tensor]]:
         # A table that NumPy builds comes in through torch.from_numpy, which a TorchFunctionMode does not see.
         replacing_from_numpy(partial(recorder.run_and_record, torch.from_numpy)),
         _keeping_attention_layers_whole(recorder),
+        recorder.clock.following_lines(_followed_line) if follows_lines else nullcontext(),
         recorder,
     ):
+        recorder.clock.start()
         outputs = tensors_in(copy())
-    output_values = [recorder.value_of(tensor) for tensor in outputs]
-    return Trace(recorder.steps, recorder.inputs, output_values, example=call.tensors()), outputs
+        recorder.clock.stop()
+    trace = Trace(
+        recorder.steps,
+        inputs,
+        [recorder.value_of(tensor) for tensor in outputs],
+        example=call.tensors(),
+        model=call.module,
+        used_outside=recorder.used_outside | recorder.live_values(),
+        final_python_lines=recorder.clock.take(),
+    )
+    return trace, outputs
+
+
+def _scaled(seconds: Mapping[str, float], other: Mapping[str, float]) -> dict[str, float]:
+    """Scale the lines' `seconds` down to the total of an `other` reading of the same code, if that is less."""
+    total = sum(seconds.values())
+    least = min(total, sum(other.values()))
+    return {line: line_s * least / total for line, line_s in seconds.items() if line_s > 0}
+
+
+def record(call: Call, device: str) -> tuple[Trace, list[Tensor]]:
+    """Make the call on copies of its inputs, and return its trace and its outputs.
+
+    The call is made three times. The first shows which tensors the model holds, and so which ones later calls build.
+    The second times the Python code between the steps. The third follows that code line by line, which slows it, so
+    the third only divides the time among the lines.
+    """
+    first = _Recorder(device)
+    _record_with(first, call)
+    second = _Recorder(device, first.values)
+    timed, timed_outputs = _record_with(second, call)
+    followed, outputs = _record_with(_Recorder(device, second.values), call, follows_lines=True)
+    if [step.name for step in followed.steps] != [step.name for step in timed.steps]:
+        return timed, timed_outputs
+    steps = []
+    for step, timed_step in zip(followed.steps, timed.steps, strict=True):
+        python_lines = _scaled(step.python_lines, timed_step.python_lines)
+        steps.append(step.but(python_s=sum(python_lines.values()), python_lines=python_lines))
+    final_lines = _scaled(followed.final_python_lines, timed.final_python_lines)
+    return replace(followed, steps=steps, final_python_lines=final_lines), outputs

@@ -1,4 +1,4 @@
-"""The rule for which fixes are offered. It is applied to one process's times, and later to all processes' times."""
+"""Which fixes are offered. One process makes a shortlist, and the times of several decide on each fix in it."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -33,20 +33,34 @@ def rejection_note(fix: str, location: str | None, reason: str) -> str:
     return f"{subject}: {reason}."
 
 
-def keep_sure_gains(timed: Mapping[AdviceId, Advice], reason: str) -> tuple[dict[AdviceId, Advice], list[str]]:
+def saves_enough(advice: Advice) -> bool:
+    return advice.ratio <= 1 - _MIN_GAIN
+
+
+def shortlist(timed: Mapping[AdviceId, Advice]) -> tuple[list[AdviceId], list[str]]:
+    """Choose the advice that is worth timing in other processes. Of several alternatives, that is the fastest.
+
+    Returns the chosen ids with the largest gain first, and a note on each fix that saves too little.
+    """
+    fastest: dict[tuple[str, str], AdviceId] = {}
+    for advice_id in sorted(timed, key=lambda advice_id: timed[advice_id].ratio):
+        fastest.setdefault((advice_id.fix, advice_id.key), advice_id)
+    chosen = [advice_id for advice_id in fastest.values() if saves_enough(timed[advice_id])]
+    others = [timed[advice_id] for advice_id in fastest.values() if advice_id not in chosen]
+    return chosen, [rejection_note(advice.fix, advice.where, "no sure gain") for advice in others]
+
+
+def keep_sure_gains(timed: Mapping[AdviceId, Advice]) -> tuple[dict[AdviceId, Advice], list[str]]:
     """Keep the advice that saves enough time, and whose ratio of times has an interval wholly below 1.
 
-    Of several alternatives, only the first that passes is kept, and those after it get no note.
-    Returns the kept advice in its given order, and a note with the `reason` for each piece that failed.
+    Returns the kept advice in its given order, and a note on each piece that failed.
     """
-    kept: dict[AdviceId, Advice] = {}
+    kept = {}
     notes = []
     for advice_id, advice in timed.items():
-        if any((other.fix, other.key) == (advice_id.fix, advice_id.key) for other in kept):
-            continue
         _, upper_bound = advice.interval
-        if upper_bound < 1 and advice.ratio <= 1 - _MIN_GAIN:
+        if upper_bound < 1 and saves_enough(advice):
             kept[advice_id] = advice
         else:
-            notes.append(rejection_note(advice.fix, advice.where, reason))
+            notes.append(rejection_note(advice.fix, advice.where, "no sure gain in other processes"))
     return kept, notes

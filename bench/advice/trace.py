@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -63,6 +64,8 @@ class Step:
     python_s: float = 0
     # The device type and the dtype of autocast, if autocast was on.
     autocast: tuple[str, torch.dtype] | None = None
+    # How `python_s` divides among the lines that spent it, by FILE:LINE.
+    python_lines: Mapping[str, float] = field(default_factory=dict)
 
     @cached_property
     def name(self) -> str:
@@ -111,7 +114,8 @@ class AttentionLayer:
     __name__ = "attention layer"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction():
+        # In training the layer has no fused kernel to lose, and the check of training must see its dropout.
+        with nullcontext() if self.layer.training else torch._C.DisableTorchFunction():
             return self.forward(self.layer, *args, **kwargs)
 
     def batch_axis(self) -> int:
@@ -157,6 +161,12 @@ class Trace:
     outputs: list[Value]
     # The tensors that `observe` and `tensors_of` use as the inputs.
     example: Sequence[Tensor] = ()
+    # The module that was called.
+    model: nn.Module | None = None
+    # The values that the model uses in ways that no step shows: it keeps them after the call, or hands them to NumPy.
+    used_outside: Collection[Value] = ()
+    # The seconds of the Python code that follows the last step, by FILE:LINE.
+    final_python_lines: Mapping[str, float] = field(default_factory=dict)
     meta: dict[Value, TensorMeta] = field(default_factory=dict)
     # The storages that each step changes in place.
     writes: dict[Step, set[int]] = field(default_factory=dict)
@@ -193,6 +203,10 @@ class Trace:
             to_free[last_use[value]].append(value)
         return to_free
 
+    def python_s(self) -> float:
+        """The seconds that the model's Python code takes in the whole call."""
+        return sum(step.python_s for step in self.steps) + sum(self.final_python_lines.values())
+
     def storages_of(self, values: Collection[Value]) -> set[int]:
         return {self.meta[value].storage for value in values}
 
@@ -201,9 +215,10 @@ class Trace:
         return set[int]().union(*self.writes.values())
 
     def only_reader(self, value: Value) -> Step | None:
-        """The step that reads the value, if no other step does and the call does not return the value."""
+        """The step that reads the value, if no other step does and the model neither returns nor keeps the value."""
         readers = self.readers[value]
-        return readers[0] if len(readers) == 1 and value not in self.outputs else None
+        is_used_otherwise = value in self.outputs or value in self.used_outside
+        return readers[0] if len(readers) == 1 and not is_used_otherwise else None
 
     def is_read_after(self, step: Step, storage: int) -> bool:
         """Whether a later step reads the storage, or the call returns a tensor in it."""
@@ -282,7 +297,7 @@ class Trace:
     def edited(self, replacements: Replacements) -> "Trace":
         """The trace with some steps replaced, and without the steps that only the replaced ones needed."""
         steps = [new for step in self.steps for new in replacements.get(step, [step])]
-        unpruned = Trace(steps, self.inputs, self.outputs, self.example).observe()
+        unpruned = replace(self, steps=steps, meta={}, writes={}, seconds={}).observe()
         # The model may compute results that it never uses. The advised edit would leave those steps in the user's
         # code, so they stay here too, or their time would count as a gain.
         unused_before = set(self.steps) - set(self._needed_steps())

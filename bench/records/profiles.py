@@ -71,7 +71,7 @@ class Profiled(Timing):
 
 
 class Line(Strict):
-    """The cost of the torch functions that one line of the model's code calls.
+    """The cost of one line of the model's code: the torch functions that it calls, and its time outside torch.
 
     `where` is the line's file and number, and `mostly` names the function that takes the longest. `calls` counts the
     functions' calls, and `bytes` what they read and write.
@@ -99,6 +99,12 @@ class Advice(Strict):
     interval: Interval
     # The largest difference from the original's output, as a share of that output's largest magnitude.
     output_error: float
+    # The Python code to paste. It is None for another runtime, for all edits together, and in older records.
+    code: str | None = None
+    # Whether the code is written to leave training alone. If not, `training_error` is how far the outputs and the
+    # gradients in training are from the original's.
+    inference_only: bool | None = None
+    training_error: float | None = None
     # An edit is timed on a trace of the call, and not on the model itself. This is true if the trace's ratio cannot
     # simply be taken for the model's, as when it had to be corrected for the time of the model's Python code.
     is_derived: bool = False

@@ -40,6 +40,13 @@ class Command:
 
 
 @dataclass(frozen=True)
+class Listing:
+    """Python code for the reader to paste."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Table:
     """A table of a report. `name` is the stem of the file that it exports to."""
 
@@ -115,7 +122,7 @@ class Folded:
 
 
 # A part of a document. A string is a paragraph.
-Block = str | Heading | Bullets | Command | Table | Plot | Image | Folded
+Block = str | Heading | Bullets | Command | Listing | Table | Plot | Image | Folded
 
 
 @dataclass(frozen=True)
@@ -131,6 +138,8 @@ class Report:
     screen: Table
     # Estimates for other GPUs must not share a table with measurements, so they are printed apart, before `screen`.
     estimates: Table | None = None
+    # The code that the terminal prints under the first finding.
+    listing: Listing | None = None
 
 
 def unfolded(document: Sequence[Block]) -> Iterator[Block]:

@@ -9,7 +9,18 @@ from urllib.parse import quote
 
 import tabulate
 
-from framecost.reports.formats.document import Block, Bullets, Command, Folded, Heading, Image, Plot, Table, unfolded
+from framecost.reports.formats.document import (
+    Block,
+    Bullets,
+    Command,
+    Folded,
+    Heading,
+    Image,
+    Listing,
+    Plot,
+    Table,
+    unfolded,
+)
 
 # The characters that Markdown or GitHub may read as markup, and a # at the start. An underscore between two letters or
 # digits is not markup, and names are full of those, so only the other underscores match.
@@ -65,11 +76,12 @@ def _block(block: Block, vectors: Sequence[str], renamed: Mapping[str, str]) -> 
             return f"{'#' * level} {escape(text)}"
         case Bullets(items):
             return "\n".join(f"- {_escape_line(item)}" for item in items)
-        case Command(text):
-            # The fence must be longer than any run of backticks in the command, or that run would end the block.
+        case Command(text) | Listing(text):
+            # The fence must be longer than any run of backticks in the text, or that run would end the block.
             longest_run = max(map(len, re.findall("`+", text)), default=0)
             fence = "`" * max(3, longest_run + 1)
-            return f"{fence}sh\n{text}\n{fence}"
+            language = "sh" if isinstance(block, Command) else "python"
+            return f"{fence}{language}\n{text}\n{fence}"
         case Table():
             return markdown_table(block) if block.rows else ""
         case Plot():

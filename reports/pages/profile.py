@@ -5,7 +5,7 @@ the machine was measured to reach: in multiply-accumulates (macs) a second for m
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -23,7 +23,7 @@ from framecost.reports.formats.labels import label_points
 from framecost.reports.formats.plots import COLOURS, is_narrow, log_log, make_room
 from framecost.reports.sections import provenance
 from framecost.reports.sections.advice import METHOD as FIXES_METHOD
-from framecost.reports.sections.advice import advice_findings, advice_sections, advice_table, lines_table
+from framecost.reports.sections.advice import advice_findings, advice_sections, advice_table, best_listing, lines_table
 from framecost.reports.sections.page import page
 
 # The title for each kind of part.
@@ -45,6 +45,10 @@ _LEAST_SHARE_FOR_A_ROW = 0.002
 _LEAST_SHARE_FOR_A_FINDING = 0.03
 # The reader is warned if the sum of the parts differs from the latency by more than this share.
 _LARGEST_TRUSTED_REMAINDER = 0.1
+_TIMES_WITHHELD = (
+    "The times of the operators and layers are withheld, as they do not add up to the call. Other work on the machine "
+    "does that, and so does a call too short to profile. Repeat it when the machine is quiet, or on a larger input."
+)
 _METHOD = (
     "Times by operator come from torch's profiler, in calls that take turns with the unprofiled ones in one process. "
     "Time between operators is net of the profiler's own. The remainder is the unprofiled latency less "
@@ -109,6 +113,17 @@ def _latency_ms(record: Record) -> float:
     return record.latency_ms
 
 
+def _are_times_withheld(record: Record) -> bool:
+    """Whether other work disturbed the profile so much that its parts do not add up to the call."""
+    assert record.profile is not None
+    misses_latency = abs(record.profile.remainder_ms) > _LARGEST_TRUSTED_REMAINDER * _latency_ms(record)
+    # On a GPU the remainder is the wait for Python's launches, and may well be large.
+    is_off = misses_latency and (record.device == "cpu" or record.profile.remainder_ms < 0)
+    largest_kind_ms = max(total.ms for total in _totals_by_kind(record.profile).values())
+    # A kind of work that takes clearly longer than the whole call is wrong, whether or not other work was noticed.
+    return is_off and (bool(record.busy) or largest_kind_ms > (1 + _LARGEST_TRUSTED_REMAINDER) * _latency_ms(record))
+
+
 def _draw_roofline(record: Record, ceilings: Ceilings, layers: Sequence[Total], figure: Figure) -> None:
     """Plot each layer's rate against its intensity, under the ceilings. The slowest layer comes first in `layers`."""
     make_room(figure, 24)
@@ -148,7 +163,7 @@ def _draw_roofline(record: Record, ceilings: Ceilings, layers: Sequence[Total], 
 def _roofline(record: Record, ceilings: Ceilings, layers: Sequence[Total]) -> list[Plot]:
     """The roofline plot. Its axes are logarithmic, so it shows only layers with macs, bytes and time."""
     shown = [layer for layer in layers if layer.ms and layer.intensity()]
-    if not shown:
+    if not shown or _are_times_withheld(record):
         return []
     caption = "Each point is a layer that has macs, and its area shows its time. The slowest are named."
     return [Plot("roofline", "Roofline of the layers", partial(_draw_roofline, record, ceilings, shown), caption)]
@@ -173,6 +188,8 @@ def _totals_table(name: str, first_header: str, rows: Sequence[Total], record: R
         "Macs/byte": lambda row: number(row.intensity()),
         "GMAC/s": lambda row: number(row.gmacs_per_s()),
     }
+    if _are_times_withheld(record):
+        columns |= dict.fromkeys(["Time (ms)", "Share", "GMAC/s"], lambda row: cells.WITHHELD)
     return table_of(name, rows, columns, caption)
 
 
@@ -271,11 +288,15 @@ def _accuracy_warnings(record: Record, profile: Profile) -> list[str]:
 def _findings(record: Record, profile: Profile, layers: Sequence[Total]) -> list[str]:
     latency_ms = _latency_ms(record)
     findings = [_latency_finding(record, profile)]
+    if _are_times_withheld(record):
+        return [*findings, _TIMES_WITHHELD]
     for position, (lost_ms, cause) in enumerate(sorted(_causes_of_lost_time(record, profile), reverse=True)):
         if lost_ms > _LEAST_SHARE_FOR_A_FINDING * latency_ms:
             opening = f"What holds it back most: {cause}" if position == 0 else cause
             lost_share = figures.share_of_call(lost_ms / latency_ms)
-            findings.append(f"{opening}. That costs {number(lost_ms)} ms, {lost_share} of the call.")
+            # The parts and the whole are timed in different calls, so noise can put a cost a little above the call.
+            cost = f"{number(lost_ms)} ms, {lost_share}" if lost_ms <= latency_ms else "about all"
+            findings.append(f"{opening}. That costs {cost} of the call.")
     if layers:
         # `bound_ms` is the least time that the ceilings allow.
         worst = max(layers, key=lambda layer: layer.ms - layer.sum_of("bound_ms"))
@@ -336,4 +357,5 @@ def profile_report(records: Sequence[Record]) -> Report:
         screen = lines_table(record)
     else:
         screen = main
-    return page(f"Where the time of {row_name(record)} goes", records, findings, body, main, screen)
+    report = page(f"Where the time of {row_name(record)} goes", records, findings, body, main, screen)
+    return replace(report, listing=best_listing(record))

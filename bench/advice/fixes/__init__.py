@@ -5,14 +5,26 @@ each value's shape.
 """
 
 import pkgutil
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from torch import Tensor
 
+from framecost.bench.advice.snippets import Code, run_lines
 from framecost.bench.advice.trace import Replacements, Step, Trace, Value
+
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+# These lines also serve a layer whose padding is "same" or "valid", or that has a `padding_mode` other than zeros.
+_ANY_PADDING = """pad = self._reversed_padding_repeated_twice
+padding = pad[::-2]
+if self.padding_mode != "zeros" or pad[::2] != pad[1::2]:
+    x = F.pad(x, pad, "constant" if self.padding_mode == "zeros" else self.padding_mode)
+    padding = [0] * len(padding)"""
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,8 @@ class Edit:
 
     # The sentence that tells the user what to change.
     what: str
+    # The code that the user pastes.
+    code: Code
     # The advice points to this step's line, unless `location` names another.
     step: Step
     # This maps each step to remove to the steps that take its place.
@@ -51,8 +65,12 @@ def all_fixes() -> dict[str, Fix]:
     return {module.__name__.rpartition(".")[2].replace("_", " "): module.edits for module in modules}
 
 
-def identity(tensor: Tensor) -> Tensor:
-    return tensor
+def by_line(steps: Iterable[Step]) -> dict[str, list[Step]]:
+    """Group steps by their FILE:LINE. An edit to a line's source changes all the steps of its group."""
+    groups = defaultdict(list)
+    for step in steps:
+        groups[step.location].append(step)
+    return groups
 
 
 class Convolution(NamedTuple):
@@ -69,7 +87,7 @@ class Convolution(NamedTuple):
 
 def convolution_in(step: Step | None, trace: Trace) -> Convolution | None:
     """The step's arguments, if the step convolves a batch and pads both ends of each axis alike."""
-    if step is None or step.name not in ("conv1d", "conv2d", "conv3d"):
+    if step is None or step.name not in _CONVOLUTIONS:
         return None
     features = step.argument(0, "input")
     weight = step.argument(1, "weight")
@@ -102,6 +120,31 @@ def convolutions(trace: Trace) -> Iterator[tuple[Step, Convolution]]:
     for step in trace.steps:
         if conv := convolution_in(step, trace):
             yield step, conv
+
+
+def with_lines(step: Step, conv: Convolution, lines: str, **names: object) -> Step:
+    """A step that runs printed lines in a convolution's place.
+
+    The lines get the input as `x`, and a stand-in for the layer as both `self` and `conv`. `padding` is the layer's.
+    """
+    return step.with_call(partial(_run_as_layer, lines, conv, names), conv.input, conv.weight, conv.bias)
+
+
+def _run_as_layer(
+    lines: str, conv: Convolution, names: dict[str, object], x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    layer = SimpleNamespace(**conv._asdict() | {"weight": weight, "bias": bias, "kernel_size": weight.shape[2:]})
+    return run_lines(lines, x=x, self=layer, conv=layer, padding=conv.padding, **names)
+
+
+def padding_setup(trace: Trace) -> str:
+    """The lines with which a subclass of a convolution finds its `padding`, as a number for each axis."""
+    is_plain = not any(
+        isinstance(step.argument(4, "padding"), str) or has_padding_mode(step, trace)
+        for step in trace.steps
+        if step.name in _CONVOLUTIONS
+    )
+    return "padding = self.padding" if is_plain else _ANY_PADDING
 
 
 def has_padding_mode(step: Step, trace: Trace) -> bool:

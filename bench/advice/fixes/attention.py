@@ -1,27 +1,24 @@
 """Replace attention that is written out, as a product, a softmax and a product, with torch's fused kernel.
 
 A `Value` stands for one tensor of the trace. `trace.producer` has the step that outputs each value. An `Edit` takes the
-advice, the step whose line the advice points to, and a map from old steps to their replacements. Edits with the same
-advice and `key` are offered as one. `also_affects` lists further steps whose time the edit may save.
+advice, its code, the step whose line the advice points to, and a map from old steps to their replacements. Edits with
+the same advice and `key` are offered as one. `also_affects` lists further steps whose time the edit may save.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 from string import ascii_uppercase
+from types import SimpleNamespace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from framecost.bench.advice.fixes import Edit
+from framecost.bench.advice.attention_code import Mask, Operand, call_lines, mask_lines, mask_names, operand_code
+from framecost.bench.advice.fixes import Edit, by_line
+from framecost.bench.advice.snippets import replacing_lines, run_lines, shared_literal
 from framecost.bench.advice.trace import Step, TensorMeta, Trace, Value
 
-_ADVICE = (
-    "This attention stores every score. Replace its two products and its softmax with "
-    "F.scaled_dot_product_attention(q, k, v, attn_mask=..., scale=...), on (batch, heads, tokens, width) tensors "
-    "whose last axis is contiguous. Give any mask or bias four axes too, as by bias[None]."
-)
+_ADVICE = "This attention stores every score. Replace its two products and its softmax with fused attention."
 _PRODUCTS = ("matmul", "bmm", "einsum")
 # In inference these functions leave the numbers as they are, apart from rounding to another dtype.
 _PASS_THROUGH = ("dropout", "to", "type", "type_as", "float", "contiguous", "view", "reshape", "detach")
@@ -37,23 +34,13 @@ class _Product(NamedTuple):
     result_subscripts: str
 
 
-class _Mask(NamedTuple):
-    """A step that masks the scores or adds a bias to them. `scores` is the step's input that holds the scores."""
-
-    step: Step
-    scores: Value
-
-    def other_inputs(self) -> list[Value]:
-        return [value for value in self.step.inputs if value is not self.scores]
-
-
 class _BeforeSoftmax(NamedTuple):
     """How the scores are computed: the product of queries and keys is scaled, and then masked."""
 
     product: _Product
     # The scores are multiplied by this number, which combines all the steps that scale them.
     scale: float
-    masks: list[_Mask]
+    masks: list[Mask]
     # Every step from the softmax's input back to the product, which comes last.
     steps: list[Step]
 
@@ -67,6 +54,8 @@ class _AfterSoftmax(NamedTuple):
     weight_subscripts: str
     # Which of the product's two factors holds the values.
     value_index: int
+    # The rate of the dropout on the weights.
+    dropout_p: float
 
 
 def _without_ellipsis(subscripts: str, rank: int) -> str:
@@ -106,10 +95,18 @@ def _subtracts_row_constant(step: Step, trace: Trace) -> bool:
     return step.name == "sub" and trace.meta[step.inputs[-1]].shape[-1:] == (1,)
 
 
+def _scale_of(step: Step) -> float | None:
+    """The number by which a step multiplies its one tensor, if that is what the step does."""
+    numbers = [argument for argument in step.args if isinstance(argument, int | float)]
+    if step.name not in ("mul", "div") or len(step.inputs) != 1 or not numbers:
+        return None
+    return numbers[0] if step.name == "mul" else 1 / numbers[0]
+
+
 def _before_softmax(scores: Value, trace: Trace) -> _BeforeSoftmax | None:
     """Follow a softmax's input back to a product. Returns None at a step that fused attention cannot do."""
     scale = 1.0
-    masks: list[_Mask] = []
+    masks: list[Mask] = []
     steps = []
     while step := trace.producer.get(scores):
         steps.append(step)
@@ -119,12 +116,11 @@ def _before_softmax(scores: Value, trace: Trace) -> _BeforeSoftmax | None:
         if earlier_scores is None:
             return None
         scores = earlier_scores
-        numbers = [argument for argument in step.args if isinstance(argument, int | float)]
-        if step.name in ("mul", "div") and len(step.inputs) == 1 and numbers:
-            scale *= numbers[0] if step.name == "mul" else 1 / numbers[0]
+        if (factor := _scale_of(step)) is not None:
+            scale *= factor
         elif step.name in _MASKS and scale == 1:
             # Fused attention scales before it masks, so a mask is accepted only if no scaling follows it.
-            masks.append(_Mask(step, scores))
+            masks.append(Mask(step, scores))
         elif step.name not in _PASS_THROUGH and not _subtracts_row_constant(step, trace):
             return None
     return None
@@ -140,15 +136,18 @@ def _swaps_last_axes(before: TensorMeta, after: TensorMeta) -> bool:
 def _after_softmax(weights: Value, trace: Trace) -> _AfterSoftmax | None:
     """Follow a softmax's output to a product. Returns None if the weights are changed, or have any other use."""
     is_transposed = False
+    dropout_p = 0.0
     while step := trace.only_reader(weights):
         if product := _as_product(step, trace):
             weight_index = product.factors.index(weights)
             subscripts = product.subscripts[weight_index]
             if is_transposed:
                 subscripts = subscripts[:-2] + subscripts[-2:][::-1]
-            return _AfterSoftmax(step, product, subscripts, value_index=1 - weight_index)
+            return _AfterSoftmax(step, product, subscripts, 1 - weight_index, dropout_p)
         if len(step.outputs) != 1:
             return None
+        if step.name == "dropout":
+            dropout_p = step.argument(1, "p")
         before = trace.meta[weights]
         weights = step.outputs[0]
         after = trace.meta[weights]
@@ -159,87 +158,134 @@ def _after_softmax(weights: Value, trace: Trace) -> _AfterSoftmax | None:
     return None
 
 
-def _additive_mask(
-    masks: Sequence[_Mask], mask_inputs: Sequence[Tensor], query: Tensor, scores_shape: torch.Size
-) -> Tensor | None:
-    """Run the model's masking steps on scores that are all zero. The result is the `attn_mask` with the same effect."""
-    result = None
-    remaining_inputs = iter(mask_inputs)
-    for mask in masks:
-        tensors = {value: next(remaining_inputs) for value in mask.other_inputs()}
-        shape = torch.broadcast_shapes(scores_shape[-2:], *(tensor.shape for tensor in tensors.values()))
-        if result is None:
-            tensors[mask.scores] = query.new_zeros(shape)
-        else:
-            tensors[mask.scores] = result.expand(torch.broadcast_shapes(shape, result.shape)).clone()
-        (result,) = mask.step.run(tensors.__getitem__)
-    return result
+class _Attention(NamedTuple):
+    """One call of an attention that the model writes out."""
+
+    softmax: Step
+    before: _BeforeSoftmax
+    after: _AfterSoftmax
+    # The queries, the keys and the values.
+    operands: tuple[Operand, Operand, Operand]
+    # This combines the scaling of the scores with any of the queries or the keys on the first product's line.
+    scale: float
+    # The subscripts of the kernel's result.
+    result_subscripts: str
 
 
-def _fused_attention(
-    permutations: Sequence[str], scale: float, masks: Sequence[_Mask], scores_shape: torch.Size, *tensors: Tensor
-) -> Tensor:
-    """Run fused attention on `tensors`: the queries, the keys, the values, and then the masks' other inputs.
+def _at_start_of_line(operand: Operand, product: Step, trace: Trace) -> tuple[Operand, float]:
+    """Follow a factor back through the scaling and transposing on its product's line, as in `q * scale @ k.mT`.
 
-    `permutations` are four einsum equations. The first three bring the queries, keys and values to the order
-    (..., tokens, width), and the last brings the result to the order that the model expects.
+    The user replaces that whole line, and so has the tensor only as it was before. Also returns the scale.
     """
-    query, key, value = map(torch.einsum, permutations[:3], tensors[:3])
-    dtype = value.dtype
+    scale = 1.0
+    while (step := trace.producer.get(operand.value)) and step.stack == product.stack and len(step.inputs) == 1:
+        (earlier,) = step.inputs
+        before = trace.meta[earlier]
+        after = trace.meta[operand.value]
+        subscripts = operand.subscripts
+        if (factor := _scale_of(step)) is not None and not trace.writes[step]:
+            scale *= factor
+        elif _swaps_last_axes(before, after) and after.shape == (*before.shape[:-2], *before.shape[:-3:-1]):
+            subscripts = subscripts[:-2] + subscripts[-2:][::-1]
+        else:
+            break
+        operand = operand._replace(value=earlier, subscripts=subscripts)
+    return operand, scale
 
-    def for_fused_kernel(tensor: Tensor) -> Tensor:
-        """The fused kernel needs one dtype, exactly four axes, and a contiguous last axis."""
-        tensor = tensor.to(dtype)[(None,) * (4 - tensor.dim())]
-        if tensor.dim() > 4 or len(scores_shape) > 4:
-            tensor = tensor.expand(*scores_shape[:-2], *tensor.shape[-2:]).flatten(0, -4)
-        return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
-    mask = _additive_mask(masks, tensors[3:], query, scores_shape)
-    attn_mask = None if mask is None else for_fused_kernel(mask)
-    query, key, value = map(for_fused_kernel, (query, key, value))
-    output = scaled_dot_product_attention(query, key, value, attn_mask, scale=scale)
-    return torch.einsum(permutations[3], output.reshape(*scores_shape[:-1], -1))
-
-
-def _fused_step(before: _BeforeSoftmax, after: _AfterSoftmax, trace: Trace) -> Step:
-    """The step that replaces the second product, and computes the whole attention from queries, keys and values."""
+def _attention_at(softmax: Step, trace: Trace) -> _Attention | None:
+    """Read the attention around a softmax. Returns None if fused attention cannot do it."""
+    rank = len(trace.meta[softmax.outputs[0]].shape)
+    before = _before_softmax(softmax.inputs[0], trace)
+    after = _after_softmax(softmax.outputs[0], trace)
+    if softmax.argument(1, "dim") not in (-1, rank - 1) or before is None or after is None:
+        return None
     # These strings are einsum subscripts. Those of the scores and the weights end in (query token, key token).
     scores = before.product.result_subscripts
     weights = after.weight_subscripts
     query_index = 0 if scores[-2] in before.product.subscripts[0] else 1
-    key_index = 1 - query_index
-    queries = before.product.subscripts[query_index]
-    keys = before.product.subscripts[key_index]
-    values = after.product.subscripts[after.value_index]
-    key_width = "".join(letter for letter in queries if letter not in scores)
-    value_width = "".join(letter for letter in values if letter not in weights)
-    permutations = [
-        f"{queries}->{scores[:-1]}{key_width}",
-        f"{keys}->{scores[:-2]}{scores[-1]}{key_width}",
-        f"{values}->{weights[:-2]}{weights[-1]}{value_width}",
-        f"{weights[:-1]}{value_width}->{after.product.result_subscripts}",
+    key_width = "".join(letter for letter in before.product.subscripts[query_index] if letter not in scores)
+    value_width = "".join(letter for letter in after.product.subscripts[after.value_index] if letter not in weights)
+
+    def operand(name: str, product: _Product, index: int, wanted_subscripts: str) -> Operand:
+        return Operand(name, product.factors[index], product.subscripts[index], wanted_subscripts)
+
+    query = operand("q", before.product, query_index, scores[:-1] + key_width)
+    key = operand("k", before.product, 1 - query_index, scores[:-2] + scores[-1] + key_width)
+    value = operand("v", after.product, after.value_index, weights[:-2] + weights[-1] + value_width)
+    has_all_axes = all(sorted(each.subscripts) == sorted(each.wanted_subscripts) for each in (query, key, value))
+    if not has_all_axes or len(key_width) != 1 or len(value_width) != 1:
+        return None
+    query, query_scale = _at_start_of_line(query, before.steps[-1], trace)
+    key, key_scale = _at_start_of_line(key, before.steps[-1], trace)
+    value, value_scale = _at_start_of_line(value, after.step, trace)
+    if value_scale != 1:
+        return None
+    scale = before.scale * query_scale * key_scale
+    return _Attention(softmax, before, after, (query, key, value), scale, weights[:-1] + value_width)
+
+
+def _lines(attention: _Attention, scale: str, dropout_p: str | None, trace: Trace) -> str:
+    """Write the fused attention. `scale` and `dropout_p` are code, and `dropout_p` is None if there is no dropout."""
+    query, _, value = attention.operands
+    masks = attention.before.masks
+    dtype = trace.meta[value.value].dtype
+    arguments = [operand_code(operand, trace.meta[operand.value], dtype) for operand in attention.operands]
+    if masks:
+        arguments.append("attn_mask.to(v.dtype)")
+    if dropout_p is not None:
+        arguments.append(f"dropout_p={dropout_p} if self.training else 0.0")
+    arguments.append(f"scale={scale}")
+    call = call_lines(arguments, value, attention.result_subscripts, attention.after.product.result_subscripts)
+    return "\n".join([*mask_lines(masks, query), *call] if masks else call)
+
+
+def _legend(attention: _Attention, own_settings: Sequence[str]) -> str:
+    """Explain the code's names. `own_settings` are the names of the numbers that differ between the line's calls."""
+    sentences = [
+        "In place of all from the first product to the second. q, k and v are the queries, keys and values, before "
+        "any scaling or transposing of the last two axes on a product's own line."
     ]
-    inputs = [
-        before.product.factors[query_index],
-        before.product.factors[key_index],
-        after.product.factors[after.value_index],
-    ]
-    for mask in before.masks:
-        inputs += mask.other_inputs()
-    scores_shape = trace.meta[before.steps[-1].outputs[0]].shape
-    attend = partial(_fused_attention, permutations, before.scale, before.masks, scores_shape)
-    return after.step.with_call(attend, *inputs)
+    names = mask_names(attention.before.masks)
+    for mask in attention.before.masks:
+        use = "is added to the scores" if mask.step.name == "add" else f"you give to {mask.step.name}"
+        sentences += [f"{names[value]} is what {use}." for value in mask.other_inputs()]
+    sentences += [f"Give each layer its own {name}." for name in own_settings]
+    return " ".join(sentences)
+
+
+def _run(lines: str, names: Sequence[str], settings: dict[str, object], *tensors: Tensor) -> Tensor:
+    return run_lines(lines, **dict(zip(names, tensors, strict=True)), **settings)
+
+
+def _edits_of_line(calls: Sequence[_Attention], trace: Trace) -> Iterator[Edit]:
+    """Edit all the calls of one line. A number is written out only if they all share it."""
+    scale = shared_literal([call.scale for call in calls], "scale")
+    dropout_p = shared_literal([call.after.dropout_p for call in calls], "dropout_p")
+    own_settings = [name for name in ("scale", "dropout_p") if name in (scale, dropout_p)]
+    has_dropout = any(call.after.dropout_p for call in calls)
+    for call in calls:
+        lines = _lines(call, scale, dropout_p if has_dropout else None, trace)
+        inputs = {operand.name: operand.value for operand in call.operands}
+        inputs |= {name: value for value, name in mask_names(call.before.masks).items()}
+        assert trace.model is not None
+        layer = SimpleNamespace(training=trace.model.training)
+        settings = {"scale": call.scale, "dropout_p": call.after.dropout_p, "self": layer}
+        # Only the second product is replaced. Nothing then needs the earlier steps, so the trace drops them.
+        fused = call.after.step.with_call(partial(_run, lines, list(inputs), settings), *inputs.values())
+        yield Edit(
+            _ADVICE,
+            replacing_lines(_legend(call, own_settings), lines),
+            call.softmax,
+            {call.after.step: [fused]},
+            key=call.softmax.location,
+            also_affects=[*call.before.steps, call.softmax],
+        )
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    for softmax in trace.steps:
-        if softmax.name != "softmax":
-            continue
-        rank = len(trace.meta[softmax.outputs[0]].shape)
-        is_over_last_axis = softmax.argument(1, "dim") in (-1, rank - 1)
-        before = _before_softmax(softmax.inputs[0], trace)
-        after = _after_softmax(softmax.outputs[0], trace)
-        if is_over_last_axis and before and after:
-            # Only the second product is replaced. Nothing then needs the earlier steps, so the trace drops them.
-            replacements = {after.step: [_fused_step(before, after, trace)]}
-            yield Edit(_ADVICE, softmax, replacements, key=softmax.location, also_affects=[*before.steps, softmax])
+    for softmaxes in by_line(step for step in trace.steps if step.name == "softmax").values():
+        calls = [attention for softmax in softmaxes if (attention := _attention_at(softmax, trace))]
+        # The user's edit reaches every call of the line, so it must suit them all.
+        if len(calls) == len(softmaxes):
+            yield from _edits_of_line(calls, trace)

@@ -3,8 +3,9 @@
 A `Value` stands for one tensor of the trace. A tensor that is neither an input nor computed by the call, such as a
 weight, is held in its value's `captured`. `trace.producer` has the step that outputs each value. A step's `python_s` is
 the time of the model's Python code just before that step. An `AttentionLayer` is a whole layer of torch's, such as
-nn.MultiheadAttention, that was recorded as one step. An `Edit` takes the advice, the step whose line the advice points
-to, and a map from old steps to their replacements. Edits with the same advice and `key` are offered as one.
+nn.MultiheadAttention, that was recorded as one step. An `Edit` takes the advice, its code, the step whose line the
+advice points to, and a map from old steps to their replacements. Edits with the same advice and `key` are offered as
+one.
 """
 
 import re
@@ -19,16 +20,18 @@ from torch import Tensor
 
 from framecost.bench.advice.fixes import Edit
 from framecost.bench.advice.recording import location_in
+from framecost.bench.advice.snippets import Code, replacing_lines
 from framecost.bench.advice.trace import AttentionLayer, Step, Trace, Value, substitute
 
 # When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied before those that change single layers, so that they see each layer of a loop only once.
 ORDER = -1
-# In the advice, B is the batch size.
-_ADVICE = (
-    "This runs {} times, on inputs that do not depend on each other. Fold the loop's axis into the batch, and run it "
-    "once, as in y = layer(x.transpose(1, 2).flatten(0, 1)).unflatten(0, (B, T)). Keep any recurrence in the loop."
+_ADVICE = "This runs {} times, on inputs that do not depend on each other. Run it once, on all of them as one batch."
+_LEGEND = (
+    "Before the loop. frames lists the tensors that go into {first}, one for each iteration. body does to one of them "
+    "what the loop does, from there to {last}. Keep the rest in the loop, where y[t] is the result for frames[t]."
 )
+_LINES = "y = body(torch.cat(frames{axis})).chunk(len(frames){axis})"
 # The first operation to be batched must be an attention layer, or a function that takes a weight and whose name begins
 # with one of these.
 _WITH_WEIGHTS = ("conv", "linear", "matmul", "multi_head_attention_forward")
@@ -37,6 +40,8 @@ _WITH_WEIGHTS = ("conv", "linear", "matmul", "multi_head_attention_forward")
 _PER_SAMPLE = ("conv", "linear", "group_norm", "interpolate", "pixel_", "scaled_dot_product_attention", "batch_norm")
 # These functions accept an extra leading axis as they are.
 _ELEMENTWISE = re.compile(r"(leaky_)?relu6?|gelu|silu|mish|hard\w+|sigmoid|tanh|exp|add|sub|mul|div|dropout|layer_norm")
+# These functions combine the elements along their `dim`, or along all axes if they are given none.
+_REDUCTIONS = re.compile(r"sum|mean|prod|std|var|a?max|a?min|median|norm|logsumexp|(log_)?softmax|cumsum")
 # One operation of a loop's body, as the step that it ran in each iteration.
 Repeats = tuple[Step, ...]
 
@@ -80,6 +85,17 @@ def _ancestors(trace: Trace, values: Sequence[Value], start: int) -> set[Step]:
             ancestors.add(step)
             to_visit += step.inputs
     return ancestors
+
+
+def _mixes_samples(step: Step, trace: Trace) -> bool:
+    """Whether a step reduces over the batch axis. On a larger batch it would mix the loop's iterations."""
+    if not _REDUCTIONS.fullmatch(step.name) or len(step.inputs) > 1:
+        return False
+    axes = step.argument(2 if step.name == "norm" else 1, "dim")
+    if axes is None or isinstance(axes, bool):
+        return True
+    rank = len(trace.meta[step.inputs[0]].shape)
+    return any(axis in (0, -rank) for axis in ([axes] if isinstance(axes, int) else axes))
 
 
 def _run_batched(step: Step, is_stacked: Sequence[bool], *tensors: Tensor) -> list[Tensor]:
@@ -145,6 +161,8 @@ class _BatchedLoop:
             if len(set(values)) > 1:
                 stacked = self._stacked.setdefault(values, Value())
                 self._add_stack_or_split(first[0], torch.stack, list(values), outputs=[stacked])
+        # The last operation that is batched, as its step in the first iteration.
+        self.last = first[0]
         self.try_to_batch(first)
 
     def _add_stack_or_split(
@@ -166,6 +184,9 @@ class _BatchedLoop:
         is_stacked = [values in self._stacked for values in inputs]
         if not (any(is_stacked) and all(map(self._is_available, inputs)) and step.outputs):
             return
+        if _mixes_samples(step, self._trace):
+            return
+        self.last = step
         outputs = {values: Value() for values in zip(*(repeat.outputs for repeat in repeats), strict=True)}
         arguments = [self._stacked.get(values, values[0]) for values in inputs]
         run_batched = partial(_run_batched, step, is_stacked)
@@ -189,6 +210,12 @@ def _can_start_a_batch(step: Step) -> bool:
     return has_weights or isinstance(step.function, AttentionLayer)
 
 
+def _code(first: Step, last: Step) -> Code:
+    legend = _LEGEND.format(first=f"the {first.name} at {first.location}", last=f"the {last.name} at {last.location}")
+    batch_axis = first.function.batch_axis() if isinstance(first.function, AttentionLayer) else 0
+    return replacing_lines(legend, _LINES.format(axis=f", {batch_axis}" if batch_axis else ""))
+
+
 def edits(trace: Trace) -> Iterator[Edit]:
     groups = _repeated_steps(trace)
     already_replaced = set[Step]()
@@ -210,4 +237,5 @@ def edits(trace: Trace) -> Iterator[Edit]:
         replacements: dict[Step, list[Step]] = {step: [] for step in batch.replaced}
         replacements[first[0]] = batch.steps
         location = _loop_location(first)
-        yield Edit(_ADVICE.format(len(first)), first[0], replacements, key=location, location=location)
+        code = _code(first[0], batch.last)
+        yield Edit(_ADVICE.format(len(first)), code, first[0], replacements, key=location, location=location)

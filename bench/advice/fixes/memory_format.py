@@ -1,22 +1,31 @@
 """Store the convolutions' weights channels-last. torch then gives their outputs the same memory format.
 
 A `Value` stands for one tensor of the trace. A tensor that is neither an input nor computed by the call, such as a
-weight, is held in its value's `captured`. An `Edit` takes the advice, the step whose line the advice points to, and a
-map from old steps to their replacements. `also_affects` lists further steps whose time the edit may save.
+weight, is held in its value's `captured`. An `Edit` takes the advice, its code, the step whose line the advice points
+to, and a map from old steps to their replacements. `also_affects` lists further steps whose time the edit may save.
 """
 
 from collections.abc import Iterator
 
+import torch
+
 from framecost.bench.advice.fixes import Edit, convolutions
+from framecost.bench.advice.snippets import changing_model
 from framecost.bench.advice.trace import Trace, Value
 from framecost.models.tuning.tune import CHANNELS_LAST
 
 # When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied last, to the convolutions that the other fixes have left.
 ORDER = 2
-_ADVICE = (
-    "Store the convolutions' weights channels-last: layer.to(memory_format=torch.channels_last) for each Conv2d, and "
-    "torch.channels_last_3d for each Conv3d. --optimize channels-last measures that."
+_ADVICE = "Store the convolutions' weights channels-last. --optimize channels-last measures that."
+_CODE = changing_model(
+    "model is your model, once it is built.",
+    """for layer in model.modules():
+    if isinstance(layer, nn.Conv2d):
+        layer.to(memory_format=torch.channels_last)
+    elif isinstance(layer, nn.Conv3d):
+        layer.to(memory_format=torch.channels_last_3d)""",
+    suits_training=True,
 )
 
 
@@ -26,8 +35,10 @@ def edits(trace: Trace) -> Iterator[Edit]:
         # CHANNELS_LAST has torch's memory format for each number of axes that has one.
         if weight is None or weight.dim() not in CHANNELS_LAST:
             continue
-        converted = weight.detach().to(memory_format=CHANNELS_LAST[weight.dim()])
+        # In the check of training, gradients must reach the model's weight through this copy.
+        with torch.enable_grad():
+            converted = weight.to(memory_format=CHANNELS_LAST[weight.dim()])
         if converted.stride() != weight.stride():
             new_step = step.with_call(step.function, *conv._replace(weight=Value(converted)))
             # The memory format spreads through the activations, so any step's time may change.
-            yield Edit(_ADVICE, step, {step: [new_step]}, also_affects=trace.steps)
+            yield Edit(_ADVICE, _CODE, step, {step: [new_step]}, also_affects=trace.steps)

@@ -1,8 +1,8 @@
 """Leave out `contiguous` and `clone`, where the layers that follow take the tensor as it is.
 
 A storage is the memory that a tensor shares with its views, and `trace.writes` has the storages that each step changes
-in place. An `Edit` takes the advice, the step whose line the advice points to, and a map from old steps to their
-replacements. Edits with the same advice are tried together.
+in place. An `Edit` takes the advice, its code, the step whose line the advice points to, and a map from old steps to
+their replacements. Edits with the same advice are tried together.
 """
 
 from collections import defaultdict
@@ -10,10 +10,12 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from framecost.bench.advice.fixes import Edit, identity
+from framecost.bench.advice.fixes import Edit
+from framecost.bench.advice.snippets import replacing_lines
 from framecost.bench.advice.trace import Step, Trace
 
-_ADVICE = "Remove the copy by contiguous() or clone() {}. If a view() then fails, make it a reshape()."
+_ADVICE = "The layers that follow do not need this copy. Remove the contiguous() or clone() {}."
+_CODE = replacing_lines("In place of x.contiguous() or x.clone(). Also make any later view() a reshape().", "y = x")
 # This many lines of the model's code, those with the slowest copies, are also tried one by one.
 _MAX_SINGLE_LINES = 3
 
@@ -32,13 +34,17 @@ def _is_removable_copy(step: Step, trace: Trace, written_storages: set[int]) -> 
     return all(storages.isdisjoint(trace.writes[later]) for later in trace.steps[trace.position[step] :])
 
 
+def _identity(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 def _without_copy(copy: Step, trace: Trace) -> dict[Step, list[Step]]:
     """The replacements that remove a copy. A view() of the copy may need contiguous input, so it becomes reshape()."""
     replacements = {}
     for reader in trace.readers[copy.outputs[0]]:
         if reader.name == "view" and not reader.kwargs:
             replacements[reader] = [reader.with_call(Tensor.reshape, *reader.args)]
-    replacements[copy] = [copy.with_call(identity, copy.inputs[0])]
+    replacements[copy] = [copy.with_call(_identity, copy.inputs[0])]
     return replacements
 
 
@@ -55,6 +61,6 @@ def edits(trace: Trace) -> Iterator[Edit]:
     slowest_lines = sorted(seconds_by_line, key=seconds_by_line.__getitem__, reverse=True)[:_MAX_SINGLE_LINES]
     for copy in copies:
         if len(seconds_by_line) > 1:
-            yield Edit(_ADVICE.format("on each of these lines"), copy, _without_copy(copy, trace))
+            yield Edit(_ADVICE.format("on each of these lines"), _CODE, copy, _without_copy(copy, trace))
         if copy.location in slowest_lines:
-            yield Edit(_ADVICE.format(f"at {copy.location}"), copy, _without_copy(copy, trace))
+            yield Edit(_ADVICE.format(f"at {copy.location}"), _CODE, copy, _without_copy(copy, trace))

@@ -1,29 +1,43 @@
 """Let a convolution pad for itself, where the model copies its input to pad it with zeros.
 
 A `Value` stands for one tensor of the trace. `trace.producer` has the step that outputs each value. An `Edit` takes the
-advice, the step whose line the advice points to, and a map from old steps to their replacements. Edits with the same
-advice and `key` are offered as one. `also_affects` lists further steps whose time the edit may save.
+advice, its code, the step whose line the advice points to, and a map from old steps to their replacements. Edits with
+the same advice and `key` are offered as one. `also_affects` lists further steps whose time the edit may save.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import partial
-from types import EllipsisType
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from torch import Tensor
-
-from framecost.bench.advice.fixes import Convolution, Edit, convolutions
+from framecost.bench.advice.fixes import Convolution, Edit, convolutions, with_lines
+from framecost.bench.advice.snippets import replacing_lines, shared_literal
 from framecost.bench.advice.trace import Step, Trace, Value
 
 # When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied before those that replace convolutions with other functions, which it would not recognise.
 ORDER = -0.7
-_ADVICE = (
-    "This copies the whole tensor to pad it. Give the convolution that padding instead, on both sides. If it was on "
-    "one side only, keep as many outputs along that axis as before: the first for padding in front, as in "
-    "conv(x)[:, :, :T], and the last for padding behind, as in conv(x)[:, :, -T:]."
+_ADVICE = "This copies the whole tensor to pad it. Let the convolution pad both sides, and crop its extra outputs."
+_LEGEND = (
+    "In place of the padding and the convolution. x is the tensor before padding, and conv is the layer. amounts has "
+    "the zeros (in front, behind) for each axis after the channels."
 )
+# A convolution pads both ends of an axis alike. So it takes the larger amount, and the extra outputs are cropped.
+_LINES = """padding = [own + max(amount) for own, amount in zip(conv.padding, amounts)]
+y = F.{function}(x, conv.weight, conv.bias, conv.stride, padding, conv.dilation, conv.groups)
+for axis, (front, back) in enumerate(amounts):
+    padded = x.shape[2 + axis] + front + back + 2 * conv.padding[axis]
+    length = (padded - conv.dilation[axis] * (conv.kernel_size[axis] - 1) - 1) // conv.stride[axis] + 1
+    y = y.narrow(2 + axis, (max(front, back) - front) // conv.stride[axis], length)"""
 _ZEROS = ("zeros", "zeros_like", "new_zeros")
+
+
+class _PaddedConvolution(NamedTuple):
+    pad_step: Step
+    conv_step: Step
+    # The convolution's arguments, with the tensor before padding as its input.
+    conv: Convolution
+    # The zeros (in front, behind) for each convolved axis.
+    amounts: list[tuple[int, int]]
 
 
 def _zero_padding_in(step: Step, trace: Trace) -> tuple[Value, dict[int, tuple[int, int]]] | None:
@@ -47,48 +61,41 @@ def _zero_padding_in(step: Step, trace: Trace) -> tuple[Value, dict[int, tuple[i
     return None
 
 
-def _padding_and_crop(
-    conv: Convolution, amounts: dict[int, tuple[int, int]], output_shape: Sequence[int]
-) -> tuple[tuple[int, ...], tuple[slice, ...]] | None:
-    """Find the padding with which a convolution can add `amounts` itself, and the slices of its output to keep.
-
-    A convolution pads both ends of an axis alike. So it takes the larger amount, and the extra outputs are cropped.
-    """
+def _amounts_for(conv: Convolution, by_axis: dict[int, tuple[int, int]]) -> list[tuple[int, int]] | None:
+    """The padding of each convolved axis, if the convolution can add all the padding itself."""
     # A convolution can pad neither the batch axis nor the channel axis.
-    if any(amounts.get(axis, (0, 0)) != (0, 0) for axis in (0, 1)):
+    if any(by_axis.get(axis, (0, 0)) != (0, 0) for axis in (0, 1)):
         return None
-    padding = []
-    crop = []
-    for axis, (conv_padding, stride) in enumerate(zip(conv.padding, conv.stride, strict=True), 2):
-        front, back = amounts.get(axis, (0, 0))
-        extra_outputs, misalignment = divmod(max(front, back) - front, stride)
+    amounts = [by_axis.get(2 + axis, (0, 0)) for axis in range(len(conv.stride))]
+    for (front, back), stride in zip(amounts, conv.stride, strict=True):
         # A convolution cannot pad by a negative amount. And if the extra padding in front is no multiple of the stride,
         # every position at which the kernel is applied would move.
-        if min(front, back) < 0 or misalignment:
+        if min(front, back) < 0 or (max(front, back) - front) % stride:
             return None
-        padding.append(conv_padding + max(front, back))
-        crop.append(slice(extra_outputs, extra_outputs + output_shape[axis]))
-    return tuple(padding), tuple(crop)
+    return amounts
 
 
-def _convolve_and_crop(step: Step, index: tuple[EllipsisType | slice, ...], *args: Any) -> Tensor:
-    result: Tensor = step.function(*args)[index]
-    return result
-
-
-def edits(trace: Trace) -> Iterator[Edit]:
+def _padded_convolutions(trace: Trace) -> Iterator[_PaddedConvolution]:
     for step, conv in convolutions(trace):
         pad_step = trace.producer.get(conv.input)
-        if pad_step is None or trace.only_reader(conv.input) is None:
+        if pad_step is None or trace.only_reader(conv.input) is None or isinstance(step.argument(4, "padding"), str):
             continue
         zero_padding = _zero_padding_in(pad_step, trace)
         if zero_padding is None:
             continue
-        unpadded, amounts = zero_padding
-        padding_and_crop = _padding_and_crop(conv, amounts, trace.meta[step.outputs[0]].shape)
-        if padding_and_crop is None:
-            continue
-        padding, crop = padding_and_crop
-        arguments = conv._replace(input=unpadded, padding=padding)
-        new_step = step.with_call(partial(_convolve_and_crop, step, (..., *crop)), *arguments)
-        yield Edit(_ADVICE, pad_step, {step: [new_step]}, key=pad_step.location, also_affects=[pad_step])
+        unpadded, by_axis = zero_padding
+        if amounts := _amounts_for(conv, by_axis):
+            yield _PaddedConvolution(pad_step, step, conv._replace(input=unpadded), amounts)
+
+
+def edits(trace: Trace) -> Iterator[Edit]:
+    by_location = defaultdict(list)
+    for padded in _padded_convolutions(trace):
+        by_location[padded.pad_step.location].append(padded)
+    for location, calls in by_location.items():
+        amounts = shared_literal([call.amounts for call in calls], "...  # Give your own, which differ between calls.")
+        for call in calls:
+            lines = _LINES.format(function=call.conv_step.name)
+            code = replacing_lines(_LEGEND, f"amounts = {amounts}\n{lines}")
+            replacements = {call.conv_step: [with_lines(call.conv_step, call.conv, lines, amounts=call.amounts)]}
+            yield Edit(_ADVICE, code, call.pad_step, replacements, key=location, also_affects=[call.pad_step])

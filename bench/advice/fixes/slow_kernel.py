@@ -1,23 +1,24 @@
 """Call oneDNN (mkldnn in torch's names) directly, for a CPU convolution that torch would run on its slow kernel.
 
-The slow kernel is torch's generic fallback, such as Slow3d. An `Edit` takes the advice, the step whose line the advice
-points to, and a map from old steps to their replacements.
+The slow kernel is torch's generic fallback, such as Slow3d. An `Edit` takes the advice, its code, the step whose line
+the advice points to, and a map from old steps to their replacements.
 """
 
 from collections.abc import Iterator
 
 import torch
 
-from framecost.bench.advice.fixes import Convolution, Edit, convolutions, has_padding_mode
+from framecost.bench.advice.fixes import Convolution, Edit, convolutions, padding_setup, with_lines
+from framecost.bench.advice.snippets import replacing_layer
 from framecost.bench.advice.trace import Step, Trace
 
 # When fixes are combined, they are applied from the lowest `ORDER` to the highest. The default is 0.
 # This fix is applied after those that may replace or reshape a convolution, as the shape decides the kernel.
 ORDER = 1
-_ADVICE = (
-    "At this shape torch runs the convolution on its slow kernel. On the CPU, call oneDNN's in its place: "
-    "torch.mkldnn_convolution(x, conv.weight, conv.bias, conv.padding, conv.stride, conv.dilation, conv.groups)."
-)
+_ADVICE = "At this shape torch runs the convolution on its slow kernel. On the CPU, call oneDNN's in its place."
+_UNSUITED = 'not x.is_cpu or x.dtype != {dtype} or torch.is_autocast_enabled("cpu")'
+# Unlike conv2d and conv3d, this function takes the padding before the stride.
+_LINES = "y = torch.mkldnn_convolution(x, self.weight, self.bias, padding, self.stride, self.dilation, self.groups)"
 
 
 def _on_the_slow_kernel(trace: Trace) -> Iterator[tuple[Step, Convolution]]:
@@ -40,14 +41,9 @@ def _on_the_slow_kernel(trace: Trace) -> Iterator[tuple[Step, Convolution]]:
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
-    slow = dict(_on_the_slow_kernel(trace))
-    what = _ADVICE
-    if any(isinstance(step.argument(4, "padding"), str) for step in slow):
-        what += ' Give a padding of "same" or "valid" as a number for each axis.'
-    if any(has_padding_mode(step, trace) for step in slow):
-        what += " Where the layer has a padding_mode, first pad x in that mode with F.pad, and give a padding of 0."
-    for step, conv in slow.items():
-        # Unlike conv2d and conv3d, this function takes the padding before the stride.
-        settings = (conv.padding, conv.stride, conv.dilation, conv.groups)
-        on_onednn = step.with_call(torch.mkldnn_convolution, conv.input, conv.weight, conv.bias, *settings)
-        yield Edit(what, step, {step: [on_onednn]})
+    setup = padding_setup(trace)
+    for step, conv in _on_the_slow_kernel(trace):
+        layer = f"Conv{len(conv.stride)}d"
+        unsuited = _UNSUITED.format(dtype=trace.meta[conv.input].dtype)
+        code = replacing_layer(f"OneDnn{layer}", f"nn.{layer}", unsuited, _LINES, setup)
+        yield Edit(_ADVICE, code, step, {step: [with_lines(step, conv, _LINES)]})

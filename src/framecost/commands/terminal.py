@@ -165,8 +165,10 @@ def screenful(report: Report) -> str:
     """Return a report's summary: its table, a line for the setting, and the first findings, at the terminal's width."""
     width = shutil.get_terminal_size().columns
     lines = [line for table in (report.estimates, report.screen) if table for line in _table_lines(table, width)]
-    for finding in report.findings[:_MOST_FINDINGS]:
+    for position, finding in enumerate(report.findings[:_MOST_FINDINGS]):
         lines += textwrap.wrap(finding, width, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False)
+        if position == 0 and report.listing:
+            lines += ["", textwrap.indent(report.listing.text, "    "), ""]
     return "\n".join(lines)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 from helpers import Apply, case_of, write
 from scipy import stats
+from scripted_timer import Scripted
 from torch import nn
 
 from framecost.bench.advice import adviser as module
@@ -16,9 +18,10 @@ from framecost.bench.advice import case as advising
 from framecost.bench.advice.adviser import Adviser
 from framecost.bench.advice.confirming import confirmed
 from framecost.bench.advice.fixes import Edit, all_fixes
-from framecost.bench.advice.paired_timing import Comparison, PairedTimer
+from framecost.bench.advice.paired_timing import PairedTimer
 from framecost.bench.advice.recording import record
 from framecost.bench.advice.selection import TOGETHER, AdviceId
+from framecost.bench.advice.snippets import Code
 from framecost.bench.host.load import CpuReading
 from framecost.bench.records.case import Case
 from framecost.bench.records.profiles import Advice, Advised
@@ -38,21 +41,6 @@ def without_gradients():
         yield
 
 
-class Scripted(PairedTimer):
-    """The first comparison is the model against its trace. Each gets its ratio, give or take 1%."""
-
-    def __init__(self, call, *ratios):
-        super().__init__(call, lambda: None, EFFORTS["quick"])
-        self.ratios = iter(ratios)
-
-    def new_comparison(self, candidate, baseline):
-        ratio = next(self.ratios)
-        return Comparison(candidate, baseline, [math.log(ratio) + noise for noise in (-0.01, 0.01) * 4])
-
-    def run(self, comparisons, deadline):
-        pass
-
-
 def advised(monkeypatch, forward, fixes, *ratios):
     call = Call(Apply(forward), (torch.randn(4, 64),), {})
     monkeypatch.setattr(module, "all_fixes", lambda: fixes)
@@ -64,7 +52,7 @@ def advised(monkeypatch, forward, fixes, *ratios):
 def swapping(name, function):
     def edits(trace):
         for step in (step for step in trace.steps if step.name == name):
-            yield Edit(f"Swap {name}.", step, {step: [step.with_call(function, *step.args)]})
+            yield Edit(f"Swap {name}.", Code("always", "guarded"), step, {step: [step.with_call(function, *step.args)]})
 
     return edits
 
@@ -143,6 +131,31 @@ def test_a_path_that_depends_on_the_clip_makes_a_gain_derived(monkeypatch):
     assert advice.is_derived
 
 
+class WrongBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.exp()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+@pytest.mark.parametrize(
+    ("function", "code"),
+    [
+        (lambda x: math.e**x, "always"),
+        (WrongBackward.apply, "guarded"),
+        (lambda x: x.exp().add_(0), "guarded"),
+    ],
+    ids=["the same", "another gradient", "backward raises"],
+)
+def test_an_edit_acts_in_training_only_if_its_gradients_are_the_models(monkeypatch, function, code):
+    (advice,), *_ = advised(monkeypatch, lambda x: x.exp(), {"swap": swapping("exp", function)}, 1, 0.5)
+    assert (advice.code, advice.inference_only) == (code, code == "guarded")
+    assert (advice.training_error is None) == advice.inference_only
+
+
 def test_a_fix_that_cannot_read_a_trace_leaves_the_others(monkeypatch):
     advice, *_ = advised(monkeypatch, lambda x: x.exp(), {"odd": lambda trace: [][0], "exp": SAME["exp"]}, 1, 0.5)
     assert len(advice) == 1
@@ -175,7 +188,7 @@ class Net(torch.nn.Module):
     def forward(self, x):
         x = x.flip(2)
         time.sleep(0.02)
-        table = torch.arange(x.shape[-1]).cos()  # a-private-comment
+        table = torch.tensor([0.5] * x.shape[-1])  # a-private-comment
         return x + table
 def build(): return Net()
 """
@@ -189,7 +202,10 @@ def test_a_profile_names_the_line_and_stores_no_source(cli):
     row = json.loads(text)
     lines = {line["where"]: line for line in row["lines"]}
     assert (lines["src/net.py:4"]["calls"], lines["src/net.py:4"]["bytes"]) == (1, 2 * 3 * 8 * 8**2 * 4)
-    assert row["lines"][0]["where"] == row["advice"][0]["where"] == "src/net.py:6" and row["advice"][0]["is_derived"]
+    assert (row["lines"][0]["where"], row["advice"][0]["where"]) == ("src/net.py:5", "src/net.py:6")
+    code = row["advice"][0]["code"]
+    assert row["advice"][0]["is_derived"] and f"```python\n{code}\n```" in Path("out/report.md").read_text()
+    assert textwrap.indent(code, "    ") in done.out
     assert "a-private-comment" not in text and "src/net.py:6" in done.out and row["busy"] in (True, False)
 
 

@@ -147,22 +147,8 @@ def test_a_layer_that_has_another_use_is_not_folded():
     conv, other, norm, second = nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.BatchNorm2d(3)
     for layers in ([conv, norm, conv, second], [conv, norm, other, norm], [conv, norm, conv]):
         assert not edited(traced(nn.Sequential(*layers), 1, 3, 4, 4), "batch norm")[1]
-    assert len(check(nn.Sequential(conv, norm, conv, norm).eval(), "batch norm", 1, 3, 4, 4)[1]) == 2
-
-
-@pytest.mark.parametrize(
-    ("fix", "settings", "words"),
-    [
-        ("slow kernel", {"kernel_size": 3, "padding": "same"}, "as a number"),
-        ("slow kernel", {"kernel_size": 3, "padding": 1, "padding_mode": "replicate"}, "padding_mode"),
-        ("flat convolution", {"kernel_size": 1, "stride": 2}, "x[:, :, ::s]"),
-    ],
-)
-def test_the_sentence_names_a_setting_that_the_edit_must_allow_for(fix, settings, words):
-    for given, is_named in ((settings, True), ({"kernel_size": settings["kernel_size"]}, False)):
-        with noting_where_layers_are_built():
-            layer = nn.Conv3d(3, 4, **given)
-        assert all((words in edit.what) == is_named for edit in check(layer, fix, 1, 3, 4, 8, 8)[1])
+    twice = Apply(lambda x, conv, norm: norm(conv(norm(conv(x)))), conv, norm)
+    assert len(check(twice, "batch norm", 1, 3, 4, 4)[1]) == 2
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
@@ -176,3 +162,39 @@ def test_a_loop_over_torchs_attention_layers_is_batched(batch_first):
     module = Apply(forward, encoder, nn.MultiheadAttention(8, 2, batch_first=batch_first))
     assert names(traced(module, 3, 2, 5, 8)).count("attention layer") == 6
     assert "attention layer" not in names(check(module, "frame loop", 3, 2, 5, 8)[0])
+
+
+def test_attention_weights_that_are_read_returned_or_kept_are_not_unused():
+    kept = []
+    for forward in (
+        lambda x, layer: layer(x, x, x)[1] @ x.transpose(0, 1),
+        lambda x, layer: layer(x, x, x),
+        lambda x, layer: (kept.append((pair := layer(x, x, x))[1]), pair[0])[1],
+        lambda x, layer: (pair := layer(x, x, x))[0] * float(pair[1].numpy().max()),
+    ):
+        assert not edited(traced(Apply(forward, nn.MultiheadAttention(8, 2)), 5, 2, 8), "unused weights")[1]
+
+
+def test_attention_is_left_alone_if_one_call_of_its_line_needs_the_weights():
+    def attend(x):
+        weights = (x @ x.mT).softmax(-1)
+        return weights @ x, weights
+
+    assert not edited(traced(Apply(lambda x: attend(attend(x)[0])), 2, 3, 6, 8), "attention")[1]
+
+
+def test_a_batched_loop_ends_before_a_step_that_would_mix_its_iterations():
+    def forward(x, conv):
+        return torch.stack([(maps := conv(frame).relu()) / maps.max() for frame in x.unbind(2)])
+
+    new, _ = check(Apply(forward, nn.Conv2d(3, 3, 1)), "frame loop", 2, 3, 4, 4, 4)
+    assert (names(new).count("relu"), names(new).count("max")) == (0, 4)
+
+
+def test_a_shift_that_leaves_channels_at_zero_keeps_its_zeros():
+    def forward(x):
+        out = torch.zeros_like(x)
+        out[:, 1:, :2] = x[:, :-1, :2]
+        return out
+
+    assert not edited(traced(Apply(forward), 1, 4, 8), "shift")[1]

@@ -10,12 +10,13 @@ from framecost.bench.planning.presets import shift_variants
 from framecost.bench.profiling import profiler
 from framecost.bench.profiling.timeline import OUTSIDE_OPERATORS, traffic_of
 from framecost.bench.records.case import Case
-from framecost.bench.records.profiles import Ceilings
+from framecost.bench.records.profiles import Ceilings, Part, Profile
 from framecost.bench.timing import ceilings
 from framecost.bench.timing.stopwatch import reorders_in
 from framecost.bench.workload.call import Call
 from framecost.reports.formats.markdown import render
 from framecost.reports.pages.movement import movement
+from framecost.reports.pages.profile import profile_report
 
 NET = """
 import time, torch
@@ -113,3 +114,16 @@ def test_ceilings_on_a_fake_clock(monkeypatch):
     assert ceilings.product_gmacs_per_s("float32", "cpu") == pytest.approx(1)
     # Out of a 1 MB cache: 4 MB read and 4 MB written in a millisecond.
     assert ceilings.copy_rates(10**6, "cpu")[1] == pytest.approx(8)
+
+
+@pytest.mark.parametrize(
+    ("copying_ms", "busy", "shown"),
+    [(75.0, True, False), (75.0, False, False), (18.5, True, False), (18.5, False, True), (35.5, True, True)],
+)
+def test_parts_that_cannot_be_those_of_the_call_are_withheld(copying_ms, busy, shown):
+    limits = Ceilings(gmacs_per_s={"float32": 50}, cached_gb_per_s=10, memory_gb_per_s=2, cache_bytes=1)
+    part = Part(layer="a", operator="aten::cat", kind="movement", ms=copying_ms, calls=1)
+    profile = Profile(parts=[part], remainder_ms=36.9 - copying_ms, lower_bound_ms=0, ceilings=limits, transfers=[])
+    row = record(kind="profile", latency_ms=36.9, ceiling_gmacs_per_s=50, profile=profile, busy=busy)
+    report = render(profile_report([row]).document)
+    assert (str(copying_ms) in report, "withheld" in report) == (shown, not shown)
