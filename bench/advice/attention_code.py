@@ -22,6 +22,8 @@ class Operand(NamedTuple):
     value: Value
     subscripts: str
     wanted_subscripts: str
+    # What the model does to `value` on its way into the product, such as "transpose". The fused call does that too.
+    taken_before: tuple[str, ...] = ()
 
 
 class Mask(NamedTuple):

@@ -71,6 +71,9 @@ class Step:
     def name(self) -> str:
         """The function's name, which is the same for `a * b`, `b * a`, `a.mul(b)` and `a.mul_(b)`."""
         name = getattr(self.function, "__name__", "")
+        if name == "__get__":
+            # The step reads a property, such as `x.mT`.
+            name = getattr(getattr(self.function, "__self__", None), "__name__", name)
         return _OPERATOR_NAMES.get(name, name.strip("_"))
 
     @cached_property

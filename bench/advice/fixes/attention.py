@@ -185,11 +185,13 @@ def _at_start_of_line(operand: Operand, product: Step, trace: Trace) -> tuple[Op
         subscripts = operand.subscripts
         if (factor := _scale_of(step)) is not None and not trace.writes[step]:
             scale *= factor
+            skipped = "scaling"
         elif _swaps_last_axes(before, after) and after.shape == (*before.shape[:-2], *before.shape[:-3:-1]):
             subscripts = subscripts[:-2] + subscripts[-2:][::-1]
+            skipped = "transpose"
         else:
             break
-        operand = operand._replace(value=earlier, subscripts=subscripts)
+        operand = operand._replace(value=earlier, subscripts=subscripts, taken_before=(skipped, *operand.taken_before))
     return operand, scale
 
 
@@ -243,9 +245,12 @@ def _lines(attention: _Attention, scale: str, dropout_p: str | None, trace: Trac
 def _legend(attention: _Attention, own_settings: Sequence[str]) -> str:
     """Explain the code's names. `own_settings` are the names of the numbers that differ between the line's calls."""
     sentences = [
-        "In place of all from the first product to the second. q, k and v are the queries, keys and values, before "
-        "any scaling or transposing of the last two axes on a product's own line."
+        "In place of the two products and the steps between them. "
+        "q, k and v are the queries, keys and values that the products multiply."
     ]
+    for operand in attention.operands:
+        if operand.taken_before:
+            sentences.append(f"Take {operand.name} before its {' and '.join(operand.taken_before)}.")
     names = mask_names(attention.before.masks)
     for mask in attention.before.masks:
         use = "is added to the scores" if mask.step.name == "add" else f"you give to {mask.step.name}"

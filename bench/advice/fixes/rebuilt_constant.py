@@ -8,7 +8,7 @@ from old steps to their replacements. Edits with the same advice and `key` are o
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 
 from torch import Tensor
@@ -22,23 +22,32 @@ from framecost.bench.advice.trace import Step, Trace, Value
 ORDER = -3
 _ADVICE = "This depends on no input, and is built again in every call. Build it once, and keep it for later calls."
 _LEGEND = (
-    "In place of the code that builds the tensor, once for each tensor. build() stands for that code, and x for the "
-    "tensor whose shape it follows. Give each tensor its own name, and add to the key any other setting that it uses."
+    "In place of the code that builds the tensor. build() stands for that code, and x for the tensor whose shape it "
+    "follows. Add to the key any other setting that it uses."
 )
 # These steps make a tensor of numbers that Python or NumPy has computed.
 _TAKING_PYTHONS_NUMBERS = ("tensor", "as_tensor", "new_tensor", "from_numpy", "built_outside_torch")
 # A tensor that was made in inference mode cannot take part in training, so that mode is in the key.
 _CACHE = """cache = vars(self).setdefault("_constants", {{}})
-key = ("{name}", x.shape, x.dtype, x.device, torch.is_inference_mode_enabled())"""
+key = ({name}, x.shape, x.dtype, x.device, torch.is_inference_mode_enabled())"""
 _LOOK_UP = """if key not in cache:
     cache[key] = build()
 y = cache[key]"""
 
 
-def _code(name: str, *, reads_weights: bool) -> Code:
-    """The code of a cache. Training changes the weights, so it empties the cache of whatever comes from them."""
-    cache = _CACHE.format(name=name)
-    legend = f"{_LEGEND} Empty the cache when you load other weights." if reads_weights else _LEGEND
+def _code(locations: Collection[str], *, reads_weights: bool) -> Code:
+    """The code of a cache, for the tensors that are finished at some `locations`.
+
+    Training changes the weights, so it empties the cache of whatever comes from them.
+    """
+    legend = _LEGEND
+    if len(locations) == 1:
+        cache = _CACHE.format(name=repr(*locations))
+    else:
+        cache = _CACHE.format(name="name")
+        legend += " Do so for each of the tensors, with a different string as its name."
+    if reads_weights:
+        legend += " Empty the cache when you load other weights."
     guarded = f"if {MAY_BE_TRAINING}:\n    cache.clear()\n    y = build()\nelse:\n{indented(_LOOK_UP)}"
     always = None if reads_weights else f"{comment(legend)}\n{cache}\n{_LOOK_UP}"
     return Code(always, f"{comment(legend)}\n{cache}\n{guarded}")
@@ -127,7 +136,7 @@ def edits(trace: Trace) -> Iterator[Edit]:
     for function, steps in by_function.items():
         replacements = _cached(steps, cache, trace)
         reads_weights = any(value.captured is not None for step in steps for value in _data_inputs(step))
-        code = _code(function.rpartition(".")[2], reads_weights=reads_weights)
+        code = _code({step.location for step in steps if replacements[step]}, reads_weights=reads_weights)
         for location, on_line in by_line(steps).items():
             replaced = {step: replacements[step] for step in on_line}
             yield Edit(_ADVICE, code, on_line[0], replaced, key=function, location=location)
