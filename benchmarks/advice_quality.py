@@ -72,7 +72,6 @@ def in_turn(styles):
         call()
         timer = TimerWithTheEditByHand(call, planted.by_hand(style).eval())
         adviser = Adviser(call, Case(model=style, frames=8, size=112), timer)
-        timer.run([adviser.model_vs_trace], 0)
         by_fix = {advice.fix: advice.ratio for advice in adviser.advise(8)[0]}
         if stated := by_fix.get(planted.STYLES[style].fix):
             gaps.append(abs(stated - (by_hand := timer.by_hand.ratio()[0])))

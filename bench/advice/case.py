@@ -50,14 +50,11 @@ def _build(case: Case) -> ReadyWorkload:
 
 
 def _make_adviser(ready: ReadyWorkload, effort: Effort) -> Adviser:
-    """Warm the model up, record its call as a trace, and time the model against that trace."""
+    """Warm the model up, and record its call as a trace."""
     call = ready.workload.call()
     timer = PairedTimer(call, ready.synchronise, effort)
     call.on_copies()()
-    adviser = Adviser(call, ready.case, timer)
-    # With a deadline that has passed, the timer takes only its minimum number of pairs.
-    timer.run([adviser.model_vs_trace], deadline=0)
-    return adviser
+    return Adviser(call, ready.case, timer)
 
 
 def _lines_and_edits(ready: ReadyWorkload, effort: Effort, latency_ms: float, *, tries_fixes: bool) -> AdviceWithIds:

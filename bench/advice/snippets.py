@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 # A model in eval mode may still be differentiated, as when it is fine-tuned with its batch norms frozen.
 MAY_BE_TRAINING = "self.training or torch.is_grad_enabled()"
-_COMMENT_WIDTH = 96
+# A comment of this width fits a terminal of 80 columns, where code is indented.
+_COMMENT_WIDTH = 76
 
 
 class Code(NamedTuple):
