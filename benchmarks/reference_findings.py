@@ -12,6 +12,7 @@ from framecost.reports.data.cells import (
     added_time,
     can_be_explained,
     is_baseline,
+    ratio_can_be_explained,
 )
 from framecost.reports.data.comparing import compare, is_slower, macs_over_baseline, quotient_of
 from framecost.reports.data.figures import Figure, fixed, number, ratio
@@ -42,7 +43,8 @@ def macs_and_time(records: Records) -> list[str]:
         return f"Beside {record.baseline}, {record.model} has {macs} times the macs, and takes {time} times as long."
 
     # Only a difference beyond the interval is a finding.
-    apart = [r for r in records if not r.ratio_interval[0] <= macs_over_baseline(r) <= r.ratio_interval[1]]
+    timed = filter(ratio_can_be_explained, records)
+    apart = [r for r in timed if not r.ratio_interval[0] <= macs_over_baseline(r) <= r.ratio_interval[1]]
     apart.sort(key=lambda record: record.latency_ratio / macs_over_baseline(record))
     return [" ".join(dict.fromkeys(map(sentence, (apart[0], apart[-1]))))] if apart else []
 
@@ -61,6 +63,8 @@ def small_3d_kernel(records: Records) -> list[str]:
 
 def _wins(pairs: crossovers.Pairs, metric: Metric, quantity: str) -> str:
     found = crossovers.crossing(pairs, metric)
+    if not found.is_compared:
+        return f"is not compared in {quantity}"
     if not found.bracket():
         if found.costlier or not found.cheaper:
             return f"{'loses' if found.costlier else 'ties'} in {quantity}"
@@ -97,6 +101,8 @@ def linear_against_joint(records: Records) -> list[str]:
         if own[0].stands_in_for:
             found.append(f"{name} is left out, as its time is that of our stand-in for {own[0].stands_in_for}.")
             continue
+        if not (can_be_explained(own[-1]) and can_be_explained(joint[-1])):
+            continue
         pairs = list(zip(own, joint, strict=True))
         speedup = _speedup(joint[-1], own[-1])
         found.append(
@@ -112,7 +118,9 @@ def at_each_length(records: Records) -> list[str]:
     """For each clip length, the approaches whose time is clearly within a tenth of their baseline's, or below it."""
     found = []
     for frames, rows in group(records, lambda record: record.frames).items():
-        timed = [row for row in rows if row.ratio_interval and can_be_explained(row) and not is_baseline(row)]
+        timed = [row for row in rows if row.ratio_interval and ratio_can_be_explained(row) and not is_baseline(row)]
+        if not timed:
+            continue
         cheap = [row.model for row in timed if row.ratio_interval[1] <= 1.1]
         dearest = max(timed, key=lambda row: row.latency_ratio)
         found.append(

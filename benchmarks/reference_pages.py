@@ -9,7 +9,8 @@ from reference_findings import PICTURES, SECTIONS
 from framecost.bench.records.files import LEDGER
 from framecost.bench.records.record import Record
 from framecost.bench.records.store import RESULTS, read_records
-from framecost.reports.data.joining import join
+from framecost.reports.data.cells import can_be_explained
+from framecost.reports.data.joining import join, with_baseline_details
 from framecost.reports.formats.document import Block
 from framecost.reports.formats.exports import write_report
 from framecost.reports.formats.markdown import escape
@@ -29,11 +30,6 @@ Brackets hold 95% intervals. Printed figures are the article's or a paper's.
 Macs are multiply-accumulates, T is frames, and N is patches in a frame.
 The manual has [the other terms](../../docs/method.md#terms).
 """
-LAUNCH_BOUND = (
-    "These runs are of one clip in float32, where the GPU mostly waits for Python to launch its kernels. "
-    "Their times do not compare the approaches, so no finding here rests on them."
-)
-WITHOUT_TIMES = ("What held", "What did not hold")
 REPEATING = """## Measuring them again
 
 ```sh
@@ -70,9 +66,14 @@ def report_in(run: Path) -> list[Block]:
     return report_of(records_in(run), View()).document
 
 
+def _can_be_shown(records: list[Record] | None) -> bool:
+    """Whether a run was made, and has some row that a finding may rest on. If not, its pictures are left out."""
+    return records is not None and any(map(can_be_explained, records))
+
+
 def _machine_page(folder: Path, said: set[str]) -> list[str]:
     """The findings of one machine, without those that are `said` already, as the exact ones are on any machine."""
-    runs = {run.name: records_in(run) for run in stored_runs() if run.parent == folder}
+    runs = {run.name: list(with_baseline_details(records_in(run))) for run in stored_runs() if run.parent == folder}
     first = next(iter(runs.values()))[0]
     timed = [record for records in runs.values() for record in records if record.latency_ms]
 
@@ -85,15 +86,16 @@ def _machine_page(folder: Path, said: set[str]) -> list[str]:
         f"{sum(bool(r.noisy) for r in timed)} have a wider interval than their effort aims for, and "
         f"{sum(r.busy for r in timed)} were timed while the machine was busy.",
     ]
-    sections = SECTIONS
-    if first.device != "cpu":
-        page.append(LAUNCH_BOUND)
-        sections = {heading: SECTIONS[heading] for heading in WITHOUT_TIMES}
-    for heading, findings in sections.items():
+    if left_out := sum(not can_be_explained(record) for record in timed):
+        page.append(
+            f"No finding compares the times of {left_out} of them, which ran on torch's slow kernel, are of a stand-in, "
+            "or are of a GPU that may have waited for Python to launch its kernels."
+        )
+    for heading, findings in SECTIONS.items():
         found = {line: name for name, find in findings if name in runs for line in find(runs[name])}
         lines = [f"- {escape(line)} ({link(name, name)})" for line, name in found.items() if line not in said]
         page += [f"### {heading}", "\n".join(lines)] if lines else []
-        pictures = [each for each in PICTURES.get(heading, ()) if each.partition("/")[0] in runs]
+        pictures = [each for each in PICTURES.get(heading, ()) if _can_be_shown(runs.get(each.partition("/")[0]))]
         pictures = [each for each in pictures if not (each.endswith("frames-seen") and each in said)]
         said.update(found, pictures)
         page += [f"![{RUNS[each.partition('/')[0]]['title']}]({folder.name}/{each}.png)" for each in pictures]

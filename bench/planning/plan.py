@@ -267,7 +267,10 @@ def repeated_baselines(
 
 
 def sweep_plan(suite: Suite, warn: Callable[[str], None]) -> Plan:
-    """Plan a sweep. A chosen baseline joins each group. An entry's baseline is used only if it is in the group."""
+    """Plan a sweep. A chosen baseline joins each group. An entry's baseline is used only if it is in the group.
+
+    A temporal block is judged by what it adds to a clip's cost, so the entries' baselines also join a group with one.
+    """
     request = first_request(suite)
     groups = expand(resolve(suite.models_and_blocks(), request, suite.limits(), later_text_values(suite)), suite)
     for sentence in warnings_for_unused_settings(list(itertools.chain(*groups)), _table_request(suite)):
@@ -278,7 +281,8 @@ def sweep_plan(suite: Suite, warn: Callable[[str], None]) -> Plan:
     for group in groups:
         members = set(group)
         baselines_in_group = with_baselines(group, chosen)
-        if not chosen:
+        has_block = any(case.is_block() and case.takes_whole_clips() for case in group)
+        if not (chosen or has_block):
             baselines_in_group = {
                 case: baselines_in_group[case] if baselines_in_group[case] in members else None for case in group
             }

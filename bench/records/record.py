@@ -208,7 +208,8 @@ class Record(
     drift_factor: float | None = Field(default=None, exclude=True)
     # Whether the baseline's count of macs is only a lower bound.
     baseline_is_undercounted: bool = Field(default=False, exclude=True)
-    baseline_is_launch_bound: bool = Field(default=False, exclude=True)
+    # Whether a finding may rest on the baseline's time. It may not if, for example, the baseline ran a slow kernel.
+    baseline_can_be_explained: bool = Field(default=True, exclude=True)
 
     def adding(self, *others: Measurement) -> "Record":
         """A copy with more measurements. Where much time is spent outside torch, the counts are marked incomplete."""

@@ -276,17 +276,24 @@ def _not_the_models_time(record: Record) -> list[str]:
     return [*marks, "stand-in"] if record.stands_in_for else marks
 
 
-def _other_marks(record: Record) -> str:
-    return "".join(f" ({mark})" for mark in _not_the_models_time(record))
+def other_marks(*records: Record) -> str:
+    """The marks "(launch-bound)" and "(stand-in)", each if it holds for any of the records."""
+    marks = dict.fromkeys(mark for record in records for mark in _not_the_models_time(record))
+    return "".join(f" ({mark})" for mark in marks)
 
 
 def can_be_explained(record: Record) -> bool:
-    """Whether a finding may compare the row's time, or explain it by macs or bytes.
+    """Whether a finding may compare the row's time with another model's or input's, or explain it by macs or bytes.
 
     A stored row from a GPU that has no device time may have waited for Python, as most did.
     """
     may_have_waited = record.device == "cuda" and record.launch_bound is None and "device" not in record.doubts
-    return not (_not_the_models_time(record) or may_have_waited)
+    return not (_not_the_models_time(record) or record.slow_kernel or may_have_waited)
+
+
+def ratio_can_be_explained(record: Record) -> bool:
+    """Whether a finding may rest on the row's ratio to its baseline, which takes both of their times."""
+    return can_be_explained(record) and record.baseline_can_be_explained
 
 
 def added_device_time(record: Record) -> str:
@@ -307,7 +314,7 @@ def _mean_mark(record: Record) -> str:
 
 
 def latency_marks(record: Record) -> str:
-    return _mean_mark(record) + slow_kernel_mark(record) + _other_marks(record) + _busy_mark(record)
+    return _mean_mark(record) + slow_kernel_mark(record) + other_marks(record) + _busy_mark(record)
 
 
 def flags(record: Record) -> list[str]:

@@ -195,10 +195,10 @@ def macs_over_baseline(record: Record) -> float | None:
     return record.macs / baseline_macs if baseline_macs else None
 
 
-def quotient_of(first: Record, second: Record, metric: Metric = LATENCY) -> float:
-    """The first row's figure over the second's, whatever their inputs. It is 1 if they cannot be compared."""
+def quotient_of(first: Record, second: Record, metric: Metric = LATENCY) -> float | None:
+    """The first row's figure over the second's, whatever their inputs. None if they cannot be compared."""
     comparison = compare(first, second, metric, any_input=True)
-    return comparison.ratio if comparison else 1
+    return None if comparison is None else comparison.ratio
 
 
 def _macs(record: Record) -> int:

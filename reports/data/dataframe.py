@@ -36,6 +36,10 @@ def frame_of(records: Sequence[Record], asked: Iterable[str] = ()) -> pd.DataFra
     frame = pd.DataFrame([record.model_dump() for record in records])
     other_columns = [name for name in frame if name not in _FIRST_COLUMNS]
     frame = frame[[name for name in _FIRST_COLUMNS if name in frame] + other_columns]
+    # An experiment's scores are nested, so each part also gets a column, such as `score.accuracy`.
+    for field in ("score", "tasks"):
+        if field in frame:
+            frame = frame.join(pd.json_normalize([{field: nested} if nested else {} for nested in frame[field]]))
     set_options = [option for record in records for option in record.options]
     for position, option in enumerate(dict.fromkeys([*asked, *set_options]), 1):
         # An option may have the name of a field, as `width` does. If the field is empty in every record, the field's

@@ -6,7 +6,8 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 import pandas as pd
 
 from framecost.bench.records.record import Machine, Record
-from framecost.reports.data.naming import group
+from framecost.reports.data.cells import can_be_explained
+from framecost.reports.data.naming import group, input_and_conditions
 
 
 def _possible_names(machine: Machine, all_machines: Collection[Machine]) -> list[str]:
@@ -174,8 +175,8 @@ def with_one_label_each(records: Sequence[Record]) -> Sequence[Record]:
 def with_baseline_details(records: Sequence[Record]) -> Sequence[Record]:
     """Copy to each row what a report must know of its baseline's row.
 
-    The row gets its baseline's label, and whether the baseline's macs are only a lower bound. If the baseline's time
-    is withheld, the row loses its ratio to that time.
+    The row gets its baseline's label, whether the baseline's macs are only a lower bound, and whether a finding may
+    rest on the baseline's time. If that time is withheld, the row loses its ratio to it.
     """
     model_labels = {(record.model, record.label) for record in records if record.label}
     # A record names only its baseline's model. If that model has several labels, the right one is unknown.
@@ -184,8 +185,7 @@ def with_baseline_details(records: Sequence[Record]) -> Sequence[Record]:
     baselines = [record for record in records if record.baseline == record.model]
     time_withheld = {(record.model, record.round) for record in baselines if "latency" in record.doubts}
     undercounted = {record.model for record in baselines if record.uncounted}
-
-    launch_bound = {(record.model, record.round, record.frames) for record in baselines if record.launch_bound}
+    unexplained = {(record.model, input_and_conditions(record)) for record in baselines if not can_be_explained(record)}
 
     def with_details(record: Record) -> Record:
         baseline = record.baseline
@@ -196,7 +196,7 @@ def with_baseline_details(records: Sequence[Record]) -> Sequence[Record]:
         return record.but(
             baseline_label=labels.get(baseline),
             baseline_is_undercounted=baseline in undercounted,
-            baseline_is_launch_bound=(baseline, record.round, record.frames) in launch_bound,
+            baseline_can_be_explained=(baseline, input_and_conditions(record)) not in unexplained,
         )
 
     return [with_details(record) for record in records]

@@ -142,6 +142,11 @@ def value(record: Record, axis: str) -> Any:
     return setting if isinstance(setting, Hashable) else str(setting)
 
 
+def input_and_conditions(record: Record) -> tuple[object, ...]:
+    """A key that is equal for rows with the same input, machine, threads, precision and other conditions."""
+    return cells.same_input(record), *(value(record, axis) for axis in CONDITIONS)
+
+
 def varies(records: Iterable[Record], axis: str) -> bool:
     return len({value(record, axis) for record in records}) > 1
 

@@ -135,6 +135,11 @@ def nth_colour(index: int) -> str:
     return list(COLOURS.values())[index % len(COLOURS)]
 
 
+def signed_percent_ticks(axis: Axis) -> None:
+    """Write the ticks of an axis of changes with their signs, as in +50% and -50%."""
+    axis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:+g}%" if tick else "0"))
+
+
 def log_x(axes: Axes, x_label: str, y_label: str) -> None:
     """Label both axes, and make x logarithmic. Call this after drawing the data, whose range decides the ticks."""
     axes.set(xscale="log", xlabel=x_label, ylabel=y_label)
@@ -183,7 +188,9 @@ def draw_lines(axes: Axes, lines: Sequence[Line]) -> list[tuple[float, float, st
             continue
         x, y, low, high = np.transpose(points)
         errors = [y - low, high - y] if (high > low).any() else None
-        axes.errorbar(x, y, errors, capsize=2, fillstyle="none", color=line_colour, marker=marker)
+        axes.errorbar(
+            x, y, errors, capsize=2, fillstyle="none", color=line_colour, marker=marker, label=plot_text(name, width=48)
+        )
         last_x, last_y, _, _ = points[-1]
         ends.append((last_x, last_y, name))
     return ends

@@ -11,7 +11,7 @@ from framecost.reports.data import cells
 from framecost.reports.data.cells import LATENCY, PARAMS, PEAK_MEMORY, columns_of, plain_columns
 from framecost.reports.data.figures import exact, number
 from framecost.reports.data.naming import approach, published_name, row_name, value
-from framecost.reports.data.words import sentences, texts_that_apply
+from framecost.reports.data.words import distinct, sentences, texts_that_apply
 from framecost.reports.formats.document import MISSING, Block, Columns, Heading, Report, Table, section, table_of
 from framecost.reports.sections import accuracy, findings, provenance
 from framecost.reports.sections.added_cost import added_to_baseline
@@ -151,10 +151,15 @@ def _paper_caption(records: Sequence[Record]) -> str:
 
 def _paper_notes(records: Sequence[Record]) -> str:
     """The footnotes that explain the symbols and marks in a paper's table."""
+    baselines = distinct(cells.baseline(record) for record in records if record.latency_ratio)
+    without_flow = "GMACs and added time" if baselines else "GMACs"
     notes = {
+        f"Added time is over {baselines} on the same input, with its 95% interval.": baselines,
         "≥ leaves out some of the work.": any(record.uncounted for record in records),
         "† is reconstructed from the paper.": any(record.is_reconstruction() for record in records),
-        "GMACs leave out optical flow.": any(record.flow_ms or "two-stream" in record.model for record in records),
+        f"{without_flow} leave out optical flow.": any(
+            record.flow_ms or "two-stream" in record.model for record in records
+        ),
     }
     return sentences(*texts_that_apply(notes), provenance.mark_notes(records))
 
@@ -202,7 +207,7 @@ def _optional_columns(records: Sequence[Record]) -> Columns[Record]:
 
 
 def paper_table(records: Sequence[Record]) -> Table:
-    """The efficiency table that a paper prints: each model's input, parameters, macs, latency and memory."""
+    """The efficiency table that a paper prints: each model's input, parameters, macs, times and memory."""
     setup: Columns[Record] = {**_backbone_column(records), "Frames": _frames_cell, "Size": _size_cell}
     optional = _optional_columns(records)
 
@@ -211,7 +216,12 @@ def paper_table(records: Sequence[Record]) -> Table:
         columns |= {"GMACs × views": _macs_and_views, "GMACs per video": cells.per_video}
     else:
         columns["GMACs"] = cells.per_view
-    columns |= {"Latency (ms)": LATENCY.with_marks, "Memory (MB)": PEAK_MEMORY, **optional}
+    columns |= {
+        "Latency (ms)": LATENCY.with_marks,
+        "Added time": cells.added_time,
+        "Memory (MB)": PEAK_MEMORY,
+        **optional,
+    }
 
     times = ["latency_ms", "flow_ms"] if any(map(cells.reads_flow, records)) else ["latency_ms"]
     for_csv: Columns[Record] = {
@@ -224,6 +234,7 @@ def paper_table(records: Sequence[Record]) -> Table:
         "GMACs per video": cells.per_video,
         **plain_columns([*times, "peak_memory_mb"]),
         **optional,
+        **plain_columns(["latency_ratio"] if any(record.latency_ratio for record in records) else []),
     }
     caption = _paper_caption(records)
     table = table_of("efficiency", records, columns, caption, plain=for_csv, notes=_paper_notes(records))

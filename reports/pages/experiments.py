@@ -121,11 +121,16 @@ def _fastest_solver_finding(records: Sequence[Record]) -> str:
     solvers = [record for record in timed if record.score and record.score.accuracy >= _SOLVED]
     if not solvers:
         return f"No model reaches {_SOLVED}."
-    fastest, *others = solvers
+    comparable = list(filter(cells.can_be_explained, solvers))
+    if not comparable:
+        return f"{_SOLVED} is reached by {listed(map(row_name, solvers))}."
+    fastest, *others = comparable
     time = total_time(fastest)
     tied = [row_name(record) for record in others if total_time(record).low < time.high]
     finding = f"The cheapest that reaches {_SOLVED} is {row_name(fastest)}, at {number(time.middle)} ms."
-    return finding + within_the_noise(tied)
+    left_out = [row_name(record) for record in solvers if not cells.can_be_explained(record)]
+    exception = f"That leaves out {listed(left_out)}, whose time cannot be compared." if left_out else ""
+    return sentences(finding + within_the_noise(tied), exception)
 
 
 def against_the_article(records: Sequence[Record]) -> list[str]:

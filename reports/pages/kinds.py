@@ -7,7 +7,7 @@ from framecost.bench.records.record import Record
 from framecost.errors import InputError
 from framecost.reports.data.drift import corrected_for_drift
 from framecost.reports.data.joining import with_baseline_details, with_one_label_each
-from framecost.reports.data.naming import with_distinct_names
+from framecost.reports.data.naming import users_rows, with_distinct_names
 from framecost.reports.formats.document import Report
 from framecost.reports.pages import (
     comparison,
@@ -128,6 +128,9 @@ def report_of(records: Sequence[Record], view: View | None = None) -> Report:
     records = with_one_label_each(records)
     records = with_baseline_details(records)
     records = corrected_for_drift(records)
+    if users_rows(records):
+        # In a report about the user's model, our models are only rivals, so the checks of their claims are left out.
+        records = [record.but(claims=[]) for record in records]
 
     # A profile that failed has nothing for its own page, and a sweep's page gives the cause.
     has_failed_profile = any(record.run.kind == "profile" and record.profile is None for record in records)

@@ -94,7 +94,7 @@ def _draw_overheads(shifts: Sequence[Record], figure: Figure) -> None:
 
 def shift_findings(records: Sequence[Record]) -> list[str]:
     """Say what each implementation costs at one fraction."""
-    timed = [record for record in _shift_rows(records) if record.latency_ratio and cells.can_be_explained(record)]
+    timed = [record for record in _shift_rows(records) if record.latency_ratio and cells.ratio_can_be_explained(record)]
     by_fraction = group(timed, lambda record: value(record, "fraction"))
     if not by_fraction:
         return []

@@ -17,6 +17,7 @@ from framecost.reports.formats.document import Block, Columns, Command, Heading,
 from framecost.reports.sections import accuracy, findings, provenance, runtimes
 from framecost.reports.sections.ablation import Ablation, ablation_section, ablations, paper_tables
 from framecost.reports.sections.added_cost import added_to_baseline
+from framecost.reports.sections.block_scaling import BlockScaling
 from framecost.reports.sections.budgets import Budget, Fit
 from framecost.reports.sections.cameras import Candidates
 from framecost.reports.sections.crossovers import Crossover, crossover_findings, crossover_section, crossovers_of
@@ -89,6 +90,8 @@ class _Sweep:
     axes: Axes
     # Those of "frames" and "size" that were swept. The report shows how the costs grow along them.
     scaling_axes: Sequence[str]
+    # What any temporal block and its rivals add to their baselines along those axes.
+    block_scaling: BlockScaling
     # The models that were measured with several values of their own options.
     ablations: Sequence[Ablation]
     # For each axis that leaves the work as it is, such as the threads, the speed-ups along it.
@@ -254,6 +257,7 @@ def _analyse(records: Sequence[Record], view: View) -> _Sweep:
         records=records,
         axes=axes,
         scaling_axes=scaling_axes,
+        block_scaling=BlockScaling(records, axes, scaling_axes),
         ablations=ablated,
         speedups=speedups_of(records, axes),
         crossovers=crossovers_of(records, axes) if "frames" in scaling_axes else [],
@@ -292,7 +296,7 @@ def _findings(sweep: _Sweep) -> list[str]:
     axes = sweep.axes
     lines = [*sweep.cameras.findings(), *sweep.budget.findings(sweep.fits), *stream_findings(records, axes)]
     if not lines:
-        lines += _users_model_finding(sweep)
+        lines += sweep.block_scaling.findings() or _users_model_finding(sweep)
     lines += accuracy.front_findings(accuracy.supplied(records))
     if "machine" in axes.shared:
         lines += machine_findings(records, axes)
@@ -305,6 +309,8 @@ def _findings(sweep: _Sweep) -> list[str]:
     compares_only_models = not (axes.swept or sweep.stream_tables)
     if compares_only_models or not lines:
         lines += findings.table_findings(records) or findings.fewest_macs(records)
+    elif sweep.scaling_axes:
+        lines += findings.slow_kernels(records)
     return lines
 
 
@@ -319,13 +325,15 @@ def _body(sweep: _Sweep) -> list[Block]:
         *sweep.stream_tables,
         *sweep.paper_tables,
         *section("What fits the budget", *sweep.budget_tables),
+        *sweep.block_scaling.section(),
         *ablation_section(sweep.ablations),
         *accuracy.accuracy_section(accuracy.supplied(records)),
         *parts_section(_video_language_rows(sweep)),
         *speedup_section(sweep.speedups),
     ]
     for axis in sweep.scaling_axes:
-        body += scaling_section(records, axes, axis, sweep.budget.ms)
+        # A block's cost is lost in a plot of whole networks, so its own figure takes their place.
+        body += scaling_section(records, axes, axis, sweep.budget.ms, with_plots=not sweep.block_scaling.metrics)
     if not (sweep.scaling_axes or sweep.ablations or "machine" in axes.shared):
         body += added_to_baseline(records)
         body += latency_against_macs(records)
@@ -345,7 +353,9 @@ def _body(sweep: _Sweep) -> list[Block]:
 def _main_table(sweep: _Sweep) -> Table:
     """The table that --format prints: the first of the report's tables that the sweep has."""
     # As CSV, a paper's table is replaced by the full figures of all cases.
-    for_papers = [replace(table, plain=sweep.all_cases.plain) for table in sweep.paper_tables]
+    for_papers = [
+        replace(table, plain=sweep.all_cases.plain) for table in (*sweep.block_scaling.tables(), *sweep.paper_tables)
+    ]
     tables = [*sweep.pivot_tables, *sweep.cameras.tables(), *sweep.stream_tables, *for_papers, sweep.all_cases]
     return tables[0]
 
@@ -368,10 +378,16 @@ def _overview_table(sweep: _Sweep, axis: str) -> Table:
     models_with_flow = {model_name(record) for record in records if record.flow_ms}
     if models_with_flow:
         flow_table = pivot("flow", records, sweep.axes, METRICS["flow_ms"], ["model"], [axis])
-        flow_rows = [[f"{name}'s flow", *rest] for name, *rest in flow_table.rows if name in models_with_flow]
-        table = replace(table, rows=[*table.rows, *flow_rows])
-    # A narrow terminal leaves out the `spare` columns, in their order. The first and last values of the axis say the
-    # most, so only the values between are spare, and every second one of those goes first.
+        for (name, *rest), source in zip(flow_table.rows, flow_table.sources, strict=True):
+            if name in models_with_flow:
+                table = replace(table, rows=[*table.rows, [f"{name}'s flow", *rest]], sources=[*table.sources, source])
+    return table
+
+
+def _with_spare_columns(table: Table, records: Sequence[Record], axis: str) -> Table:
+    """Choose the columns that a narrow terminal leaves out of a table that has one for each value of `axis`."""
+    # The first and last values of the axis say the most, so only the values between are spare, and every second one of
+    # those goes first.
     value_count = len({value(record, axis) for record in records})
     first_value_column = len(table.headers) - value_count
     inner_headers = table.headers[first_value_column + 1 : -1]
@@ -387,7 +403,11 @@ def _terminal_table(sweep: _Sweep) -> Table:
     if answers:
         return answers[0]
     axis = _main_axis(sweep)
-    return on_screen(sweep.records) if axis is None else _overview_table(sweep, axis)
+    if axis is None:
+        return on_screen(sweep.records)
+    added_tables = sweep.block_scaling.tables()
+    table = added_tables[0] if added_tables else _overview_table(sweep, axis)
+    return _with_spare_columns(table, sweep.records, axis)
 
 
 def _uses_symbols(sweep: _Sweep, view: View) -> bool:

@@ -130,7 +130,10 @@ def front_findings(rows: Sequence[Scored]) -> list[str]:
     if len(rows) < 2:
         return []
     by_macs = [row_name(point.scored.record) for point in _front(rows, _MACS)]
-    by_time = [row_name(point.scored.record) for point in _front(rows, _TIME)]
+    by_time = []
+    # One time that is not its model's own, as on a slow kernel, can change which of the other rows are on the front.
+    if all(cells.can_be_explained(row.record) for row in rows):
+        by_time = [row_name(point.scored.record) for point in _front(rows, _TIME)]
     opening = "On the Pareto front of accuracy against"
     if by_macs and by_time:
         if set(by_macs) == set(by_time):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
 from framecost.bench.records.record import Record
 from framecost.reports.data import cells
@@ -16,12 +16,12 @@ from framecost.reports.data.comparing import macs_over_baseline
 from framecost.reports.data.figures import change, percent, share
 from framecost.reports.data.naming import group, row_name
 from framecost.reports.formats.document import Plot
-from framecost.reports.formats.plots import colour, is_narrow, make_room, plot_text
+from framecost.reports.formats.plots import colour, is_narrow, make_room, plot_text, signed_percent_ticks
 
 # A chart with more bars than this is left out.
 _MOST_BARS = 64
-# The axis is logarithmic and so has no zero. Bars start at this percentage.
-_AXIS_START = 0.04
+# The axis reaches at least this percentage, so that a negligible cost does not fill the chart.
+_SHORTEST_AXIS = 10
 # A bar's thickness, where the rows are 1 apart.
 _THICKNESS = 0.74
 # If the extra bytes that a model moves are at most this share of all that it moves, their measured time is noise.
@@ -30,6 +30,7 @@ _NEGLIGIBLE_EXTRA_BYTES = 0.05
 # percentage is at least this share of the time's percentage.
 _LEAST_MACS_PER_TIME = 0.25
 _GREY = "#777777"
+_INTERVAL_GREY = "#444444"
 _MOVEMENT_STYLE: dict[str, Any] = {"facecolor": "white", "hatch": "//////", "linewidth": 0.6}
 _FLOW_STYLE: dict[str, Any] = {"facecolor": "none", "linewidth": 0.7, "linestyle": ":"}
 
@@ -46,7 +47,6 @@ class Bar(NamedTuple):
     movement_share: float | None
     # The time of optical flow, which comes on top of `amount`.
     flow: float
-    label: str
 
 
 def _movement_share(record: Record, added_ms: float) -> float | None:
@@ -66,7 +66,7 @@ def _macs_bar(record: Record) -> Bar | None:
     ratio = macs_over_baseline(record)
     if ratio is None:
         return None
-    return Bar(record, 100 * (ratio - 1), interval=None, movement_share=0, flow=0, label=change(ratio))
+    return Bar(record, 100 * (ratio - 1), interval=None, movement_share=0, flow=0)
 
 
 def _time_bar(record: Record) -> Bar | None:
@@ -77,8 +77,7 @@ def _time_bar(record: Record) -> Bar | None:
     # The baseline's time is latency_ms / ratio.
     added_ms = record.latency_ms * (1 - 1 / ratio)
     flow = 0 if record.flow_ms is None else 100 * record.flow_ms * ratio / record.latency_ms
-    label = change(ratio, record.ratio_interval, brackets=False) + cells.slow_kernel_mark(record)
-    return Bar(record, 100 * (ratio - 1), (low, high), _movement_share(record, added_ms), flow, label)
+    return Bar(record, 100 * (ratio - 1), (low, high), _movement_share(record, added_ms), flow)
 
 
 def bars_of(records: Sequence[Record]) -> list[Bar]:
@@ -88,21 +87,11 @@ def bars_of(records: Sequence[Record]) -> list[Bar]:
     return [bar for bar in bars if bar is not None]
 
 
-def _heading(bar: Bar) -> str:
-    """The words before the baseline's name, in the heading that the bar stands under."""
-    low, high = bar.interval or (bar.amount, bar.amount)
-    if high < 0:
-        return "Saved on"
-    if bar.interval and low <= 0:
-        return "Within the noise of"
-    return "Added to"
-
-
 def _is_arithmetic(bar: Bar) -> bool:
     """Whether the macs changed enough to account for the part of the time that is not data movement."""
     if bar.movement_share is None:
         return False
-    if abs(bar.amount) < _AXIS_START:
+    if bar.amount == 0:
         return True
     macs_ratio = macs_over_baseline(bar.record)
     # Macs that are unknown, or that are zero, account for none of the time.
@@ -110,43 +99,46 @@ def _is_arithmetic(bar: Bar) -> bool:
     return macs_percent / bar.amount >= _LEAST_MACS_PER_TIME * (1 - bar.movement_share)
 
 
-def _full_label(bar: Bar, *, is_brief: bool) -> str:
-    """The bar's percentage, with its optical flow, and with its data movement if that is a tenth or more."""
-    label = bar.label
-    is_clearly_slower = bar.interval is not None and bar.interval[0] > 0
-    if is_clearly_slower and not is_brief and bar.movement_share is not None and bar.movement_share >= 0.1:
+def _label(bar: Bar, *, is_brief: bool) -> str:
+    """The bar's percentage, with its interval, its optical flow, and its data movement if that is a tenth or more.
+
+    A brief label has no data movement, and has the interval only if that includes zero.
+    """
+    record = bar.record
+    ratio = 1 + bar.amount / 100
+    if bar.interval is None:
+        return change(ratio)
+    low, high = bar.interval
+    label = change(ratio, record.ratio_interval, brackets=not is_brief or low <= 0 <= high)
+    label += cells.slow_kernel_mark(record) + cells.other_marks(record)
+    if low > 0 and not is_brief and bar.movement_share is not None and bar.movement_share >= 0.1:
         label += f", {share(bar.movement_share)} of it movement"
     if bar.flow:
         label += f", flow {percent(bar.flow / 100)}"
     return label
 
 
-def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> float:
-    """Draw one bar with its label, and return the x at which the bar ends. A saving also points to the right."""
-    sign = -1 if bar.amount < 0 else 1
-    bar_colour = colour(bar.record)
-    length = max(_AXIS_START, sign * bar.amount)
-    # On a logarithmic axis, the lengths of stacked parts would not show their shares. So the bar is split in its
-    # thickness instead: into a filled stripe, and a hatched stripe for data movement.
-    top = y - _THICKNESS / 2
-    hatched_thickness = 0 if bar.movement_share is None else _THICKNESS * bar.movement_share
-    draw_stripe = partial(axes.barh, width=length - _AXIS_START, left=_AXIS_START, align="edge", edgecolor=bar_colour)
-    opacity = 0.85 if _is_arithmetic(bar) else 0.3
-    draw_stripe(top, height=_THICKNESS - hatched_thickness, color=bar_colour, linewidth=0.6, alpha=opacity)
-    if hatched_thickness:
-        draw_stripe(top + _THICKNESS - hatched_thickness, height=hatched_thickness, **_MOVEMENT_STYLE)
+def _extent(bar: Bar) -> tuple[float, float]:
+    """The least and the greatest x that a bar reaches from zero, with its interval and its optical flow."""
+    ends = [0, bar.amount, bar.amount + bar.flow, *(bar.interval or ())]
+    return min(ends), max(ends)
 
-    right_end = length
+
+def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> None:
+    """Draw one bar from zero, to the right for a cost and to the left for a saving. Its label stands to its right."""
+    bar_colour = colour(bar.record)
+    movement = 0 if bar.movement_share is None else bar.amount * bar.movement_share
+    draw_part = partial(axes.barh, y, height=_THICKNESS, edgecolor=bar_colour)
+    draw_part(bar.amount - movement, color=bar_colour, linewidth=0.6, alpha=0.85 if _is_arithmetic(bar) else 0.3)
+    if movement:
+        draw_part(movement, left=bar.amount - movement, **_MOVEMENT_STYLE)
+    if bar.flow:
+        draw_part(bar.flow, left=bar.amount, **_FLOW_STYLE)
     if bar.interval:
-        low, high = sorted(max(_AXIS_START, sign * end) for end in bar.interval)
-        axes.errorbar(length, y, xerr=[[length - low], [high - length]], color=_GREY, linewidth=0.9, capsize=2)
-        right_end = high
-    if bar.flow and sign > 0:
-        axes.barh(y, width=bar.flow, height=_THICKNESS, left=length, edgecolor=bar_colour, **_FLOW_STYLE)
-        right_end = max(right_end, length + bar.flow)
-    label = _full_label(bar, is_brief=is_brief)
+        axes.plot(bar.interval, [y, y], color=_INTERVAL_GREY, linewidth=0.9, marker="|", markersize=4)
+    _, right_end = _extent(bar)
+    label = _label(bar, is_brief=is_brief)
     axes.annotate(label, (right_end, y), xytext=(4, 0), textcoords="offset points", va="center", size="small")
-    return right_end
 
 
 def _draw_legend(bars: Sequence[Bar], figure: Figure) -> None:
@@ -160,31 +152,35 @@ def _draw_legend(bars: Sequence[Bar], figure: Figure) -> None:
 
 
 def _draw_bars(bars: Sequence[Bar], x_label: str, figure: Figure) -> None:
-    """Draw the bars from the top down, under a heading for each baseline and direction, with the longest first."""
+    """Draw the bars from the top down, under a heading for each baseline, with the costliest first."""
     axes = figure.subplots()
     y = 0.0
-    # The axis reaches at least 10%.
-    right_end = 10.0
     names_by_y = {}
-    for baseline, bars_of_baseline in group(bars, lambda bar: cells.baseline(bar.record)).items():
-        for words, members in sorted(group(bars_of_baseline, _heading).items()):
-            heading = plot_text(f"{words} {baseline}")
-            axes.annotate(heading, (_AXIS_START, y), (3, 0), textcoords="offset points", va="center", weight="bold")
-            for bar in sorted(members, key=lambda bar: -abs(bar.amount)):
-                name = plot_text(row_name(bar.record), width=22 if is_narrow(figure) else 36)
-                # A name that wraps needs a higher row.
-                row_height = max(1, 0.9 * (1 + name.count("\n")))
-                centre = y + (1 + row_height) / 2
-                names_by_y[centre] = name
-                right_end = max(right_end, _draw_bar(axes, centre, bar, is_brief=is_narrow(figure)))
-                y += row_height
-            # This leaves room for the next heading.
-            y += 1.3
+    for baseline, members in group(bars, lambda bar: cells.baseline(bar.record)).items():
+        heading = plot_text(f"Over {baseline}")
+        axes.annotate(heading, (0, y), (4, 0), textcoords="offset points", va="center", weight="bold")
+        for bar in sorted(members, key=lambda bar: -bar.amount):
+            name = plot_text(row_name(bar.record), width=22 if is_narrow(figure) else 36)
+            # A name that wraps needs a higher row.
+            row_height = max(1, 0.9 * (1 + name.count("\n")))
+            centre = y + (1 + row_height) / 2
+            names_by_y[centre] = name
+            _draw_bar(axes, centre, bar, is_brief=is_narrow(figure))
+            y += row_height
+        # This leaves room for the next heading.
+        y += 1.3
 
     make_room(figure, lines=1.3 * y + 5, exactly=True)
-    axes.set(xscale="log", xlim=(_AXIS_START, 1.3 * right_end), ylim=(y - 0.6, -0.7), xlabel=x_label)
-    axes.xaxis.set(major_locator=LogLocator(numticks=12), minor_locator=NullLocator())
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda tick, _: f"{tick:g}%"))
+    left_ends, right_ends = zip(*map(_extent, bars), strict=True)
+    left = min(left_ends)
+    # The labels stand to the right of zero, so the axis reaches at least as far there as it does to the left.
+    right = max(*right_ends, -left, _SHORTEST_AXIS)
+    margin = 0.03 * (right - left)
+    axes.set(xlim=(left - margin, right + margin), ylim=(y - 0.6, -0.7), xlabel=x_label)
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.spines["left"].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(4 if is_narrow(figure) else 6, steps=[1, 2, 2.5, 5, 10]))
+    signed_percent_ticks(axes.xaxis)
     axes.set_yticks(list(names_by_y), list(names_by_y.values()))
     axes.tick_params(axis="y", length=0)
     axes.tick_params(axis="x", labelsize="x-small" if is_narrow(figure) else "medium")
@@ -201,12 +197,12 @@ def added_to_baseline(records: Sequence[Record]) -> list[Plot]:
         return []
     shows_macs = bars[0].interval is None
     if shows_macs:
-        draw = partial(_draw_bars, bars, "Share of the baseline's macs (counted)")
+        draw = partial(_draw_bars, bars, "Change in macs (counted)")
         return [Plot("added-to-baseline", "The macs that each model adds to its baseline", draw)]
     caption = (
-        "Each bar is the measured time that a model adds to its baseline, or saves, with its 95% interval. The axis "
-        "is logarithmic. The hatched share of a bar's thickness is data movement. The rest counts as arithmetic, with "
-        "any overheads. It is pale where the macs cannot account for it, or where movement was not measured."
+        "Each bar is the measured time that a model adds to its baseline, with its 95% interval. A saving points to "
+        "the left. The hatched part is data movement. The rest counts as arithmetic, with any overheads. It is pale "
+        "where the macs cannot account for it, or where movement was not measured."
     )
-    draw = partial(_draw_bars, bars, "Share of the baseline's time (measured)")
+    draw = partial(_draw_bars, bars, "Change in time (measured)")
     return [Plot("added-to-baseline", "The time that each model adds to its baseline", draw, caption)]

@@ -21,7 +21,7 @@ from framecost.reports.data.comparing import (
     wrongly_ranked,
 )
 from framecost.reports.data.figures import change, number, share
-from framecost.reports.data.naming import CONDITIONS, group, row_name, users_rows, value, without_flow
+from framecost.reports.data.naming import group, input_and_conditions, model_name, row_name, users_rows, without_flow
 from framecost.reports.data.words import distinct, listed, within_the_noise
 
 # A model sees order nearly for free if it adds less than this share to its baseline's time.
@@ -71,7 +71,7 @@ def _baseline_ratios(records: Sequence[Record]) -> list[_BaselineRatio]:
     """The ratios of the rows that were timed against a baseline, with the smallest first."""
     rows = []
     for record in _timed(records):
-        comparison = None if record.baseline_is_launch_bound else against_baseline(record)
+        comparison = against_baseline(record) if cells.ratio_can_be_explained(record) else None
         if comparison is not None and comparison.interval is not None and not cells.is_baseline(record):
             rows.append(_BaselineRatio(record, comparison.ratio, comparison.interval, comparison.sign))
     return sorted(rows, key=lambda row: row.ratio)
@@ -85,11 +85,6 @@ def _macs_clause(record: Record) -> str:
     if macs_ratio == 1:
         return ", with the same macs"
     return f", for {change(macs_ratio)} in macs"
-
-
-def _timed_name(record: Record) -> str:
-    """A row's name in a sentence about its time. A remark follows if the time lacks optical flow or is overstated."""
-    return without_flow(record) + cells.slow_kernel_mark(record)
 
 
 def _adding_order_sensitivity(records: Sequence[Record]) -> list[Record]:
@@ -115,14 +110,14 @@ def cheapest_order_sensitivity(records: Sequence[Record]) -> list[str]:
     # A row whose interval ends below 1 saves time, and so is not an addition to its baseline.
     nearly_free = [row for row in rows if 1 <= row.interval[1] < 1 + _NEARLY_FREE]
     if nearly_free:
-        names = listed(f"{_timed_name(row.record)} {row}" for row in nearly_free)
+        names = listed(f"{without_flow(row.record)} {row}" for row in nearly_free)
         return [f"Seeing order can cost under {_NEARLY_FREE:.0%} of the baseline's time: {names}."]
     additions = [row for row in rows if row.sign >= 0]
     if not additions:
         return []
     cheapest, *others = additions
-    tied = [_timed_name(row.record) for row in others if row.interval[0] <= cheapest.interval[1]]
-    finding = f"The cheapest addition that lets a baseline see order is {_timed_name(cheapest.record)}: {cheapest}."
+    tied = [without_flow(row.record) for row in others if row.interval[0] <= cheapest.interval[1]]
+    finding = f"The cheapest addition that lets a baseline see order is {without_flow(cheapest.record)}: {cheapest}."
     return [finding + within_the_noise(tied, _MOST_TIES)]
 
 
@@ -131,8 +126,8 @@ def _largest_addition(rows: Sequence[_BaselineRatio]) -> list[str]:
     largest, *others = reversed(rows)
     if largest.sign <= 0:
         return []
-    tied = [_timed_name(row.record) for row in others if row.interval[1] >= largest.interval[0]]
-    name = _timed_name(largest.record)
+    tied = [without_flow(row.record) for row in others if row.interval[1] >= largest.interval[0]]
+    name = without_flow(largest.record)
     finding = f"{name} adds the largest share to its baseline's time: {largest}{_macs_clause(largest.record)}."
     return [finding + within_the_noise(tied, _MOST_TIES)]
 
@@ -149,7 +144,9 @@ def _slower_by_data_movement(rows: Sequence[_BaselineRatio]) -> list[str]:
         if sign > 0 and macs_over_baseline(record) == 1 and _moves_more_data(record):
             longer = change(ratio, interval, brackets=False).lstrip("+")
             extra_mb = number(record.extra_bytes_moved, unit=1e6)
-            return [f"{_timed_name(record)} adds no macs, yet takes {longer} longer. It moves {extra_mb} MB more data."]
+            return [
+                f"{without_flow(record)} adds no macs, yet takes {longer} longer. It moves {extra_mb} MB more data."
+            ]
     return []
 
 
@@ -158,7 +155,7 @@ def _faster_by_fewer_macs(rows: Sequence[_BaselineRatio]) -> list[str]:
     faster = [row for row in rows if row.sign < 0 and _has_fewer_macs_than_baseline(row.record)]
     if not faster:
         return []
-    names = listed(_timed_name(row.record) for row in faster)
+    names = listed(without_flow(row.record) for row in faster)
     up_to = "up to " if len(faster) > 1 else ""
     return [f"Less arithmetic saves time in {names}: {up_to}{share(1 - faster[0].ratio)}."]
 
@@ -169,7 +166,7 @@ def _verdict(row: _BaselineRatio) -> str:
     relation = {1: "is slower than", -1: "is faster than", 0: "cannot be told from"}[row.sign]
     # A record has `mean_ms` only if some of its calls are much slower than the median, which the ratio is based on.
     quantity = "its median call" if record.mean_ms else "time"
-    return f"{_timed_name(record)} {relation} {cells.baseline(record)}: {row} in {quantity}{_macs_clause(record)}."
+    return f"{without_flow(record)} {relation} {cells.baseline(record)}: {row} in {quantity}{_macs_clause(record)}."
 
 
 def launch_bound(records: Sequence[Record]) -> list[str]:
@@ -180,6 +177,17 @@ def launch_bound(records: Sequence[Record]) -> list[str]:
     return [
         f"In {listed(map(row_name, waiting))}, the GPU waits for Python in over a fifth of each call. "
         "Compare the device times, or give a larger --batch."
+    ]
+
+
+def slow_kernels(records: Sequence[Record]) -> list[str]:
+    """Name the models that ran on torch's slow kernel, whose times there the other findings leave out."""
+    names = [model_name(record) for record in records if record.slow_kernel and record.latency_ms]
+    if not names:
+        return []
+    return [
+        f"Where torch ran {listed(names)} on a slow kernel, the findings leave that time out. "
+        "A larger --batch or --size usually avoids the kernel."
     ]
 
 
@@ -260,17 +268,17 @@ def fastest(records: Sequence[Record]) -> list[str]:
     ranked = sorted(timed, key=time_of)
     best = ranked[0]
     worst = ranked[-1]
-    name = _timed_name(best)
+    name = without_flow(best)
     latency = LATENCY.figure(best).with_margin("ms")
     at_input = _input_clause(timed, records)
     if best is worst:
         memory = f", in {PEAK_MEMORY(best)} MB" if best.peak_memory_mb else ""
         return [f"{name} takes {latency}{at_input}{memory}."]
     if not is_slower(worst, best):
-        return [f"{name} takes {latency}, and {_timed_name(worst)}, the slowest, cannot be told from it."]
-    tied = [_timed_name(record) for record in ranked[1:] if not is_slower(record, best)]
+        return [f"{name} takes {latency}, and {without_flow(worst)}, the slowest, cannot be told from it."]
+    tied = [without_flow(record) for record in ranked[1:] if not is_slower(record, best)]
     tie = f", within the noise of {listed(tied, _MOST_TIES)}" if tied else ""
-    slowest = f"{_timed_name(worst)} takes {number(quotient_of(worst, best), digits=2)} times as long."
+    slowest = f"{without_flow(worst)} takes {number(quotient_of(worst, best), digits=2)} times as long."
     return [f"{name} is the fastest{at_input}, at {latency}{tie}. {slowest}"]
 
 
@@ -287,39 +295,34 @@ def fewest_macs(records: Sequence[Record]) -> list[str]:
         return [f"{row_name(least)} takes {gmacs}{at_input}, and has {PARAMS(least)} million parameters."]
     if least.macs == most.macs:
         return [f"The same {gmacs} go to {listed(map(row_name, ranked))}."]
-    more = figures.more(quotient_of(most, least, MACS))
+    more = figures.more(_macs(most) / _macs(least))
     return [f"Arithmetic{at_input} runs from {gmacs} in {row_name(least)} to {more} in {row_name(most)}."]
-
-
-def _input_and_conditions(record: Record) -> tuple[object, ...]:
-    """A key that is equal for rows with the same input, machine, threads, precision and other conditions."""
-    return cells.same_input(record), *(value(record, axis) for axis in CONDITIONS)
 
 
 def macs_mislead(records: Sequence[Record]) -> list[str]:
     """Name the most extreme pair of rows in which the one with more macs is the faster."""
     pairs = []
-    for members in group(_fully_counted(_timed(records)), _input_and_conditions).values():
+    for members in group(_fully_counted(_timed(records)), input_and_conditions).values():
         for slower, faster in wrongly_ranked(members):
-            # These pairs have a known cause: torch's slow convolution kernel, arithmetic that is not macs, or a time
-            # that leaves out optical flow.
-            if slower.slow_kernel or cells.has_much_elementwise(slower) or cells.reads_flow(faster):
+            # These pairs have a known cause: arithmetic that is not macs, or a time that leaves out optical flow.
+            if cells.has_much_elementwise(slower) or cells.reads_flow(faster):
                 continue
             macs_ratio = quotient_of(faster, slower, MACS)
-            if macs_ratio > _CLEARLY_MORE_MACS:
+            if macs_ratio is not None and macs_ratio > _CLEARLY_MORE_MACS:
                 pairs.append((macs_ratio, slower, faster))
     if not pairs:
         return []
     macs_ratio, slower, faster = max(pairs, key=lambda pair: pair[0])
-    more = figures.more(macs_ratio, than=_timed_name(slower))
-    return [f"Macs can mislead: {_timed_name(faster)} has {more}, and is faster."]
+    more = figures.more(macs_ratio, than=without_flow(slower))
+    return [f"Macs can mislead: {without_flow(faster)} has {more}, and is faster."]
 
 
 def _against_other_rows(record: Record, others: Sequence[Record]) -> list[str]:
     """Compare a row's time, or else its macs, with its baseline among the `others`, or with the cheapest of them."""
-    metric = cells.main_metric([record])
+    timed_others = [other for other in others if cells.can_be_explained(other)]
+    metric = cells.main_metric([record]) if timed_others and cells.can_be_explained(record) else MACS
     comparisons = []
-    for other in others:
+    for other in timed_others if metric.timed else others:
         if comparison := compare(record, other, metric):
             comparisons.append((comparison, other))
     if not comparisons:
@@ -335,7 +338,7 @@ def _against_other_rows(record: Record, others: Sequence[Record]) -> list[str]:
         return [f"{row_name(record)} takes {MACS(record)} GMACs: {difference} beside {row_name(other)}{rank}."]
     latency = LATENCY.figure(record).with_margin("ms")
     relation = f"{comparison} times as long as" if comparison.sign else "which cannot be told from"
-    return [f"{_timed_name(record)} takes {latency}, {relation} {_timed_name(other)}{rank}."]
+    return [f"{without_flow(record)} takes {latency}, {relation} {without_flow(other)}{rank}."]
 
 
 def users_model(records: Sequence[Record]) -> list[str]:
@@ -358,11 +361,5 @@ def table_findings(records: Sequence[Record]) -> list[str]:
         ranking = []
     else:
         ranking = fastest(records) or fewest_macs(records)
-    return [
-        *users_model(records),
-        *layout_findings(records),
-        *ranking,
-        *compared,
-        *flow_findings(records),
-        *macs_mislead(records),
-    ]
+    answers = [*users_model(records), *layout_findings(records), *ranking, *compared]
+    return [*answers[:1], *slow_kernels(records), *answers[1:], *flow_findings(records), *macs_mislead(records)]

@@ -14,6 +14,7 @@ from framecost.reports.data.comparing import (
     crosses_rounds,
     crossing_mark,
     quotient_of,
+    time_of,
     wrongly_ranked,
 )
 from framecost.reports.data.figures import fixed, ratio
@@ -48,18 +49,26 @@ def _correlation_row(name: str, records: Sequence[Record]) -> list[str]:
     ]
 
 
+def _times_as_long(pair: tuple[Record, Record]) -> float:
+    slower, faster = pair
+    return time_of(slower).middle / time_of(faster).middle
+
+
+def _marked_name(record: Record) -> str:
+    return row_name(record) + cells.caveats([record]) + cells.slow_kernel_mark(record) + cells.other_marks(record)
+
+
 def _wrong_pairs_block(groups: Sequence[Sequence[Record]]) -> Block:
     """The table of pairs within a group whose first record has fewer macs than the second, and yet is slower."""
     pairs = [pair for members in groups for pair in wrongly_ranked(members)]
     if not pairs:
         return "Macs rank no pair clearly wrongly."
-    # `quotient_of` divides the first record's figure by the second's. Its default figure is the latency.
-    pairs.sort(key=lambda pair: -quotient_of(*pair))
+    pairs.sort(key=_times_as_long, reverse=True)
     columns: Columns[tuple[Record, Record]] = {
-        "Fewer macs, but slower": lambda pair: row_name(pair[0]) + cells.caveats([pair[0]]),
-        "Than": lambda pair: row_name(pair[1]) + cells.caveats([pair[1]]),
+        "Fewer macs, but slower": lambda pair: _marked_name(pair[0]),
+        "Than": lambda pair: _marked_name(pair[1]),
         "× macs": lambda pair: fixed(quotient_of(*pair, MACS), 3),
-        "× latency": lambda pair: ratio(quotient_of(*pair)) + crossing_mark(*pair),
+        "× latency": lambda pair: ratio(_times_as_long(pair)) + crossing_mark(*pair),
     }
     caption = (
         f"Ranked wrongly by macs, beyond their intervals: {len(pairs)} found, the worst first. "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from framecost.bench.records.record import Record
 from framecost.reports.data.figures import fixed
-from framecost.reports.data.naming import row_name
+from framecost.reports.data.naming import row_name, users_rows
 from framecost.reports.data.words import distinct, listed
 from framecost.reports.formats.document import Block, Columns, section, table_of
 
@@ -65,8 +65,10 @@ def published_gain() -> str:
 def published_section(records: Sequence[Record]) -> list[Block]:
     """Make the section, if the records hold a temporal block or an approach that the source compares with pooling.
 
-    A temporal block is a module that was given with --temporal, and placed inside an image network.
+    A report about the user's own model or block has no such section, since the source has no figure for those.
     """
+    if users_rows(records):
+        return []
     block_names = [row_name(record) for record in records if record.is_block()]
     models = {record.model for record in records}
     if not block_names and models.isdisjoint(row.nearest_model for row in _TEMPORAL):

@@ -101,7 +101,8 @@ def ranking_changes(records: Sequence[Record]) -> list[str]:
     changes = []
     for runtime in other_runtimes:
         on_both = {name: model for name, model in models.items() if first_runtime in model and runtime in model}
-        for name, other_name in itertools.permutations(on_both, 2):
+        comparable = [name for name, model in on_both.items() if all(map(cells.can_be_explained, model.values()))]
+        for name, other_name in itertools.permutations(comparable, 2):
             before = compare(on_both[name][first_runtime], on_both[other_name][first_runtime])
             after = compare(on_both[name][runtime], on_both[other_name][runtime])
             if before is None or after is None or not before.ratio > 1 > after.ratio:

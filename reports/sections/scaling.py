@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from statistics import linear_regression
 
+from matplotlib.axes import Axes as Panel
 from matplotlib.figure import Figure
 
 from framecost.bench.records.record import Record
@@ -31,7 +32,7 @@ from framecost.reports.sections.claims import formula_author
 from framecost.reports.sections.tables import pivot
 
 SYMBOLS = {"frames": "T", "size": "N"}
-_AXIS_LABELS = {"frames": "Frames, T", "size": "Patches per frame, N"}
+AXIS_LABELS = {"frames": "Frames, T", "size": "Patches per frame, N"}
 _MOST_LINES_IN_A_PLOT = 16
 # The series are split into at most this many sets, each with a plot for every metric.
 _MOST_PLOT_SETS = 4
@@ -48,7 +49,8 @@ def position(record: Record, along: str) -> float:
 
 def _growth_in_words(ends: Mapping[str, tuple[Record, Record]], metric: Metric) -> str:
     """Word the least and the most growth, as in "2.0-fold for lstm". `ends` has each series' first and last record."""
-    growth = {name: quotient_of(last, first, metric) for name, (first, last) in ends.items()}
+    quotients = {name: quotient_of(last, first, metric) for name, (first, last) in ends.items()}
+    growth = {name: quotient for name, quotient in quotients.items() if quotient is not None}
     ranked = sorted(growth, key=growth.__getitem__)
     least = ranked[0]
     most = ranked[-1]
@@ -89,6 +91,21 @@ def growth_findings(records: Sequence[Record], axes: Axes, along: str) -> list[s
     return [finding]
 
 
+def _measurement_marks(series: Sequence[Record], along: str) -> str:
+    """The marks that qualify a series' times and memory, such as " (slow kernel at T=4, 8)" or " (stand-in)"."""
+    slow_at = ", ".join(f"{position(record, along):g}" for record in series if record.slow_kernel)
+    slow_mark = f" (slow kernel at {SYMBOLS[along]}={slow_at})" if slow_at else ""
+    return slow_mark + cells.other_marks(*series)
+
+
+def draw_ticks(panel: Panel, records: Iterable[Record], along: str) -> None:
+    """Give each measured value of T or N a tick, if there are few."""
+    ticks = sorted({position(record, along) for record in records})
+    if len(ticks) <= _MOST_TICKS:
+        panel.set_xticks(ticks)
+        panel.set_xticks([], minor=True)
+
+
 def _draw(series: SeriesByName, along: str, metric: Metric, budget_ms: float | None, figure: Figure) -> None:
     """Plot the metric on log-log axes, with a line for each series, and a dashed line at any budget of time."""
     records = [record for members in series.values() for record in members]
@@ -98,7 +115,8 @@ def _draw(series: SeriesByName, along: str, metric: Metric, budget_ms: float | N
     for name, members in series.items():
         known = [record for record in members if id(record) in values_with_intervals]
         points = [(position(record, along), *values_with_intervals[id(record)]) for record in known]
-        lines.append(Line(name + cells.caveats(members), members[0], points))
+        marks = "" if metric is MACS else _measurement_marks(members, along)
+        lines.append(Line(name + cells.caveats(members) + marks, members[0], points))
     line_ends = draw_lines(panel, lines)
     if budget_ms and metric is LATENCY and line_ends:
         panel.axhline(budget_ms, color=GUIDE_GREY, linestyle="--")
@@ -108,11 +126,8 @@ def _draw(series: SeriesByName, along: str, metric: Metric, budget_ms: float | N
     y_label = metric.title
     if metric.timed and any(record.drift_factor for record in records):
         y_label += ", corrected for drift"
-    log_log(panel, _AXIS_LABELS[along], y_label)
-    ticks = sorted({position(record, along) for record in records})
-    if len(ticks) <= _MOST_TICKS:
-        panel.set_xticks(ticks)
-        panel.set_xticks([], minor=True)
+    log_log(panel, AXIS_LABELS[along], y_label)
+    draw_ticks(panel, records, along)
     label_lines(figure, panel, line_ends)
 
 
@@ -152,11 +167,13 @@ def _plots(
     return blocks
 
 
-def scaling_section(records: Sequence[Record], axes: Axes, along: str, budget_ms: float | None) -> list[Block]:
-    """Plots and tables of latency, macs and peak memory against T or N."""
+def scaling_section(
+    records: Sequence[Record], axes: Axes, along: str, budget_ms: float | None, *, with_plots: bool
+) -> list[Block]:
+    """Tables of latency, macs and peak memory against T or N, and if asked their plots."""
     metrics = [metric for metric in (LATENCY, MACS, PEAK_MEMORY) if any(map(metric.of, records))]
     symbol = SYMBOLS[along]
-    plots = _plots(axes.series(records, along), along, axes, metrics, budget_ms)
+    plots = _plots(axes.series(records, along), along, axes, metrics, budget_ms) if with_plots else []
     tables = [
         pivot(f"{metric.field}-against-{symbol}", records, axes, metric, rows=["model"], columns=[along])
         for metric in metrics
@@ -187,15 +204,19 @@ def _formula_cell(record: Record) -> str:
 def _exponents_row(name: str, series: Sequence[Record], along: str) -> list[str]:
     timed = [record for record in series if record.latency_ms]
     noisy = " (noisy)" if any(record.noisy or record.busy for record in timed) else ""
+    latency_exponent = _exponent(timed, along, (record.latency_ms for record in timed)) + noisy + crossing_mark(*timed)
+    # torch leaves its slow kernel as the input grows, so a slope through such times is not the model's.
+    if any(record.slow_kernel for record in timed):
+        latency_exponent = cells.WITHHELD
     return [
-        name + cells.caveats(series),
+        name + cells.caveats(series) + _measurement_marks(series, along),
         f"{SYMBOLS[along]} = {position(series[0], along):g}–{position(series[-1], along):g}",
         _formula_cell(series[0]),
         # `growth.amount` is the formula's value for the case, up to a constant factor.
         _exponent(series, along, (record.growth.amount if record.growth else None for record in series)),
         _exponent(series, along, (record.attention_macs for record in series)),
         _exponent(series, along, (record.macs for record in series)),
-        _exponent(timed, along, (record.latency_ms for record in timed)) + noisy + crossing_mark(*timed),
+        latency_exponent,
         _exponent(series, along, (record.peak_memory_mb for record in series)),
     ]
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from framecost.bench.optimizations.tuned import optimize
     from framecost.bench.probing.probe import probe
     from framecost.bench.timing.ready import measure
-    from framecost.calls import list_models, report, run, table
+    from framecost.calls import experiment, list_models, profile, report, run, table
     from framecost.models.claims import Claim
     from framecost.models.modes import stream
     from framecost.models.registry import create, register
@@ -22,11 +22,13 @@ __all__ = [
     "InputError",
     "count",
     "create",
+    "experiment",
     "list_models",
     "load",
     "measure",
     "optimize",
     "probe",
+    "profile",
     "register",
     "register_formula",
     "report",
@@ -41,11 +43,13 @@ _MODULE_OF = {
     "Claim": "models.claims",
     "count": "bench.counting.counter",
     "create": "models.registry",
+    "experiment": "calls",
     "list_models": "calls",
     "load": "reports.data.dataframe",
     "measure": "bench.timing.ready",
     "optimize": "bench.optimizations.tuned",
     "probe": "bench.probing.probe",
+    "profile": "calls",
     "register": "models.registry",
     "register_formula": "bench.counting.formulas",
     "report": "calls",

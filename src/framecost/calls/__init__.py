@@ -21,6 +21,8 @@ import pandas as pd
 from framecost.bench.host.system import require_supported
 from framecost.bench.records.record import stored_record
 from framecost.calls.arguments import Call
+from framecost.commands import experiment as experiment_command
+from framecost.commands import profile as profile_command
 from framecost.commands import report as report_command
 from framecost.commands import run as run_command
 from framecost.commands import table as table_command
@@ -86,10 +88,12 @@ def _run_in_subprocess(call: Call, scratch: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def _measure(command: Callable[..., None], models: Sequence[Any], options: Mapping[str, Any]) -> pd.DataFrame:
-    """Run `table` or `run` with the arguments of a Python call, and return its records as a DataFrame."""
+def _measure(
+    command: Callable[..., None], models: Sequence[Any], options: Mapping[str, Any], **leading: Any
+) -> pd.DataFrame:
+    """Run a command with the arguments of a Python call, and return its records as a DataFrame."""
     require_supported(command.__name__)
-    call = Call(command, models, options)
+    call = Call(command, models, options, **leading)
     if len(call.objects) and options.get("executor") == "slurm":
         raise InputError("A cluster's nodes cannot see this program's objects. Name the factory as FILE.py:NAME.")
     with TemporaryDirectory(prefix="framecost-") as scratch, in_keywords(call.options):
@@ -117,6 +121,22 @@ def run(*models: Any, **options: Any) -> pd.DataFrame:
     Axes take lists, as in `frames=[4, 8]` and `set={"hidden": [64, 256]}`. Models and files are as in `table`.
     """
     return _measure(run_command.run, models, options)
+
+
+def profile(*models: Any, **options: Any) -> pd.DataFrame:
+    """Find where one model's time goes, and which edits would save some. It takes the options of `framecost profile`.
+
+    The result has one row, with the columns `lines` and `advice`. The model and any files are as in `table`.
+    """
+    return _measure(profile_command.profile, models, options)
+
+
+def experiment(name: str, /, *models: Any, **options: Any) -> pd.DataFrame:
+    """Show what each approach can see, on synthetic clips. It takes the options of `framecost experiment`.
+
+    `name` is "tasks", "reversal", "sampling" or "position". Models and files are as in `table`.
+    """
+    return _measure(experiment_command.experiment, models, options, name=name)
 
 
 def list_models(pattern: str = "*") -> pd.DataFrame:

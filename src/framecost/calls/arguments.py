@@ -16,6 +16,7 @@ from framecost.bench.planning.option_values import typed_value
 from framecost.bench.planning.reading import bad_value, validated
 from framecost.bench.planning.suite import Suite
 from framecost.calls.objects import Objects
+from framecost.commands.destination import Destination
 from framecost.commands.flags import SuiteFlags, flags_of, group_of
 from framecost.commands.run import run
 from framecost.commands.table import table
@@ -95,6 +96,21 @@ def _takes_a_list(flag: inspect.Parameter) -> bool:
     return any(get_origin(member) is list for member in get_args(flag_type))
 
 
+def _checked(flag: inspect.Parameter, value: Any) -> Any:
+    """Check a value against its flag's type and range, and return it as that type."""
+    # The last part of a flag's `Annotated` type is typer's description of it.
+    description = get_args(flag.annotation)[-1]
+    try:
+        typed = TypeAdapter(flag.annotation).validate_python(value)
+    except ValidationError as error:
+        raise bad_value(flag.name, error) from None
+    if description.min is not None and typed < description.min:
+        raise InputError(f"{flag.name} cannot be {typed}. Give at least {description.min}.")
+    if description.max is not None and typed > description.max:
+        raise InputError(f"{flag.name} cannot be {typed}. Give at most {description.max}.")
+    return typed
+
+
 def _options_of(command: Callable[..., None]) -> dict[str, inspect.Parameter]:
     """Return the keyword arguments of a command's call. Models and folders are positional, and JSON is always on."""
     return {flag.name: flag for flag in flags_of(command) if flag.name not in ("models", "folders", "as_json")}
@@ -114,14 +130,24 @@ def _advice_on_unknown_option(name: str, known: Mapping[str, inspect.Parameter])
     return advice.strip() or suggest(name, known)
 
 
+class _RecordsAsJson(Destination):
+    """The destination of a call, which needs whole records even of a command whose --json prints a summary."""
+
+    def json_printer(self, value: Callable[..., Any]) -> None:
+        return None
+
+
 class Call:
     """A Python call of a command.
 
     `words` is the equivalent command line, which records store. `options` has the keyword arguments that the call
     accepts, and `objects` the factories and modules that must be sent to the command's process.
+    `leading` has the command's arguments that stand before its models, such as an experiment's name.
     """
 
-    def __init__(self, command: Callable[..., None], models: Sequence[Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, command: Callable[..., None], models: Sequence[Any], options: Mapping[str, Any], **leading: Any
+    ) -> None:
         self.command = command
         self.objects = Objects()
         names = list(_model_names(models, self.objects))
@@ -130,13 +156,15 @@ class Call:
         self._given: dict[str, Any] = {"models": names, "as_json": True}
         self._flag_words: list[str] = []
         self.options = _options_of(command)
+        for name, value in leading.items():
+            self._given[name] = _checked(self.options.pop(name), value)
         for name, value in options.items():
             if name not in self.options:
                 advice = _advice_on_unknown_option(name, self.options)
                 raise InputError(f"framecost.{command.__name__} has no option {name!r}. {advice}")
             if value is not None:
                 self._given[name] = self._read(self.options[name], value)
-        for name in ("format", "figures"):
+        for name in ("format", "figures", "trace"):
             if options.get(name) and not options.get("out"):
                 raise InputError(f"{name} writes files. Give out=FOLDER too.")
         # Unlike a command, a call has no default folder.
@@ -144,7 +172,7 @@ class Call:
         # A label may start with a dash. It would be read as a flag, unless it comes after "--".
         has_a_dash = any(name.startswith("-") for name in names)
         words = [*self._flag_words, "--", *names] if has_a_dash else [*names, *self._flag_words]
-        self.words = ["framecost", command.__name__, *words]
+        self.words = ["framecost", command.__name__, *leading.values(), *words]
 
     def _read(self, flag: inspect.Parameter, value: Any) -> Any:
         """Check one option, add it to the command line, and return its value as the type that its flag has."""
@@ -162,10 +190,7 @@ class Call:
         texts = self._texts(name, value)
         for text in texts if _takes_a_list(flag) else [",".join(texts)]:
             self._flag_words += [word, text]
-        try:
-            return TypeAdapter(flag.annotation).validate_python(texts if _takes_a_list(flag) else ",".join(texts))
-        except ValidationError as error:
-            raise bad_value(name, error) from None
+        return _checked(flag, texts if _takes_a_list(flag) else ",".join(texts))
 
     def _texts(self, name: str, value: Any) -> list[str]:
         """Write an option's values as text. They may be models, or a dictionary with a value for each model."""
@@ -189,7 +214,11 @@ class Call:
         arguments = {}
         for name, parameter in inspect.signature(self.command).parameters.items():
             group = group_of(parameter)
-            if group:
+            if group and name == "destination":
+                arguments[name] = _RecordsAsJson(
+                    **{flag.name: self._given.get(flag.name, flag.default) for flag in group.flags}
+                )
+            elif group:
                 given = {flag.name: self._given[flag.name] for flag in group.flags if flag.name in self._given}
                 arguments[name] = (
                     group.suite_of(given, "{}") if isinstance(group, SuiteFlags) else group.from_flags(given)
