@@ -88,8 +88,8 @@ def _machine_page(folder: Path, said: set[str]) -> list[str]:
     ]
     if left_out := sum(not can_be_explained(record) for record in timed):
         page.append(
-            f"No finding compares the times of {left_out} of them, which ran on torch's slow kernel, are of a stand-in, "
-            "or are of a GPU that may have waited for Python to launch its kernels."
+            f"No finding compares the times of {left_out} of them, which ran on torch's slow kernel, are of a "
+            "stand-in, or are of a GPU that may have waited for Python to launch its kernels."
         )
     for heading, findings in SECTIONS.items():
         found = {line: name for name, find in findings if name in runs for line in find(runs[name])}

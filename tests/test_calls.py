@@ -114,6 +114,39 @@ def test_bad_input_raises(tmp_path, monkeypatch, models, options, message):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: framecost.experiment("task"), "name cannot be 'task'"),
+        (lambda: framecost.experiment("position", seed=-1), "at least 0"),
+        (lambda: framecost.experiment("tasks", width=512), "at most 128"),
+        (lambda: framecost.profile("shift", trace=True), "Give out="),
+    ],
+)
+def test_bad_input_to_a_profile_or_an_experiment_raises(call, message):
+    with pytest.raises(framecost.InputError, match=message):
+        call()
+
+
+@pytest.mark.slow
+def test_an_experiment_gives_whole_records_with_a_column_for_each_score(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    results = framecost.experiment("sampling")
+    assert list(results["score.accuracy"]) == pytest.approx(list(results["score.printed_accuracy"]), abs=0.05)
+    assert results.run[0]["command"] == "framecost experiment sampling"
+    assert results["score.name"][0] in repr(framecost.report(results))
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_profile_of_a_module_is_one_row(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    results = framecost.profile(nn.Conv3d(3, 5, 1), frames=2, size=8, threads=1, effort="quick", no_advice=True)
+    (profile,) = results.profile
+    assert sum(part["macs"] for part in profile["parts"]) == results.macs[0] == 2 * 8 * 8 * 3 * 5
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_the_registry_as_a_dataframe():
     assert list(framecost.list_models("fusion").model) == ["fusion-early", "fusion-late", "fusion-slow"]
 

@@ -189,7 +189,7 @@ def draw_lines(axes: Axes, lines: Sequence[Line]) -> list[tuple[float, float, st
         x, y, low, high = np.transpose(points)
         errors = [y - low, high - y] if (high > low).any() else None
         axes.errorbar(
-            x, y, errors, capsize=2, fillstyle="none", color=line_colour, marker=marker, label=plot_text(name, width=48)
+            x, y, errors, capsize=2, fillstyle="none", color=line_colour, marker=marker, label=plot_text(name)
         )
         last_x, last_y, _, _ = points[-1]
         ends.append((last_x, last_y, name))

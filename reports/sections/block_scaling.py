@@ -3,6 +3,7 @@
 T is the frames in a clip, and N the patches in a frame. `along` names one of those axes: "frames" or "size".
 """
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -35,6 +36,8 @@ from framecost.reports.sections.tables import pivot
 _MOST_LINES = 16
 # Up to this many blocks each get a finding.
 _MOST_FINDINGS = 3
+# The width of the piece of line that stands before each name in the legend, with its gaps.
+_HANDLE_CHARACTERS = 8
 
 
 class _Added(Metric):
@@ -148,11 +151,11 @@ class BlockScaling:
             if held := self._held(along):
                 panel.set_title(f"At {held}")
         characters_in_a_line = 56 if is_narrow(canvas) else 96
-        # A legend's entry takes about 8 characters more than its name.
-        columns = max(1, characters_in_a_line // (max(map(len, legend), default=0) + 8))
-        legend_lines = sum(1 + label.count("\n") for label in legend) / columns
+        names = [textwrap.fill(name, characters_in_a_line - _HANDLE_CHARACTERS) for name in legend]
+        columns = max(1, characters_in_a_line // (max(map(len, names), default=0) + _HANDLE_CHARACTERS))
+        legend_lines = sum(1 + name.count("\n") for name in names) / columns
         make_room(canvas, lines=6 + 11 * len(self.metrics) + 1.2 * legend_lines, exactly=True)
-        canvas.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=columns)
+        canvas.legend(legend.values(), names, loc="outside lower center", ncols=columns)
 
     def tables(self) -> list[Table]:
         """A table of added time and one of added macs, with a column for each T, or else for each N."""

@@ -47,6 +47,7 @@ def test_every_model_keeps_its_name_and_its_defaults(pin):
 @pytest.mark.parametrize(
     ("module", "names"),
     [
+        ("framecost", ["experiment", "list_models", "profile", "report", "run", "table"]),
         ("framecost.models.backbones.catalog", ["image_network"]),
         ("framecost.models.claims", ["Claim", "order_is"]),
         ("framecost.models.parts.framewise", ["Framewise"]),

@@ -218,7 +218,7 @@ def test_a_time_budget_is_drawn_at_its_height():
     assert "Budget, 55 ms" in [text.get_text() for text in figure.axes[0].texts]
 
 
-def test_bars_stand_under_what_their_intervals_show():
+def test_savings_and_costs_point_opposite_ways_on_a_linear_axis():
     spans = {"dearer": (1.1, 1.2), "unsure": (0.97, 1.05), "cheaper": (0.5, 0.6)}
     rows = [
         record(name, baseline="b", latency_ms=10, latency_ratio=sum(span) / 2, ratio_interval=span)
@@ -227,7 +227,7 @@ def test_bars_stand_under_what_their_intervals_show():
     figure = Figure()
     next(block for block in added_to_baseline(rows) if isinstance(block, Plot)).draw(figure)
     axes = figure.axes[0]
-    lines = [(text.xy[1], text.get_text()) for text in axes.texts if text.get_weight() == "bold"]
-    lines += [(label.get_position()[1], label.get_text()) for label in axes.get_yticklabels()]
-    expected = ["Added to b", "dearer", "Saved on b", "cheaper", "Within the noise of b", "unsure"]
-    assert [text for _, text in sorted(lines)] == expected
+    assert axes.get_xscale() == "linear"
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["dearer", "unsure", "cheaper"]
+    assert [bar.get_x() for bar in axes.patches] == [0, 0, 0]
+    assert [bar.get_width() for bar in axes.patches] == pytest.approx([15, 1, -45])
