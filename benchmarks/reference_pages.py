@@ -2,6 +2,7 @@
 
 import shlex
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 from reference_findings import PICTURES, SECTIONS
@@ -11,6 +12,7 @@ from framecost.bench.records.record import Record
 from framecost.bench.records.store import RESULTS, read_records
 from framecost.reports.data.cells import can_be_explained
 from framecost.reports.data.joining import join, with_baseline_details
+from framecost.reports.data.words import listed
 from framecost.reports.formats.document import Block
 from framecost.reports.formats.exports import write_report
 from framecost.reports.formats.markdown import escape
@@ -71,6 +73,14 @@ def _can_be_shown(records: list[Record] | None) -> bool:
     return records is not None and any(map(can_be_explained, records))
 
 
+def _why_not_compared(record: Record) -> str:
+    if record.slow_kernel:
+        return "on torch's slow kernel"
+    if record.stands_in_for:
+        return "with a stand-in for a custom kernel"
+    return f"in which the GPU {'waited' if record.launch_bound else 'may have waited'} for Python"
+
+
 def _machine_page(folder: Path, said: set[str]) -> list[str]:
     """The findings of one machine, without those that are `said` already, as the exact ones are on any machine."""
     runs = {run.name: list(with_baseline_details(records_in(run))) for run in stored_runs() if run.parent == folder}
@@ -86,10 +96,10 @@ def _machine_page(folder: Path, said: set[str]) -> list[str]:
         f"{sum(bool(r.noisy) for r in timed)} have a wider interval than their effort aims for, and "
         f"{sum(r.busy for r in timed)} were timed while the machine was busy.",
     ]
-    if left_out := sum(not can_be_explained(record) for record in timed):
+    causes = Counter(_why_not_compared(record) for record in timed if not can_be_explained(record))
+    if causes:
         page.append(
-            f"No finding compares the times of {left_out} of them, which ran on torch's slow kernel, are of a "
-            "stand-in, or are of a GPU that may have waited for Python to launch its kernels."
+            f"No finding compares the times of these cases: {listed(f'{n} {cause}' for cause, n in causes.items())}."
         )
     for heading, findings in SECTIONS.items():
         found = {line: name for name, find in findings if name in runs for line in find(runs[name])}

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes as Panel
 from matplotlib.figure import Figure as Canvas
 
@@ -139,7 +140,7 @@ class BlockScaling:
     def _draw(self, canvas: Canvas) -> None:
         """Draw a row of panels for time and one for macs, with a column for T and one for N, over one legend."""
         panels = canvas.subplots(len(self.metrics), len(self._swept), sharex="col", sharey="row", squeeze=False)
-        legend = {}
+        legend: dict[str, Artist] = {}
         for row, metric in enumerate(self.metrics):
             for column, along in enumerate(self._swept):
                 panel = panels[row, column]

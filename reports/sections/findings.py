@@ -186,7 +186,7 @@ def slow_kernels(records: Sequence[Record]) -> list[str]:
     if not names:
         return []
     return [
-        f"Where torch ran {listed(names)} on a slow kernel, the findings leave that time out. "
+        f"Where torch ran {listed(names)} on a slow kernel, no finding compares that time with another model's. "
         "A larger --batch or --size usually avoids the kernel."
     ]
 

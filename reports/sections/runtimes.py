@@ -41,6 +41,10 @@ def _any_record(model: ByRuntime) -> Record:
     return next(iter(model.values()))
 
 
+def _can_be_ranked(model: ByRuntime) -> bool:
+    return all(map(cells.can_be_explained, model.values()))
+
+
 def _models(records: Sequence[Record]) -> dict[str, ByRuntime]:
     """Group the timed records by model, under a name that is the same on every runtime."""
     axes = Axes(records)
@@ -101,7 +105,7 @@ def ranking_changes(records: Sequence[Record]) -> list[str]:
     changes = []
     for runtime in other_runtimes:
         on_both = {name: model for name, model in models.items() if first_runtime in model and runtime in model}
-        comparable = [name for name, model in on_both.items() if all(map(cells.can_be_explained, model.values()))]
+        comparable = [name for name, model in on_both.items() if _can_be_ranked(model)]
         for name, other_name in itertools.permutations(comparable, 2):
             before = compare(on_both[name][first_runtime], on_both[other_name][first_runtime])
             after = compare(on_both[name][runtime], on_both[other_name][runtime])
@@ -179,7 +183,9 @@ def runtime_findings(records: Sequence[Record]) -> list[str]:
         if changes := ranking_changes(records):
             findings.append(f"The ranking changes: {changes[0]}")
         else:
-            findings.append("No two models change places beyond their intervals.")
+            left_out = [row_name(_any_record(model)) for model in models if not _can_be_ranked(model)]
+            exception = f"That leaves out {listed(left_out)}, whose time cannot be compared." if left_out else ""
+            findings.append(sentences("No two models change places beyond their intervals.", exception))
     timed = [record for model in models for record in model.values()]
     return findings + export_findings(records) + flow_findings(timed)
 

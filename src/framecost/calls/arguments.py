@@ -211,7 +211,7 @@ class Call:
         """The command's arguments. Making its suite checks the axes, so bad input is refused in this process."""
         # The budgets are checked as keys of a suite even for `report`, which makes no suite.
         validated(Suite, {name: value for name, value in self._given.items() if name.startswith("budget_")}, "{}")
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for name, parameter in inspect.signature(self.command).parameters.items():
             group = group_of(parameter)
             if group and name == "destination":
