@@ -22,6 +22,8 @@ from framecost.reports.formats.plots import colour, is_narrow, make_room, plot_t
 _MOST_BARS = 64
 # The axis reaches at least this percentage, so that a negligible cost does not fill the chart.
 _SHORTEST_AXIS = 10
+# Optical flow that is over this many times the longest bar is not drawn, as the other bars would become slivers.
+_LONGEST_FLOW = 2
 # A bar's thickness, where the rows are 1 apart.
 _THICKNESS = 0.74
 # If the extra bytes that a model moves are at most this share of all that it moves, their measured time is noise.
@@ -47,6 +49,8 @@ class Bar(NamedTuple):
     movement_share: float | None
     # The time of optical flow, which comes on top of `amount`.
     flow: float
+    # Whether the flow is drawn. Its time is always in the label.
+    shows_flow: bool = False
 
 
 def _movement_share(record: Record, added_ms: float) -> float | None:
@@ -84,7 +88,9 @@ def bars_of(records: Sequence[Record]) -> list[Bar]:
     """Make a bar for each row that was compared with a baseline. The bars show time, or macs if nothing was timed."""
     make_bar = _macs_bar if main_metric(records) is MACS else _time_bar
     bars = [make_bar(record) for record in records if not cells.is_baseline(record)]
-    return [bar for bar in bars if bar is not None]
+    known = [bar for bar in bars if bar is not None]
+    longest = max([_SHORTEST_AXIS, *(abs(bar.amount) for bar in known)])
+    return [bar._replace(shows_flow=0 < bar.flow <= _LONGEST_FLOW * longest) for bar in known]
 
 
 def _is_arithmetic(bar: Bar) -> bool:
@@ -120,7 +126,9 @@ def _label(bar: Bar, *, is_brief: bool) -> str:
 
 def _extent(bar: Bar) -> tuple[float, float]:
     """The least and the greatest x that a bar reaches from zero, with its interval and its optical flow."""
-    ends = [0, bar.amount, bar.amount + bar.flow, *(bar.interval or ())]
+    ends = [0, bar.amount, *(bar.interval or ())]
+    if bar.shows_flow:
+        ends.append(bar.amount + bar.flow)
     return min(ends), max(ends)
 
 
@@ -132,7 +140,7 @@ def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> None:
     draw_part(bar.amount - movement, color=bar_colour, linewidth=0.6, alpha=0.85 if _is_arithmetic(bar) else 0.3)
     if movement:
         draw_part(movement, left=bar.amount - movement, **_MOVEMENT_STYLE)
-    if bar.flow:
+    if bar.shows_flow:
         draw_part(bar.flow, left=bar.amount, **_FLOW_STYLE)
     if bar.interval:
         axes.plot(bar.interval, [y, y], color=_INTERVAL_GREY, linewidth=0.9, marker="|", markersize=4)
@@ -143,7 +151,7 @@ def _draw_bar(axes: Axes, y: float, bar: Bar, *, is_brief: bool) -> None:
 
 def _draw_legend(bars: Sequence[Bar], figure: Figure) -> None:
     handles = [Patch(color=_GREY, label="Arithmetic"), Patch(edgecolor=_GREY, label="Data movement", **_MOVEMENT_STYLE)]
-    if any(bar.flow for bar in bars):
+    if any(bar.shows_flow for bar in bars):
         handles.append(Patch(edgecolor=_GREY, label="Optical flow", **_FLOW_STYLE))
     if not all(map(_is_arithmetic, bars)):
         handles.append(Patch(color=_GREY, alpha=0.35, label="Other"))
