@@ -98,9 +98,8 @@ def _machine_page(folder: Path, said: set[str]) -> list[str]:
     ]
     causes = Counter(_why_not_compared(record) for record in timed if not can_be_explained(record))
     if causes:
-        page.append(
-            f"No finding compares the times of these cases: {listed(f'{n} {cause}' for cause, n in causes.items())}."
-        )
+        left_out = listed(f"{count} {cause}" for cause, count in causes.items())
+        page.append(f"No finding compares the times of these cases: {left_out}.")
     for heading, findings in SECTIONS.items():
         found = {line: name for name, find in findings if name in runs for line in find(runs[name])}
         lines = [f"- {escape(line)} ({link(name, name)})" for line, name in found.items() if line not in said]

@@ -151,6 +151,12 @@ def test_each_runtime_has_a_plot_of_its_own():
         assert {text for text, _ in labels_in(plots[name]) if text} == {"a"}
 
 
+def test_optical_flow_that_would_dwarf_the_bars_is_not_drawn():
+    timing = {"latency_ms": 150, "latency_ratio": 1.5, "ratio_interval": (1.4, 1.6)}
+    bars = bars_of([record("a", flow_ms=ms, **timing) for ms in (40, 2000)])
+    assert [(bar.flow, bar.shows_flow) for bar in bars] == [(40, True), (2000, False)]
+
+
 def test_a_gpus_stored_time_in_movement_splits_no_bar():
     timing = {"latency_ms": 11, "latency_ratio": 1.1, "ratio_interval": (1.08, 1.12), "extra_movement_ms": 4}
     row = record("a", bytes_moved=100, extra_bytes_moved=90, device="cuda", **timing)

@@ -185,9 +185,8 @@ def test_an_optimised_output_must_match():
 def test_a_sweep_with_a_block_measures_what_it_adds_to_the_baseline(cli):
     block = "import torch\nclass Mix(torch.nn.Conv3d):\n    def __init__(self, c): super().__init__(c, c, 1)"
     Path("mix.py").write_text(block)
-    printed = cli(
-        *["run", "shift", "--temporal", "mix.py:Mix", "--frames", "2,4", "--size", "32", "--counts-only", "--json"]
-    ).out
+    words = "run shift --temporal mix.py:Mix --frames 2,4 --size 32 --counts-only --json"
+    printed = cli(*words.split()).out
     added = {(row["model"], row["frames"]): row["extra_macs"] for row in json.loads(printed)}
     assert [added[model, frames] for model in ("pool-avg", "shift") for frames in (2, 4)] == [0, 0, 0, 0]
     assert added["residual:mix.py:Mix", 4] == 2 * added["residual:mix.py:Mix", 2] > 0
