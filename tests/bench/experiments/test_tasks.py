@@ -178,7 +178,7 @@ def test_a_control_that_passes_withholds_its_task_and_no_other():
 
 
 @pytest.mark.parametrize("kind", ["comparison", "efficiency"])
-@pytest.mark.parametrize(("model", "is_shown"), [("conv3d", True), ("residual:my.py:Block", True), ("lstm", False)])
+@pytest.mark.parametrize(("model", "is_shown"), [("conv3d", True), ("residual:my.py:Block", False), ("lstm", False)])
 def test_a_table_shows_published_accuracies_where_they_bear_on_it(kind, model, is_shown):
     text = render(report_of([record(name, kind) for name in ("pool-avg", model)]).document)
     # The source's gains over pooling are 27.4 to 31.5 points, and -0.3 to 1.9.
