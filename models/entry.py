@@ -13,6 +13,7 @@ from torch import nn
 
 from framecost.errors import InputError, UnknownOptionError, UnsupportedError, suggest
 from framecost.models.claims import Claim, Growth
+from framecost.models.layouts import is_pair, sides
 from framecost.models.outside.frames_argument import named_parameters
 from framecost.models.parts.framewise import Stacked
 from framecost.models.protocol import Protocol
@@ -71,7 +72,7 @@ class Entry:
     classes: int | None = 400
     min_frames: int = 1
     batch: int = 1
-    # What a factory's own inputs fix. Another model can be fed the same only if the case describes them.
+    # What a factory's defaults or own inputs fix. Another model can be fed the same only if the case describes them.
     frame_width: int | None = None
     channels: int | None = None
     case_describes_inputs: bool = True
@@ -172,8 +173,12 @@ class Entry:
 
     def build(self, **settings: Any) -> Any:
         """Call the builder with its options and those shared settings that it names."""
-        shared: dict[str, Any] = {"frames": self.frames, "size": self.size, "classes": self.classes}
+        size = self.size if self.frame_width is None else (self.size, self.frame_width)
+        shared: dict[str, Any] = {"frames": self.frames, "size": size, "classes": self.classes}
         shared |= {key: settings[key] for key in SHARED_SETTINGS if settings.get(key) is not None}
+        # A builder whose own default is a height and a width may not understand one number.
+        if "size" in self.parameters and is_pair(self.parameters["size"].default):
+            shared["size"] = sides(shared["size"])
         if shared["frames"] < self.min_frames:
             raise UnsupportedError(
                 f"{self.name} needs at least {self.min_frames} frames, not {shared['frames']}. "

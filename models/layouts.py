@@ -1,5 +1,7 @@
 """The shapes of clips: their frames' size, and the orders in which models want their axes. Ours is BCTHW."""
 
+from numbers import Integral
+
 from torch import Tensor
 
 from framecost.errors import InputError, UnsupportedError
@@ -10,6 +12,11 @@ Size = int | tuple[int, int]
 
 def sides(size: Size) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else size
+
+
+def is_pair(size: object) -> bool:
+    """Whether a value is a height and a width."""
+    return isinstance(size, tuple | list) and len(size) == 2 and all(isinstance(side, Integral) for side in size)
 
 
 def fold_frames(clip: Tensor) -> Tensor:

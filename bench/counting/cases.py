@@ -29,8 +29,8 @@ from framecost.bench.runtimes import runtime_of
 from framecost.bench.workload.block_layouts import leaves_out_copies, skip_copies
 from framecost.bench.workload.build import Workload, build, build_shapes, expected_layout, seed_all
 from framecost.bench.workload.call import Call, training_step
-from framecost.bench.workload.holdings import frozen_graphs, has_torchscript_kernels
-from framecost.bench.workload.reachable import digest_objects
+from framecost.bench.workload.holdings import frozen_graphs, has_torchscript_kernels, is_on_meta
+from framecost.bench.workload.reachable import digest_objects, other_array_bytes
 from framecost.errors import InputError, UnsupportedError
 from framecost.home import expand_home
 from framecost.models.layouts import FIVE_AXES, FOLDED, TOKENS
@@ -55,6 +55,7 @@ _FROZEN_DOUBT = (
     "Freezing has made its parameters constants, so their number is unknown. Count it before torch.jit.freeze."
 )
 _TORCHSCRIPT_KERNELS_DOUBT = "TorchScript has optimised it into kernels of its own, so its macs are unknown too."
+_META_HINT = "If it reads a tensor's values, build it with real weights, and not on the meta device."
 
 
 class Uncountable(UnsupportedError):
@@ -187,6 +188,7 @@ def _count(case: Case, *, suggest_flags: bool = False) -> tuple[Cost, Workload]:
     """Build and count the case. With `suggest_flags`, the error for a rejected clip names flags that would work."""
     # This raises UnsupportedError if the case's runtime cannot run it.
     runtime_of(case).require(case)
+    workload = None
     try:
         workload = build_shapes(case)
         return count_shapes(_arranged_call(case, workload), case.device, train=case.mode == "train"), workload
@@ -194,6 +196,11 @@ def _count(case: Case, *, suggest_flags: bool = False) -> tuple[Cost, Workload]:
         # An InputError that framecost itself has raised would only be raised again by a real run.
         if is_our_refusal(error):
             raise
+        if workload is not None and is_built_by_user(case) and is_on_meta(workload.module):
+            inputs, general_hint = _describe_inputs(case, workload)
+            suggestion = _suggest_flags(case) if suggest_flags and not workload.own_inputs else None
+            with as_input_error(f"{case.model} rejected {inputs}", suggestion or f"{general_hint} {_META_HINT}"):
+                raise
     # Either the model needs values, or it is broken. If it is broken, a real run gives the clearer error.
     return _count_by_running(case, suggest_flags=suggest_flags)
 
@@ -219,7 +226,7 @@ def _basic_counts(case: Case, workload: Workload, cost: Cost | None) -> Counts:
     `cost` is None if the counter could not follow the model. The memory then covers only the weights and the inputs.
     """
     _require_expected_layout(case, workload)
-    memory_bytes = workload.held_bytes()
+    memory_bytes = workload.held_bytes() + other_array_bytes(workload.plain)
     if cost is None:
         params = params_of(workload.module)
     else:
@@ -228,6 +235,7 @@ def _basic_counts(case: Case, workload: Workload, cost: Cost | None) -> Counts:
         memory_bytes += cost._memory.peak(case.optimizer).total()
     return Counts(
         params=params,
+        trainable_params=sum(weight.numel() for weight in workload.module.parameters() if weight.requires_grad),
         estimated_memory_mb=memory_bytes / 1e6,
         own_inputs=_input_shapes(workload.plain) if workload.own_inputs else None,
     )
@@ -393,7 +401,7 @@ def counts_of(case: Case, by: str | None = None, *, identify: bool = False) -> C
         return counts.but(doubts={"counts": doubt})
     # These are the parts of the model that torch.jit.freeze has made.
     if frozen_graphs(workload.module):
-        counts = counts.but(params=None, doubts={"counts": _FROZEN_DOUBT})
+        counts = counts.but(params=None, trainable_params=None, doubts={"counts": _FROZEN_DOUBT})
         if has_torchscript_kernels(workload.module):
             return counts.but(doubts={"counts": f"{_FROZEN_DOUBT} {_TORCHSCRIPT_KERNELS_DOUBT}"})
 

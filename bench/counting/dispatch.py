@@ -210,15 +210,16 @@ class ShapesOnly(BaseDispatchMode):
 
 
 def _fake_meta_tensors(module: nn.Module, mode: ShapesOnly) -> None:
-    """Swap each of the module's tensors on the meta device for a fake one."""
+    """Swap each of the module's tensors on the meta device for a fake one. Tied weights stay tied."""
+    fakes = {id(tensor): mode.fake(tensor) for tensor in tensors_of(module) if tensor.is_meta}
     for layer in module.modules():
         if isinstance(layer, nn.RNNBase):
             # On CUDA, flatten_parameters reads the addresses of the weights, and fake weights have none.
             vars(layer)["flatten_parameters"] = lambda: None
         for attributes in (layer._parameters, layer._buffers, vars(layer)):
             for name, tensor in list(attributes.items()):
-                if isinstance(tensor, Tensor) and tensor.is_meta:
-                    attributes[name] = mode.fake(tensor)  # type: ignore[assignment]
+                if id(tensor) in fakes:
+                    attributes[name] = fakes[id(tensor)]  # type: ignore[assignment]
 
 
 @contextmanager

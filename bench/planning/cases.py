@@ -173,9 +173,9 @@ def with_axes(case: Case, axes: Mapping[str, Any]) -> Case:
 def _at_size(case: Case, size: Size | None) -> Case:
     """The case at another size, if one is given."""
     entry = lookup(case.model)
-    # An entry has a `frame_width` if its factory returns an input that is not square, and its `size` is then the
-    # height. A size equal to that height keeps that shape. Any other single number means a square.
-    if entry.frame_width and size == entry.size:
+    # A factory without a `size` argument may return an input that is not square. Its entry then has a `frame_width`,
+    # and its `size` is the height. A size equal to that height keeps that shape. Any other single number is a square.
+    if entry.frame_width and size == entry.size and "size" not in entry.parameters:
         return case.resized((entry.size, entry.frame_width))
     return case if size is None else case.resized(size)
 

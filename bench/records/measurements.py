@@ -52,6 +52,8 @@ class Counts(PromptCounts):
     # little about the time of the paper's model.
     stands_in_for: str | None = None
     params: int | None = None
+    # The part of `params` that requires a gradient, and so is not frozen.
+    trainable_params: int | None = None
     macs: int | None = None
     # The parts of `macs` that are in the backward pass, and in the forward pass's attention products.
     backward_macs: int | None = None

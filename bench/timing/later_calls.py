@@ -17,7 +17,7 @@ from framecost.bench.records.measurements import LaterCalls
 from framecost.bench.timing.scenario import scenario_for
 from framecost.bench.workload.build import build
 from framecost.bench.workload.call import Call
-from framecost.bench.workload.holdings import restoring_state, uncompiled
+from framecost.bench.workload.holdings import is_on_meta, restoring_state, uncompiled
 from framecost.bench.workload.variations import Variations
 from framecost.errors import InputError
 
@@ -117,6 +117,8 @@ def _check_calls(counted: Call, next_call: Callable[[], BoundCall], *, on_cpu: b
 def check_own_module(call: Call) -> LaterCalls:
     """Check a module that the user passed in from Python, and leave it as it was."""
     with restoring_state(call.module, restore_values=True):
+        if is_on_meta(call.module):
+            raise InputError("The module is on the meta device, so it has no values to run on. Use framecost.count.")
         inputs = call.tensors()
         # The first call runs on copies of the inputs, which a model may change. The others get slightly varied copies.
         return _check_calls(call.on_copies(), Variations(call), on_cpu=all(tensor.is_cpu for tensor in inputs))

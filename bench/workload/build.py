@@ -28,7 +28,7 @@ from framecost.bench.records.case import Case
 from framecost.bench.video.preparing import to_pictures
 from framecost.bench.workload.call import Call, tensors_in
 from framecost.bench.workload.clips import DRIFT_PIXELS, clip_of, drifting_texture
-from framecost.bench.workload.holdings import has_torchscript_kernels, quantised_weights, tensors_of
+from framecost.bench.workload.holdings import has_torchscript_kernels, is_on_meta, quantised_weights, tensors_of
 from framecost.bench.workload.inputs import OwnInputs, unpack
 from framecost.bench.workload.layout_detection import detect_layout, detect_layout_of_inputs
 from framecost.bench.workload.torch_patches import replacing_uniform
@@ -220,6 +220,13 @@ def _assemble(case: Case, device: str, *, real_pixels: bool) -> Workload:
     if case.dtype == "tf32" and "tf32" not in DEVICES[case.device].dtypes():
         raise UnsupportedError("Only NVIDIA's GPUs since Ampere multiply in TF32. Use --dtype float32.")
     module, own_inputs = create(case)
+    if is_on_meta(module):
+        if real_pixels:
+            raise UnsupportedError(
+                f"{case.model} is built on the meta device, so it has no values to run on. "
+                "Use `framecost count`, which also takes --gpu, or build it with real weights."
+            )
+        device = "meta"
     if isinstance(module, VideoLanguage):
         workload = _language_workload(case, module, device, real_pixels=real_pixels)
     else:
@@ -406,7 +413,8 @@ def build(case: Case, seed: int = 0) -> Workload:
 def build_shapes(case: Case) -> Workload:
     """Build the case on the meta device, where tensors have shapes and no values.
 
-    A user's model still gets real weights, because its code may read values or fill caches while it is built.
+    A user's model still gets real weights, because its code may read values or fill caches while it is built. Its
+    factory may still choose the meta device.
     """
     if lookup(case.model).origin == "user":
         seed_all()

@@ -34,6 +34,11 @@ def tensors_of(module: nn.Module) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors}.values())
 
 
+def is_on_meta(module: nn.Module) -> bool:
+    """Whether any of the module's parameters is on the meta device, where a tensor has a shape and no values."""
+    return any(weight.is_meta for weight in module.parameters())
+
+
 def frozen_graphs(module: nn.Module) -> list[Any]:
     """List the TorchScript modules that torch.jit.freeze has made. They have no `training` flag and no parameters."""
     scripted: list[Any] = [layer for layer in module.modules() if isinstance(layer, torch.jit.ScriptModule)]

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from framecost.bench.workload.call import Call, MarkedTensors
+from framecost.bench.workload.call import Call, MarkedTensors, map_tensors, tensors_in
 from framecost.bench.workload.holdings import restoring_state, uncompiled
 from framecost.bench.workload.inputs import OwnInputs
 from framecost.models.layouts import FIVE_AXES, FOLDED, MOST_COLOURS, to_layout
@@ -44,6 +44,11 @@ CallOnClip = Callable[[Tensor], Call]
 
 class _StopCall(BaseException):
     """Ends the model's call. It is no Exception, so that an `except Exception` in the model does not catch it."""
+
+
+def _with_values(weight: Tensor) -> Tensor:
+    """Replace a weight on the meta device by ones, so that a real clip can pass it. Other tensors stay as they are."""
+    return torch.ones((), dtype=weight.dtype).expand(weight.shape) if weight.is_meta else weight
 
 
 class _FirstLayerWatcher(TorchDispatchMode):
@@ -75,7 +80,12 @@ class _FirstLayerWatcher(TorchDispatchMode):
             if self._from_clip.contains_any(args[position])
         ]
 
+    def _is_meta_clip(self, tensor: Tensor) -> bool:
+        return tensor.is_meta and self._from_clip.contains_any(tensor)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if self._from_clip.contains_any(args) and not any(self._is_meta_clip(tensor) for tensor in tensors_in(args)):
+            args = map_tensors(_with_values, args)
         result = func(*args) if kwargs is None else func(*args, **kwargs)
         inputs = self._summed_inputs(func._schema.name, args, result)
         # If both factors come from the clip, as in attention, the operator has no weights.
@@ -114,7 +124,9 @@ def _random_clip(shape: Sequence[int], like: Tensor) -> Tensor:
     noise = torch.rand(shape, generator=generator)
     # Each colour of each frame gets a brightness of its own, so that they still differ after pooling over pixels.
     clip = noise + torch.rand(*shape[:3], 1, 1, generator=generator)
-    return (clip / 2 if like.is_floating_point() else 127 * clip).to(like.device, like.dtype)
+    # The trials compare values, so a model on the meta device gets its clip on the CPU.
+    device = "cpu" if like.is_meta else like.device
+    return (clip / 2 if like.is_floating_point() else 127 * clip).to(device, like.dtype)
 
 
 def _sums_over_colours(call_on: CallOnClip, clip: Tensor, layer_input: Tensor, *, watch_folding: bool = False) -> bool:
@@ -203,6 +215,21 @@ def _layouts_that_fit_first_layer(shapes: Mapping[str, torch.Size], layer_input:
     return fitting
 
 
+def _takes_any_length(inputs: OwnInputs, axis: int, layer_input: Tensor) -> bool:
+    """Whether the first layer just works at twice as many places if this axis of the clip is twice as long.
+
+    That is so for time, and not for channels. `layer_input` is what the layer gets for the clip as it is.
+    """
+    longer = inputs.call.on_copies(
+        lambda tensor: torch.cat([tensor] * 2, axis) if tensor.dim() == 5 else tensor.clone()
+    )
+    with suppress(Exception, SystemExit):
+        trial_input = _first_layer_input(longer, fewest_summed=1)
+        if trial_input is not None:
+            return trial_input.shape[-1] == layer_input.shape[-1] and trial_input.numel() > layer_input.numel()
+    return False
+
+
 def detect_layout_of_inputs(inputs: OwnInputs) -> str | None:
     """Detect the layout of the clip among the inputs that a user's factory returned.
 
@@ -230,6 +257,12 @@ def detect_layout_of_inputs(inputs: OwnInputs) -> str | None:
                     return layout
     if fitting:
         return fitting[0]
+    # A latent, such as (1, 16, 1, H, W), has the shape of a clip of grey frames. A short last axis would hold colours.
+    may_be_latent = shapes["BCTHW"][-1] > MOST_COLOURS
+    if may_be_latent and layer_input is not None:
+        second, third = (_takes_any_length(inputs, axis, layer_input) for axis in (1, 2))
+        if third and not second:
+            return "BCTHW"
     # The model has shown nothing, so the shape must decide. A layout fits if it gives few colours and more frames.
     # Failing that, three channels on the second axis are taken for RGB.
     for layout, (_, colours, frames, *_) in shapes.items():

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from pathlib import Path, PurePath
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -35,9 +35,14 @@ def _bytes_of(array: Any) -> Any:
     return dense.resolve_conj().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
 
 
+@cache
+def _is_users_file(name: str) -> bool:
+    return is_users(Path(name))
+
+
 def _is_user_function(value: Any) -> bool:
     """Whether the value is a function from one of the user's own files, and not from a library."""
-    return isinstance(value, FunctionType) and is_users(Path(value.__code__.co_filename))
+    return isinstance(value, FunctionType) and _is_users_file(value.__code__.co_filename)
 
 
 def _user_class_attributes(cls: type) -> list[Any]:

@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
+from numbers import Integral
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from torch import nn
 from framecost.errors import Advice, InputError, suggest
 from framecost.home import expand_home
 from framecost.models.entry import Entry
+from framecost.models.layouts import is_pair
 from framecost.models.outside.frames_argument import taking_frames
 
 _IMPORTABLE = "Run from the folder that holds it, add that folder to PYTHONPATH, or install it."
@@ -108,7 +110,13 @@ def factory_entry(reference: str) -> Entry:
     builder = taking_frames(factory)
     parameters = inspect.signature(builder).parameters
     shape = {name: parameters[name].default for name in ("frames", "size", "classes") if name in parameters}
-    defaults: dict[str, Any] = {name: value for name, value in shape.items() if isinstance(value, int)}
+    defaults: dict[str, Any] = {name: int(value) for name, value in shape.items() if isinstance(value, Integral)}
+    if is_pair(shape.get("size")):
+        height, width = map(int, shape["size"])
+        defaults |= {"size": height, "frame_width": None if width == height else width}
     # A builder that a notebook registered comes with what it was registered with.
-    defaults |= getattr(factory, "framecost_registration", {})
+    registration = getattr(factory, "framecost_registration", {})
+    if "size" in registration:
+        defaults.pop("frame_width", None)
+    defaults |= registration
     return Entry(reference, builder, summary_of(factory), origin="user", layout="BCTHW", **defaults)

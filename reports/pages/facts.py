@@ -75,6 +75,8 @@ def count_facts(record: Record) -> dict[str, str]:
     """The lines that `framecost count` prints for one model, each as a name and a text."""
     facts = _case_facts(record)
     facts["params"] = _count_text(record, "params")
+    if record.trainable_params not in (None, record.params):
+        facts["trainable_params"] = f"{exact(record.trainable_params)}  (a part of the params)"
     facts["macs"] = _count_text(record, "macs")
     facts["flops"] = f"{_count_text(record, 'flops')}  (2 x macs)"
     if record.elementwise_ops is not None:

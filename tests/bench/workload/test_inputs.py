@@ -66,6 +66,10 @@ def per_frame(channels, fold=lambda x: x.flatten(0, 1)):
     return Apply(lambda x, conv: conv(fold(x)), nn.Conv2d(channels, 4, 1))
 
 
+def patches(clip):
+    return nn.functional.pixel_unshuffle(clip.transpose(1, 2).flatten(0, 1), 2)
+
+
 @pytest.mark.parametrize(
     ("module", "shape", "channels_and_frames"),
     [
@@ -81,6 +85,11 @@ def per_frame(channels, fold=lambda x: x.flatten(0, 1)):
         (per_frame(1, lambda x: x.flatten(0, 1).movedim(3, 1)), (1, 12, 16, 16, 1), (1, 12)),
         (nn.Conv3d(1, 4, 1), (1, 1, 3, 16, 16), (1, 3)),
         (nn.Conv3d(8, 4, 1), (1, 8, 3, 16, 16), (8, 3)),
+        (per_frame(16, lambda x: x.transpose(1, 2).flatten(0, 1)), (1, 16, 1, 6, 10), (16, 1)),
+        (per_frame(64, patches), (1, 16, 1, 6, 10), (16, 1)),
+        (per_frame(64, patches), (1, 16, 2, 6, 10), (16, 2)),
+        (per_frame(64, patches), (1, 16, 5, 6, 10), (16, 5)),
+        (per_frame(12, lambda x: x[:, :, 0]), (1, 12, 1, 16, 16), (1, 12)),
     ],
 )
 def test_the_time_axis_of_a_factorys_own_clip(own_case, module, shape, channels_and_frames):
