@@ -10,14 +10,15 @@ belongs to the first class.
 import torch
 from torch import Generator, Tensor
 
-FRAMES = 16
+from framecost.bench.records.tasks import LONGEST_GAP
+
 # The sides of a frame and of the square, in pixels.
 SIZE = 8
 _SQUARE_SIDE = 3
 # In a flash, the square shows in one colour for this many frames.
 _FLASH_FRAMES = 3
-# The frames between one flash at the clip's start and another at its end.
-_LONGEST_GAP = FRAMES - 2 * _FLASH_FRAMES
+# A clip holds two flashes and the longest gap between them.
+FRAMES = LONGEST_GAP + 2 * _FLASH_FRAMES
 # The standard deviation of each pixel's noise. A square's pixels are 1, and the others 0.
 _NOISE = 0.1
 # The indices of two colour channels.
@@ -64,21 +65,21 @@ def _speed(groups: int, random: Generator) -> list[Tensor]:
 def _order(groups: int, random: Generator) -> list[Tensor]:
     """Does a still square flash red and then green, or green and then red?"""
     # At least two dark frames come before the first flash, and two after the second.
-    start = torch.randint(2, _LONGEST_GAP - 1, (groups, 1), generator=random)
+    start = torch.randint(2, LONGEST_GAP - 1, (groups, 1), generator=random)
     flashes = _flash(_RED, start) + _flash(_GREEN, start + _FLASH_FRAMES)
     red_first = _squares(groups, 0, random) * flashes + _noise(groups, random)
     return [red_first, red_first.flip(2)]
 
 
-def _memory(groups: int, random: Generator, shortest_gap: int) -> list[Tensor]:
+def _memory(groups: int, random: Generator, gaps: range) -> list[Tensor]:
     """Do an early flash and one at the clip's end have the same colour?
 
-    `shortest_gap` is the fewest frames between the two flashes.
+    The number of dark frames between the two flashes is drawn from `gaps`.
 
     The task does not ask which colour came first. A convolution can tell the clip's start from its end by the padding,
     and could answer that without remembering anything.
     """
-    gap = torch.randint(shortest_gap, _LONGEST_GAP + 1, (groups, 1), generator=random)
+    gap = torch.randint(gaps.start, gaps.stop, (groups, 1), generator=random)
     second_start = FRAMES - _FLASH_FRAMES
     first_start = second_start - gap - _FLASH_FRAMES
     squares = _squares(groups, 0, random)
@@ -87,13 +88,13 @@ def _memory(groups: int, random: Generator, shortest_gap: int) -> list[Tensor]:
     return [squares * (_flash(first, first_start) + _flash(second, second_start)) + noise for first, second in colours]
 
 
-def draw(task: str, clips: int, random: Generator, *, easy: bool = False) -> Tensor:
+def draw(task: str, clips: int, random: Generator, *, gap: int = LONGEST_GAP, or_shorter: bool = False) -> Tensor:
     """Draw `clips` new clips, as (class, member within the class, group, 3, T, H, W).
 
-    `easy` allows shorter gaps between the flashes of the memory task.
+    The flashes of the memory task are `gap` frames apart, or with `or_shorter` any number up to that.
     """
     if task == "memory":
-        members = _memory(clips // 4, random, shortest_gap=0 if easy else _LONGEST_GAP)
+        members = _memory(clips // 4, random, range(0 if or_shorter else gap, gap + 1))
     else:
         draw_pairs = {"direction": _direction, "speed": _speed, "order": _order}[task]
         members = draw_pairs(clips // 2, random)

@@ -1,8 +1,8 @@
 """The study of `framecost experiment tasks`: count what each temporal block costs, and train it on every task.
 
-A temporal block is a layer that works along time. It is put into a tiny ResNet, which is trained on synthetic clips of
-a square. The tasks ask for the square's direction, its speed, the order of two flashes, and whether two flashes far
-apart have the same colour.
+A temporal block is a layer that works along time. It is put into a tiny ResNet or ViT, which is trained on synthetic
+clips of a square. The tasks ask for the square's direction, its speed, the order of two flashes, and whether two
+flashes have the same colour. The last gets harder as the gap between the flashes grows.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,9 +29,14 @@ from framecost.errors import InputError
 # For each value of --effort: the number of seeds, and the most training steps for each seed.
 _EFFORTS = {"quick": (2, 450), "normal": (5, 900), "careful": (8, 2700)}
 # framecost's approaches that the tasks can train: those that run by default, and those that run only if named.
-_DEFAULT_APPROACHES = ["pool-avg", "conv1d", "conv1d-symmetric", "conv3d", "shift", "lstm"]
-_OPTIONAL_APPROACHES = ["pool-max", "conv2plus1d"]
-# Two attention blocks also run by default. They are written as on the command line: LABEL=features:MODULE:CLASS.
+_RESNET_APPROACHES = ["pool-avg", "conv1d", "conv1d-symmetric", "conv3d", "shift", "lstm"]
+_OPTIONAL_RESNET_APPROACHES = ["pool-max", "conv2plus1d"]
+_VIT_APPROACHES = ["attention-space", "adapter", "attention-causal", "attention-divided"]
+_OPTIONAL_VIT_APPROACHES = [
+    *("attention-joint", "attention-no-position", "attention-window", "attention-linear", "attention-factorised"),
+    "state-space",
+]
+# Two attention blocks run on the ResNet too. They are written as on the command line: LABEL=features:MODULE:CLASS.
 # The prefix `features:` puts the block after the backbone, where it gets each frame's features.
 _ATTENTION_BLOCKS = [
     "attention (no position)=features:framecost.models.parts.frame_attention:WithoutPosition",
@@ -39,31 +44,45 @@ _ATTENTION_BLOCKS = [
 ]
 
 
-def _cases(suite: Suite, warn: Callable[[str], None]) -> list[Case]:
-    """List the cases to train: the user's models, and then framecost's approaches with their default options.
+def _is_in_a_vit(case: Case) -> bool:
+    return case.model in _VIT_APPROACHES + _OPTIONAL_VIT_APPROACHES or case.model.startswith("blocks:")
 
-    If the user has named one of those approaches, only the controls are added. Here a control is not the glossary's
-    timing control, but a model that must fail a task, and so shows that the task has no shortcut.
+
+def _models_to_add(named: Sequence[Case], suite: Suite) -> list[str]:
+    """Name the approaches that run beside the named cases, on the same backbones. With none named, both backbones run.
+
+    If the user has named one of framecost's approaches, only the controls are added. Here a control is not the
+    glossary's timing control, but a model that must fail a task, and so shows that the task has no shortcut.
     """
+    models = []
+    if not named or not all(map(_is_in_a_vit, named)):
+        models += _RESNET_APPROACHES + _ATTENTION_BLOCKS
+    if not named or any(map(_is_in_a_vit, named)):
+        models += _VIT_APPROACHES
+    # `is_block` is true for a temporal block of the user's, and false for one of framecost's approaches.
+    if not all(case.is_block() for case in named):
+        return [model for model in models if any(model in controls for controls, _ in CONTROLS.values())]
+    # `labels.take` notes each LABEL, and returns the models without it.
+    return suite.labels.take(models)
+
+
+def _cases(suite: Suite, warn: Callable[[str], None]) -> list[Case]:
+    """List the cases to train: the user's models, and then framecost's approaches with their default options."""
     fixed_axes = {"frames": FRAMES, "device": "cpu", "threads": 1}
     named = table_cases(suite.but(**fixed_axes), (), warn) if suite.models_and_blocks() else []
-    approaches = _DEFAULT_APPROACHES + _OPTIONAL_APPROACHES
+    approaches = _RESNET_APPROACHES + _OPTIONAL_RESNET_APPROACHES + _VIT_APPROACHES + _OPTIONAL_VIT_APPROACHES
     for case in named:
         if case.model not in approaches and not case.is_block():
             raise InputError(
                 f"{case.model} has a network of its own, and the tasks put a block into theirs. Choose from "
-                f"{', '.join(approaches)}, or give --temporal FILE.py:BLOCK. Attention runs when none of "
-                "ours is named, and `framecost experiment reversal MODEL` takes whole networks."
+                f"{', '.join(approaches)}, or give --temporal FILE.py:BLOCK. "
+                "`framecost experiment reversal MODEL` takes whole networks."
             )
-    # `is_block` is true for a temporal block of the user's, and false for one of framecost's approaches.
-    if all(case.is_block() for case in named):
-        # `labels.take` notes each LABEL, and returns the models without it. BTC is (batch, time, channels).
-        added = {"models": _DEFAULT_APPROACHES + suite.labels.take(_ATTENTION_BLOCKS), "layout": ["BTC"]}
-    else:
-        # CONTROLS maps each task to its controls, and to the highest accuracy that they may reach.
-        added = {"models": [model for controls, _ in CONTROLS.values() for model in controls]}
-    added_cases = table_cases(Suite.model_validate(added | fixed_axes), (), warn)
-    return list(dict.fromkeys(named + added_cases))
+    models = _models_to_add(named, suite)
+    # The attention blocks take (batch, time, channels).
+    layouts = [f"{model}=BTC" for model in models if model.startswith("features:")]
+    added = table_cases(Suite.model_validate({"models": models, "layout": layouts or None} | fixed_axes), (), warn)
+    return list(dict.fromkeys(named + added))
 
 
 def _count_if_trainable(case: Case, width: int) -> Counts:
@@ -87,7 +106,8 @@ def _score_task(case: Case, task: str, width: int, seeds: Sequence[int], most_st
     accuracies = [result.accuracy for result in results if result.accuracy is not None]
     if len(accuracies) < len(results):
         return score.but(withheld=f"On {task}, the outputs of {case.model} stopped being finite. Normalise them.")
-    return score.but(accuracy=fmean(accuracies), accuracies=accuracies)
+    longest_gaps = [result.longest_gap for result in results] if task == "memory" else []
+    return score.but(accuracy=fmean(accuracies), accuracies=accuracies, longest_gaps=longest_gaps)
 
 
 def _score_all_tasks(case: Case, width: int, seeds: Sequence[int], most_steps: int) -> Scored:

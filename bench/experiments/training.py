@@ -1,4 +1,4 @@
-"""Put a temporal block into a tiny ResNet, and train that network on one synthetic task of two classes."""
+"""Put a temporal block into a tiny ResNet or ViT, and train that network on one synthetic task of two classes."""
 
 import re
 import warnings
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from framecost.bench.experiments.task_clips import FRAMES, SIZE, draw
 from framecost.bench.host.user_code import as_input_error
 from framecost.bench.records.case import Case
+from framecost.bench.records.tasks import LONGEST_GAP, SOLVED
 from framecost.bench.workload.build import build
 from framecost.errors import InputError
 from framecost.models.backbones.catalog import TINY
-from framecost.models.backbones.resnet import BlockGroup
+from framecost.models.backbones.vit import ViT
 
 _TRAINING_BATCH = 16
 _VALIDATION_CLIPS = 128
@@ -28,6 +29,10 @@ _OTHER_LEARNING_RATE = 3e-2
 # A clip's margin is the logit of its true class less that of the other class. A task counts as solved once every
 # validation clip has more than this margin.
 _SOLVED_MARGIN = 1
+# The memory task moves on to a longer gap once the accuracy is above this.
+_LEARNT = 0.97
+# Weights that start at zero can hide a block's reach. After this many steps they have moved.
+_STEPS_TO_RESPOND = 100
 # float32's rounding changes a sum of margins by less than this share of the largest margin.
 _ROUNDING_SHARE = 1e-4
 # If a block fails at the requested width, these widths are tried, to suggest one that works.
@@ -45,25 +50,17 @@ class Trained(NamedTuple):
     steps: int
     # Whether the network's output depends at all on what the task varies, such as the order of the frames.
     responds: bool
+    # On the memory task, the most dark frames that the network bridges. None if it bridges no gap.
+    longest_gap: int | None
 
 
 def tiny_network(case: Case, width: int, seed: int) -> nn.Module:
-    """Build the case's model on a tiny ResNet with `width` channels.
-
-    A prefix of the model's name places its block: "residual:" inside each residual block of a ResNet, and
-    "blocks:" before each block of a ViT. There is no tiny ViT, so the latter goes before each residual block instead.
-    """
-    case = case.but(backbone=f"{TINY}{width}", size=SIZE, classes=2)
-    if not case.model.startswith("blocks:"):
-        return build(case, seed).module
-    network = build(case.but(model=case.model.replace("blocks:", "residual:", 1)), seed).module
-    # A `BlockGroup` is the list of a ResNet's residual blocks at one resolution.
-    groups = [layer for layer in network.modules() if isinstance(layer, BlockGroup)]
-    for group in groups:
-        # Move each temporal block out of its residual block, to the place before it.
-        for position, residual_block in enumerate(list(group)):
-            group.insert(2 * position, residual_block.get_submodule("temporal"))
-            residual_block.register_module("temporal", None)
+    """Build the case's model on a tiny ResNet or ViT with `width` channels."""
+    network = build(case.but(backbone=f"{TINY}{width}", size=SIZE, classes=2), seed).module
+    if isinstance(network, ViT):
+        # The last norm follows the average over the frames. It is not linear, and so could compare two flashes at any
+        # distance without a temporal block.
+        network.register_module("norm", nn.Identity())
     return network
 
 
@@ -97,19 +94,62 @@ def _optimiser(network: nn.Module) -> torch.optim.Adam:
     return torch.optim.Adam(groups, betas=(0.9, 0.99), foreach=True)
 
 
+def _accuracy(margins: Tensor) -> float:
+    return float((margins > 0).double().mean())
+
+
+@torch.no_grad()
+def _test(network: nn.Module, task: str, clips: int, gap: int, random: torch.Generator) -> Tensor:
+    """Return the margins on new clips."""
+    network.eval()
+    return _margins(network, draw(task, clips, random, gap=gap))
+
+
+def _gap_to_learn(
+    network: nn.Module, task: str, gap: int, step: int, gaps_in_reach: set[int], random: torch.Generator
+) -> int | None:
+    """Find the shortest gap from `gap` on that is left to learn, or None if training has nothing more to gain.
+
+    A gap is passed over if the network has learnt it, or if its output has never responded to what the task varies.
+    The gaps at which it responds are added to `gaps_in_reach`.
+    """
+    for candidate in range(gap, LONGEST_GAP + 1):
+        margins = _test(network, task, _VALIDATION_CLIPS, candidate, random)
+        if _responds(margins):
+            gaps_in_reach.add(candidate)
+        is_learnt = margins.min() > _SOLVED_MARGIN if candidate == LONGEST_GAP else _accuracy(margins) > _LEARNT
+        is_out_of_reach = step >= _STEPS_TO_RESPOND and candidate not in gaps_in_reach
+        if not (is_learnt or is_out_of_reach):
+            return candidate
+    return None
+
+
+def _longest_gap(network: nn.Module, random: torch.Generator) -> int | None:
+    """Find the longest gap at which the network solves the memory task, and does at every shorter gap too."""
+    longest = None
+    for gap in range(LONGEST_GAP + 1):
+        if _accuracy(_test(network, "memory", _VALIDATION_CLIPS, gap, random)) < SOLVED:
+            break
+        longest = gap
+    return longest
+
+
 def train(network: nn.Module, task: str, seed: int, most_steps: int) -> Trained:
-    """Train on new clips at every step until the task is solved, and then test on clips that were never seen."""
+    """Train on new clips at every step until the task is solved, and then test on clips that were never seen.
+
+    The memory task starts with no gap between its flashes, and the gap grows whenever the network has learnt it.
+    The other tasks have no gap, and are trained like memory at its longest.
+    """
     random = torch.Generator().manual_seed(seed)
-    test_clips = draw(task, _TEST_CLIPS, random)
-    validation_clips = draw(task, _VALIDATION_CLIPS, random)
     optimiser = _optimiser(network)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, most_steps)
-    responds = False
+    gap = 0 if task == "memory" else LONGEST_GAP
+    gaps_in_reach: set[int] = set()
+    last_step = most_steps
     for step in range(1, most_steps + 1):
         network.train()
-        # The memory task asks whether two flashes have the same colour. A recurrent network is slow to learn that if
-        # they are always far apart. So every second batch is `easy`, which allows them to be close together.
-        batch = draw(task, _TRAINING_BATCH, random, easy=step % 2 == 0)
+        # Every second batch has shorter gaps too, so that the network does not forget them.
+        batch = draw(task, _TRAINING_BATCH, random, gap=gap, or_shorter=step % 2 == 0)
         # With two classes, softplus(-margin) is the cross-entropy.
         loss = nn.functional.softplus(-_margins(network, batch)).mean()
         loss.backward()
@@ -117,20 +157,18 @@ def train(network: nn.Module, task: str, seed: int, most_steps: int) -> Trained:
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
-        network.eval()
         if step % _STEPS_BETWEEN_VALIDATIONS == 0:
-            with torch.no_grad():
-                margins = _margins(network, validation_clips)
-            responds |= _responds(margins)
-            is_solved = margins.min() > _SOLVED_MARGIN
-            # Training gives up on a network that has not responded in the first third of the steps.
-            is_hopeless = not responds and 3 * step >= most_steps
-            if is_solved or is_hopeless:
+            next_gap = _gap_to_learn(network, task, gap, step, gaps_in_reach, random)
+            if next_gap is None or (next_gap == gap and step >= last_step):
                 break
-    with torch.no_grad():
-        margins = _margins(network, test_clips)
-    accuracy = float((margins > 0).double().mean()) if margins.isfinite().all() else None
-    return Trained(accuracy, step, responds)
+            if next_gap > gap:
+                # A longer gap is the same task again, so it gets only a third of the steps.
+                last_step = step + most_steps // 3
+                gap = next_gap
+    margins = _test(network, task, _TEST_CLIPS, LONGEST_GAP, random)
+    accuracy = _accuracy(margins) if margins.isfinite().all() else None
+    responds = LONGEST_GAP in gaps_in_reach or _responds(margins)
+    return Trained(accuracy, step, responds, _longest_gap(network, random) if task == "memory" else None)
 
 
 def _mixes_clips(network: nn.Module) -> bool:

@@ -327,6 +327,8 @@ class TaskScore(Strict):
     # The mean accuracy over the seeds, and that of each seed.
     accuracy: float | None = None
     accuracies: list[float] = []
+    # On the memory task, the most dark frames between two flashes that each seed bridges. None if it bridges no gap.
+    longest_gaps: list[int | None] = []
     # The reason why there is no accuracy.
     withheld: str | None = None
 

@@ -10,18 +10,24 @@ from collections.abc import Sequence
 
 from framecost.bench.records.record import Record
 
+# A seed solves a task, or bridges a gap, if it reaches this accuracy.
+SOLVED = 0.9
+# The most dark frames between the two flashes of the memory task.
+LONGEST_GAP = 10
+_AVERAGING = ("pool-avg", "attention-space")
 # For each task: its controls, and the highest accuracy that is allowed for them.
-# The model pool-avg averages the frames' features, and conv1d first convolves them over a few neighbouring frames.
+# The models pool-avg and attention-space average the frames' features, in a ResNet and in a ViT. The model conv1d
+# first convolves them over a few neighbouring frames.
 # In the first three tasks, the clips come in pairs that have the same frames in another order, and different labels.
 # An average is the same for both clips, so pool-avg gets half right. The limit is 0.6 and not 0.5, since rounding
 # errors can make its two answers differ.
 # A clip of "memory" shows two flashes far apart in time, and its label says whether their colours match. A model that
 # only adds up the evidence of each flash can get three of the four combinations right.
 CONTROLS = {
-    "direction": (("pool-avg",), 0.6),
-    "speed": (("pool-avg",), 0.6),
-    "order": (("pool-avg",), 0.6),
-    "memory": (("pool-avg", "conv1d"), 0.75),
+    "direction": (_AVERAGING, 0.6),
+    "speed": (_AVERAGING, 0.6),
+    "order": (_AVERAGING, 0.6),
+    "memory": ((*_AVERAGING, "conv1d"), 0.75),
 }
 
 
@@ -43,6 +49,8 @@ def control_failures(records: Sequence[Record]) -> dict[str, str]:
                 causes[task] = (
                     f"{opening} must fail it and scored {best:.0%}. The task has a shortcut: report this bug."
                 )
+            elif control.model in _AVERAGING and any(gap is not None for gap in score.longest_gaps):
+                causes[task] = f"{opening} must bridge no gap and did. The task has a shortcut: report this bug."
     return causes
 
 
@@ -52,7 +60,7 @@ def with_controls_checked(records: Sequence[Record]) -> list[Record]:
 
     def checked(record: Record) -> Record:
         withheld = {
-            task: score.but(accuracy=None, accuracies=[], withheld=causes[task])
+            task: score.but(accuracy=None, accuracies=[], longest_gaps=[], withheld=causes[task])
             for task, score in record.tasks.items()
             if task in causes
         }

@@ -12,7 +12,7 @@ from framecost.models.outside.zoos import timm_network
 
 ResNetName = Literal["resnet18", "resnet50"]
 ViTName = Literal["vit-ti16", "vit-s16", "vit-b16"]
-# With a width after it, this names the backbone of `framecost experiment tasks`.
+# With a width after it, this names the small ResNet or ViT of `framecost experiment tasks`.
 TINY = "tiny:"
 
 
@@ -40,6 +40,8 @@ def resnet(name: str, channels: int = 3, kind: type[ResNet] = ResNet) -> ResNet:
 
 
 def vit_config(name: str) -> ViTConfig:
+    if name.startswith(TINY):
+        return ViTConfig(int(name.removeprefix(TINY)), heads=2, depth=2, patch=4)
     _require(name, list(VITS))
     return VITS[name]
 

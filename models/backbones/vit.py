@@ -18,6 +18,8 @@ class ViTConfig:
     width: int
     heads: int
     depth: int = 12
+    # The side of a patch, in pixels.
+    patch: int = PATCH
 
 
 VITS = {"vit-ti16": ViTConfig(192, 3), "vit-s16": ViTConfig(384, 6), "vit-b16": ViTConfig(768, 12)}
@@ -80,18 +82,19 @@ class ViT(nn.Module):
         self, config: ViTConfig, *, size: Size, classes: int | None = None, altered: Iterable[Block] = ()
     ) -> None:
         super().__init__()
-        if uneven := [side for side in sides(size) if side % PATCH]:
-            nearest = dict.fromkeys(str(max(1, round(side / PATCH)) * PATCH) for side in sides(size))
+        patch = config.patch
+        if uneven := [side for side in sides(size) if side % patch]:
+            nearest = dict.fromkeys(str(max(1, round(side / patch)) * patch) for side in sides(size))
             raise UnsupportedError(
-                f"A ViT cuts frames into patches of {PATCH} pixels, and {uneven[0]} is not a multiple of that. "
+                f"A ViT cuts frames into patches of {patch} pixels, and {uneven[0]} is not a multiple of that. "
                 f"Use `--size {'x'.join(nearest)}`."
             )
         self.num_features = config.width
-        self.grid = (sides(size)[0] // PATCH, sides(size)[1] // PATCH)
+        self.grid = (sides(size)[0] // patch, sides(size)[1] // patch)
         self.patches = self.grid[0] * self.grid[1]
         self.cls_token = embedding(1, config.width)
         self.pos_embed = embedding(self.patches + 1, config.width)
-        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, config.width, PATCH, PATCH)))
+        self.patch_embed = nn.Sequential(OrderedDict(proj=nn.Conv2d(3, config.width, patch, patch)))
         self.blocks = nn.Sequential(*altered)
         self.blocks.extend(Block(config) for _ in range(len(self.blocks), config.depth))
         self.norm = layer_norm(config.width)

@@ -7,12 +7,13 @@ models that must fail it. "Ours" are the blocks that are not the user's own.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from statistics import stdev
+from statistics import median_low, stdev
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from framecost.bench.records.record import Record
-from framecost.bench.records.tasks import CONTROLS, control_failures, with_controls_checked
+from framecost.bench.records.tasks import CONTROLS, LONGEST_GAP, SOLVED, control_failures, with_controls_checked
 from framecost.reports.data.cells import WITHHELD, columns_of, plain_columns
 from framecost.reports.data.comparing import macs_over_baseline
 from framecost.reports.data.figures import exact, fixed, percent
@@ -24,9 +25,10 @@ from framecost.reports.sections import provenance
 from framecost.reports.sections.page import page
 from framecost.reports.sections.published_accuracy import published_gain, published_section
 
-# A seed solves a task if it reaches this accuracy. Each task has two classes, so guessing scores 0.5.
-_SOLVED = 0.9
+# Each task has two classes, so guessing scores 0.5.
 _CHANCE = 0.5
+# This stands for a seed that bridges no gap, so that it sorts before one that bridges a gap of 0.
+_NO_GAP = -1
 _CAVEAT = "The tasks show ability in a network of two blocks, not accuracy on real video."
 _NOT_COMPARABLE = "solves as much, but their costs cannot be compared."
 _CONTROLS_FAILED = "In this run every control failed, as it must."
@@ -35,15 +37,19 @@ _TASK_DESCRIPTIONS = [
     "Speed: a square moves 1 pixel a frame, or the same frames are reordered so that it moves 3.",
     "Order: a square flashes red and at once green, or the same frames play backwards.",
     "Memory: a square flashes twice, 10 blank frames apart, in the same colour or not. This needs reach, but no sense "
-    "of order. A block in every residual branch reaches further in a deeper network, and may bridge the gap there.",
-    "Controls: pool-avg must fail every task, and conv1d, with its kernel of 3, must fail memory. A network that never "
-    "sees both flashes scores 25 to 75% there by luck. If a control scores more, the task's scores are withheld.",
+    "of order.",
+    "Gap: the most blank frames, from 0 to 10, up to which memory is solved. It is the median of the seeds, with their "
+    "range if they differ. A block that is repeated in every layer reaches further in a deeper network.",
+    "Controls: pool-avg and attention-space must fail every task and bridge no gap, and conv1d, with its kernel of 3, "
+    "must fail memory. A network that never sees both flashes scores 25 to 75% there by luck. If a control scores "
+    "more, the task's scores are withheld.",
 ]
 _METHOD = (
-    "A clip has 16 noisy frames of 8 × 8 pixels. The tiny backbone has two residual blocks of {width} channels on "
-    "2 × 2 maps. Each task and seed trains a new network with Adam, on new clips at every step, and tests it on 512 "
-    "others. Training stops once 128 more are all clearly right, or after a third of its steps if the output has never "
-    "responded to what the task varies. A task is solved if every seed reaches 90%."
+    "A clip has 16 noisy frames of 8 × 8 pixels. The tiny ResNet or ViT has two blocks of {width} channels on 2 × 2 "
+    "patches, and a linear classifier after its average over the frames. Each task and seed trains a new network with "
+    "Adam, on new clips at every step, and tests it on 512 others. Training stops once 128 more are all clearly right, "
+    "or early if the output has never responded to what the task varies. Memory is trained on a gap that grows as it "
+    "is learnt, and each shorter gap is tested on 128 clips. A task is solved if every seed reaches 90%."
 )
 
 
@@ -52,13 +58,58 @@ def _solved_by_seed(record: Record) -> dict[str, list[bool]]:
     solved = {}
     for task, score in record.tasks.items():
         if score.accuracies:
-            solved[task] = [accuracy >= _SOLVED for accuracy in score.accuracies]
+            solved[task] = [accuracy >= SOLVED for accuracy in score.accuracies]
     return solved
 
 
 def _solved_tasks(record: Record) -> list[str]:
     """The tasks that the block solved with every seed."""
     return [task for task, seeds in _solved_by_seed(record).items() if all(seeds)]
+
+
+def _gaps_by_seed(record: Record) -> list[int]:
+    """The longest gap that each seed bridges. The list is empty if the gaps were not measured, or are withheld."""
+    score = record.tasks.get("memory")
+    return [_NO_GAP if gap is None else gap for gap in score.longest_gaps] if score else []
+
+
+def _gap(record: Record) -> int | None:
+    """The median of the seeds' longest gaps, or None if it is unknown."""
+    gaps = _gaps_by_seed(record)
+    return median_low(gaps) if gaps else None
+
+
+def _reaches_further(record: Record, other: Record) -> bool:
+    """Whether one block is known to bridge a longer gap than another."""
+    gap = _gap(record)
+    other_gap = _gap(other)
+    return gap is not None and other_gap is not None and gap > other_gap
+
+
+def _gap_text(gap: int) -> str:
+    return {_NO_GAP: "none", LONGEST_GAP: f"≥{LONGEST_GAP}"}.get(gap, str(gap))
+
+
+def _gap_sentence(record: Record) -> str:
+    gap = _gap(record)
+    if gap is None:
+        return ""
+    if gap == _NO_GAP:
+        return "It bridges no gap."
+    if gap == LONGEST_GAP:
+        return f"It bridges a gap of {gap} frames, the longest that is tried."
+    return f"The longest gap that it bridges is {gap} {'frame' if gap == 1 else 'frames'}."
+
+
+def _gaps_finding(records: Sequence[Record]) -> str:
+    """List the blocks by the longest gap that they bridge."""
+    names_by_gap: dict[int, list[str]] = {}
+    for record in records:
+        gap = _gap(record)
+        if gap is not None and gap != _NO_GAP:
+            names_by_gap.setdefault(gap, []).append(row_name(record))
+    clauses = [f"{_gap_text(gap)} for {listed(names)}" for gap, names in sorted(names_by_gap.items(), reverse=True)]
+    return f"The longest gap bridged, in frames, is {'; '.join(clauses)}." if clauses else ""
 
 
 def _added_macs(record: Record) -> str:
@@ -123,11 +174,13 @@ def _users_block_finding(block: Record, ours: Sequence[Record]) -> str:
     """Say what a user's block solves and costs, and whether one of ours solves as much at no higher cost."""
     if not _solved_by_seed(block):
         return f"{row_name(block)} has no score. The report gives the cause."
-    opening = f"{_outcome(block)}. It {_cost_phrase(block)}."
+    opening = sentences(f"{_outcome(block)}.", _gap_sentence(block), f"It {_cost_phrase(block)}.")
     solved = set(_solved_tasks(block))
     if not solved:
         return opening
-    as_able = [record for record in ours if solved <= set(_solved_tasks(record))]
+    as_able = [
+        record for record in ours if solved <= set(_solved_tasks(record)) and not _reaches_further(block, record)
+    ]
     if not as_able:
         return f"{opening} None of ours in this run solves as much."
     for record in as_able:
@@ -137,7 +190,7 @@ def _users_block_finding(block: Record, ours: Sequence[Record]) -> str:
     best = min(as_cheap or as_able, key=_added_cost)
     if best.backbone != block.backbone or macs_over_baseline(block) is None:
         return f"{opening} {row_name(best)} {_NOT_COMPARABLE}"
-    amount = "more" if len(_solved_tasks(best)) > len(solved) else "the same"
+    amount = "more" if len(_solved_tasks(best)) > len(solved) or _reaches_further(best, block) else "the same"
     comparison = f"solves {amount} and {_cost_phrase(best)}"
     if as_cheap:
         return f"{opening} These tasks show no gain over {row_name(best)}, which {comparison}."
@@ -188,7 +241,7 @@ def task_findings(records: Sequence[Record]) -> list[str]:
     ours = [record for record in records if not is_users_model(record)]
     answers = [_users_block_finding(record, ours) for record in records if is_users_model(record)]
     if not answers:
-        answers = [_cheapest_solvers_finding(ours)]
+        answers = [_cheapest_solvers_finding(ours), _gaps_finding(ours)]
     scores = [score for record in records for score in record.tasks.values()]
     causes_of_withholding = dict.fromkeys(score.withheld for score in scores if score.withheld is not None)
     doubts = sentences(*causes_of_withholding, _training_shortfall(records))
@@ -206,6 +259,18 @@ def _accuracy_cell(task: str, record: Record, *, with_deviation: bool = True) ->
     if not with_deviation:
         return fixed(100 * score.accuracy)
     return f"{100 * score.accuracy:.0f} ±{100 * stdev(score.accuracies):.0f}"
+
+
+def _gap_cell(record: Record, *, with_range: bool = True) -> str:
+    """The median of the seeds' longest gaps, with their range if they differ."""
+    gap = _gap(record)
+    if gap is None:
+        return WITHHELD if "memory" in record.tasks and record.tasks["memory"].withheld else MISSING
+    gaps = _gaps_by_seed(record)
+    if not with_range:
+        return "none" if gap == _NO_GAP else str(gap)
+    spread = "" if min(gaps) == max(gaps) else f" ({_gap_text(min(gaps))} to {_gap_text(max(gaps))})"
+    return _gap_text(gap) + spread
 
 
 def _seeds_cell(task: str, record: Record) -> str:
@@ -226,27 +291,46 @@ def _task_columns(cell: Callable[[str, Record], str]) -> Columns[Record]:
 
 
 def _scores_table(records: Sequence[Record], caption: str) -> Table:
-    columns = _task_columns(_accuracy_cell) | columns_of("extra_params") | {"Extra macs": _added_macs}
+    columns = _task_columns(_accuracy_cell)
     for_csv = _task_columns(partial(_accuracy_cell, with_deviation=False))
     for_csv |= plain_columns(["extra_params", "extra_macs"])
-    return table_of("tasks", records, columns, caption, plain=for_csv)
+    if any(map(_gaps_by_seed, records)):
+        columns["Gap"] = _gap_cell
+        for_csv["Gap"] = partial(_gap_cell, with_range=False)
+    columns |= columns_of("extra_params") | {"Extra macs": _added_macs}
+    return table_of("tasks", records, columns, caption, plain=for_csv, spare=list(columns_of("extra_params")))
+
+
+def _draw_seeds(axes: Axes, row: int, record: Record, values: Sequence[float]) -> None:
+    colour = COLOURS["vermilion" if is_users_model(record) else "blue"]
+    axes.plot(values, [row] * len(values), "o", color=colour, alpha=0.6)
+
+
+def _draw_gaps(records: Sequence[Record], axes: Axes, label_size: str) -> None:
+    """Draw a dot for each seed that bridges a gap."""
+    axes.set(title="Gap\n(frames)", xlim=(-1.5, LONGEST_GAP + 1.5), xticks=[0, LONGEST_GAP // 2, LONGEST_GAP])
+    axes.tick_params("x", labelsize=label_size)
+    axes.grid(axis="y")
+    for row, record in enumerate(records):
+        _draw_seeds(axes, row, record, [gap for gap in _gaps_by_seed(record) if gap != _NO_GAP])
 
 
 def _draw_scores(records: Sequence[Record], figure: Figure) -> None:
-    """Draw a panel for each task, with a row for each block and a dot for each seed. A last panel lists the costs."""
-    width_ratios = [1] * len(CONTROLS) + [1.2]
+    """Draw a panel for each task and one for the gap, with a row for each block. A last panel lists the costs."""
+    has_gaps = any(map(_gaps_by_seed, records))
+    width_ratios = [1] * len(CONTROLS) + ([1.4] if has_gaps else []) + [1.2]
     *task_panels, cost_panel = figure.subplots(1, len(width_ratios), sharey=True, width_ratios=width_ratios)
+    label_size = "x-small" if is_narrow(figure) else "medium"
+    if has_gaps:
+        _draw_gaps(records, task_panels.pop(), label_size)
     for task, axes in zip(CONTROLS, task_panels, strict=True):
         axes.axvline(100 * _CHANCE, color=GUIDE_GREY, ls="--", lw=0.8)
         axes.set(title=task.title(), xlim=(20, 112), xticks=[50, 100])
-        axes.tick_params("x", labelsize="x-small" if is_narrow(figure) else "medium")
+        axes.tick_params("x", labelsize=label_size)
         axes.grid(axis="y")
         for row, record in enumerate(records):
             accuracies = record.tasks[task].accuracies if task in record.tasks else []
-            colour = COLOURS["vermilion" if is_users_model(record) else "blue"]
-            axes.plot(
-                [100 * accuracy for accuracy in accuracies], [row] * len(accuracies), "o", color=colour, alpha=0.6
-            )
+            _draw_seeds(axes, row, record, [100 * accuracy for accuracy in accuracies])
     for row, record in enumerate(records):
         cost_panel.text(0.5, row, _added_macs(record), ha="center", va="center")
 
@@ -256,7 +340,7 @@ def _draw_scores(records: Sequence[Record], figure: Figure) -> None:
     # The panels share their y axis, so these names and limits hold for all of them.
     cost_panel.set(title="Extra\nmacs", yticks=range(len(records)), yticklabels=names, ylim=(len(records) - 0.5, -0.5))
     cost_panel.set_axis_off()
-    figure.supxlabel("Test accuracy of each seed, %. Dashes mark chance.", size="medium")
+    figure.supxlabel("A dot for each seed. Tasks are in % right; dashes mark chance.", size="medium")
     # The figure's height is given in lines of text. Every row gets room for the tallest name, and at least two lines.
     most_line_breaks = max(name.count("\n") for name in names)
     lines_per_row = max(2, 1.1 + most_line_breaks)
@@ -273,11 +357,14 @@ def tasks_report(records: Sequence[Record]) -> Report:
     conditions = provenance.conditions(records, with_hardware=False)
     caption = (
         f"Percent right on the tiny network: the mean and standard deviation of {seed_count} seeds. Chance is 50. "
+        "Gap is the most blank frames across which a block remembers. "
         f"Costs are what a block adds to the full-size {backbones} at {conditions}. "
         "Macs are not time, which the table command measures for the same networks."
     )
     # The terminal prints this line in place of the caption.
-    setting = f"% right on a tiny network, mean ± SD of {seed_count} seeds; chance 50. Costs on {backbones}"
+    setting = (
+        f"% right on a tiny network, mean ± SD of {seed_count} seeds; chance 50. Gap in frames. Costs on {backbones}"
+    )
     title = "What each temporal block can learn, and what it costs"
     table = _scores_table(records, caption)
     seeds_table = table_of("seeds", records, _task_columns(_seeds_cell), "Percent right, and the steps of training.")

@@ -73,6 +73,31 @@ def test_pooling_stays_at_chance_where_a_shift_learns():
     assert shift.accuracy > 0.9 and shift.responds
 
 
+@pytest.mark.parametrize("gap", [0, 4, 10])
+def test_the_flashes_are_the_gap_apart(gap):
+    clips = draw("memory", 16, torch.Generator().manual_seed(0), gap=gap).flatten(0, 2)
+    # Only the nine pixels of a flash rise above 0.5, each by about as much again.
+    is_lit = clips.clamp(min=0.5).sub(0.5).sum((1, 3, 4)) > 2
+    assert is_lit.tolist() == [[False] * (10 - gap) + [True] * 3 + [False] * gap + [True] * 3] * 16
+
+
+@pytest.mark.parametrize(
+    ("model", "gap"), [("attention-space", None), ("conv1d", 1), pytest.param("adapter", 3, marks=pytest.mark.slow)]
+)
+def test_a_block_bridges_two_frames_less_than_its_field(model, gap):
+    trained = train(tiny_network(case(model), 32, 0), "memory", 0, 600)
+    assert (trained.longest_gap, trained.responds) == (gap, False)
+
+
+def test_a_vits_block_gets_the_small_vits_tokens(blocks):
+    network = tiny_network(case("blocks:blocks.py:Same", layout="tokens"), 32, 0)
+    shapes = []
+    for inserted in network.temporal:
+        inserted.block.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    network(torch.randn(2, 3, 16, 8, 8))
+    assert shapes == [(2 * 16, 1 + 4, 32)] * 2
+
+
 @pytest.mark.parametrize(("insert", "cuts_every_path"), [("residual", False), ("blocks", True), ("features", True)])
 def test_only_a_residual_block_has_a_shortcut_around_it(blocks, insert, cuts_every_path):
     answers = tiny_network(case(f"{insert}:blocks.py:Zero"), 32, 0)(torch.randn(2, 3, 16, 8, 8))
@@ -99,7 +124,7 @@ def test_a_block_that_cannot_be_trained_is_refused_with_its_cause(blocks, model,
         ("tasks --frames 8", "Leave out --frames"),
         ("tasks --width 20", "--width 24"),
         ("tasks --set kernel=5", "Add a MODEL"),
-        ("tasks attention-joint", "has a network of its own"),
+        ("tasks two-stream", "has a network of its own"),
         ("reversal --width 64", "Leave it out"),
     ],
 )
@@ -131,6 +156,23 @@ OURS = [scored("pool-avg", 0), scored("conv1d", 20, order=[1, 1])]
 def test_the_first_finding_weighs_the_users_block_against_ours(extra, verdict):
     first = report_of([*OURS, scored("residual:my.py:Block", extra, order=[1, 1])]).findings[0]
     assert first.startswith("residual:my.py:Block solves order, but did not learn direction") and verdict in first
+
+
+def with_gaps(row, *gaps):
+    return row.but(tasks=row.tasks | {"memory": row.tasks["memory"].but(longest_gaps=list(gaps))})
+
+
+@pytest.mark.parametrize(("gaps", "cell", "is_matched"), [((1, 1), "1", True), ((5, 7), "5 (5 to 7)", False)])
+def test_a_longer_gap_is_a_gain_over_ours(gaps, cell, is_matched):
+    mine = with_gaps(scored("residual:my.py:Block", 50, order=[1, 1]), *gaps)
+    report = report_of([with_gaps(OURS[0], None, None), with_gaps(OURS[1], 1, 1), mine])
+    assert [row[5] for row in report.main.rows] == [cell, "none", "1"]
+    assert ("conv1d" in report.findings[0]) == is_matched
+
+
+def test_an_average_that_bridges_a_gap_withholds_the_gaps():
+    checked = with_controls_checked([with_gaps(scored("attention-space", 0), None, 0), with_gaps(OURS[1], 1, 1)])
+    assert [row.tasks["memory"].longest_gaps for row in checked] == [[], []]
 
 
 def uncounted(model):
