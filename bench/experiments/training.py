@@ -15,7 +15,7 @@ from framecost.bench.records.tasks import LONGEST_GAP, SOLVED
 from framecost.bench.workload.build import build
 from framecost.errors import InputError
 from framecost.models.backbones.catalog import TINY
-from framecost.models.backbones.vit import ViT
+from framecost.models.parts.timesformer import TimeSformer
 
 _TRAINING_BATCH = 16
 _VALIDATION_CLIPS = 128
@@ -57,10 +57,13 @@ class Trained(NamedTuple):
 def tiny_network(case: Case, width: int, seed: int) -> nn.Module:
     """Build the case's model on a tiny ResNet or ViT with `width` channels."""
     network = build(case.but(backbone=f"{TINY}{width}", size=SIZE, classes=2), seed).module
-    if isinstance(network, ViT):
+    if isinstance(network, TimeSformer):
         # The last norm follows the average over the frames. It is not linear, and so could compare two flashes at any
         # distance without a temporal block.
         network.register_module("norm", nn.Identity())
+        # A ViT's embedding of time starts small, and would take longer to grow than the tasks train for.
+        if network.time_embed is not None:
+            nn.init.normal_(network.time_embed)
     return network
 
 
