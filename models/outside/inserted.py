@@ -16,7 +16,8 @@ from framecost.models.parts.shifts import is_being_recorded
 
 def _axes_in_memory(x: Tensor) -> list[int]:
     """The tensor's axes from the outermost in memory to the innermost."""
-    return sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
+    strides = x.stride()
+    return sorted(range(x.dim()), key=lambda axis: -strides[axis])
 
 
 def _memory_of(x: Tensor) -> Tensor:
