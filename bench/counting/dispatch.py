@@ -20,11 +20,13 @@ from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from framecost.bench.counting.known_results import KnownResults
 from framecost.bench.workload.call import map_tensors, tensors_in
 from framecost.bench.workload.holdings import tensors_of
 
 # The key under which the dispatcher keeps the kernels that only call other operators.
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
+_DEVICE_OF = torch.ops.prim.device.default
 
 
 @cache
@@ -59,6 +61,9 @@ class OperatorWatcher(BaseDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        # torch asks for a fake tensor's device several times for each operator, so the answer takes the shortest way.
+        if func is _DEVICE_OF and type(args[0]) is FakeTensor and not args[0].fake_mode.in_kernel_invocation:
+            return args[0].fake_device
         if kwargs is None:
             kwargs = {}
         run = partial(func, *args, **kwargs)
@@ -110,6 +115,7 @@ class ShapesOnly(BaseDispatchMode):
         super().__init__()
         self._device = device
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._known_results = KnownResults(self._fake_mode)
         # The fake results that are still alive, by id.
         self._live_results: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         # A real storage is "opaque" if its values must be neither read nor written. That is true of the module's own
@@ -157,6 +163,12 @@ class ShapesOnly(BaseDispatchMode):
                 replaced.append(index)
         return replaced
 
+    def _run_on_fakes(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        # FakeTensorMode would really run an operator that has no fake argument, so every argument is made fake.
+        fake_args, fake_kwargs = map_tensors(self.fake, (args, kwargs))
+        with self._fake_mode:
+            return func(*fake_args, **fake_kwargs)
+
     def _note_fake_writes(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Make opaque each real tensor that the operator should have written to, since its values are now stale."""
         arguments = _arguments_by_name(func, args, kwargs)
@@ -192,10 +204,7 @@ class ShapesOnly(BaseDispatchMode):
 
         if func is torch.ops.aten.index.Tensor:
             args = (args[0], self._masks_to_positions(args[1]))
-        # FakeTensorMode would really run an operator that has no fake argument, so every argument is made fake.
-        fake_args, fake_kwargs = map_tensors(self.fake, (args, kwargs))
-        with self._fake_mode:
-            result = func(*fake_args, **fake_kwargs)
+        result = self._known_results.result_of(func, args, kwargs, partial(self._run_on_fakes, func, args, kwargs))
 
         # Any other operator on constants runs for real once the fake result has shown that it is small enough.
         if all_constant:

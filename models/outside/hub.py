@@ -3,10 +3,11 @@
 import copy
 import inspect
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -56,11 +57,23 @@ def resized(config: Any, frames: int, size: Size) -> Any:
     return changed
 
 
+def _without_position_values(config: Any) -> AbstractContextManager[Any]:
+    """Keep VideoMAE from computing its table of positions on the meta device, where only the table's shape matters.
+
+    transformers computes each element in Python, which takes minutes for a long clip, and has no setting against it.
+    """
+    if config.model_type != "videomae" or torch.get_default_device().type != "meta":
+        return nullcontext()
+    table_maker = "transformers.models.videomae.modeling_videomae.get_sinusoid_encoding_table"
+    return mock.patch(table_maker, lambda positions, width: torch.empty(1, positions, width), create=True)
+
+
 def _model(kind: str, config: Any, source: str | None = None) -> Any:
     """The model of an Auto class, with random weights, or with all of its weights from `source`."""
     transformers = library("transformers")
     if source is None:
-        return getattr(transformers, kind).from_config(config, dtype=torch.float32)
+        with _without_position_values(config):
+            return getattr(transformers, kind).from_config(config, dtype=torch.float32)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     settings = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}

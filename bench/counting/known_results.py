@@ -1,0 +1,111 @@
+"""Remember the shapes that operators returned for fake tensors, so that a repeated operator costs little.
+
+A fake tensor has a shape, strides, a dtype and a device, but no values. torch has such a cache too, but a hit in it
+takes several times as long, and a model that loops over frames runs the same few operators many thousand times.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+# An argument of one of these types is its own description.
+_PLAIN_TYPES = (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+_TENSOR_TYPES = (FakeTensor, Tensor, nn.Parameter)
+
+
+class _UnusualError(Exception):
+    """An argument or a result is of a kind that is left to torch, such as a sparse tensor."""
+
+
+class _Result(NamedTuple):
+    """One tensor that an operator returned."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+    # Whether it shares the storage of the operator's first argument. Otherwise it has a storage of its own.
+    is_view: bool
+
+
+def _layout_in_memory(tensor: Tensor) -> tuple[Any, ...]:
+    """Describe a tensor by the first five fields of a `_Result`."""
+    if type(tensor) not in _TENSOR_TYPES or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise _UnusualError
+    if tensor.dtype.is_complex or tensor.is_neg():
+        raise _UnusualError
+    # Asking a fake tensor for its `device` would go through the dispatcher.
+    device = tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, device
+
+
+def _describe(value: Any) -> Hashable:
+    """Describe an argument by all that the shape of a result can depend on."""
+    kind = type(value)
+    if kind in _PLAIN_TYPES:
+        # The type matters, since 1 equals 1.0 but gives another dtype.
+        return kind, value
+    if kind in (list, tuple):
+        return tuple(map(_describe, value))
+    return _layout_in_memory(value)
+
+
+class KnownResults:
+    """Runs operators on fake tensors of one mode, and answers from memory when it has seen such arguments before."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self._mode = mode
+        # Each value is a function that makes a new result, from the operator's arguments.
+        self._makers: dict[Hashable, Callable[[Sequence[Any]], Any]] = {}
+
+    def result_of(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """Return an operator's fake result. `run` has torch work it out."""
+        try:
+            arguments = _describe((args, tuple(kwargs.items())))
+        except _UnusualError:
+            return run()
+        starts_with_fake = bool(args) and isinstance(args[0], FakeTensor)
+        key = (func, arguments, starts_with_fake, torch.get_default_dtype())
+        if key in self._makers:
+            return self._makers[key](args)
+
+        result = run()
+        if func._schema.is_mutable:
+            # An in-place operator such as `relu_` only returns its argument. One such as `squeeze_` also changes it.
+            changes_only_values = torch.Tag.inplace_view not in func.tags and not kwargs
+            if starts_with_fake and result is args[0] and changes_only_values:
+                self._makers[key] = lambda args: args[0]
+        elif starts_with_fake or not func.is_view:
+            with suppress(_UnusualError):
+                self._makers[key] = self._maker_of(result, args)
+        return result
+
+    def _maker_of(self, result: Any, args: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+        """Return a function that makes a result like this one for other arguments of the same description."""
+        if result is None:
+            return lambda args: None
+        if type(result) in (list, tuple):
+            container = type(result)
+            makers = [self._maker_of(item, args) for item in result]
+            return lambda args: container([make(args) for make in makers])
+        if not isinstance(result, FakeTensor) or any(result is argument for argument in args):
+            raise _UnusualError
+        layout = _layout_in_memory(result)
+        storage = result.untyped_storage()
+        is_view = bool(args) and isinstance(args[0], FakeTensor) and storage is args[0].untyped_storage()
+        known = _Result._make((*layout, is_view))
+        # A new storage is made to fit its tensor, so a result that lies in a larger one cannot be made again.
+        if not is_view and (known.offset or storage.nbytes() != result.numel() * result.element_size()):
+            raise _UnusualError
+        return lambda args: self._make(known, args)
+
+    def _make(self, known: _Result, args: Sequence[Any]) -> FakeTensor:
+        tensor = torch.empty_strided(known.shape, known.strides, dtype=known.dtype, device="meta")
+        if known.is_view:
+            tensor.set_(args[0].untyped_storage(), known.offset, known.shape, known.strides)
+        return FakeTensor(self._mode, tensor, known.device)
