@@ -4,6 +4,10 @@ A `Value` stands for one tensor of the trace. `trace.meta` has each value's shap
 time of the model's Python code just before that step. An `Edit` replaces some steps, and its `what` is the sentence
 that advises the user. Edits with the same `what` and `key` form one piece of advice, and the `key` is usually the
 FILE:LINE at which they apply.
+
+A `Comparison` holds the timed pairs of two versions of the call, and its `ratio()` is the first's time over the
+second's, with an interval. `trace.producer` has the step that outputs each value, and `trace.readers` the steps that
+take it as an input.
 """
 
 import math
@@ -70,6 +74,7 @@ class _Candidate:
         """The code to print, in one of its two forms. It is None if some edit lacks that form."""
         parts = []
         for edit in self.edits:
+            # The form `always` acts in training too, and `inference_only` leaves training as it was.
             part = edit.code.inference_only if inference_only else edit.code.always
             if part is None:
                 return None
@@ -222,6 +227,7 @@ class Adviser:
                 self.tried.append(rejection_note(fix, None, reason))
                 continue
             for candidate in candidates:
+                # `also_affects` has steps that are not replaced, but whose time the edit may save.
                 steps = {step for edit in candidate.edits for step in (*edit.replacements, *edit.also_affects)}
                 with_shares.append((sum(shares[step] for step in steps), candidate))
         with_shares.sort(key=lambda pair: -pair[0])
@@ -268,6 +274,7 @@ class Adviser:
     def _check_in_training(self, candidates: Sequence[_Candidate]) -> None:
         """Give a `training_error` to each candidate that leaves training's outputs and gradients as they were."""
         candidates = [candidate for candidate in candidates if candidate.code(inference_only=False) is not None]
+        # Views share a `storage`. In reverse order, each storage ends with the size of the first tensor that had it.
         bytes_by_storage = {meta.storage: meta.bytes() for meta in reversed(self.trace.meta.values())}
         if not candidates or sum(bytes_by_storage.values()) > _MAX_TRAINING_BYTES:
             return
@@ -311,6 +318,7 @@ class Adviser:
             candidate.id: self._advice(candidate, candidate.id.what, self._locations(candidate))
             for candidate in correct
         }
+        # `shortlist` keeps the fixes that save enough time, and the fastest of any alternatives.
         self.offered, notes = shortlist(timed)
         self.tried += notes
         together = self._advise_together(deadline) if len(self.offered) > 1 else None
@@ -320,10 +328,11 @@ class Adviser:
 
     def _advise_together(self, deadline: float) -> Advice | None:
         """Time all the offered edits at once. Returns None if their combination fails or changes the output."""
-        combined = _Candidate(TOGETHER.fix, [])
+        # TOGETHER is the id that stands for all the edits at once.
+        combined = _Candidate(TOGETHER.fix, edits=[])
         try:
             combined.trace = self._trace_with(self.offered)
-            combined.error = self._output_error(combined.trace, [])
+            combined.error = self._output_error(combined.trace, edits=[])
         except Exception:
             combined.error = math.inf
         if combined.error > self._tolerance:
@@ -331,7 +340,7 @@ class Adviser:
             return None
         combined.comparison = self._compare_with_unedited(combined.trace)
         self._timer.run([combined.comparison], deadline)
-        return self._advice(combined, "Make all of them.", [])
+        return self._advice(combined, what="Make all of them.", locations=[])
 
     def retime(self, alone: Sequence[AdviceId], combined: Sequence[AdviceId], seconds: float) -> dict[AdviceId, float]:
         """Time fixes that another process has checked: those in `alone` one by one, and those in `combined` at once."""

@@ -2,6 +2,9 @@
 
 The fused kernel needs tensors of one dtype, with exactly four axes, of which the last is contiguous. The order of a
 tensor's axes is given by einsum subscripts.
+
+A `Value` stands for one tensor of the trace, and a `TensorMeta` has a tensor's shape, strides and dtype. In the code
+that is written, `v` is the attention's values and `y` is the result.
 """
 
 from collections.abc import Sequence
@@ -37,6 +40,7 @@ class Mask(NamedTuple):
 
 
 def _permuted(code: str, subscripts: str, wanted: str) -> str:
+    """Extend a tensor's code, so that its axes go from the order `subscripts` to the order `wanted`."""
     order = tuple(map(subscripts.index, wanted))
     if subscripts == wanted:
         return code

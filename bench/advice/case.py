@@ -3,6 +3,8 @@
 An `Advised` is the stored result. It has the time of each of the model's `lines`, the `advice` for each fix that pays,
 `advice_together` for all edits made at once, and in `tried` a note on each attempt that gave no advice. A
 `ReadyWorkload` is a case's workload, built in this process for timing.
+
+Each piece of advice has an `AdviceId`, by which another process finds the same fix again.
 """
 
 import warnings
@@ -53,6 +55,7 @@ def _make_adviser(ready: ReadyWorkload, effort: Effort) -> Adviser:
     """Warm the model up, and record its call as a trace."""
     call = ready.workload.call()
     timer = PairedTimer(call, ready.synchronise, effort)
+    # The model may change its inputs, so the warm-up call gets copies of them.
     call.on_copies()()
     return Adviser(call, ready.case, timer)
 
@@ -63,6 +66,7 @@ def _lines_and_edits(ready: ReadyWorkload, effort: Effort, latency_ms: float, *,
         adviser = _make_adviser(ready, effort)
     except Exception as error:
         return AdviceWithIds(Advised(tried=[f"{_CANNOT_RECORD} {describe(error)}"]))
+    # A trace is repeatable if running it gives the model's own output.
     if not (adviser.is_repeatable() and adviser.trace.steps):
         causes = "It may be TorchScript, draw random numbers, or keep a state."
         return AdviceWithIds(Advised(tried=[f"{_CANNOT_RECORD} {causes}"]))
@@ -74,6 +78,7 @@ def _lines_and_edits(ready: ReadyWorkload, effort: Effort, latency_ms: float, *,
     slowest_lines = sorted(lines_of(adviser.trace, latency_ms), key=lambda line: -line.ms)[:_MAX_LINES]
     distinct_notes = list(dict.fromkeys(adviser.tried))
     advised = Advised(lines=slowest_lines, advice=advice, advice_together=together, tried=distinct_notes)
+    # `offered` has the ids of `advice`, in the same order.
     return AdviceWithIds(advised, adviser.offered)
 
 
@@ -120,6 +125,7 @@ def retime_case(
         ratios = _make_adviser(ready, effort).retime(edits, combined, effort.seconds_per_case / 4)
     for advice_id in runtimes:
         # In the advice to use another runtime, `key` is that runtime's name.
+        # The ratio's interval within this one process is not needed.
         ratios[advice_id], _ = ratio_to_torch(case.but(runtime=advice_id.key), ready, effort, exports)
     if _was_cpu_contended(case, cpu_at_start):
         raise InputError(_CPU_CONTENDED)

@@ -24,6 +24,7 @@ def _bound_code(bounds: Sequence[int | None], lengths: Sequence[int], axis: int)
         return ends.pop()
     if len(set(bounds)) == 1:
         return str(bounds[0])
+    # The bound differs between the calls, so look for a fraction of the axis that gives it in all of them.
     for denominator, times in product(range(2, _MAX_DENOMINATOR + 1), range(1, _MAX_DENOMINATOR)):
         if [length // denominator * times for length in lengths] == list(bounds):
             return f"x.shape[{axis}] // {denominator}" + (f" * {times}" if times > 1 else "")
@@ -31,6 +32,7 @@ def _bound_code(bounds: Sequence[int | None], lengths: Sequence[int], axis: int)
 
 
 def _item_code(items: Sequence[Any], lengths: Sequence[int], axis: int) -> str | None:
+    """Write the index of one axis. `items` has that index in each call, as a number or a slice."""
     if all(type(item) is int for item in items):
         return _bound_code(items, lengths, axis)
     if not all(isinstance(item, slice) and item.step in (None, 1) for item in items):

@@ -2,6 +2,10 @@
 
 `trace.seconds` has the time of each step's torch function. A step's `python_s` is the time of the model's Python code
 just before that step, and its `python_lines` says which lines spent that time.
+
+`trace.final_python_lines` has the same for the Python code after the last step. A storage is the memory that a tensor
+shares with its views, and `trace.writes` has the storages that each step changes in place. `trace.meta` has the size of
+each of the steps' tensors.
 """
 
 from collections import Counter, defaultdict

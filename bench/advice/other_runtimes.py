@@ -1,4 +1,8 @@
-"""Find out whether a case is faster when it is exported to ONNX and run on another runtime than torch."""
+"""Find out whether a case is faster when it is exported to ONNX and run on another runtime than torch.
+
+A `ReadyWorkload` is the case's torch model, built in this process. A `Call` is a module with its inputs, and
+`on_copies` gives the same call with copies of those inputs.
+"""
 
 import signal
 import time
@@ -89,11 +93,11 @@ def _try_runtime(case: Case, ready: ReadyWorkload, effort: Effort, exports: Path
     # The check of a torch model's float32 export either raises or measures the error.
     assert error is not None
     ratio, interval = ratio_to_torch(case, ready, effort, exports)
-    what = (
+    instruction = (
         f"Run the model as it is on {runtime.title}. "
         f"In `framecost table`, --runtime {case.runtime} --export DIR writes it."
     )
-    return Advice(fix=RUNTIME_FIX, what=what, ratio=ratio, interval=interval, output_error=error)
+    return Advice(fix=RUNTIME_FIX, what=instruction, ratio=ratio, interval=interval, output_error=error)
 
 
 def _runtimes_to_try(case: Case) -> list[str]:
@@ -130,4 +134,5 @@ def advise_on_runtimes(ready: ReadyWorkload, effort: Effort, exports: Path) -> t
     if not faster:
         return {}, notes
     fastest = min(faster, key=lambda name: faster[name].ratio)
+    # By this id another process finds the same advice again. The runtime's name is enough for that.
     return {AdviceId(RUNTIME_FIX, key=fastest, what=""): faster[fastest]}, notes

@@ -43,6 +43,7 @@ class PairedTimer:
     def __init__(
         self, call: Call, synchronise: Callable[[], None], effort: Effort, after_call: Callable[[], None] = lambda: None
     ) -> None:
+        # Calling a `Variations` gives the next noisy copy of the call, so that a model cannot answer from a cache.
         self._fresh_call = Variations(call)
         self._synchronise = synchronise
         self._after_call = after_call

@@ -1,7 +1,8 @@
 """Record a call as a trace, in which each step knows its location (FILE:LINE) in the model's code.
 
 A `Value` stands for one tensor of the trace. In this file a "frame" is a frame of Python's call stack, and never one of
-a video. A frame's invocation number tells one call of its function from the next.
+a video. A frame's invocation number tells one call of its function from the next. A step's
+`python_s` is the time of the model's Python code just before it, and `python_lines` divides that time by FILE:LINE.
 """
 
 import sys
@@ -91,7 +92,10 @@ def noting_where_layers_are_built() -> Iterator[None]:
     def init_and_note(layer: nn.Module, *args: Any, **kwargs: Any) -> None:
         original_init(layer, *args, **kwargs)
         innermost = _model_frames(sys._getframe(1))[-1:]
-        _built_at[layer] = [StackFrame(frame.f_code.co_filename, frame.f_lineno, "", 0) for frame in innermost]
+        _built_at[layer] = [
+            StackFrame(file=frame.f_code.co_filename, line=frame.f_lineno, function="", invocation=0)
+            for frame in innermost
+        ]
 
     with replacing_module_init(init_and_note):
         yield
@@ -116,6 +120,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, device: str, older_tensors: Container[Tensor] | None = None) -> None:
         super().__init__()
         self.steps: list[Step] = []
+        # The values whose numbers the model hands to code outside torch.
         self.used_outside: set[Value] = set()
         # The clock is stopped during torch's functions, and during the recorder's own work.
         self.clock = PythonClock()
@@ -187,20 +192,21 @@ class _Recorder(TorchFunctionMode):
         # An in-place function returns its input, so the inputs are looked up before the outputs get new values.
         step_args, step_kwargs = substitute((args, kwargs), Tensor, self.value_of)
         values = tuple(map(self.new_value, outputs))
+        # `take` gives each line's seconds since the previous step, and clears them.
         python_lines = self.clock.take()
         python_s = sum(python_lines.values())
         self.steps.append(
             Step(
-                function,
-                step_args,
-                step_kwargs,
-                values,
-                location,
-                layer_location,
-                stack,
-                python_s,
-                autocast,
-                python_lines,
+                function=function,
+                args=step_args,
+                kwargs=step_kwargs,
+                outputs=values,
+                location=location,
+                layer_location=layer_location,
+                stack=stack,
+                python_s=python_s,
+                autocast=autocast,
+                python_lines=python_lines,
             )
         )
 
@@ -212,7 +218,7 @@ class _Recorder(TorchFunctionMode):
             if self._older_tensors is None or tensor in self._older_tensors:
                 self.value_of(tensor)
             else:
-                self._add_step(_builder_of(tensor), (), {}, [tensor])
+                self._add_step(_builder_of(tensor), args=(), kwargs={}, outputs=[tensor])
 
     def run_and_record(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a torch function. It becomes a step if it returns a tensor or assigns to a part of one."""
@@ -233,6 +239,7 @@ class _Recorder(TorchFunctionMode):
                 self._add_step(function, args, kwargs, outputs)
             return result
         finally:
+            # The clock may be running already, and stopping it first keeps the time that it has counted.
             self.clock.stop()
             self.clock.start()
 
@@ -270,9 +277,11 @@ def _keeping_attention_layers_whole(recorder: _Recorder) -> Iterator[None]:
 
 
 def _record_with(recorder: _Recorder, call: Call, *, follows_lines: bool = False) -> tuple[Trace, list[Tensor]]:
+    """Record the call once, on copies of its inputs. With `follows_lines`, Python's time is kept for each line."""
     copy = call.on_copies()
     inputs = list(map(recorder.new_value, copy.tensors()))
     with (
+        # The functions inside a compiled module cannot be seen, so such modules run eagerly.
         uncompiled(),
         nn.modules.module.register_module_forward_pre_hook(recorder.enter_layer),
         nn.modules.module.register_module_forward_hook(recorder.leave_layer, always_call=True),
@@ -292,6 +301,7 @@ def _record_with(recorder: _Recorder, call: Call, *, follows_lines: bool = False
         example=call.tensors(),
         model=call.module,
         used_outside=recorder.used_outside | recorder.live_values(),
+        # This is the time of the Python code that follows the last step.
         final_python_lines=recorder.clock.take(),
     )
     return trace, outputs
@@ -316,6 +326,7 @@ def record(call: Call, device: str) -> tuple[Trace, list[Tensor]]:
     second = _Recorder(device, first.values)
     timed, timed_outputs = _record_with(second, call)
     followed, outputs = _record_with(_Recorder(device, second.values), call, follows_lines=True)
+    # If the two calls ran different steps, their times cannot be matched.
     if [step.name for step in followed.steps] != [step.name for step in timed.steps]:
         return timed, timed_outputs
     steps = []

@@ -1,4 +1,7 @@
-"""Which fixes are offered. One process makes a shortlist, and the times of several decide on each fix in it."""
+"""Which fixes are offered. One process makes a shortlist, and the times of several decide on each fix in it.
+
+An `Advice` has the FILE:LINE to edit in `where`. Its `ratio` is the call's time with the fix over its time without.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -24,7 +27,7 @@ class AdviceId(NamedTuple):
 
 
 # Stands for all the offered edits, made at once.
-TOGETHER = AdviceId("all together", "", "")
+TOGETHER = AdviceId(fix="all together", key="", what="")
 
 
 def rejection_note(fix: str, location: str | None, reason: str) -> str:

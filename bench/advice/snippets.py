@@ -52,7 +52,7 @@ def shared_literal(values: Sequence[object], otherwise: str) -> str:
 def replacing_lines(legend: str, lines: str) -> Code:
     """Code that takes the place of some lines of a forward pass. `legend` explains the names in it."""
     guarded = f"if {MAY_BE_TRAINING}:\n    y = ...  # Keep your own code here.\nelse:\n{indented(lines)}"
-    return Code(f"{comment(legend)}\n{lines}", f"{comment(legend)}\n{guarded}")
+    return Code(always=f"{comment(legend)}\n{lines}", inference_only=f"{comment(legend)}\n{guarded}")
 
 
 def replacing_layer(name: str, base: str, unsuited: str, lines: str, setup: str = "") -> Code:
@@ -65,16 +65,18 @@ def replacing_layer(name: str, base: str, unsuited: str, lines: str, setup: str 
     def with_conditions(*conditions: str) -> str:
         fallbacks = [f"if {condition}:\n    return super().forward(x)" for condition in conditions]
         body = "\n".join(filter(None, [*fallbacks, setup, lines, "return y"]))
-        return f"{legend}\nclass {name}({base}):\n    def forward(self, x):\n{indented(body, 2)}"
+        return f"{legend}\nclass {name}({base}):\n    def forward(self, x):\n{indented(body, levels=2)}"
 
-    return Code(with_conditions(unsuited), with_conditions(MAY_BE_TRAINING, unsuited))
+    return Code(always=with_conditions(unsuited), inference_only=with_conditions(MAY_BE_TRAINING, unsuited))
 
 
 def changing_model(legend: str, lines: str, *, suits_training: bool) -> Code:
     """Code that changes the layers of a finished `model`. For inference only, it changes a copy."""
     copying = "import copy\n\nmodel = copy.deepcopy(model).eval()"
     on_a_copy = f"{comment(f'{legend} Run this on the trained model. Train and save only the original.')}\n{copying}"
-    return Code(f"{comment(legend)}\n{lines}" if suits_training else None, f"{on_a_copy}\n{lines}")
+    return Code(
+        always=f"{comment(legend)}\n{lines}" if suits_training else None, inference_only=f"{on_a_copy}\n{lines}"
+    )
 
 
 @cache
@@ -84,7 +86,7 @@ def _compiled(lines: str) -> CodeType:
 
 def run_lines(lines: str, **names: Any) -> Tensor:
     """Run printed lines with some names bound, and return their `y`."""
-    scope = {"torch": torch, "F": nn.functional, **names}
-    exec(_compiled(lines), scope)
-    result: Tensor = scope["y"]
+    namespace = {"torch": torch, "F": nn.functional, **names}
+    exec(_compiled(lines), namespace)
+    result: Tensor = namespace["y"]
     return result

@@ -117,7 +117,8 @@ class AttentionLayer:
     __name__ = "attention layer"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # In training the layer has no fused kernel to lose, and the check of training must see its dropout.
+        # In training the layer has no fused kernel to lose, and its dropout must stay visible to the code that
+        # compares an edit's gradients with the model's.
         with nullcontext() if self.layer.training else torch._C.DisableTorchFunction():
             return self.forward(self.layer, *args, **kwargs)
 

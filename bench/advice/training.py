@@ -2,6 +2,8 @@
 
 The model is recorded again in training mode, since it may take another path there. An edited recording is then
 compared with the model itself.
+
+A `Call` is a module with its inputs, and `on_copies` gives the same call with copies of those inputs.
 """
 
 import math
@@ -38,6 +40,7 @@ class _DropoutAsScaling(TorchFunctionMode):
             # F.dropout hands its settings on by name.
             return args[0] * (1 - kwargs["p"]) if kwargs["training"] else args[0]
         if func is functional.scaled_dot_product_attention:
+            # `dropout_p` is this function's fifth argument.
             rate = args[4] if len(args) > 4 else kwargs.pop("dropout_p", 0.0)
             without_dropout = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
             return func(*without_dropout, **kwargs) * (1 - rate)
@@ -56,6 +59,7 @@ def _training_step(call: Call, forward: Callable[[Call], list[Tensor]]) -> _Trai
     if not sources:
         sources = [tensor.requires_grad_() for tensor in call.tensors() if tensor.is_floating_point()]
     torch.manual_seed(0)
+    # `uncompiled` makes any compiled module run eagerly, as it does while it is recorded.
     with torch.enable_grad(), uncompiled():
         with _DropoutAsScaling():
             outputs = forward(call)
@@ -79,7 +83,9 @@ class TrainingCheck:
 
     def __init__(self, call: Call, device: str) -> None:
         trace, _ = record(call, device)
+        # `observe` runs the trace once, to note the shapes and in-place writes that the fixes look at.
         self.trace = trace.observe()
+        # Noise is added to the inputs, since inputs of zeros would hide a wrong edit.
         self._call = with_noise(call)
         self._expected = _training_step(self._call, lambda copy: tensors_in(copy()))
 

@@ -106,6 +106,7 @@ def _lower_bound_ms(counts: Mapping[str, int], limits: Ceilings, dtype: str) -> 
 
 def _parts(traffic: Traffic, times: Mapping[Site, float], limits: Ceilings, dtype: str) -> list[Part]:
     """Join each site's counts with its time, in the order of the model's layers."""
+    # `layer_names` has the layers' dotted names, in the model's order.
     layer_order = {name: position for position, name in enumerate(traffic.layer_names.values())}
     parts = []
     for layer, operator in sorted({*traffic.sites, *times}, key=lambda site: (layer_order[site[0]], site[1])):
@@ -178,6 +179,7 @@ def _take_turns(ready: ReadyWorkload, call: Call, traffic: Traffic, effort: Effo
 
 def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     """Profile a case. If `trace` is a path, the last profiled call is also written there, for Perfetto."""
+    # A `ReadyWorkload` is the case's workload in this process, with a `sampler` that times its calls.
     ready = ReadyWorkload.built(case)
     # `observed` keeps the operators visible to the profiler. The unoptimised model is then freed.
     ready.prepare(observed=True)
@@ -199,6 +201,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     setup = ready.setup()
     require_equal_work(setup)
     if trace:
+        # `OwnFiles` writes to a folder, and never replaces a file that framecost did not write.
         OwnFiles(trace.parent).write(trace.name, timeline.trace_of(last_recording))
     timing = timing_of(readings.plain_samples_ms)
     latency_ms = timing.latency_ms
@@ -207,6 +210,7 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
     _subtract_profiler_overhead(times, latency_ms)
     _split_conversions(times, _trimmed_mean(readings.conversion_times_ms))
     limits = _ceilings(case, max(readings.ceilings_gmacs_per_s))
+    # `product_type` is the dtype in which the case multiplies matrices.
     parts = _parts(traffic, times, limits, case.product_type())
     return Profiled(
         **dict(setup),
@@ -236,9 +240,12 @@ def profile_case(case: Case, effort: Effort, trace: Path | None) -> Profiled:
 def _ceilings(case: Case, measured_rate: float) -> Ceilings:
     """Measure the machine's ceilings. `measured_rate` is the product ceiling in the case's dtype, already measured."""
     cache = ceilings.cache_bytes(case.device)
-    cached, memory = ceilings.copy_rates(cache, case.device)
+    # These are the rates of copying data that fits in the cache, and data that does not.
+    cached_gb_per_s, memory_gb_per_s = ceilings.copy_rates(cache, case.device)
     rates = {
         dtype: measured_rate if dtype == case.product_type() else ceilings.product_gmacs_per_s(dtype, case.device)
         for dtype in DEVICES[case.device].dtypes()
     }
-    return Ceilings(gmacs_per_s=rates, cached_gb_per_s=cached, memory_gb_per_s=memory, cache_bytes=cache)
+    return Ceilings(
+        gmacs_per_s=rates, cached_gb_per_s=cached_gb_per_s, memory_gb_per_s=memory_gb_per_s, cache_bytes=cache
+    )

@@ -77,12 +77,14 @@ class Traffic(Tally):
         """Count an operator's macs, and charge them to the running layer unless the base class ignores them."""
         before = self.macs
         super().add(operator, macs=macs)
+        # The base class ignores the macs inside a layer that it counts as a whole, by a formula.
         if self.macs > before:
             self.sites[self.current_layer, operator]["macs"] += macs
 
     def watch(self, name: str, given: dict[str, Any], run: partial[Any]) -> Any:
         """Run the operator `name`, whose arguments are `given` by name, and count its bytes at the running layer."""
         result = super().watch(name, given, run)
+        # `run` is the operator with its arguments bound. One that only makes a view or an empty tensor is skipped.
         if touches_no_values(name, run.func):
             return result
         read, written = _bytes_read_and_written(name, given, result)
@@ -94,6 +96,7 @@ def traffic_of(call: Call) -> Traffic:
     """Make the call once, and count its work at each site."""
     # This makes the call's inputs ahead, so that this work is not counted.
     call.get_ready()
+    # `tallying` makes a `Traffic`, and sends it every operator that runs in the block.
     with torch.no_grad(), tallying(call.module, Traffic) as traffic:
         call()
     return traffic
@@ -115,6 +118,7 @@ def record(call: Call, synchronise: Callable[[], None], *, cuda: bool = False) -
     def leave_layer() -> None:
         open_ranges.pop().__exit__(None, None, None)
 
+    # `quiet_profile` is torch's profiler without its log messages.
     with quiet_profile(cuda=cuda) as recording, following_layers(call.module, enter_layer, leave_layer):
         call()
         synchronise()
@@ -154,7 +158,7 @@ def times_ms(recording: profile, counted_sites: Container[Site], *, cuda: bool =
 
     for event in recording.events():
         if event.cpu_parent is None and event.name.startswith(_LAYER_PREFIX) and event.device_type.name == "CPU":
-            visit(event, "")
+            visit(event, layer="")
     return {site: microseconds / 1000 for site, microseconds in times_us.items()}
 
 

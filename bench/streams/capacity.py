@@ -142,6 +142,7 @@ class Streams(ExitStack):
         # The cores are the processor time for each answered frame, times the frames that arrive in a second.
         cores = cpu_s * count * frame_rate(self.case) / len(delays)
         trial = Trial(delays, arrived, missed, cores, max(each.slowest_ms for each in served))
+        # `lost_share` is the share of the cores' time that other work took between the two readings.
         return trial, before.lost_share(corrected, usable_cores()) > BUSY_SHARE
 
     def run(self, count: int, seconds: float) -> Trial:
@@ -167,8 +168,11 @@ class Streams(ExitStack):
         """How many processes fit in memory, including the one that has already started."""
         device = DEVICES[self.case.device]
         measured_mb = self._measured_mb()
+        # `worker_mb` is a pair: an empty worker's memory on the host, and on the device.
         needs = zip(("cpu", self.case.device), device.worker_mb, strict=True)
-        return 1 + int(min(memory_limit_mb(None, name) / max(1, measured_mb + mb) for name, mb in needs))
+        # If no limit is asked for, the limit is most of the memory that is free now.
+        fitting = [memory_limit_mb(asked_mb=None, device=name) / max(1, measured_mb + mb) for name, mb in needs]
+        return 1 + int(min(fitting))
 
 
 def _process_maker(case: Case, limits: Limits, exports: Path) -> Callable[[Case], StreamProcess]:
@@ -236,7 +240,9 @@ class CountStreams(Stage):
     def scope(self, case: Case) -> dict[str, str]:
         if case.fps is None:
             return {}
+        # A stored count is reused only if it was made with the same settings.
         settings = f"{self.chooses_threads} {self.budget_ms}" + (" decoding" if decodes(case) else "")
+        # The scope has an item for this effort and for each lower one, so a careful count also serves a quick request.
         return dict.fromkeys(scope_at_effort(self.name, self.effort.name), settings)
 
     def is_still_good(self, record: Record) -> bool:
@@ -244,12 +250,14 @@ class CountStreams(Stage):
         return not (record.capacity and record.capacity.busy)
 
     def run(self, pipeline: Pipeline, cases: list[Case]) -> None:
+        # The workers of earlier stages are ended, so that the streams can have their memory.
         pipeline.pool.end_workers()
         # The pipeline needs a list of measurements for every case. A case without a frame rate gets an empty one.
         pipeline.add({case: [] for case in cases if case.fps is None})
         cases = [case for case in cases if case.fps is not None]
         for done, case in enumerate(cases, 1):
             try:
+                # If the case's time is withheld, so is its count of streams.
                 is_withheld = "latency" in pipeline.rows[case].doubts
                 found = Sustained(capacity=None if is_withheld else self._best(case, pipeline))
                 if found.capacity and case.video and (cause := why_not_decoded(case.video)):
@@ -271,5 +279,6 @@ class CountStreams(Stage):
             best = max(found, key=lambda each: (each.streams, -each.p99_ms))
             had_all_threads = threads == case.threads
             threads = min(2 * threads, case.threads)
+            # More threads cannot help if the cores would then hold no more processes than already keep up.
             if had_all_threads or best.limit != "time" or best.streams // case.batch >= usable_cores() // threads:
                 return best.but(busy=any(each.busy for each in found))

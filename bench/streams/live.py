@@ -63,6 +63,7 @@ class LiveFeed:
         # torch does the resizing, and its threads spin for a while afterwards. They would take the cores from another
         # runtime's threads, so with another runtime torch uses only one.
         with nullcontext() if self.case.runtime == "torch" else on_one_thread():
+            # `centred` crops and resizes to the case's frame size. `to_input` makes a normalised tensor on the device.
             pictures = np.stack([centred(picture, self.case) for _ in range(self.case.batch)])
             frame = to_input(pictures, self.case.device, self.case.tensor_type())
 
@@ -94,10 +95,11 @@ def at_frame_rate(
     frame = 0
     while frame < count:
         arrival = start + frame / fps
+        # This fetches the next picture, so that making it is no part of the frame's delay.
         sampler.get_ready()
         sleep(max(0.0, arrival - sampler.clock()))
         # Sampling for 0 s makes exactly one call.
-        samples += sampler.samples_ms(0)
+        samples += sampler.samples_ms(seconds=0)
         now = sampler.clock()
         delays.append(1000 * (now - arrival))
         frame = max(frame + 1, int((now - start) * fps))

@@ -2,6 +2,8 @@
 
 `processes.py` runs this module as a program, once for each stream. It must not import torch, so that the process has
 the memory of the shipped script. It reads a request from each line of its input, and answers with a line of JSON.
+
+A trial is a run of some seconds, in which frames arrive at a fixed rate.
 """
 
 import json
@@ -29,9 +31,11 @@ class Served(NamedTuple):
     """How one stream fared in a trial. `delays_ms` run from a frame's arrival to its answer."""
 
     delays_ms: list[float]
+    # The number of frames that arrived, whether or not they were answered.
     arrived: int
     # The longest time that one frame took, without any wait for the frames before it.
     slowest_ms: float
+    # The processor time that this process used during the trial.
     cpu_s: float
 
 
@@ -105,6 +109,7 @@ def main() -> None:
 
     for _ in range(_WARM_UP_FRAMES):
         answer_next()
+    # This empty reply says that the stream is ready.
     print(json.dumps(None), file=replies, flush=True)
     for request in sys.stdin:
         fps, start, seconds = json.loads(request)

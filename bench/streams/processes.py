@@ -86,7 +86,7 @@ class StreamProcess(ABC):
 
     @abstractmethod
     def serve(self, start: float, seconds: float) -> Served:
-        """Answer frames at the case's rate, from the reading `start` of `time.time`."""
+        """Answer frames at the case's rate, from the reading `start` of `time.time`. Returns their delays and cost."""
 
     @abstractmethod
     def measured_mb(self) -> float:
@@ -148,6 +148,7 @@ class ScriptProcess(StreamProcess):
         return Served(*self._reply_to(frame_rate(self.case), start, seconds))
 
     def measured_mb(self) -> float:
+        # This is the resident peak without the libraries' code, which processes share.
         return private_peak_mb(self._process.pid)
 
     def overhead_mb(self) -> float:
@@ -166,10 +167,11 @@ def _build_and_warm_up(case: Case, exports: Path, number: int) -> None:
         # `process_mb` has the memory of OpenCV itself, so it is imported before the model's memory is measured.
         import_module("cv2")
     timed_case.build(case)
-    # The arguments are torch.compile's cache folder, whether to profile the first calls, and the folder of ONNX files.
-    timed_case.warm_up(str(exports / "compiled"), False, exports)
+    # `cache` is torch.compile's folder. `inspect` would also read the peak memory from the first calls.
+    timed_case.warm_up(cache=str(exports / "compiled"), inspect=False, exports=exports)
     if decodes(case):
         ready = timed_case.workload()
+        # `forward` is the function that `ready.sampler` times. A `LiveFeed` gives the model a new picture in each call.
         feed = ready.scenario.forward
         assert isinstance(feed, LiveFeed)
         # Each of a batch's samples stands for a camera, so each decodes the video.
@@ -178,8 +180,9 @@ def _build_and_warm_up(case: Case, exports: Path, number: int) -> None:
             videos = [endless_pictures(_video_path(case), first + sample) for sample in range(case.batch)]
         except ValueError as error:
             raise InputError(f"{error} Convert the video to H.264, or leave out --video.") from None
+        # All the videos are decoded, for the cost of that. The feed then fills the whole batch from the first one.
         feed.switch_to(pictures[0] for pictures in zip(*videos, strict=True))
-        ready.sampler.samples_ms(0)
+        ready.sampler.samples_ms(seconds=0)
 
 
 def _serve(start: float, seconds: float) -> Served:
@@ -189,12 +192,14 @@ def _serve(start: float, seconds: float) -> Served:
     if decodes(ready.case):
         wait_until(start)
         # Sampling for 0 s takes the camera's next picture, which decodes it, and makes exactly one call.
-        return answer_every_frame(lambda: ready.sampler.samples_ms(0), fps, seconds)
+        return answer_every_frame(lambda: ready.sampler.samples_ms(seconds=0), fps, seconds)
     cpu_before_s = time.process_time()
+    # This makes the first picture ahead of the start.
     ready.sampler.get_ready()
     wait_until(start)
     samples_ms, arrivals = at_frame_rate(ready.sampler, fps, seconds)
-    return Served(arrivals.delays_ms, arrivals.arrived, max(samples_ms), time.process_time() - cpu_before_s)
+    cpu_s = time.process_time() - cpu_before_s
+    return Served(arrivals.delays_ms, arrivals.arrived, slowest_ms=max(samples_ms), cpu_s=cpu_s)
 
 
 class WorkerProcess(StreamProcess):
@@ -214,6 +219,7 @@ class WorkerProcess(StreamProcess):
     def measured_mb(self) -> float:
         """The peak memory of the model. On the CPU it is the resident peak, which every runtime has."""
         peak = self._worker.call(timed_case.memory)
+        # `peak_memory_mb` is None for a torch model on the CPU.
         size_mb = peak.resident_mb if peak.peak_memory_mb is None else peak.peak_memory_mb
         assert size_mb is not None
         return size_mb

@@ -19,6 +19,8 @@ _TURN_S = 0.6
 
 
 class LiveStream(Scenario):
+    """Tells the harness how to time a stream. `call` is the stream's module, with an example frame and state."""
+
     # A turn runs this long without being paused, since a paused stream would not have the delays of a live one.
     real_time_s = _TURN_S
     # The workload's own inputs are not used: a synthetic camera makes the frames, and the stream makes its own state.
@@ -34,6 +36,7 @@ class LiveStream(Scenario):
 
     @staticmethod
     def suits(case: Case, module: nn.Module) -> bool:
+        """Whether this scenario is the one to use for the case."""
         return case.mode == "stream"
 
     @staticmethod
@@ -60,8 +63,8 @@ class LiveStream(Scenario):
         `with_details` later finds the latter in `turn.details`. The usual way of sampling, `sample`, is not used.
         """
         if self.case.fps is None:
-            return sampler.samples_ms(_TURN_S), None
-        return at_frame_rate(sampler, self.case.fps, _TURN_S)
+            return sampler.samples_ms(seconds=_TURN_S), None
+        return at_frame_rate(sampler, self.case.fps, seconds=_TURN_S)
 
     def setup(self) -> Setup:
         """Describe the stream for its record.

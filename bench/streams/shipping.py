@@ -23,7 +23,7 @@ from framecost.bench.records.files import OwnFiles, digest_of
 from framecost.bench.records.measurement import Measurement
 from framecost.bench.runtimes import runtime_of
 from framecost.bench.runtimes.exported import ExportRuntime
-from framecost.bench.runtimes.openvino import properties
+from framecost.bench.runtimes.openvino import properties as openvino_properties
 from framecost.bench.streams import stream_script
 from framecost.bench.workload.build import Workload, build
 from framecost.bench.workload.call import Call, map_tensors, tensors_in
@@ -75,8 +75,8 @@ def _starts_from_zeros(workload: Workload, stream: Stream, case: Case) -> bool:
             _torch_outputs_and_state(stream, frames, None), _torch_outputs_and_state(stream, frames, zeros)
         )
 
-    # This is a synthetic clip from the seed 1, shifted so that its values are mostly positive.
-    clip = other_clip(case, 1) + 1
+    # This is a synthetic clip, shifted so that its values are mostly positive.
+    clip = other_clip(case, seed=1) + 1
     # The user's step was not written for zeros, and may raise anything.
     with suppress(Exception):
         return max(error_on(clip), error_on(-clip)) <= _MAX_ERROR_OF_EQUAL_OUTPUTS
@@ -96,6 +96,7 @@ def _write_start(workload: Workload, case: Case, folder: Path) -> dict[str, Any]
         zeros: Any = {f"state_{n}": np.zeros_like(each.numpy()) for n, each in enumerate(tensors_in(state))}
         if not file.exists():
             np.savez_compressed(file, **zeros)
+        # The script fills a window of `stream.frames` frames by running the first frame so many extra times.
         return {"first_state": str(file), "first_frame_repeats": stream.frames - 1 if stream.method == "window" else 0}
     first = Call(stream, (frame, None), {})
     file = folder / f"{stem_of(case)}.first-step.onnx"
@@ -133,16 +134,18 @@ def _settings_file(case: Case, folder: Path) -> Path:
 @torch.no_grad()
 def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
     """Write a stream's first state or step and its settings, and check that stream_script.py answers as torch does."""
+    # `as_exported` resets the axes that have no bearing on the ONNX file, such as the runtime and the threads.
     workload = build(as_exported(case))
     graph = folder / f"{stem_of(case)}.onnx"
+    # These are the names of the graph's inputs and outputs. The first input is the frame.
     (_, *states), outputs = stream_names(workload.plain)
     # The same model's cases on other runtimes share these files, and may be prepared at the same time.
     with FileLock(f"{graph}.lock"):
         start = _write_start(workload, case, folder)
     settings = {"runtime": case.runtime, "model": str(graph), **start, "states": states, "outputs": outputs}
-    shipped = stream_script.Stream(settings | {"openvino": properties("float32")}, case.threads)
-    # These are the frames of a synthetic clip, made from the seed 2.
-    frames = other_clip(case, 2).unbind(2)
+    shipped = stream_script.Stream(settings | {"openvino": openvino_properties("float32")}, case.threads)
+    # These are the frames of a synthetic clip.
+    frames = other_clip(case, seed=2).unbind(2)
     stream = workload.module
     assert isinstance(stream, Stream)
     with as_input_error(f"{case.runtime} could not start its stream", "Use another --runtime."):
@@ -156,7 +159,7 @@ def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
         )
     # `footage` knows how a picture is resized, cropped and normalised for this model.
     settings |= {"preprocessing": footage.preprocessing(case)}
-    settings |= {"openvino": properties(case.dtype)} if case.runtime == "openvino" else {}
+    settings |= {"openvino": openvino_properties(case.dtype)} if case.runtime == "openvino" else {}
     _settings_file(case, folder).write_text(json.dumps(settings))
     is_users_step = lookup(case.model).origin == "user" and stream.method == "state"
     return Measurement(notes=_growth_notes(shipped, frames[-1]) if is_users_step else [])
@@ -165,10 +168,11 @@ def prepare_stream(case: Case, folder: Path, footage: Footage) -> Measurement:
 def script_settings(case: Case, folder: Path) -> dict[str, Any]:
     """The settings with which the script runs the case's export in `folder`, whether or not --export has kept it."""
     if not _settings_file(case, folder).exists():
-        prepare_stream(case, folder, Footage.of([], [case]))
+        prepare_stream(case, folder, Footage.of(files=[], cases=[case]))
     runtime = runtime_of(case)
     assert isinstance(runtime, ExportRuntime)
     settings: dict[str, Any] = json.loads(_settings_file(case, folder).read_text())
+    # The file that the case runs may be an int8 version of the graph.
     return settings | {"model": str(runtime.file_of(case, folder))}
 
 
@@ -180,6 +184,7 @@ def keep_stream(case: Case, folder: Path, model: str, own: OwnFiles) -> list[str
     """
     settings = json.loads(_settings_file(case, folder).read_text()) | {"model": model}
     kind = "first_state" if "first_state" in settings else "first_step"
+    # `keep_export` copies a file to the user's folder, and returns its name there.
     settings[kind] = keep_export(Path(settings[kind]), own)
     text = (json.dumps(settings, indent=2) + "\n").encode()
     name = f"{stem_of(case).rpartition('-')[0]}-{case.runtime}-{digest_of(text)[:8]}"

@@ -23,7 +23,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def load(file: Path, settings: dict[str, Any], threads: int) -> Callable[[Arrays], Any]:
-    """Load a graph as it was timed, with the runtime's telemetry off. Returns a function that runs it.
+    """Load an ONNX graph with the settings that framecost timed, and telemetry off. Returns a function that runs it.
 
     That function takes the inputs by name, and returns the outputs in order.
     """
@@ -120,6 +120,7 @@ def prepared(picture: np.ndarray, preprocessing: dict[str, Any]) -> np.ndarray:
     planes = np.tensordot([[0.299, 0.587, 0.114]], planes, 1) if preprocessing["channels"] == 1 else planes
     mean, std = (np.array(preprocessing[name], np.float32)[:, None, None] for name in ("mean", "std"))
     frame = (planes[np.arange(preprocessing["channels"]) % 3].astype(np.float32, order="C") / 255 - mean) / std
+    # The graph has a fixed batch size, so the one frame is repeated to fill it.
     return np.stack([frame] * preprocessing["batch"])
 
 
@@ -151,6 +152,7 @@ def answer_lines(
     stream = Stream(settings, threads)
     for number, picture in enumerate(video):
         outputs = stream(prepared(picture, settings["preprocessing"]))
+        # "output_0" is the model's first output, which is read as a score for each class.
         answer = outputs if in_full else {"top": outputs["output_0"].argmax(), "score": outputs["output_0"].max()}
         yield json.dumps({"frame": number} | {name: value.tolist() for name, value in answer.items()})
 

@@ -2,6 +2,9 @@
 
 A `Value` stands for one tensor of the trace. `trace.producer` has the step that outputs each value. `trace.meta` has
 each value's shape.
+
+`step.argument` finds an argument by its position or its name, with a default. `step.with_call(f, *args)` copies a step,
+so that it calls `f(*args)` instead.
 """
 
 import pkgutil
@@ -20,6 +23,7 @@ from framecost.bench.advice.trace import Replacements, Step, Trace, Value
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 # These lines also serve a layer whose padding is "same" or "valid", or that has a `padding_mode` other than zeros.
+# torch's attribute lists the amounts for both ends of each axis, from the last axis to the first.
 _ANY_PADDING = """pad = self._reversed_padding_repeated_twice
 padding = pad[::-2]
 if self.padding_mode != "zeros" or pad[::2] != pad[1::2]:
@@ -133,6 +137,7 @@ def with_lines(step: Step, conv: Convolution, lines: str, **names: object) -> St
 def _run_as_layer(
     lines: str, conv: Convolution, names: dict[str, object], x: Tensor, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
+    """Run the lines with these names bound, and return their `y`."""
     layer = SimpleNamespace(**conv._asdict() | {"weight": weight, "bias": bias, "kernel_size": weight.shape[2:]})
     return run_lines(lines, x=x, self=layer, conv=layer, padding=conv.padding, **names)
 

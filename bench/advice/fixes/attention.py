@@ -3,6 +3,12 @@
 A `Value` stands for one tensor of the trace. `trace.producer` has the step that outputs each value. An `Edit` takes the
 advice, its code, the step whose line the advice points to, and a map from old steps to their replacements. Edits with
 the same advice and `key` are offered as one. `also_affects` lists further steps whose time the edit may save.
+
+`trace.meta` has each value's shape, strides and `storage`, which is a number that a tensor shares with its views.
+`trace.only_reader` gives the step that reads a value, or None if the value has any other use. `step.argument` finds an
+argument by its position or its name, with a default. `step.with_call(f, *args)` copies a step, so that it calls
+`f(*args)` instead. An `Operand` is the queries, the keys or the values, with their einsum subscripts in the model and
+those that the kernel wants. A `Mask` is a step that masks the scores or adds a bias to them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -120,7 +126,7 @@ def _before_softmax(scores: Value, trace: Trace) -> _BeforeSoftmax | None:
             scale *= factor
         elif step.name in _MASKS and scale == 1:
             # Fused attention scales before it masks, so a mask is accepted only if no scaling follows it.
-            masks.append(Mask(step, scores))
+            masks.append(Mask(step, scores=scores))
         elif step.name not in _PASS_THROUGH and not _subtracts_row_constant(step, trace):
             return None
     return None
@@ -178,11 +184,13 @@ def _at_start_of_line(operand: Operand, product: Step, trace: Trace) -> tuple[Op
     The user replaces that whole line, and so has the tensor only as it was before. Also returns the scale.
     """
     scale = 1.0
+    # Two steps with the same `stack` of running lines come from the same line of the model.
     while (step := trace.producer.get(operand.value)) and step.stack == product.stack and len(step.inputs) == 1:
         (earlier,) = step.inputs
         before = trace.meta[earlier]
         after = trace.meta[operand.value]
         subscripts = operand.subscripts
+        # `trace.writes` has what each step changes in place, so only a scaling that makes a new tensor is passed.
         if (factor := _scale_of(step)) is not None and not trace.writes[step]:
             scale *= factor
             skipped = "scaling"
@@ -191,6 +199,7 @@ def _at_start_of_line(operand: Operand, product: Step, trace: Trace) -> tuple[Op
             skipped = "transpose"
         else:
             break
+        # `taken_before` names the skipped steps, so that the legend can tell the user which tensor to take.
         operand = operand._replace(value=earlier, subscripts=subscripts, taken_before=(skipped, *operand.taken_before))
     return operand, scale
 
@@ -206,6 +215,7 @@ def _attention_at(softmax: Step, trace: Trace) -> _Attention | None:
     scores = before.product.result_subscripts
     weights = after.weight_subscripts
     query_index = 0 if scores[-2] in before.product.subscripts[0] else 1
+    # A width is the axis of a token's features. Each of these strings should be that axis's one letter.
     key_width = "".join(letter for letter in before.product.subscripts[query_index] if letter not in scores)
     value_width = "".join(letter for letter in after.product.subscripts[after.value_index] if letter not in weights)
 
@@ -238,6 +248,7 @@ def _lines(attention: _Attention, scale: str, dropout_p: str | None, trace: Trac
     if dropout_p is not None:
         arguments.append(f"dropout_p={dropout_p} if self.training else 0.0")
     arguments.append(f"scale={scale}")
+    # These lines call the kernel, and bring its result's axes into the order of the model's second product.
     call = call_lines(arguments, value, attention.result_subscripts, attention.after.product.result_subscripts)
     return "\n".join([*mask_lines(masks, query), *call] if masks else call)
 
@@ -265,6 +276,7 @@ def _run(lines: str, names: Sequence[str], settings: dict[str, object], *tensors
 
 def _edits_of_line(calls: Sequence[_Attention], trace: Trace) -> Iterator[Edit]:
     """Edit all the calls of one line. A number is written out only if they all share it."""
+    # `shared_literal` gives the number as code if all the calls agree, and otherwise the given name.
     scale = shared_literal([call.scale for call in calls], "scale")
     dropout_p = shared_literal([call.after.dropout_p for call in calls], "dropout_p")
     own_settings = [name for name in ("scale", "dropout_p") if name in (scale, dropout_p)]
@@ -274,6 +286,7 @@ def _edits_of_line(calls: Sequence[_Attention], trace: Trace) -> Iterator[Edit]:
         inputs = {operand.name: operand.value for operand in call.operands}
         inputs |= {name: value for value, name in mask_names(call.before.masks).items()}
         assert trace.model is not None
+        # The printed code reads `self.training`, so it gets a stand-in for the layer.
         layer = SimpleNamespace(training=trace.model.training)
         settings = {"scale": call.scale, "dropout_p": call.after.dropout_p, "self": layer}
         # Only the second product is replaced. Nothing then needs the earlier steps, so the trace drops them.

@@ -3,6 +3,10 @@
 A `Value` stands for one tensor of the trace. A tensor that is neither an input nor computed by the call, such as a
 weight, is held in its value's `captured`. `trace.producer` has the step that outputs each value. An `Edit` takes the
 advice, its code, the step whose line the advice points to, and a map from old steps to their replacements.
+
+`trace.readers` has the steps that take each value as an input. `trace.only_reader` gives the step that reads a value,
+or None if the value has any other use. `step.argument` finds an argument by its position or its name, with a default.
+`step.with_call(f, *args)` copies a step, so that it calls `f(*args)` instead.
 """
 
 from collections import defaultdict
@@ -19,7 +23,8 @@ from framecost.models.tuning.tune import folded_weights
 # This fix is applied before those that replace convolutions with other functions, which it would not recognise.
 ORDER = -2
 _ADVICE = "In a copy of the model for inference, fold each batch norm into the convolution before it."
-# The children of torch's own norms are none. Those of timm's are a dropout and an activation, which must stay.
+# Each norm is replaced by its child layers. torch's own norms have none, but those of the timm library have a dropout
+# and an activation, which must stay.
 _LINES = """for conv_name, norm_name in [
 {pairs}
 ]:
@@ -96,12 +101,14 @@ def edits(trace: Trace) -> Iterator[Edit]:
             continue
         name_pairs.append((conv_names[0], norm_names[0]))
         _, first_norm, _ = uses[0]
-        weight, bias = map(Value, folded_weights(tensors, first_norm.argument(7, "eps", 1e-5)))
+        eps = first_norm.argument(7, "eps", default=1e-5)
+        weight, bias = (Value(captured=tensor) for tensor in folded_weights(tensors, eps))
         for conv_step, norm_step, conv in uses:
             arguments = conv._replace(weight=weight, bias=bias)
             folded = conv_step.with_call(conv_step.function, *arguments, outputs=norm_step.outputs)
             replacements[norm_step] = {conv_step: [folded], norm_step: []}
     pairs = indented("\n".join(f"{pair!r}," for pair in name_pairs))
-    code = changing_model("model is your model.", _LINES.format(pairs=pairs), suits_training=False)
+    # This is the code that the user pastes, under a comment that explains its names.
+    code = changing_model(legend="model is your model.", lines=_LINES.format(pairs=pairs), suits_training=False)
     for norm_step, replaced in replacements.items():
         yield Edit(_ADVICE, code, norm_step, replaced)

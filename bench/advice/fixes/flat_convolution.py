@@ -2,6 +2,10 @@
 
 An `Edit` takes the advice, its code, the step whose line the advice points to, and a map from old steps to their
 replacements.
+
+`replacing_layer` writes the code that the user pastes: a subclass whose forward pass runs `lines`, or acts as its base
+where the condition `unsuited` holds. `with_lines` makes a step that runs the same lines in the convolution's place.
+`trace.meta` has each tensor's shape.
 """
 
 from collections.abc import Iterator
@@ -24,9 +28,12 @@ _ALTERNATIVES = {
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
+    # This is code that sets `padding` to the layer's padding, as a number for each axis.
     setup = padding_setup(trace)
     for step, conv in convolutions(trace):
         if step.name == "conv3d" and trace.meta[conv.weight].shape[2] == 1 and conv.padding[0] == 0:
-            for what, lines in _ALTERNATIVES.items():
-                code = replacing_layer("FramewiseConv3d", "nn.Conv3d", _UNSUITED, lines, setup)
-                yield Edit(what, code, step, {step: [with_lines(step, conv, lines)]})
+            for advice, lines in _ALTERNATIVES.items():
+                code = replacing_layer(
+                    "FramewiseConv3d", base="nn.Conv3d", unsuited=_UNSUITED, lines=lines, setup=setup
+                )
+                yield Edit(advice, code, step, {step: [with_lines(step, conv, lines)]})

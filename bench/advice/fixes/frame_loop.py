@@ -6,6 +6,10 @@ the time of the model's Python code just before that step. An `AttentionLayer` i
 nn.MultiheadAttention, that was recorded as one step. An `Edit` takes the advice, its code, the step whose line the
 advice points to, and a map from old steps to their replacements. Edits with the same advice and `key` are offered as
 one.
+
+`trace.meta` has each value's shape. `trace.position` has each step's index. A step's `stack` holds the running lines of
+the model's Python code. `step.argument` finds an argument by its position or its name, with a default.
+`step.with_call(f, *args)` copies a step, so that it calls `f(*args)` instead.
 """
 
 import re
@@ -57,6 +61,7 @@ def _repeated_steps(trace: Trace) -> list[Repeats]:
         lines = tuple((frame.file, frame.line) for frame in step.stack)
         # An attention layer's weights are not among its arguments, so the layer itself must be the same.
         function = step.function if isinstance(step.function, AttentionLayer) else step.name
+        # `substitute` converts every `Value` among the nested arguments.
         arguments = repr(substitute((step.args, step.kwargs), Value, identity_or_shape))
         groups[lines, function, arguments].append(step)
     return [tuple(steps) for steps in groups.values() if len(steps) > 1]
@@ -89,9 +94,11 @@ def _ancestors(trace: Trace, values: Sequence[Value], start: int) -> set[Step]:
 
 def _mixes_samples(step: Step, trace: Trace) -> bool:
     """Whether a step reduces over the batch axis. On a larger batch it would mix the loop's iterations."""
+    # With two tensors, `max` and `min` work element by element.
     if not _REDUCTIONS.fullmatch(step.name) or len(step.inputs) > 1:
         return False
     axes = step.argument(2 if step.name == "norm" else 1, "dim")
+    # A bool in that position is no axis, but the `unbiased` of `std` or `var`.
     if axes is None or isinstance(axes, bool):
         return True
     rank = len(trace.meta[step.inputs[0]].shape)
@@ -105,6 +112,7 @@ def _run_batched(step: Step, is_stacked: Sequence[bool], *tensors: Tensor) -> li
     """
 
     def run(*inputs: Tensor) -> list[Tensor]:
+        # `step.run` takes a function that gives the tensor for each of the step's values.
         return step.run(dict(zip(step.inputs, inputs, strict=True)).__getitem__)
 
     # These are the ranks that the tensors have within one iteration.
@@ -202,6 +210,7 @@ def _loop_location(repeats: Repeats) -> str:
     """Find the line of the loop's body, in the innermost function that stays running through all iterations."""
     # These are stack frames. Two of them have the same `invocation` if they belong to the same call of a function.
     frame_pairs = zip(repeats[0].stack, repeats[-1].stack, strict=True)
+    # `location_in` gives the innermost FILE:LINE of a stack, and prefers the user's code to a library's.
     return location_in([first for first, last in frame_pairs if first.invocation == last.invocation])
 
 
@@ -211,6 +220,7 @@ def _can_start_a_batch(step: Step) -> bool:
 
 
 def _code(first: Step, last: Step) -> Code:
+    """The code that the user pastes, under a comment that explains its names."""
     legend = _LEGEND.format(first=f"the {first.name} at {first.location}", last=f"the {last.name} at {last.location}")
     batch_axis = first.function.batch_axis() if isinstance(first.function, AttentionLayer) else 0
     return replacing_lines(legend, _LINES.format(axis=f", {batch_axis}" if batch_axis else ""))

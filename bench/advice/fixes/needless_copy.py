@@ -3,6 +3,9 @@
 A storage is the memory that a tensor shares with its views, and `trace.writes` has the storages that each step changes
 in place. An `Edit` takes the advice, its code, the step whose line the advice points to, and a map from old steps to
 their replacements. Edits with the same advice are tried together.
+
+`trace.readers` has the steps that read each tensor, `trace.position` each step's index, and `trace.seconds` each step's
+time. `step.with_call(f, *args)` copies a step, so that it calls `f(*args)` instead.
 """
 
 from collections import defaultdict
@@ -15,7 +18,10 @@ from framecost.bench.advice.snippets import replacing_lines
 from framecost.bench.advice.trace import Step, Trace
 
 _ADVICE = "The layers that follow do not need this copy. Remove the contiguous() or clone() {}."
-_CODE = replacing_lines("In place of x.contiguous() or x.clone(). Also make any later view() a reshape().", "y = x")
+# This is the code that the user pastes, with its legend as a comment above it.
+_CODE = replacing_lines(
+    legend="In place of x.contiguous() or x.clone(). Also make any later view() a reshape().", lines="y = x"
+)
 # This many lines of the model's code, those with the slowest copies, are also tried one by one.
 _MAX_SINGLE_LINES = 3
 

@@ -3,6 +3,10 @@
 A `Value` stands for one tensor of the trace. `trace.producer` has the step that outputs each value. An `Edit` takes the
 advice, its code, the step whose line the advice points to, and a map from old steps to their replacements. Edits with
 the same advice and `key` are offered as one. `also_affects` lists further steps whose time the edit may save.
+
+`trace.meta` has each value's shape. `trace.only_reader` gives the step that reads a value, or None if the value has any
+other use. `step.argument` finds an argument by its position or its name, with a default. `with_lines` makes a step that
+runs the printed code in a convolution's place.
 """
 
 from collections import defaultdict
@@ -78,6 +82,7 @@ def _amounts_for(conv: Convolution, by_axis: dict[int, tuple[int, int]]) -> list
 def _padded_convolutions(trace: Trace) -> Iterator[_PaddedConvolution]:
     for step, conv in convolutions(trace):
         pad_step = trace.producer.get(conv.input)
+        # The printed code adds to the layer's padding, which must therefore be numbers and not "same" or "valid".
         if pad_step is None or trace.only_reader(conv.input) is None or isinstance(step.argument(4, "padding"), str):
             continue
         zero_padding = _zero_padding_in(pad_step, trace)
@@ -93,7 +98,10 @@ def edits(trace: Trace) -> Iterator[Edit]:
     for padded in _padded_convolutions(trace):
         by_location[padded.pad_step.location].append(padded)
     for location, calls in by_location.items():
-        amounts = shared_literal([call.amounts for call in calls], "...  # Give your own, which differ between calls.")
+        # The amounts are written out if all the line's calls share them.
+        amounts = shared_literal(
+            [call.amounts for call in calls], otherwise="...  # Give your own, which differ between calls."
+        )
         for call in calls:
             lines = _LINES.format(function=call.conv_step.name)
             code = replacing_lines(_LEGEND, f"amounts = {amounts}\n{lines}")

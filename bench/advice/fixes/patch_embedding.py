@@ -2,6 +2,10 @@
 
 An `Edit` takes the advice, its code, the step whose line the advice points to, and a map from old steps to their
 replacements.
+
+`replacing_layer` writes the code that the user pastes: a subclass whose forward pass runs `lines`, or acts as its base
+where the condition `unsuited` holds. `with_lines` makes a step that runs the same lines in the convolution's place.
+`trace.meta` has each tensor's shape.
 """
 
 from collections.abc import Iterator
@@ -38,5 +42,5 @@ def edits(trace: Trace) -> Iterator[Edit]:
         if is_plain and cuts_patches and not has_padding_mode(step, trace):
             axes = len(kernel_size)
             lines = _LINES.format(channel_axis=axes + 1)
-            code = replacing_layer(f"PatchConv{axes}d", f"nn.Conv{axes}d", _UNSUITED, lines)
+            code = replacing_layer(name=f"PatchConv{axes}d", base=f"nn.Conv{axes}d", unsuited=_UNSUITED, lines=lines)
             yield Edit(_ADVICE, code, step, {step: [with_lines(step, conv, lines)]})

@@ -5,6 +5,10 @@ weight, is held in its value's `captured`. A storage is the memory that a tensor
 `trace.writes` has the storages that each step changes in place. A step's `python_s` is the time of the model's Python
 code just before that step. An `Edit` takes the advice, its code, the step whose line the advice points to, and a map
 from old steps to their replacements. Edits with the same advice and `key` are offered as one.
+
+`trace.meta` has the values as its keys. `trace.readers` has the steps that take each value as an input. A step's
+`python_lines` divides its `python_s` by FILE:LINE. `step.with_call(f, *args)` copies a step, so that it calls
+`f(*args)` instead.
 """
 
 from collections import defaultdict
@@ -26,6 +30,7 @@ _LEGEND = (
     "follows. Add to the key any other setting that it uses."
 )
 # These steps make a tensor of numbers that Python or NumPy has computed.
+# The last name is the recorder's own, for a tensor that was built without a torch function that it could see.
 _TAKING_PYTHONS_NUMBERS = ("tensor", "as_tensor", "new_tensor", "from_numpy", "built_outside_torch")
 # A tensor that was made in inference mode cannot take part in training, so that mode is in the key.
 _CACHE = """cache = vars(self).setdefault("_constants", {{}})
@@ -48,9 +53,10 @@ def _code(locations: Collection[str], *, reads_weights: bool) -> Code:
         legend += " Do so for each of the tensors, with a different string as its name."
     if reads_weights:
         legend += " Empty the cache when you load other weights."
+    # The form `always` acts in training too. The form `inference_only` leaves training as it was.
     guarded = f"if {MAY_BE_TRAINING}:\n    cache.clear()\n    y = build()\nelse:\n{indented(_LOOK_UP)}"
     always = None if reads_weights else f"{comment(legend)}\n{cache}\n{_LOOK_UP}"
-    return Code(always, f"{comment(legend)}\n{cache}\n{guarded}")
+    return Code(always=always, inference_only=f"{comment(legend)}\n{cache}\n{guarded}")
 
 
 def _data_inputs(step: Step) -> list[Value]:
@@ -129,6 +135,7 @@ def edits(trace: Trace) -> Iterator[Edit]:
     constant_steps = _constant_steps(trace)
     if not constant_steps:
         return
+    # `tensors_of` runs the trace, and gives the tensor of each of these values.
     cache = trace.tensors_of({value for step in constant_steps for value in step.outputs})
     by_function: dict[str, list[Step]] = defaultdict(list)
     for step in constant_steps:

@@ -3,9 +3,13 @@
 A `Value` stands for one tensor of the trace. A tensor that is neither an input nor computed by the call, such as a
 weight, is held in its value's `captured`. `trace.producer` has the step that outputs each value. `trace.meta` has each
 value's shape, strides and `storage`, which is a number that a tensor shares with its views. An `Edit` takes the advice,
-its code, the step whose line the advice points to, and a map from old steps to their replacements.
+its code, the step whose line the advice points to, and a map from old steps to their replacements. Edits with the same
+advice and `key` are offered as one.
 
 One line of a model often shifts tensors of several sizes, and one piece of code must then serve all those calls.
+
+`trace.readers` has the steps that take each value as an input. `trace.used_outside` has the values that the model keeps
+after the call, or hands to NumPy. `step.with_call(f, *args)` copies a step, so that it calls `f(*args)` instead.
 """
 
 from collections.abc import Iterator, Sequence
@@ -58,11 +62,13 @@ def _can_overwrite(trace: Trace, step: Step, value: Value) -> bool:
 
 
 def _run(lines: str, source: Tensor, *parts: Tensor) -> Tensor:
+    """Run the code that the advice prints, and return its `y`."""
     return run_lines(lines, x=source, parts=parts)
 
 
 def _shift_into_zeros(trace: Trace, zeros: Step) -> _ShiftIntoZeros | None:
     result = zeros.outputs[0]
+    # A "setitem" step has the arguments (tensor, index, new values), and a "getitem" step (tensor, index).
     assignments = [step for step in trace.readers[result] if step.name == "setitem" and step.args[0] is result]
     sources = set()
     moves = []
@@ -109,6 +115,7 @@ def _edits_of_zeros(trace: Trace, calls: Sequence[Step]) -> Iterator[Edit]:
     shapes = [trace.meta[shift.source].shape for shift in shifts]
     moves = []
     for move_in_each_call in zip(*(shift.moves for shift in shifts), strict=True):
+        # `index_code` writes one index, such as `:, 1:`, that suits every call. It gives None if there is none.
         origin, target = (index_code(indices, shapes) for indices in zip(*move_in_each_call, strict=True))
         if origin is None or target is None:
             return
@@ -136,7 +143,7 @@ def _is_view_at(part: TensorMeta, whole: TensorMeta, index: Any) -> bool:
 
 def _indices_in_result(trace: Trace, cat: Step) -> dict[Value, tuple[slice, ...]]:
     """The index that each input of a concatenation has in the result."""
-    axis = cat.argument(1, "dim", 0) % len(trace.meta[cat.outputs[0]].shape)
+    axis = cat.argument(1, "dim", default=0) % len(trace.meta[cat.outputs[0]].shape)
     earlier_axes = (slice(None),) * axis
     indices = {}
     start = 0

@@ -2,6 +2,10 @@
 
 The slow kernel is torch's generic fallback, such as Slow3d. An `Edit` takes the advice, its code, the step whose line
 the advice points to, and a map from old steps to their replacements.
+
+`replacing_layer` writes the code that the user pastes: a subclass whose forward pass runs `lines`, or acts as its base
+where the condition `unsuited` holds. `with_lines` makes a step that runs the same lines in the convolution's place.
+`trace.meta` has each tensor's shape, strides, dtype and device.
 """
 
 from collections.abc import Iterator
@@ -27,6 +31,7 @@ def _on_the_slow_kernel(trace: Trace) -> Iterator[tuple[Step, Convolution]]:
     for step, conv in convolutions(trace):
         input_meta = trace.meta[conv.input]
         weight_meta = trace.meta[conv.weight]
+        # `step.autocast` is set if the step ran under autocast, where the printed code leaves the layer as it is.
         if step.name == "conv1d" or step.autocast or input_meta.device.type != "cpu":
             continue
         features = torch.empty_strided(input_meta.shape, input_meta.strides, dtype=input_meta.dtype)
@@ -41,9 +46,10 @@ def _on_the_slow_kernel(trace: Trace) -> Iterator[tuple[Step, Convolution]]:
 
 
 def edits(trace: Trace) -> Iterator[Edit]:
+    # This is code that sets `padding` to the layer's padding, as a number for each axis.
     setup = padding_setup(trace)
     for step, conv in _on_the_slow_kernel(trace):
         layer = f"Conv{len(conv.stride)}d"
         unsuited = _UNSUITED.format(dtype=trace.meta[conv.input].dtype)
-        code = replacing_layer(f"OneDnn{layer}", f"nn.{layer}", unsuited, _LINES, setup)
+        code = replacing_layer(f"OneDnn{layer}", base=f"nn.{layer}", unsuited=unsuited, lines=_LINES, setup=setup)
         yield Edit(_ADVICE, code, step, {step: [with_lines(step, conv, _LINES)]})

@@ -2,6 +2,10 @@
 
 By default the layer computes and stores every score for those weights, and so cannot use fused attention. An
 `AttentionLayer` is a whole layer of torch's that was recorded as one step.
+
+An `Edit` takes the advice, its code, the step whose line the advice points to, and a map from old steps to their
+replacements. Edits with the same advice and `key` are offered as one. `trace.readers` has the steps that read each
+tensor, and `trace.used_outside` the tensors that the model keeps after the call, or hands to NumPy.
 """
 
 from collections.abc import Iterator
@@ -18,7 +22,8 @@ ORDER = -1.5
 _ADVICE = "This nn.MultiheadAttention stores every score, for weights that nothing reads. Pass it need_weights=False."
 _LEGEND = comment("Add the last argument to the layer's call, and keep your others. y[0] is the output, as before.")
 _CALL = "y = attention(q, k, v, need_weights={})"
-_CODE = Code(f"{_LEGEND}\n{_CALL.format(False)}", f"{_LEGEND}\n{_CALL.format(MAY_BE_TRAINING)}")
+# The second form still asks for the weights whenever the model may be training, and so leaves training as it was.
+_CODE = Code(always=f"{_LEGEND}\n{_CALL.format(False)}", inference_only=f"{_LEGEND}\n{_CALL.format(MAY_BE_TRAINING)}")
 # The position of `need_weights` among the arguments of the layer's forward pass.
 _NEED_WEIGHTS = 4
 
