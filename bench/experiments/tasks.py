@@ -106,8 +106,12 @@ def _score_task(case: Case, task: str, width: int, seeds: Sequence[int], most_st
     accuracies = [result.accuracy for result in results if result.accuracy is not None]
     if len(accuracies) < len(results):
         return score.but(withheld=f"On {task}, the outputs of {case.model} stopped being finite. Normalise them.")
-    longest_gaps = [result.longest_gap for result in results] if task == "memory" else []
-    return score.but(accuracy=fmean(accuracies), accuracies=accuracies, longest_gaps=longest_gaps)
+    if task == "memory":
+        gaps_in_reach = [result.gap_in_reach for result in results if result.gap_in_reach is not None]
+        score = score.but(
+            longest_gaps=[result.longest_gap for result in results], gap_in_reach=max(gaps_in_reach, default=None)
+        )
+    return score.but(accuracy=fmean(accuracies), accuracies=accuracies)
 
 
 def _score_all_tasks(case: Case, width: int, seeds: Sequence[int], most_steps: int) -> Scored:

@@ -32,7 +32,7 @@ _SOLVED_MARGIN = 1
 # The memory task moves on to a longer gap once the accuracy is above this.
 _LEARNT = 0.97
 # Weights that start at zero can hide a block's reach. After this many steps they have moved.
-_STEPS_TO_RESPOND = 100
+_STEPS_TO_RESPOND = 150
 # float32's rounding changes a sum of margins by less than this share of the largest margin.
 _ROUNDING_SHARE = 1e-4
 # If a block fails at the requested width, these widths are tried, to suggest one that works.
@@ -51,7 +51,9 @@ class Trained(NamedTuple):
     # Whether the network's output depends at all on what the task varies, such as the order of the frames.
     responds: bool
     # On the memory task, the most dark frames that the network bridges. None if it bridges no gap.
-    longest_gap: int | None
+    longest_gap: int | None = None
+    # On that task, the longest gap that was tried and at which the output responds. None if there is no such gap.
+    gap_in_reach: int | None = None
 
 
 def tiny_network(case: Case, width: int, seed: int) -> nn.Module:
@@ -61,8 +63,8 @@ def tiny_network(case: Case, width: int, seed: int) -> nn.Module:
         # The last norm follows the average over the frames. It is not linear, and so could compare two flashes at any
         # distance without a temporal block.
         network.register_module("norm", nn.Identity())
-        # A ViT's embedding of time starts small, and would take longer to grow than the tasks train for.
-        if network.time_embed is not None:
+        # Divided attention's embedding of time starts small, and would take longer to grow than the tasks train for.
+        if network.attention == "divided" and network.time_embed is not None:
             nn.init.normal_(network.time_embed)
     return network
 
@@ -147,7 +149,8 @@ def train(network: nn.Module, task: str, seed: int, most_steps: int) -> Trained:
     optimiser = _optimiser(network)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, most_steps)
     gap = 0 if task == "memory" else LONGEST_GAP
-    gaps_in_reach: set[int] = set()
+    # Training may first flatten the output, so the response of the random weights counts too.
+    gaps_in_reach = {gap} if _responds(_test(network, task, _VALIDATION_CLIPS, gap, random)) else set()
     last_step = most_steps
     for step in range(1, most_steps + 1):
         network.train()
@@ -171,7 +174,9 @@ def train(network: nn.Module, task: str, seed: int, most_steps: int) -> Trained:
     margins = _test(network, task, _TEST_CLIPS, LONGEST_GAP, random)
     accuracy = _accuracy(margins) if margins.isfinite().all() else None
     responds = LONGEST_GAP in gaps_in_reach or _responds(margins)
-    return Trained(accuracy, step, responds, _longest_gap(network, random) if task == "memory" else None)
+    if task != "memory":
+        return Trained(accuracy, step, responds)
+    return Trained(accuracy, step, responds, _longest_gap(network, random), max(gaps_in_reach, default=None))
 
 
 def _mixes_clips(network: nn.Module) -> bool:

@@ -329,6 +329,8 @@ class TaskScore(Strict):
     accuracies: list[float] = []
     # On the memory task, the most dark frames between two flashes that each seed bridges. None if it bridges no gap.
     longest_gaps: list[int | None] = []
+    # The longest gap that was tried and at which any seed's output responded, whether or not the seed solved it.
+    gap_in_reach: int | None = None
     # The reason why there is no accuracy.
     withheld: str | None = None
 

@@ -150,12 +150,13 @@ class ReadyWorkload:
         case = self.case
         runtime = runtime_of(self.case)
         self.runs_on_torch = runtime.runs_on_torch
-        # A profile checks its fixes against the output, which is meaningful only with a block's copies.
-        if leaves_out_copies(case) and not observed:
-            skip_copies(self.workload.module)
         # `Purpose` only bundles these settings. The result holds the call to time, and the changes made to the model.
         self.prepared = runtime.prepare(self.workload.call(), Purpose(case, self.synchronise, observed, cache, exports))
         call = self.prepared.call
+        # The output is meaningful only with a block's copies. `prepare` has checked it by now, but a profile has yet
+        # to check its fixes against it.
+        if leaves_out_copies(case) and not observed:
+            skip_copies(call.module)
         self.scenario = scenario_for(case, call.module)(case, call, is_foreign=self.is_foreign)
         self.call = self.scenario.call
         # Whether the operators can be timed one by one. A call that replays a CUDA graph hides them.

@@ -68,9 +68,11 @@ def detect_block_layout(network: nn.Module, frames: int) -> str | None:
 def leaves_out_copies(case: Case) -> bool:
     """Whether the case's figures leave out the copies between its backbone and its block's layout.
 
-    A network that is streamed, exported or given trained weights is measured as it would be deployed, with them.
+    A network that is streamed or given trained weights is measured as it would be deployed, with them. A compiler or
+    another runtime chooses its own copies.
     """
-    return case.is_block() and case.takes_whole_clips() and case.runtime == "torch" and not case.weights
+    runs_as_written = case.runtime == "torch" and case.optimize != "compile"
+    return case.is_block() and runs_as_written and case.takes_whole_clips() and not case.weights
 
 
 def skip_copies(network: nn.Module, skip: bool = True) -> None:

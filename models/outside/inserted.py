@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from framecost.errors import Advice, InputError
 from framecost.models.layouts import TOKENS, from_layout, to_layout
 from framecost.models.outside.frames_argument import frames_parameter, named_parameters
-from framecost.models.parts.shifts import is_being_recorded
 
 
 def _axes_in_memory(x: Tensor) -> list[int]:
@@ -118,9 +117,9 @@ class InsertedOnTokens(Inserted):
         history = given.grad_fn
         result = self._run_block(given, frames)
         is_untouched = result is given and result.grad_fn is history
-        # The result has no room for the class tokens, so the input goes on in its place. But a backward pass or a
-        # compiler would skip a block whose result is not used, and so they keep this one copy.
-        if (result.requires_grad or is_being_recorded()) and not is_untouched:
+        # The result has no room for the class tokens, so the input goes on in its place. But a backward pass would
+        # skip a block whose result is not used, and so training keeps this one copy.
+        if result.requires_grad and not is_untouched:
             return torch.cat([_memory_of(result), memory[shape.numel() :]]).view(x.shape)
         return x
 

@@ -230,6 +230,11 @@ def _training_shortfall(records: Sequence[Record]) -> str:
             # A block `responds` if its output depends on what the task varies.
             elif record.tasks[task].responds:
                 clauses.append(f"{name} responds to {task} without solving it, so it may be able")
+        gap = _gap(record)
+        in_reach = None if gap is None else record.tasks["memory"].gap_in_reach
+        # The longest gap is the memory task itself, which has its own clause.
+        if gap is not None and in_reach is not None and gap < in_reach < LONGEST_GAP:
+            clauses.append(f"{name} responds across a gap of {in_reach}, so it may be able to bridge that")
     if not clauses:
         return ""
     advice = "" if records[0].run.effort == "careful" else " --effort careful trains for longer."

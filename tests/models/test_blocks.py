@@ -10,10 +10,12 @@ from framecost.bench.counting.cases import counts_of
 from framecost.bench.planning.cases import Request, cases_for
 from framecost.bench.planning.resolve import resolve_here
 from framecost.bench.records.case import Case
+from framecost.bench.timing.ready import ReadyWorkload
 from framecost.bench.workload.block_layouts import skip_copies
 from framecost.bench.workload.build import build
 from framecost.errors import UnsupportedError
 from framecost.models.backbones import vit
+from framecost.models.outside.inserted import inserted_in
 from framecost.models.registry import lookup
 
 EXAMPLES = ROOT / "examples/blocks.py"
@@ -128,6 +130,14 @@ def test_without_its_copies_a_block_still_trains(model):
     assert all(parameter.grad is not None for parameter in workload.module.parameters())
 
 
+def test_an_optimization_is_checked_on_the_real_network_and_timed_without_the_copies():
+    case = planned("residual:my.py:Clips").but(optimize="channels-last")
+    ready = ReadyWorkload(case, build(case), [torch.device("cpu")])
+    with torch.no_grad():
+        ready.prepare()
+    assert [inserted.skips_copies for inserted in inserted_in(ready.call.module)] == [True] * 8
+
+
 def test_the_frames_reach_a_block():
     network = framecost.create("blocks:my.py:Segments", frames=6, size=32)
     assert network.temporal[0].block.mix.weight.shape == (6, 6)
@@ -167,7 +177,20 @@ def test_the_parts_of_an_encoder_layer_have_their_own_macs(batch_first):
 
 @pytest.mark.slow
 def test_a_table_shows_the_copies_apart(cli):
-    words = ["--temporal", "torch.nn:Identity", "--frames", 2, "--size", 32, "--effort", "quick", "--out", "out"]
+    words = [
+        "--temporal",
+        "torch.nn:Identity",
+        "--frames",
+        2,
+        "--size",
+        32,
+        "--threads",
+        1,
+        "--effort",
+        "quick",
+        "--out",
+        "out",
+    ]
     done = cli("table", "pool-avg", *words)
     (row,) = (row for row in stored_rows("out") if row["model"] != "pool-avg")
     assert row["extra_bytes_moved"] == 0 and row["layout_ms"] > 0

@@ -86,7 +86,7 @@ def test_the_flashes_are_the_gap_apart(gap):
 )
 def test_a_block_bridges_two_frames_less_than_its_field(model, gap):
     trained = train(tiny_network(case(model), 32, 0), "memory", 0, 600)
-    assert (trained.longest_gap, trained.responds) == (gap, False)
+    assert (trained.longest_gap, trained.gap_in_reach, trained.responds) == (gap, gap, False)
 
 
 def test_a_vits_block_gets_the_small_vits_tokens(blocks):
