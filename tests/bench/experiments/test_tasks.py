@@ -7,7 +7,9 @@ import torch
 from helpers import ROOT, record, stored_rows, write
 
 from framecost.bench.experiments.task_clips import draw
+from framecost.bench.experiments.tasks import _cases
 from framecost.bench.experiments.training import require_trainable, tiny_network, train
+from framecost.bench.planning.suite import Suite
 from framecost.bench.records.case import Case
 from framecost.bench.records.measurements import TaskScore
 from framecost.bench.records.tasks import with_controls_checked
@@ -131,6 +133,13 @@ def test_a_block_that_cannot_be_trained_is_refused_with_its_cause(blocks, model,
 def test_bad_options_are_refused(cli, words, message):
     done = cli("experiment", *words.split())
     assert done.status == 2 and message in done.err
+
+
+@pytest.mark.parametrize(
+    ("models", "controls"), [(["adapter"], ["attention-space"]), (["shift"], ["pool-avg", "conv1d"])]
+)
+def test_a_named_approach_gets_its_own_backbones_controls(models, controls):
+    assert [each.model for each in _cases(Suite(models=models), print)] == models + controls
 
 
 def scored(model, extra, **seeds):
